@@ -1,0 +1,125 @@
+//! Establishes that an SGX or TDX quote is genuine.
+//!
+//! dcap-qvl checks the chains, their dates, revocation, the quoting enclave, the TDX module and
+//! the signatures, and rates the TCB. This module adds the start dates of the revocation lists
+//! and the choice of root, and leaves debug mode and service TDs to the policy.
+
+mod explain;
+mod quote;
+
+use std::borrow::Cow;
+
+pub use dcap_qvl::QuoteCollateralV3 as IntelCollateral;
+use dcap_qvl::verify::QuoteVerifier;
+use jiff::Timestamp;
+pub use quote::IntelPlatform;
+pub(crate) use quote::Quote;
+
+use crate::text::printable;
+use crate::validity::{self, Validity};
+use crate::verdict::Endorsement;
+use crate::{Check, Claims, Reason, x509};
+
+/// SHA-256 of the root certificate that is built into dcap-qvl.
+const ROOT: &str = "44a0196b2b99f889b8e149e95b807a350e7424964399e885a7cbb8ccfab674d3";
+
+const ROOT_CRL: &str = "Intel's root revocation list";
+const PCK_CRL: &str = "Intel's PCK revocation list";
+const TCB_INFO: &str = "Intel's TCB info";
+const QE_IDENTITY: &str = "Intel's quoting enclave identity";
+
+/// Completes `claims` with the TCB status, the advisories and the machine.
+pub(crate) fn authenticate<'a>(
+    quote: &Quote,
+    bytes: &[u8],
+    collateral: &IntelCollateral,
+    test_roots: &'a [Vec<u8>],
+    at: Timestamp,
+    claims: &mut Claims,
+) -> Result<Endorsement<'a>, Reason> {
+    let (chain, collateral) = pck_chain(quote, collateral)?;
+    let root = chain.last().ok_or_else(no_pck_certificate)?;
+    let (verifier, test_root) = if x509::fingerprint(root) == ROOT {
+        (QuoteVerifier::new_prod(), None)
+    } else if let Some(root) = test_roots.iter().find(|named| *named == root) {
+        (QuoteVerifier::new(root.clone()), Some(root.as_slice()))
+    } else {
+        return Err(x509::foreign_root("Intel", &[ROOT], root));
+    };
+
+    // Fresh collateral would not help if it is for the wrong platform, so say that first.
+    document_validity(&collateral)
+        .and_then(|documents| validity::check(&documents, at))
+        .map_err(|reason| explain::mismatch(quote, &chain, &collateral).unwrap_or(reason))?;
+
+    let has_service_td = claims.tdx.as_ref().is_some_and(|tdx| !tdx.service_tds.is_empty());
+    let seconds = u64::try_from(at.as_second()).unwrap_or(0);
+    let verifier = verifier.allow_debug(true).allow_service_td(has_service_td);
+    let report = verifier.verify(bytes, &collateral, seconds).map_err(|error| {
+        let error = format!("{error:#}");
+        if error.contains(explain::REVOKED_TCB) {
+            claims.tcb_status = Some("Revoked".into());
+        }
+        explain::failure(&error, quote, &chain, &collateral, at)
+    })?;
+
+    claims.tcb_status = Some(report.status);
+    claims.advisories = report.advisory_ids.iter().map(|id| printable(id)).collect();
+    claims.machine = Some(report.ppid);
+    Ok(Endorsement { test_root, revocation_checked: true })
+}
+
+type Chain<'a> = Cow<'a, [Vec<u8>]>;
+
+/// The quote's own chain or, failing that, the collateral's; and collateral that agrees.
+///
+/// dcap-qvl prefers the collateral's, which would tie collateral to a single machine.
+fn pck_chain<'a>(
+    quote: &'a Quote,
+    collateral: &'a IntelCollateral,
+) -> Result<(Chain<'a>, Cow<'a, IntelCollateral>), Reason> {
+    let own = Cow::Borrowed(quote.pck_chain.as_slice());
+    match &collateral.pck_certificate_chain {
+        None => Ok((own, Cow::Borrowed(collateral))),
+        Some(pem) if own.is_empty() => {
+            let chain = x509::from_pem(pem.as_bytes())
+                .map_err(|error| x509::unreadable("the PCK certificate chain", error))?;
+            Ok((Cow::Owned(chain), Cow::Borrowed(collateral)))
+        }
+        Some(_) => {
+            let shared = IntelCollateral { pck_certificate_chain: None, ..collateral.clone() };
+            Ok((own, Cow::Owned(shared)))
+        }
+    }
+}
+
+fn no_pck_certificate() -> Reason {
+    Reason::new(Check::Collateral, "neither the quote nor the collateral has a PCK certificate")
+        .fix("set up Intel's quote provider library on the host, so that quotes carry one")
+}
+
+/// The dates of the four documents that Intel reissues every month or year.
+pub(crate) fn document_validity(collateral: &IntelCollateral) -> Result<Vec<Validity>, Reason> {
+    Ok(vec![
+        x509::crl_validity(ROOT_CRL, &collateral.root_ca_crl)?,
+        x509::crl_validity(PCK_CRL, &collateral.pck_crl)?,
+        json_validity(TCB_INFO, &collateral.tcb_info)?,
+        json_validity(QE_IDENTITY, &collateral.qe_identity)?,
+    ])
+}
+
+fn json_validity(item: &str, json: &str) -> Result<Validity, Reason> {
+    #[derive(serde::Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Dates {
+        issue_date: String,
+        next_update: String,
+    }
+    let dates: Dates = serde_json::from_str(json).map_err(|error| x509::unreadable(item, error))?;
+    let parse = |date: &str| date.parse().map_err(|error| x509::unreadable(item, error));
+    Ok(Validity {
+        item: item.into(),
+        from: parse(&dates.issue_date)?,
+        until: parse(&dates.next_update)?,
+    })
+}

@@ -1,0 +1,57 @@
+//! What the owner will accept of genuine evidence.
+
+mod appraise;
+mod parse;
+
+pub use parse::PolicyError;
+
+use crate::claims::TDX_REGISTERS;
+
+const UP_TO_DATE: &str = "UpToDate";
+
+/// The default accepts any measurement on a genuine, up-to-date platform that is not in debug mode.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Policy {
+    /// Empty when not judged, as are `registers` and `machines`. A file cannot make them empty.
+    measurements: Vec<Vec<u8>>,
+    /// Set by [`Policy::expecting`], after which no line of the file can change the measurement.
+    measurement_is_fixed: bool,
+    registers: [Vec<Vec<u8>>; TDX_REGISTERS.len()],
+    machines: Vec<Vec<u8>>,
+    service_tds: Vec<Vec<u8>>,
+    /// Accepted beside `UpToDate`.
+    tcb_statuses: Vec<String>,
+    advisories: Option<Vec<String>>,
+    allow_debug: bool,
+    snp_vmpl: u32,
+    snp_min_tcb: Vec<(&'static str, u8)>,
+    snp_require_crl: bool,
+    test_roots: Vec<Vec<u8>>,
+    simulated_hosts: Vec<String>,
+}
+
+impl Policy {
+    /// The accepted measurements. Empty when the measurement is not judged.
+    pub fn measurements(&self) -> &[Vec<u8>] {
+        &self.measurements
+    }
+
+    /// The same policy, for this measurement alone.
+    #[must_use]
+    pub fn expecting(&self, measurement: &[u8]) -> Self {
+        Self {
+            measurements: vec![measurement.to_vec()],
+            measurement_is_fixed: true,
+            ..self.clone()
+        }
+    }
+
+    /// The keys of the hosts whose simulated evidence is accepted, as the file spells them.
+    pub fn simulated_hosts(&self) -> &[String] {
+        &self.simulated_hosts
+    }
+
+    pub(crate) fn test_roots(&self) -> &[Vec<u8>] {
+        &self.test_roots
+    }
+}

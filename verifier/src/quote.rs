@@ -1,0 +1,135 @@
+//! Recognises hardware evidence, whichever way it was written down.
+
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD_NO_PAD, URL_SAFE_NO_PAD};
+
+use crate::{AmdChip, Claims, IntelPlatform, Tee, amd, intel, text};
+
+/// An SGX or TDX quote or an SEV-SNP report: well formed, and not yet verified.
+#[derive(Clone, Debug)]
+pub struct Quote {
+    bytes: Vec<u8>,
+    claims: Claims,
+    pub(crate) body: Body,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Body {
+    Intel(Box<intel::Quote>),
+    Amd(Box<amd::Report>),
+}
+
+/// Where a quote says it comes from, and so which collateral it needs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// `None` when the quote carries no PCK certificate.
+    Intel(Option<IntelPlatform>),
+    Amd(AmdChip),
+}
+
+#[derive(Debug, thiserror::Error, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum QuoteError {
+    #[error("the quote is empty")]
+    Empty,
+    #[error("{0} bytes is too large for a quote (at most {max}); is this the right file?", max = Quote::MAX_LEN)]
+    TooLarge(usize),
+    #[error("this is not an SGX or TDX quote or an SEV-SNP report, raw, in hex or in base64")]
+    Unrecognised,
+    #[error("the quote has an odd number of hex digits; copy it again, whole")]
+    OddHex,
+    #[error("{0} is not supported")]
+    Unsupported(String),
+    #[error("the {kind} is cut short or damaged ({detail}); copy it again, whole")]
+    Malformed { kind: &'static str, detail: String },
+}
+
+impl QuoteError {
+    pub(crate) fn malformed(kind: &'static str, detail: impl std::fmt::Display) -> Self {
+        let detail = format!("{detail:#}").split_whitespace().collect::<Vec<_>>().join(" ");
+        Self::Malformed { kind, detail: text::printable(&detail) }
+    }
+}
+
+impl Quote {
+    /// The most input that [`Quote::parse`] reads, before any decoding.
+    pub const MAX_LEN: usize = 256 * 1024;
+
+    /// Reads a quote that is raw, in hex or in base64.
+    pub fn parse(input: &[u8]) -> Result<Self, QuoteError> {
+        if input.len() > Self::MAX_LEN {
+            return Err(QuoteError::TooLarge(input.len()));
+        }
+        let bytes = match input {
+            // The high byte of the version, which no text has.
+            [_, 0, ..] => input.to_vec(),
+            _ => decode_text(input)?,
+        };
+        // Intel follows a 16-bit version with a key type, where AMD's version takes all 32 bits.
+        let (body, claims) = match bytes[..] {
+            [] => return Err(QuoteError::Empty),
+            [3..=5, 0, 2, 0, ..] => {
+                let quote = intel::Quote::parse(&bytes)?;
+                let claims = quote.claims();
+                (Body::Intel(Box::new(quote)), claims)
+            }
+            [2..=5, 0, 0, 0, ..] => {
+                let report = amd::Report::parse(&bytes)?;
+                let claims = report.claims();
+                (Body::Amd(Box::new(report)), claims)
+            }
+            [1 | 2, 0, 1, 0, ..] => {
+                return Err(QuoteError::Unsupported("EPID, which DCAP replaced,".into()));
+            }
+            [version @ 6..=15, 0, 0 | 2, 0, ..] => {
+                return Err(QuoteError::Unsupported(format!("evidence of version {version}")));
+            }
+            _ => return Err(QuoteError::Unrecognised),
+        };
+        Ok(Self { bytes, claims, body })
+    }
+
+    pub fn platform(&self) -> Tee {
+        self.claims.platform
+    }
+
+    /// What the quote says of itself. Anyone can make a quote that says anything.
+    pub fn unverified_claims(&self) -> &Claims {
+        &self.claims
+    }
+
+    pub fn origin(&self) -> Origin {
+        match &self.body {
+            Body::Intel(quote) => Origin::Intel(quote.platform()),
+            Body::Amd(report) => Origin::Amd(report.chip()),
+        }
+    }
+
+    /// The raw quote, with whatever trailed it.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The bytes after an SEV-SNP report, where a host may put a table of certificates.
+    pub fn certificate_table(&self) -> &[u8] {
+        match self.body {
+            Body::Intel(_) => &[],
+            Body::Amd(_) => &self.bytes[amd::REPORT_LEN..],
+        }
+    }
+}
+
+fn decode_text(input: &[u8]) -> Result<Vec<u8>, QuoteError> {
+    let text = text::decode(input).ok_or(QuoteError::Unrecognised)?;
+    // Hex goes first: all hex is made of base64 symbols, but no quote's base64 is all hex digits.
+    let digits = text::hex_digits(&text);
+    if digits.bytes().all(|digit| digit.is_ascii_hexdigit()) {
+        return hex::decode(digits).map_err(|_| QuoteError::OddHex);
+    }
+    let symbols: String = text.split_whitespace().collect();
+    let symbols = symbols.trim_end_matches('=');
+    STANDARD_NO_PAD
+        .decode(symbols)
+        .or_else(|_| URL_SAFE_NO_PAD.decode(symbols))
+        .map_err(|_| QuoteError::Unrecognised)
+}
