@@ -1,0 +1,29 @@
+%% @doc Reads the configuration and starts the supervision tree.
+-module(watchlist_app).
+-behaviour(application).
+
+-export([start/2, stop/1]).
+-export_type([config/0]).
+
+-type config() :: #{
+    port := inet:port_number(),
+    list_file := file:filename(),
+    tick_ms := pos_integer(),
+    batch_size := pos_integer(),
+    max_backlog := pos_integer(),
+    max_connections := pos_integer()
+}.
+
+-spec start(application:start_type(), term()) -> {ok, pid()} | {error, term()}.
+start(_Type, _Args) ->
+    Settings = maps:from_list(application:get_all_env(watchlist)),
+    case string:to_integer(os:getenv("WATCHLIST_PORT", "")) of
+        {Port, ""} when Port >= 0, Port =< 65535 ->
+            watchlist_sup:start_link(Settings#{port => Port});
+        _ ->
+            {error, "set WATCHLIST_PORT to the TCP port that events arrive on"}
+    end.
+
+-spec stop(term()) -> ok.
+stop(_State) ->
+    ok.
