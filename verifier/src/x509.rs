@@ -53,14 +53,11 @@ pub(crate) fn crl_validity(item: &str, der: &[u8]) -> Result<Validity, Reason> {
     Ok(Validity { item: item.into(), from: timestamp(crl.last_update()), until: timestamp(until) })
 }
 
-/// Says when `crl` revoked `certificate`, if it did.
+/// Says when `certificate` was revoked, if it was. `crl` must be its issuer's.
 pub(crate) fn revocation(
     certificate: &X509Certificate<'_>,
     crl: &CertificateRevocationList<'_>,
 ) -> Option<Reason> {
-    if crl.issuer().as_raw() != certificate.issuer().as_raw() {
-        return None;
-    }
     let entry = crl.iter_revoked_certificates().find(|it| *it.serial() == certificate.serial)?;
     let subject = name(certificate.subject());
     let date = timestamp(entry.revocation_date);

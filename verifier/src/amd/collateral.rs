@@ -57,10 +57,11 @@ impl AmdCollateral {
         })
     }
 
-    /// Whether the leaf's key signed `quote`. This picks among candidates; it verifies nothing.
+    /// Whether this is a chain whose leaf signed `quote`. It picks among candidates, and says
+    /// nothing of whether to trust the root.
     pub fn matches(&self, quote: &Quote) -> bool {
-        match (&quote.body, self.chain()) {
-            (Body::Amd(report), Ok([leaf, ..])) => report.is_signed_by(public_key(&leaf)),
+        match (&quote.body, self.signed_leaf()) {
+            (Body::Amd(report), Ok(leaf)) => report.is_signed_by(public_key(&leaf)),
             _ => false,
         }
     }
@@ -74,22 +75,25 @@ impl AmdCollateral {
     }
 
     /// Returns the leaf once it is traced to `self.root`, which the caller must already trust.
-    pub(super) fn verified_leaf(&self) -> Result<X509Certificate<'_>, Reason> {
+    pub(super) fn signed_leaf(&self) -> Result<X509Certificate<'_>, Reason> {
         let [leaf, intermediate, root] = self.chain()?;
         for (subject, issuer) in [(&intermediate, &root), (&leaf, &intermediate)] {
             let item = format!("the certificate \"{}\"", x509::name(subject.subject()));
             let signed = subject.tbs_certificate.as_ref();
             check_issued_by(issuer, &item, signed, &subject.signature_value.data)?;
         }
-        if !self.crl.is_empty() {
-            let crl = x509::crl(CRL, &self.crl)?;
-            check_issued_by(&root, CRL, crl.tbs_cert_list.as_ref(), &crl.signature_value.data)?;
-            // Every leaf has serial number 0: AMD retires those by raising the TCB instead.
-            if let Some(reason) = x509::revocation(&intermediate, &crl) {
-                return Err(reason);
-            }
-        }
         Ok(leaf)
+    }
+
+    /// Every leaf has serial number 0, so only an intermediate can be listed.
+    pub(super) fn check_revocation(&self) -> Result<(), Reason> {
+        if self.crl.is_empty() {
+            return Ok(());
+        }
+        let [_, intermediate, root] = self.chain()?;
+        let crl = x509::crl(CRL, &self.crl)?;
+        check_issued_by(&root, CRL, crl.tbs_cert_list.as_ref(), &crl.signature_value.data)?;
+        x509::revocation(&intermediate, &crl).map_or(Ok(()), Err)
     }
 
     fn chain(&self) -> Result<[X509Certificate<'_>; 3], Reason> {

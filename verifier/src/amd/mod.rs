@@ -38,7 +38,8 @@ pub(crate) fn authenticate<'a>(
 ) -> Result<Endorsement<'a>, Reason> {
     let chip = report.chip();
     let test_root = check_root(&chip, &collateral.root, test_roots)?;
-    let leaf = collateral.verified_leaf()?;
+    let leaf = collateral.signed_leaf()?;
+    collateral.check_revocation()?;
     let machine = check_chip(&chip, &leaf)?;
     check_tcb(&chip, &leaf)?;
     validity::check(&collateral.validity()?, at)?;

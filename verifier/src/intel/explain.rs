@@ -159,9 +159,9 @@ fn unusable_certificate(
         x509::crl(ROOT_CRL, &collateral.root_ca_crl).ok()?,
         x509::crl(PCK_CRL, &collateral.pck_crl).ok()?,
     ];
-    let revoked = certificates
-        .iter()
-        .find_map(|certificate| crls.iter().find_map(|crl| x509::revocation(certificate, crl)));
+    let revoked = certificates.iter().find_map(|certificate| {
+        x509::revocation(certificate, crls.iter().find(|crl| crl.issuer() == certificate.issuer())?)
+    });
     let dates: Vec<_> = certificates.iter().map(x509::certificate_validity).collect();
     revoked.or_else(|| validity::check(&dates, at).err())
 }
