@@ -1,0 +1,40 @@
+//! Keeps fetched collateral until it expires. An entry is verified like any other collateral, so
+//! the cache is not trusted, and one that cannot be read or written is merely a miss.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use aws_lc_rs::digest::{SHA256, digest};
+use donjon_verifier::Collateral;
+use jiff::Timestamp;
+
+use crate::files;
+
+/// The first line of an entry. The collateral's JSON follows.
+const HEADER: &[u8] = b"donjon collateral 1\n";
+
+pub(crate) struct Entry<'a> {
+    folder: &'a Path,
+    path: PathBuf,
+}
+
+impl<'a> Entry<'a> {
+    pub fn new(folder: &'a Path, key: &[u8]) -> Self {
+        Self { folder, path: folder.join(hex::encode(digest(&SHA256, key))) }
+    }
+
+    pub fn load(&self, at: Timestamp) -> Option<Collateral> {
+        let bytes = files::contents(&self.path).ok()?;
+        let collateral = Collateral::from_bytes(bytes.strip_prefix(HEADER)?).ok()?;
+        (at <= collateral.expires().ok()?).then_some(collateral)
+    }
+
+    /// Replaces the entry in one step, since several commands may share the cache.
+    pub fn store(&self, collateral: &Collateral) -> io::Result<()> {
+        std::fs::create_dir_all(self.folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(self.folder)?;
+        file.write_all(&[HEADER, &collateral.to_bytes()].concat())?;
+        file.persist(&self.path)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,83 @@
+//! Collateral from the vendor's service, or from the cache in front of it.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use donjon_verifier::{Collateral, Origin, Quote};
+use jiff::Timestamp;
+
+use crate::http::Service;
+use crate::{Error, amd, cache, intel, table};
+
+const PCCS_SETTING: &str = "DONJON_PCCS_URL";
+const KDS_SETTING: &str = "DONJON_AMD_KDS_URL";
+
+#[derive(Clone, Debug)]
+pub struct Fetcher {
+    /// Intel's Provisioning Certification Service, or a caching service (PCCS) for it.
+    pub pccs_url: String,
+    /// AMD's Key Distribution Service, or a mirror of it.
+    pub amd_kds_url: String,
+    pub cache_dir: PathBuf,
+}
+
+impl Fetcher {
+    /// How long [`Fetcher::fetch`] waits for the service in all, retries included.
+    pub const TIMEOUT: Duration = Duration::from_secs(60);
+
+    /// Uses `DONJON_PCCS_URL` and `DONJON_AMD_KDS_URL`, or else the vendors' public services.
+    pub fn from_env(cache_dir: impl Into<PathBuf>) -> Self {
+        let setting = |name, default: &str| match std::env::var_os(name) {
+            Some(value) if !value.is_empty() => value.to_string_lossy().into_owned(),
+            _ => default.to_owned(),
+        };
+        Self {
+            pccs_url: setting(PCCS_SETTING, intel::PUBLIC_SERVICE),
+            amd_kds_url: setting(KDS_SETTING, amd::PUBLIC_SERVICE),
+            cache_dir: cache_dir.into(),
+        }
+    }
+
+    /// Returns cached collateral that has not expired by `at`, or else the service's current one.
+    ///
+    /// That may have been issued a moment ago, so read the clock again before verifying.
+    pub fn fetch(&self, quote: &Quote, at: Timestamp) -> Result<Collateral, Error> {
+        match self.cache_entry(quote)?.load(at) {
+            Some(collateral) => Ok(collateral),
+            None => self.refresh(quote, Self::TIMEOUT),
+        }
+    }
+
+    /// Asks the service whatever is cached, and replaces that. This is the way out when cached
+    /// collateral is refused, and the way to learn of a revocation early.
+    pub fn refresh(&self, quote: &Quote, timeout: Duration) -> Result<Collateral, Error> {
+        let collateral = match quote.origin() {
+            Origin::Intel(None) => Err(Error::Unidentified("the quote has no PCK certificate")),
+            Origin::Intel(Some(platform)) => {
+                let service = Service::new(PCCS_SETTING, intel::base(&self.pccs_url), timeout)?;
+                intel::fetch(&service, quote.platform(), &platform)
+            }
+            Origin::Amd(chip) => {
+                amd::fetch(&Service::new(KDS_SETTING, &self.amd_kds_url, timeout)?, quote, &chip)
+            }
+        }?;
+        // A forged report can name a real chip. What it leads to must not be kept for that chip.
+        if !matches!(&collateral, Collateral::Amd(amd) if !amd.matches(quote)) {
+            // A read-only home costs time, but must not cost the verdict.
+            let _ = self.cache_entry(quote)?.store(&collateral);
+        }
+        Ok(collateral)
+    }
+
+    /// The key holds all that the requests depend on.
+    fn cache_entry(&self, quote: &Quote) -> Result<cache::Entry<'_>, Error> {
+        let origin = quote.origin();
+        let service = match origin {
+            Origin::Intel(_) => &self.pccs_url,
+            Origin::Amd(_) => &self.amd_kds_url,
+        };
+        let request = format!("{service:?} {} {origin:?}\n", quote.platform());
+        let key = [request.as_bytes(), table::leaf(quote)?.unwrap_or_default()].concat();
+        Ok(cache::Entry::new(&self.cache_dir, &key))
+    }
+}

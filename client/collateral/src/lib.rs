@@ -1,0 +1,18 @@
+//! Finds the collateral for a quote: [`attached`] to it, [`read`] from files, or through a
+//! [`Fetcher`]. No source is trusted. The verifier checks the vendor's signature on every part.
+
+#![forbid(unsafe_code)]
+
+mod amd;
+mod cache;
+mod error;
+mod fetcher;
+mod files;
+mod http;
+mod intel;
+mod table;
+
+pub use error::Error;
+pub use fetcher::Fetcher;
+pub use files::read;
+pub use table::attached;
