@@ -1,0 +1,89 @@
+//! Collateral in files, and in a table after a report.
+
+use donjon_collateral::{Error, Fetcher, attached, read};
+use donjon_test_authority::{Amd, samples};
+use donjon_verifier::{Collateral, Policy, Quote, verify};
+use jiff::Timestamp;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+const VCEK: u128 = 0x63da758d_e664_4564_adc5_f4b93be8accd;
+const VLEK: u128 = 0xa8074bc2_a25a_483e_aae6_39c045a0b8a1;
+const ASK: u128 = 0x4ab7b379_bbac_4fe4_a02f_05aef327c782;
+const ARK: u128 = 0xc0b406a4_a803_4952_9743_3fb6014cd0ae;
+const CRL: u128 = 0x92f81bc3_5811_4d3d_97ff_d19f88dc67ea;
+
+fn with_table(amd: &Amd, entries: &[(u128, &Vec<u8>)]) -> Vec<u8> {
+    let (mut bytes, mut contents) = (amd.report([1; 48], [2; 64]), Vec::<u8>::new());
+    for (guid, der) in entries {
+        let offset = 24 * (entries.len() + 1) + contents.len();
+        bytes.extend(guid.to_be_bytes());
+        bytes.extend([offset, der.len()].into_iter().flat_map(|it| (it as u32).to_le_bytes()));
+        contents.extend(*der);
+    }
+    [bytes, vec![0; 24], contents].concat()
+}
+
+#[test]
+fn real_folders_are_read_as_they_are() {
+    for sample in samples::all() {
+        match read(&sample.folder, &sample.quote()) {
+            Ok(collateral) => assert_eq!(Some(collateral), sample.collateral()),
+            Err(error) => {
+                assert!(error.to_string().starts_with(sample.index["reason"].as_str().unwrap()))
+            }
+        }
+    }
+}
+
+#[test]
+fn a_folder_says_what_it_lacks() {
+    let (amd, folder) = (Amd::new(), tempfile::tempdir().unwrap());
+    let (chain, quote) = (amd.chain(), Quote::parse(&with_table(&amd, &[])).unwrap());
+    std::fs::write(folder.path().join("crl.der"), &chain.crl).unwrap();
+    for (lacks, name, der) in [
+        ("vcek.der", "vcek.der", &chain.leaf),
+        ("chain.pem", "ask.der", &chain.intermediate),
+        ("one ARK", "ark.der", &chain.root),
+    ] {
+        assert!(read(folder.path(), &quote).unwrap_err().to_string().contains(lacks));
+        std::fs::write(folder.path().join(name), der).unwrap();
+    }
+    assert_eq!(read(folder.path(), &quote).unwrap(), Collateral::Amd(chain));
+}
+
+#[test]
+fn an_attached_vlek_is_completed_by_the_key_service() {
+    let (amd, cache) = (Amd::new().vlek().masked(), tempfile::tempdir().unwrap());
+    let quote = Quote::parse(&with_table(&amd, &[(VLEK, &amd.chain().leaf)])).unwrap();
+    assert!(attached(&quote).unwrap().is_none());
+    let url = amd.serve();
+    let fetcher =
+        Fetcher { pccs_url: url.clone(), amd_kds_url: url, cache_dir: cache.path().into() };
+    let collateral = fetcher.fetch(&quote, Timestamp::now()).unwrap();
+    verify(&quote, &collateral, &Policy::parse(&amd.policy_line()).unwrap(), Timestamp::now())
+        .unwrap();
+}
+
+#[test]
+fn a_table_is_read_within_its_bounds() {
+    let amd = Amd::new();
+    let chain = amd.chain();
+    let entries =
+        [(ARK, &chain.root), (ASK, &chain.intermediate), (CRL, &chain.crl), (VCEK, &chain.leaf)];
+    let bytes = with_table(&amd, &entries);
+    let table = |bytes: &[u8]| attached(&Quote::parse(bytes).unwrap());
+    assert_eq!(table(&bytes).unwrap(), Some(Collateral::Amd(chain.clone())));
+    assert!(matches!(table(&bytes[..bytes.len() - 1]), Err(Error::Table(_))));
+
+    let config =
+        Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+    let property = |(offset, byte): (usize, u8)| {
+        let mut damaged = bytes.clone();
+        damaged[1184 + offset] = byte;
+        if let Ok(Some(Collateral::Amd(found))) = table(&damaged) {
+            proptest::prop_assert_eq!(&found.leaf, &chain.leaf);
+        }
+        Ok(())
+    };
+    TestRunner::new(config).run(&(0..120usize, 0..=u8::MAX), property).unwrap();
+}

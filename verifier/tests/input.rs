@@ -1,0 +1,111 @@
+//! Policies and quotes as people write them, and as no one should.
+
+use donjon_test_authority::{Amd, Intel};
+use donjon_verifier::{Collateral, Policy, Quote, QuoteError, verify};
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+fn runner() -> TestRunner {
+    TestRunner::new(Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Config::default()
+    })
+}
+
+fn is_printable(message: &str) -> bool {
+    message.chars().all(|character| character == '\n' || !character.is_control())
+}
+
+#[test]
+fn a_policy_reads_the_same_however_it_was_saved() {
+    let clean = format!(
+        "version = 1\nmeasurements = ['{}']\ntcb_statuses = ['OutOfDate']\n",
+        "ab".repeat(32)
+    );
+    let policy = Policy::parse(&clean).unwrap();
+    assert_eq!(policy.measurements(), [vec![0xab; 32]]);
+    let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+    let utf16: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(Policy::from_bytes(&utf16).unwrap(), policy);
+    for variant in [windows, clean.to_uppercase(), clean.replace(['[', ']'], "")] {
+        assert_eq!(Policy::parse(&variant).unwrap(), policy);
+    }
+    assert_eq!(Policy::parse("simulated_hosts = ['aB']").unwrap().simulated_hosts(), ["aB"]);
+}
+
+#[test]
+fn a_mistake_in_a_policy_is_named() {
+    for (policy, words) in [
+        ("mesurements = []", "did you mean `measurements`?"),
+        ("MRENCLAVE = ''", "did you mean `measurements`?"),
+        ("debug = true", "did you mean `allow_debug`?"),
+        ("[zzz]", "the choices are"),
+        ("measurements = []", "the list is empty"),
+        ("measurements = ['abcd']", "expected 64 or 96 hex digits"),
+        ("tcb_statuses = ['revoked']", "never accepted"),
+        ("tcb_statuses = ['OutOfData']", "did you mean `OutOfDate`?"),
+        ("allow_debug = 'false'", "without quotes"),
+        ("allow_debug = false\nALLOW_DEBUG = true", "given twice"),
+        ("a_new_key = 1\nversion = 2", "upgrade"),
+        ("snp_min_tcb = { microcod = 1 }", "did you mean `microcode`?"),
+        ("test_root = 'root.pem'", "PEM certificate"),
+        ("version = 1\nmachines = [", "line 2"),
+    ] {
+        let error = Policy::parse(policy).unwrap_err().to_string();
+        assert!(error.contains(words), "{policy}: {error}");
+    }
+}
+
+#[test]
+fn what_is_no_quote_is_named() {
+    let error = |input: &[u8]| Quote::parse(input).unwrap_err();
+    assert_eq!(error(b" \r\n"), QuoteError::Empty);
+    assert_eq!(error(b"{\"quote\": 1}"), QuoteError::Unrecognised);
+    assert_eq!(error(b"0300020"), QuoteError::OddHex);
+    assert!(matches!(error(&vec![b'0'; Quote::MAX_LEN + 1]), QuoteError::TooLarge(_)));
+    assert!(error(&Intel::new().quote([0; 32], [0; 64])[..900]).to_string().contains("cut short"));
+}
+
+#[test]
+fn any_policy_gets_a_printable_answer() {
+    let lines = r#"((version|machines|rtmr1|test_root|snp_min_tcb|"\\u001b.") = ("\\u0007.{0,9}"|[0-9]{1,4}|.{0,9})\n){1,3}"#;
+    let property = |text: String| {
+        prop_assert!(
+            Policy::parse(&text).err().is_none_or(|error| is_printable(&error.to_string()))
+        );
+        Ok(())
+    };
+    runner().run(&lines, property).unwrap();
+}
+
+#[test]
+fn damage_never_panics_and_never_changes_what_is_accepted() {
+    let (intel, amd) = (Intel::new(), Amd::new());
+    for (quote, collateral, root) in [
+        (intel.quote([1; 32], [2; 64]), intel.collateral(), intel.policy_line()),
+        (intel.td_quote([1; 48], [2; 64]), intel.td_collateral(), intel.policy_line()),
+        (amd.report([1; 48], [2; 64]), amd.collateral(), amd.policy_line()),
+    ] {
+        let (policy, at) = (Policy::parse(&root).unwrap(), jiff::Timestamp::now());
+        let genuine = verify(&Quote::parse(&quote).unwrap(), &collateral, &policy, at).unwrap();
+        let property = |(in_quote, place, byte): (bool, Index, u8)| {
+            let (mut quote, mut json) = (quote.clone(), collateral.to_bytes());
+            match in_quote {
+                true => *place.get_mut(&mut quote) = byte,
+                false => *place.get_mut(&mut json) = b"0123456789abcdef"[usize::from(byte % 16)],
+            }
+            if let (Ok(quote), Ok(collateral)) =
+                (Quote::parse(&quote), Collateral::from_bytes(&json))
+            {
+                match verify(&quote, &collateral, &policy, at) {
+                    Ok(verdict) => prop_assert_eq!(verdict.claims(), genuine.claims()),
+                    Err(refusal) => prop_assert!(is_printable(&refusal.to_string())),
+                }
+            }
+            Ok(())
+        };
+        runner().run(&any::<(bool, Index, u8)>(), property).unwrap();
+    }
+}

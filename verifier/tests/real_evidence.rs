@@ -1,0 +1,183 @@
+//! Evidence from real machines, against what its index records.
+
+use std::ops::Range;
+
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
+use donjon_test_authority::samples::{self, Sample};
+use donjon_verifier::{Check, Collateral, Policy, Quote, Reason, verify};
+use jiff::SignedDuration;
+
+fn with_collateral() -> impl Iterator<Item = (Sample, Collateral)> {
+    samples::all().into_iter().filter_map(|sample| sample.collateral().map(|it| (sample, it)))
+}
+
+/// The samples that some policy accepts, each with the policy that its refusal suggests.
+fn acceptable() -> impl Iterator<Item = (Sample, Collateral, Policy)> {
+    with_collateral().filter_map(|(sample, collateral)| {
+        let judge = |policy| verify(&sample.quote(), &collateral, policy, sample.time("verify_at"));
+        let default = Policy::default();
+        let lines: Vec<_> = match judge(&default) {
+            Ok(_) => Vec::new(),
+            Err(refusal) if refusal.reasons()[0].policy_lines().is_empty() => return None,
+            Err(refusal) => {
+                refusal.reasons().iter().flat_map(Reason::policy_lines).cloned().collect()
+            }
+        };
+        let policy = Policy::parse(&lines.join("\n")).unwrap();
+        judge(&policy).unwrap_or_else(|refusal| panic!("{}: {refusal}", sample.name));
+        Some((sample, collateral, policy))
+    })
+}
+
+#[test]
+fn claims_match_the_index() {
+    for sample in samples::all() {
+        let quote = sample.quote();
+        let (claims, index) = (quote.unverified_claims(), &sample.index);
+        assert_eq!(index["tee"], claims.platform.to_string().replace("sev-", ""));
+        assert_eq!(index["measurement"], hex::encode(&claims.measurement));
+        assert_eq!(index["report_data"], hex::encode(claims.report_data));
+        assert_eq!(index["debug"], claims.debug);
+        assert_eq!(
+            index["rtmr"],
+            serde_json::json!(claims.tdx.as_ref().map(|td| td.rtmr.map(hex::encode)))
+        );
+    }
+}
+
+#[test]
+fn verdicts_match_the_index() {
+    for (sample, collateral) in with_collateral() {
+        let (name, index) = (&sample.name, &sample.index);
+        let outcome =
+            verify(&sample.quote(), &collateral, &Policy::default(), sample.time("verify_at"));
+        let claims = match &outcome {
+            Ok(verdict) => {
+                assert_eq!(index["default_verdict"], "accept", "{name}");
+                let notes = verdict.notes().join("\n");
+                assert!(
+                    notes.contains("measurement was not judged") && !verdict.is_under_test_root()
+                );
+                assert_eq!(notes.contains("revocation was not checked"), index["tee"] == "snp");
+                verdict.claims()
+            }
+            Err(refusal) => {
+                println!("{name}: {refusal}\n");
+                let words = match index["reason"]
+                    .as_str()
+                    .unwrap_or_else(|| panic!("{name}: {refusal}"))
+                {
+                    "a CRL expired before the TCB info was issued" => {
+                        "revocation list expired at 2023-05-21"
+                    }
+                    "TCB out of date" => "out of date",
+                    "debug enclave" | "debug guest" => "debug mode",
+                    "requested at VMPL 1, not 0" => "VMPL 1",
+                    "a service TD is bound (MRSERVICETD is not zero)" => "a service TD is bound",
+                    same => same,
+                };
+                assert!(refusal.to_string().contains(words), "{name}: {refusal}");
+                refusal.claims().unwrap()
+            }
+        };
+        let is_rated = index["advisories"].is_array() && name != "sgx-mobilecoin";
+        assert_eq!(
+            claims.tcb_status.as_deref(),
+            index["platform_status"].as_str().filter(|_| is_rated)
+        );
+        if is_rated {
+            let mut advisories = claims.advisories.clone();
+            advisories.sort();
+            assert_eq!(index["advisories"], serde_json::json!(advisories), "{name}");
+        }
+    }
+}
+
+#[test]
+fn each_is_accepted_throughout_its_window_and_not_a_second_beyond() {
+    let second = SignedDuration::from_secs(1);
+    for (sample, collateral, policy) in acceptable() {
+        let judge = |at| verify(&sample.quote(), &collateral, &policy, at);
+        let (from, until) = (sample.time("valid_from"), sample.time("valid_until"));
+        assert_eq!(collateral.expires().unwrap(), until);
+        for (inside, outside) in [(from, from - second), (until - second, until + second)] {
+            judge(inside).unwrap_or_else(|refusal| panic!("{}: {refusal}", sample.name));
+            assert_eq!(judge(outside).unwrap_err().reasons()[0].check(), Check::Validity);
+        }
+        assert!(
+            judge(until + second).unwrap_err().to_string().contains(&format!("expired at {until}"))
+        );
+    }
+}
+
+#[test]
+fn collateral_for_another_platform_is_refused_as_such() {
+    let others: Vec<_> = with_collateral().collect();
+    for sample in samples::all() {
+        for (other, collateral) in &others {
+            // Intel's collateral serves a whole family; AMD's serves one chip.
+            let same_family =
+                ["tee", "fmspc"].iter().all(|key| sample.index[key] == other.index[key]);
+            if other.name == sample.name || (same_family && sample.index["tee"] != "snp") {
+                continue;
+            }
+            let at = other.time("verify_at");
+            let refusal = verify(&sample.quote(), collateral, &Policy::default(), at).unwrap_err();
+            assert_eq!(
+                refusal.reasons()[0].check(),
+                Check::Collateral,
+                "{}: {refusal}",
+                sample.name
+            );
+        }
+    }
+}
+
+/// The signed bytes and their signatures, up to the PEM of an Intel quote's certificates.
+fn signed_ranges(sample: &Sample, bytes: &[u8]) -> [Range<usize>; 2] {
+    if sample.index["tee"] == "snp" {
+        return [0..0x2a0, 0x2a0..0x330];
+    }
+    let pem = bytes.windows(10).position(|window| window == b"-----BEGIN").unwrap();
+    // A TDX quote frames what follows the attestation key with six bytes that nothing signs.
+    let qe_report = pem - 6 - 34 - 64 - 384;
+    let framing = if sample.index["tee"] == "tdx" { 6 } else { 0 };
+    [0..qe_report - framing, qe_report..pem - 6]
+}
+
+#[test]
+fn no_signed_byte_can_be_changed() {
+    for (sample, collateral, policy) in acceptable() {
+        let (bytes, at) = (sample.bytes(), sample.time("verify_at"));
+        let [body, certification] = signed_ranges(&sample, &bytes);
+        // The length of the signature data is not signed either.
+        let length = body.end.saturating_sub(132)..body.end.saturating_sub(128);
+        let is_signed = |offset: &usize| sample.index["tee"] == "snp" || !length.contains(offset);
+        for offset in body.chain(certification).filter(is_signed) {
+            let mut altered = bytes.clone();
+            altered[offset] ^= 1 << (offset % 8);
+            let Ok(quote) = Quote::parse(&altered) else { continue };
+            let outcome = verify(&quote, &collateral, &policy, at);
+            assert!(outcome.is_err(), "{} with byte {offset} changed", sample.name);
+        }
+    }
+}
+
+#[test]
+fn raw_hex_and_base64_read_alike() {
+    for sample in samples::all() {
+        let raw = sample.bytes();
+        let wrapped: Vec<_> = raw.chunks(57).map(|line| STANDARD.encode(line)).collect();
+        let utf16 = format!("\u{feff}{}\r\n", hex::encode(&raw));
+        for form in [
+            hex::encode(&raw).into_bytes(),
+            format!("\u{feff} 0X{}\r\n", hex::encode_upper(&raw)).into_bytes(),
+            utf16.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            wrapped.join("\r\n").into_bytes(),
+            URL_SAFE_NO_PAD.encode(&raw).into_bytes(),
+        ] {
+            assert_eq!(Quote::parse(&form).unwrap().as_bytes(), raw, "{}", sample.name);
+        }
+    }
+}
