@@ -41,6 +41,8 @@ fn a_mistake_in_a_policy_is_named() {
         ("mesurements = []", "did you mean `measurements`?"),
         ("MRENCLAVE = ''", "did you mean `measurements`?"),
         ("debug = true", "did you mean `allow_debug`?"),
+        ("", "the policy is empty"),
+        ("version\u{a0}= 1", r"version\u{a0}"),
         ("[zzz]", "the choices are"),
         ("measurements = []", "the list is empty"),
         ("measurements = ['abcd']", "expected 64 or 96 hex digits"),

@@ -1,7 +1,5 @@
 //! Evidence from real machines, against what its index records.
 
-use std::ops::Range;
-
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use donjon_test_authority::samples::{self, Sample};
@@ -24,7 +22,7 @@ fn acceptable() -> impl Iterator<Item = (Sample, Collateral, Policy)> {
                 refusal.reasons().iter().flat_map(Reason::policy_lines).cloned().collect()
             }
         };
-        let policy = Policy::parse(&lines.join("\n")).unwrap();
+        let policy = Policy::parse(&format!("version = 1\n{}", lines.join("\n"))).unwrap();
         judge(&policy).unwrap_or_else(|refusal| panic!("{}: {refusal}", sample.name));
         Some((sample, collateral, policy))
     })
@@ -135,33 +133,36 @@ fn collateral_for_another_platform_is_refused_as_such() {
 }
 
 /// The signed bytes and their signatures, up to the PEM of an Intel quote's certificates.
-fn signed_ranges(sample: &Sample, bytes: &[u8]) -> [Range<usize>; 2] {
+fn signed_offsets(sample: &Sample, bytes: &[u8]) -> Vec<usize> {
     if sample.index["tee"] == "snp" {
-        return [0..0x2a0, 0x2a0..0x330];
+        return (0..0x330).collect();
     }
+    // The gaps are types and lengths, which frame the parts and which nothing signs.
+    let body_end = dcap_qvl::quote::Quote::parse(bytes).unwrap().signed_length();
+    let signature_and_key = body_end + 4..body_end + 4 + 128;
+    let qe_report = signature_and_key.end + if sample.index["tee"] == "tdx" { 6 } else { 0 };
     let pem = bytes.windows(10).position(|window| window == b"-----BEGIN").unwrap();
-    // A TDX quote frames what follows the attestation key with six bytes that nothing signs.
-    let qe_report = pem - 6 - 34 - 64 - 384;
-    let framing = if sample.index["tee"] == "tdx" { 6 } else { 0 };
-    [0..qe_report - framing, qe_report..pem - 6]
+    (0..body_end).chain(signature_and_key).chain(qe_report..pem - 6).collect()
+}
+
+fn flip_each_signed_byte(sample: &Sample, collateral: &Collateral, policy: &Policy) {
+    let (bytes, at) = (sample.bytes(), sample.time("verify_at"));
+    for offset in signed_offsets(sample, &bytes) {
+        let mut altered = bytes.clone();
+        altered[offset] ^= 1 << (offset % 8);
+        let Ok(quote) = Quote::parse(&altered) else { continue };
+        let outcome = verify(&quote, collateral, policy, at);
+        assert!(outcome.is_err(), "{} with byte {offset} changed", sample.name);
+    }
 }
 
 #[test]
 fn no_signed_byte_can_be_changed() {
-    for (sample, collateral, policy) in acceptable() {
-        let (bytes, at) = (sample.bytes(), sample.time("verify_at"));
-        let [body, certification] = signed_ranges(&sample, &bytes);
-        // The length of the signature data is not signed either.
-        let length = body.end.saturating_sub(132)..body.end.saturating_sub(128);
-        let is_signed = |offset: &usize| sample.index["tee"] == "snp" || !length.contains(offset);
-        for offset in body.chain(certification).filter(is_signed) {
-            let mut altered = bytes.clone();
-            altered[offset] ^= 1 << (offset % 8);
-            let Ok(quote) = Quote::parse(&altered) else { continue };
-            let outcome = verify(&quote, &collateral, &policy, at);
-            assert!(outcome.is_err(), "{} with byte {offset} changed", sample.name);
+    std::thread::scope(|scope| {
+        for (sample, collateral, policy) in acceptable() {
+            scope.spawn(move || flip_each_signed_byte(&sample, &collateral, &policy));
         }
-    }
+    });
 }
 
 #[test]

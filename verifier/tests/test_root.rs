@@ -43,7 +43,7 @@ fn refused(outcome: Outcome, check: Check, words: &str) -> String {
 #[test]
 fn a_test_root_is_trusted_only_when_named_and_then_loudly() {
     let (intel, amd) = (Intel::new(), Amd::new());
-    for policy in [String::new(), Intel::new().policy_line()] {
+    for policy in ["version = 1".into(), Intel::new().policy_line()] {
         let quote = judge(&intel.quote([1; 32], [2; 64]), &intel.collateral(), &policy);
         assert_eq!(refused(quote, Check::Root, "Intel's root"), "");
         let report = judge(&amd.report([1; 48], [2; 64]), &amd.collateral(), &policy);

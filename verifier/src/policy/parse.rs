@@ -47,6 +47,9 @@ const STATUSES: [&str; 8] = [
 pub enum PolicyError {
     #[error("the policy is not text; save it as UTF-8")]
     NotText,
+    /// An empty file is more likely a failed copy than a wish to accept any code.
+    #[error("the policy is empty; for the defaults, write `version = 1` or pass no policy")]
+    Empty,
     #[error("line {line} of the policy is not valid TOML: {problem}")]
     Syntax { line: usize, problem: String },
     #[error("the policy has an unknown key `{key}`; {hint}")]
@@ -63,6 +66,9 @@ impl Policy {
 
     pub fn parse(toml: &str) -> Result<Self, PolicyError> {
         let table: Table = toml.parse().map_err(|error| syntax_error(toml, &error))?;
+        if table.is_empty() {
+            return Err(PolicyError::Empty);
+        }
         let mut entries: Vec<_> =
             table.iter().map(|(key, value)| (key.to_ascii_lowercase(), value)).collect();
         // The version goes first: it explains the keys that a later Donjon added.
@@ -112,7 +118,10 @@ impl Policy {
 fn syntax_error(toml: &str, error: &toml::de::Error) -> PolicyError {
     let offset = error.span().map_or(0, |span| span.start);
     let line = 1 + toml.bytes().take(offset).filter(|byte| *byte == b'\n').count();
-    PolicyError::Syntax { line, problem: text::printable(error.message()) }
+    // Escaping the line shows up invisible characters, such as a pasted no-break space.
+    let source = toml.lines().nth(line - 1).unwrap_or_default();
+    let problem = format!("{}, in `{source:.60}`", error.message());
+    PolicyError::Syntax { line, problem: text::printable(&problem) }
 }
 
 fn unknown_key(key: &str) -> PolicyError {
@@ -142,7 +151,7 @@ fn version(value: &Value) -> Result<(), String> {
     match value {
         Value::Integer(1) => Ok(()),
         Value::Integer(2..) => Err(format!("this Donjon reads version 1, not {value}; upgrade it")),
-        _ => Err(format!("expected 1, found {value}")),
+        _ => Err(format!("expected the number 1 without quotes, found {value}")),
     }
 }
 
