@@ -1,0 +1,159 @@
+//! The enclave's whole interface to its launcher.
+//!
+//! The launcher writes [`Notice`]s to the enclave's standard input. The first connection that it
+//! announces carries [`Ask`]s, each answered by one [`Reply`]. Neither side trusts the other.
+
+use minicbor::{Decode, Encode};
+
+use crate::crypto::{Nonce, Secret};
+use crate::encoding::Bytes;
+use crate::evidence::{Evidence, ReportData};
+use crate::fault::Fault;
+
+/// The most that one `Read`, `Write` or `Replace` carries.
+pub const MAX_TRANSFER: usize = 4 << 20;
+pub const MAX_CONTROL_MESSAGE: usize = MAX_TRANSFER + 4096;
+
+#[derive(Debug, Encode, Decode)]
+pub enum Notice {
+    /// A connection waits. On `process` its descriptor comes with this notice. Under Gramine,
+    /// which takes no descriptors, the enclave dials a loopback port and sends the ticket.
+    #[n(0)]
+    Connection(#[n(0)] Option<Door>),
+    /// Shut down in good order. The host could as well kill the enclave.
+    #[n(1)]
+    Stop,
+    /// A limit that the host enforces was reached: tell the clients, for a kill follows.
+    #[n(2)]
+    Abort(#[n(0)] Fault),
+}
+
+#[derive(Debug, Encode, Decode)]
+pub struct Door {
+    #[n(0)]
+    pub port: u16,
+    #[n(1)]
+    pub ticket: Nonce,
+}
+
+#[derive(Debug, Encode, Decode)]
+pub enum Ask {
+    /// Simulated evidence. Hardware enclaves never ask.
+    #[n(0)]
+    Evidence(#[cbor(n(0), with = "minicbor::bytes")] ReportData),
+    /// A simulated sealing key. Hardware enclaves never ask.
+    #[n(1)]
+    SealingKey,
+    /// The loopback port of a name server. Its answers are as trustworthy as any DNS.
+    #[n(2)]
+    Resolver,
+    /// Makes the socket that comes with this message listen, if its port is allowed.
+    #[n(3)]
+    Listen {
+        #[n(0)]
+        backlog: i32,
+    },
+    /// The names in the sealed folder. Any may be left out or made up.
+    #[n(4)]
+    List,
+    /// The bytes may be anything, and are authenticated before use.
+    #[n(5)]
+    Read {
+        #[n(0)]
+        file: String,
+        #[n(1)]
+        offset: u64,
+        #[n(2)]
+        length: u32,
+    },
+    /// The host may claim a write that it did not make. That is a rollback.
+    #[n(6)]
+    Write {
+        #[n(0)]
+        file: String,
+        #[n(1)]
+        offset: u64,
+        #[n(2)]
+        bytes: Bytes,
+        #[n(3)]
+        sync: bool,
+    },
+    /// Cuts or creates a file, and syncs it.
+    #[n(7)]
+    Truncate {
+        #[n(0)]
+        file: String,
+        #[n(1)]
+        length: u64,
+    },
+    /// Replaces a whole file at once, and syncs the folder.
+    #[n(8)]
+    Replace {
+        #[n(0)]
+        file: String,
+        #[n(1)]
+        bytes: Bytes,
+    },
+    #[n(9)]
+    Remove {
+        #[n(0)]
+        file: String,
+    },
+    /// Tells how things stand, for `ps` and for what to do after an exit.
+    #[n(10)]
+    Report(#[n(0)] Phase),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Phase {
+    #[n(0)]
+    Starting,
+    #[n(1)]
+    Locked,
+    #[n(2)]
+    Running,
+    /// The sealed state cannot be used.
+    #[n(3)]
+    Damaged,
+    /// About to exit, and to be started again at once.
+    #[n(4)]
+    Restarting,
+    /// About to exit, and not to be started again.
+    #[n(5)]
+    Stopped,
+}
+
+impl Phase {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Locked => "locked",
+            Self::Running => "running",
+            Self::Damaged => "damaged",
+            Self::Restarting => "restarting",
+            Self::Stopped => "stopped",
+        }
+    }
+}
+
+#[derive(Debug, Encode, Decode)]
+pub enum Reply {
+    #[n(0)]
+    Done,
+    #[n(1)]
+    Failed {
+        #[n(0)]
+        errno: i32,
+    },
+    #[n(2)]
+    Evidence(#[n(0)] Evidence),
+    #[n(3)]
+    Key(#[n(0)] Secret),
+    #[n(4)]
+    Port(#[n(0)] Option<u16>),
+    #[n(5)]
+    Names(#[n(0)] Vec<String>),
+    #[n(6)]
+    Bytes(#[n(0)] Bytes),
+}

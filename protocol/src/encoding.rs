@@ -1,0 +1,119 @@
+//! CBOR, length-prefixed frames, and the envelope of stored formats.
+
+use minicbor::{Decode, Encode};
+
+/// A type with one CBOR form that borrows nothing from its input.
+pub trait Cbor: Encode<()> + for<'b> Decode<'b, ()> {}
+impl<T: Encode<()> + for<'b> Decode<'b, ()>> Cbor for T {}
+
+/// A byte string, where `Vec<u8>` would be a list of numbers.
+pub type Bytes = minicbor::bytes::ByteVec;
+
+#[derive(Debug, thiserror::Error)]
+pub enum DecodeError {
+    #[error("malformed data: {0}")]
+    Malformed(#[from] minicbor::decode::Error),
+    #[error("malformed data: stray bytes follow it")]
+    Trailing,
+    #[error("a message of {size} bytes is over the limit of {limit}")]
+    TooLarge { size: usize, limit: usize },
+    #[error("this is not a Donjon {0}")]
+    OtherFormat(&'static str),
+    #[error("this {format} has format version {version}; a newer Donjon is needed to read it")]
+    Newer { format: &'static str, version: u32 },
+}
+
+pub fn encode(value: &impl Encode<()>) -> Vec<u8> {
+    minicbor::to_vec(value).expect("a vector takes any write")
+}
+
+pub fn decode<T: Cbor>(bytes: &[u8]) -> Result<T, DecodeError> {
+    let mut decoder = minicbor::Decoder::new(bytes);
+    let value = decoder.decode()?;
+    if decoder.position() != bytes.len() {
+        return Err(DecodeError::Trailing);
+    }
+    Ok(value)
+}
+
+/// A format that outlives a release, saved as `[name, version, body]`.
+pub trait Stored: Cbor {
+    const FORMAT: &'static str;
+    const VERSION: u32 = 1;
+
+    fn to_stored(&self) -> Vec<u8> {
+        encode(&(Self::FORMAT, Self::VERSION, self))
+    }
+
+    fn from_stored(bytes: &[u8]) -> Result<Self, DecodeError> {
+        let mut decoder = minicbor::Decoder::new(bytes);
+        if decoder.array().ok() != Some(Some(3)) || decoder.str().ok() != Some(Self::FORMAT) {
+            return Err(DecodeError::OtherFormat(Self::FORMAT));
+        }
+        match decoder.u32()? {
+            version if version == Self::VERSION => decode(&bytes[decoder.position()..]),
+            version => Err(DecodeError::Newer { format: Self::FORMAT, version }),
+        }
+    }
+}
+
+pub const FRAME_HEADER: usize = 4;
+
+/// A message behind its length, as four big-endian bytes.
+pub fn frame(message: &impl Encode<()>) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(128);
+    bytes.extend([0; FRAME_HEADER]);
+    minicbor::encode(message, &mut bytes).expect("a vector takes any write");
+    let length = u32::try_from(bytes.len() - FRAME_HEADER).unwrap_or(u32::MAX);
+    bytes[..FRAME_HEADER].copy_from_slice(&length.to_be_bytes());
+    bytes
+}
+
+/// Cuts a byte stream into messages. It holds no more than has arrived.
+pub struct Deframer {
+    buffer: Vec<u8>,
+    start: usize,
+    limit: usize,
+}
+
+impl Deframer {
+    pub fn new(limit: usize) -> Self {
+        Self { buffer: Vec::new(), start: 0, limit }
+    }
+
+    pub fn push(&mut self, bytes: &[u8]) {
+        self.buffer.drain(..std::mem::take(&mut self.start));
+        self.buffer.extend_from_slice(bytes);
+    }
+
+    pub fn pop<T: Cbor>(&mut self) -> Result<Option<T>, DecodeError> {
+        let Some((header, rest)) = self.buffer[self.start..].split_first_chunk() else {
+            return Ok(None);
+        };
+        let size = frame_size(*header, self.limit)?;
+        let Some(body) = rest.get(..size) else { return Ok(None) };
+        let message = decode(body)?;
+        self.start += FRAME_HEADER + size;
+        if size > 4 << 20 {
+            self.buffer = self.buffer.split_off(std::mem::take(&mut self.start));
+        }
+        Ok(Some(message))
+    }
+}
+
+fn frame_size(header: [u8; FRAME_HEADER], limit: usize) -> Result<usize, DecodeError> {
+    match u32::from_be_bytes(header) as usize {
+        size if size > limit => Err(DecodeError::TooLarge { size, limit }),
+        size => Ok(size),
+    }
+}
+
+/// Takes one frame from `source` and not a byte more, so the stream can change hands after it.
+pub fn read_frame<T: Cbor>(mut source: impl std::io::Read, limit: usize) -> std::io::Result<T> {
+    let invalid = |error| std::io::Error::new(std::io::ErrorKind::InvalidData, error);
+    let mut header = [0; FRAME_HEADER];
+    source.read_exact(&mut header)?;
+    let mut body = vec![0; frame_size(header, limit).map_err(invalid)?];
+    source.read_exact(&mut body)?;
+    decode(&body).map_err(invalid)
+}

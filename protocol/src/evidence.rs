@@ -1,0 +1,82 @@
+//! Evidence, and how it is tied to one connection and one signing key.
+
+use minicbor::{Decode, Encode};
+
+use crate::crypto::{Digest, PublicKey, Signed, Statement};
+use crate::encoding::Bytes;
+use crate::identity::{Identity, Name};
+
+pub type ReportData = [u8; 64];
+
+/// The exporter value of one TLS connection (RFC 9266). It is no secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(transparent)]
+pub struct Binding(#[cbor(n(0), with = "minicbor::bytes")] pub [u8; 32]);
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub enum Evidence {
+    /// The word of a launcher. It proves nothing against that machine's root or kernel.
+    #[n(0)]
+    Simulated {
+        #[n(0)]
+        host: PublicKey,
+        #[n(1)]
+        report: Signed<SimulatedReport>,
+    },
+    /// A hardware quote.
+    #[n(1)]
+    Quote(#[n(0)] Bytes),
+}
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct SimulatedReport {
+    #[n(0)]
+    pub measurement: Digest,
+    #[cbor(n(1), with = "minicbor::bytes")]
+    pub report_data: ReportData,
+}
+
+impl Statement for SimulatedReport {
+    const LABEL: &'static str = "donjon simulated report 1";
+}
+
+/// An enclave's account of itself.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Attestation {
+    #[n(0)]
+    pub evidence: Evidence,
+    #[n(1)]
+    pub identity: Identity,
+    /// Signs this boot's receipts and audit log.
+    #[n(2)]
+    pub key: PublicKey,
+}
+
+/// What an enclave puts in its evidence. The label names its role, the server's, so that evidence
+/// cannot be reflected. The second half lets a reader trust the identity without recomputing a
+/// hardware measurement.
+pub fn report_data(binding: &Binding, key: &PublicKey, identity: &Identity) -> ReportData {
+    let mut data = [0; 64];
+    data[..32].copy_from_slice(&Digest::labelled("donjon session server 1", &(binding, key)).0);
+    data[32..].copy_from_slice(&identity.digest().0);
+    data
+}
+
+/// The owner's word that a measurement is this enclave, so that tokens outlive an upgrade.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Endorsement {
+    #[n(0)]
+    pub name: Name,
+    #[n(1)]
+    pub measurement: Bytes,
+    /// The host whose simulated evidence the owner accepts; `None` demands hardware.
+    #[n(2)]
+    pub simulated_host: Option<PublicKey>,
+    /// When the owner chose the measurement, in milliseconds of Unix time.
+    #[n(3)]
+    pub serial: u64,
+}
+
+impl Statement for Endorsement {
+    const LABEL: &'static str = "donjon endorsement 1";
+}

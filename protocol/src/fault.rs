@@ -1,0 +1,54 @@
+//! Why a request did not succeed.
+
+use minicbor::{Decode, Encode};
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode, thiserror::Error)]
+#[error("{message}")]
+pub struct Fault {
+    #[n(0)]
+    pub kind: FaultKind,
+    #[n(1)]
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum FaultKind {
+    /// The request or the workload is at fault.
+    #[n(0)]
+    Failed,
+    /// No grant covers the request, or a pin shuts it out.
+    #[n(1)]
+    Refused,
+    /// A limit of memory, time, size or number was reached.
+    #[n(2)]
+    Limit,
+    /// The sealed state is damaged, incomplete, foreign or old.
+    #[n(3)]
+    State,
+    /// The host did not do as asked: its disk is full, say.
+    #[n(4)]
+    Host,
+}
+
+impl Fault {
+    pub fn failed(message: impl ToString) -> Self {
+        Self { kind: FaultKind::Failed, message: message.to_string() }
+    }
+
+    pub fn refused(message: impl ToString) -> Self {
+        Self { kind: FaultKind::Refused, message: message.to_string() }
+    }
+
+    pub fn limit(message: impl ToString) -> Self {
+        Self { kind: FaultKind::Limit, message: message.to_string() }
+    }
+
+    pub fn state(message: impl ToString) -> Self {
+        Self { kind: FaultKind::State, message: message.to_string() }
+    }
+
+    pub fn host(message: impl ToString) -> Self {
+        Self { kind: FaultKind::Host, message: message.to_string() }
+    }
+}

@@ -1,0 +1,181 @@
+//! What an enclave is: every choice of its owner that goes into the measurement.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use minicbor::{Decode, Decoder, Encode};
+
+use crate::crypto::{Digest, PublicKey};
+use crate::encoding::{DecodeError, Stored};
+use crate::fault::Fault;
+use crate::text::{Escaped, Size};
+
+/// The environment variable that holds the identity inside an enclave. It is measured.
+pub const IDENTITY_VARIABLE: &str = "DONJON_IDENTITY";
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Identity {
+    #[n(0)]
+    pub kind: Kind,
+    #[n(1)]
+    pub platform: Platform,
+    #[n(2)]
+    pub owner: PublicKey,
+    /// `None` for `run`, which keeps no state.
+    #[n(3)]
+    pub name: Option<Name>,
+    /// The hash of the list of the bundle's files: image, runtime and libraries.
+    #[n(4)]
+    pub tree: Digest,
+    /// What the runtime is, such as `erts-13.1.5`.
+    #[n(5)]
+    pub runtime: String,
+    #[n(6)]
+    pub limits: Limits,
+    #[n(7)]
+    pub pin: Option<Pin>,
+    #[n(8)]
+    pub unlock: Unlock,
+}
+
+impl Stored for Identity {
+    const FORMAT: &'static str = "identity";
+}
+
+impl Identity {
+    /// The measurement on a simulated platform. Hardware measures the same facts its own way.
+    pub fn digest(&self) -> Digest {
+        Digest::of(&self.to_stored())
+    }
+
+    pub fn to_hex(&self) -> String {
+        hex::encode(self.to_stored())
+    }
+
+    pub fn from_hex(text: &str) -> Result<Self, DecodeError> {
+        Self::from_stored(&hex::decode(text).map_err(|_| DecodeError::OtherFormat(Self::FORMAT))?)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Kind {
+    #[n(0)]
+    Beam,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Beam => "beam",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Platform {
+    #[n(0)]
+    Process,
+    #[n(1)]
+    Sgx,
+}
+
+impl fmt::Display for Platform {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Process => "process",
+            Self::Sgx => "sgx",
+        })
+    }
+}
+
+/// Who opens the sealed state at boot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Unlock {
+    #[n(0)]
+    Platform,
+    #[n(1)]
+    Owner,
+}
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Limits {
+    /// In bytes.
+    #[n(0)]
+    pub memory: u64,
+    /// Of a whole run, or of each call.
+    #[n(1)]
+    pub timeout: Option<Duration>,
+    #[n(2)]
+    pub listen: BTreeSet<u16>,
+    #[n(3)]
+    pub connect: BTreeSet<u16>,
+}
+
+impl Limits {
+    pub fn memory_fault(&self) -> Fault {
+        let limit = Size(self.memory);
+        Fault::limit(format!("stopped at the memory limit of {limit}; raise it with --memory"))
+    }
+
+    pub fn time_fault(&self) -> Fault {
+        let limit = self.timeout.unwrap_or_default();
+        Fault::limit(format!("stopped at the time limit of {limit:?}; raise it with --timeout"))
+    }
+}
+
+/// The only code that a pinned enclave runs, and the only functions that anyone may call.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Pin {
+    #[n(0)]
+    pub code: Digest,
+    /// Patterns, as in grants.
+    #[n(1)]
+    pub functions: Vec<String>,
+}
+
+/// The name of an enclave or a caller. It is safe as a file name and on a terminal.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Encode)]
+#[cbor(transparent)]
+pub struct Name(#[n(0)] String);
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "`{}` is not a name: use up to 64 letters, digits, dots, dashes and underscores, \
+     beginning with a letter or digit",
+    Escaped(.0)
+)]
+pub struct BadName(String);
+
+impl FromStr for Name {
+    type Err = BadName;
+
+    fn from_str(text: &str) -> Result<Self, BadName> {
+        let valid = text.len() <= 64
+            && text.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+        if valid { Ok(Self(text.into())) } else { Err(BadName(text.chars().take(80).collect())) }
+    }
+}
+
+impl<'b, C> Decode<'b, C> for Name {
+    fn decode(d: &mut Decoder<'b>, _: &mut C) -> Result<Self, minicbor::decode::Error> {
+        d.str()?.parse().map_err(minicbor::decode::Error::message)
+    }
+}
+
+impl Name {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}

@@ -1,0 +1,22 @@
+//! What the owner, the host and the enclave say to each other. Nothing here does I/O.
+//!
+//! `docs/protocol.md` describes the same in prose.
+
+#![forbid(unsafe_code)]
+
+pub mod audit;
+pub mod control;
+pub mod crypto;
+pub mod encoding;
+pub mod evidence;
+pub mod fault;
+pub mod grant;
+pub mod identity;
+pub mod lobby;
+pub mod receipt;
+pub mod session;
+pub mod state;
+pub mod text;
+pub mod tls;
+pub mod value;
+pub mod workload;

@@ -1,0 +1,101 @@
+//! What a client says to a host before its session begins.
+//!
+//! Nothing here is secret or trusted: bundles are public, and the session that follows on the same
+//! connection checks what was started. Orders are signed so that only owners can give them.
+
+use minicbor::{Decode, Encode};
+
+use crate::control::Phase;
+use crate::crypto::{Nonce, PublicKey, Signed, Statement};
+use crate::encoding::Bytes;
+use crate::fault::Fault;
+use crate::identity::Name;
+
+pub const MAX_LOBBY_MESSAGE: usize = 16 << 10;
+
+/// The client's first message.
+#[derive(Debug, Encode, Decode)]
+pub enum Knock {
+    /// Asks for a session. Anyone may: the enclave itself decides whom it serves.
+    #[n(0)]
+    Visit {
+        #[n(0)]
+        owner: Option<PublicKey>,
+        #[n(1)]
+        name: Name,
+    },
+    /// Asks a server for a challenge, to be answered by a [`SignedOrder`].
+    #[n(1)]
+    Manage,
+}
+
+#[derive(Debug, Encode, Decode)]
+pub struct SignedOrder {
+    #[n(0)]
+    pub user: PublicKey,
+    #[n(1)]
+    pub order: Signed<Order>,
+}
+
+#[derive(Debug, Encode, Decode)]
+pub struct Order {
+    #[n(0)]
+    pub challenge: Challenge,
+    #[n(1)]
+    pub task: Task,
+}
+
+impl Statement for Order {
+    const LABEL: &'static str = "donjon server order 1";
+}
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Challenge {
+    #[n(0)]
+    pub host: PublicKey,
+    #[n(1)]
+    pub nonce: Nonce,
+}
+
+#[derive(Debug, Encode, Decode)]
+pub enum Task {
+    /// Starts the bundle with this label. A nameless one lives as long as the connection, which
+    /// becomes its session. A named one replaces any other of that name, and keeps its state.
+    #[n(0)]
+    Launch(#[n(0)] Bytes),
+    #[n(1)]
+    Stop(#[n(0)] Name),
+    #[n(2)]
+    Remove(#[n(0)] Name),
+    #[n(3)]
+    Inspect(#[n(0)] Name),
+}
+
+#[derive(Debug, Encode, Decode)]
+pub enum Response {
+    /// After `Visit` or a nameless `Launch`, TLS follows.
+    #[n(0)]
+    Done,
+    #[n(1)]
+    Fault(#[n(0)] Fault),
+    #[n(2)]
+    Challenge(#[n(0)] Challenge),
+    /// The server lacks the bundle's files: send the bundle.
+    #[n(3)]
+    SendBundle,
+    #[n(4)]
+    Standing(#[n(0)] Standing),
+}
+
+/// A host's word on one enclave.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Standing {
+    #[n(0)]
+    pub phase: Phase,
+    #[n(1)]
+    pub pid: Option<u32>,
+}
+
+impl Standing {
+    pub const STOPPED: Self = Self { phase: Phase::Stopped, pid: None };
+}

@@ -1,0 +1,190 @@
+//! The messages of an attested session.
+//!
+//! The enclave speaks first, with [`Answer::Hello`]. After that every answer carries the id of its
+//! request, and id 0 is for a fault that ends the session.
+
+use minicbor::{Decode, Encode};
+
+use crate::audit::{Batch, Span};
+use crate::crypto::{Nonce, Secret, Signed};
+use crate::encoding::Bytes;
+use crate::evidence::{Attestation, Endorsement};
+use crate::fault::Fault;
+use crate::grant::Grant;
+use crate::identity::Name;
+use crate::receipt::Receipt;
+use crate::state::{Mark, StoreKey};
+use crate::value::Value;
+use crate::workload::Part;
+
+/// The size of the arguments or the result of a call, encoded.
+pub const MAX_VALUE: usize = 64 << 20;
+pub const MAX_MESSAGE: usize = MAX_VALUE + (64 << 10);
+/// How much of a file or a stream goes into one message.
+pub const CHUNK: usize = 256 << 10;
+
+#[derive(Debug, Encode, Decode)]
+pub struct Envelope<T> {
+    #[n(0)]
+    pub id: u64,
+    #[n(1)]
+    pub body: T,
+}
+
+#[derive(Debug, Encode, Decode)]
+pub enum Request {
+    /// Asks for the [`Status`], and that the state include what the owner last saw.
+    #[n(0)]
+    Status {
+        #[n(0)]
+        seen: Option<Mark>,
+        /// Answer only once the workload has booted.
+        #[n(1)]
+        booted: bool,
+    },
+    /// Creates the sealed store, or opens it.
+    #[n(1)]
+    Unlock(#[n(0)] Box<Unlocking>),
+    #[n(2)]
+    Endorse(#[n(0)] Signed<Endorsement>),
+    /// Answered by `Done`, after which `Parts` and `End` follow, and then `Deployed`.
+    #[n(3)]
+    Deploy {
+        #[n(0)]
+        size: u64,
+    },
+    /// Like `Deploy`. After the workload come `Input` and a second `End`.
+    #[n(4)]
+    Run {
+        #[n(0)]
+        size: u64,
+        #[n(1)]
+        arguments: Vec<String>,
+        #[n(2)]
+        receipt: bool,
+    },
+    #[n(5)]
+    Parts(#[n(0)] Vec<Part>),
+    #[n(6)]
+    Input(#[n(0)] Bytes),
+    #[n(7)]
+    End,
+    #[n(8)]
+    Call {
+        #[n(0)]
+        function: String,
+        /// A list.
+        #[n(1)]
+        arguments: Value,
+        #[n(2)]
+        receipt: bool,
+    },
+    #[n(9)]
+    Logs(#[n(0)] LogView),
+    #[n(10)]
+    Audit,
+    #[n(11)]
+    Grant(#[n(0)] Grant),
+    #[n(12)]
+    Revoke(#[n(0)] Name),
+    #[n(13)]
+    Grants,
+    #[n(14)]
+    Stop,
+}
+
+#[derive(Debug, Encode, Decode)]
+pub struct Unlocking {
+    /// The key that the store has now, if there is a store.
+    #[n(0)]
+    pub current: Option<Secret>,
+    /// Its key from now on, if it is new or an earlier enclave could open it.
+    #[n(1)]
+    pub fresh: StoreKey,
+    #[n(2)]
+    pub seen: Option<Mark>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum LogView {
+    #[n(0)]
+    Kept,
+    #[n(1)]
+    Follow,
+    #[n(2)]
+    Crash,
+}
+
+#[derive(Debug, Encode, Decode)]
+pub enum Answer {
+    #[n(0)]
+    Hello(#[n(0)] Box<Hello>),
+    #[n(1)]
+    Done,
+    #[n(2)]
+    Fault(#[n(0)] Fault),
+    #[n(3)]
+    Status(#[n(0)] Status),
+    #[n(4)]
+    Deployed {
+        #[n(0)]
+        deployment: u64,
+        /// The enclave now restarts into it; a later `Status` tells whether it booted.
+        #[n(1)]
+        restarting: bool,
+    },
+    #[n(5)]
+    Output(#[n(0)] Stream, #[n(1)] Bytes),
+    #[n(6)]
+    Exited(#[n(0)] u8, #[n(1)] Option<Receipt>),
+    #[n(7)]
+    Returned(#[n(0)] Value, #[n(1)] Option<Receipt>),
+    #[n(8)]
+    AuditBatch(#[n(0)] Batch),
+    #[n(9)]
+    AuditEnd(#[n(0)] Signed<Span>),
+    #[n(10)]
+    Grants(#[n(0)] Vec<Grant>),
+}
+
+#[derive(Debug, Encode, Decode)]
+pub struct Hello {
+    #[n(0)]
+    pub attestation: Attestation,
+    #[n(1)]
+    pub endorsement: Option<Signed<Endorsement>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Stream {
+    #[n(0)]
+    Output,
+    #[n(1)]
+    Errors,
+}
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub enum Status {
+    /// There is no sealed state.
+    #[n(0)]
+    Empty,
+    /// There is, and only the owner can open it.
+    #[n(1)]
+    Locked {
+        #[n(0)]
+        salt: Nonce,
+        #[n(1)]
+        reason: String,
+    },
+    #[n(2)]
+    Open {
+        /// `None` while the host's disk takes no writes.
+        #[n(0)]
+        mark: Option<Mark>,
+        /// The deployments in use, oldest first.
+        #[n(1)]
+        deployments: Vec<u64>,
+    },
+}
