@@ -3,6 +3,8 @@
 //! The launcher writes [`Notice`]s to the enclave's standard input. The first connection that it
 //! announces carries [`Ask`]s, each answered by one [`Reply`]. Neither side trusts the other.
 
+use std::time::Duration;
+
 use minicbor::{Decode, Encode};
 
 use crate::crypto::{Nonce, Secret};
@@ -13,6 +15,8 @@ use crate::fault::Fault;
 /// The most that one `Read`, `Write` or `Replace` carries.
 pub const MAX_TRANSFER: usize = 4 << 20;
 pub const MAX_CONTROL_MESSAGE: usize = MAX_TRANSFER + 4096;
+/// How long a workload has to end in good order.
+pub const SHUTDOWN_GRACE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Encode, Decode)]
 pub enum Notice {

@@ -86,12 +86,17 @@ impl Deframer {
         self.buffer.extend_from_slice(bytes);
     }
 
+    /// The size of the next message, as soon as its header has come.
+    pub fn next_size(&self) -> Result<Option<usize>, DecodeError> {
+        let header = self.buffer[self.start..].first_chunk();
+        header.map(|header| frame_size(*header, self.limit)).transpose()
+    }
+
     pub fn pop<T: Cbor>(&mut self) -> Result<Option<T>, DecodeError> {
-        let Some((header, rest)) = self.buffer[self.start..].split_first_chunk() else {
+        let Some(size) = self.next_size()? else { return Ok(None) };
+        let Some(body) = self.buffer[self.start + FRAME_HEADER..].get(..size) else {
             return Ok(None);
         };
-        let size = frame_size(*header, self.limit)?;
-        let Some(body) = rest.get(..size) else { return Ok(None) };
         let message = decode(body)?;
         self.start += FRAME_HEADER + size;
         if size > 4 << 20 {

@@ -29,6 +29,9 @@ pub enum FaultKind {
     /// The host did not do as asked: its disk is full, say.
     #[n(4)]
     Host,
+    /// The enclave is ending. A named one comes back, unless it was stopped.
+    #[n(5)]
+    Interrupted,
 }
 
 impl Fault {
@@ -46,6 +49,10 @@ impl Fault {
 
     pub fn state(message: impl ToString) -> Self {
         Self { kind: FaultKind::State, message: message.to_string() }
+    }
+
+    pub fn interrupted(message: impl ToString) -> Self {
+        Self { kind: FaultKind::Interrupted, message: message.to_string() }
     }
 
     pub fn host(message: impl ToString) -> Self {

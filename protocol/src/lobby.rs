@@ -6,8 +6,7 @@
 use minicbor::{Decode, Encode};
 
 use crate::control::Phase;
-use crate::crypto::{Nonce, PublicKey, Signed, Statement};
-use crate::encoding::Bytes;
+use crate::crypto::{Digest, Nonce, PublicKey, Signed, Statement};
 use crate::fault::Fault;
 use crate::identity::Name;
 
@@ -59,10 +58,11 @@ pub struct Challenge {
 
 #[derive(Debug, Encode, Decode)]
 pub enum Task {
-    /// Starts the bundle with this label. A nameless one lives as long as the connection, which
-    /// becomes its session. A named one replaces any other of that name, and keeps its state.
+    /// Starts a bundle, whose label has this hash and follows the order. A nameless one lives as
+    /// long as the connection, which becomes its session. A named one replaces any other of that
+    /// name, and keeps its state.
     #[n(0)]
-    Launch(#[n(0)] Bytes),
+    Launch(#[n(0)] Digest),
     #[n(1)]
     Stop(#[n(0)] Name),
     #[n(2)]
@@ -80,7 +80,7 @@ pub enum Response {
     Fault(#[n(0)] Fault),
     #[n(2)]
     Challenge(#[n(0)] Challenge),
-    /// The server lacks the bundle's files: send the bundle.
+    /// The server lacks the bundle's files: send its size, then the bundle.
     #[n(3)]
     SendBundle,
     #[n(4)]

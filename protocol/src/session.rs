@@ -22,6 +22,8 @@ pub const MAX_VALUE: usize = 64 << 20;
 pub const MAX_MESSAGE: usize = MAX_VALUE + (64 << 10);
 /// How much of a file or a stream goes into one message.
 pub const CHUNK: usize = 256 << 10;
+/// How many `Input` messages may be unanswered. The enclave answers each with `Done`.
+pub const INPUT_WINDOW: usize = 4;
 
 #[derive(Debug, Encode, Decode)]
 pub struct Envelope<T> {
@@ -89,8 +91,6 @@ pub enum Request {
     Revoke(#[n(0)] Name),
     #[n(13)]
     Grants,
-    #[n(14)]
-    Stop,
 }
 
 #[derive(Debug, Encode, Decode)]

@@ -1,0 +1,158 @@
+//! Who may ask for what. Every request passes [`Access::check`], and nothing else decides.
+
+use donjon_protocol::crypto::PublicKey;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::grant::{self, Grant, Operation};
+use donjon_protocol::identity::{Identity, Name};
+use donjon_protocol::session::{LogView, Request};
+use donjon_protocol::text::Escaped;
+use parking_lot::RwLock;
+
+use crate::store::Store;
+
+const GRANTS: &str = "grants";
+const MAX_GRANTS: usize = 1000;
+const MAX_PERMITS: usize = 100;
+
+#[derive(Clone)]
+pub enum Caller {
+    Owner(PublicKey),
+    Granted(PublicKey, Name),
+    Stranger(PublicKey),
+}
+
+impl Caller {
+    /// The name in the audit log. No granted caller's name has brackets.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Owner(_) => "(owner)".into(),
+            Self::Granted(_, name) => name.to_string(),
+            Self::Stranger(_) => "(unknown)".into(),
+        }
+    }
+}
+
+pub struct Rule<'a> {
+    pub operation: &'static str,
+    pub target: &'a str,
+    /// The grant that opens this to others than the owner.
+    grant: Option<Operation>,
+    /// Whether this is for named enclaves, or else for the nameless one of a `run`.
+    named: bool,
+}
+
+#[rustfmt::skip]
+pub fn rule(request: &Request) -> Rule<'_> {
+    use Operation::{Audit, Call, Logs};
+    let (operation, target, grant, named) = match request {
+        Request::Call { function, .. }  => ("call",    function.as_str(),     Some(Call),  true),
+        Request::Logs(LogView::Crash)   => ("logs",    "crash",               None,        true),
+        Request::Logs(_)                => ("logs",    "",                    Some(Logs),  true),
+        Request::Audit                  => ("audit",   "",                    Some(Audit), true),
+        Request::Status { .. }          => ("status",  "",                    None,        true),
+        Request::Unlock(_)              => ("unlock",  "",                    None,        true),
+        Request::Endorse(_)             => ("endorse", "",                    None,        true),
+        Request::Deploy { .. }          => ("deploy",  "",                    None,        true),
+        Request::Grant(grant)           => ("grant",   grant.caller.as_str(), None,        true),
+        Request::Revoke(caller)         => ("revoke",  caller.as_str(),       None,        true),
+        Request::Grants                 => ("grants",  "",                    None,        true),
+        Request::Run { .. }             => ("run",     "",                    None,        false),
+        // These have a meaning only within a deploy or a run, which reads them itself.
+        Request::Parts(_) | Request::Input(_) | Request::End => ("send", "",  None,        true),
+    };
+    Rule { operation, target, grant, named }
+}
+
+pub struct Access {
+    identity: Identity,
+    grants: RwLock<Vec<Grant>>,
+}
+
+impl Access {
+    pub fn new(identity: &Identity) -> Self {
+        Self { identity: identity.clone(), grants: RwLock::default() }
+    }
+
+    pub fn restore(&self, store: &Store) -> Result<(), Fault> {
+        *self.grants.write() = store.value(GRANTS)?;
+        Ok(())
+    }
+
+    pub fn identify(&self, key: PublicKey) -> Caller {
+        if key == self.identity.owner {
+            return Caller::Owner(key);
+        }
+        let grants = self.grants.read();
+        let grant = grants.iter().find(|grant| grant.key == key);
+        grant.map_or(Caller::Stranger(key), |grant| Caller::Granted(key, grant.caller.clone()))
+    }
+
+    pub fn check(&self, caller: &Caller, rule: &Rule) -> Result<(), Fault> {
+        let Rule { operation, target, .. } = *rule;
+        let permitted = match (caller, rule.grant) {
+            (Caller::Owner(_), _) => true,
+            (Caller::Granted(key, _), Some(needed)) => self.grants.read().iter().any(|grant| {
+                grant.key == *key && grant.permits.iter().any(|it| it.covers(needed, target))
+            }),
+            _ => false,
+        };
+        let shown = || Escaped(&target.chars().take(256).collect::<String>()).to_string();
+        if !permitted {
+            return Err(Fault::refused(match rule.grant {
+                Some(_) if target.is_empty() => format!("no grant covers {operation}:*"),
+                Some(_) => format!("no grant covers {operation}:{}", shown()),
+                None => format!("only the owner may ask for `{operation}`"),
+            }));
+        }
+        if rule.named != self.identity.name.is_some() {
+            return Err(Fault::refused(format!("this enclave was not made for `{operation}`")));
+        }
+        match (&self.identity.pin, rule.grant) {
+            (Some(pin), Some(Operation::Call))
+                if !pin.functions.iter().any(|pattern| grant::matches(pattern, target)) =>
+            {
+                Err(Fault::refused(format!("`{}` is not among the pinned functions", shown())))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn grants(&self) -> Vec<Grant> {
+        self.grants.read().clone()
+    }
+
+    /// Adds a grant, in place of any for the same caller.
+    pub fn grant(&self, store: &Store, grant: Grant) -> Result<(), Fault> {
+        let mut current = self.grants.write();
+        let mut grants = current.clone();
+        grants.retain(|other| other.caller != grant.caller);
+        if grants.len() >= MAX_GRANTS || grant.permits.len() > MAX_PERMITS {
+            let limits = format!("{MAX_GRANTS} callers with {MAX_PERMITS} permits each");
+            return Err(Fault::limit(format!("an enclave may have {limits}")));
+        }
+        if grant.key == self.identity.owner || grants.iter().any(|other| other.key == grant.key) {
+            return Err(Fault::failed("that key is the owner's or another caller's already"));
+        }
+        grants.push(grant);
+        save(store, &grants)?;
+        *current = grants;
+        Ok(())
+    }
+
+    /// Takes effect at once, even if the host then fails to write it.
+    pub fn revoke(&self, store: &Store, caller: &Name) -> Result<(), Fault> {
+        let mut grants = self.grants.write();
+        if !store.value::<Vec<Grant>>(GRANTS)?.iter().any(|grant| grant.caller == *caller) {
+            return Err(Fault::failed(format!("`{caller}` has no grant; `donjon grants` lists them")));
+        }
+        grants.retain(|grant| grant.caller != *caller);
+        save(store, &grants)
+    }
+}
+
+fn save(store: &Store, grants: &Vec<Grant>) -> Result<(), Fault> {
+    store.commit(|change| {
+        change.set(GRANTS, grants);
+        Ok(())
+    })
+}

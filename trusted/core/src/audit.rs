@@ -1,0 +1,108 @@
+//! The audit log. Use and refusal are counted in memory and sealed a batch at a time.
+
+use std::collections::BTreeMap;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use donjon_protocol::audit::{Batch, Entry, Event, Head, Span};
+use donjon_protocol::encoding::{decode, encode};
+use donjon_protocol::fault::Fault;
+use parking_lot::Mutex;
+
+use crate::store::Store;
+
+const JOURNAL: &str = "audit";
+const OLDER_JOURNAL: &str = "audit-older";
+/// When the journal reaches this size it takes the older one's place.
+const JOURNAL_SIZE: u64 = 64 << 20;
+/// Past so many different entries in a batch, targets are counted together as `*`. Otherwise a
+/// flood of made-up ones could push history out.
+const DISTINCT_USES: usize = 256;
+const DISTINCT_REFUSALS: usize = 16;
+
+#[derive(Default)]
+pub struct Audit {
+    unsealed: Mutex<Unsealed>,
+    head: Mutex<Head>,
+}
+
+#[derive(Default)]
+struct Unsealed {
+    entries: Vec<Entry>,
+    positions: BTreeMap<Event, usize>,
+    refusals: usize,
+}
+
+impl Unsealed {
+    fn add(&mut self, mut entry: Entry) {
+        let crowded = match entry.event.allowed {
+            true => self.entries.len() >= DISTINCT_USES,
+            false => self.refusals >= DISTINCT_REFUSALS,
+        };
+        if crowded && !self.positions.contains_key(&entry.event) {
+            entry.event.target = "*".into();
+        }
+        if let Some(position) = self.positions.get(&entry.event) {
+            self.entries[*position].count += entry.count;
+        } else {
+            self.refusals += usize::from(!entry.event.allowed);
+            self.positions.insert(entry.event.clone(), self.entries.len());
+            self.entries.push(entry);
+        }
+    }
+}
+
+impl Audit {
+    pub fn restore(&self, store: &Store) -> Result<(), Fault> {
+        let journal = if store.size(JOURNAL) > 0 { JOURNAL } else { OLDER_JOURNAL };
+        if let Some(last) = store.read(journal).try_fold(None, |_, record| record.map(Some))? {
+            *self.head.lock() = decode::<Batch>(&last).map_err(Fault::state)?.head();
+        }
+        Ok(())
+    }
+
+    pub fn note(&self, caller: String, operation: &str, target: &str, allowed: bool) {
+        let target = target.chars().take(128).collect();
+        let event = Event { caller, operation: operation.into(), target, allowed };
+        let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+        self.unsealed.lock().add(Entry { time, event, count: 1 });
+    }
+
+    pub fn flush(&self, store: &Store) -> Result<(), Fault> {
+        let mut head = self.head.lock();
+        let entries = std::mem::take(&mut *self.unsealed.lock()).entries;
+        if entries.is_empty() {
+            return Ok(());
+        }
+        let batch = Batch { follows: *head, entries };
+        let size = store.append(JOURNAL, &encode(&batch)).inspect_err(|_| {
+            let mut unsealed = self.unsealed.lock();
+            let newer = std::mem::take(&mut *unsealed).entries;
+            batch.entries.iter().cloned().chain(newer).for_each(|entry| unsealed.add(entry));
+        })?;
+        *head = batch.head();
+        if size < JOURNAL_SIZE {
+            return Ok(());
+        }
+        store.commit(|change| {
+            change.rename(JOURNAL, OLDER_JOURNAL);
+            Ok(())
+        })
+    }
+
+    /// Hands every sealed batch to `send`, oldest first, for as long as it gives true.
+    pub fn read(&self, store: &Store, mut send: impl FnMut(Batch) -> bool) -> Result<Span, Fault> {
+        let (records, head) = {
+            let head = self.head.lock();
+            (store.read(OLDER_JOURNAL).chain(store.read(JOURNAL)), *head)
+        };
+        let mut follows = None;
+        for record in records {
+            let batch: Batch = decode(&record?).map_err(Fault::state)?;
+            follows.get_or_insert(batch.follows);
+            if !send(batch) {
+                break;
+            }
+        }
+        Ok(Span { follows: follows.unwrap_or(head), head })
+    }
+}

@@ -1,0 +1,228 @@
+//! Receiving workloads, sealing them, and bringing them up again after a restart.
+
+use std::time::Duration;
+
+use donjon_protocol::control::Phase;
+use donjon_protocol::encoding::{decode, encode};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::Identity;
+use donjon_protocol::session::{Answer, Request};
+use donjon_protocol::text::Size;
+use donjon_protocol::workload::{Contents, Inventory, Part};
+use minicbor::{Decode, Encode};
+
+use crate::session::Session;
+use crate::store::{Change, Store};
+use crate::{Deployment, Enclave};
+
+const LEDGER: &str = "deployments";
+/// How long a new release may take to boot before it gives way to the one before.
+const BOOT_LIMIT: Duration = Duration::from_secs(120);
+
+#[derive(Default, Encode, Decode)]
+struct Ledger {
+    #[n(0)]
+    last_id: u64,
+    #[n(1)]
+    current: Vec<Deployment>,
+    /// A release that has yet to show that it boots.
+    #[n(2)]
+    candidate: Option<Deployment>,
+    #[n(3)]
+    candidate_tried: bool,
+}
+
+impl Ledger {
+    fn edit<T>(
+        store: &Store,
+        edit: impl FnOnce(&mut Self, &mut Change) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        store.commit(|change| {
+            let mut ledger = change.value(LEDGER)?;
+            let result = edit(&mut ledger, change)?;
+            change.set(LEDGER, &ledger);
+            Ok(result)
+        })
+    }
+
+    fn adopt(&mut self, change: &mut Change, deployment: Deployment) {
+        let replaced = |older: &mut Deployment| deployment.contents.replaces(&older.contents);
+        self.current.extract_if(.., replaced).for_each(|older| change.remove(&journal(older.id)));
+        self.current.push(deployment);
+    }
+
+    fn drop_candidate(&mut self, change: &mut Change) {
+        self.candidate_tried = false;
+        if let Some(candidate) = self.candidate.take() {
+            change.remove(&journal(candidate.id));
+        }
+    }
+}
+
+fn journal(id: u64) -> String {
+    format!("workload-{id}")
+}
+
+/// The parts of a workload as they come off a session, checked and hashed.
+pub struct Upload<'a> {
+    session: &'a mut Session,
+    inventory: Inventory,
+    bytes_left: u64,
+}
+
+impl<'a> Upload<'a> {
+    pub fn accept(session: &'a mut Session, id: u64, size: u64) -> Result<Self, Fault> {
+        let memory = session.enclave.identity.limits.memory;
+        if size > memory {
+            return Err(Fault::limit(format!(
+                "the workload takes {}, over the memory limit of {}; raise it with --memory",
+                Size(size),
+                Size(memory)
+            )));
+        }
+        session.link.send(id, Answer::Done);
+        Ok(Self { session, inventory: Inventory::default(), bytes_left: size })
+    }
+
+    pub fn finish(self) -> Result<Contents, Fault> {
+        let contents = self.inventory.finish()?;
+        check_pin(&self.session.enclave.identity, &contents)?;
+        Ok(contents)
+    }
+
+    fn receive(&mut self) -> Result<Option<Vec<Part>>, Fault> {
+        let parts = match self.session.next_request()?.map(|(request, _)| request.body) {
+            Some(Request::Parts(parts)) => parts,
+            Some(Request::End) => return Ok(None),
+            _ => return Err(Fault::failed("the workload broke off")),
+        };
+        for part in &parts {
+            self.inventory.add(part)?;
+            if let Part::Data(bytes) = part {
+                self.bytes_left = (self.bytes_left.checked_sub(bytes.len() as u64))
+                    .ok_or(Fault::failed("the workload is larger than was announced"))?;
+            }
+        }
+        Ok(Some(parts))
+    }
+}
+
+impl Iterator for Upload<'_> {
+    type Item = Result<Vec<Part>, Fault>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.receive().transpose()
+    }
+}
+
+/// Variables and files are shut out too, since either can carry code.
+fn check_pin(identity: &Identity, contents: &Contents) -> Result<(), Fault> {
+    match &identity.pin {
+        Some(pin) if pin.code != contents.code_digest() => {
+            Err(Fault::refused("this enclave is pinned to other code"))
+        }
+        Some(_) if !contents.files.is_empty() || !contents.variables.is_empty() => {
+            Err(Fault::refused("a pinned enclave takes no --env and no --file"))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn deploy(session: &mut Session, id: u64, size: u64) -> Result<(), Fault> {
+    let (enclave, link) = (session.enclave, session.link.clone());
+    let store = enclave.store()?;
+    let _one_at_a_time = enclave.deploying.lock();
+    let ledger: Ledger = store.value(LEDGER)?;
+    if enclave.identity.pin.is_some() && !ledger.current.is_empty() {
+        return Err(Fault::refused("this enclave is pinned and has its code; it takes no more"));
+    }
+
+    let uploading = enclave.uploading.lock();
+    let mut draft = store.draft()?;
+    let mut upload = Upload::accept(session, id, size)?;
+    upload.by_ref().try_for_each(|parts| draft.push(&encode(&parts?)))?;
+    let deployment = Deployment { id: ledger.last_id + 1, contents: upload.finish()? };
+    let (number, restarting) = (deployment.id, deployment.contents.has_release());
+
+    if restarting {
+        Ledger::edit(store, |ledger, change| {
+            ledger.last_id = number;
+            ledger.drop_candidate(change);
+            ledger.candidate = Some(deployment);
+            change.install(&journal(number), draft)
+        })?;
+    } else {
+        drop(uploading);
+        enclave.wait_until_booted()?;
+        let unpacked = enclave.image.unpack(number, &mut parts_of(draft.read()));
+        let loaded = unpacked.and_then(|()| enclave.image.load(&deployment));
+        enclave.image.discard(number);
+        loaded?;
+        let current = Ledger::edit(store, |ledger, change| {
+            ledger.last_id = number;
+            ledger.adopt(change, deployment);
+            change.install(&journal(number), draft).map(|()| ledger.current.clone())
+        })?;
+        *enclave.deployments.lock() = current;
+    }
+    link.send(id, Answer::Deployed { deployment: number, restarting });
+    if restarting {
+        enclave.shut_down(Phase::Restarting);
+    }
+    Ok(())
+}
+
+fn parts_of(
+    records: impl Iterator<Item = Result<Vec<u8>, Fault>>,
+) -> impl Iterator<Item = Result<Vec<Part>, Fault>> {
+    records.map(|record| decode(&record?).map_err(Fault::state))
+}
+
+/// Boots the candidate if it has not had its one try, and else what ran before.
+pub fn resume(enclave: &'static Enclave, store: &Store) -> Result<(), Fault> {
+    let Ledger { current, candidate, candidate_tried, .. } = store.value(LEDGER)?;
+    let Some(candidate) = candidate else { return boot(enclave, store, current) };
+    let unchanged = |ledger: &Ledger| ledger.candidate.as_ref().map(|it| it.id) == Some(candidate.id);
+
+    if candidate_tried {
+        enclave.remark("the new release did not boot, and gives way to what ran before");
+        // If this cannot be written, the next boot comes to the same conclusion.
+        let _ = Ledger::edit(store, |ledger, change| {
+            if unchanged(ledger) {
+                ledger.drop_candidate(change);
+            }
+            Ok(())
+        });
+        return boot(enclave, store, current);
+    }
+
+    Ledger::edit(store, |ledger, _| {
+        ledger.candidate_tried |= unchanged(ledger);
+        Ok(())
+    })?;
+    crate::spawn("donjon-trial", move || {
+        if !enclave.boots_within(BOOT_LIMIT) {
+            enclave.abort(Fault::limit(format!("the release did not boot within {BOOT_LIMIT:?}")));
+        }
+    })?;
+    let adopted = boot(enclave, store, vec![candidate.clone()]).and_then(|()| {
+        Ledger::edit(store, |ledger, change| {
+            if unchanged(ledger) {
+                (ledger.candidate, ledger.candidate_tried) = (None, false);
+                ledger.adopt(change, candidate.clone());
+            }
+            Ok(())
+        })
+    });
+    adopted.or_else(|fault| enclave.abort(fault))
+}
+
+fn boot(enclave: &Enclave, store: &Store, deployments: Vec<Deployment>) -> Result<(), Fault> {
+    for deployment in &deployments {
+        check_pin(&enclave.identity, &deployment.contents)?;
+        enclave.image.unpack(deployment.id, &mut parts_of(store.read(&journal(deployment.id))))?;
+    }
+    enclave.image.boot(&deployments)?;
+    *enclave.deployments.lock() = deployments;
+    Ok(())
+}

@@ -1,0 +1,136 @@
+//! Handshakes. One thread does them all without blocking, so a peer that stalls costs no thread.
+
+use std::collections::VecDeque;
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::net::TcpStream;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use donjon_protocol::crypto::Secret;
+use donjon_protocol::encoding::Deframer;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::tls::{Acceptor, Tls};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags};
+
+use crate::Enclave;
+use crate::link::Link;
+use crate::session::Session;
+
+/// Past this, the oldest unfinished handshake makes way.
+const MAX_WAITING: usize = 512;
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Gate {
+    acceptor: Acceptor,
+    arrivals: Mutex<VecDeque<OwnedFd>>,
+    bell: (PipeReader, PipeWriter),
+}
+
+struct Waiting {
+    socket: TcpStream,
+    tls: Tls,
+    deadline: Instant,
+    established: bool,
+}
+
+impl Gate {
+    pub fn new() -> Result<Self, Fault> {
+        let acceptor = Acceptor::new(&Secret::random()).map_err(Fault::failed)?;
+        let bell = io::pipe().map_err(Fault::host)?;
+        rustix::io::ioctl_fionbio(&bell.1, true).map_err(Fault::host)?;
+        Ok(Self { acceptor, arrivals: Mutex::default(), bell })
+    }
+
+    pub fn admit(&self, socket: OwnedFd) {
+        let mut arrivals = self.arrivals.lock();
+        if arrivals.len() == MAX_WAITING {
+            arrivals.pop_front();
+        }
+        arrivals.push_back(socket);
+        self.ring();
+    }
+
+    /// Has the gate look again, for a connection came or a seat is free.
+    pub fn ring(&self) {
+        // A full pipe has rung already.
+        let _ = (&self.bell.1).write(&[0]);
+    }
+
+    pub fn serve(&self, enclave: &'static Enclave) -> ! {
+        let mut waiting = VecDeque::new();
+        loop {
+            let readable = self.wait(&waiting);
+            let now = Instant::now();
+            let mut readable = readable.into_iter();
+            waiting.retain_mut(|peer| {
+                (readable.next() != Some(true) || peer.advance()) && now < peer.deadline
+            });
+            waiting = waiting.into_iter().filter_map(|peer| peer.seat(enclave)).collect();
+
+            for socket in std::mem::take(&mut *self.arrivals.lock()) {
+                if waiting.len() == MAX_WAITING {
+                    waiting.remove(waiting.iter().position(|peer| !peer.established).unwrap_or(0));
+                }
+                waiting.extend(self.acceptor.accept().map(|tls| Waiting {
+                    socket: socket.into(),
+                    tls,
+                    deadline: now + PATIENCE,
+                    established: false,
+                }));
+            }
+        }
+    }
+
+    /// Tells, for each peer, whether it has sent something or hung up.
+    fn wait(&self, waiting: &VecDeque<Waiting>) -> Vec<bool> {
+        let peers = waiting.iter().map(|peer| PollFd::new(&peer.socket, PollFlags::IN));
+        let mut polled: Vec<_> = peers.chain([PollFd::new(&self.bell.0, PollFlags::IN)]).collect();
+        let patience = waiting.front().and_then(|oldest| {
+            Timespec::try_from(oldest.deadline.saturating_duration_since(Instant::now())).ok()
+        });
+        // After an interruption nothing is ready, and the caller comes round again.
+        let _ = rustix::event::poll(&mut polled, patience.as_ref());
+        let mut ready: Vec<_> = polled.iter().map(|fd| !fd.revents().is_empty()).collect();
+        if ready.pop() == Some(true) {
+            let _ = (&self.bell.0).read(&mut [0; 1024]);
+        }
+        ready
+    }
+}
+
+impl Waiting {
+    /// Gives false if the peer is to be dropped. A client says nothing before it has the evidence.
+    fn advance(&mut self) -> bool {
+        let mut received = [0; 8192];
+        let length = match rustix::net::recv(&self.socket, &mut received, RecvFlags::DONTWAIT) {
+            Err(Errno::AGAIN | Errno::INTR) => return true,
+            Ok((length @ 1.., _)) if !self.established => length,
+            _ => return false,
+        };
+        let healthy = self.tls.absorb(&received[..length], &mut Deframer::new(0)).is_ok();
+        self.established = self.tls.established().is_some();
+        let mut reply = Vec::new();
+        self.tls.drain(&mut reply);
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        (reply.is_empty() || rustix::net::send(&self.socket, &reply, flags) == Ok(reply.len()))
+            && healthy
+    }
+
+    /// Starts the peer's session if it can, and else gives the peer back.
+    fn seat(self, enclave: &'static Enclave) -> Option<Self> {
+        let Some((key, binding)) = self.established.then(|| self.tls.established()).flatten() else {
+            return Some(self);
+        };
+        let caller = enclave.access.identify(key);
+        if !enclave.seats.has_room_for(&caller) {
+            return Some(self);
+        }
+        let session = Session::new(enclave, caller, Link::new(self.socket, self.tls));
+        // Without a thread the session is dropped, which closes it.
+        let _ = crate::spawn("donjon-session", move || session.serve(&binding));
+        None
+    }
+}

@@ -1,0 +1,101 @@
+//! One established TLS connection. One thread reads it; any thread may send.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
+use std::time::Instant;
+
+use donjon_protocol::encoding::Deframer;
+use donjon_protocol::session::{Answer, Envelope};
+use donjon_protocol::tls::Tls;
+use parking_lot::{Condvar, Mutex};
+use rustix::net::SendFlags;
+
+pub struct Link {
+    /// Any stream socket.
+    socket: TcpStream,
+    outbound: Mutex<Outbound>,
+    flushed: Condvar,
+}
+
+struct Outbound {
+    tls: Tls,
+    backlog: Vec<u8>,
+    /// Whether a thread is waiting for a slow peer to take the backlog.
+    flushing: bool,
+    closed: bool,
+}
+
+impl Link {
+    pub fn new(socket: TcpStream, tls: Tls) -> Arc<Self> {
+        let outbound = Outbound { tls, backlog: Vec::new(), flushing: false, closed: false };
+        Arc::new(Self { socket, outbound: outbound.into(), flushed: Condvar::new() })
+    }
+
+    /// Waits for bytes and decrypts them into `inbox`. Gives false when the session is over.
+    pub fn receive(&self, scratch: &mut [u8], inbox: &mut Deframer) -> bool {
+        match (&self.socket).read(scratch) {
+            Ok(0) => false,
+            Ok(length) => self.outbound.lock().tls.absorb(&scratch[..length], inbox).is_ok(),
+            Err(error) => error.kind() == io::ErrorKind::Interrupted,
+        }
+    }
+
+    /// Never waits for the peer.
+    pub fn send(self: &Arc<Self>, id: u64, body: Answer) {
+        let outbound = &mut *self.outbound.lock();
+        if outbound.closed {
+            return;
+        }
+        outbound.tls.seal(&Envelope { id, body }, &mut outbound.backlog);
+        if outbound.flushing {
+            return;
+        }
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        let sent = rustix::net::send(&self.socket, &outbound.backlog, flags).unwrap_or(0);
+        outbound.backlog.drain(..sent);
+        if !outbound.backlog.is_empty() {
+            let link = self.clone();
+            outbound.flushing = crate::spawn("donjon-flush", move || link.flush()).is_ok();
+            if !outbound.flushing {
+                self.close();
+            }
+        }
+    }
+
+    fn flush(&self) {
+        let mut outbound = self.outbound.lock();
+        while !outbound.backlog.is_empty() {
+            let backlog = std::mem::take(&mut outbound.backlog);
+            let write = || (&self.socket).write_all(&backlog);
+            if parking_lot::MutexGuard::unlocked(&mut outbound, write).is_err() {
+                outbound.closed = true;
+                outbound.backlog = Vec::new();
+            }
+        }
+        outbound.flushing = false;
+        self.flushed.notify_all();
+    }
+
+    /// Sends a piece of a stream at the peer's pace. Gives false once the peer is gone.
+    pub fn stream(self: &Arc<Self>, id: u64, body: Answer) -> bool {
+        self.send(id, body);
+        let mut outbound = self.outbound.lock();
+        self.flushed.wait_while(&mut outbound, |outbound| outbound.flushing);
+        !outbound.closed
+    }
+
+    pub fn wait_until_flushed(&self, deadline: Instant) {
+        let mut outbound = self.outbound.lock();
+        self.flushed.wait_while_until(&mut outbound, |outbound| outbound.flushing, deadline);
+    }
+
+    /// Whether the peer has left so much unread that no more should be made for it.
+    pub fn is_congested(&self) -> bool {
+        self.outbound.lock().backlog.len() > 4 << 20
+    }
+
+    pub fn close(&self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}

@@ -1,0 +1,115 @@
+//! How many sessions, and how many bytes of requests, each caller may have at once.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use donjon_protocol::crypto::PublicKey;
+use parking_lot::{Condvar, Mutex};
+
+use crate::access::Caller;
+use crate::link::Link;
+
+const PER_CALLER: usize = 32;
+const ALL_CALLERS: usize = 64;
+const STRANGERS: usize = 4;
+/// The least that a request counts for, which bounds their number too.
+const LEAST_LEASE: usize = 4 << 10;
+
+pub struct Seats {
+    taken: Mutex<BTreeMap<Option<PublicKey>, Account>>,
+    owner: PublicKey,
+    /// The largest request, and each caller's allowance.
+    pub request_limit: usize,
+}
+
+struct Account {
+    links: Vec<Arc<Link>>,
+    allowance: Arc<Allowance>,
+}
+
+impl Seats {
+    pub fn new(owner: PublicKey, request_limit: usize) -> Self {
+        Self { taken: Mutex::default(), owner, request_limit }
+    }
+
+    /// The owner's seats are apart from the callers', and all strangers share a few.
+    pub fn has_room_for(&self, caller: &Caller) -> bool {
+        let taken = self.taken.lock();
+        let used = |key| taken.get(&key).map_or(0, |account| account.links.len());
+        let all: usize = taken.values().map(|account| account.links.len()).sum();
+        let by_callers = all - used(None) - used(Some(self.owner));
+        match caller {
+            Caller::Owner(key) => used(Some(*key)) < PER_CALLER,
+            Caller::Granted(key, _) => used(Some(*key)) < PER_CALLER && by_callers < ALL_CALLERS,
+            Caller::Stranger(_) => used(None) < STRANGERS,
+        }
+    }
+
+    pub fn take(&self, caller: &Caller, link: &Arc<Link>) -> Arc<Allowance> {
+        let mut taken = self.taken.lock();
+        let account = taken.entry(account_of(caller)).or_insert_with(|| Account {
+            links: Vec::new(),
+            allowance: Arc::new(Allowance {
+                free: self.request_limit.into(),
+                returned: Condvar::new(),
+            }),
+        });
+        account.links.push(link.clone());
+        account.allowance.clone()
+    }
+
+    pub fn leave(&self, caller: &Caller, link: &Arc<Link>) {
+        let mut taken = self.taken.lock();
+        if let Some(account) = taken.get_mut(&account_of(caller)) {
+            account.links.retain(|other| !Arc::ptr_eq(other, link));
+        }
+        // Calls that outlive their sessions still count against the allowance.
+        taken.retain(|_, account| {
+            !account.links.is_empty() || Arc::strong_count(&account.allowance) > 1
+        });
+    }
+
+    pub fn links(&self, of: impl Fn(&PublicKey) -> bool) -> Vec<Arc<Link>> {
+        let taken = self.taken.lock();
+        let accounts = taken.iter().filter(|(key, _)| key.as_ref().is_some_and(&of));
+        accounts.flat_map(|(_, account)| account.links.clone()).collect()
+    }
+}
+
+fn account_of(caller: &Caller) -> Option<PublicKey> {
+    match caller {
+        Caller::Owner(key) | Caller::Granted(key, _) => Some(*key),
+        Caller::Stranger(_) => None,
+    }
+}
+
+pub struct Allowance {
+    free: Mutex<usize>,
+    returned: Condvar,
+}
+
+impl Allowance {
+    /// Waits until the caller's earlier requests leave room for one of `size` bytes.
+    pub fn lease(self: &Arc<Self>, size: usize) -> Lease {
+        let size = size.max(LEAST_LEASE);
+        let mut free = self.free.lock();
+        self.returned.wait_while(&mut free, |free| *free < size);
+        *free -= size;
+        Lease { allowance: Some(self.clone()), size }
+    }
+}
+
+#[derive(Default)]
+pub struct Lease {
+    allowance: Option<Arc<Allowance>>,
+    size: usize,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(allowance) = &self.allowance {
+            *allowance.free.lock() += self.size;
+            allowance.returned.notify_all();
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! One attested session: evidence first, then requests.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use donjon_protocol::encoding::Deframer;
+use donjon_protocol::evidence::{Attestation, Binding, report_data};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::receipt::{Subject, call_digest};
+use donjon_protocol::session::{Answer, Envelope, Hello, LogView, Request};
+use donjon_protocol::value::Value;
+use donjon_protocol::workload::Contents;
+
+use crate::access::{self, Caller};
+use crate::link::Link;
+use crate::seats::{Allowance, Lease};
+use crate::{Call, Enclave, Responder, deploy, logs, run, unlock};
+
+const ENDORSEMENT: &str = "endorsement";
+/// How long a peer may leave its answers unread.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Session {
+    pub enclave: &'static Enclave,
+    pub link: Arc<Link>,
+    caller: Caller,
+    allowance: Arc<Allowance>,
+    inbox: Deframer,
+    scratch: Vec<u8>,
+}
+
+impl Session {
+    pub fn new(enclave: &'static Enclave, caller: Caller, link: Arc<Link>) -> Self {
+        let allowance = enclave.seats.take(&caller, &link);
+        let inbox = Deframer::new(enclave.seats.request_limit);
+        Self { enclave, link, caller, allowance, inbox, scratch: vec![0; 64 << 10] }
+    }
+
+    pub fn serve(mut self, binding: &Binding) {
+        if let Err(fault) = self.greet(binding).and_then(|()| self.converse()) {
+            self.link.send(0, Answer::Fault(fault));
+            self.link.wait_until_flushed(Instant::now() + Duration::from_secs(1));
+        }
+    }
+
+    fn greet(&self, binding: &Binding) -> Result<(), Fault> {
+        let Enclave { identity, platform, host, signer, .. } = self.enclave;
+        let evidence = platform.evidence(host, &report_data(binding, &signer.public, identity))?;
+        let attestation = Attestation { evidence, identity: identity.clone(), key: signer.public };
+        let endorsement = self.enclave.store.get().map_or(Ok(None), |it| it.value(ENDORSEMENT))?;
+        self.link.send(0, Answer::Hello(Box::new(Hello { attestation, endorsement })));
+
+        let Caller::Stranger(key) = &self.caller else { return Ok(()) };
+        self.enclave.note(&self.caller, "connect", &key.to_string(), false);
+        self.enclave.store()?;
+        Err(Fault::refused("this key has no grant, or its grant was revoked"))
+    }
+
+    fn converse(&mut self) -> Result<(), Fault> {
+        while let Some((Envelope { id, body: request }, lease)) = self.next_request()? {
+            match self.admit(&request).and_then(|()| self.handle(id, request, lease)) {
+                Ok(Some(answer)) => self.link.send(id, answer),
+                Ok(None) => {}
+                Err(fault) => self.link.send(id, Answer::Fault(fault)),
+            }
+            if self.link.is_congested() {
+                self.link.wait_until_flushed(Instant::now() + PATIENCE);
+                if self.link.is_congested() {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` once the peer has gone.
+    pub fn next_request(&mut self) -> Result<Option<(Envelope<Request>, Lease)>, Fault> {
+        let mut lease = None;
+        loop {
+            if let Some(size) = self.inbox.next_size().map_err(Fault::limit)? {
+                // The owner is not rationed: calls that hang must not keep a fix out.
+                let held = lease.get_or_insert_with(|| match self.caller {
+                    Caller::Owner(_) => Lease::default(),
+                    _ => self.allowance.lease(size),
+                });
+                if let Some(request) = self.inbox.pop().map_err(Fault::failed)? {
+                    return Ok(Some((request, std::mem::take(held))));
+                }
+            }
+            if !self.link.receive(&mut self.scratch, &mut self.inbox) {
+                return Ok(None);
+            }
+        }
+    }
+
+    fn admit(&self, request: &Request) -> Result<(), Fault> {
+        let rule = access::rule(request);
+        let verdict = self.enclave.access.check(&self.caller, &rule);
+        let routine = matches!(
+            request,
+            Request::Status { .. } | Request::Parts(_) | Request::End | Request::Grants
+        );
+        if verdict.is_err() || !routine {
+            self.enclave.note(&self.caller, rule.operation, rule.target, verdict.is_ok());
+        }
+        verdict
+    }
+
+    /// Gives the answer, unless that has been or will be sent otherwise.
+    fn handle(&mut self, id: u64, request: Request, lease: Lease) -> Result<Option<Answer>, Fault> {
+        let enclave = self.enclave;
+        let answer = match request {
+            Request::Call { function, arguments, receipt } => {
+                return self.call(id, function, arguments, receipt, lease).map(|()| None);
+            }
+            Request::Run { size, arguments, receipt } => {
+                let ended = run::serve(self, id, size, &arguments, receipt);
+                enclave.abort(ended.err().unwrap_or(Fault::failed("the client has gone")))
+            }
+            Request::Deploy { size } => {
+                enclave.flush_audit();
+                return deploy::deploy(self, id, size).map(|()| None);
+            }
+            Request::Status { seen, booted } => Answer::Status(enclave.status(seen, booted)?),
+            Request::Unlock(keys) => unlock::by_owner(enclave, *keys).map(|()| Answer::Done)?,
+            Request::Endorse(endorsement) => enclave.store()?.commit(|change| {
+                change.set(ENDORSEMENT, &Some(endorsement));
+                Ok(Answer::Done)
+            })?,
+            Request::Logs(LogView::Crash) => {
+                logs::send_crash_dump(enclave.store()?, &self.link, id).map(|()| Answer::Done)?
+            }
+            Request::Logs(view) => {
+                enclave.store()?;
+                enclave.drain_output();
+                enclave.logs.send(&self.link, id, view == LogView::Follow);
+                return Ok(None);
+            }
+            Request::Audit => {
+                enclave.flush_audit();
+                let send = |batch| self.link.stream(id, Answer::AuditBatch(batch));
+                Answer::AuditEnd(enclave.signer.sign(&enclave.audit.read(enclave.store()?, send)?))
+            }
+            Request::Grant(grant) => self.regrant(enclave.access.grant(enclave.store()?, grant))?,
+            Request::Revoke(name) => self.regrant(enclave.access.revoke(enclave.store()?, &name))?,
+            Request::Grants => enclave.store().map(|_| Answer::Grants(enclave.access.grants()))?,
+            // What is left of a workload whose deploy has failed.
+            Request::Parts(_) | Request::Input(_) | Request::End => return Ok(None),
+        };
+        Ok(Some(answer))
+    }
+
+    fn call(
+        &self,
+        id: u64,
+        function: String,
+        arguments: Value,
+        receipt: bool,
+        lease: Lease,
+    ) -> Result<(), Fault> {
+        let enclave = self.enclave;
+        let Value::List(arguments) = arguments else {
+            return Err(Fault::failed("the arguments of a call are a list"));
+        };
+        enclave.wait_until_booted()?;
+        let pinned = enclave.identity.pin.is_some();
+        if pinned && enclave.deployments.lock().is_empty() {
+            return Err(Fault::failed("the pinned code has not been deployed yet"));
+        }
+        let receipt = receipt.then(|| {
+            let mut contents = Contents::default();
+            enclave.deployments.lock().iter().for_each(|layer| contents.merge(&layer.contents));
+            vec![
+                (Subject::Code, contents.code_digest()),
+                (Subject::Given, contents.given_digest()),
+                (Subject::Arguments, call_digest(&function, &arguments)),
+            ]
+        });
+        let may_run_code = matches!(self.caller, Caller::Owner(_)) && !pinned;
+        let responder = Responder { enclave, link: self.link.clone(), id, receipt, _lease: lease };
+        enclave.image.call(Call { function, arguments, may_run_code }, responder);
+        Ok(())
+    }
+
+    /// After a change of grants, ends the sessions of keys that have none left.
+    fn regrant(&self, change: Result<(), Fault>) -> Result<Answer, Fault> {
+        let Enclave { access, seats, .. } = self.enclave;
+        for link in seats.links(|key| matches!(access.identify(*key), Caller::Stranger(_))) {
+            link.send(0, Answer::Fault(Fault::refused("the grant was revoked")));
+            link.close();
+        }
+        self.enclave.flush_audit();
+        change.map(|()| Answer::Done)
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.link.close();
+        self.enclave.seats.leave(&self.caller, &self.link);
+        self.enclave.gate.ring();
+    }
+}

@@ -1,0 +1,87 @@
+//! The ways in which an enclave ends. Each seals what it can and tells its clients why.
+
+use std::time::{Duration, Instant};
+
+use donjon_protocol::control::{Phase, SHUTDOWN_GRACE};
+use donjon_protocol::fault::{Fault, FaultKind};
+use donjon_protocol::session::Answer;
+use donjon_protocol::text::Escaped;
+
+use crate::{Enclave, logs};
+
+const UPLOAD_GRACE: Duration = Duration::from_secs(300);
+const FAREWELL_GRACE: Duration = Duration::from_millis(200);
+
+impl Enclave {
+    /// The workload has ended by itself or as it was asked to. `cause` names a limit that it met.
+    pub fn exited(&self, status: u8, crash_dump: Option<&[u8]>, cause: Option<Fault>) -> ! {
+        self.drain_output();
+        if let (Some(store), Some(dump)) = (self.store.get(), crash_dump) {
+            // With a full disk the log still says what happened.
+            let _ = logs::save_crash_dump(store, dump);
+        }
+        if let (Some(run), None) = (self.run.get(), &cause) {
+            run.finish(&self.signer, status);
+            // Closing with input unread would reset the connection, and could lose the answer.
+            // The session's thread ends the enclave when the client hangs up.
+            std::thread::sleep(SHUTDOWN_GRACE);
+        }
+        let _no_upload = self.uploading.try_lock_for(UPLOAD_GRACE);
+        match self.ending.get() {
+            Some(_) => self.finish_shutdown(),
+            None => self.abort(cause.unwrap_or_else(|| {
+                Fault::interrupted(format!("the workload exited with status {status}"))
+            })),
+        }
+    }
+
+    /// Asks the workload to end, and ends it if it takes too long.
+    pub(crate) fn shut_down(&'static self, then: Phase) {
+        if self.ending.set(then).is_err() {
+            return;
+        }
+        let deadline = crate::spawn("donjon-deadline", move || {
+            if self.image.stop() {
+                std::thread::sleep(SHUTDOWN_GRACE);
+            }
+            self.finish_shutdown()
+        });
+        if deadline.is_err() {
+            self.finish_shutdown();
+        }
+    }
+
+    fn finish_shutdown(&self) -> ! {
+        let phase = self.ending.get().copied().unwrap_or(Phase::Stopped);
+        self.note_own("exit", phase.name());
+        let _ = self.flush();
+        self.report(phase);
+        self.say_farewell(&Fault::interrupted(format!("the enclave is {}", phase.name())));
+        self.image.terminate(0)
+    }
+
+    /// Ends at once. Clients hear of it first, since the host may not wait.
+    pub fn abort(&self, fault: Fault) -> ! {
+        self.say_farewell(&fault);
+        self.remark(&fault.message);
+        self.note_own("exit", &fault.message);
+        let _ = self.flush();
+        self.image.terminate(1)
+    }
+
+    /// The host's words are passed on as the host's, unless they name the owner's own limit.
+    pub(crate) fn abort_for_host(&self, fault: &Fault) -> ! {
+        if *fault == self.identity.limits.memory_fault() {
+            self.abort(fault.clone());
+        }
+        let message = format!("the host says: {}", Escaped(&fault.message));
+        self.abort(Fault { kind: FaultKind::Limit, message })
+    }
+
+    fn say_farewell(&self, fault: &Fault) {
+        let links = self.seats.links(|_| true);
+        links.iter().for_each(|link| link.send(0, Answer::Fault(fault.clone())));
+        let deadline = Instant::now() + FAREWELL_GRACE;
+        links.iter().for_each(|link| link.wait_until_flushed(deadline));
+    }
+}

@@ -1,0 +1,306 @@
+//! The sealed store: small values in a root, and journals for all that grows.
+//!
+//! Every change is authenticated and synced before it returns. An append costs one write.
+
+mod cipher;
+mod disk;
+mod journal;
+mod root;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use donjon_platform::{Host, LockedSecret};
+use donjon_protocol::crypto::{Nonce, Secret};
+use donjon_protocol::encoding::{Cbor, decode, encode};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::Identity;
+use donjon_protocol::state::{Mark, StoreKey};
+use parking_lot::Mutex;
+
+use journal::{Journal, Writer};
+use root::{Header, Root, SealedRoot};
+
+/// How many boots with an owner's contact are remembered.
+const HISTORY: usize = 256;
+
+/// A store as it lies on the host, not yet opened.
+#[derive(Clone)]
+pub struct Sealed {
+    host: Arc<Host>,
+    root: SealedRoot,
+}
+
+impl Sealed {
+    /// `None` only when the sealed folder holds no part of a store.
+    pub fn find(host: &Arc<Host>, identity: &Identity) -> Result<Option<Self>, Fault> {
+        if !disk::list(host)?.iter().any(|file| file == root::FILE || is_journal(file)) {
+            return Ok(None);
+        }
+        Ok(Some(Self { host: host.clone(), root: SealedRoot::read(host, identity)? }))
+    }
+
+    pub fn salt(&self) -> Nonce {
+        self.root.header.salt
+    }
+
+    pub fn was_sealed_by(&self, identity: &Identity) -> bool {
+        self.root.header.identity == identity.digest()
+    }
+
+    pub fn has_platform_wrap(&self) -> bool {
+        self.root.header.wrap.is_some()
+    }
+
+    pub fn unwrap_key(&self, sealing_key: &Secret) -> Option<Secret> {
+        self.root.header.unwrap_key(sealing_key)
+    }
+
+    /// Checks every byte of the store, and writes nothing.
+    pub fn open(&self, key: Secret) -> Result<Store, Fault> {
+        let mut root = self.root.open(&key)?;
+        for journal in root.journals.values_mut() {
+            journal.recover(&self.host, &key, root.epoch)?;
+        }
+        if std::mem::take(&mut root.witnessed) {
+            root.history.push(root.mark());
+            root.history.drain(..root.history.len().saturating_sub(HISTORY));
+        }
+        Store::new(&self.host, self.root.header.clone(), key, root)
+    }
+}
+
+fn is_journal(file: &str) -> bool {
+    file.starts_with("journal-")
+}
+
+pub struct Store {
+    host: Arc<Host>,
+    header: Header,
+    key: LockedSecret,
+    inner: Mutex<Inner>,
+}
+
+struct Inner {
+    root: Root,
+    /// Whether the root on disk is this boot's latest. After a failed write the host may hold
+    /// either version, so nothing is appended or vouched for until a newer root outranks both.
+    current: bool,
+    /// The journals that are known to have nothing but zeros past their end.
+    trimmed: BTreeSet<String>,
+    swept: bool,
+}
+
+impl Store {
+    fn new(host: &Arc<Host>, header: Header, key: Secret, mut root: Root) -> Result<Self, Fault> {
+        root.boot = Nonce::random();
+        let inner = Inner { root, current: false, trimmed: BTreeSet::new(), swept: false };
+        Ok(Self { host: host.clone(), header, key: LockedSecret::new(key)?, inner: inner.into() })
+    }
+
+    pub fn create(
+        host: &Arc<Host>,
+        identity: &Identity,
+        key: &StoreKey,
+        sealing_key: Option<&Secret>,
+    ) -> Result<Self, Fault> {
+        let root = Root { store: Nonce::random(), ..Root::default() };
+        let store = Self::new(host, Header::new(identity, key, sealing_key), key.key.clone(), root)?;
+        store.commit(|_| Ok(()))?;
+        Ok(store)
+    }
+
+    /// Copies everything under a new key, so that an earlier enclave cannot read what follows.
+    pub fn rekey(
+        self,
+        identity: &Identity,
+        key: &StoreKey,
+        sealing_key: Option<&Secret>,
+    ) -> Result<Self, Fault> {
+        let root = self.inner.lock().root.clone();
+        let names: Vec<_> = root.journals.keys().cloned().collect();
+        let header = Header::new(identity, key, sealing_key);
+        let store = Self::new(&self.host, header, key.key.clone(), root)?;
+        let copies = names.into_iter().map(|name| {
+            let mut draft = store.draft()?;
+            self.read(&name).try_for_each(|record| draft.push(&record?))?;
+            Ok((name, draft))
+        });
+        let copies: Vec<_> = copies.collect::<Result<_, Fault>>()?;
+        store.commit(|change| {
+            copies.into_iter().try_for_each(|(name, draft)| change.install(&name, draft))
+        })?;
+        Ok(store)
+    }
+
+    pub fn value<T: Cbor + Default>(&self, name: &str) -> Result<T, Fault> {
+        value(&self.inner.lock().root, name)
+    }
+
+    /// Makes all of a change, or none of it.
+    pub fn commit<T>(&self, edit: impl FnOnce(&mut Change) -> Result<T, Fault>) -> Result<T, Fault> {
+        let mut inner = self.inner.lock();
+        let mut change = Change(inner.root.clone());
+        let result = edit(&mut change)?;
+        self.write_root(&mut inner, change.0)?;
+        Ok(result)
+    }
+
+    fn write_root(&self, inner: &mut Inner, mut root: Root) -> Result<(), Fault> {
+        inner.current = false;
+        inner.root.version += 1;
+        root.version = inner.root.version;
+        root.epoch = Nonce::random();
+        root.write(&self.host, &self.header, &self.key)?;
+        inner.current = true;
+
+        let old = std::mem::replace(&mut inner.root, root);
+        let kept: BTreeSet<_> = inner.root.journals.values().map(Journal::file).collect();
+        let dropped = old.journals.values().map(Journal::file).filter(|file| !kept.contains(file));
+        dropped.for_each(|file| disk::discard(&self.host, file));
+        inner.trimmed.retain(|file| kept.contains(file));
+        Ok(())
+    }
+
+    fn make_current(&self, inner: &mut Inner) -> Result<(), Fault> {
+        if inner.current { Ok(()) } else { self.write_root(inner, inner.root.clone()) }
+    }
+
+    /// Starts a journal that is no part of the store until a [`Change`] installs it.
+    pub fn draft(&self) -> Result<Draft<'_>, Fault> {
+        self.sweep(&mut self.inner.lock())?;
+        Ok(Draft { store: self, journal: Some(Journal::create(&self.host)?) })
+    }
+
+    /// Removes the drafts that an earlier boot left, before this boot makes any.
+    fn sweep(&self, inner: &mut Inner) -> Result<(), Fault> {
+        if !std::mem::replace(&mut inner.swept, true) {
+            let kept: BTreeSet<_> = inner.root.journals.values().map(Journal::file).collect();
+            let files = disk::list(&self.host)?.into_iter();
+            let strays = files.filter(|file| is_journal(file) && !kept.contains(file));
+            strays.for_each(|file| disk::discard(&self.host, file));
+        }
+        Ok(())
+    }
+
+    /// Adds a record to a journal, which is made if need be. Gives the journal's new size.
+    pub fn append(&self, name: &str, payload: &[u8]) -> Result<u64, Fault> {
+        let inner = &mut *self.inner.lock();
+        if !inner.root.journals.contains_key(name) {
+            self.sweep(inner)?;
+            let mut root = inner.root.clone();
+            root.journals.insert(name.into(), Journal::create(&self.host)?);
+            self.write_root(inner, root)?;
+        }
+        self.make_current(inner)?;
+        let journal = inner.root.journals.get_mut(name).expect("made above");
+        if !inner.trimmed.contains(&journal.file()) {
+            journal.truncate(&self.host)?;
+            inner.trimmed.insert(journal.file());
+        }
+        let writer = Writer { host: &self.host, key: &self.key, epoch: inner.root.epoch, sync: true };
+        if let Err(fault) = journal.append(writer, payload) {
+            inner.current = false;
+            inner.trimmed.remove(&journal.file());
+            return Err(fault);
+        }
+        Ok(journal.size)
+    }
+
+    /// The records that a journal has now; none if there is no such journal.
+    pub fn read(&self, name: &str) -> impl Iterator<Item = Result<Vec<u8>, Fault>> + use<'_> {
+        let journal = self.inner.lock().root.journals.get(name).cloned();
+        journal.map(|journal| journal.read(&self.host, &self.key)).into_iter().flatten()
+    }
+
+    pub fn size(&self, name: &str) -> u64 {
+        self.inner.lock().root.journals.get(name).map_or(0, |journal| journal.size)
+    }
+
+    /// Fails unless the store holds all that it held at `seen`.
+    pub fn check(&self, seen: &Mark) -> Result<(), Fault> {
+        let root = &self.inner.lock().root;
+        if seen.store != root.store {
+            return Err(Fault::state(
+                "the sealed state is that of another enclave of this name, not the one last seen",
+            ));
+        }
+        if !root.mark().includes(seen) && !root.history.iter().any(|end| end.includes(seen)) {
+            return Err(Fault::state(
+                "the sealed state is an older copy: it lacks changes that its owner has seen",
+            ));
+        }
+        Ok(())
+    }
+
+    /// A mark for the owner to keep, which later boots will be able to check.
+    pub fn witness(&self) -> Result<Mark, Fault> {
+        let inner = &mut *self.inner.lock();
+        if !inner.root.witnessed {
+            self.write_root(inner, Root { witnessed: true, ..inner.root.clone() })?;
+        }
+        self.make_current(inner)?;
+        Ok(inner.root.mark())
+    }
+}
+
+fn value<T: Cbor + Default>(root: &Root, name: &str) -> Result<T, Fault> {
+    root.values.get(name).map_or_else(|| Ok(T::default()), |bytes| decode(bytes).map_err(Fault::state))
+}
+
+pub struct Change(Root);
+
+impl Change {
+    pub fn value<T: Cbor + Default>(&self, name: &str) -> Result<T, Fault> {
+        value(&self.0, name)
+    }
+
+    pub fn set(&mut self, name: &str, value: &impl Cbor) {
+        self.0.values.insert(name.into(), encode(value).into());
+    }
+
+    pub fn install(&mut self, name: &str, mut draft: Draft) -> Result<(), Fault> {
+        draft.journal().truncate(&draft.store.host)?;
+        // From here the file stays even if the commit fails, for the host may keep that root.
+        self.0.journals.extend(draft.journal.take().map(|journal| (name.into(), journal)));
+        Ok(())
+    }
+
+    pub fn rename(&mut self, from: &str, to: &str) {
+        let journal = self.0.journals.remove(from);
+        self.0.journals.extend(journal.map(|journal| (to.into(), journal)));
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.0.journals.remove(name);
+    }
+}
+
+pub struct Draft<'a> {
+    store: &'a Store,
+    journal: Option<Journal>,
+}
+
+impl Draft<'_> {
+    fn journal(&self) -> &Journal {
+        self.journal.as_ref().expect("only installing takes it")
+    }
+
+    pub fn push(&mut self, payload: &[u8]) -> Result<(), Fault> {
+        let Store { host, key, .. } = self.store;
+        let writer = Writer { host, key, epoch: Nonce::default(), sync: false };
+        self.journal.as_mut().expect("only installing takes it").append(writer, payload)
+    }
+
+    pub fn read(&self) -> impl Iterator<Item = Result<Vec<u8>, Fault>> {
+        self.journal().read(&self.store.host, &self.store.key)
+    }
+}
+
+impl Drop for Draft<'_> {
+    fn drop(&mut self) {
+        if let Some(journal) = &self.journal {
+            disk::discard(&self.store.host, journal.file());
+        }
+    }
+}

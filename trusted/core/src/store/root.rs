@@ -1,0 +1,146 @@
+//! The root: the one file that is replaced whole, and that says where every journal ends.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+
+use donjon_platform::Host;
+use donjon_protocol::control::{Ask, MAX_TRANSFER};
+use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret};
+use donjon_protocol::encoding::{Bytes, Stored, decode, encode};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::{Identity, Name};
+use donjon_protocol::state::{Mark, StoreKey};
+use minicbor::{Decode, Encode};
+
+use super::cipher::Cipher;
+use super::disk;
+use super::journal::Journal;
+
+pub const FILE: &str = "root";
+const ROOT_LABEL: &str = "donjon root 1";
+const WRAP_LABEL: &str = "donjon platform wrap 1";
+
+#[derive(Clone, Default, Encode, Decode)]
+pub struct Root {
+    #[n(0)]
+    pub store: Nonce,
+    #[n(1)]
+    pub boot: Nonce,
+    #[n(2)]
+    pub version: u64,
+    /// New with each write. Records past a journal's end count only if they carry it.
+    #[n(3)]
+    pub epoch: Nonce,
+    /// Whether the owner has been given a mark of this boot.
+    #[n(4)]
+    pub witnessed: bool,
+    /// How earlier witnessed boots ended, oldest first.
+    #[n(5)]
+    pub history: Vec<Mark>,
+    #[n(6)]
+    pub values: BTreeMap<String, Bytes>,
+    #[n(7)]
+    pub journals: BTreeMap<String, Journal>,
+}
+
+impl Root {
+    pub fn mark(&self) -> Mark {
+        let records = self.journals.iter().map(|(name, end)| (name.clone(), end.records)).collect();
+        Mark { store: self.store, boot: self.boot, version: self.version, records }
+    }
+
+    pub fn write(&self, host: &Host, header: &Header, key: &Secret) -> Result<(), Fault> {
+        let mut body = encode(self);
+        Cipher::new(key, ROOT_LABEL, &()).seal(&encode(header), &mut body, 0);
+        let mut bytes = SealedRoot { header: header.clone(), body: body.into() }.to_stored();
+        bytes.extend(Digest::of(&bytes).0);
+        if bytes.len() > MAX_TRANSFER {
+            return Err(Fault::limit("the grants and deployments of an enclave may take 4M"));
+        }
+        disk::change(host, &Ask::Replace { file: FILE.into(), bytes: bytes.into() })
+    }
+}
+
+/// What can be read without the store key.
+#[derive(Clone, Encode, Decode)]
+pub struct Header {
+    #[n(0)]
+    owner: PublicKey,
+    #[n(1)]
+    name: Option<Name>,
+    #[n(2)]
+    pub identity: Digest,
+    #[n(3)]
+    pub salt: Nonce,
+    /// The store key under the platform's sealing key.
+    #[n(4)]
+    pub wrap: Option<Bytes>,
+}
+
+impl Header {
+    pub fn new(identity: &Identity, key: &StoreKey, sealing_key: Option<&Secret>) -> Self {
+        let wrap = sealing_key.map(|sealing_key| {
+            // With room for the tag, so that no copy of the key is left behind by growing.
+            let mut wrap = Vec::with_capacity(64);
+            wrap.extend(key.key.0);
+            Cipher::new(sealing_key, WRAP_LABEL, &()).seal(&key.salt.0, &mut wrap, 0);
+            wrap.into()
+        });
+        let (owner, name) = (identity.owner, identity.name.clone());
+        Self { owner, name, identity: identity.digest(), salt: key.salt, wrap }
+    }
+
+    pub fn unwrap_key(&self, sealing_key: &Secret) -> Option<Secret> {
+        let mut wrap = self.wrap.clone()?;
+        let key = Cipher::new(sealing_key, WRAP_LABEL, &()).open(&self.salt.0, &mut wrap)?;
+        let key = Secret(key.try_into().ok()?);
+        aws_lc_rs::rand::fill(&mut wrap).ok()?;
+        Some(key)
+    }
+}
+
+/// On disk this is followed by its SHA-256, which tells damage from a changed key.
+#[derive(Clone, Encode, Decode)]
+pub struct SealedRoot {
+    #[n(0)]
+    pub header: Header,
+    #[n(1)]
+    body: Bytes,
+}
+
+impl Stored for SealedRoot {
+    const FORMAT: &'static str = "sealed root";
+}
+
+impl SealedRoot {
+    pub fn read(host: &Host, identity: &Identity) -> Result<Self, Fault> {
+        let mut bytes = Vec::new();
+        disk::Reader { host, file: FILE.into(), offset: 0 }
+            .take(MAX_TRANSFER as u64)
+            .read_to_end(&mut bytes)
+            .map_err(|error| disk::unreadable(FILE, &error))?;
+        let sealed = match bytes.split_last_chunk() {
+            Some((stored, checksum)) if Digest::of(stored).0 == *checksum => {
+                Self::from_stored(stored).map_err(Fault::state)?
+            }
+            _ => return Err(disk::unusable(FILE, "is damaged")),
+        };
+        let Header { owner, name, .. } = &sealed.header;
+        if (owner, name) != (&identity.owner, &identity.name) {
+            let name = name.as_ref().map_or("", Name::as_str);
+            return Err(Fault::state(format!(
+                "the sealed folder holds the state of another enclave, `{name}` of {owner}; \
+                 put this enclave's own folder back"
+            )));
+        }
+        Ok(sealed)
+    }
+
+    pub fn open(&self, key: &Secret) -> Result<Root, Fault> {
+        let mut body = self.body.clone();
+        let plain = Cipher::new(key, ROOT_LABEL, &()).open(&encode(&self.header), &mut body);
+        plain
+            .and_then(|plain| decode(plain).ok())
+            .ok_or_else(|| disk::unusable(FILE, "was not sealed under this enclave's key"))
+    }
+}

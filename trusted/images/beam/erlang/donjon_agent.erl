@@ -1,0 +1,165 @@
+%% Carries calls between the enclave's core and the node. Each call gets a process of its own.
+-module(donjon_agent).
+
+-export([start/0]).
+
+-nifs([attach/0, respond/3, respond_large/3]).
+
+-define(IMAGE, "/lib/libdonjon_image").
+-define(RETURNED, 0).
+-define(FAILED, 1).
+-define(TIMED_OUT, 2).
+%% Larger results are encrypted on a dirty scheduler.
+-define(LARGE, 65536).
+
+-type id() :: non_neg_integer().
+-type workers() :: #{pid() => {id(), reference() | none}}.
+
+%% Runs once the boot script is through.
+-spec start() -> ok.
+start() ->
+    %% A permanent application that failed to start is taking the node down: this then fails.
+    _ = application:which_applications(infinity),
+    %% Distribution is remote code execution. The node keeps its name but takes no peers.
+    _ = is_alive() andalso net_kernel:allow([node()]),
+    ok = erlang:load_nif(?IMAGE, 0),
+    _ = spawn_opt(fun init/0, [{priority, high}, {message_queue_data, off_heap}]),
+    ok.
+
+-spec init() -> no_return().
+init() ->
+    _ = is_pid(whereis(user)) andalso group_leader(whereis(user), self()),
+    ok = attach(),
+    loop(#{}).
+
+-spec loop(workers()) -> no_return().
+loop(Workers) ->
+    receive
+        stop ->
+            ok = init:stop(),
+            loop(Workers);
+        {call, Id, Function, Arguments, MayRunCode, Timeout} ->
+            {Pid, _} = spawn_monitor(fun() -> work(Id, Function, Arguments, MayRunCode) end),
+            loop(Workers#{Pid => {Id, start_timer(Timeout, Pid)}});
+        {timeout, _, Pid} when is_map_key(Pid, Workers) ->
+            {{Id, _}, Others} = maps:take(Pid, Workers),
+            exit(Pid, kill),
+            ok = respond(Id, ?TIMED_OUT, <<>>),
+            loop(Others);
+        {'DOWN', _, process, Pid, Reason} when is_map_key(Pid, Workers) ->
+            {{Id, Timer}, Others} = maps:take(Pid, Workers),
+            _ = Timer =/= none andalso erlang:cancel_timer(Timer, [{async, true}, {info, false}]),
+            %% Only the first answer to a call counts.
+            Why = atom_to_binary(tag(Reason)),
+            ok = respond(Id, ?FAILED, <<"the call's process exited: ", Why/binary>>),
+            loop(Others);
+        _ ->
+            loop(Workers)
+    end.
+
+-spec start_timer(timeout(), pid()) -> reference() | none.
+start_timer(infinity, _) -> none;
+start_timer(Timeout, Pid) -> erlang:start_timer(Timeout, self(), Pid).
+
+-spec work(id(), binary(), binary(), boolean()) -> ok.
+work(Id, Name, Encoded, MayRunCode) ->
+    try
+        {Module, Function} = resolve(Name, MayRunCode),
+        Arguments = arguments(Encoded, MayRunCode),
+        erlang:function_exported(Module, Function, length(Arguments)) orelse
+            fail("~ts/~b is not an exported function", [Name, length(Arguments)]),
+        iolist_to_binary(donjon_cbor:encode(apply(Module, Function, Arguments)))
+    of
+        Result when byte_size(Result) > ?LARGE -> respond_large(Id, ?RETURNED, Result);
+        Result -> respond(Id, ?RETURNED, Result)
+    catch
+        throw:{donjon, Message} ->
+            respond(Id, ?FAILED, Message);
+        Class:Reason:Stack ->
+            respond(Id, ?FAILED, exception(Name, Class, Reason, Stack, MayRunCode))
+    end.
+
+%% Only the owner may make atoms, which are never freed.
+-spec resolve(binary(), boolean()) -> {module(), atom()}.
+resolve(Name, MayRunCode) ->
+    case binary:split(Name, <<":">>) of
+        [Module, Function] when byte_size(Module) < 256, byte_size(Function) < 256 ->
+            try
+                Loaded = load(Module, MayRunCode),
+                {Loaded, binary_to_existing_atom(Function)}
+            catch
+                error:badarg -> fail("~ts is not an exported function", [Name])
+            end;
+        _ ->
+            fail("name the function as MODULE:FUNCTION", [])
+    end.
+
+-spec load(binary(), boolean()) -> module().
+load(Name, MayRunCode) ->
+    Module =
+        try
+            binary_to_existing_atom(Name)
+        catch
+            error:badarg ->
+                File = unicode:characters_to_list([Name, ".beam"]),
+                MayRunCode orelse code:where_is_file(File) =/= non_existing orelse error(badarg),
+                binary_to_atom(Name)
+        end,
+    case code:ensure_loaded(Module) of
+        {module, Module} -> Module;
+        {error, _} -> fail("there is no module ~ts; deploy it first", [Name])
+    end.
+
+-spec arguments(binary(), boolean()) -> [term()].
+arguments(Encoded, MayRunCode) ->
+    try binary_to_term(Encoded, [safe || not MayRunCode]) of
+        Arguments when length(Arguments) >= 0 ->
+            MayRunCode orelse is_data(Arguments) orelse
+                fail("an argument holds a fun, pid, port or reference", []),
+            Arguments;
+        _ ->
+            fail("an argument is malformed", [])
+    catch
+        error:badarg -> fail("an argument is malformed, or holds an atom that the node lacks", [])
+    end.
+
+-spec is_data(term()) -> boolean().
+is_data([Head | Tail]) -> is_data(Head) andalso is_data(Tail);
+is_data(Tuple) when is_tuple(Tuple) -> is_data(tuple_to_list(Tuple));
+is_data(Map) when is_map(Map) -> is_data(maps:to_list(Map));
+is_data(Term) -> Term =:= [] orelse is_number(Term) orelse is_atom(Term) orelse is_bitstring(Term).
+
+%% Reasons and stack traces can hold secrets, so other callers than the owner get only a tag.
+-spec exception(binary(), error | exit | throw, term(), erlang:stacktrace(), boolean()) -> binary().
+exception(Name, Class, Reason, Stack, MayRunCode) ->
+    Theirs = lists:takewhile(fun(Frame) -> element(1, Frame) =/= ?MODULE end, Stack),
+    Full = text("~ts", [erl_error:format_exception(Class, Reason, Theirs)]),
+    case MayRunCode of
+        true ->
+            Full;
+        false ->
+            logger:error("a call of ~ts failed: ~ts", [Name, Full]),
+            text("exception ~p: ~tp; the owner's log has more", [Class, tag(Reason)])
+    end.
+
+-spec tag(term()) -> atom().
+tag(Reason) when is_atom(Reason) -> Reason;
+tag(Reason) when tuple_size(Reason) > 0 -> tag(element(1, Reason));
+tag(_) -> undisclosed.
+
+-spec fail(io:format(), [term()]) -> no_return().
+fail(Format, Arguments) -> throw({donjon, text(Format, Arguments)}).
+
+-spec text(io:format(), [term()]) -> binary().
+text(Format, Arguments) ->
+    Text = io_lib:format(Format, Arguments, [{chars_limit, 8000}]),
+    <<_/binary>> = unicode:characters_to_binary(Text).
+
+-spec attach() -> ok.
+attach() -> erlang:nif_error(not_loaded).
+
+-spec respond(id(), 0..2, binary()) -> ok.
+respond(_Id, _Outcome, _Body) -> erlang:nif_error(not_loaded).
+
+-spec respond_large(id(), 0..2, binary()) -> ok.
+respond_large(_Id, _Outcome, _Body) -> erlang:nif_error(not_loaded).

@@ -1,0 +1,11 @@
+//! What `erl`, `escript` and a release's start script would do before the emulator runs. They
+//! cannot do it here, since an enclave starts no programs.
+
+#![forbid(unsafe_code)]
+
+mod command;
+pub mod flags;
+mod release;
+pub mod term;
+
+pub use command::{AGENT, Command, OTP, Variables};

@@ -1,0 +1,126 @@
+//! The core's side of `donjon_agent`, the Erlang process that runs calls.
+
+use std::collections::BTreeMap;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use donjon_beam_launch::term;
+use donjon_core::{Call, Responder};
+use donjon_protocol::encoding::decode;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::session::MAX_VALUE;
+use donjon_protocol::text::Size;
+use donjon_protocol::value::Value;
+use parking_lot::{Condvar, Mutex};
+
+use crate::enclave;
+use crate::nif::Process;
+
+pub static AGENT: Agent = Agent {
+    calls: Mutex::new(Calls { process: None, last_id: 0, waiting: BTreeMap::new() }),
+    attached: Condvar::new(),
+};
+
+pub struct Agent {
+    calls: Mutex<Calls>,
+    attached: Condvar,
+}
+
+struct Calls {
+    process: Option<Process>,
+    last_id: i64,
+    waiting: BTreeMap<i64, Waiter>,
+}
+
+enum Waiter {
+    Session(Responder),
+    Image(mpsc::Sender<Result<Value, Fault>>),
+}
+
+impl Waiter {
+    fn answer(self, result: Result<Value, Fault>) {
+        match self {
+            Self::Session(responder) => responder.respond(result),
+            Self::Image(sender) => drop(sender.send(result)),
+        }
+    }
+}
+
+/// The numbers that `donjon_agent.erl` gives to how a call ended.
+const RETURNED: i64 = 0;
+const TIMED_OUT: i64 = 2;
+
+impl Agent {
+    /// The node has booted, perhaps anew after `init:restart`.
+    pub fn attach(&self, process: Process) {
+        let mut calls = self.calls.lock();
+        calls.process = Some(process);
+        for waiter in std::mem::take(&mut calls.waiting).into_values() {
+            waiter.answer(Err(Fault::failed("the node restarted during the call")));
+        }
+        self.attached.notify_all();
+    }
+
+    pub fn wait_until_attached(&self) {
+        self.attached.wait_while(&mut self.calls.lock(), |calls| calls.process.is_none());
+    }
+
+    pub fn call(&self, call: Call, responder: Responder) {
+        self.start(call, enclave().identity.limits.timeout, Waiter::Session(responder));
+    }
+
+    /// Calls one of the image's own functions, and waits for it.
+    pub fn ask(&self, function: &str, arguments: Vec<Value>) -> Result<Value, Fault> {
+        let (sender, answer) = mpsc::channel();
+        let call = Call { function: function.into(), arguments, may_run_code: true };
+        self.start(call, Some(Duration::from_secs(600)), Waiter::Image(sender));
+        answer.recv().map_err(Fault::failed)?
+    }
+
+    fn start(&self, call: Call, timeout: Option<Duration>, waiter: Waiter) {
+        let (id, process) = {
+            let mut calls = self.calls.lock();
+            calls.last_id += 1;
+            let id = calls.last_id;
+            calls.waiting.insert(id, waiter);
+            (id, calls.process)
+        };
+        let milliseconds = timeout.map(|limit| limit.as_millis().min(u32::MAX.into()) as i64);
+        // The arguments stay encoded, so that bad ones fail in the call's own process.
+        let message = Value::Tuple(vec![
+            Value::Atom("call".into()),
+            id.into(),
+            Value::Text(call.function),
+            Value::Bytes(term::encode(&Value::List(call.arguments))),
+            Value::Bool(call.may_run_code),
+            milliseconds.map_or(Value::Atom("infinity".into()), Value::from),
+        ]);
+        if !process.is_some_and(|process| process.send(&term::encode(&message))) {
+            self.answer(id, || Err(Fault::interrupted("the node is not taking calls")));
+        }
+    }
+
+    pub fn respond(&self, id: i64, outcome: i64, body: &[u8]) {
+        self.answer(id, || match outcome {
+            RETURNED if body.len() > MAX_VALUE => {
+                Err(Fault::limit(format!("the result is larger than {}", Size(MAX_VALUE as u64))))
+            }
+            RETURNED => decode(body).map_err(Fault::limit),
+            TIMED_OUT => Err(enclave().identity.limits.time_fault()),
+            _ => Err(Fault::failed(String::from_utf8_lossy(body))),
+        });
+    }
+
+    fn answer(&self, id: i64, result: impl FnOnce() -> Result<Value, Fault>) {
+        let waiter = self.calls.lock().waiting.remove(&id);
+        if let Some(waiter) = waiter {
+            waiter.answer(result());
+        }
+    }
+
+    /// Gives false if the node has not booted.
+    pub fn stop(&self) -> bool {
+        let process = self.calls.lock().process;
+        process.is_some_and(|process| process.send(&term::encode(&Value::Atom("stop".into()))))
+    }
+}

@@ -1,0 +1,223 @@
+//! The [`Image`] that the core drives.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::path::Path;
+use std::sync::OnceLock;
+
+use donjon_beam_launch::{self as launch, Command, Variables};
+use donjon_core::{Call, Deployment, Image, Parts, Responder, folder};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::value::Value;
+use donjon_protocol::workload::Area;
+use parking_lot::Mutex;
+
+use crate::agent::AGENT;
+use crate::{enclave, libc, workspace};
+
+const CRASH_DUMP: &str = "/tmp/erl_crash.dump";
+const INETRC: &str = "/work/inetrc";
+
+macro_rules! module {
+    ($name:literal) => {
+        (concat!($name, ".beam"), include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".beam")))
+    };
+}
+
+const MODULES: [(&str, &[u8]); 3] =
+    [module!("donjon_agent"), module!("donjon_cbor"), module!("donjon_code")];
+
+pub static BEAM: Beam = Beam { variables: Mutex::new(BTreeMap::new()), launch: OnceLock::new() };
+
+pub struct Beam {
+    /// Of each deployment that is laid out.
+    variables: Mutex<BTreeMap<u64, Vec<(String, String)>>>,
+    /// The emulator's command line and environment, which the main thread waits for.
+    pub launch: OnceLock<(Vec<String>, Variables)>,
+}
+
+impl Image for Beam {
+    fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault> {
+        let variables = workspace::unpack(id, parts)?;
+        self.variables.lock().insert(id, variables);
+        Ok(())
+    }
+
+    fn discard(&self, id: u64) {
+        self.variables.lock().remove(&id);
+        // A deployment of variables alone has no folder.
+        let _ = fs::remove_dir_all(workspace::root(id));
+    }
+
+    fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault> {
+        workspace::publish(program.id)?;
+        let variables = self.environment([program]);
+        let command = match &modules(program)[..] {
+            [] if program.contents.has_release() => {
+                Command::release(&workspace::area(program.id, Area::Release), variables)?
+            }
+            [file] => match start_of(file)? {
+                start if start.starts_with("#!") || !is_module(file) => {
+                    Command::escript(file, &start, variables)?
+                }
+                _ => Command::module(file, variables)?,
+            },
+            _ => return Err(Fault::failed("a run takes one program")),
+        };
+        self.start(command, arguments)
+    }
+
+    fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
+        libc::observe_data_folder();
+        // An empty enclave starts no node, so that its first release need not wait for one to stop.
+        let Some(first) = deployments.first() else { return Ok(()) };
+        deployments.iter().try_for_each(|deployment| workspace::publish(deployment.id))?;
+        let variables = self.environment(deployments);
+        let command = match first.contents.has_release() {
+            true => Command::release(&workspace::area(first.id, Area::Release), variables)?,
+            false => Command::node(variables)?,
+        };
+        self.start(command, &[])?;
+        AGENT.wait_until_attached();
+        for deployment in deployments.iter().filter(|it| !modules(it).is_empty()) {
+            // After a change of runtime the owner must still be able to deploy what does load.
+            if let Err(fault) = check(deployment).and_then(|()| self.install(deployment, false)) {
+                enclave().remark(&fault.message);
+            }
+        }
+        Ok(())
+    }
+
+    fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
+        self.ensure_node()?;
+        check(deployment)?;
+        workspace::publish(deployment.id)?;
+        self.install(deployment, true)
+    }
+
+    fn call(&self, call: Call, responder: Responder) {
+        match self.ensure_node() {
+            Ok(()) => AGENT.call(call, responder),
+            Err(fault) => responder.respond(Err(fault)),
+        }
+    }
+
+    fn stop(&self) -> bool {
+        AGENT.stop()
+    }
+
+    fn terminate(&self, status: i32) -> ! {
+        libc::terminate(status)
+    }
+}
+
+impl Beam {
+    fn environment<'a>(&self, deployments: impl IntoIterator<Item = &'a Deployment>) -> Variables {
+        let defaults = [
+            ("HOME", folder::PATH),
+            ("LANG", "C.UTF-8"),
+            ("PATH", "/bin"),
+            ("TMPDIR", "/tmp"),
+            ("ERL_CRASH_DUMP_BYTES", "16000000"),
+            ("ERL_INETRC", INETRC),
+        ];
+        let mut variables = Variables::from(defaults.map(|(name, it)| (name.into(), it.into())));
+        let given = self.variables.lock();
+        variables.extend(deployments.into_iter().flat_map(|it| given.get(&it.id)).flatten().cloned());
+        variables
+    }
+
+    fn ensure_node(&self) -> Result<(), Fault> {
+        if self.launch.get().is_none() {
+            self.start(Command::node(self.environment([]))?, &[])?;
+        }
+        AGENT.wait_until_attached();
+        Ok(())
+    }
+
+    fn start(&self, command: Command, arguments: &[String]) -> Result<(), Fault> {
+        static STARTING: Mutex<()> = Mutex::new(());
+        let _one_at_a_time = STARTING.lock();
+        if self.launch.get().is_some() {
+            return Ok(());
+        }
+        let (line, mut variables) = command.finish(enclave().identity.platform, arguments)?;
+        if line.iter().any(|word| word.contains('\0')) {
+            return Err(Fault::failed("an argument holds a zero byte"));
+        }
+        variables.insert("ERL_CRASH_DUMP".into(), CRASH_DUMP.into());
+        for (name, code) in MODULES {
+            let file = workspace::create(&Path::new(launch::AGENT).join(name));
+            file.and_then(|mut file| file.write_all(code)).map_err(workspace::fault)?;
+        }
+        fs::write(INETRC, inetrc(enclave().resolver())).map_err(workspace::fault)?;
+        self.launch.get_or_init(|| (line, variables));
+        Ok(())
+    }
+
+    /// Loads what [`check`] has passed.
+    fn install(&self, deployment: &Deployment, with_variables: bool) -> Result<(), Fault> {
+        let folder = match modules(deployment).is_empty() {
+            true => Value::Null,
+            false => Value::Text(workspace::area(deployment.id, Area::Code)),
+        };
+        let variables = self.variables.lock().get(&deployment.id).cloned().unwrap_or_default();
+        let variables = variables.into_iter().filter(|_| with_variables);
+        let variables = variables.map(|(name, value)| (Value::Text(name), Value::Text(value)));
+        AGENT.ask("donjon_code:load", vec![folder, Value::Map(variables.collect())]).map(drop)
+    }
+}
+
+fn check(deployment: &Deployment) -> Result<(), Fault> {
+    let files: Vec<_> = modules(deployment).into_iter().map(Value::Text).collect();
+    if !files.is_empty() {
+        AGENT.ask("donjon_code:check", vec![Value::List(files)])?;
+    }
+    Ok(())
+}
+
+/// The paths of a deployment's code, without its release and its include files.
+fn modules(deployment: &Deployment) -> Vec<String> {
+    let names = deployment.contents.code.keys();
+    let names = names.filter(|name| !name.contains('/') && !has_extension(name, "hrl"));
+    names.map(|name| format!("{}/{name}", workspace::area(deployment.id, Area::Code))).collect()
+}
+
+fn is_module(file: &str) -> bool {
+    has_extension(file, "erl") || has_extension(file, "beam")
+}
+
+fn has_extension(file: &str, extension: &str) -> bool {
+    Path::new(file).extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}
+
+fn start_of(file: &str) -> Result<String, Fault> {
+    let mut start = Vec::new();
+    let read = File::open(file).and_then(|file| file.take(4096).read_to_end(&mut start));
+    read.map(|_| String::from_utf8_lossy(&start).into()).map_err(workspace::fault)
+}
+
+/// The `native` method would start a program, and only TCP can be filtered by port.
+fn inetrc(resolver: Option<u16>) -> String {
+    let lookup = resolver.map_or("{lookup, [file]}.".into(), |port| {
+        format!("{{lookup, [file, dns]}}. {{usevc, true}}. {{nameserver, {{127,0,0,1}}, {port}}}.")
+    });
+    let names = format!("[\"{}\", \"localhost\"]", libc::HOST_NAME);
+    format!(
+        "{{resolv_conf, \"\"}}. {{hosts_file, \"\"}}. {lookup}\n\
+         {{host, {{127,0,0,1}}, {names}}}. {{host, {{0,0,0,0,0,0,0,1}}, {names}}}.\n"
+    )
+}
+
+/// Runs when the emulator calls `exit`.
+pub fn exited(status: u8) -> ! {
+    let dump = fs::read(CRASH_DUMP).ok();
+    let header = String::from_utf8_lossy(dump.as_deref().map_or(&[], |it| &it[..it.len().min(512)]));
+    let out_of_memory = header.lines().any(|line| {
+        line.starts_with("Slogan: ") && line.contains("_alloc: Cannot ") && line.contains("allocate")
+    });
+    let cause = out_of_memory.then(|| enclave().identity.limits.memory_fault());
+    libc::record_streams();
+    enclave().exited(status, dump.as_deref(), cause)
+}

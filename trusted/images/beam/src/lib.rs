@@ -1,0 +1,22 @@
+//! The `beam` image: a library that is preloaded into the stock `beam.smp`.
+//!
+//! It takes over before the emulator's `main`, waits for a workload, lays it out in memory, and
+//! only then calls `main`, with arguments that the host never sees.
+
+mod agent;
+mod image;
+#[allow(unsafe_code)]
+mod libc;
+#[allow(unsafe_code)]
+mod nif;
+mod workspace;
+
+use std::sync::OnceLock;
+
+use donjon_core::Enclave;
+
+static ENCLAVE: OnceLock<&Enclave> = OnceLock::new();
+
+fn enclave() -> &'static Enclave {
+    ENCLAVE.get().expect("it is set before the emulator or any session runs")
+}

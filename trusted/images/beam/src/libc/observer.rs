@@ -1,0 +1,161 @@
+//! Knows which descriptors and paths lead into the data folder, and reports changes to the core.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::ffi::{CStr, OsStr, c_char, c_int};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use donjon_core::folder::{self, Unsealed};
+use donjon_protocol::fault::FaultKind;
+use parking_lot::Mutex;
+
+use super::fail;
+use crate::enclave;
+
+/// The launcher allows no higher descriptor.
+const MAX_DESCRIPTORS: usize = 65536;
+
+static OBSERVING: AtomicBool = AtomicBool::new(false);
+thread_local!(static UNOBSERVED: Cell<bool> = const { Cell::new(false) });
+/// Lets writes to sockets and pipes pass without taking a lock.
+static WATCHED: [AtomicBool; MAX_DESCRIPTORS] = [const { AtomicBool::new(false) }; _];
+/// Locked only while the folder's own lock is held.
+static FILES: Mutex<BTreeMap<c_int, OpenFile>> = Mutex::new(BTreeMap::new());
+
+/// A file in the data folder that is open for writing.
+#[derive(Clone)]
+pub struct OpenFile {
+    pub path: PathBuf,
+    pub flags: c_int,
+    /// Written through a stream or a mapping, unseen. It is recorded whole at each sync.
+    pub opaque: bool,
+}
+
+pub fn observe_data_folder() {
+    OBSERVING.store(true, Relaxed);
+}
+
+/// Runs the image's own changes to the folder, which are not the workload's data.
+pub fn unobserved<T>(work: impl FnOnce() -> T) -> T {
+    UNOBSERVED.set(true);
+    let result = work();
+    UNOBSERVED.set(false);
+    result
+}
+
+pub fn is_watched(descriptor: c_int) -> bool {
+    WATCHED.get(descriptor as usize).is_some_and(|watched| watched.load(Relaxed))
+}
+
+/// The absolute form of `path`, if it lies in the data folder. An enclave has no links.
+///
+/// # Safety
+/// `path` is null or a C string.
+pub unsafe fn locate(path: *const c_char) -> Option<PathBuf> {
+    if path.is_null() || !OBSERVING.load(Relaxed) || UNOBSERVED.get() {
+        return None;
+    }
+    // SAFETY: by the contract above.
+    let path = Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()));
+    let mut absolute = PathBuf::new();
+    for step in std::path::absolute(path).ok()?.components() {
+        match step {
+            Component::ParentDir => drop(absolute.pop()),
+            step => absolute.push(step),
+        }
+    }
+    absolute.starts_with(folder::PATH).then_some(absolute)
+}
+
+/// One change to the folder. No other is made while this lives.
+pub struct Observer<'a> {
+    pub unsealed: &'a mut Unsealed,
+    files: &'a mut BTreeMap<c_int, OpenFile>,
+}
+
+/// Makes a change and records it. `change` returns as a C function does.
+pub fn observe<T: From<i8>>(paths: &[&Path], change: impl FnOnce(&mut Observer) -> T) -> T {
+    let folder = &enclave().folder;
+    // Unsealed changes take memory, so writers go at the pace of the host's disk.
+    if folder.unsealed().is_large() && sync() != 0 {
+        return T::from(-1);
+    }
+    let unsealed = &mut *folder.unsealed();
+    if paths.iter().any(|path| path.to_str().is_none()) {
+        return fail(libc::EILSEQ);
+    }
+    let is_or_holds = |path: &&Path| unsealed.excluded.iter().any(|file| file.starts_with(path));
+    if paths.iter().any(is_or_holds) {
+        return fail(libc::EROFS);
+    }
+    change(&mut Observer { unsealed, files: &mut FILES.lock() })
+}
+
+/// For what must succeed even when the host's disk is full.
+pub fn observe_descriptors<T>(change: impl FnOnce(&mut Observer) -> T) -> T {
+    let unsealed = &mut *enclave().folder.unsealed();
+    change(&mut Observer { unsealed, files: &mut FILES.lock() })
+}
+
+impl Observer<'_> {
+    pub fn file(&mut self, descriptor: c_int) -> Option<&mut OpenFile> {
+        self.files.get_mut(&descriptor)
+    }
+
+    pub fn watch(&mut self, descriptor: c_int, file: OpenFile) {
+        WATCHED[descriptor as usize].store(true, Relaxed);
+        self.files.insert(descriptor, file);
+    }
+
+    pub fn forget(&mut self, descriptor: c_int) {
+        if let Some(file) = self.files.remove(&descriptor) {
+            WATCHED[descriptor as usize].store(false, Relaxed);
+            self.record_if_opaque(&file);
+        }
+    }
+
+    /// What is written to a file that has lost its name can never be read after a restart.
+    pub fn removed(&mut self, path: &Path) {
+        for (descriptor, _) in self.files.extract_if(.., |_, file| file.path == path) {
+            WATCHED[descriptor as usize].store(false, Relaxed);
+        }
+    }
+
+    pub fn renamed(&mut self, from: &Path, to: &Path) {
+        self.removed(to);
+        for file in self.files.values_mut() {
+            if let Ok(rest) = file.path.strip_prefix(from) {
+                file.path = to.components().chain(rest.components()).collect();
+            }
+        }
+    }
+
+    fn record_if_opaque(&mut self, file: &OpenFile) {
+        if file.opaque {
+            // Reading a file in memory fails only if the workload has made it unreadable.
+            let _ = self.unsealed.push_whole(&file.path);
+        }
+    }
+}
+
+pub fn record_streams() {
+    observe_descriptors(|observer| {
+        let files: Vec<_> = observer.files.values().filter(|file| file.opaque).cloned().collect();
+        files.iter().for_each(|file| observer.record_if_opaque(file));
+    });
+}
+
+/// Seals every change so far, whichever file was named. Returns as `fsync` does.
+pub fn sync() -> c_int {
+    if !OBSERVING.load(Relaxed) {
+        return 0;
+    }
+    record_streams();
+    match enclave().store().and_then(|store| enclave().folder.sync(store)) {
+        Ok(()) => 0,
+        Err(fault) if fault.kind == FaultKind::Limit => fail(libc::ENOSPC),
+        Err(_) => fail(libc::EIO),
+    }
+}

@@ -1,0 +1,120 @@
+//! Where a deployment lies in the enclave's memory.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use donjon_core::{Parts, folder};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::workload::{Area, Part};
+
+use crate::enclave;
+
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+pub fn root(id: u64) -> String {
+    format!("/work/{id}")
+}
+
+pub fn area(id: u64, area: Area) -> String {
+    let name = match area {
+        Area::Release => "release",
+        Area::Code => "code",
+        Area::Given => "given",
+    };
+    format!("{}/{name}", root(id))
+}
+
+pub fn fault(error: io::Error) -> Fault {
+    match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::OutOfMemory => {
+            enclave().identity.limits.memory_fault()
+        }
+        _ => Fault::failed(format!("the workload cannot be laid out: {error}")),
+    }
+}
+
+/// Writes the files, and gives the environment variables.
+pub fn unpack(id: u64, parts: Parts) -> Result<Vec<(String, String)>, Fault> {
+    let (mut variables, mut aliases) = (Vec::new(), Vec::new());
+    let mut file = None;
+    let mut at_start_of_code = false;
+    for batch in parts {
+        for part in batch? {
+            match part {
+                Part::File(kind, path) => {
+                    file = Some(create(&Path::new(&area(id, kind)).join(path)).map_err(fault)?);
+                    at_start_of_code = kind == Area::Code;
+                }
+                Part::Data(bytes) => {
+                    // Editors write this mark, and Erlang's scanner rejects it.
+                    let unmarked = bytes.strip_prefix(BYTE_ORDER_MARK);
+                    let bytes = unmarked.filter(|_| at_start_of_code).unwrap_or(&bytes);
+                    at_start_of_code = false;
+                    file.iter_mut().try_for_each(|file| file.write_all(bytes)).map_err(fault)?;
+                }
+                Part::Alias(path, target) => aliases.push((path, target)),
+                Part::Variable(name, value) => variables.push((name, value)),
+            }
+        }
+    }
+    // Gramine has no links, so an alias is a copy.
+    let release = PathBuf::from(area(id, Area::Release));
+    for (path, target) in aliases {
+        let copies = tree(&release.join(&target), &release.join(path));
+        let copies = copies.map_err(|_| Fault::failed("a link in the release leads nowhere"))?;
+        copies.iter().try_for_each(|(from, to)| copy(from, to)).map_err(fault)?;
+    }
+    Ok(variables)
+}
+
+/// Puts a deployment's files into the working directory, where the workload cannot change them.
+/// A rebar3 release expects its overlays there too.
+pub fn publish(id: u64) -> Result<(), Fault> {
+    let (given, release) = (area(id, Area::Given), area(id, Area::Release));
+    let entries = [release.as_str(), &given].into_iter().flat_map(fs::read_dir).flatten().flatten();
+    for entry in entries {
+        let path = entry.path();
+        if ["bin", "lib", "releases"].iter().any(|own| path == Path::new(&release).join(own)) {
+            continue;
+        }
+        for (from, to) in tree(&path, &Path::new(folder::PATH).join(entry.file_name())).map_err(fault)? {
+            // Made aside and then moved, for the workload may be reading the one before.
+            let draft = to.with_file_name(".donjon-draft");
+            enclave().folder.unsealed().excluded.extend([to.clone(), draft.clone()]);
+            to.parent().map_or(Ok(()), fs::create_dir_all).map_err(fault)?;
+            crate::libc::unobserved(|| copy(&from, &draft).and_then(|()| fs::rename(&draft, &to)))
+                .map_err(fault)?;
+        }
+    }
+    Ok(())
+}
+
+/// Pairs each file under `from` with its place under `to`.
+fn tree(from: &Path, to: &Path) -> io::Result<Vec<(PathBuf, PathBuf)>> {
+    if !fs::metadata(from)?.is_dir() {
+        return Ok(vec![(from.into(), to.into())]);
+    }
+    let mut files = Vec::new();
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        files.extend(tree(&entry.path(), &to.join(entry.file_name()))?);
+    }
+    Ok(files)
+}
+
+fn copy(from: &Path, to: &Path) -> io::Result<()> {
+    create(to)?.write_all(&fs::read(from)?)
+}
+
+pub fn create(path: &Path) -> io::Result<File> {
+    let file = File::create(path).or_else(|_| {
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        File::create(path)
+    })?;
+    if path.extension().is_some_and(|extension| extension == "so") {
+        file.set_permissions(fs::Permissions::from_mode(0o700))?;
+    }
+    Ok(file)
+}

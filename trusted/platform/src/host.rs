@@ -1,0 +1,119 @@
+//! The enclave's end of the link to its launcher. Every answer is input.
+
+use std::io::{self, BufReader, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::net::{Ipv4Addr, TcpStream};
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Notice, Reply};
+use donjon_protocol::encoding::{frame, read_frame};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity;
+use parking_lot::Mutex;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+
+/// Asks the launcher one thing at a time.
+pub struct Host(Mutex<BufReader<TcpStream>>);
+
+impl Host {
+    /// `socket` may be any stream socket.
+    pub fn over(socket: OwnedFd) -> Self {
+        Self(Mutex::new(BufReader::new(socket.into())))
+    }
+
+    pub fn ask(&self, ask: &Ask) -> io::Result<Reply> {
+        let mut link = self.0.lock();
+        link.get_mut().write_all(&frame(ask))?;
+        receive(&mut link)
+    }
+
+    pub(crate) fn ask_about(&self, socket: BorrowedFd, ask: &Ask) -> io::Result<Reply> {
+        let sockets = [socket];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut attached = SendAncillaryBuffer::new(&mut space);
+        attached.push(SendAncillaryMessage::ScmRights(&sockets));
+        let mut link = self.0.lock();
+        let message = frame(ask);
+        let message = [IoSlice::new(&message)];
+        rustix::net::sendmsg(link.get_ref(), &message, &mut attached, SendFlags::NOSIGNAL)?;
+        receive(&mut link)
+    }
+}
+
+fn receive(link: &mut BufReader<TcpStream>) -> io::Result<Reply> {
+    match read_frame(link, MAX_CONTROL_MESSAGE)? {
+        Reply::Failed { errno } => Err(io::Error::from_raw_os_error(errno.clamp(1, 133))),
+        reply => Ok(reply),
+    }
+}
+
+pub enum Incoming {
+    Connection(OwnedFd),
+    Stop,
+    Abort(Fault),
+}
+
+/// What the launcher announces.
+pub struct Notices {
+    source: OwnedFd,
+    carries_descriptors: bool,
+    descriptor: Option<OwnedFd>,
+}
+
+impl Notices {
+    /// Takes over the standard input that the launcher set up.
+    pub fn open(platform: identity::Platform) -> io::Result<(Self, Host)> {
+        let mut notices = Self {
+            source: rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?,
+            carries_descriptors: platform == identity::Platform::Process,
+            descriptor: None,
+        };
+        match notices.receive()? {
+            Incoming::Connection(socket) => Ok((notices, Host::over(socket))),
+            _ => Err(io::ErrorKind::ConnectionAborted.into()),
+        }
+    }
+
+    /// Fails once the launcher is gone.
+    pub fn receive(&mut self) -> io::Result<Incoming> {
+        loop {
+            let socket = match read_frame(&mut *self, 4096)? {
+                Notice::Stop => return Ok(Incoming::Stop),
+                Notice::Abort(fault) => return Ok(Incoming::Abort(fault)),
+                Notice::Connection(None) => self.descriptor.take(),
+                Notice::Connection(Some(door)) => dial(door.port, &door.ticket.0).ok(),
+            };
+            // Running out of descriptors costs that one connection.
+            if let Some(socket) = socket {
+                return Ok(Incoming::Connection(socket));
+            }
+        }
+    }
+}
+
+fn dial(port: u16, ticket: &[u8]) -> io::Result<OwnedFd> {
+    let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
+    socket.set_nodelay(true)?;
+    socket.write_all(ticket)?;
+    Ok(socket.into())
+}
+
+impl Read for Notices {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if !self.carries_descriptors {
+            return Ok(rustix::io::read(&self.source, buffer)?);
+        }
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut attached = RecvAncillaryBuffer::new(&mut space);
+        let buffer = &mut [IoSliceMut::new(buffer)];
+        let received =
+            rustix::net::recvmsg(&self.source, buffer, &mut attached, RecvFlags::CMSG_CLOEXEC)?;
+        if let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = attached.drain().next() {
+            self.descriptor = descriptors.next();
+        }
+        Ok(received.bytes)
+    }
+}

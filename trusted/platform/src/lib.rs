@@ -1,0 +1,37 @@
+//! What an enclave gets from the machine under it: evidence, a sealing key and confinement.
+
+mod host;
+mod locked;
+mod process;
+mod sgx;
+
+use std::os::fd::BorrowedFd;
+
+use donjon_protocol::crypto::Secret;
+use donjon_protocol::evidence::{Evidence, ReportData};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity;
+
+pub use host::{Host, Incoming, Notices};
+pub use locked::LockedSecret;
+
+pub trait Platform: Send + Sync {
+    /// Called before any secret exists. Fails where a protection is missing.
+    fn confine(&self) -> Result<(), Fault>;
+
+    /// Evidence of this enclave's measurement that carries `data`.
+    fn evidence(&self, host: &Host, data: &ReportData) -> Result<Evidence, Fault>;
+
+    /// A key that only this measurement gets, on this machine.
+    fn sealing_key(&self, host: &Host) -> Result<Secret, Fault>;
+
+    /// Makes a bound socket listen where the enclave may not do so itself; else gives `None`.
+    fn listen(&self, host: &Host, socket: BorrowedFd, backlog: i32) -> Option<std::io::Result<()>>;
+}
+
+pub fn select(platform: identity::Platform) -> Box<dyn Platform> {
+    match platform {
+        identity::Platform::Process => Box::new(process::Process),
+        identity::Platform::Sgx => sgx::detect(),
+    }
+}

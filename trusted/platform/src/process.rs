@@ -1,0 +1,51 @@
+//! The `process` platform, on which the launcher plays the hardware.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use donjon_protocol::control::{Ask, Reply};
+use donjon_protocol::crypto::Secret;
+use donjon_protocol::evidence::{Evidence, ReportData};
+use donjon_protocol::fault::Fault;
+use rustix::process::{DumpableBehavior, dumpable_behavior};
+use rustix::thread::{SecureComputingMode, secure_computing_mode};
+
+use crate::{Host, Platform};
+
+pub struct Process;
+
+impl Platform for Process {
+    /// The launcher confines the process before any of the bundle runs. This makes sure of it.
+    fn confine(&self) -> Result<(), Fault> {
+        match (dumpable_behavior(), secure_computing_mode()) {
+            (Ok(DumpableBehavior::NotDumpable), Ok(SecureComputingMode::Filter)) => Ok(()),
+            _ => Err(Fault::host("this image runs only under `donjon`, which confines it")),
+        }
+    }
+
+    fn evidence(&self, host: &Host, data: &ReportData) -> Result<Evidence, Fault> {
+        simulated_evidence(host, data)
+    }
+
+    fn sealing_key(&self, host: &Host) -> Result<Secret, Fault> {
+        simulated_sealing_key(host)
+    }
+
+    fn listen(&self, host: &Host, socket: BorrowedFd, backlog: i32) -> Option<io::Result<()>> {
+        Some(host.ask_about(socket, &Ask::Listen { backlog }).map(drop))
+    }
+}
+
+pub fn simulated_evidence(host: &Host, data: &ReportData) -> Result<Evidence, Fault> {
+    match host.ask(&Ask::Evidence(*data)) {
+        Ok(Reply::Evidence(evidence @ Evidence::Simulated { .. })) => Ok(evidence),
+        _ => Err(Fault::host("the launcher gave no simulated evidence")),
+    }
+}
+
+pub fn simulated_sealing_key(host: &Host) -> Result<Secret, Fault> {
+    match host.ask(&Ask::SealingKey) {
+        Ok(Reply::Key(key)) => Ok(key),
+        _ => Err(Fault::host("the launcher gave no sealing key")),
+    }
+}
