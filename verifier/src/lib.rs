@@ -2,16 +2,19 @@
 //!
 //! [`verify`] first establishes that a [`Quote`] comes from genuine hardware, using the vendor's
 //! [`Collateral`], and then holds what it claims against a [`Policy`].
+//! [`verify_enclave`] judges a Donjon enclave's evidence, simulated or not, and what it is bound to.
 
 #![forbid(unsafe_code)]
 
 mod amd;
 mod claims;
 mod collateral;
+mod enclave;
 mod intel;
 mod policy;
 mod quote;
 mod refusal;
+mod statements;
 mod text;
 mod validity;
 mod verdict;
@@ -20,9 +23,11 @@ mod x509;
 pub use amd::{AmdChip, AmdCollateral, AmdProduct};
 pub use claims::{Claims, SnpClaims, SnpTcb, TdxClaims, Tee};
 pub use collateral::{Collateral, CollateralError};
+pub use enclave::{Attested, Expectation, Proof, verify_enclave};
 pub use intel::{IntelCollateral, IntelPlatform};
 pub use policy::{Policy, PolicyError};
 pub use quote::{Origin, Quote, QuoteError};
 pub use refusal::{Check, Reason, Refusal};
+pub use statements::{VerifiedReceipt, verify_audit};
 pub use text::printable;
 pub use verdict::{Verdict, verify};

@@ -30,6 +30,12 @@ impl Refusal {
     }
 }
 
+impl From<Reason> for Refusal {
+    fn from(reason: Reason) -> Self {
+        Self::new(None, vec![reason])
+    }
+}
+
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let reasons: Vec<_> = self.reasons.iter().map(Reason::to_string).collect();
@@ -61,6 +67,12 @@ pub enum Check {
     Machine,
     ServiceTd,
     Vmpl,
+    /// The evidence is simulated, and its host is not trusted or hardware was asked for.
+    Simulated,
+    /// The evidence was made for another connection or key.
+    Binding,
+    /// A receipt or an audit log does not match what was signed.
+    Statement,
 }
 
 /// One failed check. All its text is printable ASCII.

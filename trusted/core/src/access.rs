@@ -143,7 +143,9 @@ impl Access {
     pub fn revoke(&self, store: &Store, caller: &Name) -> Result<(), Fault> {
         let mut grants = self.grants.write();
         if !store.value::<Vec<Grant>>(GRANTS)?.iter().any(|grant| grant.caller == *caller) {
-            return Err(Fault::failed(format!("`{caller}` has no grant; `donjon grants` lists them")));
+            return Err(Fault::failed(format!(
+                "`{caller}` has no grant; `donjon grants` lists them"
+            )));
         }
         grants.retain(|grant| grant.caller != *caller);
         save(store, &grants)

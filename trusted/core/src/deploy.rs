@@ -182,7 +182,8 @@ fn parts_of(
 pub fn resume(enclave: &'static Enclave, store: &Store) -> Result<(), Fault> {
     let Ledger { current, candidate, candidate_tried, .. } = store.value(LEDGER)?;
     let Some(candidate) = candidate else { return boot(enclave, store, current) };
-    let unchanged = |ledger: &Ledger| ledger.candidate.as_ref().map(|it| it.id) == Some(candidate.id);
+    let unchanged =
+        |ledger: &Ledger| ledger.candidate.as_ref().map(|it| it.id) == Some(candidate.id);
 
     if candidate_tried {
         enclave.remark("the new release did not boot, and gives way to what ran before");

@@ -121,7 +121,8 @@ impl Waiting {
 
     /// Starts the peer's session if it can, and else gives the peer back.
     fn seat(self, enclave: &'static Enclave) -> Option<Self> {
-        let Some((key, binding)) = self.established.then(|| self.tls.established()).flatten() else {
+        let Some((key, binding)) = self.established.then(|| self.tls.established()).flatten()
+        else {
             return Some(self);
         };
         let caller = enclave.access.identify(key);

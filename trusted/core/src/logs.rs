@@ -70,7 +70,11 @@ impl Logs {
             };
             tail.text.range(start..).copied().collect()
         };
-        if start_afresh { replace(store, JOURNAL, &bytes) } else { store.append(JOURNAL, &bytes).map(drop) }
+        if start_afresh {
+            replace(store, JOURNAL, &bytes)
+        } else {
+            store.append(JOURNAL, &bytes).map(drop)
+        }
     }
 
     pub fn send(&self, link: &Arc<Link>, id: u64, follow: bool) {

@@ -37,7 +37,8 @@ pub fn serve(
     receipt: bool,
 ) -> Result<(), Fault> {
     let (enclave, link) = (session.enclave, session.link.clone());
-    let stdin = enclave.stdin.lock().take().ok_or(Fault::refused("this enclave has had its run"))?;
+    let stdin =
+        enclave.stdin.lock().take().ok_or(Fault::refused("this enclave has had its run"))?;
 
     let mut upload = Upload::accept(session, id, size)?;
     enclave.image.unpack(0, &mut upload)?;

@@ -142,7 +142,9 @@ impl Session {
                 Answer::AuditEnd(enclave.signer.sign(&enclave.audit.read(enclave.store()?, send)?))
             }
             Request::Grant(grant) => self.regrant(enclave.access.grant(enclave.store()?, grant))?,
-            Request::Revoke(name) => self.regrant(enclave.access.revoke(enclave.store()?, &name))?,
+            Request::Revoke(name) => {
+                self.regrant(enclave.access.revoke(enclave.store()?, &name))?
+            }
             Request::Grants => enclave.store().map(|_| Answer::Grants(enclave.access.grants()))?,
             // What is left of a workload whose deploy has failed.
             Request::Parts(_) | Request::Input(_) | Request::End => return Ok(None),

@@ -14,6 +14,8 @@ fn main() {
         .args(["agent", "cbor", "code"].map(|name| format!("erlang/donjon_{name}.erl")))
         .env_remove("ERL_COMPILER_OPTIONS")
         .status()
-        .unwrap_or_else(|error| panic!("cannot run {erlc}: {error}; install Erlang/OTP 25 or newer"));
+        .unwrap_or_else(|error| {
+            panic!("cannot run {erlc}: {error}; install Erlang/OTP 25 or newer")
+        });
     assert!(status.success(), "{erlc} failed");
 }

@@ -16,9 +16,13 @@ impl LockedSecret {
     pub fn new(secret: Secret) -> Result<Self, Fault> {
         let mut page = Box::new(Page(Secret([0; 32])));
         // SAFETY: the range is one live allocation, and locking does not change it.
-        unsafe { rustix::mm::mlock((&raw mut *page).cast(), size_of::<Page>()) }.map_err(|error| {
-            Fault::host(format!("cannot lock a key in memory: {error}; raise `ulimit -l` to 64"))
-        })?;
+        unsafe { rustix::mm::mlock((&raw mut *page).cast(), size_of::<Page>()) }.map_err(
+            |error| {
+                Fault::host(format!(
+                    "cannot lock a key in memory: {error}; raise `ulimit -l` to 64"
+                ))
+            },
+        )?;
         page.0.0.copy_from_slice(&secret.0);
         Ok(Self(page))
     }

@@ -50,7 +50,9 @@ impl Platform for Sgx {
 
     fn sealing_key(&self, _: &Host) -> Result<Secret, Fault> {
         match fs::read(SEALING_KEY).map(Zeroizing::new) {
-            Ok(key) if key.len() == 16 => Ok(Secret::derive_from(&key, "donjon sgx sealing 1", &())),
+            Ok(key) if key.len() == 16 => {
+                Ok(Secret::derive_from(&key, "donjon sgx sealing 1", &()))
+            }
             _ => Err(Fault::host("Gramine gave no SGX sealing key")),
         }
     }

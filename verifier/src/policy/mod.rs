@@ -51,6 +51,11 @@ impl Policy {
         &self.simulated_hosts
     }
 
+    /// Whether it asks for something that only hardware can show.
+    pub(crate) fn names_hardware(&self) -> bool {
+        !self.machines.is_empty() || self.registers.iter().any(|values| !values.is_empty())
+    }
+
     pub(crate) fn test_roots(&self) -> &[Vec<u8>] {
         &self.test_roots
     }

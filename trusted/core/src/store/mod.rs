@@ -105,7 +105,8 @@ impl Store {
         sealing_key: Option<&Secret>,
     ) -> Result<Self, Fault> {
         let root = Root { store: Nonce::random(), ..Root::default() };
-        let store = Self::new(host, Header::new(identity, key, sealing_key), key.key.clone(), root)?;
+        let store =
+            Self::new(host, Header::new(identity, key, sealing_key), key.key.clone(), root)?;
         store.commit(|_| Ok(()))?;
         Ok(store)
     }
@@ -138,7 +139,10 @@ impl Store {
     }
 
     /// Makes all of a change, or none of it.
-    pub fn commit<T>(&self, edit: impl FnOnce(&mut Change) -> Result<T, Fault>) -> Result<T, Fault> {
+    pub fn commit<T>(
+        &self,
+        edit: impl FnOnce(&mut Change) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
         let mut inner = self.inner.lock();
         let mut change = Change(inner.root.clone());
         let result = edit(&mut change)?;
@@ -198,7 +202,8 @@ impl Store {
             journal.truncate(&self.host)?;
             inner.trimmed.insert(journal.file());
         }
-        let writer = Writer { host: &self.host, key: &self.key, epoch: inner.root.epoch, sync: true };
+        let writer =
+            Writer { host: &self.host, key: &self.key, epoch: inner.root.epoch, sync: true };
         if let Err(fault) = journal.append(writer, payload) {
             inner.current = false;
             inner.trimmed.remove(&journal.file());
@@ -245,7 +250,9 @@ impl Store {
 }
 
 fn value<T: Cbor + Default>(root: &Root, name: &str) -> Result<T, Fault> {
-    root.values.get(name).map_or_else(|| Ok(T::default()), |bytes| decode(bytes).map_err(Fault::state))
+    root.values
+        .get(name)
+        .map_or_else(|| Ok(T::default()), |bytes| decode(bytes).map_err(Fault::state))
 }
 
 pub struct Change(Root);

@@ -124,7 +124,8 @@ impl Beam {
         ];
         let mut variables = Variables::from(defaults.map(|(name, it)| (name.into(), it.into())));
         let given = self.variables.lock();
-        variables.extend(deployments.into_iter().flat_map(|it| given.get(&it.id)).flatten().cloned());
+        variables
+            .extend(deployments.into_iter().flat_map(|it| given.get(&it.id)).flatten().cloned());
         variables
     }
 
@@ -213,9 +214,12 @@ fn inetrc(resolver: Option<u16>) -> String {
 /// Runs when the emulator calls `exit`.
 pub fn exited(status: u8) -> ! {
     let dump = fs::read(CRASH_DUMP).ok();
-    let header = String::from_utf8_lossy(dump.as_deref().map_or(&[], |it| &it[..it.len().min(512)]));
+    let header =
+        String::from_utf8_lossy(dump.as_deref().map_or(&[], |it| &it[..it.len().min(512)]));
     let out_of_memory = header.lines().any(|line| {
-        line.starts_with("Slogan: ") && line.contains("_alloc: Cannot ") && line.contains("allocate")
+        line.starts_with("Slogan: ")
+            && line.contains("_alloc: Cannot ")
+            && line.contains("allocate")
     });
     let cause = out_of_memory.then(|| enclave().identity.limits.memory_fault());
     libc::record_streams();

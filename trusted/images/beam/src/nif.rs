@@ -18,7 +18,13 @@ struct Binary {
 unsafe extern "C" {
     fn enif_alloc_env() -> Env;
     fn enif_free_env(env: Env);
-    fn enif_binary_to_term(env: Env, data: *const u8, size: usize, term: *mut Term, options: c_uint) -> usize;
+    fn enif_binary_to_term(
+        env: Env,
+        data: *const u8,
+        size: usize,
+        term: *mut Term,
+        options: c_uint,
+    ) -> usize;
     fn enif_send(caller: Env, to: *const Process, env: Env, message: Term) -> c_int;
     fn enif_self(env: Env, process: *mut Process) -> *mut Process;
     fn enif_get_long(env: Env, term: Term, number: *mut i64) -> c_int;

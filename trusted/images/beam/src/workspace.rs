@@ -79,7 +79,9 @@ pub fn publish(id: u64) -> Result<(), Fault> {
         if ["bin", "lib", "releases"].iter().any(|own| path == Path::new(&release).join(own)) {
             continue;
         }
-        for (from, to) in tree(&path, &Path::new(folder::PATH).join(entry.file_name())).map_err(fault)? {
+        for (from, to) in
+            tree(&path, &Path::new(folder::PATH).join(entry.file_name())).map_err(fault)?
+        {
             // Made aside and then moved, for the workload may be reading the one before.
             let draft = to.with_file_name(".donjon-draft");
             enclave().folder.unsealed().excluded.extend([to.clone(), draft.clone()]);

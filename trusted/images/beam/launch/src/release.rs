@@ -22,7 +22,9 @@ impl Command {
         let version = versions.split_whitespace().nth(1).unwrap_or_default();
         let folder = format!("{root}/releases/{version}");
         let name = stem_of(&folder, ".rel").ok_or(Fault::failed("the release has no .rel file"))?;
-        for (variable, value) in [("ROOT", root), ("NAME", &name), ("VSN", version), ("TMP", "/tmp")] {
+        for (variable, value) in
+            [("ROOT", root), ("NAME", &name), ("VSN", version), ("TMP", "/tmp")]
+        {
             variables.entry(format!("RELEASE_{variable}")).or_insert(value.into());
         }
         let release = Release { root: root.into(), folder, name };
@@ -57,7 +59,8 @@ impl Release {
     /// The root whose `lib` has OTP's own applications.
     fn otp(&self) -> &str {
         let mut applications = fs::read_dir(format!("{}/lib", self.root)).into_iter().flatten();
-        let is_kernel = |entry: fs::DirEntry| entry.file_name().as_encoded_bytes().starts_with(b"kernel-");
+        let is_kernel =
+            |entry: fs::DirEntry| entry.file_name().as_encoded_bytes().starts_with(b"kernel-");
         if applications.any(|entry| entry.is_ok_and(is_kernel)) { &self.root } else { OTP }
     }
 

@@ -119,10 +119,14 @@ fn written<'a, Pieces: IntoIterator<Item = &'a [u8]>>(
         let (path, flags) = (file.path.clone(), file.flags);
         must_sync = flags & libc::O_DSYNC != 0;
         let mut offset = match offset {
-            _ if flags & libc::O_APPEND != 0 => size_of_file(descriptor).saturating_sub(left as u64),
+            _ if flags & libc::O_APPEND != 0 => {
+                size_of_file(descriptor).saturating_sub(left as u64)
+            }
             Some(offset) => offset as u64,
             // SAFETY: it only asks for the position.
-            None => (unsafe { libc::lseek(descriptor, 0, libc::SEEK_CUR) } - result as off_t) as u64,
+            None => {
+                (unsafe { libc::lseek(descriptor, 0, libc::SEEK_CUR) } - result as off_t) as u64
+            }
         };
         for piece in pieces(left) {
             let piece = &piece[..piece.len().min(left)];
@@ -215,7 +219,11 @@ stand_in!(fn fsync | fdatasync(_file: c_int) -> c_int => |_real| sync());
 
 /// # Safety
 /// `name` is a C string.
-unsafe fn changed(name: Name, record: impl FnOnce(PathBuf) -> Change, act: impl FnOnce() -> c_int) -> c_int {
+unsafe fn changed(
+    name: Name,
+    record: impl FnOnce(PathBuf) -> Change,
+    act: impl FnOnce() -> c_int,
+) -> c_int {
     // SAFETY: by the contract above.
     let Some(path) = (unsafe { locate(name) }) else { return act() };
     let change = record(path.clone());

@@ -1,0 +1,52 @@
+//! Builds the images, which the command carries: `cargo install` copies nothing but executables.
+//!
+//! They get a Cargo invocation of their own, with fixed flags. So they have none of the command's
+//! features, and the same source and toolchain give the same bytes in any folder.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+fn main() {
+    let variable = |name| PathBuf::from(env::var_os(name).expect("Cargo sets it"));
+    let workspace = variable("CARGO_MANIFEST_DIR").parent().expect("it is a member").to_owned();
+    for input in ["protocol/src", "trusted", "Cargo.toml", "Cargo.lock"] {
+        println!("cargo::rerun-if-changed={}", workspace.join(input).display());
+    }
+    println!("cargo::rerun-if-env-changed=ERLC");
+
+    // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. All profiles share one build of the images.
+    let target = variable("OUT_DIR").ancestors().nth(4).expect("it is that deep").join("images");
+    let cargo_home = env::var_os("CARGO_HOME").map(PathBuf::from);
+    let cargo_home =
+        cargo_home.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cargo"));
+    let registries =
+        std::fs::read_dir(cargo_home.join("registry/src")).into_iter().flatten().flatten();
+    let mut folders = vec![(workspace.clone(), "/donjon"), (target.clone(), "/target")];
+    folders.extend(registries.map(|registry| (registry.path(), "/crates")));
+    let remap = |flag: &str, separator: &str| {
+        let flags = folders.iter().map(|(from, to)| format!("{flag}={}={to}", from.display()));
+        flags.collect::<Vec<_>>().join(separator)
+    };
+
+    let mut cargo = Command::new(variable("CARGO"));
+    cargo.args([
+        "build",
+        "--locked",
+        "--profile",
+        "image",
+        "--package",
+        "donjon-image-beam",
+        "--target-dir",
+    ]);
+    cargo.arg(&target).current_dir(&workspace);
+    for wrapper in ["RUSTC_WORKSPACE_WRAPPER", "RUSTC_WRAPPER", "CLIPPY_ARGS"] {
+        cargo.env_remove(wrapper);
+    }
+    cargo.env("CARGO_ENCODED_RUSTFLAGS", remap("--remap-path-prefix", "\x1f"));
+    cargo.env("CFLAGS", remap("-ffile-prefix-map", " ")).env("AWS_LC_SYS_NO_JITTER_ENTROPY", "1");
+    assert!(cargo.status().expect("Cargo runs").success(), "the images did not build");
+
+    let image = target.join(Path::new("image/libdonjon_image_beam.so"));
+    println!("cargo::rustc-env=DONJON_BEAM_IMAGE={}", image.display());
+}

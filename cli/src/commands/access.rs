@@ -1,0 +1,172 @@
+//! Who reaches an enclave, and what they did: `connect`, `grant`, `grants`, `revoke` and `audit`.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use donjon_client::document::{Body, Document};
+use donjon_client::record::{AuditSeen, Place, Record, Token};
+use donjon_client::{Error, Opening};
+use donjon_protocol::audit::{Batch, Entry};
+use donjon_protocol::crypto::{PublicKey, Secret};
+use donjon_protocol::grant::{Grant, Permit};
+use donjon_protocol::identity::Name;
+use donjon_protocol::session::Request;
+use serde_json::json;
+
+use super::lifecycle::announce;
+use crate::context::{Context, Output, read_text};
+use crate::options::Trusting;
+use crate::terminal::{self, notice};
+use crate::{Usage, place};
+
+pub fn connect(
+    context: &Context,
+    name: &Name,
+    address: String,
+    trust: &Trusting,
+    token: Option<PathBuf>,
+) -> Result<()> {
+    let token = token
+        .map(|path| {
+            Token::from_text(&read_text(&path)?).with_context(|| path.display().to_string())
+        })
+        .transpose()?;
+    let mut record = Record::load(&context.home, name)?.unwrap_or_default();
+    if let Some(token) = token {
+        ensure!(
+            record.packed.is_none(),
+            "`{name}` is your own enclave here; connect to the other under another name"
+        );
+        record.token = Some(token);
+    }
+    ensure!(
+        !matches!(record.place, Place::Local { .. }),
+        "`{name}` runs on this machine, and needs no `connect`"
+    );
+    record.trust = trust.over(record.trust)?;
+    if record.trust.simulated_host.is_none() && context.home.host_key().exists() {
+        place::trust_this_host(context, &mut record.trust)?;
+    }
+    record.place = match record.place {
+        Place::Served(_) => Place::Served(address),
+        _ => Place::Connected(address),
+    };
+
+    let mut enclave = context.enclave_with(name, record)?;
+    let (session, _) = enclave.attest()?;
+    enclave.record.save(&context.home, name)?;
+    match enclave.open(Opening::Never) {
+        // The address stands. What is left to do is for `unlock`, and the message says so.
+        Err(Error::Enclave(fault)) if fault.kind == donjon_protocol::fault::FaultKind::Failed => {
+            notice(fault.message)
+        }
+        opened => drop(opened?),
+    }
+    announce(context, name, "is attested", &session)
+}
+
+/// A caller is named, or is a key, which then gives it its name.
+fn caller(text: &str) -> Result<(Name, Option<PublicKey>)> {
+    match text.parse::<PublicKey>() {
+        Ok(key) => Ok((format!("key-{}", hex::encode(&key.0[..8])).parse()?, Some(key))),
+        Err(_) => Ok((text.parse().map_err(|error| Usage(format!("{error}")))?, None)),
+    }
+}
+
+pub fn grant(
+    context: &Context,
+    name: &Name,
+    who: &str,
+    permits: Vec<Permit>,
+    out: &Path,
+) -> Result<()> {
+    let (caller, own_key) = caller(who)?;
+    let file = Output::open(out)?;
+    let mut enclave = context.enclave(name)?;
+    let mut session = enclave.open(Opening::Never)?;
+    let secret = Secret::random();
+    let key = own_key.unwrap_or(secret.public_key());
+    session.command(Request::Grant(Grant { caller: caller.clone(), key, permits }))?;
+    enclave.remember(&mut session, false)?;
+
+    let serial = enclave.packed_as(&session).map_or(0, |packed| packed.serial);
+    let identity = &session.attested().identity;
+    let token = Token {
+        owner: identity.owner,
+        enclave: name.clone(),
+        serial,
+        key: own_key.is_none().then_some(secret),
+    };
+    file.write(&token.to_text())?;
+    notice(format!(
+        "{caller} may now run `donjon connect {name} HOST:PORT --token {}`",
+        out.display()
+    ));
+    Ok(())
+}
+
+pub fn revoke(context: &Context, name: &Name, who: &str) -> Result<()> {
+    let mut enclave = context.enclave(name)?;
+    let mut session = enclave.open(Opening::Never)?;
+    session.command(Request::Revoke(caller(who)?.0))?;
+    Ok(enclave.remember(&mut session, false).map(drop)?)
+}
+
+pub fn grants(context: &Context, name: &Name) -> Result<()> {
+    let grants = context.enclave(name)?.open(Opening::Never)?.grants()?;
+    let allowed = |grant: &Grant| grant.permits.iter().map(Permit::to_string).collect::<Vec<_>>();
+    let list = grants.iter().map(|it| json!({ "caller": it.caller.as_str(), "key": it.key.to_string(), "allow": allowed(it) }));
+    let rows: Vec<_> =
+        grants.iter().map(|grant| [grant.caller.to_string(), allowed(grant).join(" ")]).collect();
+    context.report(list.collect(), terminal::table(&rows))
+}
+
+pub fn audit(context: &Context, name: &Name, out: Option<&Path>) -> Result<()> {
+    let file = out.map(Output::open).transpose()?;
+    let mut enclave = context.enclave(name)?;
+    let mut session = enclave.open(Opening::Never)?;
+    let (batches, signed) = session.audit()?;
+    let seen = donjon_home::load::<AuditSeen>(&enclave.audit_mark())?.map(|seen| seen.0);
+    let span = match donjon_verifier::verify_audit(session.attested(), &batches, &signed, seen) {
+        Ok(span) => span,
+        Err(refusal) => bail!(Error::Evidence(refusal)),
+    };
+    donjon_home::save(&enclave.audit_mark(), &AuditSeen(span.head))?;
+    enclave.remember(&mut session, false)?;
+
+    let (json, text) = entries(&batches);
+    context.report(json, text)?;
+    let (count, evidence) = (batches.len(), terminal::kind_of(session.attested()));
+    notice(format!(
+        "the chain of {count} batches is whole, and signed by the enclave ({evidence} evidence)"
+    ));
+    if let unread @ 1.. = span.follows.length.saturating_sub(seen.map_or(0, |seen| seen.length)) {
+        notice(format!(
+            "{unread} older batches made way for newer ones before they were read here"
+        ));
+    }
+    let document =
+        Document { evidence: session.evidence().clone(), body: Body::Audit(batches, signed) };
+    file.map_or(Ok(()), |file| file.write(&document.to_json()))
+}
+
+pub fn entries(batches: &[Batch]) -> (serde_json::Value, String) {
+    let (mut list, mut rows) = (Vec::new(), Vec::new());
+    for Entry { time, event, count } in batches.iter().flat_map(|batch| &batch.entries) {
+        let time = jiff::Timestamp::from_second(*time as i64).unwrap_or_default().to_string();
+        let outcome = if event.allowed { "allowed" } else { "refused" };
+        list.push(json!({
+            "time": time, "caller": event.caller, "operation": event.operation,
+            "target": event.target, "outcome": outcome, "count": count,
+        }));
+        rows.push([
+            time,
+            event.caller.clone(),
+            outcome.into(),
+            format!("{count}x"),
+            event.operation.clone(),
+            event.target.clone(),
+        ]);
+    }
+    (list.into(), terminal::table(&rows))
+}

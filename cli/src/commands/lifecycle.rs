@@ -1,0 +1,258 @@
+//! The life of a named enclave: `start`, `pack`, `upgrade`, `unlock`, `stop` and `rm`.
+
+use std::path::Path;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use donjon_client::record::{Packed, Place, Record};
+use donjon_client::{Enclave, Opening, Session};
+use donjon_protocol::identity::Name;
+use donjon_protocol::lobby::Task;
+use serde_json::json;
+
+use super::work;
+use crate::arguments::New;
+use crate::context::Context;
+use crate::options::{Give, Launch, Remote};
+use crate::packing::{self, Bundle};
+use crate::place;
+use crate::terminal::{self, notice};
+
+fn packed_here<'a>(name: &Name, record: &'a Record) -> Result<&'a Packed> {
+    record
+        .packed
+        .as_ref()
+        .with_context(|| format!("`{name}` was packed on another machine; do this there"))
+}
+
+pub fn start(context: &Context, new: &New, remote: &Remote, listen: Option<String>) -> Result<()> {
+    let (name, earlier) = (&new.name, Record::load(&context.home, &new.name)?);
+    let bundle = match &earlier {
+        None => Bundle::make(context, Some(name), &new.launch, None, None)?,
+        Some(record) => resumed(context, name, &new.launch, packed_here(name, record)?)?,
+    };
+    let mut record = earlier.clone().unwrap_or_default();
+    record.trust = remote.trust.over(record.trust)?;
+    record.packed = Some(bundle.packed.clone());
+    record.place = match (record.place, remote.on.clone()) {
+        (Place::Unknown | Place::Served(_) | Place::Connected(_), Some(address)) => {
+            Place::Served(address)
+        }
+        (Place::Local { .. }, Some(_)) => {
+            bail!("`{name}` lives on this machine; `donjon upgrade {name} --on` moves it")
+        }
+        (Place::Unknown, None) => Place::Local { listen },
+        (Place::Local { listen: before }, None) => {
+            if listen.is_some() && listen != before {
+                place::stop_here(context, name)?;
+            }
+            Place::Local { listen: listen.or(before) }
+        }
+        (elsewhere, None) => elsewhere,
+    };
+    if let Place::Local { .. } = record.place {
+        place::trust_this_host(context, &mut record.trust)?;
+    }
+
+    let started = place::launch(context, name, &record, &bundle).and_then(|()| {
+        let mut enclave = context.enclave_with(name, record.clone())?;
+        enclave.attest()?;
+        enclave.record.save(&context.home, name)?;
+        Ok(enclave)
+    });
+    // What never ran as it should has no state worth keeping, and its name is free for another try.
+    if started.is_err() && earlier.is_none() {
+        match record.place {
+            Place::Served(_) => {
+                drop(place::order(context, name, &record, Task::Stop(name.clone())))
+            }
+            _ => place::stop_here(context, name)?,
+        }
+        let folder = context.home.enclave(name);
+        if donjon_home::names_in(&folder.join(donjon_host::resident::SEALED))?.is_empty() {
+            donjon_home::remove_folder(&folder)?;
+        }
+    }
+    let mut enclave = started?;
+    let (mut session, deployments) = booted(&mut enclave, Opening::Routine)?;
+    if let (Some(pinned), []) = (&new.launch.pin, &deployments[..]) {
+        session = work::deploy_into(
+            context,
+            &mut enclave,
+            session,
+            &Give::default(),
+            std::slice::from_ref(pinned),
+        )?;
+    }
+    announce(context, name, "is running", &session)
+}
+
+/// Options that repeat what the enclave has are welcome. Others would change its measurement.
+fn resumed(context: &Context, name: &Name, launch: &Launch, packed: &Packed) -> Result<Bundle> {
+    let (identity, hardware) = packing::choices(context, Some(name), launch, Some(packed))?;
+    let runtime = launch.runtime.as_ref().map(|path| path.canonicalize().unwrap_or(path.clone()));
+    let same_runtime = runtime.is_none()
+        || runtime == packed.runtime
+        || Bundle::make(context, Some(name), launch, Some(packed), None)?.tree.digest
+            == packed.identity.tree;
+    ensure!(
+        identity == packed.identity && hardware == packed.hardware && same_runtime,
+        "`{name}` exists with other options; `donjon upgrade {name}` changes them and keeps its state"
+    );
+    Bundle::again(context, name, packed)
+}
+
+fn booted(enclave: &mut Enclave, opening: Opening) -> Result<(Session, Vec<u64>)> {
+    let mut session = enclave.open(opening)?;
+    let deployments = enclave
+        .remember(&mut session, true)
+        .inspect_err(|it| work::show_why_it_ended(enclave, it))?;
+    Ok((session, deployments))
+}
+
+pub fn announce(context: &Context, name: &Name, event: &str, session: &Session) -> Result<()> {
+    let attested = session.attested();
+    let summary = terminal::summary(&attested.identity, terminal::kind_of(attested));
+    notice(format!("{name} {event}: {summary}"));
+    if let donjon_verifier::Proof::Hardware(verdict) = &attested.proof {
+        verdict.notes().iter().for_each(notice);
+    }
+    context.report(super::verify::describe(attested).0, "")
+}
+
+/// Makes the next bundle of `record`, and expects it from now on. Until it has been seen, the one
+/// that last ran is accepted too.
+fn supersede(
+    context: &Context,
+    name: &Name,
+    launch: &Launch,
+    record: &mut Record,
+    inherit: bool,
+) -> Result<Bundle> {
+    ensure!(
+        record.token.is_none(),
+        "`{name}` is somebody else's enclave here; choose another name"
+    );
+    let earlier = if inherit { Some(packed_here(name, record)?) } else { None };
+    if earlier.is_some_and(|earlier| earlier.identity.pin.is_some() || launch.pin.is_some()) {
+        bail!(
+            "a pinned enclave takes no state from another; `donjon rm {name}`, and start it afresh"
+        );
+    }
+    let bundle = Bundle::make(context, Some(name), launch, earlier, None)?;
+    let current =
+        record.packed.replace(bundle.packed.clone()).filter(|_| record.place != Place::Unknown);
+    record.superseded =
+        record.superseded.take().or(current).filter(|it| it.identity != bundle.packed.identity);
+    Ok(bundle)
+}
+
+pub fn pack(
+    context: &Context,
+    name: &Name,
+    launch: &Launch,
+    out: &Path,
+    is_upgrade: bool,
+) -> Result<()> {
+    let mut record = match is_upgrade {
+        true => Record::require(&context.home, name)?,
+        false => Record::load(&context.home, name)?.unwrap_or_default(),
+    };
+    let bundle = supersede(context, name, launch, &mut record, is_upgrade)?;
+    bundle.save(out)?;
+    record.save(&context.home, name)?;
+    let next = match record.superseded {
+        Some(_) => format!("once the host has launched it, run `donjon unlock {name}`"),
+        None => format!("once the host has launched it, run `donjon connect {name} HOST:PORT`"),
+    };
+    let Packed { identity, measurement, hardware, .. } = &bundle.packed;
+    let (measurement, evidence) = (hex::encode(&**measurement), terminal::evidence_kind(*hardware));
+    notice(format!("packed {name}: {}; {next}", terminal::summary(identity, evidence)));
+    context.report(json!({ "measurement": measurement, "evidence": evidence }), &measurement)
+}
+
+pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote) -> Result<()> {
+    let before = Record::require(&context.home, name)?;
+    let mut record = before.clone();
+    record.trust = remote.trust.over(record.trust)?;
+    record.place = match (&before.place, remote.on.clone()) {
+        (_, Some(address)) => Place::Served(address),
+        (Place::Connected(_) | Place::Unknown, None) => {
+            bail!(
+                "`{name}` is started by its host; add --out BUNDLE, and have the host launch that"
+            )
+        }
+        (place, None) => place.clone(),
+    };
+    let bundle = supersede(context, name, launch, &mut record, true)?;
+    let was_running_here = place::standing_here(context, name).is_some();
+    record.save(&context.home, name)?;
+    place::stop_here(context, name)?;
+    if let Err(error) = place::launch(context, name, &record, &bundle) {
+        before.save(&context.home, name)?;
+        if let (true, Some(packed)) = (was_running_here, &before.packed) {
+            place::launch(context, name, &before, &Bundle::again(context, name, packed)?)?;
+        }
+        return Err(error.context(format!("`{name}` stays as it was")));
+    }
+    // A server that was told to replace the old bundle has no reason to run it.
+    record.superseded = None;
+    record.save(&context.home, name)?;
+
+    let mut enclave = context.enclave_with(name, record)?;
+    let mut session = enclave.open(Opening::Always)?;
+    if let Err(error) = enclave.remember(&mut session, true) {
+        work::show_why_it_ended(&mut enclave, &error);
+        ensure!(error.is_interruption(), error);
+        notice(
+            "the workload does not boot in the new enclave; its state is kept, so deploy one that does",
+        );
+    }
+    announce(context, name, "is upgraded", &session)
+}
+
+pub fn unlock(context: &Context, name: &Name, restore: bool) -> Result<()> {
+    let mut enclave = context.enclave(name)?;
+    if !enclave.is_owned() {
+        bail!(donjon_client::Error::Untrusted(format!("only the owner of `{name}` can unlock it")));
+    }
+    let (session, _) =
+        booted(&mut enclave, if restore { Opening::Restore } else { Opening::Always })?;
+    if enclave.record.superseded.is_some() {
+        notice("the host still runs the earlier bundle");
+    }
+    announce(context, name, "is unlocked", &session)
+}
+
+/// An operator's home has no record of the enclaves that it hosts.
+fn record_or_hosted(context: &Context, name: &Name) -> Result<Option<Record>> {
+    match context.home.enclave(name).join(donjon_host::resident::LABEL).exists() {
+        true => Ok(Record::load(&context.home, name)?),
+        false => Ok(Some(Record::require(&context.home, name)?)),
+    }
+}
+
+fn is_remote(record: &Record) -> bool {
+    matches!(record.place, Place::Served(_) | Place::Connected(_))
+}
+
+pub fn stop(context: &Context, name: &Name) -> Result<()> {
+    match record_or_hosted(context, name)?.filter(is_remote) {
+        Some(record) => place::order(context, name, &record, Task::Stop(name.clone())),
+        None => place::stop_here(context, name),
+    }
+}
+
+pub fn remove(context: &Context, name: &Name, forget: bool) -> Result<()> {
+    let runs_here = context.home.enclave(name).join(donjon_host::resident::LABEL).exists();
+    let record = record_or_hosted(context, name)?.filter(is_remote);
+    if let Some(record) = record.filter(|record| record.token.is_none() && !forget) {
+        let removed = place::order(context, name, &record, Task::Remove(name.clone()));
+        if !runs_here {
+            removed.with_context(|| {
+                format!("the host keeps `{name}` (--forget forgets it here all the same)")
+            })?;
+        }
+    }
+    place::stop_here(context, name)?;
+    Ok(donjon_home::remove_folder(&context.home.enclave(name))?)
+}

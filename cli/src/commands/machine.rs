@@ -1,0 +1,145 @@
+//! About this machine: `ps`, `doctor`, `whoami` and `passphrase`.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use donjon_client::lobby::Lobby;
+use donjon_client::owner;
+use donjon_client::record::{Place, Record};
+use donjon_host::bundle::Label;
+use donjon_host::launcher::HostKey;
+use donjon_host::resident::LABEL;
+use donjon_protocol::identity::Name;
+use donjon_protocol::lobby::Standing;
+use serde_json::json;
+
+use crate::context::{Context, prompt, read_passphrase};
+use crate::place;
+use crate::terminal::{self, notice};
+
+pub fn ps(context: &Context) -> Result<()> {
+    let mut list = Vec::new();
+    let mut rows =
+        vec![["NAME", "KIND", "PLATFORM", "EVIDENCE", "STATE", "PID", "HOST"].map(String::from)];
+    for name in context.home.enclaves()? {
+        let record = Record::load(&context.home, &name)?;
+        let label = donjon_home::load::<Label>(&context.home.enclave(&name).join(LABEL))?;
+        if record.is_none() && label.is_none() {
+            continue;
+        }
+        let packed =
+            record.as_ref().and_then(|it| it.packed.clone()).map(|it| (it.identity, it.hardware));
+        let mut known =
+            packed.or(label.as_ref().map(|it| (it.identity.clone(), it.signed.is_some())));
+        let host = match record.as_ref().map(|record| &record.place) {
+            Some(Place::Served(address) | Place::Connected(address)) => Some(address.clone()),
+            _ => None,
+        };
+        let described = |standing: Standing| (standing.phase.name(), standing.pid);
+        let (state, pid) = match (record, place::standing_here(context, &name)) {
+            (_, Some(standing)) => described(standing),
+            (Some(record), None) if host.is_some() && known.is_some() => {
+                inspect(context, &name, &record).map_or(("unreachable", None), described)
+            }
+            (Some(record), None) if host.is_some() => {
+                match context.enclave_with(&name, record)?.attest() {
+                    Ok((session, _)) => {
+                        let attested = session.attested();
+                        known = Some((
+                            attested.identity.clone(),
+                            terminal::kind_of(attested) == "hardware",
+                        ));
+                        ("running", None)
+                    }
+                    Err(_) => ("unreachable", None),
+                }
+            }
+            (Some(Record { place: Place::Unknown, .. }), None) if label.is_none() => {
+                ("packed", None)
+            }
+            _ => described(Standing::STOPPED),
+        };
+        let [kind, platform, evidence] =
+            known.map_or([None, None, None], |(identity, hardware)| {
+                [
+                    identity.kind.to_string(),
+                    identity.platform.to_string(),
+                    terminal::evidence_kind(hardware).into(),
+                ]
+                .map(Some)
+            });
+        list.push(json!({
+            "name": name.as_str(), "kind": kind, "platform": platform, "state": state, "pid": pid,
+            "evidence": evidence, "host": host,
+        }));
+        let cells = [
+            Some(name.to_string()),
+            kind,
+            platform,
+            evidence,
+            Some(state.into()),
+            pid.map(|it| it.to_string()),
+            host,
+        ];
+        rows.push(cells.map(|cell| cell.unwrap_or("-".into())));
+    }
+    context.report(list.into(), terminal::table(&rows))
+}
+
+fn inspect(context: &Context, name: &Name, record: &Record) -> donjon_client::Result<Standing> {
+    let key = context.owner_key()?;
+    Lobby::enter(&record.address(&context.home, name)?)?.inspect(&key, name)
+}
+
+pub fn doctor(context: &Context) -> Result<()> {
+    let findings = donjon_host::doctor::examine(Path::new("/proc/self/exe"));
+    let (mut list, mut rows) = (Vec::new(), Vec::new());
+    for finding in &findings {
+        let (Ok(detail) | Err(detail)) = &finding.result;
+        let verdict = match finding.result {
+            Ok(_) => "ok",
+            Err(_) if finding.essential => "missing",
+            Err(_) => "warning",
+        };
+        list.push(json!({ "platform": finding.platform, "subject": finding.subject, "status": verdict, "detail": detail }));
+        rows.push([finding.platform, finding.subject, verdict, detail].map(String::from));
+    }
+    context.report(list.into(), terminal::table(&rows))?;
+    let broken =
+        findings.iter().any(|it| it.platform == "process" && it.essential && it.result.is_err());
+    ensure!(!broken, "no enclave can run on this machine");
+    Ok(())
+}
+
+pub fn whoami(context: &Context, host: bool) -> Result<()> {
+    let key = if host {
+        HostKey::load_or_make(&context.home)?.public()
+    } else {
+        context.owner_key()?.public_key()
+    };
+    context.report(json!({ "key": key.to_string() }), key.to_string())
+}
+
+pub fn passphrase(context: &Context, file: Option<&Path>, remove: bool) -> Result<()> {
+    let key = context.owner_key()?;
+    let new = match file {
+        _ if remove => None,
+        Some(path) => Some(read_passphrase(path)?),
+        None => {
+            let ask = |question| prompt(question, "name its file with --new");
+            let first = ask("New passphrase: ")?;
+            ensure!(first == ask("The same again: ")?, "the two differ; nothing was changed");
+            Some(first)
+        }
+    };
+    ensure!(
+        new.as_ref().is_none_or(|it| !it.is_empty()),
+        "the passphrase is empty; --remove leaves the key without one"
+    );
+    owner::protect(&context.home, &key, new.as_ref().map(|it| it.as_str()))?;
+    notice(format!(
+        "wrote {}; copies made earlier are as they were",
+        context.home.owner_key().display()
+    ));
+    Ok(())
+}

@@ -1,0 +1,134 @@
+//! What every command works with: the home folder, the owner's key, and how to print.
+
+use std::cell::OnceCell;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::path::Path;
+
+use anyhow::{Result, anyhow, ensure};
+use donjon_client::owner::{self, Passphrase};
+use donjon_client::record::Record;
+use donjon_client::{Enclave, Error};
+use donjon_home::{At, Home};
+use donjon_protocol::crypto::Secret;
+use donjon_protocol::identity::Name;
+use donjon_protocol::text::Size;
+use zeroize::Zeroizing;
+
+const PASSPHRASE_FILE: &str = "DONJON_PASSPHRASE_FILE";
+
+pub struct Context {
+    pub home: Home,
+    pub json: bool,
+    key: OnceCell<Secret>,
+}
+
+impl Context {
+    pub fn new(json: bool) -> Result<Self> {
+        Ok(Self { home: Home::from_env()?, json, key: OnceCell::new() })
+    }
+
+    pub fn owner_key(&self) -> donjon_client::Result<Secret> {
+        if let Some(key) = self.key.get() {
+            return Ok(key.clone());
+        }
+        let key = owner::load_or_make(&self.home, || {
+            let passphrase = match std::env::var_os(PASSPHRASE_FILE) {
+                Some(path) => read_passphrase(Path::new(&path)),
+                None => prompt(
+                    "Passphrase of the owner's key: ",
+                    &format!("name its file in {PASSPHRASE_FILE}"),
+                ),
+            };
+            passphrase.map_err(|error| Error::Input(error.to_string()))
+        })?;
+        Ok(self.key.get_or_init(|| key).clone())
+    }
+
+    pub fn enclave(&self, name: &Name) -> Result<Enclave> {
+        self.enclave_with(name, Record::require(&self.home, name)?)
+    }
+
+    pub fn enclave_with(&self, name: &Name, record: Record) -> Result<Enclave> {
+        Ok(Enclave::new(&self.home, name, record, || self.owner_key())?)
+    }
+
+    /// Prints a result in the form that was asked for.
+    pub fn report(&self, json: serde_json::Value, text: impl AsRef<str>) -> Result<()> {
+        let mut out = std::io::stdout().lock();
+        match text.as_ref() {
+            _ if self.json => writeln!(out, "{json}")?,
+            "" => {}
+            text => writeln!(out, "{text}")?,
+        }
+        Ok(())
+    }
+}
+
+pub fn prompt(question: &str, otherwise: &str) -> Result<Passphrase> {
+    let answer = rpassword::prompt_password(question).map(Zeroizing::new);
+    answer.map_err(|_| {
+        anyhow!("a passphrase is needed, and there is no terminal to ask at; {otherwise}")
+    })
+}
+
+pub fn read_passphrase(path: &Path) -> Result<Passphrase> {
+    Ok(Zeroizing::new(
+        read_text(path)?.trim_start_matches('\u{feff}').lines().next().unwrap_or_default().into(),
+    ))
+}
+
+pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
+        .at("read", path)?;
+    ensure!(
+        bytes.len() as u64 <= limit,
+        "{} is larger than {}; is it the right file?",
+        path.display(),
+        Size(limit)
+    );
+    Ok(bytes)
+}
+
+/// A small file of text, which may hold secrets.
+pub fn read_text(path: &Path) -> Result<Zeroizing<String>> {
+    let text = String::from_utf8(read(path, 1 << 20)?).map(Zeroizing::new);
+    text.map_err(|_| anyhow!("{} is not UTF-8 text; save it as UTF-8", path.display()))
+}
+
+/// A file that a result will go into. Opening it first finds a bad path before the work is done.
+pub struct Output<'a>(&'a Path, File);
+
+impl<'a> Output<'a> {
+    /// What is there stays until there is something to write. Only its user can read a new file.
+    pub fn open(path: &'a Path) -> Result<Self> {
+        use std::os::unix::fs::OpenOptionsExt;
+        Ok(Self(
+            path,
+            File::options()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .mode(0o600)
+                .open(path)
+                .at("write", path)?,
+        ))
+    }
+
+    pub fn write(mut self, text: &str) -> Result<()> {
+        if self.1.metadata().is_ok_and(|it| it.is_file()) {
+            self.1.set_len(0).at("write", self.0)?;
+        }
+        Ok(self.1.write_all(text.as_bytes()).at("write", self.0)?)
+    }
+}
+
+impl Drop for Output<'_> {
+    fn drop(&mut self) {
+        if self.0.symlink_metadata().is_ok_and(|it| it.is_file() && it.len() == 0) {
+            let _ = std::fs::remove_file(self.0);
+        }
+    }
+}

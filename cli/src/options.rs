@@ -1,0 +1,206 @@
+//! The groups of options that several commands share, and how their values are read.
+
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use clap::Args;
+use donjon_client::record::Trust;
+use donjon_client::workload::{Workload, env_file};
+use donjon_protocol::crypto::PublicKey;
+use donjon_protocol::identity::{Kind, Platform, Unlock};
+use donjon_protocol::text::Escaped;
+use donjon_verifier::Policy;
+
+use crate::Usage;
+use crate::context::read_text;
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "The enclave (all of this is measured)")]
+pub struct Launch {
+    /// process (the default) or sgx
+    #[arg(long, value_parser = platform)]
+    pub platform: Option<Platform>,
+    /// With sgx: run under gramine-direct, with simulated evidence
+    #[arg(long)]
+    pub simulate: bool,
+    /// An installed OTP, or a release whose needs decide [default: the erl on PATH]
+    #[arg(long, value_name = "OTP-FOLDER|RELEASE")]
+    pub runtime: Option<PathBuf>,
+    /// Take this code and no other, not even from the owner
+    #[arg(long, value_name = "FILE")]
+    pub pin: Option<PathBuf>,
+    /// With --pin: what may be called [default: the pinned module's exports]
+    #[arg(long, value_name = "MODULE:FUNCTION", requires = "pin")]
+    pub expose: Vec<String>,
+    /// [default: 1G]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub memory: Option<u64>,
+    /// Of a whole run, or of each call; 0 for none
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub timeout: Option<Duration>,
+    /// A TCP port that the workload may listen on, or `none`
+    #[arg(long, value_name = "PORT", value_delimiter = ',', value_parser = port)]
+    pub allow_listen: Vec<Port>,
+    /// A TCP port that it may connect to, on any address, or `none`
+    #[arg(long, value_name = "PORT", value_delimiter = ',', value_parser = port)]
+    pub allow_connect: Vec<Port>,
+    /// Who opens the sealed state at boot: platform (the default) or owner
+    #[arg(long, value_name = "WHO", value_parser = unlock)]
+    pub unlock: Option<Unlock>,
+}
+
+/// `None` is the word `none`, which lets `upgrade` take ports away.
+#[derive(Clone, Copy)]
+pub struct Port(pub Option<u16>);
+
+#[derive(Args)]
+#[command(next_help_heading = "The host")]
+pub struct Remote {
+    /// A `donjon serve` [default: this machine]
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
+    pub on: Option<String>,
+    #[command(flatten)]
+    pub trust: Trusting,
+}
+
+#[derive(Args)]
+pub struct Trusting {
+    /// What hardware evidence to accept, in TOML
+    #[arg(long, value_name = "FILE")]
+    pub policy: Option<PathBuf>,
+    /// Accept simulated evidence from the host with this key (`donjon whoami --host`)
+    #[arg(long, value_name = "HOSTKEY")]
+    pub trust_simulated: Option<PublicKey>,
+}
+
+impl Trusting {
+    /// What is not given stays as it is in `earlier`.
+    pub fn over(&self, earlier: Trust) -> Result<Trust> {
+        let policy =
+            self.policy.as_deref().map(|path| read_policy(path).map(|(bytes, _)| bytes.into()));
+        Ok(Trust {
+            policy: policy.transpose()?.or(earlier.policy),
+            simulated_host: self.trust_simulated.or(earlier.simulated_host),
+        })
+    }
+}
+
+pub fn read_policy(path: &Path) -> Result<(Vec<u8>, Policy)> {
+    let bytes = crate::context::read(path, 1 << 20)?;
+    let policy =
+        Policy::from_bytes(&bytes).map_err(|error| anyhow!("{}: {error}", path.display()))?;
+    Ok((bytes, policy))
+}
+
+#[derive(Args, Default)]
+pub struct Give {
+    /// Set a variable inside; NAME alone passes on its value here
+    #[arg(long, value_name = "NAME=VALUE")]
+    pub env: Vec<String>,
+    /// Set the variables in this file of NAME=VALUE lines
+    #[arg(long, value_name = "FILE")]
+    pub env_file: Vec<PathBuf>,
+    /// Put this file into the workload's working directory
+    #[arg(long, value_name = "FILE")]
+    pub file: Vec<PathBuf>,
+}
+
+impl Give {
+    pub fn is_empty(&self) -> bool {
+        self.env.is_empty() && self.env_file.is_empty() && self.file.is_empty()
+    }
+
+    /// No file may be larger than `limit`.
+    pub fn with_code(&self, code: &[PathBuf], limit: u64) -> Result<Workload> {
+        let mut workload = Workload::default();
+        for path in &self.env_file {
+            let variables = env_file::parse(&read_text(path)?)
+                .map_err(|problem| anyhow!("{}, {problem}", path.display()))?;
+            workload.variables.extend(variables);
+        }
+        for assignment in &self.env {
+            let (name, value) = match assignment.split_once('=') {
+                Some((name, value)) => (name, value.into()),
+                None => {
+                    let unset = || {
+                        Usage(format!(
+                            "--env {} has no =VALUE, and is not set here",
+                            Escaped(assignment)
+                        ))
+                    };
+                    (assignment.as_str(), std::env::var(assignment).ok().with_context(unset)?)
+                }
+            };
+            workload.variables.insert(name.into(), value);
+        }
+        self.file.iter().try_for_each(|path| workload.add_file(path, limit))?;
+        code.iter().try_for_each(|path| workload.add_code(path, limit))?;
+        Ok(workload)
+    }
+}
+
+type Parsed<T> = std::result::Result<T, String>;
+
+pub fn kind(text: &str) -> Parsed<Kind> {
+    text.eq_ignore_ascii_case("beam")
+        .then_some(Kind::Beam)
+        .ok_or("this Donjon has one kind: beam".into())
+}
+
+fn platform(text: &str) -> Parsed<Platform> {
+    let known = [Platform::Process, Platform::Sgx]
+        .into_iter()
+        .find(|it| it.to_string().eq_ignore_ascii_case(text));
+    known.ok_or("enclaves are launched on process or sgx".into())
+}
+
+fn unlock(text: &str) -> Parsed<Unlock> {
+    match text.to_lowercase().as_str() {
+        "platform" => Ok(Unlock::Platform),
+        "owner" => Ok(Unlock::Owner),
+        _ => Err("it is platform or owner".into()),
+    }
+}
+
+pub fn size(text: &str) -> Parsed<u64> {
+    let text = text.to_uppercase();
+    let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let unit = text[number.len()..].trim_end_matches('B').trim_end_matches('I');
+    let shift =
+        [("K", 10), ("M", 20), ("G", 30), ("T", 40)].into_iter().find(|(name, _)| *name == unit);
+    let bytes = shift
+        .zip(number.trim().parse::<f64>().ok())
+        .map(|((_, shift), it)| it * (1u64 << shift) as f64);
+    let bytes = bytes.filter(|bytes| (1e6..1e15).contains(bytes));
+    bytes.map(|bytes| bytes as u64).ok_or("write a size of 1M or more, such as 256M or 2G".into())
+}
+
+pub fn duration(text: &str) -> Parsed<Duration> {
+    let duration = humantime::parse_duration(text).ok().filter(|it| it.as_secs() < 1 << 32);
+    duration.ok_or("write a time with its unit, such as 500ms, 10s or 1h".into())
+}
+
+fn port(text: &str) -> Parsed<Port> {
+    match text.trim().parse() {
+        Ok(port @ 1..) => Ok(Port(Some(port))),
+        _ if text.eq_ignore_ascii_case("none") => Ok(Port(None)),
+        _ => Err("a port is a number from 1 to 65535".into()),
+    }
+}
+
+pub fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {
+    let (low, high) = text.split_once('-').unwrap_or((text, text));
+    let range = port(low)?.0.zip(port(high)?.0).filter(|(low, high)| low <= high);
+    range.map(|(low, high)| low..=high).ok_or("write a port, or a range such as 8000-8999".into())
+}
+
+pub fn address(text: &str) -> Parsed<String> {
+    let parts =
+        text.rsplit_once(':').filter(|(host, _)| !host.is_empty() && !host.contains(['/', ' ']));
+    parts
+        .and_then(|(_, number)| port(number).ok()?.0)
+        .map(|_| text.into())
+        .ok_or("write it as HOST:PORT".into())
+}

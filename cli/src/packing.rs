@@ -1,0 +1,235 @@
+//! Turns the owner's options into a bundle, and the measurement to expect of it.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::Seek;
+use std::path::Path;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use donjon_client::record::Packed;
+use donjon_client::workload::{CodeKind, Release, Workload};
+use donjon_home::At;
+use donjon_host::bundle::{
+    self, Label, Libraries, Otp, ReleaseNeeds, Runtime, Source, Tree, Trees,
+};
+use donjon_host::gramine::{self, Gramine};
+use donjon_protocol::encoding::Stored;
+use donjon_protocol::identity::{Identity, Kind, Limits, Name, Pin, Platform, Unlock};
+
+use crate::Usage;
+use crate::context::Context;
+use crate::options::{Launch, Port};
+
+const BEAM_IMAGE: &[u8] = include_bytes!(env!("DONJON_BEAM_IMAGE"));
+const BEAM_MANIFEST: &[u8] = include_bytes!("../../trusted/images/beam/manifest.template");
+/// What the image links against.
+const IMAGE_LIBRARIES: [&str; 3] = ["libc.so.6", "libgcc_s.so.1", bundle::LOADER];
+pub const DEFAULT_MEMORY: u64 = 1 << 30;
+
+pub struct Bundle {
+    pub packed: Packed,
+    pub label: Label,
+    pub tree: Tree,
+}
+
+pub fn needs(release: &Release) -> ReleaseNeeds<'_> {
+    let Release { erts, emulator, borrowed, objects, .. } = release;
+    ReleaseNeeds { erts, emulator: emulator.as_deref(), applications: borrowed, objects }
+}
+
+impl Bundle {
+    /// Options that are not given stay as in `earlier`. `program` is that of a `run`.
+    pub fn make(
+        context: &Context,
+        name: Option<&Name>,
+        launch: &Launch,
+        earlier: Option<&Packed>,
+        program: Option<&Workload>,
+    ) -> Result<Self> {
+        let (mut identity, hardware) = choices(context, name, launch, earlier)?;
+        let gramine = (identity.platform == Platform::Sgx).then(Gramine::find).transpose()?;
+        let mut libraries = Libraries::default();
+        libraries.preferred.extend(gramine.as_ref().and_then(Gramine::patched_libc));
+
+        let pinned_release = launch
+            .pin
+            .clone()
+            .filter(|pin| CodeKind::of(pin).is_ok_and(|it| it == CodeKind::Release));
+        let chosen = launch.runtime.clone().or(pinned_release.filter(|_| program.is_none()));
+        let chosen =
+            chosen.map(|path| path.canonicalize().at("find the runtime", path)).transpose()?;
+        let chosen = chosen.or(earlier.and_then(|earlier| earlier.runtime.clone()));
+        let release = program.and_then(|program| program.release.as_ref());
+        let mut runtime = match (&chosen, release) {
+            (Some(path), _) if !path.exists() => {
+                bail!("the runtime {} is gone; name one with --runtime", path.display())
+            }
+            (Some(folder), _) if folder.is_dir() => Runtime::of_otp(&Otp::at(folder)?, libraries)?,
+            (Some(tarball), _) => {
+                Runtime::for_release(&needs(&Release::scan(tarball, 16 << 30)?), libraries)?
+            }
+            (None, Some(release)) => Runtime::for_release(&needs(release), libraries)?,
+            (None, None) => Runtime::of_otp(&Otp::usual()?, libraries)?,
+        };
+        release.iter().try_for_each(|release| runtime.add_needs_of_objects(&needs(release)))?;
+        program
+            .into_iter()
+            .flat_map(Workload::objects)
+            .try_for_each(|(name, it)| runtime.add_needs_of_bytes(name, it))?;
+        IMAGE_LIBRARIES
+            .iter()
+            .try_for_each(|name| runtime.libraries.add(name, &[], "the image"))?;
+
+        let Runtime { name, mut sources, libraries } = runtime;
+        libraries.put_into(&mut sources);
+        sources.insert(bundle::IMAGE.into(), Source::Bytes(BEAM_IMAGE.into()));
+        if let Some(gramine) = gramine {
+            gramine.put_into(&mut sources);
+            sources.insert(bundle::MANIFEST_TEMPLATE.into(), Source::Bytes(BEAM_MANIFEST.into()));
+        }
+        let tree = Trees::new(&context.home).build(&sources)?;
+        (identity.tree, identity.runtime) = (tree.digest, name);
+
+        let (label, measurement) = measure(context, identity.clone(), &tree, hardware)?;
+        let now = jiff::Timestamp::now().as_millisecond() as u64;
+        let serial = now.max(earlier.map_or(0, |earlier| earlier.serial + 1));
+        let (measurement, stored) = (measurement.into(), label.to_stored().into());
+        let packed =
+            Packed { identity, measurement, hardware, label: stored, runtime: chosen, serial };
+        Ok(Self { packed, label, tree })
+    }
+
+    /// The bundle that was made before, as long as its files are to be had.
+    pub fn again(context: &Context, name: &Name, packed: &Packed) -> Result<Self> {
+        let tree = match Trees::new(&context.home).get(packed.identity.tree) {
+            Some(tree) => tree,
+            None => Self::make(context, Some(name), &Launch::default(), Some(packed), None)?.tree,
+        };
+        ensure!(
+            tree.digest == packed.identity.tree,
+            "the files of `{name}` have left the cache; run `donjon upgrade {name}`"
+        );
+        Ok(Self { packed: packed.clone(), label: Label::from_stored(&packed.label)?, tree })
+    }
+
+    pub fn save(&self, path: &Path) -> Result<()> {
+        Ok(bundle::write(&self.label, &self.tree, File::create(path).at("write", path)?)?)
+    }
+
+    pub fn to_temporary_file(&self, context: &Context) -> Result<File> {
+        let mut file =
+            tempfile::tempfile_in(context.home.path()).at("write in", context.home.path())?;
+        bundle::write(&self.label, &self.tree, &file)?;
+        file.rewind()?;
+        Ok(file)
+    }
+}
+
+pub fn measure(
+    context: &Context,
+    identity: Identity,
+    tree: &Tree,
+    hardware: bool,
+) -> Result<(Label, Vec<u8>)> {
+    let signed = hardware.then(|| gramine::sign(&context.home, &identity, tree)).transpose()?;
+    let measurement = signed
+        .as_ref()
+        .map_or_else(|| Ok(identity.digest().0.into()), |signed| signed.mrenclave())?;
+    Ok((Label { identity, signed }, measurement))
+}
+
+/// All of an identity but its files, and whether it is for hardware.
+pub fn choices(
+    context: &Context,
+    name: Option<&Name>,
+    launch: &Launch,
+    earlier: Option<&Packed>,
+) -> Result<(Identity, bool)> {
+    let limits =
+        Limits { memory: DEFAULT_MEMORY, timeout: None, listen: [].into(), connect: [].into() };
+    let (kind, platform, unlock, owner) =
+        (Kind::Beam, Platform::Process, Unlock::Platform, context.owner_key()?.public_key());
+    let (tree, runtime) = Default::default();
+    let fresh = Identity {
+        kind,
+        platform,
+        owner,
+        name: name.cloned(),
+        tree,
+        runtime,
+        limits,
+        pin: None,
+        unlock,
+    };
+    let mut identity = earlier.map_or(fresh, |earlier| earlier.identity.clone());
+    ensure!(
+        identity.owner == owner,
+        "this enclave belongs to {}, and the owner's key here is {owner}",
+        identity.owner
+    );
+
+    let ports = |given: &[Port], kept: &mut BTreeSet<u16>| {
+        if !given.is_empty() {
+            *kept = given.iter().flat_map(|port| port.0).collect();
+        }
+    };
+    let limits = &mut identity.limits;
+    ports(&launch.allow_listen, &mut limits.listen);
+    ports(&launch.allow_connect, &mut limits.connect);
+    limits.memory = launch.memory.unwrap_or(limits.memory);
+    limits.timeout = launch.timeout.or(limits.timeout).filter(|timeout| !timeout.is_zero());
+    identity.platform = launch.platform.unwrap_or(identity.platform);
+    identity.unlock = launch.unlock.unwrap_or(identity.unlock);
+    if let Some(path) = &launch.pin {
+        identity.pin = Some(pin(path, &launch.expose, name.is_some(), identity.limits.memory)?);
+    }
+    if identity.unlock == Unlock::Owner && (identity.pin.is_some() || name.is_none()) {
+        bail!(Usage("--unlock owner is for a named enclave that is not pinned".into()));
+    }
+    if launch.simulate && identity.platform != Platform::Sgx {
+        bail!(Usage("--simulate goes with --platform sgx".into()));
+    }
+    let hardware = match (launch.platform, earlier) {
+        (None, Some(earlier)) => earlier.hardware && !launch.simulate,
+        _ => identity.platform == Platform::Sgx && !launch.simulate,
+    };
+    Ok((identity, hardware))
+}
+
+fn pin(path: &Path, exposed: &[String], is_called: bool, memory: u64) -> Result<Pin> {
+    let mut workload = Workload::default();
+    workload.add_code(path, memory)?;
+    let module = path.file_stem().filter(|_| workload.release.is_none());
+    let functions = match exposed {
+        [] if is_called => {
+            let missing = || {
+                Usage(
+                    "say what may be called in a pinned release, with --expose MODULE:FUNCTION"
+                        .into(),
+                )
+            };
+            vec![format!("{}:*", module.with_context(missing)?.display())]
+        }
+        exposed => exposed.into(),
+    };
+    Ok(Pin { code: workload.contents()?.code_digest(), functions })
+}
+
+/// Fails, naming the runtime to use, unless this one can run the release.
+pub fn check_runtime(
+    context: &Context,
+    identity: &Identity,
+    release: &Release,
+    tarball: &Path,
+) -> Result<()> {
+    let tree = Trees::new(&context.home).get(identity.tree);
+    let Some(lack) = needs(release).objection(&identity.runtime, tree.as_ref())? else {
+        return Ok(());
+    };
+    let (tarball, command) =
+        (tarball.display(), identity.name.as_ref().map(|name| format!("donjon upgrade {name}")));
+    bail!(
+        "the release needs {lack}; use `{} --runtime {tarball}`",
+        command.unwrap_or("donjon run".into())
+    )
+}

@@ -1,0 +1,135 @@
+//! Starts and stops a named enclave wherever its record says that it lives.
+
+use std::fs::File;
+use std::io::Read;
+use std::net::TcpStream;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use donjon_client::lobby::Lobby;
+use donjon_client::record::{Place, Record, Trust};
+use donjon_client::{Address, Error};
+use donjon_home::At;
+use donjon_host::jail::WEAK_SANDBOX_VARIABLE;
+use donjon_host::launcher::HostKey;
+use donjon_host::resident::{LABEL, SEALED};
+use donjon_protocol::crypto::Secret;
+use donjon_protocol::identity::Name;
+use donjon_protocol::lobby::{Standing, Task};
+
+use crate::context::Context;
+use crate::packing::Bundle;
+use crate::terminal;
+
+/// What the process behind a local `start` prints once it listens.
+pub const READY: &str = "ready";
+
+/// Simulated evidence is accepted from this machine's own launcher without being asked for.
+pub fn trust_this_host(context: &Context, trust: &mut Trust) -> Result<()> {
+    trust.simulated_host = Some(HostKey::load_or_make(&context.home)?.public());
+    Ok(())
+}
+
+pub fn launch(context: &Context, name: &Name, record: &Record, bundle: &Bundle) -> Result<()> {
+    match &record.place {
+        Place::Local { listen } => launch_here(context, name, bundle, listen.as_deref()),
+        Place::Served(address) => launch_on(context, address, &record.trust, bundle).map(drop),
+        Place::Connected(_) | Place::Unknown => bail!(
+            "`{name}` is started on its host, with `donjon launch BUNDLE`; \
+             to run it on a server instead, give --on"
+        ),
+    }
+}
+
+pub fn launch_on(
+    context: &Context,
+    address: &str,
+    trust: &Trust,
+    bundle: &Bundle,
+) -> Result<TcpStream> {
+    let (lobby, key) = (Lobby::enter(&Address::Remote(address.into()))?, context.owner_key()?);
+    let file = || bundle.to_temporary_file(context);
+    lobby.launch(
+        &key,
+        trust.simulated_host,
+        &bundle.packed.label,
+        file,
+        terminal::progress("sending the runtime"),
+    )
+}
+
+fn launch_here(
+    context: &Context,
+    name: &Name,
+    bundle: &Bundle,
+    listen: Option<&str>,
+) -> Result<()> {
+    if standing_here(context, name).is_some() {
+        return Ok(());
+    }
+    let folder = context.home.enclave(name);
+    donjon_home::save(&folder.join(LABEL), &bundle.label)?;
+    let log = folder.join("launcher.log");
+    let mut command = Command::new(std::env::current_exe()?);
+    command
+        .args(["reside", name.as_str()])
+        .args(listen.into_iter().flat_map(|it| ["--listen", it]));
+    // The owner's environment may hold secrets, and this process is the host's.
+    let kept = ["PATH", WEAK_SANDBOX_VARIABLE]
+        .into_iter()
+        .flat_map(|it| Some((it, std::env::var_os(it)?)));
+    command.env_clear().envs(kept).env("DONJON_HOME", context.home.path()).current_dir("/");
+    command
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(File::create(&log).at("write", &log)?);
+
+    let (mut child, mut first_word) = (command.spawn()?, String::new());
+    child
+        .stdout
+        .take()
+        .expect("it is piped")
+        .take(READY.len() as u64)
+        .read_to_string(&mut first_word)?;
+    if first_word != READY {
+        child.wait()?;
+    }
+    let said = std::fs::read_to_string(&log).at("read", &log)?.replace("donjon: ", "");
+    ensure!(first_word == READY, "{}", said.trim());
+    said.lines().for_each(terminal::notice);
+    Ok(())
+}
+
+/// The launcher's own socket takes any key, so this asks for no passphrase.
+pub fn standing_here(context: &Context, name: &Name) -> Option<Standing> {
+    let lobby = Lobby::enter(&Address::Local(context.home.enclave(name))).ok()?;
+    lobby.inspect(&Secret::random(), name).ok()
+}
+
+/// Returns once the launcher, if there was one, has let go of the sealed folder.
+pub fn stop_here(context: &Context, name: &Name) -> Result<()> {
+    let folder = context.home.enclave(name);
+    match Lobby::enter(&Address::Local(folder.clone())) {
+        Err(Error::Unreachable { .. }) => return Ok(()),
+        lobby => lobby?.command(&Secret::random(), None, Task::Stop(name.clone()))?,
+    }
+    let deadline = Instant::now() + Duration::from_secs(10);
+    let is_held = || File::open(folder.join(SEALED)).is_ok_and(|sealed| sealed.try_lock().is_err());
+    while (is_held() || Lobby::enter(&Address::Local(folder.clone())).is_ok())
+        && Instant::now() < deadline
+    {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Ok(())
+}
+
+/// `Stop` or `Remove`, for an enclave on another host.
+pub fn order(context: &Context, name: &Name, record: &Record, task: Task) -> Result<()> {
+    let enclave = context.enclave_with(name, record.clone())?;
+    if !enclave.is_owned() {
+        bail!(Error::Untrusted(format!("only the owner of `{name}` may stop it")));
+    }
+    let lobby = Lobby::enter(&record.address(&context.home, name)?)?;
+    Ok(lobby.command(enclave.key(), record.trust.simulated_host, task)?)
+}

@@ -1,0 +1,74 @@
+//! What the user sees, with other people's text kept from driving the terminal.
+
+use std::io::Write;
+
+use donjon_protocol::identity::Identity;
+use donjon_protocol::text::Escaped;
+use donjon_verifier::{Attested, Proof};
+use indicatif::{ProgressBar, ProgressStyle};
+
+/// Escapes all control characters but line ends and tabs.
+pub fn harmless(text: &str) -> String {
+    let pieces = text.split_inclusive(['\n', '\t']).map(|piece| {
+        let body = piece.strip_suffix("\r\n").or(piece.strip_suffix(['\n', '\t'])).unwrap_or(piece);
+        format!("{}{}", Escaped(body), &piece[body.len()..])
+    });
+    pieces.collect()
+}
+
+pub fn notice(text: impl AsRef<str>) {
+    // There is nowhere left to report a failure of standard error.
+    let _ = writeln!(std::io::stderr(), "donjon: {}", harmless(text.as_ref()));
+}
+
+/// Shows a bar on a terminal once more than a little has been sent.
+pub fn progress(what: &'static str) -> impl FnMut(u64, u64) {
+    let mut bar = None;
+    move |done, total| {
+        if total > 4 << 20 {
+            let bar = bar.get_or_insert_with(|| {
+                let style =
+                    ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
+                ProgressBar::new(total)
+                    .with_style(style.expect("the template is valid"))
+                    .with_message(what)
+            });
+            if done < total { bar.set_position(done) } else { bar.finish_and_clear() }
+        }
+    }
+}
+
+pub fn evidence_kind(hardware: bool) -> &'static str {
+    if hardware { "hardware" } else { "simulated" }
+}
+
+pub fn kind_of(attested: &Attested) -> &'static str {
+    match &attested.proof {
+        Proof::Hardware(verdict) if verdict.is_under_test_root() => "test-root",
+        proof => evidence_kind(matches!(proof, Proof::Hardware(_))),
+    }
+}
+
+pub fn summary(identity: &Identity, evidence: &str) -> String {
+    format!(
+        "{} ({}) on {}, {evidence} evidence",
+        identity.kind,
+        Escaped(&identity.runtime),
+        identity.platform
+    )
+}
+
+/// Columns that line up.
+pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: Vec<_> = (0..N).map(width).collect();
+    let lines = rows.iter().map(|row| {
+        let cells = row
+            .iter()
+            .zip(&widths)
+            .map(|(cell, width)| format!("{:width$}", Escaped(cell).to_string()));
+        cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
+    });
+    lines.collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,134 @@
+//! Evidence, receipts and audit logs as files that anyone can check offline.
+
+use std::collections::BTreeMap;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use donjon_protocol::audit::{Batch, Span};
+use donjon_protocol::crypto::Signed;
+use donjon_protocol::encoding::{Bytes, Cbor, decode, encode};
+use donjon_protocol::evidence::{Attestation, Binding};
+use donjon_protocol::receipt::{Receipt, Subject};
+use minicbor::{Decode, Encode};
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Result};
+
+const VERSION: u32 = 1;
+
+/// An enclave's evidence from one session, with all that is needed to judge it again.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct SavedEvidence {
+    #[n(0)]
+    pub attestation: Attestation,
+    #[n(1)]
+    pub binding: Binding,
+    #[n(2)]
+    pub collateral: Option<Bytes>,
+}
+
+pub struct Document {
+    pub evidence: SavedEvidence,
+    pub body: Body,
+}
+
+pub enum Body {
+    Evidence,
+    Receipt(Receipt),
+    Audit(Vec<Batch>, Signed<Span>),
+}
+
+/// JSON around CBOR in base64. The salts stand apart, so that a holder can delete some.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Layout {
+    donjon: String,
+    version: u32,
+    /// By the saver's clock, and not signed: a time for `--at` once the collateral has expired.
+    saved: String,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    salts: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    signed: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    batches: String,
+    evidence: String,
+}
+
+fn pack(value: &impl Cbor) -> String {
+    BASE64_STANDARD.encode(encode(value))
+}
+
+fn unpack<T: Cbor>(field: &str, text: &str) -> Result<T> {
+    let value = BASE64_STANDARD.decode(text).ok().and_then(|bytes| decode(&bytes).ok());
+    value.ok_or_else(|| Error::Untrusted(format!("the file's `{field}` is damaged")))
+}
+
+impl Document {
+    pub fn to_json(&self) -> String {
+        let saved = format!("{:.0}", jiff::Timestamp::now());
+        let mut layout =
+            Layout { version: VERSION, saved, evidence: pack(&self.evidence), ..Layout::default() };
+        layout.donjon = self.kind().into();
+        match &self.body {
+            Body::Evidence => {}
+            Body::Receipt(Receipt { claim, salts }) => {
+                layout.signed = pack(claim);
+                layout.salts = salts
+                    .iter()
+                    .map(|(subject, salt)| (subject.name().into(), pack(salt)))
+                    .collect();
+            }
+            Body::Audit(batches, span) => {
+                (layout.batches, layout.signed) = (pack(batches), pack(span))
+            }
+        }
+        serde_json::to_string_pretty(&layout).expect("it is all strings") + "\n"
+    }
+
+    pub fn kind(&self) -> &'static str {
+        match self.body {
+            Body::Evidence => "evidence",
+            Body::Receipt(_) => "receipt",
+            Body::Audit(..) => "audit",
+        }
+    }
+
+    /// `None` if the bytes are not JSON at all, as a raw quote is not.
+    pub fn from_json(bytes: &[u8]) -> Result<Option<Self>> {
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
+        if !bytes.starts_with(b"{") {
+            return Ok(None);
+        }
+        let layout: Layout = serde_json::from_slice(bytes)
+            .map_err(|error| Error::Input(format!("the file's JSON is damaged: {error}")))?;
+        let body = match (layout.donjon.as_str(), layout.version) {
+            (_, version) if version > VERSION => {
+                return Err(Error::Input(format!(
+                    "the file has format version {version}; a newer Donjon reads it"
+                )));
+            }
+            ("evidence", VERSION) => Body::Evidence,
+            ("audit", VERSION) => {
+                Body::Audit(unpack("batches", &layout.batches)?, unpack("signed", &layout.signed)?)
+            }
+            ("receipt", VERSION) => {
+                let salts = Subject::ALL.into_iter().filter_map(|subject| {
+                    Some(
+                        unpack("salts", layout.salts.get(subject.name())?)
+                            .map(|salt| (subject, salt)),
+                    )
+                });
+                Body::Receipt(Receipt {
+                    claim: unpack("signed", &layout.signed)?,
+                    salts: salts.collect::<Result<_>>()?,
+                })
+            }
+            _ => {
+                return Err(Error::Input(
+                    "this JSON is not a Donjon receipt, evidence or audit log".into(),
+                ));
+            }
+        };
+        Ok(Some(Self { evidence: unpack("evidence", &layout.evidence)?, body }))
+    }
+}

@@ -1,0 +1,310 @@
+//! A named enclave, as its owner or a caller knows it: whom to expect, and which state.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use donjon_home::{At, Home};
+use donjon_protocol::crypto::{Nonce, PublicKey, Secret};
+use donjon_protocol::evidence::Endorsement;
+use donjon_protocol::fault::{Fault, FaultKind};
+use donjon_protocol::identity::{Name, Unlock};
+use donjon_protocol::session::{Answer, Request, Status, Unlocking};
+use donjon_protocol::state::{Mark, StoreKey};
+use donjon_verifier::Proof;
+
+use crate::lobby::Lobby;
+use crate::record::{Packed, Record};
+use crate::workload::Workload;
+use crate::{Error, Handshake, Result, Session};
+
+const MARK: &str = "mark";
+const AUDIT_MARK: &str = "audit-mark";
+/// How long an enclave that is restarting is waited for.
+const RESTART_PATIENCE: Duration = Duration::from_secs(30);
+
+/// What the owner does about an enclave that is locked.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Opening {
+    Never,
+    /// Only if waiting for the owner is what it does at each boot.
+    Routine,
+    Always,
+    /// Also accepts state other than that last seen: a backup, or none.
+    Restore,
+}
+
+pub struct Enclave {
+    home: Home,
+    pub name: Name,
+    pub record: Record,
+    /// The owner's key, or the caller's.
+    key: Secret,
+}
+
+impl Enclave {
+    /// `own_key` is asked for this machine's key unless a token holds one.
+    pub fn new(
+        home: &Home,
+        name: &Name,
+        record: Record,
+        own_key: impl FnOnce() -> Result<Secret>,
+    ) -> Result<Self> {
+        let key =
+            record.token.as_ref().and_then(|token| token.key.clone()).map_or_else(own_key, Ok)?;
+        Ok(Self { home: home.clone(), name: name.clone(), record, key })
+    }
+
+    pub fn key(&self) -> &Secret {
+        &self.key
+    }
+
+    pub fn is_owned(&self) -> bool {
+        self.record.token.is_none()
+    }
+
+    fn owner(&self) -> PublicKey {
+        self.record.token.as_ref().map_or_else(|| self.key.public_key(), |token| token.owner)
+    }
+
+    /// A caller may know an enclave under another name than the one that its owner gave it.
+    fn own_name(&self) -> &Name {
+        self.record.token.as_ref().map_or(&self.name, |token| &token.enclave)
+    }
+
+    pub fn audit_mark(&self) -> PathBuf {
+        self.home.enclave(&self.name).join(AUDIT_MARK)
+    }
+
+    /// A verified session, whatever the state inside. Also gives the endorsement that it showed.
+    pub fn attest(&mut self) -> Result<(Session, Option<Endorsement>)> {
+        let (address, deadline) =
+            (self.record.address(&self.home, &self.name)?, Instant::now() + RESTART_PATIENCE);
+        let handshake = loop {
+            let socket =
+                Lobby::enter(&address).and_then(|lobby| lobby.visit(self.owner(), self.own_name()));
+            match socket.and_then(|socket| Handshake::begin(socket, &self.key)) {
+                Err(error) if error.is_interruption() && Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_millis(20));
+                }
+                Err(Error::Unreachable { .. }) if matches!(address, crate::Address::Local(_)) => {
+                    let kind = self
+                        .record
+                        .packed
+                        .as_ref()
+                        .map_or("KIND".into(), |it| it.identity.kind.to_string());
+                    let name = &self.name;
+                    return Err(Error::Input(format!(
+                        "`{name}` is stopped; `donjon start {kind} --name {name}` resumes it"
+                    )));
+                }
+                other => break other?,
+            }
+        };
+        let shown = &handshake.hello;
+        let endorsement =
+            shown.endorsement.as_ref().and_then(|signed| signed.verify(&self.owner()).ok());
+        let endorsement = endorsement.filter(|endorsement| endorsement.name == *self.own_name());
+        let superseded =
+            self.record.superseded.as_ref().filter(|it| it.identity == shown.attestation.identity);
+        let is_current = superseded.is_none();
+
+        let packed = superseded.or(self.record.packed.as_ref());
+        let mut expected = self.record.trust.expectation(packed)?;
+        let endorsed =
+            packed.is_none().then(|| self.check_endorsement(endorsement.as_ref())).transpose()?;
+        if let Some(endorsed) = endorsed {
+            expected.measurement = Some(endorsed.measurement.to_vec());
+            expected.hardware = endorsed.simulated_host.is_none();
+        }
+        let session = handshake.verify(&expected, &self.home.cache("collateral"))?;
+        if endorsed.is_some_and(|endorsed| endorsed.simulated_host != simulated_host(&session)) {
+            return Err(Error::Untrusted("the enclave's owner has not accepted this host".into()));
+        }
+        if is_current && self.record.superseded.take().is_some() {
+            self.record.save(&self.home, &self.name)?;
+        }
+        Ok((session, endorsement))
+    }
+
+    fn check_endorsement<'a>(&self, shown: Option<&'a Endorsement>) -> Result<&'a Endorsement> {
+        let (name, oldest) =
+            (&self.name, self.record.token.as_ref().map_or(0, |token| token.serial));
+        match shown {
+            Some(endorsement) if endorsement.serial >= oldest => Ok(endorsement),
+            Some(_) => Err(Error::Untrusted(format!(
+                "`{name}` runs a bundle that was replaced before this token was made"
+            ))),
+            None => Err(Error::Untrusted(format!(
+                "the enclave there does not show that {} made it as `{name}`. Either it is locked or \
+                 not theirs, or you need its token (--token), or the machine that packed it",
+                self.owner()
+            ))),
+        }
+    }
+
+    /// A session that is ready for use. The owner's also checks that the state is not an older
+    /// copy, makes the sealed store of a new enclave, and unlocks as `opening` says.
+    pub fn open(&mut self, opening: Opening) -> Result<Session> {
+        let deadline = Instant::now() + RESTART_PATIENCE;
+        loop {
+            match self.open_once(opening) {
+                Err(error) if error.is_interruption() && Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_millis(20));
+                }
+                other => return other,
+            }
+        }
+    }
+
+    fn open_once(&mut self, opening: Opening) -> Result<Session> {
+        let (mut session, endorsement) = self.attest()?;
+        if !self.is_owned() {
+            return Ok(session);
+        }
+        let seen = if opening == Opening::Restore { None } else { self.mark()? };
+        let (name, routine) = (&self.name, session.attested().identity.unlock == Unlock::Owner);
+        let current = match self.status(&mut session, seen.clone(), false)? {
+            Status::Open { .. } => None,
+            Status::Empty if seen.is_some() => {
+                return Err(
+                    self.explain(Fault::state("the sealed state is missing from the host").into())
+                );
+            }
+            Status::Empty => Some(None),
+            Status::Locked { reason, .. }
+                if opening == Opening::Never || opening == Opening::Routine && !routine =>
+            {
+                return Err(Fault::failed(format!(
+                    "`{name}` is locked: {reason}; run `donjon unlock {name}`"
+                ))
+                .into());
+            }
+            Status::Locked { salt, .. } => Some(Some(StoreKey::derive(&self.key, name, salt).key)),
+        };
+        if let Some(current) = current {
+            let fresh = StoreKey::derive(&self.key, name, Nonce::random());
+            let unlocking = Unlocking { current, fresh, seen: seen.clone() };
+            session
+                .command(Request::Unlock(unlocking.into()))
+                .map_err(|error| self.explain(error))?;
+            self.status(&mut session, seen, false)?;
+        }
+        if opening == Opening::Restore {
+            donjon_home::if_present(std::fs::remove_file(self.audit_mark()))
+                .at("remove", self.audit_mark())?;
+        }
+        self.endorse(&mut session, endorsement)?;
+        Ok(session)
+    }
+
+    /// What the enclave in `session` was packed as, if that was done here.
+    pub fn packed_as(&self, session: &Session) -> Option<&Packed> {
+        let mut known = self.record.packed.iter().chain(&self.record.superseded);
+        known.find(|packed| *packed.measurement == session.attested().measurement)
+    }
+
+    fn endorse(&self, session: &mut Session, shown: Option<Endorsement>) -> Result<()> {
+        let Some(Packed { measurement, serial, .. }) = self.packed_as(session).cloned() else {
+            return Ok(());
+        };
+        let wanted = Endorsement {
+            name: self.name.clone(),
+            measurement,
+            simulated_host: simulated_host(session),
+            serial,
+        };
+        if shown.as_ref() != Some(&wanted) {
+            session.command(Request::Endorse(self.key.sign(&wanted)))?;
+            self.remember(session, false)?;
+        }
+        Ok(())
+    }
+
+    fn mark(&self) -> Result<Option<Mark>> {
+        Ok(donjon_home::load(&self.home.enclave(&self.name).join(MARK))?)
+    }
+
+    fn status(&self, session: &mut Session, seen: Option<Mark>, booted: bool) -> Result<Status> {
+        let answer = session.ask(Request::Status { seen: seen.clone(), booted });
+        let Answer::Status(status) = answer.map_err(|error| self.explain(error))? else {
+            return Err(Error::unexpected());
+        };
+        if let Status::Open { mark: Some(mark), .. } = &status
+            && seen.as_ref() != Some(mark)
+        {
+            // Another command may have seen further meanwhile.
+            let folder = self.home.enclave(&self.name);
+            donjon_home::make_folder(&folder)?;
+            let _lock = std::fs::File::open(&folder)
+                .and_then(|it| it.lock().map(|()| it))
+                .at("lock", &folder)?;
+            if !self.mark()?.is_some_and(|newest| newest.includes(mark)) {
+                donjon_home::save(&folder.join(MARK), mark)?;
+            }
+        }
+        Ok(status)
+    }
+
+    /// Notes how far the state has come, so that a return to an earlier one will be noticed.
+    /// Gives the deployments in use.
+    pub fn remember(&self, session: &mut Session, booted: bool) -> Result<Vec<u64>> {
+        if !self.is_owned() {
+            return Ok(Vec::new());
+        }
+        match self.status(session, self.mark()?, booted)? {
+            Status::Open { deployments, .. } => Ok(deployments),
+            _ => Err(Error::unexpected()),
+        }
+    }
+
+    fn explain(&self, error: Error) -> Error {
+        match error {
+            Error::Enclave(Fault { kind: FaultKind::State, message }) if !message.contains(';') => {
+                let name = &self.name;
+                Fault::state(format!(
+                    "{message}; put the newest sealed folder back, or accept what is there with \
+                     `donjon unlock {name} --restore`"
+                ))
+                .into()
+            }
+            other => other,
+        }
+    }
+
+    /// Returns once the workload is sealed and running. A release restarts the enclave, so the
+    /// session that is given back may be a new one.
+    pub fn deploy(
+        &mut self,
+        mut session: Session,
+        workload: &Workload,
+        progress: impl FnMut(u64),
+    ) -> Result<Session> {
+        session.upload(Request::Deploy { size: workload.size() }, workload, progress)?;
+        let Answer::Deployed { deployment, restarting } = session.receive()? else {
+            return Err(Error::unexpected());
+        };
+        if !restarting {
+            return self.remember(&mut session, false).map(|_| session);
+        }
+        // The old enclave ends the session as it exits.
+        let _ = session.receive();
+        // The new release has one try. A second exit is that of the one before it.
+        for _ in 0..2 {
+            let mut session = self.open(Opening::Routine)?;
+            match self.remember(&mut session, true) {
+                Ok(deployments) if deployments.contains(&deployment) => return Ok(session),
+                Ok(_) => break,
+                Err(error) if error.is_refusal() => return Err(error),
+                Err(_) => {}
+            }
+        }
+        Err(Fault::interrupted("the release did not boot, and what ran before is back").into())
+    }
+}
+
+fn simulated_host(session: &Session) -> Option<PublicKey> {
+    match session.attested().proof {
+        Proof::Simulated { host } => Some(host),
+        Proof::Hardware(_) => None,
+    }
+}

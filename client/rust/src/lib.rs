@@ -1,0 +1,79 @@
+//! Attested sessions with Donjon enclaves, for owners and callers.
+//!
+//! A [`Session`] exists only once the enclave's evidence has been verified, and nothing is sent
+//! but through one.
+
+#![forbid(unsafe_code)]
+
+mod dial;
+pub mod document;
+mod enclave;
+pub mod json;
+pub mod lobby;
+pub mod owner;
+pub mod record;
+mod run;
+mod session;
+pub mod workload;
+
+use donjon_protocol::fault::{Fault, FaultKind};
+
+pub use dial::Address;
+pub use enclave::{Enclave, Opening};
+pub use run::Outcome;
+pub use session::{Handshake, Session, judge_quote};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("refused: {0}")]
+    Evidence(#[from] donjon_verifier::Refusal),
+    /// The enclave is genuine, but not one that its owner stands behind.
+    #[error("refused: {0}")]
+    Untrusted(String),
+    /// The enclave's word.
+    #[error(transparent)]
+    Enclave(#[from] Fault),
+    /// The host's word, which proves nothing.
+    #[error("the host says: {}", donjon_protocol::text::Escaped(&.0.message))]
+    Host(Fault),
+    #[error("cannot reach {address}: {cause}")]
+    Unreachable { address: String, cause: std::io::Error },
+    #[error("the connection to the enclave was lost: {0}")]
+    Lost(String),
+    #[error(transparent)]
+    Collateral(#[from] donjon_collateral::Error),
+    #[error(transparent)]
+    File(#[from] donjon_home::FileError),
+    /// Something that the user gave cannot be used. The text says why, and what to do.
+    #[error("{0}")]
+    Input(String),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    /// Whether attestation or a grant stood in the way.
+    pub fn is_refusal(&self) -> bool {
+        match self {
+            Self::Evidence(_) | Self::Untrusted(_) => true,
+            Self::Collateral(error) => matches!(error, donjon_collateral::Error::Missing { .. }),
+            Self::Enclave(fault) | Self::Host(fault) => {
+                matches!(fault.kind, FaultKind::Refused | FaultKind::State)
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether the enclave went away, as it does when it restarts.
+    pub fn is_interruption(&self) -> bool {
+        matches!(self, Self::Lost(_) | Self::Enclave(Fault { kind: FaultKind::Interrupted, .. }))
+    }
+
+    fn lost(cause: impl ToString) -> Self {
+        Self::Lost(cause.to_string())
+    }
+
+    fn unexpected() -> Self {
+        Self::Input("the other side gave an answer that does not fit; is it a newer Donjon?".into())
+    }
+}

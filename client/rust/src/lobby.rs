@@ -1,0 +1,108 @@
+//! Asks a host for a session, or gives it an order.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use donjon_protocol::crypto::{Digest, PublicKey, Secret};
+use donjon_protocol::encoding::{Bytes, Cbor, frame, read_frame};
+use donjon_protocol::identity::Name;
+use donjon_protocol::lobby::{
+    Knock, MAX_LOBBY_MESSAGE, Order, Response, SignedOrder, Standing, Task,
+};
+
+use crate::{Address, Error, Result};
+
+pub struct Lobby(TcpStream);
+
+impl Lobby {
+    pub fn enter(address: &Address) -> Result<Self> {
+        address.dial().map(Self)
+    }
+
+    fn exchange(&mut self, message: &impl Cbor) -> Result<Response> {
+        self.0.write_all(&frame(message)).map_err(Error::lost)?;
+        self.receive()
+    }
+
+    fn receive(&mut self) -> Result<Response> {
+        match read_frame(&self.0, MAX_LOBBY_MESSAGE) {
+            Ok(Response::Fault(fault)) => Err(Error::Host(fault)),
+            Ok(response) => Ok(response),
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(Error::Input(
+                "what answers at that address is not `donjon launch` or `donjon serve`".into(),
+            )),
+            Err(error) => Err(Error::lost(format!("the host did not answer: {error}"))),
+        }
+    }
+
+    /// Gives the connection, on which a session can now begin.
+    pub fn visit(mut self, owner: PublicKey, name: &Name) -> Result<TcpStream> {
+        done(self.exchange(&Knock::Visit { owner: Some(owner), name: name.clone() })?)
+            .map(|()| self.0)
+    }
+
+    /// With `host`, a server that passes on another server's challenge gets no order for that one.
+    fn order(&mut self, key: &Secret, host: Option<PublicKey>, task: Task) -> Result<Response> {
+        let Response::Challenge(challenge) = self.exchange(&Knock::Manage)? else {
+            return Err(Error::unexpected());
+        };
+        if let Some(host) = host.filter(|host| *host != challenge.host) {
+            return Err(Error::Untrusted(format!(
+                "the host's key is {}, not {host}; if `donjon whoami --host` prints the former \
+                 there, name it with --trust-simulated",
+                challenge.host
+            )));
+        }
+        self.exchange(&SignedOrder {
+            user: key.public_key(),
+            order: key.sign(&Order { challenge, task }),
+        })
+    }
+
+    /// `Stop` or `Remove`.
+    pub fn command(mut self, key: &Secret, host: Option<PublicKey>, task: Task) -> Result<()> {
+        done(self.order(key, host, task)?)
+    }
+
+    pub fn inspect(mut self, key: &Secret, name: &Name) -> Result<Standing> {
+        self.0.set_read_timeout(Some(Duration::from_secs(10))).map_err(Error::lost)?;
+        match self.order(key, None, Task::Inspect(name.clone()))? {
+            Response::Standing(standing) => Ok(standing),
+            _ => Err(Error::unexpected()),
+        }
+    }
+
+    /// Has a server start a bundle. `bundle` gives its file, if the server lacks it. For a nameless
+    /// enclave, a session can begin on the connection that is given back.
+    pub fn launch<E: From<Error>>(
+        mut self,
+        key: &Secret,
+        host: Option<PublicKey>,
+        label: &[u8],
+        bundle: impl FnOnce() -> std::result::Result<File, E>,
+        mut progress: impl FnMut(u64, u64),
+    ) -> std::result::Result<TcpStream, E> {
+        done(self.order(key, host, Task::Launch(Digest::of(label)))?)?;
+        let mut response = self.exchange(&Bytes::from(label.to_vec()))?;
+        if let Response::SendBundle = response {
+            let bundle = bundle()?;
+            let size = bundle.metadata().map_err(Error::lost)?.len();
+            done(self.exchange(&size)?)?;
+            let mut sent = 0;
+            while let step @ 1.. =
+                io::copy(&mut io::Read::take(&bundle, 1 << 20), &mut self.0).map_err(Error::lost)?
+            {
+                sent += step;
+                progress(sent, size);
+            }
+            response = self.receive()?;
+        }
+        Ok(done(response).map(|()| self.0)?)
+    }
+}
+
+fn done(response: Response) -> Result<()> {
+    if matches!(response, Response::Done) { Ok(()) } else { Err(Error::unexpected()) }
+}

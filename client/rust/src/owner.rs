@@ -1,0 +1,81 @@
+//! The owner's key: an Ed25519 key in PKCS#8 PEM, which a passphrase may protect.
+
+use donjon_home::{At, Home};
+use donjon_protocol::crypto::{Secret, random};
+use pkcs8::der::pem::PemLabel;
+use pkcs8::pkcs5::{pbes2, scrypt};
+use pkcs8::{
+    AlgorithmIdentifierRef, EncryptedPrivateKeyInfo, LineEnding, ObjectIdentifier, PrivateKeyInfo,
+    SecretDocument,
+};
+use zeroize::Zeroizing;
+
+use crate::{Error, Result};
+
+const ED25519: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.101.112");
+/// The DER header of the seed's OCTET STRING (RFC 8410).
+const SEED_HEADER: [u8; 2] = [0x04, 0x20];
+
+pub type Passphrase = Zeroizing<String>;
+
+/// Makes the key on first use. `passphrase` is asked only if the key has one.
+pub fn load_or_make(
+    home: &Home,
+    passphrase: impl FnOnce() -> Result<Passphrase>,
+) -> Result<Secret> {
+    let path = home.owner_key();
+    if !path.exists() {
+        donjon_home::create_once(&path, to_pem(&Secret::random(), None)?.as_bytes())?;
+    }
+    let text = Zeroizing::new(std::fs::read_to_string(&path).at("read", &path)?);
+    let unusable =
+        |problem: &str| Error::Input(format!("the owner's key {}: {problem}", path.display()));
+    // Mail and password managers add text around a key, and change its line ends.
+    let block = text
+        .find("-----BEGIN")
+        .zip(text.rfind("KEY-----"))
+        .and_then(|(from, to)| text.get(from..to + 8));
+    let lines: Vec<_> =
+        block.unwrap_or_default().lines().map(str::trim).filter(|it| !it.is_empty()).collect();
+    let block = Zeroizing::new(lines.join("\n"));
+    let (label, mut document) =
+        SecretDocument::from_pem(&block).map_err(|_| unusable("it is not a key in PEM"))?;
+    if label == EncryptedPrivateKeyInfo::PEM_LABEL {
+        let encrypted: EncryptedPrivateKeyInfo =
+            document.decode_msg().map_err(|_| unusable("it is damaged"))?;
+        document = encrypted
+            .decrypt(passphrase()?.as_bytes())
+            .map_err(|_| unusable("wrong passphrase"))?;
+    }
+    let info =
+        document.decode_msg::<PrivateKeyInfo>().ok().filter(|info| info.algorithm.oid == ED25519);
+    let seed = info.and_then(|info| info.private_key.strip_prefix(&SEED_HEADER)?.try_into().ok());
+    seed.map(Secret).ok_or_else(|| unusable("it is not an Ed25519 key in PKCS#8"))
+}
+
+/// Writes the key again, under a new passphrase or none.
+pub fn protect(home: &Home, key: &Secret, passphrase: Option<&str>) -> Result<()> {
+    Ok(donjon_home::replace(&home.owner_key(), to_pem(key, passphrase)?.as_bytes())?)
+}
+
+fn to_pem(key: &Secret, passphrase: Option<&str>) -> Result<Zeroizing<String>> {
+    let seed = Zeroizing::new([&SEED_HEADER[..], &key.0].concat());
+    let info =
+        PrivateKeyInfo::new(AlgorithmIdentifierRef { oid: ED25519, parameters: None }, &seed);
+    let encode = || -> pkcs8::Result<_> {
+        let Some(passphrase) = passphrase else {
+            return Ok(SecretDocument::encode_msg(&info)?
+                .to_pem(PrivateKeyInfo::PEM_LABEL, LineEnding::LF)?);
+        };
+        // As costly as can be within the 32M that OpenSSL allows, so that it opens the file too.
+        let cost =
+            scrypt::Params::new(14, 8, 8, 32).map_err(|_| pkcs8::Error::ParametersMalformed)?;
+        let (salt, iv) = (random::<16>(), random());
+        let encrypted = info.encrypt_with_params(
+            pbes2::Parameters::scrypt_aes256cbc(cost, &salt, &iv)?,
+            passphrase,
+        )?;
+        Ok(encrypted.to_pem(EncryptedPrivateKeyInfo::PEM_LABEL, LineEnding::LF)?)
+    };
+    encode().map_err(|error| Error::Input(format!("cannot encode the owner's key: {error}")))
+}

@@ -1,0 +1,301 @@
+//! A TLS connection to an enclave, before and after its evidence has been verified.
+
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::path::Path;
+use std::sync::Arc;
+
+use donjon_collateral::Fetcher;
+use donjon_protocol::audit::{Batch, Span};
+use donjon_protocol::crypto::{Secret, Signed};
+use donjon_protocol::encoding::Deframer;
+use donjon_protocol::evidence::{Binding, Evidence};
+use donjon_protocol::grant::Grant;
+use donjon_protocol::receipt::Receipt;
+use donjon_protocol::session::{Answer, CHUNK, Envelope, Hello, LogView, MAX_MESSAGE, Request};
+use donjon_protocol::tls::Tls;
+use donjon_protocol::value::Value;
+use donjon_protocol::workload::Part;
+use donjon_verifier::{Attested, Check, Collateral, Expectation, Quote, Refusal, verify_enclave};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+
+use crate::document::SavedEvidence;
+use crate::workload::Workload;
+use crate::{Error, Result};
+
+/// The sending half, which another thread may share.
+pub(crate) struct Wire {
+    socket: TcpStream,
+    tls: Mutex<Tls>,
+    /// Held from sealing to sending, so that records keep their order.
+    outbox: Mutex<Vec<u8>>,
+}
+
+impl Wire {
+    pub fn send(&self, id: u64, body: Request) -> io::Result<()> {
+        let mut outbox = self.outbox.lock();
+        self.tls.lock().seal(&Envelope { id, body }, &mut outbox);
+        (&self.socket).write_all(outbox.drain(..).as_slice())
+    }
+}
+
+struct Connection {
+    wire: Arc<Wire>,
+    inbox: Deframer,
+    scratch: Vec<u8>,
+}
+
+impl Connection {
+    fn fill(&mut self) -> Result<()> {
+        let length = match (&self.wire.socket).read(&mut self.scratch) {
+            Ok(0) => return Err(Error::lost("it was closed")),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
+            read => read.map_err(Error::lost)?,
+        };
+        let absorbed = self.wire.tls.lock().absorb(&self.scratch[..length], &mut self.inbox);
+        absorbed
+            .map_err(|error| Error::Untrusted(format!("the session was tampered with: {error}")))
+    }
+
+    fn receive(&mut self) -> Result<Envelope<Answer>> {
+        loop {
+            match self
+                .inbox
+                .pop()
+                .map_err(|error| Error::Input(format!("the enclave sent {error}")))?
+            {
+                Some(answer) => return Ok(answer),
+                None => self.fill()?,
+            }
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let _ = self.wire.socket.shutdown(Shutdown::Both);
+    }
+}
+
+/// A connection to something that says it is an enclave. Nothing can be sent on it.
+pub struct Handshake {
+    connection: Connection,
+    binding: Binding,
+    /// Not yet to be believed.
+    pub hello: Hello,
+}
+
+impl Handshake {
+    pub fn begin(socket: TcpStream, key: &Secret) -> Result<Self> {
+        let tls = Tls::client(key).map_err(Error::lost)?.into();
+        let wire = Arc::new(Wire { socket, tls, outbox: Mutex::default() });
+        let mut connection =
+            Connection { wire, inbox: Deframer::new(MAX_MESSAGE), scratch: vec![0; 64 << 10] };
+        let binding = loop {
+            let (mut tls, mut flight) = (connection.wire.tls.lock(), Vec::new());
+            tls.drain(&mut flight);
+            (&connection.wire.socket).write_all(&flight).map_err(Error::lost)?;
+            if let Some((_, binding)) = tls.established() {
+                break binding;
+            }
+            drop(tls);
+            connection.fill()?;
+        };
+        match connection.receive()?.body {
+            Answer::Hello(hello) => Ok(Self { connection, binding, hello: *hello }),
+            Answer::Fault(fault)
+                if fault.kind == donjon_protocol::fault::FaultKind::Interrupted =>
+            {
+                Err(Error::lost("it is ending"))
+            }
+            // Without evidence, these are only the host's words.
+            Answer::Fault(fault) => Err(Error::Host(fault)),
+            _ => Err(Error::unexpected()),
+        }
+    }
+
+    /// Collateral for hardware evidence is cached in `cache`.
+    pub fn verify(self, expected: &Expectation, cache: &Path) -> Result<Session> {
+        let Self { connection, binding, hello } = self;
+        let attestation = hello.attestation;
+        let judge = |collateral: Option<&Collateral>, at| {
+            verify_enclave(&attestation, &binding, collateral, expected, at)
+        };
+        let quote = match &attestation.evidence {
+            Evidence::Quote(quote) => Quote::parse(quote).ok(),
+            Evidence::Simulated { .. } => None,
+        };
+        let (attested, collateral) = match quote {
+            None => (judge(None, Timestamp::now())?, None),
+            Some(quote) => {
+                let (attested, collateral) =
+                    judge_quote(&quote, cache, None, |it, at| judge(Some(it), at))?;
+                (attested, Some(collateral.to_bytes().into()))
+            }
+        };
+        connection.wire.socket.set_read_timeout(None).map_err(Error::lost)?;
+        let evidence = SavedEvidence { attestation, binding, collateral };
+        Ok(Session { connection, last_id: 0, attested, evidence })
+    }
+}
+
+/// Judges a quote with collateral from the cache or the vendor, as of `at` or else of now.
+pub fn judge_quote<T>(
+    quote: &Quote,
+    cache: &Path,
+    at: Option<Timestamp>,
+    judge: impl Fn(&Collateral, Timestamp) -> std::result::Result<T, Refusal>,
+) -> Result<(T, Collateral)> {
+    // The clock is read after a fetch, since fresh collateral can be seconds old.
+    let (fetcher, time) = (Fetcher::from_env(cache), || at.unwrap_or_else(Timestamp::now));
+    let collateral = fetcher.fetch(quote, time())?;
+    let may_be_stale = |refusal: &Refusal| {
+        refusal.reasons().iter().any(|it| matches!(it.check(), Check::Collateral | Check::Validity))
+    };
+    match judge(&collateral, time()) {
+        Err(refusal) if may_be_stale(&refusal) => {
+            let collateral = fetcher.refresh(quote, Fetcher::TIMEOUT).map_err(|_| refusal)?;
+            Ok((judge(&collateral, time())?, collateral))
+        }
+        verdict => Ok((verdict?, collateral)),
+    }
+}
+
+/// A session with an enclave whose evidence has been verified.
+pub struct Session {
+    connection: Connection,
+    last_id: u64,
+    attested: Attested,
+    evidence: SavedEvidence,
+}
+
+impl Session {
+    pub fn attested(&self) -> &Attested {
+        &self.attested
+    }
+
+    pub fn evidence(&self) -> &SavedEvidence {
+        &self.evidence
+    }
+
+    pub(crate) fn wire(&self) -> (Arc<Wire>, u64) {
+        (self.connection.wire.clone(), self.last_id)
+    }
+
+    /// Sends more of the current request.
+    pub(crate) fn send(&mut self, request: Request) -> Result<()> {
+        // An enclave that hangs up has often said why.
+        self.connection.wire.send(self.last_id, request).or_else(|error| {
+            self.receive()?;
+            Err(Error::lost(error))
+        })
+    }
+
+    /// The next answer to the current request.
+    pub(crate) fn receive(&mut self) -> Result<Answer> {
+        loop {
+            match self.connection.receive()? {
+                Envelope { id, .. } if id != 0 && id != self.last_id => {}
+                Envelope { body: Answer::Fault(fault), .. } => return Err(fault.into()),
+                Envelope { body, .. } => return Ok(body),
+            }
+        }
+    }
+
+    pub(crate) fn ask(&mut self, request: Request) -> Result<Answer> {
+        self.last_id += 1;
+        self.send(request)?;
+        self.receive()
+    }
+
+    /// For a request whose only good answer is `Done`.
+    pub fn command(&mut self, request: Request) -> Result<()> {
+        match self.ask(request)? {
+            Answer::Done => Ok(()),
+            _ => Err(Error::unexpected()),
+        }
+    }
+
+    pub fn call(
+        &mut self,
+        function: &str,
+        arguments: Vec<Value>,
+        receipt: bool,
+    ) -> Result<(Value, Option<Receipt>)> {
+        match self.ask(Request::Call {
+            function: function.into(),
+            arguments: Value::List(arguments),
+            receipt,
+        })? {
+            Answer::Returned(value, receipt) => Ok((value, receipt)),
+            _ => Err(Error::unexpected()),
+        }
+    }
+
+    /// Sends a workload after `opening`, telling `progress` how many of its bytes have gone.
+    pub(crate) fn upload(
+        &mut self,
+        opening: Request,
+        workload: &Workload,
+        mut progress: impl FnMut(u64),
+    ) -> Result<()> {
+        self.command(opening)?;
+        let (mut batch, mut batched, mut sent) = (Vec::new(), 0, 0);
+        workload.each_part(&mut |part| {
+            batched += match &part {
+                Part::Data(bytes) => {
+                    sent += bytes.len() as u64;
+                    bytes.len()
+                }
+                Part::File(_, path) => path.len() + 8,
+                Part::Alias(a, b) | Part::Variable(a, b) => a.len() + b.len() + 8,
+            };
+            batch.push(part);
+            if batched >= CHUNK {
+                batched = 0;
+                self.send(Request::Parts(std::mem::take(&mut batch)))?;
+                progress(sent);
+            }
+            Ok(())
+        })?;
+        self.send(Request::Parts(batch))?;
+        progress(sent);
+        self.send(Request::End)
+    }
+
+    pub fn logs(
+        &mut self,
+        view: LogView,
+        mut print: impl FnMut(&[u8]) -> io::Result<()>,
+    ) -> Result<()> {
+        let mut answer = self.ask(Request::Logs(view))?;
+        // A reader that has closed its pipe has seen enough.
+        while let Answer::Output(_, bytes) = answer
+            && print(&bytes).is_ok()
+        {
+            answer = self.receive()?;
+        }
+        Ok(())
+    }
+
+    /// Not yet checked: see [`donjon_verifier::verify_audit`].
+    pub fn audit(&mut self) -> Result<(Vec<Batch>, Signed<Span>)> {
+        let (mut batches, mut answer) = (Vec::new(), self.ask(Request::Audit)?);
+        loop {
+            match answer {
+                Answer::AuditBatch(batch) => batches.push(batch),
+                Answer::AuditEnd(span) => return Ok((batches, span)),
+                _ => return Err(Error::unexpected()),
+            }
+            answer = self.receive()?;
+        }
+    }
+
+    pub fn grants(&mut self) -> Result<Vec<Grant>> {
+        match self.ask(Request::Grants)? {
+            Answer::Grants(grants) => Ok(grants),
+            _ => Err(Error::unexpected()),
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! A workload as it lies on the owner's machine.
+
+pub mod env_file;
+mod release;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use donjon_home::At;
+use donjon_protocol::session::CHUNK;
+use donjon_protocol::text::Escaped;
+use donjon_protocol::workload::{Area, Contents, Inventory, Part};
+
+pub use release::Release;
+
+use crate::{Error, Result};
+
+type Sink<'a> = &'a mut dyn FnMut(Part) -> Result<()>;
+
+#[derive(Default)]
+pub struct Workload {
+    pub release: Option<Release>,
+    pub variables: BTreeMap<String, String>,
+    /// By the name that they have inside. Each is read once, so a pipe will do.
+    code: BTreeMap<String, Vec<u8>>,
+    files: BTreeMap<String, Vec<u8>>,
+}
+
+#[derive(PartialEq)]
+pub enum CodeKind {
+    Release,
+    /// A `.erl`, `.hrl` or `.beam` file.
+    Module,
+    Escript,
+}
+
+impl CodeKind {
+    pub fn of(path: &Path) -> Result<Self> {
+        let mut start = Vec::new();
+        File::open(path).and_then(|file| file.take(8).read_to_end(&mut start)).at("read", path)?;
+        let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start);
+        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        match extension.as_str() {
+            _ if start.starts_with(b"#!") => Ok(Self::Escript),
+            "erl" | "hrl" | "beam" => Ok(Self::Module),
+            "escript" => Ok(Self::Escript),
+            _ if start.starts_with(b"\x1f\x8b") => Ok(Self::Release),
+            _ => Err(Error::Input(format!(
+                "{} is not a .erl, a .beam, an escript or a release's .tar.gz",
+                Escaped(&path.to_string_lossy())
+            ))),
+        }
+    }
+}
+
+impl Workload {
+    /// Nothing may take more than `limit` bytes unpacked.
+    pub fn add_code(&mut self, path: &Path, limit: u64) -> Result<()> {
+        if CodeKind::of(path)? != CodeKind::Release {
+            let code = read(path, limit)?;
+            let includes = includes(path, &code);
+            add(&mut self.code, path, code)?;
+            for include in includes {
+                if !self.code.contains_key(&name_of(&include)) {
+                    self.add_code(&include, limit)?;
+                }
+            }
+            return Ok(());
+        }
+        if self.release.is_some() {
+            return Err(Error::Input("an enclave runs one release; give one".into()));
+        }
+        self.release = Some(Release::scan(path, limit)?);
+        Ok(())
+    }
+
+    pub fn add_file(&mut self, path: &Path, limit: u64) -> Result<()> {
+        add(&mut self.files, path, read(path, limit)?)
+    }
+
+    /// The shared objects among the files, whose libraries the runtime must have.
+    pub fn objects(&self) -> impl Iterator<Item = (&String, &Vec<u8>)> {
+        self.files.iter().filter(|(name, _)| name.ends_with(".so"))
+    }
+
+    pub fn size(&self) -> u64 {
+        let files = self.code.values().chain(self.files.values()).map(|bytes| bytes.len() as u64);
+        files.chain(self.release.as_ref().map(|release| release.size)).sum()
+    }
+
+    pub fn each_part(&self, sink: Sink) -> Result<()> {
+        self.variables
+            .iter()
+            .try_for_each(|(name, it)| sink(Part::Variable(name.clone(), it.clone())))?;
+        for (area, files) in [(Area::Code, &self.code), (Area::Given, &self.files)] {
+            for (name, bytes) in files {
+                sink(Part::File(area, name.clone()))?;
+                bytes
+                    .chunks(CHUNK)
+                    .try_for_each(|chunk| sink(Part::Data(chunk.to_vec().into())))?;
+            }
+        }
+        self.release.iter().try_for_each(|release| release.each_part(sink))
+    }
+
+    /// The hashes that the enclave will compute.
+    pub fn contents(&self) -> Result<Contents> {
+        let mut inventory = Inventory::default();
+        self.each_part(&mut |part| Ok(inventory.add(&part)?))?;
+        Ok(inventory.finish()?)
+    }
+}
+
+fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into()
+}
+
+fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if fs::metadata(path).at("read", path)?.len() <= limit {
+        File::open(path)
+            .and_then(|file| file.take(limit.saturating_add(1)).read_to_end(&mut bytes))
+            .at("read", path)?;
+        if bytes.len() as u64 <= limit {
+            return Ok(bytes);
+        }
+    }
+    Err(too_large(path, limit))
+}
+
+fn too_large(path: &Path, limit: u64) -> Error {
+    let (path, limit) = (path.to_string_lossy(), donjon_protocol::text::Size(limit));
+    Error::Input(format!(
+        "{} does not fit the memory limit of {limit}; raise it with --memory",
+        Escaped(&path)
+    ))
+}
+
+fn add(files: &mut BTreeMap<String, Vec<u8>>, path: &Path, bytes: Vec<u8>) -> Result<()> {
+    let name = name_of(path);
+    if files.get(&name).is_some_and(|other| *other != bytes) {
+        return Err(Error::Input(format!("two different files are named {}", Escaped(&name))));
+    }
+    files.insert(name, bytes);
+    Ok(())
+}
+
+/// The headers that a source file includes by a bare name, from its own folder or `../include`.
+fn includes(path: &Path, source: &[u8]) -> Vec<PathBuf> {
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let source = std::str::from_utf8(source).unwrap_or_default();
+    let names =
+        source.lines().filter_map(|line| line.trim().strip_prefix("-include(")?.split('"').nth(1));
+    let places = |name: &str| [folder.join(name), folder.join("../include").join(name)];
+    let names = names.filter(|name| name.ends_with(".hrl") && !name.contains('/'));
+    names.filter_map(|name| places(name).into_iter().find(|place| place.is_file())).collect()
+}

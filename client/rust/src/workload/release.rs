@@ -1,0 +1,241 @@
+//! A release's tarball, from `rebar3 tar` or `mix release`.
+//!
+//! It is read twice, and never held whole: once to check it and learn what it needs, once to send.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use donjon_home::At;
+use donjon_protocol::session::CHUNK;
+use donjon_protocol::text::Escaped;
+use donjon_protocol::workload::{Area, MAX_ENTRIES, Part, check_path};
+use flate2::read::MultiGzDecoder;
+
+use super::{Sink, too_large};
+use crate::{Error, Result};
+
+const START_DATA: &str = "releases/start_erl.data";
+
+type Entry<'a> = tar::Entry<'a, MultiGzDecoder<File>>;
+
+pub struct Release {
+    path: PathBuf,
+    /// The entries that are sent, by their position, with their paths in the release.
+    sent: BTreeMap<usize, String>,
+    aliases: BTreeMap<String, String>,
+    pub(super) size: u64,
+    pub erts: String,
+    /// Its `beam.smp`, if it has its own ERTS.
+    pub emulator: Option<Vec<u8>>,
+    /// The applications that it uses but does not hold, as `NAME-VERSION`.
+    pub borrowed: Vec<String>,
+    pub objects: Vec<(String, Vec<u8>)>,
+    /// Whether its `env.sh` has commands, which no enclave will run.
+    pub has_shell_hook: bool,
+}
+
+enum Found {
+    File { position: usize, size: u64, bytes: Option<Vec<u8>> },
+    Link(String),
+}
+
+impl Release {
+    pub fn scan(path: &Path, limit: u64) -> Result<Self> {
+        let unusable = |problem: String| {
+            Error::Input(format!("{}: {problem}", Escaped(&path.to_string_lossy())))
+        };
+        let found = list(path, limit)?;
+        // People also tar the release's folder rather than its contents.
+        let prefix =
+            found.keys().filter_map(|name| name.strip_suffix(START_DATA)).min_by_key(|it| it.len());
+        let prefix = prefix.map(str::to_owned).ok_or_else(|| {
+            unusable(format!("it has no {START_DATA}; make it with `rebar3 tar`, or `mix release` with the :tar step"))
+        })?;
+        let within = |name: &str| name.strip_prefix(&prefix).map(str::to_owned);
+        let found: BTreeMap<_, _> =
+            found.into_iter().filter_map(|(name, it)| Some((within(&name)?, it))).collect();
+        let text = |found: &Found| match found {
+            Found::File { bytes: Some(bytes), .. } => String::from_utf8_lossy(bytes).into_owned(),
+            _ => String::new(),
+        };
+
+        let versions = text(&found[START_DATA]);
+        let [erts, version] = versions.split_whitespace().collect::<Vec<_>>()[..] else {
+            return Err(unusable(format!("its {START_DATA} does not hold two versions")));
+        };
+        let folder = format!("releases/{version}/");
+        let description =
+            found.iter().find(|(name, _)| name.starts_with(&folder) && name.ends_with(".rel"));
+        let description =
+            description.ok_or_else(|| unusable(format!("it has no {}*.rel", Escaped(&folder))))?;
+        let mut borrowed = applications(&text(description.1));
+        borrowed.retain(|application| {
+            let folder = format!("lib/{application}");
+            !found.keys().any(|name| {
+                name.strip_prefix(&folder).is_some_and(|it| it.is_empty() || it.starts_with('/'))
+            })
+        });
+        let hook = found.get(&format!("{folder}env.sh")).map(text).unwrap_or_default();
+        let has_shell_hook =
+            hook.lines().map(str::trim).any(|line| !line.is_empty() && !line.starts_with('#'));
+
+        let (sent, aliases, objects) = Default::default();
+        let (path, erts, emulator_path) =
+            (path.into(), erts.to_owned(), format!("erts-{erts}/bin/beam.smp"));
+        let mut release = Self {
+            path,
+            sent,
+            aliases,
+            size: 0,
+            erts,
+            emulator: None,
+            borrowed,
+            objects,
+            has_shell_hook,
+        };
+        for (name, found) in found {
+            match found {
+                Found::File { bytes, .. } if name == emulator_path => release.emulator = bytes,
+                // The rest of ERTS is programs, which an enclave cannot start.
+                _ if name.starts_with("erts-") => {}
+                Found::File { position, size, bytes } => {
+                    release
+                        .objects
+                        .extend(bytes.filter(|_| is_object(&name)).map(|it| (name.clone(), it)));
+                    release.size += size;
+                    release.sent.insert(position, name);
+                }
+                Found::Link(target) => {
+                    let target = within(&target).ok_or_else(|| unusable(escapes(&name)))?;
+                    release.aliases.insert(name, target);
+                }
+            }
+        }
+        Ok(release)
+    }
+
+    pub(super) fn each_part(&self, sink: Sink) -> Result<()> {
+        each_entry(&self.path, |position, entry| {
+            let Some(name) = self.sent.get(&position) else { return Ok(()) };
+            sink(Part::File(Area::Release, name.clone()))?;
+            loop {
+                let mut chunk = Vec::with_capacity(CHUNK.min(entry.size() as usize));
+                match entry
+                    .take(CHUNK as u64)
+                    .read_to_end(&mut chunk)
+                    .map_err(|it| damaged(&self.path, &it))?
+                {
+                    0 => return Ok(()),
+                    _ => sink(Part::Data(chunk.into()))?,
+                }
+            }
+        })?;
+        self.aliases
+            .iter()
+            .try_for_each(|(name, target)| sink(Part::Alias(name.clone(), target.clone())))
+    }
+}
+
+/// Of two entries with one name the later counts, as when tar unpacks them.
+fn list(path: &Path, limit: u64) -> Result<BTreeMap<String, Found>> {
+    let unusable =
+        |problem: String| Error::Input(format!("{}: {problem}", Escaped(&path.to_string_lossy())));
+    let (mut found, mut total) = (BTreeMap::new(), 0u64);
+    each_entry(path, |position, entry| {
+        let written = String::from_utf8(entry.path_bytes().into());
+        let written = written.map_err(|_| unusable("a file's name in it is not UTF-8".into()))?;
+        let kind = entry.header().entry_type();
+        let name = resolve("", &written).filter(|_| !written.split('/').any(|step| step == ".."));
+        let name = name.ok_or_else(|| unusable(escapes(&written)))?;
+        if position >= MAX_ENTRIES {
+            return Err(unusable(format!("it has more than {MAX_ENTRIES} files")));
+        }
+        if kind.is_symlink() || kind.is_hard_link() {
+            let target =
+                String::from_utf8_lossy(&entry.link_name_bytes().unwrap_or_default()).into_owned();
+            let folder =
+                if kind.is_symlink() { name.rsplit_once('/').unwrap_or_default().0 } else { "" };
+            let target = resolve(folder, &target).ok_or_else(|| unusable(escapes(&name)))?;
+            found.insert(name, Found::Link(target));
+        } else if kind.is_file() || kind.is_gnu_sparse() {
+            check_path(&name)?;
+            let (size, is_emulator) = (entry.size(), name.ends_with("/beam.smp"));
+            // An ERTS is not sent, so it has an allowance of its own.
+            total = total.saturating_add(size);
+            if total > limit.saturating_add(256 << 20) {
+                return Err(too_large(path, limit));
+            }
+            let is_read = is_emulator
+                || is_object(&name)
+                || [START_DATA, ".rel", "/env.sh"].iter().any(|it| name.ends_with(it));
+            let mut bytes = is_read.then(Vec::new);
+            bytes
+                .iter_mut()
+                .try_for_each(|it| entry.read_to_end(it).map(drop))
+                .map_err(|it| damaged(path, &it))?;
+            found.insert(name, Found::File { position, size, bytes });
+        }
+        Ok(())
+    })?;
+    Ok(found)
+}
+
+fn each_entry(path: &Path, mut visit: impl FnMut(usize, &mut Entry) -> Result<()>) -> Result<()> {
+    let damaged = |error| damaged(path, &error);
+    let mut archive = tar::Archive::new(MultiGzDecoder::new(File::open(path).at("read", path)?));
+    for (position, entry) in archive.entries().map_err(damaged)?.enumerate() {
+        visit(position, &mut entry.map_err(damaged)?)?;
+    }
+    // The checksum comes last.
+    io::copy(&mut archive.into_inner().take(1 << 20), &mut io::sink()).map(drop).map_err(damaged)
+}
+
+fn damaged(path: &Path, cause: &io::Error) -> Error {
+    let (path, cause) = (path.to_string_lossy(), cause.to_string());
+    Error::Input(format!(
+        "{} is truncated or damaged ({}); build or copy it again",
+        Escaped(&path),
+        Escaped(&cause)
+    ))
+}
+
+fn escapes(name: &str) -> String {
+    format!(
+        "`{}` leads out of the release; build it with its files copied in (not in dev mode)",
+        Escaped(name)
+    )
+}
+
+fn is_object(name: &str) -> bool {
+    name.ends_with(".so") || name.contains(".so.")
+}
+
+/// `path` from the archive's top, if it stays inside.
+fn resolve(folder: &str, path: &str) -> Option<String> {
+    let mut steps = Vec::new();
+    for step in folder.split('/').chain(path.split('/')) {
+        match step {
+            "" | "." => {}
+            ".." => _ = steps.pop()?,
+            step => steps.push(step),
+        }
+    }
+    (!path.starts_with('/')).then(|| steps.join("/"))
+}
+
+/// The `{name, "version"` pairs of a `.rel` file, but for ERTS.
+fn applications(description: &str) -> Vec<String> {
+    let code: String = description
+        .lines()
+        .flat_map(|line| line.split('%').next())
+        .flat_map(str::split_whitespace)
+        .collect();
+    let pairs = code.split('{').filter_map(|tuple| {
+        let (name, rest) = tuple.split_once(",\"")?;
+        let (name, version) = (name.trim_matches('\''), rest.split_once('"')?.0);
+        (!name.starts_with('"') && name != "erts").then(|| format!("{name}-{version}"))
+    });
+    pairs.collect()
+}

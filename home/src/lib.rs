@@ -1,0 +1,150 @@
+//! Where Donjon keeps its files, and how it writes them.
+
+#![forbid(unsafe_code)]
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use donjon_protocol::encoding::Stored;
+use donjon_protocol::identity::Name;
+use donjon_protocol::text::Escaped;
+
+/// `DONJON_HOME`.
+#[derive(Clone, Debug)]
+pub struct Home(PathBuf);
+
+impl Home {
+    pub fn from_env() -> Result<Self, FileError> {
+        let variable = |name| std::env::var_os(name).filter(|it| !it.is_empty()).map(PathBuf::from);
+        let path = variable("DONJON_HOME")
+            .or_else(|| Some(variable("XDG_STATE_HOME")?.join("donjon")))
+            .or_else(|| Some(std::env::home_dir()?.join(".local/state/donjon")));
+        Self::at(&path.ok_or(io::Error::other("set it to a folder")).at("find", "DONJON_HOME")?)
+    }
+
+    pub fn at(path: &Path) -> Result<Self, FileError> {
+        std::path::absolute(path).map(Self).at("find", path)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn owner_key(&self) -> PathBuf {
+        self.0.join("owner.pem")
+    }
+
+    pub fn host_key(&self) -> PathBuf {
+        self.0.join("host.key")
+    }
+
+    /// What the owner knows of an enclave, and its state if it runs here.
+    pub fn enclave(&self, name: &Name) -> PathBuf {
+        self.0.join("enclaves").join(name.as_str())
+    }
+
+    pub fn enclaves(&self) -> Result<Vec<Name>, FileError> {
+        Ok(names_in(&self.0.join("enclaves"))?.iter().flat_map(|name| name.parse()).collect())
+    }
+
+    /// The enclaves that `serve` keeps for others.
+    pub fn users(&self) -> PathBuf {
+        self.0.join("users")
+    }
+
+    /// Anything here can be made again.
+    pub fn cache(&self, purpose: &str) -> PathBuf {
+        self.0.join("cache").join(purpose)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot {action} {}: {cause}", Escaped(&path.to_string_lossy()))]
+pub struct FileError {
+    action: &'static str,
+    path: PathBuf,
+    pub cause: io::Error,
+}
+
+/// Adds to an error what was being done to which file.
+pub trait At<T> {
+    fn at(self, action: &'static str, path: impl AsRef<Path>) -> Result<T, FileError>;
+}
+
+impl<T, E: Into<io::Error>> At<T> for Result<T, E> {
+    fn at(self, action: &'static str, path: impl AsRef<Path>) -> Result<T, FileError> {
+        self.map_err(|cause| FileError { action, path: path.as_ref().into(), cause: cause.into() })
+    }
+}
+
+/// Turns "not found" into `None`.
+pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+pub fn make_folder(path: &Path) -> Result<(), FileError> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).at("make", path)
+}
+
+pub fn remove_folder(path: &Path) -> Result<(), FileError> {
+    if_present(fs::remove_dir_all(path)).map(drop).at("remove", path)
+}
+
+/// Sorted. A folder that is not there has none.
+pub fn names_in(folder: &Path) -> Result<Vec<String>, FileError> {
+    let entries = if_present(fs::read_dir(folder)).at("list", folder)?.into_iter().flatten();
+    let mut names: Vec<_> = entries.flatten().flat_map(|it| it.file_name().into_string()).collect();
+    names.sort();
+    Ok(names)
+}
+
+/// Replaces a file at once, for its user's eyes only, and syncs it.
+pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), FileError> {
+    publish(path, bytes, |draft| draft.persist(path))
+}
+
+/// Like [`replace`], but leaves a file that is there already, even one made this moment.
+pub fn create_once(path: &Path, bytes: &[u8]) -> Result<(), FileError> {
+    match publish(path, bytes, |draft| draft.persist_noclobber(path)) {
+        Err(error) if error.cause.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        other => other,
+    }
+}
+
+fn publish(
+    path: &Path,
+    bytes: &[u8],
+    persist: impl FnOnce(tempfile::NamedTempFile) -> Result<File, tempfile::PersistError>,
+) -> Result<(), FileError> {
+    let folder = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    make_folder(folder)?;
+    let written = tempfile::NamedTempFile::new_in(folder).and_then(|mut draft| {
+        draft.write_all(bytes)?;
+        draft.as_file().sync_data()?;
+        persist(draft)?;
+        File::open(folder)?.sync_all()
+    });
+    written.at("write", path)
+}
+
+pub fn load<T: Stored>(path: &Path) -> Result<Option<T>, FileError> {
+    let bytes = if_present(fs::read(path)).at("read", path)?;
+    bytes.map(|bytes| T::from_stored(&bytes).map_err(io::Error::other)).transpose().at("read", path)
+}
+
+pub fn save(path: &Path, value: &impl Stored) -> Result<(), FileError> {
+    replace(path, &value.to_stored())
+}
+
+/// Binds or connects the socket of the launcher in `folder`, whose path may be longer than the
+/// 108 bytes of a socket's address.
+pub fn with_socket<T>(folder: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    let folder = File::open(folder)?;
+    act(Path::new(&format!("/proc/self/fd/{}/socket", folder.as_raw_fd())))
+}

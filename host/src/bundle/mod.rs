@@ -1,0 +1,118 @@
+//! Bundles: an image, its runtime and an identity. All of it is public.
+//!
+//! A bundle is a tar file. Its first entry is the [`Label`], and the files follow under `root/`.
+
+mod libraries;
+mod otp;
+mod tree;
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+
+use donjon_home::At;
+use donjon_protocol::crypto::Digest;
+use donjon_protocol::encoding::{Bytes, Stored};
+use donjon_protocol::identity::Identity;
+use minicbor::{Decode, Encode};
+
+pub use libraries::{LOADER, Libraries};
+pub use otp::{Otp, ReleaseNeeds, Runtime};
+pub use tree::{Source, Sources, Tree, Trees};
+
+use crate::{Error, Result, Step};
+
+/// Where a tree has its executable, the image that is preloaded into it, and the image's manifest.
+pub const PROGRAM: &str = "program";
+pub const IMAGE: &str = "lib/libdonjon_image.so";
+pub const MANIFEST_TEMPLATE: &str = "manifest.template";
+pub const MAX_LABEL: usize = 4 << 20;
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Label {
+    #[n(0)]
+    pub identity: Identity,
+    /// For SGX hardware. An `sgx` bundle without it runs under `gramine-direct`.
+    #[n(1)]
+    pub signed: Option<SignedManifest>,
+}
+
+impl Stored for Label {
+    const FORMAT: &'static str = "bundle";
+}
+
+/// What Gramine's signer makes.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct SignedManifest {
+    #[n(0)]
+    pub manifest: Bytes,
+    #[n(1)]
+    pub sigstruct: Bytes,
+}
+
+impl Stored for SignedManifest {
+    const FORMAT: &'static str = "signed manifest";
+}
+
+pub fn write(label: &Label, tree: &Tree, out: impl Write) -> Result<()> {
+    let mut archive = tar::Builder::new(io::BufWriter::new(out));
+    let mut append = |path: &str, size: u64, contents: &mut dyn Read| {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(size);
+        header.set_mode(0o555);
+        archive.append_data(&mut header, path, contents).step("write the bundle")
+    };
+    let label = label.to_stored();
+    append("label", label.len() as u64, &mut &label[..])?;
+    for name in tree.files()?.keys() {
+        let path = tree.root().join(name);
+        let mut file = File::open(&path).at("read", &path)?;
+        append(&format!("root/{name}"), file.metadata().at("read", &path)?.len(), &mut file)?;
+    }
+    archive.into_inner().and_then(|mut out| out.flush()).step("write the bundle")
+}
+
+/// Takes a bundle's files into the cache. The tree's hash comes from the bytes that were read,
+/// whatever the label says.
+pub fn read(trees: &Trees, bundle: impl Read) -> Result<(Label, Tree)> {
+    let damaged = |cause: &dyn std::fmt::Display| {
+        let cause = donjon_protocol::text::Escaped(&cause.to_string()).to_string();
+        Error::Unusable(format!(
+            "this is not a whole bundle ({cause}); make one with `donjon pack`"
+        ))
+    };
+    let mut archive = tar::Archive::new(io::BufReader::new(bundle));
+    let mut entries = archive.entries().map_err(|error| damaged(&error))?.raw(true);
+    let mut label = Vec::new();
+    let first = entries.next().ok_or_else(|| damaged(&"it is empty"))?;
+    let read = first.and_then(|entry| entry.take(MAX_LABEL as u64).read_to_end(&mut label));
+    read.map_err(|_| damaged(&"it does not begin with a label"))?;
+    let label = Label::from_stored(&label).map_err(|error| damaged(&error))?;
+
+    let mut draft = trees.draft()?;
+    let mut long_name = None;
+    // Raw entries, since the library would read a long name of any length into memory.
+    for entry in entries {
+        let mut entry = entry.map_err(|error| damaged(&error))?;
+        let kind = entry.header().entry_type();
+        if kind.is_gnu_longname() {
+            let mut name = String::new();
+            entry.take(2048).read_to_string(&mut name).map_err(|error| damaged(&error))?;
+            long_name = Some(name.trim_end_matches('\0').to_owned());
+            continue;
+        }
+        let path = long_name.take().unwrap_or(String::from_utf8_lossy(&entry.path_bytes()).into());
+        let size = entry.size();
+        match path.strip_prefix("root/") {
+            _ if kind.is_dir() => {}
+            Some(name) if kind.is_file() && draft.add(name, &mut entry)? == size => {}
+            _ => return Err(damaged(&format!("at `{path}`"))),
+        }
+    }
+    Ok((label, draft.finish()?))
+}
+
+impl Label {
+    pub fn digest(&self) -> Digest {
+        Digest::of(&self.to_stored())
+    }
+}

@@ -1,0 +1,226 @@
+//! The files of bundles, cached by the hash of their list.
+//!
+//! Hashing a runtime takes longer than booting it. So, as in git's index, a file whose inode, size
+//! and times are unchanged is not read again. Only root can set a change time.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use donjon_home::{At, Home};
+use donjon_protocol::crypto::{Digest, Hasher};
+use donjon_protocol::encoding::Stored;
+use donjon_protocol::workload::check_path;
+use minicbor::{Decode, Encode};
+
+use crate::{Error, Result};
+
+const MAX_FILES: usize = 20_000;
+
+pub type Files = BTreeMap<String, Digest>;
+pub type Sources = BTreeMap<String, Source>;
+
+#[derive(Clone)]
+pub enum Source {
+    File(PathBuf),
+    Bytes(Cow<'static, [u8]>),
+}
+
+#[derive(Encode, Decode)]
+struct Index {
+    #[n(0)]
+    stamp: Digest,
+    #[n(1)]
+    files: Files,
+}
+
+impl Stored for Index {
+    const FORMAT: &'static str = "tree index";
+}
+
+#[derive(Clone)]
+pub struct Trees {
+    trees: PathBuf,
+    recipes: PathBuf,
+}
+
+#[derive(Clone)]
+pub struct Tree {
+    pub digest: Digest,
+    folder: PathBuf,
+}
+
+impl Trees {
+    pub fn new(home: &Home) -> Self {
+        Self { trees: home.cache("trees"), recipes: home.cache("recipes") }
+    }
+
+    pub fn get(&self, digest: Digest) -> Option<Tree> {
+        let tree = self.place(digest);
+        tree.folder.exists().then_some(tree)
+    }
+
+    fn place(&self, digest: Digest) -> Tree {
+        Tree { digest, folder: self.trees.join(digest.to_string()) }
+    }
+
+    pub fn remove(&self, digest: Digest) -> Result<()> {
+        // Moved first, so that half a tree never has a tree's name.
+        let bin = self.draft()?;
+        let folder = self.place(digest).folder;
+        donjon_home::if_present(fs::rename(&folder, bin.folder.path().join("old")))
+            .at("remove", folder)?;
+        Ok(())
+    }
+
+    /// The tree of these files, which is made unless it was made from them before.
+    pub fn build(&self, sources: &Sources) -> Result<Tree> {
+        let mut recipe = Hasher::default();
+        for (name, source) in sources {
+            match source {
+                Source::File(path) => {
+                    stamp(&mut recipe, name, &fs::metadata(path).at("read", path)?)
+                }
+                Source::Bytes(bytes) => {
+                    recipe.update(&Digest::labelled(name, &Digest::of(bytes)).0)
+                }
+            }
+        }
+        let recipe = self.recipes.join(recipe.finish().to_string());
+        let known = fs::read(&recipe).ok().and_then(|digest| digest.try_into().ok());
+        if let Some(tree) = known.and_then(|digest| self.get(Digest(digest))) {
+            return Ok(tree);
+        }
+        let mut draft = self.draft()?;
+        for (name, source) in sources {
+            match source {
+                Source::File(path) => draft.add(name, &mut File::open(path).at("read", path)?)?,
+                Source::Bytes(bytes) => draft.add(name, &mut &bytes[..])?,
+            };
+        }
+        let tree = draft.finish()?;
+        donjon_home::replace(&recipe, &tree.digest.0)?;
+        Ok(tree)
+    }
+
+    pub(super) fn draft(&self) -> Result<Draft<'_>> {
+        donjon_home::make_folder(&self.trees)?;
+        let folder = tempfile::tempdir_in(&self.trees).at("write in", &self.trees)?;
+        Ok(Draft { trees: self, folder, files: Files::new() })
+    }
+}
+
+impl Tree {
+    pub fn root(&self) -> PathBuf {
+        self.folder.join("root")
+    }
+
+    /// The hash of each file as it is now.
+    pub fn files(&self) -> Result<Files> {
+        let (stamp, names) = survey(&self.root())?;
+        match donjon_home::load::<Index>(&self.folder.join("index")) {
+            Ok(Some(index)) if index.stamp == stamp => Ok(index.files),
+            _ => {
+                let hash = |name: String| {
+                    let path = self.root().join(&name);
+                    let copied = File::open(&path).and_then(|it| copy(it, io::sink()));
+                    Ok((name, copied.at("read", path)?.1))
+                };
+                let files = names.into_iter().map(hash).collect::<Result<Files>>()?;
+                // A cache that was copied has new inodes. If this fails, it is hashed again.
+                let index = Index { stamp, files };
+                let _ = donjon_home::save(&self.folder.join("index"), &index);
+                Ok(index.files)
+            }
+        }
+    }
+
+    /// The space that it takes, counting a block for each file and folder.
+    pub fn size(&self) -> u64 {
+        let entries = walkdir::WalkDir::new(self.root()).into_iter().flatten();
+        entries.flat_map(|entry| entry.metadata()).map(|it| it.len() + 4096).sum()
+    }
+
+    pub fn digest_of(files: &Files) -> Digest {
+        Digest::labelled("donjon tree 1", files)
+    }
+}
+
+pub(super) struct Draft<'a> {
+    trees: &'a Trees,
+    folder: tempfile::TempDir,
+    files: Files,
+}
+
+impl Draft<'_> {
+    /// Gives the file's size.
+    pub fn add(&mut self, name: &str, contents: &mut dyn Read) -> Result<u64> {
+        check_path(name)?;
+        if self.files.len() >= MAX_FILES || name.matches('/').count() > 12 {
+            let limits = format!("{MAX_FILES} files, in folders 12 deep");
+            return Err(Error::Unusable(format!("a bundle may have {limits}")));
+        }
+        let path = self.folder.path().join("root").join(name);
+        donjon_home::make_folder(path.parent().expect("it is under root"))?;
+        let file = File::options().write(true).create_new(true).mode(0o500).open(&path);
+        let (size, digest) = file.and_then(|file| copy(contents, file)).at("unpack", name)?;
+        self.files.insert(name.into(), digest);
+        Ok(size)
+    }
+
+    pub fn finish(self) -> Result<Tree> {
+        let tree = self.trees.place(Tree::digest_of(&self.files));
+        // A tree that is there already may have been changed since. This one is known to be good.
+        if tree.files().is_ok_and(|files| files == self.files) {
+            return Ok(tree);
+        }
+        if tree.folder.exists() && !tree.files().is_ok_and(|files| files == self.files) {
+            self.trees.remove(tree.digest)?;
+        }
+        let index = Index { stamp: survey(&self.folder.path().join("root"))?.0, files: self.files };
+        rustix::fs::syncfs(File::open(&self.folder).at("sync", &self.folder)?)
+            .at("sync", &self.folder)?;
+        donjon_home::save(&self.folder.path().join("index"), &index)?;
+        match fs::rename(&self.folder, &tree.folder) {
+            // Another process has made the same tree meanwhile.
+            Err(_) if tree.folder.exists() => Ok(tree),
+            renamed => Ok(renamed.map(|()| tree.clone()).at("make", &tree.folder)?),
+        }
+    }
+}
+
+fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<(u64, Digest)> {
+    let (mut size, mut hasher, mut buffer) = (0, Hasher::default(), vec![0; 64 << 10]);
+    while let length @ 1.. = from.read(&mut buffer)? {
+        hasher.update(&buffer[..length]);
+        to.write_all(&buffer[..length])?;
+        size += length as u64;
+    }
+    Ok((size, hasher.finish()))
+}
+
+/// The names of the files under `root`, and a hash that changes when any of them does.
+fn survey(root: &Path) -> Result<(Digest, Vec<String>)> {
+    let (mut hasher, mut names) = (Hasher::default(), Vec::new());
+    for entry in walkdir::WalkDir::new(root) {
+        let entry = entry.at("read", root)?;
+        if !entry.file_type().is_dir() {
+            let name =
+                entry.path().to_string_lossy()[root.to_string_lossy().len() + 1..].to_owned();
+            stamp(&mut hasher, &name, &entry.metadata().at("read", entry.path())?);
+            names.push(name);
+        }
+    }
+    Ok((hasher.finish(), names))
+}
+
+fn stamp(hasher: &mut Hasher, name: &str, file: &Metadata) {
+    let times = [file.ctime(), file.ctime_nsec(), file.mtime(), file.mtime_nsec()];
+    let facts =
+        [name.len() as u64, file.ino(), file.len()].into_iter().chain(times.map(|it| it as u64));
+    facts.for_each(|fact| hasher.update(&fact.to_le_bytes()));
+    hasher.update(name.as_bytes());
+}

@@ -1,0 +1,73 @@
+//! What this machine has, and lacks, for each platform.
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use crate::bundle::Otp;
+use crate::gramine::Gramine;
+use crate::jail;
+
+pub struct Finding {
+    pub platform: &'static str,
+    pub subject: &'static str,
+    /// What was found, or what is missing and how to get it.
+    pub result: Result<String, String>,
+    /// Whether nothing runs on the platform without it.
+    pub essential: bool,
+}
+
+/// `executable` is as in [`crate::launcher::Launcher`].
+pub fn examine(executable: &Path) -> Vec<Finding> {
+    let exists = |path: &str, fix: &str| {
+        present(Path::new(path).exists(), path, &format!("no {path}: {fix}"))
+    };
+    let landlock = |connects, gramine| match jail::missing_protection(
+        jail::landlock_version(),
+        connects,
+        gramine,
+    ) {
+        None => Ok(format!("Landlock version {}", jail::landlock_version())),
+        Some(missing) => {
+            Err(format!("{missing} or newer, with `landlock` in the kernel's lsm= list"))
+        }
+    };
+    let runtimes: Vec<_> = Otp::installed()
+        .map(|otp| format!("erts-{} in {}", otp.erts, otp.root.display()))
+        .collect();
+    let swap = fs::read_to_string("/proc/swaps").unwrap_or_default().lines().count() > 1;
+    let gramine = Gramine::find();
+    let signer = crate::on_path("gramine-sgx-sign").pop();
+    let processor = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let device = File::options().read(true).write(true).open("/dev/sgx_enclave");
+    let confidential_vm =
+        "launching there is not built; `donjon verify` judges its evidence anywhere";
+
+    let findings = [
+        ("process", "sandbox", true, jail::probe(executable).map(|()| "namespaces and seccomp work".into())),
+        ("process", "port filter", false, landlock(true, false)),
+        ("process", "swap", false, present(!swap, "none", "a workload's memory can be swapped out: encrypt the swap, or turn it off")),
+        ("process", "Erlang/OTP", false, present(!runtimes.is_empty(), &runtimes.join(", "), "none: an owner needs OTP 25 or newer, or a release with its own ERTS")),
+        ("sgx", "Gramine", true, gramine.as_ref().map(|it| it.folder().display().to_string()).map_err(ToString::to_string)),
+        ("sgx", "Gramine's glibc", false, (gramine.ok().and_then(|it| it.patched_libc())).map(|it| it.display().to_string()).ok_or("none, so every system call will trap: use Gramine's own packages on the owner's machine".into())),
+        ("sgx", "signer", false, signer.map(|it| it.display().to_string()).ok_or("no gramine-sgx-sign: the owner's machine needs it, and it comes with Gramine".into())),
+        ("sgx", "socket filter", true, landlock(true, true)),
+        ("sgx", "processor", true, present(processor.contains(" sgx_lc"), "SGX with launch control", "no SGX: it takes an Intel Xeon with SGX turned on in the firmware; --simulate needs none")),
+        ("sgx", "device", true, device.map(|_| "/dev/sgx_enclave".into()).map_err(|error| format!("/dev/sgx_enclave: {error}; it takes Linux 5.11, and membership of the group `sgx`"))),
+        ("sgx", "quoting service", true, exists("/var/run/aesmd/aesm.socket", "install Intel's sgx-aesm-service and libsgx-aesm-ecdsa-plugin")),
+        ("sgx", "certificate service", true, exists("/etc/sgx_default_qcnl.conf", "install Intel's libsgx-dcap-default-qpl, and name your PCCS there")),
+        ("tdx", "launch", true, Err(confidential_vm.into())),
+        ("sev-snp", "launch", true, Err(confidential_vm.into())),
+    ];
+    findings
+        .map(|(platform, subject, essential, result)| Finding {
+            platform,
+            subject,
+            result,
+            essential,
+        })
+        .into()
+}
+
+fn present(is_there: bool, found: &str, missing: &str) -> Result<String, String> {
+    if is_there { Ok(found.into()) } else { Err(missing.into()) }
+}

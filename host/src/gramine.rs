@@ -1,0 +1,149 @@
+//! The installed Gramine: its files, its manifest, and its signer.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use donjon_home::{At, Home};
+use donjon_protocol::crypto::Digest;
+use donjon_protocol::identity::Identity;
+use donjon_protocol::text::Escaped;
+
+use crate::bundle::{MANIFEST_TEMPLATE, SignedManifest, Source, Sources, Tree};
+use crate::{Error, Result, Step};
+
+const LIBOS: &str = "gramine/libsysdb.so";
+/// The part of Gramine that enters the enclave first. The signer measures it.
+pub const SGX_PAL: &str = "gramine/libpal.so";
+/// The runtime's own use of address space: stacks, code and literal areas, and Gramine's.
+const ENCLAVE_OVERHEAD: u64 = 1 << 30;
+/// Where SIGSTRUCT has ENCLAVEHASH.
+const MRENCLAVE: std::ops::Range<usize> = 960..992;
+
+pub struct Gramine {
+    /// The folder with `libsysdb.so`, `direct/` and `sgx/`.
+    folder: PathBuf,
+}
+
+impl Gramine {
+    /// The one on `PATH`.
+    pub fn find() -> Result<Self> {
+        let commands = ["gramine-sgx", "gramine-direct"].into_iter().flat_map(crate::on_path);
+        let prefixes = commands.flat_map(|command| Some(command.ancestors().nth(2)?.to_owned()));
+        let mut folders = prefixes.flat_map(|prefix| {
+            ["lib/x86_64-linux-gnu", "lib64", "lib"].map(|lib| prefix.join(lib).join("gramine"))
+        });
+        let folder = folders.find(|folder| folder.join("libsysdb.so").exists());
+        folder.map(|folder| Self { folder }).ok_or_else(|| {
+            Error::Unusable(
+                "the sgx platform needs Gramine 1.9, and none is on PATH; \
+                 install it from gramineproject.io"
+                    .into(),
+            )
+        })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Gramine's own glibc, whose system calls enter the library OS without a trap.
+    pub fn patched_libc(&self) -> Option<PathBuf> {
+        Some(self.folder.join("runtime/glibc")).filter(|folder| folder.join("libc.so.6").exists())
+    }
+
+    /// Adds the parts of Gramine that are measured.
+    pub fn put_into(&self, sources: &mut Sources) {
+        sources.insert(LIBOS.into(), Source::File(self.folder.join("libsysdb.so")));
+        let pal = Some(self.folder.join("sgx/libpal.so")).filter(|pal| pal.exists());
+        sources.extend(pal.map(|pal| (SGX_PAL.into(), Source::File(pal))));
+    }
+
+    pub fn loader(&self, hardware: bool) -> Result<PathBuf> {
+        let path = self.folder.join(if hardware { "sgx/loader" } else { "direct/loader" });
+        Ok(path.canonicalize().at("find Gramine's loader at", &path)?)
+    }
+}
+
+/// The one manifest for hardware and for simulation.
+pub fn manifest(identity: &Identity, tree: &Tree) -> Result<String> {
+    let path = tree.root().join(MANIFEST_TEMPLATE);
+    let files = tree.files()?;
+    let (Some(libos), ..=65536) = (files.get(LIBOS), fs::metadata(&path).at("read", &path)?.len())
+    else {
+        return Err(Error::Unusable("this bundle was not made for the sgx platform".into()));
+    };
+    let mut trusted_files = String::new();
+    for (name, digest) in &files {
+        // Gramine reads TOML, in which these would end the string or change it.
+        if name.contains(|c: char| c == '\'' || c.is_control()) {
+            return Err(Error::Unusable(format!("Gramine cannot name the file {}", Escaped(name))));
+        }
+        trusted_files += &format!("  {{ uri = 'file:/{name}', sha256 = '{digest}' }},\n");
+    }
+    let size = identity.limits.memory.saturating_add(ENCLAVE_OVERHEAD).min(1 << 46);
+    Ok(fs::read_to_string(&path)
+        .at("read", &path)?
+        .replacen("{{libos}}", &libos.to_string(), 1)
+        .replacen("{{identity}}", &identity.to_hex(), 1)
+        .replacen("{{enclave_size}}", &format!("{}M", size.next_power_of_two() >> 20), 1)
+        .replacen("{{trusted_files}}", &trusted_files, 1))
+}
+
+/// Has Gramine's signer measure the enclave, which needs no SGX. Results are cached.
+pub fn sign(home: &Home, identity: &Identity, tree: &Tree) -> Result<SignedManifest> {
+    let manifest = manifest(identity, tree)?;
+    let folder = home.cache("sgx");
+    let cached = folder.join(Digest::of(manifest.as_bytes()).to_string());
+    if let Ok(Some(signed)) = donjon_home::load(&cached) {
+        return Ok(signed);
+    }
+    donjon_home::make_folder(&folder)?;
+    let work = tempfile::tempdir_in(&folder).at("write in", &folder)?;
+    let file = |name: &str| work.path().join(name);
+
+    // The processor wants a signature, but nothing here trusts or derives from the signer.
+    let key = folder.join("signer.pem");
+    if !key.exists() {
+        tool(Command::new("gramine-sgx-gen-private-key").arg(file("key")))?;
+        donjon_home::create_once(&key, &fs::read(file("key")).at("read", file("key"))?)?;
+    }
+    fs::write(file("manifest"), manifest).at("write", file("manifest"))?;
+    let mut signer = Command::new("gramine-sgx-sign");
+    signer.args(["--quiet", "--date", "0000-00-00"]);
+    let arguments = [
+        ("--key", key),
+        ("--chroot", tree.root()),
+        ("--libpal", tree.root().join(SGX_PAL)),
+        ("--manifest", file("manifest")),
+        ("--output", file("manifest.sgx")),
+        ("--sigfile", file("sig")),
+    ];
+    arguments.iter().for_each(|(flag, path)| _ = signer.arg(flag).arg(path));
+    tool(&mut signer)?;
+
+    let read = |name| fs::read(file(name)).at("read", file(name));
+    let signed =
+        SignedManifest { manifest: read("manifest.sgx")?.into(), sigstruct: read("sig")?.into() };
+    donjon_home::save(&cached, &signed)?;
+    Ok(signed)
+}
+
+impl SignedManifest {
+    /// Believe it only of a signature that was made on this machine.
+    pub fn mrenclave(&self) -> Result<Vec<u8>> {
+        let hash = self.sigstruct.get(MRENCLAVE).map(<[u8]>::to_vec);
+        hash.ok_or_else(|| Error::Unusable("Gramine's signer made no SIGSTRUCT".into()))
+    }
+}
+
+fn tool(command: &mut Command) -> Result<()> {
+    let output = command.output().step("run Gramine's signer, which must be on PATH")?;
+    if !output.status.success() {
+        let errors = String::from_utf8_lossy(&output.stderr);
+        let (name, last) =
+            (command.get_program().display(), errors.lines().last().unwrap_or_default());
+        return Err(Error::Unusable(format!("{name} failed: {}", Escaped(last))));
+    }
+    Ok(())
+}

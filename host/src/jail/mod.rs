@@ -1,0 +1,119 @@
+//! The sandbox, which is complete before the first byte of a bundle runs.
+//!
+//! The launcher starts its own executable again with a [`Plan`]. That process enters new
+//! namespaces, builds a root in memory, drops its privileges, installs the filters, and then loads
+//! the bundle's program itself. It does not use `execve`: that would hand the process's memory to
+//! the new user namespace, whose owner, the host's user, could then read it.
+
+#[allow(unsafe_code)]
+mod loader;
+mod ports;
+mod root;
+#[allow(unsafe_code)]
+mod sys;
+mod syscalls;
+
+use std::collections::BTreeSet;
+use std::convert::Infallible;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use donjon_protocol::encoding::{decode, encode};
+use minicbor::{Decode, Encode};
+use rustix::process::{Resource, Rlimit, Signal};
+use rustix::thread::{CapabilitySet, CapabilitySets};
+
+pub use ports::{Missing, WEAK_SANDBOX_VARIABLE, landlock_version, missing_protection};
+
+use crate::{Result, Step};
+
+const PROGRAM_NAME: &str = "donjon-enclave";
+const PLAN_VARIABLE: &str = "DONJON_PLAN";
+const MAX_DESCRIPTORS: u64 = 65536;
+const MAX_THREADS: u64 = 2048;
+
+#[derive(Clone, Debug, Default, Encode, Decode)]
+pub struct Plan {
+    /// Host paths, and where they appear. Only devices can be written.
+    #[n(0)]
+    pub mounts: Vec<(PathBuf, PathBuf)>,
+    /// How much the enclave may keep in files, which are in memory.
+    #[n(1)]
+    pub file_space: u64,
+    #[n(2)]
+    pub listen: BTreeSet<u16>,
+    #[n(3)]
+    pub connect: BTreeSet<u16>,
+    /// Gramine needs a few more system calls, and a little of `/proc` and `/sys`.
+    #[n(4)]
+    pub gramine: bool,
+    /// Starts with the path of a position-independent program that needs no interpreter.
+    #[n(5)]
+    pub arguments: Vec<String>,
+    #[n(6)]
+    pub variables: Vec<(String, String)>,
+}
+
+impl Plan {
+    /// A command for `executable`, whose `main` begins with [`enter_if_asked`]. All of it is public.
+    pub fn command(&self, executable: &Path, title: &str) -> Command {
+        let mut command = Command::new(executable);
+        command
+            .arg0(PROGRAM_NAME)
+            .arg(title)
+            .env_clear()
+            .env(PLAN_VARIABLE, hex::encode(encode(self)));
+        command
+    }
+}
+
+/// In a process that [`Plan::command`] started, becomes the enclave. Call it before any thread.
+pub fn enter_if_asked() {
+    if std::env::args_os().next().is_none_or(|name| name != PROGRAM_NAME) {
+        return;
+    }
+    let plan =
+        std::env::var(PLAN_VARIABLE).ok().and_then(|plan| decode(&hex::decode(plan).ok()?).ok());
+    if let Some(Err(error)) = plan.map(|plan| enter(&plan)) {
+        eprintln!("{error}");
+    }
+    std::process::exit(126)
+}
+
+fn enter(plan: &Plan) -> Result<Infallible> {
+    sys::close_inherited_descriptors().step("close inherited descriptors")?;
+    rustix::process::setsid().step("leave the terminal")?;
+    let _ = rustix::thread::set_name(c"donjon-enclave");
+    root::enter(plan)?;
+
+    for (resource, wanted) in
+        [(Resource::Core, 0), (Resource::Nofile, MAX_DESCRIPTORS), (Resource::Nproc, MAX_THREADS)]
+    {
+        let limit =
+            rustix::process::getrlimit(resource).maximum.map_or(wanted, |it| it.min(wanted));
+        let limit = Rlimit { current: Some(limit), maximum: Some(limit) };
+        rustix::process::setrlimit(resource, limit).step("set resource limits")?;
+    }
+    let none = CapabilitySet::empty();
+    let none = CapabilitySets { effective: none, permitted: none, inheritable: none };
+    rustix::thread::set_capabilities(None, none).step("drop capabilities")?;
+    rustix::thread::set_no_new_privs(true).step("forbid new privileges")?;
+    // Last, since a change of credentials clears it.
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
+        .step("follow the launcher")?;
+    sys::prepare_for_new_program(plan.gramine).step("reset the process")?;
+    ports::restrict(plan)?;
+    syscalls::restrict(plan)?;
+    loader::run(&plan.arguments, &plan.variables).step("load the bundle's program")
+}
+
+/// Fails, with the fix, where the kernel refuses the namespaces.
+pub fn probe(executable: &Path) -> std::result::Result<(), String> {
+    let plan = Plan { file_space: 1 << 20, arguments: vec!["/none".into()], ..Plan::default() };
+    let output = plan.command(executable, "probe").output().map_err(|error| error.to_string())?;
+    match String::from_utf8_lossy(&output.stderr).trim() {
+        last_step if last_step.starts_with("cannot load the bundle's program") => Ok(()),
+        earlier => Err(earlier.into()),
+    }
+}

@@ -1,0 +1,56 @@
+//! TCP ports, and the host's abstract sockets, by Landlock.
+
+use landlock::{
+    AccessNet, NetPort, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetError, RulesetStatus,
+    Scope,
+};
+
+use super::Plan;
+pub use super::sys::landlock_version;
+use crate::{Error, Result};
+
+/// The operator's consent to run where a protection is missing.
+pub const WEAK_SANDBOX_VARIABLE: &str = "DONJON_WEAK_SANDBOX";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Missing {
+    #[error(
+        "this kernel cannot limit which ports are connected to: that takes Landlock, in Linux 6.7"
+    )]
+    Ports,
+    #[error(
+        "this kernel cannot keep Gramine from the host's abstract sockets: that takes Landlock, in Linux 6.12"
+    )]
+    AbstractSockets,
+}
+
+/// An enclave that connects nowhere is held by the system call filter alone.
+pub fn missing_protection(landlock_version: i64, connects: bool, gramine: bool) -> Option<Missing> {
+    match landlock_version {
+        ..4 if connects || gramine => Some(Missing::Ports),
+        ..6 if gramine => Some(Missing::AbstractSockets),
+        _ => None,
+    }
+}
+
+pub fn restrict(plan: &Plan) -> Result<()> {
+    // The launcher has refused, or has been told to accept, what an older kernel leaves out.
+    if landlock_version() < 4 {
+        return Ok(());
+    }
+    let listen = plan.listen.iter().map(|port| NetPort::new(*port, AccessNet::BindTcp));
+    let connect = plan.connect.iter().map(|port| NetPort::new(*port, AccessNet::ConnectTcp));
+    let restricted = (|| {
+        Ruleset::default()
+            .handle_access(AccessNet::BindTcp | AccessNet::ConnectTcp)?
+            .scope(Scope::AbstractUnixSocket | Scope::Signal)?
+            .create()?
+            .add_rules(listen.chain(connect).map(Ok::<_, RulesetError>))?
+            .restrict_self()
+    })();
+    match restricted {
+        Ok(status) if status.ruleset != RulesetStatus::NotEnforced => Ok(()),
+        Ok(_) => Err(Error::Unusable("cannot limit ports: Landlock is not enforced".into())),
+        Err(error) => Err(Error::Unusable(format!("cannot limit ports: {error}"))),
+    }
+}

@@ -1,0 +1,80 @@
+//! The enclave's view of files: a root in memory, with the bundle bound into it.
+
+use std::ffi::CString;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
+use rustix::process::DumpableBehavior;
+
+use super::{Plan, sys};
+use crate::{Error, Result, Step};
+
+const OLD_ROOT: &str = "/.host";
+const FOLDERS: [&str; 4] = ["/data", "/dev/shm", "/tmp", "/work"];
+const DEVICES: [&str; 4] = ["/dev/null", "/dev/random", "/dev/urandom", "/dev/zero"];
+const GRAMINE_READS: [&str; 4] =
+    ["/proc/cpuinfo", "/proc/meminfo", "/sys/devices/system/cpu", "/sys/devices/system/node"];
+
+pub fn enter(plan: &Plan) -> Result<()> {
+    let mut mounts = plan.mounts.clone();
+    mounts.extend(DEVICES.map(|device| (device.into(), device.into())));
+    if plan.gramine {
+        let present = GRAMINE_READS.into_iter().filter(|path| Path::new(path).exists());
+        mounts.extend(present.map(|path| (path.into(), path.into())));
+        mounts.push(("/proc/self/maps".into(), "/proc/self/maps".into()));
+    }
+    // A link could not be followed once the root has moved.
+    for (source, _) in &mut mounts {
+        *source = donjon_home::At::at(source.canonicalize(), "find", &source)?;
+    }
+    new_root(plan.file_space).map_err(|cause| {
+        Error::Unusable(format!(
+            "cannot make the enclave's namespaces: {cause}. Allow unprivileged user namespaces: \
+             on Ubuntu `sysctl kernel.apparmor_restrict_unprivileged_userns=0`, elsewhere raise \
+             `user.max_user_namespaces`; a container needs its seccomp and AppArmor profiles relaxed"
+        ))
+    })?;
+    FOLDERS.iter().try_for_each(fs::create_dir_all).step("make the enclave's folders")?;
+    mounts.iter().try_for_each(|(source, target)| bind(source, target)).step("mount the bundle")?;
+    if plan.gramine {
+        let program = plan.arguments.first().cloned().unwrap_or_default();
+        std::os::unix::fs::symlink(program, "/proc/self/exe").step("name the program")?;
+    }
+    mount::unmount(OLD_ROOT, UnmountFlags::DETACH).step("drop the host's files")?;
+    fs::remove_dir(OLD_ROOT).step("drop the host's files")?;
+    rustix::system::sethostname(b"localhost.localdomain").step("set the host name")
+}
+
+fn new_root(space: u64) -> io::Result<()> {
+    let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    sys::unshare_namespaces()?;
+    fs::write("/proc/self/setgroups", "deny")?;
+    fs::write("/proc/self/uid_map", format!("1000 {user} 1"))?;
+    fs::write("/proc/self/gid_map", format!("1000 {group} 1"))?;
+    // No sooner: the maps of a process that is not dumpable cannot be written.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+
+    mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    let options = CString::new(format!("size={space},nr_inodes={},mode=0700", space / 4096 + 64))?;
+    mount::mount("enclave", "/tmp", "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, &*options)?;
+    let old_root = format!("/tmp{OLD_ROOT}");
+    fs::create_dir(&old_root)?;
+    rustix::process::pivot_root("/tmp", old_root)?;
+    std::env::set_current_dir("/")
+}
+
+/// A device stays writable on a read-only mount.
+fn bind(source: &Path, target: &Path) -> io::Result<()> {
+    let source: PathBuf =
+        Path::new(OLD_ROOT).components().chain(source.components().skip(1)).collect();
+    if source.is_dir() {
+        fs::create_dir_all(target)?;
+    } else if !target.exists() {
+        target.parent().map_or(Ok(()), fs::create_dir_all)?;
+        File::create(target)?;
+    }
+    mount::mount_bind_recursive(&source, target)?;
+    sys::make_read_only(target)
+}

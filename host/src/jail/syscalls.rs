@@ -1,0 +1,162 @@
+//! The system calls that an enclave may make. All others fail with `EPERM`.
+
+use std::collections::BTreeMap;
+
+use libc::*;
+use seccompiler::SeccompCmpArgLen::{Dword, Qword};
+use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule, TargetArch,
+};
+
+use super::Plan;
+use crate::{Error, Result};
+
+#[rustfmt::skip]
+const ALWAYS: &[c_long] = &[
+    // Its own memory.
+    SYS_brk, SYS_mmap, SYS_mremap, SYS_munmap, SYS_mprotect, SYS_madvise, SYS_msync, SYS_mincore,
+    SYS_mlock, SYS_munlock, SYS_membarrier,
+    // Descriptors that it has.
+    SYS_read, SYS_readv, SYS_pread64, SYS_preadv, SYS_write, SYS_writev, SYS_pwrite64, SYS_pwritev,
+    SYS_lseek, SYS_close, SYS_dup, SYS_dup2, SYS_dup3, SYS_pipe, SYS_pipe2, SYS_sendfile,
+    SYS_fsync, SYS_fdatasync, SYS_ftruncate, SYS_fallocate, SYS_fadvise64, SYS_fchmod,
+    // Paths: its root is in memory, and the bundle is read-only. No links, as under Gramine.
+    SYS_open, SYS_openat, SYS_stat, SYS_fstat, SYS_lstat, SYS_newfstatat, SYS_statx, SYS_statfs,
+    SYS_fstatfs, SYS_access, SYS_faccessat, SYS_faccessat2, SYS_readlink, SYS_readlinkat,
+    SYS_getdents64, SYS_getcwd, SYS_chdir, SYS_mkdir, SYS_mkdirat, SYS_rmdir, SYS_unlink,
+    SYS_unlinkat, SYS_rename, SYS_renameat, SYS_truncate, SYS_chmod, SYS_fchmodat, SYS_chown,
+    SYS_utime, SYS_utimensat, SYS_umask,
+    // Waiting.
+    SYS_futex, SYS_poll, SYS_ppoll, SYS_select, SYS_pselect6, SYS_epoll_create, SYS_epoll_create1,
+    SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_eventfd2, SYS_timerfd_create,
+    SYS_timerfd_settime, SYS_timerfd_gettime, SYS_nanosleep, SYS_clock_nanosleep, SYS_sched_yield,
+    SYS_restart_syscall,
+    // Its own threads and signals.
+    SYS_exit, SYS_exit_group, SYS_arch_prctl, SYS_set_tid_address, SYS_set_robust_list, SYS_rseq,
+    SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn, SYS_rt_sigtimedwait, SYS_rt_sigsuspend,
+    SYS_sigaltstack, SYS_alarm, SYS_pause,
+    // Facts.
+    SYS_getpid, SYS_gettid, SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getgroups,
+    SYS_uname, SYS_sysinfo, SYS_getrusage, SYS_times, SYS_getrlimit, SYS_getcpu, SYS_getrandom,
+    SYS_clock_gettime, SYS_clock_getres, SYS_gettimeofday, SYS_time, SYS_sched_getaffinity,
+    // Sockets that it has. Landlock checks the port of a bind.
+    SYS_accept, SYS_accept4, SYS_recvfrom, SYS_recvmsg, SYS_shutdown, SYS_getsockname,
+    SYS_getpeername, SYS_getsockopt, SYS_setsockopt, SYS_bind,
+    // A further filter can only forbid more.
+    SYS_seccomp,
+];
+
+/// These fail as if the kernel lacked them, so that libraries take their older way.
+const ABSENT: &[c_long] = &[
+    SYS_clone3,       // Its flags are in memory, where a filter cannot look.
+    SYS_memfd_create, // Memory that no limit would count.
+    SYS_copy_file_range,
+    SYS_close_range,
+];
+
+type Conditions = Vec<(u8, seccompiler::SeccompCmpOp, u64)>;
+
+fn conditional(plan: &Plan) -> Vec<(c_long, Conditions)> {
+    let is = |index: u8, value: c_int| (index, Eq, value as u32 as u64);
+    let masked =
+        |index: u8, mask: c_int, value: c_int| (index, MaskedEq(mask as u64), value as u64);
+    let stream = || masked(1, 0xf, SOCK_STREAM);
+    let own_pid = || is(0, std::process::id() as c_int);
+    let namespaces = CLONE_NEWNS | CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC;
+    let namespaces = namespaces | CLONE_NEWUTS | CLONE_NEWCGROUP;
+
+    let mut rules = vec![
+        // Threads, but no processes.
+        (SYS_clone, vec![masked(0, CLONE_THREAD | namespaces, CLONE_THREAD)]),
+        // Signals and limits of its own only.
+        (SYS_kill, vec![own_pid()]),
+        (SYS_tgkill, vec![own_pid()]),
+        (SYS_prlimit64, vec![is(0, 0)]),
+        (SYS_sched_setaffinity, vec![is(0, 0)]),
+        // A datagram socket could send to any of the host's.
+        (SYS_socketpair, vec![is(0, AF_UNIX), stream()]),
+        // Fast Open connects without Landlock's knowledge.
+        (SYS_sendto, vec![masked(3, MSG_FASTOPEN, 0)]),
+        (SYS_sendmsg, vec![masked(2, MSG_FASTOPEN, 0)]),
+    ];
+    // Not F_SETOWN, FIOSETOWN or their like, which aim SIGIO at any process.
+    let commands =
+        [F_DUPFD, F_DUPFD_CLOEXEC, F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_GETLK, F_SETLK, F_SETLKW];
+    rules.extend(commands.map(|command| (SYS_fcntl, vec![is(1, command)])));
+    let requests = [FIONREAD, FIONBIO, FIOCLEX, TCGETS, TIOCGWINSZ, TIOCOUTQ];
+    rules.extend(requests.map(|request| (SYS_ioctl, vec![is(1, request as c_int)])));
+    // Not PR_SET_DUMPABLE or PR_SET_PDEATHSIG.
+    let options = [
+        PR_SET_NAME,
+        PR_GET_NAME,
+        PR_GET_DUMPABLE,
+        PR_GET_SECCOMP,
+        PR_SET_SECCOMP,
+        PR_SET_NO_NEW_PRIVS,
+    ];
+    rules.extend(options.map(|option| (SYS_prctl, vec![is(0, option)])));
+
+    // Landlock knows only plain TCP: not UDP, MPTCP or SCTP.
+    if !plan.listen.is_empty() || !plan.connect.is_empty() {
+        for (family, protocol) in
+            [AF_INET, AF_INET6].into_iter().flat_map(|it| [(it, 0), (it, IPPROTO_TCP)])
+        {
+            rules.push((SYS_socket, vec![is(0, family), stream(), is(2, protocol)]));
+        }
+    }
+    if plan.gramine {
+        const SGX_IOCTLS: c_int = 0xa400;
+        rules.extend([
+            // Its pipes are abstract sockets.
+            (SYS_socket, vec![is(0, AF_UNIX), stream()]),
+            (SYS_personality, vec![is(0, -1)]),
+            (SYS_ioctl, vec![masked(1, 0xff00, SGX_IOCTLS)]),
+        ]);
+    }
+    rules
+}
+
+pub fn restrict(plan: &Plan) -> Result<()> {
+    let mut free = ALWAYS.to_vec();
+    if !plan.connect.is_empty() {
+        free.push(SYS_connect);
+    }
+    // Elsewhere the launcher listens for the enclave, since an unbound socket escapes Landlock.
+    if plan.gramine {
+        free.push(SYS_listen);
+    }
+    let install = || -> std::result::Result<(), seccompiler::Error> {
+        let mut allowed = unconditional(&free);
+        for (call, conditions) in conditional(plan) {
+            let conditions = conditions.into_iter().map(|(index, operation, value)| {
+                SeccompCondition::new(
+                    index,
+                    if call == SYS_clone { Qword } else { Dword },
+                    operation,
+                    value,
+                )
+            });
+            let rule = SeccompRule::new(conditions.collect::<std::result::Result<_, _>>()?)?;
+            allowed.entry(call).or_default().push(rule);
+        }
+        let fail = |errno: c_int| SeccompAction::Errno(errno as u32);
+        // Of two errors, that of the later filter counts.
+        apply(allowed, fail(EPERM), SeccompAction::Allow)?;
+        apply(unconditional(ABSENT), SeccompAction::Allow, fail(ENOSYS))
+    };
+    install().map_err(|error| Error::Unusable(format!("cannot filter system calls: {error}")))
+}
+
+fn unconditional(calls: &[c_long]) -> BTreeMap<i64, Vec<SeccompRule>> {
+    calls.iter().map(|call| (*call, Vec::new())).collect()
+}
+
+fn apply(
+    rules: BTreeMap<i64, Vec<SeccompRule>>,
+    others: SeccompAction,
+    these: SeccompAction,
+) -> std::result::Result<(), seccompiler::Error> {
+    let filter = SeccompFilter::new(rules, others, these, TargetArch::x86_64)?;
+    seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
+}

@@ -1,0 +1,212 @@
+//! One enclave's process, from its start to its end.
+
+use std::io::{self, PipeReader, Read};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::Duration;
+
+use donjon_protocol::control::{Notice, Phase, SHUTDOWN_GRACE};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::{Name, Platform};
+use donjon_protocol::text::Escaped;
+use parking_lot::Mutex;
+use rustix::process::{Pid, PidfdFlags, Signal};
+
+use super::door::{Door, readable};
+use super::service::Service;
+use super::{Launcher, Setup, Vault, resolver};
+use crate::{Error, Result, Step, spawn};
+
+/// How long an enclave has to tell its clients of a limit before it is killed.
+const LAST_WORDS: Duration = Duration::from_millis(250);
+/// Memory is checked again before an enclave could reach its limit at this rate, in bytes a second.
+const FASTEST_GROWTH: f64 = 4e9;
+
+pub struct Instance {
+    pub pid: u32,
+    process: OwnedFd,
+    door: Door,
+    phase: Arc<Mutex<Phase>>,
+    /// The limit that it was ended for.
+    limit: OnceLock<Fault>,
+    /// Held while its asks are served. The last of them may outlast the process.
+    serving: Mutex<()>,
+    ending: OnceLock<Ending>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Ending {
+    /// The last that it reported.
+    pub phase: Phase,
+    pub how: String,
+}
+
+impl Instance {
+    /// Returns once the enclave has been handed its link to the launcher.
+    pub fn start(
+        launcher: &Launcher,
+        mut setup: Setup,
+        vault: Option<Arc<Mutex<Vault>>>,
+    ) -> Result<Arc<Self>> {
+        let identity = setup.identity.clone();
+        let (door, notices) =
+            Door::new(identity.platform == Platform::Sgx).step("make a socket")?;
+        let may_connect = !identity.limits.connect.is_empty();
+        let names = may_connect.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose();
+        let names = names.step("open a port for name lookups")?;
+        let resolver = names.as_ref().and_then(|it| Some(it.local_addr().ok()?.port()));
+        setup.plan.connect.extend(resolver.into_iter().chain(door.port().step("make a socket")?));
+        vault.iter().try_for_each(|vault| vault.lock().survey())?;
+
+        let (remarks, output) = io::pipe().step("make a pipe")?;
+        let mut command = setup
+            .plan
+            .command(&launcher.executable, identity.name.as_ref().map_or("run", Name::as_str));
+        command.stdin(notices).stdout(output.try_clone().step("make a pipe")?).stderr(output);
+        let key = (!setup.hardware).then(|| launcher.key.clone());
+        // The enclave dies with the thread that started it, so that thread stays to watch it.
+        let (sender, started) = mpsc::channel();
+        spawn("keeper", move || match Self::spawn(command, door) {
+            Err(error) => drop(sender.send(Err(error))),
+            Ok((instance, child)) => {
+                let _ = sender.send(Ok(instance.clone()));
+                instance.keep(child, remarks, setup);
+            }
+        })?;
+        let instance: Arc<Self> =
+            started.recv().map_err(io::Error::other).flatten().step("start the enclave")?;
+
+        let served =
+            instance.door.connect(instance.exited(), true).step("reach the enclave").and_then(
+                |link| {
+                    let service =
+                        Service { identity, key, vault, resolver, phase: instance.phase.clone() };
+                    let enclave = instance.clone();
+                    spawn("service", move || {
+                        let serving = enclave.serving.lock();
+                        service.serve(link);
+                        drop((service, serving));
+                        // It cannot seal or attest any more. Usually it is exiting already.
+                        enclave.kill_after(SHUTDOWN_GRACE);
+                    })?;
+                    let process = instance.process.try_clone().step("watch the enclave")?;
+                    names.map_or(Ok(()), |names| {
+                        spawn("resolver", move || resolver::serve(&names, &process))
+                    })
+                },
+            );
+        if served.is_err() {
+            instance.kill_after(LAST_WORDS);
+            return Err(Error::Unusable(format!(
+                "the enclave did not start: it {}",
+                instance.wait().how
+            )));
+        }
+        Ok(instance)
+    }
+
+    fn spawn(mut command: Command, door: Door) -> io::Result<(Arc<Self>, Child)> {
+        let mut child = command.spawn()?;
+        let process = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty());
+        let process = process.inspect_err(|_| drop(child.kill().and(child.wait())))?;
+        let phase = Arc::new(Phase::Starting.into());
+        let (limit, serving, ending) = Default::default();
+        Ok((
+            Arc::new(Self { pid: child.id(), process, door, phase, limit, serving, ending }),
+            child,
+        ))
+    }
+
+    /// Enforces the memory limit, and keeps what the sandbox or Gramine says if it cannot start.
+    fn keep(&self, mut child: Child, remarks: PipeReader, setup: Setup) {
+        let limits = &setup.identity.limits;
+        let (mut said, mut remarks) = (Vec::new(), Some(remarks));
+        loop {
+            let headroom = limits.memory.checked_sub(self.resident_memory());
+            // An SGX enclave's size is fixed, and the kernel does not count its pages here.
+            if headroom.is_none() && !setup.hardware {
+                self.abort(limits.memory_fault());
+            }
+            let pause = (headroom.unwrap_or(0) as f64 / FASTEST_GROWTH).clamp(0.01, 1.0);
+            let watched = [self.exited()].into_iter().chain(remarks.as_ref().map(AsFd::as_fd));
+            let ready = readable(watched, Some(Duration::from_secs_f64(pause)));
+            if let (Some(true), Some(pipe)) = (ready.get(1), &mut remarks) {
+                let mut buffer = [0; 1024];
+                match pipe.read(&mut buffer) {
+                    Ok(length @ 1..) if said.len() < 4096 => said.extend(&buffer[..length]),
+                    _ => remarks = None,
+                }
+            } else if ready[0] {
+                break;
+            }
+        }
+        let mut how = match (self.limit.get(), child.wait()) {
+            (Some(limit), _) => format!("was {limit}"),
+            (None, Ok(status)) => match status.signal() {
+                Some(signal) => format!("was killed by signal {signal}"),
+                None => format!("exited with status {}", status.code().unwrap_or_default()),
+            },
+            (None, Err(error)) => format!("was lost: {error}"),
+        };
+        if let Some(said) = Some(String::from_utf8_lossy(&said)).filter(|it| !it.trim().is_empty())
+        {
+            how += &format!(": {}", Escaped(&said.trim().replace('\n', "; ")));
+        }
+        drop((setup, self.serving.try_lock_for(SHUTDOWN_GRACE)));
+        self.ending.get_or_init(|| Ending { phase: *self.phase.lock(), how });
+    }
+
+    pub fn resident_memory(&self) -> u64 {
+        let counts =
+            std::fs::read_to_string(format!("/proc/{}/statm", self.pid)).unwrap_or_default();
+        let pages = counts.split(' ').nth(1).and_then(|pages| pages.parse().ok());
+        pages.unwrap_or(0) * rustix::param::page_size() as u64
+    }
+
+    /// Becomes readable when the process has ended.
+    pub fn exited(&self) -> BorrowedFd<'_> {
+        self.process.as_fd()
+    }
+
+    pub fn has_exited(&self) -> bool {
+        readable([self.exited()], Some(Duration::ZERO))[0]
+    }
+
+    pub fn phase(&self) -> Phase {
+        *self.phase.lock()
+    }
+
+    pub fn connect(&self) -> io::Result<OwnedFd> {
+        self.door.connect(self.exited(), false)
+    }
+
+    pub fn admit(&self, client: &TcpStream) -> io::Result<()> {
+        self.door.admit(self.exited(), client)
+    }
+
+    pub fn wait(&self) -> &Ending {
+        self.ending.wait()
+    }
+
+    /// Ends it in good order, or by force if it takes too long.
+    pub fn stop(&self) {
+        let told = self.door.tell(&Notice::Stop, None).is_ok();
+        self.kill_after(if told { SHUTDOWN_GRACE * 2 } else { Duration::ZERO });
+    }
+
+    pub fn abort(&self, limit: Fault) {
+        let _ = self.limit.set(limit.clone());
+        let told = self.door.tell_if_heard(&Notice::Abort(limit));
+        self.kill_after(if told { LAST_WORDS } else { Duration::ZERO });
+    }
+
+    pub fn kill_after(&self, grace: Duration) {
+        if !readable([self.exited()], Some(grace))[0] {
+            // It fails only if the process has ended.
+            let _ = rustix::process::pidfd_send_signal(&self.process, Signal::KILL);
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! Starts enclaves, and serves what they ask of the host.
+
+mod door;
+mod instance;
+mod plan;
+mod resolver;
+mod service;
+mod supervisor;
+mod vault;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use donjon_home::{At, Home};
+use donjon_protocol::crypto::{PublicKey, Secret};
+use donjon_protocol::encoding::Stored;
+use minicbor::{Decode, Encode};
+
+pub use instance::{Ending, Instance};
+pub use plan::Setup;
+pub use supervisor::Supervisor;
+pub use vault::{Quota, Vault};
+
+use crate::Result;
+use crate::bundle::Trees;
+
+/// Signs simulated evidence and derives simulated sealing keys. It never enters an enclave.
+#[derive(Encode, Decode)]
+pub struct HostKey(#[n(0)] Secret);
+
+impl Stored for HostKey {
+    const FORMAT: &'static str = "host key";
+}
+
+impl HostKey {
+    pub fn load_or_make(home: &Home) -> Result<Self> {
+        let path = home.host_key();
+        if !path.exists() {
+            donjon_home::create_once(&path, &Self(Secret::random()).to_stored())?;
+        }
+        Ok(donjon_home::load(&path)?.ok_or(std::io::ErrorKind::NotFound).at("read", path)?)
+    }
+
+    fn signing(&self) -> Secret {
+        self.0.derive("donjon host signing 1", &())
+    }
+
+    pub fn public(&self) -> PublicKey {
+        self.signing().public_key()
+    }
+}
+
+#[derive(Clone)]
+pub struct Launcher {
+    pub home: Home,
+    pub trees: Trees,
+    pub key: Arc<HostKey>,
+    /// A program whose `main` begins with [`crate::jail::enter_if_asked`].
+    pub executable: PathBuf,
+}
+
+impl Launcher {
+    pub fn new(home: &Home) -> Result<Self> {
+        let key = HostKey::load_or_make(home)?.into();
+        // Unlike its path, this still works after a package upgrade has replaced the file.
+        Ok(Self {
+            home: home.clone(),
+            trees: Trees::new(home),
+            key,
+            executable: "/proc/self/exe".into(),
+        })
+    }
+}

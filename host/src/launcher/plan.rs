@@ -1,0 +1,128 @@
+//! Measures a bundle, and works out the sandbox that it runs in.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use donjon_home::At;
+use donjon_protocol::identity::{IDENTITY_VARIABLE, Identity, Platform};
+
+use super::Launcher;
+use crate::bundle::{IMAGE, LOADER, Label, Libraries, PROGRAM, SignedManifest, Tree};
+use crate::gramine::{self, Gramine};
+use crate::jail::{self, Plan, WEAK_SANDBOX_VARIABLE};
+use crate::{Error, Result};
+
+/// What of a tree is mounted. Naming them keeps a bundle from covering `/dev` or `/proc`.
+const TOP_LEVEL: [&str; 5] = [PROGRAM, "lib", "otp", "etc", "gramine"];
+const SGX_DEVICE: &str = "/dev/sgx_enclave";
+const QUOTING_SERVICE: &str = "/var/run/aesmd";
+
+/// One launch, ready to start.
+pub struct Setup {
+    /// As measured: with the hash that the files have now.
+    pub identity: Identity,
+    pub plan: Plan,
+    /// Whether evidence and sealing keys come from the processor, and never from the launcher.
+    pub hardware: bool,
+    /// Gramine's manifest, for as long as the enclave needs it.
+    _scratch: Option<tempfile::TempDir>,
+}
+
+impl Setup {
+    pub fn new(launcher: &Launcher, label: &Label, tree: &Tree) -> Result<Self> {
+        let identity = Identity { tree: Tree::digest_of(&tree.files()?), ..label.identity.clone() };
+        if identity.tree != tree.digest {
+            let folder = tree.root();
+            eprintln!(
+                "donjon: the cached files in {} were changed; delete their folder",
+                folder.display()
+            );
+        }
+        let mut setup = Self::process(identity, tree);
+        if setup.identity.platform == Platform::Sgx {
+            setup.put_under_gramine(launcher, label.signed.as_ref(), tree)?;
+        }
+        let Plan { connect, gramine, .. } = &setup.plan;
+        match jail::missing_protection(jail::landlock_version(), !connect.is_empty(), *gramine) {
+            None => {}
+            Some(missing) if std::env::var(WEAK_SANDBOX_VARIABLE).is_ok_and(|it| it == "1") => {
+                eprintln!("donjon: warning: {missing}");
+            }
+            Some(missing) => {
+                let consent = format!("{WEAK_SANDBOX_VARIABLE}=1 runs without that");
+                return Err(Error::Unusable(format!("{missing} or newer; {consent}")));
+            }
+        }
+        Ok(setup)
+    }
+
+    /// The tree's program with its image preloaded, on the kernel itself.
+    pub fn process(identity: Identity, tree: &Tree) -> Self {
+        let mounts = TOP_LEVEL.map(|name| (tree.root().join(name), Path::new("/").join(name)));
+        let plan = Plan {
+            mounts: mounts.into_iter().filter(|(source, _)| source.exists()).collect(),
+            file_space: identity.limits.memory,
+            listen: identity.limits.listen.clone(),
+            connect: identity.limits.connect.clone(),
+            gramine: false,
+            arguments: vec![format!("/lib/{LOADER}"), format!("/{PROGRAM}")],
+            variables: vec![
+                ("LD_LIBRARY_PATH".into(), "/lib".into()),
+                ("LD_PRELOAD".into(), format!("/{IMAGE}")),
+                (IDENTITY_VARIABLE.into(), identity.to_hex()),
+            ],
+        };
+        Self { identity, plan, hardware: false, _scratch: None }
+    }
+
+    fn put_under_gramine(
+        &mut self,
+        launcher: &Launcher,
+        signed: Option<&SignedManifest>,
+        tree: &Tree,
+    ) -> Result<()> {
+        self.hardware = signed.is_some();
+        if self.hardware && !Path::new(SGX_DEVICE).exists() {
+            return Err(Error::Unusable(format!(
+                "this machine has no SGX ({SGX_DEVICE} is missing); see `donjon doctor`, \
+                 or try the bundle with --simulate"
+            )));
+        }
+        let loader = Gramine::find()?.loader(self.hardware)?;
+        let folder = launcher.home.cache("launch");
+        donjon_home::make_folder(&folder)?;
+        let scratch = tempfile::tempdir_in(&folder).at("write in", &folder)?;
+        let plan = &mut self.plan;
+        let mut provide = |name: &str, bytes: &[u8]| {
+            let path = scratch.path().join(name);
+            plan.mounts.push((path.clone(), Path::new("/").join(name)));
+            fs::write(&path, bytes).at("write", path)
+        };
+
+        let start = if let Some(signed) = signed {
+            provide("enclave.manifest.sgx", &signed.manifest)?;
+            provide("enclave.sig", &signed.sigstruct)?;
+            let same = |path: &str| (PathBuf::from(path), PathBuf::from(path));
+            plan.mounts.push(same(SGX_DEVICE));
+            plan.mounts.extend(Path::new(QUOTING_SERVICE).exists().then(|| same(QUOTING_SERVICE)));
+            // This loader is an ordinary program, which runs on the host's libraries.
+            let mut libraries = Libraries::default();
+            libraries.add_needs_of(&loader)?;
+            plan.mounts.extend(
+                libraries.paths().map(|(name, it)| (it.clone(), Path::new("/host").join(name))),
+            );
+            format!("/host/{LOADER} --library-path /host /host/loader /{}", gramine::SGX_PAL)
+        } else {
+            provide("enclave.manifest", gramine::manifest(&self.identity, tree)?.as_bytes())?;
+            "/host/loader /host/loader".into()
+        };
+        plan.mounts.push((loader, "/host/loader".into()));
+        plan.arguments = start.split(' ').chain(["init", "/enclave"]).map(Into::into).collect();
+        plan.variables.clear();
+        plan.gramine = true;
+        // Gramine keeps files in the process's own memory.
+        plan.file_space = 1 << 20;
+        self._scratch = Some(scratch);
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+//! Keeps a named enclave running: it is started again after any exit that was not asked for.
+
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use donjon_protocol::control::Phase;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::lobby::Standing;
+use parking_lot::{Condvar, Mutex};
+
+use super::{Instance, Launcher, Setup, Vault};
+use crate::Result;
+use crate::bundle::{Label, Tree};
+
+const FIRST_DELAY: Duration = Duration::from_millis(50);
+const LONGEST_DELAY: Duration = Duration::from_secs(5);
+/// An enclave that has lived so long is started again without the delay of earlier failures.
+const STEADY: Duration = Duration::from_secs(10);
+const VISITOR_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Supervisor {
+    pub label: Label,
+    pub restarts: AtomicU64,
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    instance: Arc<Instance>,
+    stopping: bool,
+    finished: bool,
+}
+
+impl Supervisor {
+    pub fn start(launcher: &Launcher, label: Label, tree: Tree, vault: Vault) -> Result<Arc<Self>> {
+        let (launcher, vault, wanted) =
+            (launcher.clone(), Arc::new(Mutex::new(vault)), label.clone());
+        let boot = move || {
+            Instance::start(&launcher, Setup::new(&launcher, &wanted, &tree)?, Some(vault.clone()))
+        };
+        let state = State { instance: boot()?, stopping: false, finished: false };
+        let supervisor = Arc::new(Self {
+            label,
+            restarts: 0.into(),
+            state: state.into(),
+            changed: Condvar::new(),
+        });
+        let ours = supervisor.clone();
+        let watching = crate::spawn("supervisor", move || {
+            ours.supervise(boot);
+            ours.state.lock().finished = true;
+            ours.changed.notify_all();
+        });
+        watching.inspect_err(|_| supervisor.instance().kill_after(Duration::ZERO))?;
+        Ok(supervisor)
+    }
+
+    fn supervise(&self, boot: impl Fn() -> Result<Arc<Instance>>) {
+        let name = self.label.identity.name.as_ref().map_or("", |name| name.as_str());
+        let mut delay = FIRST_DELAY;
+        loop {
+            let (instance, since) = (self.instance(), Instant::now());
+            let ending = instance.wait();
+            if self.state.lock().stopping {
+                return;
+            }
+            let mut pause = Duration::ZERO;
+            if ending.phase != Phase::Restarting || since.elapsed() < FIRST_DELAY {
+                eprintln!("donjon: {name} {}; starting it again", ending.how);
+                delay = if since.elapsed() > STEADY {
+                    FIRST_DELAY
+                } else {
+                    LONGEST_DELAY.min(delay * 3 / 2)
+                };
+                pause = delay;
+            }
+            let instance = loop {
+                let mut state = self.state.lock();
+                self.changed.wait_while_for(&mut state, |state| !state.stopping, pause);
+                if state.stopping {
+                    return;
+                }
+                drop(state);
+                match boot() {
+                    Ok(instance) => break instance,
+                    Err(error) => eprintln!("donjon: {name}: {error}"),
+                }
+                pause = LONGEST_DELAY;
+            };
+            self.restarts.fetch_add(1, Relaxed);
+            let mut state = self.state.lock();
+            state.instance = instance.clone();
+            self.changed.notify_all();
+            if state.stopping {
+                drop(state);
+                instance.stop();
+            }
+        }
+    }
+
+    pub fn instance(&self) -> Arc<Instance> {
+        self.state.lock().instance.clone()
+    }
+
+    /// Waits out a restart.
+    pub fn live_instance(&self) -> std::result::Result<Arc<Instance>, Fault> {
+        let between = |state: &mut State| {
+            !state.stopping
+                && (state.instance.has_exited() || state.instance.phase() == Phase::Restarting)
+        };
+        let mut state = self.state.lock();
+        if self.changed.wait_while_for(&mut state, between, VISITOR_PATIENCE).timed_out()
+            || state.stopping
+        {
+            return Err(Fault::failed("the enclave is not running; the host's log says why"));
+        }
+        Ok(state.instance.clone())
+    }
+
+    pub fn admit(&self, client: &TcpStream) -> std::result::Result<(), Fault> {
+        let instance = self.live_instance()?;
+        crate::lobby::let_in(client, &instance);
+        Ok(())
+    }
+
+    pub fn standing(&self) -> Standing {
+        let state = self.state.lock();
+        match &state.instance {
+            _ if state.finished => Standing::STOPPED,
+            instance if instance.has_exited() => Standing { phase: Phase::Restarting, pid: None },
+            instance => Standing { phase: instance.phase(), pid: Some(instance.pid) },
+        }
+    }
+
+    /// Returns when the enclave has gone and its sealed folder is free.
+    pub fn stop(&self) {
+        self.state.lock().stopping = true;
+        self.changed.notify_all();
+        self.instance().stop();
+        self.changed.wait_while(&mut self.state.lock(), |state| !state.finished);
+    }
+}

@@ -1,0 +1,197 @@
+//! An enclave's sealed folder. The enclave has no files on the host; it asks for each write.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use donjon_home::At;
+use donjon_protocol::control::{Ask, MAX_TRANSFER, Reply};
+
+use crate::{Error, Result};
+
+const MAX_FILES: usize = 4096;
+const OPEN_FILES: usize = 8;
+/// A synced write into space that exists already spares the file system a commit of its own.
+const PREALLOCATION: u64 = 256 << 10;
+const DRAFT: &str = "draft.tmp";
+
+/// Disk space that several folders share.
+pub struct Quota {
+    limit: u64,
+    used: AtomicU64,
+}
+
+impl Quota {
+    pub fn new(limit: u64, used: u64) -> Arc<Self> {
+        Arc::new(Self { limit, used: used.into() })
+    }
+
+    pub fn unlimited() -> Arc<Self> {
+        Self::new(u64::MAX, 0)
+    }
+
+    pub fn take(&self, bytes: u64) -> io::Result<()> {
+        let fits =
+            |used: u64| used.checked_add(bytes).filter(|sum| bytes == 0 || *sum <= self.limit);
+        let taken = self.used.fetch_update(Relaxed, Relaxed, fits);
+        taken.map(drop).map_err(|_| rustix::io::Errno::DQUOT.into())
+    }
+
+    pub fn give_back(&self, bytes: u64) {
+        let _ = self.used.fetch_update(Relaxed, Relaxed, |used| Some(used.saturating_sub(bytes)));
+    }
+
+    pub fn used(&self) -> u64 {
+        self.used.load(Relaxed)
+    }
+}
+
+pub struct Vault {
+    path: PathBuf,
+    /// Locked, so that two launchers never write one folder.
+    folder: File,
+    quota: Arc<Quota>,
+    sizes: BTreeMap<String, u64>,
+    open: BTreeMap<String, File>,
+}
+
+impl Vault {
+    pub fn open(path: &Path, quota: Arc<Quota>) -> Result<Self> {
+        donjon_home::make_folder(path)?;
+        let folder = File::open(path).at("open", path)?;
+        if folder.try_lock().is_err() {
+            return Err(Error::Unusable(format!("another launcher is using {}", path.display())));
+        }
+        let mut vault = Self {
+            path: path.into(),
+            folder,
+            quota,
+            sizes: BTreeMap::new(),
+            open: BTreeMap::new(),
+        };
+        vault.survey()?;
+        Ok(vault)
+    }
+
+    /// Looks at the folder afresh, for it may have been restored since the last boot.
+    pub(super) fn survey(&mut self) -> Result<()> {
+        let names =
+            donjon_home::names_in(&self.path)?.into_iter().filter(|name| check(name).is_ok());
+        self.sizes = names
+            .flat_map(|name| Some((name.clone(), self.path.join(name).metadata().ok()?.len())))
+            .collect();
+        self.open.clear();
+        Ok(())
+    }
+
+    /// Fails for an ask that is not about files.
+    pub fn serve(&mut self, ask: Ask) -> io::Result<Reply> {
+        match ask {
+            Ask::List => return Ok(Reply::Names(self.sizes.keys().cloned().collect())),
+            Ask::Read { file, offset, length } => {
+                let left =
+                    self.sizes.get(&file).ok_or(rustix::io::Errno::NOENT)?.saturating_sub(offset);
+                let mut bytes = vec![0; left.min(length.into()).min(MAX_TRANSFER as u64) as usize];
+                self.file(&file)?.read_exact_at(&mut bytes, offset)?;
+                return Ok(Reply::Bytes(bytes.into()));
+            }
+            Ask::Write { file, offset, bytes, sync } => self.write(&file, offset, &bytes, sync)?,
+            Ask::Truncate { file, length } => {
+                let is_new = !self.sizes.contains_key(&file);
+                self.account(&file, length)?;
+                let file = self.file(&file)?;
+                file.set_len(length)?;
+                if is_new { self.folder.sync_all()? } else { file.sync_data()? }
+            }
+            Ask::Replace { file, bytes } => {
+                let before = self.sizes.get(&file).copied();
+                self.account(&file, before.unwrap_or(0).max(bytes.len() as u64))?;
+                let draft = self.path.join(DRAFT);
+                let written = options().truncate(true).open(&draft).and_then(|draft| {
+                    draft.write_all_at(&bytes, 0)?;
+                    draft.sync_data()
+                });
+                let replaced = written.and_then(|()| fs::rename(draft, self.path.join(&file)));
+                self.open.remove(&file);
+                self.recount(&file);
+                replaced.and_then(|()| self.folder.sync_all())?;
+            }
+            Ask::Remove { file } => {
+                fs::remove_file(self.path.join(check(&file)?))?;
+                self.open.remove(&file);
+                self.recount(&file);
+            }
+            _ => return Err(ErrorKind::Unsupported.into()),
+        }
+        Ok(Reply::Done)
+    }
+
+    fn write(&mut self, name: &str, offset: u64, bytes: &[u8], sync: bool) -> io::Result<()> {
+        let size = *self.sizes.get(name).ok_or(rustix::io::Errno::NOENT)?;
+        let end = offset.checked_add(bytes.len() as u64).ok_or(ErrorKind::InvalidInput)?;
+        self.account(name, size.max(end))?;
+        let mut written = self.file(name)?.write_all_at(bytes, offset);
+        let ahead = end.min(PREALLOCATION);
+        if written.is_ok()
+            && sync
+            && end > size
+            && self.account(name, end.saturating_add(ahead)).is_ok()
+        {
+            // Without room to spare, the write has still been made.
+            if self.file(name)?.write_all_at(&vec![0; ahead as usize], end).is_err() {
+                self.recount(name);
+            }
+        }
+        if sync {
+            written = written.and(self.file(name)?.sync_data());
+        }
+        written.inspect_err(|_| self.recount(name))
+    }
+
+    fn file(&mut self, name: &str) -> io::Result<&File> {
+        if !self.open.contains_key(name) {
+            if self.open.len() == OPEN_FILES {
+                self.open.clear();
+            }
+            self.open.insert(name.into(), options().open(self.path.join(check(name)?))?);
+        }
+        Ok(&self.open[name])
+    }
+
+    fn account(&mut self, name: &str, size: u64) -> io::Result<()> {
+        let before = self.sizes.get(check(name)?).copied();
+        if before.is_none() && self.sizes.len() >= MAX_FILES {
+            return Err(rustix::io::Errno::DQUOT.into());
+        }
+        self.quota.take(size.saturating_sub(before.unwrap_or(0)))?;
+        self.quota.give_back(before.unwrap_or(0).saturating_sub(size));
+        self.sizes.insert(name.into(), size);
+        Ok(())
+    }
+
+    /// Counts a file as it is, which is no larger than was accounted for.
+    fn recount(&mut self, name: &str) {
+        let actual = self.path.join(name).metadata().ok().map(|file| file.len());
+        let counted = self.sizes.remove(name).unwrap_or(0);
+        self.quota.give_back(counted.saturating_sub(actual.unwrap_or(0)));
+        self.sizes.extend(actual.map(|size| (name.into(), size)));
+    }
+}
+
+fn options() -> fs::OpenOptions {
+    let mut options = File::options();
+    options.read(true).write(true).create(true).mode(0o600);
+    options
+}
+
+fn check(name: &str) -> io::Result<&str> {
+    let plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    match (1..=64).contains(&name.len()) && name.bytes().all(plain) {
+        true => Ok(name),
+        false => Err(rustix::io::Errno::INVAL.into()),
+    }
+}

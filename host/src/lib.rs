@@ -1,0 +1,54 @@
+//! The untrusted side: bundles, the launcher and its sandbox, and the multi-user server.
+//!
+//! Nothing here sees a workload or an owner's key. In turn it trusts no bundle.
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("enclaves run on Linux on x86-64 only");
+
+pub mod bundle;
+pub mod doctor;
+pub mod gramine;
+pub mod jail;
+pub mod launcher;
+pub mod lobby;
+pub mod resident;
+pub mod server;
+
+use donjon_protocol::fault::Fault;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    File(#[from] donjon_home::FileError),
+    #[error("cannot {step}: {cause}")]
+    Step { step: &'static str, cause: std::io::Error },
+    /// Something that was asked for cannot be done. The text says why, and what to do.
+    #[error("{0}")]
+    Unusable(String),
+    #[error(transparent)]
+    Fault(#[from] Fault),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Names the step that failed.
+trait Step<T> {
+    fn step(self, step: &'static str) -> Result<T>;
+}
+
+impl<T, E: Into<std::io::Error>> Step<T> for std::result::Result<T, E> {
+    fn step(self, step: &'static str) -> Result<T> {
+        self.map_err(|cause| Error::Step { step, cause: cause.into() })
+    }
+}
+
+fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+    let thread = std::thread::Builder::new().name(name.into()).stack_size(512 << 10);
+    thread.spawn(work).map(drop).step("start a thread")
+}
+
+/// The program of this name in each folder of `PATH`, with links resolved.
+fn on_path(program: &str) -> Vec<std::path::PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path).flat_map(|folder| folder.join(program).canonicalize()).collect()
+}

@@ -1,0 +1,143 @@
+//! Takes connections, hears what each wants, and passes it to a [`Desk`].
+
+use std::collections::BTreeMap;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use donjon_protocol::crypto::{Nonce, PublicKey};
+use donjon_protocol::encoding::{Cbor, frame, read_frame};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::Name;
+use donjon_protocol::lobby::{Challenge, Knock, MAX_LOBBY_MESSAGE, Response, SignedOrder, Task};
+use parking_lot::Mutex;
+use rustix::net::{SocketFlags, sockopt};
+
+use crate::launcher::Instance;
+
+/// Connections that have yet to say what they want. Past this, the oldest makes way.
+const MAX_UNHEARD: usize = 2048;
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// What a host does for those who come.
+pub trait Desk: Send + Sync + 'static {
+    fn host_key(&self) -> PublicKey;
+
+    fn visit(&self, owner: Option<PublicKey>, name: &Name, client: &TcpStream)
+    -> Result<(), Fault>;
+
+    /// `user` has signed the task. Gives `None` if the client has been answered or let in.
+    fn order(
+        &self,
+        user: PublicKey,
+        task: Task,
+        client: &TcpStream,
+    ) -> Result<Option<Response>, Fault>;
+}
+
+/// Serves a listening socket, TCP or UNIX, for good.
+pub fn serve(listener: OwnedFd, desk: Arc<dyn Desk>) -> crate::Result<()> {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
+    let _ = rustix::process::setrlimit(rustix::process::Resource::Nofile, raised);
+    let room = MAX_UNHEARD.min(limit.maximum.unwrap_or(u64::MAX) as usize / 2);
+    // The library's backlog is too short for a crowd.
+    let _ = rustix::net::listen(&listener, 4096);
+
+    let unheard = Arc::new(Mutex::new(BTreeMap::<u64, Arc<TcpStream>>::new()));
+    crate::spawn("lobby", move || {
+        for number in 0.. {
+            let Ok(client) = rustix::net::accept_with(&listener, SocketFlags::CLOEXEC) else {
+                // Out of descriptors, most likely: some will be closed soon.
+                std::thread::sleep(Duration::from_millis(20));
+                continue;
+            };
+            let client = Arc::new(TcpStream::from(client));
+            let mut waiting = unheard.lock();
+            if waiting.len() >= room
+                && let Some((_, oldest)) = waiting.pop_first()
+            {
+                let _ = oldest.shutdown(Shutdown::Both);
+            }
+            waiting.insert(number, client.clone());
+            drop(waiting);
+            let (desk, unheard) = (desk.clone(), unheard.clone());
+            let _ = crate::spawn("visitor", move || {
+                let wish = hear(&client, desk.host_key());
+                unheard.lock().remove(&number);
+                let response = match wish {
+                    Ok(Wish::Visit(owner, name)) => {
+                        desk.visit(owner, &name, &client).map(|()| None)
+                    }
+                    Ok(Wish::Order(user, task)) => desk.order(user, task, &client),
+                    Err(fault) => Err(fault),
+                };
+                if let Some(response) =
+                    response.unwrap_or_else(|fault| Some(Response::Fault(fault)))
+                {
+                    let _ = respond(&client, &response);
+                }
+            });
+        }
+    })
+}
+
+enum Wish {
+    Visit(Option<PublicKey>, Name),
+    Order(PublicKey, Task),
+}
+
+fn hear(client: &TcpStream, host: PublicKey) -> Result<Wish, Fault> {
+    // A UNIX socket has none of these options. Keepalives find a peer that vanished.
+    let _ = client.set_nodelay(true);
+    let _ = sockopt::set_socket_keepalive(client, true)
+        .and(sockopt::set_tcp_keepidle(client, Duration::from_secs(30)))
+        .and(sockopt::set_tcp_keepintvl(client, Duration::from_secs(10)));
+    let mut source = Timed { client, deadline: Instant::now() + PATIENCE };
+    match source.receive(MAX_LOBBY_MESSAGE)? {
+        Knock::Visit { owner, name } => Ok(Wish::Visit(owner, name)),
+        Knock::Manage => {
+            let challenge = Challenge { host, nonce: Nonce::random() };
+            respond(client, &Response::Challenge(challenge.clone())).map_err(Fault::failed)?;
+            let SignedOrder { user, order } = source.receive(MAX_LOBBY_MESSAGE)?;
+            match order.verify(&user) {
+                Ok(order) if order.challenge == challenge => Ok(Wish::Order(user, order.task)),
+                _ => Err(Fault::refused("the order is not signed for this connection")),
+            }
+        }
+    }
+}
+
+pub(crate) fn respond(mut client: &TcpStream, response: &Response) -> io::Result<()> {
+    client.write_all(&frame(response))
+}
+
+/// From here on the client speaks TLS, and sees a failure as a closed connection.
+pub(crate) fn let_in(client: &TcpStream, instance: &Instance) {
+    let _ = (client.set_read_timeout(None))
+        .and_then(|()| respond(client, &Response::Done))
+        .and_then(|()| instance.admit(client));
+}
+
+/// Reads until a deadline, however slowly the bytes trickle in.
+pub(crate) struct Timed<'a> {
+    pub client: &'a TcpStream,
+    pub deadline: Instant,
+}
+
+impl Timed<'_> {
+    pub fn receive<T: Cbor>(&mut self, limit: usize) -> Result<T, Fault> {
+        read_frame(self, limit)
+            .map_err(|error| Fault::failed(format!("no Donjon request came: {error}")))
+    }
+}
+
+impl Read for Timed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let left = self.deadline.checked_duration_since(Instant::now());
+        self.client.set_read_timeout(Some(left.ok_or(io::ErrorKind::TimedOut)?.min(PATIENCE)))?;
+        (&mut self.client).read(buffer)
+    }
+}

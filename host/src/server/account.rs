@@ -1,0 +1,138 @@
+//! What one user has on a server.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use donjon_home::{At, names_in};
+use donjon_protocol::crypto::Digest;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::{Identity, Name};
+use donjon_protocol::text::Size;
+use parking_lot::Mutex;
+
+use super::Rules;
+use crate::Result;
+use crate::bundle::Label;
+use crate::launcher::{Instance, Quota, Supervisor};
+use crate::resident::LABEL;
+
+pub struct Account {
+    folder: PathBuf,
+    pub disk: Arc<Quota>,
+    /// Held while enclaves are started or stopped. Visitors do not need it.
+    pub changing: Mutex<()>,
+    pub running: Mutex<Running>,
+}
+
+#[derive(Default)]
+pub struct Running {
+    pub named: BTreeMap<Name, Arc<Supervisor>>,
+    pub runs: Vec<Run>,
+    /// Started ahead of the user's next run. It makes way for anything else.
+    pub spare: Option<Run>,
+}
+
+#[derive(Clone)]
+pub struct Run {
+    pub label: Digest,
+    pub identity: Identity,
+    pub instance: Arc<Instance>,
+}
+
+impl Running {
+    /// Not the spare's.
+    pub fn identities(&self) -> impl Iterator<Item = &Identity> {
+        let runs = self.runs.iter().filter(|run| !run.instance.has_exited());
+        self.named.values().map(|it| &it.label.identity).chain(runs.map(|run| &run.identity))
+    }
+
+    /// Whether `wanted` fits beside the others, in place of any of its name.
+    pub fn check_room(&self, rules: &Rules, wanted: &Identity) -> std::result::Result<(), Fault> {
+        let others: Vec<_> =
+            self.identities().filter(|it| it.name.is_none() || it.name != wanted.name).collect();
+        if others.len() >= rules.enclaves {
+            let quota = rules.enclaves;
+            return Err(Fault::limit(format!(
+                "the server's quota of {quota} enclaves is used up; stop one"
+            )));
+        }
+        let memory = others
+            .iter()
+            .fold(wanted.limits.memory, |sum, it| sum.saturating_add(it.limits.memory));
+        if memory > rules.memory {
+            return Err(Fault::limit(format!(
+                "this would take {} of memory, over the server's quota of {}; lower --memory",
+                Size(memory),
+                Size(rules.memory)
+            )));
+        }
+        Ok(())
+    }
+}
+
+impl Account {
+    pub fn open(folder: PathBuf, rules: &Rules) -> Result<Self> {
+        let uploads = Self::uploads_in(&folder)?.values().sum::<u64>();
+        let disk = Quota::new(rules.disk, size_of_folder(&folder.join("enclaves")) + uploads);
+        Ok(Self { folder, disk, changing: Mutex::default(), running: Mutex::default() })
+    }
+
+    pub fn enclave(&self, name: &Name) -> PathBuf {
+        self.folder.join("enclaves").join(name.as_str())
+    }
+
+    pub fn enclaves(&self) -> Result<Vec<Name>> {
+        Ok(names_in(&self.folder.join("enclaves"))?.iter().flat_map(|name| name.parse()).collect())
+    }
+
+    /// The label is there for as long as the enclave should run.
+    pub fn label(&self, name: &Name) -> Result<Option<Label>> {
+        Ok(donjon_home::load(&self.enclave(name).join(LABEL))?)
+    }
+
+    pub fn remove(&self, name: &Name) -> Result<()> {
+        let size = size_of_folder(&self.enclave(name));
+        donjon_home::remove_folder(&self.enclave(name))?;
+        self.disk.give_back(size);
+        Ok(())
+    }
+
+    /// The trees that count against the quota, with their sizes.
+    pub fn uploads(&self) -> Result<BTreeMap<Digest, u64>> {
+        Self::uploads_in(&self.folder)
+    }
+
+    pub fn uploads_in(folder: &Path) -> Result<BTreeMap<Digest, u64>> {
+        let parse = |name: &String| {
+            let (digest, size) = name.split_once('-')?;
+            Some((Digest(hex::FromHex::from_hex(digest).ok()?), size.parse().ok()?))
+        };
+        Ok(names_in(&folder.join("trees"))?.iter().filter_map(parse).collect())
+    }
+
+    /// The size has been taken from the quota already.
+    pub fn note_upload(&self, tree: Digest, size: u64) -> Result<()> {
+        Ok(donjon_home::replace(&self.folder.join(format!("trees/{tree}-{size}")), &[])?)
+    }
+
+    /// Stops counting the trees that are not `in_use`, and names them.
+    pub fn release_uploads(&self, in_use: &BTreeSet<Digest>) -> Result<Vec<Digest>> {
+        let unused = self.uploads()?.into_iter().filter(|(tree, _)| !in_use.contains(tree));
+        let release = |(tree, size)| {
+            let path = self.folder.join(format!("trees/{tree}-{size}"));
+            fs::remove_file(&path).at("remove", path)?;
+            self.disk.give_back(size);
+            Ok(tree)
+        };
+        unused.map(release).collect()
+    }
+}
+
+/// Of the sealed files only, which are what a vault counts.
+fn size_of_folder(folder: &Path) -> u64 {
+    let entries = walkdir::WalkDir::new(folder).into_iter().flatten();
+    let sealed = entries.filter(|entry| entry.file_type().is_file() && entry.file_name() != LABEL);
+    sealed.flat_map(|entry| entry.metadata()).map(|file| file.len()).sum()
+}

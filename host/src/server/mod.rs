@@ -1,0 +1,358 @@
+//! `donjon serve`: a host for many owners, each of whom brings a bundle that may be hostile.
+
+mod account;
+mod metrics;
+mod rules;
+mod uploads;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use donjon_home::At;
+use donjon_protocol::crypto::{Digest, PublicKey};
+use donjon_protocol::encoding::{Bytes, Stored};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::{Identity, Name};
+use donjon_protocol::lobby::{Response, Standing, Task};
+use parking_lot::{Mutex, RwLock};
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+pub use rules::{Rules, parse_users};
+
+use self::account::{Account, Run};
+use crate::bundle::{Label, MAX_LABEL, Tree};
+use crate::launcher::{Instance, Launcher, Setup, Supervisor, Vault};
+use crate::lobby::{self, Desk, Timed};
+use crate::resident::{LABEL, SEALED};
+use crate::{Error, Result, Step};
+
+const UPLOAD_PATIENCE: Duration = Duration::from_secs(900);
+/// How long a spare enclave waits for its user's next run.
+const SPARE_LIFE: Duration = Duration::from_secs(300);
+/// Stopped ones included.
+const MAX_NAMES: usize = 256;
+
+pub struct Server {
+    launcher: Launcher,
+    host: PublicKey,
+    rules: Rules,
+    accounts: Mutex<BTreeMap<PublicKey, Arc<Account>>>,
+    /// Who may listen on each port. All enclaves have one uid, so two could share a port.
+    listeners: Mutex<BTreeMap<u16, PublicKey>>,
+    evicting: RwLock<()>,
+    closing: AtomicBool,
+    counters: metrics::Counters,
+    _lock: File,
+}
+
+impl Server {
+    /// Brings back the enclaves that were running, and then takes connections.
+    pub fn start(launcher: Launcher, rules: Rules, listener: TcpListener) -> Result<Arc<Self>> {
+        let users = rules::read_users(&rules.users)?;
+        let folder = launcher.home.users();
+        donjon_home::make_folder(&folder)?;
+        let lock = File::open(&folder).at("open", &folder)?;
+        lock.try_lock()
+            .map_err(|_| Error::Unusable("another server is using this DONJON_HOME".into()))?;
+        let (accounts, listeners, evicting, closing, counters) = Default::default();
+        let host = launcher.key.public();
+        let server = Arc::new(Self {
+            launcher,
+            host,
+            rules,
+            accounts,
+            listeners,
+            evicting,
+            closing,
+            counters,
+            _lock: lock,
+        });
+        for user in users {
+            let account = server.account(user)?;
+            for name in account.enclaves()? {
+                if let Err(error) = server.resume(user, &account, &name) {
+                    eprintln!("donjon: cannot resume {name} of {user}: {error}");
+                }
+            }
+        }
+        lobby::serve(listener.into(), server.clone())?;
+        Ok(server)
+    }
+
+    /// Ends every enclave in good order. The named ones come back with the next server.
+    pub fn shut_down(&self) {
+        self.closing.store(true, Relaxed);
+        let accounts = self.accounts.lock().clone();
+        std::thread::scope(|scope| {
+            for account in accounts.values() {
+                let running = std::mem::take(&mut *account.running.lock());
+                for run in running.runs.into_iter().chain(running.spare) {
+                    scope.spawn(move || {
+                        run.instance.abort(Fault::host("the server is shutting down"))
+                    });
+                }
+                running
+                    .named
+                    .into_values()
+                    .for_each(|named| drop(scope.spawn(move || named.stop())));
+            }
+        });
+    }
+
+    fn account(&self, user: PublicKey) -> Result<Arc<Account>> {
+        let mut accounts = self.accounts.lock();
+        if let Some(account) = accounts.get(&user) {
+            return Ok(account.clone());
+        }
+        let account =
+            Account::open(self.launcher.home.users().join(hex::encode(user.0)), &self.rules)?;
+        Ok(accounts.entry(user).or_insert(account.into()).clone())
+    }
+
+    fn resume(&self, user: PublicKey, account: &Account, name: &Name) -> Result<()> {
+        let Some(label) = account.label(name)? else { return Ok(()) };
+        let tree = self.launcher.trees.get(label.identity.tree);
+        let tree = tree.ok_or(Error::Unusable(
+            "its bundle has left the cache; its owner must `start` it".into(),
+        ))?;
+        self.approve(user, account, &label.identity)?;
+        self.start_named(account, name, label, tree)
+    }
+
+    /// Call it while holding the account's `changing`.
+    fn approve(&self, user: PublicKey, account: &Account, identity: &Identity) -> Result<()> {
+        if self.closing.load(Relaxed) {
+            return Err(Fault::interrupted("the server is shutting down").into());
+        }
+        if identity.owner != user {
+            return Err(
+                Fault::refused("the bundle has another owner than the key that sent it").into()
+            );
+        }
+        // A tmpfs of size zero has no limit.
+        if identity.limits.memory < 1 << 20 {
+            return Err(Fault::limit("the bundle's memory limit is under 1M").into());
+        }
+        self.rules.check_ports(&identity.limits)?;
+        account.running.lock().check_room(&self.rules, identity)?;
+
+        let mut listeners = self.listeners.lock();
+        for port in &identity.limits.listen {
+            let holder = listeners.get(port).filter(|holder| **holder != user);
+            let holder = holder.and_then(|holder| self.accounts.lock().get(holder).cloned());
+            let uses_it = |holder: Arc<Account>| {
+                holder.changing.is_locked()
+                    || holder.running.lock().identities().any(|it| it.limits.listen.contains(port))
+            };
+            if holder.is_some_and(uses_it) {
+                return Err(Fault::limit(format!(
+                    "another user of the server listens on port {port}"
+                ))
+                .into());
+            }
+            listeners.insert(*port, user);
+        }
+        Ok(())
+    }
+
+    fn launch(
+        &self,
+        user: PublicKey,
+        account: &Arc<Account>,
+        digest: Digest,
+        client: &TcpStream,
+    ) -> Result<Option<Response>> {
+        let changing = account.changing.lock();
+        let mut source = Timed { client, deadline: Instant::now() + UPLOAD_PATIENCE };
+        lobby::respond(client, &Response::Done).step("ask for the label")?;
+        let label: Bytes = source.receive(MAX_LABEL)?;
+        if Digest::of(&label) != digest {
+            return Err(Fault::refused("the label is not the one that the order names").into());
+        }
+        let label = Label::from_stored(&label).map_err(Fault::failed)?;
+        self.approve(user, account, &label.identity)?;
+        let tree = self.tree_for(account, label.identity.tree, &mut source)?;
+
+        let spare = account.running.lock().spare.take();
+        let (usable, other): (Vec<_>, Vec<_>) = spare
+            .into_iter()
+            .partition(|spare| spare.label == digest && !spare.instance.has_exited());
+        other.iter().for_each(|spare| spare.instance.kill_after(Duration::ZERO));
+        if let Some(name) = label.identity.name.clone() {
+            return self.start_named(account, &name, label, tree).map(|()| Some(Response::Done));
+        }
+        self.counters.runs.fetch_add(1, Relaxed);
+        self.counters.spares_used.fetch_add(usable.len() as u64, Relaxed);
+        let run = usable.into_iter().next().map_or_else(|| self.start_run(&label, &tree), Ok)?;
+        account.running.lock().runs.push(run.clone());
+        drop(changing);
+
+        lobby::let_in(client, &run.instance);
+        self.watch_run(&run.instance, client);
+        account.running.lock().runs.retain(|other| !Arc::ptr_eq(&other.instance, &run.instance));
+        let _ = client.shutdown(std::net::Shutdown::Write);
+        // Without a spare the next run only starts later.
+        let _ = self.keep_spare(account, &label, &tree);
+        Ok(None)
+    }
+
+    fn start_run(&self, label: &Label, tree: &Tree) -> Result<Run> {
+        let instance =
+            Instance::start(&self.launcher, Setup::new(&self.launcher, label, tree)?, None)?;
+        Ok(Run { label: label.digest(), identity: label.identity.clone(), instance })
+    }
+
+    /// Returns when the enclave has ended: by itself, with its client, or at the time quota.
+    fn watch_run(&self, instance: &Instance, client: &TcpStream) {
+        let deadline = Instant::now() + self.rules.time;
+        let mut watched = [
+            PollFd::from_borrowed_fd(instance.exited(), PollFlags::IN),
+            PollFd::new(client, PollFlags::RDHUP),
+        ];
+        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+            if let Ok(1..) =
+                rustix::event::poll(&mut watched, Timespec::try_from(left).ok().as_ref())
+            {
+                instance.kill_after(Duration::ZERO);
+                instance.wait();
+                return;
+            }
+        }
+        instance.abort(Fault::limit(format!(
+            "stopped at the server's time quota of {:?}",
+            self.rules.time
+        )));
+        // A relay may still be carrying those words.
+        let _ = rustix::event::poll(&mut watched[1..], Some(&Timespec { tv_sec: 1, tv_nsec: 0 }));
+    }
+
+    fn keep_spare(&self, account: &Arc<Account>, label: &Label, tree: &Tree) -> Result<()> {
+        let changing = account.changing.lock();
+        // A spare that could listen would hold its port against other users.
+        if account.running.lock().spare.is_some() || !label.identity.limits.listen.is_empty() {
+            return Ok(());
+        }
+        self.approve(label.identity.owner, account, &label.identity)?;
+        let spare = self.start_run(label, tree)?;
+        let (account, instance) = (account.clone(), spare.instance.clone());
+        account.running.lock().spare = Some(spare);
+        drop(changing);
+        crate::spawn("spare", move || {
+            let patience = Timespec::try_from(SPARE_LIFE).ok();
+            let _ = rustix::event::poll(
+                &mut [PollFd::from_borrowed_fd(instance.exited(), PollFlags::IN)],
+                patience.as_ref(),
+            );
+            let unclaimed =
+                account.running.lock().spare.take_if(|it| Arc::ptr_eq(&it.instance, &instance));
+            unclaimed.into_iter().for_each(|spare| spare.instance.kill_after(Duration::ZERO));
+        })
+    }
+
+    fn start_named(&self, account: &Account, name: &Name, label: Label, tree: Tree) -> Result<()> {
+        let current = account.running.lock().named.get(name).cloned();
+        if current.is_some_and(|current| current.label.digest() == label.digest()) {
+            return Ok(());
+        }
+        let folder = account.enclave(name);
+        if !folder.exists() && account.enclaves()?.len() >= MAX_NAMES {
+            return Err(
+                Fault::limit(format!("a user may keep {MAX_NAMES} enclaves; remove one")).into()
+            );
+        }
+        self.stop(account, name);
+        let vault = Vault::open(&folder.join(SEALED), account.disk.clone())?;
+        donjon_home::save(&folder.join(LABEL), &label)?;
+        let supervisor = Supervisor::start(&self.launcher, label, tree, vault)?;
+        account.running.lock().named.insert(name.clone(), supervisor);
+        Ok(())
+    }
+
+    fn stop(&self, account: &Account, name: &Name) {
+        let supervisor = account.running.lock().named.get(name).cloned();
+        supervisor.inspect(|supervisor| supervisor.stop());
+        account.running.lock().named.remove(name);
+    }
+
+    fn carry_out(
+        &self,
+        user: PublicKey,
+        task: Task,
+        client: &TcpStream,
+    ) -> Result<Option<Response>> {
+        let account = self.account(user)?;
+        match task {
+            Task::Launch(digest) => return self.launch(user, &account, digest, client),
+            Task::Inspect(name) => {
+                let supervisor = account.running.lock().named.get(&name).cloned();
+                return Ok(Some(Response::Standing(
+                    supervisor.map_or(Standing::STOPPED, |it| it.standing()),
+                )));
+            }
+            Task::Stop(name) => {
+                let (_changing, label) =
+                    (account.changing.lock(), account.enclave(&name).join(LABEL));
+                donjon_home::if_present(fs::remove_file(&label)).at("remove", label)?;
+                self.stop(&account, &name);
+            }
+            Task::Remove(name) => {
+                let _changing = account.changing.lock();
+                self.stop(&account, &name);
+                account.remove(&name)?;
+            }
+        }
+        Ok(Some(Response::Done))
+    }
+}
+
+impl Desk for Server {
+    fn host_key(&self) -> PublicKey {
+        self.host
+    }
+
+    fn visit(
+        &self,
+        owner: Option<PublicKey>,
+        name: &Name,
+        client: &TcpStream,
+    ) -> std::result::Result<(), Fault> {
+        let account = owner.and_then(|owner| self.accounts.lock().get(&owner).cloned());
+        let supervisor =
+            account.and_then(|account| account.running.lock().named.get(name).cloned());
+        self.counters.sessions.fetch_add(supervisor.is_some().into(), Relaxed);
+        let absent = || {
+            Fault::failed(format!(
+                "`{name}` is not running there; its owner resumes it with `donjon start`"
+            ))
+        };
+        supervisor.ok_or_else(absent)?.admit(client)
+    }
+
+    fn order(
+        &self,
+        user: PublicKey,
+        task: Task,
+        client: &TcpStream,
+    ) -> std::result::Result<Option<Response>, Fault> {
+        // Read each time, so that a change needs no restart. A file that is broken admits nobody.
+        let users =
+            rules::read_users(&self.rules.users).inspect_err(|error| eprintln!("donjon: {error}"));
+        if !users.is_ok_and(|users| users.contains(&user)) {
+            self.counters.unknown_users.fetch_add(1, Relaxed);
+            return Err(Fault::refused(format!(
+                "{user} is not a user of this server; its operator adds that line to the users file"
+            )));
+        }
+        self.carry_out(user, task, client).map_err(|error| {
+            self.counters.failed_orders.fetch_add(1, Relaxed);
+            match error {
+                Error::Fault(fault) => fault,
+                other => Fault::host(other),
+            }
+        })
+    }
+}

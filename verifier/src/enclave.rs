@@ -1,0 +1,161 @@
+//! Judges a Donjon enclave: what it is, and that its evidence was made for this connection.
+
+use donjon_protocol::crypto::PublicKey;
+use donjon_protocol::evidence::{Attestation, Binding, Evidence, ReportData, report_data};
+use donjon_protocol::identity::Identity;
+use jiff::Timestamp;
+
+use crate::{Check, Collateral, Policy, Quote, Reason, Refusal, Verdict, verify};
+
+#[derive(Clone, Default)]
+pub struct Expectation {
+    pub policy: Policy,
+    /// Accepted beside the policy's `simulated_hosts`.
+    pub simulated_hosts: Vec<PublicKey>,
+    /// Refuses simulated evidence, whoever signed it.
+    pub hardware: bool,
+    /// The measurement that the owner computed. The policy's list, if it has one, applies too.
+    pub measurement: Option<Vec<u8>>,
+    /// What that measurement stands for, so that a refusal can say what differs.
+    pub identity: Option<Identity>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Proof {
+    Simulated { host: PublicKey },
+    Hardware(Box<Verdict>),
+}
+
+/// An enclave that passed [`verify_enclave`]. There is no other way to get one.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Attested {
+    pub identity: Identity,
+    pub key: PublicKey,
+    pub measurement: Vec<u8>,
+    pub report_data: ReportData,
+    pub proof: Proof,
+    pub notes: Vec<String>,
+}
+
+/// `collateral` is needed for hardware evidence only.
+pub fn verify_enclave(
+    attestation: &Attestation,
+    binding: &Binding,
+    collateral: Option<&Collateral>,
+    expected: &Expectation,
+    at: Timestamp,
+) -> Result<Attested, Refusal> {
+    let Attestation { evidence, identity, key } = attestation;
+    let (measurement, found_data, proof, mut notes) = match evidence {
+        Evidence::Simulated { host, report } => {
+            check_simulated_host(host, expected)?;
+            let report = report.verify(host).ok().filter(|it| it.measurement == identity.digest());
+            let report =
+                report.ok_or(Reason::new(Check::Signature, "the simulated evidence is forged"))?;
+            let note =
+                "the evidence is simulated: it proves nothing against the host's root or kernel";
+            (
+                report.measurement.0.to_vec(),
+                report.report_data,
+                Proof::Simulated { host: *host },
+                vec![note.into()],
+            )
+        }
+        Evidence::Quote(quote) => {
+            let quote = Quote::parse(quote)
+                .map_err(|error| Reason::new(Check::Signature, error.to_string()))?;
+            let collateral =
+                collateral.ok_or(Reason::new(Check::Collateral, "the quote has no collateral"))?;
+            // The measurement is judged below, where a refusal can say more.
+            let policy = expected.policy.expecting(&quote.unverified_claims().measurement);
+            let verdict = verify(&quote, collateral, &policy, at)?;
+            let (claims, notes) = (verdict.claims().clone(), verdict.notes().to_vec());
+            (claims.measurement, claims.report_data, Proof::Hardware(verdict.into()), notes)
+        }
+    };
+    if found_data != report_data(binding, key, identity) {
+        let summary = "the evidence was made for another connection, key or identity";
+        return Err(Reason::new(Check::Binding, summary)
+            .fix("it is replayed or relayed: send nothing this way")
+            .into());
+    }
+    check_measurement(&measurement, identity, expected)?;
+    if expected.measurement.is_none() && expected.policy.measurements().is_empty() {
+        notes.push(format!(
+            "the measurement was not judged, so this could be any code, and its identity is only \
+             its own word; to insist on this one: measurements = [\"{}\"]",
+            hex::encode(&measurement)
+        ));
+    }
+    Ok(Attested {
+        identity: identity.clone(),
+        key: *key,
+        measurement,
+        report_data: found_data,
+        proof,
+        notes,
+    })
+}
+
+fn check_simulated_host(host: &PublicKey, expected: &Expectation) -> Result<(), Reason> {
+    if expected.hardware || expected.policy.names_hardware() {
+        let reason =
+            Reason::new(Check::Simulated, "hardware evidence is required, and this is simulated");
+        return Err(reason.fix("run `donjon doctor` on the host"));
+    }
+    let named = expected.policy.simulated_hosts().iter().flat_map(|key| key.parse());
+    if expected
+        .simulated_hosts
+        .iter()
+        .copied()
+        .chain(named)
+        .any(|trusted: PublicKey| trusted == *host)
+    {
+        return Ok(());
+    }
+    Err(Reason::new(Check::Simulated, "the evidence is simulated, by a host that is not trusted")
+        .found(host)
+        .fix("if `donjon whoami --host` prints this there, and you trust its root, give it to --trust-simulated")
+        .accepted_by("simulated_hosts", format!("[\"{host}\"]")))
+}
+
+fn check_measurement(
+    found: &[u8],
+    identity: &Identity,
+    expected: &Expectation,
+) -> Result<(), Reason> {
+    let reason = || Reason::new(Check::Measurement, "the measurement is not the one expected");
+    if let Some(own) = expected.measurement.as_ref().filter(|own| *own != found) {
+        let mut reason = reason().expected(hex::encode(own)).found(hex::encode(found));
+        for difference in expected.identity.iter().flat_map(|own| differences(own, identity)) {
+            reason = reason.detail("differs", difference);
+        }
+        return Err(reason.fix("have the host launch the bundle that you packed"));
+    }
+    let listed = expected.policy.measurements();
+    if !listed.is_empty() && !listed.iter().any(|measurement| measurement == found) {
+        let listed: Vec<_> = listed.iter().map(hex::encode).collect();
+        let line = format!("{:?}", [listed.clone(), vec![hex::encode(found)]].concat());
+        return Err(reason()
+            .expected(listed.join(" or "))
+            .found(hex::encode(found))
+            .accepted_by("measurements", line));
+    }
+    Ok(())
+}
+
+fn differences(own: &Identity, theirs: &Identity) -> Vec<String> {
+    let name =
+        |identity: &Identity| identity.name.as_ref().map_or("none".into(), ToString::to_string);
+    let all = [
+        (own.owner != theirs.owner, format!("its owner is {}", theirs.owner)),
+        (own.name != theirs.name, format!("its name is {}, not {}", name(theirs), name(own))),
+        (own.tree != theirs.tree, "its image or runtime has other bytes".into()),
+        (own.platform != theirs.platform, format!("its platform is {}", theirs.platform)),
+        (own.limits != theirs.limits, "it has other limits or ports".into()),
+        (own.pin != theirs.pin, "it has another pin".into()),
+        (own.unlock != theirs.unlock, "it has another --unlock".into()),
+    ];
+    all.into_iter().filter_map(|(differs, how)| differs.then_some(how)).collect()
+}
