@@ -26,7 +26,9 @@ pub fn parse(text: &str) -> Result<BTreeMap<String, String>, String> {
                 ));
             }
             _ if value.contains('\r') => {
-                return Err(problem("lines end in a lone carriage return; save it with line feeds"));
+                return Err(problem(
+                    "lines end in a lone carriage return; save it with line feeds",
+                ));
             }
             _ => value.trim_end().into(),
         };

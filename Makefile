@@ -1,0 +1,45 @@
+SHELL := bash
+.SHELLFLAGS := -eo pipefail -c
+.PHONY: build demo test lint test-gramine test-hardware reproducible bench
+
+# Everything uses the release profile, so that the dependencies are built once.
+RUN := . scripts/env; PATH="$(CURDIR)/target/release:$$PATH";
+CARGO_FLAGS := --release --locked --workspace
+
+build:
+	@scripts/setup demo
+	@$(RUN) cargo build $(CARGO_FLAGS)
+
+# Under Gramine: make demo DEMO="--platform sgx --simulate"
+demo: build
+	@$(RUN) examples/watchlist/demo $(DEMO)
+
+target/releases: FORCE
+	@scripts/setup test
+	@scripts/build-releases
+
+lint:
+	@scripts/setup test
+	@$(RUN) cargo fmt --all --check
+	@$(RUN) cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	@scripts/check-boundary
+	@scripts/check-erlang
+
+test: target/releases build lint
+	@$(RUN) cargo test $(CARGO_FLAGS) --no-fail-fast
+
+test-gramine: target/releases build
+	@$(RUN) scripts/test-sgx gramine
+
+test-hardware: target/releases build
+	@$(RUN) scripts/test-sgx hardware
+
+reproducible:
+	@scripts/setup demo
+	@scripts/check-reproducible
+
+bench: target/releases build
+	@$(RUN) donjon-bench $(BENCH)
+	@$(RUN) cargo bench --locked -p donjon-verifier --bench quote
+
+FORCE:

@@ -1,0 +1,120 @@
+//! What the end-to-end tests share: machines that run the built `donjon`, and what they print.
+//!
+//! `DONJON_BIN` names the command, by default `target/release/donjon`. `DONJON_TEST_PLATFORM` is
+//! `process` (the default), `gramine` or `hardware`, and decides how every enclave is launched.
+
+mod machine;
+mod outcome;
+
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::time::{Duration, Instant};
+
+pub use machine::{Daemon, Machine};
+pub use outcome::Outcome;
+
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Platform {
+    Process,
+    Gramine,
+    Hardware,
+}
+
+pub fn platform() -> Platform {
+    match std::env::var("DONJON_TEST_PLATFORM").as_deref() {
+        Err(_) | Ok("process") => Platform::Process,
+        Ok("gramine") => Platform::Gramine,
+        Ok("hardware") => Platform::Hardware,
+        Ok(other) => panic!("DONJON_TEST_PLATFORM is process, gramine or hardware, not {other}"),
+    }
+}
+
+pub fn checkout() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap().into()
+}
+
+pub fn executable() -> PathBuf {
+    std::env::var_os("DONJON_BIN").map_or(checkout().join("target/release/donjon"), Into::into)
+}
+
+/// Says that a test is skipped, past the harness's capture of output. In CI it fails instead.
+pub fn skip(why: &str) {
+    assert!(std::env::var("CI").as_deref() != Ok("true"), "cannot skip in CI: {why}");
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    std::io::Write::write_all(
+        &mut std::io::stderr(),
+        format!("SKIPPED {test}: {why}\n").as_bytes(),
+    )
+    .unwrap();
+}
+
+fn existing(path: PathBuf, why: &str) -> Option<String> {
+    if !path.exists() {
+        skip(&format!("no {}: {why}", path.display()));
+    }
+    path.exists().then(|| path.display().to_string())
+}
+
+/// A tarball from `scripts/build-releases`, such as `shop-debian-erts`.
+pub fn release(name: &str) -> Option<String> {
+    existing(
+        checkout().join(format!("target/releases/{name}.tar.gz")),
+        "run scripts/build-releases",
+    )
+}
+
+pub const DEBIAN_OTP: &str = "/usr/lib/erlang";
+
+fn newest_otp_prefix() -> PathBuf {
+    let cache = std::env::var_os("XDG_CACHE_HOME")
+        .map_or(std::env::home_dir().unwrap().join(".cache"), Into::into);
+    std::env::var_os("DONJON_TOOLS")
+        .map_or(cache.join("donjon-tools"), PathBuf::from)
+        .join("otp-newest")
+}
+
+/// The prefix of the newest OTP, for `--runtime`.
+pub fn newest_otp() -> Option<String> {
+    existing(newest_otp_prefix(), "run scripts/setup test")
+}
+
+/// A port below the ephemeral range, so that no outgoing connection takes it meanwhile.
+pub fn free_port() -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    let first = 10_000 + (std::process::id() % 200) as u16 * 100;
+    let mut candidates = std::iter::repeat_with(|| first + NEXT.fetch_add(1, Ordering::Relaxed));
+    candidates.find(|port| TcpListener::bind(("0.0.0.0", *port)).is_ok()).unwrap()
+}
+
+/// Waits for something that must come. The deadline is only there to end a test that has failed.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    loop {
+        if let Some(found) = attempt() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "it never happened: {what}");
+        std::thread::sleep(Duration::from_millis(25));
+    }
+}
+
+pub fn is_alive(pid: u32) -> bool {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
+    status.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with('Z'))
+}
+
+pub fn signal(pid: u32, name: &str) {
+    std::process::Command::new("sh")
+        .args(["-c", "kill -s $0 $1", name, &pid.to_string()])
+        .output()
+        .unwrap();
+}
+
+pub fn children_of(pid: u32) -> Vec<u32> {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let lists: Vec<_> =
+        threads.flat_map(|it| std::fs::read_to_string(it.path().join("children"))).collect();
+    lists.join(" ").split_whitespace().map(|child| child.parse().unwrap()).collect()
+}

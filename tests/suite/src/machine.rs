@@ -1,0 +1,171 @@
+//! A machine: a folder to work in, a `DONJON_HOME`, and perhaps a user and a network of its own.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+use crate::{Outcome, Platform, eventually, executable, newest_otp_prefix, platform, signal};
+
+pub struct Machine {
+    folder: tempfile::TempDir,
+    /// What `donjon` is run through, ending in `donjon` itself.
+    program: Vec<String>,
+}
+
+impl Default for Machine {
+    fn default() -> Self {
+        let folder = tempfile::Builder::new().prefix("donjon-test-").tempdir().unwrap();
+        Self { folder, program: vec![executable().display().to_string()] }
+    }
+}
+
+impl Machine {
+    /// Runs as `uid` without privileges, in the network namespace if one is named. Needs root.
+    pub fn of_user(uid: u32, network: Option<&str>) -> Self {
+        let mut machine = Self::default();
+        // The checkout may be closed to others. A program of its own copies, so that no descriptor
+        // for writing leaks into another test's fork and makes the file busy.
+        Outcome::of(Command::new("cp").arg(executable()).arg(machine.path("donjon")), b"").ok();
+        std::os::unix::fs::chown(machine.folder.path(), Some(uid), Some(uid)).unwrap();
+        let network = network.map_or(String::new(), |name| format!("ip netns exec {name} "));
+        let wrapper = format!("{network}setpriv --reuid {uid} --regid {uid} --clear-groups");
+        machine.program =
+            wrapper.split(' ').map(Into::into).chain([machine.path("donjon")]).collect();
+        machine
+    }
+
+    /// Of a file in the working directory.
+    pub fn path(&self, name: &str) -> String {
+        self.folder.path().join(name).display().to_string()
+    }
+
+    pub fn home(&self) -> PathBuf {
+        self.folder.path().join("home")
+    }
+
+    /// Writes a file, and gives its path.
+    pub fn file(&self, name: &str, contents: impl AsRef<[u8]>) -> String {
+        fs::write(self.path(name), contents).unwrap();
+        self.path(name)
+    }
+
+    /// `run`, `start` and `pack` get the platform that is being tested, unless they name one.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(&self.program[0]);
+        command.args(&self.program[1..]).args(&arguments[..1]);
+        if ["run", "start", "pack"].contains(&arguments[0]) && !arguments.contains(&"--platform") {
+            command.args(match platform() {
+                Platform::Process => &[][..],
+                Platform::Gramine => &["--platform", "sgx", "--simulate"],
+                Platform::Hardware => &["--platform", "sgx"],
+            });
+        }
+        if let (Ok(policy), "run" | "start" | "connect" | "verify", false) =
+            (std::env::var("DONJON_TEST_POLICY"), arguments[0], arguments.contains(&"--policy"))
+        {
+            command.args(["--policy", &policy]);
+        }
+        let path =
+            format!("{}:{}/bin", std::env::var("PATH").unwrap(), newest_otp_prefix().display());
+        command
+            .args(&arguments[1..])
+            .current_dir(&self.folder)
+            .env("DONJON_HOME", self.home())
+            .env("PATH", path);
+        for name in ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"] {
+            command.env_remove(name);
+        }
+        // No test may reach the vendors' services but those on real hardware.
+        if platform() != Platform::Hardware {
+            command.envs(
+                ["DONJON_PCCS_URL", "DONJON_AMD_KDS_URL"].map(|name| (name, "http://127.0.0.1:1")),
+            );
+        }
+        command
+    }
+
+    pub fn donjon(&self, arguments: &[&str]) -> Outcome {
+        Outcome::of(&mut self.command(arguments), b"")
+    }
+
+    /// Starts `launch` or `serve`, and returns once it listens.
+    pub fn daemon(&self, arguments: &[&str]) -> Daemon {
+        Daemon::start(
+            self.command(arguments),
+            self.path(&format!("daemon-{}.log", crate::free_port())),
+        )
+    }
+
+    pub fn whoami(&self) -> String {
+        self.donjon(&["whoami"]).ok()
+    }
+
+    pub fn host_key(&self) -> String {
+        self.donjon(&["whoami", "--host"]).ok()
+    }
+
+    /// The line of `ps --json`.
+    pub fn standing(&self, name: &str) -> serde_json::Value {
+        let all = self.donjon(&["ps", "--json"]).json();
+        all.as_array().unwrap().iter().find(|it| it["name"] == name).cloned().unwrap_or_default()
+    }
+
+    /// Of a named enclave's process, once it has one.
+    pub fn pid(&self, name: &str) -> u32 {
+        eventually("the enclave has a process", || self.standing(name)["pid"].as_u64()) as u32
+    }
+}
+
+impl Drop for Machine {
+    fn drop(&mut self) {
+        for enclave in fs::read_dir(self.home().join("enclaves")).into_iter().flatten().flatten() {
+            if enclave.path().join("socket").exists() {
+                self.donjon(&["stop", &enclave.file_name().to_string_lossy()]);
+            }
+        }
+    }
+}
+
+/// A host's process. It is killed when dropped, and its enclaves die with it.
+pub struct Daemon {
+    child: Child,
+    log: String,
+}
+
+impl Daemon {
+    pub fn start(mut command: Command, log: String) -> Self {
+        let child =
+            command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log).unwrap());
+        let mut daemon = Self { child: child.spawn().unwrap(), log };
+        eventually("the host listens", || {
+            assert!(
+                daemon.child.try_wait().unwrap().is_none(),
+                "the host exited: {}",
+                daemon.log()
+            );
+            daemon.log().contains(" listens on ").then_some(())
+        });
+        daemon
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+
+    /// Asks it to shut down, and gives its exit status.
+    pub fn terminate(mut self) -> Option<i32> {
+        signal(self.pid(), "TERM");
+        self.child.wait().unwrap().code()
+    }
+}
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
