@@ -1,0 +1,45 @@
+//! Synced writes to the sealed data folder.
+
+use super::STEADY;
+use crate::figure::{Unit, in_turns, print};
+use crate::node::{Node, Outside};
+use crate::rig::Rig;
+
+pub fn measure(rig: &Rig) {
+    rig.heading("data: one synced 4 KB write, on the disk of TMPDIR");
+    let (small_size, large_size) = (10, rig.amount(1024));
+    let mut small = rig.enclave("small", &["--timeout", "0"]);
+    let mut plain = Outside::start(rig, &[]);
+    small.call("bench_disk:fill", &[small_size]);
+    plain.call("bench_disk:fill", &[small_size]);
+
+    let (rounds, writes) = (rig.rounds(21), rig.amount(50));
+    let each = |node: &mut dyn Node, function: &str, size: &[i64]| {
+        node.time(function, &[&[writes], size].concat()) / writes as f64
+    };
+    for (what, function, size) in [
+        ("overwriting", "bench_disk:overwrite", &[small_size][..]),
+        ("appending", "bench_disk:append", &[]),
+    ] {
+        let times = in_turns(
+            rounds,
+            || each(&mut small, function, size),
+            || each(&mut plain, function, size),
+        );
+        print(what, "plain file", &times, Unit::Seconds, rig.target(1.5));
+    }
+
+    let mut large = rig.enclave("large", &["--timeout", "0"]);
+    large.call("bench_disk:fill", &[large_size]);
+    for (what, function) in
+        [("write", "bench_disk:overwrite"), ("open, write, close", "bench_disk:reopen")]
+    {
+        let times = in_turns(
+            rounds,
+            || each(&mut large, function, &[large_size]),
+            || each(&mut small, function, &[small_size]),
+        );
+        let (what, peer) = (format!("{what}, {large_size} MB"), format!("at {small_size} MB"));
+        print(&what, &peer, &times, Unit::Seconds, rig.target(STEADY));
+    }
+}

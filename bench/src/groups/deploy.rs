@@ -1,0 +1,139 @@
+//! Deploying a large release: its time and memory. Also the memory that the core adds.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use donjon_tests::{Platform, children_of};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
+use super::STEADY;
+use crate::figure::{MEGABYTE, Samples, Target, Unit, in_turns, print, seconds};
+use crate::node::{Node, Outside};
+use crate::rig::{Rig, proc_field, run};
+
+/// Of the data in the release, in megabytes. The release without any gives the fixed costs.
+const SIZES: [i64; 4] = [0, 50, 100, 200];
+
+#[derive(Default)]
+struct Trials {
+    deploying: Samples,
+    unpacking: Samples,
+    /// Of the client, the launcher and the enclave.
+    peaks: [Samples; 3],
+}
+
+pub fn measure(rig: &Rig) {
+    rig.heading("deploy: a release with incompressible data, until it has booted");
+    let runtime = rig.unpack_shop();
+    let sizes = SIZES.map(|size| if size == 0 { 0 } else { rig.amount(size) });
+    let tarballs = sizes.map(|size| pack(rig, size));
+    let mut trials = <[Trials; 4]>::default();
+    for _ in 0..rig.rounds(3) {
+        for (tarball, trials) in tarballs.iter().zip(&mut trials) {
+            rig.start("shop", &["--runtime", &runtime]);
+            deploy(rig, tarball, trials);
+            rig.machine.donjon(&["rm", "shop"]).ok();
+            trials.unpacking.0.push(unpack(rig, tarball));
+        }
+    }
+    print_times(rig, sizes, &trials);
+    print_peaks(rig, sizes[3], &trials[0], &trials[3]);
+    print_core_memory(rig);
+}
+
+fn print_times(rig: &Rig, sizes: [i64; 4], trials: &[Trials; 4]) {
+    for (size, trials) in sizes.iter().zip(trials) {
+        let times = [trials.deploying.clone(), trials.unpacking.clone()];
+        print(&format!("with {size} MB"), "tar -xzf", &times, Unit::Seconds, Target::None);
+    }
+    let fixed = trials[0].deploying.median();
+    let each = [3, 1].map(|at| trials[at].deploying.map(|time| (time - fixed) / sizes[at] as f64));
+    let (what, peer) =
+        (format!("each added MB, at {} MB", sizes[3]), format!("at {} MB", sizes[1]));
+    print(&what, &peer, &each, Unit::Seconds, rig.target(STEADY));
+}
+
+fn print_peaks(rig: &Rig, size: i64, empty: &Trials, full: &Trials) {
+    let one_copy = Samples(vec![size as f64 * MEGABYTE]);
+    let mut total = full.deploying.map(|_| 0.0);
+    for (at, party) in ["client", "launcher", "enclave"].iter().enumerate() {
+        let added = full.peaks[at].map(|peak| peak - empty.peaks[at].median());
+        total.0.iter_mut().zip(&added.0).for_each(|(total, added)| *total += added);
+        let what = format!("peak memory added, {party}");
+        print(&what, "one copy", &[added, one_copy.clone()], Unit::Bytes, Target::None);
+    }
+    // The enclave needs one copy to run from, and one more is allowed.
+    print("peak memory added, all", "one copy", &[total, one_copy], Unit::Bytes, rig.target(2.0));
+}
+
+fn print_core_memory(rig: &Rig) {
+    let resident = |pid| memory(pid, "VmRSS").expect("the BEAM is running");
+    let inside = || {
+        rig.enclave("idle", &[]).call("bench_work:jit", &[]);
+        let bytes = resident(rig.machine.pid("idle"));
+        rig.machine.donjon(&["rm", "idle"]).ok();
+        bytes
+    };
+    let sizes = in_turns(rig.rounds(3), inside, || resident(Outside::start(rig, &[]).pid()));
+    let is_process = rig.platform == Platform::Process;
+    let target = if is_process { Target::AddedMegabytes(10.0) } else { Target::None };
+    print("resident memory, idle node", "outside", &sizes, Unit::Bytes, target);
+}
+
+/// Deflate stores what it cannot compress, so storing it outright makes a like file, sooner.
+fn pack(rig: &Rig, megabytes: i64) -> String {
+    let mut noise = File::open("/dev/urandom").unwrap().take((megabytes as u64) << 20);
+    let data = rig.machine.path("shop/lib/shop-1.0.0/priv/data");
+    io::copy(&mut noise, &mut File::create(data).unwrap()).unwrap();
+
+    let tarball = rig.machine.path(&format!("shop-{megabytes}.tar.gz"));
+    let mut gzip = GzEncoder::new(File::create(&tarball).unwrap(), Compression::none());
+    let mut tar = rig.program("tar");
+    let mut tar = tar.args(["-c", "-C", "shop", "."]).stdout(Stdio::piped()).spawn().unwrap();
+    io::copy(tar.stdout.as_mut().unwrap(), &mut gzip).unwrap();
+    assert!(tar.wait().unwrap().success());
+    // Or the first deployment would wait for this to reach the disk.
+    gzip.finish().unwrap().sync_all().unwrap();
+    tarball
+}
+
+fn unpack(rig: &Rig, tarball: &str) -> f64 {
+    let folder = rig.machine.path("unpacked");
+    fs::create_dir(&folder).unwrap();
+    let time = seconds(|| _ = run(rig.program("tar").args(["-xzf", tarball, "-C", &folder])));
+    fs::remove_dir_all(folder).unwrap();
+    time
+}
+
+fn deploy(rig: &Rig, tarball: &str, trials: &mut Trials) {
+    let status = format!("/proc/{}/status", rig.machine.pid("shop"));
+    let launcher = proc_field(&status, "PPid").unwrap() as u32;
+    // The enclave's files are in a tmpfs, which counts towards no process but only the machine.
+    let shared = || proc_field("/proc/meminfo", "Shmem").unwrap() as f64 * 1024.0;
+    let (shared_before, mut peaks) = (shared(), [0f64; 3]);
+
+    let mut command = rig.machine.command(&["deploy", "shop", tarball]);
+    let log = rig.machine.path("deploy.log");
+    command.stdout(Stdio::null()).stderr(File::create(&log).unwrap());
+    let start = Instant::now();
+    let mut client = command.spawn().unwrap();
+    while client.try_wait().unwrap().is_none() {
+        // The enclave restarts into the release, so its process changes.
+        let private: f64 = children_of(launcher).iter().flat_map(|it| memory(*it, "RssAnon")).sum();
+        let enclave = Some(private + shared() - shared_before);
+        let now = [memory(client.id(), "VmHWM"), memory(launcher, "VmHWM"), enclave];
+        peaks.iter_mut().zip(now).for_each(|(peak, now)| *peak = peak.max(now.unwrap_or(0.0)));
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    trials.deploying.0.push(start.elapsed().as_secs_f64());
+    assert!(client.wait().unwrap().success(), "{}", fs::read_to_string(log).unwrap());
+    trials.peaks.iter_mut().zip(peaks).for_each(|(samples, peak)| samples.0.push(peak));
+}
+
+/// In bytes.
+fn memory(pid: u32, field: &str) -> Option<f64> {
+    proc_field(&format!("/proc/{pid}/status"), field).map(|kilobytes| kilobytes as f64 * 1024.0)
+}

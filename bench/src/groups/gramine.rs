@@ -1,0 +1,67 @@
+//! The BEAM's figures under `gramine-direct`, and the system calls that SGX would make exits.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
+use donjon_tests::{Platform, signal};
+
+use super::{call, start, workloads};
+use crate::rig::Rig;
+
+pub fn measure(rig: &Rig) {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    if !std::env::split_paths(&path).any(|folder| folder.join("gramine-direct").exists()) {
+        return println!("\ngramine: not run, since gramine-direct is not on PATH");
+    }
+    let [gramine, process] =
+        [Platform::Gramine, Platform::Process].map(|it| Rig::new(it, rig.quick));
+    workloads::measure(&gramine);
+    start::measure(&gramine);
+    call::measure(&gramine);
+    for rig in [gramine, process] {
+        rig.heading("system calls: the enclave's to the host, for each warm call, under strace");
+        match count_system_calls(&rig) {
+            Ok(counts) => print_counts(counts),
+            Err(why) => println!("  not counted: {why}"),
+        }
+    }
+}
+
+/// Tracing slows the enclave, so threads spin and sleep otherwise than they would without it.
+fn count_system_calls(rig: &Rig) -> Result<Vec<(String, f64)>, String> {
+    let mut inside = rig.enclave("traced", &[]);
+    let calls = rig.amount(1000);
+    inside.round_trip(calls);
+
+    let (pid, summary) = (rig.machine.pid("traced").to_string(), rig.machine.path("summary"));
+    let mut strace = rig.program("strace");
+    strace.args(["-f", "-c", "-U", "name,calls", "-o", &summary, "-p", &pid]);
+    let mut strace = strace.stderr(Stdio::piped()).spawn().map_err(|it| format!("strace: {it}"))?;
+    let mut notices = BufReader::new(strace.stderr.take().unwrap()).lines().map_while(Result::ok);
+    let first = notices.next().unwrap_or_default();
+    let is_attached = first.contains(" attached");
+    if is_attached {
+        inside.round_trip(calls);
+        signal(strace.id(), "INT");
+    }
+    notices.for_each(drop);
+    strace.wait().unwrap();
+    if !is_attached {
+        return Err(format!("only root can trace an enclave ({first})"));
+    }
+
+    let summary = std::fs::read_to_string(summary).unwrap();
+    let rows = summary.lines().filter_map(|line| {
+        let (name, count) = line.trim().split_once(' ')?;
+        Some((name.to_owned(), count.trim().parse::<f64>().ok()? / calls as f64))
+    });
+    Ok(rows.filter(|(name, _)| name != "total").collect())
+}
+
+fn print_counts(mut counts: Vec<(String, f64)>) {
+    counts.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let total: f64 = counts.iter().map(|(_, count)| count).sum();
+    let frequent = counts.iter().filter(|(_, count)| *count >= 0.05);
+    let named: Vec<_> = frequent.map(|(name, count)| format!("{name} {count:.1}")).collect();
+    println!("  {total:.1} in all: {}", named.join(", "));
+}

@@ -1,0 +1,31 @@
+//! What the multi-user server adds to a remote call.
+
+use donjon_tests::{Machine, Platform, free_port};
+
+use crate::figure::{Unit, in_turns, print};
+use crate::rig::Rig;
+
+pub fn measure(rig: &Rig) {
+    rig.heading("relay: a warm call over loopback TCP");
+    if rig.platform != Platform::Process {
+        println!("  Under Gramine both `serve` and `launch` relay, so this compares two relays.");
+    }
+    let host = Machine::default();
+    let host_key = host.host_key();
+    let [served_at, launched_at] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
+
+    let users = host.file("users", rig.machine.whoami());
+    let _server = host.daemon(&["serve", "--listen", &served_at, "--users", &users]);
+    let mut served = rig.enclave("served", &["--on", &served_at, "--trust-simulated", &host_key]);
+
+    let bundle = host.path("bundle");
+    rig.launch("pack", &["beam", "--name", "launched", "--out", &bundle]);
+    let _launcher = host.daemon(&["launch", &bundle, "--listen", &launched_at]);
+    rig.machine.donjon(&["connect", "launched", &launched_at, "--trust-simulated", &host_key]).ok();
+    let mut launched = rig.load("launched");
+
+    let calls = rig.amount(500);
+    let times =
+        in_turns(rig.rounds(61), || served.round_trip(calls), || launched.round_trip(calls));
+    print("through donjon serve", "donjon launch", &times, Unit::Seconds, rig.target(1.3));
+}

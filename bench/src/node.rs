@@ -1,0 +1,95 @@
+//! A BEAM that runs the same modules, inside an enclave or outside.
+
+use std::io::{BufRead, BufReader, Lines, Write};
+use std::process::{Child, ChildStdout, Stdio};
+
+use donjon_client::record::Record;
+use donjon_client::{Enclave, Opening, Session, owner};
+use donjon_home::Home;
+use donjon_protocol::value::Value;
+use donjon_tests::Machine;
+
+use crate::figure::seconds;
+use crate::rig::Rig;
+
+pub trait Node {
+    /// `function` is `MODULE:FUNCTION`.
+    fn call(&mut self, function: &str, arguments: &[i64]) -> i64;
+
+    /// The seconds that a function took by its own account.
+    fn time(&mut self, function: &str, arguments: &[i64]) -> f64 {
+        self.call(function, arguments) as f64 / 1e9
+    }
+}
+
+pub struct Inside(Session);
+
+impl Inside {
+    pub fn open(machine: &Machine, name: &str) -> Self {
+        let (home, name) = (Home::at(&machine.home()).unwrap(), name.parse().unwrap());
+        let record = Record::require(&home, &name).unwrap();
+        let key = || owner::load_or_make(&home, || unreachable!("the key has no passphrase"));
+        Self(Enclave::new(&home, &name, record, key).unwrap().open(Opening::Never).unwrap())
+    }
+
+    /// The mean seconds of a call that does nothing.
+    pub fn round_trip(&mut self, calls: i64) -> f64 {
+        let call = |number| assert_eq!(self.call("bench_work:echo", &[number]), number);
+        seconds(|| (0..calls).for_each(call)) / calls as f64
+    }
+}
+
+impl Node for Inside {
+    fn call(&mut self, function: &str, arguments: &[i64]) -> i64 {
+        match self.0.call(function, arguments.iter().map(|it| (*it).into()).collect(), false) {
+            Ok((Value::Integer(number), _)) => number.try_into().unwrap(),
+            other => panic!("{function} gave {other:?}"),
+        }
+    }
+}
+
+/// The `erl` on `PATH`, which is also an enclave's default runtime.
+pub struct Outside {
+    child: Child,
+    output: Lines<BufReader<ChildStdout>>,
+}
+
+impl Outside {
+    /// Returns once it answers, with the JIT on.
+    pub fn start(rig: &Rig, flags: &[&str]) -> Self {
+        let mut erl = rig.program("erl");
+        erl.args(["-noshell", "-pa", "."]).args(flags).args(["-s", "bench_peer", "serve"]);
+        let mut child = erl.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let output = BufReader::new(child.stdout.take().unwrap()).lines();
+        let mut node = Self { child, output };
+        assert_eq!(node.call("bench_work:jit", &[]), 1, "the BEAM outside has no JIT");
+        node
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+}
+
+impl Node for Outside {
+    fn call(&mut self, function: &str, arguments: &[i64]) -> i64 {
+        let arguments: Vec<_> = arguments.iter().map(i64::to_string).collect();
+        let line = format!("{} {}\n", function.replace(':', " "), arguments.join(" "));
+        self.child.stdin.as_ref().unwrap().write_all(line.as_bytes()).unwrap();
+        let mut printed = Vec::new();
+        for line in self.output.by_ref().map_while(Result::ok) {
+            match line.strip_prefix("= ") {
+                Some(result) => return result.parse().unwrap(),
+                None => printed.push(line),
+            }
+        }
+        panic!("the BEAM outside ended in {function}:\n{}", printed.join("\n"));
+    }
+}
+
+impl Drop for Outside {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
