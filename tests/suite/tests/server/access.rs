@@ -1,0 +1,124 @@
+//! Who may give a server orders, and about whose enclaves.
+
+use std::io::Write;
+use std::net::TcpStream;
+
+use donjon_client::record::Record;
+use donjon_client::{Error, Handshake};
+use donjon_home::Home;
+use donjon_protocol::crypto::Secret;
+use donjon_protocol::encoding::{frame, read_frame};
+use donjon_protocol::fault::FaultKind;
+use donjon_protocol::identity::Name;
+use donjon_protocol::lobby::{
+    Challenge, Knock, MAX_LOBBY_MESSAGE, Order, Response, SignedOrder, Task,
+};
+
+use crate::server::Server;
+
+#[test]
+fn the_users_file_counts_at_once() {
+    let server = Server::new(&[]);
+    let (user, other) = (server.stranger(), Secret::random().public_key());
+    let (key, run) = (&user.key, || user.run(&["job.erl", "hello"]));
+    run().fails(3, "is not a user of this server");
+    user.start("app", &[]).fails(3, key);
+    assert!(server.enclaves().is_empty());
+    assert!(server.metrics().sum("unknown_users_total") >= 2);
+
+    for text in [
+        format!("\u{feff}{key}\r\n{other}\r\n"),
+        format!("# The team\r\n\r\n{other} a colleague\r\n  {key}# a laptop"),
+    ] {
+        server.machine.file("users", text);
+        assert_eq!(run().ok(), "hello");
+    }
+    for text in [format!("{other}\n# {key}\n"), format!("{other} {key}\n")] {
+        server.machine.file("users", text);
+        run().fails(3, "is not a user of this server");
+    }
+}
+
+#[test]
+fn a_broken_users_file_is_named_by_its_line() {
+    let machine = donjon_tests::Machine::default();
+    machine.file("users", "# The team\nnobody\n");
+    machine.donjon(&["serve", "--listen", "127.0.0.1:0", "--users", "users"]).fails(1, "line 2");
+}
+
+#[test]
+fn a_user_has_no_power_over_anothers_enclave() {
+    let server = Server::new(&[]);
+    let (owner, rival) = (server.user(), server.user());
+    let name: Name = "app".parse().unwrap();
+    owner.start_job("app");
+    let pid = owner.pid("app");
+    let home = Home::at(&owner.home()).unwrap();
+    let record = Record::require(&home, &name).unwrap();
+    let packed = record.packed.as_ref().unwrap();
+
+    // The same name is another enclave.
+    rival.start("app", &[]).ok();
+    assert_ne!(rival.pid("app"), pid);
+    assert_eq!(rival.donjon(&["call", "app", "job:echo", "7"]).status, 1);
+    rival.donjon(&["stop", "app"]).ok();
+    rival.donjon(&["rm", "app"]).ok();
+
+    let launch = |key: &Secret| {
+        let cached = || -> Result<_, Error> { unreachable!("the server has the files") };
+        server.lobby().launch(key, None, &packed.label, cached, |_, _| {}).map(drop)
+    };
+    launch(&owner.secret()).unwrap();
+    let error = launch(&rival.secret()).unwrap_err();
+    assert!(error.is_refusal() && error.to_string().contains("another owner"), "{error}");
+
+    let visit = |key: &Secret| {
+        let socket = server.lobby().visit(packed.identity.owner, &name).unwrap();
+        let expected = record.trust.expectation(Some(packed)).unwrap();
+        Handshake::begin(socket, key)?.verify(&expected, &home.cache("collateral"))?.grants()
+    };
+    visit(&owner.secret()).unwrap();
+    let error = visit(&rival.secret()).unwrap_err();
+    assert!(error.is_refusal() && error.to_string().contains("no grant"), "{error}");
+
+    assert_eq!(owner.pid("app"), pid);
+    owner.assert_answers("app");
+}
+
+/// Sends the frame that `order` makes of a new connection's challenge.
+fn answer_challenge(server: &Server, order: impl FnOnce(Challenge) -> Vec<u8>) -> Response {
+    let mut socket = TcpStream::connect(server.address()).unwrap();
+    socket.write_all(&frame(&Knock::Manage)).unwrap();
+    let Response::Challenge(challenge) = read_frame(&socket, MAX_LOBBY_MESSAGE).unwrap() else {
+        panic!("no challenge came");
+    };
+    socket.write_all(&order(challenge)).unwrap();
+    read_frame(&socket, MAX_LOBBY_MESSAGE).unwrap()
+}
+
+#[test]
+fn a_replayed_or_forged_order_is_refused() {
+    let server = Server::new(&[]);
+    let (owner, rival) = (server.user(), server.user());
+    let stop = |signer: Secret, challenge| {
+        let order = signer.sign(&Order { challenge, task: Task::Stop("app".parse().unwrap()) });
+        frame(&SignedOrder { user: owner.secret().public_key(), order })
+    };
+    owner.start("app", &[]).ok();
+    let mut overheard = Vec::new();
+    let genuine = answer_challenge(&server, |challenge| {
+        overheard = stop(owner.secret(), challenge);
+        overheard.clone()
+    });
+    assert!(matches!(genuine, Response::Done), "{genuine:?}");
+    assert_eq!(owner.standing("app")["state"], "stopped");
+
+    owner.start("app", &[]).ok();
+    let replayed = answer_challenge(&server, |_| overheard);
+    let forged = answer_challenge(&server, |challenge| stop(rival.secret(), challenge));
+    for answer in [replayed, forged] {
+        let refused = matches!(&answer, Response::Fault(it) if it.kind == FaultKind::Refused);
+        assert!(refused, "{answer:?}");
+    }
+    assert_eq!(owner.standing("app")["state"], "running");
+}

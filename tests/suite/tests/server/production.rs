@@ -1,0 +1,133 @@
+//! A Mix release with a database, left running on somebody else's server.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use donjon_protocol::crypto::random;
+use donjon_tests::{Machine, Outcome, eventually, free_port, release, skip};
+use serde_json::{Value, json};
+
+use crate::postgres::{Postgres, make_certificates};
+use crate::server::{Server, User};
+
+const OWNER: u32 = 61_401;
+const OPERATOR: u32 = 61_402;
+const IS_ENCRYPTED: &str = "select usename, ssl from pg_stat_ssl join pg_stat_activity using (pid) \
+                            where pid = pg_backend_pid()";
+
+fn call(owner: &User, function: &str, arguments: &[&str]) -> Outcome {
+    let mut command = owner.command(&["call", "ledger", &format!("Elixir.Ledger:{function}")]);
+    Outcome::of(command.args(arguments.iter().map(|it| json!(it).to_string())), b"")
+}
+
+/// Checks the database, and the entries of earlier stages. Then adds one for this stage.
+#[track_caller]
+fn assert_at_work(owner: &User, stages: &mut Vec<&'static str>, stage: &'static str) {
+    assert_eq!(call(owner, "query", &[IS_ENCRYPTED]).json(), json!([["ledger", "t"]]), "{stage}");
+    for earlier in &*stages {
+        assert_eq!(call(owner, "get", &[earlier]).json(), format!("entry when {earlier}"));
+    }
+    assert_eq!(call(owner, "get", &[stage]).json(), Value::Null);
+    call(owner, "put", &[stage, &format!("entry when {stage}")]).ok();
+    stages.push(stage);
+}
+
+/// What the release's own port answers, to a client that knows nothing of Donjon.
+fn greeting(owner: &User, port: &str) -> Option<String> {
+    let mut curl = Command::new("curl");
+    curl.args(["-4", "--noproxy", "*", "--max-time", "30", "--cacert", &owner.path("ca.pem")]);
+    let outcome = Outcome::of(curl.arg(format!("https://localhost:{port}/")), b"");
+    (outcome.status == 0).then(|| outcome.ok())
+}
+
+fn files_with(machine: &Machine, bytes: &[u8]) -> String {
+    // To grep, a line end would begin another pattern.
+    let pattern = bytes.split(|byte| *byte == b'\n').max_by_key(|it| it.len()).unwrap();
+    let mut grep = Command::new("grep");
+    grep.env("LC_ALL", "C").args(["-rlaF", "-f", "-", &machine.path("")]);
+    let found = Outcome::of(&mut grep, pattern);
+    assert!(matches!(found.status, 0 | 1), "{found:?}");
+    found.stdout
+}
+
+fn assert_keeps_no_secret(server: &Server, owner: &User, password: &str) {
+    let (pem, seed) = (fs::read(owner.home().join("owner.pem")).unwrap(), owner.secret().0);
+    owner.file("control", [&seed[..], b"entry when deployed"].concat());
+    for secret in [password.as_bytes(), &pem, &seed, b"entry when deployed"] {
+        assert_ne!(files_with(owner, secret), "");
+        assert_eq!(files_with(&server.machine, secret), "");
+    }
+}
+
+#[test]
+fn a_release_comes_back_by_itself_and_is_upgraded_with_its_table() {
+    if !rustix::process::geteuid().is_root() {
+        return skip("it takes root to be several users");
+    }
+    let Some(first) = release("ledger-newest-erts") else { return };
+    let Some(second) = release("ledger-newest-erts-v2") else { return };
+    let password = hex::encode(random::<12>());
+    let Some((database, authority)) = Postgres::start(&password) else { return };
+    let (web, sql) = (free_port().to_string(), database.port.to_string());
+    let ports = ["--allow-listen", &web, "--allow-connect", &sql];
+    let mut server = Server::on(Machine::of_user(OPERATOR, None), &ports);
+    let owner = server.stranger_on(Machine::of_user(OWNER, None));
+    server.admit(&owner.key);
+
+    fs::set_permissions(owner.path(""), fs::Permissions::from_mode(0o700)).unwrap();
+    fs::copy(first, owner.path("v1.tar.gz")).unwrap();
+    fs::copy(second, owner.path("v2.tar.gz")).unwrap();
+    let can_read = |uid| {
+        let mut test = Command::new("test");
+        test.args(["-r", &owner.path("v1.tar.gz")]).uid(uid).gid(uid).status().unwrap().success()
+    };
+    assert!(can_read(OWNER) && !can_read(OPERATOR));
+    make_certificates(&owner);
+    std::os::unix::fs::chown(owner.path("key.pem"), Some(OWNER), None).unwrap();
+    owner.file("database-ca.pem", authority);
+    let variables = format!(
+        "PGPASSWORD={password}\nPGUSER=ledger\nPGDATABASE=postgres\nPGPORT={sql}\n\
+         PGSSLROOTCERT=database-ca.pem\nLEDGER_PORT={web}\n"
+    );
+    owner.file("ledger.env", variables);
+    let deploy = |arguments: &str| {
+        Outcome::of(owner.command(&["deploy", "ledger"]).args(arguments.split(' ')), b"").ok()
+    };
+    let stages = &mut Vec::new();
+
+    owner.start("ledger", &[&["--runtime", "v1.tar.gz"], &ports[..]].concat()).ok();
+    deploy("--env-file ledger.env --file database-ca.pem --file cert.pem --file key.pem v1.tar.gz");
+    assert!(call(&owner, "otp", &[]).json().as_u64().unwrap() >= 28);
+    assert_eq!(call(&owner, "version", &[]).json(), "1.0.0");
+    assert_at_work(&owner, stages, "deployed");
+
+    let survives_a_kill = |server: &mut Server| {
+        server.kill_everything();
+        assert_eq!(greeting(&owner, &web), None);
+        server.start();
+        let greeting = eventually("the release answers again", || greeting(&owner, &web));
+        assert_eq!(greeting, "hello from ledger");
+        assert_eq!(server.metrics().sum("sessions_total"), 0, "the owner has not been there");
+    };
+    survives_a_kill(&mut server);
+    assert_at_work(&owner, stages, "resumed");
+
+    // Another limit is another measurement, and so another sealing key.
+    owner.donjon(&["upgrade", "ledger", "--memory", "768M"]).ok();
+    assert_at_work(&owner, stages, "upgraded");
+    deploy("v2.tar.gz");
+    assert_ne!(call(&owner, "version", &[]).json(), "1.0.0");
+    assert_at_work(&owner, stages, "redeployed");
+    survives_a_kill(&mut server);
+    assert_ne!(call(&owner, "version", &[]).json(), "1.0.0");
+    assert_at_work(&owner, stages, "resumed again");
+    assert_keeps_no_secret(&server, &owner, &password);
+
+    // The queries above did depend on the password, and on the database's certificate.
+    deploy("--env PGPASSWORD=wrong v2.tar.gz");
+    call(&owner, "query", &["select 1"]).fails(1, "password authentication failed");
+    deploy("--env PGSSLROOTCERT=ca.pem --file ca.pem v2.tar.gz");
+    call(&owner, "query", &["select 1"]).fails(1, "tls_alert");
+}

@@ -1,0 +1,72 @@
+//! Each quota refuses by name, and binds one user only.
+
+use donjon_tests::free_port;
+
+use crate::server::Server;
+
+#[test]
+fn enclaves_and_memory() {
+    let server = Server::new(&["--max-enclaves", "2", "--max-memory", "1G"]);
+    let (user, small) = (server.user(), ["--memory", "256M"]);
+    user.start("first", &small).ok();
+    user.start("second", &["--memory", "1G"]).fails(1, "memory, over the server's quota of 1G");
+    user.start("second", &small).ok();
+    user.start("third", &small).fails(1, "quota of 2 enclaves");
+    user.run(&["--memory", "256M", "job.erl", "hello"]).fails(1, "quota of 2 enclaves");
+    assert_eq!(server.metrics().sum("failed_orders_total"), 3);
+
+    server.user().start("first", &["--memory", "1G"]).ok();
+    user.donjon(&["stop", "first"]).ok();
+    user.start("third", &small).ok();
+}
+
+#[test]
+fn disk() {
+    let mut server = Server::new(&["--max-disk", "1M"]);
+    let user = server.user();
+    let restart = |server: &mut Server, megabytes: u64| {
+        assert_eq!(server.terminate(), Some(0));
+        server.options[1] = format!("{megabytes}M");
+        server.start();
+    };
+    user.start("app", &[]).fails(1, "disk quota of 1M");
+    assert_eq!(server.metrics().sum("disk_bytes"), 0);
+
+    restart(&mut server, 1000);
+    user.start_job("app");
+    let quota = (server.metrics().sum("disk_bytes") >> 20) + 8;
+    restart(&mut server, quota);
+    let hoard = |megabytes| user.donjon(&["call", "app", "job:hoard", megabytes]).json();
+    assert_eq!(hoard("1"), "ok");
+    assert_eq!(hoard("16"), serde_json::json!(["error", "edquot"]));
+    assert!(server.metrics().sum("disk_bytes") <= quota << 20);
+    user.assert_answers("app");
+}
+
+#[test]
+fn time() {
+    let server = Server::new(&["--max-time", "3s"]);
+    let user = server.user();
+    user.start_job("app");
+    let pid = user.pid("app");
+    user.run(&["job.erl", "wait"]).fails(1, "time quota of 3s");
+    // The named enclave is older than that run was.
+    assert_eq!(user.pid("app"), pid);
+}
+
+#[test]
+fn ports() {
+    let [listen, connect] = [free_port(), free_port()].map(|port| port.to_string());
+    let offered = ["--allow-listen", &listen, "--allow-connect", &connect];
+    let server = Server::new(&offered);
+    let (user, other) = (server.user(), server.user());
+    for (flag, port) in [("--allow-listen", &connect), ("--allow-connect", &listen)] {
+        user.start("app", &[flag, port]).fails(1, &format!("does not offer {flag} {port}"));
+    }
+    user.start("app", &offered).ok();
+
+    let taken = format!("another user of the server listens on port {listen}");
+    other.start("app", &offered).fails(1, &taken);
+    user.donjon(&["stop", "app"]).ok();
+    other.start("app", &offered).ok();
+}

@@ -1,0 +1,194 @@
+//! A running `donjon serve`, and its users.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+use donjon_client::Address;
+use donjon_client::lobby::Lobby;
+use donjon_home::Home;
+use donjon_protocol::crypto::Secret;
+use donjon_tests::{
+    Daemon, Machine, Outcome, children_of, eventually, free_port, is_alive, signal,
+};
+
+use crate::metrics::Metrics;
+
+pub struct Server {
+    daemon: Option<Daemon>,
+    pub machine: Machine,
+    pub port: u16,
+    pub metrics_port: u16,
+    pub key: String,
+    pub options: Vec<String>,
+}
+
+impl Server {
+    pub fn new(options: &[&str]) -> Self {
+        Self::on(Machine::default(), options)
+    }
+
+    pub fn on(machine: Machine, options: &[&str]) -> Self {
+        machine.file("users", "");
+        let (key, options) = (machine.host_key(), options.iter().map(|it| (*it).into()).collect());
+        let (port, metrics_port) = (free_port(), free_port());
+        let mut server = Self { daemon: None, machine, port, metrics_port, key, options };
+        server.start();
+        server
+    }
+
+    pub fn start(&mut self) {
+        let (address, metrics) = (self.address(), format!("127.0.0.1:{}", self.metrics_port));
+        let serve = ["serve", "--listen", &address, "--users", "users", "--metrics", &metrics];
+        let mut command = self.machine.command(&serve);
+        // Without the newest OTP, which a machine's `PATH` has otherwise.
+        command.args(&self.options).env("PATH", std::env::var_os("PATH").unwrap());
+        let log = self.machine.path(&format!("serve-{}.log", free_port()));
+        self.daemon = Some(Daemon::start(command, log));
+    }
+
+    /// Sends SIGTERM, and gives the exit status.
+    pub fn terminate(&mut self) -> Option<i32> {
+        self.daemon.take().unwrap().terminate()
+    }
+
+    /// SIGKILL for the server and each enclave. The server is frozen first, so that it starts none.
+    pub fn kill_everything(&mut self) {
+        signal(self.pid(), "STOP");
+        let enclaves = self.enclaves();
+        assert!(!enclaves.is_empty());
+        enclaves.iter().for_each(|pid| signal(*pid, "KILL"));
+        self.daemon = None;
+        eventually("the enclaves die", || (!enclaves.iter().any(|it| is_alive(*it))).then_some(()));
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.daemon.as_ref().unwrap().pid()
+    }
+
+    /// The processes of its enclaves, spares included.
+    pub fn enclaves(&self) -> Vec<u32> {
+        children_of(self.pid()).into_iter().filter(|pid| is_alive(*pid)).collect()
+    }
+
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    pub fn lobby(&self) -> Lobby {
+        Lobby::enter(&Address::Remote(self.address())).unwrap()
+    }
+
+    pub fn metrics(&self) -> Metrics {
+        Metrics::scrape(self.metrics_port)
+    }
+
+    pub fn admit(&self, key: impl std::fmt::Display) {
+        let mut users = fs::File::options().append(true).open(self.machine.path("users")).unwrap();
+        writeln!(users, "{key}").unwrap();
+    }
+
+    pub fn stranger(&self) -> User {
+        self.stranger_on(Machine::default())
+    }
+
+    pub fn stranger_on(&self, machine: Machine) -> User {
+        machine.file("job.erl", include_str!("job.erl"));
+        User { key: machine.whoami(), machine, address: self.address(), host: self.key.clone() }
+    }
+
+    pub fn user(&self) -> User {
+        let user = self.stranger();
+        self.admit(&user.key);
+        user
+    }
+
+    pub fn folder_of(&self, user: &User, name: &str) -> PathBuf {
+        let account = hex::encode(user.secret().public_key().0);
+        self.machine.home().join("users").join(account).join("enclaves").join(name)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if let (true, Some(daemon)) = (std::thread::panicking(), &self.daemon) {
+            eprintln!("the server's log:\n{}", daemon.log());
+        }
+    }
+}
+
+/// An owner's machine, with `job.erl` in its folder.
+pub struct User {
+    machine: Machine,
+    pub key: String,
+    /// What it gives to `--on`.
+    pub address: String,
+    host: String,
+}
+
+impl Deref for User {
+    type Target = Machine;
+
+    fn deref(&self) -> &Machine {
+        &self.machine
+    }
+}
+
+impl User {
+    /// `run` or `start`, on the server.
+    pub fn remotely(&self, verb: &str, arguments: &[&str]) -> Command {
+        let remote = [verb, "--on", &self.address, "--trust-simulated", &self.host];
+        self.command(&[&remote, arguments].concat())
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Outcome {
+        Outcome::of(&mut self.remotely("run", arguments), b"")
+    }
+
+    pub fn start(&self, name: &str, options: &[&str]) -> Outcome {
+        Outcome::of(self.remotely("start", &["beam", "--name", name]).args(options), b"")
+    }
+
+    /// Starts a named enclave, and deploys `job` to it.
+    pub fn start_job(&self, name: &str) {
+        self.start(name, &[]).ok();
+        self.donjon(&["deploy", name, "job.erl"]).ok();
+    }
+
+    #[track_caller]
+    pub fn assert_answers(&self, name: &str) {
+        assert_eq!(self.donjon(&["call", name, "job:echo", "7"]).ok(), "7");
+    }
+
+    /// Returns once the program is running.
+    pub fn begin_endless_run(&self) -> Process {
+        let mut run = Process::spawn(&mut self.remotely("run", &["job.erl", "wait"]));
+        let mut line = String::new();
+        BufReader::new(run.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+        assert_eq!(line, "waiting\n");
+        run
+    }
+
+    pub fn secret(&self) -> Secret {
+        let home = Home::at(&self.home()).unwrap();
+        donjon_client::owner::load_or_make(&home, || unreachable!("it has no passphrase")).unwrap()
+    }
+}
+
+/// Killed when dropped.
+pub struct Process(pub Child);
+
+impl Process {
+    pub fn spawn(command: &mut Command) -> Self {
+        Self(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
