@@ -1,0 +1,9 @@
+//! Properties of what reads the user's files and arguments.
+
+mod document;
+mod env_file;
+mod json;
+mod release;
+#[path = "../../../../protocol/tests/support/mod.rs"]
+mod support;
+mod token;

@@ -1,0 +1,80 @@
+use std::fs;
+
+use donjon_home::Home;
+use donjon_host::bundle::{self, Label, Source, Tree, Trees};
+use proptest::prelude::*;
+use tar::EntryType;
+use tempfile::TempDir;
+
+use crate::support::{damage, identity, seeded};
+
+const BLOCK: usize = 512;
+
+/// Each new tree syncs its file system, which costs nothing in memory.
+fn cache() -> (TempDir, Trees) {
+    let folder = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+    let trees = Trees::new(&Home::at(folder.path()).unwrap());
+    (folder, trees)
+}
+
+fn packed() -> (Label, Vec<u8>) {
+    let (_folder, trees) = cache();
+    let names = ["program".to_owned(), format!("lib/{}", "long".repeat(40))];
+    let tree = trees.build(&names.map(|name| (name, Source::Bytes(vec![7; 900].into()))).into());
+    let tree = tree.unwrap();
+    let (label, mut bytes) = (Label { identity: identity(tree.digest), signed: None }, Vec::new());
+    bundle::write(&label, &tree, &mut bytes).unwrap();
+    (label, bytes)
+}
+
+fn with_entry(bundle: &[u8], kind: EntryType, name: &str) -> Vec<u8> {
+    let mut header = tar::Header::new_gnu();
+    header.as_old_mut().name[..name.len()].copy_from_slice(name.as_bytes());
+    header.set_entry_type(kind);
+    header.set_size(0);
+    header.set_cksum();
+    let (entries, end) = bundle.split_at(bundle.len() - 2 * BLOCK);
+    [entries, header.as_bytes(), end].concat()
+}
+
+#[test]
+fn a_bundle_comes_back() {
+    let ((label, bytes), (_folder, trees)) = (packed(), cache());
+    let (read, tree) = bundle::read(&trees, &bytes[..]).unwrap();
+    assert_eq!((read.digest(), tree.digest), (label.digest(), label.identity.tree));
+}
+
+#[test]
+fn only_plain_files_under_the_root_are_taken() {
+    let ((_, bytes), (folder, trees)) = (packed(), cache());
+    let read = |kind, name| bundle::read(&trees, &with_entry(&bytes, kind, name)[..]).map(drop);
+    for name in ["file", "root/../file", "root//file", "root/program", "root/program/file"] {
+        assert!(read(EntryType::Regular, name).is_err(), "{name}");
+    }
+    for kind in [EntryType::Symlink, EntryType::Link, EntryType::Fifo, EntryType::Char] {
+        assert!(read(kind, "root/file").is_err(), "{kind:?}");
+    }
+    let cached = || fs::read_dir(folder.path().join("cache/trees")).unwrap().count();
+    assert_eq!(cached(), 0);
+    read(EntryType::Regular, "root/file").unwrap();
+    assert_eq!(cached(), 1);
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    #[test]
+    fn a_damaged_bundle_is_refused_or_hashed_as_it_is(damage in damage()) {
+        let ((label, bytes), (_folder, trees)) = (packed(), cache());
+        match bundle::read(&trees, &damage.to(&bytes)[..]) {
+            Err(error) => prop_assert!(!error.to_string().contains(char::is_control), "{error:?}"),
+            Ok((_, tree)) => {
+                let files = tree.files()?;
+                prop_assert_eq!(Tree::digest_of(&files), tree.digest);
+                let is_intact = |name| fs::read(tree.root().join(name)).unwrap() == [7; 900];
+                let is_whole = files.len() == 2 && files.keys().all(is_intact);
+                prop_assert!(is_whole || tree.digest != label.identity.tree);
+            }
+        }
+    }
+}

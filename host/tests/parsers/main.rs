@@ -1,0 +1,7 @@
+//! Properties of what a host reads and decides.
+
+mod bundle;
+mod protection;
+#[path = "../../../protocol/tests/support/mod.rs"]
+mod support;
+mod users;

@@ -1,0 +1,8 @@
+//! Properties of what reads other people's bytes and text.
+
+mod encoding;
+mod names;
+#[path = "../support/mod.rs"]
+mod support;
+mod value;
+mod workload;
