@@ -1,0 +1,4 @@
+-module(keeper).
+-export([secret/0]).
+
+secret() -> list_to_binary(os:getenv("SECRET")).

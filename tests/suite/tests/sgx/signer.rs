@@ -1,0 +1,78 @@
+//! Bundles for SGX hardware. These need Gramine's tools, so the `process` run leaves them out.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::Command;
+
+use donjon_home::Home;
+use donjon_host::bundle::{self, SignedManifest, Trees};
+use donjon_tests::{Machine, Outcome, Platform, platform};
+
+/// Gives the MRENCLAVE, and leaves the bundle in a file called `name`.
+fn pack(owner: &Machine, name: &str) -> String {
+    owner.donjon(&["pack", "beam", "--platform", "sgx", "--name", name, "--out", name]).ok()
+}
+
+fn signed(owner: &Machine, name: &str) -> SignedManifest {
+    let trees = Trees::new(&Home::at(&owner.home()).unwrap());
+    bundle::read(&trees, File::open(owner.path(name)).unwrap()).unwrap().0.signed.unwrap()
+}
+
+fn sigstruct(owner: &Machine, name: &str) -> serde_json::Value {
+    let file = owner.file("enclave.sig", &**signed(owner, name).sigstruct);
+    let mut view = Command::new("gramine-sgx-sigstruct-view");
+    Outcome::of(view.args(["--output-format", "json", &file]), b"").json()
+}
+
+#[test]
+fn the_mrenclave_depends_on_owner_and_name_and_not_on_the_signer() {
+    if platform() == Platform::Process {
+        return;
+    }
+    let (owner, other) = (Machine::default(), Machine::default());
+    let mrenclave = pack(&owner, "prod");
+    let first = sigstruct(&owner, "prod");
+    assert_eq!(first["mr_enclave"], mrenclave);
+    assert_eq!(first["debug_enclave"], false);
+    assert_eq!(other.donjon(&["measure", &owner.path("prod")]).ok(), mrenclave);
+
+    // This forgets the signing key and every signature.
+    fs::remove_dir_all(owner.home().join("cache/sgx")).unwrap();
+    assert_eq!(pack(&owner, "prod"), mrenclave);
+    assert_ne!(sigstruct(&owner, "prod")["mr_signer"], first["mr_signer"]);
+
+    assert_ne!(pack(&owner, "test"), mrenclave);
+    assert_ne!(pack(&other, "prod"), mrenclave);
+}
+
+#[test]
+fn the_manifest_is_valid_and_trusts_the_host_for_nothing() {
+    if platform() == Platform::Process {
+        return;
+    }
+    let owner = Machine::default();
+    pack(&owner, "prod");
+    let manifest = String::from_utf8(signed(&owner, "prod").manifest.to_vec()).unwrap();
+    let check = |text: &str| {
+        Outcome::of(Command::new("gramine-manifest-check").arg(owner.file("manifest", text)), b"")
+    };
+    assert_eq!(check(&manifest).stderr, "");
+    assert_ne!(check(&format!("misspelt = true\n{manifest}")).stderr, "");
+    check(&manifest).ok();
+
+    assert!(manifest.lines().any(|line| line == "debug = false"), "{manifest}");
+    for option in ["insecure", "allowed_files", "allow_all_but_log", "passthrough", "untrusted_"] {
+        assert!(!manifest.contains(option), "the manifest has `{option}`");
+    }
+}
+
+#[test]
+fn a_hardware_bundle_does_not_launch_without_sgx() {
+    if platform() == Platform::Process || Path::new("/dev/sgx_enclave").exists() {
+        return;
+    }
+    let machine = Machine::default();
+    pack(&machine, "prod");
+    let launched = machine.donjon(&["launch", "prod", "--listen", "127.0.0.1:0"]);
+    launched.fails(1, "this machine has no SGX").fails(1, "--simulate");
+}

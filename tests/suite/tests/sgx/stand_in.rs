@@ -1,0 +1,124 @@
+//! A host whose "processor" signs under a test root.
+//!
+//! The real image runs in the real sandbox, believing itself on SGX. Named pipes take the place of
+//! Gramine's attestation files.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
+
+use donjon_home::Home;
+use donjon_host::bundle::{self, Tree};
+use donjon_host::launcher::{Instance, Launcher, Quota, Setup, Vault};
+use donjon_protocol::encoding::{frame, read_frame};
+use donjon_protocol::identity::{Identity, Platform};
+use donjon_protocol::lobby::{Knock, MAX_LOBBY_MESSAGE, Response};
+use donjon_test_authority::Intel;
+use donjon_tests::{Machine, executable};
+use rustix::fs::{CWD, Mode, OFlags};
+
+pub const MRENCLAVE: [u8; 32] = [0x5a; 32];
+
+pub struct SgxHost {
+    pub address: String,
+    pub identity: Identity,
+    launcher: Launcher,
+    tree: Tree,
+    /// Who signs quotes, and the MRENCLAVE in them.
+    processor: Arc<Mutex<(Intel, [u8; 32])>>,
+    instance: Arc<Mutex<Option<Arc<Instance>>>>,
+    machine: Machine,
+}
+
+impl SgxHost {
+    /// `bundle` is one for the `process` platform.
+    pub fn start(bundle: &str, intel: &Intel) -> Self {
+        let machine = Machine::default();
+        let launcher = Launcher::new(&Home::at(&machine.home()).unwrap()).unwrap();
+        let (label, tree) = bundle::read(&launcher.trees, File::open(bundle).unwrap()).unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let host = Self {
+            address: listener.local_addr().unwrap().to_string(),
+            identity: Identity { platform: Platform::Sgx, ..label.identity },
+            launcher: Launcher { executable: executable(), ..launcher },
+            tree,
+            processor: Arc::new(Mutex::new((intel.clone(), MRENCLAVE))),
+            instance: Arc::default(),
+            machine,
+        };
+        host.serve_quotes();
+        host.boot([1; 16]);
+        let instance = host.instance.clone();
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                admit(client, instance.lock().unwrap().as_ref().unwrap());
+            }
+        });
+        host
+    }
+
+    pub fn quote_as(&self, intel: &Intel, mrenclave: [u8; 32]) {
+        *self.processor.lock().unwrap() = (intel.clone(), mrenclave);
+    }
+
+    /// Starts the enclave, or starts it again, on a processor that derives this key for it.
+    pub fn boot(&self, sealing_key: [u8; 16]) {
+        let mut instance = self.instance.lock().unwrap();
+        if let Some(earlier) = instance.take() {
+            earlier.stop();
+            earlier.wait();
+        }
+        fs::write(self.attestation("keys/_sgx_mrenclave"), sealing_key).unwrap();
+        let mut setup = Setup::process(self.identity.clone(), &self.tree);
+        setup.hardware = true;
+        setup.plan.mounts.push((self.attestation(""), "/dev/attestation".into()));
+        let vault = Vault::open(&self.sealed(), Quota::unlimited()).unwrap();
+        let started = Instance::start(&self.launcher, setup, Some(Arc::new(vault.into())));
+        *instance = Some(started.unwrap());
+    }
+
+    pub fn sealed(&self) -> PathBuf {
+        self.machine.path("sealed").into()
+    }
+
+    fn attestation(&self, name: &str) -> PathBuf {
+        PathBuf::from(self.machine.path("attestation")).join(name)
+    }
+
+    fn serve_quotes(&self) {
+        fs::create_dir_all(self.attestation("keys")).unwrap();
+        let [slot, quote] = ["user_report_data", "quote"].map(|name| self.attestation(name));
+        for pipe in [&slot, &quote] {
+            rustix::fs::mkfifoat(CWD, pipe, Mode::RUSR | Mode::WUSR).unwrap();
+        }
+        let processor = self.processor.clone();
+        thread::spawn(move || {
+            while let Ok(Ok(report_data)) = fs::read(&slot).map(<[u8; 64]>::try_from) {
+                let (intel, mrenclave) = processor.lock().unwrap().clone();
+                let _ = fs::write(&quote, intel.quote(mrenclave, report_data));
+            }
+        });
+    }
+}
+
+fn admit(mut client: TcpStream, instance: &Instance) {
+    let _: Knock = read_frame(&client, MAX_LOBBY_MESSAGE).unwrap();
+    client.write_all(&frame(&Response::Done)).unwrap();
+    instance.admit(&client).unwrap();
+}
+
+impl Drop for SgxHost {
+    fn drop(&mut self) {
+        if let Some(instance) = self.instance.lock().unwrap_or_else(|it| it.into_inner()).take() {
+            instance.kill_after(Duration::ZERO);
+            instance.wait();
+        }
+        // Empty report data ends the thread that serves quotes.
+        let flags = OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let _ = rustix::fs::open(self.attestation("user_report_data"), flags, Mode::empty());
+    }
+}

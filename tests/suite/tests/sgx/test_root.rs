@@ -1,0 +1,30 @@
+//! `donjon verify` on a report that no public sample shows, with collateral from a key service.
+
+use donjon_test_authority::Amd;
+use donjon_tests::{Machine, Outcome};
+
+#[test]
+fn a_turin_report_is_accepted_only_under_a_policy_that_names_its_root() {
+    let (machine, amd) = (Machine::default(), Amd::new());
+    let service = amd.server();
+    let verify = |chip: &Amd, policy: &str| {
+        let report = machine.file("report.bin", chip.report([0xab; 48], [0xcd; 64]));
+        let policy = machine.file("policy.toml", policy);
+        let mut command = machine.command(&["verify", &report, "--policy", &policy, "--json"]);
+        Outcome::of(command.env("DONJON_AMD_KDS_URL", service.url()), b"")
+    };
+
+    let report = verify(&amd, &amd.policy_line()).json();
+    assert_eq!(report["platform"], "sev-snp");
+    assert_eq!(report["evidence"], "test-root");
+    assert_eq!(report["measurement"], "ab".repeat(48));
+    assert_eq!(report["report_data"], "cd".repeat(64));
+    assert!(service.requests().iter().any(|it| it.contains("/Turin/") && it.contains("fmcSPL")));
+
+    verify(&amd, "version = 1").fails(3, "AMD's root");
+    verify(&amd.clone().debug(), &amd.policy_line()).fails(3, "debug");
+    let other_code = format!("{}measurements = ['{}']", amd.policy_line(), "ee".repeat(48));
+    verify(&amd, &other_code).fails(3, &"ee".repeat(48)).fails(3, &"ab".repeat(48));
+    let misspelt = amd.policy_line() + "alow_debug = true";
+    assert!(verify(&amd, &misspelt).stderr.contains("unknown key `alow_debug`"));
+}
