@@ -1,0 +1,76 @@
+//! Logs are sealed and bounded, can be followed, and keep the last crash dump.
+
+use std::fs::{self, File};
+use std::process::{Child, Stdio};
+
+use donjon_tests::eventually;
+use serde_json::json;
+
+use crate::app::App;
+use crate::snapshot::size_of;
+
+fn wait_for_log(app: &App, text: &str) -> String {
+    eventually(text, || Some(app.order("logs", &[]).ok()).filter(|log| log.contains(text)))
+}
+
+#[test]
+fn logs_are_sealed_and_bounded() {
+    let app = App::with_probe(&[]);
+    app.call("probe:print", json!(["a private line"])).ok();
+    app.stop();
+    assert!(!app.snapshot().shows("a private line"));
+    let hosts_log = fs::read_to_string(app.home().join("enclaves/app/launcher.log")).unwrap();
+    assert!(!hosts_log.contains("a private line"));
+    app.start(&[]).ok();
+    assert!(app.order("logs", &[]).ok().contains("a private line"));
+
+    // Each stop seals a megabyte.
+    for _ in 0..5 {
+        app.call("probe:print_lines", json!([2000])).ok();
+        app.stop();
+        assert!(size_of(&app.sealed()) < 4 << 20);
+        app.start(&[]).ok();
+    }
+    let log = app.order("logs", &[]).ok();
+    assert!(log.len() <= 1 << 20 && log.contains("line 2000.") && log.contains("line 1001."));
+    assert!(!log.contains("a private line"));
+}
+
+struct Follower(Child);
+
+impl Drop for Follower {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+#[test]
+fn follow_goes_on_across_a_crash_and_the_dump_is_kept() {
+    let app = App::with_probe(&[]);
+    app.order("logs", &["--crash"]).fails(1, "no crash dump");
+    let output = app.path("followed");
+    let followed = |text: &str| {
+        eventually(text, || fs::read_to_string(&output).ok().filter(|it| it.contains(text)))
+    };
+    app.call("probe:print", json!(["backlog"])).ok();
+    wait_for_log(&app, "backlog");
+    let mut follow = app.command(&["logs", "app", "--follow"]);
+    follow.stdout(File::create(&output).unwrap()).stderr(Stdio::null());
+    let _follower = Follower(follow.spawn().unwrap());
+    followed("backlog");
+    app.call("probe:print", json!(["live"])).ok();
+    followed("live");
+
+    for slogan in ["first mishap", "second mishap"] {
+        let pid = app.pid("app");
+        app.call("probe:crash", json!([slogan])).fails(1, "exited with status 1");
+        eventually("it is started again", || (app.pid("app") != pid).then_some(()));
+        let dump = app.order("logs", &["--crash"]).ok();
+        assert!(dump.starts_with("=erl_crash_dump") && dump.contains(&format!("Slogan: {slogan}")));
+    }
+    assert!(!app.snapshot().shows("mishap"));
+    app.call("probe:print", json!(["afterwards"])).ok();
+    let all = followed("afterwards");
+    assert_eq!((all.matches("backlog").count(), all.matches("live").count()), (1, 1), "{all}");
+}

@@ -1,0 +1,16 @@
+//! Named enclaves over time: sealed state, restarts, upgrades, grants and the audit log.
+
+mod app;
+mod audit;
+mod callers;
+mod damage;
+mod durability;
+mod folder;
+mod grants;
+mod logs;
+mod passphrase;
+mod random;
+mod releases;
+mod snapshot;
+mod store;
+mod upgrade;

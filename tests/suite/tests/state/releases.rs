@@ -1,0 +1,68 @@
+//! A release's tables survive, and a bad release never locks its owner out.
+
+use donjon_tests::{eventually, release};
+use serde_json::json;
+
+use crate::app::App;
+
+/// The enclave runs the shop, with the greeting `first`.
+fn shop() -> Option<(App, String)> {
+    let (app, shop) = (App::default(), release("shop-debian-bare")?);
+    app.start(&[]).ok();
+    app.order("deploy", &[&shop, "--env", "SHOP_GREETING=first"]).ok();
+    app.call("shop:put", json!(["apples", 3])).ok();
+    Some((app, shop))
+}
+
+#[track_caller]
+fn assert_runs(app: &App, greeting: &str) {
+    assert_eq!(app.call("shop:config", json!([])).json()["greeting"], greeting);
+    assert_eq!(app.call("shop:get", json!(["apples"])).json(), 3);
+}
+
+#[test]
+fn mnesia_and_dets_survive_kills_and_a_stop() {
+    let Some((app, _)) = shop() else { return };
+    for round in 0..3 {
+        app.call("shop:put", json!([round, "in mnesia"])).ok();
+        app.call("shop:dets_put", json!([round, "in dets"])).ok();
+        if round == 1 {
+            app.stop();
+            app.start(&[]).ok();
+        } else {
+            app.kill();
+        }
+        for key in 0..=round {
+            assert_eq!(app.call("shop:get", json!([key])).json(), "in mnesia");
+            assert_eq!(app.call("shop:dets_get", json!([key])).json(), "in dets");
+        }
+    }
+    assert_runs(&app, "first");
+}
+
+#[test]
+fn a_release_that_fails_to_boot_gives_way_to_the_one_before() {
+    let Some((app, shop)) = shop() else { return };
+    app.order("deploy", &[&shop, "--env", "SHOP_GREETING=second", "--env", "SHOP_BREAK=1"])
+        .fails(1, "did not boot")
+        .fails(1, "shop_break_is_set");
+    assert_runs(&app, "first");
+    app.kill();
+    assert_runs(&app, "first");
+    app.order("deploy", &[&shop, "--env", "SHOP_GREETING=third"]).ok();
+    assert_runs(&app, "third");
+}
+
+#[test]
+fn a_release_that_crashes_at_every_boot_can_be_replaced() {
+    let Some((app, shop)) = shop() else { return };
+    // A variable alone restarts nothing, so the release meets it only at its next boot.
+    app.order("deploy", &["--env", "SHOP_BREAK=1"]).ok();
+    app.kill();
+    eventually("it has crashed again and again", || {
+        let log = std::fs::read_to_string(app.home().join("enclaves/app/launcher.log")).unwrap();
+        (log.matches("starting it again").count() >= 3).then_some(())
+    });
+    app.order("deploy", &[&shop, "--env", "SHOP_GREETING=mended"]).ok();
+    assert_runs(&app, "mended");
+}
