@@ -56,9 +56,8 @@ fn the_manifest_is_valid_and_trusts_the_host_for_nothing() {
     let check = |text: &str| {
         Outcome::of(Command::new("gramine-manifest-check").arg(owner.file("manifest", text)), b"")
     };
-    assert_eq!(check(&manifest).stderr, "");
-    assert_ne!(check(&format!("misspelt = true\n{manifest}")).stderr, "");
     check(&manifest).ok();
+    check(&format!("misspelt = true\n{manifest}")).fails(1, "");
 
     assert!(manifest.lines().any(|line| line == "debug = false"), "{manifest}");
     for option in ["insecure", "allowed_files", "allow_all_but_log", "passthrough", "untrusted_"] {

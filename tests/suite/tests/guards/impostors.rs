@@ -1,0 +1,163 @@
+//! A host that runs something other than what the owner packed gets no more than a handshake.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::Path;
+
+use donjon_client::record::Record;
+use donjon_home::Home;
+use donjon_host::bundle::{IMAGE, PROGRAM};
+use donjon_tests::{
+    Daemon, Machine, Outcome, Platform, children_of, eventually, free_port, platform, signal,
+};
+
+use crate::tap::Tap;
+
+/// An owner who has attested the genuine `prod` at the tap's address.
+struct Scene {
+    launcher: Option<Daemon>,
+    owner: Machine,
+    host: Machine,
+    tap: Tap,
+    /// The bytes that a client sends to get the evidence.
+    handshake: usize,
+}
+
+fn pack(owner: &Machine, name: &str) -> String {
+    owner.donjon(&["pack", "beam", "--name", name, "--out", name]).ok();
+    owner.path(name)
+}
+
+impl Scene {
+    fn new() -> Self {
+        let (owner, host, tap) = (Machine::default(), Machine::default(), Tap::start());
+        owner.file("secret.erl", "-module(secret).");
+        let mut scene = Self { launcher: None, owner, host, tap, handshake: 0 };
+        scene.launch(&pack(&scene.owner, "prod"), "prod");
+        scene.connect(&["--trust-simulated", &scene.host.host_key()]).ok();
+        let attest = || scene.owner.donjon(&["attest", "prod", "--out", "evidence"]).ok();
+        scene.handshake = scene.tap.sent_by(attest);
+        assert!(scene.tap.sent_by(|| scene.deploy().ok()) > scene.handshake);
+        scene
+    }
+
+    /// Gives the launcher's own address.
+    fn launch(&mut self, bundle: &str, name: &str) -> String {
+        self.launcher.take().map(Daemon::terminate);
+        donjon_home::remove_folder(&self.host.home().join("enclaves")).unwrap();
+        let address = format!("127.0.0.1:{}", free_port());
+        self.launcher = Some(self.host.daemon(&["launch", bundle, "--listen", &address]));
+        self.tap.lead_to(&address, name);
+        address
+    }
+
+    fn connect(&self, options: &[&str]) -> Outcome {
+        self.owner.donjon(&[&["connect", "prod", &self.tap.address], options].concat())
+    }
+
+    fn deploy(&self) -> Outcome {
+        self.owner.donjon(&["deploy", "prod", "secret.erl"])
+    }
+
+    #[track_caller]
+    fn is_refused(&self, words: &str) {
+        let call = || self.owner.donjon(&["call", "prod", "erlang:abs", "1"]);
+        for command in [&|| self.connect(&[]), &|| self.deploy(), &call] as [&dyn Fn() -> _; 3] {
+            assert_eq!(self.tap.sent_by(|| command().fails(3, words)), self.handshake);
+        }
+    }
+
+    /// The genuine bundle, with a byte added to one file, which still works.
+    fn changed(&self, file: &str) -> String {
+        let mut genuine = tar::Archive::new(File::open(self.owner.path("prod")).unwrap());
+        let mut changed = tar::Builder::new(File::create(self.host.path("changed")).unwrap());
+        for mut entry in genuine.entries().unwrap().map(Result::unwrap) {
+            let (path, mut bytes) = (entry.path().unwrap().into_owned(), Vec::new());
+            entry.read_to_end(&mut bytes).unwrap();
+            bytes.extend((path == Path::new("root").join(file)).then_some(0));
+            let mut header = entry.header().clone();
+            header.set_size(bytes.len() as u64);
+            changed.append_data(&mut header, path, &bytes[..]).unwrap();
+        }
+        changed.finish().unwrap();
+        self.host.path("changed")
+    }
+}
+
+#[test]
+fn a_changed_image_or_runtime_is_refused() {
+    // There the processor does not start what differs from the signed manifest.
+    if platform() == Platform::Hardware {
+        return;
+    }
+    let mut scene = Scene::new();
+    let trees = fs::read_dir(scene.host.home().join("cache/trees")).unwrap();
+    let cached = trees.last().unwrap().unwrap().path().join("root").join(PROGRAM);
+    let draft = scene.host.file("draft", [fs::read(&cached).unwrap(), vec![0]].concat());
+    fs::set_permissions(&draft, fs::metadata(&cached).unwrap().permissions()).unwrap();
+    fs::rename(draft, cached).unwrap();
+    let launcher = scene.launcher.as_ref().unwrap().pid();
+    let genuine = children_of(launcher)[0];
+    signal(genuine, "KILL");
+    eventually("it restarts", || children_of(launcher).into_iter().find(|pid| *pid != genuine));
+    scene.is_refused("its image or runtime has other bytes");
+
+    for file in [IMAGE, PROGRAM] {
+        scene.launch(&scene.changed(file), "prod");
+        scene.is_refused("its image or runtime has other bytes");
+    }
+}
+
+#[test]
+fn another_name_or_owner_is_refused() {
+    let mut scene = Scene::new();
+    let strangers = pack(&scene.host, "prod");
+    for (bundle, name, words) in [
+        (pack(&scene.owner, "test"), "test", "its name is test, not prod".into()),
+        (strangers, "prod", format!("its owner is {}", scene.host.whoami())),
+    ] {
+        let address = scene.launch(&bundle, name);
+        scene.is_refused(&words);
+        // An honest launcher, asked for an enclave that it does not have.
+        scene.owner.donjon(&["connect", "prod", &address]).fails(3, "");
+    }
+}
+
+#[test]
+fn simulated_evidence_is_refused_from_another_host_and_where_hardware_is_expected() {
+    if platform() == Platform::Hardware {
+        return;
+    }
+    let mut scene = Scene::new();
+    let (home, name) = (Home::at(&scene.owner.home()).unwrap(), "prod".parse().unwrap());
+    let genuine = Record::require(&home, &name).unwrap();
+
+    let policy = scene.owner.file("policy.toml", format!("machines = ['{}']", "4d".repeat(16)));
+    let options = ["--policy", &policy, "--trust-simulated", &scene.host.host_key()];
+    let refused = || scene.connect(&options).fails(3, "hardware evidence is required");
+    assert_eq!(scene.tap.sent_by(refused), scene.handshake);
+
+    let mut for_hardware = genuine.clone();
+    for_hardware.packed.as_mut().unwrap().hardware = true;
+    for_hardware.save(&home, &name).unwrap();
+    scene.is_refused("hardware evidence is required");
+    genuine.save(&home, &name).unwrap();
+    scene.deploy().ok();
+
+    fs::remove_file(scene.host.home().join("host.key")).unwrap();
+    scene.launch(&scene.owner.path("prod"), "prod");
+    scene.is_refused("a host that is not trusted");
+    scene.is_refused(&scene.host.host_key());
+}
+
+#[test]
+fn a_run_on_sgx_does_not_fall_back_to_a_process() {
+    if Path::new("/dev/sgx_enclave").exists() {
+        return;
+    }
+    let machine = Machine::default();
+    machine.file("hi.erl", "-module(hi). -export([main/1]). main(_) -> io:put_chars(\"hi\").");
+    assert_eq!(machine.donjon(&["run", "hi.erl"]).ok(), "hi");
+    let outcome = machine.donjon(&["run", "--platform", "sgx", "hi.erl"]).fails(1, "");
+    assert!(outcome.stderr.to_lowercase().contains("sgx") && outcome.stdout.is_empty());
+}
