@@ -12,7 +12,7 @@ pub type Bytes = minicbor::bytes::ByteVec;
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {
     #[error("malformed data: {0}")]
-    Malformed(#[from] minicbor::decode::Error),
+    Malformed(minicbor::decode::Error),
     #[error("malformed data: stray bytes follow it")]
     Trailing,
     #[error("a message of {size} bytes is over the limit of {limit}")]
@@ -29,7 +29,7 @@ pub fn encode(value: &impl Encode<()>) -> Vec<u8> {
 
 pub fn decode<T: Cbor>(bytes: &[u8]) -> Result<T, DecodeError> {
     let mut decoder = minicbor::Decoder::new(bytes);
-    let value = decoder.decode()?;
+    let value = decoder.decode().map_err(DecodeError::Malformed)?;
     if decoder.position() != bytes.len() {
         return Err(DecodeError::Trailing);
     }
@@ -50,7 +50,7 @@ pub trait Stored: Cbor {
         if decoder.array().ok() != Some(Some(3)) || decoder.str().ok() != Some(Self::FORMAT) {
             return Err(DecodeError::OtherFormat(Self::FORMAT));
         }
-        match decoder.u32()? {
+        match decoder.u32().map_err(DecodeError::Malformed)? {
             version if version == Self::VERSION => decode(&bytes[decoder.position()..]),
             version => Err(DecodeError::Newer { format: Self::FORMAT, version }),
         }

@@ -153,8 +153,9 @@ fn judge(context: &Context, verify: &Verify) -> Result<(Value, Vec<String>, Stri
     }
     let Some(document) = document else {
         // What is not a well-formed quote is as little to be believed as one that is forged.
-        let quote =
-            Quote::parse(&bytes).map_err(|error| Error::Untrusted(format!("{path}: {error}")))?;
+        let quote = Quote::parse(&bytes).map_err(|error| {
+            Error::Untrusted(format!("{path} is not a receipt, saved evidence or a quote: {error}"))
+        })?;
         let attached = donjon_collateral::attached(&quote).map_err(Error::from)?;
         let verdict = with_collateral(context, verify, &quote, attached, |it, at| {
             donjon_verifier::verify(&quote, it, &policy, at)

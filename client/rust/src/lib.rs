@@ -26,7 +26,7 @@ pub use session::{Handshake, Session, judge_quote};
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("refused: {0}")]
-    Evidence(#[from] donjon_verifier::Refusal),
+    Evidence(donjon_verifier::Refusal),
     /// The enclave is genuine, but not one that its owner stands behind.
     #[error("refused: {0}")]
     Untrusted(String),
@@ -50,6 +50,12 @@ pub enum Error {
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+impl From<donjon_verifier::Refusal> for Error {
+    fn from(refusal: donjon_verifier::Refusal) -> Self {
+        Self::Evidence(refusal)
+    }
+}
 
 impl Error {
     /// Whether attestation or a grant stood in the way.

@@ -1,6 +1,6 @@
 //! Finds the shared libraries that a program needs, without running any of it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use donjon_home::At;
 use donjon_protocol::text::Escaped;
 use elf::endian::LittleEndian;
+use elf::gnu_symver::VerNeedIterator;
+use elf::string_table::StringTable;
 use elf::{ElfStream, abi};
 
 use super::{Source, Sources};
@@ -34,6 +36,10 @@ pub struct Libraries {
 pub struct Dynamic {
     pub needed: Vec<String>,
     search: Vec<String>,
+    /// The symbol versions that it needs, each with its library.
+    versions: Vec<(String, String)>,
+    /// Its dynamic strings, among which are the versions that it defines.
+    strings: Vec<u8>,
 }
 
 impl Libraries {
@@ -68,6 +74,25 @@ impl Libraries {
         self.add_needs_of(&path)
     }
 
+    /// Fails if a library that was found is older than the one that `object` was built with.
+    pub fn check_versions(&self, object: &Dynamic, name: &str) -> Result<()> {
+        for (library, path) in self.found.iter().filter(|(it, _)| object.needed.contains(it)) {
+            let strings = Dynamic::read(File::open(path).at("read", path)?, library)?.strings;
+            let defined: BTreeSet<_> = strings.split(|byte| *byte == 0).collect();
+            let mut wanted = object.versions.iter().filter(|(of, _)| of == library);
+            if let Some((_, version)) = wanted.find(|(_, it)| !defined.contains(it.as_bytes())) {
+                return Err(Error::Unusable(format!(
+                    "{} needs {}, which {} lacks; put the `erl` that built it on PATH, or the \
+                     folder of a newer library in LD_LIBRARY_PATH",
+                    Escaped(name),
+                    Escaped(version),
+                    path.display()
+                )));
+            }
+        }
+        Ok(())
+    }
+
     pub fn paths(&self) -> impl Iterator<Item = (&String, &PathBuf)> {
         self.found.iter()
     }
@@ -97,9 +122,20 @@ impl Dynamic {
             return Some(Self::default());
         };
         let strings = *sections.get(section.sh_link as usize)?;
+        let versions = sections.iter().find(|it| it.sh_type == abi::SHT_GNU_VERNEED).copied();
         let entries: Vec<_> = elf.dynamic().ok()??.iter().collect();
-        let strings = elf.section_data_as_strtab(&strings).ok()?;
+        let bytes = elf.section_data(&strings).ok()?.0.to_vec();
+        let (strings, class) = (StringTable::new(&bytes), elf.ehdr.class);
         let mut dynamic = Self::default();
+        if let Some(section) = versions {
+            let (count, data) = (section.sh_info.into(), elf.section_data(&section).ok()?.0);
+            let text = |offset: u32| strings.get(offset as usize).ok().map(String::from);
+            for (library, versions) in VerNeedIterator::new(LittleEndian, class, count, 0, data) {
+                dynamic
+                    .versions
+                    .extend(versions.flat_map(|it| text(library.vn_file).zip(text(it.vna_name))));
+            }
+        }
         for entry in entries {
             let text = || strings.get(entry.d_val() as usize).ok();
             match entry.d_tag {
@@ -110,6 +146,6 @@ impl Dynamic {
                 _ => {}
             }
         }
-        Some(dynamic)
+        Some(Self { strings: bytes, ..dynamic })
     }
 }

@@ -191,29 +191,34 @@ impl Runtime {
     }
 
     pub fn add_needs_of_objects(&mut self, needs: &ReleaseNeeds) -> Result<()> {
-        needs.libraries()?.iter().try_for_each(|(name, by)| self.libraries.add(name, &[], by))
+        needs.libraries().iter().try_for_each(|(name, by)| self.libraries.add(name, &[], by))?;
+        needs.native_objects().try_for_each(|(path, it)| self.libraries.check_versions(&it, path))
     }
 
     pub fn add_needs_of_bytes(&mut self, name: &str, object: &[u8]) -> Result<()> {
-        let needed = Dynamic::read(Cursor::new(object), name)?.needed;
-        needed.iter().try_for_each(|library| self.libraries.add(library, &[], name))
+        let object = Dynamic::read(Cursor::new(object), name)?;
+        object.needed.iter().try_for_each(|library| self.libraries.add(library, &[], name))?;
+        self.libraries.check_versions(&object, name)
     }
 }
 
 impl ReleaseNeeds<'_> {
+    /// Packages often carry objects for other machines beside the one that is used.
+    fn native_objects(&self) -> impl Iterator<Item = (&str, Dynamic)> {
+        self.objects.iter().flat_map(|(path, it)| {
+            Some((path.as_str(), Dynamic::read(Cursor::new(it), path).ok()?))
+        })
+    }
+
     /// Each system library that it needs, with the object that needs it.
-    fn libraries(&self) -> Result<Vec<(String, &str)>> {
+    fn libraries(&self) -> Vec<(String, &str)> {
         let own = |library: &String| {
             self.objects.iter().any(|(it, _)| it.ends_with(&format!("/{library}")))
         };
-        let mut libraries = Vec::new();
-        for (path, object) in self.objects {
-            // Packages often carry objects for other machines beside the one that is used.
-            let needed = Dynamic::read(Cursor::new(object), path).unwrap_or_default().needed;
-            libraries
-                .extend(needed.into_iter().filter(|it| !own(it)).map(|it| (it, path.as_str())));
-        }
-        Ok(libraries)
+        let all = self
+            .native_objects()
+            .flat_map(|(path, it)| it.needed.into_iter().map(move |name| (name, path)));
+        all.filter(|(name, _)| !own(name)).collect()
     }
 
     /// Why the runtime of this name cannot run the release, if it cannot. Without the tree,
@@ -228,7 +233,7 @@ impl ReleaseNeeds<'_> {
         }
         let Some(root) = tree.map(Tree::root) else { return Ok(None) };
         let applications = self.applications.iter().map(|name| (name.clone(), "otp/lib"));
-        let libraries = self.libraries()?.into_iter().map(|(name, _)| (name, "lib"));
+        let libraries = self.libraries().into_iter().map(|(name, _)| (name, "lib"));
         let mut wanted = applications.chain(libraries);
         let missing = wanted.find(|(name, folder)| !root.join(folder).join(name).exists());
         Ok(missing

@@ -138,6 +138,18 @@ impl Tree {
         }
     }
 
+    /// Makes it outlast a power cut, so that an enclave can resume from it unattended.
+    pub fn sync(&self) -> Result<()> {
+        let done = self.folder.join("synced");
+        if !done.exists() {
+            for entry in walkdir::WalkDir::new(&self.folder).into_iter().flatten() {
+                File::open(entry.path()).and_then(|it| it.sync_all()).at("sync", entry.path())?;
+            }
+            donjon_home::replace(&done, &[])?;
+        }
+        Ok(())
+    }
+
     /// The space that it takes, counting a block for each file and folder.
     pub fn size(&self) -> u64 {
         let entries = walkdir::WalkDir::new(self.root()).into_iter().flatten();
@@ -181,8 +193,6 @@ impl Draft<'_> {
             self.trees.remove(tree.digest)?;
         }
         let index = Index { stamp: survey(&self.folder.path().join("root"))?.0, files: self.files };
-        rustix::fs::syncfs(File::open(&self.folder).at("sync", &self.folder)?)
-            .at("sync", &self.folder)?;
         donjon_home::save(&self.folder.path().join("index"), &index)?;
         match fs::rename(&self.folder, &tree.folder) {
             // Another process has made the same tree meanwhile.

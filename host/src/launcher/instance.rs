@@ -125,7 +125,13 @@ impl Instance {
         let limits = &setup.identity.limits;
         let (mut said, mut remarks) = (Vec::new(), Some(remarks));
         loop {
-            let headroom = limits.memory.checked_sub(self.resident_memory());
+            let used = self.resident_memory();
+            if used.is_none() && !self.has_exited() {
+                self.abort(Fault::host(
+                    "ended, since /proc hides its memory (hidepid), which must be limited",
+                ));
+            }
+            let headroom = limits.memory.checked_sub(used.unwrap_or(0));
             // An SGX enclave's size is fixed, and the kernel does not count its pages here.
             if headroom.is_none() && !setup.hardware {
                 self.abort(limits.memory_fault());
@@ -159,11 +165,9 @@ impl Instance {
         self.ending.get_or_init(|| Ending { phase: *self.phase.lock(), how });
     }
 
-    pub fn resident_memory(&self) -> u64 {
-        let counts =
-            std::fs::read_to_string(format!("/proc/{}/statm", self.pid)).unwrap_or_default();
-        let pages = counts.split(' ').nth(1).and_then(|pages| pages.parse().ok());
-        pages.unwrap_or(0) * rustix::param::page_size() as u64
+    pub fn resident_memory(&self) -> Option<u64> {
+        let counts = std::fs::read_to_string(format!("/proc/{}/statm", self.pid)).ok()?;
+        Some(counts.split(' ').nth(1)?.parse::<u64>().ok()? * rustix::param::page_size() as u64)
     }
 
     /// Becomes readable when the process has ended.

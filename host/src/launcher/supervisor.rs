@@ -35,6 +35,7 @@ struct State {
 
 impl Supervisor {
     pub fn start(launcher: &Launcher, label: Label, tree: Tree, vault: Vault) -> Result<Arc<Self>> {
+        tree.sync()?;
         let (launcher, vault, wanted) =
             (launcher.clone(), Arc::new(Mutex::new(vault)), label.clone());
         let boot = move || {

@@ -76,7 +76,7 @@ impl Server {
             let instances = named
                 .chain(running.runs.iter().chain(&running.spare).map(|it| it.instance.clone()));
             enclaves.push((user.clone(), running.identities().count() as u64));
-            memory.push((user.clone(), instances.map(|it| it.resident_memory()).sum()));
+            memory.push((user.clone(), instances.flat_map(|it| it.resident_memory()).sum()));
             disk.push((user, account.disk.used()));
             restarts.extend(running.named.iter().map(|(name, supervisor)| {
                 (format!("{{user=\"{key}\",name=\"{name}\"}}"), supervisor.restarts.load(Relaxed))

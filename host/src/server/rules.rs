@@ -53,6 +53,9 @@ pub(super) fn read_users(path: &Path) -> Result<BTreeSet<PublicKey>> {
 
 /// A key on each line. What follows it, or a `#`, is a comment.
 pub fn parse_users(text: &str) -> std::result::Result<BTreeSet<PublicKey>, String> {
+    if text.lines().any(|line| line.trim_end().contains('\r')) {
+        return Err("lines end in a lone carriage return; save it with line feeds".into());
+    }
     let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
     let keys = lines.filter_map(|(number, line)| {
         let key = line.split('#').next()?.split_whitespace().next()?;

@@ -35,6 +35,15 @@ impl Enclave {
         }
     }
 
+    /// Sees to it that the process ends even if [`Enclave::exited`] never gets through.
+    pub fn end_if_stuck(&'static self) {
+        let _ = crate::spawn("donjon-deadline", move || {
+            std::thread::sleep(3 * SHUTDOWN_GRACE);
+            let _no_upload = self.uploading.try_lock_for(UPLOAD_GRACE);
+            self.image.terminate(1)
+        });
+    }
+
     /// Asks the workload to end, and ends it if it takes too long.
     pub(crate) fn shut_down(&'static self, then: Phase) {
         if self.ending.set(then).is_err() {

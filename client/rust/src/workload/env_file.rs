@@ -7,30 +7,28 @@ pub fn parse(text: &str) -> Result<BTreeMap<String, String>, String> {
     let mut variables = BTreeMap::new();
     let mut lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
     while let Some((number, line)) = lines.next() {
+        let problem = |what: &str| format!("line {number}: {what}");
+        if line.trim_end().contains('\r') {
+            return Err(problem("lines end in a lone carriage return; save it with line feeds"));
+        }
         let line = line.trim_start();
         if line.is_empty() || line.starts_with('#') {
             continue;
         }
-        let problem = |what: &str| format!("line {number}: {what}");
         let assignment = line.strip_prefix("export ").unwrap_or(line).split_once('=');
-        let assignment = assignment.map(|(name, value)| (name.trim(), value.trim_start()));
+        let assignment = assignment.map(|(name, value)| (name.trim(), value));
         let (name, value) =
             assignment.filter(|(name, _)| is_name(name)).ok_or(problem("it is not NAME=VALUE"))?;
-        let value = match value.chars().next() {
+        let value = match value.trim_start().chars().next() {
             Some(quote @ ('"' | '\'')) => {
-                quoted(quote, &value[1..], &mut lines).map_err(problem)?
+                quoted(quote, &value.trim_start()[1..], &mut lines).map_err(problem)?
             }
             _ if value.contains(" #") || value.contains("\t#") => {
                 return Err(problem(
                     "a # could begin a comment or be part of the value; quote the value",
                 ));
             }
-            _ if value.contains('\r') => {
-                return Err(problem(
-                    "lines end in a lone carriage return; save it with line feeds",
-                ));
-            }
-            _ => value.trim_end().into(),
+            _ => value.trim().into(),
         };
         variables.insert(name.into(), value);
     }

@@ -211,9 +211,13 @@ fn inetrc(resolver: Option<u16>) -> String {
     )
 }
 
-/// Runs when the emulator calls `exit`.
+/// Runs when the emulator ends.
 pub fn exited(status: u8) -> ! {
     let dump = fs::read(CRASH_DUMP).ok();
+    if dump.is_some() {
+        // To write it the emulator has frozen its threads, and one may hold a lock of ours.
+        enclave().end_if_stuck();
+    }
     let header =
         String::from_utf8_lossy(dump.as_deref().map_or(&[], |it| &it[..it.len().min(512)]));
     let out_of_memory = header.lines().any(|line| {

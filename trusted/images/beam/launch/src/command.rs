@@ -135,6 +135,10 @@ impl Command {
                 self.add(&["-setcookie", &Nonce::random().to_string()]);
             }
         }
+        // There are no locale files, from which OTP 26 and later would learn this.
+        if !self.has("standard_io_encoding") {
+            self.add(&["-kernel", "standard_io_encoding", "unicode"]);
+        }
         let bin = format!("{}/bin", self.root);
         let mut line: Vec<String> = vec!["beam.smp".into(), "-Bd".into(), "-fnu".into()];
         if platform == Platform::Sgx {

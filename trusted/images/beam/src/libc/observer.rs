@@ -153,7 +153,13 @@ pub fn sync() -> c_int {
         return 0;
     }
     record_streams();
-    match enclave().store().and_then(|store| enclave().folder.sync(store)) {
+    let synced = enclave().store().and_then(|store| enclave().folder.sync(store));
+    // The workload gets only a number, so the log says why: once for each spell of failures.
+    static FAILING: AtomicBool = AtomicBool::new(false);
+    if let (false, Err(fault)) = (FAILING.swap(synced.is_err(), Relaxed), &synced) {
+        enclave().remark(&fault.message);
+    }
+    match synced {
         Ok(()) => 0,
         Err(fault) if fault.kind == FaultKind::Limit => fail(libc::ENOSPC),
         Err(_) => fail(libc::EIO),

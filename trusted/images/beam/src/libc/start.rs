@@ -78,7 +78,19 @@ extern "C" fn emulator_exited(status: c_int, _: Pointer) {
     image::exited(status as u8)
 }
 
+// After a crash dump the emulator leaves by one of these, past its exit handlers.
+
+stand_in!(fn _exit(status: c_int) -> () => |_real| image::exited(status as u8));
+
+stand_in! {
+    fn abort() -> () => |real| match crate::ENCLAVE.get() {
+        // A panic of the core's own may hold the locks that an orderly end needs.
+        Some(_) if !std::thread::panicking() => image::exited(128 + libc::SIGABRT as u8),
+        _ => real(),
+    }
+}
+
 pub fn terminate(status: i32) -> ! {
     // SAFETY: it has no preconditions.
-    unsafe { libc::_exit(status) }
+    unsafe { real!(_exit: fn(c_int) -> !)(status) }
 }
