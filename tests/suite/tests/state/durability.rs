@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use donjon_client::Session;
+use donjon_client::{Error, Session};
 use donjon_tests::{Outcome, skip};
 use serde_json::json;
 
 use crate::app::{App, call, kill};
 use crate::random::Random;
 
-const KILLS: usize = 20;
+const KILLS: usize = 200;
 
 #[test]
 fn code_variables_and_files_resume_and_are_never_in_clear() {
@@ -48,13 +48,12 @@ fn code_variables_and_files_resume_and_are_never_in_clear() {
     app.read_note().fails(1, "there is no module probe");
 }
 
-/// Writes until the enclave dies, and gives the last number that was acknowledged.
-fn record_after(mut last: u64, session: &mut Session) -> u64 {
+/// Writes until that fails, and gives the last number that was acknowledged.
+fn record_after(mut last: u64, session: &mut Session) -> (u64, Error) {
     loop {
         match call(session, "probe:record", json!([last + 1])) {
             Ok(_) => last += 1,
-            Err(error) if error.is_interruption() => return last,
-            Err(error) => panic!("{error}"),
+            Err(error) => return (last, error),
         }
     }
 }
@@ -68,7 +67,7 @@ fn kills_during_writes_lose_nothing_acknowledged() {
         let (pid, moment) = (app.pid("app"), Duration::from_micros(random.below(20_000) as u64));
         // A launcher waits ever longer between restarts, so it is not left to live long.
         let launcher_too = round % 4 == 3 || random.below(4) == 0;
-        let acknowledged = std::thread::scope(|scope| {
+        let (acknowledged, ending) = std::thread::scope(|scope| {
             let writer = scope.spawn(|| record_after(recorded, &mut session));
             std::thread::sleep(moment);
             if launcher_too {
@@ -78,6 +77,8 @@ fn kills_during_writes_lose_nothing_acknowledged() {
             }
             writer.join().unwrap()
         });
+        // An enclave can outlive its launcher just long enough to report a failed write.
+        assert!(launcher_too || ending.is_interruption(), "round {round}: {ending}");
         if launcher_too {
             app.start(&[]).ok();
         }

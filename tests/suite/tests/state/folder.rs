@@ -47,7 +47,7 @@ impl Model {
                 self.0.extend(moved.map(|(from, it)| (from.replacen(&path, &other, 1), it)));
                 json!(["rename", path, other])
             }
-            11 if !self.take(&path).is_empty() => json!(["delete", path]),
+            11 if self.0.len() > 20 && !self.take(&path).is_empty() => json!(["delete", path]),
             _ => return None,
         })
     }
@@ -108,7 +108,7 @@ fn random_changes_survive_kills_and_compaction() {
         app.kill();
         let found = call(&mut app.session(), "probe:tree", json!([])).unwrap();
         let found: BTreeMap<String, Option<String>> = serde_json::from_value(found).unwrap();
-        assert!(!found.is_empty());
+        assert!(model.0.len() > 3, "round {round} compares next to nothing");
         for path in found.keys().chain(model.0.keys()) {
             assert!(found.get(path) == model.0.get(path), "round {round}: {path} differs");
         }

@@ -26,7 +26,7 @@ size_of(Path) -> filelib:file_size(Path).
 %% @doc One sync at the end must cover all of the steps.
 change(Steps) ->
     lists:foreach(fun(Step) -> {Step, ok} = {Step, step(Step)} end, Steps),
-    write("synced", <<>>).
+    write("synced", <<"yes">>).
 
 step([<<"append">>, Path, Text]) -> file:write_file(Path, Text, [append]);
 step([<<"replace">>, Path, Text]) -> file:write_file(Path, Text);
