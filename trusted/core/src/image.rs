@@ -67,7 +67,7 @@ pub struct Responder {
     pub(crate) id: u64,
     /// What a receipt, if one was asked for, commits to besides the result.
     pub(crate) receipt: Option<Vec<(Subject, Digest)>>,
-    pub(crate) _lease: Lease,
+    pub(crate) lease: Lease,
 }
 
 impl Responder {
@@ -80,5 +80,6 @@ impl Responder {
             Answer::Returned(value, receipt)
         });
         self.link.send(self.id, answer);
+        self.link.release_when_flushed(self.lease);
     }
 }

@@ -11,6 +11,8 @@ use donjon_protocol::tls::Tls;
 use parking_lot::{Condvar, Mutex};
 use rustix::net::SendFlags;
 
+use crate::seats::Lease;
+
 pub struct Link {
     /// Any stream socket.
     socket: TcpStream,
@@ -24,11 +26,19 @@ struct Outbound {
     /// Whether a thread is waiting for a slow peer to take the backlog.
     flushing: bool,
     closed: bool,
+    /// Of calls whose answers are still on their way out.
+    leases: Vec<Lease>,
 }
 
 impl Link {
     pub fn new(socket: TcpStream, tls: Tls) -> Arc<Self> {
-        let outbound = Outbound { tls, backlog: Vec::new(), flushing: false, closed: false };
+        let outbound = Outbound {
+            tls,
+            backlog: Vec::new(),
+            flushing: false,
+            closed: false,
+            leases: Vec::new(),
+        };
         Arc::new(Self { socket, outbound: outbound.into(), flushed: Condvar::new() })
     }
 
@@ -63,10 +73,19 @@ impl Link {
         }
     }
 
+    /// Keeps a call counting against its caller until the answer has been taken.
+    pub fn release_when_flushed(&self, lease: Lease) {
+        let mut outbound = self.outbound.lock();
+        if outbound.flushing {
+            outbound.leases.push(lease);
+        }
+    }
+
     fn flush(&self) {
         let mut outbound = self.outbound.lock();
         while !outbound.backlog.is_empty() {
             let backlog = std::mem::take(&mut outbound.backlog);
+            let _leases = std::mem::take(&mut outbound.leases);
             let write = || (&self.socket).write_all(&backlog);
             if parking_lot::MutexGuard::unlocked(&mut outbound, write).is_err() {
                 outbound.closed = true;
@@ -74,6 +93,7 @@ impl Link {
             }
         }
         outbound.flushing = false;
+        outbound.leases.clear();
         self.flushed.notify_all();
     }
 

@@ -12,8 +12,8 @@ use crate::link::Link;
 const PER_CALLER: usize = 32;
 const ALL_CALLERS: usize = 64;
 const STRANGERS: usize = 4;
-/// The least that a request counts for, which bounds their number too.
-const LEAST_LEASE: usize = 4 << 10;
+/// A small request can have a large answer, so their number is bounded too.
+const CALLS_PER_CALLER: usize = 64;
 
 pub struct Seats {
     taken: Mutex<BTreeMap<Option<PublicKey>, Account>>,
@@ -51,6 +51,7 @@ impl Seats {
             links: Vec::new(),
             allowance: Arc::new(Allowance {
                 free: self.request_limit.into(),
+                least: self.request_limit / CALLS_PER_CALLER,
                 returned: Condvar::new(),
             }),
         });
@@ -85,13 +86,14 @@ fn account_of(caller: &Caller) -> Option<PublicKey> {
 
 pub struct Allowance {
     free: Mutex<usize>,
+    least: usize,
     returned: Condvar,
 }
 
 impl Allowance {
     /// Waits until the caller's earlier requests leave room for one of `size` bytes.
     pub fn lease(self: &Arc<Self>, size: usize) -> Lease {
-        let size = size.max(LEAST_LEASE);
+        let size = size.max(self.least);
         let mut free = self.free.lock();
         self.returned.wait_while(&mut free, |free| *free < size);
         *free -= size;

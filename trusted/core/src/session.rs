@@ -179,7 +179,7 @@ impl Session {
             ]
         });
         let may_run_code = matches!(self.caller, Caller::Owner(_)) && !pinned;
-        let responder = Responder { enclave, link: self.link.clone(), id, receipt, _lease: lease };
+        let responder = Responder { enclave, link: self.link.clone(), id, receipt, lease };
         enclave.image.call(Call { function, arguments, may_run_code }, responder);
         Ok(())
     }

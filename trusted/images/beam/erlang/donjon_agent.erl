@@ -153,7 +153,7 @@ fail(Format, Arguments) -> throw({donjon, text(Format, Arguments)}).
 -spec text(io:format(), [term()]) -> binary().
 text(Format, Arguments) ->
     Text = io_lib:format(Format, Arguments, [{chars_limit, 8000}]),
-    <<_/binary>> = unicode:characters_to_binary(Text).
+    iolist_to_binary(unicode:characters_to_binary(Text)).
 
 -spec attach() -> ok.
 attach() -> erlang:nif_error(not_loaded).

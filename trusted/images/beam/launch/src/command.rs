@@ -146,6 +146,8 @@ impl Command {
             let cores = std::thread::available_parallelism().map_or(1, usize::from).min(32);
             let cores = format!("{cores}:{cores}");
             line.extend(["-MIscs", "64", "-SDio", "4", "-S", &cores].map(Into::into));
+            // A scheduler that waits busily yields over and over, and each yield leaves the enclave.
+            line.extend(["-sbwt", "none", "-sbwtdcpu", "none", "-sbwtdio", "none"].map(Into::into));
         }
         line.extend(self.emulator);
         if platform == Platform::Sgx {
