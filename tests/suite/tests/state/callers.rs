@@ -100,10 +100,10 @@ fn a_caller_that_stalls_or_floods_blocks_nobody_else() {
     let pid = app.pid("app");
 
     let _silent: Vec<_> = (0..50).map(|_| visit(&app)).collect();
-    let _unread = Deaf::connect(&app, &rude).flood("probe:bulk", 3000);
+    let _unread = Deaf::connect(&app, &app.caller("greedy", &["call:*"])).flood("probe:bulk", 3000);
     let _hung = Deaf::connect(&app, &rude).flood("probe:hang", 20_000);
-    // With those two, as many sessions as one caller may have.
-    let _idle: Vec<_> = (0..30).map(|_| Deaf::connect(&app, &rude)).collect();
+    // With that one, as many sessions as one caller may have.
+    let _idle: Vec<_> = (0..31).map(|_| Deaf::connect(&app, &rude)).collect();
     eventually("calls hang", || {
         (app.call("probe:hanging", json!([])).json().as_u64() > Some(0)).then_some(())
     });
