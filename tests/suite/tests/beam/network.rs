@@ -94,4 +94,8 @@ fn names_are_looked_up_by_the_launcher(otp: &Otp) {
     };
     assert_eq!(dial(&["--allow-connect", &port]), "connected to 127.0.0.9");
     assert_eq!(dial(&[]), "nxdomain", "an enclave that may not connect has no resolver");
+
+    // A name without a dot, as containers have. This one is the same address as a single number.
+    let short = ["--allow-connect", &port, "dial.erl", "short", "2130706441"];
+    assert_eq!(otp.run(&machine, &short).ok(), "127.0.0.9");
 }

@@ -72,7 +72,8 @@ fn shop_works(otp: &Otp, runtime: &str, tarball: &str) {
         json!({"greeting": "ahoy", "secret": "pa$$ word", "pool_size": 4, "region": "region-north"})
     );
     assert_eq!(node.call("shop:process_limit", &[]).json(), 131072);
-    assert_eq!(node.call("shop:node_name", &[]).json(), "till@localhost");
+    let name = node.call("shop:node_name", &[]).json();
+    let host = name.as_str().unwrap().strip_prefix("till@").expect("the name from vm.args");
 
     assert_eq!(node.call("shop:priv", &[]).json(), "Welcome to the shop.");
     assert_eq!(node.call("shop:nif_add", &["40", "2"]).json(), 42);
@@ -87,6 +88,8 @@ fn shop_works(otp: &Otp, runtime: &str, tarball: &str) {
 
     a_module_joins(&node);
     assert_eq!(node.eval(r#"shop:get(<<"tea">>)"#), 3);
+    let own_address = node.eval(&format!(r#"inet:getaddr("{host}", inet)"#));
+    assert_eq!(own_address, json!(["ok", [127, 0, 0, 1]]), "of {host}");
 }
 
 fn ledger_works(otp: &Otp, runtime: &str, tarball: &str) {

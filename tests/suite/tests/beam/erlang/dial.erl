@@ -2,6 +2,11 @@
 -module(dial).
 -export([main/1]).
 
+main(["short", Name]) ->
+    %% With a search domain, another name would be asked for, and perhaps of the world outside.
+    [] = lists:append(inet_db:get_searchlist()),
+    {ok, {hostent, _, _, inet, 4, [Address]}} = inet_res:gethostbyname(Name, inet),
+    io:format("~s~n", [inet:ntoa(Address)]);
 main([Name, Port]) ->
     case inet:getaddr(Name, inet) of
         {ok, Address} ->
