@@ -17,7 +17,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use crate::bundles::Bundle;
 use crate::server::Server;
 
-const USERS: usize = 10;
+const USERS: usize = 200;
 const IDLERS: usize = 1000;
 
 fn allow_many_descriptors() {

@@ -69,7 +69,7 @@ static int attempt(const char *verb, const char *target) {
 
 /* The first notice brings a descriptor or, under Gramine, ends in a port and a ticket. */
 static int take_link(void) {
-    enum { TICKET = 32, TICKET_HEADER = 2 };
+    enum { TICKET = 16, TICKET_HEADER = 1 };
     unsigned char notice[128];
     _Alignas(struct cmsghdr) char attached[CMSG_SPACE(sizeof(int))];
     struct iovec part = {notice, sizeof notice};

@@ -12,7 +12,6 @@ use serde_json::{Value, json};
 use crate::postgres::{Postgres, make_certificates};
 use crate::server::{Server, User};
 
-const OWNER: u32 = 61_401;
 const OPERATOR: u32 = 61_402;
 const IS_ENCRYPTED: &str = "select usename, ssl from pg_stat_ssl join pg_stat_activity using (pid) \
                             where pid = pg_backend_pid()";
@@ -64,7 +63,7 @@ fn assert_keeps_no_secret(server: &Server, owner: &User, password: &str) {
 #[test]
 fn a_release_comes_back_by_itself_and_is_upgraded_with_its_table() {
     if !rustix::process::geteuid().is_root() {
-        return skip("it takes root to be several users");
+        return skip("it takes root to run the server as another user");
     }
     let Some(first) = release("ledger-newest-erts") else { return };
     let Some(second) = release("ledger-newest-erts-v2") else { return };
@@ -73,8 +72,7 @@ fn a_release_comes_back_by_itself_and_is_upgraded_with_its_table() {
     let (web, sql) = (free_port().to_string(), database.port.to_string());
     let ports = ["--allow-listen", &web, "--allow-connect", &sql];
     let mut server = Server::on(Machine::of_user(OPERATOR, None), &ports);
-    let owner = server.stranger_on(Machine::of_user(OWNER, None));
-    server.admit(&owner.key);
+    let owner = server.user();
 
     fs::set_permissions(owner.path(""), fs::Permissions::from_mode(0o700)).unwrap();
     fs::copy(first, owner.path("v1.tar.gz")).unwrap();
@@ -83,22 +81,23 @@ fn a_release_comes_back_by_itself_and_is_upgraded_with_its_table() {
         let mut test = Command::new("test");
         test.args(["-r", &owner.path("v1.tar.gz")]).uid(uid).gid(uid).status().unwrap().success()
     };
-    assert!(can_read(OWNER) && !can_read(OPERATOR));
+    assert!(can_read(0) && !can_read(OPERATOR));
     make_certificates(&owner);
-    std::os::unix::fs::chown(owner.path("key.pem"), Some(OWNER), None).unwrap();
     owner.file("database-ca.pem", authority);
-    let variables = format!(
-        "PGPASSWORD={password}\nPGUSER=ledger\nPGDATABASE=postgres\nPGPORT={sql}\n\
-         PGSSLROOTCERT=database-ca.pem\nLEDGER_PORT={web}\n"
-    );
-    owner.file("ledger.env", variables);
-    let deploy = |arguments: &str| {
-        Outcome::of(owner.command(&["deploy", "ledger"]).args(arguments.split(' ')), b"").ok()
+    let deploy = |tarball: &str, password: &str, authority: &str| {
+        let variables = format!(
+            "PGPASSWORD={password}\nPGUSER=ledger\nPGDATABASE=postgres\nPGPORT={sql}\n\
+             PGSSLROOTCERT={authority}\nLEDGER_PORT={web}\n"
+        );
+        let env_file = owner.file("ledger.env", variables);
+        let mut command = owner.command(&["deploy", "ledger", "--env-file", &env_file, tarball]);
+        command.args(["--file", authority, "--file", "cert.pem", "--file", "key.pem"]);
+        Outcome::of(&mut command, b"").ok();
     };
     let stages = &mut Vec::new();
 
     owner.start("ledger", &[&["--runtime", "v1.tar.gz"], &ports[..]].concat()).ok();
-    deploy("--env-file ledger.env --file database-ca.pem --file cert.pem --file key.pem v1.tar.gz");
+    deploy("v1.tar.gz", &password, "database-ca.pem");
     assert!(call(&owner, "otp", &[]).json().as_u64().unwrap() >= 28);
     assert_eq!(call(&owner, "version", &[]).json(), "1.0.0");
     assert_at_work(&owner, stages, "deployed");
@@ -117,7 +116,7 @@ fn a_release_comes_back_by_itself_and_is_upgraded_with_its_table() {
     // Another limit is another measurement, and so another sealing key.
     owner.donjon(&["upgrade", "ledger", "--memory", "768M"]).ok();
     assert_at_work(&owner, stages, "upgraded");
-    deploy("v2.tar.gz");
+    deploy("v2.tar.gz", &password, "database-ca.pem");
     assert_ne!(call(&owner, "version", &[]).json(), "1.0.0");
     assert_at_work(&owner, stages, "redeployed");
     survives_a_kill(&mut server);
@@ -126,8 +125,8 @@ fn a_release_comes_back_by_itself_and_is_upgraded_with_its_table() {
     assert_keeps_no_secret(&server, &owner, &password);
 
     // The queries above did depend on the password, and on the database's certificate.
-    deploy("--env PGPASSWORD=wrong v2.tar.gz");
+    deploy("v2.tar.gz", "wrong", "database-ca.pem");
     call(&owner, "query", &["select 1"]).fails(1, "password authentication failed");
-    deploy("--env PGSSLROOTCERT=ca.pem --file ca.pem v2.tar.gz");
+    deploy("v2.tar.gz", &password, "ca.pem");
     call(&owner, "query", &["select 1"]).fails(1, "tls_alert");
 }

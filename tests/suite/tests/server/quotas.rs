@@ -38,7 +38,9 @@ fn disk() {
     restart(&mut server, quota);
     let hoard = |megabytes| user.donjon(&["call", "app", "job:hoard", megabytes]).json();
     assert_eq!(hoard("1"), "ok");
-    assert_eq!(hoard("16"), serde_json::json!(["error", "edquot"]));
+    assert_eq!(hoard("16"), serde_json::json!(["error", "enospc"]));
+    let log = user.donjon(&["logs", "app"]).ok();
+    assert!(log.contains("quota"), "the log does not say why the write failed: {log}");
     assert!(server.metrics().sum("disk_bytes") <= quota << 20);
     user.assert_answers("app");
 }

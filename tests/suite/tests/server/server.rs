@@ -91,10 +91,7 @@ impl Server {
     }
 
     pub fn stranger(&self) -> User {
-        self.stranger_on(Machine::default())
-    }
-
-    pub fn stranger_on(&self, machine: Machine) -> User {
+        let machine = Machine::default();
         machine.file("job.erl", include_str!("job.erl"));
         User { key: machine.whoami(), machine, address: self.address(), host: self.key.clone() }
     }
