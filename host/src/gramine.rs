@@ -81,13 +81,18 @@ pub fn manifest(identity: &Identity, tree: &Tree) -> Result<String> {
         }
         trusted_files += &format!("  {{ uri = 'file:/{name}', sha256 = '{digest}' }},\n");
     }
-    let size = identity.limits.memory.saturating_add(ENCLAVE_OVERHEAD).min(1 << 46);
+
     Ok(fs::read_to_string(&path)
         .at("read", &path)?
         .replacen("{{libos}}", &libos.to_string(), 1)
         .replacen("{{identity}}", &identity.to_hex(), 1)
-        .replacen("{{enclave_size}}", &format!("{}M", size.next_power_of_two() >> 20), 1)
+        .replacen("{{enclave_size}}", &enclave_size(identity), 1)
         .replacen("{{trusted_files}}", &trusted_files, 1))
+}
+
+fn enclave_size(identity: &Identity) -> String {
+    let size = identity.limits.memory.saturating_add(ENCLAVE_OVERHEAD).min(1 << 46);
+    format!("{}M", size.next_power_of_two() >> 20)
 }
 
 /// Has Gramine's signer measure the enclave, which needs no SGX. Results are cached.
@@ -130,6 +135,18 @@ pub fn sign(home: &Home, identity: &Identity, tree: &Tree) -> Result<SignedManif
 }
 
 impl SignedManifest {
+    /// Anyone can sign a manifest, so it could ask for more memory than its identity admits to.
+    pub fn check_size(&self, identity: &Identity) -> Result<()> {
+        let manifest = toml::from_slice::<toml::Table>(&self.manifest).unwrap_or_default();
+        let size = manifest.get("sgx").and_then(|sgx| sgx.get("enclave_size")?.as_str());
+        match size == Some(&enclave_size(identity)) {
+            true => Ok(()),
+            false => Err(Error::Unusable(
+                "the bundle's manifest does not keep to its memory limit".into(),
+            )),
+        }
+    }
+
     /// Believe it only of a signature that was made on this machine.
     pub fn mrenclave(&self) -> Result<Vec<u8>> {
         let hash = self.sigstruct.get(MRENCLAVE).map(<[u8]>::to_vec);

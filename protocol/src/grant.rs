@@ -85,7 +85,11 @@ impl FromStr for Permit {
         let parsed = text.split_once(':').and_then(|(name, pattern)| {
             let operation =
                 Operation::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(name))?;
-            (1..=256).contains(&pattern.len()).then(|| Self { operation, pattern: pattern.into() })
+            let can_match = match operation {
+                Operation::Call => pattern.len() <= 256 && pattern.contains([':', '*']),
+                Operation::Logs | Operation::Audit => pattern == "*",
+            };
+            can_match.then(|| Self { operation, pattern: pattern.into() })
         });
         parsed.ok_or_else(|| BadPermit(text.into()))
     }

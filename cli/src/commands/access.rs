@@ -87,7 +87,7 @@ pub fn grant(
     let secret = Secret::random();
     let key = own_key.unwrap_or(secret.public_key());
     session.command(Request::Grant(Grant { caller: caller.clone(), key, permits }))?;
-    enclave.remember(&mut session, false)?;
+    enclave.confirm(&mut session, false)?;
 
     let serial = enclave.packed_as(&session).map_or(0, |packed| packed.serial);
     let identity = &session.attested().identity;
@@ -108,8 +108,10 @@ pub fn grant(
 pub fn revoke(context: &Context, name: &Name, who: &str) -> Result<()> {
     let mut enclave = context.enclave(name)?;
     let mut session = enclave.open(Opening::Never)?;
-    session.command(Request::Revoke(caller(who)?.0))?;
-    Ok(enclave.remember(&mut session, false).map(drop)?)
+    let revoked = session.command(Request::Revoke(caller(who)?.0));
+    // Also when there is no such grant: an earlier try may have got this far and no further.
+    let confirmed = enclave.confirm(&mut session, false);
+    Ok(revoked.and(confirmed).map(drop)?)
 }
 
 pub fn grants(context: &Context, name: &Name) -> Result<()> {

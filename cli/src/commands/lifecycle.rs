@@ -38,7 +38,9 @@ pub fn start(context: &Context, new: &New, remote: &Remote, listen: Option<Strin
             Place::Served(address)
         }
         (Place::Local { .. }, Some(_)) => {
-            bail!("`{name}` lives on this machine; `donjon upgrade {name} --on` moves it")
+            bail!(
+                "`{name}` lives on this machine; to move it, copy its sealed folder and run `donjon upgrade {name} --on`"
+            )
         }
         (Place::Unknown, None) => Place::Local { listen },
         (Place::Local { listen: before }, None) => {
@@ -139,6 +141,13 @@ fn supersede(
         );
     }
     let bundle = Bundle::make(context, Some(name), launch, earlier, None)?;
+    let was_simulated =
+        record.place != Place::Unknown && record.packed.as_ref().is_some_and(|it| !it.hardware);
+    ensure!(
+        !(was_simulated && bundle.packed.hardware),
+        "the host's root could have put code into the state of `{name}`, which was simulated; \
+         start a hardware enclave afresh"
+    );
     let current =
         record.packed.replace(bundle.packed.clone()).filter(|_| record.place != Place::Unknown);
     record.superseded =
@@ -185,21 +194,40 @@ pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote)
     };
     let bundle = supersede(context, name, launch, &mut record, true)?;
     let was_running_here = place::standing_here(context, name).is_some();
-    record.save(&context.home, name)?;
-    place::stop_here(context, name)?;
-    if let Err(error) = place::launch(context, name, &record, &bundle) {
+    let go_back = |error: anyhow::Error| -> Result<()> {
         before.save(&context.home, name)?;
         if let (true, Some(packed)) = (was_running_here, &before.packed) {
             place::launch(context, name, &before, &Bundle::again(context, name, packed)?)?;
         }
-        return Err(error.context(format!("`{name}` stays as it was")));
+        Err(error.context(format!("`{name}` stays as it was")))
+    };
+    record.save(&context.home, name)?;
+    place::stop_here(context, name)?;
+    if let Err(error) = place::launch(context, name, &record, &bundle) {
+        return go_back(error);
     }
     // A server that was told to replace the old bundle has no reason to run it.
     record.superseded = None;
     record.save(&context.home, name)?;
 
-    let mut enclave = context.enclave_with(name, record)?;
-    let mut session = enclave.open(Opening::Always)?;
+    let (moves, stop) = (record.place != before.place, || Task::Stop(name.clone()));
+    let mut enclave = context.enclave_with(name, record.clone())?;
+    let mut session = match enclave.open(Opening::Always) {
+        Err(error) if moves && error.is_refusal() => {
+            let _ = place::order(context, name, &record, stop());
+            let owner = hex::encode(bundle.packed.identity.owner.0);
+            notice(format!(
+                "to move `{name}`, stop it and copy its sealed folder to \
+                 users/{owner}/enclaves/{name}/sealed in the server's DONJON_HOME"
+            ));
+            return go_back(error.into());
+        }
+        opened => opened?,
+    };
+    if moves && is_remote(&before) {
+        // The old host may be gone for good.
+        let _ = place::order(context, name, &before, stop());
+    }
     if let Err(error) = enclave.remember(&mut session, true) {
         work::show_why_it_ended(&mut enclave, &error);
         ensure!(error.is_interruption(), error);

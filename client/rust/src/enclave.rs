@@ -162,6 +162,15 @@ impl Enclave {
             return Ok(session);
         }
         let seen = if opening == Opening::Restore { None } else { self.mark()? };
+        // State from before an `rm` would bring back its code and its grants.
+        let is_new = seen.is_none() && opening != Opening::Restore && self.record.packed.is_some();
+        if is_new
+            && !matches!(self.ask_status(&mut session, None, false)?, Status::Empty)
+            && self.mark()?.is_none()
+        {
+            let found = "the host has state of another enclave of this name, and this one is new";
+            return Err(self.explain(Fault::state(found).into()));
+        }
         let (name, routine) = (&self.name, session.attested().identity.unlock == Unlock::Owner);
         let current = match self.status(&mut session, seen.clone(), false)? {
             Status::Open { .. } => None,
@@ -224,23 +233,40 @@ impl Enclave {
         Ok(donjon_home::load(&self.home.enclave(&self.name).join(MARK))?)
     }
 
+    fn ask_status(
+        &self,
+        session: &mut Session,
+        seen: Option<Mark>,
+        booted: bool,
+    ) -> Result<Status> {
+        match session.ask(Request::Status { seen, booted }).map_err(|error| self.explain(error))? {
+            Answer::Status(status) => Ok(status),
+            _ => Err(Error::unexpected()),
+        }
+    }
+
+    /// Keeps the mark that comes with the status.
     fn status(&self, session: &mut Session, seen: Option<Mark>, booted: bool) -> Result<Status> {
-        let answer = session.ask(Request::Status { seen: seen.clone(), booted });
-        let Answer::Status(status) = answer.map_err(|error| self.explain(error))? else {
-            return Err(Error::unexpected());
-        };
-        if let Status::Open { mark: Some(mark), .. } = &status
-            && seen.as_ref() != Some(mark)
-        {
-            // Another command may have seen further meanwhile.
-            let folder = self.home.enclave(&self.name);
-            donjon_home::make_folder(&folder)?;
-            let _lock = std::fs::File::open(&folder)
-                .and_then(|it| it.lock().map(|()| it))
-                .at("lock", &folder)?;
-            if !self.mark()?.is_some_and(|newest| newest.includes(mark)) {
-                donjon_home::save(&folder.join(MARK), mark)?;
+        let known = self.mark()?;
+        // Unless state is being restored, what is checked must be what will be replaced.
+        let status = self.ask_status(session, seen.and(known.clone()), booted)?;
+        let Status::Open { mark: Some(mark), .. } = &status else { return Ok(status) };
+        if known.as_ref() == Some(mark) {
+            return Ok(status);
+        }
+        // The host can hold an answer back while other commands see further, even into later boots.
+        let folder = self.home.enclave(&self.name);
+        donjon_home::make_folder(&folder)?;
+        let lock = std::fs::File::open(&folder)
+            .and_then(|it| it.lock().map(|()| it))
+            .at("lock", &folder)?;
+        match self.mark()? {
+            Some(newest) if newest.includes(mark) => {}
+            Some(newest) if Some(&newest) != known.as_ref() && !mark.includes(&newest) => {
+                drop(lock);
+                return self.status(session, Some(newest), booted);
             }
+            _ => donjon_home::save(&folder.join(MARK), mark)?,
         }
         Ok(status)
     }
@@ -257,12 +283,24 @@ impl Enclave {
         }
     }
 
+    /// [`Enclave::remember`] after a change that must not be rolled back unnoticed.
+    pub fn confirm(&self, session: &mut Session, booted: bool) -> Result<Vec<u64>> {
+        match self.status(session, self.mark()?, booted)? {
+            Status::Open { deployments, mark: Some(_) } => Ok(deployments),
+            _ => Err(Fault::host(
+                "the host takes no writes, so it could undo this change unnoticed; \
+                 repeat the command once it does",
+            )
+            .into()),
+        }
+    }
+
     fn explain(&self, error: Error) -> Error {
         match error {
             Error::Enclave(Fault { kind: FaultKind::State, message }) if !message.contains(';') => {
                 let name = &self.name;
                 Fault::state(format!(
-                    "{message}; put the newest sealed folder back, or accept what is there with \
+                    "{message}; put the right sealed folder in place, or accept what is there with \
                      `donjon unlock {name} --restore`"
                 ))
                 .into()
@@ -284,17 +322,17 @@ impl Enclave {
             return Err(Error::unexpected());
         };
         if !restarting {
-            return self.remember(&mut session, false).map(|_| session);
+            return self.confirm(&mut session, false).map(|_| session);
         }
         // The old enclave ends the session as it exits.
         let _ = session.receive();
         // The new release has one try. A second exit is that of the one before it.
         for _ in 0..2 {
             let mut session = self.open(Opening::Routine)?;
-            match self.remember(&mut session, true) {
+            match self.confirm(&mut session, true) {
                 Ok(deployments) if deployments.contains(&deployment) => return Ok(session),
                 Ok(_) => break,
-                Err(error) if error.is_refusal() => return Err(error),
+                Err(error) if !error.is_interruption() => return Err(error),
                 Err(_) => {}
             }
         }

@@ -72,7 +72,10 @@ impl Error {
 
     /// Whether the enclave went away, as it does when it restarts.
     pub fn is_interruption(&self) -> bool {
-        matches!(self, Self::Lost(_) | Self::Enclave(Fault { kind: FaultKind::Interrupted, .. }))
+        match self {
+            Self::Enclave(fault) | Self::Host(fault) => fault.kind == FaultKind::Interrupted,
+            other => matches!(other, Self::Lost(_)),
+        }
     }
 
     fn lost(cause: impl ToString) -> Self {

@@ -104,11 +104,6 @@ impl Handshake {
         };
         match connection.receive()?.body {
             Answer::Hello(hello) => Ok(Self { connection, binding, hello: *hello }),
-            Answer::Fault(fault)
-                if fault.kind == donjon_protocol::fault::FaultKind::Interrupted =>
-            {
-                Err(Error::lost("it is ending"))
-            }
             // Without evidence, these are only the host's words.
             Answer::Fault(fault) => Err(Error::Host(fault)),
             _ => Err(Error::unexpected()),

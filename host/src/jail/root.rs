@@ -36,7 +36,10 @@ pub fn enter(plan: &Plan) -> Result<()> {
              `user.max_user_namespaces`; a container needs its seccomp and AppArmor profiles relaxed"
         ))
     })?;
-    FOLDERS.iter().try_for_each(fs::create_dir_all).step("make the enclave's folders")?;
+    FOLDERS
+        .iter()
+        .try_for_each(|it| fs::create_dir_all(it).and_then(|()| Ok(mount::mount_bind(*it, *it)?)))
+        .step("make the enclave's folders")?;
     mounts.iter().try_for_each(|(source, target)| bind(source, target)).step("mount the bundle")?;
     if plan.gramine {
         let program = plan.arguments.first().cloned().unwrap_or_default();
@@ -44,6 +47,8 @@ pub fn enter(plan: &Plan) -> Result<()> {
     }
     mount::unmount(OLD_ROOT, UnmountFlags::DETACH).step("drop the host's files")?;
     fs::remove_dir(OLD_ROOT).step("drop the host's files")?;
+    // Data that a release keeps elsewhere would be lost at a restart, so writing it must fail.
+    sys::make_read_only(Path::new("/"), false).step("close the root")?;
     rustix::system::sethostname(b"localhost.localdomain").step("set the host name")
 }
 
@@ -76,5 +81,5 @@ fn bind(source: &Path, target: &Path) -> io::Result<()> {
         File::create(target)?;
     }
     mount::mount_bind_recursive(&source, target)?;
-    sys::make_read_only(target)
+    sys::make_read_only(target, true)
 }

@@ -22,11 +22,12 @@ pub fn unshare_namespaces() -> io::Result<()> {
     check(unsafe { libc::unshare(namespaces) }).map(drop)
 }
 
-/// Unlike a remount, this reaches the mounts below and leaves locked flags alone.
-pub fn make_read_only(mount: &Path) -> io::Result<()> {
+/// Unlike a remount, this can reach the mounts below, and leaves locked flags alone.
+pub fn make_read_only(mount: &Path, and_below: bool) -> io::Result<()> {
     let path = CString::new(mount.as_os_str().as_bytes())?;
     let attributes: [u64; 4] = [libc::MOUNT_ATTR_RDONLY | libc::MOUNT_ATTR_NOSUID, 0, 0, 0];
-    let (at, flags, size) = (libc::AT_FDCWD, libc::AT_RECURSIVE, size_of_val(&attributes));
+    let (at, flags, size) =
+        (libc::AT_FDCWD, if and_below { libc::AT_RECURSIVE } else { 0 }, size_of_val(&attributes));
     // SAFETY: both pointers are live, and `attributes` is laid out as `struct mount_attr`.
     check(unsafe {
         libc::syscall(libc::SYS_mount_setattr, at, path.as_ptr(), flags, &attributes, size)

@@ -15,9 +15,8 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
-/// Building a large SGX enclave takes minutes.
-const FIRST_PATIENCE: Duration = Duration::from_secs(600);
-const PATIENCE: Duration = Duration::from_secs(20);
+/// How long an enclave that is running has to dial in.
+pub const PATIENCE: Duration = Duration::from_secs(20);
 
 pub struct Door {
     /// The other end is the enclave's standard input.
@@ -63,13 +62,13 @@ impl Door {
     }
 
     /// A new connection to the enclave, whose end `exited` signals.
-    pub fn connect(&self, exited: BorrowedFd, first: bool) -> io::Result<OwnedFd> {
+    pub fn connect(&self, exited: BorrowedFd, patience: Duration) -> io::Result<OwnedFd> {
         let Some(listener) = &self.listener else {
             let (ours, theirs) = UnixStream::pair()?;
             self.tell(&Notice::Connection(None), Some(theirs.as_fd()))?;
             return Ok(ours.into());
         };
-        let deadline = Instant::now() + if first { FIRST_PATIENCE } else { PATIENCE };
+        let deadline = Instant::now() + patience;
         let listener = listener.try_lock_until(deadline).ok_or(io::ErrorKind::TimedOut)?;
         let (port, ticket) = (listener.local_addr()?.port(), Nonce::random());
         self.tell(&Notice::Connection(Some(control::Door { port, ticket })), None)?;
@@ -102,7 +101,7 @@ impl Door {
         if self.listener.is_none() {
             return self.tell(&Notice::Connection(None), Some(client.as_fd()));
         }
-        let ends = Arc::new([client.try_clone()?, self.connect(exited, false)?.into()]);
+        let ends = Arc::new([client.try_clone()?, self.connect(exited, PATIENCE)?.into()]);
         for (from, to) in [(0, 1), (1, 0)] {
             let ends = ends.clone();
             crate::spawn("relay", move || relay(&ends[from], &ends[to]))

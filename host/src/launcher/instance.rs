@@ -15,7 +15,7 @@ use donjon_protocol::text::Escaped;
 use parking_lot::Mutex;
 use rustix::process::{Pid, PidfdFlags, Signal};
 
-use super::door::{Door, readable};
+use super::door::{self, Door, readable};
 use super::service::Service;
 use super::{Launcher, Setup, Vault, resolver};
 use crate::{Error, Result, Step, spawn};
@@ -66,6 +66,8 @@ impl Instance {
             .plan
             .command(&launcher.executable, identity.name.as_ref().map_or("run", Name::as_str));
         command.stdin(notices).stdout(output.try_clone().step("make a pipe")?).stderr(output);
+        // The processor takes minutes to measure a large enclave.
+        let patience = Duration::from_secs(if setup.hardware { 600 } else { 120 });
         let key = (!setup.hardware).then(|| launcher.key.clone());
         // The enclave dies with the thread that started it, so that thread stays to watch it.
         let (sender, started) = mpsc::channel();
@@ -80,7 +82,7 @@ impl Instance {
             started.recv().map_err(io::Error::other).flatten().step("start the enclave")?;
 
         let served =
-            instance.door.connect(instance.exited(), true).step("reach the enclave").and_then(
+            instance.door.connect(instance.exited(), patience).step("reach the enclave").and_then(
                 |link| {
                     let service =
                         Service { identity, key, vault, resolver, phase: instance.phase.clone() };
@@ -132,8 +134,8 @@ impl Instance {
                 ));
             }
             let headroom = limits.memory.checked_sub(used.unwrap_or(0));
-            // An SGX enclave's size is fixed, and the kernel does not count its pages here.
-            if headroom.is_none() && !setup.hardware {
+            // On SGX hardware this counts only what lies outside the enclave, whose size is fixed.
+            if headroom.is_none() {
                 self.abort(limits.memory_fault());
             }
             let pause = (headroom.unwrap_or(0) as f64 / FASTEST_GROWTH).clamp(0.01, 1.0);
@@ -184,7 +186,7 @@ impl Instance {
     }
 
     pub fn connect(&self) -> io::Result<OwnedFd> {
-        self.door.connect(self.exited(), false)
+        self.door.connect(self.exited(), door::PATIENCE)
     }
 
     pub fn admit(&self, client: &TcpStream) -> io::Result<()> {

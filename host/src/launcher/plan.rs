@@ -82,6 +82,7 @@ impl Setup {
         tree: &Tree,
     ) -> Result<()> {
         self.hardware = signed.is_some();
+        signed.map_or(Ok(()), |signed| signed.check_size(&self.identity))?;
         if self.hardware && !Path::new(SGX_DEVICE).exists() {
             return Err(Error::Unusable(format!(
                 "this machine has no SGX ({SGX_DEVICE} is missing); see `donjon doctor`, \

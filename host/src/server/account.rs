@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use donjon_home::{At, names_in};
 use donjon_protocol::crypto::Digest;
@@ -24,6 +25,8 @@ pub struct Account {
     /// Held while enclaves are started or stopped. Visitors do not need it.
     pub changing: Mutex<()>,
     pub running: Mutex<Running>,
+    /// Whether its enclaves are still being brought back after the server's start.
+    pub resuming: AtomicBool,
 }
 
 #[derive(Default)]
@@ -76,7 +79,13 @@ impl Account {
     pub fn open(folder: PathBuf, rules: &Rules) -> Result<Self> {
         let uploads = Self::uploads_in(&folder)?.values().sum::<u64>();
         let disk = Quota::new(rules.disk, size_of_folder(&folder.join("enclaves")) + uploads);
-        Ok(Self { folder, disk, changing: Mutex::default(), running: Mutex::default() })
+        Ok(Self {
+            folder,
+            disk,
+            changing: Mutex::default(),
+            running: Mutex::default(),
+            resuming: false.into(),
+        })
     }
 
     pub fn enclave(&self, name: &Name) -> PathBuf {

@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use donjon_home::At;
+use donjon_protocol::control::Phase;
 use donjon_protocol::crypto::{Digest, PublicKey};
 use donjon_protocol::encoding::{Bytes, Stored};
 use donjon_protocol::fault::Fault;
@@ -50,7 +51,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Brings back the enclaves that were running, and then takes connections.
+    /// Brings back the enclaves that were running, and takes connections.
     pub fn start(launcher: Launcher, rules: Rules, listener: TcpListener) -> Result<Arc<Self>> {
         let users = rules::read_users(&rules.users)?;
         let folder = launcher.home.users();
@@ -73,11 +74,20 @@ impl Server {
         });
         for user in users {
             let account = server.account(user)?;
-            for name in account.enclaves()? {
-                if let Err(error) = server.resume(user, &account, &name) {
-                    eprintln!("donjon: cannot resume {name} of {user}: {error}");
-                }
+            let (server, names) = (server.clone(), account.enclaves()?);
+            if names.is_empty() {
+                continue;
             }
+            // Each user's apart, so that a bundle that is slow to start holds up nobody else.
+            account.resuming.store(true, Relaxed);
+            crate::spawn("resume", move || {
+                for name in names {
+                    if let Err(error) = server.resume(user, &account, &name) {
+                        eprintln!("donjon: cannot resume {name} of {user}: {error}");
+                    }
+                }
+                account.resuming.store(false, Relaxed);
+            })?;
         }
         lobby::serve(listener.into(), server.clone())?;
         Ok(server)
@@ -114,6 +124,7 @@ impl Server {
     }
 
     fn resume(&self, user: PublicKey, account: &Account, name: &Name) -> Result<()> {
+        let _changing = account.changing.lock();
         let Some(label) = account.label(name)? else { return Ok(()) };
         let tree = self.launcher.trees.get(label.identity.tree);
         let tree = tree.ok_or(Error::Unusable(
@@ -288,9 +299,14 @@ impl Server {
         match task {
             Task::Launch(digest) => return self.launch(user, &account, digest, client),
             Task::Inspect(name) => {
+                let otherwise =
+                    match account.resuming.load(Relaxed) && account.label(&name)?.is_some() {
+                        true => Standing { phase: Phase::Starting, pid: None },
+                        false => Standing::STOPPED,
+                    };
                 let supervisor = account.running.lock().named.get(&name).cloned();
                 return Ok(Some(Response::Standing(
-                    supervisor.map_or(Standing::STOPPED, |it| it.standing()),
+                    supervisor.map_or(otherwise, |it| it.standing()),
                 )));
             }
             Task::Stop(name) => {
@@ -321,8 +337,12 @@ impl Desk for Server {
         client: &TcpStream,
     ) -> std::result::Result<(), Fault> {
         let account = owner.and_then(|owner| self.accounts.lock().get(&owner).cloned());
+        let resuming = account.as_ref().is_some_and(|account| account.resuming.load(Relaxed));
         let supervisor =
             account.and_then(|account| account.running.lock().named.get(name).cloned());
+        if resuming && supervisor.is_none() {
+            return Err(Fault::interrupted("the server is still bringing enclaves back"));
+        }
         self.counters.sessions.fetch_add(supervisor.is_some().into(), Relaxed);
         let absent = || {
             Fault::failed(format!(

@@ -50,7 +50,7 @@ pub struct Enclave {
     pub(crate) uploading: Mutex<()>,
     /// Set once an exit has been asked for.
     pub(crate) ending: OnceLock<Phase>,
-    stdio: Stdio,
+    pub(crate) stdio: Stdio,
     state: Mutex<State>,
     state_changed: Condvar,
     unsealed: mpsc::SyncSender<()>,
@@ -133,7 +133,7 @@ impl Enclave {
                 Ok(Incoming::Connection(socket)) => self.gate.admit(socket),
                 Ok(Incoming::Stop) => self.shut_down(Phase::Stopped),
                 Ok(Incoming::Abort(fault)) => self.abort_for_host(&fault),
-                Err(_) => self.abort(Fault::host("the launcher has gone")),
+                Err(_) => self.abort(Fault::interrupted("the launcher has gone")),
             }
         }
     }

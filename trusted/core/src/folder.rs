@@ -78,9 +78,13 @@ impl Unsealed {
         }
     }
 
-    /// Records a file or a tree as it is now, where its changes could not be followed.
+    /// Records a file as it is now, where its changes could not be followed. It is written over
+    /// and not emptied first, so a crash half-way spares what was synced and has not changed.
     pub fn push_whole(&mut self, path: &Path) -> io::Result<()> {
-        describe(path, &BTreeSet::new(), &mut |change| Ok(self.push(change)))
+        let contents = fs::read(path)?;
+        self.push_write(path, 0, &contents);
+        self.push(Change::Resize(path.into(), contents.len() as u64));
+        Ok(())
     }
 
     pub fn is_large(&self) -> bool {
@@ -221,6 +225,25 @@ fn describe(
     emit(Change::Mode(path.into(), metadata.permissions().mode() & 0o777))
 }
 
+/// Gramine cannot rename a folder. If that is the `error`, this moves what is in it instead.
+pub fn move_folder(error: io::Error, from: &Path, to: &Path) -> io::Result<()> {
+    if error.kind() != io::ErrorKind::Unsupported {
+        return Err(error);
+    }
+    if to.starts_with(from) {
+        return Err(rustix::io::Errno::INVAL.into());
+    }
+    if to.exists() {
+        fs::remove_dir(to)?;
+    }
+    fs::create_dir(to)?;
+    for entry in fs::read_dir(from)?.collect::<io::Result<Vec<_>>>()? {
+        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        fs::rename(&from, &to).or_else(|error| move_folder(error, &from, &to))?;
+    }
+    fs::remove_dir(from)
+}
+
 fn tree_size(path: &Path) -> io::Result<u64> {
     let metadata = fs::symlink_metadata(path)?;
     if !metadata.is_dir() {
@@ -244,7 +267,9 @@ impl Replay {
             Change::Resize(path, length) => self.file(path)?.set_len(length),
             Change::Write(path, offset, bytes) => self.file(path)?.write_all_at(&bytes, offset),
             Change::Directory(path) => fs::create_dir_all(path),
-            Change::Rename(from, to) => fs::rename(from, to),
+            Change::Rename(from, to) => {
+                fs::rename(&from, &to).or_else(|error| move_folder(error, &from, &to))
+            }
             Change::Remove(path) if path.is_dir() => fs::remove_dir_all(path),
             Change::Remove(path) => fs::remove_file(path),
             // The owner's bits stay set, or a later change could not be made.

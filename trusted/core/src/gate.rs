@@ -16,10 +16,11 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
 use crate::Enclave;
+use crate::access::Caller;
 use crate::link::Link;
 use crate::session::Session;
 
-/// Past this, the oldest unfinished handshake makes way.
+/// Past this, an old connection makes way.
 const MAX_WAITING: usize = 512;
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -72,7 +73,12 @@ impl Gate {
 
             for socket in std::mem::take(&mut *self.arrivals.lock()) {
                 if waiting.len() == MAX_WAITING {
-                    waiting.remove(waiting.iter().position(|peer| !peer.established).unwrap_or(0));
+                    // Of the larger group, so that neither can crowd the other out.
+                    let crowd =
+                        waiting.iter().filter(|peer| peer.established).count() > MAX_WAITING / 2;
+                    waiting.remove(
+                        waiting.iter().position(|peer| peer.established == crowd).unwrap_or(0),
+                    );
                 }
                 waiting.extend(self.acceptor.accept().map(|tls| Waiting {
                     socket: socket.into(),
@@ -119,7 +125,7 @@ impl Waiting {
             && healthy
     }
 
-    /// Starts the peer's session if it can, and else gives the peer back.
+    /// Starts the peer's session if it can, and else gives the peer back. No stranger queues.
     fn seat(self, enclave: &'static Enclave) -> Option<Self> {
         let Some((key, binding)) = self.established.then(|| self.tls.established()).flatten()
         else {
@@ -127,7 +133,7 @@ impl Waiting {
         };
         let caller = enclave.access.identify(key);
         if !enclave.seats.has_room_for(&caller) {
-            return Some(self);
+            return (!matches!(caller, Caller::Stranger(_))).then_some(self);
         }
         let session = Session::new(enclave, caller, Link::new(self.socket, self.tls));
         // Without a thread the session is dropped, which closes it.

@@ -70,11 +70,14 @@ impl Logs {
             };
             tail.text.range(start..).copied().collect()
         };
-        if start_afresh {
-            replace(store, JOURNAL, &bytes)
-        } else {
-            store.append(JOURNAL, &bytes).map(drop)
-        }
+        let sealed = match start_afresh {
+            true => replace(store, JOURNAL, &bytes),
+            false => store.append(JOURNAL, &bytes).map(drop),
+        };
+        sealed.inspect_err(|_| {
+            let mut tail = self.tail.lock();
+            tail.unsealed = tail.text.len().min(tail.unsealed + bytes.len());
+        })
     }
 
     pub fn send(&self, link: &Arc<Link>, id: u64, follow: bool) {

@@ -1,7 +1,7 @@
 //! The one run of a nameless enclave.
 
 use std::io::{PipeWriter, Write};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 
 use donjon_protocol::crypto::{Digest, Hasher};
 use donjon_protocol::fault::Fault;
@@ -19,6 +19,8 @@ pub struct Run {
     link: Arc<Link>,
     id: u64,
     transcript: Option<Mutex<Transcript>>,
+    /// Set once the input has ended.
+    pub input_length: OnceLock<u64>,
 }
 
 struct Transcript {
@@ -53,18 +55,19 @@ pub fn serve(
         let [input, output, errors] = Default::default();
         Mutex::new(Transcript { settled, input, output, errors })
     });
-    let run = enclave.run.get_or_init(|| Run { link, id, transcript });
+    let run =
+        enclave.run.get_or_init(|| Run { link, id, transcript, input_length: OnceLock::new() });
     start_clock(enclave)?;
     enclave.image.run(&program, arguments)?;
 
     // A thread of its own waits on the pipe, so that this one notices a client that has gone.
     let (queue, queued) = mpsc::sync_channel(INPUT_WINDOW);
     crate::spawn("donjon-input", move || run.feed(stdin, queued))?;
-    let mut queue = Some(queue);
+
     while let Some((request, _)) = session.next_request()? {
-        match (request.body, &queue) {
-            (Request::Input(bytes), Some(queue)) => drop(queue.send(bytes.into())),
-            (Request::End, Some(_)) => queue = None,
+        match request.body {
+            Request::Input(bytes) => drop(queue.send(Some(bytes.into()))),
+            Request::End => drop(queue.send(None)),
             _ => return Err(Fault::failed("a run takes nothing but its input")),
         }
     }
@@ -81,8 +84,14 @@ fn start_clock(enclave: &'static Enclave) -> Result<(), Fault> {
 }
 
 impl Run {
-    fn feed(&self, mut stdin: PipeWriter, queued: mpsc::Receiver<Vec<u8>>) {
+    fn feed(&self, mut stdin: PipeWriter, queued: mpsc::Receiver<Option<Vec<u8>>>) {
+        let mut length = 0;
         for bytes in queued {
+            let Some(bytes) = bytes else {
+                self.input_length.get_or_init(|| length);
+                return;
+            };
+            length += bytes.len() as u64;
             if let Some(transcript) = &self.transcript {
                 transcript.lock().input.update(&bytes);
             }
@@ -91,6 +100,8 @@ impl Run {
             }
             self.link.send(self.id, Answer::Done);
         }
+        // A connection that was cut is not the end of the input.
+        std::mem::forget(stdin);
     }
 
     pub fn print(&self, stream: Stream, bytes: &[u8]) {

@@ -14,6 +14,7 @@ use donjon_protocol::workload::Contents;
 use crate::access::{self, Caller};
 use crate::link::Link;
 use crate::seats::{Allowance, Lease};
+use crate::store::Store;
 use crate::{Call, Enclave, Responder, deploy, logs, run, unlock};
 
 const ENDORSEMENT: &str = "endorsement";
@@ -141,10 +142,8 @@ impl Session {
                 let send = |batch| self.link.stream(id, Answer::AuditBatch(batch));
                 Answer::AuditEnd(enclave.signer.sign(&enclave.audit.read(enclave.store()?, send)?))
             }
-            Request::Grant(grant) => self.regrant(enclave.access.grant(enclave.store()?, grant))?,
-            Request::Revoke(name) => {
-                self.regrant(enclave.access.revoke(enclave.store()?, &name))?
-            }
+            Request::Grant(grant) => self.regrant(|store| enclave.access.grant(store, grant))?,
+            Request::Revoke(name) => self.regrant(|store| enclave.access.revoke(store, &name))?,
             Request::Grants => enclave.store().map(|_| Answer::Grants(enclave.access.grants()))?,
             // What is left of a workload whose deploy has failed.
             Request::Parts(_) | Request::Input(_) | Request::End => return Ok(None),
@@ -184,10 +183,14 @@ impl Session {
         Ok(())
     }
 
-    /// After a change of grants, ends the sessions of keys that have none left.
-    fn regrant(&self, change: Result<(), Fault>) -> Result<Answer, Fault> {
+    /// Changes the grants, and ends the sessions that began under one that is gone.
+    fn regrant(&self, change: impl FnOnce(&Store) -> Result<(), Fault>) -> Result<Answer, Fault> {
         let Enclave { access, seats, .. } = self.enclave;
-        for link in seats.links(|key| matches!(access.identify(*key), Caller::Stranger(_))) {
+        let mut gone = access.grants();
+        let change = change(self.enclave.store()?);
+        let kept = access.grants();
+        gone.retain(|grant| !kept.contains(grant));
+        for link in seats.links(|key| gone.iter().any(|grant| grant.key == *key)) {
             link.send(0, Answer::Fault(Fault::refused("the grant was revoked")));
             link.close();
         }

@@ -21,6 +21,9 @@ impl Enclave {
             let _ = logs::save_crash_dump(store, dump);
         }
         if let (Some(run), None) = (self.run.get(), &cause) {
+            if !self.stdio.drain_to_end(|stream, bytes| run.print(stream, bytes)) {
+                self.abort(Fault::host("the host held back the end of the output"));
+            }
             run.finish(&self.signer, status);
             // Closing with input unread would reset the connection, and could lose the answer.
             // The session's thread ends the enclave when the client hangs up.
@@ -32,6 +35,14 @@ impl Enclave {
             None => self.abort(cause.unwrap_or_else(|| {
                 Fault::interrupted(format!("the workload exited with status {status}"))
             })),
+        }
+    }
+
+    /// The workload has met the end of its input after `length` bytes. Under SGX the host can fake
+    /// that, so this aborts a run whose client has not sent just as much.
+    pub fn check_end_of_input(&self, length: u64) {
+        if self.run.get().is_some_and(|run| run.input_length.get() != Some(&length)) {
+            self.abort(Fault::host("the host cut the input short"));
         }
     }
 

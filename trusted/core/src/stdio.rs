@@ -1,10 +1,14 @@
-//! The workload's standard streams, which are pipes that end inside the enclave.
+//! The workload's standard streams, which are pipes with both ends inside the enclave.
+//!
+//! Under SGX a pipe's bytes pass through the host. It cannot read or change them, but it can hold
+//! back the last of them or fake the end.
 
-use std::io::{self, PipeReader, PipeWriter, Read};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 
+use donjon_protocol::crypto::Nonce;
 use donjon_protocol::session::Stream;
 use parking_lot::Mutex;
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
 
 const BUFFER: usize = 64 << 10;
 /// Enough reads to empty a pipe, yet few enough that an endless writer cannot hold the lock.
@@ -14,8 +18,8 @@ pub struct Stdio {
     outputs: [(Stream, PipeReader); 2],
     /// Held while output is passed on, to keep it in order.
     buffer: Mutex<Vec<u8>>,
-    /// Spare ends, so that a workload that closes its streams does not make `poll` spin.
-    _writers: [PipeWriter; 2],
+    /// Spare ends. They also keep `poll` from spinning when a workload closes its streams.
+    writers: [PipeWriter; 2],
 }
 
 impl Stdio {
@@ -30,7 +34,7 @@ impl Stdio {
         let stdio = Self {
             outputs: [(Stream::Output, output.0), (Stream::Errors, errors.0)],
             buffer: vec![0; BUFFER].into(),
-            _writers: [output.1, errors.1],
+            writers: [output.1, errors.1],
         };
         Ok((stdio, input.1))
     }
@@ -39,6 +43,27 @@ impl Stdio {
         let mut pipes = self.outputs.each_ref().map(|(_, pipe)| PollFd::new(pipe, PollFlags::IN));
         // After an interruption the caller finds nothing, and comes round again.
         let _ = rustix::event::poll(&mut pipes, None);
+    }
+
+    /// Passes on the rest, once the workload has ended. Gives false if some did not arrive.
+    pub fn drain_to_end(&self, mut sink: impl FnMut(Stream, &[u8])) -> bool {
+        self.drain(&mut sink);
+        let (mut buffer, marker) = (self.buffer.lock(), Nonce::random().0);
+        self.outputs.iter().zip(&self.writers).all(|((stream, pipe), mut writer)| {
+            let (mut rest, written) = (Vec::new(), writer.write_all(&marker));
+            while written.is_ok() && is_readable_soon(pipe) {
+                match (&*pipe).read(&mut buffer) {
+                    Ok(length @ 1..) => rest.extend(&buffer[..length]),
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
+                    _ => break,
+                }
+                if let Some(end) = rest.windows(marker.len()).position(|bytes| bytes == marker) {
+                    rest[..end].chunks(BUFFER).for_each(|bytes| sink(*stream, bytes));
+                    return true;
+                }
+            }
+            false
+        })
     }
 
     /// Passes on all that had been written when it was called.
@@ -51,4 +76,10 @@ impl Stdio {
             }
         }
     }
+}
+
+fn is_readable_soon(pipe: &PipeReader) -> bool {
+    let patience = Timespec { tv_sec: 10, tv_nsec: 0 };
+    let poll = || rustix::event::poll(&mut [PollFd::new(pipe, PollFlags::IN)], Some(&patience));
+    rustix::io::retry_on_intr(poll) == Ok(1)
 }

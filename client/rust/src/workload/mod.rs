@@ -150,9 +150,11 @@ fn add(files: &mut BTreeMap<String, Vec<u8>>, path: &Path, bytes: Vec<u8>) -> Re
 /// The headers that a source file includes by a bare name, from its own folder or `../include`.
 fn includes(path: &Path, source: &[u8]) -> Vec<PathBuf> {
     let folder = path.parent().unwrap_or(Path::new(""));
-    let source = std::str::from_utf8(source).unwrap_or_default();
-    let names =
-        source.lines().filter_map(|line| line.trim().strip_prefix("-include(")?.split('"').nth(1));
+    let source = String::from_utf8_lossy(source);
+    let names = source
+        .trim_start_matches('\u{feff}')
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix("-include(")?.split('"').nth(1));
     let places = |name: &str| [folder.join(name), folder.join("../include").join(name)];
     let names = names.filter(|name| name.ends_with(".hrl") && !name.contains('/'));
     names.filter_map(|name| places(name).into_iter().find(|place| place.is_file())).collect()

@@ -71,9 +71,11 @@ install({Module, File, Code}) ->
         {error, Reason} -> reject(File, Module, Reason)
     end.
 
--spec reject(file:filename(), module(), atom()) -> no_return().
+-spec reject(file:filename(), module(), term()) -> no_return().
 reject(File, Module, sticky_directory) ->
     fail("~ts: the module name ~tp belongs to OTP or Donjon", [filename:basename(File), Module]);
+reject(File, Module, {features_not_allowed, _}) ->
+    reject(File, Module, badfile);
 reject(File, Module, badfile) ->
     Name = filename:basename(File),
     case beam_lib:version(File) of

@@ -204,10 +204,12 @@ fn inetrc(resolver: Option<u16>) -> String {
     let lookup = resolver.map_or("{lookup, [file]}.".into(), |port| {
         format!("{{lookup, [file, dns]}}. {{usevc, true}}. {{nameserver, {{127,0,0,1}}, {port}}}.")
     });
-    let names = format!("[\"{}\", \"localhost\"]", libc::HOST_NAME);
+    // Without UDP, OTP cannot ask for the host's name. It takes these, and would search that domain.
+    let names = format!(r#"["localhost", "{}", "nohost", "nohost.nodomain"]"#, libc::HOST_NAME);
     format!(
-        "{{resolv_conf, \"\"}}. {{hosts_file, \"\"}}. {lookup}\n\
-         {{host, {{127,0,0,1}}, {names}}}. {{host, {{0,0,0,0,0,0,0,1}}, {names}}}.\n"
+        r#"{{resolv_conf, ""}}. {{hosts_file, ""}}. clear_search. {{domain, ""}}. {lookup}
+           {{host, {{127,0,0,1}}, {names}}}. {{host, {{0,0,0,0,0,0,0,1}}, {names}}}.
+        "#
     )
 }
 

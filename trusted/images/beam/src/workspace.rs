@@ -61,6 +61,8 @@ pub fn unpack(id: u64, parts: Parts) -> Result<Vec<(String, String)>, Fault> {
     }
     // Gramine has no links, so an alias is a copy.
     let release = PathBuf::from(area(id, Area::Release));
+    // In the order in which they were hashed, since one may lie within another.
+    aliases.sort();
     for (path, target) in aliases {
         let copies = tree(&release.join(&target), &release.join(path));
         let copies = copies.map_err(|_| Fault::failed("a link in the release leads nowhere"))?;

@@ -129,6 +129,11 @@ impl Command {
     ) -> Result<(Vec<String>, Variables), Fault> {
         self.add_from_variable("ERL_FLAGS")?;
         self.add_from_variable("ERL_ZFLAGS")?;
+        // Mnesia's files belong to a node name, which must not change with the OTP or the machine.
+        for (flag, host) in [("-sname", "@localhost"), ("-name", "@localhost.localdomain")] {
+            let name = self.init.iter_mut().skip_while(|word| *word != flag).nth(1);
+            name.into_iter().filter(|name| !name.contains('@')).for_each(|name| *name += host);
+        }
         if self.has("-sname") || self.has("-name") {
             self.add(&["-dist_listen", "false", "-start_epmd", "false"]);
             if !self.has("-setcookie") {

@@ -4,10 +4,12 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::path::PathBuf;
 
-use donjon_core::folder::Change;
+use donjon_core::folder::{Change, move_folder};
 use libc::{FILE, iovec, mode_t, off_t, size_t, ssize_t};
 
-use super::observer::{OpenFile, is_watched, locate, observe, observe_descriptors, sync};
+use super::observer::{
+    OpenFile, is_watched, locate, observe, observe_descriptors, sync, unobserved,
+};
 use super::{bytes, fail};
 
 type Name = *const c_char;
@@ -176,7 +178,7 @@ stand_in! {
         at: *mut c_void, size: size_t, protection: c_int, flags: c_int, file: c_int, offset: off_t
     ) -> *mut c_void => |real| {
         if is_watched(file) && flags & libc::MAP_SHARED != 0 && protection & libc::PROT_WRITE != 0 {
-            observe_descriptors(|it| it.file(file).into_iter().for_each(|file| file.opaque = true));
+            observe_descriptors(|it| it.mapped(file));
         }
         real(at, size, protection, flags, file, offset)
     }
@@ -215,6 +217,7 @@ stand_in! {
     }
 }
 
+stand_in!(fn msync(_at: *mut c_void, _size: size_t, _flags: c_int) -> c_int => |_real| sync());
 stand_in!(fn fsync | fdatasync(_file: c_int) -> c_int => |_real| sync());
 
 /// # Safety
@@ -269,7 +272,12 @@ stand_in! {
 stand_in! {
     fn rename(old: Name, new: Name) -> c_int => |real| match (locate(old), locate(new)) {
         (Some(from), Some(to)) if from != to => observe(&[&from, &to], |observer| {
-            let result = real(old, new);
+            let mut result = real(old, new);
+            if result != 0 {
+                let error = std::io::Error::last_os_error();
+                let moved = unobserved(|| move_folder(error, &from, &to));
+                result = moved.map_or_else(|it| fail(it.raw_os_error().unwrap_or(libc::EIO)), |()| 0);
+            }
             if result == 0 {
                 observer.renamed(&from, &to);
                 observer.unsealed.push(Change::Rename(from.clone(), to.clone()));

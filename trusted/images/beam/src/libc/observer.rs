@@ -116,10 +116,19 @@ impl Observer<'_> {
         }
     }
 
+    /// A mapping outlives its descriptor, so it is kept under a number that no descriptor has.
+    pub fn mapped(&mut self, descriptor: c_int) {
+        let Some(file) = self.files.get(&descriptor).cloned() else { return };
+        if !self.files.range(..0).any(|(_, mapped)| mapped.path == file.path) {
+            let unused = self.files.keys().next().map_or(0, |lowest| 0.min(*lowest)) - 1;
+            self.files.insert(unused, OpenFile { opaque: true, ..file });
+        }
+    }
+
     /// What is written to a file that has lost its name can never be read after a restart.
     pub fn removed(&mut self, path: &Path) {
         for (descriptor, _) in self.files.extract_if(.., |_, file| file.path == path) {
-            WATCHED[descriptor as usize].store(false, Relaxed);
+            WATCHED.get(descriptor as usize).inspect(|watched| watched.store(false, Relaxed));
         }
     }
 

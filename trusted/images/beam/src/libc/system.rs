@@ -1,18 +1,19 @@
 //! What the emulator expects of a system and an enclave lacks.
 
 use std::cell::Cell;
-use std::ffi::{c_char, c_int};
+use std::ffi::{c_char, c_int, c_void};
 use std::mem::{self, ManuallyDrop};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, FromRawFd};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use donjon_protocol::identity::Platform;
 use libc::{msghdr, pid_t, rusage, size_t, ssize_t};
 
 use super::{bytes, fail};
 
-/// The same on every machine, since mnesia's files belong to a node name. Without a dot, OTP 25
-/// would start a program to look the name up.
+/// The same on every machine. Without a dot, OTP 25 would start a program to look the name up.
 pub const HOST_NAME: &str = "localhost.localdomain";
 
 stand_in! {
@@ -86,9 +87,24 @@ stand_in! {
 }
 
 stand_in! {
+    fn read(file: c_int, buffer: *mut c_void, size: size_t) -> ssize_t => |real| {
+        static INPUT_READ: AtomicU64 = AtomicU64::new(0);
+        let result = real(file, buffer, size);
+        match (file, u64::try_from(result), crate::ENCLAVE.get()) {
+            (0, Ok(0), Some(enclave)) if size > 0 && enclave.identity.platform == Platform::Sgx => {
+                enclave.check_end_of_input(INPUT_READ.load(Relaxed));
+            }
+            (0, Ok(length), _) => _ = INPUT_READ.fetch_add(length, Relaxed),
+            _ => {}
+        }
+        result
+    }
+}
+
+stand_in! {
     /// Gramine lacks this, and the emulator aborts if it fails.
     fn getrusage(who: c_int, usage: *mut rusage) -> c_int => |real| {
-        if crate::enclave().identity.platform == donjon_protocol::identity::Platform::Process {
+        if crate::enclave().identity.platform == Platform::Process {
             return real(who, usage);
         }
         static START: OnceLock<std::time::Instant> = OnceLock::new();
