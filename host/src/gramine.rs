@@ -1,6 +1,7 @@
 //! The installed Gramine: its files, its manifest, and its signer.
 
 use std::fs;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -8,6 +9,7 @@ use donjon_home::{At, Home};
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::identity::Identity;
 use donjon_protocol::text::Escaped;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::bundle::{MANIFEST_TEMPLATE, SignedManifest, Source, Sources, Tree};
 use crate::{Error, Result, Step};
@@ -63,6 +65,18 @@ impl Gramine {
         let path = self.folder.join(if hardware { "sgx/loader" } else { "direct/loader" });
         Ok(path.canonicalize().at("find Gramine's loader at", &path)?)
     }
+}
+
+/// Gramine looks for the quoting service under an abstract name first, and gives up if anyone
+/// listens there. This takes the name without listening, so that no user's bundle can.
+pub(crate) fn reserve_quoting_service_name() -> Option<OwnedFd> {
+    const NAME: &[u8] = b"sgx_aesm_socket_base";
+    let mut padded = [0; 107];
+    padded[..NAME.len()].copy_from_slice(NAME);
+    let socket =
+        net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
+            .ok()?;
+    net::bind(&socket, &SocketAddrUnix::new_abstract_name(&padded).ok()?).ok().map(|()| socket)
 }
 
 /// The one manifest for hardware and for simulation.

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use donjon_protocol::control::{self, Notice};
@@ -17,6 +17,7 @@ use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 /// How long an enclave that is running has to dial in.
 pub const PATIENCE: Duration = Duration::from_secs(20);
+const LINGER: Duration = Duration::from_secs(5);
 
 pub struct Door {
     /// The other end is the enclave's standard input.
@@ -102,12 +103,18 @@ impl Door {
             return self.tell(&Notice::Connection(None), Some(client.as_fd()));
         }
         let ends = Arc::new([client.try_clone()?, self.connect(exited, PATIENCE)?.into()]);
-        for (from, to) in [(0, 1), (1, 0)] {
-            let ends = ends.clone();
-            crate::spawn("relay", move || relay(&ends[from], &ends[to]))
-                .map_err(io::Error::other)?;
-        }
-        Ok(())
+        let (others, (inbound_ended, inbound)) = (ends.clone(), mpsc::channel::<()>());
+        let relayed = crate::spawn("relay", move || {
+            relay(&ends[1], &ends[0]);
+            // The enclave has hung up. A client that does not follow must not keep a thread.
+            let _ = inbound.recv_timeout(LINGER);
+            let _ = ends[0].shutdown(Shutdown::Both);
+        });
+        let inward = move || {
+            relay(&others[0], &others[1]);
+            drop(inbound_ended);
+        };
+        relayed.and_then(|()| crate::spawn("relay", inward)).map_err(io::Error::other)
     }
 }
 

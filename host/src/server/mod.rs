@@ -48,6 +48,7 @@ pub struct Server {
     closing: AtomicBool,
     counters: metrics::Counters,
     _lock: File,
+    _reserved_name: Option<std::os::fd::OwnedFd>,
 }
 
 impl Server {
@@ -71,6 +72,7 @@ impl Server {
             closing,
             counters,
             _lock: lock,
+            _reserved_name: crate::gramine::reserve_quoting_service_name(),
         });
         for user in users {
             let account = server.account(user)?;

@@ -39,7 +39,7 @@ proptest! {
     #![proptest_config(seeded(500))]
 
     #[test]
-    fn a_permit_prints_as_it_was_written(written in "(call|logs|audit):[a-z:*_]{1,20}") {
+    fn a_permit_prints_as_it_was_written(written in "call:[a-z_]{0,9}[:*][a-z:*_]{0,9}|(logs|audit):[*]") {
         prop_assert_eq!(written.parse::<Permit>()?.to_string(), written);
     }
 

@@ -24,9 +24,19 @@ fn sigstruct(owner: &Machine, name: &str) -> serde_json::Value {
     Outcome::of(view.args(["--output-format", "json", &file]), b"").json()
 }
 
+/// CI has no Gramine, so this is no skip that it could fail on.
+fn is_left_to_gramine() -> bool {
+    let left = platform() == Platform::Process;
+    if left {
+        let note = b"NOT RUN: a test of Gramine's signer, which `make test-gramine` runs\n";
+        std::io::Write::write_all(&mut std::io::stderr(), note).unwrap();
+    }
+    left
+}
+
 #[test]
 fn the_mrenclave_depends_on_owner_and_name_and_not_on_the_signer() {
-    if platform() == Platform::Process {
+    if is_left_to_gramine() {
         return;
     }
     let (owner, other) = (Machine::default(), Machine::default());
@@ -47,7 +57,7 @@ fn the_mrenclave_depends_on_owner_and_name_and_not_on_the_signer() {
 
 #[test]
 fn the_manifest_is_valid_and_trusts_the_host_for_nothing() {
-    if platform() == Platform::Process {
+    if is_left_to_gramine() {
         return;
     }
     let owner = Machine::default();
@@ -74,4 +84,32 @@ fn a_hardware_bundle_does_not_launch_without_sgx() {
     pack(&machine, "prod");
     let launched = machine.donjon(&["launch", "prod", "--listen", "127.0.0.1:0"]);
     launched.fails(1, "this machine has no SGX").fails(1, "--simulate");
+}
+
+#[test]
+fn a_simulated_enclave_is_not_upgraded_to_hardware() {
+    if is_left_to_gramine() {
+        return;
+    }
+    let owner = Machine::default();
+    owner.donjon(&["start", "beam", "--name", "prod", "--platform", "process"]).ok();
+    owner
+        .donjon(&["upgrade", "prod", "--platform", "sgx"])
+        .fails(1, "start a hardware enclave afresh");
+    owner.donjon(&["upgrade", "prod", "--platform", "sgx", "--simulate"]).ok();
+}
+
+#[test]
+fn a_signed_manifest_must_keep_to_the_memory_limit() {
+    if is_left_to_gramine() {
+        return;
+    }
+    let owner = Machine::default();
+    pack(&owner, "prod");
+    let trees = Trees::new(&Home::at(&owner.home()).unwrap());
+    let mut identity =
+        bundle::read(&trees, File::open(owner.path("prod")).unwrap()).unwrap().0.identity;
+    signed(&owner, "prod").check_size(&identity).unwrap();
+    identity.limits.memory = 8 << 30;
+    signed(&owner, "prod").check_size(&identity).unwrap_err();
 }

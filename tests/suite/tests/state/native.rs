@@ -1,0 +1,41 @@
+//! Data that does not go through the emulator's own file calls into the data folder.
+
+use std::process::Command;
+
+use donjon_tests::{DEBIAN_OTP, Outcome, Platform, platform};
+use serde_json::json;
+
+use crate::app::App;
+
+const SCRIBE: &str = r#"-module(scribe).
+-export([write/0]).
+-on_load(load/0).
+load() -> erlang:load_nif("./scribe", 0).
+write() -> erlang:nif_error(not_loaded).
+"#;
+
+#[test]
+fn what_a_nif_wrote_by_stream_or_mapping_survives_once_synced() {
+    let app = App::with_probe(&[]);
+    let mut compiler = Command::new("cc");
+    compiler.args(["-shared", "-fPIC", "-o", &app.path("scribe.so")]);
+    compiler.arg(format!("-I{DEBIAN_OTP}/usr/include"));
+    Outcome::of(compiler.arg(app.file("scribe.c", include_str!("scribe.c"))), b"").ok();
+    app.order("deploy", &["--file", "scribe.so", &app.file("scribe.erl", SCRIBE)]).ok();
+
+    assert_eq!(app.call("scribe:write", json!([])).json(), 0);
+    app.kill();
+    assert_eq!(app.call("probe:read", json!(["streamed"])).json(), "words");
+    // Gramine does not show a mapping's changes in its file.
+    if platform() == Platform::Process {
+        assert_eq!(app.call("probe:read", json!(["mapped"])).json(), "pages");
+    }
+}
+
+#[test]
+fn a_place_that_would_not_be_sealed_cannot_be_written() {
+    let app = App::with_probe(&[]);
+    assert_eq!(app.call("probe:write", json!(["/data/kept", "x"])).json(), true);
+    assert_ne!(app.call("probe:write", json!(["/lost", "x"])).json(), true);
+    assert_eq!(app.call("file:make_dir", json!(["/var"])).json()[0], "error");
+}
