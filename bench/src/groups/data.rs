@@ -29,7 +29,7 @@ pub fn measure(rig: &Rig) {
         print(what, "plain file", &times, Unit::Seconds, rig.target(1.5));
     }
 
-    let mut large = rig.enclave("large", &["--timeout", "0"]);
+    let mut large = rig.enclave("large", &["--memory", "2G"]);
     large.call("bench_disk:fill", &[large_size]);
     for (what, function) in
         [("write", "bench_disk:overwrite"), ("open, write, close", "bench_disk:reopen")]

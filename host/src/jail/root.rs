@@ -12,7 +12,9 @@ use super::{Plan, sys};
 use crate::{Error, Result, Step};
 
 const OLD_ROOT: &str = "/.host";
-const FOLDERS: [&str; 4] = ["/data", "/dev/shm", "/tmp", "/work"];
+const FOLDERS: [&str; 3] = ["/data", "/tmp", "/work"];
+/// Where a JIT keeps its code. With space of its own, it does not fault when the files fill theirs.
+const SHARED_MEMORY: &str = "/dev/shm";
 const DEVICES: [&str; 4] = ["/dev/null", "/dev/random", "/dev/urandom", "/dev/zero"];
 const GRAMINE_READS: [&str; 4] =
     ["/proc/cpuinfo", "/proc/meminfo", "/sys/devices/system/cpu", "/sys/devices/system/node"];
@@ -40,6 +42,9 @@ pub fn enter(plan: &Plan) -> Result<()> {
         .iter()
         .try_for_each(|it| fs::create_dir_all(it).and_then(|()| Ok(mount::mount_bind(*it, *it)?)))
         .step("make the enclave's folders")?;
+    fs::create_dir_all(SHARED_MEMORY)
+        .and_then(|()| mount_memory(SHARED_MEMORY, plan.file_space / 2))
+        .step("make the enclave's folders")?;
     mounts.iter().try_for_each(|(source, target)| bind(source, target)).step("mount the bundle")?;
     if plan.gramine {
         let program = plan.arguments.first().cloned().unwrap_or_default();
@@ -62,12 +67,17 @@ fn new_root(space: u64) -> io::Result<()> {
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
 
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    let options = CString::new(format!("size={space},nr_inodes={},mode=0700", space / 4096 + 64))?;
-    mount::mount("enclave", "/tmp", "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, &*options)?;
+    mount_memory("/tmp", space)?;
     let old_root = format!("/tmp{OLD_ROOT}");
     fs::create_dir(&old_root)?;
     rustix::process::pivot_root("/tmp", old_root)?;
     std::env::set_current_dir("/")
+}
+
+fn mount_memory(folder: &str, space: u64) -> io::Result<()> {
+    let options = CString::new(format!("size={space},nr_inodes={},mode=0700", space / 4096 + 64))?;
+    mount::mount("enclave", folder, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, &*options)?;
+    Ok(())
 }
 
 /// A device stays writable on a read-only mount.

@@ -126,7 +126,8 @@ fn an_older_copy_is_refused_after_its_counts_have_caught_up() {
     // An owner who has forgotten the mark stands in for whatever keeps the old copy busy.
     fs::remove_file(&mark_file).unwrap();
     backup.put_into(&app.sealed());
-    app.start(&[]).ok();
+    app.start(&[]).fails(3, "this one is new");
+    app.order("unlock", &["--restore"]).ok();
     let has_caught_up = |now: Mark| {
         let ahead = |(journal, count)| now.records.get(journal) >= Some(count);
         now.version > remembered.version && remembered.records.iter().all(ahead)

@@ -39,3 +39,14 @@ fn a_place_that_would_not_be_sealed_cannot_be_written() {
     assert_ne!(app.call("probe:write", json!(["/lost", "x"])).json(), true);
     assert_eq!(app.call("file:make_dir", json!(["/var"])).json()[0], "error");
 }
+
+#[test]
+fn filling_the_space_for_files_is_an_error_and_no_crash() {
+    // Under Gramine files count as memory, and meet that limit instead.
+    let app = App::with_probe(&["--platform", "process", "--memory", "200M"]);
+    let fill =
+        |number: u32| app.call("probe:fill", json!([format!("/tmp/{number}"), 20 << 20])).json();
+    assert_eq!((0..20).map(fill).find(|result| *result != true).unwrap(), "enospc");
+    // This module is loaded, and so compiled by the JIT, only now.
+    assert_eq!(app.call("calendar:is_leap_year", json!([2028])).json(), true);
+}
