@@ -74,9 +74,10 @@ install({Module, File, Code}) ->
 -spec reject(file:filename(), module(), term()) -> no_return().
 reject(File, Module, sticky_directory) ->
     fail("~ts: the module name ~tp belongs to OTP or Donjon", [filename:basename(File), Module]);
-reject(File, Module, {features_not_allowed, _}) ->
-    reject(File, Module, badfile);
-reject(File, Module, badfile) ->
+reject(File, _, Reason) when is_atom(Reason), Reason =/= badfile ->
+    fail("~ts cannot be loaded: ~tp", [filename:basename(File), Reason]);
+%% A file that uses a newer OTP's features has a reason of its own, which is not documented.
+reject(File, Module, _) ->
     Name = filename:basename(File),
     case beam_lib:version(File) of
         {ok, {Other, _}} when Other =/= Module, Other =/= '' ->
@@ -87,9 +88,7 @@ reject(File, Module, badfile) ->
                 "recompile it, or choose the newer OTP with --runtime",
                 [Name, erlang:system_info(otp_release)]
             )
-    end;
-reject(File, _, Reason) ->
-    fail("~ts cannot be loaded: ~tp", [filename:basename(File), Reason]).
+    end.
 
 -spec object(file:filename()) -> object().
 object(File) ->

@@ -23,6 +23,11 @@ fn size_of_file(descriptor: c_int) -> u64 {
     }
 }
 
+fn position_in(descriptor: c_int) -> u64 {
+    // SAFETY: it only asks for the position.
+    unsafe { libc::lseek(descriptor, 0, libc::SEEK_CUR) as u64 }
+}
+
 fn opened(path: PathBuf, flags: c_int, opaque: bool, open: impl FnOnce() -> c_int) -> c_int {
     observe(&[&path], |observer| {
         let descriptor = open();
@@ -125,10 +130,7 @@ fn written<'a, Pieces: IntoIterator<Item = &'a [u8]>>(
                 size_of_file(descriptor).saturating_sub(left as u64)
             }
             Some(offset) => offset as u64,
-            // SAFETY: it only asks for the position.
-            None => {
-                (unsafe { libc::lseek(descriptor, 0, libc::SEEK_CUR) } - result as off_t) as u64
-            }
+            None => position_in(descriptor).saturating_sub(left as u64),
         };
         for piece in pieces(left) {
             let piece = &piece[..piece.len().min(left)];

@@ -127,9 +127,12 @@ impl Observer<'_> {
 
     /// What is written to a file that has lost its name can never be read after a restart.
     pub fn removed(&mut self, path: &Path) {
-        for (descriptor, _) in self.files.extract_if(.., |_, file| file.path == path) {
-            WATCHED.get(descriptor as usize).inspect(|watched| watched.store(false, Relaxed));
-        }
+        self.files.retain(|descriptor, file| {
+            if let (true, Some(watched)) = (file.path == path, WATCHED.get(*descriptor as usize)) {
+                watched.store(false, Relaxed);
+            }
+            file.path != path
+        });
     }
 
     pub fn renamed(&mut self, from: &Path, to: &Path) {
