@@ -3,6 +3,7 @@
 mod account;
 mod metrics;
 mod rules;
+mod runs;
 mod uploads;
 
 use std::collections::BTreeMap;
@@ -20,20 +21,17 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Identity, Name};
 use donjon_protocol::lobby::{Response, Standing, Task};
 use parking_lot::{Mutex, RwLock};
-use rustix::event::{PollFd, PollFlags, Timespec};
 
 pub use rules::{Rules, parse_users};
 
-use self::account::{Account, Run};
+use self::account::Account;
 use crate::bundle::{Label, MAX_LABEL, Tree};
-use crate::launcher::{Instance, Launcher, Setup, Supervisor, Vault};
+use crate::launcher::{Launcher, Supervisor, Vault};
 use crate::lobby::{self, Desk, Timed};
 use crate::resident::{LABEL, SEALED};
 use crate::{Error, Result, Step};
 
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(900);
-/// How long a spare enclave waits for its user's next run.
-const SPARE_LIFE: Duration = Duration::from_secs(300);
 /// Stopped ones included.
 const MAX_NAMES: usize = 256;
 
@@ -190,80 +188,16 @@ impl Server {
         self.approve(user, account, &label.identity)?;
         let tree = self.tree_for(account, label.identity.tree, &mut source)?;
 
-        let spare = account.running.lock().spare.take();
-        let (usable, other): (Vec<_>, Vec<_>) = spare
-            .into_iter()
-            .partition(|spare| spare.label == digest && !spare.instance.has_exited());
-        other.iter().for_each(|spare| spare.instance.kill_after(Duration::ZERO));
+        let spare = account.take_spare(digest);
         if let Some(name) = label.identity.name.clone() {
             return self.start_named(account, &name, label, tree).map(|()| Some(Response::Done));
         }
-        self.counters.runs.fetch_add(1, Relaxed);
-        self.counters.spares_used.fetch_add(usable.len() as u64, Relaxed);
-        let run = usable.into_iter().next().map_or_else(|| self.start_run(&label, &tree), Ok)?;
-        account.running.lock().runs.push(run.clone());
+        let run = self.claim(account, spare, &label, &tree)?;
         drop(changing);
-
-        lobby::let_in(client, &run.instance);
-        self.watch_run(&run.instance, client);
-        account.running.lock().runs.retain(|other| !Arc::ptr_eq(&other.instance, &run.instance));
-        let _ = client.shutdown(std::net::Shutdown::Write);
+        self.see_through(account, &run, client);
         // Without a spare the next run only starts later.
         let _ = self.keep_spare(account, &label, &tree);
         Ok(None)
-    }
-
-    fn start_run(&self, label: &Label, tree: &Tree) -> Result<Run> {
-        let instance =
-            Instance::start(&self.launcher, Setup::new(&self.launcher, label, tree)?, None)?;
-        Ok(Run { label: label.digest(), identity: label.identity.clone(), instance })
-    }
-
-    /// Returns when the enclave has ended: by itself, with its client, or at the time quota.
-    fn watch_run(&self, instance: &Instance, client: &TcpStream) {
-        let deadline = Instant::now() + self.rules.time;
-        let mut watched = [
-            PollFd::from_borrowed_fd(instance.exited(), PollFlags::IN),
-            PollFd::new(client, PollFlags::RDHUP),
-        ];
-        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
-            if let Ok(1..) =
-                rustix::event::poll(&mut watched, Timespec::try_from(left).ok().as_ref())
-            {
-                instance.kill_after(Duration::ZERO);
-                instance.wait();
-                return;
-            }
-        }
-        instance.abort(Fault::limit(format!(
-            "stopped at the server's time quota of {:?}",
-            self.rules.time
-        )));
-        // A relay may still be carrying those words.
-        let _ = rustix::event::poll(&mut watched[1..], Some(&Timespec { tv_sec: 1, tv_nsec: 0 }));
-    }
-
-    fn keep_spare(&self, account: &Arc<Account>, label: &Label, tree: &Tree) -> Result<()> {
-        let changing = account.changing.lock();
-        // A spare that could listen would hold its port against other users.
-        if account.running.lock().spare.is_some() || !label.identity.limits.listen.is_empty() {
-            return Ok(());
-        }
-        self.approve(label.identity.owner, account, &label.identity)?;
-        let spare = self.start_run(label, tree)?;
-        let (account, instance) = (account.clone(), spare.instance.clone());
-        account.running.lock().spare = Some(spare);
-        drop(changing);
-        crate::spawn("spare", move || {
-            let patience = Timespec::try_from(SPARE_LIFE).ok();
-            let _ = rustix::event::poll(
-                &mut [PollFd::from_borrowed_fd(instance.exited(), PollFlags::IN)],
-                patience.as_ref(),
-            );
-            let unclaimed =
-                account.running.lock().spare.take_if(|it| Arc::ptr_eq(&it.instance, &instance));
-            unclaimed.into_iter().for_each(|spare| spare.instance.kill_after(Duration::ZERO));
-        })
     }
 
     fn start_named(&self, account: &Account, name: &Name, label: Label, tree: Tree) -> Result<()> {
