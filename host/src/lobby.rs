@@ -138,6 +138,9 @@ impl Read for Timed<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let left = self.deadline.checked_duration_since(Instant::now());
         self.client.set_read_timeout(Some(left.ok_or(io::ErrorKind::TimedOut)?.min(PATIENCE)))?;
-        (&mut self.client).read(buffer)
+        (&mut self.client).read(buffer).map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
+            _ => error,
+        })
     }
 }

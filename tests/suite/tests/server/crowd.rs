@@ -38,7 +38,7 @@ fn all_at_once<T: Send, R: Send>(
 #[test]
 fn two_hundred_users_run_at_once() {
     allow_many_descriptors();
-    let (server, bundle) = (Server::new(&[]), Bundle::stock());
+    let (server, bundle) = (Server::alone(), Bundle::stock());
     let mut compiler = Command::new(format!("{DEBIAN_OTP}/bin/erlc"));
     let source = bundle.machine.file("job.erl", include_str!("job.erl"));
     Outcome::of(compiler.args(["-o", &bundle.machine.path(""), &source]), b"").ok();

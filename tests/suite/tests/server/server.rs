@@ -1,5 +1,6 @@
 //! A running `donjon serve`, and its users.
 
+use std::any::Any;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::ops::Deref;
@@ -13,8 +14,12 @@ use donjon_protocol::crypto::Secret;
 use donjon_tests::{
     Daemon, Machine, Outcome, children_of, eventually, free_port, is_alive, signal,
 };
+use parking_lot::RwLock;
 
 use crate::metrics::Metrics;
+
+/// The machine's cores, which a crowd leaves none of to the test beside it.
+static CORES: RwLock<()> = RwLock::new(());
 
 pub struct Server {
     daemon: Option<Daemon>,
@@ -23,6 +28,7 @@ pub struct Server {
     pub metrics_port: u16,
     pub key: String,
     pub options: Vec<String>,
+    _cores: Box<dyn Any + Sync>,
 }
 
 impl Server {
@@ -30,11 +36,20 @@ impl Server {
         Self::on(Machine::default(), options)
     }
 
+    /// Waits until no other test has a server, and keeps it so.
+    pub fn alone() -> Self {
+        Self::with(Box::new(CORES.write()), Machine::default(), &[])
+    }
+
     pub fn on(machine: Machine, options: &[&str]) -> Self {
+        Self::with(Box::new(CORES.read_recursive()), machine, options)
+    }
+
+    fn with(_cores: Box<dyn Any + Sync>, machine: Machine, options: &[&str]) -> Self {
         machine.file("users", "");
         let (key, options) = (machine.host_key(), options.iter().map(|it| (*it).into()).collect());
         let (port, metrics_port) = (free_port(), free_port());
-        let mut server = Self { daemon: None, machine, port, metrics_port, key, options };
+        let mut server = Self { daemon: None, machine, port, metrics_port, key, options, _cores };
         server.start();
         server
     }
