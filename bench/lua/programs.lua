@@ -1,0 +1,20 @@
+-- Each program is a function that does about 50 ms of work and checks its own result.
+return {
+  aes = require("aes"),
+  binary_trees = require("binary_trees"),
+  collisions = require("collisions"),
+  crc32 = require("crc32"),
+  deltablue = require("deltablue"),
+  fasta = require("fasta"),
+  fib = require("fib"),
+  havlak = require("havlak"),
+  life = require("life"),
+  mandelbrot = require("mandelbrot"),
+  md5 = require("md5"),
+  nbody = require("nbody"),
+  queens = require("queens"),
+  ray_tracing = require("ray_tracing"),
+  rc4 = require("rc4"),
+  richards = require("richards"),
+  sha256 = require("sha256"),
+}
