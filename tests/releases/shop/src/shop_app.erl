@@ -6,9 +6,10 @@
 -export([exit_when_started/1]).
 
 start(_Type, _Args) ->
+    %% Before any failure: Mnesia can delete a table's file if it is stopped while loading it.
+    open_tables(),
     case os:getenv("SHOP_BREAK") of
         false ->
-            open_tables(),
             exit_after_boot(os:getenv("SHOP_EXIT")),
             shop_sup:start_link();
         _ ->
