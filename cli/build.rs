@@ -2,21 +2,28 @@
 //!
 //! They get a Cargo invocation of their own, with fixed flags. So they have none of the command's
 //! features, and the same source and toolchain give the same bytes in any folder.
+//!
+//! A debug build carries none, and reads those that `cargo build` leaves beside it.
 
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 fn main() {
     let variable = |name| PathBuf::from(env::var_os(name).expect("Cargo sets it"));
+    // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out.
+    let beside = variable("OUT_DIR").ancestors().nth(3).expect("it is that deep").to_owned();
+    if env::var_os("CARGO_CFG_DEBUG_ASSERTIONS").is_some() {
+        println!("cargo::rerun-if-changed=build.rs");
+        return println!("cargo::rustc-env=DONJON_IMAGES={}", beside.display());
+    }
     let workspace = variable("CARGO_MANIFEST_DIR").parent().expect("it is a member").to_owned();
     for input in ["protocol/src", "trusted", "Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={}", workspace.join(input).display());
     }
     println!("cargo::rerun-if-env-changed=ERLC");
 
-    // OUT_DIR is TARGET/PROFILE/build/PACKAGE/out. All profiles share one build of the images.
-    let target = variable("OUT_DIR").ancestors().nth(4).expect("it is that deep").join("images");
+    let target = beside.with_file_name("images");
     let cargo_home = env::var_os("CARGO_HOME").map(PathBuf::from);
     let cargo_home =
         cargo_home.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cargo"));
@@ -30,16 +37,8 @@ fn main() {
     };
 
     let mut cargo = Command::new(variable("CARGO"));
-    cargo.args([
-        "build",
-        "--locked",
-        "--profile",
-        "image",
-        "--package",
-        "donjon-image-beam",
-        "--target-dir",
-    ]);
-    cargo.arg(&target).current_dir(&workspace);
+    cargo.args(["build", "--locked", "--profile", "image", "--package", "donjon-image-*"]);
+    cargo.arg("--target-dir").arg(&target).current_dir(&workspace);
     for wrapper in ["RUSTC_WORKSPACE_WRAPPER", "RUSTC_WRAPPER", "CLIPPY_ARGS"] {
         cargo.env_remove(wrapper);
     }
@@ -47,6 +46,5 @@ fn main() {
     cargo.env("CFLAGS", remap("-ffile-prefix-map", " ")).env("AWS_LC_SYS_NO_JITTER_ENTROPY", "1");
     assert!(cargo.status().expect("Cargo runs").success(), "the images did not build");
 
-    let image = target.join(Path::new("image/libdonjon_image_beam.so"));
-    println!("cargo::rustc-env=DONJON_BEAM_IMAGE={}", image.display());
+    println!("cargo::rustc-env=DONJON_IMAGES={}", target.join("image").display());
 }

@@ -9,9 +9,10 @@ use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::grant::Permit;
 use donjon_protocol::identity::{Kind, Name};
 
+use crate::commands::{key, node, state, system};
 use crate::options::{self, Give, Launch, Remote, Trusting};
 
-/// Runs Erlang releases inside an attested enclave.
+/// Runs Erlang releases, Lua scripts, native libraries and private keys in an attested enclave.
 #[derive(Parser)]
 #[command(
     name = "donjon",
@@ -42,17 +43,27 @@ pub enum Command {
         #[arg(long, value_name = "ADDR", conflicts_with = "on")]
         listen: Option<String>,
     },
-    /// Load modules into an enclave, or restart it into a release
+    /// Load code or a configuration into an enclave, or restart it into a release
     Deploy {
         name: Name,
         #[command(flatten)]
         give: Give,
-        /// .erl or .beam files, or a release's .tar.gz
+        /// .erl or .beam files, a release's .tar.gz, a .lua, a .so, or a tls enclave's .toml
         #[arg(value_name = "FILE", required_unless_present_any = ["env", "env_file", "file"])]
         code: Vec<PathBuf>,
     },
     /// Call a function, and print its result as JSON
     Call(Call),
+    /// Make, import and use private keys that stay inside an enclave
+    Key(key::Arguments),
+    /// Set up a key store for this machine's servers
+    System(system::Arguments),
+    /// Forward calls from Erlang nodes to an enclave, as a hidden node
+    Node(node::Arguments),
+    /// Seal, restore, export or import the globals of a lua enclave
+    State(state::Arguments),
+    /// Print a tls enclave's counters, for Prometheus
+    Metrics { name: Name },
     /// List enclaves
     Ps,
     /// Print what an enclave's workload has printed
@@ -128,6 +139,7 @@ pub enum Command {
     /// Host one bundle, in the foreground
     Launch {
         bundle: PathBuf,
+        /// HOST:PORT, or the absolute path of a socket for all users of this machine
         #[arg(long, value_name = "ADDR")]
         listen: String,
     },
@@ -136,7 +148,8 @@ pub enum Command {
     /// Attest an enclave on another host, and remember its address
     Connect {
         name: Name,
-        #[arg(value_name = "HOST:PORT", value_parser = options::address)]
+        /// Or the absolute path of a socket
+        #[arg(value_name = "HOST:PORT", value_parser = options::address_or_socket)]
         address: String,
         #[command(flatten)]
         trust: Trusting,
@@ -149,7 +162,7 @@ pub enum Command {
         name: Name,
         /// A name for the caller, or its key from `donjon whoami`
         caller: String,
-        /// call:MODULE:FUNCTION, logs:* or audit:*, where * matches anything
+        /// call:FUNCTION, sign:LABEL, decrypt:LABEL, generate:LABEL, import:LABEL, manage:LABEL, logs:* or audit:*, where * matches anything
         #[arg(long, value_name = "OPERATION:PATTERN", required = true, num_args = 1..)]
         allow: Vec<Permit>,
         #[arg(long, value_name = "TOKEN")]
@@ -178,7 +191,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct New {
-    /// beam
+    /// beam, lua, native, keys or tls
     #[arg(value_parser = options::kind)]
     pub kind: Kind,
     #[arg(long)]
@@ -198,7 +211,10 @@ pub struct Run {
     /// Save a signed receipt here
     #[arg(long, value_name = "OUT")]
     pub receipt: Option<PathBuf>,
-    /// A .erl or .beam with main/1, an escript, or a release's .tar.gz; then its arguments
+    /// Bring this file back from the working directory when the program has ended
+    #[arg(long, value_name = "FILE")]
+    pub fetch: Vec<String>,
+    /// A .erl or .beam with main/1, an escript, a release's .tar.gz, a .lua, or a .so with main; then its arguments
     #[arg(value_name = "FILE [ARG]", required = true, trailing_var_arg = true)]
     pub program: Vec<String>,
 }
@@ -212,7 +228,7 @@ pub struct Call {
     #[arg(long)]
     pub exact: bool,
     pub name: Name,
-    /// MODULE:FUNCTION
+    /// MODULE:FUNCTION in a beam enclave; a name in a lua or native one
     pub function: String,
     /// One for each argument; - reads one from standard input
     #[arg(value_name = "JSON", allow_negative_numbers = true)]

@@ -4,6 +4,7 @@ use std::cell::OnceCell;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::path::Path;
+use std::rc::Rc;
 
 use anyhow::{Result, anyhow, ensure};
 use donjon_client::owner::{self, Passphrase};
@@ -20,12 +21,17 @@ const PASSPHRASE_FILE: &str = "DONJON_PASSPHRASE_FILE";
 pub struct Context {
     pub home: Home,
     pub json: bool,
-    key: OnceCell<Secret>,
+    key: Rc<OnceCell<Secret>>,
 }
 
 impl Context {
     pub fn new(json: bool) -> Result<Self> {
-        Ok(Self { home: Home::from_env()?, json, key: OnceCell::new() })
+        Ok(Self { home: Home::from_env()?, json, key: Rc::default() })
+    }
+
+    /// For a step whose report is not the command's result.
+    pub fn without_json(&self) -> Self {
+        Self { home: self.home.clone(), json: false, key: self.key.clone() }
     }
 
     pub fn owner_key(&self) -> donjon_client::Result<Secret> {

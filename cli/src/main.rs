@@ -5,6 +5,8 @@
 mod arguments;
 mod commands;
 mod context;
+mod images;
+mod loading;
 mod options;
 mod packing;
 mod place;

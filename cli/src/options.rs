@@ -55,7 +55,7 @@ pub struct Launch {
 #[derive(Clone, Copy)]
 pub struct Port(pub Option<u16>);
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "The host")]
 pub struct Remote {
     /// A `donjon serve` [default: this machine]
@@ -65,7 +65,7 @@ pub struct Remote {
     pub trust: Trusting,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Trusting {
     /// What hardware evidence to accept, in TOML
     #[arg(long, value_name = "FILE")]
@@ -105,6 +105,9 @@ pub struct Give {
     /// Put this file into the workload's working directory
     #[arg(long, value_name = "FILE")]
     pub file: Vec<PathBuf>,
+    /// Let a Lua program load C modules from LUA_CPATH
+    #[arg(long)]
+    pub c_modules: bool,
 }
 
 impl Give {
@@ -136,7 +139,7 @@ impl Give {
             workload.variables.insert(name.into(), value);
         }
         self.file.iter().try_for_each(|path| workload.add_file(path, limit))?;
-        code.iter().try_for_each(|path| workload.add_code(path, limit))?;
+        code.iter().try_for_each(|path| crate::loading::add(&mut workload, path, limit))?;
         Ok(workload)
     }
 }
@@ -144,9 +147,8 @@ impl Give {
 type Parsed<T> = std::result::Result<T, String>;
 
 pub fn kind(text: &str) -> Parsed<Kind> {
-    text.eq_ignore_ascii_case("beam")
-        .then_some(Kind::Beam)
-        .ok_or("this Donjon has one kind: beam".into())
+    let known = Kind::ALL.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(text));
+    known.ok_or("the kinds are beam, lua, native, keys and tls".into())
 }
 
 fn platform(text: &str) -> Parsed<Platform> {
@@ -194,6 +196,10 @@ pub fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {
     let (low, high) = text.split_once('-').unwrap_or((text, text));
     let range = port(low)?.0.zip(port(high)?.0).filter(|(low, high)| low <= high);
     range.map(|(low, high)| low..=high).ok_or("write a port, or a range such as 8000-8999".into())
+}
+
+pub fn address_or_socket(text: &str) -> Parsed<String> {
+    if text.starts_with('/') { Ok(text.into()) } else { address(text) }
 }
 
 pub fn address(text: &str) -> Parsed<String> {

@@ -10,20 +10,16 @@ use donjon_client::record::Packed;
 use donjon_client::workload::{CodeKind, Release, Workload};
 use donjon_home::At;
 use donjon_host::bundle::{
-    self, Label, Libraries, Otp, ReleaseNeeds, Runtime, Source, Tree, Trees,
+    self, Label, Libraries, Otp, ReleaseNeeds, Runtime, Sources, Tree, Trees,
 };
 use donjon_host::gramine::{self, Gramine};
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::{Identity, Kind, Limits, Name, Pin, Platform, Unlock};
 
-use crate::Usage;
 use crate::context::Context;
 use crate::options::{Launch, Port};
+use crate::{Usage, images, loading};
 
-const BEAM_IMAGE: &[u8] = include_bytes!(env!("DONJON_BEAM_IMAGE"));
-const BEAM_MANIFEST: &[u8] = include_bytes!("../../trusted/images/beam/manifest.template");
-/// What the image links against.
-const IMAGE_LIBRARIES: [&str; 3] = ["libc.so.6", "libgcc_s.so.1", bundle::LOADER];
 pub const DEFAULT_MEMORY: u64 = 1 << 30;
 
 pub struct Bundle {
@@ -41,12 +37,13 @@ impl Bundle {
     /// Options that are not given stay as in `earlier`. `program` is that of a `run`.
     pub fn make(
         context: &Context,
+        kind: Kind,
         name: Option<&Name>,
         launch: &Launch,
         earlier: Option<&Packed>,
         program: Option<&Workload>,
     ) -> Result<Self> {
-        let (mut identity, hardware) = choices(context, name, launch, earlier)?;
+        let (mut identity, hardware) = choices(context, kind, name, launch, earlier)?;
         let gramine = (identity.platform == Platform::Sgx).then(Gramine::find).transpose()?;
         let mut libraries = Libraries::default();
         libraries.preferred.extend(gramine.as_ref().and_then(Gramine::patched_libc));
@@ -59,33 +56,25 @@ impl Bundle {
         let chosen =
             chosen.map(|path| path.canonicalize().at("find the runtime", path)).transpose()?;
         let chosen = chosen.or(earlier.and_then(|earlier| earlier.runtime.clone()));
-        let release = program.and_then(|program| program.release.as_ref());
-        let mut runtime = match (&chosen, release) {
-            (Some(path), _) if !path.exists() => {
-                bail!("the runtime {} is gone; name one with --runtime", path.display())
-            }
-            (Some(folder), _) if folder.is_dir() => Runtime::of_otp(&Otp::at(folder)?, libraries)?,
-            (Some(tarball), _) => {
-                Runtime::for_release(&needs(&Release::scan(tarball, 16 << 30)?), libraries)?
-            }
-            (None, Some(release)) => Runtime::for_release(&needs(release), libraries)?,
-            (None, None) => Runtime::of_otp(&Otp::usual()?, libraries)?,
+        let mut runtime = match kind {
+            Kind::Beam => erlang_runtime(chosen.as_deref(), program, libraries)?,
+            _ if chosen.is_some() => bail!(Usage("--runtime is for Erlang".into())),
+            _ => Runtime {
+                name: format!("donjon-{}", env!("CARGO_PKG_VERSION")),
+                sources: Sources::new(),
+                libraries,
+            },
         };
-        release.iter().try_for_each(|release| runtime.add_needs_of_objects(&needs(release)))?;
-        program
-            .into_iter()
-            .flat_map(Workload::objects)
-            .try_for_each(|(name, it)| runtime.add_needs_of_bytes(name, it))?;
-        IMAGE_LIBRARIES
-            .iter()
+        images::libraries(kind)
             .try_for_each(|name| runtime.libraries.add(name, &[], "the image"))?;
 
         let Runtime { name, mut sources, libraries } = runtime;
         libraries.put_into(&mut sources);
-        sources.insert(bundle::IMAGE.into(), Source::Bytes(BEAM_IMAGE.into()));
+        let place = if kind == Kind::Beam { bundle::IMAGE } else { bundle::PROGRAM };
+        sources.insert(place.into(), images::image(kind));
         if let Some(gramine) = gramine {
             gramine.put_into(&mut sources);
-            sources.insert(bundle::MANIFEST_TEMPLATE.into(), Source::Bytes(BEAM_MANIFEST.into()));
+            sources.insert(bundle::MANIFEST_TEMPLATE.into(), images::manifest(kind));
         }
         let tree = Trees::new(&context.home).build(&sources)?;
         (identity.tree, identity.runtime) = (tree.digest, name);
@@ -103,7 +92,17 @@ impl Bundle {
     pub fn again(context: &Context, name: &Name, packed: &Packed) -> Result<Self> {
         let tree = match Trees::new(&context.home).get(packed.identity.tree) {
             Some(tree) => tree,
-            None => Self::make(context, Some(name), &Launch::default(), Some(packed), None)?.tree,
+            None => {
+                Self::make(
+                    context,
+                    packed.identity.kind,
+                    Some(name),
+                    &Launch::default(),
+                    Some(packed),
+                    None,
+                )?
+                .tree
+            }
         };
         ensure!(
             tree.digest == packed.identity.tree,
@@ -125,6 +124,29 @@ impl Bundle {
     }
 }
 
+fn erlang_runtime(
+    chosen: Option<&Path>,
+    program: Option<&Workload>,
+    libraries: Libraries,
+) -> Result<Runtime> {
+    let release = program.and_then(|program| program.release.as_ref());
+    let mut runtime = match (chosen, release) {
+        (Some(path), _) if !path.exists() => {
+            bail!("the runtime {} is gone; name one with --runtime", path.display())
+        }
+        (Some(folder), _) if folder.is_dir() => Runtime::of_otp(&Otp::at(folder)?, libraries)?,
+        (Some(tarball), _) => {
+            Runtime::for_release(&needs(&Release::scan(tarball, 16 << 30)?), libraries)?
+        }
+        (None, Some(release)) => Runtime::for_release(&needs(release), libraries)?,
+        (None, None) => Runtime::of_otp(&Otp::usual()?, libraries)?,
+    };
+    release.iter().try_for_each(|release| runtime.add_needs_of_objects(&needs(release)))?;
+    let mut objects = program.into_iter().flat_map(Workload::objects);
+    objects.try_for_each(|(name, it)| runtime.add_needs_of_bytes(name, it))?;
+    Ok(runtime)
+}
+
 pub fn measure(
     context: &Context,
     identity: Identity,
@@ -141,14 +163,15 @@ pub fn measure(
 /// All of an identity but its files, and whether it is for hardware.
 pub fn choices(
     context: &Context,
+    kind: Kind,
     name: Option<&Name>,
     launch: &Launch,
     earlier: Option<&Packed>,
 ) -> Result<(Identity, bool)> {
     let limits =
         Limits { memory: DEFAULT_MEMORY, timeout: None, listen: [].into(), connect: [].into() };
-    let (kind, platform, unlock, owner) =
-        (Kind::Beam, Platform::Process, Unlock::Platform, context.owner_key()?.public_key());
+    let (platform, unlock, owner) =
+        (Platform::Process, Unlock::Platform, context.owner_key()?.public_key());
     let (tree, runtime) = Default::default();
     let fresh = Identity {
         kind,
@@ -168,6 +191,13 @@ pub fn choices(
         identity.owner
     );
 
+    if let Some(name) = name.filter(|_| identity.kind != kind) {
+        bail!(
+            "`{name}` is a {} enclave; choose another name, or `donjon rm {name}`",
+            identity.kind
+        );
+    }
+
     let ports = |given: &[Port], kept: &mut BTreeSet<u16>| {
         if !given.is_empty() {
             *kept = given.iter().flat_map(|port| port.0).collect();
@@ -181,6 +211,7 @@ pub fn choices(
     identity.platform = launch.platform.unwrap_or(identity.platform);
     identity.unlock = launch.unlock.unwrap_or(identity.unlock);
     if let Some(path) = &launch.pin {
+        loading::check_kind(path, kind)?;
         identity.pin = Some(pin(path, &launch.expose, name.is_some(), identity.limits.memory)?);
     }
     if identity.unlock == Unlock::Owner && (identity.pin.is_some() || name.is_none()) {
@@ -198,9 +229,10 @@ pub fn choices(
 
 fn pin(path: &Path, exposed: &[String], is_called: bool, memory: u64) -> Result<Pin> {
     let mut workload = Workload::default();
-    workload.add_code(path, memory)?;
+    loading::add(&mut workload, path, memory)?;
     let module = path.file_stem().filter(|_| workload.release.is_none());
     let functions = match exposed {
+        [] if is_called && CodeKind::of(path)?.image() != Kind::Beam => vec!["*".into()],
         [] if is_called => {
             let missing = || {
                 Usage(

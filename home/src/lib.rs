@@ -12,6 +12,20 @@ use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::Name;
 use donjon_protocol::text::Escaped;
 
+/// In an enclave's folder: the folder of its socket for callers.
+pub const CALLERS: &str = "callers";
+pub const SYSTEM_SOCKETS: &str = "/run/donjon";
+
+/// Where an enclave that serves the whole machine listens.
+pub fn system_socket(name: &Name) -> PathBuf {
+    Path::new(SYSTEM_SOCKETS).join(name.as_str()).join("socket")
+}
+
+/// The folder of that enclave's `*.token` files. A program takes the first that it can read.
+pub fn system_tokens(name: &Name) -> PathBuf {
+    Path::new("/etc/donjon").join(name.as_str())
+}
+
 /// `DONJON_HOME`.
 #[derive(Clone, Debug)]
 pub struct Home(PathBuf);
@@ -92,6 +106,11 @@ pub fn make_folder(path: &Path) -> Result<(), FileError> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).at("make", path)
 }
 
+/// Waits for the lock of a file, which is made if need be. It is held until the result is dropped.
+pub fn lock(path: &Path) -> Result<File, FileError> {
+    File::create(path).and_then(|file| file.lock().map(|()| file)).at("lock", path)
+}
+
 pub fn remove_folder(path: &Path) -> Result<(), FileError> {
     if_present(fs::remove_dir_all(path)).map(drop).at("remove", path)
 }
@@ -145,6 +164,10 @@ pub fn save(path: &Path, value: &impl Stored) -> Result<(), FileError> {
 /// Binds or connects the socket of the launcher in `folder`, whose path may be longer than the
 /// 108 bytes of a socket's address.
 pub fn with_socket<T>(folder: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
-    let folder = File::open(folder)?;
-    act(Path::new(&format!("/proc/self/fd/{}/socket", folder.as_raw_fd())))
+    act(&socket_in(&File::open(folder)?))
+}
+
+/// A path that holds for as long as the folder stays open.
+pub fn socket_in(folder: &File) -> PathBuf {
+    format!("/proc/self/fd/{}/socket", folder.as_raw_fd()).into()
 }

@@ -1,6 +1,9 @@
 //! A host for one named enclave: `donjon launch`, and the process behind a local `start`.
 
-use std::net::{TcpListener, TcpStream};
+use std::fs::{self, Permissions};
+use std::net::TcpStream;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
@@ -33,7 +36,7 @@ impl Resident {
         launcher: &Launcher,
         label: Label,
         tree: Tree,
-        listener: Option<TcpListener>,
+        listener: Option<OwnedFd>,
         stopped: mpsc::Sender<()>,
     ) -> Result<Arc<Self>> {
         let name = label.identity.name.as_ref();
@@ -48,9 +51,11 @@ impl Resident {
             socket.into(),
             Arc::new(Entrance { resident: resident.clone(), private: true }),
         )?;
-        if let Some(listener) = listener {
+        let callers = resident.folder.join(donjon_home::CALLERS);
+        let for_callers = bind_for_callers(&callers).at("listen in", &callers)?;
+        for listener in listener.into_iter().chain([for_callers.into()]) {
             lobby::serve(
-                listener.into(),
+                listener,
                 Arc::new(Entrance { resident: resident.clone(), private: false }),
             )?;
         }
@@ -75,6 +80,16 @@ fn bind(folder: &Path) -> std::io::Result<UnixListener> {
         donjon_home::if_present(std::fs::remove_file(socket))?;
         UnixListener::bind(socket)
     })
+}
+
+/// The folders above keep other users out. But a server that has opened this one still gets in
+/// after it has dropped its privileges.
+fn bind_for_callers(folder: &Path) -> std::io::Result<UnixListener> {
+    fs::create_dir_all(folder)?;
+    fs::set_permissions(folder, Permissions::from_mode(0o711))?;
+    let listener = bind(folder)?;
+    fs::set_permissions(folder.join("socket"), Permissions::from_mode(0o666))?;
+    Ok(listener)
 }
 
 struct Entrance {

@@ -32,6 +32,12 @@ pub enum FaultKind {
     /// The enclave is ending. A named one comes back, unless it was stopped.
     #[n(5)]
     Interrupted,
+    /// What the request names is not there.
+    #[n(6)]
+    Missing,
+    /// The name is in use.
+    #[n(7)]
+    Taken,
 }
 
 impl Fault {
@@ -53,6 +59,14 @@ impl Fault {
 
     pub fn interrupted(message: impl ToString) -> Self {
         Self { kind: FaultKind::Interrupted, message: message.to_string() }
+    }
+
+    pub fn missing(message: impl ToString) -> Self {
+        Self { kind: FaultKind::Missing, message: message.to_string() }
+    }
+
+    pub fn taken(message: impl ToString) -> Self {
+        Self { kind: FaultKind::Taken, message: message.to_string() }
     }
 
     pub fn host(message: impl ToString) -> Self {

@@ -29,16 +29,34 @@ pub enum Operation {
     Logs,
     #[n(2)]
     Audit,
+    #[n(3)]
+    Sign,
+    #[n(4)]
+    Decrypt,
+    #[n(5)]
+    Generate,
+    #[n(6)]
+    Import,
+    /// Deleting a key, or setting its certificate.
+    #[n(7)]
+    Manage,
 }
 
 impl Operation {
-    const ALL: [Self; 3] = [Self::Call, Self::Logs, Self::Audit];
+    /// Those whose target is a key's label.
+    pub const ON_KEYS: [Self; 5] =
+        [Self::Sign, Self::Decrypt, Self::Generate, Self::Import, Self::Manage];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Call => "call",
             Self::Logs => "logs",
             Self::Audit => "audit",
+            Self::Sign => "sign",
+            Self::Decrypt => "decrypt",
+            Self::Generate => "generate",
+            Self::Import => "import",
+            Self::Manage => "manage",
         }
     }
 }
@@ -72,8 +90,8 @@ pub fn matches(pattern: &str, text: &str) -> bool {
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "`{}` is not OPERATION:PATTERN; write call:MODULE:FUNCTION (* matches anything), \
-     logs:* or audit:*",
+    "`{}` is not OPERATION:PATTERN; write call:FUNCTION, logs:*, audit:*, or one of sign, \
+     decrypt, generate, import and manage with :LABEL (* matches anything)",
     Escaped(.0)
 )]
 pub struct BadPermit(String);
@@ -83,11 +101,13 @@ impl FromStr for Permit {
 
     fn from_str(text: &str) -> Result<Self, BadPermit> {
         let parsed = text.split_once(':').and_then(|(name, pattern)| {
-            let operation =
-                Operation::ALL.into_iter().find(|known| known.name().eq_ignore_ascii_case(name))?;
+            let mut known = [Operation::Call, Operation::Logs, Operation::Audit]
+                .into_iter()
+                .chain(Operation::ON_KEYS);
+            let operation = known.find(|known| known.name().eq_ignore_ascii_case(name))?;
             let can_match = match operation {
-                Operation::Call => pattern.len() <= 256 && pattern.contains([':', '*']),
                 Operation::Logs | Operation::Audit => pattern == "*",
+                _ => (1..=256).contains(&pattern.len()),
             };
             can_match.then(|| Self { operation, pattern: pattern.into() })
         });

@@ -64,12 +64,33 @@ impl Identity {
 pub enum Kind {
     #[n(0)]
     Beam,
+    #[n(1)]
+    Lua,
+    #[n(2)]
+    Native,
+    #[n(3)]
+    Keys,
+    #[n(4)]
+    Tls,
+}
+
+impl Kind {
+    pub const ALL: [Self; 5] = [Self::Beam, Self::Lua, Self::Native, Self::Keys, Self::Tls];
+
+    /// Whether it runs its owner's code, which gets a file system. The others hold keys.
+    pub fn runs_code(self) -> bool {
+        !matches!(self, Self::Keys | Self::Tls)
+    }
 }
 
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Beam => "beam",
+            Self::Lua => "lua",
+            Self::Native => "native",
+            Self::Keys => "keys",
+            Self::Tls => "tls",
         })
     }
 }

@@ -12,6 +12,7 @@ use crate::evidence::{Attestation, Endorsement};
 use crate::fault::Fault;
 use crate::grant::Grant;
 use crate::identity::Name;
+use crate::keys::{KeyAnswer, KeyRequest};
 use crate::receipt::Receipt;
 use crate::state::{Mark, StoreKey};
 use crate::value::Value;
@@ -64,6 +65,9 @@ pub enum Request {
         arguments: Vec<String>,
         #[n(2)]
         receipt: bool,
+        /// Files to send back when the program has ended.
+        #[n(3)]
+        fetch: Vec<String>,
     },
     #[n(5)]
     Parts(#[n(0)] Vec<Part>),
@@ -91,6 +95,14 @@ pub enum Request {
     Revoke(#[n(0)] Name),
     #[n(13)]
     Grants,
+    #[n(14)]
+    Key(#[n(0)] KeyRequest),
+    /// A message of the image's own, from the owner.
+    #[n(15)]
+    Image(#[n(0)] Bytes),
+    /// The file that a [`Answer::Need`] asked for, with its name, if there is one.
+    #[n(16)]
+    Supply(#[n(0)] Option<(String, Bytes)>),
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -146,6 +158,16 @@ pub enum Answer {
     AuditEnd(#[n(0)] Signed<Span>),
     #[n(10)]
     Grants(#[n(0)] Vec<Grant>),
+    #[n(11)]
+    Key(#[n(0)] KeyAnswer),
+    #[n(12)]
+    Image(#[n(0)] Bytes),
+    /// A run asks for a module.
+    #[n(13)]
+    Need(#[n(0)] String),
+    /// A piece of a file that a run was asked to send back.
+    #[n(14)]
+    File(#[n(0)] String, #[n(1)] Bytes),
 }
 
 #[derive(Debug, Encode, Decode)]

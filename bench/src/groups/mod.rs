@@ -3,17 +3,24 @@
 mod call;
 mod data;
 mod deploy;
+mod erlang;
 mod gramine;
+mod keys;
+mod lua;
+mod native;
+mod pkcs11;
 mod relay;
 mod resume;
+mod servers;
 mod start;
+mod tls;
 mod workloads;
 
 use crate::rig::Rig;
 
 type Group = fn(&Rig);
 
-pub const GROUPS: [(&str, Group); 8] = [
+pub const GROUPS: [(&str, Group); 15] = [
     ("workloads", workloads::measure),
     ("start", start::measure),
     ("call", call::measure),
@@ -22,6 +29,13 @@ pub const GROUPS: [(&str, Group); 8] = [
     ("relay", relay::measure),
     ("resume", resume::measure),
     ("gramine", gramine::measure),
+    ("keys", keys::measure),
+    ("pkcs11", pkcs11::measure),
+    ("servers", servers::measure),
+    ("native", native::measure),
+    ("erlang", erlang::measure),
+    ("lua", lua::measure),
+    ("tls", tls::measure),
 ];
 
 /// What noise is allowed, where a cost should not grow at all.

@@ -8,8 +8,8 @@ use donjon_client::record::{AuditSeen, Place, Record, Token};
 use donjon_client::{Error, Opening};
 use donjon_protocol::audit::{Batch, Entry};
 use donjon_protocol::crypto::{PublicKey, Secret};
-use donjon_protocol::grant::{Grant, Permit};
-use donjon_protocol::identity::Name;
+use donjon_protocol::grant::{Grant, Operation, Permit};
+use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::session::Request;
 use serde_json::json;
 
@@ -84,20 +84,19 @@ pub fn grant(
     let file = Output::open(out)?;
     let mut enclave = context.enclave(name)?;
     let mut session = enclave.open(Opening::Never)?;
+    let names_no_module =
+        |it: &&Permit| it.operation == Operation::Call && !it.pattern.contains([':', '*']);
+    if let (Kind::Beam, Some(permit)) =
+        (session.attested().identity.kind, permits.iter().find(names_no_module))
+    {
+        bail!(Usage(format!("`{permit}` matches nothing; write call:MODULE:FUNCTION")));
+    }
     let secret = Secret::random();
     let key = own_key.unwrap_or(secret.public_key());
     session.command(Request::Grant(Grant { caller: caller.clone(), key, permits }))?;
     enclave.confirm(&mut session, false)?;
 
-    let serial = enclave.packed_as(&session).map_or(0, |packed| packed.serial);
-    let identity = &session.attested().identity;
-    let token = Token {
-        owner: identity.owner,
-        enclave: name.clone(),
-        serial,
-        key: own_key.is_none().then_some(secret),
-    };
-    file.write(&token.to_text())?;
+    file.write(&enclave.token(&session, own_key.is_none().then_some(secret)).to_text())?;
     notice(format!(
         "{caller} may now run `donjon connect {name} HOST:PORT --token {}`",
         out.display()

@@ -1,8 +1,11 @@
 //! The host's commands: `launch`, `serve`, and the process behind a local `start`.
 
-use std::fs::File;
+use std::fs::{self, File, Permissions};
 use std::io::Write;
 use std::net::TcpListener;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::sync::mpsc;
 
@@ -25,6 +28,23 @@ fn bind(address: &str) -> Result<TcpListener> {
         .with_context(|| format!("cannot listen on {address} (write it as HOST:PORT)"))
 }
 
+/// Also gives the address with its port chosen. A path is a socket that all users may connect to,
+/// since the enclave knows its callers by their keys.
+fn bind_any(address: &str) -> Result<(OwnedFd, String)> {
+    if !address.starts_with('/') {
+        let listener = bind(address)?;
+        let address = listener.local_addr()?.to_string();
+        return Ok((listener.into(), address));
+    }
+    let is_socket = fs::symlink_metadata(address).is_ok_and(|it| it.file_type().is_socket());
+    if is_socket && UnixStream::connect(address).is_err() {
+        fs::remove_file(address).at("replace", address)?;
+    }
+    let listener = UnixListener::bind(address).at("listen on", address)?;
+    fs::set_permissions(address, Permissions::from_mode(0o666)).at("open up", address)?;
+    Ok((listener.into(), address.into()))
+}
+
 /// A channel on which a signal to end arrives.
 fn endings() -> Result<(mpsc::Sender<()>, mpsc::Receiver<()>)> {
     let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM])?;
@@ -35,8 +55,8 @@ fn endings() -> Result<(mpsc::Sender<()>, mpsc::Receiver<()>)> {
 }
 
 pub fn launch(context: &Context, path: &Path, address: &str) -> Result<()> {
-    let (launcher, listener, (end, ended)) =
-        (Launcher::new(&context.home)?, bind(address)?, endings()?);
+    let (launcher, (listener, address), (end, ended)) =
+        (Launcher::new(&context.home)?, bind_any(address)?, endings()?);
     let read = bundle::read(&launcher.trees, File::open(path).at("read", path)?);
     let (label, tree) = read.with_context(|| path.display().to_string())?;
     if tree.digest != label.identity.tree {
@@ -45,7 +65,6 @@ pub fn launch(context: &Context, path: &Path, address: &str) -> Result<()> {
     let summary =
         terminal::summary(&label.identity, terminal::evidence_kind(label.signed.is_some()));
     let name = label.identity.name.as_ref().map(Name::to_string).unwrap_or_default();
-    let address = listener.local_addr()?;
     let resident = Resident::start(&launcher, label, tree, Some(listener), end)?;
     notice(format!(
         "{name} listens on {address}: {summary}; this host is {}",
@@ -58,8 +77,11 @@ pub fn launch(context: &Context, path: &Path, address: &str) -> Result<()> {
 
 pub fn reside(context: &Context, name: &Name, address: Option<&str>) -> Result<()> {
     rustix::process::setsid()?;
-    let (launcher, listener, (end, ended)) =
-        (Launcher::new(&context.home)?, address.map(bind).transpose()?, endings()?);
+    let (launcher, listener, (end, ended)) = (
+        Launcher::new(&context.home)?,
+        address.map(bind_any).transpose()?.map(|it| it.0),
+        endings()?,
+    );
     let label: Label =
         donjon_home::load(&context.home.enclave(name).join(LABEL))?.context("it has no label")?;
     let tree = launcher.trees.get(label.identity.tree).context("its files have left the cache")?;

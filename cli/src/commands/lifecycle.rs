@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_client::record::{Packed, Place, Record};
-use donjon_client::{Enclave, Opening, Session};
-use donjon_protocol::identity::Name;
+use donjon_client::{Enclave, Opening, Session, local_token};
+use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::lobby::Task;
 use serde_json::json;
 
@@ -27,8 +27,8 @@ fn packed_here<'a>(name: &Name, record: &'a Record) -> Result<&'a Packed> {
 pub fn start(context: &Context, new: &New, remote: &Remote, listen: Option<String>) -> Result<()> {
     let (name, earlier) = (&new.name, Record::load(&context.home, &new.name)?);
     let bundle = match &earlier {
-        None => Bundle::make(context, Some(name), &new.launch, None, None)?,
-        Some(record) => resumed(context, name, &new.launch, packed_here(name, record)?)?,
+        None => Bundle::make(context, new.kind, Some(name), &new.launch, None, None)?,
+        Some(record) => resumed(context, new, packed_here(name, record)?)?,
     };
     let mut record = earlier.clone().unwrap_or_default();
     record.trust = remote.trust.over(record.trust)?;
@@ -85,16 +85,35 @@ pub fn start(context: &Context, new: &New, remote: &Remote, listen: Option<Strin
             std::slice::from_ref(pinned),
         )?;
     }
+    if let Place::Local { .. } = record.place {
+        local_token::ensure(&context.home, &enclave, &mut session)?;
+    }
     announce(context, name, "is running", &session)
 }
 
+/// For a command that works on a default enclave: starts it if there is none, or it is stopped.
+pub fn start_default(context: &Context, kind: Kind, name: &Name) -> Result<()> {
+    match Record::load(&context.home, name)?.map(|record| record.place) {
+        None if donjon_home::system_tokens(name).exists() => bail!(
+            "`{name}` is this machine's system store; run this with sudo as the user who \
+             installed it, or name another with --in"
+        ),
+        None => notice(format!("there is no enclave `{name}` yet; starting one")),
+        Some(Place::Local { .. }) if place::standing_here(context, name).is_none() => {}
+        Some(_) => return Ok(()),
+    }
+    let new = New { kind, name: name.clone(), launch: Launch::default() };
+    start(&context.without_json(), &new, &Remote::default(), None)
+}
+
 /// Options that repeat what the enclave has are welcome. Others would change its measurement.
-fn resumed(context: &Context, name: &Name, launch: &Launch, packed: &Packed) -> Result<Bundle> {
-    let (identity, hardware) = packing::choices(context, Some(name), launch, Some(packed))?;
+fn resumed(context: &Context, new: &New, packed: &Packed) -> Result<Bundle> {
+    let New { kind, name, launch } = new;
+    let (identity, hardware) = packing::choices(context, *kind, Some(name), launch, Some(packed))?;
     let runtime = launch.runtime.as_ref().map(|path| path.canonicalize().unwrap_or(path.clone()));
     let same_runtime = runtime.is_none()
         || runtime == packed.runtime
-        || Bundle::make(context, Some(name), launch, Some(packed), None)?.tree.digest
+        || Bundle::make(context, *kind, Some(name), launch, Some(packed), None)?.tree.digest
             == packed.identity.tree;
     ensure!(
         identity == packed.identity && hardware == packed.hardware && same_runtime,
@@ -122,25 +141,36 @@ pub fn announce(context: &Context, name: &Name, event: &str, session: &Session) 
 }
 
 /// Makes the next bundle of `record`, and expects it from now on. Until it has been seen, the one
-/// that last ran is accepted too.
-fn supersede(
+/// that last ran is accepted too. Without a `kind`, it inherits all that `launch` leaves open.
+pub fn supersede(
     context: &Context,
     name: &Name,
     launch: &Launch,
     record: &mut Record,
-    inherit: bool,
+    kind: Option<Kind>,
 ) -> Result<Bundle> {
     ensure!(
         record.token.is_none(),
         "`{name}` is somebody else's enclave here; choose another name"
     );
-    let earlier = if inherit { Some(packed_here(name, record)?) } else { None };
+    let (kind, earlier) = match kind {
+        Some(kind) => (kind, None),
+        None => packed_here(name, record).map(|it| (it.identity.kind, Some(it)))?,
+    };
+    if let Some(other) = record
+        .packed
+        .as_ref()
+        .map(|it| it.identity.kind)
+        .filter(|it| *it != kind && record.place != Place::Unknown)
+    {
+        bail!("`{name}` is a {other} enclave; choose another name, or `donjon rm {name}`");
+    }
     if earlier.is_some_and(|earlier| earlier.identity.pin.is_some() || launch.pin.is_some()) {
         bail!(
             "a pinned enclave takes no state from another; `donjon rm {name}`, and start it afresh"
         );
     }
-    let bundle = Bundle::make(context, Some(name), launch, earlier, None)?;
+    let bundle = Bundle::make(context, kind, Some(name), launch, earlier, None)?;
     let was_simulated =
         record.place != Place::Unknown && record.packed.as_ref().is_some_and(|it| !it.hardware);
     ensure!(
@@ -155,18 +185,19 @@ fn supersede(
     Ok(bundle)
 }
 
+/// Without a `kind` it is an upgrade.
 pub fn pack(
     context: &Context,
     name: &Name,
     launch: &Launch,
     out: &Path,
-    is_upgrade: bool,
+    kind: Option<Kind>,
 ) -> Result<()> {
-    let mut record = match is_upgrade {
-        true => Record::require(&context.home, name)?,
-        false => Record::load(&context.home, name)?.unwrap_or_default(),
+    let mut record = match kind {
+        None => Record::require(&context.home, name)?,
+        Some(_) => Record::load(&context.home, name)?.unwrap_or_default(),
     };
-    let bundle = supersede(context, name, launch, &mut record, is_upgrade)?;
+    let bundle = supersede(context, name, launch, &mut record, kind)?;
     bundle.save(out)?;
     record.save(&context.home, name)?;
     let next = match record.superseded {
@@ -192,7 +223,7 @@ pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote)
         }
         (place, None) => place.clone(),
     };
-    let bundle = supersede(context, name, launch, &mut record, true)?;
+    let bundle = supersede(context, name, launch, &mut record, None)?;
     let was_running_here = place::standing_here(context, name).is_some();
     let go_back = |error: anyhow::Error| -> Result<()> {
         before.save(&context.home, name)?;

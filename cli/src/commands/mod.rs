@@ -2,8 +2,13 @@
 
 mod access;
 mod hosting;
+pub mod key;
 mod lifecycle;
 mod machine;
+pub mod node;
+mod site;
+pub mod state;
+pub mod system;
 mod verify;
 mod work;
 
@@ -18,18 +23,25 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
     let context = &Context::new(cli.json)?;
     match cli.command {
         Command::Run(run) => return work::run(context, run),
-        Command::Deploy { name, give, code } => work::deploy(context, &name, &give, &code),
+        Command::Deploy { name, give, code } => site::before_deploy(context, &name, &code)
+            .and_then(|()| work::deploy(context, &name, &give, &code)),
         Command::Call(call) => work::call(context, call),
         Command::Logs { name, follow, crash } => work::logs(context, &name, follow, crash),
+
+        Command::Key(arguments) => key::run(context, arguments),
+        Command::System(arguments) => system::run(context, arguments),
+        Command::Node(arguments) => node::run(context, arguments),
+        Command::State(arguments) => state::run(context, arguments),
+        Command::Metrics { name } => site::metrics(context, &name),
 
         Command::Start { enclave, remote, listen } => {
             lifecycle::start(context, &enclave, &remote, listen)
         }
         Command::Pack { enclave, out } => {
-            lifecycle::pack(context, &enclave.name, &enclave.launch, &out, false)
+            lifecycle::pack(context, &enclave.name, &enclave.launch, &out, Some(enclave.kind))
         }
         Command::Upgrade { name, launch, out: Some(out), .. } => {
-            lifecycle::pack(context, &name, &launch, &out, true)
+            lifecycle::pack(context, &name, &launch, &out, None)
         }
         Command::Upgrade { name, launch, remote, out: None } => {
             lifecycle::upgrade(context, &name, &launch, &remote)

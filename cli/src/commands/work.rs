@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use donjon_client::document::{Body, Document};
-use donjon_client::record::Trust;
+use donjon_client::record::{Place, Trust};
 use donjon_client::workload::{CodeKind, Workload};
-use donjon_client::{Enclave, Error, Handshake, Opening, Session, json};
+use donjon_client::{Enclave, Error, Handshake, Opening, Session, json, local_token};
 use donjon_host::launcher::{Instance, Launcher, Setup};
 use donjon_protocol::identity::{Identity, Name};
 use donjon_protocol::receipt::Receipt;
@@ -27,7 +27,8 @@ pub fn run(context: &Context, mut run: Run) -> Result<ExitCode> {
     let code = [PathBuf::from(run.program.remove(0))];
     let program = run.give.with_code(&code, run.launch.memory.unwrap_or(DEFAULT_MEMORY))?;
     let receipt_file = run.receipt.as_deref().map(Output::open).transpose()?;
-    let bundle = Bundle::make(context, None, &run.launch, None, Some(&program))?;
+    let kind = CodeKind::of(&code[0])?.image();
+    let bundle = Bundle::make(context, kind, None, &run.launch, None, Some(&program))?;
     check_release(context, &bundle.packed.identity, &program, &code)?;
 
     let mut trust = run.remote.trust.over(Trust::default())?;
@@ -122,6 +123,7 @@ pub fn deploy_into(
     code: &[PathBuf],
 ) -> Result<Session> {
     for path in code {
+        crate::loading::check_kind(path, session.attested().identity.kind)?;
         if CodeKind::of(path)? == CodeKind::Escript {
             bail!(
                 "{} is an escript, which is for `donjon run`; deploy a module or a release",
@@ -134,7 +136,11 @@ pub fn deploy_into(
     check_release(context, identity, &workload, code)?;
     let (mut bar, size) = (terminal::progress("deploying"), workload.size());
     let deployed = enclave.deploy(session, &workload, |sent| bar(sent, size));
-    Ok(deployed.inspect_err(|error| show_why_it_ended(enclave, error))?)
+    let mut session = deployed.inspect_err(|error| show_why_it_ended(enclave, error))?;
+    if let Place::Local { .. } = enclave.record.place {
+        local_token::extend(&context.home, enclave, &mut session, &workload)?;
+    }
+    Ok(session)
 }
 
 /// After a workload has gone down, shows the end of its log.

@@ -21,6 +21,8 @@ pub const ANSWER_PATIENCE: Duration = Duration::from_secs(600);
 pub enum Address {
     /// The folder of an enclave that runs on this machine.
     Local(PathBuf),
+    /// A UNIX socket.
+    Socket(PathBuf),
     /// `HOST:PORT`
     Remote(String),
 }
@@ -29,12 +31,22 @@ impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Local(_) => f.write_str("the enclave's launcher"),
+            Self::Socket(path) => Escaped(&path.to_string_lossy()).fmt(f),
             Self::Remote(address) => Escaped(address).fmt(f),
         }
     }
 }
 
 impl Address {
+    /// `HOST:PORT`, or the absolute path of a socket.
+    pub fn parse(text: &str) -> Self {
+        if text.starts_with('/') { Self::Socket(text.into()) } else { Self::Remote(text.into()) }
+    }
+
+    pub fn is_on_this_host(&self) -> bool {
+        !matches!(self, Self::Remote(_))
+    }
+
     /// The result may be a UNIX socket, which reads and writes alike.
     pub fn dial(&self) -> Result<TcpStream> {
         let socket = match self {
@@ -42,6 +54,7 @@ impl Address {
                 donjon_home::with_socket(folder, |socket| UnixStream::connect(socket))
                     .map(|socket| OwnedFd::from(socket).into())
             }
+            Self::Socket(path) => UnixStream::connect(path).map(|it| OwnedFd::from(it).into()),
             Self::Remote(address) => match proxy_for(address) {
                 Some(proxy) => tunnel(&proxy, address),
                 None => connect(address.as_str()),

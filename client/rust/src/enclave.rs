@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use donjon_channel::Offer;
 use donjon_home::{At, Home};
 use donjon_protocol::crypto::{Nonce, PublicKey, Secret};
 use donjon_protocol::evidence::Endorsement;
@@ -13,7 +14,7 @@ use donjon_protocol::state::{Mark, StoreKey};
 use donjon_verifier::Proof;
 
 use crate::lobby::Lobby;
-use crate::record::{Packed, Record};
+use crate::record::{Packed, Record, Token};
 use crate::workload::Workload;
 use crate::{Error, Handshake, Result, Session};
 
@@ -33,12 +34,15 @@ pub enum Opening {
     Restore,
 }
 
+#[derive(Clone)]
 pub struct Enclave {
     home: Home,
     pub name: Name,
     pub record: Record,
     /// The owner's key, or the caller's.
     key: Secret,
+    /// Whether sessions on this host offer a ring. That pays for those that last.
+    pub switchless: bool,
 }
 
 impl Enclave {
@@ -51,7 +55,7 @@ impl Enclave {
     ) -> Result<Self> {
         let key =
             record.token.as_ref().and_then(|token| token.key.clone()).map_or_else(own_key, Ok)?;
-        Ok(Self { home: home.clone(), name: name.clone(), record, key })
+        Ok(Self { home: home.clone(), name: name.clone(), record, key, switchless: false })
     }
 
     pub fn key(&self) -> &Secret {
@@ -82,7 +86,11 @@ impl Enclave {
         let handshake = loop {
             let socket =
                 Lobby::enter(&address).and_then(|lobby| lobby.visit(self.owner(), self.own_name()));
-            match socket.and_then(|socket| Handshake::begin(socket, &self.key)) {
+            // Where shared memory is not to be had, the socket does.
+            let ring = (self.switchless && address.is_on_this_host())
+                .then(Offer::new)
+                .and_then(|it| it.ok());
+            match socket.and_then(|socket| Handshake::offering(socket, &self.key, ring)) {
                 Err(error) if error.is_interruption() && Instant::now() < deadline => {
                     std::thread::sleep(Duration::from_millis(20));
                 }
@@ -91,7 +99,9 @@ impl Enclave {
                         .record
                         .packed
                         .as_ref()
-                        .map_or("KIND".into(), |it| it.identity.kind.to_string());
+                        .map(|it| it.identity.kind)
+                        .or(self.record.token.as_ref().map(|it| it.kind))
+                        .map_or("KIND".into(), |kind| kind.to_string());
                     let name = &self.name;
                     return Err(Error::Input(format!(
                         "`{name}` is stopped; `donjon start {kind} --name {name}` resumes it"
@@ -115,6 +125,10 @@ impl Enclave {
         if let Some(endorsed) = endorsed {
             expected.measurement = Some(endorsed.measurement.to_vec());
             expected.hardware = endorsed.simulated_host.is_none();
+            // The owner has named the host, and it is the one that this program runs on.
+            expected
+                .simulated_hosts
+                .extend(endorsed.simulated_host.filter(|_| address.is_on_this_host()));
         }
         let session = handshake.verify(&expected, &self.home.cache("collateral"))?;
         if endorsed.is_some_and(|endorsed| endorsed.simulated_host != simulated_host(&session)) {
@@ -204,6 +218,19 @@ impl Enclave {
         }
         self.endorse(&mut session, endorsement)?;
         Ok(session)
+    }
+
+    /// For a caller that has been granted `key`, or with `None` a key of its own.
+    pub fn token(&self, session: &Session, key: Option<Secret>) -> Token {
+        let identity = &session.attested().identity;
+        let serial = self.packed_as(session).map_or(0, |packed| packed.serial);
+        Token {
+            owner: identity.owner,
+            enclave: self.name.clone(),
+            serial,
+            key,
+            kind: identity.kind,
+        }
     }
 
     /// What the enclave in `session` was packed as, if that was done here.

@@ -5,11 +5,14 @@
 
 #![forbid(unsafe_code)]
 
+mod caller;
+mod connection;
 mod dial;
 pub mod document;
 mod enclave;
 pub mod json;
 pub mod lobby;
+pub mod local_token;
 pub mod owner;
 pub mod record;
 mod run;
@@ -18,6 +21,7 @@ pub mod workload;
 
 use donjon_protocol::fault::{Fault, FaultKind};
 
+pub use caller::{Caller, Listed};
 pub use dial::Address;
 pub use enclave::{Enclave, Opening};
 pub use run::Outcome;

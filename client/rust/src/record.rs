@@ -7,7 +7,7 @@ use donjon_home::Home;
 use donjon_protocol::audit::Head;
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::encoding::{Bytes, Stored};
-use donjon_protocol::identity::{Identity, Name};
+use donjon_protocol::identity::{Identity, Kind, Name};
 use donjon_verifier::{Expectation, Policy};
 use minicbor::{Decode, Encode};
 use zeroize::Zeroizing;
@@ -51,7 +51,7 @@ pub enum Place {
     /// Started by an order to `donjon serve`.
     #[n(2)]
     Served(#[n(0)] String),
-    /// Started by somebody else.
+    /// Started by somebody else. See [`Address::parse`].
     #[n(3)]
     Connected(#[n(0)] String),
 }
@@ -119,9 +119,7 @@ impl Record {
     pub fn address(&self, home: &Home, name: &Name) -> Result<Address> {
         match &self.place {
             Place::Local { .. } => Ok(Address::Local(home.enclave(name))),
-            Place::Served(address) | Place::Connected(address) => {
-                Ok(Address::Remote(address.clone()))
-            }
+            Place::Served(address) | Place::Connected(address) => Ok(Address::parse(address)),
             Place::Unknown => Err(Error::Input(format!(
                 "`{name}` is packed but has no address; run `donjon connect {name} HOST:PORT`"
             ))),
@@ -149,6 +147,8 @@ pub struct Token {
     /// `None` if the grant is to the caller's own key.
     #[n(3)]
     pub key: Option<Secret>,
+    #[n(4)]
+    pub kind: Kind,
 }
 
 impl Stored for Token {

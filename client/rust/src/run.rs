@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use donjon_protocol::receipt::Receipt;
 use donjon_protocol::session::{Answer, INPUT_WINDOW, Request, Stream};
 
-use crate::session::Wire;
+use crate::connection::Wire;
 use crate::workload::Workload;
 use crate::{Error, Result, Session};
 
@@ -26,7 +26,11 @@ impl Session {
         input: impl Read + Send + 'static,
         mut print: impl FnMut(Stream, &[u8]) -> io::Result<()>,
     ) -> Result<Outcome> {
-        self.upload(Request::Run { size: program.size(), arguments, receipt }, program, progress)?;
+        self.upload(
+            Request::Run { size: program.size(), arguments, receipt, fetch: Vec::new() },
+            program,
+            progress,
+        )?;
         let ((wire, id), (taken, credit)) = (self.wire(), mpsc::channel());
         (0..INPUT_WINDOW).for_each(|_| _ = taken.send(()));
         std::thread::spawn(move || feed(&wire, id, input, &credit));

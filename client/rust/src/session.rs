@@ -1,82 +1,29 @@
 //! A TLS connection to an enclave, before and after its evidence has been verified.
 
-use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::io;
+use std::net::TcpStream;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use donjon_channel::Offer;
 use donjon_collateral::Fetcher;
 use donjon_protocol::audit::{Batch, Span};
 use donjon_protocol::crypto::{Secret, Signed};
-use donjon_protocol::encoding::Deframer;
 use donjon_protocol::evidence::{Binding, Evidence};
 use donjon_protocol::grant::Grant;
+use donjon_protocol::keys::{KeyAnswer, KeyRequest};
 use donjon_protocol::receipt::Receipt;
 use donjon_protocol::session::{Answer, CHUNK, Envelope, Hello, LogView, MAX_MESSAGE, Request};
-use donjon_protocol::tls::Tls;
 use donjon_protocol::value::Value;
 use donjon_protocol::workload::Part;
 use donjon_verifier::{Attested, Check, Collateral, Expectation, Quote, Refusal, verify_enclave};
 use jiff::Timestamp;
-use parking_lot::Mutex;
 
+use crate::connection::{Connection, Wire};
 use crate::document::SavedEvidence;
 use crate::workload::Workload;
 use crate::{Error, Result};
-
-/// The sending half, which another thread may share.
-pub(crate) struct Wire {
-    socket: TcpStream,
-    tls: Mutex<Tls>,
-    /// Held from sealing to sending, so that records keep their order.
-    outbox: Mutex<Vec<u8>>,
-}
-
-impl Wire {
-    pub fn send(&self, id: u64, body: Request) -> io::Result<()> {
-        let mut outbox = self.outbox.lock();
-        self.tls.lock().seal(&Envelope { id, body }, &mut outbox);
-        (&self.socket).write_all(outbox.drain(..).as_slice())
-    }
-}
-
-struct Connection {
-    wire: Arc<Wire>,
-    inbox: Deframer,
-    scratch: Vec<u8>,
-}
-
-impl Connection {
-    fn fill(&mut self) -> Result<()> {
-        let length = match (&self.wire.socket).read(&mut self.scratch) {
-            Ok(0) => return Err(Error::lost("it was closed")),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
-            read => read.map_err(Error::lost)?,
-        };
-        let absorbed = self.wire.tls.lock().absorb(&self.scratch[..length], &mut self.inbox);
-        absorbed
-            .map_err(|error| Error::Untrusted(format!("the session was tampered with: {error}")))
-    }
-
-    fn receive(&mut self) -> Result<Envelope<Answer>> {
-        loop {
-            match self
-                .inbox
-                .pop()
-                .map_err(|error| Error::Input(format!("the enclave sent {error}")))?
-            {
-                Some(answer) => return Ok(answer),
-                None => self.fill()?,
-            }
-        }
-    }
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        let _ = self.wire.socket.shutdown(Shutdown::Both);
-    }
-}
 
 /// A connection to something that says it is an enclave. Nothing can be sent on it.
 pub struct Handshake {
@@ -88,21 +35,12 @@ pub struct Handshake {
 
 impl Handshake {
     pub fn begin(socket: TcpStream, key: &Secret) -> Result<Self> {
-        let tls = Tls::client(key).map_err(Error::lost)?.into();
-        let wire = Arc::new(Wire { socket, tls, outbox: Mutex::default() });
-        let mut connection =
-            Connection { wire, inbox: Deframer::new(MAX_MESSAGE), scratch: vec![0; 64 << 10] };
-        let binding = loop {
-            let (mut tls, mut flight) = (connection.wire.tls.lock(), Vec::new());
-            tls.drain(&mut flight);
-            (&connection.wire.socket).write_all(&flight).map_err(Error::lost)?;
-            if let Some((_, binding)) = tls.established() {
-                break binding;
-            }
-            drop(tls);
-            connection.fill()?;
-        };
-        match connection.receive()?.body {
+        Self::offering(socket, key, None)
+    }
+
+    pub fn offering(socket: TcpStream, key: &Secret, ring: Option<Offer>) -> Result<Self> {
+        let (mut connection, binding) = Connection::establish(socket, key, ring)?;
+        match connection.receive(None)?.ok_or_else(Error::unexpected)?.body {
             Answer::Hello(hello) => Ok(Self { connection, binding, hello: *hello }),
             // Without evidence, these are only the host's words.
             Answer::Fault(fault) => Err(Error::Host(fault)),
@@ -129,7 +67,7 @@ impl Handshake {
                 (attested, Some(collateral.to_bytes().into()))
             }
         };
-        connection.wire.socket.set_read_timeout(None).map_err(Error::lost)?;
+        connection.wire.channel().socket().set_read_timeout(None).map_err(Error::lost)?;
         let evidence = SavedEvidence { attestation, binding, collateral };
         Ok(Session { connection, last_id: 0, attested, evidence })
     }
@@ -190,7 +128,7 @@ impl Session {
     /// The next answer to the current request.
     pub(crate) fn receive(&mut self) -> Result<Answer> {
         loop {
-            match self.connection.receive()? {
+            match self.connection.receive(None)?.ok_or_else(Error::unexpected)? {
                 Envelope { id, .. } if id != 0 && id != self.last_id => {}
                 Envelope { body: Answer::Fault(fault), .. } => return Err(fault.into()),
                 Envelope { body, .. } => return Ok(body),
@@ -199,9 +137,58 @@ impl Session {
     }
 
     pub(crate) fn ask(&mut self, request: Request) -> Result<Answer> {
-        self.last_id += 1;
-        self.send(request)?;
+        self.submit(request)?;
         self.receive()
+    }
+
+    /// Sends a request without waiting for its answer, which [`Session::poll`] gives with this id.
+    pub fn submit(&mut self, request: Request) -> Result<u64> {
+        self.last_id += 1;
+        self.send(request).map(|()| self.last_id)
+    }
+
+    /// The next answer to any request, if one comes in time. The outer error ends the session.
+    pub fn poll(&mut self, patience: Duration) -> Result<Option<(u64, Result<Answer>)>> {
+        self.poll_small(patience, MAX_MESSAGE)
+    }
+
+    /// Like [`Session::poll`], but an answer of more than `size` bytes is left for a later one.
+    pub fn poll_small(
+        &mut self,
+        patience: Duration,
+        size: usize,
+    ) -> Result<Option<(u64, Result<Answer>)>> {
+        match self.connection.receive_within(Instant::now().checked_add(patience), size)? {
+            None => Ok(None),
+            Some(Envelope { id: 0, body: Answer::Fault(fault) }) => Err(fault.into()),
+            Some(Envelope { id, body: Answer::Fault(fault) }) => Ok(Some((id, Err(fault.into())))),
+            Some(Envelope { id, body }) => Ok(Some((id, Ok(body)))),
+        }
+    }
+
+    /// True in a forked child, which can only drop the session. That does the parent no harm.
+    pub fn is_inherited(&self) -> bool {
+        self.connection.wire.is_inherited()
+    }
+
+    /// Whether it runs over shared memory.
+    pub fn is_switchless(&self) -> bool {
+        self.connection.wire.channel().is_switchless()
+    }
+
+    pub fn key(&mut self, request: KeyRequest) -> Result<KeyAnswer> {
+        match self.ask(Request::Key(request))? {
+            Answer::Key(answer) => Ok(answer),
+            _ => Err(Error::unexpected()),
+        }
+    }
+
+    /// Exchanges messages of the image's own. Only the owner may.
+    pub fn image_command(&mut self, message: Vec<u8>) -> Result<Vec<u8>> {
+        match self.ask(Request::Image(message.into()))? {
+            Answer::Image(answer) => Ok(answer.into()),
+            _ => Err(Error::unexpected()),
+        }
     }
 
     /// For a request whose only good answer is `Done`.

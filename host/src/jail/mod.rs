@@ -5,6 +5,7 @@
 //! the bundle's program itself. It does not use `execve`: that would hand the process's memory to
 //! the new user namespace, whose owner, the host's user, could then read it.
 
+mod folder;
 #[allow(unsafe_code)]
 mod loader;
 mod ports;
@@ -53,6 +54,10 @@ pub struct Plan {
     pub arguments: Vec<String>,
     #[n(6)]
     pub variables: Vec<(String, String)>,
+    /// For a program that needs no files but those in this folder, and so needs no namespaces.
+    /// It takes the place of the mounts.
+    #[n(7)]
+    pub only_folder: Option<PathBuf>,
 }
 
 impl Plan {
@@ -85,10 +90,15 @@ fn enter(plan: &Plan) -> Result<Infallible> {
     sys::close_inherited_descriptors().step("close inherited descriptors")?;
     rustix::process::setsid().step("leave the terminal")?;
     let _ = rustix::thread::set_name(c"donjon-enclave");
-    root::enter(plan)?;
+    match &plan.only_folder {
+        Some(folder) => folder::enter(folder)?,
+        None => root::enter(plan)?,
+    }
 
+    // Outside a user namespace this would count all the threads of the host's user.
+    let threads = plan.only_folder.is_none().then_some((Resource::Nproc, MAX_THREADS));
     for (resource, wanted) in
-        [(Resource::Core, 0), (Resource::Nofile, MAX_DESCRIPTORS), (Resource::Nproc, MAX_THREADS)]
+        [(Resource::Core, 0), (Resource::Nofile, MAX_DESCRIPTORS)].into_iter().chain(threads)
     {
         let limit =
             rustix::process::getrlimit(resource).maximum.map_or(wanted, |it| it.min(wanted));

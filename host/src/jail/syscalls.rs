@@ -16,17 +16,12 @@ use crate::{Error, Result};
 const ALWAYS: &[c_long] = &[
     // Its own memory.
     SYS_brk, SYS_mmap, SYS_mremap, SYS_munmap, SYS_mprotect, SYS_madvise, SYS_msync, SYS_mincore,
-    SYS_mlock, SYS_munlock, SYS_membarrier,
+    SYS_mlock, SYS_mlock2, SYS_munlock, SYS_membarrier,
     // Descriptors that it has.
     SYS_read, SYS_readv, SYS_pread64, SYS_preadv, SYS_write, SYS_writev, SYS_pwrite64, SYS_pwritev,
     SYS_lseek, SYS_close, SYS_dup, SYS_dup2, SYS_dup3, SYS_pipe, SYS_pipe2, SYS_sendfile,
-    SYS_fsync, SYS_fdatasync, SYS_ftruncate, SYS_fallocate, SYS_fadvise64, SYS_fchmod,
-    // Paths: its root is in memory, and the bundle is read-only. No links, as under Gramine.
-    SYS_open, SYS_openat, SYS_stat, SYS_fstat, SYS_lstat, SYS_newfstatat, SYS_statx, SYS_statfs,
-    SYS_fstatfs, SYS_access, SYS_faccessat, SYS_faccessat2, SYS_readlink, SYS_readlinkat,
-    SYS_getdents64, SYS_getcwd, SYS_chdir, SYS_mkdir, SYS_mkdirat, SYS_rmdir, SYS_unlink,
-    SYS_unlinkat, SYS_rename, SYS_renameat, SYS_truncate, SYS_chmod, SYS_fchmodat, SYS_chown,
-    SYS_utime, SYS_utimensat, SYS_umask,
+    // Opening and looking. No links, as under Gramine.
+    SYS_open, SYS_openat, SYS_fstat, SYS_newfstatat, SYS_fstatfs, SYS_getcwd,
     // Waiting.
     SYS_futex, SYS_poll, SYS_ppoll, SYS_select, SYS_pselect6, SYS_epoll_create, SYS_epoll_create1,
     SYS_epoll_ctl, SYS_epoll_wait, SYS_epoll_pwait, SYS_eventfd2, SYS_timerfd_create,
@@ -45,6 +40,16 @@ const ALWAYS: &[c_long] = &[
     SYS_getpeername, SYS_getsockopt, SYS_setsockopt, SYS_bind,
     // A further filter can only forbid more.
     SYS_seccomp,
+];
+
+/// For an enclave with a root of its own, which is in memory, with the bundle read-only.
+#[rustfmt::skip]
+const WITH_FILES: &[c_long] = &[
+    SYS_fsync, SYS_fdatasync, SYS_ftruncate, SYS_fallocate, SYS_fadvise64, SYS_fchmod, SYS_stat,
+    SYS_lstat, SYS_statx, SYS_statfs, SYS_access, SYS_faccessat, SYS_faccessat2, SYS_readlink,
+    SYS_readlinkat, SYS_getdents64, SYS_chdir, SYS_mkdir, SYS_mkdirat, SYS_rmdir, SYS_unlink,
+    SYS_unlinkat, SYS_rename, SYS_renameat, SYS_truncate, SYS_chmod, SYS_fchmodat, SYS_chown,
+    SYS_utime, SYS_utimensat, SYS_umask,
 ];
 
 /// These fail as if the kernel lacked them, so that libraries take their older way.
@@ -81,8 +86,18 @@ fn conditional(plan: &Plan) -> Vec<(c_long, Conditions)> {
         (SYS_sendmsg, vec![masked(2, MSG_FASTOPEN, 0)]),
     ];
     // Not F_SETOWN, FIOSETOWN or their like, which aim SIGIO at any process.
-    let commands =
-        [F_DUPFD, F_DUPFD_CLOEXEC, F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_GETLK, F_SETLK, F_SETLKW];
+    let commands = [
+        F_DUPFD,
+        F_DUPFD_CLOEXEC,
+        F_GETFD,
+        F_SETFD,
+        F_GETFL,
+        F_SETFL,
+        F_GETLK,
+        F_SETLK,
+        F_SETLKW,
+        F_GET_SEALS,
+    ];
     rules.extend(commands.map(|command| (SYS_fcntl, vec![is(1, command)])));
     let requests = [FIONREAD, FIONBIO, FIOCLEX, TCGETS, TIOCGWINSZ, TIOCOUTQ];
     rules.extend(requests.map(|request| (SYS_ioctl, vec![is(1, request as c_int)])));
@@ -119,6 +134,9 @@ fn conditional(plan: &Plan) -> Vec<(c_long, Conditions)> {
 
 pub fn restrict(plan: &Plan) -> Result<()> {
     let mut free = ALWAYS.to_vec();
+    if plan.only_folder.is_none() {
+        free.extend(WITH_FILES);
+    }
     if !plan.connect.is_empty() {
         free.push(SYS_connect);
     }

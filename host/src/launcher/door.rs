@@ -1,19 +1,19 @@
 //! How connections get into an enclave.
 
-use std::io::{self, IoSlice, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use donjon_channel::descriptor;
 use donjon_protocol::control::{self, Notice};
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::encoding::frame;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::net::SendFlags;
 
 /// How long an enclave that is running has to dial in.
 pub const PATIENCE: Duration = Duration::from_secs(20);
@@ -41,18 +41,7 @@ impl Door {
 
     /// One notice is one small write, which the kernel does not mix with another.
     pub fn tell(&self, notice: &Notice, socket: Option<BorrowedFd>) -> io::Result<()> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut attached = SendAncillaryBuffer::new(&mut space);
-        if socket.is_some() {
-            attached.push(SendAncillaryMessage::ScmRights(socket.as_slice()));
-        }
-        let message = frame(notice);
-        rustix::net::sendmsg(
-            &self.notices,
-            &[IoSlice::new(&message)],
-            &mut attached,
-            SendFlags::NOSIGNAL,
-        )?;
+        descriptor::send(&self.notices, &frame(notice), socket)?;
         Ok(())
     }
 

@@ -57,6 +57,8 @@ pub struct Launcher {
     pub key: Arc<HostKey>,
     /// A program whose `main` begins with [`crate::jail::enter_if_asked`].
     pub executable: PathBuf,
+    /// Whether it serves many owners, whose bundles must not even learn which files it has.
+    pub is_shared: bool,
 }
 
 impl Launcher {
@@ -68,6 +70,7 @@ impl Launcher {
             trees: Trees::new(home),
             key,
             executable: "/proc/self/exe".into(),
+            is_shared: false,
         })
     }
 }

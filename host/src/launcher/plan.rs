@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use donjon_home::At;
-use donjon_protocol::identity::{IDENTITY_VARIABLE, Identity, Platform};
+use donjon_protocol::identity::{IDENTITY_VARIABLE, Identity, Kind, Platform};
 
 use super::Launcher;
 use crate::bundle::{IMAGE, LOADER, Label, Libraries, PROGRAM, SignedManifest, Tree};
@@ -41,6 +41,11 @@ impl Setup {
         let mut setup = Self::process(identity, tree);
         if setup.identity.platform == Platform::Sgx {
             setup.put_under_gramine(launcher, label.signed.as_ref(), tree)?;
+        } else if !setup.identity.kind.runs_code()
+            && !launcher.is_shared
+            && jail::landlock_version() >= 3
+        {
+            setup.do_without_namespaces(tree);
         }
         let Plan { connect, gramine, .. } = &setup.plan;
         match jail::missing_protection(jail::landlock_version(), !connect.is_empty(), *gramine) {
@@ -56,10 +61,10 @@ impl Setup {
         Ok(setup)
     }
 
-    /// The tree's program with its image preloaded, on the kernel itself.
+    /// The tree's program on the kernel itself. The BEAM has its image preloaded.
     pub fn process(identity: Identity, tree: &Tree) -> Self {
         let mounts = TOP_LEVEL.map(|name| (tree.root().join(name), Path::new("/").join(name)));
-        let plan = Plan {
+        let mut plan = Plan {
             mounts: mounts.into_iter().filter(|(source, _)| source.exists()).collect(),
             file_space: identity.limits.memory,
             listen: identity.limits.listen.clone(),
@@ -67,12 +72,26 @@ impl Setup {
             gramine: false,
             arguments: vec![format!("/lib/{LOADER}"), format!("/{PROGRAM}")],
             variables: vec![
-                ("LD_LIBRARY_PATH".into(), "/lib".into()),
-                ("LD_PRELOAD".into(), format!("/{IMAGE}")),
+                // The libraries that travel with a workload are put into the second.
+                ("LD_LIBRARY_PATH".into(), "/lib:/work".into()),
                 (IDENTITY_VARIABLE.into(), identity.to_hex()),
             ],
+            only_folder: None,
         };
+        if identity.kind == Kind::Beam {
+            plan.variables.push(("LD_PRELOAD".into(), format!("/{IMAGE}")));
+        }
         Self { identity, plan, hardware: false, _scratch: None }
+    }
+
+    /// Many machines forbid user namespaces, and a store of keys has no files to need one for.
+    fn do_without_namespaces(&mut self, tree: &Tree) {
+        self.plan.only_folder = Some(tree.root());
+        self.plan.mounts.clear();
+        self.plan.arguments =
+            [&format!("lib/{LOADER}"), "--library-path", "lib", &format!("./{PROGRAM}")]
+                .map(Into::into)
+                .into();
     }
 
     fn put_under_gramine(

@@ -1,18 +1,18 @@
 //! Answers what one enclave asks. The enclave may be a stranger's hostile program.
 
-use std::io::{self, BufReader, IoSliceMut, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use donjon_channel::descriptor;
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Phase, Reply};
 use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::evidence::{Evidence, SimulatedReport};
 use donjon_protocol::identity::Identity;
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::net::RecvFlags;
 
 use super::{HostKey, Vault};
 
@@ -79,14 +79,6 @@ struct Link {
 
 impl Read for Link {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut attached = RecvAncillaryBuffer::new(&mut space);
-        let buffer = &mut [IoSliceMut::new(buffer)];
-        let received =
-            rustix::net::recvmsg(&self.socket, buffer, &mut attached, RecvFlags::CMSG_CLOEXEC)?;
-        if let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = attached.drain().next() {
-            self.attached = descriptors.next();
-        }
-        Ok(received.bytes)
+        Ok(descriptor::receive(&self.socket, buffer, &mut self.attached, RecvFlags::empty())?)
     }
 }

@@ -52,6 +52,7 @@ pub struct Server {
 impl Server {
     /// Brings back the enclaves that were running, and takes connections.
     pub fn start(launcher: Launcher, rules: Rules, listener: TcpListener) -> Result<Arc<Self>> {
+        let launcher = Launcher { is_shared: true, ..launcher };
         let users = rules::read_users(&rules.users)?;
         let folder = launcher.home.users();
         donjon_home::make_folder(&folder)?;

@@ -38,6 +38,11 @@ pub fn executable() -> PathBuf {
     std::env::var_os("DONJON_BIN").map_or(checkout().join("target/release/donjon"), Into::into)
 }
 
+/// A file that the build leaves beside the command, such as `libdonjon.so`.
+pub fn built(name: &str) -> String {
+    executable().with_file_name(name).display().to_string()
+}
+
 /// Says that a test is skipped, past the harness's capture of output. In CI it fails instead.
 pub fn skip(why: &str) {
     assert!(std::env::var("CI").as_deref() != Ok("true"), "cannot skip in CI: {why}");

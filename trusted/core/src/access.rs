@@ -2,8 +2,9 @@
 
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::grant::{self, Grant, Operation};
+use donjon_protocol::grant::{self, Grant, Operation, Permit};
 use donjon_protocol::identity::{Identity, Name};
+use donjon_protocol::keys::Needs;
 use donjon_protocol::session::{LogView, Request};
 use donjon_protocol::text::Escaped;
 use parking_lot::RwLock;
@@ -11,6 +12,7 @@ use parking_lot::RwLock;
 use crate::store::Store;
 
 const GRANTS: &str = "grants";
+const COMMAND: &str = "command";
 const MAX_GRANTS: usize = 1000;
 const MAX_PERMITS: usize = 100;
 
@@ -32,35 +34,58 @@ impl Caller {
     }
 }
 
+/// Who may ask, besides the owner.
+#[derive(Clone, Copy)]
+enum Open {
+    Never,
+    With(Operation),
+    /// Any caller. The answer holds only what [`Access::sees`] lets through.
+    Filtered,
+}
+
 pub struct Rule<'a> {
     pub operation: &'static str,
     pub target: &'a str,
-    /// The grant that opens this to others than the owner.
-    grant: Option<Operation>,
+    open: Open,
     /// Whether this is for named enclaves, or else for the nameless one of a `run`.
     named: bool,
 }
 
 #[rustfmt::skip]
 pub fn rule(request: &Request) -> Rule<'_> {
-    use Operation::{Audit, Call, Logs};
-    let (operation, target, grant, named) = match request {
-        Request::Call { function, .. }  => ("call",    function.as_str(),     Some(Call),  true),
-        Request::Logs(LogView::Crash)   => ("logs",    "crash",               None,        true),
-        Request::Logs(_)                => ("logs",    "",                    Some(Logs),  true),
-        Request::Audit                  => ("audit",   "",                    Some(Audit), true),
-        Request::Status { .. }          => ("status",  "",                    None,        true),
-        Request::Unlock(_)              => ("unlock",  "",                    None,        true),
-        Request::Endorse(_)             => ("endorse", "",                    None,        true),
-        Request::Deploy { .. }          => ("deploy",  "",                    None,        true),
-        Request::Grant(grant)           => ("grant",   grant.caller.as_str(), None,        true),
-        Request::Revoke(caller)         => ("revoke",  caller.as_str(),       None,        true),
-        Request::Grants                 => ("grants",  "",                    None,        true),
-        Request::Run { .. }             => ("run",     "",                    None,        false),
+    use Open::{Filtered, Never, With};
+    use Operation::{Audit, Call, Decrypt, Generate, Import, Logs, Manage, Sign};
+    let (operation, target, open, named) = match request {
+        Request::Call { function, .. }  => ("call",    function.as_str(),     With(Call),  true),
+        Request::Logs(LogView::Crash)   => ("logs",    "crash",               Never,       true),
+        Request::Logs(_)                => ("logs",    "",                    With(Logs),  true),
+        Request::Audit                  => ("audit",   "",                    With(Audit), true),
+        Request::Status { .. }          => ("status",  "",                    Never,       true),
+        Request::Unlock(_)              => ("unlock",  "",                    Never,       true),
+        Request::Endorse(_)             => ("endorse", "",                    Never,       true),
+        Request::Deploy { .. }          => ("deploy",  "",                    Never,       true),
+        Request::Grant(grant)           => ("grant",   grant.caller.as_str(), Never,       true),
+        Request::Revoke(caller)         => ("revoke",  caller.as_str(),       Never,       true),
+        Request::Grants                 => ("grants",  "",                    Never,       true),
+        Request::Image(_)               => (COMMAND,   "",                    Never,       true),
+        Request::Run { .. }             => ("run",     "",                    Never,       false),
         // These have a meaning only within a deploy or a run, which reads them itself.
-        Request::Parts(_) | Request::Input(_) | Request::End => ("send", "",  None,        true),
+        Request::Parts(_) | Request::Input(_) | Request::Supply(_) | Request::End
+                                        => ("send",    "",                    Never,       true),
+        Request::Key(request) => {
+            let (operation, label, needs) = request.rule();
+            let open = match needs {
+                Needs::AnyGrant => Filtered,
+                Needs::Sign     => With(Sign),
+                Needs::Decrypt  => With(Decrypt),
+                Needs::Generate => With(Generate),
+                Needs::Import   => With(Import),
+                Needs::Manage   => With(Manage),
+            };
+            (operation, label, open, true)
+        }
     };
-    Rule { operation, target, grant, named }
+    Rule { operation, target, open, named }
 }
 
 pub struct Access {
@@ -89,31 +114,48 @@ impl Access {
 
     pub fn check(&self, caller: &Caller, rule: &Rule) -> Result<(), Fault> {
         let Rule { operation, target, .. } = *rule;
-        let permitted = match (caller, rule.grant) {
-            (Caller::Owner(_), _) => true,
-            (Caller::Granted(key, _), Some(needed)) => self.grants.read().iter().any(|grant| {
-                grant.key == *key && grant.permits.iter().any(|it| it.covers(needed, target))
-            }),
-            _ => false,
+        let permitted = match rule.open {
+            Open::Never => matches!(caller, Caller::Owner(_)),
+            Open::With(needed) => self.holds(caller, |permit| permit.covers(needed, target)),
+            Open::Filtered => self.holds(caller, |_| true),
         };
         let shown = || Escaped(&target.chars().take(256).collect::<String>()).to_string();
         if !permitted {
-            return Err(Fault::refused(match rule.grant {
-                Some(_) if target.is_empty() => format!("no grant covers {operation}:*"),
-                Some(_) => format!("no grant covers {operation}:{}", shown()),
-                None => format!("only the owner may ask for `{operation}`"),
+            return Err(Fault::refused(match rule.open {
+                Open::With(needed) if target.is_empty() => {
+                    format!("no grant covers {}:*", needed.name())
+                }
+                Open::With(needed) => format!("no grant covers {}:{}", needed.name(), shown()),
+                _ => format!("only the owner may ask for `{operation}`"),
             }));
         }
         if rule.named != self.identity.name.is_some() {
             return Err(Fault::refused(format!("this enclave was not made for `{operation}`")));
         }
-        match (&self.identity.pin, rule.grant) {
-            (Some(pin), Some(Operation::Call))
+        match (&self.identity.pin, rule.open) {
+            (Some(_), _) if operation == COMMAND => Err(Fault::refused(
+                "this enclave is pinned: only its pinned functions reach its state",
+            )),
+            (Some(pin), Open::With(Operation::Call))
                 if !pin.functions.iter().any(|pattern| grant::matches(pattern, target)) =>
             {
                 Err(Fault::refused(format!("`{}` is not among the pinned functions", shown())))
             }
             _ => Ok(()),
+        }
+    }
+
+    /// Whether the caller may know of the key with this label: only if it may do something with it.
+    pub fn sees(&self, caller: &Caller, label: &str) -> bool {
+        self.holds(caller, |permit| Operation::ON_KEYS.iter().any(|it| permit.covers(*it, label)))
+    }
+
+    fn holds(&self, caller: &Caller, suffices: impl Fn(&Permit) -> bool) -> bool {
+        match caller {
+            Caller::Owner(_) => true,
+            Caller::Granted(key, _) => (self.grants.read().iter())
+                .any(|grant| grant.key == *key && grant.permits.iter().any(&suffices)),
+            Caller::Stranger(_) => false,
         }
     }
 

@@ -165,6 +165,7 @@ pub fn deploy(session: &mut Session, id: u64, size: u64) -> Result<(), Fault> {
         })?;
         *enclave.deployments.lock() = current;
     }
+    let restarting = restarting || enclave.image.wants_restart();
     link.send(id, Answer::Deployed { deployment: number, restarting });
     if restarting {
         enclave.shut_down(Phase::Restarting);

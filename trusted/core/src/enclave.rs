@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use donjon_platform::{Host, Incoming, Notices, Platform};
 use donjon_protocol::control::{Ask, Phase, Reply};
+use donjon_protocol::crypto::{Signed, Statement};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{IDENTITY_VARIABLE, Identity};
 use donjon_protocol::session::{MAX_MESSAGE, Status};
@@ -27,6 +28,26 @@ use crate::{Deployment, Image, spawn, unlock};
 
 /// How long logs, audit entries and unsynced writes wait in memory before they are sealed.
 const SEALING_DELAY: Duration = Duration::from_secs(1);
+
+static ENCLAVE: OnceLock<Enclave> = OnceLock::new();
+
+/// Sets the enclave up, takes over the standard streams, and lets sessions in. If any of that
+/// fails, the process ends.
+pub fn main(image: &'static dyn Image) -> &'static Enclave {
+    match (Enclave::start(image).and_then(Enclave::serve), ENCLAVE.get()) {
+        (Ok(()), _) => enclave(),
+        (Err(fault), Some(enclave)) => enclave.abort(fault),
+        (Err(fault), None) => {
+            eprintln!("{fault}");
+            image.terminate(1)
+        }
+    }
+}
+
+/// It is there before any method of the image is called.
+pub fn enclave() -> &'static Enclave {
+    ENCLAVE.get().expect("the enclave has started")
+}
 
 pub struct Enclave {
     pub identity: Identity,
@@ -50,10 +71,12 @@ pub struct Enclave {
     pub(crate) uploading: Mutex<()>,
     /// Set once an exit has been asked for.
     pub(crate) ending: OnceLock<Phase>,
+    /// Set once it ends at once, so that a client that comes back waits for the next one.
+    pub(crate) aborting: OnceLock<()>,
     pub(crate) stdio: Stdio,
     state: Mutex<State>,
     state_changed: Condvar,
-    unsealed: mpsc::SyncSender<()>,
+    pub(crate) unsealed: mpsc::SyncSender<()>,
 }
 
 #[derive(Clone)]
@@ -78,14 +101,15 @@ impl Enclave {
         let (stdio, stdin) = Stdio::capture().map_err(Fault::host)?;
         let (unsealed, work) = mpsc::sync_channel(1);
         let request_limit = MAX_MESSAGE.min(identity.limits.memory as usize / 4);
-        let enclave: &Self = Box::leak(Box::new(Self {
+        let seats = Seats::new(identity.owner, platform.seats(), request_limit);
+        let enclave = ENCLAVE.get_or_init(|| Self {
             folder: Folder::new(unsealed.clone()),
             image,
             platform,
             host: host.into(),
             signer,
             gate,
-            seats: Seats::new(identity.owner, request_limit),
+            seats,
             access: Access::new(&identity),
             audit: Audit::default(),
             logs: Logs::default(),
@@ -97,12 +121,13 @@ impl Enclave {
             deploying: Mutex::default(),
             uploading: Mutex::default(),
             ending: OnceLock::new(),
+            aborting: OnceLock::new(),
             stdio,
             state: State::Booting.into(),
             state_changed: Condvar::new(),
             unsealed,
             identity,
-        }));
+        });
         spawn("donjon-host", move || enclave.heed(notices))?;
         spawn("donjon-output", move || {
             loop {
@@ -245,11 +270,16 @@ impl Enclave {
         if booted {
             self.wait_until_booted()?;
         }
-        if self.ending.get().is_some() {
+        if self.ending.get().is_some() || self.aborting.get().is_some() {
             return Err(Fault::interrupted("the enclave is shutting down"));
         }
         let deployments = self.deployments.lock().iter().map(|it| it.id).collect();
         Ok(Status::Open { mark: store.witness().ok(), deployments })
+    }
+
+    /// Signs with the key that the evidence vouches for.
+    pub fn sign<T: Statement>(&self, statement: &T) -> Signed<T> {
+        self.signer.sign(statement)
     }
 
     /// The loopback port of the host's name server, if the enclave may connect anywhere.

@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::net::TcpStream;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use donjon_channel::{Channel, Ring, descriptor};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::Deframer;
 use donjon_protocol::fault::Fault;
@@ -35,6 +36,8 @@ struct Waiting {
     tls: Tls,
     deadline: Instant,
     established: bool,
+    /// The memory that the peer has offered for a ring.
+    offer: Option<OwnedFd>,
 }
 
 impl Gate {
@@ -67,7 +70,7 @@ impl Gate {
             let now = Instant::now();
             let mut readable = readable.into_iter();
             waiting.retain_mut(|peer| {
-                (readable.next() != Some(true) || peer.advance()) && now < peer.deadline
+                (readable.next() != Some(true) || peer.advance(enclave)) && now < peer.deadline
             });
             waiting = waiting.into_iter().filter_map(|peer| peer.seat(enclave)).collect();
 
@@ -85,6 +88,7 @@ impl Gate {
                     tls,
                     deadline: now + PATIENCE,
                     established: false,
+                    offer: None,
                 }));
             }
         }
@@ -109,11 +113,16 @@ impl Gate {
 
 impl Waiting {
     /// Gives false if the peer is to be dropped. A client says nothing before it has the evidence.
-    fn advance(&mut self) -> bool {
+    fn advance(&mut self, enclave: &Enclave) -> bool {
         let mut received = [0; 8192];
-        let length = match rustix::net::recv(&self.socket, &mut received, RecvFlags::DONTWAIT) {
+        let (socket, flags) = (&self.socket, RecvFlags::DONTWAIT);
+        let length = match enclave.platform.shares_memory() {
+            true => descriptor::receive(socket, &mut received, &mut self.offer, flags),
+            false => rustix::net::recv(socket, &mut received, flags).map(|(length, _)| length),
+        };
+        let length = match length {
             Err(Errno::AGAIN | Errno::INTR) => return true,
-            Ok((length @ 1.., _)) if !self.established => length,
+            Ok(length @ 1..) if !self.established => length,
             _ => return false,
         };
         let healthy = self.tls.absorb(&received[..length], &mut Deframer::new(0)).is_ok();
@@ -135,9 +144,13 @@ impl Waiting {
         if !enclave.seats.has_room_for(&caller) {
             return (!matches!(caller, Caller::Stranger(_))).then_some(self);
         }
-        let session = Session::new(enclave, caller, Link::new(self.socket, self.tls));
+        let offer = self.offer.filter(|_| !matches!(caller, Caller::Stranger(_)));
+        let channel = Channel::new(self.socket, offer.and_then(|it| Ring::accept(it.as_fd()).ok()));
+        let session = Session::new(enclave, caller, Link::new(channel, self.tls));
         // Without a thread the session is dropped, which closes it.
-        let _ = crate::spawn("donjon-session", move || session.serve(&binding));
+        let _ = crate::spawn_with_stack("donjon-session", enclave.image.stack_size(), move || {
+            session.serve(&binding)
+        });
         None
     }
 }

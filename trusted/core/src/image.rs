@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::fault::Fault;
+use donjon_protocol::keys::{KeyAnswer, KeyRequest};
 use donjon_protocol::receipt::{Action, Subject, result_digest};
 use donjon_protocol::session::Answer;
 use donjon_protocol::value::Value;
@@ -29,28 +30,69 @@ pub struct Deployment {
 /// When the workload ends, the image calls [`Enclave::exited`].
 pub trait Image: Sync {
     /// Lays out a deployment, and runs none of it.
-    fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault>;
+    fn unpack(&self, _id: u64, _parts: Parts) -> Result<(), Fault> {
+        Err(lacks("takes no code"))
+    }
 
     /// Frees what `unpack` laid out.
-    fn discard(&self, id: u64);
+    fn discard(&self, _id: u64) {}
 
     /// Starts the program of a `run`.
-    fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault>;
+    fn run(&self, _program: &Deployment, _arguments: &[String]) -> Result<(), Fault> {
+        Err(lacks("runs no program"))
+    }
 
     /// Brings up a named enclave's deployments, oldest first. Returns when they can be called.
     fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault>;
 
     /// Adds code to what is running. Code that is rejected changes nothing.
-    fn load(&self, deployment: &Deployment) -> Result<(), Fault>;
+    fn load(&self, _deployment: &Deployment) -> Result<(), Fault> {
+        Err(lacks("takes no code"))
+    }
+
+    /// Whether what `load` has passed can take effect only in a new process.
+    fn wants_restart(&self) -> bool {
+        false
+    }
 
     /// Starts a call, enforces the time limit on it, and answers through `responder`.
-    fn call(&self, call: Call, responder: Responder);
+    /// It runs on the session's own thread.
+    fn call(&self, _call: Call, responder: Responder) {
+        responder.respond(Err(lacks("has no functions to call")));
+    }
+
+    /// The request has been permitted. The caller may learn only of labels that are `visible`.
+    fn key(
+        &self,
+        _request: KeyRequest,
+        _visible: &dyn Fn(&str) -> bool,
+    ) -> Result<KeyAnswer, Fault> {
+        Err(lacks("holds no keys"))
+    }
+
+    /// Answers a message of the image's own, from the owner of an enclave that is not pinned.
+    fn command(&self, _message: &[u8]) -> Result<Vec<u8>, Fault> {
+        Err(lacks("has no such command"))
+    }
+
+    /// Of the threads that serve sessions.
+    fn stack_size(&self) -> usize {
+        crate::SMALL_STACK
+    }
 
     /// Asks the workload to end in good order. Gives false if nothing is running.
-    fn stop(&self) -> bool;
+    fn stop(&self) -> bool {
+        false
+    }
 
     /// Ends the process without running the workload's exit handlers.
-    fn terminate(&self, status: i32) -> !;
+    fn terminate(&self, status: i32) -> ! {
+        std::process::exit(status)
+    }
+}
+
+fn lacks(ability: &str) -> Fault {
+    Fault::failed(format!("a {} enclave {ability}", crate::enclave().identity.kind))
 }
 
 pub struct Call {

@@ -1,6 +1,6 @@
 //! The trusted core that every image is built on.
 //!
-//! An image implements [`Image`] and calls [`Enclave::start`]. The core then attests each session,
+//! An image implements [`Image`] and calls [`main`]. The core then attests each session,
 //! checks each request against one table, and keeps the sealed store, the logs and the audit log.
 
 #![forbid(unsafe_code)]
@@ -22,14 +22,25 @@ mod signer;
 mod stdio;
 pub mod store;
 mod unlock;
+pub mod workspace;
 
 use donjon_protocol::fault::Fault;
 
-pub use enclave::Enclave;
+pub use enclave::{Enclave, enclave, main};
 pub use image::{Call, Deployment, Image, Parts, Responder};
 
-/// Starts a thread that holds little: an SGX enclave has few to spare, and no stack grows.
-fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Fault> {
-    let thread = std::thread::Builder::new().name(name.into()).stack_size(512 << 10).spawn(work);
+/// An SGX enclave has little to spare, and no stack grows.
+const SMALL_STACK: usize = 512 << 10;
+
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Fault> {
+    spawn_with_stack(name, SMALL_STACK, work)
+}
+
+fn spawn_with_stack(
+    name: &str,
+    stack: usize,
+    work: impl FnOnce() + Send + 'static,
+) -> Result<(), Fault> {
+    let thread = std::thread::Builder::new().name(name.into()).stack_size(stack).spawn(work);
     thread.map(drop).map_err(|error| Fault::limit(format!("cannot start a thread: {error}")))
 }

@@ -1,21 +1,18 @@
 //! One established TLS connection. One thread reads it; any thread may send.
 
-use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::time::Instant;
 
+use donjon_channel::Channel;
 use donjon_protocol::encoding::Deframer;
 use donjon_protocol::session::{Answer, Envelope};
 use donjon_protocol::tls::Tls;
 use parking_lot::{Condvar, Mutex};
-use rustix::net::SendFlags;
 
 use crate::seats::Lease;
 
 pub struct Link {
-    /// Any stream socket.
-    socket: TcpStream,
+    channel: Channel,
     outbound: Mutex<Outbound>,
     flushed: Condvar,
 }
@@ -31,7 +28,7 @@ struct Outbound {
 }
 
 impl Link {
-    pub fn new(socket: TcpStream, tls: Tls) -> Arc<Self> {
+    pub fn new(channel: Channel, tls: Tls) -> Arc<Self> {
         let outbound = Outbound {
             tls,
             backlog: Vec::new(),
@@ -39,16 +36,13 @@ impl Link {
             closed: false,
             leases: Vec::new(),
         };
-        Arc::new(Self { socket, outbound: outbound.into(), flushed: Condvar::new() })
+        Arc::new(Self { channel, outbound: outbound.into(), flushed: Condvar::new() })
     }
 
     /// Waits for bytes and decrypts them into `inbox`. Gives false when the session is over.
     pub fn receive(&self, scratch: &mut [u8], inbox: &mut Deframer) -> bool {
-        match (&self.socket).read(scratch) {
-            Ok(0) => false,
-            Ok(length) => self.outbound.lock().tls.absorb(&scratch[..length], inbox).is_ok(),
-            Err(error) => error.kind() == io::ErrorKind::Interrupted,
-        }
+        let Ok(length @ 1..) = self.channel.receive(scratch, None) else { return false };
+        self.outbound.lock().tls.absorb(&scratch[..length], inbox).is_ok()
     }
 
     /// Never waits for the peer.
@@ -61,8 +55,7 @@ impl Link {
         if outbound.flushing {
             return;
         }
-        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
-        let sent = rustix::net::send(&self.socket, &outbound.backlog, flags).unwrap_or(0);
+        let sent = self.channel.try_send(&outbound.backlog);
         outbound.backlog.drain(..sent);
         if !outbound.backlog.is_empty() {
             let link = self.clone();
@@ -86,7 +79,7 @@ impl Link {
         while !outbound.backlog.is_empty() {
             let backlog = std::mem::take(&mut outbound.backlog);
             let _leases = std::mem::take(&mut outbound.leases);
-            let write = || (&self.socket).write_all(&backlog);
+            let write = || self.channel.send(&backlog);
             if parking_lot::MutexGuard::unlocked(&mut outbound, write).is_err() {
                 outbound.closed = true;
                 outbound.backlog = Vec::new();
@@ -116,6 +109,6 @@ impl Link {
     }
 
     pub fn close(&self) {
-        let _ = self.socket.shutdown(Shutdown::Both);
+        self.channel.close();
     }
 }

@@ -9,8 +9,7 @@ use parking_lot::{Condvar, Mutex};
 use crate::access::Caller;
 use crate::link::Link;
 
-const PER_CALLER: usize = 32;
-const ALL_CALLERS: usize = 64;
+const OWNERS: usize = 32;
 const STRANGERS: usize = 4;
 /// A small request can have a large answer, so their number is bounded too.
 const CALLS_PER_CALLER: usize = 64;
@@ -18,6 +17,8 @@ const CALLS_PER_CALLER: usize = 64;
 pub struct Seats {
     taken: Mutex<BTreeMap<Option<PublicKey>, Account>>,
     owner: PublicKey,
+    /// For all callers together. One of them may have half.
+    capacity: usize,
     /// The largest request, and each caller's allowance.
     pub request_limit: usize,
 }
@@ -28,8 +29,8 @@ struct Account {
 }
 
 impl Seats {
-    pub fn new(owner: PublicKey, request_limit: usize) -> Self {
-        Self { taken: Mutex::default(), owner, request_limit }
+    pub fn new(owner: PublicKey, capacity: usize, request_limit: usize) -> Self {
+        Self { taken: Mutex::default(), owner, capacity, request_limit }
     }
 
     /// The owner's seats are apart from the callers', and all strangers share a few.
@@ -39,8 +40,10 @@ impl Seats {
         let all: usize = taken.values().map(|account| account.links.len()).sum();
         let by_callers = all - used(None) - used(Some(self.owner));
         match caller {
-            Caller::Owner(key) => used(Some(*key)) < PER_CALLER,
-            Caller::Granted(key, _) => used(Some(*key)) < PER_CALLER && by_callers < ALL_CALLERS,
+            Caller::Owner(key) => used(Some(*key)) < OWNERS,
+            Caller::Granted(key, _) => {
+                used(Some(*key)) < self.capacity / 2 && by_callers < self.capacity
+            }
             Caller::Stranger(_) => used(None) < STRANGERS,
         }
     }

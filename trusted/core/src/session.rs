@@ -46,6 +46,9 @@ impl Session {
 
     fn greet(&self, binding: &Binding) -> Result<(), Fault> {
         let Enclave { identity, platform, host, signer, .. } = self.enclave;
+        if self.enclave.aborting.get().is_some() {
+            return Err(Fault::interrupted("the enclave is ending"));
+        }
         let evidence = platform.evidence(host, &report_data(binding, &signer.public, identity))?;
         let attestation = Attestation { evidence, identity: identity.clone(), key: signer.public };
         let endorsement = self.enclave.store.get().map_or(Ok(None), |it| it.value(ENDORSEMENT))?;
@@ -114,9 +117,21 @@ impl Session {
             Request::Call { function, arguments, receipt } => {
                 return self.call(id, function, arguments, receipt, lease).map(|()| None);
             }
-            Request::Run { size, arguments, receipt } => {
+            Request::Run { size, arguments, receipt, .. } => {
                 let ended = run::serve(self, id, size, &arguments, receipt);
                 enclave.abort(ended.err().unwrap_or(Fault::failed("the client has gone")))
+            }
+            Request::Key(request) => {
+                enclave.wait_until_booted()?;
+                Answer::Key(
+                    enclave
+                        .image
+                        .key(request, &|label| enclave.access.sees(&self.caller, label))?,
+                )
+            }
+            Request::Image(message) => {
+                enclave.wait_until_booted()?;
+                Answer::Image(enclave.image.command(&message)?.into())
             }
             Request::Deploy { size } => {
                 enclave.flush_audit();
@@ -146,7 +161,9 @@ impl Session {
             Request::Revoke(name) => self.regrant(|store| enclave.access.revoke(store, &name))?,
             Request::Grants => enclave.store().map(|_| Answer::Grants(enclave.access.grants()))?,
             // What is left of a workload whose deploy has failed.
-            Request::Parts(_) | Request::Input(_) | Request::End => return Ok(None),
+            Request::Parts(_) | Request::Input(_) | Request::Supply(_) | Request::End => {
+                return Ok(None);
+            }
         };
         Ok(Some(answer))
     }

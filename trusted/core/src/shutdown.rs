@@ -82,6 +82,7 @@ impl Enclave {
 
     /// Ends at once. Clients hear of it first, since the host may not wait.
     pub fn abort(&self, fault: Fault) -> ! {
+        self.aborting.get_or_init(|| ());
         self.say_farewell(&fault);
         self.remark(&fault.message);
         self.note_own("exit", &fault.message);

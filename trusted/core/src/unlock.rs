@@ -82,7 +82,9 @@ fn adopt(enclave: &'static Enclave, store: Store) -> Result<(), Fault> {
     let store = enclave.store.get_or_init(|| store);
     enclave.enter(State::Booting);
     crate::spawn("donjon-boot", move || {
-        let booted = enclave.folder.restore(store).and_then(|()| deploy::resume(enclave, store));
+        let has_files = enclave.identity.kind.runs_code();
+        let restored = if has_files { enclave.folder.restore(store) } else { Ok(()) };
+        let booted = restored.and_then(|()| deploy::resume(enclave, store));
         enclave.enter(booted.map_or_else(State::Broken, |()| State::Running));
     })
 }

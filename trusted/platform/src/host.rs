@@ -1,19 +1,16 @@
 //! The enclave's end of the link to its launcher. Every answer is input.
 
-use std::io::{self, BufReader, IoSlice, IoSliceMut, Read, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::os::fd::{BorrowedFd, OwnedFd};
 
+use donjon_channel::descriptor;
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Notice, Reply};
 use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity;
 use parking_lot::Mutex;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
-};
+use rustix::net::RecvFlags;
 
 /// Asks the launcher one thing at a time.
 pub struct Host(Mutex<BufReader<TcpStream>>);
@@ -31,14 +28,8 @@ impl Host {
     }
 
     pub(crate) fn ask_about(&self, socket: BorrowedFd, ask: &Ask) -> io::Result<Reply> {
-        let sockets = [socket];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut attached = SendAncillaryBuffer::new(&mut space);
-        attached.push(SendAncillaryMessage::ScmRights(&sockets));
         let mut link = self.0.lock();
-        let message = frame(ask);
-        let message = [IoSlice::new(&message)];
-        rustix::net::sendmsg(link.get_ref(), &message, &mut attached, SendFlags::NOSIGNAL)?;
+        descriptor::send(link.get_ref(), &frame(ask), Some(socket))?;
         receive(&mut link)
     }
 }
@@ -106,14 +97,6 @@ impl Read for Notices {
         if !self.carries_descriptors {
             return Ok(rustix::io::read(&self.source, buffer)?);
         }
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut attached = RecvAncillaryBuffer::new(&mut space);
-        let buffer = &mut [IoSliceMut::new(buffer)];
-        let received =
-            rustix::net::recvmsg(&self.source, buffer, &mut attached, RecvFlags::CMSG_CLOEXEC)?;
-        if let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = attached.drain().next() {
-            self.descriptor = descriptors.next();
-        }
-        Ok(received.bytes)
+        Ok(descriptor::receive(&self.source, buffer, &mut self.descriptor, RecvFlags::empty())?)
     }
 }

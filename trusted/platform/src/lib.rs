@@ -25,6 +25,16 @@ pub trait Platform: Send + Sync {
     /// A key that only this measurement gets, on this machine.
     fn sealing_key(&self, host: &Host) -> Result<Secret, Fault>;
 
+    /// Whether it can take a caller's descriptor, and with it a ring in shared memory.
+    fn shares_memory(&self) -> bool {
+        false
+    }
+
+    /// How many sessions all callers together may have. Each takes a thread.
+    fn seats(&self) -> usize {
+        128
+    }
+
     /// Makes a bound socket listen where the enclave may not do so itself; else gives `None`.
     fn listen(&self, host: &Host, socket: BorrowedFd, backlog: i32) -> Option<std::io::Result<()>>;
 }

@@ -31,6 +31,14 @@ impl Platform for Process {
         simulated_sealing_key(host)
     }
 
+    fn shares_memory(&self) -> bool {
+        true
+    }
+
+    fn seats(&self) -> usize {
+        1024
+    }
+
     fn listen(&self, host: &Host, socket: BorrowedFd, backlog: i32) -> Option<io::Result<()>> {
         Some(host.ask_about(socket, &Ask::Listen { backlog }).map(drop))
     }

@@ -9,6 +9,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use donjon_home::At;
+use donjon_protocol::identity::Kind;
 use donjon_protocol::session::CHUNK;
 use donjon_protocol::text::Escaped;
 use donjon_protocol::workload::{Area, Contents, Inventory, Part};
@@ -34,21 +35,45 @@ pub enum CodeKind {
     /// A `.erl`, `.hrl` or `.beam` file.
     Module,
     Escript,
+    Lua,
+    /// A shared library.
+    Library,
+    /// The configuration of a tls enclave.
+    Sites,
 }
 
 impl CodeKind {
+    /// Of the enclaves that take such code.
+    pub fn image(&self) -> Kind {
+        match self {
+            Self::Release | Self::Module | Self::Escript => Kind::Beam,
+            Self::Lua => Kind::Lua,
+            Self::Library => Kind::Native,
+            Self::Sites => Kind::Tls,
+        }
+    }
+
     pub fn of(path: &Path) -> Result<Self> {
         let mut start = Vec::new();
-        File::open(path).and_then(|file| file.take(8).read_to_end(&mut start)).at("read", path)?;
+        File::open(path)
+            .and_then(|file| file.take(128).read_to_end(&mut start))
+            .at("read", path)?;
         let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start);
+        let first_line =
+            String::from_utf8_lossy(start.split(|it| *it == b'\n').next().unwrap_or(start));
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         match extension.as_str() {
-            _ if start.starts_with(b"#!") => Ok(Self::Escript),
+            "lua" => Ok(Self::Lua),
+            "toml" => Ok(Self::Sites),
+            "so" => Ok(Self::Library),
+            _ if start.starts_with(b"\x7fELF") => Ok(Self::Library),
+            _ if first_line.starts_with("#!") && first_line.contains("lua") => Ok(Self::Lua),
+            _ if first_line.starts_with("#!") => Ok(Self::Escript),
             "erl" | "hrl" | "beam" => Ok(Self::Module),
             "escript" => Ok(Self::Escript),
             _ if start.starts_with(b"\x1f\x8b") => Ok(Self::Release),
             _ => Err(Error::Input(format!(
-                "{} is not a .erl, a .beam, an escript or a release's .tar.gz",
+                "{} is not a .erl, a .beam, an escript, a release's .tar.gz, a .lua, a .so or a .toml",
                 Escaped(&path.to_string_lossy())
             ))),
         }
@@ -74,6 +99,38 @@ impl Workload {
         }
         self.release = Some(Release::scan(path, limit)?);
         Ok(())
+    }
+
+    /// Adds one file of code, or else one for the workload to read.
+    pub fn insert(&mut self, area: Area, name: &str, bytes: Vec<u8>) -> Result<()> {
+        add(
+            if area == Area::Given { &mut self.files } else { &mut self.code },
+            Path::new(name),
+            bytes,
+        )
+    }
+
+    /// The Erlang modules that are the workload's own. A release's are known by its name.
+    pub fn module_patterns(&self) -> Vec<String> {
+        let stem =
+            |name: &String| Some(name.strip_suffix(".erl").or(name.strip_suffix(".beam"))?.into());
+        let of_release = self.release.iter().flat_map(|Release { name, .. }| {
+            let capitalised = |word: &str| {
+                word.chars()
+                    .take(1)
+                    .flat_map(char::to_uppercase)
+                    .chain(word.chars().skip(1))
+                    .collect::<String>()
+            };
+            let elixir: String = name.split('_').map(capitalised).collect();
+            [
+                name.clone(),
+                format!("{name}_*"),
+                format!("Elixir.{elixir}"),
+                format!("Elixir.{elixir}.*"),
+            ]
+        });
+        self.code.keys().filter_map(stem).chain(of_release).collect()
     }
 
     pub fn add_file(&mut self, path: &Path, limit: u64) -> Result<()> {
@@ -113,11 +170,11 @@ impl Workload {
     }
 }
 
-fn name_of(path: &Path) -> String {
+pub fn name_of(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into()
 }
 
-fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
+pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if fs::metadata(path).at("read", path)?.len() <= limit {
         File::open(path)

@@ -22,6 +22,7 @@ type Entry<'a> = tar::Entry<'a, MultiGzDecoder<File>>;
 
 pub struct Release {
     path: PathBuf,
+    pub name: String,
     /// The entries that are sent, by their position, with their paths in the release.
     sent: BTreeMap<usize, String>,
     aliases: BTreeMap<String, String>,
@@ -70,6 +71,7 @@ impl Release {
             found.iter().find(|(name, _)| name.starts_with(&folder) && name.ends_with(".rel"));
         let description =
             description.ok_or_else(|| unusable(format!("it has no {}*.rel", Escaped(&folder))))?;
+        let name = description.0[folder.len()..].trim_end_matches(".rel").to_owned();
         let mut borrowed = applications(&text(description.1));
         borrowed.retain(|application| {
             let folder = format!("lib/{application}");
@@ -86,6 +88,7 @@ impl Release {
             (path.into(), erts.to_owned(), format!("erts-{erts}/bin/beam.smp"));
         let mut release = Self {
             path,
+            name,
             sent,
             aliases,
             size: 0,

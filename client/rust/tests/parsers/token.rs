@@ -9,6 +9,7 @@ use crate::support::{seeded, text};
 fn token() -> impl Strategy<Value = Token> {
     let parts = (any::<[u8; 32]>(), "[a-z]{1,20}", any::<u64>(), any::<Option<[u8; 32]>>());
     parts.prop_map(|(owner, name, serial, seed)| Token {
+        kind: donjon_protocol::identity::Kind::Keys,
         owner: PublicKey(owner),
         enclave: name.parse().unwrap(),
         serial,

@@ -6,6 +6,7 @@ mod cipher;
 mod disk;
 mod journal;
 mod root;
+mod table;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use parking_lot::Mutex;
 
 use journal::{Journal, Writer};
 use root::{Header, Root, SealedRoot};
+pub use table::Table;
 
 /// How many boots with an owner's contact are remembered.
 const HISTORY: usize = 256;

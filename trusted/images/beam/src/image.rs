@@ -7,14 +7,14 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use donjon_beam_launch::{self as launch, Command, Variables};
-use donjon_core::{Call, Deployment, Image, Parts, Responder, folder};
+use donjon_core::{Call, Deployment, Image, Parts, Responder, folder, workspace};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::value::Value;
 use donjon_protocol::workload::Area;
 use parking_lot::Mutex;
 
 use crate::agent::AGENT;
-use crate::{enclave, libc, workspace};
+use crate::{enclave, libc};
 
 const CRASH_DUMP: &str = "/tmp/erl_crash.dump";
 const INETRC: &str = "/work/inetrc";
@@ -51,7 +51,7 @@ impl Image for Beam {
     }
 
     fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault> {
-        workspace::publish(program.id)?;
+        publish(program.id)?;
         let variables = self.environment([program]);
         let command = match &modules(program)[..] {
             [] if program.contents.has_release() => {
@@ -72,7 +72,7 @@ impl Image for Beam {
         libc::observe_data_folder();
         // An empty enclave starts no node, so that its first release need not wait for one to stop.
         let Some(first) = deployments.first() else { return Ok(()) };
-        deployments.iter().try_for_each(|deployment| workspace::publish(deployment.id))?;
+        deployments.iter().try_for_each(|deployment| publish(deployment.id))?;
         let variables = self.environment(deployments);
         let command = match first.contents.has_release() {
             true => Command::release(&workspace::area(first.id, Area::Release), variables)?,
@@ -92,7 +92,7 @@ impl Image for Beam {
     fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
         self.ensure_node()?;
         check(deployment)?;
-        workspace::publish(deployment.id)?;
+        publish(deployment.id)?;
         self.install(deployment, true)
     }
 
@@ -168,6 +168,10 @@ impl Beam {
         let variables = variables.map(|(name, value)| (Value::Text(name), Value::Text(value)));
         AGENT.ask("donjon_code:load", vec![folder, Value::Map(variables.collect())]).map(drop)
     }
+}
+
+fn publish(id: u64) -> Result<(), Fault> {
+    workspace::publish(id, |work| libc::unobserved(work))
 }
 
 fn check(deployment: &Deployment) -> Result<(), Fault> {

@@ -9,7 +9,6 @@ mod image;
 mod libc;
 #[allow(unsafe_code)]
 mod nif;
-mod workspace;
 
 use std::sync::OnceLock;
 

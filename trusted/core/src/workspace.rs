@@ -5,11 +5,10 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use donjon_core::{Parts, folder};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::workload::{Area, Part};
 
-use crate::enclave;
+use crate::{Parts, enclave, folder};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -71,9 +70,12 @@ pub fn unpack(id: u64, parts: Parts) -> Result<Vec<(String, String)>, Fault> {
     Ok(variables)
 }
 
+pub type Unobserved = fn(&dyn Fn() -> io::Result<()>) -> io::Result<()>;
+
 /// Puts a deployment's files into the working directory, where the workload cannot change them.
 /// A rebar3 release expects its overlays there too.
-pub fn publish(id: u64) -> Result<(), Fault> {
+/// `unobserved` runs its work without the changes being recorded.
+pub fn publish(id: u64, unobserved: Unobserved) -> Result<(), Fault> {
     let (given, release) = (area(id, Area::Given), area(id, Area::Release));
     let entries = [release.as_str(), &given].into_iter().flat_map(fs::read_dir).flatten().flatten();
     for entry in entries {
@@ -88,7 +90,7 @@ pub fn publish(id: u64) -> Result<(), Fault> {
             let draft = to.with_file_name(".donjon-draft");
             enclave().folder.unsealed().excluded.extend([to.clone(), draft.clone()]);
             to.parent().map_or(Ok(()), fs::create_dir_all).map_err(fault)?;
-            crate::libc::unobserved(|| copy(&from, &draft).and_then(|()| fs::rename(&draft, &to)))
+            unobserved(&|| copy(&from, &draft).and_then(|()| fs::rename(&draft, &to)))
                 .map_err(fault)?;
         }
     }

@@ -1,0 +1,3 @@
+//! Not yet written.
+
+pub fn measure(_: &crate::rig::Rig) {}

@@ -1,0 +1,52 @@
+//! The images and their Gramine manifests, which the command carries.
+
+use donjon_host::bundle::Source;
+use donjon_protocol::identity::Kind;
+
+#[cfg(not(debug_assertions))]
+macro_rules! built {
+    ($file:literal) => {
+        Source::Bytes(include_bytes!(concat!(env!("DONJON_IMAGES"), "/", $file))[..].into())
+    };
+}
+
+#[cfg(debug_assertions)]
+macro_rules! built {
+    ($file:literal) => {{
+        let folder = std::env::var("DONJON_IMAGES").unwrap_or(env!("DONJON_IMAGES").into());
+        Source::File(std::path::Path::new(&folder).join($file))
+    }};
+}
+
+/// For beam a library to preload, and for the others a program.
+pub fn image(kind: Kind) -> Source {
+    match kind {
+        Kind::Beam => built!("libdonjon_image_beam.so"),
+        Kind::Lua => built!("donjon-image-lua"),
+        Kind::Native => built!("donjon-image-native"),
+        Kind::Keys => built!("donjon-image-keys"),
+        Kind::Tls => built!("donjon-image-tls"),
+    }
+}
+
+pub fn manifest(kind: Kind) -> Source {
+    let template: &[u8] = match kind {
+        Kind::Beam => include_bytes!("../../trusted/images/beam/manifest.template"),
+        Kind::Lua => include_bytes!("../../trusted/images/lua/manifest.template"),
+        Kind::Native => include_bytes!("../../trusted/images/native/manifest.template"),
+        Kind::Keys => include_bytes!("../../trusted/images/keys/manifest.template"),
+        Kind::Tls => include_bytes!("../../trusted/images/tls/manifest.template"),
+    };
+    Source::Bytes(template.into())
+}
+
+/// The libraries in the bundle: the image's, and the parts of the C library that code expects.
+pub fn libraries(kind: Kind) -> impl Iterator<Item = &'static str> {
+    let for_code: &[&str] = match kind {
+        Kind::Lua | Kind::Native => &["libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"],
+        Kind::Beam | Kind::Keys | Kind::Tls => &[],
+    };
+    ["libc.so.6", "libgcc_s.so.1", donjon_host::bundle::LOADER]
+        .into_iter()
+        .chain(for_code.iter().copied())
+}
