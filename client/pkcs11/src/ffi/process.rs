@@ -1,0 +1,42 @@
+//! Living in somebody else's process: its forks, and its standard error.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::mem::{ManuallyDrop, zeroed};
+use std::os::fd::FromRawFd;
+use std::ptr::null_mut;
+
+use donjon_protocol::text::Escaped;
+
+use crate::fork;
+
+/// Runs as the library is loaded, so that no thread can hold the module's lock before.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = on_load;
+
+extern "C" fn on_load() {
+    // SAFETY: the handlers do not unwind, and the library is never unloaded.
+    unsafe { libc::pthread_atfork(Some(fork::prepare), Some(fork::parent), Some(fork::child)) };
+    // The hook is this library's own, as its standard library is.
+    std::panic::set_hook(Box::new(|panic| explain(panic)));
+}
+
+/// Says what an error code cannot. It takes no lock, and a reader that has gone raises no signal.
+pub fn explain(why: impl Display) {
+    let line = format!("donjon: {}\n", Escaped(&why.to_string()));
+    // SAFETY: the sets are plain data, only this thread's mask changes, and it is restored.
+    // The descriptor is only borrowed.
+    unsafe {
+        let (mut pipe, mut before) = (zeroed(), zeroed());
+        libc::sigemptyset(&mut pipe);
+        libc::sigaddset(&mut pipe, libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &pipe, &mut before);
+        let mut stderr = ManuallyDrop::new(std::fs::File::from_raw_fd(libc::STDERR_FILENO));
+        if stderr.write_all(line.as_bytes()).is_err_and(|it| it.raw_os_error() == Some(libc::EPIPE))
+        {
+            libc::sigtimedwait(&pipe, null_mut(), &zeroed());
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, null_mut());
+    }
+}

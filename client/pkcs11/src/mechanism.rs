@@ -1,0 +1,246 @@
+//! The mechanisms, and their parameters.
+
+use cryptoki_sys::*;
+use donjon_protocol::keys::{Hash, KeyInfo, KeyType, Padding, Scheme};
+
+use crate::Result;
+use crate::token::Shelf;
+
+/// What PKCS#1 v1.5 adds to a message, at least.
+const PKCS1_OVERHEAD: usize = 11;
+const MAX_DIGEST: usize = 1 << 10;
+/// Ed25519 signs the message itself, so all of it goes to the store.
+const MAX_MESSAGE: usize = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Family {
+    Rsa,
+    Ec,
+    Edwards,
+}
+
+impl Family {
+    pub fn of(key_type: KeyType) -> Self {
+        match key_type {
+            KeyType::Rsa(_) => Self::Rsa,
+            KeyType::P256 | KeyType::P384 => Self::Ec,
+            KeyType::Ed25519 => Self::Edwards,
+        }
+    }
+
+    pub fn key_type(self) -> CK_KEY_TYPE {
+        match self {
+            Self::Rsa => CKK_RSA,
+            Self::Ec => CKK_EC,
+            Self::Edwards => CKK_EC_EDWARDS,
+        }
+    }
+
+    pub fn generator(self) -> CK_MECHANISM_TYPE {
+        match self {
+            Self::Rsa => CKM_RSA_PKCS_KEY_PAIR_GEN,
+            Self::Ec => CKM_EC_KEY_PAIR_GEN,
+            Self::Edwards => CKM_EC_EDWARDS_KEY_PAIR_GEN,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Method {
+    Pkcs1,
+    Pss,
+    Oaep,
+    Ecdsa,
+    Eddsa,
+    Generate(Family),
+    Digest,
+}
+
+/// A mechanism, and the hash that it applies first.
+#[derive(Clone, Copy)]
+struct Row(CK_MECHANISM_TYPE, Method, Option<Hash>);
+
+const TABLE: [Row; 28] = [
+    Row(CKM_RSA_PKCS, Method::Pkcs1, None),
+    Row(CKM_RSA_PKCS_PSS, Method::Pss, None),
+    Row(CKM_ECDSA, Method::Ecdsa, None),
+    Row(CKM_EDDSA, Method::Eddsa, None),
+    Row(CKM_RSA_PKCS_OAEP, Method::Oaep, None),
+    Row(CKM_SHA1_RSA_PKCS, Method::Pkcs1, Some(Hash::Sha1)),
+    Row(CKM_SHA224_RSA_PKCS, Method::Pkcs1, Some(Hash::Sha224)),
+    Row(CKM_SHA256_RSA_PKCS, Method::Pkcs1, Some(Hash::Sha256)),
+    Row(CKM_SHA384_RSA_PKCS, Method::Pkcs1, Some(Hash::Sha384)),
+    Row(CKM_SHA512_RSA_PKCS, Method::Pkcs1, Some(Hash::Sha512)),
+    Row(CKM_SHA1_RSA_PKCS_PSS, Method::Pss, Some(Hash::Sha1)),
+    Row(CKM_SHA224_RSA_PKCS_PSS, Method::Pss, Some(Hash::Sha224)),
+    Row(CKM_SHA256_RSA_PKCS_PSS, Method::Pss, Some(Hash::Sha256)),
+    Row(CKM_SHA384_RSA_PKCS_PSS, Method::Pss, Some(Hash::Sha384)),
+    Row(CKM_SHA512_RSA_PKCS_PSS, Method::Pss, Some(Hash::Sha512)),
+    Row(CKM_ECDSA_SHA1, Method::Ecdsa, Some(Hash::Sha1)),
+    Row(CKM_ECDSA_SHA224, Method::Ecdsa, Some(Hash::Sha224)),
+    Row(CKM_ECDSA_SHA256, Method::Ecdsa, Some(Hash::Sha256)),
+    Row(CKM_ECDSA_SHA384, Method::Ecdsa, Some(Hash::Sha384)),
+    Row(CKM_ECDSA_SHA512, Method::Ecdsa, Some(Hash::Sha512)),
+    Row(CKM_RSA_PKCS_KEY_PAIR_GEN, Method::Generate(Family::Rsa), None),
+    Row(CKM_EC_KEY_PAIR_GEN, Method::Generate(Family::Ec), None),
+    Row(CKM_EC_EDWARDS_KEY_PAIR_GEN, Method::Generate(Family::Edwards), None),
+    Row(CKM_SHA_1, Method::Digest, Some(Hash::Sha1)),
+    Row(CKM_SHA224, Method::Digest, Some(Hash::Sha224)),
+    Row(CKM_SHA256, Method::Digest, Some(Hash::Sha256)),
+    Row(CKM_SHA384, Method::Digest, Some(Hash::Sha384)),
+    Row(CKM_SHA512, Method::Digest, Some(Hash::Sha512)),
+];
+
+impl Row {
+    fn find(kind: CK_MECHANISM_TYPE) -> Result<Self> {
+        TABLE.into_iter().find(|row| row.0 == kind).ok_or(CKR_MECHANISM_INVALID)
+    }
+
+    fn family(self) -> Option<Family> {
+        match self.1 {
+            Method::Pkcs1 | Method::Pss | Method::Oaep => Some(Family::Rsa),
+            Method::Ecdsa => Some(Family::Ec),
+            Method::Eddsa => Some(Family::Edwards),
+            Method::Generate(family) => Some(family),
+            Method::Digest => None,
+        }
+    }
+
+    /// Java leaves out a mechanism that signs but does not verify, or decrypts but does not encrypt.
+    fn uses(self) -> CK_FLAGS {
+        match (self.1, self.2) {
+            (Method::Pkcs1, None) => CKF_SIGN | CKF_VERIFY | CKF_DECRYPT | CKF_ENCRYPT,
+            (Method::Oaep, _) => CKF_DECRYPT | CKF_ENCRYPT,
+            (Method::Generate(_), _) => CKF_GENERATE_KEY_PAIR,
+            (Method::Digest, _) => CKF_DIGEST,
+            _ => CKF_SIGN | CKF_VERIFY,
+        }
+    }
+
+    fn is_on(self, shelf: Shelf) -> bool {
+        self.family().is_none_or(|it| (it == Family::Edwards) == (shelf == Shelf::Edwards))
+    }
+}
+
+pub fn list(shelf: Shelf) -> Vec<CK_MECHANISM_TYPE> {
+    TABLE.into_iter().filter(|row| row.is_on(shelf)).map(|row| row.0).collect()
+}
+
+pub fn for_keys_of(family: Family) -> impl Iterator<Item = CK_MECHANISM_TYPE> {
+    let fits = move |row: &Row| row.family() == Some(family) && row.0 != family.generator();
+    TABLE.into_iter().filter(fits).map(|row| row.0)
+}
+
+pub fn info(shelf: Shelf, kind: CK_MECHANISM_TYPE) -> Result<CK_MECHANISM_INFO> {
+    let row = Row::find(kind).ok().filter(|row| row.is_on(shelf)).ok_or(CKR_MECHANISM_INVALID)?;
+    // `CKF_HW` means that the token does the work, and not the module. `pkcs11-tool` tests no other.
+    let (least, most, flags) = match row.family() {
+        Some(Family::Rsa) => (2048, 4096, CKF_HW),
+        Some(Family::Ec) => (256, 384, CKF_HW | CKF_EC_F_P | CKF_EC_OID | CKF_EC_UNCOMPRESS),
+        Some(Family::Edwards) => (255, 255, CKF_HW | CKF_EC_F_P | CKF_EC_OID | CKF_EC_CURVENAME),
+        None => (0, 0, 0),
+    };
+    Ok(CK_MECHANISM_INFO { ulMinKeySize: least, ulMaxKeySize: most, flags: flags | row.uses() })
+}
+
+pub enum Parameter<'a> {
+    None,
+    Pss(CK_RSA_PKCS_PSS_PARAMS),
+    /// With its label.
+    Oaep(CK_RSA_PKCS_OAEP_PARAMS, &'a [u8]),
+    Eddsa(CK_EDDSA_PARAMS),
+    Unknown,
+}
+
+/// A mechanism with parameters that suit it.
+pub struct Mechanism {
+    row: Row,
+    pub scheme: Option<Scheme>,
+    pub padding: Option<Padding>,
+}
+
+impl Mechanism {
+    pub fn new(kind: CK_MECHANISM_TYPE, parameter: Parameter) -> Result<Self> {
+        let row = Row::find(kind)?;
+        let (scheme, padding) = match (row.1, parameter) {
+            (Method::Pkcs1, Parameter::None) => (Some(Scheme::RsaPkcs1), Some(Padding::Pkcs1)),
+            (Method::Pss, Parameter::Pss(pss)) => {
+                let (hash, mask) = hashes(pss.hashAlg, pss.mgf)?;
+                let salt = pss.sLen.try_into().ok().filter(|_| row.2.is_none_or(|it| it == hash));
+                let salt = salt.ok_or(CKR_MECHANISM_PARAM_INVALID)?;
+                (Some(Scheme::RsaPss { hash, mask, salt }), None)
+            }
+            // Clients that give no label often leave its source at zero.
+            (Method::Oaep, Parameter::Oaep(oaep, label))
+                if label.len() <= MAX_DIGEST
+                    && (oaep.source == CKZ_DATA_SPECIFIED
+                        || oaep.source == 0 && label.is_empty()) =>
+            {
+                let (hash, mask) = hashes(oaep.hashAlg, oaep.mgf)?;
+                (None, Some(Padding::Oaep { hash, mask, label: label.to_vec().into() }))
+            }
+            (Method::Ecdsa, Parameter::None) => (Some(Scheme::Ecdsa), None),
+            (
+                Method::Eddsa,
+                Parameter::None
+                | Parameter::Eddsa(CK_EDDSA_PARAMS { phFlag: CK_FALSE, ulContextDataLen: 0, .. }),
+            ) => (Some(Scheme::Ed25519), None),
+            (Method::Generate(_) | Method::Digest, Parameter::None) => (None, None),
+            _ => return Err(CKR_MECHANISM_PARAM_INVALID),
+        };
+        Ok(Self { row, scheme, padding })
+    }
+
+    pub fn require(&self, usage: CK_FLAGS) -> Result {
+        if self.row.uses() & usage == 0 { Err(CKR_MECHANISM_INVALID) } else { Ok(()) }
+    }
+
+    pub fn family(&self) -> Option<Family> {
+        self.row.family()
+    }
+
+    /// The hash that is applied first.
+    pub fn hash(&self) -> Option<Hash> {
+        self.row.2
+    }
+
+    pub fn check_key(&self, key: &KeyInfo) -> Result {
+        match (self.scheme, key.key_type) {
+            (_, other) if self.family() != Some(Family::of(other)) => {
+                Err(CKR_KEY_TYPE_INCONSISTENT)
+            }
+            // RFC 8017, section 9.1.1.
+            (Some(Scheme::RsaPss { hash, salt, .. }), KeyType::Rsa(bits))
+                if hash.size() + usize::from(salt) + 2 > (bits as usize - 1).div_ceil(8) =>
+            {
+                Err(CKR_MECHANISM_PARAM_INVALID)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The lengths of what can be signed or encrypted as it is.
+    pub fn input_lengths(&self, key: &KeyInfo) -> std::ops::RangeInclusive<usize> {
+        let size = key.key_type.signature_size();
+        match (self.scheme, &self.padding) {
+            (_, Some(Padding::Oaep { hash, .. })) => 0..=size - 2 * hash.size() - 2,
+            (_, Some(Padding::Pkcs1)) => 0..=size - PKCS1_OVERHEAD,
+            (Some(Scheme::RsaPss { hash, .. }), _) => hash.size()..=hash.size(),
+            (Some(Scheme::Ed25519), _) => 0..=MAX_MESSAGE,
+            _ => 1..=MAX_DIGEST,
+        }
+    }
+}
+
+fn hashes(hash: CK_MECHANISM_TYPE, mask: CK_RSA_PKCS_MGF_TYPE) -> Result<(Hash, Hash)> {
+    let mask = match mask {
+        CKG_MGF1_SHA1 => Some(Hash::Sha1),
+        CKG_MGF1_SHA224 => Some(Hash::Sha224),
+        CKG_MGF1_SHA256 => Some(Hash::Sha256),
+        CKG_MGF1_SHA384 => Some(Hash::Sha384),
+        CKG_MGF1_SHA512 => Some(Hash::Sha512),
+        _ => None,
+    };
+    let hash = Row::find(hash).ok().filter(|row| row.1 == Method::Digest).and_then(|row| row.2);
+    hash.zip(mask).ok_or(CKR_MECHANISM_PARAM_INVALID)
+}

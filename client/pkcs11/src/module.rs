@@ -1,0 +1,141 @@
+//! All that the caller's threads share.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use cryptoki_sys::*;
+
+use crate::Result;
+use crate::objects::{Object, Objects};
+use crate::operation::Operations;
+use crate::token::Token;
+
+/// The standard library's, since it keeps nothing outside itself that a fork could tear.
+static MODULE: Mutex<Module> = Mutex::new(Module {
+    phase: Phase::Closed,
+    is_child: false,
+    tokens: Vec::new(),
+    sessions: BTreeMap::new(),
+    last_session: 0,
+    objects: Objects::new(),
+});
+
+pub struct Module {
+    phase: Phase,
+    is_child: bool,
+    /// By slot. A token keeps its slot until `C_Finalize`.
+    pub tokens: Vec<Token>,
+    sessions: BTreeMap<CK_SESSION_HANDLE, Session>,
+    last_session: CK_SESSION_HANDLE,
+    pub objects: Objects,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Closed,
+    Open,
+    /// Open, in a child that may still call `C_Initialize`.
+    Inherited,
+}
+
+pub struct Session {
+    pub slot: CK_SLOT_ID,
+    pub writable: bool,
+    /// What a search has yet to hand out.
+    pub found: Option<std::vec::IntoIter<CK_OBJECT_HANDLE>>,
+    pub operations: Operations,
+}
+
+pub fn lock_unchecked() -> MutexGuard<'static, Module> {
+    MODULE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn lock() -> Result<MutexGuard<'static, Module>> {
+    Some(lock_unchecked())
+        .filter(|it| it.phase != Phase::Closed)
+        .ok_or(CKR_CRYPTOKI_NOT_INITIALIZED)
+}
+
+impl Module {
+    /// In a child this forgets nothing, since the child may be unable to find it again.
+    pub fn initialize(&mut self) -> Result {
+        if std::mem::replace(&mut self.phase, Phase::Open) == Phase::Open {
+            return Err(CKR_CRYPTOKI_ALREADY_INITIALIZED);
+        }
+        self.tokens.iter_mut().for_each(Token::allow_new_login);
+        Ok(())
+    }
+
+    pub fn finalize(&mut self) {
+        self.phase = Phase::Closed;
+        self.close_sessions(|_, _| true);
+        self.tokens.iter_mut().for_each(|token| token.pool.reset());
+        if !self.is_child {
+            self.tokens.clear();
+            self.objects.clear();
+        }
+    }
+
+    pub fn enter_child(&mut self) {
+        if self.phase == Phase::Open {
+            (self.phase, self.is_child) = (Phase::Inherited, true);
+        }
+        self.tokens.iter_mut().for_each(|token| token.pool.reset());
+    }
+
+    pub fn token(&mut self, slot: CK_SLOT_ID) -> Result<&mut Token> {
+        self.tokens.get_mut(slot as usize).ok_or(CKR_SLOT_ID_INVALID)
+    }
+
+    pub fn session(&mut self, handle: CK_SESSION_HANDLE) -> Result<&mut Session> {
+        self.sessions.get_mut(&handle).ok_or(CKR_SESSION_HANDLE_INVALID)
+    }
+
+    pub fn token_of(&mut self, session: CK_SESSION_HANDLE) -> Result<&mut Token> {
+        let slot = self.session(session)?.slot;
+        self.token(slot)
+    }
+
+    pub fn sessions_in(&self, slot: CK_SLOT_ID) -> impl Iterator<Item = &Session> {
+        self.sessions.values().filter(move |session| session.slot == slot)
+    }
+
+    /// It asks nothing of the store: OpenSSL's engine waits for ever if this fails.
+    pub fn open_session(&mut self, slot: CK_SLOT_ID, flags: CK_FLAGS) -> Result<CK_SESSION_HANDLE> {
+        self.token(slot)?;
+        if flags & CKF_SERIAL_SESSION == 0 {
+            return Err(CKR_SESSION_PARALLEL_NOT_SUPPORTED);
+        }
+        let writable = flags & CKF_RW_SESSION != 0;
+        let session = Session { slot, writable, found: None, operations: Operations::default() };
+        self.last_session += 1;
+        self.sessions.insert(self.last_session, session);
+        Ok(self.last_session)
+    }
+
+    pub fn close_session(&mut self, handle: CK_SESSION_HANDLE) -> Result {
+        self.session(handle)?;
+        self.close_sessions(|other, _| other == handle);
+        Ok(())
+    }
+
+    /// A token's last session takes its login with it.
+    pub fn close_sessions(&mut self, chosen: impl Fn(CK_SESSION_HANDLE, &Session) -> bool) {
+        self.sessions.retain(|handle, session| !chosen(*handle, session));
+        self.objects.drop_orphans(|session| self.sessions.contains_key(&session));
+        for (slot, token) in (0..).zip(&mut self.tokens) {
+            if !self.sessions.values().any(|session| session.slot == slot) {
+                token.log_out();
+            }
+        }
+    }
+
+    pub fn object(
+        &mut self,
+        session: CK_SESSION_HANDLE,
+        handle: CK_OBJECT_HANDLE,
+    ) -> Result<Object> {
+        let slot = self.session(session)?.slot;
+        self.objects.get(slot, handle).ok_or(CKR_OBJECT_HANDLE_INVALID)
+    }
+}

@@ -1,0 +1,68 @@
+//! Finding objects. A label or an id is looked up by the store; only a search without either lists.
+
+use cryptoki_sys::*;
+use donjon_protocol::keys::{KeyAnswer, KeyInfo, KeyRequest, MAX_ID, MAX_LABEL};
+
+use crate::objects::{Key, Object};
+use crate::template::Template;
+use crate::token::Shelf;
+use crate::{Result, module, store};
+
+pub fn begin(session: CK_SESSION_HANDLE, template: &Template) -> Result {
+    let (slot, mut keys, is_open) = {
+        let mut module = module::lock()?;
+        let state = module.session(session)?;
+        let (slot, None) = (state.slot, &state.found) else { return Err(CKR_OPERATION_ACTIVE) };
+        (slot, module.objects.brought_to(slot), module.token(slot)?.caller().is_ok())
+    };
+    let could_match = matches!(
+        template.number(CKA_CLASS),
+        Ok(CKO_PRIVATE_KEY | CKO_PUBLIC_KEY | CKO_CERTIFICATE) | Err(CKR_TEMPLATE_INCOMPLETE)
+    );
+    if is_open && could_match {
+        keys.extend(candidates(slot, template)?.into_iter().map(|key| Key::new(key, None)));
+    }
+    let found: Vec<Object> =
+        keys.iter().flat_map(Key::objects).filter(|it| it.matches(template)).collect();
+
+    let mut module = module::lock()?;
+    module.session(session)?;
+    let handles: Vec<_> = found.into_iter().map(|it| module.objects.handle(slot, it)).collect();
+    module.session(session)?.found = Some(handles.into_iter());
+    Ok(())
+}
+
+/// The token's keys that have the template's label, or else its id.
+pub fn candidates(slot: CK_SLOT_ID, template: &Template) -> Result<Vec<KeyInfo>> {
+    let shelf = module::lock()?.token(slot)?.shelf;
+    let mut keys = match (template.name(CKA_LABEL).map(str::from_utf8), template.name(CKA_ID)) {
+        (Some(Ok(label)), _) if label.len() <= MAX_LABEL => describe(slot, label)?,
+        (None, id) if id.is_none_or(|id| id.len() <= MAX_ID) => list(slot, id)?,
+        _ => Vec::new(),
+    };
+    keys.retain(|key| Shelf::of(key.key_type) == shelf);
+    Ok(keys)
+}
+
+fn describe(slot: CK_SLOT_ID, label: &str) -> Result<Vec<KeyInfo>> {
+    match store::ask(slot, &KeyRequest::Describe(label.into()))? {
+        KeyAnswer::Key(key) => Ok(key.into_iter().map(|key| *key).collect()),
+        _ => Err(CKR_DEVICE_ERROR),
+    }
+}
+
+fn list(slot: CK_SLOT_ID, id: Option<&[u8]>) -> Result<Vec<KeyInfo>> {
+    let mut all: Vec<KeyInfo> = Vec::new();
+    loop {
+        let after = all.last().map(|key| key.label.clone());
+        let request = KeyRequest::List { id: id.map(|id| id.to_vec().into()), after };
+        let KeyAnswer::Page { keys, more } = store::ask(slot, &request)? else {
+            return Err(CKR_DEVICE_ERROR);
+        };
+        let is_last = !more || keys.is_empty();
+        all.extend(keys);
+        if is_last {
+            return Ok(all);
+        }
+    }
+}
