@@ -28,6 +28,6 @@ pub use intel::{IntelCollateral, IntelPlatform};
 pub use policy::{Policy, PolicyError};
 pub use quote::{Origin, Quote, QuoteError};
 pub use refusal::{Check, Reason, Refusal};
-pub use statements::{VerifiedReceipt, verify_audit};
+pub use statements::{VerifiedReceipt, verify_audit, verify_origin};
 pub use text::printable;
 pub use verdict::{Verdict, verify};

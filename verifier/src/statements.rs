@@ -1,9 +1,11 @@
-//! What an attested enclave has signed: receipts and audit logs.
+//! What an attested enclave has signed: receipts, audit logs and where a key came from.
 
 use std::collections::BTreeMap;
 
 use donjon_protocol::audit::{Batch, Head, Span};
 use donjon_protocol::crypto::{Digest, Nonce, Signed};
+use donjon_protocol::identity::Kind;
+use donjon_protocol::keys::Origin;
 use donjon_protocol::receipt::{Claim, Receipt, Subject};
 
 use crate::{Attested, Check, Reason, Refusal};
@@ -35,6 +37,15 @@ impl VerifiedReceipt {
             _ => Err(refusal(format!("the receipt is for other {name}"))),
         }
     }
+}
+
+/// Only an image that runs no code is believed, for code could sign anything.
+pub fn verify_origin(enclave: &Attested, origin: &Signed<Origin>) -> Result<Origin, Refusal> {
+    if !matches!(enclave.identity.kind, Kind::Keys | Kind::Tls) {
+        return Err(refusal(format!("a {} enclave cannot vouch for a key", enclave.identity.kind)));
+    }
+    let origin = origin.verify(&enclave.key);
+    origin.map_err(|_| refusal("the key's statement was not signed by the attested enclave"))
 }
 
 /// Follows the chain. `seen` is a head that was read earlier, which the log must have kept or outgrown.

@@ -15,8 +15,8 @@ use donjon_protocol::evidence::Evidence;
 use donjon_protocol::identity::{Identity, Name};
 use donjon_protocol::receipt::{Action, Subject, call_digest, command_line_digest, result_digest};
 use donjon_verifier::{
-    Attested, Claims, Collateral, Expectation, Proof, Quote, Refusal, VerifiedReceipt,
-    verify_audit, verify_enclave,
+    Attested, Claims, Collateral, Expectation, Policy, Proof, Quote, Refusal, VerifiedReceipt,
+    verify_audit, verify_enclave, verify_origin,
 };
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -114,7 +114,11 @@ pub fn verify(context: &Context, verify: &Verify) -> Result<()> {
     }
     let (mut report, notes, appendix) = judged?;
     report["verdict"] = "accepted".into();
-    let fields = report.as_object().into_iter().flatten().filter(|(name, _)| *name != "entries");
+    let fields = report
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(name, _)| !["entries", "public_key"].contains(&name.as_str()));
     let rows = fields.filter_map(|(name, value)| Some([name.replace('_', " "), plainly(value)?]));
     let text = terminal::table(&rows.collect::<Vec<_>>()) + &appendix;
     report["notes"] = notes.clone().into();
@@ -142,6 +146,14 @@ fn judge(context: &Context, verify: &Verify) -> Result<(Value, Vec<String>, Stri
         .transpose()?
         .map(|(_, it)| it)
         .unwrap_or_default();
+    let is_url = |it: &&str| it.get(..8).is_some_and(|it| it.eq_ignore_ascii_case("https://"));
+    if let Some(url) = verify.document.to_str().filter(is_url) {
+        if verify.claimed.names_anything() {
+            bail!(Usage("a site cannot be held against code, input or output".into()));
+        }
+        let (report, notes) = super::site::verify(url, |it| attested(context, verify, it, policy))?;
+        return Ok((report, notes, String::new()));
+    }
     let (path, bytes) = (verify.document.display(), read(&verify.document, MAX_DOCUMENT)?);
     let document = Document::from_json(&bytes).with_context(|| path.to_string())?;
     if !matches!(document, Some(Document { body: Body::Receipt(_), .. }))
@@ -166,24 +178,23 @@ fn judge(context: &Context, verify: &Verify) -> Result<(Value, Vec<String>, Stri
         return Ok((report, verdict.notes().into(), String::new()));
     };
 
-    let own_host = context
-        .home
-        .host_key()
-        .exists()
-        .then(|| HostKey::load_or_make(&context.home))
-        .transpose()?;
-    let simulated_hosts =
-        verify.trust_simulated.into_iter().chain(own_host.map(|it| it.public())).collect();
-    let attested = attested(
-        context,
-        verify,
-        &document.evidence,
-        &Expectation { policy, simulated_hosts, ..Default::default() },
-    )?;
+    let attested = attested(context, verify, &document.evidence, policy)?;
     let ((mut report, mut notes), mut appendix) = (describe(&attested), String::new());
     report["document"] = document.kind().into();
     match &document.body {
         Body::Evidence => {}
+        Body::Key(origin) => {
+            let origin = verify_origin(&attested, origin).map_err(Error::from)?;
+            let pem = donjon_keyfiles::pem("PUBLIC KEY", &origin.spki);
+            appendix = format!("\n\n{}", pem.trim_end());
+            (report["label"], report["public_key"]) = (origin.label.into(), pem.into());
+            report["type"] = origin.key_type.to_string().into();
+            report["fingerprint"] = Digest::of(&origin.spki).to_string().into();
+            report["origin"] = "generated".into();
+            if attested.identity.pin.is_none() {
+                notes.push("the enclave's owner can open its sealed state, so this is no proof against the owner".into());
+            }
+        }
         Body::Audit(batches, span) => {
             verify_audit(&attested, batches, span, None).map_err(Error::from)?;
             let (entries, text) = super::access::entries(batches);
@@ -221,8 +232,12 @@ fn attested(
     context: &Context,
     verify: &Verify,
     saved: &SavedEvidence,
-    expected: &Expectation,
+    policy: Policy,
 ) -> Result<Attested> {
+    let own_host = context.home.host_key().exists().then(|| HostKey::load_or_make(&context.home));
+    let own_host = own_host.transpose()?.map(|it| it.public());
+    let simulated_hosts = verify.trust_simulated.into_iter().chain(own_host).collect();
+    let expected = &Expectation { policy, simulated_hosts, ..Default::default() };
     let judge = |collateral: Option<&Collateral>, at| {
         verify_enclave(&saved.attestation, &saved.binding, collateral, expected, at)
     };

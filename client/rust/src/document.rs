@@ -1,4 +1,4 @@
-//! Evidence, receipts and audit logs as files that anyone can check offline.
+//! Evidence, and what an enclave has signed, as files that anyone can check offline.
 
 use std::collections::BTreeMap;
 
@@ -7,6 +7,7 @@ use donjon_protocol::audit::{Batch, Span};
 use donjon_protocol::crypto::Signed;
 use donjon_protocol::encoding::{Bytes, Cbor, decode, encode};
 use donjon_protocol::evidence::{Attestation, Binding};
+use donjon_protocol::keys::Origin;
 use donjon_protocol::receipt::{Receipt, Subject};
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
@@ -35,6 +36,7 @@ pub enum Body {
     Evidence,
     Receipt(Receipt),
     Audit(Vec<Batch>, Signed<Span>),
+    Key(Signed<Origin>),
 }
 
 /// JSON around CBOR in base64. The salts stand apart, so that a holder can delete some.
@@ -71,6 +73,7 @@ impl Document {
         layout.donjon = self.kind().into();
         match &self.body {
             Body::Evidence => {}
+            Body::Key(origin) => layout.signed = pack(origin),
             Body::Receipt(Receipt { claim, salts }) => {
                 layout.signed = pack(claim);
                 layout.salts = salts
@@ -90,6 +93,7 @@ impl Document {
             Body::Evidence => "evidence",
             Body::Receipt(_) => "receipt",
             Body::Audit(..) => "audit",
+            Body::Key(_) => "key",
         }
     }
 
@@ -108,6 +112,7 @@ impl Document {
                 )));
             }
             ("evidence", VERSION) => Body::Evidence,
+            ("key", VERSION) => Body::Key(unpack("signed", &layout.signed)?),
             ("audit", VERSION) => {
                 Body::Audit(unpack("batches", &layout.batches)?, unpack("signed", &layout.signed)?)
             }
@@ -125,7 +130,7 @@ impl Document {
             }
             _ => {
                 return Err(Error::Input(
-                    "this JSON is not a Donjon receipt, evidence or audit log".into(),
+                    "this JSON is not a Donjon receipt, evidence, audit log or key statement".into(),
                 ));
             }
         };

@@ -11,6 +11,7 @@ mod dial;
 pub mod document;
 mod enclave;
 pub mod json;
+mod keys;
 pub mod lobby;
 pub mod local_token;
 pub mod owner;

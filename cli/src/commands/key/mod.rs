@@ -1,8 +1,117 @@
-//! Not yet written.
+//! `donjon key`: private keys that stay inside an enclave.
 
-#[derive(clap::Args)]
-pub struct Arguments {}
+mod arguments;
+mod certificates;
+mod keeping;
+mod using;
 
-pub fn run(_: &crate::context::Context, _: Arguments) -> anyhow::Result<()> {
-    anyhow::bail!("not yet written")
+use std::fs::File;
+use std::io::{IsTerminal, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+pub use arguments::Arguments;
+use arguments::{Command, DEFAULT_STORE};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use donjon_client::record::Record;
+use donjon_client::{Caller, Enclave, Opening, Session};
+use donjon_home::At;
+use donjon_protocol::identity::{Kind, Name};
+use serde_json::json;
+
+use super::lifecycle;
+use crate::context::Context;
+
+pub fn run(context: &Context, arguments: Arguments) -> Result<()> {
+    let store = &Store { context, name: arguments.store };
+    match arguments.command {
+        Command::Gen { new, key_type } => keeping::generate(store, new, key_type),
+        Command::Import { new, file, passin } => {
+            keeping::import(store, new, &file, passin.as_deref())
+        }
+        Command::List => keeping::list(store),
+        Command::Pub { label, ssh, out } => keeping::public(store, &label, ssh, out.as_deref()),
+        Command::Attest { label, out } => keeping::attest(store, &label, &out),
+        Command::Delete { label } => keeping::delete(store, &label),
+        Command::Csr { label, dns, out } => {
+            certificates::request(store, &label, dns, out.as_deref())
+        }
+        Command::Cert { label, file: Some(file) } => certificates::keep(store, &label, &file),
+        Command::Cert { label, file: None } => certificates::show(store, &label),
+        Command::Sign(sign) => using::sign(store, sign),
+        Command::Decrypt(decrypt) => using::decrypt(store, decrypt),
+    }
+}
+
+/// Not opened until a command has found its own input to be good.
+struct Store<'a> {
+    context: &'a Context,
+    name: Name,
+}
+
+impl Store<'_> {
+    fn open(&self) -> Result<(Session, Option<Enclave>)> {
+        let Self { context, name } = self;
+        // A user who can read a token of the system's store has nothing else to set up.
+        if Record::load(&context.home, name)?.is_none()
+            && let Ok(caller) = Caller::find(name)
+        {
+            return Ok((caller.connect()?, None));
+        }
+        if name.as_str() == DEFAULT_STORE {
+            lifecycle::start_default(context, Kind::Keys, name)?;
+        }
+        let mut enclave = context.enclave(name)?;
+        Ok((enclave.open(Opening::Never)?, Some(enclave)))
+    }
+
+    fn session(&self) -> Result<Session> {
+        Ok(self.open()?.0)
+    }
+
+    /// For a change, which the owner remembers so as to notice if the host undoes it.
+    fn change<T>(&self, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
+        let (mut session, enclave) = self.open()?;
+        let result = work(&mut session)?;
+        match enclave.map(|enclave| enclave.remember(&mut session, false)) {
+            Some(Err(error)) if !error.is_interruption() => Err(error.into()),
+            _ => Ok(result),
+        }
+    }
+
+    /// Writes a result to `out` or prints it. In JSON, it is the field `name`.
+    fn emit(&self, name: &str, result: Emitted, out: Option<&Path>) -> Result<()> {
+        let (bytes, mode) = match result {
+            Emitted::Text(text) => (text.as_bytes(), 0o666),
+            Emitted::Bytes(bytes) => (bytes, 0o666),
+            Emitted::Secret(bytes) => (bytes, 0o600),
+        };
+        if let Some(path) = out {
+            let file =
+                File::options().write(true).create(true).truncate(true).mode(mode).open(path);
+            return Ok(file.and_then(|mut file| file.write_all(bytes)).at("write", path)?);
+        }
+        if self.context.json {
+            let value = match result {
+                Emitted::Text(text) => json!(text),
+                _ => json!({ "$bytes": BASE64_STANDARD.encode(bytes) }),
+            };
+            return self.context.report(json!({ name: value }), "");
+        }
+        let mut stdout = std::io::stdout().lock();
+        let is_plain = || str::from_utf8(bytes).is_ok_and(|it| crate::terminal::harmless(it) == it);
+        ensure!(
+            !stdout.is_terminal() || is_plain(),
+            "the {name} is not text; save it with --out FILE, or see it with --json"
+        );
+        Ok(stdout.write_all(bytes).and_then(|()| stdout.flush())?)
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Emitted<'a> {
+    Text(&'a str),
+    Bytes(&'a [u8]),
+    Secret(&'a [u8]),
 }

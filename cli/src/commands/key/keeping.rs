@@ -1,0 +1,97 @@
+//! Making, showing and deleting keys.
+
+use std::path::Path;
+
+use anyhow::{Context as _, Result};
+use donjon_client::document::{Body, Document};
+use donjon_keyfiles::{Error, KeyFile, openssh_line, pem, read_key};
+use donjon_protocol::keys::{KeyInfo, KeyType};
+use serde_json::{Value, json};
+use zeroize::Zeroizing;
+
+use super::arguments::New;
+use super::{Emitted, Store};
+use crate::context::{Output, prompt, read, read_passphrase};
+use crate::terminal::{self, notice};
+
+pub const MAX_FILE: u64 = 1 << 20;
+
+fn origin(key: &KeyInfo) -> &'static str {
+    if key.generated { "generated" } else { "imported" }
+}
+
+fn describe(key: &KeyInfo) -> Value {
+    json!({
+        "label": key.label, "type": key.key_type.to_string(), "origin": origin(key),
+        "fingerprint": key.fingerprint().to_string(), "id": hex::encode(&*key.id),
+        "certificates": key.chain.len(), "pkcs1_decrypt": key.pkcs1_decrypt,
+    })
+}
+
+pub fn announce(store: &Store, key: &KeyInfo, event: &str) -> Result<()> {
+    notice(format!("the {} key `{}` in `{}` {event}", key.key_type, key.label, store.name));
+    store.context.report(describe(key), "")
+}
+
+pub fn generate(store: &Store, new: New, key_type: KeyType) -> Result<()> {
+    let key = store.change(|session| Ok(session.generate_key(new, key_type)?))?;
+    announce(store, &key, "is generated")
+}
+
+pub fn import(store: &Store, new: New, path: &Path, passin: Option<&Path>) -> Result<()> {
+    let file = Zeroizing::new(read(path, MAX_FILE)?);
+    let given = passin.map(read_passphrase).transpose()?;
+    let opened = match read_key(&file, given.as_ref().map(|it| it.as_bytes())) {
+        Err(Error::NeedsPassphrase) => {
+            let question = terminal::harmless(&format!("Passphrase of {}: ", path.display()));
+            read_key(&file, Some(prompt(&question, "name its file with --passin")?.as_bytes()))
+        }
+        opened => opened,
+    };
+    let KeyFile { material, chain, left_out } =
+        opened.with_context(|| path.display().to_string())?;
+    let key = store.change(|session| Ok(session.import_key(new, material, chain)?))?;
+    note_left_out(path, left_out);
+    announce(store, &key, "is imported; its file is as it was, and yours to delete")
+}
+
+pub fn note_left_out(path: &Path, count: usize) {
+    if count > 0 {
+        let path = path.display();
+        notice(format!("left out {count} of the certificates in {path}: not of this key's chain"));
+    }
+}
+
+pub fn list(store: &Store) -> Result<()> {
+    let keys = store.session()?.keys()?;
+    let heading = ["LABEL", "TYPE", "ORIGIN", "CERTIFICATES", "SHA-256"].map(String::from);
+    let rows = keys.iter().map(|key| {
+        [
+            key.label.clone(),
+            key.key_type.to_string(),
+            origin(key).into(),
+            key.chain.len().to_string(),
+            key.fingerprint().to_string()[..16].into(),
+        ]
+    });
+    let rows: Vec<_> = (!keys.is_empty()).then_some(heading).into_iter().chain(rows).collect();
+    store.context.report(keys.iter().map(describe).collect(), terminal::table(&rows))
+}
+
+pub fn public(store: &Store, label: &str, ssh: bool, out: Option<&Path>) -> Result<()> {
+    let key = store.session()?.key_info(label)?;
+    let text = if ssh { openssh_line(&key)? + "\n" } else { pem("PUBLIC KEY", &key.spki) };
+    store.emit("public_key", Emitted::Text(&text), out)
+}
+
+pub fn attest(store: &Store, label: &str, out: &Path) -> Result<()> {
+    let (file, mut session) = (Output::open(out)?, store.session()?);
+    let body = Body::Key(session.attest_key(label)?);
+    file.write(&Document { evidence: session.evidence().clone(), body }.to_json())?;
+    let event = format!("says that it generated `{label}`");
+    crate::commands::lifecycle::announce(store.context, &store.name, &event, &session)
+}
+
+pub fn delete(store: &Store, label: &str) -> Result<()> {
+    announce(store, &store.change(|session| Ok(session.delete_key(label)?))?, "is deleted")
+}

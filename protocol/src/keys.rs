@@ -1,0 +1,437 @@
+//! What is asked of a key store, and what it answers. No answer can hold a private key.
+
+use std::fmt;
+use std::str::FromStr;
+
+use aws_lc_rs::digest;
+use minicbor::{Decode, Encode};
+use zeroize::Zeroize;
+
+use crate::crypto::{Digest, Signed, Statement};
+use crate::encoding::Bytes;
+use crate::fault::Fault;
+use crate::text::Escaped;
+
+pub const MAX_LABEL: usize = 255;
+pub const MAX_ID: usize = 128;
+/// The size of a key's certificates together.
+pub const MAX_CHAIN: usize = 64 << 10;
+/// The most keys in one answer to [`KeyRequest::List`].
+pub const PAGE: usize = 256;
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub enum KeyRequest {
+    /// Answered by `Signature`.
+    #[n(0)]
+    Sign {
+        #[n(0)]
+        key: KeyRef,
+        #[n(1)]
+        scheme: Scheme,
+        #[n(2)]
+        input: Bytes,
+    },
+    /// Answered by `Plaintext`.
+    #[n(1)]
+    Decrypt {
+        #[n(0)]
+        key: KeyRef,
+        #[n(1)]
+        padding: Padding,
+        #[n(2)]
+        ciphertext: Bytes,
+    },
+    /// Answered by `Key`, which is empty if the caller can see no key with this label.
+    #[n(2)]
+    Describe(#[n(0)] String),
+    /// Answered by `Page`, in the order of the labels.
+    #[n(3)]
+    List {
+        /// Only keys with this id.
+        #[n(0)]
+        id: Option<Bytes>,
+        /// The last label of the page before.
+        #[n(1)]
+        after: Option<String>,
+    },
+    /// Answered by `Key`.
+    #[n(4)]
+    Generate(#[n(0)] NewKey, #[n(1)] KeyType),
+    /// With its certificates, if it has any. Answered by `Key`.
+    #[n(5)]
+    Import(#[n(0)] NewKey, #[n(1)] Material, #[n(2)] Vec<Bytes>),
+    /// Replaces the certificates. The first must be the key's own. Answered by `Key`.
+    #[n(6)]
+    Certify(#[n(0)] KeyRef, #[n(1)] Vec<Bytes>),
+    /// Answered by `Key`, with the key that is gone.
+    #[n(7)]
+    Delete(#[n(0)] KeyRef),
+    /// Answered by `Origin`, for a key that was generated inside.
+    #[n(8)]
+    Attest(#[n(0)] String),
+}
+
+/// What a caller must have been granted for a request's label.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Needs {
+    /// The answer leaves out every key that none of the caller's grants covers.
+    AnyGrant,
+    Sign,
+    Decrypt,
+    Generate,
+    Import,
+    Manage,
+}
+
+impl KeyRequest {
+    /// The operation's name in the audit log, the label that it is about, and who may ask.
+    pub fn rule(&self) -> (&'static str, &str, Needs) {
+        match self {
+            Self::Sign { key, .. } => ("sign", &key.label, Needs::Sign),
+            Self::Decrypt { key, .. } => ("decrypt", &key.label, Needs::Decrypt),
+            Self::Describe(label) => ("describe", label, Needs::AnyGrant),
+            Self::List { .. } => ("list", "", Needs::AnyGrant),
+            Self::Generate(new, _) => ("generate", &new.label, Needs::Generate),
+            Self::Import(new, ..) => ("import", &new.label, Needs::Import),
+            Self::Certify(key, _) => ("certify", &key.label, Needs::Manage),
+            Self::Delete(key) => ("delete", &key.label, Needs::Manage),
+            Self::Attest(label) => ("attest", label, Needs::AnyGrant),
+        }
+    }
+}
+
+#[derive(Debug, Encode, Decode)]
+pub enum KeyAnswer {
+    #[n(0)]
+    Signature(#[n(0)] Bytes),
+    #[n(1)]
+    Plaintext(#[n(0)] SecretBytes),
+    #[n(2)]
+    Key(#[n(0)] Option<Box<KeyInfo>>),
+    #[n(3)]
+    Page {
+        #[n(0)]
+        keys: Vec<KeyInfo>,
+        #[n(1)]
+        more: bool,
+    },
+    #[n(4)]
+    Origin(#[n(0)] Signed<Origin>),
+}
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct KeyRef {
+    #[n(0)]
+    pub label: String,
+    /// If given, another key that has taken the label since counts as missing.
+    #[n(1)]
+    pub fingerprint: Option<Digest>,
+}
+
+impl From<&str> for KeyRef {
+    fn from(label: &str) -> Self {
+        Self { label: label.into(), fingerprint: None }
+    }
+}
+
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct NewKey {
+    #[n(0)]
+    pub label: String,
+    /// PKCS#11's `CKA_ID`. By default the SHA-1 of the public key's bits, as in RFC 5280.
+    #[n(1)]
+    pub id: Option<Bytes>,
+    /// Whether [`Padding::Pkcs1`] is allowed.
+    #[n(2)]
+    pub pkcs1_decrypt: bool,
+}
+
+impl From<&str> for NewKey {
+    fn from(label: &str) -> Self {
+        Self { label: label.into(), id: None, pkcs1_decrypt: false }
+    }
+}
+
+/// A label is any text that a pattern can name exactly and a terminal can show.
+pub fn check_label(label: &str) -> Result<(), Fault> {
+    let fits = (1..=MAX_LABEL).contains(&label.len());
+    if fits && !label.contains('*') && label.trim() == label && Escaped(label).to_string() == label
+    {
+        return Ok(());
+    }
+    Err(Fault::failed(format!(
+        "a key's label has 1 to {MAX_LABEL} bytes, with no `*`, no control character and no space \
+         at either end"
+    )))
+}
+
+/// All that is public about a key.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct KeyInfo {
+    #[n(0)]
+    pub label: String,
+    #[n(1)]
+    pub id: Bytes,
+    #[n(2)]
+    pub key_type: KeyType,
+    /// A DER `SubjectPublicKeyInfo`.
+    #[n(3)]
+    pub spki: Bytes,
+    #[n(4)]
+    pub public: Public,
+    /// Generated inside, and not imported.
+    #[n(5)]
+    pub generated: bool,
+    #[n(6)]
+    pub pkcs1_decrypt: bool,
+    /// DER certificates, the key's own first.
+    #[n(7)]
+    pub chain: Vec<Bytes>,
+}
+
+impl KeyInfo {
+    pub fn fingerprint(&self) -> Digest {
+        Digest::of(&self.spki)
+    }
+
+    /// Names this key, and no later one with its label.
+    pub fn reference(&self) -> KeyRef {
+        KeyRef { label: self.label.clone(), fingerprint: Some(self.fingerprint()) }
+    }
+}
+
+/// Numbers are big-endian, without leading zeros.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub enum Public {
+    #[n(0)]
+    Rsa {
+        #[n(0)]
+        modulus: Bytes,
+        #[n(1)]
+        exponent: Bytes,
+    },
+    /// An uncompressed SEC1 point, or Ed25519's 32 bytes.
+    #[n(1)]
+    Point(#[n(0)] Bytes),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub enum KeyType {
+    /// With the bits of its modulus: 2048 to 4096.
+    #[n(0)]
+    Rsa(#[n(0)] u32),
+    #[n(1)]
+    P256,
+    #[n(2)]
+    P384,
+    #[n(3)]
+    Ed25519,
+}
+
+impl KeyType {
+    /// The types that can be generated.
+    pub const ALL: [Self; 6] =
+        [Self::Rsa(2048), Self::Rsa(3072), Self::Rsa(4096), Self::P256, Self::P384, Self::Ed25519];
+
+    /// For ECDSA, that of the fixed-width form.
+    pub fn signature_size(self) -> usize {
+        match self {
+            Self::Rsa(bits) => bits.div_ceil(8) as usize,
+            Self::P256 | Self::Ed25519 => 64,
+            Self::P384 => 96,
+        }
+    }
+}
+
+impl fmt::Display for KeyType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Rsa(bits) => f.pad(&format!("rsa{bits}")),
+            Self::P256 => f.pad("p256"),
+            Self::P384 => f.pad("p384"),
+            Self::Ed25519 => f.pad("ed25519"),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the types of key are rsa2048, rsa3072, rsa4096, p256, p384 and ed25519")]
+pub struct NotAKeyType;
+
+impl FromStr for KeyType {
+    type Err = NotAKeyType;
+
+    fn from_str(text: &str) -> Result<Self, NotAKeyType> {
+        let name = text.to_ascii_lowercase().replace('-', "");
+        Self::ALL.into_iter().find(|known| known.to_string() == name).ok_or(NotAKeyType)
+    }
+}
+
+/// A private key on its way in. Numbers are big-endian.
+#[derive(Clone, Debug, Encode, Decode)]
+pub enum Material {
+    /// Unencrypted DER.
+    #[n(0)]
+    Pkcs8(#[n(0)] SecretBytes),
+    #[n(1)]
+    Rsa {
+        #[n(0)]
+        modulus: Bytes,
+        #[n(1)]
+        public_exponent: Bytes,
+        #[n(2)]
+        private_exponent: SecretBytes,
+        #[n(3)]
+        primes: [SecretBytes; 2],
+    },
+    /// An ECDSA key's private number, or an Ed25519 key's seed.
+    #[n(2)]
+    Scalar(#[n(0)] KeyType, #[n(1)] SecretBytes),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub enum Scheme {
+    /// PKCS#1 v1.5 over the input as it is: see [`Hash::digest_info`].
+    #[n(0)]
+    RsaPkcs1,
+    /// Over a digest.
+    #[n(1)]
+    RsaPss {
+        #[n(0)]
+        hash: Hash,
+        #[n(1)]
+        mask: Hash,
+        /// In bytes.
+        #[n(2)]
+        salt: u16,
+    },
+    /// Over a digest of any length. The signature is `r` and `s` at fixed width.
+    #[n(2)]
+    Ecdsa,
+    /// The same, with the signature in DER.
+    #[n(3)]
+    EcdsaDer,
+    /// Over the whole message.
+    #[n(4)]
+    Ed25519,
+}
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub enum Padding {
+    #[n(0)]
+    Oaep {
+        #[n(0)]
+        hash: Hash,
+        #[n(1)]
+        mask: Hash,
+        #[n(2)]
+        label: Bytes,
+    },
+    /// PKCS#1 v1.5. Bad padding gives no error, but a pseudorandom plaintext.
+    #[n(1)]
+    Pkcs1,
+}
+
+impl Default for Padding {
+    fn default() -> Self {
+        Self::Oaep { hash: Hash::Sha256, mask: Hash::Sha256, label: Vec::new().into() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Hash {
+    #[n(0)]
+    Sha1,
+    #[n(1)]
+    Sha224,
+    #[n(2)]
+    Sha256,
+    #[n(3)]
+    Sha384,
+    #[n(4)]
+    Sha512,
+}
+
+impl Hash {
+    pub fn algorithm(self) -> &'static digest::Algorithm {
+        match self {
+            Self::Sha1 => &digest::SHA1_FOR_LEGACY_USE_ONLY,
+            Self::Sha224 => &digest::SHA224,
+            Self::Sha256 => &digest::SHA256,
+            Self::Sha384 => &digest::SHA384,
+            Self::Sha512 => &digest::SHA512,
+        }
+    }
+
+    pub fn size(self) -> usize {
+        self.algorithm().output_len()
+    }
+
+    pub fn of(self, message: &[u8]) -> digest::Digest {
+        digest::digest(self.algorithm(), message)
+    }
+
+    /// What [`Scheme::RsaPkcs1`] signs for a digest of this kind (RFC 8017, section 9.2).
+    pub fn digest_info(self, digest: &[u8]) -> Vec<u8> {
+        let prefix: &[u8] = match self {
+            Self::Sha1 => b"\x30\x21\x30\x09\x06\x05\x2b\x0e\x03\x02\x1a",
+            Self::Sha224 => b"\x30\x2d\x30\x0d\x06\x09\x60\x86\x48\x01\x65\x03\x04\x02\x04",
+            Self::Sha256 => b"\x30\x31\x30\x0d\x06\x09\x60\x86\x48\x01\x65\x03\x04\x02\x01",
+            Self::Sha384 => b"\x30\x41\x30\x0d\x06\x09\x60\x86\x48\x01\x65\x03\x04\x02\x02",
+            Self::Sha512 => b"\x30\x51\x30\x0d\x06\x09\x60\x86\x48\x01\x65\x03\x04\x02\x03",
+        };
+        [prefix, &[0x05, 0x00, 0x04, self.size() as u8], digest].concat()
+    }
+
+    /// PSS as TLS and X.509 use it: one hash throughout, and a salt as long as the digest.
+    pub fn pss(self) -> Scheme {
+        Scheme::RsaPss { hash: self, mask: self, salt: self.size() as u16 }
+    }
+}
+
+/// An enclave's word that it generated this key.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Origin {
+    #[n(0)]
+    pub label: String,
+    #[n(1)]
+    pub key_type: KeyType,
+    #[n(2)]
+    pub spki: Bytes,
+}
+
+impl Statement for Origin {
+    const LABEL: &'static str = "donjon key origin 1";
+}
+
+/// Bytes that wipe themselves and print as redacted.
+#[derive(Clone, Default, Encode, Decode)]
+#[cbor(transparent)]
+pub struct SecretBytes(#[cbor(n(0), with = "minicbor::bytes")] pub Vec<u8>);
+
+impl From<&[u8]> for SecretBytes {
+    fn from(bytes: &[u8]) -> Self {
+        Self(bytes.to_vec())
+    }
+}
+
+impl std::ops::Deref for SecretBytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for SecretBytes {
+    fn drop(&mut self) {
+        self.0.zeroize();
+    }
+}
+
+impl fmt::Debug for SecretBytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("[secret]")
+    }
+}

@@ -1,0 +1,34 @@
+//! The keys image: a key store, and no interpreter.
+
+use std::sync::OnceLock;
+
+use donjon_core::{Deployment, Image};
+use donjon_keystore::Keystore;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::keys::{KeyAnswer, KeyRequest};
+
+struct Keys(OnceLock<Keystore>);
+
+static IMAGE: Keys = Keys(OnceLock::new());
+
+impl Image for Keys {
+    fn boot(&self, _: &[Deployment]) -> Result<(), Fault> {
+        let keystore = Keystore::open(donjon_core::enclave())?;
+        self.0.set(keystore).map_err(|_| Fault::failed("the key store is open already"))
+    }
+
+    fn key(&self, request: KeyRequest, visible: &dyn Fn(&str) -> bool) -> Result<KeyAnswer, Fault> {
+        self.0
+            .get()
+            .ok_or_else(|| Fault::failed("the key store is not open"))?
+            .serve(request, visible)
+    }
+}
+
+fn main() {
+    donjon_keystore::lock_heap();
+    donjon_core::main(&IMAGE);
+    loop {
+        std::thread::park();
+    }
+}

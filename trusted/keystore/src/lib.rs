@@ -1,0 +1,168 @@
+//! Private keys inside an enclave, for the keys and tls images.
+//!
+//! The core has checked a request against the caller's grants before it comes here.
+
+mod heap;
+mod key;
+mod lc;
+mod rejection;
+mod shelf;
+
+use std::sync::Arc;
+
+use donjon_core::Enclave;
+use donjon_protocol::encoding::Bytes;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::Platform;
+use donjon_protocol::keys::{
+    Hash, KeyAnswer, KeyInfo, KeyRef, KeyRequest, MAX_CHAIN, MAX_ID, NewKey, Origin, Padding,
+    Public, check_label,
+};
+use donjon_protocol::text::{Escaped, Size};
+
+pub use heap::lock_heap;
+pub use key::PrivateKey;
+use shelf::{Record, Shelf};
+
+pub struct Keystore {
+    enclave: &'static Enclave,
+    shelf: Shelf,
+}
+
+impl Keystore {
+    /// Open it once, when the sealed store is open.
+    pub fn open(enclave: &'static Enclave) -> Result<Self, Fault> {
+        let shelf = Shelf::open(enclave.store()?, enclave.identity.limits.memory)?;
+        let locked = heap::locked_bytes();
+        if enclave.identity.platform == Platform::Process && shelf.used() >= locked {
+            enclave.remark(&format!(
+                "only {} of memory is locked, so keys can be swapped out; encrypt the host's swap \
+                 or turn it off",
+                Size(locked)
+            ));
+        }
+        Ok(Self { enclave, shelf })
+    }
+
+    /// It stays usable after it has been deleted, for as long as it is held.
+    pub fn key(&self, label: &str) -> Result<Arc<PrivateKey>, Fault> {
+        Ok(self.shelf.ready(&label.into())?.key)
+    }
+
+    pub fn describe(&self, label: &str) -> Result<KeyInfo, Fault> {
+        Ok(self.shelf.record(&label.into())?.info)
+    }
+
+    /// `visible` says which labels the caller may know of. No lock is held while a key works or
+    /// is generated.
+    pub fn serve(
+        &self,
+        request: KeyRequest,
+        visible: &dyn Fn(&str) -> bool,
+    ) -> Result<KeyAnswer, Fault> {
+        let described = |info| KeyAnswer::Key(Some(Box::new(info)));
+        Ok(match request {
+            KeyRequest::Sign { key, scheme, input } => {
+                KeyAnswer::Signature(self.shelf.ready(&key)?.key.sign(scheme, &input)?.into())
+            }
+            KeyRequest::Decrypt { key, padding, ciphertext } => {
+                let ready = self.shelf.ready(&key)?;
+                if padding == Padding::Pkcs1 && !ready.pkcs1_decrypt {
+                    return Err(Fault::refused(format!(
+                        "the key `{}` decrypts only OAEP; PKCS#1 v1.5 is for keys that were \
+                         generated or imported with --allow-pkcs1-decrypt",
+                        Escaped(&key.label)
+                    )));
+                }
+                KeyAnswer::Plaintext(ready.key.decrypt(&padding, &ciphertext)?)
+            }
+            KeyRequest::Describe(label) if !visible(&label) => KeyAnswer::Key(None),
+            KeyRequest::Describe(label) => {
+                KeyAnswer::Key(self.shelf.find(&label)?.map(|record| record.info.into()))
+            }
+            KeyRequest::List { id, after } => {
+                let id = id.as_ref().map(|id| id.as_slice());
+                let (keys, more) = self.shelf.page(id, after.as_deref(), visible)?;
+                KeyAnswer::Page { keys, more }
+            }
+            KeyRequest::Generate(new, key_type) => {
+                self.check_new(&new)?;
+                described(self.add(new, &PrivateKey::generate(key_type)?, true, Vec::new())?)
+            }
+            KeyRequest::Import(new, material, chain) => {
+                self.check_new(&new)?;
+                described(self.add(new, &PrivateKey::import(&material)?, false, chain)?)
+            }
+            KeyRequest::Certify(key, chain) => described(self.shelf.amend(&key, |info| {
+                check_chain(&chain, &info.spki)?;
+                info.chain = chain;
+                Ok(())
+            })?),
+            KeyRequest::Delete(key) => described(self.shelf.remove(&key)?),
+            KeyRequest::Attest(label) if !visible(&label) => return Err(missing(&label)),
+            KeyRequest::Attest(label) => KeyAnswer::Origin(self.enclave.sign(&self.origin(label)?)),
+        })
+    }
+
+    fn check_new(&self, new: &NewKey) -> Result<(), Fault> {
+        check_label(&new.label)?;
+        if new.id.as_ref().is_some_and(|id| id.len() > MAX_ID) {
+            return Err(Fault::limit(format!("a key's id may have {MAX_ID} bytes")));
+        }
+        self.shelf.check_free(&new.label)
+    }
+
+    fn add(
+        &self,
+        new: NewKey,
+        key: &PrivateKey,
+        generated: bool,
+        chain: Vec<Bytes>,
+    ) -> Result<KeyInfo, Fault> {
+        check_chain(&chain, key.spki())?;
+        let public = key.public();
+        if new.pkcs1_decrypt && !matches!(public, Public::Rsa { .. }) {
+            return Err(Fault::failed("only an RSA key can decrypt"));
+        }
+        let info = KeyInfo {
+            label: new.label,
+            id: new.id.unwrap_or_else(|| Hash::Sha1.of(key.bits()).as_ref().to_vec().into()),
+            key_type: key.key_type(),
+            spki: key.spki().to_vec().into(),
+            public,
+            generated,
+            pkcs1_decrypt: new.pkcs1_decrypt,
+            chain,
+        };
+        self.shelf.insert(Record { info, pkcs8: key.to_pkcs8()? })
+    }
+
+    fn origin(&self, label: String) -> Result<Origin, Fault> {
+        let info = self.shelf.record(&KeyRef { label, fingerprint: None })?.info;
+        if !info.generated {
+            return Err(Fault::failed(format!(
+                "the key `{}` was imported, so the enclave cannot vouch for where it has been",
+                Escaped(&info.label)
+            )));
+        }
+        Ok(Origin { label: info.label, key_type: info.key_type, spki: info.spki })
+    }
+}
+
+/// Certificates are only kept here, never believed, so they need no parser. This catches a mix-up.
+fn check_chain(chain: &[Bytes], spki: &[u8]) -> Result<(), Fault> {
+    if chain.iter().map(|certificate| certificate.len() + 32).sum::<usize>() > MAX_CHAIN {
+        return Err(Fault::limit(format!("a key's certificates may have {MAX_CHAIN} bytes")));
+    }
+    match chain.first() {
+        Some(leaf) if !leaf.windows(spki.len()).any(|window| window == spki) => {
+            Err(Fault::failed("the first certificate is for another key"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn missing(label: &str) -> Fault {
+    let label = Escaped(label);
+    Fault::missing(format!("there is no key `{label}`; `donjon key list` shows the keys"))
+}

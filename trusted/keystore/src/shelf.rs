@@ -1,0 +1,212 @@
+//! Where keys are kept: a sealed table by label, an index by id, and the keys in use, parsed.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use donjon_core::store::{Store, Table};
+use donjon_protocol::crypto::Digest;
+use donjon_protocol::encoding::Stored;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::keys::{KeyInfo, KeyRef, PAGE, SecretBytes};
+use donjon_protocol::text::{Escaped, Size};
+use minicbor::{Decode, Encode};
+use parking_lot::{Mutex, RwLock};
+
+use crate::{PrivateKey, missing};
+
+/// How many keys stay parsed. A parsed RSA key takes several times the room of a stored one.
+const MOST_READY: usize = 4096;
+/// What the table and the index spend on a key, besides its record.
+const OVERHEAD: u64 = 400;
+/// A page ends once it is this large.
+const PAGE_BYTES: usize = 512 << 10;
+
+#[derive(Encode, Decode)]
+pub struct Record {
+    #[n(0)]
+    pub info: KeyInfo,
+    #[n(1)]
+    pub pkcs8: SecretBytes,
+}
+
+impl Stored for Record {
+    const FORMAT: &'static str = "key";
+}
+
+#[derive(Clone)]
+pub struct Ready {
+    pub key: Arc<PrivateKey>,
+    pub pkcs1_decrypt: bool,
+    fingerprint: Digest,
+}
+
+pub struct Shelf {
+    table: Table,
+    ready: RwLock<HashMap<String, Ready>>,
+    by_id: RwLock<BTreeSet<(Vec<u8>, String)>>,
+    /// The room that the keys take. Held for the whole of a change.
+    used: Mutex<u64>,
+    /// A store that outgrew the enclave's memory could not be opened again.
+    room: u64,
+}
+
+impl Shelf {
+    pub fn open(store: &'static Store, memory: u64) -> Result<Self, Fault> {
+        let table = Table::open(store, "keys")?;
+        let (mut ids, mut used) = (Vec::new(), 0);
+        table.for_each(b"", |_, stored| {
+            used += weight(stored);
+            ids.push(parse(stored).map(|Record { info, .. }| (info.id.into(), info.label)));
+            true
+        });
+        let by_id = RwLock::new(ids.into_iter().collect::<Result<_, _>>()?);
+        Ok(Self { table, ready: RwLock::default(), by_id, used: used.into(), room: memory / 2 })
+    }
+
+    pub fn used(&self) -> u64 {
+        *self.used.lock()
+    }
+
+    pub fn find(&self, label: &str) -> Result<Option<Record>, Fault> {
+        self.table.get(label.as_bytes()).map(|stored| parse(&stored)).transpose()
+    }
+
+    pub fn record(&self, key: &KeyRef) -> Result<Record, Fault> {
+        let meant = |it: &Record| key.fingerprint.is_none_or(|own| own == it.info.fingerprint());
+        self.find(&key.label)?.filter(meant).ok_or_else(|| missing(&key.label))
+    }
+
+    pub fn ready(&self, key: &KeyRef) -> Result<Ready, Fault> {
+        let cached = self.ready.read().get(&key.label).cloned();
+        let ready = cached.map_or_else(|| self.make_ready(&key.label), Ok)?;
+        match key.fingerprint {
+            Some(meant) if meant != ready.fingerprint => Err(missing(&key.label)),
+            _ => Ok(ready),
+        }
+    }
+
+    fn make_ready(&self, label: &str) -> Result<Ready, Fault> {
+        let stored = self.table.get(label.as_bytes()).ok_or_else(|| missing(label))?;
+        let Record { info, pkcs8 } = parse(&stored)?;
+        let ready = Ready {
+            key: PrivateKey::from_pkcs8(&pkcs8)?.into(),
+            pkcs1_decrypt: info.pkcs1_decrypt,
+            fingerprint: info.fingerprint(),
+        };
+        let mut cache = self.ready.write();
+        // A key that was deleted while it was being parsed must not live on here.
+        if self.table.get(label.as_bytes()).is_some_and(|now| Arc::ptr_eq(&now, &stored)) {
+            if cache.len() >= MOST_READY {
+                let mut keep = false;
+                cache.retain(|_, _| {
+                    keep = !keep;
+                    keep
+                });
+            }
+            cache.insert(label.into(), ready.clone());
+        }
+        Ok(ready)
+    }
+
+    /// The visible keys that follow `after`, and whether there are more.
+    pub fn page(
+        &self,
+        id: Option<&[u8]>,
+        after: Option<&str>,
+        visible: &dyn Fn(&str) -> bool,
+    ) -> Result<(Vec<KeyInfo>, bool), Fault> {
+        let after = after.unwrap_or_default();
+        let (mut keys, mut size, mut more) = (Vec::new(), 0, false);
+        let mut offer = |label: &str, stored: &[u8]| {
+            if label != after && visible(label) {
+                more = keys.len() == PAGE || size >= PAGE_BYTES;
+                keys.extend((!more).then(|| parse(stored).map(|record| record.info)));
+                size += stored.len();
+            }
+            !more
+        };
+        match id {
+            None => self.table.for_each(after.as_bytes(), |label, stored| {
+                offer(&String::from_utf8_lossy(label), stored)
+            }),
+            Some(id) => {
+                let by_id = self.by_id.read();
+                let same_id = by_id.range((id.into(), after.into())..).take_while(|it| it.0 == id);
+                for (_, label) in same_id {
+                    if self.table.get(label.as_bytes()).is_some_and(|it| !offer(label, &it)) {
+                        break;
+                    }
+                }
+            }
+        }
+        Ok((keys.into_iter().collect::<Result<_, _>>()?, more))
+    }
+
+    pub fn check_free(&self, label: &str) -> Result<(), Fault> {
+        match self.table.get(label.as_bytes()) {
+            None => Ok(()),
+            Some(_) => Err(Fault::taken(format!(
+                "there is a key `{}` already; choose another label, or delete that key first",
+                Escaped(label)
+            ))),
+        }
+    }
+
+    pub fn insert(&self, record: Record) -> Result<KeyInfo, Fault> {
+        let mut used = self.used.lock();
+        self.check_free(&record.info.label)?;
+        self.write(&mut used, &record)?;
+        self.by_id.write().insert((record.info.id.to_vec(), record.info.label.clone()));
+        Ok(record.info)
+    }
+
+    /// `change` leaves the label and the id as they are.
+    pub fn amend(
+        &self,
+        key: &KeyRef,
+        change: impl FnOnce(&mut KeyInfo) -> Result<(), Fault>,
+    ) -> Result<KeyInfo, Fault> {
+        let mut used = self.used.lock();
+        let mut record = self.record(key)?;
+        change(&mut record.info)?;
+        self.write(&mut used, &record)?;
+        Ok(record.info)
+    }
+
+    pub fn remove(&self, key: &KeyRef) -> Result<KeyInfo, Fault> {
+        let mut used = self.used.lock();
+        let (Record { info, .. }, freed) = (self.record(key)?, self.weight_of(&key.label));
+        self.table.delete(info.label.as_bytes())?;
+        self.ready.write().remove(&info.label);
+        self.by_id.write().remove(&(info.id.to_vec(), info.label.clone()));
+        *used -= freed;
+        Ok(info)
+    }
+
+    fn write(&self, used: &mut u64, record: &Record) -> Result<(), Fault> {
+        let (label, stored) = (&record.info.label, SecretBytes(record.to_stored()));
+        let then = *used + weight(&stored) - self.weight_of(label);
+        if then > self.room.max(*used) {
+            return Err(Fault::limit(format!(
+                "the keys fill {}, which is half of the enclave's memory; `donjon upgrade NAME \
+                 --memory SIZE` gives it more",
+                Size(self.room)
+            )));
+        }
+        self.table.put(label.as_bytes(), &stored)?;
+        *used = then;
+        Ok(())
+    }
+
+    fn weight_of(&self, label: &str) -> u64 {
+        self.table.get(label.as_bytes()).map_or(0, |stored| weight(&stored))
+    }
+}
+
+fn parse(stored: &[u8]) -> Result<Record, Fault> {
+    Record::from_stored(stored).map_err(Fault::state)
+}
+
+fn weight(stored: &[u8]) -> u64 {
+    stored.len() as u64 + OVERHEAD
+}
