@@ -142,6 +142,9 @@ pub enum Command {
         /// HOST:PORT, or the absolute path of a socket for all users of this machine
         #[arg(long, value_name = "ADDR")]
         listen: String,
+        /// A UNIX socket that the bundle may ask to be connected to
+        #[arg(long, value_name = "PATH", value_parser = options::socket)]
+        allow_socket: Vec<String>,
     },
     /// Host the enclaves of many owners, in the foreground
     Serve(Serve),
@@ -260,6 +263,9 @@ pub struct Serve {
     /// Ports that enclaves may ask to connect to, on any address
     #[arg(long, value_name = "PORT[-PORT]", value_delimiter = ',', value_parser = options::ports)]
     pub allow_connect: Vec<RangeInclusive<u16>>,
+    /// A UNIX socket that any enclave may ask to be connected to
+    #[arg(long, value_name = "PATH", value_parser = options::socket)]
+    pub allow_socket: Vec<String>,
     /// Serve Prometheus metrics at this address
     #[arg(long, value_name = "ADDR")]
     pub metrics: Option<String>,
@@ -267,6 +273,7 @@ pub struct Serve {
 
 #[derive(Args)]
 pub struct Verify {
+    /// A receipt, saved evidence, a quote, or the https:// URL of a site
     #[arg(value_name = "FILE")]
     pub document: PathBuf,
     /// What to accept, in TOML

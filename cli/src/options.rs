@@ -46,6 +46,9 @@ pub struct Launch {
     /// A TCP port that it may connect to, on any address, or `none`
     #[arg(long, value_name = "PORT", value_delimiter = ',', value_parser = port)]
     pub allow_connect: Vec<Port>,
+    /// A UNIX socket of the host's that a tls enclave may connect to, or `none`
+    #[arg(long, value_name = "PATH", value_parser = socket)]
+    pub allow_socket: Vec<String>,
     /// Who opens the sealed state at boot: platform (the default) or owner
     #[arg(long, value_name = "WHO", value_parser = unlock)]
     pub unlock: Option<Unlock>,
@@ -189,6 +192,13 @@ fn port(text: &str) -> Parsed<Port> {
         Ok(port @ 1..) => Ok(Port(Some(port))),
         _ if text.eq_ignore_ascii_case("none") => Ok(Port(None)),
         _ => Err("a port is a number from 1 to 65535".into()),
+    }
+}
+
+pub fn socket(text: &str) -> Parsed<String> {
+    match text.starts_with('/') || text == "none" {
+        true => Ok(text.into()),
+        false => Err("write the socket's whole path, such as /run/app.sock".into()),
     }
 }
 

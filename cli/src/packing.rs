@@ -69,7 +69,7 @@ impl Bundle {
             .try_for_each(|name| runtime.libraries.add(name, &[], "the image"))?;
 
         let Runtime { name, mut sources, libraries } = runtime;
-        libraries.put_into(&mut sources);
+        bundle::put_libraries(&libraries, &mut sources);
         let place = if kind == Kind::Beam { bundle::IMAGE } else { bundle::PROGRAM };
         sources.insert(place.into(), images::image(kind));
         if let Some(gramine) = gramine {
@@ -168,8 +168,7 @@ pub fn choices(
     launch: &Launch,
     earlier: Option<&Packed>,
 ) -> Result<(Identity, bool)> {
-    let limits =
-        Limits { memory: DEFAULT_MEMORY, timeout: None, listen: [].into(), connect: [].into() };
+    let limits = Limits { memory: DEFAULT_MEMORY, ..Limits::default() };
     let (platform, unlock, owner) =
         (Platform::Process, Unlock::Platform, context.owner_key()?.public_key());
     let (tree, runtime) = Default::default();
@@ -206,6 +205,9 @@ pub fn choices(
     let limits = &mut identity.limits;
     ports(&launch.allow_listen, &mut limits.listen);
     ports(&launch.allow_connect, &mut limits.connect);
+    if !launch.allow_socket.is_empty() {
+        limits.sockets = launch.allow_socket.iter().filter(|it| *it != "none").cloned().collect();
+    }
     limits.memory = launch.memory.unwrap_or(limits.memory);
     limits.timeout = launch.timeout.or(limits.timeout).filter(|timeout| !timeout.is_zero());
     identity.platform = launch.platform.unwrap_or(identity.platform);

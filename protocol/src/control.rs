@@ -3,6 +3,7 @@
 //! The launcher writes [`Notice`]s to the enclave's standard input. The first connection that it
 //! announces carries [`Ask`]s, each answered by one [`Reply`]. Neither side trusts the other.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use minicbor::{Decode, Encode};
@@ -106,6 +107,14 @@ pub enum Ask {
     /// Tells how things stand, for `ps` and for what to do after an exit.
     #[n(10)]
     Report(#[n(0)] Phase),
+    /// Binds the socket that comes with this message, if the port is allowed. The launcher may
+    /// have a right to low ports, which no enclave has.
+    #[n(20)]
+    Bind(#[n(0)] SocketAddr),
+    /// Connects to a UNIX socket, if its path is allowed. The connection comes with the reply,
+    /// and may lead anywhere.
+    #[n(21)]
+    Dial(#[n(0)] String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]

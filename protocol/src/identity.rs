@@ -123,7 +123,7 @@ pub enum Unlock {
     Owner,
 }
 
-#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+#[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
 pub struct Limits {
     /// In bytes.
     #[n(0)]
@@ -135,6 +135,9 @@ pub struct Limits {
     pub listen: BTreeSet<u16>,
     #[n(3)]
     pub connect: BTreeSet<u16>,
+    /// The paths of the host's UNIX sockets that the launcher may connect it to.
+    #[cbor(n(4), default)]
+    pub sockets: BTreeSet<String>,
 }
 
 impl Limits {

@@ -54,9 +54,9 @@ fn endings() -> Result<(mpsc::Sender<()>, mpsc::Receiver<()>)> {
     Ok((sender, receiver))
 }
 
-pub fn launch(context: &Context, path: &Path, address: &str) -> Result<()> {
+pub fn launch(context: &Context, path: &Path, address: &str, sockets: Vec<String>) -> Result<()> {
     let (launcher, (listener, address), (end, ended)) =
-        (Launcher::new(&context.home)?, bind_any(address)?, endings()?);
+        (Launcher { sockets, ..Launcher::new(&context.home)? }, bind_any(address)?, endings()?);
     let read = bundle::read(&launcher.trees, File::open(path).at("read", path)?);
     let (label, tree) = read.with_context(|| path.display().to_string())?;
     if tree.digest != label.identity.tree {
@@ -85,7 +85,9 @@ pub fn reside(context: &Context, name: &Name, address: Option<&str>) -> Result<(
     let label: Label =
         donjon_home::load(&context.home.enclave(name).join(LABEL))?.context("it has no label")?;
     let tree = launcher.trees.get(label.identity.tree).context("its files have left the cache")?;
-    let resident = Resident::start(&launcher, label, tree, listener, end)?;
+    // Here the owner is the operator.
+    let sockets = label.identity.limits.sockets.iter().cloned().collect();
+    let resident = Resident::start(&Launcher { sockets, ..launcher }, label, tree, listener, end)?;
     // If `start` was interrupted, the enclave is better kept than lost.
     let _ = writeln!(std::io::stdout(), "{READY}");
     ended.recv()?;
@@ -107,7 +109,8 @@ pub fn serve(context: &Context, serve: Serve) -> Result<()> {
         connect: serve.allow_connect,
     };
     let (address, host) = (listener.local_addr()?, launcher.key.public());
-    let server = Server::start(launcher, rules, listener)?;
+    let server =
+        Server::start(Launcher { sockets: serve.allow_socket, ..launcher }, rules, listener)?;
     metrics.map_or(Ok(()), |listener| server.serve_metrics(listener))?;
     notice(format!("the server listens on {address}; its key for simulated evidence is {host}"));
     ended.recv()?;

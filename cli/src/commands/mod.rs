@@ -60,7 +60,9 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Revoke { name, caller } => access::revoke(context, &name, &caller),
         Command::Audit { name, out } => access::audit(context, &name, out.as_deref()),
 
-        Command::Launch { bundle, listen } => hosting::launch(context, &bundle, &listen),
+        Command::Launch { bundle, listen, allow_socket } => {
+            hosting::launch(context, &bundle, &listen, allow_socket)
+        }
         Command::Reside { name, listen } => hosting::reside(context, &name, listen.as_deref()),
         Command::Serve(serve) => hosting::serve(context, serve),
 

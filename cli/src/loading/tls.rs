@@ -1,11 +1,28 @@
-//! Reads a file for its enclave.
+//! Reads a tls enclave's configuration, with the certificates and CRLs that it names.
 
 use std::path::Path;
 
-use anyhow::Result;
-use donjon_client::workload::{self, Workload};
+use anyhow::{Result, ensure};
+use donjon_client::workload::Workload;
+use donjon_protocol::encoding::Stored;
+use donjon_protocol::sites::CONFIGURATION_FILE;
+use donjon_protocol::text::Size;
 use donjon_protocol::workload::Area;
 
+use crate::terminal::notice;
+
 pub fn add(workload: &mut Workload, path: &Path, limit: u64) -> Result<()> {
-    Ok(workload.insert(Area::Code, &workload::name_of(path), workload::read(path, limit)?)?)
+    ensure!(workload.size() == 0, "a tls enclave takes one .toml file, with no --file");
+    let compiled = donjon_sites::read(path)?;
+    compiled.notices.iter().for_each(notice);
+    let bytes = compiled.configuration.to_stored();
+    // A reload holds the old and the new, each as sent and as parsed.
+    let most = limit / 8;
+    ensure!(
+        bytes.len() as u64 <= most,
+        "the files that {} names are over {}, an eighth of the memory limit; raise it with --memory",
+        path.display(),
+        Size(most)
+    );
+    Ok(workload.insert(Area::Code, CONFIGURATION_FILE, bytes)?)
 }

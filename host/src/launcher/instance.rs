@@ -52,6 +52,14 @@ impl Instance {
         vault: Option<Arc<Mutex<Vault>>>,
     ) -> Result<Arc<Self>> {
         let identity = setup.identity.clone();
+        if let Some(path) = identity.limits.sockets.iter().find(|it| !launcher.sockets.contains(it))
+        {
+            return Err(Error::Unusable(format!(
+                "the host does not offer --allow-socket {}; its operator can give `donjon launch` \
+                 or `donjon serve` the same flag",
+                Escaped(path)
+            )));
+        }
         let (door, notices) =
             Door::new(identity.platform == Platform::Sgx).step("make a socket")?;
         let may_connect = !identity.limits.connect.is_empty();

@@ -59,6 +59,8 @@ pub struct Launcher {
     pub executable: PathBuf,
     /// Whether it serves many owners, whose bundles must not even learn which files it has.
     pub is_shared: bool,
+    /// The UNIX sockets that its operator lets enclaves be connected to.
+    pub sockets: Vec<String>,
 }
 
 impl Launcher {
@@ -71,6 +73,7 @@ impl Launcher {
             key,
             executable: "/proc/self/exe".into(),
             is_shared: false,
+            sockets: Vec::new(),
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use donjon_channel::descriptor;
@@ -12,7 +12,7 @@ use donjon_protocol::evidence::{Evidence, SimulatedReport};
 use donjon_protocol::identity::Identity;
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use rustix::net::RecvFlags;
+use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::{HostKey, Vault};
 
@@ -31,13 +31,37 @@ impl Service {
         let mut link =
             BufReader::with_capacity(64 << 10, Link { socket: socket.into(), attached: None });
         while let Ok(ask) = read_frame(&mut link, MAX_CONTROL_MESSAGE) {
-            let reply = self.answer(ask, link.get_mut().attached.take()).unwrap_or_else(|error| {
-                Reply::Failed { errno: error.raw_os_error().unwrap_or(libc::EIO) }
-            });
-            if link.get_mut().socket.write_all(&frame(&reply)).is_err() {
+            let Link { socket, attached } = link.get_mut();
+            let answered = match (ask, attached.take()) {
+                (Ask::Dial(path), _) => self.dial(&path).map(|it| (Reply::Done, Some(it))),
+                (ask, attached) => self.answer(ask, attached).map(|reply| (reply, None)),
+            };
+            let sent = match answered {
+                Ok((reply, None)) => socket.write_all(&frame(&reply)),
+                Ok((reply, Some(dialled))) => {
+                    let sent = descriptor::send(&*socket, &frame(&reply), Some(dialled.as_fd()));
+                    sent.map(drop).map_err(Into::into)
+                }
+                Err(error) => {
+                    let errno = error.raw_os_error().unwrap_or(libc::EIO);
+                    socket.write_all(&frame(&Reply::Failed { errno }))
+                }
+            };
+            if sent.is_err() {
                 break;
             }
         }
+    }
+
+    /// Only a socket that is connected is handed over, for that cannot be aimed elsewhere.
+    fn dial(&self, path: &str) -> io::Result<OwnedFd> {
+        if !self.identity.limits.sockets.contains(path) {
+            return Err(Errno::ACCESS.into());
+        }
+        let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+        let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+        net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+        Ok(socket)
     }
 
     fn answer(&self, ask: Ask, attached: Option<OwnedFd>) -> io::Result<Reply> {
@@ -60,8 +84,12 @@ impl Service {
                 if !self.identity.limits.listen.contains(&socket.local_addr()?.port()) {
                     return Err(Errno::ACCESS.into());
                 }
-                rustix::net::listen(&socket, backlog).map(|()| Reply::Done)?
+                net::listen(&socket, backlog).map(|()| Reply::Done)?
             }
+            Ask::Bind(address) if self.identity.limits.listen.contains(&address.port()) => {
+                net::bind(attached.ok_or(Errno::BADF)?, &address).map(|()| Reply::Done)?
+            }
+            Ask::Bind(_) => return Err(Errno::ACCESS.into()),
             Ask::Report(phase) => {
                 *self.phase.lock() = phase;
                 Reply::Done

@@ -24,17 +24,36 @@ impl Host {
     pub fn ask(&self, ask: &Ask) -> io::Result<Reply> {
         let mut link = self.0.lock();
         link.get_mut().write_all(&frame(ask))?;
-        receive(&mut link)
+        receive(&mut *link)
     }
 
     pub(crate) fn ask_about(&self, socket: BorrowedFd, ask: &Ask) -> io::Result<Reply> {
         let mut link = self.0.lock();
         descriptor::send(link.get_ref(), &frame(ask), Some(socket))?;
-        receive(&mut link)
+        receive(&mut *link)
+    }
+
+    pub(crate) fn ask_for_socket(&self, ask: &Ask) -> io::Result<OwnedFd> {
+        let mut link = self.0.lock();
+        link.get_mut().write_all(&frame(ask))?;
+        let mut reply = WithSocket { link: link.get_ref(), socket: None };
+        receive(BufReader::with_capacity(64, &mut reply))?;
+        reply.socket.ok_or(rustix::io::Errno::MFILE.into())
     }
 }
 
-fn receive(link: &mut BufReader<TcpStream>) -> io::Result<Reply> {
+struct WithSocket<'a> {
+    link: &'a TcpStream,
+    socket: Option<OwnedFd>,
+}
+
+impl Read for WithSocket<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(descriptor::receive(self.link, buffer, &mut self.socket, RecvFlags::empty())?)
+    }
+}
+
+fn receive(link: impl Read) -> io::Result<Reply> {
     match read_frame(link, MAX_CONTROL_MESSAGE)? {
         Reply::Failed { errno } => Err(io::Error::from_raw_os_error(errno.clamp(1, 133))),
         reply => Ok(reply),

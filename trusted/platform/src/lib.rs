@@ -5,7 +5,9 @@ mod locked;
 mod process;
 mod sgx;
 
-use std::os::fd::BorrowedFd;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::evidence::{Evidence, ReportData};
@@ -35,8 +37,17 @@ pub trait Platform: Send + Sync {
         128
     }
 
+    fn bind(&self, _: &Host, socket: BorrowedFd, address: SocketAddr) -> io::Result<()> {
+        Ok(rustix::net::bind(socket, &address)?)
+    }
+
+    /// Connects to a UNIX socket of the host's.
+    fn dial(&self, _: &Host, _path: &str) -> io::Result<OwnedFd> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
     /// Makes a bound socket listen where the enclave may not do so itself; else gives `None`.
-    fn listen(&self, host: &Host, socket: BorrowedFd, backlog: i32) -> Option<std::io::Result<()>>;
+    fn listen(&self, host: &Host, socket: BorrowedFd, backlog: i32) -> Option<io::Result<()>>;
 }
 
 pub fn select(platform: identity::Platform) -> Box<dyn Platform> {

@@ -1,7 +1,8 @@
 //! The `process` platform, on which the launcher plays the hardware.
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::net::SocketAddr;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 use donjon_protocol::control::{Ask, Reply};
 use donjon_protocol::crypto::Secret;
@@ -37,6 +38,14 @@ impl Platform for Process {
 
     fn seats(&self) -> usize {
         1024
+    }
+
+    fn bind(&self, host: &Host, socket: BorrowedFd, address: SocketAddr) -> io::Result<()> {
+        host.ask_about(socket, &Ask::Bind(address)).map(drop)
+    }
+
+    fn dial(&self, host: &Host, path: &str) -> io::Result<OwnedFd> {
+        host.ask_for_socket(&Ask::Dial(path.into()))
     }
 
     fn listen(&self, host: &Host, socket: BorrowedFd, backlog: i32) -> Option<io::Result<()>> {

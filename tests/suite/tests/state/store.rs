@@ -96,7 +96,7 @@ fn identity() -> Identity {
         name: "app".parse().ok(),
         tree: Default::default(),
         runtime: String::new(),
-        limits: Limits { memory: 0, timeout: None, listen: [].into(), connect: [].into() },
+        limits: Limits::default(),
         pin: None,
         unlock: Unlock::Owner,
     }

@@ -1,0 +1,187 @@
+//! What the core asks of the image: configurations, keys, metrics, and stopping.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use donjon_core::{Deployment, Image, Parts, enclave};
+use donjon_keystore::Keystore;
+use donjon_protocol::encoding::{Stored, decode, encode};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::keys::{KeyAnswer, KeyRequest};
+use donjon_protocol::sites::{CONFIGURATION_FILE, Command, Configuration};
+use donjon_protocol::text::Escaped;
+use donjon_protocol::workload::{Area, Part};
+use parking_lot::{Condvar, Mutex};
+
+use crate::crew::Crew;
+use crate::service::Service;
+use crate::sockets::{self, Listener};
+
+/// How often a configuration that did not come up at boot is tried again.
+const RETRY: Duration = Duration::from_secs(1);
+
+pub static IMAGE: Terminator = Terminator {
+    booted: OnceLock::new(),
+    unpacked: Mutex::new(BTreeMap::new()),
+    state: Mutex::new(State {
+        configuration: None,
+        service: None,
+        listeners: Vec::new(),
+        trouble: None,
+    }),
+    state_changed: Condvar::new(),
+};
+
+pub struct Terminator {
+    booted: OnceLock<Booted>,
+    unpacked: Mutex<BTreeMap<u64, Arc<Configuration>>>,
+    state: Mutex<State>,
+    state_changed: Condvar,
+}
+
+struct Booted {
+    keystore: Keystore,
+    crew: &'static Crew,
+}
+
+struct State {
+    configuration: Option<Arc<Configuration>>,
+    service: Option<Arc<Service>>,
+    listeners: Vec<Listener>,
+    /// Why the configuration is not being served.
+    trouble: Option<Fault>,
+}
+
+impl Terminator {
+    fn booted(&self) -> Result<&Booted, Fault> {
+        self.booted.get().ok_or_else(|| Fault::failed("the enclave has not booted"))
+    }
+
+    /// All that can fail comes before the workers hear of it.
+    fn serve(&self, state: &mut State, configuration: Arc<Configuration>) -> Result<(), Fault> {
+        let Booted { keystore, crew } = self.booted()?;
+        sockets::check(&configuration.reach(), &enclave().identity)?;
+        let (earlier, capacity) = (state.service.as_deref(), crew.capacity.connections);
+        let service = Arc::new(Service::new(&configuration, keystore, earlier, capacity)?);
+        let listeners = sockets::listen(&service.doors, &state.listeners)?;
+        crew.serve(&service, &listeners);
+        let (configuration, service) = (Some(configuration), Some(service));
+        *state = State { configuration, service, listeners, trouble: None };
+        self.state_changed.notify_all();
+        Ok(())
+    }
+
+    /// Makes the configuration anew, with the keys and ports as they are now.
+    fn refresh(&self, state: &mut State) {
+        let Some(configuration) = state.configuration.clone() else { return };
+        if let Err(fault) = self.serve(state, configuration)
+            && state.trouble.replace(fault.clone()) != Some(fault.clone())
+        {
+            enclave().remark(&format!("the configuration cannot be served: {fault}"));
+            self.state_changed.notify_all();
+        }
+    }
+
+    /// Forgets ticket keys on time, and waits for a port that was taken at boot.
+    pub fn keep_house(&self) -> ! {
+        let mut state = self.state.lock();
+        loop {
+            if state.trouble.is_some() {
+                self.refresh(&mut state);
+            }
+            let sites = state.service.iter().flat_map(|service| &service.sites);
+            let rotations = sites.map(|site| site.tickets.rotate());
+            match rotations.chain(state.trouble.as_ref().map(|_| RETRY)).min() {
+                Some(pause) => _ = self.state_changed.wait_for(&mut state, pause),
+                None => self.state_changed.wait(&mut state),
+            }
+        }
+    }
+
+    fn unpacked(&self, deployment: &Deployment) -> Result<Arc<Configuration>, Fault> {
+        self.unpacked.lock().remove(&deployment.id).ok_or_else(not_a_configuration)
+    }
+}
+
+fn not_a_configuration() -> Fault {
+    Fault::failed("a tls enclave takes one .toml file, with no --env and no --file")
+}
+
+impl Image for Terminator {
+    fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault> {
+        let mut bytes = Vec::new();
+        for batch in parts {
+            for part in batch? {
+                match part {
+                    Part::File(Area::Code, name) if name == CONFIGURATION_FILE => {}
+                    Part::Data(data) => bytes.extend_from_slice(&data),
+                    _ => return Err(not_a_configuration()),
+                }
+            }
+        }
+        let configuration = Configuration::from_stored(&bytes).map_err(Fault::failed)?;
+        self.unpacked.lock().insert(id, configuration.into());
+        Ok(())
+    }
+
+    fn discard(&self, id: u64) {
+        self.unpacked.lock().remove(&id);
+    }
+
+    /// A configuration that cannot be served does not fail the boot, or it could not be replaced.
+    fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
+        let keystore = Keystore::open(enclave())?;
+        let crew = Crew::start(enclave().identity.limits.memory).map_err(Fault::host)?;
+        self.booted.get_or_init(|| Booted { keystore, crew });
+        let mut state = self.state.lock();
+        state.configuration = deployments.last().map(|it| self.unpacked(it)).transpose()?;
+        self.refresh(&mut state);
+        Ok(())
+    }
+
+    fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
+        self.serve(&mut self.state.lock(), self.unpacked(deployment)?)
+    }
+
+    fn key(&self, request: KeyRequest, visible: &dyn Fn(&str) -> bool) -> Result<KeyAnswer, Fault> {
+        let keystore = &self.booted()?.keystore;
+        let (KeyRequest::Delete(key) | KeyRequest::Certify(key, _)) = &request else {
+            return keystore.serve(request, visible);
+        };
+        let mut state = self.state.lock();
+        let is_served = state.configuration.as_ref().is_some_and(|it| it.uses_key(&key.label));
+        if is_served && matches!(request, KeyRequest::Delete(_)) {
+            return Err(Fault::failed(format!(
+                "the key `{}` is in use; first deploy a configuration without it",
+                Escaped(&key.label)
+            )));
+        }
+        let answer = keystore.serve(request, visible)?;
+        if is_served {
+            self.refresh(&mut state);
+        }
+        Ok(answer)
+    }
+
+    fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault> {
+        let Command::Metrics = decode(message).map_err(Fault::failed)?;
+        let (mut metrics, state) = (self.booted()?.crew.metrics(), self.state.lock());
+        let limit = state.service.as_ref().map_or(0, |service| service.max_connections);
+        metrics.push(("max_connections".into(), limit as u64));
+        metrics.push(("listeners".into(), state.listeners.len() as u64));
+        Ok(encode(&metrics))
+    }
+
+    /// Returns when the connections have drained, and so nothing is running.
+    fn stop(&self) -> bool {
+        // Held to the end, so that nothing opens the ports again.
+        let mut state = self.state.lock();
+        if let (Some(service), Some(booted)) = (state.service.take(), self.booted.get()) {
+            state.listeners.clear();
+            booted.crew.drain(service.timeouts.drain);
+        }
+        (state.configuration, state.trouble) = (None, None);
+        false
+    }
+}

@@ -1,0 +1,91 @@
+//! One configuration, made ready for the workers.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use donjon_keystore::Keystore;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::sites::{Configuration, Timeouts};
+use rustls::ServerConfig;
+use rustls::crypto::aws_lc_rs;
+
+use crate::credentials::Credentials;
+use crate::site::Site;
+use crate::target::Target;
+
+pub struct Service {
+    pub timeouts: Timeouts,
+    pub max_connections: usize,
+    pub sites: Vec<Arc<Site>>,
+    /// What to listen on, and for a tunnel where it leads.
+    pub doors: Vec<(SocketAddr, Option<Arc<Target>>)>,
+    /// Fails every handshake.
+    pub no_site: Arc<ServerConfig>,
+    by_name: BTreeMap<String, Arc<Site>>,
+    /// By what follows `*.`
+    by_wildcard: BTreeMap<String, Arc<Site>>,
+    default: Option<Arc<Site>>,
+}
+
+impl Service {
+    /// `earlier` hands on its ticket keys. `capacity` is how many connections there is room for.
+    pub fn new(
+        configuration: &Configuration,
+        keystore: &Keystore,
+        earlier: Option<&Self>,
+        capacity: usize,
+    ) -> Result<Self, Fault> {
+        let max_connections = configuration.max_connections.map_or(capacity, |it| it as usize);
+        if max_connections > capacity {
+            return Err(Fault::limit(format!(
+                "max_connections is over the {capacity} that this enclave has room for; each takes \
+                 128K of --memory, and two of the descriptors that its host allows"
+            )));
+        }
+        let provider = Arc::new(aws_lc_rs::default_provider());
+        let (mut sites, mut by_name, mut by_wildcard) = (vec![], BTreeMap::new(), BTreeMap::new());
+        for site in &configuration.sites {
+            let first_name = site.names.first().map_or("", String::as_str);
+            let earlier = earlier.and_then(|it| it.named(first_name)).map(Arc::as_ref);
+            let ready =
+                Site::new(site, configuration.ticket_rotation, keystore, &provider, earlier);
+            let ready = Arc::new(ready.map_err(about(format!("site {first_name}")))?);
+            for name in &site.names {
+                match name.strip_prefix("*.") {
+                    Some(parent) => by_wildcard.insert(parent.into(), ready.clone()),
+                    None => by_name.insert(name.clone(), ready.clone()),
+                };
+            }
+            sites.push(ready);
+        }
+        let mut doors: Vec<_> = configuration.listen.iter().map(|it| (*it, None)).collect();
+        for tunnel in &configuration.tunnels {
+            let target = Target::tunnel(tunnel, keystore, &provider);
+            let target = target.map_err(about(format!("tunnel {}", tunnel.listen)))?;
+            doors.push((tunnel.listen, Some(target.into())));
+        }
+        let no_site = ServerConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .map_err(Fault::failed)?
+            .with_no_client_auth()
+            .with_cert_resolver(Arc::new(Credentials::default()))
+            .into();
+        let default = sites.first().filter(|_| !configuration.strict_names).cloned();
+        let timeouts = configuration.timeouts;
+        Ok(Self { timeouts, max_connections, sites, doors, no_site, by_name, by_wildcard, default })
+    }
+
+    /// `name` is in lower case, as rustls gives it.
+    pub fn site(&self, name: Option<&str>) -> Option<&Arc<Site>> {
+        name.and_then(|name| self.named(name.trim_end_matches('.'))).or(self.default.as_ref())
+    }
+
+    fn named(&self, name: &str) -> Option<&Arc<Site>> {
+        self.by_name.get(name).or_else(|| self.by_wildcard.get(name.split_once('.')?.1))
+    }
+}
+
+fn about(subject: String) -> impl Fn(Fault) -> Fault {
+    move |fault| Fault { message: format!("{subject}: {fault}"), ..fault }
+}

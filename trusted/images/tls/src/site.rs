@@ -1,0 +1,110 @@
+//! One site's settings for rustls.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use donjon_keystore::Keystore;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::sites::{self, Clients, PROOF_PROTOCOL, SiteKey};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::UnixTime;
+use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::{CommonState, Error, ServerConfig};
+
+use crate::credentials::{self, Credentials};
+use crate::target::Target;
+use crate::tickets::Tickets;
+
+pub struct Site {
+    pub serving: Arc<ServerConfig>,
+    /// For visitors who ask for proof. It resumes nothing, so the site's key signs each handshake.
+    pub proving: Arc<ServerConfig>,
+    pub keys: Vec<SiteKey>,
+    pub backend: Arc<Target>,
+    pub proxy_protocol: bool,
+    pub tickets: Arc<Tickets>,
+    verifier: Arc<dyn ClientCertVerifier>,
+    /// Who the tickets were given out to.
+    audience: (Vec<String>, Option<Clients>),
+}
+
+impl Site {
+    pub fn new(
+        site: &sites::Site,
+        rotation: Duration,
+        keystore: &Keystore,
+        provider: &Arc<CryptoProvider>,
+        earlier: Option<&Self>,
+    ) -> Result<Self, Fault> {
+        let loaded = site.credentials.iter().map(|it| credentials::load(it, keystore));
+        let (certified, keys): (Vec<_>, Vec<_>) = loaded.collect::<Result<_, _>>()?;
+        let credentials = Arc::new(Credentials::new(certified));
+        let verifier = match &site.clients {
+            Some(clients) => client_verifier(clients, provider)?,
+            None => WebPkiClientVerifier::no_client_auth(),
+        };
+        let audience = (site.names.clone(), site.clients.clone());
+        let tickets = earlier
+            .filter(|earlier| earlier.audience == audience && earlier.tickets.period() == rotation)
+            .map_or_else(|| Arc::new(Tickets::new(rotation)), |earlier| earlier.tickets.clone());
+
+        let builder = || ServerConfig::builder_with_provider(provider.clone());
+        let mut serving = builder()
+            .with_safe_default_protocol_versions()
+            .map_err(Fault::failed)?
+            .with_client_cert_verifier(verifier.clone())
+            .with_cert_resolver(credentials.clone());
+        serving.alpn_protocols = site.alpn.iter().map(|it| it.clone().into()).collect();
+        serving.session_storage = Arc::new(NoServerSessionStorage {});
+        serving.ticketer = tickets.clone();
+        serving.send_tls13_tickets = 1;
+
+        let mut proving = builder()
+            .with_protocol_versions(&[&rustls::version::TLS13])
+            .map_err(Fault::failed)?
+            .with_no_client_auth()
+            .with_cert_resolver(credentials);
+        proving.alpn_protocols = vec![PROOF_PROTOCOL.into()];
+        proving.session_storage = Arc::new(NoServerSessionStorage {});
+        proving.send_tls13_tickets = 0;
+
+        Ok(Self {
+            serving: serving.into(),
+            proving: proving.into(),
+            keys,
+            backend: Target::backend(site, provider)?.into(),
+            proxy_protocol: site.proxy_protocol,
+            tickets,
+            verifier,
+            audience,
+        })
+    }
+
+    /// Each resumption brings a new ticket, so without this a certificate would never expire.
+    pub fn recheck_client(&self, tls: &CommonState) -> Result<(), Error> {
+        match tls.peer_certificates() {
+            Some([leaf, rest @ ..]) => {
+                self.verifier.verify_client_cert(leaf, rest, UnixTime::now()).map(drop)
+            }
+            _ if self.verifier.client_auth_mandatory() => Err(Error::NoCertificatesPresented),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// If there are CRLs, each issuer in a client's chain must have one.
+fn client_verifier(
+    clients: &Clients,
+    provider: &Arc<CryptoProvider>,
+) -> Result<Arc<dyn ClientCertVerifier>, Fault> {
+    let roots = credentials::roots(&clients.authorities)?.into();
+    let mut builder = WebPkiClientVerifier::builder_with_provider(roots, provider.clone())
+        .with_crls(clients.revocations.iter().map(|crl| crl.to_vec().into()));
+    if !clients.required {
+        builder = builder.allow_unauthenticated();
+    }
+    builder.build().map_err(|error| {
+        Fault::failed(format!("client_crl cannot be used: {error}; it must be a version 2 CRL"))
+    })
+}

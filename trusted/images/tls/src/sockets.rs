@@ -1,0 +1,112 @@
+//! Listening and dialling, within what the enclave was measured with.
+
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::{Identity, Platform};
+use donjon_protocol::sites::{Address, Reach};
+use donjon_protocol::text::Escaped;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+
+use crate::end::End;
+use crate::target::Target;
+
+/// The kernel cuts it to `net.core.somaxconn`.
+const BACKLOG: i32 = 65535;
+
+#[derive(Clone)]
+pub struct Listener {
+    pub address: SocketAddr,
+    pub socket: Arc<OwnedFd>,
+    pub tunnel: Option<Arc<Target>>,
+}
+
+/// The sandbox would refuse these too, but later, and without saying why.
+pub fn check(reach: &Reach, identity: &Identity) -> Result<(), Fault> {
+    if let (Some(path), Platform::Sgx) = (reach.sockets.first(), identity.platform) {
+        let path = Escaped(path);
+        return Err(Fault::failed(format!("sgx cannot reach unix:{path}; use a TCP back end")));
+    }
+    match reach.missing_from(&identity.limits) {
+        None => Ok(()),
+        Some(flags) => Err(Fault::failed(format!("the enclave must be upgraded with {flags}"))),
+    }
+}
+
+/// Keeps the sockets of `earlier` that are still wanted, so that none of their clients is lost.
+pub fn listen(
+    doors: &[(SocketAddr, Option<Arc<Target>>)],
+    earlier: &[Listener],
+) -> Result<Vec<Listener>, Fault> {
+    let mut listeners = Vec::new();
+    for (address, tunnel) in doors.iter().cloned() {
+        let is_leaving = |old: &&Listener| doors.iter().all(|(kept, _)| *kept != old.address);
+        let rivals = earlier.iter().filter(is_leaving);
+        let rivals: Vec<_> = rivals.filter(|old| old.address.port() == address.port()).collect();
+        let socket = match earlier.iter().find(|old| old.address == address) {
+            Some(old) => old.socket.clone(),
+            None => open(address, &rivals).map_err(|error| explain(address, &error))?.into(),
+        };
+        listeners.push(Listener { address, socket, tunnel });
+    }
+    Ok(listeners)
+}
+
+/// `rivals` have the same port on another address, and are about to close. The port is shared with
+/// them for just that long, so that a second server on it is still an error.
+fn open(address: SocketAddr, rivals: &[&Listener]) -> io::Result<OwnedFd> {
+    let socket = stream_socket(address)?;
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, true)?;
+    }
+    let share = |on| {
+        rivals.iter().try_for_each(|rival| {
+            sockopt::set_socket_reuseport(&rival.socket, on)?;
+            sockopt::set_socket_reuseport(&socket, on)
+        })
+    };
+    share(true)?;
+    let listening = donjon_core::enclave().listen_on(socket.as_fd(), address, BACKLOG);
+    share(false)?;
+    listening.map(|()| socket)
+}
+
+fn explain(address: SocketAddr, error: &io::Error) -> Fault {
+    let fix = match error.kind() {
+        io::ErrorKind::PermissionDenied if address.port() < 1024 => {
+            "; on `process` its launcher needs CAP_NET_BIND_SERVICE, and on any platform the \
+             sysctl net.ipv4.ip_unprivileged_port_start opens low ports"
+        }
+        io::ErrorKind::AddrInUse => "; stop what listens there, or choose another port",
+        _ => "",
+    };
+    Fault::host(format!("cannot listen on {address}: {error}{fix}"))
+}
+
+/// Sockets that a listener accepts inherit its TCP_NODELAY.
+fn stream_socket(address: SocketAddr) -> io::Result<OwnedFd> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    let socket = net::socket_with(family, SocketType::STREAM, flags, None)?;
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    Ok(socket)
+}
+
+pub fn dial(address: &Address) -> io::Result<End> {
+    let address = match address {
+        Address::Unix(path) => return Ok(End::new(donjon_core::enclave().dial(path)?.into())),
+        Address::Tcp(address) => *address,
+    };
+    let mut end = End::new(TcpStream::from(stream_socket(address)?));
+    end.connecting = match net::connect(&end.socket, &address) {
+        // On loopback it is over already, which spares a round through epoll.
+        Err(Errno::INPROGRESS) => end.socket.peer_addr().is_err(),
+        connected => connected.map(|()| false)?,
+    };
+    Ok(end)
+}

@@ -1,0 +1,82 @@
+//! Where a connection is carried to: a site's back end, or a tunnel's server.
+
+use std::io;
+use std::sync::Arc;
+
+use donjon_keystore::Keystore;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::sites::{self, Address, ServerTrust};
+use rustls::client::WantsClientCert;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::ServerName;
+use rustls::sign::SingleCertAndKey;
+use rustls::{ClientConfig, ClientConnection, ConfigBuilder};
+
+use crate::end::End;
+use crate::pinned::Pinned;
+use crate::{credentials, sockets};
+
+pub struct Target {
+    pub address: Address,
+    tls: Option<(Arc<ClientConfig>, ServerName<'static>)>,
+}
+
+impl Target {
+    pub fn backend(site: &sites::Site, provider: &Arc<CryptoProvider>) -> Result<Self, Fault> {
+        let mut tls = None;
+        if let Some(certificate) = &site.backend_certificate {
+            let trust = ServerTrust::Pinned(certificate.clone());
+            // An address, unlike a name, is not sent. The back end's default certificate answers.
+            let nobody = ServerName::from(std::net::IpAddr::from([0; 4]));
+            tls = Some((trusting(&trust, provider)?.with_no_client_auth().into(), nobody));
+        }
+        Ok(Self { address: site.backend.clone(), tls })
+    }
+
+    pub fn tunnel(
+        tunnel: &sites::Tunnel,
+        keystore: &Keystore,
+        provider: &Arc<CryptoProvider>,
+    ) -> Result<Self, Fault> {
+        let builder = trusting(&tunnel.server, provider)?;
+        let mut settings = match &tunnel.credential {
+            None => builder.with_no_client_auth(),
+            Some(credential) => {
+                let (key, _) = credentials::load(credential, keystore)?;
+                builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(key)))
+            }
+        };
+        settings.alpn_protocols = tunnel.alpn.iter().map(|it| it.clone().into()).collect();
+        let name = ServerName::try_from(tunnel.server_name.clone()).map_err(Fault::failed)?;
+        Ok(Self { address: Address::Tcp(tunnel.connect), tls: Some((settings.into(), name)) })
+    }
+
+    /// `protocol` is what a site's visitor has agreed on, which the back end must then speak.
+    pub fn dial(&self, protocol: Option<&[u8]>) -> io::Result<End> {
+        let mut end = sockets::dial(&self.address)?;
+        if let Some((settings, name)) = self.tls.clone() {
+            let alpn =
+                protocol.map_or_else(|| settings.alpn_protocols.clone(), |it| vec![it.into()]);
+            let connection = ClientConnection::new_with_alpn(settings, name, alpn);
+            end.start_tls(connection.map_err(io::Error::other)?);
+        }
+        Ok(end)
+    }
+}
+
+fn trusting(
+    trust: &ServerTrust,
+    provider: &Arc<CryptoProvider>,
+) -> Result<ConfigBuilder<ClientConfig, WantsClientCert>, Fault> {
+    let builder = ClientConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()
+        .map_err(Fault::failed)?;
+    Ok(match trust {
+        ServerTrust::Authorities(all) => builder.with_root_certificates(credentials::roots(all)?),
+        ServerTrust::Pinned(certificate) => {
+            let algorithms = provider.signature_verification_algorithms;
+            let pinned = Pinned { certificate: certificate.to_vec(), algorithms };
+            builder.dangerous().with_custom_certificate_verifier(Arc::new(pinned))
+        }
+    })
+}
