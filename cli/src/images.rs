@@ -1,6 +1,6 @@
 //! The images and their Gramine manifests, which the command carries.
 
-use donjon_host::bundle::Source;
+use donjon_host::bundle::{LOADER, Source};
 use donjon_protocol::identity::Kind;
 
 #[cfg(not(debug_assertions))]
@@ -42,11 +42,9 @@ pub fn manifest(kind: Kind) -> Source {
 
 /// The libraries in the bundle: the image's, and the parts of the C library that code expects.
 pub fn libraries(kind: Kind) -> impl Iterator<Item = &'static str> {
-    let for_code: &[&str] = match kind {
-        Kind::Lua | Kind::Native => &["libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1"],
-        Kind::Beam | Kind::Keys | Kind::Tls => &[],
+    let names: &[&str] = match kind {
+        Kind::Lua | Kind::Native => &donjon_libraries::USUAL,
+        Kind::Beam | Kind::Keys | Kind::Tls => &["libc.so.6", "libgcc_s.so.1", LOADER],
     };
-    ["libc.so.6", "libgcc_s.so.1", donjon_host::bundle::LOADER]
-        .into_iter()
-        .chain(for_code.iter().copied())
+    names.iter().copied()
 }

@@ -11,6 +11,8 @@ use crate::text::Escaped;
 
 /// How many files and variables one workload may have.
 pub const MAX_ENTRIES: usize = 100_000;
+/// Before the name of a file in [`Area::Code`] that is a library which the code needs.
+pub const NEEDED: &str = "needs:";
 const MAX_PATH: usize = 1024;
 const MAX_VARIABLE: usize = 128 << 10;
 /// The key of a release in [`Contents::code`]. No file name has a slash.

@@ -1,11 +1,10 @@
-//! Reads a file for its enclave.
+//! Reads a shared library, and those that it needs.
 
 use std::path::Path;
 
 use anyhow::Result;
-use donjon_client::workload::{self, Workload};
-use donjon_protocol::workload::Area;
+use donjon_client::workload::Workload;
 
 pub fn add(workload: &mut Workload, path: &Path, limit: u64) -> Result<()> {
-    Ok(workload.insert(Area::Code, &workload::name_of(path), workload::read(path, limit)?)?)
+    Ok(workload.add_library(path, limit)?)
 }

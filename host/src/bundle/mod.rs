@@ -15,7 +15,7 @@ use donjon_protocol::encoding::{Bytes, Stored};
 use donjon_protocol::identity::Identity;
 use minicbor::{Decode, Encode};
 
-pub use libraries::{LOADER, Libraries};
+pub use libraries::{LOADER, Libraries, put_libraries};
 pub use otp::{Otp, ReleaseNeeds, Runtime};
 pub use tree::{Source, Sources, Tree, Trees};
 

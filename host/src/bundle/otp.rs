@@ -192,13 +192,14 @@ impl Runtime {
 
     pub fn add_needs_of_objects(&mut self, needs: &ReleaseNeeds) -> Result<()> {
         needs.libraries().iter().try_for_each(|(name, by)| self.libraries.add(name, &[], by))?;
-        needs.native_objects().try_for_each(|(path, it)| self.libraries.check_versions(&it, path))
+        let mut objects = needs.native_objects();
+        Ok(objects.try_for_each(|(path, it)| self.libraries.check_versions(&it, path))?)
     }
 
     pub fn add_needs_of_bytes(&mut self, name: &str, object: &[u8]) -> Result<()> {
         let object = Dynamic::read(Cursor::new(object), name)?;
         object.needed.iter().try_for_each(|library| self.libraries.add(library, &[], name))?;
-        self.libraries.check_versions(&object, name)
+        Ok(self.libraries.check_versions(&object, name)?)
     }
 }
 

@@ -21,6 +21,7 @@ mod serving;
 mod session;
 mod shutdown;
 mod signer;
+mod statement;
 mod stdio;
 pub mod store;
 mod unlock;

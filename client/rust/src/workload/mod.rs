@@ -1,6 +1,7 @@
 //! A workload as it lies on the owner's machine.
 
 pub mod env_file;
+mod library;
 mod release;
 
 use std::collections::BTreeMap;
