@@ -1,0 +1,151 @@
+//! One call into a library, and the services that `donjon_module.h` offers it meanwhile.
+//!
+//! Each service has the safety contract that the header gives: a live call, used by one thread at
+//! a time, and pointers to as much as their lengths say.
+
+#![allow(unsafe_code)]
+
+use std::ffi::c_int;
+use std::io::Write;
+
+use donjon_c_values::{Lent, raw};
+use donjon_core::store::Table;
+use donjon_protocol::encoding::{decode, encode};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::session::MAX_VALUE;
+use donjon_protocol::value::Value;
+use zeroize::Zeroizing;
+
+use crate::loader::Entry;
+
+/// How much of a library's error message goes to the caller.
+const MAX_MESSAGE: usize = 16 << 10;
+
+static SERVICES: raw::Services = raw::Services { give, give_buffer, fail, log, get, put, remove };
+
+/// The library is given the address of `public`, which is that of the whole.
+#[repr(C)]
+struct Context<'a> {
+    public: raw::Call,
+    storage: &'a Table,
+    result: Result<Value, Fault>,
+    /// The last reason for a failure.
+    fault: Option<Fault>,
+    /// What was read from storage.
+    lent: Vec<Lent>,
+}
+
+pub fn invoke(entry: Entry, arguments: Vec<Value>, storage: &Table) -> Result<Value, Fault> {
+    let arguments = Lent::new(Value::List(arguments));
+    let public = raw::Call {
+        services: &SERVICES,
+        arguments: std::ptr::with_exposed_provenance(arguments.view.word as usize),
+        count: arguments.view.length,
+    };
+    let mut context =
+        Context { public, storage, result: Ok(Value::Null), fault: None, lent: Vec::new() };
+    // SAFETY: the context and the arguments outlive the call. The rest is up to the owner's code.
+    match unsafe { entry.0((&raw mut context).cast()) } {
+        0 => context.result,
+        status => Err(context
+            .fault
+            .unwrap_or_else(|| Fault::failed(format!("the function failed with {status}")))),
+    }
+}
+
+impl Context<'_> {
+    /// # Safety
+    /// See the top of the file.
+    unsafe fn of<'a>(call: *mut raw::Call) -> &'a mut Self {
+        // SAFETY: every call that a library has is the start of a context.
+        unsafe { &mut *call.cast() }
+    }
+
+    fn status(&mut self, outcome: Result<(), Fault>) -> c_int {
+        let Err(fault) = outcome else { return 0 };
+        self.fault = Some(fault);
+        -1
+    }
+
+    /// A result that is refused fails the call even if the library takes no notice.
+    fn set_result(&mut self, result: Result<Value, Fault>) -> c_int {
+        let status = self.status(result.as_ref().map(drop).map_err(Fault::clone));
+        self.result = result;
+        status
+    }
+}
+
+unsafe extern "C" fn give(call: *mut raw::Call, value: *const raw::Value) -> c_int {
+    // SAFETY: see the top of the file. The value may point into the result that it replaces.
+    unsafe {
+        let value = donjon_c_values::copy(&*value);
+        Context::of(call).set_result(value)
+    }
+}
+
+unsafe extern "C" fn give_buffer(call: *mut raw::Call, length: usize) -> *mut u8 {
+    // SAFETY: see the top of the file.
+    let context = unsafe { Context::of(call) };
+    context.set_result(match length {
+        ..=MAX_VALUE => Ok(Value::Bytes(vec![0; length])),
+        _ => Err(donjon_c_values::too_large()),
+    });
+    match &mut context.result {
+        Ok(Value::Bytes(buffer)) => buffer.as_mut_ptr(),
+        _ => std::ptr::null_mut(),
+    }
+}
+
+unsafe extern "C" fn fail(call: *mut raw::Call, message: *const u8, length: usize) {
+    // SAFETY: see the top of the file.
+    let (context, message) =
+        unsafe { (Context::of(call), raw::slice(message, length.min(MAX_MESSAGE))) };
+    context.fault = Some(Fault::failed(String::from_utf8_lossy(message)));
+}
+
+unsafe extern "C" fn log(_: *mut raw::Call, line: *const u8, length: usize) {
+    // SAFETY: see the top of the file.
+    let line = unsafe { raw::slice(line, length) };
+    // It fails only if the library has closed the stream.
+    let _ = std::io::stderr().write_all(&[line, b"\n"].concat());
+}
+
+unsafe extern "C" fn get(
+    call: *mut raw::Call,
+    key: *const u8,
+    length: usize,
+    out: *mut raw::Value,
+) -> c_int {
+    // SAFETY: see the top of the file.
+    let (context, key) = unsafe { (Context::of(call), raw::slice(key, length)) };
+    let value = context.storage.get(key).map_or(Ok(Value::Null), |bytes| decode(&bytes));
+    let outcome = value.map_err(Fault::state).map(|value| {
+        let lent = Lent::new(value);
+        // SAFETY: see the top of the file.
+        unsafe { out.write(lent.view) };
+        if !matches!(lent.view.kind, raw::NULL | raw::BOOL | raw::INT | raw::FLOAT) {
+            context.lent.push(lent);
+        }
+    });
+    context.status(outcome)
+}
+
+unsafe extern "C" fn put(
+    call: *mut raw::Call,
+    key: *const u8,
+    length: usize,
+    value: *const raw::Value,
+) -> c_int {
+    // SAFETY: see the top of the file.
+    let (value, key, context) =
+        unsafe { (donjon_c_values::copy(&*value), raw::slice(key, length), Context::of(call)) };
+    let outcome = value.and_then(|it| context.storage.put(key, &Zeroizing::new(encode(&it))));
+    context.status(outcome)
+}
+
+unsafe extern "C" fn remove(call: *mut raw::Call, key: *const u8, length: usize) -> c_int {
+    // SAFETY: see the top of the file.
+    let (context, key) = unsafe { (Context::of(call), raw::slice(key, length)) };
+    let outcome = context.storage.delete(key).map(drop);
+    context.status(outcome)
+}

@@ -1,0 +1,178 @@
+//! The [`Image`] that the core drives.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, OnceLock};
+use std::time::Duration;
+
+use donjon_core::store::Table;
+use donjon_core::{Call, Deployment, Image, Parts, Responder, enclave, libraries, workspace};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::Platform;
+use donjon_protocol::value::Value;
+use parking_lot::{Mutex, RwLock};
+
+use crate::modules::{Module, Modules};
+use crate::{call, clock, crash, process};
+
+/// How long calls that are under way may hold up a stop.
+const LAST_CALLS: Duration = Duration::from_secs(2);
+
+pub static NATIVE: Native = Native {
+    program: OnceLock::new(),
+    variables: Mutex::new(BTreeMap::new()),
+    modules: LazyLock::new(RwLock::default),
+    storage: OnceLock::new(),
+    calling: RwLock::new(()),
+    is_outdated: AtomicBool::new(false),
+};
+
+pub struct Native {
+    /// That of a `run`, which the main thread waits for.
+    pub program: OnceLock<Program>,
+    /// Of each deployment that is laid out.
+    variables: Mutex<BTreeMap<u64, Vec<(String, String)>>>,
+    modules: LazyLock<RwLock<Arc<Modules>>>,
+    storage: OnceLock<Table>,
+    /// Shared by the calls that are under way.
+    calling: RwLock<()>,
+    /// Whether the last deployment takes effect only with a restart.
+    is_outdated: AtomicBool,
+}
+
+pub struct Program {
+    pub module: &'static Module,
+    pub arguments: Vec<String>,
+}
+
+impl Image for Native {
+    fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault> {
+        let variables = workspace::unpack(id, parts)?;
+        self.variables.lock().insert(id, variables);
+        Ok(())
+    }
+
+    fn discard(&self, id: u64) {
+        self.variables.lock().remove(&id);
+        // A deployment of variables alone has no folder.
+        let _ = std::fs::remove_dir_all(workspace::root(id));
+    }
+
+    fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault> {
+        if arguments.iter().any(|argument| argument.contains('\0')) {
+            return Err(Fault::failed("an argument holds a zero byte"));
+        }
+        prepare()?;
+        self.surround(program)?;
+        libraries::provide(program)?;
+        let [module] = Module::all_of(program)?[..] else {
+            return Err(Fault::failed("a run takes one library"));
+        };
+        let arguments = [std::slice::from_ref(&module.name), arguments].concat();
+        self.program.get_or_init(|| Program { module, arguments });
+        Ok(())
+    }
+
+    /// A library is loaded by the first call, so that one which crashes then can be replaced.
+    fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
+        prepare()?;
+        clock::start()?;
+        process::write_output_by_line();
+        donjon_files::observe_data_folder(enclave());
+        let storage = Table::open(enclave().store()?, "native")?;
+        self.storage.get_or_init(|| storage);
+        for deployment in deployments {
+            self.surround(deployment)?;
+            libraries::provide(deployment)?;
+            self.add(&Module::all_of(deployment)?);
+            self.discard(deployment.id);
+        }
+        Ok(())
+    }
+
+    fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
+        self.is_outdated.store(libraries::would_replace(deployment), Relaxed);
+        if self.wants_restart() {
+            return Ok(());
+        }
+        let (before, new) = (self.modules.read().clone(), Module::all_of(deployment)?);
+        if before.is_empty() {
+            // The constructors of the first library may look for what is given with it.
+            self.surround(deployment)?;
+        }
+        let provided = libraries::provide(deployment)?;
+        if let Err(fault) = new.iter().try_for_each(|module| module.library().map(drop)) {
+            if !new.iter().any(|module| module.is_loaded()) {
+                provided.withdraw();
+            }
+            new.iter().for_each(|module| module.remove_file());
+            return Err(fault);
+        }
+        if before.is_empty() {
+            self.add(&new);
+        } else if before.shares_a_name_with(&new) || !deployment.contents.variables.is_empty() {
+            // Code that has run cannot be taken out, nor can its variables be changed safely.
+            self.is_outdated.store(true, Relaxed);
+        } else {
+            self.surround(deployment)?;
+            self.add(&new);
+        }
+        Ok(())
+    }
+
+    fn wants_restart(&self) -> bool {
+        self.is_outdated.load(Relaxed)
+    }
+
+    fn call(&self, call: Call, responder: Responder) {
+        let _under_way = self.calling.read();
+        responder.respond(self.invoke(&call.function, call.arguments));
+    }
+
+    /// As much as C code expects. Under SGX all of it counts against the memory limit.
+    fn stack_size(&self) -> usize {
+        if enclave().identity.platform == Platform::Process { 8 << 20 } else { 2 << 20 }
+    }
+
+    fn stop(&self) -> bool {
+        std::mem::forget(self.calling.try_write_for(LAST_CALLS));
+        donjon_files::record_streams();
+        false
+    }
+
+    fn terminate(&self, status: i32) -> ! {
+        process::terminate(status)
+    }
+}
+
+impl Native {
+    fn invoke(&self, name: &str, arguments: Vec<Value>) -> Result<Value, Fault> {
+        let storage = self.storage.get().ok_or_else(|| Fault::failed("a run takes no calls"))?;
+        let modules = self.modules.read().clone();
+        let function = modules.find(name)?;
+        let result = {
+            let _turn = function.turn.map(Mutex::lock);
+            let _timed = clock::time();
+            call::invoke(function.entry, arguments, storage)
+        };
+        donjon_files::seal_changes().and(result)
+    }
+
+    fn add(&self, new: &[&'static Module]) {
+        let mut modules = self.modules.write();
+        *modules = modules.with(new).into();
+    }
+
+    /// Puts a deployment's files and variables in place. If it has variables, no library has run.
+    fn surround(&self, deployment: &Deployment) -> Result<(), Fault> {
+        let variables = self.variables.lock().remove(&deployment.id).unwrap_or_default();
+        process::set_variables(&variables);
+        workspace::publish(deployment.id, |work| donjon_files::unobserved(work))
+    }
+}
+
+/// What must be in place before any library runs.
+fn prepare() -> Result<(), Fault> {
+    process::take_over();
+    crash::watch()
+}
