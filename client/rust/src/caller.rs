@@ -74,7 +74,7 @@ impl Caller {
             ))
         };
         let mut enclave = Enclave::new(home, name, record, keyless)?;
-        enclave.switchless = std::env::var(TRANSPORT_VARIABLE).as_deref() != Ok("socket");
+        enclave.switchless = Self::is_switchless_wanted();
         Ok(Self { enclave, folder })
     }
 
@@ -88,6 +88,14 @@ impl Caller {
     pub fn trusting(mut self, trust: Trust) -> Self {
         self.enclave.record.trust = trust;
         self
+    }
+
+    pub(crate) fn trust(&self) -> &Trust {
+        &self.enclave.record.trust
+    }
+
+    pub(crate) fn is_switchless_wanted() -> bool {
+        std::env::var(TRANSPORT_VARIABLE).as_deref() != Ok("socket")
     }
 
     pub fn name(&self) -> &Name {

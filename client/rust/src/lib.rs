@@ -1,11 +1,12 @@
 //! Attested sessions with Donjon enclaves, for owners and callers.
 //!
-//! A [`Session`] exists only once the enclave's evidence has been verified, and nothing is sent
-//! but through one.
+//! Programs begin with [`Client`]. Beneath it, a [`Session`] exists only once the enclave's evidence
+//! has been verified, and nothing is sent but through one.
 
 #![forbid(unsafe_code)]
 
 mod caller;
+mod client;
 mod connection;
 mod dial;
 pub mod document;
@@ -14,6 +15,7 @@ pub mod json;
 mod keys;
 pub mod lobby;
 pub mod local_token;
+mod options;
 pub mod owner;
 pub mod record;
 mod run;
@@ -23,8 +25,13 @@ pub mod workload;
 use donjon_protocol::fault::{Fault, FaultKind};
 
 pub use caller::{Caller, Listed};
+pub use client::Client;
 pub use dial::Address;
+pub use donjon_protocol::keys::KeyType;
+pub use donjon_protocol::value::Value;
+pub use donjon_verifier::{Attested, Proof};
 pub use enclave::{Enclave, Opening};
+pub use options::Options;
 pub use run::Outcome;
 pub use session::{Handshake, Session, judge_quote};
 

@@ -1,0 +1,149 @@
+//! Connecting, deploying and calling.
+
+use std::ffi::{OsStr, c_int};
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
+use donjon_c_values::raw;
+use donjon_client::{Options, Proof, Value};
+
+use crate::boundary::{Array, Failure, Handle, Out, Owned, Result, Text, lock, map, null, status};
+
+/// A `donjon_options`.
+#[repr(C)]
+struct Given {
+    token: Text,
+    address: Text,
+    policy_file: Text,
+    simulated_host: Text,
+    passphrase: Text,
+    timeout_ms: u32,
+    as_owner: bool,
+}
+
+impl Given {
+    fn options(&self, name: &Text) -> Result<Options> {
+        let mut options = match (self.token.optional("the token")?, self.as_owner) {
+            (Some(_), true) => return Err(Failure::misuse("the owner needs no token")),
+            (Some(token), false) => Options::with_token(token),
+            (None, true) => Options::as_owner(name.required("the name")?),
+            (None, false) => Options::as_caller(name.required("the name")?),
+        };
+        if let Some(address) = self.address.optional("the address")? {
+            options = options.at(address);
+        }
+        if let Some(path) = self.policy_file.bytes() {
+            options = options.policy(OsStr::from_bytes(path));
+        }
+        if let Some(key) = self.simulated_host.optional("the host's key")? {
+            let unfit = |error| Failure::misuse(format!("the host's key: {error}"));
+            options = options.trust_simulated(key.trim().parse().map_err(unfit)?);
+        }
+        if let Some(passphrase) = self.passphrase.optional("the passphrase")? {
+            options = options.passphrase(passphrase);
+        }
+        if self.timeout_ms > 0 {
+            options = options.timeout(Duration::from_millis(self.timeout_ms.into()));
+        }
+        Ok(options)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn donjon_connect(name: Text, given: Option<&Given>, client: Out<Handle>) -> c_int {
+    client.fill(|| {
+        let options = match given {
+            _ if !client.is_wanted() => return Err(null("the place for the client")),
+            Some(given) => given.options(&name)?,
+            None => Options::as_caller(name.required("the name")?),
+        };
+        Ok(options.connect()?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn donjon_close(client: Option<Box<Handle>>) {
+    drop(client);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn donjon_identity(client: Option<&Handle>, out: Out<Owned>) -> c_int {
+    out.fill(|| {
+        let attested = lock(client)?.attested()?;
+        let identity = attested.identity;
+        Ok(map([
+            ("name", identity.name.map_or(Value::Null, |name| name.as_str().into())),
+            ("kind", Value::Text(identity.kind.to_string())),
+            ("owner", Value::Text(identity.owner.to_string())),
+            ("measurement", Value::Bytes(attested.measurement)),
+            ("pinned", Value::Bool(identity.pin.is_some())),
+            ("hardware", Value::Bool(matches!(attested.proof, Proof::Hardware(_)))),
+        ]))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn donjon_deploy(
+    client: Option<&Handle>,
+    files: Array<Text>,
+    count: usize,
+) -> c_int {
+    status(|| {
+        // SAFETY: this is its length.
+        let files = unsafe { files.slice(count, "the list of files") }?;
+        let paths = files.iter().map(|file| file.bytes().map(OsStr::from_bytes));
+        let paths = paths.collect::<Option<Vec<_>>>().ok_or_else(|| null("a file's path"))?;
+        Ok(lock(client)?.deploy(&paths)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn donjon_checkpoint(client: Option<&Handle>) -> c_int {
+    status(|| Ok(lock(client)?.checkpoint()?))
+}
+
+/// # Safety
+/// `count` is the length that C gave.
+unsafe fn copy(arguments: &Array<raw::Value>, count: usize) -> Result<Vec<Value>> {
+    // SAFETY: by the contract above, and that at the top of the crate.
+    match unsafe { donjon_c_values::copy(&raw::Value::view(raw::LIST, arguments.0, count)) } {
+        Ok(Value::List(arguments)) => Ok(arguments),
+        Ok(_) => unreachable!("a list is copied as a list"),
+        Err(fault) => Err(Failure::misuse(fault)),
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn donjon_invoke(
+    client: Option<&Handle>,
+    function: Text,
+    arguments: Array<raw::Value>,
+    count: usize,
+    result: Out<Owned>,
+) -> c_int {
+    result.fill(|| {
+        // SAFETY: this is their count.
+        let arguments = unsafe { copy(&arguments, count) }?;
+        Ok(lock(client)?.call(function.required("the function")?, arguments)?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn donjon_invoke_with_receipt(
+    client: Option<&Handle>,
+    function: Text,
+    arguments: Array<raw::Value>,
+    count: usize,
+    result: Out<Owned>,
+    receipt: Out<Owned>,
+) -> c_int {
+    receipt.clear();
+    result.fill(|| {
+        // SAFETY: this is their count.
+        let arguments = unsafe { copy(&arguments, count) }?;
+        let function = function.required("the function")?;
+        let (value, document) = lock(client)?.call_with_receipt(function, arguments)?;
+        receipt.give(Value::Text(document.to_json()));
+        Ok(value)
+    })
+}

@@ -1,0 +1,96 @@
+//! Key operations.
+
+use std::ffi::c_int;
+
+use donjon_client::Value;
+use donjon_keyfiles::KeyFile;
+use donjon_protocol::keys::KeyInfo;
+
+use crate::boundary::{Array, Failure, Handle, Out, Owned, Text, lock, map, status};
+
+const LABEL: &str = "the label";
+
+fn describe(key: KeyInfo) -> Value {
+    map([
+        ("label", Value::Text(key.label)),
+        ("type", Value::Text(key.key_type.to_string())),
+        ("generated", Value::Bool(key.generated)),
+        ("public_key", Value::Bytes(key.spki.into())),
+    ])
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn donjon_key_generate(
+    client: Option<&Handle>,
+    label: Text,
+    key_type: Text,
+    key: Out<Owned>,
+) -> c_int {
+    key.fill(|| {
+        let key_type = key_type.required("the type")?.parse().map_err(Failure::misuse)?;
+        Ok(describe(lock(client)?.generate_key(label.required(LABEL)?, key_type)?))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn donjon_key_import(
+    client: Option<&Handle>,
+    label: Text,
+    file: Array<u8>,
+    length: usize,
+    passphrase: Text,
+    key: Out<Owned>,
+) -> c_int {
+    key.fill(|| {
+        // SAFETY: this is its length.
+        let file = unsafe { file.slice(length, "the file") }?;
+        let KeyFile { material, chain, .. } =
+            donjon_keyfiles::read_key(file, passphrase.bytes()).map_err(Failure::other)?;
+        Ok(describe(lock(client)?.import_key(label.required(LABEL)?, material, chain)?))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn donjon_key_describe(client: Option<&Handle>, label: Text, key: Out<Owned>) -> c_int {
+    key.fill(|| Ok(describe(lock(client)?.key(label.required(LABEL)?)?)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn donjon_key_list(client: Option<&Handle>, keys: Out<Owned>) -> c_int {
+    keys.fill(|| Ok(Value::List(lock(client)?.keys()?.into_iter().map(describe).collect())))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn donjon_key_delete(client: Option<&Handle>, label: Text) -> c_int {
+    status(|| Ok(lock(client)?.delete_key(label.required(LABEL)?).map(drop)?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn donjon_key_sign(
+    client: Option<&Handle>,
+    label: Text,
+    message: Array<u8>,
+    length: usize,
+    signature: Out<Owned>,
+) -> c_int {
+    signature.fill(|| {
+        // SAFETY: this is its length.
+        let message = unsafe { message.slice(length, "the message") }?;
+        Ok(Value::Bytes(lock(client)?.sign(label.required(LABEL)?, message)?))
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn donjon_key_decrypt(
+    client: Option<&Handle>,
+    label: Text,
+    ciphertext: Array<u8>,
+    length: usize,
+    plaintext: Out<Owned>,
+) -> c_int {
+    plaintext.fill(|| {
+        // SAFETY: this is its length.
+        let ciphertext = unsafe { ciphertext.slice(length, "the ciphertext") }?;
+        Ok(lock(client)?.decrypt(label.required(LABEL)?, ciphertext)?)
+    })
+}

@@ -1,0 +1,220 @@
+//! The way in for programs: one enclave, attested, and connected to again when it has restarted.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use donjon_home::Home;
+use donjon_protocol::encoding::Bytes;
+use donjon_protocol::fault::{Fault, FaultKind};
+use donjon_protocol::keys::{KeyInfo, KeyType, Material, Padding, SecretBytes};
+use donjon_protocol::receipt::Receipt;
+use donjon_protocol::session::{Answer, Request};
+use donjon_protocol::text::Escaped;
+use donjon_protocol::value::Value;
+use donjon_verifier::Attested;
+
+use crate::document::{Body, Document};
+use crate::record::Place;
+use crate::workload::{CodeKind, Workload};
+use crate::{Caller, Enclave, Error, Opening, Options, Result, Session, local_token};
+
+/// No enclave restarts this fast, so a session that was used so lately is not checked.
+const FRESH: Duration = Duration::from_millis(1);
+
+/// Calls an enclave's functions, uses its keys and, for its owner, deploys to it.
+///
+/// Each connection is attested before anything is sent. A request that fails is never sent again,
+/// for it may have taken effect; the next one connects anew. Give each thread a client of its own.
+///
+/// ```no_run
+/// use donjon_client::{Client, Options};
+///
+/// # fn main() -> donjon_client::Result<()> {
+/// let mut owner = Options::as_owner("counter").policy("policy.toml").connect()?;
+/// owner.deploy(&["counter.so"])?;
+///
+/// let mut caller = Client::connect("counter")?;
+/// println!("{:?}", caller.call("increment", [5.into()])?);
+///
+/// let (_count, receipt) = caller.call_with_receipt("return", [])?;
+/// println!("{}", receipt.to_json());
+/// # Ok(())
+/// # }
+/// ```
+pub struct Client {
+    role: Role,
+    timeout: Option<Duration>,
+    /// With the time of its last use.
+    session: Option<(Session, Instant)>,
+}
+
+pub(crate) enum Role {
+    Caller(Caller),
+    Owner(Home, Enclave),
+}
+
+impl Client {
+    /// As a caller, with the token that this machine has for `name`. [`Options`] has other ways.
+    pub fn connect(name: &str) -> Result<Self> {
+        Options::as_caller(name).connect()
+    }
+
+    pub(crate) fn new(role: Role, timeout: Option<Duration>) -> Result<Self> {
+        let mut client = Self { role, timeout, session: None };
+        client.with_session(|_| Ok(()))?;
+        Ok(client)
+    }
+
+    /// What the enclave has proved about itself. Its `proof` says whether hardware vouches for it.
+    pub fn attested(&mut self) -> Result<Attested> {
+        self.with_session(|session| Ok(session.attested().clone()))
+    }
+
+    pub fn call(&mut self, function: &str, arguments: impl Into<Vec<Value>>) -> Result<Value> {
+        let timeout = self.timeout;
+        self.with_session(
+            |session| Ok(call(session, function, arguments.into(), false, timeout)?.0),
+        )
+    }
+
+    /// `donjon verify` checks the receipt, once it is saved with [`Document::to_json`].
+    pub fn call_with_receipt(
+        &mut self,
+        function: &str,
+        arguments: impl Into<Vec<Value>>,
+    ) -> Result<(Value, Document)> {
+        let timeout = self.timeout;
+        self.with_session(|session| {
+            let (value, receipt) = call(session, function, arguments.into(), true, timeout)?;
+            let body = Body::Receipt(receipt.ok_or_else(Error::unexpected)?);
+            Ok((value, Document { evidence: session.evidence().clone(), body }))
+        })
+    }
+
+    /// Shared libraries, Lua scripts or Erlang code, each with what it needs.
+    pub fn deploy(&mut self, files: &[impl AsRef<Path>]) -> Result<()> {
+        let (identity, mut workload) = (self.attested()?.identity, Workload::default());
+        for path in files.iter().map(AsRef::as_ref) {
+            let (kind, shown) = (CodeKind::of(path)?, path.to_string_lossy());
+            let unfit = |why: String| Err(Error::Input(format!("{} {why}", Escaped(&shown))));
+            match kind {
+                _ if kind.image() != identity.kind => {
+                    unfit(format!("is for a {} enclave, not a {} one", kind.image(), identity.kind))
+                }
+                CodeKind::Library => workload.add_library(path, identity.limits.memory),
+                CodeKind::Sites => unfit("is deployed with the `donjon` command".into()),
+                CodeKind::Escript => unfit("is an escript, which is for `donjon run`".into()),
+                _ => workload.add_code(path, identity.limits.memory),
+            }?;
+        }
+        self.deploy_workload(&workload)
+    }
+
+    /// Returns once the workload is sealed and can be called.
+    pub fn deploy_workload(&mut self, workload: &Workload) -> Result<()> {
+        let session = self.take_session()?;
+        let Role::Owner(home, enclave) = &mut self.role else {
+            return Err(Fault::refused("only the owner may deploy; connect as the owner").into());
+        };
+        let mut session = enclave.deploy(session, workload, |_| {})?;
+        if let Place::Local { .. } = enclave.record.place {
+            local_token::extend(home, enclave, &mut session, workload)?;
+        }
+        self.session = Some((session, Instant::now()));
+        Ok(())
+    }
+
+    /// For the owner: notes how far the sealed state has come, so that the host cannot go back
+    /// before this point unnoticed. Connecting, deploying and changing keys do so by themselves.
+    pub fn checkpoint(&mut self) -> Result<()> {
+        let Role::Owner(_, enclave) = &self.role else { return Ok(()) };
+        let enclave = enclave.clone();
+        self.with_session(|session| enclave.confirm(session, false).map(drop))
+    }
+
+    /// The keys that this client may see.
+    pub fn keys(&mut self) -> Result<Vec<KeyInfo>> {
+        self.with_session(Session::keys)
+    }
+
+    pub fn key(&mut self, label: &str) -> Result<KeyInfo> {
+        self.with_session(|session| session.key_info(label))
+    }
+
+    /// PKCS#1 v1.5 or DER ECDSA over the message's SHA-256, or Ed25519 over the message.
+    pub fn sign(&mut self, label: &str, message: &[u8]) -> Result<Vec<u8>> {
+        let key = self.key(label)?;
+        self.with_session(|session| session.sign_message(&key, message))
+    }
+
+    /// RSA-OAEP with SHA-256.
+    pub fn decrypt(&mut self, label: &str, ciphertext: &[u8]) -> Result<SecretBytes> {
+        self.with_session(|session| session.decrypt(label, Padding::default(), ciphertext))
+    }
+
+    pub fn generate_key(&mut self, label: &str, key_type: KeyType) -> Result<KeyInfo> {
+        self.change_key(|session| session.generate_key(label, key_type))
+    }
+
+    /// `chain` is the key's certificates in DER, its own first.
+    pub fn import_key(&mut self, label: &str, key: Material, chain: Vec<Bytes>) -> Result<KeyInfo> {
+        self.change_key(|session| session.import_key(label, key, chain))
+    }
+
+    pub fn delete_key(&mut self, label: &str) -> Result<KeyInfo> {
+        self.change_key(|session| session.delete_key(label))
+    }
+
+    fn change_key(
+        &mut self,
+        change: impl FnOnce(&mut Session) -> Result<KeyInfo>,
+    ) -> Result<KeyInfo> {
+        let key = self.with_session(change)?;
+        self.checkpoint().map(|()| key)
+    }
+
+    /// For all else that a [`Session`] can do, such as other paddings, logs and grants.
+    pub fn with_session<T>(&mut self, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
+        let mut session = self.take_session()?;
+        let result = work(&mut session);
+        if result.as_ref().err().is_none_or(spares_the_session) {
+            self.session = Some((session, Instant::now()));
+        }
+        result
+    }
+
+    fn take_session(&mut self) -> Result<Session> {
+        if let Some((mut session, used)) = self.session.take()
+            && !session.is_inherited()
+            && (used.elapsed() < FRESH || session.poll(Duration::ZERO).is_ok())
+        {
+            return Ok(session);
+        }
+        match &mut self.role {
+            Role::Caller(caller) => caller.connect(),
+            Role::Owner(_, enclave) => enclave.open(Opening::Never),
+        }
+    }
+}
+
+fn spares_the_session(error: &Error) -> bool {
+    use FaultKind::{Failed, Missing, Taken};
+    matches!(error, Error::Enclave(fault) if matches!(fault.kind, Failed | Missing | Taken))
+}
+
+fn call(
+    session: &mut Session,
+    function: &str,
+    arguments: Vec<Value>,
+    receipt: bool,
+    timeout: Option<Duration>,
+) -> Result<(Value, Option<Receipt>)> {
+    let Some(timeout) = timeout else { return session.call(function, arguments, receipt) };
+    let (function, arguments) = (function.into(), Value::List(arguments));
+    let id = session.submit(Request::Call { function, arguments, receipt })?;
+    match session.poll(timeout)? {
+        None => Err(Fault::limit(format!("no answer in {timeout:?}; the call may go on")).into()),
+        Some((of, Ok(Answer::Returned(value, receipt)))) if of == id => Ok((value, receipt)),
+        Some((_, answer)) => answer.and(Err(Error::unexpected())),
+    }
+}

@@ -1,0 +1,137 @@
+//! As whom a [`Client`] connects, where, and what evidence it accepts.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use donjon_home::{At, Home};
+use donjon_protocol::crypto::PublicKey;
+use donjon_protocol::identity::Name;
+use zeroize::Zeroizing;
+
+use crate::client::Role;
+use crate::owner::{self, Passphrase};
+use crate::record::{Place, Record, Trust};
+use crate::{Caller, Client, Enclave, Error, Result};
+
+const MAX_POLICY: u64 = 1 << 20;
+
+/// What is not set is as `donjon start` or `donjon connect` left it in `DONJON_HOME`.
+#[must_use]
+pub struct Options {
+    who: Who,
+    address: Option<String>,
+    policy: Option<PathBuf>,
+    simulated_host: Option<PublicKey>,
+    passphrase: Option<Passphrase>,
+    timeout: Option<Duration>,
+}
+
+enum Who {
+    Caller(String),
+    Bearer(Zeroizing<String>),
+    Owner(String),
+}
+
+impl Options {
+    /// With the token that this machine has for `name`. The owner's key is never read.
+    pub fn as_caller(name: &str) -> Self {
+        Self::new(Who::Caller(name.into()))
+    }
+
+    /// With the text of a token from `donjon grant`, which names its enclave.
+    pub fn with_token(token: &str) -> Self {
+        Self::new(Who::Bearer(Zeroizing::new(token.into())))
+    }
+
+    /// With the owner's key in `DONJON_HOME`.
+    pub fn as_owner(name: &str) -> Self {
+        Self::new(Who::Owner(name.into()))
+    }
+
+    fn new(who: Who) -> Self {
+        let (address, policy, simulated_host, passphrase, timeout) = Default::default();
+        Self { who, address, policy, simulated_host, passphrase, timeout }
+    }
+
+    /// `HOST:PORT`, or the absolute path of a socket.
+    pub fn at(self, address: &str) -> Self {
+        Self { address: Some(address.into()), ..self }
+    }
+
+    /// A file as `--policy` takes it.
+    pub fn policy(self, file: impl Into<PathBuf>) -> Self {
+        Self { policy: Some(file.into()), ..self }
+    }
+
+    /// Accepts simulated evidence from the host with this key (`donjon whoami --host`).
+    pub fn trust_simulated(self, host: PublicKey) -> Self {
+        Self { simulated_host: Some(host), ..self }
+    }
+
+    /// Of the owner's key, if that has one.
+    pub fn passphrase(self, passphrase: &str) -> Self {
+        Self { passphrase: Some(Zeroizing::new(passphrase.into())), ..self }
+    }
+
+    /// How long a call waits for its answer. Without this it waits as long as the enclave lives.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Returns once the enclave's evidence has been accepted.
+    pub fn connect(&self) -> Result<Client> {
+        let role = match &self.who {
+            Who::Caller(name) => self.caller(Caller::find(&parse(name)?)?),
+            Who::Bearer(token) => self.caller(Caller::with_token(token)?),
+            Who::Owner(name) => self.owner(&parse(name)?),
+        };
+        Client::new(role?, self.timeout)
+    }
+
+    fn caller(&self, caller: Caller) -> Result<Role> {
+        let trust = self.over(caller.trust().clone())?;
+        Ok(Role::Caller(self.address.iter().fold(caller.trusting(trust), |it, at| it.at(at))))
+    }
+
+    fn owner(&self, name: &Name) -> Result<Role> {
+        let home = Home::from_env()?;
+        let mut record = Record::require(&home, name)?;
+        if self.address.is_some() || self.policy.is_some() || self.simulated_host.is_some() {
+            // With this in it the record would be saved again, and these options with it.
+            record.superseded = None;
+        }
+        record.trust = self.over(record.trust)?;
+        record.place = self.address.clone().map_or(record.place, Place::Connected);
+        let passphrase = || {
+            let missing = || Error::Input("the owner's key needs its passphrase; give it".into());
+            self.passphrase.clone().ok_or_else(missing)
+        };
+        let mut enclave =
+            Enclave::new(&home, name, record, || owner::load_or_make(&home, passphrase))?;
+        enclave.switchless = Caller::is_switchless_wanted();
+        Ok(Role::Owner(home, enclave))
+    }
+
+    fn over(&self, earlier: Trust) -> Result<Trust> {
+        let mut trust =
+            Trust { simulated_host: self.simulated_host.or(earlier.simulated_host), ..earlier };
+        if let Some(path) = &self.policy {
+            let mut bytes = Vec::new();
+            let read =
+                File::open(path).and_then(|it| it.take(MAX_POLICY + 1).read_to_end(&mut bytes));
+            if read.at("read", path)? as u64 > MAX_POLICY {
+                return Err(Error::Input(
+                    "the policy is larger than 1M; is it the right file?".into(),
+                ));
+            }
+            trust.policy = Some(bytes.into());
+        }
+        Ok(trust)
+    }
+}
+
+fn parse(name: &str) -> Result<Name> {
+    name.parse().map_err(|error| Error::Input(format!("the enclave's name: {error}")))
+}
