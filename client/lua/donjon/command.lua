@@ -1,0 +1,36 @@
+-- What only an enclave's owner may do is left to the `donjon` command, which holds the key.
+local command = {}
+
+local function quoted(word) return "'" .. word:gsub("'", [['\'']]) .. "'" end
+
+local function line(...)
+  local words = { "LUA_PATH=" .. quoted(package.path), quoted(os.getenv("DONJON_BIN") or "donjon") }
+  for _, list in ipairs({ ... }) do
+    for _, word in ipairs(list) do words[#words + 1] = quoted(tostring(word)) end
+  end
+  return table.concat(words, " ")
+end
+
+-- Runs it with the words of each list. Gives nothing, or else what it complained of.
+function command.run(...)
+  -- LuaJIT does not give a pipe's exit status.
+  local pipe = assert(io.popen(line(...) .. ' </dev/null 2>&1; echo " $?"'))
+  local said, status = pipe:read("*a"):match("^(.-)%s*(%d+)\n$")
+  pipe:close()
+  if status ~= "0" then return said or "the donjon command was interrupted" end
+end
+
+-- The same for Lua 5.4, with an input that touches no disk.
+function command.feed(input, ...)
+  local log = os.tmpname()
+  -- Were some input left unread, writing it would end this program by SIGPIPE.
+  local pipe = assert(io.popen(line(...) .. " >" .. quoted(log) .. " 2>&1; s=$?; cat >/dev/null; exit $s", "w"))
+  pipe:write(input)
+  local succeeded, file = pipe:close(), assert(io.open(log))
+  local said = file:read("*a")
+  file:close()
+  os.remove(log)
+  if not succeeded then return (said:gsub("%s+$", "")) end
+end
+
+return command
