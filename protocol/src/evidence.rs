@@ -13,6 +13,13 @@ pub type ReportData = [u8; 64];
 #[cbor(transparent)]
 pub struct Binding(#[cbor(n(0), with = "minicbor::bytes")] pub [u8; 32]);
 
+impl Binding {
+    /// For evidence that a workload asks for. No connection can be made to have this value.
+    pub fn of_statement(data: &[u8]) -> Self {
+        Self(Digest::labelled("donjon workload statement 1", &Digest::of(data)).0)
+    }
+}
+
 #[derive(Clone, Debug, Encode, Decode)]
 pub enum Evidence {
     /// The word of a launcher. It proves nothing against that machine's root or kernel.

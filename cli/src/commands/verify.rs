@@ -13,7 +13,9 @@ use donjon_host::launcher::HostKey;
 use donjon_protocol::crypto::{Digest, Hasher};
 use donjon_protocol::evidence::Evidence;
 use donjon_protocol::identity::{Identity, Name};
-use donjon_protocol::receipt::{Action, Subject, call_digest, command_line_digest, result_digest};
+use donjon_client::workload::name_of;
+use donjon_protocol::workload::Contents;
+use donjon_protocol::receipt::{fetched_digest, Action, Subject, call_digest, command_line_digest, result_digest};
 use donjon_verifier::{
     Attested, Claims, Collateral, Expectation, Policy, Proof, Quote, Refusal, VerifiedReceipt,
     verify_audit, verify_enclave, verify_origin,
@@ -183,6 +185,7 @@ fn judge(context: &Context, verify: &Verify) -> Result<(Value, Vec<String>, Stri
     report["document"] = document.kind().into();
     match &document.body {
         Body::Evidence => {}
+        Body::Statement(data) => report["statement"] = hex::encode(data).into(),
         Body::Key(origin) => {
             let origin = verify_origin(&attested, origin).map_err(Error::from)?;
             let pem = donjon_keyfiles::pem("PUBLIC KEY", &origin.spki);
@@ -201,8 +204,14 @@ fn judge(context: &Context, verify: &Verify) -> Result<(Value, Vec<String>, Stri
             (report["entries"], appendix) = (entries, format!("\n\n{text}"));
         }
         Body::Receipt(receipt) => {
+            let modules = &receipt.modules;
             let receipt = VerifiedReceipt::new(&attested, receipt).map_err(Error::from)?;
-            let subjects = verify.claimed.digests(receipt.claim.action)?;
+            let subjects = verify.claimed.digests(receipt.claim.action, modules.keys())?;
+            if !modules.is_empty() {
+                let listed = Contents { code: modules.clone(), ..Contents::default() };
+                receipt.check(Subject::Code, &listed.code_digest()).map_err(Error::from)?;
+                report["modules"] = modules.iter().map(|(name, it)| format!("{it} {}", Escaped(name))).collect();
+            }
             subjects
                 .iter()
                 .try_for_each(|(subject, digest)| receipt.check(*subject, digest))
@@ -279,12 +288,18 @@ impl Claimed {
             || self.function.is_some()
             || !self.code.is_empty()
             || !self.arg.is_empty()
+            || !self.fetched.is_empty()
             || !self.give.is_empty()
     }
 
-    fn digests(&self, action: Action) -> Result<Vec<(Subject, Digest)>> {
-        let contents = self.give.with_code(&self.code, 16 << 30)?.contents()?;
-        let mut digests = Vec::new();
+    fn digests<'a>(&self, action: Action, modules: impl Iterator<Item = &'a String>) -> Result<Vec<(Subject, Digest)>> {
+        let mut workload = self.give.with_code(&self.code, 16 << 30)?;
+        workload.add_supplied(modules)?;
+        let (contents, mut digests) = (workload.contents()?, Vec::new());
+        if !self.fetched.is_empty() {
+            let files = self.fetched.iter().map(|path| Ok((name_of(path), hash(path)?)));
+            digests.push((Subject::Fetched, fetched_digest(&files.collect::<Result<_>>()?)));
+        }
         digests.extend((!self.code.is_empty()).then(|| (Subject::Code, contents.code_digest())));
         digests.extend((!self.give.is_empty()).then(|| (Subject::Given, contents.given_digest())));
         match (&self.function, action) {

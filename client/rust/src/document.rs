@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use donjon_protocol::audit::{Batch, Span};
-use donjon_protocol::crypto::Signed;
+use donjon_protocol::crypto::{Digest, Signed};
 use donjon_protocol::encoding::{Bytes, Cbor, decode, encode};
 use donjon_protocol::evidence::{Attestation, Binding};
 use donjon_protocol::keys::Origin;
@@ -37,6 +37,8 @@ pub enum Body {
     Receipt(Receipt),
     Audit(Vec<Batch>, Signed<Span>),
     Key(Signed<Origin>),
+    /// Data that a workload had its evidence made for.
+    Statement(Vec<u8>),
 }
 
 /// JSON around CBOR in base64. The salts stand apart, so that a holder can delete some.
@@ -49,10 +51,14 @@ struct Layout {
     saved: String,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     salts: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    modules: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "String::is_empty")]
     signed: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     batches: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    statement: String,
     evidence: String,
 }
 
@@ -73,8 +79,10 @@ impl Document {
         layout.donjon = self.kind().into();
         match &self.body {
             Body::Evidence => {}
+            Body::Statement(data) => layout.statement = BASE64_STANDARD.encode(data),
             Body::Key(origin) => layout.signed = pack(origin),
-            Body::Receipt(Receipt { claim, salts }) => {
+            Body::Receipt(Receipt { claim, salts, modules }) => {
+ layout.modules = modules.iter().map(|(name, it)| (name.clone(), it.to_string())).collect();
                 layout.signed = pack(claim);
                 layout.salts = salts
                     .iter()
@@ -94,6 +102,7 @@ impl Document {
             Body::Receipt(_) => "receipt",
             Body::Audit(..) => "audit",
             Body::Key(_) => "key",
+            Body::Statement(_) => "statement",
         }
     }
 
@@ -113,6 +122,13 @@ impl Document {
             }
             ("evidence", VERSION) => Body::Evidence,
             ("key", VERSION) => Body::Key(unpack("signed", &layout.signed)?),
+            ("statement", VERSION) => {
+                let binding = unpack::<SavedEvidence>("evidence", &layout.evidence)?.binding;
+                let data = BASE64_STANDARD.decode(&layout.statement).ok();
+                let data = data.filter(|data| Binding::of_statement(data) == binding);
+                let other = || Error::Untrusted("the evidence is not for this statement".into());
+                Body::Statement(data.ok_or_else(other)?)
+            }
             ("audit", VERSION) => {
                 Body::Audit(unpack("batches", &layout.batches)?, unpack("signed", &layout.signed)?)
             }
@@ -123,7 +139,10 @@ impl Document {
                             .map(|salt| (subject, salt)),
                     )
                 });
+let modules = layout.modules.iter().map(|(name, digest)| Some((name.clone(), Digest(hex::decode(digest).ok()?.try_into().ok()?))));
+let damaged = || Error::Untrusted("the file's `modules` is damaged".into());
                 Body::Receipt(Receipt {
+ modules: modules.collect::<Option<_>>().ok_or_else(damaged)?,
                     claim: unpack("signed", &layout.signed)?,
                     salts: salts.collect::<Result<_>>()?,
                 })

@@ -66,7 +66,7 @@ impl Command {
         let flags = start.lines().skip(1).take(2).find_map(|line| line.strip_prefix("%%!"));
         command
             .add_flags(flags.unwrap_or_default().split_whitespace().map(Into::into).collect())?;
-        command.add(&["-run", "escript", "start"]);
+        command.add(&["-pa", AGENT, "-run", "escript", "start"]);
         command.variables.insert("ESCRIPT_NAME".into(), file.into());
         command.extra.push(file.into());
         Ok(command)
