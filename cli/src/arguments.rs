@@ -313,6 +313,9 @@ pub struct Claimed {
     /// A run's standard error
     #[arg(long, value_name = "FILE")]
     pub errors: Option<PathBuf>,
+    /// Each file that a run has sent back
+    #[arg(long, value_name = "FILE")]
+    pub fetched: Vec<PathBuf>,
     #[command(flatten)]
     pub give: Give,
 }

@@ -31,6 +31,9 @@ pub struct Launch {
     /// Take this code and no other, not even from the owner
     #[arg(long, value_name = "FILE")]
     pub pin: Option<PathBuf>,
+    /// Of a run: whether its pin covers C modules.
+    #[arg(skip)]
+    pub pin_c_modules: bool,
     /// With --pin: what may be called [default: the pinned module's exports]
     #[arg(long, value_name = "MODULE:FUNCTION", requires = "pin")]
     pub expose: Vec<String>,
@@ -121,6 +124,7 @@ impl Give {
     /// No file may be larger than `limit`.
     pub fn with_code(&self, code: &[PathBuf], limit: u64) -> Result<Workload> {
         let mut workload = Workload::default();
+        workload.c_modules = self.c_modules;
         for path in &self.env_file {
             let variables = env_file::parse(&read_text(path)?)
                 .map_err(|problem| anyhow!("{}, {problem}", path.display()))?;

@@ -214,7 +214,7 @@ pub fn choices(
     identity.unlock = launch.unlock.unwrap_or(identity.unlock);
     if let Some(path) = &launch.pin {
         loading::check_kind(path, kind)?;
-        identity.pin = Some(pin(path, &launch.expose, name.is_some(), identity.limits.memory)?);
+        identity.pin = Some(pin(path, launch, name.is_some(), identity.limits.memory)?);
     }
     if identity.unlock == Unlock::Owner && (identity.pin.is_some() || name.is_none()) {
         bail!(Usage("--unlock owner is for a named enclave that is not pinned".into()));
@@ -229,11 +229,12 @@ pub fn choices(
     Ok((identity, hardware))
 }
 
-fn pin(path: &Path, exposed: &[String], is_called: bool, memory: u64) -> Result<Pin> {
+fn pin(path: &Path, launch: &Launch, is_called: bool, memory: u64) -> Result<Pin> {
     let mut workload = Workload::default();
+    workload.c_modules = launch.pin_c_modules;
     loading::add(&mut workload, path, memory)?;
     let module = path.file_stem().filter(|_| workload.release.is_none());
-    let functions = match exposed {
+    let functions = match &launch.expose[..] {
         [] if is_called && CodeKind::of(path)?.image() != Kind::Beam => vec!["*".into()],
         [] if is_called => {
             let missing = || {

@@ -2,6 +2,8 @@
 
 use minicbor::{Decode, Encode};
 
+use crate::value::Value;
+
 #[derive(Clone, Debug, PartialEq, Encode, Decode, thiserror::Error)]
 #[error("{message}")]
 pub struct Fault {
@@ -9,6 +11,9 @@ pub struct Fault {
     pub kind: FaultKind,
     #[n(1)]
     pub message: String,
+    /// What the workload raised, where that is more than text.
+    #[n(2)]
+    pub raised: Option<Box<Value>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -42,34 +47,34 @@ pub enum FaultKind {
 
 impl Fault {
     pub fn failed(message: impl ToString) -> Self {
-        Self { kind: FaultKind::Failed, message: message.to_string() }
+        Self { kind: FaultKind::Failed, message: message.to_string(), raised: None }
     }
 
     pub fn refused(message: impl ToString) -> Self {
-        Self { kind: FaultKind::Refused, message: message.to_string() }
+        Self { kind: FaultKind::Refused, message: message.to_string(), raised: None }
     }
 
     pub fn limit(message: impl ToString) -> Self {
-        Self { kind: FaultKind::Limit, message: message.to_string() }
+        Self { kind: FaultKind::Limit, message: message.to_string(), raised: None }
     }
 
     pub fn state(message: impl ToString) -> Self {
-        Self { kind: FaultKind::State, message: message.to_string() }
+        Self { kind: FaultKind::State, message: message.to_string(), raised: None }
     }
 
     pub fn interrupted(message: impl ToString) -> Self {
-        Self { kind: FaultKind::Interrupted, message: message.to_string() }
+        Self { kind: FaultKind::Interrupted, message: message.to_string(), raised: None }
     }
 
     pub fn missing(message: impl ToString) -> Self {
-        Self { kind: FaultKind::Missing, message: message.to_string() }
+        Self { kind: FaultKind::Missing, message: message.to_string(), raised: None }
     }
 
     pub fn taken(message: impl ToString) -> Self {
-        Self { kind: FaultKind::Taken, message: message.to_string() }
+        Self { kind: FaultKind::Taken, message: message.to_string(), raised: None }
     }
 
     pub fn host(message: impl ToString) -> Self {
-        Self { kind: FaultKind::Host, message: message.to_string() }
+        Self { kind: FaultKind::Host, message: message.to_string(), raised: None }
     }
 }

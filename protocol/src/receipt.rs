@@ -28,11 +28,21 @@ pub enum Subject {
     /// A run's standard error.
     #[n(5)]
     Errors,
+    /// The files that a run has sent back.
+    #[n(6)]
+    Fetched,
 }
 
 impl Subject {
-    pub const ALL: [Self; 6] =
-        [Self::Code, Self::Given, Self::Arguments, Self::Input, Self::Output, Self::Errors];
+    pub const ALL: [Self; 7] = [
+        Self::Code,
+        Self::Given,
+        Self::Arguments,
+        Self::Input,
+        Self::Output,
+        Self::Errors,
+        Self::Fetched,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -42,6 +52,7 @@ impl Subject {
             Self::Input => "input",
             Self::Output => "output",
             Self::Errors => "errors",
+            Self::Fetched => "fetched",
         }
     }
 
@@ -80,10 +91,18 @@ pub struct Receipt {
     pub claim: Signed<Claim>,
     #[n(1)]
     pub salts: BTreeMap<Subject, Nonce>,
+    /// Of a Lua run: the hash of each file of its code. Like a salt, it opens a commitment.
+    #[n(2)]
+    pub modules: BTreeMap<String, Digest>,
 }
 
 pub fn command_line_digest(arguments: &[String]) -> Digest {
     Digest::labelled("donjon command line 1", &arguments)
+}
+
+/// Of the hashes of files, by their names.
+pub fn fetched_digest(files: &BTreeMap<String, Digest>) -> Digest {
+    Digest::labelled("donjon fetched 1", files)
 }
 
 pub fn call_digest(function: &str, arguments: &[Value]) -> Digest {

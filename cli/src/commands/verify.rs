@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use donjon_client::document::{Body, Document, SavedEvidence};
+use donjon_client::workload::name_of;
 use donjon_client::{Error, json as values, judge_quote};
 use donjon_home::At;
 use donjon_host::bundle::{self, Trees};
@@ -13,9 +14,11 @@ use donjon_host::launcher::HostKey;
 use donjon_protocol::crypto::{Digest, Hasher};
 use donjon_protocol::evidence::Evidence;
 use donjon_protocol::identity::{Identity, Name};
-use donjon_client::workload::name_of;
+use donjon_protocol::receipt::{
+    Action, Subject, call_digest, command_line_digest, fetched_digest, result_digest,
+};
+use donjon_protocol::text::Escaped;
 use donjon_protocol::workload::Contents;
-use donjon_protocol::receipt::{fetched_digest, Action, Subject, call_digest, command_line_digest, result_digest};
 use donjon_verifier::{
     Attested, Claims, Collateral, Expectation, Policy, Proof, Quote, Refusal, VerifiedReceipt,
     verify_audit, verify_enclave, verify_origin,
@@ -210,7 +213,8 @@ fn judge(context: &Context, verify: &Verify) -> Result<(Value, Vec<String>, Stri
             if !modules.is_empty() {
                 let listed = Contents { code: modules.clone(), ..Contents::default() };
                 receipt.check(Subject::Code, &listed.code_digest()).map_err(Error::from)?;
-                report["modules"] = modules.iter().map(|(name, it)| format!("{it} {}", Escaped(name))).collect();
+                report["modules"] =
+                    modules.iter().map(|(name, it)| format!("{it} {}", Escaped(name))).collect();
             }
             subjects
                 .iter()
@@ -292,7 +296,11 @@ impl Claimed {
             || !self.give.is_empty()
     }
 
-    fn digests<'a>(&self, action: Action, modules: impl Iterator<Item = &'a String>) -> Result<Vec<(Subject, Digest)>> {
+    fn digests<'a>(
+        &self,
+        action: Action,
+        modules: impl Iterator<Item = &'a String>,
+    ) -> Result<Vec<(Subject, Digest)>> {
         let mut workload = self.give.with_code(&self.code, 16 << 30)?;
         workload.add_supplied(modules)?;
         let (contents, mut digests) = (workload.contents()?, Vec::new());

@@ -1,19 +1,22 @@
 //! Giving an enclave work: `run`, `deploy`, `call` and `logs`.
 
+use std::collections::BTreeMap;
 use std::io::{self, IsTerminal, Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use donjon_client::document::{Body, Document};
 use donjon_client::record::{Place, Trust};
-use donjon_client::workload::{CodeKind, Workload};
+use donjon_client::workload::{CodeKind, Workload, name_of};
 use donjon_client::{Enclave, Error, Handshake, Opening, Session, json, local_token};
+use donjon_home::At;
 use donjon_host::launcher::{Instance, Launcher, Setup};
 use donjon_protocol::identity::{Identity, Name};
 use donjon_protocol::receipt::Receipt;
 use donjon_protocol::session::{LogView, MAX_VALUE, Stream};
+use donjon_protocol::text::Escaped;
 use donjon_protocol::value::Value;
 
 use crate::arguments::{Call, Run};
@@ -25,7 +28,10 @@ use crate::{Usage, place};
 
 pub fn run(context: &Context, mut run: Run) -> Result<ExitCode> {
     let code = [PathBuf::from(run.program.remove(0))];
-    let program = run.give.with_code(&code, run.launch.memory.unwrap_or(DEFAULT_MEMORY))?;
+    let mut program = run.give.with_code(&code, run.launch.memory.unwrap_or(DEFAULT_MEMORY))?;
+    run.launch.pin_c_modules = run.give.c_modules;
+    let fetched = places_for(&run.fetch)?;
+    program.fetch = fetched.keys().cloned().collect();
     let receipt_file = run.receipt.as_deref().map(Output::open).transpose()?;
     let kind = CodeKind::of(&code[0])?.image();
     let bundle = Bundle::make(context, kind, None, &run.launch, None, Some(&program))?;
@@ -80,7 +86,31 @@ pub fn run(context: &Context, mut run: Run) -> Result<ExitCode> {
     }
     let (outcome, session) = outcome?;
     save_receipt(receipt_file, &session, outcome.receipt)?;
-    Ok(outcome.status.into())
+    let mut status = outcome.status;
+    for (name, path) in fetched {
+        match outcome.files.get(&name) {
+            Some(bytes) => std::fs::write(path, bytes).at("write", path)?,
+            None => {
+                notice(format!("the program left no file {}", Escaped(&name)));
+                status = status.max(1);
+            }
+        }
+    }
+    Ok(status.into())
+}
+
+/// Where each file that is to be fetched goes, by its name inside. It fails before the work is done.
+fn places_for(paths: &[String]) -> Result<BTreeMap<String, &Path>> {
+    let mut places = BTreeMap::new();
+    for path in paths.iter().map(Path::new) {
+        if !path.exists() || path.is_dir() {
+            Output::open(path)?;
+        }
+        if places.insert(name_of(path), path).is_some_and(|other| other != path) {
+            bail!(Usage(format!("two files to fetch are named {}", Escaped(&name_of(path)))));
+        }
+    }
+    Ok(places)
 }
 
 fn save_receipt(file: Option<Output>, session: &Session, receipt: Option<Receipt>) -> Result<()> {

@@ -1,6 +1,5 @@
 //! Reads a file of code, and what it needs with it, as its kind of enclave wants it.
 
-pub mod lua;
 pub mod native;
 pub mod tls;
 
@@ -13,7 +12,7 @@ use donjon_protocol::identity::Kind;
 /// Nothing may take more than `limit` bytes.
 pub fn add(workload: &mut Workload, path: &Path, limit: u64) -> Result<()> {
     match CodeKind::of(path)? {
-        CodeKind::Lua => lua::add(workload, path, limit),
+        CodeKind::Lua => Ok(workload.add_script(path, limit)?),
         CodeKind::Library => native::add(workload, path, limit),
         CodeKind::Sites => tls::add(workload, path, limit),
         CodeKind::Release | CodeKind::Module | CodeKind::Escript => {

@@ -82,7 +82,8 @@ impl Document {
             Body::Statement(data) => layout.statement = BASE64_STANDARD.encode(data),
             Body::Key(origin) => layout.signed = pack(origin),
             Body::Receipt(Receipt { claim, salts, modules }) => {
- layout.modules = modules.iter().map(|(name, it)| (name.clone(), it.to_string())).collect();
+                layout.modules =
+                    modules.iter().map(|(name, it)| (name.clone(), it.to_string())).collect();
                 layout.signed = pack(claim);
                 layout.salts = salts
                     .iter()
@@ -139,17 +140,20 @@ impl Document {
                             .map(|salt| (subject, salt)),
                     )
                 });
-let modules = layout.modules.iter().map(|(name, digest)| Some((name.clone(), Digest(hex::decode(digest).ok()?.try_into().ok()?))));
-let damaged = || Error::Untrusted("the file's `modules` is damaged".into());
+                let modules = layout.modules.iter().map(|(name, digest)| {
+                    Some((name.clone(), Digest(hex::decode(digest).ok()?.try_into().ok()?)))
+                });
+                let damaged = || Error::Untrusted("the file's `modules` is damaged".into());
                 Body::Receipt(Receipt {
- modules: modules.collect::<Option<_>>().ok_or_else(damaged)?,
+                    modules: modules.collect::<Option<_>>().ok_or_else(damaged)?,
                     claim: unpack("signed", &layout.signed)?,
                     salts: salts.collect::<Result<_>>()?,
                 })
             }
             _ => {
                 return Err(Error::Input(
-                    "this JSON is not a Donjon receipt, evidence, audit log or key statement".into(),
+                    "this JSON is not a Donjon receipt, evidence, audit log or key statement"
+                        .into(),
                 ));
             }
         };

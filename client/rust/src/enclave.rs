@@ -324,7 +324,9 @@ impl Enclave {
 
     fn explain(&self, error: Error) -> Error {
         match error {
-            Error::Enclave(Fault { kind: FaultKind::State, message }) if !message.contains(';') => {
+            Error::Enclave(Fault { kind: FaultKind::State, message, .. })
+                if !message.contains(';') =>
+            {
                 let name = &self.name;
                 Fault::state(format!(
                     "{message}; put the right sealed folder in place, or accept what is there with \

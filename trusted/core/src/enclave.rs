@@ -202,13 +202,7 @@ impl Enclave {
     }
 
     pub(crate) fn drain_output(&self) {
-        self.stdio.drain(|stream, bytes| match self.run.get() {
-            Some(run) => run.print(stream, bytes),
-            None => {
-                self.logs.write(bytes);
-                let _ = self.unsealed.try_send(());
-            }
-        });
+        self.stdio.drain(|stream, bytes| self.print(stream, bytes));
     }
 
     pub(crate) fn state(&self) -> State {

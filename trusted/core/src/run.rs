@@ -1,24 +1,36 @@
 //! The one run of a nameless enclave.
 
-use std::io::{PipeWriter, Write};
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{PipeWriter, Read, Write};
+use std::path::Path;
 use std::sync::{Arc, OnceLock, mpsc};
 
 use donjon_protocol::crypto::{Digest, Hasher};
+use donjon_protocol::encoding::Bytes;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::receipt::{Action, Subject, command_line_digest};
-use donjon_protocol::session::{Answer, INPUT_WINDOW, Request, Stream};
+use donjon_protocol::receipt::{Action, Subject, command_line_digest, fetched_digest};
+use donjon_protocol::session::{Answer, CHUNK, INPUT_WINDOW, Request, Stream};
+use donjon_protocol::workload::{Contents, check_path};
 use parking_lot::Mutex;
 
 use crate::deploy::Upload;
 use crate::link::Link;
 use crate::session::Session;
 use crate::signer::Signer;
-use crate::{Deployment, Enclave};
+use crate::{Deployment, Enclave, folder};
+
+type Supply = Option<(String, Bytes)>;
 
 pub struct Run {
     link: Arc<Link>,
     id: u64,
     transcript: Option<Mutex<Transcript>>,
+    /// With the modules that have been supplied since the start.
+    contents: Mutex<Contents>,
+    supplies: Mutex<mpsc::Receiver<Supply>>,
+    /// The files to send back at the end.
+    fetch: Vec<String>,
     /// Set once the input has ended.
     pub input_length: OnceLock<u64>,
 }
@@ -37,26 +49,36 @@ pub fn serve(
     size: u64,
     arguments: &[String],
     receipt: bool,
+    fetch: Vec<String>,
 ) -> Result<(), Fault> {
     let (enclave, link) = (session.enclave, session.link.clone());
     let stdin =
         enclave.stdin.lock().take().ok_or(Fault::refused("this enclave has had its run"))?;
 
+    fetch.iter().try_for_each(|name| check_path(name))?;
     let mut upload = Upload::accept(session, id, size)?;
     enclave.image.unpack(0, &mut upload)?;
     let program = Deployment { id: 0, contents: upload.finish()? };
 
     let transcript = receipt.then(|| {
         let settled = vec![
-            (Subject::Code, program.contents.code_digest()),
             (Subject::Given, program.contents.given_digest()),
             (Subject::Arguments, command_line_digest(arguments)),
         ];
         let [input, output, errors] = Default::default();
         Mutex::new(Transcript { settled, input, output, errors })
     });
-    let run =
-        enclave.run.get_or_init(|| Run { link, id, transcript, input_length: OnceLock::new() });
+    let (supply, supplies) = mpsc::sync_channel(1);
+    let (contents, supplies) = (program.contents.clone().into(), supplies.into());
+    let run = enclave.run.get_or_init(|| Run {
+        link,
+        id,
+        transcript,
+        contents,
+        supplies,
+        fetch,
+        input_length: OnceLock::new(),
+    });
     start_clock(enclave)?;
     enclave.image.run(&program, arguments)?;
 
@@ -68,6 +90,7 @@ pub fn serve(
         match request.body {
             Request::Input(bytes) => drop(queue.send(Some(bytes.into()))),
             Request::End => drop(queue.send(None)),
+            Request::Supply(module) => drop(supply.try_send(module)),
             _ => return Err(Fault::failed("a run takes nothing but its input")),
         }
     }
@@ -81,6 +104,23 @@ fn start_clock(enclave: &'static Enclave) -> Result<(), Fault> {
         std::thread::sleep(timeout);
         enclave.abort(limits.time_fault())
     })
+}
+
+impl Enclave {
+    /// Asks the owner of a run for a module. What comes joins the code that the receipt is for.
+    pub fn need(&self, module: &str) -> Supply {
+        let run = self.run.get().filter(|_| self.identity.pin.is_none())?;
+        let supplies = run.supplies.lock();
+        run.link.stream(run.id, Answer::Need(module.into()));
+        let (name, bytes) = supplies.recv().ok()??;
+        let mut contents = run.contents.lock();
+        // Code that may have run keeps its place in the receipt.
+        if contents.code.contains_key(&name) {
+            return None;
+        }
+        contents.code.insert(name.clone(), Digest::of(&bytes));
+        Some((name, bytes))
+    }
 }
 
 impl Run {
@@ -114,13 +154,34 @@ impl Run {
         self.link.stream(self.id, Answer::Output(stream, bytes.to_vec().into()));
     }
 
+    /// Gives the file's hash, unless it cannot be read. An empty piece ends it.
+    fn send_file(&self, name: &str) -> Option<Digest> {
+        let mut file = File::open(Path::new(folder::PATH).join(name)).ok()?;
+        let (mut hasher, mut buffer) = (Hasher::default(), vec![0; CHUNK]);
+        loop {
+            let length = file.read(&mut buffer).ok()?;
+            hasher.update(&buffer[..length]);
+            self.link.stream(self.id, Answer::File(name.into(), buffer[..length].to_vec().into()));
+            if length == 0 {
+                return Some(hasher.finish());
+            }
+        }
+    }
+
     pub fn finish(&self, signer: &Signer, status: u8) {
+        let sent = self.fetch.iter().filter_map(|name| Some((name.clone(), self.send_file(name)?)));
+        let sent: BTreeMap<_, _> = sent.collect();
         let receipt = self.transcript.as_ref().map(|transcript| {
             let Transcript { settled, input, output, errors } = &*transcript.lock();
             let streams =
                 [(Subject::Input, input), (Subject::Output, output), (Subject::Errors, errors)];
             let streams = streams.map(|(subject, hasher)| (subject, hasher.clone().finish()));
-            signer.receipt(Action::Run(status), [&settled[..], &streams].concat())
+            let mut subjects = [&settled[..], &streams].concat();
+            subjects.push((Subject::Code, self.contents.lock().code_digest()));
+            subjects.extend(
+                (!self.fetch.is_empty()).then(|| (Subject::Fetched, fetched_digest(&sent))),
+            );
+            signer.receipt(Action::Run(status), subjects)
         });
         self.link.stream(self.id, Answer::Exited(status, receipt));
     }

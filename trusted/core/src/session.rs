@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use donjon_protocol::encoding::Deframer;
-use donjon_protocol::evidence::{Attestation, Binding, report_data};
+use donjon_protocol::evidence::Binding;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::receipt::{Subject, call_digest};
 use donjon_protocol::session::{Answer, Envelope, Hello, LogView, Request};
@@ -45,12 +45,10 @@ impl Session {
     }
 
     fn greet(&self, binding: &Binding) -> Result<(), Fault> {
-        let Enclave { identity, platform, host, signer, .. } = self.enclave;
         if self.enclave.aborting.get().is_some() {
             return Err(Fault::interrupted("the enclave is ending"));
         }
-        let evidence = platform.evidence(host, &report_data(binding, &signer.public, identity))?;
-        let attestation = Attestation { evidence, identity: identity.clone(), key: signer.public };
+        let attestation = self.enclave.attest(binding)?;
         let endorsement = self.enclave.store.get().map_or(Ok(None), |it| it.value(ENDORSEMENT))?;
         self.link.send(0, Answer::Hello(Box::new(Hello { attestation, endorsement })));
 
@@ -117,8 +115,8 @@ impl Session {
             Request::Call { function, arguments, receipt } => {
                 return self.call(id, function, arguments, receipt, lease).map(|()| None);
             }
-            Request::Run { size, arguments, receipt, .. } => {
-                let ended = run::serve(self, id, size, &arguments, receipt);
+            Request::Run { size, arguments, receipt, fetch } => {
+                let ended = run::serve(self, id, size, &arguments, receipt, fetch);
                 enclave.abort(ended.err().unwrap_or(Fault::failed("the client has gone")))
             }
             Request::Key(request) => {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use donjon_protocol::control::{Phase, SHUTDOWN_GRACE};
-use donjon_protocol::fault::{Fault, FaultKind};
+use donjon_protocol::fault::Fault;
 use donjon_protocol::session::Answer;
 use donjon_protocol::text::Escaped;
 
@@ -96,7 +96,7 @@ impl Enclave {
             self.abort(fault.clone());
         }
         let message = format!("the host says: {}", Escaped(&fault.message));
-        self.abort(Fault { kind: FaultKind::Limit, message })
+        self.abort(Fault::limit(message))
     }
 
     fn say_farewell(&self, fault: &Fault) {

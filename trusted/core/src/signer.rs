@@ -30,6 +30,10 @@ impl Signer {
             .unzip();
         // A run has a fresh enclave to itself.
         let stateful = action == Action::Call;
-        Receipt { claim: self.sign(&Claim { action, commitments, stateful }), salts }
+        Receipt {
+            claim: self.sign(&Claim { action, commitments, stateful }),
+            salts,
+            modules: Default::default(),
+        }
     }
 }

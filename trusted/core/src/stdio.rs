@@ -10,9 +10,24 @@ use donjon_protocol::session::Stream;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
+use crate::Enclave;
+
 const BUFFER: usize = 64 << 10;
 /// Enough reads to empty a pipe, yet few enough that an endless writer cannot hold the lock.
 const READS_PER_TURN: usize = 16;
+
+impl Enclave {
+    /// Passes on the workload's output: to the client of a run, at its pace, or to the log.
+    pub fn print(&self, stream: Stream, bytes: &[u8]) {
+        match self.run.get() {
+            Some(run) => run.print(stream, bytes),
+            None => {
+                self.logs.write(bytes);
+                let _ = self.unsealed.try_send(());
+            }
+        }
+    }
+}
 
 pub struct Stdio {
     outputs: [(Stream, PipeReader); 2],

@@ -2,9 +2,10 @@
 
 pub mod env_file;
 mod library;
+pub mod lua;
 mod release;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -25,6 +26,12 @@ type Sink<'a> = &'a mut dyn FnMut(Part) -> Result<()>;
 pub struct Workload {
     pub release: Option<Release>,
     pub variables: BTreeMap<String, String>,
+    /// Whether Lua scripts that are added may bring C modules.
+    pub c_modules: bool,
+    /// The files that a run is to send back.
+    pub fetch: BTreeSet<String>,
+    /// For the modules that a Lua script asks for as it runs.
+    pub(crate) search: Option<lua::Search>,
     /// By the name that they have inside. Each is read once, so a pipe will do.
     code: BTreeMap<String, Vec<u8>>,
     files: BTreeMap<String, Vec<u8>>,
@@ -84,7 +91,10 @@ impl CodeKind {
 impl Workload {
     /// Nothing may take more than `limit` bytes unpacked.
     pub fn add_code(&mut self, path: &Path, limit: u64) -> Result<()> {
-        if CodeKind::of(path)? != CodeKind::Release {
+        let kind = CodeKind::of(path)?;
+        if kind == CodeKind::Lua {
+            return self.add_script(path, limit);
+        } else if kind != CodeKind::Release {
             let code = read(path, limit)?;
             let includes = includes(path, &code);
             add(&mut self.code, path, code)?;

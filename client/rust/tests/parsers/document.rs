@@ -28,7 +28,11 @@ fn saved() -> impl Strategy<Value = (String, Vec<u8>)> {
 fn receipt(salted: Vec<Subject>) -> Receipt {
     let claim = Claim { action: Action::Call, commitments: Default::default(), stateful: true };
     let salts = salted.into_iter().map(|subject| (subject, Nonce([subject as u8; 16])));
-    Receipt { claim: Secret::random().sign(&claim), salts: salts.collect() }
+    Receipt {
+        claim: Secret::random().sign(&claim),
+        salts: salts.collect(),
+        modules: Default::default(),
+    }
 }
 
 fn contents(document: &Document) -> Vec<u8> {

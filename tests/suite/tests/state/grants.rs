@@ -94,7 +94,7 @@ fn the_widest_grant_opens_nothing_that_is_the_owners() {
     for request in requests {
         let asked = format!("{request:?}");
         match session.command(request) {
-            Err(Error::Enclave(Fault { kind: FaultKind::Refused, message })) => {
+            Err(Error::Enclave(Fault { kind: FaultKind::Refused, message, .. })) => {
                 assert!(message.contains("only the owner"), "{asked}: {message}")
             }
             other => panic!("{asked}: {other:?}"),

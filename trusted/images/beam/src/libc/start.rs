@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use donjon_core::{Enclave, folder};
 use donjon_protocol::fault::Fault;
 
+use super::{real, stand_in};
 use crate::image::{self, BEAM};
 
 type Main = unsafe extern "C" fn(c_int, *mut *mut c_char, *mut *mut c_char) -> c_int;

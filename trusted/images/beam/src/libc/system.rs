@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use donjon_protocol::identity::Platform;
 use libc::{msghdr, pid_t, rusage, size_t, ssize_t};
 
-use super::{bytes, fail};
+use super::{bytes, fail, stand_in};
 
 /// The same on every machine. Without a dot, OTP 25 would start a program to look the name up.
 pub const HOST_NAME: &str = "localhost.localdomain";

@@ -5,19 +5,22 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
+use donjon_core::Enclave;
 use donjon_core::folder::{self, Unsealed};
-use donjon_protocol::fault::FaultKind;
+use donjon_protocol::fault::{Fault, FaultKind};
 use parking_lot::Mutex;
 
 use super::fail;
-use crate::enclave;
 
 /// The launcher allows no higher descriptor.
 const MAX_DESCRIPTORS: usize = 65536;
 
-static OBSERVING: AtomicBool = AtomicBool::new(false);
+static OBSERVED: OnceLock<&Enclave> = OnceLock::new();
+/// Counts changes, under the folder's lock.
+static CHANGES: AtomicU64 = AtomicU64::new(0);
 thread_local!(static UNOBSERVED: Cell<bool> = const { Cell::new(false) });
 /// Lets writes to sockets and pipes pass without taking a lock.
 static WATCHED: [AtomicBool; MAX_DESCRIPTORS] = [const { AtomicBool::new(false) }; _];
@@ -33,8 +36,12 @@ pub struct OpenFile {
     pub opaque: bool,
 }
 
-pub fn observe_data_folder() {
-    OBSERVING.store(true, Relaxed);
+pub fn observe_data_folder(enclave: &'static Enclave) {
+    OBSERVED.get_or_init(|| enclave);
+}
+
+fn enclave() -> &'static Enclave {
+    OBSERVED.get().expect("no file is watched before the folder is observed")
 }
 
 /// Runs the image's own changes to the folder, which are not the workload's data.
@@ -54,11 +61,16 @@ pub fn is_watched(descriptor: c_int) -> bool {
 /// # Safety
 /// `path` is null or a C string.
 pub unsafe fn locate(path: *const c_char) -> Option<PathBuf> {
-    if path.is_null() || !OBSERVING.load(Relaxed) || UNOBSERVED.get() {
+    if path.is_null() || OBSERVED.get().is_none() || UNOBSERVED.get() {
         return None;
     }
     // SAFETY: by the contract above.
     let path = Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()));
+    normalize(path).filter(|path| path.starts_with(folder::PATH))
+}
+
+/// The absolute form of `path`, without `.` and `..`.
+pub fn normalize(path: &Path) -> Option<PathBuf> {
     let mut absolute = PathBuf::new();
     for step in std::path::absolute(path).ok()?.components() {
         match step {
@@ -66,7 +78,7 @@ pub unsafe fn locate(path: *const c_char) -> Option<PathBuf> {
             step => absolute.push(step),
         }
     }
-    absolute.starts_with(folder::PATH).then_some(absolute)
+    Some(absolute)
 }
 
 /// One change to the folder. No other is made while this lives.
@@ -90,12 +102,14 @@ pub fn observe<T: From<i8>>(paths: &[&Path], change: impl FnOnce(&mut Observer) 
     if paths.iter().any(is_or_holds) {
         return fail(libc::EROFS);
     }
+    CHANGES.fetch_add(1, Relaxed);
     change(&mut Observer { unsealed, files: &mut FILES.lock() })
 }
 
 /// For what must succeed even when the host's disk is full.
 pub fn observe_descriptors<T>(change: impl FnOnce(&mut Observer) -> T) -> T {
     let unsealed = &mut *enclave().folder.unsealed();
+    CHANGES.fetch_add(1, Relaxed);
     change(&mut Observer { unsealed, files: &mut FILES.lock() })
 }
 
@@ -153,15 +167,32 @@ impl Observer<'_> {
 }
 
 pub fn record_streams() {
+    if OBSERVED.get().is_none() {
+        return;
+    }
     observe_descriptors(|observer| {
         let files: Vec<_> = observer.files.values().filter(|file| file.opaque).cloned().collect();
         files.iter().for_each(|file| observer.record_if_opaque(file));
     });
 }
 
+/// Seals what has been seen to change, at no cost if nothing has. What goes through a stream or a
+/// mapping is seen when that is closed or synced.
+pub fn seal_changes() -> Result<(), Fault> {
+    static SEALED: AtomicU64 = AtomicU64::new(0);
+    if CHANGES.load(Relaxed) == SEALED.load(Relaxed) {
+        return Ok(());
+    }
+    record_streams();
+    let changes = CHANGES.load(Relaxed);
+    enclave().folder.sync(enclave().store()?)?;
+    SEALED.fetch_max(changes, Relaxed);
+    Ok(())
+}
+
 /// Seals every change so far, whichever file was named. Returns as `fsync` does.
 pub fn sync() -> c_int {
-    if !OBSERVING.load(Relaxed) {
+    if OBSERVED.get().is_none() {
         return 0;
     }
     record_streams();

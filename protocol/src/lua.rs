@@ -1,0 +1,122 @@
+//! How Lua's values cross as [`Value`]s, and how its code and its globals are named and carried.
+
+pub mod state;
+
+use crate::fault::Fault;
+use crate::value::Value;
+
+/// As an atom before lists of arguments, asks for one call with each list. The answer is a list of
+/// outcomes: a tuple of the results, or a list that holds what was raised.
+pub const EACH: &str = "each";
+const NO_RESULTS: &str = "nil";
+const NOT_FINITE: [(&str, f64); 3] =
+    [("inf", f64::INFINITY), ("-inf", f64::NEG_INFINITY), ("nan", f64::NAN)];
+
+pub fn float(number: f64) -> Value {
+    let is_it = |(_, it): &&(&str, f64)| *it == number || it.is_nan() && number.is_nan();
+    let name = NOT_FINITE.iter().find(is_it);
+    name.map_or(Value::Float(number), |(name, _)| Value::Atom((*name).into()))
+}
+
+pub fn string(bytes: &[u8]) -> Value {
+    str::from_utf8(bytes).map_or_else(|_| Value::Bytes(bytes.into()), Value::from)
+}
+
+/// A list if the keys, which are distinct, are 1 to n. Else a map.
+pub fn table(mut pairs: Vec<(Value, Value)>) -> Value {
+    let position = |key: &Value| match key {
+        Value::Integer(number) => usize::try_from(i128::from(*number)).unwrap_or(0),
+        _ => 0,
+    };
+    if !pairs.iter().all(|(key, _)| (1..=pairs.len()).contains(&position(key))) {
+        return Value::Map(pairs);
+    }
+    pairs.sort_unstable_by_key(|(key, _)| position(key));
+    Value::List(pairs.into_iter().map(|(_, item)| item).collect())
+}
+
+/// One result is itself. As JSON, several are a list and none is `null`.
+pub fn pack_results(mut results: Vec<Value>) -> Value {
+    match results.len() {
+        0 => Value::Atom(NO_RESULTS.into()),
+        1 => results.remove(0),
+        _ => Value::Tuple(results),
+    }
+}
+
+pub fn unpack_results(packed: Value) -> Vec<Value> {
+    match packed {
+        Value::Atom(name) if name == NO_RESULTS => Vec::new(),
+        Value::Tuple(results) => results,
+        one => vec![one],
+    }
+}
+
+/// What a value is to Lua.
+pub enum Shape<'a> {
+    Nil,
+    Bool(bool),
+    Integer(i64),
+    Float(f64),
+    String(&'a [u8]),
+    List(&'a [Value]),
+    Map(&'a [(Value, Value)]),
+}
+
+impl<'a> Shape<'a> {
+    pub fn of(value: &'a Value) -> Result<Self, Fault> {
+        let too_large = || Fault::failed("an integer does not fit Lua's 64 bits; send it as text");
+        Ok(match value {
+            Value::Null => Self::Nil,
+            Value::Bool(truth) => Self::Bool(*truth),
+            Value::Integer(it) => Self::Integer(i64::try_from(*it).map_err(|_| too_large())?),
+            Value::Bignum { .. } => return Err(too_large()),
+            Value::Float(number) => Self::Float(*number),
+            Value::Text(text) => Self::String(text.as_bytes()),
+            Value::Bytes(bytes) => Self::String(bytes),
+            Value::List(items) | Value::Tuple(items) => Self::List(items),
+            Value::Map(pairs) => Self::Map(pairs),
+            Value::Atom(name) if name == NO_RESULTS => Self::Nil,
+            Value::Atom(name) => match NOT_FINITE.iter().find(|(it, _)| it == name) {
+                Some((_, number)) => Self::Float(*number),
+                None => Self::String(name.as_bytes()),
+            },
+            Value::Term(_) => return Err(Fault::failed("Lua has no form for this Erlang term")),
+        })
+    }
+}
+
+/// What a file in a workload's code is, by the name that it has there.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Code<'a> {
+    /// What is run or deployed, by its file name.
+    Script(&'a str),
+    /// By the name that `require` is given, with dots.
+    Module(&'a str),
+    CModule(&'a str),
+}
+
+impl<'a> Code<'a> {
+    pub fn of(name: &'a str) -> Self {
+        match name.split_once(':') {
+            Some(("module", name)) => Self::Module(name),
+            Some(("c-module", name)) => Self::CModule(name),
+            _ => Self::Script(name),
+        }
+    }
+
+    pub fn name(self) -> String {
+        match self {
+            Self::Script(name) => name.into(),
+            Self::Module(name) => format!("module:{name}"),
+            Self::CModule(name) => format!("c-module:{name}"),
+        }
+    }
+}
+
+/// The name with dots for slashes, if it is one that cannot lead out of a search path's folder.
+pub fn module_name(name: &[u8]) -> Option<String> {
+    let name = str::from_utf8(name).ok().filter(|name| name.len() <= 200)?.replace('/', ".");
+    let is_plain = |c: char| c.is_alphanumeric() || "_-+".contains(c);
+    name.split('.').all(|step| !step.is_empty() && step.chars().all(is_plain)).then_some(name)
+}

@@ -1,0 +1,89 @@
+//! C's standard streams. Output is gathered, and goes to the core without passing a pipe.
+
+use std::io;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use donjon_core::enclave;
+use donjon_files::stream::Stream;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::session::Stream::{Errors, Output};
+use libc::FILE;
+use parking_lot::Mutex;
+
+const BATCH: usize = 64 << 10;
+/// How long a run's output may wait for more.
+const DELAY: Duration = Duration::from_millis(10);
+
+/// Held while the script waits for input, so that the enclave is then idle.
+static WAITING: Mutex<()> = Mutex::new(());
+
+unsafe extern "C" {
+    static mut stdin: *mut FILE;
+    static mut stdout: *mut FILE;
+    static mut stderr: *mut FILE;
+}
+
+pub struct Input;
+pub struct Printer(pub donjon_protocol::session::Stream);
+
+impl Stream for Input {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        static READ: AtomicU64 = AtomicU64::new(0);
+        if enclave().identity.name.is_some() {
+            return Ok(0);
+        }
+        flush_output();
+        let _waiting = WAITING.lock();
+        let length = io::Read::read(&mut io::stdin(), buffer)?;
+        let total = READ.fetch_add(length as u64, Relaxed);
+        if length == 0 {
+            enclave().check_end_of_input(total);
+        }
+        Ok(length)
+    }
+}
+
+impl Stream for Printer {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        if self.0 == Errors {
+            flush_output();
+        }
+        bytes.chunks(BATCH).for_each(|batch| enclave().print(self.0, batch));
+        Ok(())
+    }
+}
+
+/// Must be called before there is a second thread.
+pub fn install() {
+    // SAFETY: the C library lets a program assign these. The buffer is never freed.
+    unsafe {
+        stdin = Input.open(c"r");
+        stdout = Printer(Output).open(c"w");
+        stderr = Printer(Errors).open(c"w");
+        libc::setvbuf(stdout, vec![0; BATCH].leak().as_mut_ptr(), libc::_IOFBF, BATCH);
+        libc::setvbuf(stderr, null_mut(), libc::_IONBF, 0);
+    }
+}
+
+pub fn flush_now_and_then() -> Result<(), Fault> {
+    donjon_core::spawn("lua-output", || {
+        loop {
+            std::thread::sleep(DELAY);
+            drop(WAITING.lock());
+            flush_output();
+        }
+    })
+}
+
+fn flush_output() {
+    // SAFETY: the stream has a lock, and Lua refuses to close it.
+    unsafe { libc::fflush(stdout) };
+}
+
+/// Files too.
+pub fn flush_all() {
+    // SAFETY: a null stream stands for all of them.
+    unsafe { libc::fflush(null_mut()) };
+}

@@ -1,0 +1,154 @@
+//! The [`Image`] that the core drives.
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+use donjon_core::{Call, Deployment, Image, Parts, Responder, enclave, folder, workspace};
+use donjon_protocol::encoding::{decode, encode};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::workload::{Area, NEEDED, Part};
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::code::Files;
+use crate::state::Snapshot;
+use crate::vm::{Vm, fault};
+use crate::{c, watchdog};
+
+/// Lua allows 200 nested C calls, and a C module may recurse further.
+const STACK: usize = 2 << 20;
+
+pub static LUA: LuaImage = LuaImage { unpacked: Mutex::new(BTreeMap::new()), vm: OnceLock::new() };
+
+pub struct LuaImage {
+    unpacked: Mutex<BTreeMap<u64, Unpacked>>,
+    /// Of a named enclave.
+    vm: OnceLock<Mutex<Booted>>,
+}
+
+struct Booted {
+    vm: Vm,
+    last_deployment: u64,
+}
+
+#[derive(Default)]
+struct Unpacked {
+    code: Files,
+    variables: Vec<(String, String)>,
+}
+
+impl Image for LuaImage {
+    /// Code is kept out of the file system, where a script could rename it.
+    fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault> {
+        let (mut code, mut is_code) = (Vec::<(String, Vec<u8>)>::new(), false);
+        let mut divert = |part: &mut Part| {
+            match (&*part, code.last_mut()) {
+                (Part::File(Area::Code, name), _) if !name.starts_with(NEEDED) => {
+                    code.push((name.clone(), Vec::new()));
+                    is_code = true;
+                }
+                (Part::Data(bytes), Some((_, text))) if is_code => text.extend(bytes.iter()),
+                _ => is_code = false,
+            }
+            !is_code
+        };
+        let mut rest = parts.map(|batch| {
+            let mut batch = batch?;
+            batch.retain_mut(&mut divert);
+            Ok(batch)
+        });
+        let variables = workspace::unpack(id, &mut rest)?;
+        let code = code.into_iter().map(|(name, text)| (name, text.into())).collect();
+        self.unpacked.lock().insert(id, Unpacked { code, variables });
+        Ok(())
+    }
+
+    fn discard(&self, id: u64) {
+        self.unpacked.lock().remove(&id);
+        // A deployment without files has no folder.
+        let _ = std::fs::remove_dir_all(workspace::root(id));
+    }
+
+    fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault> {
+        std::env::set_current_dir(folder::PATH).map_err(Fault::host)?;
+        let (Unpacked { code, variables }, arguments) =
+            (self.publish(program)?, arguments.to_vec());
+        let run = move || {
+            enclave().abort(Vm::new().map_or_else(fault, |vm| vm.run(code, &variables, &arguments)))
+        };
+        std::thread::Builder::new().stack_size(STACK).spawn(run).map_err(Fault::limit)?;
+        c::console::flush_now_and_then()
+    }
+
+    fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
+        std::env::set_current_dir(folder::PATH).map_err(Fault::host)?;
+        donjon_files::observe_data_folder(enclave());
+        watchdog::start()?;
+        let vm = Vm::new().map_err(fault)?;
+        self.vm.get_or_init(|| Mutex::new(Booted { vm, last_deployment: 0 }));
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(STACK);
+            thread.spawn_scoped(scope, || self.replay(deployments)).map(drop).map_err(Fault::limit)
+        })
+    }
+
+    fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
+        let mut booted = self.booted()?;
+        let Unpacked { code, variables } = self.publish(deployment)?;
+        booted.vm.deploy(code, variables)?;
+        booted.last_deployment = deployment.id;
+        Ok(())
+    }
+
+    fn call(&self, call: Call, responder: Responder) {
+        responder.respond(self.booted().and_then(|it| it.vm.call(&call.function, &call.arguments)));
+    }
+
+    fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault> {
+        let (command, booted) = (decode(message).map_err(Fault::failed)?, self.booted()?);
+        booted.vm.obey(command, booted.last_deployment).map(|report| encode(&report))
+    }
+
+    fn stack_size(&self) -> usize {
+        STACK
+    }
+
+    fn terminate(&self, status: i32) -> ! {
+        c::terminate(status)
+    }
+}
+
+impl LuaImage {
+    fn booted(&self) -> Result<MutexGuard<'_, Booted>, Fault> {
+        let vm = self.vm.get().ok_or_else(|| Fault::failed("this enclave is for one run"));
+        vm.map(Mutex::lock)
+    }
+
+    fn publish(&self, deployment: &Deployment) -> Result<Unpacked, Fault> {
+        if deployment.contents.has_release() {
+            return Err(Fault::failed("a lua enclave takes .lua files, not a release"));
+        }
+        donjon_core::libraries::provide(deployment)?;
+        workspace::publish(deployment.id, |work| donjon_files::unobserved(work))?;
+        Ok(self.unpacked.lock().remove(&deployment.id).unwrap_or_default())
+    }
+
+    /// Runs the deployments and restores the snapshot, in the order in which they were made.
+    /// What fails is only logged, for the owner must be able to deploy what mends it.
+    fn replay(&self, deployments: &[Deployment]) {
+        let log = |fault: Fault| enclave().remark(&fault.message);
+        let load = |deployments: &[Deployment]| {
+            for deployment in deployments {
+                self.load(deployment).unwrap_or_else(log);
+                self.discard(deployment.id);
+            }
+        };
+        let snapshot = Snapshot::sealed().map_err(log).ok().flatten();
+        let seen = snapshot.as_ref().map_or(0, |snapshot| snapshot.last_deployment);
+        let (before, after) = deployments.split_at(deployments.partition_point(|it| it.id <= seen));
+        load(before);
+        if let Some(snapshot) = snapshot {
+            self.booted().and_then(|it| it.vm.restore(&snapshot)).unwrap_or_else(log);
+        }
+        load(after);
+    }
+}

@@ -1,0 +1,19 @@
+//! The `lua` image: stock Lua 5.4.
+
+#[allow(unsafe_code)]
+mod c;
+mod calls;
+mod code;
+mod convert;
+mod image;
+mod state;
+mod vm;
+mod watchdog;
+
+fn main() {
+    c::console::install();
+    donjon_core::main(&image::LUA);
+    loop {
+        std::thread::park();
+    }
+}

@@ -1,0 +1,179 @@
+//! Walks from the globals to all that they hold. It does not recurse, for a list may be long.
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+
+use donjon_protocol::fault::Fault;
+use donjon_protocol::lua::state::{Body, Graph, Item, Object, path};
+use mlua::{Function, Table, Value};
+
+use crate::c;
+use crate::vm::Vm;
+
+type Address = *const c_void;
+
+struct Capture<'a> {
+    vm: &'a Vm,
+    with_code: bool,
+    graph: Graph,
+    builtins: HashMap<Address, (String, Option<String>)>,
+    objects: HashMap<Address, usize>,
+    cells: HashMap<usize, usize>,
+    /// The objects that are yet to be described, from 1. They are kept in Lua, since mlua holds
+    /// only so many references.
+    pending: Table,
+    pending_places: Vec<(usize, String)>,
+}
+
+impl Vm {
+    /// Without `with_code`, functions and metatables are left behind.
+    pub(super) fn capture(&self, with_code: bool) -> Result<Graph, Fault> {
+        self.undisturbed(|| {
+            let mut capture = Capture {
+                vm: self,
+                with_code,
+                graph: Graph::default(),
+                builtins: self.builtins()?,
+                objects: HashMap::new(),
+                cells: HashMap::new(),
+                pending: self.lua.create_table()?,
+                pending_places: Vec::new(),
+            };
+            let is_own = |key: &Value, value: &Value| self.standard_global(key) != Some(value);
+            capture.graph.globals = capture.pairs(&self.lua.globals(), "", is_own)?;
+            while let Some((index, place)) = capture.pending_places.pop() {
+                capture.graph.objects[index] = match capture.pending.raw_pop()? {
+                    Value::Table(table) => capture.table(&table, &place)?,
+                    Value::Function(function) => capture.function(&function, &place)?,
+                    _ => unreachable!("only tables and functions are put there"),
+                };
+            }
+            capture.graph.left_behind.sort();
+            Ok(capture.graph)
+        })
+    }
+
+    pub(super) fn standard_global(&self, key: &Value) -> Option<&Value> {
+        self.standard_globals.get(&*key.as_string()?.to_str().ok()?)
+    }
+
+    /// The standard libraries, and what modules hold that only C can make.
+    fn builtins(&self) -> mlua::Result<HashMap<Address, (String, Option<String>)>> {
+        let text = |key: &Value| Some(key.as_string()?.to_str().ok()?.to_string());
+        let loaded = self.loaded.pairs::<Value, Value>().flatten();
+        let modules = loaded.filter_map(|(name, it)| Some((text(&name)?, it.as_table()?.clone())));
+        let modules = modules.filter(|(name, _)| !self.libraries.contains_key(name));
+        let mut builtins = HashMap::new();
+        // Of two names for one thing the later counts, so the standard ones come last.
+        for (module, table) in modules.chain(self.libraries.clone()) {
+            let is_standard = self.libraries.contains_key(&module);
+            for (key, value) in table.pairs::<Value, Value>().flatten() {
+                let is_c = value.as_function().is_some_and(is_c)
+                    || value.is_userdata()
+                    || value.is_light_userdata();
+                let is_own_global = module == "_G" && self.standard_global(&key) != Some(&value);
+                if let (true, Some(field)) = (is_c && !is_own_global, text(&key)) {
+                    builtins.insert(value.to_pointer(), (module.clone(), Some(field)));
+                }
+            }
+            if is_standard {
+                builtins.insert(table.to_pointer(), (module, None));
+            }
+        }
+        Ok(builtins)
+    }
+}
+
+fn is_c(function: &Function) -> bool {
+    function.info().what == "C"
+}
+
+impl Capture<'_> {
+    fn item(&mut self, value: &Value, place: impl Fn() -> String) -> mlua::Result<Item> {
+        let address = match value {
+            Value::Nil => return Ok(Item::Nil),
+            Value::Boolean(truth) => return Ok(Item::Bool(*truth)),
+            Value::Integer(number) => return Ok(Item::Integer(*number)),
+            Value::Number(number) => return Ok(Item::Float(*number)),
+            Value::String(text) => return Ok(Item::String(text.as_bytes().to_vec().into())),
+            other => other.to_pointer(),
+        };
+        if let Some(index) = self.objects.get(&address) {
+            return Ok(Item::Object(*index));
+        }
+        let index = self.graph.objects.len();
+        let object = match (self.builtins.get(&address), value) {
+            (Some((module, field)), _) if self.with_code => {
+                Ok(Object::Builtin(module.clone(), field.clone()))
+            }
+            (_, Value::Function(_)) if !self.with_code => Err("a function"),
+            (_, Value::Function(function)) if is_c(function) => Err("a C function"),
+            (None, Value::Table(_) | Value::Function(_)) => {
+                self.pending.raw_push(value)?;
+                self.pending_places.push((index, place()));
+                Ok(Object::Table(Vec::new(), Item::Nil))
+            }
+            (_, Value::Table(_)) => Err("a standard library"),
+            (_, Value::Thread(_)) => Err("a coroutine"),
+            _ => Err("userdata"),
+        };
+        Ok(match object {
+            Ok(object) => {
+                self.graph.objects.push(object);
+                self.objects.insert(address, index);
+                Item::Object(index)
+            }
+            Err(what) => {
+                self.graph.left_behind.push((place(), what.into()));
+                Item::LeftBehind
+            }
+        })
+    }
+
+    fn pairs(
+        &mut self,
+        table: &Table,
+        place: &str,
+        is_wanted: impl Fn(&Value, &Value) -> bool,
+    ) -> mlua::Result<Vec<(Item, Item)>> {
+        let mut pairs = Vec::new();
+        for pair in table.pairs() {
+            let (key, value) = pair?;
+            if is_wanted(&key, &value) {
+                let key = self.item(&key, || format!("{place}(a key)"))?;
+                let value = self.item(&value, || path(place, &key))?;
+                pairs.push((key, value));
+            }
+        }
+        Ok(pairs)
+    }
+
+    fn table(&mut self, table: &Table, place: &str) -> mlua::Result<Object> {
+        let metatable = match table.metatable() {
+            None => Item::Nil,
+            Some(it) if self.with_code => {
+                self.item(&Value::Table(it), || format!("{place}(metatable)"))?
+            }
+            Some(_) => {
+                self.graph.left_behind.push((format!("{place}(metatable)"), "a metatable".into()));
+                Item::LeftBehind
+            }
+        };
+        Ok(Object::Table(self.pairs(table, place, |_, _| true)?, metatable))
+    }
+
+    fn function(&mut self, function: &Function, place: &str) -> mlua::Result<Object> {
+        let mut cells = Vec::new();
+        for (identity, name, value) in c::upvalues(&self.vm.lua, function)? {
+            let fresh = self.graph.cells.len();
+            cells.push(*self.cells.entry(identity).or_insert(fresh));
+            if cells.last() == Some(&fresh) {
+                let item = self.item(&value, || {
+                    path(&format!("{place}(upvalues)"), &Item::String(name.clone().into()))
+                })?;
+                self.graph.cells.push(item);
+            }
+        }
+        Ok(Object::Function(Body::Compiled(function.dump(false).into()), cells))
+    }
+}

@@ -1,0 +1,103 @@
+//! The globals: sealed, restored, exported and imported.
+
+mod capture;
+mod prototypes;
+mod rebuild;
+
+use donjon_core::enclave;
+use donjon_protocol::encoding::Stored;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::lua::state::{Body, Command, Graph, Object, Report};
+use donjon_protocol::session::{CHUNK, MAX_VALUE};
+use donjon_protocol::text::Size;
+use minicbor::{Decode, Encode};
+
+use crate::vm::{Vm, fault};
+
+const JOURNAL: &str = "lua-globals";
+
+#[derive(Encode, Decode)]
+pub struct Snapshot {
+    #[n(0)]
+    pub last_deployment: u64,
+    #[n(1)]
+    graph: Graph,
+}
+
+impl Stored for Snapshot {
+    const FORMAT: &'static str = "Lua 5.4 snapshot";
+}
+
+impl Snapshot {
+    /// A pinned enclave has none: its owner could have sealed one elsewhere, with any code in it.
+    pub fn sealed() -> Result<Option<Self>, Fault> {
+        let store = enclave().store()?;
+        if enclave().identity.pin.is_some() || store.size(JOURNAL) == 0 {
+            return Ok(None);
+        }
+        let bytes = store.read(JOURNAL).collect::<Result<Vec<_>, _>>()?.concat();
+        Self::from_stored(&bytes).map(Some).map_err(Fault::state)
+    }
+
+    fn seal(&self) -> Result<(), Fault> {
+        let store = enclave().store()?;
+        let mut draft = store.draft()?;
+        self.to_stored().chunks(CHUNK).try_for_each(|chunk| draft.push(chunk))?;
+        store.commit(|change| change.install(JOURNAL, draft))
+    }
+}
+
+impl Vm {
+    pub fn obey(&self, command: Command, last_deployment: u64) -> Result<Report, Fault> {
+        let summary = |graph: Graph| Report {
+            globals: graph.globals.len() as u64,
+            graph: Graph { left_behind: graph.left_behind, ..Graph::default() },
+        };
+        match command {
+            Command::Snapshot { partial } => {
+                let snapshot = Snapshot { last_deployment, graph: self.capture(true)? };
+                if partial || snapshot.graph.left_behind.is_empty() {
+                    snapshot.seal()?;
+                }
+                Ok(summary(snapshot.graph))
+            }
+            Command::Restore => {
+                let missing =
+                    || Fault::missing("there is no snapshot; `donjon state snapshot` seals one");
+                let snapshot = Snapshot::sealed()?.ok_or_else(missing)?;
+                self.restore(&snapshot).map(|()| summary(snapshot.graph))
+            }
+            Command::Export => {
+                let graph = self.capture(false)?;
+                if minicbor::to_vec(&graph).is_ok_and(|bytes| bytes.len() > MAX_VALUE) {
+                    let limit = Size(MAX_VALUE as u64);
+                    return Err(Fault::limit(format!("the globals take more than {limit}")));
+                }
+                Ok(Report { globals: graph.globals.len() as u64, graph })
+            }
+            Command::Import(graph) => {
+                let is_bytecode =
+                    |it: &Object| matches!(it, Object::Function(Body::Compiled(_), _));
+                if graph.objects.iter().any(is_bytecode) {
+                    return Err(Fault::refused("an enclave takes no bytecode"));
+                }
+                self.rebuild(&graph, false).map(|()| summary(graph))
+            }
+        }
+    }
+
+    pub fn restore(&self, snapshot: &Snapshot) -> Result<(), Fault> {
+        self.rebuild(&snapshot.graph, true)
+    }
+
+    /// With the collector stopped no finalizer runs, and so no script's code at all.
+    fn undisturbed<T>(&self, work: impl FnOnce() -> mlua::Result<T>) -> Result<T, Fault> {
+        let was_running = self.lua.gc_is_running();
+        self.lua.gc_stop();
+        let result = work();
+        if was_running {
+            self.lua.gc_restart();
+        }
+        result.map_err(fault)
+    }
+}
