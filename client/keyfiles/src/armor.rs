@@ -45,7 +45,7 @@ fn encode(block: &Pem) -> String {
 
 /// `None` if the file is not PEM.
 pub fn blocks(file: &[u8]) -> Result<Option<Vec<Block>>> {
-    let text = text(file);
+    let text = Zeroizing::new(encoding_rs::UTF_8.decode(file).0.into_owned());
     let count = text.matches(BEGIN).count();
     if count == 0 {
         return Ok(None);
@@ -60,15 +60,4 @@ pub fn blocks(file: &[u8]) -> Result<Option<Vec<Block>>> {
         return Err(Error::Damaged("a PEM block"));
     }
     Ok(Some(blocks))
-}
-
-/// Windows PowerShell saves what is redirected as UTF-16.
-fn text(file: &[u8]) -> Zeroizing<String> {
-    let unit = match file {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(file).into_owned().into(),
-    };
-    let units: Vec<_> = file.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect();
-    String::from_utf16_lossy(&Zeroizing::new(units)).into()
 }

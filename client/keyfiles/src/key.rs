@@ -2,7 +2,7 @@
 
 use donjon_protocol::encoding::Bytes;
 use donjon_protocol::keys::{KeyType, Material};
-use pkcs8::der::Decode;
+use pkcs8::der::{AnyRef, Decode};
 use pkcs8::{EncryptedPrivateKeyInfo, PrivateKeyInfo, SubjectPublicKeyInfoRef};
 use ssh_key::private::{EcdsaKeypair, KeypairData};
 
@@ -97,6 +97,7 @@ fn is_known(key: &PrivateKeyInfo) -> bool {
 /// aws-lc has the schemes that OpenSSL writes by default, now or once. The pkcs8 crate has scrypt
 /// and the longer hashes.
 fn decrypt_pkcs8(der: &[u8], passphrase: Option<&[u8]>) -> Result<Key> {
+    AnyRef::from_der(der).map_err(|_| Error::Damaged("the key"))?;
     let passphrase = passphrase.ok_or(Error::NeedsPassphrase)?;
     match (lc::decrypt_pkcs8(der, passphrase), EncryptedPrivateKeyInfo::from_der(der)) {
         (Err(Refusal::Cipher), Ok(key)) if key.encryption_algorithm.pbes2().is_some() => {

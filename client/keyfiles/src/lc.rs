@@ -50,11 +50,15 @@ fn refusal() -> Refusal {
     // SAFETY: it has no preconditions.
     let errors = std::iter::from_fn(|| Some(unsafe { sys::ERR_get_error() }).filter(|it| *it != 0));
     let reasons = errors.filter_map(|error| {
+        // Its one error, a MAC that does not match, has no name.
+        if sys::ERR_GET_LIB(error) == sys::ERR_LIB_PKCS12 {
+            return Some(Refusal::Passphrase);
+        }
         // SAFETY: it gives a static string, or null.
         let reason = NonNull::new(unsafe { sys::ERR_reason_error_string(error) }.cast_mut())?;
         // SAFETY: as above.
         match unsafe { std::ffi::CStr::from_ptr(reason.as_ptr()) }.to_str().ok()? {
-            "INCORRECT_PASSWORD" | "BAD_DECRYPT" => Some(Refusal::Passphrase),
+            "BAD_DECRYPT" => Some(Refusal::Passphrase),
             "UNSUPPORTED_ALGORITHM" | "UNKNOWN_GROUP" => Some(Refusal::KeyType),
             "MULTIPLE_PRIVATE_KEYS_IN_PKCS12" => Some(Refusal::SeveralKeys),
             "UNKNOWN_ALGORITHM" | "MISSING_MAC" => Some(Refusal::Cipher),

@@ -8,7 +8,7 @@ mod key;
 mod lc;
 mod public;
 
-pub use armor::pem;
+pub use armor::{Block, blocks, pem};
 pub use chain::{order_chain, read_certificates};
 pub use key::{KeyFile, read_key};
 pub use public::{openssh_line, public_bits};

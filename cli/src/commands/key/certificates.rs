@@ -6,11 +6,11 @@ use std::path::Path;
 use anyhow::{Context as _, Result, ensure};
 use donjon_client::Session;
 use donjon_keyfiles::{order_chain, pem, public_bits, read_certificates};
-use donjon_protocol::keys::{Hash, KeyInfo, KeyType};
+use donjon_protocol::keys::{Hash, KeyInfo, KeyRequest, KeyType};
 use rcgen::{CertificateParams, DistinguishedName, DnType, SignatureAlgorithm};
 
 use super::keeping::{MAX_FILE, announce, note_left_out};
-use super::{Emitted, Store};
+use super::{Emitted, Store, key_for, signing_key};
 use crate::context::read;
 
 /// X.509's limit. A longer name is among the alternative names only.
@@ -70,7 +70,7 @@ pub fn request(
         params.distinguished_name.push(DnType::CommonName, name);
     }
     let mut session = store.session()?;
-    let key = &session.key_info(label)?;
+    let key = &signing_key(&mut session, label)?;
     let signer = Signer {
         session: session.into(),
         key,
@@ -87,7 +87,7 @@ pub fn keep(store: &Store, label: &str, path: &Path) -> Result<()> {
     let certificates = read_certificates(&read(path, MAX_FILE)?).with_context(name)?;
     let count = certificates.len();
     let key = store.change(|session| {
-        let key = session.key_info(label)?;
+        let key = key_for(session, label, |key| KeyRequest::Certify(key, Vec::new()))?;
         let chain = order_chain(certificates, &key.spki).with_context(name)?;
         Ok(session.certify_key(key.reference(), chain)?)
     })?;

@@ -17,7 +17,9 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use donjon_client::record::Record;
 use donjon_client::{Caller, Enclave, Opening, Session};
 use donjon_home::At;
+use donjon_protocol::crypto::Digest;
 use donjon_protocol::identity::{Kind, Name};
+use donjon_protocol::keys::{KeyInfo, KeyRef, KeyRequest, Scheme};
 use serde_json::json;
 
 use super::lifecycle;
@@ -107,6 +109,26 @@ impl Store<'_> {
         );
         Ok(stdout.write_all(bytes).and_then(|()| stdout.flush())?)
     }
+}
+
+/// The key that `request` is going to be about. To a caller, a key that it may not use looks like
+/// no key, so then the request is made all the same: it tells a refusal from a wrong label.
+fn key_for(
+    session: &mut Session,
+    label: &str,
+    request: impl FnOnce(KeyRef) -> KeyRequest,
+) -> Result<KeyInfo> {
+    if let Some(key) = session.find_key(label)? {
+        return Ok(key);
+    }
+    // No key has this fingerprint, so nothing can come of it.
+    session.key(request(KeyRef { label: label.into(), fingerprint: Some(Digest::default()) }))?;
+    Ok(session.key_info(label)?)
+}
+
+fn signing_key(session: &mut Session, label: &str) -> Result<KeyInfo> {
+    let input = Vec::new().into();
+    key_for(session, label, |key| KeyRequest::Sign { key, scheme: Scheme::Ecdsa, input })
 }
 
 #[derive(Clone, Copy)]

@@ -9,7 +9,7 @@ use donjon_home::At;
 use donjon_protocol::keys::{Hash, KeyType, Padding};
 
 use super::arguments::{Decrypt, Sign};
-use super::{Emitted, Store};
+use super::{Emitted, Store, signing_key};
 use crate::Usage;
 use crate::context::read;
 
@@ -20,7 +20,7 @@ const MAX_CIPHERTEXT: u64 = 64 << 10;
 pub fn sign(store: &Store, sign: Sign) -> Result<()> {
     let mut file = File::open(&sign.file).at("read", &sign.file)?;
     let mut session = store.session()?;
-    let key = session.key_info(&sign.label)?;
+    let key = signing_key(&mut session, &sign.label)?;
     let signature = match key.key_type {
         KeyType::P256 | KeyType::P384 | KeyType::Ed25519 if sign.pss => {
             bail!(Usage(format!("--pss is for RSA, and `{}` is {}", key.label, key.key_type)))

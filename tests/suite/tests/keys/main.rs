@@ -1,0 +1,10 @@
+//! The key store and `donjon key`, against the openssl and ssh-keygen commands.
+
+mod certificates;
+mod decrypting;
+mod grants;
+mod importing;
+mod keeping;
+mod origin;
+mod signing;
+mod store;

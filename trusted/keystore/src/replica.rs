@@ -1,0 +1,47 @@
+//! Whole keys, for the core to seal on their way from one replica to another.
+
+use donjon_protocol::crypto::Digest;
+use donjon_protocol::encoding::{Stored, encode};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::keys::KeyInfo;
+use zeroize::Zeroizing;
+
+use crate::Keystore;
+use crate::shelf::Record;
+
+impl Keystore {
+    /// Each label, with the hash of all that is public about its key.
+    pub fn digests(&self) -> Result<Vec<(String, Digest)>, Fault> {
+        let mut digests: Vec<(String, Digest)> = Vec::new();
+        loop {
+            let after = digests.last().map(|(label, _)| label.as_str());
+            let (keys, more) = self.shelf.page(None, after, &|_| true)?;
+            digests.extend(keys.iter().map(|key| (key.label.clone(), Digest::of(&encode(key)))));
+            if !more {
+                return Ok(digests);
+            }
+        }
+    }
+
+    pub fn export(&self, label: &str) -> Result<Zeroizing<Vec<u8>>, Fault> {
+        Ok(self.shelf.record(&label.into())?.to_stored().into())
+    }
+
+    /// Takes the place of any key with the same label.
+    pub fn import(&self, exported: &[u8]) -> Result<(), Fault> {
+        let record = Record::from_stored(exported).map_err(Fault::failed)?;
+        match self.shelf.find(&record.info.label)?.map(|held| held.info) {
+            // A new certificate must not take the key away for a moment.
+            Some(held) if held == (KeyInfo { chain: held.chain.clone(), ..record.info.clone() }) => {
+                let certify = |info: &mut KeyInfo| {
+                    info.chain = record.info.chain;
+                    Ok(())
+                };
+                return self.shelf.amend(&held.reference(), certify).map(drop);
+            }
+            Some(held) => drop(self.shelf.remove(&held.reference())?),
+            None => {}
+        }
+        self.shelf.insert(record).map(drop)
+    }
+}
