@@ -85,7 +85,8 @@ pub fn start(context: &Context, new: &New, remote: &Remote, listen: Option<Strin
             std::slice::from_ref(pinned),
         )?;
     }
-    if let Place::Local { .. } = record.place {
+    // Lua programs wrap remote enclaves too.
+    if matches!(record.place, Place::Local { .. }) || new.kind == Kind::Lua {
         local_token::ensure(&context.home, &enclave, &mut session)?;
     }
     announce(context, name, "is running", &session)
