@@ -1,8 +1,54 @@
-//! Not yet written.
+//! `donjon node`: the door from Erlang distribution to an enclave.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use donjon_client::Caller;
+use donjon_node::{Cookie, Node, NodeName, Settings};
+use donjon_protocol::identity::Name;
+
+use crate::context::{Context, read_text};
+use crate::terminal::notice;
 
 #[derive(clap::Args)]
-pub struct Arguments {}
+pub struct Arguments {
+    /// The enclave
+    name: Name,
+    /// The node's name; NODE@HOST for another host name than this machine's short one
+    #[arg(long, visible_alias = "name", value_name = "NODE")]
+    sname: NodeName,
+    /// Other users can see it in the list of processes [default: the one that erl uses]
+    #[arg(long, value_name = "COOKIE")]
+    cookie: Option<Cookie>,
+    /// A file that holds the cookie
+    #[arg(long, value_name = "FILE", conflicts_with = "cookie")]
+    cookie_file: Option<PathBuf>,
+    /// From `donjon grant` [default: the one that `start` or `connect` left here]
+    #[arg(long, value_name = "FILE")]
+    token: Option<PathBuf>,
+    /// Port 0 is any [default: loopback]
+    #[arg(long, value_name = "IP:PORT")]
+    listen: Option<SocketAddr>,
+}
 
-pub fn run(_: &crate::context::Context, _: Arguments) -> anyhow::Result<()> {
-    anyhow::bail!("not yet written")
+pub fn run(_: &Context, arguments: Arguments) -> Result<()> {
+    let Arguments { name, sname, cookie, cookie_file, token, listen } = arguments;
+    let caller = match token {
+        Some(path) => Caller::with_token(&read_text(&path)?)?,
+        None => Caller::find(&name)?,
+    };
+    ensure!(*caller.name() == name, "the token is for `{}`, not `{name}`", caller.name());
+    let kind = caller.connect()?.attested().identity.kind;
+    let cookie = match (cookie, cookie_file) {
+        (Some(cookie), _) => cookie,
+        (None, Some(path)) => Cookie::read(&path)?,
+        (None, None) => Cookie::of_user()?,
+    };
+    let node = Node::start(Settings { name: sname, cookie, listen, caller, kind, notice })?;
+    if !node.address().ip().is_loopback() {
+        notice("Erlang distribution is not encrypted: the network can read and change these calls");
+    }
+    notice(format!("{} listens on {} and forwards to `{name}`", node.name(), node.address()));
+    node.serve()
 }

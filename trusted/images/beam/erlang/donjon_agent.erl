@@ -3,9 +3,9 @@
 
 -export([start/0]).
 
--nifs([attach/0, respond/3, respond_large/3]).
+-import(donjon_enclave, [attach/0, respond/3, respond_large/3]).
 
--define(IMAGE, "/lib/libdonjon_image").
+-define(ENCLAVE, "/work/agent/donjon_enclave").
 -define(RETURNED, 0).
 -define(FAILED, 1).
 -define(TIMED_OUT, 2).
@@ -20,9 +20,10 @@
 start() ->
     %% A permanent application that failed to start is taking the node down: this then fails.
     _ = application:which_applications(infinity),
-    %% Distribution is remote code execution. The node keeps its name but takes no peers.
-    _ = is_alive() andalso net_kernel:allow([node()]),
-    ok = erlang:load_nif(?IMAGE, 0),
+    %% Distribution is remote code execution. A node that is in no cluster takes no peers.
+    _ = is_alive() andalso whereis(donjon_cluster) =:= undefined andalso net_kernel:allow([node()]),
+    %% A release loads nothing on demand, but one of its applications may have loaded this.
+    _ = erlang:module_loaded(donjon_enclave) orelse code:load_abs(?ENCLAVE),
     _ = spawn_opt(fun init/0, [{priority, high}, {message_queue_data, off_heap}]),
     ok.
 
@@ -154,12 +155,3 @@ fail(Format, Arguments) -> throw({donjon, text(Format, Arguments)}).
 text(Format, Arguments) ->
     Text = io_lib:format(Format, Arguments, [{chars_limit, 8000}]),
     iolist_to_binary(unicode:characters_to_binary(Text)).
-
--spec attach() -> ok.
-attach() -> erlang:nif_error(not_loaded).
-
--spec respond(id(), 0..2, binary()) -> ok.
-respond(_Id, _Outcome, _Body) -> erlang:nif_error(not_loaded).
-
--spec respond_large(id(), 0..2, binary()) -> ok.
-respond_large(_Id, _Outcome, _Body) -> erlang:nif_error(not_loaded).

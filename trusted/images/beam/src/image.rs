@@ -3,20 +3,26 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::path::Path;
 use std::sync::OnceLock;
 
 use donjon_beam_launch::{self as launch, Command, Variables};
 use donjon_core::{Call, Deployment, Image, Parts, Responder, folder, workspace};
+use donjon_protocol::cluster::Member;
+use donjon_protocol::encoding::{decode, encode};
+use donjon_protocol::tls::Tls;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::value::Value;
 use donjon_protocol::workload::Area;
 use parking_lot::Mutex;
 
 use crate::agent::AGENT;
+use crate::peers::PEERS;
 use crate::{enclave, libc};
 
 const CRASH_DUMP: &str = "/tmp/erl_crash.dump";
+const NAMELESS: &str = "nonode@nohost";
 const INETRC: &str = "/work/inetrc";
 
 macro_rules! module {
@@ -25,16 +31,19 @@ macro_rules! module {
     };
 }
 
-const MODULES: [(&str, &[u8]); 3] =
-    [module!("donjon_agent"), module!("donjon_cbor"), module!("donjon_code")];
+const MODULES: [(&str, &[u8]); 8] =
+    [module!("donjon_agent"), module!("donjon_cbor"), module!("donjon_code"), module!("donjon_cluster"), module!("donjon_dist"), module!("donjon_link"), module!("donjon_shell"), module!("donjon_enclave")];
 
-pub static BEAM: Beam = Beam { variables: Mutex::new(BTreeMap::new()), launch: OnceLock::new() };
+pub static BEAM: Beam = Beam { variables: Mutex::new(BTreeMap::new()), launch: OnceLock::new(), is_empty: OnceLock::new(), started_as_member: OnceLock::new() };
 
 pub struct Beam {
     /// Of each deployment that is laid out.
     variables: Mutex<BTreeMap<u64, Vec<(String, String)>>>,
     /// The emulator's command line and environment, which the main thread waits for.
     pub launch: OnceLock<(Vec<String>, Variables)>,
+ /// Whether it booted with nothing deployed.
+ is_empty: OnceLock<bool>,
+ started_as_member: OnceLock<bool>,
 }
 
 impl Image for Beam {
@@ -70,8 +79,9 @@ impl Image for Beam {
 
     fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
         libc::observe_data_folder();
+ self.is_empty.get_or_init(|| deployments.is_empty());
         // An empty enclave starts no node, so that its first release need not wait for one to stop.
-        let Some(first) = deployments.first() else { return Ok(()) };
+        let Some(first) = deployments.first() else { return self.ensure_member() };
         deployments.iter().try_for_each(|deployment| publish(deployment.id))?;
         let variables = self.environment(deployments);
         let command = match first.contents.has_release() {
@@ -103,6 +113,51 @@ impl Image for Beam {
         }
     }
 
+    /// The owner's shell.
+    fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault> {
+        let Ok(Value::List(arguments)) = decode(message) else {
+            return Err(Fault::failed("that is no message for the shell"));
+        };
+        self.ensure_node()?;
+        AGENT.ask("donjon_shell:exchange", arguments).map(|answer| encode(&answer))
+    }
+
+    /// Mnesia's files belong to a node's name, so a node that has one keeps it.
+    fn node(&self) -> Result<Option<String>, Fault> {
+        let name = enclave().identity.name.as_ref().map_or("", |name| name.as_str());
+        enclave().wait_until_booted()?;
+        let running = self.launch.get().map(|_| AGENT.ask("erlang:node", Vec::new())).transpose()?;
+        match running {
+            Some(Value::Atom(node)) if node != NAMELESS => Ok(Some(node)),
+            _ if Path::new(folder::PATH).join(format!("Mnesia.{NAMELESS}")).exists() => {
+                Err(Fault::failed(format!(
+                    "`{name}` has Mnesia files of a node without a name, which a member could not \
+                     open; form the cluster first, and deploy after that"
+                )))
+            }
+            _ => Ok(Some(format!("{}@donjon", name.replace('.', "_")))),
+        }
+    }
+
+    fn roster_changed(&self) {
+        PEERS.roster_changed();
+        if let Err(fault) = self.ensure_member() {
+            enclave().remark(&fault.message);
+        }
+    }
+
+    fn wants_restart(&self) -> bool {
+        enclave().cluster.node().is_some() && self.started_as_member.get() == Some(&false)
+    }
+
+    fn welcome(&self, member: &Member, socket: TcpStream, tls: Tls) {
+        PEERS.welcome(member, socket, tls);
+    }
+
+    fn dialled(&self, ticket: u64, socket: TcpStream) {
+        PEERS.dialled(ticket, socket);
+    }
+
     fn stop(&self) -> bool {
         AGENT.stop()
     }
@@ -129,6 +184,15 @@ impl Beam {
         variables
     }
 
+    /// A member with nothing deployed still runs a node, if its runtime has an OTP for one.
+    fn ensure_member(&self) -> Result<(), Fault> {
+        let is_wanted = enclave().cluster.node().is_some() && Path::new(launch::OTP).exists();
+        match is_wanted && self.is_empty.get() == Some(&true) {
+            true => self.ensure_node(),
+            false => Ok(()),
+        }
+    }
+
     fn ensure_node(&self) -> Result<(), Fault> {
         if self.launch.get().is_none() {
             self.start(Command::node(self.environment([]))?, &[])?;
@@ -143,7 +207,9 @@ impl Beam {
         if self.launch.get().is_some() {
             return Ok(());
         }
-        let (line, mut variables) = command.finish(enclave().identity.platform, arguments)?;
+        let node = enclave().cluster.node();
+ 
+ let (line, mut variables) = command.finish(enclave().identity.platform, node.as_deref(), arguments)?;
         if line.iter().any(|word| word.contains('\0')) {
             return Err(Fault::failed("an argument holds a zero byte"));
         }
@@ -153,7 +219,8 @@ impl Beam {
             file.and_then(|mut file| file.write_all(code)).map_err(workspace::fault)?;
         }
         fs::write(INETRC, inetrc(enclave().resolver())).map_err(workspace::fault)?;
-        self.launch.get_or_init(|| (line, variables));
+        self.started_as_member.get_or_init(|| node.is_some());
+ self.launch.get_or_init(|| (line, variables));
         Ok(())
     }
 

@@ -9,6 +9,8 @@ mod image;
 mod libc;
 #[allow(unsafe_code)]
 mod nif;
+mod peers;
+mod services;
 
 use std::sync::OnceLock;
 

@@ -1,9 +1,14 @@
-//! The few functions of `erl_nif.h` that the agent needs. `beam.smp` exports them.
+//! The few functions of `erl_nif.h` that `donjon_enclave.erl` needs. `beam.smp` exports them.
+
+mod cluster;
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr;
 
+use donjon_beam_launch::term;
+
 use crate::agent::AGENT;
+use crate::services;
 
 type Env = *mut c_void;
 type Term = usize;
@@ -30,6 +35,7 @@ unsafe extern "C" {
     fn enif_get_long(env: Env, term: Term, number: *mut i64) -> c_int;
     fn enif_inspect_binary(env: Env, term: Term, binary: *mut Binary) -> c_int;
     fn enif_make_atom(env: Env, name: *const c_char) -> Term;
+    fn enif_make_new_binary(env: Env, size: usize, term: *mut Term) -> *mut u8;
     fn enif_make_badarg(env: Env) -> Term;
 }
 
@@ -65,18 +71,41 @@ unsafe extern "C" fn attach(env: Env, _: c_int, _: *const Term) -> Term {
 
 unsafe extern "C" fn respond(env: Env, _: c_int, arguments: *const Term) -> Term {
     let (mut id, mut outcome) = (0, 0);
-    let mut body = Binary { size: 0, data: ptr::null(), reserved: [0; 3] };
     // SAFETY: the emulator passes three arguments, which live until this returns.
     unsafe {
         let arguments = &*arguments.cast::<[Term; 3]>();
-        if enif_get_long(env, arguments[0], &mut id) == 0
-            || enif_get_long(env, arguments[1], &mut outcome) == 0
-            || enif_inspect_binary(env, arguments[2], &mut body) == 0
-        {
+        let has_numbers = enif_get_long(env, arguments[0], &mut id) != 0
+            && enif_get_long(env, arguments[1], &mut outcome) != 0;
+        let Some(body) = binary(env, arguments[2]).filter(|_| has_numbers) else {
             return enif_make_badarg(env);
-        }
-        AGENT.respond(id, outcome, crate::libc::bytes(body.data.cast(), body.size));
+        };
+        AGENT.respond(id, outcome, body);
         enif_make_atom(env, c"ok".as_ptr())
+    }
+}
+
+unsafe extern "C" fn serve(env: Env, _: c_int, arguments: *const Term) -> Term {
+    // SAFETY: the emulator passes three arguments, which live until this returns, and a new
+    // binary has room for the size that was asked for.
+    unsafe {
+        let binaries = (*arguments.cast::<[Term; 3]>()).map(|term| binary(env, term));
+        let [Some(operation), Some(key), Some(data)] = binaries else {
+            return enif_make_badarg(env);
+        };
+        let (answer, mut term) = (term::encode(&services::serve(operation, key, data)), 0);
+        enif_make_new_binary(env, answer.len(), &mut term).copy_from(answer.as_ptr(), answer.len());
+        term
+    }
+}
+
+/// # Safety
+/// `term` is an argument of the NIF that is running, and the bytes are not used after it.
+unsafe fn binary<'a>(env: Env, term: Term) -> Option<&'a [u8]> {
+    let mut binary = Binary { size: 0, data: ptr::null(), reserved: [0; 3] };
+    // SAFETY: by the contract above.
+    unsafe {
+        (enif_inspect_binary(env, term, &mut binary) != 0)
+            .then(|| crate::libc::bytes(binary.data.cast(), binary.size))
     }
 }
 
@@ -112,16 +141,25 @@ pub struct Entry {
 #[unsafe(no_mangle)]
 extern "C" fn nif_init() -> *const Entry {
     const DIRTY_CPU: c_uint = 1;
+    const DIRTY_IO: c_uint = 2;
     const FUNCTIONS: &[Function] = &[
         function(c"attach", 0, attach, 0),
         function(c"respond", 3, respond, 0),
         function(c"respond_large", 3, respond, DIRTY_CPU),
+        function(c"serve", 3, serve, DIRTY_IO),
+        function(c"attach_cluster", 0, cluster::attach, 0),
+        function(c"dial", 1, cluster::dial, DIRTY_IO),
+        function(c"hear_of", 1, cluster::hear_of, DIRTY_IO),
+        function(c"hang_up", 1, cluster::hang_up, 0),
+        function(c"release", 1, cluster::release, 0),
+        function(c"seal", 2, cluster::seal, 0),
+        function(c"open", 3, cluster::open, 0),
     ];
     const {
         &Entry {
             major: 2,
             minor: 14,
-            module: c"donjon_agent".as_ptr(),
+            module: c"donjon_enclave".as_ptr(),
             function_count: FUNCTIONS.len() as c_int,
             functions: FUNCTIONS.as_ptr(),
             callbacks: [0; 4],

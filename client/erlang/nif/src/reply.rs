@@ -1,0 +1,97 @@
+//! Hands an outcome to the process that asked: as the NIF's result, or later as a message.
+
+use std::sync::Arc;
+
+use donjon_erlang_bridge::{Failure, Outcome, Pending, Pool, Waiter, encode_result};
+use donjon_protocol::keys::KeyAnswer;
+use donjon_protocol::session::Answer;
+use donjon_protocol::value::Value;
+use parking_lot::Mutex;
+use rustler::env::SavedTerm;
+use rustler::{Atom, Encoder, Env, LocalPid, NewBinary, OwnedEnv, Resource, ResourceArc, Term};
+
+mod atoms {
+    rustler::atoms! { ok, error, encoded, pending }
+}
+
+pub fn reply(env: Env, outcome: Outcome) -> Term {
+    let value = match outcome {
+        Ok(Answer::Returned(value, _)) => value,
+        Ok(Answer::Done) => Value::Null,
+        Ok(Answer::Key(KeyAnswer::Signature(bytes))) => return tagged(env, atoms::ok(), &bytes),
+        Ok(Answer::Key(KeyAnswer::Plaintext(bytes))) => return tagged(env, atoms::ok(), &bytes),
+        Ok(Answer::Key(KeyAnswer::Key(key))) => {
+            key.map_or(Value::Null, |key| crate::keys::describe(*key))
+        }
+        Ok(_) => return failure(env, &Failure::new("bad_result", "the answer does not fit")),
+        Err(why) => return failure(env, &why),
+    };
+    match value {
+        Value::Bytes(bytes) => tagged(env, atoms::ok(), &bytes),
+        Value::Text(text) => tagged(env, atoms::ok(), text.as_bytes()),
+        other => match encode_result(&other, |_| {}) {
+            Ok(term) => tagged(env, atoms::encoded(), &term),
+            Err(why) => failure(env, &why),
+        },
+    }
+}
+
+fn tagged<'a>(env: Env<'a>, tag: Atom, bytes: &[u8]) -> Term<'a> {
+    let mut binary = NewBinary::new(env, bytes.len());
+    binary.copy_from_slice(bytes);
+    (tag, Term::from(binary)).encode(env)
+}
+
+pub fn failure<'a>(env: Env<'a>, why: &Failure) -> Term<'a> {
+    let kind = Atom::from_str(env, why.kind).expect("a kind is a short name");
+    (atoms::error(), (kind, &why.message)).encode(env)
+}
+
+/// The process to tell, until it has been told or has stopped waiting.
+type Slot = Arc<Mutex<Option<LocalPid>>>;
+
+/// The waiting process holds it. If that dies, the collector drops it, and the call is given up.
+pub struct Ticket(Slot);
+
+#[rustler::resource_impl]
+impl Resource for Ticket {}
+
+impl std::panic::RefUnwindSafe for Ticket {}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.0.lock().take();
+    }
+}
+
+/// Gives false if the message has been sent, or is about to be.
+#[rustler::nif]
+fn cancel(ticket: ResourceArc<Ticket>) -> bool {
+    ticket.0.lock().take().is_some()
+}
+
+struct Process {
+    slot: Slot,
+    env: OwnedEnv,
+    tag: SavedTerm,
+}
+
+impl Waiter for Process {
+    fn is_waiting(&self) -> bool {
+        self.slot.lock().is_some()
+    }
+
+    fn answer(self: Box<Self>, outcome: Outcome) {
+        let Self { slot, mut env, tag } = *self;
+        let Some(pid) = slot.lock().take() else { return };
+        // It fails only if the process has just died.
+        let _ = env.send_and_clear(&pid, |env| (tag.load(env), reply(env, outcome)).encode(env));
+    }
+}
+
+/// Gives `{pending, Ticket}`. The calling process will get `{Tag, Reply}`.
+pub fn defer<'a>(pool: &Arc<Pool>, pending: Pending, tag: Term<'a>) -> Term<'a> {
+    let (slot, env) = (Arc::new(Mutex::new(Some(tag.get_env().pid()))), OwnedEnv::new());
+    pool.finish(pending, Box::new(Process { slot: slot.clone(), tag: env.save(tag), env }));
+    (atoms::pending(), ResourceArc::new(Ticket(slot))).encode(tag.get_env())
+}

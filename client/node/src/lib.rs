@@ -1,0 +1,150 @@
+//! A hidden Erlang node that forwards calls to an enclave.
+//!
+//! It speaks as much of the distribution protocol as calls need. It runs no code for its peers and
+//! opens no connection to them, and the enclave checks each call against the node's token.
+
+#![forbid(unsafe_code)]
+
+mod atoms;
+mod cookie;
+mod epmd;
+mod handshake;
+mod message;
+mod name;
+mod peer;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use donjon_client::Caller;
+use donjon_erlang_bridge::Pool;
+use donjon_protocol::identity::Kind;
+
+pub use cookie::Cookie;
+pub use name::NodeName;
+
+/// Each costs two threads.
+const MOST_PEERS: usize = 1024;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot listen on {0}: {1}")]
+    Listen(SocketAddr, io::Error),
+    #[error("no epmd is running, and none could be started: {0}; start one with `epmd -daemon`")]
+    NoEpmd(io::Error),
+    #[error("epmd did not take the node: {0}")]
+    Epmd(io::Error),
+    #[error("another node on this host is named `{0}`; choose another name")]
+    NameTaken(String),
+    #[error("cannot use {0}: {1}; give a cookie with --cookie-file")]
+    CookieFile(String, io::Error),
+}
+
+pub struct Settings {
+    pub name: NodeName,
+    pub cookie: Cookie,
+    /// By default loopback, and any port.
+    pub listen: Option<SocketAddr>,
+    pub caller: Caller,
+    pub kind: Kind,
+    /// Is told what an operator should know.
+    pub notice: fn(String),
+}
+
+pub struct Node {
+    listener: TcpListener,
+    registration: TcpStream,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    /// With its host.
+    name: String,
+    creation: u32,
+    cookie: Cookie,
+    pool: Arc<Pool>,
+    kind: Kind,
+    atoms: atoms::Budget,
+    notice: fn(String),
+    peers: AtomicUsize,
+}
+
+impl Node {
+    /// Listens, and tells epmd so.
+    pub fn start(settings: Settings) -> Result<Self, Error> {
+        let Settings { name, cookie, listen, caller, kind, notice } = settings;
+        let (host, loopback) = name.host(listen.is_none_or(|it| it.ip().is_loopback()));
+        let address = listen.unwrap_or((IpAddr::from(loopback), 0).into());
+        let listener = TcpListener::bind(address).map_err(|it| Error::Listen(address, it))?;
+        let port = listener.local_addr().map_err(|it| Error::Listen(address, it))?.port();
+        let (registration, creation) = epmd::start_and_register(name.alive(), port, notice)?;
+        let shared = Arc::new(Shared {
+            name: format!("{}@{host}", name.alive()),
+            creation,
+            cookie,
+            pool: Pool::new(caller),
+            kind,
+            atoms: atoms::Budget::default(),
+            notice,
+            peers: AtomicUsize::new(0),
+        });
+        Ok(Self { listener, registration, shared })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.shared.name
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.listener.local_addr().expect("it had one at the start")
+    }
+
+    pub fn serve(self) -> ! {
+        let port = self.address().port();
+        let Self { listener, registration, shared } = self;
+        let alive = shared.name.split('@').next().unwrap_or_default().to_owned();
+        std::thread::spawn(move || epmd::stay_registered(registration, &alive, port));
+        loop {
+            match listener.accept() {
+                Ok((socket, from)) if shared.peers.load(Ordering::Relaxed) < MOST_PEERS => {
+                    let seat = Seat::take(&shared);
+                    // Without a thread the connection closes, and the peer tries again.
+                    let _ = std::thread::Builder::new().spawn(move || seat.serve(socket, from));
+                }
+                Ok(_) => {}
+                // Descriptors have run out, most likely.
+                Err(_) => std::thread::sleep(Duration::from_millis(100)),
+            }
+        }
+    }
+}
+
+struct Seat(Arc<Shared>);
+
+impl Seat {
+    fn take(node: &Arc<Shared>) -> Self {
+        node.peers.fetch_add(1, Ordering::Relaxed);
+        Self(node.clone())
+    }
+
+    fn serve(self, socket: TcpStream, from: SocketAddr) {
+        let served = handshake::accept(&socket, &self.0).and_then(|()| peer::serve(socket, &self.0));
+        if let Some(error) = served.err().filter(|it| it.kind() == io::ErrorKind::InvalidData) {
+            (self.0.notice)(format!("dropped the peer at {from}: {error}"));
+        }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.peers.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// The peer's fault, of which the operator is told.
+fn invalid(why: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why.into())
+}

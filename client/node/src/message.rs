@@ -1,0 +1,190 @@
+//! What a peer's message asks for, and the form that its answer takes.
+
+use donjon_erlang_bridge::{Failure, Term, VERSION, call_request, encode, to_value};
+use donjon_protocol::identity::Kind;
+use donjon_protocol::session::Request;
+use donjon_protocol::value::Value;
+
+use crate::Shared;
+
+const PASS_THROUGH: u8 = 112;
+// The operations of control messages.
+const SEND: i32 = 2;
+const REG_SEND: i32 = 6;
+const SEND_TT: i32 = 12;
+const REG_SEND_TT: i32 = 16;
+const MONITOR_P_EXIT: i32 = 21;
+const SPAWN_REQUEST: i32 = 29;
+const SPAWN_REQUEST_TT: i32 = 30;
+const SPAWN_REPLY: i32 = 31;
+const ALIAS_SEND: i32 = 33;
+const MONITORED: i32 = 2;
+
+/// An encoded term, without the version.
+type Owned = Vec<u8>;
+
+pub enum Ask {
+    Call(Result<Request, Failure>, Asker),
+    /// Frames to send at once.
+    Answered(Vec<u8>),
+}
+
+pub enum Asker {
+    /// `{call, From, {Function, Argument…}}`. Its answers bear no tag, so their order matters.
+    Plain { from: Owned },
+    Server { from: Owned, tag: Owned, alias: Option<Owned> },
+    /// `erpc` spawns a process here, and takes the result from its exit.
+    Rpc { id: Owned, from: Owned, tag: Owned, wrapped: bool },
+}
+
+/// An outer `None` for a malformed frame, and an inner one for a message that asks nothing.
+pub fn parse(frame: &[u8], node: &Shared) -> Option<Option<Ask>> {
+    let mut rest = frame.strip_prefix(&[PASS_THROUGH])?;
+    let control = Term::split_off(&mut rest)?;
+    let ([operation], _) = control.leading()?;
+    Some(match operation.integer()? {
+        SEND | REG_SEND | SEND_TT | REG_SEND_TT => message(Term::parse(rest)?, node),
+        SPAWN_REQUEST | SPAWN_REQUEST_TT => {
+            let ([_, id, from, _, entry], _) = control.leading()?;
+            let refusal = || frame_of(&[&spawn_reply(id.bytes(), from.bytes(), 0, &atom("notsup"))]);
+            let call = rpc(id, from, entry, Term::parse(rest)?, node.kind);
+            Some(call.unwrap_or_else(|| Ask::Answered(refusal())))
+        }
+        _ => None,
+    })
+}
+
+fn message(message: Term, node: &Shared) -> Option<Ask> {
+    let [label, from, body] = message.tuple()?;
+    match &*label.atom()? {
+        "call" if from.is_pid() => {
+            Some(Ask::Call(plain_call(body), Asker::Plain { from: from.bytes().into() }))
+        }
+        "$gen_call" => {
+            let [from, tag] = from.tuple().filter(|[from, _]| from.is_pid())?;
+            let alias = tag.list().filter(|([head], tail)| head.is_atom("alias") && tail.is_reference());
+            let alias = alias.map(|(_, alias)| alias.bytes().into());
+            let asker = Asker::Server { from: from.bytes().into(), tag: tag.bytes().into(), alias };
+            Some(match body.tuple() {
+                // This is `net_adm:ping/1`.
+                Some([what, peer]) if what.is_atom("is_auth") && peer.atom().is_some() => {
+                    Ask::Answered(asker.frames(&atom("yes"), node))
+                }
+                Some([function, arguments]) => Ask::Call(call(function, arguments), asker),
+                None => Ask::Call(Err(Failure::new("badarg", "ask for {Function, Arguments}")), asker),
+            })
+        }
+        _ => None,
+    }
+}
+
+fn plain_call(body: Term) -> Result<Request, Failure> {
+    match to_value(body)? {
+        Value::Tuple(mut call) if !call.is_empty() => call_request(call.remove(0), Value::List(call)),
+        _ => Err(Failure::new("badarg", "ask for {Function, Argument...}")),
+    }
+}
+
+fn call(function: Term, arguments: Term) -> Result<Request, Failure> {
+    call_request(to_value(function)?, to_value(arguments)?)
+}
+
+/// `None` for any spawn but that of `erpc:call`.
+fn rpc(id: Term, from: Term, entry: Term, arguments: Term, kind: Kind) -> Option<Ask> {
+    entry.tuple().filter(|[m, f, _]| m.is_atom("erpc") && f.is_atom("execute_call"))?;
+    let ([tag, module, function, arguments], _) = arguments.list()?;
+    let named = arguments.list().filter(|_| module.is_atom("donjon") && function.is_atom("call"));
+    let request = match named {
+        Some(([function, arguments], _)) => call(function, arguments),
+        // Only a beam enclave has modules.
+        None if kind == Kind::Beam => {
+            let name = format!("{}:{}", module.atom()?, function.atom()?);
+            to_value(arguments).and_then(|arguments| call_request(Value::Text(name), arguments))
+        }
+        None => call(function, arguments),
+    };
+    let [id, from, tag] = [id, from, tag].map(|term| term.bytes().into());
+    Some(Ask::Call(request, Asker::Rpc { id, from, tag, wrapped: named.is_some() }))
+}
+
+impl Asker {
+    pub fn answer(&self, result: Result<Value, Failure>, node: &Shared) -> Vec<u8> {
+        let result = result.and_then(|value| node.atoms.encode(&value));
+        let result = result.as_ref().map(|encoded| &encoded[1..]);
+        let as_call = || match result {
+            Ok(value) => tuple(&[&atom("ok"), value]),
+            Err(why) => term(&why.error()),
+        };
+        let body = match (self, result) {
+            (Self::Plain { .. }, Ok(value)) => tuple(&[&atom("cnode"), value]),
+            (Self::Plain { .. }, Err(_)) => tuple(&[&atom("cnode"), &as_call()]),
+            (Self::Server { .. }, _) => as_call(),
+            (Self::Rpc { tag, wrapped: true, .. }, _) => tuple(&[tag, &atom("return"), &as_call()]),
+            (Self::Rpc { tag, .. }, Ok(value)) => tuple(&[tag, &atom("return"), value]),
+            (Self::Rpc { tag, .. }, Err(why)) => {
+                let no_stack = term(&Value::List(Vec::new()));
+                tuple(&[tag, &atom("error"), &term(&why.reason()), &no_stack])
+            }
+        };
+        self.frames(&body, node)
+    }
+
+    fn frames(&self, body: &[u8], node: &Shared) -> Vec<u8> {
+        let send = |to| tuple(&[&small(SEND), &atom(""), to]);
+        match self {
+            Self::Plain { from } => frame_of(&[&send(from), body]),
+            Self::Server { from, tag, alias: None } => frame_of(&[&send(from), &tuple(&[tag, body])]),
+            // What goes to an alias is dropped once the caller has stopped waiting.
+            Self::Server { tag, alias: Some(alias), .. } => {
+                frame_of(&[&tuple(&[&small(ALIAS_SEND), &pid(node), alias]), &tuple(&[tag, body])])
+            }
+            Self::Rpc { id, from, .. } => {
+                let spawned = frame_of(&[&spawn_reply(id, from, MONITORED, &pid(node))]);
+                let exited = tuple(&[&small(MONITOR_P_EXIT), &pid(node), from, id, body]);
+                [spawned, frame_of(&[&exited])].concat()
+            }
+        }
+    }
+}
+
+fn spawn_reply(id: &[u8], to: &[u8], flags: i32, result: &[u8]) -> Owned {
+    tuple(&[&small(SPAWN_REPLY), id, to, &small(flags), result])
+}
+
+/// A control message, and perhaps what it carries.
+fn frame_of(terms: &[&[u8]]) -> Vec<u8> {
+    let length = 1 + terms.iter().map(|term| 1 + term.len()).sum::<usize>();
+    let mut frame = Vec::with_capacity(4 + length);
+    frame.extend((length as u32).to_be_bytes());
+    frame.push(PASS_THROUGH);
+    for term in terms {
+        frame.push(VERSION);
+        frame.extend_from_slice(term);
+    }
+    frame
+}
+
+fn term(value: &Value) -> Owned {
+    encode(value).split_off(1)
+}
+
+fn small(number: i32) -> [u8; 2] {
+    [b'a', number as u8]
+}
+
+fn atom(name: &str) -> Owned {
+    [&[b'w', name.len() as u8], name.as_bytes()].concat()
+}
+
+fn tuple(elements: &[&[u8]]) -> Owned {
+    let mut tuple = Vec::with_capacity(2 + elements.iter().map(|it| it.len()).sum::<usize>());
+    tuple.extend([b'h', elements.len() as u8]);
+    elements.iter().for_each(|element| tuple.extend_from_slice(element));
+    tuple
+}
+
+/// The node's one process.
+fn pid(node: &Shared) -> Owned {
+    let (id, serial) = (1_u32.to_be_bytes(), [0; 4]);
+    [&b"X"[..], &atom(&node.name), &id, &serial, &node.creation.to_be_bytes()].concat()
+}

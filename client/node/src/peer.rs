@@ -1,0 +1,204 @@
+//! One connected node. Its thread reads its messages, and answers the quick calls itself.
+
+use std::collections::hash_map::{Entry, HashMap};
+use std::collections::VecDeque;
+use std::io::{self, BufReader, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
+use std::time::Duration;
+
+use donjon_erlang_bridge::{Attempt, Failure, Outcome, Pending, Waiter};
+use donjon_protocol::session::{Answer, MAX_MESSAGE, Request};
+use donjon_protocol::text::Size;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use rustix::net::SendFlags;
+
+use crate::message::{Ask, Asker, parse};
+use crate::{Shared, invalid};
+
+/// How long a call may keep the peer's next message waiting.
+const PATIENCE: Duration = Duration::from_micros(500);
+/// Larger requests are sent by the pool, since sending them can wait.
+const SMALL: usize = 16 << 10;
+/// Within any sensible `net_ticktime`.
+const TICK: Duration = Duration::from_secs(1);
+/// How long a peer may leave its answers unread.
+const STALL: Duration = Duration::from_secs(15);
+/// Past this, a peer's messages are left unread.
+const BACKLOG: usize = 64 << 20;
+/// What a call takes beside its message.
+const OVERHEAD: usize = 512;
+
+struct Peer {
+    node: Arc<Shared>,
+    socket: TcpStream,
+    state: Mutex<State>,
+    drained: Condvar,
+    unsent: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    is_closed: bool,
+    /// The size of the calls under way, and of the answers not yet sent.
+    backlog: usize,
+    /// What the socket did not take at once. `None` unless the writing thread is at work.
+    outbox: Option<Vec<u8>>,
+    /// The processes with a plain call under way, and their calls that wait behind it.
+    lines: HashMap<Vec<u8>, VecDeque<Queued>>,
+}
+
+type Queued = (Result<Request, Failure>, Call);
+
+struct Call {
+    peer: Arc<Peer>,
+    asker: Asker,
+    size: usize,
+}
+
+pub fn serve(socket: TcpStream, node: &Arc<Shared>) -> io::Result<()> {
+    socket.set_write_timeout(Some(STALL))?;
+    let peer = Arc::new(Peer {
+        node: node.clone(),
+        socket,
+        state: Mutex::default(),
+        drained: Condvar::new(),
+        unsent: Condvar::new(),
+    });
+    let writer = peer.clone();
+    let writing =
+        std::thread::Builder::new().spawn(move || writer.keep_writing().map_err(|_| writer.close()));
+    let ended = writing.and_then(|_| peer.read());
+    peer.close();
+    ended
+}
+
+impl Peer {
+    fn read(self: &Arc<Self>) -> io::Result<()> {
+        let mut source = BufReader::with_capacity(64 << 10, &self.socket);
+        loop {
+            let mut header = [0; 4];
+            source.read_exact(&mut header)?;
+            let size = match u32::from_be_bytes(header) as usize {
+                0 => continue,
+                size @ ..=MAX_MESSAGE => size,
+                _ => return Err(invalid(format!("a message is over {}", Size(MAX_MESSAGE as u64)))),
+            };
+            let mut frame = vec![0; size];
+            source.read_exact(&mut frame)?;
+            match parse(&frame, &self.node).ok_or_else(|| invalid("a message is malformed"))? {
+                None => {}
+                Some(Ask::Answered(frames)) => self.write(&frames),
+                Some(Ask::Call(request, asker)) => {
+                    self.begin(request, Call { peer: self.clone(), asker, size: size + OVERHEAD });
+                }
+            }
+        }
+    }
+
+    fn begin(&self, request: Result<Request, Failure>, call: Call) {
+        let mut state = self.state.lock();
+        self.drained.wait_while(&mut state, |it| it.backlog > BACKLOG && !it.is_closed);
+        if state.is_closed {
+            return;
+        }
+        state.backlog += call.size;
+        if let Asker::Plain { from } = &call.asker {
+            match state.lines.entry(from.clone()) {
+                Entry::Occupied(mut line) => return line.get_mut().push_back((request, call)),
+                Entry::Vacant(line) => drop(line.insert(VecDeque::new())),
+            }
+        }
+        drop(state);
+        let pool = &self.node.pool;
+        match request {
+            Ok(request) if call.size > SMALL => pool.finish(Pending::unsent(request), Box::new(call)),
+            Ok(request) => match pool.attempt(request, PATIENCE) {
+                Attempt::Done(outcome) => call.end(outcome),
+                Attempt::Pending(pending) => pool.finish(pending, Box::new(call)),
+            },
+            Err(why) => call.end(Err(why)),
+        }
+    }
+
+    /// Gives the call that waited behind this one.
+    fn retire(&self, call: &Call) -> Option<Queued> {
+        let mut state = self.state.lock();
+        state.backlog -= call.size;
+        self.drained.notify_one();
+        let Asker::Plain { from } = &call.asker else { return None };
+        let next = state.lines.get_mut(from)?.pop_front();
+        if next.is_none() {
+            state.lines.remove(from);
+        }
+        next
+    }
+
+    /// Never waits, so a peer that does not read holds up no other.
+    fn write(&self, mut frames: &[u8]) {
+        let mut state = self.state.lock();
+        if state.outbox.is_none() {
+            let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+            frames = &frames[rustix::net::send(&self.socket, frames, flags).unwrap_or(0)..];
+        }
+        if !frames.is_empty() {
+            state.backlog += frames.len();
+            state.outbox.get_or_insert_default().extend_from_slice(frames);
+            self.unsent.notify_one();
+        }
+    }
+
+    /// Sends the outbox, and else ticks: a peer drops a connection on which nothing comes.
+    fn keep_writing(&self) -> io::Result<()> {
+        let mut state = self.state.lock();
+        while !state.is_closed {
+            if let Some(frames) = state.outbox.as_mut().map(std::mem::take) {
+                MutexGuard::unlocked(&mut state, || (&self.socket).write_all(&frames))?;
+                state.backlog -= frames.len();
+                state.outbox.take_if(|more| more.is_empty());
+                self.drained.notify_one();
+            } else if self.unsent.wait_for(&mut state, TICK).timed_out() {
+                MutexGuard::unlocked(&mut state, || self.write(&[0; 4]));
+            }
+        }
+        Ok(())
+    }
+
+    fn close(&self) {
+        let _ = self.socket.shutdown(Shutdown::Both);
+        let mut state = self.state.lock();
+        state.is_closed = true;
+        state.lines.clear();
+        self.drained.notify_all();
+        self.unsent.notify_all();
+    }
+}
+
+impl Call {
+    fn end(mut self, mut outcome: Outcome) {
+        loop {
+            let result = outcome.and_then(|answer| match answer {
+                Answer::Returned(value, _) => Ok(value),
+                _ => Err(Failure::new("bad_result", "the answer does not fit")),
+            });
+            self.peer.write(&self.asker.answer(result, &self.peer.node));
+            match self.peer.retire(&self) {
+                None => return,
+                Some((Err(why), next)) => (self, outcome) = (next, Err(why)),
+                Some((Ok(request), next)) => {
+                    return self.peer.node.pool.finish(Pending::unsent(request), Box::new(next));
+                }
+            }
+        }
+    }
+}
+
+impl Waiter for Call {
+    fn is_waiting(&self) -> bool {
+        !self.peer.state.lock().is_closed
+    }
+
+    fn answer(self: Box<Self>, outcome: Outcome) {
+        self.end(outcome);
+    }
+}
