@@ -64,6 +64,20 @@ pub enum Command {
     State(state::Arguments),
     /// Print a tls enclave's counters, for Prometheus
     Metrics { name: Name },
+    /// Open an Erlang shell in a beam enclave
+    Shell { name: Name },
+    /// Add a running enclave to the cluster of another
+    Join {
+        name: Name,
+        #[arg(value_name = "HOST:PORT|NAME")]
+        member: String,
+    },
+    /// List the members of an enclave's cluster
+    Cluster { name: Name },
+    /// Catch up the members of an enclave's cluster that have missed a change
+    Sync { name: Name },
+    /// Shut an enclave out of its cluster
+    Expel { name: Name },
     /// List enclaves
     Ps,
     /// Print what an enclave's workload has printed

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod arguments;
+mod cluster;
 mod commands;
 mod context;
 mod images;

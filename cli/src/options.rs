@@ -52,6 +52,9 @@ pub struct Launch {
     /// A UNIX socket of the host's that a tls enclave may connect to, or `none`
     #[arg(long, value_name = "PATH", value_parser = socket)]
     pub allow_socket: Vec<String>,
+    /// Join the cluster of your enclave at this address, or of this name (not measured)
+    #[arg(long, value_name = "HOST:PORT|NAME")]
+    pub join: Option<String>,
     /// Who opens the sealed state at boot: platform (the default) or owner
     #[arg(long, value_name = "WHO", value_parser = unlock)]
     pub unlock: Option<Unlock>,

@@ -219,6 +219,9 @@ pub fn choices(
     if identity.unlock == Unlock::Owner && (identity.pin.is_some() || name.is_none()) {
         bail!(Usage("--unlock owner is for a named enclave that is not pinned".into()));
     }
+    if launch.join.is_some() && name.is_none() {
+        bail!(Usage("--join is for a named enclave".into()));
+    }
     if launch.simulate && identity.platform != Platform::Sgx {
         bail!(Usage("--simulate goes with --platform sgx".into()));
     }

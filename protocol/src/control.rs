@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use minicbor::{Decode, Encode};
 
-use crate::crypto::{Nonce, Secret};
+use crate::cluster::Roster;
+use crate::crypto::{Nonce, Secret, Signed};
 use crate::encoding::Bytes;
 use crate::evidence::{Evidence, ReportData};
 use crate::fault::Fault;
+use crate::identity::Name;
 
 /// The most that one `Read`, `Write` or `Replace` carries.
 pub const MAX_TRANSFER: usize = 4 << 20;
@@ -31,6 +33,9 @@ pub enum Notice {
     /// A limit that the host enforces was reached: tell the clients, for a kill follows.
     #[n(2)]
     Abort(#[n(0)] Fault),
+    /// Like `Connection`, for the [`Ask::Peer`] with this ticket.
+    #[n(3)]
+    Dialled(#[n(0)] Option<Door>, #[n(1)] u64),
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -107,6 +112,16 @@ pub enum Ask {
     /// Tells how things stand, for `ps` and for what to do after an exit.
     #[n(10)]
     Report(#[n(0)] Phase),
+    /// Connects to a member of the cluster. [`Notice::Dialled`] follows, or may not.
+    #[n(11)]
+    Peer {
+        #[n(0)]
+        roster: Signed<Roster>,
+        #[n(1)]
+        member: Name,
+        #[n(2)]
+        ticket: u64,
+    },
     /// Binds the socket that comes with this message, if the port is allowed. The launcher may
     /// have a right to low ports, which no enclave has.
     #[n(20)]

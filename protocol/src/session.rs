@@ -6,6 +6,7 @@
 use minicbor::{Decode, Encode};
 
 use crate::audit::{Batch, Span};
+use crate::cluster::{ClusterAnswer, ClusterRequest, Roster};
 use crate::crypto::{Nonce, Secret, Signed};
 use crate::encoding::Bytes;
 use crate::evidence::{Attestation, Endorsement};
@@ -103,6 +104,8 @@ pub enum Request {
     /// The file that a [`Answer::Need`] asked for, with its name, if there is one.
     #[n(16)]
     Supply(#[n(0)] Option<(String, Bytes)>),
+    #[n(17)]
+    Cluster(#[n(0)] ClusterRequest),
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -168,6 +171,8 @@ pub enum Answer {
     /// A piece of a file that a run was asked to send back.
     #[n(14)]
     File(#[n(0)] String, #[n(1)] Bytes),
+    #[n(15)]
+    Cluster(#[n(0)] ClusterAnswer),
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -176,6 +181,9 @@ pub struct Hello {
     pub attestation: Attestation,
     #[n(1)]
     pub endorsement: Option<Signed<Endorsement>>,
+    /// A replica's, for callers to find the others by.
+    #[n(2)]
+    pub roster: Option<Signed<Roster>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]

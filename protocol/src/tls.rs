@@ -73,7 +73,15 @@ impl Tls {
     }
 
     /// Takes bytes from the peer, and passes what they decrypt to into `inbox`.
-    pub fn absorb(&mut self, mut received: &[u8], inbox: &mut Deframer) -> Result<(), Error> {
+    pub fn absorb(&mut self, received: &[u8], inbox: &mut Deframer) -> Result<(), Error> {
+        self.open_bytes(received, |plain| inbox.push(plain))
+    }
+
+    pub fn open_bytes(
+        &mut self,
+        mut received: &[u8],
+        mut sink: impl FnMut(&[u8]),
+    ) -> Result<(), Error> {
         while !received.is_empty() {
             if !matches!(self.0.read_tls(&mut received), Ok(1..)) {
                 return Err(Error::General("data after the end of the session".into()));
@@ -82,7 +90,7 @@ impl Tls {
             let mut reader = self.0.reader();
             while let Ok(plain @ [_, ..]) = reader.fill_buf() {
                 let length = plain.len();
-                inbox.push(plain);
+                sink(plain);
                 reader.consume(length);
             }
         }
@@ -90,7 +98,11 @@ impl Tls {
     }
 
     pub fn seal(&mut self, message: &impl Encode<()>, outbox: &mut Vec<u8>) {
-        self.0.writer().write_all(&frame(message)).expect("the buffer has no limit");
+        self.seal_bytes(&frame(message), outbox);
+    }
+
+    pub fn seal_bytes(&mut self, plain: &[u8], outbox: &mut Vec<u8>) {
+        self.0.writer().write_all(plain).expect("the buffer has no limit");
         self.drain(outbox);
     }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_client::document::{Body, Document};
-use donjon_client::record::{AuditSeen, Place, Record, Token};
+use donjon_client::record::{AuditSeen, Place, Record, Token, roster_path};
 use donjon_client::{Error, Opening};
 use donjon_protocol::audit::{Batch, Entry};
 use donjon_protocol::crypto::{PublicKey, Secret};
@@ -17,7 +17,7 @@ use super::lifecycle::announce;
 use crate::context::{Context, Output, read_text};
 use crate::options::Trusting;
 use crate::terminal::{self, notice};
-use crate::{Usage, place};
+use crate::{Usage, cluster, place};
 
 pub fn connect(
     context: &Context,
@@ -60,7 +60,14 @@ pub fn connect(
         Err(Error::Enclave(fault)) if fault.kind == donjon_protocol::fault::FaultKind::Failed => {
             notice(fault.message)
         }
-        opened => drop(opened?),
+        opened => {
+            drop(opened?);
+            cluster::settle(context, name)?;
+        }
+    }
+    // A caller keeps the list of replicas, in case this one is down when it next starts.
+    if let Some(roster) = session.roster().filter(|_| !enclave.is_owned()) {
+        donjon_home::save(&roster_path(&context.home, name), roster)?;
     }
     announce(context, name, "is attested", &session)
 }
@@ -105,9 +112,14 @@ pub fn grant(
 }
 
 pub fn revoke(context: &Context, name: &Name, who: &str) -> Result<()> {
+    let caller = caller(who)?.0;
+    cluster::changing(context, name, Some(caller.clone()), |name| revoke_in(context, name, caller))
+}
+
+fn revoke_in(context: &Context, name: &Name, caller: Name) -> Result<()> {
     let mut enclave = context.enclave(name)?;
     let mut session = enclave.open(Opening::Never)?;
-    let revoked = session.command(Request::Revoke(caller(who)?.0));
+    let revoked = session.command(Request::Revoke(caller));
     // Also when there is no such grant: an earlier try may have got this far and no further.
     let confirmed = enclave.confirm(&mut session, false);
     Ok(revoked.and(confirmed).map(drop)?)

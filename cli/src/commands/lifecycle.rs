@@ -14,8 +14,8 @@ use crate::arguments::New;
 use crate::context::Context;
 use crate::options::{Give, Launch, Remote};
 use crate::packing::{self, Bundle};
-use crate::place;
 use crate::terminal::{self, notice};
+use crate::{Usage, cluster, place};
 
 fn packed_here<'a>(name: &Name, record: &'a Record) -> Result<&'a Packed> {
     record
@@ -30,6 +30,7 @@ pub fn start(context: &Context, new: &New, remote: &Remote, listen: Option<Strin
         None => Bundle::make(context, new.kind, Some(name), &new.launch, None, None)?,
         Some(record) => resumed(context, new, packed_here(name, record)?)?,
     };
+    check_join(context, name, &new.launch, new.kind)?;
     let mut record = earlier.clone().unwrap_or_default();
     record.trust = remote.trust.over(record.trust)?;
     record.packed = Some(bundle.packed.clone());
@@ -89,7 +90,22 @@ pub fn start(context: &Context, new: &New, remote: &Remote, listen: Option<Strin
     if matches!(record.place, Place::Local { .. }) || new.kind == Kind::Lua {
         local_token::ensure(&context.home, &enclave, &mut session)?;
     }
+    note_join(context, name, &new.launch)?;
     announce(context, name, "is running", &session)
+}
+
+/// Before anything is started for a `--join` that cannot work.
+fn check_join(context: &Context, name: &Name, launch: &Launch, kind: Kind) -> Result<()> {
+    let Some(target) = &launch.join else { return Ok(()) };
+    ensure!(
+        launch.pin.is_none(),
+        Usage("a pinned enclave joins no cluster, whose members run code in each other".into())
+    );
+    cluster::find(context, target, name, kind).map(drop)
+}
+
+fn note_join(context: &Context, name: &Name, launch: &Launch) -> Result<()> {
+    launch.join.iter().try_for_each(|target| cluster::join_later(context, name, target))
 }
 
 /// For a command that works on a default enclave: starts it if there is none, or it is stopped.
@@ -171,6 +187,7 @@ pub fn supersede(
             "a pinned enclave takes no state from another; `donjon rm {name}`, and start it afresh"
         );
     }
+    check_join(context, name, launch, kind)?;
     let bundle = Bundle::make(context, kind, Some(name), launch, earlier, None)?;
     let was_simulated =
         record.place != Place::Unknown && record.packed.as_ref().is_some_and(|it| !it.hardware);
@@ -200,6 +217,7 @@ pub fn pack(
     };
     let bundle = supersede(context, name, launch, &mut record, kind)?;
     bundle.save(out)?;
+    note_join(context, name, launch)?;
     record.save(&context.home, name)?;
     let next = match record.superseded {
         Some(_) => format!("once the host has launched it, run `donjon unlock {name}`"),
@@ -267,6 +285,7 @@ pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote)
             "the workload does not boot in the new enclave; its state is kept, so deploy one that does",
         );
     }
+    note_join(context, name, launch)?;
     announce(context, name, "is upgraded", &session)
 }
 
@@ -303,6 +322,11 @@ pub fn stop(context: &Context, name: &Name) -> Result<()> {
 }
 
 pub fn remove(context: &Context, name: &Name, forget: bool) -> Result<()> {
+    // Its state may live on in a copy, which must not come back as a member.
+    let is_member = cluster::Cluster::of(context, name)?.is_some();
+    if let Some(Err(missed)) = is_member.then(|| cluster::expel(context, name)) {
+        notice(format!("{missed:#}"));
+    }
     let runs_here = context.home.enclave(name).join(donjon_host::resident::LABEL).exists();
     let record = record_or_hosted(context, name)?.filter(is_remote);
     if let Some(record) = record.filter(|record| record.token.is_none() && !forget) {

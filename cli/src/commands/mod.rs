@@ -5,8 +5,9 @@ mod hosting;
 pub mod key;
 mod lifecycle;
 mod machine;
+mod members;
 pub mod node;
-mod site;
+pub mod site;
 pub mod state;
 pub mod system;
 mod verify;
@@ -17,14 +18,17 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::arguments::{Cli, Command};
+use crate::cluster;
 use crate::context::Context;
 
 pub fn dispatch(cli: Cli) -> Result<ExitCode> {
     let context = &Context::new(cli.json)?;
     match cli.command {
         Command::Run(run) => return work::run(context, run),
-        Command::Deploy { name, give, code } => site::before_deploy(context, &name, &code)
-            .and_then(|()| work::deploy(context, &name, &give, &code)),
+        Command::Deploy { name, give, code } => cluster::changing(context, &name, None, |name| {
+            site::before_deploy(context, name, &code)?;
+            work::deploy(context, name, &give, &code)
+        }),
         Command::Call(call) => work::call(context, call),
         Command::Logs { name, follow, crash } => work::logs(context, &name, follow, crash),
 
@@ -36,6 +40,7 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
 
         Command::Start { enclave, remote, listen } => {
             lifecycle::start(context, &enclave, &remote, listen)
+                .and_then(|()| cluster::settle(context, &enclave.name))
         }
         Command::Pack { enclave, out } => {
             lifecycle::pack(context, &enclave.name, &enclave.launch, &out, Some(enclave.kind))
@@ -45,16 +50,26 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         }
         Command::Upgrade { name, launch, remote, out: None } => {
             lifecycle::upgrade(context, &name, &launch, &remote)
+                .and_then(|()| cluster::settle(context, &name))
         }
-        Command::Unlock { name, restore } => lifecycle::unlock(context, &name, restore),
+        Command::Unlock { name, restore } => lifecycle::unlock(context, &name, restore)
+            .and_then(|()| cluster::settle(context, &name)),
         Command::Stop { name } => lifecycle::stop(context, &name),
         Command::Rm { name, forget } => lifecycle::remove(context, &name, forget),
+
+        Command::Shell { name } => members::shell(context, &name),
+        Command::Join { name, member } => cluster::join(context, &name, &member),
+        Command::Cluster { name } => members::list(context, &name),
+        Command::Sync { name } => members::sync(context, &name),
+        Command::Expel { name } => members::expel(context, &name),
 
         Command::Connect { name, address, trust, token } => {
             access::connect(context, &name, address, &trust, token)
         }
         Command::Grant { name, caller, allow, out } => {
-            access::grant(context, &name, &caller, allow, &out)
+            cluster::changing(context, &name, None, |name| {
+                access::grant(context, name, &caller, allow, &out)
+            })
         }
         Command::Grants { name } => access::grants(context, &name),
         Command::Revoke { name, caller } => access::revoke(context, &name, &caller),

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use donjon_client::document::SavedEvidence;
-use donjon_client::record::{Place, Record};
+use donjon_client::record::{Packed, Place, Record};
 use donjon_client::workload::CodeKind;
 use donjon_client::{Error, Opening};
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::identity::{Kind, Name, Platform};
-use donjon_protocol::sites::{Command, Metrics};
+use donjon_protocol::sites::{Command, Metrics, Reach};
 use donjon_protocol::text::Escaped;
 use donjon_verifier::Attested;
 use serde_json::Value;
@@ -30,9 +30,17 @@ pub fn before_deploy(context: &Context, name: &Name, code: &[PathBuf]) -> Result
     {
         return Ok(());
     }
-    let (reach, limits) = (donjon_sites::read(path)?.configuration.reach(), &identity.limits);
+    let reach = donjon_sites::read(path)?.configuration.reach();
+    make_room(context, name, &reach, &path.to_string_lossy())
+}
+
+/// `what` is the configuration that has this reach.
+pub fn make_room(context: &Context, name: &Name, reach: &Reach, what: &str) -> Result<()> {
+    let record = Record::require(&context.home, name)?;
+    let Some(Packed { identity, .. }) = &record.packed else { return Ok(()) };
+    let limits = &identity.limits;
     let Some(options) = reach.missing_from(limits) else { return Ok(()) };
-    let need = format!("{} needs ports or sockets that `{name}` lacks", path.display());
+    let need = format!("{what} needs ports or sockets that `{name}` lacks");
     match record.place {
         // The enclave refuses these, and says why.
         _ if identity.platform == Platform::Sgx && !reach.sockets.is_empty() => return Ok(()),

@@ -5,11 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use donjon_home::{At, Home, names_in};
+use donjon_protocol::cluster::{Member, Roster};
 use donjon_protocol::identity::{Kind, Name};
+use parking_lot::RwLock;
 use zeroize::Zeroizing;
 
-use crate::record::{Place, Record, Token, Trust};
-use crate::{Enclave, Error, Opening, Result, Session, local_token};
+use crate::record::{Place, Record, Token, Trust, load_roster};
+use crate::replicas::Replicas;
+use crate::{Address, Enclave, Error, Opening, Result, Session, local_token};
 
 /// Set to `socket`, it keeps callers from offering shared memory.
 const TRANSPORT_VARIABLE: &str = "DONJON_TRANSPORT";
@@ -18,6 +21,13 @@ const TRANSPORT_VARIABLE: &str = "DONJON_TRANSPORT";
 /// on working in a process that has dropped its privileges.
 #[derive(Clone)]
 pub struct Caller {
+    own: Route,
+    replicas: Arc<RwLock<Option<Arc<Replicas>>>>,
+}
+
+/// The way to one enclave.
+#[derive(Clone)]
+pub(crate) struct Route {
     enclave: Enclave,
     /// Through which the socket of an enclave in `DONJON_HOME` stays within reach.
     folder: Option<Arc<File>>,
@@ -75,23 +85,29 @@ impl Caller {
         };
         let mut enclave = Enclave::new(home, name, record, keyless)?;
         enclave.switchless = Self::is_switchless_wanted();
-        Ok(Self { enclave, folder })
+        // Without its list, it learns of replicas from the first session.
+        let roster = load_roster(home, name, &enclave.owner()).ok().flatten();
+        let caller = Self { own: Route { enclave, folder }, replicas: Arc::default() };
+        roster.filter(|_| !caller.own.token().kind.runs_code()).inspect(|it| caller.learn(it));
+        Ok(caller)
     }
 
     /// `HOST:PORT`, or the absolute path of a socket.
     pub fn at(mut self, address: &str) -> Self {
-        self.enclave.record.place = Place::Connected(address.into());
-        self.folder = None;
+        self.own.enclave.record.place = Place::Connected(address.into());
+        self.own.folder = None;
+        self.replicas = Arc::default();
         self
     }
 
     pub fn trusting(mut self, trust: Trust) -> Self {
-        self.enclave.record.trust = trust;
+        self.own.enclave.record.trust = trust;
+        self.replicas = Arc::default();
         self
     }
 
     pub(crate) fn trust(&self) -> &Trust {
-        &self.enclave.record.trust
+        &self.own.enclave.record.trust
     }
 
     pub(crate) fn is_switchless_wanted() -> bool {
@@ -99,10 +115,16 @@ impl Caller {
     }
 
     pub fn name(&self) -> &Name {
-        &self.enclave.name
+        &self.own.enclave.name
     }
 
-    /// The enclaves that [`Caller::find`] has a token for, and the system's key stores.
+    /// Whether the same owner granted both tokens.
+    pub fn has_owner_of(&self, other: &Self) -> bool {
+        let owner = |it: &Self| it.own.enclave.record.token.as_ref().map(|token| token.owner);
+        owner(self) == owner(other)
+    }
+
+    /// The enclaves that [`Caller::find`] has a token for, and key stores even without one.
     pub fn visible() -> Vec<Listed> {
         let home = home();
         let system = names_in(Path::new(donjon_home::SYSTEM_SOCKETS)).unwrap_or_default();
@@ -112,16 +134,77 @@ impl Caller {
         names.dedup();
         let listed = names.into_iter().filter_map(|name| {
             let kind = record_of(&home, &name).and_then(|record| Some(record.token?.kind));
-            Some(Listed { kind: kind.or(system.contains(&name).then_some(Kind::Keys))?, name })
+            let packed = || Some(Record::load(&home, &name).ok()??.packed?.identity.kind);
+            let is_store = || system.contains(&name) || packed() == Some(Kind::Keys);
+            Some(Listed { kind: kind.or_else(|| is_store().then_some(Kind::Keys))?, name })
         });
         listed.collect()
     }
 
-    /// Attests the enclave. It waits out a restart, and starts no thread.
+    /// Attests the enclave, or one of its replicas. It waits out a restart, and starts no thread.
+    pub fn connect(&self) -> Result<Session> {
+        // No lock is waited for: a fork may have caught it held.
+        let replicas = self.replicas.try_read().and_then(|known| known.clone());
+        let session = replicas.map_or_else(|| self.own.connect(), |it| it.connect())?;
+        let roster = session.roster().and_then(|it| it.verify(&self.own.enclave.owner()).ok());
+        roster.iter().for_each(|roster| self.learn(roster));
+        Ok(session)
+    }
+
+    fn learn(&self, roster: &Roster) {
+        let is_known = |known: &Option<Arc<Replicas>>| {
+            known.as_ref().is_some_and(|it| it.serial >= roster.serial)
+        };
+        if self.replicas.try_read().is_some_and(|known| !is_known(&known)) {
+            let routes = roster.members.iter().filter_map(|member| self.own.to(member));
+            let replicas = Replicas::new(roster.serial, routes);
+            self.replicas.try_write().iter_mut().for_each(|known| **known = Some(replicas.clone()));
+        }
+    }
+}
+
+impl Route {
+    fn token(&self) -> &Token {
+        self.enclave.record.token.as_ref().expect("a caller has one")
+    }
+
+    /// The way to a replica of this enclave, with the same token and policy.
+    fn to(&self, member: &Member) -> Option<Self> {
+        let mut route = self.clone();
+        route.enclave.is_one_of_several = true;
+        if member.name == self.token().enclave {
+            return Some(route);
+        }
+        route.folder = None;
+        let address =
+            member.addresses.iter().find_map(|address| match Address::parse(address) {
+                Address::Socket(path) if path.exists() => {
+                    route.folder = path.parent().and_then(|it| File::open(it).ok()).map(Arc::new);
+                    let path = route.folder.as_deref().map_or(path, donjon_home::socket_in);
+                    Some(path.to_string_lossy().into_owned())
+                }
+                Address::Remote(address) => Some(address),
+                _ => None,
+            })?;
+        let record = &mut route.enclave.record;
+        // Who takes simulated evidence for one replica takes the owner's word for the others.
+        let is_local = matches!(&record.place, Place::Connected(it) if it.starts_with('/'));
+        if is_local || record.trust.simulated_host.is_some() {
+            record.trust.simulated_host = member.simulated_host;
+        }
+        record.place = Place::Connected(address);
+        record.token = Some(Token {
+            enclave: member.name.clone(),
+            serial: member.serial,
+            ..self.token().clone()
+        });
+        Some(route)
+    }
+
     pub fn connect(&self) -> Result<Session> {
         self.enclave.clone().open(Opening::Never).map_err(|error| match error {
             Error::Unreachable { cause, .. } if self.folder.is_some() => Error::Unreachable {
-                address: format!("`{}`, which is stopped", self.name()),
+                address: format!("`{}`, which is stopped", self.token().enclave),
                 cause,
             },
             other => other,

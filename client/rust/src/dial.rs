@@ -10,10 +10,12 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use donjon_protocol::text::Escaped;
+use rustix::net::sockopt;
 
 use crate::{Error, Result};
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+const HASTE: Duration = Duration::from_secs(3);
 /// A host may be booting many enclaves, or stopping one.
 pub const ANSWER_PATIENCE: Duration = Duration::from_secs(600);
 
@@ -49,6 +51,21 @@ impl Address {
 
     /// The result may be a UNIX socket, which reads and writes alike.
     pub fn dial(&self) -> Result<TcpStream> {
+        self.dial_within(CONNECT_PATIENCE, ANSWER_PATIENCE)
+    }
+
+    /// For a host that others can stand in for. If it is cut off later, the session soon fails.
+    pub(crate) fn dial_hastily(&self) -> Result<TcpStream> {
+        let (socket, second) = (self.dial_within(HASTE, HASTE)?, Duration::from_secs(1));
+        // A UNIX socket has none of these options, and cannot be cut off.
+        let _ = sockopt::set_tcp_user_timeout(&socket, HASTE.as_millis() as u32)
+            .and(sockopt::set_tcp_keepidle(&socket, second))
+            .and(sockopt::set_tcp_keepintvl(&socket, second))
+            .and(sockopt::set_socket_keepalive(&socket, true));
+        Ok(socket)
+    }
+
+    fn dial_within(&self, to_connect: Duration, to_answer: Duration) -> Result<TcpStream> {
         let socket = match self {
             Self::Local(folder) => {
                 donjon_home::with_socket(folder, |socket| UnixStream::connect(socket))
@@ -57,19 +74,19 @@ impl Address {
             Self::Socket(path) => UnixStream::connect(path).map(|it| OwnedFd::from(it).into()),
             Self::Remote(address) => match proxy_for(address) {
                 Some(proxy) => tunnel(&proxy, address),
-                None => connect(address.as_str()),
+                None => connect(address.as_str(), to_connect),
             },
         };
-        let ready = socket
-            .and_then(|it: TcpStream| it.set_read_timeout(Some(ANSWER_PATIENCE)).map(|()| it));
+        let ready =
+            socket.and_then(|it: TcpStream| it.set_read_timeout(Some(to_answer)).map(|()| it));
         ready.map_err(|cause| Error::Unreachable { address: self.to_string(), cause })
     }
 }
 
-fn connect(address: impl ToSocketAddrs) -> io::Result<TcpStream> {
+fn connect(address: impl ToSocketAddrs, patience: Duration) -> io::Result<TcpStream> {
     let mut result = Err(io::ErrorKind::NotFound.into());
     for candidate in address.to_socket_addrs()? {
-        result = result.or_else(|_| TcpStream::connect_timeout(&candidate, CONNECT_PATIENCE));
+        result = result.or_else(|_| TcpStream::connect_timeout(&candidate, patience));
     }
     result.and_then(|socket| socket.set_nodelay(true).map(|()| socket))
 }
@@ -103,8 +120,9 @@ fn tunnel(proxy: &str, address: &str) -> io::Result<TcpStream> {
         let user: Vec<u8> = percent_encoding::percent_decode_str(user).collect();
         format!("Proxy-Authorization: Basic {}\r\n", BASE64_STANDARD.encode(user))
     });
-    let mut socket = connect(format!("{}:{}", proxy.host(), proxy.port_u16().unwrap_or(80)))
-        .map_err(|error| io::Error::other(format!("HTTPS_PROXY does not answer: {error}")))?;
+    let mut socket =
+        connect(format!("{}:{}", proxy.host(), proxy.port_u16().unwrap_or(80)), CONNECT_PATIENCE)
+            .map_err(|error| io::Error::other(format!("HTTPS_PROXY does not answer: {error}")))?;
     socket.set_read_timeout(Some(3 * CONNECT_PATIENCE))?;
     socket.write_all(
         format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{credentials}\r\n").as_bytes(),

@@ -21,7 +21,7 @@ use crate::{Error, Handshake, Result, Session};
 const MARK: &str = "mark";
 const AUDIT_MARK: &str = "audit-mark";
 /// How long an enclave that is restarting is waited for.
-const RESTART_PATIENCE: Duration = Duration::from_secs(30);
+pub(crate) const RESTART_PATIENCE: Duration = Duration::from_secs(30);
 
 /// What the owner does about an enclave that is locked.
 #[derive(Clone, Copy, PartialEq)]
@@ -43,6 +43,8 @@ pub struct Enclave {
     key: Secret,
     /// Whether sessions on this host offer a ring. That pays for those that last.
     pub switchless: bool,
+    /// Whether to give it up soon, since a replica could serve instead.
+    pub(crate) is_one_of_several: bool,
 }
 
 impl Enclave {
@@ -55,7 +57,14 @@ impl Enclave {
     ) -> Result<Self> {
         let key =
             record.token.as_ref().and_then(|token| token.key.clone()).map_or_else(own_key, Ok)?;
-        Ok(Self { home: home.clone(), name: name.clone(), record, key, switchless: false })
+        Ok(Self {
+            home: home.clone(),
+            name: name.clone(),
+            record,
+            key,
+            switchless: false,
+            is_one_of_several: false,
+        })
     }
 
     pub fn key(&self) -> &Secret {
@@ -66,7 +75,11 @@ impl Enclave {
         self.record.token.is_none()
     }
 
-    fn owner(&self) -> PublicKey {
+    fn patience(&self) -> Duration {
+        if self.is_one_of_several { Duration::ZERO } else { RESTART_PATIENCE }
+    }
+
+    pub(crate) fn owner(&self) -> PublicKey {
         self.record.token.as_ref().map_or_else(|| self.key.public_key(), |token| token.owner)
     }
 
@@ -82,10 +95,13 @@ impl Enclave {
     /// A verified session, whatever the state inside. Also gives the endorsement that it showed.
     pub fn attest(&mut self) -> Result<(Session, Option<Endorsement>)> {
         let (address, deadline) =
-            (self.record.address(&self.home, &self.name)?, Instant::now() + RESTART_PATIENCE);
+            (self.record.address(&self.home, &self.name)?, Instant::now() + self.patience());
         let handshake = loop {
             let socket =
-                Lobby::enter(&address).and_then(|lobby| lobby.visit(self.owner(), self.own_name()));
+                if self.is_one_of_several { address.dial_hastily() } else { address.dial() };
+            let socket = socket
+                .map(Lobby::over)
+                .and_then(|lobby| lobby.visit(self.owner(), self.own_name()));
             // Where shared memory is not to be had, the socket does.
             let ring = (self.switchless && address.is_on_this_host())
                 .then(Offer::new)
@@ -159,7 +175,7 @@ impl Enclave {
     /// A session that is ready for use. The owner's also checks that the state is not an older
     /// copy, makes the sealed store of a new enclave, and unlocks as `opening` says.
     pub fn open(&mut self, opening: Opening) -> Result<Session> {
-        let deadline = Instant::now() + RESTART_PATIENCE;
+        let deadline = Instant::now() + self.patience();
         loop {
             match self.open_once(opening) {
                 Err(error) if error.is_interruption() && Instant::now() < deadline => {
@@ -353,8 +369,7 @@ impl Enclave {
         if !restarting {
             return self.confirm(&mut session, false).map(|_| session);
         }
-        // The old enclave ends the session as it exits.
-        let _ = session.receive();
+        session.await_end();
         // The new release has one try. A second exit is that of the one before it.
         for _ in 0..2 {
             let mut session = self.open(Opening::Routine)?;

@@ -18,6 +18,7 @@ pub mod local_token;
 mod options;
 pub mod owner;
 pub mod record;
+mod replicas;
 mod run;
 mod session;
 pub mod workload;

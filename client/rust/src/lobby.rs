@@ -21,6 +21,10 @@ impl Lobby {
         address.dial().map(Self)
     }
 
+    pub(crate) fn over(socket: TcpStream) -> Self {
+        Self(socket)
+    }
+
     fn exchange(&mut self, message: &impl Cbor) -> Result<Response> {
         self.0.write_all(&frame(message)).map_err(Error::lost)?;
         self.receive()

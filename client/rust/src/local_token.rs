@@ -11,6 +11,7 @@ use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::session::Request;
 
 use crate::caller::read_token;
+use crate::record::Token;
 use crate::workload::Workload;
 use crate::{Enclave, Result, Session};
 
@@ -21,6 +22,10 @@ const MOST_MODULES: usize = 100;
 
 pub fn path(home: &Home, name: &Name) -> PathBuf {
     home.enclave(name).join("local.token")
+}
+
+pub fn read(home: &Home, name: &Name) -> Option<Token> {
+    read_token(path(home, name))
 }
 
 /// Makes the token, unless that was done before: so a grant that the owner revoked stays revoked.
@@ -68,7 +73,7 @@ pub fn extend(
     if permits.is_empty() || session.attested().identity.kind != Kind::Beam {
         return Ok(());
     }
-    let Some(token) = read_token(path(home, &enclave.name)) else {
+    let Some(token) = read(home, &enclave.name) else {
         return create(home, enclave, session, permits);
     };
     let key = token.key.map(|key| key.public_key());

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use donjon_home::Home;
 use donjon_protocol::audit::Head;
-use donjon_protocol::crypto::{PublicKey, Secret};
+use donjon_protocol::cluster::Roster;
+use donjon_protocol::crypto::{PublicKey, Secret, Signed};
 use donjon_protocol::encoding::{Bytes, Stored};
 use donjon_protocol::identity::{Identity, Kind, Name};
 use donjon_verifier::{Expectation, Policy};
@@ -125,6 +126,16 @@ impl Record {
             ))),
         }
     }
+}
+
+/// Where the newest roster of an enclave's cluster is kept.
+pub fn roster_path(home: &Home, name: &Name) -> PathBuf {
+    home.enclave(name).join("roster")
+}
+
+pub fn load_roster(home: &Home, name: &Name, owner: &PublicKey) -> Result<Option<Roster>> {
+    let signed = donjon_home::load::<Signed<Roster>>(&roster_path(home, name))?;
+    Ok(signed.and_then(|signed| signed.verify(owner).ok()))
 }
 
 /// The end of the audit log when it was last read here.

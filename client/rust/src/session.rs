@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use donjon_channel::Offer;
 use donjon_collateral::Fetcher;
 use donjon_protocol::audit::{Batch, Span};
+use donjon_protocol::cluster::{ClusterAnswer, ClusterRequest, Roster};
 use donjon_protocol::crypto::{Secret, Signed};
 use donjon_protocol::evidence::{Binding, Evidence};
 use donjon_protocol::grant::Grant;
@@ -69,7 +70,7 @@ impl Handshake {
         };
         connection.wire.channel().socket().set_read_timeout(None).map_err(Error::lost)?;
         let evidence = SavedEvidence { attestation, binding, collateral };
-        Ok(Session { connection, last_id: 0, attested, evidence })
+        Ok(Session { connection, last_id: 0, attested, evidence, roster: hello.roster })
     }
 }
 
@@ -101,6 +102,7 @@ pub struct Session {
     last_id: u64,
     attested: Attested,
     evidence: SavedEvidence,
+    roster: Option<Signed<Roster>>,
 }
 
 impl Session {
@@ -181,6 +183,23 @@ impl Session {
             Answer::Key(answer) => Ok(answer),
             _ => Err(Error::unexpected()),
         }
+    }
+
+    pub fn cluster(&mut self, request: ClusterRequest) -> Result<ClusterAnswer> {
+        match self.ask(Request::Cluster(request))? {
+            Answer::Cluster(answer) => Ok(answer),
+            _ => Err(Error::unexpected()),
+        }
+    }
+
+    /// What a replica showed. Check its signature.
+    pub fn roster(&self) -> Option<&Signed<Roster>> {
+        self.roster.as_ref()
+    }
+
+    /// For an enclave that has said that it restarts, and ends the session as it exits.
+    pub fn await_end(&mut self) {
+        let _ = self.receive();
     }
 
     /// Exchanges messages of the image's own. Only the owner may.

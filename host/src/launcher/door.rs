@@ -19,6 +19,9 @@ use rustix::net::SendFlags;
 pub const PATIENCE: Duration = Duration::from_secs(20);
 const LINGER: Duration = Duration::from_secs(5);
 
+/// Makes the notice of a connection.
+pub type Announce<'a> = &'a dyn Fn(Option<control::Door>) -> Notice;
+
 pub struct Door {
     /// The other end is the enclave's standard input.
     notices: UnixStream,
@@ -52,16 +55,21 @@ impl Door {
     }
 
     /// A new connection to the enclave, whose end `exited` signals.
-    pub fn connect(&self, exited: BorrowedFd, patience: Duration) -> io::Result<OwnedFd> {
+    pub fn connect(
+        &self,
+        exited: BorrowedFd,
+        patience: Duration,
+        notice: Announce,
+    ) -> io::Result<OwnedFd> {
         let Some(listener) = &self.listener else {
             let (ours, theirs) = UnixStream::pair()?;
-            self.tell(&Notice::Connection(None), Some(theirs.as_fd()))?;
+            self.tell(&notice(None), Some(theirs.as_fd()))?;
             return Ok(ours.into());
         };
         let deadline = Instant::now() + patience;
         let listener = listener.try_lock_until(deadline).ok_or(io::ErrorKind::TimedOut)?;
         let (port, ticket) = (listener.local_addr()?.port(), Nonce::random());
-        self.tell(&Notice::Connection(Some(control::Door { port, ticket })), None)?;
+        self.tell(&notice(Some(control::Door { port, ticket })), None)?;
 
         // Any local user can dial the port, so no caller is waited for in turn.
         let mut callers: Vec<TcpStream> = Vec::new();
@@ -87,11 +95,16 @@ impl Door {
     }
 
     /// Joins a client to the enclave: by handing its socket over, or else by relaying.
-    pub fn admit(&self, exited: BorrowedFd, client: &TcpStream) -> io::Result<()> {
+    pub fn admit(
+        &self,
+        exited: BorrowedFd,
+        client: &TcpStream,
+        notice: Announce,
+    ) -> io::Result<()> {
         if self.listener.is_none() {
-            return self.tell(&Notice::Connection(None), Some(client.as_fd()));
+            return self.tell(&notice(None), Some(client.as_fd()));
         }
-        let ends = Arc::new([client.try_clone()?, self.connect(exited, PATIENCE)?.into()]);
+        let ends = Arc::new([client.try_clone()?, self.connect(exited, PATIENCE, notice)?.into()]);
         let (others, (inbound_ended, inbound)) = (ends.clone(), mpsc::channel::<()>());
         let relayed = crate::spawn("relay", move || {
             relay(&ends[1], &ends[0]);

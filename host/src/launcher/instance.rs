@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, PidfdFlags, Signal};
 
 use super::door::{self, Door, readable};
+use super::peers::Peers;
 use super::service::Service;
 use super::{Launcher, Setup, Vault, resolver};
 use crate::{Error, Result, Step, spawn};
@@ -89,25 +90,33 @@ impl Instance {
         let instance: Arc<Self> =
             started.recv().map_err(io::Error::other).flatten().step("start the enclave")?;
 
-        let served =
-            instance.door.connect(instance.exited(), patience).step("reach the enclave").and_then(
-                |link| {
-                    let service =
-                        Service { identity, key, vault, resolver, phase: instance.phase.clone() };
-                    let enclave = instance.clone();
-                    spawn("service", move || {
-                        let serving = enclave.serving.lock();
-                        service.serve(link);
-                        drop((service, serving));
-                        // It cannot seal or attest any more. Usually it is exiting already.
-                        enclave.kill_after(SHUTDOWN_GRACE);
-                    })?;
-                    let process = instance.process.try_clone().step("watch the enclave")?;
-                    names.map_or(Ok(()), |names| {
-                        spawn("resolver", move || resolver::serve(&names, &process))
-                    })
-                },
-            );
+        let served = instance
+            .door
+            .connect(instance.exited(), patience, &Notice::Connection)
+            .step("reach the enclave")
+            .and_then(|link| {
+                let peers = Peers::new(&identity, &launcher.peers);
+                let service = Service {
+                    peers,
+                    identity,
+                    key,
+                    vault,
+                    resolver,
+                    phase: instance.phase.clone(),
+                };
+                let enclave = instance.clone();
+                spawn("service", move || {
+                    let serving = enclave.serving.lock();
+                    service.serve(link, &enclave);
+                    drop((service, serving));
+                    // It cannot seal or attest any more. Usually it is exiting already.
+                    enclave.kill_after(SHUTDOWN_GRACE);
+                })?;
+                let process = instance.process.try_clone().step("watch the enclave")?;
+                names.map_or(Ok(()), |names| {
+                    spawn("resolver", move || resolver::serve(&names, &process))
+                })
+            });
         if served.is_err() {
             instance.kill_after(LAST_WORDS);
             return Err(Error::Unusable(format!(
@@ -194,11 +203,15 @@ impl Instance {
     }
 
     pub fn connect(&self) -> io::Result<OwnedFd> {
-        self.door.connect(self.exited(), door::PATIENCE)
+        self.door.connect(self.exited(), door::PATIENCE, &Notice::Connection)
     }
 
     pub fn admit(&self, client: &TcpStream) -> io::Result<()> {
-        self.door.admit(self.exited(), client)
+        self.door.admit(self.exited(), client, &Notice::Connection)
+    }
+
+    pub(super) fn hand_dialled(&self, ticket: u64, peer: &TcpStream) -> io::Result<()> {
+        self.door.admit(self.exited(), peer, &|door| Notice::Dialled(door, ticket))
     }
 
     pub fn wait(&self) -> &Ending {

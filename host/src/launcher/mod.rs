@@ -2,6 +2,7 @@
 
 mod door;
 mod instance;
+mod peers;
 mod plan;
 mod resolver;
 mod service;
@@ -17,6 +18,7 @@ use donjon_protocol::encoding::Stored;
 use minicbor::{Decode, Encode};
 
 pub use instance::{Ending, Instance};
+pub use peers::Reach;
 pub use plan::Setup;
 pub use supervisor::Supervisor;
 pub use vault::{Quota, Vault};
@@ -59,6 +61,7 @@ pub struct Launcher {
     pub executable: PathBuf,
     /// Whether it serves many owners, whose bundles must not even learn which files it has.
     pub is_shared: bool,
+    pub peers: Reach,
     /// The UNIX sockets that its operator lets enclaves be connected to.
     pub sockets: Vec<String>,
 }
@@ -73,6 +76,7 @@ impl Launcher {
             key,
             executable: "/proc/self/exe".into(),
             is_shared: false,
+            peers: Reach::Anywhere,
             sockets: Vec::new(),
         })
     }

@@ -14,26 +14,31 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType};
 
-use super::{HostKey, Vault};
+use super::peers::Peers;
+use super::{HostKey, Instance, Vault};
 
 pub struct Service {
     pub identity: Identity,
     /// `None` on hardware, where the launcher vouches for nothing.
     pub key: Option<Arc<HostKey>>,
     pub vault: Option<Arc<Mutex<Vault>>>,
+    pub peers: Peers,
     pub resolver: Option<u16>,
     pub phase: Arc<Mutex<Phase>>,
 }
 
 impl Service {
     /// Returns when the enclave has gone, or has said something that makes no sense.
-    pub fn serve(&self, socket: OwnedFd) {
+    pub fn serve(&self, socket: OwnedFd, enclave: &Arc<Instance>) {
         let mut link =
             BufReader::with_capacity(64 << 10, Link { socket: socket.into(), attached: None });
         while let Ok(ask) = read_frame(&mut link, MAX_CONTROL_MESSAGE) {
             let Link { socket, attached } = link.get_mut();
             let answered = match (ask, attached.take()) {
                 (Ask::Dial(path), _) => self.dial(&path).map(|it| (Reply::Done, Some(it))),
+                (Ask::Peer { roster, member, ticket }, _) => {
+                    self.peers.dial(enclave, &roster, member, ticket).map(|()| (Reply::Done, None))
+                }
                 (ask, attached) => self.answer(ask, attached).map(|reply| (reply, None)),
             };
             let sent = match answered {
@@ -108,5 +113,65 @@ struct Link {
 impl Read for Link {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         Ok(descriptor::receive(&self.socket, buffer, &mut self.attached, RecvFlags::empty())?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::{UnixListener, UnixStream};
+
+    use donjon_protocol::crypto::Secret;
+    use donjon_protocol::identity::{Kind, Limits, Platform, Unlock};
+
+    use super::*;
+
+    /// Plays a bundle that asks for whatever it likes.
+    fn ask(limits: &Limits, ask: &Ask, socket: Option<&OwnedFd>) -> (Reply, Option<OwnedFd>) {
+        let identity = Identity {
+            kind: Kind::Tls,
+            platform: Platform::Process,
+            owner: Secret::random().public_key(),
+            name: None,
+            tree: Default::default(),
+            runtime: String::new(),
+            limits: limits.clone(),
+            pin: None,
+            unlock: Unlock::Platform,
+        };
+        let phase = Arc::new(Phase::Running.into());
+        let service = Service { identity, key: None, vault: None, resolver: None, phase };
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        descriptor::send(&ours, &frame(ask), socket.map(AsFd::as_fd)).unwrap();
+        ours.shutdown(std::net::Shutdown::Write).unwrap();
+        service.serve(theirs.into());
+        let mut link = Link { socket: OwnedFd::from(ours).into(), attached: None };
+        (read_frame(&mut link, 64).unwrap(), link.attached)
+    }
+
+    #[test]
+    fn only_a_measured_socket_is_dialled() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name: &str| format!("{}/{name}", folder.path().display());
+        let _listeners = ["app", "app2"].map(|name| UnixListener::bind(path(name)).unwrap());
+        let limits = Limits { sockets: [path("app")].into(), ..Limits::default() };
+        for name in ["app2", "app/../app2", "app\0"] {
+            let refused = ask(&limits, &Ask::Dial(path(name)), None);
+            assert!(matches!(refused, (Reply::Failed { errno: libc::EACCES }, None)));
+        }
+        let socket = ask(&limits, &Ask::Dial(path("app")), None).1.unwrap();
+        let elsewhere = SocketAddrUnix::new(path("app2")).unwrap();
+        assert_eq!(net::connect(&socket, &elsewhere), Err(Errno::ISCONN));
+    }
+
+    #[test]
+    fn only_a_measured_port_is_bound() {
+        let socket = net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+        let bind = Ask::Bind(([127, 0, 0, 1], 0).into());
+        let [other, same] = [1, 0].map(|it| Limits { listen: [it].into(), ..Limits::default() });
+        assert!(matches!(
+            ask(&other, &bind, Some(&socket)).0,
+            Reply::Failed { errno: libc::EACCES }
+        ));
+        assert!(matches!(ask(&same, &bind, Some(&socket)).0, Reply::Done));
     }
 }

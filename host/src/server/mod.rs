@@ -26,7 +26,7 @@ pub use rules::{Rules, parse_users};
 
 use self::account::Account;
 use crate::bundle::{Label, MAX_LABEL, Tree};
-use crate::launcher::{Launcher, Supervisor, Vault};
+use crate::launcher::{Launcher, Reach, Supervisor, Vault};
 use crate::lobby::{self, Desk, Timed};
 use crate::resident::{LABEL, SEALED};
 use crate::{Error, Result, Step};
@@ -52,7 +52,9 @@ pub struct Server {
 impl Server {
     /// Brings back the enclaves that were running, and takes connections.
     pub fn start(launcher: Launcher, rules: Rules, listener: TcpListener) -> Result<Arc<Self>> {
-        let launcher = Launcher { is_shared: true, ..launcher };
+        let own_port = listener.local_addr().ok().map(|it| it.port()..=it.port());
+        let peers = Reach::Ports(rules.connect.iter().cloned().chain(own_port).collect());
+        let launcher = Launcher { is_shared: true, peers, ..launcher };
         let users = rules::read_users(&rules.users)?;
         let folder = launcher.home.users();
         donjon_home::make_folder(&folder)?;

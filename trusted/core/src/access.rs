@@ -1,5 +1,6 @@
 //! Who may ask for what. Every request passes [`Access::check`], and nothing else decides.
 
+use donjon_protocol::cluster::{ClusterRequest, Item};
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::grant::{self, Grant, Operation, Permit};
@@ -13,6 +14,7 @@ use crate::store::Store;
 
 const GRANTS: &str = "grants";
 const COMMAND: &str = "command";
+const CLUSTER: &str = "cluster";
 const MAX_GRANTS: usize = 1000;
 const MAX_PERMITS: usize = 100;
 
@@ -68,6 +70,7 @@ pub fn rule(request: &Request) -> Rule<'_> {
         Request::Revoke(caller)         => ("revoke",  caller.as_str(),       Never,       true),
         Request::Grants                 => ("grants",  "",                    Never,       true),
         Request::Image(_)               => (COMMAND,   "",                    Never,       true),
+        Request::Cluster(request)       => (CLUSTER,   subject(request),      Never,       true),
         Request::Run { .. }             => ("run",     "",                    Never,       false),
         // These have a meaning only within a deploy or a run, which reads them itself.
         Request::Parts(_) | Request::Input(_) | Request::Supply(_) | Request::End
@@ -86,6 +89,17 @@ pub fn rule(request: &Request) -> Rule<'_> {
         }
     };
     Rule { operation, target, open, named }
+}
+
+fn subject(request: &ClusterRequest) -> &str {
+    match request {
+        ClusterRequest::Export(item) | ClusterRequest::Import(item, _) => match item {
+            Item::Grant(caller) => caller.as_str(),
+            Item::Key(label) => label,
+            Item::Configuration => "",
+        },
+        _ => "",
+    }
 }
 
 pub struct Access {
@@ -112,7 +126,12 @@ impl Access {
         grant.map_or(Caller::Stranger(key), |grant| Caller::Granted(key, grant.caller.clone()))
     }
 
-    pub fn check(&self, caller: &Caller, rule: &Rule) -> Result<(), Fault> {
+    pub fn check(
+        &self,
+        caller: &Caller,
+        rule: &Rule,
+        is_member: impl Fn() -> bool,
+    ) -> Result<(), Fault> {
         let Rule { operation, target, .. } = *rule;
         let permitted = match rule.open {
             Open::Never => matches!(caller, Caller::Owner(_)),
@@ -129,11 +148,18 @@ impl Access {
                 _ => format!("only the owner may ask for `{operation}`"),
             }));
         }
+        let changes_keys = matches!(
+            rule.open,
+            Open::With(Operation::Generate | Operation::Import | Operation::Manage)
+        );
+        if changes_keys && !matches!(caller, Caller::Owner(_)) && is_member() {
+            return Err(Fault::refused("this is a replica, whose keys only its owner changes"));
+        }
         if rule.named != self.identity.name.is_some() {
             return Err(Fault::refused(format!("this enclave was not made for `{operation}`")));
         }
         match (&self.identity.pin, rule.open) {
-            (Some(_), _) if operation == COMMAND => Err(Fault::refused(
+            (Some(_), _) if [COMMAND, CLUSTER].contains(&operation) => Err(Fault::refused(
                 "this enclave is pinned: only its pinned functions reach its state",
             )),
             (Some(pin), Open::With(Operation::Call))

@@ -173,6 +173,20 @@ pub fn deploy(session: &mut Session, id: u64, size: u64) -> Result<(), Fault> {
     Ok(())
 }
 
+/// The bytes of the newest deployment, where that is one file.
+pub fn newest_file(enclave: &Enclave) -> Result<Vec<u8>, Fault> {
+    let id = enclave.deployments.lock().last().ok_or(Fault::missing("nothing is deployed"))?.id;
+    let mut file = Vec::new();
+    for parts in parts_of(enclave.store()?.read(&journal(id))) {
+        for part in parts? {
+            if let Part::Data(bytes) = part {
+                file.extend_from_slice(&bytes);
+            }
+        }
+    }
+    Ok(file)
+}
+
 fn parts_of(
     records: impl Iterator<Item = Result<Vec<u8>, Fault>>,
 ) -> impl Iterator<Item = Result<Vec<Part>, Fault>> {

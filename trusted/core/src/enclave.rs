@@ -16,6 +16,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::access::{Access, Caller};
 use crate::audit::Audit;
+use crate::cluster::Cluster;
 use crate::folder::Folder;
 use crate::gate::Gate;
 use crate::logs::Logs;
@@ -52,6 +53,7 @@ pub fn enclave() -> &'static Enclave {
 pub struct Enclave {
     pub identity: Identity,
     pub folder: Folder,
+    pub cluster: Cluster,
     pub(crate) image: &'static dyn Image,
     pub(crate) platform: Box<dyn Platform>,
     pub(crate) host: Arc<Host>,
@@ -103,6 +105,7 @@ impl Enclave {
         let request_limit = MAX_MESSAGE.min(identity.limits.memory as usize / 4);
         let seats = Seats::new(identity.owner, platform.seats(), request_limit);
         let enclave = ENCLAVE.get_or_init(|| Self {
+            cluster: Cluster::default(),
             folder: Folder::new(unsealed.clone()),
             image,
             platform,
@@ -156,6 +159,7 @@ impl Enclave {
         loop {
             match notices.receive() {
                 Ok(Incoming::Connection(socket)) => self.gate.admit(socket),
+                Ok(Incoming::Dialled(socket, ticket)) => self.image.dialled(ticket, socket.into()),
                 Ok(Incoming::Stop) => self.shut_down(Phase::Stopped),
                 Ok(Incoming::Abort(fault)) => self.abort_for_host(&fault),
                 Err(_) => self.abort(Fault::interrupted("the launcher has gone")),
@@ -236,7 +240,7 @@ impl Enclave {
         })
     }
 
-    pub(crate) fn wait_until_booted(&self) -> Result<(), Fault> {
+    pub fn wait_until_booted(&self) -> Result<(), Fault> {
         self.store()?;
         let mut state = self.state.lock();
         self.state_changed.wait_while(&mut state, |state| matches!(state, State::Booting));

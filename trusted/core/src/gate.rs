@@ -26,7 +26,7 @@ const MAX_WAITING: usize = 512;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Gate {
-    acceptor: Acceptor,
+    acceptor: Mutex<Acceptor>,
     arrivals: Mutex<VecDeque<OwnedFd>>,
     bell: (PipeReader, PipeWriter),
 }
@@ -42,10 +42,16 @@ struct Waiting {
 
 impl Gate {
     pub fn new() -> Result<Self, Fault> {
-        let acceptor = Acceptor::new(&Secret::random()).map_err(Fault::failed)?;
+        let acceptor = Acceptor::new(&Secret::random()).map_err(Fault::failed)?.into();
         let bell = io::pipe().map_err(Fault::host)?;
         rustix::io::ioctl_fionbio(&bell.1, true).map_err(Fault::host)?;
         Ok(Self { acceptor, arrivals: Mutex::default(), bell })
+    }
+
+    /// Shakes hands with this key from now on. Other members know the enclave by it.
+    pub fn present(&self, key: &Secret) -> Result<(), Fault> {
+        *self.acceptor.lock() = Acceptor::new(key).map_err(Fault::failed)?;
+        Ok(())
     }
 
     pub fn admit(&self, socket: OwnedFd) {
@@ -83,7 +89,7 @@ impl Gate {
                         waiting.iter().position(|peer| peer.established == crowd).unwrap_or(0),
                     );
                 }
-                waiting.extend(self.acceptor.accept().map(|tls| Waiting {
+                waiting.extend(self.acceptor.lock().accept().map(|tls| Waiting {
                     socket: socket.into(),
                     tls,
                     deadline: now + PATIENCE,
@@ -140,6 +146,11 @@ impl Waiting {
         else {
             return Some(self);
         };
+        if let Some(member) = enclave.cluster.peer(&key) {
+            enclave.note_own("peer", member.name.as_str());
+            enclave.image.welcome(&member, self.socket, self.tls);
+            return None;
+        }
         let caller = enclave.access.identify(key);
         if !enclave.seats.has_room_for(&caller) {
             return (!matches!(caller, Caller::Stranger(_))).then_some(self);

@@ -1,15 +1,19 @@
 //! What the core asks of an image.
 
+use std::net::TcpStream;
 use std::sync::Arc;
 
+use donjon_protocol::cluster::Member;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::keys::{KeyAnswer, KeyRequest};
 use donjon_protocol::receipt::{Action, Subject, result_digest};
 use donjon_protocol::session::Answer;
+use donjon_protocol::tls::Tls;
 use donjon_protocol::value::Value;
 use donjon_protocol::workload::{Contents, Part};
 use minicbor::{Decode, Encode};
+use zeroize::Zeroizing;
 
 use crate::Enclave;
 use crate::link::Link;
@@ -50,7 +54,7 @@ pub trait Image: Sync {
         Err(lacks("takes no code"))
     }
 
-    /// Whether what `load` has passed can take effect only in a new process.
+    /// Whether what `load` has passed, or a roster, can take effect only in a new process.
     fn wants_restart(&self) -> bool {
         false
     }
@@ -74,6 +78,33 @@ pub trait Image: Sync {
     fn command(&self, _message: &[u8]) -> Result<Vec<u8>, Fault> {
         Err(lacks("has no such command"))
     }
+
+    /// Each key's label, and the hash of its public part.
+    fn keys(&self) -> Result<Vec<(String, Digest)>, Fault> {
+        Err(lacks("holds no keys"))
+    }
+
+    /// A whole key, which the core seals for another replica.
+    fn export_key(&self, _label: &str) -> Result<Zeroizing<Vec<u8>>, Fault> {
+        Err(lacks("holds no keys"))
+    }
+
+    fn import_key(&self, _exported: &[u8]) -> Result<(), Fault> {
+        Err(lacks("holds no keys"))
+    }
+
+    /// The name that its node would have in a cluster, if it has a node.
+    fn node(&self) -> Result<Option<String>, Fault> {
+        Ok(None)
+    }
+
+    fn roster_changed(&self) {}
+
+    /// Takes the connection of another node, which has proved its key. It must not block.
+    fn welcome(&self, _member: &Member, _socket: TcpStream, _tls: Tls) {}
+
+    /// Takes what [`Enclave::dial_peer`] asked for. It must not block.
+    fn dialled(&self, _ticket: u64, _socket: TcpStream) {}
 
     /// Of the threads that serve sessions.
     fn stack_size(&self) -> usize {

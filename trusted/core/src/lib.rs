@@ -7,6 +7,7 @@
 
 mod access;
 mod audit;
+mod cluster;
 mod deploy;
 mod enclave;
 pub mod folder;
@@ -15,6 +16,7 @@ mod image;
 pub mod libraries;
 mod link;
 mod logs;
+mod replica;
 mod run;
 mod seats;
 mod serving;

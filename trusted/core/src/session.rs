@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use donjon_protocol::cluster::ClusterAnswer;
+use donjon_protocol::control::Phase;
 use donjon_protocol::encoding::Deframer;
 use donjon_protocol::evidence::Binding;
 use donjon_protocol::fault::Fault;
@@ -15,7 +17,7 @@ use crate::access::{self, Caller};
 use crate::link::Link;
 use crate::seats::{Allowance, Lease};
 use crate::store::Store;
-use crate::{Call, Enclave, Responder, deploy, logs, run, unlock};
+use crate::{Call, Enclave, Responder, deploy, logs, replica, run, unlock};
 
 const ENDORSEMENT: &str = "endorsement";
 /// How long a peer may leave its answers unread.
@@ -50,7 +52,10 @@ impl Session {
         }
         let attestation = self.enclave.attest(binding)?;
         let endorsement = self.enclave.store.get().map_or(Ok(None), |it| it.value(ENDORSEMENT))?;
-        self.link.send(0, Answer::Hello(Box::new(Hello { attestation, endorsement })));
+        let Enclave { cluster, identity, .. } = self.enclave;
+        let is_told = !identity.kind.runs_code() && !matches!(self.caller, Caller::Stranger(_));
+        let roster = cluster.roster().filter(|_| is_told).and_then(|_| cluster.signed_roster());
+        self.link.send(0, Answer::Hello(Box::new(Hello { attestation, endorsement, roster })));
 
         let Caller::Stranger(key) = &self.caller else { return Ok(()) };
         self.enclave.note(&self.caller, "connect", &key.to_string(), false);
@@ -97,7 +102,10 @@ impl Session {
 
     fn admit(&self, request: &Request) -> Result<(), Fault> {
         let rule = access::rule(request);
-        let verdict = self.enclave.access.check(&self.caller, &rule);
+        let verdict = self
+            .enclave
+            .access
+            .check(&self.caller, &rule, || self.enclave.cluster.roster().is_some());
         let routine = matches!(
             request,
             Request::Status { .. } | Request::Parts(_) | Request::End | Request::Grants
@@ -131,6 +139,13 @@ impl Session {
                 enclave.wait_until_booted()?;
                 Answer::Image(enclave.image.command(&message)?.into())
             }
+            Request::Cluster(request) => {
+                let answer = replica::serve(enclave, request)?;
+                let restarts = matches!(answer, ClusterAnswer::Restarting);
+                self.link.send(id, Answer::Cluster(answer));
+                restarts.then(|| enclave.shut_down(Phase::Restarting));
+                return Ok(None);
+            }
             Request::Deploy { size } => {
                 enclave.flush_audit();
                 return deploy::deploy(self, id, size).map(|()| None);
@@ -155,8 +170,12 @@ impl Session {
                 let send = |batch| self.link.stream(id, Answer::AuditBatch(batch));
                 Answer::AuditEnd(enclave.signer.sign(&enclave.audit.read(enclave.store()?, send)?))
             }
-            Request::Grant(grant) => self.regrant(|store| enclave.access.grant(store, grant))?,
-            Request::Revoke(name) => self.regrant(|store| enclave.access.revoke(store, &name))?,
+            Request::Grant(grant) => enclave
+                .regrant(|store| enclave.access.grant(store, grant))
+                .map(|()| Answer::Done)?,
+            Request::Revoke(name) => enclave
+                .regrant(|store| enclave.access.revoke(store, &name))
+                .map(|()| Answer::Done)?,
             Request::Grants => enclave.store().map(|_| Answer::Grants(enclave.access.grants()))?,
             // What is left of a workload whose deploy has failed.
             Request::Parts(_) | Request::Input(_) | Request::Supply(_) | Request::End => {
@@ -197,20 +216,25 @@ impl Session {
         enclave.image.call(Call { function, arguments, may_run_code }, responder);
         Ok(())
     }
+}
 
+impl Enclave {
     /// Changes the grants, and ends the sessions that began under one that is gone.
-    fn regrant(&self, change: impl FnOnce(&Store) -> Result<(), Fault>) -> Result<Answer, Fault> {
-        let Enclave { access, seats, .. } = self.enclave;
+    pub(crate) fn regrant(
+        &self,
+        change: impl FnOnce(&Store) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let Enclave { access, seats, .. } = self;
         let mut gone = access.grants();
-        let change = change(self.enclave.store()?);
+        let change = change(self.store()?);
         let kept = access.grants();
         gone.retain(|grant| !kept.contains(grant));
         for link in seats.links(|key| gone.iter().any(|grant| grant.key == *key)) {
             link.send(0, Answer::Fault(Fault::refused("the grant was revoked")));
             link.close();
         }
-        self.enclave.flush_audit();
-        change.map(|()| Answer::Done)
+        self.flush_audit();
+        change
     }
 }
 

@@ -77,6 +77,7 @@ pub fn by_owner(enclave: &'static Enclave, keys: Unlocking) -> Result<(), Fault>
 
 fn adopt(enclave: &'static Enclave, store: Store) -> Result<(), Fault> {
     enclave.access.restore(&store)?;
+    enclave.restore_membership(&store)?;
     enclave.audit.restore(&store)?;
     enclave.logs.restore(&store)?;
     let store = enclave.store.get_or_init(|| store);

@@ -6,6 +6,7 @@ mod heap;
 mod key;
 mod lc;
 mod rejection;
+mod replica;
 mod shelf;
 
 use std::sync::Arc;

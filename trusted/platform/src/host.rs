@@ -62,6 +62,7 @@ fn receive(link: impl Read) -> io::Result<Reply> {
 
 pub enum Incoming {
     Connection(OwnedFd),
+    Dialled(OwnedFd, u64),
     Stop,
     Abort(Fault),
 }
@@ -90,15 +91,22 @@ impl Notices {
     /// Fails once the launcher is gone.
     pub fn receive(&mut self) -> io::Result<Incoming> {
         loop {
-            let socket = match read_frame(&mut *self, 4096)? {
+            let (door, ticket) = match read_frame(&mut *self, 4096)? {
                 Notice::Stop => return Ok(Incoming::Stop),
                 Notice::Abort(fault) => return Ok(Incoming::Abort(fault)),
-                Notice::Connection(None) => self.descriptor.take(),
-                Notice::Connection(Some(door)) => dial(door.port, &door.ticket.0).ok(),
+                Notice::Connection(door) => (door, None),
+                Notice::Dialled(door, ticket) => (door, Some(ticket)),
+            };
+            let socket = match door {
+                None => self.descriptor.take(),
+                Some(door) => dial(door.port, &door.ticket.0).ok(),
             };
             // Running out of descriptors costs that one connection.
             if let Some(socket) = socket {
-                return Ok(Incoming::Connection(socket));
+                return Ok(match ticket {
+                    None => Incoming::Connection(socket),
+                    Some(ticket) => Incoming::Dialled(socket, ticket),
+                });
             }
         }
     }

@@ -15,7 +15,7 @@ pub use arguments::Arguments;
 use arguments::{Command, DEFAULT_STORE};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use donjon_client::record::Record;
-use donjon_client::{Caller, Enclave, Opening, Session};
+use donjon_client::{Caller, Opening, Session};
 use donjon_home::At;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::identity::{Kind, Name};
@@ -23,6 +23,7 @@ use donjon_protocol::keys::{KeyInfo, KeyRef, KeyRequest, Scheme};
 use serde_json::json;
 
 use super::lifecycle;
+use crate::cluster;
 use crate::context::Context;
 
 pub fn run(context: &Context, arguments: Arguments) -> Result<()> {
@@ -53,33 +54,43 @@ struct Store<'a> {
 }
 
 impl Store<'_> {
-    fn open(&self) -> Result<(Session, Option<Enclave>)> {
+    /// Gives the caller to use, unless the owner is at work.
+    fn prepare(&self) -> Result<Option<Caller>> {
         let Self { context, name } = self;
         // A user who can read a token of the system's store has nothing else to set up.
-        if Record::load(&context.home, name)?.is_none()
+        if Record::load(&context.home, name)?.is_none_or(|record| record.token.is_some())
             && let Ok(caller) = Caller::find(name)
         {
-            return Ok((caller.connect()?, None));
+            return Ok(Some(caller));
         }
         if name.as_str() == DEFAULT_STORE {
             lifecycle::start_default(context, Kind::Keys, name)?;
         }
-        let mut enclave = context.enclave(name)?;
-        Ok((enclave.open(Opening::Never)?, Some(enclave)))
+        Ok(None)
     }
 
     fn session(&self) -> Result<Session> {
-        Ok(self.open()?.0)
+        if let Some(caller) = self.prepare()? {
+            return Ok(caller.connect()?);
+        }
+        let name = cluster::any_replica(self.context, &self.name)?;
+        Ok(self.context.enclave(&name)?.open(Opening::Never)?)
     }
 
     /// For a change, which the owner remembers so as to notice if the host undoes it.
     fn change<T>(&self, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
-        let (mut session, enclave) = self.open()?;
-        let result = work(&mut session)?;
-        match enclave.map(|enclave| enclave.remember(&mut session, false)) {
-            Some(Err(error)) if !error.is_interruption() => Err(error.into()),
-            _ => Ok(result),
+        if let Some(caller) = self.prepare()? {
+            return work(&mut caller.connect()?);
         }
+        cluster::changing(self.context, &self.name, None, |name| {
+            let mut enclave = self.context.enclave(name)?;
+            let mut session = enclave.open(Opening::Never)?;
+            let result = work(&mut session)?;
+            match enclave.remember(&mut session, false) {
+                Err(error) if !error.is_interruption() => Err(error.into()),
+                _ => Ok(result),
+            }
+        })
     }
 
     /// Writes a result to `out` or prints it. In JSON, it is the field `name`.

@@ -19,6 +19,7 @@ use donjon_protocol::identity::Identity;
 use donjon_protocol::state::{Mark, StoreKey};
 use parking_lot::Mutex;
 
+pub use cipher::Cipher;
 use journal::{Journal, Writer};
 use root::{Header, Root, SealedRoot};
 pub use table::Table;

@@ -4,12 +4,20 @@ use std::sync::OnceLock;
 
 use donjon_core::{Deployment, Image};
 use donjon_keystore::Keystore;
+use donjon_protocol::crypto::Digest;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::keys::{KeyAnswer, KeyRequest};
+use zeroize::Zeroizing;
 
 struct Keys(OnceLock<Keystore>);
 
 static IMAGE: Keys = Keys(OnceLock::new());
+
+impl Keys {
+    fn store(&self) -> Result<&Keystore, Fault> {
+        self.0.get().ok_or_else(|| Fault::failed("the key store is not open"))
+    }
+}
 
 impl Image for Keys {
     fn boot(&self, _: &[Deployment]) -> Result<(), Fault> {
@@ -17,11 +25,20 @@ impl Image for Keys {
         self.0.set(keystore).map_err(|_| Fault::failed("the key store is open already"))
     }
 
+    fn keys(&self) -> Result<Vec<(String, Digest)>, Fault> {
+        self.store()?.digests()
+    }
+
+    fn export_key(&self, label: &str) -> Result<Zeroizing<Vec<u8>>, Fault> {
+        self.store()?.export(label)
+    }
+
+    fn import_key(&self, exported: &[u8]) -> Result<(), Fault> {
+        self.store()?.import(exported)
+    }
+
     fn key(&self, request: KeyRequest, visible: &dyn Fn(&str) -> bool) -> Result<KeyAnswer, Fault> {
-        self.0
-            .get()
-            .ok_or_else(|| Fault::failed("the key store is not open"))?
-            .serve(request, visible)
+        self.store()?.serve(request, visible)
     }
 }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use donjon_core::{Deployment, Image, Parts, enclave};
 use donjon_keystore::Keystore;
+use donjon_protocol::crypto::Digest;
 use donjon_protocol::encoding::{Stored, decode, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::keys::{KeyAnswer, KeyRequest};
@@ -13,6 +14,7 @@ use donjon_protocol::sites::{CONFIGURATION_FILE, Command, Configuration};
 use donjon_protocol::text::Escaped;
 use donjon_protocol::workload::{Area, Part};
 use parking_lot::{Condvar, Mutex};
+use zeroize::Zeroizing;
 
 use crate::crew::Crew;
 use crate::service::Service;
@@ -142,6 +144,19 @@ impl Image for Terminator {
 
     fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
         self.serve(&mut self.state.lock(), self.unpacked(deployment)?)
+    }
+
+    fn keys(&self) -> Result<Vec<(String, Digest)>, Fault> {
+        self.booted()?.keystore.digests()
+    }
+
+    fn export_key(&self, label: &str) -> Result<Zeroizing<Vec<u8>>, Fault> {
+        self.booted()?.keystore.export(label)
+    }
+
+    fn import_key(&self, exported: &[u8]) -> Result<(), Fault> {
+        let mut state = self.state.lock();
+        self.booted()?.keystore.import(exported).map(|()| self.refresh(&mut state))
     }
 
     fn key(&self, request: KeyRequest, visible: &dyn Fn(&str) -> bool) -> Result<KeyAnswer, Fault> {

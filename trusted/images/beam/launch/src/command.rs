@@ -88,6 +88,15 @@ impl Command {
         self.init.extend(words.iter().map(|word| word.to_string()));
     }
 
+    /// Removes a flag wherever it stands, and gives its last value.
+    pub(crate) fn take(&mut self, flag: &str) -> Option<String> {
+        let mut value = None;
+        while let Some(at) = self.init.iter().position(|word| word == flag) {
+            value = self.init.drain(at..self.init.len().min(at + 2)).nth(1);
+        }
+        value
+    }
+
     pub(crate) fn has(&self, flag: &str) -> bool {
         self.init.iter().any(|word| word == flag)
     }
@@ -121,10 +130,11 @@ impl Command {
         Ok(())
     }
 
-    /// The whole command line, with the program's own `arguments` last.
+    /// The whole command line, with the program's own `arguments` last. `node` is its name in a cluster.
     pub fn finish(
         mut self,
         platform: Platform,
+        node: Option<&str>,
         arguments: &[String],
     ) -> Result<(Vec<String>, Variables), Fault> {
         self.add_from_variable("ERL_FLAGS")?;
@@ -134,7 +144,9 @@ impl Command {
             let name = self.init.iter_mut().skip_while(|word| *word != flag).nth(1);
             name.into_iter().filter(|name| !name.contains('@')).for_each(|name| *name += host);
         }
-        if self.has("-sname") || self.has("-name") {
+        if let Some(node) = node {
+            self.join(node)?;
+        } else if self.has("-sname") || self.has("-name") {
             self.add(&["-dist_listen", "false", "-start_epmd", "false"]);
             if !self.has("-setcookie") {
                 self.add(&["-setcookie", &Nonce::random().to_string()]);

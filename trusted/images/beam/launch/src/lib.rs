@@ -5,6 +5,7 @@
 
 mod command;
 pub mod flags;
+mod member;
 mod release;
 pub mod term;
 

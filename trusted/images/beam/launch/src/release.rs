@@ -32,7 +32,8 @@ impl Command {
         let mut command = Self::new(variables)?;
         // Embedded mode loads nothing on demand. This comes first, so that nothing can hold it up.
         let load = |name| format!("{{module, _}} = code:load_abs(\"{AGENT}/donjon_{name}\"), ");
-        let start = [load("cbor"), load("code"), load("agent")].concat() + "donjon_agent:start()";
+        let start = [load("cbor"), load("code"), load("shell"), load("agent")].concat()
+            + "donjon_agent:start()";
         command.add(&["-eval", &start]);
         match release.has("elixir") {
             true => release.start_as_mix(&mut command)?,

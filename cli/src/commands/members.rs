@@ -1,0 +1,91 @@
+//! The commands for a cluster: `cluster`, `sync`, `expel` and `shell`.
+
+use std::io::{self, BufRead, IsTerminal, Write};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use donjon_client::Opening;
+use donjon_protocol::crypto::Nonce;
+use donjon_protocol::encoding::{decode, encode};
+use donjon_protocol::identity::{Kind, Name};
+use donjon_protocol::value::Value;
+use serde_json::json;
+
+use crate::cluster::{self, Cluster};
+use crate::context::Context;
+use crate::terminal::{self, notice};
+
+fn cluster_of<'a>(context: &'a Context, name: &Name) -> Result<Cluster<'a>> {
+    context.enclave(name)?;
+    let hint = || {
+        format!(
+            "`{name}` is in no cluster; `donjon start KIND --name OTHER --join {name}` forms one"
+        )
+    };
+    Cluster::of(context, name)?.with_context(hint)
+}
+
+pub fn list(context: &Context, name: &Name) -> Result<()> {
+    let members = cluster_of(context, name)?.ledger.roster.members;
+    let list = members.iter().map(|it| {
+        json!({ "name": it.name.as_str(), "node": it.credentials.node, "addresses": it.addresses })
+    });
+    let rows = members.iter().map(|it| {
+        let node = it.credentials.node.clone().unwrap_or("replica".into());
+        [it.name.to_string(), node, it.addresses.last().cloned().unwrap_or_default()]
+    });
+    context.report(list.collect(), terminal::table(&rows.collect::<Vec<_>>()))
+}
+
+pub fn sync(context: &Context, name: &Name) -> Result<()> {
+    let mut cluster = cluster_of(context, name)?;
+    cluster.sync()?.into_result("the catching up")?;
+    notice(format!("all {} members are up to date", cluster.names().len()));
+    Ok(())
+}
+
+pub fn expel(context: &Context, name: &Name) -> Result<()> {
+    let holds_keys = cluster_of(context, name)?.holds_keys();
+    cluster::expel(context, name)?;
+    let rest = if holds_keys { "keys and grants, and serves them" } else { "state" };
+    notice(format!("{name} is expelled. It keeps its {rest} until `donjon rm {name}`"));
+    Ok(())
+}
+
+pub fn shell(context: &Context, name: &Name) -> Result<()> {
+    let mut enclave = context.enclave(name)?;
+    let mut session = enclave.open(Opening::Never)?;
+    let kind = session.attested().identity.kind;
+    ensure!(
+        kind == Kind::Beam,
+        "`{name}` is a {kind} enclave, and only a beam enclave has a shell"
+    );
+    let (id, mut input) = (Value::Text(Nonce::random().to_string()), Value::Null);
+    let (mut stdin, mut stdout) = (io::stdin().lock(), io::stdout().lock());
+    loop {
+        let answer = session.image_command(encode(&Value::List(vec![id.clone(), input])))?;
+        let Value::List(answer) = decode(&answer)? else {
+            bail!("the shell's answer is malformed")
+        };
+        for text in &answer {
+            match text {
+                Value::Text(text) if stdout.is_terminal() => {
+                    write!(stdout, "{}", terminal::harmless(text))?
+                }
+                Value::Text(text) => write!(stdout, "{text}")?,
+                _ => {}
+            }
+        }
+        stdout.flush()?;
+        let mut line = String::new();
+        input = match answer.last() {
+            Some(Value::Null) => Value::Null,
+            Some(Value::Text(_)) if stdin.read_line(&mut line)? == 0 => Value::Bool(false),
+            Some(Value::Text(_)) => {
+                Value::Text(line.trim_end_matches(['\r', '\n']).to_owned() + "\n")
+            }
+            _ => break,
+        };
+    }
+    writeln!(stdout)?;
+    Ok(enclave.remember(&mut session, false).map(drop)?)
+}

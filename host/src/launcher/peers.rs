@@ -1,0 +1,98 @@
+//! Connects a beam enclave to the other members of its cluster, through their launchers.
+//!
+//! The enclave chooses no address: its owner has signed them. It gets a connection only once a
+//! Donjon has answered on it.
+
+use std::io::{self, Write};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::ops::RangeInclusive;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use donjon_protocol::cluster::Roster;
+use donjon_protocol::crypto::Signed;
+use donjon_protocol::encoding::frame;
+use donjon_protocol::identity::{Identity, Kind, Name};
+use donjon_protocol::lobby::{Knock, MAX_LOBBY_MESSAGE, Response};
+use rustix::io::Errno;
+
+use super::Instance;
+use crate::lobby::Timed;
+
+/// For each address. Erlang gives the whole of a connection seven seconds.
+const PATIENCE: Duration = Duration::from_secs(3);
+const MOST_ADDRESSES: usize = 4;
+const MOST_AT_ONCE: usize = 128;
+
+/// Where the operator lets enclaves look for their peers.
+#[derive(Clone)]
+pub enum Reach {
+    Anywhere,
+    Ports(Vec<RangeInclusive<u16>>),
+}
+
+pub struct Peers {
+    identity: Identity,
+    /// Each dial holds a copy while it lasts.
+    reach: Arc<Reach>,
+}
+
+impl Peers {
+    pub fn new(identity: &Identity, reach: &Reach) -> Self {
+        Self { identity: identity.clone(), reach: reach.clone().into() }
+    }
+
+    /// Returns at once. A failure reaches the enclave as a connection that is closed.
+    pub fn dial(
+        &self,
+        enclave: &Arc<Instance>,
+        roster: &Signed<Roster>,
+        name: Name,
+        ticket: u64,
+    ) -> io::Result<()> {
+        let Identity { kind: Kind::Beam, name: Some(_), pin: None, owner, .. } = self.identity
+        else {
+            return Err(Errno::PERM.into());
+        };
+        let roster = roster.verify(&owner).map_err(|_| Errno::ACCESS)?;
+        let addresses = roster.member(&name).ok_or(Errno::ACCESS)?.addresses.clone();
+        if Arc::strong_count(&self.reach) > MOST_AT_ONCE {
+            return Err(Errno::AGAIN.into());
+        }
+        let (enclave, reach) = (enclave.clone(), self.reach.clone());
+        let knock = frame(&Knock::Visit { owner: Some(owner), name });
+        let dialling = crate::spawn("peer", move || {
+            let mut addresses = addresses.iter().take(MOST_ADDRESSES);
+            let found = addresses.find_map(|it| visit(connect(it, &reach)?, &knock));
+            let closed = || Some(OwnedFd::from(UnixStream::pair().ok()?.0).into());
+            let _ = found.or_else(closed).map(|socket| enclave.hand_dialled(ticket, &socket));
+        });
+        dialling.map_err(io::Error::other)
+    }
+}
+
+fn connect(address: &str, reach: &Reach) -> Option<TcpStream> {
+    if address.starts_with('/') {
+        let folder = Path::new(address).parent().filter(|_| matches!(reach, Reach::Anywhere))?;
+        let socket = donjon_home::with_socket(folder, |socket| UnixStream::connect(socket));
+        return Some(OwnedFd::from(socket.ok()?).into());
+    }
+    let port = address.rsplit_once(':')?.1.parse().ok()?;
+    if matches!(reach, Reach::Ports(ports) if !ports.iter().any(|it| it.contains(&port))) {
+        return None;
+    }
+    let mut candidates = address.to_socket_addrs().ok()?.take(MOST_ADDRESSES);
+    let socket = candidates.find_map(|it| TcpStream::connect_timeout(&it, PATIENCE).ok())?;
+    socket.set_nodelay(true).ok()?;
+    Some(socket)
+}
+
+fn visit(mut socket: TcpStream, knock: &[u8]) -> Option<TcpStream> {
+    socket.write_all(knock).ok()?;
+    let mut answer = Timed { client: &socket, deadline: Instant::now() + PATIENCE };
+    let Ok(Response::Done) = answer.receive(MAX_LOBBY_MESSAGE) else { return None };
+    socket.set_read_timeout(None).ok().map(|()| socket)
+}
