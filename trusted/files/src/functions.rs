@@ -55,9 +55,9 @@ stand_in! {
 
 stand_in! {
     fn openat | openat64(folder: c_int, name: Name, flags: c_int, mode: mode_t) -> c_int => |real| {
-        match folder == libc::AT_FDCWD || !name.is_null() && *name == b'/' as c_char {
-            true => open(name, flags, mode),
-            false => real(folder, name, flags, mode),
+        match can_change(flags).then(|| crate::variants::in_folder(folder, name)).flatten() {
+            Some(path) => open(path.as_ptr(), flags, mode),
+            None => real(folder, name, flags, mode),
         }
     }
 }

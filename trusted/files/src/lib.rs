@@ -9,8 +9,10 @@
 mod macros;
 
 mod functions;
+mod listen;
 mod observer;
 pub mod stream;
+mod variants;
 
 use std::ffi::{c_int, c_void};
 

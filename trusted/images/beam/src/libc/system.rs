@@ -2,9 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
-use std::mem::{self, ManuallyDrop};
-use std::net::TcpListener;
-use std::os::fd::{AsFd, FromRawFd};
+use std::mem;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -64,25 +62,6 @@ stand_in! {
         }
         let pieces = std::slice::from_raw_parts((*message).msg_iov, (*message).msg_iovlen);
         pieces.iter().map(|piece| bytes(piece.iov_base, piece.iov_len).len() as ssize_t).sum()
-    }
-}
-
-stand_in! {
-    /// Listening on an unbound socket would pick a port that nobody has allowed.
-    fn listen(socket: c_int, backlog: c_int) -> c_int => |real| {
-        if socket < 0 {
-            return fail(libc::EBADF);
-        }
-        let (enclave, listener) = (crate::enclave(), ManuallyDrop::new(TcpListener::from_raw_fd(socket)));
-        let allowed = &enclave.identity.limits.listen;
-        if !listener.local_addr().is_ok_and(|address| allowed.contains(&address.port())) {
-            return fail(libc::EACCES);
-        }
-        match enclave.listen(listener.as_fd(), backlog) {
-            None => real(socket, backlog),
-            Some(Ok(())) => 0,
-            Some(Err(error)) => fail(error.raw_os_error().unwrap_or(libc::EIO)),
-        }
     }
 }
 

@@ -1,0 +1,27 @@
+//! `listen`, which the launcher may have to do on the enclave's behalf.
+
+use std::ffi::c_int;
+use std::mem::ManuallyDrop;
+use std::net::TcpListener;
+use std::os::fd::{AsFd, FromRawFd};
+
+use crate::fail;
+
+stand_in! {
+    /// Listening on an unbound socket would pick a port that nobody has allowed.
+    fn listen(socket: c_int, backlog: c_int) -> c_int => |real| {
+        if socket < 0 {
+            return fail(libc::EBADF);
+        }
+        let (enclave, listener) = (donjon_core::enclave(), ManuallyDrop::new(TcpListener::from_raw_fd(socket)));
+        let allowed = &enclave.identity.limits.listen;
+        if !listener.local_addr().is_ok_and(|address| allowed.contains(&address.port())) {
+            return fail(libc::EACCES);
+        }
+        match enclave.listen(listener.as_fd(), backlog) {
+            None => real(socket, backlog),
+            Some(Ok(())) => 0,
+            Some(Err(error)) => fail(error.raw_os_error().unwrap_or(libc::EIO)),
+        }
+    }
+}
