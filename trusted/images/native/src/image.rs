@@ -6,14 +6,16 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
 use donjon_core::store::Table;
-use donjon_core::{Call, Deployment, Image, Parts, Responder, enclave, libraries, workspace};
+use donjon_core::{
+    Call, Deployment, Image, Parts, Responder, enclave, folder, libraries, workspace,
+};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Platform;
 use donjon_protocol::value::Value;
 use parking_lot::{Mutex, RwLock};
 
 use crate::modules::{Module, Modules};
-use crate::{call, clock, crash, process};
+use crate::{call, clock, crash, input, process};
 
 /// How long calls that are under way may hold up a stop.
 const LAST_CALLS: Duration = Duration::from_secs(2);
@@ -63,6 +65,9 @@ impl Image for Native {
             return Err(Fault::failed("an argument holds a zero byte"));
         }
         prepare()?;
+        if enclave().identity.platform == Platform::Sgx {
+            input::check_its_end();
+        }
         self.surround(program)?;
         libraries::provide(program)?;
         let [module] = Module::all_of(program)?[..] else {
@@ -173,6 +178,7 @@ impl Native {
 
 /// What must be in place before any library runs.
 fn prepare() -> Result<(), Fault> {
+    std::env::set_current_dir(folder::PATH).map_err(Fault::host)?;
     process::take_over();
     crash::watch()
 }

@@ -7,6 +7,7 @@ mod call;
 mod clock;
 mod crash;
 mod image;
+mod input;
 mod loader;
 mod modules;
 mod process;

@@ -1,0 +1,56 @@
+//! A run's standard input. Under SGX the host can fake its end, so each end is checked.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use donjon_core::enclave;
+use donjon_files::stand_in;
+use donjon_files::stream::Stream;
+use libc::{FILE, size_t, ssize_t};
+
+static IS_CHECKED: AtomicBool = AtomicBool::new(false);
+
+unsafe extern "C" {
+    static mut stdin: *mut FILE;
+}
+
+/// Before any library runs.
+pub fn check_its_end() {
+    IS_CHECKED.store(true, Relaxed);
+    // SAFETY: nothing has used the stream yet.
+    unsafe { stdin = Input.open(c"r") };
+}
+
+/// The C library's own stream would read past the stand-in.
+struct Input;
+
+impl Stream for Input {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        // SAFETY: the buffer is as long as is said.
+        let length = unsafe { read(0, buffer.as_mut_ptr().cast(), buffer.len()) };
+        length.try_into().map_err(|_| io::Error::last_os_error())
+    }
+}
+
+stand_in! {
+    fn read(file: c_int, buffer: *mut c_void, size: size_t) -> ssize_t => |real| {
+        static READ: AtomicU64 = AtomicU64::new(0);
+        let result = real(file, buffer, size);
+        if file == 0 && size > 0 && IS_CHECKED.load(Relaxed) {
+            match u64::try_from(result) {
+                Ok(0) => enclave().check_end_of_input(READ.load(Relaxed)),
+                Ok(length) => _ = READ.fetch_add(length, Relaxed),
+                Err(_) => {}
+            }
+        }
+        result
+    }
+}
+
+stand_in! {
+    fn fileno(stream: *mut FILE) -> c_int
+    => |real| if IS_CHECKED.load(Relaxed) && stream == stdin { 0 } else { real(stream) }
+}
