@@ -36,20 +36,20 @@ pub enum Order {
 /// How the enclave's memory and descriptors are shared out.
 pub struct Capacity {
     pub connections: usize,
-    pub greetings_per_worker: usize,
+    greetings: usize,
     /// Divided among the open connections, to give the size of one read.
     pub buffers: usize,
 }
 
 impl Capacity {
-    fn new(memory: u64, workers: usize) -> Self {
+    fn new(memory: u64) -> Self {
         let limit = rustix::process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let descriptors = limit.saturating_sub(RESERVED_DESCRIPTORS).max(limit / 2);
         // A peer can make rustls hold 64K of a handshake message.
         let greetings = (descriptors / 4).min(memory / (384 << 10)) as usize;
         Self {
             connections: (descriptors / 8 * 3).min(memory / (128 << 10)) as usize,
-            greetings_per_worker: greetings.div_ceil(workers),
+            greetings,
             buffers: memory as usize / 32,
         }
     }
@@ -94,7 +94,7 @@ impl Crew {
         }
         let crew: &Self = Box::leak(Box::new(Self {
             posts,
-            capacity: Capacity::new(memory, count),
+            capacity: Capacity::new(memory),
             open: AtomicUsize::new(0),
             complaints: Complaints::default(),
             prover: Prover::start()?,
@@ -128,6 +128,12 @@ impl Crew {
         let idlest = self.posts.iter().min_by_key(|post| post.metrics.open.load(Relaxed))?;
         let (least, own) = (idlest.metrics.open.load(Relaxed), own.open.load(Relaxed));
         (own > least + least / 4 + 1).then_some(idlest)
+    }
+
+    /// Whether there are too many handshakes, and a worker with `own` has its share of them.
+    pub fn is_crowded(&self, own: usize) -> bool {
+        let all = || self.posts.iter().map(|post| post.metrics.greetings.load(Relaxed)).sum();
+        own * self.posts.len() >= self.capacity.greetings && self.capacity.greetings <= all()
     }
 
     pub fn metrics(&self) -> sites::Metrics {

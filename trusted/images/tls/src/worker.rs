@@ -158,7 +158,9 @@ impl Worker {
             Ok((socket, peer)) => (socket.into(), peer.and_then(|it| it.try_into().ok())),
             Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM)) => {
                 turn.complain(Counter::RefusedAtLimit, format_args!("cannot accept: {error}"));
-                if !self.table.drop_oldest_greeting() {
+                if self.table.drop_oldest_greeting() {
+                    turn.metrics.add(Counter::DroppedHandshakes, 1);
+                } else {
                     self.rest();
                     self.table.wake_by(turn.now);
                 }
@@ -192,8 +194,8 @@ impl Worker {
             return;
         }
         // Those that stall are the oldest, so they cannot keep a real client out.
-        if self.table.greetings() >= self.crew.capacity.greetings_per_worker {
-            self.table.drop_oldest_greeting();
+        self.metrics.greetings.store(self.table.greetings(), Relaxed);
+        if self.crew.is_crowded(self.table.greetings()) && self.table.drop_oldest_greeting() {
             turn.metrics.add(Counter::DroppedHandshakes, 1);
         }
         let flow = Flow::Greeting(Greeting::new(turn, socket, peer));

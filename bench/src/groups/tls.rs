@@ -1,3 +1,0 @@
-//! Not yet written.
-
-pub fn measure(_: &crate::rig::Rig) {}

@@ -1,0 +1,77 @@
+//! Who is let in where a site asks for a certificate.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use donjon_tests::eventually;
+
+use crate::support::{Front, backend, site};
+
+fn is_served(front: &Front, options: &str) -> bool {
+    front.s_client(&format!("-servername example.org {options}")).stdout.contains("members only")
+}
+
+fn as_client(name: &str) -> String {
+    format!("-cert {name}.leaf -cert_chain issuer.pem -key {name}.key")
+}
+
+#[test]
+fn only_certified_clients_get_in_and_a_crl_ends_their_tickets_too() {
+    let (front, page) = (Front::new(), backend::page("members only"));
+    ["alice", "bob"].iter().for_each(|name| front.outside_key(name, name));
+    let forge = "openssl req -x509 -key bob.key -subj /CN=bob -addext basicConstraints=CA:FALSE";
+    front.run(&format!("{forge} -out forged.pem")).ok();
+    let (alice, bob, forged) =
+        (as_client("alice"), as_client("bob"), "-cert forged.pem -key bob.key");
+
+    front.deploy(&site(page, "client_ca = 'root.pem'\nclient_optional = true")).ok();
+    assert!(is_served(&front, "-sess_out nobody") && !is_served(&front, forged));
+    assert!(is_served(&front, "-sess_in nobody"));
+
+    front.deploy(&site(page, "client_ca = 'root.pem'")).ok();
+    assert!(!is_served(&front, "-sess_in nobody"));
+    for version in ["-tls1_2", "-tls1_3"] {
+        assert!(!is_served(&front, version) && !is_served(&front, &format!("{version} {forged}")));
+        assert!(is_served(&front, &format!("{version} {bob} -sess_out bob{version}")));
+        assert!(is_served(&front, &format!("{version} -sess_in bob{version}")));
+    }
+
+    front.authority("root", "-gencrl -out root.crl");
+    front.authority("issuer", "-revoke bob.leaf");
+    front.authority("issuer", "-gencrl -out issuer.crl");
+    front.run("openssl crl -in root.crl -outform DER -out root.der").ok();
+    front.file(
+        "issuer.crl",
+        format!("\u{feff}List:\n{}", front.read("issuer.crl")).replace('\n', "\r\n"),
+    );
+    let listing =
+        |files| front.deploy(&site(page, &format!("client_ca = 'root.pem'\nclient_crl = {files}")));
+    listing("['root.der', 'issuer.crl']").ok();
+    for version in ["-tls1_2", "-tls1_3"] {
+        assert!(is_served(&front, &format!("{version} {alice}")));
+        front.s_client(&format!("{version} {bob}")).fails(1, "certificate revoked");
+        assert!(!is_served(&front, &format!("{version} -sess_in bob{version}")));
+    }
+
+    // Leaving a list out lets no one back in.
+    listing("'root.der'").ok();
+    assert!(!is_served(&front, &bob));
+    listing("'root.pem'").fails(1, "root.pem has no CRL");
+}
+
+#[test]
+fn a_ticket_does_not_outlast_its_certificate() {
+    let front = Front::serving(backend::page("members only"), "client_ca = 'root.pem'");
+    front.outside_key("brief", "brief");
+    // On a slow machine a certificate may expire before it has been resumed with.
+    let mut lifetimes = (1..).map(|power| 1 << power);
+    eventually("a client resumes", || {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
+        let end = now + lifetimes.next().unwrap();
+        let end = front.run(&format!("date -u -d @{end} +%y%m%d%H%M%SZ")).ok();
+        front.issue_with("brief", "brief", &format!("-enddate {end}"));
+        let has_ticket = is_served(&front, &format!("{} -sess_out ticket", as_client("brief")));
+        (has_ticket && is_served(&front, "-sess_in ticket")).then_some(())
+    });
+    eventually("it is shut out", || (!is_served(&front, "-sess_in ticket")).then_some(()));
+    assert!(front.metric("resumed_handshakes_total") > 0 && front.log().contains("expired"));
+}

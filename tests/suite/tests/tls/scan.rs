@@ -1,0 +1,51 @@
+//! testssl.sh, on a network that has only the site.
+
+use crate::support::{Front, backend, site, without_network};
+
+/// Gives the names of the checks that were made.
+fn scan(sections: &str) -> Vec<String> {
+    let front = Front::new();
+    front.inside_key("rsa", "rsa2048", "example.org");
+    // A certificate with under 60 days left, or with no place to ask about revocation, is a finding.
+    for stem in ["chain", "rsa"] {
+        front.issue_with(stem, "example.org", "-days 89");
+    }
+    let both =
+        site(backend::page("hello"), "alpn = 'http/1.1'").replace("\"web\"", "['rsa', 'web']");
+    front.deploy(&both.replace("\"chain.pem\"", "['rsa.pem', 'chain.pem']")).ok();
+    let line = format!(
+        "testssl --quiet --warnings off --color 0 --nodns none --ip 127.0.0.1 --add-ca root.pem \
+         --jsonfile report.json {sections} example.org:{}",
+        front.port
+    );
+    let outcome = front.run(&line);
+    let report: serde_json::Value = serde_json::from_str(&front.read("report.json")).unwrap();
+    let findings = report.as_array().unwrap();
+    let is_mild = |it: &&serde_json::Value| {
+        ["OK", "INFO", "LOW", "WARN", "DEBUG"].contains(&it["severity"].as_str().unwrap())
+    };
+    let grave: Vec<_> = findings.iter().filter(|it| !is_mild(it)).collect();
+    assert!(grave.is_empty(), "{grave:#?}\n{}", outcome.stdout);
+    findings.iter().map(|it| it["id"].as_str().unwrap().into()).collect()
+}
+
+#[test]
+fn testssl_finds_no_weak_protocol_or_cipher() {
+    without_network(|| {
+        let checks = scan("--protocols --standard");
+        assert!(["TLS1_3", "cipherlist_NULL"].iter().all(|it| checks.contains(&it.to_string())));
+    });
+}
+
+#[test]
+#[ignore = "a soak test"]
+fn testssl_finds_nothing_of_medium_severity_or_above() {
+    without_network(|| {
+        let checks = scan("");
+        assert!(
+            ["heartbleed", "ROBOT", "cipher_order"]
+                .iter()
+                .all(|it| checks.contains(&it.to_string()))
+        );
+    });
+}
