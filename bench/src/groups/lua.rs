@@ -1,3 +1,179 @@
-//! Not yet written.
+//! Lua in an enclave, beside the system's lua5.4 on the same files.
 
-pub fn measure(_: &crate::rig::Rig) {}
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+use donjon_tests::{Daemon, Platform, built, checkout, free_port};
+
+use crate::figure::{Samples, Unit, in_turns, print, seconds};
+use crate::rig::{Rig, run};
+
+const PEER: &str = "lua5.4";
+const LIMITS: [&str; 4] = ["--memory", "256M", "--timeout", "300s"];
+/// For each program and each example.
+const SLOWEST: f64 = 1.05;
+
+pub fn measure(rig: &Rig) {
+    let folders = ["bench/lua", "examples/filter", "examples/packets", "examples/wrk"];
+    run(rig.program("cp").arg("-r").args(folders.map(|it| checkout().join(it))).arg("."));
+    programs(rig);
+    examples(rig);
+    overheads(rig);
+}
+
+fn programs(rig: &Rig) {
+    rig.heading("lua: programs, with limits on memory and time");
+    let names =
+        r#"package.path = "lua/?.lua" for name in pairs((require("programs"))) do print(name) end"#;
+    let names = run(rig.program(PEER).args(["-e", names]));
+    let mut names: Vec<_> = names.lines().collect();
+    names.sort_unstable();
+
+    let mut inside = rig.machine.command(&[&["run"], &LIMITS[..], &["main.lua"]].concat());
+    let mut inside = Worker::start(inside.current_dir(rig.machine.path("lua")));
+    let mut outside = Worker::start(lua(rig, "lua", Wrapping::Plain, PEER).arg("main.lua"));
+    let mut means = [1.0; 2];
+    for name in &names {
+        let times = in_turns(rig.rounds(15), || inside.time(name), || outside.time(name));
+        print(&name.replace('_', " "), PEER, &times, Unit::Seconds, rig.target(SLOWEST));
+        for (mean, times) in means.iter_mut().zip(&times) {
+            *mean *= times.median().powf(1.0 / names.len() as f64);
+        }
+    }
+    let means = means.map(|mean| Samples(vec![mean]));
+    print("geometric mean", PEER, &means, Unit::Seconds, rig.target(0.95));
+}
+
+fn examples(rig: &Rig) {
+    rig.heading("lua: the examples, beside the same code with no enclave");
+    let compare = |what, peer, rounds, time: &dyn Fn(Wrapping) -> f64| {
+        let times =
+            in_turns(rig.rounds(rounds), || time(Wrapping::Enclave), || time(Wrapping::Plain));
+        print(what, peer, &times, Unit::Seconds, rig.target(SLOWEST));
+    };
+
+    run(lua(rig, "filter", Wrapping::Plain, PEER).arg("generate.lua"));
+    deploy(rig, "filter", &["--file", "filter/rules.txt", "filter/filter.lua"]);
+    compare("filter, 32,000 packets", PEER, 5, &|wrapping| {
+        let capture = File::open(rig.machine.path("filter/capture.pcap")).unwrap();
+        timed(lua(rig, "filter", wrapping, PEER).arg("main.lua").stdin(capture))
+    });
+
+    let key = "07".repeat(32);
+    deploy(rig, "packets", &["--env", &format!("PACKET_KEY={key}"), "packets/packets.lua"]);
+    compare("packets, 250 there and back", PEER, 7, &|wrapping| {
+        timed(lua(rig, "packets", wrapping, PEER).args(["main.lua", "250"]).env("PACKET_KEY", &key))
+    });
+
+    deploy(rig, "hooks", &["wrk/hooks.lua"]);
+    let (mut server, port) = (rig.program("escript"), free_port().to_string());
+    server.args(["wrk/server.escript", &port]);
+    let _server = Daemon::start(server, rig.machine.path("server.log"));
+    compare("wrk, each request", "wrk's LuaJIT", 5, &|wrapping| {
+        let mut wrk = lua(rig, "wrk", wrapping, "wrk");
+        wrk.args(["-t1", "-c16", "-d1s", "-s", "script.lua", &format!("http://127.0.0.1:{port}")]);
+        let report = run(&mut wrk);
+        assert!(report.ends_with(" 0 wrong"), "{report}");
+        let rate = report.lines().find_map(|line| line.strip_prefix("Requests/sec:"));
+        1.0 / rate.unwrap().trim().parse::<f64>().unwrap()
+    });
+}
+
+fn overheads(rig: &Rig) {
+    rig.heading("lua: starting, printing and calling");
+    let starts = if rig.platform == Platform::Process { 41 } else { 5 };
+    for (what, source, rounds, most) in [
+        ("run of an empty script", "", starts, 12.0),
+        ("printing a million lines", "for i = 1, 1000000 do print(i) end", 5, 1.0),
+    ] {
+        let script = rig.machine.file("script.lua", source);
+        let times = in_turns(
+            rig.rounds(rounds),
+            || timed(&mut rig.machine.command(&["run", &script])),
+            || timed(rig.program(PEER).arg(&script)),
+        );
+        print(what, PEER, &times, Unit::Seconds, rig.target(most));
+    }
+
+    deploy(rig, "echo", &["lua/echo.lua"]);
+    let mut caller = Worker::start(lua(rig, "lua", Wrapping::Enclave, PEER).arg("calls.lua"));
+    let (mut near, mut far) = UnixStream::pair().unwrap();
+    std::thread::spawn(move || {
+        let mut message = [0; 32];
+        while far.read_exact(&mut message).and_then(|()| far.write_all(&message)).is_ok() {}
+    });
+    let mut round_trip = || near.write_all(&[0; 32]).and_then(|()| near.read_exact(&mut [0; 32]));
+    let calls = rig.amount(5000);
+    let times = in_turns(
+        rig.rounds(21),
+        || caller.time(&calls.to_string()),
+        || seconds(|| (0..calls).for_each(|_| round_trip().unwrap())),
+    );
+    let times = times.map(|it| it.map(|total| total / calls as f64));
+    print("a warm wrapped call", "UNIX socket", &times, Unit::Seconds, rig.target(1.0 / 3.0));
+}
+
+fn deploy(rig: &Rig, name: &str, arguments: &[&str]) {
+    rig.launch("start", &[&["lua", "--name", name], &LIMITS[..]].concat());
+    rig.machine.donjon(&[&["deploy", name], arguments].concat()).ok();
+}
+
+/// Which `donjon` module a program finds.
+#[derive(Clone, Copy)]
+enum Wrapping {
+    Enclave,
+    Plain,
+}
+
+fn lua(rig: &Rig, folder: &str, wrapping: Wrapping, program: &str) -> Command {
+    let module = checkout().join(match wrapping {
+        Wrapping::Enclave => "client/lua",
+        Wrapping::Plain => "bench/lua/plain",
+    });
+    let mut command = Command::new(program);
+    command
+        .current_dir(rig.machine.path(folder))
+        .env("DONJON_HOME", rig.machine.home())
+        .env("LUA_PATH", format!("./?.lua;{}/?.lua", module.display()))
+        .env("LUA_CPATH", built("?.so"));
+    command
+}
+
+/// From its start to its exit, with its output read from a pipe.
+fn timed(command: &mut Command) -> f64 {
+    seconds(|| {
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    })
+}
+
+/// A Lua program that does some work for each line of its input, and then says `done`.
+struct Worker {
+    child: Child,
+    output: BufReader<ChildStdout>,
+}
+
+impl Worker {
+    fn start(command: &mut Command) -> Self {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        Self { output: BufReader::new(child.stdout.take().unwrap()), child }
+    }
+
+    fn time(&mut self, work: &str) -> f64 {
+        let (input, mut answer) = (self.child.stdin.as_mut().unwrap(), String::new());
+        seconds(|| {
+            input.write_all(format!("{work}\n").as_bytes()).unwrap();
+            self.output.read_line(&mut answer).unwrap();
+            assert_eq!(answer, "done\n", "{work}");
+        })
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // Waiting closes its input first.
+        let _ = self.child.wait();
+    }
+}
