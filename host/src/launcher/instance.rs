@@ -13,6 +13,7 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Name, Platform};
 use donjon_protocol::text::Escaped;
 use parking_lot::Mutex;
+use rustix::net::RecvFlags;
 use rustix::process::{Pid, PidfdFlags, Signal};
 
 use super::door::{self, Door, readable};
@@ -23,6 +24,7 @@ use crate::{Error, Result, Step, spawn};
 
 /// How long an enclave has to tell its clients of a limit before it is killed.
 const LAST_WORDS: Duration = Duration::from_millis(250);
+const FIRST_ASK: Duration = Duration::from_secs(2);
 /// Memory is checked again before an enclave could reach its limit at this rate, in bytes a second.
 const FASTEST_GROWTH: f64 = 4e9;
 
@@ -95,6 +97,10 @@ impl Instance {
             .connect(instance.exited(), patience, &Notice::Connection)
             .step("reach the enclave")
             .and_then(|link| {
+                // A run's client hears of a failure itself, and should not wait for this.
+                if identity.name.is_some() {
+                    await_first_ask(&link).step("hear from the enclave")?;
+                }
                 let peers = Peers::new(&identity, &launcher.peers);
                 let service = Service {
                     peers,
@@ -235,5 +241,14 @@ impl Instance {
             // It fails only if the process has ended.
             let _ = rustix::process::pidfd_send_signal(&self.process, Signal::KILL);
         }
+    }
+}
+
+/// Fails if the sandbox could not be built, which starting again would not mend.
+fn await_first_ask(link: &OwnedFd) -> io::Result<()> {
+    readable([link.as_fd()], Some(FIRST_ASK));
+    match rustix::net::recv(link, &mut [0], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+        Ok((1.., _)) | Err(rustix::io::Errno::AGAIN) => Ok(()),
+        _ => Err(io::ErrorKind::ConnectionAborted.into()),
     }
 }

@@ -90,8 +90,8 @@ impl Ring {
         let (lane, progress) = (self.inward(), &mut *self.reading.lock());
         let position = progress.count;
         let has_bytes = || lane.writer.count.0.load(SeqCst) != position;
-        if !has_bytes()
-            && !(is_elsewhere(&lane.writer) && progress.spinner.wait(deadline, has_bytes))
+        if !(has_bytes()
+            || is_elsewhere(&lane.writer) && progress.spinner.wait(deadline, has_bytes))
         {
             sleep(socket, &lane.reader, deadline, has_bytes)?;
         }

@@ -1,5 +1,6 @@
 //! What must hold against a curious host, a dishonest one, a hostile workload and a lying owner.
 
+mod confined_store;
 mod impostors;
 mod limits;
 mod middle;
@@ -7,6 +8,7 @@ mod network;
 mod pinning;
 mod privacy;
 mod receipts;
+mod ring;
 mod sandbox;
 mod search;
 mod tap;

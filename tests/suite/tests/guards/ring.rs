@@ -1,0 +1,95 @@
+//! Callers that misuse the shared memory harm no other.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use donjon_channel::Offer;
+use donjon_client::lobby::Lobby;
+use donjon_client::record::Trust;
+use donjon_client::{Address, Handshake, Session, local_token};
+use donjon_home::Home;
+use donjon_protocol::crypto::random;
+use donjon_protocol::keys::{KeyRequest, Scheme};
+use donjon_protocol::session::Request;
+use donjon_tests::{Machine, Platform, platform};
+
+struct Store(Machine);
+
+impl Store {
+    fn start() -> Self {
+        let machine = Machine::default();
+        machine.donjon(&["start", "keys", "--name", "keys"]).ok();
+        machine.donjon(&["key", "gen", "web", "--type", "p256"]).ok();
+        Self(machine)
+    }
+
+    /// A session with the use-only token, and the memory that it offered.
+    fn session(&self) -> (Session, File) {
+        let (home, name) = (Home::at(&self.0.home()).unwrap(), "keys".parse().unwrap());
+        let (token, offer) = (local_token::read(&home, &name).unwrap(), Offer::new().unwrap());
+        let memory = offer.file().try_clone_to_owned().unwrap().into();
+        let lobby = Lobby::enter(&Address::Local(home.enclave(&name))).unwrap();
+        let socket = lobby.visit(token.owner, &name).unwrap();
+        let trust = Trust { policy: None, simulated_host: self.0.host_key().parse().ok() };
+        let handshake = Handshake::offering(socket, &token.key.unwrap(), Some(offer)).unwrap();
+        let session = handshake.verify(&trust.expectation(None).unwrap(), &home.cache("c"));
+        (session.unwrap(), memory)
+    }
+}
+
+fn signs(session: &mut Session) -> bool {
+    session.sign("web", Scheme::Ecdsa, &[7; 32]).is_ok_and(|signature| signature.len() == 64)
+}
+
+fn request() -> Request {
+    let (key, input) = ("web".into(), vec![7; 32].into());
+    Request::Key(KeyRequest::Sign { key, scheme: Scheme::Ecdsa, input })
+}
+
+#[test]
+fn a_caller_that_scribbles_stalls_floods_or_dies_harms_no_other() {
+    let store = Store::start();
+    let (pid, (mut bystander, _)) = (store.0.pid("keys"), store.session());
+    assert_eq!(bystander.is_switchless(), platform() == Platform::Process);
+
+    // It never reads its answers, which are more than the ring holds.
+    let (mut deaf, _) = store.session();
+    (0..3000).for_each(|_| _ = deaf.submit(request()).unwrap());
+    assert!(signs(&mut bystander));
+
+    let (mut dying, _) = store.session();
+    (0..100).for_each(|_| _ = dying.submit(request()).unwrap());
+    drop(dying);
+    assert!(signs(&mut bystander));
+
+    for _ in 0..20 {
+        let (mut scribbler, memory) = store.session();
+        assert!(signs(&mut scribbler));
+        assert!(memory.set_len(0).is_err(), "pages that vanish would crash the enclave");
+        // With requests under way, the enclave is reading as the counts and the bytes change.
+        (0..50).for_each(|_| _ = scribbler.submit(request()).unwrap());
+        for offset in (0..memory.metadata().unwrap().len() - 4096).step_by(4096) {
+            memory.write_all_at(&random::<4096>(), offset).unwrap();
+        }
+        let _ = scribbler.submit(request());
+        assert!(signs(&mut bystander));
+    }
+    assert_eq!(store.0.pid("keys"), pid);
+}
+
+#[test]
+fn the_ring_holds_only_ciphertext_and_a_dead_enclave_is_noticed() {
+    let store = Store::start();
+    let (mut session, memory) = store.session();
+    let digest = random::<32>();
+    let signature = session.sign("web", Scheme::Ecdsa, &digest).unwrap();
+    let mut shared = vec![0; memory.metadata().unwrap().len() as usize];
+    memory.read_exact_at(&mut shared, 0).unwrap();
+    let holds = |bytes: &[u8]| shared.windows(bytes.len()).any(|window| window == bytes);
+    // The header of a TLS record shows that this is where the session travels.
+    assert_eq!(holds(&[23, 3, 3]), session.is_switchless());
+    assert!(!holds(&digest) && !holds(&signature));
+
+    donjon_tests::signal(store.0.pid("keys"), "KILL");
+    assert!(session.poll(std::time::Duration::from_secs(120)).unwrap_err().is_interruption());
+}
