@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -eo pipefail -c
-.PHONY: build demo test lint test-gramine test-hardware reproducible bench
+.PHONY: build demo test lint soak test-gramine test-hardware reproducible bench
 
 # Everything uses the release profile, so that the dependencies are built once.
 RUN := . scripts/env; PATH="$(CURDIR)/target/release:$$PATH";
@@ -9,6 +9,7 @@ CARGO_FLAGS := --release --locked --workspace
 build:
 	@scripts/setup demo
 	@$(RUN) cargo build $(CARGO_FLAGS)
+	@scripts/build-erlang
 
 # Under Gramine: make demo DEMO="--platform sgx --simulate"
 demo: build
@@ -27,6 +28,10 @@ lint:
 
 test: target/releases build lint
 	@$(RUN) cargo test $(CARGO_FLAGS) --no-fail-fast
+
+# The tests that take too long for CI.
+soak: target/releases build
+	@$(RUN) cargo test $(CARGO_FLAGS) --no-fail-fast --test '*' -- --ignored
 
 test-gramine: target/releases build
 	@$(RUN) scripts/test-sgx gramine
