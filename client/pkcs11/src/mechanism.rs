@@ -11,6 +11,8 @@ const PKCS1_OVERHEAD: usize = 11;
 const MAX_DIGEST: usize = 1 << 10;
 /// Ed25519 signs the message itself, so all of it goes to the store.
 const MAX_MESSAGE: usize = 1 << 20;
+/// OpenSSL's -3 for "as long as fits", which its engine passes on as if it were a length.
+const LONGEST_SALT: CK_ULONG = CK_ULONG::MAX - 2;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Family {
@@ -155,6 +157,8 @@ pub enum Parameter<'a> {
 /// A mechanism with parameters that suit it.
 pub struct Mechanism {
     row: Row,
+    /// PSS's, as it was given. [`Mechanism::fit`] puts it in the scheme.
+    salt: CK_ULONG,
     pub scheme: Option<Scheme>,
     pub padding: Option<Padding>,
 }
@@ -162,13 +166,15 @@ pub struct Mechanism {
 impl Mechanism {
     pub fn new(kind: CK_MECHANISM_TYPE, parameter: Parameter) -> Result<Self> {
         let row = Row::find(kind)?;
+        let salt = if let Parameter::Pss(pss) = parameter { pss.sLen } else { 0 };
         let (scheme, padding) = match (row.1, parameter) {
             (Method::Pkcs1, Parameter::None) => (Some(Scheme::RsaPkcs1), Some(Padding::Pkcs1)),
             (Method::Pss, Parameter::Pss(pss)) => {
                 let (hash, mask) = hashes(pss.hashAlg, pss.mgf)?;
-                let salt = pss.sLen.try_into().ok().filter(|_| row.2.is_none_or(|it| it == hash));
-                let salt = salt.ok_or(CKR_MECHANISM_PARAM_INVALID)?;
-                (Some(Scheme::RsaPss { hash, mask, salt }), None)
+                if row.2.is_some_and(|first| first != hash) {
+                    return Err(CKR_MECHANISM_PARAM_INVALID);
+                }
+                (Some(Scheme::RsaPss { hash, mask, salt: 0 }), None)
             }
             // Clients that give no label often leave its source at zero.
             (Method::Oaep, Parameter::Oaep(oaep, label))
@@ -188,7 +194,7 @@ impl Mechanism {
             (Method::Generate(_) | Method::Digest, Parameter::None) => (None, None),
             _ => return Err(CKR_MECHANISM_PARAM_INVALID),
         };
-        Ok(Self { row, scheme, padding })
+        Ok(Self { row, salt, scheme, padding })
     }
 
     pub fn require(&self, usage: CK_FLAGS) -> Result {
@@ -204,19 +210,22 @@ impl Mechanism {
         self.row.2
     }
 
-    pub fn check_key(&self, key: &KeyInfo) -> Result {
-        match (self.scheme, key.key_type) {
-            (_, other) if self.family() != Some(Family::of(other)) => {
-                Err(CKR_KEY_TYPE_INCONSISTENT)
-            }
-            // RFC 8017, section 9.1.1.
-            (Some(Scheme::RsaPss { hash, salt, .. }), KeyType::Rsa(bits))
-                if hash.size() + usize::from(salt) + 2 > (bits as usize - 1).div_ceil(8) =>
-            {
-                Err(CKR_MECHANISM_PARAM_INVALID)
-            }
-            _ => Ok(()),
+    pub fn fit(&mut self, key: &KeyInfo) -> Result {
+        if self.family() != Some(Family::of(key.key_type)) {
+            return Err(CKR_KEY_TYPE_INCONSISTENT);
         }
+        if let (Some(Scheme::RsaPss { hash, salt, .. }), KeyType::Rsa(bits)) =
+            (&mut self.scheme, key.key_type)
+        {
+            // RFC 8017, section 9.1.1.
+            let longest = ((bits as usize - 1).div_ceil(8) - hash.size() - 2) as u16;
+            *salt = match self.salt {
+                LONGEST_SALT => longest,
+                given if given <= longest.into() => given as u16,
+                _ => return Err(CKR_MECHANISM_PARAM_INVALID),
+            };
+        }
+        Ok(())
     }
 
     /// The lengths of what can be signed or encrypted as it is.

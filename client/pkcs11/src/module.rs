@@ -80,7 +80,7 @@ impl Module {
         if self.phase == Phase::Open {
             (self.phase, self.is_child) = (Phase::Inherited, true);
         }
-        self.tokens.iter_mut().for_each(|token| token.pool.reset());
+        self.tokens.iter_mut().for_each(Token::enter_child);
     }
 
     pub fn token(&mut self, slot: CK_SLOT_ID) -> Result<&mut Token> {

@@ -65,7 +65,7 @@ pub fn begin(
         Purpose::Encrypt => (CKF_ENCRYPT, Some(Part::Public)),
         Purpose::Digest => (CKF_DIGEST, None),
     };
-    let mechanism = mechanism?;
+    let mut mechanism = mechanism?;
     mechanism.require(usage)?;
     if part == Some(Part::Private) {
         module.token(slot)?.caller()?;
@@ -79,7 +79,7 @@ pub fn begin(
         _ => return Err(CKR_KEY_HANDLE_INVALID),
     };
     if let Some(key) = &key {
-        mechanism.check_key(&key.info)?;
+        mechanism.fit(&key.info)?;
         // The store refuses too. Said this early, a client can choose another mechanism.
         let is_pkcs1 = purpose == Purpose::Decrypt && mechanism.padding == Some(Padding::Pkcs1);
         if is_pkcs1 && !key.info.pkcs1_decrypt {

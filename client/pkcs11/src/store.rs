@@ -10,7 +10,7 @@ use donjon_protocol::keys::{KeyAnswer, KeyInfo, KeyRequest};
 use donjon_protocol::session::{Answer, Request};
 
 use crate::ffi::process::explain;
-use crate::{Result, fork, module};
+use crate::{Result, fork, module, token};
 
 /// For each token in a process. More threads than this take turns.
 const MAX_CONNECTIONS: usize = 8;
@@ -71,7 +71,7 @@ impl Lease {
     fn exchange(&mut self, request: &KeyRequest) -> donjon_client::Result<KeyAnswer> {
         let mut connection = match self.connection.take() {
             Some(kept) if !kept.is_inherited() => kept,
-            _ => connect(&self.caller)?,
+            _ => connect_to(self.slot, &self.caller)?,
         };
         let answer = exchange(&mut connection, request.clone(), PATIENCE);
         match &answer {
@@ -101,6 +101,11 @@ fn connect(caller: &Caller) -> donjon_client::Result<Box<Session>> {
     fork::shielded(|| caller.connect()).map(Box::new)
 }
 
+/// The store may have been made anew, or its token replaced, since it was found.
+fn connect_to(slot: CK_SLOT_ID, caller: &Caller) -> donjon_client::Result<Box<Session>> {
+    connect(caller).or_else(|error| connect(&*token::find_again(slot, caller).ok_or(error)?))
+}
+
 fn exchange(
     connection: &mut Session,
     request: KeyRequest,
@@ -122,6 +127,8 @@ pub fn ask(slot: CK_SLOT_ID, request: &KeyRequest) -> Result<KeyAnswer> {
         if !answer.as_ref().is_err_and(Error::is_interruption) {
             break;
         }
+        // The others most likely lead to the same enclave, and each could be slow to fail.
+        module::lock()?.token(slot)?.pool.idle.clear();
         answer = lease.exchange(request);
     }
     answer.map_err(|error| {
@@ -146,7 +153,8 @@ pub fn change(slot: CK_SLOT_ID, request: KeyRequest) -> Result<KeyInfo> {
         missing: CKR_OBJECT_HANDLE_INVALID,
         failed: CKR_ATTRIBUTE_VALUE_INVALID,
     };
-    match connect(&caller).and_then(|mut it| exchange(&mut it, request, PATIENCE_FOR_CHANGES)) {
+    let connection = connect_to(slot, &caller);
+    match connection.and_then(|mut it| exchange(&mut it, request, PATIENCE_FOR_CHANGES)) {
         Ok(KeyAnswer::Key(Some(key))) => Ok(*key),
         Ok(_) => Err(CKR_DEVICE_ERROR),
         Err(error) => Err(codes.of(&caller, error)),

@@ -14,6 +14,8 @@ use crate::{Result, fork, module};
 /// The store that `donjon key` uses by default. It takes the first slot, as clients' default.
 const DEFAULT_STORE: &str = "keys";
 const TOKEN_PREFIX: &str = "donjon-token:";
+/// What Debian's engine keeps of a PIN from a URI, a file or a prompt.
+const ENGINE_PIN_LIMIT: usize = 32;
 
 /// A store is two tokens, since one Ed25519 key makes OpenSSL's engine fail for all beside it.
 #[derive(Clone, Copy, PartialEq)]
@@ -56,6 +58,19 @@ impl Token {
         self.logged_in = false;
     }
 
+    /// Another owner's store of the same name is not this one.
+    fn renew(&mut self, found: Option<Arc<Caller>>) -> bool {
+        let is_same =
+            |new: &Arc<Caller>| self.found.as_ref().is_none_or(|old| old.has_owner_of(new));
+        found.filter(is_same).map(|new| self.found = Some(new)).is_some()
+    }
+
+    pub fn enter_child(&mut self) {
+        self.pool.reset();
+        // A daemon closes the descriptors that it inherits, so a caller must never close its own.
+        std::mem::forget((self.found.clone(), self.given.clone()));
+    }
+
     pub fn log_out(&mut self) {
         self.logged_in = false;
         if self.given.take().is_some() {
@@ -78,7 +93,7 @@ pub fn discover() -> Result {
         for shelf in [Shelf::Classic, Shelf::Edwards] {
             let (name, found) = (name.clone(), found.clone());
             match tokens.iter_mut().find(|it| it.name == name && it.shelf == shelf) {
-                Some(known) => known.found = found.or(known.found.take()),
+                Some(known) => _ = known.renew(found),
                 None => {
                     let pool = Pool::default();
                     tokens.push(Token { name, shelf, found, given: None, logged_in: false, pool });
@@ -87,6 +102,14 @@ pub fn discover() -> Result {
         }
     }
     Ok(())
+}
+
+/// Reads a token's file again, after `failed` could not connect. Gives whom to try instead.
+pub fn find_again(slot: CK_SLOT_ID, failed: &Caller) -> Option<Arc<Caller>> {
+    let found = fork::shielded(|| Caller::find(failed.name())).ok().map(Arc::new);
+    let mut module = module::lock().ok()?;
+    let token = module.token(slot).ok()?;
+    (token.given.is_none() && token.renew(found)).then(|| token.found.clone())?
 }
 
 /// Where a token file was found, clients that insist on a PIN may give any that is not a token.
@@ -123,6 +146,10 @@ pub fn log_in(session: CK_SESSION_HANDLE, user: CK_USER_TYPE, pin: &[u8]) -> Res
 }
 
 fn admit(name: &Name, text: &str) -> Result<Caller> {
+    if text.len() <= ENGINE_PIN_LIMIT {
+        explain("the PIN is a token cut short; give OpenSSL's engine its PIN in openssl.cnf");
+        return Err(CKR_PIN_INCORRECT);
+    }
     let caller = fork::shielded(|| Caller::with_token(text)).map_err(|error| {
         explain(format_args!("the PIN for `{name}`: {error}"));
         CKR_PIN_INCORRECT
