@@ -1,0 +1,159 @@
+//! `donjon system install`. Each step leaves alone what is already as it should be.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use donjon_client::record::{Place, Record, Token};
+use donjon_client::{Enclave, Opening, Session};
+use donjon_protocol::crypto::Secret;
+use donjon_protocol::grant::{Grant, Permit};
+use donjon_protocol::identity::{Kind, Name};
+use donjon_protocol::lobby::Task;
+use donjon_protocol::session::Request;
+
+use super::Install;
+use super::files::{self, Software};
+use super::service::Service;
+use super::users::Group;
+use crate::commands::lifecycle;
+use crate::context::{Context, read_text};
+use crate::options::Trusting;
+use crate::packing::Bundle;
+use crate::place;
+use crate::terminal::notice;
+
+const USE_ONLY: [&str; 2] = ["sign:*", "decrypt:*"];
+
+pub fn install(context: &Context, options: &Install) -> Result<()> {
+    let (name, service) = (&options.name, Service::new(&options.name));
+    let before = installed(context, name, &service)?;
+    let group = group(options, &service)?;
+    let software = Software::read(options.module.as_deref())?;
+    let (mut record, bundle) = pack(context, options, before.as_ref())?;
+    let trusting = Trusting { policy: options.policy.clone(), trust_simulated: None };
+    record.trust = trusting.over(record.trust)?;
+
+    let is_new_software = software.install()?;
+    record.trust.simulated_host = Some(service.prepare()?);
+    record.place = Place::Connected(service.socket());
+    let old_bundle = donjon_home::if_present(fs::read(service.bundle()))?;
+    let mut enclave = match launch(context, name, record, &bundle, is_new_software) {
+        Ok(enclave) => enclave,
+        Err(error) => {
+            let Some((record, bundle)) = before.zip(old_bundle) else { return Err(error) };
+            let _ = launch(context, name, record, &bundle, true);
+            return Err(error.context(format!("`{name}` keeps the bundle that it had")));
+        }
+    };
+    let mut session = enclave.open(Opening::Always)?;
+    let token = service.token(&group.name);
+    let permits = grant(&enclave, &mut session, &group, &options.allow, &token)?;
+
+    lifecycle::announce(context, name, "is installed", &session)?;
+    let permits = permits.iter().map(Permit::to_string).collect::<Vec<_>>().join(" ");
+    notice(format!("{} lets the group {} do {permits}", token.display(), group.name));
+    service.say_how_it_starts();
+    Ok(())
+}
+
+/// The record of an earlier `install`. Any other use of the name is in the way.
+fn installed(context: &Context, name: &Name, service: &Service) -> Result<Option<Record>> {
+    let record = Record::load(&context.home, name)?;
+    match &record {
+        Some(record) => ensure!(
+            record.place == Place::Connected(service.socket()) && record.packed.is_some(),
+            "`{name}` is another enclave here; choose another --name, \
+             or delete that one and all that it holds with `donjon rm {name}`"
+        ),
+        None => ensure!(
+            !service.has_state()?,
+            "`{name}` was installed from another DONJON_HOME than {}; use that one, or another --name",
+            context.home.path().display()
+        ),
+    }
+    Ok(record)
+}
+
+/// A store serves one group. A server that starts as root could read any token, and would hand
+/// another group's rights to its workers.
+fn group(options: &Install, service: &Service) -> Result<Group> {
+    let name = &options.name;
+    match (service.group()?, options.group.clone()) {
+        (Some(present), Some(wanted)) if present != wanted => bail!(
+            "`{name}` serves the group {present}; give {wanted} a store of its own with --name, \
+             or first run `donjon revoke {name} {present}` and delete {}",
+            service.token(&present).display()
+        ),
+        (Some(group), _) | (None, Some(group)) => Group::find(group),
+        (None, None) => Group::find("www-data".parse()?),
+    }
+}
+
+/// The record that expects what `options` ask for, and the bundle's bytes.
+fn pack(
+    context: &Context,
+    options: &Install,
+    before: Option<&Record>,
+) -> Result<(Record, Vec<u8>)> {
+    let (name, mut record) = (&options.name, before.cloned().unwrap_or_default());
+    let kind = before.is_none().then_some(Kind::Keys);
+    let mut bundle = lifecycle::supersede(context, name, &options.launch, &mut record, kind)?;
+    if let Some(before @ Record { packed: Some(packed), .. }) = before
+        && packed.measurement == bundle.packed.measurement
+    {
+        (record, bundle) = (before.clone(), Bundle::again(context, name, packed)?);
+    }
+    let mut bytes = Vec::new();
+    donjon_host::bundle::write(&bundle.label, &bundle.tree, &mut bytes)?;
+    Ok((record, bytes))
+}
+
+/// Returns once the store runs `bundle`, and has shown it.
+fn launch(
+    context: &Context,
+    name: &Name,
+    mut record: Record,
+    bundle: &[u8],
+    afresh: bool,
+) -> Result<Enclave> {
+    let service = Service::new(name);
+    record.save(&context.home, name)?;
+    let is_new_bundle = files::put(service.bundle(), bundle, 0o644, 0)?;
+    // An `install` that was interrupted may have left the older bundle running.
+    let afresh = afresh | is_new_bundle | record.superseded.is_some();
+    service.start(afresh, || place::order(context, name, &record, Task::Stop(name.clone())))?;
+    record.superseded = None;
+    let mut enclave = context.enclave_with(name, record)?;
+    enclave.attest()?;
+    enclave.record.save(&context.home, name)?;
+    Ok(enclave)
+}
+
+/// A token that is in use keeps its key, since running servers have read it. One that was revoked
+/// is replaced. Gives what it allows.
+fn grant(
+    enclave: &Enclave,
+    session: &mut Session,
+    group: &Group,
+    allow: &[Permit],
+    path: &Path,
+) -> Result<Vec<Permit>> {
+    let earlier = session.grants()?.into_iter().find(|grant| grant.caller == group.name);
+    let in_file = read_text(path).ok().and_then(|text| Token::from_text(&text).ok()?.key);
+    let is_granted = |key: &Secret| earlier.as_ref().is_some_and(|it| it.key == key.public_key());
+    let secret = in_file.filter(is_granted).unwrap_or_else(Secret::random);
+    let permits = match (allow, &earlier) {
+        ([], Some(earlier)) => earlier.permits.clone(),
+        ([], None) => USE_ONLY.into_iter().flat_map(str::parse).collect(),
+        (given, _) => given.to_vec(),
+    };
+    let grant = Grant { caller: group.name.clone(), key: secret.public_key(), permits };
+    if earlier.as_ref() != Some(&grant) {
+        session.command(Request::Grant(grant.clone()))?;
+    }
+    enclave.confirm(session, false)?;
+    let token = enclave.token(session, Some(secret));
+    files::put(path, token.to_text().as_bytes(), 0o640, group.id)?;
+    Ok(grant.permits)
+}

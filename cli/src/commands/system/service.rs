@@ -1,0 +1,175 @@
+//! Where an installed store lives, and how it is started: as `donjon-store@.service` says.
+
+use std::fs::{self, File};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use donjon_home::{At, Home};
+use donjon_host::jail::WEAK_SANDBOX_VARIABLE;
+use donjon_host::resident::SEALED;
+use donjon_protocol::crypto::PublicKey;
+use donjon_protocol::identity::Name;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::sockopt::socket_peercred;
+use rustix::process::{PidfdFlags, pidfd_open};
+
+use super::files::{self, PROGRAM};
+use super::users::{User, output};
+use crate::terminal::notice;
+
+const PATIENCE: Duration = Duration::from_secs(90);
+
+/// A name that can end that of a user, which has at most 32 characters.
+pub fn name(text: &str) -> Result<Name, String> {
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_".contains(c);
+    let name = text.parse().ok().filter(|_| text.len() <= 25 && text.chars().all(is_plain));
+    name.ok_or("it also names a user, so write up to 25 small letters, digits, - and _".into())
+}
+
+fn has_systemd() -> bool {
+    Path::new("/run/systemd/system").is_dir()
+}
+
+pub struct Service<'a> {
+    name: &'a Name,
+}
+
+impl<'a> Service<'a> {
+    pub fn new(name: &'a Name) -> Self {
+        Self { name }
+    }
+
+    pub fn bundle(&self) -> PathBuf {
+        donjon_home::system_tokens(self.name).join("bundle")
+    }
+
+    pub fn token(&self, group: &Name) -> PathBuf {
+        donjon_home::system_tokens(self.name).join(format!("{group}.token"))
+    }
+
+    /// The group that has a token.
+    pub fn group(&self) -> Result<Option<Name>> {
+        let files = donjon_home::names_in(&donjon_home::system_tokens(self.name))?;
+        Ok(files.iter().find_map(|file| file.strip_suffix(".token")?.parse().ok()))
+    }
+
+    pub fn socket(&self) -> String {
+        donjon_home::system_socket(self.name).display().to_string()
+    }
+
+    fn home(&self) -> PathBuf {
+        format!("/var/lib/donjon-store/{}", self.name).into()
+    }
+
+    pub fn has_state(&self) -> Result<bool> {
+        let sealed = Home::at(&self.home())?.enclave(self.name).join(SEALED);
+        Ok(!donjon_home::names_in(&sealed)?.is_empty())
+    }
+
+    fn user_name(&self) -> String {
+        format!("donjon-{}", self.name)
+    }
+
+    fn user(&self) -> Result<User> {
+        let name = self.name;
+        User::find(&self.user_name())?.with_context(|| {
+            format!("`{name}` is not installed; run `donjon system install --name {name}`")
+        })
+    }
+
+    /// Makes the store's user and its home. Gives the key that signs its simulated evidence.
+    pub fn prepare(&self) -> Result<PublicKey> {
+        User::add_if_missing(&self.user_name(), &self.home())?;
+        let user = self.user()?;
+        files::give_folder(&self.home(), 0o700, user.id, user.group)?;
+        Ok(output(self.donjon_as(&user).args(["whoami", "--host"]))?.parse()?)
+    }
+
+    fn donjon_as(&self, user: &User) -> Command {
+        let mut command = Command::new(PROGRAM);
+        // The owner's environment may hold secrets, and this process is the host's.
+        let kept = ["PATH", WEAK_SANDBOX_VARIABLE].map(|it| Some((it, std::env::var_os(it)?)));
+        command.env_clear().envs(kept.into_iter().flatten()).env("DONJON_HOME", self.home());
+        command.uid(user.id).gid(user.group).current_dir("/");
+        command
+    }
+
+    /// Becomes the store.
+    pub fn run(&self, detach: bool) -> Result<()> {
+        let (user, socket) = (self.user()?, self.socket());
+        ensure!(!self.listens(), "`{}` is running already", self.name);
+        files::give_folder(&Path::new(&socket).with_file_name(""), 0o755, user.id, user.group)?;
+        if detach {
+            rustix::process::setsid()?;
+        }
+        let mut command = self.donjon_as(&user);
+        let error = command.arg("launch").arg(self.bundle()).args(["--listen", &socket]).exec();
+        Ok(Err(error).at("run", PROGRAM)?)
+    }
+
+    pub fn listens(&self) -> bool {
+        UnixStream::connect(self.socket()).is_ok()
+    }
+
+    /// Returns once it listens. With `afresh`, a store that is running ends first: by systemd, or
+    /// else by `order_stop`.
+    pub fn start(&self, afresh: bool, order_stop: impl FnOnce() -> Result<()>) -> Result<()> {
+        if has_systemd() {
+            let unit = format!("donjon-store@{}.service", self.name);
+            let systemctl = |arguments: &[&str]| output(Command::new("systemctl").args(arguments));
+            systemctl(&["daemon-reload"])?;
+            systemctl(&["enable", &unit])?;
+            let started = systemctl(&[if afresh { "restart" } else { "start" }, &unit]);
+            return started.map(drop).with_context(|| format!("see `journalctl -u {unit}`"));
+        }
+        if let (true, Ok(socket)) = (afresh, UnixStream::connect(self.socket())) {
+            // The process holds the sealed folder for longer than its socket.
+            let launcher = pidfd_open(socket_peercred(socket)?.pid, PidfdFlags::empty())?;
+            order_stop()?;
+            let mut ending = [PollFd::new(&launcher, PollFlags::IN)];
+            wait_until("stop", || Ok(poll(&mut ending, Some(&Timespec::default()))? > 0))?;
+        }
+        if self.listens() { Ok(()) } else { self.start_in_background() }
+    }
+
+    fn start_in_background(&self) -> Result<()> {
+        let log = format!("/var/log/donjon-store-{}.log", self.name);
+        let mut command = Command::new(PROGRAM);
+        command.args(["system", "run", "--detach", "--name", self.name.as_str()]);
+        command.stdin(Stdio::null()).stdout(Stdio::null());
+        let errors = File::create(&log).at("write", &log)?;
+        let mut child = command.stderr(errors).spawn().at("run", PROGRAM)?;
+        wait_until("start", || {
+            // If somebody's supervisor has started it first, ours ends, and that is as good.
+            let has_ended = child.try_wait()?.is_some();
+            let listens = self.listens();
+            if has_ended && !listens {
+                bail!("{}", fs::read_to_string(&log)?.replace("donjon: ", "").trim());
+            }
+            Ok(listens)
+        })
+    }
+
+    pub fn say_how_it_starts(&self) {
+        if !has_systemd() {
+            notice(format!(
+                "systemd is not running, so nothing starts the store at boot; \
+                 have root run `{PROGRAM} system run --name {}` before the web server",
+                self.name
+            ));
+        }
+    }
+}
+
+fn wait_until(what: &str, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+    let deadline = Instant::now() + PATIENCE;
+    while !is_done()? {
+        ensure!(Instant::now() < deadline, "the store did not {what} within {PATIENCE:?}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    Ok(())
+}

@@ -1,0 +1,38 @@
+#!/bin/bash
+# Takes the place of systemctl where systemd cannot run. It enables a unit with the real one, and
+# starts it by the unit's own lines, but without its confinement.
+set -e
+instance=${2#*@}
+instance=${instance%.service}
+pidfile=/run/$instance.pid
+
+line() { sed -n "s/%i/$instance/g; s/\\$\\$/$/g; s/^$1=//p" "/etc/systemd/system/${unit%@*}@.service"; }
+is_active() { [[ -f $pidfile ]] && kill -0 "$(<"$pidfile")" 2>/dev/null; }
+
+start() {
+    local user as
+    user=$(line User)
+    as="setpriv --reuid $user --regid $user --init-groups --no-new-privs env -i -C / PATH=/usr/bin:/bin"
+    install -d -o "$user" -g "$user" -m "$(line RuntimeDirectoryMode)" "/run/$(line RuntimeDirectory)"
+    install -d -o "$user" -g "$user" -m "$(line StateDirectoryMode)" "/var/lib/$(line StateDirectory)"
+    umask "$(line UMask)"
+    $as $(line Environment) $(line ExecStart) </dev/null &>>/run/journal &
+    echo $! >"$pidfile"
+    eval "$as MAINPID=$! $(line ExecStartPost)"
+}
+
+stop() {
+    ! is_active || kill "$(<"$pidfile")"
+    while is_active; do sleep 0.01; done
+    rm -rf "$pidfile" "/run/$(line RuntimeDirectory)"
+}
+
+unit=$2
+case $1 in
+daemon-reload) ;;
+enable) /bin/systemctl --root=/ "$@" ;;
+start) is_active || start ;;
+stop) stop ;;
+restart) stop; start ;;
+*) exit 2 ;;
+esac
