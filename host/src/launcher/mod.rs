@@ -6,6 +6,7 @@ mod peers;
 mod plan;
 mod resolver;
 mod service;
+mod sockets;
 mod supervisor;
 mod vault;
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use donjon_keystore::Keystore;
+use donjon_protocol::crypto::Digest;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::sites::{self, Clients, PROOF_PROTOCOL, SiteKey};
 use rustls::crypto::CryptoProvider;
@@ -25,8 +26,6 @@ pub struct Site {
     pub proxy_protocol: bool,
     pub tickets: Arc<Tickets>,
     verifier: Arc<dyn ClientCertVerifier>,
-    /// Who the tickets were given out to.
-    audience: (Vec<String>, Option<Clients>),
 }
 
 impl Site {
@@ -44,10 +43,10 @@ impl Site {
             Some(clients) => client_verifier(clients, provider)?,
             None => WebPkiClientVerifier::no_client_auth(),
         };
-        let audience = (site.names.clone(), site.clients.clone());
-        let tickets = earlier
-            .filter(|earlier| earlier.audience == audience && earlier.tickets.period() == rotation)
-            .map_or_else(|| Arc::new(Tickets::new(rotation)), |earlier| earlier.tickets.clone());
+        // A new authority or CRL ends the tickets that were given out under the old.
+        let audience = Digest::labelled("donjon ticket audience 1", &(&site.names, &site.clients));
+        let kept = earlier.map(|it| it.tickets.clone()).filter(|it| it.is_for(audience, rotation));
+        let tickets = kept.unwrap_or_else(|| Arc::new(Tickets::new(audience, rotation)));
 
         let builder = || ServerConfig::builder_with_provider(provider.clone());
         let mut serving = builder()
@@ -77,7 +76,6 @@ impl Site {
             proxy_protocol: site.proxy_protocol,
             tickets,
             verifier,
-            audience,
         })
     }
 

@@ -1,17 +1,22 @@
 //! Session tickets, under keys that are replaced and forgotten on the owner's schedule.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
+use donjon_core::store::Cipher;
+use donjon_protocol::crypto::Digest;
 use parking_lot::RwLock;
 use rustls::crypto::aws_lc_rs::Ticketer;
 use rustls::server::ProducesTickets;
 
 type Key = Option<Arc<dyn ProducesTickets>>;
 
-/// A key seals tickets for one period, and opens them for one more. None is ever stored.
+/// A key seals tickets for one period, and opens them for one more. A lone enclave's are random,
+/// and never stored. Replicas derive theirs from the key that they share.
 #[derive(Debug)]
 pub struct Tickets {
+    /// Who the tickets are for.
+    audience: Digest,
     period: Duration,
     start: Instant,
     keys: RwLock<Keys>,
@@ -25,13 +30,21 @@ struct Keys {
 }
 
 impl Tickets {
-    pub fn new(period: Duration) -> Self {
+    pub fn new(audience: Digest, period: Duration) -> Self {
         let keys = Keys { current: Ticketer::new().ok(), ..Keys::default() }.into();
-        Self { period, start: Instant::now(), keys }
+        Self { audience, period, start: Instant::now(), keys }
     }
 
-    pub fn period(&self) -> Duration {
-        self.period
+    pub fn is_for(&self, audience: Digest, period: Duration) -> bool {
+        (self.audience, self.period) == (audience, period)
+    }
+
+    /// The replicas' key for this period, or for one that is `shift` periods off.
+    fn shared(&self, shift: i64) -> Option<Cipher> {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let epoch = (now.as_nanos() / self.period.as_nanos().max(1)) as u64;
+        let context = (self.audience, self.period, epoch.wrapping_add_signed(shift));
+        donjon_core::enclave().cluster.cipher("donjon tickets 1", &context)
     }
 
     /// Forgets the keys whose time is over. Gives how long it is until the next one's is.
@@ -59,13 +72,23 @@ impl ProducesTickets for Tickets {
     }
 
     fn encrypt(&self, plain: &[u8]) -> Option<Vec<u8>> {
+        if let Some(cipher) = self.shared(0) {
+            let mut ticket = plain.to_vec();
+            cipher.seal(&[], &mut ticket, 0);
+            return Some(ticket);
+        }
         self.rotate();
         self.keys.read().current.as_ref()?.encrypt(plain)
     }
 
     fn decrypt(&self, ticket: &[u8]) -> Option<Vec<u8>> {
-        self.rotate();
-        let keys = self.keys.read();
-        keys.current.iter().chain(&keys.previous).find_map(|key| key.decrypt(ticket))
+        // Another replica's clock may be ahead.
+        let mut shared = [0, -1, 1].into_iter().map_while(|shift| self.shared(shift));
+        let open = |cipher: Cipher| cipher.open(&[], &mut ticket.to_vec()).map(<[u8]>::to_vec);
+        shared.find_map(open).or_else(|| {
+            self.rotate();
+            let keys = self.keys.read();
+            keys.current.iter().chain(&keys.previous).find_map(|key| key.decrypt(ticket))
+        })
     }
 }

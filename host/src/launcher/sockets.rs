@@ -1,0 +1,66 @@
+//! What the launcher does with sockets for an enclave, within that enclave's measured limits.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::OwnedFd;
+
+use donjon_protocol::identity::Limits;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+fn permit(is_allowed: bool) -> io::Result<()> {
+    if is_allowed { Ok(()) } else { Err(Errno::ACCESS.into()) }
+}
+
+pub fn bind(limits: &Limits, socket: OwnedFd, address: SocketAddr) -> io::Result<()> {
+    permit(limits.listen.contains(&address.port()))?;
+    Ok(net::bind(socket, &address)?)
+}
+
+pub fn listen(limits: &Limits, socket: OwnedFd, backlog: i32) -> io::Result<()> {
+    let socket = TcpListener::from(socket);
+    permit(limits.listen.contains(&socket.local_addr()?.port()))?;
+    Ok(net::listen(&socket, backlog)?)
+}
+
+/// Only a socket that is connected is handed over, for that cannot be aimed elsewhere.
+pub fn dial(limits: &Limits, path: &str) -> io::Result<OwnedFd> {
+    permit(limits.sockets.contains(path))?;
+    let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?;
+    net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+    Ok(socket)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixListener;
+
+    use super::*;
+
+    #[test]
+    fn only_a_measured_socket_is_dialled() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = |name: &str| format!("{}/{name}", folder.path().display());
+        let _listeners = ["app", "app2"].map(|name| UnixListener::bind(path(name)).unwrap());
+        let limits = Limits { sockets: [path("app")].into(), ..Limits::default() };
+        for name in ["app2", "app/../app2", "app\0"] {
+            let error = dial(&limits, &path(name)).unwrap_err();
+            assert_eq!(error.kind(), io::ErrorKind::PermissionDenied);
+        }
+        let socket = dial(&limits, &path("app")).unwrap();
+        let elsewhere = SocketAddrUnix::new(path("app2")).unwrap();
+        assert_eq!(net::connect(&socket, &elsewhere), Err(Errno::ISCONN));
+    }
+
+    #[test]
+    fn only_a_measured_port_is_bound() {
+        let bind_allowing = |port| {
+            let socket = net::socket(AddressFamily::INET, SocketType::STREAM, None).unwrap();
+            let limits = Limits { listen: [port].into(), ..Limits::default() };
+            bind(&limits, socket, ([127, 0, 0, 1], 0).into())
+        };
+        assert_eq!(bind_allowing(1).unwrap_err().kind(), io::ErrorKind::PermissionDenied);
+        bind_allowing(0).unwrap();
+    }
+}
