@@ -4,6 +4,11 @@ const FLAGS: &[&str] = &[
     // Each instruction keeps a jump of its own to the next, which the CPU predicts better.
     "-fno-crossjumping",
     "-fno-gcse",
+    // Each starts on a boundary, so that the speed does not depend on where the linker puts it.
+    "-falign-functions=64",
+    "-falign-jumps=32",
+    "--param=align-threshold=10000",
+    "-fno-tree-vectorize",
     "-fno-semantic-interposition",
     "-fno-plt",
     // `print` does not flush each line: see `c/console.rs`.

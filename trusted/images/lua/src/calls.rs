@@ -25,12 +25,7 @@ impl Vm {
                 outcomes.collect::<Result<_, _>>().map(Value::List)
             }
             _ => {
-                let results = self.apply(function, arguments)?.map_err(|raised| {
-                    let whole = budget.take(&raised).ok().filter(
-                        |it| !matches!(it, Value::Text(text) if text.len() <= LONGEST_ERROR),
-                    );
-                    Fault { raised: whole.map(Box::new), ..self.describe(&raised) }
-                })?;
+                let results = self.apply(function, arguments)?.map_err(|it| self.carry(&it))?;
                 results.iter().map(|it| budget.take(it)).collect::<Result<_, _>>().map(pack_results)
             }
         })
@@ -85,6 +80,17 @@ impl Vm {
             true => Err(donjon_core::enclave().identity.limits.memory_fault()),
             false => Ok(Err(raised)),
         }
+    }
+
+    /// With what was raised, where the message does not say it all.
+    fn carry(&self, raised: &mlua::Value) -> Fault {
+        let whole = match Budget::new().take(raised) {
+            Ok(Value::Text(text)) if text.len() <= LONGEST_ERROR => None,
+            // On the wire a null is the same as nothing.
+            Ok(Value::Null) => Some(pack_results(Vec::new())),
+            other => other.ok(),
+        };
+        Fault { raised: whole.map(Box::new), ..self.describe(raised) }
     }
 
     /// In the words of `lua`.

@@ -11,6 +11,7 @@ mod vm;
 mod watchdog;
 
 fn main() {
+    c::heap::share_one_arena();
     c::console::install();
     donjon_core::main(&image::LUA);
     loop {

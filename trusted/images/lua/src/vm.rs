@@ -59,11 +59,11 @@ impl Vm {
         let (lua, main) = c::new_state();
         let globals = lua.globals();
         let debug: Table = globals.raw_get("debug")?;
-        c::debug::restrict(&lua, &debug)?;
         let (search, is_run) =
             (lua.create_function(code::search)?, enclave().identity.name.is_none());
         lua.load(include_str!("sandbox.lua")).set_name("=donjon").call::<()>((search, is_run))?;
         let loaded: Table = globals.raw_get::<Table>("package")?.raw_get("loaded")?;
+        c::debug::restrict(&lua, &debug, &loaded)?;
         Ok(Self {
             stock: Stock {
                 pcall: globals.raw_get("pcall")?,
@@ -116,7 +116,7 @@ impl Vm {
         if result.as_ref().is_err_and(|fault| *fault == limits.memory_fault()) {
             let collect = || watchdog::within_time(|| self.lua.gc_collect());
             let _ = interrupt::watch(self.main, collect);
-            if heap::is_full(self.lua.used_memory()) {
+            if heap::is_full(self.main) {
                 restart(limits.memory_fault());
             }
         }

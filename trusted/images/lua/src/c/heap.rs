@@ -7,6 +7,7 @@ use std::ffi::c_void;
 use std::ptr::{self, null_mut};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use super::MainThread;
 use super::interrupt::{self, Limit};
 
 const STEP: usize = 16;
@@ -18,9 +19,22 @@ const HEADER: usize = size_of::<Page>().next_multiple_of(STEP);
 
 static LIMIT: AtomicUsize = AtomicUsize::new(0);
 
-/// Whether a state that holds so many bytes after a collection has too little room to work in.
-pub fn is_full(live: usize) -> bool {
-    live > LIMIT.load(Relaxed) / 4 * 3
+/// Calls come on many threads. With one arena, what one has freed serves the next.
+pub fn share_one_arena() {
+    // SAFETY: it only sets a parameter.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+}
+
+/// Whether, after a collection, too little is left to work in.
+pub fn is_full(main: MainThread) -> bool {
+    let mut heap = null_mut();
+    // SAFETY: the state's allocator has a `Heap`, which is idle, and its spare pages are mapped.
+    unsafe {
+        mlua::ffi::lua_getallocf(main.0, &mut heap);
+        let Heap { room, spare, .. } = *heap.cast::<Heap>();
+        let spare = std::iter::successors(spare.as_ref(), |page| page.next.as_ref());
+        room + spare.count() * PAGE < LIMIT.load(Relaxed) / 4
+    }
 }
 
 pub struct Heap {
@@ -32,6 +46,8 @@ pub struct Heap {
     fresh: std::ops::Range<*mut u8>,
     /// How much more may be taken from the system.
     room: usize,
+    /// How much has been freed that the C library may have kept.
+    kept: usize,
     /// Whether the last request was refused. Lua then collects its garbage, and asks again.
     refused: bool,
 }
@@ -89,7 +105,7 @@ impl Heap {
         let room = memory - (memory / 2).min((16 << 20) + memory / 8);
         LIMIT.store(room, Relaxed);
         let fresh = null_mut()..null_mut();
-        Self { open: [null_mut(); _], spare: null_mut(), fresh, room, refused: false }
+        Self { open: [null_mut(); _], spare: null_mut(), fresh, room, kept: 0, refused: false }
     }
 
     #[inline(always)]
@@ -125,6 +141,7 @@ impl Heap {
         unsafe {
             if size > LARGEST_SMALL {
                 self.room += size;
+                self.kept = self.kept.saturating_add(size);
                 return libc::free(block.cast());
             }
             let page = block.map_addr(|address| address & !(PAGE - 1)).cast::<Page>();
@@ -134,8 +151,8 @@ impl Heap {
             (*page).used = (*page).used.wrapping_sub(1);
             if was_full {
                 self.link(page, class(size));
-            } else if (*page).used == 0 && self.open[class(size)] != page {
-                // The first page stays, or one block that comes and goes would cost a page each time.
+            } else if (*page).used == 0 && !((*page).previous.is_null() && (*page).next.is_null()) {
+                // The only open page stays, or one block that comes and goes would cost a page each time.
                 self.unlink(page, class(size));
                 (*page).next = std::mem::replace(&mut self.spare, page);
             }
@@ -175,6 +192,9 @@ impl Heap {
             self.room += PAGE;
         }
         let Some(room) = (self.room + old).checked_sub(new) else { return null_mut() };
+        if new >= SEGMENT {
+            self.trim(new);
+        }
         // SAFETY: by the contract above.
         let block = unsafe { libc::realloc(block.cast(), new) };
         if !block.is_null() {
@@ -206,11 +226,21 @@ impl Heap {
         page
     }
 
+    /// The launcher counts what the C library keeps, so that goes back before it could matter.
+    fn trim(&mut self, wanted: usize) {
+        if self.kept.saturating_add(wanted) > self.room && self.kept > SEGMENT {
+            self.kept = 0;
+            // SAFETY: it has no preconditions.
+            unsafe { libc::malloc_trim(0) };
+        }
+    }
+
     fn fresh_page(&mut self) -> *mut Page {
         if self.room < PAGE {
             return null_mut();
         }
         if self.fresh.is_empty() {
+            self.trim(SEGMENT);
             let access = libc::PROT_READ | libc::PROT_WRITE;
             let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
             // SAFETY: a new mapping disturbs nothing.

@@ -41,6 +41,14 @@ impl Vm {
             };
             let is_own = |key: &Value, value: &Value| self.standard_global(key) != Some(value);
             capture.graph.globals = capture.pairs(&self.lua.globals(), "", is_own)?;
+            for name in self.standard_globals.keys() {
+                if self.lua.globals().raw_get::<Value>(name.as_str())?.is_nil() {
+                    capture
+                        .graph
+                        .globals
+                        .push((Item::String(name.clone().into_bytes().into()), Item::Nil));
+                }
+            }
             while let Some((index, place)) = capture.pending_places.pop() {
                 capture.graph.objects[index] = match capture.pending.raw_pop()? {
                     Value::Table(table) => capture.table(&table, &place)?,
@@ -53,7 +61,7 @@ impl Vm {
         })
     }
 
-    pub(super) fn standard_global(&self, key: &Value) -> Option<&Value> {
+    fn standard_global(&self, key: &Value) -> Option<&Value> {
         self.standard_globals.get(&*key.as_string()?.to_str().ok()?)
     }
 

@@ -26,6 +26,13 @@ impl Vm {
             rebuild.create(graph)?;
             rebuild.fill(graph)?;
             let (globals, fresh) = (self.lua.globals(), self.lua.create_table()?);
+            match replace {
+                true => self
+                    .standard_globals
+                    .iter()
+                    .try_for_each(|(name, it)| fresh.raw_set(name.as_str(), it)),
+                false => globals.for_each(|key: Value, it: Value| fresh.raw_set(key, it)),
+            }?;
             for (key, value) in &graph.globals {
                 if let Some(key) = rebuild.value(key)? {
                     // What was left behind stays as it is: a script may have made it anew.
@@ -33,11 +40,7 @@ impl Vm {
                     fresh.raw_set(key, value)?;
                 }
             }
-            if replace {
-                globals.for_each(|key: Value, _: Value| {
-                    globals.raw_set(&key, self.standard_global(&key).cloned())
-                })?;
-            }
+            globals.for_each(|key: Value, _: Value| globals.raw_set(key, Value::Nil))?;
             fresh.for_each(|key: Value, value: Value| globals.raw_set(key, value))
         })
     }

@@ -1,0 +1,121 @@
+//! `donjon state`.
+
+use donjon_protocol::encoding::encode;
+use donjon_protocol::lua::state::{Body, Graph, Item, Object};
+
+use crate::{EVALUATOR, donjon, eval, restart, serving, stock, write};
+
+const PROGRAM: &str = r#"
+    local step <const>, count = 2, 10
+    function bump() count = count + step return count end
+    function peek() return count end
+    pair = { function() return "left" end, function() return "right" end }
+    local Class = {}
+    Class.__index = Class
+    function Class:describe() return format("%s %d", self.name, peek()) end
+    format, out = string.format, io.stdout
+    ring = setmetatable({ name = "ring\0\255", [1.5] = math.huge, [true] = 2.0 }, Class)
+    ring.next, ring[ring] = { next = ring }, "key"
+    for i = 1, 20000 do chain = { i, chain } end
+    function fail() error("here") end
+"#;
+
+const CHECK: &str = r#"
+    assert(ring.next.next == ring and ring[ring] == "key" and out == io.stdout)
+    assert(ring[1.5] == math.huge and math.type(ring[true]) == "float")
+    local length, link = 0, chain
+    while link do length, link = length + 1, link[2] end
+    bump()
+    assert(ring:describe() == "ring\0\255 " .. peek())
+    return peek(), pair[1](), pair[2](), length, select(2, pcall(fail)):match ":%d+: here"
+"#;
+
+fn checked(count: u32) -> String {
+    format!(r#"[{count},"left","right",20000,":13: here"]"#)
+}
+
+#[test]
+fn a_snapshot_outlives_a_restart() {
+    let machine = serving(EVALUATOR, "");
+    donjon(&machine, "state restore app").fails(1, "there is no snapshot");
+    eval(&machine, PROGRAM).ok();
+    assert_eq!(eval(&machine, CHECK).ok(), checked(12));
+    donjon(&machine, "state snapshot app").ok();
+
+    eval(&machine, "bump() later, ring, print = true").ok();
+    donjon(&machine, "state restore app").ok();
+    assert_eq!(eval(&machine, "return later, type(print)").ok(), r#"[null,"function"]"#);
+    assert_eq!(eval(&machine, CHECK).ok(), checked(14));
+
+    machine.file(
+        "newer.lua",
+        "function peek_twice() return 2 * peek() end format = 'newer' return {}",
+    );
+    restart(&machine);
+    assert_eq!(eval(&machine, CHECK).ok(), checked(14));
+    donjon(&machine, "deploy app newer.lua").ok();
+    restart(&machine);
+    assert_eq!(eval(&machine, "return format, peek_twice()").ok(), r#"["newer",24]"#);
+}
+
+#[test]
+fn what_cannot_be_carried_is_named() {
+    let machine = serving(EVALUATOR, "");
+    let globals = "n = 1 jobs = { { task = coroutine.create(print) } } local file = io.tmpfile() function log() return file end";
+    eval(&machine, globals).ok();
+    donjon(&machine, "state snapshot app")
+        .fails(1, "jobs[1].task: it is a coroutine")
+        .fails(1, "log(upvalues).file: it is userdata");
+    donjon(&machine, "state restore app").fails(1, "there is no snapshot");
+    donjon(&machine, "state snapshot app --partial").fails(0, "jobs[1].task");
+    restart(&machine);
+    assert_eq!(eval(&machine, "return n, jobs, log()").ok(), "[1,[[]],null]");
+}
+
+#[test]
+fn data_goes_out_and_in_as_json() {
+    let machine = serving(EVALUATOR, "");
+    eval(
+        &machine,
+        "shared = { 1, 2.5 } a = { x = shared, raw = '\\255' } a.me = a function f() end",
+    )
+    .ok();
+    let exported = donjon(&machine, "state export app")
+        .fails(0, "a.me: it is a cycle")
+        .fails(0, "f: it is a function")
+        .ok();
+    assert_eq!(exported, r#"{"a":{"raw":{"$bytes":"/w=="},"x":[1,2.5]},"shared":[1,2.5]}"#);
+
+    restart(&machine);
+    machine.file("saved.json", format!("\u{feff}{exported}\r\n"));
+    donjon(&machine, "state import app saved.json").ok();
+    assert_eq!(donjon(&machine, "state export app").ok(), exported);
+}
+
+#[test]
+fn a_local_program_moves_in_as_text() {
+    let machine = serving(EVALUATOR, "");
+    write(
+        &machine,
+        &[
+            ("local/program.lua", &format!("{PROGRAM} bump() greet = require 'greeter'(...)")),
+            ("local/greeter.lua", "return function(word) return function() return word end end"),
+            ("stuck.lua", "fine = 1 job = coroutine.create(print)"),
+        ],
+    );
+    donjon(&machine, "state import app local/program.lua hello").ok();
+    assert_eq!(eval(&machine, CHECK).ok(), checked(14));
+    assert_eq!(eval(&machine, "return greet()").ok(), r#""hello""#);
+    donjon(&machine, "state import app stuck.lua").fails(1, "job: it is a coroutine");
+    assert_eq!(eval(&machine, "return fine").ok(), "null");
+
+    stock(&machine, &["-e", "io.open('dump', 'w'):write(string.dump(function() end))"], b"").ok();
+    let bytecode = std::fs::read(machine.path("dump")).unwrap();
+    let graph = Graph {
+        globals: vec![(Item::String(b"forged".to_vec().into()), Item::Object(0))],
+        objects: vec![Object::Function(Body::Compiled(bytecode.into()), Vec::new())],
+        ..Graph::default()
+    };
+    machine.file("graph", encode(&graph));
+    donjon(&machine, "state import app --graph graph").fails(3, "takes no bytecode");
+}
