@@ -1,3 +1,178 @@
-//! Not yet written.
+//! Signing through PKCS#11, beside OpenSSL in process, SoftHSM2, and SoftHSM2 behind p11-kit.
 
-pub fn measure(_: &crate::rig::Rig) {}
+use std::io::{BufRead, BufReader, Lines, Write};
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+use donjon_tests::{built, children_of, eventually};
+
+use crate::figure::{Samples, Target, Unit, print};
+use crate::rig::{Rig, run};
+
+/// Labels, how `openssl genpkey` makes each, and the least share of OpenSSL's speed.
+const KEYS: [(&str, &str, f64); 3] = [
+    ("RSA-2048", "RSA -pkeyopt rsa_keygen_bits:2048", 0.96),
+    ("RSA-4096", "RSA -pkeyopt rsa_keygen_bits:4096", 0.96),
+    ("P-256", "EC -pkeyopt group:P-256", 1.1),
+];
+const SOFTHSM: &str = "/usr/lib/softhsm/libsofthsm2.so";
+const ROUND_SECONDS: f64 = 0.15;
+/// Where the signature is nearly all of the cost, the two transports differ only by noise.
+const NOISE: f64 = 1.02;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Keeper {
+    Ring,
+    Socket,
+    OpenSsl,
+    SoftHsm,
+    P11Kit,
+}
+
+const KEEPERS: [(Keeper, &str); 5] = [
+    (Keeper::Ring, "the ring"),
+    (Keeper::Socket, "our socket"),
+    (Keeper::OpenSsl, "OpenSSL"),
+    (Keeper::SoftHsm, "SoftHSM2"),
+    (Keeper::P11Kit, "behind p11-kit"),
+];
+
+pub fn measure(rig: &Rig) {
+    prepare(rig);
+    let p11_kit = serve_softhsm(rig);
+    let servers = [rig.machine.pid("keys"), p11_kit.0.id()];
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+
+    for (signers, load) in [(1, "one signer, a core free"), (cores, "a signer for each core")] {
+        rig.heading(&format!("pkcs11: time and CPU time for each signature, with {load}"));
+        for (key, _, share) in KEYS {
+            let [wall, cpu] = compare(rig, key, signers, servers);
+            for (peer, (keeper, name)) in KEEPERS.into_iter().enumerate().skip(1) {
+                let target = match (keeper, signers == 1) {
+                    (Keeper::OpenSsl, true) => rig.target(1.0 / share),
+                    (Keeper::SoftHsm | Keeper::P11Kit, false) => rig.target(1.0),
+                    (Keeper::Socket, false) => rig.target(NOISE),
+                    _ => Target::None,
+                };
+                print(key, name, &[wall[0].clone(), wall[peer].clone()], Unit::Seconds, target);
+            }
+            for (peer, (_, name)) in KEEPERS.into_iter().enumerate().skip(1) {
+                let samples = [cpu[0].clone(), cpu[peer].clone()];
+                print(&format!("{key}, CPU"), name, &samples, Unit::Seconds, Target::None);
+            }
+        }
+    }
+}
+
+/// Gives the store and SoftHSM2 the same keys, and builds the signer.
+fn prepare(rig: &Rig) {
+    let shell = |line: &str| run(program(rig, "sh").args(["-ec", line]));
+    rig.machine.file("signer.c", include_str!("../../c/signer.c"));
+    rig.machine
+        .file("softhsm.conf", format!("directories.tokendir = {}", rig.machine.path("tokens")));
+    shell("cc -O2 -I/usr/include/p11-kit-1 -o signer signer.c -lcrypto -ldl");
+    shell("mkdir tokens; softhsm2-util --init-token --free --label peer --pin 1234 --so-pin 1234");
+    rig.launch("start", &["keys", "--name", "keys"]);
+    for (id, (key, making, _)) in KEYS.into_iter().enumerate() {
+        shell(&format!(
+            "openssl genpkey -algorithm {making} -out {key}.key
+             softhsm2-util --import {key}.key --token peer --label {key} --id 0{id} --pin 1234"
+        ));
+        rig.machine.donjon(&["key", "import", key, &format!("{key}.key")]).ok();
+    }
+}
+
+fn program(rig: &Rig, name: &str) -> Command {
+    let mut command = rig.program(name);
+    command.env("DONJON_HOME", rig.machine.home());
+    command.env("SOFTHSM2_CONF", rig.machine.path("softhsm.conf"));
+    command.env("P11_KIT_SERVER_ADDRESS", format!("unix:path={}", rig.machine.path("p11-kit")));
+    command
+}
+
+fn serve_softhsm(rig: &Rig) -> Process {
+    let (mut server, socket) = (program(rig, "p11-kit"), rig.machine.path("p11-kit"));
+    server.args(["server", "-f", "--provider", SOFTHSM, "-n", &socket, "pkcs11:token=peer"]);
+    let server = Process(server.stdout(Stdio::null()).spawn().unwrap());
+    eventually("p11-kit listens", || std::os::unix::net::UnixStream::connect(&socket).ok());
+    server
+}
+
+/// Wall and CPU time for each signature, for each keeper. They take turns to go first.
+fn compare(rig: &Rig, key: &str, signers: usize, servers: [u32; 2]) -> [[Samples; 5]; 2] {
+    let mut teams: [Vec<_>; 5] =
+        KEEPERS.map(|(keeper, _)| (0..signers).map(|_| Signer::start(rig, keeper, key)).collect());
+    let [mut wall, mut cpu] = <[[Samples; 5]; 2]>::default();
+    for round in 0..=rig.rounds(11) {
+        for side in (round..).take(teams.len()).map(|side| side % KEEPERS.len()) {
+            let team = &mut teams[side];
+            let signers = team.iter().map(|signer| signer.process.0.id());
+            let processes: Vec<_> = signers.chain(servers).collect();
+            let spent = || processes.iter().copied().map(cpu_seconds).sum::<f64>();
+
+            let before = spent();
+            team.iter_mut().for_each(|it| it.begin(if rig.quick { 0.01 } else { ROUND_SECONDS }));
+            let results: Vec<_> = team.iter_mut().map(Signer::finish).collect();
+            // The first round warms up.
+            if round > 0 {
+                cpu[side].0.push((spent() - before) / results.iter().map(|it| it[0]).sum::<f64>());
+                wall[side].0.push(1.0 / results.iter().map(|it| it[0] / it[1]).sum::<f64>());
+            }
+        }
+    }
+    [wall, cpu]
+}
+
+/// Of a process's living threads, and of its children's.
+fn cpu_seconds(pid: u32) -> f64 {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let reports = threads.flat_map(|it| std::fs::read_to_string(it.path().join("schedstat")));
+    let own: f64 = reports.filter_map(|it| it.split(' ').next()?.parse::<f64>().ok()).sum();
+    own / 1e9 + children_of(pid).into_iter().map(cpu_seconds).sum::<f64>()
+}
+
+struct Process(Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+struct Signer {
+    process: Process,
+    answers: Lines<BufReader<ChildStdout>>,
+}
+
+impl Signer {
+    fn start(rig: &Rig, keeper: Keeper, key: &str) -> Self {
+        let module = match keeper {
+            Keeper::Ring | Keeper::Socket => built("libdonjon_pkcs11.so"),
+            Keeper::OpenSsl => "openssl".into(),
+            Keeper::SoftHsm => SOFTHSM.into(),
+            Keeper::P11Kit => {
+                format!("/usr/lib/{}-linux-gnu/pkcs11/p11-kit-client.so", std::env::consts::ARCH)
+            }
+        };
+        let mut command = program(rig, &rig.machine.path("signer"));
+        command.env("DONJON_TRANSPORT", if keeper == Keeper::Socket { "socket" } else { "" });
+        command.args([&module, key]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        let answers = BufReader::new(child.stdout.take().unwrap()).lines();
+        let mut signer = Self { process: Process(child), answers };
+        // It has logged in before the next one starts.
+        signer.begin(0.0);
+        signer.finish();
+        signer
+    }
+
+    fn begin(&mut self, seconds: f64) {
+        writeln!(self.process.0.stdin.as_ref().unwrap(), "{seconds}").unwrap();
+    }
+
+    /// The number of signatures, and their seconds.
+    fn finish(&mut self) -> [f64; 2] {
+        let answer = self.answers.next().expect("the signer lives").unwrap();
+        <[&str; 2]>::from(answer.split_once(' ').unwrap()).map(|it| it.parse().unwrap())
+    }
+}

@@ -18,7 +18,7 @@ pub fn module() -> String {
 pub fn guide(heading: &str, language: &str, label: &str) -> String {
     let (_, section) = GUIDE.split_once(&format!("\n## {heading}\n")).unwrap();
     let (_, block) = section.split_once(&format!("```{language}\n")).unwrap();
-    block.split_once("```").unwrap().0.replace(INSTALLED, &module()).replace("web", label)
+    block.split_once("```").unwrap().0.replace("web", label).replace(INSTALLED, &module())
 }
 
 pub struct Store(Machine);
