@@ -1,3 +1,107 @@
-//! Not yet written.
+//! Enclaves called from a BEAM outside: by the NIF, by a node, and for a signature.
 
-pub fn measure(_: &crate::rig::Rig) {}
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command, Stdio};
+
+use donjon_protocol::crypto::Nonce;
+use donjon_tests::{DEBIAN_OTP, Daemon, built, checkout, eventually, free_port};
+
+use crate::figure::{Unit, in_turns, print, seconds};
+use crate::node::{Node, Outside};
+use crate::rig::{Rig, run};
+
+pub fn measure(rig: &Rig) {
+    rig.heading("erlang: warm calls from a BEAM outside");
+    build(rig);
+    rig.launch("start", &["native", "--name", "tally"]);
+    rig.machine.donjon(&["deploy", "tally", "tally.so"]).ok();
+    let (epmd, cookie) = (Epmd::start(), Nonce::random().to_string());
+    let flags = format!(
+        "-pa donjon/ebin -sname caller@localhost -setcookie {cookie} -start_epmd false \
+         -dist_listen false -env ERL_EPMD_PORT {} -env DONJON_HOME home",
+        epmd.port
+    );
+    let caller =
+        std::cell::RefCell::new(Outside::start(rig, &flags.split(' ').collect::<Vec<_>>()));
+    let each = |function: &str, count: i64| {
+        caller.borrow_mut().time(&format!("bench_caller:{function}"), &[count]) / count as f64
+    };
+
+    let (calls, trips) = (rig.amount(20_000), rig.amount(3000));
+    let times = in_turns(rig.rounds(31), || each("nif", calls), || socket_round_trip(trips));
+    print("empty call, by NIF", "UNIX socket", &times, Unit::Seconds, rig.target(0.25));
+
+    let door = ["node", "tally", "--sname", "door@localhost", "--cookie", &cookie];
+    let mut cnode = rig.program(&rig.machine.path("cnode"));
+    cnode.arg(&cookie);
+    let _nodes =
+        [("door", rig.machine.command(&door)), ("cnode", cnode)].map(|(name, mut node)| {
+            node.env("ERL_EPMD_PORT", epmd.port.to_string());
+            Daemon::start(node, rig.machine.path(&format!("{name}.log")))
+        });
+    let calls = rig.amount(2000);
+    let times = in_turns(rig.rounds(31), || each("door", calls), || each("cnode", calls));
+    print("counting, by node", "plain C node", &times, Unit::Seconds, rig.target(1.1));
+
+    caller.borrow_mut().call("bench_caller:write_key", &[]);
+    rig.launch("start", &["keys", "--name", "keys"]);
+    rig.machine.donjon(&["key", "import", "rsa", "rsa.pem"]).ok();
+    let count = rig.amount(20);
+    let times =
+        in_turns(rig.rounds(21), || each("sign_inside", count), || each("sign_here", count));
+    print("RSA-4096 signature", "crypto:sign", &times, Unit::Seconds, rig.target(1.03));
+}
+
+fn build(rig: &Rig) {
+    let source = |name: &str| checkout().join("bench/erlang").join(name);
+    let mut application = Command::new(checkout().join("scripts/build-erlang"));
+    run(application.arg(rig.machine.path("donjon")).env("DONJON_NIF", built("libdonjon_nif.so")));
+    run(rig.program("erlc").arg(source("bench_caller.erl")));
+    let mut module = rig.program("cc");
+    module
+        .args(["-O2", "-shared", "-fPIC", "-o", "tally.so", "-I"])
+        .arg(checkout().join("include"));
+    run(module.arg(source("tally.c")));
+    let (headers, libraries) =
+        (format!("-I{DEBIAN_OTP}/usr/include"), format!("-L{DEBIAN_OTP}/usr/lib"));
+    let mut cnode = rig.program("cc");
+    cnode.args(["-O2", "-o", "cnode", &headers]).arg(source("cnode.c"));
+    run(cnode.args([&libraries, "-lei", "-pthread"]));
+}
+
+/// One byte each way, between two threads that block.
+fn socket_round_trip(trips: i64) -> f64 {
+    let (mut near, mut far) = UnixStream::pair().unwrap();
+    let echo = std::thread::spawn(move || {
+        while far.read_exact(&mut [0]).and_then(|()| far.write_all(&[0])).is_ok() {}
+    });
+    let trip = |_| near.write_all(&[0]).and_then(|()| near.read_exact(&mut [0])).unwrap();
+    let time = seconds(|| (0..trips).for_each(trip));
+    drop(near);
+    echo.join().unwrap();
+    time / trips as f64
+}
+
+struct Epmd {
+    process: Child,
+    port: u16,
+}
+
+impl Epmd {
+    fn start() -> Self {
+        let (port, mut epmd) = (free_port(), Command::new("epmd"));
+        epmd.args(["-address", "127.0.0.1", "-port", &port.to_string()]);
+        let process = epmd.stderr(Stdio::null()).spawn().unwrap();
+        eventually("epmd listens", || TcpStream::connect(("127.0.0.1", port)).ok());
+        Self { process, port }
+    }
+}
+
+impl Drop for Epmd {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}

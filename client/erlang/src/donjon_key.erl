@@ -20,6 +20,7 @@
 
 %% The search for RSA primes can take many seconds.
 -define(GENERATION_TIMEOUT, 300000).
+-define(RETRIES, 2).
 
 -record(key, {
     enclave :: donjon:enclave(),
@@ -49,8 +50,8 @@ open(Enclave, Label) ->
     key(Enclave, Text, donjon:key_request(Enclave, {describe, Text}, 0)).
 
 -spec key(donjon:enclave(), binary(), donjon:result(term())) -> donjon:result(key()).
-key(Enclave, Label, {ok, {Type, Fingerprint, Numbers, Certificates}}) ->
-    {Algorithm, Public} = public(Type, Numbers),
+key(Enclave, Label, {ok, {Fingerprint, Numbers, Certificates}}) ->
+    {Algorithm, Public} = public(Numbers),
     {ok, #key{
         enclave = Enclave,
         reference = {key, Label, Fingerprint},
@@ -63,15 +64,15 @@ key(_, Label, {ok, null}) ->
 key(_, _, {error, _} = Error) ->
     Error.
 
--spec public(binary(), term()) -> {rsa | ecdsa | eddsa, public_key:public_key()}.
-public(<<"rsa", _/binary>>, {Modulus, Exponent}) ->
+-spec public(tuple()) -> {rsa | ecdsa | eddsa, public_key:public_key()}.
+public({rsa, Modulus, Exponent}) ->
     [N, E] = [binary:decode_unsigned(Number) || Number <- [Modulus, Exponent]],
     {rsa, #'RSAPublicKey'{modulus = N, publicExponent = E}};
-public(<<"p256">>, Point) ->
+public({p256, Point}) ->
     {ecdsa, {#'ECPoint'{point = Point}, {namedCurve, ?secp256r1}}};
-public(<<"p384">>, Point) ->
+public({p384, Point}) ->
     {ecdsa, {#'ECPoint'{point = Point}, {namedCurve, ?secp384r1}}};
-public(<<"ed25519">>, Point) ->
+public({ed25519, Point}) ->
     {eddsa, {#'ECPoint'{point = Point}, {namedCurve, ?'id-Ed25519'}}}.
 
 %% @doc Destroys a key. The token needs a `manage' permit.
@@ -97,7 +98,7 @@ sign(Message, DigestType, Key) -> sign(Message, DigestType, Key, []).
 -spec sign(message(), digest_type(), key(), options()) -> donjon:result(binary()).
 sign(Message, DigestType, #key{enclave = Enclave, reference = Reference} = Key, Options) ->
     {Scheme, Input} = scheme(Key, Message, DigestType, Options),
-    donjon:key_request(Enclave, {sign, Reference, Scheme, Input}, 0).
+    persist(Enclave, {sign, Reference, Scheme, Input}, ?RETRIES).
 
 -spec scheme(key(), message(), digest_type(), options()) -> {tuple(), binary()}.
 scheme(#key{algorithm = eddsa}, Message, _, _) ->
@@ -156,7 +157,15 @@ decrypt(Ciphertext, Key) -> decrypt(Ciphertext, Key, []).
 %% @doc As `public_key:decrypt_private/3', but without options it is OAEP with SHA-256.
 -spec decrypt(binary(), key(), options()) -> donjon:result(binary()).
 decrypt(Ciphertext, #key{enclave = Enclave, reference = Reference}, Options) ->
-    donjon:key_request(Enclave, {decrypt, Reference, padding(Options), Ciphertext}, 0).
+    persist(Enclave, {decrypt, Reference, padding(Options), Ciphertext}, ?RETRIES).
+
+%% For what is safe to repeat, so that it outlives a restart or the loss of a replica.
+-spec persist(donjon:enclave(), tuple(), non_neg_integer()) -> donjon:result(binary()).
+persist(Enclave, Request, Retries) ->
+    case donjon:key_request(Enclave, Request, 0) of
+        {error, {interrupted, _}} when Retries > 0 -> persist(Enclave, Request, Retries - 1);
+        Result -> Result
+    end.
 
 %% Whoever names OAEP and no hash means SHA-1, as `public_key' does.
 -spec padding(options()) -> {oaep, atom(), atom(), binary()} | {pkcs1}.

@@ -25,7 +25,8 @@ impl Budget {
         if !new.is_empty() {
             let mut known = self.0.write();
             if known.len() + new.len() > MOST {
-                let why = format!("the enclave's results have held more than {MOST} different atoms");
+                let why =
+                    format!("the enclave's results have held more than {MOST} different atoms");
                 return Err(Failure::new("bad_result", why));
             }
             known.extend(new);

@@ -20,7 +20,8 @@ impl FromStr for Cookie {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let fits = (1..256).contains(&text.len()) && text.bytes().all(|it| matches!(it, b' '..=b'~'));
+        let fits =
+            (1..256).contains(&text.len()) && text.bytes().all(|it| matches!(it, b' '..=b'~'));
         let cookie = fits.then(|| Self(text.to_owned().into()));
         cookie.ok_or("a cookie is one line of 1 to 255 ASCII characters")
     }
@@ -38,7 +39,8 @@ impl Cookie {
     pub fn of_user() -> Result<Self, Error> {
         let homeless = || Error::CookieFile(FILE.into(), io::Error::other("there is no home"));
         let home = std::env::home_dir().ok_or_else(homeless)?;
-        let config = std::env::var_os("XDG_CONFIG_HOME").map_or(home.join(".config"), PathBuf::from);
+        let config =
+            std::env::var_os("XDG_CONFIG_HOME").map_or(home.join(".config"), PathBuf::from);
         let places = [home.join(FILE), config.join("erlang").join(FILE)];
         if let Some(path) = places.iter().find(|path| path.exists()) {
             return Self::read(path);

@@ -28,7 +28,9 @@ pub fn start_and_register(
         let deadline = Instant::now() + PATIENCE;
         loop {
             match connect() {
-                Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(10)),
+                Err(_) if Instant::now() < deadline => {
+                    std::thread::sleep(Duration::from_millis(10))
+                }
                 ended => return ended,
             }
         }

@@ -81,7 +81,8 @@ struct Until<'a> {
 impl Read for Until<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         // No time left is an error too.
-        self.socket.set_read_timeout(Some(self.deadline.saturating_duration_since(Instant::now())))?;
+        self.socket
+            .set_read_timeout(Some(self.deadline.saturating_duration_since(Instant::now())))?;
         self.socket.read(buffer)
     }
 }

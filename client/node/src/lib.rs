@@ -131,7 +131,8 @@ impl Seat {
     }
 
     fn serve(self, socket: TcpStream, from: SocketAddr) {
-        let served = handshake::accept(&socket, &self.0).and_then(|()| peer::serve(socket, &self.0));
+        let served =
+            handshake::accept(&socket, &self.0).and_then(|()| peer::serve(socket, &self.0));
         if let Some(error) = served.err().filter(|it| it.kind() == io::ErrorKind::InvalidData) {
             (self.0.notice)(format!("dropped the peer at {from}: {error}"));
         }

@@ -31,10 +31,21 @@ pub enum Ask {
 
 pub enum Asker {
     /// `{call, From, {Function, Argument…}}`. Its answers bear no tag, so their order matters.
-    Plain { from: Owned },
-    Server { from: Owned, tag: Owned, alias: Option<Owned> },
+    Plain {
+        from: Owned,
+    },
+    Server {
+        from: Owned,
+        tag: Owned,
+        alias: Option<Owned>,
+    },
     /// `erpc` spawns a process here, and takes the result from its exit.
-    Rpc { id: Owned, from: Owned, tag: Owned, wrapped: bool },
+    Rpc {
+        id: Owned,
+        from: Owned,
+        tag: Owned,
+        wrapped: bool,
+    },
 }
 
 /// An outer `None` for a malformed frame, and an inner one for a message that asks nothing.
@@ -46,7 +57,8 @@ pub fn parse(frame: &[u8], node: &Shared) -> Option<Option<Ask>> {
         SEND | REG_SEND | SEND_TT | REG_SEND_TT => message(Term::parse(rest)?, node),
         SPAWN_REQUEST | SPAWN_REQUEST_TT => {
             let ([_, id, from, _, entry], _) = control.leading()?;
-            let refusal = || frame_of(&[&spawn_reply(id.bytes(), from.bytes(), 0, &atom("notsup"))]);
+            let refusal =
+                || frame_of(&[&spawn_reply(id.bytes(), from.bytes(), 0, &atom("notsup"))]);
             let call = rpc(id, from, entry, Term::parse(rest)?, node.kind);
             Some(call.unwrap_or_else(|| Ask::Answered(refusal())))
         }
@@ -62,7 +74,8 @@ fn message(message: Term, node: &Shared) -> Option<Ask> {
         }
         "$gen_call" => {
             let [from, tag] = from.tuple().filter(|[from, _]| from.is_pid())?;
-            let alias = tag.list().filter(|([head], tail)| head.is_atom("alias") && tail.is_reference());
+            let alias =
+                tag.list().filter(|([head], tail)| head.is_atom("alias") && tail.is_reference());
             let alias = alias.map(|(_, alias)| alias.bytes().into());
             let asker = Asker::Server { from: from.bytes().into(), tag: tag.bytes().into(), alias };
             Some(match body.tuple() {
@@ -71,7 +84,9 @@ fn message(message: Term, node: &Shared) -> Option<Ask> {
                     Ask::Answered(asker.frames(&atom("yes"), node))
                 }
                 Some([function, arguments]) => Ask::Call(call(function, arguments), asker),
-                None => Ask::Call(Err(Failure::new("badarg", "ask for {Function, Arguments}")), asker),
+                None => {
+                    Ask::Call(Err(Failure::new("badarg", "ask for {Function, Arguments}")), asker)
+                }
             })
         }
         _ => None,
@@ -80,7 +95,9 @@ fn message(message: Term, node: &Shared) -> Option<Ask> {
 
 fn plain_call(body: Term) -> Result<Request, Failure> {
     match to_value(body)? {
-        Value::Tuple(mut call) if !call.is_empty() => call_request(call.remove(0), Value::List(call)),
+        Value::Tuple(mut call) if !call.is_empty() => {
+            call_request(call.remove(0), Value::List(call))
+        }
         _ => Err(Failure::new("badarg", "ask for {Function, Argument...}")),
     }
 }
@@ -133,7 +150,9 @@ impl Asker {
         let send = |to| tuple(&[&small(SEND), &atom(""), to]);
         match self {
             Self::Plain { from } => frame_of(&[&send(from), body]),
-            Self::Server { from, tag, alias: None } => frame_of(&[&send(from), &tuple(&[tag, body])]),
+            Self::Server { from, tag, alias: None } => {
+                frame_of(&[&send(from), &tuple(&[tag, body])])
+            }
             // What goes to an alias is dropped once the caller has stopped waiting.
             Self::Server { tag, alias: Some(alias), .. } => {
                 frame_of(&[&tuple(&[&small(ALIAS_SEND), &pid(node), alias]), &tuple(&[tag, body])])

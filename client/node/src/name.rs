@@ -37,7 +37,8 @@ impl NodeName {
         let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let host = self.host.as_deref().unwrap_or(machine.split('.').next().unwrap_or_default());
         let mut addresses = (host, 0).to_socket_addrs().into_iter().flatten();
-        let first = addresses.find_map(|it| if let IpAddr::V4(ip) = it.ip() { Some(ip) } else { None });
+        let first =
+            addresses.find_map(|it| if let IpAddr::V4(ip) = it.ip() { Some(ip) } else { None });
         match first.filter(Ipv4Addr::is_loopback) {
             Some(loopback) => (host.into(), loopback),
             None if on_loopback && self.host.is_none() => ("localhost".into(), Ipv4Addr::LOCALHOST),

@@ -1,7 +1,7 @@
 //! One connected node. Its thread reads its messages, and answers the quick calls itself.
 
-use std::collections::hash_map::{Entry, HashMap};
 use std::collections::VecDeque;
+use std::collections::hash_map::{Entry, HashMap};
 use std::io::{self, BufReader, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
@@ -66,8 +66,8 @@ pub fn serve(socket: TcpStream, node: &Arc<Shared>) -> io::Result<()> {
         unsent: Condvar::new(),
     });
     let writer = peer.clone();
-    let writing =
-        std::thread::Builder::new().spawn(move || writer.keep_writing().map_err(|_| writer.close()));
+    let writing = std::thread::Builder::new()
+        .spawn(move || writer.keep_writing().map_err(|_| writer.close()));
     let ended = writing.and_then(|_| peer.read());
     peer.close();
     ended
@@ -82,7 +82,9 @@ impl Peer {
             let size = match u32::from_be_bytes(header) as usize {
                 0 => continue,
                 size @ ..=MAX_MESSAGE => size,
-                _ => return Err(invalid(format!("a message is over {}", Size(MAX_MESSAGE as u64)))),
+                _ => {
+                    return Err(invalid(format!("a message is over {}", Size(MAX_MESSAGE as u64))));
+                }
             };
             let mut frame = vec![0; size];
             source.read_exact(&mut frame)?;
@@ -112,7 +114,9 @@ impl Peer {
         drop(state);
         let pool = &self.node.pool;
         match request {
-            Ok(request) if call.size > SMALL => pool.finish(Pending::unsent(request), Box::new(call)),
+            Ok(request) if call.size > SMALL => {
+                pool.finish(Pending::unsent(request), Box::new(call))
+            }
             Ok(request) => match pool.attempt(request, PATIENCE) {
                 Attempt::Done(outcome) => call.end(outcome),
                 Attempt::Pending(pending) => pool.finish(pending, Box::new(call)),

@@ -11,7 +11,10 @@ fn main() {
     let status = Command::new(&erlc)
         .args(["+deterministic", "-Werror", "-o"])
         .arg(env::var("OUT_DIR").expect("Cargo sets it"))
-        .args(["agent", "cbor", "cluster", "code", "dist", "enclave", "link", "shell"].map(|name| format!("erlang/donjon_{name}.erl")))
+        .args(
+            ["agent", "cbor", "cluster", "code", "dist", "enclave", "link", "shell"]
+                .map(|name| format!("erlang/donjon_{name}.erl")),
+        )
         .env_remove("ERL_COMPILER_OPTIONS")
         .status()
         .unwrap_or_else(|error| {

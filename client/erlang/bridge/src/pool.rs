@@ -94,7 +94,9 @@ impl State {
     /// An idle session whose enclave has not gone meanwhile.
     fn take_session(&mut self) -> Option<Box<Session>> {
         while let Some((mut session, used)) = self.idle.pop() {
-            if used.elapsed() < FRESH || matches!(session.poll_small(Duration::ZERO, 0), Ok(None)) {
+            let is_quiet =
+                |it: &mut Session| matches!(it.poll_small(Duration::ZERO, SMALL_ANSWER), Ok(None));
+            if used.elapsed() < FRESH || is_quiet(&mut session) {
                 return Some(session);
             }
             self.open -= 1;
@@ -149,14 +151,15 @@ impl Pool {
         session: Box<Session>,
         ended: Result<donjon_client::Result<Answer>, Failure>,
     ) -> Outcome {
-        let is_sound = ended.as_ref().is_ok_and(|it| !it.as_ref().is_err_and(|e| e.is_interruption()));
+        let is_sound =
+            ended.as_ref().is_ok_and(|it| !it.as_ref().is_err_and(|e| e.is_interruption()));
         let mut state = self.state.lock();
         if is_sound {
             state.idle.push((session, Instant::now()));
         } else {
-            state.open -= 1;
-            // The others may have died with it, however fresh they are.
-            state.idle.iter_mut().for_each(|(_, used)| *used -= FRESH);
+            // The others lead to the same enclave, which may be dead or cut off.
+            state.open -= 1 + state.idle.len();
+            state.idle.clear();
         }
         self.rouse(&mut state);
         drop(state);

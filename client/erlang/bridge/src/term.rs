@@ -87,7 +87,9 @@ impl<'a> Reader<'a> {
             b'X' | b'x' => self.handle(12)?,
             b'Y' => self.handle(8)?,
             b'Z' => self.number(2).and_then(|words| self.handle(4 + 4 * words))?,
-            b'p' => self.number(4).and_then(|it| self.take(it.checked_sub(4)?)).map(|_| Token::Fun)?,
+            b'p' => {
+                self.number(4).and_then(|it| self.take(it.checked_sub(4)?)).map(|_| Token::Fun)?
+            }
             b'q' => {
                 for _module_then_function in 0..2 {
                     self.take(1).and_then(|tag| self.atom(tag[0]))?;

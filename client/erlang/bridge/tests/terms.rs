@@ -51,7 +51,9 @@ fn a_result_cannot_smuggle_a_fun_a_second_term_or_a_compressed_one() {
     assert_eq!(result(&IMPROPER).unwrap(), IMPROPER);
     let fun = b"\x83qw\x06erlangw\x04halta\x00";
     assert_eq!(result(fun).unwrap_err().message, "the result holds a fun");
-    for term in [&[131, 106, 106][..], &[131, 80, 0, 0, 0, 1, 120, 156, 203, 2, 0, 0, 107, 0, 107], &[]] {
+    for term in
+        [&[131, 106, 106][..], &[131, 80, 0, 0, 0, 1, 120, 156, 203, 2, 0, 0, 107, 0, 107], &[]]
+    {
         assert_eq!(result(term).unwrap_err().kind, "bad_result");
     }
 }

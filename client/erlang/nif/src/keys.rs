@@ -25,16 +25,18 @@ pub fn request(term: &Value) -> Option<KeyRequest> {
     })
 }
 
-/// `{Type, Fingerprint, Public, Certificates}`.
+/// `{Fingerprint, Public, Certificates}`.
 pub fn describe(key: KeyInfo) -> Value {
     let binary = |bytes: Bytes| Value::Bytes(bytes.into());
     let fingerprint = Value::Bytes(key.fingerprint().0.into());
-    let public = match key.public {
-        Public::Rsa { modulus, exponent } => Value::Tuple(vec![binary(modulus), binary(exponent)]),
-        Public::Point(point) => binary(point),
-    };
+    let public = Value::Tuple(match key.public {
+        Public::Rsa { modulus, exponent } => {
+            vec![Value::Atom("rsa".into()), binary(modulus), binary(exponent)]
+        }
+        Public::Point(point) => vec![Value::Atom(key.key_type.to_string()), binary(point)],
+    });
     let chain = Value::List(key.chain.into_iter().map(binary).collect());
-    Value::Tuple(vec![Value::Text(key.key_type.to_string()), fingerprint, public, chain])
+    Value::Tuple(vec![fingerprint, public, chain])
 }
 
 fn signing(how: &Value, input: Bytes) -> Option<(Scheme, Bytes)> {
@@ -43,9 +45,11 @@ fn signing(how: &Value, input: Bytes) -> Option<(Scheme, Bytes)> {
         ("pkcs1", [name]) => {
             return Some((Scheme::RsaPkcs1, of_digest(name)?.digest_info(&input).into()));
         }
-        ("pss", [name, mask, Value::Integer(salt)]) => {
-            Scheme::RsaPss { hash: of_digest(name)?, mask: hash(mask)?, salt: (*salt).try_into().ok()? }
-        }
+        ("pss", [name, mask, Value::Integer(salt)]) => Scheme::RsaPss {
+            hash: of_digest(name)?,
+            mask: hash(mask)?,
+            salt: (*salt).try_into().ok()?,
+        },
         ("ecdsa", []) => Scheme::EcdsaDer,
         ("ed25519", []) => Scheme::Ed25519,
         _ => return None,

@@ -29,7 +29,12 @@ impl Resource for Connection {}
 impl std::panic::RefUnwindSafe for Connection {}
 
 #[rustler::nif]
-fn submit<'a>(connection: ResourceArc<Connection>, tag: Term<'a>, to: Term, body: Binary) -> Term<'a> {
+fn submit<'a>(
+    connection: ResourceArc<Connection>,
+    tag: Term<'a>,
+    to: Term,
+    body: Binary,
+) -> Term<'a> {
     let (env, start) = (tag.get_env(), Instant::now());
     let term = match request(to, &body).map(|it| connection.0.attempt(it, PATIENCE)) {
         Ok(Attempt::Done(outcome)) => reply(env, outcome),

@@ -11,8 +11,8 @@ use donjon_beam_launch::{self as launch, Command, Variables};
 use donjon_core::{Call, Deployment, Image, Parts, Responder, folder, workspace};
 use donjon_protocol::cluster::Member;
 use donjon_protocol::encoding::{decode, encode};
-use donjon_protocol::tls::Tls;
 use donjon_protocol::fault::Fault;
+use donjon_protocol::tls::Tls;
 use donjon_protocol::value::Value;
 use donjon_protocol::workload::Area;
 use parking_lot::Mutex;
@@ -31,19 +31,32 @@ macro_rules! module {
     };
 }
 
-const MODULES: [(&str, &[u8]); 8] =
-    [module!("donjon_agent"), module!("donjon_cbor"), module!("donjon_code"), module!("donjon_cluster"), module!("donjon_dist"), module!("donjon_link"), module!("donjon_shell"), module!("donjon_enclave")];
+const MODULES: [(&str, &[u8]); 8] = [
+    module!("donjon_agent"),
+    module!("donjon_cbor"),
+    module!("donjon_code"),
+    module!("donjon_cluster"),
+    module!("donjon_dist"),
+    module!("donjon_link"),
+    module!("donjon_shell"),
+    module!("donjon_enclave"),
+];
 
-pub static BEAM: Beam = Beam { variables: Mutex::new(BTreeMap::new()), launch: OnceLock::new(), is_empty: OnceLock::new(), started_as_member: OnceLock::new() };
+pub static BEAM: Beam = Beam {
+    variables: Mutex::new(BTreeMap::new()),
+    launch: OnceLock::new(),
+    is_empty: OnceLock::new(),
+    started_as_member: OnceLock::new(),
+};
 
 pub struct Beam {
     /// Of each deployment that is laid out.
     variables: Mutex<BTreeMap<u64, Vec<(String, String)>>>,
     /// The emulator's command line and environment, which the main thread waits for.
     pub launch: OnceLock<(Vec<String>, Variables)>,
- /// Whether it booted with nothing deployed.
- is_empty: OnceLock<bool>,
- started_as_member: OnceLock<bool>,
+    /// Whether it booted with nothing deployed.
+    is_empty: OnceLock<bool>,
+    started_as_member: OnceLock<bool>,
 }
 
 impl Image for Beam {
@@ -79,7 +92,7 @@ impl Image for Beam {
 
     fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
         libc::observe_data_folder();
- self.is_empty.get_or_init(|| deployments.is_empty());
+        self.is_empty.get_or_init(|| deployments.is_empty());
         // An empty enclave starts no node, so that its first release need not wait for one to stop.
         let Some(first) = deployments.first() else { return self.ensure_member() };
         deployments.iter().try_for_each(|deployment| publish(deployment.id))?;
@@ -126,7 +139,8 @@ impl Image for Beam {
     fn node(&self) -> Result<Option<String>, Fault> {
         let name = enclave().identity.name.as_ref().map_or("", |name| name.as_str());
         enclave().wait_until_booted()?;
-        let running = self.launch.get().map(|_| AGENT.ask("erlang:node", Vec::new())).transpose()?;
+        let running =
+            self.launch.get().map(|_| AGENT.ask("erlang:node", Vec::new())).transpose()?;
         match running {
             Some(Value::Atom(node)) if node != NAMELESS => Ok(Some(node)),
             _ if Path::new(folder::PATH).join(format!("Mnesia.{NAMELESS}")).exists() => {
@@ -156,6 +170,12 @@ impl Image for Beam {
 
     fn dialled(&self, ticket: u64, socket: TcpStream) {
         PEERS.dialled(ticket, socket);
+    }
+
+    /// Unoptimised, the deepest value takes more stack to decode than the default.
+    #[cfg(debug_assertions)]
+    fn stack_size(&self) -> usize {
+        2 << 20
     }
 
     fn stop(&self) -> bool {
@@ -208,8 +228,9 @@ impl Beam {
             return Ok(());
         }
         let node = enclave().cluster.node();
- 
- let (line, mut variables) = command.finish(enclave().identity.platform, node.as_deref(), arguments)?;
+
+        let (line, mut variables) =
+            command.finish(enclave().identity.platform, node.as_deref(), arguments)?;
         if line.iter().any(|word| word.contains('\0')) {
             return Err(Fault::failed("an argument holds a zero byte"));
         }
@@ -220,7 +241,7 @@ impl Beam {
         }
         fs::write(INETRC, inetrc(enclave().resolver())).map_err(workspace::fault)?;
         self.started_as_member.get_or_init(|| node.is_some());
- self.launch.get_or_init(|| (line, variables));
+        self.launch.get_or_init(|| (line, variables));
         Ok(())
     }
 

@@ -1,0 +1,54 @@
+//! `donjon:call`. The assertions are in `by_nif.erl`.
+
+use crate::rig::{Rig, newest_erl};
+
+#[test]
+fn terms_survive_a_native_enclave_on_both_otps() {
+    let rig = Rig::native();
+    rig.check("by_nif:terms()");
+    let Some(erl) = newest_erl() else { return };
+    rig.evaluate(&erl, &[], "by_nif:terms()");
+}
+
+#[test]
+fn terms_survive_a_beam_enclave_and_neither_side_makes_atoms_in_the_other() {
+    Rig::beam().check("by_nif:beam()");
+}
+
+#[test]
+fn ten_thousand_processes_get_their_own_answers() {
+    Rig::native().check("by_nif:crowd()");
+}
+
+#[test]
+fn bad_calls_are_errors_that_leave_the_connection_usable() {
+    Rig::native().check("by_nif:errors()");
+}
+
+#[test]
+fn a_timeout_frees_its_session_and_leaves_no_message() {
+    Rig::native().check("by_nif:timeouts()");
+}
+
+#[test]
+fn callers_that_die_leave_no_thread_or_descriptor() {
+    Rig::native().check("by_nif:dead_callers()");
+}
+
+#[test]
+fn a_dead_enclave_is_an_error_and_the_connection_outlives_it() {
+    Rig::native().check("by_nif:dead_enclave()");
+}
+
+#[test]
+fn waiting_calls_hold_no_scheduler() {
+    let flags = ["+S", "1", "+SDcpu", "1", "+SDio", "1"];
+    Rig::native().evaluate("erl", &flags, "by_nif:schedulers()");
+}
+
+#[test]
+fn a_token_reaches_only_what_it_is_granted_until_it_is_revoked() {
+    let rig = Rig::native();
+    rig.donjon(&["grant", "subject", "narrow", "--allow", "call:echo", "--out", "narrow.token"]);
+    rig.check("by_nif:grants()");
+}
