@@ -44,6 +44,7 @@ pub fn examine(executable: &Path) -> Vec<Finding> {
 
     let findings = [
         ("process", "sandbox", true, jail::probe(executable).map(|()| "namespaces and seccomp work".into())),
+        ("process", "key stores", false, present(jail::landlock_version() >= 3, "need no namespaces", "need the sandbox above, since Landlock is missing or older than in Linux 6.2")),
         ("process", "port filter", false, landlock(true, false)),
         ("process", "swap", false, present(!swap, "none", "a workload's memory can be swapped out: encrypt the swap, or turn it off")),
         ("process", "Erlang/OTP", false, present(!runtimes.is_empty(), &runtimes.join(", "), "none: an owner needs OTP 25 or newer, or a release with its own ERTS")),
