@@ -69,6 +69,49 @@ pub fn frame(message: &impl Encode<()>) -> Vec<u8> {
     bytes
 }
 
+/// The same bytes as [`frame`], a piece at a time. A large message is then never copied whole, and
+/// its start can be on its way while the rest is encrypted.
+pub fn frame_in_pieces<E>(
+    message: &impl Encode<()>,
+    mut sink: impl FnMut(&[u8]) -> Result<(), E>,
+) -> Result<(), E> {
+    /// A whole number of TLS records.
+    const PIECE: usize = 32 << 10;
+    let mut length = 0;
+    each_write(message, |bytes| length += bytes.len());
+    let (mut piece, mut outcome) = (Vec::with_capacity(PIECE.min(FRAME_HEADER + length)), Ok(()));
+    piece.extend(u32::try_from(length).unwrap_or(u32::MAX).to_be_bytes());
+    each_write(message, |mut bytes| {
+        while outcome.is_ok() && piece.len() + bytes.len() > PIECE {
+            let (head, rest) = bytes.split_at(PIECE - piece.len());
+            outcome = if piece.is_empty() {
+                sink(head)
+            } else {
+                piece.extend_from_slice(head);
+                sink(piece.drain(..).as_slice())
+            };
+            bytes = rest;
+        }
+        if outcome.is_ok() {
+            piece.extend_from_slice(bytes);
+        }
+    });
+    outcome.and_then(|()| sink(&piece))
+}
+
+fn each_write(message: &impl Encode<()>, visit: impl FnMut(&[u8])) {
+    struct Visitor<F>(F);
+    impl<F: FnMut(&[u8])> minicbor::encode::Write for Visitor<F> {
+        type Error = std::convert::Infallible;
+
+        fn write_all(&mut self, bytes: &[u8]) -> Result<(), Self::Error> {
+            self.0(bytes);
+            Ok(())
+        }
+    }
+    minicbor::encode(message, Visitor(visit)).expect("the visitor takes any write");
+}
+
 /// Cuts a byte stream into messages. It holds no more than has arrived.
 pub struct Deframer {
     buffer: Vec<u8>,

@@ -18,7 +18,7 @@ use rustls::{
 };
 
 use crate::crypto::{PublicKey, Secret};
-use crate::encoding::{Deframer, frame};
+use crate::encoding::{Deframer, frame_in_pieces};
 use crate::evidence::Binding;
 
 const ALPN: &[u8] = b"donjon/1";
@@ -98,7 +98,10 @@ impl Tls {
     }
 
     pub fn seal(&mut self, message: &impl Encode<()>, outbox: &mut Vec<u8>) {
-        self.seal_bytes(&frame(message), outbox);
+        let Ok(()) = frame_in_pieces(message, |piece| {
+            self.seal_bytes(piece, outbox);
+            Ok::<_, std::convert::Infallible>(())
+        });
     }
 
     pub fn seal_bytes(&mut self, plain: &[u8], outbox: &mut Vec<u8>) {

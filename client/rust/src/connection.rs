@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use donjon_channel::{Channel, Offer, descriptor};
 use donjon_protocol::crypto::Secret;
-use donjon_protocol::encoding::Deframer;
+use donjon_protocol::encoding::{Deframer, frame_in_pieces};
 use donjon_protocol::evidence::Binding;
 use donjon_protocol::session::{Answer, Envelope, MAX_MESSAGE, Request};
 use donjon_protocol::tls::Tls;
@@ -31,8 +31,10 @@ impl Wire {
             return Err(io::Error::other("a forked child needs a session of its own"));
         }
         let mut outbox = self.outbox.lock();
-        self.tls.lock().seal(&Envelope { id, body }, &mut outbox);
-        self.channel.send(outbox.drain(..).as_slice())
+        frame_in_pieces(&Envelope { id, body }, |piece| {
+            self.tls.lock().seal_bytes(piece, &mut outbox);
+            self.channel.send(outbox.drain(..).as_slice())
+        })
     }
 
     /// Parent and child would encrypt under the same nonces.

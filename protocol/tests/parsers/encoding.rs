@@ -1,6 +1,6 @@
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::encoding::{
-    Bytes, DecodeError, Deframer, FRAME_HEADER, Stored, encode, frame, read_frame,
+    Bytes, DecodeError, Deframer, FRAME_HEADER, Stored, encode, frame, frame_in_pieces, read_frame,
 };
 use donjon_protocol::identity::Identity;
 use donjon_protocol::value::Value;
@@ -90,4 +90,22 @@ fn what_follows_a_large_message_is_kept() {
     let mut deframer = Deframer::new(8 << 20);
     deframer.push(&sent.each_ref().map(frame).concat());
     assert!(std::iter::from_fn(|| deframer.pop::<Bytes>().unwrap()).eq(sent));
+}
+
+#[test]
+fn the_pieces_of_a_frame_are_the_frame_and_stop_at_an_error() {
+    for size in [0, 100, 200_000].into_iter().chain(32_750..32_770).chain(65_520..65_540) {
+        let bytes = Value::Bytes((0..size).map(|it| it as u8).collect());
+        let message = Value::List(vec![bytes.clone(), 1.into(), bytes]);
+        let mut joined = Vec::new();
+        frame_in_pieces(&message, |piece| std::io::Write::write_all(&mut joined, piece)).unwrap();
+        assert!(joined == frame(&message), "at {size}");
+
+        let mut tries = 0;
+        let failing = |_: &[u8]| {
+            tries += 1;
+            Err(tries)
+        };
+        assert_eq!((frame_in_pieces(&message, failing), tries), (Err(1), 1));
+    }
 }
