@@ -1,6 +1,6 @@
 //! Tells the callers which signal a library died of, and ends the enclave in good order.
 //!
-//! The thread that crashed may hold any lock, so it only wakes another and stays where it is.
+//! The thread that crashed may hold any lock, so it only wakes others and stays where it is.
 
 #![allow(unsafe_code)]
 
@@ -14,8 +14,9 @@ use std::time::Duration;
 use donjon_core::enclave;
 use donjon_protocol::fault::Fault;
 
-/// How long an orderly end may take. It may need a lock that the crashed thread holds.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long each way of ending has before a blunter one is tried. It may be waiting for a lock that
+/// the crashed thread holds.
+const PATIENCE: Duration = Duration::from_secs(4);
 
 const SIGNALS: [(c_int, &str); 7] = [
     (libc::SIGSEGV, "SIGSEGV (a bad address, or a stack overflow)"),
@@ -28,11 +29,12 @@ const SIGNALS: [(c_int, &str); 7] = [
 ];
 
 static CAUGHT: AtomicI32 = AtomicI32::new(0);
-static REPORTER: OnceLock<Thread> = OnceLock::new();
+static WATCHERS: [OnceLock<Thread>; 2] = [const { OnceLock::new() }; 2];
 
 pub fn watch() -> Result<(), Fault> {
-    donjon_core::spawn("donjon-crash", report)?;
-    REPORTER.wait();
+    donjon_core::spawn("donjon-crash", end_in_order)?;
+    donjon_core::spawn("donjon-crash", end_without_output)?;
+    WATCHERS.iter().for_each(|watcher| _ = watcher.wait());
     for (signal, _) in SIGNALS {
         // SAFETY: all zeros are a valid `sigaction`, and the handler takes no lock and no memory.
         // It runs on the spare stack that Rust gives each of its threads, so an overflow reaches it.
@@ -47,26 +49,38 @@ pub fn watch() -> Result<(), Fault> {
 }
 
 extern "C" fn crashed(signal: c_int) {
+    crate::heap::abandon();
     let _ = CAUGHT.compare_exchange(0, signal, SeqCst, SeqCst);
-    if let Some(reporter) = REPORTER.get() {
-        reporter.unpark();
-    }
-    thread::sleep(PATIENCE);
+    WATCHERS.iter().flat_map(OnceLock::get).for_each(Thread::unpark);
+    thread::sleep(2 * PATIENCE);
     crate::process::terminate(128 + signal)
 }
 
-fn report() {
-    REPORTER.get_or_init(thread::current);
-    let (signal, name) = loop {
+/// Returns after a crash, with its exit status and its description.
+fn wait_for_crash(watcher: &OnceLock<Thread>) -> (u8, String) {
+    watcher.get_or_init(thread::current);
+    loop {
         match SIGNALS.into_iter().find(|(signal, _)| *signal == CAUGHT.load(SeqCst)) {
-            Some(caught) => break caught,
+            Some((signal, name)) => {
+                return (128 + signal as u8, format!("the library crashed with {name}"));
+            }
             None => thread::park(),
         }
-    };
-    let message = format!("the library crashed with {name}");
+    }
+}
+
+/// Passes on the library's last output first.
+fn end_in_order() {
+    let (status, message) = wait_for_crash(&WATCHERS[0]);
     if enclave().identity.name.is_none() {
         let _ = std::io::stderr().write_all(format!("donjon: {message}\n").as_bytes());
-        enclave().exited(128 + signal as u8, None, None)
+        enclave().exited(status, None, None)
     }
-    enclave().exited(128 + signal as u8, None, Some(Fault::interrupted(message)))
+    enclave().exited(status, None, Some(Fault::interrupted(message)))
+}
+
+fn end_without_output() {
+    let (_, message) = wait_for_crash(&WATCHERS[1]);
+    thread::sleep(PATIENCE);
+    enclave().abort(Fault::interrupted(message))
 }

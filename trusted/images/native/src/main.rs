@@ -6,6 +6,7 @@
 mod call;
 mod clock;
 mod crash;
+mod heap;
 mod image;
 mod input;
 mod loader;
