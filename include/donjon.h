@@ -1,8 +1,8 @@
 /* libdonjon: calls enclaves from C. Build with `pkg-config --cflags --libs donjon`.
  *
- * Each connection is attested before anything is sent. A request that fails is never sent again,
- * for it may have taken effect; the next one connects anew. Threads that share a client take
- * turns, so give each its own. Strings are UTF-8. */
+ * Each connection is attested before anything is sent. A call or a change that is interrupted is
+ * not sent again, for it may have taken effect; the next request connects anew. Threads that share
+ * a client take turns, so give each its own. Strings are UTF-8. */
 
 #ifndef DONJON_H
 #define DONJON_H

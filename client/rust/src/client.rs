@@ -20,11 +20,13 @@ use crate::{Caller, Enclave, Error, Opening, Options, Result, Session, local_tok
 
 /// No enclave restarts this fast, so a session that was used so lately is not checked.
 const FRESH: Duration = Duration::from_millis(1);
+const REPEATS: usize = 2;
 
 /// Calls an enclave's functions, uses its keys and, for its owner, deploys to it.
 ///
-/// Each connection is attested before anything is sent. A request that fails is never sent again,
-/// for it may have taken effect; the next one connects anew. Give each thread a client of its own.
+/// Each connection is attested before anything is sent. A call or a change that is interrupted is
+/// not sent again, for it may have taken effect; the next request connects anew. Give each thread a
+/// client of its own.
 ///
 /// ```no_run
 /// use donjon_client::{Client, Options};
@@ -134,22 +136,22 @@ impl Client {
 
     /// The keys that this client may see.
     pub fn keys(&mut self) -> Result<Vec<KeyInfo>> {
-        self.with_session(Session::keys)
+        self.repeating(Session::keys)
     }
 
     pub fn key(&mut self, label: &str) -> Result<KeyInfo> {
-        self.with_session(|session| session.key_info(label))
+        self.repeating(|session| session.key_info(label))
     }
 
     /// PKCS#1 v1.5 or DER ECDSA over the message's SHA-256, or Ed25519 over the message.
     pub fn sign(&mut self, label: &str, message: &[u8]) -> Result<Vec<u8>> {
         let key = self.key(label)?;
-        self.with_session(|session| session.sign_message(&key, message))
+        self.repeating(|session| session.sign_message(&key, message))
     }
 
     /// RSA-OAEP with SHA-256.
     pub fn decrypt(&mut self, label: &str, ciphertext: &[u8]) -> Result<SecretBytes> {
-        self.with_session(|session| session.decrypt(label, Padding::default(), ciphertext))
+        self.repeating(|session| session.decrypt(label, Padding::default(), ciphertext))
     }
 
     pub fn generate_key(&mut self, label: &str, key_type: KeyType) -> Result<KeyInfo> {
@@ -181,6 +183,17 @@ impl Client {
             self.session = Some((session, Instant::now()));
         }
         result
+    }
+
+    /// For what changes nothing. Each new session may be with another replica.
+    fn repeating<T>(&mut self, work: impl Fn(&mut Session) -> Result<T>) -> Result<T> {
+        for _ in 0..REPEATS {
+            match self.with_session(&work) {
+                Err(error) if error.is_interruption() => {}
+                other => return other,
+            }
+        }
+        self.with_session(work)
     }
 
     fn take_session(&mut self) -> Result<Session> {
