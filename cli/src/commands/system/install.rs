@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use donjon_client::record::{Place, Record, Token};
 use donjon_client::{Enclave, Opening, Session};
 use donjon_protocol::crypto::Secret;
@@ -122,10 +122,11 @@ fn launch(
     let is_new_bundle = files::put(service.bundle(), bundle, 0o644, 0)?;
     // An `install` that was interrupted may have left the older bundle running.
     let afresh = afresh | is_new_bundle | record.superseded.is_some();
-    service.start(afresh, || place::order(context, name, &record, Task::Stop(name.clone())))?;
+    let order_stop = || place::order(context, name, &record, Task::Stop(name.clone()));
+    service.start(afresh, order_stop).with_context(|| service.failure())?;
     record.superseded = None;
     let mut enclave = context.enclave_with(name, record)?;
-    enclave.attest()?;
+    enclave.attest().with_context(|| service.failure())?;
     enclave.record.save(&context.home, name)?;
     Ok(enclave)
 }

@@ -70,6 +70,20 @@ impl<'a> Service<'a> {
         Ok(!donjon_home::names_in(&sealed)?.is_empty())
     }
 
+    fn unit(&self) -> String {
+        format!("donjon-store@{}.service", self.name)
+    }
+
+    fn log(&self) -> String {
+        format!("/var/log/donjon-store-{}.log", self.name)
+    }
+
+    pub fn failure(&self) -> String {
+        let log =
+            if has_systemd() { format!("`journalctl -u {}`", self.unit()) } else { self.log() };
+        format!("the store did not come up (see {log})")
+    }
+
     fn user_name(&self) -> String {
         format!("donjon-{}", self.name)
     }
@@ -119,12 +133,11 @@ impl<'a> Service<'a> {
     /// else by `order_stop`.
     pub fn start(&self, afresh: bool, order_stop: impl FnOnce() -> Result<()>) -> Result<()> {
         if has_systemd() {
-            let unit = format!("donjon-store@{}.service", self.name);
+            let unit = self.unit();
             let systemctl = |arguments: &[&str]| output(Command::new("systemctl").args(arguments));
             systemctl(&["daemon-reload"])?;
             systemctl(&["enable", &unit])?;
-            let started = systemctl(&[if afresh { "restart" } else { "start" }, &unit]);
-            return started.map(drop).with_context(|| format!("see `journalctl -u {unit}`"));
+            return systemctl(&[if afresh { "restart" } else { "start" }, &unit]).map(drop);
         }
         if let (true, Ok(socket)) = (afresh, UnixStream::connect(self.socket())) {
             // The process holds the sealed folder for longer than its socket.
@@ -137,7 +150,7 @@ impl<'a> Service<'a> {
     }
 
     fn start_in_background(&self) -> Result<()> {
-        let log = format!("/var/log/donjon-store-{}.log", self.name);
+        let log = self.log();
         let mut command = Command::new(PROGRAM);
         command.args(["system", "run", "--detach", "--name", self.name.as_str()]);
         command.stdin(Stdio::null()).stdout(Stdio::null());

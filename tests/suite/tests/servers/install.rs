@@ -95,7 +95,10 @@ fn an_upgrade_that_does_not_start_gives_way_to_the_bundle_before() {
         sed -i '2i [[ $1 != restart ]] || cmp -s /etc/donjon/keys/bundle /run/root/working || exit' \
             /run/bin/systemctl";
     system.sh(script).ok();
-    system.sh("donjon system install --memory 512M").fails(1, "keeps the bundle that it had");
+    system
+        .sh("donjon system install --memory 512M")
+        .fails(1, "keeps the bundle that it had")
+        .fails(1, "journalctl");
     system.sh("cmp /etc/donjon/keys/bundle working").ok();
     assert_signs(&system, "www-data");
 }

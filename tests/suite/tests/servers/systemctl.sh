@@ -12,7 +12,7 @@ is_active() { [[ -f $pidfile ]] && kill -0 "$(<"$pidfile")" 2>/dev/null; }
 start() {
     local user as
     user=$(line User)
-    as="setpriv --reuid $user --regid $user --init-groups --no-new-privs env -i -C / PATH=/usr/bin:/bin"
+    as="setpriv --reuid $user --regid $user --init-groups --no-new-privs env -i -C / PATH=$PATH"
     install -d -o "$user" -g "$user" -m "$(line RuntimeDirectoryMode)" "/run/$(line RuntimeDirectory)"
     install -d -o "$user" -g "$user" -m "$(line StateDirectoryMode)" "/var/lib/$(line StateDirectory)"
     umask "$(line UMask)"
