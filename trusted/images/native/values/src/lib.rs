@@ -184,7 +184,7 @@ fn integer(negative: bool, n: &[u8]) -> Result<Value, Fault> {
             let integer = if negative { -1 - n } else { n };
             integer.try_into().map(Value::Integer).map_err(Fault::failed)
         }
-        ..=MAX_INTEGER_BYTES => Ok(Value::Bignum { negative, bytes: n.into() }),
+        9..=MAX_INTEGER_BYTES => Ok(Value::Bignum { negative, bytes: n.into() }),
         _ => Err(Fault::limit("an integer is longer than 64K")),
     }
 }
