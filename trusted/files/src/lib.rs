@@ -4,6 +4,7 @@
 //! Each stand-in has the safety contract of the function that it replaces.
 
 #![allow(unsafe_code)]
+#![allow(clippy::macro_metavars_in_unsafe, reason = "the body of a stand-in is unsafe code")]
 
 #[macro_use]
 mod macros;
