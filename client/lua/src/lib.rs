@@ -75,7 +75,10 @@ fn answer<T>(
 ) -> c_int {
     let base = stack.top();
     let done = ManuallyDrop::new(work());
-    let pushed = done.as_ref().map_err(String::as_str).and_then(push);
+    let pushed = match &*done {
+        Ok(result) => push(result),
+        Err(why) => Err(why.as_str()),
+    };
     let count = pushed.unwrap_or_else(|why| {
         stack.pop(stack.top() - base);
         stack.push_nil();
