@@ -3,7 +3,7 @@
 //! A figure is the CPU time of the terminator alone, so it tells what one core of it can do, however
 //! few cores are left for the client and the back end.
 
-mod client;
+pub(super) mod client;
 mod servers;
 
 use client::Client;
