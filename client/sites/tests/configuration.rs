@@ -74,6 +74,10 @@ fn each_mistake_is_named() {
     assert!(read(b"\xff\xfel\0").unwrap_err().contains("save it as UTF-8"));
 }
 
+fn drives_a_terminal(c: char) -> bool {
+    c.is_control() || c == '\u{202e}'
+}
+
 proptest! {
     #![proptest_config(support::seeded(300))]
 
@@ -88,7 +92,7 @@ proptest! {
         text.replace_range(place..CLEAN.len().min(place + cut), &junk);
         match read(text) {
             Ok(read) => prop_assert_eq!(Configuration::from_stored(&read.to_stored()).unwrap(), read),
-            Err(error) => prop_assert!(!error.contains(|c: char| c.is_control() || c == '\u{202e}')),
+            Err(error) => prop_assert!(!error.contains(drives_a_terminal)),
         }
     }
 }

@@ -44,6 +44,8 @@ fn curl_openssl_gnutls_and_erlang_connect_in_both_versions() {
 
     let group = front.connect().conn.negotiated_key_exchange_group().unwrap().name();
     assert_eq!(group, NamedGroup::X25519MLKEM768);
+    let backwards = front.s_client("-ciphersuites TLS_AES_256_GCM_SHA384:TLS_AES_128_GCM_SHA256");
+    assert!(backwards.ok().contains("Cipher is TLS_AES_128_GCM_SHA256"));
     front.s_client("-tls1_1 -cipher DEFAULT@SECLEVEL=0").fails(1, "alert");
     front.s_client("-tls1_2 -cipher ECDHE-ECDSA-AES128-SHA").fails(1, "alert");
     assert!(

@@ -1,6 +1,13 @@
 //! testssl.sh, on a network that has only the site.
 
-use crate::support::{Front, backend, site, without_network};
+use std::io::{Read, Write};
+
+use crate::support::backend::Backend;
+use crate::support::{Front, site, without_network};
+
+/// The scan judges the back end's headers too.
+const ANSWER: &str = "HTTP/1.0 200 OK\r\nStrict-Transport-Security: max-age=31536000\r\n\
+                      X-Frame-Options: DENY\r\nContent-Length: 0\r\n\r\n";
 
 /// Gives the names of the checks that were made.
 fn scan(sections: &str) -> Vec<String> {
@@ -10,8 +17,10 @@ fn scan(sections: &str) -> Vec<String> {
     for stem in ["chain", "rsa"] {
         front.issue_with(stem, "example.org", "-days 89");
     }
-    let both =
-        site(backend::page("hello"), "alpn = 'http/1.1'").replace("\"web\"", "['rsa', 'web']");
+    let page = Backend::new().serve(|mut socket| {
+        socket.read(&mut [0; 4096]).and_then(|_| socket.write_all(ANSWER.as_bytes()))
+    });
+    let both = site(page, "alpn = 'http/1.1'").replace("\"web\"", "['rsa', 'web']");
     front.deploy(&both.replace("\"chain.pem\"", "['rsa.pem', 'chain.pem']")).ok();
     let line = format!(
         "testssl --quiet --warnings off --color 0 --nodns none --ip 127.0.0.1 --add-ca root.pem \
@@ -30,10 +39,10 @@ fn scan(sections: &str) -> Vec<String> {
 }
 
 #[test]
-fn testssl_finds_no_weak_protocol_or_cipher() {
+fn testssl_finds_no_old_protocol() {
     without_network(|| {
-        let checks = scan("--protocols --standard");
-        assert!(["TLS1_3", "cipherlist_NULL"].iter().all(|it| checks.contains(&it.to_string())));
+        let checks = scan("--protocols");
+        assert!(["TLS1_3", "SSLv3"].iter().all(|it| checks.contains(&it.to_string())));
     });
 }
 

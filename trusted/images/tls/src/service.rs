@@ -8,7 +8,8 @@ use donjon_keystore::Keystore;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::sites::{Configuration, Timeouts};
 use rustls::ServerConfig;
-use rustls::crypto::aws_lc_rs;
+use rustls::crypto::CryptoProvider;
+use rustls::crypto::aws_lc_rs::{self, cipher_suite};
 
 use crate::credentials::Credentials;
 use crate::site::Site;
@@ -43,7 +44,7 @@ impl Service {
                  128K of --memory, and two of the descriptors that its host allows"
             )));
         }
-        let provider = Arc::new(aws_lc_rs::default_provider());
+        let provider = Arc::new(provider());
         let (mut sites, mut by_name, mut by_wildcard) = (vec![], BTreeMap::new(), BTreeMap::new());
         for site in &configuration.sites {
             let first_name = site.names.first().map_or("", String::as_str);
@@ -84,6 +85,22 @@ impl Service {
     fn named(&self, name: &str) -> Option<&Arc<Site>> {
         self.by_name.get(name).or_else(|| self.by_wildcard.get(name.split_once('.')?.1))
     }
+}
+
+/// Post-quantum key exchange comes first, and of the ciphers the fastest.
+fn provider() -> CryptoProvider {
+    let cipher_suites = vec![
+        cipher_suite::TLS13_AES_128_GCM_SHA256,
+        cipher_suite::TLS13_AES_256_GCM_SHA384,
+        cipher_suite::TLS13_CHACHA20_POLY1305_SHA256,
+        cipher_suite::TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256,
+        cipher_suite::TLS_ECDHE_ECDSA_WITH_AES_256_GCM_SHA384,
+        cipher_suite::TLS_ECDHE_ECDSA_WITH_CHACHA20_POLY1305_SHA256,
+        cipher_suite::TLS_ECDHE_RSA_WITH_AES_128_GCM_SHA256,
+        cipher_suite::TLS_ECDHE_RSA_WITH_AES_256_GCM_SHA384,
+        cipher_suite::TLS_ECDHE_RSA_WITH_CHACHA20_POLY1305_SHA256,
+    ];
+    CryptoProvider { cipher_suites, ..aws_lc_rs::default_provider() }
 }
 
 fn about(subject: String) -> impl Fn(Fault) -> Fault {

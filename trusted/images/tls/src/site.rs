@@ -55,6 +55,7 @@ impl Site {
             .with_client_cert_verifier(verifier.clone())
             .with_cert_resolver(credentials.clone());
         serving.alpn_protocols = site.alpn.iter().map(|it| it.clone().into()).collect();
+        serving.ignore_client_order = true;
         serving.session_storage = Arc::new(NoServerSessionStorage {});
         serving.ticketer = tickets.clone();
         serving.send_tls13_tickets = 1;
