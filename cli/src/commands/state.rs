@@ -41,7 +41,7 @@ enum Action {
     Restore { name: Name },
     /// Print the globals' data as JSON
     Export { name: Name },
-    /// Set globals from a JSON object, or from what a Lua program leaves when lua5.4 has run it here
+    /// Set globals from the object in a .json file, or from what a Lua program leaves when lua5.4 has run it here
     Import {
         name: Name,
         /// Go on without what cannot be carried
@@ -124,9 +124,9 @@ fn read_graph(file: &Path) -> Result<Graph> {
 
 fn globals_of(file: &Path, arguments: &[String]) -> Result<Graph> {
     let text = read(file, MAX_VALUE as u64)?;
-    // No Lua program begins with a brace.
-    let text = String::from_utf8(text).unwrap_or_default();
-    if text.trim_start_matches('\u{feff}').trim_start().starts_with('{') {
+    if file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
+        let text =
+            String::from_utf8(text).with_context(|| format!("{} is not UTF-8", file.display()))?;
         let object = json::parse(&text).map_err(|error| anyhow!("{}: {error}", file.display()))?;
         return data::graph(&object);
     }

@@ -54,6 +54,9 @@ fn errors_and_batches_reach_a_program_whole() {
     };
     assert_eq!(fault.raised.as_deref(), Some(&code));
 
+    let flood = session.call("echo", vec!["".into(); 100_001], false);
+    assert!(flood.unwrap_err().to_string().contains("100000 arguments at most"));
+
     let batch =
         vec![Value::Atom(EACH.into()), Value::List(vec![(-2).into()]), Value::List(vec![5.into()])];
     let outcomes = vec![Value::List(vec![code]), Value::Tuple(vec![5.into(), Value::Null])];

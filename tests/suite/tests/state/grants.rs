@@ -81,7 +81,7 @@ fn the_widest_grant_opens_nothing_that_is_the_owners() {
         Request::Unlock(Unlocking { current: None, fresh, seen: None }.into()),
         Request::Endorse(key.sign(&endorsement)),
         Request::Deploy { size: 1 },
-        Request::Run { size: 1, arguments: Vec::new(), receipt: false },
+        Request::Run { size: 1, arguments: Vec::new(), receipt: false, fetch: Vec::new() },
         Request::Parts(Vec::new()),
         Request::Input(vec![0].into()),
         Request::End,

@@ -11,6 +11,8 @@ use crate::convert::{Budget, into_lua};
 use crate::vm::{Vm, fault};
 
 const LONGEST_ERROR: usize = 64 << 10;
+/// mlua holds a reference to each, and has room for only so many.
+const MAX_ARGUMENTS: usize = 100_000;
 
 /// A function's results, or what it raised.
 type Outcome = Result<MultiValue, mlua::Value>;
@@ -59,6 +61,9 @@ impl Vm {
     }
 
     fn apply(&self, function: &Function, arguments: &[Value]) -> Result<Outcome, Fault> {
+        if arguments.len() > MAX_ARGUMENTS {
+            return Err(Fault::limit(format!("a call takes {MAX_ARGUMENTS} arguments at most")));
+        }
         let mut values = MultiValue::with_capacity(arguments.len().max(2));
         for argument in arguments {
             values.push_back(into_lua(&self.lua, argument)?);

@@ -102,7 +102,7 @@ fn class(size: usize) -> usize {
 impl Heap {
     /// Leaves some of the enclave's `memory` to the core, to the C library and to requests.
     pub fn within(memory: usize) -> Self {
-        let room = memory - (memory / 2).min((16 << 20) + memory / 8);
+        let room = memory - (memory / 2).min((32 << 20) + memory / 8);
         LIMIT.store(room, Relaxed);
         let fresh = null_mut()..null_mut();
         Self { open: [null_mut(); _], spare: null_mut(), fresh, room, kept: 0, refused: false }
