@@ -4,11 +4,13 @@ SHELL := bash
 
 # Everything uses the release profile, so that the dependencies are built once.
 RUN := . scripts/env; PATH="$(CURDIR)/target/release:$$PATH";
-CARGO_FLAGS := --release --locked --workspace
+WORKSPACE := --release --locked --workspace
+# The command's build script builds the images.
+CARGO_FLAGS := $(WORKSPACE) --exclude 'donjon-image-*'
 
 build:
 	@scripts/setup demo
-	@$(RUN) cargo build $(CARGO_FLAGS)
+	@$(RUN) cargo build $(CARGO_FLAGS) $(TARGETS)
 	@scripts/build-erlang
 
 # Under Gramine: make demo DEMO="--platform sgx --simulate"
@@ -22,9 +24,12 @@ target/releases: FORCE
 lint:
 	@scripts/setup test
 	@$(RUN) cargo fmt --all --check
-	@$(RUN) cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	@$(RUN) cargo clippy $(WORKSPACE) --all-targets -- -D warnings
 	@scripts/check-boundary
 	@scripts/check-erlang
+
+# Built apart, the tests' dependencies would change features, and all would be compiled twice.
+test soak test-gramine test-hardware bench: TARGETS := --lib --bins --tests
 
 test: target/releases build lint
 	@$(RUN) cargo test $(CARGO_FLAGS) --no-fail-fast
