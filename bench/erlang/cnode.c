@@ -20,7 +20,8 @@ int main(int count, char **arguments) {
     ErlConnect connection;
     int port = 0, listener, peer;
     if (count != 2 || ei_init() ||
-        ei_connect_xinit(&node, "localhost", "plain", "plain@localhost", &loopback, arguments[1], 1) ||
+        ei_connect_xinit(&node, "localhost", "plain", "plain@localhost", &loopback,
+                         arguments[1], 1) ||
         (listener = ei_xlisten(&node, &loopback, &port, 1)) < 0 || ei_publish(&node, port) < 0)
         return perror("cnode"), 1;
     fprintf(stderr, "cnode listens on %d\n", port);

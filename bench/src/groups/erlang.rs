@@ -20,7 +20,7 @@ pub fn measure(rig: &Rig) {
     let (epmd, cookie) = (Epmd::start(), Nonce::random().to_string());
     let flags = format!(
         "-pa donjon/ebin -sname caller@localhost -setcookie {cookie} -start_epmd false \
-         -dist_listen false -env ERL_EPMD_PORT {} -env DONJON_HOME home",
+         -dist_listen false -epmd_port {} -env DONJON_HOME home",
         epmd.port
     );
     let caller =

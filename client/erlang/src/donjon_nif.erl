@@ -15,7 +15,8 @@
 -type connection() :: reference().
 -type ticket() :: reference().
 -type text() :: binary() | nil.
--type target() :: {Name :: binary(), Token :: text(), Address :: text(), Policy :: text(), Host :: text()}.
+-type target() ::
+    {Name :: binary(), Token :: text(), Address :: text(), Policy :: text(), Host :: text()}.
 -type reply() :: {ok, binary()} | {encoded, binary()} | {error, donjon:reason()}.
 
 -spec connect(target(), timeout()) -> {ok, connection()} | {error, donjon:reason()}.

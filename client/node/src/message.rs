@@ -23,6 +23,7 @@ const MONITORED: i32 = 2;
 /// An encoded term, without the version.
 type Owned = Vec<u8>;
 
+#[allow(clippy::large_enum_variant, reason = "it is never stored, and is nearly always a call")]
 pub enum Ask {
     Call(Result<Request, Failure>, Asker),
     /// Frames to send at once.

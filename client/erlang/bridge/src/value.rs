@@ -135,7 +135,7 @@ fn integer(negative: bool, digits: &[u8]) -> Result<Value, Failure> {
             let n = bytes.iter().fold(0, |number, byte| number << 8 | i128::from(*byte));
             Ok(Value::Integer(Int::try_from(if negative { -1 - n } else { n }).expect("64 bits")))
         }
-        ..=MAX_INTEGER_BYTES => Ok(Value::Bignum { negative, bytes }),
+        9..=MAX_INTEGER_BYTES => Ok(Value::Bignum { negative, bytes }),
         _ => Err(Failure::new("limit", "an integer is longer than 64K")),
     }
 }

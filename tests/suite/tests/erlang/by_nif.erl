@@ -13,7 +13,8 @@ echo(Enclave) -> fun(Term) -> donjon:call(Enclave, echo, [Term]) end.
 holding(Enclave, Count) ->
     terms:until(fun() -> donjon:call(Enclave, holding, []) =:= {ok, Count} end).
 
-donjon(Arguments) -> "0" = os:cmd("\"$DONJON_BIN\" " ++ Arguments ++ " >donjon.log 2>&1; printf $?").
+donjon(Arguments) ->
+    "0" = os:cmd("\"$DONJON_BIN\" " ++ Arguments ++ " >donjon.log 2>&1; printf $?").
 
 terms() -> terms:survive(echo(subject()), handles).
 

@@ -26,7 +26,8 @@ forms() ->
     5 = erpc:call(?DOOR, subject, echo, [5]),
     6 = rpc:call(?DOOR, subject, echo, [6], 120000),
     {ok, 7} = erpc:call(?DOOR, donjon, call, [echo, [7]]),
-    {'EXIT', {{exception, {failed, <<"as asked">>}, []}, _}} = (catch erpc:call(?DOOR, subject, fail, [])),
+    {'EXIT', {{exception, {failed, <<"as asked">>}, []}, _}} =
+        (catch erpc:call(?DOOR, subject, fail, [])),
     Spawn = spawn_request(?DOOR, erlang, halt, []),
     receive {spawn_reply, Spawn, error, notsup} -> ok end,
     {any, ?DOOR} ! unknown,
@@ -60,11 +61,12 @@ guarded() ->
     {error, {refused, _}} = call('mirror:secret', []),
     send({'mirror:secret'}),
     {error, {refused, _}} = next(),
+    Halt = fun erlang:halt/0,
     [
         {'EXIT', {{exception, {refused, _}, []}, _}} = (catch erpc:call(?DOOR, M, F, A))
-     || {M, F, A} <- [{mirror, secret, []}, {erlang, halt, []}, {erlang, apply, [fun erlang:halt/0, []]}]
+     || {M, F, A} <- [{mirror, secret, []}, {erlang, halt, []}, {erlang, apply, [Halt, []]}]
     ],
-    {error, {failed, _}} = call('mirror:echo', [fun erlang:halt/0]),
+    {error, {failed, _}} = call('mirror:echo', [Halt]),
     {ok, [_ | _]} = call('mirror:atoms', [<<"few">>, 1000]),
     {error, {bad_result, _}} = call('mirror:atoms', [<<"flood">>, 65000]),
     {'EXIT', {badarg, _}} = (catch binary_to_existing_atom(<<"flood1">>)),

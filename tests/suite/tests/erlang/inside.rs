@@ -15,7 +15,8 @@ const KEEPER: &str = r#"
 -export([main/1, put/1, get/0, forget/0, keys/0, state/1, identity/0]).
 main(_) -> {error, {failed, Why}} = donjon_enclave:store(k, v), io:put_chars(Why).
 put(Text) -> donjon_enclave:store(note, {Text, [1 bsl 80 | tail]}).
-get() -> case donjon_enclave:fetch(<<"note">>) of {ok, {Text, [_ | tail]}} -> Text; {error, E} -> E end.
+get() ->
+    case donjon_enclave:fetch(<<"note">>) of {ok, {Text, [_ | tail]}} -> Text; {error, E} -> E end.
 forget() -> donjon_enclave:delete(note).
 keys() -> element(2, donjon_enclave:keys()).
 state(Data) -> element(2, donjon_enclave:evidence(Data)).
@@ -99,7 +100,8 @@ fn a_release_uses_the_application_while_it_boots() {
     rig.machine.file(
         "src/boots.erl",
         "-module(boots). -export([start/2, count/0]).
-         start(_, _) -> ok = donjon:store(boots, count() + 1), {ok, spawn(timer, sleep, [infinity])}.
+         start(_, _) ->
+             ok = donjon:store(boots, count() + 1), {ok, spawn(timer, sleep, [infinity])}.
          count() -> case donjon:fetch(boots) of {ok, N} -> N; {error, not_found} -> 0 end.",
     );
     rig.machine.file(
@@ -109,7 +111,8 @@ fn a_release_uses_the_application_while_it_boots() {
     );
     rig.machine.file(
         "rebar.config",
-        r#"{relx, [{release, {boots, "1"}, [boots]}, {include_erts, false}, {system_libs, false}]}."#,
+        r#"{relx, [{release, {boots, "1"}, [boots]},
+                   {include_erts, false}, {system_libs, false}]}."#,
     );
     run(rig.program("rebar3").arg("tar").env("ERL_LIBS", libraries()));
     rig.donjon(&["start", "beam", "--name", "keep"]);

@@ -19,14 +19,15 @@ fn an_ssl_server_signs_its_handshakes_in_the_enclave() {
     let rig = Rig::new();
     let openssl = |words: &str| run(rig.program("openssl").args(words.split(' ')));
     openssl(
-        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=ca -keyout ca.key -out ca.pem",
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes \
+         -subj /CN=ca -keyout ca.key -out ca.pem",
     );
     rig.donjon(&["start", "keys", "--name", "keys"]);
     rig.donjon(&["key", "gen", "other", "--type", "p256"]);
     for label in ["rsa2048", "p256", "ed25519"] {
         let file = format!("{label}.pem");
         rig.donjon(&["key", "gen", label, "--type", label]);
-        rig.donjon(&["key", "csr", label, "--dns", "example.test", "--out", "csr"]);
+        rig.donjon(&["key", "csr", label, "--dns", "a.test", "--out", "csr"]);
         openssl(&format!(
             "x509 -req -in csr -CA ca.pem -CAkey ca.key -copy_extensions copy -out {file}"
         ));

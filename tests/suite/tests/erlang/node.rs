@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use donjon_tests::{Daemon, Outcome, eventually, signal};
 
-use crate::rig::{CLOSED, COOKIE, DOOR, Rig, newest_erl};
+use crate::rig::{COOKIE, DOOR, LOCAL, Rig, newest_erl};
 
 fn address(door: &Daemon) -> SocketAddr {
     door.log().split(" listens on ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
@@ -64,7 +64,7 @@ fn it_keeps_to_loopback_and_to_peers_with_its_cookie() {
     let door = rig.door("subject", &[]);
     assert!(address(&door).ip().is_loopback());
 
-    let flags = [&["-sname", "guess@localhost", "-setcookie", "wrong"][..], &CLOSED].concat();
+    let flags = [&["-sname", "guess@localhost", "-setcookie", "wrong"][..], &LOCAL].concat();
     rig.evaluate("erl", &flags, &format!("pang = net_adm:ping({DOOR})"));
     eventually("it says so", || door.log().find("guess@localhost has another cookie"));
 
@@ -90,7 +90,7 @@ fn its_cookie_is_the_users_or_from_a_file_however_that_was_saved() {
     let _made = start("made@localhost", &[]);
     let cookie = std::fs::metadata(rig.machine.path(".erlang.cookie")).unwrap();
     assert_eq!(cookie.permissions().mode() & 0o777, 0o400);
-    let flags = [&["-sname", "user@localhost"][..], &CLOSED].concat();
+    let flags = [&["-sname", "user@localhost"][..], &LOCAL].concat();
     rig.evaluate("erl", &flags, "pong = net_adm:ping(made@localhost)");
 
     rig.machine.file("cookie", format!("\u{feff}{COOKIE}\r\n"));

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use donjon_tests::{Daemon, built, checkout};
 
-use crate::rig::{CLOSED, COOKIE, DOOR, Rig, run};
+use crate::rig::{COOKIE, DOOR, LOCAL, Rig, run};
 
 /// With the counter, its node, and a repository of the checkout as it is. Gives that one's URL.
 fn counter() -> (Rig, Daemon, String) {
@@ -54,7 +54,7 @@ fn a_new_rebar3_project_counts_both_ways() {
 
     let count = format!("io:write([counter:by_nif(), counter:by_node({DOOR})]), halt().");
     let mut erl = in_project(&rig, "erl");
-    erl.env("ERL_LIBS", "_build/default/lib").args(CLOSED);
+    erl.env("ERL_LIBS", "_build/default/lib").args(LOCAL);
     erl.args(["-noshell", "-sname", "shop@localhost", "-setcookie", COOKIE, "-eval", &count]);
     assert_eq!(run(&mut erl), "[1,2]");
 }
@@ -69,7 +69,7 @@ fn a_new_mix_project_counts_both_ways() {
 
     let count = format!("IO.inspect({{Counter.by_nif(), Counter.by_node(:{DOOR})}})");
     let mut elixir = in_project(&rig, "elixir");
-    elixir.args(["--sname", "shop@localhost", "--cookie", COOKIE, "--erl", &CLOSED.join(" ")]);
+    elixir.args(["--sname", "shop@localhost", "--cookie", COOKIE, "--erl", &LOCAL.join(" ")]);
     let printed = run(elixir.args(["-S", "mix", "run", "-e", &count]));
     assert!(printed.ends_with("{1, 2}"), "{printed}");
 }

@@ -101,7 +101,7 @@ impl Rig {
     pub fn check_as(&self, erl: &str, name: &str, expression: &str) {
         let name = format!("{name}@localhost");
         let flags = ["-sname", &name, "-setcookie", COOKIE];
-        self.evaluate(erl, &[&flags[..], &CLOSED].concat(), expression);
+        self.evaluate(erl, &[&flags[..], &LOCAL].concat(), expression);
     }
 
     pub fn start_epmd(&mut self) {
@@ -125,8 +125,16 @@ impl Rig {
     }
 }
 
-/// Flags for a node that only dials.
-pub const CLOSED: [&str; 4] = ["-start_epmd", "false", "-dist_listen", "false"];
+/// Flags for a visible node that keeps to loopback and to the rig's epmd, on a slow machine too.
+pub const LOCAL: [&str; 7] = [
+    "-start_epmd",
+    "false",
+    "-kernel",
+    "inet_dist_use_interface",
+    "loopback",
+    "net_setuptime",
+    "120",
+];
 
 impl Drop for Rig {
     fn drop(&mut self) {

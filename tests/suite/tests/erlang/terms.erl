@@ -47,7 +47,8 @@ leaf(Kinds) ->
         rand:normal() * math:pow(10, rand:uniform(60) - 30),
         one_of([true, false, null, nil, ok, undefined])
     ],
-    one_of(Data ++ [one_of([self(), make_ref(), hd(erlang:ports()), 'é', '字']) || Kinds =:= handles]).
+    Handles = [self(), make_ref(), hd(erlang:ports()), 'é', '字'],
+    one_of(Data ++ [one_of(Handles) || Kinds =:= handles]).
 
 one_of(Choices) -> lists:nth(rand:uniform(length(Choices)), Choices).
 

@@ -37,7 +37,8 @@ operations() ->
 signs(Key, Hash, Options) ->
     Message = rand:bytes(10000),
     {ok, Signature} = donjon_key:sign(Message, Hash, Key, Options),
-    Verify = fun(M) -> public_key:verify(M, Hash, Signature, donjon_key:public_key(Key), Options) end,
+    Public = donjon_key:public_key(Key),
+    Verify = fun(M) -> public_key:verify(M, Hash, Signature, Public, Options) end,
     {true, false} = {Verify(Message), Verify(<<Message/binary, 0>>)}.
 
 decrypts(Key) ->
@@ -54,8 +55,11 @@ served() ->
     {ok, _} = application:ensure_all_started(ssl),
     logger:set_primary_config(level, none),
     Versions = ['tlsv1.2', 'tlsv1.3'],
-    Options = fun(Label) -> donjon_key:ssl_options(element(2, donjon_key:open(connect(#{}), Label))) end,
-    [ok = shake(Options(Label), V) || Label <- [rsa2048, p256, ed25519], V <- Versions],
+    Keys = connect(#{}),
+    Options = fun(Label) -> donjon_key:ssl_options(element(2, donjon_key:open(Keys, Label))) end,
+    [ok = shake(Options(Label), V) || Label <- [rsa2048, p256], V <- Versions],
+    %% OTP has EdDSA only in TLS 1.3.
+    ok = shake(Options(ed25519), 'tlsv1.3'),
     %% From server.config alone.
     [{web, Configured}] = application:get_all_env(server),
     [ok = shake(Configured, V) || V <- Versions],
@@ -71,7 +75,7 @@ shake(Options, Version) ->
         ok = ssl:send(Socket, "!"),
         ssl:recv(Socket, 0)
     end),
-    Trust = [{verify, verify_peer}, {cacertfile, "ca.pem"}, {server_name_indication, "example.test"}],
+    Trust = [{verify, verify_peer}, {cacertfile, "ca.pem"}, {server_name_indication, "a.test"}],
     case ssl:connect(Address, Port, [{versions, [Version]}, {active, false} | Trust]) of
         {ok, Client} ->
             {ok, "!"} = ssl:recv(Client, 1),
