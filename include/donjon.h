@@ -37,7 +37,7 @@ typedef struct donjon_options {
     const char *policy_file;    /* as --policy */
     const char *simulated_host; /* as --trust-simulated */
     const char *passphrase;     /* of the owner's key */
-    uint32_t timeout_ms;        /* how long a call waits for its answer */
+    uint32_t timeout_ms;        /* past it a call is DONJON_FAILED, though it may go on inside */
     bool as_owner;              /* without this the owner's key is never read */
 } donjon_options;
 

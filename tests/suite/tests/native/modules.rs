@@ -101,3 +101,24 @@ fn calls_run_at_once_unless_the_library_asks_for_one_at_a_time() {
     std::thread::scope(|scope| _ = [(); 4].map(|()| scope.spawn(visit)));
     assert_eq!(shop.line("call app return").ok(), "100");
 }
+
+#[test]
+fn what_was_given_with_a_rejected_first_library_does_not_stay() {
+    let shop = Workshop::default();
+    shop.file("note", "given");
+    shop.shell(
+        "cc $MODULE $CODE/probe.c -o probe.so
+         echo 'int absent(void); int main(void) { return absent(); }' | cc $MODULE -x c - -o bad.so",
+    )
+    .ok();
+    shop.line("start native --name app").ok();
+    shop.line("deploy app --env UNIT=kg --file note bad.so").fails(1, "undefined symbol: absent");
+    shop.line("deploy app probe.so").ok();
+    assert_eq!(shop.line(r#"call app variable "UNIT""#).ok(), "null");
+
+    // A file of that name is the library's own again, and is sealed.
+    shop.line(r#"call app save "note" "own""#).ok();
+    shop.line("stop app").ok();
+    shop.line("start native --name app").ok();
+    assert_eq!(shop.line(r#"call app load "note""#).json(), "own");
+}

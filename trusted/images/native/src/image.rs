@@ -27,6 +27,7 @@ pub static NATIVE: Native = Native {
     storage: OnceLock::new(),
     calling: RwLock::new(()),
     is_outdated: AtomicBool::new(false),
+    has_leftovers: AtomicBool::new(false),
 };
 
 pub struct Native {
@@ -40,6 +41,8 @@ pub struct Native {
     calling: RwLock<()>,
     /// Whether the last deployment takes effect only with a restart.
     is_outdated: AtomicBool,
+    /// Whether a rejected deployment's variables and files are in place, until a restart.
+    has_leftovers: AtomicBool,
 }
 
 pub struct Program {
@@ -101,8 +104,10 @@ impl Image for Native {
             return Ok(());
         }
         let (before, new) = (self.modules.read().clone(), Module::all_of(deployment)?);
+        let had_leftovers = self.has_leftovers.load(Relaxed);
         if before.is_empty() {
             // The constructors of the first library may look for what is given with it.
+            self.has_leftovers.store(true, Relaxed);
             self.surround(deployment)?;
         }
         let provided = libraries::provide(deployment)?;
@@ -113,7 +118,10 @@ impl Image for Native {
             new.iter().for_each(|module| module.remove_file());
             return Err(fault);
         }
-        if before.is_empty() {
+        if had_leftovers {
+            self.is_outdated.store(true, Relaxed);
+        } else if before.is_empty() {
+            self.has_leftovers.store(false, Relaxed);
             self.add(&new);
         } else if before.shares_a_name_with(&new) || !deployment.contents.variables.is_empty() {
             // Code that has run cannot be taken out, nor can its variables be changed safely.
