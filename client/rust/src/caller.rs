@@ -45,8 +45,9 @@ impl Caller {
         let home = home();
         let record = record_of(&home, name).ok_or_else(|| {
             Error::Input(format!(
-                "no token for `{name}` can be read here; start it in this DONJON_HOME, or get a \
-                 token from `donjon grant` and use `donjon connect {name} ADDRESS --token FILE`"
+                "no token for `{name}` can be read here; start it in this DONJON_HOME (and deploy \
+                 to it, if it is a beam enclave), or get a token from `donjon grant` and use \
+                 `donjon connect {name} ADDRESS --token FILE`"
             ))
         })?;
         Self::new(&home, name, record)
@@ -100,14 +101,13 @@ impl Caller {
         self
     }
 
+    /// What `trust` leaves out stays as it was remembered.
     pub fn trusting(mut self, trust: Trust) -> Self {
-        self.own.enclave.record.trust = trust;
+        let known = &mut self.own.enclave.record.trust;
+        known.policy = trust.policy.or(known.policy.take());
+        known.simulated_host = trust.simulated_host.or(known.simulated_host);
         self.replicas = Arc::default();
         self
-    }
-
-    pub(crate) fn trust(&self) -> &Trust {
-        &self.own.enclave.record.trust
     }
 
     pub(crate) fn is_switchless_wanted() -> bool {

@@ -91,7 +91,7 @@ impl Options {
     }
 
     fn caller(&self, caller: Caller) -> Result<Role> {
-        let trust = self.over(caller.trust().clone())?;
+        let trust = self.over(Trust::default())?;
         Ok(Role::Caller(self.address.iter().fold(caller.trusting(trust), |it, at| it.at(at))))
     }
 
