@@ -1,8 +1,8 @@
 //! The system's files. Each is root's, and is replaced whole.
 
 use std::fs::{self, Permissions};
-use std::io::Write;
-use std::os::unix::fs::{PermissionsExt, chown, fchown};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::{PermissionsExt, chown, fchown, symlink};
 use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
@@ -11,6 +11,8 @@ use donjon_home::At;
 /// A copy of its own, so that the service runs what its bundle was packed by, and nothing that
 /// another user could replace.
 pub const PROGRAM: &str = "/usr/local/lib/donjon/donjon";
+/// Where `sudo` finds it.
+const COMMAND: &str = "/usr/local/bin/donjon";
 const MODULE: &str = "/usr/local/lib/donjon/libdonjon_pkcs11.so";
 const REGISTRATION: &str = "/etc/pkcs11/modules/donjon.module";
 const UNIT: &str = "/etc/systemd/system/donjon-store@.service";
@@ -43,7 +45,12 @@ impl Software {
     pub fn install(&self) -> Result<bool> {
         put(MODULE, &self.module, 0o644, 0)?;
         put(REGISTRATION, REGISTRATION_TEXT, 0o644, 0)?;
-        Ok(put(PROGRAM, &self.program, 0o755, 0)? | put(UNIT, UNIT_TEXT, 0o644, 0)?)
+        let is_new = put(PROGRAM, &self.program, 0o755, 0)? | put(UNIT, UNIT_TEXT, 0o644, 0)?;
+        match symlink(PROGRAM, COMMAND) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            linked => linked.at("make", COMMAND)?,
+        }
+        Ok(is_new)
     }
 }
 

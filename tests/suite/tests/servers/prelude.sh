@@ -2,7 +2,14 @@
 set -eo pipefail
 cd /run/root
 
-sudo() { "$@"; }
+# Like Debian's, it looks for a command in the system's folders, and not in the user's PATH.
+sudo() {
+    case $1 in
+    target/release/donjon) donjon "${@:2}" ;;
+    donjon) /usr/local/bin/donjon --version >/dev/null && "$@" ;;
+    *) "$@" ;;
+    esac
+}
 
 donjon() {
     if [[ "$1 $2" == "system install" ]]; then
