@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use donjon_client::document::{Body, Document};
 use donjon_keyfiles::{Error, KeyFile, openssh_line, pem, read_key};
 use donjon_protocol::keys::{KeyInfo, KeyType};
@@ -11,6 +11,7 @@ use zeroize::Zeroizing;
 
 use super::arguments::New;
 use super::{Emitted, Store};
+use crate::Usage;
 use crate::context::{Output, prompt, read, read_passphrase};
 use crate::terminal::{self, notice};
 
@@ -40,7 +41,7 @@ pub fn generate(store: &Store, new: New, key_type: KeyType) -> Result<()> {
 
 pub fn import(store: &Store, new: New, path: &Path, passin: Option<&Path>) -> Result<()> {
     let file = Zeroizing::new(read(path, MAX_FILE)?);
-    let given = passin.map(read_passphrase).transpose()?;
+    let given = passin.map(passphrase_in).transpose()?;
     let opened = match read_key(&file, given.as_ref().map(|it| it.as_bytes())) {
         Err(Error::NeedsPassphrase) => {
             let question = terminal::harmless(&format!("Passphrase of {}: ", path.display()));
@@ -53,6 +54,16 @@ pub fn import(store: &Store, new: New, path: &Path, passin: Option<&Path>) -> Re
     let key = store.change(|session| Ok(session.import_key(new, material, chain)?))?;
     note_left_out(path, left_out);
     announce(store, &key, "is imported; its file is as it was, and yours to delete")
+}
+
+/// OpenSSL's option of this name takes `pass:SECRET`, which an error must not repeat.
+fn passphrase_in(path: &Path) -> Result<Zeroizing<String>> {
+    let text = path.to_string_lossy();
+    let is_source = ["pass:", "file:", "env:", "fd:"].iter().any(|it| text.starts_with(it));
+    let fix =
+        "--passin takes the bare name of a file that holds the passphrase, or - for standard input";
+    ensure!(!is_source || path.exists(), Usage(fix.into()));
+    read_passphrase(path)
 }
 
 pub fn note_left_out(path: &Path, count: usize) {

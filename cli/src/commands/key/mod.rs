@@ -10,7 +10,7 @@ use std::io::{IsTerminal, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 pub use arguments::Arguments;
 use arguments::{Command, DEFAULT_STORE};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -80,7 +80,12 @@ impl Store<'_> {
     /// For a change, which the owner remembers so as to notice if the host undoes it.
     fn change<T>(&self, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
         if let Some(caller) = self.prepare()? {
-            return work(&mut caller.connect()?);
+            let done = work(&mut caller.connect()?);
+            if Record::load(&self.context.home, &self.name)?.is_some() {
+                return done;
+            }
+            let owner = "was installed from another DONJON_HOME, so its group's token was used";
+            return done.with_context(|| format!("`{}` {owner}", self.name));
         }
         cluster::changing(self.context, &self.name, None, |name| {
             let mut enclave = self.context.enclave(name)?;

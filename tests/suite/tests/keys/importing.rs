@@ -105,6 +105,9 @@ fn a_wrong_passphrase_or_a_taken_label_changes_nothing() {
         store.sh(&format!("setsid -w $0 key import new {file}")).fails(1, "--passin");
         store.sh(&format!("donjon key import web {file} --passin right")).fails(1, "already");
     }
+    let mistaken = store.sh("donjon key import new pkcs8 --passin pass:hunter2");
+    assert!(!mistaken.stderr.contains("hunter2"), "{mistaken:?}");
+    mistaken.fails(2, "name of a file");
     store.sh("donjon key gen web --type ed25519").fails(1, "already");
     assert_eq!(store.owner().keys().unwrap(), before);
 }

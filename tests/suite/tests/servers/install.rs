@@ -145,5 +145,7 @@ fn a_mistake_is_named_and_changes_nothing() {
     system.sh("donjon system install --name web").ok();
     let elsewhere = "export DONJON_HOME=/run/root/other; donjon system install --name web";
     system.sh(elsewhere).fails(1, "another DONJON_HOME");
+    let elsewhere = "DONJON_HOME=/run/root/other donjon key gen web --type p256 --in web";
+    system.sh(elsewhere).fails(3, "another DONJON_HOME");
     system.sh("donjon key gen web --type p256 --in web").ok();
 }
