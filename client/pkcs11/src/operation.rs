@@ -164,8 +164,13 @@ impl Operation {
         if !output.reserve(self.size()?)? {
             return Ok(Progress::Pending);
         }
+        let mut input = self.conclude(whole)?;
+        if self.mechanism.scheme == Some(Scheme::Ecdsa) {
+            // ECDSA uses no more than the length of the curve's order.
+            input.truncate(self.size()? / 2);
+        }
         let request = KeyRequest::Sign {
-            input: self.conclude(whole)?.into(),
+            input: input.into(),
             key: self.key()?.reference.clone(),
             scheme: self.mechanism.scheme.ok_or(CKR_GENERAL_ERROR)?,
         };

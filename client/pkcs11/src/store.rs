@@ -1,7 +1,7 @@
 //! Requests to a key store, over connections that are made when needed and kept for the next.
 
 use std::sync::{Arc, Condvar, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cryptoki_sys::*;
 use donjon_client::{Caller, Error, Session};
@@ -19,6 +19,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const PATIENCE_FOR_CHANGES: Duration = Duration::from_secs(600);
 /// On new connections, after a kept one has proved dead.
 const RETRIES: usize = 3;
+
+type Reply = donjon_client::Result<KeyAnswer>;
 
 static TURN: Condvar = Condvar::new();
 
@@ -68,18 +70,20 @@ impl Lease {
     }
 
     /// A connection is kept only if the store answered on it.
-    fn exchange(&mut self, request: &KeyRequest) -> donjon_client::Result<KeyAnswer> {
-        let mut connection = match self.connection.take() {
-            Some(kept) if !kept.is_inherited() => kept,
-            _ => connect_to(self.slot, &self.caller)?,
+    fn exchange(&mut self, request: &KeyRequest) -> Reply {
+        let (mut connection, is_kept) = match self.connection.take() {
+            Some(kept) if !kept.is_inherited() => (kept, true),
+            _ => (connect_to(self.slot, &self.caller)?, false),
         };
-        let answer = exchange(&mut connection, request.clone(), PATIENCE);
-        match &answer {
-            Err(Error::Enclave(fault)) if fault.kind == FaultKind::Interrupted => {}
-            Ok(_) | Err(Error::Enclave(_)) => self.connection = Some(connection),
-            Err(_) => {}
+        let reply = match exchange(&mut connection, request.clone(), PATIENCE) {
+            // A grant that is replaced ends its sessions, though the new one may allow this.
+            Err(Error::Enclave(_)) if is_kept => return self.exchange(request),
+            reply => reply?,
+        };
+        if !reply.as_ref().is_err_and(Error::is_interruption) {
+            self.connection = Some(connection);
         }
-        answer
+        reply
     }
 }
 
@@ -103,17 +107,23 @@ fn connect(caller: &Caller) -> donjon_client::Result<Box<Session>> {
 
 /// The store may have been made anew, or its token replaced, since it was found.
 fn connect_to(slot: CK_SLOT_ID, caller: &Caller) -> donjon_client::Result<Box<Session>> {
-    connect(caller).or_else(|error| connect(&*token::find_again(slot, caller).ok_or(error)?))
+    let start = Instant::now();
+    connect(caller).or_else(|error| {
+        let again = (start.elapsed() < PATIENCE).then(|| token::find_again(slot, caller));
+        connect(&*again.flatten().ok_or(error)?)
+    })
 }
 
+/// The outer error ends the connection.
 fn exchange(
     connection: &mut Session,
     request: KeyRequest,
     patience: Duration,
-) -> donjon_client::Result<KeyAnswer> {
+) -> donjon_client::Result<Reply> {
     connection.submit(Request::Key(request))?;
-    match connection.poll(patience)?.map(|(_, answer)| answer).transpose()? {
-        Some(Answer::Key(answer)) => Ok(answer),
+    match connection.poll(patience)?.map(|(_, answer)| answer) {
+        Some(Ok(Answer::Key(answer))) => Ok(Ok(answer)),
+        Some(Err(fault)) => Ok(Err(fault)),
         Some(_) => Err(Error::Input("its answer does not fit; is it a newer Donjon?".into())),
         None => Err(Error::Input(format!("it did not answer in {} s", patience.as_secs()))),
     }
@@ -121,10 +131,10 @@ fn exchange(
 
 /// For a request that changes nothing, and so can be sent again after a restart.
 pub fn ask(slot: CK_SLOT_ID, request: &KeyRequest) -> Result<KeyAnswer> {
-    let mut lease = Lease::take(slot)?;
+    let (mut lease, start) = (Lease::take(slot)?, Instant::now());
     let mut answer = lease.exchange(request);
     for _ in 0..RETRIES {
-        if !answer.as_ref().is_err_and(Error::is_interruption) {
+        if !answer.as_ref().is_err_and(Error::is_interruption) || start.elapsed() >= PATIENCE {
             break;
         }
         // The others most likely lead to the same enclave, and each could be slow to fail.
@@ -154,7 +164,7 @@ pub fn change(slot: CK_SLOT_ID, request: KeyRequest) -> Result<KeyInfo> {
         failed: CKR_ATTRIBUTE_VALUE_INVALID,
     };
     let connection = connect_to(slot, &caller);
-    match connection.and_then(|mut it| exchange(&mut it, request, PATIENCE_FOR_CHANGES)) {
+    match connection.and_then(|mut it| exchange(&mut it, request, PATIENCE_FOR_CHANGES)?) {
         Ok(KeyAnswer::Key(Some(key))) => Ok(*key),
         Ok(_) => Err(CKR_DEVICE_ERROR),
         Err(error) => Err(codes.of(&caller, error)),
@@ -164,7 +174,7 @@ pub fn change(slot: CK_SLOT_ID, request: KeyRequest) -> Result<KeyInfo> {
 /// Whether the store knows this caller.
 pub fn check(caller: &Caller) -> Result {
     let request = KeyRequest::Describe(String::new());
-    let answer = connect(caller).and_then(|mut it| exchange(&mut it, request, PATIENCE));
+    let answer = connect(caller).and_then(|mut it| exchange(&mut it, request, PATIENCE)?);
     let codes =
         Codes { refused: CKR_PIN_INCORRECT, missing: CKR_DEVICE_ERROR, failed: CKR_DEVICE_ERROR };
     answer.map(drop).map_err(|error| codes.of(caller, error))

@@ -3,6 +3,10 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
+use donjon_client::record::Record;
+use donjon_client::{Enclave, Opening, owner};
+use donjon_home::Home;
+use donjon_protocol::session::Request;
 use donjon_tests::{checkout, signal, skip};
 
 use crate::store::Store;
@@ -17,6 +21,18 @@ fn compiled(source: &str, keys: &[(&str, &str)]) -> Store {
     let flags = "-Wall -Werror -pthread -I/usr/include/p11-kit-1 -o program";
     store.sh(&format!("cc {flags} '{}' -lcrypto -ldl", source.display())).ok();
     store
+}
+
+/// Changes what the store's one grant allows, and keeps its key, as `system install` does.
+fn allow(store: &Store, permit: &str) {
+    let (home, name) = (Home::at(&store.home()).unwrap(), "keys".parse().unwrap());
+    let key = || owner::load_or_make(&home, || unreachable!("the key has no passphrase"));
+    let mut enclave =
+        Enclave::new(&home, &name, Record::require(&home, &name).unwrap(), key).unwrap();
+    let mut session = enclave.open(Opening::Never).unwrap();
+    let mut grant = session.grants().unwrap().remove(0);
+    grant.permits = vec![permit.parse().unwrap()];
+    session.command(Request::Grant(grant)).unwrap();
 }
 
 #[test]
@@ -93,7 +109,7 @@ fn a_child_signs_without_its_parents_privileges_or_environment() {
 }
 
 #[test]
-fn handles_outlive_restarts_and_a_stopped_store_raises_no_signal() {
+fn handles_outlive_restarts_and_new_grants_and_a_stopped_store_raises_no_signal() {
     let store = compiled("processes.c", &KEYS[1..2]);
     for transport in ["ring", "socket"] {
         let mut shell = store.shell(&format!("DONJON_TRANSPORT={transport} exec ./program obey"));
@@ -120,6 +136,13 @@ fn handles_outlive_restarts_and_a_stopped_store_raises_no_signal() {
         store.start();
         assert_eq!(sign(), "signed");
         store.donjon(&["upgrade", "keys"]).ok();
+        assert_eq!(sign(), "signed");
+
+        allow(&store, "sign:p2*");
+        assert_eq!(sign(), "signed");
+        allow(&store, "sign:other");
+        assert_eq!(sign(), "not permitted");
+        allow(&store, "sign:*");
         assert_eq!(sign(), "signed");
 
         store.sh("donjon key delete p256; donjon key gen p256 --type p256").ok();

@@ -132,6 +132,7 @@ static void obey(void) {
         if (code == CKR_OK) puts("signed");
         else if (code == CKR_DEVICE_ERROR) puts("device error");
         else if (code == CKR_KEY_HANDLE_INVALID) puts("key handle invalid");
+        else if (code == CKR_KEY_FUNCTION_NOT_PERMITTED) puts("not permitted");
         else printf("0x%lx\n", code);
         fflush(stdout);
     }

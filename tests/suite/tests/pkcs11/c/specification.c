@@ -156,6 +156,14 @@ static void ecdsa_has_a_fixed_width(char *label, CK_ULONG width) {
     CHECK(ecdsa_holds(public_key(session, key), digest, output, size));
     OK(C_VerifyInit(session, PLAIN(CKM_ECDSA), find(session, CKO_PUBLIC_KEY, label)));
     OK(C_Verify(session, digest, 32, output, size));
+
+    /* Of a longer input, only the start counts. */
+    CK_BYTE longer[200];
+    for (size_t i = 0; i < sizeof longer; i++) longer[i] = i + 1;
+    OK(C_SignInit(session, PLAIN(CKM_ECDSA), key));
+    OK(C_Sign(session, longer, sizeof longer, output, &size));
+    OK(C_VerifyInit(session, PLAIN(CKM_ECDSA), find(session, CKO_PUBLIC_KEY, label)));
+    OK(C_Verify(session, longer, sizeof longer, output, size));
 }
 
 static int pss_holds(int salt) {
