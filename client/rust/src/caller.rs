@@ -212,10 +212,12 @@ impl Route {
     }
 }
 
-/// A daemon may have none, and then finds only the system's enclaves.
+/// A daemon may have none, and then finds only the system's enclaves. So does a set-user-id
+/// program, whose environment is another user's.
 fn home() -> Home {
-    Home::from_env()
-        .unwrap_or_else(|_| Home::at(Path::new("/nonexistent")).expect("it is absolute"))
+    use rustix::process::{getegid, geteuid, getgid, getuid};
+    let home = Home::from_env().ok().filter(|_| getuid() == geteuid() && getgid() == getegid());
+    home.unwrap_or_else(|| Home::at(Path::new("/nonexistent")).expect("it is absolute"))
 }
 
 fn record_of(home: &Home, name: &Name) -> Option<Record> {

@@ -84,3 +84,17 @@ fn a_system_store_whose_token_cannot_be_read_takes_the_pin() {
         )
     });
 }
+
+#[test]
+fn a_set_user_id_program_takes_no_store_from_its_callers_environment() {
+    if !rustix::process::geteuid().is_root() {
+        return skip("only root can be two users at once");
+    }
+    let store = Store::with(&[("mine", "p256")]);
+    let list = |user: &str| {
+        let tool = "pkcs11-tool --module $PKCS11_MODULE_PATH --list-objects";
+        store.sh(&format!("setpriv --ruid {user} {tool}")).stdout
+    };
+    assert!(list("root").contains("mine"));
+    assert!(!list("nobody").contains("mine"));
+}
