@@ -203,6 +203,12 @@ pub enum Command {
     /// Is answered by [`Metrics`].
     #[n(0)]
     Metrics,
+    /// Fails as a deploy would, but for ports and sockets, and changes nothing.
+    #[n(1)]
+    Check(#[n(0)] Configuration),
+    /// Is answered by why the configuration is not being served, as an `Option<Fault>`.
+    #[n(2)]
+    Trouble,
 }
 
 /// Names and values. Those that end in `_total` count from the enclave's start.

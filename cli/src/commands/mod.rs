@@ -41,6 +41,7 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Start { enclave, remote, listen } => {
             lifecycle::start(context, &enclave, &remote, listen)
                 .and_then(|()| cluster::settle(context, &enclave.name))
+                .and_then(|()| site::after_start(context, &enclave.name))
         }
         Command::Pack { enclave, out } => {
             lifecycle::pack(context, &enclave.name, &enclave.launch, &out, Some(enclave.kind))
@@ -51,6 +52,7 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Upgrade { name, launch, remote, out: None } => {
             lifecycle::upgrade(context, &name, &launch, &remote)
                 .and_then(|()| cluster::settle(context, &name))
+                .and_then(|()| site::after_start(context, &name))
         }
         Command::Unlock { name, restore } => lifecycle::unlock(context, &name, restore)
             .and_then(|()| cluster::settle(context, &name)),

@@ -9,6 +9,7 @@ use donjon_client::workload::CodeKind;
 use donjon_client::{Error, Opening};
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::encoding::{decode, encode};
+use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Kind, Name, Platform};
 use donjon_protocol::sites::{Command, Metrics, Reach};
 use donjon_protocol::text::Escaped;
@@ -30,8 +31,33 @@ pub fn before_deploy(context: &Context, name: &Name, code: &[PathBuf]) -> Result
     {
         return Ok(());
     }
-    let reach = donjon_sites::read(path)?.configuration.reach();
+    let configuration = donjon_sites::read(path)?.configuration;
+    let reach = configuration.reach();
+    let is_here = matches!(record.place, Place::Local { .. });
+    if is_here && reach.missing_from(&identity.limits).is_some() {
+        // No connection is to be dropped, and no port opened, for a file that will be refused.
+        let check = encode(&Command::Check(configuration));
+        context.enclave(name)?.open(Opening::Never)?.image_command(check)?;
+    }
     make_room(context, name, &reach, &path.to_string_lossy())
+}
+
+/// An enclave starts even if its sites cannot, so that they can be replaced. This says so.
+pub fn after_start(context: &Context, name: &Name) -> Result<()> {
+    let Some(Packed { identity, .. }) = Record::require(&context.home, name)?.packed else {
+        return Ok(());
+    };
+    if identity.kind == Kind::Tls && identity.pin.is_none() {
+        let mut session = context.enclave(name)?.open(Opening::Never)?;
+        let trouble: Option<Fault> = decode(&session.image_command(encode(&Command::Trouble))?)?;
+        if let Some(fault) = trouble {
+            notice(format!(
+                "`{name}` serves nothing, and keeps trying: {}",
+                Escaped(&fault.message)
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// `what` is the configuration that has this reach.

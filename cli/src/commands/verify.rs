@@ -151,7 +151,7 @@ fn judge(context: &Context, verify: &Verify) -> Result<(Value, Vec<String>, Stri
         .transpose()?
         .map(|(_, it)| it)
         .unwrap_or_default();
-    let is_url = |it: &&str| it.get(..8).is_some_and(|it| it.eq_ignore_ascii_case("https://"));
+    let is_url = |it: &&str| it.contains("://");
     if let Some(url) = verify.document.to_str().filter(is_url) {
         if verify.claimed.names_anything() {
             bail!(Usage("a site cannot be held against code, input or output".into()));

@@ -6,7 +6,7 @@ use std::path::Path;
 use donjon_client::{Error, Result};
 use donjon_protocol::control::SHUTDOWN_GRACE;
 use donjon_protocol::sites::{
-    Clients, Configuration, Credential, ServerTrust, Site, Timeouts, Tunnel,
+    Address, Clients, Configuration, Credential, ServerTrust, Site, Timeouts, Tunnel,
 };
 use donjon_protocol::text::Escaped;
 use rustls::pki_types::ServerName;
@@ -41,8 +41,21 @@ fn parse(text: &str) -> Checked<layout::File> {
     toml::from_str(text).map_err(|error| {
         let before = &text.as_bytes()[..error.span().map_or(0, |it| it.start.min(text.len()))];
         let line = before.iter().filter(|byte| **byte == b'\n').count() + 1;
-        format!("line {line}: {}", error.message())
+        format!("line {line}: {}{}", error.message(), likely_fix(error.message()))
     })
+}
+
+fn likely_fix(message: &str) -> &'static str {
+    let unknown = message.strip_prefix("unknown field `").and_then(|it| it.split('`').next());
+    match unknown {
+        Some(field) if layout::SETTINGS.contains(&field) => {
+            "; it goes above the first [[site]] or [[tunnel]]"
+        }
+        None if message.contains("map, expected a sequence") => {
+            "; write [[site]] or [[tunnel]], in two pairs of brackets"
+        }
+        _ => "",
+    }
 }
 
 fn compile(file: layout::File, files: &mut Files) -> Checked<Configuration> {
@@ -78,6 +91,13 @@ fn compile(file: layout::File, files: &mut Files) -> Checked<Configuration> {
     if let Some(address) = repeated(listen.iter().chain(tunnels.iter().map(|it| &it.listen))) {
         return Err(format!("it listens on {address} twice"));
     }
+    let is_backend = |door: &&_| sites.iter().any(|site| site.backend == Address::Tcp(**door));
+    if let Some(address) = listen.iter().find(is_backend) {
+        return Err(format!(
+            "backend {address} is where it listens itself; name the server's port"
+        ));
+    }
+    files.notices.extend(bypasses(&sites));
     let timeouts = Timeouts {
         handshake: time("handshake_timeout", file.handshake_timeout.as_deref(), 10, HOUR)?,
         connect: time("connect_timeout", file.connect_timeout.as_deref(), 10, HOUR)?,
@@ -92,6 +112,20 @@ fn compile(file: layout::File, files: &mut Files) -> Checked<Configuration> {
         timeouts,
         max_connections: file.max_connections.map(Into::into),
         ticket_rotation: time("ticket_rotation", file.ticket_rotation.as_deref(), HOUR, 6 * HOUR)?,
+    })
+}
+
+/// A client chooses its site in the handshake, and may then ask the back end for any other.
+fn bypasses(sites: &[Site]) -> impl Iterator<Item = String> {
+    let guarded = sites.iter().filter(|site| site.clients.as_ref().is_some_and(|it| it.required));
+    guarded.filter_map(|site| {
+        let other =
+            sites.iter().find(|it| it.backend == site.backend && it.clients != site.clients)?;
+        Some(format!(
+            "{} demands client certificates, but the clients of {} reach its back end too; give it \
+             a back end of its own",
+            site.names[0], other.names[0]
+        ))
     })
 }
 
@@ -168,6 +202,9 @@ fn tunnel(tunnel: layout::Tunnel, files: &mut Files) -> Checked<Tunnel> {
         (None, None) => None,
     };
     let connect = values::address("connect", &tunnel.connect)?;
+    if connect == listen {
+        return Err("it would connect to itself".into());
+    }
     Ok(Tunnel {
         listen,
         connect,

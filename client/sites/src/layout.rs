@@ -4,6 +4,18 @@ use serde::de::value::SeqAccessDeserializer;
 use serde::de::{SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
+/// The fields of a [`File`] that TOML gives to the last table, if they are written below it.
+pub const SETTINGS: [&str; 8] = [
+    "listen",
+    "strict_names",
+    "max_connections",
+    "handshake_timeout",
+    "connect_timeout",
+    "idle_timeout",
+    "drain_timeout",
+    "ticket_rotation",
+];
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct File {

@@ -45,8 +45,10 @@ pub fn backend(text: &str) -> Checked<Address> {
 
 pub fn site_name(text: &str) -> Checked<String> {
     let name = text.trim().trim_end_matches('.').to_ascii_lowercase();
-    let is_name = DnsName::try_from(name.strip_prefix("*.").unwrap_or(&name)).is_ok();
-    match is_name || name.parse::<IpAddr>().is_ok() {
+    if let Ok(address) = name.parse::<IpAddr>() {
+        return Ok(address.to_string());
+    }
+    match DnsName::try_from(name.strip_prefix("*.").unwrap_or(&name)).is_ok() {
         true => Ok(name),
         false => Err(format!(
             "`{text}` is not a name such as example.org or *.example.org; write an international \

@@ -46,6 +46,7 @@ pub fn visit(url: &str) -> Result<Visit> {
 
 fn locate(url: &str) -> Option<(ServerName<'static>, String)> {
     let url: http::Uri = url.parse().ok()?;
+    url.scheme().filter(|it| **it == http::uri::Scheme::HTTPS)?;
     let (host, authority) = (url.host()?, url.authority()?.as_str());
     let port = if authority.ends_with(host) { 443 } else { url.port_u16()? };
     let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned()).ok()?;

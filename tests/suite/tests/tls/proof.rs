@@ -38,6 +38,9 @@ fn a_visitor_verifies_the_site_over_its_own_port() {
         let report = verify(&visitor, front.port, &["--trust-simulated", &host]).json();
         assert!(report["evidence"] == "simulated" && report["certificate_trusted"] == false);
     }
+    front
+        .run(&format!("donjon verify http://localhost:{}", front.port))
+        .fails(1, "such as https://");
     let insisting = |measurement: &str| {
         let policy = front.file("policy.toml", format!("measurements = ['{measurement}']"));
         verify(&front, front.port, &["--policy", &policy])

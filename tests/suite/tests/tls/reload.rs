@@ -50,6 +50,10 @@ fn a_chain_is_mended_and_a_bad_file_is_refused_while_the_old_one_serves() {
     assert_eq!(served_chain(&front), good);
 
     front.outside_key("other", "example.org");
+    // A new port takes a restart, which a bad file is not worth.
+    let pid = front.pid("web");
+    front.deploy(&site(free_port(), "").replace("chain", "other")).fails(1, "does not match");
+    assert_eq!(front.pid("web"), pid);
     with("other.pem")
         .fails(1, "site example.org: the certificate in other.pem does not match the key `web`");
     with("absent.pem").fails(1, "cannot read absent.pem");
@@ -72,6 +76,15 @@ fn a_chain_is_mended_and_a_bad_file_is_refused_while_the_old_one_serves() {
     assert!(
         served_chain(&front) != good && served_chain(&front) == front.certificates("chain.pem")
     );
+
+    // It is for the right key, but has an extension that nobody knows and all must understand.
+    front.file("odd.cnf", "1.2.3.4=critical,DER:0500");
+    front.authority("issuer", "-in chain.csr -out odd.pem -extfile odd.cnf");
+    front.run("donjon key cert web odd.pem --in web").fails(1, "the certificate cannot be used");
+    let pinning = site(echo, "backend_certificate = 'odd.pem'");
+    front.deploy(&pinning).fails(1, "the pinned certificate cannot be used");
+    front.deploy(&stored).ok();
+    assert_eq!(served_chain(&front), front.certificates("chain.pem"));
 }
 
 #[test]
@@ -109,7 +122,8 @@ fn a_stop_drains_and_a_start_serves_again_once_the_port_is_free() {
     assert!(stop.wait().unwrap().success() && !is_alive(pid));
 
     let squatter = TcpListener::bind(("127.0.0.1", front.port)).unwrap();
-    front.run("donjon start tls --name web").ok();
+    let start = front.run("donjon start tls --name web");
+    assert!(start.status == 0 && start.stderr.contains("`web` serves nothing"), "{start:?}");
     assert!(front.log().contains("Address already in use") && front.metric("listeners") == 0);
     drop(squatter);
     eventually("it listens", || (front.metric("listeners") == 1).then_some(()));

@@ -166,6 +166,20 @@ fn transfer(size: usize) {
 }
 
 #[test]
+fn a_back_end_that_only_sends_learns_that_its_client_has_gone() {
+    let backend = Backend::new();
+    let front = Front::serving(backend.port, "");
+    let (mut client, mut server) = (front.connect(), backend.accept());
+    client.sock.set_write_timeout(Some(Duration::from_millis(200))).unwrap();
+    // The stream would wait for an answer when it cannot write.
+    while client.conn.write_tls(&mut client.sock).is_ok() {
+        let _ = client.conn.writer().write(&[0; 16 << 10]).unwrap();
+    }
+    backend::reset(client.sock);
+    eventually("it can send no more", || server.write_all(b"news").err());
+}
+
+#[test]
 fn a_slow_reader_holds_the_sender_up_and_gets_every_byte() {
     transfer(160 << 20);
 }

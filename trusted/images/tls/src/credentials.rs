@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use donjon_keystore::{Keystore, PrivateKey};
 use donjon_protocol::encoding::Bytes;
-use donjon_protocol::fault::Fault;
+use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::keys::{Hash, KeyType, Scheme};
 use donjon_protocol::sites::{Credential, SiteKey};
 use donjon_protocol::text::Escaped;
@@ -95,27 +95,43 @@ pub fn load(
     credential: &Credential,
     keystore: &Keystore,
 ) -> Result<(CertifiedKey, SiteKey), Fault> {
-    let (info, key) = (keystore.describe(&credential.key)?, keystore.key(&credential.key)?);
     let (label, source) = (Escaped(&credential.key), Escaped(&credential.source));
+    let info = keystore.describe(&credential.key).map_err(|fault| match fault.kind {
+        FaultKind::Missing => Fault::missing(format!(
+            "there is no key `{label}`; `key` is a label, not a file, from `donjon key gen` or \
+             `donjon key import` with --in and this enclave's name"
+        )),
+        _ => fault,
+    })?;
+    let key = keystore.key(&credential.key)?;
     let chain = if credential.chain.is_empty() { &info.chain } else { &credential.chain };
-    let chain: Vec<CertificateDer> = chain.iter().map(|it| it.to_vec().into()).collect();
     let leaf = chain.first().ok_or_else(|| {
         Fault::failed(format!(
             "the key `{label}` has no certificate; name a file with `certificate`, or store one \
              with `donjon key cert`"
         ))
     })?;
-    let leaf = ParsedCertificate::try_from(leaf).map_err(|error| {
-        Fault::failed(format!("{source} cannot be used: {error}; it must be X.509 version 3"))
-    })?;
-    if *leaf.subject_public_key_info() != *key.spki() {
+    if public_key(leaf, format_args!("the certificate in {source}"))? != key.spki() {
         return Err(Fault::failed(format!(
             "the certificate in {source} does not match the key `{label}`; `donjon key csr` makes \
              a request for one that does"
         )));
     }
+    let chain = chain.iter().map(|it| it.to_vec().into()).collect();
     let public = SiteKey { public: key.spki().to_vec().into(), generated_inside: info.generated };
     Ok((CertifiedKey::new(chain, Arc::new(StoredKey(key))), public))
+}
+
+/// Fails for a certificate that rustls cannot use, which the message calls `name`.
+pub fn public_key(certificate: &[u8], name: impl fmt::Display) -> Result<Vec<u8>, Fault> {
+    let certificate = CertificateDer::from(certificate);
+    let parsed = ParsedCertificate::try_from(&certificate).map_err(|error| {
+        Fault::failed(format!(
+            "{name} cannot be used: {error}; it must be X.509 version 3, as one with a \
+             subjectAltName is"
+        ))
+    })?;
+    Ok(parsed.subject_public_key_info().to_vec())
 }
 
 pub fn roots(authorities: &[Bytes]) -> Result<RootCertStore, Fault> {

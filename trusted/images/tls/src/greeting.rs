@@ -98,7 +98,12 @@ impl Greeting {
             }
         };
         let hello = accepted.client_hello();
-        let Some(site) = turn.service.site(hello.server_name()) else {
+        // A client that was given an address sends no name.
+        let site = match hello.server_name() {
+            Some(name) => turn.service.site(name),
+            None => turn.service.site(&socket.local_addr()?.ip().to_string()),
+        };
+        let Some(site) = site else {
             let name = hello.server_name().unwrap_or("no name");
             let error = Error::General(format!("it asked for {name}, and names are strict"));
             // A configuration with no certificate has rustls send the alert.

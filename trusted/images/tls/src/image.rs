@@ -16,6 +16,7 @@ use donjon_protocol::workload::{Area, Part};
 use parking_lot::{Condvar, Mutex};
 use zeroize::Zeroizing;
 
+use crate::credentials;
 use crate::crew::Crew;
 use crate::service::Service;
 use crate::sockets::{self, Listener};
@@ -164,6 +165,12 @@ impl Image for Terminator {
         let (KeyRequest::Delete(key) | KeyRequest::Certify(key, _)) = &request else {
             return keystore.serve(request, visible);
         };
+        // Once stored, a chain that cannot be served would take its site down at the next boot.
+        if let KeyRequest::Certify(_, chain) = &request
+            && let Some(leaf) = chain.first()
+        {
+            credentials::public_key(leaf, "the certificate")?;
+        }
         let mut state = self.state.lock();
         let is_served = state.configuration.as_ref().is_some_and(|it| it.uses_key(&key.label));
         if is_served && matches!(request, KeyRequest::Delete(_)) {
@@ -180,12 +187,21 @@ impl Image for Terminator {
     }
 
     fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault> {
-        let Command::Metrics = decode(message).map_err(Fault::failed)?;
-        let (mut metrics, state) = (self.booted()?.crew.metrics(), self.state.lock());
-        let limit = state.service.as_ref().map_or(0, |service| service.max_connections);
-        metrics.push(("max_connections".into(), limit as u64));
-        metrics.push(("listeners".into(), state.listeners.len() as u64));
-        Ok(encode(&metrics))
+        let Booted { keystore, crew } = self.booted()?;
+        match decode(message).map_err(Fault::failed)? {
+            Command::Metrics => {
+                let (mut metrics, state) = (crew.metrics(), self.state.lock());
+                let limit = state.service.as_ref().map_or(0, |service| service.max_connections);
+                metrics.push(("max_connections".into(), limit as u64));
+                metrics.push(("listeners".into(), state.listeners.len() as u64));
+                Ok(encode(&metrics))
+            }
+            Command::Check(configuration) => {
+                Service::new(&configuration, keystore, None, crew.capacity.connections)?;
+                Ok(Vec::new())
+            }
+            Command::Trouble => Ok(encode(&self.state.lock().trouble)),
+        }
     }
 
     /// Returns when the connections have drained, and so nothing is running.

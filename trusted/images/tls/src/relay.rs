@@ -113,14 +113,27 @@ impl Relay {
                 _ => (self.lingering, self.deadline) = (true, turn.now + LINGER),
             }
         }
+        // Or a back end that only sends would be read, for nobody, as long as it liked.
+        if self.is_abandoned() && !self.lingering {
+            (self.lingering, self.deadline) = (true, turn.now + LINGER);
+        }
         if self.ends[FAR].is_ready() && !self.lingering {
             self.deadline = turn.now + turn.service.timeouts.idle;
         }
         true
     }
 
+    /// The client has gone, and the back end has yet to take all that it sent.
+    fn is_abandoned(&self) -> bool {
+        matches!(self.ends[NEAR].output, Output::Failed(_))
+            && self.ends[FAR].output != Output::Closed
+    }
+
     /// The deadline has passed, and the connection is about to be dropped.
     pub fn expire(&self, turn: &Turn) {
+        if self.is_abandoned() {
+            return self.ends[FAR].reset_on_drop();
+        }
         if self.lingering {
             return;
         }

@@ -78,8 +78,8 @@ impl Service {
     }
 
     /// `name` is in lower case, as rustls gives it.
-    pub fn site(&self, name: Option<&str>) -> Option<&Arc<Site>> {
-        name.and_then(|name| self.named(name.trim_end_matches('.'))).or(self.default.as_ref())
+    pub fn site(&self, name: &str) -> Option<&Arc<Site>> {
+        self.named(name.trim_end_matches('.')).or(self.default.as_ref())
     }
 
     fn named(&self, name: &str) -> Option<&Arc<Site>> {

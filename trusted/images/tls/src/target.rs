@@ -74,6 +74,7 @@ fn trusting(
     Ok(match trust {
         ServerTrust::Authorities(all) => builder.with_root_certificates(credentials::roots(all)?),
         ServerTrust::Pinned(certificate) => {
+            credentials::public_key(certificate, "the pinned certificate")?;
             let algorithms = provider.signature_verification_algorithms;
             let pinned = Pinned { certificate: certificate.to_vec(), algorithms };
             builder.dangerous().with_custom_certificate_verifier(Arc::new(pinned))

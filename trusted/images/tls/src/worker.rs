@@ -58,9 +58,7 @@ impl Worker {
     }
 
     pub fn run(mut self) {
-        let Ok(Order::Serve(mut service, listeners, receipt)) = self.orders.recv() else { return };
-        self.listen_to(listeners);
-        drop(receipt);
+        let Some(mut service) = self.await_service() else { return };
         let (mut events, mut swept) = (Vec::with_capacity(256), Instant::now());
         loop {
             let next_sweep = self.table.next_deadline.map(|it| it.max(swept + SWEEP_GAP));
@@ -96,21 +94,38 @@ impl Worker {
         }
     }
 
+    /// A worker that was given the service first may have handed connections over already.
+    fn await_service(&mut self) -> Option<Arc<Service>> {
+        let mut orders = Vec::new();
+        let mut service = loop {
+            orders.push(self.orders.recv().ok()?);
+            if let Some(Order::Serve(service, ..)) = orders.last() {
+                break service.clone();
+            }
+        };
+        orders.into_iter().for_each(|order| self.carry_out(order, &mut service));
+        Some(service)
+    }
+
     fn obey(&mut self, service: &mut Arc<Service>) {
         let _ = self.bell.read(&mut [0; 1024]);
         while let Ok(order) = self.orders.try_recv() {
-            match order {
-                Order::Serve(next, listeners, _receipt) => {
-                    *service = next;
-                    self.listen_to(listeners);
-                }
-                Order::Take(socket, peer, tunnel) => {
-                    self.begin(&Turn::new(self.crew, self.metrics, service), socket, peer, tunnel);
-                }
-                Order::Drain(receipt) => {
-                    self.listen_to(Vec::new());
-                    self.draining = Some(receipt);
-                }
+            self.carry_out(order, service);
+        }
+    }
+
+    fn carry_out(&mut self, order: Order, service: &mut Arc<Service>) {
+        match order {
+            Order::Serve(next, listeners, _receipt) => {
+                *service = next;
+                self.listen_to(listeners);
+            }
+            Order::Take(socket, peer, tunnel) => {
+                self.begin(&Turn::new(self.crew, self.metrics, service), socket, peer, tunnel);
+            }
+            Order::Drain(receipt) => {
+                self.listen_to(Vec::new());
+                self.draining = Some(receipt);
             }
         }
     }
