@@ -67,6 +67,17 @@ pub fn parse(frame: &[u8], node: &Shared) -> Option<Option<Ask>> {
     })
 }
 
+/// Refuses the call in a frame of which only the `start` was kept. Its arguments come last.
+pub fn refuse(start: &[u8], why: Failure, node: &Shared) -> Option<Ask> {
+    let mut rest = start.get(1..)?;
+    Term::split_off(&mut rest)?;
+    let frame = [&start[..start.len() - rest.len()], &Term::without_last(rest)?].concat();
+    Some(match parse(&frame, node)?? {
+        Ask::Call(_, asker) => Ask::Call(Err(why), asker),
+        answered => answered,
+    })
+}
+
 fn message(message: Term, node: &Shared) -> Option<Ask> {
     let [label, from, body] = message.tuple()?;
     match &*label.atom()? {

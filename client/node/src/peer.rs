@@ -8,18 +8,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use donjon_erlang_bridge::{Attempt, Failure, Outcome, Pending, Waiter};
-use donjon_protocol::session::{Answer, MAX_MESSAGE, Request};
+use donjon_protocol::session::{Answer, MAX_MESSAGE, MAX_VALUE, Request};
 use donjon_protocol::text::Size;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::net::SendFlags;
 
-use crate::message::{Ask, Asker, parse};
+use crate::message::{Ask, Asker, parse, refuse};
 use crate::{Shared, invalid};
 
 /// How long a call may keep the peer's next message waiting.
 const PATIENCE: Duration = Duration::from_micros(500);
 /// Larger requests are sent by the pool, since sending them can wait.
 const SMALL: usize = 16 << 10;
+/// Enough of a message to tell who waits for its answer.
+const START: usize = 16 << 10;
 /// Within any sensible `net_ticktime`.
 const TICK: Duration = Duration::from_secs(1);
 /// How long a peer may leave its answers unread.
@@ -79,16 +81,22 @@ impl Peer {
         loop {
             let mut header = [0; 4];
             source.read_exact(&mut header)?;
-            let size = match u32::from_be_bytes(header) as usize {
+            let (size, excess) = match u32::from_be_bytes(header) as usize {
                 0 => continue,
-                size @ ..=MAX_MESSAGE => size,
-                _ => {
-                    return Err(invalid(format!("a message is over {}", Size(MAX_MESSAGE as u64))));
-                }
+                size @ ..=MAX_MESSAGE => (size, 0),
+                size => (START, size - START),
             };
             let mut frame = vec![0; size];
             source.read_exact(&mut frame)?;
-            match parse(&frame, &self.node).ok_or_else(|| invalid("a message is malformed"))? {
+            let ask = if excess == 0 {
+                parse(&frame, &self.node).ok_or_else(|| invalid("a message is malformed"))?
+            } else {
+                // To hang up would fail the peer's other calls too.
+                io::copy(&mut source.by_ref().take(excess as u64), &mut io::sink())?;
+                let why = format!("the arguments are larger than {}", Size(MAX_VALUE as u64));
+                refuse(&frame, Failure::new("limit", why), &self.node)
+            };
+            match ask {
                 None => {}
                 Some(Ask::Answered(frames)) => self.write(&frames),
                 Some(Ask::Call(request, asker)) => {

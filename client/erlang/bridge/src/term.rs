@@ -135,6 +135,18 @@ impl<'a> Term<'a> {
         Self::split_off(&mut bytes).filter(|_| bytes.is_empty())
     }
 
+    /// Makes a whole term of the start of a tuple or a list, with `[]` as its last element.
+    pub fn without_last(start: &[u8]) -> Option<Vec<u8>> {
+        let mut reader = Reader(start.strip_prefix(&[VERSION])?);
+        let (size, end): (_, &[u8]) = match reader.token()? {
+            Token::Tuple(size) => (size, b"j"),
+            Token::List(size) => (size, b"jj"),
+            _ => return None,
+        };
+        (1..size).try_for_each(|_| reader.term(drop).map(drop))?;
+        Some([&start[..start.len() - reader.0.len()], end].concat())
+    }
+
     pub fn bytes(self) -> &'a [u8] {
         self.0
     }

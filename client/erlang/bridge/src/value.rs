@@ -1,5 +1,7 @@
 //! Terms to values, by the rules of the beam image's `donjon_cbor.erl`, and back.
 
+use std::collections::HashSet;
+
 pub use donjon_beam_launch::term::encode;
 use donjon_protocol::session::{MAX_VALUE, Request};
 use donjon_protocol::text::Size;
@@ -51,7 +53,24 @@ pub fn encode_result(value: &Value, mut atom: impl FnMut(&str)) -> Result<Vec<u8
     match term.filter(|_| reader.0.is_empty()) {
         None => Err(Failure::new("bad_result", "the result is not a well-formed term")),
         Some(_) if has_fun => Err(Failure::new("bad_result", "the result holds a fun")),
+        Some(_) if repeats_a_key(value) => {
+            Err(Failure::new("bad_result", "a map in the result has the same key twice"))
+        }
         Some(_) => Ok(encoded),
+    }
+}
+
+/// A node that is sent such a map drops the connection. Text and bytes are one type to it.
+fn repeats_a_key(value: &Value) -> bool {
+    match value {
+        Value::List(items) | Value::Tuple(items) => items.iter().any(repeats_a_key),
+        Value::Map(pairs) => {
+            let mut keys = HashSet::new();
+            (pairs.iter()).any(|(key, it)| {
+                !keys.insert(encode(key)) || repeats_a_key(key) || repeats_a_key(it)
+            })
+        }
+        _ => false,
     }
 }
 

@@ -2,6 +2,7 @@
 -module(by_node).
 
 -export([forms/0, terms/0, crowd/0, waiting/0, hold/0, release/0, guarded/0, restart/0]).
+-export([unfit/0]).
 
 -define(DOOR, door@localhost).
 
@@ -32,6 +33,18 @@ forms() ->
     receive {spawn_reply, Spawn, error, notsup} -> ok end,
     {any, ?DOOR} ! unknown,
     {ok, 8} = call(echo, [8]),
+    {messages, []} = process_info(self(), messages).
+
+unfit() ->
+    pong = net_adm:ping(?DOOR),
+    monitor_node(?DOOR, true),
+    Huge = <<0:(66 bsl 20)/unit:8>>,
+    {error, {limit, _}} = call(echo, [Huge]),
+    send({echo, Huge}),
+    {error, {limit, _}} = next(),
+    {'EXIT', {{exception, {limit, _}, []}, _}} = (catch erpc:call(?DOOR, subject, echo, [Huge])),
+    {error, {bad_result, _}} = call(twice, []),
+    {ok, 1} = call(echo, [1]),
     {messages, []} = process_info(self(), messages).
 
 terms() -> terms:survive(fun(Term) -> call(echo, [Term]) end, handles).

@@ -1,5 +1,7 @@
 //! `donjon:call`. The assertions are in `by_nif.erl`.
 
+use donjon_tests::free_port;
+
 use crate::rig::{Rig, newest_erl};
 
 #[test]
@@ -51,4 +53,24 @@ fn a_token_reaches_only_what_it_is_granted_until_it_is_revoked() {
     let rig = Rig::native();
     rig.donjon(&["grant", "subject", "narrow", "--allow", "call:echo", "--out", "narrow.token"]);
     rig.check("by_nif:grants()");
+}
+
+#[test]
+fn an_option_leaves_the_rest_of_what_was_remembered_in_force() {
+    let (owner, caller) = (Rig::new(), Rig::new());
+    let (address, token) = (format!("127.0.0.1:{}", free_port()), caller.machine.path("token"));
+    owner.donjon(&["start", "native", "--name", "far", "--listen", &address]);
+    owner.donjon(&["grant", "far", "caller", "--allow", "call:*", "--out", &token]);
+    owner.donjon(&["attest", "far", "--out", "evidence"]);
+    let evidence = owner.machine.donjon(&["verify", "evidence", "--json"]).json();
+    caller.machine.file("policy", format!("measurements = [{}]", evidence["measurement"]));
+    let host = owner.donjon(&["whoami", "--host"]);
+    let trust = ["--policy", "policy", "--trust-simulated", &host];
+    caller.donjon(&[&["connect", "far", &address, "--token", &token][..], &trust].concat());
+
+    let with_host = format!(r#"donjon:connect(far, #{{trust_simulated => "{host}"}})"#);
+    let with_policy = r#"donjon:connect(far, #{policy_file => "policy"})"#;
+    caller.check(&format!("{{ok, _}} = {with_host}, {{ok, _}} = {with_policy}"));
+    owner.donjon(&["upgrade", "far", "--memory", "512M"]);
+    caller.check(&format!("{{error, {{refused, _}}}} = {with_host}"));
 }

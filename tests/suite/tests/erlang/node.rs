@@ -22,6 +22,13 @@ fn it_answers_messages_gen_server_and_erpc_on_both_otps() {
 }
 
 #[test]
+fn a_call_or_a_result_that_cannot_pass_fails_alone() {
+    let mut rig = Rig::native();
+    let _door = rig.door("subject", &[]);
+    rig.check_as("erl", "caller", "by_node:unfit()");
+}
+
+#[test]
 fn ten_thousand_processes_get_their_own_answers() {
     let mut rig = Rig::native();
     let _door = rig.door("subject", &[]);

@@ -33,3 +33,9 @@ DONJON_FUNCTION(zeros) {
     int64_t length;
     return donjon_arg_int(call, 0, &length) || !donjon_return_buffer(call, (size_t)length);
 }
+
+/* No Erlang map can be this one. */
+DONJON_FUNCTION(twice) {
+    donjon_value pairs[] = {donjon_text("a"), donjon_int(1), donjon_bytes("a", 1), donjon_int(2)};
+    return donjon_return(call, donjon_map(pairs, 2));
+}
