@@ -30,7 +30,7 @@ function donjon.wrap(module, options)
       error(("donjon: %s must be %s"):format(name, IN_WORDS[OPTIONS[name]]), 2)
     end
   end
-  local enclave, script = options.enclave or module, module:match("[^./]*$")
+  local enclave, script = options.enclave or (module:gsub("/", ".")), module:match("[^./]*$")
   local source = options.deploy ~= false and package.searchpath(module, package.path)
   if source then
     script = source:match("([^/]*)%.lua$") or script

@@ -138,6 +138,10 @@ fn globals_of(file: &Path, arguments: &[String]) -> Result<Graph> {
     lua.args([&capture, &walker, &graph, file]).args(arguments).stdout(io::stderr());
     let status =
         lua.status().context("cannot run lua5.4, which runs the program here; install it")?;
-    ensure!(status.success() && graph.exists(), "{} did not run to its end", file.display());
+    ensure!(
+        status.success() && graph.exists(),
+        "{} did not run to its end as a Lua program; data goes in a .json file",
+        file.display()
+    );
     read_graph(&graph)
 }

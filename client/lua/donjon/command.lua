@@ -4,7 +4,8 @@ local command = {}
 local function quoted(word) return "'" .. word:gsub("'", [['\'']]) .. "'" end
 
 local function line(...)
-  local words = { "LUA_PATH=" .. quoted(package.path), quoted(os.getenv("DONJON_BIN") or "donjon") }
+  local words = { "LUA_PATH_5_4=" .. quoted(package.path), quoted(os.getenv("DONJON_BIN") or "donjon") }
+  if _VERSION == "Lua 5.4" then table.insert(words, 1, "LUA_CPATH_5_4=" .. quoted(package.cpath)) end
   for _, list in ipairs({ ... }) do
     for _, word in ipairs(list) do words[#words + 1] = quoted(tostring(word)) end
   end

@@ -14,10 +14,13 @@ const FLAGS: &[&str] = &[
     // `print` does not flush each line: see `c/console.rs`.
     r"-Dlua_writeline()=putc('\n',stdout)",
     "-Dexit=donjon_lua_exit",
+    "-Dremove=donjon_lua_remove",
+    "-Drename=donjon_lua_rename",
 ];
 
 /// Calls to these from Lua's libraries reach the image's `__wrap_` functions instead.
-const WRAPPED: &[&str] = &["fopen64", "lua_closethread", "lua_load", "lua_newstate", "lua_resume"];
+const WRAPPED: &[&str] =
+    &["fopen64", "freopen64", "lua_closethread", "lua_load", "lua_newstate", "lua_resume"];
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");

@@ -19,7 +19,7 @@ const C_FOLDERS: [&str; 4] =
 const STANDARD: [&str; 10] =
     ["_G", "coroutine", "debug", "io", "math", "os", "package", "string", "table", "utf8"];
 
-/// Where modules are sought on this machine: beside the script, and then where `lua5.4` looks.
+/// Where modules are sought on this machine: where `lua5.4` looks, and beside the script.
 #[derive(Clone)]
 pub struct Search {
     lua: Vec<String>,
@@ -69,13 +69,13 @@ impl Search {
 /// Only those that end as a module's file does, so that no name leads to any other file.
 fn templates(beside: &str, variable: &str, folders: &[&str], forms: &[&str]) -> Vec<String> {
     let within = |folder: &str| forms.iter().map(|form| format!("{folder}/{form}")).collect();
-    let default =
-        folders.iter().copied().flat_map::<Vec<_>, _>(within).collect::<Vec<_>>().join(";");
+    let folders = [beside].into_iter().chain(folders.iter().copied());
+    let default = folders.flat_map::<Vec<_>, _>(within).collect::<Vec<_>>().join(";");
     let given = env::var(format!("{variable}_5_4")).or_else(|_| env::var(variable));
     let path = given.unwrap_or(";;".into()).replacen(";;", &format!(";{default};"), 1);
     let ending = forms[0].trim_start_matches('?');
     let path = path.split(';').filter(|template| template.ends_with(ending));
-    within(beside).into_iter().chain(path.map(Into::into)).collect()
+    path.map(Into::into).chain(within(beside)).collect()
 }
 
 /// Each string that directly follows the word `require`, even in a comment: `require "a"`,

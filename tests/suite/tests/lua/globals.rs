@@ -119,3 +119,59 @@ fn a_local_program_moves_in_as_text() {
     machine.file("graph", encode(&graph));
     donjon(&machine, "state import app --graph graph").fails(3, "takes no bytecode");
 }
+
+#[test]
+fn locals_stay_tied_to_the_globals_that_share_them() {
+    let script = r#"
+        Counts = {}
+        local counts, calls, own, Class = Counts, 0, 0, {}
+        local function count() counts.n, calls, own = (counts.n or 0) + 1, calls + 1, own + 1 end
+        function Calls() return calls end
+        Thing = setmetatable({}, Class)
+        return { add = function() count() return Counts.n, Calls(), own, getmetatable(Thing) == Class end }
+    "#;
+    let machine = serving(script, "");
+    assert_eq!(donjon(&machine, "call app add").ok(), "[1,1,1,true]");
+    donjon(&machine, "state snapshot app").ok();
+    restart(&machine);
+    assert_eq!(donjon(&machine, "call app add").ok(), "[2,2,1,true]");
+    donjon(&machine, "state restore app").ok();
+    assert_eq!(donjon(&machine, "call app add").ok(), "[2,2,2,true]");
+}
+
+#[test]
+fn a_snapshot_finds_its_c_modules_after_a_new_deployment() {
+    let machine = serving(EVALUATOR, "");
+    machine.file(
+        "json.lua",
+        "local json = require 'cjson' local n = 7 return { n = function() return n end }",
+    );
+    donjon(&machine, "deploy app --c-modules json.lua").ok();
+    eval(&machine, "encode, kept = require('cjson').encode, { require('cjson').null }").ok();
+    donjon(&machine, "state snapshot app").ok();
+    donjon(&machine, "state restore app").ok();
+    assert_eq!(donjon(&machine, "call app n").ok(), "7");
+    donjon(&machine, "deploy app --c-modules json.lua").ok();
+    restart(&machine);
+    assert_eq!(eval(&machine, "return encode(kept)").ok(), r#""[null]""#);
+}
+
+#[test]
+fn globals_too_large_to_copy_are_refused_and_kept() {
+    let machine = serving(EVALUATOR, "--memory 256M");
+    eval(&machine, "many = { ('x'):rep(1 << 20) } for i = 2, 1000 do many[i] = many[1] end").ok();
+    donjon(&machine, "state snapshot app").fails(1, "memory limit");
+    assert_eq!(eval(&machine, "return #many").ok(), "1000");
+}
+
+#[test]
+fn no_hook_runs_while_the_globals_are_copied() {
+    let machine = serving(EVALUATOR, "");
+    let hook = "local runs = 0 debug.sethook(function() runs = runs + 1 end, 'c')";
+    eval(&machine, &format!("{hook} function since() local n = runs runs = 0 return n end")).ok();
+    eval(&machine, "return since()").ok();
+    let in_one_call = eval(&machine, "return since()").ok();
+    assert_ne!(in_one_call, "0");
+    donjon(&machine, "state snapshot app").ok();
+    assert_eq!(eval(&machine, "return since()").ok(), in_one_call);
+}

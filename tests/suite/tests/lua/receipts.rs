@@ -99,3 +99,11 @@ fn a_pinned_enclave_takes_nothing_from_its_owner() {
     }
     assert_eq!(donjon(&machine, "call app price 7").ok(), "21");
 }
+
+#[test]
+fn under_a_pin_no_file_is_a_module() {
+    let script = "io.open('planted.lua', 'w'):close() print((pcall(require, 'planted')))";
+    let machine = machine_with(&[("main.lua", script)]);
+    assert_eq!(donjon(&machine, "run main.lua").ok(), "true");
+    assert_eq!(donjon(&machine, "run --pin main.lua main.lua").ok(), "false");
+}

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 use std::process::Command;
 
+use donjon_protocol::crypto::Digest;
 use donjon_tests::Outcome;
 
 use crate::{donjon, machine_with, stock};
@@ -70,4 +71,26 @@ fn the_rest_of_debug_works() {
     "#;
     let machine = machine_with(&[("x.lua", script)]);
     assert_eq!(donjon(&machine, "run x.lua").ok(), stock(&machine, &["x.lua"], b"").ok());
+}
+
+#[test]
+fn bytecode_on_standard_input_is_refused() {
+    let machine = machine_with(&[("x.lua", "print(loadfile '/dev/stdin')")]);
+    let refusal = Outcome::of(&mut machine.command(&["run", "x.lua"]), b"\x1bLua").ok();
+    assert!(refusal.contains("attempt to load a binary chunk"), "{refusal}");
+}
+
+#[test]
+fn a_c_module_cannot_be_moved_or_removed() {
+    let script = r#"
+        require "lpeg"
+        io.open("/tmp/own", "w"):close()
+        print(os.rename("/tmp/own", "/tmp/moved"), (os.rename("/tmp/moved", arg[1])))
+        print((os.rename(arg[1], "/tmp/taken")), (os.remove(arg[1])), os.remove "/tmp/moved")
+    "#;
+    let object = std::fs::read("/usr/lib/x86_64-linux-gnu/lua/5.4/lpeg.so").unwrap();
+    let place = format!("/work/objects/{}.so", Digest::of(&object));
+    let machine = machine_with(&[("x.lua", script)]);
+    let outcomes = machine.donjon(&["run", "--c-modules", "x.lua", &place]).ok();
+    assert_eq!(outcomes, "true\tnil\nnil\tnil\ttrue");
 }

@@ -55,6 +55,17 @@ fn a_module_may_be_a_folder() {
 }
 
 #[test]
+fn a_module_requires_what_it_would_outside() {
+    let machine = Machine::default();
+    std::fs::create_dir(machine.path("shop")).unwrap();
+    machine.file("util.lua", "return 'top'");
+    machine.file("shop/util.lua", "return 'beside'");
+    machine.file("shop/which.lua", "return { util = function() return (require 'util') end }");
+    let chunk = r#"print(require("shop/which").util(), donjon.wrap("shop/which", { start = launch }).util())"#;
+    assert_eq!(lua(&machine, "lua5.4", chunk).ok(), "top\ttop");
+}
+
+#[test]
 fn mistakes_are_named() {
     let machine = with_fixtures();
     machine.file("broken.lua", "return {\n  = }");

@@ -6,10 +6,11 @@ use std::sync::OnceLock;
 use donjon_core::{Call, Deployment, Image, Parts, Responder, enclave, folder, workspace};
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::fault::Fault;
+use donjon_protocol::lua::Code;
 use donjon_protocol::workload::{Area, NEEDED, Part};
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::code::Files;
+use crate::code::{FILES, Files};
 use crate::state::Snapshot;
 use crate::vm::{Vm, fault};
 use crate::{c, watchdog};
@@ -132,6 +133,17 @@ impl LuaImage {
         Ok(self.unpacked.lock().remove(&deployment.id).unwrap_or_default())
     }
 
+    /// A snapshot may need a C module of a deployment that this one has since replaced.
+    fn lend_modules(&self, deployment: &Deployment) -> Result<(), Fault> {
+        let (unpacked, mut files) = (self.unpacked.lock(), FILES.lock());
+        for (name, bytes) in unpacked.get(&deployment.id).iter().flat_map(|it| &it.code) {
+            if !matches!(Code::of(name), Code::Script(_)) {
+                files.entry(name.clone()).or_insert_with(|| bytes.clone());
+            }
+        }
+        donjon_core::libraries::provide(deployment).map(drop)
+    }
+
     /// Runs the deployments and restores the snapshot, in the order in which they were made.
     /// What fails is only logged, for the owner must be able to deploy what mends it.
     fn replay(&self, deployments: &[Deployment]) {
@@ -147,6 +159,7 @@ impl LuaImage {
         let (before, after) = deployments.split_at(deployments.partition_point(|it| it.id <= seen));
         load(before);
         if let Some(snapshot) = snapshot {
+            after.iter().for_each(|later| self.lend_modules(later).unwrap_or_else(log));
             self.booted().and_then(|it| it.vm.restore(&snapshot)).unwrap_or_else(log);
         }
         load(after);

@@ -1,5 +1,5 @@
 -- Takes out of the standard libraries what leads to other programs, to bytecode or to C code.
-local search, is_run = ...
+local search, is_run, is_pinned = ...
 local error = error
 
 io.popen, os.execute, string.dump, package.loadlib = nil
@@ -11,9 +11,10 @@ if not is_run then
 end
 
 -- Text among the enclave's own files can be required too, after what the owner has sent.
+-- Not under a pin, which does not cover those files.
 package.path, package.cpath = "./?.lua;./?/init.lua", ""
 local searchers = package.searchers
-searchers[3], searchers[4] = searchers[2], nil
+searchers[3], searchers[4] = not is_pinned and searchers[2] or nil, nil
 searchers[2] = function(name)
   local loader, path = search(name)
   if loader == false then

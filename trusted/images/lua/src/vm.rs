@@ -14,7 +14,7 @@ use crate::watchdog;
 
 pub struct Vm {
     pub lua: Lua,
-    main: MainThread,
+    pub main: MainThread,
     /// The standard functions as they were before any script could replace them.
     pub stock: Stock,
     /// What `package.loaded` was at the start.
@@ -59,9 +59,9 @@ impl Vm {
         let (lua, main) = c::new_state();
         let globals = lua.globals();
         let debug: Table = globals.raw_get("debug")?;
-        let (search, is_run) =
-            (lua.create_function(code::search)?, enclave().identity.name.is_none());
-        lua.load(include_str!("sandbox.lua")).set_name("=donjon").call::<()>((search, is_run))?;
+        let (search, identity) = (lua.create_function(code::search)?, &enclave().identity);
+        let arguments = (search, identity.name.is_none(), identity.pin.is_some());
+        lua.load(include_str!("sandbox.lua")).set_name("=donjon").call::<()>(arguments)?;
         let loaded: Table = globals.raw_get::<Table>("package")?.raw_get("loaded")?;
         c::debug::restrict(&lua, &debug, &loaded)?;
         Ok(Self {

@@ -37,6 +37,16 @@ pub fn is_full(main: MainThread) -> bool {
     }
 }
 
+/// How much the heap has from the system.
+pub fn taken(main: MainThread) -> usize {
+    let mut heap = null_mut();
+    // SAFETY: the state's allocator has a `Heap`, which is idle.
+    unsafe {
+        mlua::ffi::lua_getallocf(main.0, &mut heap);
+        LIMIT.load(Relaxed) - (*heap.cast::<Heap>()).room
+    }
+}
+
 pub struct Heap {
     /// For each size, the pages that have room, as a doubly linked list.
     open: [*mut Page; LARGEST_SMALL / STEP + 1],

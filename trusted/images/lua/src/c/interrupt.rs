@@ -33,6 +33,19 @@ pub fn watch<T>(main: MainThread, work: impl FnOnce() -> T) -> Result<T, Limit> 
     REACHED.take().map_or(Ok(result), Err)
 }
 
+/// Keeps a script's debug hook from running during `work`.
+pub fn without_hook<T>(MainThread(main): MainThread, work: impl FnOnce() -> T) -> T {
+    // SAFETY: the caller holds the `Vm`, and none of these calls can fail.
+    unsafe {
+        let (hook, mask) = (ffi::lua_gethook(main), ffi::lua_gethookmask(main));
+        let count = ffi::lua_gethookcount(main);
+        ffi::lua_sethook(main, None, 0, 0);
+        let result = work();
+        ffi::lua_sethook(main, hook, mask, count);
+        result
+    }
+}
+
 pub fn reached() -> Option<Limit> {
     // A signal may have set it since this thread last looked.
     std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);

@@ -3,14 +3,24 @@
 use std::collections::HashMap;
 use std::ffi::c_void;
 
+use donjon_core::enclave;
+use donjon_protocol::encoding::Bytes;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::lua::state::{Body, Graph, Item, Object, path};
 use mlua::{Function, Table, Value};
 
+use super::is_c;
+use super::ties::Tie;
 use crate::c;
 use crate::vm::Vm;
 
 type Address = *const c_void;
+
+/// What the copy of an item, and of an object, takes at most: in memory, and again encoded.
+const ITEM: usize = size_of::<Item>() + 16;
+const OBJECT: usize = 256;
+/// What the core needs of the enclave's memory.
+const RESERVED: usize = 16 << 20;
 
 struct Capture<'a> {
     vm: &'a Vm,
@@ -23,11 +33,14 @@ struct Capture<'a> {
     /// only so many references.
     pending: Table,
     pending_places: Vec<(usize, String)>,
+    /// The memory that is left for the copy. To take more would end the enclave, globals and all.
+    room: usize,
 }
 
 impl Vm {
     /// Without `with_code`, functions and metatables are left behind.
-    pub(super) fn capture(&self, with_code: bool) -> Result<Graph, Fault> {
+    pub(super) fn capture(&self, with_code: bool) -> Result<(Graph, Vec<Tie>), Fault> {
+        let memory = enclave().identity.limits.memory as usize;
         self.undisturbed(|| {
             let mut capture = Capture {
                 vm: self,
@@ -38,6 +51,7 @@ impl Vm {
                 cells: HashMap::new(),
                 pending: self.lua.create_table()?,
                 pending_places: Vec::new(),
+                room: memory.saturating_sub(c::heap::taken(self.main) + RESERVED.min(memory / 4)),
             };
             let is_own = |key: &Value, value: &Value| self.standard_global(key) != Some(value);
             capture.graph.globals = capture.pairs(&self.lua.globals(), "", is_own)?;
@@ -57,7 +71,8 @@ impl Vm {
                 };
             }
             capture.graph.left_behind.sort();
-            Ok(capture.graph)
+            let ties = if with_code { capture.ties()? } else { Vec::new() };
+            Ok((capture.graph, ties))
         })
     }
 
@@ -92,23 +107,31 @@ impl Vm {
     }
 }
 
-fn is_c(function: &Function) -> bool {
-    function.info().what == "C"
-}
-
 impl Capture<'_> {
+    fn spend(&mut self, bytes: usize) -> mlua::Result<()> {
+        let full = || mlua::Error::MemoryError(String::new());
+        self.room = self.room.checked_sub(bytes).ok_or_else(full)?;
+        Ok(())
+    }
+
+    fn copy(&mut self, bytes: &[u8]) -> mlua::Result<Bytes> {
+        self.spend(2 * bytes.len() + 24).map(|()| bytes.to_vec().into())
+    }
+
     fn item(&mut self, value: &Value, place: impl Fn() -> String) -> mlua::Result<Item> {
+        self.spend(ITEM)?;
         let address = match value {
             Value::Nil => return Ok(Item::Nil),
             Value::Boolean(truth) => return Ok(Item::Bool(*truth)),
             Value::Integer(number) => return Ok(Item::Integer(*number)),
             Value::Number(number) => return Ok(Item::Float(*number)),
-            Value::String(text) => return Ok(Item::String(text.as_bytes().to_vec().into())),
+            Value::String(text) => return self.copy(&text.as_bytes()).map(Item::String),
             other => other.to_pointer(),
         };
         if let Some(index) = self.objects.get(&address) {
             return Ok(Item::Object(*index));
         }
+        self.spend(OBJECT)?;
         let index = self.graph.objects.len();
         let object = match (self.builtins.get(&address), value) {
             (Some((module, field)), _) if self.with_code => {
@@ -153,6 +176,7 @@ impl Capture<'_> {
                 pairs.push((key, value));
             }
         }
+        pairs.shrink_to_fit();
         Ok(pairs)
     }
 
@@ -182,6 +206,22 @@ impl Capture<'_> {
                 self.graph.cells.push(item);
             }
         }
-        Ok(Object::Function(Body::Compiled(function.dump(false).into()), cells))
+        Ok(Object::Function(Body::Compiled(self.copy(&function.dump(false))?), cells))
+    }
+
+    /// The deployed functions' upvalues that are in the graph, or whose values are.
+    fn ties(&mut self) -> mlua::Result<Vec<Tie>> {
+        let mut ties = Vec::new();
+        for (place, identity, value) in self.vm.script_locals()? {
+            // A number has the null address, and so has a JSON library's null.
+            let address = Some(value.to_pointer()).filter(|address| !address.is_null());
+            let (graph, object) = (&mut self.graph, address.and_then(|it| self.objects.get(&it)));
+            let cell = self.cells.get(&identity).copied().or_else(|| {
+                graph.cells.push(Item::Object(*object?));
+                Some(graph.cells.len() - 1)
+            });
+            ties.extend(cell.map(|cell| Tie { place, cell }));
+        }
+        Ok(ties)
     }
 }

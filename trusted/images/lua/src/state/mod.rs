@@ -3,6 +3,7 @@
 mod capture;
 mod prototypes;
 mod rebuild;
+mod ties;
 
 use donjon_core::enclave;
 use donjon_protocol::encoding::Stored;
@@ -12,6 +13,8 @@ use donjon_protocol::session::{CHUNK, MAX_VALUE};
 use donjon_protocol::text::Size;
 use minicbor::{Decode, Encode};
 
+use self::ties::Tie;
+use crate::c::interrupt;
 use crate::vm::{Vm, fault};
 
 const JOURNAL: &str = "lua-globals";
@@ -22,6 +25,8 @@ pub struct Snapshot {
     pub last_deployment: u64,
     #[n(1)]
     graph: Graph,
+    #[n(2)]
+    ties: Vec<Tie>,
 }
 
 impl Stored for Snapshot {
@@ -47,6 +52,10 @@ impl Snapshot {
     }
 }
 
+fn is_c(function: &mlua::Function) -> bool {
+    function.info().what == "C"
+}
+
 impl Vm {
     pub fn obey(&self, command: Command, last_deployment: u64) -> Result<Report, Fault> {
         let summary = |graph: Graph| Report {
@@ -55,7 +64,8 @@ impl Vm {
         };
         match command {
             Command::Snapshot { partial } => {
-                let snapshot = Snapshot { last_deployment, graph: self.capture(true)? };
+                let (graph, ties) = self.capture(true)?;
+                let snapshot = Snapshot { last_deployment, graph, ties };
                 if partial || snapshot.graph.left_behind.is_empty() {
                     snapshot.seal()?;
                 }
@@ -68,7 +78,7 @@ impl Vm {
                 self.restore(&snapshot).map(|()| summary(snapshot.graph))
             }
             Command::Export => {
-                let graph = self.capture(false)?;
+                let (graph, _) = self.capture(false)?;
                 if minicbor::to_vec(&graph).is_ok_and(|bytes| bytes.len() > MAX_VALUE) {
                     let limit = Size(MAX_VALUE as u64);
                     return Err(Fault::limit(format!("the globals take more than {limit}")));
@@ -81,20 +91,20 @@ impl Vm {
                 if graph.objects.iter().any(is_bytecode) {
                     return Err(Fault::refused("an enclave takes no bytecode"));
                 }
-                self.rebuild(&graph, false).map(|()| summary(graph))
+                self.rebuild(&graph, &[], false).map(|()| summary(graph))
             }
         }
     }
 
     pub fn restore(&self, snapshot: &Snapshot) -> Result<(), Fault> {
-        self.rebuild(&snapshot.graph, true)
+        self.rebuild(&snapshot.graph, &snapshot.ties, true)
     }
 
-    /// With the collector stopped no finalizer runs, and so no script's code at all.
+    /// No finalizer and no hook runs meanwhile, and so no script's code at all.
     fn undisturbed<T>(&self, work: impl FnOnce() -> mlua::Result<T>) -> Result<T, Fault> {
         let was_running = self.lua.gc_is_running();
         self.lua.gc_stop();
-        let result = work();
+        let result = interrupt::without_hook(self.main, work);
         if was_running {
             self.lua.gc_restart();
         }

@@ -7,6 +7,7 @@ use donjon_protocol::lua::state::{Body, Graph, Item, Object, Source};
 use mlua::{Error, Function, Table, Value};
 
 use super::prototypes::Chunk;
+use super::ties::Tie;
 use crate::c::loading;
 use crate::code;
 use crate::vm::{Vm, fault};
@@ -15,14 +16,20 @@ struct Rebuild<'a> {
     vm: &'a Vm,
     /// By index, from 1. They are kept in Lua, since mlua holds only so many references.
     objects: Table,
+    /// The cells that deployed functions have already: in which, and as which of its upvalues.
+    tied: HashMap<usize, (Function, usize)>,
 }
 
 impl Vm {
     /// With `replace`, globals that the graph does not name are removed.
-    pub(super) fn rebuild(&self, graph: &Graph, replace: bool) -> Result<(), Fault> {
+    pub(super) fn rebuild(&self, graph: &Graph, ties: &[Tie], replace: bool) -> Result<(), Fault> {
         let objects = self.limited(|| self.require_builtins(graph).map_err(fault))?;
-        let rebuild = Rebuild { vm: self, objects };
         self.undisturbed(|| {
+            let mut tied = HashMap::new();
+            for Tie { place, cell } in ties {
+                tied.extend(self.find_local(place)?.map(|local| (*cell, local)));
+            }
+            let rebuild = Rebuild { vm: self, objects, tied };
             rebuild.create(graph)?;
             rebuild.fill(graph)?;
             let (globals, fresh) = (self.lua.globals(), self.lua.create_table()?);
@@ -38,6 +45,11 @@ impl Vm {
                     // What was left behind stays as it is: a script may have made it anew.
                     let value = rebuild.value(value)?.map_or_else(|| globals.raw_get(&key), Ok)?;
                     fresh.raw_set(key, value)?;
+                }
+            }
+            for (cell, (holder, slot)) in &rebuild.tied {
+                if let Some(value) = rebuild.value(graph.cells.get(*cell).ok_or_else(malformed)?)? {
+                    self.stock.setupvalue.call::<()>((holder, *slot, value))?;
                 }
             }
             globals.for_each(|key: Value, _: Value| globals.raw_set(key, Value::Nil))?;
@@ -117,6 +129,10 @@ impl Rebuild<'_> {
                 Object::Function(_, cells) => {
                     let function: Function = self.objects.raw_get(index)?;
                     for (slot, cell) in (1usize..).zip(cells) {
+                        if let Some((holder, its_slot)) = self.tied.get(cell) {
+                            stock.upvaluejoin.call::<()>((&function, slot, holder, *its_slot))?;
+                            continue;
+                        }
                         let (holder, its_slot) = *holders.entry(cell).or_insert((index, slot));
                         let holder: Function = self.objects.raw_get(holder)?;
                         let value = self.value(graph.cells.get(*cell).ok_or_else(malformed)?)?;
