@@ -5,6 +5,8 @@ mod sync;
 mod visit;
 
 use std::fs;
+use std::sync::mpsc;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_client::lobby::Lobby;
@@ -22,6 +24,7 @@ use crate::terminal::notice;
 
 /// In an enclave's folder: whom it joins once it runs.
 const PENDING: &str = "join";
+const HEAD_START: Duration = Duration::from_secs(3);
 
 /// The owner's own enclave that `target` means: its name, or its address.
 pub fn find(context: &Context, target: &str, joiner: &Name, kind: Kind) -> Result<Name> {
@@ -178,8 +181,18 @@ pub fn expel(context: &Context, name: &Name) -> Result<()> {
     cluster.save()?;
     let path = roster_path(&context.home, name);
     fs::remove_file(&path).at("remove", &path)?;
+    // It goes first. Dropped by one node before the rest, it would tell them of that loss, and
+    // `global` would have them drop that node too.
+    let (leaver, roster) = (context.enclave(name)?, cluster.signed_roster()?);
+    let (told, heard) = mpsc::channel::<()>();
+    std::thread::spawn(move || {
+        let _ = Visit::of(leaver).and_then(|mut it| it.hand_over(roster));
+        drop(told);
+    });
+    // Its host must not be able to hold the expulsion up.
+    let _ = heard.recv_timeout(HEAD_START);
     let missed = cluster.sync()?;
-    let _ = Visit::open(context, name).and_then(|mut it| it.hand_over(cluster.signed_roster()?));
+    let _ = heard.recv_timeout(HEAD_START);
     missed.into_result("the expulsion")
 }
 

@@ -1,8 +1,10 @@
 //! Brings every member that can be reached to what the ledger says.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
 use anyhow::{Context as _, Result, anyhow, bail};
+use donjon_client::local_token;
 use donjon_client::workload::Workload;
 use donjon_protocol::cluster::{ClusterAnswer, ClusterRequest, Inventory, Item};
 use donjon_protocol::crypto::Digest;
@@ -15,6 +17,7 @@ use donjon_protocol::workload::Area;
 use super::ledger::Cluster;
 use super::visit::Visit;
 use crate::commands::site;
+use crate::terminal::notice;
 
 /// The members that are behind, and why.
 #[derive(Default)]
@@ -76,12 +79,7 @@ impl Cluster<'_> {
             replicas
                 .extend(missed.check(visit.name(), holds).map(|holds| Replica { visit, holds }));
         }
-        // A key that the ledger never heard of is spread, and never deleted.
-        for (item, digest) in replicas.iter().flat_map(|replica| &replica.holds) {
-            if !matches!(item, Item::Grant(_)) {
-                self.ledger.wanted.entry(item.clone()).or_insert(Some(*digest));
-            }
-        }
+        replicas.iter().for_each(|replica| self.account_for(replica));
         self.save()?;
 
         // Revocations first, and deleted keys after the configuration that named them has gone.
@@ -108,6 +106,24 @@ impl Cluster<'_> {
             }
         }
         Ok(replicas.into_iter().map(|replica| replica.visit).collect())
+    }
+
+    /// Of what the ledger never heard of, a key is spread. A grant is revoked, for it would open
+    /// the keys of all, and may come from a backup that is older than the cluster.
+    fn account_for(&mut self, replica: &Replica) {
+        for (item, digest) in &replica.holds {
+            let Entry::Vacant(unknown) = self.ledger.wanted.entry(item.clone()) else { continue };
+            match item {
+                // Its token is in the owner's own folder.
+                Item::Grant(caller) if caller.as_str() == local_token::CALLER => {}
+                Item::Grant(_) => {
+                    let name = replica.visit.name();
+                    notice(format!("{item} in `{name}` is not the cluster's, and is revoked"));
+                    unknown.insert(None);
+                }
+                _ => _ = unknown.insert(Some(*digest)),
+            }
+        }
     }
 
     fn deliver(&self, visit: &mut Visit, item: &Item, parcel: Vec<u8>) -> Result<()> {

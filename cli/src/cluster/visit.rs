@@ -18,7 +18,10 @@ pub struct Visit {
 
 impl Visit {
     pub fn open(context: &Context, name: &Name) -> Result<Self> {
-        let mut enclave = context.enclave(name)?;
+        Self::of(context.enclave(name)?)
+    }
+
+    pub fn of(mut enclave: Enclave) -> Result<Self> {
         let session = enclave.open(Opening::Never)?;
         Ok(Self { enclave, session })
     }

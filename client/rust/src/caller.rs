@@ -144,11 +144,14 @@ impl Caller {
     /// Attests the enclave, or one of its replicas. It waits out a restart, and starts no thread.
     pub fn connect(&self) -> Result<Session> {
         // No lock is waited for: a fork may have caught it held.
-        let replicas = self.replicas.try_read().and_then(|known| known.clone());
-        let session = replicas.map_or_else(|| self.own.connect(), |it| it.connect())?;
+        let known = || self.replicas.try_read().and_then(|known| known.clone());
+        let replicas = known();
+        let session = replicas.as_ref().map_or_else(|| self.own.connect(), |it| it.connect())?;
         let roster = session.roster().and_then(|it| it.verify(&self.own.enclave.owner()).ok());
         roster.iter().for_each(|roster| self.learn(roster));
-        Ok(session)
+        // A session with what seemed a lone enclave would wait long for a host that is cut off.
+        let learnt = known().filter(|_| replicas.is_none());
+        Ok(learnt.and_then(|it| it.connect().ok()).unwrap_or(session))
     }
 
     fn learn(&self, roster: &Roster) {

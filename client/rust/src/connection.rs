@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Instant;
 
-use donjon_channel::{Channel, Offer, descriptor};
+use donjon_channel::{Channel, Offer, descriptor, process_id};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::{Deframer, frame_in_pieces};
 use donjon_protocol::evidence::Binding;
@@ -39,7 +39,7 @@ impl Wire {
 
     /// Parent and child would encrypt under the same nonces.
     pub fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.process != process_id()
     }
 
     pub fn channel(&self) -> &Channel {
@@ -85,8 +85,7 @@ impl Connection {
         rustix::io::retry_on_intr(peek).map_err(Error::lost)?;
         let inode = inode_of(&socket);
         let channel = Channel::new(socket, offer.and_then(Offer::accepted));
-        let wire =
-            Wire { channel, tls: tls.into(), outbox: flight.into(), process: std::process::id() };
+        let wire = Wire { channel, tls: tls.into(), outbox: flight.into(), process: process_id() };
         Ok((Self { wire: wire.into(), inbox, scratch, inode }, binding))
     }
 
@@ -115,7 +114,8 @@ impl Connection {
                 return Ok(Some(answer));
             }
             let length = match self.wire.channel.receive(&mut self.scratch, deadline) {
-                Err(error) if error.kind() == io::ErrorKind::TimedOut && deadline.is_some() => {
+                // The kernel's own timeout is no deadline of ours: it has given the peer up.
+                Err(it) if it.kind() == io::ErrorKind::TimedOut && it.raw_os_error().is_none() => {
                     return Ok(None);
                 }
                 other => received(other)?,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use donjon_protocol::crypto::random;
 use parking_lot::Mutex;
 
 use crate::caller::Route;
@@ -23,7 +24,9 @@ pub struct Replicas {
 impl Replicas {
     pub fn new(serial: u64, routes: impl Iterator<Item = Route>) -> Arc<Self> {
         let routes = routes.map(|route| (route, Mutex::default())).collect();
-        Arc::new(Self { serial, routes, turn: 0.into() })
+        // Or a program with a caller in each thread would send them all to one replica.
+        let turn = usize::from(u16::from_le_bytes(random())).into();
+        Arc::new(Self { serial, routes, turn })
     }
 
     /// No lock is waited for: a fork may have caught it held.

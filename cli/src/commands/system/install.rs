@@ -20,8 +20,8 @@ use crate::commands::lifecycle;
 use crate::context::{Context, read_text};
 use crate::options::Trusting;
 use crate::packing::Bundle;
-use crate::place;
 use crate::terminal::notice;
+use crate::{cluster, place};
 
 const USE_ONLY: [&str; 2] = ["sign:*", "decrypt:*"];
 
@@ -48,7 +48,9 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
     };
     let mut session = enclave.open(Opening::Always)?;
     let token = service.token(&group.name);
-    let permits = grant(&enclave, &mut session, &group, &options.allow, &token)?;
+    let permits = cluster::changing(context, name, None, |_| {
+        grant(&enclave, &mut session, &group, &options.allow, &token)
+    })?;
 
     lifecycle::announce(context, name, "is installed", &session)?;
     let permits = permits.iter().map(Permit::to_string).collect::<Vec<_>>().join(" ");

@@ -71,7 +71,12 @@ handle({dial, Node, From}, State) ->
 handle({unreachable, Node}, State) ->
     answer(Node, error, State);
 handle({dialled, Node, Id, Descriptor, Family}, State) ->
-    answer(Node, open(Id, Descriptor, Family), State);
+    %% A dial is given up when that member's own connection comes first.
+    From = maps:get(Node, State#state.dials, nobody),
+    case is_pid(From) andalso is_process_alive(From) of
+        true -> answer(Node, open(Id, Descriptor, Family), State);
+        false -> handle({release, Id}, State)
+    end;
 handle({accepted, Node, Id, Descriptor, Family}, State) ->
     _ = [
         State#state.kernel ! {accept, self(), {Node, Link}, donjon, donjon}

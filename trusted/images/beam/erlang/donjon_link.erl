@@ -10,7 +10,7 @@
 -define(BATCH, 131072).
 -define(READS_AHEAD, 32).
 %% For the process that made the connection to take it over.
--define(PATIENCE, 30000).
+-define(PATIENCE, 7000).
 
 -record(link, {id :: non_neg_integer(), port :: port(), sender :: pid(), receiver :: pid()}).
 
@@ -30,11 +30,20 @@ open(Id, Descriptor, Family) ->
             error
     end.
 
--dialyzer({no_return, open/3}).
+-dialyzer({no_return, [open/3, start/1]}).
 
 -spec start(fun(() -> no_return())) -> pid().
 start(Work) ->
-    Pid = spawn_opt(Work, [{priority, max}, {fullsweep_after, 0}]),
+    Quietly = fun() ->
+        try
+            Work()
+        catch
+            %% The emulator has dropped the connection first. A report would log the packet.
+            error:Reason when Reason =:= notsup; Reason =:= badarg; Reason =:= noproc ->
+                exit(connection_closed)
+        end
+    end,
+    Pid = spawn_opt(Quietly, [{priority, max}, {fullsweep_after, 0}]),
     true = is_pid(Pid),
     Pid.
 
@@ -81,7 +90,6 @@ counts(#link{port = Port}) ->
 
 -spec await_handshake(non_neg_integer(), port(), pid()) -> no_return().
 await_handshake(Id, Port, Receiver) ->
-    is_process_alive(Receiver) orelse exit(connection_closed),
     true = link(Receiver),
     receive
         {carry, Handle} ->
@@ -144,8 +152,10 @@ await_packet(Id, Port, Plain) ->
             {Packet, Rest};
         _ ->
             case gen_tcp:recv(Port, 0) of
-                {ok, Sealed} -> await_packet(Id, Port, or_closed(donjon_enclave:open(Id, Plain, Sealed)));
-                {error, _} -> exit(connection_closed)
+                {ok, Sealed} ->
+                    await_packet(Id, Port, or_closed(donjon_enclave:open(Id, Plain, Sealed)));
+                {error, _} ->
+                    exit(connection_closed)
             end
     end.
 
