@@ -1,13 +1,19 @@
 %% @doc Holds the secret list, checks events against it, and lets one batch out per tick.
+%%
+%% The matchers of connected nodes keep in step. Each is told of every event and every batch, so
+%% what passes between them does not depend on what matched.
 -module(watchlist_matcher).
 -behaviour(gen_server).
 
 -export([start_link/1, replace/1, observe/1, stats/0, collect/0]).
 -export([init/1, handle_call/3, handle_cast/2, handle_info/2, format_status/1]).
 
+-define(PEER_TIMEOUT_MS, 5000).
+
 -record(state, {
     list_file :: file:filename(),
     tick_ms :: pos_integer(),
+    edition :: watchlist_file:edition(),
     listed :: sets:set(watchlist_event:phone_number()),
     outbox :: watchlist_outbox:outbox(),
     collectors = [] :: [{Monitor :: reference(), gen_server:from()}],
@@ -22,13 +28,21 @@
 start_link(Config) ->
     gen_server:start_link({local, ?MODULE}, ?MODULE, Config, []).
 
+%% @doc Waits for the other nodes too. One that is missed catches up when it next connects.
 -spec replace([watchlist_event:phone_number()]) -> {ok, non_neg_integer()} | {error, term()}.
 replace(Numbers) ->
-    call({replace, Numbers}).
+    case call({replace, Numbers}) of
+        {ok, {_Version, Distinct} = Edition} ->
+            _ = gen_server:multi_call(nodes(), ?MODULE, {adopt, Edition}, ?PEER_TIMEOUT_MS),
+            {ok, length(Distinct)};
+        {error, _} = Error ->
+            Error
+    end.
 
 %% @doc Answers the same whether or not the event matched.
 -spec observe({ok, watchlist_event:event()} | malformed) -> ok.
 observe(Parsed) ->
+    tell(nodes(), {observe, Parsed}),
     call({observe, Parsed}).
 
 -spec stats() -> #{binary() => non_neg_integer()}.
@@ -44,11 +58,14 @@ init(#{list_file := File, tick_ms := TickMs, batch_size := BatchSize, max_backlo
     %% Keeps this process's memory out of traces and crash dumps.
     process_flag(sensitive, true),
     case watchlist_file:load(File) of
-        {ok, Numbers} ->
+        {ok, {_Version, Numbers} = Edition} ->
             schedule_tick(TickMs),
+            ok = net_kernel:monitor_nodes(true),
+            tell(nodes(), {compare, node(), Edition}),
             {ok, #state{
                 list_file = File,
                 tick_ms = TickMs,
+                edition = Edition,
                 listed = to_set(Numbers),
                 outbox = watchlist_outbox:new(BatchSize, Backlog)
             }};
@@ -58,18 +75,15 @@ init(#{list_file := File, tick_ms := TickMs, batch_size := BatchSize, max_backlo
 
 -spec handle_call(term(), gen_server:from(), state()) ->
     {reply, term(), state()} | {noreply, state()}.
-handle_call({replace, Numbers}, _From, #state{list_file = File} = State) ->
-    case watchlist_file:save(File, Numbers) of
-        ok ->
-            Listed = to_set(Numbers),
-            {reply, {ok, sets:size(Listed)}, State#state{listed = Listed}};
-        {error, _} = Error ->
-            {reply, Error, State}
-    end;
-handle_call({observe, {ok, Event}}, _From, #state{events = Events} = State) ->
-    {reply, ok, keep_if_listed(Event, State#state{events = Events + 1})};
-handle_call({observe, malformed}, _From, #state{malformed = Malformed} = State) ->
-    {reply, ok, State#state{malformed = Malformed + 1}};
+handle_call({replace, Numbers}, From, #state{edition = {Version, _}} = State) ->
+    %% By the clock too, so that the later change wins after a partition.
+    Edition = {max(Version + 1, os:system_time(millisecond)), lists:usort(Numbers)},
+    handle_call({adopt, Edition}, From, State);
+handle_call({adopt, Edition}, _From, State) ->
+    {Result, Next} = adopt(Edition, State),
+    {reply, Result, Next};
+handle_call({observe, Parsed}, _From, State) ->
+    {reply, ok, count(Parsed, State)};
 handle_call(stats, _From, State) ->
     Stats = #{
         <<"listed">> => sets:size(State#state.listed),
@@ -88,6 +102,11 @@ handle_cast(_Unexpected, State) ->
 handle_info(tick, #state{tick_ms = TickMs} = State) ->
     schedule_tick(TickMs),
     {noreply, release_batch(State)};
+handle_info({peer, Message}, State) ->
+    {noreply, hear(Message, State)};
+handle_info({nodeup, Node}, State) ->
+    tell([Node], {compare, node(), State#state.edition}),
+    {noreply, State};
 handle_info({'DOWN', Monitor, process, _, _}, #state{collectors = Collectors} = State) ->
     {noreply, State#state{collectors = lists:keydelete(Monitor, 1, Collectors)}};
 handle_info(_Unexpected, State) ->
@@ -109,6 +128,39 @@ format_status(Status) ->
 call(Request) ->
     gen_server:call(?MODULE, Request, infinity).
 
+%% Never waits: a node that has stopped answering must not hold this one up.
+-spec tell([node()], term()) -> ok.
+tell(Nodes, Message) ->
+    Send = fun(Node) -> erlang:send({?MODULE, Node}, {peer, Message}, [nosuspend, noconnect]) end,
+    lists:foreach(Send, Nodes).
+
+-spec hear(term(), state()) -> state().
+hear({observe, Parsed}, State) ->
+    count(Parsed, State);
+hear({released, Batch}, #state{outbox = Outbox} = State) ->
+    State#state{outbox = watchlist_outbox:forget(Batch, Outbox)};
+hear({compare, Node, Theirs}, #state{edition = Ours} = State) when Theirs < Ours ->
+    tell([Node], {compare, node(), Ours}),
+    State;
+hear({compare, _Node, Theirs}, State) ->
+    element(2, adopt(Theirs, State)).
+
+-spec adopt(watchlist_file:edition(), state()) ->
+    {{ok, watchlist_file:edition()} | {error, term()}, state()}.
+adopt(Edition, #state{edition = Known} = State) when Edition =< Known ->
+    {{ok, Known}, State};
+adopt({_Version, Numbers} = Edition, State) ->
+    case watchlist_file:save(State#state.list_file, Edition) of
+        ok -> {{ok, Edition}, State#state{edition = Edition, listed = to_set(Numbers)}};
+        {error, _} = Error -> {Error, State}
+    end.
+
+-spec count({ok, watchlist_event:event()} | malformed, state()) -> state().
+count({ok, Event}, #state{events = Events} = State) ->
+    keep_if_listed(Event, State#state{events = Events + 1});
+count(malformed, #state{malformed = Malformed} = State) ->
+    State#state{malformed = Malformed + 1}.
+
 -spec to_set([watchlist_event:phone_number()]) -> sets:set(watchlist_event:phone_number()).
 to_set(Numbers) ->
     sets:from_list(Numbers, [{version, 2}]).
@@ -127,6 +179,7 @@ release_batch(#state{collectors = [{Monitor, From} | Waiting], outbox = Outbox} 
     {Batch, Rest} = watchlist_outbox:take_batch(Outbox),
     demonitor(Monitor, [flush]),
     gen_server:reply(From, Batch),
+    tell(nodes(), {released, Batch}),
     State#state{collectors = Waiting, outbox = Rest}.
 
 %% Ticks fall on multiples of the period, so time spent on matches never shifts them.

@@ -1,7 +1,7 @@
 %% @doc A bounded queue of matches, emptied in batches that all encode to the same length.
 -module(watchlist_outbox).
 
--export([new/2, add/2, take_batch/1]).
+-export([new/2, add/2, take_batch/1, forget/2]).
 -export_type([outbox/0, batch/0]).
 
 -define(MAX_REPORTED_LOSS, 9_999_999_999).
@@ -37,6 +37,15 @@ take_batch(#outbox{batch_size = Size, lost = Lost} = Outbox) ->
         <<"lost">> => iolist_to_binary(io_lib:format("~10..0B", [Lost]))
     },
     {Batch, Rest#outbox{lost = 0}}.
+
+%% @doc Drops the matches that have left in another outbox's batch.
+-spec forget(batch(), outbox()) -> outbox().
+forget(#{<<"entries">> := Entries}, #outbox{room = Room, matches = Matches} = Outbox) ->
+    Drop = fun(Entry, Queue) ->
+        queue:delete_with(fun(Match) -> watchlist_event:to_fixed_width(Match) =:= Entry end, Queue)
+    end,
+    Rest = lists:foldl(Drop, Matches, Entries),
+    Outbox#outbox{room = Room + queue:len(Matches) - queue:len(Rest), matches = Rest}.
 
 -spec take(outbox()) -> {watchlist_event:event() | filler, outbox()}.
 take(#outbox{room = Room, matches = Matches} = Outbox) ->

@@ -11,6 +11,13 @@ every_batch_has_the_same_encoded_length_test() ->
     ],
     ?assertMatch([_], lists:usort(Lengths)).
 
+what_left_elsewhere_is_forgotten_and_makes_room_test() ->
+    [One, Two, Three, Four] = [event(<<"+1">>, integer_to_binary(Time)) || Time <- lists:seq(1, 4)],
+    {Elsewhere, _} = watchlist_outbox:take_batch(outbox([One, Three])),
+    Rest = watchlist_outbox:forget(Elsewhere, outbox([One, Two, Three])),
+    {Batch, _} = watchlist_outbox:take_batch(watchlist_outbox:add(Four, Rest)),
+    ?assertEqual({[<<"2">>, <<"4">>], 0}, summary(Batch)).
+
 matches_leave_in_order_and_overflow_is_reported_once_test() ->
     Full = outbox([event(<<"+1">>, integer_to_binary(Time)) || Time <- lists:seq(1, 5)]),
     {First, Rest} = watchlist_outbox:take_batch(Full),
