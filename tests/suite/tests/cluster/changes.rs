@@ -1,0 +1,122 @@
+//! The owner's changes reach every replica, or say that they did not.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use donjon_client::Session;
+use donjon_protocol::cluster::{ClusterAnswer, ClusterRequest, Item};
+use donjon_protocol::keys::KeyType;
+use donjon_tests::eventually;
+
+use crate::failover::caller;
+use crate::farm::{Farm, NAMES, Owner};
+
+/// What that replica itself holds: its callers, and then its keys.
+fn holdings(owner: &Owner, name: &str) -> String {
+    let mut session = owner.session(name);
+    let callers: BTreeSet<_> =
+        session.grants().unwrap().iter().map(|it| it.caller.to_string()).collect();
+    let keys = session.keys().unwrap().into_iter().map(|it| it.label);
+    callers.into_iter().chain(keys).collect::<Vec<_>>().join(" ")
+}
+
+fn export(session: &mut Session, label: &str) -> donjon_client::Result<Vec<u8>> {
+    session.cluster(ClusterRequest::Export(Item::Key(label.into()))).map(|answer| match answer {
+        ClusterAnswer::Parcel(parcel) => parcel.into(),
+        other => panic!("{other:?}"),
+    })
+}
+
+fn import(session: &mut Session, label: &str, parcel: &[u8]) -> donjon_client::Result<()> {
+    let request = ClusterRequest::Import(Item::Key(label.into()), parcel.to_vec().into());
+    session.cluster(request).map(drop)
+}
+
+#[test]
+fn a_missed_change_fails_until_sync_and_a_backup_brings_nothing_back() {
+    let Some(mut farm) = Farm::of("keys", &[]) else { return };
+    farm.run("key gen old --type p256 --in a").ok();
+    farm.run("grant a nginx --allow sign:* --out token").ok();
+    farm.run("key gen web --type p256 --in c").ok();
+    assert_eq!(NAMES.map(|name| holdings(&farm, name)), ["nginx old web"; 3]);
+    let caller = caller(&farm, "token");
+    caller.connect().unwrap();
+
+    farm.kill(2);
+    let sealed = farm.sealed_folder(2).display().to_string();
+    farm.sh(&format!("cp -a {sealed} backup")).ok();
+    farm.serve(2, &[]);
+    farm.network.shut_owner_out(2);
+    for change in ["key gen new --type p256 --in c", "key delete old --in a", "revoke a nginx"] {
+        farm.run(change).fails(1, "missed 1 of the members:\n  c: ");
+    }
+    farm.run("sync a").fails(1, "`donjon sync c` catches them up");
+    farm.network.heal(2);
+    assert_eq!(NAMES.map(|name| holdings(&farm, name)), ["new web", "new web", "nginx old web"]);
+    let is_served = || match caller.connect().and_then(|mut session| session.keys()) {
+        Err(error) if error.is_refusal() => false,
+        other => other.map(|_| true).unwrap(),
+    };
+    eventually("the replica that is behind serves the token", || is_served().then_some(()));
+
+    // The replica that is behind does not know that this label is in use.
+    let public = farm.run("key pub new --in a").ok();
+    farm.run("key gen new --type p256 --in c").fails(1, "choose another label");
+    farm.run("sync c").ok();
+    assert_eq!(NAMES.map(|name| holdings(&farm, name)), ["new web"; 3]);
+    assert_eq!(farm.run("key pub new --in c").ok(), public);
+    assert!(!NAMES.iter().any(|_| is_served()));
+
+    farm.kill(2);
+    farm.sh(&format!("rm -r {sealed}; cp -a backup {sealed}")).ok();
+    farm.serve(2, &[]);
+    farm.run("sync a").fails(1, "--restore");
+    farm.run("unlock c --restore").ok();
+    assert_eq!(NAMES.map(|name| holdings(&farm, name)), ["new web"; 3]);
+    assert!(!NAMES.iter().any(|_| is_served()));
+}
+
+#[test]
+fn a_key_travels_sealed_and_only_by_the_owners_hand() {
+    let Some(farm) = Farm::of("keys", &[]) else { return };
+    farm.sh("openssl genpkey -algorithm ed25519 -outform der -out key.der").ok();
+    farm.run("key import web key.der --in a").ok();
+    let file = fs::read(farm.path("key.der")).unwrap();
+    let has_seed = |bytes: &[u8]| bytes.windows(16).any(|it| it == &file[file.len() - 16..]);
+    let parcel = export(&mut farm.session("b"), "web").unwrap();
+    assert!(has_seed(&file) && !has_seed(&parcel));
+
+    let everything = ["sign", "decrypt", "generate", "import", "manage"];
+    let everything = everything.map(|it| format!("--allow {it}:*")).join(" ");
+    farm.run(&format!("grant a admin {everything} --out token")).ok();
+    let mut session = caller(&farm, "token").connect().unwrap();
+    session.key_info("web").unwrap();
+    assert!(export(&mut session, "web").unwrap_err().is_refusal());
+    assert!(import(&mut session, "web", &parcel).unwrap_err().is_refusal());
+    assert!(session.generate_key("own", KeyType::P256).unwrap_err().is_refusal());
+
+    import(&mut farm.session("c"), "web", &parcel).unwrap();
+    assert!(import(&mut farm.session("c"), "other", &parcel).unwrap_err().is_refusal());
+
+    farm.run("expel c").ok();
+    farm.run("key gen later --type p256 --in a").ok();
+    let parcel = export(&mut farm.session("a"), "later").unwrap();
+    import(&mut farm.session("b"), "later", &parcel).unwrap();
+    assert!(import(&mut farm.session("c"), "later", &parcel).unwrap_err().is_refusal());
+    assert_eq!(holdings(&farm, "c"), "admin web");
+}
+
+#[test]
+fn a_joiner_brings_its_keys_and_not_its_grants() {
+    let owner = Owner::default();
+    for name in ["a", "b"] {
+        owner.run(&format!("start keys --name {name}")).ok();
+        owner.run(&format!("key gen key-{name} --type p256 --in {name}")).ok();
+        owner.run(&format!("key gen web --type p256 --in {name}")).ok();
+        owner.run(&format!("grant {name} for-{name} --allow sign:* --out {name}.token")).ok();
+    }
+    owner.run("join b a").fails(1, "the key `web` of `b` is not the cluster's");
+    owner.run("key delete web --in b").ok();
+    owner.run("join b a").fails(0, "the grant of `for-b`");
+    assert_eq!(["a", "b"].map(|name| holdings(&owner, name)), ["for-a local key-a key-b web"; 2]);
+}

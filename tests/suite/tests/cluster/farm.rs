@@ -1,0 +1,189 @@
+//! An owner, and a `donjon serve` on each host of a network.
+
+use std::ops::Deref;
+use std::path::PathBuf;
+use std::process::{Child, Command};
+
+use donjon_client::record::{Record, load_roster};
+use donjon_client::{Enclave, Opening, Session};
+use donjon_home::Home;
+use donjon_protocol::cluster::Roster;
+use donjon_protocol::crypto::Secret;
+use donjon_tests::{Daemon, Machine, Outcome, children_of, eventually, is_alive};
+use serde_json::{Value, json};
+
+use crate::network::{Network, address};
+
+/// The member on each host.
+pub const NAMES: [&str; 3] = ["a", "b", "c"];
+
+#[derive(Default)]
+pub struct Owner(Machine);
+
+impl Deref for Owner {
+    type Target = Machine;
+
+    fn deref(&self) -> &Machine {
+        &self.0
+    }
+}
+
+impl Owner {
+    /// The arguments of `donjon`, between spaces.
+    pub fn run(&self, line: &str) -> Outcome {
+        self.donjon(&line.split_whitespace().collect::<Vec<_>>())
+    }
+
+    pub fn sh(&self, script: &str) -> Outcome {
+        Outcome::of(Command::new("sh").args(["-ec", script]).current_dir(self.path("")), b"")
+    }
+
+    pub fn key(&self) -> Secret {
+        let home = Home::at(&self.home()).unwrap();
+        donjon_client::owner::load_or_make(&home, || unreachable!("it has no passphrase")).unwrap()
+    }
+
+    pub fn session(&self, name: &str) -> Session {
+        let (home, name) = (Home::at(&self.home()).unwrap(), name.parse().unwrap());
+        let record = Record::require(&home, &name).unwrap();
+        Enclave::new(&home, &name, record, || Ok(self.key())).unwrap().open(Opening::Never).unwrap()
+    }
+
+    pub fn roster(&self, name: &str) -> Roster {
+        let home = Home::at(&self.home()).unwrap();
+        load_roster(&home, &name.parse().unwrap(), &self.key().public_key()).unwrap().unwrap()
+    }
+
+    pub fn members(&self, name: &str) -> Vec<String> {
+        let listed = self.run(&format!("cluster {name} --json")).json();
+        listed.as_array().unwrap().iter().map(|it| it["name"].as_str().unwrap().into()).collect()
+    }
+
+    /// Deploys `member.erl`, compiled by the oldest OTP, since a release may have no compiler.
+    pub fn equip(&self, name: &str) {
+        if !std::fs::exists(self.path("member.beam")).unwrap() {
+            self.file("member.erl", include_str!("member.erl"));
+            self.sh(&format!("{}/bin/erlc member.erl", donjon_tests::DEBIAN_OTP)).ok();
+        }
+        self.run(&format!("deploy {name} member.beam")).ok();
+    }
+
+    #[track_caller]
+    pub fn eval(&self, name: &str, expressions: &str) -> Value {
+        self.donjon(&["call", name, "member:eval", &json!(expressions).to_string()]).json()
+    }
+
+    /// Until `name` is connected to just these.
+    #[track_caller]
+    pub fn await_peers(&self, name: &str, peers: &[&str]) {
+        let mut wanted: Vec<_> = peers.iter().map(|peer| format!("{peer}@donjon")).collect();
+        wanted.sort();
+        eventually(&format!("{name} is connected to {peers:?}"), || {
+            let mut nodes = self.run(&format!("call {name} erlang:nodes")).json();
+            nodes.as_array_mut().unwrap().sort_by_key(Value::to_string);
+            (nodes == json!(wanted)).then_some(())
+        });
+    }
+
+    #[track_caller]
+    pub fn await_mesh(&self, names: &[&str]) {
+        for name in names {
+            let others: Vec<_> = names.iter().copied().filter(|other| other != name).collect();
+            self.await_peers(name, &others);
+        }
+    }
+}
+
+pub struct Host {
+    daemon: Option<Daemon>,
+    pub machine: Machine,
+    pub address: String,
+    pub key: String,
+}
+
+pub struct Farm {
+    pub owner: Owner,
+    pub hosts: [Host; 3],
+    pub network: Network,
+}
+
+impl Deref for Farm {
+    type Target = Owner;
+
+    fn deref(&self) -> &Owner {
+        &self.owner
+    }
+}
+
+impl Farm {
+    /// Whose servers are yet to start.
+    pub fn idle() -> Option<Self> {
+        let (network, owner) = (Network::new()?, Owner::default());
+        let hosts = [0, 1, 2].map(|host| {
+            let machine = Machine::default();
+            machine.file("users", owner.whoami());
+            let address = format!("{}:7400", address(host));
+            Host { daemon: None, address, key: machine.host_key(), machine }
+        });
+        Some(Self { owner, hosts, network })
+    }
+
+    /// A cluster of [`NAMES`]. `options` are the ports that its servers allow, and it asks for.
+    pub fn of(kind: &str, options: &[&str]) -> Option<Self> {
+        let mut farm = Self::idle()?;
+        for (host, name) in NAMES.iter().enumerate() {
+            farm.serve(host, options);
+            let (place, ports) = (farm.on(host), options.join(" "));
+            let join =
+                if host > 0 { format!("--join {}", farm.hosts[0].address) } else { "".into() };
+            farm.run(&format!("start {kind} --name {name} {place} {ports} {join}")).ok();
+        }
+        Some(farm)
+    }
+
+    /// Three nodes that have `member.erl`, and have met.
+    pub fn of_nodes() -> Option<Self> {
+        let farm = Self::of("beam", &[])?;
+        NAMES.iter().for_each(|name| farm.equip(name));
+        farm.await_mesh(&NAMES);
+        Some(farm)
+    }
+
+    /// The options that put an enclave on that host.
+    pub fn on(&self, host: usize) -> String {
+        format!("--on {} --trust-simulated {}", self.hosts[host].address, self.hosts[host].key)
+    }
+
+    pub fn serve(&mut self, host: usize, options: &[&str]) {
+        let Host { daemon, machine, address, .. } = &mut self.hosts[host];
+        let line = [&["serve", "--listen", address, "--users", "users"], options].concat();
+        *daemon = Some(self.network.on(host, || machine.daemon(&line)));
+    }
+
+    /// SIGKILL for the server, whose enclaves die with it.
+    pub fn kill(&mut self, host: usize) {
+        let enclaves = self.enclaves(host);
+        self.hosts[host].daemon = None;
+        eventually("its enclaves die", || (!enclaves.iter().any(|it| is_alive(*it))).then_some(()));
+    }
+
+    pub fn enclaves(&self, host: usize) -> Vec<u32> {
+        children_of(self.hosts[host].daemon.as_ref().unwrap().pid())
+    }
+
+    pub fn sealed_folder(&self, host: usize) -> PathBuf {
+        let account = hex::encode(self.key().public_key().0);
+        let folder = format!("users/{account}/enclaves/{}/sealed", NAMES[host]);
+        self.hosts[host].machine.home().join(folder)
+    }
+}
+
+/// Killed when dropped.
+pub struct Process(pub Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}

@@ -1,0 +1,15 @@
+//! Clusters on three hosts, each in a network namespace of its own.
+
+mod farm;
+mod network;
+mod relay;
+
+mod changes;
+mod demo;
+mod failover;
+mod nodes;
+mod outsiders;
+mod pods;
+mod runtimes;
+mod shell;
+mod sites;

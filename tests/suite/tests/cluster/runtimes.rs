@@ -1,0 +1,60 @@
+//! Members on one machine: releases in embedded mode, on the oldest OTP and the newest.
+
+use donjon_tests::{Platform, platform, release};
+use serde_json::json;
+
+use crate::farm::Owner;
+use crate::nodes::assert_distribution_works;
+
+/// Each has a node name and a cookie of its own, which the cluster overrules.
+fn two_releases_form_a_cluster(names: [&str; 2]) {
+    let [Some(first), Some(second)] = names.map(release) else { return };
+    let owner = Owner::default();
+    owner.run(&format!("start beam --name a --runtime {first}")).ok();
+    owner.run(&format!("start beam --name b --runtime {second} --join a")).ok();
+    for (name, tarball) in [("a", first), ("b", second)] {
+        owner.run(&format!("deploy {name} {tarball}")).ok();
+        owner.equip(name);
+        assert_eq!(owner.eval(name, "code:get_mode()"), "embedded");
+    }
+    owner.await_mesh(&["a", "b"]);
+    assert_distribution_works(&owner, &["a", "b"]);
+    assert!(crate::shell::session(&owner, "a", "nodes().\n").ok().contains("[b@donjon]"));
+
+    owner.run("expel b").ok();
+    owner.await_peers("a", &[]);
+    assert_eq!(owner.eval("b", "[node() | nodes()]"), json!(["b@donjon"]));
+}
+
+#[test]
+fn rebar3_meets_mix_on_the_oldest_otp() {
+    two_releases_form_a_cluster(["shop-debian-erts", "ledger-debian-erts"]);
+}
+
+#[test]
+fn rebar3_meets_mix_on_the_newest_otp() {
+    two_releases_form_a_cluster(["shop-newest-erts", "ledger-newest-erts"]);
+}
+
+#[test]
+fn members_on_one_machine_need_no_address_and_outlive_a_restart_of_the_runtime() {
+    let owner = Owner::default();
+    owner.run("start beam --name a").ok();
+    owner.equip("a");
+    owner.run("start beam --name b --join a").ok();
+    owner.equip("b");
+    owner.await_mesh(&["a", "b"]);
+    let launched_as = if platform() == Platform::Process { "process" } else { "sgx" };
+    assert_eq!(owner.standing("b")["platform"], launched_as);
+
+    let creation = "rpc:call(b@donjon, erlang, system_info, [creation])";
+    let before = owner.eval("a", creation);
+    owner.eval("a", "erpc:cast(b@donjon, init, restart, [])");
+    donjon_tests::eventually("b is back", || {
+        Some(owner.eval("a", creation)).filter(|now| now.is_number() && *now != before)
+    });
+    owner.await_mesh(&["a", "b"]);
+
+    owner.run("rm b").ok();
+    assert_eq!(owner.members("a"), ["a"]);
+}
