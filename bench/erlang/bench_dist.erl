@@ -1,7 +1,7 @@
 %% @doc OTP's TLS distribution on loopback. A node is named after its port, so no epmd is needed.
 -module(bench_dist).
 
--export([write_options/0, calls/2]).
+-export([write_options/0, calls/2, meet/1, peers/0, stream/2, round_trips/1]).
 -export([start_link/0, register_node/3, listen_port_please/2, port_please/2, address_please/3]).
 
 %% @doc The handshake is not timed, so a throwaway certificate that nobody checks will do.
@@ -15,11 +15,35 @@ write_options() ->
     ],
     ok = file:write_file("tls.options", io_lib:format("~w.~n", [Options])).
 
-%% @doc Gives the nanoseconds that the calls took.
-calls(Count, Port) ->
+meet(Port) ->
     Node = list_to_atom("n" ++ integer_to_list(Port) ++ "@127.0.0.1"),
     pong = net_adm:ping(Node),
     {ok, {net_address, _, _, tls, _}} = net_kernel:node_info(Node, address),
+    peers().
+
+peers() -> length(nodes()).
+
+%% @doc Messages to the one other node, until it has had them all. Here and below, gives nanoseconds.
+stream(Count, Size) ->
+    {[Node], Self, Message} = {nodes(), self(), rand:bytes(Size)},
+    Take = fun(_) -> receive <<_:Size/binary>> -> ok end end,
+    Sink = spawn_link(Node, fun() -> bench_work:repeat(Count, Take), Self ! done end),
+    bench_work:timed(fun() ->
+        bench_work:repeat(Count, fun(_) -> Sink ! Message end),
+        receive done -> ok end
+    end).
+
+round_trips(Count) ->
+    {[Node], Self} = {nodes(), self()},
+    Answer = fun(_) -> receive N -> Self ! N end end,
+    Echo = spawn_link(Node, fun() -> bench_work:repeat(Count, Answer) end),
+    bench_work:timed(fun() ->
+        bench_work:repeat(Count, fun(N) -> Echo ! N, receive N -> ok end end)
+    end).
+
+calls(Count, Port) ->
+    1 = meet(Port),
+    [Node] = nodes(),
     bench_work:timed(fun() ->
         bench_work:repeat(Count, fun(N) -> N = erpc:call(Node, bench_work, echo, [N]) end)
     end).

@@ -6,11 +6,12 @@ use std::process::{Child, ChildStdout, Stdio};
 use donjon_client::record::Record;
 use donjon_client::{Enclave, Opening, Session, owner};
 use donjon_home::Home;
+use donjon_protocol::crypto::Nonce;
 use donjon_protocol::value::Value;
-use donjon_tests::Machine;
+use donjon_tests::{Machine, free_port};
 
 use crate::figure::seconds;
-use crate::rig::Rig;
+use crate::rig::{Rig, run};
 
 pub trait Node {
     /// `function` is `MODULE:FUNCTION`.
@@ -64,6 +65,22 @@ impl Outside {
         let mut node = Self { child, output };
         assert_eq!(node.call("bench_work:jit", &[]), 1, "the BEAM outside has no JIT");
         node
+    }
+
+    /// Two nodes with OTP's TLS distribution, and the port of the first.
+    pub fn pair_over_tls(rig: &Rig) -> (Self, Self, u16) {
+        let write_options = "-noshell -s bench_dist write_options -s erlang halt";
+        run(rig.program("erl").args(write_options.split(' ')));
+        let (cookie, port) = (Nonce::random(), free_port());
+        let distributed = |port: u16| {
+            let flags = format!(
+                "-name n{port}@127.0.0.1 -setcookie {cookie} -start_epmd false \
+                 -epmd_module bench_dist -proto_dist inet_tls -ssl_dist_optfile tls.options \
+                 -kernel inet_dist_use_interface {{127,0,0,1}}"
+            );
+            Self::start(rig, &flags.split(' ').collect::<Vec<_>>())
+        };
+        (distributed(port), distributed(free_port()), port)
     }
 
     pub fn pid(&self) -> u32 {

@@ -1,6 +1,7 @@
 //! One group of figures in each module.
 
 mod call;
+mod cluster;
 mod data;
 mod deploy;
 mod erlang;
@@ -20,7 +21,7 @@ use crate::rig::Rig;
 
 type Group = fn(&Rig);
 
-pub const GROUPS: [(&str, Group); 15] = [
+pub const GROUPS: [(&str, Group); 16] = [
     ("workloads", workloads::measure),
     ("start", start::measure),
     ("call", call::measure),
@@ -36,6 +37,7 @@ pub const GROUPS: [(&str, Group); 15] = [
     ("erlang", erlang::measure),
     ("lua", lua::measure),
     ("tls", tls::measure),
+    ("cluster", cluster::measure),
 ];
 
 /// What noise is allowed, where a cost should not grow at all.
