@@ -25,19 +25,20 @@ peers() -> length(nodes()).
 
 %% @doc Messages to the one other node, until it has had them all. Here and below, gives nanoseconds.
 stream(Count, Size) ->
-    {[Node], Self, Message} = {nodes(), self(), rand:bytes(Size)},
+    {[Node], Message} = {nodes(), rand:bytes(Size)},
     Take = fun(_) -> receive <<_:Size/binary>> -> ok end end,
-    Sink = spawn_link(Node, fun() -> bench_work:repeat(Count, Take), Self ! done end),
     bench_work:timed(fun() ->
+        {Sink, Monitor} = spawn_monitor(Node, bench_work, repeat, [Count, Take]),
         bench_work:repeat(Count, fun(_) -> Sink ! Message end),
-        receive done -> ok end
+        normal = receive {'DOWN', Monitor, _, _, Reason} -> Reason end
     end).
 
 round_trips(Count) ->
-    {[Node], Self} = {nodes(), self()},
-    Answer = fun(_) -> receive N -> Self ! N end end,
-    Echo = spawn_link(Node, fun() -> bench_work:repeat(Count, Answer) end),
+    [Node] = nodes(),
     bench_work:timed(fun() ->
+        Self = self(),
+        Answer = fun(_) -> receive N -> Self ! N end end,
+        Echo = spawn_link(Node, bench_work, repeat, [Count, Answer]),
         bench_work:repeat(Count, fun(N) -> Echo ! N, receive N -> ok end end)
     end).
 

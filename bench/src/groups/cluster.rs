@@ -54,7 +54,7 @@ fn await_peers(node: &mut Inside, count: i64) {
     });
 }
 
-/// The time until a running enclave has met every member, and then each member's memory.
+/// The time until a running enclave has restarted and met every member, and each member's memory.
 fn growth(rig: &Rig) {
     rig.heading("cluster: from 3 members to more");
     let name = |number: usize| format!("member{number}");
