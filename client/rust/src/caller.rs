@@ -45,8 +45,8 @@ impl Caller {
         let home = home();
         let record = record_of(&home, name).ok_or_else(|| {
             Error::Input(format!(
-                "no token for `{name}` can be read here; start it in this DONJON_HOME (and deploy \
-                 to it, if it is a beam enclave), or get a token from `donjon grant` and use \
+                "no token for `{name}` can be read here; start it in this DONJON_HOME, or get a \
+                 token from `donjon grant` and use \
                  `donjon connect {name} ADDRESS --token FILE`"
             ))
         })?;

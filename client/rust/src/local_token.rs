@@ -32,7 +32,7 @@ pub fn read(home: &Home, name: &Name) -> Option<Token> {
 pub fn ensure(home: &Home, enclave: &Enclave, session: &mut Session) -> Result<()> {
     let everything = |operation| Permit { operation, pattern: "*".into() };
     let permits = match session.attested().identity.kind {
-        Kind::Beam => return Ok(()),
+        Kind::Beam => Vec::new(),
         Kind::Lua | Kind::Native => vec![everything(Operation::Call)],
         Kind::Keys => vec![everything(Operation::Sign), everything(Operation::Decrypt)],
         // Its keys are there to be kept from the host's programs.

@@ -27,12 +27,22 @@ pub fn receive(
     slot: &mut Option<OwnedFd>,
     flags: RecvFlags,
 ) -> Result<usize> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    receive_each(socket, buffer, flags, |descriptor| *slot = Some(descriptor))
+}
+
+/// There is room for as many as a message can carry, so the kernel closes none on this thread.
+pub fn receive_each(
+    socket: impl AsFd,
+    buffer: &mut [u8],
+    flags: RecvFlags,
+    take: impl FnMut(OwnedFd),
+) -> Result<usize> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(253))];
     let mut attached = RecvAncillaryBuffer::new(&mut space);
     let (buffer, flags) = (&mut [IoSliceMut::new(buffer)], flags | RecvFlags::CMSG_CLOEXEC);
     let received = rustix::net::recvmsg(socket, buffer, &mut attached, flags)?;
-    if let Some(RecvAncillaryMessage::ScmRights(mut descriptors)) = attached.drain().next() {
-        *slot = descriptors.next();
+    if let Some(RecvAncillaryMessage::ScmRights(descriptors)) = attached.drain().next() {
+        descriptors.for_each(take);
     }
     Ok(received.bytes)
 }

@@ -7,8 +7,11 @@
 pub mod descriptor;
 #[allow(unsafe_code)]
 mod memory;
+#[allow(unsafe_code)]
+mod process;
 mod ring;
 mod spin;
+mod suspect;
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -17,7 +20,9 @@ use std::time::Instant;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::SendFlags;
 
+pub use process::process_id;
 pub use ring::{Offer, Ring};
+pub use suspect::Suspect;
 
 /// One thread may receive while another sends.
 pub struct Channel {

@@ -90,9 +90,7 @@ impl Ring {
         let (lane, progress) = (self.inward(), &mut *self.reading.lock());
         let position = progress.count;
         let has_bytes = || lane.writer.count.0.load(SeqCst) != position;
-        if !(has_bytes()
-            || is_elsewhere(&lane.writer) && progress.spinner.wait(deadline, has_bytes))
-        {
+        if !(has_bytes() || progress.spinner.wait(deadline, || is_here(&lane.writer), has_bytes)) {
             sleep(socket, &lane.reader, deadline, has_bytes)?;
         }
         if self.closed.load(Relaxed) {
@@ -139,7 +137,7 @@ impl Ring {
             let mut progress = self.writing.lock();
             let full_at = progress.peers_count;
             let has_room = || lane.reader.count.0.load(SeqCst) != full_at;
-            if !(is_elsewhere(&lane.reader) && progress.spinner.wait(None, has_room)) {
+            if !progress.spinner.wait(None, || is_here(&lane.reader), has_room) {
                 drop(progress);
                 lane.writer.sleeps.0.store(1, SeqCst);
                 let flags = futex::Flags::empty();
@@ -184,9 +182,8 @@ fn publish(own: &Side, count: u32, peer: &Side) -> bool {
     peer.sleeps.0.load(SeqCst) != 0 && peer.sleeps.0.swap(0, SeqCst) != 0
 }
 
-/// Spinning for a peer that waits for this very processor would only keep it waiting.
-fn is_elsewhere(peer: &Side) -> bool {
-    peer.processor.0.load(Relaxed) != processor()
+fn is_here(peer: &Side) -> bool {
+    peer.processor.0.load(Relaxed) == processor()
 }
 
 fn processor() -> u32 {

@@ -3,8 +3,11 @@
 use std::time::{Duration, Instant};
 
 /// Longer than a P-256 signature plus the waking of a peer.
-const LONGEST: Duration = Duration::from_micros(80);
+const LONGEST: Duration = Duration::from_micros(100);
+/// After this, whoever else wants the processor may have it: perhaps the program that will call.
+const SELFISH: Duration = Duration::from_micros(40);
 const MOST_SKIPPED: u32 = 127;
+const MOST_SKIPPED_AFTER_A_LOSS: u128 = 4000;
 
 /// Each spin that ends in sleep doubles the number of waits that do without one.
 #[derive(Default)]
@@ -14,30 +17,52 @@ pub struct Spinner {
 }
 
 impl Spinner {
-    /// Gives whether `is_ready` came true.
-    pub fn wait(&mut self, deadline: Option<Instant>, is_ready: impl Fn() -> bool) -> bool {
+    /// Gives whether `is_ready` came true. A peer that `is_here`, on this very processor, can
+    /// only get on if it is yielded to.
+    pub fn wait(
+        &mut self,
+        deadline: Option<Instant>,
+        is_here: impl Fn() -> bool,
+        is_ready: impl Fn() -> bool,
+    ) -> bool {
         if self.skips_left > 0 {
             self.skips_left -= 1;
             return false;
         }
-        let mut end = None;
-        loop {
-            for _ in 0..32 {
-                if is_ready() {
-                    self.penalty /= 4;
-                    return true;
-                }
-                std::hint::spin_loop();
+        let start = Instant::now();
+        let mut spent = Duration::ZERO;
+        while spent < LONGEST {
+            let yields = spent > SELFISH || is_here();
+            if yields {
+                std::thread::yield_now();
+            } else if spin_briefly(&is_ready) {
+                self.penalty /= 4;
+                return true;
             }
-            let now = Instant::now();
-            if now >= *end.get_or_insert(now + LONGEST) {
-                self.skips_left = self.penalty;
-                self.penalty = MOST_SKIPPED.min(self.penalty * 2 + 1);
-                return false;
+            let before = std::mem::replace(&mut spent, start.elapsed());
+            if yields && spent - before > 5 * LONGEST {
+                // A stranger took a whole time slice, where a sleeper would have been woken first.
+                // So many waits without a spin spread that loss to a microsecond each.
+                self.skips_left = spent.as_micros().min(MOST_SKIPPED_AFTER_A_LOSS) as u32;
+                return is_ready();
             }
-            if deadline.is_some_and(|deadline| now >= deadline) {
+            if is_ready() {
+                self.penalty /= 4;
+                return true;
+            }
+            if deadline.is_some_and(|deadline| start + spent >= deadline) {
                 return false;
             }
         }
+        self.skips_left = self.penalty;
+        self.penalty = MOST_SKIPPED.min(self.penalty * 2 + 1);
+        false
     }
+}
+
+fn spin_briefly(is_ready: impl Fn() -> bool) -> bool {
+    (0..32).any(|_| {
+        std::hint::spin_loop();
+        is_ready()
+    })
 }

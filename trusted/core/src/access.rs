@@ -27,11 +27,11 @@ pub enum Caller {
 
 impl Caller {
     /// The name in the audit log. No granted caller's name has brackets.
-    pub fn name(&self) -> String {
+    pub fn name(&self) -> &str {
         match self {
-            Self::Owner(_) => "(owner)".into(),
-            Self::Granted(_, name) => name.to_string(),
-            Self::Stranger(_) => "(unknown)".into(),
+            Self::Owner(_) => "(owner)",
+            Self::Granted(_, name) => name.as_str(),
+            Self::Stranger(_) => "(unknown)",
         }
     }
 }

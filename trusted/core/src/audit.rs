@@ -30,6 +30,8 @@ struct Unsealed {
     entries: Vec<Entry>,
     positions: BTreeMap<Event, usize>,
     refusals: usize,
+    /// Of the entry that was counted last.
+    latest: usize,
 }
 
 impl Unsealed {
@@ -42,6 +44,7 @@ impl Unsealed {
             entry.event.target = "*".into();
         }
         if let Some(position) = self.positions.get(&entry.event) {
+            self.latest = *position;
             self.entries[*position].count += entry.count;
         } else {
             self.refusals += usize::from(!entry.event.allowed);
@@ -60,11 +63,19 @@ impl Audit {
         Ok(())
     }
 
-    pub fn note(&self, caller: String, operation: &str, target: &str, allowed: bool) {
+    pub fn note(&self, caller: &str, operation: &str, target: &str, allowed: bool) {
+        let unsealed = &mut *self.unsealed.lock();
+        // A busy caller repeats itself, and then needs neither the clock nor the heap.
+        if let Some(Entry { event, count, .. }) = unsealed.entries.get_mut(unsealed.latest)
+            && (&*event.caller, &*event.operation, &*event.target, event.allowed)
+                == (caller, operation, target, allowed)
+        {
+            return *count += 1;
+        }
         let target = target.chars().take(128).collect();
-        let event = Event { caller, operation: operation.into(), target, allowed };
+        let event = Event { caller: caller.into(), operation: operation.into(), target, allowed };
         let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        self.unsealed.lock().add(Entry { time, event, count: 1 });
+        unsealed.add(Entry { time, event, count: 1 });
     }
 
     pub fn flush(&self, store: &Store) -> Result<(), Fault> {

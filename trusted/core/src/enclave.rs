@@ -195,7 +195,7 @@ impl Enclave {
     }
 
     pub(crate) fn note_own(&self, operation: &str, target: &str) {
-        self.audit.note("(enclave)".into(), operation, target, true);
+        self.audit.note("(enclave)", operation, target, true);
         let _ = self.unsealed.try_send(());
     }
 

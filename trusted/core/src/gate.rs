@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
-use std::net::TcpStream;
+
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use donjon_channel::{Channel, Ring, descriptor};
+use donjon_channel::{Channel, Ring, Suspect, descriptor};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::Deframer;
 use donjon_protocol::fault::Fault;
@@ -27,17 +27,17 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Gate {
     acceptor: Mutex<Acceptor>,
-    arrivals: Mutex<VecDeque<OwnedFd>>,
+    arrivals: Mutex<VecDeque<Suspect>>,
     bell: (PipeReader, PipeWriter),
 }
 
 struct Waiting {
-    socket: TcpStream,
+    socket: Suspect,
     tls: Tls,
     deadline: Instant,
     established: bool,
     /// The memory that the peer has offered for a ring.
-    offer: Option<OwnedFd>,
+    offer: Option<Suspect>,
 }
 
 impl Gate {
@@ -59,7 +59,7 @@ impl Gate {
         if arrivals.len() == MAX_WAITING {
             arrivals.pop_front();
         }
-        arrivals.push_back(socket);
+        arrivals.push_back(Suspect::new(socket));
         self.ring();
     }
 
@@ -90,7 +90,7 @@ impl Gate {
                     );
                 }
                 waiting.extend(self.acceptor.lock().accept().map(|tls| Waiting {
-                    socket: socket.into(),
+                    socket,
                     tls,
                     deadline: now + PATIENCE,
                     established: false,
@@ -123,7 +123,9 @@ impl Waiting {
         let mut received = [0; 8192];
         let (socket, flags) = (&self.socket, RecvFlags::DONTWAIT);
         let length = match enclave.platform.shares_memory() {
-            true => descriptor::receive(socket, &mut received, &mut self.offer, flags),
+            true => descriptor::receive_each(socket, &mut received, flags, |it| {
+                self.offer = Some(Suspect::new(it))
+            }),
             false => rustix::net::recv(socket, &mut received, flags).map(|(length, _)| length),
         };
         let length = match length {
@@ -148,7 +150,7 @@ impl Waiting {
         };
         if let Some(member) = enclave.cluster.peer(&key) {
             enclave.note_own("peer", member.name.as_str());
-            enclave.image.welcome(&member, self.socket, self.tls);
+            enclave.image.welcome(&member, self.socket.clear().into(), self.tls);
             return None;
         }
         let caller = enclave.access.identify(key);
@@ -156,7 +158,8 @@ impl Waiting {
             return (!matches!(caller, Caller::Stranger(_))).then_some(self);
         }
         let offer = self.offer.filter(|_| !matches!(caller, Caller::Stranger(_)));
-        let channel = Channel::new(self.socket, offer.and_then(|it| Ring::accept(it.as_fd()).ok()));
+        let ring = offer.and_then(|it| Ring::accept(it.as_fd()).inspect(|_| drop(it.clear())).ok());
+        let channel = Channel::new(self.socket.clear().into(), ring);
         let session = Session::new(enclave, caller, Link::new(channel, self.tls));
         // Without a thread the session is dropped, which closes it.
         let _ = crate::spawn_with_stack("donjon-session", enclave.image.stack_size(), move || {

@@ -1,7 +1,11 @@
 //! Callers that misuse the shared memory harm no other.
 
 use std::fs::File;
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
+use std::time::Duration;
 
 use donjon_channel::Offer;
 use donjon_client::lobby::Lobby;
@@ -91,5 +95,31 @@ fn the_ring_holds_only_ciphertext_and_a_dead_enclave_is_noticed() {
     assert!(!holds(&digest) && !holds(&signature));
 
     donjon_tests::signal(store.0.pid("keys"), "KILL");
-    assert!(session.poll(std::time::Duration::from_secs(120)).unwrap_err().is_interruption());
+    assert!(session.poll(Duration::from_secs(120)).unwrap_err().is_interruption());
+}
+
+#[test]
+fn a_descriptor_that_cannot_be_closed_holds_up_no_handshake() {
+    let store = Store::start();
+    let (home, name) = (Home::at(&store.0.home()).unwrap(), "keys".parse().unwrap());
+    let deaf = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut lingering = TcpStream::connect(deaf.local_addr().unwrap()).unwrap();
+    lingering.set_nonblocking(true).unwrap();
+    while lingering.write(&[0; 64 << 10]).is_ok() {}
+    rustix::net::sockopt::set_socket_linger(&lingering, Some(Duration::from_secs(3600))).unwrap();
+
+    let lobby = Lobby::enter(&Address::Local(home.enclave(&name))).unwrap();
+    let stranger = lobby.visit(store.0.whoami().parse().unwrap(), &name).unwrap();
+    // Stopped meanwhile, so that the enclave's copy is the last.
+    let pid = store.0.pid("keys");
+    donjon_tests::signal(pid, "STOP");
+    donjon_channel::descriptor::send(&stranger, b"no handshake", Some(lingering.as_fd())).unwrap();
+    let closing = std::thread::spawn(move || drop(lingering));
+    // Under Gramine the launcher has dropped its copy, and this one is the last.
+    if platform() == Platform::Process {
+        closing.join().unwrap();
+    }
+    donjon_tests::signal(pid, "CONT");
+    (0..3).for_each(|_| assert!(signs(&mut store.session().0)));
+    drop(deaf);
 }
