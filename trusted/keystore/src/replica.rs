@@ -32,7 +32,9 @@ impl Keystore {
         let record = Record::from_stored(exported).map_err(Fault::failed)?;
         match self.shelf.find(&record.info.label)?.map(|held| held.info) {
             // A new certificate must not take the key away for a moment.
-            Some(held) if held == (KeyInfo { chain: held.chain.clone(), ..record.info.clone() }) => {
+            Some(held)
+                if held == (KeyInfo { chain: held.chain.clone(), ..record.info.clone() }) =>
+            {
                 let certify = |info: &mut KeyInfo| {
                     info.chain = record.info.chain;
                     Ok(())

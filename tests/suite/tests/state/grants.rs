@@ -30,12 +30,32 @@ fn patterns_decide_what_a_token_may_do() {
     watcher.order("logs", &[]).ok();
     watcher.call("probe:echo", json!([7])).fails(3, "no grant covers");
     let listed = app.order("grants", &["--json"]).json();
-    assert_eq!(listed[0]["allow"], json!(["call:probe:e*", "call:*:otp", "call:lists:max"]));
-    assert_eq!(listed[1]["caller"], "watcher");
+    assert_eq!(listed[0]["caller"], "local");
+    assert_eq!(listed[1]["allow"], json!(["call:probe:e*", "call:*:otp", "call:lists:max"]));
+    assert_eq!(listed[2]["caller"], "watcher");
     app.order("grant", &["x", "--allow", "deploy:*", "--out", "x"]).fails(2, "OPERATION:PATTERN");
 
     app.grant("web", &["call:*"]);
     caller.call("probe:echo", json!([7])).fails(3, REVOKED);
+}
+
+#[test]
+fn the_local_token_reaches_only_what_was_deployed_and_stays_revoked() {
+    let app = App::with_probe(&[]);
+    let holder = App::default();
+    let token = app.home().join("enclaves/app/local.token").display().to_string();
+    holder.connect(&app, &["--token", &token]).ok();
+    assert_eq!(holder.call("probe:echo", json!([7])).json(), 7);
+    for function in ["code:load_binary", "file:read_file", "erlang:apply"] {
+        holder.call(function, json!([])).fails(3, "no grant covers");
+    }
+    holder.order("logs", &[]).fails(3, "no grant covers");
+
+    app.order("revoke", &["local"]).ok();
+    app.stop();
+    app.start(&[]).ok();
+    app.order("deploy", &[&app.file("more.erl", "-module(more).")]).ok();
+    holder.call("probe:echo", json!([7])).fails(3, REVOKED);
 }
 
 #[test]
@@ -88,6 +108,8 @@ fn the_widest_grant_opens_nothing_that_is_the_owners() {
         Request::Logs(LogView::Crash),
         Request::Grant(Grant { caller: name(), key: key.public_key(), permits: Vec::new() }),
         Request::Revoke(name()),
+        Request::Image(Vec::new().into()),
+        Request::Cluster(donjon_protocol::cluster::ClusterRequest::Enrol),
         Request::Grants,
     ];
     let mut session = caller.session();
