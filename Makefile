@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -eo pipefail -c
-.PHONY: build demo test lint soak test-gramine test-hardware reproducible bench
+.PHONY: build demo demo-cluster test lint soak test-gramine test-hardware reproducible bench
 
 # Everything uses the release profile, so that the dependencies are built once.
 RUN := . scripts/env; PATH="$(CURDIR)/target/release:$$PATH";
@@ -16,6 +16,9 @@ build:
 # Under Gramine: make demo DEMO="--platform sgx --simulate"
 demo: build
 	@$(RUN) examples/watchlist/demo $(DEMO)
+
+demo-cluster: build
+	@$(RUN) examples/watchlist/demo-cluster $(DEMO)
 
 target/releases: FORCE
 	@scripts/setup test
