@@ -1,5 +1,7 @@
 //! A named enclave, as its owner or a caller knows it: whom to expect, and which state.
 
+mod witness;
+
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -7,18 +9,18 @@ use donjon_channel::Offer;
 use donjon_home::{At, Home};
 use donjon_protocol::crypto::{Nonce, PublicKey, Secret};
 use donjon_protocol::evidence::Endorsement;
-use donjon_protocol::fault::{Fault, FaultKind};
+use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Name, Unlock};
 use donjon_protocol::session::{Answer, Request, Status, Unlocking};
-use donjon_protocol::state::{Mark, StoreKey};
+use donjon_protocol::state::StoreKey;
 use donjon_verifier::Proof;
 
+use crate::alarm::Alarm;
 use crate::lobby::Lobby;
 use crate::record::{Packed, Record, Token};
 use crate::workload::Workload;
 use crate::{Error, Handshake, Result, Session};
 
-const MARK: &str = "mark";
 const AUDIT_MARK: &str = "audit-mark";
 /// How long an enclave that is restarting is waited for.
 pub(crate) const RESTART_PATIENCE: Duration = Duration::from_secs(30);
@@ -45,6 +47,8 @@ pub struct Enclave {
     pub switchless: bool,
     /// Whether to give it up soon, since a replica could serve instead.
     pub(crate) is_one_of_several: bool,
+    /// For the handshake, and then for each message.
+    step_limit: Option<Duration>,
 }
 
 impl Enclave {
@@ -64,7 +68,13 @@ impl Enclave {
             key,
             switchless: false,
             is_one_of_several: false,
+            step_limit: None,
         })
+    }
+
+    /// Gives up on a host that holds any step up for longer than a restart may take.
+    pub fn impatient(self) -> Self {
+        Self { step_limit: Some(RESTART_PATIENCE), ..self }
     }
 
     pub fn key(&self) -> &Secret {
@@ -96,17 +106,22 @@ impl Enclave {
     pub fn attest(&mut self) -> Result<(Session, Option<Endorsement>)> {
         let (address, deadline) =
             (self.record.address(&self.home, &self.name)?, Instant::now() + self.patience());
-        let handshake = loop {
+        let (handshake, alarm) = loop {
             let socket =
                 if self.is_one_of_several { address.dial_hastily() } else { address.dial() };
-            let socket = socket
-                .map(Lobby::over)
-                .and_then(|lobby| lobby.visit(self.owner(), self.own_name()));
             // Where shared memory is not to be had, the socket does.
             let ring = (self.switchless && address.is_on_this_host())
                 .then(Offer::new)
                 .and_then(|it| it.ok());
-            match socket.and_then(|socket| Handshake::offering(socket, &self.key, ring)) {
+            let begun = socket.and_then(|socket| {
+                let alarm = Alarm::on(&socket, self.step_limit)?;
+                let handshake = Alarm::guard(&alarm, || {
+                    let socket = Lobby::over(socket).visit(self.owner(), self.own_name())?;
+                    Handshake::offering(socket, &self.key, ring)
+                })?;
+                Ok((handshake, alarm))
+            });
+            match begun {
                 Err(error) if error.is_interruption() && Instant::now() < deadline => {
                     std::thread::sleep(Duration::from_millis(20));
                 }
@@ -146,7 +161,8 @@ impl Enclave {
                 .simulated_hosts
                 .extend(endorsed.simulated_host.filter(|_| address.is_on_this_host()));
         }
-        let session = handshake.verify(&expected, &self.home.cache("collateral"))?;
+        let mut session = handshake.verify(&expected, &self.home.cache("collateral"))?;
+        session.alarm = alarm;
         if endorsed.is_some_and(|endorsed| endorsed.simulated_host != simulated_host(&session)) {
             return Err(Error::Untrusted("the enclave's owner has not accepted this host".into()));
         }
@@ -270,88 +286,6 @@ impl Enclave {
             self.remember(session, false)?;
         }
         Ok(())
-    }
-
-    fn mark(&self) -> Result<Option<Mark>> {
-        Ok(donjon_home::load(&self.home.enclave(&self.name).join(MARK))?)
-    }
-
-    fn ask_status(
-        &self,
-        session: &mut Session,
-        seen: Option<Mark>,
-        booted: bool,
-    ) -> Result<Status> {
-        match session.ask(Request::Status { seen, booted }).map_err(|error| self.explain(error))? {
-            Answer::Status(status) => Ok(status),
-            _ => Err(Error::unexpected()),
-        }
-    }
-
-    /// Keeps the mark that comes with the status.
-    fn status(&self, session: &mut Session, seen: Option<Mark>, booted: bool) -> Result<Status> {
-        let known = self.mark()?;
-        // Unless state is being restored, what is checked must be what will be replaced.
-        let status = self.ask_status(session, seen.and(known.clone()), booted)?;
-        let Status::Open { mark: Some(mark), .. } = &status else { return Ok(status) };
-        if known.as_ref() == Some(mark) {
-            return Ok(status);
-        }
-        // The host can hold an answer back while other commands see further, even into later boots.
-        let folder = self.home.enclave(&self.name);
-        donjon_home::make_folder(&folder)?;
-        let lock = std::fs::File::open(&folder)
-            .and_then(|it| it.lock().map(|()| it))
-            .at("lock", &folder)?;
-        match self.mark()? {
-            Some(newest) if newest.includes(mark) => {}
-            Some(newest) if Some(&newest) != known.as_ref() && !mark.includes(&newest) => {
-                drop(lock);
-                return self.status(session, Some(newest), booted);
-            }
-            _ => donjon_home::save(&folder.join(MARK), mark)?,
-        }
-        Ok(status)
-    }
-
-    /// Notes how far the state has come, so that a return to an earlier one will be noticed.
-    /// Gives the deployments in use.
-    pub fn remember(&self, session: &mut Session, booted: bool) -> Result<Vec<u64>> {
-        if !self.is_owned() {
-            return Ok(Vec::new());
-        }
-        match self.status(session, self.mark()?, booted)? {
-            Status::Open { deployments, .. } => Ok(deployments),
-            _ => Err(Error::unexpected()),
-        }
-    }
-
-    /// [`Enclave::remember`] after a change that must not be rolled back unnoticed.
-    pub fn confirm(&self, session: &mut Session, booted: bool) -> Result<Vec<u64>> {
-        match self.status(session, self.mark()?, booted)? {
-            Status::Open { deployments, mark: Some(_) } => Ok(deployments),
-            _ => Err(Fault::host(
-                "the host takes no writes, so it could undo this change unnoticed; \
-                 repeat the command once it does",
-            )
-            .into()),
-        }
-    }
-
-    fn explain(&self, error: Error) -> Error {
-        match error {
-            Error::Enclave(Fault { kind: FaultKind::State, message, .. })
-                if !message.contains(';') =>
-            {
-                let name = &self.name;
-                Fault::state(format!(
-                    "{message}; put the right sealed folder in place, or accept what is there with \
-                     `donjon unlock {name} --restore`"
-                ))
-                .into()
-            }
-            other => other,
-        }
     }
 
     /// Returns once the workload is sealed and running. A release restarts the enclave, so the

@@ -15,7 +15,7 @@ use crate::{Error, Result};
 
 const MAX_FILES: usize = 4096;
 const OPEN_FILES: usize = 8;
-/// A synced write into space that exists already spares the file system a commit of its own.
+/// A small synced write into space that exists already spares the file system a commit of its own.
 const PREALLOCATION: u64 = 256 << 10;
 const DRAFT: &str = "draft.tmp";
 
@@ -139,6 +139,7 @@ impl Vault {
         if written.is_ok()
             && sync
             && end > size
+            && bytes.len() < PREALLOCATION as usize
             && self.account(name, end.saturating_add(ahead)).is_ok()
         {
             // Without room to spare, the write has still been made.

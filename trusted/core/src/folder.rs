@@ -23,7 +23,7 @@ use crate::store::Store;
 pub const PATH: &str = "/data";
 const JOURNAL: &str = "data";
 /// About how much goes into one record. Unsynced changes past this are sealed without delay.
-const RECORD: usize = 1 << 20;
+const RECORD: usize = 3 << 19;
 /// The journal is rewritten when it is this much larger than twice the folder.
 const SLACK: u64 = 16 << 20;
 

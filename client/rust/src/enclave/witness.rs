@@ -1,0 +1,100 @@
+//! The owner's memory of how far the sealed state has come, by which a rollback is noticed.
+
+use donjon_home::At;
+use donjon_protocol::fault::{Fault, FaultKind};
+use donjon_protocol::session::{Answer, Request, Status};
+use donjon_protocol::state::Mark;
+
+use super::Enclave;
+use crate::{Error, Result, Session};
+
+const MARK: &str = "mark";
+
+impl Enclave {
+    pub(super) fn mark(&self) -> Result<Option<Mark>> {
+        Ok(donjon_home::load(&self.home.enclave(&self.name).join(MARK))?)
+    }
+
+    pub(super) fn ask_status(
+        &self,
+        session: &mut Session,
+        seen: Option<Mark>,
+        booted: bool,
+    ) -> Result<Status> {
+        match session.ask(Request::Status { seen, booted }).map_err(|error| self.explain(error))? {
+            Answer::Status(status) => Ok(status),
+            _ => Err(Error::unexpected()),
+        }
+    }
+
+    /// Keeps the mark that comes with the status.
+    pub(super) fn status(
+        &self,
+        session: &mut Session,
+        seen: Option<Mark>,
+        booted: bool,
+    ) -> Result<Status> {
+        let known = self.mark()?;
+        // Unless state is being restored, what is checked must be what will be replaced.
+        let status = self.ask_status(session, seen.and(known.clone()), booted)?;
+        let Status::Open { mark: Some(mark), .. } = &status else { return Ok(status) };
+        if known.as_ref() == Some(mark) {
+            return Ok(status);
+        }
+        // The host can hold an answer back while other commands see further, even into later boots.
+        let folder = self.home.enclave(&self.name);
+        donjon_home::make_folder(&folder)?;
+        let lock = std::fs::File::open(&folder)
+            .and_then(|it| it.lock().map(|()| it))
+            .at("lock", &folder)?;
+        match self.mark()? {
+            Some(newest) if newest.includes(mark) => {}
+            Some(newest) if Some(&newest) != known.as_ref() && !mark.includes(&newest) => {
+                drop(lock);
+                return self.status(session, Some(newest), booted);
+            }
+            _ => donjon_home::save(&folder.join(MARK), mark)?,
+        }
+        Ok(status)
+    }
+
+    /// Notes how far the state has come, so that a return to an earlier one will be noticed.
+    /// Gives the deployments in use.
+    pub fn remember(&self, session: &mut Session, booted: bool) -> Result<Vec<u64>> {
+        if !self.is_owned() {
+            return Ok(Vec::new());
+        }
+        match self.status(session, self.mark()?, booted)? {
+            Status::Open { deployments, .. } => Ok(deployments),
+            _ => Err(Error::unexpected()),
+        }
+    }
+
+    /// [`Enclave::remember`] after a change that must not be rolled back unnoticed.
+    pub fn confirm(&self, session: &mut Session, booted: bool) -> Result<Vec<u64>> {
+        match self.status(session, self.mark()?, booted)? {
+            Status::Open { deployments, mark: Some(_) } => Ok(deployments),
+            _ => Err(Fault::host(
+                "the host takes no writes, so it could undo this change unnoticed; \
+                 repeat the command once it does",
+            )
+            .into()),
+        }
+    }
+
+    pub(super) fn explain(&self, error: Error) -> Error {
+        match error {
+            Error::Enclave(Fault { kind: FaultKind::State, message, .. })
+                if !message.contains(';') =>
+            {
+                let name = &self.name;
+                Fault::state(format!(
+                    "{message}; put the right sealed folder in place, or accept what is there with \
+                     `donjon unlock {name} --restore`"
+                ))
+                .into()
+            }
+            other => other,
+        }
+    }
+}
