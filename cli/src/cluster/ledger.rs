@@ -26,6 +26,10 @@ pub struct Ledger {
     /// Drawn anew at each expulsion. The replicas' common key is derived from it.
     #[n(3)]
     salt: Nonce,
+    /// The fingerprints of the keys that were deleted, by label. No other key is ever deleted.
+    #[n(4)]
+    #[cbor(default)]
+    pub deleted: BTreeMap<String, Vec<Digest>>,
 }
 
 impl Stored for Ledger {
@@ -72,7 +76,13 @@ impl<'a> Cluster<'a> {
     pub fn new(context: &'a Context, kind: Kind) -> Result<Self> {
         let roster = Roster { cluster: Nonce::random(), serial: 0, members: Vec::new() };
         let lock = lock(context, roster.cluster)?;
-        let ledger = Ledger { kind, roster, wanted: BTreeMap::new(), salt: Nonce::random() };
+        let ledger = Ledger {
+            kind,
+            roster,
+            wanted: BTreeMap::new(),
+            salt: Nonce::random(),
+            deleted: BTreeMap::new(),
+        };
         Ok(Self { context, ledger, _lock: lock })
     }
 

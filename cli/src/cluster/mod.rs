@@ -1,5 +1,6 @@
 //! Clusters, whose only writer is their owner: who joins and leaves, and changes to replicas.
 
+mod change;
 mod ledger;
 mod sync;
 mod visit;
@@ -16,6 +17,7 @@ use donjon_home::At;
 use donjon_protocol::cluster::{Item, MAX_MEMBERS, Member};
 use donjon_protocol::identity::{Kind, Name};
 
+pub use change::{any_replica, changing, revoke};
 pub use ledger::Cluster;
 use visit::Visit;
 
@@ -184,63 +186,14 @@ pub fn expel(context: &Context, name: &Name) -> Result<()> {
     // It goes first. Dropped by one node before the rest, it would tell them of that loss, and
     // `global` would have them drop that node too.
     let (leaver, roster) = (context.enclave(name)?, cluster.signed_roster()?);
-    let (told, heard) = mpsc::channel::<()>();
+    let ((told, heard), urgent) = (mpsc::channel::<()>(), roster.clone());
     std::thread::spawn(move || {
         let _ = Visit::of(leaver).and_then(|mut it| it.hand_over(roster));
         drop(told);
     });
     // Its host must not be able to hold the expulsion up.
     let _ = heard.recv_timeout(HEAD_START);
-    let missed = cluster.sync()?;
+    let missed = cluster.sync_after(Some(&urgent))?;
     let _ = heard.recv_timeout(HEAD_START);
     missed.into_result("the expulsion")
-}
-
-/// `name`, or if it is a replica that does not answer, another that does.
-pub fn any_replica(context: &Context, name: &Name) -> Result<Name> {
-    let replicas = Cluster::of(context, name)?.filter(Cluster::holds_keys);
-    replicas.map_or(Ok(name.clone()), |cluster| Ok(first_reached(&cluster, name)?.name().clone()))
-}
-
-fn first_reached(cluster: &Cluster, name: &Name) -> Result<Visit> {
-    Visit::open(cluster.context, name).or_else(|error| {
-        let others = cluster.names().into_iter().filter(|other| other != name);
-        others.flat_map(|other| Visit::open(cluster.context, &other)).next().ok_or(error)
-    })
-}
-
-/// Has `work` change one enclave, and carries the change to its replicas, if it has any.
-/// `revoked` goes from all of them, whether or not that one has it.
-pub fn changing<T>(
-    context: &Context,
-    name: &Name,
-    revoked: Option<Name>,
-    work: impl FnOnce(&Name) -> Result<T>,
-) -> Result<T> {
-    let Some(mut cluster) = Cluster::of(context, name)?.filter(Cluster::holds_keys) else {
-        return work(name);
-    };
-    cluster.ledger.wanted.extend(revoked.map(|caller| (Item::Grant(caller), None)));
-    cluster.save()?;
-    let mut visit = first_reached(&cluster, name)?;
-    let (name, before) = (visit.name().clone(), visit.inventory()?);
-    let taken = cluster.ledger.wanted.clone();
-    let result = work(&name);
-    let after = Visit::open(context, &name).and_then(|mut visit| visit.inventory());
-    let after = after.with_context(|| format!("`{name}` was lost during the change; repeat it"))?;
-    cluster.note(&before, &after);
-    // A replica that is behind takes a label that is in use elsewhere. The older key stays.
-    let mut clash = None;
-    for (item, digest) in taken.into_iter().filter(|(it, _)| matches!(it, Item::Key(_))) {
-        if digest.is_some() && !before.contains_key(&item) && after.contains_key(&item) {
-            cluster.ledger.wanted.insert(item.clone(), digest);
-            clash = Some(item);
-        }
-    }
-    cluster.save()?;
-    let missed = cluster.sync()?;
-    if let Some(item) = clash {
-        bail!("another replica has {item} already, and that one stays; choose another label");
-    }
-    result.and_then(|value| missed.into_result("the change").map(|()| value))
 }

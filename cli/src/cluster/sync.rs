@@ -1,13 +1,12 @@
 //! Brings every member that can be reached to what the ledger says.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use donjon_client::local_token;
 use donjon_client::workload::Workload;
-use donjon_protocol::cluster::{ClusterAnswer, ClusterRequest, Inventory, Item};
-use donjon_protocol::crypto::Digest;
+use donjon_protocol::cluster::{ClusterAnswer, ClusterRequest, Inventory, Item, Roster};
+use donjon_protocol::crypto::{Digest, Signed};
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::Name;
 use donjon_protocol::session::Request;
@@ -49,9 +48,14 @@ struct Replica {
 impl Cluster<'_> {
     /// Attests each member. Only a failure on this machine is an error.
     pub fn sync(&mut self) -> Result<Missed> {
+        self.sync_after(None)
+    }
+
+    /// Each member gets `urgent`, and the revocations, as soon as it has been attested.
+    pub fn sync_after(&mut self, urgent: Option<&Signed<Roster>>) -> Result<Missed> {
         let (mut missed, mut visits) = (Missed::default(), Vec::new());
-        for known in self.ledger.roster.members.clone() {
-            let enrolled = Visit::open(self.context, &known.name)
+        for (known, visit) in self.ledger.roster.members.clone().iter().zip(self.reach(urgent)) {
+            let enrolled = visit
                 .and_then(|mut visit| Ok((visit.enrol(self.context, &known.addresses)?, visit)));
             if let Some((member, visit)) = missed.check(&known.name, enrolled) {
                 self.enter(member);
@@ -71,6 +75,28 @@ impl Cluster<'_> {
         Ok(missed)
     }
 
+    /// All at once, so that no host delays what shuts somebody out of the others.
+    fn reach(&self, urgent: Option<&Signed<Roster>>) -> Vec<Result<Visit>> {
+        let wanted = &self.ledger.wanted;
+        let revokes = wanted.iter().any(|it| matches!(it, (Item::Grant(_), None)));
+        let reach = |enclave: Result<_>| {
+            let mut visit = Visit::of(enclave?)?;
+            for grant in if revokes { visit.session.grants()? } else { Vec::new() } {
+                let item = Item::Grant(grant.caller);
+                if wanted.get(&item) == Some(&None) {
+                    remove(&mut visit, &item).with_context(|| item.to_string())?;
+                }
+            }
+            urgent.into_iter().try_for_each(|roster| visit.hand_over(roster.clone()))?;
+            Ok(visit)
+        };
+        std::thread::scope(|scope| {
+            let enclaves = self.names().into_iter().map(|name| self.context.enclave(&name));
+            let threads: Vec<_> = enclaves.map(|it| scope.spawn(move || reach(it))).collect();
+            threads.into_iter().map(|it| it.join().expect("a visit does not panic")).collect()
+        })
+    }
+
     fn replicate(&mut self, visits: Vec<Visit>, missed: &mut Missed) -> Result<Vec<Visit>> {
         let (key, mut replicas) = (self.common_key()?, Vec::new());
         for mut visit in visits {
@@ -79,10 +105,16 @@ impl Cluster<'_> {
             replicas
                 .extend(missed.check(visit.name(), holds).map(|holds| Replica { visit, holds }));
         }
-        replicas.iter().for_each(|replica| self.account_for(replica));
+        if !replicas.is_empty() && replicas.len() == self.ledger.roster.members.len() {
+            self.give_up_lost(&replicas);
+        }
+        replicas.retain_mut(|replica| {
+            let accounted = self.account_for(replica);
+            missed.check(replica.visit.name(), accounted).is_some()
+        });
         self.save()?;
 
-        // Revocations first, and deleted keys after the configuration that named them has gone.
+        // Deleted keys go after the configuration that named them has gone.
         let mut work: Vec<_> = self.ledger.wanted.iter().collect();
         work.sort_by_key(|(item, wanted)| match (item, wanted) {
             (Item::Grant(_), None) => 0,
@@ -108,22 +140,43 @@ impl Cluster<'_> {
         Ok(replicas.into_iter().map(|replica| replica.visit).collect())
     }
 
+    /// A change that went with the only replica that had it would leave all others behind for good.
+    fn give_up_lost(&mut self, all: &[Replica]) {
+        self.ledger.wanted.retain(|item, wanted| {
+            if wanted.is_none() || all.iter().any(|it| it.holds.get(item) == wanted.as_ref()) {
+                return true;
+            }
+            notice(format!("no replica has the last change to {item}, so that is given up"));
+            // An earlier grant of that name was meant to end.
+            *wanted = None;
+            matches!(item, Item::Grant(_))
+        });
+    }
+
     /// Of what the ledger never heard of, a key is spread. A grant is revoked, for it would open
     /// the keys of all, and may come from a backup that is older than the cluster.
-    fn account_for(&mut self, replica: &Replica) {
-        for (item, digest) in &replica.holds {
-            let Entry::Vacant(unknown) = self.ledger.wanted.entry(item.clone()) else { continue };
-            match item {
+    fn account_for(&mut self, Replica { visit, holds }: &mut Replica) -> Result<()> {
+        for (item, digest) in &*holds {
+            let wanted = match (item, self.ledger.wanted.get(item)) {
+                (Item::Key(label), None | Some(None)) => match self.ledger.deleted.get(label) {
+                    Some(gone) if gone.contains(&visit.session.key_info(label)?.fingerprint()) => {
+                        None
+                    }
+                    _ => Some(*digest),
+                },
+                (_, Some(_)) => continue,
                 // Its token is in the owner's own folder.
-                Item::Grant(caller) if caller.as_str() == local_token::CALLER => {}
-                Item::Grant(_) => {
-                    let name = replica.visit.name();
+                (Item::Grant(caller), _) if caller.as_str() == local_token::CALLER => continue,
+                (Item::Grant(_), _) => {
+                    let name = visit.name();
                     notice(format!("{item} in `{name}` is not the cluster's, and is revoked"));
-                    unknown.insert(None);
+                    None
                 }
-                _ => _ = unknown.insert(Some(*digest)),
-            }
+                (Item::Configuration, _) => Some(*digest),
+            };
+            self.ledger.wanted.insert(item.clone(), wanted);
         }
+        Ok(())
     }
 
     fn deliver(&self, visit: &mut Visit, item: &Item, parcel: Vec<u8>) -> Result<()> {

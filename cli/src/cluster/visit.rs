@@ -21,7 +21,9 @@ impl Visit {
         Self::of(context.enclave(name)?)
     }
 
-    pub fn of(mut enclave: Enclave) -> Result<Self> {
+    /// No member's host can hold a command up for good, and so keep it from the others.
+    pub fn of(enclave: Enclave) -> Result<Self> {
+        let mut enclave = enclave.impatient();
         let session = enclave.open(Opening::Never)?;
         Ok(Self { enclave, session })
     }

@@ -14,6 +14,7 @@ use donjon_protocol::session::Request;
 use serde_json::json;
 
 use super::lifecycle::announce;
+use crate::cluster::Cluster;
 use crate::context::{Context, Output, read_text};
 use crate::options::Trusting;
 use crate::terminal::{self, notice};
@@ -113,10 +114,9 @@ pub fn grant(
 
 pub fn revoke(context: &Context, name: &Name, who: &str) -> Result<()> {
     let caller = caller(who)?.0;
-    cluster::changing(context, name, Some(caller.clone()), |name| revoke_in(context, name, caller))
-}
-
-fn revoke_in(context: &Context, name: &Name, caller: Name) -> Result<()> {
+    if let Some(replicas) = Cluster::of(context, name)?.filter(Cluster::holds_keys) {
+        return cluster::revoke(replicas, caller);
+    }
     let mut enclave = context.enclave(name)?;
     let mut session = enclave.open(Opening::Never)?;
     let revoked = session.command(Request::Revoke(caller));

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use donjon_client::record::{Packed, Place, Record};
+use donjon_client::record::{Packed, Place, Record, roster_path};
 use donjon_client::{Enclave, Opening, Session, local_token};
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::lobby::Task;
@@ -195,6 +195,11 @@ pub fn supersede(
         !(was_simulated && bundle.packed.hardware),
         "the host's root could have put code into the state of `{name}`, which was simulated; \
          start a hardware enclave afresh"
+    );
+    ensure!(
+        record.packed.as_ref().is_none_or(|it| it.hardware == bundle.packed.hardware)
+            || !roster_path(&context.home, name).exists(),
+        "simulated enclaves and hardware ones cannot share a cluster; first run `donjon expel {name}`"
     );
     let current =
         record.packed.replace(bundle.packed.clone()).filter(|_| record.place != Place::Unknown);

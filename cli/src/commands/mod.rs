@@ -25,7 +25,7 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
     let context = &Context::new(cli.json)?;
     match cli.command {
         Command::Run(run) => return work::run(context, run),
-        Command::Deploy { name, give, code } => cluster::changing(context, &name, None, |name| {
+        Command::Deploy { name, give, code } => cluster::changing(context, &name, |name| {
             site::before_deploy(context, name, &code)?;
             work::deploy(context, name, &give, &code)
         }),
@@ -68,11 +68,9 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Connect { name, address, trust, token } => {
             access::connect(context, &name, address, &trust, token)
         }
-        Command::Grant { name, caller, allow, out } => {
-            cluster::changing(context, &name, None, |name| {
-                access::grant(context, name, &caller, allow, &out)
-            })
-        }
+        Command::Grant { name, caller, allow, out } => cluster::changing(context, &name, |name| {
+            access::grant(context, name, &caller, allow, &out)
+        }),
         Command::Grants { name } => access::grants(context, &name),
         Command::Revoke { name, caller } => access::revoke(context, &name, &caller),
         Command::Audit { name, out } => access::audit(context, &name, out.as_deref()),

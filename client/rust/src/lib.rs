@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod alarm;
 mod caller;
 mod client;
 mod connection;

@@ -21,6 +21,7 @@ use donjon_protocol::workload::Part;
 use donjon_verifier::{Attested, Check, Collateral, Expectation, Quote, Refusal, verify_enclave};
 use jiff::Timestamp;
 
+use crate::alarm::Alarm;
 use crate::connection::{Connection, Wire};
 use crate::document::SavedEvidence;
 use crate::workload::Workload;
@@ -70,7 +71,14 @@ impl Handshake {
         };
         connection.wire.channel().socket().set_read_timeout(None).map_err(Error::lost)?;
         let evidence = SavedEvidence { attestation, binding, collateral };
-        Ok(Session { connection, last_id: 0, attested, evidence, roster: hello.roster })
+        Ok(Session {
+            connection,
+            last_id: 0,
+            attested,
+            evidence,
+            roster: hello.roster,
+            alarm: None,
+        })
     }
 }
 
@@ -103,6 +111,7 @@ pub struct Session {
     attested: Attested,
     evidence: SavedEvidence,
     roster: Option<Signed<Roster>>,
+    pub(crate) alarm: Option<Alarm>,
 }
 
 impl Session {
@@ -121,16 +130,15 @@ impl Session {
     /// Sends more of the current request.
     pub(crate) fn send(&mut self, request: Request) -> Result<()> {
         // An enclave that hangs up has often said why.
-        self.connection.wire.send(self.last_id, request).or_else(|error| {
-            self.receive()?;
-            Err(Error::lost(error))
-        })
+        let send = || self.connection.wire.send(self.last_id, request).map_err(Error::lost);
+        Alarm::guard(&self.alarm, send).or_else(|error| self.receive().and(Err(error)))
     }
 
     /// The next answer to the current request.
     pub(crate) fn receive(&mut self) -> Result<Answer> {
         loop {
-            match self.connection.receive(None)?.ok_or_else(Error::unexpected)? {
+            let next = Alarm::guard(&self.alarm, || self.connection.receive(None))?;
+            match next.ok_or_else(Error::unexpected)? {
                 Envelope { id, .. } if id != 0 && id != self.last_id => {}
                 Envelope { body: Answer::Fault(fault), .. } => return Err(fault.into()),
                 Envelope { body, .. } => return Ok(body),

@@ -48,7 +48,7 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
     };
     let mut session = enclave.open(Opening::Always)?;
     let token = service.token(&group.name);
-    let permits = cluster::changing(context, name, None, |_| {
+    let permits = cluster::changing(context, name, |_| {
         grant(&enclave, &mut session, &group, &options.allow, &token)
     })?;
 

@@ -6,7 +6,7 @@ use std::fs;
 use donjon_client::Session;
 use donjon_protocol::cluster::{ClusterAnswer, ClusterRequest, Item};
 use donjon_protocol::keys::KeyType;
-use donjon_tests::eventually;
+use donjon_tests::{eventually, signal};
 
 use crate::failover::caller;
 use crate::farm::{Farm, NAMES, Owner};
@@ -59,7 +59,7 @@ fn a_missed_change_fails_until_sync_and_a_backup_brings_nothing_back() {
     };
     eventually("the replica that is behind serves the token", || is_served().then_some(()));
 
-    // The replica that is behind does not know that this label is in use.
+    // The replica that is behind has yet to hear that this label is in use.
     let public = farm.run("key pub new --in a").ok();
     farm.run("key gen new --type p256 --in c").fails(1, "choose another label");
     farm.run("sync c").ok();
@@ -119,4 +119,84 @@ fn a_joiner_brings_its_keys_and_not_its_grants() {
     owner.run("key delete web --in b").ok();
     owner.run("join b a").fails(0, "the grant of `for-b`");
     assert_eq!(["a", "b"].map(|name| holdings(&owner, name)), ["for-a local key-a key-b web"; 2]);
+}
+
+/// Replicas `a` and `b` on the owner's machine, with the key `web` and a certificate for it.
+fn pair() -> Owner {
+    let owner = Owner::default();
+    owner.run("start keys --name a").ok();
+    owner.run("key gen web --type p256 --in a").ok();
+    owner.run("start keys --name b --join a").ok();
+    owner.file("web.pub", owner.run("key pub web --in a").ok());
+    owner.sh("openssl genpkey -algorithm ed25519 -out ca.key").ok();
+    owner.sh("openssl x509 -new -subj /CN=web -key ca.key -force_pubkey web.pub -out web.crt").ok();
+    owner
+}
+
+/// Has the owner's commands miss a replica that runs on.
+fn without(owner: &Owner, name: &str, commands: impl FnOnce()) {
+    let each = format!("cd {}/enclaves/{name}; for it in . callers; do", owner.home().display());
+    owner.sh(&format!("{each} mv $it/socket $it/hidden; done")).ok();
+    commands();
+    owner.sh(&format!("{each} mv $it/hidden $it/socket; done")).ok();
+}
+
+#[test]
+fn neither_an_outdated_replica_nor_an_old_ledger_costs_a_key() {
+    let owner = pair();
+    let ledger = owner.home().join("clusters").display().to_string();
+    without(&owner, "b", || {
+        owner.run("key delete web --in a").fails(1, "missed 1");
+        owner.sh(&format!("cp -a {ledger} backup")).ok();
+        owner.run("key gen web --type p256 --in a").fails(1, "missed 1");
+    });
+    let present = owner.run("key pub web --in a").ok();
+    without(&owner, "a", || {
+        owner.run("key cert web web.crt --in b").fails(1, "that one stays");
+    });
+    owner.run("key cert web web.crt --in b").fails(1, "");
+    assert_eq!(owner.run("key pub web --in b").ok(), present);
+
+    owner.sh(&format!("cp backup/* {ledger}")).ok();
+    owner.run("sync a").ok();
+    assert_eq!(owner.run("key pub web --in b").ok(), present);
+}
+
+#[test]
+fn changes_that_went_with_their_only_replica_are_given_up() {
+    let owner = pair();
+    owner.run("key gen old --type p256 --in a").ok();
+    owner.run("grant a nginx --allow sign:* --out token").ok();
+    without(&owner, "b", || {
+        for change in [
+            "key cert web web.crt --in a",
+            "key delete old --in a",
+            "key gen old --type p256 --in a",
+            "grant a nginx --allow sign:web --out token",
+        ] {
+            owner.run(change).fails(1, "missed 1");
+        }
+        owner.run("rm a").ok();
+    });
+    owner.run("sync b").fails(0, "the key `old`, so that is given up");
+    assert_eq!(holdings(&owner, "b"), "local web");
+}
+
+#[test]
+fn a_replica_that_stalls_keeps_no_revocation_from_the_others() {
+    let owner = pair();
+    owner.run("grant a nginx --allow sign:* --out token").ok();
+    owner.run("revoke a nobody").fails(1, "no replica has a grant");
+    assert_eq!(holdings(&owner, "b"), "local nginx web");
+    let stalled = owner.pid("a");
+    signal(stalled, "STOP");
+    std::thread::scope(|scope| {
+        let revoking = scope.spawn(|| owner.run("revoke a nginx"));
+        eventually("b revokes", || (holdings(&owner, "b") == "local web").then_some(()));
+        let was_waiting = !revoking.is_finished();
+        signal(stalled, "CONT");
+        assert!(was_waiting);
+        revoking.join().unwrap().ok();
+    });
+    assert_eq!(holdings(&owner, "a"), "local web");
 }
