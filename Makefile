@@ -34,8 +34,9 @@ lint:
 # Built apart, the tests' dependencies would change features, and all would be compiled twice.
 test soak test-gramine test-hardware bench: TARGETS := --lib --bins --tests
 
+# Many tests wait for other programs, so more run at once than two cores would suggest.
 test: target/releases build lint
-	@$(RUN) cargo test $(CARGO_FLAGS) --no-fail-fast
+	@$(RUN) cargo test $(CARGO_FLAGS) --no-fail-fast -- --test-threads 4
 
 # The tests that take too long for CI.
 soak: target/releases build
