@@ -15,7 +15,7 @@ use donjon_home::Home;
 use donjon_protocol::crypto::random;
 use donjon_protocol::keys::{KeyRequest, Scheme};
 use donjon_protocol::session::Request;
-use donjon_tests::{Machine, Platform, platform};
+use donjon_tests::{Machine, Platform, eventually, platform, skip};
 
 struct Store(Machine);
 
@@ -100,6 +100,10 @@ fn the_ring_holds_only_ciphertext_and_a_dead_enclave_is_noticed() {
 
 #[test]
 fn a_descriptor_that_cannot_be_closed_holds_up_no_handshake() {
+    // Under Gramine descriptors end at the launcher, which has a thread for each connection.
+    if platform() != Platform::Process {
+        return skip("only on `process` does an enclave take descriptors");
+    }
     let store = Store::start();
     let (home, name) = (Home::at(&store.0.home()).unwrap(), "keys".parse().unwrap());
     let deaf = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -113,12 +117,13 @@ fn a_descriptor_that_cannot_be_closed_holds_up_no_handshake() {
     // Stopped meanwhile, so that the enclave's copy is the last.
     let pid = store.0.pid("keys");
     donjon_tests::signal(pid, "STOP");
+    eventually("every thread has stopped", || {
+        let mut threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+        let state = |thread: std::fs::DirEntry| std::fs::read_to_string(thread.path().join("stat"));
+        threads.all(|thread| state(thread).is_ok_and(|it| it.contains(") T "))).then_some(())
+    });
     donjon_channel::descriptor::send(&stranger, b"no handshake", Some(lingering.as_fd())).unwrap();
-    let closing = std::thread::spawn(move || drop(lingering));
-    // Under Gramine the launcher has dropped its copy, and this one is the last.
-    if platform() == Platform::Process {
-        closing.join().unwrap();
-    }
+    drop(lingering);
     donjon_tests::signal(pid, "CONT");
     (0..3).for_each(|_| assert!(signs(&mut store.session().0)));
     drop(deaf);
