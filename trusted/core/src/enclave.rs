@@ -50,6 +50,11 @@ pub fn enclave() -> &'static Enclave {
     ENCLAVE.get().expect("the enclave has started")
 }
 
+/// For code that can also run before [`main`].
+pub fn started() -> Option<&'static Enclave> {
+    ENCLAVE.get()
+}
+
 pub struct Enclave {
     pub identity: Identity,
     pub folder: Folder,
@@ -93,7 +98,7 @@ pub(crate) enum State {
 impl Enclave {
     /// Sets the enclave up and takes over the standard streams. Nothing is served until
     /// [`Enclave::serve`].
-    pub fn start(image: &'static dyn Image) -> Result<&'static Self, Fault> {
+    fn start(image: &'static dyn Image) -> Result<&'static Self, Fault> {
         let identity = std::env::var(IDENTITY_VARIABLE).map_err(Fault::host)?;
         let identity = Identity::from_hex(&identity).map_err(Fault::host)?;
         let platform = donjon_platform::select(identity.platform);
@@ -145,7 +150,7 @@ impl Enclave {
     }
 
     /// Opens the sealed store if there is one, and lets sessions in.
-    pub fn serve(&'static self) -> Result<(), Fault> {
+    fn serve(&'static self) -> Result<(), Fault> {
         if self.identity.name.is_some() {
             self.note_own("boot", &self.identity.digest().to_string());
             unlock::unattended(self);

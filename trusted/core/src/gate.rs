@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
-
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 

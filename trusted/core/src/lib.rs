@@ -31,7 +31,7 @@ pub mod workspace;
 
 use donjon_protocol::fault::Fault;
 
-pub use enclave::{Enclave, enclave, main};
+pub use enclave::{Enclave, enclave, main, started};
 pub use image::{Call, Deployment, Image, Parts, Responder};
 
 /// An SGX enclave has little to spare, and no stack grows.

@@ -1,5 +1,6 @@
 //! Where a deployment lies in the enclave's memory.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -7,10 +8,14 @@ use std::path::{Path, PathBuf};
 
 use donjon_protocol::fault::Fault;
 use donjon_protocol::workload::{Area, Part};
+use parking_lot::Mutex;
 
 use crate::{Parts, enclave, folder};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// Of each deployment that is laid out.
+static VARIABLES: Mutex<BTreeMap<u64, Vec<(String, String)>>> = Mutex::new(BTreeMap::new());
 
 pub fn root(id: u64) -> String {
     format!("/work/{id}")
@@ -34,8 +39,19 @@ pub fn fault(error: io::Error) -> Fault {
     }
 }
 
-/// Writes the files, and gives the environment variables.
-pub fn unpack(id: u64, parts: Parts) -> Result<Vec<(String, String)>, Fault> {
+pub fn variables(id: u64) -> Vec<(String, String)> {
+    VARIABLES.lock().get(&id).cloned().unwrap_or_default()
+}
+
+/// Frees what [`unpack`] laid out.
+pub fn discard(id: u64) {
+    VARIABLES.lock().remove(&id);
+    // A deployment of variables alone has no folder.
+    let _ = fs::remove_dir_all(root(id));
+}
+
+/// Writes the files, and keeps the environment variables.
+pub fn unpack(id: u64, parts: Parts) -> Result<(), Fault> {
     let (mut variables, mut aliases) = (Vec::new(), Vec::new());
     let mut file = None;
     let mut at_start_of_code = false;
@@ -67,7 +83,8 @@ pub fn unpack(id: u64, parts: Parts) -> Result<Vec<(String, String)>, Fault> {
         let copies = copies.map_err(|_| Fault::failed("a link in the release leads nowhere"))?;
         copies.iter().try_for_each(|(from, to)| copy(from, to)).map_err(fault)?;
     }
-    Ok(variables)
+    VARIABLES.lock().insert(id, variables);
+    Ok(())
 }
 
 pub type Unobserved = fn(&dyn Fn() -> io::Result<()>) -> io::Result<()>;

@@ -1,6 +1,5 @@
 //! The [`Image`] that the core drives.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -42,16 +41,10 @@ const MODULES: [(&str, &[u8]); 8] = [
     module!("donjon_enclave"),
 ];
 
-pub static BEAM: Beam = Beam {
-    variables: Mutex::new(BTreeMap::new()),
-    launch: OnceLock::new(),
-    is_empty: OnceLock::new(),
-    started_as_member: OnceLock::new(),
-};
+pub static BEAM: Beam =
+    Beam { launch: OnceLock::new(), is_empty: OnceLock::new(), started_as_member: OnceLock::new() };
 
 pub struct Beam {
-    /// Of each deployment that is laid out.
-    variables: Mutex<BTreeMap<u64, Vec<(String, String)>>>,
     /// The emulator's command line and environment, which the main thread waits for.
     pub launch: OnceLock<(Vec<String>, Variables)>,
     /// Whether it booted with nothing deployed.
@@ -61,15 +54,11 @@ pub struct Beam {
 
 impl Image for Beam {
     fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault> {
-        let variables = workspace::unpack(id, parts)?;
-        self.variables.lock().insert(id, variables);
-        Ok(())
+        workspace::unpack(id, parts)
     }
 
     fn discard(&self, id: u64) {
-        self.variables.lock().remove(&id);
-        // A deployment of variables alone has no folder.
-        let _ = fs::remove_dir_all(workspace::root(id));
+        workspace::discard(id);
     }
 
     fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault> {
@@ -198,9 +187,7 @@ impl Beam {
             ("ERL_INETRC", INETRC),
         ];
         let mut variables = Variables::from(defaults.map(|(name, it)| (name.into(), it.into())));
-        let given = self.variables.lock();
-        variables
-            .extend(deployments.into_iter().flat_map(|it| given.get(&it.id)).flatten().cloned());
+        variables.extend(deployments.into_iter().flat_map(|it| workspace::variables(it.id)));
         variables
     }
 
@@ -251,7 +238,7 @@ impl Beam {
             true => Value::Null,
             false => Value::Text(workspace::area(deployment.id, Area::Code)),
         };
-        let variables = self.variables.lock().get(&deployment.id).cloned().unwrap_or_default();
+        let variables = workspace::variables(deployment.id);
         let variables = variables.into_iter().filter(|_| with_variables);
         let variables = variables.map(|(name, value)| (Value::Text(name), Value::Text(value)));
         AGENT.ask("donjon_code:load", vec![folder, Value::Map(variables.collect())]).map(drop)

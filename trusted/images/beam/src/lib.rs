@@ -12,12 +12,4 @@ mod nif;
 mod peers;
 mod services;
 
-use std::sync::OnceLock;
-
-use donjon_core::Enclave;
-
-static ENCLAVE: OnceLock<&Enclave> = OnceLock::new();
-
-fn enclave() -> &'static Enclave {
-    ENCLAVE.get().expect("it is set before the emulator or any session runs")
-}
+use donjon_core::enclave;

@@ -57,7 +57,8 @@ impl Image for LuaImage {
             batch.retain_mut(&mut divert);
             Ok(batch)
         });
-        let variables = workspace::unpack(id, &mut rest)?;
+        workspace::unpack(id, &mut rest)?;
+        let variables = workspace::variables(id);
         let code = code.into_iter().map(|(name, text)| (name, text.into())).collect();
         self.unpacked.lock().insert(id, Unpacked { code, variables });
         Ok(())
@@ -65,8 +66,7 @@ impl Image for LuaImage {
 
     fn discard(&self, id: u64) {
         self.unpacked.lock().remove(&id);
-        // A deployment without files has no folder.
-        let _ = std::fs::remove_dir_all(workspace::root(id));
+        workspace::discard(id);
     }
 
     fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault> {

@@ -1,6 +1,5 @@
 //! The [`Image`] that the core drives.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
@@ -22,7 +21,6 @@ const LAST_CALLS: Duration = Duration::from_secs(2);
 
 pub static NATIVE: Native = Native {
     program: OnceLock::new(),
-    variables: Mutex::new(BTreeMap::new()),
     modules: LazyLock::new(RwLock::default),
     storage: OnceLock::new(),
     calling: RwLock::new(()),
@@ -33,8 +31,6 @@ pub static NATIVE: Native = Native {
 pub struct Native {
     /// That of a `run`, which the main thread waits for.
     pub program: OnceLock<Program>,
-    /// Of each deployment that is laid out.
-    variables: Mutex<BTreeMap<u64, Vec<(String, String)>>>,
     modules: LazyLock<RwLock<Arc<Modules>>>,
     storage: OnceLock<Table>,
     /// Shared by the calls that are under way.
@@ -52,15 +48,11 @@ pub struct Program {
 
 impl Image for Native {
     fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault> {
-        let variables = workspace::unpack(id, parts)?;
-        self.variables.lock().insert(id, variables);
-        Ok(())
+        workspace::unpack(id, parts)
     }
 
     fn discard(&self, id: u64) {
-        self.variables.lock().remove(&id);
-        // A deployment of variables alone has no folder.
-        let _ = std::fs::remove_dir_all(workspace::root(id));
+        workspace::discard(id);
     }
 
     fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault> {
@@ -178,8 +170,7 @@ impl Native {
 
     /// Puts a deployment's files and variables in place. If it has variables, no library has run.
     fn surround(&self, deployment: &Deployment) -> Result<(), Fault> {
-        let variables = self.variables.lock().remove(&deployment.id).unwrap_or_default();
-        process::set_variables(&variables);
+        process::set_variables(&workspace::variables(deployment.id));
         workspace::publish(deployment.id, |work| donjon_files::unobserved(work))
     }
 }

@@ -5,8 +5,7 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::OnceLock;
 
-use donjon_core::{Enclave, folder};
-use donjon_protocol::fault::Fault;
+use donjon_core::folder;
 
 use super::{real, stand_in};
 use crate::image::{self, BEAM};
@@ -32,13 +31,11 @@ stand_in! {
 }
 
 extern "C" fn enclave_main(_: c_int, _: *mut *mut c_char, _: *mut *mut c_char) -> c_int {
-    if let Err(fault) = with_signals_blocked(start_core) {
-        match crate::ENCLAVE.get() {
-            Some(enclave) => enclave.abort(fault),
-            None => eprintln!("{fault}"),
-        }
+    if let Err(error) = std::env::set_current_dir(folder::PATH) {
+        eprintln!("{error}");
         return 1;
     }
+    with_signals_blocked(|| donjon_core::main(&BEAM));
     let (line, variables) = BEAM.launch.wait();
     let text = |word: &String| CString::new(word.as_str()).unwrap_or_default().into_raw();
     let arguments = line.iter().map(text).chain([ptr::null_mut()]).collect::<Vec<_>>().leak();
@@ -51,12 +48,6 @@ extern "C" fn enclave_main(_: c_int, _: *mut *mut c_char, _: *mut *mut c_char) -
         on_exit(emulator_exited, ptr::null_mut());
         EMULATOR_MAIN.wait()(line.len() as c_int, arguments.as_mut_ptr(), environ)
     }
-}
-
-fn start_core() -> Result<(), Fault> {
-    std::env::set_current_dir(folder::PATH).map_err(Fault::host)?;
-    let enclave = Enclave::start(&BEAM)?;
-    crate::ENCLAVE.get_or_init(|| enclave).serve()
 }
 
 /// Threads inherit the mask, and the emulator expects its signals on threads of its own.
@@ -84,7 +75,7 @@ extern "C" fn emulator_exited(status: c_int, _: Pointer) {
 stand_in!(fn _exit(status: c_int) -> () => |_real| image::exited(status as u8));
 
 stand_in! {
-    fn abort() -> () => |real| match crate::ENCLAVE.get() {
+    fn abort() -> () => |real| match donjon_core::started() {
         // A panic of the core's own may hold the locks that an orderly end needs.
         Some(_) if !std::thread::panicking() => image::exited(128 + libc::SIGABRT as u8),
         _ => real(),

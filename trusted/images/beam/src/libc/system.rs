@@ -69,7 +69,7 @@ stand_in! {
     fn read(file: c_int, buffer: *mut c_void, size: size_t) -> ssize_t => |real| {
         static INPUT_READ: AtomicU64 = AtomicU64::new(0);
         let result = real(file, buffer, size);
-        match (file, u64::try_from(result), crate::ENCLAVE.get()) {
+        match (file, u64::try_from(result), donjon_core::started()) {
             (0, Ok(0), Some(enclave)) if size > 0 && enclave.identity.platform == Platform::Sgx => {
                 enclave.check_end_of_input(INPUT_READ.load(Relaxed));
             }
