@@ -6,7 +6,6 @@ use donjon_client::{Enclave, Opening, Session};
 use donjon_protocol::cluster::{ClusterAnswer, ClusterRequest, Inventory, Member, Roster};
 use donjon_protocol::crypto::Signed;
 use donjon_protocol::identity::Name;
-use donjon_verifier::Proof;
 
 use crate::context::Context;
 use crate::terminal::notice;
@@ -56,10 +55,7 @@ impl Visit {
                 [socket.to_string_lossy().into()].into_iter().chain(public.cloned()).collect()
             }
         };
-        let simulated_host = match self.session.attested().proof {
-            Proof::Simulated { host } => Some(host),
-            Proof::Hardware(_) => None,
-        };
+        let simulated_host = self.session.simulated_host();
         let serial = self.enclave.packed_as(&self.session).map_or(0, |packed| packed.serial);
         Ok(Member { name: self.name().clone(), credentials, addresses, simulated_host, serial })
     }

@@ -1,6 +1,5 @@
 //! Reads a file of code, and what it needs with it, as its kind of enclave wants it.
 
-pub mod native;
 pub mod tls;
 
 use std::path::Path;
@@ -13,7 +12,7 @@ use donjon_protocol::identity::Kind;
 pub fn add(workload: &mut Workload, path: &Path, limit: u64) -> Result<()> {
     match CodeKind::of(path)? {
         CodeKind::Lua => Ok(workload.add_script(path, limit)?),
-        CodeKind::Library => native::add(workload, path, limit),
+        CodeKind::Library => Ok(workload.add_library(path, limit)?),
         CodeKind::Sites => tls::add(workload, path, limit),
         CodeKind::Release | CodeKind::Module | CodeKind::Escript => {
             Ok(workload.add_code(path, limit)?)

@@ -13,7 +13,6 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Name, Unlock};
 use donjon_protocol::session::{Answer, Request, Status, Unlocking};
 use donjon_protocol::state::StoreKey;
-use donjon_verifier::Proof;
 
 use crate::alarm::Alarm;
 use crate::lobby::Lobby;
@@ -163,7 +162,7 @@ impl Enclave {
         }
         let mut session = handshake.verify(&expected, &self.home.cache("collateral"))?;
         session.alarm = alarm;
-        if endorsed.is_some_and(|endorsed| endorsed.simulated_host != simulated_host(&session)) {
+        if endorsed.is_some_and(|endorsed| endorsed.simulated_host != session.simulated_host()) {
             return Err(Error::Untrusted("the enclave's owner has not accepted this host".into()));
         }
         if is_current && self.record.superseded.take().is_some() {
@@ -278,7 +277,7 @@ impl Enclave {
         let wanted = Endorsement {
             name: self.name.clone(),
             measurement,
-            simulated_host: simulated_host(session),
+            simulated_host: session.simulated_host(),
             serial,
         };
         if shown.as_ref() != Some(&wanted) {
@@ -315,12 +314,5 @@ impl Enclave {
             }
         }
         Err(Fault::interrupted("the release did not boot, and what ran before is back").into())
-    }
-}
-
-fn simulated_host(session: &Session) -> Option<PublicKey> {
-    match session.attested().proof {
-        Proof::Simulated { host } => Some(host),
-        Proof::Hardware(_) => None,
     }
 }

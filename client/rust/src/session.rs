@@ -10,7 +10,7 @@ use donjon_channel::Offer;
 use donjon_collateral::Fetcher;
 use donjon_protocol::audit::{Batch, Span};
 use donjon_protocol::cluster::{ClusterAnswer, ClusterRequest, Roster};
-use donjon_protocol::crypto::{Secret, Signed};
+use donjon_protocol::crypto::{PublicKey, Secret, Signed};
 use donjon_protocol::evidence::{Binding, Evidence};
 use donjon_protocol::grant::Grant;
 use donjon_protocol::keys::{KeyAnswer, KeyRequest};
@@ -18,7 +18,9 @@ use donjon_protocol::receipt::Receipt;
 use donjon_protocol::session::{Answer, CHUNK, Envelope, Hello, LogView, MAX_MESSAGE, Request};
 use donjon_protocol::value::Value;
 use donjon_protocol::workload::Part;
-use donjon_verifier::{Attested, Check, Collateral, Expectation, Quote, Refusal, verify_enclave};
+use donjon_verifier::{
+    Attested, Check, Collateral, Expectation, Proof, Quote, Refusal, verify_enclave,
+};
 use jiff::Timestamp;
 
 use crate::alarm::Alarm;
@@ -117,6 +119,14 @@ pub struct Session {
 impl Session {
     pub fn attested(&self) -> &Attested {
         &self.attested
+    }
+
+    /// Who signed the evidence, unless hardware did.
+    pub fn simulated_host(&self) -> Option<PublicKey> {
+        match self.attested.proof {
+            Proof::Simulated { host } => Some(host),
+            Proof::Hardware(_) => None,
+        }
     }
 
     pub fn evidence(&self) -> &SavedEvidence {
