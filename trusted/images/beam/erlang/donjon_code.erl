@@ -16,7 +16,7 @@ run() ->
             fail("~ts does not export main/1", [filename:basename(File)]),
         Module:main(Arguments)
     of
-        _ -> halt(0)
+        _ -> stop(0)
     catch
         throw:{donjon, Message} ->
             die(Message);
@@ -29,7 +29,24 @@ run() ->
 die(Message) ->
     ok = io:setopts(standard_error, [{encoding, unicode}]),
     io:format(standard_error, "~ts~n", [Message]),
-    halt(1).
+    stop(1).
+
+%% Older OTPs answer `io:format' before its port has the text, and all standard streams share one
+%% lock, so `halt' can overtake the last words. A question to a port waits behind them.
+-spec stop(0 | 1) -> no_return().
+stop(Status) ->
+    lists:foreach(fun(Port) -> await_written(Port, 100) end, erlang:ports()),
+    halt(Status).
+
+-spec await_written(port(), non_neg_integer()) -> ok.
+await_written(Port, Tries) ->
+    case {erlang:port_info(Port, queue_size), erlang:port_info(Port, name)} of
+        {{queue_size, Size}, {name, "2/2"}} when Size > 0, Tries > 0 ->
+            timer:sleep(10),
+            await_written(Port, Tries - 1);
+        _ ->
+            ok
+    end.
 
 %% Fails unless every file can be loaded, and keeps the results for `load/2'.
 -spec check([binary()]) -> ok.
