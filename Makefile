@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -eo pipefail -c
-.PHONY: build demo demo-cluster test lint soak test-gramine test-hardware reproducible bench
+.PHONY: build package demo demo-cluster test lint advisories fuzz soak test-gramine test-hardware reproducible bench
 
 # Everything uses the release profile, so that the dependencies are built once.
 RUN := . scripts/env; PATH="$(CURDIR)/target/release:$$PATH";
@@ -12,6 +12,10 @@ build:
 	@scripts/setup demo
 	@$(RUN) cargo build $(CARGO_FLAGS) $(TARGETS)
 	@scripts/build-erlang
+
+package: build
+	@scripts/setup package
+	@packaging/build
 
 # Under Gramine: make demo DEMO="--platform sgx --simulate"
 demo: build
@@ -30,13 +34,23 @@ lint:
 	@$(RUN) cargo clippy $(WORKSPACE) --all-targets -- -D warnings
 	@scripts/check-boundary
 	@scripts/check-erlang
+	@scripts/check-dependencies
+
+# Apart from lint, since it needs the network, and its verdict changes when the code does not.
+advisories:
+	@scripts/setup test
+	@scripts/check-dependencies advisories
 
 # Built apart, the tests' dependencies would change features, and all would be compiled twice.
 test soak test-gramine test-hardware bench: TARGETS := --lib --bins --tests
 
 # Many tests wait for other programs, so more run at once than two cores would suggest.
-test: target/releases build lint
+test: target/releases package lint
 	@$(RUN) cargo test $(CARGO_FLAGS) --no-fail-fast -- --test-threads 4
+
+# Ten minutes for each target, or: make fuzz FUZZ='store ring'
+fuzz:
+	@scripts/fuzz $(FUZZ)
 
 # The tests that take too long for CI.
 soak: target/releases build

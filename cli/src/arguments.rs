@@ -197,6 +197,11 @@ pub enum Command {
     },
     /// Check a receipt, saved evidence, an audit log, or an SGX, TDX or SEV-SNP quote
     Verify(Verify),
+    /// Print a shell's completions for this command
+    Completions { shell: clap_complete::Shell },
+    /// Write a man page for each command
+    #[command(hide = true)]
+    Man { folder: PathBuf },
     /// The process behind a local `start`
     #[command(hide = true)]
     Reside {

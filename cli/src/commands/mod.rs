@@ -1,6 +1,7 @@
 //! One function for each command.
 
 mod access;
+mod help;
 mod hosting;
 pub mod key;
 mod lifecycle;
@@ -89,6 +90,9 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Doctor => machine::doctor(context),
         Command::Whoami { host } => machine::whoami(context, host),
         Command::Passphrase { new, remove } => machine::passphrase(context, new.as_deref(), remove),
+
+        Command::Completions { shell } => help::completions(shell),
+        Command::Man { folder } => help::man(&folder),
     }
     .map(|()| ExitCode::SUCCESS)
 }

@@ -132,9 +132,13 @@ impl Runtime {
         let releases = names_in(&otp.root.join("releases"))?;
         parts.extend(releases.iter().map(|release| format!("releases/{release}/OTP_VERSION")));
         for name in names_in(&otp.root.join("lib"))? {
-            if !LEFT_OUT.contains(&name.split('-').next().unwrap_or_default()) {
-                parts.extend(["ebin", "include", "priv"].map(|part| format!("lib/{name}/{part}")));
-            }
+            let wanted: &[&str] = match name.split('-').next().unwrap_or_default() {
+                application if LEFT_OUT.contains(&application) => &[],
+                // Its NIF is large, and only for callers outside.
+                "donjon" => &["ebin"],
+                _ => &["ebin", "include", "priv"],
+            };
+            parts.extend(wanted.iter().map(|part| format!("lib/{name}/{part}")));
         }
         for part in parts {
             let entries =

@@ -13,8 +13,9 @@ use donjon_protocol::lobby::Task;
 use donjon_protocol::session::Request;
 
 use super::Install;
-use super::files::{self, Software};
+use super::files;
 use super::service::Service;
+use super::software::Software;
 use super::users::Group;
 use crate::commands::lifecycle;
 use crate::context::{Context, read_text};
@@ -34,7 +35,7 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
     let trusting = Trusting { policy: options.policy.clone(), trust_simulated: None };
     record.trust = trusting.over(record.trust)?;
 
-    let is_new_software = software.install()?;
+    let is_new_software = software.install()? | !service.runs_the_installed_program();
     record.trust.simulated_host = Some(service.prepare()?);
     record.place = Place::Connected(service.socket());
     let old_bundle = donjon_home::if_present(fs::read(service.bundle()))?;

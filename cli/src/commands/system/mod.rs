@@ -3,6 +3,7 @@
 mod files;
 mod install;
 mod service;
+mod software;
 mod users;
 
 use std::path::PathBuf;
@@ -46,7 +47,7 @@ struct Install {
     /// What they may do [default: as before, or else sign:* decrypt:*]
     #[arg(long, value_name = "OPERATION:PATTERN", num_args = 1..)]
     allow: Vec<Permit>,
-    /// The PKCS#11 module [default: libdonjon_pkcs11.so beside this command]
+    /// The PKCS#11 module [default: the package's, or libdonjon_pkcs11.so beside this command]
     #[arg(long, value_name = "FILE")]
     module: Option<PathBuf>,
     /// What hardware evidence to accept, in TOML

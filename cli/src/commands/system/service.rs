@@ -1,6 +1,7 @@
 //! Where an installed store lives, and how it is started: as `donjon-store@.service` says.
 
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -17,7 +18,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::{PidfdFlags, pidfd_open};
 
-use super::files::{self, PROGRAM};
+use super::files;
+use super::software::program;
 use super::users::{User, output};
 use crate::terminal::notice;
 
@@ -104,7 +106,7 @@ impl<'a> Service<'a> {
     }
 
     fn donjon_as(&self, user: &User) -> Command {
-        let mut command = Command::new(PROGRAM);
+        let mut command = Command::new(program());
         // The owner's environment may hold secrets, and this process is the host's.
         let kept = ["PATH", WEAK_SANDBOX_VARIABLE].map(|it| Some((it, std::env::var_os(it)?)));
         command.env_clear().envs(kept.into_iter().flatten()).env("DONJON_HOME", self.home());
@@ -122,11 +124,21 @@ impl<'a> Service<'a> {
         }
         let mut command = self.donjon_as(&user);
         let error = command.arg("launch").arg(self.bundle()).args(["--listen", &socket]).exec();
-        Ok(Err(error).at("run", PROGRAM)?)
+        Ok(Err(error).at("run", program())?)
     }
 
     pub fn listens(&self) -> bool {
         UnixStream::connect(self.socket()).is_ok()
+    }
+
+    /// Rather than one that an upgrade has since replaced.
+    pub fn runs_the_installed_program(&self) -> bool {
+        let file = |path: &str| fs::metadata(path).map(|it| (it.dev(), it.ino()));
+        let is_same = UnixStream::connect(self.socket()).and_then(|socket| {
+            let launcher = socket_peercred(socket)?.pid.as_raw_nonzero();
+            Ok(file(&format!("/proc/{launcher}/exe"))? == file(program())?)
+        });
+        is_same.unwrap_or(false)
     }
 
     /// Returns once it listens. With `afresh`, a store that is running ends first: by systemd, or
@@ -151,11 +163,11 @@ impl<'a> Service<'a> {
 
     fn start_in_background(&self) -> Result<()> {
         let log = self.log();
-        let mut command = Command::new(PROGRAM);
+        let mut command = Command::new(program());
         command.args(["system", "run", "--detach", "--name", self.name.as_str()]);
         command.stdin(Stdio::null()).stdout(Stdio::null());
         let errors = File::create(&log).at("write", &log)?;
-        let mut child = command.stderr(errors).spawn().at("run", PROGRAM)?;
+        let mut child = command.stderr(errors).spawn().at("run", program())?;
         wait_until("start", || {
             // If somebody's supervisor has started it first, ours ends, and that is as good.
             let has_ended = child.try_wait()?.is_some();
@@ -171,7 +183,8 @@ impl<'a> Service<'a> {
         if !has_systemd() {
             notice(format!(
                 "systemd is not running, so nothing starts the store at boot; \
-                 have root run `{PROGRAM} system run --name {}` before the web server",
+                 have root run `{} system run --name {}` before the web server",
+                program(),
                 self.name
             ));
         }

@@ -1,0 +1,93 @@
+//! What all the stores of a machine share: the command, the PKCS#11 module and the unit.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use anyhow::{Context as _, Result, ensure};
+use donjon_home::At;
+
+use super::files::put;
+use crate::terminal::notice;
+
+const PACKAGED: &str = "/usr/bin/donjon";
+/// A copy of its own, so that the service runs nothing that another user could replace.
+const COPY: &str = "/usr/local/lib/donjon/donjon";
+/// Where `sudo` finds the copy.
+const LINK: &str = "/usr/local/bin/donjon";
+const MODULE: &str = "/usr/local/lib/donjon/libdonjon_pkcs11.so";
+const REGISTRATION: &str = "/etc/pkcs11/modules/donjon.module";
+const UNIT: &str = "/etc/systemd/system/donjon-store@.service";
+
+const REGISTRATION_TEXT: &[u8] = include_bytes!("../../../../client/pkcs11/donjon.module");
+const UNIT_TEXT: &[u8] = include_bytes!("../../../../host/systemd/donjon-store@.service");
+
+fn is_packaged() -> bool {
+    std::env::current_exe().is_ok_and(|path| path == Path::new(PACKAGED))
+}
+
+/// The command that runs a store.
+pub fn program() -> &'static str {
+    if is_packaged() { PACKAGED } else { COPY }
+}
+
+pub enum Software {
+    /// The package has put it all in place.
+    Packaged,
+    Loose {
+        program: Vec<u8>,
+        module: Vec<u8>,
+    },
+}
+
+impl Software {
+    pub fn read(module: Option<&Path>) -> Result<Self> {
+        if is_packaged() {
+            ensure!(module.is_none(), "the package has its own PKCS#11 module; leave out --module");
+            return Ok(Self::Packaged);
+        }
+        let program = std::env::current_exe()?;
+        let beside = program.with_file_name("libdonjon_pkcs11.so");
+        let path = module.unwrap_or(&beside);
+        let module = crate::context::read(path, 1 << 30).context(
+            "the PKCS#11 module is needed; name it with --module \
+             (`cargo build --release -p donjon-pkcs11` makes it), or install Donjon's .deb",
+        )?;
+        ensure!(
+            module.starts_with(b"\x7fELF"),
+            "{} is not a library; --module takes libdonjon_pkcs11.so",
+            path.display()
+        );
+        Ok(Self::Loose { program: fs::read(&program).at("read", &program)?, module })
+    }
+
+    /// Gives whether the unit has changed.
+    pub fn install(&self) -> Result<bool> {
+        let Self::Loose { program, module } = self else { return remove_copies() };
+        put(MODULE, module, 0o644, 0)?;
+        put(REGISTRATION, REGISTRATION_TEXT, 0o644, 0)?;
+        put(COPY, program, 0o755, 0)?;
+        match symlink(COPY, LINK) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            linked => linked.at("make", LINK)?,
+        }
+        put(UNIT, UNIT_TEXT, 0o644, 0)
+    }
+}
+
+/// Those that would hide the package's files. The module stays, since programs name it by its path.
+/// Gives whether there were any.
+fn remove_copies() -> Result<bool> {
+    if !Path::new(COPY).exists() {
+        return Ok(false);
+    }
+    let link = fs::read_link(LINK).is_ok_and(|it| it == Path::new(COPY)).then_some(LINK);
+    for path in link.into_iter().chain([UNIT, REGISTRATION, COPY]) {
+        if Path::new(path).exists() {
+            fs::remove_file(path).at("remove", path)?;
+            notice(format!("removed {path}, since the package has its own"));
+        }
+    }
+    Ok(true)
+}
