@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use aws_lc_rs::{constant_time, rand};
 use donjon_protocol::text::Escaped;
 
-use crate::{Shared, invalid};
+use crate::{Local, invalid};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -32,9 +32,8 @@ const ALIAS: u64 = 1 << 35;
 const FLAGS: u64 = MANDATORY | SPAWN | ALIAS;
 
 /// Returns once the peer has shown that it knows the cookie. Only then does this node.
-pub fn accept(mut socket: &TcpStream, node: &Shared) -> io::Result<()> {
+pub fn accept(mut socket: &TcpStream, node: &Local) -> io::Result<()> {
     let deadline = Instant::now() + PATIENCE;
-    socket.set_nodelay(true)?;
     let hello = receive(socket, deadline)?;
     // Its flags, its creation and the length of its name lie between.
     let (Some(b'N'), Some(peer)) = (hello.first(), hello.get(15..)) else {
@@ -60,7 +59,7 @@ pub fn accept(mut socket: &TcpStream, node: &Shared) -> io::Result<()> {
 }
 
 /// Behind their length, in two bytes.
-pub fn counted(bytes: &[u8]) -> Vec<u8> {
+pub(crate) fn counted(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u16).to_be_bytes(), bytes].concat()
 }
 

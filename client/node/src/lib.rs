@@ -8,8 +8,8 @@
 mod atoms;
 mod cookie;
 mod epmd;
-mod handshake;
-mod message;
+pub mod handshake;
+pub mod message;
 mod name;
 mod peer;
 
@@ -60,14 +60,19 @@ pub struct Node {
     shared: Arc<Shared>,
 }
 
-struct Shared {
+/// All that the distribution protocol needs to know of this node.
+pub struct Local {
     /// With its host.
-    name: String,
-    creation: u32,
-    cookie: Cookie,
+    pub name: String,
+    pub creation: u32,
+    pub cookie: Cookie,
+    pub kind: Kind,
+    pub atoms: atoms::Budget,
+}
+
+struct Shared {
+    local: Local,
     pool: Arc<Pool>,
-    kind: Kind,
-    atoms: atoms::Budget,
     notice: fn(String),
     peers: AtomicUsize,
 }
@@ -81,13 +86,10 @@ impl Node {
         let listener = TcpListener::bind(address).map_err(|it| Error::Listen(address, it))?;
         let port = listener.local_addr().map_err(|it| Error::Listen(address, it))?.port();
         let (registration, creation) = epmd::start_and_register(name.alive(), port, notice)?;
+        let name = format!("{}@{host}", name.alive());
         let shared = Arc::new(Shared {
-            name: format!("{}@{host}", name.alive()),
-            creation,
-            cookie,
+            local: Local { name, creation, cookie, kind, atoms: atoms::Budget::default() },
             pool: Pool::new(caller),
-            kind,
-            atoms: atoms::Budget::default(),
             notice,
             peers: AtomicUsize::new(0),
         });
@@ -95,7 +97,7 @@ impl Node {
     }
 
     pub fn name(&self) -> &str {
-        &self.shared.name
+        &self.shared.local.name
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -105,7 +107,7 @@ impl Node {
     pub fn serve(self) -> ! {
         let port = self.address().port();
         let Self { listener, registration, shared } = self;
-        let alive = shared.name.split('@').next().unwrap_or_default().to_owned();
+        let alive = shared.local.name.split('@').next().unwrap_or_default().to_owned();
         std::thread::spawn(move || epmd::stay_registered(registration, &alive, port));
         loop {
             match listener.accept() {
@@ -131,8 +133,9 @@ impl Seat {
     }
 
     fn serve(self, socket: TcpStream, from: SocketAddr) {
-        let served =
-            handshake::accept(&socket, &self.0).and_then(|()| peer::serve(socket, &self.0));
+        let served = (socket.set_nodelay(true))
+            .and_then(|()| handshake::accept(&socket, &self.0.local))
+            .and_then(|()| peer::serve(socket, &self.0));
         if let Some(error) = served.err().filter(|it| it.kind() == io::ErrorKind::InvalidData) {
             (self.0.notice)(format!("dropped the peer at {from}: {error}"));
         }

@@ -5,7 +5,7 @@ use donjon_protocol::identity::Kind;
 use donjon_protocol::session::Request;
 use donjon_protocol::value::Value;
 
-use crate::Shared;
+use crate::Local;
 
 const PASS_THROUGH: u8 = 112;
 // The operations of control messages.
@@ -50,7 +50,7 @@ pub enum Asker {
 }
 
 /// An outer `None` for a malformed frame, and an inner one for a message that asks nothing.
-pub fn parse(frame: &[u8], node: &Shared) -> Option<Option<Ask>> {
+pub fn parse(frame: &[u8], node: &Local) -> Option<Option<Ask>> {
     let mut rest = frame.strip_prefix(&[PASS_THROUGH])?;
     let control = Term::split_off(&mut rest)?;
     let ([operation], _) = control.leading()?;
@@ -68,7 +68,7 @@ pub fn parse(frame: &[u8], node: &Shared) -> Option<Option<Ask>> {
 }
 
 /// Refuses the call in a frame of which only the `start` was kept. Its arguments come last.
-pub fn refuse(start: &[u8], why: Failure, node: &Shared) -> Option<Ask> {
+pub fn refuse(start: &[u8], why: Failure, node: &Local) -> Option<Ask> {
     let mut rest = start.get(1..)?;
     Term::split_off(&mut rest)?;
     let frame = [&start[..start.len() - rest.len()], &Term::without_last(rest)?].concat();
@@ -78,7 +78,7 @@ pub fn refuse(start: &[u8], why: Failure, node: &Shared) -> Option<Ask> {
     })
 }
 
-fn message(message: Term, node: &Shared) -> Option<Ask> {
+fn message(message: Term, node: &Local) -> Option<Ask> {
     let [label, from, body] = message.tuple()?;
     match &*label.atom()? {
         "call" if from.is_pid() => {
@@ -137,7 +137,7 @@ fn rpc(id: Term, from: Term, entry: Term, arguments: Term, kind: Kind) -> Option
 }
 
 impl Asker {
-    pub fn answer(&self, result: Result<Value, Failure>, node: &Shared) -> Vec<u8> {
+    pub fn answer(&self, result: Result<Value, Failure>, node: &Local) -> Vec<u8> {
         let result = result.and_then(|value| node.atoms.encode(&value));
         let result = result.as_ref().map(|encoded| &encoded[1..]);
         let as_call = || match result {
@@ -158,7 +158,7 @@ impl Asker {
         self.frames(&body, node)
     }
 
-    fn frames(&self, body: &[u8], node: &Shared) -> Vec<u8> {
+    fn frames(&self, body: &[u8], node: &Local) -> Vec<u8> {
         let send = |to| tuple(&[&small(SEND), &atom(""), to]);
         match self {
             Self::Plain { from } => frame_of(&[&send(from), body]),
@@ -215,7 +215,7 @@ fn tuple(elements: &[&[u8]]) -> Owned {
 }
 
 /// The node's one process.
-fn pid(node: &Shared) -> Owned {
+fn pid(node: &Local) -> Owned {
     let (id, serial) = (1_u32.to_be_bytes(), [0; 4]);
     [&b"X"[..], &atom(&node.name), &id, &serial, &node.creation.to_be_bytes()].concat()
 }

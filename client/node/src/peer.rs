@@ -89,12 +89,12 @@ impl Peer {
             let mut frame = vec![0; size];
             source.read_exact(&mut frame)?;
             let ask = if excess == 0 {
-                parse(&frame, &self.node).ok_or_else(|| invalid("a message is malformed"))?
+                parse(&frame, &self.node.local).ok_or_else(|| invalid("a message is malformed"))?
             } else {
                 // To hang up would fail the peer's other calls too.
                 io::copy(&mut source.by_ref().take(excess as u64), &mut io::sink())?;
                 let why = format!("the arguments are larger than {}", Size(MAX_VALUE as u64));
-                refuse(&frame, Failure::new("limit", why), &self.node)
+                refuse(&frame, Failure::new("limit", why), &self.node.local)
             };
             match ask {
                 None => {}
@@ -193,7 +193,7 @@ impl Call {
                 Answer::Returned(value, _) => Ok(value),
                 _ => Err(Failure::new("bad_result", "the answer does not fit")),
             });
-            self.peer.write(&self.asker.answer(result, &self.peer.node));
+            self.peer.write(&self.asker.answer(result, &self.peer.node.local));
             match self.peer.retire(&self) {
                 None => return,
                 Some((Err(why), next)) => (self, outcome) = (next, Err(why)),

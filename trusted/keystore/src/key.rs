@@ -135,11 +135,7 @@ impl PrivateKey {
         signature.ok_or_else(library_failed)
     }
 
-    pub(crate) fn decrypt(
-        &self,
-        padding: &Padding,
-        ciphertext: &[u8],
-    ) -> Result<SecretBytes, Fault> {
+    pub fn decrypt(&self, padding: &Padding, ciphertext: &[u8]) -> Result<SecretBytes, Fault> {
         let rsa = self.pair.rsa().ok_or_else(|| Fault::failed("only an RSA key can decrypt"))?;
         check_size("the ciphertext", ciphertext.len(), rsa.size(), rsa.size())?;
         let plaintext = match padding {
