@@ -1,1 +1,54 @@
-//! What must hold of each parser.
+//! What must hold of each parser, whatever it is given. `make fuzz` looks for inputs that break it.
+//!
+//! Each module is one target. Its `check` panics where a parser is wrong, and gives `None` for an
+//! input that is merely refused. Its `seeds` are inputs that get past every signature and checksum.
+
+pub mod archives;
+pub mod documents;
+pub mod elf;
+pub mod erlang;
+mod input;
+pub mod keys;
+pub mod messages;
+pub mod quotes;
+pub mod ring;
+mod samples;
+pub mod store;
+pub mod texts;
+pub mod values;
+pub mod vault;
+
+use std::fmt::Display;
+
+use tempfile::TempDir;
+
+pub struct Target {
+    pub name: &'static str,
+    pub check: fn(&[u8]) -> Option<()>,
+    pub seeds: fn() -> Vec<Vec<u8>>,
+}
+
+macro_rules! targets {
+    ($($name:ident),*) => {
+        &[$(Target { name: stringify!($name), check: $name::check, seeds: $name::seeds }),*]
+    };
+}
+
+pub const TARGETS: &[Target] = targets![
+    archives, documents, elf, erlang, keys, messages, quotes, ring, store, texts, values, vault
+];
+
+/// Like [`Result::ok`], once it is seen that the error could not drive a terminal.
+#[track_caller]
+fn accepted<T>(result: Result<T, impl Display>) -> Option<T> {
+    if let Err(error) = &result {
+        let message = error.to_string();
+        assert!(!message.contains(|c: char| c.is_control() && c != '\n'), "{message:?}");
+    }
+    result.ok()
+}
+
+/// In memory, where a sync costs nothing.
+fn scratch_folder() -> TempDir {
+    tempfile::tempdir_in("/dev/shm").unwrap()
+}

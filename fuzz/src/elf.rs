@@ -1,0 +1,51 @@
+//! What a shared library or a runtime asks of the loader.
+
+use std::io::Cursor;
+
+use donjon_libraries::Dynamic;
+
+use crate::accepted;
+
+const STRINGS: &[u8] = b"\0libc.so.6\0$ORIGIN:/opt\0GLIBC_2.34\0";
+
+/// Only a file for x86-64 is read, and no name is made up.
+pub fn check(input: &[u8]) -> Option<()> {
+    let dynamic = accepted(Dynamic::read(Cursor::new(input), "the file"))?;
+    assert!(input.starts_with(b"\x7fELF\x02"));
+    for name in &dynamic.needed {
+        assert!(dynamic.strings().any(|string| string.ends_with(name.as_bytes())), "{name:?}");
+    }
+    dynamic.needed.first().map(drop)
+}
+
+/// A library that is nothing but its needs, since a compiler's has little else that is read.
+pub fn seeds() -> Vec<Vec<u8>> {
+    const START: u64 = 64 + 56 + 4 * 64;
+    let header = fields(&[2, 2, 4, 8, 8, 8, 4], &[3, 62, 1, 0, 64, 64 + 56, 0]);
+    let table_sizes = fields(&[2; 6], &[64, 56, 1, 64, 4, 0]);
+    let segment = fields(&[4, 4, 8, 8, 8, 8, 8, 8], &[1, 4, 0, 0, 0, START, START, 8]);
+    let section = |kind, offset, size| {
+        fields(&[4, 4, 8, 8, 8, 8, 4, 4, 8, 8], &[0, kind, 0, 0, START + offset, size, 3, 1, 8, 16])
+    };
+    let (needed, run_path, flags) = ([1, 1], [29, 11], [0x6fff_fffb, 1]);
+    let parts = [
+        b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0".into(),
+        header,
+        table_sizes,
+        segment,
+        vec![0; 64],
+        section(6, 0, 64),
+        section(0x6fff_fffe, 64, 32),
+        section(3, 96, STRINGS.len() as u64),
+        fields(&[8; 8], [needed, run_path, flags, [0, 0]].as_flattened()),
+        fields(&[2, 2, 4, 4, 4], &[1, 1, 1, 16, 0]),
+        fields(&[4, 2, 2, 4, 4], &[0, 0, 2, 24, 0]),
+        STRINGS.into(),
+    ];
+    vec![parts.concat()]
+}
+
+fn fields(widths: &[usize], numbers: &[u64]) -> Vec<u8> {
+    let both = widths.iter().zip(numbers);
+    both.flat_map(|(width, number)| number.to_le_bytes().into_iter().take(*width)).collect()
+}

@@ -1,0 +1,52 @@
+//! Values: on the wire, as JSON, and as native code sees them.
+
+use donjon_c_values::Lent;
+use donjon_client::json;
+use donjon_protocol::encoding::{decode, encode};
+use donjon_protocol::value::Value;
+
+use crate::input::tagged;
+use crate::{accepted, samples};
+
+pub fn check(input: &[u8]) -> Option<()> {
+    let value: Value = match input.split_first()? {
+        (b'c', cbor) => accepted(decode(cbor))?,
+        (b'j', text) => accepted(json::parse(str::from_utf8(text).ok()?))?,
+        _ => return None,
+    };
+    assert_eq!(decode::<Value>(&encode(&value)).unwrap(), value);
+    assert_eq!(value.plain().plain(), value.plain());
+    assert_eq!(through_c(value.clone()), value);
+
+    let text = json::print(&value);
+    assert!(!text.contains(char::is_control), "{text:?}");
+    // JSON is read as an argument, which lies one deeper.
+    decode::<Value>(&encode(&[&value])).ok()?;
+    assert_eq!(sorted(&json::parse(&text).unwrap()), sorted(&value));
+    Some(())
+}
+
+#[allow(unsafe_code)]
+fn through_c(value: Value) -> Value {
+    let lent = Lent::new(value);
+    // SAFETY: the view points into `lent`.
+    unsafe { donjon_c_values::copy(&lent.view) }.unwrap()
+}
+
+fn sorted(value: &Value) -> Value {
+    match value {
+        Value::List(items) => Value::List(items.iter().map(sorted).collect()),
+        Value::Tuple(items) => Value::Tuple(items.iter().map(sorted).collect()),
+        Value::Map(pairs) => {
+            let mut pairs: Vec<_> = pairs.iter().map(|(k, v)| (sorted(k), sorted(v))).collect();
+            pairs.sort_by_cached_key(|(key, _)| encode(key));
+            Value::Map(pairs)
+        }
+        other => other.clone(),
+    }
+}
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    let both = |value| [tagged(b'c', encode(value)), tagged(b'j', json::print(value))];
+    samples::values().iter().flat_map(both).collect()
+}
