@@ -4,6 +4,8 @@
 //! `process` (the default), `gramine` or `hardware`, and decides how every enclave is launched.
 
 mod machine;
+pub mod manual;
+mod namespaces;
 mod outcome;
 
 use std::net::TcpListener;
@@ -12,6 +14,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 pub use machine::{Daemon, Machine};
+pub use namespaces::Namespaces;
 pub use outcome::Outcome;
 
 #[derive(Clone, Copy, PartialEq, Debug)]

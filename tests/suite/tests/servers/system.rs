@@ -1,34 +1,20 @@
-//! A system that a test may change: its own processes, network, `/etc`, `/var` and `/run`.
+//! A private system with a stand-in for systemd, in which scripts run as root.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
-use donjon_tests::{Outcome, Platform, eventually, executable, platform, skip};
+use donjon_tests::{Namespaces, Outcome, Platform, eventually, executable, platform};
 
 use crate::guide;
 
 pub const RESTART_STORE: &str = "systemctl restart donjon-store@keys.service";
 
 pub struct System {
-    namespaces: Child,
+    namespaces: Namespaces,
 }
 
 impl System {
     pub fn without_systemd() -> Option<Self> {
-        if !rustix::process::geteuid().is_root() {
-            skip("it takes root to install a store");
-            return None;
-        }
-        let mut unshare = Command::new("unshare");
-        unshare.args(["--mount", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]);
-        unshare.args(["bash", "-c", include_str!("boot.sh")]);
-        let mut namespaces = unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let mut said = String::new();
-        BufReader::new(namespaces.stdout.take().unwrap()).read_line(&mut said).unwrap();
-        let system = Self { namespaces };
-        // Or else what follows would change the real system.
-        assert_eq!(said, "ready\n");
-        Some(system)
+        Namespaces::new().map(|namespaces| Self { namespaces })
     }
 
     /// With a stand-in for `systemctl`.
@@ -44,13 +30,10 @@ impl System {
     }
 
     fn command(&self, script: &str) -> Command {
-        let pid = self.namespaces.id();
-        let mut nsenter = Command::new("nsenter");
-        nsenter.args(["--target", &pid.to_string(), "--mount", "--net"]);
-        nsenter.arg(format!("--pid=/proc/{pid}/ns/pid_for_children"));
+        let mut nsenter = self.namespaces.enter();
         nsenter.args(["bash", "-c", &[include_str!("prelude.sh"), script].concat()]);
         let path = format!("/run/bin:{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap());
-        nsenter.env_clear().env("PATH", path).env("HOME", "/run/root").env("DONJON", executable());
+        nsenter.env("PATH", path).env("HOME", "/run/root").env("DONJON", executable());
         let kept = ["PYTHONPATH", "DONJON_IMAGES"].map(|it| Some((it, std::env::var_os(it)?)));
         nsenter.envs(kept.into_iter().flatten());
         // This network reaches no source of collateral, so hardware is left to other tests.
@@ -92,7 +75,5 @@ impl Drop for System {
             let logs = "/run/journal /var/log/donjon-store-* /var/log/nginx/error.log /run/*.log";
             eprintln!("{}", self.sh(&format!("tail -n 20 {logs}")).stdout);
         }
-        drop(self.namespaces.stdin.take());
-        let _ = self.namespaces.wait();
     }
 }
