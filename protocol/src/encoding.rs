@@ -1,5 +1,6 @@
 //! CBOR, length-prefixed frames, and the envelope of stored formats.
 
+use minicbor::data::Type;
 use minicbor::{Decode, Encode};
 
 /// A type with one CBOR form that borrows nothing from its input.
@@ -135,18 +136,39 @@ impl Deframer {
         header.map(|header| frame_size(*header, self.limit)).transpose()
     }
 
+    /// How many items the next message holds, once all of it has come. Nothing is allocated.
+    pub fn next_items(&self) -> Result<Option<usize>, DecodeError> {
+        self.next_body()?.map(count_items).transpose().map_err(DecodeError::Malformed)
+    }
+
+    fn next_body(&self) -> Result<Option<&[u8]>, DecodeError> {
+        Ok(self.next_size()?.and_then(|size| self.buffer[self.start + FRAME_HEADER..].get(..size)))
+    }
+
     pub fn pop<T: Cbor>(&mut self) -> Result<Option<T>, DecodeError> {
-        let Some(size) = self.next_size()? else { return Ok(None) };
-        let Some(body) = self.buffer[self.start + FRAME_HEADER..].get(..size) else {
-            return Ok(None);
-        };
-        let message = decode(body)?;
+        let Some(body) = self.next_body()? else { return Ok(None) };
+        let (message, size) = (decode(body)?, body.len());
         self.start += FRAME_HEADER + size;
         if size > 4 << 20 {
             self.buffer = self.buffer.split_off(std::mem::take(&mut self.start));
         }
         Ok(Some(message))
     }
+}
+
+fn count_items(bytes: &[u8]) -> Result<usize, minicbor::decode::Error> {
+    let (mut decoder, mut items) = (minicbor::Decoder::new(bytes), 0);
+    while decoder.position() < bytes.len() {
+        let kind = decoder.datatype()?;
+        match kind {
+            Type::Array | Type::ArrayIndef => _ = decoder.array()?,
+            Type::Map | Type::MapIndef => _ = decoder.map()?,
+            Type::Tag => _ = decoder.tag()?,
+            _ => decoder.skip()?,
+        }
+        items += usize::from(kind != Type::Tag);
+    }
+    Ok(items)
 }
 
 fn frame_size(header: [u8; FRAME_HEADER], limit: usize) -> Result<usize, DecodeError> {

@@ -19,9 +19,13 @@ use crate::state::{Mark, StoreKey};
 use crate::value::Value;
 use crate::workload::Part;
 
-/// The size of the arguments or the result of a call, encoded.
+/// The size of the arguments or the result of a call.
 pub const MAX_VALUE: usize = 64 << 20;
+/// The same when encoded, with room for the headers of a value that is one large string.
+pub const MAX_ENCODED_VALUE: usize = MAX_VALUE + (1 << 10);
 pub const MAX_MESSAGE: usize = MAX_VALUE + (64 << 10);
+/// The size of an enclave's first message, which is read before anything is known of its sender.
+pub const MAX_HELLO: usize = 1 << 20;
 /// How much of a file or a stream goes into one message.
 pub const CHUNK: usize = 256 << 10;
 /// How many `Input` messages may be unanswered. The enclave answers each with `Done`.

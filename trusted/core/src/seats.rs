@@ -1,4 +1,4 @@
-//! How many sessions, and how many bytes of requests, each caller may have at once.
+//! How many sessions, and how many bytes and items of requests, each caller may have at once.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,6 +13,8 @@ const OWNERS: usize = 32;
 const STRANGERS: usize = 4;
 /// A small request can have a large answer, so their number is bounded too.
 const CALLS_PER_CALLER: usize = 64;
+/// An item may take one byte on the wire, and takes 32 in memory. So there is one for so many bytes.
+const BYTES_PER_ITEM: usize = 16;
 
 pub struct Seats {
     taken: Mutex<BTreeMap<Option<PublicKey>, Account>>,
@@ -31,6 +33,11 @@ struct Account {
 impl Seats {
     pub fn new(owner: PublicKey, capacity: usize, request_limit: usize) -> Self {
         Self { taken: Mutex::default(), owner, capacity, request_limit }
+    }
+
+    /// The most items in a request, and each caller's allowance of them.
+    pub fn item_limit(&self) -> usize {
+        self.request_limit / BYTES_PER_ITEM
     }
 
     /// The owner's seats are apart from the callers', and all strangers share a few.
@@ -53,7 +60,7 @@ impl Seats {
         let account = taken.entry(account_of(caller)).or_insert_with(|| Account {
             links: Vec::new(),
             allowance: Arc::new(Allowance {
-                free: self.request_limit.into(),
+                free: Amount { bytes: self.request_limit, items: self.item_limit() }.into(),
                 least: self.request_limit / CALLS_PER_CALLER,
                 returned: Condvar::new(),
             }),
@@ -87,8 +94,14 @@ fn account_of(caller: &Caller) -> Option<PublicKey> {
     }
 }
 
+#[derive(Default)]
+struct Amount {
+    bytes: usize,
+    items: usize,
+}
+
 pub struct Allowance {
-    free: Mutex<usize>,
+    free: Mutex<Amount>,
     least: usize,
     returned: Condvar,
 }
@@ -96,24 +109,37 @@ pub struct Allowance {
 impl Allowance {
     /// Waits until the caller's earlier requests leave room for one of `size` bytes.
     pub fn lease(self: &Arc<Self>, size: usize) -> Lease {
-        let size = size.max(self.least);
+        let bytes = size.max(self.least);
         let mut free = self.free.lock();
-        self.returned.wait_while(&mut free, |free| *free < size);
-        *free -= size;
-        Lease { allowance: Some(self.clone()), size }
+        self.returned.wait_while(&mut free, |free| free.bytes < bytes);
+        free.bytes -= bytes;
+        Lease { allowance: Some(self.clone()), held: Amount { bytes, items: 0 } }
     }
 }
 
 #[derive(Default)]
 pub struct Lease {
     allowance: Option<Arc<Allowance>>,
-    size: usize,
+    held: Amount,
+}
+
+impl Lease {
+    /// Waits likewise for room to decode the request. Whoever holds items waits for no more.
+    pub fn add_items(&mut self, items: usize) {
+        let Some(allowance) = &self.allowance else { return };
+        let mut free = allowance.free.lock();
+        allowance.returned.wait_while(&mut free, |free| free.items < items);
+        free.items -= items;
+        self.held.items += items;
+    }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
         if let Some(allowance) = &self.allowance {
-            *allowance.free.lock() += self.size;
+            let mut free = allowance.free.lock();
+            free.bytes += self.held.bytes;
+            free.items += self.held.items;
             allowance.returned.notify_all();
         }
     }

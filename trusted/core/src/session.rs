@@ -22,6 +22,8 @@ use crate::{Call, Enclave, Responder, deploy, logs, replica, run, unlock};
 const ENDORSEMENT: &str = "endorsement";
 /// How long a peer may leave its answers unread.
 const PATIENCE: Duration = Duration::from_secs(60);
+/// A request up to this size is not worth counting the items of.
+const SMALL: usize = 4 << 10;
 
 pub struct Session {
     pub enclave: &'static Enclave,
@@ -90,6 +92,15 @@ impl Session {
                     Caller::Owner(_) => Lease::default(),
                     _ => self.allowance.lease(size),
                 });
+                if size > SMALL
+                    && let Some(items) = self.inbox.next_items().map_err(Fault::failed)?
+                {
+                    let most = self.enclave.seats.item_limit();
+                    if items > most {
+                        return Err(Fault::limit(format!("a request has more than {most} items")));
+                    }
+                    held.add_items(items);
+                }
                 if let Some(request) = self.inbox.pop().map_err(Fault::failed)? {
                     return Ok(Some((request, std::mem::take(held))));
                 }

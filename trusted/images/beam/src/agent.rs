@@ -8,7 +8,7 @@ use donjon_beam_launch::term;
 use donjon_core::{Call, Responder};
 use donjon_protocol::encoding::decode;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::session::MAX_VALUE;
+use donjon_protocol::session::{MAX_ENCODED_VALUE, MAX_VALUE};
 use donjon_protocol::text::Size;
 use donjon_protocol::value::Value;
 use parking_lot::{Condvar, Mutex};
@@ -102,7 +102,7 @@ impl Agent {
 
     pub fn respond(&self, id: i64, outcome: i64, body: &[u8]) {
         self.answer(id, || match outcome {
-            RETURNED if body.len() > MAX_VALUE => {
+            RETURNED if body.len() > MAX_ENCODED_VALUE => {
                 Err(Fault::limit(format!("the result is larger than {}", Size(MAX_VALUE as u64))))
             }
             RETURNED => decode(body).map_err(Fault::limit),

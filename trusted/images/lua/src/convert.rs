@@ -2,7 +2,7 @@
 
 use donjon_protocol::fault::Fault;
 use donjon_protocol::lua::{self as rules, Shape};
-use donjon_protocol::session::MAX_VALUE;
+use donjon_protocol::session::{MAX_ENCODED_VALUE, MAX_VALUE};
 use donjon_protocol::text::Size;
 use donjon_protocol::value::{MAX_DEPTH, MAX_ITEMS, Value};
 use mlua::Lua;
@@ -44,7 +44,7 @@ pub struct Budget {
 
 impl Budget {
     pub fn new() -> Self {
-        Self { items: MAX_ITEMS, bytes: MAX_VALUE }
+        Self { items: MAX_ITEMS, bytes: MAX_ENCODED_VALUE }
     }
 
     /// Accounts for one item that holds so many bytes.

@@ -4,12 +4,9 @@
 
 pub use donjon_module::raw;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::session::MAX_VALUE;
+use donjon_protocol::session::{MAX_ENCODED_VALUE, MAX_VALUE};
 use donjon_protocol::text::Size;
 use donjon_protocol::value::{MAX_DEPTH, MAX_INTEGER_BYTES, MAX_ITEMS, Value};
-
-/// Of the room that a message has beyond [`MAX_VALUE`], what a value may use.
-const HEADERS: usize = 1 << 10;
 
 /// A value, and the view that C has of it. The view stays good when this moves.
 pub struct Lent {
@@ -79,7 +76,7 @@ fn array<'a>(
 /// Each value in the tree points to what its type and length say, or to null.
 pub unsafe fn copy(value: &raw::Value) -> Result<Value, Fault> {
     // SAFETY: by the contract above.
-    unsafe { Budget { items: MAX_ITEMS, bytes: MAX_VALUE + HEADERS }.copy(value, 0) }
+    unsafe { Budget { items: MAX_ITEMS, bytes: MAX_ENCODED_VALUE }.copy(value, 0) }
 }
 
 pub fn too_large() -> Fault {
