@@ -3,14 +3,12 @@
 use std::fmt;
 use std::io::{self, Read, Write};
 use std::net::{TcpStream, ToSocketAddrs};
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use donjon_protocol::text::Escaped;
-use rustix::net::sockopt;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
 
 use crate::{Error, Result};
 
@@ -54,6 +52,12 @@ impl Address {
         self.dial_within(CONNECT_PATIENCE, ANSWER_PATIENCE)
     }
 
+    /// For a program that must not hang with a host that has frozen.
+    pub(crate) fn dial_until(&self, deadline: Instant) -> Result<TcpStream> {
+        let left = deadline.saturating_duration_since(Instant::now());
+        self.dial_within(CONNECT_PATIENCE, left.max(HASTE))
+    }
+
     /// For a host that others can stand in for. If it is cut off later, the session soon fails.
     pub(crate) fn dial_hastily(&self) -> Result<TcpStream> {
         let (socket, second) = (self.dial_within(HASTE, HASTE)?, Duration::from_secs(1));
@@ -68,10 +72,9 @@ impl Address {
     fn dial_within(&self, to_connect: Duration, to_answer: Duration) -> Result<TcpStream> {
         let socket = match self {
             Self::Local(folder) => {
-                donjon_home::with_socket(folder, |socket| UnixStream::connect(socket))
-                    .map(|socket| OwnedFd::from(socket).into())
+                donjon_home::with_socket(folder, |it| connect_here(it, to_answer))
             }
-            Self::Socket(path) => UnixStream::connect(path).map(|it| OwnedFd::from(it).into()),
+            Self::Socket(path) => connect_here(path, to_answer),
             Self::Remote(address) => match proxy_for(address) {
                 Some(proxy) => tunnel(&proxy, address),
                 None => connect(address.as_str(), to_connect),
@@ -89,6 +92,19 @@ fn connect(address: impl ToSocketAddrs, patience: Duration) -> io::Result<TcpStr
         result = result.or_else(|_| TcpStream::connect_timeout(&candidate, patience));
     }
     result.and_then(|socket| socket.set_nodelay(true).map(|()| socket))
+}
+
+/// The library's `connect` would wait for ever once a frozen listener's queue is full.
+fn connect_here(path: &Path, patience: Duration) -> io::Result<TcpStream> {
+    let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
+    let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
+    let (socket, address) = (TcpStream::from(socket), SocketAddrUnix::new(path)?);
+    socket.set_write_timeout(Some(patience))?;
+    match rustix::io::retry_on_intr(|| rustix::net::connect(&socket, &address)) {
+        Err(rustix::io::Errno::AGAIN) => return Err(io::ErrorKind::TimedOut.into()),
+        connected => connected?,
+    }
+    socket.set_write_timeout(None).map(|()| socket)
 }
 
 fn proxy_for(address: &str) -> Option<String> {

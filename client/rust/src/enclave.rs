@@ -106,8 +106,11 @@ impl Enclave {
         let (address, deadline) =
             (self.record.address(&self.home, &self.name)?, Instant::now() + self.patience());
         let (handshake, alarm) = loop {
-            let socket =
-                if self.is_one_of_several { address.dial_hastily() } else { address.dial() };
+            let socket = match self.is_one_of_several {
+                true => address.dial_hastily(),
+                false if self.is_owned() => address.dial(),
+                false => address.dial_until(deadline),
+            };
             // Where shared memory is not to be had, the socket does.
             let ring = (self.switchless && address.is_on_this_host())
                 .then(Offer::new)
@@ -123,6 +126,12 @@ impl Enclave {
             match begun {
                 Err(error) if error.is_interruption() && Instant::now() < deadline => {
                     std::thread::sleep(Duration::from_millis(20));
+                }
+                // No interruption, which the layers above would wait out once more.
+                Err(Error::Lost(_)) if !self.is_owned() && !self.is_one_of_several => {
+                    let silence = format!("it has not answered in {RESTART_PATIENCE:?}");
+                    let cause = std::io::Error::new(std::io::ErrorKind::TimedOut, silence);
+                    return Err(Error::Unreachable { address: format!("`{}`", self.name), cause });
                 }
                 Err(Error::Unreachable { .. }) if matches!(address, crate::Address::Local(_)) => {
                     let kind = self
