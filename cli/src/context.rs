@@ -2,18 +2,18 @@
 
 use std::cell::OnceCell;
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::Write;
 use std::path::Path;
 use std::rc::Rc;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use donjon_client::owner::{self, Passphrase};
 use donjon_client::record::Record;
 use donjon_client::{Enclave, Error};
 use donjon_home::{At, Home};
+pub use donjon_home::{read, read_text};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::identity::Name;
-use donjon_protocol::text::Size;
 use zeroize::Zeroizing;
 
 const PASSPHRASE_FILE: &str = "DONJON_PASSPHRASE_FILE";
@@ -78,30 +78,9 @@ pub fn prompt(question: &str, otherwise: &str) -> Result<Passphrase> {
     })
 }
 
+/// The first line. Its spaces count, as they do for OpenSSL.
 pub fn read_passphrase(path: &Path) -> Result<Passphrase> {
-    Ok(Zeroizing::new(
-        read_text(path)?.trim_start_matches('\u{feff}').lines().next().unwrap_or_default().into(),
-    ))
-}
-
-pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
-        .at("read", path)?;
-    ensure!(
-        bytes.len() as u64 <= limit,
-        "{} is larger than {}; is it the right file?",
-        path.display(),
-        Size(limit)
-    );
-    Ok(bytes)
-}
-
-/// A small file of text, which may hold secrets.
-pub fn read_text(path: &Path) -> Result<Zeroizing<String>> {
-    let text = String::from_utf8(read(path, 1 << 20)?).map(Zeroizing::new);
-    text.map_err(|_| anyhow!("{} is not UTF-8 text; save it as UTF-8", path.display()))
+    Ok(Zeroizing::new(read_text(path)?.split(['\r', '\n']).next().unwrap_or_default().into()))
 }
 
 /// A file that a result will go into. Opening it first finds a bad path before the work is done.

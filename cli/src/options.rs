@@ -8,13 +8,13 @@ use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use donjon_client::record::Trust;
 use donjon_client::workload::{Workload, env_file};
+use donjon_home::read_text;
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::identity::{Kind, Platform, Unlock};
 use donjon_protocol::text::Escaped;
 use donjon_verifier::Policy;
 
 use crate::Usage;
-use crate::context::read_text;
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "The enclave (all of this is measured)")]
@@ -97,7 +97,7 @@ impl Trusting {
 }
 
 pub fn read_policy(path: &Path) -> Result<(Vec<u8>, Policy)> {
-    let bytes = crate::context::read(path, 1 << 20)?;
+    let bytes = donjon_home::read(path, donjon_home::MAX_TEXT)?;
     let policy =
         Policy::from_bytes(&bytes).map_err(|error| anyhow!("{}: {error}", path.display()))?;
     Ok((bytes, policy))

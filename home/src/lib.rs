@@ -1,6 +1,8 @@
-//! Where Donjon keeps its files, and how it writes them.
+//! Where Donjon keeps its files, and how it reads and writes them.
 
 #![forbid(unsafe_code)]
+
+mod read;
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -12,9 +14,13 @@ use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::Name;
 use donjon_protocol::text::Escaped;
 
+pub use read::{MAX_TEXT, decode, read, read_stream, read_text};
+
 /// In an enclave's folder: the folder of its socket for callers.
 pub const CALLERS: &str = "callers";
 pub const SYSTEM_SOCKETS: &str = "/run/donjon";
+/// Several times the largest record, which holds two labels.
+const MAX_STORED: u64 = 64 << 20;
 
 /// Where an enclave that serves the whole machine listens.
 pub fn system_socket(name: &Name) -> PathBuf {
@@ -153,8 +159,10 @@ fn publish(
 }
 
 pub fn load<T: Stored>(path: &Path) -> Result<Option<T>, FileError> {
-    let bytes = if_present(fs::read(path)).at("read", path)?;
-    bytes.map(|bytes| T::from_stored(&bytes).map_err(io::Error::other)).transpose().at("read", path)
+    match read(path, MAX_STORED).map(zeroize::Zeroizing::new) {
+        Err(error) if error.cause.kind() == io::ErrorKind::NotFound => Ok(None),
+        bytes => T::from_stored(&bytes?).map(Some).map_err(io::Error::other).at("read", path),
+    }
 }
 
 pub fn save(path: &Path, value: &impl Stored) -> Result<(), FileError> {

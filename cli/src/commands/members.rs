@@ -4,6 +4,7 @@ use std::io::{self, BufRead, IsTerminal, Write};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_client::Opening;
+use donjon_home::MAX_TEXT;
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::identity::{Kind, Name};
@@ -79,7 +80,7 @@ pub fn shell(context: &Context, name: &Name) -> Result<()> {
         let mut line = String::new();
         input = match answer.last() {
             Some(Value::Null) => Value::Null,
-            Some(Value::Text(_)) if stdin.read_line(&mut line)? == 0 => Value::Bool(false),
+            Some(Value::Text(_)) if read_line(&mut stdin, &mut line)? == 0 => Value::Bool(false),
             Some(Value::Text(_)) => {
                 Value::Text(line.trim_end_matches(['\r', '\n']).to_owned() + "\n")
             }
@@ -88,4 +89,10 @@ pub fn shell(context: &Context, name: &Name) -> Result<()> {
     }
     writeln!(stdout)?;
     Ok(enclave.remember(&mut session, false).map(drop)?)
+}
+
+fn read_line(input: impl BufRead, line: &mut String) -> Result<usize> {
+    let length = input.take(MAX_TEXT + 1).read_line(line)?;
+    anyhow::ensure!(length as u64 <= MAX_TEXT, "a line for the shell is larger than 1M");
+    Ok(length)
 }

@@ -2,20 +2,21 @@
 
 mod data;
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use clap::{Args, Subcommand};
 use donjon_client::{Opening, json};
+use donjon_home::{At, read};
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::lua::state::{Command, Graph, Report};
 use donjon_protocol::session::MAX_VALUE;
 use donjon_protocol::text::Escaped;
 
-use crate::context::{Context, read};
+use crate::context::Context;
 use crate::terminal::notice;
 
 const WALKER: &str = include_str!("../../../client/lua/donjon/graph.lua");
@@ -113,20 +114,17 @@ fn name_what_is_left(graph: &Graph) {
 }
 
 fn read_graph(file: &Path) -> Result<Graph> {
-    let mut bytes = Vec::new();
-    match file == Path::new("-") {
-        true => drop(io::stdin().take(MAX_VALUE as u64 + 1).read_to_end(&mut bytes)?),
-        false => bytes = read(file, MAX_VALUE as u64)?,
-    }
-    ensure!(bytes.len() <= MAX_VALUE, "the globals take more than 64M");
+    let bytes = match file == Path::new("-") {
+        true => donjon_home::read_stream(io::stdin(), MAX_VALUE as u64).at("read", "the globals"),
+        false => read(file, MAX_VALUE as u64),
+    }?;
     decode(&bytes).context("this is not a graph of globals")
 }
 
 fn globals_of(file: &Path, arguments: &[String]) -> Result<Graph> {
     let text = read(file, MAX_VALUE as u64)?;
     if file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
-        let text =
-            String::from_utf8(text).with_context(|| format!("{} is not UTF-8", file.display()))?;
+        let text = donjon_home::decode(&text).at("read", file)?;
         let object = json::parse(&text).map_err(|error| anyhow!("{}: {error}", file.display()))?;
         return data::graph(&object);
     }

@@ -1,7 +1,5 @@
 //! Collateral that the user keeps in a file or a folder.
 
-use std::fs::File;
-use std::io::{self, Read};
 use std::path::Path;
 
 use donjon_verifier::{AmdCollateral, Collateral, CollateralError, Origin, Quote};
@@ -49,15 +47,8 @@ fn read_amd(folder: &Path, vlek: bool) -> Result<AmdCollateral, Error> {
 }
 
 pub(crate) fn contents(path: &Path) -> Result<Vec<u8>, Error> {
-    let read = || {
-        let mut bytes = Vec::new();
-        File::open(path)?.take(Collateral::MAX_LEN as u64 + 1).read_to_end(&mut bytes)?;
-        if bytes.len() > Collateral::MAX_LEN {
-            return Err(io::Error::other("it is too large to be collateral"));
-        }
-        Ok(bytes)
-    };
-    read().map_err(|cause| Error::Read { path: path.into(), cause })
+    donjon_home::read(path, Collateral::MAX_LEN as u64)
+        .map_err(|error| Error::Read { path: path.into(), cause: error.cause })
 }
 
 fn invalid(path: &Path, error: &CollateralError) -> Error {

@@ -1,6 +1,7 @@
 //! A program that uses an enclave with a token. It never reads the owner's key.
 
 use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -8,7 +9,6 @@ use donjon_home::{At, Home, names_in};
 use donjon_protocol::cluster::{Member, Roster};
 use donjon_protocol::identity::{Kind, Name};
 use parking_lot::RwLock;
-use zeroize::Zeroizing;
 
 use crate::record::{Place, Record, Token, Trust, load_roster};
 use crate::replicas::Replicas;
@@ -44,11 +44,11 @@ impl Caller {
     pub fn find(name: &Name) -> Result<Self> {
         let home = home();
         let record = record_of(&home, name).ok_or_else(|| {
-            Error::Input(format!(
+            unusable_file(&home, name).unwrap_or(Error::Input(format!(
                 "no token for `{name}` can be read here; start it in this DONJON_HOME, or get a \
                  token from `donjon grant` and use \
                  `donjon connect {name} ADDRESS --token FILE`"
-            ))
+            )))
         })?;
         Self::new(&home, name, record)
     }
@@ -206,10 +206,12 @@ impl Route {
 
     pub fn connect(&self) -> Result<Session> {
         self.enclave.clone().open(Opening::Never).map_err(|error| match error {
-            Error::Unreachable { cause, .. } if self.folder.is_some() => Error::Unreachable {
-                address: format!("`{}`, which is stopped", self.token().enclave),
-                cause,
-            },
+            Error::Unreachable { cause, .. }
+                if self.folder.is_some() && cause.kind() != io::ErrorKind::TimedOut =>
+            {
+                let address = format!("`{}`, which is stopped", self.token().enclave);
+                Error::Unreachable { address, cause }
+            }
             other => other,
         })
     }
@@ -234,10 +236,26 @@ fn record_of(home: &Home, name: &Name) -> Option<Record> {
         })
     });
     at_home.or_else(|| {
-        let folder = donjon_home::system_tokens(name);
-        let files = names_in(&folder).ok()?.into_iter().filter(|it| it.ends_with(".token"));
-        let token = files.map(|file| folder.join(file)).find_map(read_token)?;
+        let token = system_tokens(name).find_map(read_token)?;
         Some(Record { place: system_place(name), token: Some(token), ..Record::default() })
+    })
+}
+
+fn system_tokens(name: &Name) -> impl Iterator<Item = PathBuf> {
+    let folder = donjon_home::system_tokens(name);
+    let files = names_in(&folder).unwrap_or_default().into_iter();
+    files.filter(|it| it.ends_with(".token")).map(move |file| folder.join(file))
+}
+
+/// Why a file that this user can read gave no token. It may be a newer Donjon's.
+fn unusable_file(home: &Home, name: &Name) -> Option<Error> {
+    let of_record = Record::load(home, name).err();
+    let is_closed = |it: &Error| matches!(it, Error::File(it) if it.cause.kind() == io::ErrorKind::PermissionDenied);
+    of_record.filter(|it| !is_closed(it)).or_else(|| {
+        [local_token::path(home, name)].into_iter().chain(system_tokens(name)).find_map(|path| {
+            let error = Token::from_text(&donjon_home::read_text(&path).ok()?).err()?;
+            Some(Error::Input(format!("{}: {error}", path.display())))
+        })
     })
 }
 
@@ -246,5 +264,5 @@ fn system_place(name: &Name) -> Place {
 }
 
 pub(crate) fn read_token(path: PathBuf) -> Option<Token> {
-    Token::from_text(&Zeroizing::new(std::fs::read_to_string(path).ok()?)).ok()
+    Token::from_text(&donjon_home::read_text(&path).ok()?).ok()
 }

@@ -62,6 +62,18 @@ struct Layout {
     evidence: String,
 }
 
+/// Read first, since a later version may change any other field.
+#[derive(Deserialize)]
+struct Version {
+    #[serde(default)]
+    version: u32,
+}
+
+fn parse<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text)
+        .map_err(|error| Error::Input(format!("the file's JSON is damaged: {error}")))
+}
+
 fn pack(value: &impl Cbor) -> String {
     BASE64_STANDARD.encode(encode(value))
 }
@@ -109,18 +121,17 @@ impl Document {
 
     /// `None` if the bytes are not JSON at all, as a raw quote is not.
     pub fn from_json(bytes: &[u8]) -> Result<Option<Self>> {
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes).trim_ascii();
-        if !bytes.starts_with(b"{") {
-            return Ok(None);
+        let text = donjon_home::decode(bytes).ok().filter(|it| it.trim_start().starts_with('{'));
+        let Some(text) = text else { return Ok(None) };
+        if let Version { version } = parse(&text)?
+            && version > VERSION
+        {
+            return Err(Error::Input(format!(
+                "the file has format version {version}; a newer Donjon is needed to read it"
+            )));
         }
-        let layout: Layout = serde_json::from_slice(bytes)
-            .map_err(|error| Error::Input(format!("the file's JSON is damaged: {error}")))?;
+        let layout: Layout = parse(&text)?;
         let body = match (layout.donjon.as_str(), layout.version) {
-            (_, version) if version > VERSION => {
-                return Err(Error::Input(format!(
-                    "the file has format version {version}; a newer Donjon reads it"
-                )));
-            }
             ("evidence", VERSION) => Body::Evidence,
             ("key", VERSION) => Body::Key(unpack("signed", &layout.signed)?),
             ("statement", VERSION) => {

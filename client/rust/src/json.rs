@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use donjon_protocol::value::{MAX_DEPTH, MAX_INTEGER_BYTES, Value};
+use donjon_protocol::value::{MAX_DEPTH, MAX_INTEGER_BYTES, MAX_ITEMS, Value};
 use num_bigint::{BigInt, BigUint, Sign};
 use serde_json::value::RawValue;
 
@@ -14,8 +14,36 @@ use crate::{Error, Result};
 const TAGS: [&str; 5] = ["$bytes", "$atom", "$tuple", "$map", "$term"];
 
 pub fn parse(text: &str) -> Result<Value> {
+    check_extent(text)?;
     // Raw values, since the library's own would round an integer beyond 64 bits.
     read(part(text.trim_start_matches('\u{feff}'))?, 1)
+}
+
+/// Refuses in one pass what would take many passes, or many times the text's size, to refuse later.
+fn check_extent(text: &str) -> Result<()> {
+    let (mut bytes, mut is_quoted) = (text.bytes(), false);
+    let (mut depth, mut items) = (0usize, 0);
+    while let Some(byte) = bytes.next() {
+        match (is_quoted, byte) {
+            (_, b'"') => is_quoted = !is_quoted,
+            (true, b'\\') => _ = bytes.next(),
+            (false, b'[' | b'{') => (depth, items) = (depth + 1, items + 1),
+            (false, b']' | b'}') => depth = depth.saturating_sub(1),
+            (false, b',') => items += 1,
+            _ => {}
+        }
+        // One level of `$map` takes three brackets.
+        if depth > 3 * MAX_DEPTH {
+            return Err(too_deep());
+        } else if items > MAX_ITEMS {
+            return Err(Error::Input(format!("it has more than {MAX_ITEMS} items")));
+        }
+    }
+    Ok(())
+}
+
+fn too_deep() -> Error {
+    Error::Input(format!("it is nested more than {MAX_DEPTH} deep"))
 }
 
 fn part<'a, T: serde::Deserialize<'a>>(text: &'a str) -> Result<T> {
@@ -24,7 +52,7 @@ fn part<'a, T: serde::Deserialize<'a>>(text: &'a str) -> Result<T> {
 
 fn read(raw: &RawValue, depth: usize) -> Result<Value> {
     if depth > MAX_DEPTH {
-        return Err(Error::Input(format!("it is nested more than {MAX_DEPTH} deep")));
+        return Err(too_deep());
     }
     let text = raw.get();
     let items = |text| {

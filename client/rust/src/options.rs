@@ -1,11 +1,9 @@
 //! As whom a [`Client`] connects, where, and what evidence it accepts.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use donjon_home::{At, Home};
+use donjon_home::{Home, MAX_TEXT};
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::identity::Name;
 use zeroize::Zeroizing;
@@ -14,8 +12,6 @@ use crate::client::Role;
 use crate::owner::{self, Passphrase};
 use crate::record::{Place, Record, Trust};
 use crate::{Caller, Client, Enclave, Error, Result};
-
-const MAX_POLICY: u64 = 1 << 20;
 
 /// What is not set is as `donjon start` or `donjon connect` left it in `DONJON_HOME`.
 #[must_use]
@@ -118,15 +114,7 @@ impl Options {
         let mut trust =
             Trust { simulated_host: self.simulated_host.or(earlier.simulated_host), ..earlier };
         if let Some(path) = &self.policy {
-            let mut bytes = Vec::new();
-            let read =
-                File::open(path).and_then(|it| it.take(MAX_POLICY + 1).read_to_end(&mut bytes));
-            if read.at("read", path)? as u64 > MAX_POLICY {
-                return Err(Error::Input(
-                    "the policy is larger than 1M; is it the right file?".into(),
-                ));
-            }
-            trust.policy = Some(bytes.into());
+            trust.policy = Some(donjon_home::read(path, MAX_TEXT)?.into());
         }
         Ok(trust)
     }

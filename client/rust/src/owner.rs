@@ -1,6 +1,6 @@
 //! The owner's key: an Ed25519 key in PKCS#8 PEM, which a passphrase may protect.
 
-use donjon_home::{At, Home};
+use donjon_home::Home;
 use donjon_protocol::crypto::{Secret, random};
 use pkcs8::der::pem::PemLabel;
 use pkcs8::pkcs5::{pbes2, scrypt};
@@ -27,7 +27,7 @@ pub fn load_or_make(
     if !path.exists() {
         donjon_home::create_once(&path, to_pem(&Secret::random(), None)?.as_bytes())?;
     }
-    let text = Zeroizing::new(std::fs::read_to_string(&path).at("read", &path)?);
+    let text = donjon_home::read_text(&path)?;
     let unusable =
         |problem: &str| Error::Input(format!("the owner's key {}: {problem}", path.display()));
     // Mail and password managers add text around a key, and change its line ends.

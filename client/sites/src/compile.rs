@@ -38,10 +38,25 @@ fn escaped(text: &str) -> String {
 }
 
 fn parse(text: &str) -> Checked<layout::File> {
+    match from_toml::<layout::Version>(text)?.version {
+        Some(version @ 2..) => {
+            Err(format!("it has format version {version}; a newer Donjon is needed to read it"))
+        }
+        _ => from_toml(text),
+    }
+}
+
+fn from_toml<T: serde::de::DeserializeOwned>(text: &str) -> Checked<T> {
     toml::from_str(text).map_err(|error| {
         let before = &text.as_bytes()[..error.span().map_or(0, |it| it.start.min(text.len()))];
         let line = before.iter().filter(|byte| **byte == b'\n').count() + 1;
-        format!("line {line}: {}{}", error.message(), likely_fix(error.message()))
+        let fix = match text.lines().nth(line - 1) {
+            Some(line) if line.contains('\u{a0}') => {
+                "; the line has a no-break space, so retype it"
+            }
+            _ => likely_fix(error.message()),
+        };
+        format!("line {line}: {}{fix}", error.message())
     })
 }
 

@@ -1,11 +1,8 @@
 //! The certificates and CRLs that a configuration names.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use donjon_protocol::encoding::Bytes;
-use donjon_protocol::text::Size;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::server::ParsedCertificate;
 use x509_parser::prelude::{FromDer, X509Certificate};
@@ -16,21 +13,13 @@ use crate::Checked;
 const MAX_TEXT: u64 = 4 << 20;
 const MAX_CRL: u64 = 64 << 20;
 
-pub fn read(path: &Path, limit: u64) -> Checked<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
-        .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
-    match bytes.len() as u64 > limit {
-        true => {
-            Err(format!("{} is larger than {}; is it the right file?", path.display(), Size(limit)))
-        }
-        false => Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).into()),
-    }
+fn read(path: &Path, limit: u64) -> Checked<Vec<u8>> {
+    donjon_home::read(path, limit).map_err(|error| error.to_string())
 }
 
 pub fn read_text(path: &Path) -> Checked<String> {
-    String::from_utf8(read(path, MAX_TEXT)?).map_err(|_| "it is not text; save it as UTF-8".into())
+    let text = donjon_home::read(path, MAX_TEXT).map_err(|error| error.cause);
+    text.and_then(|bytes| donjon_home::decode(&bytes)).map_err(|error| error.to_string())
 }
 
 pub struct Files<'a> {

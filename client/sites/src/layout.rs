@@ -5,7 +5,8 @@ use serde::de::{SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 /// The fields of a [`File`] that TOML gives to the last table, if they are written below it.
-pub const SETTINGS: [&str; 8] = [
+pub const SETTINGS: [&str; 9] = [
+    "version",
     "listen",
     "strict_names",
     "max_connections",
@@ -16,9 +17,17 @@ pub const SETTINGS: [&str; 8] = [
     "ticket_rotation",
 ];
 
+/// Read first, since a later version may change any other field.
+#[derive(Deserialize)]
+pub struct Version {
+    pub version: Option<u32>,
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct File {
+    #[serde(rename = "version")]
+    _version: u32,
     pub listen: Texts,
     pub strict_names: bool,
     pub max_connections: Option<std::num::NonZeroU32>,

@@ -74,7 +74,7 @@ fn each_mistake_is_named() {
         assert!(error.contains(message), "{error}");
     }
     assert!(read(vec![b' '; 5 << 20]).unwrap_err().contains("larger than 4M"));
-    assert!(read(b"\xff\xfel\0").unwrap_err().contains("save it as UTF-8"));
+    assert!(read(b"caf\xe9").unwrap_err().contains("save it as UTF-8"));
 }
 
 fn drives_a_terminal(c: char) -> bool {

@@ -11,8 +11,9 @@ use std::io::{self, Read, Write};
 
 use donjon_home::At;
 use donjon_protocol::crypto::Digest;
-use donjon_protocol::encoding::{Bytes, Stored};
+use donjon_protocol::encoding::{Bytes, DecodeError, Stored};
 use donjon_protocol::identity::Identity;
+use donjon_protocol::text::{Escaped, Size};
 use minicbor::{Decode, Encode};
 
 pub use libraries::{LOADER, Libraries, put_libraries};
@@ -26,6 +27,8 @@ pub const PROGRAM: &str = "program";
 pub const IMAGE: &str = "lib/libdonjon_image.so";
 pub const MANIFEST_TEMPLATE: &str = "manifest.template";
 pub const MAX_LABEL: usize = 4 << 20;
+/// Of all its files and their headers.
+const MAX_BUNDLE: u64 = 4 << 30;
 
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Label {
@@ -75,7 +78,7 @@ pub fn write(label: &Label, tree: &Tree, out: impl Write) -> Result<()> {
 /// whatever the label says.
 pub fn read(trees: &Trees, bundle: impl Read) -> Result<(Label, Tree)> {
     let damaged = |cause: &dyn std::fmt::Display| {
-        let cause = donjon_protocol::text::Escaped(&cause.to_string()).to_string();
+        let cause = Escaped(&cause.to_string()).to_string();
         Error::Unusable(format!(
             "this is not a whole bundle ({cause}); make one with `donjon pack`"
         ))
@@ -86,13 +89,19 @@ pub fn read(trees: &Trees, bundle: impl Read) -> Result<(Label, Tree)> {
     let first = entries.next().ok_or_else(|| damaged(&"it is empty"))?;
     let read = first.and_then(|entry| entry.take(MAX_LABEL as u64).read_to_end(&mut label));
     read.map_err(|_| damaged(&"it does not begin with a label"))?;
-    let label = Label::from_stored(&label).map_err(|error| damaged(&error))?;
+    let label = Label::from_stored(&label).map_err(|error| match error {
+        DecodeError::Newer { .. } => Error::Unusable(error.to_string()),
+        _ => damaged(&error),
+    })?;
 
     let mut draft = trees.draft()?;
     let mut long_name = None;
     // Raw entries, since the library would read a long name of any length into memory.
     for entry in entries {
         let mut entry = entry.map_err(|error| damaged(&error))?;
+        if entry.raw_file_position().saturating_add(entry.size()) > MAX_BUNDLE {
+            return Err(Error::Unusable(format!("a bundle may take {}", Size(MAX_BUNDLE))));
+        }
         let kind = entry.header().entry_type();
         if kind.is_gnu_longname() {
             let mut name = String::new();

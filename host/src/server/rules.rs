@@ -5,7 +5,6 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use donjon_home::At;
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Limits;
@@ -47,7 +46,7 @@ impl Rules {
 }
 
 pub(super) fn read_users(path: &Path) -> Result<BTreeSet<PublicKey>> {
-    let text = std::fs::read_to_string(path).at("read", path)?;
+    let text = donjon_home::read_text(path)?;
     parse_users(&text).map_err(|problem| Error::Unusable(format!("{}, {problem}", path.display())))
 }
 

@@ -1,5 +1,6 @@
 //! A workload as it lies on the owner's machine.
 
+mod archive;
 pub mod env_file;
 mod library;
 pub mod lua;
@@ -7,7 +8,7 @@ mod release;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use donjon_home::At;
@@ -62,10 +63,18 @@ impl CodeKind {
     }
 
     pub fn of(path: &Path) -> Result<Self> {
+        // Code is opened more than once, and a pipe would have lost its start.
+        if !fs::metadata(path).at("read", path)?.is_file() {
+            return Err(unusable(path, "is not a regular file; save the code in one"));
+        }
         let mut start = Vec::new();
         File::open(path)
             .and_then(|file| file.take(128).read_to_end(&mut start))
             .at("read", path)?;
+        if matches!(start[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) && !has_extension(path, "toml")
+        {
+            return Err(unusable(path, "is in UTF-16; save it as UTF-8"));
+        }
         let start = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start);
         let first_line =
             String::from_utf8_lossy(start.split(|it| *it == b'\n').next().unwrap_or(start));
@@ -80,10 +89,10 @@ impl CodeKind {
             "erl" | "hrl" | "beam" => Ok(Self::Module),
             "escript" => Ok(Self::Escript),
             _ if start.starts_with(b"\x1f\x8b") => Ok(Self::Release),
-            _ => Err(Error::Input(format!(
-                "{} is not a .erl, a .beam, an escript, a release's .tar.gz, a .lua, a .so or a .toml",
-                Escaped(&path.to_string_lossy())
-            ))),
+            _ => Err(unusable(
+                path,
+                "is not a .erl, a .beam, an escript, a release's .tar.gz, a .lua, a .so or a .toml",
+            )),
         }
     }
 }
@@ -96,6 +105,10 @@ impl Workload {
             return self.add_script(path, limit);
         } else if kind != CodeKind::Release {
             let code = read(path, limit)?;
+            // Erlang would take all that follows a comment for part of it.
+            if !has_extension(path, "beam") && code.contains(&b'\r') && !code.contains(&b'\n') {
+                return Err(unusable(path, "has lone carriage returns; save it with line feeds"));
+            }
             let includes = includes(path, &code);
             add(&mut self.code, path, code)?;
             for include in includes {
@@ -122,7 +135,7 @@ impl Workload {
     }
 
     /// The Erlang modules that are the workload's own. A release's are known by its name.
-    pub fn module_patterns(&self) -> Vec<String> {
+    pub(crate) fn module_patterns(&self) -> Vec<String> {
         let stem =
             |name: &String| Some(name.strip_suffix(".erl").or(name.strip_suffix(".beam"))?.into());
         let of_release = self.release.iter().flat_map(|Release { name, .. }| {
@@ -186,16 +199,18 @@ pub fn name_of(path: &Path) -> String {
 }
 
 pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    if fs::metadata(path).at("read", path)?.len() <= limit {
-        File::open(path)
-            .and_then(|file| file.take(limit.saturating_add(1)).read_to_end(&mut bytes))
-            .at("read", path)?;
-        if bytes.len() as u64 <= limit {
-            return Ok(bytes);
-        }
-    }
-    Err(too_large(path, limit))
+    donjon_home::read(path, limit).map_err(|error| match error.cause.kind() {
+        io::ErrorKind::FileTooLarge => too_large(path, limit),
+        _ => error.into(),
+    })
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|it| it.eq_ignore_ascii_case(extension))
+}
+
+fn unusable(path: &Path, problem: &str) -> Error {
+    Error::Input(format!("{} {problem}", Escaped(&path.to_string_lossy())))
 }
 
 fn too_large(path: &Path, limit: u64) -> Error {

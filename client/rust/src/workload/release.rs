@@ -3,22 +3,21 @@
 //! It is read twice, and never held whole: once to check it and learn what it needs, once to send.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, Read};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use donjon_home::At;
+use donjon_home::MAX_TEXT;
 use donjon_protocol::session::CHUNK;
-use donjon_protocol::text::Escaped;
+use donjon_protocol::text::{Escaped, Size};
 use donjon_protocol::workload::{Area, MAX_ENTRIES, Part, check_path};
-use flate2::read::MultiGzDecoder;
 
+use super::archive::{damaged, each_entry};
 use super::{Sink, too_large};
 use crate::{Error, Result};
 
 const START_DATA: &str = "releases/start_erl.data";
-
-type Entry<'a> = tar::Entry<'a, MultiGzDecoder<File>>;
+/// The emulator and the shared objects are held in memory, to learn what they need.
+const MAX_HELD: u64 = 2 << 30;
 
 pub struct Release {
     path: PathBuf,
@@ -145,7 +144,7 @@ impl Release {
 fn list(path: &Path, limit: u64) -> Result<BTreeMap<String, Found>> {
     let unusable =
         |problem: String| Error::Input(format!("{}: {problem}", Escaped(&path.to_string_lossy())));
-    let (mut found, mut total) = (BTreeMap::new(), 0u64);
+    let (mut found, mut total, mut held) = (BTreeMap::new(), 0u64, 0);
     each_entry(path, |position, entry| {
         let written = String::from_utf8(entry.path_bytes().into());
         let written = written.map_err(|_| unusable("a file's name in it is not UTF-8".into()))?;
@@ -161,6 +160,10 @@ fn list(path: &Path, limit: u64) -> Result<BTreeMap<String, Found>> {
             let folder =
                 if kind.is_symlink() { name.rsplit_once('/').unwrap_or_default().0 } else { "" };
             let target = resolve(folder, &target).ok_or_else(|| unusable(escapes(&name)))?;
+            [&name, &target]
+                .into_iter()
+                .filter(|it| !it.is_empty())
+                .try_for_each(|it| check_path(it))?;
             found.insert(name, Found::Link(target));
         } else if kind.is_file() || kind.is_gnu_sparse() {
             check_path(&name)?;
@@ -170,9 +173,13 @@ fn list(path: &Path, limit: u64) -> Result<BTreeMap<String, Found>> {
             if total > limit.saturating_add(256 << 20) {
                 return Err(too_large(path, limit));
             }
-            let is_read = is_emulator
-                || is_object(&name)
-                || [START_DATA, ".rel", "/env.sh"].iter().any(|it| name.ends_with(it));
+            let is_text = [START_DATA, ".rel", "/env.sh"].iter().any(|it| name.ends_with(it));
+            let is_read = is_emulator || is_object(&name) || is_text && size <= MAX_TEXT;
+            held += if is_read { size } else { 0 };
+            if held > MAX_HELD {
+                let most = Size(MAX_HELD);
+                return Err(unusable(format!("its native code is larger than {most}")));
+            }
             let mut bytes = is_read.then(Vec::new);
             bytes
                 .iter_mut()
@@ -183,25 +190,6 @@ fn list(path: &Path, limit: u64) -> Result<BTreeMap<String, Found>> {
         Ok(())
     })?;
     Ok(found)
-}
-
-fn each_entry(path: &Path, mut visit: impl FnMut(usize, &mut Entry) -> Result<()>) -> Result<()> {
-    let damaged = |error| damaged(path, &error);
-    let mut archive = tar::Archive::new(MultiGzDecoder::new(File::open(path).at("read", path)?));
-    for (position, entry) in archive.entries().map_err(damaged)?.enumerate() {
-        visit(position, &mut entry.map_err(damaged)?)?;
-    }
-    // The checksum comes last.
-    io::copy(&mut archive.into_inner().take(1 << 20), &mut io::sink()).map(drop).map_err(damaged)
-}
-
-fn damaged(path: &Path, cause: &io::Error) -> Error {
-    let (path, cause) = (path.to_string_lossy(), cause.to_string());
-    Error::Input(format!(
-        "{} is truncated or damaged ({}); build or copy it again",
-        Escaped(&path),
-        Escaped(&cause)
-    ))
 }
 
 fn escapes(name: &str) -> String {

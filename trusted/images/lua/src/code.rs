@@ -29,7 +29,7 @@ pub fn stem(script: &str) -> &str {
 pub fn compile(lua: &Lua, path: &str, text: &[u8]) -> mlua::Result<Function> {
     let mut text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
     if text.starts_with(b"#") {
-        text = &text[text.iter().position(|byte| *byte == b'\n').unwrap_or(text.len())..];
+        text = &text[text.iter().position(|byte| b"\r\n".contains(byte)).unwrap_or(text.len())..];
     }
     lua.load(text).set_name(format!("@{path}")).into_function()
 }
