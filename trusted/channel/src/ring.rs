@@ -45,7 +45,7 @@ pub struct Ring {
     is_enclaves: bool,
     reading: Mutex<Progress>,
     writing: Mutex<Progress>,
-    /// A peer that keeps the ring full must not keep this side from hanging up.
+    /// The peer keeps the memory after a hang-up, and must neither be heard nor be told more.
     closed: AtomicBool,
 }
 
@@ -106,6 +106,9 @@ impl Ring {
     }
 
     pub(crate) fn try_send(&self, socket: &TcpStream, bytes: &[u8]) -> io::Result<usize> {
+        if self.closed.load(Relaxed) {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
         let (lane, progress) = (self.outward(), &mut *self.writing.lock());
         let mut sent = 0;
         while sent < bytes.len() {

@@ -114,3 +114,13 @@ fn a_full_ring_does_not_keep_a_closed_channel_open() {
     enclave.close();
     assert_eq!(enclave.receive(&mut [0; 8], None).unwrap(), 0);
 }
+
+#[test]
+fn a_peer_that_was_hung_up_on_is_sent_nothing_more() {
+    let (caller, enclave, _) = pair();
+    enclave.send(b"revoked").unwrap();
+    enclave.close();
+    assert_eq!(enclave.try_send(b"a line of the log"), 0);
+    assert_eq!(enclave.send(b"a result").unwrap_err().kind(), ErrorKind::BrokenPipe);
+    assert_eq!(read_to_end(&caller, 100), b"revoked");
+}
