@@ -103,10 +103,11 @@ pub fn publish(id: u64, unobserved: Unobserved) -> Result<(), Fault> {
         for (from, to) in
             tree(&path, &Path::new(folder::PATH).join(entry.file_name())).map_err(fault)?
         {
+            // The folder comes first: none can be made that holds an excluded file.
+            to.parent().map_or(Ok(()), fs::create_dir_all).map_err(fault)?;
             // Made aside and then moved, for the workload may be reading the one before.
             let draft = to.with_file_name(".donjon-draft");
             enclave().folder.unsealed().excluded.extend([to.clone(), draft.clone()]);
-            to.parent().map_or(Ok(()), fs::create_dir_all).map_err(fault)?;
             unobserved(&|| copy(&from, &draft).and_then(|()| fs::rename(&draft, &to)))
                 .map_err(fault)?;
         }

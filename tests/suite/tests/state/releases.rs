@@ -1,6 +1,8 @@
 //! A release's tables survive, and a bad release never locks its owner out.
 
-use donjon_tests::{eventually, release};
+use std::process::Command;
+
+use donjon_tests::{Outcome, eventually, release};
 use serde_json::json;
 
 use crate::app::App;
@@ -65,4 +67,23 @@ fn a_release_that_crashes_at_every_boot_can_be_replaced() {
     });
     app.order("deploy", &[&shop, "--env", "SHOP_GREETING=mended"]).ok();
     assert_runs(&app, "mended");
+}
+
+#[test]
+fn overlays_in_folders_are_read_only_and_the_files_beside_them_are_sealed() {
+    let (app, Some(shop)) = (App::default(), release("shop-debian-bare")) else { return };
+    let script = "mkdir -p tree/etc/inner; cd tree; tar xzf \"$0\"
+        printf outer >etc/a.conf; printf inner >etc/inner/b.conf; tar czf ../overlaid.tar.gz *";
+    let mut shell = Command::new("sh");
+    Outcome::of(shell.args(["-ec", script, &shop]).current_dir(app.path("")), b"").ok();
+    app.start(&[]).ok();
+    app.order("deploy", &["overlaid.tar.gz", "--env", "SHOP_GREETING=first"]).ok();
+    app.deploy_probe();
+    assert_eq!(app.call("probe:write", json!(["etc/inner/own", "kept"])).json(), true);
+    assert_ne!(app.call("probe:write", json!(["etc/a.conf", "changed"])).json(), true);
+
+    app.kill();
+    for (file, text) in [("a.conf", "outer"), ("inner/b.conf", "inner"), ("inner/own", "kept")] {
+        assert_eq!(app.call("probe:read", json!([format!("etc/{file}")])).json(), text);
+    }
 }
