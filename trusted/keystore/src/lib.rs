@@ -8,6 +8,7 @@ mod lc;
 mod rejection;
 mod replica;
 mod shelf;
+mod wiping;
 
 use std::sync::Arc;
 
@@ -24,6 +25,7 @@ use donjon_protocol::text::{Escaped, Size};
 pub use heap::lock_heap;
 pub use key::PrivateKey;
 use shelf::{Record, Shelf};
+pub use wiping::WipingHeap;
 
 pub struct Keystore {
     enclave: &'static Enclave,

@@ -8,7 +8,7 @@ use donjon_tests::{Platform, eventually, is_alive, platform, signal};
 
 use crate::store::{Store, fault, kind, labels};
 
-fn kill(store: &Store) {
+pub fn kill(store: &Store) {
     let pid = store.machine.pid("keys");
     signal(pid, "KILL");
     eventually("the enclave has ended", || (!is_alive(pid)).then_some(()));
@@ -125,38 +125,4 @@ fn a_full_store_says_so_and_still_starts() {
         .ok();
     let warned = store.sh("donjon logs keys").ok().contains("can be swapped out");
     assert_eq!(warned, platform() == Platform::Process);
-}
-
-#[test]
-fn the_heap_that_holds_a_key_is_locked() {
-    use std::os::unix::fs::FileExt;
-    if platform() != Platform::Process {
-        return;
-    }
-    if !rustix::process::geteuid().is_root() {
-        return donjon_tests::skip("only root can read an enclave's memory");
-    }
-    let store = Store::start();
-    store
-        .sh("openssl genpkey -algorithm ed25519 -outform DER -out key; donjon key import web key")
-        .ok();
-    kill(&store);
-    store.sh("donjon key sign web message").ok();
-    let (pid, seed) = (store.machine.pid("keys"), store.read("key").split_off(16));
-    let memory = std::fs::File::open(format!("/proc/{pid}/mem")).unwrap();
-    let (mut range, mut is_heap, mut found) = (0..0, false, 0);
-    for line in std::fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap().lines() {
-        let first = line.split(' ').next().unwrap();
-        if let Some((from, to)) = first.split_once('-') {
-            let [from, to] = [from, to].map(|it| u64::from_str_radix(it, 16).unwrap());
-            (range, is_heap) = (from..to, line.ends_with("[heap]"));
-        } else if first == "VmFlags:" && is_heap {
-            let mut bytes = vec![0; (range.end - range.start) as usize];
-            memory.read_exact_at(&mut bytes, range.start).unwrap();
-            let copies = bytes.windows(seed.len()).filter(|it| *it == seed).count();
-            assert!(copies == 0 || line.contains(" lo "), "{line}");
-            found += copies;
-        }
-    }
-    assert!(found > 0, "the key is not on the heap");
 }

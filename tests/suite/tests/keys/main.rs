@@ -5,6 +5,7 @@ mod decrypting;
 mod grants;
 mod importing;
 mod keeping;
+mod memory;
 mod origin;
 mod signing;
 mod store;

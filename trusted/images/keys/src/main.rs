@@ -1,5 +1,7 @@
 //! The keys image: a key store, and no interpreter.
 
+#![forbid(unsafe_code)]
+
 use std::sync::OnceLock;
 
 use donjon_core::{Deployment, Image};
@@ -8,6 +10,9 @@ use donjon_protocol::crypto::Digest;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::keys::{KeyAnswer, KeyRequest};
 use zeroize::Zeroizing;
+
+#[global_allocator]
+static HEAP: donjon_keystore::WipingHeap = donjon_keystore::WipingHeap;
 
 struct Keys(OnceLock<Keystore>);
 

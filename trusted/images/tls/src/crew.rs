@@ -24,13 +24,13 @@ const MAX_WORKERS: usize = 64;
 const RESERVED_DESCRIPTORS: u64 = 1024;
 
 /// An order has been carried out when this is dropped.
-pub type Receipt = mpsc::Sender<()>;
+pub type Done = mpsc::Sender<()>;
 
 pub enum Order {
-    Serve(Arc<Service>, Vec<Listener>, Receipt),
+    Serve(Arc<Service>, Vec<Listener>, Done),
     /// A connection that a busier worker accepted, and where it goes if it is for a tunnel.
     Take(TcpStream, SocketAddr, Option<Arc<Target>>),
-    Drain(Receipt),
+    Drain(Done),
 }
 
 /// How the enclave's memory and descriptors are shared out.
@@ -116,10 +116,10 @@ impl Crew {
         let _ = self.order(Order::Drain).recv_timeout(patience);
     }
 
-    fn order(&self, order: impl Fn(Receipt) -> Order) -> mpsc::Receiver<()> {
-        let (receipt, done) = mpsc::channel();
-        self.posts.iter().for_each(|post| post.send(order(receipt.clone())));
-        done
+    fn order(&self, order: impl Fn(Done) -> Order) -> mpsc::Receiver<()> {
+        let (done, all_done) = mpsc::channel();
+        self.posts.iter().for_each(|post| post.send(order(done.clone())));
+        all_done
     }
 
     /// The kernel wakes the same worker for as long as it is ever idle, which would leave all the

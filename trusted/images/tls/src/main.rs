@@ -24,6 +24,9 @@ mod tickets;
 mod turn;
 mod worker;
 
+#[global_allocator]
+static HEAP: donjon_keystore::WipingHeap = donjon_keystore::WipingHeap;
+
 fn main() {
     donjon_keystore::lock_heap();
     donjon_core::main(&image::IMAGE);

@@ -12,7 +12,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
 
-use crate::crew::{Crew, Order, Receipt};
+use crate::crew::{Crew, Done, Order};
 use crate::end::{Buffers, End};
 use crate::greeting::Greeting;
 use crate::metrics::{Counter, Metrics};
@@ -41,7 +41,7 @@ pub struct Worker {
     table: Table,
     buffers: Buffers,
     /// Is dropped when the last connection has ended.
-    draining: Option<Receipt>,
+    draining: Option<Done>,
 }
 
 impl Worker {
@@ -58,6 +58,7 @@ impl Worker {
     }
 
     pub fn run(mut self) {
+        donjon_keystore::WipingHeap::spare_this_thread();
         let Some(mut service) = self.await_service() else { return };
         let (mut events, mut swept) = (Vec::with_capacity(256), Instant::now());
         loop {
@@ -116,16 +117,16 @@ impl Worker {
 
     fn carry_out(&mut self, order: Order, service: &mut Arc<Service>) {
         match order {
-            Order::Serve(next, listeners, _receipt) => {
+            Order::Serve(next, listeners, _done) => {
                 *service = next;
                 self.listen_to(listeners);
             }
             Order::Take(socket, peer, tunnel) => {
                 self.begin(&Turn::new(self.crew, self.metrics, service), socket, peer, tunnel);
             }
-            Order::Drain(receipt) => {
+            Order::Drain(done) => {
                 self.listen_to(Vec::new());
-                self.draining = Some(receipt);
+                self.draining = Some(done);
             }
         }
     }

@@ -1,0 +1,67 @@
+//! Wipes memory as it is freed.
+//!
+//! A key passes through buffers that do not know of it: TLS records, the session's inbox, and
+//! vectors that grow while it is encoded. Without this, a deleted key would live on in those.
+
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+/// Twice the largest sealed record. A larger block is a caller's message, which may be mostly
+/// untouched pages: wiping those would count against the memory limit.
+const LARGEST: usize = 4 << 20;
+
+thread_local!(static IS_SPARED: Cell<bool> = const { Cell::new(false) });
+
+/// For `#[global_allocator]`.
+pub struct WipingHeap;
+
+impl WipingHeap {
+    /// For a thread that moves bulk data, and meets keys only inside aws-lc, which wipes its own.
+    pub fn spare_this_thread() {
+        IS_SPARED.set(true);
+    }
+}
+
+fn is_wiped(layout: Layout) -> bool {
+    layout.size() <= LARGEST && !IS_SPARED.get()
+}
+
+// SAFETY: every block is the system allocator's, and each call passes its own contract on.
+unsafe impl GlobalAlloc for WipingHeap {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: see above.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: see above.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: see above. By that contract the new layout is valid.
+        unsafe {
+            if !is_wiped(layout) {
+                return System.realloc(block, layout, size);
+            }
+            let moved = System.alloc(Layout::from_size_align_unchecked(size, layout.align()));
+            if !moved.is_null() {
+                moved.copy_from_nonoverlapping(block, size.min(layout.size()));
+                self.dealloc(block, layout);
+            }
+            moved
+        }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: see above. The block has this size, and is ours until it is freed.
+        unsafe {
+            if is_wiped(layout) {
+                libc::explicit_bzero(block.cast(), layout.size());
+            }
+            System.dealloc(block, layout)
+        }
+    }
+}
