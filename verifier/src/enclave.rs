@@ -104,14 +104,7 @@ fn check_simulated_host(host: &PublicKey, expected: &Expectation) -> Result<(), 
             Reason::new(Check::Simulated, "hardware evidence is required, and this is simulated");
         return Err(reason.fix("run `donjon doctor` on the host"));
     }
-    let named = expected.policy.simulated_hosts().iter().flat_map(|key| key.parse());
-    if expected
-        .simulated_hosts
-        .iter()
-        .copied()
-        .chain(named)
-        .any(|trusted: PublicKey| trusted == *host)
-    {
+    if expected.simulated_hosts.contains(host) || expected.policy.simulated_hosts().contains(host) {
         return Ok(());
     }
     Err(Reason::new(Check::Simulated, "the evidence is simulated, by a host that is not trusted")

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use donjon_protocol::audit::{Batch, Head, Span};
 use donjon_protocol::crypto::{Digest, Nonce, Signed};
-use donjon_protocol::identity::Kind;
 use donjon_protocol::keys::Origin;
 use donjon_protocol::receipt::{Claim, Receipt, Subject};
 
@@ -41,7 +40,7 @@ impl VerifiedReceipt {
 
 /// Only an image that runs no code is believed, for code could sign anything.
 pub fn verify_origin(enclave: &Attested, origin: &Signed<Origin>) -> Result<Origin, Refusal> {
-    if !matches!(enclave.identity.kind, Kind::Keys | Kind::Tls) {
+    if enclave.identity.kind.runs_code() {
         return Err(refusal(format!("a {} enclave cannot vouch for a key", enclave.identity.kind)));
     }
     let origin = origin.verify(&enclave.key);

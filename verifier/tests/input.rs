@@ -1,5 +1,6 @@
 //! Policies and quotes as people write them, and as no one should.
 
+use donjon_protocol::crypto::PublicKey;
 use donjon_test_authority::{Amd, Intel};
 use donjon_verifier::{Collateral, Policy, Quote, QuoteError, verify};
 use proptest::prelude::*;
@@ -32,7 +33,8 @@ fn a_policy_reads_the_same_however_it_was_saved() {
     for variant in [windows, clean.to_uppercase(), clean.replace(['[', ']'], "")] {
         assert_eq!(Policy::parse(&variant).unwrap(), policy);
     }
-    assert_eq!(Policy::parse("simulated_hosts = ['aB']").unwrap().simulated_hosts(), ["aB"]);
+    let policy = Policy::parse(&format!("simulated_hosts = 'ED25519:{}'", "aB".repeat(32)));
+    assert_eq!(policy.unwrap().simulated_hosts(), [PublicKey([0xab; 32])]);
 }
 
 #[test]
@@ -52,6 +54,7 @@ fn a_mistake_in_a_policy_is_named() {
         ("allow_debug = false\nALLOW_DEBUG = true", "given twice"),
         ("a_new_key = 1\nversion = 2", "upgrade"),
         ("snp_min_tcb = { microcod = 1 }", "did you mean `microcode`?"),
+        ("simulated_hosts = 'ed25519:abcd'", "`donjon whoami --host`"),
         ("test_root = 'root.pem'", "PEM certificate"),
         ("version = 1\nmachines = [", "line 2"),
     ] {

@@ -3,6 +3,7 @@
 mod appraise;
 mod parse;
 
+use donjon_protocol::crypto::PublicKey;
 pub use parse::PolicyError;
 
 use crate::claims::TDX_REGISTERS;
@@ -27,7 +28,7 @@ pub struct Policy {
     snp_min_tcb: Vec<(&'static str, u8)>,
     snp_require_crl: bool,
     test_roots: Vec<Vec<u8>>,
-    simulated_hosts: Vec<String>,
+    simulated_hosts: Vec<PublicKey>,
 }
 
 impl Policy {
@@ -46,8 +47,8 @@ impl Policy {
         }
     }
 
-    /// The keys of the hosts whose simulated evidence is accepted, as the file spells them.
-    pub fn simulated_hosts(&self) -> &[String] {
+    /// The keys of the hosts whose simulated evidence is accepted.
+    pub fn simulated_hosts(&self) -> &[PublicKey] {
         &self.simulated_hosts
     }
 

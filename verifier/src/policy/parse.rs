@@ -1,6 +1,7 @@
 //! Reads a policy file. Whatever is not understood is an error: a line that is skipped is a check
 //! that is not made.
 
+use donjon_protocol::crypto::PublicKey;
 use toml::{Table, Value};
 
 use super::{Policy, UP_TO_DATE};
@@ -104,9 +105,7 @@ impl Policy {
             "snp_min_tcb" => patch_levels(value).map(|it| self.snp_min_tcb = it),
             "snp_require_crl" => boolean(value).map(|it| self.snp_require_crl = it),
             "test_root" => each(value, certificate).map(|it| self.test_roots = it),
-            "simulated_hosts" => {
-                each(value, |host| Ok(host.to_owned())).map(|it| self.simulated_hosts = it)
-            }
+            "simulated_hosts" => each(value, host_key).map(|it| self.simulated_hosts = it),
             _ => {
                 let index = TDX_REGISTERS.iter().position(|register| *register == key)?;
                 hashes(value, &[48]).map(|it| self.registers[index] = it)
@@ -187,6 +186,12 @@ fn hashes(value: &Value, lengths: &[usize]) -> Result<Vec<Vec<u8>>, String> {
         return Err("the list is empty; add a value, or remove the line".into());
     }
     Ok(hashes)
+}
+
+fn host_key(text: &str) -> Result<PublicKey, String> {
+    text.parse().map_err(|_| {
+        format!("expected a key as `donjon whoami --host` prints it, found \"{text}\"")
+    })
 }
 
 fn status(name: &str) -> Result<String, String> {
