@@ -150,6 +150,9 @@ pub enum Phase {
     /// About to exit, and not to be started again.
     #[n(5)]
     Stopped,
+    /// It has no sealed state, and waits for its owner to make or restore one.
+    #[n(6)]
+    Empty,
 }
 
 impl Phase {
@@ -161,6 +164,7 @@ impl Phase {
             Self::Damaged => "damaged",
             Self::Restarting => "restarting",
             Self::Stopped => "stopped",
+            Self::Empty => "empty",
         }
     }
 }

@@ -46,35 +46,39 @@ pub enum FaultKind {
 }
 
 impl Fault {
+    fn new(kind: FaultKind, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string(), raised: None }
+    }
+
     pub fn failed(message: impl ToString) -> Self {
-        Self { kind: FaultKind::Failed, message: message.to_string(), raised: None }
+        Self::new(FaultKind::Failed, message)
     }
 
     pub fn refused(message: impl ToString) -> Self {
-        Self { kind: FaultKind::Refused, message: message.to_string(), raised: None }
+        Self::new(FaultKind::Refused, message)
     }
 
     pub fn limit(message: impl ToString) -> Self {
-        Self { kind: FaultKind::Limit, message: message.to_string(), raised: None }
+        Self::new(FaultKind::Limit, message)
     }
 
     pub fn state(message: impl ToString) -> Self {
-        Self { kind: FaultKind::State, message: message.to_string(), raised: None }
+        Self::new(FaultKind::State, message)
     }
 
     pub fn interrupted(message: impl ToString) -> Self {
-        Self { kind: FaultKind::Interrupted, message: message.to_string(), raised: None }
+        Self::new(FaultKind::Interrupted, message)
     }
 
     pub fn missing(message: impl ToString) -> Self {
-        Self { kind: FaultKind::Missing, message: message.to_string(), raised: None }
+        Self::new(FaultKind::Missing, message)
     }
 
     pub fn taken(message: impl ToString) -> Self {
-        Self { kind: FaultKind::Taken, message: message.to_string(), raised: None }
+        Self::new(FaultKind::Taken, message)
     }
 
     pub fn host(message: impl ToString) -> Self {
-        Self { kind: FaultKind::Host, message: message.to_string(), raised: None }
+        Self::new(FaultKind::Host, message)
     }
 }

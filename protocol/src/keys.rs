@@ -72,35 +72,6 @@ pub enum KeyRequest {
     Attest(#[n(0)] String),
 }
 
-/// What a caller must have been granted for a request's label.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Needs {
-    /// The answer leaves out every key that none of the caller's grants covers.
-    AnyGrant,
-    Sign,
-    Decrypt,
-    Generate,
-    Import,
-    Manage,
-}
-
-impl KeyRequest {
-    /// The operation's name in the audit log, the label that it is about, and who may ask.
-    pub fn rule(&self) -> (&'static str, &str, Needs) {
-        match self {
-            Self::Sign { key, .. } => ("sign", &key.label, Needs::Sign),
-            Self::Decrypt { key, .. } => ("decrypt", &key.label, Needs::Decrypt),
-            Self::Describe(label) => ("describe", label, Needs::AnyGrant),
-            Self::List { .. } => ("list", "", Needs::AnyGrant),
-            Self::Generate(new, _) => ("generate", &new.label, Needs::Generate),
-            Self::Import(new, ..) => ("import", &new.label, Needs::Import),
-            Self::Certify(key, _) => ("certify", &key.label, Needs::Manage),
-            Self::Delete(key) => ("delete", &key.label, Needs::Manage),
-            Self::Attest(label) => ("attest", label, Needs::AnyGrant),
-        }
-    }
-}
-
 #[derive(Debug, Encode, Decode)]
 pub enum KeyAnswer {
     #[n(0)]

@@ -5,7 +5,7 @@ use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::grant::{self, Grant, Operation, Permit};
 use donjon_protocol::identity::{Identity, Name};
-use donjon_protocol::keys::Needs;
+use donjon_protocol::keys::KeyRequest;
 use donjon_protocol::session::{LogView, Request};
 use donjon_protocol::text::Escaped;
 use parking_lot::RwLock;
@@ -75,18 +75,17 @@ pub fn rule(request: &Request) -> Rule<'_> {
         // These have a meaning only within a deploy or a run, which reads them itself.
         Request::Parts(_) | Request::Input(_) | Request::Supply(_) | Request::End
                                         => ("send",    "",                    Never,       true),
-        Request::Key(request) => {
-            let (operation, label, needs) = request.rule();
-            let open = match needs {
-                Needs::AnyGrant => Filtered,
-                Needs::Sign     => With(Sign),
-                Needs::Decrypt  => With(Decrypt),
-                Needs::Generate => With(Generate),
-                Needs::Import   => With(Import),
-                Needs::Manage   => With(Manage),
-            };
-            (operation, label, open, true)
-        }
+        Request::Key(request) => match request {
+            KeyRequest::Sign { key, .. }    => ("sign",     &*key.label, With(Sign),     true),
+            KeyRequest::Decrypt { key, .. } => ("decrypt",  &*key.label, With(Decrypt),  true),
+            KeyRequest::Generate(new, _)    => ("generate", &*new.label, With(Generate), true),
+            KeyRequest::Import(new, ..)     => ("import",   &*new.label, With(Import),   true),
+            KeyRequest::Certify(key, _)     => ("certify",  &*key.label, With(Manage),   true),
+            KeyRequest::Delete(key)         => ("delete",   &*key.label, With(Manage),   true),
+            KeyRequest::Describe(label)     => ("describe", &**label,    Filtered,       true),
+            KeyRequest::Attest(label)       => ("attest",   &**label,    Filtered,       true),
+            KeyRequest::List { .. }         => ("list",     "",          Filtered,       true),
+        },
     };
     Rule { operation, target, open, named }
 }

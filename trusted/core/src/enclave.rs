@@ -1,34 +1,28 @@
 //! The enclave's shared state, and the threads that keep it going.
 
 use std::io::PipeWriter;
-use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock, mpsc};
-use std::time::Duration;
 
 use donjon_platform::{Host, Incoming, Notices, Platform};
-use donjon_protocol::control::{Ask, Phase, Reply};
-use donjon_protocol::crypto::{Signed, Statement};
+use donjon_protocol::control::Phase;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{IDENTITY_VARIABLE, Identity};
-use donjon_protocol::session::{MAX_MESSAGE, Status};
-use donjon_protocol::state::Mark;
-use parking_lot::{Condvar, Mutex};
+use donjon_protocol::session::MAX_MESSAGE;
+use parking_lot::Mutex;
 
-use crate::access::{Access, Caller};
+use crate::access::Access;
 use crate::audit::Audit;
 use crate::cluster::Cluster;
 use crate::folder::Folder;
 use crate::gate::Gate;
 use crate::logs::Logs;
+use crate::progress::{Progress, State};
 use crate::run::Run;
 use crate::seats::Seats;
 use crate::signer::Signer;
 use crate::stdio::Stdio;
-use crate::store::{Sealed, Store};
+use crate::store::Store;
 use crate::{Deployment, Image, spawn, unlock};
-
-/// How long logs, audit entries and unsynced writes wait in memory before they are sealed.
-const SEALING_DELAY: Duration = Duration::from_secs(1);
 
 static ENCLAVE: OnceLock<Enclave> = OnceLock::new();
 
@@ -81,23 +75,13 @@ pub struct Enclave {
     /// Set once it ends at once, so that a client that comes back waits for the next one.
     pub(crate) aborting: OnceLock<()>,
     pub(crate) stdio: Stdio,
-    state: Mutex<State>,
-    state_changed: Condvar,
+    pub(crate) progress: Progress,
+    /// Wakes the thread that seals what waits in memory.
     pub(crate) unsealed: mpsc::SyncSender<()>,
 }
 
-#[derive(Clone)]
-pub(crate) enum State {
-    Empty,
-    Locked { sealed: Sealed, reason: &'static str },
-    Broken(Fault),
-    Booting,
-    Running,
-}
-
 impl Enclave {
-    /// Sets the enclave up and takes over the standard streams. Nothing is served until
-    /// [`Enclave::serve`].
+    /// Nothing is served until [`Enclave::serve`].
     fn start(image: &'static dyn Image) -> Result<&'static Self, Fault> {
         let identity = std::env::var(IDENTITY_VARIABLE).map_err(Fault::host)?;
         let identity = Identity::from_hex(&identity).map_err(Fault::host)?;
@@ -131,8 +115,7 @@ impl Enclave {
             ending: OnceLock::new(),
             aborting: OnceLock::new(),
             stdio,
-            state: State::Booting.into(),
-            state_changed: Condvar::new(),
+            progress: Progress::default(),
             unsealed,
             identity,
         });
@@ -170,131 +153,5 @@ impl Enclave {
                 Err(_) => self.abort(Fault::interrupted("the launcher has gone")),
             }
         }
-    }
-
-    fn seal_in_background(&self, work: &mpsc::Receiver<()>) {
-        for () in work {
-            std::thread::sleep(SEALING_DELAY);
-            let _ = work.try_recv();
-            match self.flush() {
-                Ok(()) => self.store.get().into_iter().for_each(|it| self.folder.compact(it)),
-                Err(_) => drop(self.unsealed.try_send(())),
-            }
-        }
-    }
-
-    /// Seals all that waits in memory.
-    pub(crate) fn flush(&self) -> Result<(), Fault> {
-        let Some(store) = self.store.get() else { return Ok(()) };
-        self.folder.sync(store).and(self.audit.flush(store)).and(self.logs.flush(store))
-    }
-
-    /// What the host does not take now stays in memory for the next try.
-    pub(crate) fn flush_audit(&self) {
-        let _ = self.store.get().map(|store| self.audit.flush(store));
-    }
-
-    pub(crate) fn note(&self, caller: &Caller, operation: &str, target: &str, allowed: bool) {
-        self.audit.note(caller.name(), operation, target, allowed);
-        let _ = self.unsealed.try_send(());
-    }
-
-    pub(crate) fn note_own(&self, operation: &str, target: &str) {
-        self.audit.note("(enclave)", operation, target, true);
-        let _ = self.unsealed.try_send(());
-    }
-
-    /// Adds a line of Donjon's own to the log.
-    pub fn remark(&self, line: &str) {
-        self.logs.write(format!("donjon: {line}\n").as_bytes());
-        let _ = self.unsealed.try_send(());
-    }
-
-    pub(crate) fn drain_output(&self) {
-        self.stdio.drain(|stream, bytes| self.print(stream, bytes));
-    }
-
-    pub(crate) fn state(&self) -> State {
-        self.state.lock().clone()
-    }
-
-    pub(crate) fn enter(&self, state: State) {
-        self.report(match state {
-            State::Empty | State::Booting => Phase::Starting,
-            State::Locked { .. } => Phase::Locked,
-            State::Broken(_) => Phase::Damaged,
-            State::Running => Phase::Running,
-        });
-        *self.state.lock() = state;
-        self.state_changed.notify_all();
-    }
-
-    pub(crate) fn report(&self, phase: Phase) {
-        // Only the host's own display and restarts depend on this.
-        let _ = self.host.ask(&Ask::Report(phase));
-    }
-
-    /// The sealed store, or why it is not open.
-    pub fn store(&self) -> Result<&Store, Fault> {
-        self.store.get().ok_or_else(|| match self.state() {
-            State::Broken(fault) => fault,
-            State::Locked { reason, .. } => Fault::failed(format!(
-                "the enclave is locked: {reason}; its owner opens it with `donjon unlock`"
-            )),
-            _ => Fault::failed("the enclave has no sealed state until its owner has connected"),
-        })
-    }
-
-    pub fn wait_until_booted(&self) -> Result<(), Fault> {
-        self.store()?;
-        let mut state = self.state.lock();
-        self.state_changed.wait_while(&mut state, |state| matches!(state, State::Booting));
-        match &*state {
-            State::Broken(fault) => Err(fault.clone()),
-            _ => Ok(()),
-        }
-    }
-
-    pub(crate) fn boots_within(&self, limit: Duration) -> bool {
-        let booting = |state: &mut State| matches!(state, State::Booting);
-        !self.state_changed.wait_while_for(&mut self.state.lock(), booting, limit).timed_out()
-    }
-
-    pub(crate) fn status(&self, seen: Option<Mark>, booted: bool) -> Result<Status, Fault> {
-        match self.state() {
-            State::Empty => return Ok(Status::Empty),
-            State::Locked { sealed, reason } => {
-                return Ok(Status::Locked { salt: sealed.salt(), reason: reason.into() });
-            }
-            _ => {}
-        }
-        let store = self.store()?;
-        seen.map_or(Ok(()), |seen| store.check(&seen))?;
-        if booted {
-            self.wait_until_booted()?;
-        }
-        if self.ending.get().is_some() || self.aborting.get().is_some() {
-            return Err(Fault::interrupted("the enclave is shutting down"));
-        }
-        let deployments = self.deployments.lock().iter().map(|it| it.id).collect();
-        Ok(Status::Open { mark: store.witness().ok(), deployments })
-    }
-
-    /// Signs with the key that the evidence vouches for.
-    pub fn sign<T: Statement>(&self, statement: &T) -> Signed<T> {
-        self.signer.sign(statement)
-    }
-
-    /// The loopback port of the host's name server, if the enclave may connect anywhere.
-    pub fn resolver(&self) -> Option<u16> {
-        match self.host.ask(&Ask::Resolver) {
-            Ok(Reply::Port(port)) => port,
-            _ => None,
-        }
-    }
-
-    /// See [`Platform::listen`].
-    pub fn listen(&self, socket: BorrowedFd, backlog: i32) -> Option<std::io::Result<()>> {
-        self.platform.listen(&self.host, socket, backlog)
     }
 }

@@ -264,8 +264,10 @@ impl Replay {
             self.last = None;
         }
         let applied = match change {
-            Change::Resize(path, length) => self.file(path)?.set_len(length),
-            Change::Write(path, offset, bytes) => self.file(path)?.write_all_at(&bytes, offset),
+            Change::Resize(path, length) => self.file(path).and_then(|it| it.set_len(length)),
+            Change::Write(path, offset, bytes) => {
+                self.file(path).and_then(|it| it.write_all_at(&bytes, offset))
+            }
             Change::Directory(path) => fs::create_dir_all(path),
             Change::Rename(from, to) => {
                 fs::rename(&from, &to).or_else(|error| move_folder(error, &from, &to))
@@ -278,7 +280,8 @@ impl Replay {
                 fs::set_permissions(path, fs::Permissions::from_mode(mode | own))
             }
         };
-        // A change may concern a file that a deployment brought, which is not here yet.
+        // A change may concern a file that a deployment brings, which is not here yet, or a folder
+        // that was made unseen. Neither must cost all the rest.
         applied.or_else(|e| if e.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(e) })
     }
 

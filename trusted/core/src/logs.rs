@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
 use donjon_protocol::fault::Fault;
-use donjon_protocol::session::{Answer, CHUNK, Stream};
+use donjon_protocol::session::{Answer, Stream};
 use parking_lot::Mutex;
 
 use crate::link::Link;
@@ -71,7 +71,7 @@ impl Logs {
             tail.text.range(start..).copied().collect()
         };
         let sealed = match start_afresh {
-            true => replace(store, JOURNAL, &bytes),
+            true => store.replace(JOURNAL, &bytes),
             false => store.append(JOURNAL, &bytes).map(drop),
         };
         sealed.inspect_err(|_| {
@@ -92,7 +92,7 @@ impl Logs {
 }
 
 pub fn save_crash_dump(store: &Store, dump: &[u8]) -> Result<(), Fault> {
-    replace(store, CRASH_JOURNAL, dump)
+    store.replace(CRASH_JOURNAL, dump)
 }
 
 pub fn send_crash_dump(store: &Store, link: &Arc<Link>, id: u64) -> Result<(), Fault> {
@@ -103,12 +103,6 @@ pub fn send_crash_dump(store: &Store, link: &Arc<Link>, id: u64) -> Result<(), F
         link.stream(id, output(&record?));
     }
     Ok(())
-}
-
-fn replace(store: &Store, journal: &str, bytes: &[u8]) -> Result<(), Fault> {
-    let mut draft = store.draft()?;
-    bytes.chunks(CHUNK).try_for_each(|chunk| draft.push(chunk))?;
-    store.commit(|change| change.install(journal, draft))
 }
 
 fn output(bytes: &[u8]) -> Answer {

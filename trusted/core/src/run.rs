@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{PipeWriter, Read, Write};
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, mpsc};
 
 use donjon_protocol::crypto::{Digest, Hasher};
@@ -32,7 +33,9 @@ pub struct Run {
     /// The files to send back at the end.
     fetch: Vec<String>,
     /// Set once the input has ended.
-    pub input_length: OnceLock<u64>,
+    input_length: OnceLock<u64>,
+    /// How much of it the workload has read.
+    input_read: AtomicU64,
 }
 
 struct Transcript {
@@ -78,6 +81,7 @@ pub fn serve(
         supplies,
         fetch,
         input_length: OnceLock::new(),
+        input_read: AtomicU64::new(0),
     });
     start_clock(enclave)?;
     enclave.image.run(&program, arguments)?;
@@ -107,6 +111,16 @@ fn start_clock(enclave: &'static Enclave) -> Result<(), Fault> {
 }
 
 impl Enclave {
+    /// The workload has read `length` bytes of its input, where none is the end. Under SGX the host
+    /// can fake that, so this aborts a run whose client has not sent just as much.
+    pub fn count_input(&self, length: usize) {
+        let Some(run) = self.run.get() else { return };
+        let before = run.input_read.fetch_add(length as u64, Relaxed);
+        if length == 0 && run.input_length.get() != Some(&before) {
+            self.abort(Fault::host("the host cut the input short"));
+        }
+    }
+
     /// Asks the owner of a run for a module. What comes joins the code that the receipt is for.
     pub fn need(&self, module: &str) -> Supply {
         let run = self.run.get().filter(|_| self.identity.pin.is_none())?;

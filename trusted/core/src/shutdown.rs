@@ -38,14 +38,6 @@ impl Enclave {
         }
     }
 
-    /// The workload has met the end of its input after `length` bytes. Under SGX the host can fake
-    /// that, so this aborts a run whose client has not sent just as much.
-    pub fn check_end_of_input(&self, length: u64) {
-        if self.run.get().is_some_and(|run| run.input_length.get() != Some(&length)) {
-            self.abort(Fault::host("the host cut the input short"));
-        }
-    }
-
     /// Sees to it that the process ends even if [`Enclave::exited`] never gets through.
     pub fn end_if_stuck(&'static self) {
         let _ = crate::spawn("donjon-deadline", move || {

@@ -27,6 +27,10 @@ impl Enclave {
             }
         }
     }
+
+    pub(crate) fn drain_output(&self) {
+        self.stdio.drain(|stream, bytes| self.print(stream, bytes));
+    }
 }
 
 pub struct Stdio {

@@ -6,7 +6,7 @@ use donjon_protocol::identity::Unlock;
 use donjon_protocol::session::Unlocking;
 use donjon_protocol::state::StoreKey;
 
-use crate::enclave::State;
+use crate::progress::State;
 use crate::store::{Sealed, Store};
 use crate::{Enclave, deploy};
 

@@ -39,8 +39,10 @@ fn opened(path: PathBuf, flags: c_int, opaque: bool, open: impl FnOnce() -> c_in
     })
 }
 
+/// `O_TMPFILE` includes `O_DIRECTORY`. It names a folder, and its file is never in one.
 fn can_change(flags: c_int) -> bool {
     flags & (libc::O_ACCMODE | libc::O_CREAT | libc::O_TRUNC) != 0
+        && flags & (libc::O_DIRECTORY | libc::O_PATH) == 0
 }
 
 // These two are variadic. On x86-64 the optional argument travels as a fixed one would.
@@ -74,37 +76,6 @@ stand_in! {
         stream
     }
 }
-
-fn closed(descriptor: c_int, close: impl FnOnce() -> c_int) -> c_int {
-    if !is_watched(descriptor) {
-        return close();
-    }
-    observe_descriptors(|observer| {
-        let result = close();
-        observer.forget(descriptor);
-        result
-    })
-}
-
-stand_in!(fn close(file: c_int) -> c_int => |real| closed(file, || real(file)));
-stand_in!(fn fclose(stream: *mut FILE) -> c_int => |real| closed(libc::fileno(stream), || real(stream)));
-
-fn duplicated(original: c_int, replaced: c_int, duplicate: impl FnOnce() -> c_int) -> c_int {
-    if !is_watched(original) && !is_watched(replaced) {
-        return duplicate();
-    }
-    observe_descriptors(|observer| {
-        let (copy, file) = (duplicate(), observer.file(original).cloned());
-        if copy >= 0 {
-            observer.forget(copy);
-            file.into_iter().for_each(|file| observer.watch(copy, file));
-        }
-        copy
-    })
-}
-
-stand_in!(fn dup(file: c_int) -> c_int => |real| duplicated(file, -1, || real(file)));
-stand_in!(fn dup2(file: c_int, to: c_int) -> c_int => |real| duplicated(file, to, || real(file, to)));
 
 /// `pieces` is called only after a write that succeeded, so its pointers are good.
 fn written<'a, Pieces: IntoIterator<Item = &'a [u8]>>(

@@ -9,6 +9,7 @@
 #[macro_use]
 mod macros;
 
+mod descriptors;
 mod functions;
 mod listen;
 mod observer;

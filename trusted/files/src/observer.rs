@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use donjon_core::Enclave;
+use donjon_core::enclave;
 use donjon_core::folder::{self, Unsealed};
 use donjon_protocol::fault::{Fault, FaultKind};
 use parking_lot::Mutex;
@@ -18,7 +18,7 @@ use super::fail;
 /// The launcher allows no higher descriptor.
 const MAX_DESCRIPTORS: usize = 65536;
 
-static OBSERVED: OnceLock<&Enclave> = OnceLock::new();
+static IS_OBSERVED: AtomicBool = AtomicBool::new(false);
 /// Counts changes, under the folder's lock.
 static CHANGES: AtomicU64 = AtomicU64::new(0);
 thread_local!(static UNOBSERVED: Cell<bool> = const { Cell::new(false) });
@@ -36,12 +36,13 @@ pub struct OpenFile {
     pub opaque: bool,
 }
 
-pub fn observe_data_folder(enclave: &'static Enclave) {
-    OBSERVED.get_or_init(|| enclave);
+/// For a named enclave, once the folder has been restored and before any workload runs.
+pub fn observe_data_folder() {
+    IS_OBSERVED.store(true, Release);
 }
 
-fn enclave() -> &'static Enclave {
-    OBSERVED.get().expect("no file is watched before the folder is observed")
+fn is_observed() -> bool {
+    IS_OBSERVED.load(Acquire)
 }
 
 /// Runs the image's own changes to the folder, which are not the workload's data.
@@ -61,7 +62,7 @@ pub fn is_watched(descriptor: c_int) -> bool {
 /// # Safety
 /// `path` is null or a C string.
 pub unsafe fn locate(path: *const c_char) -> Option<PathBuf> {
-    if path.is_null() || OBSERVED.get().is_none() || UNOBSERVED.get() {
+    if path.is_null() || !is_observed() || UNOBSERVED.get() {
         return None;
     }
     // SAFETY: by the contract above.
@@ -167,7 +168,7 @@ impl Observer<'_> {
 }
 
 pub fn record_streams() {
-    if OBSERVED.get().is_none() {
+    if !is_observed() {
         return;
     }
     observe_descriptors(|observer| {
@@ -192,7 +193,7 @@ pub fn seal_changes() -> Result<(), Fault> {
 
 /// Seals every change so far, whichever file was named. Returns as `fsync` does.
 pub fn sync() -> c_int {
-    if OBSERVED.get().is_none() {
+    if !is_observed() {
         return 0;
     }
     record_streams();

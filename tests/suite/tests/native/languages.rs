@@ -61,7 +61,8 @@ fn files_are_sealed_however_c_and_cxx_change_them() {
     shop.line("deploy app paths.so").ok();
     shop.line("call app change").ok();
     let before = shop.line("call app list").json();
-    assert_eq!(before, "a=replaced b=created f=at g=created ");
+    assert_eq!(before, "a=replaced b=created f=at g=created h=copied i=redirected j= ");
+    shop.line("call app unseen").ok();
     let pid = shop.pid("app");
     signal(pid, "KILL");
     eventually("it has died", || (!is_alive(pid)).then_some(()));

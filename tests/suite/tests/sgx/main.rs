@@ -1,5 +1,6 @@
 //! Hardware evidence without the hardware: real quotes, a stand-in for SGX, and Gramine's signer.
 
+mod input;
 mod real_evidence;
 mod session;
 mod signer;

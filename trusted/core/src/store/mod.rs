@@ -2,10 +2,12 @@
 //!
 //! Every change is authenticated and synced before it returns. An append costs one write.
 
+mod change;
 mod cipher;
 mod disk;
 mod journal;
 mod root;
+mod sealed;
 mod table;
 
 use std::collections::BTreeSet;
@@ -13,65 +15,19 @@ use std::sync::Arc;
 
 use donjon_platform::{Host, LockedSecret};
 use donjon_protocol::crypto::{Nonce, Secret};
-use donjon_protocol::encoding::{Cbor, decode, encode};
+use donjon_protocol::encoding::Cbor;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
+use donjon_protocol::session::CHUNK;
 use donjon_protocol::state::{Mark, StoreKey};
 use parking_lot::Mutex;
 
+pub use change::{Change, Draft};
 pub use cipher::Cipher;
 use journal::{Journal, Writer};
-use root::{Header, Root, SealedRoot};
+use root::{Header, Root};
+pub use sealed::Sealed;
 pub use table::Table;
-
-/// How many boots with an owner's contact are remembered.
-const HISTORY: usize = 256;
-
-/// A store as it lies on the host, not yet opened.
-#[derive(Clone)]
-pub struct Sealed {
-    host: Arc<Host>,
-    root: SealedRoot,
-}
-
-impl Sealed {
-    /// `None` only when the sealed folder holds no part of a store.
-    pub fn find(host: &Arc<Host>, identity: &Identity) -> Result<Option<Self>, Fault> {
-        if !disk::list(host)?.iter().any(|file| file == root::FILE || is_journal(file)) {
-            return Ok(None);
-        }
-        Ok(Some(Self { host: host.clone(), root: SealedRoot::read(host, identity)? }))
-    }
-
-    pub fn salt(&self) -> Nonce {
-        self.root.header.salt
-    }
-
-    pub fn was_sealed_by(&self, identity: &Identity) -> bool {
-        self.root.header.identity == identity.digest()
-    }
-
-    pub fn has_platform_wrap(&self) -> bool {
-        self.root.header.wrap.is_some()
-    }
-
-    pub fn unwrap_key(&self, sealing_key: &Secret) -> Option<Secret> {
-        self.root.header.unwrap_key(sealing_key)
-    }
-
-    /// Checks every byte of the store, and writes nothing.
-    pub fn open(&self, key: Secret) -> Result<Store, Fault> {
-        let mut root = self.root.open(&key)?;
-        for journal in root.journals.values_mut() {
-            journal.recover(&self.host, &key, root.epoch)?;
-        }
-        if std::mem::take(&mut root.witnessed) {
-            root.history.push(root.mark());
-            root.history.drain(..root.history.len().saturating_sub(HISTORY));
-        }
-        Store::new(&self.host, self.root.header.clone(), key, root)
-    }
-}
 
 fn is_journal(file: &str) -> bool {
     file.starts_with("journal-")
@@ -138,7 +94,7 @@ impl Store {
     }
 
     pub fn value<T: Cbor + Default>(&self, name: &str) -> Result<T, Fault> {
-        value(&self.inner.lock().root, name)
+        self.inner.lock().root.value(name)
     }
 
     /// Makes all of a change, or none of it.
@@ -173,7 +129,13 @@ impl Store {
         if inner.current { Ok(()) } else { self.write_root(inner, inner.root.clone()) }
     }
 
-    /// Starts a journal that is no part of the store until a [`Change`] installs it.
+    /// Makes a journal hold just these bytes, in as many records as they take.
+    pub fn replace(&self, name: &str, bytes: &[u8]) -> Result<(), Fault> {
+        let mut draft = self.draft()?;
+        bytes.chunks(CHUNK).try_for_each(|chunk| draft.push(chunk))?;
+        self.commit(|change| change.install(name, draft))
+    }
+
     pub fn draft(&self) -> Result<Draft<'_>, Fault> {
         self.sweep(&mut self.inner.lock())?;
         Ok(Draft { store: self, journal: Some(Journal::create(&self.host)?) })
@@ -249,68 +211,5 @@ impl Store {
         }
         self.make_current(inner)?;
         Ok(inner.root.mark())
-    }
-}
-
-fn value<T: Cbor + Default>(root: &Root, name: &str) -> Result<T, Fault> {
-    root.values
-        .get(name)
-        .map_or_else(|| Ok(T::default()), |bytes| decode(bytes).map_err(Fault::state))
-}
-
-pub struct Change(Root);
-
-impl Change {
-    pub fn value<T: Cbor + Default>(&self, name: &str) -> Result<T, Fault> {
-        value(&self.0, name)
-    }
-
-    pub fn set(&mut self, name: &str, value: &impl Cbor) {
-        self.0.values.insert(name.into(), encode(value).into());
-    }
-
-    pub fn install(&mut self, name: &str, mut draft: Draft) -> Result<(), Fault> {
-        draft.journal().truncate(&draft.store.host)?;
-        // From here the file stays even if the commit fails, for the host may keep that root.
-        self.0.journals.extend(draft.journal.take().map(|journal| (name.into(), journal)));
-        Ok(())
-    }
-
-    pub fn rename(&mut self, from: &str, to: &str) {
-        let journal = self.0.journals.remove(from);
-        self.0.journals.extend(journal.map(|journal| (to.into(), journal)));
-    }
-
-    pub fn remove(&mut self, name: &str) {
-        self.0.journals.remove(name);
-    }
-}
-
-pub struct Draft<'a> {
-    store: &'a Store,
-    journal: Option<Journal>,
-}
-
-impl Draft<'_> {
-    fn journal(&self) -> &Journal {
-        self.journal.as_ref().expect("only installing takes it")
-    }
-
-    pub fn push(&mut self, payload: &[u8]) -> Result<(), Fault> {
-        let Store { host, key, .. } = self.store;
-        let writer = Writer { host, key, epoch: Nonce::default(), sync: false };
-        self.journal.as_mut().expect("only installing takes it").append(writer, payload)
-    }
-
-    pub fn read(&self) -> impl Iterator<Item = Result<Vec<u8>, Fault>> {
-        self.journal().read(&self.store.host, &self.store.key)
-    }
-}
-
-impl Drop for Draft<'_> {
-    fn drop(&mut self) {
-        if let Some(journal) = &self.journal {
-            disk::discard(&self.store.host, journal.file());
-        }
     }
 }

@@ -6,11 +6,12 @@ use std::io::Read;
 use donjon_platform::Host;
 use donjon_protocol::control::{Ask, MAX_TRANSFER};
 use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret};
-use donjon_protocol::encoding::{Bytes, Stored, decode, encode};
+use donjon_protocol::encoding::{Bytes, Cbor, Stored, decode, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Identity, Name};
 use donjon_protocol::state::{Mark, StoreKey};
 use minicbor::{Decode, Encode};
+use zeroize::Zeroizing;
 
 use super::cipher::Cipher;
 use super::disk;
@@ -44,6 +45,11 @@ pub struct Root {
 }
 
 impl Root {
+    pub fn value<T: Cbor + Default>(&self, name: &str) -> Result<T, Fault> {
+        let stored = self.values.get(name);
+        stored.map_or_else(|| Ok(T::default()), |bytes| decode(bytes).map_err(Fault::state))
+    }
+
     pub fn mark(&self) -> Mark {
         let records = self.journals.iter().map(|(name, end)| (name.clone(), end.records)).collect();
         Mark { store: self.store, boot: self.boot, version: self.version, records }
@@ -91,11 +97,9 @@ impl Header {
     }
 
     pub fn unwrap_key(&self, sealing_key: &Secret) -> Option<Secret> {
-        let mut wrap = self.wrap.clone()?;
+        let mut wrap = Zeroizing::new(self.wrap.as_ref()?.to_vec());
         let key = Cipher::new(sealing_key, WRAP_LABEL, &()).open(&self.salt.0, &mut wrap)?;
-        let key = Secret(key.try_into().ok()?);
-        aws_lc_rs::rand::fill(&mut wrap).ok()?;
-        Some(key)
+        key.try_into().ok().map(Secret)
     }
 }
 

@@ -17,7 +17,7 @@ const PIECE: usize = 1 << 20;
 /// The journal is rewritten when it is this much larger than twice the table.
 const SLACK: u64 = 4 << 20;
 
-pub type Stored = Arc<Zeroizing<Vec<u8>>>;
+pub type Value = Arc<Zeroizing<Vec<u8>>>;
 
 #[derive(Encode, Decode)]
 enum Step {
@@ -34,7 +34,7 @@ enum Step {
 pub struct Table {
     store: &'static Store,
     journal: String,
-    entries: RwLock<BTreeMap<Vec<u8>, Stored>>,
+    entries: RwLock<BTreeMap<Vec<u8>, Value>>,
     /// The size of the entries. Held while changing them.
     size: Mutex<u64>,
 }
@@ -44,7 +44,7 @@ impl Table {
     pub fn open(store: &'static Store, name: &str) -> Result<Self, Fault> {
         let journal = format!("table-{name}");
         let (mut entries, mut value) =
-            (BTreeMap::<Vec<u8>, Stored>::new(), Zeroizing::new(Vec::new()));
+            (BTreeMap::<Vec<u8>, Value>::new(), Zeroizing::new(Vec::new()));
         for record in store.read(&journal) {
             for step in decode::<Vec<Step>>(&Zeroizing::new(record?)).map_err(Fault::state)? {
                 match step {
@@ -63,7 +63,7 @@ impl Table {
         Ok(Self { store, journal, entries: entries.into(), size })
     }
 
-    pub fn get(&self, key: &[u8]) -> Option<Stored> {
+    pub fn get(&self, key: &[u8]) -> Option<Value> {
         self.entries.read().get(key).cloned()
     }
 

@@ -4,6 +4,8 @@
 //! only then calls `main`, with arguments that the host never sees.
 
 mod agent;
+mod code;
+mod exit;
 mod image;
 #[allow(unsafe_code)]
 mod libc;
@@ -11,5 +13,6 @@ mod libc;
 mod nif;
 mod peers;
 mod services;
+mod support;
 
 use donjon_core::enclave;

@@ -105,7 +105,7 @@ unsafe fn binary<'a>(env: Env, term: Term) -> Option<&'a [u8]> {
     // SAFETY: by the contract above.
     unsafe {
         (enif_inspect_binary(env, term, &mut binary) != 0)
-            .then(|| crate::libc::bytes(binary.data.cast(), binary.size))
+            .then(|| donjon_files::bytes(binary.data.cast(), binary.size))
     }
 }
 

@@ -78,7 +78,7 @@ impl Image for Native {
         prepare()?;
         clock::start()?;
         process::write_output_by_line();
-        donjon_files::observe_data_folder(enclave());
+        donjon_files::observe_data_folder();
         let storage = Table::open(enclave().store()?, "native")?;
         self.storage.get_or_init(|| storage);
         for deployment in deployments {

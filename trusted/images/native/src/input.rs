@@ -4,7 +4,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use donjon_core::enclave;
 use donjon_files::stand_in;
@@ -37,14 +37,11 @@ impl Stream for Input {
 
 stand_in! {
     fn read(file: c_int, buffer: *mut c_void, size: size_t) -> ssize_t => |real| {
-        static READ: AtomicU64 = AtomicU64::new(0);
         let result = real(file, buffer, size);
-        if file == 0 && size > 0 && IS_CHECKED.load(Relaxed) {
-            match u64::try_from(result) {
-                Ok(0) => enclave().check_end_of_input(READ.load(Relaxed)),
-                Ok(length) => _ = READ.fetch_add(length, Relaxed),
-                Err(_) => {}
-            }
+        if let (0, 1.., Ok(length)) = (file, size, result.try_into())
+            && IS_CHECKED.load(Relaxed)
+        {
+            enclave().count_input(length);
         }
         result
     }

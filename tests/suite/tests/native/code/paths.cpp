@@ -3,6 +3,7 @@
 #include <donjon_module.h>
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -27,8 +28,18 @@ DONJON_FUNCTION(change) {
         return 4;
     fs::copy_file("b", "g");
     fs::remove_all(scratch);
+
+    int first = creat("h", 0600), second = creat("i", 0600), third = creat("j", 0600);
+    if (!put(fcntl(first, F_DUPFD_CLOEXEC, 0), "copied") || close(first)) return 5;
+    if (!put(dup3(second, third, O_CLOEXEC), "redirected") || close(second)) return 6;
+    // Gramine has no nameless files.
+    int nameless = open(".", O_TMPFILE | O_RDWR, 0600);
+    if (nameless >= 0 && !put(nameless, "passing")) return 7;
     return 0;
 }
+
+// What goes around the C library is not sealed, and must do no harm.
+DONJON_FUNCTION(unseen) { return syscall(SYS_mkdir, "raw", 0700) || !put(creat("raw/k", 0600), "lost"); }
 
 DONJON_FUNCTION(list) {
     std::set<std::string> lines;

@@ -6,11 +6,6 @@
 mod start;
 mod system;
 
-pub use donjon_files::{bytes, record_streams, unobserved};
-use donjon_files::{fail, real, stand_in};
+use donjon_files::{bytes, fail, real, stand_in};
 pub use start::terminate;
 pub use system::HOST_NAME;
-
-pub fn observe_data_folder() {
-    donjon_files::observe_data_folder(crate::enclave());
-}

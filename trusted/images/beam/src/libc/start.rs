@@ -8,7 +8,8 @@ use std::sync::OnceLock;
 use donjon_core::folder;
 
 use super::{real, stand_in};
-use crate::image::{self, BEAM};
+use crate::exit::exited;
+use crate::image::BEAM;
 
 type Main = unsafe extern "C" fn(c_int, *mut *mut c_char, *mut *mut c_char) -> c_int;
 type Pointer = *mut c_void;
@@ -67,17 +68,17 @@ fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
 extern "C" fn emulator_exited(status: c_int, _: Pointer) {
     // SAFETY: a null stream stands for all of them. `exit` would flush them only after this.
     unsafe { libc::fflush(ptr::null_mut()) };
-    image::exited(status as u8)
+    exited(status as u8)
 }
 
 // After a crash dump the emulator leaves by one of these, past its exit handlers.
 
-stand_in!(fn _exit(status: c_int) -> () => |_real| image::exited(status as u8));
+stand_in!(fn _exit(status: c_int) -> () => |_real| exited(status as u8));
 
 stand_in! {
     fn abort() -> () => |real| match donjon_core::started() {
         // A panic of the core's own may hold the locks that an orderly end needs.
-        Some(_) if !std::thread::panicking() => image::exited(128 + libc::SIGABRT as u8),
+        Some(_) if !std::thread::panicking() => exited(128 + libc::SIGABRT as u8),
         _ => real(),
     }
 }

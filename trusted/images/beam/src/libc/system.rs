@@ -4,7 +4,6 @@ use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
 use std::mem;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use donjon_protocol::identity::Platform;
 use libc::{msghdr, pid_t, rusage, size_t, ssize_t};
@@ -67,14 +66,12 @@ stand_in! {
 
 stand_in! {
     fn read(file: c_int, buffer: *mut c_void, size: size_t) -> ssize_t => |real| {
-        static INPUT_READ: AtomicU64 = AtomicU64::new(0);
         let result = real(file, buffer, size);
-        match (file, u64::try_from(result), donjon_core::started()) {
-            (0, Ok(0), Some(enclave)) if size > 0 && enclave.identity.platform == Platform::Sgx => {
-                enclave.check_end_of_input(INPUT_READ.load(Relaxed));
-            }
-            (0, Ok(length), _) => _ = INPUT_READ.fetch_add(length, Relaxed),
-            _ => {}
+        if let (0, 1.., Ok(length)) = (file, size, result.try_into())
+            && let Some(enclave) = donjon_core::started()
+            && enclave.identity.platform == Platform::Sgx
+        {
+            enclave.count_input(length);
         }
         result
     }

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use donjon_core::enclave;
@@ -30,17 +29,13 @@ pub struct Printer(pub donjon_protocol::session::Stream);
 
 impl Stream for Input {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        static READ: AtomicU64 = AtomicU64::new(0);
         if enclave().identity.name.is_some() {
             return Ok(0);
         }
         flush_output();
         let _waiting = WAITING.lock();
         let length = io::Read::read(&mut io::stdin(), buffer)?;
-        let total = READ.fetch_add(length as u64, Relaxed);
-        if length == 0 {
-            enclave().check_end_of_input(total);
-        }
+        enclave().count_input(length);
         Ok(length)
     }
 }

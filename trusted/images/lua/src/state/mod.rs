@@ -9,7 +9,7 @@ use donjon_core::enclave;
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::lua::state::{Body, Command, Graph, Object, Report};
-use donjon_protocol::session::{CHUNK, MAX_VALUE};
+use donjon_protocol::session::MAX_VALUE;
 use donjon_protocol::text::Size;
 use minicbor::{Decode, Encode};
 
@@ -45,10 +45,7 @@ impl Snapshot {
     }
 
     fn seal(&self) -> Result<(), Fault> {
-        let store = enclave().store()?;
-        let mut draft = store.draft()?;
-        self.to_stored().chunks(CHUNK).try_for_each(|chunk| draft.push(chunk))?;
-        store.commit(|change| change.install(JOURNAL, draft))
+        enclave().store()?.replace(JOURNAL, &self.to_stored())
     }
 }
 

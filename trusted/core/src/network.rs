@@ -1,21 +1,25 @@
-//! What an image needs to serve strangers on ports of its own.
+//! The host's network, as far as the measured limits open it.
 
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use donjon_protocol::evidence::{Attestation, Binding, report_data};
-use donjon_protocol::fault::Fault;
+use donjon_protocol::control::{Ask, Reply};
 
 use crate::Enclave;
 
 impl Enclave {
-    /// Evidence for the connection that `binding` was derived from. It can take milliseconds.
-    pub fn attest(&self, binding: &Binding) -> Result<Attestation, Fault> {
-        let (identity, key) = (self.identity.clone(), self.signer.public);
-        let evidence =
-            self.platform.evidence(&self.host, &report_data(binding, &key, &identity))?;
-        Ok(Attestation { evidence, identity, key })
+    /// The loopback port of the host's name server, if the enclave may connect anywhere.
+    pub fn resolver(&self) -> Option<u16> {
+        match self.host.ask(&Ask::Resolver) {
+            Ok(Reply::Port(port)) => port,
+            _ => None,
+        }
+    }
+
+    /// See [`donjon_platform::Platform::listen`].
+    pub fn listen(&self, socket: BorrowedFd, backlog: i32) -> Option<io::Result<()>> {
+        self.platform.listen(&self.host, socket, backlog)
     }
 
     /// Binds a socket to a port that was measured, and makes it listen.

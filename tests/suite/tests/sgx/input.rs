@@ -1,0 +1,55 @@
+//! Under SGX a run's input passes through the host, which can fake its end.
+
+use std::fs::File;
+use std::process::Command;
+use std::time::Duration;
+
+use donjon_client::record::Trust;
+use donjon_client::workload::Workload;
+use donjon_client::{Handshake, Result};
+use donjon_home::Home;
+use donjon_host::bundle;
+use donjon_host::launcher::{Instance, Launcher, Setup};
+use donjon_protocol::crypto::Secret;
+use donjon_protocol::identity::{Identity, Platform};
+use donjon_tests::{Machine, Outcome, executable};
+
+/// Runs `cut.so` on five bytes, in an image that believes itself under Gramine. Gives its status.
+fn run(machine: &Machine, arguments: [&str; 2]) -> Result<u8> {
+    let (home, owner) = (Home::at(&machine.home()).unwrap(), Secret::random());
+    let launcher = Launcher { executable: executable(), ..Launcher::new(&home).unwrap() };
+    let packed = File::open(machine.path("bundle")).unwrap();
+    let (label, tree) = bundle::read(&launcher.trees, packed).unwrap();
+    let identity = Identity {
+        platform: Platform::Sgx,
+        owner: owner.public_key(),
+        name: None,
+        ..label.identity
+    };
+    let instance = Instance::start(&launcher, Setup::process(identity, &tree), None).unwrap();
+
+    let trust = Trust { policy: None, simulated_host: machine.host_key().parse().ok() };
+    let handshake = Handshake::offering(instance.connect().unwrap().into(), &owner, None).unwrap();
+    let session = handshake.verify(&trust.expectation(None).unwrap(), &home.cache("collateral"));
+    let mut program = Workload::default();
+    program.add_code(machine.path("cut.so").as_ref(), 1 << 20).unwrap();
+    let (arguments, input) = (arguments.map(Into::into).into(), &b"12345"[..]);
+    let outcome = session.unwrap().run(&program, arguments, false, drop, input, |_, _| Ok(()));
+    instance.kill_after(Duration::ZERO);
+    instance.wait();
+    outcome.map(|it| it.status)
+}
+
+#[test]
+fn a_library_does_not_take_a_cut_input_for_the_whole() {
+    let machine = Machine::default();
+    let pack = ["pack", "native", "--platform", "process", "--name", "any", "--out", "bundle"];
+    machine.donjon(&pack).ok();
+    let (source, library) = (machine.file("cut.c", include_str!("cut.c")), machine.path("cut.so"));
+    Outcome::of(Command::new("cc").args(["-shared", "-fPIC", &source, "-o", &library]), b"").ok();
+    for way in ["stream", "read"] {
+        assert_eq!(run(&machine, ["whole", way]).unwrap(), 5);
+        let error = run(&machine, ["cut", way]).unwrap_err().to_string();
+        assert!(error.contains("the host cut the input short"), "{error}");
+    }
+}

@@ -1,0 +1,30 @@
+//! What the enclave proves about itself, and what it signs.
+
+use donjon_protocol::crypto::{Signed, Statement};
+use donjon_protocol::encoding::encode;
+use donjon_protocol::evidence::{Attestation, Binding, report_data};
+use donjon_protocol::fault::Fault;
+
+use crate::Enclave;
+
+impl Enclave {
+    /// Evidence for the connection that `binding` was derived from. It can take milliseconds.
+    pub fn attest(&self, binding: &Binding) -> Result<Attestation, Fault> {
+        let (identity, key) = (self.identity.clone(), self.signer.public);
+        let evidence =
+            self.platform.evidence(&self.host, &report_data(binding, &key, &identity))?;
+        Ok(Attestation { evidence, identity, key })
+    }
+
+    /// Evidence that a workload asks for, encoded as a saved document holds it. The binding is a
+    /// hash of `data`, so a workload cannot choose one that a session has.
+    pub fn evidence_for(&self, data: &[u8]) -> Result<Vec<u8>, Fault> {
+        let binding = Binding::of_statement(data);
+        Ok(encode(&(self.attest(&binding)?, binding)))
+    }
+
+    /// Signs with the key that the evidence vouches for.
+    pub fn sign<T: Statement>(&self, statement: &T) -> Signed<T> {
+        self.signer.sign(statement)
+    }
+}

@@ -1,0 +1,67 @@
+//! What a commit can do to the store.
+
+use donjon_protocol::crypto::Nonce;
+use donjon_protocol::encoding::{Cbor, encode};
+use donjon_protocol::fault::Fault;
+
+use super::journal::{Journal, Writer};
+use super::root::Root;
+use super::{Store, disk};
+
+pub struct Change(pub(super) Root);
+
+impl Change {
+    pub fn value<T: Cbor + Default>(&self, name: &str) -> Result<T, Fault> {
+        self.0.value(name)
+    }
+
+    pub fn set(&mut self, name: &str, value: &impl Cbor) {
+        self.0.values.insert(name.into(), encode(value).into());
+    }
+
+    pub fn install(&mut self, name: &str, mut draft: Draft) -> Result<(), Fault> {
+        draft.journal().truncate(&draft.store.host)?;
+        // From here the file stays even if the commit fails, for the host may keep that root.
+        self.0.journals.extend(draft.journal.take().map(|journal| (name.into(), journal)));
+        Ok(())
+    }
+
+    pub fn rename(&mut self, from: &str, to: &str) {
+        let journal = self.0.journals.remove(from);
+        self.0.journals.extend(journal.map(|journal| (to.into(), journal)));
+    }
+
+    pub fn remove(&mut self, name: &str) {
+        self.0.journals.remove(name);
+    }
+}
+
+/// A journal that is no part of the store until a [`Change`] installs it.
+pub struct Draft<'a> {
+    pub(super) store: &'a Store,
+    pub(super) journal: Option<Journal>,
+}
+
+impl Draft<'_> {
+    fn journal(&self) -> &Journal {
+        self.journal.as_ref().expect("only installing takes it")
+    }
+
+    pub fn push(&mut self, payload: &[u8]) -> Result<(), Fault> {
+        let Store { host, key, .. } = self.store;
+        let writer = Writer { host, key, epoch: Nonce::default(), sync: false };
+        self.journal.as_mut().expect("only installing takes it").append(writer, payload)
+    }
+
+    pub fn read(&self) -> impl Iterator<Item = Result<Vec<u8>, Fault>> {
+        self.journal().read(&self.store.host, &self.store.key)
+    }
+}
+
+impl Drop for Draft<'_> {
+    fn drop(&mut self) {
+        if let Some(journal) = &self.journal {
+            disk::discard(&self.store.host, journal.file());
+        }
+    }
+}

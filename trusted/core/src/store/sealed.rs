@@ -1,0 +1,60 @@
+//! Finding a store on the host, and opening it.
+
+use std::sync::Arc;
+
+use donjon_platform::Host;
+use donjon_protocol::crypto::{Nonce, Secret};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::Identity;
+
+use super::root::{self, SealedRoot};
+use super::{Store, disk, is_journal};
+
+/// How many boots with an owner's contact are remembered.
+const HISTORY: usize = 256;
+
+/// A store as it lies on the host, not yet opened.
+#[derive(Clone)]
+pub struct Sealed {
+    host: Arc<Host>,
+    root: SealedRoot,
+}
+
+impl Sealed {
+    /// `None` only when the sealed folder holds no part of a store.
+    pub fn find(host: &Arc<Host>, identity: &Identity) -> Result<Option<Self>, Fault> {
+        if !disk::list(host)?.iter().any(|file| file == root::FILE || is_journal(file)) {
+            return Ok(None);
+        }
+        Ok(Some(Self { host: host.clone(), root: SealedRoot::read(host, identity)? }))
+    }
+
+    pub fn salt(&self) -> Nonce {
+        self.root.header.salt
+    }
+
+    pub fn was_sealed_by(&self, identity: &Identity) -> bool {
+        self.root.header.identity == identity.digest()
+    }
+
+    pub fn has_platform_wrap(&self) -> bool {
+        self.root.header.wrap.is_some()
+    }
+
+    pub fn unwrap_key(&self, sealing_key: &Secret) -> Option<Secret> {
+        self.root.header.unwrap_key(sealing_key)
+    }
+
+    /// Checks every byte of the store, and writes nothing.
+    pub fn open(&self, key: Secret) -> Result<Store, Fault> {
+        let mut root = self.root.open(&key)?;
+        for journal in root.journals.values_mut() {
+            journal.recover(&self.host, &key, root.epoch)?;
+        }
+        if std::mem::take(&mut root.witnessed) {
+            root.history.push(root.mark());
+            root.history.drain(..root.history.len().saturating_sub(HISTORY));
+        }
+        Store::new(&self.host, self.root.header.clone(), key, root)
+    }
+}
