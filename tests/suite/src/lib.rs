@@ -72,6 +72,12 @@ pub fn release(name: &str) -> Option<String> {
     )
 }
 
+/// The .deb from `make package`.
+pub fn package() -> Option<String> {
+    let file = concat!("target/donjon_", env!("CARGO_PKG_VERSION"), "_amd64.deb");
+    existing(checkout().join(file), "run make package")
+}
+
 pub const DEBIAN_OTP: &str = "/usr/lib/erlang";
 
 fn newest_otp_prefix() -> PathBuf {
