@@ -1,6 +1,6 @@
 //! The secret that a node shares with its peers.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -29,9 +29,8 @@ impl FromStr for Cookie {
 
 impl Cookie {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let cookie = fs::read_to_string(path).map(Zeroizing::new).and_then(|text| {
-            text.trim_start_matches('\u{feff}').trim_end().parse().map_err(io::Error::other)
-        });
+        let text = donjon_home::read_text(path).map_err(|error| error.cause);
+        let cookie = text.and_then(|text| text.trim_end().parse().map_err(io::Error::other));
         cookie.map_err(|error| Error::CookieFile(path.display().to_string(), error))
     }
 
