@@ -1,0 +1,142 @@
+//! The .deb from `make package`, installed by dpkg in a private system that has no checkout.
+
+use std::path::PathBuf;
+
+use donjon_tests::{Namespaces, Outcome, checkout, skip};
+
+const PRELUDE: &str = include_str!("prelude.sh");
+
+struct System(Namespaces);
+
+impl System {
+    /// With the package in `/run/donjon.deb`, and not yet installed.
+    fn new() -> Option<Self> {
+        let package = package();
+        if !package.exists() {
+            skip(&format!("no {}: run make package", package.display()));
+            return None;
+        }
+        let system = Self(Namespaces::new()?);
+        let mut prepare = system.0.enter();
+        prepare.args(["/bin/bash", "-c", include_str!("prepare.sh"), "prepare"]);
+        Outcome::of(prepare.arg(package).arg(checkout()), b"").ok();
+        Some(system)
+    }
+
+    fn root(&self, script: &str) -> Outcome {
+        self.run(&["env", "HOME=/run/root"], script)
+    }
+
+    fn user(&self, script: &str) -> Outcome {
+        self.run(&["runuser", "--user", "newcomer", "--"], script)
+    }
+
+    fn run(&self, wrapper: &[&str], script: &str) -> Outcome {
+        let mut command = self.0.enter();
+        command.env("PATH", "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin").args(wrapper);
+        command.args(["timeout", "600", "bash", "-c", &[PRELUDE, script].concat()]);
+        Outcome { command: script.into(), ..Outcome::of(&mut command, b"") }
+    }
+}
+
+fn package() -> PathBuf {
+    checkout().join(concat!("target/donjon_", env!("CARGO_PKG_VERSION"), "_amd64.deb"))
+}
+
+#[test]
+fn an_ordinary_user_runs_a_release_and_finds_every_library_and_page() {
+    let Some(system) = System::new() else { return };
+    system.root("install_package").ok();
+
+    let demo = system.user("/usr/share/doc/donjon/examples/watchlist/demo").ok();
+    assert!(demo.contains("the listed number: not found"), "{demo}");
+
+    let start = "cc -shared -fPIC /usr/share/doc/donjon/examples/counter/counter.c -o counter.so
+        donjon start native --name counter; donjon deploy counter counter.so";
+    system.user(start).ok();
+    let c = format!(
+        "cc -x c - $(pkg-config --cflags --libs donjon) <<'END'\n{}END\n./a.out",
+        include_str!("count.c")
+    );
+    assert_eq!(system.user(&c).ok(), "5");
+    let erlang = r#"erl -noshell -eval '{ok, E} = donjon:connect(counter),
+        io:format("~p", [donjon:call(E, increment, [2])]), halt().'"#;
+    assert_eq!(system.user(erlang).ok(), "{ok,7}");
+    let lua = r#"echo 'return { twice = function(n) return 2 * n end }' >sums.lua
+        for lua in lua5.4 luajit; do $lua -e 'print(require("donjon").wrap("sums").twice(21))'; done"#;
+    assert_eq!(system.user(lua).ok(), "42\n42");
+
+    let pages = r#"commands() { donjon "$@" --help | sed -n 's/^  \([a-z][a-z-]*\)  .*/\1/p' | grep -vx help; }
+        { commands; commands key | sed s/^/key-/; } | while read -r page; do man -w donjon-$page; done"#;
+    assert!(system.user(pages).ok().contains("/usr/share/man/man1/donjon-key-import.1.gz"));
+    let page = system.user("man --warnings donjon-key-import");
+    assert!(page.stdout.contains("--passin") && page.stderr.is_empty(), "{page:?}");
+
+    let bash = r#". /usr/share/bash-completion/completions/donjon
+        COMP_WORDS=(donjon key imp) COMP_CWORD=2; _donjon donjon imp key; echo "${COMPREPLY[@]}""#;
+    assert_eq!(system.user(bash).ok(), "import");
+    let fish = "fish -c 'complete --do-complete \"donjon key imp\"' | cut -f 1";
+    assert_eq!(system.user(fish).ok(), "import");
+    let zsh =
+        "zsh -c 'autoload compinit; compinit -u; autoload +X _donjon && echo $_comps[donjon]'";
+    assert_eq!(system.user(zsh).ok(), "_donjon");
+
+    let verify = "systemd-analyze verify --man=no --recursive-errors=no \
+        donjon-serve.service donjon-launch@a.service donjon-store@a.service; id -un donjon";
+    assert_eq!(system.root(verify).ok(), "donjon");
+    let notices = system.user("cat /usr/share/doc/donjon/copyright").ok();
+    for holder in ["Lua.org, PUC-Rio", "Amazon.com", "OpenSSL", "Mozilla Public License"] {
+        assert!(notices.contains(holder), "{holder}");
+    }
+}
+
+#[test]
+fn a_key_of_nginx_moves_into_the_store_and_outlives_the_package() {
+    let Some(system) = System::new() else { return };
+    system.root(include_str!("site.sh")).ok();
+    assert_eq!(system.root("visit").ok(), "hello");
+
+    system.root("install_package; donjon system install --module /bin/sh").fails(1, "its own");
+    let moving = r#"donjon system install; donjon key import web /etc/ssl/private/site.key
+        echo 'ssl_engine pkcs11;' >/etc/nginx/modules-enabled/pkcs11.conf
+        sed -i 's|/etc/ssl/private/site.key|"engine:pkcs11:pkcs11:token=keys;object=web"|' \
+            /etc/nginx/conf.d/site.conf
+        rm /etc/ssl/private/site.key; restart_nginx; visit"#;
+    assert!(system.root(moving).ok().ends_with("hello"));
+    let copies = "find /usr/local/{bin,lib} /etc/systemd -maxdepth 2 -name 'donjon*'";
+    assert_eq!(system.root(copies).ok(), "");
+
+    // An upgrade leaves the store running, until root asks for the new version.
+    let store = || system.root("pgrep -u donjon-keys").ok();
+    let first = store();
+    let upgrade = system.root("install_package; visit").ok();
+    assert!(upgrade.contains("system install --name keys") && upgrade.ends_with("hello"));
+    assert_eq!(store(), first);
+    assert!(system.root("donjon system install; visit").ok().ends_with("hello"));
+    assert_ne!(store(), first);
+
+    let purge = system.root("donjon stop keys; dpkg --purge donjon").ok();
+    assert!(purge.contains("kept /var/lib/donjon-store"), "{purge}");
+    assert_eq!(system.root("find /run/layers/usr/upper -name '*donjon*' ! -type c").ok(), "");
+    system.root("while pgrep -u donjon-keys; do sleep 0.05; done; visit").fails(35, "curl");
+    let back = "install_package; donjon system install; restart_nginx; visit";
+    assert!(system.root(back).ok().ends_with("hello"));
+}
+
+#[test]
+fn the_package_takes_over_a_store_that_was_installed_without_it() {
+    let Some(system) = System::new() else { return };
+    let loose = "dpkg-deb --extract /run/donjon.deb loose
+        loose/usr/bin/donjon system install --module loose/usr/lib/donjon/libdonjon_pkcs11.so
+        donjon key gen web --type p256 >/dev/null";
+    system.root(loose).ok();
+    let public = system.root("donjon key pub web").ok();
+    let launcher = "ps -o args= -p $(pgrep --oldest -u donjon-keys) | cut -d ' ' -f 1";
+    assert_eq!(system.root(launcher).ok(), "/usr/local/lib/donjon/donjon");
+
+    system.root("install_package; /usr/bin/donjon system install").ok();
+    assert_eq!(system.root(launcher).ok(), "/usr/bin/donjon");
+    assert_eq!(system.root("command -v donjon").ok(), "/usr/bin/donjon");
+    assert_eq!(system.root("find /etc/systemd /etc/pkcs11 -name 'donjon*'").ok(), "");
+    assert_eq!(system.root("donjon key pub web").ok(), public);
+}
