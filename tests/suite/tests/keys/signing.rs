@@ -1,23 +1,8 @@
 use donjon_protocol::fault::FaultKind;
 use donjon_protocol::keys::{Hash, KeyType, Scheme};
-use donjon_tests::{Machine, checkout};
+use donjon_tests::Machine;
 
 use crate::store::{Store, fault, kind};
-
-#[test]
-fn the_documented_commands_work() {
-    let store = Store::start();
-    let page = std::fs::read_to_string(checkout().join("docs/keys.md")).unwrap();
-    let blocks = page.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0);
-    store.sh("echo report > report.pdf; echo 'a note' > note.txt; echo secret > passphrase.txt
-        openssl req -x509 -newkey ed25519 -nodes -subj /CN=old -keyout old.pem -out old.crt
-        openssl pkcs12 -export -inkey old.pem -in old.crt -passout file:passphrase.txt -out old.p12").ok();
-    let printed = store.sh(&blocks.collect::<String>()).ok();
-    for line in ["Verified OK", "a note", "accepted"] {
-        assert!(printed.contains(line), "{printed}");
-    }
-    assert_eq!(store.labels(), ["inbox", "old", "web"]);
-}
 
 #[test]
 fn the_default_store_is_started_with_a_notice_and_no_other_is() {

@@ -45,7 +45,7 @@ fn a_token_for_one_key_cannot_use_another() {
 fn assert_the_pin_is_the_token(store: &Store, setting: impl Fn(&str) -> String) {
     store.grant("web", "sign:mine");
     let token = std::fs::read_to_string(store.path("web.token")).unwrap();
-    store.file("pin.cnf", guide("Tokens", "ini", "web").replace("donjon-token:…", token.trim()));
+    store.file("pin.cnf", guide("openssl_conf", "web").replace("donjon-token:…", token.trim()));
     let sign = |variable: &str, query: &str| {
         let key = format!("'pkcs11:token=keys;object=mine{query}'");
         let line =

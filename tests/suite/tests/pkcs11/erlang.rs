@@ -11,7 +11,7 @@ fn ssl_serves_with_an_engine_key() {
     for (label, algorithm) in [("rsa", "rsa"), ("p256", "ecdsa")] {
         store.certify(label);
         let port = free_port();
-        let listen = guide("Erlang", "erlang", label).replace("ecdsa", algorithm);
+        let listen = guide("ssl:listen", label).replace("ecdsa", algorithm);
         let listen = listen.replace("x86_64", std::env::consts::ARCH);
         store.file(
             "server.escript",

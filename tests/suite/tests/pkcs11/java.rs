@@ -15,9 +15,9 @@ fn java_finds_chains_signs_and_serves_tls() {
          donjon key cert rsa chain.pem",
     )
     .ok();
-    store.file("donjon.cfg", guide("Java", "properties", "web"));
+    store.file("donjon.cfg", guide("slotListIndex", "web"));
     let source = include_str!("Client.java");
-    store.file("Client.java", source.replace("// From the guide.", &guide("Java", "java", "p256")));
+    store.file("Client.java", source.replace("// From the guide.", &guide("KeyStore", "p256")));
     let report = store.sh("java -XX:TieredStopAtLevel=1 -Xshare:auto Client.java").ok();
     assert_eq!(
         report.lines().collect::<Vec<_>>(),

@@ -2,20 +2,27 @@
 
 use donjon_tests::free_port;
 
-use crate::store::{RSA_AND_ECDSA, Store, guide};
+use crate::store::{RSA_AND_ECDSA, Server, Store};
 
 fn engine(label: &str, option: &str) -> String {
     format!("-engine pkcs11 -keyform engine {option} 'pkcs11:token=keys;object={label}'")
 }
 
+/// Signs `message`, and then serves with a certificate that the key has signed itself.
+fn sign_and_serve(store: &Store, label: &str, port: u16) -> Server {
+    store.certify(label);
+    let key = engine(label, "-key");
+    let server = format!("openssl s_server {key} -cert {label}.crt -accept 127.0.0.1:{port} -www");
+    store.serve(&server, "ACCEPT")
+}
+
 #[test]
-fn the_guide_signs_and_serves_tls_even_beside_an_ed25519_key() {
+fn each_key_signs_and_serves_tls_even_beside_an_ed25519_key() {
     let keys = [("rsa", "rsa2048"), ("p256", "p256"), ("p384", "p384")];
     let store = Store::with(&[&[("edwards", "ed25519")], &keys[..]].concat());
     for (label, _) in keys {
         let port = free_port();
-        let script = guide("OpenSSL", "sh", label).replace("8443", &port.to_string());
-        let _server = store.serve(&script, "ACCEPT");
+        let _server = sign_and_serve(&store, label, port);
         store.assert_signed(label, "-sha256", "message.sig");
         store.assert_serves_tls(label, port);
     }
@@ -24,8 +31,7 @@ fn the_guide_signs_and_serves_tls_even_beside_an_ed25519_key() {
 #[test]
 fn a_running_server_outlives_restarts_of_the_store() {
     let (store, port) = (Store::with(&[("p256", "p256")]), free_port());
-    let script = guide("OpenSSL", "sh", "p256").replace("8443", &port.to_string());
-    let _server = store.serve(&script, "ACCEPT");
+    let _server = sign_and_serve(&store, "p256", port);
     store.assert_serves_tls("p256", port);
     store.donjon(&["stop", "keys"]).ok();
     store.sh(&format!("openssl s_client -connect 127.0.0.1:{port} -brief")).fails(1, "alert");

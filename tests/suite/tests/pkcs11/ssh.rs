@@ -7,7 +7,7 @@ use crate::store::{Store, guide};
 #[test]
 fn ssh_logs_in_with_each_key_that_the_server_knows() {
     let store = Store::with(&[("rsa", "rsa2048"), ("p256", "p256"), ("p384", "p384")]);
-    let (lines, port) = (guide("OpenSSH", "sh", "web"), free_port());
+    let (lines, port) = (guide("ssh-keygen", "web"), free_port());
     let (listing, login) = lines.trim().split_once('\n').unwrap();
     let folder = store.path("");
     store.file(

@@ -3,10 +3,10 @@
 use std::ops::Deref;
 use std::process::{Child, Command, Stdio};
 
+use donjon_tests::manual::Page;
 use donjon_tests::{Machine, Outcome, built, eventually};
 
-const GUIDE: &str = include_str!("../../../../docs/pkcs11.md");
-const INSTALLED: &str = "/usr/local/lib/donjon/libdonjon_pkcs11.so";
+const INSTALLED: &str = "/usr/lib/donjon/libdonjon_pkcs11.so";
 
 pub const RSA_AND_ECDSA: [(&str, &str); 2] = [("rsa", "rsa2048"), ("p256", "p256")];
 
@@ -14,11 +14,10 @@ pub fn module() -> String {
     built("libdonjon_pkcs11.so")
 }
 
-/// The first block in `language` under a heading, for the built module and the key `label`.
-pub fn guide(heading: &str, language: &str, label: &str) -> String {
-    let (_, section) = GUIDE.split_once(&format!("\n## {heading}\n")).unwrap();
-    let (_, block) = section.split_once(&format!("```{language}\n")).unwrap();
-    block.split_once("```").unwrap().0.replace("web", label).replace(INSTALLED, &module())
+/// The guide's first block that holds `words`, for the built module and the key `label`.
+#[track_caller]
+pub fn guide(words: &str, label: &str) -> String {
+    Page::read("docs/pkcs11.md").block(words).replace("web", label).replace(INSTALLED, &module())
 }
 
 pub struct Store(Machine);
@@ -67,8 +66,7 @@ impl Store {
 
     /// Writes `LABEL.crt`, which the key signs itself.
     pub fn certify(&self, label: &str) {
-        let lines = guide("OpenSSL", "sh", label);
-        self.sh(lines.split_once("openssl s_server").unwrap().0).ok();
+        self.sh(&guide("openssl req", label)).ok();
     }
 
     /// Writes `CALLER.token`.

@@ -29,7 +29,7 @@ fn ed25519_keys_are_in_the_second_token_alone() {
 #[test]
 fn a_granted_token_generates_imports_certifies_and_destroys() {
     let store = Store::with(&[]);
-    store.sh(&guide("Generating and importing", "sh", "web")).ok();
+    store.sh(&guide("--keypairgen", "web")).ok();
     assert!(store.donjon(&["key", "pub", "app"]).ok().contains("PUBLIC KEY"));
 
     for ((label, _), making) in RSA_AND_ECDSA.iter().zip(["rsa:2048", "ec -pkeyopt group:P-256"]) {

@@ -10,7 +10,7 @@ fn configuration(mpm: &str) -> String {
     let modules = [&format!("mpm_{mpm}"), "authz_core", "dir", "headers", "ssl"];
     let loading =
         modules.map(|it| format!("LoadModule {it}_module /usr/lib/apache2/modules/mod_{it}.so\n"));
-    let sites = SITES.map(|site| site::adapted(guide::block("SSLEngine"), site));
+    let sites = SITES.map(|site| site::adapted(&guide::block("SSLEngine"), site));
     format!(
         r#"{}
         ServerName localhost

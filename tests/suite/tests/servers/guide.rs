@@ -1,13 +1,11 @@
 //! The commands and configuration that users copy.
 
-const GUIDE: &str = include_str!("../../../../docs/servers.md");
+use donjon_tests::manual::Page;
 
 /// The first block of code that holds `words`.
 #[track_caller]
-pub fn block(words: &str) -> &'static str {
-    let mut blocks = GUIDE.split("```").skip(1).step_by(2);
-    let block = blocks.find(|block| block.contains(words)).expect("the guide has such a block");
-    block.split_once('\n').unwrap().1
+pub fn block(words: &str) -> String {
+    Page::read("docs/servers.md").block(words)
 }
 
 /// The path in the first line of a block of configuration.

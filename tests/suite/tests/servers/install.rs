@@ -106,7 +106,9 @@ fn an_upgrade_that_does_not_start_gives_way_to_the_bundle_before() {
 #[test]
 fn without_systemd_it_runs_in_the_background_or_by_the_command_that_it_names() {
     let Some(system) = System::without_systemd() else { return };
-    let run = guide::block("system run").trim().trim_start_matches("sudo ");
+    let run = guide::block("system run");
+    // The guide's `donjon` is the package's, and this one is not.
+    let run = &run.trim().replace("sudo ", "/usr/local/lib/donjon/");
     let installed = system.sh("donjon system install");
     assert!(installed.stderr.contains(&format!("`{run}`")), "{installed:?}");
     installed.ok();

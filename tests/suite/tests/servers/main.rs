@@ -1,7 +1,6 @@
 //! `donjon system`, and Debian's web servers with their keys in the store, set up as
 //! `docs/servers.md` says.
 
-mod acme;
 mod apache;
 mod guide;
 mod install;

@@ -17,14 +17,14 @@ pub fn configure(system: &System) {
     system.sh(&format!("sed -i '{workers}' /etc/nginx/nginx.conf")).ok();
     system.write("/var/www/html/index.html", "hello");
     system.configure(WATCHING);
-    system.configure(guide::block("ssl_engine"));
+    system.configure(&guide::block("ssl_engine"));
     for site in SITES {
-        system.configure(&site::adapted(guide::block("ssl_certificate_key"), site));
+        system.configure(&site::adapted(&guide::block("ssl_certificate_key"), site));
     }
 }
 
 /// Returns once the workers from before have gone.
-pub fn reload_by(system: &System, command: &str) {
+fn reload_by(system: &System, command: &str) {
     let old = system.sh("pgrep -d, -P $(</run/nginx.pid)").ok();
     system.sh(command).ok();
     system.until(&format!("! ps -p {old}"));

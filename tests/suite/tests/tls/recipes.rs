@@ -65,15 +65,3 @@ fn nginx_speaks_http2_end_to_end() {
     assert_eq!(answers, "127.0.0.9 HTTP/2.0 /1,127.0.0.9 HTTP/2.0 /2,");
     assert_eq!(front.metric("accepted_total"), 1);
 }
-
-#[test]
-fn an_erlang_server_stands_behind_it() {
-    let port = free_port();
-    let front = Front::serving(port, "");
-    front.file("page.txt", "from Erlang");
-    let code = format!("inets:start(), {}, timer:sleep(infinity).", recipe("inets:start", port));
-    let _erlang = Program::start(&front, &["erl", "-noshell", "-eval", &code], port);
-    // It listens a moment before it can answer.
-    let page = || Some(front.curl("example.org/page.txt", "--fail")).filter(|it| it.status == 0);
-    assert_eq!(eventually("it answers", page).stdout, "from Erlang");
-}

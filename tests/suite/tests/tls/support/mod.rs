@@ -8,23 +8,21 @@ mod program;
 use std::ops::Deref;
 use std::process::Command;
 
+use donjon_tests::manual::Page;
 use donjon_tests::{Machine, Outcome, free_port};
 
 pub use program::{Program, is_root, without_network};
 
-const GUIDE: &str = include_str!("../../../../../docs/tls.md");
-
 /// The guide's first block of code that holds `words`.
 #[track_caller]
-pub fn guide(words: &str) -> &'static str {
-    let mut blocks = GUIDE.split("```").skip(1).step_by(2);
-    blocks.find(|block| block.contains(words)).unwrap().split_once('\n').unwrap().1
+pub fn guide(words: &str) -> String {
+    Page::read("docs/tls.md").block(words)
 }
 
 /// The guide's site, with more lines.
 pub fn site(backend: u16, lines: &str) -> String {
-    let (_, site) = guide("[[site]]").split_once('\n').unwrap();
-    format!("{}{lines}\n", site.replace("8080", &backend.to_string()))
+    let file = guide("[[site]]").replace("8080", &backend.to_string());
+    format!("{}{lines}\n", file.split_once('\n').unwrap().1)
 }
 
 /// The enclave `web`, whose key `web` is certified for example.org by `chain.pem`.
@@ -49,12 +47,12 @@ impl Front {
         front
     }
 
-    /// By the guide's commands, short of deploying.
+    /// With nothing deployed yet.
     pub fn new() -> Self {
         let front = Self::bare();
-        let commands: Vec<_> = guide("donjon start").lines().take(3).collect();
-        let outputs = commands.iter().map(|line| front.run(line.split('>').next().unwrap()).ok());
-        front.file("chain.csr", outputs.collect::<Vec<_>>().pop().unwrap());
+        front.run("donjon start tls --name web").ok();
+        front.run("donjon key gen web --type p256 --in web").ok();
+        front.run("donjon key csr web --dns example.org --in web --out chain.csr").ok();
         front.issue("chain", "example.org");
         front
     }
@@ -68,7 +66,7 @@ impl Front {
     /// `text` is all of the file but its first line, which says where to listen.
     pub fn deploy(&self, text: &str) -> Outcome {
         self.file("site.toml", format!("listen = \"127.0.0.1:{}\"\n{text}", self.port));
-        self.run(guide("donjon start").lines().last().unwrap())
+        self.run("donjon deploy web site.toml")
     }
 
     /// A line of words, without a shell. No program can hang a test for good.

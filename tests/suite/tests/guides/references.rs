@@ -1,0 +1,80 @@
+//! What the pages point to is there: files, headings, and the tests behind each claim.
+
+use std::fs;
+use std::path::Path;
+
+use donjon_tests::checkout;
+use donjon_tests::manual::Page;
+
+use crate::pages;
+
+/// The text and the target of each link within the checkout.
+fn links(page: &Page) -> impl Iterator<Item = (&str, &str)> {
+    let links = page.prose.match_indices("](").filter_map(|(at, _)| {
+        let (before, after) = (&page.prose[..at], &page.prose[at + 2..]);
+        Some((before.rsplit_once('[')?.1, after.split_once(')')?.0))
+    });
+    links.filter(|(_, target)| !target.contains("://"))
+}
+
+fn anchor(heading: &str) -> String {
+    let kept = heading.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
+    kept.chars().filter(|it| it.is_alphanumeric() || "-_".contains(*it)).collect()
+}
+
+/// A link to a Rust file whose text is one word in code style names a test in that file.
+fn fault(page: &Page, text: &str, target: &str) -> Option<&'static str> {
+    let (file, heading) = target.split_once('#').unwrap_or((target, ""));
+    let own = checkout().join(&page.path);
+    let path = if file.is_empty() { own } else { own.with_file_name(file) };
+    if !path.exists() {
+        return Some("no such file");
+    }
+    let contents = fs::read_to_string(&path).unwrap_or_default();
+    let mut headings = contents.lines().filter(|line| line.starts_with('#'));
+    if !heading.is_empty() && !headings.any(|it| anchor(it) == heading) {
+        return Some("no such heading");
+    }
+    let word = text.strip_prefix('`')?.strip_suffix('`')?;
+    let is_name = word.chars().all(|it| it.is_alphanumeric() || it == '_');
+    let is_test = contents.contains(&format!("#[test]\nfn {word}("))
+        || contents.contains(&format!("#[test]\n    fn {word}("));
+    (is_name && Path::new(file).extension()? == "rs" && !is_test).then_some("no such test")
+}
+
+#[test]
+fn every_link_leads_to_its_file_heading_or_test() {
+    let mut faults = Vec::new();
+    for page in pages() {
+        for (text, target) in links(&page) {
+            let fault = fault(&page, text, target);
+            faults.extend(fault.map(|it| format!("{}: [{text}]({target}): {it}", page.path)));
+        }
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+
+    let wrong =
+        "[a](gone.md) [b](README.md#gone) [`anchor`](tests/suite/tests/guides/references.rs)";
+    let page = Page::parse("README.md", wrong);
+    let faults: Vec<_> = links(&page).flat_map(|(text, to)| fault(&page, text, to)).collect();
+    assert_eq!(faults, ["no such file", "no such heading", "no such test"]);
+}
+
+#[test]
+fn every_claim_of_the_threat_model_names_a_test() {
+    let page = Page::read("SECURITY.md");
+    let (claims, _) = page.prose.split_once("\n## What Donjon does not protect").unwrap();
+    let claims: Vec<_> = claims.split("\n\n").filter(|it| it.starts_with("**")).collect();
+    assert!(!claims.is_empty());
+    for claim in claims {
+        assert!(claim.contains("\n- [`") && claim.contains(".rs)"), "no test for: {claim}");
+    }
+}
+
+#[test]
+fn the_readme_lists_every_page() {
+    let readme = Page::read("README.md");
+    for page in pages().iter().filter(|page| page.path != readme.path) {
+        assert!(links(&readme).any(|(_, target)| target == page.path), "{}", page.path);
+    }
+}
