@@ -9,6 +9,8 @@ pub mod elf;
 pub mod erlang;
 mod input;
 pub mod keys;
+#[cfg(feature = "lua")]
+mod lua;
 pub mod messages;
 pub mod quotes;
 pub mod ring;
@@ -21,6 +23,10 @@ pub mod vault;
 use std::fmt::Display;
 
 use tempfile::TempDir;
+
+// By the name that the image's files know.
+#[cfg(feature = "lua")]
+use self::lua as vm;
 
 pub struct Target {
     pub name: &'static str,

@@ -85,10 +85,21 @@ fn check_frames(input: &[u8]) -> Option<()> {
     let (mut deframer, mut in_pieces) = (Deframer::new(FRAME_LIMIT), Vec::<Value>::new());
     for piece in stream.chunks(usize::from(*step) + 1) {
         deframer.push(piece);
-        in_pieces.extend(std::iter::from_fn(|| deframer.pop().ok()?));
+        while let (items, Ok(Some(value))) = (deframer.next_items(), deframer.pop()) {
+            assert_eq!(items.unwrap(), Some(count_items(&value)));
+            in_pieces.push(value);
+        }
     }
     assert_eq!(in_pieces, whole);
     whole.first().map(drop)
+}
+
+fn count_items(value: &Value) -> usize {
+    1 + match value {
+        Value::List(items) | Value::Tuple(items) => items.iter().map(count_items).sum(),
+        Value::Map(pairs) => pairs.iter().map(|(k, v)| count_items(k) + count_items(v)).sum(),
+        _ => 0,
+    }
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {

@@ -1,4 +1,4 @@
-//! Values: on the wire, as JSON, and as native code sees them.
+//! Values: on the wire, as JSON, and as native code and Lua see them. Also Lua's functions.
 
 use donjon_c_values::Lent;
 use donjon_client::json;
@@ -12,11 +12,15 @@ pub fn check(input: &[u8]) -> Option<()> {
     let value: Value = match input.split_first()? {
         (b'c', cbor) => accepted(decode(cbor))?,
         (b'j', text) => accepted(json::parse(str::from_utf8(text).ok()?))?,
+        #[cfg(feature = "lua")]
+        (b'l', source) => return crate::lua::check_source(source),
         _ => return None,
     };
     assert_eq!(decode::<Value>(&encode(&value)).unwrap(), value);
     assert_eq!(value.plain().plain(), value.plain());
     assert_eq!(through_c(value.clone()), value);
+    #[cfg(feature = "lua")]
+    crate::lua::check_value(&value);
 
     let text = json::print(&value);
     assert!(!text.contains(char::is_control), "{text:?}");
@@ -33,13 +37,13 @@ fn through_c(value: Value) -> Value {
     unsafe { donjon_c_values::copy(&lent.view) }.unwrap()
 }
 
-fn sorted(value: &Value) -> Value {
+pub(crate) fn sorted(value: &Value) -> Value {
     match value {
         Value::List(items) => Value::List(items.iter().map(sorted).collect()),
         Value::Tuple(items) => Value::Tuple(items.iter().map(sorted).collect()),
         Value::Map(pairs) => {
             let mut pairs: Vec<_> = pairs.iter().map(|(k, v)| (sorted(k), sorted(v))).collect();
-            pairs.sort_by_cached_key(|(key, _)| encode(key));
+            pairs.sort_by_cached_key(encode);
             Value::Map(pairs)
         }
         other => other.clone(),
@@ -48,5 +52,8 @@ fn sorted(value: &Value) -> Value {
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let both = |value| [tagged(b'c', encode(value)), tagged(b'j', json::print(value))];
-    samples::values().iter().flat_map(both).collect()
+    let source = "local a, b <const> = 1.5, 'x'\nlocal function f(...)\n\
+                  return function() return a, b, 1 << 40, print end\nend\nreturn { f, true }";
+    let source = cfg!(feature = "lua").then(|| tagged(b'l', source));
+    samples::values().iter().flat_map(both).chain(source).collect()
 }
