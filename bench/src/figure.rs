@@ -1,124 +1,158 @@
-//! Repeated measurements, and the line that sets one beside its peer's.
+//! A figure beside its peer's, and whether it meets its target.
 
-use std::time::Instant;
+use serde::{Deserialize, Serialize};
 
-pub const MEGABYTE: f64 = (1 << 20) as f64;
+use crate::samples::{MEGABYTE, Samples};
 
-#[derive(Clone, Default)]
-pub struct Samples(pub Vec<f64>);
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Table {
+    pub title: String,
+    pub platform: String,
+    pub figures: Vec<Figure>,
+}
 
-impl Samples {
-    fn quantile(&self, share: f64) -> f64 {
-        let mut sorted = self.0.clone();
-        sorted.sort_by(f64::total_cmp);
-        let rank = share * (sorted.len() - 1) as f64;
-        let (below, above) = (sorted[rank.floor() as usize], sorted[rank.ceil() as usize]);
-        below + (above - below) * rank.fract()
-    }
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Figure {
+    pub what: String,
+    pub unit: Unit,
+    pub ours: Reading,
+    pub peer: Option<(String, Reading)>,
+    pub target: Target,
+}
 
-    pub fn median(&self) -> f64 {
-        self.quantile(0.5)
-    }
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Reading {
+    pub median: f64,
+    /// Half the interquartile range.
+    pub spread: f64,
+}
 
-    fn spread(&self) -> f64 {
-        (self.quantile(0.75) - self.quantile(0.25)) / 2.0
-    }
-
-    pub fn map(&self, change: impl Fn(f64) -> f64) -> Self {
-        Self(self.0.iter().copied().map(change).collect())
+impl From<&Samples> for Reading {
+    fn from(samples: &Samples) -> Self {
+        Self { median: samples.median(), spread: samples.spread() }
     }
 }
 
-/// After a round to warm up. The sides take turns to go first, so that drift falls on both.
-pub fn in_turns(
-    rounds: usize,
-    mut ours: impl FnMut() -> f64,
-    mut peer: impl FnMut() -> f64,
-) -> [Samples; 2] {
-    let _warm_up = (ours(), peer());
-    let mut samples = <[Samples; 2]>::default();
-    for round in 0..rounds {
-        for side in [round % 2, 1 - round % 2] {
-            samples[side].0.push(if side == 0 { ours() } else { peer() });
-        }
-    }
-    samples
-}
-
-pub fn seconds(work: impl FnOnce()) -> f64 {
-    let start = Instant::now();
-    work();
-    start.elapsed().as_secs_f64()
-}
-
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Unit {
     Seconds,
     Bytes,
+    Count,
 }
 
-impl Unit {
-    fn show(self, samples: &Samples) -> String {
-        let median = samples.median();
-        let (scale, name) = match self {
-            Self::Bytes => (MEGABYTE, "MB"),
-            Self::Seconds if median.abs() < 1e-3 => (1e-6, "us"),
-            Self::Seconds => (1e-3, "ms"),
-        };
-        format!("{:>7.1} ±{:>5.1} {name}", median / scale, samples.spread() / scale)
-    }
-}
-
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Target {
     /// The figure is only reported.
     None,
     /// At most this many times the peer's.
     Ratio(f64),
-    /// Less than this many megabytes above the peer's.
-    AddedMegabytes(f64),
+    /// At most this much above the peer's.
+    Added(f64),
+    AtMost(f64),
 }
 
-impl Target {
-    fn judge(self, ours: f64, peer: f64) -> String {
-        let (target, met) = match self {
-            Self::None => return "no target".into(),
-            // A difference of noisy figures can be negative, and then shows nothing.
-            Self::Ratio(most) => (format!("{most:.2}x"), ours > 0.0 && ours <= most * peer),
-            Self::AddedMegabytes(most) => {
-                let added = (ours - peer) / MEGABYTE;
-                (format!("+{most} MB, is {added:+.1}"), added < most)
-            }
+impl Unit {
+    /// To three digits.
+    fn show(self, amount: f64) -> String {
+        let (scale, name) = match (self, amount.abs()) {
+            (_, 0.0) => return "0".into(),
+            (Self::Count, _) => (1.0, ""),
+            (Self::Bytes, ..MEGABYTE) => (1024.0, " KB"),
+            (Self::Bytes, _) => (MEGABYTE, " MB"),
+            (Self::Seconds, ..1e-3) => (1e-6, " µs"),
+            (Self::Seconds, ..1.0) => (1e-3, " ms"),
+            (Self::Seconds, _) => (1.0, " s"),
         };
-        format!("target {target}  {}", if met { "met" } else { "MISSED" })
+        let number = amount / scale;
+        let decimals = [100.0, 10.0].iter().filter(|it| number.abs() < **it).count();
+        format!("{number:.decimals$}{name}")
+    }
+
+    fn show_reading(self, Reading { median, spread }: Reading) -> String {
+        match (100.0 * spread / median.abs()).round() {
+            percent if percent >= 1.0 && percent.is_finite() => {
+                format!("{} ±{percent}%", self.show(median))
+            }
+            _ => self.show(median),
+        }
     }
 }
 
-pub fn print(what: &str, peer_name: &str, [ours, peer]: &[Samples; 2], unit: Unit, target: Target) {
-    println!(
-        "  {what:<28}{}  {peer_name:>14}{}  {:>5.2}x  {}",
-        unit.show(ours),
-        unit.show(peer),
-        ours.median() / peer.median(),
-        target.judge(ours.median(), peer.median())
-    );
+impl Figure {
+    fn theirs(&self) -> f64 {
+        self.peer.as_ref().map_or(0.0, |(_, reading)| reading.median)
+    }
+
+    /// The figure over the most that its target allows, so that more than 1 is a miss.
+    pub fn share_of_target(&self) -> Option<f64> {
+        let (ours, theirs) = (self.ours.median, self.theirs());
+        let (amount, most) = match self.target {
+            Target::None => return None,
+            // A difference of noisy figures can be negative, and then shows nothing.
+            Target::Ratio(_) if ours <= 0.0 || theirs <= 0.0 => return Some(f64::INFINITY),
+            Target::Ratio(most) => (ours, most * theirs),
+            Target::Added(most) => (ours - theirs, most),
+            Target::AtMost(most) => (ours, most),
+        };
+        Some(if amount <= 0.0 { 0.0 } else { amount / most })
+    }
+
+    pub fn is_missed(&self) -> bool {
+        self.share_of_target().is_some_and(|share| share > 1.0)
+    }
+
+    /// What it is, ours, the peer's, the ratio and the target.
+    pub fn cells(&self) -> [String; 5] {
+        let (unit, ours, theirs) = (self.unit, self.ours.median, self.theirs());
+        let peer = self.peer.as_ref();
+        let peer = peer.map(|(name, reading)| format!("{}, {name}", unit.show_reading(*reading)));
+        let (ratio, target) = match self.target {
+            Target::Ratio(most) => {
+                // A narrow miss must not read like its target.
+                let differs =
+                    |it: &usize| format!("{:.it$}", ours / theirs) != format!("{most:.it$}");
+                let decimals = (2..6).find(|it| !self.is_missed() || differs(it)).unwrap_or(6);
+                (format!("{:.decimals$}", ours / theirs), format!("{most:.decimals$}"))
+            }
+            Target::Added(most) => {
+                let sign = if ours < theirs { "" } else { "+" };
+                (format!("{sign}{}", unit.show(ours - theirs)), format!("+{}", unit.show(most)))
+            }
+            Target::AtMost(most) => (String::new(), unit.show(most)),
+            Target::None if peer.is_some() => (format!("{:.2}", ours / theirs), String::new()),
+            Target::None => Default::default(),
+        };
+        [self.what.clone(), unit.show_reading(self.ours), peer.unwrap_or_default(), ratio, target]
+    }
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
 
-    #[test]
-    fn an_outlier_moves_neither_the_median_nor_the_spread() {
-        let samples = Samples(vec![900.0, 2.0, 1.0, 4.0, 3.0]);
-        assert_eq!((samples.median(), samples.spread()), (3.0, 1.0));
-        assert_eq!(Samples(vec![1.0, 2.0]).median(), 1.5);
+    pub fn figure(what: &str, ours: f64, theirs: f64, target: Target) -> Figure {
+        let [ours, theirs] = [ours, theirs].map(|median| Reading { median, spread: 0.0 });
+        Figure {
+            what: what.into(),
+            unit: Unit::Seconds,
+            ours,
+            peer: Some(("peer".into(), theirs)),
+            target,
+        }
     }
 
     #[test]
     fn a_target_is_met_up_to_its_limit() {
-        assert!(Target::Ratio(1.5).judge(3.0, 2.0).ends_with("met"));
-        assert!(Target::Ratio(1.5).judge(3.1, 2.0).ends_with("MISSED"));
-        assert!(Target::AddedMegabytes(1.0).judge(2.5 * MEGABYTE, MEGABYTE).ends_with("MISSED"));
+        let is_missed = |ours, target| figure("", ours, 2.0, target).is_missed();
+        assert!(!is_missed(3.0, Target::Ratio(1.5)) && is_missed(3.1, Target::Ratio(1.5)));
+        assert!(!is_missed(3.0, Target::Added(1.0)) && is_missed(3.1, Target::Added(1.0)));
+        assert!(!is_missed(0.0, Target::AtMost(0.0)) && is_missed(1e-9, Target::AtMost(0.0)));
+        assert!(!is_missed(9.0, Target::None) && is_missed(-1.0, Target::Ratio(1.5)));
+    }
+
+    #[test]
+    fn a_narrow_miss_shows_in_the_digits() {
+        let cells = figure("it", 1.032e-3, 1e-3, Target::Ratio(1.03)).cells();
+        assert_eq!(cells, ["it", "1.03 ms", "1.00 ms, peer", "1.032", "1.030"]);
     }
 }

@@ -1,17 +1,16 @@
 //! A BEAM that runs the same modules, inside an enclave or outside.
 
 use std::io::{BufRead, BufReader, Lines, Write};
-use std::process::{Child, ChildStdout, Stdio};
+use std::process::{ChildStdout, Stdio};
 
-use donjon_client::record::Record;
-use donjon_client::{Enclave, Opening, Session, owner};
-use donjon_home::Home;
+use donjon_client::Session;
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::value::Value;
-use donjon_tests::{Machine, free_port};
+use donjon_tests::free_port;
 
-use crate::figure::seconds;
-use crate::rig::{Rig, run};
+use crate::process::{Process, run};
+use crate::rig::Rig;
+use crate::samples::seconds;
 
 pub trait Node {
     /// `function` is `MODULE:FUNCTION`.
@@ -26,11 +25,8 @@ pub trait Node {
 pub struct Inside(Session);
 
 impl Inside {
-    pub fn open(machine: &Machine, name: &str) -> Self {
-        let (home, name) = (Home::at(&machine.home()).unwrap(), name.parse().unwrap());
-        let record = Record::require(&home, &name).unwrap();
-        let key = || owner::load_or_make(&home, || unreachable!("the key has no passphrase"));
-        Self(Enclave::new(&home, &name, record, key).unwrap().open(Opening::Never).unwrap())
+    pub fn open(rig: &Rig, name: &str) -> Self {
+        Self(rig.session(name, false))
     }
 
     /// The mean seconds of a call that does nothing.
@@ -51,7 +47,7 @@ impl Node for Inside {
 
 /// The `erl` on `PATH`, which is also an enclave's default runtime.
 pub struct Outside {
-    child: Child,
+    child: Process,
     output: Lines<BufReader<ChildStdout>>,
 }
 
@@ -60,8 +56,8 @@ impl Outside {
     pub fn start(rig: &Rig, flags: &[&str]) -> Self {
         let mut erl = rig.program("erl");
         erl.args(["-noshell", "-pa", "."]).args(flags).args(["-s", "bench_peer", "serve"]);
-        let mut child = erl.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let output = BufReader::new(child.stdout.take().unwrap()).lines();
+        let mut child = Process::start(erl.stdin(Stdio::piped()).stdout(Stdio::piped()));
+        let output = BufReader::new(child.0.stdout.take().unwrap()).lines();
         let mut node = Self { child, output };
         assert_eq!(node.call("bench_work:jit", &[]), 1, "the BEAM outside has no JIT");
         node
@@ -84,7 +80,7 @@ impl Outside {
     }
 
     pub fn pid(&self) -> u32 {
-        self.child.id()
+        self.child.0.id()
     }
 }
 
@@ -92,7 +88,7 @@ impl Node for Outside {
     fn call(&mut self, function: &str, arguments: &[i64]) -> i64 {
         let arguments: Vec<_> = arguments.iter().map(i64::to_string).collect();
         let line = format!("{} {}\n", function.replace(':', " "), arguments.join(" "));
-        self.child.stdin.as_ref().unwrap().write_all(line.as_bytes()).unwrap();
+        self.child.0.stdin.as_ref().unwrap().write_all(line.as_bytes()).unwrap();
         let mut printed = Vec::new();
         for line in self.output.by_ref().map_while(Result::ok) {
             match line.strip_prefix("= ") {
@@ -101,12 +97,5 @@ impl Node for Outside {
             }
         }
         panic!("the BEAM outside ended in {function}:\n{}", printed.join("\n"));
-    }
-}
-
-impl Drop for Outside {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
     }
 }

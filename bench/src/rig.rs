@@ -1,11 +1,20 @@
-//! A machine for one group of benchmarks, with the Erlang modules compiled on it.
+//! A machine for one group of benchmarks, with the Erlang modules, and the figures so far.
 
+use std::cell::RefCell;
 use std::process::Command;
+use std::rc::Rc;
 
-use donjon_tests::{Machine, Outcome, Platform};
+use donjon_client::record::Record;
+use donjon_client::{Enclave, Opening, Session, owner};
+use donjon_home::Home;
+use donjon_tests::{Machine, Platform};
 
-use crate::figure::Target;
+use crate::figure::{Figure, Table, Target, Unit};
 use crate::node::Inside;
+use crate::process::run;
+use crate::samples::Samples;
+
+pub const PROCESS: &str = "process, simulated evidence";
 
 const MODULES: [(&str, &str); 5] = [
     ("bench_disk.erl", include_str!("../erlang/bench_disk.erl")),
@@ -19,28 +28,69 @@ pub struct Rig {
     pub machine: Machine,
     pub platform: Platform,
     pub quick: bool,
+    tables: Rc<RefCell<Vec<Table>>>,
 }
 
 impl Rig {
     pub fn new(platform: Platform, quick: bool) -> Self {
-        let rig = Self { machine: Machine::default(), platform, quick };
+        let rig = Self { machine: Machine::default(), platform, quick, tables: Rc::default() };
         let sources = MODULES.map(|(name, source)| rig.machine.file(name, source));
         run(rig.program("erlc").args(sources));
         rig
     }
 
-    pub fn heading(&self, title: &str) {
+    /// Another machine, whose figures join this one's.
+    pub fn on(&self, platform: Platform) -> Self {
+        Self { tables: self.tables.clone(), ..Self::new(platform, self.quick) }
+    }
+
+    /// Begins a table, for the figures that follow.
+    pub fn table(&self, title: &str) {
         let platform = match self.platform {
-            Platform::Process => "process, simulated evidence",
+            Platform::Process => PROCESS,
             Platform::Gramine => "sgx under gramine-direct, simulated evidence",
             Platform::Hardware => "sgx, hardware evidence",
         };
-        println!("\n{title} ({platform})");
+        println!("  {title} ({platform})");
+        let table = Table { title: title.into(), platform: platform.into(), figures: Vec::new() };
+        self.tables.borrow_mut().push(table);
     }
 
-    /// The targets are set for `process`. Other platforms are only reported.
-    pub fn target(&self, ratio: f64) -> Target {
-        if self.platform == Platform::Process { Target::Ratio(ratio) } else { Target::None }
+    pub fn record(
+        &self,
+        what: &str,
+        peer: &str,
+        [ours, theirs]: &[Samples; 2],
+        unit: Unit,
+        target: Target,
+    ) {
+        let peer = Some((peer.into(), theirs.into()));
+        self.add(Figure { what: what.into(), unit, ours: ours.into(), peer, target });
+    }
+
+    /// A figure that has no peer, and is taken once.
+    pub fn record_alone(&self, what: &str, amount: f64, unit: Unit, target: Target) {
+        let ours = (&Samples(vec![amount])).into();
+        self.add(Figure { what: what.into(), unit, ours, peer: None, target });
+    }
+
+    fn add(&self, mut figure: Figure) {
+        // The targets are set for `process`. Other platforms are only reported.
+        if self.platform != Platform::Process {
+            figure.target = Target::None;
+        }
+        let [what, ours, peer, ratio, target] = figure.cells();
+        let verdict = match figure.share_of_target() {
+            None => String::new(),
+            Some(_) if figure.is_missed() => format!("  target {target}, MISSED"),
+            Some(_) => format!("  target {target}, met"),
+        };
+        println!("    {what:<34}{ours:<15}{peer:<34}{ratio:>6}{verdict}");
+        self.tables.borrow_mut().last_mut().expect("a table was begun").figures.push(figure);
+    }
+
+    pub fn tables(&self) -> Vec<Table> {
+        self.tables.take()
     }
 
     pub fn rounds(&self, full: usize) -> usize {
@@ -81,7 +131,17 @@ impl Rig {
 
     pub fn load(&self, name: &str) -> Inside {
         self.machine.donjon(&["deploy", name, "bench_work.beam", "bench_disk.beam"]).ok();
-        Inside::open(&self.machine, name)
+        Inside::open(self, name)
+    }
+
+    /// The owner's.
+    pub fn session(&self, name: &str, switchless: bool) -> Session {
+        let (home, name) = (Home::at(&self.machine.home()).unwrap(), name.parse().unwrap());
+        let key = || owner::load_or_make(&home, || unreachable!("the key has no passphrase"));
+        let record = Record::require(&home, &name).unwrap();
+        let mut enclave = Enclave::new(&home, &name, record, key).unwrap();
+        enclave.switchless = switchless;
+        enclave.open(Opening::Never).unwrap()
     }
 
     /// Unpacks the shop release, which has its own ERTS, into `shop/`. Gives its tarball.
@@ -91,15 +151,4 @@ impl Rig {
         run(self.program("tar").args(["-xzf", &tarball, "-C", "shop"]));
         tarball
     }
-}
-
-pub fn run(command: &mut Command) -> String {
-    Outcome::of(command, b"").ok()
-}
-
-/// The number in a line of a file such as `/proc/PID/status`, while the file is there.
-pub fn proc_field(path: &str, field: &str) -> Option<u64> {
-    let text = std::fs::read_to_string(path).ok()?;
-    let line = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
-    line.split_whitespace().next()?.parse().ok()
 }

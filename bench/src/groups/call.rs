@@ -1,11 +1,21 @@
 //! A warm call over the attested session, and one over OTP's TLS distribution.
 
-use crate::figure::{Unit, in_turns, print};
+use super::Group;
+use crate::figure::{Target, Unit};
 use crate::node::{Node, Outside};
 use crate::rig::Rig;
+use crate::samples::in_turns;
+
+pub const GROUP: Group = Group {
+    name: "call",
+    title: "Calling a release",
+    about: "Over the attested session, on a UNIX socket. The peer is OTP's TLS distribution, on \
+            loopback TCP.",
+    measure,
+};
 
 pub fn measure(rig: &Rig) {
-    rig.heading("call: a warm call that returns its argument");
+    rig.table("a function that returns its argument");
     let mut inside = rig.enclave("callee", &[]);
 
     let (_callee, mut caller, port) = Outside::pair_over_tls(rig);
@@ -16,5 +26,5 @@ pub fn measure(rig: &Rig) {
         || inside.round_trip(calls),
         || caller.time("bench_dist:calls", &[calls, port.into()]) / calls as f64,
     );
-    print("Session::call", "erpc over TLS", &times, Unit::Seconds, rig.target(1.0));
+    rig.record("a warm call", "`erpc:call` over TLS", &times, Unit::Seconds, Target::Ratio(1.0));
 }

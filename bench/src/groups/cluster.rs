@@ -4,17 +4,28 @@ use std::time::Duration;
 
 use donjon_tests::{Machine, eventually, free_port};
 
-use crate::figure::{Samples, Target, Unit, in_turns, print, seconds};
+use super::Group;
+use crate::figure::{Target, Unit};
 use crate::node::{Inside, Node, Outside};
-use crate::rig::{Rig, proc_field};
+use crate::process::memory;
+use crate::rig::Rig;
+use crate::samples::{Samples, in_turns, seconds};
 
-pub fn measure(rig: &Rig) {
+pub const GROUP: Group = Group {
+    name: "cluster",
+    title: "Clusters",
+    about: "The peer is OTP's own TLS distribution. Joining lasts until the new member has \
+            restarted and met all the others.",
+    measure,
+};
+
+fn measure(rig: &Rig) {
     messages(rig);
     growth(rig);
 }
 
 fn messages(rig: &Rig) {
-    rig.heading("cluster: messages between two nodes, over loopback TCP");
+    rig.table("between two nodes, over loopback TCP");
     let (host, address) = (Machine::default(), format!("127.0.0.1:{}", free_port()));
     let users = host.file("users", rig.machine.whoami());
     let _server = host.daemon(&["serve", "--listen", &address, "--users", &users]);
@@ -36,7 +47,7 @@ fn messages(rig: &Rig) {
             || inside.time(function, arguments) * share,
             || outside.time(function, arguments) * share,
         );
-        print(what, "OTP's TLS", &times, Unit::Seconds, rig.target(ratio));
+        rig.record(what, "OTP's TLS", &times, Unit::Seconds, Target::Ratio(ratio));
     };
     let (stream, faster) = ("bench_dist:stream", 1.0 / 1.5);
     compare("1,000 messages of 64 B", stream, &[rig.amount(100_000), 64], 1000.0, faster);
@@ -56,7 +67,7 @@ fn await_peers(node: &mut Inside, count: i64) {
 
 /// The time until a running enclave has restarted and met every member, and each member's memory.
 fn growth(rig: &Rig) {
-    rig.heading("cluster: from 3 members to more");
+    rig.table("as a cluster grows");
     let name = |number: usize| format!("member{number}");
     let sizes: &[usize] = if rig.quick { &[3, 4] } else { &[3, 10, 30] };
     let mut smallest: Option<[Samples; 2]> = None;
@@ -67,15 +78,12 @@ fn growth(rig: &Rig) {
         rig.machine.donjon(&["deploy", joiner, "bench_dist.beam"]).ok();
         let joining = seconds(|| {
             rig.machine.donjon(&["join", joiner, &name(1)]).ok();
-            await_peers(&mut Inside::open(&rig.machine, joiner), size as i64 - 1);
+            await_peers(&mut Inside::open(rig, joiner), size as i64 - 1);
         });
         if !sizes.contains(&size) {
             continue;
         }
-        let resident = (1..=size).map(|number| {
-            let status = format!("/proc/{}/status", rig.machine.pid(&name(number)));
-            proc_field(&status, "VmRSS").expect("the member runs") as f64 * 1024.0
-        });
+        let resident = (1..=size).map(|it| memory(rig.machine.pid(&name(it)), "VmRSS").unwrap());
         let figures = [Samples(vec![joining]), Samples(resident.collect())];
         let Some(smallest) = &smallest else {
             smallest = Some(figures);
@@ -86,7 +94,7 @@ fn growth(rig: &Rig) {
             (format!("memory of one of {size}"), Unit::Bytes),
         ];
         for (((what, unit), ours), peer) in lines.into_iter().zip(figures).zip(smallest.clone()) {
-            print(&what, "with 3", &[ours, peer], unit, Target::None);
+            rig.record(&what, "with 3", &[ours, peer], unit, Target::None);
         }
     }
 }

@@ -1,12 +1,21 @@
 //! Synced writes to the sealed data folder.
 
-use super::STEADY;
-use crate::figure::{Unit, in_turns, print};
+use super::{Group, STEADY};
+use crate::figure::{Target, Unit};
 use crate::node::{Node, Outside};
 use crate::rig::Rig;
+use crate::samples::in_turns;
 
-pub fn measure(rig: &Rig) {
-    rig.heading("data: one synced 4 KB write, on the disk of TMPDIR");
+pub const GROUP: Group = Group {
+    name: "data",
+    title: "The data folder",
+    about: "A write is encrypted inside, and synced by the launcher. Its cost must not grow with \
+            the file.",
+    measure,
+};
+
+fn measure(rig: &Rig) {
+    rig.table("one synced write of 4 KB");
     let (small_size, large_size) = (10, rig.amount(1024));
     let mut small = rig.enclave("small", &["--timeout", "0"]);
     let mut plain = Outside::start(rig, &[]);
@@ -26,7 +35,7 @@ pub fn measure(rig: &Rig) {
             || each(&mut small, function, size),
             || each(&mut plain, function, size),
         );
-        print(what, "plain file", &times, Unit::Seconds, rig.target(1.5));
+        rig.record(what, "plain file", &times, Unit::Seconds, Target::Ratio(1.5));
     }
 
     let mut large = rig.enclave("large", &["--memory", "2G"]);
@@ -39,7 +48,7 @@ pub fn measure(rig: &Rig) {
             || each(&mut large, function, &[large_size]),
             || each(&mut small, function, &[small_size]),
         );
-        let (what, peer) = (format!("{what}, {large_size} MB"), format!("at {small_size} MB"));
-        print(&what, &peer, &times, Unit::Seconds, rig.target(STEADY));
+        let (what, peer) = (format!("{what}, in {large_size} MB"), format!("in {small_size} MB"));
+        rig.record(&what, &peer, &times, Unit::Seconds, Target::Ratio(STEADY));
     }
 }

@@ -5,14 +5,16 @@ use std::io::{self, Read};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use donjon_tests::{Platform, children_of};
+use donjon_tests::children_of;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
-use super::STEADY;
-use crate::figure::{MEGABYTE, Samples, Target, Unit, in_turns, print, seconds};
+use super::{Group, STEADY};
+use crate::figure::{Target, Unit};
 use crate::node::{Node, Outside};
-use crate::rig::{Rig, proc_field, run};
+use crate::process::{memory, proc_field, run};
+use crate::rig::Rig;
+use crate::samples::{MEGABYTE, Samples, in_turns, seconds};
 
 /// Of the data in the release, in megabytes. The release without any gives the fixed costs.
 const SIZES: [i64; 4] = [0, 50, 100, 200];
@@ -25,8 +27,16 @@ struct Trials {
     peaks: [Samples; 3],
 }
 
-pub fn measure(rig: &Rig) {
-    rig.heading("deploy: a release with incompressible data, until it has booted");
+pub const GROUP: Group = Group {
+    name: "deploy",
+    title: "Deploying a release",
+    about: "Until the release has booted. Time must be linear in size. The enclave needs one \
+            copy in memory to run from, and one more is allowed.",
+    measure,
+};
+
+fn measure(rig: &Rig) {
+    rig.table("a release with incompressible data");
     let runtime = rig.unpack_shop();
     let sizes = SIZES.map(|size| if size == 0 { 0 } else { rig.amount(size) });
     let tarballs = sizes.map(|size| pack(rig, size));
@@ -39,37 +49,43 @@ pub fn measure(rig: &Rig) {
             trials.unpacking.0.push(unpack(rig, tarball));
         }
     }
-    print_times(rig, sizes, &trials);
-    print_peaks(rig, sizes[3], &trials[0], &trials[3]);
-    print_core_memory(rig);
+    record_times(rig, sizes, &trials);
+    record_peaks(rig, sizes[3], &trials[0], &trials[3]);
+    record_core_memory(rig);
 }
 
-fn print_times(rig: &Rig, sizes: [i64; 4], trials: &[Trials; 4]) {
+fn record_times(rig: &Rig, sizes: [i64; 4], trials: &[Trials; 4]) {
     for (size, trials) in sizes.iter().zip(trials) {
         let times = [trials.deploying.clone(), trials.unpacking.clone()];
-        print(&format!("with {size} MB"), "tar -xzf", &times, Unit::Seconds, Target::None);
+        rig.record(&format!("with {size} MB"), "`tar -xzf`", &times, Unit::Seconds, Target::None);
     }
     let fixed = trials[0].deploying.median();
     let each = [3, 1].map(|at| trials[at].deploying.map(|time| (time - fixed) / sizes[at] as f64));
     let (what, peer) =
         (format!("each added MB, at {} MB", sizes[3]), format!("at {} MB", sizes[1]));
-    print(&what, &peer, &each, Unit::Seconds, rig.target(STEADY));
+    rig.record(&what, &peer, &each, Unit::Seconds, Target::Ratio(STEADY));
 }
 
-fn print_peaks(rig: &Rig, size: i64, empty: &Trials, full: &Trials) {
+fn record_peaks(rig: &Rig, size: i64, empty: &Trials, full: &Trials) {
     let one_copy = Samples(vec![size as f64 * MEGABYTE]);
     let mut total = full.deploying.map(|_| 0.0);
     for (at, party) in ["client", "launcher", "enclave"].iter().enumerate() {
         let added = full.peaks[at].map(|peak| peak - empty.peaks[at].median());
         total.0.iter_mut().zip(&added.0).for_each(|(total, added)| *total += added);
         let what = format!("peak memory added, {party}");
-        print(&what, "one copy", &[added, one_copy.clone()], Unit::Bytes, Target::None);
+        rig.record(&what, "one copy", &[added, one_copy.clone()], Unit::Bytes, Target::None);
     }
     // The enclave needs one copy to run from, and one more is allowed.
-    print("peak memory added, all", "one copy", &[total, one_copy], Unit::Bytes, rig.target(2.0));
+    rig.record(
+        "peak memory added, all",
+        "one copy",
+        &[total, one_copy],
+        Unit::Bytes,
+        Target::Ratio(2.0),
+    );
 }
 
-fn print_core_memory(rig: &Rig) {
+fn record_core_memory(rig: &Rig) {
     let resident = |pid| memory(pid, "VmRSS").expect("the BEAM is running");
     let inside = || {
         rig.enclave("idle", &[]).call("bench_work:jit", &[]);
@@ -78,9 +94,8 @@ fn print_core_memory(rig: &Rig) {
         bytes
     };
     let sizes = in_turns(rig.rounds(3), inside, || resident(Outside::start(rig, &[]).pid()));
-    let is_process = rig.platform == Platform::Process;
-    let target = if is_process { Target::AddedMegabytes(10.0) } else { Target::None };
-    print("resident memory, idle node", "outside", &sizes, Unit::Bytes, target);
+    let target = Target::Added(10.0 * MEGABYTE);
+    rig.record("resident memory, idle node", "outside", &sizes, Unit::Bytes, target);
 }
 
 /// Deflate stores what it cannot compress, so storing it outright makes a like file, sooner.
@@ -131,9 +146,4 @@ fn deploy(rig: &Rig, tarball: &str, trials: &mut Trials) {
     trials.deploying.0.push(start.elapsed().as_secs_f64());
     assert!(client.wait().unwrap().success(), "{}", fs::read_to_string(log).unwrap());
     trials.peaks.iter_mut().zip(peaks).for_each(|(samples, peak)| samples.0.push(peak));
-}
-
-/// In bytes.
-fn memory(pid: u32, field: &str) -> Option<f64> {
-    proc_field(&format!("/proc/{pid}/status"), field).map(|kilobytes| kilobytes as f64 * 1024.0)
 }

@@ -1,19 +1,30 @@
 //! Enclaves called from a BEAM outside: by the NIF, by a node, and for a signature.
 
-use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::os::unix::net::UnixStream;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
 use donjon_protocol::crypto::Nonce;
 use donjon_tests::{DEBIAN_OTP, Daemon, built, checkout, eventually, free_port};
 
-use crate::figure::{Unit, in_turns, print, seconds};
+use super::Group;
+use crate::figure::{Target, Unit};
 use crate::node::{Node, Outside};
-use crate::rig::{Rig, run};
+use crate::process::{Process, run};
+use crate::rig::Rig;
+use crate::samples::in_turns;
+use crate::socket_peer::socket_round_trip;
 
-pub fn measure(rig: &Rig) {
-    rig.heading("erlang: warm calls from a BEAM outside");
+pub const GROUP: Group = Group {
+    name: "erlang",
+    title: "Calling from Erlang",
+    about: "A call by NIF is two TLS records over the ring, beside a UNIX socket's round trip \
+            between two threads. A call by node passes through three processes, and the plain C \
+            node's through two.",
+    measure,
+};
+
+fn measure(rig: &Rig) {
+    rig.table("from a BEAM outside");
     build(rig);
     rig.launch("start", &["native", "--name", "tally"]);
     rig.machine.donjon(&["deploy", "tally", "tally.so"]).ok();
@@ -31,7 +42,7 @@ pub fn measure(rig: &Rig) {
 
     let (calls, trips) = (rig.amount(20_000), rig.amount(3000));
     let times = in_turns(rig.rounds(31), || each("nif", calls), || socket_round_trip(trips));
-    print("empty call, by NIF", "UNIX socket", &times, Unit::Seconds, rig.target(0.25));
+    rig.record("empty call, by NIF", "UNIX socket", &times, Unit::Seconds, Target::Ratio(0.25));
 
     let door = ["node", "tally", "--sname", "door@localhost", "--cookie", &cookie];
     let mut cnode = rig.program(&rig.machine.path("cnode"));
@@ -43,7 +54,7 @@ pub fn measure(rig: &Rig) {
         });
     let calls = rig.amount(2000);
     let times = in_turns(rig.rounds(31), || each("door", calls), || each("cnode", calls));
-    print("counting, by node", "plain C node", &times, Unit::Seconds, rig.target(1.1));
+    rig.record("counting, by node", "plain C node", &times, Unit::Seconds, Target::Ratio(1.1));
 
     caller.borrow_mut().call("bench_caller:write_key", &[]);
     rig.launch("start", &["keys", "--name", "keys"]);
@@ -51,7 +62,7 @@ pub fn measure(rig: &Rig) {
     let count = rig.amount(20);
     let times =
         in_turns(rig.rounds(21), || each("sign_inside", count), || each("sign_here", count));
-    print("RSA-4096 signature", "crypto:sign", &times, Unit::Seconds, rig.target(1.03));
+    rig.record("RSA-4096 signature", "`crypto:sign`", &times, Unit::Seconds, Target::Ratio(1.03));
 }
 
 fn build(rig: &Rig) {
@@ -71,21 +82,8 @@ fn build(rig: &Rig) {
     run(cnode.args([&libraries, "-lei", "-pthread"]));
 }
 
-/// One byte each way, between two threads that block.
-fn socket_round_trip(trips: i64) -> f64 {
-    let (mut near, mut far) = UnixStream::pair().unwrap();
-    let echo = std::thread::spawn(move || {
-        while far.read_exact(&mut [0]).and_then(|()| far.write_all(&[0])).is_ok() {}
-    });
-    let trip = |_| near.write_all(&[0]).and_then(|()| near.read_exact(&mut [0])).unwrap();
-    let time = seconds(|| (0..trips).for_each(trip));
-    drop(near);
-    echo.join().unwrap();
-    time / trips as f64
-}
-
 struct Epmd {
-    process: Child,
+    _process: Process,
     port: u16,
 }
 
@@ -93,15 +91,8 @@ impl Epmd {
     fn start() -> Self {
         let (port, mut epmd) = (free_port(), Command::new("epmd"));
         epmd.args(["-address", "127.0.0.1", "-port", &port.to_string()]);
-        let process = epmd.stderr(Stdio::null()).spawn().unwrap();
+        let process = Process::start(epmd.stderr(Stdio::null()));
         eventually("epmd listens", || TcpStream::connect(("127.0.0.1", port)).ok());
-        Self { process, port }
-    }
-}
-
-impl Drop for Epmd {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
+        Self { _process: process, port }
     }
 }

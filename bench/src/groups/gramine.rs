@@ -5,24 +5,33 @@ use std::process::Stdio;
 
 use donjon_tests::{Platform, signal};
 
-use super::{call, start, workloads};
+use super::{Group, call, start, workloads};
+use crate::figure::{Target, Unit};
 use crate::rig::Rig;
 
-pub fn measure(rig: &Rig) {
+pub const GROUP: Group = Group {
+    name: "gramine",
+    title: "Erlang under Gramine",
+    about: "On SGX each system call to the host leaves the enclave, so `strace` counts them. \
+            With the system's glibc each also traps into Gramine, and `rt_sigreturn` is the way \
+            back. To keep them few, an answer is encrypted and sent by the scheduler that made \
+            it, and audit entries are sealed once a second.",
+    measure,
+};
+
+fn measure(rig: &Rig) {
     let path = std::env::var_os("PATH").unwrap_or_default();
     if !std::env::split_paths(&path).any(|folder| folder.join("gramine-direct").exists()) {
-        return println!("\ngramine: not run, since gramine-direct is not on PATH");
+        return println!("  not run, since gramine-direct is not on PATH");
     }
-    let [gramine, process] =
-        [Platform::Gramine, Platform::Process].map(|it| Rig::new(it, rig.quick));
+    let [gramine, process] = [Platform::Gramine, Platform::Process].map(|it| rig.on(it));
     workloads::measure(&gramine);
     start::measure(&gramine);
     call::measure(&gramine);
     for rig in [gramine, process] {
-        rig.heading("system calls: the enclave's to the host, for each warm call, under strace");
         match count_system_calls(&rig) {
-            Ok(counts) => print_counts(counts),
-            Err(why) => println!("  not counted: {why}"),
+            Ok(counts) => record_counts(&rig, counts),
+            Err(why) => println!("  system calls are not counted: {why}"),
         }
     }
 }
@@ -58,10 +67,12 @@ fn count_system_calls(rig: &Rig) -> Result<Vec<(String, f64)>, String> {
     Ok(rows.filter(|(name, _)| name != "total").collect())
 }
 
-fn print_counts(mut counts: Vec<(String, f64)>) {
+fn record_counts(rig: &Rig, mut counts: Vec<(String, f64)>) {
+    let place = if rig.platform == Platform::Process { ", on `process`" } else { "" };
+    rig.table(&format!("system calls for each warm call{place}"));
     counts.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let total: f64 = counts.iter().map(|(_, count)| count).sum();
-    let frequent = counts.iter().filter(|(_, count)| *count >= 0.05);
-    let named: Vec<_> = frequent.map(|(name, count)| format!("{name} {count:.1}")).collect();
-    println!("  {total:.1} in all: {}", named.join(", "));
+    let total = ("all".into(), counts.iter().map(|(_, count)| count).sum());
+    for (name, count) in [total].iter().chain(&counts).filter(|(_, count)| *count >= 0.5) {
+        rig.record_alone(name, *count, Unit::Count, Target::None);
+    }
 }

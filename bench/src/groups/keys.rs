@@ -3,66 +3,77 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use donjon_client::record::Record;
-use donjon_client::{Enclave, Opening, Session, owner};
-use donjon_home::Home;
+use donjon_client::Session;
 use donjon_protocol::keys::{KeyType, Scheme};
 
-use super::STEADY;
-use crate::figure::{MEGABYTE, Unit, in_turns, print, seconds};
-use crate::rig::{Rig, proc_field};
+use super::{Group, STEADY};
+use crate::figure::{Target, Unit};
+use crate::process::{cpu_seconds, memory};
+use crate::rig::Rig;
+use crate::samples::{MEGABYTE, in_turns, seconds};
 
 const FEW: i64 = 100;
 const MANY: i64 = 100_000;
-const IDLE_MEGABYTES: f64 = 15.0;
 
-pub fn measure(rig: &Rig) {
-    rig.heading("keys: a store of P-256 keys");
+pub const GROUP: Group = Group {
+    name: "keys",
+    title: "The key store",
+    about: "Finding a key must not slow as the store grows, and starting must be linear. The \
+            signer, the store and the making of a key each want a core. The idle figures leave \
+            out the launcher.",
+    measure,
+};
+
+fn measure(rig: &Rig) {
+    rig.table("a store of P-256 keys");
     let (few, many) = (rig.amount(FEW), rig.amount(MANY));
     for (name, count) in [("few", few), ("tenth", many / 10), ("many", many)] {
         rig.launch("start", &["keys", "--name", name]);
-        let mut session = open(rig, name);
+        let mut session = rig.session(name, true);
         for index in 0..count {
             session.generate_key(label(index).as_str(), KeyType::P256).unwrap();
         }
     }
 
-    let (mut large, mut small) = (open(rig, "many"), open(rig, "few"));
+    let (mut large, mut small) = (rig.session("many", true), rig.session("few", true));
     let peer = &format!("{few} keys");
     let times = in_turns(
         rig.rounds(9),
         || find(rig, &mut large, many, few),
         || find(rig, &mut small, few, few),
     );
-    print(&format!("find one of {many}"), peer, &times, Unit::Seconds, rig.target(STEADY));
+    rig.record(&format!("find one of {many}"), peer, &times, Unit::Seconds, Target::Ratio(STEADY));
     let times = in_turns(rig.rounds(9), || sign(rig, &mut large), || sign(rig, &mut small));
-    print(&format!("sign with one of {many}"), peer, &times, Unit::Seconds, rig.target(STEADY));
+    rig.record(
+        &format!("sign with one of {many}"),
+        peer,
+        &times,
+        Unit::Seconds,
+        Target::Ratio(STEADY),
+    );
 
     let times = in_turns(rig.rounds(5), || restart(rig, "many"), || restart(rig, "tenth"));
     let peer = &format!("{} keys", many / 10);
-    print(&format!("start with {many}"), peer, &times, Unit::Seconds, rig.target(10.0));
+    rig.record(&format!("start with {many}"), peer, &times, Unit::Seconds, Target::Ratio(10.0));
 
-    let mut alone = open(rig, "few");
+    let mut alone = rig.session("few", true);
     let times = in_turns(
         rig.rounds(5),
         || sign_while_generating(rig, &mut small),
         || sign(rig, &mut alone),
     );
-    print("sign, RSA-4096 being made", "nothing made", &times, Unit::Seconds, rig.target(2.0));
+    rig.record(
+        "sign, RSA-4096 being made",
+        "nothing made",
+        &times,
+        Unit::Seconds,
+        Target::Ratio(2.0),
+    );
     idle(rig, "few");
 }
 
 fn label(index: i64) -> String {
     format!("site-{index}.example.org")
-}
-
-fn open(rig: &Rig, name: &str) -> Session {
-    let (home, name) = (Home::at(&rig.machine.home()).unwrap(), name.parse().unwrap());
-    let key = || owner::load_or_make(&home, || unreachable!("the key has no passphrase"));
-    let mut enclave =
-        Enclave::new(&home, &name, Record::require(&home, &name).unwrap(), key).unwrap();
-    enclave.switchless = true;
-    enclave.open(Opening::Never).unwrap()
 }
 
 /// Both stores are asked for as many different keys, spread evenly over all that they have.
@@ -80,7 +91,7 @@ fn sign(rig: &Rig, session: &mut Session) -> f64 {
 }
 
 fn sign_while_generating(rig: &Rig, session: &mut Session) -> f64 {
-    let (mut maker, done) = (open(rig, "few"), AtomicBool::new(false));
+    let (mut maker, done) = (rig.session("few", true), AtomicBool::new(false));
     std::thread::scope(|scope| {
         scope.spawn(|| {
             while !done.load(Ordering::Relaxed) {
@@ -102,28 +113,12 @@ fn restart(rig: &Rig, name: &str) -> f64 {
 /// With sessions open, as a web server leaves them.
 fn idle(rig: &Rig, name: &str) {
     let pid = rig.machine.pid(name);
-    let nanoseconds_run = || -> u64 {
-        let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-        let counts = threads.flat_map(|it| std::fs::read_to_string(it.path().join("schedstat")));
-        counts.map(|line| line.split(' ').next().unwrap().parse::<u64>().unwrap()).sum()
-    };
     // The audit log is sealed a second after the last request.
     std::thread::sleep(Duration::from_secs(2));
-    let before = nanoseconds_run();
+    let before = cpu_seconds(pid);
     std::thread::sleep(Duration::from_secs(rig.rounds(3) as u64));
-    let busy = nanoseconds_run().saturating_sub(before) as f64 / 1e3;
-    let resident =
-        proc_field(&format!("/proc/{pid}/status"), "VmRSS").unwrap() as f64 * 1024.0 / MEGABYTE;
-    let verdict = |met| match (rig.platform, met) {
-        (donjon_tests::Platform::Process, true) => "met",
-        (donjon_tests::Platform::Process, false) => "MISSED",
-        _ => "not for this platform",
-    };
-    println!("  {:<28}{busy:>7.1} us  target 0  {}", "idle CPU time", verdict(busy == 0.0));
-    let met = resident < IDLE_MEGABYTES;
-    println!(
-        "  {:<28}{resident:>7.1} MB  target {IDLE_MEGABYTES} MB  {}",
-        "idle memory",
-        verdict(met)
-    );
+    let busy = (cpu_seconds(pid) - before).max(0.0);
+    rig.record_alone("idle CPU time", busy, Unit::Seconds, Target::AtMost(0.0));
+    let resident = memory(pid, "VmRSS").unwrap();
+    rig.record_alone("idle memory", resident, Unit::Bytes, Target::AtMost(15.0 * MEGABYTE));
 }

@@ -1,21 +1,31 @@
 //! Lua in an enclave, beside the system's lua5.4 on the same files.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Write};
-use std::os::unix::net::UnixStream;
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use donjon_tests::{Daemon, Platform, built, checkout, free_port};
 
-use crate::figure::{Samples, Unit, in_turns, print, seconds};
-use crate::rig::{Rig, run};
+use super::Group;
+use crate::figure::{Target, Unit};
+use crate::process::run;
+use crate::rig::Rig;
+use crate::samples::{Samples, in_turns, seconds};
+use crate::socket_peer::socket_round_trip;
 
 const PEER: &str = "lua5.4";
 const LIMITS: [&str; 4] = ["--memory", "256M", "--timeout", "300s"];
 /// For each program and each example.
 const SLOWEST: f64 = 1.05;
 
-pub fn measure(rig: &Rig) {
+pub const GROUP: Group = Group {
+    name: "lua",
+    title: "Lua",
+    about: "With limits on memory and time, beside the system's `lua5.4` on the same files.",
+    measure,
+};
+
+fn measure(rig: &Rig) {
     let folders = ["bench/lua", "examples/filter", "examples/packets", "examples/wrk"];
     run(rig.program("cp").arg("-r").args(folders.map(|it| checkout().join(it))).arg("."));
     programs(rig);
@@ -24,7 +34,7 @@ pub fn measure(rig: &Rig) {
 }
 
 fn programs(rig: &Rig) {
-    rig.heading("lua: programs, with limits on memory and time");
+    rig.table("programs");
     let names =
         r#"package.path = "lua/?.lua" for name in pairs((require("programs"))) do print(name) end"#;
     let names = run(rig.program(PEER).args(["-e", names]));
@@ -37,21 +47,21 @@ fn programs(rig: &Rig) {
     let mut means = [1.0; 2];
     for name in &names {
         let times = in_turns(rig.rounds(15), || inside.time(name), || outside.time(name));
-        print(&name.replace('_', " "), PEER, &times, Unit::Seconds, rig.target(SLOWEST));
+        rig.record(&name.replace('_', " "), PEER, &times, Unit::Seconds, Target::Ratio(SLOWEST));
         for (mean, times) in means.iter_mut().zip(&times) {
             *mean *= times.median().powf(1.0 / names.len() as f64);
         }
     }
     let means = means.map(|mean| Samples(vec![mean]));
-    print("geometric mean", PEER, &means, Unit::Seconds, rig.target(0.95));
+    rig.record("geometric mean", PEER, &means, Unit::Seconds, Target::Ratio(0.95));
 }
 
 fn examples(rig: &Rig) {
-    rig.heading("lua: the examples, beside the same code with no enclave");
+    rig.table("the examples");
     let compare = |what, peer, rounds, time: &dyn Fn(Wrapping) -> f64| {
         let times =
             in_turns(rig.rounds(rounds), || time(Wrapping::Enclave), || time(Wrapping::Plain));
-        print(what, peer, &times, Unit::Seconds, rig.target(SLOWEST));
+        rig.record(what, peer, &times, Unit::Seconds, Target::Ratio(SLOWEST));
     };
 
     run(lua(rig, "filter", Wrapping::Plain, PEER).arg("generate.lua"));
@@ -82,7 +92,7 @@ fn examples(rig: &Rig) {
 }
 
 fn overheads(rig: &Rig) {
-    rig.heading("lua: starting, printing and calling");
+    rig.table("starting, printing and calling");
     let starts = if rig.platform == Platform::Process { 41 } else { 5 };
     for (what, source, rounds, most) in [
         ("run of an empty script", "", starts, 12.0),
@@ -94,25 +104,24 @@ fn overheads(rig: &Rig) {
             || timed(&mut rig.machine.command(&["run", &script])),
             || timed(rig.program(PEER).arg(&script)),
         );
-        print(what, PEER, &times, Unit::Seconds, rig.target(most));
+        rig.record(what, PEER, &times, Unit::Seconds, Target::Ratio(most));
     }
 
     deploy(rig, "echo", &["lua/echo.lua"]);
     let mut caller = Worker::start(lua(rig, "lua", Wrapping::Enclave, PEER).arg("calls.lua"));
-    let (mut near, mut far) = UnixStream::pair().unwrap();
-    std::thread::spawn(move || {
-        let mut message = [0; 32];
-        while far.read_exact(&mut message).and_then(|()| far.write_all(&message)).is_ok() {}
-    });
-    let mut round_trip = || near.write_all(&[0; 32]).and_then(|()| near.read_exact(&mut [0; 32]));
     let calls = rig.amount(5000);
     let times = in_turns(
         rig.rounds(21),
-        || caller.time(&calls.to_string()),
-        || seconds(|| (0..calls).for_each(|_| round_trip().unwrap())),
+        || caller.time(&calls.to_string()) / calls as f64,
+        || socket_round_trip(calls),
     );
-    let times = times.map(|it| it.map(|total| total / calls as f64));
-    print("a warm wrapped call", "UNIX socket", &times, Unit::Seconds, rig.target(1.0 / 3.0));
+    rig.record(
+        "a warm wrapped call",
+        "UNIX socket",
+        &times,
+        Unit::Seconds,
+        Target::Ratio(1.0 / 3.0),
+    );
 }
 
 fn deploy(rig: &Rig, name: &str, arguments: &[&str]) {

@@ -1,4 +1,4 @@
-//! One group of figures in each module.
+//! One group of figures in each module, with what the page says of it.
 
 mod call;
 mod cluster;
@@ -10,6 +10,7 @@ mod keys;
 mod lua;
 mod native;
 mod pkcs11;
+mod quote;
 mod relay;
 mod resume;
 mod servers;
@@ -19,26 +20,34 @@ mod workloads;
 
 use crate::rig::Rig;
 
-type Group = fn(&Rig);
+pub struct Group {
+    pub name: &'static str,
+    pub title: &'static str,
+    /// In Markdown: how it is measured, and what stays true whatever the figures are.
+    pub about: &'static str,
+    /// Records nothing if this machine cannot run it.
+    pub measure: fn(&Rig),
+}
 
-pub const GROUPS: [(&str, Group); 16] = [
-    ("workloads", workloads::measure),
-    ("start", start::measure),
-    ("call", call::measure),
-    ("deploy", deploy::measure),
-    ("data", data::measure),
-    ("relay", relay::measure),
-    ("resume", resume::measure),
-    ("gramine", gramine::measure),
-    ("keys", keys::measure),
-    ("pkcs11", pkcs11::measure),
-    ("servers", servers::measure),
-    ("native", native::measure),
-    ("erlang", erlang::measure),
-    ("lua", lua::measure),
-    ("tls", tls::measure),
-    ("cluster", cluster::measure),
+pub const GROUPS: [&Group; 17] = [
+    &workloads::GROUP,
+    &start::GROUP,
+    &call::GROUP,
+    &deploy::GROUP,
+    &data::GROUP,
+    &relay::GROUP,
+    &resume::GROUP,
+    &keys::GROUP,
+    &pkcs11::GROUP,
+    &servers::GROUP,
+    &native::GROUP,
+    &erlang::GROUP,
+    &lua::GROUP,
+    &tls::GROUP,
+    &cluster::GROUP,
+    &quote::GROUP,
+    &gramine::GROUP,
 ];
 
-/// What noise is allowed, where a cost should not grow at all.
+/// What noise is allowed, where a cost should not grow at all. The page calls it a fifth.
 const STEADY: f64 = 1.2;

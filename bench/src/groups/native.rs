@@ -6,15 +6,27 @@ mod tls_peer;
 use donjon_client::{Client, Options, Value};
 use donjon_tests::checkout;
 
-use crate::figure::{Samples, Target, Unit, in_turns, print, seconds};
-use crate::rig::{Rig, run};
+use super::{Group, STEADY};
+use crate::figure::{Target, Unit};
+use crate::process::run;
+use crate::rig::Rig;
+use crate::samples::{Samples, in_turns, seconds};
 use plain::Plain;
 use tls_peer::TlsPeer;
 
 const SLOWDOWN: f64 = 1.03;
 const LARGEST: usize = 64 << 20;
 
-pub fn measure(rig: &Rig) {
+pub const GROUP: Group = Group {
+    name: "native",
+    title: "Native libraries",
+    about: "The peer is the very same library behind a plain TCP server, and the time within \
+            that server's process. An enclave encrypts each file once more, and syncs it before \
+            it answers even without `fsync`; so only the synced loop has a target.",
+    measure,
+};
+
+fn measure(rig: &Rig) {
     for (compiler, source, output, flags) in [
         ("c++", "examples/edges/edges.cpp", "edges.so", "-shared -fPIC -lpng"),
         ("cc", "examples/files/files.c", "files.so", "-shared -fPIC -lcrypto"),
@@ -39,30 +51,39 @@ pub fn measure(rig: &Rig) {
 }
 
 fn edges(rig: &Rig, enclave: &mut Client) {
-    rig.heading("native: edge detection on a 1920x1080 PNG, sent and returned");
+    rig.table("edge detection");
     run(rig.program(&rig.machine.path("picture")).arg("picture.png"));
     let picture = [Value::Bytes(std::fs::read(rig.machine.path("picture.png")).unwrap())];
     let plain = &mut Plain::serve(rig, "edges.so", "edges");
-    compare(rig.rounds(31), "one picture", enclave, plain, &picture, rig.target(SLOWDOWN));
+    compare(
+        rig,
+        rig.rounds(31),
+        "a PNG of 1920x1080",
+        enclave,
+        plain,
+        &picture,
+        Target::Ratio(SLOWDOWN),
+    );
 }
 
 fn files(rig: &Rig, enclave: &mut Client) {
-    rig.heading("native: a loop that encrypts, writes and reads back files, on the disk of TMPDIR");
+    rig.table("a loop that encrypts, writes and reads back files");
     let plain = &mut Plain::serve(rig, "files.so", "cycle");
     // Without `fsync` the two differ: the enclave still syncs its files before it answers.
     for (synced, how, target) in
-        [(true, "synced", rig.target(SLOWDOWN)), (false, "no fsync", Target::None)]
+        [(true, "synced", Target::Ratio(SLOWDOWN)), (false, "no fsync", Target::None)]
     {
         for (size, shown, count) in [(4 << 10, "4 KB", 100), (1 << 20, "1 MB", 32)] {
             let count = rig.amount(count);
             let arguments = [size.into(), count.into(), Value::Bool(synced)];
             let what = format!("{count} x {shown}, {how}");
-            compare(rig.rounds(15), &what, enclave, plain, &arguments, target);
+            compare(rig, rig.rounds(15), &what, enclave, plain, &arguments, target);
         }
     }
 }
 
 fn compare(
+    rig: &Rig,
     rounds: usize,
     what: &str,
     enclave: &mut Client,
@@ -81,13 +102,19 @@ fn compare(
         })
     };
     let times = in_turns(rounds, inside, outside);
-    print(what, "plain TCP", &times, Unit::Seconds, target);
-    print("", "in process", &[times[0].clone(), in_process], Unit::Seconds, Target::None);
+    rig.record(what, "plain TCP", &times, Unit::Seconds, target);
+    rig.record(
+        "the same",
+        "in process",
+        &[times[0].clone(), in_process],
+        Unit::Seconds,
+        Target::None,
+    );
 }
 
 /// Each side is given a buffer that it need not give back, and the other end gets it whole.
 fn sizes(rig: &Rig, enclave: &mut Client) {
-    rig.heading("native: one argument of bytes, and a number back");
+    rig.table("one argument of bytes, and a number back");
     let mut peer = TlsPeer::start();
     let mut at_4_mb = Samples::default();
     for (size, shown) in [
@@ -112,13 +139,19 @@ fn sizes(rig: &Rig, enclave: &mut Client) {
             },
             || each(&mut |it| assert_eq!(peer.send(&it), size)),
         );
-        let target = if size == LARGEST { rig.target(1.0) } else { Target::None };
-        print(shown, "rustls, TCP", &times, Unit::Seconds, target);
+        let target = if size == LARGEST { Target::Ratio(1.0) } else { Target::None };
+        rig.record(shown, "rustls, TCP", &times, Unit::Seconds, target);
         let [ours, _] = times;
         match size {
             LARGEST => {
                 let times = [ours.map(|it| it / 64.0), at_4_mb.map(|it| it / 4.0)];
-                print("each MB of 64", "each of 4", &times, Unit::Seconds, Target::None);
+                rig.record(
+                    "each MB of 64",
+                    "each of 4",
+                    &times,
+                    Unit::Seconds,
+                    Target::Ratio(STEADY),
+                );
             }
             _ => at_4_mb = ours,
         }

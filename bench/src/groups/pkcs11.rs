@@ -1,12 +1,15 @@
 //! Signing through PKCS#11, beside OpenSSL in process, SoftHSM2, and SoftHSM2 behind p11-kit.
 
 use std::io::{BufRead, BufReader, Lines, Write};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{ChildStdout, Command, Stdio};
 
-use donjon_tests::{built, children_of, eventually};
+use donjon_tests::{built, eventually};
 
-use crate::figure::{Samples, Target, Unit, print};
-use crate::rig::{Rig, run};
+use super::Group;
+use crate::figure::{Target, Unit};
+use crate::process::{Process, cpu_seconds, run};
+use crate::rig::Rig;
+use crate::samples::Samples;
 
 /// Labels, how `openssl genpkey` makes each, and the least share of OpenSSL's speed.
 const KEYS: [(&str, &str, f64); 3] = [
@@ -31,34 +34,48 @@ enum Keeper {
 const KEEPERS: [(Keeper, &str); 5] = [
     (Keeper::Ring, "the ring"),
     (Keeper::Socket, "our socket"),
-    (Keeper::OpenSsl, "OpenSSL"),
+    (Keeper::OpenSsl, "OpenSSL in process"),
     (Keeper::SoftHsm, "SoftHSM2"),
-    (Keeper::P11Kit, "behind p11-kit"),
+    (Keeper::P11Kit, "SoftHSM2 behind p11-kit"),
 ];
 
-pub fn measure(rig: &Rig) {
+pub const GROUP: Group = Group {
+    name: "pkcs11",
+    title: "Signing through PKCS#11",
+    about: "The time of one signature, over the ring, with the audit log on. CPU time is that of \
+            the signers and the store together; a signer spins while it waits. Against our own \
+            socket, 2% is allowed for noise.",
+    measure,
+};
+
+fn measure(rig: &Rig) {
     prepare(rig);
     let p11_kit = serve_softhsm(rig);
     let servers = [rig.machine.pid("keys"), p11_kit.0.id()];
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
 
     for (signers, load) in [(1, "one signer, a core free"), (cores, "a signer for each core")] {
-        rig.heading(&format!("pkcs11: time and CPU time for each signature, with {load}"));
+        rig.table(load);
         for (key, _, share) in KEYS {
             let [wall, cpu] = compare(rig, key, signers, servers);
             for (peer, (keeper, name)) in KEEPERS.into_iter().enumerate().skip(1) {
                 let target = match (keeper, signers == 1) {
-                    (Keeper::OpenSsl, true) => rig.target(1.0 / share),
-                    (Keeper::SoftHsm | Keeper::P11Kit, false) => rig.target(1.0),
-                    (Keeper::Socket, false) => rig.target(NOISE),
+                    (Keeper::OpenSsl, true) => Target::Ratio(1.0 / share),
+                    (Keeper::SoftHsm | Keeper::P11Kit, false) => Target::Ratio(1.0),
+                    (Keeper::Socket, false) => Target::Ratio(NOISE),
                     _ => Target::None,
                 };
-                print(key, name, &[wall[0].clone(), wall[peer].clone()], Unit::Seconds, target);
+                rig.record(
+                    key,
+                    name,
+                    &[wall[0].clone(), wall[peer].clone()],
+                    Unit::Seconds,
+                    target,
+                );
             }
-            for (peer, (_, name)) in KEEPERS.into_iter().enumerate().skip(1) {
-                let samples = [cpu[0].clone(), cpu[peer].clone()];
-                print(&format!("{key}, CPU"), name, &samples, Unit::Seconds, Target::None);
-            }
+            let peer = if signers == 1 { Keeper::OpenSsl } else { Keeper::SoftHsm } as usize;
+            let (what, samples) = (format!("{key}, CPU time"), [cpu[0].clone(), cpu[peer].clone()]);
+            rig.record(&what, KEEPERS[peer].1, &samples, Unit::Seconds, Target::None);
         }
     }
 }
@@ -92,7 +109,7 @@ fn program(rig: &Rig, name: &str) -> Command {
 fn serve_softhsm(rig: &Rig) -> Process {
     let (mut server, socket) = (program(rig, "p11-kit"), rig.machine.path("p11-kit"));
     server.args(["server", "-f", "--provider", SOFTHSM, "-n", &socket, "pkcs11:token=peer"]);
-    let server = Process(server.stdout(Stdio::null()).spawn().unwrap());
+    let server = Process::start(server.stdout(Stdio::null()));
     eventually("p11-kit listens", || std::os::unix::net::UnixStream::connect(&socket).ok());
     server
 }
@@ -120,23 +137,6 @@ fn compare(rig: &Rig, key: &str, signers: usize, servers: [u32; 2]) -> [[Samples
         }
     }
     [wall, cpu]
-}
-
-/// Of a process's living threads, and of its children's.
-fn cpu_seconds(pid: u32) -> f64 {
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let reports = threads.flat_map(|it| std::fs::read_to_string(it.path().join("schedstat")));
-    let own: f64 = reports.filter_map(|it| it.split(' ').next()?.parse::<f64>().ok()).sum();
-    own / 1e9 + children_of(pid).into_iter().map(cpu_seconds).sum::<f64>()
-}
-
-struct Process(Child);
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
 }
 
 struct Signer {

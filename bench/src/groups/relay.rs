@@ -1,15 +1,22 @@
 //! What the multi-user server adds to a remote call.
 
-use donjon_tests::{Machine, Platform, free_port};
+use donjon_tests::{Machine, free_port};
 
-use crate::figure::{Unit, in_turns, print};
+use super::Group;
+use crate::figure::{Target, Unit};
 use crate::rig::Rig;
+use crate::samples::in_turns;
 
-pub fn measure(rig: &Rig) {
-    rig.heading("relay: a warm call over loopback TCP");
-    if rig.platform != Platform::Process {
-        println!("  Under Gramine both `serve` and `launch` relay, so this compares two relays.");
-    }
+pub const GROUP: Group = Group {
+    name: "relay",
+    title: "The server",
+    about: "On `process`, `serve` and `launch` both hand the socket to the enclave, so their \
+            difference is noise.",
+    measure,
+};
+
+fn measure(rig: &Rig) {
+    rig.table("over loopback TCP");
     let host = Machine::default();
     let host_key = host.host_key();
     let [served_at, launched_at] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
@@ -27,5 +34,11 @@ pub fn measure(rig: &Rig) {
     let calls = rig.amount(500);
     let times =
         in_turns(rig.rounds(61), || served.round_trip(calls), || launched.round_trip(calls));
-    print("through donjon serve", "donjon launch", &times, Unit::Seconds, rig.target(1.3));
+    rig.record(
+        "a warm call through `serve`",
+        "through `launch`",
+        &times,
+        Unit::Seconds,
+        Target::Ratio(1.3),
+    );
 }

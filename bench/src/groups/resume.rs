@@ -3,24 +3,40 @@
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use crate::figure::{Unit, in_turns, print, seconds};
+use super::Group;
+use crate::figure::{Target, Unit};
 use crate::node::{Inside, Node};
 use crate::rig::Rig;
+use crate::samples::{in_turns, seconds};
 
-pub fn measure(rig: &Rig) {
-    rig.heading("resume: the shop release, until it has booted");
+pub const GROUP: Group = Group {
+    name: "resume",
+    title: "Resuming a release",
+    about: "The release's start script does work of its own before the BEAM boots, which favours \
+            Donjon. Resuming also reads the whole data folder, which is small here.",
+    measure,
+};
+
+fn measure(rig: &Rig) {
+    rig.table("until a release has booted");
     let tarball = rig.unpack_shop();
     rig.start("shop", &["--runtime", &tarball]);
     rig.machine.donjon(&["deploy", "shop", &tarball]).ok();
     rig.machine.donjon(&["stop", "shop"]).ok();
     let times = in_turns(rig.rounds(7), || resume(rig), || boot_outside(rig));
-    print("donjon start, and a call", "its own script", &times, Unit::Seconds, rig.target(1.3));
+    rig.record(
+        "`donjon start`, and a call",
+        "its own script",
+        &times,
+        Unit::Seconds,
+        Target::Ratio(1.3),
+    );
 }
 
 fn resume(rig: &Rig) -> f64 {
     let time = seconds(|| {
         rig.start("shop", &[]);
-        assert_eq!(Inside::open(&rig.machine, "shop").call("shop:nif_add", &[1, 2]), 3);
+        assert_eq!(Inside::open(rig, "shop").call("shop:nif_add", &[1, 2]), 3);
     });
     rig.machine.donjon(&["stop", "shop"]).ok();
     time

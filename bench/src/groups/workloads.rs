@@ -2,12 +2,21 @@
 
 use donjon_tests::{Platform, free_port};
 
-use crate::figure::{Unit, in_turns, print};
+use super::Group;
+use crate::figure::{Target, Unit};
 use crate::node::{Node, Outside};
 use crate::rig::Rig;
+use crate::samples::in_turns;
+
+pub const GROUP: Group = Group {
+    name: "workloads",
+    title: "Erlang code",
+    about: "The same `.beam` runs on the same BEAM, inside and outside, with the JIT on.",
+    measure,
+};
 
 pub fn measure(rig: &Rig) {
-    rig.heading("workloads: the same code on the same BEAM, JIT on");
+    rig.table("one round of work");
     let port = free_port();
     let allowed = port.to_string();
     let mut inside =
@@ -29,6 +38,6 @@ pub fn measure(rig: &Rig) {
             || inside.time(function, &arguments),
             || outside.time(function, &arguments),
         );
-        print(what, "outside", &times, Unit::Seconds, rig.target(1.03));
+        rig.record(what, "outside", &times, Unit::Seconds, Target::Ratio(1.03));
     }
 }

@@ -2,10 +2,11 @@
 
 use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use std::net::TcpStream;
-use std::process::{Child, Stdio};
+use std::process::Stdio;
 
 use donjon_client::Value;
 
+use crate::process::Process;
 use crate::rig::Rig;
 
 const BOOL: i64 = 1;
@@ -14,7 +15,7 @@ const BYTES: i64 = 5;
 
 pub struct Plain {
     pub function: &'static str,
-    server: Child,
+    _server: Process,
     socket: BufReader<TcpStream>,
 }
 
@@ -22,11 +23,11 @@ impl Plain {
     pub fn serve(rig: &Rig, library: &str, function: &'static str) -> Self {
         let mut command = rig.program(&rig.machine.path("plain"));
         command.args([&rig.machine.path(library), function]).stdout(Stdio::piped());
-        let mut server = command.spawn().unwrap();
-        let port = BufReader::new(server.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        let mut server = Process::start(&mut command);
+        let port = BufReader::new(server.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
         let socket = TcpStream::connect(("127.0.0.1", port.parse().unwrap())).unwrap();
         socket.set_nodelay(true).unwrap();
-        Self { function, server, socket: BufReader::new(socket) }
+        Self { function, _server: server, socket: BufReader::new(socket) }
     }
 
     /// Also gives the seconds that the function itself took.
@@ -60,12 +61,5 @@ impl Plain {
             _ => number.into(),
         };
         (result, nanoseconds as f64 / 1e9)
-    }
-}
-
-impl Drop for Plain {
-    fn drop(&mut self) {
-        let _ = self.server.kill();
-        let _ = self.server.wait();
     }
 }
