@@ -1,5 +1,6 @@
 //! The installed Gramine: its files, its manifest, and its signer.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -16,7 +17,7 @@ use crate::{Error, Result, Step};
 
 const LIBOS: &str = "gramine/libsysdb.so";
 /// The part of Gramine that enters the enclave first. The signer measures it.
-pub const SGX_PAL: &str = "gramine/libpal.so";
+pub(crate) const SGX_PAL: &str = "gramine/libpal.so";
 /// The runtime's own use of address space: stacks, code and literal areas, and Gramine's.
 const ENCLAVE_OVERHEAD: u64 = 1 << 30;
 /// Where SIGSTRUCT has ENCLAVEHASH.
@@ -79,16 +80,20 @@ pub(crate) fn reserve_quoting_service_name() -> Option<OwnedFd> {
     net::bind(&socket, &SocketAddrUnix::new_abstract_name(&padded).ok()?).ok().map(|()| socket)
 }
 
-/// The one manifest for hardware and for simulation.
-pub fn manifest(identity: &Identity, tree: &Tree) -> Result<String> {
+/// The one manifest for hardware and for simulation. `files` are those of `tree`.
+pub(crate) fn manifest(
+    identity: &Identity,
+    tree: &Tree,
+    files: &BTreeMap<String, Digest>,
+) -> Result<String> {
     let path = tree.root().join(MANIFEST_TEMPLATE);
-    let files = tree.files()?;
+
     let (Some(libos), ..=65536) = (files.get(LIBOS), fs::metadata(&path).at("read", &path)?.len())
     else {
         return Err(Error::Unusable("this bundle was not made for the sgx platform".into()));
     };
     let mut trusted_files = String::new();
-    for (name, digest) in &files {
+    for (name, digest) in files {
         // Gramine reads TOML, in which these would end the string or change it.
         if name.contains(|c: char| c == '\'' || c.is_control()) {
             return Err(Error::Unusable(format!("Gramine cannot name the file {}", Escaped(name))));
@@ -111,7 +116,7 @@ fn enclave_size(identity: &Identity) -> String {
 
 /// Has Gramine's signer measure the enclave, which needs no SGX. Results are cached.
 pub fn sign(home: &Home, identity: &Identity, tree: &Tree) -> Result<SignedManifest> {
-    let manifest = manifest(identity, tree)?;
+    let manifest = manifest(identity, tree, &tree.files()?)?;
     let folder = home.cache("sgx");
     let cached = folder.join(Digest::of(manifest.as_bytes()).to_string());
     if let Ok(Some(signed)) = donjon_home::load(&cached) {

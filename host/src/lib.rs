@@ -10,7 +10,7 @@ pub mod doctor;
 pub mod gramine;
 pub mod jail;
 pub mod launcher;
-pub mod lobby;
+mod lobby;
 pub mod resident;
 pub mod server;
 

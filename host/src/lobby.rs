@@ -63,25 +63,27 @@ pub fn serve(listener: OwnedFd, desk: Arc<dyn Desk>) -> crate::Result<()> {
             }
             waiting.insert(number, client.clone());
             drop(waiting);
-            let (desk, unheard) = (desk.clone(), unheard.clone());
-            let _ = crate::spawn("visitor", move || {
+            let (desk, others) = (desk.clone(), unheard.clone());
+            let attended = crate::spawn("visitor", move || {
                 let wish = hear(&client, desk.host_key());
-                unheard.lock().remove(&number);
-                let response = match wish {
-                    Ok(Wish::Visit(owner, name)) => {
-                        desk.visit(owner, &name, &client).map(|()| None)
-                    }
-                    Ok(Wish::Order(user, task)) => desk.order(user, task, &client),
-                    Err(fault) => Err(fault),
-                };
-                if let Some(response) =
-                    response.unwrap_or_else(|fault| Some(Response::Fault(fault)))
-                {
-                    let _ = respond(&client, &response);
-                }
+                others.lock().remove(&number);
+                attend(&*desk, wish, &client);
             });
+            if attended.is_err() {
+                unheard.lock().remove(&number);
+            }
         }
     })
+}
+
+fn attend(desk: &dyn Desk, wish: Result<Wish, Fault>, client: &TcpStream) {
+    let response = wish.and_then(|wish| match wish {
+        Wish::Visit(owner, name) => desk.visit(owner, &name, client).map(|()| None),
+        Wish::Order(user, task) => desk.order(user, task, client),
+    });
+    if let Some(response) = response.unwrap_or_else(|fault| Some(Response::Fault(fault))) {
+        let _ = respond(client, &response);
+    }
 }
 
 enum Wish {
@@ -110,19 +112,19 @@ fn hear(client: &TcpStream, host: PublicKey) -> Result<Wish, Fault> {
     }
 }
 
-pub(crate) fn respond(mut client: &TcpStream, response: &Response) -> io::Result<()> {
+pub fn respond(mut client: &TcpStream, response: &Response) -> io::Result<()> {
     client.write_all(&frame(response))
 }
 
 /// From here on the client speaks TLS, and sees a failure as a closed connection.
-pub(crate) fn let_in(client: &TcpStream, instance: &Instance) {
+pub fn let_in(client: &TcpStream, instance: &Instance) {
     let _ = (client.set_read_timeout(None))
         .and_then(|()| respond(client, &Response::Done))
         .and_then(|()| instance.admit(client));
 }
 
 /// Reads until a deadline, however slowly the bytes trickle in.
-pub(crate) struct Timed<'a> {
+pub struct Timed<'a> {
     pub client: &'a TcpStream,
     pub deadline: Instant,
 }

@@ -147,7 +147,7 @@ impl Desk for Entrance {
     }
 }
 
-pub fn remove_state(folder: &Path) -> Result<()> {
+fn remove_state(folder: &Path) -> Result<()> {
     donjon_home::remove_folder(&folder.join(SEALED))?;
     Ok(donjon_home::if_present(std::fs::remove_file(folder.join(LABEL)))
         .map(drop)

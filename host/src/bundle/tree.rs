@@ -186,10 +186,10 @@ impl Draft<'_> {
     pub fn finish(self) -> Result<Tree> {
         let tree = self.trees.place(Tree::digest_of(&self.files));
         // A tree that is there already may have been changed since. This one is known to be good.
-        if tree.files().is_ok_and(|files| files == self.files) {
-            return Ok(tree);
-        }
-        if tree.folder.exists() && !tree.files().is_ok_and(|files| files == self.files) {
+        if tree.folder.exists() {
+            if tree.files().is_ok_and(|files| files == self.files) {
+                return Ok(tree);
+            }
             self.trees.remove(tree.digest)?;
         }
         let index = Index { stamp: survey(&self.folder.path().join("root"))?.0, files: self.files };

@@ -21,7 +21,7 @@ use minicbor::{Decode, Encode};
 pub use instance::{Ending, Instance};
 pub use peers::Reach;
 pub use plan::Setup;
-pub use supervisor::Supervisor;
+pub(crate) use supervisor::Supervisor;
 pub use vault::{Quota, Vault};
 
 use crate::Result;

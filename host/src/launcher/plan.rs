@@ -1,9 +1,11 @@
 //! Measures a bundle, and works out the sandbox that it runs in.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use donjon_home::At;
+use donjon_protocol::crypto::Digest;
 use donjon_protocol::identity::{IDENTITY_VARIABLE, Identity, Kind, Platform};
 
 use super::Launcher;
@@ -30,7 +32,8 @@ pub struct Setup {
 
 impl Setup {
     pub fn new(launcher: &Launcher, label: &Label, tree: &Tree) -> Result<Self> {
-        let identity = Identity { tree: Tree::digest_of(&tree.files()?), ..label.identity.clone() };
+        let files = tree.files()?;
+        let identity = Identity { tree: Tree::digest_of(&files), ..label.identity.clone() };
         if identity.tree != tree.digest {
             let folder = tree.root();
             eprintln!(
@@ -40,7 +43,7 @@ impl Setup {
         }
         let mut setup = Self::process(identity, tree);
         if setup.identity.platform == Platform::Sgx {
-            setup.put_under_gramine(launcher, label.signed.as_ref(), tree)?;
+            setup.put_under_gramine(launcher, label.signed.as_ref(), tree, &files)?;
         } else if !setup.identity.kind.runs_code()
             && !launcher.is_shared
             && jail::landlock_version() >= 3
@@ -99,6 +102,7 @@ impl Setup {
         launcher: &Launcher,
         signed: Option<&SignedManifest>,
         tree: &Tree,
+        files: &BTreeMap<String, Digest>,
     ) -> Result<()> {
         self.hardware = signed.is_some();
         signed.map_or(Ok(()), |signed| signed.check_size(&self.identity))?;
@@ -133,7 +137,10 @@ impl Setup {
             );
             format!("/host/{LOADER} --library-path /host /host/loader /{}", gramine::SGX_PAL)
         } else {
-            provide("enclave.manifest", gramine::manifest(&self.identity, tree)?.as_bytes())?;
+            provide(
+                "enclave.manifest",
+                gramine::manifest(&self.identity, tree, files)?.as_bytes(),
+            )?;
             "/host/loader /host/loader".into()
         };
         plan.mounts.push((loader, "/host/loader".into()));

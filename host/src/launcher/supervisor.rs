@@ -106,7 +106,7 @@ impl Supervisor {
     }
 
     /// Waits out a restart.
-    pub fn live_instance(&self) -> std::result::Result<Arc<Instance>, Fault> {
+    fn live_instance(&self) -> std::result::Result<Arc<Instance>, Fault> {
         let between = |state: &mut State| {
             !state.stopping
                 && (state.instance.has_exited() || state.instance.phase() == Phase::Restarting)

@@ -2,38 +2,29 @@
 
 mod account;
 mod metrics;
+mod named;
+mod orders;
 mod rules;
 mod runs;
 mod uploads;
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::net::{TcpListener, TcpStream};
+use std::fs::File;
+use std::net::TcpListener;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
 
 use donjon_home::At;
-use donjon_protocol::control::Phase;
-use donjon_protocol::crypto::{Digest, PublicKey};
-use donjon_protocol::encoding::{Bytes, Stored};
+use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::identity::{Identity, Name};
-use donjon_protocol::lobby::{Response, Standing, Task};
+use donjon_protocol::identity::Identity;
 use parking_lot::{Mutex, RwLock};
 
 pub use rules::{Rules, parse_users};
 
 use self::account::Account;
-use crate::bundle::{Label, MAX_LABEL, Tree};
-use crate::launcher::{Launcher, Reach, Supervisor, Vault};
-use crate::lobby::{self, Desk, Timed};
-use crate::resident::{LABEL, SEALED};
-use crate::{Error, Result, Step};
-
-const UPLOAD_PATIENCE: Duration = Duration::from_secs(900);
-/// Stopped ones included.
-const MAX_NAMES: usize = 256;
+use crate::launcher::{Launcher, Reach};
+use crate::{Error, Result, lobby};
 
 pub struct Server {
     launcher: Launcher,
@@ -42,6 +33,7 @@ pub struct Server {
     accounts: Mutex<BTreeMap<PublicKey, Arc<Account>>>,
     /// Who may listen on each port. All enclaves have one uid, so two could share a port.
     listeners: Mutex<BTreeMap<u16, PublicKey>>,
+    /// Held for writing while trees that nobody claims are removed from the cache.
     evicting: RwLock<()>,
     closing: AtomicBool,
     counters: metrics::Counters,
@@ -76,21 +68,7 @@ impl Server {
             _reserved_name: crate::gramine::reserve_quoting_service_name(),
         });
         for user in users {
-            let account = server.account(user)?;
-            let (server, names) = (server.clone(), account.enclaves()?);
-            if names.is_empty() {
-                continue;
-            }
-            // Each user's apart, so that a bundle that is slow to start holds up nobody else.
-            account.resuming.store(true, Relaxed);
-            crate::spawn("resume", move || {
-                for name in names {
-                    if let Err(error) = server.resume(user, &account, &name) {
-                        eprintln!("donjon: cannot resume {name} of {user}: {error}");
-                    }
-                }
-                account.resuming.store(false, Relaxed);
-            })?;
+            server.resume_all(user)?;
         }
         lobby::serve(listener.into(), server.clone())?;
         Ok(server)
@@ -124,17 +102,6 @@ impl Server {
         let account =
             Account::open(self.launcher.home.users().join(hex::encode(user.0)), &self.rules)?;
         Ok(accounts.entry(user).or_insert(account.into()).clone())
-    }
-
-    fn resume(&self, user: PublicKey, account: &Account, name: &Name) -> Result<()> {
-        let _changing = account.changing.lock();
-        let Some(label) = account.label(name)? else { return Ok(()) };
-        let tree = self.launcher.trees.get(label.identity.tree);
-        let tree = tree.ok_or(Error::Unusable(
-            "its bundle has left the cache; its owner must `start` it".into(),
-        ))?;
-        self.approve(user, account, &label.identity)?;
-        self.start_named(account, name, label, tree)
     }
 
     /// Call it while holding the account's `changing`.
@@ -171,147 +138,5 @@ impl Server {
             listeners.insert(*port, user);
         }
         Ok(())
-    }
-
-    fn launch(
-        &self,
-        user: PublicKey,
-        account: &Arc<Account>,
-        digest: Digest,
-        client: &TcpStream,
-    ) -> Result<Option<Response>> {
-        let changing = account.changing.lock();
-        let mut source = Timed { client, deadline: Instant::now() + UPLOAD_PATIENCE };
-        lobby::respond(client, &Response::Done).step("ask for the label")?;
-        let label: Bytes = source.receive(MAX_LABEL)?;
-        if Digest::of(&label) != digest {
-            return Err(Fault::refused("the label is not the one that the order names").into());
-        }
-        let label = Label::from_stored(&label).map_err(Fault::failed)?;
-        self.approve(user, account, &label.identity)?;
-        let tree = self.tree_for(account, label.identity.tree, &mut source)?;
-
-        let spare = account.take_spare(digest);
-        if let Some(name) = label.identity.name.clone() {
-            return self.start_named(account, &name, label, tree).map(|()| Some(Response::Done));
-        }
-        let run = self.claim(account, spare, &label, &tree)?;
-        drop(changing);
-        self.see_through(account, &run, client);
-        // Without a spare the next run only starts later.
-        let _ = self.keep_spare(account, &label, &tree);
-        Ok(None)
-    }
-
-    fn start_named(&self, account: &Account, name: &Name, label: Label, tree: Tree) -> Result<()> {
-        let current = account.running.lock().named.get(name).cloned();
-        if current.is_some_and(|current| current.label.digest() == label.digest()) {
-            return Ok(());
-        }
-        let folder = account.enclave(name);
-        if !folder.exists() && account.enclaves()?.len() >= MAX_NAMES {
-            return Err(
-                Fault::limit(format!("a user may keep {MAX_NAMES} enclaves; remove one")).into()
-            );
-        }
-        self.stop(account, name);
-        let vault = Vault::open(&folder.join(SEALED), account.disk.clone())?;
-        donjon_home::save(&folder.join(LABEL), &label)?;
-        let supervisor = Supervisor::start(&self.launcher, label, tree, vault)?;
-        account.running.lock().named.insert(name.clone(), supervisor);
-        Ok(())
-    }
-
-    fn stop(&self, account: &Account, name: &Name) {
-        let supervisor = account.running.lock().named.get(name).cloned();
-        supervisor.inspect(|supervisor| supervisor.stop());
-        account.running.lock().named.remove(name);
-    }
-
-    fn carry_out(
-        &self,
-        user: PublicKey,
-        task: Task,
-        client: &TcpStream,
-    ) -> Result<Option<Response>> {
-        let account = self.account(user)?;
-        match task {
-            Task::Launch(digest) => return self.launch(user, &account, digest, client),
-            Task::Inspect(name) => {
-                let otherwise =
-                    match account.resuming.load(Relaxed) && account.label(&name)?.is_some() {
-                        true => Standing { phase: Phase::Starting, pid: None },
-                        false => Standing::STOPPED,
-                    };
-                let supervisor = account.running.lock().named.get(&name).cloned();
-                return Ok(Some(Response::Standing(
-                    supervisor.map_or(otherwise, |it| it.standing()),
-                )));
-            }
-            Task::Stop(name) => {
-                let (_changing, label) =
-                    (account.changing.lock(), account.enclave(&name).join(LABEL));
-                donjon_home::if_present(fs::remove_file(&label)).at("remove", label)?;
-                self.stop(&account, &name);
-            }
-            Task::Remove(name) => {
-                let _changing = account.changing.lock();
-                self.stop(&account, &name);
-                account.remove(&name)?;
-            }
-        }
-        Ok(Some(Response::Done))
-    }
-}
-
-impl Desk for Server {
-    fn host_key(&self) -> PublicKey {
-        self.host
-    }
-
-    fn visit(
-        &self,
-        owner: Option<PublicKey>,
-        name: &Name,
-        client: &TcpStream,
-    ) -> std::result::Result<(), Fault> {
-        let account = owner.and_then(|owner| self.accounts.lock().get(&owner).cloned());
-        let resuming = account.as_ref().is_some_and(|account| account.resuming.load(Relaxed));
-        let supervisor =
-            account.and_then(|account| account.running.lock().named.get(name).cloned());
-        if resuming && supervisor.is_none() {
-            return Err(Fault::interrupted("the server is still bringing enclaves back"));
-        }
-        self.counters.sessions.fetch_add(supervisor.is_some().into(), Relaxed);
-        let absent = || {
-            Fault::failed(format!(
-                "`{name}` is not running there; its owner resumes it with `donjon start`"
-            ))
-        };
-        supervisor.ok_or_else(absent)?.admit(client)
-    }
-
-    fn order(
-        &self,
-        user: PublicKey,
-        task: Task,
-        client: &TcpStream,
-    ) -> std::result::Result<Option<Response>, Fault> {
-        // Read each time, so that a change needs no restart. A file that is broken admits nobody.
-        let users =
-            rules::read_users(&self.rules.users).inspect_err(|error| eprintln!("donjon: {error}"));
-        if !users.is_ok_and(|users| users.contains(&user)) {
-            self.counters.unknown_users.fetch_add(1, Relaxed);
-            return Err(Fault::refused(format!(
-                "{user} is not a user of this server; its operator adds that line to the users file"
-            )));
-        }
-        self.carry_out(user, task, client).map_err(|error| {
-            self.counters.failed_orders.fetch_add(1, Relaxed);
-            match error {
-                Error::Fault(fault) => fault,
-                other => Fault::host(other),
-            }
-        })
     }
 }

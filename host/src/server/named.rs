@@ -1,0 +1,80 @@
+//! The named enclaves of a server, which outlive their owners' connections and the server itself.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use donjon_protocol::crypto::PublicKey;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::Name;
+
+use super::Server;
+use super::account::Account;
+use crate::bundle::{Label, Tree};
+use crate::launcher::{Supervisor, Vault};
+use crate::resident::{LABEL, SEALED};
+use crate::{Error, Result};
+
+/// Stopped ones included.
+const MAX_NAMES: usize = 256;
+
+impl Server {
+    /// On a thread of the user's own, so that a bundle that is slow to start holds up nobody else.
+    pub(super) fn resume_all(self: &Arc<Self>, user: PublicKey) -> Result<()> {
+        let account = self.account(user)?;
+        let (server, names) = (self.clone(), account.enclaves()?);
+        if names.is_empty() {
+            return Ok(());
+        }
+        account.resuming.store(true, Relaxed);
+        crate::spawn("resume", move || {
+            for name in names {
+                if let Err(error) = server.resume(user, &account, &name) {
+                    eprintln!("donjon: cannot resume {name} of {user}: {error}");
+                }
+            }
+            account.resuming.store(false, Relaxed);
+        })
+    }
+
+    fn resume(&self, user: PublicKey, account: &Account, name: &Name) -> Result<()> {
+        let _changing = account.changing.lock();
+        let Some(label) = account.label(name)? else { return Ok(()) };
+        let tree = self.launcher.trees.get(label.identity.tree);
+        let tree = tree.ok_or(Error::Unusable(
+            "its bundle has left the cache; its owner must `start` it".into(),
+        ))?;
+        self.approve(user, account, &label.identity)?;
+        self.start_named(account, name, label, tree)
+    }
+
+    pub(super) fn start_named(
+        &self,
+        account: &Account,
+        name: &Name,
+        label: Label,
+        tree: Tree,
+    ) -> Result<()> {
+        let current = account.running.lock().named.get(name).cloned();
+        if current.is_some_and(|current| current.label.digest() == label.digest()) {
+            return Ok(());
+        }
+        let folder = account.enclave(name);
+        if !folder.exists() && account.enclaves()?.len() >= MAX_NAMES {
+            return Err(
+                Fault::limit(format!("a user may keep {MAX_NAMES} enclaves; remove one")).into()
+            );
+        }
+        self.stop(account, name);
+        let vault = Vault::open(&folder.join(SEALED), account.disk.clone())?;
+        donjon_home::save(&folder.join(LABEL), &label)?;
+        let supervisor = Supervisor::start(&self.launcher, label, tree, vault)?;
+        account.running.lock().named.insert(name.clone(), supervisor);
+        Ok(())
+    }
+
+    pub(super) fn stop(&self, account: &Account, name: &Name) {
+        let supervisor = account.running.lock().named.get(name).cloned();
+        supervisor.inspect(|supervisor| supervisor.stop());
+        account.running.lock().named.remove(name);
+    }
+}
