@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command};
 use std::sync::{Arc, OnceLock, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use donjon_protocol::control::{Notice, Phase, SHUTDOWN_GRACE};
 use donjon_protocol::fault::Fault;
@@ -24,6 +24,9 @@ use crate::{Error, Result, Step, spawn};
 
 /// How long an enclave has to tell its clients of a limit before it is killed.
 const LAST_WORDS: Duration = Duration::from_millis(250);
+/// On a busy machine that takes longer, which is granted while its memory grows by no more than so.
+const SLOW_LAST_WORDS: Duration = Duration::from_secs(5);
+const LAST_GROWTH: u64 = 64 << 20;
 const FIRST_ASK: Duration = Duration::from_secs(2);
 /// Memory is checked again before an enclave could reach its limit at this rate, in bytes a second.
 const FASTEST_GROWTH: f64 = 4e9;
@@ -151,12 +154,16 @@ impl Instance {
         let (mut said, mut remarks) = (Vec::new(), Some(remarks));
         loop {
             let used = self.resident_memory();
-            if used.is_none() && !self.has_exited() {
+            // Any other failure, such as a want of descriptors, passes, and it is checked again soon.
+            let is_hidden = |error: &io::Error| {
+                matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied)
+            };
+            if used.as_ref().is_err_and(is_hidden) && !self.has_exited() {
                 self.abort(Fault::host(
                     "ended, since /proc hides its memory (hidepid), which must be limited",
                 ));
             }
-            let headroom = limits.memory.checked_sub(used.unwrap_or(0));
+            let headroom = used.map_or(Some(0), |used| limits.memory.checked_sub(used));
             // On SGX hardware this counts only what lies outside the enclave, whose size is fixed.
             if headroom.is_none() {
                 self.abort(limits.memory_fault());
@@ -190,9 +197,10 @@ impl Instance {
         self.ending.get_or_init(|| Ending { phase: *self.phase.lock(), how });
     }
 
-    pub fn resident_memory(&self) -> Option<u64> {
-        let counts = std::fs::read_to_string(format!("/proc/{}/statm", self.pid)).ok()?;
-        Some(counts.split(' ').nth(1)?.parse::<u64>().ok()? * rustix::param::page_size() as u64)
+    pub(crate) fn resident_memory(&self) -> io::Result<u64> {
+        let counts = std::fs::read_to_string(format!("/proc/{}/statm", self.pid))?;
+        let pages = counts.split(' ').nth(1).and_then(|pages| pages.parse::<u64>().ok());
+        Ok(pages.ok_or(io::ErrorKind::NotFound)? * rustix::param::page_size() as u64)
     }
 
     /// Becomes readable when the process has ended.
@@ -232,8 +240,21 @@ impl Instance {
 
     pub fn abort(&self, limit: Fault) {
         let _ = self.limit.set(limit.clone());
-        let told = self.door.tell_if_heard(&Notice::Abort(limit));
-        self.kill_after(if told { LAST_WORDS } else { Duration::ZERO });
+        if self.door.tell_if_heard(&Notice::Abort(limit)) {
+            self.await_last_words();
+        }
+        self.kill_after(Duration::ZERO);
+    }
+
+    fn await_last_words(&self) {
+        let most = self.resident_memory().map_or(0, |used| used + LAST_GROWTH);
+        let (deadline, mut pause) = (Instant::now() + SLOW_LAST_WORDS, LAST_WORDS);
+        while !readable([self.exited()], Some(pause))[0]
+            && Instant::now() < deadline
+            && self.resident_memory().is_ok_and(|used| used <= most)
+        {
+            pause = Duration::from_millis(10);
+        }
     }
 
     pub fn kill_after(&self, grace: Duration) {

@@ -183,6 +183,13 @@ impl Vault {
     }
 }
 
+impl Drop for Vault {
+    /// Closing would not do: a child that another thread is starting has the descriptor too.
+    fn drop(&mut self) {
+        let _ = self.folder.unlock();
+    }
+}
+
 fn options() -> fs::OpenOptions {
     let mut options = File::options();
     options.read(true).write(true).create(true).mode(0o600);
@@ -194,5 +201,21 @@ fn check(name: &str) -> io::Result<&str> {
     match (1..=64).contains(&name.len()) && name.bytes().all(plain) {
         true => Ok(name),
         false => Err(rustix::io::Errno::INVAL.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_folder_is_free_with_its_vault_though_a_child_has_the_descriptor() {
+        let folder = tempfile::tempdir().unwrap();
+        let open = || Vault::open(folder.path(), Quota::unlimited());
+        let vault = open().unwrap();
+        let _inherited = vault.folder.try_clone().unwrap();
+        assert!(open().is_err());
+        drop(vault);
+        open().unwrap();
     }
 }

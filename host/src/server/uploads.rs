@@ -45,7 +45,8 @@ impl Server {
         respond(source.client, &Response::SendBundle).step("ask for the bundle")?;
         let announced: u64 = source.receive(16)?;
         self.charge(account, announced)?;
-        respond(source.client, &Response::Done).step("ask for the bundle")?;
+        let asked = respond(source.client, &Response::Done).step("ask for the bundle");
+        asked.inspect_err(|_| account.disk.give_back(announced))?;
         let mut upload = source.take(announced);
         let received = bundle::read(&self.launcher.trees, &mut upload);
         let drained = io::copy(&mut upload, &mut io::sink());

@@ -1,6 +1,9 @@
 //! A workload is stopped at its memory and time limits, and the message names the limit.
 
-use donjon_tests::{Machine, Platform, platform};
+use std::fs;
+
+use donjon_tests::{Machine, Platform, children_of, eventually, free_port, platform};
+use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
 const MEMORY: &str = "memory limit of 256M";
 
@@ -46,4 +49,28 @@ fn a_call_is_stopped_at_the_time_limit_and_the_enclave_lives_on() {
     machine.donjon(&["call", "brief", "greedy:spin"]).fails(1, "time limit of 2s");
     assert_eq!(machine.donjon(&["call", "brief", "greedy:hold", "1"]).ok(), "1");
     assert_eq!(machine.pid("brief"), pid);
+}
+
+/// How often the thread that watches an enclave's memory has gone to sleep, unless it has ended.
+fn rounds_of_the_keeper(launcher: u32) -> Option<u64> {
+    let threads = fs::read_dir(format!("/proc/{launcher}/task")).unwrap().flatten();
+    let mut states = threads.flat_map(|thread| fs::read_to_string(thread.path().join("status")));
+    let state = states.find(|state| state.starts_with("Name:\tkeeper\n"))?;
+    state.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:\t")?.parse().ok())
+}
+
+#[test]
+fn a_launcher_that_runs_out_of_descriptors_keeps_its_enclave() {
+    let (machine, address) = (Machine::default(), format!("127.0.0.1:{}", free_port()));
+    machine.donjon(&["pack", "keys", "--name", "keys", "--out", "bundle"]).ok();
+    let daemon = machine.daemon(&["launch", "bundle", "--listen", &address]);
+    let (launcher, enclave) = (daemon.pid(), children_of(daemon.pid()));
+
+    let none_to_spare = Rlimit { current: Some(3), ..getrlimit(Resource::Nofile) };
+    prlimit(Pid::from_raw(launcher as i32), Resource::Nofile, none_to_spare).unwrap();
+    let before = eventually("the enclave is watched", || rounds_of_the_keeper(launcher));
+    eventually("its memory has been checked again and again", || {
+        assert_eq!(children_of(launcher), enclave, "{}", daemon.log());
+        rounds_of_the_keeper(launcher).filter(|rounds| *rounds > before + 20)
+    });
 }
