@@ -1,14 +1,16 @@
-//! The commands and their arguments.
+//! The commands. The comments here are their help, and their man pages.
 
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
-use donjon_protocol::crypto::PublicKey;
+use clap::{Parser, Subcommand};
 use donjon_protocol::grant::Permit;
-use donjon_protocol::identity::{Kind, Name};
+use donjon_protocol::identity::Name;
 
+use crate::commands::call::Call;
+use crate::commands::hosting::Serve;
+use crate::commands::lifecycle::New;
+use crate::commands::run::Run;
+use crate::commands::verify::Verify;
 use crate::commands::{key, node, state, system};
 use crate::options::{self, Give, Launch, Remote, Trusting};
 
@@ -18,11 +20,12 @@ use crate::options::{self, Give, Launch, Remote, Trusting};
     name = "donjon",
     version,
     after_help = "\
-State is kept under DONJON_HOME. Exit status: 0 done, 1 failed, 2 wrong usage, \
-3 refused by attestation or a grant; `run` passes on the workload's own."
+State is kept under DONJON_HOME, by default ~/.local/state/donjon.\n\n\
+        Exit status: 0 done, 1 failed, 2 wrong usage, \
+3 refused by attestation, a grant or the check of sealed state; `run` passes on the workload's own."
 )]
 pub struct Cli {
-    /// Print JSON
+    /// Print lists and reports as JSON
     #[arg(long, global = true)]
     pub json: bool,
     #[command(subcommand)]
@@ -32,14 +35,20 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Run a program in a fresh enclave
+    ///
+    /// The program is sent only once the enclave's evidence has been verified. Its standard streams
+    /// and its exit status pass through, and nothing of it is kept.
     Run(Run),
     /// Start a named enclave, or resume it
+    ///
+    /// It returns once the enclave is attested and ready. The enclave keeps sealed state, and is
+    /// started again if it crashes. To change the options of one that exists, use `donjon upgrade`.
     Start {
         #[command(flatten)]
         enclave: New,
         #[command(flatten)]
         remote: Remote,
-        /// Also take sessions at this address
+        /// Also let owners and callers in at HOST:PORT, or at the absolute path of a socket
         #[arg(long, value_name = "ADDR", conflicts_with = "on")]
         listen: Option<String>,
     },
@@ -69,6 +78,7 @@ pub enum Command {
     /// Add a running enclave to the cluster of another
     Join {
         name: Name,
+        /// One of your own enclaves, which is in that cluster or founds it
         #[arg(value_name = "HOST:PORT|NAME")]
         member: String,
     },
@@ -79,6 +89,10 @@ pub enum Command {
     /// Shut an enclave out of its cluster
     Expel { name: Name },
     /// List enclaves
+    ///
+    /// The states are packed, starting, running, restarting, stopped, unreachable, locked (until
+    /// `donjon unlock`), damaged (its sealed state does not open) and empty (it has none). They are
+    /// the host's word, and prove nothing.
     Ps,
     /// Print what an enclave's workload has printed
     Logs {
@@ -93,6 +107,9 @@ pub enum Command {
     /// Stop an enclave, and keep its state
     Stop { name: Name },
     /// Stop an enclave, and delete its state
+    ///
+    /// Its keys, code and data go for good. A member of a cluster is expelled first, and the
+    /// command fails if another member has missed that.
     Rm {
         name: Name,
         /// Only forget a remote enclave here, without asking its host
@@ -100,6 +117,9 @@ pub enum Command {
         forget: bool,
     },
     /// Move an enclave to this Donjon, or to another runtime, limits, ports or server
+    ///
+    /// The new enclave is attested, and then given the key to the state of the old. Options that
+    /// are left out stay as they are.
     Upgrade {
         name: Name,
         #[command(flatten)]
@@ -142,16 +162,24 @@ pub enum Command {
         remove: bool,
     },
     /// Make a bundle for a host, and remember what to expect of it
+    ///
+    /// A bundle holds no secret. Its host starts it with `donjon launch`, and you then attest it
+    /// with `donjon connect`.
     Pack {
         #[command(flatten)]
         enclave: New,
+        /// Where to write it
         #[arg(long, value_name = "BUNDLE")]
         out: PathBuf,
     },
     /// Print a bundle's measurement
-    Measure { bundle: PathBuf },
-    /// Host one bundle, in the foreground
+    Measure {
+        /// From `donjon pack`
+        bundle: PathBuf,
+    },
+    /// Host one bundle from `donjon pack`, in the foreground
     Launch {
+        /// From `donjon pack`, or `donjon upgrade --out`
         bundle: PathBuf,
         /// HOST:PORT, or the absolute path of a socket for all users of this machine
         #[arg(long, value_name = "ADDR")]
@@ -165,7 +193,7 @@ pub enum Command {
     /// Attest an enclave on another host, and remember its address
     Connect {
         name: Name,
-        /// Or the absolute path of a socket
+        /// Where its host listens; or the absolute path of a socket
         #[arg(value_name = "HOST:PORT", value_parser = options::address_or_socket)]
         address: String,
         #[command(flatten)]
@@ -175,23 +203,31 @@ pub enum Command {
         token: Option<PathBuf>,
     },
     /// Let a caller in, and write its token
+    ///
+    /// Whoever holds the token of a named caller can do all that it allows, until `donjon revoke`.
     Grant {
         name: Name,
         /// A name for the caller, or its key from `donjon whoami`
         caller: String,
-        /// call:FUNCTION, sign:LABEL, decrypt:LABEL, generate:LABEL, import:LABEL, manage:LABEL, logs:* or audit:*, where * matches anything
+        /// What it may do: call:FUNCTION, sign:LABEL, decrypt:LABEL, generate:LABEL, import:LABEL, manage:LABEL, logs:* or audit:*, where * matches anything
         #[arg(long, value_name = "OPERATION:PATTERN", required = true, num_args = 1..)]
         allow: Vec<Permit>,
+        /// Where to write the token
         #[arg(long, value_name = "TOKEN")]
         out: PathBuf,
     },
     /// List an enclave's callers
     Grants { name: Name },
     /// Shut a caller out at once
-    Revoke { name: Name, caller: String },
+    Revoke {
+        name: Name,
+        /// As it was given to `donjon grant`
+        caller: String,
+    },
     /// Save an enclave's evidence
     Attest {
         name: Name,
+        /// Where to write it, for `donjon verify`
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
     },
@@ -209,132 +245,4 @@ pub enum Command {
         #[arg(long)]
         listen: Option<String>,
     },
-}
-
-#[derive(Args)]
-pub struct New {
-    /// beam, lua, native, keys or tls
-    #[arg(value_parser = options::kind)]
-    pub kind: Kind,
-    #[arg(long)]
-    pub name: Name,
-    #[command(flatten)]
-    pub launch: Launch,
-}
-
-#[derive(Args)]
-pub struct Run {
-    #[command(flatten)]
-    pub launch: Launch,
-    #[command(flatten)]
-    pub remote: Remote,
-    #[command(flatten)]
-    pub give: Give,
-    /// Save a signed receipt here
-    #[arg(long, value_name = "OUT")]
-    pub receipt: Option<PathBuf>,
-    /// Bring this file back from the working directory when the program has ended
-    #[arg(long, value_name = "FILE")]
-    pub fetch: Vec<String>,
-    /// A .erl or .beam with main/1, an escript, a release's .tar.gz, a .lua, or a .so with main; then its arguments
-    #[arg(value_name = "FILE [ARG]", required = true, trailing_var_arg = true)]
-    pub program: Vec<String>,
-}
-
-#[derive(Args)]
-pub struct Call {
-    /// Save a signed receipt here
-    #[arg(long, value_name = "OUT")]
-    pub receipt: Option<PathBuf>,
-    /// Tag atoms and tuples in the result, rather than print them as strings and arrays
-    #[arg(long)]
-    pub exact: bool,
-    pub name: Name,
-    /// MODULE:FUNCTION in a beam enclave; a name in a lua or native one
-    pub function: String,
-    /// One for each argument; - reads one from standard input
-    #[arg(value_name = "JSON", allow_negative_numbers = true)]
-    pub arguments: Vec<String>,
-}
-
-#[derive(Args)]
-pub struct Serve {
-    #[arg(long, value_name = "ADDR")]
-    pub listen: String,
-    /// Lines from `donjon whoami`; changes count at once
-    #[arg(long, value_name = "FILE")]
-    pub users: PathBuf,
-    /// Enclaves that each user may run at once
-    #[arg(long, value_name = "N", default_value_t = 4)]
-    pub max_enclaves: usize,
-    /// The sum of the memory limits of each user's enclaves
-    #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = options::size)]
-    pub max_memory: u64,
-    /// Each user's sealed state and bundles
-    #[arg(long, value_name = "SIZE", default_value = "10G", value_parser = options::size)]
-    pub max_disk: u64,
-    /// The length of one run
-    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = options::duration)]
-    pub max_time: Duration,
-    /// Ports that enclaves may ask to listen on
-    #[arg(long, value_name = "PORT[-PORT]", value_delimiter = ',', value_parser = options::ports)]
-    pub allow_listen: Vec<RangeInclusive<u16>>,
-    /// Ports that enclaves may ask to connect to, on any address
-    #[arg(long, value_name = "PORT[-PORT]", value_delimiter = ',', value_parser = options::ports)]
-    pub allow_connect: Vec<RangeInclusive<u16>>,
-    /// A UNIX socket that any enclave may ask to be connected to
-    #[arg(long, value_name = "PATH", value_parser = options::socket)]
-    pub allow_socket: Vec<String>,
-    /// Serve Prometheus metrics at this address
-    #[arg(long, value_name = "ADDR")]
-    pub metrics: Option<String>,
-}
-
-#[derive(Args)]
-pub struct Verify {
-    /// A receipt, saved evidence, a quote, or the https:// URL of a site
-    #[arg(value_name = "FILE")]
-    pub document: PathBuf,
-    /// What to accept, in TOML
-    #[arg(long, value_name = "FILE")]
-    pub policy: Option<PathBuf>,
-    /// Accept simulated evidence from this host, as well as from this machine
-    #[arg(long, value_name = "HOSTKEY")]
-    pub trust_simulated: Option<PublicKey>,
-    /// A file or folder, in place of the vendor's service
-    #[arg(long, value_name = "PATH")]
-    pub collateral: Option<PathBuf>,
-    /// Judge as of this time
-    #[arg(long, value_name = "RFC3339")]
-    pub at: Option<jiff::Timestamp>,
-    #[command(flatten)]
-    pub claimed: Claimed,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "What a receipt must be for")]
-pub struct Claimed {
-    /// The program, or each file that was deployed
-    #[arg(long, value_name = "FILE")]
-    pub code: Vec<PathBuf>,
-    /// The function of a call
-    #[arg(long, value_name = "MODULE:FUNCTION")]
-    pub function: Option<String>,
-    /// Each argument in turn: JSON for a call, text for a run
-    #[arg(long, value_name = "ARG", allow_hyphen_values = true)]
-    pub arg: Vec<String>,
-    /// A run's standard input
-    #[arg(long, value_name = "FILE")]
-    pub input: Option<PathBuf>,
-    /// A run's standard output, or what a call printed
-    #[arg(long, value_name = "FILE")]
-    pub output: Option<PathBuf>,
-    /// A run's standard error
-    #[arg(long, value_name = "FILE")]
-    pub errors: Option<PathBuf>,
-    /// Each file that a run has sent back
-    #[arg(long, value_name = "FILE")]
-    pub fetched: Vec<PathBuf>,
-    #[command(flatten)]
-    pub give: Give,
 }

@@ -3,6 +3,7 @@
 use std::cell::OnceCell;
 use std::fs::File;
 use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -10,8 +11,7 @@ use anyhow::{Result, anyhow};
 use donjon_client::owner::{self, Passphrase};
 use donjon_client::record::Record;
 use donjon_client::{Enclave, Error};
-use donjon_home::{At, Home};
-pub use donjon_home::{read, read_text};
+use donjon_home::{At, Home, read_text};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::identity::Name;
 use zeroize::Zeroizing;
@@ -89,7 +89,6 @@ pub struct Output<'a>(&'a Path, File);
 impl<'a> Output<'a> {
     /// What is there stays until there is something to write. Only its user can read a new file.
     pub fn open(path: &'a Path) -> Result<Self> {
-        use std::os::unix::fs::OpenOptionsExt;
         Ok(Self(
             path,
             File::options()

@@ -11,6 +11,7 @@ mod loading;
 mod options;
 mod packing;
 mod place;
+mod report;
 mod terminal;
 
 use std::process::ExitCode;

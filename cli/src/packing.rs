@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Seek;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_client::record::Packed;
@@ -18,6 +18,7 @@ use donjon_protocol::identity::{Identity, Kind, Limits, Name, Pin, Platform, Unl
 
 use crate::context::Context;
 use crate::options::{Launch, Port};
+use crate::terminal::notice;
 use crate::{Usage, images, loading};
 
 pub const DEFAULT_MEMORY: u64 = 1 << 30;
@@ -28,7 +29,7 @@ pub struct Bundle {
     pub tree: Tree,
 }
 
-pub fn needs(release: &Release) -> ReleaseNeeds<'_> {
+fn needs(release: &Release) -> ReleaseNeeds<'_> {
     let Release { erts, emulator, borrowed, objects, .. } = release;
     ReleaseNeeds { erts, emulator: emulator.as_deref(), applications: borrowed, objects }
 }
@@ -48,10 +49,7 @@ impl Bundle {
         let mut libraries = Libraries::default();
         libraries.preferred.extend(gramine.as_ref().and_then(Gramine::patched_libc));
 
-        let pinned_release = launch
-            .pin
-            .clone()
-            .filter(|pin| CodeKind::of(pin).is_ok_and(|it| it == CodeKind::Release));
+        let pinned_release = launch.pin.clone().filter(|pin| is_release(pin));
         let chosen = launch.runtime.clone().or(pinned_release.filter(|_| program.is_none()));
         let chosen =
             chosen.map(|path| path.canonicalize().at("find the runtime", path)).transpose()?;
@@ -190,13 +188,6 @@ pub fn choices(
         identity.owner
     );
 
-    if let Some(name) = name.filter(|_| identity.kind != kind) {
-        bail!(
-            "`{name}` is a {} enclave; choose another name, or `donjon rm {name}`",
-            identity.kind
-        );
-    }
-
     let ports = |given: &[Port], kept: &mut BTreeSet<u16>| {
         if !given.is_empty() {
             *kept = given.iter().flat_map(|port| port.0).collect();
@@ -253,21 +244,28 @@ fn pin(path: &Path, launch: &Launch, is_called: bool, memory: u64) -> Result<Pin
     Ok(Pin { code: workload.contents()?.code_digest(), functions })
 }
 
-/// Fails, naming the runtime to use, unless this one can run the release.
-pub fn check_runtime(
+/// Fails, naming the runtime to use, if `workload` has a release that this one cannot run.
+pub fn check_release(
     context: &Context,
     identity: &Identity,
-    release: &Release,
-    tarball: &Path,
+    workload: &Workload,
+    code: &[PathBuf],
 ) -> Result<()> {
+    let tarball = code.iter().find(|path| is_release(path));
+    let Some((release, tarball)) = workload.release.as_ref().zip(tarball) else { return Ok(()) };
+    if release.has_shell_hook {
+        notice(
+            "the release's env.sh is not run, for an enclave has no shell; set its variables with --env",
+        );
+    }
     let tree = Trees::new(&context.home).get(identity.tree);
-    let Some(lack) = needs(release).objection(&identity.runtime, tree.as_ref())? else {
+    let Some(lack) = needs(release).objection(&identity.runtime, tree.as_ref()) else {
         return Ok(());
     };
-    let (tarball, command) =
-        (tarball.display(), identity.name.as_ref().map(|name| format!("donjon upgrade {name}")));
-    bail!(
-        "the release needs {lack}; use `{} --runtime {tarball}`",
-        command.unwrap_or("donjon run".into())
-    )
+    let command = identity.name.as_ref().map_or("run".into(), |name| format!("upgrade {name}"));
+    bail!("the release needs {lack}; use `donjon {command} --runtime {}`", tarball.display())
+}
+
+fn is_release(path: &Path) -> bool {
+    CodeKind::of(path).is_ok_and(|kind| kind == CodeKind::Release)
 }

@@ -44,6 +44,16 @@ pub fn changing<T>(
     name: &Name,
     work: impl FnOnce(&Name) -> Result<T>,
 ) -> Result<T> {
+    changing_keys(context, name, None, work)
+}
+
+/// As [`changing`]. `deletes` is the label of the key that `work` deletes, if it deletes one.
+pub fn changing_keys<T>(
+    context: &Context,
+    name: &Name,
+    deletes: Option<&str>,
+    work: impl FnOnce(&Name) -> Result<T>,
+) -> Result<T> {
     let Some(mut cluster) = Cluster::of(context, name)?.filter(Cluster::holds_keys) else {
         return work(name);
     };
@@ -55,13 +65,13 @@ pub fn changing<T>(
         visit = Visit::open(context, &name)?;
         before = visit.inventory()?;
     }
-    let keys = visit.session.keys()?;
+    let doomed = deletes.map_or(Ok(None), |label| visit.session.find_key(label))?;
     let result = work(&name);
     let after = Visit::open(context, &name).and_then(|mut visit| visit.inventory());
     let mut after =
         after.with_context(|| format!("`{name}` was lost during the change; repeat it"))?;
 
-    for key in keys.iter().filter(|key| !after.contains_key(&Item::Key(key.label.clone()))) {
+    if let Some(key) = doomed.filter(|key| !after.contains_key(&Item::Key(key.label.clone()))) {
         cluster.ledger.deleted.entry(key.label.clone()).or_default().push(key.fingerprint());
     }
     // It is still behind if those that have the present key are down. That key stays.

@@ -15,9 +15,11 @@ use donjon_client::record::{Place, Record, roster_path};
 use donjon_client::{Address, Error, Handshake, local_token};
 use donjon_home::At;
 use donjon_protocol::cluster::{Item, MAX_MEMBERS, Member};
+use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::{Kind, Name};
+use minicbor::{Decode, Encode};
 
-pub use change::{any_replica, changing, revoke};
+pub use change::{any_replica, changing, changing_keys, revoke};
 pub use ledger::Cluster;
 use visit::Visit;
 
@@ -26,7 +28,16 @@ use crate::terminal::notice;
 
 /// In an enclave's folder: whom it joins once it runs.
 const PENDING: &str = "join";
+/// How long an enclave that is expelled is waited for.
 const HEAD_START: Duration = Duration::from_secs(3);
+
+/// What `--join` named.
+#[derive(Encode, Decode)]
+struct PendingJoin(#[n(0)] String);
+
+impl Stored for PendingJoin {
+    const FORMAT: &'static str = "pending join";
+}
 
 /// The owner's own enclave that `target` means: its name, or its address.
 pub fn find(context: &Context, target: &str, joiner: &Name, kind: Kind) -> Result<Name> {
@@ -72,15 +83,13 @@ pub fn find(context: &Context, target: &str, joiner: &Name, kind: Kind) -> Resul
 
 /// For `--join` on an enclave that is yet to run: [`settle`] does the rest.
 pub fn join_later(context: &Context, name: &Name, target: &str) -> Result<()> {
-    Ok(donjon_home::replace(&context.home.enclave(name).join(PENDING), target.as_bytes())?)
+    Ok(donjon_home::save(&context.home.enclave(name).join(PENDING), &PendingJoin(target.into()))?)
 }
 
 /// After an enclave has started or changed: certifies it to the others, and catches it up.
 pub fn settle(context: &Context, name: &Name) -> Result<()> {
     let pending = context.home.enclave(name).join(PENDING);
-    if let Some(target) =
-        donjon_home::if_present(fs::read_to_string(&pending)).at("read", &pending)?
-    {
+    if let Some(PendingJoin(target)) = donjon_home::load(&pending)? {
         fs::remove_file(&pending).at("remove", &pending)?;
         return join(context, name, &target);
     }

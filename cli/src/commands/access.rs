@@ -6,6 +6,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use donjon_client::document::{Body, Document};
 use donjon_client::record::{AuditSeen, Place, Record, Token, roster_path};
 use donjon_client::{Error, Opening};
+use donjon_home::read_text;
 use donjon_protocol::audit::{Batch, Entry};
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::grant::{Grant, Operation, Permit};
@@ -15,7 +16,7 @@ use serde_json::json;
 
 use super::lifecycle::announce;
 use crate::cluster::Cluster;
-use crate::context::{Context, Output, read_text};
+use crate::context::{Context, Output};
 use crate::options::Trusting;
 use crate::terminal::{self, notice};
 use crate::{Usage, cluster, place};

@@ -3,11 +3,13 @@
 use std::fs::{self, File, Permissions};
 use std::io::Write;
 use std::net::TcpListener;
+use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result};
 use donjon_home::At;
@@ -18,8 +20,8 @@ use donjon_host::server::{Rules, Server};
 use donjon_protocol::identity::Name;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use crate::arguments::Serve;
 use crate::context::Context;
+use crate::options;
 use crate::place::READY;
 use crate::terminal::{self, notice};
 
@@ -93,6 +95,40 @@ pub fn reside(context: &Context, name: &Name, address: Option<&str>) -> Result<(
     ended.recv()?;
     resident.stop();
     Ok(())
+}
+
+#[derive(clap::Args)]
+pub struct Serve {
+    /// HOST:PORT, for owners and callers alike
+    #[arg(long, value_name = "ADDR")]
+    listen: String,
+    /// The owners who may use it, as lines from `donjon whoami`; changes count at once
+    #[arg(long, value_name = "FILE")]
+    users: PathBuf,
+    /// Enclaves that each user may run at once
+    #[arg(long, value_name = "N", default_value_t = 4)]
+    max_enclaves: usize,
+    /// The sum of the memory limits of each user's enclaves
+    #[arg(long, value_name = "SIZE", default_value = "4G", value_parser = options::size)]
+    max_memory: u64,
+    /// Disk space for each user's sealed state and bundles
+    #[arg(long, value_name = "SIZE", default_value = "10G", value_parser = options::size)]
+    max_disk: u64,
+    /// How long one `run` may take
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = options::duration)]
+    max_time: Duration,
+    /// Ports that enclaves may ask to listen on
+    #[arg(long, value_name = "PORT[-PORT]", value_delimiter = ',', value_parser = options::ports)]
+    allow_listen: Vec<RangeInclusive<u16>>,
+    /// Ports that enclaves may ask to connect to, on any address
+    #[arg(long, value_name = "PORT[-PORT]", value_delimiter = ',', value_parser = options::ports)]
+    allow_connect: Vec<RangeInclusive<u16>>,
+    /// A UNIX socket that any enclave may ask to be connected to
+    #[arg(long, value_name = "PATH", value_parser = options::socket)]
+    allow_socket: Vec<String>,
+    /// Serve Prometheus metrics at this address
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<String>,
 }
 
 pub fn serve(context: &Context, serve: Serve) -> Result<()> {

@@ -1,18 +1,22 @@
-//! One function for each command.
+//! One function for each command. One with many arguments has them beside it.
 
 mod access;
+pub mod call;
+mod deploy;
+mod evidence;
 mod help;
-mod hosting;
+pub mod hosting;
 pub mod key;
-mod lifecycle;
+pub mod lifecycle;
+mod logs;
 mod machine;
 mod members;
 pub mod node;
+pub mod run;
 pub mod site;
 pub mod state;
 pub mod system;
-mod verify;
-mod work;
+pub mod verify;
 
 use std::process::ExitCode;
 
@@ -25,13 +29,12 @@ use crate::context::Context;
 pub fn dispatch(cli: Cli) -> Result<ExitCode> {
     let context = &Context::new(cli.json)?;
     match cli.command {
-        Command::Run(run) => return work::run(context, run),
-        Command::Deploy { name, give, code } => cluster::changing(context, &name, |name| {
-            site::before_deploy(context, name, &code)?;
-            work::deploy(context, name, &give, &code)
-        }),
-        Command::Call(call) => work::call(context, call),
-        Command::Logs { name, follow, crash } => work::logs(context, &name, follow, crash),
+        Command::Run(run) => return run::run(context, run),
+        Command::Deploy { name, give, code } => {
+            cluster::changing(context, &name, |name| deploy::deploy(context, name, &give, &code))
+        }
+        Command::Call(call) => call::call(context, call),
+        Command::Logs { name, follow, crash } => logs::logs(context, &name, follow, crash),
 
         Command::Key(arguments) => key::run(context, arguments),
         Command::System(arguments) => system::run(context, arguments),
@@ -82,8 +85,8 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Reside { name, listen } => hosting::reside(context, &name, listen.as_deref()),
         Command::Serve(serve) => hosting::serve(context, serve),
 
-        Command::Attest { name, out } => verify::attest(context, &name, &out),
-        Command::Measure { bundle } => verify::measure(context, &bundle),
+        Command::Attest { name, out } => evidence::attest(context, &name, &out),
+        Command::Measure { bundle } => evidence::measure(context, &bundle),
         Command::Verify(verify) => verify::verify(context, &verify),
 
         Command::Ps => machine::ps(context),

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use donjon_client::Caller;
+use donjon_home::read_text;
 use donjon_node::{Cookie, Node, NodeName, Settings};
 use donjon_protocol::identity::Name;
 
-use crate::context::{Context, read_text};
+use crate::context::Context;
 use crate::terminal::notice;
 
 #[derive(clap::Args)]

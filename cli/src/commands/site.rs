@@ -1,45 +1,41 @@
-//! What is particular to a tls enclave: its ports, its metrics, and `verify https://…`.
+//! What is particular to a tls enclave: its ports, and its metrics.
 
-use std::path::PathBuf;
+use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use donjon_client::document::SavedEvidence;
 use donjon_client::record::{Packed, Place, Record};
-use donjon_client::workload::CodeKind;
-use donjon_client::{Error, Opening};
-use donjon_protocol::crypto::Digest;
+use donjon_client::{Enclave, Opening, Session};
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Kind, Name, Platform};
-use donjon_protocol::sites::{Command, Metrics, Reach};
+use donjon_protocol::sites::{Command, Configuration, Metrics, Reach};
 use donjon_protocol::text::Escaped;
-use donjon_verifier::Attested;
-use serde_json::Value;
 
 use crate::context::Context;
-use crate::options::{Launch, Port, Remote, Trusting};
+use crate::options::{Launch, Port, Remote};
 use crate::terminal::notice;
 
-/// Ports are measured. Where the owner is the host too, those of a configuration are added.
-pub fn before_deploy(context: &Context, name: &Name, code: &[PathBuf]) -> Result<()> {
-    let record = Record::require(&context.home, name)?;
-    let (Some(packed), [path]) = (&record.packed, code) else { return Ok(()) };
-    let identity = &packed.identity;
-    if identity.kind != Kind::Tls
-        || identity.pin.is_some()
-        || CodeKind::of(path)? != CodeKind::Sites
-    {
-        return Ok(());
+/// Ports are measured. Where the owner is the host too, those of a configuration are added, and
+/// the session that is given back is with the upgraded enclave.
+pub fn prepare_for(
+    context: &Context,
+    enclave: &mut Enclave,
+    mut session: Session,
+    configuration: Configuration,
+    path: &Path,
+) -> Result<Session> {
+    let (identity, reach) = (&session.attested().identity, configuration.reach());
+    if identity.pin.is_some() || reach.missing_from(&identity.limits).is_none() {
+        return Ok(session);
     }
-    let configuration = donjon_sites::read(path)?.configuration;
-    let reach = configuration.reach();
-    let is_here = matches!(record.place, Place::Local { .. });
-    if is_here && reach.missing_from(&identity.limits).is_some() {
+    if let Place::Local { .. } = enclave.record.place {
         // No connection is to be dropped, and no port opened, for a file that will be refused.
-        let check = encode(&Command::Check(configuration));
-        context.enclave(name)?.open(Opening::Never)?.image_command(check)?;
+        session.image_command(encode(&Command::Check(configuration)))?;
     }
-    make_room(context, name, &reach, &path.to_string_lossy())
+    drop(session);
+    make_room(context, &enclave.name, &reach, &path.to_string_lossy())?;
+    *enclave = context.enclave(&enclave.name)?;
+    Ok(enclave.open(Opening::Never)?)
 }
 
 /// An enclave starts even if its sites cannot, so that they can be replaced. This says so.
@@ -86,8 +82,7 @@ pub fn make_room(context: &Context, name: &Name, reach: &Reach, what: &str) -> R
         allow_socket: reach.sockets.union(&limits.sockets).cloned().collect(),
         ..Launch::default()
     };
-    let here = Remote { on: None, trust: Trusting { policy: None, trust_simulated: None } };
-    super::lifecycle::upgrade(context, name, &launch, &here)
+    super::lifecycle::upgrade(context, name, &launch, &Remote::default())
 }
 
 /// In Prometheus's text format.
@@ -103,34 +98,4 @@ pub fn metrics(context: &Context, name: &Name) -> Result<()> {
     });
     let text = lines.collect::<Vec<_>>().join("\n");
     context.report(metrics.into_iter().collect(), text)
-}
-
-/// The report on a site, and its notes.
-pub fn verify(
-    url: &str,
-    judge: impl FnOnce(&SavedEvidence) -> Result<Attested>,
-) -> Result<(Value, Vec<String>)> {
-    let visit = donjon_sites::visit(url)?;
-    let attested = judge(&visit.evidence)?;
-    let kind = attested.identity.kind;
-    if kind != Kind::Tls {
-        bail!(Error::Untrusted(format!(
-            "the proof comes from a {kind} enclave, whose owner's code could claim any key"
-        )));
-    }
-    let (mut report, mut notes) = super::verify::describe(&attested);
-    let generated = visit.keys.iter().all(|key| key.generated_inside);
-    report["document"] = "site".into();
-    report["site_key"] = Digest::of(&visit.key.public).to_string().into();
-    report["keys_generated_inside"] = generated.into();
-    report["certificate_trusted"] = visit.certificate_problem.is_none().into();
-    if !generated {
-        notes.push("a key of this site was imported, so a copy may be outside the enclave".into());
-    }
-    notes.extend(visit.certificate_problem.map(|problem| {
-        format!(
-            "this machine does not trust the certificate, so this may be anyone's site: {problem}"
-        )
-    }));
-    Ok((report, notes))
 }

@@ -93,7 +93,8 @@ impl Client {
         })
     }
 
-    /// Shared libraries, Lua scripts or Erlang code, each with what it needs.
+    /// Shared libraries, Lua scripts or Erlang code, each with what it needs. Returns once they are
+    /// sealed and can be called.
     pub fn deploy(&mut self, files: &[impl AsRef<Path>]) -> Result<()> {
         let (identity, mut workload) = (self.attested()?.identity, Workload::default());
         for path in files.iter().map(AsRef::as_ref) {
@@ -112,8 +113,7 @@ impl Client {
         self.deploy_workload(&workload)
     }
 
-    /// Returns once the workload is sealed and can be called.
-    pub fn deploy_workload(&mut self, workload: &Workload) -> Result<()> {
+    fn deploy_workload(&mut self, workload: &Workload) -> Result<()> {
         let session = self.take_session()?;
         let Role::Owner(home, enclave) = &mut self.role else {
             return Err(Fault::refused("only the owner may deploy; connect as the owner").into());

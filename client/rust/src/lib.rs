@@ -2,6 +2,9 @@
 //!
 //! Programs begin with [`Client`]. Beneath it, a [`Session`] exists only once the enclave's evidence
 //! has been verified, and nothing is sent but through one.
+//!
+//! What this documentation leaves out is there for the `donjon` command and the bindings for other
+//! languages, and may change in any release.
 
 #![forbid(unsafe_code)]
 
@@ -14,30 +17,41 @@ pub mod document;
 mod enclave;
 pub mod json;
 mod keys;
+#[doc(hidden)]
 pub mod lobby;
+#[doc(hidden)]
 pub mod local_token;
 mod options;
+#[doc(hidden)]
 pub mod owner;
+#[doc(hidden)]
 pub mod record;
 mod replicas;
 mod run;
 mod session;
+#[doc(hidden)]
 pub mod workload;
 
 use donjon_protocol::fault::{Fault, FaultKind};
 
-pub use caller::{Caller, Listed};
 pub use client::Client;
-pub use dial::Address;
 pub use donjon_protocol::keys::KeyType;
 pub use donjon_protocol::value::Value;
 pub use donjon_verifier::{Attested, Proof};
-pub use enclave::{Enclave, Opening};
 pub use options::Options;
-pub use run::Outcome;
-pub use session::{Handshake, Session, judge_quote};
+pub use session::Session;
+
+#[doc(hidden)]
+pub use {
+    caller::{Caller, Listed},
+    dial::Address,
+    enclave::{Enclave, Opening},
+    run::Outcome,
+    session::{Handshake, judge_quote},
+};
 
 #[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     #[error("refused: {0}")]
     Evidence(donjon_verifier::Refusal),

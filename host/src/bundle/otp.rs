@@ -228,20 +228,19 @@ impl ReleaseNeeds<'_> {
 
     /// Why the runtime of this name cannot run the release, if it cannot. Without the tree,
     /// only the ERTS is compared.
-    pub fn objection(&self, runtime: &str, tree: Option<&Tree>) -> Result<Option<String>> {
+    pub fn objection(&self, runtime: &str, tree: Option<&Tree>) -> Option<String> {
         if runtime != format!("erts-{}", self.erts) {
-            return Ok(Some(format!(
+            return Some(format!(
                 "erts-{}, and the enclave has {}",
                 Escaped(self.erts),
                 Escaped(runtime)
-            )));
+            ));
         }
-        let Some(root) = tree.map(Tree::root) else { return Ok(None) };
+        let root = tree?.root();
         let applications = self.applications.iter().map(|name| (name.clone(), "otp/lib"));
         let libraries = self.libraries().into_iter().map(|(name, _)| (name, "lib"));
         let mut wanted = applications.chain(libraries);
         let missing = wanted.find(|(name, folder)| !root.join(folder).join(name).exists());
-        Ok(missing
-            .map(|(name, _)| format!("{}, which the enclave's runtime lacks", Escaped(&name))))
+        missing.map(|(name, _)| format!("{}, which the enclave's runtime lacks", Escaped(&name)))
     }
 }

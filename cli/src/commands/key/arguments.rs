@@ -76,6 +76,7 @@ pub enum Command {
     /// Save the enclave's signed word that it generated a key, for `donjon verify`
     Attest {
         label: String,
+        /// Where to write it
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
     },
@@ -85,6 +86,7 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct New {
+    /// The name by which the key is used
     #[arg(value_parser = label)]
     label: String,
     /// Let this RSA key decrypt PKCS#1 v1.5, for old protocols
@@ -101,13 +103,13 @@ impl From<New> for NewKey {
 #[derive(Args)]
 pub struct Sign {
     pub label: String,
-    /// - is standard input
+    /// What to sign; - is standard input
     #[arg(value_parser = input)]
     pub file: PathBuf,
     /// Save the signature instead of printing it
     #[arg(long, value_name = "SIG")]
     pub out: Option<PathBuf>,
-    /// For RSA and ECDSA [default: sha256]
+    /// The hash to sign, with RSA or ECDSA [default: sha256]
     #[arg(long, value_parser = hash(), ignore_case = true)]
     pub hash: Option<Hash>,
     /// RSA-PSS, with a salt as long as the hash
@@ -118,7 +120,7 @@ pub struct Sign {
 #[derive(Args)]
 pub struct Decrypt {
     pub label: String,
-    /// - is standard input
+    /// What to decrypt; - is standard input
     #[arg(value_parser = input)]
     pub file: PathBuf,
     /// Save the plaintext instead of printing it

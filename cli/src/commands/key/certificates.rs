@@ -5,13 +5,13 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
 use donjon_client::Session;
+use donjon_home::read;
 use donjon_keyfiles::{order_chain, pem, public_bits, read_certificates};
 use donjon_protocol::keys::{Hash, KeyInfo, KeyRequest, KeyType};
 use rcgen::{CertificateParams, DistinguishedName, DnType, SignatureAlgorithm};
 
 use super::keeping::{MAX_FILE, announce, note_left_out};
 use super::{Emitted, Store, key_for, signing_key};
-use crate::context::read;
 
 /// X.509's limit. A longer name is among the alternative names only.
 const MAX_COMMON_NAME: usize = 64;

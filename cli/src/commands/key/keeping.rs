@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use donjon_client::document::{Body, Document};
+use donjon_home::read;
 use donjon_keyfiles::{Error, KeyFile, openssh_line, pem, read_key};
 use donjon_protocol::keys::{KeyInfo, KeyType};
 use serde_json::{Value, json};
@@ -12,7 +13,7 @@ use zeroize::Zeroizing;
 use super::arguments::New;
 use super::{Emitted, Store};
 use crate::Usage;
-use crate::context::{Output, prompt, read, read_passphrase};
+use crate::context::{Output, prompt, read_passphrase};
 use crate::terminal::{self, notice};
 
 pub const MAX_FILE: u64 = 1 << 20;
@@ -46,6 +47,14 @@ pub fn import(store: &Store, new: New, path: &Path, passin: Option<&Path>) -> Re
         Err(Error::NeedsPassphrase) => {
             let question = terminal::harmless(&format!("Passphrase of {}: ", path.display()));
             read_key(&file, Some(prompt(&question, "name its file with --passin")?.as_bytes()))
+        }
+        Err(Error::WrongPassphrase)
+            if given.as_ref().is_some_and(|it| it.is_empty() || it.trim() != **it) =>
+        {
+            bail!(
+                "{}: wrong passphrase; the first line of its --passin is empty, or has spaces around it, which count",
+                path.display()
+            )
         }
         opened => opened,
     };
@@ -104,5 +113,5 @@ pub fn attest(store: &Store, label: &str, out: &Path) -> Result<()> {
 }
 
 pub fn delete(store: &Store, label: &str) -> Result<()> {
-    announce(store, &store.change(|session| Ok(session.delete_key(label)?))?, "is deleted")
+    announce(store, &store.delete(label)?, "is deleted")
 }

@@ -79,6 +79,18 @@ impl Store<'_> {
 
     /// For a change, which the owner remembers so as to notice if the host undoes it.
     fn change<T>(&self, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
+        self.change_deleting(None, work)
+    }
+
+    fn delete(&self, label: &str) -> Result<KeyInfo> {
+        self.change_deleting(Some(label), |session| Ok(session.delete_key(label)?))
+    }
+
+    fn change_deleting<T>(
+        &self,
+        label: Option<&str>,
+        work: impl FnOnce(&mut Session) -> Result<T>,
+    ) -> Result<T> {
         if let Some(caller) = self.prepare()? {
             let done = work(&mut caller.connect()?);
             if Record::load(&self.context.home, &self.name)?.is_some() {
@@ -87,7 +99,7 @@ impl Store<'_> {
             let owner = "was installed from another DONJON_HOME, so its group's token was used";
             return done.with_context(|| format!("`{}` {owner}", self.name));
         }
-        cluster::changing(self.context, &self.name, |name| {
+        cluster::changing_keys(self.context, &self.name, label, |name| {
             let mut enclave = self.context.enclave(name)?;
             let mut session = enclave.open(Opening::Never)?;
             let result = work(&mut session)?;

@@ -5,13 +5,12 @@ use std::io::Read;
 
 use anyhow::{Result, bail, ensure};
 use aws_lc_rs::digest;
-use donjon_home::At;
+use donjon_home::{At, read};
 use donjon_protocol::keys::{Hash, KeyType, Padding};
 
 use super::arguments::{Decrypt, Sign};
 use super::{Emitted, Store, signing_key};
 use crate::Usage;
-use crate::context::read;
 
 /// Ed25519 signs a whole message, so that has to go to the enclave.
 const MAX_MESSAGE: u64 = 32 << 20;

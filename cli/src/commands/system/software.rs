@@ -50,7 +50,7 @@ impl Software {
         let program = std::env::current_exe()?;
         let beside = program.with_file_name("libdonjon_pkcs11.so");
         let path = module.unwrap_or(&beside);
-        let module = crate::context::read(path, 1 << 30).context(
+        let module = donjon_home::read(path, 1 << 30).context(
             "the PKCS#11 module is needed; name it with --module \
              (`cargo build --release -p donjon-pkcs11` makes it), or install Donjon's .deb",
         )?;

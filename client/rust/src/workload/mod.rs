@@ -134,6 +134,10 @@ impl Workload {
         )
     }
 
+    pub fn code_file(&self, name: &str) -> Option<&[u8]> {
+        self.code.get(name).map(Vec::as_slice)
+    }
+
     /// The Erlang modules that are the workload's own. A release's are known by its name.
     pub(crate) fn module_patterns(&self) -> Vec<String> {
         let stem =

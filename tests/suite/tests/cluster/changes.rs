@@ -176,7 +176,8 @@ fn changes_that_went_with_their_only_replica_are_given_up() {
         ] {
             owner.run(change).fails(1, "missed 1");
         }
-        owner.run("rm a").ok();
+        owner.run("rm a").fails(1, "the expulsion missed 1").fails(1, "`a` is removed");
+        assert!(owner.standing("a").is_null());
     });
     owner.run("sync b").fails(0, "the key `old`, so that is given up");
     assert_eq!(holdings(&owner, "b"), "local web");

@@ -74,6 +74,7 @@ fn a_missing_folder_and_the_state_of_others_are_refused() {
 
     fs::remove_dir_all(app.sealed()).unwrap();
     app.start(&[]).fails(3, "the sealed state is missing");
+    app.wait_for_state("empty");
     app.stop();
     assert_refused_and_untouched(&app, &Snapshot::default(), "the sealed state is missing");
     assert_refused_and_untouched(&app, &sibling, "another enclave, `staging`");

@@ -24,6 +24,10 @@ fn logs_are_sealed_and_bounded() {
     app.start(&[]).ok();
     assert!(app.order("logs", &[]).ok().contains("a private line"));
 
+    let to_full_disk =
+        app.command(&["logs", "app"]).stdout(File::create("/dev/full").unwrap()).output();
+    assert_eq!(to_full_disk.unwrap().status.code(), Some(1));
+
     // Each stop seals a megabyte.
     for _ in 0..5 {
         app.call("probe:print_lines", json!([2000])).ok();

@@ -1,0 +1,115 @@
+//! `donjon start`: makes an enclave, or resumes it.
+
+use anyhow::{Result, bail, ensure};
+use donjon_client::record::{Packed, Place, Record};
+use donjon_client::{Opening, local_token};
+use donjon_host::resident::SEALED;
+use donjon_protocol::identity::{Kind, Name};
+use donjon_protocol::lobby::Task;
+
+use super::{New, announce, booted, check_join, check_same_kind, note_join, packed_here};
+use crate::commands::deploy;
+use crate::context::Context;
+use crate::options::{Launch, Remote};
+use crate::packing::{self, Bundle};
+use crate::place;
+use crate::terminal::notice;
+
+pub fn start(context: &Context, new: &New, remote: &Remote, listen: Option<String>) -> Result<()> {
+    let (name, earlier) = (&new.name, Record::load(&context.home, &new.name)?);
+    let bundle = match &earlier {
+        None => Bundle::make(context, new.kind, Some(name), &new.launch, None, None)?,
+        Some(record) => resumed(context, new, packed_here(name, record)?)?,
+    };
+    check_join(context, name, &new.launch, new.kind)?;
+    let mut record = earlier.clone().unwrap_or_default();
+    record.trust = remote.trust.over(record.trust)?;
+    record.packed = Some(bundle.packed.clone());
+    record.place = match (record.place, remote.on.clone()) {
+        (Place::Unknown | Place::Served(_) | Place::Connected(_), Some(address)) => {
+            Place::Served(address)
+        }
+        (Place::Local { .. }, Some(_)) => {
+            bail!(
+                "`{name}` lives on this machine; to move it, copy its sealed folder and run `donjon upgrade {name} --on`"
+            )
+        }
+        (Place::Unknown, None) => Place::Local { listen },
+        (Place::Local { listen: before }, None) => {
+            if listen.is_some() && listen != before {
+                place::stop_here(context, name)?;
+            }
+            Place::Local { listen: listen.or(before) }
+        }
+        (elsewhere, None) => elsewhere,
+    };
+    if let Place::Local { .. } = record.place {
+        place::trust_this_host(context, &mut record.trust)?;
+    }
+
+    let started = place::launch(context, name, &record, &bundle).and_then(|()| {
+        let mut enclave = context.enclave_with(name, record.clone())?;
+        enclave.attest()?;
+        enclave.record.save(&context.home, name)?;
+        Ok(enclave)
+    });
+    if started.is_err() && earlier.is_none() {
+        abandon(context, name, &record)?;
+    }
+    let mut enclave = started?;
+    let (mut session, deployments) = booted(&mut enclave, Opening::Routine)?;
+    if let (Some(pinned), []) = (&new.launch.pin, &deployments[..]) {
+        session = deploy::pinned(context, &mut enclave, session, pinned)?;
+    }
+    // Lua programs wrap remote enclaves too.
+    if matches!(record.place, Place::Local { .. }) || new.kind == Kind::Lua {
+        local_token::ensure(&context.home, &enclave, &mut session)?;
+    }
+    note_join(context, name, &new.launch)?;
+    announce(context, name, "is running", &session)
+}
+
+/// What never ran as it should has no state worth keeping, and its name is free for another try.
+fn abandon(context: &Context, name: &Name, record: &Record) -> Result<()> {
+    match record.place {
+        Place::Served(_) => drop(place::order(context, name, record, Task::Stop(name.clone()))),
+        _ => place::stop_here(context, name)?,
+    }
+    let folder = context.home.enclave(name);
+    if donjon_home::names_in(&folder.join(SEALED))?.is_empty() {
+        donjon_home::remove_folder(&folder)?;
+    }
+    Ok(())
+}
+
+/// For a command that works on a default enclave: starts it if there is none, or it is stopped.
+pub fn start_default(context: &Context, kind: Kind, name: &Name) -> Result<()> {
+    match Record::load(&context.home, name)?.map(|record| record.place) {
+        None if donjon_home::system_tokens(name).exists() => bail!(
+            "`{name}` is this machine's system store; run this with sudo as the user who \
+             installed it, or name another with --in"
+        ),
+        None => notice(format!("there is no enclave `{name}` yet; starting one")),
+        Some(Place::Local { .. }) if place::standing_here(context, name).is_none() => {}
+        Some(_) => return Ok(()),
+    }
+    let new = New { kind, name: name.clone(), launch: Launch::default() };
+    start(&context.without_json(), &new, &Remote::default(), None)
+}
+
+/// Options that repeat what the enclave has are welcome. Others would change its measurement.
+fn resumed(context: &Context, new: &New, packed: &Packed) -> Result<Bundle> {
+    let New { kind, name, launch } = new;
+    check_same_kind(name, packed, *kind)?;
+    let (identity, hardware) = packing::choices(context, *kind, Some(name), launch, Some(packed))?;
+    let runtime = launch.runtime.as_ref().map(|path| path.canonicalize().unwrap_or(path.clone()));
+    let same_runtime = runtime.is_none()
+        || runtime == packed.runtime
+        || Bundle::make(context, *kind, Some(name), launch, Some(packed), None)?.tree.digest
+            == packed.identity.tree;
+    ensure!(
+        identity == packed.identity && hardware == packed.hardware && same_runtime,
+        "`{name}` exists with other options; `donjon upgrade {name}` changes them and keeps its state"
+    );
+    Bundle::again(context, name, packed)
+}

@@ -1,0 +1,55 @@
+//! `donjon stop` and `donjon rm`.
+
+use anyhow::{Context as _, Result, ensure};
+use donjon_client::record::Record;
+use donjon_host::resident::LABEL;
+use donjon_protocol::identity::Name;
+use donjon_protocol::lobby::Task;
+
+use super::is_remote;
+use crate::context::Context;
+use crate::terminal::notice;
+use crate::{cluster, place};
+
+pub fn stop(context: &Context, name: &Name) -> Result<()> {
+    match record_or_hosted(context, name)?.filter(is_remote) {
+        Some(record) => place::order(context, name, &record, Task::Stop(name.clone())),
+        None => place::stop_here(context, name),
+    }
+}
+
+pub fn remove(context: &Context, name: &Name, forget: bool) -> Result<()> {
+    // Its state may live on in a copy, which must not come back as a member.
+    let is_member = cluster::Cluster::of(context, name)?.is_some();
+    let expelled = if is_member { cluster::expel(context, name) } else { Ok(()) };
+    let expelled = expelled.inspect_err(|missed| notice(format!("{missed:#}")));
+    let runs_here = is_hosted_here(context, name);
+    let record = record_or_hosted(context, name)?.filter(is_remote);
+    if let Some(record) = record.filter(|record| record.token.is_none() && !forget) {
+        let removed = place::order(context, name, &record, Task::Remove(name.clone()));
+        if !runs_here {
+            removed.with_context(|| {
+                format!("the host keeps `{name}` (--forget forgets it here all the same)")
+            })?;
+        }
+    }
+    place::stop_here(context, name)?;
+    donjon_home::remove_folder(&context.home.enclave(name))?;
+    ensure!(
+        expelled.is_ok(),
+        "`{name}` is removed, but some members would still admit a copy of it"
+    );
+    Ok(())
+}
+
+fn is_hosted_here(context: &Context, name: &Name) -> bool {
+    context.home.enclave(name).join(LABEL).exists()
+}
+
+/// An operator's home has no record of the enclaves that it hosts.
+fn record_or_hosted(context: &Context, name: &Name) -> Result<Option<Record>> {
+    match is_hosted_here(context, name) {
+        true => Ok(Record::load(&context.home, name)?),
+        false => Ok(Some(Record::require(&context.home, name)?)),
+    }
+}

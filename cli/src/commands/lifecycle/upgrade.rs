@@ -1,0 +1,162 @@
+//! Giving an enclave a new bundle, and then its state: `pack`, `upgrade` and `unlock`.
+
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use donjon_client::Opening;
+use donjon_client::record::{Packed, Place, Record, roster_path};
+use donjon_protocol::identity::{Kind, Name};
+use donjon_protocol::lobby::Task;
+use serde_json::json;
+
+use super::{announce, booted, check_join, check_same_kind, is_remote, note_join, packed_here};
+use crate::commands::logs;
+use crate::context::Context;
+use crate::options::{Launch, Remote};
+use crate::packing::Bundle;
+use crate::place;
+use crate::terminal::{self, notice};
+
+/// Makes the next bundle of `record`, and expects it from now on. Until it has been seen, the one
+/// that last ran is accepted too. Without a `kind`, it inherits all that `launch` leaves open.
+pub fn supersede(
+    context: &Context,
+    name: &Name,
+    launch: &Launch,
+    record: &mut Record,
+    kind: Option<Kind>,
+) -> Result<Bundle> {
+    ensure!(
+        record.token.is_none(),
+        "`{name}` is somebody else's enclave here; choose another name"
+    );
+    let (kind, earlier) = match kind {
+        Some(kind) => (kind, None),
+        None => packed_here(name, record).map(|it| (it.identity.kind, Some(it)))?,
+    };
+    // A bundle that was only packed has no state to keep.
+    let placed = record.packed.as_ref().filter(|_| record.place != Place::Unknown);
+    placed.map_or(Ok(()), |placed| check_same_kind(name, placed, kind))?;
+    if earlier.is_some_and(|earlier| earlier.identity.pin.is_some() || launch.pin.is_some()) {
+        bail!(
+            "a pinned enclave takes no state from another; `donjon rm {name}`, and start it afresh"
+        );
+    }
+    check_join(context, name, launch, kind)?;
+    let bundle = Bundle::make(context, kind, Some(name), launch, earlier, None)?;
+    let was_simulated = placed.is_some_and(|it| !it.hardware);
+    ensure!(
+        !(was_simulated && bundle.packed.hardware),
+        "the host's root could have put code into the state of `{name}`, which was simulated; \
+         start a hardware enclave afresh"
+    );
+    ensure!(
+        record.packed.as_ref().is_none_or(|it| it.hardware == bundle.packed.hardware)
+            || !roster_path(&context.home, name).exists(),
+        "simulated enclaves and hardware ones cannot share a cluster; first run `donjon expel {name}`"
+    );
+    let current =
+        record.packed.replace(bundle.packed.clone()).filter(|_| record.place != Place::Unknown);
+    record.superseded =
+        record.superseded.take().or(current).filter(|it| it.identity != bundle.packed.identity);
+    Ok(bundle)
+}
+
+/// Without a `kind` it is an upgrade.
+pub fn pack(
+    context: &Context,
+    name: &Name,
+    launch: &Launch,
+    out: &Path,
+    kind: Option<Kind>,
+) -> Result<()> {
+    let mut record = match kind {
+        None => Record::require(&context.home, name)?,
+        Some(_) => Record::load(&context.home, name)?.unwrap_or_default(),
+    };
+    let bundle = supersede(context, name, launch, &mut record, kind)?;
+    bundle.save(out)?;
+    note_join(context, name, launch)?;
+    record.save(&context.home, name)?;
+    let next = match record.superseded {
+        Some(_) => format!("once the host has launched it, run `donjon unlock {name}`"),
+        None => format!("once the host has launched it, run `donjon connect {name} HOST:PORT`"),
+    };
+    let Packed { identity, measurement, hardware, .. } = &bundle.packed;
+    let (measurement, evidence) = (hex::encode(&**measurement), terminal::evidence_kind(*hardware));
+    notice(format!("packed {name}: {}; {next}", terminal::summary(identity, evidence)));
+    context.report(json!({ "measurement": measurement, "evidence": evidence }), &measurement)
+}
+
+pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote) -> Result<()> {
+    let before = Record::require(&context.home, name)?;
+    let mut record = before.clone();
+    record.trust = remote.trust.over(record.trust)?;
+    record.place = match (&before.place, remote.on.clone()) {
+        (_, Some(address)) => Place::Served(address),
+        (Place::Connected(_) | Place::Unknown, None) => {
+            bail!(
+                "`{name}` is started by its host; add --out BUNDLE, and have the host launch that"
+            )
+        }
+        (place, None) => place.clone(),
+    };
+    let bundle = supersede(context, name, launch, &mut record, None)?;
+    let was_running_here = place::standing_here(context, name).is_some();
+    let go_back = |error: anyhow::Error| -> Result<()> {
+        before.save(&context.home, name)?;
+        if let (true, Some(packed)) = (was_running_here, &before.packed) {
+            place::launch(context, name, &before, &Bundle::again(context, name, packed)?)?;
+        }
+        Err(error.context(format!("`{name}` stays as it was")))
+    };
+    record.save(&context.home, name)?;
+    place::stop_here(context, name)?;
+    if let Err(error) = place::launch(context, name, &record, &bundle) {
+        return go_back(error);
+    }
+    // A server that was told to replace the old bundle has no reason to run it.
+    record.superseded = None;
+    record.save(&context.home, name)?;
+
+    let (moves, stop) = (record.place != before.place, || Task::Stop(name.clone()));
+    let mut enclave = context.enclave_with(name, record.clone())?;
+    let mut session = match enclave.open(Opening::Always) {
+        Err(error) if moves && error.is_refusal() => {
+            let _ = place::order(context, name, &record, stop());
+            let owner = hex::encode(bundle.packed.identity.owner.0);
+            notice(format!(
+                "to move `{name}`, stop it and copy its sealed folder to \
+                 users/{owner}/enclaves/{name}/sealed in the server's DONJON_HOME"
+            ));
+            return go_back(error.into());
+        }
+        opened => opened?,
+    };
+    if moves && is_remote(&before) {
+        // The old host may be gone for good.
+        let _ = place::order(context, name, &before, stop());
+    }
+    if let Err(error) = enclave.remember(&mut session, true) {
+        logs::show_why_it_ended(&mut enclave, &error);
+        ensure!(error.is_interruption(), error);
+        notice(
+            "the workload does not boot in the new enclave; its state is kept, so deploy one that does",
+        );
+    }
+    note_join(context, name, launch)?;
+    announce(context, name, "is upgraded", &session)
+}
+
+pub fn unlock(context: &Context, name: &Name, restore: bool) -> Result<()> {
+    let mut enclave = context.enclave(name)?;
+    if !enclave.is_owned() {
+        bail!(donjon_client::Error::Untrusted(format!("only the owner of `{name}` can unlock it")));
+    }
+    let (session, _) =
+        booted(&mut enclave, if restore { Opening::Restore } else { Opening::Always })?;
+    if enclave.record.superseded.is_some() {
+        notice("the host still runs the earlier bundle");
+    }
+    announce(context, name, "is unlocked", &session)
+}

@@ -1,0 +1,57 @@
+//! Judges evidence by the policy, with the collateral and at the time that were asked for.
+
+use anyhow::Result;
+use donjon_client::document::SavedEvidence;
+use donjon_client::{Error, judge_quote};
+use donjon_host::launcher::HostKey;
+use donjon_protocol::evidence::Evidence;
+use donjon_verifier::{Attested, Collateral, Expectation, Policy, Quote, Refusal, verify_enclave};
+use jiff::Timestamp;
+
+use super::Verify;
+use crate::context::Context;
+
+pub fn attested(
+    context: &Context,
+    verify: &Verify,
+    saved: &SavedEvidence,
+    policy: Policy,
+) -> Result<Attested> {
+    let own_host = context.home.host_key().exists().then(|| HostKey::load_or_make(&context.home));
+    let own_host = own_host.transpose()?.map(|it| it.public());
+    let simulated_hosts = verify.trust_simulated.into_iter().chain(own_host).collect();
+    let expected = &Expectation { policy, simulated_hosts, ..Default::default() };
+    let judge = |collateral: Option<&Collateral>, at| {
+        verify_enclave(&saved.attestation, &saved.binding, collateral, expected, at)
+    };
+    let quote = if let Evidence::Quote(quote) = &saved.attestation.evidence {
+        Quote::parse(quote).ok()
+    } else {
+        None
+    };
+    let Some(quote) = quote else { return Ok(judge(None, Timestamp::now()).map_err(Error::from)?) };
+    let attached = saved.collateral.as_ref().map(|bytes| Collateral::from_bytes(bytes)).transpose();
+    let attached = attached.map_err(|error| Error::Untrusted(error.to_string()))?;
+    // Collateral that has expired since is replaced, unless the past is what is asked about.
+    let attached = attached
+        .filter(|it| verify.at.is_some() || it.expires().is_ok_and(|end| end > Timestamp::now()));
+    with_collateral(context, verify, &quote, attached, |collateral, at| judge(Some(collateral), at))
+}
+
+/// That which was named goes first, then that which is `attached`, then the vendor's.
+pub fn with_collateral<T>(
+    context: &Context,
+    verify: &Verify,
+    quote: &Quote,
+    attached: Option<Collateral>,
+    judge: impl Fn(&Collateral, Timestamp) -> Result<T, Refusal>,
+) -> Result<T> {
+    let named =
+        verify.collateral.as_ref().map(|path| donjon_collateral::read(path, quote)).transpose();
+    match named.map_err(Error::from)?.or(attached) {
+        Some(collateral) => {
+            Ok(judge(&collateral, verify.at.unwrap_or_else(Timestamp::now)).map_err(Error::from)?)
+        }
+        None => Ok(judge_quote(quote, &context.home.cache("collateral"), verify.at, judge)?.0),
+    }
+}

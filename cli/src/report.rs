@@ -1,0 +1,50 @@
+//! What is known of an enclave, as the fields of a report.
+
+use donjon_protocol::identity::{Identity, Name};
+use donjon_verifier::{Attested, Claims, Proof};
+use serde_json::{Value, json};
+
+use crate::terminal;
+
+/// The report, and its notes.
+pub fn describe(attested: &Attested) -> (Value, Vec<String>) {
+    let mut report = match &attested.proof {
+        Proof::Hardware(verdict) => describe_claims(verdict.claims()),
+        Proof::Simulated { host } => json!({
+            "platform": "simulated", "measurement": hex::encode(&attested.measurement),
+            "report_data": hex::encode(attested.report_data), "debug": false, "tcb_status": null,
+            "host": host.to_string(), "launched_on": attested.identity.platform.to_string(),
+        }),
+    };
+    report["evidence"] = terminal::kind_of(attested).into();
+    add_identity(&mut report, &attested.identity);
+    (report, attested.notes.clone())
+}
+
+pub fn describe_claims(claims: &Claims) -> Value {
+    let mut report = json!({
+        "platform": claims.platform.to_string(), "measurement": hex::encode(&claims.measurement),
+        "report_data": hex::encode(claims.report_data), "debug": claims.debug,
+        "tcb_status": claims.tcb_status, "advisories": claims.advisories,
+        "machine": claims.machine.as_ref().map(hex::encode),
+    });
+    if let Some(tdx) = &claims.tdx {
+        report["rtmr"] = tdx.rtmr.iter().map(hex::encode).collect();
+    }
+    if let Some(snp) = &claims.snp {
+        report["patch_levels"] = snp.tcb.to_string().into();
+    }
+    report
+}
+
+pub fn add_identity(report: &mut Value, identity: &Identity) {
+    report["owner"] = identity.owner.to_string().into();
+    report["name"] = identity.name.as_ref().map(Name::as_str).into();
+    report["kind"] = identity.kind.to_string().into();
+    report["runtime"] = identity.runtime.clone().into();
+    report["pinned"] = identity.pin.is_some().into();
+    if let Some(pin) = &identity.pin {
+        report["pinned_code"] = pin.code.to_string().into();
+        report["pinned_functions"] = pin.functions.clone().into();
+    }
+}

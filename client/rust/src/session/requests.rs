@@ -1,0 +1,133 @@
+//! The requests of a session, each with the type of its answer.
+
+use std::io;
+
+use donjon_protocol::audit::{Batch, Span};
+use donjon_protocol::cluster::{ClusterAnswer, ClusterRequest};
+use donjon_protocol::crypto::Signed;
+use donjon_protocol::grant::Grant;
+use donjon_protocol::keys::{KeyAnswer, KeyRequest};
+use donjon_protocol::receipt::Receipt;
+use donjon_protocol::session::{Answer, CHUNK, LogView, Request};
+use donjon_protocol::value::Value;
+use donjon_protocol::workload::Part;
+
+use super::Session;
+use crate::workload::Workload;
+use crate::{Error, Result};
+
+impl Session {
+    pub fn key(&mut self, request: KeyRequest) -> Result<KeyAnswer> {
+        match self.ask(Request::Key(request))? {
+            Answer::Key(answer) => Ok(answer),
+            _ => Err(Error::unexpected()),
+        }
+    }
+
+    pub fn cluster(&mut self, request: ClusterRequest) -> Result<ClusterAnswer> {
+        match self.ask(Request::Cluster(request))? {
+            Answer::Cluster(answer) => Ok(answer),
+            _ => Err(Error::unexpected()),
+        }
+    }
+
+    /// Exchanges messages of the image's own. Only the owner may.
+    pub fn image_command(&mut self, message: Vec<u8>) -> Result<Vec<u8>> {
+        match self.ask(Request::Image(message.into()))? {
+            Answer::Image(answer) => Ok(answer.into()),
+            _ => Err(Error::unexpected()),
+        }
+    }
+
+    /// For a request whose only good answer is `Done`.
+    pub fn command(&mut self, request: Request) -> Result<()> {
+        match self.ask(request)? {
+            Answer::Done => Ok(()),
+            _ => Err(Error::unexpected()),
+        }
+    }
+
+    pub fn call(
+        &mut self,
+        function: &str,
+        arguments: Vec<Value>,
+        receipt: bool,
+    ) -> Result<(Value, Option<Receipt>)> {
+        match self.ask(Request::Call {
+            function: function.into(),
+            arguments: Value::List(arguments),
+            receipt,
+        })? {
+            Answer::Returned(value, receipt) => Ok((value, receipt)),
+            _ => Err(Error::unexpected()),
+        }
+    }
+
+    /// Sends a workload after `opening`, telling `progress` how many of its bytes have gone.
+    pub(crate) fn upload(
+        &mut self,
+        opening: Request,
+        workload: &Workload,
+        mut progress: impl FnMut(u64),
+    ) -> Result<()> {
+        self.command(opening)?;
+        let (mut batch, mut batched, mut sent) = (Vec::new(), 0, 0);
+        workload.each_part(&mut |part| {
+            batched += match &part {
+                Part::Data(bytes) => {
+                    sent += bytes.len() as u64;
+                    bytes.len()
+                }
+                Part::File(_, path) => path.len() + 8,
+                Part::Alias(a, b) | Part::Variable(a, b) => a.len() + b.len() + 8,
+            };
+            batch.push(part);
+            if batched >= CHUNK {
+                batched = 0;
+                self.send(Request::Parts(std::mem::take(&mut batch)))?;
+                progress(sent);
+            }
+            Ok(())
+        })?;
+        self.send(Request::Parts(batch))?;
+        progress(sent);
+        self.send(Request::End)
+    }
+
+    pub fn logs(
+        &mut self,
+        view: LogView,
+        mut print: impl FnMut(&[u8]) -> io::Result<()>,
+    ) -> Result<()> {
+        let mut answer = self.ask(Request::Logs(view))?;
+        while let Answer::Output(_, bytes) = answer {
+            match print(&bytes) {
+                Ok(()) => answer = self.receive()?,
+                // A reader that has closed its pipe has seen enough.
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => break,
+                Err(error) => return Err(Error::Input(format!("cannot write the log: {error}"))),
+            }
+        }
+        Ok(())
+    }
+
+    /// Not yet checked: see [`donjon_verifier::verify_audit`].
+    pub fn audit(&mut self) -> Result<(Vec<Batch>, Signed<Span>)> {
+        let (mut batches, mut answer) = (Vec::new(), self.ask(Request::Audit)?);
+        loop {
+            match answer {
+                Answer::AuditBatch(batch) => batches.push(batch),
+                Answer::AuditEnd(span) => return Ok((batches, span)),
+                _ => return Err(Error::unexpected()),
+            }
+            answer = self.receive()?;
+        }
+    }
+
+    pub fn grants(&mut self) -> Result<Vec<Grant>> {
+        match self.ask(Request::Grants)? {
+            Answer::Grants(grants) => Ok(grants),
+            _ => Err(Error::unexpected()),
+        }
+    }
+}
