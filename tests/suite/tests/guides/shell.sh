@@ -108,3 +108,13 @@ only_lego_has_written_a_private_key() {
     found=$(sudo grep -rlI 'PRIVATE KEY-----' /run/layers/{etc,var}/upper)
     [[ $found == */lego/accounts/* && $found != *$'\n'* ]]
 }
+
+has_no_store() { ! pgrep --uid donjon-keys; }
+
+# Leaves the machine as it was before `donjon system install`.
+lose_the_store() {
+    sudo donjon stop keys
+    await has_no_store
+    sudo userdel donjon-keys
+    sudo rm -r /var/lib/donjon-store /etc/donjon /run/donjon ~root/.local
+}
