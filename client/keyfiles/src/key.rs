@@ -3,6 +3,7 @@
 use donjon_protocol::encoding::Bytes;
 use donjon_protocol::keys::{KeyType, Material};
 use pkcs8::der::{AnyRef, Decode};
+use pkcs8::pkcs5::pbes2::ScryptParams;
 use pkcs8::{EncryptedPrivateKeyInfo, PrivateKeyInfo, SubjectPublicKeyInfoRef};
 use ssh_key::private::{EcdsaKeypair, KeypairData};
 
@@ -13,6 +14,8 @@ use crate::{Error, Result, chain};
 const RESAVE_KEY: &str = "openssl pkey -aes256 -in FILE -out NEW";
 const RESAVE_PKCS12: &str = "openssl pkcs12 -in FILE -out NEW";
 const RESAVE_OPENSSH: &str = "ssh-keygen -p -Z aes256-ctr -f FILE";
+/// A file says how much memory its passphrase is to be stretched in.
+const MAX_SCRYPT: u128 = 1 << 30;
 
 #[derive(Debug)]
 pub struct KeyFile {
@@ -101,10 +104,20 @@ fn decrypt_pkcs8(der: &[u8], passphrase: Option<&[u8]>) -> Result<Key> {
     let passphrase = passphrase.ok_or(Error::NeedsPassphrase)?;
     match (lc::decrypt_pkcs8(der, passphrase), EncryptedPrivateKeyInfo::from_der(der)) {
         (Err(Refusal::Cipher), Ok(key)) if key.encryption_algorithm.pbes2().is_some() => {
+            let cost = key.encryption_algorithm.pbes2().and_then(|it| it.kdf.scrypt());
+            if cost.is_some_and(|it| memory_of(it) > MAX_SCRYPT) {
+                return Err(Error::Costly);
+            }
             plain(key.decrypt(passphrase).map_err(|_| Error::WrongPassphrase)?.as_bytes())
         }
         (key, _) => key.map_err(|refusal| explain(refusal, RESAVE_KEY)),
     }
+}
+
+/// By RFC 7914.
+fn memory_of(cost: &ScryptParams) -> u128 {
+    let blocks = u128::from(cost.cost_parameter) + u128::from(cost.parallelization);
+    128 * u128::from(cost.block_size) * blocks
 }
 
 /// These forms have no checksum: under a wrong passphrase the key is just malformed.

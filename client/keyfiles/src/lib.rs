@@ -39,6 +39,8 @@ pub enum Error {
     OtherType,
     #[error("it is encrypted in a way that is not read here; `{0}` saves it in one that is")]
     OtherEncryption(&'static str),
+    #[error("its encryption asks for more than 1G of memory; it is most likely damaged")]
+    Costly,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
