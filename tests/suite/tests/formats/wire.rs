@@ -1,0 +1,446 @@
+//! The bytes of each message, against `tests/formats/wire.txt`. Releases talk to each other.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use donjon_protocol::cluster::{self, ClusterAnswer, ClusterRequest, Credentials, Member, Roster};
+use donjon_protocol::control::{Ask, Door, Notice, Phase, Reply};
+use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret, Signed};
+use donjon_protocol::encoding::{Bytes, Cbor, DecodeError, decode, encode, frame};
+use donjon_protocol::evidence::{Attestation, Endorsement, Evidence, SimulatedReport};
+use donjon_protocol::fault::{Fault, FaultKind};
+use donjon_protocol::grant::{Grant, Operation, Permit};
+use donjon_protocol::identity::{Identity, Kind, Limits, Name, Pin, Platform, Unlock};
+use donjon_protocol::keys::{
+    Hash, KeyAnswer, KeyInfo, KeyRef, KeyRequest, KeyType, Material, NewKey, Origin, Padding,
+    Public, Scheme,
+};
+use donjon_protocol::lobby::{Challenge, Knock, Order, Response, SignedOrder, Standing, Task};
+use donjon_protocol::receipt::{Action, Claim, Receipt, Subject};
+use donjon_protocol::session::{
+    Answer, Envelope, Hello, LogView, Request, Status, Stream, Unlocking,
+};
+use donjon_protocol::state::{Mark, StoreKey};
+use donjon_protocol::value::Value;
+use donjon_protocol::workload::{Area, Part};
+use donjon_protocol::{audit, lua::state as lua, sites};
+
+const KEY: PublicKey = PublicKey([1; 32]);
+const DIGEST: Digest = Digest([2; 32]);
+const NONCE: Nonce = Nonce([3; 16]);
+const SECRET: Secret = Secret([4; 32]);
+
+/// Lines of a name and hex.
+#[derive(Default)]
+struct Lines(BTreeMap<String, String>);
+
+impl Lines {
+    fn one<T: Cbor>(&mut self, name: &str, message: T) {
+        let bytes = encode(&message);
+        assert_eq!(encode(&decode::<T>(&bytes).unwrap()), bytes, "{name}");
+        assert!(self.0.insert(name.into(), hex::encode(bytes)).is_none(), "{name} is there twice");
+    }
+
+    /// Fails unless there is one of each variant.
+    fn each<T: Cbor>(&mut self, name: &str, variants: impl IntoIterator<Item = T>) {
+        let (mut numbers, mut has_fields) = (BTreeSet::new(), false);
+        for variant in variants {
+            let bytes = encode(&variant);
+            has_fields = bytes.len() > 1;
+            let number = bytes[usize::from(has_fields)];
+            numbers.insert(number);
+            self.one(&format!("{name}.{number}"), variant);
+        }
+        let exists = |number: &u8| {
+            let empty = if has_fields { encode(&(number, [0u8; 0])) } else { encode(number) };
+            !matches!(decode::<T>(&empty), Err(DecodeError::Malformed(it)) if it.is_unknown_variant())
+        };
+        assert_eq!(numbers, (0..64).filter(exists).collect(), "a variant of {name} has no sample");
+    }
+}
+
+#[test]
+fn each_message_has_the_bytes_that_it_had() {
+    let mut lines = Lines::default();
+    for add in [values, lobby, control, requests, answers, keys, clusters, globals, tls] {
+        add(&mut lines);
+    }
+    let kept = std::fs::read_to_string(crate::kept::folder().join("wire.txt")).unwrap();
+    for (name, bytes) in kept.lines().map(|line| line.split_once(' ').unwrap()) {
+        assert_eq!(lines.0.remove(name).as_deref(), Some(bytes), "{name} has changed");
+    }
+    let new: Vec<_> = lines.0.iter().map(|(name, bytes)| format!("{name} {bytes}")).collect();
+    assert!(new.is_empty(), "add to wire.txt:\n{}", new.join("\n"));
+    assert_eq!(
+        frame(&Envelope { id: 1, body: Request::End }),
+        [0, 0, 0, 5, 0x82, 1, 0x82, 7, 0x80]
+    );
+}
+
+fn bytes(text: &str) -> Bytes {
+    text.as_bytes().to_vec().into()
+}
+
+fn name() -> Name {
+    "name".parse().unwrap()
+}
+
+fn address(port: u16) -> std::net::SocketAddr {
+    ([127, 0, 0, 1], port).into()
+}
+
+fn fault() -> Fault {
+    Fault { raised: Some(Value::from(1).into()), ..Fault::failed("why") }
+}
+
+fn mark() -> Mark {
+    Mark { store: NONCE, boot: Nonce([5; 16]), version: 6, records: [("log".into(), 7)].into() }
+}
+
+fn grant() -> Grant {
+    let permit = Permit { operation: Operation::Sign, pattern: "web*".into() };
+    Grant { caller: name(), key: KEY, permits: vec![permit] }
+}
+
+fn credentials() -> Credentials {
+    Credentials { key: KEY, node: Some("node".into()) }
+}
+
+fn roster() -> Signed<Roster> {
+    let (credentials, addresses) = (credentials(), vec!["host:1".into()]);
+    let member =
+        Member { name: name(), credentials, addresses, simulated_host: Some(KEY), serial: 1 };
+    SECRET.sign(&Roster { cluster: NONCE, serial: 2, members: vec![member] })
+}
+
+fn endorsement() -> Signed<Endorsement> {
+    let measurement = bytes("measurement");
+    SECRET.sign(&Endorsement { name: name(), measurement, simulated_host: Some(KEY), serial: 1 })
+}
+
+fn attestation() -> Attestation {
+    let limits = Limits {
+        memory: 1 << 30,
+        timeout: Some(Duration::from_millis(1500)),
+        listen: [1].into(),
+        connect: [2].into(),
+        sockets: ["/socket".into()].into(),
+    };
+    let identity = Identity {
+        kind: Kind::Tls,
+        platform: Platform::Sgx,
+        owner: KEY,
+        name: Some(name()),
+        tree: DIGEST,
+        runtime: "runtime".into(),
+        limits,
+        pin: Some(Pin { code: DIGEST, functions: vec!["f".into()] }),
+        unlock: Unlock::Platform,
+    };
+    Attestation { evidence: Evidence::Quote(bytes("quote")), identity, key: KEY }
+}
+
+fn values(lines: &mut Lines) {
+    let values = vec![
+        Value::Null,
+        Value::Bool(true),
+        Value::from(-1),
+        Value::Bignum { negative: false, bytes: vec![1; 9] },
+        Value::Bignum { negative: true, bytes: vec![1; 9] },
+        Value::Float(0.5),
+        Value::from("text"),
+        Value::Bytes(vec![255]),
+        Value::Map(vec![(1.into(), 2.into())]),
+        Value::Atom("atom".into()),
+        Value::Tuple(vec![3.into()]),
+        Value::Term(vec![131, 106]),
+    ];
+    lines.one("Value", Value::List(values));
+    use FaultKind::*;
+    lines.each("FaultKind", [Failed, Refused, Limit, State, Host, Interrupted, Missing, Taken]);
+    lines.each("Kind", Kind::ALL);
+    lines.each("Platform", [Platform::Process, Platform::Sgx]);
+    lines.each("Unlock", [Unlock::Platform, Unlock::Owner]);
+}
+
+fn lobby(lines: &mut Lines) {
+    let challenge = Challenge { host: KEY, nonce: NONCE };
+    lines.each("Knock", [Knock::Visit { owner: Some(KEY), name: name() }, Knock::Manage]);
+    let order = SECRET.sign(&Order { challenge: challenge.clone(), task: Task::Stop(name()) });
+    lines.one("SignedOrder", SignedOrder { user: KEY, order });
+    use Task::*;
+    lines.each("Task", [Launch(DIGEST), Stop(name()), Remove(name()), Inspect(name())]);
+    let responses = [
+        Response::Done,
+        Response::Fault(fault()),
+        Response::Challenge(challenge),
+        Response::SendBundle,
+        Response::Standing(Standing { phase: Phase::Running, pid: Some(1) }),
+    ];
+    lines.each("Response", responses);
+}
+
+fn control(lines: &mut Lines) {
+    let (door, file) = (|| Some(Door { port: 1, ticket: NONCE }), || String::from("file"));
+    use Notice::*;
+    lines.each("Notice", [Connection(door()), Stop, Abort(fault()), Dialled(door(), 2)]);
+    use Phase::*;
+    lines.each("Phase", [Starting, Locked, Running, Damaged, Restarting, Stopped, Empty]);
+    let asks = [
+        Ask::Evidence([1; 64]),
+        Ask::SealingKey,
+        Ask::Resolver,
+        Ask::Listen { backlog: 1 },
+        Ask::List,
+        Ask::Read { file: file(), offset: 1, length: 2 },
+        Ask::Write { file: file(), offset: 1, bytes: bytes("bytes"), sync: true },
+        Ask::Truncate { file: file(), length: 1 },
+        Ask::Replace { file: file(), bytes: bytes("bytes") },
+        Ask::Remove { file: file() },
+        Ask::Report(Running),
+        Ask::Peer { roster: roster(), member: name(), ticket: 1 },
+        Ask::Bind(address(1)),
+        Ask::Dial(file()),
+    ];
+    lines.each("Ask", asks);
+    let report = SECRET.sign(&SimulatedReport { measurement: DIGEST, report_data: [1; 64] });
+    let quote = || Evidence::Quote(bytes("quote"));
+    lines.each("Evidence", [Evidence::Simulated { host: KEY, report }, quote()]);
+    let replies = [
+        Reply::Done,
+        Reply::Failed { errno: 1 },
+        Reply::Evidence(quote()),
+        Reply::Key(SECRET),
+        Reply::Port(Some(1)),
+        Reply::Names(vec![file()]),
+        Reply::Bytes(bytes("bytes")),
+    ];
+    lines.each("Reply", replies);
+}
+
+fn requests(lines: &mut Lines) {
+    let fresh = StoreKey::derive(&SECRET, &name(), NONCE);
+    let requests = [
+        Request::Status { seen: Some(mark()), booted: true },
+        Request::Unlock(Unlocking { current: Some(SECRET), fresh, seen: Some(mark()) }.into()),
+        Request::Endorse(endorsement()),
+        Request::Deploy { size: 1 },
+        Request::Run {
+            size: 1,
+            arguments: vec!["a".into()],
+            receipt: true,
+            fetch: vec!["b".into()],
+        },
+        Request::Parts(vec![Part::Data(bytes("data"))]),
+        Request::Input(bytes("input")),
+        Request::End,
+        Request::Call { function: "f".into(), arguments: Value::List(vec![]), receipt: true },
+        Request::Logs(LogView::Follow),
+        Request::Audit,
+        Request::Grant(grant()),
+        Request::Revoke(name()),
+        Request::Grants,
+        Request::Key(KeyRequest::Describe("web".into())),
+        Request::Image(bytes("command")),
+        Request::Supply(Some(("module".into(), bytes("code")))),
+        Request::Cluster(ClusterRequest::Enrol),
+    ];
+    lines.each("Request", requests);
+    lines.each("LogView", [LogView::Kept, LogView::Follow, LogView::Crash]);
+    let parts = [
+        Part::File(Area::Code, "file".into()),
+        Part::Data(bytes("data")),
+        Part::Alias("link".into(), "target".into()),
+        Part::Variable("NAME".into(), "value".into()),
+    ];
+    lines.each("Part", parts);
+    lines.each("Area", [Area::Release, Area::Code, Area::Given]);
+    let others = [Operation::Call, Operation::Logs, Operation::Audit];
+    lines.each("Operation", others.into_iter().chain(Operation::ON_KEYS));
+}
+
+fn answers(lines: &mut Lines) {
+    let receipt = || {
+        let commitments = [(Subject::Code, DIGEST)].into();
+        let claim = SECRET.sign(&Claim { action: Action::Call, commitments, stateful: true });
+        let (salts, modules) = ([(Subject::Code, NONCE)].into(), [("m".into(), DIGEST)].into());
+        Some(Receipt { claim, salts, modules })
+    };
+    let (caller, operation, target) = ("who".into(), "did".into(), "what".into());
+    let event = audit::Event { caller, operation, target, allowed: true };
+    let head = |length| audit::Head { length, hash: DIGEST };
+    let (endorsement, roster) = (Some(endorsement()), Some(roster()));
+    let entries = vec![audit::Entry { time: 1, event, count: 2 }];
+    let answers = [
+        Answer::Hello(Hello { attestation: attestation(), endorsement, roster }.into()),
+        Answer::Done,
+        Answer::Fault(fault()),
+        Answer::Status(Status::Empty),
+        Answer::Deployed { deployment: 1, restarting: true },
+        Answer::Output(Stream::Errors, bytes("output")),
+        Answer::Exited(1, receipt()),
+        Answer::Returned(Value::Null, receipt()),
+        Answer::AuditBatch(audit::Batch { follows: head(1), entries }),
+        Answer::AuditEnd(SECRET.sign(&audit::Span { follows: head(1), head: head(2) })),
+        Answer::Grants(vec![grant()]),
+        Answer::Key(KeyAnswer::Key(None)),
+        Answer::Image(bytes("answer")),
+        Answer::Need("module".into()),
+        Answer::File("file".into(), bytes("bytes")),
+        Answer::Cluster(ClusterAnswer::Done),
+    ];
+    lines.each("Answer", answers);
+    let statuses = [
+        Status::Empty,
+        Status::Locked { salt: NONCE, reason: "why".into() },
+        Status::Open { mark: Some(mark()), deployments: vec![1] },
+    ];
+    lines.each("Status", statuses);
+    lines.each("Stream", [Stream::Output, Stream::Errors]);
+    lines.each("Subject", Subject::ALL);
+    lines.each("Action", [Action::Run(1), Action::Call]);
+}
+
+fn keys(lines: &mut Lines) {
+    let key = || KeyRef { label: "web".into(), fingerprint: Some(DIGEST) };
+    let new = || NewKey { label: "web".into(), id: Some(bytes("id")), pkcs1_decrypt: true };
+    let (secret, chain) = (|text: &str| text.as_bytes().into(), || vec![bytes("certificate")]);
+    let requests = [
+        KeyRequest::Sign { key: key(), scheme: Scheme::Ecdsa, input: bytes("digest") },
+        KeyRequest::Decrypt { key: key(), padding: Padding::Pkcs1, ciphertext: bytes("text") },
+        KeyRequest::Describe("web".into()),
+        KeyRequest::List { id: Some(bytes("id")), after: Some("web".into()) },
+        KeyRequest::Generate(new(), KeyType::P256),
+        KeyRequest::Import(new(), Material::Pkcs8(secret("key")), chain()),
+        KeyRequest::Certify(key(), chain()),
+        KeyRequest::Delete(key()),
+        KeyRequest::Attest("web".into()),
+    ];
+    lines.each("KeyRequest", requests);
+    let (key_type, point) = (KeyType::P256, || Public::Point(bytes("point")));
+    let info = || KeyInfo {
+        label: "web".into(),
+        id: bytes("id"),
+        key_type,
+        spki: bytes("spki"),
+        public: point(),
+        generated: true,
+        pkcs1_decrypt: false,
+        chain: chain(),
+    };
+    let origin = Origin { label: "web".into(), key_type, spki: bytes("spki") };
+    let answers = [
+        KeyAnswer::Signature(bytes("signature")),
+        KeyAnswer::Plaintext(secret("text")),
+        KeyAnswer::Key(Some(info().into())),
+        KeyAnswer::Page { keys: vec![info()], more: true },
+        KeyAnswer::Origin(SECRET.sign(&origin)),
+    ];
+    lines.each("KeyAnswer", answers);
+    lines.each("Public", [Public::Rsa { modulus: bytes("n"), exponent: bytes("e") }, point()]);
+    let rsa = Material::Rsa {
+        modulus: bytes("n"),
+        public_exponent: bytes("e"),
+        private_exponent: secret("d"),
+        primes: [secret("p"), secret("q")],
+    };
+    let scalar = Material::Scalar(key_type, secret("d"));
+    lines.each("Material", [Material::Pkcs8(secret("key")), rsa, scalar]);
+    lines.each("KeyType", [KeyType::Rsa(2048), KeyType::P256, KeyType::P384, KeyType::Ed25519]);
+    use {Hash::*, Scheme::*};
+    let (hash, mask) = (Sha256, Sha1);
+    lines.each("Scheme", [RsaPkcs1, RsaPss { hash, mask, salt: 32 }, Ecdsa, EcdsaDer, Ed25519]);
+    lines.each("Padding", [Padding::Oaep { hash, mask, label: bytes("label") }, Padding::Pkcs1]);
+    lines.each("Hash", [Sha1, Sha224, Sha256, Sha384, Sha512]);
+}
+
+fn clusters(lines: &mut Lines) {
+    use cluster::Item;
+    let item = || Item::Key("web".into());
+    lines.each("Item", [Item::Grant(name()), item(), Item::Configuration]);
+    let requests = [
+        ClusterRequest::Enrol,
+        ClusterRequest::Roster(roster()),
+        ClusterRequest::Share(SECRET),
+        ClusterRequest::Inventory,
+        ClusterRequest::Export(item()),
+        ClusterRequest::Import(item(), bytes("parcel")),
+    ];
+    lines.each("ClusterRequest", requests);
+    let answers = [
+        ClusterAnswer::Done,
+        ClusterAnswer::Restarting,
+        ClusterAnswer::Credentials(credentials()),
+        ClusterAnswer::Inventory([(item(), DIGEST)].into()),
+        ClusterAnswer::Parcel(bytes("parcel")),
+    ];
+    lines.each("ClusterAnswer", answers);
+}
+
+fn globals(lines: &mut Lines) {
+    use lua::Item::{Bool, Float, Integer, LeftBehind, Nil};
+    use lua::{Body, Command, Graph, Item, Object};
+    let items =
+        [Nil, Bool(true), Integer(-1), Float(0.5), Item::String(bytes("a")), Item::Object(1)];
+    lines.each("lua.Item", items.into_iter().chain([LeftBehind]));
+    let compiled = || Body::Compiled(bytes("code"));
+    let written = Body::Written { source: 0, lines: (1, 2), likeness: bytes("likeness") };
+    lines.each("lua.Body", [compiled(), written]);
+    let table = || Object::Table(vec![(Integer(1), Bool(true))], Nil);
+    let builtin = Object::Builtin("string".into(), Some("upper".into()));
+    lines.each("lua.Object", [table(), Object::Function(compiled(), vec![0]), builtin]);
+    let graph = || Graph {
+        globals: vec![(Integer(1), Nil)],
+        objects: vec![table()],
+        cells: vec![Integer(2)],
+        sources: vec![lua::Source { name: "file".into(), text: bytes("text") }],
+        left_behind: vec![("path".into(), "what".into())],
+    };
+    use Command::*;
+    lines.each("lua.Command", [Snapshot { partial: true }, Restore, Export, Import(graph())]);
+    lines.one("lua.Report", lua::Report { globals: 1, graph: graph() });
+}
+
+fn tls(lines: &mut Lines) {
+    use sites::{Address, Command, Credential, ServerTrust};
+    let chain = || vec![bytes("certificate")];
+    let credential = || Credential { key: "web".into(), chain: chain(), source: "file".into() };
+    let site = sites::Site {
+        names: vec!["example.org".into()],
+        credentials: vec![credential()],
+        alpn: vec!["h2".into()],
+        clients: Some(sites::Clients {
+            authorities: chain(),
+            revocations: vec![bytes("list")],
+            required: true,
+        }),
+        backend: Address::Tcp(address(1)),
+        backend_certificate: Some(bytes("backend")),
+        proxy_protocol: true,
+    };
+    let tunnel = sites::Tunnel {
+        listen: address(2),
+        connect: "[::1]:3".parse().unwrap(),
+        server_name: "example.com".into(),
+        server: ServerTrust::Authorities(chain()),
+        credential: Some(credential()),
+        alpn: vec!["h2".into()],
+    };
+    let [handshake, connect, idle, drain, ticket_rotation] =
+        [1, 2, 3, 4, 5].map(Duration::from_secs);
+    let configuration = sites::Configuration {
+        listen: vec![address(4)],
+        sites: vec![site],
+        tunnels: vec![tunnel],
+        strict_names: true,
+        timeouts: sites::Timeouts { handshake, connect, idle, drain },
+        max_connections: Some(6),
+        ticket_rotation,
+    };
+    lines.each("tls.Command", [Command::Metrics, Command::Check(configuration), Command::Trouble]);
+    lines.each("tls.Address", [Address::Tcp(address(1)), Address::Unix("/socket".into())]);
+    let pinned = ServerTrust::Pinned(bytes("certificate"));
+    lines.each("tls.ServerTrust", [ServerTrust::Authorities(chain()), pinned]);
+    let key = sites::SiteKey { public: bytes("spki"), generated_inside: true };
+    lines.one("tls.Proof", sites::Proof { attestation: attestation(), keys: vec![key] });
+}
