@@ -31,8 +31,9 @@ target/releases: FORCE
 lint:
 	@scripts/setup test
 	@$(RUN) cargo fmt --all --check
-	@$(RUN) cargo clippy $(WORKSPACE) --all-targets -- -D warnings
+	@$(RUN) cargo clippy $(WORKSPACE) --all-targets --features donjon-fuzz/lua -- -D warnings
 	@scripts/check-boundary
+	@scripts/trusted-code --check
 	@scripts/check-erlang
 	@scripts/check-dependencies
 
@@ -52,9 +53,9 @@ test: target/releases package lint
 fuzz:
 	@scripts/fuzz $(FUZZ)
 
-# The tests that take too long for CI.
+# The tests that take too long for CI: an hour, or DONJON_SOAK_SECONDS=600 make soak
 soak: target/releases build
-	@$(RUN) cargo test $(CARGO_FLAGS) --no-fail-fast --test '*' -- --ignored
+	@$(RUN) cargo test $(CARGO_FLAGS) --no-fail-fast --test '*' -- --ignored --nocapture
 
 test-gramine: target/releases build
 	@$(RUN) scripts/test-sgx gramine
@@ -67,7 +68,6 @@ reproducible:
 	@scripts/check-reproducible
 
 bench: target/releases build
-	@$(RUN) donjon-bench $(BENCH)
-	@$(RUN) cargo bench --locked -p donjon-verifier --bench quote
+	@$(RUN) donjon-bench --page $(BENCH)
 
 FORCE:
