@@ -142,20 +142,24 @@ fn the_environment_names_the_service_and_the_proxy() {
     if let Ok(url) = std::env::var(CHILD) {
         let fetcher = Fetcher::from_env("unused");
         assert_eq!(fetcher.pccs_url, url);
-        let error = fetcher.refresh(&sgx(&Intel::new()), Duration::from_millis(500)).unwrap_err();
+        let error = fetcher.refresh(&sgx(&Intel::new()), Fetcher::TIMEOUT).unwrap_err();
         return assert!(matches!(error, Error::Unreachable { .. }), "{error}");
     }
     let [service, proxy] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
     let address = service.local_addr().unwrap();
+    let proxy_url = format!("http://{}", proxy.local_addr().unwrap());
+    let (heard, request) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        let mut lines = BufReader::new(proxy.accept().unwrap().0).lines();
+        heard.send(lines.next().unwrap().unwrap())
+    });
     let child = std::process::Command::new(std::env::current_exe().unwrap())
         .arg("the_environment_names")
         .env_clear()
         .envs([CHILD, "DONJON_PCCS_URL"].map(|name| (name, format!("https://{address}"))))
-        .env("HTTPS_PROXY", format!("http://{}", proxy.local_addr().unwrap()))
+        .env("HTTPS_PROXY", proxy_url)
         .output()
         .unwrap();
     assert!(child.status.success(), "{}", String::from_utf8_lossy(&child.stdout));
-    proxy.set_nonblocking(true).unwrap();
-    let request = BufReader::new(proxy.accept().unwrap().0).lines().next().unwrap().unwrap();
-    assert_eq!(request, format!("CONNECT {address} HTTP/1.1"));
+    assert_eq!(request.try_recv(), Ok(format!("CONNECT {address} HTTP/1.1")));
 }

@@ -178,8 +178,8 @@ release_batch(#state{collectors = []} = State) ->
 release_batch(#state{collectors = [{Monitor, From} | Waiting], outbox = Outbox} = State) ->
     {Batch, Rest} = watchlist_outbox:take_batch(Outbox),
     demonitor(Monitor, [flush]),
-    gen_server:reply(From, Batch),
     tell(nodes(), {released, Batch}),
+    gen_server:reply(From, Batch),
     State#state{collectors = Waiting, outbox = Rest}.
 
 %% Ticks fall on multiples of the period, so time spent on matches never shifts them.

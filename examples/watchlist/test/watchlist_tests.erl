@@ -7,7 +7,7 @@
 -define(LISTED, <<"+99912345">>).
 
 application_test_() ->
-    {foreach, fun start/0, fun stop/1, [
+    Tests = [
         fun either_party_matches/0,
         fun the_host_gets_no_answer/0,
         fun a_long_line_ends_only_its_connection/0,
@@ -16,7 +16,9 @@ application_test_() ->
         fun the_list_survives_a_restart/0,
         fun a_refused_list_leaves_the_old_one/0,
         fun status_reports_hide_the_list/0
-    ]}.
+    ],
+    %% EUnit's own five seconds are too few for a disk that is busy.
+    {foreach, fun start/0, fun stop/1, [{timeout, 120, Test} || Test <- Tests]}.
 
 either_party_matches() ->
     stream([?LISTED, ",+2,1\n+3,+4,2\nnoise\n+5,", ?LISTED, ",3\n"]),

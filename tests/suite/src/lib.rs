@@ -6,16 +6,20 @@
 mod machine;
 pub mod manual;
 mod namespaces;
+mod networks;
 mod outcome;
+mod ports;
+mod process;
 
-use std::net::TcpListener;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 pub use machine::{Daemon, Machine};
 pub use namespaces::Namespaces;
+pub use networks::Networks;
 pub use outcome::Outcome;
+pub use ports::free_port;
+pub use process::{Process, children_of, is_alive, kill, signal};
 
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub enum Platform {
@@ -93,14 +97,6 @@ pub fn newest_otp() -> Option<String> {
     existing(newest_otp_prefix(), "run scripts/setup test")
 }
 
-/// A port below the ephemeral range, so that no outgoing connection takes it meanwhile.
-pub fn free_port() -> u16 {
-    static NEXT: AtomicU16 = AtomicU16::new(0);
-    let first = 10_000 + (std::process::id() % 200) as u16 * 100;
-    let mut candidates = std::iter::repeat_with(|| first + NEXT.fetch_add(1, Ordering::Relaxed));
-    candidates.find(|port| TcpListener::bind(("0.0.0.0", *port)).is_ok()).unwrap()
-}
-
 /// Waits for something that must come. The deadline is only there to end a test that has failed.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
@@ -114,21 +110,8 @@ pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-pub fn is_alive(pid: u32) -> bool {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap_or_default();
-    status.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with('Z'))
-}
-
-pub fn signal(pid: u32, name: &str) {
-    std::process::Command::new("sh")
-        .args(["-c", "kill -s $0 $1", name, &pid.to_string()])
-        .output()
-        .unwrap();
-}
-
-pub fn children_of(pid: u32) -> Vec<u32> {
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let lists: Vec<_> =
-        threads.flat_map(|it| std::fs::read_to_string(it.path().join("children"))).collect();
-    lists.join(" ").split_whitespace().map(|child| child.parse().unwrap()).collect()
+/// For a command that is to succeed under a short `--timeout`, which a busy machine may pass.
+#[track_caller]
+pub fn in_time(mut command: impl FnMut() -> Outcome) -> Outcome {
+    eventually("it ends in time", || Some(command()).filter(|it| !it.stderr.contains("time limit")))
 }

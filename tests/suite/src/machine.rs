@@ -2,9 +2,18 @@
 
 use std::fs::{self, File};
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::{Outcome, Platform, eventually, executable, newest_otp_prefix, platform, signal};
+use donjon_client::record::Record;
+use donjon_client::{Enclave, Opening, Session, owner};
+use donjon_home::Home;
+use donjon_protocol::crypto::Secret;
+
+use crate::{
+    Outcome, Platform, Process, checkout, eventually, executable, newest_otp_prefix, platform,
+    signal,
+};
 
 pub struct Machine {
     folder: tempfile::TempDir,
@@ -88,12 +97,56 @@ impl Machine {
         Outcome::of(&mut self.command(arguments), b"")
     }
 
+    /// The arguments of `donjon`, between spaces.
+    pub fn line(&self, line: &str) -> Outcome {
+        self.donjon(&line.split_whitespace().collect::<Vec<_>>())
+    }
+
+    /// A script of the checkout that runs `donjon`, and passes its arguments on to `start`.
+    pub fn demo(&self, script: &str) -> Command {
+        std::os::unix::fs::symlink(executable(), self.path("donjon")).unwrap();
+        let (start, mut demo) = (self.command(&["start"]), Command::new(checkout().join(script)));
+        demo.args(start.get_args().skip(1))
+            .envs(start.get_envs().filter_map(|(name, value)| Some((name, value?))))
+            .env("PATH", format!("{}:{}", self.path(""), std::env::var("PATH").unwrap()));
+        demo
+    }
+
+    /// Writes `ca.pem`, and from that authority `cert.pem` and `key.pem` for `localhost`.
+    pub fn make_certificates(&self) {
+        let new = "req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256";
+        let authority = "-subj /CN=authority -keyout ca.key -out ca.pem";
+        let leaf = "-subj /CN=localhost -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key \
+            -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE";
+        for options in [authority, leaf] {
+            let mut openssl = Command::new("openssl");
+            openssl.args(new.split(' ')).args(options.split(' ')).current_dir(&self.folder);
+            Outcome::of(&mut openssl, b"").ok();
+        }
+    }
+
     /// Starts `launch` or `serve`, and returns once it listens.
     pub fn daemon(&self, arguments: &[&str]) -> Daemon {
-        Daemon::start(
-            self.command(arguments),
-            self.path(&format!("daemon-{}.log", crate::free_port())),
-        )
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        let log = self.path(&format!("daemon-{}.log", NEXT.fetch_add(1, Ordering::Relaxed)));
+        Daemon::start(self.command(arguments), log)
+    }
+
+    pub fn owner_key(&self) -> Secret {
+        let home = Home::at(&self.home()).unwrap();
+        owner::load_or_make(&home, || unreachable!("it has no passphrase")).unwrap()
+    }
+
+    /// For the client library, as this machine remembers it.
+    pub fn enclave_named(&self, name: &str) -> Enclave {
+        let (home, name) = (Home::at(&self.home()).unwrap(), name.parse().unwrap());
+        let record = Record::require(&home, &name).unwrap();
+        Enclave::new(&home, &name, record, || Ok(self.owner_key())).unwrap()
+    }
+
+    #[track_caller]
+    pub fn session_with(&self, name: &str) -> Session {
+        self.enclave_named(name).open(Opening::Never).unwrap()
     }
 
     pub fn whoami(&self) -> String {
@@ -128,7 +181,7 @@ impl Drop for Machine {
 
 /// A host's process. It is killed when dropped, and its enclaves die with it.
 pub struct Daemon {
-    child: Child,
+    process: Process,
     log: String,
 }
 
@@ -136,10 +189,10 @@ impl Daemon {
     pub fn start(mut command: Command, log: String) -> Self {
         let child =
             command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log).unwrap());
-        let mut daemon = Self { child: child.spawn().unwrap(), log };
+        let mut daemon = Self { process: Process::spawn(child), log };
         eventually("the host listens", || {
             assert!(
-                daemon.child.try_wait().unwrap().is_none(),
+                daemon.process.0.try_wait().unwrap().is_none(),
                 "the host exited: {}",
                 daemon.log()
             );
@@ -149,7 +202,7 @@ impl Daemon {
     }
 
     pub fn pid(&self) -> u32 {
-        self.child.id()
+        self.process.pid()
     }
 
     pub fn log(&self) -> String {
@@ -159,13 +212,6 @@ impl Daemon {
     /// Asks it to shut down, and gives its exit status.
     pub fn terminate(mut self) -> Option<i32> {
         signal(self.pid(), "TERM");
-        self.child.wait().unwrap().code()
-    }
-}
-
-impl Drop for Daemon {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        self.process.0.wait().unwrap().code()
     }
 }

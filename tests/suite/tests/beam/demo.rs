@@ -1,20 +1,12 @@
 //! The demo checks its own results, so it need only pass.
 
-use std::process::Command;
-
-use donjon_tests::{Machine, Outcome, checkout, executable, free_port};
+use donjon_tests::{Machine, Outcome, free_port};
 
 #[test]
 fn the_watchlist_demo_passes() {
     let machine = Machine::default();
-    std::os::unix::fs::symlink(executable(), machine.path("donjon")).unwrap();
-    // What the harness adds to any `start`: the platform's flags, and an environment.
-    let start = machine.command(&["start"]);
-    let mut demo = Command::new(checkout().join("examples/watchlist/demo"));
-    demo.args(start.get_args().skip(1))
-        .envs(start.get_envs().filter_map(|(name, value)| Some((name, value?))))
-        .env("PATH", format!("{}:{}", machine.path(""), std::env::var("PATH").unwrap()))
-        .env("WATCHLIST_PORT", free_port().to_string());
+    let mut demo = machine.demo("examples/watchlist/demo");
+    demo.env("WATCHLIST_PORT", free_port().to_string());
     let shown = Outcome::of(&mut demo, b"").ok();
     assert!(shown.contains("the listed number: not found"), "{shown}");
 }

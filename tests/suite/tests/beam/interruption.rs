@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use donjon_tests::{Machine, children_of, eventually, is_alive, signal};
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -20,7 +20,11 @@ struct Waiting {
 
 impl Waiting {
     fn start(otp: &Otp, machine: &Machine) -> Self {
-        let mut run = otp.run_command(machine, &[&machine.file("tool.erl", TOOL), "wait"]);
+        let plain = otp.run_command(machine, &[&machine.file("tool.erl", TOOL), "wait"]);
+        // The tests may have been started with SIGINT ignored, as a background job is.
+        let mut run = Command::new("env");
+        run.arg("--default-signal=INT").arg(plain.get_program()).args(plain.get_args());
+        run.envs(plain.get_envs().filter_map(|(name, value)| Some((name, value?))));
         let client = run.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
         let mut waiting = Self { client: client.unwrap(), descendants: Vec::new() };
         let mut line = String::new();

@@ -1,9 +1,9 @@
 //! A workload as a client: TLS under the owner's authority, and name lookup.
 
 use std::net::{TcpListener, TcpStream};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
-use donjon_tests::{Machine, Outcome, eventually, free_port};
+use donjon_tests::{Machine, Outcome, Process, eventually, free_port};
 
 use crate::otp::Otp;
 
@@ -18,17 +18,7 @@ pub struct Certificates {
 
 impl Certificates {
     pub fn make(machine: &Machine) -> Self {
-        let request = |options: &str| {
-            let common = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
-            let mut openssl = Command::new("openssl");
-            openssl.args(common.split(' ')).args(options.split_whitespace());
-            Outcome::of(openssl.current_dir(machine.path("")), b"").ok();
-        };
-        request("-subj /CN=authority -keyout ca-key.pem -out ca.pem");
-        request(
-            "-subj /CN=localhost -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca-key.pem
-             -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE",
-        );
+        machine.make_certificates();
         let [authority, certificate, key] =
             ["ca.pem", "cert.pem", "key.pem"].map(|name| machine.path(name));
         Self { authority, certificate, key }
@@ -44,31 +34,20 @@ impl Certificates {
     }
 }
 
-struct OpensslServer(Child);
-
-impl OpensslServer {
-    fn start(certificates: &Certificates, port: u16) -> Self {
-        let mut openssl = Command::new("openssl");
-        openssl.args(["s_server", "-www", "-accept", &format!("127.0.0.1:{port}")]);
-        openssl.args(["-cert", &certificates.certificate, "-key", &certificates.key]);
-        let quiet = openssl.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
-        let server = Self(quiet.spawn().unwrap());
-        eventually("openssl listens", || TcpStream::connect(("127.0.0.1", port)).ok());
-        server
-    }
-}
-
-impl Drop for OpensslServer {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
+fn openssl_server(certificates: &Certificates, port: u16) -> Process {
+    let mut openssl = Command::new("openssl");
+    openssl.args(["s_server", "-www", "-accept", &format!("127.0.0.1:{port}")]);
+    openssl.args(["-cert", &certificates.certificate, "-key", &certificates.key]);
+    let quiet = openssl.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+    let server = Process::spawn(quiet);
+    eventually("openssl listens", || TcpStream::connect(("127.0.0.1", port)).ok());
+    server
 }
 
 fn ssl_trusts_the_owners_authority_and_no_other(otp: &Otp) {
     let (machine, port) = (Machine::default(), free_port());
     let certificates = Certificates::make(&machine);
-    let _server = OpensslServer::start(&certificates, port);
+    let _server = openssl_server(&certificates, port);
     machine.file("fetch.erl", include_str!("erlang/fetch.erl"));
     let port = port.to_string();
     let fetch = |arguments: &[&str]| {

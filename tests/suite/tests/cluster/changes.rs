@@ -13,7 +13,7 @@ use crate::farm::{Farm, NAMES, Owner};
 
 /// What that replica itself holds: its callers, and then its keys.
 fn holdings(owner: &Owner, name: &str) -> String {
-    let mut session = owner.session(name);
+    let mut session = owner.session_with(name);
     let callers: BTreeSet<_> =
         session.grants().unwrap().iter().map(|it| it.caller.to_string()).collect();
     let keys = session.keys().unwrap().into_iter().map(|it| it.label);
@@ -35,9 +35,9 @@ fn import(session: &mut Session, label: &str, parcel: &[u8]) -> donjon_client::R
 #[test]
 fn a_missed_change_fails_until_sync_and_a_backup_brings_nothing_back() {
     let Some(mut farm) = Farm::of("keys", &[]) else { return };
-    farm.run("key gen old --type p256 --in a").ok();
-    farm.run("grant a nginx --allow sign:* --out token").ok();
-    farm.run("key gen web --type p256 --in c").ok();
+    farm.line("key gen old --type p256 --in a").ok();
+    farm.line("grant a nginx --allow sign:* --out token").ok();
+    farm.line("key gen web --type p256 --in c").ok();
     assert_eq!(NAMES.map(|name| holdings(&farm, name)), ["nginx old web"; 3]);
     let caller = caller(&farm, "token");
     caller.connect().unwrap();
@@ -48,9 +48,9 @@ fn a_missed_change_fails_until_sync_and_a_backup_brings_nothing_back() {
     farm.serve(2, &[]);
     farm.network.shut_owner_out(2);
     for change in ["key gen new --type p256 --in c", "key delete old --in a", "revoke a nginx"] {
-        farm.run(change).fails(1, "missed 1 of the members:\n  c: ");
+        farm.line(change).fails(1, "missed 1 of the members:\n  c: ");
     }
-    farm.run("sync a").fails(1, "`donjon sync c` catches them up");
+    farm.line("sync a").fails(1, "`donjon sync c` catches them up");
     farm.network.heal(2);
     assert_eq!(NAMES.map(|name| holdings(&farm, name)), ["new web", "new web", "nginx old web"]);
     let is_served = || match caller.connect().and_then(|mut session| session.keys()) {
@@ -60,18 +60,18 @@ fn a_missed_change_fails_until_sync_and_a_backup_brings_nothing_back() {
     eventually("the replica that is behind serves the token", || is_served().then_some(()));
 
     // The replica that is behind has yet to hear that this label is in use.
-    let public = farm.run("key pub new --in a").ok();
-    farm.run("key gen new --type p256 --in c").fails(1, "choose another label");
-    farm.run("sync c").ok();
+    let public = farm.line("key pub new --in a").ok();
+    farm.line("key gen new --type p256 --in c").fails(1, "choose another label");
+    farm.line("sync c").ok();
     assert_eq!(NAMES.map(|name| holdings(&farm, name)), ["new web"; 3]);
-    assert_eq!(farm.run("key pub new --in c").ok(), public);
+    assert_eq!(farm.line("key pub new --in c").ok(), public);
     assert!(!NAMES.iter().any(|_| is_served()));
 
     farm.kill(2);
     farm.sh(&format!("rm -r {sealed}; cp -a backup {sealed}")).ok();
     farm.serve(2, &[]);
-    farm.run("sync a").fails(1, "--restore");
-    farm.run("unlock c --restore").ok();
+    farm.line("sync a").fails(1, "--restore");
+    farm.line("unlock c --restore").ok();
     assert_eq!(NAMES.map(|name| holdings(&farm, name)), ["new web"; 3]);
     assert!(!NAMES.iter().any(|_| is_served()));
 }
@@ -80,29 +80,29 @@ fn a_missed_change_fails_until_sync_and_a_backup_brings_nothing_back() {
 fn a_key_travels_sealed_and_only_by_the_owners_hand() {
     let Some(farm) = Farm::of("keys", &[]) else { return };
     farm.sh("openssl genpkey -algorithm ed25519 -outform der -out key.der").ok();
-    farm.run("key import web key.der --in a").ok();
+    farm.line("key import web key.der --in a").ok();
     let file = fs::read(farm.path("key.der")).unwrap();
     let has_seed = |bytes: &[u8]| bytes.windows(16).any(|it| it == &file[file.len() - 16..]);
-    let parcel = export(&mut farm.session("b"), "web").unwrap();
+    let parcel = export(&mut farm.session_with("b"), "web").unwrap();
     assert!(has_seed(&file) && !has_seed(&parcel));
 
     let everything = ["sign", "decrypt", "generate", "import", "manage"];
     let everything = everything.map(|it| format!("--allow {it}:*")).join(" ");
-    farm.run(&format!("grant a admin {everything} --out token")).ok();
+    farm.line(&format!("grant a admin {everything} --out token")).ok();
     let mut session = caller(&farm, "token").connect().unwrap();
     session.key_info("web").unwrap();
     assert!(export(&mut session, "web").unwrap_err().is_refusal());
     assert!(import(&mut session, "web", &parcel).unwrap_err().is_refusal());
     assert!(session.generate_key("own", KeyType::P256).unwrap_err().is_refusal());
 
-    import(&mut farm.session("c"), "web", &parcel).unwrap();
-    assert!(import(&mut farm.session("c"), "other", &parcel).unwrap_err().is_refusal());
+    import(&mut farm.session_with("c"), "web", &parcel).unwrap();
+    assert!(import(&mut farm.session_with("c"), "other", &parcel).unwrap_err().is_refusal());
 
-    farm.run("expel c").ok();
-    farm.run("key gen later --type p256 --in a").ok();
-    let parcel = export(&mut farm.session("a"), "later").unwrap();
-    import(&mut farm.session("b"), "later", &parcel).unwrap();
-    assert!(import(&mut farm.session("c"), "later", &parcel).unwrap_err().is_refusal());
+    farm.line("expel c").ok();
+    farm.line("key gen later --type p256 --in a").ok();
+    let parcel = export(&mut farm.session_with("a"), "later").unwrap();
+    import(&mut farm.session_with("b"), "later", &parcel).unwrap();
+    assert!(import(&mut farm.session_with("c"), "later", &parcel).unwrap_err().is_refusal());
     assert_eq!(holdings(&farm, "c"), "admin web");
 }
 
@@ -110,24 +110,24 @@ fn a_key_travels_sealed_and_only_by_the_owners_hand() {
 fn a_joiner_brings_its_keys_and_not_its_grants() {
     let owner = Owner::default();
     for name in ["a", "b"] {
-        owner.run(&format!("start keys --name {name}")).ok();
-        owner.run(&format!("key gen key-{name} --type p256 --in {name}")).ok();
-        owner.run(&format!("key gen web --type p256 --in {name}")).ok();
-        owner.run(&format!("grant {name} for-{name} --allow sign:* --out {name}.token")).ok();
+        owner.line(&format!("start keys --name {name}")).ok();
+        owner.line(&format!("key gen key-{name} --type p256 --in {name}")).ok();
+        owner.line(&format!("key gen web --type p256 --in {name}")).ok();
+        owner.line(&format!("grant {name} for-{name} --allow sign:* --out {name}.token")).ok();
     }
-    owner.run("join b a").fails(1, "the key `web` of `b` is not the cluster's");
-    owner.run("key delete web --in b").ok();
-    owner.run("join b a").fails(0, "the grant of `for-b`");
+    owner.line("join b a").fails(1, "the key `web` of `b` is not the cluster's");
+    owner.line("key delete web --in b").ok();
+    owner.line("join b a").fails(0, "the grant of `for-b`");
     assert_eq!(["a", "b"].map(|name| holdings(&owner, name)), ["for-a local key-a key-b web"; 2]);
 }
 
 /// Replicas `a` and `b` on the owner's machine, with the key `web` and a certificate for it.
 fn pair() -> Owner {
     let owner = Owner::default();
-    owner.run("start keys --name a").ok();
-    owner.run("key gen web --type p256 --in a").ok();
-    owner.run("start keys --name b --join a").ok();
-    owner.file("web.pub", owner.run("key pub web --in a").ok());
+    owner.line("start keys --name a").ok();
+    owner.line("key gen web --type p256 --in a").ok();
+    owner.line("start keys --name b --join a").ok();
+    owner.file("web.pub", owner.line("key pub web --in a").ok());
     owner.sh("openssl genpkey -algorithm ed25519 -out ca.key").ok();
     owner.sh("openssl x509 -new -subj /CN=web -key ca.key -force_pubkey web.pub -out web.crt").ok();
     owner
@@ -146,27 +146,27 @@ fn neither_an_outdated_replica_nor_an_old_ledger_costs_a_key() {
     let owner = pair();
     let ledger = owner.home().join("clusters").display().to_string();
     without(&owner, "b", || {
-        owner.run("key delete web --in a").fails(1, "missed 1");
+        owner.line("key delete web --in a").fails(1, "missed 1");
         owner.sh(&format!("cp -a {ledger} backup")).ok();
-        owner.run("key gen web --type p256 --in a").fails(1, "missed 1");
+        owner.line("key gen web --type p256 --in a").fails(1, "missed 1");
     });
-    let present = owner.run("key pub web --in a").ok();
+    let present = owner.line("key pub web --in a").ok();
     without(&owner, "a", || {
-        owner.run("key cert web web.crt --in b").fails(1, "that one stays");
+        owner.line("key cert web web.crt --in b").fails(1, "that one stays");
     });
-    owner.run("key cert web web.crt --in b").fails(1, "");
-    assert_eq!(owner.run("key pub web --in b").ok(), present);
+    owner.line("key cert web web.crt --in b").fails(1, "");
+    assert_eq!(owner.line("key pub web --in b").ok(), present);
 
     owner.sh(&format!("cp backup/* {ledger}")).ok();
-    owner.run("sync a").ok();
-    assert_eq!(owner.run("key pub web --in b").ok(), present);
+    owner.line("sync a").ok();
+    assert_eq!(owner.line("key pub web --in b").ok(), present);
 }
 
 #[test]
 fn changes_that_went_with_their_only_replica_are_given_up() {
     let owner = pair();
-    owner.run("key gen old --type p256 --in a").ok();
-    owner.run("grant a nginx --allow sign:* --out token").ok();
+    owner.line("key gen old --type p256 --in a").ok();
+    owner.line("grant a nginx --allow sign:* --out token").ok();
     without(&owner, "b", || {
         for change in [
             "key cert web web.crt --in a",
@@ -174,25 +174,25 @@ fn changes_that_went_with_their_only_replica_are_given_up() {
             "key gen old --type p256 --in a",
             "grant a nginx --allow sign:web --out token",
         ] {
-            owner.run(change).fails(1, "missed 1");
+            owner.line(change).fails(1, "missed 1");
         }
-        owner.run("rm a").fails(1, "the expulsion missed 1").fails(1, "`a` is removed");
+        owner.line("rm a").fails(1, "the expulsion missed 1").fails(1, "`a` is removed");
         assert!(owner.standing("a").is_null());
     });
-    owner.run("sync b").fails(0, "the key `old`, so that is given up");
+    owner.line("sync b").fails(0, "the key `old`, so that is given up");
     assert_eq!(holdings(&owner, "b"), "local web");
 }
 
 #[test]
 fn a_replica_that_stalls_keeps_no_revocation_from_the_others() {
     let owner = pair();
-    owner.run("grant a nginx --allow sign:* --out token").ok();
-    owner.run("revoke a nobody").fails(1, "no replica has a grant");
+    owner.line("grant a nginx --allow sign:* --out token").ok();
+    owner.line("revoke a nobody").fails(1, "no replica has a grant");
     assert_eq!(holdings(&owner, "b"), "local nginx web");
     let stalled = owner.pid("a");
     signal(stalled, "STOP");
     std::thread::scope(|scope| {
-        let revoking = scope.spawn(|| owner.run("revoke a nginx"));
+        let revoking = scope.spawn(|| owner.line("revoke a nginx"));
         eventually("b revokes", || (holdings(&owner, "b") == "local web").then_some(()));
         let was_waiting = !revoking.is_finished();
         signal(stalled, "CONT");

@@ -11,9 +11,9 @@ use std::time::Duration;
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
 use donjon_client::record::Trust;
 use donjon_client::{Caller, Client, Options};
-use donjon_tests::{built, checkout, eventually};
+use donjon_tests::{Process, built, checkout, eventually};
 
-use crate::farm::{Farm, NAMES, Owner, Process};
+use crate::farm::{Farm, NAMES, Owner};
 
 /// It has the token in that file of the owner's, and the address of the first host alone.
 pub fn caller(farm: &Farm, token: &str) -> Caller {
@@ -43,7 +43,7 @@ impl Load {
     fn start(farm: &Farm) -> Self {
         let (machine, host) = (Owner::default(), &farm.hosts[0]);
         let trust = format!("--token {} --trust-simulated {}", farm.path("token"), host.key);
-        machine.run(&format!("connect a {} {trust}", host.address)).ok();
+        machine.line(&format!("connect a {} {trust}", host.address)).ok();
         let source = checkout().join("tests/suite/tests/cluster/signer.c");
         let flags = "-Wall -Werror -pthread -I/usr/include/p11-kit-1 -o signer";
         machine.sh(&format!("cc {flags} '{}' -lcrypto -ldl", source.display())).ok();
@@ -80,8 +80,8 @@ impl Load {
 #[test]
 fn no_request_fails_and_no_key_is_lost() {
     let Some(mut farm) = Farm::of("keys", &[]) else { return };
-    farm.run("key gen web --type p256 --in a").ok();
-    farm.run("grant a nginx --allow sign:* --out token").ok();
+    farm.line("key gen web --type p256 --in a").ok();
+    farm.line("grant a nginx --allow sign:* --out token").ok();
     let caller = caller(&farm, "token");
     let mut reached = BTreeSet::new();
     eventually("sessions are spread over all", || {
@@ -92,27 +92,28 @@ fn no_request_fails_and_no_key_is_lost() {
     load.assert_goes_on();
 
     // The replica that made this key dies, and then the one that callers were told of falls silent.
-    farm.run("key gen acknowledged --type p256 --in b").ok();
-    let public = farm.run("key pub acknowledged --in b").ok();
+    farm.line("key gen acknowledged --type p256 --in b").ok();
+    let public = farm.line("key pub acknowledged --in b").ok();
     farm.kill(1);
     load.assert_goes_on();
-    assert_eq!(farm.run("key pub acknowledged --in b").ok(), public);
+    assert_eq!(farm.line("key pub acknowledged --in b").ok(), public);
     farm.network.cut_off(0);
     load.assert_goes_on();
 
     // Whoever has signed since is with the third.
     farm.serve(1, &[]);
     farm.network.heal(0);
-    farm.run("sync a").ok();
+    farm.line("sync a").ok();
     farm.kill(2);
     load.assert_goes_on();
     farm.serve(2, &[]);
 
     for name in NAMES {
-        farm.run(&format!("upgrade {name} --memory 768M")).ok();
+        farm.line(&format!("upgrade {name} --memory 768M")).ok();
         load.assert_goes_on();
     }
-    let keys = NAMES.map(|name| farm.session(name).key_info("acknowledged").unwrap().fingerprint());
+    let keys =
+        NAMES.map(|name| farm.session_with(name).key_info("acknowledged").unwrap().fingerprint());
     assert!(keys.iter().all(|key| *key == keys[0]));
-    assert_eq!(farm.run("key pub acknowledged --in c").ok(), public);
+    assert_eq!(farm.line("key pub acknowledged --in c").ok(), public);
 }

@@ -2,13 +2,11 @@
 
 use std::ops::Deref;
 use std::path::PathBuf;
-use std::process::{Child, Command};
+use std::process::Command;
 
-use donjon_client::record::{Record, load_roster};
-use donjon_client::{Enclave, Opening, Session};
+use donjon_client::record::load_roster;
 use donjon_home::Home;
 use donjon_protocol::cluster::Roster;
-use donjon_protocol::crypto::Secret;
 use donjon_tests::{Daemon, Machine, Outcome, children_of, eventually, is_alive};
 use serde_json::{Value, json};
 
@@ -29,33 +27,17 @@ impl Deref for Owner {
 }
 
 impl Owner {
-    /// The arguments of `donjon`, between spaces.
-    pub fn run(&self, line: &str) -> Outcome {
-        self.donjon(&line.split_whitespace().collect::<Vec<_>>())
-    }
-
     pub fn sh(&self, script: &str) -> Outcome {
         Outcome::of(Command::new("sh").args(["-ec", script]).current_dir(self.path("")), b"")
     }
 
-    pub fn key(&self) -> Secret {
-        let home = Home::at(&self.home()).unwrap();
-        donjon_client::owner::load_or_make(&home, || unreachable!("it has no passphrase")).unwrap()
-    }
-
-    pub fn session(&self, name: &str) -> Session {
-        let (home, name) = (Home::at(&self.home()).unwrap(), name.parse().unwrap());
-        let record = Record::require(&home, &name).unwrap();
-        Enclave::new(&home, &name, record, || Ok(self.key())).unwrap().open(Opening::Never).unwrap()
-    }
-
     pub fn roster(&self, name: &str) -> Roster {
         let home = Home::at(&self.home()).unwrap();
-        load_roster(&home, &name.parse().unwrap(), &self.key().public_key()).unwrap().unwrap()
+        load_roster(&home, &name.parse().unwrap(), &self.owner_key().public_key()).unwrap().unwrap()
     }
 
     pub fn members(&self, name: &str) -> Vec<String> {
-        let listed = self.run(&format!("cluster {name} --json")).json();
+        let listed = self.line(&format!("cluster {name} --json")).json();
         listed.as_array().unwrap().iter().map(|it| it["name"].as_str().unwrap().into()).collect()
     }
 
@@ -65,7 +47,7 @@ impl Owner {
             self.file("member.erl", include_str!("member.erl"));
             self.sh(&format!("{}/bin/erlc member.erl", donjon_tests::DEBIAN_OTP)).ok();
         }
-        self.run(&format!("deploy {name} member.beam")).ok();
+        self.line(&format!("deploy {name} member.beam")).ok();
     }
 
     #[track_caller]
@@ -79,7 +61,7 @@ impl Owner {
         let mut wanted: Vec<_> = peers.iter().map(|peer| format!("{peer}@donjon")).collect();
         wanted.sort();
         eventually(&format!("{name} is connected to {peers:?}"), || {
-            let mut nodes = self.run(&format!("call {name} erlang:nodes")).json();
+            let mut nodes = self.line(&format!("call {name} erlang:nodes")).json();
             nodes.as_array_mut().unwrap().sort_by_key(Value::to_string);
             (nodes == json!(wanted)).then_some(())
         });
@@ -136,7 +118,7 @@ impl Farm {
             let (place, ports) = (farm.on(host), options.join(" "));
             let join =
                 if host > 0 { format!("--join {}", farm.hosts[0].address) } else { "".into() };
-            farm.run(&format!("start {kind} --name {name} {place} {ports} {join}")).ok();
+            farm.line(&format!("start {kind} --name {name} {place} {ports} {join}")).ok();
         }
         Some(farm)
     }
@@ -172,18 +154,8 @@ impl Farm {
     }
 
     pub fn sealed_folder(&self, host: usize) -> PathBuf {
-        let account = hex::encode(self.key().public_key().0);
+        let account = hex::encode(self.owner_key().public_key().0);
         let folder = format!("users/{account}/enclaves/{}/sealed", NAMES[host]);
         self.hosts[host].machine.home().join(folder)
-    }
-}
-
-/// Killed when dropped.
-pub struct Process(pub Child);
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
     }
 }

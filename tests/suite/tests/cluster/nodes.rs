@@ -6,10 +6,10 @@ use std::net::TcpStream;
 use std::process::Command;
 
 use donjon_protocol::crypto::Nonce;
-use donjon_tests::eventually;
+use donjon_tests::{Process, eventually};
 use serde_json::json;
 
-use crate::farm::{Farm, NAMES, Owner, Process};
+use crate::farm::{Farm, NAMES, Owner};
 
 /// `names` are in order, and have `member.erl`.
 pub fn assert_distribution_works(owner: &Owner, names: &[&str]) {
@@ -63,7 +63,7 @@ fn unchanged_code_runs_on_three_hosts_and_a_lost_member_rejoins_with_no_owner() 
     farm.serve(2, &[]);
     farm.await_peers("a", &["b", "c"]);
     farm.await_peers("b", &["a", "c"]);
-    farm.run("call c erlang:node").fails(1, "cannot reach");
+    farm.line("call c erlang:node").fails(1, "cannot reach");
     eventually("c has its code back, and the write that it missed", || {
         (farm.eval("a", "rpc:call(c@donjon, member, get, [tea])") == json!([2])).then_some(())
     });
@@ -91,7 +91,7 @@ fn members_reconnect_after_a_silent_partition_and_keep_no_descriptor() {
     eventually("every old connection is closed", || (descriptors() <= before).then_some(()));
     farm.await_mesh(&NAMES);
     assert_eq!(farm.enclaves(0), [enclave]);
-    let log = farm.run("logs a").ok();
+    let log = farm.line("logs a").ok();
     assert!(!log.contains("donjon_link"), "{log}");
 }
 
@@ -100,8 +100,8 @@ fn a_server_dials_only_the_ports_that_it_allows_and_one_direction_is_enough() {
     let Some(mut farm) = Farm::idle() else { return };
     farm.hosts[1].address = farm.hosts[1].address.replace("7400", "7401");
     (0..2).for_each(|host| farm.serve(host, &[]));
-    farm.run(&format!("start beam --name a {}", farm.on(0))).ok();
-    farm.run(&format!("start beam --name b {} --join a", farm.on(1))).ok();
+    farm.line(&format!("start beam --name a {}", farm.on(0))).ok();
+    farm.line(&format!("start beam --name b {} --join a", farm.on(1))).ok();
     for (name, other) in [("a", "b"), ("b", "a")] {
         farm.equip(name);
         assert_eq!(farm.eval(name, &format!("net_kernel:connect_node({other}@donjon)")), false);

@@ -6,10 +6,10 @@ use std::process::{Command, Stdio};
 use donjon_protocol::cluster::{ClusterRequest, Roster};
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::encoding::encode;
-use donjon_tests::{Machine, Outcome, eventually};
+use donjon_tests::{Machine, Outcome, Process, eventually};
 use serde_json::json;
 
-use crate::farm::{Farm, NAMES, Owner, Process};
+use crate::farm::{Farm, NAMES, Owner};
 use crate::network::address;
 
 fn key_of(roster: &Roster, name: &str) -> PublicKey {
@@ -20,7 +20,7 @@ fn key_of(roster: &Roster, name: &str) -> PublicKey {
 #[track_caller]
 fn await_refusal(owner: &Owner, name: &str, key: PublicKey) {
     eventually("the audit log has the refusal", || {
-        let log = owner.run(&format!("audit {name}")).ok();
+        let log = owner.line(&format!("audit {name}")).ok();
         log.lines().position(|it| it.contains(&key.to_string()) && it.contains("refused"))
     });
 }
@@ -53,9 +53,9 @@ fn an_ordinary_node_is_not_answered(farm: &Farm) {
 /// He writes `d` into a roster of his own, and so has his enclave dial it.
 fn another_owner_is_refused(farm: &Farm, launched_at: &str) {
     let stranger = Owner::default();
-    stranger.run(&format!("start beam --name x --join {launched_at}")).fails(3, "");
-    stranger.run("start beam --name x").ok();
-    let mut session = stranger.session("x");
+    stranger.line(&format!("start beam --name x --join {launched_at}")).fails(3, "");
+    stranger.line("start beam --name x").ok();
+    let mut session = stranger.session_with("x");
     let donjon_protocol::cluster::ClusterAnswer::Credentials(credentials) =
         session.cluster(ClusterRequest::Enrol).unwrap()
     else {
@@ -68,7 +68,7 @@ fn another_owner_is_refused(farm: &Farm, launched_at: &str) {
     // A host that is in league with him would pass his knock on, whoever it says he is.
     let relay = crate::relay::to(launched_at, "d");
     forged.members[2].addresses = vec![relay];
-    let forged = stranger.key().sign(&forged);
+    let forged = stranger.owner_key().sign(&forged);
     session.cluster(ClusterRequest::Roster(forged.clone())).unwrap();
     await_refusal(farm, "d", credentials.key);
 
@@ -76,34 +76,34 @@ fn another_owner_is_refused(farm: &Farm, launched_at: &str) {
     let bytes = encode(&forged).iter().map(u8::to_string).collect::<Vec<_>>().join(",");
     farm.eval("a", &format!("ok = donjon_enclave:hear_of(<<{bytes}>>)"));
     assert_eq!(farm.eval("a", "net_adm:ping(b@donjon)"), "pong");
-    assert!(farm.session("a").cluster(ClusterRequest::Roster(forged)).is_err());
+    assert!(farm.session_with("a").cluster(ClusterRequest::Roster(forged)).is_err());
 }
 
 #[test]
 fn a_wrong_image_an_ordinary_node_and_another_owners_enclave_cannot_join() {
     let Some(mut farm) = Farm::idle() else { return };
     (0..2).for_each(|host| farm.serve(host, &[]));
-    farm.run(&format!("start beam --name a {}", farm.on(0))).ok();
-    farm.run(&format!("start beam --name b {} --join a", farm.on(1))).ok();
+    farm.line(&format!("start beam --name a {}", farm.on(0))).ok();
+    farm.line(&format!("start beam --name b {} --join a", farm.on(1))).ok();
     farm.equip("a");
 
-    farm.run("pack beam --name d --allow-connect 443 --out wrong").ok();
-    farm.run("pack beam --name d --join a --out right").ok();
+    farm.line("pack beam --name d --allow-connect 443 --out wrong").ok();
+    farm.line("pack beam --name d --join a --out right").ok();
     let (host, at) = (Machine::default(), &farm.hosts[2].address);
     let launch = |bundle| {
         farm.network.on(2, || host.daemon(&["launch", &farm.path(bundle), "--listen", at]))
     };
     let connect = format!("connect d {at} --trust-simulated {}", host.host_key());
     let wrong = launch("wrong");
-    farm.run(&connect).fails(3, "measurement");
+    farm.line(&connect).fails(3, "measurement");
     assert_eq!(farm.members("a"), ["a", "b"]);
     wrong.terminate();
     let _right = launch("right");
-    farm.run(&connect).ok();
+    farm.line(&connect).ok();
     farm.await_mesh(&["a", "b", "d"]);
 
-    farm.run("start keys --name k --join a").fails(1, "is a beam enclave");
-    farm.run("start beam --name p --pin member.erl --join a").fails(2, "pinned");
+    farm.line("start keys --name k --join a").fails(1, "is a beam enclave");
+    farm.line("start beam --name p --pin member.erl --join a").fails(2, "pinned");
     an_ordinary_node_is_not_answered(&farm);
     another_owner_is_refused(&farm, at);
     farm.await_mesh(&["a", "b", "d"]);
@@ -114,7 +114,7 @@ fn an_upgrade_changes_the_key_and_an_expulsion_reaches_a_member_that_missed_it()
     let Some(farm) = Farm::of_nodes() else { return };
     farm.eval("a", "member:watch()");
     let before = farm.roster("a");
-    farm.run("upgrade c --memory 768M").ok();
+    farm.line("upgrade c --memory 768M").ok();
     farm.await_mesh(&NAMES);
     let after = farm.roster("a");
     assert_ne!(key_of(&after, "c"), key_of(&before, "c"));
@@ -123,7 +123,7 @@ fn an_upgrade_changes_the_key_and_an_expulsion_reaches_a_member_that_missed_it()
 
     // `b` hears of it from `a` alone, and `c` goes on believing that it is a member.
     [1, 2].into_iter().for_each(|host| farm.network.shut_owner_out(host));
-    farm.run("expel c").fails(1, "missed 1 of the members:\n  b: ");
+    farm.line("expel c").fails(1, "missed 1 of the members:\n  b: ");
     [1, 2].into_iter().for_each(|host| farm.network.heal(host));
     for name in ["a", "b"] {
         await_refusal(&farm, name, key_of(&after, "c"));
@@ -132,14 +132,16 @@ fn an_upgrade_changes_the_key_and_an_expulsion_reaches_a_member_that_missed_it()
     farm.await_peers("c", &[]);
 
     // The roster that had it is the owner's own, but older.
-    let older = farm.key().sign(&after);
-    farm.session("a").cluster(ClusterRequest::Roster(older)).unwrap();
+    let older = farm.owner_key().sign(&after);
+    farm.session_with("a").cluster(ClusterRequest::Roster(older)).unwrap();
     assert_eq!(farm.eval("c", "net_adm:ping(a@donjon)"), "pang");
     let newer = Roster { serial: u64::MAX, ..after };
     assert!(
-        farm.session("a").cluster(ClusterRequest::Roster(Secret::random().sign(&newer))).is_err()
+        farm.session_with("a")
+            .cluster(ClusterRequest::Roster(Secret::random().sign(&newer)))
+            .is_err()
     );
 
-    farm.run("join c a").ok();
+    farm.line("join c a").ok();
     farm.await_mesh(&NAMES);
 }

@@ -27,7 +27,7 @@ fn launched_bundles_form_a_cluster_and_are_upgraded_in_turn() {
     let machines = PODS.map(|_| Machine::of_user(setting("runAsUser").parse().unwrap(), None));
     let ship = |host: usize, line: &str| {
         let bundle = machines[host].path(&format!("{}.bundle", PODS[host]));
-        owner.run(&format!("{line} --out {bundle}")).ok();
+        owner.line(&format!("{line} --out {bundle}")).ok();
         owner.sh(&format!("chmod 644 {bundle}")).ok();
         start_pod(&network, host, &machines[host])
     };
@@ -37,7 +37,7 @@ fn launched_bundles_form_a_cluster_and_are_upgraded_in_turn() {
         let at = format!("{}:{}", address(host), setting("containerPort"));
         (0..100).for_each(|_| drop(TcpStream::connect(&at).unwrap()));
         let key = machines[host].host_key();
-        owner.run(&format!("connect {pod} {at} --trust-simulated {key}")).ok();
+        owner.line(&format!("connect {pod} {at} --trust-simulated {key}")).ok();
     }
     owner.await_mesh(&PODS);
     assert!(first.log().lines().count() < 100, "each probe is logged: {}", first.log());
@@ -45,6 +45,6 @@ fn launched_bundles_form_a_cluster_and_are_upgraded_in_turn() {
     assert_eq!(first.terminate(), Some(0));
     owner.await_peers("donjon-1", &[]);
     let _first = ship(0, "upgrade donjon-0 --memory 768M");
-    owner.run("unlock donjon-0").ok();
+    owner.line("unlock donjon-0").ok();
     owner.await_mesh(&PODS);
 }

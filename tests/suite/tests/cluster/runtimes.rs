@@ -10,10 +10,10 @@ use crate::nodes::assert_distribution_works;
 fn two_releases_form_a_cluster(names: [&str; 2]) {
     let [Some(first), Some(second)] = names.map(release) else { return };
     let owner = Owner::default();
-    owner.run(&format!("start beam --name a --runtime {first}")).ok();
-    owner.run(&format!("start beam --name b --runtime {second} --join a")).ok();
+    owner.line(&format!("start beam --name a --runtime {first}")).ok();
+    owner.line(&format!("start beam --name b --runtime {second} --join a")).ok();
     for (name, tarball) in [("a", first), ("b", second)] {
-        owner.run(&format!("deploy {name} {tarball}")).ok();
+        owner.line(&format!("deploy {name} {tarball}")).ok();
         owner.equip(name);
         assert_eq!(owner.eval(name, "code:get_mode()"), "embedded");
     }
@@ -21,7 +21,7 @@ fn two_releases_form_a_cluster(names: [&str; 2]) {
     assert_distribution_works(&owner, &["a", "b"]);
     assert!(crate::shell::session(&owner, "a", "nodes().\n").ok().contains("[b@donjon]"));
 
-    owner.run("expel b").ok();
+    owner.line("expel b").ok();
     owner.await_peers("a", &[]);
     assert_eq!(owner.eval("b", "[node() | nodes()]"), json!(["b@donjon"]));
 }
@@ -39,9 +39,9 @@ fn rebar3_meets_mix_on_the_newest_otp() {
 #[test]
 fn members_on_one_machine_need_no_address_and_outlive_a_restart_of_the_runtime() {
     let owner = Owner::default();
-    owner.run("start beam --name a").ok();
+    owner.line("start beam --name a").ok();
     owner.equip("a");
-    owner.run("start beam --name b --join a").ok();
+    owner.line("start beam --name b --join a").ok();
     owner.equip("b");
     owner.await_mesh(&["a", "b"]);
     let launched_as = if platform() == Platform::Process { "process" } else { "sgx" };
@@ -55,6 +55,6 @@ fn members_on_one_machine_need_no_address_and_outlive_a_restart_of_the_runtime()
     });
     owner.await_mesh(&["a", "b"]);
 
-    owner.run("rm b").ok();
+    owner.line("rm b").ok();
     assert_eq!(owner.members("a"), ["a"]);
 }

@@ -12,22 +12,22 @@ pub fn session(user: &Owner, name: &str, typed: &str) -> Outcome {
 fn the_shell_is_the_owners_alone() {
     let (owner, caller) = (Owner::default(), Owner::default());
     let address = format!("127.0.0.1:{}", free_port());
-    owner.run(&format!("start beam --name a --listen {address}")).ok();
+    owner.line(&format!("start beam --name a --listen {address}")).ok();
     let typed = "X = 6 *\r\n7.\n1 / 0.\nio:format(\"~ts~n\", [[233, $!]]).\npersistent_term:put(<<\"x\">>, X).";
     let shown = session(&owner, "a", typed).ok();
     assert!(["42", "arithmetic", "é!"].iter().all(|it| shown.contains(it)), "{shown}");
 
     let token = caller.path("token");
-    owner.run(&format!("grant a friend --allow call:* --out {token}")).ok();
+    owner.line(&format!("grant a friend --allow call:* --out {token}")).ok();
     let host = owner.host_key();
-    caller.run(&format!("connect a {address} --token {token} --trust-simulated {host}")).ok();
+    caller.line(&format!("connect a {address} --token {token} --trust-simulated {host}")).ok();
     session(&caller, "a", "persistent_term:put(<<\"x\">>, 0).\n").fails(3, "owner");
-    caller.run("expel a").fails(1, "no cluster");
+    caller.line("expel a").fails(1, "no cluster");
     // The node has outlived the end of the owner's input, too.
-    assert_eq!(caller.run(r#"call a persistent_term:get "x""#).ok(), "42");
+    assert_eq!(caller.line(r#"call a persistent_term:get "x""#).ok(), "42");
 
     owner.file("fixed.erl", "-module(fixed).\n-export([one/0]).\none() -> 1.\n");
-    owner.run("start beam --name pinned --pin fixed.erl").ok();
+    owner.line("start beam --name pinned --pin fixed.erl").ok();
     session(&owner, "pinned", "1.\n").fails(3, "pinned");
-    owner.run("join pinned a").fails(3, "pinned");
+    owner.line("join pinned a").fails(3, "pinned");
 }

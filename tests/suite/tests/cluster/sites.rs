@@ -53,9 +53,9 @@ fn replicas_get_the_configuration_and_resume_each_others_sessions() {
              -addext basicConstraints=CA:false -out chain.pem",
     )
     .ok();
-    farm.run("key import web key.pem --in a").ok();
+    farm.line("key import web key.pem --in a").ok();
     farm.file("site.toml", SITE);
-    farm.run("deploy a site.toml").ok();
+    farm.line("deploy a site.toml").ok();
 
     for version in ["-tls1_2", "-tls1_3"] {
         assert!(!resumes(&farm, 0, &format!("{version} -sess_out ticket")));
@@ -63,7 +63,7 @@ fn replicas_get_the_configuration_and_resume_each_others_sessions() {
         assert!(resumes(&farm, 2, &format!("{version} -sess_in ticket")));
     }
 
-    farm.run("expel c").ok();
+    farm.line("expel c").ok();
     assert!(!resumes(&farm, 1, "-sess_out ticket"));
     assert!(resumes(&farm, 0, "-sess_in ticket"));
     assert!(!resumes(&farm, 2, "-sess_in ticket"));

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use donjon_tests::{Machine, Platform, children_of, eventually, free_port, platform};
+use donjon_tests::{Machine, Platform, children_of, eventually, free_port, in_time, platform};
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
 const MEMORY: &str = "memory limit of 256M";
@@ -47,7 +47,7 @@ fn a_call_is_stopped_at_the_time_limit_and_the_enclave_lives_on() {
     machine.donjon(&["deploy", "brief", "greedy.erl"]).ok();
     let pid = machine.pid("brief");
     machine.donjon(&["call", "brief", "greedy:spin"]).fails(1, "time limit of 2s");
-    assert_eq!(machine.donjon(&["call", "brief", "greedy:hold", "1"]).ok(), "1");
+    assert_eq!(in_time(|| machine.line("call brief greedy:hold 1")).ok(), "1");
     assert_eq!(machine.pid("brief"), pid);
 }
 

@@ -18,14 +18,10 @@ fn owner() -> Machine {
     owner
 }
 
-fn donjon(machine: &Machine, line: &str) -> Outcome {
-    machine.donjon(&line.split(' ').collect::<Vec<_>>())
-}
-
 #[test]
 fn a_pinned_enclave_takes_its_own_code_once_and_nothing_with_it() {
     let (owner, address) = (owner(), format!("127.0.0.1:{}", free_port()));
-    let donjon = |line: &str| donjon(&owner, line);
+    let donjon = |line: &str| owner.line(line);
     donjon("pack beam --name fixed --pin tally.erl --out bundle").ok();
     let _launcher = owner.daemon(&["launch", "bundle", "--listen", &address]);
     donjon(&format!("connect fixed {address} --trust-simulated {}", owner.host_key())).ok();
@@ -47,7 +43,7 @@ fn a_pinned_enclave_takes_its_own_code_once_and_nothing_with_it() {
 #[test]
 fn only_exposed_functions_are_called_with_data_only_and_there_is_no_upgrade() {
     let owner = owner();
-    let donjon = |line: &str| donjon(&owner, line);
+    let donjon = |line: &str| owner.line(line);
     donjon("start beam --name fixed --pin tally.erl --expose tally:echo").ok();
     donjon("start beam --name loose").ok();
     donjon("deploy loose tally.erl").ok();
@@ -72,7 +68,7 @@ fn only_exposed_functions_are_called_with_data_only_and_there_is_no_upgrade() {
 #[test]
 fn a_pinned_enclave_does_not_open_state_that_its_owner_prepared() {
     let (owner, address) = (owner(), format!("127.0.0.1:{}", free_port()));
-    let donjon = |line: &str| donjon(&owner, line);
+    let donjon = |line: &str| owner.line(line);
     let launch = |options: &str| {
         donjon(&format!("pack beam --name fixed --out bundle{options}")).ok();
         owner.daemon(&["launch", "bundle", "--listen", &address])

@@ -6,10 +6,10 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use donjon_protocol::crypto::Nonce;
-use donjon_tests::{Machine, Platform, children_of, eventually, platform, skip};
+use donjon_tests::{Machine, Networks, Platform, Process, children_of, eventually, platform, skip};
 
-use crate::network::{HOST_IP, Network};
-use crate::{Background, search};
+use crate::network::{record, recorded};
+use crate::search;
 
 const ROOT: u32 = 0;
 const OWNER: u32 = 61_701;
@@ -21,11 +21,11 @@ fn a_marker_reaches_no_host_file_no_proc_entry_and_not_the_wire() {
     if !rustix::process::geteuid().is_root() {
         return skip("it takes root to make users and networks");
     }
-    let (network, marker) = (Network::new(), format!("Zq{}", Nonce::random()));
+    let (network, marker) = (Networks::default(), format!("Zq{}", Nonce::random()));
     let owner = Machine::of_user(OWNER, Some(&network.owner));
     let (host, observer) = (Machine::of_user(HOST, Some(&network.host)), Machine::default());
-    let (address, capture) = (format!("{HOST_IP}:{PORT}"), observer.path("capture"));
-    let _tcpdump = network.record(&capture);
+    let (address, capture) = (format!("{}:{PORT}", Networks::HOST_IP), observer.path("capture"));
+    let _tcpdump = record(&network, &capture);
 
     owner.donjon(&["pack", "beam", "--name", "confidant", "--out", "bundle"]).ok();
     fs::copy(owner.path("bundle"), host.path("bundle")).unwrap();
@@ -62,7 +62,7 @@ fn a_marker_reaches_no_host_file_no_proc_entry_and_not_the_wire() {
     assert_eq!(aborted.status, 1, "{aborted:#?}");
     owner.donjon(&["call", "confidant", "confidant:tell", "\"again\""]).ok();
 
-    assert!(!search::holds(&network.recorded(&capture, PORT), &marker), "it is on the wire");
+    assert!(!search::holds(&recorded(&network, &capture, PORT), &marker), "it is on the wire");
     assert_eq!(search::in_files(&host.path(""), HOST, &marker), "");
     assert_eq!(launcher.terminate(), Some(0));
     assert_eq!(search::in_files(&host.path(""), HOST, &marker), "");
@@ -86,7 +86,7 @@ fn check_processes(launcher: u32, enclave: u32, marker: &str) {
     held.as_file().set_permissions(Permissions::from_mode(0o644)).unwrap();
     let mut sleep = Command::new("sleep");
     sleep.arg0(marker).arg("600").env("SECRET", marker).stdin(held.reopen().unwrap());
-    let ordinary = Background::start(sleep.uid(HOST).gid(HOST));
+    let ordinary = Process::spawn(sleep.uid(HOST).gid(HOST));
     eventually("the search finds an ordinary process's secrets", || {
         let found = search::in_process(ordinary.0.id(), HOST, marker);
         ["cmdline", "environ", "fd", "mem"].iter().all(|it| has(&found, it)).then_some(())

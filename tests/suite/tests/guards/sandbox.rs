@@ -4,9 +4,7 @@ use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::path::Path;
 use std::process::Command;
 
-use donjon_tests::{DEBIAN_OTP, Machine, Outcome, Platform, free_port, platform, release};
-
-use crate::Background;
+use donjon_tests::{DEBIAN_OTP, Machine, Outcome, Platform, Process, free_port, platform, release};
 
 const EVERY_WAY: &str = "read list write command port udp connect listen listen_anywhere \
     raw_read raw_write raw_fork raw_execve raw_kill raw_tgkill raw_udp raw_connect raw_fast_open \
@@ -26,7 +24,7 @@ fn a_workload_reaches_nothing_but_the_ports_that_were_allowed() {
     tool(&machine, "cc", &["-shared", "-fPIC", &headers, "-o", "probe.so", "probe.c"]);
     tool(&machine, &format!("{DEBIAN_OTP}/bin/erlc"), &["probe.erl"]);
 
-    let bystander = Background::start(Command::new("sleep").arg("600"));
+    let bystander = Process::spawn(Command::new("sleep").arg("600"));
     let tcp = TcpListener::bind("127.0.0.1:0").unwrap();
     let udp = UdpSocket::bind("127.0.0.1:0").unwrap();
     tcp.set_nonblocking(true).and(udp.set_nonblocking(true)).unwrap();

@@ -105,7 +105,8 @@ END
 # Of all that was written, only the ACME account's file holds a private key.
 only_lego_has_written_a_private_key() {
     local found
-    found=$(sudo grep -rlI 'PRIVATE KEY-----' /run/layers/{etc,var}/upper)
+    # The store may replace a file meanwhile, of which grep complains.
+    found=$(sudo grep -rlI 'PRIVATE KEY-----' /run/layers/{etc,var}/upper) || true
     [[ $found == */lego/accounts/* && $found != *$'\n'* ]]
 }
 

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use donjon_client::record::{Record, Token};
-use donjon_client::{Enclave, Error, Opening, Session, owner};
+use donjon_client::{Enclave, Error, Opening, Session};
 use donjon_home::Home;
 use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_tests::{Machine, Outcome, executable};
@@ -55,7 +55,7 @@ impl Store {
     fn session(&self, token: Option<Token>) -> Session {
         let (home, name) = (Home::at(&self.machine.home()).unwrap(), "keys".parse().unwrap());
         let record = Record { token, ..Record::require(&home, &name).unwrap() };
-        let key = || owner::load_or_make(&home, || unreachable!("the key has no passphrase"));
+        let key = || Ok(self.machine.owner_key());
         Enclave::new(&home, &name, record, key).unwrap().open(Opening::Never).unwrap()
     }
 }

@@ -1,12 +1,10 @@
 //! Deploying scripts, and calling their functions.
 
-use donjon_client::record::Record;
-use donjon_client::{Enclave, Error, Opening};
-use donjon_home::Home;
+use donjon_client::Error;
 use donjon_protocol::lua::EACH;
 use donjon_protocol::value::Value;
 
-use crate::{EVALUATOR, donjon, eval, machine_with, restart, serving, write};
+use crate::{EVALUATOR, eval, machine_with, restart, serving, write};
 
 const APP: &str = r#"
     local app = {}
@@ -31,23 +29,18 @@ fn values_cross_unchanged() {
     ] {
         assert_eq!(machine.donjon(&["call", "app", "echo", json]).ok(), json);
     }
-    assert_eq!(donjon(&machine, "call app app.echo 1 null 3 null").ok(), "[1,null,3,null]");
-    assert_eq!(donjon(&machine, "call app app:kind 2.0").ok(), r#""float""#);
-    assert_eq!(donjon(&machine, "call app echo").ok(), "null");
-    donjon(&machine, "call app echo 9223372036854775808").fails(1, "64 bits");
-    donjon(&machine, "call app print").fails(1, "no deployed script returns a function `print`");
-    donjon(&machine, "call app check null")
-        .fails(1, "app.lua:5: attempt to compare nil with number");
+    assert_eq!(machine.line("call app app.echo 1 null 3 null").ok(), "[1,null,3,null]");
+    assert_eq!(machine.line("call app app:kind 2.0").ok(), r#""float""#);
+    assert_eq!(machine.line("call app echo").ok(), "null");
+    machine.line("call app echo 9223372036854775808").fails(1, "64 bits");
+    machine.line("call app print").fails(1, "no deployed script returns a function `print`");
+    machine.line("call app check null").fails(1, "app.lua:5: attempt to compare nil with number");
 }
 
 #[test]
 fn errors_and_batches_reach_a_program_whole() {
     let machine = serving(APP, "");
-    let (home, name) = (Home::at(&machine.home()).unwrap(), "app".parse().unwrap());
-    let own_key = || donjon_client::owner::load_or_make(&home, || unreachable!());
-    let mut enclave =
-        Enclave::new(&home, &name, Record::require(&home, &name).unwrap(), own_key).unwrap();
-    let mut session = enclave.open(Opening::Never).unwrap();
+    let mut session = machine.session_with("app");
     let code = Value::Map(vec![("code".into(), (-2).into())]);
     let Err(Error::Enclave(fault)) = session.call("check", vec![(-2).into()], false) else {
         panic!()
@@ -72,7 +65,7 @@ fn what_cannot_leave_is_an_error_and_nothing_more() {
     eval(&machine, large).fails(1, "a result may take 64M");
     eval(&machine, "os.exit(0)").fails(1, "os.exit ends a run");
     assert_eq!(eval(&machine, "return kept, io.read()").ok(), "[1,null]");
-    assert!(donjon(&machine, "logs app").ok().contains("to the log"));
+    assert!(machine.line("logs app").ok().contains("to the log"));
 }
 
 #[test]
@@ -80,8 +73,8 @@ fn a_deploy_replaces_code_unless_it_fails() {
     let script =
         "local word = require 'word' return { say = function() return word, os.getenv 'V' end }";
     let machine = machine_with(&[("app.lua", script), ("word.lua", "return 'first'")]);
-    donjon(&machine, "start lua --name app").ok();
-    donjon(&machine, "deploy app --env V=1 app.lua").ok();
+    machine.line("start lua --name app").ok();
+    machine.line("deploy app --env V=1 app.lua").ok();
     machine.file("word.lua", "return 'second'");
     for (text, error) in [
         ("return {", "app.lua:1:"),
@@ -89,17 +82,17 @@ fn a_deploy_replaces_code_unless_it_fails() {
         ("", "returns no table"),
     ] {
         machine.file("app.lua", text);
-        donjon(&machine, "deploy app --env V=2 app.lua").fails(1, error);
-        assert_eq!(donjon(&machine, "call app say").ok(), r#"["first","1"]"#);
+        machine.line("deploy app --env V=2 app.lua").fails(1, error);
+        assert_eq!(machine.line("call app say").ok(), r#"["first","1"]"#);
     }
     write(
         &machine,
         &[("app.lua", script), ("more.lua", "return { more = function() return 1 end }")],
     );
-    donjon(&machine, "deploy app app.lua more.lua").ok();
+    machine.line("deploy app app.lua more.lua").ok();
     for _ in 0..2 {
-        assert_eq!(donjon(&machine, "call app say").ok(), r#"["second","1"]"#);
-        assert_eq!(donjon(&machine, "call app more").ok(), "1");
+        assert_eq!(machine.line("call app say").ok(), r#"["second","1"]"#);
+        assert_eq!(machine.line("call app more").ok(), "1");
         restart(&machine);
     }
 }

@@ -3,9 +3,9 @@
 use std::fs;
 use std::process::Command;
 
-use donjon_tests::{Outcome, eventually, is_alive, signal};
+use donjon_tests::{Outcome, kill};
 
-use crate::{EVALUATOR, donjon, eval, machine_with, serving, stock};
+use crate::{EVALUATOR, eval, machine_with, serving, stock};
 
 #[test]
 fn files_behave_as_in_lua() {
@@ -27,7 +27,7 @@ fn files_behave_as_in_lua() {
         print(os.date("!%Y-%m-%d", 86400), os.time() > 1e9, os.clock() >= 0)
     "#;
     let machine = machine_with(&[("x.lua", script)]);
-    assert_eq!(donjon(&machine, "run x.lua").ok(), stock(&machine, &["x.lua"], b"").ok());
+    assert_eq!(machine.line("run x.lua").ok(), stock(&machine, &["x.lua"], b"").ok());
 }
 
 #[test]
@@ -38,16 +38,17 @@ fn only_the_files_that_were_named_come_back() {
         io.open("x.lua", "w"):write "overwritten"
     "#;
     let machine = machine_with(&[("x.lua", script), ("in.txt", "secret"), ("to/out.txt", "old")]);
-    donjon(&machine, "run --file in.txt --fetch to/out.txt --fetch empty x.lua").ok();
+    machine.line("run --file in.txt --fetch to/out.txt --fetch empty x.lua").ok();
     let read = |name| fs::read_to_string(machine.path(name)).unwrap();
     assert!(read("to/out.txt") == "SECRET".repeat(100_000));
     assert_eq!([read("empty"), read("x.lua")], ["", script]);
     assert!(!fs::exists(machine.path("out.txt")).unwrap());
 
-    donjon(&machine, "run --file in.txt --fetch in.txt --fetch never x.lua")
+    machine
+        .line("run --file in.txt --fetch in.txt --fetch never x.lua")
         .fails(1, "left no file never");
     assert!(!fs::exists(machine.path("never")).unwrap());
-    donjon(&machine, "run --fetch no/folder x.lua").fails(1, "no/folder");
+    machine.line("run --fetch no/folder x.lua").fails(1, "no/folder");
 }
 
 #[test]
@@ -56,12 +57,12 @@ fn what_a_call_wrote_is_sealed_before_it_answers() {
     eval(&machine, "io.open('gone', 'w'):close() log = io.open('log', 'a') log:write 'plumage '")
         .ok();
     eval(&machine, "assert(os.remove 'gone') log:write 'beak'").ok();
-    let pid = machine.pid("app");
-    signal(pid, "KILL");
-    eventually("the enclave dies", || (!is_alive(pid)).then_some(()));
+    kill(machine.pid("app"));
     let read = eval(&machine, "return io.open 'log':read 'a', (io.open 'gone'), log").ok();
     assert_eq!(read, r#"["plumage beak",null,null]"#);
 
+    // A running enclave replaces files, of which grep would complain.
+    machine.line("stop app").ok();
     let search =
         |folder: &str| Outcome::of(Command::new("grep").args(["-r", "plumage", folder]), b"");
     assert_eq!(search(&machine.path("home/enclaves")).status, 1);

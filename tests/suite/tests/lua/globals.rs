@@ -3,7 +3,7 @@
 use donjon_protocol::encoding::encode;
 use donjon_protocol::lua::state::{Body, Graph, Item, Object};
 
-use crate::{EVALUATOR, donjon, eval, restart, serving, stock, write};
+use crate::{EVALUATOR, eval, restart, serving, stock, write};
 
 const PROGRAM: &str = r#"
     local step <const>, count = 2, 10
@@ -37,13 +37,13 @@ fn checked(count: u32) -> String {
 #[test]
 fn a_snapshot_outlives_a_restart() {
     let machine = serving(EVALUATOR, "");
-    donjon(&machine, "state restore app").fails(1, "there is no snapshot");
+    machine.line("state restore app").fails(1, "there is no snapshot");
     eval(&machine, PROGRAM).ok();
     assert_eq!(eval(&machine, CHECK).ok(), checked(12));
-    donjon(&machine, "state snapshot app").ok();
+    machine.line("state snapshot app").ok();
 
     eval(&machine, "bump() later, ring, print = true").ok();
-    donjon(&machine, "state restore app").ok();
+    machine.line("state restore app").ok();
     assert_eq!(eval(&machine, "return later, type(print)").ok(), r#"[null,"function"]"#);
     assert_eq!(eval(&machine, CHECK).ok(), checked(14));
 
@@ -53,7 +53,7 @@ fn a_snapshot_outlives_a_restart() {
     );
     restart(&machine);
     assert_eq!(eval(&machine, CHECK).ok(), checked(14));
-    donjon(&machine, "deploy app newer.lua").ok();
+    machine.line("deploy app newer.lua").ok();
     restart(&machine);
     assert_eq!(eval(&machine, "return format, peek_twice()").ok(), r#"["newer",24]"#);
 }
@@ -63,11 +63,12 @@ fn what_cannot_be_carried_is_named() {
     let machine = serving(EVALUATOR, "");
     let globals = "n = 1 jobs = { { task = coroutine.create(print) } } local file = io.tmpfile() function log() return file end";
     eval(&machine, globals).ok();
-    donjon(&machine, "state snapshot app")
+    machine
+        .line("state snapshot app")
         .fails(1, "jobs[1].task: it is a coroutine")
         .fails(1, "log(upvalues).file: it is userdata");
-    donjon(&machine, "state restore app").fails(1, "there is no snapshot");
-    donjon(&machine, "state snapshot app --partial").fails(0, "jobs[1].task");
+    machine.line("state restore app").fails(1, "there is no snapshot");
+    machine.line("state snapshot app --partial").fails(0, "jobs[1].task");
     restart(&machine);
     assert_eq!(eval(&machine, "return n, jobs, log()").ok(), "[1,[[]],null]");
 }
@@ -80,7 +81,8 @@ fn data_goes_out_and_in_as_json() {
         "shared = { 1, 2.5 } a = { x = shared, raw = '\\255' } a.me = a function f() end",
     )
     .ok();
-    let exported = donjon(&machine, "state export app")
+    let exported = machine
+        .line("state export app")
         .fails(0, "a.me: it is a cycle")
         .fails(0, "f: it is a function")
         .ok();
@@ -88,8 +90,8 @@ fn data_goes_out_and_in_as_json() {
 
     restart(&machine);
     machine.file("saved.json", format!("\u{feff}{exported}\r\n"));
-    donjon(&machine, "state import app saved.json").ok();
-    assert_eq!(donjon(&machine, "state export app").ok(), exported);
+    machine.line("state import app saved.json").ok();
+    assert_eq!(machine.line("state export app").ok(), exported);
 }
 
 #[test]
@@ -103,10 +105,10 @@ fn a_local_program_moves_in_as_text() {
             ("stuck.lua", "fine = 1 job = coroutine.create(print)"),
         ],
     );
-    donjon(&machine, "state import app local/program.lua hello").ok();
+    machine.line("state import app local/program.lua hello").ok();
     assert_eq!(eval(&machine, CHECK).ok(), checked(14));
     assert_eq!(eval(&machine, "return greet()").ok(), r#""hello""#);
-    donjon(&machine, "state import app stuck.lua").fails(1, "job: it is a coroutine");
+    machine.line("state import app stuck.lua").fails(1, "job: it is a coroutine");
     assert_eq!(eval(&machine, "return fine").ok(), "null");
 
     stock(&machine, &["-e", "io.open('dump', 'w'):write(string.dump(function() end))"], b"").ok();
@@ -117,7 +119,7 @@ fn a_local_program_moves_in_as_text() {
         ..Graph::default()
     };
     machine.file("graph", encode(&graph));
-    donjon(&machine, "state import app --graph graph").fails(3, "takes no bytecode");
+    machine.line("state import app --graph graph").fails(3, "takes no bytecode");
 }
 
 #[test]
@@ -131,12 +133,12 @@ fn locals_stay_tied_to_the_globals_that_share_them() {
         return { add = function() count() return Counts.n, Calls(), own, getmetatable(Thing) == Class end }
     "#;
     let machine = serving(script, "");
-    assert_eq!(donjon(&machine, "call app add").ok(), "[1,1,1,true]");
-    donjon(&machine, "state snapshot app").ok();
+    assert_eq!(machine.line("call app add").ok(), "[1,1,1,true]");
+    machine.line("state snapshot app").ok();
     restart(&machine);
-    assert_eq!(donjon(&machine, "call app add").ok(), "[2,2,1,true]");
-    donjon(&machine, "state restore app").ok();
-    assert_eq!(donjon(&machine, "call app add").ok(), "[2,2,2,true]");
+    assert_eq!(machine.line("call app add").ok(), "[2,2,1,true]");
+    machine.line("state restore app").ok();
+    assert_eq!(machine.line("call app add").ok(), "[2,2,2,true]");
 }
 
 #[test]
@@ -146,12 +148,12 @@ fn a_snapshot_finds_its_c_modules_after_a_new_deployment() {
         "json.lua",
         "local json = require 'cjson' local n = 7 return { n = function() return n end }",
     );
-    donjon(&machine, "deploy app --c-modules json.lua").ok();
+    machine.line("deploy app --c-modules json.lua").ok();
     eval(&machine, "encode, kept = require('cjson').encode, { require('cjson').null }").ok();
-    donjon(&machine, "state snapshot app").ok();
-    donjon(&machine, "state restore app").ok();
-    assert_eq!(donjon(&machine, "call app n").ok(), "7");
-    donjon(&machine, "deploy app --c-modules json.lua").ok();
+    machine.line("state snapshot app").ok();
+    machine.line("state restore app").ok();
+    assert_eq!(machine.line("call app n").ok(), "7");
+    machine.line("deploy app --c-modules json.lua").ok();
     restart(&machine);
     assert_eq!(eval(&machine, "return encode(kept)").ok(), r#""[null]""#);
 }
@@ -160,7 +162,7 @@ fn a_snapshot_finds_its_c_modules_after_a_new_deployment() {
 fn globals_too_large_to_copy_are_refused_and_kept() {
     let machine = serving(EVALUATOR, "--memory 256M");
     eval(&machine, "many = { ('x'):rep(1 << 20) } for i = 2, 1000 do many[i] = many[1] end").ok();
-    donjon(&machine, "state snapshot app").fails(1, "memory limit");
+    machine.line("state snapshot app").fails(1, "memory limit");
     assert_eq!(eval(&machine, "return #many").ok(), "1000");
 }
 
@@ -172,6 +174,6 @@ fn no_hook_runs_while_the_globals_are_copied() {
     eval(&machine, "return since()").ok();
     let in_one_call = eval(&machine, "return since()").ok();
     assert_ne!(in_one_call, "0");
-    donjon(&machine, "state snapshot app").ok();
+    machine.line("state snapshot app").ok();
     assert_eq!(eval(&machine, "return since()").ok(), in_one_call);
 }

@@ -1,6 +1,8 @@
 //! Scripts that do not end, or take all the memory.
 
-use crate::{EVALUATOR, donjon, eval, machine_with, serving};
+use donjon_tests::in_time;
+
+use crate::{EVALUATOR, eval, machine_with, serving};
 
 const TIME: &str = "stopped at the time limit of 500ms";
 const MEMORY: &str = "stopped at the memory limit of 128M";
@@ -38,7 +40,7 @@ fn a_run_is_stopped_at_each_limit() {
     let machine = machine_with(&[]);
     let run = |limit: &str, script: &str| {
         machine.file("x.lua", script);
-        donjon(&machine, &format!("run {limit} x.lua"))
+        machine.line(&format!("run {limit} x.lua"))
     };
     let at_exit = "kept = setmetatable({}, {__gc = function() while true do end end})";
     for script in [LOOPS[1], STUCK[1], at_exit] {
@@ -58,24 +60,24 @@ fn a_run_is_stopped_at_each_limit() {
 #[test]
 fn a_loop_is_stopped_and_the_globals_stay() {
     let machine = serving(EVALUATOR, "--timeout 500ms");
-    eval(&machine, "kept = 42").ok();
+    in_time(|| eval(&machine, "kept = 42")).ok();
     for script in LOOPS {
         eval(&machine, script).fails(1, TIME);
-        assert_eq!(eval(&machine, "return kept").ok(), "42", "{script}");
+        assert_eq!(in_time(|| eval(&machine, "return kept")).ok(), "42", "{script}");
     }
     machine.file("endless.lua", LOOPS[0]);
-    donjon(&machine, "deploy app endless.lua").fails(1, TIME);
-    assert_eq!(eval(&machine, "return kept").ok(), "42");
+    machine.line("deploy app endless.lua").fails(1, TIME);
+    assert_eq!(in_time(|| eval(&machine, "return kept")).ok(), "42");
 }
 
 #[test]
 fn what_no_hook_can_stop_costs_a_restart() {
     let machine = serving(EVALUATOR, "--timeout 500ms");
-    eval(&machine, "kept = 42").ok();
-    donjon(&machine, "state snapshot app").ok();
+    in_time(|| eval(&machine, "kept = 42")).ok();
+    in_time(|| machine.line("state snapshot app")).ok();
     for script in STUCK {
         eval(&machine, &format!("kept = 0 {script}")).fails(1, TIME).fails(1, "starts again");
-        assert_eq!(eval(&machine, "return kept").ok(), "42", "{script}");
+        assert_eq!(in_time(|| eval(&machine, "return kept")).ok(), "42", "{script}");
     }
 }
 

@@ -12,7 +12,7 @@ mod sandbox;
 
 use std::process::Command;
 
-use donjon_tests::{Machine, Outcome};
+use donjon_tests::{Machine, Outcome, in_time};
 
 /// Writes files, in folders if need be.
 fn machine_with(files: &[(&str, &str)]) -> Machine {
@@ -29,11 +29,6 @@ fn write(machine: &Machine, files: &[(&str, &str)]) {
     }
 }
 
-/// Takes a command line whose words have no spaces.
-fn donjon(machine: &Machine, line: &str) -> Outcome {
-    machine.donjon(&line.split(' ').collect::<Vec<_>>())
-}
-
 fn stock(machine: &Machine, arguments: &[&str], input: &[u8]) -> Outcome {
     Outcome::of(Command::new("lua5.4").args(arguments).current_dir(machine.path("")), input)
 }
@@ -41,14 +36,14 @@ fn stock(machine: &Machine, arguments: &[&str], input: &[u8]) -> Outcome {
 /// A machine whose enclave `app` has `script` deployed.
 fn serving(script: &str, options: &str) -> Machine {
     let machine = machine_with(&[("app.lua", script)]);
-    donjon(&machine, format!("start lua --name app {options}").trim_end()).ok();
-    donjon(&machine, "deploy app app.lua").ok();
+    machine.line(format!("start lua --name app {options}").trim_end()).ok();
+    in_time(|| machine.line("deploy app app.lua")).ok();
     machine
 }
 
 fn restart(machine: &Machine) {
-    donjon(machine, "stop app").ok();
-    donjon(machine, "start lua --name app").ok();
+    machine.line("stop app").ok();
+    machine.line("start lua --name app").ok();
 }
 
 /// A script with which a test runs Lua code in a named enclave.

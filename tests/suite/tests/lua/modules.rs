@@ -6,7 +6,7 @@ use donjon_client::workload::lua::required_names;
 use donjon_protocol::lua::module_name;
 use donjon_tests::Outcome;
 
-use crate::{donjon, machine_with, stock, write};
+use crate::{machine_with, stock, write};
 
 #[test]
 fn modules_come_from_beside_the_script_and_from_lua_path() {
@@ -83,11 +83,11 @@ fn cjson_and_lpeg_load_when_the_owner_allows_c() {
     let machine = machine_with(&[("x.lua", script)]);
     let expected = stock(&machine, &["x.lua", "lpeg"], b"").ok();
     assert!(expected.starts_with("[1,22,333]"));
-    assert_eq!(donjon(&machine, "run --c-modules x.lua lpeg").ok(), expected);
-    assert_eq!(donjon(&machine, "run --c-modules --pin x.lua x.lua lpeg").ok(), expected);
-    donjon(&machine, "run x.lua lpeg").fails(1, "--c-modules");
+    assert_eq!(machine.line("run --c-modules x.lua lpeg").ok(), expected);
+    assert_eq!(machine.line("run --c-modules --pin x.lua x.lua lpeg").ok(), expected);
+    machine.line("run x.lua lpeg").fails(1, "--c-modules");
     machine.file("computed.lua", "print(require(arg[1]).encode {true})");
-    assert_eq!(donjon(&machine, "run --c-modules computed.lua cjson").ok(), "[true]");
+    assert_eq!(machine.line("run --c-modules computed.lua cjson").ok(), "[true]");
 }
 
 #[test]
@@ -107,9 +107,9 @@ fn a_c_module_brings_its_library_and_survives_a_restart() {
         .ok();
     }
     write(&machine, &[("app.lua", "return { get = function() return (require 'answer') end }")]);
-    donjon(&machine, "start lua --name app").ok();
-    donjon(&machine, "deploy app --c-modules app.lua").ok();
-    assert_eq!(donjon(&machine, "call app get").ok(), "42");
+    machine.line("start lua --name app").ok();
+    machine.line("deploy app --c-modules app.lua").ok();
+    assert_eq!(machine.line("call app get").ok(), "42");
     crate::restart(&machine);
-    assert_eq!(donjon(&machine, "call app get").ok(), "42");
+    assert_eq!(machine.line("call app get").ok(), "42");
 }

@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use donjon_tests::{Machine, Outcome};
 
-use crate::{donjon, machine_with, stock};
+use crate::{machine_with, stock};
 
 #[track_caller]
 fn alike(machine: &Machine, script: impl AsRef<[u8]>, arguments: &[&str], input: &[u8]) -> Outcome {
@@ -104,7 +104,7 @@ fn only_the_variables_that_were_given_are_there() {
         "x.lua",
         "print(os.getenv 'A', os.getenv 'PATH', os.getenv 'DONJON_IDENTITY')",
     )]);
-    assert_eq!(donjon(&machine, "run --env A=b x.lua").ok(), "b\tnil\tnil");
+    assert_eq!(machine.line("run --env A=b x.lua").ok(), "b\tnil\tnil");
 }
 
 /// Tries the allocator: blocks of every size are made, grown and freed in a seeded order.

@@ -2,7 +2,7 @@
 
 use donjon_tests::Outcome;
 
-use crate::{donjon, machine_with};
+use crate::machine_with;
 
 const FILES: [(&str, &str); 7] = [
     (
@@ -39,7 +39,7 @@ fn a_change_to_anything_fails_the_receipt() {
     let claims =
         "--code main.lua --arg computed --file given --input input --output output --fetched out";
     let line = format!("verify r --json --trust-simulated {} {claims}", owner.host_key());
-    let verify = || donjon(&third_party, &line);
+    let verify = || third_party.line(&line);
     let hash = donjon_protocol::crypto::Digest::of(b"return 20").to_string();
     assert_eq!(verify().json()["modules"][1], format!("{hash} module:computed"));
 
@@ -65,10 +65,10 @@ fn a_pinned_run_is_given_no_further_module() {
         ("extra.lua", ""),
         ("other.lua", ""),
     ]);
-    assert_eq!(donjon(&machine, "run main.lua a extra").ok(), "a\ttrue");
-    assert_eq!(donjon(&machine, "run --pin main.lua main.lua a extra").ok(), "a\tfalse");
-    donjon(&machine, "run --pin main.lua other.lua").fails(3, "pinned to other code");
-    donjon(&machine, "run --pin main.lua --file extra.lua main.lua a extra").fails(3, "no --file");
+    assert_eq!(machine.line("run main.lua a extra").ok(), "a\ttrue");
+    assert_eq!(machine.line("run --pin main.lua main.lua a extra").ok(), "a\tfalse");
+    machine.line("run --pin main.lua other.lua").fails(3, "pinned to other code");
+    machine.line("run --pin main.lua --file extra.lua main.lua a extra").fails(3, "no --file");
 }
 
 #[test]
@@ -80,13 +80,13 @@ fn a_pinned_enclave_takes_nothing_from_its_owner() {
         ("globals.json", "{}"),
         ("result", "21"),
     ]);
-    donjon(&machine, "start lua --name app --pin app.lua --expose price").ok();
-    assert_eq!(donjon(&machine, "call --receipt r app price 7").ok(), "21");
+    machine.line("start lua --name app --pin app.lua --expose price").ok();
+    assert_eq!(machine.line("call --receipt r app price 7").ok(), "21");
     let verify = "verify r --json --code app.lua --function price --arg 7 --output result";
-    assert_eq!(donjon(&machine, verify).json()["pinned"], true);
+    assert_eq!(machine.line(verify).json()["pinned"], true);
 
     machine.file("rate.lua", "return 4");
-    donjon(&machine, verify).fails(3, "other code");
+    machine.line(verify).fails(3, "other code");
     for line in [
         "deploy app app.lua",
         "state import app globals.json",
@@ -95,15 +95,15 @@ fn a_pinned_enclave_takes_nothing_from_its_owner() {
         "call app hidden",
         "call app app.hidden",
     ] {
-        donjon(&machine, line).fails(3, "pin");
+        machine.line(line).fails(3, "pin");
     }
-    assert_eq!(donjon(&machine, "call app price 7").ok(), "21");
+    assert_eq!(machine.line("call app price 7").ok(), "21");
 }
 
 #[test]
 fn under_a_pin_no_file_is_a_module() {
     let script = "io.open('planted.lua', 'w'):close() print((pcall(require, 'planted')))";
     let machine = machine_with(&[("main.lua", script)]);
-    assert_eq!(donjon(&machine, "run main.lua").ok(), "true");
-    assert_eq!(donjon(&machine, "run --pin main.lua main.lua").ok(), "false");
+    assert_eq!(machine.line("run main.lua").ok(), "true");
+    assert_eq!(machine.line("run --pin main.lua main.lua").ok(), "false");
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 use donjon_protocol::crypto::Digest;
 use donjon_tests::Outcome;
 
-use crate::{donjon, machine_with, stock};
+use crate::{machine_with, stock};
 
 const ATTEMPTS: [&str; 20] = [
     "os.execute()",
@@ -47,14 +47,14 @@ fn no_way_leads_to_programs_bytecode_or_raw_memory() {
     std::fs::copy("/usr/lib/x86_64-linux-gnu/lua/5.4/lpeg.so", machine.path("lpeg.so")).unwrap();
 
     let theirs = stock(&machine, &["x.lua"], b"").ok();
-    let ours = donjon(&machine, "run --file made.luac --file lpeg.so x.lua").ok();
+    let ours = machine.line("run --file made.luac --file lpeg.so x.lua").ok();
     let outcomes: Vec<_> = theirs.lines().zip(ours.lines()).collect();
     assert_eq!(outcomes.len(), ATTEMPTS.len());
     for (attempt, outcome) in ATTEMPTS.iter().zip(outcomes) {
         assert_eq!(outcome, ("open", "shut"), "{attempt}");
     }
     std::fs::copy(machine.path("made.luac"), machine.path("compiled.lua")).unwrap();
-    donjon(&machine, "run compiled.lua").fails(1, "attempt to load a binary chunk");
+    machine.line("run compiled.lua").fails(1, "attempt to load a binary chunk");
 }
 
 #[test]
@@ -70,7 +70,7 @@ fn the_rest_of_debug_works() {
         print(debug.getinfo(1, "l").currentline, debug.getinfo(print).what, debug.traceback "here")
     "#;
     let machine = machine_with(&[("x.lua", script)]);
-    assert_eq!(donjon(&machine, "run x.lua").ok(), stock(&machine, &["x.lua"], b"").ok());
+    assert_eq!(machine.line("run x.lua").ok(), stock(&machine, &["x.lua"], b"").ok());
 }
 
 #[test]

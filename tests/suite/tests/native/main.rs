@@ -37,11 +37,6 @@ impl Workshop {
         shop
     }
 
-    /// A `donjon` command whose words have no spaces.
-    fn line(&self, line: &str) -> Outcome {
-        self.donjon(&line.split_whitespace().collect::<Vec<_>>())
-    }
-
     fn shell(&self, script: &str) -> Outcome {
         let mut shell = Command::new("sh");
         shell.args(["-ec", script]).current_dir(self.path("")).env("DONJON_HOME", self.home());

@@ -3,9 +3,6 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
-use donjon_client::record::Record;
-use donjon_client::{Enclave, Opening, owner};
-use donjon_home::Home;
 use donjon_protocol::session::Request;
 use donjon_tests::{checkout, signal, skip};
 
@@ -25,11 +22,7 @@ fn compiled(source: &str, keys: &[(&str, &str)]) -> Store {
 
 /// Changes what the store's one grant allows, and keeps its key, as `system install` does.
 fn allow(store: &Store, permit: &str) {
-    let (home, name) = (Home::at(&store.home()).unwrap(), "keys".parse().unwrap());
-    let key = || owner::load_or_make(&home, || unreachable!("the key has no passphrase"));
-    let mut enclave =
-        Enclave::new(&home, &name, Record::require(&home, &name).unwrap(), key).unwrap();
-    let mut session = enclave.open(Opening::Never).unwrap();
+    let mut session = store.session_with("keys");
     let mut grant = session.grants().unwrap().remove(0);
     grant.permits = vec![permit.parse().unwrap()];
     session.command(Request::Grant(grant)).unwrap();

@@ -68,8 +68,8 @@ fn a_user_has_no_power_over_anothers_enclave() {
         let cached = || -> Result<_, Error> { unreachable!("the server has the files") };
         server.lobby().launch(key, None, &packed.label, cached, |_, _| {}).map(drop)
     };
-    launch(&owner.secret()).unwrap();
-    let error = launch(&rival.secret()).unwrap_err();
+    launch(&owner.owner_key()).unwrap();
+    let error = launch(&rival.owner_key()).unwrap_err();
     assert!(error.is_refusal() && error.to_string().contains("another owner"), "{error}");
 
     let visit = |key: &Secret| {
@@ -77,8 +77,8 @@ fn a_user_has_no_power_over_anothers_enclave() {
         let expected = record.trust.expectation(Some(packed)).unwrap();
         Handshake::begin(socket, key)?.verify(&expected, &home.cache("collateral"))?.grants()
     };
-    visit(&owner.secret()).unwrap();
-    let error = visit(&rival.secret()).unwrap_err();
+    visit(&owner.owner_key()).unwrap();
+    let error = visit(&rival.owner_key()).unwrap_err();
     assert!(error.is_refusal() && error.to_string().contains("no grant"), "{error}");
 
     assert_eq!(owner.pid("app"), pid);
@@ -102,12 +102,12 @@ fn a_replayed_or_forged_order_is_refused() {
     let (owner, rival) = (server.user(), server.user());
     let stop = |signer: Secret, challenge| {
         let order = signer.sign(&Order { challenge, task: Task::Stop("app".parse().unwrap()) });
-        frame(&SignedOrder { user: owner.secret().public_key(), order })
+        frame(&SignedOrder { user: owner.owner_key().public_key(), order })
     };
     owner.start("app", &[]).ok();
     let mut overheard = Vec::new();
     let genuine = answer_challenge(&server, |challenge| {
-        overheard = stop(owner.secret(), challenge);
+        overheard = stop(owner.owner_key(), challenge);
         overheard.clone()
     });
     assert!(matches!(genuine, Response::Done), "{genuine:?}");
@@ -115,7 +115,7 @@ fn a_replayed_or_forged_order_is_refused() {
 
     owner.start("app", &[]).ok();
     let replayed = answer_challenge(&server, |_| overheard);
-    let forged = answer_challenge(&server, |challenge| stop(rival.secret(), challenge));
+    let forged = answer_challenge(&server, |challenge| stop(rival.owner_key(), challenge));
     for answer in [replayed, forged] {
         let refused = matches!(&answer, Response::Fault(it) if it.kind == FaultKind::Refused);
         assert!(refused, "{answer:?}");

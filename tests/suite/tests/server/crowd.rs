@@ -73,7 +73,8 @@ fn idle_and_half_open_connections_stall_nobody() {
     let server = Server::new(&[]);
     let user = server.user();
     user.start_job("app");
-    let (pid, owner, name) = (user.pid("app"), user.secret().public_key(), "app".parse().unwrap());
+    let (pid, owner, name) =
+        (user.pid("app"), user.owner_key().public_key(), "app".parse().unwrap());
     let (knock, mut hello) = (frame(&Knock::Manage), Vec::new());
     Tls::client(&Secret::random()).unwrap().drain(&mut hello);
     // In turn they say nothing, part of their first message, and all of it.
@@ -82,15 +83,16 @@ fn idle_and_half_open_connections_stall_nobody() {
         socket
     };
 
-    let in_tls: Vec<_> = (0..IDLERS)
-        .map(|number| stall(server.lobby().visit(owner, &name).unwrap(), &hello, number))
-        .collect();
+    let stall_in_tls = |number| stall(server.lobby().visit(owner, &name).unwrap(), &hello, number);
+    let _in_tls: Vec<_> = (0..IDLERS).map(stall_in_tls).collect();
     let in_lobby: Vec<_> = (0..IDLERS)
         .map(|number| stall(TcpStream::connect(server.address()).unwrap(), &knock, number))
         .collect();
+    let newest_in_tls = [0, 1, 2].map(stall_in_tls);
+
     user.assert_answers("app");
     // So the call did not wait for them to be sent away. An enclave may drop the oldest.
-    assert!(in_lobby.iter().all(is_open) && in_tls[IDLERS - 3..].iter().all(is_open));
+    assert!(in_lobby.iter().all(is_open) && newest_in_tls.iter().all(is_open));
     assert_eq!(user.run(&["job.erl", "hello"]).ok(), "hello");
     assert_eq!(user.pid("app"), pid);
 }

@@ -14,10 +14,10 @@ use donjon_host::gramine::Gramine;
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Reply};
 use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::identity::Platform;
-use donjon_tests::{Outcome, checkout, eventually, free_port};
+use donjon_tests::{Outcome, Process, checkout, eventually, free_port};
 
 use crate::bundles::Bundle;
-use crate::server::{Process, Server, User};
+use crate::server::{Server, User};
 
 /// A server with an honest neighbour, and a user who is about to send `hostile.c`.
 struct Scene {
@@ -56,7 +56,7 @@ impl Scene {
         bundle.tree = trees.build(&sources).unwrap();
         bundle.identity.name = Some("app".parse().unwrap());
         bundle.identity.limits.connect.insert(self.reports.local_addr().unwrap().port());
-        bundle.launch(&self.server, &self.intruder.secret());
+        bundle.launch(&self.server, &self.intruder.owner_key());
         self.next_program()
     }
 
@@ -99,7 +99,7 @@ fn it_reaches_no_file_process_or_port() {
     let scene = Scene::new();
     let (server, host) = (&scene.server, &scene.server.machine);
     let file = host.file("private", "the operator's");
-    let bystander = Process::spawn(&mut Command::new("cat"));
+    let bystander = Process::piped(&mut Command::new("cat"));
     let service = TcpListener::bind("127.0.0.1:0").unwrap();
     let datagrams = UdpSocket::bind("127.0.0.1:0").unwrap();
     let socket = host.path("socket");
@@ -126,7 +126,7 @@ fn it_reaches_no_file_process_or_port() {
     let ports = [service.local_addr().unwrap().port(), server.port, server.metrics_port];
     attempts.extend(ports.map(|port| format!("connect {port}")));
 
-    let unconfined = Process::spawn(&mut Command::new(scene.intruder.path("hostile")));
+    let unconfined = Process::piped(&mut Command::new(scene.intruder.path("hostile")));
     let mut control = scene.next_program();
     let failed: Vec<_> = attempts.iter().filter(|it| !control.can(it)).collect();
     assert!(failed.is_empty(), "even outside the sandbox it cannot {failed:#?}");

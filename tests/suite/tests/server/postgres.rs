@@ -16,19 +16,6 @@ pub struct Postgres {
     _machine: Machine,
 }
 
-/// Writes `ca.pem`, and from that authority `cert.pem` and `key.pem` for `localhost`.
-pub fn make_certificates(machine: &Machine) {
-    let new = "req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256";
-    let authority = "-subj /CN=authority -keyout ca.key -out ca.pem";
-    let leaf = "-subj /CN=localhost -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key \
-                -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE";
-    for options in [authority, leaf] {
-        let mut openssl = Command::new("openssl");
-        openssl.args(new.split(' ')).args(options.split(' ')).current_dir(machine.path(""));
-        Outcome::of(&mut openssl, b"").ok();
-    }
-}
-
 fn programs() -> Option<PathBuf> {
     let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
     let folder = versions.map(|it| it.path().join("bin")).find(|it| it.join("initdb").exists());
@@ -42,7 +29,7 @@ impl Postgres {
     /// Its user is `ledger`. Also gives the certificate of its authority. Needs root.
     pub fn start(password: &str) -> Option<(Self, Vec<u8>)> {
         let (programs, machine, port) = (programs()?, Machine::default(), free_port());
-        make_certificates(&machine);
+        machine.make_certificates();
         machine.file("password", password);
         for name in ["", "key.pem"] {
             std::os::unix::fs::chown(machine.path(name), Some(NOBODY), Some(NOBODY)).unwrap();

@@ -9,7 +9,7 @@ use donjon_protocol::crypto::random;
 use donjon_tests::{Machine, Outcome, eventually, free_port, release, skip};
 use serde_json::{Value, json};
 
-use crate::postgres::{Postgres, make_certificates};
+use crate::postgres::Postgres;
 use crate::server::{Server, User};
 
 const OPERATOR: u32 = 61_402;
@@ -47,12 +47,13 @@ fn files_with(machine: &Machine, bytes: &[u8]) -> String {
     let mut grep = Command::new("grep");
     grep.env("LC_ALL", "C").args(["-rlaF", "-f", "-", &machine.path("")]);
     let found = Outcome::of(&mut grep, pattern);
-    assert!(matches!(found.status, 0 | 1), "{found:?}");
+    // A running enclave replaces files.
+    assert!(found.stderr.lines().all(|it| it.ends_with("No such file or directory")), "{found:?}");
     found.stdout
 }
 
 fn assert_keeps_no_secret(server: &Server, owner: &User, password: &str) {
-    let (pem, seed) = (fs::read(owner.home().join("owner.pem")).unwrap(), owner.secret().0);
+    let (pem, seed) = (fs::read(owner.home().join("owner.pem")).unwrap(), owner.owner_key().0);
     owner.file("control", [&seed[..], b"entry when deployed"].concat());
     for secret in [password.as_bytes(), &pem, &seed, b"entry when deployed"] {
         assert_ne!(files_with(owner, secret), "");
@@ -82,7 +83,7 @@ fn a_release_comes_back_by_itself_and_is_upgraded_with_its_table() {
         test.args(["-r", &owner.path("v1.tar.gz")]).uid(uid).gid(uid).status().unwrap().success()
     };
     assert!(can_read(0) && !can_read(OPERATOR));
-    make_certificates(&owner);
+    owner.make_certificates();
     owner.file("database-ca.pem", authority);
     let deploy = |tarball: &str, password: &str, authority: &str| {
         let variables = format!(

@@ -5,14 +5,12 @@ use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::ops::Deref;
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
 use donjon_client::Address;
 use donjon_client::lobby::Lobby;
-use donjon_home::Home;
-use donjon_protocol::crypto::Secret;
 use donjon_tests::{
-    Daemon, Machine, Outcome, children_of, eventually, free_port, is_alive, signal,
+    Daemon, Machine, Outcome, Process, children_of, eventually, free_port, is_alive, signal,
 };
 use parking_lot::RwLock;
 
@@ -60,8 +58,7 @@ impl Server {
         let mut command = self.machine.command(&serve);
         // Without the newest OTP, which a machine's `PATH` has otherwise.
         command.args(&self.options).env("PATH", std::env::var_os("PATH").unwrap());
-        let log = self.machine.path(&format!("serve-{}.log", free_port()));
-        self.daemon = Some(Daemon::start(command, log));
+        self.daemon = Some(Daemon::start(command, self.machine.path("serve.log")));
     }
 
     /// Sends SIGTERM, and gives the exit status.
@@ -118,7 +115,7 @@ impl Server {
     }
 
     pub fn folder_of(&self, user: &User, name: &str) -> PathBuf {
-        let account = hex::encode(user.secret().public_key().0);
+        let account = hex::encode(user.owner_key().public_key().0);
         self.machine.home().join("users").join(account).join("enclaves").join(name)
     }
 }
@@ -176,31 +173,10 @@ impl User {
 
     /// Returns once the program is running.
     pub fn begin_endless_run(&self) -> Process {
-        let mut run = Process::spawn(&mut self.remotely("run", &["job.erl", "wait"]));
+        let mut run = Process::piped(&mut self.remotely("run", &["job.erl", "wait"]));
         let mut line = String::new();
         BufReader::new(run.0.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
         assert_eq!(line, "waiting\n");
         run
-    }
-
-    pub fn secret(&self) -> Secret {
-        let home = Home::at(&self.home()).unwrap();
-        donjon_client::owner::load_or_make(&home, || unreachable!("it has no passphrase")).unwrap()
-    }
-}
-
-/// Killed when dropped.
-pub struct Process(pub Child);
-
-impl Process {
-    pub fn spawn(command: &mut Command) -> Self {
-        Self(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
     }
 }

@@ -6,10 +6,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use donjon_client::record::Record;
-use donjon_client::{Enclave, Opening, Session, json};
-use donjon_home::Home;
-use donjon_tests::{Daemon, Machine, Outcome, eventually, free_port, is_alive, signal};
+use donjon_client::{Enclave, Session, json};
+use donjon_tests::{Daemon, Machine, Outcome, eventually, free_port, is_alive, kill};
 use serde_json::{Value, json};
 
 use crate::snapshot::Snapshot;
@@ -88,14 +86,12 @@ impl App {
 
     /// Through the client library.
     pub fn enclave(&self) -> Enclave {
-        let (home, name) = (Home::at(&self.home()).unwrap(), "app".parse().unwrap());
-        let own_key = || donjon_client::owner::load_or_make(&home, || unreachable!());
-        Enclave::new(&home, &name, Record::require(&home, &name).unwrap(), own_key).unwrap()
+        self.enclave_named("app")
     }
 
     #[track_caller]
     pub fn session(&self) -> Session {
-        self.enclave().open(Opening::Never).unwrap()
+        self.session_with("app")
     }
 
     /// Its launcher brings it back.
@@ -111,7 +107,11 @@ impl App {
         };
         kill(ancestors.find(is_launcher).expect("the enclave has a launcher"));
         eventually("the enclave dies too", || (!is_alive(enclave)).then_some(()));
-        eventually("the folder is free", || File::open(self.sealed()).unwrap().try_lock().ok());
+        eventually("the folder is free", || {
+            // Unlocked by hand, for a child that another test is starting has the descriptor too.
+            let folder = File::open(self.sealed()).unwrap();
+            folder.try_lock().ok().map(|()| folder.unlock().unwrap())
+        });
     }
 
     pub fn wait_for_state(&self, state: &str) {
@@ -160,11 +160,6 @@ pub fn call(
     let arguments = arguments.map(|it| json::parse(&it.to_string()).unwrap()).collect();
     let (result, _) = session.call(function, arguments, false)?;
     Ok(serde_json::from_str(&json::print(&result.plain())).unwrap())
-}
-
-pub fn kill(pid: u32) {
-    signal(pid, "KILL");
-    eventually("the process dies", || (!is_alive(pid)).then_some(()));
 }
 
 fn parent_of(pid: u32) -> Option<u32> {

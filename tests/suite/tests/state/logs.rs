@@ -1,9 +1,9 @@
 //! Logs are sealed and bounded, can be followed, and keep the last crash dump.
 
 use std::fs::{self, File};
-use std::process::{Child, Stdio};
+use std::process::Stdio;
 
-use donjon_tests::eventually;
+use donjon_tests::{Process, eventually};
 use serde_json::json;
 
 use crate::app::App;
@@ -40,15 +40,6 @@ fn logs_are_sealed_and_bounded() {
     assert!(!log.contains("a private line"));
 }
 
-struct Follower(Child);
-
-impl Drop for Follower {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
 #[test]
 fn follow_goes_on_across_a_crash_and_the_dump_is_kept() {
     let app = App::with_probe(&[]);
@@ -61,7 +52,7 @@ fn follow_goes_on_across_a_crash_and_the_dump_is_kept() {
     wait_for_log(&app, "backlog");
     let mut follow = app.command(&["logs", "app", "--follow"]);
     follow.stdout(File::create(&output).unwrap()).stderr(Stdio::null());
-    let _follower = Follower(follow.spawn().unwrap());
+    let _follower = Process::spawn(&mut follow);
     followed("backlog");
     app.call("probe:print", json!(["live"])).ok();
     followed("live");

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use donjon_tests::free_port;
+use donjon_tests::{eventually, free_port};
 use serde_json::json;
 
 use crate::app::{App, call};
@@ -26,7 +26,7 @@ fn a_new_enclave_does_not_take_the_state_of_a_removed_one() {
 fn a_change_is_not_confirmed_while_the_host_withholds_a_new_mark() {
     let app = App::with_probe(&[]);
     let obstacle = app.sealed().join("draft.tmp");
-    fs::create_dir(&obstacle).unwrap();
+    eventually("no draft is being written", || fs::create_dir(&obstacle).ok());
     app.kill();
 
     let (enclave, mut session) = (app.enclave(), app.session());

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
 
-use donjon_tests::eventually;
 use rustls::{ServerConnection, StreamOwned};
 
 use crate::support::backend::{self, Backend};
@@ -95,5 +94,5 @@ fn a_pinned_back_end_is_spoken_to_in_tls_and_no_other_is() {
     front.deploy(&site(impostor, lines)).ok();
     let refused = front.curl("example.org", "");
     assert!(refused.status != 0 && refused.stdout.is_empty(), "{refused:?}");
-    eventually("it is logged", || front.log().contains("not the one that is pinned").then_some(()));
+    front.await_log("not the one that is pinned");
 }

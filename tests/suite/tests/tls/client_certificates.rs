@@ -77,5 +77,6 @@ fn a_ticket_does_not_outlast_its_certificate() {
         (has_ticket && is_served(&front, "-sess_in ticket")).then_some(())
     });
     eventually("it is shut out", || (!is_served(&front, "-sess_in ticket")).then_some(()));
-    assert!(front.metric("resumed_handshakes_total") > 0 && front.log().contains("expired"));
+    assert!(front.metric("resumed_handshakes_total") > 0);
+    front.await_log("expired");
 }

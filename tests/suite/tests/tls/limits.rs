@@ -59,7 +59,8 @@ fn past_the_limit_a_client_is_refused_until_another_leaves() {
     let (first, mut second) = (visit().unwrap(), visit().unwrap());
     assert!(visit().is_err());
     ping(&mut second).unwrap();
-    assert!(front.log().contains("refused, at the limit of 2"));
+    front.await_log("refused, at the limit of 2");
+    front.await_count("refused_at_limit_total", 1);
     let metrics = front.run("donjon metrics web").ok();
     assert!(
         metrics.contains("donjon_tls_refused_at_limit_total{enclave=\"web\"} 1\n"),
@@ -83,14 +84,14 @@ fn each_timeout_ends_what_it_is_for() {
     };
     front.deploy(&(timeouts("100ms", "1h", "1h") + &site(mute.port, ""))).ok();
     rest(dial(front.port).unwrap());
-    assert_eq!(front.metric("dropped_handshakes_total"), 1);
+    front.await_count("dropped_handshakes_total", 1);
 
     front.deploy(&(timeouts("1h", "1h", "100ms") + &site(mute.port, ""))).ok();
     assert!(rest(front.connect()).1.is_some());
-    assert_eq!(front.metric("idle_timeouts_total"), 1);
+    front.await_count("idle_timeouts_total", 1);
 
     let pinned = site(mute.port, "backend_certificate = 'chain.pem'");
     front.deploy(&(timeouts("1h", "100ms", "1h") + &pinned)).ok();
     assert!(rest(front.connect()).1.is_some());
-    assert!(front.log().contains(&format!("127.0.0.1:{} failed: timed out", mute.port)));
+    front.await_log(&format!("127.0.0.1:{} failed: timed out", mute.port));
 }

@@ -63,5 +63,5 @@ fn nginx_speaks_http2_end_to_end() {
 
     let answers = front.curl("example.org/[1-2]", "--interface 127.0.0.9").ok();
     assert_eq!(answers, "127.0.0.9 HTTP/2.0 /1,127.0.0.9 HTTP/2.0 /2,");
-    assert_eq!(front.metric("accepted_total"), 1);
+    front.await_count("accepted_total", 1);
 }

@@ -24,7 +24,7 @@ fn a_ticket_outlives_a_reload_but_not_its_key_and_fits_one_site() {
     assert!(resumes(&front, &format!("{old} -sess_in old")));
     assert!(resumes(&front, &format!("{new} -sess_in new")));
     assert!(!resumes(&front, "-servername other.org -sess_in new"));
-    assert_eq!(front.metric("resumed_handshakes_total"), 2);
+    front.await_count("resumed_handshakes_total", 2);
 
     // In TLS 1.2 OpenSSL offers a ticket for two hours, whatever the server says of its life.
     front.deploy(&format!("ticket_rotation = '1s'\n{sites}")).ok();

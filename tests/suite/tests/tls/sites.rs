@@ -31,7 +31,7 @@ fn a_name_chooses_the_site_and_its_protocols() {
         front.curl(name, "--insecure").fails(35, "alert");
     }
     assert_eq!(front.curl("www.example.org", "").ok(), "any");
-    assert_eq!(front.metric("failed_handshakes_total"), 4);
+    front.await_count("failed_handshakes_total", 4);
 
     front.deploy(&(sites + &wild("127.0.0.1", "by address"))).ok();
     assert_eq!(front.curl("127.0.0.1", "--insecure").ok(), "by address");

@@ -74,7 +74,7 @@ fn half_closes_and_resets_pass_through_as_they_are() {
     assert!(rest(client).1.is_some());
 
     eventually("all have gone", || (front.metric("open_connections") == 0).then_some(()));
-    assert_eq!(front.metric("backend_failures_total"), 1);
+    front.await_count("backend_failures_total", 1);
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn a_back_end_that_is_down_fails_its_clients_until_it_is_back() {
     let port = free_port();
     let front = Front::serving(port, "");
     assert!(matches!(rest(front.connect()), (_, Some(ConnectionReset | UnexpectedEof))));
-    assert!(front.log().contains(&format!("127.0.0.1:{port} failed: Connection refused")));
+    front.await_log(&format!("127.0.0.1:{port} failed: Connection refused"));
 
     let listener = std::net::TcpListener::bind(("127.0.0.1", port)).unwrap();
     let client = front.connect();
@@ -161,8 +161,8 @@ fn transfer(size: usize) {
     });
     let grown = peak_memory(pid).saturating_sub(before);
     assert!(grown < 16 << 20, "it grew by {grown} bytes");
-    assert_eq!(front.metric("sent_bytes_total"), size as u64);
-    assert_eq!(front.metric("received_bytes_total"), size as u64);
+    front.await_count("sent_bytes_total", size as u64);
+    front.await_count("received_bytes_total", size as u64);
 }
 
 #[test]

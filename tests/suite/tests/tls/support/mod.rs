@@ -4,6 +4,7 @@ mod authority;
 pub mod backend;
 pub mod peer;
 mod program;
+mod watch;
 
 use std::ops::Deref;
 use std::process::Command;

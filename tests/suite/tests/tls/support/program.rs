@@ -5,13 +5,13 @@ use std::io::{BufRead, BufReader};
 use std::net::TcpStream;
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 
-use donjon_tests::{eventually, skip};
+use donjon_tests::{Process, eventually, skip};
 
 use super::Front;
 
-pub struct Program(Child);
+pub struct Program(Process);
 
 impl Program {
     /// Returns once it listens on `port`. Its input stays open, and it writes to `PORT.log`.
@@ -21,9 +21,9 @@ impl Program {
         command.args(&words[1..]).current_dir(front.path("")).stdin(Stdio::piped());
         // Apache ends by signalling its whole group.
         command.stdout(log.try_clone().unwrap()).stderr(log).process_group(0);
-        let mut program = Self(command.spawn().unwrap());
+        let mut program = Self(Process::spawn(&mut command));
         eventually("the server listens", || {
-            assert!(program.0.try_wait().unwrap().is_none(), "{words:?}: {}", front.read(&name));
+            assert!(program.0.0.try_wait().unwrap().is_none(), "{words:?}: {}", front.read(&name));
             TcpStream::connect(("127.0.0.1", port)).ok()
         });
         program
@@ -51,14 +51,7 @@ impl Program {
     }
 
     pub fn pid(&self) -> u32 {
-        self.0.id()
-    }
-}
-
-impl Drop for Program {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+        self.0.pid()
     }
 }
 

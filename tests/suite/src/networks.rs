@@ -1,0 +1,54 @@
+//! Network namespaces: two that are joined by one wire and to nothing else, and one with no wire.
+
+use std::process::Command;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::Outcome;
+
+/// The name of each, for [`crate::Machine::of_user`]. Making them takes root.
+pub struct Networks {
+    pub owner: String,
+    pub host: String,
+    pub offline: String,
+}
+
+fn ip(arguments: &str) -> Outcome {
+    Outcome::of(Command::new("ip").args(arguments.split(' ')), b"")
+}
+
+impl Networks {
+    pub const HOST_IP: &str = "192.0.2.2";
+
+    fn all(&self) -> [&String; 3] {
+        [&self.owner, &self.host, &self.offline]
+    }
+}
+
+impl Default for Networks {
+    fn default() -> Self {
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        let (pid, number) = (std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed));
+        let [owner, host, offline] =
+            ["owner", "host", "offline"].map(|it| format!("donjon-{it}-{pid}-{number}"));
+        let networks = Self { owner, host, offline };
+        for name in networks.all() {
+            ip(&format!("netns add {name}")).ok();
+        }
+        let Self { owner, host, .. } = &networks;
+        ip(&format!("-n {owner} link add wire type veth peer name wire netns {host}")).ok();
+        for (side, address) in [(owner, "192.0.2.1"), (host, Self::HOST_IP)] {
+            ip(&format!("-n {side} address add {address}/24 dev wire")).ok();
+            ip(&format!("-n {side} link set wire up")).ok();
+            ip(&format!("-n {side} link set lo up")).ok();
+        }
+        networks
+    }
+}
+
+impl Drop for Networks {
+    fn drop(&mut self) {
+        for name in self.all() {
+            ip(&format!("netns delete {name}"));
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! Other processes: those that a test starts, and those that it watches.
+
+use std::fs;
+use std::process::{Child, Command, Stdio};
+
+use crate::eventually;
+
+/// Killed when dropped.
+pub struct Process(pub Child);
+
+impl Process {
+    #[track_caller]
+    pub fn spawn(command: &mut Command) -> Self {
+        Self(command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}")))
+    }
+
+    /// With pipes to its input and from its output.
+    #[track_caller]
+    pub fn piped(command: &mut Command) -> Self {
+        Self::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()))
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.0.id()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+fn status_of(pid: u32) -> String {
+    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/status")).unwrap_or_default()).into()
+}
+
+/// Its first thread may be a zombie while others still hold its ports and locks.
+pub fn is_alive(pid: u32) -> bool {
+    let status = status_of(pid);
+    let has_ended = status.contains("\nState:\tZ") && status.contains("\nThreads:\t1\n");
+    !(status.is_empty() || has_ended)
+}
+
+pub fn signal(pid: u32, name: &str) {
+    std::process::Command::new("sh")
+        .args(["-c", "kill -s $0 $1", name, &pid.to_string()])
+        .output()
+        .unwrap();
+}
+
+/// Returns once it has died.
+#[track_caller]
+pub fn kill(pid: u32) {
+    signal(pid, "KILL");
+    eventually("the process dies", || (!is_alive(pid)).then_some(()));
+}
+
+/// From the list of all processes, since that of a parent's threads skips one when another ends.
+pub fn children_of(pid: u32) -> Vec<u32> {
+    let names = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.file_name());
+    let all = names.filter_map(|name| name.to_str()?.parse().ok());
+    let line = format!("\nPPid:\t{pid}\n");
+    all.filter(|other| status_of(*other).contains(&line)).collect()
+}
