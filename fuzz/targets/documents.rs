@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = donjon_fuzz::documents::check(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    donjon_fuzz::documents::check(input);
+});
