@@ -78,10 +78,21 @@ pub fn frame_in_pieces<E>(
 ) -> Result<(), E> {
     /// A whole number of TLS records.
     const PIECE: usize = 32 << 10;
-    let mut length = 0;
-    each_write(message, |bytes| length += bytes.len());
-    let (mut piece, mut outcome) = (Vec::with_capacity(PIECE.min(FRAME_HEADER + length)), Ok(()));
-    piece.extend(u32::try_from(length).unwrap_or(u32::MAX).to_be_bytes());
+    let (mut piece, mut length) = (Vec::with_capacity(256), 0);
+    piece.extend([0; FRAME_HEADER]);
+    each_write(message, |bytes| {
+        length += bytes.len();
+        if FRAME_HEADER + length <= PIECE {
+            piece.extend_from_slice(bytes);
+        }
+    });
+    piece[..FRAME_HEADER].copy_from_slice(&u32::try_from(length).unwrap_or(u32::MAX).to_be_bytes());
+    if FRAME_HEADER + length <= PIECE {
+        return sink(&piece);
+    }
+    // It is encoded again, now that its length is known.
+    piece.truncate(FRAME_HEADER);
+    let mut outcome = Ok(());
     each_write(message, |mut bytes| {
         while outcome.is_ok() && piece.len() + bytes.len() > PIECE {
             let (head, rest) = bytes.split_at(PIECE - piece.len());

@@ -94,7 +94,8 @@ fn what_follows_a_large_message_is_kept() {
 
 #[test]
 fn the_pieces_of_a_frame_are_the_frame_and_stop_at_an_error() {
-    for size in [0, 100, 200_000].into_iter().chain(32_750..32_770).chain(65_520..65_540) {
+    let edges = [16_370..16_385, 32_750..32_770, 65_520..65_540];
+    for size in [0, 100, 200_000].into_iter().chain(edges.into_iter().flatten()) {
         let bytes = Value::Bytes((0..size).map(|it| it as u8).collect());
         let message = Value::List(vec![bytes.clone(), 1.into(), bytes]);
         let mut joined = Vec::new();
