@@ -17,7 +17,8 @@
 -type text() :: binary() | nil.
 -type target() ::
     {Name :: binary(), Token :: text(), Address :: text(), Policy :: text(), Host :: text()}.
--type reply() :: {ok, binary()} | {encoded, binary()} | {error, donjon:reason()}.
+-type reply() ::
+    {ok, binary() | integer() | boolean() | null} | {encoded, binary()} | {error, donjon:reason()}.
 
 -spec connect(target(), timeout()) -> {ok, connection()} | {error, donjon:reason()}.
 connect(Target, Timeout) ->

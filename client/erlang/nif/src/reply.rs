@@ -11,7 +11,7 @@ use rustler::env::SavedTerm;
 use rustler::{Atom, Encoder, Env, LocalPid, NewBinary, OwnedEnv, Resource, ResourceArc, Term};
 
 mod atoms {
-    rustler::atoms! { ok, error, encoded, pending }
+    rustler::atoms! { ok, error, encoded, pending, null }
 }
 
 pub fn reply(env: Env, outcome: Outcome) -> Term {
@@ -27,6 +27,11 @@ pub fn reply(env: Env, outcome: Outcome) -> Term {
         Err(why) => return failure(env, &why),
     };
     match value {
+        Value::Null => (atoms::ok(), atoms::null()).encode(env),
+        Value::Bool(truth) => (atoms::ok(), truth).encode(env),
+        Value::Integer(number) if i64::try_from(number).is_ok() => {
+            (atoms::ok(), i128::from(number) as i64).encode(env)
+        }
         Value::Bytes(bytes) => tagged(env, atoms::ok(), &bytes),
         Value::Text(text) => tagged(env, atoms::ok(), text.as_bytes()),
         other => match encode_result(&other, |_| {}) {
