@@ -9,6 +9,7 @@ mod service;
 mod sockets;
 mod supervisor;
 mod vault;
+mod writeback;
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -7,16 +7,20 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::thread::{self, JoinHandle};
 
 use donjon_home::At;
 use donjon_protocol::control::{Ask, MAX_TRANSFER, Reply};
 
+use super::writeback;
 use crate::{Error, Result};
 
 const MAX_FILES: usize = 4096;
 const OPEN_FILES: usize = 8;
 /// A small synced write into space that exists already spares the file system a commit of its own.
 const PREALLOCATION: u64 = 256 << 10;
+/// Freeing a file's blocks can take a millisecond for each megabyte.
+const SLOW_TO_FREE: u64 = 8 << 20;
 const DRAFT: &str = "draft.tmp";
 
 /// Disk space that several folders share.
@@ -57,6 +61,7 @@ pub struct Vault {
     quota: Arc<Quota>,
     sizes: BTreeMap<String, u64>,
     open: BTreeMap<String, File>,
+    freeing: Option<JoinHandle<()>>,
 }
 
 impl Vault {
@@ -72,6 +77,7 @@ impl Vault {
             quota,
             sizes: BTreeMap::new(),
             open: BTreeMap::new(),
+            freeing: None,
         };
         vault.survey()?;
         Ok(vault)
@@ -120,11 +126,7 @@ impl Vault {
                 self.recount(&file);
                 replaced.and_then(|()| self.folder.sync_all())?;
             }
-            Ask::Remove { file } => {
-                fs::remove_file(self.path.join(check(&file)?))?;
-                self.open.remove(&file);
-                self.recount(&file);
-            }
+            Ask::Remove { file } => self.remove(&file)?,
             _ => return Err(ErrorKind::Unsupported.into()),
         }
         Ok(Reply::Done)
@@ -134,7 +136,7 @@ impl Vault {
         let size = *self.sizes.get(name).ok_or(rustix::io::Errno::NOENT)?;
         let end = offset.checked_add(bytes.len() as u64).ok_or(ErrorKind::InvalidInput)?;
         self.account(name, size.max(end))?;
-        let mut written = self.file(name)?.write_all_at(bytes, offset);
+        let mut written = writeback::write_all_at(self.file(name)?, bytes, offset);
         let ahead = end.min(PREALLOCATION);
         if written.is_ok()
             && sync
@@ -151,6 +153,21 @@ impl Vault {
             written = written.and(self.file(name)?.sync_data());
         }
         written.inspect_err(|_| self.recount(name))
+    }
+
+    /// Blocks are freed with the last descriptor, which for a large file a thread closes.
+    fn remove(&mut self, name: &str) -> io::Result<()> {
+        let path = self.path.join(check(name)?);
+        let last = (self.sizes.get(name) >= Some(&SLOW_TO_FREE)).then(|| File::open(&path));
+        fs::remove_file(path)?;
+        self.open.remove(name);
+        self.recount(name);
+        if let Some(Ok(last)) = last {
+            // One at a time, so that little more than the quota is ever held.
+            let _ = self.freeing.take().map(JoinHandle::join);
+            self.freeing = thread::Builder::new().spawn(|| drop(last)).ok();
+        }
+        Ok(())
     }
 
     fn file(&mut self, name: &str) -> io::Result<&File> {

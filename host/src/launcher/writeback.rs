@@ -1,0 +1,42 @@
+//! Sets the disk to work on the start of a large write while the rest is still being copied.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+
+/// Pieces end at multiples of this, so that none changes a page that is on its way to the disk.
+const PIECE: u64 = 256 << 10;
+
+/// Nothing is durable before a sync, which then has less to wait for, and reports any failure.
+pub fn write_all_at(file: &File, mut bytes: &[u8], mut offset: u64) -> io::Result<()> {
+    while bytes.len() as u64 > PIECE {
+        let length = PIECE - offset % PIECE;
+        let (piece, rest) = bytes.split_at(length as usize);
+        file.write_all_at(piece, offset)?;
+        let (file, start) = (file.as_raw_fd(), offset as i64);
+        // SAFETY: the call uses no memory of this process.
+        unsafe { libc::sync_file_range(file, start, length as i64, libc::SYNC_FILE_RANGE_WRITE) };
+        (bytes, offset) = (rest, offset + length);
+    }
+    file.write_all_at(bytes, offset)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_byte_lands_in_its_place() {
+        let piece = PIECE as usize;
+        for (offset, length) in [(0, piece), (0, piece + 1), (512, 4 * piece), (piece - 1, 600_000)]
+        {
+            let bytes: Vec<_> = (0..length).map(|index| (index % 251) as u8).collect();
+            let file = tempfile::NamedTempFile::new().unwrap();
+            write_all_at(file.as_file(), &bytes, offset as u64).unwrap();
+            assert!(std::fs::read(file.path()).unwrap() == [vec![0; offset], bytes].concat());
+        }
+    }
+}
