@@ -8,6 +8,7 @@ pub mod manual;
 mod namespaces;
 mod networks;
 mod outcome;
+mod random;
 mod ports;
 mod process;
 
@@ -18,6 +19,7 @@ pub use machine::{Daemon, Machine};
 pub use namespaces::Namespaces;
 pub use networks::Networks;
 pub use outcome::Outcome;
+pub use random::Random;
 pub use ports::free_port;
 pub use process::{Process, children_of, is_alive, kill, signal};
 

@@ -6,11 +6,10 @@ use std::process::Command;
 use std::time::Duration;
 
 use donjon_client::{Error, Session};
-use donjon_tests::{Outcome, kill, skip};
+use donjon_tests::{Outcome, Random, kill, skip};
 use serde_json::json;
 
 use crate::app::{App, call};
-use crate::random::Random;
 
 const KILLS: usize = 200;
 

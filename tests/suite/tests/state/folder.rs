@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use donjon_tests::eventually;
+use donjon_tests::{Random, eventually};
 use serde_json::{Value, json};
 
 use crate::app::{App, call};
-use crate::random::Random;
 use crate::snapshot::size_of;
 
 /// The text of each file. A folder has none.

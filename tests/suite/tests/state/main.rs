@@ -10,7 +10,6 @@ mod grants;
 mod logs;
 mod native;
 mod passphrase;
-mod random;
 mod releases;
 mod snapshot;
 mod store;

@@ -1,0 +1,77 @@
+//! Every image under mixed load and random kills: nothing acknowledged is lost, and nothing grows.
+//!
+//! `make soak` runs it, as root, since no one else may count an enclave's descriptors.
+//! `DONJON_SOAK_SECONDS` sets its length. `DONJON_SOAK_SEED` repeats the choices of an earlier run,
+//! though not their timing.
+
+mod caller;
+mod changes;
+mod growth;
+mod material;
+mod model;
+mod owner;
+mod run;
+mod server;
+mod subject;
+mod visitor;
+mod watch;
+
+use std::time::{Duration, SystemTime};
+
+use donjon_protocol::identity::Kind;
+use donjon_tests::skip;
+use parking_lot::Mutex;
+
+use run::Plan;
+use subject::Fate;
+
+type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// This process is judged too, so it does one run at a time.
+static TURN: Mutex<()> = Mutex::new(());
+
+fn setting(name: &str) -> Option<u64> {
+    let text = std::env::var(name).ok()?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{name} is a whole number, not `{text}`")))
+}
+
+/// What went wrong, unless the test is skipped.
+fn soak(seconds: u64, kinds: &[Kind], fates: &[Fate], flaw: Option<&str>) -> Option<Vec<String>> {
+    if !rustix::process::geteuid().is_root() {
+        skip("only root can look into an enclave's process");
+        return None;
+    }
+    let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
+    let seed = setting("DONJON_SOAK_SEED").unwrap_or_else(now);
+    let _turn = TURN.lock();
+    Some(Plan { length: Duration::from_secs(seconds), seed, kinds, fates, flaw }.run())
+}
+
+#[test]
+#[ignore = "a soak test"]
+fn every_image_endures() {
+    let kinds = [Kind::Beam, Kind::Lua, Kind::Native, Kind::Keys, Kind::Tls];
+    let fates = [Fate::Spared, Fate::Killed, Fate::Uprooted];
+    let seconds = setting("DONJON_SOAK_SECONDS").unwrap_or(3600);
+    let Some(faults) = soak(seconds, &kinds, &fates, None) else { return };
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+#[ignore = "a soak test"]
+fn a_workload_that_leaks_is_found_out() {
+    let Some(faults) = soak(80, &[Kind::Native], &[Fate::Spared], Some("LEAKY")) else { return };
+    for what in ["memory", "files", "descriptors", "threads", "mappings"] {
+        let fault = format!("native spared, enclave: {what} grew");
+        assert!(faults.iter().any(|it| it.starts_with(&fault)), "{fault}: {faults:#?}");
+    }
+}
+
+#[test]
+#[ignore = "a soak test"]
+fn a_workload_that_forgets_is_found_out() {
+    let Some(faults) = soak(40, &[Kind::Native], &[Fate::Killed], Some("FORGETFUL")) else {
+        return;
+    };
+    assert!(faults.iter().any(|it| it.contains("is lost")), "{faults:#?}");
+}
