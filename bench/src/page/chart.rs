@@ -6,9 +6,9 @@ const WIDTH: usize = 720;
 const ROW: usize = 22;
 const TOP: usize = 34;
 /// The axis is logarithmic, between these shares of the target. Marks beyond it sit at its ends.
-const AXIS: [(f64, f64); 2] = [(0.125, 230.0), (2.0, 700.0)];
+const AXIS: [(f64, f64); 2] = [(0.125, 210.0), (2.0, 680.0)];
 const TICKS: [(f64, &str); 5] =
-    [(0.125, "⅛ or less"), (0.25, "¼"), (0.5, "½"), (1.0, "the target"), (2.0, "2×")];
+    [(0.125, "⅛ or less"), (0.25, "¼"), (0.5, "½"), (1.0, "the target"), (2.0, "2× or more")];
 /// Middle tones, which show on a light page and on a dark one. Misses also differ in shape.
 const STYLE: &str = "text { font: 13px sans-serif; fill: #777e87 } \
     line { stroke: #777e87; stroke-opacity: .25 } line.target { stroke-opacity: 1 } \
