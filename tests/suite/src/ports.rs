@@ -8,8 +8,8 @@ use std::fs::{self, File};
 use std::ops::Range;
 use std::sync::Mutex;
 
-/// Below the ephemeral ones, so that no outgoing connection takes one meanwhile.
-const PORTS: Range<u16> = 10_000..32_000;
+/// Below the ephemeral ones, which outgoing connections take, and those fixed in tests/formats.
+const PORTS: Range<u16> = 10_000..30_000;
 const BLOCK: u16 = 250;
 
 /// What is left of the block that was claimed last.
