@@ -18,16 +18,24 @@ pub fn check(input: &[u8]) -> Option<()> {
     dynamic.needed.first().map(drop)
 }
 
-/// A library that is nothing but its needs, since a compiler's has little else that is read.
 pub fn seeds() -> Vec<Vec<u8>> {
+    vec![library(1), library(9)]
+}
+
+/// A library that is nothing but its needs: `count` libraries, and the same `count` versions of each.
+pub fn library(count: u64) -> Vec<u8> {
     const START: u64 = 64 + 56 + 4 * 64;
     let header = fields(&[2, 2, 4, 8, 8, 8, 4], &[3, 62, 1, 0, 64, 64 + 56, 0]);
     let table_sizes = fields(&[2; 6], &[64, 56, 1, 64, 4, 0]);
     let segment = fields(&[4, 4, 8, 8, 8, 8, 8, 8], &[1, 4, 0, 0, 0, START, START, 8]);
     let section = |kind, offset, size| {
-        fields(&[4, 4, 8, 8, 8, 8, 4, 4, 8, 8], &[0, kind, 0, 0, START + offset, size, 3, 1, 8, 16])
+        fields(
+            &[4, 4, 8, 8, 8, 8, 4, 4, 8, 8],
+            &[0, kind, 0, 0, START + offset, size, 3, count, 8, 16],
+        )
     };
     let (needed, run_path, flags) = ([1, 1], [29, 11], [0x6fff_fffb, 1]);
+    let need = |index| fields(&[2, 2, 4, 4, 4], &[1, count, 1, 16 * (count - index), 16]);
     let parts = [
         b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0".into(),
         header,
@@ -35,14 +43,14 @@ pub fn seeds() -> Vec<Vec<u8>> {
         segment,
         vec![0; 64],
         section(6, 0, 64),
-        section(0x6fff_fffe, 64, 32),
-        section(3, 96, STRINGS.len() as u64),
+        section(0x6fff_fffe, 64, 32 * count),
+        section(3, 64 + 32 * count, STRINGS.len() as u64),
         fields(&[8; 8], [needed, run_path, flags, [0, 0]].as_flattened()),
-        fields(&[2, 2, 4, 4, 4], &[1, 1, 1, 16, 0]),
-        fields(&[4, 2, 2, 4, 4], &[0, 0, 2, 24, 0]),
+        (0..count).flat_map(need).collect(),
+        fields(&[4, 2, 2, 4, 4], &[0, 0, 2, 24, 16]).repeat(count as usize),
         STRINGS.into(),
     ];
-    vec![parts.concat()]
+    parts.concat()
 }
 
 fn fields(widths: &[usize], numbers: &[u64]) -> Vec<u8> {

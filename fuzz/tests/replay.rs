@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use donjon_fuzz::TARGETS;
+use donjon_fuzz::{TARGETS, elf};
 
 #[test]
 fn every_seed_gets_to_the_end_and_what_was_found_stays_fixed() {
@@ -17,4 +17,10 @@ fn every_seed_gets_to_the_end_and_what_was_found_stays_fixed() {
             (target.check)(&fs::read(found.unwrap().path()).unwrap());
         }
     }
+}
+
+#[test]
+fn a_small_library_cannot_name_a_million_versions() {
+    assert_eq!(elf::check(&elf::library(100)), Some(()));
+    assert_eq!(elf::check(&elf::library(1000)), None);
 }

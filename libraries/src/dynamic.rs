@@ -11,6 +11,9 @@ use elf::{ElfStream, abi};
 
 use crate::{Error, Result};
 
+/// Far more than any linker writes. Entries may share a name, so a small file could name gigabytes.
+const MAX_NAMES: usize = 1 << 20;
+
 #[derive(Default)]
 pub struct Dynamic {
     pub needed: Vec<String>,
@@ -60,21 +63,27 @@ impl Dynamic {
         let entries: Vec<_> = elf.dynamic().ok()??.iter().collect();
         let bytes = elf.section_data(&strings).ok()?.0.to_vec();
         let (strings, order) = (StringTable::new(&bytes), elf.ehdr.endianness);
+        let mut room = MAX_NAMES;
+        let mut text = |offset: u64| {
+            let name = strings.get(offset as usize).ok()?;
+            room = room.checked_sub(size_of::<String>() + name.len())?;
+            Some(name.to_owned())
+        };
         if let Some(section) = versions {
             let (count, data) = (section.sh_info.into(), elf.section_data(&section).ok()?.0);
-            let text = |offset: u32| strings.get(offset as usize).ok().map(String::from);
             for (library, versions) in VerNeedIterator::new(order, Class::ELF64, count, 0, data) {
-                dynamic
-                    .versions
-                    .extend(versions.flat_map(|it| text(library.vn_file).zip(text(it.vna_name))));
+                for it in versions {
+                    dynamic
+                        .versions
+                        .push((text(library.vn_file.into())?, text(it.vna_name.into())?));
+                }
             }
         }
         for entry in entries {
-            let text = || strings.get(entry.d_val() as usize).ok();
             match entry.d_tag {
-                abi::DT_NEEDED => dynamic.needed.push(text()?.into()),
+                abi::DT_NEEDED => dynamic.needed.push(text(entry.d_val())?),
                 abi::DT_RPATH | abi::DT_RUNPATH => {
-                    dynamic.search.extend(text()?.split(':').map(Into::into))
+                    dynamic.search.extend(text(entry.d_val())?.split(':').map(Into::into))
                 }
                 abi::DT_FLAGS_1 => dynamic.is_library &= entry.d_val() as i64 & abi::DF_1_PIE == 0,
                 _ => {}
