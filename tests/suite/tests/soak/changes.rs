@@ -45,8 +45,11 @@ impl<'a> Changes<'a> {
         Ok(changes)
     }
 
+    /// Returns once the workload has booted.
     pub fn reconnect(&mut self) -> Result {
         self.session = self.subject.open(None, *self.random.pick(&TRANSPORTS))?;
+        // Sessions open sooner than a tls enclave's ports do.
+        self.subject.enclave(None, Transport::Socket)?.remember(&mut self.session, true)?;
         Ok(())
     }
 
