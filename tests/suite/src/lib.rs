@@ -8,9 +8,9 @@ pub mod manual;
 mod namespaces;
 mod networks;
 mod outcome;
-mod random;
 mod ports;
 mod process;
+mod random;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -19,9 +19,9 @@ pub use machine::{Daemon, Machine};
 pub use namespaces::Namespaces;
 pub use networks::Networks;
 pub use outcome::Outcome;
-pub use random::Random;
 pub use ports::free_port;
 pub use process::{Process, children_of, is_alive, kill, signal};
+pub use random::Random;
 
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub enum Platform {
