@@ -39,6 +39,7 @@ typedef struct donjon_options {
     const char *passphrase;     /* of the owner's key */
     uint32_t timeout_ms;        /* past it a call is DONJON_FAILED, though it may go on inside */
     bool as_owner;              /* without this the owner's key is never read */
+    uintptr_t reserved[8];      /* zero: later versions put their options here */
 } donjon_options;
 
 /* `options` may be NULL. Returns once the enclave's evidence has been accepted. */

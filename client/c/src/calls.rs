@@ -19,10 +19,16 @@ struct Given {
     passphrase: Text,
     timeout_ms: u32,
     as_owner: bool,
+    reserved: [usize; 8],
 }
 
 impl Given {
     fn options(&self, name: &Text) -> Result<Options> {
+        if self.reserved.iter().any(|word| *word != 0) {
+            return Err(Failure::misuse(
+                "an option is unknown to this libdonjon; zero the whole of donjon_options first",
+            ));
+        }
         let mut options = match (self.token.optional("the token")?, self.as_owner) {
             (Some(_), true) => return Err(Failure::misuse("the owner needs no token")),
             (Some(token), false) => Options::with_token(token),

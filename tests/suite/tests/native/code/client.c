@@ -49,6 +49,7 @@ static void connecting(char **words) {
           "measurement");
     FAILS(donjon_connect("app", &(donjon_options){.policy_file = "absent"}, &client), DONJON_FAILED, "absent");
     FAILS(donjon_connect("app", &(donjon_options){.simulated_host = "x"}, &client), DONJON_MISUSED, "key");
+    FAILS(donjon_connect("app", &(donjon_options){.reserved[7] = 1}, &client), DONJON_MISUSED, "unknown");
     FAILS(donjon_connect("nobody", NULL, &client), DONJON_FAILED, "nobody");
     FAILS(donjon_connect(NULL, NULL, &client), DONJON_MISUSED, "NULL");
     FAILS(donjon_connect("app", NULL, NULL), DONJON_MISUSED, "NULL");
