@@ -47,6 +47,11 @@ fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     thread.spawn(work).map(drop).step("start a thread")
 }
 
+/// An `accept` fails at once for as long as descriptors have run out, so its loop must not hurry.
+fn pause_after_failed_accept() {
+    std::thread::sleep(std::time::Duration::from_millis(20));
+}
+
 /// The program of this name in each folder of `PATH`, with links resolved.
 fn on_path(program: &str) -> Vec<std::path::PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();

@@ -50,8 +50,7 @@ pub fn serve(listener: OwnedFd, desk: Arc<dyn Desk>) -> crate::Result<()> {
     crate::spawn("lobby", move || {
         for number in 0.. {
             let Ok(client) = rustix::net::accept_with(&listener, SocketFlags::CLOEXEC) else {
-                // Out of descriptors, most likely: some will be closed soon.
-                std::thread::sleep(Duration::from_millis(20));
+                crate::pause_after_failed_accept();
                 continue;
             };
             let client = Arc::new(TcpStream::from(client));

@@ -23,6 +23,8 @@ pub fn serve(listener: &TcpListener, exited: &OwnedFd) {
             let busy = busy.clone();
             // An enclave whose question is dropped asks again.
             let _ = crate::spawn("resolver", move || drop((answer(client), busy)));
+        } else {
+            crate::pause_after_failed_accept();
         }
     }
 }

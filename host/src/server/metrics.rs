@@ -24,7 +24,10 @@ impl Server {
         let server = self.clone();
         crate::spawn("metrics", move || {
             let busy = Arc::new(());
-            for client in listener.incoming().flatten().filter(|_| Arc::strong_count(&busy) <= 64) {
+            let clients = listener.incoming();
+            let clients =
+                clients.flat_map(|it| it.inspect_err(|_| crate::pause_after_failed_accept()));
+            for client in clients.filter(|_| Arc::strong_count(&busy) <= 64) {
                 let (server, busy) = (server.clone(), busy.clone());
                 let _ = crate::spawn("scrape", move || drop((server.scrape(&client), busy)));
             }
