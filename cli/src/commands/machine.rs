@@ -22,11 +22,13 @@ pub fn ps(context: &Context) -> Result<()> {
     let mut rows =
         vec![["NAME", "KIND", "PLATFORM", "EVIDENCE", "STATE", "PID", "HOST"].map(String::from)];
     for name in context.home.enclaves()? {
-        let record = Record::load(&context.home, &name)?;
-        let label = donjon_home::load::<Label>(&context.home.enclave(&name).join(LABEL))?;
-        if record.is_none() && label.is_none() {
-            continue;
-        }
+        let files = record_and_label(context, &name)
+            .inspect_err(|error| notice(format!("`{name}`: {error:#}")));
+        let (record, label, is_readable) = match files {
+            Ok((None, None)) => continue,
+            Ok((record, label)) => (record, label, true),
+            Err(_) => (None, None, false),
+        };
         let packed =
             record.as_ref().and_then(|it| it.packed.clone()).map(|it| (it.identity, it.hardware));
         let mut known =
@@ -38,6 +40,7 @@ pub fn ps(context: &Context) -> Result<()> {
         let described = |standing: Standing| (standing.phase.name(), standing.pid);
         let (state, pid) = match (record, place::standing_here(context, &name)) {
             (_, Some(standing)) => described(standing),
+            _ if !is_readable => ("unknown", None),
             (Some(record), None) if host.is_some() && known.is_some() => {
                 inspect(context, &name, &record).map_or(("unreachable", None), described)
             }
@@ -84,6 +87,11 @@ pub fn ps(context: &Context) -> Result<()> {
         rows.push(cells.map(|cell| cell.unwrap_or("-".into())));
     }
     context.report(list.into(), terminal::table(&rows))
+}
+
+fn record_and_label(context: &Context, name: &Name) -> Result<(Option<Record>, Option<Label>)> {
+    let label = context.home.enclave(name).join(LABEL);
+    Ok((Record::load(&context.home, name)?, donjon_home::load(&label)?))
 }
 
 fn inspect(context: &Context, name: &Name, record: &Record) -> donjon_client::Result<Standing> {

@@ -69,6 +69,22 @@ fn a_later_file_is_refused_by_name_and_left_alone() {
 }
 
 #[test]
+fn a_later_record_hides_no_other_enclave() {
+    let kept = Kept::each().next().unwrap();
+    let path = kept.path("home/enclaves/keys/record");
+    let mut record = fs::read(&path).unwrap();
+    raise(&mut record, "enclave record");
+    fs::write(path, record).unwrap();
+
+    let listing = kept.run("ps --json");
+    assert!(listing.stderr.contains(REFUSAL), "{listing:#?}");
+    let list = listing.json();
+    let state =
+        |name| &list.as_array().unwrap().iter().find(|it| it["name"] == name).unwrap()["state"];
+    assert_eq!([state("keys"), state("native")], ["unknown", "stopped"]);
+}
+
+#[test]
 fn a_later_text_is_refused_by_name_whatever_else_it_holds() {
     let kept = Kept::each().next().unwrap();
     let toml = "novelty = true\nlisten = 1\nversion = 23\n";
