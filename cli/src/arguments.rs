@@ -20,7 +20,8 @@ use crate::options::{self, Give, Launch, Remote, Trusting};
     name = "donjon",
     version,
     after_help = "\
-State is kept under DONJON_HOME, by default ~/.local/state/donjon.\n\n\
+State is kept under DONJON_HOME, by default ~/.local/state/donjon. \
+        The package has the manual in /usr/share/doc/donjon.\n\n\
         Exit status: 0 done, 1 failed, 2 wrong usage, \
 3 refused by attestation, a grant or the check of sealed state; `run` passes on the workload's own."
 )]
@@ -54,6 +55,7 @@ pub enum Command {
     },
     /// Load code or a configuration into an enclave, or restart it into a release
     Deploy {
+        /// The enclave
         name: Name,
         #[command(flatten)]
         give: Give,
@@ -72,30 +74,47 @@ pub enum Command {
     /// Seal, restore, export or import the globals of a lua enclave
     State(state::Arguments),
     /// Print a tls enclave's counters, for Prometheus
-    Metrics { name: Name },
+    Metrics {
+        /// The enclave
+        name: Name,
+    },
     /// Open an Erlang shell in a beam enclave
-    Shell { name: Name },
+    Shell {
+        /// The enclave
+        name: Name,
+    },
     /// Add a running enclave to the cluster of another
     Join {
+        /// The enclave
         name: Name,
         /// One of your own enclaves, which is in that cluster or founds it
         #[arg(value_name = "HOST:PORT|NAME")]
         member: String,
     },
     /// List the members of an enclave's cluster
-    Cluster { name: Name },
+    Cluster {
+        /// The enclave
+        name: Name,
+    },
     /// Catch up the members of an enclave's cluster that have missed a change
-    Sync { name: Name },
+    Sync {
+        /// The enclave
+        name: Name,
+    },
     /// Shut an enclave out of its cluster
-    Expel { name: Name },
+    Expel {
+        /// The enclave
+        name: Name,
+    },
     /// List enclaves
     ///
     /// The states are packed, starting, running, restarting, stopped, unreachable, locked (until
-    /// `donjon unlock`), damaged (its sealed state does not open) and empty (it has none). They are
-    /// the host's word, and prove nothing.
+    /// `donjon unlock`), damaged (its sealed state does not open), empty (it has none) and unknown
+    /// (its record here cannot be read). They are the host's word, and prove nothing.
     Ps,
     /// Print what an enclave's workload has printed
     Logs {
+        /// The enclave
         name: Name,
         /// Keep printing, across restarts
         #[arg(long, short)]
@@ -105,12 +124,16 @@ pub enum Command {
         crash: bool,
     },
     /// Stop an enclave, and keep its state
-    Stop { name: Name },
+    Stop {
+        /// The enclave
+        name: Name,
+    },
     /// Stop an enclave, and delete its state
     ///
     /// Its keys, code and data go for good. A member of a cluster is expelled first, and the
     /// command fails if another member has missed that.
     Rm {
+        /// The enclave
         name: Name,
         /// Only forget a remote enclave here, without asking its host
         #[arg(long)]
@@ -121,6 +144,7 @@ pub enum Command {
     /// The new enclave is attested, and then given the key to the state of the old. Options that
     /// are left out stay as they are.
     Upgrade {
+        /// The enclave
         name: Name,
         #[command(flatten)]
         launch: Launch,
@@ -132,6 +156,7 @@ pub enum Command {
     },
     /// Attest a locked enclave, and give it the key to its state
     Unlock {
+        /// The enclave
         name: Name,
         /// Accept state that is older than the last seen, such as a backup
         #[arg(long)]
@@ -139,6 +164,7 @@ pub enum Command {
     },
     /// Read and check an enclave's audit log
     Audit {
+        /// The enclave
         name: Name,
         /// Also save it, for `donjon verify`
         #[arg(long, value_name = "FILE")]
@@ -192,6 +218,7 @@ pub enum Command {
     Serve(Serve),
     /// Attest an enclave on another host, and remember its address
     Connect {
+        /// The enclave
         name: Name,
         /// Where its host listens; or the absolute path of a socket
         #[arg(value_name = "HOST:PORT", value_parser = options::address_or_socket)]
@@ -206,6 +233,7 @@ pub enum Command {
     ///
     /// Whoever holds the token of a named caller can do all that it allows, until `donjon revoke`.
     Grant {
+        /// The enclave
         name: Name,
         /// A name for the caller, or its key from `donjon whoami`
         caller: String,
@@ -217,15 +245,20 @@ pub enum Command {
         out: PathBuf,
     },
     /// List an enclave's callers
-    Grants { name: Name },
+    Grants {
+        /// The enclave
+        name: Name,
+    },
     /// Shut a caller out at once
     Revoke {
+        /// The enclave
         name: Name,
         /// As it was given to `donjon grant`
         caller: String,
     },
     /// Save an enclave's evidence
     Attest {
+        /// The enclave
         name: Name,
         /// Where to write it, for `donjon verify`
         #[arg(long, value_name = "FILE")]
@@ -234,7 +267,10 @@ pub enum Command {
     /// Check a receipt, saved evidence, an audit log, or an SGX, TDX or SEV-SNP quote
     Verify(Verify),
     /// Print a shell's completions for this command
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell that will read them
+        shell: clap_complete::Shell,
+    },
     /// Write a man page for each command
     #[command(hide = true)]
     Man { folder: PathBuf },

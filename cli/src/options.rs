@@ -37,7 +37,7 @@ pub struct Launch {
     /// With --pin: what may be called [default: the pinned module's exports]
     #[arg(long, value_name = "MODULE:FUNCTION", requires = "pin")]
     pub expose: Vec<String>,
-    /// [default: 1G]
+    /// The most memory that the enclave may use [default: 1G]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub memory: Option<u64>,
     /// Of a whole run, or of each call; 0 for none

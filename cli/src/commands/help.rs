@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::Result;
-use clap::CommandFactory;
+use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 use donjon_home::At;
 
@@ -18,5 +18,32 @@ pub fn completions(shell: Shell) -> Result<()> {
 }
 
 pub fn man(folder: &Path) -> Result<()> {
-    Ok(clap_mangen::generate_to(Cli::command(), folder).at("write pages in", folder)?)
+    let mut donjon = Cli::command().disable_help_subcommand(true);
+    donjon.build();
+    let source = concat!("donjon ", env!("CARGO_PKG_VERSION"));
+    for command in shown(&donjon) {
+        let page = clap_mangen::Man::new(command.clone()).source(source);
+        page.generate_to(folder).at("write pages in", folder)?;
+    }
+    Ok(())
+}
+
+/// The command, and all beneath it that are not hidden.
+fn shown(command: &Command) -> Vec<&Command> {
+    let beneath = command.get_subcommands().filter(|it| !it.is_hide_set());
+    beneath.flat_map(shown).chain([command]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_argument_is_explained() {
+        for command in shown(&Cli::command()) {
+            for argument in command.get_arguments().filter(|it| !it.is_hide_set()) {
+                assert!(argument.get_help().is_some(), "{command}: {}", argument.get_id());
+            }
+        }
+    }
 }

@@ -33,17 +33,25 @@ pub struct Arguments {
 enum Action {
     /// Seal the globals; each later boot restores them
     Snapshot {
+        /// The enclave
         name: Name,
         /// Go on without what cannot be carried
         #[arg(long)]
         partial: bool,
     },
     /// Go back to the globals of the last snapshot
-    Restore { name: Name },
+    Restore {
+        /// The enclave
+        name: Name,
+    },
     /// Print the globals' data as JSON
-    Export { name: Name },
+    Export {
+        /// The enclave
+        name: Name,
+    },
     /// Set globals from the object in a .json file, or from what a Lua program leaves when lua5.4 has run it here
     Import {
+        /// The enclave
         name: Name,
         /// Go on without what cannot be carried
         #[arg(long)]
@@ -51,6 +59,7 @@ enum Action {
         /// FILE is what the Lua module's `donjon.graph` has written; - is standard input
         #[arg(long)]
         graph: bool,
+        /// A .json file, or a Lua program
         file: PathBuf,
         /// For the program
         #[arg(trailing_var_arg = true, allow_hyphen_values = true, value_name = "ARG")]

@@ -44,6 +44,7 @@ pub enum Command {
     List,
     /// Print a public key in PEM
     Pub {
+        /// The key, as `donjon key list` shows it
         label: String,
         /// As a line of authorized_keys instead
         #[arg(long)]
@@ -54,6 +55,7 @@ pub enum Command {
     },
     /// Print a request for a certificate
     Csr {
+        /// The key, as `donjon key list` shows it
         label: String,
         /// The host names or IP addresses that the certificate is for
         #[arg(long, value_name = "NAME", required = true, num_args = 1.., value_delimiter = ',', value_parser = host)]
@@ -64,6 +66,7 @@ pub enum Command {
     },
     /// Keep a key's certificate and its issuers beside it, or print them
     Cert {
+        /// The key, as `donjon key list` shows it
         label: String,
         /// PEM in any order, or DER
         #[arg(value_parser = input)]
@@ -75,13 +78,17 @@ pub enum Command {
     Decrypt(Decrypt),
     /// Save the enclave's signed word that it generated a key, for `donjon verify`
     Attest {
+        /// The key, as `donjon key list` shows it
         label: String,
         /// Where to write it
         #[arg(long, value_name = "FILE")]
         out: PathBuf,
     },
     /// Delete a key, for good
-    Delete { label: String },
+    Delete {
+        /// The key, as `donjon key list` shows it
+        label: String,
+    },
 }
 
 #[derive(Args)]
@@ -102,6 +109,7 @@ impl From<New> for NewKey {
 
 #[derive(Args)]
 pub struct Sign {
+    /// The key, as `donjon key list` shows it
     pub label: String,
     /// What to sign; - is standard input
     #[arg(value_parser = input)]
@@ -119,6 +127,7 @@ pub struct Sign {
 
 #[derive(Args)]
 pub struct Decrypt {
+    /// The key, as `donjon key list` shows it
     pub label: String,
     /// What to decrypt; - is standard input
     #[arg(value_parser = input)]

@@ -28,6 +28,7 @@ enum Action {
     Install(Box<Install>),
     /// Run the installed store in the foreground, where there is no systemd
     Run {
+        /// As it was given to `donjon system install`
         #[arg(long, default_value = "keys", value_parser = service::name)]
         name: Name,
         /// Leave the terminal's session
