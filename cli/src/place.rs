@@ -31,10 +31,17 @@ pub fn trust_this_host(context: &Context, trust: &mut Trust) -> Result<()> {
     Ok(())
 }
 
+pub fn of_system_store(name: &Name) -> Place {
+    Place::Connected(donjon_home::system_socket(name).display().to_string())
+}
+
 pub fn launch(context: &Context, name: &Name, record: &Record, bundle: &Bundle) -> Result<()> {
     match &record.place {
         Place::Local { listen } => launch_here(context, name, bundle, listen.as_deref()),
         Place::Served(address) => launch_on(context, address, &record.trust, bundle).map(drop),
+        place if *place == of_system_store(name) => bail!(
+            "`{name}` is this machine's system store; `donjon system install --name {name}` starts it"
+        ),
         Place::Connected(_) | Place::Unknown => bail!(
             "`{name}` is started on its host, with `donjon launch BUNDLE`; \
              to run it on a server instead, give --on"

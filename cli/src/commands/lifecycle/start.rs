@@ -1,6 +1,8 @@
 //! `donjon start`: makes an enclave, or resumes it.
 
-use anyhow::{Result, bail, ensure};
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context as _, Result, bail, ensure};
 use donjon_client::record::{Packed, Place, Record};
 use donjon_client::{Opening, local_token};
 use donjon_host::resident::SEALED;
@@ -89,7 +91,22 @@ pub fn start_default(context: &Context, kind: Kind, name: &Name) -> Result<()> {
             "`{name}` is this machine's system store; run this with sudo as the user who \
              installed it, or name another with --in"
         ),
-        None => notice(format!("there is no enclave `{name}` yet; starting one")),
+        None => {
+            notice(format!("there is no enclave `{name}` yet; starting one"));
+            // A web server that root starts would find its keys there, until the next boot.
+            if rustix::process::geteuid().is_root() {
+                notice(
+                    "nothing starts it at boot; a server's keys belong in the store that `donjon system install` makes",
+                );
+            }
+        }
+        Some(place) if place == place::of_system_store(name) => {
+            let socket = donjon_home::system_socket(name);
+            return UnixStream::connect(&socket).map(drop).with_context(|| {
+                let socket = socket.display();
+                format!("nothing answers at {socket}; `donjon system install` starts the store")
+            });
+        }
         Some(Place::Local { .. }) if place::standing_here(context, name).is_none() => {}
         Some(_) => return Ok(()),
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use donjon_client::record::{Place, Record, Token};
+use donjon_client::record::{Record, Token};
 use donjon_client::{Enclave, Opening, Session};
 use donjon_home::read_text;
 use donjon_protocol::crypto::Secret;
@@ -38,7 +38,7 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
 
     let is_new_software = software.install()? | !service.runs_the_installed_program();
     record.trust.simulated_host = Some(service.prepare()?);
-    record.place = Place::Connected(service.socket());
+    record.place = place::of_system_store(name);
     let old_bundle = donjon_home::if_present(fs::read(service.bundle()))?;
     let mut enclave = match launch(context, name, record, &bundle, is_new_software) {
         Ok(enclave) => enclave,
@@ -66,7 +66,7 @@ fn installed(context: &Context, name: &Name, service: &Service) -> Result<Option
     let record = Record::load(&context.home, name)?;
     match &record {
         Some(record) => ensure!(
-            record.place == Place::Connected(service.socket()) && record.packed.is_some(),
+            record.place == place::of_system_store(name) && record.packed.is_some(),
             "`{name}` is another enclave here; choose another --name, \
              or delete that one and all that it holds with `donjon rm {name}`"
         ),

@@ -118,7 +118,8 @@ fn without_systemd_it_runs_in_the_background_or_by_the_command_that_it_names() {
 
     system.sh("donjon stop keys").ok();
     system.until("! pgrep -u donjon-keys");
-    system.sh("donjon key list").fails(1, "/run/donjon/keys/socket");
+    system.sh("donjon key list").fails(1, "/run/donjon/keys/socket").fails(1, "system install");
+    system.sh("donjon start keys --name keys").fails(1, "`donjon system install --name keys`");
     system.sh("! pgrep donjon && rm -r /run/donjon").ok();
     system.sh(&format!("{run} &>/run/store.log &")).ok();
     system.until("grep 'listens on' /run/store.log");
@@ -140,7 +141,9 @@ fn a_mistake_is_named_and_changes_nothing() {
         system.sh(&format!("donjon system install {options}")).fails(status, message);
     }
     system.sh("donjon system run").fails(1, "is not installed");
-    system.sh("donjon key gen web --type p256").ok();
+    let too_early = system.sh("donjon key gen web --type p256");
+    assert!(too_early.stderr.contains("nothing starts it at boot"), "{too_early:?}");
+    too_early.ok();
     system.sh("donjon system install").fails(1, "is another enclave here");
     assert_eq!(system.sh(FILES).ok(), before);
 
