@@ -72,6 +72,10 @@ fn an_ordinary_user_runs_a_release_and_finds_every_library_and_page() {
     let page = system.user("man --warnings donjon-key-import");
     assert!(page.stdout.contains("--passin") && page.stderr.is_empty(), "{page:?}");
 
+    let dead_links = r#"find /usr/share/doc/donjon -name '*.md' -exec grep -oHP '\]\(\K[^)#:]+(?=[)#])' {} + |
+        while IFS=: read -r page target; do test -e "${page%/*}/$target" || echo "$page: $target"; done"#;
+    assert_eq!(system.user(dead_links).ok(), "");
+
     let bash = r#". /usr/share/bash-completion/completions/donjon
         COMP_WORDS=(donjon key imp) COMP_CWORD=2; _donjon donjon imp key; echo "${COMPREPLY[@]}""#;
     assert_eq!(system.user(bash).ok(), "import");
