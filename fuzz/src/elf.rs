@@ -22,7 +22,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     vec![library(1), library(9)]
 }
 
-/// A library that is nothing but its needs: `count` libraries, and the same `count` versions of each.
+/// A library with nothing but needs: `count` libraries, and the same `count` versions of each.
 pub fn library(count: u64) -> Vec<u8> {
     const START: u64 = 64 + 56 + 4 * 64;
     let header = fields(&[2, 2, 4, 8, 8, 8, 4], &[3, 62, 1, 0, 64, 64 + 56, 0]);

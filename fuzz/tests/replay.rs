@@ -1,4 +1,4 @@
-//! Gives each target its seeds and what it has found, so that none decays between runs of the fuzzer.
+//! Gives each target its seeds and what it has found, so that none decays while it is not run.
 
 use std::fs;
 use std::path::Path;
