@@ -106,7 +106,8 @@ impl<'a> Caller<'a> {
         let (visitor, random) = (&self.visitor, &mut self.random);
         let kept = match &mut self.kept_alive {
             Some(kept) => kept,
-            none => none.insert(visitor.connect(random)?),
+            // Used at once, since the enclave does not wait long for a handshake.
+            none => return visitor.browse(none.insert(visitor.connect(random)?)),
         };
         match random.below(4) {
             0 => visitor.browse(kept),
