@@ -53,6 +53,10 @@ fn members_on_one_machine_need_no_address_and_outlive_a_restart_of_the_runtime()
     donjon_tests::eventually("b is back", || {
         Some(owner.eval("a", creation)).filter(|now| now.is_number() && *now != before)
     });
+    // Distribution is up before the boot is through.
+    donjon_tests::eventually("b takes calls", || {
+        (owner.line("call b erlang:node").status == 0).then_some(())
+    });
     owner.await_mesh(&["a", "b"]);
 
     owner.line("rm b").ok();
