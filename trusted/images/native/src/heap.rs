@@ -17,6 +17,13 @@ struct Heap {
     is_abandoned: AtomicBool,
 }
 
+/// Left alone, glibc makes eight heaps for each core, and each keeps the most that it ever held. As
+/// sessions come and go, an enclave would grow for hours. Call it before any thread starts.
+pub fn share_among_threads() {
+    // SAFETY: the setting only chooses where later allocations come from.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+}
+
 /// A crash may have left the heap damaged or locked. For the moments that the process still has,
 /// blocks come from the kernel and are never freed.
 pub fn abandon() {

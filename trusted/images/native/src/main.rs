@@ -16,6 +16,7 @@ mod process;
 use donjon_protocol::fault::Fault;
 
 fn main() {
+    heap::share_among_threads();
     let enclave = donjon_core::main(&image::NATIVE);
     let program = image::NATIVE.program.wait();
     match program.module.library().map(loader::Library::main) {
