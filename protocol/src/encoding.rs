@@ -111,7 +111,8 @@ pub fn frame_in_pieces<E>(
     outcome.and_then(|()| sink(&piece))
 }
 
-fn each_write(message: &impl Encode<()>, visit: impl FnMut(&[u8])) {
+/// Shows `visit` the encoding of `message`, bit by bit, and keeps none of it.
+pub fn each_write(message: &impl Encode<()>, visit: impl FnMut(&[u8])) {
     struct Visitor<F>(F);
     impl<F: FnMut(&[u8])> minicbor::encode::Write for Visitor<F> {
         type Error = std::convert::Infallible;

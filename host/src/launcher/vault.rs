@@ -151,6 +151,7 @@ impl Vault {
         }
         if sync {
             written = written.and(self.file(name)?.sync_data());
+            writeback::release(self.file(name)?, offset, bytes.len() as u64);
         }
         written.inspect_err(|_| self.recount(name))
     }
@@ -234,5 +235,18 @@ mod tests {
         assert!(open().is_err());
         drop(vault);
         open().unwrap();
+    }
+
+    #[test]
+    fn a_full_folder_takes_a_new_file_only_in_place_of_another() {
+        let folder = tempfile::tempdir().unwrap();
+        (1..MAX_FILES).for_each(|it| fs::write(folder.path().join(it.to_string()), "").unwrap());
+        let mut vault = Vault::open(folder.path(), Quota::unlimited()).unwrap();
+        let create = |file: &str| Ask::Truncate { file: file.into(), length: 0 };
+        vault.serve(create("last")).unwrap();
+        assert_eq!(vault.serve(create("more")).unwrap_err().kind(), ErrorKind::QuotaExceeded);
+        assert!(!folder.path().join("more").exists());
+        vault.serve(Ask::Remove { file: "last".into() }).unwrap();
+        vault.serve(create("more")).unwrap();
     }
 }

@@ -1,11 +1,14 @@
-//! Sets the disk to work on the start of a large write while the rest is still being copied.
+//! Large writes: the disk works on the start while the rest is copied, and no cache keeps them.
 
 #![allow(unsafe_code)]
 
 use std::fs::File;
 use std::io;
+use std::num::NonZero;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+
+use rustix::fs::{Advice, fadvise};
 
 /// Pieces end at multiples of this, so that none changes a page that is on its way to the disk.
 const PIECE: u64 = 256 << 10;
@@ -22,6 +25,14 @@ pub fn write_all_at(file: &File, mut bytes: &[u8], mut offset: u64) -> io::Resul
         (bytes, offset) = (rest, offset + length);
     }
     file.write_all_at(bytes, offset)
+}
+
+/// For what has been synced. A journal is read only at the next boot, and the next write is faster
+/// in pages that were used a moment ago.
+pub fn release(file: &File, offset: u64, length: u64) {
+    if length > PIECE {
+        let _ = fadvise(file, offset, NonZero::new(length), Advice::DontNeed);
+    }
 }
 
 #[cfg(test)]

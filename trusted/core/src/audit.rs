@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use donjon_protocol::audit::{Batch, Entry, Event, Head, Span};
-use donjon_protocol::encoding::{decode, encode};
+use donjon_protocol::encoding::decode;
 use donjon_protocol::fault::Fault;
 use parking_lot::Mutex;
 
-use crate::store::Store;
+use crate::store::{Encoded, Store};
 
 const JOURNAL: &str = "audit";
 const OLDER_JOURNAL: &str = "audit-older";
@@ -85,7 +85,7 @@ impl Audit {
             return Ok(());
         }
         let batch = Batch { follows: *head, entries };
-        let size = store.append(JOURNAL, &encode(&batch)).inspect_err(|_| {
+        let size = store.append(JOURNAL, Encoded(&batch)).inspect_err(|_| {
             let mut unsealed = self.unsealed.lock();
             let newer = std::mem::take(&mut *unsealed).entries;
             batch.entries.iter().cloned().chain(newer).for_each(|entry| unsealed.add(entry));

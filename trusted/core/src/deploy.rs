@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use donjon_protocol::control::Phase;
-use donjon_protocol::encoding::{decode, encode};
+use donjon_protocol::encoding::decode;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
 use donjon_protocol::session::{Answer, Request};
@@ -12,7 +12,7 @@ use donjon_protocol::workload::{Contents, Inventory, Part};
 use minicbor::{Decode, Encode};
 
 use crate::session::Session;
-use crate::store::{Change, Store};
+use crate::store::{Change, Encoded, Store};
 use crate::{Deployment, Enclave};
 
 const LEDGER: &str = "deployments";
@@ -140,7 +140,7 @@ pub fn deploy(session: &mut Session, id: u64, size: u64) -> Result<(), Fault> {
     let uploading = enclave.uploading.lock();
     let mut draft = store.draft()?;
     let mut upload = Upload::accept(session, id, size)?;
-    upload.by_ref().try_for_each(|parts| draft.push(&encode(&parts?)))?;
+    upload.by_ref().try_for_each(|parts| draft.push(Encoded(parts?)))?;
     let deployment = Deployment { id: ledger.last_id + 1, contents: upload.finish()? };
     let (number, restarting) = (deployment.id, deployment.contents.has_release());
 

@@ -12,13 +12,13 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc;
 
-use donjon_protocol::encoding::{Bytes, decode, encode};
+use donjon_protocol::encoding::{Bytes, decode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::CHUNK;
 use minicbor::{Decode, Encode};
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::store::Store;
+use crate::store::{Encoded, Store};
 
 pub const PATH: &str = "/data";
 const JOURNAL: &str = "data";
@@ -130,7 +130,7 @@ impl Folder {
         while owed > 0 {
             let record = self.unsealed.lock().take_record();
             owed = owed.saturating_sub(record.len());
-            if let Err(fault) = store.append(JOURNAL, &encode(&record)) {
+            if let Err(fault) = store.append(JOURNAL, Encoded(&record)) {
                 let mut unsealed = self.unsealed.lock();
                 unsealed.size += record.iter().map(Change::size).sum::<usize>();
                 record.into_iter().rev().for_each(|change| unsealed.changes.push_front(change));
@@ -187,12 +187,12 @@ fn snapshot(store: &Store, excluded: &BTreeSet<PathBuf>) -> Result<(), Fault> {
     let described = describe(Path::new(PATH), excluded, &mut |change| {
         batch.push(change);
         match batch.is_large() {
-            true => draft.push(&encode(&batch.take_record())).map_err(io::Error::other),
+            true => draft.push(Encoded(batch.take_record())).map_err(io::Error::other),
             false => Ok(()),
         }
     });
     described.map_err(Fault::host)?;
-    draft.push(&encode(&batch.take_record()))?;
+    draft.push(Encoded(batch.take_record()))?;
     store.commit(|change| change.install(JOURNAL, draft))
 }
 

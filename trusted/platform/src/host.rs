@@ -6,7 +6,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use donjon_channel::descriptor;
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Notice, Reply};
-use donjon_protocol::encoding::{frame, read_frame};
+use donjon_protocol::encoding::{frame, frame_in_pieces, read_frame};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity;
 use parking_lot::Mutex;
@@ -23,7 +23,7 @@ impl Host {
 
     pub fn ask(&self, ask: &Ask) -> io::Result<Reply> {
         let mut link = self.0.lock();
-        link.get_mut().write_all(&frame(ask))?;
+        frame_in_pieces(ask, |piece| link.get_mut().write_all(piece))?;
         receive(&mut *link)
     }
 

@@ -4,7 +4,7 @@ use donjon_protocol::crypto::Nonce;
 use donjon_protocol::encoding::{Cbor, encode};
 use donjon_protocol::fault::Fault;
 
-use super::journal::{Journal, Writer};
+use super::journal::{Journal, Payload, Writer};
 use super::root::Root;
 use super::{Store, disk};
 
@@ -47,7 +47,7 @@ impl Draft<'_> {
         self.journal.as_ref().expect("only installing takes it")
     }
 
-    pub fn push(&mut self, payload: &[u8]) -> Result<(), Fault> {
+    pub fn push(&mut self, payload: impl Payload) -> Result<(), Fault> {
         let Store { host, key, .. } = self.store;
         let writer = Writer { host, key, epoch: Nonce::default(), sync: false };
         self.journal.as_mut().expect("only installing takes it").append(writer, payload)

@@ -12,6 +12,7 @@ use std::io::{BufReader, Read};
 use donjon_platform::Host;
 use donjon_protocol::control::Ask;
 use donjon_protocol::crypto::{Nonce, Secret};
+use donjon_protocol::encoding::each_write;
 use donjon_protocol::fault::Fault;
 use minicbor::{Decode, Encode};
 
@@ -61,18 +62,20 @@ impl Journal {
         disk::change(host, &Ask::Truncate { file: self.file(), length: self.size })
     }
 
-    pub fn append(&mut self, writer: Writer, payload: &[u8]) -> Result<(), Fault> {
-        if payload.len() > MAX_PAYLOAD {
+    pub fn append(&mut self, writer: Writer, payload: impl Payload) -> Result<(), Fault> {
+        let mut length = 0;
+        payload.each_piece(|piece| length += piece.len());
+        if length > MAX_PAYLOAD {
             return Err(Fault::limit("a sealed record is larger than 2M"));
         }
-        let size = (HEADER + PREFIX + payload.len() + cipher::OVERHEAD).next_multiple_of(SECTOR);
+        let size = (HEADER + PREFIX + length + cipher::OVERHEAD).next_multiple_of(SECTOR);
         let sectors = (size / SECTOR) as u32;
         let mut record = Vec::with_capacity(size);
         record.extend(sectors.to_le_bytes());
         record.extend((!sectors).to_le_bytes());
         record.extend(writer.epoch.0);
-        record.extend((payload.len() as u32).to_le_bytes());
-        record.extend_from_slice(payload);
+        record.extend((length as u32).to_le_bytes());
+        payload.each_piece(|piece| record.extend_from_slice(piece));
         record.resize(size - cipher::OVERHEAD, 0);
         self.cipher(writer.key).seal(&self.last_tag.0, &mut record, HEADER);
 
@@ -108,6 +111,26 @@ impl Journal {
             *self = records.position.clone();
         }
         records.check_unused_space()
+    }
+}
+
+/// What a record holds. It is gone through twice, and must be the same both times.
+pub trait Payload {
+    fn each_piece(&self, visit: impl FnMut(&[u8]));
+}
+
+impl<T: AsRef<[u8]> + ?Sized> Payload for &T {
+    fn each_piece(&self, mut visit: impl FnMut(&[u8])) {
+        visit(self.as_ref());
+    }
+}
+
+/// Encoded straight into the record, which spares a copy.
+pub struct Encoded<T>(pub T);
+
+impl<T: Encode<()>> Payload for Encoded<T> {
+    fn each_piece(&self, visit: impl FnMut(&[u8])) {
+        each_write(&self.0, visit);
     }
 }
 

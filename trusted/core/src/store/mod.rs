@@ -24,6 +24,7 @@ use parking_lot::Mutex;
 
 pub use change::{Change, Draft};
 pub use cipher::Cipher;
+pub use journal::{Encoded, Payload};
 use journal::{Journal, Writer};
 use root::{Header, Root};
 pub use sealed::Sealed;
@@ -153,7 +154,7 @@ impl Store {
     }
 
     /// Adds a record to a journal, which is made if need be. Gives the journal's new size.
-    pub fn append(&self, name: &str, payload: &[u8]) -> Result<u64, Fault> {
+    pub fn append(&self, name: &str, payload: impl Payload) -> Result<u64, Fault> {
         let inner = &mut *self.inner.lock();
         if !inner.root.journals.contains_key(name) {
             self.sweep(inner)?;

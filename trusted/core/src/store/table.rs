@@ -9,7 +9,7 @@ use minicbor::{Decode, Encode};
 use parking_lot::{Mutex, RwLock};
 use zeroize::Zeroizing;
 
-use super::Store;
+use super::{Encoded, Store};
 
 pub const MAX_KEY: usize = 1024;
 /// About how much goes into one record.
@@ -89,7 +89,7 @@ impl Table {
     pub fn delete(&self, key: &[u8]) -> Result<bool, Fault> {
         let mut size = self.size.lock();
         let Some(old) = self.get(key) else { return Ok(false) };
-        self.store.append(&self.journal, &encode(&vec![Step::Delete(key.to_vec().into())]))?;
+        self.store.append(&self.journal, Encoded([Step::Delete(key.to_vec().into())]))?;
         self.entries.write().remove(key);
         *size -= weight(key, &old);
         self.compact(*size);
