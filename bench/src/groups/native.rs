@@ -77,7 +77,7 @@ fn files(rig: &Rig, enclave: &mut Client) {
             let count = rig.amount(count);
             let arguments = [size.into(), count.into(), Value::Bool(synced)];
             let what = format!("{count} x {shown}, {how}");
-            compare(rig, rig.rounds(15), &what, enclave, plain, &arguments, target);
+            compare(rig, rig.rounds(31), &what, enclave, plain, &arguments, target);
         }
     }
 }

@@ -18,7 +18,8 @@ const KEYS: [(&str, &str, f64); 3] = [
     ("P-256", "EC -pkeyopt group:P-256", 1.1),
 ];
 const SOFTHSM: &str = "/usr/lib/softhsm/libsofthsm2.so";
-const ROUND_SECONDS: f64 = 0.15;
+/// Short, since the speed of a shared core changes several times a second.
+const ROUND_SECONDS: f64 = 0.04;
 /// Where the signature is nearly all of the cost, the two transports differ only by noise.
 const NOISE: f64 = 1.02;
 
@@ -119,7 +120,7 @@ fn compare(rig: &Rig, key: &str, signers: usize, servers: [u32; 2]) -> [[Samples
     let mut teams: [Vec<_>; 5] =
         KEEPERS.map(|(keeper, _)| (0..signers).map(|_| Signer::start(rig, keeper, key)).collect());
     let [mut wall, mut cpu] = <[[Samples; 5]; 2]>::default();
-    for round in 0..=rig.rounds(11) {
+    for round in 0..=rig.rounds(61) {
         for side in (round..).take(teams.len()).map(|side| side % KEEPERS.len()) {
             let team = &mut teams[side];
             let signers = team.iter().map(|signer| signer.process.0.id());

@@ -34,12 +34,12 @@ fn measure(rig: &Rig) {
             let compare = |what: String, amount, most, load: fn(&Client, u16, usize)| {
                 let amount = rig.amount(amount) as usize;
                 let each = |it: &Server| seconds(|| load(&client, it.port, amount)) / amount as f64;
-                let samples = in_turns(rig.rounds(9), || each(&ours), || each(&peer));
+                let samples = in_turns(rig.rounds(61), || each(&ours), || each(&peer));
                 rig.record(&what, "key in a file", &samples, Unit::Seconds, Target::Ratio(most));
             };
-            compare(format!("{name}, {key} handshake"), 500, 1.0 / HANDSHAKES, Client::visits);
+            compare(format!("{name}, {key} handshake"), 160, 1.0 / HANDSHAKES, Client::visits);
             if key == keys[0] {
-                compare(format!("{name}, kept alive"), 8000, STEADY, Client::requests);
+                compare(format!("{name}, kept alive"), 2000, STEADY, Client::requests);
             }
         }
     }
