@@ -4,7 +4,7 @@
 //! and times are unchanged is not read again. Only root can set a change time.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -19,6 +19,7 @@ use minicbor::{Decode, Encode};
 use crate::{Error, Result};
 
 const MAX_FILES: usize = 20_000;
+const MAX_DEPTH: usize = 12;
 
 pub type Files = BTreeMap<String, Digest>;
 pub type Sources = BTreeMap<String, Source>;
@@ -109,7 +110,7 @@ impl Trees {
     pub(super) fn draft(&self) -> Result<Draft<'_>> {
         donjon_home::make_folder(&self.trees)?;
         let folder = tempfile::tempdir_in(&self.trees).at("write in", &self.trees)?;
-        Ok(Draft { trees: self, folder, files: Files::new() })
+        Ok(Draft { trees: self, folder, files: Files::new(), folders: BTreeSet::new() })
     }
 }
 
@@ -165,14 +166,18 @@ pub(super) struct Draft<'a> {
     trees: &'a Trees,
     folder: tempfile::TempDir,
     files: Files,
+    folders: BTreeSet<Digest>,
 }
 
 impl Draft<'_> {
     /// Gives the file's size.
     pub fn add(&mut self, name: &str, contents: &mut dyn Read) -> Result<u64> {
         check_path(name)?;
-        if self.files.len() >= MAX_FILES || name.matches('/').count() > 12 {
-            let limits = format!("{MAX_FILES} files, in folders 12 deep");
+        // A folder takes a block of the disk, and next to nothing of an upload.
+        let folders: Vec<_> = name.match_indices('/').map(|(end, _)| &name[..end]).collect();
+        self.folders.extend(folders.iter().take(MAX_DEPTH).map(|it| Digest::of(it.as_bytes())));
+        if self.files.len() + self.folders.len() >= MAX_FILES || folders.len() > MAX_DEPTH {
+            let limits = format!("{MAX_FILES} files and folders, {MAX_DEPTH} deep");
             return Err(Error::Unusable(format!("a bundle may have {limits}")));
         }
         let path = self.folder.path().join("root").join(name);

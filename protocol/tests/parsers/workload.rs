@@ -108,3 +108,10 @@ fn entries_stop_at_the_limit() {
     (0..MAX_ENTRIES).try_for_each(&mut add).unwrap();
     add(MAX_ENTRIES).unwrap_err();
 }
+
+#[test]
+fn paths_stop_at_the_limit() {
+    let path = |length: usize| "abc/".repeat(250) + &"a".repeat(length - 1000);
+    check_path(&path(1024)).unwrap();
+    assert!(check_path(&path(1025)).unwrap_err().message.contains("1024 bytes"));
+}

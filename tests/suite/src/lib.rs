@@ -11,6 +11,7 @@ mod outcome;
 mod ports;
 mod process;
 mod random;
+mod sockets;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -22,6 +23,7 @@ pub use outcome::Outcome;
 pub use ports::free_port;
 pub use process::{Process, children_of, is_alive, kill, signal};
 pub use random::Random;
+pub use sockets::{allow_many_descriptors, is_open};
 
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub enum Platform {

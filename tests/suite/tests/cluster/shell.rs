@@ -17,6 +17,8 @@ fn the_shell_is_the_owners_alone() {
     let shown = session(&owner, "a", typed).ok();
     assert!(["42", "arithmetic", "é!"].iter().all(|it| shown.contains(it)), "{shown}");
 
+    session(&owner, "a", &"1".repeat((1 << 20) + 1)).fails(1, "larger than 1M");
+
     let token = caller.path("token");
     owner.line(&format!("grant a friend --allow call:* --out {token}")).ok();
     let host = owner.host_key();

@@ -73,6 +73,8 @@ fn evidence_binds_its_statement_and_cannot_pose_as_a_sessions() {
     let report =
         rig.machine.donjon(&["verify", &rig.machine.file("s.json", &text), "--json"]).json();
     assert_eq!([&report["statement"], &report["name"]], [&hex::encode("nonce"), "keep"]);
+    let long = format!("\"{}\"", "x".repeat((64 << 10) + 1));
+    assert!(call(&rig, &["keeper:state", &long]).to_string().contains("may have 64K"));
     let [said, forged] = ["nonce", "other"].map(|it| format!("\"{}\"", BASE64_STANDARD.encode(it)));
     let forged = rig.machine.file("forged.json", text.replace(&said, &forged));
     rig.machine.donjon(&["verify", &forged]).fails(3, "not for this statement");

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 
-use donjon_tests::{Daemon, Outcome, eventually, signal};
+use donjon_tests::{Daemon, Outcome, allow_many_descriptors, eventually, is_open, signal};
 
 use crate::rig::{COOKIE, DOOR, LOCAL, Rig, newest_erl};
 
@@ -53,6 +53,21 @@ fn it_serves_many_nodes_at_once_beside_a_silent_stranger() {
         }
         rig.check_as("erl", "last", "by_node:release()");
     });
+}
+
+#[test]
+fn a_peer_past_the_limit_is_closed_until_others_leave() {
+    allow_many_descriptors();
+    let mut rig = Rig::native();
+    let door = rig.door("subject", &[]);
+    let (address, mut crowd) = (address(&door), Vec::new());
+    crowd.resize_with(1025, || TcpStream::connect(address).unwrap());
+    eventually("one is closed", || crowd.iter().find(|it| !is_open(it)).map(drop));
+    assert_eq!(crowd.iter().filter(|it| is_open(it)).count(), 1024);
+    drop(crowd);
+    let threads = || std::fs::read_dir(format!("/proc/{}/task", door.pid())).unwrap().count();
+    eventually("they have left", || (threads() < 100).then_some(()));
+    rig.check_as("erl", "caller", "by_node:forms()");
 }
 
 #[test]

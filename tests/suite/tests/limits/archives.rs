@@ -44,15 +44,29 @@ fn a_release_that_is_a_bomb_is_refused_at_its_header() {
     run_within(32, &machine, run).fails(1, "more than 100000 files");
 }
 
-#[test]
-fn a_bundle_is_refused_before_it_fills_the_disk() {
-    let machine = Machine::default();
+/// How a real bundle begins.
+fn label(machine: &Machine) -> Vec<u8> {
     machine.donjon(&["pack", "keys", "--name", "keys", "--out", "bundle"]).ok();
     let mut whole = tar::Archive::new(File::open(machine.path("bundle")).unwrap());
     let second = whole.entries().unwrap().nth(1).unwrap().unwrap().raw_header_position() as usize;
-    let label = &std::fs::read(machine.path("bundle")).unwrap()[..second];
-    let path =
-        machine.file("bomb", [label, &header(EntryType::Regular, "root/a", 5 << 30)].concat());
-    File::options().write(true).open(path).unwrap().set_len(6 << 30).unwrap();
+    std::fs::read(machine.path("bundle")).unwrap()[..second].into()
+}
+
+#[test]
+fn a_bundle_is_refused_before_it_fills_the_disk() {
+    let machine = Machine::default();
+    let bomb = [label(&machine), header(EntryType::Regular, "root/a", 5 << 30)].concat();
+    File::options().write(true).open(machine.file("bomb", bomb)).unwrap().set_len(6 << 30).unwrap();
     run_within(32, &machine, "measure bomb").fails(1, "a bundle may take 4G");
+}
+
+#[test]
+fn a_bundle_of_too_many_files_or_folders_is_refused() {
+    let machine = Machine::default();
+    let (label, file) = (label(&machine), |path: String| header(EntryType::Regular, &path, 0));
+    let many = (0..10_001).flat_map(|number| file(format!("root/{number}/a"))).collect();
+    for files in [many, file(format!("root/{}a", "a/".repeat(13)))] {
+        machine.file("bomb", [&label[..], &files].concat());
+        run_within(32, &machine, "measure bomb").fails(1, "20000 files and folders, 12 deep");
+    }
 }

@@ -4,7 +4,7 @@ use donjon_client::Value;
 use donjon_protocol::session::MAX_VALUE;
 use donjon_tests::{Machine, Outcome};
 
-use crate::{run_within, session, within};
+use crate::{run_within, within};
 
 #[test]
 fn deep_or_crowded_json_is_refused() {
@@ -36,7 +36,7 @@ fn assert_is_of_the_largest_size(result: Value) {
 fn a_beam_result_may_take_all_of_the_limit_and_a_term_is_not_inflated() {
     let machine = Machine::default();
     machine.donjon(&["start", "beam", "--name", "app"]).ok();
-    let mut session = session(&machine, "app");
+    let mut session = machine.session_with("app");
     let mut copy =
         |size: usize| session.call("binary:copy", vec!["x".into(), (size as i64).into()], false);
     assert_is_of_the_largest_size(copy(MAX_VALUE).unwrap().0);
@@ -59,7 +59,7 @@ fn a_lua_result_may_take_all_of_the_limit_and_nest_no_deeper() {
     }";
     machine.donjon(&["start", "lua", "--name", "app"]).ok();
     machine.donjon(&["deploy", "app", &machine.file("app.lua", script)]).ok();
-    let mut session = session(&machine, "app");
+    let mut session = machine.session_with("app");
     let mut call =
         |function, size: usize| session.call(function, vec![(size as i64).into()], false);
     assert_is_of_the_largest_size(call("fill", MAX_VALUE).unwrap().0);

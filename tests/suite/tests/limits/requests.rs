@@ -14,8 +14,6 @@ use donjon_protocol::session::Request;
 use donjon_protocol::tls::Acceptor;
 use donjon_tests::{Machine, free_port};
 
-use crate::session;
-
 /// Of 64M, so that a request may take 16M and hold 1M items.
 struct Store {
     owner: Machine,
@@ -37,7 +35,7 @@ impl Store {
     }
 
     fn session(&self) -> Session {
-        session(&self.caller, "keys")
+        self.caller.session_with("keys")
     }
 
     fn assert_unharmed(&self) {
@@ -74,10 +72,10 @@ fn a_callers_crowded_requests_are_decoded_in_turn() {
     let [socket, token] =
         ["callers/socket", "local.token"].map(|it| owner.path("home/enclaves/app/") + it);
     caller.donjon(&["connect", "app", &socket, "--token", &token]).ok();
-    let (pid, mut sessions) = (owner.pid("app"), [(); 6].map(|()| session(&caller, "app")));
+    let (pid, mut sessions) = (owner.pid("app"), [(); 6].map(|()| caller.session_with("app")));
 
     // While the script works, calls wait for it. Decoded, each of these takes 64M.
-    let (mut owners, function) = (session(&owner, "app"), "work".into());
+    let (mut owners, function) = (owner.session_with("app"), "work".into());
     owners
         .submit(Request::Call { function, arguments: Value::List(vec![]), receipt: false })
         .unwrap();

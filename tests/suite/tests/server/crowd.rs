@@ -1,6 +1,6 @@
 //! Many users, and many connections that go nowhere.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::net::TcpStream;
 use std::path::Path;
 use std::process::Command;
@@ -11,19 +11,13 @@ use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::frame;
 use donjon_protocol::lobby::Knock;
 use donjon_protocol::tls::Tls;
-use donjon_tests::{DEBIAN_OTP, Outcome};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use donjon_tests::{DEBIAN_OTP, Outcome, allow_many_descriptors, eventually, is_open};
 
 use crate::bundles::Bundle;
 use crate::server::Server;
 
 const USERS: usize = 200;
 const IDLERS: usize = 1000;
-
-fn allow_many_descriptors() {
-    let limit = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
-}
 
 fn all_at_once<T: Send, R: Send>(
     items: impl IntoIterator<Item = T>,
@@ -62,11 +56,6 @@ fn two_hundred_users_run_at_once() {
     assert_eq!(server.metrics().sum("failed_orders_total"), 0);
 }
 
-fn is_open(mut socket: &TcpStream) -> bool {
-    socket.set_nonblocking(true).unwrap();
-    socket.read_to_end(&mut Vec::new()).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock)
-}
-
 #[test]
 fn idle_and_half_open_connections_stall_nobody() {
     allow_many_descriptors();
@@ -95,4 +84,16 @@ fn idle_and_half_open_connections_stall_nobody() {
     assert!(in_lobby.iter().all(is_open) && newest_in_tls.iter().all(is_open));
     assert_eq!(user.run(&["job.erl", "hello"]).ok(), "hello");
     assert_eq!(user.pid("app"), pid);
+}
+
+#[test]
+fn the_oldest_silent_connection_makes_room() {
+    allow_many_descriptors();
+    let server = Server::new(&[]);
+    let connect = |_| TcpStream::connect(server.address()).unwrap();
+    let silent: Vec<_> = (0..2049).map(connect).collect();
+    eventually("the oldest is closed", || (!is_open(&silent[0])).then_some(()));
+    // So it was not closed for its silence, which the others share.
+    assert!(silent[100..].iter().all(is_open));
+    server.user().start("app", &[]).ok();
 }

@@ -21,6 +21,20 @@ fn enclaves_and_memory() {
 }
 
 #[test]
+fn names() {
+    let server = Server::new(&[]);
+    let user = server.user();
+    // As stopped enclaves leave them.
+    for number in 1..256 {
+        std::fs::create_dir_all(server.folder_of(&user, &format!("old-{number}"))).unwrap();
+    }
+    user.start("last", &[]).ok();
+    user.start("more", &[]).fails(1, "may keep 256 enclaves");
+    user.donjon(&["stop", "last"]).ok();
+    user.start("last", &[]).ok();
+}
+
+#[test]
 fn disk() {
     let mut server = Server::new(&["--max-disk", "1M"]);
     let user = server.user();

@@ -2,8 +2,8 @@
 
 use std::io::Write;
 
-use donjon_tests::{eventually, skip};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use donjon_tests::{allow_many_descriptors, eventually, skip};
+use rustix::process::{Resource, getrlimit};
 use rustls::ClientConnection;
 
 use crate::support::backend::{self, Backend};
@@ -14,11 +14,10 @@ const STALLED: u64 = 10_000;
 
 #[test]
 fn ten_thousand_stalled_handshakes_keep_no_client_waiting() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    if maximum.is_some_and(|it| it < STALLED + 2000) {
+    if getrlimit(Resource::Nofile).maximum.is_some_and(|it| it < STALLED + 2000) {
         return skip("it needs 12,000 descriptors");
     }
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+    allow_many_descriptors();
     // None of them times out, so a client that waited for any would wait for good.
     let front = Front::new();
     front.deploy(&format!("handshake_timeout = '1h'\n{}", site(backend::echo(), ""))).ok();
