@@ -55,8 +55,8 @@ pub struct Rule<'a> {
 
 #[rustfmt::skip]
 pub fn rule(request: &Request) -> Rule<'_> {
-    use Open::{Filtered, Never, With};
-    use Operation::{Audit, Call, Decrypt, Generate, Import, Logs, Manage, Sign};
+    use Open::{Never, With};
+    use Operation::{Audit, Call, Logs};
     let (operation, target, open, named) = match request {
         Request::Call { function, .. }  => ("call",    function.as_str(),     With(Call),  true),
         Request::Logs(LogView::Crash)   => ("logs",    "crash",               Never,       true),
@@ -75,19 +75,27 @@ pub fn rule(request: &Request) -> Rule<'_> {
         // These have a meaning only within a deploy or a run, which reads them itself.
         Request::Parts(_) | Request::Input(_) | Request::Supply(_) | Request::End
                                         => ("send",    "",                    Never,       true),
-        Request::Key(request) => match request {
-            KeyRequest::Sign { key, .. }    => ("sign",     &*key.label, With(Sign),     true),
-            KeyRequest::Decrypt { key, .. } => ("decrypt",  &*key.label, With(Decrypt),  true),
-            KeyRequest::Generate(new, _)    => ("generate", &*new.label, With(Generate), true),
-            KeyRequest::Import(new, ..)     => ("import",   &*new.label, With(Import),   true),
-            KeyRequest::Certify(key, _)     => ("certify",  &*key.label, With(Manage),   true),
-            KeyRequest::Delete(key)         => ("delete",   &*key.label, With(Manage),   true),
-            KeyRequest::Describe(label)     => ("describe", &**label,    Filtered,       true),
-            KeyRequest::Attest(label)       => ("attest",   &**label,    Filtered,       true),
-            KeyRequest::List { .. }         => ("list",     "",          Filtered,       true),
-        },
+        Request::Key(request)           => return key_rule(request),
     };
     Rule { operation, target, open, named }
+}
+
+#[rustfmt::skip]
+pub fn key_rule(request: &KeyRequest) -> Rule<'_> {
+    use Open::{Filtered, With};
+    use Operation::{Decrypt, Generate, Import, Manage, Sign};
+    let (operation, target, open) = match request {
+        KeyRequest::Sign { key, .. }    => ("sign",     &*key.label, With(Sign)),
+        KeyRequest::Decrypt { key, .. } => ("decrypt",  &*key.label, With(Decrypt)),
+        KeyRequest::Generate(new, _)    => ("generate", &*new.label, With(Generate)),
+        KeyRequest::Import(new, ..)     => ("import",   &*new.label, With(Import)),
+        KeyRequest::Certify(key, _)     => ("certify",  &*key.label, With(Manage)),
+        KeyRequest::Delete(key)         => ("delete",   &*key.label, With(Manage)),
+        KeyRequest::Describe(label)     => ("describe", &**label,    Filtered),
+        KeyRequest::Attest(label)       => ("attest",   &**label,    Filtered),
+        KeyRequest::List { .. }         => ("list",     "",          Filtered),
+    };
+    Rule { operation, target, open, named: true }
 }
 
 fn subject(request: &ClusterRequest) -> &str {

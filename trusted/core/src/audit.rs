@@ -18,6 +18,7 @@ const JOURNAL_SIZE: u64 = 64 << 20;
 /// flood of made-up ones could push history out.
 const DISTINCT_USES: usize = 256;
 const DISTINCT_REFUSALS: usize = 16;
+const TARGET_BYTES: usize = 128;
 
 #[derive(Default)]
 pub struct Audit {
@@ -72,7 +73,8 @@ impl Audit {
         {
             return *count += 1;
         }
-        let target = target.chars().take(128).collect();
+        let start = target.char_indices().take_while(|(offset, _)| *offset < TARGET_BYTES);
+        let target = start.map(|(_, character)| character).collect();
         let event = Event { caller: caller.into(), operation: operation.into(), target, allowed };
         let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         unsealed.add(Entry { time, event, count: 1 });

@@ -7,7 +7,8 @@ use donjon_protocol::cluster::ClusterAnswer;
 use donjon_protocol::control::Phase;
 use donjon_protocol::encoding::Deframer;
 use donjon_protocol::evidence::Binding;
-use donjon_protocol::fault::Fault;
+use donjon_protocol::fault::{Fault, FaultKind};
+use donjon_protocol::keys::{KeyAnswer, KeyRequest};
 use donjon_protocol::receipt::{Subject, call_digest};
 use donjon_protocol::session::{Answer, Envelope, Hello, LogView, Request};
 use donjon_protocol::value::Value;
@@ -121,7 +122,7 @@ impl Session {
             request,
             Request::Status { .. } | Request::Parts(_) | Request::End | Request::Grants
         );
-        if verdict.is_err() || !routine {
+        if verdict.is_err() || !(routine || matches!(request, Request::Key(_))) {
             self.enclave.note(&self.caller, rule.operation, rule.target, verdict.is_ok());
         }
         verdict
@@ -138,14 +139,7 @@ impl Session {
                 let ended = run::serve(self, id, size, &arguments, receipt, fetch);
                 enclave.abort(ended.err().unwrap_or(Fault::failed("the client has gone")))
             }
-            Request::Key(request) => {
-                enclave.wait_until_booted()?;
-                Answer::Key(
-                    enclave
-                        .image
-                        .key(request, &|label| enclave.access.sees(&self.caller, label))?,
-                )
-            }
+            Request::Key(request) => Answer::Key(self.use_key(request)?),
             Request::Image(message) => {
                 enclave.wait_until_booted()?;
                 Answer::Image(enclave.image.command(&message)?.into())
@@ -194,6 +188,23 @@ impl Session {
             }
         };
         Ok(Some(answer))
+    }
+
+    /// It is noted once it is known whether there is such a key. Otherwise made-up labels would
+    /// fill the audit log's batch, and real ones would be counted as `*`.
+    fn use_key(&self, request: KeyRequest) -> Result<KeyAnswer, Fault> {
+        let Self { enclave, caller, .. } = self;
+        enclave.wait_until_booted()?;
+        let rule = access::key_rule(&request);
+        let (operation, label) = (rule.operation, rule.target.to_owned());
+        let answer = enclave.image.key(request, &|label| enclave.access.sees(caller, label));
+        let target = match &answer {
+            Ok(KeyAnswer::Key(None)) | Err(Fault { kind: FaultKind::Missing, .. }) => "*",
+            _ if enclave.identity.kind.runs_code() => "*",
+            _ => &label,
+        };
+        enclave.note(caller, operation, target, true);
+        answer
     }
 
     fn call(

@@ -39,6 +39,24 @@ fn a_token_for_one_key_can_neither_use_nor_see_another() {
 }
 
 #[test]
+fn made_up_labels_do_not_hide_which_key_signed() {
+    let store = Store::start();
+    let keys = ["a", "b", "c"].map(|it| store.owner().generate_key(it, KeyType::P256).unwrap());
+    let mut caller = store.caller("server", "sign:*");
+    for key in &keys {
+        for label in (0..1000).map(|number| format!("made-up-{number}")) {
+            assert_eq!(caller.find_key(&label).unwrap(), None);
+            assert_eq!(kind(caller.sign(label.as_str(), Scheme::Ecdsa, &[0; 32])), Missing);
+        }
+        caller.sign_message(key, b"text").unwrap();
+    }
+    let log = store.sh("donjon audit keys --json").json();
+    let entries = log.as_array().unwrap().iter().filter(|it| it["caller"] == "server");
+    let targets = entries.map(|it| it["target"].as_str().unwrap()).filter(|it| *it != "*");
+    assert_eq!(targets.collect::<Vec<_>>(), ["a", "b", "c"]);
+}
+
+#[test]
 fn each_permit_allows_its_own_operations_and_no_others() {
     type Attempt = fn(&mut Session) -> donjon_client::Result<()>;
     let attempts: [(&str, Attempt); 6] = [
