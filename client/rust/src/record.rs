@@ -107,9 +107,11 @@ impl Record {
 
     pub fn require(home: &Home, name: &Name) -> Result<Self> {
         Self::load(home, name)?.ok_or_else(|| {
-            Error::Input(format!(
-                "no enclave `{name}` is known here; `start` it, or `connect` to it"
-            ))
+            let advice = match donjon_home::system_tokens(name).exists() {
+                true => "this machine's system store has that name, and its owner uses sudo",
+                false => "`donjon ps` lists those that are, and `start` or `connect` adds one",
+            };
+            Error::Input(format!("no enclave `{name}` is known here; {advice}"))
         })
     }
 

@@ -7,6 +7,7 @@ use donjon_protocol::identity::Name;
 use donjon_protocol::lobby::Task;
 
 use super::is_remote;
+use crate::commands::system;
 use crate::context::Context;
 use crate::terminal::notice;
 use crate::{cluster, place};
@@ -31,6 +32,9 @@ pub fn remove(context: &Context, name: &Name, forget: bool) -> Result<()> {
             removed.with_context(|| {
                 format!("the host keeps `{name}` (--forget forgets it here all the same)")
             })?;
+        }
+        if record.place == place::of_system_store(name) {
+            system::uninstall(name)?;
         }
     }
     place::stop_here(context, name)?;

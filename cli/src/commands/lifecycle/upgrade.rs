@@ -94,6 +94,10 @@ pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote)
     record.trust = remote.trust.over(record.trust)?;
     record.place = match (&before.place, remote.on.clone()) {
         (_, Some(address)) => Place::Served(address),
+        (place, None) if *place == place::of_system_store(name) => bail!(
+            "`{name}` is this machine's system store; \
+             give these options to `donjon system install --name {name}`"
+        ),
         (Place::Connected(_) | Place::Unknown, None) => {
             bail!(
                 "`{name}` is started by its host; add --out BUNDLE, and have the host launch that"

@@ -8,7 +8,7 @@ use donjon_client::record::{Record, Token};
 use donjon_client::{Enclave, Opening, Session};
 use donjon_home::read_text;
 use donjon_protocol::crypto::Secret;
-use donjon_protocol::grant::{Grant, Permit};
+use donjon_protocol::grant::{Grant, Operation, Permit};
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::lobby::Task;
 use donjon_protocol::session::Request;
@@ -39,6 +39,7 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
     let is_new_software = software.install()? | !service.runs_the_installed_program();
     record.trust.simulated_host = Some(service.prepare()?);
     record.place = place::of_system_store(name);
+    let was_installed = before.is_some();
     let old_bundle = donjon_home::if_present(fs::read(service.bundle()))?;
     let mut enclave = match launch(context, name, record, &bundle, is_new_software) {
         Ok(enclave) => enclave,
@@ -50,14 +51,34 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
     };
     let mut session = enclave.open(Opening::Always)?;
     let token = service.token(&group.name);
-    let permits = cluster::changing(context, name, |_| {
-        grant(&enclave, &mut session, &group, &options.allow, &token)
-    })?;
+    let is_granted = session.grants()?.iter().any(|grant| grant.caller == group.name);
+    let stays_revoked = was_installed && token.exists() && !is_granted && options.allow.is_empty();
+    let outcome = if stays_revoked {
+        format!("the group {} stays revoked; --allow gives it a new token", group.name)
+    } else {
+        let permits = cluster::changing(context, name, |_| {
+            grant(&enclave, &mut session, &group, &options.allow, &token)
+        })?;
+        let permits = permits.iter().map(Permit::to_string).collect::<Vec<_>>().join(" ");
+        format!("{} lets the group {} do {permits}", token.display(), group.name)
+    };
 
     lifecycle::announce(context, name, "is installed", &session)?;
-    let permits = permits.iter().map(Permit::to_string).collect::<Vec<_>>().join(" ");
-    notice(format!("{} lets the group {} do {permits}", token.display(), group.name));
+    notice(outcome);
+    warn_of_unknown_labels(&mut session, &options.allow)?;
     service.say_how_it_starts();
+    Ok(())
+}
+
+/// A mistyped label would take a site down. A new store has no keys to compare with.
+fn warn_of_unknown_labels(session: &mut Session, allow: &[Permit]) -> Result<()> {
+    let uses = |it: &&Permit| matches!(it.operation, Operation::Sign | Operation::Decrypt);
+    let keys = if allow.is_empty() { Vec::new() } else { session.keys()? };
+    for permit in allow.iter().filter(uses).filter(|_| !keys.is_empty()) {
+        if !keys.iter().any(|key| permit.covers(permit.operation, &key.label)) {
+            notice(format!("{permit} covers no key in the store; `donjon key list` shows them"));
+        }
+    }
     Ok(())
 }
 

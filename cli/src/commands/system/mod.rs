@@ -65,3 +65,7 @@ pub fn run(context: &Context, arguments: Arguments) -> Result<()> {
         Action::Run { name, detach } => service::Service::new(&name).run(detach),
     }
 }
+
+pub fn uninstall(name: &Name) -> Result<()> {
+    service::Service::new(name).uninstall()
+}

@@ -179,6 +179,16 @@ impl<'a> Service<'a> {
         })
     }
 
+    /// For a store whose keys are gone, so that no boot starts it again.
+    pub fn uninstall(&self) -> Result<()> {
+        if has_systemd() {
+            for action in ["disable", "stop"] {
+                output(Command::new("systemctl").args([action, &self.unit()]))?;
+            }
+        }
+        Ok(donjon_home::remove_folder(&donjon_home::system_tokens(self.name))?)
+    }
+
     pub fn say_how_it_starts(&self) {
         if !has_systemd() {
             notice(format!(

@@ -2,14 +2,17 @@
 
 use anyhow::Result;
 use donjon_client::document::SavedEvidence;
+use donjon_client::record::Record;
 use donjon_client::{Error, judge_quote};
 use donjon_host::launcher::HostKey;
+use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::evidence::Evidence;
 use donjon_verifier::{Attested, Collateral, Expectation, Policy, Quote, Refusal, verify_enclave};
 use jiff::Timestamp;
 
 use super::Verify;
 use crate::context::Context;
+use crate::place;
 
 pub fn attested(
     context: &Context,
@@ -19,7 +22,8 @@ pub fn attested(
 ) -> Result<Attested> {
     let own_host = context.home.host_key().exists().then(|| HostKey::load_or_make(&context.home));
     let own_host = own_host.transpose()?.map(|it| it.public());
-    let simulated_hosts = verify.trust_simulated.into_iter().chain(own_host).collect();
+    let hosts = [verify.trust_simulated, own_host, host_of_system_store(context, saved)];
+    let simulated_hosts = hosts.into_iter().flatten().collect();
     let expected = &Expectation { policy, simulated_hosts, ..Default::default() };
     let judge = |collateral: Option<&Collateral>, at| {
         verify_enclave(&saved.attestation, &saved.binding, collateral, expected, at)
@@ -36,6 +40,13 @@ pub fn attested(
     let attached = attached
         .filter(|it| verify.at.is_some() || it.expires().is_ok_and(|end| end > Timestamp::now()));
     with_collateral(context, verify, &quote, attached, |collateral, at| judge(Some(collateral), at))
+}
+
+/// A store that this user has installed signs with a key of its own, which vouches for it alone.
+fn host_of_system_store(context: &Context, saved: &SavedEvidence) -> Option<PublicKey> {
+    let name = saved.attestation.identity.name.as_ref()?;
+    let record = Record::load(&context.home, name).ok()??;
+    record.trust.simulated_host.filter(|_| record.place == place::of_system_store(name))
 }
 
 /// That which was named goes first, then that which is `attached`, then the vendor's.

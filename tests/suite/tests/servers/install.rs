@@ -154,3 +154,35 @@ fn a_mistake_is_named_and_changes_nothing() {
     system.sh(elsewhere).fails(3, "another DONJON_HOME");
     system.sh("donjon key gen web --type p256 --in web").ok();
 }
+
+#[test]
+fn a_group_that_was_revoked_gets_back_only_what_is_named() {
+    let Some(system) = System::new() else { return };
+    system.sh("donjon system install --allow sign:web; donjon key gen web --type p256").ok();
+    let again = system.sh("donjon revoke keys www-data; donjon system install");
+    assert!(again.stderr.contains("stays revoked"), "{again:?}");
+    assert!(!system.sh("donjon grants keys").ok().contains("www-data"));
+    system.sh(&sign_as("www-data")).fails(1, "private key");
+
+    let mistyped = system.sh("donjon system install --allow sign:wbe");
+    assert!(mistyped.stderr.contains("sign:wbe covers no key"), "{mistyped:?}");
+    assert!(!system.sh("donjon system install --allow sign:web").stderr.contains("covers no"));
+    assert_signs(&system, "www-data");
+}
+
+#[test]
+fn the_other_commands_know_a_system_store() {
+    let Some(system) = System::with_store() else { return };
+    system.sh("donjon key gen web --type p256; donjon key attest web --out web.json").ok();
+    system.sh("donjon verify web.json").ok();
+    let elsewhere = "DONJON_HOME=/run/root/other donjon";
+    system.sh(&format!("{elsewhere} verify web.json")).fails(3, "not trusted");
+    system.sh(&format!("{elsewhere} audit keys")).fails(1, "sudo");
+    system.sh("donjon upgrade keys --memory 2G").fails(1, "`donjon system install --name keys`");
+
+    system.sh("donjon rm keys").ok();
+    system.until("! pgrep -u donjon-keys");
+    assert_eq!(system.sh("find /etc/donjon /etc/systemd -name '*keys*' -path '*donjon*'").ok(), "");
+    system.sh("donjon system install; donjon key gen web --type p256").ok();
+    assert_signs(&system, "www-data");
+}

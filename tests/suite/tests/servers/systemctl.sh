@@ -30,7 +30,7 @@ stop() {
 unit=$2
 case $1 in
 daemon-reload) ;;
-enable) /bin/systemctl --root=/ "$@" ;;
+enable | disable) /bin/systemctl --root=/ "$@" ;;
 start) is_active || start ;;
 stop) stop ;;
 restart) stop; start ;;
