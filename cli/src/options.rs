@@ -158,7 +158,8 @@ type Parsed<T> = std::result::Result<T, String>;
 
 pub fn kind(text: &str) -> Parsed<Kind> {
     let known = Kind::ALL.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(text));
-    known.ok_or("the kinds are beam, lua, native, keys and tls".into())
+    let advice = "the kinds are beam, lua, native, keys and tls; an enclave's name follows --name";
+    known.ok_or(advice.into())
 }
 
 fn platform(text: &str) -> Parsed<Platform> {

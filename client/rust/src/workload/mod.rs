@@ -64,7 +64,10 @@ impl CodeKind {
 
     pub fn of(path: &Path) -> Result<Self> {
         // Code is opened more than once, and a pipe would have lost its start.
-        if !fs::metadata(path).at("read", path)?.is_file() {
+        let metadata = fs::metadata(path).at("read", path)?;
+        if metadata.is_dir() {
+            return Err(unusable(path, "is a folder; name the code in it, or a release's .tar.gz"));
+        } else if !metadata.is_file() {
             return Err(unusable(path, "is not a regular file; save the code in one"));
         }
         let mut start = Vec::new();

@@ -51,6 +51,7 @@ fn a_failed_call_is_explained(otp: &Otp) {
         node.call("probe:eval", &[&format!("\"{expression}\"")]).fails(1, message);
     }
     node.call("probe:divide", &["1"]).fails(1, "probe:divide/1 is not an exported function");
+    node.call("probe:divide/2", &["1", "1"]).fails(1, "leave out the arity");
     node.call("absent:function", &[]).fails(1, "no module absent");
     node.call("divide", &[]).fails(1, "MODULE:FUNCTION");
     assert!(node.is_marked());

@@ -96,3 +96,16 @@ fn a_deploy_replaces_code_unless_it_fails() {
         restart(&machine);
     }
 }
+
+#[test]
+fn a_call_points_to_the_log_if_its_script_failed_at_boot() {
+    let script = "assert(not io.open 'poison', 'poisoned')
+        return { poison = function() io.open('poison', 'w'):close() end }";
+    let machine = machine_with(&[("app.lua", script)]);
+    for line in ["start lua --name app", "deploy app app.lua", "call app poison"] {
+        machine.line(line).ok();
+    }
+    restart(&machine);
+    machine.line("call app poison").fails(1, "`donjon logs` says why");
+    assert!(machine.line("logs app").ok().contains("poisoned"));
+}

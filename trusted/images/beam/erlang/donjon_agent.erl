@@ -89,7 +89,9 @@ resolve(Name, MayRunCode) ->
                 Loaded = load(Module, MayRunCode),
                 {Loaded, binary_to_existing_atom(Function)}
             catch
-                error:badarg -> fail("~ts is not an exported function", [Name])
+                error:badarg ->
+                    Advice = ["; leave out the arity" || binary:match(Function, <<"/">>) /= nomatch],
+                    fail("~ts is not an exported function~ts", [Name, Advice])
             end;
         _ ->
             fail("name the function as MODULE:FUNCTION", [])

@@ -115,9 +115,13 @@ impl Vm {
 
     fn unknown(&self, name: &str) -> Fault {
         // A caller's grant may cover only some of the functions, so none is named.
-        Fault::failed(match self.functions.is_empty() {
-            true => "no function has been deployed; `donjon deploy` takes a script".into(),
-            false => format!("no deployed script returns a function `{}`", Escaped(name)),
+        let unknown = format!("no deployed script returns a function `{}`", Escaped(name));
+        Fault::failed(if self.has_failed_at_boot {
+            format!("{unknown}; one failed when the enclave booted, and `donjon logs` says why")
+        } else if self.functions.is_empty() {
+            "no function has been deployed; `donjon deploy` takes a script".into()
+        } else {
+            unknown
         })
     }
 }

@@ -150,7 +150,10 @@ impl LuaImage {
         let log = |fault: Fault| enclave().remark(&fault.message);
         let load = |deployments: &[Deployment]| {
             for deployment in deployments {
-                self.load(deployment).unwrap_or_else(log);
+                if let Err(fault) = self.load(deployment) {
+                    log(fault);
+                    self.booted().into_iter().for_each(|mut it| it.vm.has_failed_at_boot = true);
+                }
                 self.discard(deployment.id);
             }
         };

@@ -26,6 +26,7 @@ pub struct Vm {
     scripts: Vec<(String, Vec<(String, Function)>)>,
     /// By each name under which they can be called.
     pub functions: HashMap<String, Function>,
+    pub has_failed_at_boot: bool,
     variables: BTreeMap<String, String>,
 }
 
@@ -76,6 +77,7 @@ impl Vm {
             standard_globals: globals.pairs().collect::<mlua::Result<_>>()?,
             scripts: Vec::new(),
             functions: HashMap::new(),
+            has_failed_at_boot: false,
             variables: BTreeMap::new(),
             loaded,
             main,
