@@ -1,8 +1,10 @@
 //! Starts and stops a named enclave wherever its record says that it lives.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
 use std::net::TcpStream;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -24,6 +26,14 @@ use crate::terminal;
 
 /// What the process behind a local `start` prints once it listens.
 pub const READY: &str = "ready";
+
+/// The owner's environment may hold secrets, so a process of the host's gets next to none of it.
+pub fn host_process(program: impl AsRef<OsStr>, home: &Path) -> Command {
+    let kept = ["PATH", WEAK_SANDBOX_VARIABLE].map(|it| Some((it, std::env::var_os(it)?)));
+    let mut command = Command::new(program);
+    command.env_clear().envs(kept.into_iter().flatten()).env("DONJON_HOME", home).current_dir("/");
+    command
+}
 
 /// Simulated evidence is accepted from this machine's own launcher without being asked for.
 pub fn trust_this_host(context: &Context, trust: &mut Trust) -> Result<()> {
@@ -78,15 +88,10 @@ fn launch_here(
     let folder = context.home.enclave(name);
     donjon_home::save(&folder.join(LABEL), &bundle.label)?;
     let log = folder.join("launcher.log");
-    let mut command = Command::new(std::env::current_exe()?);
+    let mut command = host_process(std::env::current_exe()?, context.home.path());
     command
         .args(["reside", name.as_str()])
         .args(listen.into_iter().flat_map(|it| ["--listen", it]));
-    // The owner's environment may hold secrets, and this process is the host's.
-    let kept = ["PATH", WEAK_SANDBOX_VARIABLE]
-        .into_iter()
-        .flat_map(|it| Some((it, std::env::var_os(it)?)));
-    command.env_clear().envs(kept).env("DONJON_HOME", context.home.path()).current_dir("/");
     command
         .stdin(Stdio::null())
         .stdout(Stdio::piped())

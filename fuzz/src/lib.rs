@@ -12,6 +12,8 @@ pub mod keys;
 #[cfg(feature = "lua")]
 mod lua;
 pub mod messages;
+#[path = "../../protocol/tests/support/order.rs"]
+mod order;
 pub mod quotes;
 pub mod ring;
 mod samples;

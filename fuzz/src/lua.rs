@@ -12,7 +12,7 @@ use donjon_protocol::value::Value;
 use mlua::Lua;
 use mlua::chunk::ChunkMode;
 
-use crate::values::sorted;
+use crate::order::sorted;
 
 #[allow(unsafe_code)]
 #[link(name = "lua5.4")]

@@ -6,6 +6,7 @@ use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::value::Value;
 
 use crate::input::tagged;
+use crate::order::sorted;
 use crate::{accepted, samples};
 
 pub fn check(input: &[u8]) -> Option<()> {
@@ -35,19 +36,6 @@ fn through_c(value: Value) -> Value {
     let lent = Lent::new(value);
     // SAFETY: the view points into `lent`.
     unsafe { donjon_c_values::copy(&lent.view) }.unwrap()
-}
-
-pub(crate) fn sorted(value: &Value) -> Value {
-    match value {
-        Value::List(items) => Value::List(items.iter().map(sorted).collect()),
-        Value::Tuple(items) => Value::Tuple(items.iter().map(sorted).collect()),
-        Value::Map(pairs) => {
-            let mut pairs: Vec<_> = pairs.iter().map(|(k, v)| (sorted(k), sorted(v))).collect();
-            pairs.sort_by_cached_key(encode);
-            Value::Map(pairs)
-        }
-        other => other.clone(),
-    }
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {

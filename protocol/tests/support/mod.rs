@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "each crate uses a part")]
 
+pub mod order;
+
 use std::collections::BTreeSet;
 
 use donjon_protocol::crypto::{Digest, PublicKey};

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_home::{At, Home};
-use donjon_host::jail::WEAK_SANDBOX_VARIABLE;
 use donjon_host::resident::SEALED;
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::identity::Name;
@@ -21,6 +20,7 @@ use rustix::process::{PidfdFlags, pidfd_open};
 use super::files;
 use super::software::program;
 use super::users::{User, output};
+use crate::place;
 use crate::terminal::notice;
 
 const PATIENCE: Duration = Duration::from_secs(90);
@@ -106,11 +106,8 @@ impl<'a> Service<'a> {
     }
 
     fn donjon_as(&self, user: &User) -> Command {
-        let mut command = Command::new(program());
-        // The owner's environment may hold secrets, and this process is the host's.
-        let kept = ["PATH", WEAK_SANDBOX_VARIABLE].map(|it| Some((it, std::env::var_os(it)?)));
-        command.env_clear().envs(kept.into_iter().flatten()).env("DONJON_HOME", self.home());
-        command.uid(user.id).gid(user.group).current_dir("/");
+        let mut command = place::host_process(program(), &self.home());
+        command.uid(user.id).gid(user.group);
         command
     }
 

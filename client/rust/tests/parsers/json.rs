@@ -3,21 +3,8 @@ use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::value::{MAX_DEPTH, MAX_INTEGER_BYTES, Value};
 use proptest::prelude::*;
 
+use crate::support::order::sorted;
 use crate::support::{bytes, damage, seeded, value};
-
-/// Printing keeps all but the order of a map's keys.
-fn sorted(value: &Value) -> Value {
-    match value {
-        Value::List(items) => Value::List(items.iter().map(sorted).collect()),
-        Value::Tuple(items) => Value::Tuple(items.iter().map(sorted).collect()),
-        Value::Map(pairs) => {
-            let mut pairs: Vec<_> = pairs.iter().map(|(k, v)| (sorted(k), sorted(v))).collect();
-            pairs.sort_by_cached_key(encode);
-            Value::Map(pairs)
-        }
-        other => other.clone(),
-    }
-}
 
 proptest! {
     #![proptest_config(seeded(1000))]
