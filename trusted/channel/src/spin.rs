@@ -32,7 +32,8 @@ impl Spinner {
         let start = Instant::now();
         let mut spent = Duration::ZERO;
         while spent < LONGEST {
-            let yields = spent > SELFISH || is_here();
+            let shares_processor = is_here();
+            let yields = spent > SELFISH || shares_processor;
             if yields {
                 std::thread::yield_now();
             } else if spin_briefly(&is_ready) {
@@ -50,7 +51,8 @@ impl Spinner {
                 self.penalty /= 4;
                 return true;
             }
-            if deadline.is_some_and(|deadline| start + spent >= deadline) {
+            // The scheduler passes over a peer that has had more than its share, until we sleep.
+            if shares_processor || deadline.is_some_and(|deadline| start + spent >= deadline) {
                 return false;
             }
         }
