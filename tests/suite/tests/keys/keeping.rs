@@ -86,23 +86,29 @@ fn lists_run_over_pages_by_label_and_by_id() {
     assert!(session.keys_with_id(&[1]).unwrap().iter().map(|key| &key.label).eq(&all));
 }
 
+/// In user mode, and in hundredths of a second.
+fn processor_ticks(pid: u32) -> u64 {
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+    stat.rsplit_once(") ").unwrap().1.split(' ').nth(11).unwrap().parse().unwrap()
+}
+
 #[test]
 fn signatures_are_answered_while_rsa_4096_is_generated() {
     let store = Store::start();
     let (mut signer, mut maker) = (store.owner(), store.owner());
     let key = signer.generate_key("web", KeyType::P256).unwrap();
+    let pid = store.machine.pid("keys");
     // Were signing held up, only the few that beat the request to the enclave could be answered.
     // Primes can be found early by luck, so there is more than one try.
     let mut signed_during = |label: &str| {
+        let (idle, mut count) = (processor_ticks(pid), 0);
         maker.submit(Request::Key(KeyRequest::Generate(label.into(), KeyType::Rsa(4096)))).unwrap();
-        let began = |log: Vec<donjon_protocol::audit::Batch>| {
-            log.iter().flat_map(|batch| &batch.entries).any(|it| it.event.target == label)
-        };
-        eventually("generation has begun", || began(signer.audit().unwrap().0).then_some(()));
-        let mut count = 0;
-        while count < 50 && maker.poll(Duration::ZERO).unwrap().is_none() {
-            signer.sign_message(&key, b"text").unwrap();
-            count += 1;
+        while count < 50 && maker.poll(Duration::from_millis(1)).unwrap().is_none() {
+            // Nothing else keeps the store busy, so by then it is looking for primes.
+            if processor_ticks(pid) > idle + 3 {
+                signer.sign_message(&key, b"text").unwrap();
+                count += 1;
+            }
         }
         count
     };
