@@ -1,13 +1,16 @@
 //! What an enclave keeps only so many of.
 
-use donjon_client::Session;
+use std::process::Command;
+
+use donjon_client::{Options, Session};
 use donjon_protocol::cluster::{ClusterRequest, Credentials, Member, Roster};
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::grant::Grant;
 use donjon_protocol::keys::{KeyType, NewKey};
 use donjon_protocol::session::Request;
-use donjon_tests::Machine;
+use donjon_tests::{Machine, Outcome};
 use donjon_verifier::verify_audit;
+use rustix::process::{Resource, geteuid, getrlimit};
 
 fn store() -> (Machine, Session) {
     let machine = Machine::default();
@@ -81,6 +84,39 @@ fn a_keys_id_has_128_bytes() {
     };
     assert!(generate(129).unwrap_err().to_string().contains("128 bytes"));
     generate(128).unwrap();
+}
+
+#[test]
+fn the_owners_thirty_third_session_waits_for_a_place_and_callers_do_not() {
+    let (machine, first) = store();
+    let _others: Vec<_> = (1..32).map(|_| machine.session_with("keys")).collect();
+    let folder = machine.home().join("enclaves/keys");
+    let token = std::fs::read_to_string(folder.join("local.token")).unwrap();
+    let caller = Options::with_token(&token).at(folder.join("callers/socket").to_str().unwrap());
+    std::thread::scope(|scope| {
+        let late = scope.spawn(|| machine.session_with("keys").grants().unwrap());
+        for _ in 0..100 {
+            caller.connect().unwrap().keys().unwrap();
+        }
+        assert!(!late.is_finished());
+        drop(first);
+        late.join().unwrap();
+    });
+}
+
+#[test]
+fn a_workload_gets_only_so_many_threads_and_descriptors() {
+    // Linux does not count root's threads.
+    let machine =
+        if geteuid().is_root() { Machine::of_user(61_800, None) } else { Machine::default() };
+    machine.file("hoarder.c", include_str!("hoarder.c"));
+    let compile = ["-shared", "-fPIC", "hoarder.c", "-o", "hoarder.so"];
+    Outcome::of(Command::new("cc").args(compile).current_dir(machine.path("")), b"").ok();
+    let taken = machine.line("run --platform process hoarder.so").ok();
+    let taken: Vec<u64> = taken.split(' ').map(|count| count.parse().unwrap()).collect();
+    let descriptors = getrlimit(Resource::Nofile).maximum.unwrap().min(65_536);
+    assert!((2000..2048).contains(&taken[0]), "{taken:?}");
+    assert!((descriptors - 100..descriptors).contains(&taken[1]), "{taken:?}");
 }
 
 /// Calls functions that do not exist. Each name fills an entry of the audit log.
