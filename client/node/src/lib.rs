@@ -9,6 +9,7 @@ mod atoms;
 mod cookie;
 mod epmd;
 pub mod handshake;
+mod incoming;
 pub mod message;
 mod name;
 mod peer;

@@ -13,6 +13,7 @@ use donjon_protocol::text::Size;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::net::SendFlags;
 
+use crate::incoming::Incoming;
 use crate::message::{Ask, Asker, parse, refuse};
 use crate::{Shared, invalid};
 
@@ -77,7 +78,7 @@ pub fn serve(socket: TcpStream, node: &Arc<Shared>) -> io::Result<()> {
 
 impl Peer {
     fn read(self: &Arc<Self>) -> io::Result<()> {
-        let mut source = BufReader::with_capacity(64 << 10, &self.socket);
+        let mut source = BufReader::with_capacity(64 << 10, Incoming::new(&self.socket));
         loop {
             let mut header = [0; 4];
             source.read_exact(&mut header)?;

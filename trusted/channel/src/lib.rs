@@ -22,6 +22,7 @@ use rustix::net::SendFlags;
 
 pub use process::process_id;
 pub use ring::{Offer, Ring};
+pub use spin::Spinner;
 pub use suspect::Suspect;
 
 /// One thread may receive while another sends.

@@ -2,7 +2,7 @@
 -module(by_node).
 
 -export([forms/0, terms/0, crowd/0, waiting/0, hold/0, release/0, guarded/0, restart/0]).
--export([unfit/0]).
+-export([unfit/0, falls_asleep/1]).
 
 -define(DOOR, door@localhost).
 
@@ -67,6 +67,18 @@ hold() -> {ok, <<"released">>} = call(hold, []).
 release() ->
     holding(3),
     {ok, null} = call(release, []).
+
+falls_asleep(OsPid) ->
+    [{ok, N} = call(echo, [N]) || N <- lists:seq(1, 1000)],
+    terms:until(fun() -> lists:usort(thread_states(OsPid)) =:= [<<"S">>] end),
+    {ok, 0} = call(echo, [0]).
+
+thread_states(OsPid) ->
+    Files = filelib:wildcard("/proc/" ++ integer_to_list(OsPid) ++ "/task/*/stat"),
+    [
+        binary:part(lists:last(string:split(Stat, ") ", trailing)), 0, 1)
+     || File <- Files, {ok, Stat} <- [file:read_file(File)]
+    ].
 
 guarded() ->
     1 = erpc:call(?DOOR, mirror, echo, [1]),

@@ -56,6 +56,13 @@ fn it_serves_many_nodes_at_once_beside_a_silent_stranger() {
 }
 
 #[test]
+fn it_sleeps_when_a_busy_peer_falls_silent() {
+    let mut rig = Rig::native();
+    let door = rig.door("subject", &[]);
+    rig.check_as("erl", "caller", &format!("by_node:falls_asleep({})", door.pid()));
+}
+
+#[test]
 fn a_peer_past_the_limit_is_closed_until_others_leave() {
     allow_many_descriptors();
     let mut rig = Rig::native();

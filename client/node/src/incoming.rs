@@ -1,0 +1,37 @@
+//! A peer's bytes. A process that calls in a loop is back within microseconds, and waking a thread
+//! for it costs more than the enclave's answer, so a read spins first.
+
+use std::io::{self, Read};
+use std::net::TcpStream;
+
+use donjon_channel::Spinner;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::sockopt::socket_incoming_cpu;
+use rustix::thread::sched_getcpu;
+
+pub struct Incoming<'a> {
+    socket: &'a TcpStream,
+    spinner: Spinner,
+    /// Loopback delivers a packet on the processor that sent it.
+    peers_processor: Option<u32>,
+}
+
+impl<'a> Incoming<'a> {
+    pub fn new(socket: &'a TcpStream) -> Self {
+        Self { socket, spinner: Spinner::default(), peers_processor: None }
+    }
+}
+
+impl Read for Incoming<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let is_here = || self.peers_processor == Some(sched_getcpu() as u32);
+        let is_readable = || {
+            let socket = PollFd::new(self.socket, PollFlags::IN);
+            poll(&mut [socket], Some(&Timespec::default())) == Ok(1)
+        };
+        self.spinner.wait(None, is_here, is_readable);
+        let length = self.socket.read(buffer)?;
+        self.peers_processor = socket_incoming_cpu(self.socket).ok();
+        Ok(length)
+    }
+}
