@@ -1,7 +1,8 @@
 //! The lua image's own readers, over the system's Lua 5.4. The image is a program, so the files
 //! that hold them are compiled here again.
 
-#[path = "../../trusted/images/lua/src/convert.rs"]
+#[allow(unsafe_code)]
+#[path = "../../trusted/images/lua/src/c/convert.rs"]
 mod convert;
 #[path = "../../trusted/images/lua/src/state/prototypes.rs"]
 mod prototypes;
@@ -27,7 +28,12 @@ pub fn fault(error: mlua::Error) -> Fault {
 
 /// What Lua hands back fits in the answer to a batch, and would come back the same again.
 pub fn check_value(value: &Value) -> Option<()> {
-    let echo = |value| LUA.with(|lua| convert::Budget::new().take(&convert::into_lua(lua, value)?));
+    let echo = |value| {
+        LUA.with(|lua| {
+            convert::Budget::new()
+                .take(lua, &convert::into_lua(lua, std::slice::from_ref(value))?[0])
+        })
+    };
     let once = echo(value).ok()?;
     decode::<Value>(&encode(&[[&once]])).unwrap();
     assert_eq!(sorted(&echo(&once).unwrap()), sorted(&once));

@@ -22,17 +22,44 @@ pub fn string(bytes: &[u8]) -> Value {
     str::from_utf8(bytes).map_or_else(|_| Value::Bytes(bytes.into()), Value::from)
 }
 
-/// A list if the keys, which are distinct, are 1 to n. Else a map.
-pub fn table(mut pairs: Vec<(Value, Value)>) -> Value {
-    let position = |key: &Value| match key {
+/// Becomes a list if its keys, which are distinct, are 1 to n. Else a map.
+#[derive(Default)]
+pub struct Table {
+    /// What came first, at 1, 2 and so on. Lua gives most lists wholly so.
+    in_order: Vec<Value>,
+    rest: Vec<(Value, Value)>,
+}
+
+impl Table {
+    #[inline]
+    pub fn insert(&mut self, key: Value, item: Value) {
+        if self.rest.is_empty() && position(&key) == self.in_order.len() + 1 {
+            self.in_order.push(item);
+        } else {
+            self.rest.push((key, item));
+        }
+    }
+}
+
+impl From<Table> for Value {
+    fn from(Table { mut in_order, mut rest }: Table) -> Self {
+        let positions = 1..=in_order.len() + rest.len();
+        if !rest.iter().all(|(key, _)| positions.contains(&position(key))) {
+            return Self::Map((1..).map(Self::from).zip(in_order).chain(rest).collect());
+        }
+        rest.sort_unstable_by_key(|(key, _)| position(key));
+        in_order.extend(rest.into_iter().map(|(_, item)| item));
+        Self::List(in_order)
+    }
+}
+
+/// 0 for a key that no list has.
+#[inline]
+fn position(key: &Value) -> usize {
+    match key {
         Value::Integer(number) => usize::try_from(i128::from(*number)).unwrap_or(0),
         _ => 0,
-    };
-    if !pairs.iter().all(|(key, _)| (1..=pairs.len()).contains(&position(key))) {
-        return Value::Map(pairs);
     }
-    pairs.sort_unstable_by_key(|(key, _)| position(key));
-    Value::List(pairs.into_iter().map(|(_, item)| item).collect())
 }
 
 /// One result is itself. As JSON, several are a list and none is `null`.

@@ -84,7 +84,7 @@ impl Reader {
     }
 
     fn table(&mut self, table: c_int, depth: usize) -> Result<Value, String> {
-        let (stack, mut pairs) = (self.stack, Vec::new());
+        let (stack, mut read, mut next) = (self.stack, lua::Table::default(), 1);
         if depth >= self.deepest || !stack.reserve(2) {
             return Err(format!("it contains itself, or is nested {} deep", self.deepest));
         }
@@ -93,12 +93,13 @@ impl Reader {
         while stack.next(table) {
             // The positions of a list are not sent, and so do not count as items.
             let name = match stack.slot(key) {
-                Slot::Integer(position) if position == pairs.len() as i64 + 1 => position.into(),
+                Slot::Integer(position) if position == next => position.into(),
                 _ => self.value(key, depth + 1)?,
             };
-            pairs.push((name, self.value(key + 1, depth + 1)?));
+            read.insert(name, self.value(key + 1, depth + 1)?);
+            next += 1;
             stack.pop(1);
         }
-        Ok(lua::table(pairs))
+        Ok(read.into())
     }
 }

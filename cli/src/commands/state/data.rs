@@ -60,7 +60,9 @@ impl Walk<'_> {
                 self.within.push(index);
                 let pairs = self.pairs(pairs, place)?;
                 self.within.pop();
-                return Ok(Some(lua::table(pairs)));
+                let mut table = lua::Table::default();
+                pairs.into_iter().for_each(|(key, item)| table.insert(key, item));
+                return Ok(Some(table.into()));
             }
             _ => "not data",
         };

@@ -6,8 +6,8 @@ use donjon_protocol::text::Escaped;
 use donjon_protocol::value::Value;
 use mlua::{Function, MultiValue};
 
+use crate::c::convert::{Budget, into_lua};
 use crate::c::interrupt::{self, OUT_OF_MEMORY};
-use crate::convert::{Budget, into_lua};
 use crate::vm::{Vm, fault};
 
 const LONGEST_ERROR: usize = 64 << 10;
@@ -28,7 +28,11 @@ impl Vm {
             }
             _ => {
                 let results = self.apply(function, arguments)?.map_err(|it| self.carry(&it))?;
-                results.iter().map(|it| budget.take(it)).collect::<Result<_, _>>().map(pack_results)
+                results
+                    .iter()
+                    .map(|it| budget.take(&self.lua, it))
+                    .collect::<Result<_, _>>()
+                    .map(pack_results)
             }
         })
     }
@@ -44,11 +48,11 @@ impl Vm {
         };
         budget.spend(0)?;
         let failure = match self.apply(function, arguments)? {
-            Ok(results) => match results.iter().map(|it| budget.take(it)).collect() {
+            Ok(results) => match results.iter().map(|it| budget.take(&self.lua, it)).collect() {
                 Ok(results) => return Ok(Value::Tuple(results)),
                 Err(failure) => failure,
             },
-            Err(raised) => match budget.take(&raised) {
+            Err(raised) => match budget.take(&self.lua, &raised) {
                 Ok(raised) => return Ok(Value::List(vec![raised])),
                 Err(_) => self.describe(&raised),
             },
@@ -64,11 +68,7 @@ impl Vm {
         if arguments.len() > MAX_ARGUMENTS {
             return Err(Fault::limit(format!("a call takes {MAX_ARGUMENTS} arguments at most")));
         }
-        let mut values = MultiValue::with_capacity(arguments.len().max(2));
-        for argument in arguments {
-            values.push_back(into_lua(&self.lua, argument)?);
-        }
-        self.protected(function, values)
+        self.protected(function, into_lua(&self.lua, arguments)?)
     }
 
     /// Only a limit is a fault.
@@ -89,7 +89,7 @@ impl Vm {
 
     /// With what was raised, where the message does not say it all.
     fn carry(&self, raised: &mlua::Value) -> Fault {
-        let whole = match Budget::new().take(raised) {
+        let whole = match Budget::new().take(&self.lua, raised) {
             Ok(Value::Text(text)) if text.len() <= LONGEST_ERROR => None,
             // On the wire a null is the same as nothing.
             Ok(Value::Null) => Some(pack_results(Vec::new())),

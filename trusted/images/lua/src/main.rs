@@ -4,7 +4,6 @@
 mod c;
 mod calls;
 mod code;
-mod convert;
 mod image;
 mod state;
 mod vm;

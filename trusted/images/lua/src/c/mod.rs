@@ -3,6 +3,7 @@
 //! A Lua error is a `longjmp`, so a function that Lua calls holds nothing that needs dropping.
 
 pub mod console;
+pub mod convert;
 pub mod debug;
 mod files;
 pub mod heap;
