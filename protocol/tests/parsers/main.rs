@@ -1,6 +1,7 @@
 //! Properties of what reads other people's bytes and text.
 
 mod encoding;
+mod lua;
 mod names;
 #[path = "../support/mod.rs"]
 mod support;
