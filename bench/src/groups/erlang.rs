@@ -19,8 +19,8 @@ pub const GROUP: Group = Group {
     title: "Calling from Erlang",
     about: "A call by NIF is two TLS records over the ring, beside a UNIX socket's round trip \
             between two threads. A call by node passes through three processes, and the plain C \
-            node's through two. Ours keeps up by spinning for the next call, which takes a free \
-            core: without one it is about half as fast as the C node.",
+            node's through two. Ours spins for the next call, which helps only while each of \
+            the three has a core. With fewer, it can take twice as long as the C node.",
     measure,
 };
 
