@@ -108,7 +108,11 @@ impl<'a> Shape<'a> {
                 Some((_, number)) => Self::Float(*number),
                 None => Self::String(name.as_bytes()),
             },
-            Value::Term(_) => return Err(Fault::failed("Lua has no form for this Erlang term")),
+            Value::Term(_) => {
+                return Err(Fault::failed(
+                    "Lua has no form for this Erlang term, or it is nested too deep",
+                ));
+            }
         })
     }
 }

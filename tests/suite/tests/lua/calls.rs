@@ -109,3 +109,12 @@ fn a_call_points_to_the_log_if_its_script_failed_at_boot() {
     machine.line("call app poison").fails(1, "`donjon logs` says why");
     assert!(machine.line("logs app").ok().contains("poisoned"));
 }
+
+#[test]
+fn garbage_is_collected_to_make_room_for_many_arguments() {
+    let machine = serving(EVALUATOR, "--memory 32M");
+    eval(&machine, "collectgarbage 'stop' for _ = 1, 240 do local _ = ('x'):rep(65000) end").ok();
+    let mut arguments = vec![Value::from(1); 100_000];
+    arguments[0] = "return 42".into();
+    assert_eq!(machine.session_with("app").call("eval", arguments, false).unwrap().0, 42.into());
+}

@@ -15,14 +15,34 @@ use crate::vm::fault;
 
 /// The outcomes of a batch lie this deep in its answer.
 const WRAPPING: usize = 2;
+/// Lua doubles a stack that is a few slots short.
+const SLOTS_FOR_A_CALL: usize = 256;
 
 pub fn into_lua(lua: &Lua, values: &[Value]) -> Result<MultiValue, Fault> {
     let mut unfit = None;
     // SAFETY: the call is protected, and `unfit` is set only once Lua is done.
     let pushed = unsafe {
-        lua.exec_raw((), |state| unfit = values.iter().try_for_each(|it| push(state, it)).err())
+        lua.exec_raw((), |state| {
+            reserve(state, values.len() + SLOTS_FOR_A_CALL);
+            unfit = values.iter().try_for_each(|it| push(state, it)).err();
+        })
     };
     unfit.map_or(pushed.map_err(fault), Err)
+}
+
+/// Makes room on the stack, for which Lua would not collect its garbage by itself.
+///
+/// # Safety
+/// As for [`push`].
+unsafe fn reserve(state: *mut lua_State, slots: usize) {
+    let slots = c_int::try_from(slots).unwrap_or(c_int::MAX);
+    // SAFETY: by the contract above.
+    unsafe {
+        if ffi::lua_checkstack(state, slots) == 0 {
+            ffi::lua_gc(state, ffi::LUA_GCCOLLECT);
+            ffi::luaL_checkstack(state, slots, std::ptr::null());
+        }
+    }
 }
 
 /// # Safety
@@ -31,7 +51,7 @@ unsafe fn push(state: *mut lua_State, value: &Value) -> Result<(), Fault> {
     let shape = Shape::of(value)?;
     // SAFETY: by the contract above. Each value has its slot, and each table lies where it is named.
     unsafe {
-        ffi::luaL_checkstack(state, 1, std::ptr::null());
+        reserve(state, 1);
         match shape {
             Shape::Nil => ffi::lua_pushnil(state),
             Shape::Bool(truth) => ffi::lua_pushboolean(state, truth.into()),
@@ -82,20 +102,22 @@ impl Budget {
 
     pub fn take(&mut self, lua: &Lua, value: &mlua::Value) -> Result<Value, Fault> {
         let mut taken = Ok(Value::Null);
-        // SAFETY: the value is at 1.
+        // SAFETY: the call is protected, and the value is at 1.
         let read = unsafe {
-            lua.exec_raw(value, |state| {
+            lua.exec_raw::<()>(value, |state| {
+                reserve(state, 2 * MAX_DEPTH);
                 taken = self.read(state, 1, WRAPPING);
                 ffi::lua_settop(state, 0);
             })
         };
-        read.map_err(fault).and_then(|()| taken)
+        read.map_err(fault).and(taken)
     }
 
     /// Runs no Lua code, and raises no Lua error.
     ///
     /// # Safety
-    /// The stack of `state` has a value at `index`, which counts from the bottom.
+    /// The stack of `state` has a value at `index`, which counts from the bottom, and room for two
+    /// more at each level from `depth` to `MAX_DEPTH`.
     unsafe fn read(
         &mut self,
         state: *mut lua_State,
@@ -142,7 +164,7 @@ impl Budget {
     ) -> Result<Value, Fault> {
         // SAFETY: the key and its item have their slots, and nothing changes the table meanwhile.
         unsafe {
-            if depth >= MAX_DEPTH || ffi::lua_checkstack(state, 2) == 0 {
+            if depth >= MAX_DEPTH {
                 return Err(Fault::failed(
                     "a table that holds itself, or is nested too deep, cannot leave the enclave",
                 ));
