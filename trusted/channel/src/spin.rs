@@ -6,6 +6,10 @@ use std::time::{Duration, Instant};
 const LONGEST: Duration = Duration::from_micros(100);
 /// After this, whoever else wants the processor may have it: perhaps the program that will call.
 const SELFISH: Duration = Duration::from_micros(40);
+/// Half a round trip over a UNIX socket.
+const SAVED_BY_A_SPIN: Duration = Duration::from_micros(8);
+/// A few time slices, so that a long quiet spell does not excuse a busy one.
+const MOST_SAVED: Duration = Duration::from_millis(20);
 const MOST_SKIPPED: u32 = 127;
 const MOST_SKIPPED_AFTER_A_LOSS: u128 = 4000;
 
@@ -14,6 +18,7 @@ const MOST_SKIPPED_AFTER_A_LOSS: u128 = 4000;
 pub struct Spinner {
     penalty: u32,
     skips_left: u32,
+    saved: Duration,
 }
 
 impl Spinner {
@@ -37,18 +42,17 @@ impl Spinner {
             if yields {
                 std::thread::yield_now();
             } else if spin_briefly(&is_ready) {
-                self.penalty /= 4;
+                self.won();
                 return true;
             }
             let before = std::mem::replace(&mut spent, start.elapsed());
             if yields && spent - before > 5 * LONGEST {
                 // A stranger took a whole time slice, where a sleeper would have been woken first.
-                // So many waits without a spin spread that loss to a microsecond each.
-                self.skips_left = spent.as_micros().min(MOST_SKIPPED_AFTER_A_LOSS) as u32;
+                self.lost(spent);
                 return is_ready();
             }
             if is_ready() {
-                self.penalty /= 4;
+                self.won();
                 return true;
             }
             // The scheduler passes over a peer that has had more than its share, until we sleep.
@@ -60,6 +64,18 @@ impl Spinner {
         self.penalty = MOST_SKIPPED.min(self.penalty * 2 + 1);
         false
     }
+
+    fn won(&mut self) {
+        self.penalty /= 4;
+        self.saved = MOST_SAVED.min(self.saved + SAVED_BY_A_SPIN);
+    }
+
+    /// What earlier spins have not paid for is spread over waits without one, a microsecond each.
+    fn lost(&mut self, time: Duration) {
+        let unpaid = time.saturating_sub(self.saved);
+        self.saved = self.saved.saturating_sub(time);
+        self.skips_left = unpaid.as_micros().min(MOST_SKIPPED_AFTER_A_LOSS) as u32;
+    }
 }
 
 fn spin_briefly(is_ready: impl Fn() -> bool) -> bool {
@@ -67,4 +83,20 @@ fn spin_briefly(is_ready: impl Fn() -> bool) -> bool {
         std::hint::spin_loop();
         is_ready()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lost_time_stops_the_spinning_once_it_outweighs_the_time_saved() {
+        let mut spinner = Spinner::default();
+        (0..100_000).for_each(|_| spinner.won());
+        let spins_after_losing = |milliseconds| {
+            spinner.lost(Duration::from_millis(milliseconds));
+            spinner.wait(None, || false, || true)
+        };
+        assert_eq!([3, 15, 3].map(spins_after_losing), [true, true, false]);
+    }
 }
