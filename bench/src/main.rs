@@ -18,7 +18,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use groups::GROUPS;
-use page::{Conditions, Page, Run};
+use page::{Conditions, CoreTime, Page, Run};
 use rig::Rig;
 
 const USAGE: &str = "usage: donjon-bench [--page | --quick] [GROUP…]
@@ -55,17 +55,18 @@ fn measure(chosen: &[&str], quick: bool, mut page: Option<Page>) -> Result<(), S
     let mut failed = Vec::new();
     for group in GROUPS.iter().filter(|it| chosen.is_empty() || chosen.contains(&it.name)) {
         println!("\n{}: {}", group.name, group.title);
-        let start = Instant::now();
+        let (start, core_time) = (Instant::now(), CoreTime::now());
         let measured = std::panic::catch_unwind(|| {
             let rig = Rig::new(donjon_tests::platform(), quick);
             (group.measure)(&rig);
             rig.tables()
         });
-        println!("  ({} s)", start.elapsed().as_secs());
+        let stolen = core_time.share_stolen_since();
+        println!("  ({} s, {:.0}% stolen)", start.elapsed().as_secs(), 100.0 * stolen);
         match (measured, &mut page) {
             (Err(_), _) => failed.push(group.name),
             (Ok(tables), Some(page)) => {
-                page.update(group.name, Run { conditions: Conditions::here(), tables })?
+                page.update(group.name, Run { conditions: Conditions::here(), stolen, tables })?
             }
             (Ok(_), None) => {}
         }

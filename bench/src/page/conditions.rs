@@ -37,6 +37,27 @@ impl Conditions {
     }
 }
 
+/// The ticks of all cores since boot.
+pub struct CoreTime {
+    stolen: f64,
+    all: f64,
+}
+
+impl CoreTime {
+    pub fn now() -> Self {
+        let report = read_to_string("/proc/stat").unwrap();
+        // The eighth count is the stolen one. Those after it repeat parts of earlier ones.
+        let counts = report.split_whitespace().skip(1).take(8);
+        let ticks: Vec<f64> = counts.map(|it| it.parse().unwrap()).collect();
+        Self { stolen: ticks[7], all: ticks.iter().sum() }
+    }
+
+    pub fn share_stolen_since(&self) -> f64 {
+        let now = Self::now();
+        (now.stolen - self.stolen) / (now.all - self.all).max(1.0)
+    }
+}
+
 fn value<'a>(text: &'a str, name: &str) -> &'a str {
     let line = text.lines().find_map(|line| line.strip_prefix(name));
     line.unwrap_or("unknown").trim_matches(['\t', ' ', ':', '=', '"'])

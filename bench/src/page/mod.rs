@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::figure::{Figure, Table};
 use crate::groups::{GROUPS, Group};
-pub use conditions::Conditions;
+pub use conditions::{Conditions, CoreTime};
 
 const FIGURES: &str = "bench/figures.json";
 const TEXT: &str = "docs/performance.md";
@@ -22,6 +22,9 @@ const VERSION: u32 = 1;
 #[derive(Serialize, Deserialize)]
 pub struct Run {
     pub conditions: Conditions,
+    /// The share of the cores' time that the hypervisor gave to others.
+    #[serde(default)]
+    pub stolen: f64,
     pub tables: Vec<Table>,
 }
 

@@ -21,7 +21,7 @@ impl Checkout {
     fn run(&self, group: &str, machine: &str, figures: Vec<Figure>) {
         let conditions = Conditions { date: "2026-01-02".into(), machine: machine.into() };
         let tables = vec![Table { title: "a table".into(), platform: PROCESS.into(), figures }];
-        self.open().unwrap().update(group, Run { conditions, tables }).unwrap();
+        self.open().unwrap().update(group, Run { conditions, stolen: 0.064, tables }).unwrap();
     }
 
     fn read(&self, name: &str) -> String {
@@ -42,6 +42,7 @@ fn misses_are_counted_listed_and_drawn_past_the_target() {
     let text = checkout.read(TEXT);
     assert!(text.contains("1 of 2 targets are met. Not measured: `workloads`, "), "{text}");
     assert!(text.contains("Measured on 2026-01-02, with a box."), "{text}");
+    assert!(text.contains("Group `call`, with 6% of the cores' time stolen."), "{text}");
     let missed: Vec<_> = text.lines().filter(|line| line.contains("missed**")).collect();
     let row = "slow | 3.00 s | 2.00 s, peer | 1.50 | **1.00, missed** |";
     assert!(missed.len() == 2 && missed.iter().all(|line| line.ends_with(row)), "{text}");

@@ -62,8 +62,12 @@ fn conditions(sections: &[Section]) -> String {
 fn section((group, run): &Section) -> String {
     let tables =
         run.map_or(vec!["Not measured.".into()], |it| it.tables.iter().map(table).collect());
+    let stolen = match run.map_or(0.0, |it| (100.0 * it.stolen).round()) {
+        0.0 => String::new(),
+        percent => format!(", with {percent}% of the cores' time stolen"),
+    };
     format!(
-        "## {}\n\nGroup `{}`. {}\n\n{}",
+        "## {}\n\nGroup `{}`{stolen}. {}\n\n{}",
         group.title,
         group.name,
         group.about,
