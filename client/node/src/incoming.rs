@@ -29,7 +29,7 @@ impl Read for Incoming<'_> {
             let socket = PollFd::new(self.socket, PollFlags::IN);
             poll(&mut [socket], Some(&Timespec::default())) == Ok(1)
         };
-        self.spinner.wait(None, is_here, is_readable);
+        self.spinner.wait(None, is_here, || false, is_readable);
         let length = self.socket.read(buffer)?;
         self.peers_processor = socket_incoming_cpu(self.socket).ok();
         Ok(length)

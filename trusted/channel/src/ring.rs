@@ -90,7 +90,8 @@ impl Ring {
         let (lane, progress) = (self.inward(), &mut *self.reading.lock());
         let position = progress.count;
         let has_bytes = || lane.writer.count.0.load(SeqCst) != position;
-        if !(has_bytes() || progress.spinner.wait(deadline, || is_here(&lane.writer), has_bytes)) {
+        let (is_here, is_waking) = (|| is_here(&lane.writer), || is_unread(self.outward()));
+        if !(has_bytes() || progress.spinner.wait(deadline, is_here, is_waking, has_bytes)) {
             sleep(socket, &lane.reader, deadline, has_bytes)?;
         }
         if self.closed.load(Relaxed) {
@@ -140,7 +141,7 @@ impl Ring {
             let mut progress = self.writing.lock();
             let full_at = progress.peers_count;
             let has_room = || lane.reader.count.0.load(SeqCst) != full_at;
-            if !progress.spinner.wait(None, || is_here(&lane.reader), has_room) {
+            if !progress.spinner.wait(None, || is_here(&lane.reader), || false, has_room) {
                 drop(progress);
                 lane.writer.sleeps.0.store(1, SeqCst);
                 let flags = futex::Flags::empty();
@@ -187,6 +188,10 @@ fn publish(own: &Side, count: u32, peer: &Side) -> bool {
 
 fn is_here(peer: &Side) -> bool {
     peer.processor.0.load(Relaxed) == processor()
+}
+
+fn is_unread(lane: &Lane) -> bool {
+    lane.reader.count.0.load(Relaxed) != lane.writer.count.0.load(Relaxed)
 }
 
 fn processor() -> u32 {

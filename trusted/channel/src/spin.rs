@@ -2,8 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-/// Longer than a P-256 signature plus the waking of a peer.
+/// Longer than a P-256 signature.
 const LONGEST: Duration = Duration::from_micros(100);
+/// A virtual core that has halted can take this long to wake.
+const LONGEST_WAKING: Duration = Duration::from_micros(400);
 /// After this, whoever else wants the processor may have it: perhaps the program that will call.
 const SELFISH: Duration = Duration::from_micros(40);
 /// Half a round trip over a UNIX socket.
@@ -23,11 +25,13 @@ pub struct Spinner {
 
 impl Spinner {
     /// Gives whether `is_ready` came true. A peer that `is_here`, on this very processor, can
-    /// only get on if it is yielded to.
+    /// only get on if it is yielded to. One that `is_waking` is given more time: otherwise, where
+    /// waking is slow, two sides that once slept would never catch each other awake again.
     pub fn wait(
         &mut self,
         deadline: Option<Instant>,
         is_here: impl Fn() -> bool,
+        is_waking: impl Fn() -> bool,
         is_ready: impl Fn() -> bool,
     ) -> bool {
         if self.skips_left > 0 {
@@ -35,8 +39,8 @@ impl Spinner {
             return false;
         }
         let start = Instant::now();
-        let mut spent = Duration::ZERO;
-        while spent < LONGEST {
+        let (mut spent, mut waking) = (Duration::ZERO, Duration::ZERO);
+        while spent < waking + LONGEST {
             let shares_processor = is_here();
             let yields = spent > SELFISH || shares_processor;
             if yields {
@@ -58,6 +62,9 @@ impl Spinner {
             // The scheduler passes over a peer that has had more than its share, until we sleep.
             if shares_processor || deadline.is_some_and(|deadline| start + spent >= deadline) {
                 return false;
+            }
+            if yields && is_waking() {
+                waking = spent.min(LONGEST_WAKING);
             }
         }
         self.skips_left = self.penalty;
@@ -95,7 +102,7 @@ mod tests {
         (0..100_000).for_each(|_| spinner.won());
         let spins_after_losing = |milliseconds| {
             spinner.lost(Duration::from_millis(milliseconds));
-            spinner.wait(None, || false, || true)
+            spinner.wait(None, || false, || false, || true)
         };
         assert_eq!([3, 15, 3].map(spins_after_losing), [true, true, false]);
     }
