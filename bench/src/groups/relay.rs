@@ -10,8 +10,9 @@ use crate::samples::in_turns;
 pub const GROUP: Group = Group {
     name: "relay",
     title: "The server",
-    about: "On `process`, `serve` and `launch` both hand the socket to the enclave, so their \
-            difference is noise.",
+    about: "On `process`, `serve` and `launch` both hand the socket to the enclave, so a call \
+            takes the same path. With few cores, either enclave can stay two or three times as \
+            slow as the other for a whole run.",
     measure,
 };
 
