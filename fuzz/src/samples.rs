@@ -31,6 +31,7 @@ pub fn identity() -> Identity {
             listen: [443].into(),
             connect: [80, 5432].into(),
             sockets: ["/run/shop".into()].into(),
+            ..Limits::default()
         },
         pin: Some(Pin { code: COMMITTED, functions: vec!["shop:*".into()] }),
         unlock: Unlock::Platform,

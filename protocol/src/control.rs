@@ -36,6 +36,12 @@ pub enum Notice {
     /// Like `Connection`, for the [`Ask::Peer`] with this ticket.
     #[n(3)]
     Dialled(#[n(0)] Option<Door>, #[n(1)] u64),
+    /// A line for the log about something that the workload's sandbox has refused.
+    #[n(4)]
+    Refused(#[n(0)] String),
+    /// The workload has passed a limit, and its processes are about to be killed. The core stays.
+    #[n(5)]
+    Exceeded(#[n(0)] Fault),
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -130,6 +136,18 @@ pub enum Ask {
     /// and may lead anywhere.
     #[n(21)]
     Dial(#[n(0)] String),
+    /// A stream socket to the first process of the workload's sandbox comes with the reply.
+    #[n(22)]
+    Sandbox,
+    /// The FUSE connection of the workload's `/data` comes with the reply. A run has none.
+    #[n(23)]
+    Volume,
+    /// Tells the id that the workload's main process has in its sandbox, or that it has ended.
+    #[n(24)]
+    Workload(#[n(0)] Option<u32>),
+    /// How many more bytes the sealed folder may take.
+    #[n(25)]
+    Space,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -188,4 +206,6 @@ pub enum Reply {
     Names(#[n(0)] Vec<String>),
     #[n(6)]
     Bytes(#[n(0)] Bytes),
+    #[n(7)]
+    Space(#[n(0)] u64),
 }

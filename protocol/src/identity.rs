@@ -138,6 +138,9 @@ pub struct Limits {
     /// The paths of the host's UNIX sockets that the launcher may connect it to.
     #[cbor(n(4), default)]
     pub sockets: BTreeSet<String>,
+    /// How many processors the workload may keep busy.
+    #[n(5)]
+    pub cpus: Option<u16>,
 }
 
 impl Limits {

@@ -104,7 +104,7 @@ pub fn identity(tree: Digest) -> Identity {
         name: Some("shop".parse().unwrap()),
         tree,
         runtime: "erts-13.1.5".into(),
-        limits: Limits { memory: 1 << 30, timeout: None, listen, connect, sockets: [].into() },
+        limits: Limits { memory: 1 << 30, listen, connect, ..Limits::default() },
         pin: None,
         unlock: Unlock::Platform,
     }

@@ -47,7 +47,11 @@ impl Lines {
         for variant in variants {
             let bytes = encode(&variant);
             has_fields = bytes.len() > 1;
-            let number = bytes[usize::from(has_fields)];
+            // From 24 on, a number follows a byte that announces it.
+            let number = match bytes[usize::from(has_fields)..] {
+                [24, number, ..] | [number, ..] => number,
+                [] => unreachable!("a variant has a number"),
+            };
             numbers.insert(number);
             self.one(&format!("{name}.{number}"), variant);
         }
@@ -125,6 +129,7 @@ fn attestation() -> Attestation {
         listen: [1].into(),
         connect: [2].into(),
         sockets: ["/socket".into()].into(),
+        ..Limits::default()
     };
     let identity = Identity {
         kind: Kind::Tls,
@@ -183,7 +188,8 @@ fn lobby(lines: &mut Lines) {
 fn control(lines: &mut Lines) {
     let (door, file) = (|| Some(Door { port: 1, ticket: NONCE }), || String::from("file"));
     use Notice::*;
-    lines.each("Notice", [Connection(door()), Stop, Abort(fault()), Dialled(door(), 2)]);
+    let notices = [Connection(door()), Stop, Abort(fault()), Dialled(door(), 2)];
+    lines.each("Notice", notices.into_iter().chain([Refused(file()), Exceeded(fault())]));
     use Phase::*;
     lines.each("Phase", [Starting, Locked, Running, Damaged, Restarting, Stopped, Empty]);
     let asks = [
@@ -201,6 +207,10 @@ fn control(lines: &mut Lines) {
         Ask::Peer { roster: roster(), member: name(), ticket: 1 },
         Ask::Bind(address(1)),
         Ask::Dial(file()),
+        Ask::Sandbox,
+        Ask::Volume,
+        Ask::Workload(Some(2)),
+        Ask::Space,
     ];
     lines.each("Ask", asks);
     let report = SECRET.sign(&SimulatedReport { measurement: DIGEST, report_data: [1; 64] });
@@ -214,6 +224,7 @@ fn control(lines: &mut Lines) {
         Reply::Port(Some(1)),
         Reply::Names(vec![file()]),
         Reply::Bytes(bytes("bytes")),
+        Reply::Space(1),
     ];
     lines.each("Reply", replies);
 }
