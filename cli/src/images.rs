@@ -1,6 +1,6 @@
 //! The images and their Gramine manifests, which the command carries.
 
-use donjon_host::bundle::{LOADER, Source};
+use donjon_host::bundle::{IMAGE, LOADER, PROGRAM, Source};
 use donjon_protocol::identity::Kind;
 
 #[cfg(not(debug_assertions))]
@@ -18,8 +18,13 @@ macro_rules! built {
     }};
 }
 
+/// Donjon's own files in a bundle, by their places in its tree.
+pub fn parts(kind: Kind, _is_split: bool) -> Vec<(&'static str, Source)> {
+    vec![(if kind == Kind::Beam { IMAGE } else { PROGRAM }, image(kind))]
+}
+
 /// For beam a library to preload, and for the others a program.
-pub fn image(kind: Kind) -> Source {
+fn image(kind: Kind) -> Source {
     match kind {
         Kind::Beam => built!("libdonjon_image_beam.so"),
         Kind::Lua => built!("donjon-image-lua"),

@@ -34,12 +34,21 @@ pub struct Launch {
     /// Of a run: whether its pin covers C modules.
     #[arg(skip)]
     pub pin_c_modules: bool,
+    /// Of a run: the words after its FILE.
+    #[arg(skip)]
+    pub pin_arguments: Vec<String>,
     /// With --pin: what may be called [default: the pinned module's exports]
     #[arg(long, value_name = "MODULE:FUNCTION", requires = "pin")]
     pub expose: Vec<String>,
     /// The most memory that the enclave may use [default: 1G]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub memory: Option<u64>,
+    /// How many processors the workload may keep busy; 0 for all
+    #[arg(long, value_name = "N")]
+    pub cpus: Option<u16>,
+    /// Put this program, with its libraries, on the workload's PATH, or `none`
+    #[arg(long, value_name = "PROGRAM")]
+    pub with: Vec<PathBuf>,
     /// Of a whole run, or of each call; 0 for none
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub timeout: Option<Duration>,

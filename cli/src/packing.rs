@@ -9,12 +9,12 @@ use anyhow::{Context as _, Result, bail, ensure};
 use donjon_client::record::Packed;
 use donjon_client::workload::{CodeKind, Release, Workload};
 use donjon_home::At;
-use donjon_host::bundle::{
-    self, Label, Libraries, Otp, ReleaseNeeds, Runtime, Sources, Tree, Trees,
-};
+use donjon_host::bundle::{self, Contents, Label, Otp, ReleaseNeeds, Tree, Trees};
 use donjon_host::gramine::{self, Gramine};
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::{Identity, Kind, Limits, Name, Pin, Platform, Unlock};
+use donjon_protocol::receipt::command_line_digest;
+use donjon_protocol::text::Escaped;
 
 use crate::context::Context;
 use crate::options::{Launch, Port};
@@ -30,8 +30,49 @@ pub struct Bundle {
 }
 
 fn needs(release: &Release) -> ReleaseNeeds<'_> {
-    let Release { erts, emulator, borrowed, objects, .. } = release;
-    ReleaseNeeds { erts, emulator: emulator.as_deref(), applications: borrowed, objects }
+    ReleaseNeeds {
+        erts: &release.erts,
+        emulator: release.emulator.as_deref(),
+        erts_programs: &release.erts_programs,
+        applications: &release.borrowed,
+        objects: &release.objects,
+        programs: &release.programs,
+        scripts: &release.scripts,
+    }
+}
+
+/// Whether the workload runs apart from the core, in a small Linux of its own.
+fn is_split(identity: &Identity) -> bool {
+    identity.platform == Platform::Process && identity.kind.runs_code()
+}
+
+/// Fails unless the enclave is one for which `option` means something.
+fn require_split(identity: &Identity, option: &str, off: &str) -> Result<()> {
+    let what = match identity.kind {
+        _ if is_split(identity) => return Ok(()),
+        kind if kind.runs_code() => format!("on {}", identity.platform),
+        kind => format!("in a {kind} enclave"),
+    };
+    bail!(Usage(format!(
+        "{option} is not available {what}, only for beam, lua and native on process; \
+         `{option} {off}` takes it away"
+    )))
+}
+
+/// Where the programs that `--with` names lie on this machine.
+pub fn added_programs(
+    launch: &Launch,
+    earlier: Option<&Packed>,
+    identity: &Identity,
+) -> Result<Option<Vec<PathBuf>>> {
+    let kept = earlier.and_then(|earlier| earlier.with.as_ref()).filter(|_| launch.with.is_empty());
+    let named = kept.unwrap_or(&launch.with).iter().filter(|it| it.as_os_str() != "none");
+    let paths = named.map(|program| {
+        require_split(identity, "--with", "none")?;
+        Ok(bundle::find_program(program)?)
+    });
+    let paths: BTreeSet<_> = paths.collect::<Result<_>>()?;
+    Ok((!paths.is_empty()).then(|| paths.into_iter().collect()))
 }
 
 impl Bundle {
@@ -45,44 +86,52 @@ impl Bundle {
         program: Option<&Workload>,
     ) -> Result<Self> {
         let (mut identity, hardware) = choices(context, kind, name, launch, earlier)?;
+        let with = added_programs(launch, earlier, &identity)?;
         let gramine = (identity.platform == Platform::Sgx).then(Gramine::find).transpose()?;
-        let mut libraries = Libraries::default();
-        libraries.preferred.extend(gramine.as_ref().and_then(Gramine::patched_libc));
+        let mut contents = Contents::new(is_split(&identity));
+        contents.libraries.preferred.extend(gramine.as_ref().and_then(Gramine::patched_libc));
 
         let pinned_release = launch.pin.clone().filter(|pin| is_release(pin));
         let chosen = launch.runtime.clone().or(pinned_release.filter(|_| program.is_none()));
         let chosen =
             chosen.map(|path| path.canonicalize().at("find the runtime", path)).transpose()?;
         let chosen = chosen.or(earlier.and_then(|earlier| earlier.runtime.clone()));
-        let mut runtime = match kind {
-            Kind::Beam => erlang_runtime(chosen.as_deref(), program, libraries)?,
+        let runtime = match kind {
+            Kind::Beam => add_erlang(&mut contents, chosen.as_deref(), program)?,
             _ if chosen.is_some() => bail!(Usage("--runtime is for Erlang".into())),
-            _ => Runtime {
-                name: format!("donjon-{}", env!("CARGO_PKG_VERSION")),
-                sources: Sources::new(),
-                libraries,
-            },
+            _ => format!("donjon-{}", env!("CARGO_PKG_VERSION")),
         };
         images::libraries(kind)
-            .try_for_each(|name| runtime.libraries.add(name, &[], "the image"))?;
+            .try_for_each(|name| contents.libraries.add(name, &[], "the image"))?;
+        contents.add_programs(with.as_deref().unwrap_or_default())?;
 
-        let Runtime { name, mut sources, libraries } = runtime;
-        bundle::put_libraries(&libraries, &mut sources);
-        let place = if kind == Kind::Beam { bundle::IMAGE } else { bundle::PROGRAM };
-        sources.insert(place.into(), images::image(kind));
+        let mut sources = contents.into_sources();
+        let parts = images::parts(kind, is_split(&identity));
+        sources.extend(parts.into_iter().map(|(place, source)| (place.into(), source)));
+        if kind == Kind::Beam && !sources.contains_key("core") {
+            let emulator = sources.get(&format!("otp/{runtime}/bin/beam.smp")).cloned();
+            sources.extend(emulator.map(|it| (bundle::PROGRAM.into(), it)));
+        }
         if let Some(gramine) = gramine {
             gramine.put_into(&mut sources);
             sources.insert(bundle::MANIFEST_TEMPLATE.into(), images::manifest(kind));
         }
         let tree = Trees::new(&context.home).build(&sources)?;
-        (identity.tree, identity.runtime) = (tree.digest, name);
+        (identity.tree, identity.runtime) = (tree.digest, runtime);
 
         let (label, measurement) = measure(context, identity.clone(), &tree, hardware)?;
         let now = jiff::Timestamp::now().as_millisecond() as u64;
         let serial = now.max(earlier.map_or(0, |earlier| earlier.serial + 1));
         let (measurement, stored) = (measurement.into(), label.to_stored().into());
-        let packed =
-            Packed { identity, measurement, hardware, label: stored, runtime: chosen, serial };
+        let packed = Packed {
+            identity,
+            measurement,
+            hardware,
+            label: stored,
+            runtime: chosen,
+            serial,
+            with,
+        };
         Ok(Self { packed, label, tree })
     }
 
@@ -122,26 +171,29 @@ impl Bundle {
     }
 }
 
-fn erlang_runtime(
+/// Gives the runtime's name.
+fn add_erlang(
+    contents: &mut Contents,
     chosen: Option<&Path>,
     program: Option<&Workload>,
-    libraries: Libraries,
-) -> Result<Runtime> {
+) -> Result<String> {
     let release = program.and_then(|program| program.release.as_ref());
-    let mut runtime = match (chosen, release) {
+    let runtime = match (chosen, release) {
         (Some(path), _) if !path.exists() => {
             bail!("the runtime {} is gone; name one with --runtime", path.display())
         }
-        (Some(folder), _) if folder.is_dir() => Runtime::of_otp(&Otp::at(folder)?, libraries)?,
+        (Some(folder), _) if folder.is_dir() => contents.add_otp(&Otp::at(folder)?)?,
         (Some(tarball), _) => {
-            Runtime::for_release(&needs(&Release::scan(tarball, 16 << 30)?), libraries)?
+            contents.add_runtime_for(&needs(&Release::scan(tarball, 16 << 30)?))?
         }
-        (None, Some(release)) => Runtime::for_release(&needs(release), libraries)?,
-        (None, None) => Runtime::of_otp(&Otp::usual()?, libraries)?,
+        (None, Some(release)) => contents.add_runtime_for(&needs(release))?,
+        (None, None) => contents.add_otp(&Otp::usual()?)?,
     };
-    release.iter().try_for_each(|release| runtime.add_needs_of_objects(&needs(release)))?;
+    if let Some(release) = release.filter(|_| chosen.is_some()) {
+        contents.add_needs_of_release(&needs(release))?;
+    }
     let mut objects = program.into_iter().flat_map(Workload::objects);
-    objects.try_for_each(|(name, it)| runtime.add_needs_of_bytes(name, it))?;
+    objects.try_for_each(|(name, it)| contents.add_needs_of_bytes(name, it))?;
     Ok(runtime)
 }
 
@@ -201,7 +253,11 @@ pub fn choices(
     }
     limits.memory = launch.memory.unwrap_or(limits.memory);
     limits.timeout = launch.timeout.or(limits.timeout).filter(|timeout| !timeout.is_zero());
+    limits.cpus = launch.cpus.or(limits.cpus).filter(|cpus| *cpus != 0);
     identity.platform = launch.platform.unwrap_or(identity.platform);
+    if identity.limits.cpus.is_some() {
+        require_split(&identity, "--cpus", "0")?;
+    }
     identity.unlock = launch.unlock.unwrap_or(identity.unlock);
     if let Some(path) = &launch.pin {
         loading::check_kind(path, kind)?;
@@ -241,7 +297,10 @@ fn pin(path: &Path, launch: &Launch, is_called: bool, memory: u64) -> Result<Pin
         }
         exposed => exposed.into(),
     };
-    Ok(Pin { code: workload.contents()?.code_digest(), functions })
+    // A release's arguments choose what it runs, as in `eval`. Those of other code are only input.
+    let has_command = workload.release.is_some() && !launch.pin_arguments.is_empty();
+    let arguments = has_command.then(|| command_line_digest(&launch.pin_arguments));
+    Ok(Pin { code: workload.contents()?.code_digest(), functions, arguments })
 }
 
 /// Fails, naming the runtime to use, if `workload` has a release that this one cannot run.
@@ -253,17 +312,23 @@ pub fn check_release(
 ) -> Result<()> {
     let tarball = code.iter().find(|path| is_release(path));
     let Some((release, tarball)) = workload.release.as_ref().zip(tarball) else { return Ok(()) };
-    if release.has_shell_hook {
+    if release.has_shell_hook && identity.platform == Platform::Sgx {
         notice(
-            "the release's env.sh is not run, for an enclave has no shell; set its variables with --env",
+            "the release's env.sh is not run, for sgx has no shell; set its variables with --env",
         );
     }
+    if !release.can_start && is_split(identity) {
+        let name = Escaped(&release.name);
+        notice(format!("the release has neither bin/{name} nor a boot script to start it with"));
+    }
     let tree = Trees::new(&context.home).get(identity.tree);
-    let Some(lack) = needs(release).objection(&identity.runtime, tree.as_ref()) else {
-        return Ok(());
-    };
+    let lacks = needs(release).lacks(&identity.runtime, tree.as_ref());
     let command = identity.name.as_ref().map_or("run".into(), |name| format!("upgrade {name}"));
-    bail!("the release needs {lack}; use `donjon {command} --runtime {}`", tarball.display())
+    if let Some(lack) = lacks.objection {
+        bail!("the release needs {lack}; use `donjon {command} --runtime {}`", tarball.display())
+    }
+    lacks.warnings.iter().for_each(notice);
+    Ok(())
 }
 
 fn is_release(path: &Path) -> bool {

@@ -46,5 +46,8 @@ pub fn add_identity(report: &mut Value, identity: &Identity) {
     if let Some(pin) = &identity.pin {
         report["pinned_code"] = pin.code.to_string().into();
         report["pinned_functions"] = pin.functions.clone().into();
+        if let Some(arguments) = pin.arguments {
+            report["pinned_arguments"] = arguments.to_string().into();
+        }
     }
 }

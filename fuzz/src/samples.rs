@@ -33,7 +33,7 @@ pub fn identity() -> Identity {
             sockets: ["/run/shop".into()].into(),
             ..Limits::default()
         },
-        pin: Some(Pin { code: COMMITTED, functions: vec!["shop:*".into()] }),
+        pin: Some(Pin { code: COMMITTED, functions: vec!["shop:*".into()], arguments: None }),
         unlock: Unlock::Platform,
     }
 }

@@ -11,6 +11,7 @@ use elf::{ElfStream, abi};
 
 use crate::{Error, Result};
 
+pub const ELF_MAGIC: &[u8] = b"\x7fELF";
 /// Far more than any linker writes. Entries may share a name, so a small file could name gigabytes.
 const MAX_NAMES: usize = 1 << 20;
 

@@ -3,15 +3,17 @@
 #![forbid(unsafe_code)]
 
 mod dynamic;
+mod script;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use donjon_home::At;
 use donjon_protocol::text::Escaped;
 
-pub use dynamic::Dynamic;
+pub use dynamic::{Dynamic, ELF_MAGIC};
+pub use script::{Interpreter, MAX_FIRST_LINE};
 
 pub const LOADER: &str = "ld-linux-x86-64.so.2";
 /// What the bundle of a native or lua enclave has. Any other library travels with the code.
@@ -54,7 +56,8 @@ pub struct Libraries {
     last_resort: Vec<PathBuf>,
     /// Those that the enclave has already.
     present: &'static [&'static str],
-    found: BTreeMap<String, PathBuf>,
+    /// In the order in which they were added.
+    found: Vec<(String, PathBuf)>,
 }
 
 impl Libraries {
@@ -73,7 +76,7 @@ impl Libraries {
     }
 
     pub fn add(&mut self, name: &str, own_folders: &[PathBuf], needed_by: &str) -> Result<()> {
-        if self.found.contains_key(name) || self.present.contains(&name) {
+        if self.found.iter().any(|(it, _)| it == name) || self.present.contains(&name) {
             return Ok(());
         }
         let unusable =
@@ -81,19 +84,30 @@ impl Libraries {
         if name.contains('/') {
             return Err(unusable(" by its path, which no enclave has; link it with -L and -l"));
         }
+        let path = self.search(name, own_folders).ok_or_else(|| {
+            unusable(
+                ", which is not on this machine; install it, or add its folder to LD_LIBRARY_PATH",
+            )
+        })?;
+        self.found.push((name.into(), path.clone()));
+        self.add_needs_of(&path)
+    }
+
+    /// Where this machine has the library of this name.
+    pub fn search(&self, name: &str, own_folders: &[PathBuf]) -> Option<PathBuf> {
         let variable = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let folders = (self.preferred.iter().chain(own_folders).cloned())
             .chain(std::env::split_paths(&variable).filter(|folder| folder.is_absolute()))
             .chain(SYSTEM_FOLDERS.map(PathBuf::from))
             .chain(self.last_resort.iter().cloned());
-        let path = folders.map(|folder| folder.join(name)).find(|path| path.is_file());
-        let path = path.ok_or_else(|| {
-            unusable(
-                ", which is not on this machine; install it, or add its folder to LD_LIBRARY_PATH",
-            )
-        })?;
-        self.found.insert(name.into(), path.clone());
-        self.add_needs_of(&path)
+        let mut paths = folders.map(|folder| folder.join(name));
+        paths.find(|path| !name.contains('/') && path.is_file())
+    }
+
+    /// Adds all that `add` does, or nothing if it fails.
+    pub fn all_or_none(&mut self, add: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let count = self.found.len();
+        add(self).inspect_err(|_| self.found.truncate(count))
     }
 
     /// Fails if a library that was found is older than the one that `object` was built with.
@@ -116,13 +130,16 @@ impl Libraries {
     }
 
     pub fn paths(&self) -> impl Iterator<Item = (&String, &PathBuf)> {
-        self.found.iter()
+        self.found.iter().map(|(name, path)| (name, path))
     }
 }
 
 /// Also gives the folders in which the file looks for its libraries.
 fn inspect(path: &Path) -> Result<(Dynamic, Vec<PathBuf>)> {
     let dynamic = Dynamic::read(File::open(path).at("read", path)?, &path.to_string_lossy())?;
+    if dynamic.search.is_empty() {
+        return Ok((dynamic, Vec::new()));
+    }
     let real = path.canonicalize().at("read", path)?;
     let origin = real.parent().unwrap_or(&real).to_string_lossy().into_owned();
     let expand = |folder: &String| folder.replace("${ORIGIN}", &origin).replace("$ORIGIN", &origin);

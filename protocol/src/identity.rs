@@ -163,6 +163,10 @@ pub struct Pin {
     /// Patterns, as in grants.
     #[n(1)]
     pub functions: Vec<String>,
+    /// Of a release's run: the [digest](crate::receipt::command_line_digest) of its command and
+    /// arguments, if it has any.
+    #[n(2)]
+    pub arguments: Option<Digest>,
 }
 
 /// The name of an enclave or a caller. It is safe as a file name and on a terminal.

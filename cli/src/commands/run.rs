@@ -46,6 +46,7 @@ pub fn run(context: &Context, mut run: Run) -> Result<ExitCode> {
     let code = [PathBuf::from(run.program.remove(0))];
     let mut program = run.give.with_code(&code, run.launch.memory.unwrap_or(DEFAULT_MEMORY))?;
     run.launch.pin_c_modules = run.give.c_modules;
+    run.launch.pin_arguments.clone_from(&run.program);
     let fetched = places_for(&run.fetch)?;
     program.fetch = fetched.keys().cloned().collect();
     let receipt_file = run.receipt.as_deref().map(Output::open).transpose()?;

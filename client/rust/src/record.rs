@@ -83,6 +83,9 @@ pub struct Packed {
     /// See [`donjon_protocol::evidence::Endorsement::serial`].
     #[n(5)]
     pub serial: u64,
+    /// The programs that `--with` named, to pack it again.
+    #[n(6)]
+    pub with: Option<Vec<PathBuf>>,
 }
 
 impl Trust {

@@ -2,8 +2,14 @@
 //!
 //! A bundle is a tar file. Its first entry is the [`Label`], and the files follow under `root/`.
 
+mod contents;
+mod erlang;
 mod libraries;
+mod linux;
+mod needs;
 mod otp;
+mod programs;
+mod sources;
 mod tree;
 
 use std::fs::File;
@@ -16,9 +22,13 @@ use donjon_protocol::identity::Identity;
 use donjon_protocol::text::{Escaped, Size};
 use minicbor::{Decode, Encode};
 
-pub use libraries::{LOADER, Libraries, put_libraries};
-pub use otp::{Otp, ReleaseNeeds, Runtime};
-pub use tree::{Source, Sources, Tree, Trees};
+pub use contents::Contents;
+pub use libraries::{LOADER, Libraries};
+pub use needs::{Lacks, ReleaseNeeds};
+pub use otp::Otp;
+pub use programs::find_program;
+pub use sources::{Source, Sources};
+pub use tree::{Tree, Trees};
 
 use crate::{Error, Result, Step};
 

@@ -3,11 +3,10 @@
 //! Hashing a runtime takes longer than booting it. So, as in git's index, a file whose inode, size
 //! and times are unchanged is not read again. Only root can set a change time.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use donjon_home::{At, Home};
@@ -16,19 +15,13 @@ use donjon_protocol::encoding::Stored;
 use donjon_protocol::workload::check_path;
 use minicbor::{Decode, Encode};
 
+use super::sources::{self, Links, Source, Sources, stamp, walk};
 use crate::{Error, Result};
 
 const MAX_FILES: usize = 20_000;
-const MAX_DEPTH: usize = 12;
+pub(super) const MAX_DEPTH: usize = 12;
 
 pub type Files = BTreeMap<String, Digest>;
-pub type Sources = BTreeMap<String, Source>;
-
-#[derive(Clone)]
-pub enum Source {
-    File(PathBuf),
-    Bytes(Cow<'static, [u8]>),
-}
 
 #[derive(Encode, Decode)]
 struct Index {
@@ -79,28 +72,14 @@ impl Trees {
 
     /// The tree of these files, which is made unless it was made from them before.
     pub fn build(&self, sources: &Sources) -> Result<Tree> {
-        let mut recipe = Hasher::default();
-        for (name, source) in sources {
-            match source {
-                Source::File(path) => {
-                    stamp(&mut recipe, name, &fs::metadata(path).at("read", path)?)
-                }
-                Source::Bytes(bytes) => {
-                    recipe.update(&Digest::labelled(name, &Digest::of(bytes)).0)
-                }
-            }
-        }
-        let recipe = self.recipes.join(recipe.finish().to_string());
+        let recipe = self.recipes.join(sources::stamp_of(sources)?.to_string());
         let known = fs::read(&recipe).ok().and_then(|digest| digest.try_into().ok());
         if let Some(tree) = known.and_then(|digest| self.get(Digest(digest))) {
             return Ok(tree);
         }
         let mut draft = self.draft()?;
         for (name, source) in sources {
-            match source {
-                Source::File(path) => draft.add(name, &mut File::open(path).at("read", path)?)?,
-                Source::Bytes(bytes) => draft.add(name, &mut &bytes[..])?,
-            };
+            draft.add_source(name, source)?;
         }
         let tree = draft.finish()?;
         donjon_home::replace(&recipe, &tree.digest.0)?;
@@ -188,6 +167,20 @@ impl Draft<'_> {
         Ok(size)
     }
 
+    fn add_source(&mut self, name: &str, source: &Source) -> Result<()> {
+        match source {
+            Source::Bytes(bytes) => self.add(name, &mut &bytes[..]).map(drop),
+            Source::File(path) => self.add(name, &mut File::open(path).at("read", path)?).map(drop),
+            Source::Folder(path) => {
+                let mut files = Vec::new();
+                walk(path, Links::Follow, &mut |file, _| files.push(file.to_owned()))?;
+                files.iter().try_for_each(|file| {
+                    self.add_source(&format!("{name}/{file}"), &Source::File(path.join(file)))
+                })
+            }
+        }
+    }
+
     pub fn finish(self) -> Result<Tree> {
         let tree = self.trees.place(Tree::digest_of(&self.files));
         // A tree that is there already may have been changed since. This one is known to be good.
@@ -220,22 +213,9 @@ fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<(u64, Digest)> {
 /// The names of the files under `root`, and a hash that changes when any of them does.
 fn survey(root: &Path) -> Result<(Digest, Vec<String>)> {
     let (mut hasher, mut names) = (Hasher::default(), Vec::new());
-    for entry in walkdir::WalkDir::new(root) {
-        let entry = entry.at("read", root)?;
-        if !entry.file_type().is_dir() {
-            let name =
-                entry.path().to_string_lossy()[root.to_string_lossy().len() + 1..].to_owned();
-            stamp(&mut hasher, &name, &entry.metadata().at("read", entry.path())?);
-            names.push(name);
-        }
-    }
+    walk(root, Links::Keep, &mut |name, file| {
+        stamp(&mut hasher, name, file);
+        names.push(name.to_owned());
+    })?;
     Ok((hasher.finish(), names))
-}
-
-fn stamp(hasher: &mut Hasher, name: &str, file: &Metadata) {
-    let times = [file.ctime(), file.ctime_nsec(), file.mtime(), file.mtime_nsec()];
-    let facts =
-        [name.len() as u64, file.ino(), file.len()].into_iter().chain(times.map(|it| it as u64));
-    facts.for_each(|fact| hasher.update(&fact.to_le_bytes()));
-    hasher.update(name.as_bytes());
 }

@@ -96,6 +96,7 @@ impl Notices {
                 Notice::Abort(fault) => return Ok(Incoming::Abort(fault)),
                 Notice::Connection(door) => (door, None),
                 Notice::Dialled(door, ticket) => (door, Some(ticket)),
+                Notice::Refused(_) | Notice::Exceeded(_) => continue,
             };
             let socket = match door {
                 None => self.descriptor.take(),

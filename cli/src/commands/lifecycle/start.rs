@@ -120,8 +120,9 @@ fn resumed(context: &Context, new: &New, packed: &Packed) -> Result<Bundle> {
     check_same_kind(name, packed, *kind)?;
     let (identity, hardware) = packing::choices(context, *kind, Some(name), launch, Some(packed))?;
     let runtime = launch.runtime.as_ref().map(|path| path.canonicalize().unwrap_or(path.clone()));
-    let same_runtime = runtime.is_none()
-        || runtime == packed.runtime
+    let same_sources = (runtime.is_none() || runtime == packed.runtime)
+        && packing::added_programs(launch, Some(packed), &identity)? == packed.with;
+    let same_runtime = same_sources
         || Bundle::make(context, *kind, Some(name), launch, Some(packed), None)?.tree.digest
             == packed.identity.tree;
     ensure!(

@@ -7,6 +7,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use donjon_home::MAX_TEXT;
+use donjon_libraries::{ELF_MAGIC, Interpreter, MAX_FIRST_LINE};
 use donjon_protocol::session::CHUNK;
 use donjon_protocol::text::{Escaped, Size};
 use donjon_protocol::workload::{Area, MAX_ENTRIES, Part, check_path};
@@ -16,7 +17,7 @@ use super::{Sink, too_large};
 use crate::{Error, Result};
 
 const START_DATA: &str = "releases/start_erl.data";
-/// The emulator and the shared objects are held in memory, to learn what they need.
+/// ERTS, programs and shared objects are held in memory, to learn what they need.
 const MAX_HELD: u64 = 2 << 30;
 
 pub struct Release {
@@ -29,15 +30,23 @@ pub struct Release {
     pub erts: String,
     /// Its `beam.smp`, if it has its own ERTS.
     pub emulator: Option<Vec<u8>>,
+    /// The other programs of its own ERTS, by name.
+    pub erts_programs: BTreeMap<String, Vec<u8>>,
     /// The applications that it uses but does not hold, as `NAME-VERSION`.
     pub borrowed: Vec<String>,
     pub objects: Vec<(String, Vec<u8>)>,
-    /// Whether its `env.sh` has commands, which no enclave will run.
+    /// Its other ELF files, such as port programs.
+    pub programs: Vec<(String, Vec<u8>)>,
+    /// Its executable scripts.
+    pub scripts: Vec<(String, Interpreter)>,
+    /// Whether its `env.sh` has commands.
     pub has_shell_hook: bool,
+    /// Whether it has a start script, or at least a boot script.
+    pub can_start: bool,
 }
 
 enum Found {
-    File { position: usize, size: u64, bytes: Option<Vec<u8>> },
+    File { position: usize, size: u64, bytes: Option<Vec<u8>>, interpreter: Option<Interpreter> },
     Link(String),
 }
 
@@ -82,30 +91,40 @@ impl Release {
         let has_shell_hook =
             hook.lines().map(str::trim).any(|line| !line.is_empty() && !line.starts_with('#'));
 
-        let (sent, aliases, objects) = Default::default();
-        let (path, erts, emulator_path) =
-            (path.into(), erts.to_owned(), format!("erts-{erts}/bin/beam.smp"));
+        let can_start = found.contains_key(&format!("bin/{name}"))
+            || found.keys().any(|name| name.starts_with(&folder) && name.ends_with(".boot"));
+
+        let mut erts_programs = files_in(&format!("erts-{erts}/bin/"), &found, &prefix)
+            .ok_or_else(|| unusable(format!("its ERTS is larger than {}", Size(MAX_HELD))))?;
+        let (sent, aliases, objects, programs, scripts) = Default::default();
         let mut release = Self {
-            path,
+            path: path.into(),
             name,
             sent,
             aliases,
             size: 0,
-            erts,
-            emulator: None,
+            erts: erts.to_owned(),
+            emulator: erts_programs.remove("beam.smp"),
+            erts_programs,
             borrowed,
             objects,
+            programs,
+            scripts,
             has_shell_hook,
+            can_start,
         };
-        for (name, found) in found {
+        // ERTS is public, and travels in the bundle.
+        for (name, found) in found.into_iter().filter(|(name, _)| !name.starts_with("erts-")) {
             match found {
-                Found::File { bytes, .. } if name == emulator_path => release.emulator = bytes,
-                // The rest of ERTS is programs, which an enclave cannot start.
-                _ if name.starts_with("erts-") => {}
-                Found::File { position, size, bytes } => {
-                    release
-                        .objects
-                        .extend(bytes.filter(|_| is_object(&name)).map(|it| (name.clone(), it)));
+                Found::File { position, size, bytes, interpreter } => {
+                    match bytes {
+                        Some(it) if is_object(&name) => release.objects.push((name.clone(), it)),
+                        Some(it) if it.starts_with(ELF_MAGIC) => {
+                            release.programs.push((name.clone(), it));
+                        }
+                        _ => {}
+                    }
+                    release.scripts.extend(interpreter.map(|it| (name.clone(), it)));
                     release.size += size;
                     release.sent.insert(position, name);
                 }
@@ -140,6 +159,26 @@ impl Release {
     }
 }
 
+/// The files in `folder` that were read. A link counts as a copy of its target, so there may be
+/// too much to hold.
+fn files_in(
+    folder: &str,
+    found: &BTreeMap<String, Found>,
+    prefix: &str,
+) -> Option<BTreeMap<String, Vec<u8>>> {
+    let files = found.iter().filter_map(|(path, entry)| {
+        let name = path.strip_prefix(folder).filter(|name| !name.contains('/'))?;
+        let target = match entry {
+            Found::Link(target) => found.get(target.strip_prefix(prefix)?)?,
+            Found::File { .. } => entry,
+        };
+        let Found::File { bytes: Some(bytes), .. } = target else { return None };
+        Some((name, bytes))
+    });
+    let size: u64 = files.clone().map(|(_, bytes)| bytes.len() as u64).sum();
+    (size <= MAX_HELD).then(|| files.map(|(name, bytes)| (name.into(), bytes.clone())).collect())
+}
+
 /// Of two entries with one name the later counts, as when tar unpacks them.
 fn list(path: &Path, limit: u64) -> Result<BTreeMap<String, Found>> {
     let unusable =
@@ -167,25 +206,31 @@ fn list(path: &Path, limit: u64) -> Result<BTreeMap<String, Found>> {
             found.insert(name, Found::Link(target));
         } else if kind.is_file() || kind.is_gnu_sparse() {
             check_path(&name)?;
-            let (size, is_emulator) = (entry.size(), name.ends_with("/beam.smp"));
+            let size = entry.size();
             // An ERTS is not sent, so it has an allowance of its own.
             total = total.saturating_add(size);
             if total > limit.saturating_add(256 << 20) {
                 return Err(too_large(path, limit));
             }
             let is_text = [START_DATA, ".rel", "/env.sh"].iter().any(|it| name.ends_with(it));
-            let is_read = is_emulator || is_object(&name) || is_text && size <= MAX_TEXT;
+            let mut start = Vec::new();
+            let read = entry.take(MAX_FIRST_LINE as u64).read_to_end(&mut start);
+            read.map_err(|it| damaged(path, &it))?;
+            let is_executable = entry.header().mode().is_ok_and(|mode| mode & 0o111 != 0);
+            let interpreter = Interpreter::of(&start).filter(|_| is_executable);
+            let is_native = start.starts_with(ELF_MAGIC) || is_object(&name) || is_of_erts(&name);
+            let is_read = is_native || is_text && size <= MAX_TEXT;
             held += if is_read { size } else { 0 };
             if held > MAX_HELD {
                 let most = Size(MAX_HELD);
                 return Err(unusable(format!("its native code is larger than {most}")));
             }
-            let mut bytes = is_read.then(Vec::new);
+            let mut bytes = is_read.then_some(start);
             bytes
                 .iter_mut()
                 .try_for_each(|it| entry.read_to_end(it).map(drop))
                 .map_err(|it| damaged(path, &it))?;
-            found.insert(name, Found::File { position, size, bytes });
+            found.insert(name, Found::File { position, size, bytes, interpreter });
         }
         Ok(())
     })?;
@@ -197,6 +242,12 @@ fn escapes(name: &str) -> String {
         "`{}` leads out of the release; build it with its files copied in (not in dev mode)",
         Escaped(name)
     )
+}
+
+/// Whether it is `erts-VERSION/bin/NAME`, in whatever folder.
+fn is_of_erts(name: &str) -> bool {
+    let mut folders = name.rsplit('/').skip(1);
+    folders.next() == Some("bin") && folders.next().is_some_and(|it| it.starts_with("erts-"))
 }
 
 fn is_object(name: &str) -> bool {

@@ -139,7 +139,7 @@ fn attestation() -> Attestation {
         tree: DIGEST,
         runtime: "runtime".into(),
         limits,
-        pin: Some(Pin { code: DIGEST, functions: vec!["f".into()] }),
+        pin: Some(Pin { code: DIGEST, functions: vec!["f".into()], arguments: None }),
         unlock: Unlock::Platform,
     };
     Attestation { evidence: Evidence::Quote(bytes("quote")), identity, key: KEY }
