@@ -16,8 +16,9 @@ const OLDEST_ERTS: u32 = 13;
 /// These need a display or a database's drivers, or are for building.
 const LEFT_OUT: [&str; 7] =
     ["debugger", "dialyzer", "erl_interface", "jinterface", "observer", "odbc", "wx"];
-/// The programs of ERTS that an installation puts on `PATH`, beside `erl`.
-const COMMANDS: [&str; 7] = ["ct_run", "epmd", "erl_call", "erlc", "escript", "run_erl", "to_erl"];
+/// The programs of ERTS that an installation puts on `PATH`. The first need OTP to boot from.
+const COMMANDS: [&str; 4] = ["ct_run", "erl", "erlc", "escript"];
+const NODELESS_COMMANDS: [&str; 4] = ["epmd", "erl_call", "run_erl", "to_erl"];
 /// An installed `erl` names its root. This one takes the folder that its ERTS seems to lie in,
 /// which is `/otp` or a release.
 const ERL: &str = r#"#!/bin/sh
@@ -166,7 +167,8 @@ impl Contents {
         }
         let folder = format!("otp/{runtime}/bin");
         self.sources.insert(format!("{folder}/erl"), Source::text(ERL));
-        for name in ["erl"].into_iter().chain(COMMANDS) {
+        let can_boot = self.sources.contains_key("otp/bin/no_dot_erlang.boot");
+        for name in NODELESS_COMMANDS.into_iter().chain(COMMANDS.into_iter().filter(|_| can_boot)) {
             if self.sources.contains_key(&format!("{folder}/{name}")) {
                 let script = Source::text(format!("#!/bin/sh\nexec /{folder}/{name} \"$@\"\n"));
                 self.sources.insert(format!("otp/bin/{name}"), script.clone());

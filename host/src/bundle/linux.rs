@@ -60,7 +60,7 @@ impl Contents {
     pub(super) fn add_system_files(&mut self) {
         self.sources.extend(SETTINGS.map(|(place, text)| (place.into(), Source::text(text))));
         COPIED.iter().for_each(|place| self.add_if_present(*place, Path::new("/").join(place)));
-        for name in NAME_SERVICES {
+        for name in NAME_SERVICES.into_iter().chain(donjon_libraries::USUAL) {
             let _ = self.libraries.all_or_none(|libraries| libraries.add(name, &[], "glibc"));
         }
         self.add_time_zones();

@@ -121,8 +121,9 @@ object(File) ->
 compile(File) ->
     ok = load_compiler(),
     Name = filename:basename(File),
-    Includes = [filename:dirname(File), "."],
-    {ok, Forms} = epp:parse_file(File, [{includes, Includes}, {source_name, Name}, {location, {1, 1}}]),
+    Forms = parse(File),
+    Options = lists:flatten([Option || {attribute, _, compile, Option} <- Forms]),
+    _ = [load_from_runtime(Transform) || {parse_transform, Transform} <- Options],
     case compile:noenv_forms(Forms, [return_errors, {source, Name}]) of
         {ok, Module, Code} ->
             {Module, File, Code};
@@ -131,6 +132,37 @@ compile(File) ->
         {error, Errors, _} ->
             fail("~ts", [problems(Errors)])
     end.
+
+%% A release seldom has OTP's headers. Those that it lacks come from the runtime, by way of a folder
+%% in which applications have no version in their names, as `-include_lib' expects.
+-spec parse(file:filename()) -> [term()].
+parse(File) ->
+    parse(File, "/tmp/.donjon-headers-" ++ integer_to_list(erlang:unique_integer([positive])), []).
+
+-spec parse(file:filename(), file:filename(), [string()]) -> [term()].
+parse(File, Folder, Copied) ->
+    Includes = [filename:dirname(File), "."] ++ [Folder || Copied =/= []],
+    Options = [{includes, Includes}, {source_name, filename:basename(File)}, {location, {1, 1}}],
+    {ok, Forms} = epp:parse_file(File, Options),
+    Missing = [hd(string:split(Header, "/")) || {error, {_, epp, {include, lib, Header}}} <- Forms],
+    case lists:usort(Missing) -- Copied of
+        [] ->
+            _ = [file:del_dir_r(Folder) || Copied =/= []],
+            Forms;
+        Applications ->
+            lists:foreach(fun(Application) -> copy_headers(Application, Folder) end, Applications),
+            parse(File, Folder, Applications ++ Copied)
+    end.
+
+-spec copy_headers(string(), file:filename()) -> ok.
+copy_headers(Application, Folder) ->
+    Copy = fun(Header) ->
+        Target = filename:join([Folder, Application, "include", filename:basename(Header)]),
+        ok = filelib:ensure_dir(Target),
+        {ok, _} = file:copy(Header, Target)
+    end,
+    Headers = filelib:wildcard("/otp/lib/*/include/*.hrl"),
+    lists:foreach(Copy, [It || It <- Headers, lists:prefix("/otp/lib/" ++ Application ++ "-", It)]).
 
 -spec problems([{file:filename(), [erl_lint:error_info()]}]) -> unicode:chardata().
 problems(ByFile) ->
@@ -144,17 +176,30 @@ place({Line, Column}) -> io_lib:format("~b:~b:", [Line, Column]);
 place(none) -> "";
 place(Line) -> io_lib:format("~b:", [Line]).
 
-%% A release seldom has the compiler, and in embedded mode nothing is loaded on demand.
 -spec load_compiler() -> ok.
 load_compiler() ->
-    case code:ensure_loaded(compile) of
-        {module, compile} ->
-            ok;
-        {error, _} ->
-            Files = filelib:wildcard("/otp/lib/compiler-*/ebin/*.beam"),
-            Files =/= [] orelse fail("this runtime has no compiler; deploy a .beam instead", []),
-            lists:foreach(fun(File) -> {module, _} = code:load_abs(filename:rootname(File)) end, Files)
-    end.
+    load_from_runtime(compile) orelse
+        fail("this runtime has no compiler; deploy a .beam instead", []),
+    ok.
+
+%% A release seldom has the compiler, and in embedded mode nothing is loaded on demand. So unless
+%% `Module' can be had already, this loads the whole of the runtime's application that holds it.
+-spec load_from_runtime(term()) -> boolean().
+load_from_runtime(Module) when is_atom(Module) ->
+    IsLoaded = fun(It) -> code:ensure_loaded(It) =:= {module, It} end,
+    IsLoaded(Module) orelse
+        begin
+            _ = [
+                code:load_abs(filename:rootname(File))
+             || Ebin <- filelib:wildcard("/otp/lib/*/ebin"),
+                filelib:is_regular(filename:join(Ebin, atom_to_list(Module) ++ ".beam")),
+                File <- filelib:wildcard(Ebin ++ "/*.beam"),
+                not IsLoaded(list_to_atom(filename:basename(File, ".beam")))
+            ],
+            IsLoaded(Module)
+        end;
+load_from_runtime(_) ->
+    false.
 
 -spec fail(io:format(), [term()]) -> no_return().
 fail(Format, Arguments) ->
