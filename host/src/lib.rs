@@ -12,6 +12,7 @@ pub mod jail;
 pub mod launcher;
 mod lobby;
 pub mod resident;
+pub mod sandbox;
 pub mod server;
 
 use donjon_protocol::fault::Fault;

@@ -94,8 +94,11 @@ pub struct Standing {
     pub phase: Phase,
     #[n(1)]
     pub pid: Option<u32>,
+    /// The workload's main process, where that is not the enclave's own.
+    #[n(2)]
+    pub workload_pid: Option<u32>,
 }
 
 impl Standing {
-    pub const STOPPED: Self = Self { phase: Phase::Stopped, pid: None };
+    pub const STOPPED: Self = Self { phase: Phase::Stopped, pid: None, workload_pid: None };
 }

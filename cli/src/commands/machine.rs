@@ -37,7 +37,11 @@ pub fn ps(context: &Context) -> Result<()> {
             Some(Place::Served(address) | Place::Connected(address)) => Some(address.clone()),
             _ => None,
         };
-        let described = |standing: Standing| (standing.phase.name(), standing.pid);
+        let mut workload_pid = None;
+        let mut described = |standing: Standing| {
+            workload_pid = standing.workload_pid;
+            (standing.phase.name(), standing.pid)
+        };
         let (state, pid) = match (record, place::standing_here(context, &name)) {
             (_, Some(standing)) => described(standing),
             _ if !is_readable => ("unknown", None),
@@ -75,6 +79,9 @@ pub fn ps(context: &Context) -> Result<()> {
             "name": name.as_str(), "kind": kind, "platform": platform, "state": state, "pid": pid,
             "evidence": evidence, "host": host,
         }));
+        if let (Some(entry), Some(pid)) = (list.last_mut(), workload_pid) {
+            entry["workload_pid"] = pid.into();
+        }
         let cells = [
             Some(name.to_string()),
             kind,

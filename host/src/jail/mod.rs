@@ -5,13 +5,14 @@
 //! the bundle's program itself. It does not use `execve`: that would hand the process's memory to
 //! the new user namespace, whose owner, the host's user, could then read it.
 
+pub(crate) mod filter;
 mod folder;
 #[allow(unsafe_code)]
 mod loader;
 mod ports;
-mod root;
+pub(crate) mod root;
 #[allow(unsafe_code)]
-mod sys;
+pub(crate) mod sys;
 mod syscalls;
 
 use std::collections::BTreeSet;
@@ -31,8 +32,10 @@ use crate::{Result, Step};
 
 const PROGRAM_NAME: &str = "donjon-enclave";
 const PLAN_VARIABLE: &str = "DONJON_PLAN";
+/// Too small for a dump to a file, and the one value at which the kernel pipes none to a program.
+const NO_DUMPS: u64 = 1;
 const MAX_DESCRIPTORS: u64 = 65536;
-const MAX_THREADS: u64 = 2048;
+pub(crate) const MAX_THREADS: u64 = 2048;
 
 #[derive(Clone, Debug, Default, Encode, Decode)]
 pub struct Plan {
@@ -73,8 +76,10 @@ impl Plan {
     }
 }
 
-/// In a process that [`Plan::command`] started, becomes the enclave. Call it before any thread.
+/// In a process that [`Plan::command`] started, becomes the enclave, and likewise the keeper of a
+/// sandbox. Call it before any thread.
 pub fn enter_if_asked() {
+    crate::sandbox::run_if_asked();
     if std::env::args_os().next().is_none_or(|name| name != PROGRAM_NAME) {
         return;
     }
@@ -96,19 +101,8 @@ fn enter(plan: &Plan) -> Result<Infallible> {
     }
 
     // Outside a user namespace this would count all the threads of the host's user.
-    let threads = plan.only_folder.is_none().then_some((Resource::Nproc, MAX_THREADS));
-    for (resource, wanted) in
-        [(Resource::Core, 0), (Resource::Nofile, MAX_DESCRIPTORS)].into_iter().chain(threads)
-    {
-        let limit =
-            rustix::process::getrlimit(resource).maximum.map_or(wanted, |it| it.min(wanted));
-        let limit = Rlimit { current: Some(limit), maximum: Some(limit) };
-        rustix::process::setrlimit(resource, limit).step("set resource limits")?;
-    }
-    let none = CapabilitySet::empty();
-    let none = CapabilitySets { effective: none, permitted: none, inheritable: none };
-    rustix::thread::set_capabilities(None, none).step("drop capabilities")?;
-    rustix::thread::set_no_new_privs(true).step("forbid new privileges")?;
+    limit_resources(plan.only_folder.is_none().then_some(MAX_THREADS))?;
+    drop_privileges()?;
     // Last, since a change of credentials clears it.
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
         .step("follow the launcher")?;
@@ -116,6 +110,24 @@ fn enter(plan: &Plan) -> Result<Infallible> {
     ports::restrict(plan)?;
     syscalls::restrict(plan)?;
     loader::run(&plan.arguments, &plan.variables).step("load the bundle's program")
+}
+
+pub(crate) fn limit_resources(threads: Option<u64>) -> Result<()> {
+    let limits = [(Resource::Core, NO_DUMPS), (Resource::Nofile, MAX_DESCRIPTORS)];
+    for (resource, wanted) in limits.into_iter().chain(threads.map(|it| (Resource::Nproc, it))) {
+        let limit =
+            rustix::process::getrlimit(resource).maximum.map_or(wanted, |it| it.min(wanted));
+        let limit = Rlimit { current: Some(limit), maximum: Some(limit) };
+        rustix::process::setrlimit(resource, limit).step("set resource limits")?;
+    }
+    Ok(())
+}
+
+pub(crate) fn drop_privileges() -> Result<()> {
+    let none = CapabilitySet::empty();
+    let none = CapabilitySets { effective: none, permitted: none, inheritable: none };
+    rustix::thread::set_capabilities(None, none).step("drop capabilities")?;
+    rustix::thread::set_no_new_privs(true).step("forbid new privileges")
 }
 
 /// Fails, with the fix, where the kernel refuses the namespaces.

@@ -31,13 +31,11 @@ pub fn enter(plan: &Plan) -> Result<()> {
     for (source, _) in &mut mounts {
         *source = donjon_home::At::at(source.canonicalize(), "find", &source)?;
     }
-    new_root(plan.file_space).map_err(|cause| {
-        Error::Unusable(format!(
-            "cannot make the enclave's namespaces: {cause}. Allow unprivileged user namespaces: \
-             on Ubuntu `sysctl kernel.apparmor_restrict_unprivileged_userns=0`, elsewhere raise \
-             `user.max_user_namespaces`; a container needs its seccomp and AppArmor profiles relaxed"
-        ))
-    })?;
+    enter_user_namespace(sys::unshare_namespaces)
+        // No sooner: the maps of a process that is not dumpable cannot be written.
+        .and_then(|()| Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?))
+        .and_then(|()| enter_empty_root(plan.file_space))
+        .map_err(namespaces_refused)?;
     FOLDERS
         .iter()
         .try_for_each(|it| fs::create_dir_all(it).and_then(|()| Ok(mount::mount_bind(*it, *it)?)))
@@ -50,6 +48,19 @@ pub fn enter(plan: &Plan) -> Result<()> {
         let program = plan.arguments.first().cloned().unwrap_or_default();
         std::os::unix::fs::symlink(program, "/proc/self/exe").step("name the program")?;
     }
+    leave_old_root()
+}
+
+pub fn namespaces_refused(cause: io::Error) -> Error {
+    Error::Unusable(format!(
+        "cannot make the enclave's namespaces: {cause}. Allow unprivileged user namespaces: \
+         on Ubuntu `sysctl kernel.apparmor_restrict_unprivileged_userns=0`, elsewhere raise \
+         `user.max_user_namespaces`; a container needs its seccomp and AppArmor profiles relaxed"
+    ))
+}
+
+/// After this, nothing more can be bound.
+pub fn leave_old_root() -> Result<()> {
     mount::unmount(OLD_ROOT, UnmountFlags::DETACH).step("drop the host's files")?;
     fs::remove_dir(OLD_ROOT).step("drop the host's files")?;
     // Data that a release keeps elsewhere would be lost at a restart, so writing it must fail.
@@ -57,15 +68,17 @@ pub fn enter(plan: &Plan) -> Result<()> {
     rustix::system::sethostname(b"localhost.localdomain").step("set the host name")
 }
 
-fn new_root(space: u64) -> io::Result<()> {
+/// Becomes user 1000 of the namespace that `unshare` makes.
+pub fn enter_user_namespace(unshare: fn() -> io::Result<()>) -> io::Result<()> {
     let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-    sys::unshare_namespaces()?;
+    unshare()?;
     fs::write("/proc/self/setgroups", "deny")?;
     fs::write("/proc/self/uid_map", format!("1000 {user} 1"))?;
-    fs::write("/proc/self/gid_map", format!("1000 {group} 1"))?;
-    // No sooner: the maps of a process that is not dumpable cannot be written.
-    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    fs::write("/proc/self/gid_map", format!("1000 {group} 1"))
+}
 
+/// The host's files stay within the reach of [`bind`] until [`leave_old_root`].
+pub fn enter_empty_root(space: u64) -> io::Result<()> {
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     mount_memory("/tmp", space)?;
     let old_root = format!("/tmp{OLD_ROOT}");
@@ -74,14 +87,14 @@ fn new_root(space: u64) -> io::Result<()> {
     std::env::set_current_dir("/")
 }
 
-fn mount_memory(folder: &str, space: u64) -> io::Result<()> {
+pub fn mount_memory(folder: &str, space: u64) -> io::Result<()> {
     let options = CString::new(format!("size={space},nr_inodes={},mode=0700", space / 4096 + 64))?;
     mount::mount("enclave", folder, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, &*options)?;
     Ok(())
 }
 
 /// A device stays writable on a read-only mount.
-fn bind(source: &Path, target: &Path) -> io::Result<()> {
+pub fn bind(source: &Path, target: &Path) -> io::Result<()> {
     let source: PathBuf =
         Path::new(OLD_ROOT).components().chain(source.components().skip(1)).collect();
     if source.is_dir() {

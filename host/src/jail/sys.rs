@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr;
 
-fn check(result: impl Into<i64>) -> io::Result<i64> {
+pub fn check(result: impl Into<i64>) -> io::Result<i64> {
     Some(result.into()).filter(|result| *result >= 0).ok_or_else(io::Error::last_os_error)
 }
 

@@ -1,16 +1,10 @@
 //! The system calls that an enclave may make. All others fail with `EPERM`.
 
-use std::collections::BTreeMap;
-
 use libc::*;
-use seccompiler::SeccompCmpArgLen::{Dword, Qword};
-use seccompiler::SeccompCmpOp::{Eq, MaskedEq};
-use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule, TargetArch,
-};
 
 use super::Plan;
-use crate::{Error, Result};
+use super::filter::{self, Condition, NAMESPACES, is, is_not, masked};
+use crate::Result;
 
 #[rustfmt::skip]
 const ALWAYS: &[c_long] = &[
@@ -60,25 +54,20 @@ const ABSENT: &[c_long] = &[
     SYS_close_range,
 ];
 
-type Conditions = Vec<(u8, seccompiler::SeccompCmpOp, u64)>;
-
-fn conditional(plan: &Plan) -> Vec<(c_long, Conditions)> {
-    let is = |index: u8, value: c_int| (index, Eq, value as u32 as u64);
-    let masked =
-        |index: u8, mask: c_int, value: c_int| (index, MaskedEq(mask as u64), value as u64);
+fn conditional(plan: &Plan) -> Vec<(c_long, Vec<Condition>)> {
     let stream = || masked(1, 0xf, SOCK_STREAM);
     let own_pid = || is(0, std::process::id() as c_int);
-    let namespaces = CLONE_NEWNS | CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC;
-    let namespaces = namespaces | CLONE_NEWUTS | CLONE_NEWCGROUP;
 
     let mut rules = vec![
         // Threads, but no processes.
-        (SYS_clone, vec![masked(0, CLONE_THREAD | namespaces, CLONE_THREAD)]),
+        (SYS_clone, vec![masked(0, CLONE_THREAD | NAMESPACES, CLONE_THREAD)]),
         // Signals and limits of its own only.
         (SYS_kill, vec![own_pid()]),
         (SYS_tgkill, vec![own_pid()]),
-        (SYS_prlimit64, vec![is(0, 0)]),
         (SYS_sched_setaffinity, vec![is(0, 0)]),
+        // Any other value of the limit on dumps lets one through to a piped `core_pattern`.
+        (SYS_prlimit64, vec![is(0, 0), is_not(1, RLIMIT_CORE as c_int)]),
+        (SYS_prlimit64, vec![is(0, 0), filter::is_null(2)]),
         // A datagram socket could send to any of the host's.
         (SYS_socketpair, vec![is(0, AF_UNIX), stream()]),
         // Fast Open connects without Landlock's knowledge.
@@ -144,37 +133,5 @@ pub fn restrict(plan: &Plan) -> Result<()> {
     if plan.gramine {
         free.push(SYS_listen);
     }
-    let install = || -> std::result::Result<(), seccompiler::Error> {
-        let mut allowed = unconditional(&free);
-        for (call, conditions) in conditional(plan) {
-            let conditions = conditions.into_iter().map(|(index, operation, value)| {
-                SeccompCondition::new(
-                    index,
-                    if call == SYS_clone { Qword } else { Dword },
-                    operation,
-                    value,
-                )
-            });
-            let rule = SeccompRule::new(conditions.collect::<std::result::Result<_, _>>()?)?;
-            allowed.entry(call).or_default().push(rule);
-        }
-        let fail = |errno: c_int| SeccompAction::Errno(errno as u32);
-        // Of two errors, that of the later filter counts.
-        apply(allowed, fail(EPERM), SeccompAction::Allow)?;
-        apply(unconditional(ABSENT), SeccompAction::Allow, fail(ENOSYS))
-    };
-    install().map_err(|error| Error::Unusable(format!("cannot filter system calls: {error}")))
-}
-
-fn unconditional(calls: &[c_long]) -> BTreeMap<i64, Vec<SeccompRule>> {
-    calls.iter().map(|call| (*call, Vec::new())).collect()
-}
-
-fn apply(
-    rules: BTreeMap<i64, Vec<SeccompRule>>,
-    others: SeccompAction,
-    these: SeccompAction,
-) -> std::result::Result<(), seccompiler::Error> {
-    let filter = SeccompFilter::new(rules, others, these, TargetArch::x86_64)?;
-    seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
+    filter::allow_only(&free, conditional(plan), ABSENT)
 }

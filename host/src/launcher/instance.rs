@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
@@ -20,6 +21,7 @@ use super::door::{self, Door, readable};
 use super::peers::Peers;
 use super::service::Service;
 use super::{Launcher, Setup, Vault, resolver};
+use crate::sandbox::Sandbox;
 use crate::{Error, Result, Step, spawn};
 
 /// How long an enclave has to tell its clients of a limit before it is killed.
@@ -35,6 +37,11 @@ pub struct Instance {
     pub pid: u32,
     process: OwnedFd,
     door: Door,
+    /// Where the workload runs, if not in the process itself.
+    pub(super) sandbox: Option<Sandbox>,
+    /// The id that the workload's main process has in its sandbox.
+    workload: Mutex<Option<u32>>,
+    workload_starts: AtomicU64,
     phase: Arc<Mutex<Phase>>,
     /// The limit that it was ended for.
     limit: OnceLock<Fault>,
@@ -68,7 +75,7 @@ impl Instance {
         }
         let (door, notices) =
             Door::new(identity.platform == Platform::Sgx).step("make a socket")?;
-        let may_connect = !identity.limits.connect.is_empty();
+        let may_connect = !setup.plan.connect.is_empty();
         let names = may_connect.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose();
         let names = names.step("open a port for name lookups")?;
         let resolver = names.as_ref().and_then(|it| Some(it.local_addr().ok()?.port()));
@@ -76,6 +83,9 @@ impl Instance {
         vault.iter().try_for_each(|vault| vault.lock().survey())?;
 
         let (remarks, output) = io::pipe().step("make a pipe")?;
+        let start_sandbox = |plan| Sandbox::start(&launcher.executable, plan, &output);
+        let sandbox = setup.sandbox.as_ref().map(start_sandbox).transpose();
+        let sandbox = sandbox.step("start the workload's sandbox")?;
         let mut command = setup
             .plan
             .command(&launcher.executable, identity.name.as_ref().map_or("run", Name::as_str));
@@ -85,15 +95,20 @@ impl Instance {
         let key = (!setup.hardware).then(|| launcher.key.clone());
         // The enclave dies with the thread that started it, so that thread stays to watch it.
         let (sender, started) = mpsc::channel();
-        spawn("keeper", move || match Self::spawn(command, door) {
+        spawn("watcher", move || match Self::spawn(command, door, sandbox) {
             Err(error) => drop(sender.send(Err(error))),
             Ok((instance, child)) => {
                 let _ = sender.send(Ok(instance.clone()));
-                instance.keep(child, remarks, setup);
+                instance.watch(child, remarks, setup);
             }
         })?;
         let instance: Arc<Self> =
             started.recv().map_err(io::Error::other).flatten().step("start the enclave")?;
+        if let Some(Err(error)) = instance.sandbox.as_ref().map(Sandbox::await_built) {
+            instance.kill_after(Duration::ZERO);
+            instance.wait();
+            return Err(error);
+        }
 
         let served = instance
             .door
@@ -136,24 +151,38 @@ impl Instance {
         Ok(instance)
     }
 
-    fn spawn(mut command: Command, door: Door) -> io::Result<(Arc<Self>, Child)> {
+    fn spawn(
+        mut command: Command,
+        door: Door,
+        sandbox: Option<Sandbox>,
+    ) -> io::Result<(Arc<Self>, Child)> {
         let mut child = command.spawn()?;
         let process = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty());
         let process = process.inspect_err(|_| drop(child.kill().and(child.wait())))?;
         let phase = Arc::new(Phase::Starting.into());
-        let (limit, serving, ending) = Default::default();
-        Ok((
-            Arc::new(Self { pid: child.id(), process, door, phase, limit, serving, ending }),
-            child,
-        ))
+        let (limit, serving, ending, workload, workload_starts) = Default::default();
+        let pid = child.id();
+        let instance = Self {
+            pid,
+            process,
+            door,
+            sandbox,
+            workload,
+            workload_starts,
+            phase,
+            limit,
+            serving,
+            ending,
+        };
+        Ok((Arc::new(instance), child))
     }
 
     /// Enforces the memory limit, and keeps what the sandbox or Gramine says if it cannot start.
-    fn keep(&self, mut child: Child, remarks: PipeReader, setup: Setup) {
+    fn watch(&self, mut child: Child, remarks: PipeReader, setup: Setup) {
         let limits = &setup.identity.limits;
         let (mut said, mut remarks) = (Vec::new(), Some(remarks));
         loop {
-            let used = self.resident_memory();
+            let used = self.own_memory();
             // Any other failure, such as a want of descriptors, passes, and it is checked again soon.
             let is_hidden = |error: &io::Error| {
                 matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied)
@@ -163,15 +192,17 @@ impl Instance {
                     "ended, since /proc hides its memory (hidepid), which must be limited",
                 ));
             }
-            let headroom = used.map_or(Some(0), |used| limits.memory.checked_sub(used));
+            let headroom = used.map_or(Some(0), |used| setup.resident_limit().checked_sub(used));
             // On SGX hardware this counts only what lies outside the enclave, whose size is fixed.
             if headroom.is_none() {
                 self.abort(limits.memory_fault());
             }
             let pause = (headroom.unwrap_or(0) as f64 / FASTEST_GROWTH).clamp(0.01, 1.0);
-            let watched = [self.exited()].into_iter().chain(remarks.as_ref().map(AsFd::as_fd));
+            let sandbox_exited = self.sandbox.as_ref().map_or(self.exited(), Sandbox::exited);
+            let watched = [self.exited(), sandbox_exited].into_iter();
+            let watched = watched.chain(remarks.as_ref().map(AsFd::as_fd));
             let ready = readable(watched, Some(Duration::from_secs_f64(pause)));
-            if let (Some(true), Some(pipe)) = (ready.get(1), &mut remarks) {
+            if let (Some(true), Some(pipe)) = (ready.get(2), &mut remarks) {
                 let mut buffer = [0; 1024];
                 match pipe.read(&mut buffer) {
                     Ok(length @ 1..) if said.len() < 4096 => said.extend(&buffer[..length]),
@@ -179,8 +210,13 @@ impl Instance {
                 }
             } else if ready[0] {
                 break;
+            } else if ready[1] {
+                // The core notices too, and may have something to tell its clients.
+                self.kill_after(SLOW_LAST_WORDS);
+                break;
             }
         }
+        self.sandbox.iter().for_each(Sandbox::remove);
         let mut how = match (self.limit.get(), child.wait()) {
             (Some(limit), _) => format!("was {limit}"),
             (None, Ok(status)) => match status.signal() {
@@ -198,6 +234,10 @@ impl Instance {
     }
 
     pub(crate) fn resident_memory(&self) -> io::Result<u64> {
+        self.own_memory()
+    }
+
+    fn own_memory(&self) -> io::Result<u64> {
         let counts = std::fs::read_to_string(format!("/proc/{}/statm", self.pid))?;
         let pages = counts.split(' ').nth(1).and_then(|pages| pages.parse::<u64>().ok());
         Ok(pages.ok_or(io::ErrorKind::NotFound)? * rustix::param::page_size() as u64)
@@ -214,6 +254,22 @@ impl Instance {
 
     pub fn phase(&self) -> Phase {
         *self.phase.lock()
+    }
+
+    pub(super) fn note_workload(&self, pid_in_sandbox: Option<u32>) {
+        *self.workload.lock() = pid_in_sandbox;
+        self.workload_starts.fetch_add(pid_in_sandbox.is_some().into(), Relaxed);
+    }
+
+    /// The host's id of the workload's main process, where that is not the core.
+    pub fn workload_pid(&self) -> Option<u32> {
+        let pid_in_sandbox = (*self.workload.lock())?;
+        self.sandbox.as_ref()?.host_pid(pid_in_sandbox)
+    }
+
+    /// How often its core has started the workload again.
+    pub(super) fn workload_restarts(&self) -> u64 {
+        self.workload_starts.load(Relaxed).saturating_sub(1)
     }
 
     pub fn connect(&self) -> io::Result<OwnedFd> {
@@ -247,11 +303,11 @@ impl Instance {
     }
 
     fn await_last_words(&self) {
-        let most = self.resident_memory().map_or(0, |used| used + LAST_GROWTH);
+        let most = self.own_memory().map_or(0, |used| used + LAST_GROWTH);
         let (deadline, mut pause) = (Instant::now() + SLOW_LAST_WORDS, LAST_WORDS);
         while !readable([self.exited()], Some(pause))[0]
             && Instant::now() < deadline
-            && self.resident_memory().is_ok_and(|used| used <= most)
+            && self.own_memory().is_ok_and(|used| used <= most)
         {
             pause = Duration::from_millis(10);
         }
@@ -262,6 +318,8 @@ impl Instance {
             // It fails only if the process has ended.
             let _ = rustix::process::pidfd_send_signal(&self.process, Signal::KILL);
         }
+        // A core that waits on its own mount dies only once that is gone.
+        self.sandbox.iter().for_each(Sandbox::end);
     }
 }
 

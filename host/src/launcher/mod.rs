@@ -19,6 +19,7 @@ use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::encoding::Stored;
 use minicbor::{Decode, Encode};
 
+pub(crate) use door::readable;
 pub use instance::{Ending, Instance};
 pub use peers::Reach;
 pub use plan::Setup;

@@ -12,10 +12,13 @@ use super::Launcher;
 use crate::bundle::{IMAGE, LOADER, Label, Libraries, PROGRAM, SignedManifest, Tree};
 use crate::gramine::{self, Gramine};
 use crate::jail::{self, Plan, WEAK_SANDBOX_VARIABLE};
-use crate::{Error, Result};
+use crate::sandbox::CORE;
+use crate::{Error, Result, sandbox};
 
 /// What of a tree is mounted. Naming them keeps a bundle from covering `/dev` or `/proc`.
 const TOP_LEVEL: [&str; 5] = [PROGRAM, "lib", "otp", "etc", "gramine"];
+/// For a core's own code, sessions and log.
+const CORE_ALLOWANCE: u64 = 64 << 20;
 const SGX_DEVICE: &str = "/dev/sgx_enclave";
 const QUOTING_SERVICE: &str = "/var/run/aesmd";
 
@@ -24,6 +27,8 @@ pub struct Setup {
     /// As measured: with the hash that the files have now.
     pub identity: Identity,
     pub plan: Plan,
+    /// For a workload that runs apart from its core. `plan` is then the core's.
+    pub sandbox: Option<sandbox::Plan>,
     /// Whether evidence and sealing keys come from the processor, and never from the launcher.
     pub hardware: bool,
     /// Gramine's manifest, for as long as the enclave needs it.
@@ -44,6 +49,8 @@ impl Setup {
         let mut setup = Self::process(identity, tree);
         if setup.identity.platform == Platform::Sgx {
             setup.put_under_gramine(launcher, label.signed.as_ref(), tree, &files)?;
+        } else if files.contains_key(CORE) {
+            setup.split(tree);
         } else if !setup.identity.kind.runs_code()
             && !launcher.is_shared
             && jail::landlock_version() >= 3
@@ -84,7 +91,32 @@ impl Setup {
         if identity.kind == Kind::Beam {
             plan.variables.push(("LD_PRELOAD".into(), format!("/{IMAGE}")));
         }
-        Self { identity, plan, hardware: false, _scratch: None }
+        Self { identity, plan, sandbox: None, hardware: false, _scratch: None }
+    }
+
+    /// The jail holds only the core, which has no ports. The workload gets a sandbox of its own.
+    fn split(&mut self, tree: &Tree) {
+        let mounts = [CORE, "lib"].map(|name| (tree.root().join(name), Path::new("/").join(name)));
+        self.plan = Plan {
+            mounts: mounts.into_iter().filter(|(source, _)| source.exists()).collect(),
+            file_space: self.identity.limits.memory,
+            arguments: vec![format!("/lib/{LOADER}"), format!("/{CORE}")],
+            variables: vec![
+                ("LD_LIBRARY_PATH".into(), "/lib".into()),
+                (IDENTITY_VARIABLE.into(), self.identity.to_hex()),
+            ],
+            ..Plan::default()
+        };
+        self.sandbox = Some(sandbox::Plan { identity: self.identity.clone(), tree: tree.root() });
+    }
+
+    /// How much the process in the jail may have resident. A core holds `/data`, and requests.
+    pub(super) fn resident_limit(&self) -> u64 {
+        let memory = self.identity.limits.memory;
+        match self.sandbox {
+            Some(_) => memory.saturating_mul(2).saturating_add(CORE_ALLOWANCE),
+            None => memory,
+        }
     }
 
     /// Many machines forbid user namespaces, and a store of keys has no files to need one for.

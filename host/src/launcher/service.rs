@@ -16,6 +16,7 @@ use rustix::net::RecvFlags;
 
 use super::peers::Peers;
 use super::{HostKey, Instance, Vault, sockets};
+use crate::sandbox::Sandbox;
 
 pub struct Service {
     pub identity: Identity,
@@ -30,16 +31,25 @@ pub struct Service {
 impl Service {
     /// Returns when the enclave has gone, or has said something that makes no sense.
     pub fn serve(&self, socket: OwnedFd, enclave: &Arc<Instance>) {
-        let mut link =
-            BufReader::with_capacity(64 << 10, Link { socket: socket.into(), attached: None });
+        let sandbox = enclave.sandbox.as_ref();
+        let link =
+            Link { socket: socket.into(), takes_descriptors: sandbox.is_none(), attached: None };
+        let mut link = BufReader::with_capacity(64 << 10, link);
+        let handed = |it: Option<OwnedFd>| Ok((Reply::Done, Some(it.ok_or(Errno::NOENT)?)));
         while let Ok(ask) = read_frame(&mut link, MAX_CONTROL_MESSAGE) {
-            let Link { socket, attached } = link.get_mut();
+            let Link { socket, attached, .. } = link.get_mut();
             let answered = match (ask, attached.take()) {
                 (Ask::Dial(path), _) => {
                     sockets::dial(&self.identity.limits, &path).map(|it| (Reply::Done, Some(it)))
                 }
                 (Ask::Peer { roster, member, ticket }, _) => {
                     self.peers.dial(enclave, &roster, member, ticket).map(|()| (Reply::Done, None))
+                }
+                (Ask::Sandbox, _) => handed(sandbox.and_then(Sandbox::take_socket)),
+                (Ask::Volume, _) => handed(sandbox.and_then(Sandbox::take_volume)),
+                (Ask::Workload(pid), _) if sandbox.is_some() => {
+                    enclave.note_workload(pid);
+                    Ok((Reply::Done, None))
                 }
                 (ask, attached) => self.answer(ask, attached).map(|reply| (reply, None)),
             };
@@ -94,11 +104,16 @@ impl Service {
 struct Link {
     /// Any stream socket.
     socket: TcpStream,
+    /// Not from a core that serves a mount: closing a file of that would wait for its answer.
+    takes_descriptors: bool,
     attached: Option<OwnedFd>,
 }
 
 impl Read for Link {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if !self.takes_descriptors {
+            return self.socket.read(buffer);
+        }
         Ok(descriptor::receive(&self.socket, buffer, &mut self.attached, RecvFlags::empty())?)
     }
 }

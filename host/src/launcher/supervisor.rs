@@ -22,7 +22,8 @@ const VISITOR_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Supervisor {
     pub label: Label,
-    pub restarts: AtomicU64,
+    /// Those of the present instance's workload are not yet among them.
+    restarts: AtomicU64,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -90,8 +91,8 @@ impl Supervisor {
                 }
                 pause = LONGEST_DELAY;
             };
-            self.restarts.fetch_add(1, Relaxed);
             let mut state = self.state.lock();
+            self.restarts.fetch_add(1 + state.instance.workload_restarts(), Relaxed);
             state.instance = instance.clone();
             self.changed.notify_all();
             if state.stopping {
@@ -103,6 +104,12 @@ impl Supervisor {
 
     pub fn instance(&self) -> Arc<Instance> {
         self.state.lock().instance.clone()
+    }
+
+    /// Of the enclave, and of its workload alone.
+    pub fn restarts(&self) -> u64 {
+        let state = self.state.lock();
+        self.restarts.load(Relaxed) + state.instance.workload_restarts()
     }
 
     /// Waits out a restart.
@@ -130,8 +137,14 @@ impl Supervisor {
         let state = self.state.lock();
         match &state.instance {
             _ if state.finished => Standing::STOPPED,
-            instance if instance.has_exited() => Standing { phase: Phase::Restarting, pid: None },
-            instance => Standing { phase: instance.phase(), pid: Some(instance.pid) },
+            instance if instance.has_exited() => {
+                Standing { phase: Phase::Restarting, ..Standing::STOPPED }
+            }
+            instance => Standing {
+                phase: instance.phase(),
+                pid: Some(instance.pid),
+                workload_pid: instance.workload_pid(),
+            },
         }
     }
 

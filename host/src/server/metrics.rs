@@ -82,7 +82,7 @@ impl Server {
             memory.push((user.clone(), instances.flat_map(|it| it.resident_memory()).sum()));
             disk.push((user, account.disk.used()));
             restarts.extend(running.named.iter().map(|(name, supervisor)| {
-                (format!("{{user=\"{key}\",name=\"{name}\"}}"), supervisor.restarts.load(Relaxed))
+                (format!("{{user=\"{key}\",name=\"{name}\"}}"), supervisor.restarts())
             }));
         }
         family("enclaves", "Enclaves that count against the user's quota.", enclaves);

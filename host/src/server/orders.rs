@@ -88,7 +88,7 @@ impl Server {
             Task::Inspect(name) => {
                 let otherwise =
                     match account.resuming.load(Relaxed) && account.label(&name)?.is_some() {
-                        true => Standing { phase: Phase::Starting, pid: None },
+                        true => Standing { phase: Phase::Starting, ..Standing::STOPPED },
                         false => Standing::STOPPED,
                     };
                 let supervisor = account.running.lock().named.get(&name).cloned();

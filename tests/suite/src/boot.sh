@@ -9,6 +9,9 @@ for folder in /etc /usr/local/bin /usr/local/lib /var; do
     mount -t overlay -o "lowerdir=$folder,upperdir=$layer/upper,workdir=$layer/work" overlay "$folder"
 done
 mkdir -m 700 /run/root
+# Open to all, as on an ordinary machine.
+mknod -m 666 /run/layers/fuse c 10 229
+mount --bind /run/layers/fuse /dev/fuse
 rm -rf /etc/donjon /etc/hosts /var/lib/donjon-store /etc/pkcs11/modules /usr/local/bin/donjon
 echo "127.0.0.1 localhost $HOSTNAME example.org rsa.example.org ec.example.org" >/etc/hosts
 ip link set lo up

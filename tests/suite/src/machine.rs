@@ -38,8 +38,16 @@ impl Machine {
         std::os::unix::fs::chown(machine.folder.path(), Some(uid), Some(uid)).unwrap();
         let network = network.map_or(String::new(), |name| format!("ip netns exec {name} "));
         let wrapper = format!("{network}setpriv --reuid {uid} --regid {uid} --clear-groups");
-        machine.program =
-            wrapper.split(' ').map(Into::into).chain([machine.path("donjon")]).collect();
+        // Where `/dev/fuse` is root's alone, the user sees a node that is open to all, as is usual.
+        let node = machine.path("fuse");
+        Outcome::of(Command::new("mknod").args(["-m", "666", &node, "c", "10", "229"]), b"").ok();
+        let bind = r#"mount --bind "$0" /dev/fuse && exec "$@""#;
+        let private = ["unshare", "--mount", "sh", "-c", bind, &node].into_iter();
+        machine.program = private
+            .chain(wrapper.split(' '))
+            .map(Into::into)
+            .chain([machine.path("donjon")])
+            .collect();
         machine
     }
 
@@ -166,6 +174,14 @@ impl Machine {
     /// Of a named enclave's process, once it has one.
     pub fn pid(&self, name: &str) -> u32 {
         eventually("the enclave has a process", || self.standing(name)["pid"].as_u64()) as u32
+    }
+
+    /// Of the process that runs a named enclave's workload, or else of the enclave's own.
+    pub fn workload_pid(&self, name: &str) -> u32 {
+        eventually("the enclave has a process", || {
+            let standing = self.standing(name);
+            standing["workload_pid"].as_u64().or(standing["pid"].as_u64())
+        }) as u32
     }
 }
 

@@ -180,7 +180,7 @@ fn lobby(lines: &mut Lines) {
         Response::Fault(fault()),
         Response::Challenge(challenge),
         Response::SendBundle,
-        Response::Standing(Standing { phase: Phase::Running, pid: Some(1) }),
+        Response::Standing(Standing { phase: Phase::Running, pid: Some(1), workload_pid: None }),
     ];
     lines.each("Response", responses);
 }

@@ -1,0 +1,80 @@
+//! Makes seccomp filters of lists of system calls.
+
+use std::collections::BTreeMap;
+
+use libc::{c_int, c_long};
+use seccompiler::SeccompCmpArgLen::{self, Dword, Qword};
+use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq, Ne};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule, TargetArch,
+};
+
+use crate::{Error, Result};
+
+/// The flags of `clone` that make a namespace.
+pub const NAMESPACES: c_int = libc::CLONE_NEWNS
+    | libc::CLONE_NEWUSER
+    | libc::CLONE_NEWPID
+    | libc::CLONE_NEWNET
+    | libc::CLONE_NEWIPC
+    | libc::CLONE_NEWUTS
+    | libc::CLONE_NEWCGROUP;
+
+/// A test of the argument with this index.
+pub struct Condition(u8, SeccompCmpArgLen, SeccompCmpOp, u64);
+
+pub fn is(index: u8, value: c_int) -> Condition {
+    Condition(index, Dword, Eq, (value as u32).into())
+}
+
+pub fn is_not(index: u8, value: c_int) -> Condition {
+    Condition(index, Dword, Ne, (value as u32).into())
+}
+
+pub fn is_null(index: u8) -> Condition {
+    Condition(index, Qword, Eq, 0)
+}
+
+pub fn masked(index: u8, mask: c_int, value: c_int) -> Condition {
+    Condition(index, Dword, MaskedEq((mask as u32).into()), (value as u32).into())
+}
+
+/// Allows the `free` calls, and a `conditional` one if it meets all the conditions of any of its
+/// entries. The `absent` calls fail with `ENOSYS`, and all others with `EPERM`.
+pub fn allow_only(
+    free: &[c_long],
+    conditional: Vec<(c_long, Vec<Condition>)>,
+    absent: &[c_long],
+) -> Result<()> {
+    let install = || -> std::result::Result<(), seccompiler::Error> {
+        let mut allowed = unconditional(free);
+        for (call, conditions) in conditional {
+            let conditions = conditions.into_iter().map(|Condition(index, width, test, value)| {
+                SeccompCondition::new(index, width, test, value)
+            });
+            let rule = SeccompRule::new(conditions.collect::<std::result::Result<_, _>>()?)?;
+            allowed.entry(call).or_default().push(rule);
+        }
+        // Of two errors, that of the later filter counts.
+        apply(allowed, fail(libc::EPERM), SeccompAction::Allow)?;
+        apply(unconditional(absent), SeccompAction::Allow, fail(libc::ENOSYS))
+    };
+    install().map_err(|error| Error::Unusable(format!("cannot filter system calls: {error}")))
+}
+
+fn fail(errno: c_int) -> SeccompAction {
+    SeccompAction::Errno(errno as u32)
+}
+
+fn unconditional(calls: &[c_long]) -> BTreeMap<i64, Vec<SeccompRule>> {
+    calls.iter().map(|call| (*call, Vec::new())).collect()
+}
+
+fn apply(
+    rules: BTreeMap<i64, Vec<SeccompRule>>,
+    others: SeccompAction,
+    these: SeccompAction,
+) -> std::result::Result<(), seccompiler::Error> {
+    let filter = SeccompFilter::new(rules, others, these, TargetArch::x86_64)?;
+    seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
+}

@@ -1,0 +1,131 @@
+//! The launcher's hold on one sandbox.
+
+use std::fs;
+use std::io::{self, PipeWriter};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Child, Command};
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use donjon_protocol::identity::Name;
+use parking_lot::Mutex;
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, Signal};
+
+use super::Plan;
+use super::channel::Channel;
+use super::keeper::{Event, PROGRAM_NAME};
+use crate::launcher::readable;
+use crate::{Error, Result, Step};
+
+/// How long a keeper has to build a sandbox, or to take it down.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub struct Sandbox {
+    channel: Channel,
+    keeper: Mutex<Child>,
+    keeper_process: OwnedFd,
+    /// Its id on the host, and its pidfd.
+    init: OnceLock<(u32, OwnedFd)>,
+    socket: Mutex<Option<OwnedFd>>,
+    volume: Mutex<Option<OwnedFd>>,
+}
+
+impl Sandbox {
+    /// Returns while the keeper is still building. `remarks` is its output, and init's.
+    pub fn start(executable: &Path, plan: &Plan, remarks: &PipeWriter) -> io::Result<Self> {
+        let (channel, keepers_end) = Channel::pair()?;
+        channel.send(plan, &[])?;
+        let mut keeper = Command::new(executable)
+            .arg0(PROGRAM_NAME)
+            .arg(plan.identity.name.as_ref().map_or("run", Name::as_str))
+            .env_clear()
+            .current_dir("/")
+            .stdin(keepers_end.0)
+            .stdout(remarks.try_clone()?)
+            .stderr(remarks.try_clone()?)
+            .spawn()?;
+        let process = rustix::process::pidfd_open(Pid::from_child(&keeper), PidfdFlags::empty());
+        let keeper_process = process.inspect_err(|_| drop(keeper.kill().and(keeper.wait())))?;
+        let (init, socket, volume) = Default::default();
+        Ok(Self { channel, keeper: keeper.into(), keeper_process, init, socket, volume })
+    }
+
+    pub fn await_built(&self) -> Result<()> {
+        const STEP: &str = "build the workload's sandbox";
+        if !readable([self.channel.as_fd()], Some(PATIENCE))[0] {
+            return Err(Errno::TIMEDOUT).step(STEP);
+        }
+        match self.channel.receive().step(STEP)? {
+            (Event::Failed(cause), _) => Err(Error::Unusable(cause)),
+            (Event::Built { init }, descriptors) => {
+                let mut descriptors = descriptors.into_iter();
+                let process = descriptors.next().ok_or(Errno::MFILE).step(STEP)?;
+                let _ = self.init.set((init, process));
+                *self.socket.lock() = descriptors.next();
+                *self.volume.lock() = descriptors.next();
+                Ok(())
+            }
+        }
+    }
+
+    /// The socket to init. There is only one.
+    pub fn take_socket(&self) -> Option<OwnedFd> {
+        self.socket.lock().take()
+    }
+
+    /// The FUSE connection. No copy is kept, so that it ends with the core.
+    pub fn take_volume(&self) -> Option<OwnedFd> {
+        self.volume.lock().take()
+    }
+
+    /// The host's id of the process that has this id in the sandbox.
+    pub fn host_pid(&self, inner: u32) -> Option<u32> {
+        let namespace_of = |pid: u32| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
+        let namespace = namespace_of(self.init.get()?.0)?;
+        let innermost_id = |pid: u32| {
+            let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+            let status = String::from_utf8_lossy(&status);
+            let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
+            ids.split_whitespace().last()?.parse().ok()
+        };
+        let names = fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.file_name());
+        names
+            .filter_map(|name| name.to_str()?.parse().ok())
+            .filter(|pid| namespace_of(*pid).as_ref() == Some(&namespace))
+            .find(|pid| innermost_id(*pid) == Some(inner))
+    }
+
+    /// Becomes readable when the keeper has ended, which it does when init has.
+    pub fn exited(&self) -> BorrowedFd<'_> {
+        self.keeper_process.as_fd()
+    }
+
+    /// Has the keeper take the sandbox down, and does not wait for that.
+    pub fn end(&self) {
+        self.channel.hang_up();
+        // The keeper may have been killed, and a hostile init need not have followed it.
+        if let Some((_, init)) = self.init.get() {
+            let _ = rustix::process::pidfd_send_signal(init, Signal::KILL);
+        }
+    }
+
+    /// Ends it, and returns when its ports are free.
+    pub fn remove(&self) {
+        self.end();
+        drop((self.take_socket(), self.take_volume()));
+        let mut keeper = self.keeper.lock();
+        if !readable([self.exited()], Some(PATIENCE))[0] {
+            let _ = keeper.kill();
+        }
+        let _ = keeper.wait();
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        self.remove();
+    }
+}

@@ -1,0 +1,105 @@
+//! The sandbox's first process, from its fork until it becomes the bundle's `/core init`.
+
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use donjon_protocol::identity::IDENTITY_VARIABLE;
+use minicbor::{Decode, Encode};
+use rustix::process::Signal;
+
+use super::CORE;
+use super::channel::Channel;
+use super::{Plan, root, sys, syscalls, volume};
+use crate::{Error, Result, Step, jail};
+
+/// What init has made, and gives away before any code of the bundle runs.
+pub struct Built {
+    /// The other end is init's standard input.
+    pub socket: OwnedFd,
+    pub mount_namespace: OwnedFd,
+    /// The FUSE connection, and its number.
+    pub volume: Option<(OwnedFd, u32)>,
+}
+
+#[derive(Encode, Decode)]
+enum Report {
+    /// The descriptors of [`Built`] come with it, in their order.
+    #[n(0)]
+    Built {
+        #[n(0)]
+        volume: Option<u32>,
+    },
+    #[n(1)]
+    Failed(#[n(0)] String),
+}
+
+impl Built {
+    fn send(self, keeper: &Channel) -> std::io::Result<()> {
+        let mut descriptors = vec![self.socket.as_fd(), self.mount_namespace.as_fd()];
+        descriptors.extend(self.volume.as_ref().map(|(connection, _)| connection.as_fd()));
+        keeper.send(&Report::Built { volume: self.volume.as_ref().map(|it| it.1) }, &descriptors)
+    }
+
+    pub fn receive(init: &Channel) -> Result<Self> {
+        const STEP: &str = "hear from the sandbox's first process";
+        match init.receive().step(STEP)? {
+            (Report::Failed(cause), _) => Err(Error::Unusable(cause)),
+            (Report::Built { volume }, descriptors) => {
+                let mut descriptors = descriptors.into_iter();
+                let mut next = || descriptors.next().ok_or(rustix::io::Errno::MFILE).step(STEP);
+                Ok(Self {
+                    socket: next()?,
+                    mount_namespace: next()?,
+                    volume: volume.map(|number| next().map(|it| (it, number))).transpose()?,
+                })
+            }
+        }
+    }
+}
+
+pub fn run(plan: &Plan, keeper: &Channel) -> ! {
+    let Err(error) = enter(plan, keeper);
+    if keeper.send(&Report::Failed(error.to_string()), &[]).is_err() {
+        eprintln!("{error}");
+    }
+    std::process::exit(126)
+}
+
+fn enter(plan: &Plan, keeper: &Channel) -> Result<Infallible> {
+    let (socket, input) = UnixStream::pair().step("make a socket")?;
+    // This also closes the keeper's channel to the launcher.
+    rustix::stdio::dup2_stdin(input).step("make a socket")?;
+    rustix::process::setsid().step("leave the keeper's session")?;
+    // Where a dump is made in spite of the limit, it holds no memory. `/proc` is read-only later.
+    let _ = fs::write("/proc/self/coredump_filter", "0");
+
+    sys::unshare_other_namespaces().map_err(jail::root::namespaces_refused)?;
+    let connection = plan.has_volume().then(volume::open).transpose()?;
+    root::enter(plan, connection.as_ref())?;
+    root::close()?;
+    sys::bring_loopback_up().step("bring the loopback up")?;
+    let numbered = |connection| volume::connection_number().map(|number| (connection, number));
+    let built = Built {
+        socket: socket.into(),
+        mount_namespace: File::open("/proc/self/ns/mnt").step("open a namespace")?.into(),
+        volume: connection.map(numbered).transpose().step("find /data")?,
+    };
+
+    jail::limit_resources(Some(jail::MAX_THREADS))?;
+    jail::drop_privileges()?;
+    // If the keeper has died already, the report fails.
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
+        .step("follow the keeper")?;
+    sys::restore_default_signals();
+    syscalls::restrict()?;
+    built.send(keeper).step("report to the keeper")?;
+    keeper.hang_up();
+
+    let mut init = Command::new(format!("/{CORE}"));
+    init.arg("init").env(IDENTITY_VARIABLE, plan.identity.to_hex()).env("LD_LIBRARY_PATH", "/lib");
+    Err(init.exec()).step("start the bundle's first process")
+}

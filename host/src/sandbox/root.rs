@@ -1,0 +1,82 @@
+//! The workload's view of files: a read-only root in memory, with the bundle bound into it.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use rustix::mount::{self, MountFlags};
+
+use super::CORE;
+use super::{Plan, volume};
+use crate::bundle::PROGRAM;
+use crate::jail::root::{bind, enter_empty_root, leave_old_root, mount_memory};
+use crate::{Error, Result, Step};
+
+/// What of a tree is mounted. Naming them keeps a bundle from covering `/dev` or `/proc`.
+const FROM_BUNDLE: [&str; 8] = [CORE, PROGRAM, "bin", "lib", "usr/lib", "usr/share", "otp", "etc"];
+const DEVICES: [&str; 6] =
+    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+const TOPOLOGY: [&str; 2] = ["/sys/devices/system/cpu", "/sys/devices/system/node"];
+const LINKS: [(&str, &str); 9] = [
+    ("/lib64", "/lib"),
+    ("/sbin", "/bin"),
+    ("/usr/bin", "/bin"),
+    ("/usr/sbin", "/bin"),
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+    ("/dev/ptmx", "pts/ptmx"),
+];
+
+/// Leaves the root writable, for [`close`].
+pub fn enter(plan: &Plan, volume: Option<&OwnedFd>) -> Result<()> {
+    // A link could not be followed once the root has moved.
+    let tree = donjon_home::At::at(plan.tree.canonicalize(), "find", &plan.tree)?;
+    let of_bundle = FROM_BUNDLE.map(|name| (tree.join(name), Path::new("/").join(name)));
+    let of_host = DEVICES.into_iter().chain(TOPOLOGY).map(|path| (path.into(), path.into()));
+    let mut mounts: Vec<_> = of_bundle.into_iter().chain(of_host).collect();
+    mounts.retain(|(source, _)| source.exists());
+
+    let space = plan.identity.limits.memory;
+    enter_empty_root(space).map_err(crate::jail::root::namespaces_refused)?;
+    make_folders(space, volume.is_none()).step("make the workload's folders")?;
+    mounts.iter().try_for_each(|(source, target)| bind(source, target)).step("mount the bundle")?;
+    LINKS.iter().try_for_each(|(link, target)| symlink(target, link)).step("make links")?;
+    mount_proc()?;
+    volume.map_or(Ok(()), volume::mount).step("mount /data with FUSE")
+}
+
+pub fn close() -> Result<()> {
+    leave_old_root()
+}
+
+fn make_folders(space: u64, with_data: bool) -> io::Result<()> {
+    for folder in [volume::FOLDER, "/tmp", "/work", "/usr", "/proc", "/dev/shm", "/dev/pts"] {
+        fs::create_dir_all(folder)?;
+    }
+    // As mounts of their own, these stay writable when the root is closed.
+    for folder in ["/tmp", "/work"].into_iter().chain(with_data.then_some(volume::FOLDER)) {
+        mount::mount_bind(folder, folder)?;
+    }
+    // A JIT keeps its code here. With space of its own, it does not fault when files fill theirs.
+    mount_memory("/dev/shm", space / 2)?;
+    let flags = MountFlags::NOSUID | MountFlags::NOEXEC;
+    Ok(mount::mount("devpts", "/dev/pts", "devpts", flags, c"ptmxmode=0666,mode=0600,max=64")?)
+}
+
+/// Read-only, since the workload of a launcher that is root passes the kernel's checks of owners.
+fn mount_proc() -> Result<()> {
+    let flags = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount::mount("proc", "/proc", "proc", flags, None).map_err(|cause| {
+        Error::Unusable(format!(
+            "cannot mount the workload's /proc: {cause}. The kernel refuses that while parts of the \
+             host's /proc are covered: a systemd unit must do without ProtectKernelTunables, \
+             ProtectKernelLogs, ProtectHostname and ProcSubset; Docker needs `--security-opt \
+             systempaths=unconfined`, and Kubernetes `procMount: Unmasked`"
+        ))
+    })?;
+    File::open("/proc/self").map(drop).step("read /proc")
+}
