@@ -1,7 +1,8 @@
 //! The groups of options that several commands share, and how their values are read.
 
-use std::ops::RangeInclusive;
+use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -10,7 +11,8 @@ use donjon_client::record::Trust;
 use donjon_client::workload::{Workload, env_file};
 use donjon_home::read_text;
 use donjon_protocol::crypto::PublicKey;
-use donjon_protocol::identity::{Kind, Platform, Unlock};
+use donjon_protocol::identity::{Identity, Kind, Platform, Unlock};
+use donjon_protocol::network::{BadRule, Destination, Ports, Transport};
 use donjon_protocol::text::Escaped;
 use donjon_verifier::Policy;
 
@@ -52,12 +54,13 @@ pub struct Launch {
     /// Of a whole run, or of each call; 0 for none
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub timeout: Option<Duration>,
-    /// A TCP port that the workload may listen on, or `none`
-    #[arg(long, value_name = "PORT", value_delimiter = ',', value_parser = port)]
-    pub allow_listen: Vec<Port>,
-    /// A TCP port that it may connect to, on any address, or `none`
-    #[arg(long, value_name = "PORT", value_delimiter = ',', value_parser = port)]
-    pub allow_connect: Vec<Port>,
+    /// Ports of the workload's that can be reached from outside, or `none`
+    #[arg(long, value_name = LISTEN_RULE, value_delimiter = ',', value_parser = rule::<Ports>)]
+    pub allow_listen: Vec<Rule<Ports>>,
+    /// Where it may connect to, or `none`; a bare port is at any address but link-local ones
+    #[arg(long, value_name = CONNECT_RULE, value_delimiter = ',')]
+    #[arg(value_parser = rule::<Destination>)]
+    pub allow_connect: Vec<Rule<Destination>>,
     /// A UNIX socket of the host's that a tls enclave may connect to, or `none`
     #[arg(long, value_name = "PATH", value_parser = socket)]
     pub allow_socket: Vec<String>,
@@ -69,9 +72,36 @@ pub struct Launch {
     pub unlock: Option<Unlock>,
 }
 
-/// `None` is the word `none`, which lets `upgrade` take ports away.
-#[derive(Clone, Copy)]
-pub struct Port(pub Option<u16>);
+impl Launch {
+    /// The rules of an option that is not given stay. Call it once the platform has been chosen.
+    pub fn set_network_rules(&self, identity: &mut Identity) -> std::result::Result<(), Usage> {
+        let limits = &mut identity.limits;
+        if !self.allow_listen.is_empty() {
+            limits.set_listen_rules(self.allow_listen.iter().flat_map(|rule| rule.0));
+        }
+        if !self.allow_connect.is_empty() {
+            limits.set_connect_rules(self.allow_connect.iter().flat_map(|rule| rule.0.clone()));
+        }
+        let checked = match identity.platform {
+            Platform::Process if identity.kind.runs_code() => limits.check_rule_counts(),
+            _ => limits.reduce_to_tcp_ports(),
+        };
+        checked.map_err(|error| Usage(error.to_string()))
+    }
+}
+
+pub const LISTEN_RULE: &str = "PORT[-PORT][/udp]";
+pub const CONNECT_RULE: &str = "[HOST:|CIDR:]PORT[/udp]";
+
+/// `None` is the word `none`, which lets `upgrade` take rules away.
+#[derive(Clone)]
+pub struct Rule<T>(pub Option<T>);
+
+impl<T: From<Ports>> Rule<T> {
+    pub fn tcp(port: &u16) -> Self {
+        Self(Some(Ports::one(Transport::Tcp, *port).into()))
+    }
+}
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "The host")]
@@ -204,12 +234,8 @@ pub fn duration(text: &str) -> Parsed<Duration> {
     duration.ok_or("write a time with its unit, such as 500ms, 10s or 1h".into())
 }
 
-fn port(text: &str) -> Parsed<Port> {
-    match text.trim().parse() {
-        Ok(port @ 1..) => Ok(Port(Some(port))),
-        _ if text.eq_ignore_ascii_case("none") => Ok(Port(None)),
-        _ => Err("a port is a number from 1 to 65535".into()),
-    }
+fn rule<T: FromStr<Err = BadRule>>(text: &str) -> std::result::Result<Rule<T>, BadRule> {
+    (!text.eq_ignore_ascii_case("none")).then(|| text.parse()).transpose().map(Rule)
 }
 
 pub fn socket(text: &str) -> Parsed<String> {
@@ -217,12 +243,6 @@ pub fn socket(text: &str) -> Parsed<String> {
         true => Ok(text.into()),
         false => Err("write the socket's whole path, such as /run/app.sock".into()),
     }
-}
-
-pub fn ports(text: &str) -> Parsed<RangeInclusive<u16>> {
-    let (low, high) = text.split_once('-').unwrap_or((text, text));
-    let range = port(low)?.0.zip(port(high)?.0).filter(|(low, high)| low <= high);
-    range.map(|(low, high)| low..=high).ok_or("write a port, or a range such as 8000-8999".into())
 }
 
 pub fn address_or_socket(text: &str) -> Parsed<String> {
@@ -233,7 +253,7 @@ pub fn address(text: &str) -> Parsed<String> {
     let parts =
         text.rsplit_once(':').filter(|(host, _)| !host.is_empty() && !host.contains(['/', ' ']));
     parts
-        .and_then(|(_, number)| port(number).ok()?.0)
+        .and_then(|(_, number)| number.trim().parse::<NonZeroU16>().ok())
         .map(|_| text.into())
         .ok_or("write it as HOST:PORT".into())
 }

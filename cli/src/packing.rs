@@ -1,6 +1,5 @@
 //! Turns the owner's options into a bundle, and the measurement to expect of it.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Seek;
 use std::path::{Path, PathBuf};
@@ -17,7 +16,7 @@ use donjon_protocol::receipt::command_line_digest;
 use donjon_protocol::text::Escaped;
 
 use crate::context::Context;
-use crate::options::{Launch, Port};
+use crate::options::Launch;
 use crate::terminal::notice;
 use crate::{Usage, images, loading};
 
@@ -240,14 +239,7 @@ pub fn choices(
         identity.owner
     );
 
-    let ports = |given: &[Port], kept: &mut BTreeSet<u16>| {
-        if !given.is_empty() {
-            *kept = given.iter().flat_map(|port| port.0).collect();
-        }
-    };
     let limits = &mut identity.limits;
-    ports(&launch.allow_listen, &mut limits.listen);
-    ports(&launch.allow_connect, &mut limits.connect);
     if !launch.allow_socket.is_empty() {
         limits.sockets = launch.allow_socket.iter().filter(|it| *it != "none").cloned().collect();
     }
@@ -258,6 +250,7 @@ pub fn choices(
     if identity.limits.cpus.is_some() {
         require_split(&identity, "--cpus", "0")?;
     }
+    launch.set_network_rules(&mut identity)?;
     identity.unlock = launch.unlock.unwrap_or(identity.unlock);
     if let Some(path) = &launch.pin {
         loading::check_kind(path, kind)?;

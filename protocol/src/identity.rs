@@ -10,6 +10,7 @@ use minicbor::{Decode, Decoder, Encode};
 use crate::crypto::{Digest, PublicKey};
 use crate::encoding::{DecodeError, Stored};
 use crate::fault::Fault;
+use crate::network::Rules;
 use crate::text::{Escaped, Size};
 
 /// The environment variable that holds the identity inside an enclave. It is measured.
@@ -141,6 +142,9 @@ pub struct Limits {
     /// How many processors the workload may keep busy.
     #[n(5)]
     pub cpus: Option<u16>,
+    /// The rules that `listen` and `connect`, which are single TCP ports, cannot hold.
+    #[n(6)]
+    pub network: Option<Rules>,
 }
 
 impl Limits {

@@ -16,6 +16,7 @@ pub mod identity;
 pub mod keys;
 pub mod lobby;
 pub mod lua;
+pub mod network;
 pub mod receipt;
 pub mod session;
 pub mod sites;

@@ -3,7 +3,6 @@
 use std::fs::{self, File, Permissions};
 use std::io::Write;
 use std::net::TcpListener;
-use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -18,6 +17,7 @@ use donjon_host::launcher::Launcher;
 use donjon_host::resident::{LABEL, Resident};
 use donjon_host::server::{Rules, Server};
 use donjon_protocol::identity::Name;
+use donjon_protocol::network::{Destination, Ports};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::context::Context;
@@ -118,11 +118,11 @@ pub struct Serve {
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = options::duration)]
     max_time: Duration,
     /// Ports that enclaves may ask to listen on
-    #[arg(long, value_name = "PORT[-PORT]", value_delimiter = ',', value_parser = options::ports)]
-    allow_listen: Vec<RangeInclusive<u16>>,
-    /// Ports that enclaves may ask to connect to, on any address
-    #[arg(long, value_name = "PORT[-PORT]", value_delimiter = ',', value_parser = options::ports)]
-    allow_connect: Vec<RangeInclusive<u16>>,
+    #[arg(long, value_name = options::LISTEN_RULE, value_delimiter = ',')]
+    allow_listen: Vec<Ports>,
+    /// Where enclaves may ask to connect to; a range of ports will do
+    #[arg(long, value_name = options::CONNECT_RULE, value_delimiter = ',')]
+    allow_connect: Vec<Destination>,
     /// A UNIX socket that any enclave may ask to be connected to
     #[arg(long, value_name = "PATH", value_parser = options::socket)]
     allow_socket: Vec<String>,

@@ -12,7 +12,7 @@ use donjon_protocol::sites::{Command, Configuration, Metrics, Reach};
 use donjon_protocol::text::Escaped;
 
 use crate::context::Context;
-use crate::options::{Launch, Port, Remote};
+use crate::options::{Launch, Remote, Rule};
 use crate::terminal::notice;
 
 /// Ports are measured. Where the owner is the host too, those of a configuration are added, and
@@ -77,8 +77,8 @@ pub fn make_room(context: &Context, name: &Name, reach: &Reach, what: &str) -> R
     context.enclave(name)?.open(Opening::Never)?;
     notice(format!("{need}, so it restarts with {options}"));
     let launch = Launch {
-        allow_listen: reach.listen.union(&limits.listen).map(|it| Port(Some(*it))).collect(),
-        allow_connect: reach.connect.union(&limits.connect).map(|it| Port(Some(*it))).collect(),
+        allow_listen: reach.listen.union(&limits.listen).map(Rule::tcp).collect(),
+        allow_connect: reach.connect.union(&limits.connect).map(Rule::tcp).collect(),
         allow_socket: reach.sockets.union(&limits.sockets).cloned().collect(),
         ..Launch::default()
     };

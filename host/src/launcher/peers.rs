@@ -4,8 +4,7 @@
 //! Donjon has answered on it.
 
 use std::io::{self, Write};
-use std::net::{TcpStream, ToSocketAddrs};
-use std::ops::RangeInclusive;
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -17,6 +16,7 @@ use donjon_protocol::crypto::Signed;
 use donjon_protocol::encoding::frame;
 use donjon_protocol::identity::{Identity, Kind, Name};
 use donjon_protocol::lobby::{Knock, MAX_LOBBY_MESSAGE, Response};
+use donjon_protocol::network::{Destination, Ports, Transport};
 use rustix::io::Errno;
 
 use super::Instance;
@@ -31,7 +31,22 @@ const MOST_AT_ONCE: usize = 128;
 #[derive(Clone)]
 pub enum Reach {
     Anywhere,
-    Ports(Vec<RangeInclusive<u16>>),
+    /// What `donjon serve` has as `--allow-connect`, and the port that it listens on.
+    Offered {
+        connect: Vec<Destination>,
+        own_port: Option<u16>,
+    },
+}
+
+impl Reach {
+    fn allows(&self, peer: SocketAddr) -> bool {
+        let Self::Offered { connect, own_port } = self else { return true };
+        let own = own_port.map(|port| Destination::from(Ports::one(Transport::Tcp, port)));
+        let has_address = |name: &str, address| {
+            (name, 0).to_socket_addrs().is_ok_and(|mut found| found.any(|it| it.ip() == address))
+        };
+        own.iter().chain(connect).any(|rule| rule.allows(Transport::Tcp, peer, has_address))
+    }
 }
 
 pub struct Peers {
@@ -80,11 +95,8 @@ fn connect(address: &str, reach: &Reach) -> Option<TcpStream> {
         let socket = donjon_home::with_socket(folder, |socket| UnixStream::connect(socket));
         return Some(OwnedFd::from(socket.ok()?).into());
     }
-    let port = address.rsplit_once(':')?.1.parse().ok()?;
-    if matches!(reach, Reach::Ports(ports) if !ports.iter().any(|it| it.contains(&port))) {
-        return None;
-    }
-    let mut candidates = address.to_socket_addrs().ok()?.take(MOST_ADDRESSES);
+    let candidates = address.to_socket_addrs().ok()?.take(MOST_ADDRESSES);
+    let mut candidates = candidates.filter(|it| reach.allows(*it));
     let socket = candidates.find_map(|it| TcpStream::connect_timeout(&it, PATIENCE).ok())?;
     socket.set_nodelay(true).ok()?;
     Some(socket)

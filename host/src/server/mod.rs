@@ -8,7 +8,7 @@ mod rules;
 mod runs;
 mod uploads;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::net::TcpListener;
 use std::sync::Arc;
@@ -17,7 +17,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use donjon_home::At;
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::identity::Identity;
+use donjon_protocol::identity::{Identity, Limits};
+use donjon_protocol::network::Ports;
 use parking_lot::{Mutex, RwLock};
 
 pub use rules::{Rules, parse_users};
@@ -32,7 +33,7 @@ pub struct Server {
     rules: Rules,
     accounts: Mutex<BTreeMap<PublicKey, Arc<Account>>>,
     /// Who may listen on each port. All enclaves have one uid, so two could share a port.
-    listeners: Mutex<BTreeMap<u16, PublicKey>>,
+    listeners: Mutex<BTreeMap<Ports, PublicKey>>,
     /// Held for writing while trees that nobody claims are removed from the cache.
     evicting: RwLock<()>,
     closing: AtomicBool,
@@ -44,8 +45,8 @@ pub struct Server {
 impl Server {
     /// Brings back the enclaves that were running, and takes connections.
     pub fn start(launcher: Launcher, rules: Rules, listener: TcpListener) -> Result<Arc<Self>> {
-        let own_port = listener.local_addr().ok().map(|it| it.port()..=it.port());
-        let peers = Reach::Ports(rules.connect.iter().cloned().chain(own_port).collect());
+        let own_port = listener.local_addr().ok().map(|it| it.port());
+        let peers = Reach::Offered { connect: rules.connect.clone(), own_port };
         let launcher = Launcher { is_shared: true, peers, ..launcher };
         let users = rules::read_users(&rules.users)?;
         let folder = launcher.home.users();
@@ -120,23 +121,38 @@ impl Server {
         }
         self.rules.check_ports(&identity.limits)?;
         account.running.lock().check_room(&self.rules, identity)?;
+        self.claim_ports(user, &identity.limits)
+    }
 
+    fn claim_ports(&self, user: PublicKey, limits: &Limits) -> Result<()> {
+        let wanted = published_ports([limits]);
         let mut listeners = self.listeners.lock();
-        for port in &identity.limits.listen {
-            let holder = listeners.get(port).filter(|holder| **holder != user);
-            let holder = holder.and_then(|holder| self.accounts.lock().get(holder).cloned());
-            let uses_it = |holder: Arc<Account>| {
-                holder.changing.is_locked()
-                    || holder.running.lock().identities().any(|it| it.limits.listen.contains(port))
-            };
-            if holder.is_some_and(uses_it) {
-                return Err(Fault::limit(format!(
-                    "another user of the server listens on port {port}"
-                ))
-                .into());
+        let holders: BTreeSet<_> = wanted.iter().flat_map(|port| listeners.get(port)).collect();
+        for holder in holders.into_iter().filter(|holder| **holder != user) {
+            let Some(account) = self.accounts.lock().get(holder).cloned() else { continue };
+            // An enclave that is being started is not among those that run yet.
+            let is_changing = account.changing.is_locked();
+            let used = published_ports(account.running.lock().identities().map(|it| &it.limits));
+            let mut held = wanted.iter().filter(|port| listeners.get(port) == Some(holder));
+            if let Some(port) = held.find(|port| is_changing || used.contains(port)) {
+                let taken = format!("another user of the server listens on port {port}");
+                return Err(Fault::limit(taken).into());
             }
-            listeners.insert(*port, user);
         }
+        listeners.extend(wanted.into_iter().map(|port| (port, user)));
         Ok(())
     }
+}
+
+/// Each port by itself.
+fn published_ports<'a>(limits: impl IntoIterator<Item = &'a Limits>) -> BTreeSet<Ports> {
+    let rules: BTreeSet<_> = limits.into_iter().flat_map(Limits::listen_rules).collect();
+    let mut ports = BTreeSet::new();
+    for rule in rules {
+        // In this order, what is at or below the highest port so far has been added.
+        let each = rule.range().rev().map(|port| Ports::one(rule.transport(), port));
+        let highest = ports.last().copied();
+        ports.extend(each.take_while(|port| Some(*port) > highest));
+    }
+    ports
 }

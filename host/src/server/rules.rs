@@ -1,13 +1,13 @@
 //! Who may use a server, and how much of it.
 
 use std::collections::BTreeSet;
-use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Limits;
+use donjon_protocol::network::{Destination, Ports};
 
 use crate::{Error, Result};
 
@@ -23,23 +23,26 @@ pub struct Rules {
     pub disk: u64,
     /// Of one `run`.
     pub time: Duration,
-    pub listen: Vec<RangeInclusive<u16>>,
-    pub connect: Vec<RangeInclusive<u16>>,
+    pub listen: Vec<Ports>,
+    pub connect: Vec<Destination>,
 }
 
 impl Rules {
     pub(super) fn check_ports(&self, limits: &Limits) -> std::result::Result<(), Fault> {
-        let ways =
-            [("listen", &limits.listen, &self.listen), ("connect", &limits.connect, &self.connect)];
-        for (way, wanted, allowed) in ways {
-            if let Some(port) =
-                wanted.iter().find(|port| !allowed.iter().any(|it| it.contains(port)))
-            {
-                return Err(Fault::limit(format!(
-                    "the server does not offer --allow-{way} {port}; its operator can give \
-                     `donjon serve` the same flag"
-                )));
-            }
+        limits.check_rule_counts().map_err(|error| Fault::limit(error.to_string()))?;
+        let refuse = |option: String| {
+            Err(Fault::limit(format!(
+                "the server does not offer {option}; its operator can give `donjon serve` the \
+                 same flag"
+            )))
+        };
+        if let Some(rule) =
+            limits.listen_rules().find(|it| !it.is_within(self.listen.iter().copied()))
+        {
+            return refuse(format!("--allow-listen {rule}"));
+        }
+        if let Some(rule) = limits.connect_rules().find(|it| !it.is_within(&self.connect)) {
+            return refuse(format!("--allow-connect {rule}"));
         }
         Ok(())
     }

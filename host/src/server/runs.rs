@@ -90,7 +90,8 @@ impl Server {
     ) -> Result<()> {
         let changing = account.changing.lock();
         // A spare that could listen would hold its port against other users.
-        if account.running.lock().spare.is_some() || !label.identity.limits.listen.is_empty() {
+        let may_listen = label.identity.limits.listen_rules().next().is_some();
+        if account.running.lock().spare.is_some() || may_listen {
             return Ok(());
         }
         self.approve(label.identity.owner, account, &label.identity)?;
