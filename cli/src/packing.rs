@@ -1,5 +1,6 @@
 //! Turns the owner's options into a bundle, and the measurement to expect of it.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Seek;
 use std::path::{Path, PathBuf};
