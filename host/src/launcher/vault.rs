@@ -52,6 +52,10 @@ impl Quota {
     pub fn used(&self) -> u64 {
         self.used.load(Relaxed)
     }
+
+    fn left(&self) -> u64 {
+        self.limit.saturating_sub(self.used())
+    }
 }
 
 pub struct Vault {
@@ -127,6 +131,11 @@ impl Vault {
                 replaced.and_then(|()| self.folder.sync_all())?;
             }
             Ask::Remove { file } => self.remove(&file)?,
+            Ask::Space => {
+                let disk = rustix::fs::fstatvfs(&self.folder)?;
+                let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+                return Ok(Reply::Space(free.min(self.quota.left())));
+            }
             _ => return Err(ErrorKind::Unsupported.into()),
         }
         Ok(Reply::Done)
@@ -235,6 +244,20 @@ mod tests {
         assert!(open().is_err());
         drop(vault);
         open().unwrap();
+    }
+
+    #[test]
+    fn space_is_the_lesser_of_what_the_quota_and_the_disk_have_left() {
+        let folder = tempfile::tempdir().unwrap();
+        let space = |quota| {
+            let mut vault = Vault::open(folder.path(), quota).unwrap();
+            vault.serve(Ask::Truncate { file: "file".into(), length: 300 }).unwrap();
+            let Ok(Reply::Space(space)) = vault.serve(Ask::Space) else { panic!("no space") };
+            space
+        };
+        assert_eq!(space(Quota::new(1000, 200)), 500);
+        let disk = rustix::fs::statvfs(folder.path()).unwrap();
+        assert!((1000..=disk.f_blocks * disk.f_frsize).contains(&space(Quota::unlimited())));
     }
 
     #[test]

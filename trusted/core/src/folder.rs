@@ -1,8 +1,10 @@
-//! The sealed data folder.
+//! The sealed data folder, where there is no FUSE to serve it through.
 //!
 //! Its files live in the enclave's memory. The image reports each change to them, and the changes
 //! go into a journal in their order, so what survives a crash is the folder as it stood at some
 //! moment since the last sync. A write costs the same however large the folder is.
+
+pub mod convert;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fs::{self, File};
@@ -12,50 +14,19 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc;
 
-use donjon_protocol::encoding::{Bytes, decode};
+use donjon_protocol::encoding::decode;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::CHUNK;
-use minicbor::{Decode, Encode};
+pub use donjon_tree::{Change, PATH};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::store::{Encoded, Store};
 
-pub const PATH: &str = "/data";
-const JOURNAL: &str = "data";
+pub const JOURNAL: &str = "data";
 /// About how much goes into one record. Unsynced changes past this are sealed without delay.
 const RECORD: usize = 3 << 19;
 /// The journal is rewritten when it is this much larger than twice the folder.
-const SLACK: u64 = 16 << 20;
-
-/// Paths are absolute.
-#[derive(Encode, Decode)]
-pub enum Change {
-    /// Makes the file if need be, and sets its length.
-    #[n(0)]
-    Resize(#[n(0)] PathBuf, #[n(1)] u64),
-    #[n(1)]
-    Write(#[n(0)] PathBuf, #[n(1)] u64, #[n(2)] Bytes),
-    #[n(2)]
-    Directory(#[n(0)] PathBuf),
-    #[n(3)]
-    Rename(#[n(0)] PathBuf, #[n(1)] PathBuf),
-    #[n(4)]
-    Remove(#[n(0)] PathBuf),
-    #[n(5)]
-    Mode(#[n(0)] PathBuf, #[n(1)] u32),
-}
-
-impl Change {
-    fn size(&self) -> usize {
-        let size = |path: &Path| path.as_os_str().len() + 32;
-        match self {
-            Self::Write(path, _, bytes) => size(path) + bytes.len(),
-            Self::Rename(from, to) => size(from) + size(to),
-            Self::Resize(path, _) | Self::Mode(path, _) => size(path),
-            Self::Directory(path) | Self::Remove(path) => size(path),
-        }
-    }
-}
+pub const SLACK: u64 = 16 << 20;
 
 /// Changes that are not sealed yet. Hold it while making a change, so that the order is true.
 #[derive(Default)]
@@ -141,18 +112,8 @@ impl Folder {
     }
 
     pub(crate) fn restore(&self, store: &Store) -> Result<(), Fault> {
-        let failed = |error: io::Error| match error.kind() {
-            io::ErrorKind::StorageFull => Fault::limit(
-                "the data folder does not fit the memory limit; `donjon upgrade --memory` raises it",
-            ),
-            _ => Fault::state(format!("the data folder cannot be restored: {error}")),
-        };
-        let mut replay = Replay::default();
-        for record in store.read(JOURNAL) {
-            let changes: Vec<Change> = decode(&record?).map_err(Fault::state)?;
-            changes.into_iter().try_for_each(|change| replay.apply(change)).map_err(failed)?;
-        }
-        self.plan_rewrite(tree_size(Path::new(PATH)).map_err(failed)?);
+        restore(store, crate::enclave().identity.limits.memory)?;
+        self.plan_rewrite(tree_size(Path::new(PATH)).map_err(unrestorable)?);
         Ok(())
     }
 
@@ -178,6 +139,36 @@ impl Folder {
 
     fn plan_rewrite(&self, live: u64) {
         self.rewrite_at.store(2 * live + SLACK, Ordering::Relaxed);
+    }
+}
+
+fn restore(store: &Store, capacity: u64) -> Result<(), Fault> {
+    let (mut replay, mut has_edits) = (Replay::default(), false);
+    let replayed = each_change(store, |change| {
+        has_edits = matches!(change, Change::Edit(..));
+        replay.apply(change)
+    });
+    drop(replay);
+    if has_edits { convert::restore(store, Path::new(PATH), capacity) } else { replayed }
+}
+
+/// Goes through the journal, until `visit` fails.
+pub fn each_change(
+    store: &Store,
+    mut visit: impl FnMut(Change) -> io::Result<()>,
+) -> Result<(), Fault> {
+    store.read(JOURNAL).try_for_each(|record| {
+        let changes: Vec<Change> = decode(&record?).map_err(Fault::state)?;
+        changes.into_iter().try_for_each(&mut visit).map_err(unrestorable)
+    })
+}
+
+fn unrestorable(error: io::Error) -> Fault {
+    match error.kind() {
+        io::ErrorKind::StorageFull => Fault::limit(
+            "the data folder does not fit the memory limit; `donjon upgrade --memory` raises it",
+        ),
+        _ => Fault::state(format!("the data folder cannot be restored: {error}")),
     }
 }
 
@@ -279,6 +270,7 @@ impl Replay {
                 let own = if path.is_dir() { 0o700 } else { 0o600 };
                 fs::set_permissions(path, fs::Permissions::from_mode(mode | own))
             }
+            Change::Edit(..) => Err(io::ErrorKind::Unsupported.into()),
         };
         // A change may concern a file that a deployment brings, which is not here yet, or a folder
         // that was made unseen. Neither must cost all the rest.

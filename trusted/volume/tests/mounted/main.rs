@@ -1,0 +1,9 @@
+//! The volume on a real mount, over a real store and vault.
+
+mod capacity;
+mod durability;
+mod linux;
+mod listing;
+mod paths;
+mod provided;
+mod rig;
