@@ -7,6 +7,7 @@ pub mod archives;
 pub mod documents;
 pub mod elf;
 pub mod erlang;
+pub mod folder;
 mod input;
 pub mod keys;
 #[cfg(feature = "lua")]
@@ -43,7 +44,8 @@ macro_rules! targets {
 }
 
 pub const TARGETS: &[Target] = targets![
-    archives, documents, elf, erlang, keys, messages, quotes, ring, store, texts, values, vault
+    archives, documents, elf, erlang, folder, keys, messages, quotes, ring, store, texts, values,
+    vault
 ];
 
 /// Like [`Result::ok`], once it is seen that the error could not drive a terminal.

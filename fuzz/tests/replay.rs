@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use donjon_fuzz::{TARGETS, elf};
+use donjon_fuzz::{TARGETS, elf, folder};
 
 #[test]
 fn every_seed_gets_to_the_end_and_what_was_found_stays_fixed() {
@@ -23,4 +23,17 @@ fn every_seed_gets_to_the_end_and_what_was_found_stays_fixed() {
 fn a_small_library_cannot_name_a_million_versions() {
     assert_eq!(elf::check(&elf::library(100)), Some(()));
     assert_eq!(elf::check(&elf::library(1000)), None);
+}
+
+#[test]
+fn the_folders_journal_with_any_one_byte_changed_leaves_a_sound_tree() {
+    let (seed, mut replayed) = (folder::seeds().remove(0), 0);
+    for index in 0..seed.len() {
+        for byte in [0, 1, 2, 3, 4, 9, b'.', b'/', b'a', b'c', b'f', 0x7f, 0xff] {
+            let mut input = seed.clone();
+            input[index] = byte;
+            replayed += usize::from(folder::check(&input).is_some());
+        }
+    }
+    assert!(replayed > 500, "{replayed}");
 }
