@@ -8,7 +8,7 @@ defmodule Ledger.MixProject do
       elixir: "~> 1.14",
       releases: [
         ledger: [
-          include_erts: System.get_env("LEDGER_INCLUDE_ERTS", "true") == "true",
+          include_erts: System.get_env("INCLUDE_ERTS", "true") == "true",
           include_executables_for: [:unix],
           steps: [:assemble, :tar]
         ]
