@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 pub use machine::{Daemon, Machine};
 pub use namespaces::Namespaces;
-pub use networks::Networks;
+pub use networks::{Entered, Networks};
 pub use outcome::Outcome;
 pub use ports::free_port;
 pub use process::{Process, children_of, is_alive, kill, signal};
@@ -39,6 +39,10 @@ pub fn platform() -> Platform {
         Ok("hardware") => Platform::Hardware,
         Ok(other) => panic!("DONJON_TEST_PLATFORM is process, gramine or hardware, not {other}"),
     }
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
 }
 
 pub fn checkout() -> PathBuf {

@@ -1,7 +1,11 @@
 //! Network namespaces: two that are joined by one wire and to nothing else, and one with no wire.
 
+use std::fs::File;
+use std::os::fd::AsFd;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
+
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::Outcome;
 
@@ -16,8 +20,28 @@ fn ip(arguments: &str) -> Outcome {
     Outcome::of(Command::new("ip").args(arguments.split(' ')), b"")
 }
 
+fn enter(namespace: &File) {
+    move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+}
+
+/// When it is dropped, the thread goes back to the network that it came from.
+pub struct Entered(File);
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        enter(&self.0);
+    }
+}
+
 impl Networks {
     pub const HOST_IP: &str = "192.0.2.2";
+
+    /// Moves this thread, and so all that it starts, into the host's network.
+    pub fn enter_host(&self) -> Entered {
+        let before = Entered(File::open("/proc/thread-self/ns/net").unwrap());
+        enter(&File::open(format!("/run/netns/{}", self.host)).unwrap());
+        before
+    }
 
     fn all(&self) -> [&String; 3] {
         [&self.owner, &self.host, &self.offline]

@@ -1,0 +1,38 @@
+//! Mnesia's default folder is named after the node, and lies in the working directory. A change to
+//! either would leave its rows behind without a word.
+
+use std::fs;
+use std::process::Command;
+
+use donjon_tests::{DEBIAN_OTP, Outcome, checkout};
+use serde_json::json;
+
+use crate::host::{Host, NAME};
+
+#[test]
+fn rows_that_the_first_release_wrote_outlive_an_upgrade_and_two_deploys() {
+    let Some(host) = Host::with("kiosk") else { return };
+    let kept = checkout().join("tests/formats/mnesia/0.1.0");
+    let mut copy = Command::new("cp");
+    copy.args(["-rT", "--no-preserve=mode"]).arg(&kept).arg(host.machine.path(""));
+    Outcome::of(&mut copy, b"").ok();
+
+    let upgraded = host.machine.donjon(&["upgrade", NAME, "--runtime", &host.tarball]);
+    let mut rows = vec!["apples", "pears"];
+    // The kept release runs only on the OTP that built it.
+    let erts = fs::read_to_string(kept.join("erts")).unwrap();
+    if fs::exists(format!("{DEBIAN_OTP}/erts-{}", erts.trim())).unwrap() {
+        upgraded.ok();
+        host.await_application("kiosk");
+        assert_eq!(host.call("kiosk:rows", json!([])), json!(rows));
+    }
+    for row in ["plums", "quinces"] {
+        host.deploy(&[]);
+        assert_eq!(host.call("kiosk:rows", json!([])), json!(rows));
+        host.call("kiosk:add", json!([row]));
+        rows.push(row);
+    }
+    host.stop_and_start();
+    host.await_application("kiosk");
+    assert_eq!(host.call("kiosk:rows", json!([])), json!(rows));
+}
