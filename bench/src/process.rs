@@ -37,6 +37,32 @@ pub fn memory(pid: u32, field: &str) -> Option<f64> {
     proc_field(&format!("/proc/{pid}/status"), field).map(|kilobytes| kilobytes as f64 * 1024.0)
 }
 
+/// In bytes, with each shared page divided among all that map it.
+pub fn proportional_memory(processes: &[u32]) -> f64 {
+    let sizes =
+        processes.iter().flat_map(|pid| proc_field(&format!("/proc/{pid}/smaps_rollup"), "Pss"));
+    sizes.sum::<u64>() as f64 * 1024.0
+}
+
+/// The process first. From one reading of `/proc`, since a caller may be timing something else.
+pub fn with_descendants(pid: u32) -> Vec<u32> {
+    let names = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.file_name());
+    let all = names.filter_map(|name| name.to_str()?.parse::<u32>().ok());
+    let parents: Vec<_> = all
+        .filter_map(|it| Some((it, proc_field(&format!("/proc/{it}/status"), "PPid")?)))
+        .collect();
+    let (mut found, mut next) = (vec![pid], 0);
+    while let Some(&parent) = found.get(next) {
+        found.extend(parents.iter().filter(|it| it.1 == u64::from(parent)).map(|it| it.0));
+        next += 1;
+    }
+    found
+}
+
+pub fn parent_of(pid: u32) -> u32 {
+    proc_field(&format!("/proc/{pid}/status"), "PPid").expect("the process is running") as u32
+}
+
 /// Of a process's living threads and of its children's, in the kernel and out of it.
 pub fn cpu_seconds(pid: u32) -> f64 {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();

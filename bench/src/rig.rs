@@ -11,15 +11,16 @@ use donjon_tests::{Machine, Platform};
 
 use crate::figure::{Figure, Table, Target, Unit};
 use crate::node::Inside;
-use crate::process::run;
+use crate::process::{parent_of, run, with_descendants};
 use crate::samples::Samples;
 
 pub const PROCESS: &str = "process, simulated evidence";
 
-const MODULES: [(&str, &str); 5] = [
+const MODULES: [(&str, &str); 6] = [
     ("bench_disk.erl", include_str!("../erlang/bench_disk.erl")),
     ("bench_dist.erl", include_str!("../erlang/bench_dist.erl")),
     ("bench_hello.erl", include_str!("../erlang/bench_hello.erl")),
+    ("bench_http.erl", include_str!("../erlang/bench_http.erl")),
     ("bench_peer.erl", include_str!("../erlang/bench_peer.erl")),
     ("bench_work.erl", include_str!("../erlang/bench_work.erl")),
 ];
@@ -129,8 +130,27 @@ impl Rig {
         self.load(name)
     }
 
+    /// In place of any enclave that has this name.
+    pub fn start_afresh(&self, name: &str, options: &[&str]) {
+        if !self.machine.standing(name).is_null() {
+            self.machine.donjon(&["rm", name]).ok();
+        }
+        self.start(name, options);
+    }
+
+    pub fn fresh_enclave(&self, name: &str, options: &[&str]) -> Inside {
+        self.start_afresh(name, options);
+        self.load(name)
+    }
+
+    /// All that the enclave's launcher has started: the core, and any sandbox with its workload.
+    pub fn processes_of(&self, name: &str) -> Vec<u32> {
+        with_descendants(parent_of(self.machine.pid(name))).split_off(1)
+    }
+
     pub fn load(&self, name: &str) -> Inside {
-        self.machine.donjon(&["deploy", name, "bench_work.beam", "bench_disk.beam"]).ok();
+        let modules = ["bench_work.beam", "bench_disk.beam", "bench_http.beam"];
+        self.machine.donjon(&[&["deploy", name][..], &modules].concat()).ok();
         Inside::open(self, name)
     }
 

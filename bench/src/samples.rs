@@ -45,6 +45,28 @@ pub fn in_turns(
     samples
 }
 
+/// For sides whose processes may each be lucky or unlucky for life, by where their memory lies or
+/// which core they wake on. Each round starts both anew, and they take turns to start first.
+/// `compare` gives samples for each of its figures, whose medians are the round's.
+pub fn with_fresh_processes<Ours, Peer>(
+    rounds: usize,
+    mut start_ours: impl FnMut() -> Ours,
+    mut start_peer: impl FnMut() -> Peer,
+    mut compare: impl FnMut(&mut Ours, &mut Peer) -> Vec<[Samples; 2]>,
+) -> Vec<[Samples; 2]> {
+    let mut figures = Vec::<[Samples; 2]>::new();
+    for round in 0..rounds {
+        let early_peer = (round % 2 == 1).then(&mut start_peer);
+        let (mut ours, mut peer) = (start_ours(), early_peer.unwrap_or_else(&mut start_peer));
+        let compared = compare(&mut ours, &mut peer);
+        figures.resize_with(compared.len(), Default::default);
+        for (all, this_round) in figures.iter_mut().flatten().zip(compared.iter().flatten()) {
+            all.0.push(this_round.median());
+        }
+    }
+    figures
+}
+
 pub fn seconds(work: impl FnOnce()) -> f64 {
     let start = Instant::now();
     work();

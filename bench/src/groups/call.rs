@@ -1,10 +1,12 @@
 //! A warm call over the attested session, and one over OTP's TLS distribution.
 
+use donjon_tests::Platform;
+
 use super::Group;
 use crate::figure::{Target, Unit};
 use crate::node::{Node, Outside};
 use crate::rig::Rig;
-use crate::samples::in_turns;
+use crate::samples::{in_turns, with_fresh_processes};
 
 pub const GROUP: Group = Group {
     name: "call",
@@ -16,15 +18,18 @@ pub const GROUP: Group = Group {
 
 pub fn measure(rig: &Rig) {
     rig.table("a function that returns its argument");
-    let mut inside = rig.enclave("callee", &[]);
-
-    let (_callee, mut caller, port) = Outside::pair_over_tls(rig);
-
     let calls = rig.amount(500);
-    let times = in_turns(
-        rig.rounds(41),
-        || inside.round_trip(calls),
-        || caller.time("bench_dist:calls", &[calls, port.into()]) / calls as f64,
+    let times = with_fresh_processes(
+        rig.rounds(if rig.platform == Platform::Process { 15 } else { 5 }),
+        || rig.fresh_enclave("callee", &[]),
+        || Outside::pair_over_tls(rig),
+        |inside, (_callee, caller, port)| {
+            vec![in_turns(
+                rig.rounds(6),
+                || inside.round_trip(calls),
+                || caller.time("bench_dist:calls", &[calls, (*port).into()]) / calls as f64,
+            )]
+        },
     );
-    rig.record("a warm call", "`erpc:call` over TLS", &times, Unit::Seconds, Target::Ratio(1.0));
+    rig.record("a warm call", "`erpc:call` over TLS", &times[0], Unit::Seconds, Target::Ratio(0.5));
 }

@@ -83,7 +83,9 @@ fn growth(rig: &Rig) {
         if !sizes.contains(&size) {
             continue;
         }
-        let resident = (1..=size).map(|it| memory(rig.machine.pid(&name(it)), "VmRSS").unwrap());
+        let resident = (1..=size).map(|member| {
+            rig.processes_of(&name(member)).iter().flat_map(|pid| memory(*pid, "VmRSS")).sum()
+        });
         let figures = [Samples(vec![joining]), Samples(resident.collect())];
         let Some(smallest) = &smallest else {
             smallest = Some(figures);

@@ -1,20 +1,18 @@
-//! Deploying a large release: its time and memory. Also the memory that the core adds.
+//! Deploying a large release: its time and memory.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use donjon_tests::children_of;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
 use super::{Group, STEADY};
 use crate::figure::{Target, Unit};
-use crate::node::{Node, Outside};
-use crate::process::{memory, proc_field, run};
+use crate::process::{memory, parent_of, proc_field, run, with_descendants};
 use crate::rig::Rig;
-use crate::samples::{MEGABYTE, Samples, in_turns, seconds};
+use crate::samples::{MEGABYTE, Samples, seconds};
 
 /// Of the data in the release, in megabytes. The release without any gives the fixed costs.
 const SIZES: [i64; 4] = [0, 50, 100, 200];
@@ -51,7 +49,6 @@ fn measure(rig: &Rig) {
     }
     record_times(rig, sizes, &trials);
     record_peaks(rig, sizes[3], &trials[0], &trials[3]);
-    record_core_memory(rig);
 }
 
 fn record_times(rig: &Rig, sizes: [i64; 4], trials: &[Trials; 4]) {
@@ -85,19 +82,6 @@ fn record_peaks(rig: &Rig, size: i64, empty: &Trials, full: &Trials) {
     );
 }
 
-fn record_core_memory(rig: &Rig) {
-    let resident = |pid| memory(pid, "VmRSS").expect("the BEAM is running");
-    let inside = || {
-        rig.enclave("idle", &[]).call("bench_work:jit", &[]);
-        let bytes = resident(rig.machine.pid("idle"));
-        rig.machine.donjon(&["rm", "idle"]).ok();
-        bytes
-    };
-    let sizes = in_turns(rig.rounds(3), inside, || resident(Outside::start(rig, &[]).pid()));
-    let target = Target::Added(10.0 * MEGABYTE);
-    rig.record("resident memory, idle node", "outside", &sizes, Unit::Bytes, target);
-}
-
 /// Deflate stores what it cannot compress, so storing it outright makes a like file, sooner.
 fn pack(rig: &Rig, megabytes: i64) -> String {
     let mut noise = File::open("/dev/urandom").unwrap().take((megabytes as u64) << 20);
@@ -124,8 +108,7 @@ fn unpack(rig: &Rig, tarball: &str) -> f64 {
 }
 
 fn deploy(rig: &Rig, tarball: &str, trials: &mut Trials) {
-    let status = format!("/proc/{}/status", rig.machine.pid("shop"));
-    let launcher = proc_field(&status, "PPid").unwrap() as u32;
+    let launcher = parent_of(rig.machine.pid("shop"));
     // The enclave's files are in a tmpfs, which counts towards no process but only the machine.
     let shared = || proc_field("/proc/meminfo", "Shmem").unwrap() as f64 * 1024.0;
     let (shared_before, mut peaks) = (shared(), [0f64; 3]);
@@ -136,8 +119,9 @@ fn deploy(rig: &Rig, tarball: &str, trials: &mut Trials) {
     let start = Instant::now();
     let mut client = command.spawn().unwrap();
     while client.try_wait().unwrap().is_none() {
-        // The enclave restarts into the release, so its process changes.
-        let private: f64 = children_of(launcher).iter().flat_map(|it| memory(*it, "RssAnon")).sum();
+        // The workload restarts into the release, so its processes change.
+        let processes = with_descendants(launcher);
+        let private: f64 = processes[1..].iter().flat_map(|it| memory(*it, "RssAnon")).sum();
         let enclave = Some(private + shared() - shared_before);
         let now = [memory(client.id(), "VmHWM"), memory(launcher, "VmHWM"), enclave];
         peaks.iter_mut().zip(now).for_each(|(peak, now)| *peak = peak.max(now.unwrap_or(0.0)));

@@ -42,14 +42,16 @@ fn count_system_calls(rig: &Rig) -> Result<Vec<(String, f64)>, String> {
     let calls = rig.amount(1000);
     inside.round_trip(calls);
 
-    let (pid, summary) = (rig.machine.pid("traced").to_string(), rig.machine.path("summary"));
+    let processes: Vec<_> = rig.processes_of("traced").iter().map(u32::to_string).collect();
+    let summary = rig.machine.path("summary");
     let mut strace = rig.program("strace");
-    strace.args(["-f", "-c", "-U", "name,calls", "-o", &summary, "-p", &pid]);
+    strace.args(["-f", "-c", "-U", "name,calls", "-o", &summary, "-p", &processes.join(",")]);
     let mut strace = strace.stderr(Stdio::piped()).spawn().map_err(|it| format!("strace: {it}"))?;
     let mut notices = BufReader::new(strace.stderr.take().unwrap()).lines().map_while(Result::ok);
     let first = notices.next().unwrap_or_default();
     let is_attached = first.contains(" attached");
     if is_attached {
+        notices.by_ref().take(processes.len() - 1).for_each(drop);
         inside.round_trip(calls);
         signal(strace.id(), "INT");
     }

@@ -6,11 +6,14 @@ mod data;
 mod deploy;
 mod erlang;
 mod gramine;
+mod idle;
 mod keys;
 mod lua;
 mod native;
 mod pkcs11;
+mod published;
 mod quote;
+mod rabbitmq;
 mod relay;
 mod resume;
 mod servers;
@@ -29,10 +32,13 @@ pub struct Group {
     pub measure: fn(&Rig),
 }
 
-pub const GROUPS: [&Group; 17] = [
+pub const GROUPS: [&Group; 20] = [
     &workloads::GROUP,
     &start::GROUP,
     &call::GROUP,
+    &published::GROUP,
+    &rabbitmq::GROUP,
+    &idle::GROUP,
     &deploy::GROUP,
     &data::GROUP,
     &relay::GROUP,

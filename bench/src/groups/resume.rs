@@ -12,8 +12,8 @@ use crate::samples::{in_turns, seconds};
 pub const GROUP: Group = Group {
     name: "resume",
     title: "Resuming a release",
-    about: "The release's start script does work of its own before the BEAM boots, which favours \
-            Donjon. Resuming also reads the whole data folder, which is small here.",
+    about: "The release's own script starts it on both sides. \
+            Resuming also reads the whole data folder, which is small here.",
     measure,
 };
 
@@ -45,7 +45,7 @@ fn resume(rig: &Rig) -> f64 {
 fn boot_outside(rig: &Rig) -> f64 {
     let mut script = rig.program(&rig.machine.path("shop/bin/shop"));
     script.arg("foreground").stdin(Stdio::null()).stdout(Stdio::piped());
-    // As in an enclave. It also leaves no epmd behind.
+    // So that it leaves no epmd behind.
     script.env("ERL_ZFLAGS", "-start_epmd false -dist_listen false");
     script.env("SHOP_EXIT", "0").env("HOME", rig.machine.path(""));
 

@@ -6,7 +6,7 @@ use super::Group;
 use crate::figure::{Target, Unit};
 use crate::node::{Node, Outside};
 use crate::rig::Rig;
-use crate::samples::in_turns;
+use crate::samples::{in_turns, with_fresh_processes};
 
 pub const GROUP: Group = Group {
     name: "workloads",
@@ -19,25 +19,33 @@ pub fn measure(rig: &Rig) {
     rig.table("one round of work");
     let port = free_port();
     let allowed = port.to_string();
-    let mut inside =
-        rig.enclave("work", &["--allow-listen", &allowed, "--allow-connect", &allowed]);
-    assert_eq!(inside.call("bench_work:jit", &[]), 1, "the BEAM inside has no JIT");
-    let mut outside = Outside::start(rig, &[]);
-
-    // Many short rounds, since a median of them rides out the machine's noise best.
-    let rounds = rig.rounds(if rig.platform == Platform::Process { 61 } else { 31 });
+    // On `sgx`, a workload has no loopback of its own.
+    let options = ["--allow-listen", &allowed, "--allow-connect", &allowed];
+    let options = if rig.platform == Platform::Process { &[][..] } else { &options };
     let workloads = [
         ("CPU", "bench_work:cpu", vec![rig.amount(400)]),
         ("message passing", "bench_work:messages", vec![rig.amount(25_000)]),
         ("ETS", "bench_work:ets", vec![rig.amount(100_000)]),
         ("TCP echo", "bench_work:tcp", vec![rig.amount(1000), port.into()]),
     ];
-    for (what, function, arguments) in workloads {
-        let times = in_turns(
-            rounds,
-            || inside.time(function, &arguments),
-            || outside.time(function, &arguments),
-        );
+    // Many short turns, since a median of them rides out the machine's noise best.
+    let times = with_fresh_processes(
+        rig.rounds(if rig.platform == Platform::Process { 21 } else { 5 }),
+        || rig.fresh_enclave("work", options),
+        || Outside::start(rig, &[]),
+        |inside, outside| {
+            assert_eq!(inside.call("bench_work:jit", &[]), 1, "the BEAM inside has no JIT");
+            let compare = |(_, function, arguments): &(&str, &str, Vec<i64>)| {
+                in_turns(
+                    rig.rounds(6),
+                    || inside.time(function, arguments),
+                    || outside.time(function, arguments),
+                )
+            };
+            workloads.iter().map(compare).collect()
+        },
+    );
+    for ((what, ..), times) in workloads.iter().zip(times) {
         rig.record(what, "outside", &times, Unit::Seconds, Target::Ratio(1.03));
     }
 }

@@ -1,0 +1,37 @@
+//! The memory of a node that does nothing.
+
+use super::Group;
+use crate::figure::{Target, Unit};
+use crate::node::{Node, Outside};
+use crate::process::{proportional_memory, with_descendants};
+use crate::rig::Rig;
+use crate::samples::{MEGABYTE, in_turns};
+
+pub const GROUP: Group = Group {
+    name: "idle",
+    title: "An idle node",
+    about: "The sum of the proportional set sizes (PSS), in which a shared page counts once. \
+            Inside, that is of the core, the keeper, init and each process of the workload, but \
+            not of the launcher. Outside, it is of the BEAM and its children.",
+    measure,
+};
+
+fn measure(rig: &Rig) {
+    if !donjon_tests::is_root() {
+        return println!("  not run, since only root can read how the core's memory is shared");
+    }
+    rig.table("memory");
+    let inside = || {
+        rig.enclave("idle", &[]).call("bench_work:jit", &[]);
+        let bytes = proportional_memory(&rig.processes_of("idle"));
+        // Or the node outside would share its pages.
+        rig.machine.donjon(&["rm", "idle"]).ok();
+        bytes
+    };
+    let outside = || {
+        let node = Outside::start(rig, &[]);
+        proportional_memory(&with_descendants(node.pid()))
+    };
+    let sizes = in_turns(rig.rounds(7), inside, outside);
+    rig.record("all its processes", "outside", &sizes, Unit::Bytes, Target::Added(15.0 * MEGABYTE));
+}
