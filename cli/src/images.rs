@@ -19,11 +19,19 @@ macro_rules! built {
 }
 
 /// Donjon's own files in a bundle, by their places in its tree.
-pub fn parts(kind: Kind, _is_split: bool) -> Vec<(&'static str, Source)> {
-    vec![(if kind == Kind::Beam { IMAGE } else { PROGRAM }, image(kind))]
+pub fn parts(kind: Kind, is_split: bool) -> Vec<(&'static str, Source)> {
+    let mut parts = vec![(if kind == Kind::Beam { IMAGE } else { PROGRAM }, image(kind))];
+    if is_split {
+        parts.push(("core", built!("donjon-image-core")));
+    }
+    if is_split && kind == Kind::Beam {
+        parts.push(("lib/libdonjon_start.so", built!("libdonjon_image_start.so")));
+        parts.push(("etc/ld.so.preload", Source::Bytes(b"/lib/libdonjon_start.so\n".into())));
+    }
+    parts
 }
 
-/// For beam a library to preload, and for the others a program.
+/// For beam a library that the emulator loads, and for the others a program.
 fn image(kind: Kind) -> Source {
     match kind {
         Kind::Beam => built!("libdonjon_image_beam.so"),

@@ -7,11 +7,11 @@ use minicbor::{Decode, Encode};
 
 use crate::audit::{Batch, Span};
 use crate::cluster::{ClusterAnswer, ClusterRequest, Roster};
-use crate::crypto::{Nonce, Secret, Signed};
+use crate::crypto::{Nonce, PublicKey, Secret, Signed};
 use crate::encoding::Bytes;
 use crate::evidence::{Attestation, Endorsement};
 use crate::fault::Fault;
-use crate::grant::Grant;
+use crate::grant::{self, Grant};
 use crate::identity::Name;
 use crate::keys::{KeyAnswer, KeyRequest};
 use crate::receipt::Receipt;
@@ -110,6 +110,10 @@ pub enum Request {
     Supply(#[n(0)] Option<(String, Bytes)>),
     #[n(17)]
     Cluster(#[n(0)] ClusterRequest),
+    /// Asks for a [`Direct`] connection, on which the caller will prove this key. Before the answer,
+    /// its socket comes with a byte 1 on the session's socket.
+    #[n(18)]
+    Direct(#[n(0)] PublicKey),
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -177,6 +181,30 @@ pub enum Answer {
     File(#[n(0)] String, #[n(1)] Bytes),
     #[n(15)]
     Cluster(#[n(0)] ClusterAnswer),
+    #[n(16)]
+    Direct(#[n(0)] Direct),
+}
+
+/// A connection from a local caller to the workload's own process, for calls without a receipt.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Direct {
+    /// The key that the process proves.
+    #[n(0)]
+    pub key: PublicKey,
+    /// The patterns of the functions that the caller was granted.
+    #[n(1)]
+    pub granted: Vec<String>,
+    /// Those of the pinned functions.
+    #[n(2)]
+    pub pinned: Option<Vec<String>>,
+}
+
+impl Direct {
+    pub fn carries(&self, function: &str) -> bool {
+        let covers =
+            |patterns: &Vec<String>| patterns.iter().any(|it| grant::matches(it, function));
+        covers(&self.granted) && self.pinned.as_ref().is_none_or(covers)
+    }
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -188,6 +216,9 @@ pub struct Hello {
     /// A replica's, for callers to find the others by.
     #[n(2)]
     pub roster: Option<Signed<Roster>>,
+    /// Whether this session may ask for a [`Direct`] connection.
+    #[n(3)]
+    pub direct: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use donjon_channel::{Channel, Offer, descriptor, process_id};
-use donjon_protocol::crypto::Secret;
+use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::encoding::{Deframer, frame_in_pieces};
 use donjon_protocol::evidence::Binding;
 use donjon_protocol::session::{Answer, Envelope, MAX_MESSAGE, Request};
@@ -40,6 +40,11 @@ impl Wire {
     /// Parent and child would encrypt under the same nonces.
     pub fn is_inherited(&self) -> bool {
         self.process != process_id()
+    }
+
+    /// The key that the other end has proved.
+    pub fn peer(&self) -> Option<PublicKey> {
+        self.tls.lock().established().map(|(key, _)| key)
     }
 
     pub fn channel(&self) -> &Channel {

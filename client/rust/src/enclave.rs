@@ -213,6 +213,7 @@ impl Enclave {
     fn open_once(&mut self, opening: Opening) -> Result<Session> {
         let (mut session, endorsement) = self.attest()?;
         if !self.is_owned() {
+            session.open_direct()?;
             return Ok(session);
         }
         let seen = if opening == Opening::Restore { None } else { self.mark()? };

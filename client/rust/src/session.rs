@@ -1,5 +1,6 @@
 //! A TLS connection to an enclave whose evidence has been verified, and its messages.
 
+mod direct;
 mod handshake;
 mod requests;
 
@@ -13,6 +14,7 @@ use donjon_verifier::{Attested, Proof};
 
 pub use handshake::{Handshake, judge_quote};
 
+use self::direct::Shortcut;
 use crate::alarm::Alarm;
 use crate::connection::{Connection, Wire};
 use crate::document::SavedEvidence;
@@ -26,6 +28,8 @@ pub struct Session {
     evidence: SavedEvidence,
     roster: Option<Signed<Roster>>,
     pub(crate) alarm: Option<Alarm>,
+    offers_direct: bool,
+    shortcut: Option<Shortcut>,
 }
 
 impl Session {
@@ -34,8 +38,10 @@ impl Session {
         attested: Attested,
         evidence: SavedEvidence,
         roster: Option<Signed<Roster>>,
+        offers_direct: bool,
     ) -> Self {
-        Self { connection, last_id: 0, attested, evidence, roster, alarm: None }
+        let (last_id, alarm, shortcut) = Default::default();
+        Self { connection, last_id, attested, evidence, roster, alarm, offers_direct, shortcut }
     }
 
     pub fn attested(&self) -> &Attested {
@@ -68,7 +74,10 @@ impl Session {
     /// The next answer to the current request.
     pub(crate) fn receive(&mut self) -> Result<Answer> {
         loop {
-            let next = Alarm::guard(&self.alarm, || self.connection.receive(None))?;
+            let next = match self.shortcut {
+                Some(_) => self.next_answer(None, MAX_MESSAGE)?,
+                None => Alarm::guard(&self.alarm, || self.connection.receive(None))?,
+            };
             match next.ok_or_else(Error::unexpected)? {
                 Envelope { id, .. } if id != 0 && id != self.last_id => {}
                 Envelope { body: Answer::Fault(fault), .. } => return Err(fault.into()),
@@ -85,7 +94,7 @@ impl Session {
     /// Sends a request without waiting for its answer, which [`Session::poll`] gives with this id.
     pub fn submit(&mut self, request: Request) -> Result<u64> {
         self.last_id += 1;
-        self.send(request).map(|()| self.last_id)
+        self.route(request).map(|()| self.last_id)
     }
 
     /// The next answer to any request, if one comes in time. The outer error ends the session.
@@ -99,7 +108,7 @@ impl Session {
         patience: Duration,
         size: usize,
     ) -> Result<Option<(u64, Result<Answer>)>> {
-        match self.connection.receive_within(Instant::now().checked_add(patience), size)? {
+        match self.next_answer(Instant::now().checked_add(patience), size)? {
             None => Ok(None),
             Some(Envelope { id: 0, body: Answer::Fault(fault) }) => Err(fault.into()),
             Some(Envelope { id, body: Answer::Fault(fault) }) => Ok(Some((id, Err(fault.into())))),
@@ -115,6 +124,11 @@ impl Session {
     /// Whether it runs over shared memory.
     pub fn is_switchless(&self) -> bool {
         self.connection.wire.channel().is_switchless()
+    }
+
+    /// Whether plain calls go straight to the workload's own process.
+    pub fn is_direct(&self) -> bool {
+        self.shortcut.is_some()
     }
 
     /// What a replica showed. Check its signature.

@@ -55,10 +55,11 @@ pub struct Rule<'a> {
 
 #[rustfmt::skip]
 pub fn rule(request: &Request) -> Rule<'_> {
-    use Open::{Never, With};
+    use Open::{Filtered, Never, With};
     use Operation::{Audit, Call, Logs};
     let (operation, target, open, named) = match request {
         Request::Call { function, .. }  => ("call",    function.as_str(),     With(Call),  true),
+        Request::Direct(_)              => ("direct",  "",                    Filtered,    true),
         Request::Logs(LogView::Crash)   => ("logs",    "crash",               Never,       true),
         Request::Logs(_)                => ("logs",    "",                    With(Logs),  true),
         Request::Audit                  => ("audit",   "",                    With(Audit), true),
@@ -181,6 +182,13 @@ impl Access {
     /// Whether the caller may know of the key with this label: only if it may do something with it.
     pub fn sees(&self, caller: &Caller, label: &str) -> bool {
         self.holds(caller, |permit| Operation::ON_KEYS.iter().any(|it| permit.covers(*it, label)))
+    }
+
+    /// The patterns of the functions that this key may call.
+    pub fn callable(&self, key: &PublicKey) -> Vec<String> {
+        let grants = self.grants.read();
+        let permits = grants.iter().filter(|grant| grant.key == *key).flat_map(|it| &it.permits);
+        permits.filter(|it| it.operation == Operation::Call).map(|it| it.pattern.clone()).collect()
     }
 
     fn holds(&self, caller: &Caller, suffices: impl Fn(&Permit) -> bool) -> bool {

@@ -65,19 +65,30 @@ impl Audit {
     }
 
     pub fn note(&self, caller: &str, operation: &str, target: &str, allowed: bool) {
+        self.note_many(caller, operation, target, allowed, 1);
+    }
+
+    pub fn note_many(
+        &self,
+        caller: &str,
+        operation: &str,
+        target: &str,
+        allowed: bool,
+        times: u64,
+    ) {
         let unsealed = &mut *self.unsealed.lock();
         // A busy caller repeats itself, and then needs neither the clock nor the heap.
         if let Some(Entry { event, count, .. }) = unsealed.entries.get_mut(unsealed.latest)
             && (&*event.caller, &*event.operation, &*event.target, event.allowed)
                 == (caller, operation, target, allowed)
         {
-            return *count += 1;
+            return *count += times;
         }
         let start = target.char_indices().take_while(|(offset, _)| *offset < TARGET_BYTES);
         let target = start.map(|(_, character)| character).collect();
         let event = Event { caller: caller.into(), operation: operation.into(), target, allowed };
         let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
-        unsealed.add(Entry { time, event, count: 1 });
+        unsealed.add(Entry { time, event, count: times });
     }
 
     pub fn flush(&self, store: &Store) -> Result<(), Fault> {

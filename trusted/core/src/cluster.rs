@@ -3,10 +3,8 @@
 use std::sync::Arc;
 
 use donjon_protocol::cluster::{Credentials, MAX_MEMBERS, Member, Roster};
-use donjon_protocol::control::Ask;
 use donjon_protocol::crypto::{Digest, PublicKey, Secret, Signed};
 use donjon_protocol::fault::Fault;
-use donjon_protocol::identity::Name;
 use minicbor::{Decode, Encode};
 use parking_lot::{Mutex, RwLock};
 
@@ -103,7 +101,7 @@ impl Enclave {
             change.set(MEMBERSHIP, &membership);
             Ok(())
         });
-        self.image.roster_changed();
+        self.announce_roster();
         written
     }
 
@@ -124,7 +122,7 @@ impl Enclave {
     }
 
     /// Takes a newer roster of the same cluster, whoever brings it.
-    pub fn hear_of(&self, signed: Signed<Roster>) -> Result<(), Fault> {
+    pub(crate) fn hear_of(&self, signed: Signed<Roster>) -> Result<(), Fault> {
         self.take_roster(signed, false)
     }
 
@@ -152,13 +150,5 @@ impl Enclave {
             }
             is_taken
         })
-    }
-
-    /// Has the launcher connect to a member. [`crate::Image::dialled`] gets the connection, which
-    /// may lead anywhere, or be closed.
-    pub fn dial_peer(&self, member: &Name, ticket: u64) -> Result<(), Fault> {
-        let roster = self.cluster.signed_roster().ok_or(Fault::failed("there is no roster"))?;
-        let ask = Ask::Peer { roster, member: member.clone(), ticket };
-        self.host.ask(&ask).map(drop).map_err(Fault::host)
     }
 }

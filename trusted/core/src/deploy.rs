@@ -1,8 +1,8 @@
 //! Receiving workloads, sealing them, and bringing them up again after a restart.
 
+use std::sync::mpsc;
 use std::time::Duration;
 
-use donjon_protocol::control::Phase;
 use donjon_protocol::encoding::decode;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
@@ -49,6 +49,10 @@ impl Ledger {
         let replaced = |older: &mut Deployment| deployment.contents.replaces(&older.contents);
         self.current.extract_if(.., replaced).for_each(|older| change.remove(&journal(older.id)));
         self.current.push(deployment);
+    }
+
+    fn is_candidate(&self, deployment: &Deployment) -> bool {
+        self.candidate.as_ref().is_some_and(|it| it.id == deployment.id)
     }
 
     fn drop_candidate(&mut self, change: &mut Change) {
@@ -142,33 +146,38 @@ pub fn deploy(session: &mut Session, id: u64, size: u64) -> Result<(), Fault> {
     let mut upload = Upload::accept(session, id, size)?;
     upload.by_ref().try_for_each(|parts| draft.push(Encoded(parts?)))?;
     let deployment = Deployment { id: ledger.last_id + 1, contents: upload.finish()? };
-    let (number, restarting) = (deployment.id, deployment.contents.has_release());
+    let number = deployment.id;
+    let deployed = |restarting| Answer::Deployed { deployment: number, restarting };
 
-    if restarting {
+    if deployment.contents.has_release() {
+        let restart = enclave.prepare_restart();
         Ledger::edit(store, |ledger, change| {
             ledger.last_id = number;
             ledger.drop_candidate(change);
             ledger.candidate = Some(deployment);
             change.install(&journal(number), draft)
         })?;
-    } else {
-        drop(uploading);
-        enclave.wait_until_booted()?;
-        let unpacked = enclave.image.unpack(number, &mut parts_of(draft.read()));
-        let loaded = unpacked.and_then(|()| enclave.image.load(&deployment));
-        enclave.image.discard(number);
-        loaded?;
-        let current = Ledger::edit(store, |ledger, change| {
-            ledger.last_id = number;
-            ledger.adopt(change, deployment);
-            change.install(&journal(number), draft).map(|()| ledger.current.clone())
-        })?;
-        *enclave.deployments.lock() = current;
+        session.restart(restart, id, deployed(true));
+        return Ok(());
     }
-    let restarting = restarting || enclave.image.wants_restart();
-    link.send(id, Answer::Deployed { deployment: number, restarting });
-    if restarting {
-        enclave.shut_down(Phase::Restarting);
+    drop(uploading);
+    enclave.wait_until_booted()?;
+    let boot = enclave.boot_number();
+    let unpacked = enclave.image.unpack(number, &mut parts_of(draft.read()));
+    let loaded = unpacked.and_then(|()| enclave.image.load(&deployment));
+    enclave.image.discard(number);
+    loaded?;
+    let restart = enclave.prepare_restart();
+    let current = Ledger::edit(store, |ledger, change| {
+        ledger.last_id = number;
+        ledger.adopt(change, deployment);
+        change.install(&journal(number), draft).map(|()| ledger.current.clone())
+    })?;
+    *enclave.deployments.lock() = current;
+    // A boot that began meanwhile has not seen this deployment.
+    match enclave.image.wants_restart() || enclave.boot_number() != boot {
+        true => session.restart(restart, id, deployed(true)),
+        false => link.send(id, deployed(false)),
     }
     Ok(())
 }
@@ -193,44 +202,59 @@ fn parts_of(
     records.map(|record| decode(&record?).map_err(Fault::state))
 }
 
-/// Boots the candidate if it has not had its one try, and else what ran before.
-pub fn resume(enclave: &'static Enclave, store: &Store) -> Result<(), Fault> {
-    let Ledger { current, candidate, candidate_tried, .. } = store.value(LEDGER)?;
-    let Some(candidate) = candidate else { return boot(enclave, store, current) };
-    let unchanged =
-        |ledger: &Ledger| ledger.candidate.as_ref().map(|it| it.id) == Some(candidate.id);
+/// What one boot brings up.
+pub enum Boot {
+    /// A new release, which has one try.
+    Trial(Deployment),
+    Resume(Vec<Deployment>),
+}
 
-    if candidate_tried {
+impl Boot {
+    /// The candidate if it has not had its try, and else what ran before.
+    pub fn plan(enclave: &Enclave, store: &Store) -> Result<Self, Fault> {
+        let Ledger { current, candidate, candidate_tried, .. } = store.value(LEDGER)?;
+        let Some(candidate) = candidate else { return Ok(Self::Resume(current)) };
+        if !candidate_tried {
+            Ledger::edit(store, |ledger, _| {
+                ledger.candidate_tried |= ledger.is_candidate(&candidate);
+                Ok(())
+            })?;
+            return Ok(Self::Trial(candidate));
+        }
         enclave.remark("the new release did not boot, and gives way to what ran before");
         // If this cannot be written, the next boot comes to the same conclusion.
         let _ = Ledger::edit(store, |ledger, change| {
-            if unchanged(ledger) {
+            if ledger.is_candidate(&candidate) {
                 ledger.drop_candidate(change);
             }
             Ok(())
         });
-        return boot(enclave, store, current);
+        Ok(Self::Resume(current))
     }
 
-    Ledger::edit(store, |ledger, _| {
-        ledger.candidate_tried |= unchanged(ledger);
-        Ok(())
-    })?;
-    crate::spawn("donjon-trial", move || {
-        if !enclave.boots_within(BOOT_LIMIT) {
-            enclave.abort(Fault::limit(format!("the release did not boot within {BOOT_LIMIT:?}")));
-        }
-    })?;
-    let adopted = boot(enclave, store, vec![candidate.clone()]).and_then(|()| {
-        Ledger::edit(store, |ledger, change| {
-            if unchanged(ledger) {
-                (ledger.candidate, ledger.candidate_tried) = (None, false);
-                ledger.adopt(change, candidate.clone());
+    pub fn carry_out(self, enclave: &'static Enclave, store: &Store) -> Result<(), Fault> {
+        let candidate = match self {
+            Self::Resume(deployments) => return boot(enclave, store, deployments),
+            Self::Trial(candidate) => candidate,
+        };
+        let (_trial, ended) = mpsc::channel::<()>();
+        crate::spawn("donjon-trial", move || {
+            if ended.recv_timeout(BOOT_LIMIT) == Err(mpsc::RecvTimeoutError::Timeout) {
+                let why = format!("the release did not boot within {BOOT_LIMIT:?}");
+                enclave.kill_workload(Fault::interrupted(why));
             }
-            Ok(())
-        })
-    });
-    adopted.or_else(|fault| enclave.abort(fault))
+        })?;
+        let adopted = boot(enclave, store, vec![candidate.clone()]).and_then(|()| {
+            Ledger::edit(store, |ledger, change| {
+                if ledger.is_candidate(&candidate) {
+                    (ledger.candidate, ledger.candidate_tried) = (None, false);
+                    ledger.adopt(change, candidate);
+                }
+                Ok(())
+            })
+        });
+        adopted.inspect_err(|fault| enclave.kill_workload(fault.clone()))
+    }
 }
 
 fn boot(enclave: &Enclave, store: &Store, deployments: Vec<Deployment>) -> Result<(), Fault> {

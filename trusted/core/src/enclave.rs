@@ -7,21 +7,24 @@ use donjon_platform::{Host, Incoming, Notices, Platform};
 use donjon_protocol::control::Phase;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{IDENTITY_VARIABLE, Identity};
-use donjon_protocol::session::MAX_MESSAGE;
+use donjon_protocol::text::Escaped;
 use parking_lot::Mutex;
 
 use crate::access::Access;
 use crate::audit::Audit;
 use crate::cluster::Cluster;
+use crate::direct::Directs;
 use crate::folder::Folder;
 use crate::gate::Gate;
 use crate::logs::Logs;
+use crate::peers::Dials;
 use crate::progress::{Progress, State};
 use crate::run::Run;
 use crate::seats::Seats;
 use crate::signer::Signer;
 use crate::stdio::Stdio;
-use crate::store::Store;
+use crate::store::{Store, Table};
+use crate::supervision::Supervision;
 use crate::{Deployment, Image, spawn, unlock};
 
 static ENCLAVE: OnceLock<Enclave> = OnceLock::new();
@@ -75,6 +78,11 @@ pub struct Enclave {
     /// Set once it ends at once, so that a client that comes back waits for the next one.
     pub(crate) aborting: OnceLock<()>,
     pub(crate) stdio: Stdio,
+    pub(crate) supervision: Supervision,
+    pub(crate) dials: Dials,
+    pub(crate) directs: Directs,
+    /// The workload's sealed storage, once it has been used.
+    pub(crate) storage: Mutex<Option<&'static Table>>,
     pub(crate) progress: Progress,
     /// Wakes the thread that seals what waits in memory.
     pub(crate) unsealed: mpsc::SyncSender<()>,
@@ -91,8 +99,7 @@ impl Enclave {
         let (signer, gate) = (Signer::generate()?, Gate::new()?);
         let (stdio, stdin) = Stdio::capture().map_err(Fault::host)?;
         let (unsealed, work) = mpsc::sync_channel(1);
-        let request_limit = MAX_MESSAGE.min(identity.limits.memory as usize / 4);
-        let seats = Seats::new(identity.owner, platform.seats(), request_limit);
+        let seats = Seats::new(&identity, platform.seats());
         let enclave = ENCLAVE.get_or_init(|| Self {
             cluster: Cluster::default(),
             folder: Folder::new(unsealed.clone()),
@@ -115,6 +122,10 @@ impl Enclave {
             ending: OnceLock::new(),
             aborting: OnceLock::new(),
             stdio,
+            supervision: Supervision::default(),
+            dials: Dials::default(),
+            directs: Directs::default(),
+            storage: Mutex::default(),
             progress: Progress::default(),
             unsealed,
             identity,
@@ -147,9 +158,11 @@ impl Enclave {
         loop {
             match notices.receive() {
                 Ok(Incoming::Connection(socket)) => self.gate.admit(socket),
-                Ok(Incoming::Dialled(socket, ticket)) => self.image.dialled(ticket, socket.into()),
+                Ok(Incoming::Dialled(socket, ticket)) => self.dialled(ticket, socket.into()),
                 Ok(Incoming::Stop) => self.shut_down(Phase::Stopped),
-                Ok(Incoming::Abort(fault)) => self.abort_for_host(&fault),
+                Ok(Incoming::Abort(fault)) => self.abort(self.as_the_hosts(&fault)),
+                Ok(Incoming::Exceeded(fault)) => self.kill_workload(self.as_the_hosts(&fault)),
+                Ok(Incoming::Refused(line)) => self.report_refusal(&Escaped(&line).to_string()),
                 Err(_) => self.abort(Fault::interrupted("the launcher has gone")),
             }
         }

@@ -18,7 +18,7 @@ impl Enclave {
 
     /// Evidence that a workload asks for, encoded as a saved document holds it. The binding is a
     /// hash of `data`, so a workload cannot choose one that a session has.
-    pub fn evidence_for(&self, data: &[u8]) -> Result<Vec<u8>, Fault> {
+    pub(crate) fn evidence_for(&self, data: &[u8]) -> Result<Vec<u8>, Fault> {
         let binding = Binding::of_statement(data);
         Ok(encode(&(self.attest(&binding)?, binding)))
     }

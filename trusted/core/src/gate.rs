@@ -149,7 +149,7 @@ impl Waiting {
         };
         if let Some(member) = enclave.cluster.peer(&key) {
             enclave.note_own("peer", member.name.as_str());
-            enclave.image.welcome(&member, self.socket.clear().into(), self.tls);
+            enclave.welcome(member, self.socket.clear().into(), self.tls);
             return None;
         }
         let caller = enclave.access.identify(key);

@@ -1,23 +1,19 @@
 //! What the core asks of an image.
 
+use std::io::Read;
 use std::net::TcpStream;
-use std::sync::Arc;
+use std::time::Duration;
 
-use donjon_protocol::cluster::Member;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::keys::{KeyAnswer, KeyRequest};
-use donjon_protocol::receipt::{Action, Subject, result_digest};
-use donjon_protocol::session::Answer;
 use donjon_protocol::tls::Tls;
 use donjon_protocol::value::Value;
 use donjon_protocol::workload::{Contents, Part};
 use minicbor::{Decode, Encode};
 use zeroize::Zeroizing;
 
-use crate::Enclave;
-use crate::link::Link;
-use crate::seats::Lease;
+use crate::{ClusterEvent, DirectCalls, Peer, Sandbox, folder};
 
 /// The parts of one workload, with their paths already checked.
 pub type Parts<'a> = &'a mut dyn Iterator<Item = Result<Vec<Part>, Fault>>;
@@ -31,8 +27,21 @@ pub struct Deployment {
     pub contents: Contents,
 }
 
-/// When the workload ends, the image calls [`Enclave::exited`].
+/// When a run ends, or a workload in the core's process, the image calls [`crate::Enclave::exited`].
 pub trait Image: Sync {
+    /// Where the workload runs, if that is apart from the core.
+    fn sandbox(&self) -> Option<&dyn Sandbox> {
+        None
+    }
+
+    /// Whether the workload's process takes calls straight from local callers.
+    fn direct_calls(&self) -> Option<&dyn DirectCalls> {
+        None
+    }
+
+    /// The workload in the sandbox has ended. Another boot may follow.
+    fn ended(&self) {}
+
     /// Lays out a deployment, and runs none of it.
     fn unpack(&self, _id: u64, _parts: Parts) -> Result<(), Fault> {
         Err(lacks("takes no code"))
@@ -44,6 +53,11 @@ pub trait Image: Sync {
     /// Starts the program of a `run`.
     fn run(&self, _program: &Deployment, _arguments: &[String]) -> Result<(), Fault> {
         Err(lacks("runs no program"))
+    }
+
+    /// A file that a run has left in its working directory.
+    fn result(&self, name: &str) -> Option<Box<dyn Read + '_>> {
+        Some(Box::new(std::fs::File::open(format!("{}/{name}", folder::PATH)).ok()?))
     }
 
     /// Brings up a named enclave's deployments, oldest first. Returns when they can be called.
@@ -98,13 +112,11 @@ pub trait Image: Sync {
         Ok(None)
     }
 
-    fn roster_changed(&self) {}
+    fn cluster_event(&self, _event: ClusterEvent) {}
 
-    /// Takes the connection of another node, which has proved its key. It must not block.
-    fn welcome(&self, _member: &Member, _socket: TcpStream, _tls: Tls) {}
-
-    /// Takes what [`Enclave::dial_peer`] asked for. It must not block.
-    fn dialled(&self, _ticket: u64, _socket: TcpStream) {}
+    /// Takes the connection to another node, which has proved its key. Without `tls`, the core
+    /// does the encryption. It must not block.
+    fn connected(&self, _peer: Peer, _socket: TcpStream, _tls: Option<Tls>) {}
 
     /// Of the threads that serve sessions.
     fn stack_size(&self) -> usize {
@@ -123,36 +135,34 @@ pub trait Image: Sync {
 }
 
 fn lacks(ability: &str) -> Fault {
-    Fault::failed(format!("a {} enclave {ability}", crate::enclave().identity.kind))
+    match crate::started() {
+        Some(enclave) => Fault::failed(format!("a {} enclave {ability}", enclave.identity.kind)),
+        None => Fault::failed(format!("this enclave {ability}")),
+    }
 }
 
+#[derive(Encode, Decode)]
 pub struct Call {
+    #[n(0)]
     pub function: String,
+    #[n(1)]
     pub arguments: Vec<Value>,
     /// Whether the caller could as well deploy code. If not, arguments must stay mere data.
+    #[n(2)]
     pub may_run_code: bool,
+    #[n(3)]
+    pub timeout: Option<Duration>,
 }
 
-/// Answers one call, from any thread, without blocking.
-pub struct Responder {
-    pub(crate) enclave: &'static Enclave,
-    pub(crate) link: Arc<Link>,
-    pub(crate) id: u64,
-    /// What a receipt, if one was asked for, commits to besides the result.
-    pub(crate) receipt: Option<Vec<(Subject, Digest)>>,
-    pub(crate) lease: Lease,
-}
+/// Answers one call, from any thread.
+pub struct Responder(Box<dyn FnOnce(Result<Value, Fault>) + Send>);
 
 impl Responder {
+    pub fn new(respond: impl FnOnce(Result<Value, Fault>) + Send + 'static) -> Self {
+        Self(Box::new(respond))
+    }
+
     pub fn respond(self, result: Result<Value, Fault>) {
-        let answer = result.map_or_else(Answer::Fault, |value| {
-            let receipt = self.receipt.map(|mut subjects| {
-                subjects.push((Subject::Output, result_digest(&value)));
-                self.enclave.signer.receipt(Action::Call, subjects)
-            });
-            Answer::Returned(value, receipt)
-        });
-        self.link.send(self.id, answer);
-        self.link.release_when_flushed(self.lease);
+        self.0(result);
     }
 }

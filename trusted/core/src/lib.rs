@@ -9,32 +9,42 @@ mod access;
 mod audit;
 mod cluster;
 mod deploy;
+mod direct;
 mod enclave;
 mod evidence;
 pub mod folder;
 mod gate;
 mod image;
-pub mod libraries;
+mod inbox;
 mod link;
 mod logs;
 mod network;
+mod peers;
 mod progress;
 mod replica;
 mod run;
 mod sealer;
 mod seats;
+mod services;
 mod session;
 mod shutdown;
 mod signer;
 mod stdio;
 pub mod store;
+mod supervision;
 mod unlock;
-pub mod workspace;
 
 use donjon_protocol::fault::Fault;
 
+pub use direct::{Admission, DirectCalls};
 pub use enclave::{Enclave, enclave, main, started};
 pub use image::{Call, Deployment, Image, Parts, Responder};
+pub use inbox::Inbox;
+pub use link::Link;
+pub use peers::{ClusterEvent, Peer};
+pub use seats::{Allowance, Lease};
+pub use services::Service;
+pub use supervision::Sandbox;
 
 /// An SGX enclave has little to spare, and no stack grows.
 const SMALL_STACK: usize = 512 << 10;
@@ -43,7 +53,7 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Fau
     spawn_with_stack(name, SMALL_STACK, work)
 }
 
-fn spawn_with_stack(
+pub fn spawn_with_stack(
     name: &str,
     stack: usize,
     work: impl FnOnce() + Send + 'static,

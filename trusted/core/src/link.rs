@@ -1,5 +1,6 @@
 //! One established TLS connection. One thread reads it; any thread may send.
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -106,6 +107,19 @@ impl Link {
     /// Whether the peer has left so much unread that no more should be made for it.
     pub fn is_congested(&self) -> bool {
         self.outbound.lock().backlog.len() > 4 << 20
+    }
+
+    pub fn is_switchless(&self) -> bool {
+        self.channel.is_switchless()
+    }
+
+    /// Sends a descriptor beside the ring. Without a ring, it would corrupt the session.
+    pub(crate) fn pass(&self, descriptor: BorrowedFd) {
+        let send =
+            || donjon_channel::descriptor::send(self.channel.socket(), &[1], Some(descriptor));
+        if self.is_switchless() && rustix::io::retry_on_intr(send).is_err() {
+            self.close();
+        }
     }
 
     pub fn close(&self) {

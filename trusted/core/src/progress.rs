@@ -1,7 +1,5 @@
 //! How far a named enclave has come: from a locked store to a running workload.
 
-use std::time::Duration;
-
 use donjon_protocol::control::{Ask, Phase};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::Status;
@@ -22,53 +20,95 @@ pub enum State {
     #[default]
     Booting,
     Running,
+    /// The workload in the sandbox is ending or has ended, and will boot again.
+    Restarting,
 }
 
 #[derive(Default)]
 pub struct Progress {
-    state: Mutex<State>,
+    standing: Mutex<Standing>,
     changed: Condvar,
+    changing: Mutex<()>,
 }
 
-/// Not only while `Booting`: the store opens a moment before that, and the host can stretch it.
-fn is_unsettled(state: &mut State) -> bool {
-    !matches!(state, State::Running | State::Broken(_))
+#[derive(Default)]
+struct Standing {
+    state: State,
+    boots: u64,
+    /// The last boot that the workload did not live through, and why.
+    failure: Option<(u64, Fault)>,
 }
 
 impl Progress {
     fn set(&self, state: State) {
-        *self.state.lock() = state;
+        self.standing.lock().state = state;
         self.changed.notify_all();
     }
 
+    /// It waits in every other state too: the store opens a moment before the boot begins, and the
+    /// host can stretch that moment.
     fn wait(&self) -> Result<(), Fault> {
-        let mut state = self.state.lock();
-        self.changed.wait_while(&mut state, is_unsettled);
-        match &*state {
-            State::Broken(fault) => Err(fault.clone()),
-            _ => Ok(()),
+        let mut standing = self.standing.lock();
+        let failed_before = standing.failure.as_ref().map(|(boot, _)| *boot);
+        loop {
+            match (&standing.state, &standing.failure) {
+                (State::Running, _) => return Ok(()),
+                (State::Broken(fault), _) => return Err(fault.clone()),
+                (_, Some((boot, why))) if Some(*boot) != failed_before => {
+                    return Err(Fault::interrupted(&why.message));
+                }
+                _ => self.changed.wait(&mut standing),
+            }
         }
-    }
-
-    fn settles_within(&self, limit: Duration) -> bool {
-        !self.changed.wait_while_for(&mut self.state.lock(), is_unsettled, limit).timed_out()
     }
 }
 
 impl Enclave {
     pub(crate) fn state(&self) -> State {
-        self.progress.state.lock().clone()
+        self.progress.standing.lock().state.clone()
     }
 
-    pub(crate) fn enter(&self, state: State) {
+    pub(crate) fn boot_number(&self) -> u64 {
+        self.progress.standing.lock().boots
+    }
+
+    fn change_state(&self, change: impl FnOnce(&mut Standing) -> Option<State>) {
+        let _one_at_a_time = self.progress.changing.lock();
+        let Some(state) = change(&mut self.progress.standing.lock()) else { return };
+        // The host hears first, so that `ps` agrees with what a client has been told.
         self.report(match state {
             State::Empty => Phase::Empty,
-            State::Booting => Phase::Starting,
+            State::Booting | State::Restarting => Phase::Starting,
             State::Locked { .. } => Phase::Locked,
             State::Broken(_) => Phase::Damaged,
             State::Running => Phase::Running,
         });
         self.progress.set(state);
+    }
+
+    pub(crate) fn enter(&self, state: State) {
+        self.change_state(|standing| {
+            standing.boots += u64::from(matches!(state, State::Booting));
+            Some(state)
+        });
+    }
+
+    /// Ends a boot, unless the workload has ended meanwhile.
+    pub(crate) fn settle(&self, booted: Result<(), Fault>) {
+        self.change_state(|standing| {
+            let state = booted.map_or_else(State::Broken, |()| State::Running);
+            matches!(standing.state, State::Booting).then_some(state)
+        });
+    }
+
+    /// New requests wait for the next boot. With a `failure`, those that wait for this boot fail.
+    pub(crate) fn interrupt(&self, failure: Option<&Fault>) {
+        self.change_state(|standing| {
+            if let (State::Booting, Some(why)) = (&standing.state, failure) {
+                standing.failure = Some((standing.boots, why.clone()));
+            }
+            Some(State::Restarting)
+        });
     }
 
     pub(crate) fn report(&self, phase: Phase) {
@@ -91,10 +131,6 @@ impl Enclave {
     pub fn wait_until_booted(&self) -> Result<(), Fault> {
         self.store()?;
         self.progress.wait()
-    }
-
-    pub(crate) fn boots_within(&self, limit: Duration) -> bool {
-        self.progress.settles_within(limit)
     }
 
     pub(crate) fn status(&self, seen: Option<Mark>, booted: bool) -> Result<Status, Fault> {
@@ -125,15 +161,19 @@ mod tests {
     #[test]
     fn a_request_waits_out_every_state_before_the_boot_has_ended() {
         let progress = Progress::default();
-        for (state, is_settled) in [
-            (State::Empty, false),
-            (State::Booting, false),
-            (State::Running, true),
-            (State::Broken(Fault::state("damaged")), true),
-        ] {
-            progress.set(state);
-            assert_eq!(progress.settles_within(Duration::ZERO), is_settled);
-        }
-        assert_eq!(progress.wait(), Err(Fault::state("damaged")));
+        std::thread::scope(|scope| {
+            let request = scope.spawn(|| progress.wait());
+            for state in [State::Empty, State::Booting, State::Restarting] {
+                progress.set(state);
+                // This is true only if the request is waiting.
+                while !progress.changed.notify_one() {
+                    assert!(!request.is_finished());
+                }
+            }
+            progress.set(State::Broken(Fault::state("damaged")));
+            assert_eq!(request.join().unwrap(), Err(Fault::state("damaged")));
+        });
+        progress.set(State::Running);
+        assert_eq!(progress.wait(), Ok(()));
     }
 }

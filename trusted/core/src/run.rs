@@ -1,9 +1,7 @@
 //! The one run of a nameless enclave.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{PipeWriter, Read, Write};
-use std::path::Path;
+use std::io::{PipeWriter, Write};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, mpsc};
 
@@ -18,8 +16,7 @@ use parking_lot::Mutex;
 use crate::deploy::Upload;
 use crate::link::Link;
 use crate::session::Session;
-use crate::signer::Signer;
-use crate::{Deployment, Enclave, folder};
+use crate::{Deployment, Enclave, Image};
 
 type Supply = Option<(String, Bytes)>;
 
@@ -62,6 +59,7 @@ pub fn serve(
     let mut upload = Upload::accept(session, id, size)?;
     enclave.image.unpack(0, &mut upload)?;
     let program = Deployment { id: 0, contents: upload.finish()? };
+    check_pinned_command(enclave, &program.contents, arguments)?;
 
     let transcript = receipt.then(|| {
         let settled = vec![
@@ -101,6 +99,21 @@ pub fn serve(
     Ok(())
 }
 
+/// A release's script runs whatever code its command gives it, as `eval` does.
+fn check_pinned_command(
+    enclave: &Enclave,
+    contents: &Contents,
+    arguments: &[String],
+) -> Result<(), Fault> {
+    let given = (!arguments.is_empty()).then(|| command_line_digest(arguments));
+    match &enclave.identity.pin {
+        Some(pin) if contents.has_release() && pin.arguments != given => {
+            Err(Fault::refused("this enclave is pinned to another command"))
+        }
+        _ => Ok(()),
+    }
+}
+
 fn start_clock(enclave: &'static Enclave) -> Result<(), Fault> {
     let limits = &enclave.identity.limits;
     let Some(timeout) = limits.timeout else { return Ok(()) };
@@ -122,7 +135,7 @@ impl Enclave {
     }
 
     /// Asks the owner of a run for a module. What comes joins the code that the receipt is for.
-    pub fn need(&self, module: &str) -> Supply {
+    pub(crate) fn need(&self, module: &str) -> Supply {
         let run = self.run.get().filter(|_| self.identity.pin.is_none())?;
         let supplies = run.supplies.lock();
         run.link.stream(run.id, Answer::Need(module.into()));
@@ -169,8 +182,8 @@ impl Run {
     }
 
     /// Gives the file's hash, unless it cannot be read. An empty piece ends it.
-    fn send_file(&self, name: &str) -> Option<Digest> {
-        let mut file = File::open(Path::new(folder::PATH).join(name)).ok()?;
+    fn send_file(&self, image: &dyn Image, name: &str) -> Option<Digest> {
+        let mut file = image.result(name)?;
         let (mut hasher, mut buffer) = (Hasher::default(), vec![0; CHUNK]);
         loop {
             let length = file.read(&mut buffer).ok()?;
@@ -182,8 +195,12 @@ impl Run {
         }
     }
 
-    pub fn finish(&self, signer: &Signer, status: u8) {
-        let sent = self.fetch.iter().filter_map(|name| Some((name.clone(), self.send_file(name)?)));
+    pub fn finish(&self, enclave: &Enclave, status: u8) {
+        let Enclave { image, signer, .. } = enclave;
+        let sent = self
+            .fetch
+            .iter()
+            .filter_map(|name| Some((name.clone(), self.send_file(*image, name)?)));
         let sent: BTreeMap<_, _> = sent.collect();
         let receipt = self.transcript.as_ref().map(|transcript| {
             let Transcript { settled, input, output, errors } = &*transcript.lock();

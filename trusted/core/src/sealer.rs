@@ -15,6 +15,7 @@ impl Enclave {
     pub(crate) fn seal_in_background(&self, work: &mpsc::Receiver<()>) {
         for () in work {
             std::thread::sleep(SEALING_DELAY);
+            self.count_direct_calls();
             let _ = work.try_recv();
             match self.flush() {
                 Ok(()) => self.store.get().into_iter().for_each(|it| self.folder.compact(it)),
@@ -26,11 +27,13 @@ impl Enclave {
     /// Seals all that waits in memory.
     pub(crate) fn flush(&self) -> Result<(), Fault> {
         let Some(store) = self.store.get() else { return Ok(()) };
-        self.folder.sync(store).and(self.audit.flush(store)).and(self.logs.flush(store))
+        let data = self.image.sandbox().map_or_else(|| self.folder.sync(store), |it| it.sync());
+        data.and(self.audit.flush(store)).and(self.logs.flush(store))
     }
 
     /// What the host does not take now stays in memory for the next try.
     pub(crate) fn flush_audit(&self) {
+        self.count_direct_calls();
         let _ = self.store.get().map(|store| self.audit.flush(store));
     }
 

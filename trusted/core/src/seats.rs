@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use donjon_protocol::crypto::PublicKey;
+use donjon_protocol::identity::{Identity, Limits};
+use donjon_protocol::session::MAX_MESSAGE;
 use parking_lot::{Condvar, Mutex};
 
 use crate::access::Caller;
@@ -21,8 +23,7 @@ pub struct Seats {
     owner: PublicKey,
     /// For all callers together. One of them may have half.
     capacity: usize,
-    /// The largest request, and each caller's allowance.
-    pub request_limit: usize,
+    limits: Limits,
 }
 
 struct Account {
@@ -31,13 +32,9 @@ struct Account {
 }
 
 impl Seats {
-    pub fn new(owner: PublicKey, capacity: usize, request_limit: usize) -> Self {
-        Self { taken: Mutex::default(), owner, capacity, request_limit }
-    }
-
-    /// The most items in a request, and each caller's allowance of them.
-    pub fn item_limit(&self) -> usize {
-        self.request_limit / BYTES_PER_ITEM
+    pub fn new(identity: &Identity, capacity: usize) -> Self {
+        let Identity { owner, limits, .. } = identity.clone();
+        Self { taken: Mutex::default(), owner, capacity, limits }
     }
 
     /// The owner's seats are apart from the callers', and all strangers share a few.
@@ -59,11 +56,7 @@ impl Seats {
         let mut taken = self.taken.lock();
         let account = taken.entry(account_of(caller)).or_insert_with(|| Account {
             links: Vec::new(),
-            allowance: Arc::new(Allowance {
-                free: Amount { bytes: self.request_limit, items: self.item_limit() }.into(),
-                least: self.request_limit / CALLS_PER_CALLER,
-                returned: Condvar::new(),
-            }),
+            allowance: Allowance::within(&self.limits),
         });
         account.links.push(link.clone());
         account.allowance.clone()
@@ -102,14 +95,30 @@ struct Amount {
 
 pub struct Allowance {
     free: Mutex<Amount>,
-    least: usize,
+    /// The largest request, which takes all of it.
+    request_limit: usize,
     returned: Condvar,
 }
 
 impl Allowance {
+    pub fn within(limits: &Limits) -> Arc<Self> {
+        let request_limit = MAX_MESSAGE.min(limits.memory as usize / 4);
+        let free = Amount { bytes: request_limit, items: request_limit / BYTES_PER_ITEM };
+        Arc::new(Self { free: free.into(), request_limit, returned: Condvar::new() })
+    }
+
+    pub fn request_limit(&self) -> usize {
+        self.request_limit
+    }
+
+    /// The most items in a request.
+    pub fn item_limit(&self) -> usize {
+        self.request_limit / BYTES_PER_ITEM
+    }
+
     /// Waits until the caller's earlier requests leave room for one of `size` bytes.
     pub fn lease(self: &Arc<Self>, size: usize) -> Lease {
-        let bytes = size.max(self.least);
+        let bytes = size.max(self.request_limit / CALLS_PER_CALLER);
         let mut free = self.free.lock();
         self.returned.wait_while(&mut free, |free| free.bytes < bytes);
         free.bytes -= bytes;

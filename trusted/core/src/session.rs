@@ -1,51 +1,44 @@
 //! One attested session: evidence first, then requests.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use donjon_protocol::cluster::ClusterAnswer;
-use donjon_protocol::control::Phase;
-use donjon_protocol::encoding::Deframer;
 use donjon_protocol::evidence::Binding;
 use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::keys::{KeyAnswer, KeyRequest};
-use donjon_protocol::receipt::{Subject, call_digest};
+use donjon_protocol::receipt::{Action, Subject, call_digest, result_digest};
 use donjon_protocol::session::{Answer, Envelope, Hello, LogView, Request};
 use donjon_protocol::value::Value;
 use donjon_protocol::workload::Contents;
 
 use crate::access::{self, Caller};
+use crate::inbox::Inbox;
 use crate::link::Link;
-use crate::seats::{Allowance, Lease};
+use crate::seats::Lease;
 use crate::store::Store;
+use crate::supervision::Restart;
 use crate::{Call, Enclave, Responder, deploy, logs, replica, run, unlock};
 
 const ENDORSEMENT: &str = "endorsement";
-/// How long a peer may leave its answers unread.
-const PATIENCE: Duration = Duration::from_secs(60);
-/// A request up to this size is not worth counting the items of.
-const SMALL: usize = 4 << 10;
 
 pub struct Session {
     pub enclave: &'static Enclave,
     pub link: Arc<Link>,
     caller: Caller,
-    allowance: Arc<Allowance>,
-    inbox: Deframer,
-    scratch: Vec<u8>,
+    inbox: Inbox,
 }
 
 impl Session {
     pub fn new(enclave: &'static Enclave, caller: Caller, link: Arc<Link>) -> Self {
         let allowance = enclave.seats.take(&caller, &link);
-        let inbox = Deframer::new(enclave.seats.request_limit);
-        Self { enclave, link, caller, allowance, inbox, scratch: vec![0; 64 << 10] }
+        // The owner is not rationed: calls that hang must not keep a fix out.
+        let inbox = Inbox::new(link.clone(), allowance, !matches!(caller, Caller::Owner(_)));
+        Self { enclave, link, caller, inbox }
     }
 
     pub fn serve(mut self, binding: &Binding) {
         if let Err(fault) = self.greet(binding).and_then(|()| self.converse()) {
-            self.link.send(0, Answer::Fault(fault));
-            self.link.wait_until_flushed(Instant::now() + Duration::from_secs(1));
+            self.inbox.refuse(fault);
         }
     }
 
@@ -58,7 +51,9 @@ impl Session {
         let Enclave { cluster, identity, .. } = self.enclave;
         let is_told = !identity.kind.runs_code() && !matches!(self.caller, Caller::Stranger(_));
         let roster = cluster.roster().filter(|_| is_told).and_then(|_| cluster.signed_roster());
-        self.link.send(0, Answer::Hello(Box::new(Hello { attestation, endorsement, roster })));
+        let direct = self.enclave.offers_direct(&self.caller, &self.link).then_some(true);
+        self.link
+            .send(0, Answer::Hello(Box::new(Hello { attestation, endorsement, roster, direct })));
 
         let Caller::Stranger(key) = &self.caller else { return Ok(()) };
         self.enclave.note(&self.caller, "connect", &key.to_string(), false);
@@ -73,43 +68,13 @@ impl Session {
                 Ok(None) => {}
                 Err(fault) => self.link.send(id, Answer::Fault(fault)),
             }
-            if self.link.is_congested() {
-                self.link.wait_until_flushed(Instant::now() + PATIENCE);
-                if self.link.is_congested() {
-                    break;
-                }
-            }
         }
         Ok(())
     }
 
     /// `None` once the peer has gone.
     pub fn next_request(&mut self) -> Result<Option<(Envelope<Request>, Lease)>, Fault> {
-        let mut lease = None;
-        loop {
-            if let Some(size) = self.inbox.next_size().map_err(Fault::limit)? {
-                // The owner is not rationed: calls that hang must not keep a fix out.
-                let held = lease.get_or_insert_with(|| match self.caller {
-                    Caller::Owner(_) => Lease::default(),
-                    _ => self.allowance.lease(size),
-                });
-                if size > SMALL
-                    && let Some(items) = self.inbox.next_items().map_err(Fault::failed)?
-                {
-                    let most = self.enclave.seats.item_limit();
-                    if items > most {
-                        return Err(Fault::limit(format!("a request has more than {most} items")));
-                    }
-                    held.add_items(items);
-                }
-                if let Some(request) = self.inbox.pop().map_err(Fault::failed)? {
-                    return Ok(Some((request, std::mem::take(held))));
-                }
-            }
-            if !self.link.receive(&mut self.scratch, &mut self.inbox) {
-                return Ok(None);
-            }
-        }
+        self.inbox.next_request()
     }
 
     fn admit(&self, request: &Request) -> Result<(), Fault> {
@@ -120,7 +85,11 @@ impl Session {
             .check(&self.caller, &rule, || self.enclave.cluster.roster().is_some());
         let routine = matches!(
             request,
-            Request::Status { .. } | Request::Parts(_) | Request::End | Request::Grants
+            Request::Status { .. }
+                | Request::Parts(_)
+                | Request::End
+                | Request::Grants
+                | Request::Direct(_)
         );
         if verdict.is_err() || !(routine || matches!(request, Request::Key(_))) {
             self.enclave.note(&self.caller, rule.operation, rule.target, verdict.is_ok());
@@ -139,18 +108,21 @@ impl Session {
                 let ended = run::serve(self, id, size, &arguments, receipt, fetch);
                 enclave.abort(ended.err().unwrap_or(Fault::failed("the client has gone")))
             }
+            Request::Direct(key) => {
+                Answer::Direct(enclave.open_direct(&self.caller, &self.link, key)?)
+            }
             Request::Key(request) => Answer::Key(self.use_key(request)?),
             Request::Image(message) => {
                 enclave.wait_until_booted()?;
                 Answer::Image(enclave.image.command(&message)?.into())
             }
-            Request::Cluster(request) => {
-                let answer = replica::serve(enclave, request)?;
-                let restarts = matches!(answer, ClusterAnswer::Restarting);
-                self.link.send(id, Answer::Cluster(answer));
-                restarts.then(|| enclave.shut_down(Phase::Restarting));
-                return Ok(None);
-            }
+            Request::Cluster(request) => match replica::serve(enclave, request)? {
+                answer @ ClusterAnswer::Restarting => {
+                    self.restart(enclave.prepare_restart(), id, Answer::Cluster(answer));
+                    return Ok(None);
+                }
+                answer => Answer::Cluster(answer),
+            },
             Request::Deploy { size } => {
                 enclave.flush_audit();
                 return deploy::deploy(self, id, size).map(|()| None);
@@ -190,6 +162,15 @@ impl Session {
         Ok(Some(answer))
     }
 
+    /// Sends `answer`, and restarts the workload. The client waits for the end of this session.
+    pub fn restart(&self, restart: Restart, id: u64, answer: Answer) {
+        restart.carry_out(|| self.link.send(id, answer));
+        if self.enclave.image.sandbox().is_some() {
+            self.inbox.refuse(Fault::interrupted("the enclave is restarting"));
+            self.link.close();
+        }
+    }
+
     /// It is noted once it is known whether there is such a key. Otherwise made-up labels would
     /// fill the audit log's batch, and real ones would be counted as `*`.
     fn use_key(&self, request: KeyRequest) -> Result<KeyAnswer, Fault> {
@@ -219,11 +200,8 @@ impl Session {
         let Value::List(arguments) = arguments else {
             return Err(Fault::failed("the arguments of a call are a list"));
         };
-        enclave.wait_until_booted()?;
+        enclave.wait_until_callable()?;
         let pinned = enclave.identity.pin.is_some();
-        if pinned && enclave.deployments.lock().is_empty() {
-            return Err(Fault::failed("the pinned code has not been deployed yet"));
-        }
         let receipt = receipt.then(|| {
             let mut contents = Contents::default();
             enclave.deployments.lock().iter().for_each(|layer| contents.merge(&layer.contents));
@@ -234,13 +212,33 @@ impl Session {
             ]
         });
         let may_run_code = matches!(self.caller, Caller::Owner(_)) && !pinned;
-        let responder = Responder { enclave, link: self.link.clone(), id, receipt, lease };
-        enclave.image.call(Call { function, arguments, may_run_code }, responder);
+        let link = self.link.clone();
+        let responder = Responder::new(move |result| {
+            let answer = result.map_or_else(Answer::Fault, |value| {
+                let receipt = receipt.map(|mut subjects| {
+                    subjects.push((Subject::Output, result_digest(&value)));
+                    enclave.signer.receipt(Action::Call, subjects)
+                });
+                Answer::Returned(value, receipt)
+            });
+            link.send(id, answer);
+            link.release_when_flushed(lease);
+        });
+        let timeout = enclave.identity.limits.timeout;
+        enclave.image.call(Call { function, arguments, may_run_code, timeout }, responder);
         Ok(())
     }
 }
 
 impl Enclave {
+    pub(crate) fn wait_until_callable(&self) -> Result<(), Fault> {
+        self.wait_until_booted()?;
+        match self.identity.pin.is_some() && self.deployments.lock().is_empty() {
+            true => Err(Fault::failed("the pinned code has not been deployed yet")),
+            false => Ok(()),
+        }
+    }
+
     /// Changes the grants, and ends the sessions that began under one that is gone.
     pub(crate) fn regrant(
         &self,
@@ -251,10 +249,12 @@ impl Enclave {
         let change = change(self.store()?);
         let kept = access.grants();
         gone.retain(|grant| !kept.contains(grant));
-        for link in seats.links(|key| gone.iter().any(|grant| grant.key == *key)) {
+        let links = seats.links(|key| gone.iter().any(|grant| grant.key == *key));
+        for link in &links {
             link.send(0, Answer::Fault(Fault::refused("the grant was revoked")));
             link.close();
         }
+        self.close_direct(|link| links.iter().any(|it| Arc::ptr_eq(it, link)));
         self.flush_audit();
         change
     }
@@ -263,6 +263,7 @@ impl Enclave {
 impl Drop for Session {
     fn drop(&mut self) {
         self.link.close();
+        self.enclave.close_direct(|link| Arc::ptr_eq(link, &self.link));
         self.enclave.seats.leave(&self.caller, &self.link);
         self.enclave.gate.ring();
     }

@@ -7,7 +7,7 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::session::Answer;
 use donjon_protocol::text::Escaped;
 
-use crate::{Enclave, logs};
+use crate::Enclave;
 
 const UPLOAD_GRACE: Duration = Duration::from_secs(300);
 const FAREWELL_GRACE: Duration = Duration::from_millis(200);
@@ -15,16 +15,12 @@ const FAREWELL_GRACE: Duration = Duration::from_millis(200);
 impl Enclave {
     /// The workload has ended by itself or as it was asked to. `cause` names a limit that it met.
     pub fn exited(&self, status: u8, crash_dump: Option<&[u8]>, cause: Option<Fault>) -> ! {
-        self.drain_output();
-        if let (Some(store), Some(dump)) = (self.store.get(), crash_dump) {
-            // With a full disk the log still says what happened.
-            let _ = logs::save_crash_dump(store, dump);
-        }
+        self.keep_remains(crash_dump);
         if let (Some(run), None) = (self.run.get(), &cause) {
             if !self.stdio.drain_to_end(|stream, bytes| run.print(stream, bytes)) {
                 self.abort(Fault::host("the host held back the end of the output"));
             }
-            run.finish(&self.signer, status);
+            run.finish(self, status);
             // Closing with input unread would reset the connection, and could lose the answer.
             // The session's thread ends the enclave when the client hangs up.
             std::thread::sleep(SHUTDOWN_GRACE);
@@ -53,8 +49,10 @@ impl Enclave {
             return;
         }
         let deadline = crate::spawn("donjon-deadline", move || {
-            if self.image.stop() {
-                std::thread::sleep(SHUTDOWN_GRACE);
+            match self.image.sandbox() {
+                Some(sandbox) => sandbox.stop(Fault::interrupted("the enclave is stopped")),
+                None if self.image.stop() => std::thread::sleep(SHUTDOWN_GRACE),
+                None => {}
             }
             self.finish_shutdown()
         });
@@ -83,12 +81,11 @@ impl Enclave {
     }
 
     /// The host's words are passed on as the host's, unless they name the owner's own limit.
-    pub(crate) fn abort_for_host(&self, fault: &Fault) -> ! {
-        if *fault == self.identity.limits.memory_fault() {
-            self.abort(fault.clone());
+    pub(crate) fn as_the_hosts(&self, fault: &Fault) -> Fault {
+        match *fault == self.identity.limits.memory_fault() {
+            true => fault.clone(),
+            false => Fault::limit(format!("the host says: {}", Escaped(&fault.message))),
         }
-        let message = format!("the host says: {}", Escaped(&fault.message));
-        self.abort(Fault::limit(message))
     }
 
     fn say_farewell(&self, fault: &Fault) {

@@ -28,6 +28,17 @@ impl Enclave {
         }
     }
 
+    /// Tells the owner what the workload was refused: in the log, or among a run's errors.
+    pub(crate) fn report_refusal(&self, line: &str) {
+        // Through the pipe, since a run's client may be slow. A flood of output can crowd it out.
+        let mut errors = [PollFd::new(&self.stdio.writers[1], PollFlags::OUT)];
+        if self.identity.name.is_some() {
+            self.remark(line);
+        } else if rustix::event::poll(&mut errors, Some(&Timespec::default())) == Ok(1) {
+            let _ = (&self.stdio.writers[1]).write(format!("donjon: {line}\n").as_bytes());
+        }
+    }
+
     pub(crate) fn drain_output(&self) {
         self.stdio.drain(|stream, bytes| self.print(stream, bytes));
     }

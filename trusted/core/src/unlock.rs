@@ -6,9 +6,10 @@ use donjon_protocol::identity::Unlock;
 use donjon_protocol::session::Unlocking;
 use donjon_protocol::state::StoreKey;
 
+use crate::Enclave;
+use crate::deploy::Boot;
 use crate::progress::State;
 use crate::store::{Sealed, Store};
-use crate::{Enclave, deploy};
 
 /// What a named enclave does at boot. State that it cannot open is left as it is.
 pub fn unattended(enclave: &'static Enclave) {
@@ -68,7 +69,7 @@ pub fn by_owner(enclave: &'static Enclave, keys: Unlocking) -> Result<(), Fault>
             }
         }
         State::Broken(fault) => return Err(fault),
-        State::Booting | State::Running => return Ok(()),
+        State::Booting | State::Running | State::Restarting => return Ok(()),
     };
     adopt(enclave, store)?;
     enclave.flush_audit();
@@ -83,9 +84,15 @@ fn adopt(enclave: &'static Enclave, store: Store) -> Result<(), Fault> {
     let store = enclave.store.get_or_init(|| store);
     enclave.enter(State::Booting);
     crate::spawn("donjon-boot", move || {
-        let has_files = enclave.identity.kind.runs_code();
-        let restored = if has_files { enclave.folder.restore(store) } else { Ok(()) };
-        let booted = restored.and_then(|()| deploy::resume(enclave, store));
-        enclave.enter(booted.map_or_else(State::Broken, |()| State::Running));
+        let restored = match enclave.image.sandbox() {
+            Some(sandbox) => match sandbox.mount(store) {
+                Ok(()) => return enclave.supervise(sandbox, store),
+                Err(fault) => Err(fault),
+            },
+            None if enclave.identity.kind.runs_code() => enclave.folder.restore(store),
+            None => Ok(()),
+        };
+        enclave
+            .settle(restored.and_then(|()| Boot::plan(enclave, store)?.carry_out(enclave, store)));
     })
 }

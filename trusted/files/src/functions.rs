@@ -190,8 +190,16 @@ stand_in! {
     }
 }
 
-stand_in!(fn msync(_at: *mut c_void, _size: size_t, _flags: c_int) -> c_int => |_real| sync());
-stand_in!(fn fsync | fdatasync(_file: c_int) -> c_int => |_real| sync());
+stand_in! {
+    fn msync(at: *mut c_void, size: size_t, flags: c_int) -> c_int
+    => |real| synced(|| real(at, size, flags))
+}
+stand_in!(fn fsync(file: c_int) -> c_int => |real| synced(|| real(file)));
+stand_in!(fn fdatasync(file: c_int) -> c_int => |real| synced(|| real(file)));
+
+fn synced(by_the_kernel: impl FnOnce() -> c_int) -> c_int {
+    if donjon_core::started().is_some() { sync() } else { by_the_kernel() }
+}
 
 /// # Safety
 /// `name` is a C string.

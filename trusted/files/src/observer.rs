@@ -36,9 +36,10 @@ pub struct OpenFile {
     pub opaque: bool,
 }
 
-/// For a named enclave, once the folder has been restored and before any workload runs.
+/// For a named enclave, once the folder has been restored and before any workload runs. A core in
+/// another process hears of every change from the kernel instead.
 pub fn observe_data_folder() {
-    IS_OBSERVED.store(true, Release);
+    IS_OBSERVED.store(donjon_core::started().is_some(), Release);
 }
 
 fn is_observed() -> bool {

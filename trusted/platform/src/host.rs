@@ -33,7 +33,7 @@ impl Host {
         receive(&mut *link)
     }
 
-    pub(crate) fn ask_for_socket(&self, ask: &Ask) -> io::Result<OwnedFd> {
+    pub fn ask_for_socket(&self, ask: &Ask) -> io::Result<OwnedFd> {
         let mut link = self.0.lock();
         link.get_mut().write_all(&frame(ask))?;
         let mut reply = WithSocket { link: link.get_ref(), socket: None };
@@ -65,6 +65,8 @@ pub enum Incoming {
     Dialled(OwnedFd, u64),
     Stop,
     Abort(Fault),
+    Refused(String),
+    Exceeded(Fault),
 }
 
 /// What the launcher announces.
@@ -94,9 +96,10 @@ impl Notices {
             let (door, ticket) = match read_frame(&mut *self, 4096)? {
                 Notice::Stop => return Ok(Incoming::Stop),
                 Notice::Abort(fault) => return Ok(Incoming::Abort(fault)),
+                Notice::Refused(line) => return Ok(Incoming::Refused(line)),
+                Notice::Exceeded(fault) => return Ok(Incoming::Exceeded(fault)),
                 Notice::Connection(door) => (door, None),
                 Notice::Dialled(door, ticket) => (door, Some(ticket)),
-                Notice::Refused(_) | Notice::Exceeded(_) => continue,
             };
             let socket = match door {
                 None => self.descriptor.take(),

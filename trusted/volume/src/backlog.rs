@@ -28,6 +28,8 @@ pub struct Backlog {
     work: Condvar,
     /// Wakes a writer.
     room: Condvar,
+    /// Called with the first change after all were sealed.
+    changed: Box<dyn Fn() + Send + Sync>,
 }
 
 /// Changes are numbered from 0, in their order.
@@ -48,10 +50,10 @@ struct Queue {
 }
 
 impl Backlog {
-    pub fn new(capacity: u64) -> Self {
+    pub fn new(capacity: u64, changed: impl Fn() + Send + Sync + 'static) -> Self {
         let limit = (capacity / 16).clamp(2 << 20, 16 << 20) as usize;
         let (queue, work, room) = Default::default();
-        Self { queue, is_sealed: true.into(), limit, work, room }
+        Self { queue, is_sealed: true.into(), limit, work, room, changed: Box::new(changed) }
     }
 
     /// Comes before a change. Writers go at the pace of the host's disk, and fail when it does.
@@ -78,7 +80,9 @@ impl Backlog {
         queue.size += change.size();
         queue.made += 1;
         queue.changes.push_back(change);
-        self.is_sealed.store(false, Release);
+        if self.is_sealed.swap(false, Release) {
+            (self.changed)();
+        }
         match queue.due {
             _ if queue.size >= RECORD && !queue.is_failing => self.schedule(queue, Duration::ZERO),
             None => self.schedule(queue, DELAY),
@@ -103,8 +107,12 @@ impl Backlog {
         self.schedule(&mut queue, Duration::ZERO);
     }
 
+    pub fn is_sealed(&self) -> bool {
+        self.is_sealed.load(Acquire)
+    }
+
     pub fn sync(&self) -> Result<(), Fault> {
-        if self.is_sealed.load(Acquire) {
+        if self.is_sealed() {
             return Ok(());
         }
         let (sender, outcome) = mpsc::sync_channel(1);

@@ -41,6 +41,9 @@ pub trait Host {
 
     /// Adds a line to the log.
     fn remark(&self, line: &str);
+
+    /// There is something to seal again. The change has not returned to the workload yet.
+    fn changed(&self) {}
 }
 
 #[derive(Clone)]
@@ -53,7 +56,7 @@ struct Shared {
     /// Locked before the backlog, and never while waiting for the host or the kernel.
     files: Mutex<Files>,
     backlog: Arc<Backlog>,
-    host: Box<dyn Host + Send + Sync>,
+    host: Arc<dyn Host + Send + Sync>,
 }
 
 impl Volume {
@@ -67,9 +70,11 @@ impl Volume {
         capacity: u64,
         host: impl Host + Send + Sync + 'static,
     ) -> Result<Self, Fault> {
-        let backlog = Arc::new(Backlog::new(capacity));
+        let host = Arc::new(host);
+        let listener = host.clone();
+        let backlog = Arc::new(Backlog::new(capacity, move || listener.changed()));
         let files = Files::new(sealer::replay(store, capacity)?, capacity, backlog.clone());
-        let shared = Arc::new(Shared { files: files.into(), backlog, host: Box::new(host) });
+        let shared = Arc::new(Shared { files: files.into(), backlog, host });
 
         let failed = |error| Fault::host(format!("the data folder cannot be served: {error}"));
         let server = Server(shared.clone());
@@ -91,6 +96,10 @@ impl Volume {
     /// What was stored into a shared mapping is a change from its `msync` or `munmap` on.
     pub fn sync(&self) -> Result<(), Fault> {
         self.shared.backlog.sync()
+    }
+
+    pub fn is_sealed(&self) -> bool {
+        self.shared.backlog.is_sealed()
     }
 
     /// Puts a deployment's file at this path, which is relative to the folder. It is read-only and

@@ -61,7 +61,7 @@ impl Handshake {
         };
         connection.wire.channel().socket().set_read_timeout(None).map_err(Error::lost)?;
         let evidence = SavedEvidence { attestation, binding, collateral };
-        Ok(Session::new(connection, attested, evidence, hello.roster))
+        Ok(Session::new(connection, attested, evidence, hello.roster, hello.direct == Some(true)))
     }
 }
 

@@ -18,7 +18,7 @@ use donjon_protocol::keys::{
 use donjon_protocol::lobby::{Challenge, Knock, Order, Response, SignedOrder, Standing, Task};
 use donjon_protocol::receipt::{Action, Claim, Receipt, Subject};
 use donjon_protocol::session::{
-    Answer, Envelope, Hello, LogView, Request, Status, Stream, Unlocking,
+    Answer, Direct, Envelope, Hello, LogView, Request, Status, Stream, Unlocking,
 };
 use donjon_protocol::state::{Mark, StoreKey};
 use donjon_protocol::value::Value;
@@ -236,6 +236,7 @@ fn requests(lines: &mut Lines) {
         Request::Unlock(Unlocking { current: Some(SECRET), fresh, seen: Some(mark()) }.into()),
         Request::Endorse(endorsement()),
         Request::Deploy { size: 1 },
+        Request::Direct(KEY),
         Request::Run {
             size: 1,
             arguments: vec!["a".into()],
@@ -283,7 +284,14 @@ fn answers(lines: &mut Lines) {
     let (endorsement, roster) = (Some(endorsement()), Some(roster()));
     let entries = vec![audit::Entry { time: 1, event, count: 2 }];
     let answers = [
-        Answer::Hello(Hello { attestation: attestation(), endorsement, roster }.into()),
+        Answer::Hello(
+            Hello { attestation: attestation(), endorsement, roster, direct: None }.into(),
+        ),
+        Answer::Direct(Direct {
+            key: KEY,
+            granted: vec!["a*".into()],
+            pinned: Some(vec!["ab".into()]),
+        }),
         Answer::Done,
         Answer::Fault(fault()),
         Answer::Status(Status::Empty),

@@ -37,6 +37,7 @@ pub struct Table {
     entries: RwLock<BTreeMap<Vec<u8>, Value>>,
     /// The size of the entries. Held while changing them.
     size: Mutex<u64>,
+    capacity: u64,
 }
 
 impl Table {
@@ -60,7 +61,12 @@ impl Table {
             }
         }
         let size = entries.iter().map(|(key, value)| weight(key, value)).sum::<u64>().into();
-        Ok(Self { store, journal, entries: entries.into(), size })
+        Ok(Self { store, journal, entries: entries.into(), size, capacity: u64::MAX })
+    }
+
+    /// Refuses to grow past `capacity` bytes.
+    pub fn within(self, capacity: u64) -> Self {
+        Self { capacity, ..self }
     }
 
     pub fn get(&self, key: &[u8]) -> Option<Value> {
@@ -78,9 +84,13 @@ impl Table {
             return Err(Fault::limit(format!("a key in storage may have {MAX_KEY} bytes")));
         }
         let mut size = self.size.lock();
+        let (old, new) = (self.get(key).map_or(0, |old| weight(key, &old)), weight(key, value));
+        if new > old && *size + new - old > self.capacity {
+            return Err(Fault::limit("sealed storage is as large as --memory allows"));
+        }
         pack([(key, value)], |record| self.store.append(&self.journal, record).map(drop))?;
-        let old = self.entries.write().insert(key.into(), Arc::new(value.to_vec().into()));
-        *size = *size + weight(key, value) - old.map_or(0, |old| weight(key, &old));
+        self.entries.write().insert(key.into(), Arc::new(value.to_vec().into()));
+        *size = *size + new - old;
         self.compact(*size);
         Ok(())
     }

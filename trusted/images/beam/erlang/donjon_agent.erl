@@ -20,8 +20,9 @@
 start() ->
     %% A permanent application that failed to start is taking the node down: this then fails.
     _ = application:which_applications(infinity),
-    %% Distribution is remote code execution. A node that is in no cluster takes no peers.
-    _ = is_alive() andalso whereis(donjon_cluster) =:= undefined andalso net_kernel:allow([node()]),
+    %% Distribution is remote code execution. Without a cluster or a loopback, a node takes no peers.
+    IsConfined = is_pid(whereis(donjon_cluster)) orelse erlang:module_loaded(donjon_loopback),
+    _ = is_alive() andalso not IsConfined andalso net_kernel:allow([node()]),
     %% A release loads nothing on demand, but one of its applications may have loaded this.
     _ = erlang:module_loaded(donjon_enclave) orelse code:load_abs(?ENCLAVE),
     _ = spawn_opt(fun init/0, [{priority, high}, {message_queue_data, off_heap}]),

@@ -1,8 +1,6 @@
 //! The core's side of `donjon_agent`, the Erlang process that runs calls.
 
 use std::collections::BTreeMap;
-use std::sync::mpsc;
-use std::time::Duration;
 
 use donjon_beam_launch::term;
 use donjon_core::{Call, Responder};
@@ -13,7 +11,6 @@ use donjon_protocol::text::Size;
 use donjon_protocol::value::Value;
 use parking_lot::{Condvar, Mutex};
 
-use crate::enclave;
 use crate::nif::Process;
 
 pub static AGENT: Agent = Agent {
@@ -29,21 +26,7 @@ pub struct Agent {
 struct Calls {
     process: Option<Process>,
     last_id: i64,
-    waiting: BTreeMap<i64, Waiter>,
-}
-
-enum Waiter {
-    Session(Responder),
-    Image(mpsc::Sender<Result<Value, Fault>>),
-}
-
-impl Waiter {
-    fn answer(self, result: Result<Value, Fault>) {
-        match self {
-            Self::Session(responder) => responder.respond(result),
-            Self::Image(sender) => drop(sender.send(result)),
-        }
-    }
+    waiting: BTreeMap<i64, Responder>,
 }
 
 /// The numbers that `donjon_agent.erl` gives to how a call ended.
@@ -55,37 +38,23 @@ impl Agent {
     pub fn attach(&self, process: Process) {
         let mut calls = self.calls.lock();
         calls.process = Some(process);
-        for waiter in std::mem::take(&mut calls.waiting).into_values() {
-            waiter.answer(Err(Fault::failed("the node restarted during the call")));
+        for responder in std::mem::take(&mut calls.waiting).into_values() {
+            responder.respond(Err(Fault::failed("the node restarted during the call")));
         }
         self.attached.notify_all();
     }
 
-    pub fn wait_until_attached(&self) {
-        self.attached.wait_while(&mut self.calls.lock(), |calls| calls.process.is_none());
-    }
-
+    /// Waits until the node has booted, but not for the answer.
     pub fn call(&self, call: Call, responder: Responder) {
-        self.start(call, enclave().identity.limits.timeout, Waiter::Session(responder));
-    }
-
-    /// Calls one of the image's own functions, and waits for it.
-    pub fn ask(&self, function: &str, arguments: Vec<Value>) -> Result<Value, Fault> {
-        let (sender, answer) = mpsc::channel();
-        let call = Call { function: function.into(), arguments, may_run_code: true };
-        self.start(call, Some(Duration::from_secs(600)), Waiter::Image(sender));
-        answer.recv().map_err(Fault::failed)?
-    }
-
-    fn start(&self, call: Call, timeout: Option<Duration>, waiter: Waiter) {
         let (id, process) = {
             let mut calls = self.calls.lock();
+            self.attached.wait_while(&mut calls, |calls| calls.process.is_none());
             calls.last_id += 1;
             let id = calls.last_id;
-            calls.waiting.insert(id, waiter);
+            calls.waiting.insert(id, responder);
             (id, calls.process)
         };
-        let milliseconds = timeout.map(|limit| limit.as_millis().min(u32::MAX.into()) as i64);
+        let milliseconds = call.timeout.map(|limit| limit.as_millis().min(u32::MAX.into()) as i64);
         // The arguments stay encoded, so that bad ones fail in the call's own process.
         let message = Value::Tuple(vec![
             Value::Atom("call".into()),
@@ -106,15 +75,15 @@ impl Agent {
                 Err(Fault::limit(format!("the result is larger than {}", Size(MAX_VALUE as u64))))
             }
             RETURNED => decode(body).map_err(Fault::limit),
-            TIMED_OUT => Err(enclave().identity.limits.time_fault()),
+            TIMED_OUT => Err(donjon_workload::identity().limits.time_fault()),
             _ => Err(Fault::failed(String::from_utf8_lossy(body))),
         });
     }
 
     fn answer(&self, id: i64, result: impl FnOnce() -> Result<Value, Fault>) {
-        let waiter = self.calls.lock().waiting.remove(&id);
-        if let Some(waiter) = waiter {
-            waiter.answer(result());
+        let responder = self.calls.lock().waiting.remove(&id);
+        if let Some(responder) = responder {
+            responder.respond(result());
         }
     }
 

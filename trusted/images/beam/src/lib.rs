@@ -1,12 +1,12 @@
-//! The `beam` image: a library that is preloaded into the stock `beam.smp`.
+//! The `beam` image's part inside the stock `beam.smp`: a NIF through which calls enter Erlang.
 //!
-//! It takes over before the emulator's `main`, waits for a workload, lays it out in memory, and
-//! only then calls `main`, with arguments that the host never sees.
+//! Where the platform cannot start programs, the library is preloaded and holds the core as well.
+//! It then takes over before the emulator's `main`, waits for a workload, lays it out in memory,
+//! and only then calls `main`, with arguments that the host never sees.
 
 mod agent;
-mod code;
+mod emulator;
 mod exit;
-mod image;
 #[allow(unsafe_code)]
 mod libc;
 #[allow(unsafe_code)]

@@ -8,6 +8,7 @@ use std::ptr;
 use donjon_beam_launch::term;
 
 use crate::agent::AGENT;
+use crate::emulator::EMULATOR;
 use crate::services;
 
 type Env = *mut c_void;
@@ -147,7 +148,7 @@ extern "C" fn nif_init() -> *const Entry {
         function(c"respond", 3, respond, 0),
         function(c"respond_large", 3, respond, DIRTY_CPU),
         function(c"serve", 3, serve, DIRTY_IO),
-        function(c"attach_cluster", 0, cluster::attach, 0),
+        function(c"attach_cluster", 0, cluster::attach, DIRTY_IO),
         function(c"dial", 1, cluster::dial, DIRTY_IO),
         function(c"hear_of", 1, cluster::hear_of, DIRTY_IO),
         function(c"hang_up", 1, cluster::hang_up, 0),
@@ -155,6 +156,9 @@ extern "C" fn nif_init() -> *const Entry {
         function(c"seal", 2, cluster::seal, 0),
         function(c"open", 3, cluster::open, 0),
     ];
+    if !donjon_workload::shares_the_cores_process() {
+        donjon_workload::attach(&EMULATOR);
+    }
     const {
         &Entry {
             major: 2,

@@ -1,37 +1,14 @@
-//! The files that the image itself gives every node: its modules, and its resolver's settings.
+//! The resolver's settings, for a node that cannot start a program to look names up.
 
-use std::fs;
-use std::io::{self, Write};
-use std::path::Path;
+use std::{fs, io};
 
-use donjon_beam_launch::AGENT;
-use donjon_core::{enclave, workspace};
+use donjon_core::enclave;
 
 use crate::libc;
 
 pub const INETRC: &str = "/work/inetrc";
 
-macro_rules! module {
-    ($name:literal) => {
-        (concat!($name, ".beam"), include_bytes!(concat!(env!("OUT_DIR"), "/", $name, ".beam")))
-    };
-}
-
-const MODULES: [(&str, &[u8]); 8] = [
-    module!("donjon_agent"),
-    module!("donjon_cbor"),
-    module!("donjon_code"),
-    module!("donjon_cluster"),
-    module!("donjon_dist"),
-    module!("donjon_link"),
-    module!("donjon_shell"),
-    module!("donjon_enclave"),
-];
-
 pub fn lay_out() -> io::Result<()> {
-    for (name, code) in MODULES {
-        workspace::create(&Path::new(AGENT).join(name))?.write_all(code)?;
-    }
     fs::write(INETRC, inetrc(enclave().resolver()))
 }
 

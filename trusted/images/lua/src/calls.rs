@@ -82,7 +82,7 @@ impl Vm {
         let is_memory = raised.as_string().is_some_and(|it| *it == OUT_OF_MEMORY.to_bytes());
         // Where it was the time that ran out, `limited` says so instead.
         match is_memory || interrupt::reached().is_some() {
-            true => Err(donjon_core::enclave().identity.limits.memory_fault()),
+            true => Err(donjon_workload::identity().limits.memory_fault()),
             false => Ok(Err(raised)),
         }
     }

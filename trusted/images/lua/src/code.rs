@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use donjon_core::enclave;
+use donjon_core::Service;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::lua::{Code, module_name};
+use donjon_protocol::value::Value;
+use donjon_workload::{ask, identity};
 use mlua::{Function, IntoLuaMulti, Lua, MultiValue};
 use parking_lot::Mutex;
 
@@ -80,12 +82,13 @@ fn find(lua: &Lua, name: &str) -> Option<(String, Result<Function, String>)> {
 
 fn ask_owner(name: &str) -> bool {
     let mut asked = ASKED.lock();
-    if enclave().identity.name.is_some() || asked.iter().any(|earlier| earlier == name) {
+    if identity().name.is_some() || asked.iter().any(|earlier| earlier == name) {
         return false;
     }
     asked.push(name.into());
-    let Some((name, bytes)) = enclave().need(name) else { return false };
-    FILES.lock().insert(name, Arc::from(&bytes[..]));
+    let Ok(Value::List(file)) = ask(Service::Need(name.into())) else { return false };
+    let [Value::Text(name), Value::Bytes(bytes)] = &file[..] else { return false };
+    FILES.lock().insert(name.clone(), Arc::from(&bytes[..]));
     true
 }
 

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
-use donjon_core::{Call, Deployment, Image, Parts, Responder, enclave, folder, workspace};
+use donjon_core::{Call, Deployment, Image, Parts, Responder, folder};
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::lua::Code;
 use donjon_protocol::workload::{Area, NEEDED, Part};
+use donjon_workload::workspace;
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::code::{FILES, Files};
@@ -74,7 +75,9 @@ impl Image for LuaImage {
         let (Unpacked { code, variables }, arguments) =
             (self.publish(program)?, arguments.to_vec());
         let run = move || {
-            enclave().abort(Vm::new().map_or_else(fault, |vm| vm.run(code, &variables, &arguments)))
+            donjon_workload::abort(
+                Vm::new().map_or_else(fault, |vm| vm.run(code, &variables, &arguments)),
+            )
         };
         std::thread::Builder::new().stack_size(STACK).spawn(run).map_err(Fault::limit)?;
         c::console::flush_now_and_then()
@@ -128,7 +131,7 @@ impl LuaImage {
         if deployment.contents.has_release() {
             return Err(Fault::failed("a lua enclave takes .lua files, not a release"));
         }
-        donjon_core::libraries::provide(deployment)?;
+        donjon_workload::libraries::provide(deployment)?;
         workspace::publish(deployment.id, |work| donjon_files::unobserved(work))?;
         Ok(self.unpacked.lock().remove(&deployment.id).unwrap_or_default())
     }
@@ -141,13 +144,13 @@ impl LuaImage {
                 files.entry(name.clone()).or_insert_with(|| bytes.clone());
             }
         }
-        donjon_core::libraries::provide(deployment).map(drop)
+        donjon_workload::libraries::provide(deployment).map(drop)
     }
 
     /// Runs the deployments and restores the snapshot, in the order in which they were made.
     /// What fails is only logged, for the owner must be able to deploy what mends it.
     fn replay(&self, deployments: &[Deployment]) {
-        let log = |fault: Fault| enclave().remark(&fault.message);
+        let log = |fault: Fault| donjon_workload::remark(&fault.message);
         let load = |deployments: &[Deployment]| {
             for deployment in deployments {
                 if let Err(fault) = self.load(deployment) {

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use donjon_core::enclave;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::lua::Code;
+use donjon_workload::identity;
 use mlua::{Function, Lua, Table, Value};
 
 use crate::c::interrupt::{self, Limit};
@@ -40,7 +40,7 @@ pub struct Stock {
 
 pub fn fault(error: mlua::Error) -> Fault {
     match error {
-        mlua::Error::MemoryError(_) => enclave().identity.limits.memory_fault(),
+        mlua::Error::MemoryError(_) => identity().limits.memory_fault(),
         mlua::Error::SyntaxError { message, .. } => Fault::failed(message),
         mlua::Error::RuntimeError(message) => {
             Fault::failed(message.split("\nstack traceback:").next().unwrap_or_default())
@@ -52,7 +52,7 @@ pub fn fault(error: mlua::Error) -> Fault {
 /// The last resort, for a script that cannot be stopped or has kept all the memory.
 pub fn restart(mut limit: Fault) -> ! {
     limit.message += ". The enclave starts again, with the globals of its last snapshot";
-    enclave().abort(limit)
+    donjon_workload::abort(limit)
 }
 
 impl Vm {
@@ -60,7 +60,7 @@ impl Vm {
         let (lua, main) = c::new_state();
         let globals = lua.globals();
         let debug: Table = globals.raw_get("debug")?;
-        let (search, identity) = (lua.create_function(code::search)?, &enclave().identity);
+        let (search, identity) = (lua.create_function(code::search)?, identity());
         let arguments = (search, identity.name.is_none(), identity.pin.is_some());
         lua.load(include_str!("sandbox.lua")).set_name("=donjon").call::<()>(arguments)?;
         let loaded: Table = globals.raw_get::<Table>("package")?.raw_get("loaded")?;
@@ -107,7 +107,7 @@ impl Vm {
 
     /// Does work that runs Lua code, within the limits. What it wrote is sealed on return.
     pub fn limited<T>(&self, work: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
-        let limits = &enclave().identity.limits;
+        let limits = &identity().limits;
         let result = match interrupt::watch(self.main, || watchdog::within_time(work)) {
             Ok(result) => result,
             Err(Limit::Time) => Err(limits.time_fault()),

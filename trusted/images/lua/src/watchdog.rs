@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use donjon_core::enclave;
 use donjon_protocol::fault::Fault;
+use donjon_workload::identity;
 use parking_lot::{Condvar, Mutex};
 
 use crate::c::interrupt::Worker;
@@ -23,7 +23,7 @@ struct Watch {
 }
 
 pub fn start() -> Result<(), Fault> {
-    if enclave().identity.limits.timeout.is_none() {
+    if identity().limits.timeout.is_none() {
         return Ok(());
     }
     Worker::prepare();
@@ -41,14 +41,14 @@ pub fn start() -> Result<(), Fault> {
                     worker.interrupt();
                     WORK_BEGAN.wait_for(&mut watch, AGAIN);
                 }
-                (Some(_), Some(_)) => crate::vm::restart(enclave().identity.limits.time_fault()),
+                (Some(_), Some(_)) => crate::vm::restart(identity().limits.time_fault()),
             }
         }
     })
 }
 
 pub fn within_time<T>(work: impl FnOnce() -> T) -> T {
-    let Some(timeout) = enclave().identity.limits.timeout else { return work() };
+    let Some(timeout) = identity().limits.timeout else { return work() };
     let watch = Watch { deadline: Some(Instant::now() + timeout), worker: Some(Worker::current()) };
     if std::mem::replace(&mut *WATCH.lock(), watch).deadline.is_none() {
         WORK_BEGAN.notify_one();

@@ -9,14 +9,12 @@ use std::ffi::c_int;
 use std::io::Write;
 
 use donjon_c_values::{Lent, raw};
-use donjon_core::store::Table;
-use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::MAX_VALUE;
 use donjon_protocol::value::Value;
-use zeroize::Zeroizing;
 
 use crate::loader::Entry;
+use crate::storage;
 
 /// How much of a library's error message goes to the caller.
 const MAX_MESSAGE: usize = 16 << 10;
@@ -25,9 +23,8 @@ static SERVICES: raw::Services = raw::Services { give, give_buffer, fail, log, g
 
 /// The library is given the address of `public`, which is that of the whole.
 #[repr(C)]
-struct Context<'a> {
+struct Context {
     public: raw::Call,
-    storage: &'a Table,
     result: Result<Value, Fault>,
     /// The last reason for a failure.
     fault: Option<Fault>,
@@ -35,15 +32,14 @@ struct Context<'a> {
     lent: Vec<Lent>,
 }
 
-pub fn invoke(entry: Entry, arguments: Vec<Value>, storage: &Table) -> Result<Value, Fault> {
+pub fn invoke(entry: Entry, arguments: Vec<Value>) -> Result<Value, Fault> {
     let arguments = Lent::new(Value::List(arguments));
     let public = raw::Call {
         services: &SERVICES,
         arguments: std::ptr::with_exposed_provenance(arguments.view.word as usize),
         count: arguments.view.length,
     };
-    let mut context =
-        Context { public, storage, result: Ok(Value::Null), fault: None, lent: Vec::new() };
+    let mut context = Context { public, result: Ok(Value::Null), fault: None, lent: Vec::new() };
     // SAFETY: the context and the arguments outlive the call. The rest is up to the owner's code.
     match unsafe { entry.0((&raw mut context).cast()) } {
         0 => context.result,
@@ -53,7 +49,7 @@ pub fn invoke(entry: Entry, arguments: Vec<Value>, storage: &Table) -> Result<Va
     }
 }
 
-impl Context<'_> {
+impl Context {
     /// # Safety
     /// See the top of the file.
     unsafe fn of<'a>(call: *mut raw::Call) -> &'a mut Self {
@@ -118,8 +114,7 @@ unsafe extern "C" fn get(
 ) -> c_int {
     // SAFETY: see the top of the file.
     let (context, key) = unsafe { (Context::of(call), raw::slice(key, length)) };
-    let value = context.storage.get(key).map_or(Ok(Value::Null), |bytes| decode(&bytes));
-    let outcome = value.map_err(Fault::state).map(|value| {
+    let outcome = storage::get(key).map(|value| {
         let lent = Lent::new(value);
         // SAFETY: see the top of the file.
         unsafe { out.write(lent.view) };
@@ -139,13 +134,13 @@ unsafe extern "C" fn put(
     // SAFETY: see the top of the file.
     let (value, key, context) =
         unsafe { (donjon_c_values::copy(&*value), raw::slice(key, length), Context::of(call)) };
-    let outcome = value.and_then(|it| context.storage.put(key, &Zeroizing::new(encode(&it))));
+    let outcome = value.and_then(|it| storage::put(key, &it));
     context.status(outcome)
 }
 
 unsafe extern "C" fn remove(call: *mut raw::Call, key: *const u8, length: usize) -> c_int {
     // SAFETY: see the top of the file.
     let (context, key) = unsafe { (Context::of(call), raw::slice(key, length)) };
-    let outcome = context.storage.delete(key).map(drop);
+    let outcome = storage::remove(key);
     context.status(outcome)
 }

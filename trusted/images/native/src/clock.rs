@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use donjon_core::enclave;
 use donjon_protocol::fault::Fault;
+use donjon_workload::identity;
 use parking_lot::{Condvar, Mutex};
 
 static LIMIT: OnceLock<Duration> = OnceLock::new();
@@ -22,7 +22,7 @@ struct Calls {
 pub struct Timed(u64);
 
 pub fn start() -> Result<(), Fault> {
-    let Some(limit) = enclave().identity.limits.timeout else { return Ok(()) };
+    let Some(limit) = identity().limits.timeout else { return Ok(()) };
     LIMIT.get_or_init(|| limit);
     donjon_core::spawn("donjon-clock", move || watch(limit))
 }
@@ -54,8 +54,8 @@ fn watch(limit: Duration) {
         match limit.checked_sub(oldest) {
             Some(left) => std::thread::sleep(left),
             None => {
-                let why = enclave().identity.limits.time_fault();
-                enclave().abort(Fault::interrupted(format!("a call was {why}")))
+                let why = identity().limits.time_fault();
+                donjon_workload::abort(Fault::interrupted(format!("a call was {why}")))
             }
         }
     }

@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 use std::thread::{self, Thread};
 use std::time::Duration;
 
-use donjon_core::enclave;
 use donjon_protocol::fault::Fault;
+use donjon_workload::identity;
 
 /// How long each way of ending has before a blunter one is tried. It may be waiting for a lock that
 /// the crashed thread holds.
@@ -72,15 +72,15 @@ fn wait_for_crash(watcher: &OnceLock<Thread>) -> (u8, String) {
 /// Passes on the library's last output first.
 fn end_in_order() {
     let (status, message) = wait_for_crash(&WATCHERS[0]);
-    if enclave().identity.name.is_none() {
+    if identity().name.is_none() {
         let _ = std::io::stderr().write_all(format!("donjon: {message}\n").as_bytes());
-        enclave().exited(status, None, None)
+        donjon_workload::exited(status, None)
     }
-    enclave().exited(status, None, Some(Fault::interrupted(message)))
+    donjon_workload::exited(status, Some(Fault::interrupted(message)))
 }
 
 fn end_without_output() {
     let (_, message) = wait_for_crash(&WATCHERS[1]);
     thread::sleep(PATIENCE);
-    enclave().abort(Fault::interrupted(message))
+    donjon_workload::abort(Fault::interrupted(message))
 }

@@ -4,13 +4,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
-use donjon_core::store::Table;
-use donjon_core::{
-    Call, Deployment, Image, Parts, Responder, enclave, folder, libraries, workspace,
-};
+use donjon_core::{Call, Deployment, Image, Parts, Responder, folder};
 use donjon_protocol::fault::Fault;
-use donjon_protocol::identity::Platform;
 use donjon_protocol::value::Value;
+use donjon_workload::{libraries, shares_the_cores_process, workspace};
 use parking_lot::{Mutex, RwLock};
 
 use crate::modules::{Module, Modules};
@@ -22,7 +19,6 @@ const LAST_CALLS: Duration = Duration::from_secs(2);
 pub static NATIVE: Native = Native {
     program: OnceLock::new(),
     modules: LazyLock::new(RwLock::default),
-    storage: OnceLock::new(),
     calling: RwLock::new(()),
     is_outdated: AtomicBool::new(false),
     has_leftovers: AtomicBool::new(false),
@@ -32,7 +28,6 @@ pub struct Native {
     /// That of a `run`, which the main thread waits for.
     pub program: OnceLock<Program>,
     modules: LazyLock<RwLock<Arc<Modules>>>,
-    storage: OnceLock<Table>,
     /// Shared by the calls that are under way.
     calling: RwLock<()>,
     /// Whether the last deployment takes effect only with a restart.
@@ -60,7 +55,7 @@ impl Image for Native {
             return Err(Fault::failed("an argument holds a zero byte"));
         }
         prepare()?;
-        if enclave().identity.platform == Platform::Sgx {
+        if shares_the_cores_process() {
             input::check_its_end();
         }
         self.surround(program)?;
@@ -79,8 +74,6 @@ impl Image for Native {
         clock::start()?;
         process::write_output_by_line();
         donjon_files::observe_data_folder();
-        let storage = Table::open(enclave().store()?, "native")?;
-        self.storage.get_or_init(|| storage);
         for deployment in deployments {
             self.surround(deployment)?;
             libraries::provide(deployment)?;
@@ -136,7 +129,7 @@ impl Image for Native {
 
     /// As much as C code expects. Under SGX all of it counts against the memory limit.
     fn stack_size(&self) -> usize {
-        if enclave().identity.platform == Platform::Process { 8 << 20 } else { 2 << 20 }
+        if shares_the_cores_process() { 2 << 20 } else { 8 << 20 }
     }
 
     fn stop(&self) -> bool {
@@ -152,13 +145,12 @@ impl Image for Native {
 
 impl Native {
     fn invoke(&self, name: &str, arguments: Vec<Value>) -> Result<Value, Fault> {
-        let storage = self.storage.get().ok_or_else(|| Fault::failed("a run takes no calls"))?;
         let modules = self.modules.read().clone();
         let function = modules.find(name)?;
         let result = {
             let _turn = function.turn.map(Mutex::lock);
             let _timed = clock::time();
-            call::invoke(function.entry, arguments, storage)
+            call::invoke(function.entry, arguments)
         };
         donjon_files::seal_changes().and(result)
     }

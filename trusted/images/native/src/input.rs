@@ -6,7 +6,6 @@ use std::ffi::{c_int, c_void};
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use donjon_core::enclave;
 use donjon_files::stand_in;
 use donjon_files::stream::Stream;
 use libc::{FILE, size_t, ssize_t};
@@ -41,7 +40,7 @@ stand_in! {
         if let (0, 1.., Ok(length)) = (file, size, result.try_into())
             && IS_CHECKED.load(Relaxed)
         {
-            enclave().count_input(length);
+            donjon_workload::count_input(length);
         }
         result
     }

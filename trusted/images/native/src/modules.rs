@@ -6,10 +6,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use donjon_core::{Deployment, workspace};
+use donjon_core::Deployment;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::text::Escaped;
 use donjon_protocol::workload::{Area, NEEDED};
+use donjon_workload::workspace;
 use parking_lot::{Mutex, RwLock};
 
 use crate::clock;

@@ -5,7 +5,7 @@
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::ptr::null_mut;
 
-use donjon_core::{enclave, folder};
+use donjon_core::folder;
 
 use crate::loader::Main;
 
@@ -58,7 +58,7 @@ extern "C" fn exited(status: c_int, _: *mut c_void) {
 #[unsafe(export_name = "_exit")]
 extern "C" fn exited_at_once(status: c_int) -> ! {
     donjon_files::record_streams();
-    enclave().exited(status as u8, None, None)
+    donjon_workload::exited(status as u8, None)
 }
 
 #[unsafe(no_mangle)]

@@ -3,10 +3,13 @@
 
 #![forbid(unsafe_code)]
 
+mod arguments;
+pub mod boot;
 mod command;
 pub mod flags;
 mod member;
 mod release;
 pub mod term;
 
+pub use arguments::Arguments;
 pub use command::{AGENT, Command, OTP, Variables};

@@ -8,8 +8,8 @@ use std::sync::OnceLock;
 use donjon_core::folder;
 
 use super::{real, stand_in};
+use crate::emulator::{BEAM, EMULATOR};
 use crate::exit::exited;
-use crate::image::BEAM;
 
 type Main = unsafe extern "C" fn(c_int, *mut *mut c_char, *mut *mut c_char) -> c_int;
 type Pointer = *mut c_void;
@@ -37,7 +37,7 @@ extern "C" fn enclave_main(_: c_int, _: *mut *mut c_char, _: *mut *mut c_char) -
         return 1;
     }
     with_signals_blocked(|| donjon_core::main(&BEAM));
-    let (line, variables) = BEAM.launch.wait();
+    let (line, variables) = EMULATOR.launch.wait();
     let text = |word: &String| CString::new(word.as_str()).unwrap_or_default().into_raw();
     let arguments = line.iter().map(text).chain([ptr::null_mut()]).collect::<Vec<_>>().leak();
     // SAFETY: the core's threads read no variables by now. The arguments live for good.

@@ -5,6 +5,9 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
 
+use donjon_core::Service;
+use donjon_workload::ask;
+
 use super::{
     Binary, Env, Process, Term, binary, enif_get_long, enif_make_atom, enif_make_new_binary,
     enif_self,
@@ -46,11 +49,11 @@ nifs! {
     }
 
     fn dial(env, node) {
-        binary(env, node).map(|node| PEERS.dial(node)).and(ok(env))
+        binary(env, node).map(|node| ask(Service::Dial(String::from_utf8_lossy(node).into()))).and(ok(env))
     }
 
     fn hear_of(env, roster) {
-        binary(env, roster).map(|roster| PEERS.hear_of(roster)).and(ok(env))
+        binary(env, roster).map(|roster| ask(Service::HearOf(roster.to_vec().into()))).and(ok(env))
     }
 
     fn hang_up(env, id) {
@@ -67,7 +70,7 @@ nifs! {
         link(env, id).filter(|_| enif_inspect_iolist_as_binary(env, plain, &mut flat) != 0).and_then(|link| {
             let plain = donjon_files::bytes(flat.data.cast(), flat.size);
             produce(env, |sealed| {
-                link.tls.lock().seal_bytes(plain, sealed);
+                link.seal(plain, sealed);
                 true
             })
         })
@@ -77,7 +80,7 @@ nifs! {
         link(env, id).zip(binary(env, earlier).zip(binary(env, sealed))).and_then(|(link, (earlier, sealed))| {
             produce(env, |plain| {
                 plain.extend_from_slice(earlier);
-                link.tls.lock().open_bytes(sealed, |bytes| plain.extend_from_slice(bytes)).is_ok()
+                link.open(sealed, plain)
             })
         })
     }
@@ -98,7 +101,7 @@ unsafe fn number(env: Env, term: Term) -> Option<u64> {
 
 unsafe fn link(env: Env, id: Term) -> Option<Arc<Link>> {
     // SAFETY: by the contract.
-    PEERS.link(unsafe { number(env, id) }?).filter(|link| link.is_allowed())
+    PEERS.link(unsafe { number(env, id) }?)
 }
 
 /// A binary of what `fill` writes, if it gives true.

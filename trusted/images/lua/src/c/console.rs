@@ -4,10 +4,10 @@ use std::io;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use donjon_core::enclave;
 use donjon_files::stream::Stream;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::Stream::{Errors, Output};
+use donjon_workload::identity;
 use libc::FILE;
 use parking_lot::Mutex;
 
@@ -29,13 +29,13 @@ pub struct Printer(pub donjon_protocol::session::Stream);
 
 impl Stream for Input {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if enclave().identity.name.is_some() {
+        if identity().name.is_some() {
             return Ok(0);
         }
         flush_output();
         let _waiting = WAITING.lock();
         let length = io::Read::read(&mut io::stdin(), buffer)?;
-        enclave().count_input(length);
+        donjon_workload::count_input(length);
         Ok(length)
     }
 }
@@ -45,7 +45,7 @@ impl Stream for Printer {
         if self.0 == Errors {
             flush_output();
         }
-        bytes.chunks(BATCH).for_each(|batch| enclave().print(self.0, batch));
+        bytes.chunks(BATCH).for_each(|batch| donjon_workload::print(self.0, batch));
         Ok(())
     }
 }

@@ -6,7 +6,7 @@ use std::fs;
 use std::io::Write;
 use std::path::Path;
 
-use donjon_core::workspace;
+use donjon_workload::workspace;
 use mlua::ffi::{self, lua_State};
 use mlua::{Function, Lua};
 

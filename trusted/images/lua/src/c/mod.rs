@@ -23,7 +23,7 @@ unsafe extern "C-unwind" {
 /// `luaL_newstate` sets up warnings as `lua` has them, but takes no allocator.
 #[unsafe(no_mangle)]
 extern "C-unwind" fn __wrap_lua_newstate(_: ffi::lua_Alloc, _: *mut c_void) -> *mut lua_State {
-    let memory = donjon_core::enclave().identity.limits.memory;
+    let memory = donjon_workload::identity().limits.memory;
     let heap = Box::into_raw(Box::new(heap::Heap::within(memory as usize)));
     // SAFETY: the heap is never freed, and only this state uses it, on one thread at a time.
     unsafe { __real_lua_newstate(heap::allocate, heap.cast()) }

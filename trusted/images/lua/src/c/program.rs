@@ -2,8 +2,8 @@
 
 use std::ffi::{CStr, c_int};
 
-use donjon_core::enclave;
 use donjon_protocol::session::Stream;
+use donjon_workload::identity;
 use mlua::ffi::{self, lua_State};
 use mlua::{Function, Lua, LuaString, Variadic};
 
@@ -48,11 +48,11 @@ unsafe extern "C-unwind" fn with_traceback(state: *mut lua_State) -> c_int {
 pub fn end(main: MainThread, error: Option<Vec<u8>>) -> ! {
     console::flush_all();
     if interrupt::reached().is_some() || error.as_deref() == Some(OUT_OF_MEMORY.to_bytes()) {
-        enclave().abort(enclave().identity.limits.memory_fault());
+        donjon_workload::abort(identity().limits.memory_fault());
     }
     if let Some(error) = &error {
         let line = [b"lua: ", &error[..], b"\n"].concat();
-        line.chunks(64 << 10).for_each(|piece| enclave().print(Stream::Errors, piece));
+        line.chunks(64 << 10).for_each(|piece| donjon_workload::print(Stream::Errors, piece));
     }
     // SAFETY: this function never returns to anything that could use the state.
     unsafe { ffi::lua_close(main.0) };
@@ -63,6 +63,6 @@ pub fn end(main: MainThread, error: Option<Vec<u8>>) -> ! {
 #[unsafe(no_mangle)]
 extern "C" fn donjon_lua_exit(status: c_int) -> ! {
     console::flush_all();
-    let cause = interrupt::reached().map(|_| enclave().identity.limits.memory_fault());
-    enclave().exited(status as u8, None, cause)
+    let cause = interrupt::reached().map(|_| identity().limits.memory_fault());
+    donjon_workload::exited(status as u8, cause)
 }

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::ffi::c_void;
 
-use donjon_core::enclave;
 use donjon_protocol::encoding::Bytes;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::lua::state::{Body, Graph, Item, Object, path};
+use donjon_workload::identity;
 use mlua::{Function, Table, Value};
 
 use super::is_c;
@@ -40,7 +40,7 @@ struct Capture<'a> {
 impl Vm {
     /// Without `with_code`, functions and metatables are left behind.
     pub(super) fn capture(&self, with_code: bool) -> Result<(Graph, Vec<Tie>), Fault> {
-        let memory = enclave().identity.limits.memory as usize;
+        let memory = identity().limits.memory as usize;
         self.undisturbed(|| {
             let mut capture = Capture {
                 vm: self,

@@ -5,19 +5,19 @@ mod prototypes;
 mod rebuild;
 mod ties;
 
-use donjon_core::enclave;
+use donjon_core::Service;
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::lua::state::{Body, Command, Graph, Object, Report};
 use donjon_protocol::session::MAX_VALUE;
 use donjon_protocol::text::Size;
+use donjon_protocol::value::Value;
+use donjon_workload::{ask, identity};
 use minicbor::{Decode, Encode};
 
 use self::ties::Tie;
 use crate::c::interrupt;
 use crate::vm::{Vm, fault};
-
-const JOURNAL: &str = "lua-globals";
 
 #[derive(Encode, Decode)]
 pub struct Snapshot {
@@ -36,16 +36,15 @@ impl Stored for Snapshot {
 impl Snapshot {
     /// A pinned enclave has none: its owner could have sealed one elsewhere, with any code in it.
     pub fn sealed() -> Result<Option<Self>, Fault> {
-        let store = enclave().store()?;
-        if enclave().identity.pin.is_some() || store.size(JOURNAL) == 0 {
+        if identity().pin.is_some() {
             return Ok(None);
         }
-        let bytes = store.read(JOURNAL).collect::<Result<Vec<_>, _>>()?.concat();
+        let Value::Bytes(bytes) = ask(Service::ReadSnapshot)? else { return Ok(None) };
         Self::from_stored(&bytes).map(Some).map_err(Fault::state)
     }
 
     fn seal(&self) -> Result<(), Fault> {
-        enclave().store()?.replace(JOURNAL, &self.to_stored())
+        ask(Service::WriteSnapshot(self.to_stored().into())).map(drop)
     }
 }
 

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
+use donjon_core::Deployment;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::workload::{Area, NEEDED};
 use parking_lot::Mutex;
 
-use crate::{Deployment, workspace};
+use crate::workspace;
 
 static PROVIDED: Mutex<BTreeMap<String, Digest>> = Mutex::new(BTreeMap::new());
 

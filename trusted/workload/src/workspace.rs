@@ -6,11 +6,10 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use donjon_core::{Parts, folder};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::workload::{Area, Part};
 use parking_lot::Mutex;
-
-use crate::{Parts, enclave, folder};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -33,7 +32,7 @@ pub fn area(id: u64, area: Area) -> String {
 pub fn fault(error: io::Error) -> Fault {
     match error.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::OutOfMemory => {
-            enclave().identity.limits.memory_fault()
+            crate::identity().limits.memory_fault()
         }
         _ => Fault::failed(format!("the workload cannot be laid out: {error}")),
     }
@@ -54,20 +53,21 @@ pub fn discard(id: u64) {
 pub fn unpack(id: u64, parts: Parts) -> Result<(), Fault> {
     let (mut variables, mut aliases) = (Vec::new(), Vec::new());
     let mut file = None;
-    let mut at_start_of_code = false;
+    // The area of a file whose first bytes are still to come.
+    let mut starting = None;
     for batch in parts {
         for part in batch? {
             match part {
                 Part::File(kind, path) => {
                     file = Some(create(&Path::new(&area(id, kind)).join(path)).map_err(fault)?);
-                    at_start_of_code = kind == Area::Code;
+                    starting = Some(kind);
                 }
                 Part::Data(bytes) => {
-                    // Editors write this mark, and Erlang's scanner rejects it.
-                    let unmarked = bytes.strip_prefix(BYTE_ORDER_MARK);
-                    let bytes = unmarked.filter(|_| at_start_of_code).unwrap_or(&bytes);
-                    at_start_of_code = false;
-                    file.iter_mut().try_for_each(|file| file.write_all(bytes)).map_err(fault)?;
+                    let written = file.iter_mut().try_for_each(|file| match starting.take() {
+                        Some(area) => write_start(file, area, &bytes),
+                        None => file.write_all(&bytes),
+                    });
+                    written.map_err(fault)?;
                 }
                 Part::Alias(path, target) => aliases.push((path, target)),
                 Part::Variable(name, value) => variables.push((name, value)),
@@ -87,30 +87,60 @@ pub fn unpack(id: u64, parts: Parts) -> Result<(), Fault> {
     Ok(())
 }
 
+fn write_start(file: &mut File, area: Area, bytes: &[u8]) -> io::Result<()> {
+    if is_program(bytes) {
+        file.set_permissions(fs::Permissions::from_mode(0o755))?;
+    }
+    // Editors write this mark, and Erlang's scanner rejects it.
+    file.write_all(
+        bytes.strip_prefix(BYTE_ORDER_MARK).filter(|_| area == Area::Code).unwrap_or(bytes),
+    )
+}
+
+/// A workload's parts carry no modes, so a file's first bytes decide whether it is executable.
+pub fn is_program(start: &[u8]) -> bool {
+    start.starts_with(b"\x7fELF") || start.starts_with(b"#!")
+}
+
+/// The files of a deployment that belong in the working directory, each with its path there.
+/// A rebar3 release expects its overlays there too.
+pub fn published(id: u64) -> io::Result<Vec<(PathBuf, PathBuf)>> {
+    let (given, release) = (area(id, Area::Given), area(id, Area::Release));
+    let entries = [release.as_str(), &given].into_iter().flat_map(fs::read_dir).flatten().flatten();
+    let mut files = Vec::new();
+    for entry in entries {
+        let (path, name) = (entry.path(), entry.file_name());
+        let is_layout = ["bin", "lib", "releases"].iter().any(|own| name == *own)
+            || name.as_encoded_bytes().starts_with(b"erts-");
+        if !(is_layout && path.starts_with(&release)) {
+            files.extend(tree(&path, Path::new(&name))?);
+        }
+    }
+    Ok(files)
+}
+
 pub type Unobserved = fn(&dyn Fn() -> io::Result<()>) -> io::Result<()>;
 
 /// Puts a deployment's files into the working directory, where the workload cannot change them.
-/// A rebar3 release expects its overlays there too.
-/// `unobserved` runs its work without the changes being recorded.
+/// In the core's process, `unobserved` runs its work without the changes being recorded.
 pub fn publish(id: u64, unobserved: Unobserved) -> Result<(), Fault> {
-    let (given, release) = (area(id, Area::Given), area(id, Area::Release));
-    let entries = [release.as_str(), &given].into_iter().flat_map(fs::read_dir).flatten().flatten();
-    for entry in entries {
-        let path = entry.path();
-        if ["bin", "lib", "releases"].iter().any(|own| path == Path::new(&release).join(own)) {
-            continue;
-        }
-        for (from, to) in
-            tree(&path, &Path::new(folder::PATH).join(entry.file_name())).map_err(fault)?
-        {
-            // The folder comes first: none can be made that holds an excluded file.
-            to.parent().map_or(Ok(()), fs::create_dir_all).map_err(fault)?;
-            // Made aside and then moved, for the workload may be reading the one before.
-            let draft = to.with_file_name(".donjon-draft");
-            enclave().folder.unsealed().excluded.extend([to.clone(), draft.clone()]);
-            unobserved(&|| copy(&from, &draft).and_then(|()| fs::rename(&draft, &to)))
-                .map_err(fault)?;
-        }
+    let Some(enclave) = donjon_core::started() else { return crate::remote::publish(id) };
+    copy_published(id, |draft, path| {
+        enclave.folder.unsealed().excluded.extend([path.into(), draft.into()]);
+        unobserved
+    })
+}
+
+/// `prepare` is told of each file and of its draft, and gives what to run the copying through.
+pub fn copy_published(id: u64, prepare: impl Fn(&Path, &Path) -> Unobserved) -> Result<(), Fault> {
+    for (from, to) in published(id).map_err(fault)? {
+        let to = Path::new(folder::PATH).join(to);
+        // The folder comes first: none can be made that holds an excluded file.
+        to.parent().map_or(Ok(()), fs::create_dir_all).map_err(fault)?;
+        // Made aside and then moved, for the workload may be reading the one before.
+        let draft = to.with_file_name(".donjon-draft");
+        prepare(&draft, &to)(&|| copy(&from, &draft).and_then(|()| fs::rename(&draft, &to)))
+            .map_err(fault)?;
     }
     Ok(())
 }
@@ -129,7 +159,7 @@ fn tree(from: &Path, to: &Path) -> io::Result<Vec<(PathBuf, PathBuf)>> {
 }
 
 fn copy(from: &Path, to: &Path) -> io::Result<()> {
-    create(to)?.write_all(&fs::read(from)?)
+    write_start(&mut create(to)?, Area::Release, &fs::read(from)?)
 }
 
 pub fn create(path: &Path) -> io::Result<File> {

@@ -1,0 +1,136 @@
+//! A second connection, on which a local caller's plain calls reach the workload's own process.
+//!
+//! Only one of a session's two connections has requests under way at a time, so they keep their
+//! order, and an answer is awaited on just one.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::{Duration, Instant};
+
+use donjon_channel::{Offer, descriptor};
+use donjon_protocol::crypto::Secret;
+use donjon_protocol::session::{Answer, Direct, Envelope, LogView, MAX_MESSAGE, Request};
+use donjon_protocol::value::Value;
+use rustix::net::RecvFlags;
+
+use super::Session;
+use crate::connection::Connection;
+use crate::{Error, Result};
+
+/// How long the core may take to say why the workload has ended.
+const REASON_PATIENCE: Duration = Duration::from_secs(15);
+
+pub struct Shortcut {
+    connection: Connection,
+    terms: Direct,
+    /// The calls that have been sent this way and not answered.
+    pending: usize,
+    /// The requests that have been sent to the core and not answered.
+    at_the_core: BTreeSet<u64>,
+    /// Answers that were taken to make way for a request to the core.
+    taken: VecDeque<Envelope<Answer>>,
+}
+
+impl Session {
+    /// Does nothing unless the enclave offers it. If it cannot be had, calls go through the core.
+    pub(crate) fn open_direct(&mut self) -> Result<()> {
+        if !self.offers_direct {
+            return Ok(());
+        }
+        let key = Secret::random();
+        self.submit(Request::Direct(key.public_key()))?;
+        let (mut socket, bell) = (None, self.connection.wire.channel().socket());
+        // The socket comes with the only byte that is not zero.
+        let mut byte = [0];
+        while byte == [0]
+            && let Ok(1) = rustix::io::retry_on_intr(|| {
+                descriptor::receive(bell, &mut byte, &mut socket, RecvFlags::empty())
+            })
+        {}
+        let terms = match self.next_answer(None, MAX_MESSAGE)?.ok_or_else(Error::unexpected)? {
+            Envelope { id: 0, body: Answer::Fault(fault) } => return Err(fault.into()),
+            Envelope { body: Answer::Direct(terms), .. } => terms,
+            _ => return Ok(()),
+        };
+        let opened = socket.and_then(|socket| {
+            let (mut connection, _) =
+                Connection::establish(socket.into(), &key, Offer::new().ok()).ok()?;
+            connection.receive(None).ok()?;
+            (connection.wire.peer() == Some(terms.key)).then_some(connection)
+        });
+        let (pending, at_the_core, taken) = Default::default();
+        self.shortcut =
+            opened.map(|connection| Shortcut { connection, terms, pending, at_the_core, taken });
+        Ok(())
+    }
+
+    /// Sends a new request the way that it can go.
+    pub(super) fn route(&mut self, request: Request) -> Result<()> {
+        let Some(shortcut) = &mut self.shortcut else { return self.send(request) };
+        if shortcut.carries(&request) {
+            shortcut.pending += 1;
+            let sent = shortcut.connection.wire.send(self.last_id, request).map_err(Error::lost);
+            // Whoever has hung up has often said why.
+            return sent.or_else(|error| self.receive().and(Err(error)));
+        }
+        shortcut.at_the_core.insert(self.last_id);
+        while let Some(shortcut @ Shortcut { pending: 1.., .. }) = &mut self.shortcut {
+            match shortcut.receive(None, MAX_MESSAGE) {
+                Ok(answer) => shortcut.taken.extend(answer),
+                Err(error) => return Err(self.reason_for(error)),
+            }
+        }
+        // Such a log has no last answer, so from now on the core must always be listened to.
+        if let (Request::Logs(LogView::Follow), Some(shortcut)) = (&request, &mut self.shortcut) {
+            shortcut.at_the_core.insert(u64::MAX);
+        }
+        self.send(request)
+    }
+
+    pub(super) fn next_answer(
+        &mut self,
+        deadline: Option<Instant>,
+        size: usize,
+    ) -> Result<Option<Envelope<Answer>>> {
+        let Some(shortcut) = &mut self.shortcut else {
+            return self.connection.receive_within(deadline, size);
+        };
+        if let Some(answer) = shortcut.taken.pop_front() {
+            return Ok(Some(answer));
+        } else if shortcut.pending > 0 {
+            return shortcut.receive(deadline, size).map_err(|error| self.reason_for(error));
+        }
+        let answer = self.connection.receive_within(deadline, size)?;
+        let is_last =
+            |it: &&Envelope<Answer>| !matches!(it.body, Answer::Output(..) | Answer::AuditBatch(_));
+        answer.iter().filter(is_last).for_each(|it| _ = shortcut.at_the_core.remove(&it.id));
+        Ok(answer)
+    }
+
+    /// When the workload ends or a grant is revoked, the core says so on its own connection.
+    fn reason_for(&mut self, error: Error) -> Error {
+        self.shortcut = None;
+        let deadline = Instant::now() + REASON_PATIENCE;
+        match matches!(error, Error::Lost(_)).then(|| self.connection.receive(Some(deadline))) {
+            Some(Ok(Some(Envelope { id: 0, body: Answer::Fault(fault) }))) => fault.into(),
+            _ => error,
+        }
+    }
+}
+
+impl Shortcut {
+    fn carries(&self, request: &Request) -> bool {
+        self.at_the_core.is_empty()
+            && matches!(request, Request::Call { function, arguments: Value::List(_), receipt: false }
+                if self.terms.carries(function))
+    }
+
+    fn receive(
+        &mut self,
+        deadline: Option<Instant>,
+        size: usize,
+    ) -> Result<Option<Envelope<Answer>>> {
+        let answer = self.connection.receive_within(deadline, size)?;
+        self.pending -= usize::from(answer.is_some());
+        Ok(answer)
+    }
+}

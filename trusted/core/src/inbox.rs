@@ -1,0 +1,72 @@
+//! The requests that arrive on one link, within their sender's allowance.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use donjon_protocol::encoding::Deframer;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::session::{Answer, Envelope, Request};
+
+use crate::link::Link;
+use crate::seats::{Allowance, Lease};
+
+/// How long a peer may leave its answers unread.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// A request up to this size is not worth counting the items of.
+const SMALL: usize = 4 << 10;
+
+pub struct Inbox {
+    link: Arc<Link>,
+    allowance: Arc<Allowance>,
+    is_rationed: bool,
+    frames: Deframer,
+    scratch: Vec<u8>,
+}
+
+impl Inbox {
+    /// If it is not rationed, only each single request is held to the allowance.
+    pub fn new(link: Arc<Link>, allowance: Arc<Allowance>, is_rationed: bool) -> Self {
+        let frames = Deframer::new(allowance.request_limit());
+        Self { link, allowance, is_rationed, frames, scratch: vec![0; 64 << 10] }
+    }
+
+    /// `None` once the peer has gone, or has stopped taking its answers.
+    pub fn next_request(&mut self) -> Result<Option<(Envelope<Request>, Lease)>, Fault> {
+        if self.link.is_congested() {
+            self.link.wait_until_flushed(Instant::now() + PATIENCE);
+            if self.link.is_congested() {
+                return Ok(None);
+            }
+        }
+        let mut lease = None;
+        loop {
+            if let Some(size) = self.frames.next_size().map_err(Fault::limit)? {
+                let held = lease.get_or_insert_with(|| match self.is_rationed {
+                    true => self.allowance.lease(size),
+                    false => Lease::default(),
+                });
+                if size > SMALL
+                    && let Some(items) = self.frames.next_items().map_err(Fault::failed)?
+                {
+                    let most = self.allowance.item_limit();
+                    if items > most {
+                        return Err(Fault::limit(format!("a request has more than {most} items")));
+                    }
+                    held.add_items(items);
+                }
+                if let Some(request) = self.frames.pop().map_err(Fault::failed)? {
+                    return Ok(Some((request, std::mem::take(held))));
+                }
+            }
+            if !self.link.receive(&mut self.scratch, &mut self.frames) {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Tells the peer why its session ends.
+    pub fn refuse(&self, fault: Fault) {
+        self.link.send(0, Answer::Fault(fault));
+        self.link.wait_until_flushed(Instant::now() + Duration::from_secs(1));
+    }
+}

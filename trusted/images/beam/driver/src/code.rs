@@ -1,0 +1,30 @@
+//! The files of code in a deployment.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use donjon_core::Deployment;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::workload::Area;
+use donjon_workload::workspace;
+
+/// The paths of a deployment's code, without its release and its include files.
+pub fn modules(deployment: &Deployment) -> Vec<String> {
+    let names = deployment.contents.code.keys();
+    let names = names.filter(|name| !name.contains('/') && !has_extension(name, "hrl"));
+    names.map(|name| format!("{}/{name}", workspace::area(deployment.id, Area::Code))).collect()
+}
+
+/// Gives the start of the file if it is an escript, and `None` if it is a module.
+pub fn escript_header(file: &str) -> Result<Option<String>, Fault> {
+    let mut start = Vec::new();
+    let read = File::open(file).and_then(|file| file.take(4096).read_to_end(&mut start));
+    read.map_err(workspace::fault)?;
+    let is_module = has_extension(file, "erl") || has_extension(file, "beam");
+    Ok((start.starts_with(b"#!") || !is_module).then(|| String::from_utf8_lossy(&start).into()))
+}
+
+fn has_extension(file: &str, extension: &str) -> bool {
+    Path::new(file).extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}

@@ -1,0 +1,57 @@
+//! The `beam` kind: boots an Erlang node, calls it, and loads code into it.
+//!
+//! All of that is done by calls into the node, so it works wherever the [`Emulator`] runs.
+
+#![forbid(unsafe_code)]
+
+mod code;
+pub mod crash_dump;
+mod image;
+pub mod modules;
+
+use std::collections::BTreeMap;
+
+use donjon_core::Image;
+use donjon_protocol::fault::Fault;
+use minicbor::{Decode, Encode};
+
+pub use code::escript_header;
+pub use image::Beam;
+
+/// The emulator's side. Its calls wait until the node has booted.
+pub trait Emulator: Image {
+    /// Puts a deployment's files into the working directory.
+    fn publish(&self, id: u64) -> Result<(), Fault>;
+
+    fn start(&self, launch: Launch) -> Result<(), Fault>;
+
+    /// Whether the node would find something at this path.
+    fn exists(&self, path: &str) -> bool;
+}
+
+/// What to start an emulator with.
+#[derive(Encode, Decode)]
+pub struct Launch {
+    #[n(0)]
+    pub program: Program,
+    #[n(1)]
+    pub variables: BTreeMap<String, String>,
+    #[n(2)]
+    pub arguments: Vec<String>,
+    /// The node's name in its cluster.
+    #[n(3)]
+    pub member: Option<String>,
+}
+
+#[derive(Encode, Decode)]
+pub enum Program {
+    /// Nothing but OTP, waiting for calls.
+    #[n(0)]
+    Node,
+    /// The release in this folder.
+    #[n(1)]
+    Release(#[n(0)] String),
+    /// The module or escript in this file.
+    #[n(2)]
+    File(#[n(0)] String),
+}

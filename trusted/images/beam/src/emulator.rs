@@ -1,0 +1,96 @@
+//! The emulator that this library is loaded into, as the core sees it.
+
+use std::net::TcpStream;
+use std::path::Path;
+use std::sync::OnceLock;
+
+use donjon_beam_driver::{Beam, Emulator, Launch, Program, escript_header, modules};
+use donjon_beam_launch::{Command, Variables};
+use donjon_core::{Call, ClusterEvent, Deployment, Image, Parts, Peer, Responder};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::tls::Tls;
+use donjon_workload::{identity, workspace};
+
+use crate::agent::AGENT;
+use crate::peers::PEERS;
+use crate::{libc, support};
+
+pub static EMULATOR: ThisEmulator = ThisEmulator { launch: OnceLock::new() };
+/// For a core in this same process.
+pub static BEAM: Beam = Beam::new(&EMULATOR);
+
+pub struct ThisEmulator {
+    /// The command line and environment, which the main thread waits for if the core is here.
+    pub launch: OnceLock<(Vec<String>, Variables)>,
+}
+
+impl Image for ThisEmulator {
+    fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault> {
+        workspace::unpack(id, parts)
+    }
+
+    fn discard(&self, id: u64) {
+        workspace::discard(id);
+    }
+
+    fn boot(&self, _: &[Deployment]) -> Result<(), Fault> {
+        donjon_files::observe_data_folder();
+        Ok(())
+    }
+
+    fn call(&self, call: Call, responder: Responder) {
+        AGENT.call(call, responder);
+    }
+
+    fn cluster_event(&self, event: ClusterEvent) {
+        PEERS.hear(event);
+    }
+
+    fn connected(&self, peer: Peer, socket: TcpStream, tls: Option<Tls>) {
+        PEERS.adopt(peer, socket, tls);
+    }
+
+    /// Unoptimised, the deepest value takes more stack to decode than the default.
+    #[cfg(debug_assertions)]
+    fn stack_size(&self) -> usize {
+        2 << 20
+    }
+
+    fn stop(&self) -> bool {
+        AGENT.stop()
+    }
+
+    fn terminate(&self, status: i32) -> ! {
+        libc::terminate(status)
+    }
+}
+
+impl Emulator for ThisEmulator {
+    fn publish(&self, id: u64) -> Result<(), Fault> {
+        workspace::publish(id, |work| donjon_files::unobserved(work))
+    }
+
+    fn start(&self, launch: Launch) -> Result<(), Fault> {
+        let Launch { program, mut variables, arguments, member } = launch;
+        modules::lay_out().and_then(|()| support::lay_out()).map_err(workspace::fault)?;
+        variables.entry("ERL_INETRC".into()).or_insert(support::INETRC.into());
+        let command = match program {
+            Program::Node => Command::node(variables)?,
+            Program::Release(root) => Command::release(&root, variables)?,
+            Program::File(file) => match escript_header(&file)? {
+                Some(header) => Command::escript(&file, &header, variables)?,
+                None => Command::module(&file, variables)?,
+            },
+        };
+        let launch = command.finish(identity().platform, member.as_deref(), &arguments)?;
+        if launch.0.iter().any(|word| word.contains('\0')) {
+            return Err(Fault::failed("an argument holds a zero byte"));
+        }
+        self.launch.get_or_init(|| launch);
+        Ok(())
+    }
+
+    fn exists(&self, path: &str) -> bool {
+        Path::new(path).exists()
+    }
+}

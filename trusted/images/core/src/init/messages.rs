@@ -1,0 +1,56 @@
+//! What the core and the sandbox's first process say to each other.
+//!
+//! Each [`Request`] is answered by an `Outcome`. A second socket carries a [`Kill`] one way and an
+//! [`Exit`] the other, so that neither waits behind a request.
+
+use donjon_beam_driver::Launch;
+use minicbor::{Decode, Encode};
+
+/// The most that one `Read` gives.
+pub const PIECE: usize = 1 << 20;
+
+#[derive(Encode, Decode)]
+pub enum Request {
+    /// Brings the workload's standard stream of this number.
+    #[n(0)]
+    Stream(#[n(0)] u8),
+    /// Brings the second socket.
+    #[n(1)]
+    Signals,
+    /// Batches of parts follow.
+    #[n(2)]
+    Unpack(#[n(0)] u64),
+    #[n(3)]
+    Discard(#[n(0)] u64),
+    /// Starts an emulator, or else the image's program. It brings the control socket, and is
+    /// answered by the process's id.
+    #[n(4)]
+    Start(#[n(0)] Option<Launch>),
+    /// Empties the folders that a workload can write, but for `/data`.
+    #[n(5)]
+    Clear,
+    /// Bytes of a file from this offset on. None are the end.
+    #[n(6)]
+    Read(#[n(0)] String, #[n(1)] u64),
+    #[n(7)]
+    Exists(#[n(0)] String),
+    /// A map of the deployment's files that belong in `/data`, from where they are to their names.
+    #[n(8)]
+    Published(#[n(0)] u64),
+    /// Copies those files into a run's `/data`.
+    #[n(9)]
+    Publish(#[n(0)] u64),
+}
+
+/// Kills every other process in the sandbox.
+#[derive(Encode, Decode)]
+pub struct Kill;
+
+/// How the main process has ended. By then no other is left.
+#[derive(Clone, Copy, PartialEq, Encode, Decode)]
+pub enum Exit {
+    #[n(0)]
+    Status(#[n(0)] u8),
+    #[n(1)]
+    Signal(#[n(0)] u8),
+}

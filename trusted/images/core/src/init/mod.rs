@@ -1,0 +1,96 @@
+//! The first process of the workload's sandbox. It lays out files and starts processes for the
+//! core, which can do neither.
+
+pub mod emulator;
+mod erlang;
+mod files;
+pub mod messages;
+mod processes;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+
+use donjon_core::folder;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::Identity;
+use donjon_protocol::value::Value;
+use donjon_workload::messages::Outcome;
+use donjon_workload::{socket, workspace};
+use rustix::process::DumpableBehavior;
+
+use self::messages::Request;
+use self::processes::Processes;
+
+/// Returns when the core has gone.
+pub fn serve(identity: Identity) -> io::Result<()> {
+    // Anywhere else, to kill every other process would be to kill the user's.
+    if !rustix::process::getpid().is_init() {
+        return Err(io::Error::other("this runs only as the first process of a sandbox"));
+    }
+    // The workload has the same user, and must not take this process's sockets.
+    rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    donjon_workload::assume(identity);
+    let core = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?);
+    let mut processes = None;
+    while let Ok((request, descriptor)) = socket::receive_with_descriptor(&core) {
+        socket::send(&core, &answer(&core, &mut processes, request, descriptor))?;
+    }
+    Ok(())
+}
+
+fn answer(
+    core: &UnixStream,
+    processes: &mut Option<Processes>,
+    request: Request,
+    descriptor: Option<OwnedFd>,
+) -> Outcome {
+    let descriptor = descriptor.ok_or(Fault::limit("the sandbox has run out of descriptors"));
+    match request {
+        Request::Stream(0) => rustix::stdio::dup2_stdin(descriptor?).map_err(Fault::host)?,
+        Request::Stream(1) => rustix::stdio::dup2_stdout(descriptor?).map_err(Fault::host)?,
+        Request::Stream(_) => rustix::stdio::dup2_stderr(descriptor?).map_err(Fault::host)?,
+        Request::Signals => *processes = Some(Processes::new(descriptor?.into())?),
+        Request::Unpack(id) => {
+            donjon_workload::receive_parts(core, |parts| workspace::unpack(id, parts))?
+        }
+        Request::Discard(id) => workspace::discard(id),
+        Request::Start(launch) => {
+            let command = launch.map_or_else(|| Ok(image_program()), erlang::command)?;
+            let processes =
+                processes.as_ref().ok_or(Fault::failed("nobody would hear of an exit"))?;
+            return processes.start(command, descriptor?).map(|pid| i64::from(pid).into());
+        }
+        Request::Clear => files::clear().map_err(|error| {
+            Fault::host(format!("cannot clear the workload's folders: {error}"))
+        })?,
+        Request::Read(path, offset) => {
+            return files::read(&path, offset).map(Value::Bytes).map_err(Fault::missing);
+        }
+        Request::Exists(path) => return Ok(Value::Bool(std::path::Path::new(&path).exists())),
+        Request::Published(id) => {
+            let text = |path: std::path::PathBuf| Value::Text(path.to_string_lossy().into());
+            let files = workspace::published(id).map_err(workspace::fault)?.into_iter();
+            return Ok(Value::Map(files.map(|(from, to)| (text(from), text(to))).collect()));
+        }
+        Request::Publish(id) => workspace::copy_published(id, |_, _| |work| work())?,
+    }
+    Ok(Value::Null)
+}
+
+/// A command with only the variables that the bundle's libraries need.
+fn command(program: &str) -> Command {
+    let mut command = Command::new(program);
+    let listed = std::fs::read_to_string("/etc/environment").unwrap_or_default();
+    command.env_clear().envs(listed.lines().filter_map(|line| line.split_once('=')));
+    command.current_dir(folder::PATH);
+    command
+}
+
+fn image_program() -> Command {
+    let mut program = command("/program");
+    // The libraries that travel with a workload are put into the second folder.
+    program.arg(donjon_workload::APART).env("LD_LIBRARY_PATH", "/lib:/work");
+    program
+}

@@ -1,0 +1,36 @@
+//! The core as a program of its own, for a platform that can start programs.
+//!
+//! The launcher starts it twice. One process is the core, which holds the sessions, keys and
+//! store. The other is [`init`], the first process of the workload's sandbox, which holds none.
+
+#![forbid(unsafe_code)]
+
+mod init;
+mod supervisor;
+
+use donjon_beam_driver::Beam;
+use donjon_core::Image;
+use donjon_protocol::identity::{IDENTITY_VARIABLE, Identity, Kind};
+
+use crate::supervisor::SUPERVISOR;
+
+static BEAM: Beam = Beam::new(&SUPERVISOR);
+
+fn main() -> std::io::Result<()> {
+    match std::env::args().nth(1).as_deref() {
+        Some("init") => init::serve(identity()?),
+        Some(init::emulator::ROLE) => Err(init::emulator::start()),
+        _ => {
+            let is_beam = identity()?.kind == Kind::Beam;
+            donjon_core::main(if is_beam { &BEAM as &dyn Image } else { &SUPERVISOR });
+            loop {
+                std::thread::park();
+            }
+        }
+    }
+}
+
+fn identity() -> std::io::Result<Identity> {
+    let text = std::env::var(IDENTITY_VARIABLE).map_err(std::io::Error::other)?;
+    Identity::from_hex(&text).map_err(std::io::Error::other)
+}

@@ -1,0 +1,78 @@
+//! The workload's `/data`: a sealed volume in a named enclave, and plain memory in a run.
+
+use std::io::Read;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, OnceLock};
+
+use donjon_core::enclave;
+use donjon_core::store::Store;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::value::Value;
+use donjon_protocol::workload::check_path;
+use donjon_volume::Volume;
+use donjon_workload::workspace;
+
+use super::changes::ChangeFlag;
+use super::init::Init;
+use crate::init::messages::Request;
+
+pub struct Data(OnceLock<(Volume, Arc<ChangeFlag>)>);
+
+impl Data {
+    pub const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    pub fn mount(&self, store: &'static Store) -> Result<(), Fault> {
+        let (device, capacity) = (enclave().volume_device()?, enclave().identity.limits.memory);
+        let flag = Arc::new(ChangeFlag::new().map_err(Fault::host)?);
+        let volume = Volume::serve(device, store, capacity, Surroundings(flag.clone()))?;
+        self.0.get_or_init(|| (volume, flag));
+        Ok(())
+    }
+
+    pub fn change_flag(&self) -> Option<BorrowedFd<'_>> {
+        self.0.get().map(|(_, flag)| flag.reader())
+    }
+
+    pub fn sync(&self) -> Result<(), Fault> {
+        let Some((volume, flag)) = self.0.get() else { return Ok(()) };
+        volume.sync().map(|()| flag.lower_if(|| volume.is_sealed()))
+    }
+
+    pub fn publish(&self, init: &Init, id: u64) -> Result<(), Fault> {
+        let Some((volume, _)) = self.0.get() else {
+            return init.ask(&Request::Publish(id)).map(drop);
+        };
+        let Value::Map(files) = init.ask(&Request::Published(id))? else { return Ok(()) };
+        for file in files {
+            let (Value::Text(from), Value::Text(name)) = file else { continue };
+            check_path(&name)?;
+            let (most, mut bytes) = (enclave().identity.limits.memory, Vec::new());
+            init.open(from).take(most).read_to_end(&mut bytes).map_err(Fault::failed)?;
+            let is_program = workspace::is_program(&bytes) || name.ends_with(".so");
+            volume.provide(&name, bytes, is_program)?;
+        }
+        Ok(())
+    }
+
+    pub fn withdraw_all(&self) {
+        self.0.get().into_iter().for_each(|(volume, _)| volume.withdraw_all());
+    }
+}
+
+struct Surroundings(Arc<ChangeFlag>);
+
+impl donjon_volume::Host for Surroundings {
+    fn changed(&self) {
+        self.0.raise();
+    }
+
+    fn space(&self) -> Option<u64> {
+        enclave().host_space()
+    }
+
+    fn remark(&self, line: &str) {
+        enclave().remark(line);
+    }
+}

@@ -1,0 +1,165 @@
+//! Passes what the core asks of an image on to the sandbox.
+
+use std::io::Read;
+use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
+
+use donjon_beam_driver::{Emulator, Launch};
+use donjon_core::{
+    Admission, Call, ClusterEvent, Deployment, DirectCalls, Image, Parts, Peer, Responder, Sandbox,
+    enclave, folder,
+};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::Kind;
+use donjon_protocol::tls::Tls;
+use donjon_protocol::value::Value;
+use donjon_workload::messages::{Order, Outcome, Request};
+
+use super::{Supervisor, broken};
+use crate::init::messages as init;
+
+/// An emulator starts only once its files are laid out, and takes nothing but calls.
+fn is_beam() -> bool {
+    enclave().identity.kind == Kind::Beam
+}
+
+impl Supervisor {
+    /// For the image's own program. What it has written is sealed before the answer is given.
+    fn request(&self, request: Request) -> Outcome {
+        let worker = self.started(None)?;
+        let outcome = self.outcome(&worker, worker.request(request));
+        self.data.sync().and(outcome)
+    }
+}
+
+impl Image for Supervisor {
+    fn sandbox(&self) -> Option<&dyn Sandbox> {
+        Some(self)
+    }
+
+    fn direct_calls(&self) -> Option<&dyn DirectCalls> {
+        Some(self)
+    }
+
+    fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault> {
+        if is_beam() {
+            return self.init()?.unpack(id, parts);
+        }
+        let worker = self.started(None)?;
+        self.outcome(&worker, worker.unpack(id, parts)).map(drop)
+    }
+
+    /// If it fails, the workload is ending, and all its files go.
+    fn discard(&self, id: u64) {
+        let _ = match is_beam() {
+            true => self.init().and_then(|it| it.ask(&init::Request::Discard(id))),
+            false => self.request(Request::Discard(id)),
+        };
+    }
+
+    fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault> {
+        let answer = self.running()?.request(Request::Run(program.clone(), arguments.into()));
+        // The program may have ended before its answer was sent.
+        answer.unwrap_or(Ok(Value::Null)).map(drop)
+    }
+
+    fn result(&self, name: &str) -> Option<Box<dyn Read + '_>> {
+        Some(Box::new(self.init.get()?.open(format!("{}/{name}", folder::PATH))))
+    }
+
+    fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
+        match is_beam() {
+            true => Ok(()),
+            false => {
+                let worker = self.started(None)?;
+                let _ =
+                    self.data.change_flag().map(|flag| worker.order_with(&Order::Changes, flag));
+                self.outcome(&worker, worker.request(Request::Boot(deployments.into()))).map(drop)
+            }
+        }
+    }
+
+    fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
+        let answer = self.request(Request::Load(deployment.clone()))?;
+        self.boot.lock().is_outdated = answer == Value::Bool(true);
+        Ok(())
+    }
+
+    fn wants_restart(&self) -> bool {
+        self.boot.lock().is_outdated
+    }
+
+    fn call(&self, call: Call, responder: Responder) {
+        if !is_beam() {
+            return responder.respond(self.request(Request::Call(call)));
+        }
+        match self.running() {
+            Ok(worker) => worker.begin(call, responder, broken),
+            Err(why) => responder.respond(Err(why)),
+        }
+    }
+
+    fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault> {
+        match self.request(Request::Command(message.to_vec().into()))? {
+            Value::Bytes(answer) => Ok(answer),
+            _ => Err(Fault::failed("the workload's answer makes no sense")),
+        }
+    }
+
+    fn cluster_event(&self, event: ClusterEvent) {
+        if let ClusterEvent::Roster(members, _) = &event {
+            self.relays.keep_only(members);
+        }
+        self.tell_node(move |worker| worker.order(&Order::Cluster(event)));
+    }
+
+    fn connected(&self, peer: Peer, socket: TcpStream, tls: Option<Tls>) {
+        let Some(tls) = tls else { return };
+        self.tell_node(|worker| {
+            let relay = self.relays.add(peer.key, socket, tls)?;
+            worker.order_with(&Order::Connected(peer), relay)
+        });
+    }
+
+    fn stack_size(&self) -> usize {
+        super::STACK
+    }
+}
+
+impl Supervisor {
+    /// A node that is not ready asks for the roster when it is, and its peers dial again.
+    fn tell_node(&self, tell: impl FnOnce(&super::Worker) -> std::io::Result<()>) {
+        let _ = self.running().ok().filter(|it| it.is_ready()).map(|worker| tell(&worker));
+    }
+}
+
+impl DirectCalls for Supervisor {
+    fn admit(&self, admission: Admission, socket: UnixStream) -> Result<(), Fault> {
+        self.running()?.order_with(&Order::Admit(admission), socket).map_err(Fault::failed)
+    }
+
+    fn settle(&self, closed: Vec<u64>) {
+        let (worker, must_close) = (self.boot.lock().worker.clone(), !closed.is_empty());
+        if let Some(worker) = worker
+            && !worker.settle(closed)
+            && must_close
+        {
+            self.kill_worker(&worker);
+        }
+    }
+}
+
+impl Emulator for Supervisor {
+    fn publish(&self, id: u64) -> Result<(), Fault> {
+        self.data.publish(self.init()?, id)
+    }
+
+    fn start(&self, launch: Launch) -> Result<(), Fault> {
+        self.started(Some(launch)).map(drop)
+    }
+
+    fn exists(&self, path: &str) -> bool {
+        let answer = self.init().and_then(|it| it.ask(&init::Request::Exists(path.into())));
+        answer == Ok(Value::Bool(true))
+    }
+}

@@ -1,0 +1,96 @@
+//! The core's end of the sockets to the sandbox's first process.
+
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+
+use donjon_core::{Parts, enclave};
+use donjon_protocol::encoding::read_frame;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::session::MAX_MESSAGE;
+use donjon_protocol::value::Value;
+use donjon_workload::messages::Outcome;
+use donjon_workload::socket;
+use parking_lot::Mutex;
+
+use super::worker::send_parts;
+use crate::init::messages::{Exit, Kill, Request};
+
+pub struct Init {
+    requests: Mutex<UnixStream>,
+    signals: UnixStream,
+}
+
+impl Init {
+    /// Gives the sandbox the core's own standard streams, which are pipes into the core.
+    pub fn connect() -> Result<Self, Fault> {
+        let (signals, theirs) = UnixStream::pair().map_err(Fault::host)?;
+        let init = Self { requests: Mutex::new(enclave().sandbox_socket()?.into()), signals };
+        let streams = [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()];
+        for (number, stream) in (0..).zip(streams) {
+            init.ask_with(&Request::Stream(number), stream)?;
+        }
+        init.ask_with(&Request::Signals, theirs.as_fd())?;
+        Ok(init)
+    }
+
+    pub fn ask(&self, request: &Request) -> Outcome {
+        self.exchange(|link| socket::send(link, request))
+    }
+
+    pub fn ask_with(&self, request: &Request, descriptor: BorrowedFd) -> Outcome {
+        self.exchange(|link| socket::send_with(link, request, descriptor))
+    }
+
+    pub fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault> {
+        let mut uploaded = Ok(());
+        let unpacked = self.exchange(|link| {
+            socket::send(link, &Request::Unpack(id))?;
+            send_parts(link, parts).map(|outcome| uploaded = outcome)
+        });
+        uploaded.and(unpacked).map(drop)
+    }
+
+    fn exchange(&self, send: impl FnOnce(&UnixStream) -> io::Result<()>) -> Outcome {
+        let link = self.requests.lock();
+        send(&link).and_then(|()| read_frame(&*link, MAX_MESSAGE)).map_err(|_| gone())?
+    }
+
+    pub fn open(&self, path: String) -> impl Read {
+        RemoteFile { init: self, path, offset: 0, piece: io::Cursor::default() }
+    }
+
+    pub fn kill(&self) {
+        // If the sandbox has gone, `next_exit` says so.
+        let _ = socket::send(&self.signals, &Kill);
+    }
+
+    pub fn next_exit(&self) -> Result<Exit, Fault> {
+        read_frame(&self.signals, 16).map_err(|_| gone())
+    }
+}
+
+fn gone() -> Fault {
+    Fault::interrupted("the workload's sandbox has gone")
+}
+
+struct RemoteFile<'a> {
+    init: &'a Init,
+    path: String,
+    offset: u64,
+    piece: io::Cursor<Vec<u8>>,
+}
+
+impl Read for RemoteFile<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.piece.position() == self.piece.get_ref().len() as u64 {
+            let answer = self.init.ask(&Request::Read(self.path.clone(), self.offset));
+            let Value::Bytes(piece) = answer.map_err(io::Error::other)? else {
+                return Err(io::ErrorKind::InvalidData.into());
+            };
+            self.offset += piece.len() as u64;
+            self.piece = io::Cursor::new(piece);
+        }
+        self.piece.read(buffer)
+    }
+}

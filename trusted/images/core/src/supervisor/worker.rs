@@ -1,0 +1,240 @@
+//! The core's end of the sockets to one boot's main process, which may be hostile.
+//!
+//! No descriptor is ever taken from it, and each of its messages has a limit.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufReader};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use donjon_core::{Call, Parts, Responder, enclave};
+use donjon_protocol::encoding::read_frame;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::session::{Envelope, MAX_MESSAGE};
+use donjon_workload::messages::{self, Ask, Event, Order, Outcome, Request};
+use donjon_workload::socket;
+use parking_lot::{Condvar, Mutex};
+
+/// How long the process may leave its orders unread.
+const ORDER_PATIENCE: Duration = Duration::from_secs(5);
+/// Each socket for requests keeps a thread in the process.
+const MOST_IDLE: usize = 16;
+const MAX_EVENT: usize = 128 << 10;
+
+type Line = BufReader<UnixStream>;
+
+pub struct Worker {
+    orders: Mutex<UnixStream>,
+    is_ready: AtomicBool,
+    /// Its own word on why it ends. It is set once the last event has been read.
+    last_word: OnceLock<Option<Fault>>,
+    /// Sockets for one request at a time.
+    idle: Mutex<Vec<Line>>,
+    /// The socket for calls that are answered out of their order.
+    shared: Mutex<Option<UnixStream>>,
+    calls: Mutex<Calls>,
+    /// Tells of the end, and of each `Settled`.
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Calls {
+    last_id: u64,
+    waiting: BTreeMap<u64, Responder>,
+    /// How many `Settle`s have been sent, and how many answered.
+    settles: (u64, u64),
+    /// Why the process has ended.
+    ended: Option<Fault>,
+}
+
+impl Worker {
+    /// Also gives the socket for the process to inherit. `serve` answers what it asks.
+    pub fn new(serve: fn(Ask) -> Outcome) -> io::Result<(Arc<Self>, OwnedFd)> {
+        let ((orders, control), (asks, theirs)) = (UnixStream::pair()?, UnixStream::pair()?);
+        orders.set_write_timeout(Some(ORDER_PATIENCE))?;
+        socket::send_with(&orders, &Order::Welcome(enclave().identity.clone().into()), theirs)?;
+        let events = orders.try_clone()?;
+        let (is_ready, last_word, idle, shared, calls, changed) = Default::default();
+        let orders = orders.into();
+        let worker = Arc::new(Self { orders, is_ready, last_word, idle, shared, calls, changed });
+        let listener = worker.clone();
+        donjon_core::spawn("donjon-events", move || listener.listen(&events))
+            .and(donjon_core::spawn_with_stack("donjon-asks", super::STACK, move || {
+                _ = answer(&asks, serve)
+            }))
+            .map_err(io::Error::other)?;
+        Ok((worker, control.into()))
+    }
+
+    fn listen(&self, events: &UnixStream) {
+        let mut last_word = None;
+        while let Ok(event) = read_frame(events, MAX_EVENT) {
+            match event {
+                Event::Ready => self.is_ready.store(true, Relaxed),
+                Event::Ending(why) => _ = last_word.get_or_insert(why),
+                Event::Called(id, function, count, allowed) => {
+                    enclave().note_direct(id, &function, count, allowed)
+                }
+                Event::Settled => {
+                    self.calls.lock().settles.1 += 1;
+                    self.changed.notify_all();
+                }
+            }
+        }
+        self.last_word.get_or_init(|| last_word);
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.is_ready.load(Relaxed)
+    }
+
+    /// For a process that has exited.
+    pub fn last_word(&self) -> Option<Fault> {
+        // A copy of its end may lie in the queue of a socket that nobody reads any more.
+        let _ = self.orders.lock().shutdown(std::net::Shutdown::Both);
+        self.last_word.wait().clone()
+    }
+
+    pub fn order(&self, order: &Order) -> io::Result<()> {
+        socket::send(&self.orders.lock(), order)
+    }
+
+    pub fn order_with(&self, order: &Order, descriptor: impl AsFd) -> io::Result<()> {
+        socket::send_with(&self.orders.lock(), order, descriptor)
+    }
+
+    /// Gives false unless the process has closed these direct connections in time, or has ended.
+    pub fn settle(&self, closed: Vec<u64>) -> bool {
+        let orders = self.orders.lock();
+        let number = {
+            let sent = &mut self.calls.lock().settles.0;
+            *sent += 1;
+            *sent
+        };
+        let _ = socket::send(&orders, &Order::Settle(closed));
+        drop(orders);
+        let is_open = |calls: &mut Calls| calls.settles.1 < number && calls.ended.is_none();
+        !self.changed.wait_while_for(&mut self.calls.lock(), is_open, ORDER_PATIENCE).timed_out()
+    }
+
+    fn new_line(&self) -> io::Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        self.order_with(&Order::Serve, theirs).map(|()| ours)
+    }
+
+    pub fn request(&self, request: Request) -> io::Result<Outcome> {
+        self.exchange(request, |_| Ok(()))
+    }
+
+    pub fn unpack(&self, id: u64, parts: Parts) -> io::Result<Outcome> {
+        let mut uploaded = Ok(());
+        let send = |line: &UnixStream| send_parts(line, parts).map(|outcome| uploaded = outcome);
+        let unpacked = self.exchange(Request::Unpack(id), send)?;
+        Ok(uploaded.and(unpacked))
+    }
+
+    fn exchange(
+        &self,
+        request: Request,
+        send_more: impl FnOnce(&UnixStream) -> io::Result<()>,
+    ) -> io::Result<Outcome> {
+        let line = self.idle.lock().pop();
+        let mut line = line.map_or_else(|| self.new_line().map(BufReader::new), Ok)?;
+        socket::send(line.get_ref(), &Envelope { id: 0, body: request })?;
+        send_more(line.get_ref())?;
+        let answer: Envelope<Outcome> = read_frame(&mut line, MAX_MESSAGE)?;
+        let mut idle = self.idle.lock();
+        if idle.len() < MOST_IDLE {
+            idle.push(line);
+        }
+        Ok(answer.body)
+    }
+
+    /// Returns before the answer. `broken` is called if the process stops making sense.
+    pub fn begin(
+        self: &Arc<Self>,
+        call: Call,
+        responder: Responder,
+        broken: fn(&Arc<Self>) -> Fault,
+    ) {
+        let id = {
+            let mut calls = self.calls.lock();
+            if let Some(why) = calls.ended.clone() {
+                drop(calls);
+                return responder.respond(Err(why));
+            }
+            calls.last_id += 1;
+            let id = calls.last_id;
+            calls.waiting.insert(id, responder);
+            id
+        };
+        let sent = (|| {
+            let mut shared = self.shared.lock();
+            let line = match &*shared {
+                Some(line) => line,
+                None => shared.insert(self.new_shared_line(broken)?),
+            };
+            socket::send(line, &Envelope { id, body: Request::Call(call) })
+        })();
+        if sent.is_err() {
+            broken(self);
+        }
+    }
+
+    fn new_shared_line(
+        self: &Arc<Self>,
+        broken: fn(&Arc<Self>) -> Fault,
+    ) -> io::Result<UnixStream> {
+        let (worker, line) = (self.clone(), self.new_line()?);
+        let mut answers = BufReader::new(line.try_clone()?);
+        let deliver = move || {
+            while let Ok(Envelope { id, body }) = read_frame(&mut answers, MAX_MESSAGE) {
+                let responder = worker.calls.lock().waiting.remove(&id);
+                responder.into_iter().zip([body]).for_each(|(it, outcome)| it.respond(outcome));
+            }
+            broken(&worker);
+        };
+        donjon_core::spawn_with_stack("donjon-answers", super::STACK, deliver)
+            .map_err(io::Error::other)?;
+        Ok(line)
+    }
+
+    /// Fails the calls that are still waiting.
+    pub fn end(&self, why: &Fault) {
+        let waiting = {
+            let mut calls = self.calls.lock();
+            calls.ended = Some(why.clone());
+            std::mem::take(&mut calls.waiting)
+        };
+        self.changed.notify_all();
+        waiting.into_values().for_each(|responder| responder.respond(Err(why.clone())));
+    }
+
+    /// Why it has ended, if it does in time.
+    pub fn ends_within(&self, patience: Duration) -> Option<Fault> {
+        let mut calls = self.calls.lock();
+        self.changed.wait_while_for(&mut calls, |calls| calls.ended.is_none(), patience);
+        calls.ended.clone()
+    }
+}
+
+fn answer(asks: &UnixStream, serve: fn(Ask) -> Outcome) -> io::Result<()> {
+    // A snapshot of Lua's globals can be as large as the memory.
+    let limit = socket::UNLIMITED.min(enclave().identity.limits.memory as usize);
+    let mut reader = BufReader::new(asks);
+    loop {
+        socket::send(asks, &serve(read_frame(&mut reader, limit)?))?;
+    }
+}
+
+/// The inner result is that of the upload. The receiver is told of the end either way.
+pub fn send_parts(link: &UnixStream, parts: Parts) -> io::Result<Result<(), Fault>> {
+    let mut uploaded = Ok(());
+    for batch in parts.map_while(|batch| batch.map_err(|fault| uploaded = Err(fault)).ok()) {
+        socket::send(link, &Some(batch))?;
+    }
+    socket::send(link, &messages::Parts::None).map(|()| uploaded)
+}

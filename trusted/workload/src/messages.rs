@@ -1,0 +1,96 @@
+//! What the core and a workload's process say to each other. The core trusts none of it.
+//!
+//! The process inherits one socket, on which it gets [`Order`]s and sends [`Event`]s. Orders bring
+//! further sockets: one on which the process asks, and some on which the core does.
+
+use std::os::fd::RawFd;
+
+use donjon_core::{Admission, Call, ClusterEvent, Deployment, Peer, Service};
+use donjon_protocol::encoding::Bytes;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::Identity;
+use donjon_protocol::value::Value;
+use donjon_protocol::workload::Part;
+use minicbor::{Decode, Encode};
+
+/// Where the inherited socket is. Start scripts use only low numbers.
+pub const CONTROL_DESCRIPTOR: RawFd = 900;
+
+/// The answer to each request and each ask.
+pub type Outcome = Result<Value, Fault>;
+
+#[derive(Encode, Decode)]
+pub enum Order {
+    /// The first. It brings the socket for [`Ask`]s.
+    #[n(0)]
+    Welcome(#[n(0)] Box<Identity>),
+    /// Brings a socket on which [`Request`]s come, each in an envelope.
+    #[n(1)]
+    Serve,
+    #[n(2)]
+    Stop,
+    #[n(3)]
+    Cluster(#[n(0)] ClusterEvent),
+    /// Brings a socket that the core relays to another node.
+    #[n(4)]
+    Connected(#[n(0)] Peer),
+    /// Brings a socket that holds a byte while `/data` has changes that are not sealed.
+    #[n(5)]
+    Changes,
+    /// Brings the socket of a direct connection.
+    #[n(6)]
+    Admit(#[n(0)] Admission),
+    /// Closes these direct connections. Answered by the calls on all of them, and then `Settled`.
+    #[n(7)]
+    Settle(#[n(0)] Vec<u64>),
+}
+
+#[derive(Encode, Decode)]
+pub enum Event {
+    /// It takes orders from now on.
+    #[n(0)]
+    Ready,
+    /// Why it is about to exit.
+    #[n(1)]
+    Ending(#[n(0)] Fault),
+    /// A direct connection, a function, how often that was called, and whether it was allowed.
+    #[n(2)]
+    Called(#[n(0)] u64, #[n(1)] String, #[n(2)] u32, #[n(3)] bool),
+    #[n(3)]
+    Settled,
+}
+
+#[derive(Encode, Decode)]
+pub enum Request {
+    /// Batches of [`Parts`] follow.
+    #[n(0)]
+    Unpack(#[n(0)] u64),
+    #[n(1)]
+    Discard(#[n(0)] u64),
+    #[n(2)]
+    Run(#[n(0)] Deployment, #[n(1)] Vec<String>),
+    #[n(3)]
+    Boot(#[n(0)] Vec<Deployment>),
+    /// Answered by whether the deployment takes effect only with a restart.
+    #[n(4)]
+    Load(#[n(0)] Deployment),
+    #[n(5)]
+    Call(#[n(0)] Call),
+    #[n(6)]
+    Command(#[n(0)] Bytes),
+}
+
+/// `None` is the end.
+pub type Parts = Option<Vec<Part>>;
+
+#[derive(Encode, Decode)]
+pub enum Ask {
+    #[n(0)]
+    Service(#[n(0)] Service),
+    /// Puts this deployment's files into `/data`.
+    #[n(1)]
+    Publish(#[n(0)] u64),
+    /// Seals the changes to `/data`.
+    #[n(2)]
+    Sync,
+}
