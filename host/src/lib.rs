@@ -6,6 +6,7 @@
 compile_error!("enclaves run on Linux on x86-64 only");
 
 pub mod bundle;
+pub mod dns;
 pub mod doctor;
 pub mod gramine;
 pub mod jail;

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use donjon_protocol::control::{Notice, Phase, SHUTDOWN_GRACE};
 use donjon_protocol::fault::Fault;
-use donjon_protocol::identity::{Name, Platform};
+use donjon_protocol::identity::{Limits, Name, Platform};
 use donjon_protocol::text::Escaped;
 use parking_lot::Mutex;
 use rustix::net::RecvFlags;
@@ -21,7 +21,7 @@ use super::door::{self, Door, readable};
 use super::peers::Peers;
 use super::service::Service;
 use super::{Launcher, Setup, Vault, resolver};
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Sandbox, network};
 use crate::{Error, Result, Step, spawn};
 
 /// How long an enclave has to tell its clients of a limit before it is killed.
@@ -119,6 +119,7 @@ impl Instance {
                 if identity.name.is_some() {
                     await_first_ask(&link).step("hear from the enclave")?;
                 }
+                instance.serve_network(identity.limits.clone())?;
                 let peers = Peers::new(&identity, &launcher.peers);
                 let service = Service {
                     peers,
@@ -149,6 +150,13 @@ impl Instance {
             )));
         }
         Ok(instance)
+    }
+
+    fn serve_network(self: &Arc<Self>, limits: Limits) -> Result<()> {
+        let link = self.sandbox.as_ref().and_then(Sandbox::take_network_link);
+        let (Some(link), enclave) = (link, self.clone()) else { return Ok(()) };
+        let log = move |line| _ = enclave.door.tell_if_heard(&Notice::Refused(line));
+        spawn("network", move || drop(network::serve(link, &limits, log)))
     }
 
     fn spawn(

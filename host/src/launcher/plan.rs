@@ -50,7 +50,7 @@ impl Setup {
         if setup.identity.platform == Platform::Sgx {
             setup.put_under_gramine(launcher, label.signed.as_ref(), tree, &files)?;
         } else if files.contains_key(CORE) {
-            setup.split(tree);
+            setup.split(launcher, tree);
         } else if !setup.identity.kind.runs_code()
             && !launcher.is_shared
             && jail::landlock_version() >= 3
@@ -95,7 +95,7 @@ impl Setup {
     }
 
     /// The jail holds only the core, which has no ports. The workload gets a sandbox of its own.
-    fn split(&mut self, tree: &Tree) {
+    fn split(&mut self, launcher: &Launcher, tree: &Tree) {
         let mounts = [CORE, "lib"].map(|name| (tree.root().join(name), Path::new("/").join(name)));
         self.plan = Plan {
             mounts: mounts.into_iter().filter(|(source, _)| source.exists()).collect(),
@@ -107,7 +107,11 @@ impl Setup {
             ],
             ..Plan::default()
         };
-        self.sandbox = Some(sandbox::Plan { identity: self.identity.clone(), tree: tree.root() });
+        self.sandbox = Some(sandbox::Plan {
+            identity: self.identity.clone(),
+            tree: tree.root(),
+            network: sandbox::network::Policy::new(&self.identity, launcher),
+        });
     }
 
     /// How much the process in the jail may have resident. A core holds `/data`, and requests.

@@ -30,6 +30,7 @@ pub struct Sandbox {
     /// Its id on the host, and its pidfd.
     init: OnceLock<(u32, OwnedFd)>,
     socket: Mutex<Option<OwnedFd>>,
+    network_link: Mutex<Option<OwnedFd>>,
     volume: Mutex<Option<OwnedFd>>,
 }
 
@@ -49,8 +50,16 @@ impl Sandbox {
             .spawn()?;
         let process = rustix::process::pidfd_open(Pid::from_child(&keeper), PidfdFlags::empty());
         let keeper_process = process.inspect_err(|_| drop(keeper.kill().and(keeper.wait())))?;
-        let (init, socket, volume) = Default::default();
-        Ok(Self { channel, keeper: keeper.into(), keeper_process, init, socket, volume })
+        let (init, socket, network_link, volume) = Default::default();
+        Ok(Self {
+            channel,
+            keeper: keeper.into(),
+            keeper_process,
+            init,
+            socket,
+            network_link,
+            volume,
+        })
     }
 
     pub fn await_built(&self) -> Result<()> {
@@ -65,6 +74,7 @@ impl Sandbox {
                 let process = descriptors.next().ok_or(Errno::MFILE).step(STEP)?;
                 let _ = self.init.set((init, process));
                 *self.socket.lock() = descriptors.next();
+                *self.network_link.lock() = descriptors.next();
                 *self.volume.lock() = descriptors.next();
                 Ok(())
             }
@@ -74,6 +84,11 @@ impl Sandbox {
     /// The socket to init. There is only one.
     pub fn take_socket(&self) -> Option<OwnedFd> {
         self.socket.lock().take()
+    }
+
+    /// For [`super::network::serve`].
+    pub fn take_network_link(&self) -> Option<OwnedFd> {
+        self.network_link.lock().take()
     }
 
     /// The FUSE connection. No copy is kept, so that it ends with the core.

@@ -13,7 +13,7 @@ use rustix::process::Signal;
 
 use super::CORE;
 use super::channel::Channel;
-use super::{Plan, root, sys, syscalls, volume};
+use super::{Plan, network, root, sys, syscalls, volume};
 use crate::{Error, Result, Step, jail};
 
 /// What init has made, and gives away before any code of the bundle runs.
@@ -21,6 +21,9 @@ pub struct Built {
     /// The other end is init's standard input.
     pub socket: OwnedFd,
     pub mount_namespace: OwnedFd,
+    pub network_namespace: OwnedFd,
+    /// Of the workload's calls that the network has to know of.
+    pub notifications: OwnedFd,
     /// The FUSE connection, and its number.
     pub volume: Option<(OwnedFd, u32)>,
 }
@@ -40,6 +43,7 @@ enum Report {
 impl Built {
     fn send(self, keeper: &Channel) -> std::io::Result<()> {
         let mut descriptors = vec![self.socket.as_fd(), self.mount_namespace.as_fd()];
+        descriptors.extend([self.network_namespace.as_fd(), self.notifications.as_fd()]);
         descriptors.extend(self.volume.as_ref().map(|(connection, _)| connection.as_fd()));
         keeper.send(&Report::Built { volume: self.volume.as_ref().map(|it| it.1) }, &descriptors)
     }
@@ -54,6 +58,8 @@ impl Built {
                 Ok(Self {
                     socket: next()?,
                     mount_namespace: next()?,
+                    network_namespace: next()?,
+                    notifications: next()?,
                     volume: volume.map(|number| next().map(|it| (it, number))).transpose()?,
                 })
             }
@@ -81,11 +87,12 @@ fn enter(plan: &Plan, keeper: &Channel) -> Result<Infallible> {
     let connection = plan.has_volume().then(volume::open).transpose()?;
     root::enter(plan, connection.as_ref())?;
     root::close()?;
-    sys::bring_loopback_up().step("bring the loopback up")?;
     let numbered = |connection| volume::connection_number().map(|number| (connection, number));
     let built = Built {
         socket: socket.into(),
         mount_namespace: File::open("/proc/self/ns/mnt").step("open a namespace")?.into(),
+        network_namespace: File::open("/proc/self/ns/net").step("open a namespace")?.into(),
+        notifications: network::intercept().step("watch the workload's sockets")?,
         volume: connection.map(numbered).transpose().step("find /data")?,
     };
 

@@ -8,7 +8,7 @@ use rustix::process::{DumpableBehavior, Pid, Signal, WaitOptions};
 
 use super::channel::Channel;
 use super::init::{self, Built};
-use super::{Plan, sys, volume};
+use super::{Plan, network, sys, volume};
 use crate::{Result, Step, jail};
 
 pub const PROGRAM_NAME: &str = "donjon-keeper";
@@ -16,7 +16,8 @@ pub const PROGRAM_NAME: &str = "donjon-keeper";
 /// What a keeper tells its launcher.
 #[derive(Encode, Decode)]
 pub enum Event {
-    /// With it come init's pidfd, the socket to init, and the FUSE connection if there is one.
+    /// With it come init's pidfd, the socket to init, the network's link, and the FUSE connection
+    /// if there is one.
     #[n(0)]
     Built {
         #[n(0)]
@@ -62,18 +63,23 @@ fn keep() -> Result<()> {
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)
         .step("close the memory")?;
 
-    let Built { socket, mount_namespace, volume } = Built::receive(&to_init)?;
+    let Built { socket, mount_namespace, network_namespace, notifications, volume } =
+        Built::receive(&to_init)?;
     init.volume = volume.as_ref().map(|(_, number)| (mount_namespace, *number));
+    let (link, launchers_end) = Channel::pair().step("make a socket")?;
+    let network = network::start(plan.network, network_namespace, notifications, link)?;
     let launcher = launcher()?;
-    let mut descriptors = vec![init.process.as_fd(), socket.as_fd()];
+    let mut descriptors = vec![init.process.as_fd(), socket.as_fd(), launchers_end.as_fd()];
     descriptors.extend(volume.as_ref().map(|(connection, _)| connection.as_fd()));
     let built = Event::Built { init: pid.as_raw_pid() as u32 };
     launcher.send(&built, &descriptors).step("report to the launcher")?;
-    drop((socket, volume));
+    drop((socket, launchers_end, volume));
 
     let mut ends =
         [PollFd::new(&launcher, PollFlags::RDHUP), PollFd::new(&init.process, PollFlags::IN)];
     rustix::io::retry_on_intr(|| rustix::event::poll(&mut ends, None)).step("watch the sandbox")?;
+    drop(init);
+    network.flush();
     Ok(())
 }
 

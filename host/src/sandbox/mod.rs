@@ -15,6 +15,7 @@ mod channel;
 mod handle;
 mod init;
 mod keeper;
+pub(crate) mod network;
 mod root;
 #[allow(unsafe_code)]
 mod sys;
@@ -42,6 +43,8 @@ pub struct Plan {
     /// The folder of the bundle's files.
     #[n(1)]
     pub tree: PathBuf,
+    #[n(2)]
+    pub network: network::Policy,
 }
 
 impl Plan {

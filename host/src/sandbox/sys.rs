@@ -1,9 +1,8 @@
 //! The system calls of the keeper and of init that no library here wraps safely.
 
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{FromRawFd, OwnedFd};
 
-use rustix::net::{AddressFamily, SocketType};
 use rustix::process::Pid;
 
 use crate::jail::sys::check;
@@ -56,15 +55,4 @@ pub fn restore_default_signals() {
         // SAFETY: this disposition refers to no code.
         unsafe { libc::signal(signal, libc::SIG_DFL) };
     }
-}
-
-pub fn bring_loopback_up() -> io::Result<()> {
-    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
-    let mut request = libc::ifreq {
-        ifr_name: [0; _],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as _ },
-    };
-    request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
-    // SAFETY: the request is live, and is what this ioctl reads.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request) }).map(drop)
 }

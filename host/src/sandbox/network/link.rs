@@ -1,0 +1,92 @@
+//! What the relay asks of the launcher's process, over a channel of their own.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+
+use donjon_protocol::identity::Limits;
+use donjon_protocol::network::Transport;
+use minicbor::{Decode, Encode};
+use rustix::io::{Errno, Result};
+use rustix::net::{self, sockopt};
+
+use super::sockets;
+use crate::sandbox::channel::Channel;
+
+/// The kernel lowers it to `net.core.somaxconn`.
+const BACKLOG: i32 = 65535;
+
+/// A port that is open inside, or is to be opened on the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Bind {
+    #[n(0)]
+    pub transport: Transport,
+    #[n(1)]
+    pub address: SocketAddr,
+    /// Whether the wildcard address of IPv6 takes IPv4 too.
+    #[n(2)]
+    pub is_dual_stack: bool,
+}
+
+#[derive(Encode, Decode)]
+enum Request {
+    /// The answer is zero and the socket, or the number of an error.
+    #[n(0)]
+    Bind(#[n(0)] Bind),
+    #[n(1)]
+    Log(#[n(0)] String),
+}
+
+/// The relay's end.
+pub struct Link(pub Channel);
+
+impl Link {
+    /// Only the launcher may have the right to low ports.
+    pub fn bind(&self, request: Bind) -> Result<OwnedFd> {
+        let answer = self.0.send(&Request::Bind(request), &[]).and_then(|()| self.0.receive());
+        match answer.map_err(|_| Errno::NETDOWN)? {
+            (0, mut sockets) => sockets.pop().ok_or(Errno::MFILE),
+            (error, _) => Err(Errno::from_raw_os_error(error)),
+        }
+    }
+
+    pub fn log(&self, line: String) {
+        let _ = self.0.send(&Request::Log(line), &[]);
+    }
+}
+
+/// The launcher's end. It returns when the keeper has ended.
+pub fn serve(link: OwnedFd, limits: &Limits, log: impl Fn(String)) -> io::Result<()> {
+    let link = Channel(link);
+    loop {
+        match link.receive()?.0 {
+            Request::Log(line) => log(line),
+            Request::Bind(request) => match bind(limits, request) {
+                Ok(socket) => link.send(&0, &[socket.as_fd()])?,
+                Err(error) => link.send(&error.raw_os_error(), &[])?,
+            },
+        }
+    }
+}
+
+/// A TCP socket comes back listening.
+fn bind(limits: &Limits, request: Bind) -> Result<OwnedFd> {
+    let Bind { transport, address, is_dual_stack } = request;
+    if !limits.listen_rules().any(|rule| rule.contains(transport, address.port())) {
+        return Err(Errno::ACCESS);
+    }
+    let socket = sockets::open(transport, address.ip())?;
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, !is_dual_stack)?;
+    }
+    // For UDP, this would let two programs have one port.
+    sockopt::set_socket_reuseaddr(&socket, transport == Transport::Tcp)?;
+    net::bind(&socket, &address)?;
+    if transport == Transport::Tcp {
+        // Accepted sockets inherit both.
+        sockopt::set_tcp_nodelay(&socket, true)?;
+        sockets::keep_alive(&socket)?;
+        net::listen(&socket, BACKLOG)?;
+    }
+    Ok(socket)
+}

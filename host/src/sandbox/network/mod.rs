@@ -1,0 +1,92 @@
+//! The network of a sandbox. The workload never holds a socket of the host's: all is relayed.
+//!
+//! ```text
+//!   workload's namespace          gateway's namespace         host's namespace
+//!   workload's socket ── eth0 ──▶ proxy socket ◀── relay ──▶ host socket ──▶ peer
+//! ```
+//!
+//! A *proxy socket* has the address of the peer outside, so the workload sees true addresses. One
+//! for a loopback address lies in the workload's own namespace.
+//!
+//! The relay learns of `connect`, `bind` and `listen` through seccomp. That is advice and no guard:
+//! a call that slips past it reaches only these two namespaces, and each rule is checked on the
+//! address that the relay itself uses on the host. `docs/network.md` has the rest.
+
+mod connections;
+mod datagrams;
+mod dials;
+mod distribution;
+mod flows;
+mod host;
+mod icmp;
+mod link;
+mod listeners;
+mod name_server;
+mod names;
+mod namespaces;
+mod netlink;
+mod notifications;
+mod policy;
+mod ports;
+mod reactor;
+mod refusals;
+mod relay;
+mod sockets;
+#[allow(unsafe_code)]
+mod sys;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit};
+
+pub use self::link::serve;
+pub use self::policy::Policy;
+use self::reactor::{Mailbox, Message};
+pub use self::sys::intercept;
+use super::channel::Channel;
+use crate::{Result, Step};
+
+/// Only a peer that is slow to read makes it last.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The relay runs for as long as its process does.
+pub struct Network(Mailbox);
+
+impl Network {
+    /// Once the workload has ended, waits until what it sent has been passed on to the host.
+    pub fn flush(&self) {
+        let (done, flushed) = mpsc::channel();
+        self.0.post(Message::Flush(done));
+        let _ = flushed.recv_timeout(FLUSH_PATIENCE);
+    }
+}
+
+/// The caller is in the host's network namespace, and has every capability in the user namespace
+/// that owns the workload's. `notifications` is what [`intercept`] gave, and the launcher runs
+/// [`serve`] on the other end of the channel.
+pub(super) fn start(
+    policy: Policy,
+    workload_netns: OwnedFd,
+    notifications: OwnedFd,
+    launcher: Channel,
+) -> Result<Network> {
+    // Each connection takes two descriptors.
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+
+    let host = host::Host::start()?;
+    let (sender, started) = mpsc::channel();
+    crate::spawn("relay", move || {
+        match relay::Relay::new(policy, host, link::Link(launcher), workload_netns, notifications) {
+            Err(error) => drop(sender.send(Err(error))),
+            Ok(relay) => {
+                let _ = sender.send(Ok(Network(relay.mailbox())));
+                relay.run()
+            }
+        }
+    })?;
+    started.recv().map_err(io::Error::other).step("start the network")?
+}

@@ -1,0 +1,107 @@
+//! The workload's calls of `connect`, `bind` and `listen`, as seccomp reports them.
+
+use std::fs::File;
+use std::io::Read;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::rc::Rc;
+
+use donjon_protocol::network::Transport;
+use rustix::io::{Errno, Result};
+use rustix::net::{AddressFamily, ipproto, sockopt};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
+
+use super::{sockets, sys};
+
+pub enum Operation {
+    Connect(SocketAddr),
+    Bind(SocketAddr),
+    Listen { backlog: i32 },
+}
+
+/// A thread that waits in one of these calls. Dropping this lets the kernel carry the call out.
+pub struct Caller {
+    listener: Rc<OwnedFd>,
+    id: u64,
+    result: Option<Result<()>>,
+}
+
+impl Caller {
+    /// The call returns this, and the kernel does nothing.
+    pub fn answer(mut self, result: Result<()>) {
+        self.result = Some(result);
+    }
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        let (error, flags) = match self.result {
+            None => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+            Some(result) => (result.err().map_or(0, |error| -error.raw_os_error()), 0),
+        };
+        let answer = libc::seccomp_notif_resp { id: self.id, val: 0, error, flags };
+        // It fails if the caller has been killed.
+        let _ = sys::answer_notification(self.listener.as_fd(), answer);
+    }
+}
+
+/// A call on a TCP or UDP socket.
+pub struct Call {
+    /// A copy, which keeps the socket open. It comes first so that it is closed before the answer.
+    pub socket: OwnedFd,
+    pub transport: Transport,
+    /// The name of the calling thread.
+    pub program: String,
+    pub caller: Caller,
+}
+
+impl Call {
+    pub fn answer(self, result: Result<()>) {
+        drop(self.socket);
+        self.caller.answer(result);
+    }
+}
+
+pub struct Notifications(pub Rc<OwnedFd>);
+
+impl Notifications {
+    /// A call that is none of the relay's business goes on at once, and gives `None`.
+    pub fn next(&self) -> Result<Option<(Call, Operation)>> {
+        let libc::seccomp_notif { id, pid, data, .. } = sys::receive_notification(self.0.as_fd())?;
+        let caller = Caller { listener: self.0.clone(), id, result: None };
+        let [descriptor, second, length, ..] = data.args;
+        let (operation, family) = if i64::from(data.nr) == libc::SYS_listen {
+            (Operation::Listen { backlog: second as i32 }, None)
+        } else {
+            let Some(address) = sys::read_address(pid, second, length as u32)? else {
+                return Ok(None);
+            };
+            let is_bind = i64::from(data.nr) == libc::SYS_bind;
+            let operation = if is_bind { Operation::Bind } else { Operation::Connect };
+            (operation(address), Some(sockets::family(address.ip())))
+        };
+        let (program, process) = process_of(pid).ok_or(Errno::SRCH)?;
+        let process = rustix::process::pidfd_open(process, PidfdFlags::empty())?;
+        sys::check_notification(self.0.as_fd(), id)?;
+        let socket =
+            rustix::process::pidfd_getfd(process, descriptor as i32, PidfdGetfdFlags::empty())?;
+        let own_family = sockopt::socket_domain(&socket)?;
+        let is_ip = matches!(own_family, AddressFamily::INET | AddressFamily::INET6);
+        let transport = match sockopt::socket_protocol(&socket)? {
+            _ if !is_ip || family.is_some_and(|it| it != own_family) => return Ok(None),
+            Some(ipproto::TCP) => Transport::Tcp,
+            Some(ipproto::UDP) => Transport::Udp,
+            _ => return Ok(None),
+        };
+        Ok(Some((Call { socket, transport, program, caller }, operation)))
+    }
+}
+
+/// A thread's name, and the process that it is in. Before Linux 6.9 a thread has no pidfd.
+fn process_of(thread: u32) -> Option<(String, Pid)> {
+    let mut status = [0; 256];
+    let length = File::open(format!("/proc/{thread}/status")).ok()?.read(&mut status).ok()?;
+    let status = String::from_utf8_lossy(&status[..length]);
+    let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
+    Some((field("Name:\t")?.into(), Pid::from_raw(field("Tgid:\t")?.parse().ok()?)?))
+}

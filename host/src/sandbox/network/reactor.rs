@@ -1,0 +1,159 @@
+//! What the relay waits for: sockets, timers, and messages from other threads.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, Timespec};
+use rustix::io::Result;
+
+use super::datagrams::Held;
+
+/// Never used twice, so that a late event finds nothing.
+pub type Id = u64;
+
+/// What a descriptor is to the relay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Mailbox,
+    Notifications,
+    Closings,
+    Icmp,
+    Listener,
+    Dial,
+    HostEnd,
+    ProxyEnd,
+    UdpPort,
+    UdpOutlet,
+    FlowHostEnd,
+    FlowProxyEnd,
+}
+
+impl Source {
+    const ALL: [Self; 12] = [
+        Self::Mailbox,
+        Self::Notifications,
+        Self::Closings,
+        Self::Icmp,
+        Self::Listener,
+        Self::Dial,
+        Self::HostEnd,
+        Self::ProxyEnd,
+        Self::UdpPort,
+        Self::UdpOutlet,
+        Self::FlowHostEnd,
+        Self::FlowProxyEnd,
+    ];
+}
+
+pub enum Message {
+    Refused(String),
+    /// The host names that this dial waits for have been looked up.
+    DialLookedUp(Id),
+    /// The caller of this dial has waited long enough for that.
+    ReleaseCaller(Id),
+    DatagramLookedUp(Held),
+    /// Whether this listener is Erlang's distribution, if the node has said.
+    Distribution(Id, Option<bool>),
+    ResumeAccepting(Id),
+    /// The workload has opened this port, which no rule publishes.
+    Unpublished(Id),
+    /// The outlet for this port could not be opened before.
+    RestoreOutlet(u16),
+    ExpireFlows,
+    /// The sender is dropped when no connection has anything left for the host.
+    Flush(mpsc::Sender<()>),
+}
+
+#[derive(Clone)]
+pub struct Mailbox {
+    sender: mpsc::Sender<Message>,
+    wake: Arc<OwnedFd>,
+}
+
+impl Mailbox {
+    pub fn post(&self, message: Message) {
+        let _ = self.sender.send(message);
+        let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
+    }
+}
+
+pub struct Reactor {
+    epoll: OwnedFd,
+    last_id: Id,
+    timers: BTreeMap<(Instant, Id), Message>,
+    messages: mpsc::Receiver<Message>,
+    pub mailbox: Mailbox,
+}
+
+impl Reactor {
+    pub fn new() -> Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let wake =
+            rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into();
+        let (sender, messages) = mpsc::channel();
+        let mailbox = Mailbox { sender, wake };
+        let reactor = Self { epoll, last_id: 0, timers: BTreeMap::new(), messages, mailbox };
+        // Each write is an edge, so the counter need not be read.
+        reactor.watch(
+            &reactor.mailbox.wake,
+            Source::Mailbox,
+            0,
+            EventFlags::IN | EventFlags::ET,
+        )?;
+        Ok(reactor)
+    }
+
+    pub fn new_id(&mut self) -> Id {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    /// Until it is closed, or [`Self::forget`] is called.
+    pub fn watch(&self, what: impl AsFd, source: Source, id: Id, flags: EventFlags) -> Result<()> {
+        epoll::add(&self.epoll, what, EventData::new_u64(id << 8 | source as u64), flags)
+    }
+
+    pub fn watch_input(&self, what: impl AsFd, source: Source, id: Id) -> Result<()> {
+        self.watch(what, source, id, EventFlags::IN)
+    }
+
+    pub fn forget(&self, what: impl AsFd) {
+        let _ = epoll::delete(&self.epoll, what);
+    }
+
+    pub fn after(&mut self, delay: Duration, message: Message) {
+        let id = self.new_id();
+        self.timers.insert((Instant::now() + delay, id), message);
+    }
+
+    /// Waits for events, the next timer or `deadline`, whichever comes first.
+    pub fn wait<'a>(
+        &self,
+        events: &'a mut Vec<epoll::Event>,
+        deadline: Option<Instant>,
+    ) -> impl Iterator<Item = (Source, Id, EventFlags)> + use<'a> {
+        let deadline = self.timers.keys().next().map(|it| it.0).into_iter().chain(deadline).min();
+        let timeout = deadline.map(|it| it.saturating_duration_since(Instant::now()));
+        let timeout = timeout.and_then(|it| Timespec::try_from(it).ok());
+        // It fails only when it is interrupted.
+        let _ = epoll::wait(&self.epoll, spare_capacity(events), timeout.as_ref());
+        events.drain(..).map(|event| {
+            let token = event.data.u64();
+            (Source::ALL[usize::from(token as u8)], token >> 8, event.flags)
+        })
+    }
+
+    /// One that was posted, or whose time has come.
+    pub fn next_message(&mut self) -> Option<Message> {
+        self.messages.try_recv().ok().or_else(|| {
+            self.timers
+                .first_entry()
+                .filter(|it| it.key().0 <= Instant::now())
+                .map(|it| it.remove())
+        })
+    }
+}

@@ -1,0 +1,207 @@
+//! The one thread that carries all of a workload's traffic.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
+
+use donjon_protocol::network::Transport;
+use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
+
+use super::connections::Connections;
+use super::dials::Dials;
+use super::host::Host;
+use super::icmp::Icmp;
+use super::link::Link;
+use super::names::Names;
+use super::namespaces::{Namespaces, Side};
+use super::notifications::{Notifications, Operation};
+use super::ports::Ports;
+use super::reactor::{Id, Mailbox, Message, Reactor, Source};
+use super::refusals::Refusals;
+use super::{Policy, datagrams, name_server};
+use crate::{Result, Step};
+
+const EVENTS_AT_ONCE: usize = 256;
+
+/// What each part of the relay needs.
+pub struct Context {
+    pub policy: Arc<Policy>,
+    pub names: Arc<Names>,
+    pub namespaces: Namespaces,
+    pub host: Host,
+    pub launcher: Link,
+    pub icmp: Icmp,
+    pub reactor: Reactor,
+    refusals: Refusals,
+}
+
+impl Context {
+    pub fn log(&mut self, line: String) {
+        if let Some(line) = self.refusals.add(line, Instant::now()) {
+            self.launcher.log(line);
+        }
+    }
+
+    /// Programs try ports of their own loopback all the time. That is worth a line only if the
+    /// host's has something there.
+    pub fn log_refusal(&mut self, transport: Transport, to: SocketAddr) {
+        let is_in_use = || self.host.try_bind(transport, to) == Err(Errno::ADDRINUSE);
+        if !to.ip().is_loopback() || (!self.policy.is_shared_host() && is_in_use()) {
+            self.log(self.policy.refusal(transport, to));
+        }
+    }
+
+    /// Logs an error that comes from the relay's own limit, which the workload cannot know of.
+    pub fn note_shortage(&mut self, error: Errno) {
+        if error == Errno::MFILE {
+            self.log(
+                "the network has run out of descriptors; raise the host's `ulimit -Hn`".into(),
+            );
+        }
+    }
+
+    /// Posts `then` once the names have been looked up.
+    pub fn look_up(&self, names: Vec<String>, then: Message) -> rustix::io::Result<()> {
+        let (known, mailbox) = (self.names.clone(), self.reactor.mailbox.clone());
+        self.host.spawn("lookup", move || {
+            names.iter().for_each(|name| known.look_up(name));
+            mailbox.post(then);
+        })
+    }
+}
+
+pub struct Relay {
+    cx: Context,
+    notifications: Notifications,
+    connections: Connections,
+    dials: Dials,
+    ports: Ports,
+    datagram: Box<[u8]>,
+    flushing: Option<mpsc::Sender<()>>,
+}
+
+impl Relay {
+    /// Takes this thread out of the host's network namespace for good.
+    pub fn new(
+        policy: Policy,
+        host: Host,
+        launcher: Link,
+        workload: OwnedFd,
+        notifications: OwnedFd,
+    ) -> Result<Self> {
+        let (policy, namespaces) = (Arc::new(policy), Namespaces::make(workload)?);
+        let names = Names::new(policy.clone()).into();
+        let reactor = Reactor::new().step("start the network")?;
+        reactor.watch_input(&notifications, Source::Notifications, 0).step("start the network")?;
+        let icmp = Icmp::open(&namespaces, &reactor).step("open the network's ICMP sockets")?;
+        let refusals = Refusals::default();
+        let mut cx = Context { policy, names, namespaces, host, launcher, icmp, reactor, refusals };
+        name_server::start(&cx).step("start the name server")?;
+        let mut ports = Ports::default();
+        ports.datagrams.open_outlets(&mut cx).step("open the network's UDP sockets")?;
+        Ok(Self {
+            cx,
+            notifications: Notifications(notifications.into()),
+            connections: Connections::new(),
+            dials: Dials::default(),
+            ports,
+            datagram: vec![0; datagrams::BUFFER].into(),
+            flushing: None,
+        })
+    }
+
+    pub fn mailbox(&self) -> Mailbox {
+        self.cx.reactor.mailbox.clone()
+    }
+
+    pub fn run(mut self) -> ! {
+        let mut events = Vec::with_capacity(EVENTS_AT_ONCE);
+        loop {
+            let is_busy = self.connections.resume();
+            let is_flushing = self.flushing.is_some() && self.connections.is_flushed();
+            let deadline =
+                if is_busy || is_flushing { Some(Instant::now()) } else { self.cx.refusals.due() };
+            let mut is_quiet = true;
+            for (source, id, flags) in self.cx.reactor.wait(&mut events, deadline) {
+                self.on_event(source, id, flags);
+                is_quiet = false;
+            }
+            if is_flushing && is_quiet {
+                self.flushing = None;
+            }
+            while let Some(id) = self.connections.next_refusing_listener() {
+                self.ports.on_refusing(&mut self.cx, id);
+            }
+            while let Some(message) = self.cx.reactor.next_message() {
+                self.on_message(message);
+            }
+            if self.cx.refusals.due().is_some_and(|due| due <= Instant::now()) {
+                let summaries = self.cx.refusals.summaries(Instant::now());
+                summaries.into_iter().for_each(|line| self.cx.launcher.log(line));
+            }
+        }
+    }
+
+    fn on_event(&mut self, source: Source, id: Id, flags: EventFlags) {
+        let Self { cx, connections, ports, datagram, .. } = self;
+        match source {
+            Source::HostEnd | Source::ProxyEnd => connections.on_event(source, id, flags),
+            Source::Listener => ports.listeners.on_visitor(cx, id, connections),
+            Source::Dial => self.dials.on_answered(cx, id, connections),
+            Source::UdpPort => drop(ports.datagrams.on_published(cx, id, datagram)),
+            Source::UdpOutlet => drop(ports.datagrams.on_outlet(cx, id, datagram)),
+            Source::FlowHostEnd => drop(ports.datagrams.on_host_end(cx, id, datagram)),
+            Source::FlowProxyEnd => drop(ports.datagrams.on_proxy_end(cx, id, datagram)),
+            Source::Closings => ports.on_closings(cx),
+            Source::Notifications if flags.contains(EventFlags::IN) => self.on_call(),
+            // The workload's last process has ended.
+            Source::Notifications => cx.reactor.forget(&self.notifications.0),
+            Source::Icmp => {
+                let is_outside =
+                    |to: &SocketAddr| !Side::Workload.has(to.ip()) && !Side::Gateway.has(to.ip());
+                if let Some(to) = cx.icmp.next_undelivered(id).filter(is_outside) {
+                    cx.log_refusal(Transport::Udp, to);
+                }
+            }
+            Source::Mailbox => {}
+        }
+    }
+
+    fn on_call(&mut self) {
+        let cx = &mut self.cx;
+        match self.notifications.next() {
+            Ok(Some((call, operation))) => match operation {
+                // For UDP this sends nothing, and libc does it to sort the addresses of a name.
+                Operation::Connect(_) if call.transport == Transport::Udp => {}
+                Operation::Connect(to) => self.dials.connect(cx, call, to),
+                Operation::Bind(address) => self.ports.bind(cx, call, address),
+                Operation::Listen { backlog } => self.ports.listen(cx, call, backlog),
+            },
+            Ok(None) => {}
+            Err(Errno::PERM) => cx.log(
+                "the network cannot see the workload's sockets, so none reaches the outside; the \
+                 host's kernel.yama.ptrace_scope must be below 3"
+                    .into(),
+            ),
+            Err(error) => cx.note_shortage(error),
+        }
+    }
+
+    fn on_message(&mut self, message: Message) {
+        let Self { cx, dials, ports, .. } = self;
+        match message {
+            Message::Refused(line) => cx.log(line),
+            Message::DialLookedUp(id) => dials.on_looked_up(cx, id),
+            Message::ReleaseCaller(id) => dials.release_caller(cx, id),
+            Message::DatagramLookedUp(held) => ports.datagrams.on_looked_up(cx, held),
+            Message::Distribution(id, answer) => ports.listeners.on_distribution(cx, id, answer),
+            Message::ResumeAccepting(id) => ports.listeners.resume(cx, id),
+            Message::Unpublished(id) => ports.report_unpublished(cx, id),
+            Message::RestoreOutlet(port) => ports.restore_outlet(cx, port),
+            Message::ExpireFlows => ports.datagrams.flows.expire(cx),
+            Message::Flush(done) => self.flushing = Some(done),
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! The system calls of the relay that no library here wraps safely.
+
+use std::io::{self, IoSlice};
+use std::mem::zeroed;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::ptr;
+
+use libc::{c_int, sock_filter, sock_fprog};
+use rustix::io::{Errno, Result};
+use rustix::net::SocketAddrAny;
+use rustix::net::addr::{SocketAddrArg, SocketAddrStorage};
+
+fn check(result: impl TryInto<usize>) -> Result<usize> {
+    let last = || Errno::from_io_error(&io::Error::last_os_error()).unwrap_or(Errno::IO);
+    result.try_into().map_err(|_| last())
+}
+
+/// Moves this thread, and no other, into a new network namespace.
+pub fn unshare_network() -> Result<()> {
+    // SAFETY: this flag does not part the thread from its memory or descriptors.
+    check(unsafe { libc::unshare(libc::CLONE_NEWNET) }).map(drop)
+}
+
+const fn instruction(code: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
+    sock_filter { code: code as u16, jt, jf, k }
+}
+
+fn program(instructions: &'static [sock_filter]) -> sock_fprog {
+    sock_fprog { len: instructions.len() as u16, filter: instructions.as_ptr().cast_mut() }
+}
+
+/// Has this thread and its children wait in `connect`, `bind` and `listen` for an answer through
+/// the descriptor. The thread must have `no_new_privs` or `CAP_SYS_ADMIN`.
+pub fn intercept() -> io::Result<OwnedFd> {
+    const LOAD: u32 = libc::BPF_LD | libc::BPF_W | libc::BPF_ABS;
+    const IF_EQUAL: u32 = libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K;
+    const X86_64: u32 = 0xc000_003e;
+    static FILTER: [sock_filter; 8] = [
+        instruction(LOAD, std::mem::offset_of!(libc::seccomp_data, arch) as u32, 0, 0),
+        instruction(IF_EQUAL, X86_64, 0, 4),
+        instruction(LOAD, std::mem::offset_of!(libc::seccomp_data, nr) as u32, 0, 0),
+        instruction(IF_EQUAL, libc::SYS_connect as u32, 3, 0),
+        instruction(IF_EQUAL, libc::SYS_bind as u32, 2, 0),
+        instruction(IF_EQUAL, libc::SYS_listen as u32, 1, 0),
+        instruction(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0, 0),
+        instruction(libc::BPF_RET, libc::SECCOMP_RET_USER_NOTIF, 0, 0),
+    ];
+    let install = |flags: libc::c_ulong| {
+        let flags = flags | libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;
+        let (mode, filter) = (libc::SECCOMP_SET_MODE_FILTER, program(&FILTER));
+        // SAFETY: the program is live, and points to as many instructions as it says.
+        check(unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &filter) })
+    };
+    // Before Linux 5.19, a signal can make a call start again after the relay has acted on it.
+    let listener = match install(libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV) {
+        Err(Errno::INVAL) => install(0),
+        other => other,
+    }?;
+    // SAFETY: the kernel has just made this descriptor, and nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(listener as RawFd) })
+}
+
+pub fn receive_notification(listener: BorrowedFd) -> Result<libc::seccomp_notif> {
+    // SAFETY: the structure holds only integers, and the kernel wants it zeroed.
+    let mut call: libc::seccomp_notif = unsafe { zeroed() };
+    // SAFETY: this request writes one such structure.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut call) })?;
+    Ok(call)
+}
+
+/// Fails unless the caller is still waiting, and so still has its process id.
+pub fn check_notification(listener: BorrowedFd, id: u64) -> Result<()> {
+    // SAFETY: this request reads one 64-bit number.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &id) })
+        .map(drop)
+}
+
+pub fn answer_notification(listener: BorrowedFd, answer: libc::seccomp_notif_resp) -> Result<()> {
+    // SAFETY: this request reads one such structure.
+    check(unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &answer) })
+        .map(drop)
+}
+
+/// The socket address that lies at `pointer` in another process, if it is one of IP.
+pub fn read_address(pid: u32, pointer: u64, length: u32) -> Result<Option<SocketAddr>> {
+    let mut storage = [0u32; size_of::<libc::sockaddr_in6>() / 4];
+    let wanted = size_of_val(&storage).min(length as usize);
+    let local = libc::iovec { iov_base: storage.as_mut_ptr().cast(), iov_len: wanted };
+    let remote = libc::iovec { iov_base: pointer as *mut _, iov_len: wanted };
+    // SAFETY: `local` lies within `storage`, and the kernel checks `remote`.
+    let read = check(unsafe { libc::process_vm_readv(pid as i32, &local, 1, &remote, 1, 0) })?;
+    // An address of IPv6 may be written without its last field, the scope.
+    let whole = match (c_int::from(storage[0] as u16), read) {
+        (libc::AF_INET, 16..) => size_of::<libc::sockaddr_in>(),
+        (libc::AF_INET6, 24..) => size_of::<libc::sockaddr_in6>(),
+        _ => return Ok(None),
+    };
+    // SAFETY: `storage` has that many initialised bytes, which hold an address of that family.
+    let address = unsafe { SocketAddrAny::read(storage.as_ptr().cast(), whole as u32) };
+    Ok(address.try_into().ok())
+}
+
+/// `value` must be what the kernel expects for the option, with any pointer in it live.
+unsafe fn set_option<T>(socket: BorrowedFd, level: c_int, name: c_int, value: T) -> Result<()> {
+    let (pointer, length) = (ptr::from_ref(&value).cast(), size_of::<T>() as u32);
+    // SAFETY: the pointer and length are those of `value`.
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, length) }).map(drop)
+}
+
+fn set_number(socket: BorrowedFd, level: c_int, name: c_int, value: c_int) -> Result<()> {
+    // SAFETY: a number holds no pointer.
+    unsafe { set_option(socket, level, name, value) }
+}
+
+pub fn drop_all_packets(socket: impl AsFd) -> Result<()> {
+    static FILTER: [sock_filter; 1] = [instruction(libc::BPF_RET, 0, 0, 0)];
+    // SAFETY: the option takes a program, and this one's instructions are static.
+    unsafe {
+        set_option(socket.as_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, program(&FILTER))
+    }
+}
+
+/// Leaves the choice of a port to `connect`, which can use one port for many peers.
+pub fn defer_choice_of_port(socket: impl AsFd) -> Result<()> {
+    set_number(socket.as_fd(), libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)
+}
+
+/// The sequence number of the SYN that a connecting socket has sent. This clears `SO_REUSEADDR`.
+pub fn initial_sequence_number(socket: BorrowedFd) -> Result<u32> {
+    const SEND_QUEUE: c_int = 2;
+    const OFF_WITHOUT_PROBE: c_int = -1;
+    let (mut next, mut length) = (0u32, size_of::<u32>() as u32);
+    set_number(socket, libc::SOL_TCP, libc::TCP_REPAIR, 1)?;
+    let read =
+        set_number(socket, libc::SOL_TCP, libc::TCP_REPAIR_QUEUE, SEND_QUEUE).and_then(|()| {
+            let (socket, value) = (socket.as_raw_fd(), (&raw mut next).cast());
+            // SAFETY: `value` has room for `length` bytes.
+            check(unsafe {
+                libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_QUEUE_SEQ, value, &mut length)
+            })
+        });
+    set_number(socket, libc::SOL_TCP, libc::TCP_REPAIR, OFF_WITHOUT_PROBE)?;
+    read.map(|_| next.wrapping_sub(1))
+}
+
+/// Makes [`receive_datagram`] tell the address that each datagram was sent to.
+pub fn report_destinations(socket: impl AsFd, is_ipv6: bool) -> Result<()> {
+    match is_ipv6 {
+        true => set_number(socket.as_fd(), libc::SOL_IPV6, libc::IPV6_RECVPKTINFO, 1),
+        false => set_number(socket.as_fd(), libc::SOL_IP, libc::IP_PKTINFO, 1),
+    }
+}
+
+/// A control message with `in_pktinfo` or `in6_pktinfo`.
+#[repr(C)]
+struct PacketInfo {
+    header: libc::cmsghdr,
+    data: [u8; 24],
+}
+
+pub struct Datagram {
+    pub length: usize,
+    pub source: SocketAddr,
+    pub destination: Option<IpAddr>,
+}
+
+pub fn receive_datagram(socket: impl AsFd, buffer: &mut [u8]) -> Result<Datagram> {
+    // SAFETY: all three hold only integers and pointers, for which zero is valid.
+    let (mut message, mut source, mut info): (libc::msghdr, SocketAddrStorage, PacketInfo) =
+        unsafe { zeroed() };
+    let mut data = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    (message.msg_name, message.msg_namelen) = ((&raw mut source).cast(), size_of_val(&source) as _);
+    (message.msg_iov, message.msg_iovlen) = (&mut data, 1);
+    (message.msg_control, message.msg_controllen) = ((&raw mut info).cast(), size_of_val(&info));
+    // SAFETY: each pointer in `message` is live, with room for the length beside it.
+    let length = check(unsafe { libc::recvmsg(socket.as_fd().as_raw_fd(), &mut message, 0) })?;
+    // SAFETY: the kernel has written an address of this length, as it does for each datagram of IP.
+    let source = unsafe { SocketAddrAny::read(&source, message.msg_namelen) }.try_into()?;
+    let destination = match (info.header.cmsg_level, info.header.cmsg_type) {
+        (libc::SOL_IP, libc::IP_PKTINFO) => {
+            info.data[8..].first_chunk::<4>().map(|it| (*it).into())
+        }
+        (libc::SOL_IPV6, libc::IPV6_PKTINFO) => {
+            info.data.first_chunk::<16>().map(|it| (*it).into())
+        }
+        _ => None,
+    };
+    Ok(Datagram { length, source, destination })
+}
+
+/// Sends from one of the addresses that a socket with the wildcard address has.
+pub fn send_datagram(socket: impl AsFd, bytes: &[u8], from: IpAddr, to: SocketAddr) -> Result<()> {
+    // SAFETY: both hold only integers and pointers, for which zero is valid.
+    let (mut message, mut info): (libc::msghdr, PacketInfo) = unsafe { zeroed() };
+    let (level, kind, size) = match from {
+        IpAddr::V4(from) => {
+            info.data[4..][..size_of::<Ipv4Addr>()].copy_from_slice(&from.octets());
+            (libc::SOL_IP, libc::IP_PKTINFO, size_of::<libc::in_pktinfo>())
+        }
+        IpAddr::V6(from) => {
+            info.data[..size_of::<Ipv6Addr>()].copy_from_slice(&from.octets());
+            (libc::SOL_IPV6, libc::IPV6_PKTINFO, size_of::<libc::in6_pktinfo>())
+        }
+    };
+    let length = size_of::<libc::cmsghdr>() + size;
+    info.header = libc::cmsghdr { cmsg_len: length, cmsg_level: level, cmsg_type: kind };
+    let (to, mut data) = (to.as_any(), IoSlice::new(bytes));
+    (message.msg_name, message.msg_namelen) = (to.as_ptr().cast_mut().cast(), to.addr_len());
+    (message.msg_iov, message.msg_iovlen) = ((&raw mut data).cast(), 1);
+    (message.msg_control, message.msg_controllen) = ((&raw mut info).cast(), length);
+    // SAFETY: each pointer in `message` is live for the length beside it, and is only read.
+    check(unsafe { libc::sendmsg(socket.as_fd().as_raw_fd(), &message, 0) }).map(drop)
+}
