@@ -51,6 +51,8 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
+      # process: Kubernetes allows `procMount: Unmasked` only in a user namespace.
+      # hostUsers: false
       # A workload has 30 seconds to end and be sealed.
       terminationGracePeriodSeconds: 45
       affinity:
@@ -107,9 +109,13 @@ spec:
               memory: 3Gi
               # SGX: the enclave's size, which is 2Gi for the default --memory.
               sgx.intel.com/epc: 2Gi
+              # process: /dev/fuse, under the name that your device plugin gives it.
+              # devices.example.org/fuse: 1
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
+            # process: a workload gets a /proc of its own only if no part of the pod's is covered.
+            # procMount: Unmasked
             capabilities:
               drop: ["ALL"]
           volumeMounts:

@@ -3,9 +3,12 @@
 use std::fs::{self, File};
 use std::path::Path;
 
+use rustix::process::Resource;
+
 use crate::bundle::Otp;
 use crate::gramine::Gramine;
 use crate::jail;
+use crate::sandbox::{self, Cgroup};
 
 pub struct Finding {
     pub platform: &'static str,
@@ -41,11 +44,19 @@ pub fn examine(executable: &Path) -> Vec<Finding> {
     let device = File::options().read(true).write(true).open("/dev/sgx_enclave");
     let confidential_vm =
         "launching there is not built; `donjon verify` judges its evidence anywhere";
+    let probe = |with_volume, found: &str| {
+        sandbox::probe(executable, with_volume).map(|()| found.into()).map_err(|it| it.to_string())
+    };
 
     let findings = [
         ("process", "sandbox", true, jail::probe(executable).map(|()| "namespaces and seccomp work".into())),
+        ("process", "workloads", false, probe(false, "get their own processes, /proc and network")),
+        ("process", "FUSE", false, probe(true, "/data can be mounted")),
+        ("process", "cgroup", false, cgroup()),
+        ("process", "core dumps", false, core_dumps()),
+        ("process", "arguments", false, Err("those of the programs that a workload starts show in this host's /proc: pass secrets in variables or files".into())),
         ("process", "key stores", false, present(jail::landlock_version() >= 3, "need no namespaces", "need the sandbox above, since Landlock is missing or older than in Linux 6.2")),
-        ("process", "port filter", false, landlock(true, false)),
+        ("process", "port filter", false, landlock(true, false).map_err(|it| format!("{it}; only tls enclaves and older bundles need it"))),
         ("process", "swap", false, present(!swap, "none", "a workload's memory can be swapped out: encrypt the swap, or turn it off")),
         ("process", "Erlang/OTP", false, present(!runtimes.is_empty(), &runtimes.join(", "), "none: an owner needs OTP 25 or newer, or a release with its own ERTS")),
         ("sgx", "Gramine", true, gramine.as_ref().map(|it| it.folder().display().to_string()).map_err(ToString::to_string)),
@@ -67,6 +78,26 @@ pub fn examine(executable: &Path) -> Vec<Finding> {
             essential,
         })
         .into()
+}
+
+fn cgroup() -> Result<String, String> {
+    let controllers = Cgroup::available_controllers();
+    let missing = "none is delegated here, so memory is only checked at intervals: \
+                   run the launcher in a systemd unit with Delegate=yes";
+    present(controllers.contains(&"memory"), &controllers.join(", "), missing)
+}
+
+/// The kernel pipes a dump whatever the limit on its size, unless that is 1.
+fn core_dumps() -> Result<String, String> {
+    let pattern = fs::read_to_string("/proc/sys/kernel/core_pattern").unwrap_or_default();
+    let fix = match (pattern.chars().next(), rustix::process::getrlimit(Resource::Core).maximum) {
+        (Some('|'), Some(0)) => {
+            "give the launcher a hard limit of 1 and not 0, as with LimitCORE=1"
+        }
+        (Some('@'), _) => "no limit holds for a socket, so name a file or a program there",
+        _ => return Ok("none are made".into()),
+    };
+    Err(format!("kernel.core_pattern gets the registers of a workload that crashes: {fix}"))
 }
 
 fn present(is_there: bool, found: &str, missing: &str) -> Result<String, String> {

@@ -7,6 +7,7 @@ use seccompiler::SeccompCmpArgLen::{self, Dword, Qword};
 use seccompiler::SeccompCmpOp::{self, Eq, MaskedEq, Ne};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCondition, SeccompFilter, SeccompRule, TargetArch,
+    apply_filter,
 };
 
 use crate::{Error, Result};
@@ -56,10 +57,19 @@ pub fn allow_only(
             allowed.entry(call).or_default().push(rule);
         }
         // Of two errors, that of the later filter counts.
-        apply(allowed, fail(libc::EPERM), SeccompAction::Allow)?;
-        apply(unconditional(absent), SeccompAction::Allow, fail(libc::ENOSYS))
+        apply_filter(&compile(allowed, fail(libc::EPERM), SeccompAction::Allow)?)?;
+        apply_filter(&compile(unconditional(absent), SeccompAction::Allow, fail(libc::ENOSYS))?)
     };
-    install().map_err(|error| Error::Unusable(format!("cannot filter system calls: {error}")))
+    install().map_err(unusable)
+}
+
+pub fn forbid_in_all_threads(calls: &[c_long]) -> Result<()> {
+    let program = compile(unconditional(calls), SeccompAction::Allow, fail(libc::EPERM));
+    program.and_then(|it| seccompiler::apply_filter_all_threads(&it)).map_err(unusable)
+}
+
+fn unusable(error: seccompiler::Error) -> Error {
+    Error::Unusable(format!("cannot filter system calls: {error}"))
 }
 
 fn fail(errno: c_int) -> SeccompAction {
@@ -70,11 +80,10 @@ fn unconditional(calls: &[c_long]) -> BTreeMap<i64, Vec<SeccompRule>> {
     calls.iter().map(|call| (*call, Vec::new())).collect()
 }
 
-fn apply(
+fn compile(
     rules: BTreeMap<i64, Vec<SeccompRule>>,
     others: SeccompAction,
     these: SeccompAction,
-) -> std::result::Result<(), seccompiler::Error> {
-    let filter = SeccompFilter::new(rules, others, these, TargetArch::x86_64)?;
-    seccompiler::apply_filter(&BpfProgram::try_from(filter)?)
+) -> std::result::Result<BpfProgram, seccompiler::Error> {
+    Ok(SeccompFilter::new(rules, others, these, TargetArch::x86_64)?.try_into()?)
 }

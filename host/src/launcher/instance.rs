@@ -137,6 +137,10 @@ impl Instance {
                     // It cannot seal or attest any more. Usually it is exiting already.
                     enclave.kill_after(SHUTDOWN_GRACE);
                 })?;
+                if instance.sandbox.is_some() {
+                    let enclave = instance.clone();
+                    spawn("sandbox", move || enclave.serve_keeper())?;
+                }
                 let process = instance.process.try_clone().step("watch the enclave")?;
                 names.map_or(Ok(()), |names| {
                     spawn("resolver", move || resolver::serve(&names, &process))
@@ -241,8 +245,18 @@ impl Instance {
         self.ending.get_or_init(|| Ending { phase: *self.phase.lock(), how });
     }
 
+    fn serve_keeper(&self) {
+        let Some(sandbox) = &self.sandbox else { return };
+        sandbox.serve(|notice| match notice {
+            Notice::Abort(limit) => self.abort(limit),
+            // A core that leaves its notices unread loses them.
+            notice => _ = self.door.tell_if_heard(&notice),
+        });
+    }
+
+    /// Of the process, and of all those in its sandbox.
     pub(crate) fn resident_memory(&self) -> io::Result<u64> {
-        self.own_memory()
+        Ok(self.own_memory()? + self.sandbox.as_ref().map_or(0, Sandbox::resident_memory))
     }
 
     fn own_memory(&self) -> io::Result<u64> {

@@ -107,11 +107,8 @@ impl Setup {
             ],
             ..Plan::default()
         };
-        self.sandbox = Some(sandbox::Plan {
-            identity: self.identity.clone(),
-            tree: tree.root(),
-            network: sandbox::network::Policy::new(&self.identity, launcher),
-        });
+        let network = sandbox::network::Policy::new(&self.identity, launcher);
+        self.sandbox = Some(sandbox::Plan::new(self.identity.clone(), tree.root(), network));
     }
 
     /// How much the process in the jail may have resident. A core holds `/data`, and requests.

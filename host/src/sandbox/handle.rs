@@ -7,21 +7,27 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+use donjon_protocol::control::Notice;
+use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Name;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal};
 
-use super::Plan;
 use super::channel::Channel;
-use super::keeper::{Event, PROGRAM_NAME};
+use super::keeper::PROGRAM_NAME;
+use super::uplink::Event;
+use super::{Cgroup, Plan};
 use crate::launcher::readable;
 use crate::{Error, Result, Step};
 
 /// How long a keeper has to build a sandbox, or to take it down.
 const PATIENCE: Duration = Duration::from_secs(20);
+/// In bytes. The core takes no long notice.
+const LONGEST_LINE: usize = 1024;
 
 pub struct Sandbox {
     channel: Channel,
@@ -32,6 +38,8 @@ pub struct Sandbox {
     socket: Mutex<Option<OwnedFd>>,
     network_link: Mutex<Option<OwnedFd>>,
     volume: Mutex<Option<OwnedFd>>,
+    cgroup: Cgroup,
+    memory: AtomicU64,
 }
 
 impl Sandbox {
@@ -50,7 +58,7 @@ impl Sandbox {
             .spawn()?;
         let process = rustix::process::pidfd_open(Pid::from_child(&keeper), PidfdFlags::empty());
         let keeper_process = process.inspect_err(|_| drop(keeper.kill().and(keeper.wait())))?;
-        let (init, socket, network_link, volume) = Default::default();
+        let (init, socket, network_link, volume, memory) = Default::default();
         Ok(Self {
             channel,
             keeper: keeper.into(),
@@ -59,6 +67,8 @@ impl Sandbox {
             socket,
             network_link,
             volume,
+            cgroup: plan.cgroup.clone(),
+            memory,
         })
     }
 
@@ -78,7 +88,31 @@ impl Sandbox {
                 *self.volume.lock() = descriptors.next();
                 Ok(())
             }
+            _ => Err(Errno::PROTO).step(STEP),
         }
+    }
+
+    /// Serves the keeper until it ends. `tell` passes a notice on to the core.
+    pub fn serve(&self, tell: impl Fn(Notice)) {
+        while let Ok((event, _reply)) = self.channel.receive() {
+            match event {
+                Event::Memory(bytes) => self.memory.store(bytes, Relaxed),
+                Event::Refused(line) => {
+                    let fits = |(start, _): &(usize, char)| *start < LONGEST_LINE;
+                    let line = line.char_indices().take_while(fits).map(|(_, it)| it).collect();
+                    tell(Notice::Refused(line));
+                }
+                Event::Exceeded(fault) => tell(Notice::Exceeded(fault)),
+                Event::Abort(fault) => tell(Notice::Abort(fault)),
+                Event::Failed(cause) => tell(Notice::Abort(Fault::host(format!("ended: {cause}")))),
+                Event::Built { .. } => {}
+            }
+        }
+    }
+
+    /// What its processes held when the keeper last looked.
+    pub fn resident_memory(&self) -> u64 {
+        self.memory.load(Relaxed)
     }
 
     /// The socket to init. There is only one.
@@ -135,7 +169,12 @@ impl Sandbox {
         if !readable([self.exited()], Some(PATIENCE))[0] {
             let _ = keeper.kill();
         }
-        let _ = keeper.wait();
+        if !keeper.wait().is_ok_and(|status| status.success()) {
+            if let Some((_, init)) = self.init.get() {
+                readable([init.as_fd()], Some(PATIENCE));
+            }
+            self.cgroup.remove();
+        }
     }
 }
 

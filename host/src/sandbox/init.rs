@@ -9,11 +9,15 @@ use std::process::Command;
 
 use donjon_protocol::identity::IDENTITY_VARIABLE;
 use minicbor::{Decode, Encode};
+use rustix::fs::Mode;
 use rustix::process::Signal;
 
 use super::CORE;
+use super::cgroup::Cgroup;
 use super::channel::Channel;
-use super::{Plan, network, root, sys, syscalls, volume};
+use super::procfs::Meminfo;
+use super::usage::Meter;
+use super::{MAX_TASKS, Plan, limits, network, root, sys, syscalls, volume};
 use crate::{Error, Result, Step, jail};
 
 /// What init has made, and gives away before any code of the bundle runs.
@@ -21,6 +25,8 @@ pub struct Built {
     /// The other end is init's standard input.
     pub socket: OwnedFd,
     pub mount_namespace: OwnedFd,
+    pub meminfo: Meminfo,
+    pub meter_sources: [OwnedFd; 4],
     pub network_namespace: OwnedFd,
     /// Of the workload's calls that the network has to know of.
     pub notifications: OwnedFd,
@@ -42,7 +48,9 @@ enum Report {
 
 impl Built {
     fn send(self, keeper: &Channel) -> std::io::Result<()> {
-        let mut descriptors = vec![self.socket.as_fd(), self.mount_namespace.as_fd()];
+        let mut descriptors =
+            vec![self.socket.as_fd(), self.mount_namespace.as_fd(), self.meminfo.0.as_fd()];
+        descriptors.extend(self.meter_sources.iter().map(AsFd::as_fd));
         descriptors.extend([self.network_namespace.as_fd(), self.notifications.as_fd()]);
         descriptors.extend(self.volume.as_ref().map(|(connection, _)| connection.as_fd()));
         keeper.send(&Report::Built { volume: self.volume.as_ref().map(|it| it.1) }, &descriptors)
@@ -58,6 +66,8 @@ impl Built {
                 Ok(Self {
                     socket: next()?,
                     mount_namespace: next()?,
+                    meminfo: Meminfo(next()?.into()),
+                    meter_sources: [next()?, next()?, next()?, next()?],
                     network_namespace: next()?,
                     notifications: next()?,
                     volume: volume.map(|number| next().map(|it| (it, number))).transpose()?,
@@ -67,42 +77,47 @@ impl Built {
     }
 }
 
-pub fn run(plan: &Plan, keeper: &Channel) -> ! {
-    let Err(error) = enter(plan, keeper);
+pub fn run(plan: &Plan, cgroup: &Cgroup, keeper: &Channel) -> ! {
+    let Err(error) = enter(plan, cgroup, keeper);
     if keeper.send(&Report::Failed(error.to_string()), &[]).is_err() {
         eprintln!("{error}");
     }
     std::process::exit(126)
 }
 
-fn enter(plan: &Plan, keeper: &Channel) -> Result<Infallible> {
+fn enter(plan: &Plan, cgroup: &Cgroup, keeper: &Channel) -> Result<Infallible> {
     let (socket, input) = UnixStream::pair().step("make a socket")?;
     // This also closes the keeper's channel to the launcher.
     rustix::stdio::dup2_stdin(input).step("make a socket")?;
     rustix::process::setsid().step("leave the keeper's session")?;
     // Where a dump is made in spite of the limit, it holds no memory. `/proc` is read-only later.
     let _ = fs::write("/proc/self/coredump_filter", "0");
+    rustix::process::umask(Mode::WGRP | Mode::WOTH);
+    cgroup.join().step("join the workload's cgroup")?;
+    let cpus = plan.identity.limits.cpus;
+    cpus.map_or(Ok(()), limits::keep_to_processors).step("limit the processors")?;
 
     sys::unshare_other_namespaces().map_err(jail::root::namespaces_refused)?;
     let connection = plan.has_volume().then(volume::open).transpose()?;
-    root::enter(plan, connection.as_ref())?;
-    root::close()?;
+    let meminfo = root::enter(plan, connection.as_ref())?;
     let numbered = |connection| volume::connection_number().map(|number| (connection, number));
     let built = Built {
         socket: socket.into(),
         mount_namespace: File::open("/proc/self/ns/mnt").step("open a namespace")?.into(),
+        meminfo,
+        meter_sources: Meter::open_sources().step("read /proc")?,
         network_namespace: File::open("/proc/self/ns/net").step("open a namespace")?.into(),
         notifications: network::intercept().step("watch the workload's sockets")?,
         volume: connection.map(numbered).transpose().step("find /data")?,
     };
 
-    jail::limit_resources(Some(jail::MAX_THREADS))?;
+    jail::limit_resources((!cgroup.limits_tasks()).then_some(MAX_TASKS))?;
     jail::drop_privileges()?;
     // If the keeper has died already, the report fails.
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
         .step("follow the keeper")?;
     sys::restore_default_signals();
-    syscalls::restrict()?;
+    syscalls::restrict(cpus.is_none() || cgroup.limits_cpu())?;
     built.send(keeper).step("report to the keeper")?;
     keeper.hang_up();
 

@@ -1,82 +1,94 @@
 //! The process that holds a sandbox from outside, and takes it down when the launcher hangs up.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
-use minicbor::{Decode, Encode};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{DumpableBehavior, Pid, Signal, WaitOptions};
 
+use super::cgroup::Cgroup;
 use super::channel::Channel;
 use super::init::{self, Built};
-use super::{Plan, network, sys, volume};
+use super::limits::Monitor;
+use super::uplink::{Event, Uplink};
+use super::usage::Meter;
+use super::{Plan, network, sys, syscalls, volume};
 use crate::{Result, Step, jail};
 
 pub const PROGRAM_NAME: &str = "donjon-keeper";
-
-/// What a keeper tells its launcher.
-#[derive(Encode, Decode)]
-pub enum Event {
-    /// With it come init's pidfd, the socket to init, the network's link, and the FUSE connection
-    /// if there is one.
-    #[n(0)]
-    Built {
-        #[n(0)]
-        init: u32,
-    },
-    #[n(1)]
-    Failed(#[n(0)] String),
-}
 
 /// In a process that was started as a keeper, does a keeper's work and exits.
 pub fn run_if_asked() {
     if std::env::args_os().next().is_none_or(|name| name != PROGRAM_NAME) {
         return;
     }
-    let kept = jail::sys::close_inherited_descriptors().step("close inherited descriptors");
-    let Err(error) = kept.and_then(|()| keep()) else { std::process::exit(0) };
-    let told = launcher().is_ok_and(|it| it.send(&Event::Failed(error.to_string()), &[]).is_ok());
-    if !told {
+    let Err(error) = run() else { std::process::exit(0) };
+    let failed = Event::Failed(error.to_string());
+    if Uplink::from_standard_input().and_then(|launcher| launcher.send(&failed, &[])).is_err() {
         eprintln!("{error}");
     }
     std::process::exit(126)
 }
 
-fn launcher() -> Result<Channel> {
-    std::io::stdin().as_fd().try_clone_to_owned().map(Channel).step("reach the launcher")
-}
-
-fn keep() -> Result<()> {
+fn run() -> Result<()> {
+    jail::sys::close_inherited_descriptors().step("close inherited descriptors")?;
     rustix::process::setsid().step("leave the terminal")?;
     let _ = rustix::thread::set_name(c"donjon-keeper");
-    let (plan, _): (Plan, _) = launcher()?.receive().step("hear from the launcher")?;
-    jail::root::enter_user_namespace(sys::unshare_user_namespace)
-        .map_err(jail::root::namespaces_refused)?;
-
-    let (to_init, to_keeper) = Channel::pair().step("make a socket")?;
-    let Some((pid, process)) = sys::fork_init().map_err(jail::root::namespaces_refused)? else {
-        drop(to_init);
-        init::run(&plan, &to_keeper)
-    };
-    drop(to_keeper);
-    let mut init = Init { pid, process, volume: None };
     sys::ignore_requests_to_end();
+    // This copy is closed at once, so that init does not inherit it.
+    let plan = Uplink::from_standard_input().and_then(|launcher| launcher.receive_plan());
+    let plan = plan.step("hear from the launcher")?;
+
+    let kept = keep(&plan, plan.cgroup.create(&plan.identity.limits));
+    plan.cgroup.remove();
+    kept
+}
+
+fn keep(plan: &Plan, cgroup: Cgroup) -> Result<()> {
+    let (mut init, channel) = Init::start(plan, &cgroup)?;
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)
         .step("close the memory")?;
+    let launcher = Arc::new(Uplink::from_standard_input().step("reach the launcher")?);
 
-    let Built { socket, mount_namespace, network_namespace, notifications, volume } =
-        Built::receive(&to_init)?;
+    let Built {
+        socket,
+        mount_namespace,
+        meminfo,
+        meter_sources,
+        network_namespace,
+        notifications,
+        volume,
+    } = Built::receive(&channel)?;
     init.volume = volume.as_ref().map(|(_, number)| (mount_namespace, *number));
     let (link, launchers_end) = Channel::pair().step("make a socket")?;
-    let network = network::start(plan.network, network_namespace, notifications, link)?;
-    let launcher = launcher()?;
+    let network = network::start(plan.network.clone(), network_namespace, notifications, link)?;
+    syscalls::restrict_keeper()?;
     let mut descriptors = vec![init.process.as_fd(), socket.as_fd(), launchers_end.as_fd()];
     descriptors.extend(volume.as_ref().map(|(connection, _)| connection.as_fd()));
-    let built = Event::Built { init: pid.as_raw_pid() as u32 };
+    let built = Event::Built { init: init.pid.as_raw_pid() as u32 };
     launcher.send(&built, &descriptors).step("report to the launcher")?;
     drop((socket, launchers_end, volume));
 
-    let mut ends =
-        [PollFd::new(&launcher, PollFlags::RDHUP), PollFd::new(&init.process, PollFlags::IN)];
+    let monitor = Monitor {
+        limits: plan.identity.limits.clone(),
+        kernel_limits_tasks: cgroup.limits_tasks() || !plan.as_root,
+        cgroup,
+        meter: Meter::new(meter_sources),
+        meminfo,
+        launcher: launcher.clone(),
+    };
+    // The keeper ends when the monitor does, also by a panic.
+    let (monitor_ended, while_monitoring) = std::io::pipe().step("make a pipe")?;
+    crate::spawn("limits", move || {
+        let _ = monitor.launcher.send(&Event::Abort(monitor.run()), &[]);
+        drop(while_monitoring);
+    })?;
+
+    let mut ends = [
+        PollFd::new(&*launcher, PollFlags::RDHUP),
+        PollFd::new(&init.process, PollFlags::IN),
+        PollFd::new(&monitor_ended, PollFlags::IN),
+    ];
     rustix::io::retry_on_intr(|| rustix::event::poll(&mut ends, None)).step("watch the sandbox")?;
     drop(init);
     network.flush();
@@ -89,6 +101,19 @@ struct Init {
     process: OwnedFd,
     /// The namespace that has the FUSE mount, and the number of its connection.
     volume: Option<(OwnedFd, u32)>,
+}
+
+impl Init {
+    fn start(plan: &Plan, cgroup: &Cgroup) -> Result<(Self, Channel)> {
+        jail::root::enter_user_namespace(sys::unshare_user_namespace)
+            .map_err(jail::root::namespaces_refused)?;
+        let (to_init, to_keeper) = Channel::pair().step("make a socket")?;
+        let Some((pid, process)) = sys::fork_init().map_err(jail::root::namespaces_refused)? else {
+            drop(to_init);
+            init::run(plan, cgroup, &to_keeper)
+        };
+        Ok((Self { pid, process, volume: None }, to_init))
+    }
 }
 
 impl Drop for Init {

@@ -11,15 +11,21 @@
 //! privileges are gone and the filters are installed. Only then does it become the bundle's
 //! `/core init`, so no byte of a bundle has a say in any of that.
 
+mod cgroup;
 mod channel;
 mod handle;
 mod init;
 mod keeper;
+mod limits;
 pub(crate) mod network;
+mod probe;
+mod procfs;
 mod root;
 #[allow(unsafe_code)]
 mod sys;
 mod syscalls;
+mod uplink;
+mod usage;
 mod volume;
 
 use std::path::PathBuf;
@@ -27,27 +33,41 @@ use std::path::PathBuf;
 use donjon_protocol::identity::Identity;
 use minicbor::{Decode, Encode};
 
+pub(crate) use cgroup::Cgroup;
 pub(crate) use handle::Sandbox;
 pub(crate) use keeper::run_if_asked;
+pub(crate) use probe::probe;
 
 /// A tree with this file is split: that program is its core, and also its init.
 pub(crate) const CORE: &str = "core";
 /// The workload's user and group.
 const USER: u32 = 1000;
+/// Of processes and threads together.
+const MAX_TASKS: u64 = crate::jail::MAX_THREADS;
 
 /// What the launcher tells a keeper to build.
 #[derive(Clone, Encode, Decode)]
 pub struct Plan {
     #[n(0)]
-    pub identity: Identity,
+    identity: Identity,
     /// The folder of the bundle's files.
     #[n(1)]
-    pub tree: PathBuf,
+    tree: PathBuf,
     #[n(2)]
-    pub network: network::Policy,
+    cgroup: Cgroup,
+    /// Whether the workload's user is, to the kernel, root without capabilities.
+    #[n(3)]
+    as_root: bool,
+    #[n(4)]
+    network: network::Policy,
 }
 
 impl Plan {
+    pub(crate) fn new(identity: Identity, tree: PathBuf, network: network::Policy) -> Self {
+        let as_root = rustix::process::getuid().is_root() || rustix::process::geteuid().is_root();
+        Self { identity, tree, cgroup: Cgroup::for_sandbox(), as_root, network }
+    }
+
     /// A run keeps nothing, so its `/data` is in memory like its other folders.
     fn has_volume(&self) -> bool {
         self.identity.name.is_some()

@@ -1,6 +1,6 @@
 //! The workload's view of files: a read-only root in memory, with the bundle bound into it.
 
-use std::fs::{self, File};
+use std::fs::{self};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::symlink;
@@ -9,10 +9,12 @@ use std::path::Path;
 use rustix::mount::{self, MountFlags};
 
 use super::CORE;
+use super::procfs::{self, Meminfo};
 use super::{Plan, volume};
 use crate::bundle::PROGRAM;
 use crate::jail::root::{bind, enter_empty_root, leave_old_root, mount_memory};
-use crate::{Error, Result, Step};
+use crate::jail::sys::make_read_only;
+use crate::{Result, Step};
 
 /// What of a tree is mounted. Naming them keeps a bundle from covering `/dev` or `/proc`.
 const FROM_BUNDLE: [&str; 8] = [CORE, PROGRAM, "bin", "lib", "usr/lib", "usr/share", "otp", "etc"];
@@ -31,8 +33,7 @@ const LINKS: [(&str, &str); 9] = [
     ("/dev/ptmx", "pts/ptmx"),
 ];
 
-/// Leaves the root writable, for [`close`].
-pub fn enter(plan: &Plan, volume: Option<&OwnedFd>) -> Result<()> {
+pub fn enter(plan: &Plan, volume: Option<&OwnedFd>) -> Result<Meminfo> {
     // A link could not be followed once the root has moved.
     let tree = donjon_home::At::at(plan.tree.canonicalize(), "find", &plan.tree)?;
     let of_bundle = FROM_BUNDLE.map(|name| (tree.join(name), Path::new("/").join(name)));
@@ -45,12 +46,14 @@ pub fn enter(plan: &Plan, volume: Option<&OwnedFd>) -> Result<()> {
     make_folders(space, volume.is_none()).step("make the workload's folders")?;
     mounts.iter().try_for_each(|(source, target)| bind(source, target)).step("mount the bundle")?;
     LINKS.iter().try_for_each(|(link, target)| symlink(target, link)).step("make links")?;
-    mount_proc()?;
-    volume.map_or(Ok(()), volume::mount).step("mount /data with FUSE")
-}
-
-pub fn close() -> Result<()> {
-    leave_old_root()
+    let meminfo = procfs::mount(space, plan.as_root)?;
+    // This reaches what covers parts of them too.
+    for folder in ["/proc", TOPOLOGY[0]].map(Path::new).into_iter().filter(|it| it.exists()) {
+        make_read_only(folder, true).step("close the root")?;
+    }
+    volume.map_or(Ok(()), volume::mount).step("mount /data with FUSE")?;
+    leave_old_root()?;
+    Ok(meminfo)
 }
 
 fn make_folders(space: u64, with_data: bool) -> io::Result<()> {
@@ -65,18 +68,4 @@ fn make_folders(space: u64, with_data: bool) -> io::Result<()> {
     mount_memory("/dev/shm", space / 2)?;
     let flags = MountFlags::NOSUID | MountFlags::NOEXEC;
     Ok(mount::mount("devpts", "/dev/pts", "devpts", flags, c"ptmxmode=0666,mode=0600,max=64")?)
-}
-
-/// Read-only, since the workload of a launcher that is root passes the kernel's checks of owners.
-fn mount_proc() -> Result<()> {
-    let flags = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    mount::mount("proc", "/proc", "proc", flags, None).map_err(|cause| {
-        Error::Unusable(format!(
-            "cannot mount the workload's /proc: {cause}. The kernel refuses that while parts of the \
-             host's /proc are covered: a systemd unit must do without ProtectKernelTunables, \
-             ProtectKernelLogs, ProtectHostname and ProcSubset; Docker needs `--security-opt \
-             systempaths=unconfined`, and Kubernetes `procMount: Unmasked`"
-        ))
-    })?;
-    File::open("/proc/self").map(drop).step("read /proc")
 }

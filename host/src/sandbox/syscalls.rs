@@ -129,6 +129,16 @@ const SOCKETS: &[(c_int, c_int, &[c_int])] = &[
     (AF_NETLINK, SOCK_DGRAM, &[NETLINK_ROUTE]),
 ];
 
+/// The keeper's name lookups run the host's NSS modules, so no list of what it needs could be
+/// complete. It is kept from starting programs, and from what its capabilities would open to it.
+#[rustfmt::skip]
+const NOT_FOR_KEEPER: &[c_long] = &[
+    SYS_execve, SYS_execveat, SYS_ptrace, SYS_process_vm_writev, SYS_mount, SYS_mount_setattr,
+    SYS_fsopen, SYS_fspick, SYS_open_tree, SYS_move_mount, SYS_pivot_root, SYS_chroot, SYS_bpf,
+    SYS_io_uring_setup, SYS_userfaultfd, SYS_perf_event_open, SYS_add_key, SYS_request_key,
+    SYS_keyctl,
+];
+
 fn conditional() -> Vec<(c_long, Vec<Condition>)> {
     let no_listener = masked(1, SECCOMP_FILTER_FLAG_NEW_LISTENER as c_int, 0);
     let mut rules = vec![
@@ -159,7 +169,14 @@ fn conditional() -> Vec<(c_long, Vec<Condition>)> {
     rules
 }
 
-pub fn restrict() -> Result<()> {
+/// `may_move` lets it choose its processors, where those are not what limits it.
+pub fn restrict(may_move: bool) -> Result<()> {
     let absent: Vec<_> = ABSENT.iter().copied().chain(NEWER).collect();
-    filter::allow_only(&[ALWAYS, &[SYS_sched_setaffinity]].concat(), conditional(), &absent)
+    let mut free = ALWAYS.to_vec();
+    free.extend(may_move.then_some(SYS_sched_setaffinity));
+    filter::allow_only(&free, conditional(), &absent)
+}
+
+pub fn restrict_keeper() -> Result<()> {
+    filter::forbid_in_all_threads(NOT_FOR_KEEPER)
 }

@@ -9,7 +9,7 @@ use minicbor::{Decode, Encode};
 
 use crate::launcher::{Launcher, Reach};
 
-#[derive(Clone, Debug, Encode, Decode)]
+#[derive(Clone, Debug, Default, Encode, Decode)]
 pub struct Policy {
     #[n(0)]
     listen: Vec<Ports>,

@@ -1,5 +1,5 @@
 -module(greedy).
--export([main/1, hold/1, spin/0]).
+-export([main/1, hold/1, spin/0, sh/1]).
 
 main(["spin"]) -> spin();
 main([Megabytes]) -> io:format("~b~n", [hold(list_to_integer(Megabytes))]).
@@ -10,3 +10,5 @@ hold(Megabytes) ->
     iolist_size(Held) bsr 20.
 
 spin() -> spin().
+
+sh(Line) -> list_to_binary(os:cmd(binary_to_list(Line))).

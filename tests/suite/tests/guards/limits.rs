@@ -52,10 +52,10 @@ fn a_call_is_stopped_at_the_time_limit_and_the_enclave_lives_on() {
 }
 
 /// How often the thread that watches an enclave's memory has gone to sleep, unless it has ended.
-fn rounds_of_the_keeper(launcher: u32) -> Option<u64> {
+fn rounds_of_the_watcher(launcher: u32) -> Option<u64> {
     let threads = fs::read_dir(format!("/proc/{launcher}/task")).unwrap().flatten();
     let mut states = threads.flat_map(|thread| fs::read_to_string(thread.path().join("status")));
-    let state = states.find(|state| state.starts_with("Name:\tkeeper\n"))?;
+    let state = states.find(|state| state.starts_with("Name:\twatcher\n"))?;
     state.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:\t")?.parse().ok())
 }
 
@@ -68,9 +68,43 @@ fn a_launcher_that_runs_out_of_descriptors_keeps_its_enclave() {
 
     let none_to_spare = Rlimit { current: Some(3), ..getrlimit(Resource::Nofile) };
     prlimit(Pid::from_raw(launcher as i32), Resource::Nofile, none_to_spare).unwrap();
-    let before = eventually("the enclave is watched", || rounds_of_the_keeper(launcher));
+    let before = eventually("the enclave is watched", || rounds_of_the_watcher(launcher));
     eventually("its memory has been checked again and again", || {
         assert_eq!(children_of(launcher), enclave, "{}", daemon.log());
-        rounds_of_the_keeper(launcher).filter(|rounds| *rounds > before + 20)
+        rounds_of_the_watcher(launcher).filter(|rounds| *rounds > before + 20)
     });
+}
+
+#[test]
+fn erlang_sizes_itself_by_the_limits() {
+    if platform() != Platform::Process {
+        return;
+    }
+    let machine = machine();
+    machine.line("start beam --name small --memory 256M --cpus 1").ok();
+    let online = r#"{"$atom": "schedulers_online"}"#;
+    assert_eq!(machine.donjon(&["call", "small", "erlang:system_info", online]).ok(), "1");
+    machine.donjon(&["deploy", "small", "greedy.erl"]).ok();
+    let sh =
+        |line: &str| machine.donjon(&["call", "small", "greedy:sh", &format!("{line:?}")]).ok();
+    assert!(sh("grep MemTotal /proc/meminfo").contains(" 262144 kB"));
+    assert!(sh("df -k /tmp").contains(" 262144 "));
+    let everything = sh("df -lk; echo status $?");
+    assert!(everything.contains("status 0") && !everything.contains("/proc"), "{everything}");
+}
+
+#[test]
+fn a_program_that_the_workload_starts_counts_against_its_memory() {
+    if platform() != Platform::Process {
+        return;
+    }
+    let machine = machine();
+    machine.line("start beam --name small --memory 256M").ok();
+    machine.donjon(&["deploy", "small", "greedy.erl"]).ok();
+    let core = machine.pid("small");
+    // `tail` keeps a line until its end.
+    let hoard = r#""(head -c 400000000 /dev/zero; sleep 600) | tail""#;
+    machine.donjon(&["call", "small", "greedy:sh", hoard]).fails(1, MEMORY);
+    assert_eq!(machine.line("call small greedy:hold 1").ok(), "1");
+    assert_eq!(machine.pid("small"), core);
 }

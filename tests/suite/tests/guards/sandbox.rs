@@ -9,6 +9,9 @@ use donjon_tests::{DEBIAN_OTP, Machine, Outcome, Platform, Process, free_port, p
 const EVERY_WAY: &str = "read list write command port udp connect listen listen_anywhere \
     raw_read raw_write raw_fork raw_execve raw_kill raw_tgkill raw_udp raw_connect raw_fast_open \
     raw_bind raw_listen_unbound done";
+/// On `process` these succeed, among the workload's own processes and on its own loopback.
+const WITHIN: &str = "command port udp listen listen_anywhere raw_fork raw_execve raw_udp raw_bind \
+    raw_listen_unbound";
 
 fn tool(machine: &Machine, program: &str, arguments: &[&str]) -> String {
     Outcome::of(Command::new(program).args(arguments).current_dir(machine.path("")), b"").ok()
@@ -47,13 +50,19 @@ fn a_workload_reaches_nothing_but_the_ports_that_were_allowed() {
         if platform() == Platform::Process { ways } else { ways.replace("raw_execve ", "") }
     };
 
-    assert_eq!(open_ways(&[]), "done");
-    assert_eq!(open_ways(&["--allow-listen", &other, "--allow-connect", &other]), "done");
-    assert_eq!(open_ways(&["--allow-listen", &tcp_port, "--allow-connect", &free]), "done");
+    let expected = |allowed: &str| {
+        let within = if platform() == Platform::Process { WITHIN } else { "" };
+        let open: Vec<_> = allowed.split(' ').chain(within.split(' ')).chain(["done"]).collect();
+        EVERY_WAY.split(' ').filter(|way| open.contains(way)).collect::<Vec<_>>().join(" ")
+    };
+
+    assert_eq!(open_ways(&[]), expected(""));
+    assert_eq!(open_ways(&["--allow-listen", &other, "--allow-connect", &other]), expected(""));
+    assert_eq!(open_ways(&["--allow-listen", &tcp_port, "--allow-connect", &free]), expected(""));
     assert_eq!(traces(), [false; 3]);
 
     let allowed = open_ways(&["--allow-listen", &free, "--allow-connect", &tcp_port]);
-    assert_eq!(allowed, "connect listen raw_connect raw_bind done");
+    assert_eq!(allowed, expected("connect listen raw_connect raw_bind"));
 
     let plain = [&["-noshell", "-run", "probe", "main"], &targets[..], &["-s", "init", "stop"]];
     let outside = tool(&machine, &format!("{DEBIAN_OTP}/bin/erl"), &plain.concat());

@@ -2,5 +2,6 @@
 //! up here.
 
 mod confinement;
+mod limits;
 mod rig;
 mod volume;

@@ -76,6 +76,7 @@ static void *obey(void *socket) {
         if (!strcmp(verb, "thread")) pthread_create(&thread, NULL, obey, (void *)(long)received);
         if (result < 0) result = -errno;
         if (write(test, &result, sizeof result) < 0) break;
+        if (!strcmp(verb, "give")) hand_over(test, atoi(strtok(NULL, "\n")));
         if (!strcmp(verb, "show") && write(test, buffer, sizeof buffer) < 0) break;
     }
     return NULL;
@@ -90,6 +91,9 @@ int main(int count, char **arguments) {
     char notice[128];
     receive(0, notice, sizeof notice);
     int link = received;
+    /* A launcher waits to hear from a core. */
+    write(link, (char[]){FIRST_ASK}, sizeof(char[]){FIRST_ASK});
+    read(link, notice, sizeof notice);
     receive(0, notice, sizeof notice);
     hand_over(received, link);
     hand_over(received, 0);

@@ -1,94 +1,164 @@
 //! Launches `puppet.c` as a split bundle, and drives its processes.
 
 use std::fmt::Display;
+use std::fs::{self, File};
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
-use std::sync::Arc;
 use std::time::Duration;
 
 use donjon_channel::descriptor;
 use donjon_home::Home;
-use donjon_host::bundle::{LOADER, Label, Source, Sources, Tree};
-use donjon_host::launcher::{Instance, Launcher, Setup};
+use donjon_host::bundle::{self, LOADER, Label, Source, Sources, Trees};
 use donjon_protocol::control::{Ask, Notice, Reply};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::identity::{Identity, Kind, Limits, Platform, Unlock};
-use donjon_tests::{Machine, Outcome, executable};
+use donjon_protocol::lobby::{Knock, MAX_LOBBY_MESSAGE, Response};
+use donjon_tests::{Daemon, Machine, Outcome, children_of, skip};
 use rustix::net::RecvFlags;
 
 pub const MEMORY: u64 = 64 << 20;
 const PATIENCE: Duration = Duration::from_secs(120);
 
+/// Who the launcher is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Host {
+    Tester,
+    RootWithoutCgroup,
+    OrdinaryUser,
+}
+
+impl Host {
+    pub fn all() -> Vec<Self> {
+        match is_root() {
+            true => vec![Self::Tester, Self::RootWithoutCgroup, Self::OrdinaryUser],
+            false => vec![Self::Tester],
+        }
+    }
+}
+
+pub fn is_root() -> bool {
+    let is_root = rustix::process::geteuid().is_root();
+    if !is_root {
+        skip("it takes root to set up other hosts");
+    }
+    is_root
+}
+
 pub struct Rig {
-    pub machine: Machine,
-    pub instance: Arc<Instance>,
+    pub launcher: Daemon,
     pub core: Puppet,
     pub init: Puppet,
     link: UnixStream,
     notices: UnixStream,
+    pub machine: Machine,
 }
 
-/// The bundle, in the machine's cache. Its other files aim at the sandbox's own folders.
-pub fn bundle(machine: &Machine, name: Option<&str>, limits: Limits) -> (Launcher, Label, Tree) {
+/// Writes the machine's file `bundle`. Its other files aim at the sandbox's own folders.
+pub fn pack(machine: &Machine, limits: Limits) {
+    let workshop = Machine::default();
     let (source, program) =
-        (machine.file("puppet.c", include_str!("puppet.c")), machine.path("puppet"));
-    let options = ["-static-pie", "-O1", "-Wall", "-Wno-unused-result", "-o", &program, &source];
-    Outcome::of(Command::new("cc").args(options), b"").ok();
+        (workshop.file("puppet.c", include_str!("puppet.c")), workshop.path("puppet"));
+    let first_ask: String = frame(&Ask::Resolver).iter().map(|byte| format!("{byte},")).collect();
+    let mut compiler = Command::new("cc");
+    compiler.args(["-static-pie", "-Wall", "-Wno-unused-result", "-o", &program, &source]);
+    Outcome::of(compiler.arg(format!("-DFIRST_ASK={first_ask}")), b"").ok();
     let programs = [format!("lib/{LOADER}"), "core".into()];
     let mut sources = Sources::from(programs.map(|it| (it, Source::File(program.clone().into()))));
     for folder in ["etc", "proc", "dev", "sys", "tmp", "usr/bin"] {
         sources.insert(format!("{folder}/planted"), Source::Bytes(b"planted".into()));
     }
-    let home = Home::at(&machine.home()).unwrap();
-    let launcher = Launcher { executable: executable(), ..Launcher::new(&home).unwrap() };
-    let tree = launcher.trees.build(&sources).unwrap();
+    let tree = Trees::new(&Home::at(&workshop.home()).unwrap()).build(&sources).unwrap();
     let identity = Identity {
         kind: Kind::Native,
         platform: Platform::Process,
         owner: Secret::random().public_key(),
-        name: name.map(|name| name.parse().unwrap()),
+        name: Some("app".parse().unwrap()),
         tree: tree.digest,
         runtime: String::new(),
-        limits: Limits { memory: MEMORY, ..limits },
+        limits: Limits { memory: limits.memory.max(MEMORY), ..limits },
         pin: None,
         unlock: Unlock::Platform,
     };
-    (launcher, Label { identity, signed: None }, tree)
+    let file = File::create(machine.path("bundle")).unwrap();
+    bundle::write(&Label { identity, signed: None }, &tree, file).unwrap();
+}
+
+/// `donjon launch` of that file, after a script has changed a mount namespace of its own.
+pub fn launch_after(machine: &Machine, script: &str) -> Command {
+    let launch = launch(machine);
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-c", &format!(r#"{script} && exec "$0" "$@""#)]);
+    command.arg(launch.get_program()).args(launch.get_args()).env("DONJON_HOME", machine.home());
+    command
+}
+
+fn launch(machine: &Machine) -> Command {
+    machine.command(&["launch", &machine.path("bundle"), "--listen", &machine.path("socket")])
+}
+
+impl Default for Rig {
+    fn default() -> Self {
+        Self::on(Host::Tester, Limits::default())
+    }
 }
 
 impl Rig {
-    pub fn run() -> Self {
-        Self::on(Machine::default(), None, Limits::default())
-    }
+    pub fn on(host: Host, limits: Limits) -> Self {
+        let machine = match host {
+            Host::OrdinaryUser => Machine::of_user(61_015, None),
+            _ => Machine::default(),
+        };
+        pack(&machine, limits);
+        let command = match host {
+            Host::RootWithoutCgroup => launch_after(&machine, "mount -t tmpfs none /sys/fs/cgroup"),
+            _ => launch(&machine),
+        };
+        let launcher = Daemon::start(command, machine.path("log"));
 
-    pub fn named() -> Self {
-        Self::on(Machine::default(), Some("app"), Limits::default())
-    }
-
-    pub fn on(machine: Machine, name: Option<&str>, limits: Limits) -> Self {
-        let (launcher, label, tree) = bundle(&machine, name, limits);
-        let setup = Setup::new(&launcher, &label, &tree).unwrap();
-        let instance = Instance::start(&launcher, setup, None).unwrap();
-        let core = Puppet::at(instance.connect().unwrap());
+        let core = Puppet::at(UnixStream::connect(machine.path("socket")).unwrap().into());
+        let knock = Knock::Visit { owner: None, name: "app".parse().unwrap() };
+        descriptor::send(&core.0, &frame(&knock), None).unwrap();
+        assert!(matches!(read_frame(&core.0, MAX_LOBBY_MESSAGE).unwrap(), Response::Done));
         let [link, notices] = [(); 2].map(|()| Puppet::at(receive(&core.0, &mut [0]).unwrap()).0);
         let init = Puppet::at(ask(&link, &Ask::Sandbox).1.unwrap());
-        Self { machine, instance, core, init, link, notices }
+        Self { launcher, core, init, link, notices, machine }
     }
 
     pub fn ask(&self, what: &Ask) -> (Reply, Option<OwnedFd>) {
         ask(&self.link, what)
     }
-}
 
-impl Drop for Rig {
-    fn drop(&mut self) {
-        self.instance.kill_after(Duration::ZERO);
-        let _ = self.link.shutdown(std::net::Shutdown::Both);
-        if !std::thread::panicking() {
-            self.instance.wait();
+    /// The next that the launcher sends to the core.
+    pub fn notice(&self) -> Notice {
+        read_frame(&self.notices, 4096).unwrap()
+    }
+
+    pub fn core_pid(&self) -> u32 {
+        self.machine.pid("app")
+    }
+
+    pub fn keeper_pid(&self) -> u32 {
+        let core = self.core_pid();
+        children_of(self.launcher.pid()).into_iter().find(|pid| *pid != core).unwrap()
+    }
+
+    /// Of the process that has this id in the sandbox.
+    pub fn host_pid(&self, id: u32) -> u32 {
+        self.ask(&Ask::Workload(Some(id)));
+        self.machine.standing("app")["workload_pid"].as_u64().unwrap() as u32
+    }
+
+    /// How many processes there are in the PID namespace of `member`.
+    pub fn processes_beside(member: u32) -> impl Fn() -> usize {
+        let namespace = fs::read_link(format!("/proc/{member}/ns/pid")).unwrap();
+        move || {
+            let all = fs::read_dir("/proc").unwrap().flatten();
+            all.flat_map(|it| fs::read_link(it.path().join("ns/pid")))
+                .filter(|it| *it == namespace)
+                .count()
         }
     }
 }
@@ -154,6 +224,11 @@ impl Puppet {
         let length = self.call(libc::SYS_read, format!("{file} @ 16384"));
         self.call(libc::SYS_close, file);
         String::from_utf8_lossy(&self.buffer()[..length as usize]).into()
+    }
+
+    pub fn hand_over(&self, descriptor: i64) -> OwnedFd {
+        self.obey(&format!("give {descriptor}"), None);
+        receive(&self.0, &mut [0]).unwrap()
     }
 
     /// A new process, after an `execve`, and its id.

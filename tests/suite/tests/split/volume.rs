@@ -3,12 +3,12 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
-use std::time::Duration;
 
 use donjon_protocol::control::Ask;
-use donjon_tests::{eventually, is_alive};
+use donjon_protocol::identity::Limits;
+use donjon_tests::{eventually, is_alive, kill};
 
-use crate::rig::{Puppet, Rig};
+use crate::rig::{Host, Puppet, Rig};
 
 /// Leaves `victim` waiting for the answer to a request that has been read, which no signal ends.
 /// It holds the only descriptor of the connection.
@@ -28,12 +28,24 @@ fn deadlock(rig: &Rig, victim: &Puppet, folder: i64) {
 }
 
 #[test]
-fn a_workload_that_holds_the_connection_and_waits_on_it_is_ended() {
-    let rig = Rig::named();
-    let (child, id) = rig.init.child();
-    rig.ask(&Ask::Workload(Some(id)));
-    let pid = rig.instance.workload_pid().unwrap();
-    deadlock(&rig, &child, child.open("/data", libc::O_PATH));
-    rig.instance.kill_after(Duration::ZERO);
-    eventually("the workload ends", || (!is_alive(pid)).then_some(()));
+fn a_workload_that_holds_the_connection_and_waits_on_it_ends_with_the_launcher() {
+    for host in Host::all() {
+        let rig = Rig::on(host, Limits::default());
+        let (child, id) = rig.init.child();
+        let processes = [rig.host_pid(id), rig.keeper_pid()];
+        deadlock(&rig, &child, child.open("/data", libc::O_PATH));
+        kill(rig.launcher.pid());
+        eventually("all processes end", || (!processes.into_iter().any(is_alive)).then_some(()));
+    }
+}
+
+#[test]
+fn a_core_that_waits_on_its_own_mount_is_stopped() {
+    let rig = Rig::default();
+    let processes = [rig.core_pid(), rig.host_pid(1), rig.keeper_pid()];
+    let folder = rig.init.hand_over(rig.init.open("/data", libc::O_PATH));
+    deadlock(&rig, &rig.core, rig.core.obey("take", Some(folder.as_fd())));
+    let Rig { launcher, .. } = rig;
+    assert_eq!(launcher.terminate(), Some(0));
+    assert!(!processes.into_iter().any(is_alive));
 }

@@ -1,0 +1,151 @@
+//! Holds all of a sandbox's processes together to the limits on memory, tasks and processors.
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::Limits;
+use rustix::thread::CpuSet;
+
+use super::MAX_TASKS;
+use super::cgroup::Cgroup;
+use super::procfs::Meminfo;
+use super::uplink::Uplink;
+use super::usage::{Meter, Usage};
+
+/// Memory is checked again before it could reach its limit at this rate, in bytes a second.
+const FASTEST_GROWTH: f64 = 4e9;
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// An idle workload is checked no more often. Where nothing but checking limits its tasks, no less.
+const STEADY_PAUSE: Duration = Duration::from_millis(100);
+/// The pause is at least so many times as long as the check took.
+const PAUSE_PER_CHECK: u32 = 20;
+/// How long killing may take to bring the sandbox within its limits.
+const KILLING_PATIENCE: Duration = Duration::from_secs(5);
+const REPEAT_AFTER: Duration = Duration::from_secs(60);
+
+pub struct Monitor {
+    pub limits: Limits,
+    pub cgroup: Cgroup,
+    /// Whether the kernel refuses a task past the limit. It exempts root from `RLIMIT_NPROC`.
+    pub kernel_limits_tasks: bool,
+    pub meter: Meter,
+    pub meminfo: Meminfo,
+    pub launcher: Arc<Uplink>,
+}
+
+impl Monitor {
+    /// Returns when the sandbox cannot be kept within a limit, and must end.
+    pub fn run(&self) -> Fault {
+        let (mut last, mut idle_pause) = (Usage::default(), SHORTEST_PAUSE);
+        let (mut forks, mut kills) = (Refusals::default(), Refusals::default());
+        loop {
+            let began = Instant::now();
+            // A failure, such as a want of descriptors, passes.
+            let usage = self.measure().unwrap_or(last);
+            let cost = began.elapsed();
+            if let Some(fault) = self.exceeded(usage) {
+                self.launcher.exceeded(fault.clone());
+                if !self.kill_workload(usage) {
+                    return fault;
+                }
+                last = Usage::default();
+                continue;
+            }
+            if forks.is_news(self.cgroup.refused_forks() + u64::from(self.is_full(usage))) {
+                self.launcher.refused(format!(
+                    "the workload has reached the limit of {MAX_TASKS} processes and threads"
+                ));
+            }
+            if kills.is_news(self.cgroup.out_of_memory_kills()) {
+                let line = "the kernel killed a process for want of memory; raise --memory";
+                self.launcher.refused(line.into());
+            }
+            if usage == last {
+                idle_pause = STEADY_PAUSE.min(idle_pause + Duration::from_millis(1));
+            } else {
+                let _ = self.meminfo.update(self.limits.memory, usage.memory);
+                self.launcher.report_memory(usage.memory);
+                (last, idle_pause) = (usage, SHORTEST_PAUSE);
+            }
+            let headroom = (self.limits.memory - usage.memory) as f64;
+            let pause = Duration::from_secs_f64(headroom / FASTEST_GROWTH);
+            let longest = if self.kernel_limits_tasks { LONGEST_PAUSE } else { STEADY_PAUSE };
+            sleep(pause.max(idle_pause).max(cost * PAUSE_PER_CHECK).min(longest));
+        }
+    }
+
+    fn measure(&self) -> io::Result<Usage> {
+        let usage = self.meter.measure(self.limits.memory)?;
+        if usage.memory <= self.limits.memory {
+            return Ok(usage);
+        }
+        // Until its `execve`, the child of a `vfork` shows all of its parent's memory as its own.
+        sleep(SHORTEST_PAUSE);
+        self.meter.measure(self.limits.memory)
+    }
+
+    fn exceeded(&self, usage: Usage) -> Option<Fault> {
+        if usage.memory > self.limits.memory {
+            return Some(self.limits.memory_fault());
+        }
+        let text = || format!("stopped at the limit of {MAX_TASKS} processes and threads");
+        (usage.tasks > MAX_TASKS && !self.kernel_limits_tasks).then(|| Fault::limit(text()))
+    }
+
+    /// `RLIMIT_NPROC` keeps no count of its refusals. It covers the keeper's threads too.
+    fn is_full(&self, usage: Usage) -> bool {
+        let own = || std::fs::metadata("/proc/self/task").map_or(0, |it| it.nlink() - 2);
+        !self.cgroup.limits_tasks() && usage.tasks + own() >= MAX_TASKS
+    }
+
+    /// Fails if init itself is past a limit, or if processes multiply faster than they die.
+    fn kill_workload(&self, before: Usage) -> bool {
+        let deadline = Instant::now() + KILLING_PATIENCE;
+        while Instant::now() < deadline {
+            let _ = self.meter.kill_all_but_init();
+            sleep(SHORTEST_PAUSE);
+            match self.meter.measure(self.limits.memory) {
+                Ok(now) if self.exceeded(now).is_none() => return true,
+                Ok(now) if now.memory / 2 > before.memory.max(self.limits.memory) => break,
+                Ok(now) if now.tasks / 2 > before.tasks.max(MAX_TASKS) => break,
+                _ => {}
+            }
+        }
+        false
+    }
+}
+
+/// Keeps one kind of refusal from filling the log.
+#[derive(Default)]
+struct Refusals {
+    count: u64,
+    told: Option<Instant>,
+}
+
+impl Refusals {
+    fn is_news(&mut self, count: u64) -> bool {
+        let has_grown = count > std::mem::replace(&mut self.count, count);
+        let is_news = has_grown && self.told.is_none_or(|told| told.elapsed() > REPEAT_AFTER);
+        if is_news {
+            self.told = Some(Instant::now());
+        }
+        is_news
+    }
+}
+
+/// Keeps this process and its children on so many processors. A quota alone would not do, since
+/// runtimes size their pools of threads by this set.
+pub fn keep_to_processors(count: u16) -> io::Result<()> {
+    let allowed = rustix::thread::sched_getaffinity(None)?;
+    // The scheduler has put this process where there was room, which spreads the sandboxes out.
+    let current = rustix::thread::sched_getcpu();
+    let in_turn = (current..CpuSet::MAX_CPU).chain(0..current);
+    let mut chosen = CpuSet::new();
+    in_turn.filter(|it| allowed.is_set(*it)).take(count.into()).for_each(|it| chosen.set(it));
+    Ok(rustix::thread::sched_setaffinity(None, &chosen)?)
+}

@@ -1,0 +1,84 @@
+//! What a keeper says to its launcher.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use donjon_protocol::fault::Fault;
+use minicbor::{Decode, Encode};
+
+use super::Plan;
+use super::channel::Channel;
+use crate::launcher::readable;
+
+/// How long a workload that is past a limit may go on, because the launcher is slow.
+const NOTICE_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Encode, Decode)]
+pub enum Event {
+    /// With it come init's pidfd, the socket to init, the network's link, and the FUSE connection
+    /// if there is one.
+    #[n(0)]
+    Built {
+        #[n(0)]
+        init: u32,
+    },
+    #[n(1)]
+    Failed(#[n(0)] String),
+    /// How many bytes the sandbox's processes now hold.
+    #[n(2)]
+    Memory(#[n(0)] u64),
+    #[n(3)]
+    Refused(#[n(0)] String),
+    /// With it comes a channel, which the launcher closes once it has told the core.
+    #[n(4)]
+    Exceeded(#[n(0)] Fault),
+    /// The sandbox could not be kept within a limit, and is being ended.
+    #[n(5)]
+    Abort(#[n(0)] Fault),
+}
+
+/// A failure to send means that the launcher has gone, which the keeper notices by itself.
+pub struct Uplink(Channel);
+
+impl Uplink {
+    pub fn from_standard_input() -> io::Result<Self> {
+        Ok(Self(Channel(io::stdin().as_fd().try_clone_to_owned()?)))
+    }
+
+    pub fn receive_plan(&self) -> io::Result<Plan> {
+        Ok(self.0.receive()?.0)
+    }
+
+    pub fn send(&self, event: &Event, descriptors: &[BorrowedFd]) -> io::Result<()> {
+        self.0.send(event, descriptors)
+    }
+
+    pub fn report_memory(&self, bytes: u64) {
+        let _ = self.send(&Event::Memory(bytes), &[]);
+    }
+
+    pub fn refused(&self, line: String) {
+        let _ = self.send(&Event::Refused(line), &[]);
+    }
+
+    /// Returns when the notice is on its way to the core.
+    pub fn exceeded(&self, fault: Fault) {
+        if let Ok(reply) = self.request(&Event::Exceeded(fault)) {
+            readable([reply.as_fd()], Some(NOTICE_PATIENCE));
+        }
+    }
+
+    /// Each request has a channel of its own for the reply, so threads need not take turns.
+    fn request(&self, event: &Event) -> io::Result<Channel> {
+        let (ours, theirs) = Channel::pair()?;
+        self.send(event, &[theirs.as_fd()])?;
+        Ok(ours)
+    }
+}
+
+impl AsFd for Uplink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
