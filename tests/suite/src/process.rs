@@ -64,3 +64,12 @@ pub fn children_of(pid: u32) -> Vec<u32> {
     let line = format!("\nPPid:\t{pid}\n");
     all.filter(|other| status_of(*other).contains(&line)).collect()
 }
+
+/// A launcher's children, less the keepers of sandboxes.
+pub fn enclaves_of(launcher: u32) -> Vec<u32> {
+    let is_keeper = |pid: &u32| {
+        let names = ["cmdline", "comm"].map(|file| fs::read(format!("/proc/{pid}/{file}")));
+        names.into_iter().flatten().any(|name| name.starts_with(b"donjon-keeper"))
+    };
+    children_of(launcher).into_iter().filter(|pid| !is_keeper(pid)).collect()
+}

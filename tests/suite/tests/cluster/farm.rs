@@ -7,7 +7,7 @@ use std::process::Command;
 use donjon_client::record::load_roster;
 use donjon_home::Home;
 use donjon_protocol::cluster::Roster;
-use donjon_tests::{Daemon, Machine, Outcome, children_of, eventually, is_alive};
+use donjon_tests::{Daemon, Machine, Outcome, enclaves_of, eventually, is_alive};
 use serde_json::{Value, json};
 
 use crate::network::{Network, address};
@@ -150,7 +150,7 @@ impl Farm {
     }
 
     pub fn enclaves(&self, host: usize) -> Vec<u32> {
-        children_of(self.hosts[host].daemon.as_ref().unwrap().pid())
+        enclaves_of(self.hosts[host].daemon.as_ref().unwrap().pid())
     }
 
     pub fn sealed_folder(&self, host: usize) -> PathBuf {

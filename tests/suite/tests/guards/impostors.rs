@@ -8,7 +8,7 @@ use donjon_client::record::Record;
 use donjon_home::Home;
 use donjon_host::bundle::{IMAGE, PROGRAM};
 use donjon_tests::{
-    Daemon, Machine, Outcome, Platform, children_of, eventually, free_port, platform, signal,
+    Daemon, Machine, Outcome, Platform, enclaves_of, eventually, free_port, platform, signal,
 };
 
 use crate::tap::Tap;
@@ -97,9 +97,9 @@ fn a_changed_image_or_runtime_is_refused() {
     fs::set_permissions(&draft, fs::metadata(&cached).unwrap().permissions()).unwrap();
     fs::rename(draft, cached).unwrap();
     let launcher = scene.launcher.as_ref().unwrap().pid();
-    let genuine = children_of(launcher)[0];
+    let genuine = enclaves_of(launcher)[0];
     signal(genuine, "KILL");
-    eventually("it restarts", || children_of(launcher).into_iter().find(|pid| *pid != genuine));
+    eventually("it restarts", || enclaves_of(launcher).into_iter().find(|pid| *pid != genuine));
     scene.is_refused("its image or runtime has other bytes");
 
     for file in [IMAGE, PROGRAM] {

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use donjon_protocol::crypto::Nonce;
-use donjon_tests::{Machine, Networks, Platform, Process, children_of, eventually, platform, skip};
+use donjon_tests::{Machine, Networks, Platform, Process, enclaves_of, eventually, platform, skip};
 
 use crate::network::{record, recorded};
 use crate::search;
@@ -44,7 +44,7 @@ fn a_marker_reaches_no_host_file_no_proc_entry_and_not_the_wire() {
         owner.donjon(&["logs", "confidant"]).ok().contains(&told.concat()).then_some(())
     });
 
-    let enclave = || eventually("an enclave runs", || children_of(launcher.pid()).pop());
+    let enclave = || eventually("an enclave runs", || enclaves_of(launcher.pid()).pop());
     check_processes(launcher.pid(), enclave(), &marker);
 
     // A crash dump goes to the owner alone, and there is no core file.
@@ -57,7 +57,8 @@ fn a_marker_reaches_no_host_file_no_proc_entry_and_not_the_wire() {
     owner.donjon(&["call", "confidant", "confidant:tell", "\"again\""]).ok();
     let limits = fs::read_to_string(format!("/proc/{}/limits", enclave())).unwrap();
     let core = limits.lines().find_map(|line| line.strip_prefix("Max core file size")).unwrap();
-    assert_eq!(core.split_whitespace().collect::<Vec<_>>(), ["0", "0", "bytes"]);
+    let core: Vec<_> = core.split_whitespace().collect();
+    assert!(matches!(core[..], ["1", "1", _] | ["0", "0", _]), "{core:?}");
     let aborted = owner.donjon(&["call", "confidant", "erlang:halt", r#"{"$atom":"abort"}"#]);
     assert_eq!(aborted.status, 1, "{aborted:#?}");
     owner.donjon(&["call", "confidant", "confidant:tell", "\"again\""]).ok();

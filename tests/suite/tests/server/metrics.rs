@@ -85,4 +85,11 @@ fn metrics_follow_each_users_enclaves() {
     donjon_tests::eventually("the restart is counted", || {
         (server.metrics().sum("restarts_total") == restarts + 1).then_some(())
     });
+
+    // So is one of the workload alone, where that has a process of its own.
+    user.line("call app erlang:node").ok();
+    donjon_tests::kill(user.workload_pid("app"));
+    donjon_tests::eventually("the workload's restart is counted", || {
+        (server.metrics().sum("restarts_total") == restarts + 2).then_some(())
+    });
 }

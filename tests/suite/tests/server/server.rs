@@ -10,7 +10,7 @@ use std::process::Command;
 use donjon_client::Address;
 use donjon_client::lobby::Lobby;
 use donjon_tests::{
-    Daemon, Machine, Outcome, Process, children_of, eventually, free_port, is_alive, signal,
+    Daemon, Machine, Outcome, Process, enclaves_of, eventually, free_port, is_alive, signal,
 };
 use parking_lot::RwLock;
 
@@ -82,7 +82,7 @@ impl Server {
 
     /// The processes of its enclaves, spares included.
     pub fn enclaves(&self) -> Vec<u32> {
-        children_of(self.pid()).into_iter().filter(|pid| is_alive(*pid)).collect()
+        enclaves_of(self.pid()).into_iter().filter(|pid| is_alive(*pid)).collect()
     }
 
     pub fn address(&self) -> String {
