@@ -99,6 +99,20 @@ impl App {
         kill(self.pid("app"));
     }
 
+    /// Returns once the core has started it again.
+    pub fn kill_workload(&self) {
+        let (core, workload) = (self.pid("app"), self.workload_pid("app"));
+        assert_ne!(core, workload);
+        kill(workload);
+        eventually("it is back", || {
+            let standing = self.standing("app");
+            let is_new =
+                standing["workload_pid"].as_u64().is_some_and(|it| it != u64::from(workload));
+            (is_new && standing["state"] == "running").then_some(())
+        });
+        assert_eq!(self.pid("app"), core);
+    }
+
     /// As a power cut would. The enclave dies with its launcher.
     pub fn kill_launcher_of(&self, enclave: u32) {
         let mut ancestors = std::iter::successors(parent_of(enclave), |pid| parent_of(*pid));

@@ -14,4 +14,5 @@ mod releases;
 mod snapshot;
 mod store;
 mod upgrade;
+mod volume;
 mod witness;

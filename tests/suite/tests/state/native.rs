@@ -8,21 +8,26 @@ use serde_json::json;
 use crate::app::App;
 
 const SCRIBE: &str = r#"-module(scribe).
--export([write/0]).
+-export([write/0, write_raw/0]).
 -on_load(load/0).
 load() -> erlang:load_nif("./scribe", 0).
 write() -> erlang:nif_error(not_loaded).
+write_raw() -> erlang:nif_error(not_loaded).
 "#;
 
-#[test]
-fn what_a_nif_wrote_by_stream_or_mapping_survives_once_synced() {
-    let app = App::with_probe(&[]);
+fn with_scribe(options: &[&str]) -> App {
+    let app = App::with_probe(options);
     let mut compiler = Command::new("cc");
     compiler.args(["-shared", "-fPIC", "-o", &app.path("scribe.so")]);
     compiler.arg(format!("-I{DEBIAN_OTP}/usr/include"));
     Outcome::of(compiler.arg(app.file("scribe.c", include_str!("scribe.c"))), b"").ok();
     app.order("deploy", &["--file", "scribe.so", &app.file("scribe.erl", SCRIBE)]).ok();
+    app
+}
 
+#[test]
+fn what_a_nif_wrote_by_stream_or_mapping_survives_once_synced() {
+    let app = with_scribe(&[]);
     assert_eq!(app.call("scribe:write", json!([])).json(), 0);
     app.kill();
     assert_eq!(app.call("probe:read", json!(["streamed"])).json(), "words");
@@ -30,6 +35,21 @@ fn what_a_nif_wrote_by_stream_or_mapping_survives_once_synced() {
     if platform() == Platform::Process {
         assert_eq!(app.call("probe:read", json!(["mapped"])).json(), "pages");
     }
+}
+
+#[test]
+fn raw_system_calls_and_mappings_outlive_the_workload_without_a_sync() {
+    let app = with_scribe(&["--platform", "process"]);
+    let check = || {
+        assert_eq!(app.call("probe:read", json!(["raw/file"])).json(), "bytes");
+        assert_eq!(app.call("probe:read", json!(["raw/mapped"])).json(), "pages");
+    };
+    assert_eq!(app.call("scribe:write_raw", json!([])).json(), 0);
+    app.kill_workload();
+    check();
+    app.stop();
+    app.start(&["--platform", "process"]).ok();
+    check();
 }
 
 #[test]

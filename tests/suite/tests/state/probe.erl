@@ -1,7 +1,9 @@
-%% @doc What the tests of state call. Whatever writes has synced before it returns.
+%% @doc What the tests of state call. Whatever writes has synced before it returns, but
+%% for `jot' and `shell'.
 -module(probe).
 
 -export([write/2, fill/2, read/1, size_of/1, change/1, tree/0, record/1, recorded/0]).
+-export([jot/1, shell/1]).
 -export([env/1, otp/0, can_listen/1, print/1, print_lines/1, crash/1]).
 -export([echo/1, raise/0, leave/0, a_fun/0, a_pid/0, is_known/1, hang/0, hanging/0, bulk/0]).
 
@@ -70,6 +72,14 @@ recorded() ->
     <<Latest:32, _/binary>> = Whole = read("latest"),
     Whole = binary:copy(<<Latest:32>>, 300),
     [length(Numbers), Latest].
+
+%% @doc Like `record', without the sync.
+jot(Number) ->
+    ok = file:write_file("latest.new", binary:copy(<<Number:32>>, 300)),
+    ok = file:rename("latest.new", "latest"),
+    file:write_file("numbers", <<Number:32>>, [append]) =:= ok.
+
+shell(Command) -> unicode:characters_to_binary(os:cmd(binary_to_list(Command))).
 
 env(Name) -> unicode:characters_to_binary(os:getenv(binary_to_list(Name), "")).
 
