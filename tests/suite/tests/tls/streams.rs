@@ -90,6 +90,17 @@ fn a_back_end_that_is_down_fails_its_clients_until_it_is_back() {
     assert_eq!(rest(client), ("back".into(), None));
 }
 
+/// Its answer and its end may both be there by the time that the enclave looks at the socket.
+#[test]
+fn a_back_end_that_answers_and_closes_at_once_is_heard() {
+    let backend = Backend::new();
+    let front = Front::serving(backend.port, "");
+    std::thread::spawn(move || (0..200).try_for_each(|_| backend.accept().write_all(b"bye")));
+    for _ in 0..200 {
+        assert_eq!(rest(front.connect()), ("bye".into(), None), "{}", front.log());
+    }
+}
+
 fn peak_memory(pid: u32) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();

@@ -4,6 +4,7 @@ use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Identity, Platform};
@@ -17,6 +18,8 @@ use crate::target::Target;
 
 /// The kernel cuts it to `net.core.somaxconn`.
 const BACKLOG: i32 = 65535;
+/// How long a worker may stand still for one connection. A back end nearby takes far less.
+const BLOCKING_CONNECT: Duration = Duration::from_millis(2);
 
 #[derive(Clone)]
 pub struct Listener {
@@ -97,16 +100,32 @@ fn stream_socket(address: SocketAddr) -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
-pub fn dial(address: &Address) -> io::Result<End> {
+/// `may_speak_first` is whether the peer might answer and close before it has been sent anything.
+pub fn dial(address: &Address, may_speak_first: bool) -> io::Result<End> {
     let address = match address {
         Address::Unix(path) => return Ok(End::new(donjon_core::enclave().dial(path)?.into())),
         Address::Tcp(address) => *address,
     };
     let mut end = End::new(TcpStream::from(stream_socket(address)?));
-    end.connecting = match net::connect(&end.socket, &address) {
+    let connected = match donjon_core::enclave().identity.platform {
+        Platform::Sgx if may_speak_first => connect_blocking(&end.socket, address)?,
+        _ => net::connect(&end.socket, &address),
+    };
+    end.connecting = match connected {
         // On loopback it is over already, which spares a round through epoll.
         Err(Errno::INPROGRESS) => end.socket.peer_addr().is_err(),
         connected => connected.map(|()| false)?,
     };
     Ok(end)
+}
+
+/// If the peer has closed by the time that Gramine polls a connection in progress, Gramine calls
+/// it refused, and what the peer sent is lost. A blocking call has no such gap. Once its time is
+/// up, it gives `EINPROGRESS` as the other would.
+fn connect_blocking(socket: &TcpStream, address: SocketAddr) -> io::Result<Result<(), Errno>> {
+    socket.set_write_timeout(Some(BLOCKING_CONNECT))?;
+    socket.set_nonblocking(false)?;
+    let connected = net::connect(socket, &address);
+    socket.set_nonblocking(true)?;
+    Ok(connected)
 }

@@ -53,7 +53,7 @@ impl Target {
 
     /// `protocol` is what a site's visitor has agreed on, which the back end must then speak.
     pub fn dial(&self, protocol: Option<&[u8]>) -> io::Result<End> {
-        let mut end = sockets::dial(&self.address)?;
+        let mut end = sockets::dial(&self.address, self.tls.is_none())?;
         if let Some((settings, name)) = self.tls.clone() {
             let alpn =
                 protocol.map_or_else(|| settings.alpn_protocols.clone(), |it| vec![it.into()]);
