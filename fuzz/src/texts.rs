@@ -41,6 +41,7 @@ fn reads_as_saved<T: PartialEq + Debug, E: Display>(
 
 /// Words that are written out again split the same way.
 fn check_flags(text: &str) -> Option<()> {
+    assert!(flags::mentions(&format!("atom {text}"), "atom"));
     let variables = [("NAME".into(), "${NAME} \"".into())].into();
     let words = accepted(flags::words(&flags::substitute(text, &variables)))?;
     let escape = |word: &String| word.chars().flat_map(|c| ['\\', c]).collect::<String>() + "'' ";

@@ -1,7 +1,10 @@
-//! Hardware evidence without the hardware: real quotes, a stand-in for SGX, and Gramine's signer.
+//! SGX without the hardware: real quotes, a stand-in, Gramine's signer, and what Gramine lacks.
 
+mod gramine;
 mod input;
 mod real_evidence;
+mod refusals;
+mod releases;
 mod session;
 mod signer;
 mod stand_in;

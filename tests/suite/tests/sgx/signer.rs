@@ -8,6 +8,8 @@ use donjon_home::Home;
 use donjon_host::bundle::{self, SignedManifest, Trees};
 use donjon_tests::{Machine, Outcome, Platform, platform};
 
+use crate::gramine::is_left_to_gramine;
+
 /// Gives the MRENCLAVE, and leaves the bundle in a file called `name`.
 fn pack(owner: &Machine, name: &str) -> String {
     owner.donjon(&["pack", "beam", "--platform", "sgx", "--name", name, "--out", name]).ok()
@@ -22,16 +24,6 @@ fn sigstruct(owner: &Machine, name: &str) -> serde_json::Value {
     let file = owner.file("enclave.sig", &**signed(owner, name).sigstruct);
     let mut view = Command::new("gramine-sgx-sigstruct-view");
     Outcome::of(view.args(["--output-format", "json", &file]), b"").json()
-}
-
-/// CI has no Gramine, so this is no skip that it could fail on.
-fn is_left_to_gramine() -> bool {
-    let left = platform() == Platform::Process;
-    if left {
-        let note = b"NOT RUN: a test of Gramine's signer, which `make test-gramine` runs\n";
-        std::io::Write::write_all(&mut std::io::stderr(), note).unwrap();
-    }
-    left
 }
 
 #[test]

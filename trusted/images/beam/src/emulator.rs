@@ -9,7 +9,7 @@ use donjon_beam_launch::{Command, Variables};
 use donjon_core::{Call, ClusterEvent, Deployment, Image, Parts, Peer, Responder};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::tls::Tls;
-use donjon_workload::{identity, workspace};
+use donjon_workload::workspace;
 
 use crate::agent::AGENT;
 use crate::peers::PEERS;
@@ -71,9 +71,8 @@ impl Emulator for ThisEmulator {
     }
 
     fn start(&self, launch: Launch) -> Result<(), Fault> {
-        let Launch { program, mut variables, arguments, member } = launch;
-        modules::lay_out().and_then(|()| support::lay_out()).map_err(workspace::fault)?;
-        variables.entry("ERL_INETRC".into()).or_insert(support::INETRC.into());
+        let Launch { program, variables, arguments, member } = launch;
+        modules::lay_out().map_err(workspace::fault)?;
         let command = match program {
             Program::Node => Command::node(variables)?,
             Program::Release(root) => Command::release(&root, variables)?,
@@ -82,11 +81,12 @@ impl Emulator for ThisEmulator {
                 None => Command::module(&file, variables)?,
             },
         };
-        let launch = command.finish(identity().platform, member.as_deref(), &arguments)?;
-        if launch.0.iter().any(|word| word.contains('\0')) {
+        let launch = command.finish(member.as_deref(), &arguments)?;
+        if launch.line.iter().any(|word| word.contains('\0')) {
             return Err(Fault::failed("an argument holds a zero byte"));
         }
-        self.launch.get_or_init(|| launch);
+        support::prepare(&launch).map_err(workspace::fault)?;
+        self.launch.get_or_init(|| (launch.line, launch.variables));
         Ok(())
     }
 

@@ -1,27 +1,17 @@
-//! The resolver's settings, for a node that cannot start a program to look names up.
+//! The last steps before the start of a node that shares its process with the core.
 
 use std::{fs, io};
 
+use donjon_beam_launch::{Launch, inetrc};
 use donjon_core::enclave;
 
-use crate::libc;
+use crate::libc::{expect_udp_sockets, refusals};
 
-pub const INETRC: &str = "/work/inetrc";
-
-pub fn lay_out() -> io::Result<()> {
-    fs::write(INETRC, inetrc(enclave().resolver()))
-}
-
-/// The `native` method would start a program, and only TCP can be filtered by port.
-fn inetrc(resolver: Option<u16>) -> String {
-    let lookup = resolver.map_or("{lookup, [file]}.".into(), |port| {
-        format!("{{lookup, [file, dns]}}. {{usevc, true}}. {{nameserver, {{127,0,0,1}}, {port}}}.")
-    });
-    // Without UDP, OTP cannot ask for the host's name. It takes these, and would search that domain.
-    let names = format!(r#"["localhost", "{}", "nohost", "nohost.nodomain"]"#, libc::HOST_NAME);
-    format!(
-        r#"{{resolv_conf, ""}}. {{hosts_file, ""}}. clear_search. {{domain, ""}}. {lookup}
-           {{host, {{127,0,0,1}}, {names}}}. {{host, {{0,0,0,0,0,0,0,1}}, {names}}}.
-        "#
-    )
+/// Logs what the workload will not get, and writes its resolver's settings.
+pub fn prepare(launch: &Launch) -> io::Result<()> {
+    launch.notices.iter().for_each(|notice| refusals::log(notice));
+    expect_udp_sockets(launch.udp_at_boot);
+    let resolver = enclave().resolver();
+    fs::write(inetrc::FALLBACK, inetrc::text(resolver, ""))?;
+    fs::write(inetrc::PATH, inetrc::text(resolver, &launch.inetrc))
 }

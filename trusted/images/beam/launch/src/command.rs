@@ -1,13 +1,16 @@
 //! The emulator's arguments and environment.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::path::Path;
 
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::identity::Platform;
+use donjon_protocol::text::Escaped;
 
 use crate::flags::words;
+use crate::release::Release;
+use crate::unsupported;
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -16,31 +19,38 @@ pub const OTP: &str = "/otp";
 /// Where the image's own modules lie.
 pub const AGENT: &str = "/work/agent";
 
-/// Flags that would start a program, need a terminal, or open the node to distribution.
-const DROPPED: [&str; 9] = [
-    "-detached",
-    "-dist_listen",
-    "-epmd_module",
-    "-erl_epmd_port",
-    "-heart",
-    "-proto_dist",
-    "-remsh",
-    "-ssl_dist_optfile",
-    "-start_epmd",
-];
+/// How deep one `-args_file` may lie within others.
+const MAX_NESTING: usize = 16;
 
+#[derive(Default)]
 pub struct Command {
     pub variables: Variables,
     pub(crate) root: String,
+    pub(crate) release: Option<Release>,
     emulator: Vec<String>,
     init: Vec<String>,
     pub(crate) extra: Vec<String>,
+    pub(crate) notices: Vec<String>,
+    /// How many files of flags are being read.
+    nesting: usize,
+}
+
+/// All that the emulator is started with.
+#[derive(Debug)]
+pub struct Launch {
+    pub line: Vec<String>,
+    pub variables: Variables,
+    /// The workload's own settings, for [`crate::inetrc::text`].
+    pub inetrc: String,
+    /// Lines for the log, about what the workload asked for and does not get.
+    pub notices: Vec<String>,
+    /// How often OTP itself will open a UDP socket as it boots, to ask for the host's name.
+    pub udp_at_boot: usize,
 }
 
 impl Command {
     pub(crate) fn new(variables: Variables) -> Result<Self, Fault> {
-        let (root, emulator, init, extra) = (OTP.into(), Vec::new(), Vec::new(), Vec::new());
-        let mut command = Self { variables, root, emulator, init, extra };
+        let mut command = Self { variables, root: OTP.into(), ..Self::default() };
         command.add_from_variable("ERL_AFLAGS")?;
         Ok(command)
     }
@@ -97,6 +107,40 @@ impl Command {
         value
     }
 
+    /// Removes one of an application's parameters, which come in pairs, and gives its last value.
+    pub(crate) fn take_parameter(&mut self, application: &str, name: &str) -> Option<String> {
+        let (mut value, mut at) = (None, 0);
+        while at < self.init.len() {
+            at += 1;
+            let is_wanted = self.init[at - 1] == application;
+            while is_wanted && self.init[at..].iter().take(2).filter(|it| is_value(it)).count() == 2
+            {
+                match self.init[at] == name {
+                    true => value = self.init.drain(at..at + 2).nth(1),
+                    false => at += 2,
+                }
+            }
+        }
+        value
+    }
+
+    /// Has the node evaluate this once it has booted, before all else.
+    pub(crate) fn eval_first(&mut self, expression: &str) {
+        self.init.splice(..0, ["-eval".into(), expression.into()]);
+    }
+
+    /// To a script, a variable that is empty is not set.
+    pub(crate) fn variable(&self, name: &str) -> Option<String> {
+        self.variables.get(name).filter(|value| !value.is_empty()).cloned()
+    }
+
+    pub(crate) fn ignore(&mut self, what: &str, reason: &str) {
+        let notice = format!("{what} is ignored on sgx: {reason}");
+        if !self.notices.contains(&notice) {
+            self.notices.push(notice);
+        }
+    }
+
     pub(crate) fn has(&self, flag: &str) -> bool {
         self.init.iter().any(|word| word == flag)
     }
@@ -105,24 +149,41 @@ impl Command {
         self.add_flags(words(self.variables.get(name).map_or("", String::as_str))?)
     }
 
+    /// A relative path is tried in the working directory, and then in the release.
+    pub(crate) fn add_args_file(&mut self, path: &str) -> Result<(), Fault> {
+        let failed = |why: String| Fault::failed(format!("-args_file {}: {why}", Escaped(path)));
+        if self.nesting == MAX_NESTING {
+            return Err(failed(format!("it includes itself, or lies {MAX_NESTING} files deep")));
+        }
+        let bytes = fs::read(path).or_else(|_| fs::read(Path::new(&self.root).join(path)));
+        let bytes = bytes.map_err(|error| {
+            failed(format!("{error}; put it in the release, or send it with --file"))
+        })?;
+        self.nesting += 1;
+        self.add_flags(words(&String::from_utf8_lossy(&bytes))?)?;
+        self.nesting -= 1;
+        Ok(())
+    }
+
     /// Sorts flags as `erl` does: those with a plus are the emulator's, the rest are init's.
     pub(crate) fn add_flags(&mut self, words: Vec<String>) -> Result<(), Fault> {
-        let is_value = |word: &String| match word.strip_prefix('-') {
-            Some(rest) => rest.starts_with(|c: char| c.is_ascii_digit()),
-            None => !word.starts_with('+'),
-        };
         let mut words = words.into_iter().peekable();
         while let Some(word) = words.next() {
+            if let Some(reason) = unsupported::reason(&word) {
+                let values: Vec<_> =
+                    std::iter::from_fn(|| words.next_if(|it| is_value(it))).collect();
+                if !unsupported::changes_nothing(&word, &values) {
+                    self.ignore(&Escaped(&word).to_string(), reason);
+                }
+                continue;
+            }
             match word.as_str() {
                 "-extra" => self.extra.extend(words.by_ref()),
                 "-env" => self.variables.extend(words.next().zip(words.next())),
-                "-args_file" => {
-                    return Err(Fault::failed("-args_file is not read: put its flags in vm.args"));
-                }
-                flag if DROPPED.contains(&flag) => while words.next_if(is_value).is_some() {},
+                "-args_file" => self.add_args_file(&words.next().unwrap_or_default())?,
                 flag if flag.starts_with('+') => {
                     self.emulator.push(flag.replacen('+', "-", 1));
-                    self.emulator.extend(words.next_if(is_value));
+                    self.emulator.extend(words.next_if(|it| is_value(it)));
                 }
                 _ => self.init.push(word),
             }
@@ -130,23 +191,32 @@ impl Command {
         Ok(())
     }
 
-    /// The whole command line, with the program's own `arguments` last. `node` is its name in a cluster.
-    pub fn finish(
-        mut self,
-        platform: Platform,
-        node: Option<&str>,
-        arguments: &[String],
-    ) -> Result<(Vec<String>, Variables), Fault> {
+    /// `arguments` are the program's, or those of a release's script. `node` is its name in a cluster.
+    pub fn finish(mut self, node: Option<&str>, mut arguments: &[String]) -> Result<Launch, Fault> {
+        if let Some(release) = self.release.take() {
+            release.start(&mut self, std::mem::take(&mut arguments))?;
+        }
         self.add_from_variable("ERL_FLAGS")?;
         self.add_from_variable("ERL_ZFLAGS")?;
+        if self.variables.keys().any(|it| it.starts_with("ERL_OTP") && it.ends_with("_FLAGS")) {
+            self.ignore("ERL_OTP<N>_FLAGS", "put those flags in ERL_FLAGS instead");
+        }
+        let inetrc = self.replace_inetrc();
+        // Each would fail to start its program, and take os_mon and then the node down.
+        for service in ["start_cpu_sup", "start_disksup", "start_memsup"] {
+            self.take_parameter("-os_mon", service);
+            self.add(&["-os_mon", service, "false"]);
+        }
         // Mnesia's files belong to a node name, which must not change with the OTP or the machine.
         for (flag, host) in [("-sname", "@localhost"), ("-name", "@localhost.localdomain")] {
             let name = self.init.iter_mut().skip_while(|word| *word != flag).nth(1);
             name.into_iter().filter(|name| !name.contains('@')).for_each(|name| *name += host);
         }
+        let mut udp_at_boot = 1;
         if let Some(node) = node {
             self.join(node)?;
         } else if self.has("-sname") || self.has("-name") {
+            udp_at_boot += 1;
             self.add(&["-dist_listen", "false", "-start_epmd", "false"]);
             if !self.has("-setcookie") {
                 self.add(&["-setcookie", &Nonce::random().to_string()]);
@@ -158,25 +228,28 @@ impl Command {
         }
         let bin = format!("{}/bin", self.root);
         let mut line: Vec<String> = vec!["beam.smp".into(), "-Bd".into(), "-fnu".into()];
-        if platform == Platform::Sgx {
-            // An enclave's address space and threads are fixed when it is built.
-            let cores = std::thread::available_parallelism().map_or(1, usize::from).min(32);
-            let cores = format!("{cores}:{cores}");
-            line.extend(["-MIscs", "64", "-SDio", "4", "-S", &cores].map(Into::into));
-            // A scheduler that waits busily yields over and over, and each yield leaves the enclave.
-            line.extend(["-sbwt", "none", "-sbwtdcpu", "none", "-sbwtdio", "none"].map(Into::into));
-        }
+        // An enclave's address space and threads are fixed when it is built.
+        let cores = std::thread::available_parallelism().map_or(1, usize::from).min(32);
+        let cores = format!("{cores}:{cores}");
+        line.extend(["-MIscs", "64", "-SDio", "4", "-S", &cores].map(Into::into));
+        // A scheduler that waits busily yields over and over, and each yield leaves the enclave.
+        line.extend(["-sbwt", "none", "-sbwtdcpu", "none", "-sbwtdio", "none"].map(Into::into));
         line.extend(self.emulator);
-        if platform == Platform::Sgx {
-            // Gramine has no timerfd, without which a polling scheduler's timers never fire.
-            line.extend(["-IOs", "false"].map(Into::into));
-        }
+        // Gramine has no timerfd, without which a polling scheduler's timers never fire.
+        line.extend(["-IOs", "false"].map(Into::into));
         let home = self.variables.get("HOME").map_or("/", String::as_str);
         let place = ["--", "-root", &self.root, "-bindir", &bin, "-progname", "erl", "--"];
         line.extend(place.into_iter().chain(["-home", home, "--", "-noshell"]).map(Into::into));
         line.extend(self.init.into_iter().chain(["-extra".into()]).chain(self.extra));
         line.extend_from_slice(arguments);
         self.variables.extend([("ROOTDIR".into(), self.root), ("BINDIR".into(), bin)]);
-        Ok((line, self.variables))
+        Ok(Launch { line, variables: self.variables, inetrc, notices: self.notices, udp_at_boot })
+    }
+}
+
+fn is_value(word: &str) -> bool {
+    match word.strip_prefix('-') {
+        Some(rest) => rest.starts_with(|c: char| c.is_ascii_digit()),
+        None => !word.starts_with('+'),
     }
 }

@@ -1,4 +1,4 @@
-//! Reads flags as `vm.args` and `ERL_FLAGS` hold them.
+//! Reads flags as `vm.args` and `ERL_FLAGS` hold them, and fills in templates.
 
 use donjon_protocol::fault::Fault;
 
@@ -31,16 +31,55 @@ pub fn words(text: &str) -> Result<Vec<String>, Fault> {
 }
 
 /// Replaces `${NAME}` and `${NAME:-default}`, as the start script of a rebar3 release does.
+/// A default may hold tuples and further references.
 pub fn substitute(template: &str, variables: &Variables) -> String {
     let mut text = String::new();
-    let mut rest = template;
-    while let Some((before, after)) = rest.split_once("${")
-        && let Some((reference, after)) = after.split_once('}')
-    {
+    // What is left of the template, and of each default that is being read within it.
+    let mut pending = vec![template];
+    while let Some(rest) = pending.pop() {
+        let found = rest.split_once("${").and_then(|(before, it)| Some((before, close_brace(it)?)));
+        let Some((before, (reference, after))) = found else {
+            text += rest;
+            continue;
+        };
         let (name, default) = reference.split_once(":-").unwrap_or((reference, ""));
-        let value = variables.get(name).filter(|value| !value.is_empty());
-        text.extend([before, value.map_or(default, String::as_str)]);
-        rest = after;
+        text += before;
+        pending.push(after);
+        match variables.get(name).filter(|value| !value.is_empty()) {
+            Some(value) => text += value,
+            None => pending.push(default),
+        }
     }
-    text + rest
+    text
+}
+
+/// Splits at the brace that closes one which was just opened. If the braces on this line do not
+/// balance, that is the first.
+fn close_brace(text: &str) -> Option<(&str, &str)> {
+    let mut depth = 1usize;
+    let end = text.bytes().take_while(|byte| *byte != b'\n').position(|byte| {
+        depth = depth + usize::from(byte == b'{') - usize::from(byte == b'}');
+        depth == 0
+    });
+    end.map(|end| (&text[..end], &text[end + 1..])).or_else(|| text.split_once('}'))
+}
+
+/// Whether a file of Erlang terms holds this word, other than in a string or a comment.
+pub fn mentions(terms: &str, atom: &str) -> bool {
+    let mut code = String::new();
+    let mut characters = terms.chars();
+    while let Some(c) = characters.next() {
+        match c {
+            '%' => _ = characters.find(|c| *c == '\n'),
+            '$' => _ = characters.next(),
+            '"' => {
+                while characters.find(|c| matches!(c, '"' | '\\')) == Some('\\') {
+                    characters.next();
+                }
+            }
+            _ => {}
+        }
+        code.push(c);
+    }
+    code.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == atom)
 }

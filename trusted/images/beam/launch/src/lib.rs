@@ -1,5 +1,5 @@
-//! What `erl`, `escript` and a release's start script would do before the emulator runs. They
-//! cannot do it here, since an enclave starts no programs.
+//! What `erl`, `escript` and a release's start script would do before the emulator runs. Under
+//! Gramine they cannot do it themselves, since no program can be started.
 
 #![forbid(unsafe_code)]
 
@@ -7,9 +7,13 @@ mod arguments;
 pub mod boot;
 mod command;
 pub mod flags;
+pub mod inetrc;
 mod member;
+mod refusals;
 mod release;
 pub mod term;
+mod unsupported;
 
 pub use arguments::Arguments;
-pub use command::{AGENT, Command, OTP, Variables};
+pub use command::{AGENT, Command, Launch, OTP, Variables};
+pub use refusals::Refusals;

@@ -1,17 +1,17 @@
-//! What the emulator expects of a system and an enclave lacks.
+//! What the emulator expects of a system and Gramine lacks.
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
 use std::mem;
 use std::sync::OnceLock;
 
-use donjon_protocol::identity::Platform;
+use donjon_beam_launch::inetrc::HOST_NAME;
 use libc::{msghdr, pid_t, rusage, size_t, ssize_t};
 
-use super::{bytes, fail, stand_in};
+use super::{bytes, fail, refusals, stand_in};
 
-/// The same on every machine. Without a dot, OTP 25 would start a program to look the name up.
-pub const HOST_NAME: &str = "localhost.localdomain";
+const NO_PROGRAMS: &str =
+    "starting a program refused: on sgx there is no os:cmd, and no port program";
 
 stand_in! {
     fn gethostname(name: *mut c_char, size: size_t) -> c_int => |_real| {
@@ -44,6 +44,9 @@ stand_in! {
 
 stand_in! {
     fn fork() -> pid_t => |_real| {
+        if HELPER_SOCKET.get().is_some() {
+            refusals::log(NO_PROGRAMS);
+        }
         HELPER_SOCKET.get_or_init(|| {
             let [ours, helpers] = LAST_PAIR.get();
             // The emulator closes the helper's end, and must not see it closed.
@@ -59,6 +62,7 @@ stand_in! {
         if HELPER_SOCKET.get() != Some(&socket) {
             return real(socket, message, flags);
         }
+        refusals::log(NO_PROGRAMS);
         let pieces = std::slice::from_raw_parts((*message).msg_iov, (*message).msg_iovlen);
         pieces.iter().map(|piece| bytes(piece.iov_base, piece.iov_len).len() as ssize_t).sum()
     }
@@ -69,7 +73,6 @@ stand_in! {
         let result = real(file, buffer, size);
         if let (0, 1.., Ok(length)) = (file, size, result.try_into())
             && let Some(enclave) = donjon_core::started()
-            && enclave.identity.platform == Platform::Sgx
         {
             enclave.count_input(length);
         }
@@ -79,10 +82,7 @@ stand_in! {
 
 stand_in! {
     /// Gramine lacks this, and the emulator aborts if it fails.
-    fn getrusage(who: c_int, usage: *mut rusage) -> c_int => |real| {
-        if crate::enclave().identity.platform == Platform::Process {
-            return real(who, usage);
-        }
+    fn getrusage(_who: c_int, usage: *mut rusage) -> c_int => |_real| {
         static START: OnceLock<std::time::Instant> = OnceLock::new();
         let elapsed = START.get_or_init(std::time::Instant::now).elapsed();
         usage.write(mem::zeroed());

@@ -1,5 +1,5 @@
 use donjon_beam_launch::Variables;
-use donjon_beam_launch::flags::{substitute, words};
+use donjon_beam_launch::flags::{mentions, substitute, words};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -19,9 +19,13 @@ fn written_word() -> impl Strategy<Value = (String, String)> {
 fn piece(value: String) -> impl Strategy<Value = (String, String)> {
     prop_oneof![
         "([a-zé }\n]|\\$[a-z]| \\{){0,5}".prop_map(|it| (it.clone(), it)),
-        "\\$\\{SET(:-[a-z]{0,3})?\\}".prop_map(move |it| (it, value.clone())),
+        "\\$\\{SET(:-[a-z]{0,3}|:-\\{1,2,3\\}|:-\\$\\{EMPTY\\})?\\}"
+            .prop_map(move |it| (it, value.clone())),
         "\\$\\{(UNSET|EMPTY)\\}".prop_map(|it| (it, String::new())),
-        ("UNSET|EMPTY", "[a-z:-]{0,5}").prop_map(|(name, it)| (format!("${{{name}:-{it}}}"), it)),
+        ("UNSET|EMPTY", "[a-z:-]{0,5}|\\{1,(\\{2\\})?,3\\}")
+            .prop_map(|(name, it)| (format!("${{{name}:-{it}}}"), it)),
+        "[a-z]{0,3}"
+            .prop_map(|it| (format!("${{UNSET:-{{${{EMPTY:-{it}}}}}}}"), format!("{{{it}}}"))),
     ]
 }
 
@@ -47,6 +51,18 @@ proptest! {
         let open = before + &quote + &after;
         prop_assert!(words(&open).is_err());
         prop_assert!(words(&(open + &quote)).is_ok());
+    }
+
+    #[test]
+    fn a_word_counts_only_outside_strings_and_comments(
+        around in vec(r#"%[a-z" ]{0,4}native\n|"(%|\\"|native| ){0,4}"|\$["%]|not_native|[{}.,]"#, 0..6),
+        place in any::<prop::sample::Index>(),
+        word in "native|'native'",
+    ) {
+        prop_assert!(!mentions(&around.join(" "), "native"));
+        let mut around = around;
+        around.insert(place.index(around.len() + 1), word);
+        prop_assert!(mentions(&around.join(" "), "native"));
     }
 
     #[test]
