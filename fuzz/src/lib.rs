@@ -4,6 +4,7 @@
 //! input that is merely refused. Its `seeds` are inputs that get past every signature and checksum.
 
 pub mod archives;
+pub mod dns;
 pub mod documents;
 pub mod elf;
 pub mod erlang;
@@ -44,8 +45,8 @@ macro_rules! targets {
 }
 
 pub const TARGETS: &[Target] = targets![
-    archives, documents, elf, erlang, folder, keys, messages, quotes, ring, store, texts, values,
-    vault
+    archives, dns, documents, elf, erlang, folder, keys, messages, quotes, ring, store, texts,
+    values, vault
 ];
 
 /// Like [`Result::ok`], once it is seen that the error could not drive a terminal.

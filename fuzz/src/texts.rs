@@ -1,4 +1,4 @@
-//! What people write: policies, env files, lists of users, emulator flags and permits.
+//! What people write: policies, env files, lists of users, emulator flags, permits and network rules.
 //!
 //! A TLS configuration is not among them, since reading one looks up the names in it.
 
@@ -8,6 +8,7 @@ use donjon_beam_launch::flags;
 use donjon_client::workload::env_file;
 use donjon_host::server::parse_users;
 use donjon_protocol::grant::Permit;
+use donjon_protocol::network::Destination;
 use donjon_verifier::Policy;
 
 use crate::input::tagged;
@@ -23,6 +24,7 @@ pub fn check(input: &[u8]) -> Option<()> {
         b'u' => reads_as_saved(text()?, parse_users),
         b'f' => check_flags(text()?),
         b'g' => text()?.split_once(' ').and_then(|(permit, target)| check_permit(permit, target)),
+        b'n' => check_rule(text()?),
         _ => None,
     }
 }
@@ -68,6 +70,14 @@ fn check_permit(permit: &str, target: &str) -> Option<()> {
     Some(())
 }
 
+/// A rule is stored as it is shown, so that must read as the same rule.
+fn check_rule(text: &str) -> Option<()> {
+    let rule: Destination = accepted(text.parse())?;
+    assert_eq!(rule.to_string().parse(), Ok(rule.clone()));
+    assert!(rule.is_within(std::slice::from_ref(&rule)));
+    Some(())
+}
+
 pub fn seeds() -> Vec<Vec<u8>> {
     let (hash, key) = ("ab".repeat(48), samples::HOST.public_key());
     let policy = format!(
@@ -83,5 +93,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         tagged(b'u', format!("# a\n{key} one\n\n{key}# b\n")),
         tagged(b'f', "+S 1 # a\n-x \"a b\" c\\ d '' ${OTHER:-e}\n"),
         tagged(b'g', "call:api:*_v*1 api:get_v_v21"),
+        tagged(b'n', "[::ffff:10.0.0.0/104]:53-54/udp"),
+        tagged(b'n', "Db.example.test.:5432"),
     ]
 }

@@ -1,6 +1,7 @@
 //! Properties of what a host reads and decides.
 
 mod bundle;
+mod dns;
 mod protection;
 #[path = "../../../protocol/tests/support/mod.rs"]
 mod support;

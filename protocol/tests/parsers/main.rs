@@ -3,6 +3,7 @@
 mod encoding;
 mod lua;
 mod names;
+mod network;
 #[path = "../support/mod.rs"]
 mod support;
 mod value;

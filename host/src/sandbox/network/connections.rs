@@ -140,10 +140,13 @@ impl Connections {
     pub fn on_event(&mut self, source: Source, id: Id, flags: EventFlags) {
         let Some(connection) = self.open.get_mut(&id) else { return };
         let is_host = source == Source::HostEnd;
-        let end = if is_host { &mut connection.host } else { &mut connection.proxy };
-        if flags.contains(EventFlags::ERR) {
+        let Connection { host, proxy, listener } = connection;
+        let (end, other) = if is_host { (host, &*proxy) } else { (proxy, &*host) };
+        // With nothing left to send to it, reading comes to the error in its turn. What its peer
+        // sent before closing in good order then still arrives whole.
+        if flags.contains(EventFlags::ERR) && !other.is_finished {
             if !is_host && sockopt::socket_error(&end.socket) == Ok(Err(Errno::CONNREFUSED)) {
-                self.refusing.extend(connection.listener);
+                self.refusing.extend(*listener);
             }
             return self.abort(id);
         }

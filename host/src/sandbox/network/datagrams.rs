@@ -16,6 +16,7 @@ use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 use super::flows::{Flows, Route};
 use super::icmp::Packet;
 use super::link::Bind;
+use super::lookups::{self, Waiter};
 use super::names::Verdict;
 use super::namespaces::Side;
 use super::reactor::{Id, Message, Source};
@@ -165,8 +166,7 @@ impl Datagrams {
         let outlet = self.outlets.get(&id)?;
         let datagram = sys::receive_datagram(&outlet.socket, buffer).ok()?;
         let (from, to) = (datagram.source, SocketAddr::new(datagram.destination?, outlet.port));
-        let is_inside = Side::Workload.has(to.ip()) || Side::Gateway.has(to.ip());
-        if is_inside || Side::between(from.ip(), to.ip()) != outlet.side {
+        if sockets::is_on_wire(to.ip()) || Side::between(from.ip(), to.ip()) != outlet.side {
             cx.icmp.reject(Packet { from, to, sequence: None }, Errno::CONNREFUSED);
         } else {
             self.send(cx, from, to, &buffer[..datagram.length]);
@@ -178,8 +178,8 @@ impl Datagrams {
         if self.flows.find(from, to).is_none()
             && let Verdict::LookUp(names) = cx.names.judge(Udp, to)
         {
-            let _ = cx
-                .look_up(names, Message::DatagramLookedUp(Held { from, to, bytes: bytes.into() }));
+            let held = Held { from, to, bytes: bytes.into() };
+            let _ = lookups::start(cx, names, Waiter::Datagram(held));
         } else {
             self.send_if_allowed(cx, from, to, bytes);
         }

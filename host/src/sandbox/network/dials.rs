@@ -18,8 +18,10 @@ use rustix::net::{self, sockopt};
 
 use super::connections::{Connections, MAX_CONNECTIONS};
 use super::icmp::Packet;
+use super::lookups::{self, Waiter};
 use super::names::Verdict;
 use super::namespaces::Side;
+use super::netlink::LOOPBACK;
 use super::notifications::Call;
 use super::reactor::{Id, Message, Source};
 use super::relay::Context;
@@ -34,7 +36,7 @@ const LOOKUP_PATIENCE: Duration = Duration::from_millis(100);
 struct Dial {
     syn: Packet,
     /// The listener that keeps the SYN from being refused.
-    _sink: OwnedFd,
+    sink: OwnedFd,
     /// `None` while host names are looked up.
     host: Option<OwnedFd>,
 }
@@ -59,7 +61,14 @@ fn destination(given: SocketAddr) -> SocketAddr {
 impl Dials {
     pub fn connect(&mut self, cx: &mut Context, call: Call, given: SocketAddr) {
         let to = destination(given);
-        if to.port() == 0 || Side::Workload.has(to.ip()) || Side::Gateway.has(to.ip()) {
+        if to.port() == 0 || sockets::is_on_wire(to.ip()) {
+            return;
+        }
+        // Erlang's distribution is bound so, to keep it inside.
+        if sys::bound_interface(call.socket.as_fd()) == Ok(LOOPBACK) {
+            if !to.ip().is_loopback() {
+                call.answer(Err(Errno::NETUNREACH));
+            }
             return;
         }
         let is_sink = || self.pending.values().any(|dial| dial.syn.to == to);
@@ -70,7 +79,7 @@ impl Dials {
         match cx.names.judge(Tcp, to) {
             Verdict::Allowed => self.allow(cx, id, call, given),
             Verdict::Refused => refuse(cx, call, to),
-            Verdict::LookUp(names) => match cx.look_up(names, Message::DialLookedUp(id)) {
+            Verdict::LookUp(names) => match lookups::start(cx, names, Waiter::Dial(id)) {
                 Ok(()) => {
                     self.held.insert(id, (call, given));
                     cx.reactor.after(LOOKUP_PATIENCE, Message::ReleaseCaller(id));
@@ -149,7 +158,7 @@ impl Dials {
     }
 
     pub fn on_answered(&mut self, cx: &mut Context, id: Id, connections: &mut Connections) {
-        let Some(Dial { syn, _sink: sink, host: Some(host) }) = self.pending.remove(&id) else {
+        let Some(Dial { syn, sink, host: Some(host) }) = self.pending.remove(&id) else {
             return;
         };
         cx.reactor.forget(&host);
@@ -224,5 +233,5 @@ fn send_syn(
         sockopt::set_socket_reuseaddr(socket, true).map_err(failed)?;
     }
     let from = sockets::local_address(socket).map_err(failed)?;
-    Ok(Dial { syn: Packet { from, to, sequence }, _sink: sink, host: None })
+    Ok(Dial { syn: Packet { from, to, sequence }, sink, host: None })
 }

@@ -1,7 +1,7 @@
 //! The host's listeners for published TCP ports, and the visitors that come through them.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
@@ -119,7 +119,7 @@ impl Listeners {
             if to.ip().is_unspecified() {
                 to.set_ip(match sockets::local_address(&visitor)?.ip() {
                     // Such an address means nothing without the host's interface.
-                    std::net::IpAddr::V6(it) if it.is_unicast_link_local() => {
+                    IpAddr::V6(it) if it.is_unicast_link_local() => {
                         Side::Workload.address(it.into())
                     }
                     dialled => dialled,

@@ -21,6 +21,7 @@ mod host;
 mod icmp;
 mod link;
 mod listeners;
+mod lookups;
 mod name_server;
 mod names;
 mod namespaces;
@@ -37,6 +38,7 @@ mod sys;
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::panic::AssertUnwindSafe;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -84,7 +86,9 @@ pub(super) fn start(
             Err(error) => drop(sender.send(Err(error))),
             Ok(relay) => {
                 let _ = sender.send(Ok(Network(relay.mailbox())));
-                relay.run()
+                // The sandbox is not left running with no network.
+                let _ = std::panic::catch_unwind(AssertUnwindSafe(|| relay.run()));
+                std::process::exit(126)
             }
         }
     })?;

@@ -70,12 +70,9 @@ impl Namespaces {
             File::open("/proc/thread-self/ns/net").step("open the gateway's namespace")?;
         let (gateway, current) = (gateway.into(), Side::Gateway.into());
         let mut namespaces = Self { workload, gateway, current, has_ipv6: false };
-        // Refused datagrams are counted by these messages. Under a read-only /proc/sys, some are not.
-        let _ = fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0");
-        let _ = fs::write("/proc/sys/net/ipv6/icmp/ratemask", "\n");
-
         let open = |side| {
-            let netlink = namespaces.enter(side).and_then(|()| Netlink::open());
+            let netlink =
+                namespaces.enter(side).inspect(|()| tune()).and_then(|()| Netlink::open());
             netlink
                 .map(|it| (side, it))
                 .step("open a netlink socket (a unit must allow AF_NETLINK)")
@@ -115,6 +112,19 @@ impl Namespaces {
     /// The wildcard address of each family that works here.
     pub fn families(&self) -> impl Iterator<Item = IpAddr> + use<> {
         [ANY_IPV4].into_iter().chain(self.has_ipv6.then_some(ANY_IPV6))
+    }
+}
+
+/// The network works without these, as it must where `/proc/sys` is read-only.
+fn tune() {
+    for (setting, value) in [
+        // Refused datagrams are counted by ICMP's errors, so none of those is to be left out.
+        ("ipv4/icmp_ratemask", "0"),
+        ("ipv6/icmp/ratemask", "\n"),
+        // The closed connections of many visitors would come to hold every port of the loopback.
+        ("ipv4/tcp_max_tw_buckets", "4096"),
+    ] {
+        let _ = fs::write(format!("/proc/sys/net/{setting}"), value);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem::MaybeUninit;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
@@ -48,9 +48,7 @@ pub struct Ports {
 impl Ports {
     pub fn bind(&mut self, cx: &mut Context, call: Call, given: SocketAddr) {
         let address = sockets::canonical(given);
-        let is_own = |ip: std::net::IpAddr| {
-            Side::Workload.has(ip) || ip.is_loopback() || ip.is_unspecified()
-        };
+        let is_own = |ip: IpAddr| Side::Workload.has(ip) || ip.is_loopback() || ip.is_unspecified();
         let result = (|| {
             // The workload's namespace would take any address, so the host is asked.
             if !is_own(address.ip()) {
@@ -113,21 +111,29 @@ impl Ports {
         open_inside: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let Bind { transport, address, .. } = inside;
-        let known = self.open.iter().find(|(_, port)| port.inside == inside).map(|(id, _)| *id);
+        let is_published = cx.policy.publishes(transport, address.port());
+        if transport == Transport::Tcp && address.ip().is_loopback() && !is_published {
+            return open_inside();
+        }
+        let mut known = self.open.iter().find(|(_, port)| port.inside == inside).map(|it| *it.0);
+        // One that is not watched is most likely left over from a socket that has been closed.
+        if let Some(id) = known.take_if(|id| self.open[id].sockets.is_empty()) {
+            self.close(cx, id);
+            self.datagrams.vacate(address.port());
+        }
         if known.is_none() && self.open.len() >= MAX_OPEN {
             cx.log(format!(
                 "port refused: an enclave may have {MAX_OPEN} fixed ports open at once"
             ));
             return Err(Errno::NOBUFS);
         }
-        let is_published = cx.policy.publishes(transport, address.port());
         let outside = (is_published && known.is_none()).then(|| publish(cx, inside)).transpose()?;
         open_inside()?;
         let id = known.unwrap_or_else(|| cx.reactor.new_id());
         match (outside, transport) {
             (Some(socket), Transport::Tcp) => self.listeners.add(cx, id, socket, address)?,
             (Some(socket), Transport::Udp) => self.datagrams.add_port(cx, id, socket, inside)?,
-            (None, _) if is_published || address.ip().is_loopback() => {}
+            (None, _) if known.is_some() || address.ip().is_loopback() => {}
             (None, _) => cx.reactor.after(TRIAL, Message::Unpublished(id)),
         }
         let watch = self.watch(cx, &call.socket);

@@ -10,8 +10,6 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec};
 use rustix::io::Result;
 
-use super::datagrams::Held;
-
 /// Never used twice, so that a late event finds nothing.
 pub type Id = u64;
 
@@ -51,11 +49,9 @@ impl Source {
 
 pub enum Message {
     Refused(String),
-    /// The host names that this dial waits for have been looked up.
-    DialLookedUp(Id),
-    /// The caller of this dial has waited long enough for that.
+    LookedUp(Vec<String>),
+    /// The caller of this dial has waited long enough for a lookup.
     ReleaseCaller(Id),
-    DatagramLookedUp(Held),
     /// Whether this listener is Erlang's distribution, if the node has said.
     Distribution(Id, Option<bool>),
     ResumeAccepting(Id),

@@ -14,13 +14,14 @@ use super::dials::Dials;
 use super::host::Host;
 use super::icmp::Icmp;
 use super::link::Link;
+use super::lookups::{Lookups, Waiter};
 use super::names::Names;
-use super::namespaces::{Namespaces, Side};
+use super::namespaces::Namespaces;
 use super::notifications::{Notifications, Operation};
 use super::ports::Ports;
 use super::reactor::{Id, Mailbox, Message, Reactor, Source};
 use super::refusals::Refusals;
-use super::{Policy, datagrams, name_server};
+use super::{Policy, datagrams, name_server, sockets};
 use crate::{Result, Step};
 
 const EVENTS_AT_ONCE: usize = 256;
@@ -29,6 +30,7 @@ const EVENTS_AT_ONCE: usize = 256;
 pub struct Context {
     pub policy: Arc<Policy>,
     pub names: Arc<Names>,
+    pub lookups: Lookups,
     pub namespaces: Namespaces,
     pub host: Host,
     pub launcher: Link,
@@ -61,15 +63,6 @@ impl Context {
             );
         }
     }
-
-    /// Posts `then` once the names have been looked up.
-    pub fn look_up(&self, names: Vec<String>, then: Message) -> rustix::io::Result<()> {
-        let (known, mailbox) = (self.names.clone(), self.reactor.mailbox.clone());
-        self.host.spawn("lookup", move || {
-            names.iter().for_each(|name| known.look_up(name));
-            mailbox.post(then);
-        })
-    }
 }
 
 pub struct Relay {
@@ -96,8 +89,9 @@ impl Relay {
         let reactor = Reactor::new().step("start the network")?;
         reactor.watch_input(&notifications, Source::Notifications, 0).step("start the network")?;
         let icmp = Icmp::open(&namespaces, &reactor).step("open the network's ICMP sockets")?;
-        let refusals = Refusals::default();
-        let mut cx = Context { policy, names, namespaces, host, launcher, icmp, reactor, refusals };
+        let (lookups, refusals) = Default::default();
+        let mut cx =
+            Context { policy, names, lookups, namespaces, host, launcher, icmp, reactor, refusals };
         name_server::start(&cx).step("start the name server")?;
         let mut ports = Ports::default();
         ports.datagrams.open_outlets(&mut cx).step("open the network's UDP sockets")?;
@@ -159,9 +153,8 @@ impl Relay {
             // The workload's last process has ended.
             Source::Notifications => cx.reactor.forget(&self.notifications.0),
             Source::Icmp => {
-                let is_outside =
-                    |to: &SocketAddr| !Side::Workload.has(to.ip()) && !Side::Gateway.has(to.ip());
-                if let Some(to) = cx.icmp.next_undelivered(id).filter(is_outside) {
+                let undelivered = cx.icmp.next_undelivered(id);
+                if let Some(to) = undelivered.filter(|to| !sockets::is_on_wire(to.ip())) {
                     cx.log_refusal(Transport::Udp, to);
                 }
             }
@@ -193,9 +186,15 @@ impl Relay {
         let Self { cx, dials, ports, .. } = self;
         match message {
             Message::Refused(line) => cx.log(line),
-            Message::DialLookedUp(id) => dials.on_looked_up(cx, id),
+            Message::LookedUp(names) => {
+                for waiter in cx.lookups.finish(&names) {
+                    match waiter {
+                        Waiter::Dial(id) => dials.on_looked_up(cx, id),
+                        Waiter::Datagram(held) => ports.datagrams.on_looked_up(cx, held),
+                    }
+                }
+            }
             Message::ReleaseCaller(id) => dials.release_caller(cx, id),
-            Message::DatagramLookedUp(held) => ports.datagrams.on_looked_up(cx, held),
             Message::Distribution(id, answer) => ports.listeners.on_distribution(cx, id, answer),
             Message::ResumeAccepting(id) => ports.listeners.resume(cx, id),
             Message::Unpublished(id) => ports.report_unpublished(cx, id),

@@ -1,6 +1,6 @@
 //! Addresses, and the sockets that the relay makes inside the sandbox.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
@@ -33,6 +33,11 @@ pub fn canonical(address: SocketAddr) -> SocketAddr {
         ip @ IpAddr::V4(_) => SocketAddr::new(ip, address.port()),
         IpAddr::V6(_) => address,
     }
+}
+
+/// Whether it is the workload's own address or the gateway's, which nothing outside can have.
+pub fn is_on_wire(address: IpAddr) -> bool {
+    Side::Workload.has(address) || Side::Gateway.has(address)
 }
 
 /// The source address of the workload's traffic, unless it is the one that any socket would get.
@@ -85,13 +90,16 @@ impl Namespaces {
     /// A proxy socket for a visitor, connecting to the workload. It has another port than the
     /// visitor only if that one is taken, as it may be on the workload's loopback.
     pub fn visit(&self, transport: Transport, from: SocketAddr, to: SocketAddr) -> Result<OwnedFd> {
+        if is_on_wire(from.ip()) {
+            return Err(Errno::ADDRINUSE);
+        }
         let side = Side::between(from.ip(), to.ip());
         let from_port = |port| {
             let socket = self.socket(side, transport, from.ip())?;
             // A link-local address needs the interface, and the host's number for it means nothing.
             let from = match from {
                 SocketAddr::V6(from) => {
-                    std::net::SocketAddrV6::new(*from.ip(), port, 0, side.interface().index).into()
+                    SocketAddrV6::new(*from.ip(), port, 0, side.interface().index).into()
                 }
                 SocketAddr::V4(_) => SocketAddr::new(from.ip(), port),
             };

@@ -113,6 +113,14 @@ fn set_number(socket: BorrowedFd, level: c_int, name: c_int, value: c_int) -> Re
     unsafe { set_option(socket, level, name, value) }
 }
 
+fn get_number(socket: BorrowedFd, level: c_int, name: c_int) -> Result<u32> {
+    let (mut number, mut length) = (0u32, size_of::<u32>() as u32);
+    let room = (&raw mut number).cast();
+    // SAFETY: `room` is live for `length` bytes.
+    check(unsafe { libc::getsockopt(socket.as_raw_fd(), level, name, room, &mut length) })?;
+    Ok(number)
+}
+
 pub fn drop_all_packets(socket: impl AsFd) -> Result<()> {
     static FILTER: [sock_filter; 1] = [instruction(libc::BPF_RET, 0, 0, 0)];
     // SAFETY: the option takes a program, and this one's instructions are static.
@@ -126,22 +134,20 @@ pub fn defer_choice_of_port(socket: impl AsFd) -> Result<()> {
     set_number(socket.as_fd(), libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1)
 }
 
+/// The index of the interface that `SO_BINDTODEVICE` has chosen, or zero.
+pub fn bound_interface(socket: BorrowedFd) -> Result<u32> {
+    get_number(socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX)
+}
+
 /// The sequence number of the SYN that a connecting socket has sent. This clears `SO_REUSEADDR`.
 pub fn initial_sequence_number(socket: BorrowedFd) -> Result<u32> {
     const SEND_QUEUE: c_int = 2;
     const OFF_WITHOUT_PROBE: c_int = -1;
-    let (mut next, mut length) = (0u32, size_of::<u32>() as u32);
     set_number(socket, libc::SOL_TCP, libc::TCP_REPAIR, 1)?;
-    let read =
-        set_number(socket, libc::SOL_TCP, libc::TCP_REPAIR_QUEUE, SEND_QUEUE).and_then(|()| {
-            let (socket, value) = (socket.as_raw_fd(), (&raw mut next).cast());
-            // SAFETY: `value` has room for `length` bytes.
-            check(unsafe {
-                libc::getsockopt(socket, libc::SOL_TCP, libc::TCP_QUEUE_SEQ, value, &mut length)
-            })
-        });
+    let next = set_number(socket, libc::SOL_TCP, libc::TCP_REPAIR_QUEUE, SEND_QUEUE)
+        .and_then(|()| get_number(socket, libc::SOL_TCP, libc::TCP_QUEUE_SEQ));
     set_number(socket, libc::SOL_TCP, libc::TCP_REPAIR, OFF_WITHOUT_PROBE)?;
-    read.map(|_| next.wrapping_sub(1))
+    Ok(next?.wrapping_sub(1))
 }
 
 /// Makes [`receive_datagram`] tell the address that each datagram was sent to.

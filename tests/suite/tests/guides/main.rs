@@ -38,6 +38,7 @@ followed! {
     lua: "docs/lua.md",
     lua_module: "docs/lua-module.md",
     native: "docs/native.md",
+    network: "docs/network.md",
     pkcs11: "docs/pkcs11.md",
     platforms: "docs/platforms.md",
     servers: "docs/servers.md",
