@@ -16,6 +16,8 @@ const UNREACHABLE_V4: u8 = 3;
 const UNREACHABLE_V6: u8 = 1;
 const TCP: u8 = libc::IPPROTO_TCP as u8;
 const UDP: u8 = libc::IPPROTO_UDP as u8;
+/// The time to live of a packet that the relay quotes, by which it knows its own messages.
+const OWN_MARK: u8 = 0;
 
 /// A packet of the workload's, as far as an error quotes it.
 #[derive(Clone, Copy)]
@@ -49,12 +51,12 @@ impl Icmp {
         let _ = net::sendto(socket, &unreachable(packet, error), SendFlags::empty(), &workload);
     }
 
-    /// The destination of a datagram that the gateway had no socket for.
+    /// The destination of a datagram that no socket in the sandbox took.
     pub fn next_undelivered(&self, id: Id) -> Option<SocketAddr> {
         let mut message = [0; 128];
         let socket = self.0.get(id as usize)?;
         let (length, _, sender) = net::recvfrom(socket, &mut message, RecvFlags::empty()).ok()?;
-        let sender = SocketAddr::try_from(sender?).ok().filter(|it| !it.ip().is_loopback())?;
+        let sender = SocketAddr::try_from(sender?).ok()?;
         quoted_udp_destination(&message[..length], sender.is_ipv6())
     }
 }
@@ -71,11 +73,11 @@ fn unreachable(Packet { from, to, sequence }: Packet, error: Errno) -> Vec<u8> {
     let headers: &[u8] = match to {
         SocketAddr::V4(_) => &[
             UNREACHABLE_V4, code_v4, 0, 0, 0, 0, 0, 0, // ICMP
-            0x45, 0, 0, 28, 0, 0, 0, 0, 64, protocol, 0, 0, // IP, up to its addresses
+            0x45, 0, 0, 28, 0, 0, 0, 0, OWN_MARK, protocol, 0, 0, // IP, up to its addresses
         ],
         SocketAddr::V6(_) => &[
             UNREACHABLE_V6, code_v6, 0, 0, 0, 0, 0, 0, // ICMP
-            0x60, 0, 0, 0, 0, 8, protocol, 64, // IP, up to its addresses
+            0x60, 0, 0, 0, 0, 8, protocol, OWN_MARK, // IP, up to its addresses
         ],
     };
     let ports = [from.port(), to.port()].map(u16::to_be_bytes).concat();
@@ -90,11 +92,14 @@ fn unreachable(Packet { from, to, sequence }: Packet, error: Errno) -> Vec<u8> {
     message
 }
 
-/// Only the gateway's kernel writes these. A raw socket of IPv4 gets the outer IP header too.
+/// Only the kernel and the relay write these. A raw socket of IPv4 gets the outer IP header too.
 fn quoted_udp_destination(message: &[u8], is_ipv6: bool) -> Option<SocketAddr> {
     let after_ipv4_header = |packet: &[u8]| Some(usize::from(packet.first()? & 0xf) * 4);
     let message = if is_ipv6 { message } else { message.get(after_ipv4_header(message)?..)? };
     let quoted = message.get(8..)?;
+    if *quoted.get(if is_ipv6 { 7 } else { 8 })? == OWN_MARK {
+        return None;
+    }
     let (address, udp) = match (is_ipv6, message[0]) {
         (false, UNREACHABLE_V4) if quoted.get(9) == Some(&UDP) => {
             (IpAddr::from(*quoted.get(16..)?.first_chunk::<4>()?), after_ipv4_header(quoted)?)

@@ -153,8 +153,10 @@ impl Relay {
             // The workload's last process has ended.
             Source::Notifications => cx.reactor.forget(&self.notifications.0),
             Source::Icmp => {
-                let undelivered = cx.icmp.next_undelivered(id);
-                if let Some(to) = undelivered.filter(|to| !sockets::is_on_wire(to.ip())) {
+                if let Some(to) = cx.icmp.next_undelivered(id)
+                    && !sockets::is_on_wire(to.ip())
+                    && !cx.names.allows(Transport::Udp, to)
+                {
                     cx.log_refusal(Transport::Udp, to);
                 }
             }

@@ -82,10 +82,10 @@ fn a_failure_that_may_pass_is_not_taken_for_a_name_that_does_not_exist() {
             .unwrap()
             .to_owned()
     };
-    let server = name_server(&rig, "192.0.2.1");
+    let _server = name_server(&rig, "192.0.2.1");
     assert_eq!(["a", "srv"].map(|kind| reason("none.example.test", kind)), ["nxdomain"; 2]);
-    drop(server);
-    assert_eq!(["a", "srv"].map(|kind| reason("db.example.test", kind)), ["servfail"; 2]);
+    // It has nobody to ask about this domain.
+    assert_eq!(["a", "srv"].map(|kind| reason("db.example.invalid", kind)), ["servfail"; 2]);
 }
 
 #[test]

@@ -14,7 +14,9 @@ fn a_visitor_keeps_its_address_and_port() {
     assert_eq!(rig.eval("inside:echo(80, [inet6, {ipv6_v6only, true}])"), "80");
     let remote = ["192.0.2.2:80", "192.0.2.3:8999", "[2001:db8::2]:80"];
     rig.on_remote(|| remote.map(visit));
-    ["127.0.0.1:80", "127.0.0.9:8999", "[::1]:80", "192.0.2.2:80"].map(visit);
+    for address in ["127.0.0.1:80", "127.0.0.9:8999", "[::1]:80", "192.0.2.2:80"] {
+        visit(address);
+    }
     assert!(is_refused("[::1]:8999") && is_refused("127.0.0.1:8000"));
 }
 

@@ -53,7 +53,7 @@ fn datagrams_go_only_where_a_rule_allows() {
     let greet =
         |port| udp_greeter(&format!("[::]:{port}"), |it| it.ip().to_canonical().to_string());
     rig.on_remote(|| [7000, 7001, 7002].map(greet));
-    [7000, 7001, 7002].map(greet);
+    (7000..=7002).for_each(greet);
     for (host, port, options, answer) in [
         ("192.0.2.1", 7000, "", "192.0.2.2"),
         ("2001:db8::1", 7000, "inet6", "2001:db8::2"),
