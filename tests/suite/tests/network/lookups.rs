@@ -3,7 +3,7 @@
 use std::net::TcpStream;
 use std::process::Command;
 
-use donjon_tests::{Process, eventually};
+use donjon_tests::{Process, eventually, release};
 
 use crate::rig::{Rig, greeter, udp_greeter};
 
@@ -90,18 +90,17 @@ fn a_failure_that_may_pass_is_not_taken_for_a_name_that_does_not_exist() {
 
 #[test]
 fn an_inetrc_with_only_a_comment_changes_nothing() {
-    let Some(rig) = Rig::new() else { return };
+    let Some((rig, shop)) = Rig::new().zip(release("shop-debian-bare")) else { return };
     let _server = name_server(&rig, "192.0.2.1");
     rig.machine.file("inetrc", "%% nothing\n");
-    rig.machine.file(
-        "find.erl",
-        r#"-module(find). -export([main/1]).
-           main(_) ->
-               {ok, _} = file:read_file(os:getenv("ERL_INETRC")),
-               io:format("~w", [inet:getaddr("db.example.test", inet)])."#,
-    );
-    let run = "run --allow-connect 7000 --file inetrc --env ERL_INETRC=inetrc find.erl";
-    assert_eq!(rig.donjon(run).ok(), "{ok,{192,0,2,1}}");
+    rig.machine.file("env", "SHOP_SECRET=s\nSHOP_ZONE=z\nERL_INETRC=/data/inetrc\n");
+    rig.donjon("start beam --name node --allow-connect 7000").ok();
+    rig.donjon(&format!("deploy node --file inetrc --env-file env {shop}")).ok();
+    rig.donjon("deploy node inside.erl").ok();
+    assert_eq!(rig.eval(r#"os:getenv("ERL_INETRC")"#), "/data/inetrc");
+    assert_eq!(rig.eval(r#"inet:getaddr("db.example.test", inet)"#), "{ok,{192,0,2,1}}");
+    let log = rig.donjon("logs node").ok();
+    assert!(!log.contains("inet_config"), "the file was not read: {log}");
 }
 
 #[test]
