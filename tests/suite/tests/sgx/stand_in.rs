@@ -6,7 +6,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
@@ -75,6 +75,10 @@ impl SgxHost {
         fs::write(self.attestation("keys/_sgx_mrenclave"), sealing_key).unwrap();
         let mut setup = Setup::process(self.identity.clone(), &self.tree);
         setup.hardware = true;
+        // As in a bundle for SGX, the emulator is the program, and nothing else is preloaded.
+        let emulator = format!("otp/{}/bin/beam.smp", self.identity.runtime);
+        setup.plan.mounts.retain(|(_, place)| place != Path::new("/etc"));
+        setup.plan.mounts.push((self.tree.root().join(emulator), "/program".into()));
         setup.plan.mounts.push((self.attestation(""), "/dev/attestation".into()));
         let vault = Vault::open(&self.sealed(), Quota::unlimited()).unwrap();
         let started = Instance::start(&self.launcher, setup, Some(Arc::new(vault.into())));
