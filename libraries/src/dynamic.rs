@@ -34,13 +34,13 @@ impl Dynamic {
                 Escaped(name)
             ))
         };
-        let mut start = Vec::new();
+        let mut start = Vec::with_capacity(20);
         let _ = file.by_ref().take(20).read_to_end(&mut start);
         if let Some(what) = foreign(&start) {
             return Err(unusable(&what));
         }
         let length = file.seek(io::SeekFrom::End(0)).unwrap_or(0);
-        let elf = ElfStream::<AnyEndian, _>::open_stream(io::BufReader::new(file)).ok();
+        let elf = ElfStream::<AnyEndian, _>::open_stream(file).ok();
         // The loader would map what is missing, and die of it.
         let is_whole = |elf: &ElfStream<_, _>| {
             elf.segments().iter().all(|it| it.p_offset.saturating_add(it.p_filesz) <= length)

@@ -3,10 +3,10 @@
 #![forbid(unsafe_code)]
 
 mod dynamic;
+mod positioned;
 mod script;
 
 use std::collections::BTreeSet;
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use donjon_home::At;
@@ -14,6 +14,8 @@ use donjon_protocol::text::Escaped;
 
 pub use dynamic::{Dynamic, ELF_MAGIC};
 pub use script::{Interpreter, MAX_FIRST_LINE};
+
+use positioned::PositionedFile;
 
 pub const LOADER: &str = "ld-linux-x86-64.so.2";
 /// What the bundle of a native or lua enclave has. Any other library travels with the code.
@@ -113,7 +115,7 @@ impl Libraries {
     /// Fails if a library that was found is older than the one that `object` was built with.
     pub fn check_versions(&self, object: &Dynamic, name: &str) -> Result<()> {
         for (library, path) in self.found.iter().filter(|(it, _)| object.needed.contains(it)) {
-            let dynamic = Dynamic::read(File::open(path).at("read", path)?, library)?;
+            let dynamic = Dynamic::read(PositionedFile::open(path).at("read", path)?, library)?;
             let defined: BTreeSet<_> = dynamic.strings().collect();
             let mut wanted = object.versions.iter().filter(|(of, _)| of == library);
             if let Some((_, version)) = wanted.find(|(_, it)| !defined.contains(it.as_bytes())) {
@@ -136,9 +138,11 @@ impl Libraries {
 
 /// Also gives the folders in which the file looks for its libraries.
 fn inspect(path: &Path) -> Result<(Dynamic, Vec<PathBuf>)> {
-    let dynamic = Dynamic::read(File::open(path).at("read", path)?, &path.to_string_lossy())?;
-    if dynamic.search.is_empty() {
-        return Ok((dynamic, Vec::new()));
+    let dynamic =
+        Dynamic::read(PositionedFile::open(path).at("read", path)?, &path.to_string_lossy())?;
+    if !dynamic.search.iter().any(|folder| folder.contains("ORIGIN")) {
+        let own = dynamic.search.iter().map(PathBuf::from).collect();
+        return Ok((dynamic, own));
     }
     let real = path.canonicalize().at("read", path)?;
     let origin = real.parent().unwrap_or(&real).to_string_lossy().into_owned();

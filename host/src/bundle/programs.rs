@@ -121,10 +121,10 @@ impl Contents {
     }
 
     fn add_program(&mut self, path: &Path) -> Result<()> {
-        match Interpreter::of(&start_of(path).at("read", path)?) {
-            None => self.libraries.all_or_none(|libraries| libraries.add_needs_of(path))?,
-            Some(interpreter) if self.add_interpreter(&interpreter)? => {}
-            Some(interpreter) => {
+        // Nearly all are ELF files, and those are opened only once.
+        if let Err(error) = self.libraries.all_or_none(|libraries| libraries.add_needs_of(path)) {
+            let interpreter = Interpreter::of(&start_of(path).at("read", path)?).ok_or(error)?;
+            if !self.add_interpreter(&interpreter)? {
                 return Err(Error::Unusable(without_interpreter(
                     &path.to_string_lossy(),
                     &interpreter,
