@@ -2,8 +2,10 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::fs::DirEntry;
+use std::panic::resume_unwind;
+use std::{io, thread};
+use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
 use donjon_home::At;
@@ -44,25 +46,63 @@ impl Source {
 
 /// A hash that changes when any of the files does.
 pub(super) fn stamp_of(sources: &Sources) -> Result<Digest> {
-    let mut hasher = Hasher::default();
-    for (name, source) in sources {
+    let stamps = in_two_threads(&Vec::from_iter(sources), |(name, source)| {
+        let mut hasher = Hasher::default();
         match source {
             Source::File(path) => {
                 let file = rustix::fs::stat(path).map_err(io::Error::from).at("read", path)?;
-                stamp(&mut hasher, name, &file);
+                stamp(&mut hasher, "", &file);
             }
             Source::Folder(path) => {
-                let mut files = Hasher::default();
-                walk(path, Links::Follow, &mut |name, file| stamp(&mut files, name, file))?;
-                hasher.update(&Digest::labelled("folder", &(name, files.finish())).0);
+                walk(path, Links::Follow, &mut |name, file| stamp(&mut hasher, name, file))?;
             }
-            Source::Bytes(bytes) => hasher.update(&Digest::labelled(name, &Digest::of(bytes)).0),
+            Source::Bytes(bytes) => hasher.update(bytes),
         }
-    }
-    Ok(hasher.finish())
+        Ok((*name, hasher.finish()))
+    })?;
+    Ok(Digest::labelled("donjon sources 1", &stamps))
 }
 
-pub(super) fn stamp(hasher: &mut Hasher, name: &str, file: &Stat) {
+/// The names of all but the folders under `root`, and a hash that changes when any of them does.
+pub(super) fn survey(root: &Path) -> Result<(Digest, Vec<String>)> {
+    let mut entries: Vec<_> = root.read_dir().and_then(Iterator::collect).at("read", root)?;
+    entries.sort_by_cached_key(DirEntry::file_name);
+    let parts = in_two_threads(&entries, |entry| {
+        let (top, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
+        let (mut hasher, mut names) = (Hasher::default(), Vec::new());
+        let mut note = |name: String, file: &Stat| {
+            stamp(&mut hasher, &name, file);
+            names.push(name);
+        };
+        let file = rustix::fs::lstat(&path).map_err(io::Error::from).at("read", &path)?;
+        match FileType::from_raw_mode(file.st_mode).is_dir() {
+            true => walk(&path, Links::Keep, &mut |name, it| note(format!("{top}/{name}"), it))?,
+            false => note(top, &file),
+        }
+        Ok((hasher.finish(), names))
+    })?;
+    let (stamps, names): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
+    Ok((Digest::labelled("donjon survey 1", &stamps), names.into_iter().flatten().collect()))
+}
+
+/// Every launch waits for this work. The results come in a fixed order, but not in that of `items`.
+fn in_two_threads<T: Sync, R: Send>(
+    items: &[T],
+    work: impl Fn(&T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let half = |first| items.iter().skip(first).step_by(2).map(&work).collect::<Result<Vec<R>>>();
+    thread::scope(|scope| {
+        let helper = thread::Builder::new().spawn_scoped(scope, || half(1));
+        let mut results = half(0)?;
+        results.extend(match helper {
+            Ok(helper) => helper.join().unwrap_or_else(|panic| resume_unwind(panic))?,
+            Err(_) => half(1)?,
+        });
+        Ok(results)
+    })
+}
+
+fn stamp(hasher: &mut Hasher, name: &str, file: &Stat) {
     let facts = [
         name.len() as u64,
         file.st_ino,
@@ -88,8 +128,8 @@ type Visitor<'a> = &'a mut dyn FnMut(&str, &Stat);
 
 /// Visits the files beneath `root`, with their paths from there.
 ///
-/// Each launch does this for thousands of files. Asking for a file by its open folder takes half
-/// as long as by its whole path, which is all that `walkdir` can do.
+/// Each launch does this for thousands of files, so each is asked for by its open folder. `walkdir`
+/// would have the kernel follow its whole path.
 pub(super) fn walk(root: &Path, links: Links, visit: Visitor) -> Result<()> {
     let mut path = String::new();
     let walked = walk_folder(CWD, root, &mut path, links, visit);
@@ -124,7 +164,7 @@ fn walk_folder(
         match FileType::from_raw_mode(file.st_mode) {
             FileType::Directory => {
                 path.push('/');
-                walk_folder(folder.fd()?.as_fd(), name, path, links, visit)?;
+                walk_folder(folder.fd()?, name, path, links, visit)?;
             }
             kind if kind.is_file() || links == Links::Keep => visit(path, &file),
             _ => {}

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use donjon_home::{At, Home};
 use donjon_protocol::crypto::{Digest, Hasher};
@@ -15,7 +15,7 @@ use donjon_protocol::encoding::Stored;
 use donjon_protocol::workload::check_path;
 use minicbor::{Decode, Encode};
 
-use super::sources::{self, Links, Source, Sources, stamp, walk};
+use super::sources::{self, Links, Source, Sources, survey, walk};
 use crate::{Error, Result};
 
 const MAX_FILES: usize = 20_000;
@@ -208,14 +208,4 @@ fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<(u64, Digest)> {
         size += length as u64;
     }
     Ok((size, hasher.finish()))
-}
-
-/// The names of the files under `root`, and a hash that changes when any of them does.
-fn survey(root: &Path) -> Result<(Digest, Vec<String>)> {
-    let (mut hasher, mut names) = (Hasher::default(), Vec::new());
-    walk(root, Links::Keep, &mut |name, file| {
-        stamp(&mut hasher, name, file);
-        names.push(name.to_owned());
-    })?;
-    Ok((hasher.finish(), names))
 }
