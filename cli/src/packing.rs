@@ -1,5 +1,7 @@
 //! Turns the owner's options into a bundle, and the measurement to expect of it.
 
+mod erlang;
+
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Seek;
@@ -7,18 +9,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_client::record::Packed;
-use donjon_client::workload::{CodeKind, Release, Workload};
+use donjon_client::workload::{CodeKind, Workload};
 use donjon_home::At;
-use donjon_host::bundle::{self, Contents, Label, Otp, ReleaseNeeds, Tree, Trees};
+use donjon_host::bundle::{self, Contents, Label, Tree, Trees};
 use donjon_host::gramine::{self, Gramine};
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::{Identity, Kind, Limits, Name, Pin, Platform, Unlock};
 use donjon_protocol::receipt::command_line_digest;
-use donjon_protocol::text::Escaped;
 
+pub use self::erlang::check_release;
 use crate::context::Context;
 use crate::options::Launch;
-use crate::terminal::notice;
 use crate::{Usage, images, loading};
 
 pub const DEFAULT_MEMORY: u64 = 1 << 30;
@@ -27,18 +28,6 @@ pub struct Bundle {
     pub packed: Packed,
     pub label: Label,
     pub tree: Tree,
-}
-
-fn needs(release: &Release) -> ReleaseNeeds<'_> {
-    ReleaseNeeds {
-        erts: &release.erts,
-        emulator: release.emulator.as_deref(),
-        erts_programs: &release.erts_programs,
-        applications: &release.borrowed,
-        objects: &release.objects,
-        programs: &release.programs,
-        scripts: &release.scripts,
-    }
 }
 
 /// Whether the workload runs apart from the core, in a small Linux of its own.
@@ -97,7 +86,7 @@ impl Bundle {
             chosen.map(|path| path.canonicalize().at("find the runtime", path)).transpose()?;
         let chosen = chosen.or(earlier.and_then(|earlier| earlier.runtime.clone()));
         let runtime = match kind {
-            Kind::Beam => add_erlang(&mut contents, chosen.as_deref(), program)?,
+            Kind::Beam => erlang::add_runtime(&mut contents, chosen.as_deref(), program)?,
             _ if chosen.is_some() => bail!(Usage("--runtime is for Erlang".into())),
             _ => format!("donjon-{}", env!("CARGO_PKG_VERSION")),
         };
@@ -169,32 +158,6 @@ impl Bundle {
         file.rewind()?;
         Ok(file)
     }
-}
-
-/// Gives the runtime's name.
-fn add_erlang(
-    contents: &mut Contents,
-    chosen: Option<&Path>,
-    program: Option<&Workload>,
-) -> Result<String> {
-    let release = program.and_then(|program| program.release.as_ref());
-    let runtime = match (chosen, release) {
-        (Some(path), _) if !path.exists() => {
-            bail!("the runtime {} is gone; name one with --runtime", path.display())
-        }
-        (Some(folder), _) if folder.is_dir() => contents.add_otp(&Otp::at(folder)?)?,
-        (Some(tarball), _) => {
-            contents.add_runtime_for(&needs(&Release::scan(tarball, 16 << 30)?))?
-        }
-        (None, Some(release)) => contents.add_runtime_for(&needs(release))?,
-        (None, None) => contents.add_otp(&Otp::usual()?)?,
-    };
-    if let Some(release) = release.filter(|_| chosen.is_some()) {
-        contents.add_needs_of_release(&needs(release))?;
-    }
-    let mut objects = program.into_iter().flat_map(Workload::objects);
-    objects.try_for_each(|(name, it)| contents.add_needs_of_bytes(name, it))?;
-    Ok(runtime)
 }
 
 pub fn measure(
@@ -295,34 +258,6 @@ fn pin(path: &Path, launch: &Launch, is_called: bool, memory: u64) -> Result<Pin
     let has_command = workload.release.is_some() && !launch.pin_arguments.is_empty();
     let arguments = has_command.then(|| command_line_digest(&launch.pin_arguments));
     Ok(Pin { code: workload.contents()?.code_digest(), functions, arguments })
-}
-
-/// Fails, naming the runtime to use, if `workload` has a release that this one cannot run.
-pub fn check_release(
-    context: &Context,
-    identity: &Identity,
-    workload: &Workload,
-    code: &[PathBuf],
-) -> Result<()> {
-    let tarball = code.iter().find(|path| is_release(path));
-    let Some((release, tarball)) = workload.release.as_ref().zip(tarball) else { return Ok(()) };
-    if release.has_shell_hook && identity.platform == Platform::Sgx {
-        notice(
-            "the release's env.sh is not run, for sgx has no shell; set its variables with --env",
-        );
-    }
-    if !release.can_start && is_split(identity) {
-        let name = Escaped(&release.name);
-        notice(format!("the release has neither bin/{name} nor a boot script to start it with"));
-    }
-    let tree = Trees::new(&context.home).get(identity.tree);
-    let lacks = needs(release).lacks(&identity.runtime, tree.as_ref());
-    let command = identity.name.as_ref().map_or("run".into(), |name| format!("upgrade {name}"));
-    if let Some(lack) = lacks.objection {
-        bail!("the release needs {lack}; use `donjon {command} --runtime {}`", tarball.display())
-    }
-    lacks.warnings.iter().for_each(notice);
-    Ok(())
 }
 
 fn is_release(path: &Path) -> bool {

@@ -1,8 +1,8 @@
-//! What a shared library or a runtime asks of the loader.
+//! What a shared library or a runtime asks of the loader, and a script of the kernel.
 
 use std::io::Cursor;
 
-use donjon_libraries::Dynamic;
+use donjon_libraries::{Dynamic, Interpreter};
 
 use crate::accepted;
 
@@ -10,6 +10,11 @@ const STRINGS: &[u8] = b"\0libc.so.6\0$ORIGIN:/opt\0GLIBC_2.34\0";
 
 /// Only a file for x86-64 is read, and no name is made up.
 pub fn check(input: &[u8]) -> Option<()> {
+    if let Some(Interpreter { path, name }) = Interpreter::of(input) {
+        assert!(input.starts_with(b"#!") && !path.is_empty());
+        assert!(!name.contains(['/', '\0']) && !matches!(&*name, "" | "." | ".."), "{name:?}");
+        return Some(());
+    }
     let dynamic = accepted(Dynamic::read(Cursor::new(input), "the file"))?;
     assert!(input.starts_with(b"\x7fELF\x02"));
     for name in &dynamic.needed {
@@ -19,7 +24,7 @@ pub fn check(input: &[u8]) -> Option<()> {
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    vec![library(1), library(9)]
+    vec![library(1), library(9), b"#! /usr/bin/env -S A=b bash -e\necho\n".into()]
 }
 
 /// A library with nothing but needs: `count` libraries, and the same `count` versions of each.

@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fs::DirEntry;
-use std::panic::resume_unwind;
-use std::{io, thread};
 use std::os::fd::BorrowedFd;
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
+use std::{io, thread};
 
 use donjon_home::At;
 use donjon_protocol::crypto::{Digest, Hasher};

@@ -1,4 +1,5 @@
 use std::fs;
+use std::os::unix::fs::symlink;
 
 use donjon_home::Home;
 use donjon_host::bundle::{self, Label, Source, Tree, Trees};
@@ -58,6 +59,39 @@ fn only_plain_files_under_the_root_are_taken() {
     assert_eq!(cached(), 0);
     read(EntryType::Regular, "root/file").unwrap();
     assert_eq!(cached(), 1);
+}
+
+#[test]
+fn any_change_beneath_a_source_folder_makes_another_tree() {
+    let ((_cache, trees), folder) = (cache(), tempfile::tempdir().unwrap());
+    let path = |name: &str| folder.path().join(name);
+    let build = || trees.build(&[("top".into(), Source::Folder(path("")))].into()).unwrap();
+    let read = |name: &str| fs::read_to_string(build().root().join("top").join(name)).ok();
+    fs::create_dir(path("deep")).unwrap();
+    fs::write(path("deep/file"), "one").unwrap();
+    symlink("deep/file", path("link")).unwrap();
+    symlink("absent", path("broken")).unwrap();
+    assert!(build().files().unwrap().keys().eq(["top/deep/file", "top/link"]));
+
+    fs::write(path("deep/file"), "other").unwrap();
+    assert_eq!(read("link").unwrap(), "other");
+    fs::write(path("absent"), "new").unwrap();
+    assert_eq!(read("broken").unwrap(), "new");
+    fs::remove_file(path("absent")).unwrap();
+    assert_eq!(read("broken"), None);
+}
+
+#[test]
+fn any_change_to_a_cached_tree_changes_its_hash() {
+    let ((_, bytes), long) = (packed(), format!("lib/{}", "long".repeat(40)));
+    for name in ["program", &long, "added", "lib/added"] {
+        let (_folder, trees) = cache();
+        let (_, tree) = bundle::read(&trees, &bytes[..]).unwrap();
+        assert_eq!(Tree::digest_of(&tree.files().unwrap()), tree.digest);
+        let _ = fs::remove_file(tree.root().join(name));
+        fs::write(tree.root().join(name), "changed").unwrap();
+        assert_ne!(Tree::digest_of(&tree.files().unwrap()), tree.digest, "{name}");
+    }
 }
 
 proptest! {

@@ -3,6 +3,7 @@
 mod bundle;
 mod dns;
 mod protection;
+mod script;
 #[path = "../../../protocol/tests/support/mod.rs"]
 mod support;
 mod users;

@@ -6,6 +6,7 @@ mod dependencies;
 mod examples;
 mod guards;
 mod languages;
+mod linux;
 mod modules;
 mod programs;
 

@@ -1,0 +1,79 @@
+//! Chooses the runtime of a beam bundle, and holds releases against it.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use donjon_client::workload::{Release, Workload};
+use donjon_host::bundle::{Contents, Otp, ReleaseNeeds, Trees};
+use donjon_protocol::identity::{Identity, Platform};
+use donjon_protocol::text::Escaped;
+
+use super::{is_release, is_split};
+use crate::context::Context;
+use crate::terminal::notice;
+
+/// Gives the runtime's name.
+pub fn add_runtime(
+    contents: &mut Contents,
+    chosen: Option<&Path>,
+    program: Option<&Workload>,
+) -> Result<String> {
+    let release = program.and_then(|program| program.release.as_ref());
+    let runtime = match (chosen, release) {
+        (Some(path), _) if !path.exists() => {
+            bail!("the runtime {} is gone; name one with --runtime", path.display())
+        }
+        (Some(folder), _) if folder.is_dir() => contents.add_otp(&Otp::at(folder)?)?,
+        (Some(tarball), _) => {
+            contents.add_runtime_for(&needs(&Release::scan(tarball, 16 << 30)?))?
+        }
+        (None, Some(release)) => contents.add_runtime_for(&needs(release))?,
+        (None, None) => contents.add_otp(&Otp::usual()?)?,
+    };
+    if let Some(release) = release.filter(|_| chosen.is_some()) {
+        contents.add_needs_of_release(&needs(release))?;
+    }
+    let mut objects = program.into_iter().flat_map(Workload::objects);
+    objects.try_for_each(|(name, it)| contents.add_needs_of_bytes(name, it))?;
+    Ok(runtime)
+}
+
+/// Fails, naming the runtime to use, if `workload` has a release that this one cannot run.
+pub fn check_release(
+    context: &Context,
+    identity: &Identity,
+    workload: &Workload,
+    code: &[PathBuf],
+) -> Result<()> {
+    let tarball = code.iter().find(|path| is_release(path));
+    let Some((release, tarball)) = workload.release.as_ref().zip(tarball) else { return Ok(()) };
+    if release.has_shell_hook && identity.platform == Platform::Sgx {
+        notice(
+            "the release's env.sh is not run, for sgx has no shell; set its variables with --env",
+        );
+    }
+    if !release.can_start && is_split(identity) {
+        let name = Escaped(&release.name);
+        notice(format!("the release has neither bin/{name} nor a boot script to start it with"));
+    }
+    let tree = Trees::new(&context.home).get(identity.tree);
+    let lacks = needs(release).lacks(&identity.runtime, tree.as_ref());
+    let command = identity.name.as_ref().map_or("run".into(), |name| format!("upgrade {name}"));
+    if let Some(lack) = lacks.objection {
+        bail!("the release needs {lack}; use `donjon {command} --runtime {}`", tarball.display())
+    }
+    lacks.warnings.iter().for_each(notice);
+    Ok(())
+}
+
+fn needs(release: &Release) -> ReleaseNeeds<'_> {
+    ReleaseNeeds {
+        erts: &release.erts,
+        emulator: release.emulator.as_deref(),
+        erts_programs: &release.erts_programs,
+        applications: &release.borrowed,
+        objects: &release.objects,
+        programs: &release.programs,
+        scripts: &release.scripts,
+    }
+}

@@ -1,0 +1,39 @@
+//! What the C library opens by itself is there for native code on `process`.
+
+use donjon_tests::{Platform, platform};
+
+use crate::Workshop;
+
+const PROGRAM: &str = r#"
+#include <iconv.h>
+#include <netdb.h>
+#include <pwd.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+int main(int count, char **arguments) {
+    if (count > 1) return system(arguments[1]) != 0;
+    time_t start = 0;
+    printf("%d ", localtime(&start)->tm_hour);
+    printf("%d ", iconv_open("KOI8-R", "UTF-8") != (iconv_t)-1);
+    printf("%s ", getservbyname("www", "tcp")->s_name);
+    printf("%s %s\n", gethostbyname("localhost")->h_name, getpwuid(getuid())->pw_name);
+    return 0;
+}
+"#;
+
+#[test]
+fn native_code_has_the_system_files_and_only_the_programs_that_are_added() {
+    if platform() != Platform::Process {
+        return;
+    }
+    let shop = Workshop::default();
+    shop.file("system.c", PROGRAM);
+    shop.shell("cc $MODULE system.c -o system.so").ok();
+    assert_eq!(shop.line("run --env TZ=Asia/Tokyo system.so").ok(), "9 1 http localhost donjon");
+
+    shop.donjon(&["run", "system.so", "echo a"]).fails(1, "");
+    assert_eq!(shop.donjon(&["run", "--with", "tac", "system.so", "echo a | tac"]).ok(), "a");
+}
