@@ -97,10 +97,6 @@ impl Bundle {
         let mut sources = contents.into_sources();
         let parts = images::parts(kind, is_split(&identity));
         sources.extend(parts.into_iter().map(|(place, source)| (place.into(), source)));
-        if kind == Kind::Beam && !sources.contains_key("core") {
-            let emulator = sources.get(&format!("otp/{runtime}/bin/beam.smp")).cloned();
-            sources.extend(emulator.map(|it| (bundle::PROGRAM.into(), it)));
-        }
         if let Some(gramine) = gramine {
             gramine.put_into(&mut sources);
             sources.insert(bundle::MANIFEST_TEMPLATE.into(), images::manifest(kind));
