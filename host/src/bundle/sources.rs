@@ -104,15 +104,15 @@ fn in_two_threads<T: Sync, R: Send>(
 
 fn stamp(hasher: &mut Hasher, name: &str, file: &Stat) {
     let facts = [
-        name.len() as u64,
-        file.st_ino,
-        file.st_size as u64,
-        file.st_ctime as u64,
-        file.st_ctime_nsec as u64,
-        file.st_mtime as u64,
-        file.st_mtime_nsec as u64,
+        name.len().to_le_bytes(),
+        file.st_ino.to_le_bytes(),
+        file.st_size.to_le_bytes(),
+        file.st_ctime.to_le_bytes(),
+        file.st_ctime_nsec.to_le_bytes(),
+        file.st_mtime.to_le_bytes(),
+        file.st_mtime_nsec.to_le_bytes(),
     ];
-    hasher.update(facts.map(u64::to_le_bytes).as_flattened());
+    hasher.update(facts.as_flattened());
     hasher.update(name.as_bytes());
 }
 
