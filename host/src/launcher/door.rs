@@ -13,7 +13,7 @@ use donjon_protocol::crypto::Nonce;
 use donjon_protocol::encoding::frame;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec};
-use rustix::net::SendFlags;
+use rustix::net::{AddressFamily, SendFlags, sockopt};
 
 /// How long an enclave that is running has to dial in.
 pub const PATIENCE: Duration = Duration::from_secs(20);
@@ -27,15 +27,18 @@ pub struct Door {
     notices: UnixStream,
     /// Where an enclave under Gramine dials in. Locked while one dial is awaited.
     listener: Option<Mutex<TcpListener>>,
+    /// Whether it may hold a TCP socket of the host's. A core could pass one to its workload, which
+    /// may call `connect`, and so could disconnect it and aim it anywhere.
+    takes_tcp: bool,
 }
 
 impl Door {
-    pub fn new(dials_in: bool) -> io::Result<(Self, OwnedFd)> {
+    pub fn new(dials_in: bool, takes_tcp: bool) -> io::Result<(Self, OwnedFd)> {
         let (notices, enclaves_end) = UnixStream::pair()?;
         notices.set_write_timeout(Some(Duration::from_secs(2)))?;
         let listener = dials_in.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose()?;
         listener.iter().try_for_each(|listener| listener.set_nonblocking(true))?;
-        Ok((Self { notices, listener: listener.map(Mutex::new) }, enclaves_end.into()))
+        Ok((Self { notices, listener: listener.map(Mutex::new), takes_tcp }, enclaves_end.into()))
     }
 
     pub fn port(&self) -> io::Result<Option<u16>> {
@@ -101,7 +104,8 @@ impl Door {
         client: &TcpStream,
         notice: Announce,
     ) -> io::Result<()> {
-        if self.listener.is_none() {
+        let is_unix = || sockopt::socket_domain(client) == Ok(AddressFamily::UNIX);
+        if self.listener.is_none() && (self.takes_tcp || is_unix()) {
             return self.tell(&notice(None), Some(client.as_fd()));
         }
         let ends = Arc::new([client.try_clone()?, self.connect(exited, PATIENCE, notice)?.into()]);

@@ -74,7 +74,8 @@ impl Instance {
             )));
         }
         let (door, notices) =
-            Door::new(identity.platform == Platform::Sgx).step("make a socket")?;
+            Door::new(identity.platform == Platform::Sgx, setup.sandbox.is_none())
+                .step("make a socket")?;
         let may_connect = !setup.plan.connect.is_empty();
         let names = may_connect.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose();
         let names = names.step("open a port for name lookups")?;

@@ -99,7 +99,8 @@ impl Setup {
         let mounts = [CORE, "lib"].map(|name| (tree.root().join(name), Path::new("/").join(name)));
         self.plan = Plan {
             mounts: mounts.into_iter().filter(|(source, _)| source.exists()).collect(),
-            file_space: self.identity.limits.memory,
+            // A core keeps no files.
+            file_space: 1 << 20,
             arguments: vec![format!("/lib/{LOADER}"), format!("/{CORE}")],
             variables: vec![
                 ("LD_LIBRARY_PATH".into(), "/lib".into()),

@@ -10,6 +10,7 @@ use std::process::Command;
 use donjon_protocol::identity::IDENTITY_VARIABLE;
 use minicbor::{Decode, Encode};
 use rustix::fs::Mode;
+use rustix::io::Errno;
 use rustix::process::Signal;
 
 use super::CORE;
@@ -20,6 +21,13 @@ use super::usage::Meter;
 use super::{MAX_TASKS, Plan, limits, network, root, sys, syscalls, volume};
 use crate::{Error, Result, Step, jail};
 
+/// What init makes first, so that the keeper can set the network up meanwhile.
+pub struct Unshared {
+    pub network_namespace: OwnedFd,
+    /// Of the workload's calls that the network has to know of.
+    pub notifications: OwnedFd,
+}
+
 /// What init has made, and gives away before any code of the bundle runs.
 pub struct Built {
     /// The other end is init's standard input.
@@ -27,9 +35,6 @@ pub struct Built {
     pub mount_namespace: OwnedFd,
     pub meminfo: Meminfo,
     pub meter_sources: [OwnedFd; 4],
-    pub network_namespace: OwnedFd,
-    /// Of the workload's calls that the network has to know of.
-    pub notifications: OwnedFd,
     /// The FUSE connection, and its number.
     pub volume: Option<(OwnedFd, u32)>,
 }
@@ -44,6 +49,35 @@ enum Report {
     },
     #[n(1)]
     Failed(#[n(0)] String),
+    /// Likewise for [`Unshared`].
+    #[n(2)]
+    Unshared,
+}
+
+const HEARING: &str = "hear from the sandbox's first process";
+
+/// Gives the report, and a way to take its descriptors in turn.
+fn receive(init: &Channel) -> Result<(Report, impl FnMut() -> Result<OwnedFd>)> {
+    let (report, descriptors) = init.receive().step(HEARING)?;
+    if let Report::Failed(cause) = report {
+        return Err(Error::Unusable(cause));
+    }
+    let mut descriptors = descriptors.into_iter();
+    Ok((report, move || descriptors.next().ok_or(Errno::MFILE).step(HEARING)))
+}
+
+impl Unshared {
+    fn send(self, keeper: &Channel) -> std::io::Result<()> {
+        keeper
+            .send(&Report::Unshared, &[self.network_namespace.as_fd(), self.notifications.as_fd()])
+    }
+
+    pub fn receive(init: &Channel) -> Result<Self> {
+        let (Report::Unshared, mut next) = receive(init)? else {
+            return Err(Errno::PROTO).step(HEARING);
+        };
+        Ok(Self { network_namespace: next()?, notifications: next()? })
+    }
 }
 
 impl Built {
@@ -51,29 +85,21 @@ impl Built {
         let mut descriptors =
             vec![self.socket.as_fd(), self.mount_namespace.as_fd(), self.meminfo.0.as_fd()];
         descriptors.extend(self.meter_sources.iter().map(AsFd::as_fd));
-        descriptors.extend([self.network_namespace.as_fd(), self.notifications.as_fd()]);
         descriptors.extend(self.volume.as_ref().map(|(connection, _)| connection.as_fd()));
         keeper.send(&Report::Built { volume: self.volume.as_ref().map(|it| it.1) }, &descriptors)
     }
 
     pub fn receive(init: &Channel) -> Result<Self> {
-        const STEP: &str = "hear from the sandbox's first process";
-        match init.receive().step(STEP)? {
-            (Report::Failed(cause), _) => Err(Error::Unusable(cause)),
-            (Report::Built { volume }, descriptors) => {
-                let mut descriptors = descriptors.into_iter();
-                let mut next = || descriptors.next().ok_or(rustix::io::Errno::MFILE).step(STEP);
-                Ok(Self {
-                    socket: next()?,
-                    mount_namespace: next()?,
-                    meminfo: Meminfo(next()?.into()),
-                    meter_sources: [next()?, next()?, next()?, next()?],
-                    network_namespace: next()?,
-                    notifications: next()?,
-                    volume: volume.map(|number| next().map(|it| (it, number))).transpose()?,
-                })
-            }
-        }
+        let (Report::Built { volume }, mut next) = receive(init)? else {
+            return Err(Errno::PROTO).step(HEARING);
+        };
+        Ok(Self {
+            socket: next()?,
+            mount_namespace: next()?,
+            meminfo: Meminfo(next()?.into()),
+            meter_sources: [next()?, next()?, next()?, next()?],
+            volume: volume.map(|number| next().map(|it| (it, number))).transpose()?,
+        })
     }
 }
 
@@ -98,6 +124,11 @@ fn enter(plan: &Plan, cgroup: &Cgroup, keeper: &Channel) -> Result<Infallible> {
     cpus.map_or(Ok(()), limits::keep_to_processors).step("limit the processors")?;
 
     sys::unshare_other_namespaces().map_err(jail::root::namespaces_refused)?;
+    let unshared = Unshared {
+        network_namespace: File::open("/proc/self/ns/net").step("open a namespace")?.into(),
+        notifications: network::intercept().step("watch the workload's sockets")?,
+    };
+    unshared.send(keeper).step("report to the keeper")?;
     let connection = plan.has_volume().then(volume::open).transpose()?;
     let meminfo = root::enter(plan, connection.as_ref())?;
     let numbered = |connection| volume::connection_number().map(|number| (connection, number));
@@ -106,8 +137,6 @@ fn enter(plan: &Plan, cgroup: &Cgroup, keeper: &Channel) -> Result<Infallible> {
         mount_namespace: File::open("/proc/self/ns/mnt").step("open a namespace")?.into(),
         meminfo,
         meter_sources: Meter::open_sources().step("read /proc")?,
-        network_namespace: File::open("/proc/self/ns/net").step("open a namespace")?.into(),
-        notifications: network::intercept().step("watch the workload's sockets")?,
         volume: connection.map(numbered).transpose().step("find /data")?,
     };
 

@@ -8,7 +8,7 @@ use rustix::process::{DumpableBehavior, Pid, Signal, WaitOptions};
 
 use super::cgroup::Cgroup;
 use super::channel::Channel;
-use super::init::{self, Built};
+use super::init::{self, Built, Unshared};
 use super::limits::Monitor;
 use super::uplink::{Event, Uplink};
 use super::usage::Meter;
@@ -50,19 +50,14 @@ fn keep(plan: &Plan, cgroup: Cgroup) -> Result<()> {
         .step("close the memory")?;
     let launcher = Arc::new(Uplink::from_standard_input().step("reach the launcher")?);
 
-    let Built {
-        socket,
-        mount_namespace,
-        meminfo,
-        meter_sources,
-        network_namespace,
-        notifications,
-        volume,
-    } = Built::receive(&channel)?;
-    init.volume = volume.as_ref().map(|(_, number)| (mount_namespace, *number));
+    let Unshared { network_namespace, notifications } = Unshared::receive(&channel)?;
     let (link, launchers_end) = Channel::pair().step("make a socket")?;
     let network = network::start(plan.network.clone(), network_namespace, notifications, link)?;
     syscalls::restrict_keeper()?;
+
+    let Built { socket, mount_namespace, meminfo, meter_sources, volume } =
+        Built::receive(&channel)?;
+    init.volume = volume.as_ref().map(|(_, number)| (mount_namespace, *number));
     let mut descriptors = vec![init.process.as_fd(), socket.as_fd(), launchers_end.as_fd()];
     descriptors.extend(volume.as_ref().map(|(connection, _)| connection.as_fd()));
     let built = Event::Built { init: init.pid.as_raw_pid() as u32 };

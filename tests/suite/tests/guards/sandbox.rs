@@ -95,5 +95,10 @@ fn a_release_takes_no_distribution_even_on_an_allowed_port() {
     assert!(TcpStream::connect(format!("127.0.0.1:{port}")).is_err());
     let options = r#"[{"$tuple": [{"$atom": "reuseaddr"}, true]},
         {"$tuple": [{"$atom": "ip"}, {"$tuple": [127, 0, 0, 1]}]}]"#;
-    assert_eq!(machine.donjon(&["call", "shop", "gen_tcp:listen", &port, options]).json()[0], "ok");
+    let listened = machine.donjon(&["call", "shop", "gen_tcp:listen", &port, options]).json();
+    match platform() {
+        // The node does listen there, on its own loopback.
+        Platform::Process => assert_eq!(listened[1], "eaddrinuse"),
+        _ => assert_eq!(listened[0], "ok"),
+    }
 }

@@ -90,6 +90,8 @@ fn metrics_follow_each_users_enclaves() {
     user.line("call app erlang:node").ok();
     donjon_tests::kill(user.workload_pid("app"));
     donjon_tests::eventually("the workload's restart is counted", || {
+        // A node without code starts at its first call.
+        user.line("call app erlang:node");
         (server.metrics().sum("restarts_total") == restarts + 2).then_some(())
     });
 }

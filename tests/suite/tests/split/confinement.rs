@@ -1,10 +1,13 @@
 //! What the core, init and init's children can see and do.
 
 use std::fs;
+use std::io::Write;
+use std::net::TcpListener;
+use std::os::fd::AsFd;
 
 use donjon_protocol::control::{Ask, Reply};
 use donjon_protocol::identity::Limits;
-use donjon_tests::{Machine, Outcome};
+use donjon_tests::{Machine, Outcome, free_port};
 use libc::*;
 
 use crate::rig::{Host, Rig, is_root, launch_after, pack};
@@ -146,6 +149,23 @@ fn the_workload_cannot_read_or_signal_the_core_or_the_keeper() {
 }
 
 #[test]
+fn a_clients_socket_cannot_be_aimed_at_the_host_by_the_workload() {
+    let (rig, service) = (Rig::default(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (mut client, given) = rig.client();
+    let socket = rig.init.obey("take", Some(given.as_fd()));
+    client.write_all(b"hello").unwrap();
+    assert_eq!(rig.init.call(SYS_read, format!("{socket} @ 5")), 5);
+
+    let port = service.local_addr().unwrap().port().to_be_bytes();
+    for family in [AF_UNSPEC, AF_INET] {
+        rig.init.fill(&[&(family as u16).to_ne_bytes()[..], &port, &[127, 0, 0, 1]].concat());
+        assert_eq!(rig.init.call(SYS_connect, format!("{socket} @ 16")), -EINVAL as i64);
+    }
+    service.set_nonblocking(true).unwrap();
+    assert!(service.accept().is_err());
+}
+
+#[test]
 fn proc_and_sys_cannot_be_written_and_hide_what_is_the_hosts() {
     let rig = Rig::default();
     // They are only opened, and nothing is written.
@@ -196,7 +216,7 @@ fn a_host_that_cannot_build_the_sandbox_is_told_the_fix() {
         ("mount -t tmpfs none /dev && mknod /dev/null c 1 3", "modprobe fuse"),
         ("mount --bind /dev/null /proc/uptime", "ProtectKernelTunables"),
     ] {
-        let outcome = Outcome::of(&mut launch_after(&machine, script), b"");
+        let outcome = Outcome::of(&mut launch_after(&machine, free_port(), script), b"");
         assert!(outcome.status == 1 && outcome.stderr.contains(fix), "{outcome:?}");
     }
 }

@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
@@ -16,7 +17,7 @@ use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::identity::{Identity, Kind, Limits, Platform, Unlock};
 use donjon_protocol::lobby::{Knock, MAX_LOBBY_MESSAGE, Response};
-use donjon_tests::{Daemon, Machine, Outcome, children_of, skip};
+use donjon_tests::{Daemon, Machine, Outcome, children_of, free_port, skip};
 use rustix::net::RecvFlags;
 
 pub const MEMORY: u64 = 64 << 20;
@@ -53,6 +54,7 @@ pub struct Rig {
     pub init: Puppet,
     link: UnixStream,
     notices: UnixStream,
+    port: u16,
     pub machine: Machine,
 }
 
@@ -87,16 +89,16 @@ pub fn pack(machine: &Machine, limits: Limits) {
 }
 
 /// `donjon launch` of that file, after a script has changed a mount namespace of its own.
-pub fn launch_after(machine: &Machine, script: &str) -> Command {
-    let launch = launch(machine);
+pub fn launch_after(machine: &Machine, port: u16, script: &str) -> Command {
+    let launch = launch(machine, port);
     let mut command = Command::new("unshare");
     command.args(["--mount", "sh", "-c", &format!(r#"{script} && exec "$0" "$@""#)]);
     command.arg(launch.get_program()).args(launch.get_args()).env("DONJON_HOME", machine.home());
     command
 }
 
-fn launch(machine: &Machine) -> Command {
-    machine.command(&["launch", &machine.path("bundle"), "--listen", &machine.path("socket")])
+fn launch(machine: &Machine, port: u16) -> Command {
+    machine.command(&["launch", &machine.path("bundle"), "--listen", &format!("127.0.0.1:{port}")])
 }
 
 impl Default for Rig {
@@ -112,19 +114,20 @@ impl Rig {
             _ => Machine::default(),
         };
         pack(&machine, limits);
+        let port = free_port();
         let command = match host {
-            Host::RootWithoutCgroup => launch_after(&machine, "mount -t tmpfs none /sys/fs/cgroup"),
-            _ => launch(&machine),
+            Host::RootWithoutCgroup => {
+                launch_after(&machine, port, "mount -t tmpfs none /sys/fs/cgroup")
+            }
+            _ => launch(&machine, port),
         };
         let launcher = Daemon::start(command, machine.path("log"));
 
-        let core = Puppet::at(UnixStream::connect(machine.path("socket")).unwrap().into());
-        let knock = Knock::Visit { owner: None, name: "app".parse().unwrap() };
-        descriptor::send(&core.0, &frame(&knock), None).unwrap();
-        assert!(matches!(read_frame(&core.0, MAX_LOBBY_MESSAGE).unwrap(), Response::Done));
+        let socket = UnixStream::connect(machine.home().join("enclaves/app/socket")).unwrap();
+        let core = Puppet::at(visit(socket).into());
         let [link, notices] = [(); 2].map(|()| Puppet::at(receive(&core.0, &mut [0]).unwrap()).0);
         let init = Puppet::at(ask(&link, &Ask::Sandbox).1.unwrap());
-        Self { launcher, core, init, link, notices, machine }
+        Self { launcher, core, init, link, notices, port, machine }
     }
 
     pub fn ask(&self, what: &Ask) -> (Reply, Option<OwnedFd>) {
@@ -134,6 +137,12 @@ impl Rig {
     /// The next that the launcher sends to the core.
     pub fn notice(&self) -> Notice {
         read_frame(&self.notices, 4096).unwrap()
+    }
+
+    /// A client's connection over TCP, and what the core is given for it.
+    pub fn client(&self) -> (TcpStream, OwnedFd) {
+        let client = visit(TcpStream::connect(("127.0.0.1", self.port)).unwrap());
+        (client, receive(&self.notices, &mut [0; 64]).unwrap())
     }
 
     pub fn core_pid(&self) -> u32 {
@@ -161,6 +170,12 @@ impl Rig {
                 .count()
         }
     }
+}
+
+fn visit<S: Read + Write>(mut socket: S) -> S {
+    socket.write_all(&frame(&Knock::Visit { owner: None, name: "app".parse().unwrap() })).unwrap();
+    assert!(matches!(read_frame(&mut socket, MAX_LOBBY_MESSAGE).unwrap(), Response::Done));
+    socket
 }
 
 fn receive(socket: &UnixStream, bytes: &mut [u8]) -> Option<OwnedFd> {
@@ -207,6 +222,14 @@ impl Puppet {
 
     pub fn open(&self, path: &str, flags: i32) -> i64 {
         self.call(libc::SYS_open, format!("{path} {flags} 0600"))
+    }
+
+    /// Puts bytes at `@`.
+    pub fn fill(&self, bytes: &[u8]) {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        writer.write_all(bytes).unwrap();
+        let pipe = self.obey("take", Some(reader.as_fd()));
+        self.call(libc::SYS_read, format!("{pipe} @ {}", bytes.len()));
     }
 
     /// What the last call left at `@`.
