@@ -92,12 +92,15 @@ pub fn package() -> Option<String> {
 
 pub const DEBIAN_OTP: &str = "/usr/lib/erlang";
 
-fn newest_otp_prefix() -> PathBuf {
+/// Where `scripts/setup` keeps what it has fetched.
+pub fn tools() -> PathBuf {
     let cache = std::env::var_os("XDG_CACHE_HOME")
         .map_or(std::env::home_dir().unwrap().join(".cache"), Into::into);
-    std::env::var_os("DONJON_TOOLS")
-        .map_or(cache.join("donjon-tools"), PathBuf::from)
-        .join("otp-newest")
+    std::env::var_os("DONJON_TOOLS").map_or(cache.join("donjon-tools"), PathBuf::from)
+}
+
+fn newest_otp_prefix() -> PathBuf {
+    tools().join("otp-newest")
 }
 
 /// The prefix of the newest OTP, for `--runtime`.

@@ -6,7 +6,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::Once;
 
 use donjon_tests::manual::Page;
-use donjon_tests::{Namespaces, Outcome, built, package};
+use donjon_tests::{Namespaces, Outcome, built, package, tools};
 
 use crate::steps::{Step, matches, steps};
 
@@ -45,6 +45,7 @@ impl Reader {
         shell.args(["timeout", "--signal", "KILL", "900", "bash"]);
         shell.env("PATH", "/usr/local/bin:/usr/bin").env("LANG", "C.UTF-8");
         shell.env("HOME", folder.path().join("home")).env("FOLDER", folder.path());
+        shell.env("SERVERS", tools().join("servers"));
         let mut shell = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let statuses = BufReader::new(shell.stdout.take().unwrap());
         let mut reader = Self { namespaces: Some(namespaces), shell, statuses, folder };

@@ -18,6 +18,13 @@ await() {
 listens() { [[ $(ss --no-header --listening --tcp "sport = $1") ]]; }
 await_port() { await listens "$1"; }
 
+unpack_rabbitmq() {
+    cp -r /usr/share/doc/donjon/examples/rabbitmq .
+    cd rabbitmq
+    sudo cp -r "$SERVERS/rabbitmq" debian
+    sudo chown -R reader debian
+}
+
 are_gone() { ! ps -p "$1"; }
 workers() { pgrep --delimiter , --parent "$(</run/nginx.pid)"; }
 
