@@ -1,10 +1,11 @@
-//! What people write: policies, env files, lists of users, emulator flags, permits and network rules.
+//! What people write: policies, env files, lists of users, emulator flags, permits and network
+//! rules. Also a release's boot script.
 //!
 //! A TLS configuration is not among them, since reading one looks up the names in it.
 
 use std::fmt::{Debug, Display};
 
-use donjon_beam_launch::flags;
+use donjon_beam_launch::{boot, flags};
 use donjon_client::workload::env_file;
 use donjon_host::server::parse_users;
 use donjon_protocol::grant::Permit;
@@ -23,6 +24,7 @@ pub fn check(input: &[u8]) -> Option<()> {
         b'e' => reads_as_saved(text()?, env_file::parse),
         b'u' => reads_as_saved(text()?, parse_users),
         b'f' => check_flags(text()?),
+        b'b' => boot::extend(bytes, &["module"], Some("module")).map(drop),
         b'g' => text()?.split_once(' ').and_then(|(permit, target)| check_permit(permit, target)),
         b'n' => check_rule(text()?),
         _ => None,
@@ -92,6 +94,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         tagged(b'e', "# a\nexport A=1\nB = \"x\\n\\$\ny\" # b\nC='z'\n"),
         tagged(b'u', format!("# a\n{key} one\n\n{key}# b\n")),
         tagged(b'f', "+S 1 # a\n-x \"a b\" c\\ d '' ${OTHER:-e}\n"),
+        tagged(b'b', b"l\0\0\0\x02h\x02w\x09preLoadedjh\x02w\x08progressw\x13init_kernel_startedj"),
         tagged(b'g', "call:api:*_v*1 api:get_v_v21"),
         tagged(b'n', "[::ffff:10.0.0.0/104]:53-54/udp"),
         tagged(b'n', "Db.example.test.:5432"),

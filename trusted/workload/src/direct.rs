@@ -22,6 +22,7 @@ use crate::messages::Event;
 use crate::remote;
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
+const MOST_THREADS_PER_CALLER: usize = 256;
 /// Past so many functions, or this length of a name, each call is reported by itself.
 const MOST_COUNTED: usize = 256;
 
@@ -36,17 +37,22 @@ struct Connection {
     unreported: Mutex<Option<BTreeMap<String, u32>>>,
 }
 
+/// Where it cannot be served, the socket closes, and the caller makes its calls through the core.
 pub fn admit(image: &'static dyn Image, admission: Admission, socket: OwnedFd) {
+    let allowance = allowance_of(admission.caller);
+    // A call that hangs keeps its thread after its session has given up its seat.
+    if Arc::strong_count(&allowance) > MOST_THREADS_PER_CALLER {
+        return;
+    }
     let (id, unreported) = (admission.id, Mutex::new(Some(BTreeMap::new())));
     let connection = Connection { id, socket: socket.into(), link: OnceLock::new(), unreported };
     let connection = Arc::new(connection);
     OPEN.lock().insert(id, connection.clone());
     let ours = connection.clone();
     let serving = donjon_core::spawn_with_stack("donjon-direct", image.stack_size(), move || {
-        let _ = ours.serve(image, &admission);
+        let _ = ours.serve(image, &admission, allowance);
         ours.close();
     });
-    // The caller then makes its calls through the core.
     serving.unwrap_or_else(|_| connection.close());
 }
 
@@ -66,11 +72,16 @@ pub fn report_what_can_be() {
 }
 
 impl Connection {
-    fn serve(&self, image: &'static dyn Image, admission: &Admission) -> io::Result<()> {
+    fn serve(
+        &self,
+        image: &'static dyn Image,
+        admission: &Admission,
+        allowance: Arc<Allowance>,
+    ) -> io::Result<()> {
         let link = shake_hands(self.socket.try_clone()?, admission)?;
         let link = self.link.get_or_init(|| link);
         link.send(0, Answer::Done);
-        let mut inbox = Inbox::new(link.clone(), allowance_of(admission.caller), true);
+        let mut inbox = Inbox::new(link.clone(), allowance, true);
         let timeout = crate::identity().limits.timeout;
         let fault = loop {
             let (Envelope { id, body }, lease) = match inbox.next_request() {

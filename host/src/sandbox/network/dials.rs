@@ -71,6 +71,10 @@ impl Dials {
             }
             return;
         }
+        // That is how a node keeps its distribution from reaching the host's loopback.
+        if sys::is_bound_to_loopback_device(call.socket.as_fd()) {
+            return;
+        }
         let is_sink = || self.pending.values().any(|dial| dial.syn.to == to);
         if to.ip().is_loopback() && cx.namespaces.is_listening(to) && !is_sink() {
             return;

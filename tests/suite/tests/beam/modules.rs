@@ -8,7 +8,7 @@ use crate::otp::Otp;
 
 on_both_otps!(
     a_module_is_loaded_into_the_running_node,
-    programs_cannot_be_started_and_the_node_lives,
+    programs_start_where_the_platform_can_and_the_node_lives,
     tmp_is_writable_and_not_the_hosts,
 );
 
@@ -41,7 +41,7 @@ fn a_module_is_loaded_into_the_running_node(otp: &Otp) {
     assert!(node.is_marked());
 }
 
-fn programs_cannot_be_started_and_the_node_lives(otp: &Otp) {
+fn programs_start_where_the_platform_can_and_the_node_lives(otp: &Otp) {
     let attempts = [
         r#"os:cmd("echo started")"#,
         r#"Port = open_port({spawn, "echo started"}, []), receive {Port, {data, _}} -> ok end"#,
@@ -64,8 +64,9 @@ fn programs_cannot_be_started_and_the_node_lives(otp: &Otp) {
     node.mark();
     // Often enough to fill any buffer that the attempts were left in.
     let inside = node.eval(&format!("lists:usort([{succeeded} || _ <- lists:seq(1, 300)])"));
-    assert_eq!(inside, json!([[false, false, false]]));
-    node.call("os:cmd", &[r#"{"$atom": "true"}"#]).fails(1, "");
+    let can = donjon_tests::platform() == donjon_tests::Platform::Process;
+    assert_eq!(inside, json!([[can, can, can]]));
+    assert_eq!(node.call("os:cmd", &[r#"{"$atom": "true"}"#]).status, i32::from(!can));
     assert!(node.is_marked());
 }
 

@@ -1,5 +1,6 @@
 //! What must hold against a curious host, a dishonest one, a hostile workload and a lying owner.
 
+mod apart;
 mod confined_store;
 mod impostors;
 mod limits;

@@ -9,8 +9,8 @@ use std::process::Command;
 use donjon_tests::Outcome;
 use rustix::process::{Gid, Uid};
 
-pub fn holds(mut bytes: &[u8], marker: &str) -> bool {
-    let (first, rest) = marker.as_bytes().split_first().unwrap();
+pub fn holds(mut bytes: &[u8], marker: impl AsRef<[u8]>) -> bool {
+    let (first, rest) = marker.as_ref().split_first().unwrap();
     // Unlike a loop over windows, this is fast in a build that is not optimised.
     while bytes.skip_until(*first).unwrap() > 0 {
         if bytes.starts_with(rest) {
@@ -47,7 +47,7 @@ pub fn in_process(pid: u32, uid: u32, marker: &str) -> Vec<String> {
 fn entry_holds(entry: &Path, marker: &str) -> bool {
     let inode = |path: &Path| fs::metadata(path).map(|it| (it.dev(), it.ino())).ok();
     match entry.file_name().unwrap().to_str().unwrap() {
-        "mem" => memory_holds(entry, marker),
+        "mem" => memory_holds(entry, marker.as_bytes()),
         "fd" => entries(entry).any(|it| file_holds(&it, marker)),
         "task" => entries(entry).any(|thread| file_holds(&thread.join("comm"), marker)),
         // The machine's own root is for `in_files`.
@@ -72,7 +72,7 @@ fn tree_holds(path: &Path, marker: &str) -> bool {
     file_holds(path, marker) || entries(path).any(|entry| tree_holds(&entry, marker))
 }
 
-fn memory_holds(mem: &Path, marker: &str) -> bool {
+pub fn memory_holds(mem: &Path, marker: &[u8]) -> bool {
     const STEP: usize = 1 << 20;
     let Ok(memory) = File::open(mem) else { return false };
     let maps = fs::read_to_string(mem.with_file_name("maps")).unwrap();

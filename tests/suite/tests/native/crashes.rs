@@ -48,9 +48,9 @@ fn a_call_that_hangs_keeps_out_neither_its_client_nor_a_fix() {
     let sum =
         eventually("the client is answered", || client.call("add", [1.into(), 2.into()]).ok());
     assert_eq!(sum, 3.into());
-    let before = shop.pid("app");
+    let before = shop.workload_pid("app");
     shop.line("deploy app probe.so").ok();
-    assert_ne!(shop.pid("app"), before);
+    assert_ne!(shop.workload_pid("app"), before);
 }
 
 #[test]

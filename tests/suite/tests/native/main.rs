@@ -3,6 +3,7 @@
 mod clients;
 mod crashes;
 mod dependencies;
+mod direct;
 mod examples;
 mod guards;
 mod languages;

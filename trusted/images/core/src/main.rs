@@ -8,6 +8,8 @@
 mod init;
 mod supervisor;
 
+use std::process::ExitCode;
+
 use donjon_beam_driver::Beam;
 use donjon_core::Image;
 use donjon_protocol::identity::{IDENTITY_VARIABLE, Identity, Kind};
@@ -16,7 +18,13 @@ use crate::supervisor::SUPERVISOR;
 
 static BEAM: Beam = Beam::new(&SUPERVISOR);
 
-fn main() -> std::io::Result<()> {
+fn main() -> ExitCode {
+    let Err(error) = play_role() else { return ExitCode::SUCCESS };
+    eprintln!("donjon: {error}");
+    ExitCode::FAILURE
+}
+
+fn play_role() -> std::io::Result<()> {
     match std::env::args().nth(1).as_deref() {
         Some("init") => init::serve(identity()?),
         Some(init::emulator::ROLE) => Err(init::emulator::start()),

@@ -41,9 +41,10 @@ impl Arguments {
     /// Without its extension, found as `init` finds it.
     pub fn boot_script(&self) -> Option<PathBuf> {
         let name = self.value("-boot").unwrap_or(Path::new("start"));
+        let in_bin = name.strip_prefix("$ROOT").unwrap_or(name);
         match Path::new(&[name.as_os_str(), "boot".as_ref()].join(".".as_ref())).exists() {
             true => std::path::absolute(name).ok(),
-            false => Some(self.value("-root")?.join("bin").join(name)),
+            false => Some(self.value("-root")?.join("bin").join(in_bin)),
         }
     }
 

@@ -1,5 +1,6 @@
 //! Properties of how flags are read and terms are written.
 
+mod boot;
 mod flags;
 #[path = "../../../../../../protocol/tests/support/mod.rs"]
 mod support;
