@@ -9,6 +9,7 @@ use donjon_core::{Admission, Call, ClusterEvent, Deployment, Peer, Service};
 use donjon_protocol::encoding::Bytes;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
+use donjon_protocol::session::Stream;
 use donjon_protocol::value::Value;
 use donjon_protocol::workload::Part;
 use minicbor::{Decode, Encode};
@@ -93,4 +94,7 @@ pub enum Ask {
     /// Seals the changes to `/data`.
     #[n(2)]
     Sync,
+    /// Unlike two pipes, this keeps the order between the streams.
+    #[n(3)]
+    Print(#[n(0)] Stream, #[n(1)] Bytes),
 }

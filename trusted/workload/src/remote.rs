@@ -33,7 +33,7 @@ pub fn attach(image: &'static dyn Image) {
     if CORE.get().is_none()
         && let Err(error) = connect(image)
     {
-        print(Stream::Errors, format!("donjon: cannot reach the core: {error}\n").as_bytes());
+        eprintln!("donjon: cannot reach the core: {error}");
         image.terminate(1)
     }
 }
@@ -158,17 +158,9 @@ pub fn publish(id: u64) -> Result<(), Fault> {
     request(&Ask::Publish(id)).map(drop)
 }
 
-/// It takes no lock, which a thread that has crashed might hold.
-pub fn print(stream: Stream, mut bytes: &[u8]) {
-    let pipe = match stream {
-        Stream::Output => rustix::stdio::stdout(),
-        Stream::Errors => rustix::stdio::stderr(),
-    };
-    while !bytes.is_empty()
-        && let Ok(length) = rustix::io::retry_on_intr(|| rustix::io::write(pipe, bytes))
-    {
-        bytes = &bytes[length..];
-    }
+pub fn print(stream: Stream, bytes: &[u8]) {
+    // If the core has gone, this process is about to be killed.
+    let _ = request(&Ask::Print(stream, bytes.to_vec().into()));
 }
 
 pub fn end(status: u8, cause: Option<Fault>) -> ! {

@@ -3,7 +3,7 @@
 use std::io::read_to_string;
 use std::net::TcpStream;
 
-use donjon_tests::{Outcome, eventually, free_port};
+use donjon_tests::{Platform, platform, Outcome, eventually, free_port};
 
 use crate::Workshop;
 
@@ -33,7 +33,20 @@ fn main_has_its_arguments_its_streams_and_its_status() {
 #[test]
 fn it_listens_only_where_it_may() {
     let (shop, port) = (workshop(), free_port());
-    shop.line(&format!("run tool.so listen {port}")).fails(9, "");
+    let unpublished = format!("run --timeout 5s tool.so listen {port}");
+    if platform() == Platform::Process {
+        // It listens on a loopback of its own, where no visitor comes.
+        std::thread::scope(|scope| {
+            let run = scope.spawn(|| shop.line(&unpublished));
+            while !run.is_finished() {
+                assert!(TcpStream::connect(("127.0.0.1", port)).is_err());
+                std::thread::sleep(std::time::Duration::from_millis(25));
+            }
+            run.join().unwrap().fails(1, "time limit");
+        });
+    } else {
+        shop.line(&unpublished).fails(9, "");
+    }
     std::thread::scope(|scope| {
         scope.spawn(|| shop.line(&format!("run --allow-listen {port} tool.so listen {port}")).ok());
         let peer = eventually("it listens", || TcpStream::connect(("127.0.0.1", port)).ok());

@@ -18,6 +18,7 @@ use donjon_core::{Sandbox, enclave};
 use donjon_protocol::control::SHUTDOWN_GRACE;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Kind;
+use donjon_protocol::session::CHUNK;
 use donjon_protocol::value::Value;
 use donjon_workload::messages::{Ask, Order, Outcome};
 use parking_lot::{Condvar, Mutex};
@@ -220,6 +221,10 @@ impl Supervisor {
 fn serve(ask: Ask) -> Outcome {
     match ask {
         Ask::Service(service) => enclave().serve_workload(service),
+        Ask::Print(stream, bytes) => {
+            bytes.chunks(CHUNK).for_each(|chunk| enclave().print(stream, chunk));
+            Ok(Value::Null)
+        }
         Ask::Sync => SUPERVISOR.data.sync().map(|()| Value::Null),
         Ask::Publish(id) => SUPERVISOR.data.publish(SUPERVISOR.init()?, id).map(|()| Value::Null),
     }
