@@ -66,7 +66,7 @@ impl Lines {
 #[test]
 fn each_message_has_the_bytes_that_it_had() {
     let mut lines = Lines::default();
-    for add in [values, lobby, control, requests, answers, keys, clusters, globals, tls] {
+    for add in [values, lobby, network, control, requests, answers, keys, clusters, globals, tls] {
         add(&mut lines);
     }
     let kept = std::fs::read_to_string(crate::kept::folder().join("wire.txt")).unwrap();
@@ -183,6 +183,14 @@ fn lobby(lines: &mut Lines) {
         Response::Standing(Standing { phase: Phase::Running, pid: Some(1), workload_pid: None }),
     ];
     lines.each("Response", responses);
+}
+
+fn network(lines: &mut Lines) {
+    let mut limits = Limits::default();
+    limits.set_listen_rules(["1", "2-3", "4/udp"].map(|rule| rule.parse().unwrap()));
+    let rules = ["5", "a.test:6", "10.0.0.0/8:7/udp", "[::1]:8"];
+    limits.set_connect_rules(rules.map(|rule| rule.parse().unwrap()));
+    lines.one("Limits.network", limits);
 }
 
 fn control(lines: &mut Lines) {

@@ -4,7 +4,8 @@
 
 main(["short", Name]) ->
     %% With a search domain, another name would be asked for, and perhaps of the world outside.
-    [] = lists:append(inet_db:get_searchlist()),
+    inet_db:res_update_conf(),
+    [] = lists:append(inet_db:get_searchlist()) -- ".",
     {ok, {hostent, _, _, inet, 4, [Address]}} = inet_res:gethostbyname(Name, inet),
     io:format("~s~n", [inet:ntoa(Address)]);
 main([Name, Port]) ->
