@@ -3,7 +3,7 @@
 use std::io::read_to_string;
 use std::net::TcpStream;
 
-use donjon_tests::{Platform, platform, Outcome, eventually, free_port};
+use donjon_tests::{Outcome, Platform, eventually, free_port, platform};
 
 use crate::Workshop;
 

@@ -3,9 +3,9 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use donjon_tests::{eventually, kill, release};
+use donjon_tests::{Machine, eventually, kill, release};
 
-use crate::rig::{NAME, PATIENCE, Rig, connect, is_refused, read_line, visit};
+use crate::rig::{NAME, PATIENCE, Rig, connect, greeter, is_refused, read_line, visit};
 
 #[test]
 fn a_visitor_keeps_its_address_and_port() {
@@ -82,6 +82,17 @@ fn any_other_port_is_the_workloads_alone() {
     assert_eq!(log.matches("--allow-").count(), 1, "{log}");
     let interfaces = "{ok, All} = inet:getifaddrs(), [Name || {Name, _} <- All]";
     assert_eq!(rig.eval(interfaces), r#"["lo","eth0"]"#);
+}
+
+#[test]
+fn an_ordinary_user_publishes_no_low_port_and_has_any_inside() {
+    let Some(rig) = Rig::on(|| Machine::of_user(61_810, None)) else { return };
+    rig.start("--allow-listen 80,8000 --allow-connect 7000");
+    assert_eq!(rig.eval("[inside:echo(Port, []) || Port <- [80, 81, 8000]]"), "[eacces,81,8000]");
+    rig.on_remote(|| (visit("192.0.2.2:8000"), greeter("192.0.2.1:7000")));
+    assert_eq!(rig.ask("192.0.2.1", 7000), "192.0.2.2");
+    rig.eval("gen_tcp:close(get(8000))");
+    eventually("the port is free", || TcpListener::bind("0.0.0.0:8000").ok());
 }
 
 /// Whether an Erlang node answers there. One tells a stranger at least that it is not allowed.

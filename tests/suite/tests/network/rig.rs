@@ -35,6 +35,10 @@ pub fn ip(arguments: &str) {
 impl Rig {
     /// With no enclave yet.
     pub fn new() -> Option<Self> {
+        Self::on(Machine::default)
+    }
+
+    pub fn on(machine: impl FnOnce() -> Machine) -> Option<Self> {
         if platform() != Platform::Process {
             return None;
         }
@@ -42,7 +46,7 @@ impl Rig {
             skip("only root can make network namespaces");
             return None;
         }
-        let rig = Self { machine: Machine::default(), networks: Networks::default() };
+        let rig = Self { machine: machine(), networks: Networks::default() };
         enter(&rig.networks.host);
         ip("address add 192.0.2.3/24 dev wire");
         ip("address add 2001:db8::2/64 dev wire nodad");
