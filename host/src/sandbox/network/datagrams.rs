@@ -5,7 +5,7 @@
 //! a socket with the wildcard address, on a port that a rule allows.
 
 use std::collections::{BTreeSet, HashMap};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
@@ -166,6 +166,9 @@ impl Datagrams {
         let outlet = self.outlets.get(&id)?;
         let datagram = sys::receive_datagram(&outlet.socket, buffer).ok()?;
         let (from, to) = (datagram.source, SocketAddr::new(datagram.destination?, outlet.port));
+        if to.ip().is_multicast() || to.ip() == Ipv4Addr::BROADCAST {
+            return None;
+        }
         if sockets::is_on_wire(to.ip()) || Side::between(from.ip(), to.ip()) != outlet.side {
             cx.icmp.reject(Packet { from, to, sequence: None }, Errno::CONNREFUSED);
         } else {
