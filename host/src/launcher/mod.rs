@@ -72,6 +72,7 @@ pub struct Launcher {
 impl Launcher {
     pub fn new(home: &Home) -> Result<Self> {
         let key = HostKey::load_or_make(home)?.into();
+        crate::sandbox::Cgroup::claim();
         // Unlike its path, this still works after a package upgrade has replaced the file.
         Ok(Self {
             home: home.clone(),

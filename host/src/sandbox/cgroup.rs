@@ -38,25 +38,26 @@ pub struct Cgroup {
 }
 
 impl Cgroup {
-    /// Names a group for one sandbox, below the launcher's own.
-    pub fn for_sandbox() -> Self {
+    /// The group below which sandboxes get theirs. Call it first while the launcher has no children,
+    /// since they would stay behind in that group.
+    pub fn claim() -> &'static Self {
         static PARENT: OnceLock<Cgroup> = OnceLock::new();
-        let parent = PARENT.get_or_init(|| {
+        PARENT.get_or_init(|| {
             let own = Self::delegated();
-            match own.folders().next() {
-                Some(folder) if own.is_version_2 => {
-                    own.enable_controllers(folder).map_or(Self::default(), |()| own.clone())
-                }
-                _ => own.clone(),
-            }
-        });
-        let name = format!("{PREFIX}{}", hex::encode(&Nonce::random().0[..8]));
-        parent.filter_map(|_, folder| Some(folder.join(&name)))
+            let unified = own.folders().next().filter(|_| own.is_version_2);
+            let is_usable = unified.is_none_or(|folder| own.enable_controllers(folder).is_ok());
+            if is_usable { own } else { Self::default() }
+        })
     }
 
-    /// The controllers that a launcher which was started like this process would have.
-    pub fn available_controllers() -> Vec<&'static str> {
-        Self::delegated().by_controller().map(|(controller, _)| controller).collect()
+    /// Names a group for one sandbox.
+    pub fn for_sandbox() -> Self {
+        let name = format!("{PREFIX}{}", hex::encode(&Nonce::random().0[..8]));
+        Self::claim().filter_map(|_, folder| Some(folder.join(&name)))
+    }
+
+    pub fn controllers(&self) -> Vec<&'static str> {
+        self.by_controller().map(|(controller, _)| controller).collect()
     }
 
     fn delegated() -> Self {

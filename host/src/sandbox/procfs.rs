@@ -64,8 +64,8 @@ fn hidden(as_root: bool) -> io::Result<Vec<PathBuf>> {
 /// Puts a file or a folder that nobody may open over each path that exists.
 fn cover(paths: &[PathBuf]) -> io::Result<()> {
     let (file, folder) = ("/tmp/covered", "/tmp/covered.d");
-    File::options().write(true).create_new(true).mode(0).open(file)?;
-    DirBuilder::new().mode(0).create(folder)?;
+    File::options().write(true).create_new(true).mode(0o000).open(file)?;
+    DirBuilder::new().mode(0o000).create(folder)?;
     for path in paths {
         let Ok(found) = fs::metadata(path) else { continue };
         mount::mount_bind(if found.is_dir() { folder } else { file }, path)?;

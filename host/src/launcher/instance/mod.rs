@@ -1,13 +1,14 @@
 //! One enclave's process, from its start to its end.
 
-use std::io::{self, PipeReader, Read};
+mod watch;
+
+use std::io;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use donjon_protocol::control::{Notice, Phase, SHUTDOWN_GRACE};
 use donjon_protocol::fault::Fault;
@@ -26,12 +27,7 @@ use crate::{Error, Result, Step, spawn};
 
 /// How long an enclave has to tell its clients of a limit before it is killed.
 const LAST_WORDS: Duration = Duration::from_millis(250);
-/// On a busy machine that takes longer, which is granted while its memory grows by no more than so.
-const SLOW_LAST_WORDS: Duration = Duration::from_secs(5);
-const LAST_GROWTH: u64 = 64 << 20;
 const FIRST_ASK: Duration = Duration::from_secs(2);
-/// Memory is checked again before an enclave could reach its limit at this rate, in bytes a second.
-const FASTEST_GROWTH: f64 = 4e9;
 
 pub struct Instance {
     pub pid: u32,
@@ -190,82 +186,6 @@ impl Instance {
         Ok((Arc::new(instance), child))
     }
 
-    /// Enforces the memory limit, and keeps what the sandbox or Gramine says if it cannot start.
-    fn watch(&self, mut child: Child, remarks: PipeReader, setup: Setup) {
-        let limits = &setup.identity.limits;
-        let (mut said, mut remarks) = (Vec::new(), Some(remarks));
-        loop {
-            let used = self.own_memory();
-            // Any other failure, such as a want of descriptors, passes, and it is checked again soon.
-            let is_hidden = |error: &io::Error| {
-                matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied)
-            };
-            if used.as_ref().is_err_and(is_hidden) && !self.has_exited() {
-                self.abort(Fault::host(
-                    "ended, since /proc hides its memory (hidepid), which must be limited",
-                ));
-            }
-            let headroom = used.map_or(Some(0), |used| setup.resident_limit().checked_sub(used));
-            // On SGX hardware this counts only what lies outside the enclave, whose size is fixed.
-            if headroom.is_none() {
-                self.abort(limits.memory_fault());
-            }
-            let pause = (headroom.unwrap_or(0) as f64 / FASTEST_GROWTH).clamp(0.01, 1.0);
-            let sandbox_exited = self.sandbox.as_ref().map_or(self.exited(), Sandbox::exited);
-            let watched = [self.exited(), sandbox_exited].into_iter();
-            let watched = watched.chain(remarks.as_ref().map(AsFd::as_fd));
-            let ready = readable(watched, Some(Duration::from_secs_f64(pause)));
-            if let (Some(true), Some(pipe)) = (ready.get(2), &mut remarks) {
-                let mut buffer = [0; 1024];
-                match pipe.read(&mut buffer) {
-                    Ok(length @ 1..) if said.len() < 4096 => said.extend(&buffer[..length]),
-                    _ => remarks = None,
-                }
-            } else if ready[0] {
-                break;
-            } else if ready[1] {
-                // The core notices too, and may have something to tell its clients.
-                self.kill_after(SLOW_LAST_WORDS);
-                break;
-            }
-        }
-        self.sandbox.iter().for_each(Sandbox::remove);
-        let mut how = match (self.limit.get(), child.wait()) {
-            (Some(limit), _) => format!("was {limit}"),
-            (None, Ok(status)) => match status.signal() {
-                Some(signal) => format!("was killed by signal {signal}"),
-                None => format!("exited with status {}", status.code().unwrap_or_default()),
-            },
-            (None, Err(error)) => format!("was lost: {error}"),
-        };
-        if let Some(said) = Some(String::from_utf8_lossy(&said)).filter(|it| !it.trim().is_empty())
-        {
-            how += &format!(": {}", Escaped(&said.trim().replace('\n', "; ")));
-        }
-        drop((setup, self.serving.try_lock_for(SHUTDOWN_GRACE)));
-        self.ending.get_or_init(|| Ending { phase: *self.phase.lock(), how });
-    }
-
-    fn serve_keeper(&self) {
-        let Some(sandbox) = &self.sandbox else { return };
-        sandbox.serve(|notice| match notice {
-            Notice::Abort(limit) => self.abort(limit),
-            // A core that leaves its notices unread loses them.
-            notice => _ = self.door.tell_if_heard(&notice),
-        });
-    }
-
-    /// Of the process, and of all those in its sandbox.
-    pub(crate) fn resident_memory(&self) -> io::Result<u64> {
-        Ok(self.own_memory()? + self.sandbox.as_ref().map_or(0, Sandbox::resident_memory))
-    }
-
-    fn own_memory(&self) -> io::Result<u64> {
-        let counts = std::fs::read_to_string(format!("/proc/{}/statm", self.pid))?;
-        let pages = counts.split(' ').nth(1).and_then(|pages| pages.parse::<u64>().ok());
-        Ok(pages.ok_or(io::ErrorKind::NotFound)? * rustix::param::page_size() as u64)
-    }
-
     /// Becomes readable when the process has ended.
     pub fn exited(&self) -> BorrowedFd<'_> {
         self.process.as_fd()
@@ -315,25 +235,6 @@ impl Instance {
     pub fn stop(&self) {
         let told = self.door.tell(&Notice::Stop, None).is_ok();
         self.kill_after(if told { SHUTDOWN_GRACE * 2 } else { Duration::ZERO });
-    }
-
-    pub fn abort(&self, limit: Fault) {
-        let _ = self.limit.set(limit.clone());
-        if self.door.tell_if_heard(&Notice::Abort(limit)) {
-            self.await_last_words();
-        }
-        self.kill_after(Duration::ZERO);
-    }
-
-    fn await_last_words(&self) {
-        let most = self.own_memory().map_or(0, |used| used + LAST_GROWTH);
-        let (deadline, mut pause) = (Instant::now() + SLOW_LAST_WORDS, LAST_WORDS);
-        while !readable([self.exited()], Some(pause))[0]
-            && Instant::now() < deadline
-            && self.own_memory().is_ok_and(|used| used <= most)
-        {
-            pause = Duration::from_millis(10);
-        }
     }
 
     pub fn kill_after(&self, grace: Duration) {
