@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -eo pipefail -c
-.PHONY: build package demo demo-cluster test lint advisories fuzz soak test-gramine test-hardware reproducible bench
+.PHONY: build package demo demo-cluster test lint advisories fuzz soak test-otp test-gramine test-hardware reproducible bench
 
 # Everything uses the release profile, so that the dependencies are built once.
 RUN := . scripts/env; PATH="$(CURDIR)/target/release:$$PATH";
@@ -56,6 +56,11 @@ fuzz:
 # The tests that take too long for CI: an hour, or DONJON_SOAK_SECONDS=600 make soak
 soak: target/releases build
 	@$(RUN) cargo test $(CARGO_FLAGS) --no-fail-fast --test '*' -- --ignored --nocapture
+
+# OTP's own suites, outside an enclave and inside. Some of them: make test-otp SUITES=os_SUITE
+test-otp: build
+	@scripts/setup test
+	@scripts/test-otp $(SUITES)
 
 test-gramine: target/releases build
 	@$(RUN) scripts/test-sgx gramine
