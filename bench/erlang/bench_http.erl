@@ -31,10 +31,11 @@ serve(Socket) ->
 
 %% @doc OTP's own server.
 inets(Port) ->
+    %% It sends the head and the body apart, and the body would wait for an acknowledgement.
+    ok = application:set_env(kernel, inet_default_listen_options, [{nodelay, true}]),
     {ok, _} = application:ensure_all_started(inets),
     {ok, _} = inets:start(httpd, [
         {port, Port},
-        {socket_type, {ip_comm, [{nodelay, true}]}},
         {server_name, "localhost"},
         {server_root, "."},
         {document_root, "."},
