@@ -52,6 +52,8 @@ pub fn enter(plan: &Plan, volume: Option<&OwnedFd>) -> Result<Meminfo> {
         make_read_only(folder, true).step("close the root")?;
     }
     volume.map_or(Ok(()), volume::mount).step("mount /data with FUSE")?;
+    // The root is read-only, and some programs go by its mode to tell.
+    rustix::fs::chmod("/", rustix::fs::Mode::from(0o555)).step("close the root")?;
     leave_old_root()?;
     Ok(meminfo)
 }
