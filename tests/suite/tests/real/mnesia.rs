@@ -17,12 +17,11 @@ fn rows_that_the_first_release_wrote_outlive_an_upgrade_and_two_deploys() {
     copy.args(["-rT", "--no-preserve=mode"]).arg(&kept).arg(host.machine.path(""));
     Outcome::of(&mut copy, b"").ok();
 
-    let upgraded = host.machine.donjon(&["upgrade", NAME, "--runtime", &host.tarball]);
+    host.machine.donjon(&["upgrade", NAME, "--runtime", &host.tarball]).ok();
     let mut rows = vec!["apples", "pears"];
     // The kept release runs only on the OTP that built it.
     let erts = fs::read_to_string(kept.join("erts")).unwrap();
     if fs::exists(format!("{DEBIAN_OTP}/erts-{}", erts.trim())).unwrap() {
-        upgraded.ok();
         host.await_application("kiosk");
         assert_eq!(host.call("kiosk:rows", json!([])), json!(rows));
     }
