@@ -141,5 +141,6 @@ fn route(netlink: &Netlink, side: Side, like: IpAddr) -> rustix::io::Result<()> 
         (Selector::All, RT_TABLE_LOCAL),
     ];
     netlink.replace_first_rule(like, &rules)?;
-    netlink.add_local_route(like)
+    // A packet for a link-local address matches only a route of the interface that it came by.
+    netlink.add_local_route(like, wire)
 }

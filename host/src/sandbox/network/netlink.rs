@@ -87,8 +87,8 @@ impl Netlink {
     }
 
     /// Has the local table take every address of the family of `like` for one of this namespace.
-    pub fn add_local_route(&self, like: IpAddr) -> Result<()> {
-        self.add_route(like, libc::RT_TABLE_LOCAL, libc::RT_SCOPE_HOST, libc::RTN_LOCAL, LOOPBACK)
+    pub fn add_local_route(&self, like: IpAddr, index: u32) -> Result<()> {
+        self.add_route(like, libc::RT_TABLE_LOCAL, libc::RT_SCOPE_HOST, libc::RTN_LOCAL, index)
     }
 
     fn add_route(&self, like: IpAddr, table: u8, scope: u8, kind: u8, index: u32) -> Result<()> {

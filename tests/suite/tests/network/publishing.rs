@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 
 use donjon_tests::{Machine, eventually, kill, release};
 
-use crate::rig::{NAME, PATIENCE, Rig, connect, greeter, is_refused, read_line, visit};
+use crate::rig::{NAME, PATIENCE, Rig, connect, greeter, ip, is_refused, read_line, visit};
 
 #[test]
 fn a_visitor_keeps_its_address_and_port() {
@@ -18,6 +18,14 @@ fn a_visitor_keeps_its_address_and_port() {
         visit(address);
     }
     assert!(is_refused("[::1]:8999") && is_refused("127.0.0.1:8000"));
+}
+
+#[test]
+fn a_visitor_may_come_from_a_link_local_address() {
+    let Some(rig) = Rig::with("--allow-listen 8000") else { return };
+    ip("address add fe80::5/64 dev lo");
+    assert_eq!(rig.eval("inside:echo(8000, [inet6])"), "8000");
+    assert!(read_line(connect("[fe80::5%1]:8000")).starts_with("[fe80::5]:"));
 }
 
 #[test]
