@@ -74,7 +74,7 @@ impl Scene {
         for mut entry in genuine.entries().unwrap().map(Result::unwrap) {
             let (path, mut bytes) = (entry.path().unwrap().into_owned(), Vec::new());
             entry.read_to_end(&mut bytes).unwrap();
-            bytes.extend((path == Path::new("root").join(file)).then_some(0));
+            bytes.extend(path.ends_with(file).then_some(0));
             let mut header = entry.header().clone();
             header.set_size(bytes.len() as u64);
             changed.append_data(&mut header, path, &bytes[..]).unwrap();
@@ -90,9 +90,13 @@ fn a_changed_image_or_runtime_is_refused() {
     if platform() == Platform::Hardware {
         return;
     }
+    let [image, runtime] = match platform() {
+        Platform::Process => ["core", "beam.smp"],
+        _ => [IMAGE, PROGRAM],
+    };
     let mut scene = Scene::new();
     let trees = fs::read_dir(scene.host.home().join("cache/trees")).unwrap();
-    let cached = trees.last().unwrap().unwrap().path().join("root").join(PROGRAM);
+    let cached = trees.last().unwrap().unwrap().path().join("root").join(image);
     let draft = scene.host.file("draft", [fs::read(&cached).unwrap(), vec![0]].concat());
     fs::set_permissions(&draft, fs::metadata(&cached).unwrap().permissions()).unwrap();
     fs::rename(draft, cached).unwrap();
@@ -102,7 +106,7 @@ fn a_changed_image_or_runtime_is_refused() {
     eventually("it restarts", || enclaves_of(launcher).into_iter().find(|pid| *pid != genuine));
     scene.is_refused("its image or runtime has other bytes");
 
-    for file in [IMAGE, PROGRAM] {
+    for file in [image, runtime] {
         scene.launch(&scene.changed(file), "prod");
         scene.is_refused("its image or runtime has other bytes");
     }
