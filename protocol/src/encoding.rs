@@ -41,6 +41,8 @@ pub fn decode<T: Cbor>(bytes: &[u8]) -> Result<T, DecodeError> {
 pub trait Stored: Cbor {
     const FORMAT: &'static str;
     const VERSION: u32 = 1;
+    /// The first version that had the same body.
+    const SAME_SINCE: u32 = Self::VERSION;
 
     fn to_stored(&self) -> Vec<u8> {
         encode(&(Self::FORMAT, Self::VERSION, self))
@@ -52,7 +54,9 @@ pub trait Stored: Cbor {
             return Err(DecodeError::OtherFormat(Self::FORMAT));
         }
         match decoder.u32().map_err(DecodeError::Malformed)? {
-            version if version == Self::VERSION => decode(&bytes[decoder.position()..]),
+            version if (Self::SAME_SINCE..=Self::VERSION).contains(&version) => {
+                decode(&bytes[decoder.position()..])
+            }
             version => Err(DecodeError::Newer { format: Self::FORMAT, version }),
         }
     }

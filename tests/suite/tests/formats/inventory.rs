@@ -11,6 +11,8 @@ const PRODUCT: [&str; 8] =
     ["cli", "client", "home", "host", "libraries", "protocol", "trusted", "verifier"];
 /// Kept inside sealed state, where `sealed.rs` finds them and no search can.
 const SEALED: [(&str, u8); 3] = [("key", 1), ("Lua 5.4 snapshot", 1), ("tls configuration", 1)];
+/// Versions that no release has written yet. `tests/formats/keep` keeps them with the next one.
+const UNRELEASED: [(&str, u8); 1] = [("sealed root", 2)];
 /// Made again when they cannot be read.
 const CACHES: [&str; 2] = ["signed manifest", "tree index"];
 
@@ -32,7 +34,8 @@ fn formats() -> Vec<(String, u8)> {
             let body = rest.split("\n}").next().unwrap();
             let constant = |name| Some(body.split_once(name)?.1.split(['=', ';']).nth(1)?.trim());
             let name = constant("const FORMAT").expect(body).trim_matches('"');
-            formats.push((name.into(), constant("const VERSION").unwrap_or("1").parse().unwrap()));
+            let newest: u8 = constant("const VERSION").unwrap_or("1").parse().unwrap();
+            formats.extend((1..=newest).map(|version| (name.into(), version)));
         }
     }
     formats
@@ -52,6 +55,10 @@ fn each_stored_format_is_kept() {
     let formats = formats();
     for (name, version) in &formats {
         let is_kept = kept.contains(&hex::encode([envelope(name), vec![*version]].concat()));
+        if UNRELEASED.contains(&(name, *version)) {
+            assert!(!is_kept, "`{name}` of version {version} is released now");
+            continue;
+        }
         assert!(
             is_kept || SEALED.contains(&(name, *version)) || CACHES.contains(&name.as_str()),
             "no `{name}` of version {version} is kept; see tests/formats/README.md"

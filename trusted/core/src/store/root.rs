@@ -114,6 +114,9 @@ pub struct SealedRoot {
 
 impl Stored for SealedRoot {
     const FORMAT: &'static str = "sealed root";
+    /// From 2 on, the journal `data` may hold changes that name files by number.
+    const VERSION: u32 = 2;
+    const SAME_SINCE: u32 = 1;
 }
 
 impl SealedRoot {
