@@ -19,6 +19,8 @@ use crate::{Error, Result, sandbox};
 const TOP_LEVEL: [&str; 5] = [PROGRAM, "lib", "otp", "etc", "gramine"];
 /// For a core's own code, sessions and log.
 const CORE_ALLOWANCE: u64 = 64 << 20;
+/// Gramine's own memory, and its copies of the bundle's files. Hardware does not count those either.
+const GRAMINE_ALLOWANCE: u64 = 24 << 20;
 const SGX_DEVICE: &str = "/dev/sgx_enclave";
 const QUOTING_SERVICE: &str = "/var/run/aesmd";
 
@@ -117,6 +119,7 @@ impl Setup {
         let memory = self.identity.limits.memory;
         match self.sandbox {
             Some(_) => memory.saturating_mul(2).saturating_add(CORE_ALLOWANCE),
+            None if self.plan.gramine => memory.saturating_add(GRAMINE_ALLOWANCE),
             None => memory,
         }
     }
