@@ -161,11 +161,12 @@ pub fn deploy(session: &mut Session, id: u64, size: u64) -> Result<(), Fault> {
         return Ok(());
     }
     drop(uploading);
-    enclave.wait_until_booted()?;
+    let held = enclave.hold_boot()?;
     let boot = enclave.boot_number();
     let unpacked = enclave.image.unpack(number, &mut parts_of(draft.read()));
     let loaded = unpacked.and_then(|()| enclave.image.load(&deployment));
     enclave.image.discard(number);
+    drop(held);
     loaded?;
     let restart = enclave.prepare_restart();
     let current = Ledger::edit(store, |ledger, change| {

@@ -66,13 +66,11 @@ impl Enclave {
         let (ours, theirs) =
             UnixStream::pair().inspect_err(|_| link.close()).map_err(Fault::host)?;
         link.pass(theirs.as_fd());
-        let (Caller::Granted(granted, _), Some(workload), true) =
-            (caller, self.image.direct_calls(), link.is_switchless())
+        let (Caller::Granted(granted, _), Some(workload)) = (caller, self.image.direct_calls())
         else {
             return Err(Fault::failed("this session can have no direct connection"));
         };
-        self.wait_until_callable()?;
-        self.close_direct(|other| Arc::ptr_eq(other, link));
+        let _boot = self.wait_until_callable()?;
         let (id, key) = (self.directs.last_id.fetch_add(1, Relaxed), Secret::random());
         // A revocation either finds the connection here, or has taken the permits away before.
         let mut open = self.directs.open.lock();

@@ -4,7 +4,7 @@ use donjon_protocol::control::{Ask, Phase};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::Status;
 use donjon_protocol::state::Mark;
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard};
 
 use crate::Enclave;
 use crate::store::{Sealed, Store};
@@ -29,6 +29,8 @@ pub struct Progress {
     standing: Mutex<Standing>,
     changed: Condvar,
     changing: Mutex<()>,
+    /// Shared by the requests that are on their way to the workload of one boot.
+    dispatching: RwLock<()>,
 }
 
 #[derive(Default)]
@@ -131,6 +133,23 @@ impl Enclave {
     pub fn wait_until_booted(&self) -> Result<(), Fault> {
         self.store()?;
         self.progress.wait()
+    }
+
+    /// No other boot begins while the guard lives. So a slow request cannot reach a workload that
+    /// is half booted, or that has other code than its receipt names.
+    pub(crate) fn hold_boot(&self) -> Result<RwLockReadGuard<'_, ()>, Fault> {
+        loop {
+            self.wait_until_booted()?;
+            let guard = self.progress.dispatching.read();
+            if matches!(self.progress.standing.lock().state, State::Running) {
+                return Ok(guard);
+            }
+        }
+    }
+
+    /// Returns when the requests that were meant for the ended workload have failed.
+    pub(crate) fn wait_out_requests(&self) {
+        drop(self.progress.dispatching.write());
     }
 
     pub(crate) fn status(&self, seen: Option<Mark>, booted: bool) -> Result<Status, Fault> {

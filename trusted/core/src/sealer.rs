@@ -15,8 +15,9 @@ impl Enclave {
     pub(crate) fn seal_in_background(&self, work: &mpsc::Receiver<()>) {
         for () in work {
             std::thread::sleep(SEALING_DELAY);
-            self.count_direct_calls();
+            // In this order, since the first direct call after a count is the only one to wake us.
             let _ = work.try_recv();
+            self.count_direct_calls();
             match self.flush() {
                 Ok(()) => self.store.get().into_iter().for_each(|it| self.folder.compact(it)),
                 Err(_) => drop(self.unsealed.try_send(())),

@@ -10,6 +10,7 @@ use donjon_protocol::receipt::{Action, Subject, call_digest, result_digest};
 use donjon_protocol::session::{Answer, Envelope, Hello, LogView, Request};
 use donjon_protocol::value::Value;
 use donjon_protocol::workload::Contents;
+use parking_lot::RwLockReadGuard;
 
 use crate::access::{self, Caller};
 use crate::inbox::Inbox;
@@ -26,6 +27,7 @@ pub struct Session {
     pub link: Arc<Link>,
     caller: Caller,
     inbox: Inbox,
+    has_asked_for_direct: bool,
 }
 
 impl Session {
@@ -33,7 +35,7 @@ impl Session {
         let allowance = enclave.seats.take(&caller, &link);
         // The owner is not rationed: calls that hang must not keep a fix out.
         let inbox = Inbox::new(link.clone(), allowance, !matches!(caller, Caller::Owner(_)));
-        Self { enclave, link, caller, inbox }
+        Self { enclave, link, caller, inbox, has_asked_for_direct: false }
     }
 
     pub fn serve(mut self, binding: &Binding) {
@@ -109,11 +111,18 @@ impl Session {
                 enclave.abort(ended.err().unwrap_or(Fault::failed("the client has gone")))
             }
             Request::Direct(key) => {
+                // Linux limits the descriptors that one user has sent and nobody has received.
+                let is_again = std::mem::replace(&mut self.has_asked_for_direct, true);
+                if is_again || !enclave.offers_direct(&self.caller, &self.link) {
+                    self.inbox.refuse(Fault::refused("this session has no direct connection to get"));
+                    self.link.close();
+                    return Ok(None);
+                }
                 Answer::Direct(enclave.open_direct(&self.caller, &self.link, key)?)
             }
             Request::Key(request) => Answer::Key(self.use_key(request)?),
             Request::Image(message) => {
-                enclave.wait_until_booted()?;
+                let _boot = enclave.hold_boot()?;
                 Answer::Image(enclave.image.command(&message)?.into())
             }
             Request::Cluster(request) => match replica::serve(enclave, request)? {
@@ -200,7 +209,7 @@ impl Session {
         let Value::List(arguments) = arguments else {
             return Err(Fault::failed("the arguments of a call are a list"));
         };
-        enclave.wait_until_callable()?;
+        let _boot = enclave.wait_until_callable()?;
         let pinned = enclave.identity.pin.is_some();
         let receipt = receipt.then(|| {
             let mut contents = Contents::default();
@@ -231,11 +240,11 @@ impl Session {
 }
 
 impl Enclave {
-    pub(crate) fn wait_until_callable(&self) -> Result<(), Fault> {
-        self.wait_until_booted()?;
+    pub(crate) fn wait_until_callable(&self) -> Result<RwLockReadGuard<'_, ()>, Fault> {
+        let boot = self.hold_boot()?;
         match self.identity.pin.is_some() && self.deployments.lock().is_empty() {
             true => Err(Fault::failed("the pinned code has not been deployed yet")),
-            false => Ok(()),
+            false => Ok(boot),
         }
     }
 

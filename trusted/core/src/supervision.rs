@@ -84,6 +84,7 @@ impl Enclave {
             self.settle(boot.and_then(|boot| boot.carry_out(self, store)));
 
             let why = sandbox.wait();
+            self.wait_out_requests();
             self.image.ended();
             self.end_directs(&why);
             is_wanted = self.supervision.is_wanted.lock();

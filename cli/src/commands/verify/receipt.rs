@@ -58,6 +58,15 @@ pub fn check(
 ) -> Result<()> {
     let modules = &receipt.modules;
     let receipt = VerifiedReceipt::new(attested, receipt).map_err(Error::from)?;
+    let command = attested.identity.pin.as_ref().and_then(|pin| pin.arguments);
+    if command.is_some_and(|it| it != command_line_digest(&[])) && claimed.arg.is_empty() {
+        // Such as `eval`, which runs code that the release's hash says nothing about.
+        bail!(Error::Untrusted(
+            "this pinned release was given a command of its owner's choice; \
+             name each of its words with --arg"
+                .into()
+        ));
+    }
     let subjects = claimed.digests(receipt.claim.action, modules.keys())?;
     if !modules.is_empty() {
         let listed = Contents { code: modules.clone(), ..Contents::default() };

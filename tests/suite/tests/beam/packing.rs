@@ -89,11 +89,15 @@ fn the_pin_of_a_run_covers_the_command_of_a_release_only() {
         machine
             .donjon(&[&["run", "--pin", file, "--receipt", "receipt", file], arguments].concat())
             .ok();
-        machine.line("verify receipt --json").json()["pinned_arguments"].clone()
+        let words = arguments.iter().flat_map(|word| ["--arg", word]);
+        let verify: Vec<_> = ["verify", "receipt", "--json"].into_iter().chain(words).collect();
+        machine.donjon(&verify).json()["pinned_arguments"].clone()
     };
     let command = ["eval", "IO.puts(1)"];
     let digest = command_line_digest(&command.map(String::from));
     assert_eq!(pinned_arguments(&ledger, &command), digest.to_string());
+    machine.donjon(&["verify", "receipt", "--code", &ledger]).fails(3, "with --arg");
+    machine.line("verify receipt --arg start").fails(3, "arguments");
 
     machine.file("quiet.erl", "-module(quiet).\n-export([main/1]).\nmain(_) -> ok.\n");
     assert!(pinned_arguments("quiet.erl", &["input"]).is_null());

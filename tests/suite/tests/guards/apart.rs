@@ -120,3 +120,27 @@ fn a_node_puts_no_words_of_its_own_into_the_audit_log() {
     let log = machine.line("audit app").ok();
     assert!(log.contains("exited with status 7") && !log.contains("forged"), "{log}");
 }
+
+#[test]
+fn no_mess_in_its_folders_keeps_a_workload_from_coming_back() {
+    let Some((machine, call)) = running("beam") else { return };
+    let core = machine.pid("app");
+    let mess = r#"-module(mess). -export([make/0]).
+        make() ->
+            Name = lists:duplicate(200, $x),
+            ok = file:make_dir("/tmp/0"),
+            Wrap = fun(_) ->
+                ok = file:make_dir("/tmp/1"),
+                ok = file:rename("/tmp/0", "/tmp/1/" ++ Name),
+                ok = file:change_mode("/tmp/1/" ++ Name, 0),
+                ok = file:rename("/tmp/1", "/tmp/0")
+            end,
+            lists:foreach(Wrap, lists:seq(1, 100)),
+            ok = file:change_mode("/data", 8#600),
+            halt(7)."#;
+    machine.donjon(&["deploy", "app", &machine.file("mess.erl", mess)]).ok();
+    machine.line("call app mess:make").fails(1, "status 7");
+    machine.line(call).ok();
+    let listed = machine.donjon(&["call", "app", "file:list_dir", r#""/tmp""#]).json();
+    assert_eq!((listed, machine.pid("app")), (serde_json::json!(["ok", []]), core));
+}

@@ -45,7 +45,7 @@ fn a_marker_reaches_no_host_file_no_proc_entry_and_not_the_wire() {
     });
 
     let enclave = || eventually("an enclave runs", || enclaves_of(launcher.pid()).pop());
-    check_processes(launcher.pid(), enclave(), &marker);
+    check_processes(launcher.pid(), enclave(), host.workload_pid("confidant"), &marker);
 
     // A crash dump goes to the owner alone, and there is no core file.
     let slogan: Vec<u8> = marker.bytes().collect();
@@ -71,14 +71,16 @@ fn a_marker_reaches_no_host_file_no_proc_entry_and_not_the_wire() {
     assert!(search::in_files(&host.path(""), HOST, &marker).contains(&planted));
 }
 
-fn check_processes(launcher: u32, enclave: u32, marker: &str) {
+fn check_processes(launcher: u32, enclave: u32, workload: u32, marker: &str) {
     let nothing: [&str; 0] = [];
     assert_eq!(search::in_process(enclave, HOST, marker), nothing);
     assert_eq!(search::in_process(launcher, HOST, marker), nothing);
     assert_eq!(search::in_process(launcher, ROOT, marker), nothing);
 
+    assert_eq!(search::in_process(workload, OWNER, marker), nothing, "another user of the host");
+
     // The search works: only hardware keeps root out, and an ordinary process hides nothing.
-    let found = search::in_process(enclave, ROOT, marker);
+    let found = search::in_process(workload, ROOT, marker);
     let has = |found: &[String], entry: &str| found.iter().any(|it| it == entry);
     assert_eq!(has(&found, "mem"), platform() != Platform::Hardware, "{found:?}");
     assert_eq!(has(&found, "root"), platform() == Platform::Process, "{found:?}");

@@ -20,7 +20,9 @@ recall() ->
 
 hoard(Megabytes) ->
     {ok, File} = file:open("hoard", [write, raw]),
-    ok = file:write(File, rand:bytes(Megabytes bsl 20)),
-    Result = file:sync(File),
+    Result = case file:write(File, rand:bytes(Megabytes bsl 20)) of
+        ok -> file:sync(File);
+        Error -> Error
+    end,
     _ = file:close(File),
     Result.

@@ -58,9 +58,9 @@ fn follow_goes_on_across_a_crash_and_the_dump_is_kept() {
     followed("live");
 
     for slogan in ["first mishap", "second mishap"] {
-        let pid = app.pid("app");
+        let pid = app.workload_pid("app");
         app.call("probe:crash", json!([slogan])).fails(1, "exited with status 1");
-        eventually("it is started again", || (app.pid("app") != pid).then_some(()));
+        eventually("it is started again", || (app.workload_pid("app") != pid).then_some(()));
         let dump = app.order("logs", &["--crash"]).ok();
         assert!(dump.starts_with("=erl_crash_dump") && dump.contains(&format!("Slogan: {slogan}")));
     }

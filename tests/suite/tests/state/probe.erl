@@ -85,8 +85,12 @@ env(Name) -> unicode:characters_to_binary(os:getenv(binary_to_list(Name), "")).
 
 otp() -> list_to_integer(erlang:system_info(otp_release)).
 
+%% @doc The socket outlives the call.
 can_listen(Port) ->
-    element(1, gen_tcp:listen(Port, [{ip, loopback}, {reuseaddr, true}])) =:= ok.
+    case gen_tcp:listen(Port, [{ip, loopback}, {reuseaddr, true}]) of
+        {ok, Socket} -> gen_tcp:controlling_process(Socket, whereis(init)) =:= ok;
+        {error, _} -> false
+    end.
 
 print(Text) -> io:put_chars([Text, $\n]) =:= ok.
 

@@ -63,7 +63,9 @@ fn a_release_that_crashes_at_every_boot_can_be_replaced() {
     app.kill();
     eventually("it has crashed again and again", || {
         let log = std::fs::read_to_string(app.home().join("enclaves/app/launcher.log")).unwrap();
-        (log.matches("starting it again").count() >= 3).then_some(())
+        // Where the core outlives its workload, the sealed log has the count.
+        let exits = app.order("logs", &[]).stdout.matches("the workload exited").count();
+        (log.matches("starting it again").count() + exits >= 3).then_some(())
     });
     app.order("deploy", &[&shop, "--env", "SHOP_GREETING=mended"]).ok();
     assert_runs(&app, "mended");

@@ -1,5 +1,7 @@
 //! State follows its owner to other limits, runtimes, bundles and hosts, and does not go back.
 
+use std::net::TcpStream;
+
 use donjon_tests::{Daemon, free_port, newest_otp};
 use serde_json::json;
 
@@ -19,7 +21,10 @@ fn hosted() -> (App, App, Daemon) {
 #[test]
 fn ports_and_memory_change_with_the_old_enclave_alive_or_dead() {
     let (app, port) = (App::with_probe(&[]), free_port());
-    let can_listen = || app.call("probe:can_listen", json!([port])).json();
+    let can_listen = || {
+        let listens = app.call("probe:can_listen", json!([port])).json() == true;
+        json!(listens && TcpStream::connect(("127.0.0.1", port)).is_ok())
+    };
     let memory = || app.session().attested().identity.limits.memory;
     let caller = app.caller("reader", &["call:probe:read"]);
     app.write_note("kept");

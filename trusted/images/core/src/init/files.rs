@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::messages::PIECE;
 
@@ -21,19 +21,42 @@ pub fn read(path: &str, offset: u64) -> io::Result<Vec<u8>> {
 }
 
 pub fn clear() -> io::Result<()> {
+    // No program could start in it otherwise, not even one that would mend it.
+    make_accessible(Path::new(donjon_core::folder::PATH))?;
     SCRATCH_FOLDERS.iter().try_for_each(|folder| empty(Path::new(folder)))
 }
 
-/// It fails on a path that is too long, which also bounds the recursion.
-fn empty(folder: &Path) -> io::Result<()> {
-    if fs::metadata(folder)?.permissions().mode() & 0o700 != 0o700 {
-        fs::set_permissions(folder, Permissions::from_mode(0o700))?;
+fn make_accessible(folder: &Path) -> io::Result<()> {
+    match fs::metadata(folder)?.permissions().mode() {
+        mode if mode & 0o700 == 0o700 => Ok(()),
+        mode => fs::set_permissions(folder, Permissions::from_mode(mode | 0o700)),
     }
+}
+
+/// Each folder is moved to the top before it is emptied, so that no path grows too long.
+fn empty(top: &Path) -> io::Result<()> {
+    make_accessible(top)?;
+    let mut spare_names = (0u64..).map(|number| top.join(number.to_string()));
+    let mut folders = remove_files(top)?;
+    while let Some(folder) = folders.pop() {
+        for inner in remove_files(&folder)? {
+            let moved = spare_names.find(|it| !it.exists()).ok_or(io::ErrorKind::StorageFull)?;
+            fs::rename(inner, &moved)?;
+            folders.push(moved);
+        }
+        fs::remove_dir(folder)?;
+    }
+    Ok(())
+}
+
+/// Gives the folders that are left.
+fn remove_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut folders = Vec::new();
     for entry in fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()? {
         match entry.file_type()?.is_dir() {
-            true => empty(&entry.path()).and_then(|()| fs::remove_dir(entry.path()))?,
+            true => make_accessible(&entry.path()).map(|()| folders.push(entry.path()))?,
             false => fs::remove_file(entry.path())?,
         }
     }
-    Ok(())
+    Ok(folders)
 }

@@ -45,11 +45,14 @@ impl Data {
             return init.ask(&Request::Publish(id)).map(drop);
         };
         let Value::Map(files) = init.ask(&Request::Published(id))? else { return Ok(()) };
+        let limits = &enclave().identity.limits;
+        let mut room = limits.memory;
         for file in files {
             let (Value::Text(from), Value::Text(name)) = file else { continue };
             check_path(&name)?;
-            let (most, mut bytes) = (enclave().identity.limits.memory, Vec::new());
-            init.open(from).take(most).read_to_end(&mut bytes).map_err(Fault::failed)?;
+            let mut bytes = Vec::new();
+            init.open(from).take(room + 1).read_to_end(&mut bytes).map_err(Fault::failed)?;
+            room = room.checked_sub(bytes.len() as u64).ok_or_else(|| limits.memory_fault())?;
             let is_program = workspace::is_program(&bytes) || name.ends_with(".so");
             volume.provide(&name, bytes, is_program)?;
         }

@@ -46,6 +46,7 @@ impl Image for Supervisor {
             return self.init()?.unpack(id, parts);
         }
         let worker = self.started(None)?;
+        self.boot.lock().unpublished.insert(id);
         self.outcome(&worker, worker.unpack(id, parts)).map(drop)
     }
 

@@ -7,6 +7,7 @@ mod init;
 mod peers;
 mod worker;
 
+use std::collections::BTreeSet;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::sync::{Arc, OnceLock};
@@ -60,9 +61,11 @@ struct Boot {
     ending: Option<Fault>,
     /// Whether the last deployment takes effect only with a restart.
     is_outdated: bool,
+    /// The deployments whose files the worker may still put into `/data`. They take the core's memory.
+    unpublished: BTreeSet<u64>,
 }
 
-const FRESH: Boot = Boot { worker: None, ending: None, is_outdated: false };
+const FRESH: Boot = Boot { worker: None, ending: None, is_outdated: false, unpublished: BTreeSet::new() };
 
 impl Sandbox for Supervisor {
     fn mount(&self, store: &'static Store) -> Result<(), Fault> {
@@ -226,7 +229,12 @@ fn serve(ask: Ask) -> Outcome {
             Ok(Value::Null)
         }
         Ask::Sync => SUPERVISOR.data.sync().map(|()| Value::Null),
-        Ask::Publish(id) => SUPERVISOR.data.publish(SUPERVISOR.init()?, id).map(|()| Value::Null),
+        Ask::Publish(id) => {
+            if !SUPERVISOR.boot.lock().unpublished.remove(&id) {
+                return Err(Fault::refused("that deployment is not being loaded"));
+            }
+            SUPERVISOR.data.publish(SUPERVISOR.init()?, id).map(|()| Value::Null)
+        }
     }
 }
 
