@@ -82,7 +82,7 @@ pub fn examine(executable: &Path) -> Vec<Finding> {
 
 fn cgroup() -> Result<String, String> {
     let controllers = Cgroup::claim().controllers();
-    let missing = "none is delegated here, so memory is only checked at intervals: \
+    let missing = "none is delegated here, so a hostile workload can hide memory from its limit: \
                    run the launcher in a systemd unit with Delegate=yes";
     present(controllers.contains(&"memory"), &controllers.join(", "), missing)
 }

@@ -113,7 +113,17 @@ impl Cgroup {
                 (_, false) => ("cpu.cfs_quota_us", quota?),
             };
             fs::create_dir_all(folder).ok()?;
-            fs::write(folder.join(file), value.to_string()).ok().map(|()| folder.into())
+            fs::write(folder.join(file), value.to_string()).ok()?;
+            if controller == "memory" {
+                // No swap. A kernel that does not account for it lacks these files.
+                let _ = match self.is_version_2 {
+                    true => fs::write(folder.join("memory.swap.max"), "0"),
+                    false => {
+                        fs::write(folder.join("memory.memsw.limit_in_bytes"), memory.to_string())
+                    }
+                };
+            }
+            Some(folder.into())
         })
     }
 

@@ -168,8 +168,10 @@ impl Sandbox {
         let mut keeper = self.keeper.lock();
         if !readable([self.exited()], Some(PATIENCE))[0] {
             let _ = keeper.kill();
+            // No signal ends it while it waits on a `/data` that could not be aborted.
+            readable([self.exited()], Some(PATIENCE));
         }
-        if !keeper.wait().is_ok_and(|status| status.success()) {
+        if !keeper.try_wait().is_ok_and(|status| status.is_some_and(|it| it.success())) {
             if let Some((_, init)) = self.init.get() {
                 readable([init.as_fd()], Some(PATIENCE));
             }

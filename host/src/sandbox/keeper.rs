@@ -102,6 +102,10 @@ impl Init {
     fn start(plan: &Plan, cgroup: &Cgroup) -> Result<(Self, Channel)> {
         jail::root::enter_user_namespace(sys::unshare_user_namespace)
             .map_err(jail::root::namespaces_refused)?;
+        // These count against the launcher's user too. A host may forbid writing to `/proc/sys`.
+        for (name, most) in [("instances", "16"), ("watches", "32768")] {
+            let _ = std::fs::write(format!("/proc/sys/user/max_inotify_{name}"), most);
+        }
         let (to_init, to_keeper) = Channel::pair().step("make a socket")?;
         let Some((pid, process)) = sys::fork_init().map_err(jail::root::namespaces_refused)? else {
             drop(to_init);
@@ -116,7 +120,9 @@ impl Drop for Init {
         let _ = rustix::process::pidfd_send_signal(&self.process, Signal::KILL);
         if let Some((namespace, number)) = &self.volume {
             // Without it, the connection still ends with the last process that holds it.
-            let _ = volume::abort(namespace, *number);
+            if volume::abort(namespace, *number).is_err() {
+                let _ = rustix::io::write(rustix::stdio::stderr(), volume::NO_ABORT.as_bytes());
+            }
         }
         let _ = rustix::process::waitpid(Some(self.pid), WaitOptions::empty());
     }

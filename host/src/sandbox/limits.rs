@@ -26,6 +26,8 @@ const STEADY_PAUSE: Duration = Duration::from_millis(100);
 const PAUSE_PER_CHECK: u32 = 20;
 /// How long killing may take to bring the sandbox within its limits.
 const KILLING_PATIENCE: Duration = Duration::from_secs(5);
+/// For so long, measuring may fail, as for want of descriptors.
+const BLIND_PATIENCE: Duration = Duration::from_secs(5);
 const REPEAT_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Monitor {
@@ -43,10 +45,17 @@ impl Monitor {
     pub fn run(&self) -> Fault {
         let (mut last, mut idle_pause) = (Usage::default(), SHORTEST_PAUSE);
         let (mut forks, mut kills) = (Refusals::default(), Refusals::default());
+        let mut blind_since = None;
         loop {
             let began = Instant::now();
-            // A failure, such as a want of descriptors, passes.
-            let usage = self.measure().unwrap_or(last);
+            let usage = match self.measure().inspect(|_| blind_since = None) {
+                Err(error) if blind_since.get_or_insert(began).elapsed() > BLIND_PATIENCE => {
+                    return Fault::host(format!(
+                        "ended, since its memory cannot be measured: {error}"
+                    ));
+                }
+                usage => usage.unwrap_or(last),
+            };
             let cost = began.elapsed();
             if let Some(fault) = self.exceeded(usage) {
                 self.launcher.exceeded(fault.clone());

@@ -5,8 +5,9 @@ use std::path::Path;
 use donjon_protocol::crypto::{Digest, Secret};
 use donjon_protocol::identity::{Identity, Kind, Limits, Platform, Unlock};
 
+use super::volume::NO_ABORT;
 use super::{Plan, Sandbox};
-use crate::{Result, Step};
+use crate::{Error, Result, Step};
 
 /// Fails with the cause and its fix.
 pub fn probe(executable: &Path, with_volume: bool) -> Result<()> {
@@ -22,7 +23,12 @@ pub fn probe(executable: &Path, with_volume: bool) -> Result<()> {
         unlock: Unlock::Platform,
     };
     let tree = tempfile::tempdir().step("make a folder")?;
-    let (_remarks, output) = std::io::pipe().step("make a pipe")?;
+    let (remarks, output) = std::io::pipe().step("make a pipe")?;
     let plan = Plan::new(identity, tree.path().into(), Default::default());
-    Sandbox::start(executable, &plan, &output).step("start a keeper")?.await_built()
+    Sandbox::start(executable, &plan, &output).step("start a keeper")?.await_built()?;
+    drop(output);
+    match std::io::read_to_string(remarks).step("hear from the keeper")?.contains(NO_ABORT) {
+        true => Err(Error::Unusable(format!("/data can be mounted, but {NO_ABORT}"))),
+        false => Ok(()),
+    }
 }

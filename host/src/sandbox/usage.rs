@@ -56,7 +56,8 @@ impl Meter {
             let Some((folder, status)) = live_thread(&self.proc, id)? else { continue };
             tasks += field(&status, "Threads:").unwrap_or(1);
             hidden += kilobytes(&status, "VmPTE:");
-            let size = kilobytes(&status, "VmRSS:");
+            let swapped = kilobytes(&status, "VmSwap:");
+            let size = kilobytes(&status, "VmRSS:") + swapped;
             resident += size;
             processes.push((folder, size));
         }
@@ -74,7 +75,7 @@ impl Meter {
             for (folder, size) in processes {
                 match read(&proc, &format!("{folder}/smaps_rollup")) {
                     Ok(Some(rollup)) => {
-                        all += kilobytes(&rollup, "Pss:");
+                        all += kilobytes(&rollup, "Pss:") + kilobytes(&rollup, "SwapPss:");
                         shared_memory += kilobytes(&rollup, "Pss_Shmem:");
                     }
                     // One thread of it may have ended, and not the process.

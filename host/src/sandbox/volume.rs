@@ -14,6 +14,8 @@ use super::{USER, sys};
 use crate::{Error, Result};
 
 pub const FOLDER: &str = "/data";
+pub const NO_ABORT: &str = "a hostile bundle could leave a process that nothing ends; \
+     mount fusectl at /sys/fs/fuse/connections";
 const DEVICE: &str = "/dev/fuse";
 
 /// The kernel mounts only a connection that was opened in the mount's own user namespace.

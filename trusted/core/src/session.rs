@@ -114,7 +114,8 @@ impl Session {
                 // Linux limits the descriptors that one user has sent and nobody has received.
                 let is_again = std::mem::replace(&mut self.has_asked_for_direct, true);
                 if is_again || !enclave.offers_direct(&self.caller, &self.link) {
-                    self.inbox.refuse(Fault::refused("this session has no direct connection to get"));
+                    self.inbox
+                        .refuse(Fault::refused("this session has no direct connection to get"));
                     self.link.close();
                     return Ok(None);
                 }

@@ -10,9 +10,12 @@ use rustix::net::{self, RecvFlags, SendFlags, Shutdown, sockopt};
 use super::reactor::{Id, Reactor, Source};
 use super::sockets;
 
-pub const MAX_CONNECTIONS: usize = 65536;
+const MAX_CONNECTIONS: usize = 65536;
 /// Also the most that a connection holds back in each direction, while its receiver is slow.
 const BUFFER: usize = 64 << 10;
+/// Once all connections hold back so much, each reads only a trickle at a time.
+const MOST_HELD: usize = 32 << 20;
+const TRICKLE: usize = 512;
 /// How often a connection is read in a row before the others have their turn.
 const READS_IN_A_TURN: usize = 4;
 
@@ -95,7 +98,16 @@ struct Connection {
     listener: Option<Id>,
 }
 
+impl Connection {
+    fn held(&self) -> usize {
+        self.host.unsent.len() + self.proxy.unsent.len()
+    }
+}
+
 pub struct Connections {
+    pub most: usize,
+    /// The bytes that all of them hold back.
+    held: usize,
     open: HashMap<Id, Connection>,
     /// Those that had more to copy when their turn ended.
     unfinished: Vec<Id>,
@@ -107,11 +119,12 @@ pub struct Connections {
 impl Connections {
     pub fn new() -> Self {
         let (open, unfinished, refusing) = Default::default();
-        Self { open, unfinished, refusing, buffer: vec![0; BUFFER].into() }
+        let most = MAX_CONNECTIONS.min(super::descriptors() / 8 * 3);
+        Self { most, held: 0, open, unfinished, refusing, buffer: vec![0; BUFFER].into() }
     }
 
     pub fn is_full(&self) -> bool {
-        self.open.len() >= MAX_CONNECTIONS
+        self.open.len() >= self.most
     }
 
     /// `proxy` may still be connecting.
@@ -158,10 +171,15 @@ impl Connections {
     }
 
     fn copy(&mut self, id: Id) {
-        let Some(Connection { host, proxy, .. }) = self.open.get_mut(&id) else { return };
-        let was_finished = proxy.is_finished;
-        let copied = host.copy_to(proxy, &mut self.buffer);
-        if copied.and_then(|()| proxy.copy_to(host, &mut self.buffer)).is_err() {
+        let Some(connection) = self.open.get_mut(&id) else { return };
+        let buffer = &mut self.buffer[..if self.held < MOST_HELD { BUFFER } else { TRICKLE }];
+        let (was_finished, by_others) =
+            (connection.proxy.is_finished, self.held - connection.held());
+        let Connection { host, proxy, .. } = connection;
+        let copied = host.copy_to(proxy, buffer).and_then(|()| proxy.copy_to(host, buffer));
+        self.held = by_others + connection.held();
+        let Connection { host, proxy, .. } = connection;
+        if copied.is_err() {
             self.abort(id);
         } else if host.is_finished && proxy.is_finished {
             self.open.remove(&id);
@@ -179,7 +197,9 @@ impl Connections {
     }
 
     fn abort(&mut self, id: Id) {
-        let Some(Connection { mut host, mut proxy, .. }) = self.open.remove(&id) else { return };
+        let Some(connection) = self.open.remove(&id) else { return };
+        self.held -= connection.held();
+        let Connection { mut host, mut proxy, .. } = connection;
         host.copy_remainder_to(&mut proxy, &mut self.buffer);
         proxy.copy_remainder_to(&mut host, &mut self.buffer);
         [host.socket, proxy.socket].into_iter().for_each(sockets::reset);

@@ -16,7 +16,7 @@ use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, sockopt};
 
-use super::connections::{Connections, MAX_CONNECTIONS};
+use super::connections::Connections;
 use super::icmp::Packet;
 use super::lookups::{self, Waiter};
 use super::names::Verdict;
@@ -69,10 +69,6 @@ impl Dials {
             if !to.ip().is_loopback() {
                 call.answer(Err(Errno::NETUNREACH));
             }
-            return;
-        }
-        // That is how a node keeps its distribution from reaching the host's loopback.
-        if sys::is_bound_to_loopback_device(call.socket.as_fd()) {
             return;
         }
         let is_sink = || self.pending.values().any(|dial| dial.syn.to == to);
@@ -168,9 +164,8 @@ impl Dials {
         cx.reactor.forget(&host);
         let joined = sockopt::socket_error(&host).flatten().and_then(|()| {
             if connections.is_full() {
-                cx.log(format!(
-                    "connection refused: an enclave may have {MAX_CONNECTIONS} at once"
-                ));
+                let most = connections.most;
+                cx.log(format!("connection refused: an enclave may have {most} at once"));
                 return Err(Errno::CONNREFUSED);
             }
             let proxy = bind_as_peer(cx, syn.from, syn.to)?;

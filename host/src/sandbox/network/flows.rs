@@ -73,7 +73,7 @@ impl Flows {
         peer: SocketAddr,
         route: Route,
     ) -> Result<Id> {
-        if self.flows.len() >= MAX_FLOWS {
+        if self.flows.len() >= MAX_FLOWS.min(super::descriptors() / 16) {
             self.make_room();
         }
         let (id, proxy_port) = (cx.reactor.new_id(), sockets::local_address(&proxy)?.port());
@@ -92,7 +92,7 @@ impl Flows {
     /// search the table.
     fn make_room(&mut self) {
         let mut uses: Vec<_> = self.flows.values().map(|flow| flow.used).collect();
-        let last = *uses.select_nth_unstable(MAX_FLOWS / 8).1;
+        let last = *uses.select_nth_unstable(self.flows.len() / 8).1;
         self.remove_where(|flow| flow.used <= last);
     }
 

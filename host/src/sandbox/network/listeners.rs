@@ -9,7 +9,7 @@ use donjon_protocol::network::Transport::Tcp;
 use rustix::io::{Errno, Result};
 use rustix::net;
 
-use super::connections::{Connections, MAX_CONNECTIONS};
+use super::connections::Connections;
 use super::namespaces::Side;
 use super::reactor::{Id, Message, Source};
 use super::relay::Context;
@@ -107,9 +107,8 @@ impl Listeners {
             }
         };
         if connections.is_full() {
-            cx.log(format!(
-                "visitor refused: an enclave may have {MAX_CONNECTIONS} connections at once"
-            ));
+            let most = connections.most;
+            cx.log(format!("visitor refused: an enclave may have {most} connections at once"));
             return sockets::reset(visitor);
         }
         let from =

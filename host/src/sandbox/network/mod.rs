@@ -94,3 +94,8 @@ pub(super) fn start(
     })?;
     started.recv().map_err(io::Error::other).step("start the network")?
 }
+
+/// How many descriptors the keeper may have. Visitors must leave some for measuring the sandbox.
+fn descriptors() -> usize {
+    rustix::process::getrlimit(Resource::Nofile).current.map_or(usize::MAX, |it| it as usize)
+}

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -9,6 +10,9 @@ use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec};
 use rustix::io::Result;
+
+/// A workload can both hold the relay up and cause refusals. Past so many messages, those are dropped.
+const LONGEST_QUEUE: usize = 4096;
 
 /// Never used twice, so that a late event finds nothing.
 pub type Id = u64;
@@ -68,10 +72,15 @@ pub enum Message {
 pub struct Mailbox {
     sender: mpsc::Sender<Message>,
     wake: Arc<OwnedFd>,
+    queued: Arc<AtomicUsize>,
 }
 
 impl Mailbox {
     pub fn post(&self, message: Message) {
+        if matches!(message, Message::Refused(_)) && self.queued.load(Relaxed) >= LONGEST_QUEUE {
+            return;
+        }
+        self.queued.fetch_add(1, Relaxed);
         let _ = self.sender.send(message);
         let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
     }
@@ -91,7 +100,7 @@ impl Reactor {
         let wake =
             rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?.into();
         let (sender, messages) = mpsc::channel();
-        let mailbox = Mailbox { sender, wake };
+        let mailbox = Mailbox { sender, wake, queued: Arc::default() };
         let reactor = Self { epoll, last_id: 0, timers: BTreeMap::new(), messages, mailbox };
         // Each write is an edge, so the counter need not be read.
         reactor.watch(
@@ -145,11 +154,29 @@ impl Reactor {
 
     /// One that was posted, or whose time has come.
     pub fn next_message(&mut self) -> Option<Message> {
-        self.messages.try_recv().ok().or_else(|| {
+        let posted = self.messages.try_recv().ok();
+        posted.inspect(|_| _ = self.mailbox.queued.fetch_sub(1, Relaxed)).or_else(|| {
             self.timers
                 .first_entry()
                 .filter(|it| it.key().0 <= Instant::now())
                 .map(|it| it.remove())
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_refusals_is_dropped_and_other_messages_are_not() {
+        let mut reactor = Reactor::new().unwrap();
+        for _ in 0..2 {
+            (0..2 * LONGEST_QUEUE)
+                .for_each(|_| reactor.mailbox.post(Message::Refused("no".into())));
+            reactor.mailbox.post(Message::ExpireFlows);
+            let queued: Vec<_> = std::iter::from_fn(|| reactor.next_message()).collect();
+            assert!(matches!(queued[LONGEST_QUEUE..], [Message::ExpireFlows]));
+        }
     }
 }

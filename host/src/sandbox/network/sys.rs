@@ -218,14 +218,3 @@ pub fn send_datagram(socket: impl AsFd, bytes: &[u8], from: IpAddr, to: SocketAd
     // SAFETY: each pointer in `message` is live for the length beside it, and is only read.
     check(unsafe { libc::sendmsg(socket.as_fd().as_raw_fd(), &message, 0) }).map(drop)
 }
-
-pub fn is_bound_to_loopback_device(socket: BorrowedFd) -> bool {
-    const LOOPBACK_INDEX: c_int = 1;
-    let (mut index, mut length) = (0 as c_int, size_of::<c_int>() as u32);
-    let (socket, value) = (socket.as_raw_fd(), (&raw mut index).cast());
-    // SAFETY: `value` has room for `length` bytes.
-    unsafe {
-        libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, value, &mut length)
-    };
-    index == LOOPBACK_INDEX
-}

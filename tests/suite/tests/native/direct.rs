@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use donjon_client::{Caller, Session};
+use donjon_protocol::crypto::Secret;
 use donjon_protocol::session::{Answer, Request};
 use donjon_protocol::value::Value;
 use donjon_tests::{Platform, kill, platform};
@@ -99,4 +100,13 @@ fn calls_keep_their_order_among_requests_that_only_the_core_takes() {
         let (answered, Ok(Answer::Returned(value, receipt))) = next() else { panic!("{number}") };
         assert_eq!((answered, value, receipt.is_some()), (id, number.into(), number % 5 == 4));
     }
+}
+
+#[test]
+fn a_session_that_asks_for_more_sockets_is_ended() {
+    let shop = Workshop::probing();
+    let mut session = shop.session_of("web", "call:add");
+    session.submit(Request::Direct(Secret::random().public_key())).unwrap();
+    session.await_end();
+    assert_eq!(add(&mut shop.session_of("other", "call:add")).unwrap(), 3.into());
 }

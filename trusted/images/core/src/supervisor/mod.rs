@@ -65,7 +65,8 @@ struct Boot {
     unpublished: BTreeSet<u64>,
 }
 
-const FRESH: Boot = Boot { worker: None, ending: None, is_outdated: false, unpublished: BTreeSet::new() };
+const FRESH: Boot =
+    Boot { worker: None, ending: None, is_outdated: false, unpublished: BTreeSet::new() };
 
 impl Sandbox for Supervisor {
     fn mount(&self, store: &'static Store) -> Result<(), Fault> {
