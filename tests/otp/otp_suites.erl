@@ -41,6 +41,8 @@ run(Suite) ->
         {suite, binary_to_atom(Suite)},
         {logdir, Work},
         {auto_compile, false},
+        %% Speed is for the benchmarks to judge. One case makes half a million writes of a byte.
+        {multiply_timetraps, 5},
         {event_handler, {?MODULE, [Results]}},
         {ct_hooks, [?MODULE]}
     ]),
