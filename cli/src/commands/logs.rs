@@ -61,9 +61,9 @@ pub fn show_why_it_ended(enclave: &mut Enclave, error: &Error) {
         let lines: Vec<_> =
             log.lines().map(|line| line.chars().take(400).collect::<String>()).collect();
         notice(format!(
-            "the log of {} ends:\n{}",
+            "the log, which `donjon logs {}` prints whole, ends:\n{}",
             enclave.name,
-            lines[lines.len().saturating_sub(15)..].join("\n")
+            lines[lines.len().saturating_sub(50)..].join("\n")
         ));
     }
 }

@@ -141,7 +141,10 @@ impl Supervisor {
                 Standing { phase: Phase::Restarting, ..Standing::STOPPED }
             }
             instance => Standing {
-                phase: instance.phase(),
+                phase: match instance.phase() {
+                    Phase::Starting if instance.workload_restarts() > 0 => Phase::Restarting,
+                    phase => phase,
+                },
                 pid: Some(instance.pid),
                 workload_pid: instance.workload_pid(),
             },

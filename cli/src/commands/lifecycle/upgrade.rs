@@ -1,5 +1,6 @@
 //! Giving an enclave a new bundle, and then its state: `pack`, `upgrade` and `unlock`.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
@@ -55,11 +56,26 @@ pub fn supersede(
             || !roster_path(&context.home, name).exists(),
         "simulated enclaves and hardware ones cannot share a cluster; first run `donjon expel {name}`"
     );
+    earlier.into_iter().for_each(|earlier| tell_what_is_dropped(earlier, &bundle.packed));
     let current =
         record.packed.replace(bundle.packed.clone()).filter(|_| record.place != Place::Unknown);
     record.superseded =
         record.superseded.take().or(current).filter(|it| it.identity != bundle.packed.identity);
     Ok(bundle)
+}
+
+/// An option replaces its earlier values, where a user may have meant to add to them.
+fn tell_what_is_dropped(earlier: &Packed, next: &Packed) {
+    let options = |Packed { identity, with, .. }: &Packed| {
+        let listen = identity.limits.listen_rules().map(|it| format!("--allow-listen {it}"));
+        let connect = identity.limits.connect_rules().map(|it| format!("--allow-connect {it}"));
+        let programs = with.iter().flatten().map(|it| format!("--with {}", it.display()));
+        listen.chain(connect).chain(programs).collect::<BTreeSet<_>>()
+    };
+    let dropped = Vec::from_iter(&options(earlier) - &options(next));
+    if !dropped.is_empty() {
+        notice(format!("this takes away {}; give that too to keep it", dropped.join(" ")));
+    }
 }
 
 /// Without a `kind` it is an upgrade.
@@ -141,14 +157,19 @@ pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote)
         // The old host may be gone for good.
         let _ = place::order(context, name, &before, stop());
     }
+    note_join(context, name, launch)?;
     if let Err(error) = enclave.remember(&mut session, true) {
         logs::show_why_it_ended(&mut enclave, &error);
         ensure!(error.is_interruption(), error);
-        notice(
-            "the workload does not boot in the new enclave; its state is kept, so deploy one that does",
+        let problem = "the workload does not boot in the new enclave; its state is kept, so";
+        // A new runtime comes before the release that needs it.
+        let runtime = |record: &Record| record.packed.as_ref().map(|it| it.identity.runtime.clone());
+        ensure!(
+            launch.runtime.is_some() || runtime(&before) != runtime(&record),
+            "{problem} upgrade again with what it needs, or deploy one that boots"
         );
+        notice(format!("{problem} deploy one that does"));
     }
-    note_join(context, name, launch)?;
     announce(context, name, "is upgraded", &session)
 }
 

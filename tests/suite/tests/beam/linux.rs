@@ -36,6 +36,7 @@ fn shell(node: &Node, command: &str) -> String {
 fn programs_start(otp: &Otp) {
     let Some(node) = probing(otp, &[]) else { return };
     assert_eq!(node.eval(r#"os:cmd("echo a") =:= "a\n""#), true);
+    assert_eq!(shell(&node, "echo $USER $LOGNAME $SHELL"), "donjon donjon /bin/sh");
     assert_eq!(shell(&node, "seq 3 | sort -r | awk '{print $1 * 2}' | sed 1q | tr 6 x"), "x");
     let port = r#"Port = open_port({spawn_executable, "/bin/cat"}, [binary]),
         port_command(Port, "there"), receive {Port, {data, Back}} -> Back end"#;

@@ -62,6 +62,8 @@ fn added_programs_are_measured_and_stay_until_they_are_taken_away() {
     std::fs::remove_dir_all(machine.home().join("cache")).unwrap();
     machine.line("upgrade a --out kept").ok();
     assert_eq!(measure("kept"), measure("more"));
+    let said = machine.line("upgrade a --with tac --out fewer").stderr;
+    assert!(said.contains("takes away --with /") && said.contains("greet;"), "{said}");
     machine.line("upgrade a --with none --out cleared").ok();
     assert_eq!(measure("cleared"), measure("plain"));
 }

@@ -38,7 +38,9 @@ fn ports_and_memory_change_with_the_old_enclave_alive_or_dead() {
     app.order("upgrade", &["--memory", "2G"]).ok();
     assert_eq!((can_listen(), memory()), (json!(true), 2 << 30));
 
-    app.order("upgrade", &["--allow-listen", "none"]).ok();
+    let upgraded = app.order("upgrade", &["--allow-listen", "none"]);
+    assert!(upgraded.stderr.contains(&format!("takes away --allow-listen {port};")));
+    upgraded.ok();
     app.kill();
     assert_eq!(can_listen(), false);
     assert_eq!(caller.read_note().json(), "kept", "a token outlives upgrades");

@@ -222,6 +222,10 @@ impl Beam {
             ("ERL_CRASH_DUMP_BYTES", &dump_size),
         ];
         let mut variables = BTreeMap::from(defaults.map(|(name, it)| (name.into(), it.into())));
+        if self.emulator.sandbox().is_some() {
+            let login = [("USER", "donjon"), ("LOGNAME", "donjon"), ("SHELL", "/bin/sh")];
+            variables.extend(login.map(|(name, it)| (name.into(), it.into())));
+        }
         variables.extend(deployments.iter().flat_map(|it| self.variables_of(it)));
         variables.insert("ERL_CRASH_DUMP".into(), crash_dump::PATH.into());
         let member = enclave().cluster.node();
