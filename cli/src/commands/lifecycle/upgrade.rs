@@ -163,7 +163,8 @@ pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote)
         ensure!(error.is_interruption(), error);
         let problem = "the workload does not boot in the new enclave; its state is kept, so";
         // A new runtime comes before the release that needs it.
-        let runtime = |record: &Record| record.packed.as_ref().map(|it| it.identity.runtime.clone());
+        let runtime =
+            |record: &Record| record.packed.as_ref().map(|it| it.identity.runtime.clone());
         ensure!(
             launch.runtime.is_some() || runtime(&before) != runtime(&record),
             "{problem} upgrade again with what it needs, or deploy one that boots"

@@ -16,7 +16,7 @@ use donjon_core::folder;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
 use donjon_protocol::value::Value;
-use donjon_workload::messages::Outcome;
+use donjon_workload::messages::{CONTROL_DESCRIPTOR, Outcome};
 use donjon_workload::{socket, workspace};
 use rustix::process::DumpableBehavior;
 
@@ -33,6 +33,8 @@ pub fn serve(identity: Identity) -> io::Result<()> {
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     donjon_workload::assume(identity);
     let core = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?);
+    // Once a process has threads, the kernel takes some 20 ms to make room for a high descriptor.
+    drop(rustix::io::fcntl_dupfd_cloexec(&core, CONTROL_DESCRIPTOR)?);
     let mut processes = None;
     while let Ok((request, descriptor)) = socket::receive_with_descriptor(&core) {
         socket::send(&core, &answer(&core, &mut processes, request, descriptor))?;
