@@ -6,7 +6,7 @@ use donjon_protocol::identity::Kind;
 #[cfg(not(debug_assertions))]
 macro_rules! built {
     ($file:literal) => {
-        Source::Bytes(include_bytes!(concat!(env!("DONJON_IMAGES"), "/", $file))[..].into())
+        Source::Carried($file, include_bytes!(concat!(env!("DONJON_IMAGES"), "/", $file)))
     };
 }
 

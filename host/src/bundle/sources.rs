@@ -26,6 +26,8 @@ pub enum Source {
     /// All files beneath it. A link counts as a copy of its target.
     Folder(PathBuf),
     Bytes(Cow<'static, [u8]>),
+    /// A named part of this executable, too large to hash at each launch.
+    Carried(&'static str, &'static [u8]),
 }
 
 impl Source {
@@ -57,6 +59,11 @@ pub(super) fn stamp_of(sources: &Sources) -> Result<Digest> {
                 walk(path, Links::Follow, &mut |name, file| stamp(&mut hasher, name, file))?;
             }
             Source::Bytes(bytes) => hasher.update(bytes),
+            Source::Carried(part, _) => {
+                let own = "/proc/self/exe";
+                let file = rustix::fs::stat(own).map_err(io::Error::from).at("read", own)?;
+                stamp(&mut hasher, part, &file);
+            }
         }
         Ok((*name, hasher.finish()))
     })?;

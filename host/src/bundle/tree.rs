@@ -170,6 +170,7 @@ impl Draft<'_> {
     fn add_source(&mut self, name: &str, source: &Source) -> Result<()> {
         match source {
             Source::Bytes(bytes) => self.add(name, &mut &bytes[..]).map(drop),
+            Source::Carried(_, bytes) => self.add(name, &mut &bytes[..]).map(drop),
             Source::File(path) => self.add(name, &mut File::open(path).at("read", path)?).map(drop),
             Source::Folder(path) => {
                 let mut files = Vec::new();
