@@ -18,7 +18,8 @@ pub const GROUP: Group = Group {
     name: "published",
     title: "HTTP through a published port",
     about: "Eight clients share the machine's cores with the server. `inets` is OTP's own server. \
-            `bare` does as little as a server can, so the path to it counts for most.",
+            `bare` does as little as a server can, so the path to it counts for most. \
+            Each request passes the relay, whose cost is the kernel's for one more hop of TCP.",
     measure,
 };
 
