@@ -10,7 +10,7 @@ use crate::samples::in_turns;
 pub const GROUP: Group = Group {
     name: "relay",
     title: "The server",
-    about: "On `process`, `serve` and `launch` both hand the socket to the enclave, so a call \
+    about: "`serve` and `launch` both relay a client's bytes to a `beam` enclave, so a call \
             takes the same path. With few cores, either enclave can stay two or three times as \
             slow as the other for a whole run.",
     measure,
