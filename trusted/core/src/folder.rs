@@ -4,6 +4,7 @@
 //! go into a journal in their order, so what survives a crash is the folder as it stood at some
 //! moment since the last sync. A write costs the same however large the folder is.
 
+mod change;
 pub mod convert;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -14,14 +15,16 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc;
 
-use donjon_protocol::encoding::decode;
+use donjon_protocol::encoding::{Cbor, decode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::CHUNK;
-pub use donjon_tree::{Change, PATH};
 use parking_lot::{Mutex, MutexGuard};
 
+pub use self::change::Change;
 use crate::store::{Encoded, Store};
 
+/// Where the workload finds the folder.
+pub const PATH: &str = "/data";
 pub const JOURNAL: &str = "data";
 /// About how much goes into one record. Unsynced changes past this are sealed without delay.
 const RECORD: usize = 3 << 19;
@@ -153,12 +156,12 @@ fn restore(store: &Store, capacity: u64) -> Result<(), Fault> {
 }
 
 /// Goes through the journal, until `visit` fails.
-pub fn each_change(
+pub fn each_change<C: Cbor>(
     store: &Store,
-    mut visit: impl FnMut(Change) -> io::Result<()>,
+    mut visit: impl FnMut(C) -> io::Result<()>,
 ) -> Result<(), Fault> {
     store.read(JOURNAL).try_for_each(|record| {
-        let changes: Vec<Change> = decode(&record?).map_err(Fault::state)?;
+        let changes: Vec<C> = decode(&record?).map_err(Fault::state)?;
         changes.into_iter().try_for_each(&mut visit).map_err(unrestorable)
     })
 }

@@ -13,9 +13,9 @@ use std::path::{Path, PathBuf};
 
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::CHUNK;
-use donjon_tree::{Body, Change, Edit, Node, Number, ROOT, Time, Tree};
+use donjon_tree::{Body, Edit, Node, Number, ROOT, Time, Tree};
 
-use super::{Replay, each_change, unrestorable};
+use super::{Change, Replay, each_change, unrestorable};
 use crate::store::Store;
 
 const MAX_PATH: usize = 4095;

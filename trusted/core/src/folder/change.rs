@@ -1,0 +1,76 @@
+//! What the journal `data` holds. Each record is a list of [`Change`]s.
+
+use std::path::{Path, PathBuf};
+
+use donjon_protocol::encoding::Bytes;
+use minicbor::{Decode, Encode};
+
+/// Paths are absolute, and may be longer than a system call takes.
+///
+/// 0.1.0 missed some changes, so its journals need not add up. Whatever is in the way of a change
+/// was removed unseen, and a missing folder above a file was made unseen. A change of mode, a
+/// renaming or a removal is passed over if its subject is not there.
+#[derive(Clone, Debug, Encode, Decode)]
+pub enum Change {
+    /// Makes the file if need be, and sets its length.
+    #[n(0)]
+    Resize(#[cbor(n(0), with = "path")] PathBuf, #[n(1)] u64),
+    /// Makes the file if need be.
+    #[n(1)]
+    Write(#[cbor(n(0), with = "path")] PathBuf, #[n(1)] u64, #[n(2)] Bytes),
+    #[n(2)]
+    Directory(#[cbor(n(0), with = "path")] PathBuf),
+    #[n(3)]
+    Rename(#[cbor(n(0), with = "path")] PathBuf, #[cbor(n(1), with = "path")] PathBuf),
+    /// With all that is in it.
+    #[n(4)]
+    Remove(#[cbor(n(0), with = "path")] PathBuf),
+    /// The exact permissions. Until one comes, a file has 0644 and a folder 0755.
+    #[n(5)]
+    Mode(#[cbor(n(0), with = "path")] PathBuf, #[n(1)] u32),
+    #[n(6)]
+    Edit(#[n(0)] donjon_tree::Time, #[n(1)] donjon_tree::Edit),
+}
+
+impl Change {
+    /// No less than it takes in a record.
+    pub fn size(&self) -> usize {
+        let size = |path: &Path| path.as_os_str().len() + 32;
+        match self {
+            Self::Write(path, _, bytes) => size(path) + bytes.len(),
+            Self::Rename(from, to) => size(from) + size(to),
+            Self::Resize(path, _) | Self::Mode(path, _) => size(path),
+            Self::Directory(path) | Self::Remove(path) => size(path),
+            Self::Edit(..) => 0,
+        }
+    }
+}
+
+/// Text if it is UTF-8, as in 0.1.0, and bytes if not.
+mod path {
+    use std::ffi::OsStr;
+    use std::os::unix::ffi::OsStrExt;
+    use std::path::{Path, PathBuf};
+
+    use minicbor::data::Type;
+    use minicbor::encode::{self, Write};
+    use minicbor::{Decoder, Encoder};
+
+    pub fn encode<C, W: Write>(
+        path: &Path,
+        encoder: &mut Encoder<W>,
+        _: &mut C,
+    ) -> Result<(), encode::Error<W::Error>> {
+        match path.to_str() {
+            Some(text) => encoder.str(text)?.ok(),
+            None => encoder.bytes(path.as_os_str().as_bytes())?.ok(),
+        }
+    }
+
+    pub fn decode<C>(decoder: &mut Decoder, _: &mut C) -> Result<PathBuf, minicbor::decode::Error> {
+        match decoder.datatype()? {
+            Type::Bytes => Ok(OsStr::from_bytes(decoder.bytes()?).into()),
+            _ => Ok(decoder.str()?.into()),
+        }
+    }
+}
