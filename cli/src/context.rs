@@ -10,11 +10,14 @@ use std::rc::Rc;
 use anyhow::{Result, anyhow};
 use donjon_client::owner::{self, Passphrase};
 use donjon_client::record::Record;
-use donjon_client::{Enclave, Error};
-use donjon_home::{At, Home, read_text};
+use donjon_client::{Enclave, Error, Opening, Session};
+use donjon_home::{At, Home, Turn, read_text};
 use donjon_protocol::crypto::Secret;
+use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::Name;
 use zeroize::Zeroizing;
+
+use crate::terminal::notice;
 
 const PASSPHRASE_FILE: &str = "DONJON_PASSPHRASE_FILE";
 
@@ -57,6 +60,35 @@ impl Context {
 
     pub fn enclave_with(&self, name: &Name, record: Record) -> Result<Enclave> {
         Ok(Enclave::new(&self.home, name, record, || self.owner_key())?)
+    }
+
+    /// Waits until no other command is changing the enclave, and keeps them out from then on.
+    pub fn turn(&self, name: &Name) -> Result<Turn> {
+        let waiting = || notice(format!("waiting for another command on `{name}` to end"));
+        Ok(Turn::take(&self.home, name, waiting)?)
+    }
+
+    /// For work that needs no turn, and can be repeated. It waits only if it has failed while
+    /// another command was starting or upgrading the enclave, say.
+    pub fn repeating<T>(&self, name: &Name, work: impl Fn() -> Result<T>) -> Result<T> {
+        let record = || Record::load(&self.home, name).ok().flatten().map(|it| it.to_stored());
+        let (was_busy, before) = (Turn::is_taken(&self.home, name), record());
+        work().or_else(|error| {
+            if !was_busy && !Turn::is_taken(&self.home, name) && record() == before {
+                return Err(error);
+            }
+            let _turn = self.turn(name)?;
+            work()
+        })
+    }
+
+    /// A session for a command that needs no turn.
+    pub fn open(&self, name: &Name) -> Result<(Enclave, Session)> {
+        self.repeating(name, || {
+            let mut enclave = self.enclave(name)?;
+            let session = enclave.open(Opening::Never)?;
+            Ok((enclave, session))
+        })
     }
 
     /// Prints a result in the form that was asked for.

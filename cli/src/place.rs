@@ -92,8 +92,10 @@ fn launch_here(
     command
         .args(["reside", name.as_str()])
         .args(listen.into_iter().flat_map(|it| ["--listen", it]));
+    // If this command is killed, the next one still waits until the launcher listens.
+    let turn = context.turn(name)?;
     command
-        .stdin(Stdio::null())
+        .stdin(turn.descriptor()?)
         .stdout(Stdio::piped())
         .stderr(File::create(&log).at("write", &log)?);
 

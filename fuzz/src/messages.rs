@@ -127,7 +127,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
     ];
     let roster = Some(samples::OWNER.sign(&roster()));
     let answers = [
-        Answer::Hello(Hello { attestation, endorsement: None, roster, direct: None }.into()),
+        Answer::Hello(
+            Hello { attestation, endorsement: None, roster, direct: None, ledger: None }.into(),
+        ),
         Answer::Fault(Fault::limit("too much")),
         Answer::Returned(Value::List(samples::values()), Some(samples::receipt())),
         Answer::AuditBatch(samples::batch(Head::default())),

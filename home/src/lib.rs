@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod read;
+mod turn;
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -15,6 +16,7 @@ use donjon_protocol::identity::Name;
 use donjon_protocol::text::Escaped;
 
 pub use read::{MAX_TEXT, decode, read, read_stream, read_text};
+pub use turn::{Lock, Turn, lock_marks};
 
 /// In an enclave's folder: the folder of its socket for callers.
 pub const CALLERS: &str = "callers";
@@ -89,6 +91,12 @@ pub struct FileError {
     pub cause: io::Error,
 }
 
+impl FileError {
+    pub fn is_disk_full(&self) -> bool {
+        matches!(self.cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+    }
+}
+
 /// Adds to an error what was being done to which file.
 pub trait At<T> {
     fn at(self, action: &'static str, path: impl AsRef<Path>) -> Result<T, FileError>;
@@ -113,8 +121,8 @@ pub fn make_folder(path: &Path) -> Result<(), FileError> {
 }
 
 /// Waits for the lock of a file, which is made if need be. It is held until the result is dropped.
-pub fn lock(path: &Path) -> Result<File, FileError> {
-    File::create(path).and_then(|file| file.lock().map(|()| file)).at("lock", path)
+pub fn lock(path: &Path) -> Result<Lock, FileError> {
+    File::create(path).and_then(Lock::wait_for).at("lock", path)
 }
 
 pub fn remove_folder(path: &Path) -> Result<(), FileError> {

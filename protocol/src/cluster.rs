@@ -88,6 +88,12 @@ pub enum ClusterRequest {
     /// Takes a grant or a key, in place of any of that name.
     #[n(5)]
     Import(#[n(0)] Item, #[n(1)] Bytes),
+    /// Seals the owner's ledger of the cluster, which the enclave does not read.
+    #[n(6)]
+    Keep(#[n(0)] Bytes),
+    /// Answered by `Parcel`: what was last kept, or no bytes.
+    #[n(7)]
+    Recall,
 }
 
 #[derive(Debug, Encode, Decode)]

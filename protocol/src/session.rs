@@ -213,12 +213,15 @@ pub struct Hello {
     pub attestation: Attestation,
     #[n(1)]
     pub endorsement: Option<Signed<Endorsement>>,
-    /// A replica's, for callers to find the others by.
+    /// A replica's, for callers to find the others by. The owner is shown any that the enclave has.
     #[n(2)]
     pub roster: Option<Signed<Roster>>,
     /// Whether this session may ask for a [`Direct`] connection.
     #[n(3)]
     pub direct: Option<bool>,
+    /// For the owner: whether it answers [`ClusterRequest::Keep`] and [`ClusterRequest::Recall`].
+    #[n(4)]
+    pub ledger: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use minicbor::{Decode, Encode};
 
-use crate::crypto::Digest;
+use crate::crypto::{Digest, Secret};
 use crate::encoding::{Bytes, Stored};
 use crate::evidence::{Attestation, Binding};
 use crate::identity::Limits;
@@ -209,6 +209,15 @@ pub enum Command {
     /// Is answered by why the configuration is not being served, as an `Option<Fault>`.
     #[n(2)]
     Trouble,
+    /// Gives replicas the same ticket keys. `seed` is random, and nobody may keep it.
+    #[n(3)]
+    SeedTickets {
+        #[n(0)]
+        seed: Secret,
+        /// If it differs from the last one, the tickets that were given out so far end.
+        #[n(1)]
+        membership: Digest,
+    },
 }
 
 /// Names and values. Those that end in `_total` count from the enclave's start.

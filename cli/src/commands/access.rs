@@ -15,7 +15,6 @@ use donjon_protocol::session::Request;
 use serde_json::json;
 
 use super::lifecycle::announce;
-use crate::cluster::Cluster;
 use crate::context::{Context, Output};
 use crate::options::Trusting;
 use crate::terminal::{self, notice};
@@ -115,19 +114,17 @@ pub fn grant(
 
 pub fn revoke(context: &Context, name: &Name, who: &str) -> Result<()> {
     let caller = caller(who)?.0;
-    if let Some(replicas) = Cluster::of(context, name)?.filter(Cluster::holds_keys) {
-        return cluster::revoke(replicas, caller);
-    }
-    let mut enclave = context.enclave(name)?;
-    let mut session = enclave.open(Opening::Never)?;
-    let revoked = session.command(Request::Revoke(caller));
-    // Also when there is no such grant: an earlier try may have got this far and no further.
-    let confirmed = enclave.confirm(&mut session, false);
-    Ok(revoked.and(confirmed).map(drop)?)
+    // It waits behind no other command, unless that gets in its way.
+    let revoke = || match donjon_client::cluster::revoke(context, name, &caller) {
+        Err(error @ Error::Unreplicated(_)) => Ok(Err(error)),
+        other => Ok(Ok(other?)),
+    };
+    Ok(context.repeating(name, revoke)??)
 }
 
 pub fn grants(context: &Context, name: &Name) -> Result<()> {
-    let grants = context.enclave(name)?.open(Opening::Never)?.grants()?;
+    let grants =
+        context.repeating(name, || Ok(context.enclave(name)?.open(Opening::Never)?.grants()?))?;
     let allowed = |grant: &Grant| grant.permits.iter().map(Permit::to_string).collect::<Vec<_>>();
     let list = grants.iter().map(|it| json!({ "caller": it.caller.as_str(), "key": it.key.to_string(), "allow": allowed(it) }));
     let rows: Vec<_> =
@@ -137,15 +134,19 @@ pub fn grants(context: &Context, name: &Name) -> Result<()> {
 
 pub fn audit(context: &Context, name: &Name, out: Option<&Path>) -> Result<()> {
     let file = out.map(Output::open).transpose()?;
-    let mut enclave = context.enclave(name)?;
-    let mut session = enclave.open(Opening::Never)?;
+    let (enclave, mut session) = context.open(name)?;
     let (batches, signed) = session.audit()?;
     let seen = donjon_home::load::<AuditSeen>(&enclave.audit_mark())?.map(|seen| seen.0);
     let span = match donjon_verifier::verify_audit(session.attested(), &batches, &signed, seen) {
         Ok(span) => span,
         Err(refusal) => bail!(Error::Evidence(refusal)),
     };
-    donjon_home::save(&enclave.audit_mark(), &AuditSeen(span.head))?;
+    match donjon_home::save(&enclave.audit_mark(), &AuditSeen(span.head)) {
+        Err(error) if error.is_disk_full() => {
+            notice(format!("{error}; so the next reading is compared with the one before this"));
+        }
+        saved => saved?,
+    }
     enclave.remember(&mut session, false)?;
 
     let (json, text) = entries(&batches);

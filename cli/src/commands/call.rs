@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 use donjon_client::document::{Body, Document};
-use donjon_client::{Opening, Session, json};
+use donjon_client::{Session, json};
 use donjon_home::At;
 use donjon_protocol::identity::Name;
 use donjon_protocol::receipt::Receipt;
@@ -35,8 +35,7 @@ pub struct Call {
 pub fn call(context: &Context, call: Call) -> Result<()> {
     let arguments = parse_arguments(&call.arguments)?;
     let receipt_file = call.receipt.as_deref().map(Output::open).transpose()?;
-    let mut enclave = context.enclave(&call.name)?;
-    let mut session = enclave.open(Opening::Never)?;
+    let (enclave, mut session) = context.open(&call.name)?;
     let (result, receipt) = session.call(&call.function, arguments, receipt_file.is_some())?;
     // The call has been made, and its result must not be lost to an enclave that has just exited.
     let remembered = enclave.remember(&mut session, false).map(drop);

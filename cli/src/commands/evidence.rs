@@ -17,7 +17,7 @@ use crate::terminal::{self, notice};
 
 pub fn attest(context: &Context, name: &Name, out: &Path) -> Result<()> {
     let file = Output::open(out)?;
-    let (session, _) = context.enclave(name)?.attest()?;
+    let (session, _) = context.repeating(name, || Ok(context.enclave(name)?.attest()?))?;
     file.write(&Document { evidence: session.evidence().clone(), body: Body::Evidence }.to_json())?;
     super::lifecycle::announce(context, name, "is attested", &session)
 }

@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::Write;
 use std::net::TcpListener;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -79,6 +79,9 @@ pub fn launch(context: &Context, path: &Path, address: &str, sockets: Vec<String
 
 pub fn reside(context: &Context, name: &Name, address: Option<&str>) -> Result<()> {
     rustix::process::setsid()?;
+    // Standard input holds the turn of the command that started this, and no child may inherit it.
+    let turn = std::io::stdin().as_fd().try_clone_to_owned()?;
+    rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     let (launcher, listener, (end, ended)) = (
         Launcher::new(&context.home)?,
         address.map(bind_any).transpose()?.map(|it| it.0),
@@ -90,6 +93,7 @@ pub fn reside(context: &Context, name: &Name, address: Option<&str>) -> Result<(
     // Here the owner is the operator.
     let sockets = label.identity.limits.sockets.iter().cloned().collect();
     let resident = Resident::start(&Launcher { sockets, ..launcher }, label, tree, listener, end)?;
+    drop(turn);
     // If `start` was interrupted, the enclave is better kept than lost.
     let _ = writeln!(std::io::stdout(), "{READY}");
     ended.recv()?;

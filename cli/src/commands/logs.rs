@@ -16,11 +16,11 @@ pub fn logs(context: &Context, name: &Name, follow: bool, crash: bool) -> Result
         (true, _) => LogView::Follow,
         _ => LogView::Kept,
     };
-    let (mut enclave, mut out) = (context.enclave(name)?, io::stdout());
+    let mut out = io::stdout();
     let mut shown = Vec::new();
     loop {
         let mut is_backlog = true;
-        let printed = enclave.open(Opening::Never)?.logs(view, |bytes| {
+        let printed = context.open(name)?.1.logs(view, |bytes| {
             let fresh = if std::mem::take(&mut is_backlog) { after(bytes, &shown) } else { bytes };
             shown.extend_from_slice(fresh);
             shown.drain(..shown.len().saturating_sub(4096));

@@ -3,30 +3,34 @@
 use std::io::{self, BufRead, IsTerminal, Write};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use donjon_client::Opening;
+use donjon_client::{Opening, cluster};
 use donjon_home::MAX_TEXT;
+use donjon_protocol::cluster::Roster;
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::value::Value;
 use serde_json::json;
 
-use crate::cluster::{self, Cluster};
 use crate::context::Context;
 use crate::terminal::{self, notice};
 
-fn cluster_of<'a>(context: &'a Context, name: &Name) -> Result<Cluster<'a>> {
-    context.enclave(name)?;
-    let hint = || {
-        format!(
-            "`{name}` is in no cluster; `donjon start KIND --name OTHER --join {name}` forms one"
-        )
-    };
-    Cluster::of(context, name)?.with_context(hint)
+fn no_cluster(name: &Name) -> String {
+    format!("`{name}` is in no cluster; `donjon start KIND --name OTHER --join {name}` forms one")
+}
+
+fn roster_of(context: &Context, name: &Name) -> Result<Roster> {
+    let enclave = context.enclave(name)?;
+    if let Some(roster) = cluster::roster(context, name)? {
+        return Ok(roster);
+    }
+    // It may know of a cluster that this machine has forgotten.
+    let _ = enclave.impatient().open(Opening::Never);
+    cluster::roster(context, name)?.with_context(|| no_cluster(name))
 }
 
 pub fn list(context: &Context, name: &Name) -> Result<()> {
-    let members = cluster_of(context, name)?.ledger.roster.members;
+    let members = roster_of(context, name)?.members;
     let list = members.iter().map(|it| {
         json!({ "name": it.name.as_str(), "node": it.credentials.node, "addresses": it.addresses })
     });
@@ -38,23 +42,26 @@ pub fn list(context: &Context, name: &Name) -> Result<()> {
 }
 
 pub fn sync(context: &Context, name: &Name) -> Result<()> {
-    let mut cluster = cluster_of(context, name)?;
-    cluster.sync()?.into_result("the catching up")?;
-    notice(format!("all {} members are up to date", cluster.names().len()));
+    roster_of(context, name)?;
+    let report = cluster::sync(context, name)?.with_context(|| no_cluster(name))?;
+    let members = report.members;
+    report.into_result("the catching up")?;
+    notice(format!("all {members} members are up to date"));
     Ok(())
 }
 
 pub fn expel(context: &Context, name: &Name) -> Result<()> {
-    let holds_keys = cluster_of(context, name)?.holds_keys();
-    cluster::expel(context, name)?;
+    let holds_keys =
+        roster_of(context, name)?.members.iter().all(|it| it.credentials.node.is_none());
+    let report = cluster::expel(context, name)?.with_context(|| no_cluster(name))?;
+    report.into_result("the expulsion")?;
     let rest = if holds_keys { "keys and grants, and serves them" } else { "state" };
     notice(format!("{name} is expelled. It keeps its {rest} until `donjon rm {name}`"));
     Ok(())
 }
 
 pub fn shell(context: &Context, name: &Name) -> Result<()> {
-    let mut enclave = context.enclave(name)?;
-    let mut session = enclave.open(Opening::Never)?;
+    let (enclave, mut session) = context.open(name)?;
     let kind = session.attested().identity.kind;
     ensure!(
         kind == Kind::Beam,

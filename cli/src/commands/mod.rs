@@ -21,6 +21,7 @@ pub mod verify;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use donjon_protocol::identity::Name;
 
 use crate::arguments::{Cli, Command};
 use crate::cluster;
@@ -28,6 +29,7 @@ use crate::context::Context;
 
 pub fn dispatch(cli: Cli) -> Result<ExitCode> {
     let context = &Context::new(cli.json)?;
+    let _turn = enclave_to_change(&cli.command).map(|name| context.turn(name)).transpose()?;
     match cli.command {
         Command::Run(run) => return run::run(context, run),
         Command::Deploy { name, give, code } => {
@@ -98,4 +100,18 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Man { folder } => help::man(&folder),
     }
     .map(|()| ExitCode::SUCCESS)
+}
+
+/// The one whose turn the command has from start to end. Others take it for a step, or not at all.
+fn enclave_to_change(command: &Command) -> Option<&Name> {
+    match command {
+        Command::Start { enclave, .. } | Command::Pack { enclave, .. } => Some(&enclave.name),
+        Command::Upgrade { name, .. }
+        | Command::Unlock { name, .. }
+        | Command::Stop { name }
+        | Command::Rm { name, .. }
+        | Command::Connect { name, .. }
+        | Command::Join { name, .. } => Some(name),
+        _ => None,
+    }
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, bail, ensure};
 use donjon_client::record::{Packed, Place, Record};
 use donjon_client::{Enclave, Opening, Session};
+use donjon_home::Turn;
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Kind, Name, Platform};
@@ -73,6 +74,10 @@ pub fn make_room(context: &Context, name: &Name, reach: &Reach, what: &str) -> R
              launch that"
         ),
     }
+    // Whoever has the turn may be waiting for the cluster's ledger, which this command holds.
+    let Some(_turn) = Turn::try_take(&context.home, name)? else {
+        bail!("{need}, and another command is at work on it");
+    };
     // One that is stopped, or has been rolled back, is not for this to start or unlock.
     context.enclave(name)?.open(Opening::Never)?;
     notice(format!("{need}, so it restarts with {options}"));
@@ -87,7 +92,7 @@ pub fn make_room(context: &Context, name: &Name, reach: &Reach, what: &str) -> R
 
 /// In Prometheus's text format.
 pub fn metrics(context: &Context, name: &Name) -> Result<()> {
-    let mut session = context.enclave(name)?.open(Opening::Never)?;
+    let (_, mut session) = context.open(name)?;
     let kind = session.attested().identity.kind;
     ensure!(kind == Kind::Tls, "`{name}` is a {kind} enclave, and only a tls enclave has metrics");
     let metrics: Metrics = decode(&session.image_command(encode(&Command::Metrics))?)?;

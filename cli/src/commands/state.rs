@@ -8,7 +8,7 @@ use std::process;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use clap::{Args, Subcommand};
-use donjon_client::{Opening, json};
+use donjon_client::json;
 use donjon_home::{At, read};
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::identity::{Kind, Name};
@@ -96,8 +96,8 @@ pub fn run(context: &Context, Arguments { action }: Arguments) -> Result<()> {
 }
 
 fn ask(context: &Context, name: &Name, command: Command) -> Result<Report> {
-    let mut enclave = context.enclave(name)?;
-    let mut session = enclave.open(Opening::Never)?;
+    let _turn = (!matches!(command, Command::Export)).then(|| context.turn(name)).transpose()?;
+    let (enclave, mut session) = context.open(name)?;
     let kind = session.attested().identity.kind;
     ensure!(kind == Kind::Lua, "{name} is a {kind} enclave, and only a lua enclave has globals");
     let report = decode(&session.image_command(encode(&command))?)?;

@@ -4,8 +4,10 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use donjon_home::Home;
+use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::Bytes;
 use donjon_protocol::fault::{Fault, FaultKind};
+use donjon_protocol::identity::Name;
 use donjon_protocol::keys::{KeyInfo, KeyType, Material, Padding, SecretBytes};
 use donjon_protocol::receipt::Receipt;
 use donjon_protocol::session::{Answer, Request};
@@ -14,9 +16,9 @@ use donjon_protocol::value::Value;
 use donjon_verifier::Attested;
 
 use crate::document::{Body, Document};
-use crate::record::Place;
+use crate::record::{Place, Record};
 use crate::workload::{CodeKind, Workload};
-use crate::{Caller, Enclave, Error, Opening, Options, Result, Session, local_token};
+use crate::{Caller, Enclave, Error, Opening, Options, Result, Session, cluster, local_token};
 
 /// No enclave restarts this fast, so a session that was used so lately is not checked.
 const FRESH: Duration = Duration::from_millis(1);
@@ -53,6 +55,22 @@ pub struct Client {
 pub(crate) enum Role {
     Caller(Caller),
     Owner(Home, Enclave),
+}
+
+/// The owner of a cluster, as a program that links this library is.
+struct Program {
+    home: Home,
+    key: Secret,
+}
+
+impl cluster::Owner for Program {
+    fn home(&self) -> &Home {
+        &self.home
+    }
+
+    fn enclave(&self, name: &Name) -> Result<Enclave> {
+        Enclave::new(&self.home, name, Record::require(&self.home, name)?, || Ok(self.key.clone()))
+    }
 }
 
 impl Client {
@@ -171,12 +189,37 @@ impl Client {
         &mut self,
         change: impl FnOnce(&mut Session) -> Result<KeyInfo>,
     ) -> Result<KeyInfo> {
-        let key = self.with_session(change)?;
-        self.checkpoint().map(|()| key)
+        let Some((owner, name)) = self.as_owner() else { return self.in_session(change) };
+        cluster::change(&owner, &name, |_| {
+            let key = self.in_session(change)?;
+            self.checkpoint().map(|()| key)
+        })
     }
 
-    /// For all else that a [`Session`] can do, such as other paddings, logs and grants.
+    fn as_owner(&self) -> Option<(Program, Name)> {
+        let Role::Owner(home, enclave) = &self.role else { return None };
+        let program = Program { home: home.clone(), key: enclave.key().clone() };
+        enclave.is_owned().then(|| (program, enclave.name.clone()))
+    }
+
+    /// For all else that a [`Session`] can do, such as other paddings, logs and grants. The owner's
+    /// changes to keys and grants are then carried to the enclave's replicas.
     pub fn with_session<T>(&mut self, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
+        let mut has_changed = false;
+        let result = self.in_session(|session| {
+            session.has_changed = false;
+            let result = work(session);
+            has_changed = session.has_changed;
+            result
+        });
+        let Some((owner, name)) = has_changed.then(|| self.as_owner()).flatten() else {
+            return result;
+        };
+        let spread = cluster::spread(&owner, &name);
+        result.and_then(|value| spread.map(|()| value))
+    }
+
+    fn in_session<T>(&mut self, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
         let mut session = self.take_session()?;
         let result = work(&mut session);
         if result.as_ref().err().is_none_or(spares_the_session) {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use donjon_channel::Offer;
-use donjon_home::{At, Home};
+use donjon_home::{At, Home, Turn};
 use donjon_protocol::crypto::{Nonce, PublicKey, Secret};
 use donjon_protocol::evidence::Endorsement;
 use donjon_protocol::fault::Fault;
@@ -175,9 +175,21 @@ impl Enclave {
             return Err(Error::Untrusted("the enclave's owner has not accepted this host".into()));
         }
         if is_current && self.record.superseded.take().is_some() {
-            self.record.save(&self.home, &self.name)?;
+            unless_full(self.forget_superseded())?;
         }
         Ok((session, endorsement))
+    }
+
+    /// Another command may be changing the record, or have changed it since it was read.
+    fn forget_superseded(&self) -> Result<()> {
+        let Some(_turn) = Turn::try_take(&self.home, &self.name)? else { return Ok(()) };
+        let measurement = |it: &Record| it.packed.as_ref().map(|it| it.measurement.clone());
+        match Record::load(&self.home, &self.name)? {
+            Some(saved) if measurement(&saved) == measurement(&self.record) => {
+                Record { superseded: None, ..saved }.save(&self.home, &self.name)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn check_endorsement<'a>(&self, shown: Option<&'a Endorsement>) -> Result<&'a Endorsement> {
@@ -219,9 +231,14 @@ impl Enclave {
         let seen = if opening == Opening::Restore { None } else { self.mark()? };
         // State from before an `rm` would bring back its code and its grants.
         let is_new = seen.is_none() && opening != Opening::Restore && self.record.packed.is_some();
-        if is_new
-            && !matches!(self.ask_status(&mut session, None, false)?, Status::Empty)
-            && self.mark()?.is_none()
+        // A store is endorsed before anything is put into it. One that is not has just been made, by
+        // another command or by one that was killed.
+        let is_used = |status| match status {
+            Status::Empty => false,
+            Status::Open { .. } => endorsement.is_some(),
+            Status::Locked { .. } => true,
+        };
+        if is_new && is_used(self.ask_status(&mut session, None, false)?) && self.mark()?.is_none()
         {
             let found = "the host has state of another enclave of this name, and this one is new";
             return Err(self.explain(Fault::state(found).into()));
@@ -258,6 +275,7 @@ impl Enclave {
                 .at("remove", self.audit_mark())?;
         }
         self.endorse(&mut session, endorsement)?;
+        unless_full(crate::cluster::learn_membership(&self.home, self, &session))?;
         Ok(session)
     }
 
@@ -324,5 +342,13 @@ impl Enclave {
             }
         }
         Err(Fault::interrupted("the release did not boot, and what ran before is back").into())
+    }
+}
+
+/// For what is only noted in passing, which a full disk must not turn into a failure.
+fn unless_full(noted: Result<()>) -> Result<()> {
+    match noted {
+        Err(Error::File(error)) if error.is_disk_full() => Ok(()),
+        other => other,
     }
 }

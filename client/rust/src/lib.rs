@@ -11,6 +11,8 @@
 mod alarm;
 mod caller;
 mod client;
+#[doc(hidden)]
+pub mod cluster;
 mod connection;
 mod dial;
 pub mod document;
@@ -75,6 +77,9 @@ pub enum Error {
     /// Something that the user gave cannot be used. The text says why, and what to do.
     #[error("{0}")]
     Input(String),
+    /// The change is made, but not in every replica. The text names them, and what to do.
+    #[error("{0}")]
+    Unreplicated(String),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

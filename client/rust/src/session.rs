@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use donjon_protocol::cluster::Roster;
 use donjon_protocol::crypto::{PublicKey, Signed};
+use donjon_protocol::keys::KeyRequest;
 use donjon_protocol::session::{Answer, Envelope, MAX_MESSAGE, Request};
 use donjon_verifier::{Attested, Proof};
 
@@ -30,6 +31,9 @@ pub struct Session {
     pub(crate) alarm: Option<Alarm>,
     offers_direct: bool,
     shortcut: Option<Shortcut>,
+    keeps_ledger: bool,
+    /// Whether a request has been sent that changes keys or grants.
+    pub(crate) has_changed: bool,
 }
 
 impl Session {
@@ -39,9 +43,21 @@ impl Session {
         evidence: SavedEvidence,
         roster: Option<Signed<Roster>>,
         offers_direct: bool,
+        keeps_ledger: bool,
     ) -> Self {
-        let (last_id, alarm, shortcut) = Default::default();
-        Self { connection, last_id, attested, evidence, roster, alarm, offers_direct, shortcut }
+        let (last_id, alarm, shortcut, has_changed) = Default::default();
+        Self {
+            connection,
+            last_id,
+            attested,
+            evidence,
+            roster,
+            alarm,
+            offers_direct,
+            shortcut,
+            keeps_ledger,
+            has_changed,
+        }
     }
 
     pub fn attested(&self) -> &Attested {
@@ -93,6 +109,13 @@ impl Session {
 
     /// Sends a request without waiting for its answer, which [`Session::poll`] gives with this id.
     pub fn submit(&mut self, request: Request) -> Result<u64> {
+        use KeyRequest::{Certify, Delete, Generate, Import};
+        self.has_changed |= matches!(
+            request,
+            Request::Grant(_)
+                | Request::Revoke(_)
+                | Request::Key(Generate(..) | Import(..) | Certify(..) | Delete(_))
+        );
         self.last_id += 1;
         self.route(request).map(|()| self.last_id)
     }
@@ -134,6 +157,10 @@ impl Session {
     /// What a replica showed. Check its signature.
     pub fn roster(&self) -> Option<&Signed<Roster>> {
         self.roster.as_ref()
+    }
+
+    pub(crate) fn keeps_ledger(&self) -> bool {
+        self.keeps_ledger
     }
 
     /// For an enclave that has said that it restarts, and ends the session as it exits.

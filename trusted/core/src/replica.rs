@@ -10,6 +10,8 @@ use zeroize::Zeroizing;
 use crate::store::Cipher;
 use crate::{Enclave, deploy};
 
+const LEDGER: &str = "cluster-ledger";
+
 pub fn serve(enclave: &Enclave, request: ClusterRequest) -> Result<ClusterAnswer, Fault> {
     // A node may be waiting, as it boots, for the peers that a roster would bring.
     if !enclave.identity.kind.runs_code() {
@@ -22,6 +24,11 @@ pub fn serve(enclave: &Enclave, request: ClusterRequest) -> Result<ClusterAnswer
             return Ok(ClusterAnswer::Parcel(export(enclave, &item)?.into()));
         }
         ClusterRequest::Import(item, parcel) => import(enclave, &item, parcel.into())?,
+        ClusterRequest::Keep(ledger) => enclave.store()?.replace(LEDGER, &ledger)?,
+        ClusterRequest::Recall => {
+            let records: Vec<_> = enclave.store()?.read(LEDGER).collect::<Result<_, _>>()?;
+            return Ok(ClusterAnswer::Parcel(records.concat().into()));
+        }
         ClusterRequest::Share(key) => enclave.share(key)?,
         ClusterRequest::Roster(roster) => {
             enclave.take_roster(roster, true)?;

@@ -52,10 +52,15 @@ impl Session {
         let endorsement = self.enclave.store.get().map_or(Ok(None), |it| it.value(ENDORSEMENT))?;
         let Enclave { cluster, identity, .. } = self.enclave;
         let is_told = !identity.kind.runs_code() && !matches!(self.caller, Caller::Stranger(_));
-        let roster = cluster.roster().filter(|_| is_told).and_then(|_| cluster.signed_roster());
+        let is_owner = matches!(self.caller, Caller::Owner(_));
+        let is_shown = is_owner || is_told && cluster.roster().is_some();
+        let (roster, ledger) =
+            (is_shown.then(|| cluster.signed_roster()).flatten(), is_owner.then_some(true));
         let direct = self.enclave.offers_direct(&self.caller, &self.link).then_some(true);
-        self.link
-            .send(0, Answer::Hello(Box::new(Hello { attestation, endorsement, roster, direct })));
+        self.link.send(
+            0,
+            Answer::Hello(Box::new(Hello { attestation, endorsement, roster, direct, ledger })),
+        );
 
         let Caller::Stranger(key) = &self.caller else { return Ok(()) };
         self.enclave.note(&self.caller, "connect", &key.to_string(), false);

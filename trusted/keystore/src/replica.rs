@@ -3,7 +3,6 @@
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::encoding::{Stored, encode};
 use donjon_protocol::fault::Fault;
-use donjon_protocol::keys::KeyInfo;
 use zeroize::Zeroizing;
 
 use crate::Keystore;
@@ -29,21 +28,6 @@ impl Keystore {
 
     /// Takes the place of any key with the same label.
     pub fn import(&self, exported: &[u8]) -> Result<(), Fault> {
-        let record = Record::from_stored(exported).map_err(Fault::failed)?;
-        match self.shelf.find(&record.info.label)?.map(|held| held.info) {
-            // A new certificate must not take the key away for a moment.
-            Some(held)
-                if held == (KeyInfo { chain: held.chain.clone(), ..record.info.clone() }) =>
-            {
-                let certify = |info: &mut KeyInfo| {
-                    info.chain = record.info.chain;
-                    Ok(())
-                };
-                return self.shelf.amend(&held.reference(), certify).map(drop);
-            }
-            Some(held) => drop(self.shelf.remove(&held.reference())?),
-            None => {}
-        }
-        self.shelf.insert(record).map(drop)
+        self.shelf.replace(&Record::from_stored(exported).map_err(Fault::failed)?)
     }
 }

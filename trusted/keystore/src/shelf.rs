@@ -160,6 +160,18 @@ impl Shelf {
         Ok(record.info)
     }
 
+    /// In one write, so that the label is never without a key.
+    pub fn replace(&self, record: &Record) -> Result<(), Fault> {
+        let (mut used, label) = (self.used.lock(), &record.info.label);
+        let old = self.find(label)?;
+        self.write(&mut used, record)?;
+        self.ready.write().remove(label);
+        let mut by_id = self.by_id.write();
+        old.into_iter().for_each(|old| _ = by_id.remove(&(old.info.id.into(), old.info.label)));
+        by_id.insert((record.info.id.to_vec(), label.clone()));
+        Ok(())
+    }
+
     /// `change` leaves the label and the id as they are.
     pub fn amend(
         &self,

@@ -12,20 +12,24 @@ use std::cell::Cell;
 /// untouched pages: wiping those would count against the memory limit.
 const LARGEST: usize = 4 << 20;
 
-thread_local!(static IS_SPARED: Cell<bool> = const { Cell::new(false) });
+/// Above a TLS connection's state and its ticket, and below its buffers.
+const LARGEST_WITH_SECRETS: usize = 4 << 10;
+
+thread_local!(static LIMIT: Cell<usize> = const { Cell::new(LARGEST) });
 
 /// For `#[global_allocator]`.
 pub struct WipingHeap;
 
 impl WipingHeap {
-    /// For a thread that moves bulk data, and meets keys only inside aws-lc, which wipes its own.
-    pub fn spare_this_thread() {
-        IS_SPARED.set(true);
+    /// For a thread that moves bulk data, and meets private keys only inside aws-lc, which wipes its
+    /// own. The secrets of its sessions are still wiped.
+    pub fn spare_large_blocks() {
+        LIMIT.set(LARGEST_WITH_SECRETS);
     }
 }
 
 fn is_wiped(layout: Layout) -> bool {
-    layout.size() <= LARGEST && !IS_SPARED.get()
+    layout.size() <= LIMIT.get()
 }
 
 // SAFETY: every block is the system allocator's, and each call passes its own contract on.

@@ -113,5 +113,5 @@ pub fn attest(store: &Store, label: &str, out: &Path) -> Result<()> {
 }
 
 pub fn delete(store: &Store, label: &str) -> Result<()> {
-    announce(store, &store.delete(label)?, "is deleted")
+    announce(store, &store.change(|session| Ok(session.delete_key(label)?))?, "is deleted")
 }

@@ -14,6 +14,7 @@ use anyhow::{Context as _, Result, ensure};
 pub use arguments::Arguments;
 use arguments::{Command, DEFAULT_STORE};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use donjon_client::cluster::any_replica;
 use donjon_client::record::Record;
 use donjon_client::{Caller, Opening, Session};
 use donjon_home::At;
@@ -73,24 +74,11 @@ impl Store<'_> {
         if let Some(caller) = self.prepare()? {
             return Ok(caller.connect()?);
         }
-        let name = cluster::any_replica(self.context, &self.name)?;
-        Ok(self.context.enclave(&name)?.open(Opening::Never)?)
+        self.context.repeating(&self.name, || Ok(any_replica(self.context, &self.name)?))
     }
 
     /// For a change, which the owner remembers so as to notice if the host undoes it.
     fn change<T>(&self, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
-        self.change_deleting(None, work)
-    }
-
-    fn delete(&self, label: &str) -> Result<KeyInfo> {
-        self.change_deleting(Some(label), |session| Ok(session.delete_key(label)?))
-    }
-
-    fn change_deleting<T>(
-        &self,
-        label: Option<&str>,
-        work: impl FnOnce(&mut Session) -> Result<T>,
-    ) -> Result<T> {
         if let Some(caller) = self.prepare()? {
             let done = work(&mut caller.connect()?);
             if Record::load(&self.context.home, &self.name)?.is_some() {
@@ -99,11 +87,11 @@ impl Store<'_> {
             let owner = "was installed from another DONJON_HOME, so its group's token was used";
             return done.with_context(|| format!("`{}` {owner}", self.name));
         }
-        cluster::changing_keys(self.context, &self.name, label, |name| {
+        cluster::changing(self.context, &self.name, |name| {
             let mut enclave = self.context.enclave(name)?;
             let mut session = enclave.open(Opening::Never)?;
             let result = work(&mut session)?;
-            match enclave.remember(&mut session, false) {
+            match enclave.confirm(&mut session, false) {
                 Err(error) if !error.is_interruption() => Err(error.into()),
                 _ => Ok(result),
             }

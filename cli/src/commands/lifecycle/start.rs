@@ -79,13 +79,20 @@ fn abandon(context: &Context, name: &Name, record: &Record) -> Result<()> {
     }
     let folder = context.home.enclave(name);
     if donjon_home::names_in(&folder.join(SEALED))?.is_empty() {
-        donjon_home::remove_folder(&folder)?;
+        context.turn(name)?.remove_enclave(&context.home)?;
     }
     Ok(())
 }
 
 /// For a command that works on a default enclave: starts it if there is none, or it is stopped.
 pub fn start_default(context: &Context, kind: Kind, name: &Name) -> Result<()> {
+    // Only a command that may start it waits for its turn, and then looks again.
+    let may_start = match Record::load(&context.home, name)?.map(|record| record.place) {
+        None => !donjon_home::system_tokens(name).exists(),
+        Some(Place::Local { .. }) => place::standing_here(context, name).is_none(),
+        Some(_) => false,
+    };
+    let _turn = may_start.then(|| context.turn(name)).transpose()?;
     match Record::load(&context.home, name)?.map(|record| record.place) {
         None if donjon_home::system_tokens(name).exists() => bail!(
             "`{name}` is this machine's system store; run this with sudo as the user who \
@@ -110,8 +117,17 @@ pub fn start_default(context: &Context, kind: Kind, name: &Name) -> Result<()> {
         Some(Place::Local { .. }) if place::standing_here(context, name).is_none() => {}
         Some(_) => return Ok(()),
     }
+    if !may_start {
+        // Another command has stopped or removed it this moment.
+        return start_default(context, kind, name);
+    }
     let new = New { kind, name: name.clone(), launch: Launch::default() };
-    start(&context.without_json(), &new, &Remote::default(), None)
+    start(&context.without_json(), &new, &Remote::default(), None)?;
+    // A replica has missed what was changed while it was stopped.
+    crate::cluster::settle(context, name).or_else(|behind| {
+        notice(format!("{behind:#}"));
+        Ok(())
+    })
 }
 
 /// Options that repeat what the enclave has are welcome. Others would change its measurement.

@@ -1,6 +1,7 @@
 //! `donjon stop` and `donjon rm`.
 
 use anyhow::{Context as _, Result, ensure};
+use donjon_client::cluster;
 use donjon_client::record::Record;
 use donjon_host::resident::LABEL;
 use donjon_protocol::identity::Name;
@@ -9,8 +10,8 @@ use donjon_protocol::lobby::Task;
 use super::is_remote;
 use crate::commands::system;
 use crate::context::Context;
+use crate::place;
 use crate::terminal::notice;
-use crate::{cluster, place};
 
 pub fn stop(context: &Context, name: &Name) -> Result<()> {
     match record_or_hosted(context, name)?.filter(is_remote) {
@@ -21,8 +22,12 @@ pub fn stop(context: &Context, name: &Name) -> Result<()> {
 
 pub fn remove(context: &Context, name: &Name, forget: bool) -> Result<()> {
     // Its state may live on in a copy, which must not come back as a member.
-    let is_member = cluster::Cluster::of(context, name)?.is_some();
-    let expelled = if is_member { cluster::expel(context, name) } else { Ok(()) };
+    let report = cluster::expel(context, name)?;
+    let expelled = report.map_or(Ok(()), |mut report| {
+        // With it goes any key in which it differed from the others.
+        report.disputes.drain(..).for_each(notice);
+        report.into_result("the expulsion")
+    });
     let expelled = expelled.inspect_err(|missed| notice(format!("{missed:#}")));
     let runs_here = is_hosted_here(context, name);
     let record = record_or_hosted(context, name)?.filter(is_remote);
@@ -38,7 +43,7 @@ pub fn remove(context: &Context, name: &Name, forget: bool) -> Result<()> {
         }
     }
     place::stop_here(context, name)?;
-    donjon_home::remove_folder(&context.home.enclave(name))?;
+    context.turn(name)?.remove_enclave(&context.home)?;
     ensure!(
         expelled.is_ok(),
         "`{name}` is removed, but some members would still admit a copy of it"

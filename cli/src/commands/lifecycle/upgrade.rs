@@ -179,6 +179,9 @@ pub fn unlock(context: &Context, name: &Name, restore: bool) -> Result<()> {
     if !enclave.is_owned() {
         bail!(donjon_client::Error::Untrusted(format!("only the owner of `{name}` can unlock it")));
     }
+    if restore {
+        donjon_client::cluster::expect_backup(context, name)?;
+    }
     let (session, _) =
         booted(&mut enclave, if restore { Opening::Restore } else { Opening::Always })?;
     if enclave.record.superseded.is_some() {

@@ -29,6 +29,7 @@ const USE_ONLY: [&str; 2] = ["sign:*", "decrypt:*"];
 
 pub fn install(context: &Context, options: &Install) -> Result<()> {
     let (name, service) = (&options.name, Service::new(&options.name));
+    let _turn = context.turn(name)?;
     let before = installed(context, name, &service)?;
     let group = group(options, &service)?;
     let software = Software::read(options.module.as_deref())?;

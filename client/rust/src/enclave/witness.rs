@@ -1,6 +1,5 @@
 //! The owner's memory of how far the sealed state has come, by which a rollback is noticed.
 
-use donjon_home::At;
 use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::session::{Answer, Request, Status};
 use donjon_protocol::state::Mark;
@@ -27,12 +26,23 @@ impl Enclave {
         }
     }
 
-    /// Keeps the mark that comes with the status.
+    /// Keeps the mark that comes with the status. On a full disk, the one that was `seen` stays.
     pub(super) fn status(
         &self,
         session: &mut Session,
         seen: Option<Mark>,
         booted: bool,
+    ) -> Result<Status> {
+        let may_stay = seen.is_some();
+        self.witness(session, seen, booted, may_stay)
+    }
+
+    fn witness(
+        &self,
+        session: &mut Session,
+        seen: Option<Mark>,
+        booted: bool,
+        may_stay: bool,
     ) -> Result<Status> {
         let known = self.mark()?;
         // Unless state is being restored, what is checked must be what will be replaced.
@@ -42,18 +52,19 @@ impl Enclave {
             return Ok(status);
         }
         // The host can hold an answer back while other commands see further, even into later boots.
-        let folder = self.home.enclave(&self.name);
-        donjon_home::make_folder(&folder)?;
-        let lock = std::fs::File::open(&folder)
-            .and_then(|it| it.lock().map(|()| it))
-            .at("lock", &folder)?;
+        let lock = donjon_home::lock_marks(&self.home)?;
         match self.mark()? {
             Some(newest) if newest.includes(mark) => {}
             Some(newest) if Some(&newest) != known.as_ref() && !mark.includes(&newest) => {
                 drop(lock);
-                return self.status(session, Some(newest), booted);
+                return self.witness(session, Some(newest), booted, may_stay);
             }
-            _ => donjon_home::save(&folder.join(MARK), mark)?,
+            // The enclave has been removed meanwhile.
+            None if known.is_some() => {}
+            _ => match donjon_home::save(&self.home.enclave(&self.name).join(MARK), mark) {
+                Err(error) if may_stay && error.is_disk_full() => {}
+                saved => saved?,
+            },
         }
         Ok(status)
     }
@@ -72,7 +83,7 @@ impl Enclave {
 
     /// [`Enclave::remember`] after a change that must not be rolled back unnoticed.
     pub fn confirm(&self, session: &mut Session, booted: bool) -> Result<Vec<u64>> {
-        match self.status(session, self.mark()?, booted)? {
+        match self.witness(session, self.mark()?, booted, false)? {
             Status::Open { deployments, mark: Some(_) } => Ok(deployments),
             _ => Err(Fault::host(
                 "the host takes no writes, so it could undo this change unnoticed; \

@@ -61,7 +61,8 @@ impl Handshake {
         };
         connection.wire.channel().socket().set_read_timeout(None).map_err(Error::lost)?;
         let evidence = SavedEvidence { attestation, binding, collateral };
-        Ok(Session::new(connection, attested, evidence, hello.roster, hello.direct == Some(true)))
+        let [direct, ledger] = [hello.direct, hello.ledger].map(|it| it == Some(true));
+        Ok(Session::new(connection, attested, evidence, hello.roster, direct, ledger))
     }
 }
 

@@ -12,7 +12,7 @@ use crate::failover::caller;
 use crate::farm::{Farm, NAMES, Owner};
 
 /// What that replica itself holds: its callers, and then its keys.
-fn holdings(owner: &Owner, name: &str) -> String {
+pub fn holdings(owner: &Owner, name: &str) -> String {
     let mut session = owner.session_with(name);
     let callers: BTreeSet<_> =
         session.grants().unwrap().iter().map(|it| it.caller.to_string()).collect();
@@ -122,7 +122,7 @@ fn a_joiner_brings_its_keys_and_not_its_grants() {
 }
 
 /// Replicas `a` and `b` on the owner's machine, with the key `web` and a certificate for it.
-fn pair() -> Owner {
+pub fn pair() -> Owner {
     let owner = Owner::default();
     owner.line("start keys --name a").ok();
     owner.line("key gen web --type p256 --in a").ok();
@@ -134,7 +134,7 @@ fn pair() -> Owner {
 }
 
 /// Has the owner's commands miss a replica that runs on.
-fn without(owner: &Owner, name: &str, commands: impl FnOnce()) {
+pub fn without(owner: &Owner, name: &str, commands: impl FnOnce()) {
     let each = format!("cd {}/enclaves/{name}; for it in . callers; do", owner.home().display());
     owner.sh(&format!("{each} mv $it/socket $it/hidden; done")).ok();
     commands();
@@ -152,7 +152,7 @@ fn neither_an_outdated_replica_nor_an_old_ledger_costs_a_key() {
     });
     let present = owner.line("key pub web --in a").ok();
     without(&owner, "a", || {
-        owner.line("key cert web web.crt --in b").fails(1, "that one stays");
+        owner.line("key cert web web.crt --in b").fails(1, "no replica that has it can be reached");
     });
     owner.line("key cert web web.crt --in b").fails(1, "");
     assert_eq!(owner.line("key pub web --in b").ok(), present);

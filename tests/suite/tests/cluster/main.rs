@@ -4,7 +4,9 @@ mod farm;
 mod network;
 mod relay;
 
+mod backups;
 mod changes;
+mod clients;
 mod demo;
 mod failover;
 mod nodes;

@@ -42,8 +42,9 @@ fn resumes(farm: &Farm, host: usize, options: &str) -> bool {
 }
 
 #[test]
-fn replicas_get_the_configuration_and_resume_each_others_sessions() {
-    let Some(farm) = Farm::of("tls", &["--allow-listen", "8443", "--allow-connect", "8080"]) else {
+fn replicas_resume_each_others_sessions_under_keys_that_no_state_holds() {
+    let Some(mut farm) = Farm::of("tls", &["--allow-listen", "8443", "--allow-connect", "8080"])
+    else {
         return;
     };
     (0..3).for_each(|host| answer_with_own_number(&farm, host));
@@ -63,7 +64,23 @@ fn replicas_get_the_configuration_and_resume_each_others_sessions() {
         assert!(resumes(&farm, 2, &format!("{version} -sess_in ticket")));
     }
 
+    // A change brings new keys, and ends no ticket.
+    assert!(!resumes(&farm, 0, "-tls1_2 -sess_out ticket"));
+    farm.line("key gen other --type p256 --in a").ok();
+    assert!(resumes(&farm, 1, "-tls1_2 -sess_in ticket"));
+
+    // All that is left is the replica's sealed state and the owner's files, which give no key.
+    assert!(!resumes(&farm, 0, "-tls1_2 -sess_out ticket"));
+    farm.kill(1);
+    farm.serve(1, &["--allow-listen", "8443", "--allow-connect", "8080"]);
+    farm.line("sync a").ok();
+    assert!(!resumes(&farm, 1, "-tls1_2 -sess_in ticket"));
+    assert!(resumes(&farm, 2, "-tls1_2 -sess_in ticket"));
+    assert!(!resumes(&farm, 0, "-sess_out ticket"));
+    assert!(resumes(&farm, 1, "-sess_in ticket"));
+
     farm.line("expel c").ok();
+    assert!(!resumes(&farm, 1, "-sess_in ticket"));
     assert!(!resumes(&farm, 1, "-sess_out ticket"));
     assert!(resumes(&farm, 0, "-sess_in ticket"));
     assert!(!resumes(&farm, 2, "-sess_in ticket"));

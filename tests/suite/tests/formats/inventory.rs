@@ -10,9 +10,10 @@ use crate::kept::{files_under, releases};
 const PRODUCT: [&str; 8] =
     ["cli", "client", "home", "host", "libraries", "protocol", "trusted", "verifier"];
 /// Kept inside sealed state, where `sealed.rs` finds them and no search can.
-const SEALED: [(&str, u8); 3] = [("key", 1), ("Lua 5.4 snapshot", 1), ("tls configuration", 1)];
+const SEALED: [(&str, u8); 4] =
+    [("key", 1), ("member's ledger", 1), ("Lua 5.4 snapshot", 1), ("tls configuration", 1)];
 /// Versions that no release has written yet. `tests/formats/keep` keeps them with the next one.
-const UNRELEASED: [(&str, u8); 1] = [("sealed root", 2)];
+const UNRELEASED: [(&str, u8); 2] = [("sealed root", 2), ("cluster", 2)];
 /// Made again when they cannot be read.
 const CACHES: [&str; 2] = ["signed manifest", "tree index"];
 

@@ -293,7 +293,8 @@ fn answers(lines: &mut Lines) {
     let entries = vec![audit::Entry { time: 1, event, count: 2 }];
     let answers = [
         Answer::Hello(
-            Hello { attestation: attestation(), endorsement, roster, direct: None }.into(),
+            Hello { attestation: attestation(), endorsement, roster, direct: None, ledger: None }
+                .into(),
         ),
         Answer::Direct(Direct {
             key: KEY,
@@ -392,6 +393,8 @@ fn clusters(lines: &mut Lines) {
         ClusterRequest::Inventory,
         ClusterRequest::Export(item()),
         ClusterRequest::Import(item(), bytes("parcel")),
+        ClusterRequest::Keep(bytes("ledger")),
+        ClusterRequest::Recall,
     ];
     lines.each("ClusterRequest", requests);
     let answers = [
@@ -464,7 +467,11 @@ fn tls(lines: &mut Lines) {
         max_connections: Some(6),
         ticket_rotation,
     };
-    lines.each("tls.Command", [Command::Metrics, Command::Check(configuration), Command::Trouble]);
+    let seed = Command::SeedTickets { seed: SECRET, membership: DIGEST };
+    lines.each(
+        "tls.Command",
+        [Command::Metrics, Command::Check(configuration), Command::Trouble, seed],
+    );
     lines.each("tls.Address", [Address::Tcp(address(1)), Address::Unix("/socket".into())]);
     let pinned = ServerTrust::Pinned(bytes("certificate"));
     lines.each("tls.ServerTrust", [ServerTrust::Authorities(chain()), pinned]);

@@ -89,7 +89,7 @@ fn replayed_and_relayed_evidence_is_refused_before_any_request() {
     let mut onward = None;
     is_refused(deploy_to_poser(&machine, &host, |_| {
         let attestation = onward.insert(visit()).hello.attestation.clone();
-        Hello { attestation, endorsement: None, roster: None, direct: None }
+        Hello { attestation, endorsement: None, roster: None, direct: None, ledger: None }
     }));
 
     if platform() == Platform::Hardware {

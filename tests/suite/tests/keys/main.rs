@@ -9,3 +9,4 @@ mod memory;
 mod origin;
 mod signing;
 mod store;
+mod turns;

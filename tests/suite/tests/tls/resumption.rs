@@ -1,8 +1,15 @@
 //! Tickets: where they are good, and for how long.
 
-use donjon_tests::eventually;
+use std::fs::{self, File};
+use std::io::BufRead;
+use std::os::unix::fs::FileExt;
 
-use crate::support::{Front, backend, site};
+use donjon_protocol::crypto::{Digest, Secret};
+use donjon_protocol::encoding::encode;
+use donjon_protocol::sites::Command;
+use donjon_tests::{Platform, eventually, platform};
+
+use crate::support::{Front, backend, is_root, site};
 
 fn resumes(front: &Front, options: &str) -> bool {
     let said = front.s_client(options).ok();
@@ -34,4 +41,55 @@ fn a_ticket_outlives_a_reload_but_not_its_key_and_fits_one_site() {
     });
     let is_stale = || (!resumes(&front, &format!("{old} -sess_in brief"))).then_some(());
     eventually("its key is forgotten", is_stale);
+}
+
+/// Whether any of the secrets is in memory that the process can write.
+fn memory_holds(pid: u32, secrets: &[Secret]) -> bool {
+    let memory = File::open(format!("/proc/{pid}/mem")).unwrap();
+    let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+    maps.lines().filter(|line| line.contains(" rw")).any(|line| {
+        let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
+        let [start, end] = [start, end].map(|it| u64::from_str_radix(it, 16).unwrap());
+        let mut bytes = vec![0; (end - start) as usize];
+        // A thread's stack may have gone since.
+        let _ = memory.read_exact_at(&mut bytes, start);
+        secrets.iter().any(|Secret([first, rest @ ..])| {
+            let mut bytes = &bytes[..];
+            std::iter::from_fn(|| (bytes.skip_until(*first).unwrap() > 0).then_some(bytes))
+                .any(|after| after.starts_with(rest))
+        })
+    })
+}
+
+#[test]
+fn nothing_in_a_replicas_memory_gives_a_ticket_key_that_it_has_forgotten() {
+    if !is_root() || platform() != Platform::Process {
+        return;
+    }
+    let (front, sites) = (Front::new(), site(backend::page("hello"), ""));
+    let seed = |rotation| {
+        front.deploy(&format!("ticket_rotation = '{rotation}'\n{sites}")).ok();
+        let seed = Secret::random();
+        let command = Command::SeedTickets { seed: seed.clone(), membership: Digest::default() };
+        front.session_with("web").image_command(encode(&command)).unwrap();
+        let next = |link: &Secret| Some(link.derive("donjon ticket chain 1", &()));
+        let links = Vec::from_iter(std::iter::successors(Some(seed), next).take(3));
+        let keys = Vec::from_iter(links.iter().map(|link| link.derive("donjon tickets 2", &())));
+        (links, keys)
+    };
+    let pid = || front.pid("web");
+    let await_loss = |what, secrets: &[Secret]| {
+        eventually(what, || (!memory_holds(pid(), secrets)).then_some(()));
+    };
+
+    let (links, _) = seed("1h");
+    assert!(memory_holds(pid(), &links[2..]), "the search does not find what must be there");
+    await_loss("the seed is gone", &links[..2]);
+
+    let (links, keys) = seed("200ms");
+    resumes(&front, "-tls1_2 -sess_out ticket");
+    resumes(&front, "-tls1_2 -sess_in ticket");
+    await_loss("the chain has moved on", &links);
+    await_loss("its keys are gone", &keys);
+    assert!(!resumes(&front, "-tls1_2 -sess_in ticket"));
 }

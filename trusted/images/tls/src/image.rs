@@ -16,10 +16,10 @@ use donjon_protocol::workload::{Area, Part};
 use parking_lot::{Condvar, Mutex};
 use zeroize::Zeroizing;
 
-use crate::credentials;
 use crate::crew::Crew;
 use crate::service::Service;
 use crate::sockets::{self, Listener};
+use crate::{credentials, tickets};
 
 /// How often a configuration that did not come up at boot is tried again.
 const RETRY: Duration = Duration::from_secs(1);
@@ -65,9 +65,9 @@ impl Terminator {
     fn serve(&self, state: &mut State, configuration: Arc<Configuration>) -> Result<(), Fault> {
         let Booted { keystore, crew } = self.booted()?;
         sockets::check(&configuration.reach(), &enclave().identity)?;
-        let (earlier, capacity) = (state.service.as_deref(), crew.capacity.connections);
-        let service = Arc::new(Service::new(&configuration, keystore, earlier, capacity)?);
+        let service = Arc::new(Service::new(&configuration, keystore, crew.capacity.connections)?);
         let listeners = sockets::listen(&service.doors, &state.listeners)?;
+        tickets::set_period(configuration.ticket_rotation);
         crew.serve(&service, &listeners);
         let (configuration, service) = (Some(configuration), Some(service));
         *state = State { configuration, service, listeners, trouble: None };
@@ -93,9 +93,8 @@ impl Terminator {
             if state.trouble.is_some() {
                 self.refresh(&mut state);
             }
-            let sites = state.service.iter().flat_map(|service| &service.sites);
-            let rotations = sites.map(|site| site.tickets.rotate());
-            match rotations.chain(state.trouble.as_ref().map(|_| RETRY)).min() {
+            let rotation = tickets::leaving_no_copy(tickets::rotate);
+            match rotation.into_iter().chain(state.trouble.as_ref().map(|_| RETRY)).min() {
                 Some(pause) => _ = self.state_changed.wait_for(&mut state, pause),
                 None => self.state_changed.wait(&mut state),
             }
@@ -188,7 +187,7 @@ impl Image for Terminator {
 
     fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault> {
         let Booted { keystore, crew } = self.booted()?;
-        match decode(message).map_err(Fault::failed)? {
+        tickets::leaving_no_copy(|| match decode(message).map_err(Fault::failed)? {
             Command::Metrics => {
                 let (mut metrics, state) = (crew.metrics(), self.state.lock());
                 let limit = state.service.as_ref().map_or(0, |service| service.max_connections);
@@ -197,11 +196,17 @@ impl Image for Terminator {
                 Ok(encode(&metrics))
             }
             Command::Check(configuration) => {
-                Service::new(&configuration, keystore, None, crew.capacity.connections)?;
+                Service::new(&configuration, keystore, crew.capacity.connections)?;
                 Ok(Vec::new())
             }
             Command::Trouble => Ok(encode(&self.state.lock().trouble)),
-        }
+            Command::SeedTickets { seed, membership } => {
+                let _state = self.state.lock();
+                tickets::seed(&seed, membership);
+                self.state_changed.notify_all();
+                Ok(Vec::new())
+            }
+        })
     }
 
     /// Returns when the connections have drained, and so nothing is running.

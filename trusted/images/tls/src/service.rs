@@ -18,7 +18,6 @@ use crate::target::Target;
 pub struct Service {
     pub timeouts: Timeouts,
     pub max_connections: usize,
-    pub sites: Vec<Arc<Site>>,
     /// What to listen on, and for a tunnel where it leads.
     pub doors: Vec<(SocketAddr, Option<Arc<Target>>)>,
     /// Fails every handshake.
@@ -30,11 +29,10 @@ pub struct Service {
 }
 
 impl Service {
-    /// `earlier` hands on its ticket keys. `capacity` is how many connections there is room for.
+    /// `capacity` is how many connections there is room for.
     pub fn new(
         configuration: &Configuration,
         keystore: &Keystore,
-        earlier: Option<&Self>,
         capacity: usize,
     ) -> Result<Self, Fault> {
         let max_connections = configuration.max_connections.map_or(capacity, |it| it as usize);
@@ -48,9 +46,7 @@ impl Service {
         let (mut sites, mut by_name, mut by_wildcard) = (vec![], BTreeMap::new(), BTreeMap::new());
         for site in &configuration.sites {
             let first_name = site.names.first().map_or("", String::as_str);
-            let earlier = earlier.and_then(|it| it.named(first_name)).map(Arc::as_ref);
-            let ready =
-                Site::new(site, configuration.ticket_rotation, keystore, &provider, earlier);
+            let ready = Site::new(site, configuration.ticket_rotation, keystore, &provider);
             let ready = Arc::new(ready.map_err(about(format!("site {first_name}")))?);
             for name in &site.names {
                 match name.strip_prefix("*.") {
@@ -74,7 +70,7 @@ impl Service {
             .into();
         let default = sites.first().filter(|_| !configuration.strict_names).cloned();
         let timeouts = configuration.timeouts;
-        Ok(Self { timeouts, max_connections, sites, doors, no_site, by_name, by_wildcard, default })
+        Ok(Self { timeouts, max_connections, doors, no_site, by_name, by_wildcard, default })
     }
 
     /// `name` is in lower case, as rustls gives it.

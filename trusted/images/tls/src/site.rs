@@ -24,7 +24,6 @@ pub struct Site {
     pub keys: Vec<SiteKey>,
     pub backend: Arc<Target>,
     pub proxy_protocol: bool,
-    pub tickets: Arc<Tickets>,
     verifier: Arc<dyn ClientCertVerifier>,
 }
 
@@ -34,7 +33,6 @@ impl Site {
         rotation: Duration,
         keystore: &Keystore,
         provider: &Arc<CryptoProvider>,
-        earlier: Option<&Self>,
     ) -> Result<Self, Fault> {
         let loaded = site.credentials.iter().map(|it| credentials::load(it, keystore));
         let (certified, keys): (Vec<_>, Vec<_>) = loaded.collect::<Result<_, _>>()?;
@@ -45,8 +43,6 @@ impl Site {
         };
         // A new authority or CRL ends the tickets that were given out under the old.
         let audience = Digest::labelled("donjon ticket audience 1", &(&site.names, &site.clients));
-        let kept = earlier.map(|it| it.tickets.clone()).filter(|it| it.is_for(audience, rotation));
-        let tickets = kept.unwrap_or_else(|| Arc::new(Tickets::new(audience, rotation)));
 
         let builder = || ServerConfig::builder_with_provider(provider.clone());
         let mut serving = builder()
@@ -57,7 +53,7 @@ impl Site {
         serving.alpn_protocols = site.alpn.iter().map(|it| it.clone().into()).collect();
         serving.ignore_client_order = true;
         serving.session_storage = Arc::new(NoServerSessionStorage {});
-        serving.ticketer = tickets.clone();
+        serving.ticketer = Arc::new(Tickets { audience, period: rotation });
         serving.send_tls13_tickets = 1;
 
         let mut proving = builder()
@@ -75,7 +71,6 @@ impl Site {
             keys,
             backend: Target::backend(site, provider)?.into(),
             proxy_protocol: site.proxy_protocol,
-            tickets,
             verifier,
         })
     }

@@ -58,7 +58,7 @@ impl Worker {
     }
 
     pub fn run(mut self) {
-        donjon_keystore::WipingHeap::spare_this_thread();
+        donjon_keystore::WipingHeap::spare_large_blocks();
         let Some(mut service) = self.await_service() else { return };
         let (mut events, mut swept) = (Vec::with_capacity(256), Instant::now());
         loop {

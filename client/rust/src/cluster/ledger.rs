@@ -1,0 +1,231 @@
+//! Who is in a cluster, and what each replica should hold. The owner's machine and every member keep
+//! a copy.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use donjon_protocol::cluster::{Item, Member, Roster};
+use donjon_protocol::crypto::{Digest, Secret, Statement};
+use donjon_protocol::identity::Name;
+use minicbor::{Decode, Encode};
+
+use super::history::{Change, History, PRESENT, Subject, change_id};
+
+/// One version of an [`Item`].
+#[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
+pub struct Version {
+    /// As in an inventory.
+    #[n(0)]
+    pub digest: Digest,
+    /// Of a key. Other items have zeros.
+    #[n(1)]
+    pub fingerprint: Digest,
+}
+
+pub type Holdings = BTreeMap<Item, Version>;
+/// A label has several versions if several keys were made under it. Other items have one.
+pub type Wanted = BTreeMap<Item, Vec<Version>>;
+
+#[derive(Clone, Encode, Decode)]
+pub struct Ledger {
+    /// Its members are those that the history has.
+    #[n(0)]
+    pub roster: Roster,
+    #[n(1)]
+    pub history: History,
+    /// The serial of the roster that the history began with. Who was not on it had left by then.
+    #[n(2)]
+    first_serial: u64,
+}
+
+/// What a member keeps for its owner. It is signed, since a node may run code that could forge it.
+#[derive(Clone, Encode, Decode)]
+pub struct MemberLedger {
+    #[n(0)]
+    pub member: Name,
+    #[n(1)]
+    pub ledger: Ledger,
+    /// What it held, where that was not the one version that the ledger wants.
+    #[n(2)]
+    pub outdated: BTreeMap<Item, Option<Version>>,
+}
+
+impl Statement for MemberLedger {
+    const LABEL: &'static str = "donjon ledger 1";
+}
+
+impl MemberLedger {
+    pub fn new(member: &Name, ledger: &Ledger, holds: &Holdings) -> Self {
+        let wanted = ledger.wanted();
+        let held = wanted.keys().chain(holds.keys()).map(|it| (it.clone(), holds.get(it).copied()));
+        let outdated = held.filter(|(item, held)| versions(&wanted, item) != held.as_slice());
+        Self { member: member.clone(), ledger: ledger.clone(), outdated: outdated.collect() }
+    }
+
+    /// What the owner has changed in that member since: each item, before and after.
+    pub fn changes(&self, holds: &Holdings) -> Vec<(Item, Option<Version>, Option<Version>)> {
+        let wanted = self.ledger.wanted();
+        let items =
+            BTreeSet::from_iter(wanted.keys().chain(holds.keys()).chain(self.outdated.keys()));
+        let changes = items.into_iter().filter_map(|item| {
+            let (wanted, now) = (versions(&wanted, item), holds.get(item).copied());
+            let before = self.outdated.get(item).copied().unwrap_or(wanted.first().copied());
+            let has_caught_up = now.map_or(wanted.is_empty(), |now| wanted.contains(&now));
+            (now != before && !has_caught_up).then(|| (item.clone(), before, now))
+        });
+        changes.collect()
+    }
+}
+
+pub fn versions<'a>(wanted: &'a Wanted, item: &Item) -> &'a [Version] {
+    wanted.get(item).map_or(&[], Vec::as_slice)
+}
+
+impl Ledger {
+    pub fn beginning_with(roster: Roster) -> Self {
+        let (history, first_serial) = (History::default(), roster.serial);
+        let mut ledger = Self { roster: roster.clone(), history, first_serial };
+        ledger.hear_of(&roster);
+        ledger
+    }
+
+    pub fn names(&self) -> Vec<Name> {
+        self.roster.members.iter().map(|member| member.name.clone()).collect()
+    }
+
+    pub fn holds_keys(&self) -> bool {
+        self.roster.members.iter().all(|member| member.credentials.node.is_none())
+    }
+
+    /// When it joined, if it is a member.
+    pub fn joined(&self, name: &Name) -> Option<u64> {
+        let subject = Subject::Member(name.clone());
+        let Change { time, value } = self.history.get(&subject)?;
+        value
+            .and(Some(time))
+            .filter(|_| time >= self.first_serial || !self.history.is_assumed(&subject))
+    }
+
+    /// It changes whenever somebody joins or leaves.
+    pub fn membership(&self) -> Digest {
+        let changes = self.history.membership_changes();
+        Digest::labelled("donjon membership 1", &(self.roster.cluster, self.names(), changes))
+    }
+
+    pub fn common_key(&self, owner: &Secret) -> Secret {
+        owner.derive("donjon replicas 2", &self.membership())
+    }
+
+    pub fn admit(&mut self, member: Member) {
+        self.history.record(Subject::Member(member.name.clone()), PRESENT);
+        self.update(member);
+    }
+
+    pub fn update(&mut self, member: Member) {
+        let members = &mut self.roster.members;
+        match members.iter_mut().find(|known| known.name == member.name) {
+            Some(known) if *known == member => return,
+            Some(known) => *known = member,
+            None => members.push(member),
+        }
+        self.roster.serial = self.history.tick();
+    }
+
+    pub fn strike(&mut self, name: &Name) {
+        self.history.record(Subject::Member(name.clone()), None);
+        self.roster.members.retain(|member| member.name != *name);
+        self.roster.serial = self.history.tick();
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.history.merge(&other.history);
+        self.first_serial = self.first_serial.max(other.first_serial);
+        self.merge_roster(&other.roster);
+    }
+
+    /// For a roster that comes without its history. Whoever had joined by then, and is not on it,
+    /// was expelled.
+    pub fn hear_of(&mut self, roster: &Roster) {
+        for name in self.names().into_iter().filter(|name| roster.member(name).is_none()) {
+            if self.joined(&name).is_some_and(|time| time < roster.serial) {
+                let (seen, id) = (self.history.clone(), change_id(&(roster.serial, &name)));
+                self.history.record_after(&seen, id, Subject::Member(name), None);
+            }
+        }
+        for member in &roster.members {
+            let present = Change { time: roster.serial, value: PRESENT };
+            self.history.assume(Subject::Member(member.name.clone()), present);
+        }
+        self.merge_roster(roster);
+    }
+
+    /// The result is the newer of the two if that has the right members, and else outranks both.
+    fn merge_roster(&mut self, other: &Roster) {
+        let (older, newer) = if other.serial > self.roster.serial {
+            (&self.roster, other)
+        } else {
+            (other, &self.roster)
+        };
+        let others = older.members.iter().filter(|it| newer.member(&it.name).is_none());
+        let members =
+            newer.members.iter().chain(others).filter(|it| self.joined(&it.name).is_some());
+        let mut merged = Roster { members: members.cloned().collect(), ..newer.clone() };
+        self.history.clock = self.history.clock.max(merged.serial);
+        if merged != *newer || older.serial == newer.serial && older != newer {
+            merged.serial = self.history.tick();
+        }
+        self.roster = merged;
+    }
+
+    pub fn wanted(&self) -> Wanted {
+        let mut wanted = Wanted::new();
+        for subject in self.history.subjects() {
+            let (item, fingerprint) = match subject {
+                Subject::Grant(caller) => (Item::Grant(caller.clone()), Digest::default()),
+                Subject::Details(label, fingerprint) if self.has_key(label, *fingerprint) => {
+                    (Item::Key(label.clone()), *fingerprint)
+                }
+                Subject::Configuration => (Item::Configuration, Digest::default()),
+                _ => continue,
+            };
+            if let Some(digest) = self.history.value(subject) {
+                wanted.entry(item).or_default().push(Version { digest, fingerprint });
+            }
+        }
+        wanted
+    }
+
+    pub fn has_key(&self, label: &str, fingerprint: Digest) -> bool {
+        self.history.value(&Subject::Key(label.into(), fingerprint)).is_some()
+    }
+
+    /// Takes up what was changed in a member that keeps `kept`, whichever client changed it.
+    pub fn record_changes(&mut self, kept: &MemberLedger, holds: &Holdings) {
+        let changes = kept.changes(holds);
+        let origin = (!changes.is_empty()).then(|| change_id(kept));
+        for (item, before, now) in changes {
+            let mut record = |subject: Subject, value| {
+                let id = change_id(&(origin, &subject, value));
+                self.history.record_after(&kept.ledger.history, id, subject, value);
+            };
+            let [old, new] = [before, now].map(|it| it.map(|version| version.fingerprint));
+            if let (Item::Key(label), true) = (&item, old != new) {
+                old.into_iter().for_each(|old| record(Subject::Key(label.clone(), old), None));
+                new.into_iter().for_each(|new| record(Subject::Key(label.clone(), new), PRESENT));
+            }
+            match (item, now) {
+                (Item::Grant(caller), None) => record(Subject::Grant(caller), None),
+                (item, Some(now)) => record(subject_of(&item, &now), Some(now.digest)),
+                _ => {}
+            }
+        }
+    }
+}
+
+/// The one whose value is the version's digest.
+pub fn subject_of(item: &Item, version: &Version) -> Subject {
+    match item {
+        Item::Grant(caller) => Subject::Grant(caller.clone()),
+        Item::Key(label) => Subject::Details(label.clone(), version.fingerprint),
+        Item::Configuration => Subject::Configuration,
+    }
+}
