@@ -8,7 +8,7 @@ use donjon_protocol::identity::Name;
 
 use crate::commands::call::Call;
 use crate::commands::hosting::Serve;
-use crate::commands::lifecycle::New;
+use crate::commands::lifecycle::{Consent, New};
 use crate::commands::run::Run;
 use crate::commands::verify::Verify;
 use crate::commands::{key, node, state, system};
@@ -158,9 +158,8 @@ pub enum Command {
     Unlock {
         /// The enclave
         name: Name,
-        /// Accept state that is older than the last seen, such as a backup
-        #[arg(long)]
-        restore: bool,
+        #[command(flatten)]
+        consent: Consent,
     },
     /// Read and check an enclave's audit log
     Audit {

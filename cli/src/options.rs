@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
+use donjon_client::MadeOn;
 use donjon_client::record::Trust;
 use donjon_client::workload::{Workload, env_file};
 use donjon_home::read_text;
@@ -27,6 +28,9 @@ pub struct Launch {
     /// With sgx: run under gramine-direct, with simulated evidence
     #[arg(long)]
     pub simulate: bool,
+    /// Allow a move from hardware to a simulated platform, whose root can then read all the state (not measured)
+    #[arg(long)]
+    pub expose_secrets: bool,
     /// An installed OTP, or a release whose needs decide [default: the erl on PATH]
     #[arg(long, value_name = "OTP-FOLDER|RELEASE")]
     pub runtime: Option<PathBuf>,
@@ -213,6 +217,14 @@ fn unlock(text: &str) -> Parsed<Unlock> {
         "platform" => Ok(Unlock::Platform),
         "owner" => Ok(Unlock::Owner),
         _ => Err("it is platform or owner".into()),
+    }
+}
+
+pub fn made_on(text: &str) -> Parsed<MadeOn> {
+    match text.to_lowercase().as_str() {
+        "hardware" => Ok(MadeOn::Hardware),
+        "simulated" => Ok(MadeOn::Simulated),
+        _ => Err("it is hardware or simulated".into()),
     }
 }
 

@@ -8,11 +8,13 @@ use std::io::Seek;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
+use donjon_client::exposure;
 use donjon_client::record::Packed;
 use donjon_client::workload::{CodeKind, Workload};
 use donjon_home::At;
-use donjon_host::bundle::{self, Contents, Label, Tree, Trees};
+use donjon_host::bundle::{self, Contents, Label, Tree, Trees, pinned};
 use donjon_host::gramine::{self, Gramine};
+use donjon_host::launcher::Quota;
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::{Identity, Kind, Limits, Name, Pin, Platform, Unlock};
 use donjon_protocol::receipt::command_line_digest;
@@ -75,6 +77,9 @@ impl Bundle {
         program: Option<&Workload>,
     ) -> Result<Self> {
         let (mut identity, hardware) = choices(context, kind, name, launch, earlier)?;
+        if let (true, Some(name)) = (hardware, name) {
+            exposure::check_never(&context.home, name)?;
+        }
         let with = added_programs(launch, earlier, &identity)?;
         let gramine = (identity.platform == Platform::Sgx).then(Gramine::find).transpose()?;
         let mut contents = Contents::new(is_split(&identity));
@@ -122,7 +127,8 @@ impl Bundle {
 
     /// The bundle that was made before, as long as its files are to be had.
     pub fn again(context: &Context, name: &Name, packed: &Packed) -> Result<Self> {
-        let tree = match Trees::new(&context.home).get(packed.identity.tree) {
+        let (trees, folder) = (Trees::new(&context.home), context.home.enclave(name));
+        let tree = match pinned::tree(&trees, &folder, &packed.identity)? {
             Some(tree) => tree,
             None => {
                 Self::make(
@@ -136,11 +142,23 @@ impl Bundle {
                 .tree
             }
         };
-        ensure!(
-            tree.digest == packed.identity.tree,
-            "the files of `{name}` have left the cache; run `donjon upgrade {name}`"
-        );
+        if tree.digest != packed.identity.tree {
+            match packed.identity.pin {
+                None => {
+                    bail!("the files of `{name}` have left the cache; run `donjon upgrade {name}`")
+                }
+                Some(_) => bail!(
+                    "the state of `{name}` opens only under its own bundle; put that back as {}",
+                    pinned::path(&folder, &packed.identity).display()
+                ),
+            }
+        }
         Ok(Self { packed: packed.clone(), label: Label::from_stored(&packed.label)?, tree })
+    }
+
+    pub fn keep_if_pinned(&self, context: &Context, name: &Name) -> Result<()> {
+        let folder = context.home.enclave(name);
+        Ok(pinned::keep(&folder, &self.label, &self.tree, &Quota::unlimited())?)
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {

@@ -17,6 +17,9 @@ pub fn describe(attested: &Attested) -> (Value, Vec<String>) {
         }),
     };
     report["evidence"] = terminal::kind_of(attested).into();
+    if let Some(cpusvn) = attested.lowest_cpusvn {
+        report["lowest_cpusvn"] = cpusvn.to_string().into();
+    }
     add_identity(&mut report, &attested.identity);
     (report, attested.notes.clone())
 }

@@ -128,7 +128,15 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let roster = Some(samples::OWNER.sign(&roster()));
     let answers = [
         Answer::Hello(
-            Hello { attestation, endorsement: None, roster, direct: None, ledger: None }.into(),
+            Hello {
+                attestation,
+                endorsement: None,
+                roster,
+                direct: None,
+                ledger: None,
+                key_usage: None,
+            }
+            .into(),
         ),
         Answer::Fault(Fault::limit("too much")),
         Answer::Returned(Value::List(samples::values()), Some(samples::receipt())),

@@ -40,9 +40,14 @@ pub fn identity() -> Identity {
 
 pub fn attestation(binding: &Binding) -> Attestation {
     let (identity, key) = (identity(), ENCLAVE.public_key());
-    let report_data = report_data(binding, &key, &identity);
+    let report_data = report_data(binding, &key, &identity, None);
     let report = HOST.sign(&SimulatedReport { measurement: identity.digest(), report_data });
-    Attestation { evidence: Evidence::Simulated { host: HOST.public_key(), report }, identity, key }
+    Attestation {
+        evidence: Evidence::Simulated { host: HOST.public_key(), report },
+        identity,
+        key,
+        lowest_cpusvn: None,
+    }
 }
 
 pub fn receipt() -> Receipt {

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod credential;
 mod read;
 mod turn;
 
@@ -66,6 +67,11 @@ impl Home {
     /// What the owner knows of an enclave, and its state if it runs here.
     pub fn enclave(&self, name: &Name) -> PathBuf {
         self.0.join("enclaves").join(name.as_str())
+    }
+
+    /// It exists once the owner has exposed a hardware enclave of this name.
+    pub fn exposed(&self, name: &Name) -> PathBuf {
+        self.0.join("exposed").join(name.as_str())
     }
 
     pub fn enclaves(&self) -> Result<Vec<Name>, FileError> {

@@ -14,7 +14,7 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Name;
 use donjon_protocol::lobby::{Response, Task};
 
-use crate::bundle::{Label, Tree};
+use crate::bundle::{Label, Tree, pinned};
 use crate::launcher::{Launcher, Quota, Supervisor, Vault};
 use crate::lobby::{self, Desk};
 use crate::{Error, Result};
@@ -43,6 +43,7 @@ impl Resident {
         let folder =
             launcher.home.enclave(name.ok_or(Error::Unusable("the bundle has no name".into()))?);
         let vault = Vault::open(&folder.join(SEALED), Quota::unlimited())?;
+        pinned::keep(&folder, &label, &tree, &Quota::unlimited())?;
         donjon_home::save(&folder.join(LABEL), &label)?;
         let supervisor = Supervisor::start(launcher, label, tree, vault)?;
         let socket = bind(&folder).at("listen in", &folder)?;
@@ -149,6 +150,7 @@ impl Desk for Entrance {
 
 fn remove_state(folder: &Path) -> Result<()> {
     donjon_home::remove_folder(&folder.join(SEALED))?;
+    donjon_home::remove_folder(&folder.join(pinned::FOLDER))?;
     Ok(donjon_home::if_present(std::fs::remove_file(folder.join(LABEL)))
         .map(drop)
         .at("remove", folder)?)

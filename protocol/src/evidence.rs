@@ -1,5 +1,7 @@
 //! Evidence, and how it is tied to one connection and one signing key.
 
+use std::fmt;
+
 use minicbor::{Decode, Encode};
 
 use crate::crypto::{Digest, PublicKey, Signed, Statement};
@@ -57,14 +59,47 @@ pub struct Attestation {
     /// Signs this boot's receipts and audit log.
     #[n(2)]
     pub key: PublicKey,
+    /// Of a pinned enclave whose state has lived under older microcode than it runs under now.
+    /// Whoever broke that microcode could have forged the state.
+    #[n(3)]
+    pub lowest_cpusvn: Option<CpuSvn>,
+}
+
+/// The security versions of an SGX processor's microcode and firmware, a byte for each part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(transparent)]
+pub struct CpuSvn(#[cbor(n(0), with = "minicbor::bytes")] pub [u8; 16]);
+
+impl CpuSvn {
+    /// The lower of the two in each part, since neither need be the older in all.
+    #[must_use]
+    pub fn lowest(self, other: Self) -> Self {
+        Self(std::array::from_fn(|part| self.0[part].min(other.0[part])))
+    }
+}
+
+impl fmt::Display for CpuSvn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&hex::encode(self.0))
+    }
 }
 
 /// What an enclave puts in its evidence. The label names its role, the server's, so that evidence
 /// cannot be reflected. The second half lets a reader trust the identity without recomputing a
 /// hardware measurement.
-pub fn report_data(binding: &Binding, key: &PublicKey, identity: &Identity) -> ReportData {
+pub fn report_data(
+    binding: &Binding,
+    key: &PublicKey,
+    identity: &Identity,
+    lowest_cpusvn: Option<CpuSvn>,
+) -> ReportData {
+    // A verifier that does not know of the version computes the first, and so refuses.
+    let session = match lowest_cpusvn {
+        None => Digest::labelled("donjon session server 1", &(binding, key)),
+        Some(version) => Digest::labelled("donjon session server 2", &(binding, key, version)),
+    };
     let mut data = [0; 64];
-    data[..32].copy_from_slice(&Digest::labelled("donjon session server 1", &(binding, key)).0);
+    data[..32].copy_from_slice(&session.0);
     data[32..].copy_from_slice(&identity.digest().0);
     data
 }

@@ -1,11 +1,13 @@
 //! What is asked of a key store, and what it answers. No answer can hold a private key.
 
 mod algorithms;
+mod usage;
 
 use std::fmt;
 
 pub use algorithms::{Hash, KeyType, NotAKeyType, Padding, Scheme};
 use minicbor::{Decode, Encode};
+pub use usage::{Algorithm, Mechanism, Usage};
 use zeroize::Zeroize;
 
 use crate::crypto::{Digest, Signed, Statement};
@@ -15,6 +17,7 @@ use crate::text::Escaped;
 
 pub const MAX_LABEL: usize = 255;
 pub const MAX_ID: usize = 128;
+pub const MAX_MECHANISMS: usize = 32;
 /// The size of a key's certificates together.
 pub const MAX_CHAIN: usize = 64 << 10;
 /// The most keys in one answer to [`KeyRequest::List`].
@@ -116,11 +119,14 @@ pub struct NewKey {
     /// Whether [`Padding::Pkcs1`] is allowed.
     #[n(2)]
     pub pkcs1_decrypt: bool,
+    /// `None` allows all that the key's type can do.
+    #[n(3)]
+    pub usage: Option<Usage>,
 }
 
 impl From<&str> for NewKey {
     fn from(label: &str) -> Self {
-        Self { label: label.into(), id: None, pkcs1_decrypt: false }
+        Self { label: label.into(), id: None, pkcs1_decrypt: false, usage: None }
     }
 }
 
@@ -159,11 +165,17 @@ pub struct KeyInfo {
     /// DER certificates, the key's own first.
     #[n(7)]
     pub chain: Vec<Bytes>,
+    #[n(8)]
+    pub usage: Option<Usage>,
 }
 
 impl KeyInfo {
     pub fn fingerprint(&self) -> Digest {
         Digest::of(&self.spki)
+    }
+
+    pub fn usage(&self) -> &Usage {
+        self.usage.as_ref().unwrap_or(&Usage::ANY)
     }
 
     /// Names this key, and no later one with its label.

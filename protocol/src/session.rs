@@ -222,6 +222,9 @@ pub struct Hello {
     /// For the owner: whether it answers [`ClusterRequest::Keep`] and [`ClusterRequest::Recall`].
     #[n(4)]
     pub ledger: Option<bool>,
+    /// Whether it enforces a new key's [`Usage`](crate::keys::Usage). 0.1.0 would ignore that.
+    #[n(5)]
+    pub key_usage: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]

@@ -24,6 +24,9 @@ pub struct Mark {
     /// The number of records in each journal.
     #[n(3)]
     pub records: BTreeMap<String, u64>,
+    /// That of the store's key. An image of 0.1.0 gives none.
+    #[n(4)]
+    pub salt: Option<Nonce>,
 }
 
 impl Stored for Mark {
@@ -55,6 +58,40 @@ pub struct StoreKey {
 
 impl StoreKey {
     pub fn derive(owner: &Secret, name: &Name, salt: Nonce) -> Self {
-        Self { salt, key: owner.derive("donjon store key 1", &(name, salt)) }
+        // 0.1.0 derives under the first label for any salt, and for any kind of evidence.
+        let label = match Protection::of(&salt) {
+            Some(_) => "donjon store key 2",
+            None => "donjon store key 1",
+        };
+        Self { salt, key: owner.derive(label, &(name, salt)) }
+    }
+}
+
+/// The kind of evidence that a store key was made for, from the weakest to the strongest.
+///
+/// The salt says it, because every image keeps the salt and shows it to the owner. A salt cannot
+/// lie, since another salt gives another key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Protection {
+    /// Also hardware in debug mode, whose host can read it just as well.
+    Simulated = 1,
+    TestRoot = 2,
+    Hardware = 3,
+}
+
+const SALT_PREFIX: &[u8] = b"donjn";
+
+impl Protection {
+    pub fn random_salt(self) -> Nonce {
+        let mut salt = Nonce::random();
+        salt.0[..SALT_PREFIX.len()].copy_from_slice(SALT_PREFIX);
+        salt.0[SALT_PREFIX.len()] = self as u8;
+        salt
+    }
+
+    /// `None` for a salt of 0.1.0, all of which is random.
+    pub fn of(salt: &Nonce) -> Option<Self> {
+        let number = *salt.0.strip_prefix(SALT_PREFIX)?.first()?;
+        [Self::Simulated, Self::TestRoot, Self::Hardware].into_iter().find(|it| *it as u8 == number)
     }
 }

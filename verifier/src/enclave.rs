@@ -1,7 +1,7 @@
 //! Judges a Donjon enclave: what it is, and that its evidence was made for this connection.
 
 use donjon_protocol::crypto::PublicKey;
-use donjon_protocol::evidence::{Attestation, Binding, Evidence, ReportData, report_data};
+use donjon_protocol::evidence::{Attestation, Binding, CpuSvn, Evidence, ReportData, report_data};
 use donjon_protocol::identity::Identity;
 use jiff::Timestamp;
 
@@ -35,6 +35,8 @@ pub struct Attested {
     pub measurement: Vec<u8>,
     pub report_data: ReportData,
     pub proof: Proof,
+    /// See [`Attestation::lowest_cpusvn`].
+    pub lowest_cpusvn: Option<CpuSvn>,
     pub notes: Vec<String>,
 }
 
@@ -46,7 +48,7 @@ pub fn verify_enclave(
     expected: &Expectation,
     at: Timestamp,
 ) -> Result<Attested, Refusal> {
-    let Attestation { evidence, identity, key } = attestation;
+    let Attestation { evidence, identity, key, lowest_cpusvn } = attestation;
     let (measurement, found_data, proof, mut notes) = match evidence {
         Evidence::Simulated { host, report } => {
             check_simulated_host(host, expected)?;
@@ -74,13 +76,14 @@ pub fn verify_enclave(
             (claims.measurement, claims.report_data, Proof::Hardware(verdict.into()), notes)
         }
     };
-    if found_data != report_data(binding, key, identity) {
+    if found_data != report_data(binding, key, identity, *lowest_cpusvn) {
         let summary = "the evidence was made for another connection, key or identity";
         return Err(Reason::new(Check::Binding, summary)
             .fix("it is replayed or relayed: send nothing this way")
             .into());
     }
     check_measurement(&measurement, identity, expected)?;
+    notes.extend(lowest_cpusvn.map(|it| check_lowest_cpusvn(it, &expected.policy)).transpose()?);
     if expected.measurement.is_none() && expected.policy.measurements().is_empty() {
         notes.push(format!(
             "the measurement was not judged, so this could be any code, and its identity is only \
@@ -94,8 +97,23 @@ pub fn verify_enclave(
         measurement,
         report_data: found_data,
         proof,
+        lowest_cpusvn: *lowest_cpusvn,
         notes,
     })
+}
+
+/// The quote rates only the microcode of today. Gives a note.
+fn check_lowest_cpusvn(found: CpuSvn, policy: &Policy) -> Result<String, Reason> {
+    const RISK: &str = "the enclave's state has lived under older microcode, and whoever broke that could have forged it";
+    let least = policy.sgx_min_state_cpusvn();
+    let needed = least.map_or(found, |least| least.lowest(found));
+    if Some(needed) == least {
+        return Ok(format!("{RISK} (CPUSVN {found}), which the policy accepts"));
+    }
+    Err(Reason::new(Check::Tcb, RISK)
+        .expected(least.map_or("the current microcode only".into(), |it| format!("at least {it}")))
+        .found(format_args!("CPUSVN {found}"))
+        .accepted_by("sgx_min_state_cpusvn", format!("\"{needed}\"")))
 }
 
 fn check_simulated_host(host: &PublicKey, expected: &Expectation) -> Result<(), Reason> {

@@ -60,7 +60,7 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
                 .and_then(|()| cluster::settle(context, &name))
                 .and_then(|()| site::after_start(context, &name))
         }
-        Command::Unlock { name, restore } => lifecycle::unlock(context, &name, restore)
+        Command::Unlock { name, consent } => lifecycle::unlock(context, &name, &consent)
             .and_then(|()| cluster::settle(context, &name)),
         Command::Stop { name } => lifecycle::stop(context, &name),
         Command::Rm { name, forget } => lifecycle::remove(context, &name, forget),

@@ -70,8 +70,9 @@ impl Object {
 fn of_private_key(key: &KeyInfo, attribute: CK_ATTRIBUTE_TYPE) -> Value {
     let is_rsa = matches!(key.key_type, KeyType::Rsa(_));
     match attribute {
-        CKA_SIGN | CKA_SENSITIVE => flag(true),
-        CKA_DECRYPT => flag(is_rsa),
+        CKA_SENSITIVE => flag(true),
+        CKA_SIGN => flag(key.usage().sign),
+        CKA_DECRYPT => flag(is_rsa && key.usage().decrypt),
         CKA_ALWAYS_SENSITIVE | CKA_NEVER_EXTRACTABLE => flag(key.generated),
         CKA_EXTRACTABLE
         | CKA_SIGN_RECOVER
@@ -86,8 +87,8 @@ fn of_private_key(key: &KeyInfo, attribute: CK_ATTRIBUTE_TYPE) -> Value {
 
 fn of_public_key(key: &KeyInfo, attribute: CK_ATTRIBUTE_TYPE) -> Value {
     match attribute {
-        CKA_VERIFY => flag(true),
-        CKA_ENCRYPT => flag(matches!(key.key_type, KeyType::Rsa(_))),
+        CKA_VERIFY => flag(key.usage().verify),
+        CKA_ENCRYPT => flag(matches!(key.key_type, KeyType::Rsa(_)) && key.usage().encrypt),
         CKA_VERIFY_RECOVER | CKA_WRAP | CKA_TRUSTED => flag(false),
         _ => of_key(key, attribute),
     }
@@ -101,9 +102,9 @@ fn of_key(key: &KeyInfo, attribute: CK_ATTRIBUTE_TYPE) -> Value {
         (CKA_DERIVE, ..) => flag(false),
         (CKA_KEY_GEN_MECHANISM, ..) if key.generated => number(family.generator()),
         (CKA_KEY_GEN_MECHANISM, ..) => number(CK_UNAVAILABLE_INFORMATION),
-        (CKA_ALLOWED_MECHANISMS, ..) => {
-            Ok(mechanism::for_keys_of(family).flat_map(CK_ULONG::to_ne_bytes).collect())
-        }
+        (CKA_ALLOWED_MECHANISMS, ..) => Ok(mechanism::for_key(family, key.usage())
+            .flat_map(|(it, _)| it.to_ne_bytes())
+            .collect()),
         (CKA_PUBLIC_KEY_INFO, ..) => Ok(key.spki.to_vec()),
         (CKA_SUBJECT, ..) => {
             key.chain.first().map_or(Ok(Vec::new()), |own| of_certificate(own, 0, attribute))

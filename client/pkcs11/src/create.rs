@@ -7,9 +7,9 @@ use pkcs8::der::{Decode, Encode};
 use pkcs8::spki::{AlgorithmIdentifierRef, ObjectIdentifier, SubjectPublicKeyInfoRef};
 
 use crate::attributes::{CURVES, parse_certificate};
-use crate::ffi::process::explain;
 use crate::mechanism::{Family, Mechanism};
 use crate::objects::{Key, Object, Part};
+use crate::restrictions::{self, refuse};
 use crate::template::Template;
 use crate::token::Shelf;
 use crate::{Result, module, search, store};
@@ -18,11 +18,6 @@ const F4: &[u8] = &[1, 0, 1];
 const RSA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.1.1");
 const EC: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10045.2.1");
 const ED25519: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.101.112");
-
-fn refuse<T>(code: CK_RV, why: &str) -> Result<T> {
-    explain(why);
-    Err(code)
-}
 
 fn writable_slot(session: CK_SESSION_HANDLE) -> Result<CK_SLOT_ID> {
     let mut module = module::lock()?;
@@ -47,7 +42,7 @@ fn curve(template: &Template) -> Result<KeyType> {
     known.map(|(curve, _)| *curve).ok_or(CKR_CURVE_NOT_SUPPORTED)
 }
 
-fn new_key(private: &Template, public: &Template) -> Result<NewKey> {
+fn new_key(key_type: KeyType, private: &Template, public: &Template) -> Result<NewKey> {
     if private.flag(CKA_EXTRACTABLE)? == Some(true) || private.flag(CKA_SENSITIVE)? == Some(false) {
         return refuse(CKR_ATTRIBUTE_VALUE_INVALID, "a key in the store cannot be extractable");
     }
@@ -62,7 +57,8 @@ fn new_key(private: &Template, public: &Template) -> Result<NewKey> {
     };
     // Clients set CKA_DECRYPT by default, so that alone does not opt in.
     let pkcs1_decrypt = private.flag(CKA_DECRYPT)? == Some(true) && private.allows(CKM_RSA_PKCS);
-    Ok(NewKey { label, id: name(CKA_ID).map(|id| id.to_vec().into()), pkcs1_decrypt })
+    let usage = restrictions::usage(key_type, private, public)?;
+    Ok(NewKey { label, id: name(CKA_ID).map(|id| id.to_vec().into()), pkcs1_decrypt, usage })
 }
 
 /// The handles of the public key and the private key.
@@ -74,6 +70,7 @@ pub fn generate(
 ) -> Result<[CK_OBJECT_HANDLE; 2]> {
     let (slot, mechanism) = (writable_slot(session)?, mechanism?);
     mechanism.require(CKF_GENERATE_KEY_PAIR)?;
+    [public, private].into_iter().try_for_each(restrictions::check)?;
     let key_type = if mechanism.family() == Some(Family::Rsa) {
         if public.integer(CKA_PUBLIC_EXPONENT).is_ok_and(|exponent| exponent != F4) {
             return refuse(CKR_ATTRIBUTE_VALUE_INVALID, "the public exponent must be 65537");
@@ -87,12 +84,14 @@ pub fn generate(
         return Err(CKR_TEMPLATE_INCONSISTENT);
     }
     check_shelf(session, key_type, CKR_MECHANISM_INVALID)?;
-    let key = store::change(slot, KeyRequest::Generate(new_key(private, public)?, key_type))?;
+    let new = new_key(key_type, private, public)?;
+    let key = store::change(slot, KeyRequest::Generate(new, key_type))?;
     Ok([handle(slot, key.clone(), Part::Public)?, handle(slot, key, Part::Private)?])
 }
 
 pub fn import(session: CK_SESSION_HANDLE, template: &Template) -> Result<CK_OBJECT_HANDLE> {
     module::lock()?.session(session)?;
+    restrictions::check(template)?;
     match template.number(CKA_CLASS)? {
         CKO_PRIVATE_KEY => import_private_key(session, template),
         CKO_PUBLIC_KEY => import_public_key(session, template),
@@ -132,7 +131,7 @@ fn import_private_key(session: CK_SESSION_HANDLE, template: &Template) -> Result
         KeyType::Ed25519 => Material::Scalar(key_type, template.required(CKA_VALUE)?.into()),
         curve => Material::Scalar(curve, integer(CKA_VALUE)?.into()),
     };
-    let request = KeyRequest::Import(new_key(template, template)?, material, Vec::new());
+    let request = KeyRequest::Import(new_key(key_type, template, template)?, material, Vec::new());
     handle(slot, store::change(slot, request)?, Part::Private)
 }
 
@@ -155,7 +154,9 @@ fn import_public_key(session: CK_SESSION_HANDLE, template: &Template) -> Result<
     let spki = spki(key_type, &public, parameters).map_err(|_| CKR_ATTRIBUTE_VALUE_INVALID)?;
     if template.flag(CKA_TOKEN)? == Some(true) {
         let slot = writable_slot(session)?;
-        return handle(slot, stored_key(slot, template, &spki)?, Part::Public);
+        let key = stored_key(slot, template, &spki)?;
+        restrictions::check_public_half(key_type, key.usage(), template)?;
+        return handle(slot, key, Part::Public);
     }
     let label = str::from_utf8(template.bytes(CKA_LABEL).unwrap_or_default());
     let key = KeyInfo {
@@ -167,6 +168,7 @@ fn import_public_key(session: CK_SESSION_HANDLE, template: &Template) -> Result<
         generated: false,
         pkcs1_decrypt: false,
         chain: Vec::new(),
+        usage: restrictions::usage(key_type, template, template)?,
     };
     let object = Object { key: Key::new(key, Some(session)), part: Part::Public };
     let mut module = module::lock()?;

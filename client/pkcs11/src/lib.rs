@@ -12,6 +12,7 @@ mod mechanism;
 mod module;
 mod objects;
 mod operation;
+mod restrictions;
 mod search;
 mod store;
 mod template;

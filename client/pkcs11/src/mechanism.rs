@@ -1,7 +1,7 @@
 //! The mechanisms, and their parameters.
 
 use cryptoki_sys::*;
-use donjon_protocol::keys::{Hash, KeyInfo, KeyType, Padding, Scheme};
+use donjon_protocol::keys::{self, Algorithm, Hash, KeyInfo, KeyType, Padding, Scheme, Usage};
 
 use crate::Result;
 use crate::token::Shelf;
@@ -119,6 +119,23 @@ impl Row {
         }
     }
 
+    /// As the store knows it, if it is one that uses a key.
+    fn in_store(self) -> Option<keys::Mechanism> {
+        let algorithm = match self.1 {
+            Method::Pkcs1 => Algorithm::RsaPkcs1,
+            Method::Pss => Algorithm::RsaPss,
+            Method::Oaep => Algorithm::RsaOaep,
+            Method::Ecdsa => Algorithm::Ecdsa,
+            Method::Eddsa => Algorithm::Ed25519,
+            Method::Generate(_) | Method::Digest => return None,
+        };
+        Some(keys::Mechanism { algorithm, hash: self.2 })
+    }
+
+    fn is_allowed_by(self, usage: &Usage) -> bool {
+        self.in_store().is_some_and(|own| usage.lists(|listed| *listed == own))
+    }
+
     fn is_on(self, shelf: Shelf) -> bool {
         self.family().is_none_or(|it| (it == Family::Edwards) == (shelf == Shelf::Edwards))
     }
@@ -128,9 +145,13 @@ pub fn list(shelf: Shelf) -> Vec<CK_MECHANISM_TYPE> {
     TABLE.into_iter().filter(|row| row.is_on(shelf)).map(|row| row.0).collect()
 }
 
-pub fn for_keys_of(family: Family) -> impl Iterator<Item = CK_MECHANISM_TYPE> {
-    let fits = move |row: &Row| row.family() == Some(family) && row.0 != family.generator();
-    TABLE.into_iter().filter(fits).map(|row| row.0)
+/// Those that a key of this family and usage works with.
+pub fn for_key(
+    family: Family,
+    usage: &Usage,
+) -> impl Iterator<Item = (CK_MECHANISM_TYPE, keys::Mechanism)> {
+    let fits = move |row: &Row| row.family() == Some(family) && row.is_allowed_by(usage);
+    TABLE.into_iter().filter(fits).filter_map(|row| Some((row.0, row.in_store()?)))
 }
 
 pub fn info(shelf: Shelf, kind: CK_MECHANISM_TYPE) -> Result<CK_MECHANISM_INFO> {
@@ -213,6 +234,9 @@ impl Mechanism {
     pub fn fit(&mut self, key: &KeyInfo) -> Result {
         if self.family() != Some(Family::of(key.key_type)) {
             return Err(CKR_KEY_TYPE_INCONSISTENT);
+        }
+        if !self.row.is_allowed_by(key.usage()) {
+            return Err(CKR_MECHANISM_INVALID);
         }
         if let (Some(Scheme::RsaPss { hash, salt, .. }), KeyType::Rsa(bits)) =
             (&mut self.scheme, key.key_type)

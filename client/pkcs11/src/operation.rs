@@ -80,7 +80,18 @@ pub fn begin(
     };
     if let Some(key) = &key {
         mechanism.fit(&key.info)?;
-        // The store refuses too. Said this early, a client can choose another mechanism.
+        // The store refuses too. Said this early, a client can choose another key or mechanism.
+        let usage = key.info.usage();
+        let is_permitted = match purpose {
+            Purpose::Sign => usage.sign,
+            Purpose::Verify => usage.verify,
+            Purpose::Decrypt => usage.decrypt,
+            Purpose::Encrypt => usage.encrypt,
+            Purpose::Digest => true,
+        };
+        if !is_permitted {
+            return Err(CKR_KEY_FUNCTION_NOT_PERMITTED);
+        }
         let is_pkcs1 = purpose == Purpose::Decrypt && mechanism.padding == Some(Padding::Pkcs1);
         if is_pkcs1 && !key.info.pkcs1_decrypt {
             return Err(CKR_MECHANISM_INVALID);

@@ -1,5 +1,7 @@
 //! A named enclave, as its owner or a caller knows it: whom to expect, and which state.
 
+mod known_grants;
+mod store_key;
 mod witness;
 
 use std::path::PathBuf;
@@ -7,12 +9,12 @@ use std::time::{Duration, Instant};
 
 use donjon_channel::Offer;
 use donjon_home::{At, Home, Turn};
-use donjon_protocol::crypto::{Nonce, PublicKey, Secret};
+use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::evidence::Endorsement;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Name, Unlock};
-use donjon_protocol::session::{Answer, Request, Status, Unlocking};
-use donjon_protocol::state::StoreKey;
+use donjon_protocol::session::{Answer, Request, Status};
+pub use store_key::MadeOn;
 
 use crate::alarm::Alarm;
 use crate::lobby::Lobby;
@@ -32,7 +34,7 @@ pub enum Opening {
     Routine,
     Always,
     /// Also accepts state other than that last seen: a backup, or none.
-    Restore,
+    Restore(Option<MadeOn>),
 }
 
 #[derive(Clone)]
@@ -228,23 +230,34 @@ impl Enclave {
             session.open_direct()?;
             return Ok(session);
         }
-        let seen = if opening == Opening::Restore { None } else { self.mark()? };
-        // State from before an `rm` would bring back its code and its grants.
-        let is_new = seen.is_none() && opening != Opening::Restore && self.record.packed.is_some();
-        // A store is endorsed before anything is put into it. One that is not has just been made, by
-        // another command or by one that was killed.
-        let is_used = |status| match status {
-            Status::Empty => false,
-            Status::Open { .. } => endorsement.is_some(),
-            Status::Locked { .. } => true,
-        };
-        if is_new && is_used(self.ask_status(&mut session, None, false)?) && self.mark()?.is_none()
-        {
-            let found = "the host has state of another enclave of this name, and this one is new";
-            return Err(self.explain(Fault::state(found).into()));
+        let is_restoring = matches!(opening, Opening::Restore(_));
+        let seen = if is_restoring { None } else { self.mark()? };
+        if seen.is_none() {
+            let status = self.ask_status(&mut session, None, false)?;
+            // State that no `--restore` would open is refused as such, and leaves no mark.
+            let salt = match &status {
+                Status::Empty => None,
+                Status::Locked { salt, .. } => Some(*salt),
+                Status::Open { mark, .. } => mark.as_ref().and_then(|mark| mark.salt),
+            };
+            self.check_origin(&session, salt, opening)?;
+            // State from before an `rm` would bring back its code and its grants.
+            let is_new = !is_restoring && self.record.packed.is_some();
+            // A store is endorsed before anything is put into it. One that is not has just been
+            // made, by another command or by one that was killed.
+            let is_used = match status {
+                Status::Empty => false,
+                Status::Open { .. } => endorsement.is_some(),
+                Status::Locked { .. } => true,
+            };
+            if is_new && is_used && self.mark()?.is_none() {
+                let found =
+                    "the host has state of another enclave of this name, and this one is new";
+                return Err(self.explain(Fault::state(found).into()));
+            }
         }
         let (name, routine) = (&self.name, session.attested().identity.unlock == Unlock::Owner);
-        let current = match self.status(&mut session, seen.clone(), false)? {
+        let to_unlock = match self.status(&mut session, seen.clone(), false)? {
             Status::Open { .. } => None,
             Status::Empty if seen.is_some() => {
                 return Err(
@@ -260,17 +273,16 @@ impl Enclave {
                 ))
                 .into());
             }
-            Status::Locked { salt, .. } => Some(Some(StoreKey::derive(&self.key, name, salt).key)),
+            Status::Locked { salt, .. } => Some(Some(salt)),
         };
-        if let Some(current) = current {
-            let fresh = StoreKey::derive(&self.key, name, Nonce::random());
-            let unlocking = Unlocking { current, fresh, seen: seen.clone() };
+        if let Some(salt) = to_unlock {
+            let unlocking = self.unlocking(&session, salt, seen.clone(), opening)?;
             session
                 .command(Request::Unlock(unlocking.into()))
                 .map_err(|error| self.explain(error))?;
             self.status(&mut session, seen, false)?;
         }
-        if opening == Opening::Restore {
+        if is_restoring {
             donjon_home::if_present(std::fs::remove_file(self.audit_mark()))
                 .at("remove", self.audit_mark())?;
         }

@@ -17,6 +17,8 @@ mod connection;
 mod dial;
 pub mod document;
 mod enclave;
+#[doc(hidden)]
+pub mod exposure;
 pub mod json;
 mod keys;
 #[doc(hidden)]
@@ -47,7 +49,7 @@ pub use session::Session;
 pub use {
     caller::{Caller, Listed},
     dial::Address,
-    enclave::{Enclave, Opening},
+    enclave::{Enclave, MadeOn, Opening},
     run::Outcome,
     session::{Handshake, judge_quote},
 };

@@ -1,6 +1,6 @@
 //! The owner's key: an Ed25519 key in PKCS#8 PEM, which a passphrase may protect.
 
-use donjon_home::Home;
+use donjon_home::{At, Home, credential};
 use donjon_protocol::crypto::{Secret, random};
 use pkcs8::der::pem::PemLabel;
 use pkcs8::pkcs5::{pbes2, scrypt};
@@ -24,10 +24,10 @@ pub fn load_or_make(
     passphrase: impl FnOnce() -> Result<Passphrase>,
 ) -> Result<Secret> {
     let path = home.owner_key();
-    if !path.exists() {
+    if !credential::exists(&path) {
         donjon_home::create_once(&path, to_pem(&Secret::random(), None)?.as_bytes())?;
     }
-    let text = donjon_home::read_text(&path)?;
+    let text = Zeroizing::new(donjon_home::decode(&credential::read(&path)?).at("read", &path)?);
     let unusable =
         |problem: &str| Error::Input(format!("the owner's key {}: {problem}", path.display()));
     // Mail and password managers add text around a key, and change its line ends.
@@ -55,10 +55,13 @@ pub fn load_or_make(
 
 /// Writes the key again, under a new passphrase or none.
 pub fn protect(home: &Home, key: &Secret, passphrase: Option<&str>) -> Result<()> {
-    Ok(donjon_home::replace(&home.owner_key(), to_pem(key, passphrase)?.as_bytes())?)
+    donjon_home::replace(&home.owner_key(), to_pem(key, passphrase)?.as_bytes())?;
+    // It would open without the passphrase.
+    let for_tpm = credential::path_for(&home.owner_key());
+    Ok(donjon_home::if_present(std::fs::remove_file(&for_tpm)).map(drop).at("remove", for_tpm)?)
 }
 
-fn to_pem(key: &Secret, passphrase: Option<&str>) -> Result<Zeroizing<String>> {
+pub fn to_pem(key: &Secret, passphrase: Option<&str>) -> Result<Zeroizing<String>> {
     let seed = Zeroizing::new([&SEED_HEADER[..], &key.0].concat());
     let info =
         PrivateKeyInfo::new(AlgorithmIdentifierRef { oid: ED25519, parameters: None }, &seed);

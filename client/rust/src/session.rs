@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use donjon_protocol::cluster::Roster;
 use donjon_protocol::crypto::{PublicKey, Signed};
+use donjon_protocol::fault::Fault;
 use donjon_protocol::keys::KeyRequest;
 use donjon_protocol::session::{Answer, Envelope, MAX_MESSAGE, Request};
 use donjon_verifier::{Attested, Proof};
@@ -30,6 +31,7 @@ pub struct Session {
     roster: Option<Signed<Roster>>,
     pub(crate) alarm: Option<Alarm>,
     offers_direct: bool,
+    enforces_key_usage: bool,
     shortcut: Option<Shortcut>,
     keeps_ledger: bool,
     /// Whether a request has been sent that changes keys or grants.
@@ -44,6 +46,7 @@ impl Session {
         roster: Option<Signed<Roster>>,
         offers_direct: bool,
         keeps_ledger: bool,
+        enforces_key_usage: bool,
     ) -> Self {
         let (last_id, alarm, shortcut, has_changed) = Default::default();
         Self {
@@ -54,6 +57,7 @@ impl Session {
             roster,
             alarm,
             offers_direct,
+            enforces_key_usage,
             shortcut,
             keeps_ledger,
             has_changed,
@@ -110,6 +114,13 @@ impl Session {
     /// Sends a request without waiting for its answer, which [`Session::poll`] gives with this id.
     pub fn submit(&mut self, request: Request) -> Result<u64> {
         use KeyRequest::{Certify, Delete, Generate, Import};
+        if let Request::Key(Generate(new, _) | Import(new, ..)) = &request
+            && new.usage.is_some()
+            && !self.enforces_key_usage
+        {
+            let problem = "this enclave cannot restrict what a key is used for; upgrade it";
+            return Err(Fault::failed(problem).into());
+        }
         self.has_changed |= matches!(
             request,
             Request::Grant(_)

@@ -8,7 +8,7 @@ pub(crate) mod host;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use donjon_core::store::{Sealed, Store};
-use donjon_platform::Host;
+use donjon_platform::{Host, SealingKey};
 use donjon_protocol::control::Reply;
 use donjon_protocol::crypto::{Digest, Nonce};
 use donjon_protocol::encoding::{decode, encode};
@@ -50,7 +50,8 @@ impl History {
         let ((host, disk), identity) = (host::start(), samples::identity());
         let state =
             |store: &Store| contents(store).map(|it| (it, disk.lock().unwrap().files.clone()));
-        let store = Store::create(&host, &identity, &store_key(), Some(&samples::HOST))?;
+        let wrapping = SealingKey { key: samples::HOST, cpusvn: None }.into();
+        let store = Store::create(&host, &identity, &store_key(), Some(&wrapping))?;
         let mut states = vec![state(&store)?];
         for (count, size) in (1u64..).zip([0, 10, 3 * SECTOR]) {
             store.append("log", &vec![1; size])?;

@@ -8,6 +8,7 @@ mod libraries;
 mod linux;
 mod needs;
 mod otp;
+pub mod pinned;
 mod programs;
 mod sources;
 mod tree;

@@ -14,7 +14,7 @@ mod writeback;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use donjon_home::{At, Home};
+use donjon_home::{At, Home, credential};
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::encoding::Stored;
 use minicbor::{Decode, Encode};
@@ -40,10 +40,15 @@ impl Stored for HostKey {
 impl HostKey {
     pub fn load_or_make(home: &Home) -> Result<Self> {
         let path = home.host_key();
-        if !path.exists() {
-            donjon_home::create_once(&path, &Self(Secret::random()).to_stored())?;
+        if !credential::exists(&path) {
+            donjon_home::create_once(&path, &Self::random().to_stored())?;
         }
-        Ok(donjon_home::load(&path)?.ok_or(std::io::ErrorKind::NotFound).at("read", path)?)
+        let key = Self::from_stored(&credential::read(&path)?);
+        Ok(key.map_err(std::io::Error::other).at("read", path)?)
+    }
+
+    pub fn random() -> Self {
+        Self(Secret::random())
     }
 
     fn signing(&self) -> Secret {

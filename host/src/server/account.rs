@@ -139,7 +139,7 @@ impl Account {
     }
 }
 
-/// Of the sealed files only, which are what a vault counts.
+/// Of the sealed files and pinned bundles, which are what is taken from the quota.
 fn size_of_folder(folder: &Path) -> u64 {
     let entries = walkdir::WalkDir::new(folder).into_iter().flatten();
     let sealed = entries.filter(|entry| entry.file_type().is_file() && entry.file_name() != LABEL);

@@ -9,7 +9,7 @@ use donjon_protocol::identity::Name;
 
 use super::Server;
 use super::account::Account;
-use crate::bundle::{Label, Tree};
+use crate::bundle::{Label, Tree, pinned};
 use crate::launcher::{Supervisor, Vault};
 use crate::resident::{LABEL, SEALED};
 use crate::{Error, Result};
@@ -39,7 +39,7 @@ impl Server {
     fn resume(&self, user: PublicKey, account: &Account, name: &Name) -> Result<()> {
         let _changing = account.changing.lock();
         let Some(label) = account.label(name)? else { return Ok(()) };
-        let tree = self.launcher.trees.get(label.identity.tree);
+        let tree = pinned::tree(&self.launcher.trees, &account.enclave(name), &label.identity)?;
         let tree = tree.ok_or(Error::Unusable(
             "its bundle has left the cache; its owner must `start` it".into(),
         ))?;
@@ -64,6 +64,7 @@ impl Server {
                 Fault::limit(format!("a user may keep {MAX_NAMES} enclaves; remove one")).into()
             );
         }
+        pinned::keep(&folder, &label, &tree, &account.disk)?;
         self.stop(account, name);
         let vault = Vault::open(&folder.join(SEALED), account.disk.clone())?;
         donjon_home::save(&folder.join(LABEL), &label)?;

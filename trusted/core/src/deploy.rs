@@ -261,7 +261,19 @@ impl Boot {
 fn boot(enclave: &Enclave, store: &Store, deployments: Vec<Deployment>) -> Result<(), Fault> {
     for deployment in &deployments {
         check_pin(&enclave.identity, &deployment.contents)?;
-        enclave.image.unpack(deployment.id, &mut parts_of(store.read(&journal(deployment.id))))?;
+        let mut parts = parts_of(store.read(&journal(deployment.id)));
+        if enclave.lowest_cpusvn().is_none() {
+            enclave.image.unpack(deployment.id, &mut parts)?;
+            continue;
+        }
+        // The state may be forged, so the bytes are hashed again as they are laid out.
+        let mut inventory = Inventory::default();
+        let mut counted = parts.map(|batch| {
+            let batch = batch?;
+            batch.iter().try_for_each(|part| inventory.add(part)).map(|()| batch)
+        });
+        enclave.image.unpack(deployment.id, &mut counted)?;
+        check_pin(&enclave.identity, &inventory.finish()?)?;
     }
     enclave.image.boot(&deployments)?;
     *enclave.deployments.lock() = deployments;

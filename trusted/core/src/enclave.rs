@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock, mpsc};
 
 use donjon_platform::{Host, Incoming, Notices, Platform};
 use donjon_protocol::control::Phase;
+use donjon_protocol::evidence::CpuSvn;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{IDENTITY_VARIABLE, Identity};
 use donjon_protocol::text::Escaped;
@@ -66,6 +67,8 @@ pub struct Enclave {
     pub(crate) audit: Audit,
     pub(crate) logs: Logs,
     pub(crate) store: OnceLock<Store>,
+    /// Set before any evidence is made, or never.
+    pub(crate) lowest_cpusvn: OnceLock<CpuSvn>,
     pub(crate) deployments: Mutex<Vec<Deployment>>,
     pub(crate) run: OnceLock<Run>,
     pub(crate) stdin: Mutex<Option<PipeWriter>>,
@@ -113,6 +116,7 @@ impl Enclave {
             audit: Audit::default(),
             logs: Logs::default(),
             store: OnceLock::new(),
+            lowest_cpusvn: OnceLock::new(),
             deployments: Mutex::default(),
             run: OnceLock::new(),
             stdin: Some(stdin).into(),

@@ -2,7 +2,7 @@
 
 use donjon_protocol::crypto::{Signed, Statement};
 use donjon_protocol::encoding::encode;
-use donjon_protocol::evidence::{Attestation, Binding, report_data};
+use donjon_protocol::evidence::{Attestation, Binding, CpuSvn, report_data};
 use donjon_protocol::fault::Fault;
 
 use crate::Enclave;
@@ -11,9 +11,16 @@ impl Enclave {
     /// Evidence for the connection that `binding` was derived from. It can take milliseconds.
     pub fn attest(&self, binding: &Binding) -> Result<Attestation, Fault> {
         let (identity, key) = (self.identity.clone(), self.signer.public);
-        let evidence =
-            self.platform.evidence(&self.host, &report_data(binding, &key, &identity))?;
-        Ok(Attestation { evidence, identity, key })
+        let lowest_cpusvn = self.lowest_cpusvn();
+        let data = report_data(binding, &key, &identity, lowest_cpusvn);
+        let evidence = self.platform.evidence(&self.host, &data)?;
+        Ok(Attestation { evidence, identity, key, lowest_cpusvn })
+    }
+
+    /// See [`Attestation::lowest_cpusvn`]. While there is one, nothing in the state may run as
+    /// code unless the pin covers it: forged code could make evidence that leaves this out.
+    pub fn lowest_cpusvn(&self) -> Option<CpuSvn> {
+        self.lowest_cpusvn.get().copied()
     }
 
     /// Evidence that a workload asks for, encoded as a saved document holds it. The binding is a

@@ -57,10 +57,9 @@ impl Session {
         let (roster, ledger) =
             (is_shown.then(|| cluster.signed_roster()).flatten(), is_owner.then_some(true));
         let direct = self.enclave.offers_direct(&self.caller, &self.link).then_some(true);
-        self.link.send(
-            0,
-            Answer::Hello(Box::new(Hello { attestation, endorsement, roster, direct, ledger })),
-        );
+        let key_usage = (!identity.kind.runs_code()).then_some(true);
+        let hello = Hello { attestation, endorsement, roster, direct, ledger, key_usage };
+        self.link.send(0, Answer::Hello(hello.into()));
 
         let Caller::Stranger(key) = &self.caller else { return Ok(()) };
         self.enclave.note(&self.caller, "connect", &key.to_string(), false);

@@ -3,7 +3,7 @@
 use aws_lc_rs::signature::Ed25519KeyPair;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::keys::{KeyType, Material, Padding, Public, Scheme, SecretBytes};
+use donjon_protocol::keys::{KeyType, Material, Padding, Public, Scheme, SecretBytes, Usage};
 
 use crate::lc::{self, Pair};
 use crate::rejection;
@@ -21,6 +21,7 @@ pub struct PrivateKey {
     /// The contents of the BIT STRING in `spki`.
     bits: Vec<u8>,
     ed25519: Option<Ed25519KeyPair>,
+    usage: Usage,
 }
 
 impl PrivateKey {
@@ -54,8 +55,9 @@ impl PrivateKey {
         Ok(key)
     }
 
-    pub(crate) fn from_pkcs8(der: &[u8]) -> Result<Self, Fault> {
-        Self::new(Pair::from_pkcs8(der).ok_or_else(|| Fault::state("a stored key is damaged"))?)
+    pub(crate) fn from_pkcs8(der: &[u8], usage: Usage) -> Result<Self, Fault> {
+        let pair = Pair::from_pkcs8(der).ok_or_else(|| Fault::state("a stored key is damaged"))?;
+        Ok(Self { usage, ..Self::new(pair)? })
     }
 
     fn new(pair: Pair) -> Result<Self, Fault> {
@@ -75,7 +77,7 @@ impl PrivateKey {
         };
         let (spki, bits) = pair.spki().zip(pair.public_bits()).ok_or_else(library_failed)?;
         let ed25519 = pair.seed().and_then(|it| Ed25519KeyPair::from_seed_unchecked(&it.0).ok());
-        Ok(Self { pair, key_type, spki, bits, ed25519 })
+        Ok(Self { pair, key_type, spki, bits, ed25519, usage: Usage::ANY })
     }
 
     pub(crate) fn to_pkcs8(&self) -> Result<SecretBytes, Fault> {
@@ -104,6 +106,9 @@ impl PrivateKey {
     }
 
     pub fn sign(&self, scheme: Scheme, input: &[u8]) -> Result<Vec<u8>, Fault> {
+        if !self.usage.allows_signing(scheme, input) {
+            return Err(not_made_to("sign", self.usage.sign));
+        }
         let size = self.key_type.signature_size();
         let unfit = || Fault::failed(format!("a {} key cannot sign that way", self.key_type));
         let signature = match scheme {
@@ -137,6 +142,9 @@ impl PrivateKey {
 
     pub fn decrypt(&self, padding: &Padding, ciphertext: &[u8]) -> Result<SecretBytes, Fault> {
         let rsa = self.pair.rsa().ok_or_else(|| Fault::failed("only an RSA key can decrypt"))?;
+        if !self.usage.allows_decrypting(padding) {
+            return Err(not_made_to("decrypt", self.usage.decrypt));
+        }
         check_size("the ciphertext", ciphertext.len(), rsa.size(), rsa.size())?;
         let plaintext = match padding {
             Padding::Oaep { hash, mask, label } => {
@@ -153,6 +161,13 @@ impl PrivateKey {
             Fault::failed("the ciphertext is damaged, or for another key, padding or hash")
         })
     }
+}
+
+fn not_made_to(action: &str, in_other_ways: bool) -> Fault {
+    let way = if in_other_ways { " that way" } else { "" };
+    Fault::refused(format!(
+        "the template that this key was made with does not let it {action}{way}"
+    ))
 }
 
 fn check_size(what: &str, size: usize, least: usize, most: usize) -> Result<(), Fault> {

@@ -17,8 +17,8 @@ use donjon_protocol::encoding::Bytes;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Platform;
 use donjon_protocol::keys::{
-    Hash, KeyAnswer, KeyInfo, KeyRef, KeyRequest, MAX_CHAIN, MAX_ID, NewKey, Origin, Padding,
-    Public, check_label,
+    Hash, KeyAnswer, KeyInfo, KeyRef, KeyRequest, MAX_CHAIN, MAX_ID, MAX_MECHANISMS, NewKey,
+    Origin, Padding, Public, check_label,
 };
 use donjon_protocol::text::{Escaped, Size};
 
@@ -112,6 +112,10 @@ impl Keystore {
         if new.id.as_ref().is_some_and(|id| id.len() > MAX_ID) {
             return Err(Fault::limit(format!("a key's id may have {MAX_ID} bytes")));
         }
+        let mechanisms = new.usage.as_ref().and_then(|usage| usage.mechanisms.as_ref());
+        if mechanisms.is_some_and(|listed| listed.len() > MAX_MECHANISMS) {
+            return Err(Fault::limit(format!("a key may list {MAX_MECHANISMS} mechanisms")));
+        }
         self.shelf.check_free(&new.label)
     }
 
@@ -136,6 +140,7 @@ impl Keystore {
             generated,
             pkcs1_decrypt: new.pkcs1_decrypt,
             chain,
+            usage: new.usage,
         };
         self.shelf.insert(Record { info, pkcs8: key.to_pkcs8()? })
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use donjon_core::store::{Store, Table};
 use donjon_protocol::crypto::Digest;
-use donjon_protocol::encoding::Stored;
+use donjon_protocol::encoding::{Stored, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::keys::{KeyInfo, KeyRef, PAGE, SecretBytes};
 use donjon_protocol::text::{Escaped, Size};
@@ -31,6 +31,14 @@ pub struct Record {
 
 impl Stored for Record {
     const FORMAT: &'static str = "key";
+    const VERSION: u32 = 2;
+    const SAME_SINCE: u32 = 1;
+
+    /// A replica of 0.1.0 must refuse a key whose usage it would ignore, and take any other.
+    fn to_stored(&self) -> Vec<u8> {
+        let version = if self.info.usage.is_some() { Self::VERSION } else { Self::SAME_SINCE };
+        encode(&(Self::FORMAT, version, self))
+    }
 }
 
 #[derive(Clone)]
@@ -89,7 +97,7 @@ impl Shelf {
         let stored = self.table.get(label.as_bytes()).ok_or_else(|| missing(label))?;
         let Record { info, pkcs8 } = parse(&stored)?;
         let ready = Ready {
-            key: PrivateKey::from_pkcs8(&pkcs8)?.into(),
+            key: PrivateKey::from_pkcs8(&pkcs8, info.usage().clone())?.into(),
             pkcs1_decrypt: info.pkcs1_decrypt,
             fingerprint: info.fingerprint(),
         };

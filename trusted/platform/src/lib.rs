@@ -1,5 +1,6 @@
 //! What an enclave gets from the machine under it: evidence, a sealing key and confinement.
 
+mod egetkey;
 mod host;
 mod locked;
 mod process;
@@ -10,12 +11,18 @@ use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use donjon_protocol::crypto::Secret;
-use donjon_protocol::evidence::{Evidence, ReportData};
+use donjon_protocol::evidence::{CpuSvn, Evidence, ReportData};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity;
 
 pub use host::{Host, Incoming, Notices};
 pub use locked::LockedSecret;
+
+pub struct SealingKey {
+    pub key: Secret,
+    /// The microcode that it is for, where the platform has any.
+    pub cpusvn: Option<CpuSvn>,
+}
 
 pub trait Platform: Send + Sync {
     /// Called before any secret exists. Fails where a protection is missing.
@@ -25,7 +32,12 @@ pub trait Platform: Send + Sync {
     fn evidence(&self, host: &Host, data: &ReportData) -> Result<Evidence, Fault>;
 
     /// A key that only this measurement gets, on this machine.
-    fn sealing_key(&self, host: &Host) -> Result<Secret, Fault>;
+    fn sealing_key(&self, host: &Host) -> Result<SealingKey, Fault>;
+
+    /// The key that it got under earlier microcode. No processor gives that of a later one.
+    fn earlier_sealing_key(&self, _: CpuSvn) -> Option<SealingKey> {
+        None
+    }
 
     /// Whether it can take a caller's descriptor, and with it a ring in shared memory.
     fn shares_memory(&self) -> bool {

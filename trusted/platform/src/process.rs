@@ -5,13 +5,12 @@ use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use donjon_protocol::control::{Ask, Reply};
-use donjon_protocol::crypto::Secret;
 use donjon_protocol::evidence::{Evidence, ReportData};
 use donjon_protocol::fault::Fault;
 use rustix::process::{DumpableBehavior, dumpable_behavior};
 use rustix::thread::{SecureComputingMode, secure_computing_mode};
 
-use crate::{Host, Platform};
+use crate::{Host, Platform, SealingKey};
 
 pub struct Process;
 
@@ -28,7 +27,7 @@ impl Platform for Process {
         simulated_evidence(host, data)
     }
 
-    fn sealing_key(&self, host: &Host) -> Result<Secret, Fault> {
+    fn sealing_key(&self, host: &Host) -> Result<SealingKey, Fault> {
         simulated_sealing_key(host)
     }
 
@@ -60,9 +59,9 @@ pub fn simulated_evidence(host: &Host, data: &ReportData) -> Result<Evidence, Fa
     }
 }
 
-pub fn simulated_sealing_key(host: &Host) -> Result<Secret, Fault> {
+pub fn simulated_sealing_key(host: &Host) -> Result<SealingKey, Fault> {
     match host.ask(&Ask::SealingKey) {
-        Ok(Reply::Key(key)) => Ok(key),
+        Ok(Reply::Key(key)) => Ok(SealingKey { key, cpusvn: None }),
         _ => Err(Fault::host("the launcher gave no sealing key")),
     }
 }

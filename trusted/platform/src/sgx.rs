@@ -5,18 +5,17 @@ use std::path::Path;
 use std::{fs, io};
 
 use donjon_protocol::crypto::Secret;
-use donjon_protocol::evidence::{Evidence, ReportData};
+use donjon_protocol::evidence::{CpuSvn, Evidence, ReportData};
 use donjon_protocol::fault::Fault;
 use parking_lot::Mutex;
-use zeroize::Zeroizing;
 
 use crate::process::{simulated_evidence, simulated_sealing_key};
-use crate::{Host, Platform};
+use crate::{Host, Platform, SealingKey, egetkey};
 
 const REPORT_DATA: &str = "/dev/attestation/user_report_data";
 const QUOTE: &str = "/dev/attestation/quote";
-/// Never `_sgx_mrsigner`: anyone may sign a bundle.
-const SEALING_KEY: &str = "/dev/attestation/keys/_sgx_mrenclave";
+/// It begins with the CPUSVN.
+const REPORT: &str = "/dev/attestation/report";
 
 /// The library OS is measured, so the host cannot make a real enclave look simulated and hand it a
 /// sealing key. A simulated one gives simulated evidence, which no owner takes for hardware's.
@@ -48,13 +47,15 @@ impl Platform for Sgx {
         })
     }
 
-    fn sealing_key(&self, _: &Host) -> Result<Secret, Fault> {
-        match fs::read(SEALING_KEY).map(Zeroizing::new) {
-            Ok(key) if key.len() == 16 => {
-                Ok(Secret::derive_from(&key, "donjon sgx sealing 1", &()))
-            }
-            _ => Err(Fault::host("Gramine gave no SGX sealing key")),
-        }
+    fn sealing_key(&self, _: &Host) -> Result<SealingKey, Fault> {
+        let cpusvn = fs::read(REPORT).ok().and_then(|report| report.first_chunk().copied());
+        let key = cpusvn.and_then(|cpusvn| self.earlier_sealing_key(CpuSvn(cpusvn)));
+        key.ok_or_else(|| Fault::host("the processor gave no SGX sealing key"))
+    }
+
+    fn earlier_sealing_key(&self, cpusvn: CpuSvn) -> Option<SealingKey> {
+        let key = Secret::derive_from(&egetkey::seal_key(cpusvn)?.0, "donjon sgx sealing 1", &());
+        Some(SealingKey { key, cpusvn: Some(cpusvn) })
     }
 
     fn listen(&self, _: &Host, _: BorrowedFd, _: i32) -> Option<io::Result<()>> {
@@ -75,7 +76,7 @@ impl Platform for Simulation {
         simulated_evidence(host, data)
     }
 
-    fn sealing_key(&self, host: &Host) -> Result<Secret, Fault> {
+    fn sealing_key(&self, host: &Host) -> Result<SealingKey, Fault> {
         simulated_sealing_key(host)
     }
 

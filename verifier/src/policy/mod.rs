@@ -4,6 +4,7 @@ mod appraise;
 mod parse;
 
 use donjon_protocol::crypto::PublicKey;
+use donjon_protocol::evidence::CpuSvn;
 pub use parse::PolicyError;
 
 use crate::claims::TDX_REGISTERS;
@@ -24,6 +25,7 @@ pub struct Policy {
     tcb_statuses: Vec<String>,
     advisories: Option<Vec<String>>,
     allow_debug: bool,
+    sgx_min_state_cpusvn: Option<CpuSvn>,
     snp_vmpl: u32,
     snp_min_tcb: Vec<(&'static str, u8)>,
     snp_require_crl: bool,
@@ -55,6 +57,10 @@ impl Policy {
     /// Whether it asks for something that only hardware can show.
     pub(crate) fn names_hardware(&self) -> bool {
         !self.machines.is_empty() || self.registers.iter().any(|values| !values.is_empty())
+    }
+
+    pub(crate) fn sgx_min_state_cpusvn(&self) -> Option<CpuSvn> {
+        self.sgx_min_state_cpusvn
     }
 
     pub(crate) fn test_roots(&self) -> &[Vec<u8>] {

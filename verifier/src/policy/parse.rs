@@ -2,6 +2,7 @@
 //! that is not made.
 
 use donjon_protocol::crypto::PublicKey;
+use donjon_protocol::evidence::CpuSvn;
 use toml::{Table, Value};
 
 use super::{Policy, UP_TO_DATE};
@@ -9,7 +10,7 @@ use crate::claims::{SNP_TCB_PARTS, TDX_REGISTERS};
 use crate::{text, x509};
 
 /// Every key but the TDX registers.
-const KEYS: [&str; 12] = [
+const KEYS: [&str; 13] = [
     "version",
     "measurements",
     "machines",
@@ -17,6 +18,7 @@ const KEYS: [&str; 12] = [
     "tcb_statuses",
     "advisories",
     "allow_debug",
+    "sgx_min_state_cpusvn",
     "snp_vmpl",
     "snp_min_tcb",
     "snp_require_crl",
@@ -101,6 +103,7 @@ impl Policy {
                 each(value, |id| Ok(id.to_ascii_uppercase())).map(|it| self.advisories = Some(it))
             }
             "allow_debug" => boolean(value).map(|it| self.allow_debug = it),
+            "sgx_min_state_cpusvn" => cpusvn(value).map(|it| self.sgx_min_state_cpusvn = Some(it)),
             "snp_vmpl" => number(value, 3).map(|it| self.snp_vmpl = it.into()),
             "snp_min_tcb" => patch_levels(value).map(|it| self.snp_min_tcb = it),
             "snp_require_crl" => boolean(value).map(|it| self.snp_require_crl = it),
@@ -186,6 +189,11 @@ fn hashes(value: &Value, lengths: &[usize]) -> Result<Vec<Vec<u8>>, String> {
         return Err("the list is empty; add a value, or remove the line".into());
     }
     Ok(hashes)
+}
+
+fn cpusvn(value: &Value) -> Result<CpuSvn, String> {
+    let bytes = hashes(value, &[16])?.concat();
+    bytes.try_into().map(CpuSvn).map_err(|_| "expected one version, found several".into())
 }
 
 fn host_key(text: &str) -> Result<PublicKey, String> {

@@ -103,7 +103,7 @@ pub struct New {
 
 impl From<New> for NewKey {
     fn from(new: New) -> Self {
-        Self { label: new.label, id: None, pkcs1_decrypt: new.allow_pkcs1_decrypt }
+        Self { label: new.label, id: None, pkcs1_decrypt: new.allow_pkcs1_decrypt, usage: None }
     }
 }
 

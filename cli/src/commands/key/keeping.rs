@@ -13,6 +13,7 @@ use zeroize::Zeroizing;
 use super::arguments::New;
 use super::{Emitted, Store};
 use crate::Usage;
+use crate::commands::system;
 use crate::context::{Output, prompt, read_passphrase};
 use crate::terminal::{self, notice};
 
@@ -27,6 +28,8 @@ fn describe(key: &KeyInfo) -> Value {
         "label": key.label, "type": key.key_type.to_string(), "origin": origin(key),
         "fingerprint": key.fingerprint().to_string(), "id": hex::encode(&*key.id),
         "certificates": key.chain.len(), "pkcs1_decrypt": key.pkcs1_decrypt,
+        "sign": key.usage().sign,
+        "decrypt": key.usage().decrypt && matches!(key.key_type, KeyType::Rsa(_)),
     })
 }
 
@@ -35,9 +38,16 @@ pub fn announce(store: &Store, key: &KeyInfo, event: &str) -> Result<()> {
     store.context.report(describe(key), "")
 }
 
+fn announce_new(store: &Store, key: &KeyInfo, event: &str) -> Result<()> {
+    announce(store, key, event)?;
+    // The key is made, whatever becomes of this advice.
+    let _ = system::say_if_not_granted(store.context, &store.name, &key.label);
+    Ok(())
+}
+
 pub fn generate(store: &Store, new: New, key_type: KeyType) -> Result<()> {
     let key = store.change(|session| Ok(session.generate_key(new, key_type)?))?;
-    announce(store, &key, "is generated")
+    announce_new(store, &key, "is generated")
 }
 
 pub fn import(store: &Store, new: New, path: &Path, passin: Option<&Path>) -> Result<()> {
@@ -62,7 +72,7 @@ pub fn import(store: &Store, new: New, path: &Path, passin: Option<&Path>) -> Re
         opened.with_context(|| path.display().to_string())?;
     let key = store.change(|session| Ok(session.import_key(new, material, chain)?))?;
     note_left_out(path, left_out);
-    announce(store, &key, "is imported; its file is as it was, and yours to delete")
+    announce_new(store, &key, "is imported; its file is as it was, and yours to delete")
 }
 
 /// OpenSSL's option of this name takes `pass:SECRET`, which an error must not repeat.

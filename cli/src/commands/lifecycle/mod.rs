@@ -11,7 +11,7 @@ use donjon_protocol::identity::{Kind, Name};
 
 pub use start::{start, start_default};
 pub use stop::{remove, stop};
-pub use upgrade::{pack, supersede, unlock, upgrade};
+pub use upgrade::{Consent, exposes, pack, supersede, unlock, upgrade};
 
 use super::logs;
 use crate::context::Context;
@@ -35,8 +35,8 @@ pub fn announce(context: &Context, name: &Name, event: &str, session: &Session) 
     let attested = session.attested();
     let summary = terminal::summary(&attested.identity, terminal::kind_of(attested));
     notice(format!("{name} {event}: {summary}"));
-    if let donjon_verifier::Proof::Hardware(verdict) = &attested.proof {
-        verdict.notes().iter().for_each(notice);
+    if let donjon_verifier::Proof::Hardware(_) = &attested.proof {
+        attested.notes.iter().for_each(notice);
     }
     context.report(report::describe(attested).0, "")
 }

@@ -50,6 +50,7 @@ pub fn start(context: &Context, new: &New, remote: &Remote, listen: Option<Strin
     }
 
     let started = place::launch(context, name, &record, &bundle).and_then(|()| {
+        bundle.keep_if_pinned(context, name)?;
         let mut enclave = context.enclave_with(name, record.clone())?;
         enclave.attest()?;
         enclave.record.save(&context.home, name)?;
@@ -137,7 +138,8 @@ fn resumed(context: &Context, new: &New, packed: &Packed) -> Result<Bundle> {
     let (identity, hardware) = packing::choices(context, *kind, Some(name), launch, Some(packed))?;
     let runtime = launch.runtime.as_ref().map(|path| path.canonicalize().unwrap_or(path.clone()));
     let same_sources = (runtime.is_none() || runtime == packed.runtime)
-        && packing::added_programs(launch, Some(packed), &identity)? == packed.with;
+        && (launch.with.is_empty()
+            || packing::added_programs(launch, Some(packed), &identity)? == packed.with);
     let same_runtime = same_sources
         || Bundle::make(context, *kind, Some(name), launch, Some(packed), None)?.tree.digest
             == packed.identity.tree;

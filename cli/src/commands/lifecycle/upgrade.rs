@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use donjon_client::Opening;
 use donjon_client::record::{Packed, Place, Record, roster_path};
+use donjon_client::{MadeOn, Opening, Proof, exposure};
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::lobby::Task;
 use serde_json::json;
@@ -13,8 +13,8 @@ use serde_json::json;
 use super::{announce, booted, check_join, check_same_kind, is_remote, note_join, packed_here};
 use crate::commands::logs;
 use crate::context::Context;
-use crate::options::{Launch, Remote};
-use crate::packing::Bundle;
+use crate::options::{self, Launch, Remote};
+use crate::packing::{self, Bundle};
 use crate::place;
 use crate::terminal::{self, notice};
 
@@ -44,6 +44,12 @@ pub fn supersede(
         );
     }
     check_join(context, name, launch, kind)?;
+    let (_, hardware) = packing::choices(context, kind, Some(name), launch, earlier)?;
+    ensure!(
+        launch.expose_secrets || !exposes(record, hardware),
+        "`{name}` is on hardware, and on a simulated platform the host's root can read all its \
+         state, for good; keep `--platform sgx`, or give --expose-secrets if you mean that"
+    );
     let bundle = Bundle::make(context, kind, Some(name), launch, earlier, None)?;
     let was_simulated = placed.is_some_and(|it| !it.hardware);
     ensure!(
@@ -62,6 +68,12 @@ pub fn supersede(
     record.superseded =
         record.superseded.take().or(current).filter(|it| it.identity != bundle.packed.identity);
     Ok(bundle)
+}
+
+/// Whether the next bundle takes the state of `record` from hardware to a simulated platform.
+pub fn exposes(record: &Record, next_is_hardware: bool) -> bool {
+    let was_hardware = record.packed.as_ref().is_some_and(|it| it.hardware);
+    was_hardware && record.place != Place::Unknown && !next_is_hardware
 }
 
 /// An option replaces its earlier values, where a user may have meant to add to them.
@@ -90,8 +102,13 @@ pub fn pack(
         None => Record::require(&context.home, name)?,
         Some(_) => Record::load(&context.home, name)?.unwrap_or_default(),
     };
+    let before = record.clone();
     let bundle = supersede(context, name, launch, &mut record, kind)?;
     bundle.save(out)?;
+    bundle.keep_if_pinned(context, name)?;
+    if exposes(&before, bundle.packed.hardware) {
+        exposure::allow(&context.home, name)?;
+    }
     note_join(context, name, launch)?;
     record.save(&context.home, name)?;
     let next = match record.superseded {
@@ -141,7 +158,17 @@ pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote)
 
     let (moves, stop) = (record.place != before.place, || Task::Stop(name.clone()));
     let mut enclave = context.enclave_with(name, record.clone())?;
-    let mut session = match enclave.open(Opening::Always) {
+    // Once the new host has the key there is no way back to hardware, so look for the state first.
+    let is_exposed = exposes(&before, bundle.packed.hardware);
+    let opened = match enclave.open(if is_exposed { Opening::Never } else { Opening::Always }) {
+        Err(error) if moves && error.is_refusal() => Err(error),
+        _ if is_exposed => {
+            exposure::allow(&context.home, name)?;
+            Ok(enclave.open(Opening::Always)?)
+        }
+        opened => opened,
+    };
+    let mut session = match opened {
         Err(error) if moves && error.is_refusal() => {
             let _ = place::order(context, name, &record, stop());
             let owner = hex::encode(bundle.packed.identity.owner.0);
@@ -174,16 +201,42 @@ pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote)
     announce(context, name, "is upgraded", &session)
 }
 
-pub fn unlock(context: &Context, name: &Name, restore: bool) -> Result<()> {
+#[derive(clap::Args)]
+pub struct Consent {
+    /// Accept state that is older than the last seen, such as a backup
+    #[arg(long)]
+    restore: bool,
+    /// Your word on where Donjon 0.1.0 made that backup: hardware or simulated
+    #[arg(long, value_name = "WHERE", requires = "restore", value_parser = options::made_on)]
+    made_on: Option<MadeOn>,
+    /// Open state from hardware on a simulated platform, whose root can then read all of it
+    #[arg(long)]
+    expose_secrets: bool,
+}
+
+pub fn unlock(context: &Context, name: &Name, consent: &Consent) -> Result<()> {
     let mut enclave = context.enclave(name)?;
     if !enclave.is_owned() {
         bail!(donjon_client::Error::Untrusted(format!("only the owner of `{name}` can unlock it")));
     }
-    if restore {
-        donjon_client::cluster::expect_backup(context, name)?;
+    if consent.expose_secrets {
+        let (session, _) = enclave.attest()?;
+        ensure!(
+            !matches!(&session.attested().proof, Proof::Hardware(it) if !it.claims().debug),
+            "`{name}` runs on hardware, so there is nothing to expose; leave out --expose-secrets"
+        );
+        exposure::allow(&context.home, name)?;
     }
-    let (session, _) =
-        booted(&mut enclave, if restore { Opening::Restore } else { Opening::Always })?;
+    if consent.restore {
+        donjon_client::cluster::expect_backup(context, name)?;
+        let mut session = enclave.open(Opening::Restore(consent.made_on))?;
+        for caller in enclave.reapply_grants(&mut session)? {
+            notice(format!(
+                "the grant of `{caller}` in this state was revoked or changed since, and stays so"
+            ));
+        }
+    }
+    let (session, _) = booted(&mut enclave, Opening::Always)?;
     if enclave.record.superseded.is_some() {
         notice("the host still runs the earlier bundle");
     }

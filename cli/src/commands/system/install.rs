@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_client::record::{Record, Token};
-use donjon_client::{Enclave, Opening, Session};
+use donjon_client::{Enclave, Opening, Session, exposure};
 use donjon_home::read_text;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::grant::{Grant, Operation, Permit};
@@ -13,11 +13,10 @@ use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::lobby::Task;
 use donjon_protocol::session::Request;
 
-use super::Install;
-use super::files;
 use super::service::Service;
 use super::software::Software;
 use super::users::Group;
+use super::{Install, files, tpm};
 use crate::commands::lifecycle;
 use crate::context::Context;
 use crate::options::Trusting;
@@ -25,7 +24,12 @@ use crate::packing::Bundle;
 use crate::terminal::notice;
 use crate::{cluster, place};
 
-const USE_ONLY: [&str; 2] = ["sign:*", "decrypt:*"];
+/// The operator gives a key to the web server by giving it such a label.
+const DEFAULT_PERMITS: [&str; 2] = ["sign:web", "sign:web-*"];
+/// What 0.1.0 granted. Permits from `--allow` are sorted, so they are never these in this order.
+const FORMER_DEFAULT: [&str; 2] = ["sign:*", "decrypt:*"];
+/// As many as an enclave takes for one caller.
+const MAX_PERMITS: usize = 100;
 
 pub fn install(context: &Context, options: &Install) -> Result<()> {
     let (name, service) = (&options.name, Service::new(&options.name));
@@ -33,16 +37,23 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
     let before = installed(context, name, &service)?;
     let group = group(options, &service)?;
     let software = Software::read(options.module.as_deref())?;
+    let has_tpm = !options.no_tpm && tpm::is_usable();
+    if has_tpm {
+        tpm::protect_owner_key(context)?;
+    }
     let (mut record, bundle) = pack(context, options, before.as_ref())?;
     let trusting = Trusting { policy: options.policy.clone(), trust_simulated: None };
     record.trust = trusting.over(record.trust)?;
 
     let is_new_software = software.install()? | !service.runs_the_installed_program();
-    record.trust.simulated_host = Some(service.prepare()?);
+    let host = Some(service.prepare(has_tpm)?);
+    let is_new_host = std::mem::replace(&mut record.trust.simulated_host, host) != host;
+    let is_exposed = (before.as_ref().zip(record.packed.as_ref()))
+        .is_some_and(|(before, next)| lifecycle::exposes(before, next.hardware));
     record.place = place::of_system_store(name);
     let was_installed = before.is_some();
     let old_bundle = donjon_home::if_present(fs::read(service.bundle()))?;
-    let mut enclave = match launch(context, name, record, &bundle, is_new_software) {
+    let mut enclave = match launch(context, name, record, &bundle, is_new_software | is_new_host) {
         Ok(enclave) => enclave,
         Err(error) => {
             let Some((record, bundle)) = before.zip(old_bundle) else { return Err(error) };
@@ -50,6 +61,9 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
             return Err(error.context(format!("`{name}` keeps the bundle that it had")));
         }
     };
+    if is_exposed {
+        exposure::allow(&context.home, name)?;
+    }
     let mut session = enclave.open(Opening::Always)?;
     let token = service.token(&group.name);
     let is_granted = session.grants()?.iter().any(|grant| grant.caller == group.name);
@@ -171,9 +185,14 @@ fn grant(
     let is_granted = |key: &Secret| earlier.as_ref().is_some_and(|it| it.key == key.public_key());
     let secret = in_file.filter(is_granted).unwrap_or_else(Secret::random);
     let permits = match (allow, &earlier) {
+        ([], Some(earlier)) if earlier.permits == parsed(FORMER_DEFAULT) => narrowed(session)?,
         ([], Some(earlier)) => earlier.permits.clone(),
-        ([], None) => USE_ONLY.into_iter().flat_map(str::parse).collect(),
-        (given, _) => given.to_vec(),
+        ([], None) => parsed(DEFAULT_PERMITS),
+        (given, _) => {
+            let mut given = given.to_vec();
+            given.sort_by_key(Permit::to_string);
+            given
+        }
     };
     let grant = Grant { caller: group.name.clone(), key: secret.public_key(), permits };
     if earlier.as_ref() != Some(&grant) {
@@ -183,4 +202,25 @@ fn grant(
     let token = enclave.token(session, Some(secret));
     files::put(path, token.to_text().as_bytes(), 0o640, group.id)?;
     Ok(grant.permits)
+}
+
+fn parsed(permits: [&str; 2]) -> Vec<Permit> {
+    permits.into_iter().flat_map(str::parse).collect()
+}
+
+/// What takes the place of the former default. Any key that is there may be a site's.
+fn narrowed(session: &mut Session) -> Result<Vec<Permit>> {
+    let mut permits = parsed(DEFAULT_PERMITS);
+    for key in session.keys()? {
+        if !permits.iter().any(|permit| permit.covers(Operation::Sign, &key.label)) {
+            permits.push(Permit { operation: Operation::Sign, pattern: key.label });
+        }
+    }
+    ensure!(
+        permits.len() <= MAX_PERMITS,
+        "the group may still use every key, and there are too many to list; \
+         run this again with --allow 'sign:PATTERN'"
+    );
+    notice("the group no longer decrypts, nor signs with every future key; --allow changes that");
+    Ok(permits)
 }

@@ -4,17 +4,24 @@ mod files;
 mod install;
 mod service;
 mod software;
+mod tpm;
 mod users;
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
-use donjon_protocol::grant::Permit;
+use donjon_client::Opening;
+use donjon_client::record::Record;
+use donjon_home::credential;
+use donjon_protocol::grant::{Operation, Permit};
 use donjon_protocol::identity::Name;
 
 use crate::context::Context;
 use crate::options::Launch;
+use crate::place;
+use crate::terminal::notice;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -26,6 +33,8 @@ pub struct Arguments {
 enum Action {
     /// Set up or upgrade the store, its service, a group's token and the PKCS#11 module
     Install(Box<Install>),
+    /// Print the owner's key, for a backup that opens without this machine's TPM
+    ExportOwnerKey,
     /// Run the installed store in the foreground, where there is no systemd
     Run {
         /// As it was given to `donjon system install`
@@ -45,9 +54,12 @@ struct Install {
     /// Whose members may use the keys [default: as before, or else www-data]
     #[arg(long)]
     group: Option<Name>,
-    /// What they may do [default: as before, or else sign:* decrypt:*]
+    /// What they may do [default: as before, or else sign:web sign:web-*]
     #[arg(long, value_name = "OPERATION:PATTERN", num_args = 1..)]
     allow: Vec<Permit>,
+    /// Do not encrypt the host's key and the owner's key to the TPM this time
+    #[arg(long)]
+    no_tpm: bool,
     /// The PKCS#11 module [default: the package's, or libdonjon_pkcs11.so beside this command]
     #[arg(long, value_name = "FILE")]
     module: Option<PathBuf>,
@@ -62,8 +74,36 @@ pub fn run(context: &Context, arguments: Arguments) -> Result<()> {
     ensure!(rustix::process::geteuid().is_root(), "`donjon system` takes root; run it with sudo");
     match arguments.action {
         Action::Install(options) => install::install(context, &options),
+        Action::ExportOwnerKey => export_owner_key(context),
         Action::Run { name, detach } => service::Service::new(&name).run(detach),
     }
+}
+
+/// A key that has a passphrase keeps it.
+fn export_owner_key(context: &Context) -> Result<()> {
+    let key = credential::read(&context.home.owner_key())?;
+    let mut out = std::io::stdout().lock();
+    Ok(out.write_all(&key).and_then(|()| out.flush())?)
+}
+
+/// For a key that was just added to a store: says so if that store's group cannot use it.
+pub fn say_if_not_granted(context: &Context, name: &Name, label: &str) -> Result<()> {
+    let record = Record::load(&context.home, name)?;
+    let is_installed = record.is_some_and(|it| it.place == place::of_system_store(name));
+    if !is_installed {
+        return Ok(());
+    }
+    let Some(group) = service::Service::new(name).group()? else { return Ok(()) };
+    let grants = context.enclave(name)?.open(Opening::Never)?.grants()?;
+    let Some(grant) = grants.into_iter().find(|grant| grant.caller == group) else { return Ok(()) };
+    if !grant.permits.iter().any(|permit| permit.covers(Operation::Sign, label)) {
+        let permits: String = grant.permits.iter().map(|permit| format!("'{permit}' ")).collect();
+        notice(format!(
+            "the group {group} cannot sign with this key; if it is to, run \
+             `donjon system install --name {name} --allow {permits}'sign:{label}'`"
+        ));
+    }
+    Ok(())
 }
 
 pub fn uninstall(name: &Name) -> Result<()> {

@@ -17,9 +17,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::{PidfdFlags, pidfd_open};
 
-use super::files;
 use super::software::program;
 use super::users::{User, output};
+use super::{files, tpm};
 use crate::place;
 use crate::terminal::notice;
 
@@ -32,7 +32,7 @@ pub fn name(text: &str) -> Result<Name, String> {
     name.ok_or("it also names a user, so write up to 25 small letters, digits, - and _".into())
 }
 
-fn has_systemd() -> bool {
+pub fn has_systemd() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }
 
@@ -67,6 +67,19 @@ impl<'a> Service<'a> {
         format!("/var/lib/donjon-store/{}", self.name).into()
     }
 
+    pub fn host_key(&self) -> Result<PathBuf> {
+        Ok(Home::at(&self.home())?.host_key())
+    }
+
+    pub fn host_credential(&self) -> PathBuf {
+        donjon_home::system_tokens(self.name).join("host.key.cred")
+    }
+
+    /// The part of the unit that names that credential.
+    pub fn drop_in(&self) -> PathBuf {
+        format!("/etc/systemd/system/{}.d/donjon-tpm.conf", self.unit()).into()
+    }
+
     pub fn has_state(&self) -> Result<bool> {
         let sealed = Home::at(&self.home())?.enclave(self.name).join(SEALED);
         Ok(!donjon_home::names_in(&sealed)?.is_empty())
@@ -98,28 +111,36 @@ impl<'a> Service<'a> {
     }
 
     /// Makes the store's user and its home. Gives the key that signs its simulated evidence.
-    pub fn prepare(&self) -> Result<PublicKey> {
+    pub fn prepare(&self, has_tpm: bool) -> Result<PublicKey> {
         User::add_if_missing(&self.user_name(), &self.home())?;
         let user = self.user()?;
         files::give_folder(&self.home(), 0o700, user.id, user.group)?;
-        Ok(output(self.donjon_as(&user).args(["whoami", "--host"]))?.parse()?)
+        match tpm::protect_host_key(self, has_tpm)? {
+            Some(key) => Ok(key),
+            None => Ok(output(self.as_its_user(program())?.args(["whoami", "--host"]))?.parse()?),
+        }
     }
 
-    fn donjon_as(&self, user: &User) -> Command {
-        let mut command = place::host_process(program(), &self.home());
+    pub fn as_its_user(&self, program: &str) -> Result<Command> {
+        let (user, mut command) = (self.user()?, place::host_process(program, &self.home()));
         command.uid(user.id).gid(user.group);
-        command
+        Ok(command)
     }
 
     /// Becomes the store.
     pub fn run(&self, detach: bool) -> Result<()> {
         let (user, socket) = (self.user()?, self.socket());
         ensure!(!self.listens(), "`{}` is running already", self.name);
+        ensure!(
+            !self.host_credential().exists(),
+            "only systemd can give the store its host key; run `systemctl start {}`",
+            self.unit()
+        );
         files::give_folder(&Path::new(&socket).with_file_name(""), 0o755, user.id, user.group)?;
         if detach {
             rustix::process::setsid()?;
         }
-        let mut command = self.donjon_as(&user);
+        let mut command = self.as_its_user(program())?;
         let error = command.arg("launch").arg(self.bundle()).args(["--listen", &socket]).exec();
         Ok(Err(error).at("run", program())?)
     }
@@ -183,6 +204,10 @@ impl<'a> Service<'a> {
                 output(Command::new("systemctl").args([action, &self.unit()]))?;
             }
         }
+        let drop_in = self.drop_in();
+        donjon_home::if_present(fs::remove_file(&drop_in)).at("remove", &drop_in)?;
+        // It stays if the operator has put files of their own there.
+        let _ = fs::remove_dir(drop_in.with_file_name(""));
         Ok(donjon_home::remove_folder(&donjon_home::system_tokens(self.name))?)
     }
 

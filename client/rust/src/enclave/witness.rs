@@ -1,5 +1,6 @@
 //! The owner's memory of how far the sealed state has come, by which a rollback is noticed.
 
+use donjon_protocol::crypto::Nonce;
 use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::session::{Answer, Request, Status};
 use donjon_protocol::state::Mark;
@@ -48,6 +49,9 @@ impl Enclave {
         // Unless state is being restored, what is checked must be what will be replaced.
         let status = self.ask_status(session, seen.and(known.clone()), booted)?;
         let Status::Open { mark: Some(mark), .. } = &status else { return Ok(status) };
+        // A mark without a salt earns the keys of 0.1.0, so one can only follow another.
+        let is_early = known.as_ref().is_some_and(|known| known.salt.is_none());
+        let mark = &Mark { salt: mark.salt.or((!is_early).then(Nonce::default)), ..mark.clone() };
         if known.as_ref() == Some(mark) {
             return Ok(status);
         }
@@ -84,7 +88,9 @@ impl Enclave {
     /// [`Enclave::remember`] after a change that must not be rolled back unnoticed.
     pub fn confirm(&self, session: &mut Session, booted: bool) -> Result<Vec<u64>> {
         match self.witness(session, self.mark()?, booted, false)? {
-            Status::Open { deployments, mark: Some(_) } => Ok(deployments),
+            Status::Open { deployments, mark: Some(_) } => {
+                self.note_grants(session).map(|()| deployments)
+            }
             _ => Err(Fault::host(
                 "the host takes no writes, so it could undo this change unnoticed; \
                  repeat the command once it does",

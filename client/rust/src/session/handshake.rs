@@ -61,8 +61,9 @@ impl Handshake {
         };
         connection.wire.channel().socket().set_read_timeout(None).map_err(Error::lost)?;
         let evidence = SavedEvidence { attestation, binding, collateral };
-        let [direct, ledger] = [hello.direct, hello.ledger].map(|it| it == Some(true));
-        Ok(Session::new(connection, attested, evidence, hello.roster, direct, ledger))
+        let [direct, ledger, key_usage] =
+            [hello.direct, hello.ledger, hello.key_usage].map(|it| it == Some(true));
+        Ok(Session::new(connection, attested, evidence, hello.roster, direct, ledger, key_usage))
     }
 }
 

@@ -16,6 +16,7 @@ fn saved() -> impl Strategy<Value = (String, Vec<u8>)> {
             evidence: Evidence::Quote(quote.into()),
             identity: identity(Digest::default()),
             key: PublicKey([1; 32]),
+            lowest_cpusvn: None,
         };
         let (binding, collateral) = (Binding([2; 32]), collateral.map(Into::into));
         let body = salted.map_or(Body::Evidence, |subjects| Body::Receipt(receipt(subjects)));

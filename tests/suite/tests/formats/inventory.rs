@@ -13,7 +13,8 @@ const PRODUCT: [&str; 8] =
 const SEALED: [(&str, u8); 4] =
     [("key", 1), ("member's ledger", 1), ("Lua 5.4 snapshot", 1), ("tls configuration", 1)];
 /// Versions that no release has written yet. `tests/formats/keep` keeps them with the next one.
-const UNRELEASED: [(&str, u8); 2] = [("sealed root", 2), ("cluster", 2)];
+const UNRELEASED: [(&str, u8); 4] =
+    [("sealed root", 2), ("cluster", 2), ("key", 2), ("known grants", 1)];
 /// Made again when they cannot be read.
 const CACHES: [&str; 2] = ["signed manifest", "tree index"];
 

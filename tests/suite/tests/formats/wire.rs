@@ -7,13 +7,13 @@ use donjon_protocol::cluster::{self, ClusterAnswer, ClusterRequest, Credentials,
 use donjon_protocol::control::{Ask, Door, Notice, Phase, Reply};
 use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret, Signed};
 use donjon_protocol::encoding::{Bytes, Cbor, DecodeError, decode, encode, frame};
-use donjon_protocol::evidence::{Attestation, Endorsement, Evidence, SimulatedReport};
+use donjon_protocol::evidence::{Attestation, CpuSvn, Endorsement, Evidence, SimulatedReport};
 use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::grant::{Grant, Operation, Permit};
 use donjon_protocol::identity::{Identity, Kind, Limits, Name, Pin, Platform, Unlock};
 use donjon_protocol::keys::{
-    Hash, KeyAnswer, KeyInfo, KeyRef, KeyRequest, KeyType, Material, NewKey, Origin, Padding,
-    Public, Scheme,
+    Algorithm, Hash, KeyAnswer, KeyInfo, KeyRef, KeyRequest, KeyType, Material, Mechanism, NewKey,
+    Origin, Padding, Public, Scheme, Usage,
 };
 use donjon_protocol::lobby::{Challenge, Knock, Order, Response, SignedOrder, Standing, Task};
 use donjon_protocol::receipt::{Action, Claim, Receipt, Subject};
@@ -98,7 +98,13 @@ fn fault() -> Fault {
 }
 
 fn mark() -> Mark {
-    Mark { store: NONCE, boot: Nonce([5; 16]), version: 6, records: [("log".into(), 7)].into() }
+    Mark {
+        store: NONCE,
+        boot: Nonce([5; 16]),
+        version: 6,
+        records: [("log".into(), 7)].into(),
+        salt: None,
+    }
 }
 
 fn grant() -> Grant {
@@ -142,7 +148,12 @@ fn attestation() -> Attestation {
         pin: Some(Pin { code: DIGEST, functions: vec!["f".into()], arguments: None }),
         unlock: Unlock::Platform,
     };
-    Attestation { evidence: Evidence::Quote(bytes("quote")), identity, key: KEY }
+    Attestation {
+        evidence: Evidence::Quote(bytes("quote")),
+        identity,
+        key: KEY,
+        lowest_cpusvn: None,
+    }
 }
 
 fn values(lines: &mut Lines) {
@@ -293,8 +304,15 @@ fn answers(lines: &mut Lines) {
     let entries = vec![audit::Entry { time: 1, event, count: 2 }];
     let answers = [
         Answer::Hello(
-            Hello { attestation: attestation(), endorsement, roster, direct: None, ledger: None }
-                .into(),
+            Hello {
+                attestation: attestation(),
+                endorsement,
+                roster,
+                direct: None,
+                ledger: None,
+                key_usage: None,
+            }
+            .into(),
         ),
         Answer::Direct(Direct {
             key: KEY,
@@ -324,6 +342,14 @@ fn answers(lines: &mut Lines) {
         Status::Open { mark: Some(mark()), deployments: vec![1] },
     ];
     lines.each("Status", statuses);
+    lines.one("Mark.salt", Mark { salt: Some(NONCE), ..mark() });
+    let lowest_cpusvn = Some(CpuSvn([6; 16]));
+    let attestation = Attestation { lowest_cpusvn, ..attestation() };
+    let (endorsement, roster, direct, ledger) = Default::default();
+    lines.one(
+        "Hello.later",
+        Hello { attestation, endorsement, roster, direct, ledger, key_usage: Some(true) },
+    );
     lines.each("Stream", [Stream::Output, Stream::Errors]);
     lines.each("Subject", Subject::ALL);
     lines.each("Action", [Action::Run(1), Action::Call]);
@@ -331,7 +357,8 @@ fn answers(lines: &mut Lines) {
 
 fn keys(lines: &mut Lines) {
     let key = || KeyRef { label: "web".into(), fingerprint: Some(DIGEST) };
-    let new = || NewKey { label: "web".into(), id: Some(bytes("id")), pkcs1_decrypt: true };
+    let new =
+        || NewKey { label: "web".into(), id: Some(bytes("id")), pkcs1_decrypt: true, usage: None };
     let (secret, chain) = (|text: &str| text.as_bytes().into(), || vec![bytes("certificate")]);
     let requests = [
         KeyRequest::Sign { key: key(), scheme: Scheme::Ecdsa, input: bytes("digest") },
@@ -355,6 +382,7 @@ fn keys(lines: &mut Lines) {
         generated: true,
         pkcs1_decrypt: false,
         chain: chain(),
+        usage: None,
     };
     let origin = Origin { label: "web".into(), key_type, spki: bytes("spki") };
     let answers = [
@@ -365,6 +393,14 @@ fn keys(lines: &mut Lines) {
         KeyAnswer::Origin(SECRET.sign(&origin)),
     ];
     lines.each("KeyAnswer", answers);
+    let mechanisms =
+        Some(vec![Mechanism { algorithm: Algorithm::RsaPss, hash: Some(Hash::Sha256) }]);
+    let usage =
+        Some(Usage { sign: true, decrypt: false, verify: true, encrypt: false, mechanisms });
+    lines.one("NewKey.usage", NewKey { usage: usage.clone(), ..new() });
+    lines.one("KeyInfo.usage", KeyInfo { usage, ..info() });
+    let rsa = [Algorithm::RsaPkcs1, Algorithm::RsaPss, Algorithm::RsaOaep];
+    lines.each("Algorithm", rsa.into_iter().chain([Algorithm::Ecdsa, Algorithm::Ed25519]));
     lines.each("Public", [Public::Rsa { modulus: bytes("n"), exponent: bytes("e") }, point()]);
     let rsa = Material::Rsa {
         modulus: bytes("n"),

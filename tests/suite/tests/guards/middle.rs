@@ -89,7 +89,14 @@ fn replayed_and_relayed_evidence_is_refused_before_any_request() {
     let mut onward = None;
     is_refused(deploy_to_poser(&machine, &host, |_| {
         let attestation = onward.insert(visit()).hello.attestation.clone();
-        Hello { attestation, endorsement: None, roster: None, direct: None, ledger: None }
+        Hello {
+            attestation,
+            endorsement: None,
+            roster: None,
+            direct: None,
+            ledger: None,
+            key_usage: None,
+        }
     }));
 
     if platform() == Platform::Hardware {
@@ -101,7 +108,7 @@ fn replayed_and_relayed_evidence_is_refused_before_any_request() {
         let (mut hello, key) = (visit().hello, &key);
         move |binding| {
             let it = &mut hello.attestation;
-            let report_data = report_data(&binding, &it.key, &it.identity);
+            let report_data = report_data(&binding, &it.key, &it.identity, None);
             let report =
                 key.sign(&SimulatedReport { measurement: it.identity.digest(), report_data });
             it.evidence = Evidence::Simulated { host: claimed_host, report };

@@ -3,7 +3,7 @@
 use std::fs;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use donjon_tests::{Machine, Outcome, free_port};
+use donjon_tests::{Machine, Outcome, Platform, free_port, platform};
 
 const TALLY: &str = include_str!("tally.erl");
 /// `fun erlang:halt/0`, in the external term format.
@@ -97,4 +97,47 @@ fn a_pinned_run_takes_no_other_code_and_no_variables() {
     assert_eq!(run("tally.erl").ok(), "pears none 12");
     assert_eq!(run("changed/tally.erl").fails(3, "pinned to other code").stdout, "");
     assert_eq!(run("--env UNIT=kg tally.erl").fails(3, "no --env").stdout, "");
+}
+
+#[test]
+fn a_pinned_enclave_resumes_without_the_cache_or_what_its_bundle_was_made_from() {
+    let (owner, host) = (Machine::default(), Machine::default());
+    let address = format!("127.0.0.1:{}", free_port());
+    host.file("users", owner.whoami());
+    let serve = || host.daemon(&["serve", "--listen", &address, "--users", "users"]);
+    let server = serve();
+    owner.file(
+        "notes.lua",
+        r#"return {
+        put = function(text) local file = io.open("n", "w") file:write(text) file:close() end,
+        get = function() return io.open("n"):read("a") end,
+    }"#,
+    );
+    // What `--with` named is gone after this, as an old library is after an update.
+    let with = match platform() {
+        Platform::Process => format!("--with {}", owner.path("tool")),
+        _ => String::new(),
+    };
+    fs::copy("/bin/true", owner.path("tool")).unwrap();
+    let remote = format!("--on {address} --trust-simulated {}", host.host_key());
+    for (name, place) in [("here", ""), ("there", &remote)] {
+        owner.line(&format!("start lua --name {name} --pin notes.lua {with} {place}")).ok();
+        owner.line(&format!(r#"call {name} put "kept""#)).ok();
+    }
+    fs::remove_file(owner.path("tool")).unwrap();
+    owner.line("stop here").ok();
+    server.terminate();
+    for machine in [&owner, &host] {
+        fs::remove_dir_all(machine.home().join("cache")).unwrap();
+    }
+
+    let _server = serve();
+    assert_eq!(owner.line("call there get").json(), "kept");
+    owner.line("start lua --name here").ok();
+    assert_eq!(owner.line("call here get").json(), "kept");
+
+    owner.line("stop there").ok();
+    fs::remove_dir_all(owner.home().join("cache")).unwrap();
+    owner.line("start lua --name there").ok();
+    assert_eq!(owner.line("call there get").json(), "kept");
 }

@@ -7,6 +7,7 @@ mod importing;
 mod keeping;
 mod memory;
 mod origin;
+mod restoring;
 mod signing;
 mod store;
 mod turns;

@@ -144,3 +144,43 @@ fn handles_outlive_restarts_and_new_grants_and_a_stopped_store_raises_no_signal(
         assert!(program.wait().unwrap().success());
     }
 }
+
+#[test]
+fn the_enclave_holds_a_key_to_its_template_even_for_the_owner() {
+    let store = compiled("restrictions.c", &[]);
+    store
+        .sh("donjon grant keys maker --allow generate:* import:* sign:* decrypt:* --out token")
+        .ok();
+    assert_eq!(store.sh(r#"./program "$(cat token)""#).ok(), "passed");
+    store.line("start keys --name replica --join keys").ok();
+    store.line("stop keys").ok();
+    store.start();
+
+    for label in ["signs", "decrypts", "sha256"] {
+        store
+            .sh(&format!(
+                "donjon key pub {label} --out {label}.pub
+             openssl pkeyutl -encrypt -pubin -inkey {label}.pub -in message -out {label}.enc \
+                -pkeyopt rsa_padding_mode:oaep -pkeyopt rsa_oaep_md:sha256"
+            ))
+            .ok();
+    }
+    for name in ["keys", "replica"] {
+        let key = |line: &str| store.line(&format!("key {line} --in {name} --out result"));
+        for allowed in
+            ["sign signs message", "decrypt decrypts decrypts.enc", "sign sha256 message"]
+        {
+            key(allowed).ok();
+        }
+        for refused in [
+            "decrypt signs signs.enc",
+            "sign decrypts message",
+            "sign imported message",
+            "sign sha256 message --hash sha384",
+            "sign sha256 message --pss",
+            "decrypt sha256 sha256.enc",
+        ] {
+            key(refused).fails(3, "does not let it");
+        }
+    }
+}

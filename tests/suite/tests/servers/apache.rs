@@ -30,7 +30,7 @@ fn configuration(mpm: &str) -> String {
 }
 
 fn serves_across_a_reload_and_a_restart_of_the_store(mpm: &str) {
-    let Some(system) = System::with_store() else { return };
+    let Some(system) = System::for_sites() else { return };
     site::generate(&system);
     system.write("/var/www/html/index.html", "hello");
     system.write("/run/apache.conf", configuration(mpm));

@@ -1,5 +1,7 @@
 //! `donjon system install`: who gets what, and what happens when it is run again.
 
+use donjon_tests::Outcome;
+
 use crate::guide;
 use crate::system::System;
 
@@ -17,7 +19,7 @@ fn sign_as(user: &str) -> String {
 }
 
 #[track_caller]
-fn assert_signs(system: &System, user: &str) {
+pub fn assert_signs(system: &System, user: &str) {
     assert_eq!(system.sh(&sign_as(user)).ok(), "Verified OK");
 }
 
@@ -185,4 +187,52 @@ fn the_other_commands_know_a_system_store() {
     assert_eq!(system.sh("find /etc/donjon /etc/systemd -name '*keys*' -path '*donjon*'").ok(), "");
     system.sh("donjon system install; donjon key gen web --type p256").ok();
     assert_signs(&system, "www-data");
+}
+
+/// Runs `donjon key` as a worker of the web server, which finds the group's token.
+fn as_worker(system: &System, line: &str) -> Outcome {
+    let donjon = "DONJON_HOME=/nonexistent /usr/local/lib/donjon/donjon";
+    system.sh(&format!("as www-data {donjon} key {line} >/dev/null"))
+}
+
+const CIPHERTEXT: &str = "donjon key pub web >web.pub
+    echo secret | openssl pkeyutl -encrypt -pubin -inkey web.pub -out /run/secret.enc \
+        -pkeyopt rsa_padding_mode:oaep -pkeyopt rsa_oaep_md:sha256";
+
+#[test]
+fn by_default_the_web_server_only_signs_and_only_with_its_own_keys() {
+    let Some(system) = System::with_store() else { return };
+    for (label, key_type) in [("web", "rsa2048"), ("web-shop", "p256")] {
+        let made = system.sh(&format!("donjon key gen {label} --type {key_type}"));
+        assert!(!made.stderr.contains("cannot sign"), "{made:?}");
+        as_worker(&system, &format!("sign {label} /etc/hosts")).ok();
+    }
+    system.sh(CIPHERTEXT).ok();
+    as_worker(&system, "decrypt web /run/secret.enc").fails(3, "decrypt:web");
+
+    let made = system.sh("donjon key gen webhook --type p256").fails(0, "cannot sign");
+    as_worker(&system, "sign webhook /etc/hosts").fails(3, "sign:webhook");
+    system.sh(made.stderr.rsplit('`').nth(1).unwrap()).ok();
+    for label in ["web", "webhook"] {
+        as_worker(&system, &format!("sign {label} /etc/hosts")).ok();
+    }
+}
+
+#[test]
+fn the_grant_of_0_1_0_is_narrowed_but_not_one_that_the_operator_chose() {
+    let Some(system) = System::new() else { return };
+    let former = format!(
+        "donjon system install; donjon key gen web --type rsa2048; donjon key gen site --type p256
+        donjon grant keys www-data --allow 'sign:*' 'decrypt:*' --out token; cat token >{TOKEN}
+        {CIPHERTEXT}"
+    );
+    system.sh(&former).ok();
+    as_worker(&system, "decrypt web /run/secret.enc").ok();
+    system.sh("donjon system install; donjon key gen later --type p256").fails(0, "no longer");
+    as_worker(&system, "sign site /etc/hosts").ok();
+    as_worker(&system, "sign later /etc/hosts").fails(3, "sign:later");
+    as_worker(&system, "decrypt web /run/secret.enc").fails(3, "decrypt:web");
+
+    system.sh("donjon system install --allow 'sign:*' 'decrypt:*'; donjon system install").ok();
+    as_worker(&system, "decrypt web /run/secret.enc").ok();
 }

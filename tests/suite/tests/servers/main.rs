@@ -8,3 +8,4 @@ mod memory;
 mod nginx;
 mod site;
 mod system;
+mod tpm;

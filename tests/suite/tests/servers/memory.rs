@@ -54,7 +54,7 @@ fn dumps_with_keys(system: &System) -> [usize; 2] {
 
 #[test]
 fn no_core_dump_of_nginx_holds_any_part_of_a_key() {
-    let Some(system) = System::with_store() else { return };
+    let Some(system) = System::for_sites() else { return };
     system.sh(IMPORT).ok();
     site::certify(&system);
     for site in SITES {

@@ -32,7 +32,7 @@ fn reload_by(system: &System, command: &str) {
 
 #[test]
 fn every_worker_signs_across_reloads_restarts_and_an_upgrade() {
-    let Some(system) = System::with_store() else { return };
+    let Some(system) = System::for_sites() else { return };
     site::generate(&system);
     configure(&system);
     system.sh(START).ok();
@@ -59,7 +59,7 @@ fn every_worker_signs_across_reloads_restarts_and_an_upgrade() {
 
 #[test]
 fn a_running_server_loses_the_keys_that_its_grant_loses() {
-    let Some(system) = System::with_store() else { return };
+    let Some(system) = System::for_sites() else { return };
     site::generate(&system);
     configure(&system);
     system.sh(START).ok();

@@ -2,6 +2,9 @@
 set -eo pipefail
 cd /run/root
 
+# No test uses this machine's own TPM. Some start one here.
+export SYSTEMD_TPM2_DEVICE=swtpm:port=2321
+
 sudo() { "$@"; }
 
 donjon() {

@@ -29,6 +29,12 @@ impl System {
         Self::new().inspect(|system| drop(system.sh("donjon system install").ok()))
     }
 
+    /// With a store whose group may sign with the keys of [`crate::site::SITES`].
+    pub fn for_sites() -> Option<Self> {
+        let install = "donjon system install --allow sign:rsa sign:ec";
+        Self::new().inspect(|system| drop(system.sh(install).ok()))
+    }
+
     fn command(&self, script: &str) -> Command {
         let mut nsenter = self.namespaces.enter();
         nsenter.args(["bash", "-c", &[include_str!("prelude.sh"), script].concat()]);

@@ -1,10 +1,14 @@
 //! SGX without the hardware: real quotes, a stand-in, Gramine's signer, and what Gramine lacks.
 
+mod disk;
 mod gramine;
 mod input;
+mod microcode;
+mod origin;
 mod real_evidence;
 mod refusals;
 mod releases;
+mod scene;
 mod session;
 mod signer;
 mod stand_in;

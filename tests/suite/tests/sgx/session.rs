@@ -1,72 +1,11 @@
 //! The whole SGX path: the enclave asks for a quote, the owner verifies it, and a secret is sent.
 
-use donjon_client::record::{Place, Record};
-use donjon_home::Home;
-use donjon_test_authority::{Intel, Server};
-use donjon_tests::{Machine, Outcome};
+use donjon_client::record::Place;
+use donjon_test_authority::Intel;
+use donjon_tests::Machine;
 
-use crate::stand_in::{MRENCLAVE, SgxHost};
-use crate::tap::Tap;
-
-const NAME: &str = "safe";
-const SECRET: &str = "the-combination-is-8-21-34";
-
-struct Scene {
-    host: SgxHost,
-    owner: Machine,
-    tap: Tap,
-    intel: Intel,
-    pccs: Server,
-}
-
-impl Scene {
-    fn new() -> Self {
-        let (owner, intel, tap) = (Machine::default(), Intel::new(), Tap::start());
-        owner.donjon(&["pack", "beam", "--platform", "process", "--name", NAME, "--out", "b"]).ok();
-        owner.file("keeper.erl", include_str!("keeper.erl"));
-        let host = SgxHost::start(&owner.path("b"), &intel);
-        tap.lead_to(&host.address, NAME);
-        let scene = Self { host, owner, tap, pccs: intel.server(), intel };
-        // What `pack --platform sgx` would have remembered.
-        scene.edit_record(|record| {
-            let packed = record.packed.as_mut().unwrap();
-            packed.identity = scene.host.identity.clone();
-            (packed.hardware, packed.measurement) = (true, MRENCLAVE.to_vec().into());
-        });
-        scene
-    }
-
-    fn edit_record(&self, edit: impl FnOnce(&mut Record)) {
-        let (home, name) = (Home::at(&self.owner.home()).unwrap(), NAME.parse().unwrap());
-        let mut record = Record::require(&home, &name).unwrap();
-        edit(&mut record);
-        record.save(&home, &name).unwrap();
-    }
-
-    /// The processor and Intel's word on it change together, and no earlier collateral is kept.
-    fn become_platform(&mut self, intel: &Intel, mrenclave: [u8; 32]) {
-        self.host.quote_as(intel, mrenclave);
-        self.pccs = intel.server();
-        donjon_home::remove_folder(&self.owner.home().join("cache/collateral")).unwrap();
-    }
-
-    fn donjon(&self, arguments: &[&str]) -> Outcome {
-        Outcome::of(self.owner.command(arguments).env("DONJON_PCCS_URL", self.pccs.url()), b"")
-    }
-
-    fn connect(&self, policy: &str) -> Outcome {
-        let policy = self.owner.file("policy.toml", policy);
-        self.donjon(&["connect", NAME, &self.tap.address, "--policy", &policy])
-    }
-
-    fn deploy(&self) -> Outcome {
-        self.donjon(&["deploy", NAME, "--env", &format!("SECRET={SECRET}"), "keeper.erl"])
-    }
-
-    fn secret(&self) -> Outcome {
-        self.donjon(&["call", NAME, "keeper:secret"])
-    }
-}
+use crate::scene::{NAME, SECRET, Scene};
+use crate::stand_in::{MRENCLAVE, PROCESSOR, Processor};
 
 #[test]
 fn a_secret_is_sent_after_a_quote_and_a_third_party_checks_the_receipt() {
@@ -144,14 +83,17 @@ fn state_follows_the_sealing_key_and_the_owner_unlocks_it_when_that_changes() {
     let scene = Scene::new();
     scene.connect(&scene.intel.policy_line()).ok();
     scene.deploy().ok();
-    scene.host.boot([1; 16]);
+    scene.host.boot(PROCESSOR);
     assert_eq!(scene.secret().json(), SECRET);
 
-    scene.host.boot([2; 16]);
-    scene.secret().fails(1, "sealing key has changed").fails(1, "donjon unlock safe");
-    scene.donjon(&["unlock", NAME]).ok();
-    assert_eq!(scene.secret().json(), SECRET);
+    let newer_microcode = Processor { cpusvn: [6; 16], ..PROCESSOR };
+    for processor in [newer_microcode, Processor { secret: [2; 16], ..newer_microcode }] {
+        scene.host.boot(processor);
+        scene.secret().fails(1, "sealing key has changed").fails(1, "donjon unlock safe");
+        scene.donjon(&["unlock", NAME]).ok();
+        assert_eq!(scene.secret().json(), SECRET);
 
-    scene.host.boot([2; 16]);
-    assert_eq!(scene.secret().json(), SECRET);
+        scene.host.boot(processor);
+        assert_eq!(scene.secret().json(), SECRET);
+    }
 }

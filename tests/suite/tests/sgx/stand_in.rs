@@ -1,12 +1,13 @@
 //! A host whose "processor" signs under a test root.
 //!
 //! The real image runs in the real sandbox, believing itself on SGX. Named pipes take the place of
-//! Gramine's attestation files.
+//! Gramine's attestation files, and `processor.c` that of the instruction that gives sealing keys.
 
 use std::fs::{self, File};
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
@@ -14,14 +15,33 @@ use std::time::Duration;
 use donjon_home::Home;
 use donjon_host::bundle::{self, Tree};
 use donjon_host::launcher::{Instance, Launcher, Quota, Setup, Vault};
+use donjon_platform::SealingKey;
+use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::{frame, read_frame};
+use donjon_protocol::evidence::CpuSvn;
 use donjon_protocol::identity::{Identity, Platform};
 use donjon_protocol::lobby::{Knock, MAX_LOBBY_MESSAGE, Response};
 use donjon_test_authority::Intel;
-use donjon_tests::{Machine, executable};
+use donjon_tests::{Machine, Outcome, executable};
 use rustix::fs::{CWD, Mode, OFlags};
 
 pub const MRENCLAVE: [u8; 32] = [0x5a; 32];
+
+#[derive(Clone, Copy)]
+pub struct Processor {
+    pub secret: [u8; 16],
+    pub cpusvn: [u8; 16],
+}
+
+pub const PROCESSOR: Processor = Processor { secret: [1; 16], cpusvn: [5; 16] };
+
+impl Processor {
+    pub fn sealing_key(self) -> SealingKey {
+        let key: [u8; 16] = std::array::from_fn(|at| self.secret[at] ^ self.cpusvn[at]);
+        let key = Secret::derive_from(&key, "donjon sgx sealing 1", &());
+        SealingKey { key, cpusvn: Some(CpuSvn(self.cpusvn)) }
+    }
+}
 
 pub struct SgxHost {
     pub address: String,
@@ -51,7 +71,11 @@ impl SgxHost {
             machine,
         };
         host.serve_quotes();
-        host.boot([1; 16]);
+        let source = host.machine.file("processor.c", include_str!("processor.c"));
+        let mut cc = Command::new("cc");
+        cc.args(["-shared", "-fPIC", &source, "-o"]).arg(host.attestation("processor.so"));
+        Outcome::of(&mut cc, b"").ok();
+        host.boot(PROCESSOR);
         let instance = host.instance.clone();
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
@@ -65,15 +89,21 @@ impl SgxHost {
         *self.processor.lock().unwrap() = (intel.clone(), mrenclave);
     }
 
-    /// Starts the enclave, or starts it again, on a processor that derives this key for it.
-    pub fn boot(&self, sealing_key: [u8; 16]) {
-        let mut instance = self.instance.lock().unwrap();
-        if let Some(earlier) = instance.take() {
+    pub fn stop(&self) {
+        if let Some(earlier) = self.instance.lock().unwrap().take() {
             earlier.stop();
             earlier.wait();
         }
-        fs::write(self.attestation("keys/_sgx_mrenclave"), sealing_key).unwrap();
+    }
+
+    /// Starts the enclave, or starts it again.
+    pub fn boot(&self, processor: Processor) {
+        self.stop();
+        fs::write(self.attestation("secret"), processor.secret).unwrap();
+        fs::write(self.attestation("report"), [&processor.cpusvn[..], &[0; 416]].concat()).unwrap();
         let mut setup = Setup::process(self.identity.clone(), &self.tree);
+        let preloaded = setup.plan.variables.iter_mut().find(|(name, _)| name == "LD_PRELOAD");
+        preloaded.unwrap().1 += ":/dev/attestation/processor.so";
         setup.hardware = true;
         // As in a bundle for SGX, the emulator is the program, and nothing else is preloaded.
         let emulator = format!("otp/{}/bin/beam.smp", self.identity.runtime);
@@ -82,7 +112,7 @@ impl SgxHost {
         setup.plan.mounts.push((self.attestation(""), "/dev/attestation".into()));
         let vault = Vault::open(&self.sealed(), Quota::unlimited()).unwrap();
         let started = Instance::start(&self.launcher, setup, Some(Arc::new(vault.into())));
-        *instance = Some(started.unwrap());
+        *self.instance.lock().unwrap() = Some(started.unwrap());
     }
 
     pub fn sealed(&self) -> PathBuf {
@@ -94,7 +124,7 @@ impl SgxHost {
     }
 
     fn serve_quotes(&self) {
-        fs::create_dir_all(self.attestation("keys")).unwrap();
+        fs::create_dir_all(self.attestation("")).unwrap();
         let [slot, quote] = ["user_report_data", "quote"].map(|name| self.attestation(name));
         for pipe in [&slot, &quote] {
             rustix::fs::mkfifoat(CWD, pipe, Mode::RUSR | Mode::WUSR).unwrap();

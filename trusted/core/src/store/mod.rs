@@ -26,6 +26,7 @@ pub use change::{Change, Draft};
 pub use cipher::Cipher;
 pub use journal::{Encoded, Payload};
 use journal::{Journal, Writer};
+pub use root::Wrapping;
 use root::{Header, Root};
 pub use sealed::Sealed;
 pub use table::Table;
@@ -62,11 +63,10 @@ impl Store {
         host: &Arc<Host>,
         identity: &Identity,
         key: &StoreKey,
-        sealing_key: Option<&Secret>,
+        wrapping: Option<&Wrapping>,
     ) -> Result<Self, Fault> {
         let root = Root { store: Nonce::random(), ..Root::default() };
-        let store =
-            Self::new(host, Header::new(identity, key, sealing_key), key.key.clone(), root)?;
+        let store = Self::new(host, Header::new(identity, key, wrapping), key.key.clone(), root)?;
         store.commit(|_| Ok(()))?;
         Ok(store)
     }
@@ -76,11 +76,11 @@ impl Store {
         self,
         identity: &Identity,
         key: &StoreKey,
-        sealing_key: Option<&Secret>,
+        wrapping: Option<&Wrapping>,
     ) -> Result<Self, Fault> {
         let root = self.inner.lock().root.clone();
         let names: Vec<_> = root.journals.keys().cloned().collect();
-        let header = Header::new(identity, key, sealing_key);
+        let header = Header::new(identity, key, wrapping);
         let store = Self::new(&self.host, header, key.key.clone(), root)?;
         let copies = names.into_iter().map(|name| {
             let mut draft = store.draft()?;
@@ -211,6 +211,6 @@ impl Store {
             self.write_root(inner, Root { witnessed: true, ..inner.root.clone() })?;
         }
         self.make_current(inner)?;
-        Ok(inner.root.mark())
+        Ok(Mark { salt: Some(self.header.salt), ..inner.root.mark() })
     }
 }

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::io::Read;
 
-use donjon_platform::Host;
+use donjon_platform::{Host, SealingKey};
 use donjon_protocol::control::{Ask, MAX_TRANSFER};
 use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret};
 use donjon_protocol::encoding::{Bytes, Cbor, Stored, decode, encode};
+use donjon_protocol::evidence::CpuSvn;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Identity, Name};
 use donjon_protocol::state::{Mark, StoreKey};
@@ -52,7 +53,7 @@ impl Root {
 
     pub fn mark(&self) -> Mark {
         let records = self.journals.iter().map(|(name, end)| (name.clone(), end.records)).collect();
-        Mark { store: self.store, boot: self.boot, version: self.version, records }
+        Mark { store: self.store, boot: self.boot, version: self.version, records, salt: None }
     }
 
     pub fn write(&self, host: &Host, header: &Header, key: &Secret) -> Result<(), Fault> {
@@ -81,19 +82,40 @@ pub struct Header {
     /// The store key under the platform's sealing key.
     #[n(4)]
     pub wrap: Option<Bytes>,
+    /// The microcode that the sealing key of `wrap` is for.
+    #[n(5)]
+    pub cpusvn: Option<CpuSvn>,
+    /// The lowest that a pinned enclave's state has lived under before that.
+    #[n(6)]
+    pub earlier_cpusvn: Option<CpuSvn>,
+}
+
+/// How a store's key is kept for the next boot.
+pub struct Wrapping {
+    pub sealing_key: SealingKey,
+    pub earlier_cpusvn: Option<CpuSvn>,
+}
+
+impl From<SealingKey> for Wrapping {
+    fn from(sealing_key: SealingKey) -> Self {
+        Self { sealing_key, earlier_cpusvn: None }
+    }
 }
 
 impl Header {
-    pub fn new(identity: &Identity, key: &StoreKey, sealing_key: Option<&Secret>) -> Self {
-        let wrap = sealing_key.map(|sealing_key| {
+    pub fn new(identity: &Identity, key: &StoreKey, wrapping: Option<&Wrapping>) -> Self {
+        let wrap = wrapping.map(|Wrapping { sealing_key, .. }| {
             // With room for the tag, so that no copy of the key is left behind by growing.
             let mut wrap = Vec::with_capacity(64);
             wrap.extend(key.key.0);
-            Cipher::new(sealing_key, WRAP_LABEL, &()).seal(&key.salt.0, &mut wrap, 0);
+            Cipher::new(&sealing_key.key, WRAP_LABEL, &()).seal(&key.salt.0, &mut wrap, 0);
             wrap.into()
         });
         let (owner, name) = (identity.owner, identity.name.clone());
-        Self { owner, name, identity: identity.digest(), salt: key.salt, wrap }
+        let cpusvn = wrapping.and_then(|it| it.sealing_key.cpusvn);
+        let earlier_cpusvn = wrapping.and_then(|it| it.earlier_cpusvn);
+        let (identity, salt) = (identity.digest(), key.salt);
+        Self { owner, name, identity, salt, wrap, cpusvn, earlier_cpusvn }
     }
 
     pub fn unwrap_key(&self, sealing_key: &Secret) -> Option<Secret> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use donjon_platform::Host;
 use donjon_protocol::crypto::{Nonce, Secret};
+use donjon_protocol::evidence::CpuSvn;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
 
@@ -39,6 +40,17 @@ impl Sealed {
 
     pub fn has_platform_wrap(&self) -> bool {
         self.root.header.wrap.is_some()
+    }
+
+    /// The microcode whose sealing key opens it.
+    pub fn cpusvn(&self) -> Option<CpuSvn> {
+        self.root.header.cpusvn
+    }
+
+    /// The lowest that it has lived under. Whoever forged the store chose the earlier ones, but
+    /// cannot name a higher one for the wrap than the one whose key they have.
+    pub fn lowest_cpusvn(&self) -> Option<CpuSvn> {
+        self.cpusvn().into_iter().chain(self.root.header.earlier_cpusvn).reduce(CpuSvn::lowest)
     }
 
     pub fn unwrap_key(&self, sealing_key: &Secret) -> Option<Secret> {

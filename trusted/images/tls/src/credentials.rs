@@ -103,6 +103,9 @@ pub fn load(
         )),
         _ => fault,
     })?;
+    if !info.usage().sign {
+        return Err(Fault::failed(format!("the key `{label}` was made not to sign; name another")));
+    }
     let key = keystore.key(&credential.key)?;
     let chain = if credential.chain.is_empty() { &info.chain } else { &credential.chain };
     let leaf = chain.first().ok_or_else(|| {

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use donjon_core::Deployment;
 use donjon_protocol::fault::Fault;
+use donjon_protocol::text::Escaped;
 use donjon_protocol::workload::Area;
 use donjon_workload::workspace;
 
@@ -27,4 +28,22 @@ pub fn escript_header(file: &str) -> Result<Option<String>, Fault> {
 
 fn has_extension(file: &str, extension: &str) -> bool {
     Path::new(file).extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
+}
+
+/// OTP looks for modules, applications and start-up files in its working directory and its home.
+pub fn check_none_in(folder: &str) -> Result<(), Fault> {
+    for entry in std::fs::read_dir(folder).map_err(Fault::host)? {
+        let name = entry.map_err(Fault::host)?.file_name().to_string_lossy().into_owned();
+        let is_code = [".beam", ".app", ".erlang"].iter().any(|ending| name.ends_with(ending))
+            || name == ".config"
+                && std::fs::exists(format!("{folder}/.config/erlang/.erlang")).unwrap_or(true);
+        if is_code {
+            return Err(Fault::refused(format!(
+                "the state has lived under older microcode, and OTP could run `{}` in {folder}, \
+                 which the pin does not cover",
+                Escaped(&name)
+            )));
+        }
+    }
+    Ok(())
 }

@@ -86,6 +86,9 @@ impl Image for Beam {
 
     fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
         self.emulator.boot(deployments)?;
+        if enclave().lowest_cpusvn().is_some() {
+            crate::code::check_none_in(folder::PATH)?;
+        }
         self.boot.lock().is_empty = deployments.is_empty();
         // An empty enclave starts no node, so that its first release need not wait for one to stop.
         let Some(first) = deployments.first() else { return self.ensure_member() };

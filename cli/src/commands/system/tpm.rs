@@ -1,0 +1,117 @@
+//! Moves the two keys that open a store's sealed folder off the disk, into credentials for the TPM.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+use donjon_client::owner;
+use donjon_home::{At, credential};
+use donjon_host::launcher::HostKey;
+use donjon_protocol::crypto::{PublicKey, Secret};
+use donjon_protocol::encoding::Stored;
+use zeroize::Zeroizing;
+
+use super::files;
+use super::service::{Service, has_systemd};
+use super::users::output;
+use crate::context::Context;
+use crate::terminal::notice;
+
+/// Says why not, if this machine's TPM cannot be used.
+pub fn is_usable() -> bool {
+    let tried = match has_systemd() {
+        true => credential::encrypt(Path::new("trial"), b"trial").map_err(|it| it.to_string()),
+        false => Err("systemd is not running".into()),
+    };
+    let tell = |why: &String| {
+        notice(format!(
+            "no TPM can be used ({why}), so a copy of this machine's disk opens the store's keys"
+        ));
+    };
+    tried.inspect_err(tell).is_ok()
+}
+
+/// A key that is made here never touches the disk.
+pub fn protect_owner_key(context: &Context) -> Result<()> {
+    let path = context.home.owner_key();
+    let pem = match donjon_home::if_present(fs::metadata(&path)).at("read", &path)? {
+        None if credential::exists(&path) => return Ok(()),
+        None => owner::to_pem(&Secret::random(), None)?,
+        // Only root can use the TPM, and this key's user has to go on using it.
+        Some(file) if file.uid() != 0 => {
+            notice(format!("{} is not root's, so it stays on the disk", path.display()));
+            return Ok(());
+        }
+        Some(_) if donjon_home::read_text(&path)?.contains("BEGIN ENCRYPTED") => return Ok(()),
+        Some(_) => owner::to_pem(&context.owner_key()?, None)?,
+    };
+    let encrypted = credential::encrypt(&path, pem.as_bytes()).at("encrypt", &path)?;
+    donjon_home::replace(&credential::path_for(&path), &encrypted)?;
+    if path.exists() {
+        output(&mut shred(Command::new("shred"), &path))?;
+    }
+    notice(
+        "the owner's key now opens only with this machine's TPM, and no backup of the store opens \
+         without it; keep what `donjon system export-owner-key` prints on another machine",
+    );
+    Ok(())
+}
+
+/// Gives the store's host key, if it is a credential from now on. The store's user could make root
+/// follow a link, so only that user touches its home, and the credential lies in a folder of root's.
+pub fn protect_host_key(service: &Service, has_tpm: bool) -> Result<Option<PublicKey>> {
+    let (plain, kept) = (service.host_key()?, service.host_credential());
+    let earlier = donjon_home::if_present(fs::read(&kept)).at("read", &kept)?;
+    let earlier = earlier.map(|it| credential::decrypt(&plain, &it));
+    let (key, is_kept) = match earlier {
+        Some(Ok(key)) => (key, true),
+        unusable => {
+            if let Some(Err(error)) = unusable {
+                // The owner's key opens the state, so this costs an unlock and no key.
+                let aside = kept.with_extension("cred.old");
+                notice(format!(
+                    "{} does not open ({error}); making a new host key",
+                    kept.display()
+                ));
+                fs::rename(&kept, &aside).at("move", &kept)?;
+            }
+            if !has_tpm {
+                let drop_in = service.drop_in();
+                donjon_home::if_present(fs::remove_file(&drop_in)).at("remove", drop_in)?;
+                return Ok(None);
+            }
+            (plain_or_new(service, &plain)?, false)
+        }
+    };
+    let public = HostKey::from_stored(&key)?.public();
+    if !is_kept {
+        files::put(&kept, &credential::encrypt(&plain, &key).at("encrypt", &plain)?, 0o600, 0)?;
+    }
+    let drop_in = format!(
+        "# Made by `donjon system install`. systemd decrypts the key with the TPM.\n\
+         [Service]\nLoadCredentialEncrypted={}:{}\nDeviceAllow=/dev/tpmrm0 rw\n",
+        credential::name(&plain),
+        kept.display()
+    );
+    files::put(service.drop_in(), drop_in.as_bytes(), 0o644, 0)?;
+    output(service.as_its_user("ln")?.arg("-sfT").arg(&kept).arg(credential::path_for(&plain)))?;
+    if plain.exists() {
+        output(&mut shred(service.as_its_user("shred")?, &plain))?;
+    }
+    Ok(Some(public))
+}
+
+fn plain_or_new(service: &Service, plain: &Path) -> Result<Zeroizing<Vec<u8>>> {
+    if !plain.exists() {
+        return Ok(HostKey::random().to_stored().into());
+    }
+    let read = service.as_its_user("head")?.args(["-c", "4096"]).arg(plain).output();
+    Ok(read.at("read", plain)?.stdout.into())
+}
+
+fn shred(mut command: Command, path: &Path) -> Command {
+    command.args(["--iterations=1", "--remove"]).arg(path);
+    command
+}

@@ -1,0 +1,78 @@
+//! An owner, and an enclave of theirs on the stand-in for SGX.
+
+use donjon_client::record::Record;
+use donjon_home::Home;
+use donjon_test_authority::{Intel, Server};
+use donjon_tests::{Machine, Outcome};
+
+use crate::stand_in::{MRENCLAVE, SgxHost};
+use crate::tap::Tap;
+
+pub const NAME: &str = "safe";
+pub const SECRET: &str = "the-combination-is-8-21-34";
+
+pub struct Scene {
+    pub host: SgxHost,
+    pub owner: Machine,
+    pub tap: Tap,
+    pub intel: Intel,
+    pccs: Server,
+}
+
+impl Scene {
+    pub fn new() -> Self {
+        Self::of(Machine::default(), "")
+    }
+
+    /// `options` are for `pack`.
+    pub fn of(owner: Machine, options: &str) -> Self {
+        let (intel, tap) = (Intel::new(), Tap::start());
+        owner.file("keeper.erl", include_str!("keeper.erl"));
+        owner.line(&format!("pack beam --platform process --name {NAME} --out b {options}")).ok();
+        let host = SgxHost::start(&owner.path("b"), &intel);
+        tap.lead_to(&host.address, NAME);
+        let scene = Self { host, owner, tap, pccs: intel.server(), intel };
+        // What `pack --platform sgx` would have remembered.
+        scene.edit_record(|record| {
+            let packed = record.packed.as_mut().unwrap();
+            packed.identity = scene.host.identity.clone();
+            (packed.hardware, packed.measurement) = (true, MRENCLAVE.to_vec().into());
+        });
+        scene
+    }
+
+    pub fn edit_record(&self, edit: impl FnOnce(&mut Record)) {
+        let (home, name) = (Home::at(&self.owner.home()).unwrap(), NAME.parse().unwrap());
+        let mut record = Record::require(&home, &name).unwrap();
+        edit(&mut record);
+        record.save(&home, &name).unwrap();
+    }
+
+    /// The processor and Intel's word on it change together, and no earlier collateral is kept.
+    pub fn become_platform(&mut self, intel: &Intel, mrenclave: [u8; 32]) {
+        self.host.quote_as(intel, mrenclave);
+        self.pccs = intel.server();
+        donjon_home::remove_folder(&self.owner.home().join("cache/collateral")).unwrap();
+    }
+
+    pub fn donjon(&self, arguments: &[&str]) -> Outcome {
+        Outcome::of(self.owner.command(arguments).env("DONJON_PCCS_URL", self.pccs.url()), b"")
+    }
+
+    pub fn line(&self, line: &str) -> Outcome {
+        self.donjon(&line.split(' ').collect::<Vec<_>>())
+    }
+
+    pub fn connect(&self, policy: &str) -> Outcome {
+        let policy = self.owner.file("policy.toml", policy);
+        self.donjon(&["connect", NAME, &self.tap.address, "--policy", &policy])
+    }
+
+    pub fn deploy(&self) -> Outcome {
+        self.donjon(&["deploy", NAME, "--env", &format!("SECRET={SECRET}"), "keeper.erl"])
+    }
+
+    pub fn secret(&self) -> Outcome {
+        self.donjon(&["call", NAME, "keeper:secret"])
+    }
+}
