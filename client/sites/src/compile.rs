@@ -112,7 +112,7 @@ fn compile(file: layout::File, files: &mut Files) -> Checked<Configuration> {
             "backend {address} is where it listens itself; name the server's port"
         ));
     }
-    files.notices.extend(bypasses(&sites));
+    bypass(&sites).map_or(Ok(()), Err)?;
     let timeouts = Timeouts {
         handshake: time("handshake_timeout", file.handshake_timeout.as_deref(), 10, HOUR)?,
         connect: time("connect_timeout", file.connect_timeout.as_deref(), 10, HOUR)?,
@@ -131,14 +131,15 @@ fn compile(file: layout::File, files: &mut Files) -> Checked<Configuration> {
 }
 
 /// A client chooses its site in the handshake, and may then ask the back end for any other.
-fn bypasses(sites: &[Site]) -> impl Iterator<Item = String> {
-    let guarded = sites.iter().filter(|site| site.clients.as_ref().is_some_and(|it| it.required));
-    guarded.filter_map(|site| {
+fn bypass(sites: &[Site]) -> Option<String> {
+    let mut guarded =
+        sites.iter().filter(|site| site.clients.as_ref().is_some_and(|it| it.required));
+    guarded.find_map(|site| {
         let other =
             sites.iter().find(|it| it.backend == site.backend && it.clients != site.clients)?;
         Some(format!(
-            "{} demands client certificates, but the clients of {} reach its back end too; give it \
-             a back end of its own",
+            "{} demands client certificates, but the clients of {} would reach its back end too; \
+             give it a back end of its own, such as another port of that server",
             site.names[0], other.names[0]
         ))
     })

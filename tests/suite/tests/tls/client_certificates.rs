@@ -28,9 +28,8 @@ fn only_certified_clients_get_in_and_a_crl_ends_their_tickets_too() {
     assert!(is_served(&front, "-sess_in nobody"));
 
     let (guarded, public) = (site(page, "client_ca = 'root.pem'"), site(page, ""));
-    let warning = "the clients of other.org reach its back end too";
     let both = guarded.clone() + &public.replace("example.org", "other.org");
-    assert!(front.deploy(&both).stderr.contains(warning));
+    front.deploy(&both).fails(1, "the clients of other.org would reach its back end too");
     assert_eq!(front.deploy(&guarded).stderr, "donjon: deployed to web\n");
     assert!(!is_served(&front, "-sess_in nobody"));
     for version in ["-tls1_2", "-tls1_3"] {

@@ -36,3 +36,35 @@ fn a_name_chooses_the_site_and_its_protocols() {
     front.deploy(&(sites + &wild("127.0.0.1", "by address"))).ok();
     assert_eq!(front.curl("127.0.0.1", "--insecure").ok(), "by address");
 }
+
+#[test]
+fn no_h2_site_gets_a_certificate_that_would_draw_another_sites_requests() {
+    let (front, shop, admin) = (Front::new(), backend::page("shop"), backend::page("admin"));
+    front.inside_key("admin", "p256", "admin.example.org");
+    let sites = |alpn: &str, name: &str, backend| {
+        let other = site(backend, "").replace("example.org", name).replace("chain", "admin");
+        site(shop, alpn).replace("certificate = \"chain.pem\"", "") + &other.replace("web", "admin")
+    };
+    let certify = |names| {
+        front.issue("chain", names);
+        front.run("donjon key cert web chain.pem --in web")
+    };
+    let (h2, refusal) = ("alpn = ['h2', 'http/1.1']", "which has another back end");
+
+    for (names, other) in [
+        ("example.org,Admin.example.org", "admin.example.org"),
+        ("example.org,*.example.org", "admin.example.org"),
+        ("example.org,admin.example.org", "*.example.org"),
+    ] {
+        certify(names).ok();
+        front.deploy(&sites(h2, other, admin)).fails(1, refusal);
+    }
+    front.deploy(&sites(h2, "admin.example.org", shop)).ok();
+    front.deploy(&sites("alpn = 'http/1.1'", "admin.example.org", admin)).ok();
+
+    certify("example.org").ok();
+    front.deploy(&sites(h2, "admin.example.org", admin)).ok();
+    certify("example.org,*.example.org").fails(1, refusal);
+    certify("example.org,www.example.org").ok();
+    assert_eq!(front.curl("admin.example.org", "").ok(), "admin");
+}

@@ -7,7 +7,7 @@ use std::time::Duration;
 use donjon_core::{Deployment, Image, Parts, enclave};
 use donjon_keystore::Keystore;
 use donjon_protocol::crypto::Digest;
-use donjon_protocol::encoding::{Stored, decode, encode};
+use donjon_protocol::encoding::{Bytes, Stored, decode, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::keys::{KeyAnswer, KeyRequest};
 use donjon_protocol::sites::{CONFIGURATION_FILE, Command, Configuration};
@@ -19,7 +19,7 @@ use zeroize::Zeroizing;
 use crate::crew::Crew;
 use crate::service::Service;
 use crate::sockets::{self, Listener};
-use crate::{credentials, tickets};
+use crate::{coalescing, credentials, tickets};
 
 /// How often a configuration that did not come up at boot is tried again.
 const RETRY: Duration = Duration::from_secs(1);
@@ -106,6 +106,10 @@ impl Terminator {
     }
 }
 
+fn stored_chain(keystore: &Keystore, label: &str) -> Vec<Bytes> {
+    keystore.describe(label).map_or(Vec::new(), |key| key.chain)
+}
+
 fn not_a_configuration() -> Fault {
     Fault::failed("a tls enclave takes one .toml file, with no --env and no --file")
 }
@@ -143,7 +147,10 @@ impl Image for Terminator {
     }
 
     fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
-        self.serve(&mut self.state.lock(), self.unpacked(deployment)?)
+        let (mut state, configuration) = (self.state.lock(), self.unpacked(deployment)?);
+        let keystore = &self.booted()?.keystore;
+        coalescing::check(&configuration, |label| stored_chain(keystore, label))?;
+        self.serve(&mut state, configuration)
     }
 
     fn keys(&self) -> Result<Vec<(String, Digest)>, Fault> {
@@ -178,6 +185,15 @@ impl Image for Terminator {
                 Escaped(&key.label)
             )));
         }
+        // A configuration from before this check must still get its renewals.
+        if let (KeyRequest::Certify(_, chain), Some(served)) = (&request, &state.configuration)
+            && coalescing::check(served, |label| stored_chain(keystore, label)).is_ok()
+        {
+            coalescing::check(served, |label| match label == key.label {
+                true => chain.clone(),
+                false => stored_chain(keystore, label),
+            })?;
+        }
         let answer = keystore.serve(request, visible)?;
         if is_served {
             self.refresh(&mut state);
@@ -196,6 +212,7 @@ impl Image for Terminator {
                 Ok(encode(&metrics))
             }
             Command::Check(configuration) => {
+                coalescing::check(&configuration, |label| stored_chain(keystore, label))?;
                 Service::new(&configuration, keystore, crew.capacity.connections)?;
                 Ok(Vec::new())
             }

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod coalescing;
 mod credentials;
 mod crew;
 mod end;
