@@ -12,7 +12,7 @@ use std::rc::{Rc, Weak};
 
 use donjon_protocol::identity::Name;
 
-use crate::{At, FileError, Home, if_present, make_folder, remove_folder};
+use crate::{At, FileError, Home, if_present, make_folder, names_in, remove_folder};
 
 /// It is released when dropped, even if the program has forked meanwhile.
 pub struct Lock(File);
@@ -132,6 +132,15 @@ impl Turn {
     /// Deletes all that this machine has of the enclave.
     pub fn remove_enclave(&self, home: &Home) -> Result<(), FileError> {
         let _no_new_mark = lock_marks(home)?;
+        // These go last, so that `rm` still knows the enclave if it is killed and run again.
+        let mut names = names_in(&self.0.path)?;
+        names.sort_by_key(|name| ["label", "record"].iter().position(|it| it == name));
+        for path in names.iter().map(|name| self.0.path.join(name)) {
+            match path.is_dir() {
+                true => remove_folder(&path)?,
+                false => _ = if_present(fs::remove_file(&path)).at("remove", &path)?,
+            }
+        }
         remove_folder(&self.0.path)
     }
 }

@@ -1,7 +1,9 @@
 //! Commands on one enclave at the same time, commands that are killed, and a full disk.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use donjon_home::{Home, Turn};
 use donjon_tests::{Machine, Outcome, Process, eventually, executable, is_alive, is_root, skip};
@@ -94,21 +96,43 @@ fn two_that_join_a_lone_store_at_once_form_one_cluster() {
     }
 }
 
+/// Kills the command as soon as that file of the enclave has come, gone or been replaced.
+fn kill_at(machine: &Machine, line: &str, file: &str) {
+    let path = machine.home().join("enclaves/keys").join(file);
+    let inode = || path.metadata().ok().map(|it| it.ino());
+    let before = inode();
+    let mut command = machine.command(&Vec::from_iter(line.split(' ')));
+    let mut command = Process::spawn(command.stdin(Stdio::null()).stderr(Stdio::null()));
+    while inode() == before && command.0.try_wait().unwrap().is_none() {
+        std::thread::sleep(Duration::from_micros(100));
+    }
+}
+
 #[test]
-fn a_start_that_is_killed_at_any_step_leaves_nothing_in_the_way() {
+fn a_command_that_is_killed_at_any_step_can_be_repeated() {
     for file in ["", "label", "sealed", "record", "sealed/root", "mark"] {
         let machine = Machine::default();
-        let mut start = machine.command(&["start", "keys", "--name", "keys"]);
-        let mut start = Process::spawn(start.stderr(Stdio::null()));
-        let path = machine.home().join("enclaves/keys").join(file);
-        while !path.exists() {
-            assert!(start.0.try_wait().unwrap().is_none() || path.exists(), "{file}");
-            std::thread::sleep(std::time::Duration::from_micros(200));
-        }
-        drop(start);
+        kill_at(&machine, "start keys --name keys", file);
         machine.line("start keys --name keys").ok();
         machine.line("key gen web --type p256").ok();
         assert_ps_agrees_with_the_launchers(&machine);
+    }
+
+    let machine = &Store::start().machine;
+    machine.line("key gen web --type p256").ok();
+    for (step, file) in ["record", "label", "socket", "sealed/root", "mark"].iter().enumerate() {
+        let upgrade = format!("upgrade keys --memory {}M", 600 + step);
+        kill_at(machine, &upgrade, file);
+        machine.line(&upgrade).ok();
+        assert_eq!(labels(machine), ["web"]);
+        assert_ps_agrees_with_the_launchers(machine);
+    }
+
+    for file in ["sealed/root", "mark", "label"] {
+        kill_at(machine, "rm keys --force", file);
+        machine.line("rm keys --force");
+        machine.line("start keys --name keys").ok();
+        assert!(labels(machine).is_empty());
     }
 }
 
