@@ -16,6 +16,7 @@ use donjon_home::At;
 use donjon_host::jail::WEAK_SANDBOX_VARIABLE;
 use donjon_host::launcher::HostKey;
 use donjon_host::resident::{LABEL, SEALED};
+use donjon_protocol::control::Phase;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::identity::Name;
 use donjon_protocol::lobby::{Standing, Task};
@@ -82,9 +83,11 @@ fn launch_here(
     bundle: &Bundle,
     listen: Option<&str>,
 ) -> Result<()> {
-    if standing_here(context, name).is_some() {
+    if runs_here(context, name) {
         return Ok(());
     }
+    // A command that was killed may have left the last launcher on its way out.
+    stop_here(context, name)?;
     let folder = context.home.enclave(name);
     donjon_home::save(&folder.join(LABEL), &bundle.label)?;
     let log = folder.join("launcher.log");
@@ -121,13 +124,21 @@ pub fn standing_here(context: &Context, name: &Name) -> Option<Standing> {
     lobby.inspect(&Secret::random(), name).ok()
 }
 
+/// Whether it has a launcher that has not been told to stop.
+pub fn runs_here(context: &Context, name: &Name) -> bool {
+    standing_here(context, name).is_some_and(|standing| standing.phase != Phase::Stopped)
+}
+
 /// Returns once the launcher, if there was one, has let go of the sealed folder.
 pub fn stop_here(context: &Context, name: &Name) -> Result<()> {
     let folder = context.home.enclave(name);
-    match Lobby::enter(&Address::Local(folder.clone())) {
-        Err(Error::Unreachable { .. }) => return Ok(()),
-        lobby => lobby?.command(&Secret::random(), None, Task::Stop(name.clone()))?,
-    }
+    let stop = |lobby: Lobby| lobby.command(&Secret::random(), None, Task::Stop(name.clone()));
+    let lost = match Lobby::enter(&Address::Local(folder.clone())).and_then(stop) {
+        // It has gone, or is going.
+        Ok(()) | Err(Error::Unreachable { .. }) => None,
+        Err(error @ Error::Lost(_)) => Some(error),
+        Err(error) => return Err(error.into()),
+    };
     let deadline = Instant::now() + Duration::from_secs(10);
     let is_held = || File::open(folder.join(SEALED)).is_ok_and(|sealed| sealed.try_lock().is_err());
     while (is_held() || Lobby::enter(&Address::Local(folder.clone())).is_ok())
@@ -135,7 +146,7 @@ pub fn stop_here(context: &Context, name: &Name) -> Result<()> {
     {
         std::thread::sleep(Duration::from_millis(2));
     }
-    Ok(())
+    lost.filter(|_| is_held()).map_or(Ok(()), |error| Err(error.into()))
 }
 
 /// `Stop` or `Remove`, for an enclave on another host.

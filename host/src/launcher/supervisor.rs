@@ -137,6 +137,7 @@ impl Supervisor {
         let state = self.state.lock();
         match &state.instance {
             _ if state.finished => Standing::STOPPED,
+            instance if state.stopping => Standing { pid: Some(instance.pid), ..Standing::STOPPED },
             instance if instance.has_exited() => {
                 Standing { phase: Phase::Restarting, ..Standing::STOPPED }
             }

@@ -90,7 +90,7 @@ pub fn start_default(context: &Context, kind: Kind, name: &Name) -> Result<()> {
     // Only a command that may start it waits for its turn, and then looks again.
     let may_start = match Record::load(&context.home, name)?.map(|record| record.place) {
         None => !donjon_home::system_tokens(name).exists(),
-        Some(Place::Local { .. }) => place::standing_here(context, name).is_none(),
+        Some(Place::Local { .. }) => !place::runs_here(context, name),
         Some(_) => false,
     };
     let _turn = may_start.then(|| context.turn(name)).transpose()?;
@@ -115,7 +115,7 @@ pub fn start_default(context: &Context, kind: Kind, name: &Name) -> Result<()> {
                 format!("nothing answers at {socket}; `donjon system install` starts the store")
             });
         }
-        Some(Place::Local { .. }) if place::standing_here(context, name).is_none() => {}
+        Some(Place::Local { .. }) if !place::runs_here(context, name) => {}
         Some(_) => return Ok(()),
     }
     if !may_start {

@@ -5,6 +5,7 @@ use std::process::Command;
 use donjon_client::{KeyType, Options};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::grant::Grant;
+use donjon_protocol::keys::{NewKey, Usage};
 use donjon_protocol::session::Request;
 use donjon_tests::{Outcome, built, checkout};
 
@@ -51,6 +52,8 @@ fn grants_and_keys_that_the_rust_client_changes_reach_every_replica() {
         let changed = client.with_session(|session| {
             session.command(Request::Grant(grant))?;
             session.command(Request::Revoke("nginx".parse().unwrap()))?;
+            let usage = Usage { sign: false, ..Usage::ANY };
+            session.generate_key(NewKey { usage: Some(usage), .."mute".into() }, KeyType::P256)?;
             session.delete_key("web")
         });
         return drop(changed.unwrap());
@@ -60,5 +63,7 @@ fn grants_and_keys_that_the_rust_client_changes_reach_every_replica() {
     let mut program = Command::new(std::env::current_exe().unwrap());
     program.args(["--exact", std::thread::current().name().unwrap()]);
     Outcome::of(program.env(ROLE, "1").env("DONJON_HOME", owner.home()), b"").ok();
-    assert_eq!(["a", "b"].map(|name| holdings(&owner, name)), ["apache local new"; 2]);
+    assert_eq!(["a", "b"].map(|name| holdings(&owner, name)), ["apache local mute new"; 2]);
+    owner.line("key sign new web.pub --in a --out signature").ok();
+    owner.line("key sign mute web.pub --in a --out signature").fails(3, "does not let it sign");
 }

@@ -6,7 +6,9 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use donjon_home::{Home, Turn};
-use donjon_tests::{Machine, Outcome, Process, eventually, executable, is_alive, is_root, skip};
+use donjon_tests::{
+    Machine, Outcome, Process, eventually, executable, is_alive, is_root, signal, skip,
+};
 
 use crate::store::Store;
 
@@ -128,12 +130,36 @@ fn a_command_that_is_killed_at_any_step_can_be_repeated() {
         assert_ps_agrees_with_the_launchers(machine);
     }
 
+    machine.line("key delete web").ok();
     for file in ["sealed/root", "mark", "label"] {
-        kill_at(machine, "rm keys --force", file);
-        machine.line("rm keys --force");
+        kill_at(machine, "rm keys", file);
+        machine.line("rm keys");
         machine.line("start keys --name keys").ok();
         assert!(labels(machine).is_empty());
     }
+}
+
+#[test]
+fn a_start_waits_for_the_launcher_that_a_killed_stop_has_left() {
+    let machine = &Store::start().machine;
+    let frozen = machine.pid("keys");
+    signal(frozen, "STOP");
+    let stop = Process::spawn(&mut machine.command(&["stop", "keys"]));
+    eventually("it is told to stop", || {
+        (machine.standing("keys")["state"] == "stopped").then_some(())
+    });
+    drop(stop);
+    std::thread::scope(|scope| {
+        let start = scope.spawn(|| machine.line("start keys --name keys"));
+        let (home, name) = (Home::at(&machine.home()).unwrap(), "keys".parse().unwrap());
+        eventually("it has begun", || {
+            (Turn::is_taken(&home, &name) || start.is_finished()).then_some(())
+        });
+        signal(frozen, "CONT");
+        start.join().unwrap().ok();
+    });
+    assert_ne!(machine.pid("keys"), frozen);
+    assert_ps_agrees_with_the_launchers(machine);
 }
 
 #[test]
