@@ -100,6 +100,14 @@ fn an_owner_restored_from_a_backup_catches_up_from_a_newer_replica() {
     owner.line("key gen gone --type p256 --in b").fails(1, "missed 1 of the members:\n  a: ");
     owner.line("start keys --name a").ok();
     setting.assert_both_hold("again later local gone new web");
+
+    // A replica that is taken out first keeps the keys of the backup.
+    setting.restore();
+    owner.line("expel a").ok();
+    owner.line("start keys --name a").ok();
+    assert_eq!(holdings(owner, "a"), "local nginx gone web");
+    assert_eq!(holdings(owner, "b"), "again later local gone new web");
+    assert_ne!(setting.key("a", "web"), setting.key("b", "web"));
 }
 
 #[test]
