@@ -13,6 +13,7 @@ pub mod evidence;
 pub mod fault;
 pub mod grant;
 pub mod identity;
+pub mod kdf;
 pub mod keys;
 pub mod lobby;
 pub mod lua;

@@ -1,21 +1,19 @@
 //! Finding the private key in a file, and opening it.
 
 use donjon_protocol::encoding::Bytes;
+use donjon_protocol::kdf::{self, TooCostly};
 use donjon_protocol::keys::{KeyType, Material};
 use pkcs8::der::{AnyRef, Decode};
-use pkcs8::pkcs5::pbes2::ScryptParams;
 use pkcs8::{EncryptedPrivateKeyInfo, PrivateKeyInfo, SubjectPublicKeyInfoRef};
 use ssh_key::private::{EcdsaKeypair, KeypairData};
 
 use crate::armor::{self, Block};
 use crate::lc::{self, Key, Refusal};
-use crate::{Error, Result, chain};
+use crate::{Error, Result, chain, rounds};
 
 const RESAVE_KEY: &str = "openssl pkey -aes256 -in FILE -out NEW";
 const RESAVE_PKCS12: &str = "openssl pkcs12 -in FILE -out NEW";
 const RESAVE_OPENSSH: &str = "ssh-keygen -p -Z aes256-ctr -f FILE";
-/// A file says how much memory its passphrase is to be stretched in.
-const MAX_SCRYPT: u128 = 1 << 30;
 
 #[derive(Debug)]
 pub struct KeyFile {
@@ -69,6 +67,7 @@ fn from_der(file: &[u8], passphrase: Option<&[u8]>) -> Result<KeyFile> {
         [0x30, length, rest @ ..] => rest.get(usize::from(length.saturating_sub(0x80))..),
         _ => None,
     };
+    kdf::check_rounds(rounds::count(file))?;
     let (key, certificates) = match inside {
         Some([0x02, 1, 3, ..]) => match lc::open_pkcs12(file, passphrase.unwrap_or_default()) {
             Ok((Some(key), certificates)) => (key, certificates),
@@ -101,23 +100,19 @@ fn is_known(key: &PrivateKeyInfo) -> bool {
 /// and the longer hashes.
 fn decrypt_pkcs8(der: &[u8], passphrase: Option<&[u8]>) -> Result<Key> {
     AnyRef::from_der(der).map_err(|_| Error::Damaged("the key"))?;
+    kdf::check_rounds(rounds::count(der))?;
+    if let Ok(key) = EncryptedPrivateKeyInfo::from_der(der)
+        && let Some(it) = key.encryption_algorithm.pbes2().and_then(|it| it.kdf.scrypt())
+    {
+        kdf::check_scrypt(it.cost_parameter, it.block_size, it.parallelization)?;
+    }
     let passphrase = passphrase.ok_or(Error::NeedsPassphrase)?;
     match (lc::decrypt_pkcs8(der, passphrase), EncryptedPrivateKeyInfo::from_der(der)) {
         (Err(Refusal::Cipher), Ok(key)) if key.encryption_algorithm.pbes2().is_some() => {
-            let cost = key.encryption_algorithm.pbes2().and_then(|it| it.kdf.scrypt());
-            if cost.is_some_and(|it| memory_of(it) > MAX_SCRYPT) {
-                return Err(Error::Costly);
-            }
             plain(key.decrypt(passphrase).map_err(|_| Error::WrongPassphrase)?.as_bytes())
         }
         (key, _) => key.map_err(|refusal| explain(refusal, RESAVE_KEY)),
     }
-}
-
-/// By RFC 7914.
-fn memory_of(cost: &ScryptParams) -> u128 {
-    let blocks = u128::from(cost.cost_parameter) + u128::from(cost.parallelization);
-    128 * u128::from(cost.block_size) * blocks
 }
 
 /// These forms have no checksum: under a wrong passphrase the key is just malformed.
@@ -126,6 +121,7 @@ fn explain(refusal: Refusal, resave: &'static str) -> Error {
         Refusal::Passphrase | Refusal::Malformed => Error::WrongPassphrase,
         Refusal::Cipher => Error::OtherEncryption(resave),
         Refusal::KeyType => Error::OtherType,
+        Refusal::Rounds => TooCostly::ROUNDS.into(),
         Refusal::SeveralKeys => Error::SeveralKeys,
     }
 }
@@ -142,6 +138,7 @@ fn with_chain(key: &Key, certificates: Vec<Bytes>) -> Result<KeyFile> {
 
 fn from_openssh(bytes: &[u8], passphrase: Option<&[u8]>) -> Result<KeyFile> {
     let damaged = || Error::Damaged("the OpenSSH key");
+    rounds::of_openssh(bytes).map_or(Ok(()), kdf::check_bcrypt)?;
     let mut key = ssh_key::PrivateKey::from_bytes(bytes).map_err(|_| damaged())?;
     if key.is_encrypted() {
         if key.cipher() == ssh_key::Cipher::TdesCbc {

@@ -42,6 +42,8 @@ pub enum Refusal {
     Cipher,
     KeyType,
     SeveralKeys,
+    /// Found only once an outer layer was decrypted.
+    Rounds,
     Malformed,
 }
 
@@ -58,6 +60,7 @@ fn refusal() -> Refusal {
         let reason = NonNull::new(unsafe { sys::ERR_reason_error_string(error) }.cast_mut())?;
         // SAFETY: as above.
         match unsafe { std::ffi::CStr::from_ptr(reason.as_ptr()) }.to_str().ok()? {
+            "BAD_ITERATION_COUNT" => Some(Refusal::Rounds),
             "BAD_DECRYPT" => Some(Refusal::Passphrase),
             "UNSUPPORTED_ALGORITHM" | "UNKNOWN_GROUP" => Some(Refusal::KeyType),
             "MULTIPLE_PRIVATE_KEYS_IN_PKCS12" => Some(Refusal::SeveralKeys),

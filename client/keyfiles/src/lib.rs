@@ -7,6 +7,7 @@ mod chain;
 mod key;
 mod lc;
 mod public;
+mod rounds;
 
 pub use armor::{Block, blocks, pem};
 pub use chain::{order_chain, read_certificates};
@@ -39,8 +40,8 @@ pub enum Error {
     OtherType,
     #[error("it is encrypted in a way that is not read here; `{0}` saves it in one that is")]
     OtherEncryption(&'static str),
-    #[error("its encryption asks for more than 1G of memory; it is most likely damaged")]
-    Costly,
+    #[error(transparent)]
+    Costly(#[from] donjon_protocol::kdf::TooCostly),
 }
 
 pub type Result<T> = std::result::Result<T, Error>;

@@ -2,6 +2,7 @@
 
 use donjon_home::{At, Home, credential};
 use donjon_protocol::crypto::{Secret, random};
+use donjon_protocol::kdf;
 use pkcs8::der::pem::PemLabel;
 use pkcs8::pkcs5::{pbes2, scrypt};
 use pkcs8::{
@@ -43,6 +44,14 @@ pub fn load_or_make(
     if label == EncryptedPrivateKeyInfo::PEM_LABEL {
         let encrypted: EncryptedPrivateKeyInfo =
             document.decode_msg().map_err(|_| unusable("it is damaged"))?;
+        let affordable = match encrypted.encryption_algorithm.pbes2().map(|it| &it.kdf) {
+            Some(pbes2::Kdf::Scrypt(it)) => {
+                kdf::check_scrypt(it.cost_parameter, it.block_size, it.parallelization)
+            }
+            Some(pbes2::Kdf::Pbkdf2(it)) => kdf::check_rounds(it.iteration_count.into()),
+            _ => Ok(()),
+        };
+        affordable.map_err(|error| unusable(&error.to_string()))?;
         document = encrypted
             .decrypt(passphrase()?.as_bytes())
             .map_err(|_| unusable("wrong passphrase"))?;

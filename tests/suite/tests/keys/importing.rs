@@ -174,3 +174,48 @@ fn the_enclave_checks_for_itself_what_it_is_given() {
     assert_eq!(kind(session.import_key("a\nb", good.clone(), Vec::new())), FaultKind::Failed);
     session.import_key("new", good, Vec::new()).unwrap();
 }
+
+#[test]
+fn a_file_that_asks_for_too_many_rounds_is_refused_at_once() {
+    let store = Store::start();
+    store
+        .sh("echo words > pass; openssl genpkey -algorithm ed25519 -out key.pem
+            openssl req -x509 -key key.pem -subj /CN=a -out cert.pem
+            ssh-keygen -q -t ed25519 -a 7 -N words -f ssh")
+        .ok();
+    let pkcs12 = "pkcs12 -export -inkey key.pem -in cert.pem";
+    let few = [0x02, 0x03, 0x01, 0x11, 0x71];
+    for (number, how) in [
+        "pkcs8 -topk8 -in key.pem -outform DER",
+        "pkcs8 -topk8 -in key.pem -outform DER -v2prf hmacWithSHA512",
+        "pkcs8 -topk8 -in key.pem -outform DER -v1 PBE-SHA1-3DES",
+        pkcs12,
+        &format!("{pkcs12} -keypbe NONE -certpbe NONE"),
+    ]
+    .iter()
+    .enumerate()
+    {
+        store.sh(&format!("openssl {how} -iter 70001 -passout file:pass -out good")).ok();
+        store.sh(&format!("donjon key import good{number} good --passin pass")).ok();
+        let good = store.read("good");
+        let places = (0..good.len()).filter(|at| good[*at..].starts_with(&few));
+        let tried = places.map(|at| {
+            // The salt before it gives up two bytes, and so all other lengths hold.
+            let salt = [8, 16].into_iter().find(|it| good[at - it - 2..at - it] == [4, *it as u8]);
+            let mut file = good.clone();
+            file[at - salt.unwrap() - 1] -= 2;
+            file[at - 2..at + 5].copy_from_slice(&[0x02, 0x05, 0, 0x80, 0, 0, 0]);
+            store.machine.file("bad", file);
+            store.sh("donjon key import bad bad --passin pass").fails(1, "30 million rounds");
+        });
+        assert!(tried.count() > 0, "{how}");
+    }
+
+    let blocks = donjon_keyfiles::blocks(&store.read("ssh")).unwrap().unwrap();
+    let mut ssh = blocks[0].contents().to_vec();
+    let rounds = ssh.windows(6).position(|it| it == b"bcrypt").unwrap() + 6 + 4 + 4 + 16;
+    assert_eq!(ssh[rounds..rounds + 4], [0, 0, 0, 7]);
+    ssh[rounds] = 0x80;
+    store.machine.file("bad", donjon_keyfiles::pem("OPENSSH PRIVATE KEY", &ssh));
+    store.sh("donjon key import bad bad --passin pass").fails(1, "rounds of bcrypt");
+}

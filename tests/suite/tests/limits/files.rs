@@ -85,6 +85,11 @@ fn a_key_file_cannot_ask_for_any_amount_of_memory() {
     machine.file("key", hex::decode(key.concat().replace(' ', "")).unwrap());
     machine.file("passphrase", "words");
     run_within(32, &machine, "key import a key --passin passphrase").fails(1, "more than 1G");
+
+    let der = std::fs::read(machine.path("key")).unwrap();
+    machine.donjon(&["stop", "keys"]).ok();
+    machine.file("home/owner.pem", donjon_keyfiles::pem("ENCRYPTED PRIVATE KEY", &der));
+    machine.donjon(&["whoami"]).fails(1, "more than 1G");
 }
 
 #[test]
