@@ -133,7 +133,7 @@ impl Rig {
     /// In place of any enclave that has this name.
     pub fn start_afresh(&self, name: &str, options: &[&str]) {
         if !self.machine.standing(name).is_null() {
-            self.machine.donjon(&["rm", name]).ok();
+            self.machine.donjon(&["rm", name, "--force"]).ok();
         }
         self.start(name, options);
     }

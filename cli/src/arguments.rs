@@ -138,6 +138,9 @@ pub enum Command {
         /// Only forget a remote enclave here, without asking its host
         #[arg(long)]
         forget: bool,
+        /// Destroy the private keys that it holds without asking
+        #[arg(long, short)]
+        force: bool,
     },
     /// Move an enclave to this Donjon, or to another runtime, limits, ports or server
     ///

@@ -1,9 +1,7 @@
 //! What every command works with: the home folder, the owner's key, and how to print.
 
 use std::cell::OnceCell;
-use std::fs::File;
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -11,7 +9,7 @@ use anyhow::{Result, anyhow};
 use donjon_client::owner::{self, Passphrase};
 use donjon_client::record::Record;
 use donjon_client::{Enclave, Error, Opening, Session};
-use donjon_home::{At, Home, Turn, read_text};
+use donjon_home::{Home, Turn, read_text};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::Name;
@@ -113,38 +111,4 @@ pub fn prompt(question: &str, otherwise: &str) -> Result<Passphrase> {
 /// The first line. Its spaces count, as they do for OpenSSL.
 pub fn read_passphrase(path: &Path) -> Result<Passphrase> {
     Ok(Zeroizing::new(read_text(path)?.split(['\r', '\n']).next().unwrap_or_default().into()))
-}
-
-/// A file that a result will go into. Opening it first finds a bad path before the work is done.
-pub struct Output<'a>(&'a Path, File);
-
-impl<'a> Output<'a> {
-    /// What is there stays until there is something to write. Only its user can read a new file.
-    pub fn open(path: &'a Path) -> Result<Self> {
-        Ok(Self(
-            path,
-            File::options()
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .mode(0o600)
-                .open(path)
-                .at("write", path)?,
-        ))
-    }
-
-    pub fn write(mut self, text: &str) -> Result<()> {
-        if self.1.metadata().is_ok_and(|it| it.is_file()) {
-            self.1.set_len(0).at("write", self.0)?;
-        }
-        Ok(self.1.write_all(text.as_bytes()).at("write", self.0)?)
-    }
-}
-
-impl Drop for Output<'_> {
-    fn drop(&mut self) {
-        if self.0.symlink_metadata().is_ok_and(|it| it.is_file() && it.len() == 0) {
-            let _ = std::fs::remove_file(self.0);
-        }
-    }
 }

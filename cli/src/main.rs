@@ -1,6 +1,7 @@
 //! The `donjon` command.
 
 #![forbid(unsafe_code)]
+#![deny(clippy::print_stderr, clippy::print_stdout)]
 
 mod arguments;
 mod cluster;
@@ -9,6 +10,7 @@ mod context;
 mod images;
 mod loading;
 mod options;
+mod output;
 mod packing;
 mod place;
 mod report;

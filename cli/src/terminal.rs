@@ -1,7 +1,8 @@
 //! What the user sees, with other people's text kept from driving the terminal.
 
-use std::io::Write;
+use std::io::{IsTerminal, Write};
 
+use anyhow::{Result, ensure};
 use donjon_protocol::identity::Identity;
 use donjon_protocol::text::Escaped;
 use donjon_verifier::{Attested, Proof};
@@ -19,6 +20,19 @@ pub fn harmless(text: &str) -> String {
 pub fn notice(text: impl AsRef<str>) {
     // There is nowhere left to report a failure of standard error.
     let _ = writeln!(std::io::stderr(), "donjon: {}", harmless(text.as_ref()));
+}
+
+pub fn can_ask() -> bool {
+    std::io::stdin().is_terminal()
+}
+
+/// Fails unless the user says yes.
+pub fn confirm(question: &str) -> Result<()> {
+    write!(std::io::stderr(), "{} [y/N] ", Escaped(question))?;
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer)?;
+    ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing is deleted");
+    Ok(())
 }
 
 /// Shows a bar on a terminal once more than a little has been sent.

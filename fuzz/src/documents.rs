@@ -31,7 +31,7 @@ static GENUINE: LazyLock<Genuine> = LazyLock::new(|| {
     let binding = Binding::of_statement(STATEMENT);
     let first = samples::batch(Head::default());
     let second = samples::batch(first.head());
-    let span = Span { follows: Head::default(), head: second.head() };
+    let span = Span { follows: Head::default(), head: second.head(), unsealed: None };
     let origin = Origin { label: "web".into(), key_type: KeyType::P256, spki: vec![9].into() };
     let attestation = samples::attestation(&binding);
     Genuine {

@@ -116,6 +116,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         tagged(b'r', encode(&Response::Challenge(challenge))),
         tagged(b'n', encode(&Notice::Dialled(Some(Door { port: 80, ticket: nonce }), 1))),
         tagged(b'?', encode(&write)),
+        tagged(b'?', encode(&Ask::Connect("127.0.0.1:80".parse().unwrap()))),
         tagged(b'?', encode(&Ask::Bind("[::1]:443".parse().unwrap()))),
         tagged(b'!', encode(&Reply::Evidence(attestation.evidence.clone()))),
         tagged(b'c', encode(&roster())),

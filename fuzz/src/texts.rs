@@ -22,7 +22,7 @@ pub fn check(input: &[u8]) -> Option<()> {
         b'P' => accepted(Policy::from_bytes(bytes)).map(drop),
         b'p' => reads_as_saved(text()?, |it| Policy::from_bytes(it.as_bytes()).map(drop)),
         b'e' => reads_as_saved(text()?, env_file::parse),
-        b'u' => reads_as_saved(text()?, parse_users),
+        b'u' => reads_as_saved(text()?, |it| Ok::<_, &str>(parse_users(it.as_bytes()))),
         b'f' => check_flags(text()?),
         b'b' => boot::extend(bytes, &["module"], Some("module")).map(drop),
         b'g' => text()?.split_once(' ').and_then(|(permit, target)| check_permit(permit, target)),

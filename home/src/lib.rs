@@ -4,6 +4,7 @@
 
 pub mod credential;
 mod read;
+pub mod reserve;
 mod turn;
 
 use std::fs::{self, DirBuilder, File};
@@ -145,7 +146,11 @@ pub fn names_in(folder: &Path) -> Result<Vec<String>, FileError> {
 
 /// Replaces a file at once, for its user's eyes only, and syncs it.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), FileError> {
-    publish(path, bytes, |draft| draft.persist(path))
+    let is_there = || read(path, MAX_STORED).is_ok_and(|it| *zeroize::Zeroizing::new(it) == bytes);
+    match publish(path, bytes, |draft| draft.persist(path)) {
+        Err(error) if error.is_disk_full() && is_there() => Ok(()),
+        other => other,
+    }
 }
 
 /// Like [`replace`], but leaves a file that is there already, even one made this moment.

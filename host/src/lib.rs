@@ -2,6 +2,8 @@
 //!
 //! Nothing here sees a workload or an owner's key. In turn it trusts no bundle.
 
+#![deny(clippy::print_stderr, clippy::print_stdout)]
+
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("enclaves run on Linux on x86-64 only");
 
@@ -47,6 +49,11 @@ impl<T, E: Into<std::io::Error>> Step<T> for std::result::Result<T, E> {
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     let thread = std::thread::Builder::new().name(name.into()).stack_size(512 << 10);
     thread.spawn(work).map(drop).step("start a thread")
+}
+
+/// Unlike `eprintln!`, this does not panic where the log's disk is full or its reader has gone.
+fn log(line: impl std::fmt::Display) {
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{line}\n").as_bytes());
 }
 
 /// An `accept` fails at once for as long as descriptors have run out, so its loop must not hurry.

@@ -4,6 +4,13 @@ use minicbor::{Decode, Encode};
 
 use crate::crypto::{Digest, Statement};
 
+/// The caller of the enclave's own entries. No granted caller's name has brackets.
+pub const ENCLAVE: &str = "(enclave)";
+/// Stands before the operation of an entry that was sealed in advance. Its count is a limit.
+pub const MAY: &str = "may-";
+/// The operation of the entry that heads a batch of older entries.
+pub const CARRIED: &str = "carried";
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 pub struct Event {
     #[n(0)]
@@ -37,6 +44,12 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// Whether it holds what was kept of batches that have made way.
+    pub fn is_carried(&self) -> bool {
+        let first = self.entries.first().map(|it| (&*it.event.caller, &*it.event.operation));
+        first == Some((ENCLAVE, CARRIED))
+    }
+
     pub fn head(&self) -> Head {
         let hash = Digest::labelled("donjon audit batch 1", self);
         Head { length: self.follows.length.saturating_add(1), hash }
@@ -59,6 +72,9 @@ pub struct Span {
     pub follows: Head,
     #[n(1)]
     pub head: Head,
+    /// The entries that follow `head`, if the host would not store them.
+    #[n(2)]
+    pub unsealed: Option<Vec<Entry>>,
 }
 
 impl Statement for Span {

@@ -136,6 +136,10 @@ pub enum Ask {
     /// and may lead anywhere.
     #[n(21)]
     Dial(#[n(0)] String),
+    /// Connects the socket that comes with this message, if the address is allowed. The connection
+    /// may lead anywhere.
+    #[n(40)]
+    Connect(#[n(0)] SocketAddr),
     /// A stream socket to the first process of the workload's sandbox comes with the reply.
     #[n(22)]
     Sandbox,

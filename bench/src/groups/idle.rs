@@ -25,7 +25,7 @@ fn measure(rig: &Rig) {
         rig.enclave("idle", &[]).call("bench_work:jit", &[]);
         let bytes = proportional_memory(&rig.processes_of("idle"));
         // Or the node outside would share its pages.
-        rig.machine.donjon(&["rm", "idle"]).ok();
+        rig.machine.donjon(&["rm", "idle", "--force"]).ok();
         bytes
     };
     let outside = || {

@@ -7,7 +7,7 @@ use donjon_client::document::{Body, Document};
 use donjon_client::record::{AuditSeen, Place, Record, Token, roster_path};
 use donjon_client::{Error, Opening};
 use donjon_home::read_text;
-use donjon_protocol::audit::{Batch, Entry};
+use donjon_protocol::audit::{Batch, Entry, Span};
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::grant::{Grant, Operation, Permit};
 use donjon_protocol::identity::{Kind, Name};
@@ -15,8 +15,9 @@ use donjon_protocol::session::Request;
 use serde_json::json;
 
 use super::lifecycle::announce;
-use crate::context::{Context, Output};
+use crate::context::Context;
 use crate::options::Trusting;
+use crate::output::Output;
 use crate::terminal::{self, notice};
 use crate::{Usage, cluster, place};
 
@@ -89,7 +90,7 @@ pub fn grant(
     out: &Path,
 ) -> Result<()> {
     let (caller, own_key) = caller(who)?;
-    let file = Output::open(out)?;
+    let file = if own_key.is_none() { Output::for_secret(out)? } else { Output::open(out)? };
     let mut enclave = context.enclave(name)?;
     let mut session = enclave.open(Opening::Never)?;
     let names_no_module =
@@ -104,7 +105,7 @@ pub fn grant(
     session.command(Request::Grant(Grant { caller: caller.clone(), key, permits }))?;
     enclave.confirm(&mut session, false)?;
 
-    file.write(&enclave.token(&session, own_key.is_none().then_some(secret)).to_text())?;
+    file.write(enclave.token(&session, own_key.is_none().then_some(secret)).to_text())?;
     notice(format!(
         "{caller} may now run `donjon connect {name} HOST:PORT --token {}`",
         out.display()
@@ -149,25 +150,34 @@ pub fn audit(context: &Context, name: &Name, out: Option<&Path>) -> Result<()> {
     }
     enclave.remember(&mut session, false)?;
 
-    let (json, text) = entries(&batches);
+    let (json, text) = entries(&batches, &span);
     context.report(json, text)?;
     let (count, evidence) = (batches.len(), terminal::kind_of(session.attested()));
     notice(format!(
         "the chain of {count} batches is whole, and signed by the enclave ({evidence} evidence)"
     ));
+    if let Some(unsealed) = &span.unsealed {
+        notice(format!("the host does not store the last {} entries", unsealed.len()));
+    }
     if let unread @ 1.. = span.follows.length.saturating_sub(seen.map_or(0, |seen| seen.length)) {
         notice(format!(
-            "{unread} older batches made way for newer ones before they were read here"
+            "{unread} older batches made way for newer ones before they were read here; of \
+             those, only each caller's newest entries are shown"
         ));
     }
     let document =
         Document { evidence: session.evidence().clone(), body: Body::Audit(batches, signed) };
-    file.map_or(Ok(()), |file| file.write(&document.to_json()))
+    file.map_or(Ok(()), |file| file.write(document.to_json()))
 }
 
-pub fn entries(batches: &[Batch]) -> (serde_json::Value, String) {
+/// Oldest first.
+pub fn entries(batches: &[Batch], span: &Span) -> (serde_json::Value, String) {
+    let (carried, newer): (Vec<_>, Vec<_>) = batches.iter().partition(|it| it.is_carried());
+    let mut all: Vec<_> = carried.iter().flat_map(|batch| &batch.entries[1..]).collect();
+    all.sort_by_key(|entry| entry.time);
+    all.extend(newer.iter().flat_map(|it| &it.entries).chain(span.unsealed.iter().flatten()));
     let (mut list, mut rows) = (Vec::new(), Vec::new());
-    for Entry { time, event, count } in batches.iter().flat_map(|batch| &batch.entries) {
+    for Entry { time, event, count } in all {
         let time = jiff::Timestamp::from_second(*time as i64).unwrap_or_default().to_string();
         let outcome = if event.allowed { "allowed" } else { "refused" };
         list.push(json!({

@@ -13,7 +13,8 @@ use donjon_protocol::session::MAX_VALUE;
 use donjon_protocol::value::Value;
 
 use crate::Usage;
-use crate::context::{Context, Output};
+use crate::context::Context;
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Call {

@@ -10,7 +10,8 @@ use donjon_host::bundle::{self, Trees};
 use donjon_protocol::identity::{Identity, Name};
 use serde_json::json;
 
-use crate::context::{Context, Output};
+use crate::context::Context;
+use crate::output::Output;
 use crate::packing;
 use crate::report::add_identity;
 use crate::terminal::{self, notice};
@@ -18,7 +19,7 @@ use crate::terminal::{self, notice};
 pub fn attest(context: &Context, name: &Name, out: &Path) -> Result<()> {
     let file = Output::open(out)?;
     let (session, _) = context.repeating(name, || Ok(context.enclave(name)?.attest()?))?;
-    file.write(&Document { evidence: session.evidence().clone(), body: Body::Evidence }.to_json())?;
+    file.write(Document { evidence: session.evidence().clone(), body: Body::Evidence }.to_json())?;
     super::lifecycle::announce(context, name, "is attested", &session)
 }
 

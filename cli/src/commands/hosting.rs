@@ -124,9 +124,12 @@ pub struct Serve {
     /// Ports that enclaves may ask to listen on
     #[arg(long, value_name = options::LISTEN_RULE, value_delimiter = ',')]
     allow_listen: Vec<Ports>,
-    /// Where enclaves may ask to connect to; a range of ports will do
+    /// Where enclaves may ask to connect to; this machine is reached only by a rule that names it
     #[arg(long, value_name = options::CONNECT_RULE, value_delimiter = ',')]
     allow_connect: Vec<Destination>,
+    /// Ports that an enclave on sgx may reach at any address, this machine's and link-local ones too
+    #[arg(long, value_name = "PORT[-PORT]", value_delimiter = ',')]
+    allow_connect_unchecked: Vec<Ports>,
     /// A UNIX socket that any enclave may ask to be connected to
     #[arg(long, value_name = "PATH", value_parser = options::socket)]
     allow_socket: Vec<String>,
@@ -139,6 +142,7 @@ pub fn serve(context: &Context, serve: Serve) -> Result<()> {
     let (launcher, listener, (_, ended)) =
         (Launcher::new(&context.home)?, bind(&serve.listen)?, endings()?);
     let metrics = serve.metrics.as_deref().map(bind).transpose()?;
+    let unchecked = serve.allow_connect_unchecked.iter().copied().map(Destination::from);
     let rules = Rules {
         users: serve.users,
         enclaves: serve.max_enclaves,
@@ -146,7 +150,8 @@ pub fn serve(context: &Context, serve: Serve) -> Result<()> {
         disk: serve.max_disk,
         time: serve.max_time,
         listen: serve.allow_listen,
-        connect: serve.allow_connect,
+        connect: serve.allow_connect.into_iter().chain(unchecked).collect(),
+        unchecked: serve.allow_connect_unchecked.clone(),
     };
     let (address, host) = (listener.local_addr()?, launcher.key.public());
     let server =

@@ -63,7 +63,7 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Unlock { name, consent } => lifecycle::unlock(context, &name, &consent)
             .and_then(|()| cluster::settle(context, &name)),
         Command::Stop { name } => lifecycle::stop(context, &name),
-        Command::Rm { name, forget } => lifecycle::remove(context, &name, forget),
+        Command::Rm { name, forget, force } => lifecycle::remove(context, &name, forget, force),
 
         Command::Shell { name } => members::shell(context, &name),
         Command::Join { name, member } => cluster::join(context, &name, &member),

@@ -17,8 +17,9 @@ use donjon_protocol::session::Stream;
 use donjon_protocol::text::Escaped;
 
 use super::call::save_receipt;
-use crate::context::{Context, Output};
+use crate::context::Context;
 use crate::options::{Give, Launch, Remote};
+use crate::output::{Output, keep_apart};
 use crate::packing::{self, Bundle, DEFAULT_MEMORY};
 use crate::terminal::{self, notice};
 use crate::{Usage, place};
@@ -49,6 +50,10 @@ pub fn run(context: &Context, mut run: Run) -> Result<ExitCode> {
     run.launch.pin_arguments.clone_from(&run.program);
     let fetched = places_for(&run.fetch)?;
     program.fetch = fetched.keys().cloned().collect();
+    keep_apart(
+        run.receipt.as_deref(),
+        code.iter().chain(&run.give.file).chain(&run.give.env_file),
+    )?;
     let receipt_file = run.receipt.as_deref().map(Output::open).transpose()?;
     let kind = CodeKind::of(&code[0])?.image();
     let bundle = Bundle::make(context, kind, None, &run.launch, None, Some(&program))?;

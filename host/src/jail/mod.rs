@@ -86,7 +86,7 @@ pub fn enter_if_asked() {
     let plan =
         std::env::var(PLAN_VARIABLE).ok().and_then(|plan| decode(&hex::decode(plan).ok()?).ok());
     if let Some(Err(error)) = plan.map(|plan| enter(&plan)) {
-        eprintln!("{error}");
+        crate::log(error);
     }
     std::process::exit(126)
 }

@@ -4,6 +4,7 @@ mod door;
 mod instance;
 mod peers;
 mod plan;
+mod reach;
 mod resolver;
 mod service;
 mod sockets;
@@ -21,8 +22,8 @@ use minicbor::{Decode, Encode};
 
 pub(crate) use door::readable;
 pub use instance::{Ending, Instance};
-pub use peers::Reach;
 pub use plan::Setup;
+pub use reach::Reach;
 pub(crate) use supervisor::Supervisor;
 pub use vault::{Quota, Vault};
 
@@ -69,7 +70,7 @@ pub struct Launcher {
     pub executable: PathBuf,
     /// Whether it serves many owners, whose bundles must not even learn which files it has.
     pub is_shared: bool,
-    pub peers: Reach,
+    pub reach: Reach,
     /// The UNIX sockets that its operator lets enclaves be connected to.
     pub sockets: Vec<String>,
 }
@@ -85,7 +86,7 @@ impl Launcher {
             key,
             executable: "/proc/self/exe".into(),
             is_shared: false,
-            peers: Reach::Anywhere,
+            reach: Reach::Anywhere,
             sockets: Vec::new(),
         })
     }

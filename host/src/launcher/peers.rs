@@ -4,7 +4,7 @@
 //! Donjon has answered on it.
 
 use std::io::{self, Write};
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{TcpStream, ToSocketAddrs};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
@@ -16,38 +16,15 @@ use donjon_protocol::crypto::Signed;
 use donjon_protocol::encoding::frame;
 use donjon_protocol::identity::{Identity, Kind, Name};
 use donjon_protocol::lobby::{Knock, MAX_LOBBY_MESSAGE, Response};
-use donjon_protocol::network::{Destination, Ports, Transport};
 use rustix::io::Errno;
 
-use super::Instance;
+use super::{Instance, Reach};
 use crate::lobby::Timed;
 
 /// For each address. Erlang gives the whole of a connection seven seconds.
 const PATIENCE: Duration = Duration::from_secs(3);
 const MOST_ADDRESSES: usize = 4;
 const MOST_AT_ONCE: usize = 128;
-
-/// Where the operator lets enclaves look for their peers.
-#[derive(Clone)]
-pub enum Reach {
-    Anywhere,
-    /// What `donjon serve` has as `--allow-connect`, and the port that it listens on.
-    Offered {
-        connect: Vec<Destination>,
-        own_port: Option<u16>,
-    },
-}
-
-impl Reach {
-    fn allows(&self, peer: SocketAddr) -> bool {
-        let Self::Offered { connect, own_port } = self else { return true };
-        let own = own_port.map(|port| Destination::from(Ports::one(Transport::Tcp, port)));
-        let has_address = |name: &str, address| {
-            (name, 0).to_socket_addrs().is_ok_and(|mut found| found.any(|it| it.ip() == address))
-        };
-        own.iter().chain(connect).any(|rule| rule.allows(Transport::Tcp, peer, has_address))
-    }
-}
 
 pub struct Peers {
     identity: Identity,
@@ -96,7 +73,7 @@ fn connect(address: &str, reach: &Reach) -> Option<TcpStream> {
         return Some(OwnedFd::from(socket.ok()?).into());
     }
     let candidates = address.to_socket_addrs().ok()?.take(MOST_ADDRESSES);
-    let mut candidates = candidates.filter(|it| reach.allows(*it));
+    let mut candidates = candidates.filter(|it| reach.allows_peer(*it));
     let socket = candidates.find_map(|it| TcpStream::connect_timeout(&it, PATIENCE).ok())?;
     socket.set_nodelay(true).ok()?;
     Some(socket)

@@ -8,7 +8,7 @@ use donjon_home::At;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::identity::{IDENTITY_VARIABLE, Identity, Kind, Platform};
 
-use super::Launcher;
+use super::{Launcher, Reach};
 use crate::bundle::{IMAGE, LOADER, Label, Libraries, PROGRAM, SignedManifest, Tree};
 use crate::gramine::{self, Gramine};
 use crate::jail::{self, Plan, WEAK_SANDBOX_VARIABLE};
@@ -43,10 +43,10 @@ impl Setup {
         let identity = Identity { tree: Tree::digest_of(&files), ..label.identity.clone() };
         if identity.tree != tree.digest {
             let folder = tree.root();
-            eprintln!(
+            crate::log(format_args!(
                 "donjon: the cached files in {} were changed; delete their folder",
                 folder.display()
-            );
+            ));
         }
         let mut setup = Self::process(identity, tree);
         if setup.identity.platform == Platform::Sgx {
@@ -59,11 +59,12 @@ impl Setup {
         {
             setup.do_without_namespaces(tree);
         }
-        let Plan { connect, gramine, .. } = &setup.plan;
-        match jail::missing_protection(jail::landlock_version(), !connect.is_empty(), *gramine) {
+        let connects = !setup.plan.connect.is_empty();
+        setup.keep_within(&launcher.reach)?;
+        match jail::missing_protection(jail::landlock_version(), connects, setup.plan.gramine) {
             None => {}
             Some(missing) if std::env::var(WEAK_SANDBOX_VARIABLE).is_ok_and(|it| it == "1") => {
-                eprintln!("donjon: warning: {missing}");
+                crate::log(format_args!("donjon: warning: {missing}"));
             }
             Some(missing) => {
                 let consent = format!("{WEAK_SANDBOX_VARIABLE}=1 runs without that");
@@ -112,6 +113,20 @@ impl Setup {
         };
         let network = sandbox::network::Policy::new(&self.identity, launcher);
         self.sandbox = Some(sandbox::Plan::new(self.identity.clone(), tree.root(), network));
+    }
+
+    /// A `tls` enclave on `process` asks the launcher for the connections that it may not make.
+    fn keep_within(&mut self, reach: &Reach) -> Result<()> {
+        let checked = self.plan.connect.iter().find(|port| !reach.leaves_unchecked(**port));
+        if let Some(port) = checked.filter(|_| self.plan.gramine || self.identity.kind.runs_code())
+        {
+            return Err(Error::Unusable(format!(
+                "the server cannot keep an enclave of one process from its own addresses at port \
+                 {port}; its operator can give `donjon serve` --allow-connect-unchecked {port}"
+            )));
+        }
+        self.plan.connect.retain(|port| reach.leaves_unchecked(*port));
+        Ok(())
     }
 
     /// How much the process in the jail may have resident. A core holds `/data`, and requests.

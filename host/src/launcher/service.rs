@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
 use super::peers::Peers;
-use super::{HostKey, Instance, Vault, sockets};
+use super::{HostKey, Instance, Reach, Vault, sockets};
 use crate::sandbox::Sandbox;
 
 pub struct Service {
@@ -24,6 +24,7 @@ pub struct Service {
     pub key: Option<Arc<HostKey>>,
     pub vault: Option<Arc<Mutex<Vault>>>,
     pub peers: Peers,
+    pub reach: Reach,
     pub resolver: Option<u16>,
     pub phase: Arc<Mutex<Phase>>,
 }
@@ -92,6 +93,10 @@ impl Service {
             }
             Ask::Bind(address) => sockets::bind(limits, attached.ok_or(Errno::BADF)?, address)
                 .map(|()| Reply::Done)?,
+            Ask::Connect(address) => {
+                sockets::connect(limits, &self.reach, attached.ok_or(Errno::BADF)?, address)
+                    .map(|()| Reply::Done)?
+            }
             Ask::Report(phase) => {
                 *self.phase.lock() = phase;
                 Reply::Done

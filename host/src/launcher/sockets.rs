@@ -8,6 +8,8 @@ use donjon_protocol::identity::Limits;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
+use super::Reach;
+
 fn permit(is_allowed: bool) -> io::Result<()> {
     if is_allowed { Ok(()) } else { Err(Errno::ACCESS.into()) }
 }
@@ -21,6 +23,12 @@ pub fn listen(limits: &Limits, socket: OwnedFd, backlog: i32) -> io::Result<()> 
     let socket = TcpListener::from(socket);
     permit(limits.listen.contains(&socket.local_addr()?.port()))?;
     Ok(net::listen(&socket, backlog)?)
+}
+
+/// The enclave could disconnect the socket, but Landlock keeps it from connecting again.
+pub fn connect(limits: &Limits, reach: &Reach, socket: OwnedFd, to: SocketAddr) -> io::Result<()> {
+    permit(limits.connect.contains(&to.port()) && reach.allows(to))?;
+    Ok(net::connect(socket, &to)?)
 }
 
 /// Only a socket that is connected is handed over, for that cannot be aimed elsewhere.

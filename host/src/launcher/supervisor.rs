@@ -70,7 +70,7 @@ impl Supervisor {
             }
             let mut pause = Duration::ZERO;
             if ending.phase != Phase::Restarting || since.elapsed() < FIRST_DELAY {
-                eprintln!("donjon: {name} {}; starting it again", ending.how);
+                crate::log(format_args!("donjon: {name} {}; starting it again", ending.how));
                 delay = if since.elapsed() > STEADY {
                     FIRST_DELAY
                 } else {
@@ -87,7 +87,7 @@ impl Supervisor {
                 drop(state);
                 match boot() {
                     Ok(instance) => break instance,
-                    Err(error) => eprintln!("donjon: {name}: {error}"),
+                    Err(error) => crate::log(format_args!("donjon: {name}: {error}")),
                 }
                 pause = LONGEST_DELAY;
             };

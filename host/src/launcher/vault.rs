@@ -21,7 +21,10 @@ const OPEN_FILES: usize = 8;
 const PREALLOCATION: u64 = 256 << 10;
 /// Freeing a file's blocks can take a millisecond for each megabyte.
 const SLOW_TO_FREE: u64 = 8 << 20;
+/// The spare through which a file is replaced. It holds zeros in between.
 const DRAFT: &str = "draft.tmp";
+/// By how much a replacement may pass the quota, so that grants and audit entries are still sealed.
+const OVERDRAFT: u64 = 256 << 10;
 
 /// Disk space that several folders share.
 pub struct Quota {
@@ -39,8 +42,11 @@ impl Quota {
     }
 
     pub fn take(&self, bytes: u64) -> io::Result<()> {
-        let fits =
-            |used: u64| used.checked_add(bytes).filter(|sum| bytes == 0 || *sum <= self.limit);
+        self.take_within(self.limit, bytes)
+    }
+
+    fn take_within(&self, limit: u64, bytes: u64) -> io::Result<()> {
+        let fits = |used: u64| used.checked_add(bytes).filter(|sum| bytes == 0 || *sum <= limit);
         let taken = self.used.fetch_update(Relaxed, Relaxed, fits);
         taken.map(drop).map_err(|_| rustix::io::Errno::DQUOT.into())
     }
@@ -117,19 +123,7 @@ impl Vault {
                 file.set_len(length)?;
                 if is_new { self.folder.sync_all()? } else { file.sync_data()? }
             }
-            Ask::Replace { file, bytes } => {
-                let before = self.sizes.get(&file).copied();
-                self.account(&file, before.unwrap_or(0).max(bytes.len() as u64))?;
-                let draft = self.path.join(DRAFT);
-                let written = options().truncate(true).open(&draft).and_then(|draft| {
-                    draft.write_all_at(&bytes, 0)?;
-                    draft.sync_data()
-                });
-                let replaced = written.and_then(|()| fs::rename(draft, self.path.join(&file)));
-                self.open.remove(&file);
-                self.recount(&file);
-                replaced.and_then(|()| self.folder.sync_all())?;
-            }
+            Ask::Replace { file, bytes } => self.replace(&file, &bytes)?,
             Ask::Remove { file } => self.remove(&file)?,
             Ask::Space => {
                 let disk = rustix::fs::fstatvfs(&self.folder)?;
@@ -163,6 +157,27 @@ impl Vault {
             writeback::release(self.file(name)?, offset, bytes.len() as u64);
         }
         written.inspect_err(|_| self.recount(name))
+    }
+
+    /// It needs no new space on the disk.
+    fn replace(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        let (draft, path) = (self.path.join(DRAFT), self.path.join(check(name)?));
+        let size = |path: &Path| path.metadata().map_or(0, |file| file.len());
+        self.account(name, self.sizes.get(name).copied().unwrap_or(0))?;
+        let (before, growth) = (size(&draft) + size(&path), bytes.len() as u64);
+        let growth = growth.saturating_sub(size(&draft));
+        let taken = self.quota.take_within(self.quota.limit.saturating_add(OVERDRAFT), growth);
+        taken.inspect_err(|_| self.recount(name))?;
+        let replaced = donjon_home::reserve::replace_through(&draft, &path, bytes);
+        self.quota.give_back((before + growth).saturating_sub(size(&draft) + size(&path)));
+        self.open.remove(name);
+        self.sizes.insert(name.into(), size(&path));
+        self.recount(name);
+        replaced.and_then(|()| self.folder.sync_all())?;
+        // The version before may hold a key under a wrap that this one has given up.
+        let blank = vec![0; size(&draft) as usize];
+        let _ = options().open(&draft).and_then(|draft| draft.write_all_at(&blank, 0));
+        Ok(())
     }
 
     /// Blocks are freed with the last descriptor, which for a large file a thread closes.

@@ -106,7 +106,7 @@ impl Built {
 pub fn run(plan: &Plan, cgroup: &Cgroup, keeper: &Channel) -> ! {
     let Err(error) = enter(plan, cgroup, keeper);
     if keeper.send(&Report::Failed(error.to_string()), &[]).is_err() {
-        eprintln!("{error}");
+        crate::log(error);
     }
     std::process::exit(126)
 }

@@ -25,7 +25,7 @@ pub fn run_if_asked() {
     let Err(error) = run() else { std::process::exit(0) };
     let failed = Event::Failed(error.to_string());
     if Uplink::from_standard_input().and_then(|launcher| launcher.send(&failed, &[])).is_err() {
-        eprintln!("{error}");
+        crate::log(error);
     }
     std::process::exit(126)
 }

@@ -7,6 +7,7 @@ mod orders;
 mod rules;
 mod runs;
 mod uploads;
+mod users;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -21,7 +22,8 @@ use donjon_protocol::identity::{Identity, Limits};
 use donjon_protocol::network::Ports;
 use parking_lot::{Mutex, RwLock};
 
-pub use rules::{Rules, parse_users};
+pub use rules::Rules;
+pub use users::{Users, parse_users};
 
 use self::account::Account;
 use crate::launcher::{Launcher, Reach};
@@ -37,6 +39,8 @@ pub struct Server {
     /// Held for writing while trees that nobody claims are removed from the cache.
     evicting: RwLock<()>,
     closing: AtomicBool,
+    /// What the log has said of the file of users.
+    user_problems: Mutex<BTreeSet<String>>,
     counters: metrics::Counters,
     _lock: File,
     _reserved_name: Option<std::os::fd::OwnedFd>,
@@ -46,9 +50,9 @@ impl Server {
     /// Brings back the enclaves that were running, and takes connections.
     pub fn start(launcher: Launcher, rules: Rules, listener: TcpListener) -> Result<Arc<Self>> {
         let own_port = listener.local_addr().ok().map(|it| it.port());
-        let peers = Reach::Offered { connect: rules.connect.clone(), own_port };
-        let launcher = Launcher { is_shared: true, peers, ..launcher };
-        let users = rules::read_users(&rules.users)?;
+        let Rules { connect, unchecked, .. } = rules.clone();
+        let reach = Reach::Offered { connect, unchecked, own_port };
+        let launcher = Launcher { is_shared: true, reach, ..launcher };
         let folder = launcher.home.users();
         donjon_home::make_folder(&folder)?;
         let lock = File::open(&folder).at("open", &folder)?;
@@ -64,13 +68,14 @@ impl Server {
             listeners,
             evicting,
             closing,
+            user_problems: Mutex::default(),
             counters,
             _lock: lock,
             _reserved_name: crate::gramine::reserve_quoting_service_name(),
         });
-        for user in users {
-            server.resume_all(user)?;
-        }
+        let (users, follower) = (server.read_users()?, server.clone());
+        users.iter().try_for_each(|user| server.resume_all(*user))?;
+        crate::spawn("users", move || follower.follow_users(users))?;
         lobby::serve(listener.into(), server.clone())?;
         Ok(server)
     }
@@ -79,20 +84,7 @@ impl Server {
     pub fn shut_down(&self) {
         self.closing.store(true, Relaxed);
         let accounts = self.accounts.lock().clone();
-        std::thread::scope(|scope| {
-            for account in accounts.values() {
-                let running = std::mem::take(&mut *account.running.lock());
-                for run in running.runs.into_iter().chain(running.spare) {
-                    scope.spawn(move || {
-                        run.instance.abort(Fault::host("the server is shutting down"))
-                    });
-                }
-                running
-                    .named
-                    .into_values()
-                    .for_each(|named| drop(scope.spawn(move || named.stop())));
-            }
-        });
+        end_all(accounts.values(), &Fault::host("the server is shutting down"));
     }
 
     fn account(&self, user: PublicKey) -> Result<Arc<Account>> {
@@ -119,7 +111,7 @@ impl Server {
         if identity.limits.memory < 1 << 20 {
             return Err(Fault::limit("the bundle's memory limit is under 1M").into());
         }
-        self.rules.check_ports(&identity.limits)?;
+        self.rules.check_ports(identity)?;
         account.running.lock().check_room(&self.rules, identity)?;
         self.claim_ports(user, &identity.limits)
     }
@@ -142,6 +134,19 @@ impl Server {
         listeners.extend(wanted.into_iter().map(|port| (port, user)));
         Ok(())
     }
+}
+
+/// The named enclaves keep their labels, and so can be resumed.
+fn end_all<'a>(accounts: impl Iterator<Item = &'a Arc<Account>>, why: &Fault) {
+    std::thread::scope(|scope| {
+        for account in accounts {
+            let running = std::mem::take(&mut *account.running.lock());
+            for run in running.runs.into_iter().chain(running.spare) {
+                scope.spawn(move || run.instance.abort(why.clone()));
+            }
+            running.named.into_values().for_each(|named| drop(scope.spawn(move || named.stop())));
+        }
+    });
 }
 
 /// Each port by itself.

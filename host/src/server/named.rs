@@ -29,7 +29,7 @@ impl Server {
         crate::spawn("resume", move || {
             for name in names {
                 if let Err(error) = server.resume(user, &account, &name) {
-                    eprintln!("donjon: cannot resume {name} of {user}: {error}");
+                    crate::log(format_args!("donjon: cannot resume {name} of {user}: {error}"));
                 }
             }
             account.resuming.store(false, Relaxed);

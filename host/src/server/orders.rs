@@ -14,8 +14,8 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Name;
 use donjon_protocol::lobby::{Response, Standing, Task};
 
+use super::Server;
 use super::account::Account;
-use super::{Server, rules};
 use crate::bundle::{Label, MAX_LABEL};
 use crate::lobby::{self, Desk, Timed};
 use crate::resident::LABEL;
@@ -56,10 +56,8 @@ impl Desk for Server {
         task: Task,
         client: &TcpStream,
     ) -> std::result::Result<Option<Response>, Fault> {
-        // Read each time, so that a change needs no restart. A file that is broken admits nobody.
-        let users =
-            rules::read_users(&self.rules.users).inspect_err(|error| eprintln!("donjon: {error}"));
-        if !users.is_ok_and(|users| users.contains(&user)) {
+        // Read each time, so that a change counts at once.
+        if !self.read_users().is_ok_and(|users| users.contains(&user)) {
             self.counters.unknown_users.fetch_add(1, Relaxed);
             return Err(Fault::refused(format!(
                 "{user} is not a user of this server; its operator adds that line to the users file"

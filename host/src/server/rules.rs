@@ -1,15 +1,11 @@
 //! Who may use a server, and how much of it.
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::identity::Limits;
+use donjon_protocol::identity::{Identity, Platform};
 use donjon_protocol::network::{Destination, Ports};
-
-use crate::{Error, Result};
 
 /// Each quota is for each user.
 #[derive(Clone, Debug)]
@@ -25,10 +21,13 @@ pub struct Rules {
     pub time: Duration,
     pub listen: Vec<Ports>,
     pub connect: Vec<Destination>,
+    /// The ports that an enclave of one process may connect to at any address.
+    pub unchecked: Vec<Ports>,
 }
 
 impl Rules {
-    pub(super) fn check_ports(&self, limits: &Limits) -> std::result::Result<(), Fault> {
+    pub(super) fn check_ports(&self, identity: &Identity) -> Result<(), Fault> {
+        let limits = &identity.limits;
         limits.check_rule_counts().map_err(|error| Fault::limit(error.to_string()))?;
         let refuse = |option: String| {
             Err(Fault::limit(format!(
@@ -41,27 +40,17 @@ impl Rules {
         {
             return refuse(format!("--allow-listen {rule}"));
         }
-        if let Some(rule) = limits.connect_rules().find(|it| !it.is_within(&self.connect)) {
+        let names_only_ports = identity.platform == Platform::Sgx || !identity.kind.runs_code();
+        let specific: Vec<_> =
+            self.connect.iter().filter(|it| it.addresses.is_specific()).cloned().collect();
+        let is_offered = |rule: &Destination| match () {
+            () if names_only_ports => rule.ports.is_within(self.connect.iter().map(|it| it.ports)),
+            () if rule.addresses.is_loopback() => rule.is_within(&specific),
+            () => rule.is_within(&self.connect),
+        };
+        if let Some(rule) = limits.connect_rules().find(|it| !is_offered(it)) {
             return refuse(format!("--allow-connect {rule}"));
         }
         Ok(())
     }
-}
-
-pub(super) fn read_users(path: &Path) -> Result<BTreeSet<PublicKey>> {
-    let text = donjon_home::read_text(path)?;
-    parse_users(&text).map_err(|problem| Error::Unusable(format!("{}, {problem}", path.display())))
-}
-
-/// A key on each line. What follows it, or a `#`, is a comment.
-pub fn parse_users(text: &str) -> std::result::Result<BTreeSet<PublicKey>, String> {
-    if text.lines().any(|line| line.trim_end().contains('\r')) {
-        return Err("lines end in a lone carriage return; save it with line feeds".into());
-    }
-    let lines = (1..).zip(text.trim_start_matches('\u{feff}').lines());
-    let keys = lines.filter_map(|(number, line)| {
-        let key = line.split('#').next()?.split_whitespace().next()?;
-        Some(key.parse().map_err(|error| format!("line {number}: {error}")))
-    });
-    keys.collect()
 }

@@ -28,6 +28,19 @@ pub enum Addresses {
 }
 
 impl Addresses {
+    /// Whether it is one host, or part of the loopback, and no network that just happens to hold it.
+    pub fn is_specific(&self) -> bool {
+        match self {
+            Self::Any => false,
+            Self::Host(_) => true,
+            Self::Network(it) => it.prefix == width(it.address) || self.is_loopback(),
+        }
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        matches!(self, Self::Network(it) if it.address.is_loopback())
+    }
+
     pub(super) fn contains(
         &self,
         address: IpAddr,

@@ -3,6 +3,7 @@
 //! `DONJON_BIN` names the command, by default `target/release/donjon`. `DONJON_TEST_PLATFORM` is
 //! `process` (the default), `gramine` or `hardware`, and decides how every enclave is launched.
 
+mod disk;
 mod machine;
 pub mod manual;
 mod namespaces;
@@ -16,6 +17,7 @@ mod sockets;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub use disk::SmallDisk;
 pub use machine::{Daemon, Machine};
 pub use namespaces::Namespaces;
 pub use networks::{Entered, Networks};

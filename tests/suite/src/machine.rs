@@ -171,6 +171,15 @@ impl Machine {
         all.as_array().unwrap().iter().find(|it| it["name"] == name).cloned().unwrap_or_default()
     }
 
+    /// Has the host refuse every change to a named enclave's root, until the result is dropped.
+    pub fn refuse_writes(&self, name: &str) -> tempfile::TempDir {
+        let sealed = self.home().join(format!("enclaves/{name}/sealed"));
+        eventually("the root's spare is out of the way", || {
+            let _ = fs::remove_file(sealed.join("draft.tmp"));
+            tempfile::Builder::new().prefix("draft.tmp").rand_bytes(0).tempdir_in(&sealed).ok()
+        })
+    }
+
     /// Of a named enclave's process, once it has one.
     pub fn pid(&self, name: &str) -> u32 {
         eventually("the enclave has a process", || self.standing(name)["pid"].as_u64()) as u32

@@ -184,6 +184,16 @@ impl Access {
         self.holds(caller, |permit| Operation::ON_KEYS.iter().any(|it| permit.covers(*it, label)))
     }
 
+    /// Whether neither the grant nor the pin needs a wildcard for the module of this function.
+    pub fn names_module(&self, caller: &Caller, function: &str) -> bool {
+        let names = |pattern: &String| {
+            pattern.split_once(':').is_some_and(|(module, _)| !module.contains('*'))
+                && grant::matches(pattern, function)
+        };
+        self.holds(caller, |it| it.operation == Operation::Call && names(&it.pattern))
+            && self.identity.pin.as_ref().is_none_or(|pin| pin.functions.iter().any(names))
+    }
+
     /// The patterns of the functions that this key may call.
     pub fn callable(&self, key: &PublicKey) -> Vec<String> {
         let grants = self.grants.read();
@@ -222,16 +232,18 @@ impl Access {
         Ok(())
     }
 
-    /// Takes effect at once, even if the host then fails to write it.
     pub fn revoke(&self, store: &Store, caller: &Name) -> Result<(), Fault> {
-        let mut grants = self.grants.write();
-        if !store.value::<Vec<Grant>>(GRANTS)?.iter().any(|grant| grant.caller == *caller) {
+        let mut current = self.grants.write();
+        let mut grants = current.clone();
+        grants.retain(|grant| grant.caller != *caller);
+        if grants.len() == current.len() {
             return Err(Fault::failed(format!(
                 "`{caller}` has no grant; `donjon grants` lists them"
             )));
         }
-        grants.retain(|grant| grant.caller != *caller);
-        save(store, &grants)
+        save(store, &grants)?;
+        *current = grants;
+        Ok(())
     }
 }
 

@@ -89,20 +89,20 @@ impl Enclave {
         roster.member(self.identity.name.as_ref()?)
     }
 
-    /// `edit` gives whether there is a change. That holds at once, even if it is not written.
+    /// `edit` gives whether there is a change, which holds only once it is written.
     fn amend(&self, edit: impl FnOnce(&mut Membership) -> bool) -> Result<(), Fault> {
         let (store, _one_at_a_time) = (self.store()?, self.cluster.changing.lock());
         let mut membership = self.cluster.membership.read().clone();
         if !edit(&mut membership) {
             return Ok(());
         }
-        self.assume(membership.clone())?;
-        let written = store.commit(|change| {
+        store.commit(|change| {
             change.set(MEMBERSHIP, &membership);
             Ok(())
-        });
+        })?;
+        self.assume(membership)?;
         self.announce_roster();
-        written
+        Ok(())
     }
 
     pub(crate) fn enrol(&self) -> Result<Credentials, Fault> {
@@ -139,8 +139,7 @@ impl Enclave {
         self.amend(|membership| {
             let known = membership.roster.as_ref().and_then(|it| it.verify(owner).ok());
             let is_taken = match known.filter(|known| known.cluster == roster.cluster) {
-                // The owner's repeats a write that may have failed.
-                Some(known) => roster.serial > known.serial || from_owner && roster == known,
+                Some(known) => roster.serial > known.serial,
                 None => from_owner,
             };
             if is_taken {

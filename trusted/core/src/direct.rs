@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 
 use crate::Enclave;
 use crate::access::Caller;
+use crate::audit::Act;
 use crate::link::Link;
 
 /// What the workload's process needs to serve one connection.
@@ -58,7 +59,7 @@ impl Enclave {
 
     /// A socket goes to the caller whatever the answer, since the caller waits for one.
     pub(crate) fn open_direct(
-        &self,
+        &'static self,
         caller: &Caller,
         link: &Arc<Link>,
         client: PublicKey,
@@ -71,6 +72,7 @@ impl Enclave {
             return Err(Fault::failed("this session can have no direct connection"));
         };
         let _boot = self.wait_until_callable()?;
+        self.note_ahead(caller, "direct", "")?;
         let (id, key) = (self.directs.last_id.fetch_add(1, Relaxed), Secret::random());
         // A revocation either finds the connection here, or has taken the permits away before.
         let mut open = self.directs.open.lock();
@@ -111,8 +113,8 @@ impl Enclave {
     pub fn note_direct(&self, id: u64, function: &str, count: u32, allowed: bool) {
         let caller = self.directs.open.lock().get(&id).map(|(caller, _)| caller.clone());
         if let Some(caller) = caller {
-            self.audit.note_many(caller.name(), "call", function, allowed, count.into());
-            let _ = self.unsealed.try_send(());
+            let act = Act { caller: caller.name(), operation: "call", target: function, allowed };
+            self.note_many(act, count.into());
         }
     }
 

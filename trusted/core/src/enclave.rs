@@ -12,7 +12,7 @@ use donjon_protocol::text::Escaped;
 use parking_lot::Mutex;
 
 use crate::access::Access;
-use crate::audit::Audit;
+use crate::audit::{self, Audit};
 use crate::cluster::Cluster;
 use crate::direct::Directs;
 use crate::folder::Folder;
@@ -113,7 +113,7 @@ impl Enclave {
             gate,
             seats,
             access: Access::new(&identity),
-            audit: Audit::default(),
+            audit: Audit::new(audit::JOURNAL_SIZE),
             logs: Logs::default(),
             store: OnceLock::new(),
             lowest_cpusvn: OnceLock::new(),

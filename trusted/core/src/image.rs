@@ -79,12 +79,8 @@ pub trait Image: Sync {
         responder.respond(Err(lacks("has no functions to call")));
     }
 
-    /// The request has been permitted. The caller may learn only of labels that are `visible`.
-    fn key(
-        &self,
-        _request: KeyRequest,
-        _visible: &dyn Fn(&str) -> bool,
-    ) -> Result<KeyAnswer, Fault> {
+    /// The request has been permitted.
+    fn key(&self, _request: KeyRequest, _user: &KeyUser) -> Result<KeyAnswer, Fault> {
         Err(lacks("holds no keys"))
     }
 
@@ -152,6 +148,17 @@ pub struct Call {
     pub may_run_code: bool,
     #[n(3)]
     pub timeout: Option<Duration>,
+    /// Whether only a wildcard permits the call. That covers none of the runtime's own modules.
+    #[n(4)]
+    pub own_code_only: bool,
+}
+
+/// What a key store needs of the core to serve one request.
+pub struct KeyUser<'a> {
+    /// Whether the caller may know of the key with this label.
+    pub sees: &'a dyn Fn(&str) -> bool,
+    /// To be called once the key is found, and before it signs or decrypts.
+    pub record_use: &'a dyn Fn() -> Result<(), Fault>,
 }
 
 /// Answers one call, from any thread.

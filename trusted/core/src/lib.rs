@@ -6,7 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod access;
-mod audit;
+pub mod audit;
 mod cluster;
 mod deploy;
 mod direct;
@@ -22,6 +22,7 @@ mod network;
 mod peers;
 mod progress;
 mod replica;
+mod requester;
 mod run;
 mod sealer;
 mod seats;
@@ -38,10 +39,11 @@ use donjon_protocol::fault::Fault;
 
 pub use direct::{Admission, DirectCalls};
 pub use enclave::{Enclave, enclave, main, started};
-pub use image::{Call, Deployment, Image, Parts, Responder};
+pub use image::{Call, Deployment, Image, KeyUser, Parts, Responder};
 pub use inbox::Inbox;
 pub use link::Link;
 pub use peers::{ClusterEvent, Peer};
+pub use requester::Requester;
 pub use seats::{Allowance, Lease};
 pub use services::Service;
 pub use supervision::Sandbox;

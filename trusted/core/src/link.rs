@@ -1,6 +1,6 @@
 //! One established TLS connection. One thread reads it; any thread may send.
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -124,5 +124,11 @@ impl Link {
 
     pub fn close(&self) {
         self.channel.close();
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.channel.socket().as_fd()
     }
 }

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use donjon_protocol::control::{Ask, Reply};
+use rustix::io::Errno;
 
 use crate::Enclave;
 
@@ -31,6 +32,15 @@ impl Enclave {
     ) -> io::Result<()> {
         self.platform.bind(&self.host, socket, address)?;
         self.listen(socket, backlog).unwrap_or_else(|| Ok(rustix::net::listen(socket, backlog)?))
+    }
+
+    /// A server does not let an enclave connect by itself, since it could not check the address.
+    pub fn connect(&self, socket: BorrowedFd, address: SocketAddr) -> Result<(), Errno> {
+        match rustix::net::connect(socket, &address) {
+            Err(Errno::ACCESS) => (self.platform.connect(&self.host, socket, address))
+                .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO)),
+            connected => connected,
+        }
     }
 
     /// Connects to one of the host's sockets that was measured. The result does not block.

@@ -3,10 +3,12 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
+use donjon_protocol::audit::ENCLAVE;
 use donjon_protocol::fault::Fault;
 
 use crate::Enclave;
 use crate::access::Caller;
+use crate::audit::Act;
 
 /// How long logs, audit entries and unsynced writes wait in memory before they are sealed.
 const SEALING_DELAY: Duration = Duration::from_secs(1);
@@ -38,14 +40,35 @@ impl Enclave {
         let _ = self.store.get().map(|store| self.audit.flush(store));
     }
 
+    pub(crate) fn close_audit(&self) {
+        // What cannot be sealed now is covered by the entries in advance.
+        let _ = self.store.get().map(|store| self.audit.close(store));
+    }
+
     pub(crate) fn note(&self, caller: &Caller, operation: &str, target: &str, allowed: bool) {
-        self.audit.note(caller.name(), operation, target, allowed);
-        let _ = self.unsealed.try_send(());
+        self.note_many(Act { caller: caller.name(), operation, target, allowed }, 1);
     }
 
     pub(crate) fn note_own(&self, operation: &str, target: &str) {
-        self.audit.note("(enclave)", operation, target, true);
+        self.note_many(Act { caller: ENCLAVE, operation, target, allowed: true }, 1);
+    }
+
+    pub(crate) fn note_many(&self, act: Act, times: u64) {
+        self.audit.note(self.store.get(), act, times);
         let _ = self.unsealed.try_send(());
+    }
+
+    /// For a use that no kill may hide. If this fails, the use must not be made.
+    pub(crate) fn note_ahead(
+        &'static self,
+        caller: &Caller,
+        operation: &str,
+        target: &str,
+    ) -> Result<(), Fault> {
+        let act = Act { caller: caller.name(), operation, target, allowed: true };
+        let noted = self.audit.note_ahead(self.store()?, act);
+        let _ = self.unsealed.try_send(());
+        noted.inspect_err(|_| self.note(caller, operation, target, false))
     }
 
     /// Adds a line of Donjon's own to the log.

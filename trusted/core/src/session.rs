@@ -1,5 +1,6 @@
 //! One attested session: evidence first, then requests.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use donjon_protocol::cluster::ClusterAnswer;
@@ -18,7 +19,7 @@ use crate::link::Link;
 use crate::seats::Lease;
 use crate::store::Store;
 use crate::supervision::Restart;
-use crate::{Call, Enclave, Responder, deploy, logs, replica, run, unlock};
+use crate::{Call, Enclave, KeyUser, Requester, Responder, deploy, logs, replica, run, unlock};
 
 const ENDORSEMENT: &str = "endorsement";
 
@@ -39,6 +40,7 @@ impl Session {
     }
 
     pub fn serve(mut self, binding: &Binding) {
+        Requester::serve(self.link.clone());
         if let Err(fault) = self.greet(binding).and_then(|()| self.converse()) {
             self.inbox.refuse(fault);
         }
@@ -97,6 +99,11 @@ impl Session {
                 | Request::Grants
                 | Request::Direct(_)
         );
+        // The owner's calls go on while the host takes no writes, for they may be what frees space.
+        let is_owner = matches!(self.caller, Caller::Owner(_));
+        if verdict.is_ok() && matches!(request, Request::Call { .. }) && !is_owner {
+            return self.enclave.note_ahead(&self.caller, rule.operation, rule.target);
+        }
         if verdict.is_err() || !(routine || matches!(request, Request::Key(_))) {
             self.enclave.note(&self.caller, rule.operation, rule.target, verdict.is_ok());
         }
@@ -157,7 +164,7 @@ impl Session {
                 return Ok(None);
             }
             Request::Audit => {
-                enclave.flush_audit();
+                enclave.count_direct_calls();
                 let send = |batch| self.link.stream(id, Answer::AuditBatch(batch));
                 Answer::AuditEnd(enclave.signer.sign(&enclave.audit.read(enclave.store()?, send)?))
             }
@@ -192,7 +199,18 @@ impl Session {
         enclave.wait_until_booted()?;
         let rule = access::key_rule(&request);
         let (operation, label) = (rule.operation, rule.target.to_owned());
-        let answer = enclave.image.key(request, &|label| enclave.access.sees(caller, label));
+        let is_noted = Cell::new(false);
+        let user = KeyUser {
+            sees: &|label| enclave.access.sees(caller, label),
+            record_use: &|| {
+                is_noted.set(true);
+                enclave.note_ahead(caller, operation, &label)
+            },
+        };
+        let answer = enclave.image.key(request, &user);
+        if is_noted.get() {
+            return answer;
+        }
         let target = match &answer {
             Ok(KeyAnswer::Key(None)) | Err(Fault { kind: FaultKind::Missing, .. }) => "*",
             _ if enclave.identity.kind.runs_code() => "*",
@@ -226,8 +244,15 @@ impl Session {
             ]
         });
         let may_run_code = matches!(self.caller, Caller::Owner(_)) && !pinned;
+        let own_code_only = !enclave.access.names_module(&self.caller, &function);
         let link = self.link.clone();
+        let unchecked = own_code_only.then(|| (self.caller.clone(), function.clone()));
         let responder = Responder::new(move |result| {
+            if let (Err(Fault { kind: FaultKind::Refused, .. }), Some((caller, function))) =
+                (&result, unchecked)
+            {
+                enclave.note(&caller, "call", &function, false);
+            }
             let answer = result.map_or_else(Answer::Fault, |value| {
                 let receipt = receipt.map(|mut subjects| {
                     subjects.push((Subject::Output, result_digest(&value)));
@@ -239,7 +264,8 @@ impl Session {
             link.release_when_flushed(lease);
         });
         let timeout = enclave.identity.limits.timeout;
-        enclave.image.call(Call { function, arguments, may_run_code, timeout }, responder);
+        let call = Call { function, arguments, may_run_code, timeout, own_code_only };
+        enclave.image.call(call, responder);
         Ok(())
     }
 }

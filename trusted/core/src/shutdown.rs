@@ -65,6 +65,7 @@ impl Enclave {
         let phase = self.ending.get().copied().unwrap_or(Phase::Stopped);
         self.note_own("exit", phase.name());
         let _ = self.flush();
+        self.close_audit();
         self.report(phase);
         self.say_farewell(&Fault::interrupted(format!("the enclave is {}", phase.name())));
         self.image.terminate(0)
@@ -77,6 +78,7 @@ impl Enclave {
         self.remark(&fault.message);
         self.note_own("exit", &fault.message);
         let _ = self.flush();
+        self.close_audit();
         self.image.terminate(1)
     }
 

@@ -12,7 +12,7 @@ mod wiping;
 
 use std::sync::Arc;
 
-use donjon_core::Enclave;
+use donjon_core::{Enclave, KeyUser};
 use donjon_protocol::encoding::Bytes;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Platform;
@@ -56,20 +56,18 @@ impl Keystore {
         Ok(self.shelf.record(&label.into())?.info)
     }
 
-    /// `visible` says which labels the caller may know of. No lock is held while a key works or
-    /// is generated.
-    pub fn serve(
-        &self,
-        request: KeyRequest,
-        visible: &dyn Fn(&str) -> bool,
-    ) -> Result<KeyAnswer, Fault> {
+    /// No lock is held while a key works or is generated.
+    pub fn serve(&self, request: KeyRequest, user: &KeyUser) -> Result<KeyAnswer, Fault> {
+        let visible = user.sees;
+        let use_key =
+            |key: &KeyRef| self.shelf.ready(key).and_then(|it| (user.record_use)().map(|()| it));
         let described = |info| KeyAnswer::Key(Some(Box::new(info)));
         Ok(match request {
             KeyRequest::Sign { key, scheme, input } => {
-                KeyAnswer::Signature(self.shelf.ready(&key)?.key.sign(scheme, &input)?.into())
+                KeyAnswer::Signature(use_key(&key)?.key.sign(scheme, &input)?.into())
             }
             KeyRequest::Decrypt { key, padding, ciphertext } => {
-                let ready = self.shelf.ready(&key)?;
+                let ready = use_key(&key)?;
                 if padding == Padding::Pkcs1 && !ready.pkcs1_decrypt {
                     return Err(Fault::refused(format!(
                         "the key `{}` decrypts only OAEP; PKCS#1 v1.5 is for keys that were \

@@ -53,6 +53,11 @@ pub trait Platform: Send + Sync {
         Ok(rustix::net::bind(socket, &address)?)
     }
 
+    /// Has the host connect a socket that the enclave may not connect itself.
+    fn connect(&self, _: &Host, _socket: BorrowedFd, _address: SocketAddr) -> io::Result<()> {
+        Err(rustix::io::Errno::ACCESS.into())
+    }
+
     /// Connects to a UNIX socket of the host's.
     fn dial(&self, _: &Host, _path: &str) -> io::Result<OwnedFd> {
         Err(io::ErrorKind::Unsupported.into())

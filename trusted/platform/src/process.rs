@@ -43,6 +43,10 @@ impl Platform for Process {
         host.ask_about(socket, &Ask::Bind(address)).map(drop)
     }
 
+    fn connect(&self, host: &Host, socket: BorrowedFd, address: SocketAddr) -> io::Result<()> {
+        host.ask_about(socket, &Ask::Connect(address)).map(drop)
+    }
+
     fn dial(&self, host: &Host, path: &str) -> io::Result<OwnedFd> {
         host.ask_for_socket(&Ask::Dial(path.into()))
     }

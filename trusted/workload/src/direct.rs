@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use donjon_channel::{Channel, Ring, descriptor};
-use donjon_core::{Admission, Allowance, Call, Image, Inbox, Link, Responder};
+use donjon_core::{Admission, Allowance, Call, Image, Inbox, Link, Requester, Responder};
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::encoding::Deframer;
 use donjon_protocol::fault::Fault;
@@ -80,6 +80,7 @@ impl Connection {
     ) -> io::Result<()> {
         let link = shake_hands(self.socket.try_clone()?, admission)?;
         let link = self.link.get_or_init(|| link);
+        Requester::serve(link.clone());
         link.send(0, Answer::Done);
         let mut inbox = Inbox::new(link.clone(), allowance, true);
         let timeout = crate::identity().limits.timeout;
@@ -107,7 +108,9 @@ impl Connection {
                 link.send(id, result.map_or_else(Answer::Fault, |it| Answer::Returned(it, None)));
                 link.release_when_flushed(lease);
             });
-            image.call(Call { function, arguments, may_run_code: false, timeout }, responder);
+            let call =
+                Call { function, arguments, may_run_code: false, timeout, own_code_only: true };
+            image.call(call, responder);
         };
         inbox.refuse(fault);
         Ok(())

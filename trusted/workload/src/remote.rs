@@ -5,7 +5,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
 
-use donjon_core::{Image, Responder, Service};
+use donjon_core::{Image, Requester, Responder, Service};
 use donjon_protocol::encoding::read_frame;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::{Envelope, Stream};
@@ -81,15 +81,16 @@ impl Core {
 
 /// Requests are carried out in their order. Only a call may be answered later.
 fn serve(image: &'static dyn Image, requests: OwnedFd) -> io::Result<()> {
-    let socket = Arc::new((UnixStream::from(requests), Mutex::new(())));
-    let mut reader = BufReader::new(&socket.0);
+    let requests = Arc::new(UnixStream::from(requests));
+    // The core closes its half when the client that a request is for has gone.
+    Requester::serve(requests.clone());
+    let (mut reader, socket) = (BufReader::new(&*requests), Arc::new(Mutex::new(requests.clone())));
     loop {
         let Envelope { id, body: request } = read_frame(&mut reader, UNLIMITED)?;
         let socket = socket.clone();
         let responder = Responder::new(move |body: Outcome| {
-            let _whole = socket.1.lock();
             // If the core has gone, this process is about to be killed.
-            let _ = socket::send(&socket.0, &Envelope { id, body });
+            let _ = socket::send(&socket.lock(), &Envelope { id, body });
         });
         let done = |()| Value::Null;
         let outcome = match request {

@@ -88,6 +88,9 @@ pub enum Command {
     Delete {
         /// The key, as `donjon key list` shows it
         label: String,
+        /// Do not ask, even at a terminal
+        #[arg(long, short)]
+        force: bool,
     },
 }
 

@@ -14,7 +14,8 @@ use super::arguments::New;
 use super::{Emitted, Store};
 use crate::Usage;
 use crate::commands::system;
-use crate::context::{Output, prompt, read_passphrase};
+use crate::context::{prompt, read_passphrase};
+use crate::output::Output;
 use crate::terminal::{self, notice};
 
 pub const MAX_FILE: u64 = 1 << 20;
@@ -117,11 +118,14 @@ pub fn public(store: &Store, label: &str, ssh: bool, out: Option<&Path>) -> Resu
 pub fn attest(store: &Store, label: &str, out: &Path) -> Result<()> {
     let (file, mut session) = (Output::open(out)?, store.session()?);
     let body = Body::Key(session.attest_key(label)?);
-    file.write(&Document { evidence: session.evidence().clone(), body }.to_json())?;
+    file.write(Document { evidence: session.evidence().clone(), body }.to_json())?;
     let event = format!("says that it generated `{label}`");
     crate::commands::lifecycle::announce(store.context, &store.name, &event, &session)
 }
 
-pub fn delete(store: &Store, label: &str) -> Result<()> {
+pub fn delete(store: &Store, label: &str, force: bool) -> Result<()> {
+    if !force && terminal::can_ask() {
+        terminal::confirm(&format!("Delete the key `{label}` from `{}`, for good?", store.name))?;
+    }
     announce(store, &store.change(|session| Ok(session.delete_key(label)?))?, "is deleted")
 }

@@ -5,9 +5,7 @@ mod certificates;
 mod keeping;
 mod using;
 
-use std::fs::File;
 use std::io::{IsTerminal, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
@@ -17,7 +15,6 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use donjon_client::cluster::any_replica;
 use donjon_client::record::Record;
 use donjon_client::{Caller, Opening, Session};
-use donjon_home::At;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::keys::{KeyInfo, KeyRef, KeyRequest, Scheme};
@@ -26,6 +23,7 @@ use serde_json::json;
 use super::lifecycle;
 use crate::cluster;
 use crate::context::Context;
+use crate::output::Output;
 
 pub fn run(context: &Context, arguments: Arguments) -> Result<()> {
     let store = &Store { context, name: arguments.store };
@@ -37,7 +35,7 @@ pub fn run(context: &Context, arguments: Arguments) -> Result<()> {
         Command::List => keeping::list(store),
         Command::Pub { label, ssh, out } => keeping::public(store, &label, ssh, out.as_deref()),
         Command::Attest { label, out } => keeping::attest(store, &label, &out),
-        Command::Delete { label } => keeping::delete(store, &label),
+        Command::Delete { label, force } => keeping::delete(store, &label, force),
         Command::Csr { label, dns, out } => {
             certificates::request(store, &label, dns, out.as_deref())
         }
@@ -100,15 +98,14 @@ impl Store<'_> {
 
     /// Writes a result to `out` or prints it. In JSON, it is the field `name`.
     fn emit(&self, name: &str, result: Emitted, out: Option<&Path>) -> Result<()> {
-        let (bytes, mode) = match result {
-            Emitted::Text(text) => (text.as_bytes(), 0o666),
-            Emitted::Bytes(bytes) => (bytes, 0o666),
-            Emitted::Secret(bytes) => (bytes, 0o600),
+        let bytes = match result {
+            Emitted::Text(text) => text.as_bytes(),
+            Emitted::Bytes(bytes) | Emitted::Secret(bytes) => bytes,
         };
-        if let Some(path) = out {
-            let file =
-                File::options().write(true).create(true).truncate(true).mode(mode).open(path);
-            return Ok(file.and_then(|mut file| file.write_all(bytes)).at("write", path)?);
+        match (out, result) {
+            (Some(path), Emitted::Secret(_)) => return Output::for_secret(path)?.write(bytes),
+            (Some(path), _) => return Output::for_public(path)?.write(bytes),
+            (None, _) => {}
         }
         if self.context.json {
             let value = match result {

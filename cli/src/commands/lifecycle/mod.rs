@@ -1,5 +1,6 @@
 //! The life of a named enclave, and the steps that its commands share.
 
+mod consent;
 mod start;
 mod stop;
 mod upgrade;

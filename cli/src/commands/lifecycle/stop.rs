@@ -20,7 +20,10 @@ pub fn stop(context: &Context, name: &Name) -> Result<()> {
     }
 }
 
-pub fn remove(context: &Context, name: &Name, forget: bool) -> Result<()> {
+pub fn remove(context: &Context, name: &Name, forget: bool, force: bool) -> Result<()> {
+    if !force {
+        super::consent::to_destroy_keys(context, name, record_or_hosted(context, name)?, forget)?;
+    }
     // Its state may live on in a copy, which must not come back as a member.
     let report = cluster::expel(context, name)?;
     let expelled = report.map_or(Ok(()), |mut report| {

@@ -98,6 +98,7 @@ pub fn pack(
     out: &Path,
     kind: Option<Kind>,
 ) -> Result<()> {
+    crate::output::keep_apart(Some(out), launch.pin.iter().chain(&launch.runtime))?;
     let mut record = match kind {
         None => Record::require(&context.home, name)?,
         Some(_) => Record::load(&context.home, name)?.unwrap_or_default(),

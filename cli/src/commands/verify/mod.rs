@@ -164,8 +164,8 @@ fn judge_document(attested: &Attested, document: &Document, claimed: &Claimed) -
             }
         }
         Body::Audit(batches, span) => {
-            verify_audit(attested, batches, span, None).map_err(Error::from)?;
-            let (entries, text) = super::access::entries(batches);
+            let span = verify_audit(attested, batches, span, None).map_err(Error::from)?;
+            let (entries, text) = super::access::entries(batches, &span);
             (report["entries"], appendix) = (entries, format!("\n\n{text}"));
         }
         Body::Receipt(receipt) => {

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use donjon_home::reserve;
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::grant::Grant;
 use donjon_protocol::identity::Name;
@@ -26,8 +27,8 @@ impl Enclave {
 
     pub(super) fn note_grants(&self, session: &mut Session) -> Result<()> {
         let (path, now) = (self.known_grants_path(), KnownGrants(session.grants()?));
-        if donjon_home::load(&path)?.as_ref() != Some(&now) {
-            donjon_home::save(&path, &now)?;
+        if reserve::load(&path)?.as_ref() != Some(&now) {
+            reserve::save(&donjon_home::lock_marks(&self.home)?, &path, &now)?;
         }
         Ok(())
     }
@@ -35,7 +36,7 @@ impl Enclave {
     /// For state that was just restored: revokes or replaces each grant that is not as this
     /// machine last saw it, and names those callers. A replica catches up from its cluster instead.
     pub fn reapply_grants(&self, session: &mut Session) -> Result<Vec<Name>> {
-        let known = donjon_home::load(&self.known_grants_path())?;
+        let known = reserve::load(&self.known_grants_path())?;
         let is_replica = roster_path(&self.home, &self.name).exists();
         let (Some(KnownGrants(known)), false) = (known, is_replica) else { return Ok(Vec::new()) };
         let stale = session.grants()?.into_iter().filter(|grant| !known.contains(grant));

@@ -1,5 +1,6 @@
 //! The owner's memory of how far the sealed state has come, by which a rollback is noticed.
 
+use donjon_home::reserve;
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::session::{Answer, Request, Status};
@@ -12,7 +13,7 @@ const MARK: &str = "mark";
 
 impl Enclave {
     pub(super) fn mark(&self) -> Result<Option<Mark>> {
-        Ok(donjon_home::load(&self.home.enclave(&self.name).join(MARK))?)
+        Ok(reserve::load(&self.home.enclave(&self.name).join(MARK))?)
     }
 
     pub(super) fn ask_status(
@@ -65,7 +66,7 @@ impl Enclave {
             }
             // The enclave has been removed meanwhile.
             None if known.is_some() => {}
-            _ => match donjon_home::save(&self.home.enclave(&self.name).join(MARK), mark) {
+            _ => match reserve::save(&lock, &self.home.enclave(&self.name).join(MARK), mark) {
                 Err(error) if may_stay && error.is_disk_full() => {}
                 saved => saved?,
             },
@@ -92,8 +93,8 @@ impl Enclave {
                 self.note_grants(session).map(|()| deployments)
             }
             _ => Err(Fault::host(
-                "the host takes no writes, so it could undo this change unnoticed; \
-                 repeat the command once it does",
+                "the change is made, but the host takes no more writes, so it could undo this \
+                 change unnoticed; repeat the command once it does",
             )
             .into()),
         }

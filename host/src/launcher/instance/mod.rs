@@ -72,7 +72,7 @@ impl Instance {
         let (door, notices) =
             Door::new(identity.platform == Platform::Sgx, setup.sandbox.is_none())
                 .step("make a socket")?;
-        let may_connect = !setup.plan.connect.is_empty();
+        let may_connect = setup.sandbox.is_none() && !identity.limits.connect.is_empty();
         let names = may_connect.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose();
         let names = names.step("open a port for name lookups")?;
         let resolver = names.as_ref().and_then(|it| Some(it.local_addr().ok()?.port()));
@@ -117,9 +117,10 @@ impl Instance {
                     await_first_ask(&link).step("hear from the enclave")?;
                 }
                 instance.serve_network(identity.limits.clone())?;
-                let peers = Peers::new(&identity, &launcher.peers);
+                let peers = Peers::new(&identity, &launcher.reach);
                 let service = Service {
                     peers,
+                    reach: launcher.reach.clone(),
                     identity,
                     key,
                     vault,

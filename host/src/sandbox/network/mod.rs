@@ -27,6 +27,7 @@ mod names;
 mod namespaces;
 mod netlink;
 mod notifications;
+mod offer;
 mod policy;
 mod ports;
 mod reactor;
@@ -45,6 +46,7 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit};
 
 pub use self::link::serve;
+pub use self::offer::{Routes, is_offered};
 pub use self::policy::Policy;
 use self::reactor::{Mailbox, Message};
 pub use self::sys::intercept;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use donjon_protocol::network::Transport;
 use parking_lot::Mutex;
 
-use super::Policy;
+use super::{Policy, Routes};
 use crate::dns;
 
 /// How long an address counts after a name was last seen to have it. Programs keep what they get.
@@ -34,29 +34,32 @@ pub enum Verdict {
 /// Shared by the relay and the name server.
 pub struct Names {
     policy: Arc<Policy>,
+    /// The host's.
+    routes: Routes,
     names: Mutex<BTreeMap<String, Name>>,
 }
 
 impl Names {
-    pub fn new(policy: Arc<Policy>) -> Self {
+    pub fn new(policy: Arc<Policy>, routes: Routes) -> Self {
         let names = policy.hosts(|_| true).into_iter().map(|name| (name, Name::default()));
-        Self { names: Mutex::new(names.collect()), policy }
+        Self { names: Mutex::new(names.collect()), policy, routes }
     }
 
     /// By what is known now.
     pub fn allows(&self, transport: Transport, to: SocketAddr) -> bool {
-        self.policy.allows(transport, to, |name, address| {
+        let has_address = |name: &str, address| {
             let is_recent =
                 |(it, seen): &(IpAddr, Instant)| *it == address && seen.elapsed() < MEMORY;
             self.names.lock().get(name).is_some_and(|name| name.addresses.iter().any(is_recent))
-        })
+        };
+        self.policy.allows(transport, to, has_address, |it| self.routes.is_own(it))
     }
 
     pub fn judge(&self, transport: Transport, to: SocketAddr) -> Verdict {
         if self.allows(transport, to) {
             return Verdict::Allowed;
         }
-        if !self.policy.allows(transport, to, |_, _| true) {
+        if !self.policy.allows(transport, to, |_, _| true, |_| false) {
             return Verdict::Refused;
         }
         let (known, names) =

@@ -7,6 +7,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 pub const LOOPBACK: u32 = 1;
+const HEADER: usize = size_of::<libc::nlmsghdr>();
 const CREATE: i32 = libc::NLM_F_CREATE | libc::NLM_F_EXCL;
 
 /// It acts on the namespace that it was opened in.
@@ -123,19 +124,42 @@ impl Netlink {
         self.request(libc::RTM_DELRULE, 0, &rule(0, &Selector::All, libc::RT_TABLE_LOCAL))
     }
 
+    /// By the route that a packet to it would take. An address with no route is not.
+    pub fn is_delivered_here(&self, address: IpAddr) -> Result<bool> {
+        let mut header = vec![0; 12];
+        (header[0], header[1]) = (family(address), octets(address).len() as u8 * 8);
+        let body = [header, attribute(libc::RTA_DST, octets(address))];
+        let answer: [u8; HEADER + 8] = self.exchange(libc::RTM_GETROUTE, 0, &body)?;
+        match u16::from_ne_bytes([answer[4], answer[5]]) {
+            libc::RTM_NEWROUTE => Ok(answer[HEADER + 7] != libc::RTN_UNICAST),
+            _ => match outcome(&answer) {
+                Err(Errno::NETUNREACH | Errno::HOSTUNREACH) => Ok(false),
+                other => Err(other.err().unwrap_or(Errno::PROTO)),
+            },
+        }
+    }
+
     fn request(&self, kind: u16, flags: i32, body: &[Vec<u8>]) -> Result<()> {
-        const HEADER: usize = size_of::<libc::nlmsghdr>();
-        let (body, flags) = (body.concat(), (flags | libc::NLM_F_REQUEST | libc::NLM_F_ACK) as u16);
+        outcome(&self.exchange(kind, flags | libc::NLM_F_ACK, body)?)
+    }
+
+    /// Gives the start of the answer.
+    fn exchange(&self, kind: u16, flags: i32, body: &[Vec<u8>]) -> Result<[u8; HEADER + 8]> {
+        let (body, flags) = (body.concat(), (flags | libc::NLM_F_REQUEST) as u16);
         let length = ((HEADER + body.len()) as u32).to_ne_bytes();
         let message = [&length[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], &body];
         net::send(&self.0, &message.concat(), SendFlags::empty())?;
-        let mut answer = [0; HEADER + 4];
-        net::recv(&self.0, &mut answer, RecvFlags::empty())?;
-        let [.., a, b, c, d] = answer;
-        match i32::from_ne_bytes([a, b, c, d]) {
-            0 => Ok(()),
-            error => Err(Errno::from_raw_os_error(-error)),
-        }
+        let mut answer = [0; HEADER + 8];
+        net::recv(&self.0, &mut answer, RecvFlags::empty()).map(|_| answer)
+    }
+}
+
+/// Of an answer that is a `struct nlmsgerr`.
+fn outcome(answer: &[u8; HEADER + 8]) -> Result<()> {
+    let [.., a, b, c, d, _, _, _, _] = *answer;
+    match i32::from_ne_bytes([a, b, c, d]) {
+        0 => Ok(()),
+        error => Err(Errno::from_raw_os_error(-error)),
     }
 }
 

@@ -7,6 +7,7 @@ use donjon_protocol::identity::{Identity, Kind};
 use donjon_protocol::network::{Addresses, Cidr, Destination, Ports, Transport, is_link_local};
 use minicbor::{Decode, Encode};
 
+use super::is_offered;
 use crate::launcher::{Launcher, Reach};
 
 #[derive(Clone, Debug, Default, Encode, Decode)]
@@ -24,7 +25,7 @@ pub struct Policy {
 
 impl Policy {
     pub fn new(identity: &Identity, launcher: &Launcher) -> Self {
-        let offered = match &launcher.peers {
+        let offered = match &launcher.reach {
             Reach::Anywhere => None,
             Reach::Offered { connect, .. } => Some(connect.clone()),
         };
@@ -45,11 +46,16 @@ impl Policy {
         transport: Transport,
         to: SocketAddr,
         has_address: impl Fn(&str, IpAddr) -> bool,
+        is_own: impl FnOnce(IpAddr) -> bool,
     ) -> bool {
-        let passes = |rules: &Vec<Destination>| {
-            rules.iter().any(|rule| rule.allows(transport, to, &has_address))
-        };
-        passes(&self.connect) && self.offered.as_ref().is_none_or(passes)
+        self.connect.iter().any(|rule| rule.allows(transport, to, &has_address))
+            && (self.offered.as_ref())
+                .is_none_or(|offered| is_offered(offered, transport, to, &has_address, is_own))
+    }
+
+    /// Whether the owner's rules allow it, whatever any name stands for.
+    pub(super) fn is_wanted(&self, transport: Transport, to: SocketAddr) -> bool {
+        self.connect.iter().any(|rule| rule.allows(transport, to, |_, _| false))
     }
 
     pub(super) fn connects_anywhere(&self) -> bool {
@@ -88,7 +94,9 @@ impl Policy {
             false => Addresses::Any,
         };
         let what = if transport == Transport::Tcp { "connect" } else { "datagram" };
-        format!("{what} to {to} refused; add --allow-connect {}", Destination { addresses, ports })
+        let to_whom = if self.is_wanted(transport, to) { "the server's operator can " } else { "" };
+        let rule = Destination { addresses, ports };
+        format!("{what} to {to} refused; {to_whom}add --allow-connect {rule}")
     }
 }
 
@@ -102,7 +110,7 @@ mod tests {
     }
 
     fn allows(policy: &Policy, to: &str) -> bool {
-        policy.allows(Transport::Tcp, to.parse().unwrap(), |_, _| true)
+        policy.allows(Transport::Tcp, to.parse().unwrap(), |_, _| true, |it| it.is_loopback())
     }
 
     #[test]

@@ -50,7 +50,10 @@ impl Context {
     /// host's has something there.
     pub fn log_refusal(&mut self, transport: Transport, to: SocketAddr) {
         let is_in_use = || self.host.try_bind(transport, to) == Err(Errno::ADDRINUSE);
-        if !to.ip().is_loopback() || (!self.policy.is_shared_host() && is_in_use()) {
+        if !to.ip().is_loopback()
+            || self.policy.is_wanted(transport, to)
+            || (!self.policy.is_shared_host() && is_in_use())
+        {
             self.log(self.policy.refusal(transport, to));
         }
     }
@@ -84,8 +87,9 @@ impl Relay {
         workload: OwnedFd,
         notifications: OwnedFd,
     ) -> Result<Self> {
+        let routes = super::Routes::open().step("read the host's routes")?;
         let (policy, namespaces) = (Arc::new(policy), Namespaces::make(workload)?);
-        let names = Names::new(policy.clone()).into();
+        let names = Names::new(policy.clone(), routes).into();
         let reactor = Reactor::new().step("start the network")?;
         reactor.watch_input(&notifications, Source::Notifications, 0).step("start the network")?;
         let icmp = Icmp::open(&namespaces, &reactor).step("open the network's ICMP sockets")?;

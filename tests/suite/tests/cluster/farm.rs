@@ -7,7 +7,9 @@ use std::process::Command;
 use donjon_client::record::load_roster;
 use donjon_home::Home;
 use donjon_protocol::cluster::Roster;
-use donjon_tests::{Daemon, Machine, Outcome, enclaves_of, eventually, is_alive};
+use donjon_tests::{
+    Daemon, Machine, Outcome, Platform, enclaves_of, eventually, is_alive, platform,
+};
 use serde_json::{Value, json};
 
 use crate::network::{Network, address};
@@ -110,11 +112,16 @@ impl Farm {
         Some(Self { owner, hosts, network })
     }
 
-    /// A cluster of [`NAMES`]. `options` are the ports that its servers allow, and it asks for.
+    /// A cluster of [`NAMES`]. `options` are the ports that it asks for. Its servers allow them,
+    /// and a back end at port 8080 of their own machine.
     pub fn of(kind: &str, options: &[&str]) -> Option<Self> {
         let mut farm = Self::idle()?;
         for (host, name) in NAMES.iter().enumerate() {
-            farm.serve(host, options);
+            let back_end = match platform() {
+                Platform::Process => "--allow-connect=127.0.0.1:8080",
+                _ => "--allow-connect-unchecked=8080",
+            };
+            farm.serve(host, &[options, &[back_end]].concat());
             let (place, ports) = (farm.on(host), options.join(" "));
             let join =
                 if host > 0 { format!("--join {}", farm.hosts[0].address) } else { "".into() };

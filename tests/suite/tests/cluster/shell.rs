@@ -20,7 +20,7 @@ fn the_shell_is_the_owners_alone() {
     session(&owner, "a", &"1".repeat((1 << 20) + 1)).fails(1, "larger than 1M");
 
     let token = caller.path("token");
-    owner.line(&format!("grant a friend --allow call:* --out {token}")).ok();
+    owner.line(&format!("grant a friend --allow call:* call:persistent_term:* --out {token}")).ok();
     let host = owner.host_key();
     caller.line(&format!("connect a {address} --token {token} --trust-simulated {host}")).ok();
     session(&caller, "a", "persistent_term:put(<<\"x\">>, 0).\n").fails(3, "owner");

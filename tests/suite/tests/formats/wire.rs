@@ -327,7 +327,11 @@ fn answers(lines: &mut Lines) {
         Answer::Exited(1, receipt()),
         Answer::Returned(Value::Null, receipt()),
         Answer::AuditBatch(audit::Batch { follows: head(1), entries }),
-        Answer::AuditEnd(SECRET.sign(&audit::Span { follows: head(1), head: head(2) })),
+        Answer::AuditEnd(SECRET.sign(&audit::Span {
+            follows: head(1),
+            head: head(2),
+            unsealed: None,
+        })),
         Answer::Grants(vec![grant()]),
         Answer::Key(KeyAnswer::Key(None)),
         Answer::Image(bytes("answer")),

@@ -1,7 +1,10 @@
 //! The key store and `donjon key`, against the openssl and ssh-keygen commands.
 
+mod audit;
 mod certificates;
 mod decrypting;
+mod destroying;
+mod disk;
 mod grants;
 mod importing;
 mod keeping;

@@ -18,7 +18,10 @@ impl Store {
     }
 
     pub fn start_with(options: &[&str]) -> Self {
-        let machine = Machine::default();
+        Self::on(Machine::default(), options)
+    }
+
+    pub fn on(machine: Machine, options: &[&str]) -> Self {
         machine.donjon(&[&["start", "keys", "--name", "keys"], options].concat()).ok();
         machine.file("message", "what was agreed\n");
         Self { machine }
@@ -48,6 +51,11 @@ impl Store {
     pub fn caller(&self, name: &str, permits: &str) -> Session {
         self.sh(&format!("set -f; donjon grant keys {name} --allow {permits} --out {name}.token"))
             .ok();
+        self.again(name)
+    }
+
+    /// Another session of a caller.
+    pub fn again(&self, name: &str) -> Session {
         let text = String::from_utf8(self.read(&format!("{name}.token"))).unwrap();
         self.session(Some(Token::from_text(&text).unwrap()))
     }

@@ -1,6 +1,9 @@
 //! Scripts that do not end, or take all the memory.
 
-use donjon_tests::in_time;
+use donjon_client::{Enclave, Opening};
+use donjon_protocol::session::Request;
+use donjon_protocol::value::Value;
+use donjon_tests::{Machine, Process, eventually, in_time};
 
 use crate::{EVALUATOR, eval, machine_with, serving};
 
@@ -100,4 +103,56 @@ fn memory_is_there_again_for_the_next_call() {
         eval(&machine, script).fails(1, "stack overflow");
     }
     assert_eq!(eval(&machine, "return kept").ok(), "42");
+}
+
+fn spins(machine: &Machine) -> usize {
+    machine.line("logs app").ok().matches("spinning").count()
+}
+
+/// Starts a command that makes the enclave spin, and kills it once the spinning has begun.
+fn abandon(machine: &Machine, arguments: &[&str]) {
+    let (before, client) = (spins(machine), Process::spawn(&mut machine.command(arguments)));
+    eventually("it spins", || (spins(machine) > before).then_some(()));
+    drop(client);
+}
+
+const ANNOUNCE: &str = "print 'spinning' io.stdout:flush()";
+
+#[test]
+fn a_call_or_a_deploy_that_spins_ends_once_its_caller_has_gone() {
+    let machine = serving(EVALUATOR, "");
+    eval(&machine, "kept = 42").ok();
+    for script in [LOOPS[0], LOOPS[1]] {
+        let code = serde_json::Value::from(format!("{ANNOUNCE} {script}")).to_string();
+        abandon(&machine, &["call", "app", "eval", &code]);
+        assert_eq!(eval(&machine, "return kept").ok(), "42");
+    }
+    machine.file("endless.lua", format!("{ANNOUNCE} {}", LOOPS[0]));
+    abandon(&machine, &["deploy", "app", "endless.lua"]);
+    machine.line("deploy app app.lua").ok();
+
+    let home = donjon_home::Home::at(&machine.home()).unwrap();
+    let mut local = machine.enclave_named("app");
+    local.record.token = donjon_client::local_token::read(&home, &local.name);
+    let mut local = Enclave::new(&home, &local.name, local.record, || unreachable!()).unwrap();
+    local.switchless = true;
+    let mut session = local.open(Opening::Never).unwrap();
+    let arguments = Value::List(vec![Value::Text(format!("{ANNOUNCE} {}", LOOPS[0]))]);
+    session.submit(Request::Call { function: "eval".into(), arguments, receipt: false }).unwrap();
+    eventually("it spins", || (spins(&machine) == 4).then_some(()));
+    drop(session);
+    let stopped = || machine.line("logs app").ok().matches("its caller had gone").count();
+    eventually("each is in the log", || (stopped() == 4).then_some(()));
+
+    let slow = "local from = os.time() while os.time() < from + 3 do end return kept";
+    assert_eq!(eval(&machine, slow).ok(), "42");
+}
+
+#[test]
+fn an_abandoned_call_that_no_hook_can_stop_makes_way_by_a_restart() {
+    let machine = serving(EVALUATOR, "");
+    let code = serde_json::Value::from(format!("{ANNOUNCE} {}", STUCK[1])).to_string();
+    abandon(&machine, &["call", "app", "eval", &code]);
+    eval(&machine, "return 1").fails(1, "its caller had gone");
+    assert_eq!(eval(&machine, "return 1").ok(), "1");
 }

@@ -1,10 +1,12 @@
 //! The rules as options: what is refused, what lasts, and what an operator has to offer.
 
+use std::process::Command;
+
 use donjon_client::record::Record;
 use donjon_home::Home;
-use donjon_tests::{Daemon, Machine};
+use donjon_tests::{Daemon, Machine, Outcome};
 
-use crate::rig::{Rig, greeter, visit};
+use crate::rig::{Rig, greeter, ip, visit};
 
 #[test]
 fn a_rule_that_is_miswritten_is_explained() {
@@ -95,4 +97,73 @@ fn under_serve_a_bundles_rules_lie_within_the_operators() {
     let start = |ports| other.line(&format!("start lua --name a {on} --allow-listen {ports}"));
     start("8600-8700").fails(1, "another user of the server listens on port 8600");
     start("8601-8700,8600/udp").ok();
+}
+
+fn serve(rig: &Rig, offer: &str) -> (Daemon, String) {
+    rig.machine.file("users", rig.machine.whoami());
+    let serve = format!("serve --listen 127.0.0.1:7400 --users users {offer}");
+    let on = format!("--on 127.0.0.1:7400 --trust-simulated {}", rig.machine.host_key());
+    (Daemon::start(rig.command(&serve), rig.machine.path("serve.log")), on)
+}
+
+#[test]
+fn a_server_offers_its_own_addresses_only_by_name() {
+    let Some(rig) = Rig::new() else { return };
+    let offer = "--allow-connect 7000,192.0.2.0/24:7001,7002,127.0.0.1:7002,192.0.2.3:7002";
+    let (_server, on) = serve(&rig, offer);
+    let named = format!("start lua --name a {on} --allow-connect 127.0.0.1:7000");
+    rig.donjon(&named).fails(1, "does not offer --allow-connect 127.0.0.1:7000");
+    rig.start(&format!("{on} --allow-connect 7000,192.0.2.0/24:7001,7002"));
+    ["[::]:7000", "0.0.0.0:7001", "0.0.0.0:7002"].into_iter().for_each(greeter);
+    rig.on_remote(|| ["[::]:7000", "0.0.0.0:7001"].into_iter().for_each(greeter));
+    ip("route add local 198.51.100.0/24 dev lo");
+
+    for (host, port, answer) in [
+        ("192.0.2.1", 7000, "192.0.2.2"),
+        ("192.0.2.1", 7001, "192.0.2.2"),
+        ("2001:db8::1", 7000, "2001:db8::2"),
+        ("127.0.0.1", 7002, "127.0.0.1"),
+        ("192.0.2.3", 7002, "192.0.2.2"),
+        ("127.0.0.1", 7000, "econnrefused"),
+        ("127.0.0.9", 7002, "econnrefused"),
+        ("0.0.0.0", 7000, "econnrefused"),
+        ("::1", 7000, "econnrefused"),
+        ("192.0.2.2", 7000, "eacces"),
+        ("192.0.2.3", 7001, "eacces"),
+        ("::ffff:192.0.2.2", 7000, "eacces"),
+        ("2001:db8::2", 7000, "eacces"),
+        ("198.51.100.7", 7000, "eacces"),
+    ] {
+        assert_eq!(rig.ask(host, port), answer, "{host} {port}");
+    }
+    rig.await_log("the server's operator can add --allow-connect 127.0.0.1:7000");
+}
+
+#[test]
+fn a_server_holds_a_tls_enclave_to_addresses_too() {
+    let Some(rig) = Rig::new() else { return };
+    let (_server, on) = serve(&rig, "--allow-listen 8443 --allow-connect 7000,127.0.0.1:7001");
+    rig.machine.make_certificates();
+    ["0.0.0.0:7000", "0.0.0.0:7001"].into_iter().for_each(greeter);
+    rig.on_remote(|| ["0.0.0.0:7000", "0.0.0.0:7001"].into_iter().for_each(greeter));
+    let ports = "--allow-listen 8443 --allow-connect 7000,7001";
+    rig.donjon(&format!("start tls --name web {on} {ports}")).ok();
+    rig.donjon("key import web key.pem --in web").ok();
+    for (backend, answer) in [
+        ("192.0.2.1:7000", "192.0.2.2"),
+        ("127.0.0.1:7001", "127.0.0.1"),
+        ("127.0.0.1:7000", ""),
+        ("192.0.2.3:7000", ""),
+        ("192.0.2.1:7001", ""),
+    ] {
+        let site = format!(
+            "listen = '127.0.0.1:8443'\n[[site]]\nnames = ['localhost']\nkey = 'web'\n\
+             certificate = 'cert.pem'\nbackend = '{backend}'\n"
+        );
+        rig.machine.file("site.toml", site);
+        rig.donjon("deploy web site.toml").ok();
+        let client = "120 openssl s_client -quiet -connect 127.0.0.1:8443 -servername localhost";
+        let visit = Outcome::of(Command::new("timeout").args(client.split(' ')), b"");
+        assert_eq!(visit.stdout.trim(), answer, "{backend}: {visit:?}");
+    }
 }

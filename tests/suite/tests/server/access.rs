@@ -13,6 +13,7 @@ use donjon_protocol::identity::Name;
 use donjon_protocol::lobby::{
     Challenge, Knock, MAX_LOBBY_MESSAGE, Order, Response, SignedOrder, Task,
 };
+use donjon_tests::{eventually, is_alive};
 
 use crate::server::Server;
 
@@ -40,10 +41,35 @@ fn the_users_file_counts_at_once() {
 }
 
 #[test]
-fn a_broken_users_file_is_named_by_its_line() {
-    let machine = donjon_tests::Machine::default();
-    machine.file("users", "# The team\nnobody\n");
-    machine.donjon(&["serve", "--listen", "127.0.0.1:0", "--users", "users"]).fails(1, "line 2");
+fn a_bad_line_is_named_in_the_log_and_locks_nobody_out() {
+    let mut server = Server::new(&[]);
+    let user = server.stranger();
+    server.machine.file("users", [b"# caf\xe9\nnobody\n", user.key.as_bytes()].concat());
+    for _ in 0..2 {
+        assert_eq!(user.run(&["job.erl", "hello"]).ok(), "hello");
+        let log = std::fs::read_to_string(server.machine.path("serve.log")).unwrap();
+        assert_eq!(log.matches("users, line 2:").count(), 1, "{log}");
+        server.terminate();
+        server.start();
+    }
+}
+
+#[test]
+fn a_removed_users_enclaves_are_stopped_until_the_user_is_back() {
+    let server = Server::new(&[]);
+    let (gone, kept) = (server.user(), server.user());
+    gone.start_job("app");
+    kept.start_job("app");
+    let (pids, mut run) = ([gone.pid("app"), kept.pid("app")], gone.begin_endless_run());
+    server.machine.file("users", &kept.key);
+    eventually("it is stopped", || (!is_alive(pids[0])).then_some(()));
+    assert_eq!(run.0.wait().unwrap().code(), Some(1));
+    assert_eq!(server.enclaves(), [pids[1]]);
+
+    server.admit(format!("\n{}", gone.key));
+    eventually("it is back", || (gone.standing("app")["state"] == "running").then_some(()));
+    gone.assert_answers("app");
+    assert_eq!(kept.pid("app"), pids[1]);
 }
 
 #[test]

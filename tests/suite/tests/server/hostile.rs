@@ -32,7 +32,8 @@ impl Scene {
         let reports = TcpListener::bind("127.0.0.1:0").unwrap();
         reports.set_nonblocking(true).unwrap();
         // The server offers every port, so that only the bundle's own limits hold it back.
-        let server = Server::new(&["--allow-connect", "1-65535", "--allow-listen", "1-65535"]);
+        let server =
+            Server::new(&["--allow-connect-unchecked", "1-65535", "--allow-listen", "1-65535"]);
         let (neighbour, intruder) = (server.user(), server.user());
         neighbour.start_job("app");
         let mut compiler = Command::new("cc");

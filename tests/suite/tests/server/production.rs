@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use donjon_protocol::crypto::random;
-use donjon_tests::{Machine, Outcome, eventually, free_port, release, skip};
+use donjon_tests::{Machine, Outcome, Platform, eventually, free_port, release, skip};
 use serde_json::{Value, json};
 
 use crate::postgres::Postgres;
@@ -72,7 +72,12 @@ fn a_release_comes_back_by_itself_and_is_upgraded_with_its_table() {
     let Some((database, authority)) = Postgres::start(&password) else { return };
     let (web, sql) = (free_port().to_string(), database.port.to_string());
     let ports = ["--allow-listen", &web, "--allow-connect", &sql];
-    let mut server = Server::on(Machine::of_user(OPERATOR, None), &ports);
+    let offered = match donjon_tests::platform() {
+        Platform::Process => format!("--allow-connect=127.0.0.1:{sql}"),
+        _ => format!("--allow-connect-unchecked={sql}"),
+    };
+    let offered = [&ports[..], &[&offered]].concat();
+    let mut server = Server::on(Machine::of_user(OPERATOR, None), &offered);
     let owner = server.user();
 
     fs::set_permissions(owner.path(""), fs::Permissions::from_mode(0o700)).unwrap();

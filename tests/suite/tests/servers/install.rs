@@ -182,7 +182,8 @@ fn the_other_commands_know_a_system_store() {
     system.sh(&format!("{elsewhere} audit keys")).fails(1, "sudo");
     system.sh("donjon upgrade keys --memory 2G").fails(1, "`donjon system install --name keys`");
 
-    system.sh("donjon rm keys").ok();
+    system.sh("donjon rm keys").fails(1, "--force");
+    system.sh("donjon rm keys --force").ok();
     system.until("! pgrep -u donjon-keys");
     assert_eq!(system.sh("find /etc/donjon /etc/systemd -name '*keys*' -path '*donjon*'").ok(), "");
     system.sh("donjon system install; donjon key gen web --type p256").ok();

@@ -98,3 +98,13 @@ fn an_auditor_notices_an_older_copy() {
     app.start(&[]).fails(3, "older copy");
     auditor.order("audit", &[]).fails(3, "lacks entries that were read earlier");
 }
+
+#[test]
+fn a_kill_hides_no_call_of_a_caller() {
+    let app = App::with_probe(&[]);
+    let mut session = app.caller("web", &["call:probe:echo"]).session();
+    crate::app::call(&mut session, "probe:echo", json!([1])).unwrap();
+    app.kill();
+    let entries = app.order("audit", &["--json"]).json();
+    assert!(count(&entries, ["web", "allowed", "may-call", "probe:echo"]) > 0, "{entries:#}");
+}

@@ -147,3 +147,34 @@ fn revocation_holds_at_once_and_after_a_kill() {
     assert_eq!(kept.read_note().json(), "before");
     app.order("revoke", &["gone"]).fails(1, "has no grant");
 }
+
+#[test]
+fn a_wildcard_covers_only_the_workloads_own_modules() {
+    let app = App::with_probe(&[]);
+    let wide = app.caller("wide", &["call:*", "call:*:apply", "call:erl*:*", "call:lists:*"]);
+    assert_eq!(wide.call("probe:echo", json!([7])).json(), 7);
+    assert_eq!(wide.call("lists:max", json!([[1, 2]])).json(), 2);
+    for function in ["erlang:apply", "os:cmd", "code:load_binary", "donjon_shell:exchange"] {
+        wide.call(function, json!([])).fails(3, "the workload's own modules");
+    }
+    let log = app.order("audit", &[]).ok();
+    assert!(log.lines().any(|it| it.contains("refused") && it.ends_with("os:cmd")), "{log}");
+
+    let pinned = App::default();
+    pinned.start(&["--pin", &pinned.file("probe.erl", crate::app::PROBE), "--expose", "*"]).ok();
+    assert_eq!(pinned.call("probe:echo", json!([7])).json(), 7);
+    pinned.call("erlang:node", json!([])).fails(3, "the workload's own modules");
+}
+
+#[test]
+fn a_wildcard_covers_a_releases_applications_but_not_its_copies_of_otp_and_elixir() {
+    let Some(release) = donjon_tests::release("ledger-debian-erts") else { return };
+    let app = App::default();
+    app.start(&["--runtime", &release]).ok();
+    app.order("deploy", &[&release]).ok();
+    let wide = app.caller("wide", &["call:*"]);
+    wide.call("Elixir.Ledger:module_info", json!([])).ok();
+    for module in ["Elixir.Code", "Elixir.Enumerable", "file", "rpc", "init"] {
+        wide.call(&format!("{module}:module_info"), json!([])).fails(3, "own modules");
+    }
+}

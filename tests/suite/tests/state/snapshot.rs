@@ -13,7 +13,8 @@ impl Snapshot {
         let files = fs::read_dir(folder).into_iter().flatten().flatten().flat_map(|file| {
             Some((file.file_name().into_string().unwrap(), fs::read(file.path()).ok()?))
         });
-        Self(files.collect())
+        // The root's spare is blank, and no part of the state.
+        Self(files.filter(|(name, _)| name != "draft.tmp").collect())
     }
 
     pub fn put_into(&self, folder: &Path) {

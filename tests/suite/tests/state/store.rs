@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
+use donjon_core::audit::{Act, Audit};
 use donjon_core::store::{Sealed, Store};
 use donjon_host::launcher::{Quota, Vault};
 use donjon_platform::Host;
@@ -30,6 +31,8 @@ struct Disk {
     vault: Arc<Mutex<Vault>>,
     /// The next write is made, and reported as failed.
     denies_write: Arc<AtomicBool>,
+    /// What the host has kept of the last root that it denied.
+    denied_root: Arc<Mutex<Vec<u8>>>,
     host: Arc<Host>,
     identity: Identity,
     key: StoreKey,
@@ -41,14 +44,15 @@ impl Disk {
         let folder = TempDir::new().unwrap();
         let vault = Arc::new(Mutex::new(Vault::open(folder.path(), Quota::unlimited()).unwrap()));
         let (denies_write, (ours, theirs)) = (Arc::default(), UnixStream::pair().unwrap());
-        let shared = (vault.clone(), Arc::clone(&denies_write));
-        std::thread::spawn(move || serve(theirs, &shared.0, &shared.1));
+        let denied_root = Arc::default();
+        let shared = (vault.clone(), Arc::clone(&denies_write), Arc::clone(&denied_root));
+        std::thread::spawn(move || serve(theirs, &shared.0, &shared.1, &shared.2));
 
         let (host, identity) = (Arc::new(Host::over(ours.into())), identity());
         let key = StoreKey { salt: Nonce::random(), key: Secret::random() };
         let store = Store::create(&host, &identity, &key, None).unwrap();
         records.iter().for_each(|record| append(&store, record));
-        (Self { folder, vault, denies_write, host, identity, key }, store)
+        (Self { folder, vault, denies_write, denied_root, host, identity, key }, store)
     }
 
     fn open(&self) -> Result<Store, Fault> {
@@ -75,10 +79,18 @@ impl Disk {
     }
 }
 
-fn serve(mut socket: UnixStream, vault: &Mutex<Vault>, denies_write: &AtomicBool) {
+fn serve(
+    mut socket: UnixStream,
+    vault: &Mutex<Vault>,
+    denies_write: &AtomicBool,
+    denied_root: &Mutex<Vec<u8>>,
+) {
     while let Ok(ask) = read_frame(&socket, MAX_CONTROL_MESSAGE) {
         let denied = matches!(ask, Ask::Write { .. } | Ask::Replace { .. })
             && denies_write.swap(false, SeqCst);
+        if let (true, Ask::Replace { bytes, .. }) = (denied, &ask) {
+            *denied_root.lock().unwrap() = bytes.to_vec();
+        }
         let reply = match vault.lock().unwrap().serve(ask) {
             _ if denied => Reply::Failed { errno: Errno::IO.raw_os_error() },
             Err(error) => Reply::Failed { errno: error.raw_os_error().unwrap() },
@@ -198,7 +210,7 @@ fn a_denied_commit_cannot_pass_for_the_acknowledged_one() {
     store.witness().unwrap();
     disk.denies_write.store(true, SeqCst);
     set(&store, "denied").unwrap_err();
-    let kept = disk.snapshot();
+    let kept = disk.snapshot().edited("root", |it| *it = disk.denied_root.lock().unwrap().clone());
     set(&store, "acknowledged").unwrap();
     let seen = store.witness().unwrap();
     disk.open().unwrap().check(&seen).unwrap();
@@ -232,4 +244,48 @@ fn two_forks_cannot_be_mixed() {
     assert_eq!(records(&store), ["common", "left", "left"]);
     store.check(&left_seen).unwrap();
     assert_refused(store.check(&right_seen), "older copy");
+}
+
+#[test]
+fn a_commit_that_the_host_denies_but_makes_is_taken_back() {
+    let (disk, store) = Disk::with(&[]);
+    set(&store, "granted").unwrap();
+    disk.denies_write.store(true, SeqCst);
+    set(&store, "revoked").unwrap_err();
+    assert_eq!(disk.open().unwrap().value::<String>("value").unwrap(), "granted");
+}
+
+#[test]
+fn a_flood_pushes_no_other_callers_entries_out_of_the_audit_log() {
+    const JOURNAL_SIZE: u64 = 256 << 10;
+    let (disk, store) = Disk::with(&[]);
+    let audit = Audit::new(JOURNAL_SIZE);
+    let note = |caller, target: &str, allowed| {
+        audit.note(Some(&store), Act { caller, operation: "call", target, allowed }, 1)
+    };
+    for number in 0..60_000 {
+        note("flood", &format!("made-up-{number:040}"), number % 2 == 0);
+        if number % 3000 == 2999 {
+            note("quiet", &format!("real-{number}"), number % 6000 == 2999);
+        }
+    }
+    audit.close(&store).unwrap();
+    assert!(crate::snapshot::size_of(disk.folder.path()) < 5 * JOURNAL_SIZE);
+
+    let (store, audit, mut batches) = (disk.open().unwrap(), Audit::new(JOURNAL_SIZE), Vec::new());
+    audit.restore(&store).unwrap();
+    let keep = |batch| {
+        batches.push(batch);
+        true
+    };
+    let span = audit.read(&store, keep).unwrap();
+    let end = batches.iter().try_fold(span.follows, |at, it| (it.follows == at).then(|| it.head()));
+    assert!(end == Some(span.head) && span.follows.length > 20, "{span:?}");
+    let events: Vec<_> = batches.iter().flat_map(|it| &it.entries).map(|it| &it.event).collect();
+    let mut quiet: Vec<u32> = (events.iter().filter(|it| it.caller == "quiet"))
+        .map(|it| it.target["real-".len()..].parse().unwrap())
+        .collect();
+    quiet.sort();
+    assert_eq!(quiet, (2999..60_000).step_by(3000).collect::<Vec<_>>());
+    assert!(!events.iter().any(|it| it.allowed && it.target == "*"), "a use is not named");
 }

@@ -1,8 +1,6 @@
 //! The owner's machine takes no state, and no change, that it could not check later.
 
-use std::fs;
-
-use donjon_tests::{eventually, free_port};
+use donjon_tests::free_port;
 use serde_json::json;
 
 use crate::app::{App, call};
@@ -25,14 +23,13 @@ fn a_new_enclave_does_not_take_the_state_of_a_removed_one() {
 #[test]
 fn a_change_is_not_confirmed_while_the_host_withholds_a_new_mark() {
     let app = App::with_probe(&[]);
-    let obstacle = app.sealed().join("draft.tmp");
-    eventually("no draft is being written", || fs::create_dir(&obstacle).ok());
+    let refusal = app.refuse_writes("app");
     app.kill();
 
     let (enclave, mut session) = (app.enclave(), app.session());
     let error = enclave.confirm(&mut session, false).unwrap_err();
     assert!(error.to_string().contains("could undo this change unnoticed"), "{error}");
-    fs::remove_dir(&obstacle).unwrap();
+    drop(refusal);
     enclave.confirm(&mut session, false).unwrap();
 }
 

@@ -106,7 +106,12 @@ impl Store {
         let mut inner = self.inner.lock();
         let mut change = Change(inner.root.clone());
         let result = edit(&mut change)?;
-        self.write_root(&mut inner, change.0)?;
+        let was_on_disk = inner.current;
+        if let Err(fault) = self.write_root(&mut inner, change.0) {
+            // The host may have kept it all the same, and a later boot must not find it.
+            let _ = was_on_disk.then(|| self.make_current(&mut inner));
+            return Err(fault);
+        }
         Ok(result)
     }
 

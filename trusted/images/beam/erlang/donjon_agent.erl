@@ -9,8 +9,16 @@
 -define(RETURNED, 0).
 -define(FAILED, 1).
 -define(TIMED_OUT, 2).
+-define(REFUSED, 3).
 %% Larger results are encrypted on a dirty scheduler.
 -define(LARGE, 65536).
+%% The applications of OTP, Elixir and Donjon, of which a release may hold copies.
+-define(RUNTIME,
+    "asn1 common_test compiler crypto debugger dialyzer diameter edoc eldap erl_docgen "
+    "erl_interface erts et eunit ftp inets jinterface kernel megaco mnesia observer odbc os_mon "
+    "parsetools public_key reltool runtime_tools sasl snmp ssh ssl stdlib syntax_tools tftp tools "
+    "wx xmerl eex elixir ex_unit iex logger mix donjon"
+).
 
 -type id() :: non_neg_integer().
 -type workers() :: #{pid() => {id(), reference() | none}}.
@@ -40,8 +48,9 @@ loop(Workers) ->
         stop ->
             ok = init:stop(),
             loop(Workers);
-        {call, Id, Function, Arguments, MayRunCode, Timeout} ->
-            {Pid, _} = spawn_monitor(fun() -> work(Id, Function, Arguments, MayRunCode) end),
+        {call, Id, Function, Arguments, MayRunCode, OwnCodeOnly, Timeout} ->
+            Work = fun() -> work(Id, Function, Arguments, MayRunCode, OwnCodeOnly) end,
+            {Pid, _} = spawn_monitor(Work),
             loop(Workers#{Pid => {Id, start_timer(Timeout, Pid)}});
         {timeout, _, Pid} when is_map_key(Pid, Workers) ->
             {{Id, _}, Others} = maps:take(Pid, Workers),
@@ -63,10 +72,11 @@ loop(Workers) ->
 start_timer(infinity, _) -> none;
 start_timer(Timeout, Pid) -> erlang:start_timer(Timeout, self(), Pid).
 
--spec work(id(), binary(), binary(), boolean()) -> ok.
-work(Id, Name, Encoded, MayRunCode) ->
+-spec work(id(), binary(), binary(), boolean(), boolean()) -> ok.
+work(Id, Name, Encoded, MayRunCode, OwnCodeOnly) ->
     try
         {Module, Function} = resolve(Name, MayRunCode),
+        not OwnCodeOnly orelse is_own(Module) orelse throw({?MODULE, not_own, Module}),
         Arguments = arguments(Encoded, MayRunCode),
         erlang:function_exported(Module, Function, length(Arguments)) orelse
             fail("~ts/~b is not an exported function", [Name, length(Arguments)]),
@@ -77,6 +87,9 @@ work(Id, Name, Encoded, MayRunCode) ->
     catch
         throw:{donjon, Message} ->
             respond(Id, ?FAILED, Message);
+        throw:{?MODULE, not_own, Other} ->
+            Why = "no grant covers call:~ts: * stands for the workload's own modules, so name ~ts",
+            respond(Id, ?REFUSED, text(Why, [Name, Other]));
         Class:Reason:Stack ->
             respond(Id, ?FAILED, exception(Name, Class, Reason, Stack, MayRunCode))
     end.
@@ -113,6 +126,29 @@ load(Name, MayRunCode) ->
         {module, Module} -> Module;
         {error, _} -> fail("there is no module ~ts; deploy it first", [Name])
     end.
+
+%% Whether a module was deployed, or is in an application that the workload has brought.
+%% The code server is asked once, for it would be the slowest part of a call.
+-spec is_own(module()) -> boolean().
+is_own(Module) ->
+    persistent_term:get({?MODULE, Module}, false) orelse
+        (is_own_file(code:which(Module)) andalso persistent_term:put({?MODULE, Module}, true) =:= ok).
+
+-spec is_own_file(file:filename() | atom()) -> boolean().
+is_own_file(File) when is_list(File) ->
+    Path = filename:split(File),
+    case {Path, lists:reverse(Path)} of
+        {["/", "otp" | _], _} ->
+            false;
+        {["/", "work", _, "code", _], _} ->
+            true;
+        {_, [_, "ebin", Folder | _]} ->
+            not lists:member(hd(string:split(Folder, "-")), string:lexemes(?RUNTIME, " "));
+        _ ->
+            false
+    end;
+is_own_file(_) ->
+    false.
 
 -spec arguments(binary(), boolean()) -> [term()].
 arguments(Encoded, MayRunCode) ->

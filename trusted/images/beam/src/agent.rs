@@ -32,6 +32,7 @@ struct Calls {
 /// The numbers that `donjon_agent.erl` gives to how a call ended.
 const RETURNED: i64 = 0;
 const TIMED_OUT: i64 = 2;
+const REFUSED: i64 = 3;
 
 impl Agent {
     /// The node has booted, perhaps anew after `init:restart`.
@@ -62,6 +63,7 @@ impl Agent {
             Value::Text(call.function),
             Value::Bytes(term::encode(&Value::List(call.arguments))),
             Value::Bool(call.may_run_code),
+            Value::Bool(call.own_code_only),
             milliseconds.map_or(Value::Atom("infinity".into()), Value::from),
         ]);
         if !process.is_some_and(|process| process.send(&term::encode(&message))) {
@@ -75,6 +77,7 @@ impl Agent {
                 Err(Fault::limit(format!("the result is larger than {}", Size(MAX_VALUE as u64))))
             }
             RETURNED => decode(body).map_err(Fault::limit),
+            REFUSED => Err(Fault::refused(String::from_utf8_lossy(body))),
             TIMED_OUT => Err(donjon_workload::identity().limits.time_fault()),
             _ => Err(Fault::failed(String::from_utf8_lossy(body))),
         });

@@ -4,7 +4,7 @@
 
 use std::sync::OnceLock;
 
-use donjon_core::{Deployment, Image};
+use donjon_core::{Deployment, Image, KeyUser};
 use donjon_keystore::Keystore;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::fault::Fault;
@@ -42,8 +42,8 @@ impl Image for Keys {
         self.store()?.import(exported)
     }
 
-    fn key(&self, request: KeyRequest, visible: &dyn Fn(&str) -> bool) -> Result<KeyAnswer, Fault> {
-        self.store()?.serve(request, visible)
+    fn key(&self, request: KeyRequest, user: &KeyUser) -> Result<KeyAnswer, Fault> {
+        self.store()?.serve(request, user)
     }
 }
 

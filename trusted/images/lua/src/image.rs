@@ -124,7 +124,7 @@ impl Image for LuaImage {
 impl LuaImage {
     fn booted(&self) -> Result<MutexGuard<'_, Booted>, Fault> {
         let vm = self.vm.get().ok_or_else(|| Fault::failed("this enclave is for one run"));
-        vm.map(Mutex::lock)
+        vm.map(|vm| vm.try_lock().unwrap_or_else(|| watchdog::queue(|| vm.lock())))
     }
 
     fn publish(&self, deployment: &Deployment) -> Result<Unpacked, Fault> {

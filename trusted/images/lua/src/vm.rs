@@ -110,7 +110,7 @@ impl Vm {
         let limits = &identity().limits;
         let result = match interrupt::watch(self.main, || watchdog::within_time(work)) {
             Ok(result) => result,
-            Err(Limit::Time) => Err(limits.time_fault()),
+            Err(Limit::Time) => Err(watchdog::explain()),
             Err(Limit::Memory) => Err(limits.memory_fault()),
         };
         console::flush_all();

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use donjon_core::{Deployment, Image, Parts, enclave};
+use donjon_core::{Deployment, Image, KeyUser, Parts, enclave};
 use donjon_keystore::Keystore;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::encoding::{Bytes, Stored, decode, encode};
@@ -166,10 +166,10 @@ impl Image for Terminator {
         self.booted()?.keystore.import(exported).map(|()| self.refresh(&mut state))
     }
 
-    fn key(&self, request: KeyRequest, visible: &dyn Fn(&str) -> bool) -> Result<KeyAnswer, Fault> {
+    fn key(&self, request: KeyRequest, user: &KeyUser) -> Result<KeyAnswer, Fault> {
         let keystore = &self.booted()?.keystore;
         let (KeyRequest::Delete(key) | KeyRequest::Certify(key, _)) = &request else {
-            return keystore.serve(request, visible);
+            return keystore.serve(request, user);
         };
         // Once stored, a chain that cannot be served would take its site down at the next boot.
         if let KeyRequest::Certify(_, chain) = &request
@@ -194,7 +194,7 @@ impl Image for Terminator {
                 false => stored_chain(keystore, label),
             })?;
         }
-        let answer = keystore.serve(request, visible)?;
+        let answer = keystore.serve(request, user)?;
         if is_served {
             self.refresh(&mut state);
         }

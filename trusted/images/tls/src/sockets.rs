@@ -109,7 +109,7 @@ pub fn dial(address: &Address, may_speak_first: bool) -> io::Result<End> {
     let mut end = End::new(TcpStream::from(stream_socket(address)?));
     let connected = match donjon_core::enclave().identity.platform {
         Platform::Sgx if may_speak_first => connect_blocking(&end.socket, address)?,
-        _ => net::connect(&end.socket, &address),
+        _ => donjon_core::enclave().connect(end.socket.as_fd(), address),
     };
     end.connecting = match connected {
         // On loopback it is over already, which spares a round through epoll.

@@ -246,7 +246,8 @@ impl Beam {
     fn ask(&self, function: &str, arguments: Vec<Value>) -> Result<Value, Fault> {
         let (sender, answer) = mpsc::channel();
         let timeout = Some(OWN_CALL_LIMIT);
-        let call = Call { function: function.into(), arguments, may_run_code: true, timeout };
+        let (function, own_code_only) = (function.into(), false);
+        let call = Call { function, arguments, may_run_code: true, timeout, own_code_only };
         self.emulator.call(call, Responder::new(move |result| drop(sender.send(result))));
         answer.recv().map_err(Fault::failed)?
     }

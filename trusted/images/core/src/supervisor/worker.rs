@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use donjon_core::{Call, Parts, Responder, enclave};
+use donjon_core::{Call, Parts, Requester, Responder, enclave};
 use donjon_protocol::encoding::read_frame;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::{Envelope, MAX_MESSAGE};
@@ -145,9 +145,14 @@ impl Worker {
         let mut line = line.map_or_else(|| self.new_line().map(BufReader::new), Ok)?;
         socket::send(line.get_ref(), &Envelope { id: 0, body: request })?;
         send_more(line.get_ref())?;
+        let is_abandoned =
+            Requester::current().is_some_and(|it| it.goes_before(line.get_ref().as_fd()));
+        if is_abandoned {
+            line.get_ref().shutdown(std::net::Shutdown::Write)?;
+        }
         let answer: Envelope<Outcome> = read_frame(&mut line, MAX_MESSAGE)?;
         let mut idle = self.idle.lock();
-        if idle.len() < MOST_IDLE {
+        if idle.len() < MOST_IDLE && !is_abandoned {
             idle.push(line);
         }
         Ok(answer.body)

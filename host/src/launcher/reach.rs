@@ -1,0 +1,44 @@
+//! Where the operator lets enclaves connect to.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+
+use donjon_protocol::network::{Destination, Ports, Transport::Tcp, is_link_local};
+
+use crate::sandbox::network::{Routes, is_offered};
+
+#[derive(Clone)]
+pub enum Reach {
+    Anywhere,
+    /// By the options of `donjon serve`.
+    Offered {
+        connect: Vec<Destination>,
+        /// The ports that an enclave may connect to by itself, and so at any address.
+        unchecked: Vec<Ports>,
+        /// The one that the server listens on.
+        own_port: Option<u16>,
+    },
+}
+
+impl Reach {
+    pub(super) fn allows(&self, to: SocketAddr) -> bool {
+        let Self::Offered { connect, .. } = self else { return true };
+        let has_address = |name: &str, address| {
+            (name, 0).to_socket_addrs().is_ok_and(|mut found| found.any(|it| it.ip() == address))
+        };
+        let is_own = |address| Routes::open().map_or(true, |routes| routes.is_own(address));
+        is_offered(connect, Tcp, to, has_address, is_own)
+    }
+
+    /// The members of a cluster are on this server, or on others like it.
+    pub(super) fn allows_peer(&self, to: SocketAddr) -> bool {
+        let is_server =
+            matches!(self, Self::Offered { own_port, .. } if *own_port == Some(to.port()));
+        (is_server && !is_link_local(to.ip())) || self.allows(to)
+    }
+
+    /// Landlock knows only ports. At any other than these, the launcher connects for the enclave.
+    pub(super) fn leaves_unchecked(&self, port: u16) -> bool {
+        let Self::Offered { unchecked, .. } = self else { return true };
+        unchecked.iter().any(|ports| ports.contains(Tcp, port))
+    }
+}

@@ -1,0 +1,139 @@
+//! Entries that are sealed ahead of the uses that they cover, so that a kill hides none.
+//!
+//! Each says how often a caller may have used a key or a function beyond what the log shows. They
+//! are kept in the store's root, which is rewritten in place, and so on a full disk too. A clean
+//! exit withdraws them. After any other, the next boot moves them into the log.
+
+use std::collections::BTreeMap;
+
+use donjon_protocol::audit::{Entry, Event, MAY};
+use donjon_protocol::fault::Fault;
+
+use super::pending::{Act, Pending, now};
+
+/// The uses that one write covers follow the caller's rate, between these.
+const FEWEST_USES: u64 = 256;
+const MOST_USES: u64 = 1 << 20;
+/// Past so many targets of one caller, one entry with `*` covers the rest.
+const TARGETS_PER_CALLER: usize = 256;
+/// Past so many in all, each caller has only a few.
+const TARGETS: usize = 1024;
+const FEW_TARGETS: usize = 8;
+
+#[derive(Default)]
+pub struct Advances {
+    all: Vec<Advance>,
+    positions: BTreeMap<Event, usize>,
+    shares: BTreeMap<String, usize>,
+    latest: usize,
+    /// What earlier boots have left, until it is in the log.
+    pub inherited: Vec<Entry>,
+    is_closed: bool,
+}
+
+struct Advance {
+    event: Event,
+    time: u64,
+    /// The uses that are covered, and not yet made.
+    left: u64,
+    /// The uses that are made, and not yet in the log.
+    unsealed: u64,
+    /// When no more than this is left, it is renewed.
+    low: u64,
+    is_renewing: bool,
+}
+
+/// The number names the entry that is to be renewed.
+pub enum Cover {
+    Ample,
+    Low(usize),
+    /// The use must wait.
+    Spent(usize),
+}
+
+impl Advances {
+    /// Counts a use, if it is covered.
+    pub fn draw(&mut self, act: Act) -> Result<Cover, Fault> {
+        self.check_open()?;
+        if !self.all.get(self.latest).is_some_and(|it| act.is(&it.event)) {
+            self.latest = self.position_of(act.event());
+        }
+        let advance = &mut self.all[self.latest];
+        if advance.left == 0 {
+            return Ok(Cover::Spent(self.latest));
+        }
+        (advance.left, advance.unsealed) = (advance.left - 1, advance.unsealed + 1);
+        let is_due =
+            advance.left <= advance.low && !std::mem::replace(&mut advance.is_renewing, true);
+        Ok(if is_due { Cover::Low(self.latest) } else { Cover::Ample })
+    }
+
+    fn position_of(&mut self, mut event: Event) -> usize {
+        if let Some(position) = self.positions.get(&event) {
+            return *position;
+        }
+        let has_room = self.all.len() + self.inherited.len() < TARGETS;
+        let share = self.shares.entry(event.caller.clone()).or_default();
+        if *share >= if has_room { TARGETS_PER_CALLER } else { FEW_TARGETS } {
+            event.target = "*".into();
+        }
+        *self.positions.entry(event.clone()).or_insert_with(|| {
+            *share += 1;
+            let advance =
+                Advance { event, time: 0, left: 0, unsealed: 0, low: 0, is_renewing: false };
+            self.all.push(advance);
+            self.all.len() - 1
+        })
+    }
+
+    fn check_open(&self) -> Result<(), Fault> {
+        if self.is_closed { Err(Fault::interrupted("the enclave is ending")) } else { Ok(()) }
+    }
+
+    /// How many more uses to cover, and the entries that say so. `None` if enough are left.
+    pub fn renewal(&mut self, position: usize) -> Result<Option<(u64, Vec<Entry>)>, Fault> {
+        self.check_open()?;
+        let advance = &mut self.all[position];
+        if advance.left > advance.low {
+            return Ok(None);
+        }
+        let more = advance.unsealed.saturating_mul(8).clamp(FEWEST_USES, MOST_USES);
+        (advance.time, advance.left) = (now(), advance.left + more);
+        let entries = self.entries();
+        self.all[position].left -= more;
+        Ok(Some((more, entries)))
+    }
+
+    /// The entries of a [`Self::renewal`] are sealed.
+    pub fn extend(&mut self, position: usize, more: u64) {
+        let advance = &mut self.all[position];
+        advance.left += more;
+        (advance.low, advance.is_renewing) = (more / 2, false);
+    }
+
+    pub fn unsealed(&self) -> Vec<u64> {
+        self.all.iter().map(|advance| advance.unsealed).collect()
+    }
+
+    /// The uses that [`Self::unsealed`] gave are in the log.
+    pub fn settle(&mut self, sealed: &[u64]) {
+        self.all.iter_mut().zip(sealed).for_each(|(advance, uses)| advance.unsealed -= uses);
+    }
+
+    /// No further use is covered.
+    pub fn close(&mut self) {
+        self.is_closed = true;
+        self.all.iter_mut().for_each(|advance| advance.left = 0);
+    }
+
+    pub fn entries(&self) -> Vec<Entry> {
+        let own = self.all.iter().filter(|it| it.left + it.unsealed > 0).map(|advance| {
+            let operation = format!("{MAY}{}", advance.event.operation);
+            let event = Event { operation, ..advance.event.clone() };
+            Entry { time: advance.time, event, count: advance.left + advance.unsealed }
+        });
+        let mut merged = Pending::default();
+        merged.prepend(self.inherited.iter().cloned().chain(own));
+        merged.entries
+    }
+}
