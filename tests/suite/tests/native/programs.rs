@@ -24,6 +24,7 @@ fn main_has_its_arguments_its_streams_and_its_status() {
     shop.line("verify receipt --code tool.so --arg 7 --arg x --input input --output output").ok();
 
     assert_eq!(shop.line("run tool.so exit").fails(5, "").stdout, "buffered");
+    assert_eq!(shop.line("run --env LAST=! tool.so 0").ok(), "bye!");
     shop.line("run tool.so _exit").fails(6, "");
     shop.line("run tool.so abort").fails(134, "SIGABRT");
     shop.shell("cc $MODULE $CODE/probe.c -o probe.so").ok();

@@ -60,3 +60,46 @@ impl Library {
         self.symbol(c"donjon_one_at_a_time").is_some()
     }
 }
+
+/// The start of glibc's `struct link_map`.
+#[repr(C)]
+struct Loaded {
+    base: usize,
+    name: *const c_char,
+    /// Pairs of a tag and a value, up to the tag 0.
+    dynamic: *const [usize; 2],
+    next: *const Loaded,
+}
+
+/// Gives what calls the destructors of all that is loaded from now on, as the loader would at exit.
+/// Its own way would also run this image's, whose threads have yet to report the exit.
+pub fn destructors_after_now() -> impl FnOnce() + Send {
+    const FINI_ARRAY: usize = 26;
+    const FINI_ARRAY_SIZE: usize = 28;
+    let loaded = || {
+        let mut first: *const Loaded = std::ptr::null();
+        // SAFETY: a null name is the program itself, and this request writes one pointer.
+        unsafe {
+            let program = libc::dlopen(std::ptr::null(), libc::RTLD_NOW);
+            libc::dlinfo(program, libc::RTLD_DI_LINKMAP, (&raw mut first).cast());
+        }
+        // SAFETY: the loader's list, which changes only if the owner's code is still loading.
+        unsafe { std::iter::successors(first.as_ref(), |it| it.next.as_ref()) }
+    };
+    let earlier = loaded().count();
+    move || {
+        for library in loaded().skip(earlier).collect::<Vec<_>>() {
+            // SAFETY: the loader has checked the table, and relocated the array that it names.
+            unsafe {
+                let entries = (0..).map(|at| *library.dynamic.add(at)).take_while(|it| it[0] != 0);
+                let value = |tag| entries.clone().find(|it| it[0] == tag).map(|it| it[1]);
+                let Some((start, size)) = value(FINI_ARRAY).zip(value(FINI_ARRAY_SIZE)) else {
+                    continue;
+                };
+                let start = (library.base + start) as *const extern "C" fn();
+                let all = std::slice::from_raw_parts(start, size / size_of::<usize>());
+                all.iter().rev().for_each(|destructor| destructor());
+            }
+        }
+    }
+}

@@ -7,7 +7,9 @@ use std::ptr::null_mut;
 
 use donjon_core::folder;
 
-use crate::loader::Main;
+use crate::loader::{self, Main};
+
+type Destructors = Box<dyn FnOnce() + Send>;
 
 unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
@@ -17,10 +19,11 @@ unsafe extern "C" {
 
 /// Before any library runs.
 pub fn take_over() {
+    let destructors: Destructors = Box::new(loader::destructors_after_now());
     // SAFETY: the core's threads read no variables by now. The handler is ours, for good.
     unsafe {
         libc::clearenv();
-        on_exit(exited, null_mut());
+        on_exit(exited, Box::into_raw(Box::new(destructors)).cast());
     }
     let defaults = [("HOME", folder::PATH), ("TMPDIR", "/tmp")];
     set_variables(&defaults.map(|(name, value)| (name.into(), value.into())));
@@ -48,7 +51,9 @@ pub fn run(main: Main, arguments: &[String]) -> ! {
 }
 
 /// Runs after the handlers that libraries have registered.
-extern "C" fn exited(status: c_int, _: *mut c_void) {
+extern "C" fn exited(status: c_int, destructors: *mut c_void) {
+    // SAFETY: it is the box that this handler was registered with, and a handler runs once.
+    unsafe { Box::from_raw(destructors.cast::<Destructors>())() };
     // SAFETY: a null stream stands for all of them. `exit` would flush them only after this.
     unsafe { libc::fflush(null_mut()) };
     exited_at_once(status)

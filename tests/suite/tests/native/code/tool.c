@@ -9,6 +9,10 @@
 
 static void farewell(void) { printf("bye"); }
 
+__attribute__((destructor)) static void last_words(void) {
+    if (getenv("LAST")) printf("%s", getenv("LAST"));
+}
+
 static int greet_one_peer(int port) {
     struct sockaddr_in at = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {0}};
     int listener = socket(AF_INET, SOCK_STREAM, 0);
