@@ -21,6 +21,7 @@ const TOP_LEVEL: [&str; 5] = [PROGRAM, "lib", "otp", "etc", "gramine"];
 const CORE_ALLOWANCE: u64 = 64 << 20;
 /// Gramine's own memory, and its copies of the bundle's files. Hardware does not count those either.
 const GRAMINE_ALLOWANCE: u64 = 24 << 20;
+const MANIFEST_ROOM: u64 = 16 << 20;
 const SGX_DEVICE: &str = "/dev/sgx_enclave";
 const QUOTING_SERVICE: &str = "/var/run/aesmd";
 
@@ -165,8 +166,13 @@ impl Setup {
             )));
         }
         let loader = Gramine::find()?.loader(self.hardware)?;
-        let folder = launcher.home.cache("launch");
+        let mut folder = launcher.home.cache("launch");
         donjon_home::make_folder(&folder)?;
+        // A full disk must not keep an enclave from coming back.
+        let disk = rustix::fs::statvfs(&folder).at("read", &folder)?;
+        if disk.f_bavail.saturating_mul(disk.f_frsize) < MANIFEST_ROOM {
+            folder = "/dev/shm".into();
+        }
         let scratch = tempfile::tempdir_in(&folder).at("write in", &folder)?;
         let plan = &mut self.plan;
         let mut provide = |name: &str, bytes: &[u8]| {

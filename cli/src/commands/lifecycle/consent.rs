@@ -44,8 +44,8 @@ pub fn to_destroy_keys(
 }
 
 fn keys_of(context: &Context, name: &Name, record: Record) -> Result<Vec<KeyInfo>> {
-    let is_stopped = matches!(record.place, Place::Local { .. })
-        && place::standing_here(context, name).is_none();
+    let is_stopped =
+        matches!(record.place, Place::Local { .. }) && !place::runs_here(context, name);
     if is_stopped {
         let bundle = Bundle::again(context, name, packed_here(name, &record)?)?;
         place::launch(context, name, &record, &bundle)?;

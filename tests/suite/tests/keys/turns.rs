@@ -132,8 +132,8 @@ fn a_command_that_is_killed_at_any_step_can_be_repeated() {
 
     machine.line("key delete web").ok();
     for file in ["sealed/root", "mark", "label"] {
-        kill_at(machine, "rm keys", file);
-        machine.line("rm keys");
+        kill_at(machine, "rm keys --force", file);
+        machine.line("rm keys --force");
         machine.line("start keys --name keys").ok();
         assert!(labels(machine).is_empty());
     }

@@ -64,7 +64,7 @@ fn a_removed_users_enclaves_are_stopped_until_the_user_is_back() {
     server.machine.file("users", &kept.key);
     eventually("it is stopped", || (!is_alive(pids[0])).then_some(()));
     assert_eq!(run.0.wait().unwrap().code(), Some(1));
-    assert_eq!(server.enclaves(), [pids[1]]);
+    eventually("no other is left", || (server.enclaves() == [pids[1]]).then_some(()));
 
     server.admit(format!("\n{}", gone.key));
     eventually("it is back", || (gone.standing("app")["state"] == "running").then_some(()));

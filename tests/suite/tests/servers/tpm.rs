@@ -83,7 +83,7 @@ fn keys_in_the_clear_move_to_the_tpm_and_stay_the_same() {
     system.sh(RESTART_STORE).ok();
     assert_signs(&system, "www-data");
 
-    system.sh("donjon rm keys --force || donjon rm keys").ok();
+    system.sh("donjon rm keys --force").ok();
     assert_eq!(system.sh("find /etc/donjon /etc/systemd -name '*keys*' -path '*donjon*'").ok(), "");
     system.sh(INSTALL).ok();
     assert_signs(&system, "www-data");
