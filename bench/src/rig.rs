@@ -16,8 +16,7 @@ use crate::samples::Samples;
 
 pub const PROCESS: &str = "process, simulated evidence";
 
-const MODULES: [(&str, &str); 6] = [
-    ("bench_disk.erl", include_str!("../erlang/bench_disk.erl")),
+const MODULES: [(&str, &str); 5] = [
     ("bench_dist.erl", include_str!("../erlang/bench_dist.erl")),
     ("bench_hello.erl", include_str!("../erlang/bench_hello.erl")),
     ("bench_http.erl", include_str!("../erlang/bench_http.erl")),
@@ -149,7 +148,7 @@ impl Rig {
     }
 
     pub fn load(&self, name: &str) -> Inside {
-        let modules = ["bench_work.beam", "bench_disk.beam", "bench_http.beam"];
+        let modules = ["bench_work.beam", "bench_http.beam"];
         self.machine.donjon(&[&["deploy", name][..], &modules].concat()).ok();
         Inside::open(self, name)
     }

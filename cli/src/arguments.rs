@@ -112,6 +112,11 @@ pub enum Command {
     /// `donjon unlock`), damaged (its sealed state does not open), empty (it has none) and unknown
     /// (its record here cannot be read). They are the host's word, and prove nothing.
     Ps,
+    /// Show an enclave's state, and whether its host is storing what it writes
+    Status {
+        /// The enclave
+        name: Name,
+    },
     /// Print what an enclave's workload has printed
     Logs {
         /// The enclave

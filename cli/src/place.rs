@@ -18,6 +18,7 @@ use donjon_host::launcher::HostKey;
 use donjon_host::resident::{LABEL, SEALED};
 use donjon_protocol::control::Phase;
 use donjon_protocol::crypto::Secret;
+use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::identity::Name;
 use donjon_protocol::lobby::{Standing, Task};
 
@@ -129,14 +130,26 @@ pub fn runs_here(context: &Context, name: &Name) -> bool {
     standing_here(context, name).is_some_and(|standing| standing.phase != Phase::Stopped)
 }
 
-/// Returns once the launcher, if there was one, has let go of the sealed folder.
+/// For a command that goes on even if the enclave could not store its last changes.
 pub fn stop_here(context: &Context, name: &Name) -> Result<()> {
+    stop_and_check(context, name)?.unwrap_or_else(|lost| terminal::notice(lost.to_string()));
+    Ok(())
+}
+
+/// Returns once the launcher, if there was one, has let go of the sealed folder. The inner result
+/// says whether all was stored.
+pub fn stop_and_check(context: &Context, name: &Name) -> Result<donjon_client::Result<()>> {
     let folder = context.home.enclave(name);
     let stop = |lobby: Lobby| lobby.command(&Secret::random(), None, Task::Stop(name.clone()));
+    let mut stored = Ok(());
     let lost = match Lobby::enter(&Address::Local(folder.clone())).and_then(stop) {
         // It has gone, or is going.
         Ok(()) | Err(Error::Unreachable { .. }) => None,
         Err(error @ Error::Lost(_)) => Some(error),
+        Err(error @ Error::Host(Fault { kind: FaultKind::Host, .. })) => {
+            stored = Err(error);
+            None
+        }
         Err(error) => return Err(error.into()),
     };
     let deadline = Instant::now() + Duration::from_secs(10);
@@ -146,7 +159,7 @@ pub fn stop_here(context: &Context, name: &Name) -> Result<()> {
     {
         std::thread::sleep(Duration::from_millis(2));
     }
-    lost.filter(|_| is_held()).map_or(Ok(()), |error| Err(error.into()))
+    lost.filter(|_| is_held()).map_or(Ok(stored), |error| Err(error.into()))
 }
 
 /// `Stop` or `Remove`, for an enclave on another host.

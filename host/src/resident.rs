@@ -141,8 +141,11 @@ impl Desk for Entrance {
             }
         };
         supervisor.stop();
-        let removed = if remove { remove_state(folder).map_err(Fault::host) } else { Ok(()) };
-        let _ = lobby::respond(client, &removed.map_or_else(Response::Fault, |()| Response::Done));
+        let ended = match remove {
+            true => remove_state(folder).map_err(Fault::host),
+            false => supervisor.check_saved(),
+        };
+        let _ = lobby::respond(client, &ended.map_or_else(Response::Fault, |()| Response::Done));
         let _ = stopped.send(());
         Ok(None)
     }

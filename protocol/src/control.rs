@@ -152,6 +152,9 @@ pub enum Ask {
     /// How many more bytes the sealed folder may take.
     #[n(25)]
     Space,
+    /// Tells, just before an exit, why not all has been sealed.
+    #[n(50)]
+    Unsaved(#[n(0)] Fault),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]

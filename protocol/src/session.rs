@@ -257,5 +257,8 @@ pub enum Status {
         /// The deployments in use, oldest first.
         #[n(1)]
         deployments: Vec<u64>,
+        /// Why something that was to be sealed is not, for as long as that lasts.
+        #[n(2)]
+        failure: Option<Fault>,
     },
 }

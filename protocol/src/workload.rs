@@ -32,6 +32,24 @@ pub enum Part {
     Variable(#[n(0)] String, #[n(1)] String),
 }
 
+impl Part {
+    /// Where in the working directory the file that starts here goes, if it goes there.
+    pub fn name_in_data(&self) -> Option<&str> {
+        match self {
+            Self::File(Area::Given, path) => Some(path),
+            Self::File(Area::Release, path) if is_overlay(path) => Some(path),
+            _ => None,
+        }
+    }
+}
+
+/// Whether this path in a release is none of OTP's. A rebar3 release expects such files in its
+/// working directory.
+pub fn is_overlay(path: &str) -> bool {
+    let top = path.split('/').next().unwrap_or(path);
+    !(["bin", "lib", "releases"].contains(&top) || top.starts_with("erts-"))
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 #[cbor(index_only)]
 pub enum Area {
@@ -115,7 +133,7 @@ impl Inventory {
             Part::Data(_) => Ok(()),
             Part::File(area, path) => {
                 check_path(path)?;
-                if *area != Area::Release && path.contains('/') {
+                if *area == Area::Code && path.contains('/') {
                     return Err(Fault::failed(format!("`{}` is not a file name", Escaped(path))));
                 }
                 self.open = Some((*area, path.clone(), Hasher::default()));

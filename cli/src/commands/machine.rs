@@ -101,7 +101,7 @@ fn record_and_label(context: &Context, name: &Name) -> Result<(Option<Record>, O
     Ok((Record::load(&context.home, name)?, donjon_home::load(&label)?))
 }
 
-fn inspect(context: &Context, name: &Name, record: &Record) -> donjon_client::Result<Standing> {
+pub fn inspect(context: &Context, name: &Name, record: &Record) -> donjon_client::Result<Standing> {
     let key = context.owner_key()?;
     Lobby::enter(&record.address(&context.home, name)?)?.inspect(&key, name)
 }

@@ -15,6 +15,7 @@ pub mod node;
 pub mod run;
 pub mod site;
 pub mod state;
+mod status;
 pub mod system;
 pub mod verify;
 
@@ -91,6 +92,7 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Measure { bundle } => evidence::measure(context, &bundle),
         Command::Verify(verify) => verify::verify(context, &verify),
 
+        Command::Status { name } => status::status(context, &name),
         Command::Ps => machine::ps(context),
         Command::Doctor => machine::doctor(context),
         Command::Whoami { host } => machine::whoami(context, host),

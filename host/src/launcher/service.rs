@@ -52,6 +52,10 @@ impl Service {
                     enclave.note_workload(pid);
                     Ok((Reply::Done, None))
                 }
+                (Ask::Unsaved(fault), _) => {
+                    enclave.note_unsaved(&fault);
+                    Ok((Reply::Done, None))
+                }
                 (ask, attached) => self.answer(ask, attached).map(|reply| (reply, None)),
             };
             let sent = match answered {

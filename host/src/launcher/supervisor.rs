@@ -65,6 +65,9 @@ impl Supervisor {
         loop {
             let (instance, since) = (self.instance(), Instant::now());
             let ending = instance.wait();
+            if let Some(why) = instance.unsaved() {
+                eprintln!("donjon: {name} has ended without storing its last changes: {why}");
+            }
             if self.state.lock().stopping {
                 return;
             }
@@ -158,5 +161,14 @@ impl Supervisor {
         self.changed.notify_all();
         self.instance().stop();
         self.changed.wait_while(&mut self.state.lock(), |state| !state.finished);
+    }
+
+    /// After a stop. Fails if the enclave could not store all that it had taken.
+    pub fn check_saved(&self) -> std::result::Result<(), Fault> {
+        self.instance().unsaved().map_or(Ok(()), |why| {
+            Err(Fault::host(format!(
+                "the enclave has stopped, but its last changes are lost: {why}"
+            )))
+        })
     }
 }

@@ -73,9 +73,11 @@ impl Server {
         Ok(())
     }
 
-    pub(super) fn stop(&self, account: &Account, name: &Name) {
-        let supervisor = account.running.lock().named.get(name).cloned();
-        supervisor.inspect(|supervisor| supervisor.stop());
+    /// Gives the reason if its last changes are lost.
+    pub(super) fn stop(&self, account: &Account, name: &Name) -> Option<Fault> {
+        let supervisor = account.running.lock().named.get(name).cloned()?;
+        supervisor.stop();
         account.running.lock().named.remove(name);
+        supervisor.check_saved().err()
     }
 }

@@ -98,7 +98,9 @@ impl Server {
                 let (_changing, label) =
                     (account.changing.lock(), account.enclave(&name).join(LABEL));
                 donjon_home::if_present(fs::remove_file(&label)).at("remove", label)?;
-                self.stop(&account, &name);
+                if let Some(fault) = self.stop(&account, &name) {
+                    return Ok(Some(Response::Fault(fault)));
+                }
             }
             Task::Remove(name) => {
                 let _changing = account.changing.lock();

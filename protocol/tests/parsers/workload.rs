@@ -51,8 +51,9 @@ proptest! {
         prop_assert_eq!(take([Part::File(Area::Release, path.clone())]).is_ok(), is_plain);
         prop_assert_eq!(take([Part::Alias(path.clone(), "a".into())]).is_ok(), is_plain);
         prop_assert_eq!(take([Part::Alias("a".into(), path.clone())]).is_ok(), is_plain);
+        prop_assert_eq!(take([Part::File(Area::Given, path.clone())]).is_ok(), is_plain);
         let is_name = is_plain && plain.len() == 1;
-        prop_assert_eq!(take([Part::File(Area::Given, path)]).is_ok(), is_name);
+        prop_assert_eq!(take([Part::File(Area::Code, path)]).is_ok(), is_name);
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Receiving workloads, sealing them, and bringing them up again after a restart.
 
+use std::collections::BTreeSet;
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -144,12 +145,18 @@ pub fn deploy(session: &mut Session, id: u64, size: u64) -> Result<(), Fault> {
     let uploading = enclave.uploading.lock();
     let mut draft = store.draft()?;
     let mut upload = Upload::accept(session, id, size)?;
-    upload.by_ref().try_for_each(|parts| draft.push(Encoded(parts?)))?;
+    let mut names = BTreeSet::new();
+    for parts in upload.by_ref() {
+        let parts = parts?;
+        names.extend(parts.iter().filter_map(Part::name_in_data).map(String::from));
+        draft.push(Encoded(parts))?;
+    }
     let deployment = Deployment { id: ledger.last_id + 1, contents: upload.finish()? };
     let number = deployment.id;
     let deployed = |restarting| Answer::Deployed { deployment: number, restarting };
 
     if deployment.contents.has_release() {
+        enclave.check_names_are_free(&names)?;
         let restart = enclave.prepare_restart();
         Ledger::edit(store, |ledger, change| {
             ledger.last_id = number;
@@ -162,6 +169,7 @@ pub fn deploy(session: &mut Session, id: u64, size: u64) -> Result<(), Fault> {
     }
     drop(uploading);
     let held = enclave.hold_boot()?;
+    enclave.check_names_are_free(&names)?;
     let boot = enclave.boot_number();
     let unpacked = enclave.image.unpack(number, &mut parts_of(draft.read()));
     let loaded = unpacked.and_then(|()| enclave.image.load(&deployment));
@@ -235,7 +243,9 @@ impl Boot {
 
     pub fn carry_out(self, enclave: &'static Enclave, store: &Store) -> Result<(), Fault> {
         let candidate = match self {
-            Self::Resume(deployments) => return boot(enclave, store, deployments),
+            Self::Resume(deployments) => {
+                return enclave.given.during_boot(true, || boot(enclave, store, deployments));
+            }
             Self::Trial(candidate) => candidate,
         };
         let (_trial, ended) = mpsc::channel::<()>();
@@ -245,7 +255,9 @@ impl Boot {
                 enclave.kill_workload(Fault::interrupted(why));
             }
         })?;
-        let adopted = boot(enclave, store, vec![candidate.clone()]).and_then(|()| {
+        let booted =
+            enclave.given.during_boot(false, || boot(enclave, store, vec![candidate.clone()]));
+        let adopted = booted.and_then(|()| {
             Ledger::edit(store, |ledger, change| {
                 if ledger.is_candidate(&candidate) {
                     (ledger.candidate, ledger.candidate_tried) = (None, false);

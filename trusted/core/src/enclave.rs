@@ -17,6 +17,7 @@ use crate::cluster::Cluster;
 use crate::direct::Directs;
 use crate::folder::Folder;
 use crate::gate::Gate;
+use crate::given::Given;
 use crate::logs::Logs;
 use crate::peers::Dials;
 use crate::progress::{Progress, State};
@@ -66,6 +67,9 @@ pub struct Enclave {
     pub(crate) access: Access,
     pub(crate) audit: Audit,
     pub(crate) logs: Logs,
+    /// Why the host did not take the log or the audit log at the last try.
+    pub(crate) unsealed_records: Mutex<Option<Fault>>,
+    pub(crate) given: Given,
     pub(crate) store: OnceLock<Store>,
     /// Set before any evidence is made, or never.
     pub(crate) lowest_cpusvn: OnceLock<CpuSvn>,
@@ -105,7 +109,9 @@ impl Enclave {
         let seats = Seats::new(&identity, platform.seats());
         let enclave = ENCLAVE.get_or_init(|| Self {
             cluster: Cluster::default(),
-            folder: Folder::new(unsealed.clone()),
+            folder: Folder::default(),
+            given: Given::default(),
+            unsealed_records: Mutex::default(),
             image,
             platform,
             host: host.into(),

@@ -14,6 +14,7 @@ mod enclave;
 mod evidence;
 pub mod folder;
 mod gate;
+mod given;
 mod image;
 mod inbox;
 mod link;
@@ -39,6 +40,7 @@ use donjon_protocol::fault::Fault;
 
 pub use direct::{Admission, DirectCalls};
 pub use enclave::{Enclave, enclave, main, started};
+pub use given::is_program;
 pub use image::{Call, Deployment, Image, KeyUser, Parts, Responder};
 pub use inbox::Inbox;
 pub use link::Link;

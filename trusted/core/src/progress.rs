@@ -169,7 +169,9 @@ impl Enclave {
             return Err(Fault::interrupted("the enclave is shutting down"));
         }
         let deployments = self.deployments.lock().iter().map(|it| it.id).collect();
-        Ok(Status::Open { mark: store.witness().ok(), deployments })
+        let mark = store.witness();
+        let failure = self.storage_failure().or(mark.clone().err());
+        Ok(Status::Open { mark: mark.ok(), deployments, failure })
     }
 }
 

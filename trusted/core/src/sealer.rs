@@ -1,4 +1,4 @@
-//! What waits in memory to be sealed: audit entries, the log, and changes to the data folder.
+//! What waits in memory to be sealed: audit entries and the log, and at the end all else.
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use crate::Enclave;
 use crate::access::Caller;
 use crate::audit::Act;
 
-/// How long logs, audit entries and unsynced writes wait in memory before they are sealed.
+/// How long logs and audit entries wait in memory before they are sealed.
 const SEALING_DELAY: Duration = Duration::from_secs(1);
 
 impl Enclave {
@@ -20,18 +20,36 @@ impl Enclave {
             // In this order, since the first direct call after a count is the only one to wake us.
             let _ = work.try_recv();
             self.count_direct_calls();
-            match self.flush() {
-                Ok(()) => self.store.get().into_iter().for_each(|it| self.folder.compact(it)),
-                Err(_) => drop(self.unsealed.try_send(())),
+            if self.flush_records().is_err() {
+                let _ = self.unsealed.try_send(());
             }
         }
     }
 
-    /// Seals all that waits in memory.
-    pub(crate) fn flush(&self) -> Result<(), Fault> {
+    fn flush_records(&self) -> Result<(), Fault> {
         let Some(store) = self.store.get() else { return Ok(()) };
-        let data = self.image.sandbox().map_or_else(|| self.folder.sync(store), |it| it.sync());
-        data.and(self.audit.flush(store)).and(self.logs.flush(store))
+        let flushed = self.audit.flush(store).and(self.logs.flush(store));
+        let before = std::mem::replace(&mut *self.unsealed_records.lock(), flushed.clone().err());
+        if let (None, Err(fault)) = (before, &flushed) {
+            self.remark(&format!("the log and the audit log are not being stored: {fault}"));
+        }
+        flushed
+    }
+
+    /// Seals all that waits in memory, just before the enclave ends.
+    pub(crate) fn flush_at_end(&self) -> Result<(), Fault> {
+        let Some(store) = self.store.get() else { return Ok(()) };
+        let data = match self.image.sandbox() {
+            Some(sandbox) => sandbox.sync().and_then(|()| sandbox.failure().map_or(Ok(()), Err)),
+            None => self.folder.finish(store),
+        };
+        data.and(self.flush_records())
+    }
+
+    /// Why something that was to be sealed is not, for as long as that lasts.
+    pub(crate) fn storage_failure(&self) -> Option<Fault> {
+        let data = self.image.sandbox().map_or_else(|| self.folder.failure(), |it| it.failure());
+        data.or_else(|| self.unsealed_records.lock().clone())
     }
 
     /// What the host does not take now stays in memory for the next try.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use donjon_protocol::control::{Phase, SHUTDOWN_GRACE};
+use donjon_protocol::control::{Ask, Phase, SHUTDOWN_GRACE};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::Answer;
 use donjon_protocol::text::Escaped;
@@ -64,9 +64,13 @@ impl Enclave {
     fn finish_shutdown(&self) -> ! {
         let phase = self.ending.get().copied().unwrap_or(Phase::Stopped);
         self.note_own("exit", phase.name());
-        let _ = self.flush();
+        let flushed = self.flush_at_end();
         self.close_audit();
         self.report(phase);
+        if let Err(fault) = flushed {
+            // For whoever has ordered the stop. The disk that would keep it in the log has failed.
+            let _ = self.host.ask(&Ask::Unsaved(fault));
+        }
         self.say_farewell(&Fault::interrupted(format!("the enclave is {}", phase.name())));
         self.image.terminate(0)
     }
@@ -77,7 +81,7 @@ impl Enclave {
         self.say_farewell(&fault);
         self.remark(&fault.message);
         self.note_own("exit", &fault.message);
-        let _ = self.flush();
+        let _ = self.flush_at_end();
         self.close_audit();
         self.image.terminate(1)
     }

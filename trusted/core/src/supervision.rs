@@ -25,6 +25,15 @@ pub trait Sandbox: Sync {
     /// Returns once every change to `/data` is on the host's disk.
     fn sync(&self) -> Result<(), Fault>;
 
+    /// Why changes to `/data` are not being stored, for as long as that lasts.
+    fn failure(&self) -> Option<Fault>;
+
+    /// Puts a deployment's file into `/data`, unless something of the workload's has its name.
+    fn provide(&self, name: &str, bytes: Vec<u8>, is_executable: bool) -> Result<(), Fault>;
+
+    /// Whether the workload finds anything at this path.
+    fn exists(&self, path: &str) -> bool;
+
     /// Asks the workload to end, and kills it if it takes too long. Returns when it has ended.
     fn stop(&self, why: Fault);
 

@@ -4,17 +4,18 @@ use std::ffi::{c_int, c_void};
 
 use libc::FILE;
 
-use crate::observer::{is_watched, observe_descriptors};
+use crate::observer::{is_watched, observe_anyway};
+use crate::{checked, returned};
 
 fn closed(descriptor: c_int, close: impl FnOnce() -> c_int) -> c_int {
     if !is_watched(descriptor) {
         return close();
     }
-    observe_descriptors(|observer| {
-        let result = close();
+    returned(observe_anyway(|observer| {
+        let result = checked(close());
         observer.forget(descriptor);
         result
-    })
+    }))
 }
 
 stand_in!(fn close(file: c_int) -> c_int => |real| closed(file, || real(file)));
@@ -24,14 +25,14 @@ fn duplicated(original: c_int, replaced: c_int, duplicate: impl FnOnce() -> c_in
     if !is_watched(original) && !is_watched(replaced) {
         return duplicate();
     }
-    observe_descriptors(|observer| {
-        let (copy, file) = (duplicate(), observer.file(original).cloned());
-        if copy >= 0 {
-            observer.forget(copy);
-            file.into_iter().for_each(|file| observer.watch(copy, file));
+    returned(observe_anyway(|observer| {
+        let copy = checked(duplicate())?;
+        match observer.file(original) {
+            Some(file) => observer.watch(copy, file),
+            None => observer.forget(copy),
         }
-        copy
-    })
+        Ok(copy)
+    }))
 }
 
 stand_in!(fn dup(file: c_int) -> c_int => |real| duplicated(file, -1, || real(file)));
@@ -48,6 +49,12 @@ stand_in! {
         let act = || real(file, command, argument);
         match command {
             libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => duplicated(file, -1, act),
+            libc::F_SETFL if is_watched(file) => returned(observe_anyway(|observer| {
+                let append = argument.addr() as c_int & libc::O_APPEND;
+                let result = checked(act())?;
+                observer.amend(file, |it| it.flags = it.flags & !libc::O_APPEND | append);
+                Ok(result)
+            })),
             _ => act(),
         }
     }

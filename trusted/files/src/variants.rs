@@ -2,7 +2,7 @@
 //! `write`, so each is led to a stand-in here.
 
 use std::cell::RefCell;
-use std::ffi::{CStr, CString, OsStr, c_char, c_int};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_uint};
 use std::fs::{self, File, Metadata};
 use std::mem::ManuallyDrop;
 use std::os::fd::FromRawFd;
@@ -10,10 +10,10 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use donjon_core::folder::{self, Change};
+use donjon_core::folder;
 use libc::{AT_FDCWD, FILE, mode_t, off_t, size_t, ssize_t};
 
-use crate::observer::{is_watched, locate, observe_descriptors};
+use crate::observer::{is_watched, locate, observe_anyway};
 
 type Name = *const c_char;
 
@@ -82,6 +82,29 @@ stand_in! {
 }
 
 stand_in! {
+    /// Gramine lacks this. Only an exchange is left to fail there.
+    fn renameat2(from: c_int, old: Name, to: c_int, new: Name, flags: c_uint) -> c_int => |real| {
+        let renamed = match (in_folder(from, old), in_folder(to, new), flags) {
+            (Some(old), Some(new), 0 | libc::RENAME_NOREPLACE) => {
+                crate::functions::renamed(old.as_ptr(), new.as_ptr(), flags == 0)
+            }
+            _ => None,
+        };
+        renamed.unwrap_or_else(|| real(from, old, to, new, flags))
+    }
+}
+
+stand_in! {
+    /// There are no links, so the one flag changes nothing.
+    fn fchmodat(folder: c_int, name: Name, mode: mode_t, flags: c_int) -> c_int => |real| {
+        match in_folder(folder, name).filter(|path| locate(path.as_ptr()).is_some()) {
+            Some(path) => libc::chmod(path.as_ptr(), mode),
+            None => real(folder, name, mode, flags),
+        }
+    }
+}
+
+stand_in! {
     fn creat | creat64(name: Name, mode: mode_t) -> c_int
     => |_real| libc::open(name, libc::O_WRONLY | libc::O_CREAT | libc::O_TRUNC, mode)
 }
@@ -121,16 +144,16 @@ stand_in! {
     fn mkdtemp(name: *mut c_char) -> *mut c_char => |real| {
         let made = real(name);
         if let Some(path) = locate(made) {
-            observe_descriptors(|observer| observer.unsealed.push(Change::Directory(path)));
+            observe_anyway(|observer| observer.recorder.touch(&path, 0..0));
         }
         made
     }
 }
 
-/// From now on the file is recorded whole, as one that `fopen` opened is.
+/// From now on the file is compared at each sync, as one that `fopen` opened is.
 fn lose_sight_of(descriptor: c_int) {
     if is_watched(descriptor) {
-        observe_descriptors(|it| it.file(descriptor).into_iter().for_each(|it| it.opaque = true));
+        observe_anyway(|observer| observer.amend(descriptor, |file| file.has_stream = true));
     }
 }
 

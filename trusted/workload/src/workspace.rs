@@ -6,9 +6,9 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use donjon_core::{Parts, folder};
+use donjon_core::{Parts, folder, is_program};
 use donjon_protocol::fault::Fault;
-use donjon_protocol::workload::{Area, Part};
+use donjon_protocol::workload::{Area, Part, is_overlay};
 use parking_lot::Mutex;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
@@ -97,11 +97,6 @@ fn write_start(file: &mut File, area: Area, bytes: &[u8]) -> io::Result<()> {
     )
 }
 
-/// A workload's parts carry no modes, so a file's first bytes decide whether it is executable.
-pub fn is_program(start: &[u8]) -> bool {
-    start.starts_with(b"\x7fELF") || start.starts_with(b"#!")
-}
-
 /// The files of a deployment that belong in the working directory, each with its path there.
 /// A rebar3 release expects its overlays there too.
 pub fn published(id: u64) -> io::Result<Vec<(PathBuf, PathBuf)>> {
@@ -110,39 +105,25 @@ pub fn published(id: u64) -> io::Result<Vec<(PathBuf, PathBuf)>> {
     let mut files = Vec::new();
     for entry in entries {
         let (path, name) = (entry.path(), entry.file_name());
-        let is_layout = ["bin", "lib", "releases"].iter().any(|own| name == *own)
-            || name.as_encoded_bytes().starts_with(b"erts-");
-        if !(is_layout && path.starts_with(&release)) {
+        if !path.starts_with(&release) || is_overlay(&name.to_string_lossy()) {
             files.extend(tree(&path, Path::new(&name))?);
         }
     }
     Ok(files)
 }
 
-pub type Unobserved = fn(&dyn Fn() -> io::Result<()>) -> io::Result<()>;
-
 /// Puts a deployment's files into the working directory, where the workload cannot change them.
-/// In the core's process, `unobserved` runs its work without the changes being recorded.
-pub fn publish(id: u64, unobserved: Unobserved) -> Result<(), Fault> {
+pub fn publish(id: u64) -> Result<(), Fault> {
     let Some(enclave) = donjon_core::started() else { return crate::remote::publish(id) };
-    copy_published(id, |draft, path| {
-        enclave.folder.unsealed().excluded.extend([path.into(), draft.into()]);
-        unobserved
+    published(id).map_err(fault)?.into_iter().try_for_each(|(from, to)| {
+        enclave.provide(&to.to_string_lossy(), fs::read(from).map_err(fault)?)
     })
 }
 
-/// `prepare` is told of each file and of its draft, and gives what to run the copying through.
-pub fn copy_published(id: u64, prepare: impl Fn(&Path, &Path) -> Unobserved) -> Result<(), Fault> {
-    for (from, to) in published(id).map_err(fault)? {
-        let to = Path::new(folder::PATH).join(to);
-        // The folder comes first: none can be made that holds an excluded file.
-        to.parent().map_or(Ok(()), fs::create_dir_all).map_err(fault)?;
-        // Made aside and then moved, for the workload may be reading the one before.
-        let draft = to.with_file_name(".donjon-draft");
-        prepare(&draft, &to)(&|| copy(&from, &draft).and_then(|()| fs::rename(&draft, &to)))
-            .map_err(fault)?;
-    }
-    Ok(())
+/// For a run, whose working directory is plain memory.
+pub fn copy_published(id: u64) -> Result<(), Fault> {
+    let mut files = published(id).map_err(fault)?.into_iter();
+    files.try_for_each(|(from, to)| copy(&from, &Path::new(folder::PATH).join(to))).map_err(fault)
 }
 
 /// Pairs each file under `from` with its place under `to`.

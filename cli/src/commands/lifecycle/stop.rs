@@ -16,7 +16,7 @@ use crate::terminal::notice;
 pub fn stop(context: &Context, name: &Name) -> Result<()> {
     match record_or_hosted(context, name)?.filter(is_remote) {
         Some(record) => place::order(context, name, &record, Task::Stop(name.clone())),
-        None => place::stop_here(context, name),
+        None => Ok(place::stop_and_check(context, name)??),
     }
 }
 

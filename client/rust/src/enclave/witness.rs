@@ -89,7 +89,7 @@ impl Enclave {
     /// [`Enclave::remember`] after a change that must not be rolled back unnoticed.
     pub fn confirm(&self, session: &mut Session, booted: bool) -> Result<Vec<u64>> {
         match self.witness(session, self.mark()?, booted, false)? {
-            Status::Open { deployments, mark: Some(_) } => {
+            Status::Open { deployments, mark: Some(_), .. } => {
                 self.note_grants(session).map(|()| deployments)
             }
             _ => Err(Fault::host(
@@ -97,6 +97,14 @@ impl Enclave {
                  change unnoticed; repeat the command once it does",
             )
             .into()),
+        }
+    }
+
+    /// Why the enclave's changes are not being stored, for as long as that lasts.
+    pub fn storage_failure(&self, session: &mut Session) -> Result<Option<Fault>> {
+        match self.ask_status(session, None, false)? {
+            Status::Open { failure, .. } => Ok(failure),
+            _ => Err(Error::unexpected()),
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod archive;
 pub mod env_file;
+mod folder;
 mod library;
 pub mod lua;
 mod release;
@@ -164,8 +165,29 @@ impl Workload {
         self.code.keys().filter_map(stem).chain(of_release).collect()
     }
 
+    /// A file, or a folder with all the files in it.
     pub fn add_file(&mut self, path: &Path, limit: u64) -> Result<()> {
-        add(&mut self.files, path, read(path, limit)?)
+        if !path.is_dir() {
+            return self.add_given(name_of(path), read(path, limit)?);
+        }
+        let mut room = limit;
+        for (name, file) in folder::files_in(path)? {
+            let bytes = read(&file, limit)?;
+            room = room.checked_sub(bytes.len() as u64).ok_or_else(|| too_large(path, limit))?;
+            self.add_given(name, bytes)?;
+        }
+        Ok(())
+    }
+
+    fn add_given(&mut self, name: String, bytes: Vec<u8>) -> Result<()> {
+        let as_folder = format!("{name}/");
+        let inner = self.files.range(as_folder.clone()..).next();
+        let inner = inner.filter(|(other, _)| other.starts_with(&as_folder)).map(|_| &name[..]);
+        let mut above = name.match_indices('/').map(|(end, _)| &name[..end]);
+        if let Some(both) = inner.or_else(|| above.find(|it| self.files.contains_key(*it))) {
+            return Err(Error::Input(format!("a file and a folder are named {}", Escaped(both))));
+        }
+        add_named(&mut self.files, name, bytes)
     }
 
     /// The shared objects among the files, whose libraries the runtime must have.
@@ -229,7 +251,10 @@ fn too_large(path: &Path, limit: u64) -> Error {
 }
 
 fn add(files: &mut BTreeMap<String, Vec<u8>>, path: &Path, bytes: Vec<u8>) -> Result<()> {
-    let name = name_of(path);
+    add_named(files, name_of(path), bytes)
+}
+
+fn add_named(files: &mut BTreeMap<String, Vec<u8>>, name: String, bytes: Vec<u8>) -> Result<()> {
     if files.get(&name).is_some_and(|other| *other != bytes) {
         return Err(Error::Input(format!("two different files are named {}", Escaped(&name))));
     }

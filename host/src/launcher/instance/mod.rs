@@ -41,6 +41,8 @@ pub struct Instance {
     phase: Arc<Mutex<Phase>>,
     /// The limit that it was ended for.
     limit: OnceLock<Fault>,
+    /// Why it did not seal everything before it ended.
+    unsaved: OnceLock<String>,
     /// Held while its asks are served. The last of them may outlast the process.
     serving: Mutex<()>,
     ending: OnceLock<Ending>,
@@ -181,6 +183,7 @@ impl Instance {
             workload_starts,
             phase,
             limit,
+            unsaved: OnceLock::new(),
             serving,
             ending,
         };
@@ -203,6 +206,16 @@ impl Instance {
     pub(super) fn note_workload(&self, pid_in_sandbox: Option<u32>) {
         *self.workload.lock() = pid_in_sandbox;
         self.workload_starts.fetch_add(pid_in_sandbox.is_some().into(), Relaxed);
+    }
+
+    /// The enclave may be a stranger's, so its words are kept short and harmless.
+    pub(super) fn note_unsaved(&self, fault: &Fault) {
+        self.unsaved
+            .get_or_init(|| Escaped(&fault.message).to_string().chars().take(500).collect());
+    }
+
+    pub fn unsaved(&self) -> Option<&str> {
+        self.unsaved.get().map(String::as_str)
     }
 
     /// The host's id of the workload's main process, where that is not the core.
@@ -235,7 +248,10 @@ impl Instance {
     /// Ends it in good order, or by force if it takes too long.
     pub fn stop(&self) {
         let told = self.door.tell(&Notice::Stop, None).is_ok();
-        self.kill_after(if told { SHUTDOWN_GRACE * 2 } else { Duration::ZERO });
+        if told && !readable([self.exited()], Some(SHUTDOWN_GRACE * 2))[0] {
+            self.unsaved.get_or_init(|| "it did not end in time, and was killed".into());
+        }
+        self.kill_after(Duration::ZERO);
     }
 
     pub fn kill_after(&self, grace: Duration) {

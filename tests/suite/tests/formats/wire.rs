@@ -230,6 +230,7 @@ fn control(lines: &mut Lines) {
         Ask::Volume,
         Ask::Workload(Some(2)),
         Ask::Space,
+        Ask::Unsaved(Fault::host("why")),
     ];
     lines.each("Ask", asks);
     let report = SECRET.sign(&SimulatedReport { measurement: DIGEST, report_data: [1; 64] });
@@ -343,7 +344,7 @@ fn answers(lines: &mut Lines) {
     let statuses = [
         Status::Empty,
         Status::Locked { salt: NONCE, reason: "why".into() },
-        Status::Open { mark: Some(mark()), deployments: vec![1] },
+        Status::Open { mark: Some(mark()), deployments: vec![1], failure: None },
     ];
     lines.each("Status", statuses);
     lines.one("Mark.salt", Mark { salt: Some(NONCE), ..mark() });

@@ -63,11 +63,7 @@ fn files_are_sealed_however_c_and_cxx_change_them() {
     let before = shop.line("call app list").json();
     assert_eq!(before, "a=replaced b=created f=at g=created h=copied i=redirected j= ");
     shop.line("call app unseen").ok();
-    // Where the core stands in for the C library, it misses those.
-    let kept = match donjon_tests::platform() {
-        donjon_tests::Platform::Process => shop.line("call app list").json(),
-        _ => before,
-    };
+    let kept = shop.line("call app list").json();
     let pid = shop.pid("app");
     signal(pid, "KILL");
     eventually("it has died", || (!is_alive(pid)).then_some(()));

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use donjon_tests::{DEBIAN_OTP, Outcome, Platform, platform};
+use donjon_tests::{DEBIAN_OTP, Outcome};
 use serde_json::json;
 
 use crate::app::App;
@@ -31,10 +31,7 @@ fn what_a_nif_wrote_by_stream_or_mapping_survives_once_synced() {
     assert_eq!(app.call("scribe:write", json!([])).json(), 0);
     app.kill();
     assert_eq!(app.call("probe:read", json!(["streamed"])).json(), "words");
-    // Gramine does not show a mapping's changes in its file.
-    if platform() == Platform::Process {
-        assert_eq!(app.call("probe:read", json!(["mapped"])).json(), "pages");
-    }
+    assert_eq!(app.call("probe:read", json!(["mapped"])).json(), "pages");
 }
 
 #[test]

@@ -73,21 +73,6 @@ fn filling_the_folder_is_an_error_that_df_foretells_and_deleting_mends() {
 }
 
 #[test]
-fn a_given_file_hides_the_workloads_own_and_does_not_destroy_it() {
-    let app = App::with_probe(&PROCESS);
-    app.write_note("the workload's");
-    let broken = app.file("broken.erl", "-module(broken).\n-on_load(f/0).\nf() -> no.\n");
-    let deployed = app.order("deploy", &["--file", &app.file("note", "given"), &broken]);
-    assert_eq!(deployed.status, 1);
-    app.kill();
-    assert_eq!(app.read_note().json(), "the workload's");
-
-    app.order("deploy", &["--file", "note"]).ok();
-    assert_eq!(app.read_note().json(), "given");
-    assert_eq!(app.call("probe:write", json!(["note", "x"])).json(), "erofs");
-}
-
-#[test]
 fn the_folder_moves_between_process_and_sgx_unless_it_has_a_link() {
     if platform() != Platform::Gramine {
         let note = b"NOT RUN: an upgrade to sgx, which `make test-gramine` runs\n";

@@ -15,7 +15,7 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::session::CHUNK;
 use donjon_tree::{Body, Edit, Node, Number, ROOT, Time, Tree};
 
-use super::{Change, Replay, each_change, unrestorable};
+use super::{each_change, unrestorable};
 use crate::store::Store;
 
 const MAX_PATH: usize = 4095;
@@ -25,11 +25,7 @@ pub fn restore(store: &Store, root: &Path, capacity: u64) -> Result<(), Fault> {
     let tree = outline(store, |_| Ok(()))?;
     let paths = paths(&tree, root, capacity)?;
     let node = |number| tree.node(number).map_err(io::Error::from);
-    let mut replay = Replay::default();
-    let mut make = || {
-        for entry in fs::read_dir(root)? {
-            replay.apply(Change::Remove(entry?.path()))?;
-        }
+    let make = || {
         for (number, path) in &paths {
             let is_directory = node(*number)?.is_directory();
             let directory = if is_directory { path } else { path.parent().unwrap_or(root) };
@@ -37,7 +33,6 @@ pub fn restore(store: &Store, root: &Path, capacity: u64) -> Result<(), Fault> {
             if !is_directory {
                 File::create(path)?;
             }
-            replay.apply(Change::Mode(path.clone(), node(*number)?.mode.into()))?;
         }
         Ok(())
     };
@@ -47,11 +42,15 @@ pub fn restore(store: &Store, root: &Path, capacity: u64) -> Result<(), Fault> {
             return Ok(());
         };
         match node(*number)?.contents() {
-            Ok(contents) => fill(replay.file(path.clone())?, edit, contents.length()),
+            Ok(contents) => fill(&File::options().write(true).open(path)?, edit, contents.length()),
             Err(_) => Ok(()),
         }
     });
-    filled.map(drop)
+    filled?;
+    let set_mode = |(number, path): (&Number, &PathBuf)| {
+        super::recorder::set_mode(path, node(*number)?.mode.into())
+    };
+    paths.iter().try_for_each(set_mode).map_err(unrestorable)
 }
 
 /// The tree without its contents. `visit` sees each edit.

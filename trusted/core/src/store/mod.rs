@@ -5,6 +5,7 @@
 mod change;
 mod cipher;
 mod disk;
+mod extension;
 mod journal;
 mod root;
 mod sealed;
@@ -24,6 +25,7 @@ use parking_lot::Mutex;
 
 pub use change::{Change, Draft};
 pub use cipher::Cipher;
+pub use extension::Extension;
 pub use journal::{Encoded, Payload};
 use journal::{Journal, Writer};
 pub use root::Wrapping;
@@ -158,16 +160,21 @@ impl Store {
         Ok(())
     }
 
-    /// Adds a record to a journal, which is made if need be. Gives the journal's new size.
-    pub fn append(&self, name: &str, payload: impl Payload) -> Result<u64, Fault> {
-        let inner = &mut *self.inner.lock();
+    /// Makes the journal if need be, and sees to it that the host's root names it.
+    fn prepare(&self, inner: &mut Inner, name: &str) -> Result<(), Fault> {
         if !inner.root.journals.contains_key(name) {
             self.sweep(inner)?;
             let mut root = inner.root.clone();
             root.journals.insert(name.into(), Journal::create(&self.host)?);
             self.write_root(inner, root)?;
         }
-        self.make_current(inner)?;
+        self.make_current(inner)
+    }
+
+    /// Adds a record to a journal, which is made if need be. Gives the journal's new size.
+    pub fn append(&self, name: &str, payload: impl Payload) -> Result<u64, Fault> {
+        let inner = &mut *self.inner.lock();
+        self.prepare(inner, name)?;
         let journal = inner.root.journals.get_mut(name).expect("made above");
         if !inner.trimmed.contains(&journal.file()) {
             journal.truncate(&self.host)?;

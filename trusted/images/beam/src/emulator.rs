@@ -34,8 +34,7 @@ impl Image for ThisEmulator {
     }
 
     fn boot(&self, _: &[Deployment]) -> Result<(), Fault> {
-        donjon_files::observe_data_folder();
-        Ok(())
+        donjon_files::observe_data_folder()
     }
 
     fn call(&self, call: Call, responder: Responder) {
@@ -67,7 +66,7 @@ impl Image for ThisEmulator {
 
 impl Emulator for ThisEmulator {
     fn publish(&self, id: u64) -> Result<(), Fault> {
-        workspace::publish(id, |work| donjon_files::unobserved(work))
+        workspace::publish(id)
     }
 
     fn start(&self, launch: Launch) -> Result<(), Fault> {

@@ -13,6 +13,5 @@ pub fn exited(status: u8) -> ! {
     }
     let is_out_of_memory = dump.as_deref().is_some_and(crash_dump::is_out_of_memory);
     let cause = is_out_of_memory.then(|| enclave().identity.limits.memory_fault());
-    donjon_files::record_streams();
     enclave().exited(status, dump.as_deref(), cause)
 }

@@ -85,7 +85,7 @@ impl Image for LuaImage {
 
     fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
         std::env::set_current_dir(folder::PATH).map_err(Fault::host)?;
-        donjon_files::observe_data_folder();
+        donjon_files::observe_data_folder()?;
         watchdog::start()?;
         let vm = Vm::new().map_err(fault)?;
         self.vm.get_or_init(|| Mutex::new(Booted { vm, last_deployment: 0 }));
@@ -132,7 +132,7 @@ impl LuaImage {
             return Err(Fault::failed("a lua enclave takes .lua files, not a release"));
         }
         donjon_workload::libraries::provide(deployment)?;
-        workspace::publish(deployment.id, |work| donjon_files::unobserved(work))?;
+        workspace::publish(deployment.id)?;
         Ok(self.unpacked.lock().remove(&deployment.id).unwrap_or_default())
     }
 

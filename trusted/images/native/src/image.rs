@@ -73,7 +73,7 @@ impl Image for Native {
         prepare()?;
         clock::start()?;
         process::write_output_by_line();
-        donjon_files::observe_data_folder();
+        donjon_files::observe_data_folder()?;
         for deployment in deployments {
             self.surround(deployment)?;
             libraries::provide(deployment)?;
@@ -134,7 +134,6 @@ impl Image for Native {
 
     fn stop(&self) -> bool {
         std::mem::forget(self.calling.try_write_for(LAST_CALLS));
-        donjon_files::record_streams();
         false
     }
 
@@ -163,7 +162,7 @@ impl Native {
     /// Puts a deployment's files and variables in place. If it has variables, no library has run.
     fn surround(&self, deployment: &Deployment) -> Result<(), Fault> {
         process::set_variables(&workspace::variables(deployment.id));
-        workspace::publish(deployment.id, |work| donjon_files::unobserved(work))
+        workspace::publish(deployment.id)
     }
 }
 

@@ -62,7 +62,6 @@ extern "C" fn exited(status: c_int, destructors: *mut c_void) {
 /// Stands in for the C library's, which would leave before the output and the status are sent.
 #[unsafe(export_name = "_exit")]
 extern "C" fn exited_at_once(status: c_int) -> ! {
-    donjon_files::record_streams();
     donjon_workload::exited(status as u8, None)
 }
 

@@ -107,9 +107,10 @@ impl Image for Beam {
     }
 
     fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
+        // First, for a module may include one of them, or a transform may read it.
+        self.emulator.publish(deployment.id)?;
         self.ensure_node()?;
         self.check(deployment)?;
-        self.emulator.publish(deployment.id)?;
         self.install(deployment, &self.variables_of(deployment))
     }
 

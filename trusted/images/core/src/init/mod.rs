@@ -76,7 +76,7 @@ fn answer(
             let files = workspace::published(id).map_err(workspace::fault)?.into_iter();
             return Ok(Value::Map(files.map(|(from, to)| (text(from), text(to))).collect()));
         }
-        Request::Publish(id) => workspace::copy_published(id, |_, _| |work| work())?,
+        Request::Publish(id) => workspace::copy_published(id)?,
     }
     Ok(Value::Null)
 }

@@ -10,7 +10,6 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::value::Value;
 use donjon_protocol::workload::check_path;
 use donjon_volume::Volume;
-use donjon_workload::workspace;
 
 use super::changes::ChangeFlag;
 use super::init::Init;
@@ -40,10 +39,19 @@ impl Data {
         volume.sync().map(|()| flag.lower_if(|| volume.is_sealed()))
     }
 
+    pub fn failure(&self) -> Option<Fault> {
+        self.0.get().and_then(|(volume, _)| volume.sync().err())
+    }
+
+    pub fn provide(&self, name: &str, bytes: Vec<u8>, is_executable: bool) -> Result<(), Fault> {
+        let (volume, _) = self.0.get().ok_or(Fault::failed("the data folder is not mounted"))?;
+        volume.provide(name, bytes, is_executable)
+    }
+
     pub fn publish(&self, init: &Init, id: u64) -> Result<(), Fault> {
-        let Some((volume, _)) = self.0.get() else {
+        if self.0.get().is_none() {
             return init.ask(&Request::Publish(id)).map(drop);
-        };
+        }
         let Value::Map(files) = init.ask(&Request::Published(id))? else { return Ok(()) };
         let limits = &enclave().identity.limits;
         let mut room = limits.memory;
@@ -53,8 +61,7 @@ impl Data {
             let mut bytes = Vec::new();
             init.open(from).take(room + 1).read_to_end(&mut bytes).map_err(Fault::failed)?;
             room = room.checked_sub(bytes.len() as u64).ok_or_else(|| limits.memory_fault())?;
-            let is_program = workspace::is_program(&bytes) || name.ends_with(".so");
-            volume.provide(&name, bytes, is_program)?;
+            enclave().provide(&name, bytes)?;
         }
         Ok(())
     }

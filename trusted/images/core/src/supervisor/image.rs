@@ -160,7 +160,6 @@ impl Emulator for Supervisor {
     }
 
     fn exists(&self, path: &str) -> bool {
-        let answer = self.init().and_then(|it| it.ask(&init::Request::Exists(path.into())));
-        answer == Ok(Value::Bool(true))
+        Sandbox::exists(self, path)
     }
 }

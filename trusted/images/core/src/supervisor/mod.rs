@@ -77,6 +77,19 @@ impl Sandbox for Supervisor {
         self.data.sync()
     }
 
+    fn failure(&self) -> Option<Fault> {
+        self.data.failure()
+    }
+
+    fn provide(&self, name: &str, bytes: Vec<u8>, is_executable: bool) -> Result<(), Fault> {
+        self.data.provide(name, bytes, is_executable)
+    }
+
+    fn exists(&self, path: &str) -> bool {
+        let answer = self.init().and_then(|it| it.ask(&Request::Exists(path.into())));
+        answer == Ok(Value::Bool(true))
+    }
+
     fn stop(&self, why: Fault) {
         let Some(worker) = self.begin_ending(why) else { return };
         let is_asked = worker.is_ready() && worker.order(&Order::Stop).is_ok();

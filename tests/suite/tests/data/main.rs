@@ -1,0 +1,9 @@
+//! The data folder as programs find it, and what is left of it after a kill or a stop.
+
+mod endurance;
+mod failures;
+mod given;
+mod limits;
+mod programs;
+mod rig;
+mod ways;

@@ -1,0 +1,271 @@
+//! What the journal adds up to: each file's mode and length, and a fingerprint of each block.
+
+use std::collections::BTreeMap;
+use std::ops::Bound::{Included, Unbounded};
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use donjon_protocol::crypto::Secret;
+
+use super::{Change, PATH};
+
+pub const BLOCK: usize = 4096;
+/// What Gramine takes for a name, about.
+const ENTRY: u64 = 1024;
+
+pub type Fingerprint = u128;
+/// Of a block of zeros.
+pub const BLANK: Fingerprint = 0;
+const UNKNOWN: Fingerprint = Fingerprint::MAX;
+
+/// The block's GMAC, which is several times as fast as a hash. One nonce will do, since no result
+/// leaves the enclave's memory.
+pub fn fingerprint(block: &[u8; BLOCK]) -> Fingerprint {
+    static KEY: LazyLock<LessSafeKey> = LazyLock::new(|| {
+        LessSafeKey::new(UnboundKey::new(&AES_256_GCM, &Secret::random().0).expect("32 bytes"))
+    });
+    if *block == [0; BLOCK] {
+        return BLANK;
+    }
+    let nonce = Nonce::assume_unique_for_key([0; 12]);
+    let tag = KEY.seal_in_place_separate_tag(nonce, Aad::from(block), &mut []);
+    Fingerprint::from_le_bytes(tag.expect("a block is short").as_ref().try_into().expect("a tag"))
+}
+
+/// The memory that a file takes. Gramine has no holes, and doubles a file's buffer as it grows.
+pub fn footprint(length: u64) -> u64 {
+    ENTRY + length.min(1 << 48).next_power_of_two()
+}
+
+pub struct Entry {
+    pub mode: u32,
+    /// A folder has none.
+    pub contents: Option<Contents>,
+}
+
+#[derive(Default)]
+pub struct Contents {
+    /// Counts the files that the journal has made, and stays through a renaming.
+    pub number: u64,
+    pub length: u64,
+    /// Blocks past its end are blank. The last is padded with zeros.
+    fingerprints: Vec<Fingerprint>,
+    /// The time of change that the file had when it was last looked at, once that was past.
+    pub seen: Option<i64>,
+}
+
+impl Contents {
+    pub fn fingerprint(&self, block: usize) -> Fingerprint {
+        self.fingerprints.get(block).copied().unwrap_or(BLANK)
+    }
+
+    pub fn set_fingerprint(&mut self, block: usize, fingerprint: Fingerprint) {
+        self.fingerprints.resize(self.fingerprints.len().max(block + 1), BLANK);
+        self.fingerprints[block] = fingerprint;
+    }
+
+    fn resize(&mut self, length: u64) {
+        if length < self.length {
+            self.fingerprints.truncate(length.div_ceil(BLOCK as u64) as usize);
+            if let Some(cut) = self.fingerprints.get_mut(length as usize / BLOCK) {
+                *cut = UNKNOWN;
+            }
+        }
+        self.length = length;
+    }
+}
+
+impl Entry {
+    fn footprint(&self) -> u128 {
+        footprint(self.contents.as_ref().map_or(0, |it| it.length)).into()
+    }
+}
+
+pub struct Index {
+    /// Paths compare by their steps, so a folder is followed by all that is in it.
+    pub entries: BTreeMap<PathBuf, Entry>,
+    files_made: u64,
+    footprint: u128,
+}
+
+impl Default for Index {
+    fn default() -> Self {
+        let root = Entry { mode: 0o700, contents: None };
+        Self { entries: [(PATH.into(), root)].into(), files_made: 0, footprint: 0 }
+    }
+}
+
+impl Index {
+    pub fn footprint(&self) -> u64 {
+        self.footprint.try_into().unwrap_or(u64::MAX)
+    }
+
+    pub fn contents(&mut self, path: &Path) -> Option<&mut Contents> {
+        self.entries.get_mut(path)?.contents.as_mut()
+    }
+
+    /// No change is refused. The fingerprints of what is written are the caller's to set.
+    pub fn apply(&mut self, change: &Change) {
+        let is_inside = |path: &Path| path.parent().is_some_and(|it| it.starts_with(PATH));
+        match change {
+            Change::Resize(path, length) if is_inside(path) => self.resize(path, |_| *length),
+            Change::Write(path, offset, bytes) if is_inside(path) => {
+                self.resize(path, |length| length.max(offset.saturating_add(bytes.len() as u64)));
+            }
+            Change::Directory(path) if is_inside(path) => self.make_folders(path),
+            Change::Rename(from, to)
+                if is_inside(from)
+                    && is_inside(to)
+                    && !(from.starts_with(to) || to.starts_with(from))
+                    && self.entries.contains_key(from) =>
+            {
+                self.remove(to);
+                self.make_folders(to.parent().unwrap_or(to));
+                let moved = take_tree(&mut self.entries, from);
+                self.entries
+                    .extend(moved.map(|(path, entry)| (moved_path(&path, from, to), entry)));
+            }
+            Change::Remove(path) if is_inside(path) => self.remove(path),
+            Change::Remove(path) if path == Path::new(PATH) => {
+                *self = Self { files_made: self.files_made, ..Self::default() };
+            }
+            Change::Mode(path, mode) => {
+                self.entries.get_mut(path).into_iter().for_each(|it| it.mode = mode & 0o7777);
+            }
+            _ => {}
+        }
+    }
+
+    fn resize(&mut self, path: &Path, length: impl FnOnce(u64) -> u64) {
+        if self.contents(path).is_none() {
+            self.make_folders(path.parent().unwrap_or(path));
+            self.files_made += 1;
+            let contents = Contents { number: self.files_made, ..Contents::default() };
+            self.replace(path, Entry { mode: 0o644, contents: Some(contents) });
+        }
+        let contents = self.contents(path).expect("made above");
+        let (before, after) = (contents.length, length(contents.length));
+        contents.resize(after);
+        self.footprint += u128::from(footprint(after));
+        self.footprint -= u128::from(footprint(before));
+    }
+
+    fn make_folders(&mut self, path: &Path) {
+        for folder in self.missing_folders(path) {
+            self.replace(folder, Entry { mode: 0o755, contents: None });
+        }
+    }
+
+    /// Of this path and those above it, the topmost first.
+    pub fn missing_folders<'a>(&self, path: &'a Path) -> Vec<&'a Path> {
+        let is_missing = |it: &&Path| self.entries.get(*it).is_none_or(|it| it.contents.is_some());
+        let mut missing: Vec<_> = path.ancestors().take_while(is_missing).collect();
+        missing.reverse();
+        missing
+    }
+
+    fn replace(&mut self, path: &Path, entry: Entry) {
+        self.remove(path);
+        self.footprint += entry.footprint();
+        self.entries.insert(path.into(), entry);
+    }
+
+    fn remove(&mut self, path: &Path) {
+        let removed = take_tree(&mut self.entries, path);
+        self.footprint -= removed.map(|(_, entry)| entry.footprint()).sum::<u128>();
+    }
+}
+
+/// The keys that are `top` or lie under it.
+pub fn tree<'a, T>(
+    map: &'a BTreeMap<PathBuf, T>,
+    top: &'a Path,
+) -> impl Iterator<Item = &'a PathBuf> {
+    let from_top = map.range::<Path, _>((Included(top), Unbounded));
+    from_top.map(|(path, _)| path).take_while(move |path| path.starts_with(top))
+}
+
+pub fn take_tree<T>(
+    map: &mut BTreeMap<PathBuf, T>,
+    top: &Path,
+) -> std::vec::IntoIter<(PathBuf, T)> {
+    let paths: Vec<_> = tree(map, top).cloned().collect();
+    Vec::from_iter(paths.iter().filter_map(|path| map.remove_entry(path))).into_iter()
+}
+
+/// Where `path` is after `from` has been renamed.
+pub fn moved_path(path: &Path, from: &Path, to: &Path) -> PathBuf {
+    match path.strip_prefix(from) {
+        Ok(rest) => to.components().chain(rest.components()).collect(),
+        Err(_) => path.into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use donjon_protocol::encoding::{decode, encode};
+
+    use super::*;
+
+    fn outline(changes: &[Change]) -> Vec<String> {
+        let mut index = Index::default();
+        changes.iter().for_each(|change| index.apply(change));
+        let counted: u128 = index.entries.values().skip(1).map(Entry::footprint).sum();
+        assert_eq!(index.footprint, counted);
+        let line = |(path, entry): (&PathBuf, &Entry)| {
+            let parent = &index.entries[path.parent().unwrap()];
+            assert!(parent.contents.is_none());
+            let length = entry.contents.as_ref().map(|it| it.length);
+            format!("{} {:o} {length:?}", path.display(), entry.mode)
+        };
+        index.entries.iter().skip(1).map(line).collect()
+    }
+
+    #[test]
+    fn a_journal_that_missed_changes_adds_up() {
+        let changes = [
+            Change::Resize("/data/a".into(), 5),
+            Change::Directory("/data/a".into()),
+            Change::Write("/data/a/unseen/f".into(), 3, vec![1].into()),
+            Change::Mode("/data/a/unseen/f".into(), 0o400),
+            Change::Directory("/data/b/c".into()),
+            Change::Rename("/data/a/unseen/f".into(), "/data/b".into()),
+            Change::Rename("/data/gone".into(), "/data/b".into()),
+            Change::Resize("/data/a".into(), 1),
+            Change::Resize("/elsewhere".into(), 1),
+        ];
+        assert_eq!(outline(&changes), ["/data/a 644 Some(1)", "/data/b 400 Some(4)"]);
+    }
+
+    #[test]
+    fn any_changes_can_be_stored_and_leave_a_tree() {
+        use std::os::unix::ffi::OsStringExt;
+        let mut seed = 1u64;
+        let mut below = |limit: u64| {
+            seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+            (seed >> 33) % limit
+        };
+        for _ in 0..200 {
+            let mut change = || {
+                let [path, other] = [(); 2].map(|()| {
+                    let name = |byte| std::ffi::OsString::from_vec(vec![byte]);
+                    let steps = (0..below(4)).map(|_| name(b"ab\xff"[below(3) as usize]));
+                    Path::new(PATH).join(PathBuf::from_iter(steps))
+                });
+                match below(6) {
+                    0 => Change::Resize(path, u64::MAX >> below(64)),
+                    1 => Change::Write(path, u64::MAX >> below(64), vec![1].into()),
+                    2 => Change::Directory(path),
+                    3 => Change::Rename(path, other),
+                    4 => Change::Remove(path),
+                    _ => Change::Mode(path, below(0o10000) as u32),
+                }
+            };
+            let changes: Vec<_> = (0..30).map(|_| change()).collect();
+            assert!(changes.iter().all(|it| encode(it).len() <= it.size()));
+            let decoded: Vec<Change> = decode(&encode(&changes)).unwrap();
+            assert_eq!(outline(&decoded), outline(&changes));
+        }
+    }
+}

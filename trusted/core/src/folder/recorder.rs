@@ -1,0 +1,358 @@
+//! Turns hints of where the folder may have changed into the changes that the journal lacks.
+//!
+//! What is recorded is read from the files, so a wrong hint costs time and no more.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use donjon_protocol::crypto::{Digest, Nonce};
+use donjon_protocol::fault::Fault;
+
+use super::index::{BLOCK, Index, fingerprint, footprint, moved_path, take_tree, tree};
+use super::survey::Listing;
+use super::{Change, PATH, outgrown};
+use crate::enclave;
+
+/// The whole of a file.
+pub const ALL: Range<u64> = 0..u64::MAX;
+/// So that any change fits a record.
+pub const MAX_PATH: usize = 64 << 10;
+/// The most that is read at once, and that one change writes.
+const RUN: usize = 64 * BLOCK;
+/// How often a survey is repeated while writers that cannot be held back go on.
+const ROUNDS: usize = 4;
+
+/// Takes the change even when it fails, which asks for no more.
+pub type Emit<'a> = &'a mut dyn FnMut(Change) -> Result<(), Fault>;
+
+#[derive(Default)]
+pub struct Recorder {
+    /// The journal, with all that has been emitted and the `moves`.
+    pub(super) index: Index,
+    /// Renamings are followed, so that what is renamed is not written again.
+    moves: Vec<Change>,
+    /// The paths to look at, each with the parts of its contents that may have changed.
+    hints: BTreeMap<PathBuf, Vec<Range<u64>>>,
+    is_survey_due: bool,
+    /// Memory that has been set aside since the last record.
+    reserved: u64,
+    /// Files that lie in the folder but belong to a deployment, which brings them at each boot.
+    pub(super) provided: BTreeMap<PathBuf, Provided>,
+}
+
+pub(super) struct Provided {
+    digest: Digest,
+    pub seen: Option<i64>,
+}
+
+impl Recorder {
+    pub(super) fn resume(&mut self, index: Index) {
+        self.index = index;
+    }
+
+    /// These bytes may have changed, and so may the length, the mode and what has the name.
+    pub fn touch(&mut self, path: &Path, range: Range<u64>) {
+        match self.hints.get_mut(path) {
+            Some(ranges) => match ranges.last_mut() {
+                Some(last) if (last.start..=last.end).contains(&range.start) => {
+                    last.end = last.end.max(range.end);
+                }
+                _ => ranges.push(range),
+            },
+            None => _ = self.hints.insert(path.into(), vec![range]),
+        }
+    }
+
+    pub fn rename(&mut self, from: &Path, to: &Path) {
+        if self.index.entries.contains_key(from) {
+            let folders = self.index.missing_folders(to.parent().unwrap_or(to));
+            let mut changes: Vec<_> = folders.iter().flat_map(|it| self.making(it)).collect();
+            changes.extend(self.removal(to));
+            changes.push(Change::Rename(from.into(), to.into()));
+            changes.iter().for_each(|change| self.index.apply(change));
+            self.moves.extend(changes);
+            folders.iter().for_each(|folder| self.touch(folder, 0..0));
+        } else {
+            self.touch(to, ALL);
+        }
+        for (path, ranges) in take_tree(&mut self.hints, from) {
+            self.hints.entry(moved_path(&path, from, to)).or_default().extend(ranges);
+        }
+    }
+
+    fn removal(&self, path: &Path) -> Option<Change> {
+        self.index.entries.contains_key(path).then(|| Change::Remove(path.into()))
+    }
+
+    fn making(&self, folder: &Path) -> Vec<Change> {
+        self.removal(folder).into_iter().chain([Change::Directory(folder.into())]).collect()
+    }
+
+    /// Anything may have changed, so the next record looks at every file.
+    pub fn survey_next(&mut self) {
+        self.is_survey_due = true;
+    }
+
+    /// Sets memory aside for a file that is made, or whose buffer is replaced by a larger one.
+    /// Some of the limit is kept back, so that a full folder still boots.
+    pub fn reserve(&mut self, length: u64) -> bool {
+        let memory = enclave().identity.limits.memory;
+        let kept_back = (64 << 20).clamp(memory / 8, memory / 2);
+        let wanted = self.reserved + footprint(length);
+        let fits = self.index.footprint().saturating_add(wanted) <= memory - kept_back;
+        self.reserved = if fits { wanted } else { self.reserved };
+        fits
+    }
+
+    pub fn is_or_holds_provided(&self, path: &Path) -> bool {
+        tree(&self.provided, path).next().is_some()
+    }
+
+    /// Puts a deployment's file in place, unless something of the workload's has its name.
+    pub(crate) fn provide(&mut self, path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+        if path.exists() && !self.is_as_provided(path) {
+            return Err(ErrorKind::AlreadyExists.into());
+        }
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        // Made aside and then moved, for the workload may be reading the one before.
+        let draft = path.with_file_name(format!(".donjon-{}", Nonce::random()));
+        let mut file = File::options().write(true).create_new(true).mode(mode).open(&draft)?;
+        let placed = file.write_all(bytes).and_then(|()| fs::rename(&draft, path));
+        placed.inspect_err(|_| drop(fs::remove_file(&draft)))?;
+        self.provided.insert(path.into(), Provided { digest: Digest::of(bytes), seen: None });
+        Ok(())
+    }
+
+    /// One that was changed past the stand-ins is the workload's from then on.
+    fn is_as_provided(&mut self, path: &Path) -> bool {
+        let Some(provided) = self.provided.get(path) else { return false };
+        let bytes = despite_mode(path, |path| fs::read(path));
+        let is_same = bytes.is_ok_and(|bytes| Digest::of(&bytes) == provided.digest);
+        if !is_same {
+            self.provided.remove(path);
+        }
+        is_same
+    }
+
+    /// Emits the changes that have been hinted at. After a failure, the next call goes on.
+    pub(super) fn record(&mut self, emit: Emit) -> Result<(), Fault> {
+        // Not `try_fold`: the index has all of them already.
+        let mut emitted = Ok(());
+        std::mem::take(&mut self.moves).into_iter().for_each(|change| emitted = emit(change));
+        emitted?;
+        // A round that finds nothing shows that the one before saw the folder at one moment.
+        for _ in 0..ROUNDS {
+            if self.is_survey_due {
+                self.note(&Listing::of_all().map_err(unreadable)?);
+            }
+            let mut has_found = false;
+            self.follow_hints(&mut |change| {
+                has_found = true;
+                emit(change)
+            })?;
+            if !(has_found && self.is_survey_due) {
+                break;
+            }
+        }
+        (self.is_survey_due, self.reserved) = (false, 0);
+        Ok(())
+    }
+
+    /// Emits the whole folder. If `finish` succeeds too, that is all that the journal holds.
+    pub(super) fn record_afresh<T>(
+        &mut self,
+        mut target: T,
+        emit: impl Fn(&mut T, Change) -> Result<(), Fault>,
+        finish: impl FnOnce(T) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        let provided = std::mem::take(&mut self.provided);
+        let mut fresh = Self { provided, is_survey_due: true, ..Self::default() };
+        let recorded = fresh.record(&mut |change| emit(&mut target, change));
+        let finished = recorded.and_then(|()| finish(target));
+        match finished {
+            Ok(()) => *self = fresh,
+            Err(_) => self.provided = fresh.provided,
+        }
+        finished
+    }
+
+    fn follow_hints(&mut self, emit: Emit) -> Result<(), Fault> {
+        // Removals come first, for they make room.
+        let is_gone = |path: &&PathBuf| self.index.entries.contains_key(*path) && !path.exists();
+        for path in Vec::from_iter(self.hints.keys().filter(is_gone).cloned()) {
+            self.emit_all(self.removal(&path), emit)?;
+        }
+        while let Some((path, mut ranges)) = self.hints.pop_first() {
+            let compared = self.compare(&path, &mut ranges, emit);
+            compared.inspect_err(|_| _ = self.hints.insert(path, ranges))?;
+        }
+        Ok(())
+    }
+
+    fn emit_all(
+        &mut self,
+        changes: impl IntoIterator<Item = Change>,
+        emit: Emit,
+    ) -> Result<(), Fault> {
+        changes.into_iter().try_for_each(|change| {
+            self.index.apply(&change);
+            emit(change)
+        })
+    }
+
+    fn compare(
+        &mut self,
+        path: &Path,
+        ranges: &mut Vec<Range<u64>>,
+        emit: Emit,
+    ) -> Result<(), Fault> {
+        let found =
+            if self.is_as_provided(path) { None } else { open(path).map_err(unreadable)? };
+        let Some((metadata, file)) = found else { return self.emit_all(self.removal(path), emit) };
+        if path.as_os_str().len() > MAX_PATH {
+            return Err(Fault::failed(format!("a path in {PATH} is longer than 64K; shorten it")));
+        }
+        let folder = if file.is_some() { path.parent().unwrap_or(path) } else { path };
+        for folder in self.index.missing_folders(folder) {
+            if folder != path {
+                self.touch(folder, 0..0);
+            }
+            self.emit_all(self.making(folder), emit)?;
+        }
+        if let Some(file) = file {
+            self.compare_file(path, &file, metadata.len(), ranges, emit)?;
+        }
+        let mode = metadata.mode() & 0o7777;
+        let differs = self.index.entries[path].mode != mode;
+        self.emit_all(differs.then(|| Change::Mode(path.into(), mode)), emit)
+    }
+
+    fn compare_file(
+        &mut self,
+        path: &Path,
+        file: &File,
+        length: u64,
+        ranges: &mut Vec<Range<u64>>,
+        emit: Emit,
+    ) -> Result<(), Fault> {
+        let known = self.index.contents(path).map(|it| it.length);
+        let growth = footprint(length).saturating_sub(known.map_or(0, footprint));
+        if growth > 0 && self.index.footprint() + growth > enclave().identity.limits.memory {
+            return Err(outgrown());
+        }
+        if known != Some(length) {
+            ranges.push(known.unwrap_or(0).min(length).saturating_sub(1)..length);
+        }
+        match known {
+            None => {
+                let made = [self.removal(path), Some(Change::Resize(path.into(), 0))];
+                self.emit_all(made.into_iter().flatten(), emit)?;
+            }
+            Some(known) if known > length => {
+                self.emit_all([Change::Resize(path.into(), length)], emit)?;
+            }
+            Some(_) => {}
+        }
+        ranges.sort_by_key(|range| range.start);
+        let mut done = 0;
+        for range in ranges.iter().filter(|range| range.start < range.end.min(length)) {
+            let start = done.max(range.start - range.start % BLOCK as u64);
+            done = done.max(range.end.min(length).next_multiple_of(BLOCK as u64));
+            for offset in (start..done).step_by(RUN) {
+                let size = RUN.min((done.min(length) - offset) as usize);
+                let mut bytes = vec![0; size.next_multiple_of(BLOCK)];
+                // It is short only if an unseen writer has cut the file, which a survey will find.
+                file.read_at(&mut bytes[..size], offset).map_err(unreadable)?;
+                self.compare_blocks(path, offset, &bytes, size, emit)?;
+            }
+        }
+        let has_hole_at_end = self.index.contents(path).is_some_and(|it| it.length < length);
+        self.emit_all(has_hole_at_end.then(|| Change::Resize(path.into(), length)), emit)
+    }
+
+    /// `bytes` are whole blocks, of which `size` bytes belong to the file.
+    fn compare_blocks(
+        &mut self,
+        path: &Path,
+        offset: u64,
+        bytes: &[u8],
+        size: usize,
+        emit: Emit,
+    ) -> Result<(), Fault> {
+        let contents = self.index.contents(path).expect("it has been made");
+        let mut runs: Vec<Range<usize>> = Vec::new();
+        for (block, start) in bytes.as_chunks::<BLOCK>().0.iter().zip((0..).step_by(BLOCK)) {
+            let number = (offset as usize + start) / BLOCK;
+            let (known, found) = (contents.fingerprint(number), fingerprint(block));
+            if known == found {
+                continue;
+            }
+            contents.set_fingerprint(number, found);
+            // Of a block that was only appended to, just the new bytes are written.
+            let old = (contents.length as usize).saturating_sub(number * BLOCK);
+            let is_appended = (1..BLOCK).contains(&old) && {
+                let mut before = *block;
+                before[old..].fill(0);
+                fingerprint(&before) == known
+            };
+            let changed = start + if is_appended { old } else { 0 }..size.min(start + BLOCK);
+            match runs.last_mut() {
+                Some(run) if run.end == changed.start => run.end = changed.end,
+                _ => runs.push(changed),
+            }
+        }
+        // Each is emitted even after a failure, for its fingerprints are set.
+        let mut emitted = Ok(());
+        for run in runs {
+            let at = offset + run.start as u64;
+            emitted =
+                self.emit_all([Change::Write(path.into(), at, bytes[run].to_vec().into())], emit);
+        }
+        emitted
+    }
+}
+
+/// A folder, or a file that is then open. Nothing else has anything to keep.
+fn open(path: &Path) -> io::Result<Option<(Metadata, Option<File>)>> {
+    let opened = fs::symlink_metadata(path).and_then(|metadata| {
+        if !metadata.is_file() {
+            return Ok(metadata.is_dir().then_some((metadata, None)));
+        }
+        let file = despite_mode(path, |path| File::open(path))?;
+        Ok(Some((file.metadata()?, Some(file))))
+    });
+    opened.or_else(|error| if is_absence(&error) { Ok(None) } else { Err(error) })
+}
+
+pub(super) fn is_absence(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
+}
+
+/// Opens what the workload has shut itself out of. The recorder must be held.
+pub fn despite_mode<T>(path: &Path, open: impl Fn(&Path) -> io::Result<T>) -> io::Result<T> {
+    match open(path) {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            let mode = fs::metadata(path)?.mode();
+            set_mode(path, mode | 0o700)?;
+            let opened = open(path);
+            set_mode(path, mode).and(opened)
+        }
+        opened => opened,
+    }
+}
+
+/// Gramine takes a path of any length but in `chmod`.
+pub(super) fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
+    let mut options = File::options();
+    options.read(true).custom_flags(rustix::fs::OFlags::PATH.bits() as i32);
+    options.open(path)?.set_permissions(Permissions::from_mode(mode))
+}
+
+/// The host may hear of it, so it names no file.
+fn unreadable(error: io::Error) -> Fault {
+    Fault::failed(format!("a file in {PATH} cannot be read back: {error}"))
+}
