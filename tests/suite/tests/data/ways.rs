@@ -98,3 +98,11 @@ fn a_small_change_to_a_large_file_seals_little() {
     assert_eq!(app.call("length", json!(["large"])).json(), (16 << 20) + 15);
     assert!(app.call("get", json!(["large"])).ok().starts_with("\"daaa"));
 }
+
+#[test]
+fn writes_cuts_and_mappings_agree_with_a_model() {
+    let app = App::native("mixture", "", "");
+    (1..=4).for_each(|seed| _ = app.call("mix", json!([seed, 1])).ok());
+    app.crash();
+    (1..=4).for_each(|seed| _ = app.call("mix", json!([seed, 0])).ok());
+}
