@@ -1,81 +1,251 @@
-//! The journal of the data folder, with any changes in it.
+//! The data folder's tree: its parsers, and any order of changes, commits, cleaning and boots.
 
-use std::convert::Infallible;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 
-use donjon_protocol::encoding::{decode, encode};
-use donjon_tree::{Change, Edit, Kind, Place, ROOT, Time, Tree};
+use donjon_protocol::crypto::Digest;
+use donjon_protocol::fault::Fault;
+use donjon_tree::{Commit, Disk, Entries, Kind, Place, ROOT, Result, Tree, View};
 
-const CAPACITY: u64 = 1 << 20;
-const NOW: Time = Time(0, 0);
+use crate::input::{Script, tagged};
 
-/// A refused edit changes nothing, the counts stay true, and a rewritten journal gives the same
-/// tree. Unlike a boot, it goes on after a change that is refused.
+/// So small that most nodes are read again and again.
+const CACHE: usize = 12 << 10;
+
 pub fn check(input: &[u8]) -> Option<()> {
-    let (mut tree, mut all_done) = (Tree::new(NOW), true);
-    for change in decode::<Vec<Change>>(input).ok()? {
-        assert!(encode(&change).len() <= change.size());
-        let replayed = tree.replay(change, NOW, &mut |tree, time, edit| {
-            let (before, most) = (snapshot(tree), tree.used().saturating_add(tree.cost(&edit)?));
-            if most > CAPACITY {
-                return Ok(());
-            }
-            tree.apply(time, &edit).inspect_err(|_| assert_eq!(snapshot(tree), before))?;
-            assert!(tree.used() <= most);
-            Ok(())
-        });
-        all_done &= replayed.is_ok();
+    match input.split_first()? {
+        (b'n', node) => check_node(node),
+        (b'j', journal) => check_journal(Script(journal)),
+        (_, steps) => check_steps(Script(steps)),
     }
-
-    let mut copy = Tree::new(NOW);
-    for change in decode::<Vec<Change>>(&snapshot(&tree)).unwrap() {
-        copy.replay(change, NOW, &mut |tree, time, edit| tree.apply(time, &edit)).unwrap();
-    }
-    assert_eq!((copy.used(), snapshot(&copy)), (tree.used(), snapshot(&tree)));
-    for (number, node) in tree.nodes() {
-        let twin = copy.node(number).unwrap();
-        assert!(twin.names == node.names && twin.contents() == node.contents());
-        let counts = |it: &donjon_tree::Directory| (it.parent, it.subdirectories);
-        assert_eq!(twin.directory().map(counts), node.directory().map(counts));
-    }
-    all_done.then_some(())
 }
 
-fn snapshot(tree: &Tree) -> Vec<u8> {
-    let mut changes = Vec::new();
-    let Ok(()) = tree.describe(|change| {
-        changes.push(change);
-        Ok::<_, Infallible>(())
+/// Each entry is found by its key, and together they are all of the node.
+fn check_node(bytes: &[u8]) -> Option<()> {
+    let (entries, mut size) = (Entries::parse(bytes)?, 0);
+    for index in 0..entries.count() {
+        let (key, value) = entries.get(index);
+        assert_eq!(entries.find(key), Ok(index));
+        size += 4 + key.len() + value.len();
+    }
+    assert!(size == bytes.len() && entries.bytes() == bytes);
+    Some(())
+}
+
+/// Any records are refused, or give a tree that can be read and stored.
+fn check_journal(mut script: Script) -> Option<()> {
+    let records = std::iter::from_fn(|| {
+        let length = script.number(2)?;
+        script.0.split_off(..length).map(|record| Ok(record.to_vec()))
     });
-    encode(&changes)
+    let mut tree = Tree::new(Arc::<Files>::default(), CACHE);
+    tree.replay(records, &mut Default::default()).ok()?;
+    let views = Vec::from_iter(tree.snapshots().map(|it| it.view()).chain([View::LIVE]));
+    views.into_iter().try_for_each(|view| read_all(&mut tree, view).map(drop)).ok()?;
+    tree.checkpoint().record.map(drop)
+}
+
+#[derive(Default)]
+struct Files(Mutex<BTreeMap<String, Vec<u8>>>);
+
+impl Disk for Files {
+    fn read(&self, file: &str, offset: u64, length: usize) -> std::result::Result<Vec<u8>, Fault> {
+        let files = self.0.lock().unwrap();
+        let bytes = files.get(file).and_then(|it| it.get(offset as usize..)?.get(..length));
+        bytes.map(<[u8]>::to_vec).ok_or_else(|| Fault::state("it is not there"))
+    }
+}
+
+type Model = BTreeMap<Vec<u8>, Vec<u8>>;
+
+/// The first megabytes of each file in the root.
+fn read_all(tree: &mut Tree, view: View) -> Result<Model> {
+    let (mut model, mut after) = (Model::new(), 0);
+    while let entries @ [.., last] = &tree.list(view, ROOT, after)?[..] {
+        for entry in entries {
+            model.insert(entry.name.clone(), tree.read(view, entry.number, 0, 4 << 20)?.fetch()?);
+        }
+        after = last.position;
+    }
+    Ok(model)
+}
+
+#[derive(Clone, Default)]
+struct Expected {
+    live: Model,
+    snapshots: Vec<(u32, Model)>,
+}
+
+struct Rig {
+    tree: Tree,
+    files: Arc<Files>,
+    journal: Vec<Vec<u8>>,
+    now: Expected,
+    committed: Expected,
+}
+
+fn check_steps(mut script: Script) -> Option<()> {
+    let mut rig = Rig::new();
+    while let Some(step) = script.0.split_off(..4) {
+        rig.step(step).unwrap();
+    }
+    rig.verify();
+    // With everything deleted, all but the root's one node is free.
+    rig.now.snapshots.drain(..).for_each(|(id, _)| rig.tree.drop_snapshot(id).unwrap());
+    for name in std::mem::take(&mut rig.now.live).into_keys() {
+        rig.tree.unlink(Place { directory: ROOT, name: &name }).unwrap();
+    }
+    while rig.tree.sweep().unwrap() | rig.tree.drain_snapshot().unwrap() {
+        rig.commit(false);
+    }
+    rig.checkpoint();
+    assert!(
+        rig.tree.usage().live < 2048
+            && rig.tree.usage().inodes <= 1
+            && rig.tree.usage().reserved == 0
+    );
+    Some(())
+}
+
+impl Rig {
+    fn new() -> Self {
+        let (files, journal, now, committed): (Arc<Files>, _, _, _) = Default::default();
+        Self { tree: Tree::new(files.clone(), CACHE), files, journal, now, committed }
+    }
+
+    fn step(&mut self, step: &[u8]) -> Result<()> {
+        let [kind, a, b, c] = [0, 1, 2, 3].map(|index| usize::from(step[index]));
+        // Long names make a deep tree of few files.
+        let name_of = |it: usize| format!("{:0>1$}", it % 64, 100 + it % 64 * 2).into_bytes();
+        let (name, Self { tree, now, .. }) = (name_of(a), &mut *self);
+        let (place, offset) =
+            (Place { directory: ROOT, name: &name }, b * b * b % 40_000 + b / 255 * (1 << 20));
+        tree.limit_segments(32 << 10);
+        if tree.usage().edits > 512 << 10 {
+            self.commit(false);
+            return self.step(step);
+        }
+        let Some(file) = tree.find(View::LIVE, place)? else {
+            now.live.insert(name.clone(), Vec::new());
+            return tree.create(Some(place), Kind::File, 0o600, &[]).map(drop);
+        };
+        let (contents, end) = (now.live.get_mut(&name).unwrap(), offset + 1 + c * 40);
+        let chosen = now.snapshots.get(b % now.snapshots.len().max(1)).map(|it| it.0);
+        if kind % 32 < 16 {
+            while tree.trim(file)? {}
+        }
+        match (kind % 32, chosen) {
+            (0..=10, _) => {
+                let bytes = vec![kind as u8 | 1; end - offset];
+                contents.resize(contents.len().max(end), 0);
+                contents[offset..end].copy_from_slice(&bytes);
+                tree.write(file, offset as u64, &bytes)?;
+            }
+            (11..=12, _) => {
+                contents.resize(offset, 0);
+                tree.resize(file, offset as u64)?;
+            }
+            (13, _) => {
+                contents.iter_mut().take(end).skip(offset).for_each(|byte| *byte = 0);
+                tree.punch(file, offset as u64..end as u64)?;
+            }
+            (14..=15, _) => {
+                let reached = tree.reserve(file, 0..end as u64, true)?;
+                tree.reserve(file, reached..end as u64, true)?;
+            }
+            (16, _) => tree.unlink(place).map(|()| _ = now.live.remove(&name))?,
+            (17, _) => {
+                let moved = now.live.remove(&name).unwrap();
+                now.live.insert(name_of(b), moved);
+                tree.rename(place, Place { directory: ROOT, name: &name_of(b) })?;
+            }
+            (18, _) if now.snapshots.len() < 4 => {
+                now.snapshots.push((tree.take_snapshot()?.id, now.live.clone()))
+            }
+            (19, Some(id)) => {
+                tree.drop_snapshot(id).map(|()| now.snapshots.retain(|it| it.0 != id))?
+            }
+            (20, Some(id)) if c < 64 => {
+                now.snapshots.retain(|it| it.0 <= id);
+                now.live = now.snapshots.last().unwrap().1.clone();
+                tree.begin_rollback(id)?;
+                while self.tree.restore()?.is_some() {
+                    self.commit(false);
+                }
+            }
+            (21..=22, _) => _ = tree.sweep()? | tree.drain_snapshot()?,
+            (23..=25, _) => self.commit(c % 2 == 0),
+            (26, _) => self.checkpoint(),
+            // The host fails these.
+            (27, _) => drop(if c % 2 == 0 { tree.checkpoint() } else { tree.commit(true) }),
+            (28..=29, _) => self.clean(b)?,
+            (30, _) if c < 64 => self.boot()?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn commit(&mut self, must_flush: bool) {
+        let commit = self.tree.commit(must_flush);
+        self.carry_out(&commit);
+    }
+
+    fn checkpoint(&mut self) {
+        let commit = self.tree.checkpoint();
+        self.journal.clear();
+        self.carry_out(&commit);
+    }
+
+    fn carry_out(&mut self, commit: &Commit) {
+        let mut files = self.files.0.lock().unwrap();
+        for flush in &commit.flushes {
+            let file = files.entry(flush.file.clone()).or_default();
+            file.truncate(flush.range.start as usize);
+            file.extend(self.tree.bytes_to_flush(flush, flush.range.clone()));
+            self.tree.confirm_flush(flush);
+        }
+        self.journal.extend(commit.record.clone());
+        self.tree.confirm(commit).iter().for_each(|dead| _ = files.remove(&dead.file));
+        self.committed = self.now.clone();
+    }
+
+    fn clean(&mut self, choice: usize) -> Result<()> {
+        let count = self.tree.candidates().count().max(1);
+        let (Some(segment), mut offset) = (self.tree.candidates().nth(choice % count), 0) else {
+            return Ok(());
+        };
+        while let Some(span) = self.tree.span_to_clean(segment.number, offset)? {
+            offset = self.tree.relocate(span.objects()?)?;
+        }
+        Ok(())
+    }
+
+    fn boot(&mut self) -> Result<()> {
+        let mut names = self.files.0.lock().unwrap().keys().cloned().collect();
+        (self.tree, self.now) = (Tree::new(self.files.clone(), CACHE), self.committed.clone());
+        self.tree.replay(self.journal.iter().cloned().map(Ok), &mut names)?;
+        self.verify();
+        Ok(())
+    }
+
+    fn verify(&mut self) {
+        assert!(read_all(&mut self.tree, View::LIVE).unwrap() == self.now.live);
+        assert!(self.tree.snapshots().map(|it| it.id).eq(self.now.snapshots.iter().map(|it| it.0)));
+        for (id, model) in &self.now.snapshots {
+            assert!(read_all(&mut self.tree, View(*id)).unwrap() == *model);
+        }
+    }
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let bytes = || b"bytes".to_vec().into();
-    let by_path = [
-        Change::Directory("/data/a/b".into()),
-        Change::Write("/data/a/f".into(), 4094, bytes()),
-        Change::Resize("/data/a/f".into(), 4097),
-        Change::Mode("/data/a".into(), 0o700),
-        Change::Rename("/data/a/b".into(), "/data/c".into()),
-        Change::Directory("/data/d/e".into()),
-        Change::Remove("/data/d".into()),
-    ];
-    // So far `a` is 2, `c` is 3 and `f` is 4.
-    let edits = [
-        Edit::Create(9, Kind::Symlink(bytes()), 0o777),
-        Edit::Link(9, Place::new(3, b"s")),
-        Edit::Link(4, Place::new(ROOT, b"g")),
-        Edit::Create(10, Kind::Fifo, 0o600),
-        Edit::Discard(10),
-        Edit::Write(4, 1 << 62, bytes()),
-        Edit::Allocate(4, 8000, 20_000),
-        Edit::Punch(4, 1, 4095),
-        Edit::Resize(4, 10_000),
-        Edit::Exchange(Place::new(2, b"f"), Place::new(ROOT, b"c")),
-        Edit::Rename(Place::new(3, b"s"), Place::new(ROOT, b"c")),
-        Edit::Unlink(Place::new(2, b"f")),
-        Edit::Attributes { node: 4, mode: Some(0), accessed: Some(Time(-1, 1)), modified: None },
-    ];
-    let edits = edits.into_iter().map(|edit| Change::Edit(Time(1, 2), edit));
-    vec![encode(&Vec::from_iter(by_path.into_iter().chain(edits)))]
+    let steps = |seed: u8| Vec::from_iter((0..150).flat_map(|index| Digest::of(&[seed, index]).0));
+    let mut rig = Rig::new();
+    for step in [[0, 1, 0, 0], [0, 1, 2, 3], [18, 1, 0, 0], [0, 1, 1, 1], [23, 1, 0, 1]] {
+        rig.step(&step).unwrap();
+    }
+    let framed = |record: &Vec<u8>| [&(record.len() as u16).to_le_bytes(), &record[..]].concat();
+    let journal = Vec::from_iter(rig.journal.iter().flat_map(framed));
+    let mut seeds = vec![tagged(b'n', b"\x01\0\x02\0axy\x02\0\0\0ab"), tagged(b'j', journal)];
+    seeds.extend((0..3).map(|seed| tagged(b's', steps(seed))));
+    seeds
 }

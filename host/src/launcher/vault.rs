@@ -16,7 +16,7 @@ use super::writeback;
 use crate::{Error, Result};
 
 const MAX_FILES: usize = 4096;
-const OPEN_FILES: usize = 8;
+const OPEN_FILES: usize = 32;
 /// A small synced write into space that exists already spares the file system a commit of its own.
 const PREALLOCATION: u64 = 256 << 10;
 /// Freeing a file's blocks can take a millisecond for each megabyte.

@@ -20,7 +20,6 @@ mod writer;
 use std::cell::Cell;
 use std::io;
 use std::ops::{Deref, DerefMut};
-use std::path::Path;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
@@ -146,15 +145,10 @@ impl Folder {
     }
 
     pub(crate) fn restore(&self, store: &Store) -> Result<(), Fault> {
-        let (mut writer, mut recorder) = (self.writer.lock(), self.lock());
+        let (_writer, mut recorder) = (self.writer.lock(), self.lock());
         let memory = enclave().identity.limits.memory;
-        match restore::outline(store)? {
-            Some(outline) => restore::restore(store, outline, memory).map(|it| recorder.resume(it)),
-            None => {
-                convert::restore(store, Path::new(PATH), memory)?;
-                writer.rewrite(store, &mut recorder)
-            }
-        }
+        convert::to_paths(store, memory)?;
+        restore::restore(store, restore::outline(store)?, memory).map(|it| recorder.resume(it))
     }
 
     /// Rewrites a journal that is mostly history. Writers wait meanwhile.

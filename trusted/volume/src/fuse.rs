@@ -1,30 +1,32 @@
-//! The kernel's requests, on one thread.
+//! The kernel's requests.
 //!
 //! What is left out here, the kernel asks for once and then does itself or refuses: locks,
 //! `flush`, `access`, `copy_file_range` and extended attributes.
 
 use std::ffi::OsStr;
-use std::io::{self, IoSlice};
+use std::io;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use donjon_protocol::fault::{Fault, FaultKind};
-use donjon_tree::{Body, Edit, Kind, MAX_NAME, Node, Number, PAGE, Place, Result, Time, Tree};
+use donjon_protocol::fault::FaultKind;
+use donjon_tree::{
+    BLOCK, BLOCK_COST, Error, Inode, Kind, MAX_NAME, Number, Place, Result, Seek, Time, Tree, View,
+};
 use fuser::{
     BsdFileFlags, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo,
     InitFlags, KernelConfig, LockOwner, OpenAccMode, OpenFlags, Owner, RenameFlags, ReplyAttr,
     ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLseek, ReplyOpen,
     ReplyStatfs, ReplyWrite, Request, TimeOrNow, WriteFlags,
 };
-use parking_lot::MutexGuard;
 use rustix::fs::{self, FallocateFlags};
 use rustix::io::Errno;
 
-use crate::Shared;
 use crate::files::Files;
 use crate::provided::is_provided;
+use crate::shared::Shared;
 
 /// The workload's user and group, which own every file.
 const OWNER: u32 = 1000;
@@ -33,6 +35,8 @@ const TTL: Duration = Duration::from_secs(365 * 24 * 3600);
 const OPENED: FopenFlags = FopenFlags::FOPEN_KEEP_CACHE.union(FopenFlags::FOPEN_NOFLUSH);
 const MAX_TRANSFER: u32 = 1 << 20;
 const SEEK_DATA: i32 = 3;
+/// About what a file with one name takes, without its contents.
+const FILE_COST: u64 = 512;
 
 pub struct Server(pub Arc<Shared>);
 
@@ -41,36 +45,109 @@ macro_rules! answer {
     ($reply:ident, $result:expr, $value:pat => $send:expr) => {
         match $result {
             Ok($value) => $send,
-            Err(errno) => $reply.error(fuser::Errno::from_i32(Errno::raw_os_error(errno))),
+            Err(error) => $reply.error(errno_of(error)),
         }
     };
 }
 
 impl Server {
-    fn files(&self) -> MutexGuard<'_, Files> {
-        self.0.files.lock()
-    }
-
-    fn change<T>(&self, change: impl FnOnce(&mut Files) -> Result<T>) -> Result<T> {
-        self.0.backlog.admit().map_err(errno_of)?;
-        change(&mut self.files())
-    }
-
-    /// Works on a failing disk too. Nothing can be made then, so the backlog stays bounded.
-    fn delete<T>(&self, delete: impl FnOnce(&mut Files) -> Result<T>) -> Result<T> {
-        self.0.backlog.wait_for_room();
-        delete(&mut self.files())
-    }
-
-    fn make(&self, place: Option<Place>, kind: Kind, mode: u32) -> Result<FileAttr> {
-        self.change(|files| {
-            let number = files.create(place, kind, mode as u16)?;
+    fn make(&self, place: Option<Place>, kind: Kind, mode: u32, target: &[u8]) -> Result<FileAttr> {
+        self.0.change(FILE_COST + target.len() as u64, |files| {
+            let number = files.create(place, kind, mode as u16, target)?;
             hand_over(files, number)
         })
     }
 
+    /// Makes a change that takes no more room than what it replaces.
+    fn replace<T>(&self, edit: impl FnOnce(&mut Files) -> Result<T>) -> Result<T> {
+        self.0.admit(0, 0, &|_| Ok(0))?;
+        self.0.edit(edit)
+    }
+
+    /// Makes an admitted change to a file's contents, once an earlier cut is through.
+    fn edit_contents<T>(&self, file: Number, edit: impl Fn(&mut Tree) -> Result<T>) -> Result<T> {
+        loop {
+            match self.0.delete(|files| edit(files.own(file)?)) {
+                Err(Error::Refused(Errno::AGAIN)) => self.0.trim(file)?,
+                result => return result,
+            }
+        }
+    }
+
+    fn resize(&self, file: Number, length: u64) -> Result<()> {
+        // A cut that frees a block is a deletion.
+        let inode = self.0.read(|files| files.inode(file))?;
+        if inode.blocks == 0 || length.div_ceil(BLOCK) >= inode.length.div_ceil(BLOCK) {
+            self.0.admit(BLOCK, 0, &|_| Ok(0))?;
+        }
+        self.edit_contents(file, |tree| tree.resize(file, length))?;
+        self.0.trim(file)
+    }
+
+    fn allocate(&self, file: Number, range: Range<u64>, flags: FallocateFlags) -> Result<()> {
+        let (punches, reserves) = match flags - FallocateFlags::KEEP_SIZE {
+            FallocateFlags::PUNCH_HOLE => (true, false),
+            FallocateFlags::ZERO_RANGE => (true, true),
+            other if other.is_empty() => (false, true),
+            _ => return Err(Errno::OPNOTSUPP.into()),
+        };
+        // What cannot fit is refused before it has filled the folder.
+        let had = self.0.read(|files| files.inode(file))?.blocks;
+        let least =
+            ((range.end - range.start) / BLOCK).saturating_sub(had).saturating_mul(BLOCK_COST);
+        if reserves || range.end - range.start < 2 * BLOCK {
+            let least = if reserves { least } else { 0 };
+            self.0.admit(0, least, &|_| Ok(least))?;
+        }
+        let mut start = range.start;
+        while punches && start < range.end {
+            start = self.edit_contents(file, |tree| tree.punch(file, start..range.end))?;
+        }
+        let (mut start, keeps_length) = (range.start, flags.contains(FallocateFlags::KEEP_SIZE));
+        while reserves && start < range.end {
+            let step = start..range.end.min(start + u64::from(MAX_TRANSFER));
+            self.admit_write(file, step.clone(), 0)?;
+            start =
+                self.edit_contents(file, |tree| tree.reserve(file, step.clone(), keeps_length))?;
+        }
+        Ok(())
+    }
+
+    fn admit_write(&self, file: Number, range: Range<u64>, size: u64) -> Result<()> {
+        let most = ((range.end - range.start) / BLOCK + 2) * BLOCK_COST;
+        self.0.admit(size, most, &|tree| tree.growth(file, range.clone()))
+    }
+
+    fn seek(&self, file: Number, mut offset: u64, wants_data: bool) -> Result<u64> {
+        if is_provided(file) {
+            let length = self.0.read(|files| files.inode(file))?.length;
+            let found = (offset < length).then_some(if wants_data { offset } else { length });
+            return Ok(found.ok_or(Errno::NXIO)?);
+        } else if wants_data {
+            return self.0.read(|files| files.tree.next_data(View::LIVE, file, offset));
+        }
+        loop {
+            match self.0.read(|files| files.tree.next_hole(View::LIVE, file, offset))? {
+                Seek::Found(hole) => return Ok(hole),
+                Seek::NotBefore(next) => offset = next,
+            }
+        }
+    }
+
+    fn contents(&self, file: Number, offset: u64, size: u32) -> Result<Vec<u8>> {
+        if !is_provided(file) {
+            let reading = self.0.read(|files| files.tree.read(View::LIVE, file, offset, size))?;
+            return self.0.noting_damage(reading.fetch());
+        }
+        self.0.read(|files| {
+            let rest =
+                files.provided.file(file)?.contents.get(offset as usize..).unwrap_or_default();
+            Ok(rest[..rest.len().min(size as usize)].to_vec())
+        })
+    }
+
     fn sync(&self, reply: ReplyEmpty) {
-        self.0.backlog.when_sealed(|result| done(reply, result.map_err(errno_of)));
+        self.0.when_sealed(|result| done(reply, result.map_err(Error::Disk)));
     }
 }
 
@@ -84,21 +161,20 @@ impl Filesystem for Server {
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let files = &mut *self.files();
-        let found = files.find(&place(parent, name)).and_then(|found| match found {
+        let found = self.0.read(|files| match files.find(place(parent, name))? {
             Some(number) => hand_over(files, number),
             // Number 0 says that there is none, and unlike an error it is cached.
-            None => Ok(attributes(0, files.tree().node(parent.0)?)),
+            None => Ok(attributes(0, &Inode::new(Kind::File, 0, Time(0, 0)))),
         });
         entry(reply, found);
     }
 
     fn forget(&self, _: &Request, node: INodeNo, lookups: u64) {
-        self.files().release(node.0, lookups);
+        self.0.release(node.0, lookups);
     }
 
     fn getattr(&self, _: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let found = self.files().tree().node(node.0).map(|it| attributes(node.0, it));
+        let found = self.0.read(|files| files.inode(node.0)).map(|it| attributes(node.0, &it));
         answer!(reply, found, it => reply.attr(&TTL, &it));
     }
 
@@ -126,36 +202,27 @@ impl Filesystem for Server {
             TimeOrNow::SpecificTime(time) => Some(time.into()),
             TimeOrNow::Now => Some(now),
         });
-        let mut edits = Vec::from_iter(length.map(|length| Edit::Resize(node, length)));
-        if length.is_none() || mode.is_some() || accessed.or(modified).is_some() {
-            edits.push(Edit::Attributes {
-                node,
-                mode: mode.map(|it| it as u16),
-                accessed,
-                modified,
-            });
-        }
-        let set = |files: &mut Files| {
-            files.edit(edits)?;
-            Ok(attributes(node, files.tree().node(node)?))
+        let set = || {
+            if [user, group].into_iter().flatten().any(|id| id != OWNER) {
+                return Err(Errno::PERM.into());
+            }
+            length.map_or(Ok(()), |length| self.resize(node, length))?;
+            let mode = mode.map(|it| it as u16);
+            let set =
+                |files: &mut Files| files.own(node)?.set_attributes(node, mode, accessed, modified);
+            match length {
+                None => self.replace(set)?,
+                Some(_) if mode.is_some() || accessed.or(modified).is_some() => self.0.edit(set)?,
+                Some(_) => {}
+            }
+            self.0.read(|files| files.inode(node))
         };
-        let has_pages = |it: &Node| it.contents().is_ok_and(|it| it.page_count() > 0);
-        let empties = length == Some(0) && self.files().tree().node(node).is_ok_and(has_pages);
-        let result = match [user, group].into_iter().flatten().all(|id| id == OWNER) {
-            false => Err(Errno::PERM),
-            true if empties => self.delete(set),
-            true => self.change(set),
-        };
-        answer!(reply, result, it => reply.attr(&TTL, &it));
+        answer!(reply, set(), it => reply.attr(&TTL, &attributes(node, &it)));
     }
 
     fn readlink(&self, _: &Request, node: INodeNo, reply: ReplyData) {
-        let files = self.files();
-        let target = files.tree().node(node.0).and_then(|node| match &node.body {
-            Body::Symlink(target) => Ok(target),
-            _ => Err(Errno::INVAL),
-        });
-        answer!(reply, target, it => reply.data(it));
+        let target = self.0.read(|files| files.tree.link_target(View::LIVE, node.0));
+        answer!(reply, target, it => reply.data(&it));
     }
 
     fn mknod(
@@ -173,9 +240,9 @@ impl Filesystem for Server {
             fs::FileType::RegularFile => Ok(Kind::File),
             fs::FileType::Fifo => Ok(Kind::Fifo),
             fs::FileType::Socket => Ok(Kind::Socket),
-            _ => Err(Errno::PERM),
+            _ => Err(Errno::PERM.into()),
         };
-        entry(reply, kind.and_then(|kind| self.make(Some(place(parent, name)), kind, mode)));
+        entry(reply, kind.and_then(|kind| self.make(Some(place(parent, name)), kind, mode, &[])));
     }
 
     fn mkdir(
@@ -188,7 +255,7 @@ impl Filesystem for Server {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        entry(reply, self.make(Some(place(parent, name)), Kind::Directory, mode));
+        entry(reply, self.make(Some(place(parent, name)), Kind::Directory, mode, &[]));
     }
 
     fn symlink(
@@ -200,8 +267,8 @@ impl Filesystem for Server {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        let kind = Kind::Symlink(target.as_os_str().as_bytes().to_vec().into());
-        entry(reply, self.make(Some(place(parent, name)), kind, 0o777));
+        let target = target.as_os_str().as_bytes();
+        entry(reply, self.make(Some(place(parent, name)), Kind::Symlink, 0o777, target));
     }
 
     fn create(
@@ -216,7 +283,7 @@ impl Filesystem for Server {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        created(reply, self.make(Some(place(parent, name)), Kind::File, mode));
+        created(reply, self.make(Some(place(parent, name)), Kind::File, mode, &[]));
     }
 
     fn tmpfile(
@@ -230,11 +297,11 @@ impl Filesystem for Server {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        created(reply, self.make(None, Kind::File, mode));
+        created(reply, self.make(None, Kind::File, mode, &[]));
     }
 
     fn link(&self, _: &Request, node: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let linked = self.change(|files| {
+        let linked = self.0.change(FILE_COST, |files| {
             files.link(node.0, place(parent, name))?;
             hand_over(files, node.0)
         });
@@ -242,7 +309,7 @@ impl Filesystem for Server {
     }
 
     fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        done(reply, self.delete(|files| files.remove(place(parent, name))));
+        done(reply, self.0.delete(|files| files.remove(place(parent, name))));
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -262,7 +329,7 @@ impl Filesystem for Server {
     ) {
         let (from, to) = (place(parent, name), place(new_parent, new_name));
         let flags = fs::RenameFlags::from_bits_retain(flags.bits());
-        done(reply, self.change(|files| files.rename(from, to, flags)));
+        done(reply, self.replace(|files| files.rename(from, to, flags)));
     }
 
     fn open(&self, _: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
@@ -283,10 +350,7 @@ impl Filesystem for Server {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let (files, range) = (self.files(), offset..offset.saturating_add(size.into()));
-        let contents = files.tree().node(node.0).and_then(Node::contents);
-        let pieces = contents.map(|it| Vec::from_iter(it.read(range).map(IoSlice::new)));
-        answer!(reply, pieces, it => reply.data_vectored(&it));
+        answer!(reply, self.contents(node.0, offset, size), it => reply.data(&it));
     }
 
     fn write(
@@ -302,8 +366,9 @@ impl Filesystem for Server {
         reply: ReplyWrite,
     ) {
         let bytes = &bytes[..bytes.len().min(MAX_TRANSFER as usize)];
-        let written =
-            self.change(|it| it.edit([Edit::Write(node.0, offset, bytes.to_vec().into())]));
+        let size = bytes.len() as u64;
+        let written = (self.admit_write(node.0, offset..offset.saturating_add(size), size + BLOCK))
+            .and_then(|()| self.edit_contents(node.0, |tree| tree.write(node.0, offset, bytes)));
         answer!(reply, written, () => reply.written(bytes.len() as u32));
     }
 
@@ -319,7 +384,7 @@ impl Filesystem for Server {
     ) {
         let (end, flags) =
             (offset.saturating_add(length), FallocateFlags::from_bits_retain(mode as u32));
-        done(reply, self.change(|files| files.allocate(node.0, offset, end, flags)));
+        done(reply, self.allocate(node.0, offset..end, flags));
     }
 
     /// The kernel asks only for `SEEK_DATA` and `SEEK_HOLE`.
@@ -332,12 +397,8 @@ impl Filesystem for Server {
         whence: i32,
         reply: ReplyLseek,
     ) {
-        let found = self.files().tree().node(node.0).and_then(Node::contents).and_then(|file| {
-            let offset = u64::try_from(offset).map_err(|_| Errno::NXIO)?;
-            let found =
-                if whence == SEEK_DATA { file.next_data(offset) } else { file.next_hole(offset) };
-            found.ok_or(Errno::NXIO)
-        });
+        let offset = u64::try_from(offset).map_err(|_| Errno::NXIO.into());
+        let found = offset.and_then(|offset| self.seek(node.0, offset, whence == SEEK_DATA));
         answer!(reply, found, it => reply.offset(it as i64));
     }
 
@@ -361,42 +422,50 @@ impl Filesystem for Server {
         after: u64,
         mut reply: ReplyDirectory,
     ) {
-        let listed = self.files().list(directory.0, after, |position, name, number, node| {
-            !reply.add(INodeNo(number), position, file_type(node), OsStr::from_bytes(name))
+        let listed = self.0.read(|files| files.list(directory.0, after)).map(|entries| {
+            for entry in entries {
+                let (number, name) = (INodeNo(entry.number), OsStr::from_bytes(&entry.name));
+                if reply.add(number, entry.position, file_type(entry.kind), name) {
+                    break;
+                }
+            }
         });
         answer!(reply, listed, () => reply.ok());
     }
 
+    /// It counts in what a block takes when it is stored, so that as much as is free can be written.
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        let space = self.0.host.space().unwrap_or(u64::MAX);
-        let files = self.files();
-        let (free, tree) = (files.free().min(space), files.tree());
-        let (blocks, nodes) = (free / PAGE, free / Tree::FILE_COST);
-        let (all_blocks, all_nodes) =
-            ((tree.used() + free) / PAGE, tree.nodes().len() as u64 + nodes);
-        let page = PAGE as u32;
-        reply.statfs(all_blocks, blocks, blocks, all_nodes, nodes, page, MAX_NAME as u32, page);
+        let room = self.0.settled_room();
+        let (blocks, inodes) = (room.free() / BLOCK_COST, room.free() / FILE_COST);
+        let (all_blocks, all_inodes) =
+            (room.used() / BLOCK_COST + blocks, room.usage.inodes + inodes);
+        let block = BLOCK as u32;
+        reply.statfs(all_blocks, blocks, blocks, all_inodes, inodes, block, MAX_NAME as u32, block);
     }
 }
 
-fn place(parent: INodeNo, name: &OsStr) -> Place {
-    Place::new(parent.0, name.as_bytes())
+fn place(parent: INodeNo, name: &OsStr) -> Place<'_> {
+    Place { directory: parent.0, name: name.as_bytes() }
 }
 
-fn errno_of(fault: Fault) -> Errno {
-    if fault.kind == FaultKind::Limit { Errno::NOSPC } else { Errno::IO }
+fn errno_of(error: Error) -> fuser::Errno {
+    match error {
+        Error::Refused(errno) => fuser::Errno::from_i32(errno.raw_os_error()),
+        Error::Disk(fault) if fault.kind == FaultKind::Limit => fuser::Errno::ENOSPC,
+        Error::Disk(_) => fuser::Errno::EIO,
+    }
 }
 
 /// For a reply that the kernel counts as a lookup.
 fn hand_over(files: &mut Files, number: Number) -> Result<FileAttr> {
-    Ok(attributes(number, files.retain(number)?))
+    Ok(attributes(number, &files.retain(number)?))
 }
 
 fn done(reply: ReplyEmpty, result: Result<()>) {
     answer!(reply, result, () => reply.ok());
 }
 
-/// No number is used twice in one mount, so there is only one generation.
+/// No number is used twice, so there is only one generation.
 fn entry(reply: ReplyEntry, result: Result<FileAttr>) {
     answer!(reply, result, it => reply.entry(&TTL, &it, Generation(0)));
 }
@@ -405,43 +474,37 @@ fn created(reply: ReplyCreate, result: Result<FileAttr>) {
     answer!(reply, result, it => reply.created(&TTL, &it, Generation(0), FileHandle(0), OPENED));
 }
 
-fn file_type(node: &Node) -> FileType {
-    match node.body {
-        Body::File(_) => FileType::RegularFile,
-        Body::Directory(_) => FileType::Directory,
-        Body::Symlink(_) => FileType::Symlink,
-        Body::Fifo => FileType::NamedPipe,
-        Body::Socket => FileType::Socket,
+fn file_type(kind: Kind) -> FileType {
+    match kind {
+        Kind::File => FileType::RegularFile,
+        Kind::Directory => FileType::Directory,
+        Kind::Symlink => FileType::Symlink,
+        Kind::Fifo => FileType::NamedPipe,
+        Kind::Socket => FileType::Socket,
     }
 }
 
-fn attributes(number: Number, node: &Node) -> FileAttr {
-    let (size, pages) = match &node.body {
-        Body::File(contents) => (contents.length(), contents.page_count()),
-        Body::Directory(_) => (PAGE, 0),
-        Body::Symlink(target) => (target.len() as u64, 0),
-        Body::Fifo | Body::Socket => (0, 0),
-    };
-    let nlink = match &node.body {
-        Body::Directory(directory) if node.names > 0 => 2 + directory.subdirectories,
-        _ if is_provided(number) => 1,
-        _ => node.names,
+fn attributes(number: Number, inode: &Inode) -> FileAttr {
+    let (size, nlink) = match inode.is_directory() {
+        true if inode.names > 0 => (BLOCK, inode.subdirectories.saturating_add(2)),
+        true => (BLOCK, 0),
+        false => (inode.length, inode.names),
     };
     FileAttr {
         ino: INodeNo(number),
         size,
-        blocks: pages * (PAGE / 512),
-        atime: node.accessed.into(),
-        mtime: node.modified.into(),
-        ctime: node.changed.into(),
+        blocks: inode.blocks * (BLOCK / 512),
+        atime: inode.accessed.into(),
+        mtime: inode.modified.into(),
+        ctime: inode.changed.into(),
         crtime: SystemTime::UNIX_EPOCH,
-        kind: file_type(node),
-        perm: node.mode,
+        kind: file_type(inode.kind),
+        perm: inode.mode,
         nlink,
         uid: OWNER,
         gid: OWNER,
         rdev: 0,
-        blksize: PAGE as u32,
+        blksize: BLOCK as u32,
         flags: 0,
     }
 }

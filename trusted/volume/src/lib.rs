@@ -1,9 +1,10 @@
 //! The data folder as a file system, which the core serves through FUSE.
 //!
 //! ```text
-//! kernel ─▶ fuse ─▶ files ─▶ backlog ─▶ sealer ─▶ the store's journal
-//!                   ├ the tree (`donjon-tree`)
-//!                   └ provided
+//! kernel ─▶ fuse ─▶ shared ─▶ files ─▶ the tree (`donjon-tree`), and the provided files
+//!                     ├ room: what fits, and what is due
+//!                     ▼
+//!    background ─▶ sealer, reclaim ─▶ segments, and the store's journal
 //! ```
 //!
 //! The kernel caches all that it reads, and holds back no `write`. So a write that has returned is
@@ -11,11 +12,17 @@
 
 #![forbid(unsafe_code)]
 
-mod backlog;
+mod background;
 mod files;
 mod fuse;
+mod import;
 mod provided;
+mod reclaim;
+mod reserve;
+mod room;
 mod sealer;
+mod shared;
+mod snapshots;
 
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
@@ -25,14 +32,17 @@ use std::sync::Arc;
 use donjon_core::spawn;
 use donjon_core::store::Store;
 use donjon_protocol::fault::Fault;
-use donjon_tree::Place;
+pub use donjon_tree::{Entry, Inode, Kind, Number, ROOT, Snapshot, Time};
+use donjon_tree::{Error, Stale};
 use fuser::{Config, INodeNo, Notifier, Session, SessionACL};
-use parking_lot::Mutex;
+use rustix::io::Errno;
 
-use backlog::Backlog;
-use files::Files;
 use fuse::Server;
-use sealer::Sealer;
+use shared::Shared;
+pub use snapshots::SnapshotReader;
+
+/// One may wait for a sync, and one for room, while a third answers.
+const SERVER_THREADS: usize = 3;
 
 /// What the volume needs of the enclave around it.
 pub trait Host {
@@ -52,37 +62,29 @@ pub struct Volume {
     kernel: Notifier,
 }
 
-struct Shared {
-    /// Locked before the backlog, and never while waiting for the host or the kernel.
-    files: Mutex<Files>,
-    backlog: Arc<Backlog>,
-    host: Arc<dyn Host + Send + Sync>,
-}
-
 impl Volume {
-    /// Replays the journal, and serves the kernel on threads of its own. The files may take
-    /// `capacity` bytes of memory.
+    /// Opens the folder, and serves the kernel on threads of its own. Its caches take a part of
+    /// `memory`. A journal of paths is converted first.
     ///
     /// `device` must be mounted with `default_permissions`, for the kernel checks the modes.
     pub fn serve(
         device: OwnedFd,
         store: &'static Store,
-        capacity: u64,
+        memory: u64,
         host: impl Host + Send + Sync + 'static,
     ) -> Result<Self, Fault> {
-        let host = Arc::new(host);
-        let listener = host.clone();
-        let backlog = Arc::new(Backlog::new(capacity, move || listener.changed()));
-        let files = Files::new(sealer::replay(store, capacity)?, capacity, backlog.clone());
-        let shared = Arc::new(Shared { files: files.into(), backlog, host });
+        let shared = Arc::new(Shared::open(store, memory, Box::new(host))?);
+        import::import(&shared, store)?;
+        snapshots::finish_rollback(&shared, |_| ())?;
 
         let failed = |error| Fault::host(format!("the data folder cannot be served: {error}"));
-        let server = Server(shared.clone());
-        let session = Session::from_fd(server, device, SessionACL::All, Config::default());
+        let mut config = Config::default();
+        config.n_threads = Some(SERVER_THREADS);
+        let session = Session::from_fd(Server(shared.clone()), device, SessionACL::All, config);
         let session = session.map_err(failed)?;
         let volume = Self { shared: shared.clone(), kernel: session.notifier() };
-        let sealer = Sealer::new(shared.clone(), store);
-        spawn("donjon-journal", move || sealer.run())?;
+        let weak = Arc::downgrade(&shared);
+        spawn("donjon-journal", move || background::run(&weak))?;
         spawn("donjon-volume", move || {
             if let Err(error) = session.run() {
                 shared.host.remark(&failed(error).message);
@@ -95,24 +97,30 @@ impl Volume {
     ///
     /// What was stored into a shared mapping is a change from its `msync` or `munmap` on.
     pub fn sync(&self) -> Result<(), Fault> {
-        self.shared.backlog.sync()
+        self.shared.sync()
     }
 
     pub fn is_sealed(&self) -> bool {
-        self.shared.backlog.is_sealed()
+        self.shared.is_sealed()
+    }
+
+    /// Why changes are not being stored, or are being refused; or else what was found damaged.
+    pub fn failure(&self) -> Option<Fault> {
+        self.shared.failure()
     }
 
     /// Puts a deployment's file at this path, which is relative to the folder. It is read-only and
-    /// is not journalled. A file of the workload's at that path is hidden until it is withdrawn.
+    /// is not stored. It takes the place of an earlier one, but never of anything of the workload's.
     pub fn provide(&self, path: &str, contents: Vec<u8>, executable: bool) -> Result<(), Fault> {
-        let (mode, mut changed) = (if executable { 0o755 } else { 0o644 }, Vec::new());
-        let result = self.shared.files.lock().provide(path, &contents, mode, &mut changed);
-        self.invalidate(&changed);
-        result.map_err(|errno| {
-            let why = match errno {
-                rustix::io::Errno::ISDIR => "a folder has its name".into(),
-                rustix::io::Errno::NOTDIR => "a file has the name of a folder above it".into(),
-                _ => errno.to_string(),
+        let (mode, mut stale) = (if executable { 0o755 } else { 0o644 }, Vec::new());
+        let result = self.shared.edit(|files| files.provide(path, contents, mode, &mut stale));
+        self.invalidate(&stale);
+        result.map_err(|error| {
+            let why = match error {
+                Error::Refused(Errno::EXIST) => "the workload has a file of that name".into(),
+                Error::Refused(Errno::ISDIR) => "a folder has its name".into(),
+                Error::Refused(Errno::NOTDIR) => "a file has the name of a folder above it".into(),
+                error => Fault::from(error).message,
             };
             Fault::failed(format!("the deployment's file {path:?} cannot be put in /data: {why}"))
         })
@@ -120,15 +128,20 @@ impl Volume {
 
     /// Withdraws all provided files.
     pub fn withdraw_all(&self) {
-        let changed = self.shared.files.lock().withdraw_all();
-        self.invalidate(&changed);
+        let stale = self.shared.state.lock().files.provided.withdraw_all();
+        self.invalidate(&stale);
     }
 
     /// These fail only where the kernel has cached nothing.
-    fn invalidate(&self, places: &[Place]) {
-        for Place { directory, name } in places {
-            let _ = self.kernel.inval_entry(INodeNo(*directory), OsStr::from_bytes(name));
-            let _ = self.kernel.inval_inode(INodeNo(*directory), -1, 0);
+    fn invalidate(&self, stale: &[Stale]) {
+        for stale in stale {
+            let _ = match stale {
+                Stale::Name(directory, name) => {
+                    let _ = self.kernel.inval_entry(INodeNo(*directory), OsStr::from_bytes(name));
+                    self.kernel.inval_inode(INodeNo(*directory), -1, 0)
+                }
+                Stale::Inode(number) => self.kernel.inval_inode(INodeNo(*number), 0, 0),
+            };
         }
     }
 }

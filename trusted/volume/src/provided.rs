@@ -1,42 +1,93 @@
-//! The files of deployments, which lie over the workload's own and are no part of the journal.
+//! The files of deployments, which lie among the workload's own and are only in memory.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use donjon_tree::{Entries, FIRST_TRANSIENT, Number, Place};
+use donjon_tree::{Entry, Inode, Kind, Number, Place, Result, Stale, Time};
+use rustix::io::Errno;
+
+/// The tree's inodes and positions stay below this. A provided file's position is its number.
+const FIRST: Number = 1 << 62;
 
 #[derive(Default)]
 pub struct Provided {
-    by_directory: BTreeMap<Number, Entries>,
+    files: BTreeMap<Number, File>,
+    by_name: BTreeMap<Number, BTreeMap<Vec<u8>, Number>>,
+    by_position: BTreeMap<(Number, Number), Vec<u8>>,
     /// The directories that hold one at any depth. They cannot be moved or removed.
     holders: BTreeSet<Number>,
+    count: u64,
+}
+
+pub struct File {
+    pub inode: Inode,
+    pub contents: Vec<u8>,
+    /// The kernel's, and one for its name.
+    references: u64,
 }
 
 pub fn is_provided(number: Number) -> bool {
-    number >= FIRST_TRANSIENT
+    number >= FIRST
 }
 
 impl Provided {
-    pub fn entries(&self, directory: Number) -> Option<&Entries> {
-        self.by_directory.get(&directory)
+    pub fn file(&self, number: Number) -> Result<&File> {
+        Ok(self.files.get(&number).ok_or(Errno::NOENT)?)
     }
 
-    pub fn find(&self, directory: Number, name: &[u8]) -> Option<Number> {
-        self.entries(directory)?.get(name)
+    pub fn find(&self, place: Place) -> Option<Number> {
+        self.by_name.get(&place.directory)?.get(place.name).copied()
+    }
+
+    /// Some of the entries past a position.
+    pub fn list(&self, directory: Number, after: u64) -> Vec<Entry> {
+        let range = (directory, after.saturating_add(1))..=(directory, Number::MAX);
+        let entries = self.by_position.range(range).take(128).map(|(&(_, number), name)| Entry {
+            position: number,
+            name: name.clone(),
+            number,
+            kind: Kind::File,
+        });
+        entries.collect()
     }
 
     pub fn is_or_holds_one(&self, number: Number) -> bool {
         is_provided(number) || self.holders.contains(&number)
     }
 
-    /// Gives the file that it replaces.
-    pub fn insert(&mut self, place: &Place, file: Number, above: Vec<Number>) -> Option<Number> {
+    pub fn insert(&mut self, place: Place, contents: Vec<u8>, mode: u16, above: Vec<Number>) {
+        let (number, mut inode) = (FIRST + self.count, Inode::new(Kind::File, mode, Time::now()));
+        self.count += 1;
+        (inode.names, inode.length) = (1, contents.len() as u64);
+        inode.blocks = inode.length.div_ceil(donjon_tree::BLOCK);
+        self.files.insert(number, File { inode, contents, references: 1 });
         self.holders.extend(above);
-        self.by_directory.entry(place.directory).or_default().insert(&place.name, file)
+        self.by_position.insert((place.directory, number), place.name.into());
+        let names = self.by_name.entry(place.directory).or_default();
+        if let Some(earlier) = names.insert(place.name.into(), number) {
+            self.by_position.remove(&(place.directory, earlier));
+            self.release(earlier, 1);
+        }
     }
 
-    pub fn all(&self) -> impl Iterator<Item = (Place, Number)> {
-        self.by_directory.iter().flat_map(|(directory, entries)| {
-            entries.after(0).map(|(_, name, file)| (Place::new(*directory, name), file))
-        })
+    pub fn retain(&mut self, number: Number) {
+        self.files.entry(number).and_modify(|file| file.references += 1);
+    }
+
+    pub fn release(&mut self, number: Number, references: u64) {
+        let Some(file) = self.files.get_mut(&number) else { return };
+        file.references = file.references.saturating_sub(references);
+        if file.references == 0 {
+            self.files.remove(&number);
+        }
+    }
+
+    pub fn withdraw_all(&mut self) -> Vec<Stale> {
+        (self.by_name, self.holders) = Default::default();
+        let withdrawn = std::mem::take(&mut self.by_position).into_iter();
+        let stale = withdrawn.map(|((directory, number), name)| {
+            self.release(number, 1);
+            Stale::Name(directory, name)
+        });
+        stale.collect()
     }
 }

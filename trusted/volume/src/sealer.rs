@@ -1,149 +1,239 @@
-//! Keeps the tree in the store's journal: replays it, appends to it and rewrites it.
+//! Writes the tree's commits and checkpoints to the host.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+use std::time::{Duration, Instant};
 
-use donjon_core::folder::{self, JOURNAL, SLACK};
-use donjon_core::store::{Draft, Encoded, Store};
-use donjon_protocol::fault::Fault;
-use donjon_tree::{Change, Time, Tree};
-use rustix::io::Errno;
+use donjon_core::folder;
+use donjon_core::store::{SegmentFiles, Store};
+use donjon_protocol::fault::{Fault, FaultKind};
+use donjon_tree::{Commit, Dead, JOURNAL, Lane};
 
-use crate::Shared;
-use crate::backlog::RECORD;
+use crate::reserve::Reserve;
+use crate::shared::{Shared, State, full};
 
-pub fn replay(store: &Store, capacity: u64) -> Result<Tree, Fault> {
-    let now = Time::now();
-    let mut tree = Tree::new(now);
-    folder::each_change(store, |change| {
-        // Only contents count here, since a folder that was stored by paths paid for nothing else.
-        let replayed = tree.replay(change, now, &mut |tree, time, edit| {
-            tree.apply(time, &edit)?;
-            if tree.used_by_contents() > capacity { Err(Errno::NOSPC) } else { Ok(()) }
-        });
-        Ok(replayed?)
-    })?;
-    Ok(tree)
+/// How often a failed disk is tried when nobody asks.
+const RETRY: Duration = Duration::from_secs(1);
+/// The most that the host is handed at once.
+const PIECE: u64 = 1 << 20;
+
+type Outcome = Result<(), Fault>;
+
+/// How far the conversion of a journal of paths has come.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    /// The tree is not whole yet.
+    Importing,
+    /// Its first checkpoint is to take the place of that journal.
+    Imported,
+    /// That was tried and has failed, but the host may have kept it.
+    Offered,
+    Installed,
 }
 
 pub struct Sealer {
-    shared: Arc<Shared>,
-    store: &'static Store,
-    /// After a rewrite has failed, the journal's size at which to try again.
-    next_rewrite: u64,
-    /// While the disk is failing, the tree's size when that began or a rewrite last failed.
-    failed_at: Option<u64>,
+    pub store: &'static Store,
+    pub files: Arc<SegmentFiles>,
+    pub stage: Stage,
+    pub reserve: Reserve,
+    pub dead: Vec<Dead>,
+    /// The segment that is being cleaned, and the offset that is reached.
+    pub cleaning: Option<(u32, Lane, u64)>,
+    /// Whether this boot has written to the journal. Until then, what it has read may not be synced.
+    pub has_written: bool,
+    journalled_edits: u64,
+    /// No checkpoint is tried before this, after one has failed.
+    next_checkpoint: Instant,
 }
 
 impl Sealer {
-    pub fn new(shared: Arc<Shared>, store: &'static Store) -> Self {
-        Self { shared, store, next_rewrite: 0, failed_at: None }
+    /// `others` are the files that are named like segments and are none.
+    pub fn new(
+        store: &'static Store,
+        files: Arc<SegmentFiles>,
+        mut others: BTreeSet<String>,
+    ) -> Self {
+        Self {
+            store,
+            files,
+            stage: Stage::Installed,
+            reserve: Reserve::among(&mut others),
+            dead: others.into_iter().map(Dead::stray).collect(),
+            cleaning: None,
+            has_written: false,
+            journalled_edits: 0,
+            next_checkpoint: Instant::now(),
+        }
     }
 
-    pub fn run(mut self) {
+    /// Asks the host how much room it has.
+    pub fn measure(&mut self, shared: &Shared) {
+        let (space, journal) = (shared.host.space(), self.store.size(JOURNAL));
+        let state = &mut *shared.state.lock();
+        state.budget.journal = journal;
+        self.publish(state);
+        if let Some(space) = space {
+            state.budget.total = space.min(u64::MAX / 2) + state.room().on_disk();
+        }
+        state.measured = Instant::now();
+        let size = state.room().segment_size();
+        state.files.tree.limit_segments(size);
+    }
+
+    pub fn publish(&self, state: &mut State) {
+        state.budget.journalled_edits = self.journalled_edits;
+        state.budget.reserve = self.reserve.size();
+        state.budget.dead = self.dead.iter().map(|it| it.size).sum();
+    }
+
+    /// Makes every change so far durable.
+    pub fn commit(&mut self, shared: &Shared, must_flush: bool) -> Outcome {
         loop {
-            self.shared.backlog.wait_until_due();
-            match self.append() {
-                Ok(_) => {
-                    self.failed_at = None;
-                    self.compact();
-                }
-                Err(fault) => self.recover(fault),
+            let result = match self.stage {
+                Stage::Installed => self.append(shared, must_flush),
+                _ => self.try_checkpoint(shared),
+            };
+            let is_full = result.as_ref().is_err_and(|it| it.kind == FaultKind::Limit);
+            if !(is_full && (self.remove_dead(shared) || self.reserve.spend(&self.files))) {
+                return self.conclude(shared, result);
             }
+            self.measure(shared);
         }
     }
 
-    /// Seals one record. Gives the number of its first change, and its changes.
-    fn append(&self) -> Result<(u64, Vec<Change>), Fault> {
-        let backlog = &self.shared.backlog;
-        let (first, record) = backlog.take_record();
-        if !record.is_empty()
-            && let Err(fault) = self.store.append(JOURNAL, Encoded(&record))
-        {
-            backlog.put_back(record);
-            return Err(fault);
+    fn conclude(&self, shared: &Shared, result: Outcome) -> Outcome {
+        let Err(fault) = &result else { return result };
+        let mut state = shared.state.lock();
+        state.due = Some(Instant::now() + RETRY);
+        // The workload gets only a number, so the log says why: once for each spell.
+        if state.failure.replace(fault.clone()).is_none() {
+            drop(state);
+            shared.host.remark(&format!("changes to /data are not being stored: {fault}"));
         }
-        backlog.confirm(first + record.len() as u64);
-        Ok((first, record))
+        shared.alarm.ring(false);
+        result
     }
 
-    fn live_size(&self) -> u64 {
-        self.shared.files.lock().tree().used()
-    }
-
-    /// Rewrites a journal that is mostly history.
-    fn compact(&mut self) {
-        let size = self.store.size(JOURNAL);
-        if size >= self.next_rewrite.max(SLACK) && size >= 2 * self.live_size() + SLACK {
-            self.next_rewrite = if self.rewrite().is_ok() { 0 } else { size + SLACK };
+    fn append(&mut self, shared: &Shared, must_flush: bool) -> Outcome {
+        let mut state = shared.state.lock();
+        let (commit, changes) = (state.files.tree.commit(must_flush), state.changes);
+        let (edits, mut journal) = (state.files.tree.usage().edits, state.budget.journal);
+        state.due = None;
+        drop(state);
+        self.flush(shared, &commit)?;
+        if let Some(record) = &commit.record {
+            journal = self.store.append(JOURNAL, record)?;
+            self.has_written = true;
         }
+        self.journalled_edits += edits;
+        self.confirm(shared, &commit, changes, journal);
+        Ok(())
     }
 
-    /// If files were deleted since the disk filled, what is left of them may fit where the backlog
-    /// does not.
-    fn recover(&mut self, fault: Fault) {
-        let live = self.live_size();
-        match self.failed_at {
-            // The workload gets only a number, so the log says why: once for each spell.
-            None => self.shared.host.remark(&fault.message),
-            Some(before) if live < before && self.shared.host.space() > Some(live) => {
-                if self.rewrite().is_ok() {
-                    self.failed_at = None;
-                    return;
-                }
+    fn flush(&self, shared: &Shared, commit: &Commit) -> Outcome {
+        for flush in &commit.flushes {
+            if !flush.has_file {
+                self.files.set_length(&flush.file, 0)?;
             }
-            Some(_) => return self.shared.backlog.fail(fault),
-        }
-        self.failed_at = Some(live);
-        self.shared.backlog.fail(fault);
-    }
-
-    fn rewrite(&self) -> Result<(), Fault> {
-        let backlog = &self.shared.backlog;
-        let files = self.shared.files.lock();
-        let (snapshot, end) = (files.tree().clone(), backlog.begin_rewrite());
-        drop(files);
-        let result = self.install(snapshot, end);
-        backlog.end_rewrite();
-        result.map(|()| backlog.confirm(end))
-    }
-
-    /// `snapshot` holds the changes before `end`. Meanwhile later ones are sealed in the old
-    /// journal, so that no sync waits for the whole rewrite, and are then copied to the new one.
-    fn install(&self, snapshot: Tree, end: u64) -> Result<(), Fault> {
-        let mut writer = Writer { draft: self.store.draft()?, record: Vec::new(), size: 0 };
-        let mut later = Vec::new();
-        snapshot.describe(|change| {
-            if writer.push(change)? && self.shared.backlog.is_due() {
-                // The draft may have taken the last of the disk. Giving up frees it.
-                let (first, record) = self.append()?;
-                later.extend(record.into_iter().skip(end.saturating_sub(first) as usize));
+            for start in flush.range.clone().step_by(PIECE as usize) {
+                let range = start..flush.range.end.min(start + PIECE);
+                let bytes = shared.state.lock().files.tree.bytes_to_flush(flush, range);
+                self.files.write(&flush.file, start, bytes)?;
             }
-            Ok::<_, Fault>(())
+            self.files.set_length(&flush.file, flush.range.end)?;
+            shared.state.lock().files.tree.confirm_flush(flush);
+        }
+        Ok(())
+    }
+
+    fn confirm(&mut self, shared: &Shared, commit: &Commit, changes: u64, journal: u64) {
+        let state = &mut *shared.state.lock();
+        self.dead.extend(state.files.tree.confirm(commit));
+        (state.failure, state.budget.journal) = (None, journal);
+        self.publish(state);
+        shared.is_sealed.store(state.changes == changes, Release);
+    }
+
+    /// A commit that also starts the journal afresh. If it fails, the old journal goes on.
+    pub fn checkpoint(&mut self, shared: &Shared) -> Outcome {
+        if self.stage != Stage::Installed {
+            return self.commit(shared, true);
+        }
+        self.try_checkpoint(shared).inspect_err(|_| {
+            self.next_checkpoint = Instant::now() + RETRY;
+            self.measure(shared);
+        })
+    }
+
+    /// On a disk that is failing or has no room for one, it would only take memory.
+    pub fn may_checkpoint(&self, shared: &Shared) -> bool {
+        let state = shared.state.lock();
+        state.failure.is_none()
+            && state.room().spare() > 0
+            && Instant::now() >= self.next_checkpoint
+    }
+
+    fn try_checkpoint(&mut self, shared: &Shared) -> Outcome {
+        let mut state = shared.state.lock();
+        let (commit, changes) = (state.files.tree.checkpoint(), state.changes);
+        if let Stage::Importing | Stage::Imported = self.stage {
+            self.dead.extend(state.files.tree.remove_dead(&commit));
+        }
+        drop(state);
+        if self.stage != Stage::Installed && !self.has_room_to_convert(shared) {
+            return if self.stage == Stage::Importing { Ok(()) } else { Err(full()) };
+        } else if self.stage == Stage::Importing {
+            // What cannot be written stays in memory, as the whole folder used to.
+            return self.flush(shared, &commit).or(Ok(()));
+        }
+        self.flush(shared, &commit)?;
+        let mut draft = self.store.draft()?;
+        commit.record.iter().try_for_each(|record| draft.push(record))?;
+        if self.stage == Stage::Imported {
+            self.stage = Stage::Offered;
+        }
+        self.store.commit(|change| {
+            change.remove(folder::JOURNAL);
+            change.install(JOURNAL, draft)
         })?;
-        drop(snapshot);
-        later.into_iter().try_for_each(|change| writer.push(change).map(drop))?;
-        writer.flush()?;
-        self.store.commit(|change| change.install(JOURNAL, writer.draft))
-    }
-}
-
-/// Gathers changes into the records of a draft.
-struct Writer {
-    draft: Draft<'static>,
-    record: Vec<Change>,
-    size: usize,
-}
-
-impl Writer {
-    /// Gives whether that ended a record.
-    fn push(&mut self, change: Change) -> Result<bool, Fault> {
-        self.size += change.size();
-        self.record.push(change);
-        if self.size < RECORD { Ok(false) } else { self.flush().map(|()| true) }
+        if std::mem::replace(&mut self.stage, Stage::Installed) != Stage::Installed {
+            shared.state.lock().due = Some(Instant::now());
+        }
+        (self.has_written, self.journalled_edits) = (true, 0);
+        self.confirm(shared, &commit, changes, 0);
+        self.measure(shared);
+        Ok(())
     }
 
-    fn flush(&mut self) -> Result<(), Fault> {
-        self.size = 0;
-        self.draft.push(Encoded(std::mem::take(&mut self.record)))
+    /// A conversion that cannot end must not take the last of the disk from the log and deploys.
+    fn has_room_to_convert(&mut self, shared: &Shared) -> bool {
+        while self.remove_dead(shared) {}
+        self.measure(shared);
+        let room = shared.room();
+        let to_come = match self.stage {
+            Stage::Importing => self.store.size(folder::JOURNAL).saturating_sub(room.usage.live),
+            _ => 0,
+        };
+        room.spare() > to_come + (64 << 10)
+    }
+
+    /// For a thread that is about to add to the work. A disk that has failed is tried only if the
+    /// thread `insists`.
+    pub fn catch_up(&mut self, shared: &Shared, insists: bool) -> Outcome {
+        let is_failing = shared.state.lock().failure.is_some();
+        let is_due = if is_failing { insists } else { shared.room().is_behind_with_commits() };
+        if is_due {
+            self.commit(shared, false)?;
+        }
+        let room = shared.room();
+        if room.is_out_of_memory() && insists {
+            let result = self.checkpoint(shared);
+            return self.conclude(shared, result);
+        } else if room.is_behind_with_checkpoints() && self.may_checkpoint(shared) {
+            // The journal can go on for a while without.
+            let _ = self.checkpoint(shared);
+        }
+        Ok(())
     }
 }

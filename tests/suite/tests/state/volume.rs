@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use donjon_tests::{Platform, Random, platform};
+use donjon_tests::{Platform, Random, SmallDisk, platform};
 use serde_json::json;
 
 use crate::app::{App, call};
@@ -58,12 +58,15 @@ fn links_modes_and_times_outlive_the_core() {
 
 #[test]
 fn filling_the_folder_is_an_error_that_df_foretells_and_deleting_mends() {
-    let app = App::with_probe(&["--platform", "process", "--memory", "200M"]);
+    let app = App::default();
+    let Some(_disk) = SmallDisk::mount(app.sealed(), "64m") else { return };
+    app.start(&PROCESS).ok();
+    app.deploy_probe();
     let free = || -> u64 {
         let report = shell(&app, "df -kP /data");
         report.split_whitespace().nth_back(2).unwrap().parse().expect(&report)
     };
-    assert!((199 << 10..=200 << 10).contains(&free()));
+    assert!((48 << 10..=52 << 10).contains(&free()));
     let core = app.pid("app");
     assert!(shell(&app, "cat /dev/zero > large").contains("No space left"));
     assert!(free() < 1 << 10);

@@ -28,8 +28,6 @@ pub enum Change {
     /// The exact permissions. Until one comes, a file has 0644 and a folder 0755.
     #[n(5)]
     Mode(#[cbor(n(0), with = "path")] PathBuf, #[n(1)] u32),
-    #[n(6)]
-    Edit(#[n(0)] donjon_tree::Time, #[n(1)] donjon_tree::Edit),
 }
 
 impl Change {
@@ -41,7 +39,6 @@ impl Change {
             Self::Rename(from, to) => size(from) + size(to),
             Self::Resize(path, _) | Self::Mode(path, _) => size(path),
             Self::Directory(path) | Self::Remove(path) => size(path),
-            Self::Edit(..) => 0,
         }
     }
 }

@@ -17,15 +17,13 @@ use super::recorder::set_mode;
 use super::{Change, each_change, outgrown, unrestorable};
 use crate::store::Store;
 
-/// `None` if a file system has written to the journal.
-pub fn outline(store: &Store) -> Result<Option<Index>, Fault> {
-    let (mut index, mut has_edits) = (Index::default(), false);
+pub fn outline(store: &Store) -> Result<Index, Fault> {
+    let mut index = Index::default();
     each_change(store, |change| {
-        has_edits |= matches!(change, Change::Edit(..));
         index.apply(&change);
         Ok(())
     })?;
-    Ok((!has_edits).then_some(index))
+    Ok(index)
 }
 
 pub fn restore(store: &Store, mut index: Index, memory: u64) -> Result<Index, Fault> {

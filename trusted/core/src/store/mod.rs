@@ -9,6 +9,7 @@ mod extension;
 mod journal;
 mod root;
 mod sealed;
+mod segments;
 mod table;
 
 use std::collections::BTreeSet;
@@ -31,6 +32,7 @@ use journal::{Journal, Writer};
 pub use root::Wrapping;
 use root::{Header, Root};
 pub use sealed::Sealed;
+pub use segments::SegmentFiles;
 pub use table::Table;
 
 fn is_journal(file: &str) -> bool {

@@ -7,6 +7,7 @@ use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::evidence::CpuSvn;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
+use donjon_tree::SEGMENT_PREFIX;
 
 use super::root::{self, SealedRoot};
 use super::{Store, disk, is_journal};
@@ -24,7 +25,9 @@ pub struct Sealed {
 impl Sealed {
     /// `None` only when the sealed folder holds no part of a store.
     pub fn find(host: &Arc<Host>, identity: &Identity) -> Result<Option<Self>, Fault> {
-        if !disk::list(host)?.iter().any(|file| file == root::FILE || is_journal(file)) {
+        let is_part =
+            |file: &str| file == root::FILE || is_journal(file) || file.starts_with(SEGMENT_PREFIX);
+        if !disk::list(host)?.iter().any(|file| is_part(file)) {
             return Ok(None);
         }
         Ok(Some(Self { host: host.clone(), root: SealedRoot::read(host, identity)? }))
@@ -57,7 +60,7 @@ impl Sealed {
         self.root.header.unwrap_key(sealing_key)
     }
 
-    /// Checks every byte of the store, and writes nothing.
+    /// Checks every byte of the root and the journals, and writes nothing.
     pub fn open(&self, key: Secret) -> Result<Store, Fault> {
         let mut root = self.root.open(&key)?;
         for journal in root.journals.values_mut() {

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::mpsc;
 use std::thread;
 
-use donjon_core::folder::JOURNAL;
 use donjon_protocol::control::Ask;
 use donjon_tests::eventually;
+use donjon_tree::JOURNAL;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 
@@ -64,8 +64,8 @@ fn a_writer_gets_only_so_far_ahead_of_the_disk() {
         (File::create(mounted.path("file")).unwrap(), &*Box::leak(Box::default()));
     let (lead, mut sealed) = (&*Box::leak(Box::<AtomicUsize>::default()), 0);
     disk.intercept(move |ask| {
-        if let Ask::Write { sync: true, bytes, .. } = ask {
-            thread::sleep(std::time::Duration::from_millis(100));
+        if let Ask::Write { bytes, .. } = ask {
+            thread::sleep(std::time::Duration::from_millis(30));
             lead.fetch_max(AtomicUsize::load(written, SeqCst).saturating_sub(sealed), SeqCst);
             sealed += bytes.len();
         }
@@ -93,7 +93,8 @@ fn a_failed_disk_fails_writes_and_syncs_but_not_deleting_and_is_recovered_from()
         fails(file.write_all(b" two"), told);
         fails(file.sync_all(), told);
         fails(fs::create_dir(mounted.path("folder")), told);
-        mounted.volume.sync().unwrap_err();
+        assert_eq!(mounted.volume.sync().err(), mounted.volume.failure());
+        assert!(mounted.volume.failure().is_some() && !mounted.volume.is_sealed());
         fs::remove_file(mounted.path("deleted")).unwrap();
         File::create(mounted.path("emptied")).unwrap();
         let log = mounted.log.lock().clone();
@@ -101,6 +102,7 @@ fn a_failed_disk_fails_writes_and_syncs_but_not_deleting_and_is_recovered_from()
 
         disk.intercept(|_| Ok(()));
         fs::write(mounted.path("later"), "three").unwrap();
+        assert_eq!(mounted.volume.failure(), None);
         let mounted = mounted.restart(&disk);
         let read = |name| fs::read_to_string(mounted.path(name)).ok();
         let found = ["file", "later", "emptied", "deleted"].map(read);
@@ -112,45 +114,59 @@ fn a_failed_disk_fails_writes_and_syncs_but_not_deleting_and_is_recovered_from()
 }
 
 #[test]
-fn deleting_frees_a_full_quota_if_the_rest_fits_beside_it() {
-    let Some(disk) = Disk::with_quota(4 << 20) else { return };
+fn a_write_that_nobody_syncs_and_the_host_refuses_is_not_hidden() {
+    let Some(disk) = Disk::new() else { return };
     let mounted = disk.boot();
-    fs::write(mounted.path("kept"), "kept").unwrap();
-    let mut file = File::create(mounted.path("large")).unwrap();
-    let refusal = (0..8).try_for_each(|_| file.write_all(&vec![1; MB]).and(file.sync_all()));
-    fails(refusal, Errno::NOSPC);
-    drop(file);
-    fs::remove_file(mounted.path("large")).unwrap();
-    eventually("there is room", || mounted.volume.sync().ok());
-    assert!(disk.quota.used() < MB as u64);
-    assert_eq!(fs::read(mounted.restart(&disk).path("kept")).unwrap(), b"kept");
+    disk.intercept(|ask| if let Ask::Write { .. } = ask { Err(Errno::IO) } else { Ok(()) });
+    let file = File::create(mounted.path("file")).unwrap();
+    let failure = eventually("the failure shows", || mounted.volume.failure());
+    assert!(failure.message.contains("Input/output error"), "{failure}");
+    fails(file.write_all_at(b"x", 0), Errno::IO);
+    disk.intercept(|_| Ok(()));
+    eventually("it is sealed after all", || mounted.volume.is_sealed().then_some(()));
+    drop(mounted);
+    assert!(disk.boot().path("file").exists());
 }
 
 #[test]
-fn what_is_synced_during_a_rewrite_is_in_the_new_journal() {
+fn a_small_sync_is_one_write_to_the_host() {
     let Some(disk) = Disk::new() else { return };
     let mounted = disk.boot();
-    fs::write(mounted.path("large"), vec![1; 6 * MB]).unwrap();
-    let (mut file, mut count) = (File::create(mounted.path("count")).unwrap(), 0);
-    // Only a draft is written without a sync.
-    let (interleaved, mut last) = (&*Box::leak(Box::<AtomicUsize>::default()), [true; 2]);
+    let file = File::create(mounted.path("file")).unwrap();
+    file.sync_all().unwrap();
+    let (sender, asks) = mpsc::channel();
     disk.intercept(move |ask| {
-        if let Ask::Write { sync, .. } = *ask {
-            interleaved.fetch_add((last == [false, true] && !sync).into(), SeqCst);
-            last = [last[1], sync];
-        }
+        let _ = (!matches!(ask, Ask::Space))
+            .then(|| sender.send(matches!(ask, Ask::Write { sync: true, .. })));
         Ok(())
     });
-    while interleaved.load(SeqCst) == 0 {
-        assert!(count < 10_000, "no sync was answered during a rewrite");
-        thread::scope(|scope| {
-            let churning = scope.spawn(|| mounted.churn());
-            while !churning.is_finished() {
-                file.write_all(b"x").and_then(|()| file.sync_all()).unwrap();
-                count += 1;
-            }
-        });
+    for index in 0..20 {
+        file.write_all_at(&[1; 4096], index * 4096).and_then(|()| file.sync_data()).unwrap();
     }
+    assert_eq!(Vec::from_iter(asks.try_iter()), [true; 20]);
+}
+
+#[test]
+fn what_many_sync_during_checkpoints_and_cleaning_is_kept() {
+    let Some(disk) = Disk::with_quota(16 << 20) else { return };
+    let mounted = disk.boot();
+    let counts = thread::scope(|scope| {
+        let churning = &*Box::leak(Box::new(AtomicUsize::new(1)));
+        let count = |name| {
+            let mut file = File::create(mounted.path(name)).unwrap();
+            scope.spawn(move || {
+                let mut append = || file.write_all(b"x").and_then(|()| file.sync_all()).unwrap();
+                (0..).take_while(|_| churning.load(SeqCst) == 1).inspect(|_| append()).count()
+            })
+        };
+        let counters = ["a", "b", "c", "d"].map(|name| (name, count(name)));
+        (0..40).for_each(|_| mounted.churn());
+        churning.store(0, SeqCst);
+        counters.map(|(name, counter)| (name, counter.join().unwrap()))
+    });
     drop(mounted);
-    assert_eq!(fs::read(disk.boot().path("count")).unwrap(), vec![b'x'; count]);
+    let mounted = disk.boot();
+    for (name, count) in counts {
+        assert!(count > 0 && fs::read(mounted.path(name)).unwrap() == vec![b'x'; count]);
+    }
 }

@@ -73,7 +73,7 @@ fn step(root: &Path, open: &mut Vec<OwnedFd>, mut random: Random) -> Result<Vec<
 }
 
 #[test]
-fn random_calls_give_what_they_give_on_a_real_folder_across_restarts_and_rewrites() {
+fn random_calls_give_what_they_give_on_a_real_folder_across_kills_and_checkpoints() {
     let Some(disk) = Disk::new() else { return };
     let real = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let (mut mounted, mut successes) = (disk.boot(), 0);

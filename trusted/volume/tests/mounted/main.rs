@@ -5,5 +5,8 @@ mod durability;
 mod linux;
 mod listing;
 mod paths;
+mod power;
 mod provided;
 mod rig;
+mod snapshots;
+mod tampering;

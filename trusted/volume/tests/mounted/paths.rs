@@ -1,19 +1,19 @@
 //! Journals that name paths, as 0.1.0 wrote them and `sgx` still does.
 
-use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use donjon_core::folder::convert;
+use donjon_core::folder::Change::{self, Directory, Mode, Remove, Rename, Resize, Write};
+use donjon_core::folder::{JOURNAL, convert};
 use donjon_protocol::fault::Fault;
-use donjon_tests::Random;
-use donjon_tree::Change::{self, Directory, Mode, Remove, Rename, Resize, Write};
+use donjon_tests::{Random, eventually};
 use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
 
-use crate::listing::{Listing, list};
-use crate::rig::{Disk, MB};
+use crate::listing::list;
+use crate::power::Power;
+use crate::rig::{Disk, MB, fails, pattern};
 
 fn at(name: &str) -> PathBuf {
     Path::new("/data").join(name)
@@ -23,12 +23,12 @@ fn write(name: &str, text: &str) -> Change {
     Write(at(name), 0, text.as_bytes().to_vec().into())
 }
 
-/// The folder as `sgx` would restore it.
-fn converted(disk: &Disk) -> Result<Listing, Fault> {
-    let root = tempfile::tempdir().unwrap();
-    fs::write(root.path().join("stale"), "").unwrap();
-    disk.with_store(|store| convert::restore(store, root.path(), MB as u64))?;
-    Ok(list(root.path()))
+/// As a boot on `sgx` does.
+fn to_paths(disk: &Disk) -> Result<(), Fault> {
+    disk.with_store(|store| convert::to_paths(store, MB as u64))?;
+    assert!(disk.with_store(|store| store.size(JOURNAL) > 0));
+    assert!(!disk.files().keys().any(|file| file.starts_with("volume-")));
+    Ok(())
 }
 
 #[test]
@@ -37,14 +37,13 @@ fn paths_mean_what_they_meant_to_the_first_release() {
     disk.append(&[
         Remove(at("")),
         Directory(at("")),
-        // Parents are made for a folder, and not for a file.
+        // Parents were made unseen.
         Directory(at("a/b/c")),
-        write("unseen/file", "lost"),
+        write("unseen/file", "kept"),
         // What is not there is passed over.
         Remove(at("given")),
         Mode(at("given"), 0o600),
         Rename(at("given"), at("a")),
-        Rename(at("a"), at("unseen/a")),
         // Either change makes a file, and neither empties it.
         write("a/b/file", "hello"),
         Resize(at("a/b/file"), 4),
@@ -66,7 +65,8 @@ fn paths_mean_what_they_meant_to_the_first_release() {
     });
     assert_eq!(
         Vec::from_iter(modes).join(", "),
-        "a 40750, changed 40755, empty 100640, moved 40755, moved/c 40755, moved/file 100644"
+        "a 40050, changed 40755, empty 100040, moved 40755, moved/c 40755, moved/file 100644, \
+         unseen 40755, unseen/file 100644"
     );
     assert_eq!(fs::read(mounted.path("moved/file")).unwrap(), b"yell");
 }
@@ -83,9 +83,7 @@ fn an_enclave_goes_back_and_forth_between_paths_and_nodes() {
             write("new", "by path"),
             Rename(at("new"), at(&names[0])),
         ]);
-        let expected = converted(&disk).unwrap();
         let mounted = disk.boot();
-        assert_eq!(list(&mounted.root), expected);
         assert_eq!(fs::read(mounted.path(&names[0])).unwrap(), b"by path");
 
         for _ in 0..40 {
@@ -109,7 +107,9 @@ fn an_enclave_goes_back_and_forth_between_paths_and_nodes() {
         let expected = list(&mounted.root);
         mounted.volume.sync().unwrap();
         drop(mounted);
-        assert_eq!(converted(&disk).unwrap(), expected, "round {round}");
+        to_paths(&disk).unwrap();
+        assert_eq!(list(&disk.boot().root), expected, "round {round}");
+        to_paths(&disk).unwrap();
     }
 }
 
@@ -118,22 +118,91 @@ fn what_gramine_cannot_hold_is_refused_by_name_until_it_is_removed() {
     let Some(disk) = Disk::new() else { return };
     disk.append(&[write("file", "kept")]);
     type Make = fn(&Path) -> std::io::Result<()>;
-    let cases: [(&[u8], &str, Make); 4] = [
-        (b"soft", "soft\" is a symbolic link", |it| symlink("file", it)),
-        (b"hard", "file\" has a hard link", |it| fs::hard_link(it.with_file_name("file"), it)),
-        (b"\xff\n", "\\xFF\\n\" has a name that is not UTF-8", |it| fs::write(it, "")),
-        (b"long", "long\" is longer than", |it| File::create(it)?.set_len(1 << 40)),
+    let cases: [(&str, &str, Make); 4] = [
+        ("soft", "soft\" is a symbolic link", |it| symlink("file", it)),
+        ("hard", "file\" has a hard link", |it| fs::hard_link(it.with_file_name("file"), it)),
+        ("long", "long\" is longer than", |it| File::create(it)?.set_len(1 << 40)),
+        ("large", "does not fit the memory limit", |it| fs::write(it, vec![1; MB])),
     ];
     for (name, words, make) in cases {
-        let (name, mounted) = (OsStr::from_bytes(name), disk.boot());
+        let mounted = disk.boot();
         make(&mounted.path(name)).unwrap();
-        drop(mounted.restart(&disk));
-        let refusal = converted(&disk).unwrap_err().message;
-        assert!(refusal.contains(words), "{refusal}");
+        mounted.volume.sync().unwrap();
+        drop(mounted);
+        let before = disk.files();
+        let refusal = to_paths(&disk).unwrap_err().message;
+        assert!(refusal.contains(words) && disk.files() == before, "{refusal}");
 
         let mounted = disk.boot();
         fs::remove_file(mounted.path(name)).unwrap();
         let expected = list(&mounted.restart(&disk).root);
-        assert_eq!(converted(&disk).unwrap(), expected);
+        to_paths(&disk).unwrap();
+        assert_eq!(list(&disk.boot().root), expected);
     }
+}
+
+const COUNT: usize = 12;
+const SIZE: usize = 200_000;
+
+/// Each file has been written three times.
+fn append_history(disk: &Disk) {
+    disk.with_store(|store| {
+        for seed in 0..3 * COUNT {
+            let change = Write(at(&format!("in/{}", seed % COUNT)), 0, pattern(seed, SIZE).into());
+            store.append(JOURNAL, donjon_core::store::Encoded([change])).unwrap();
+        }
+    });
+}
+
+#[track_caller]
+fn assert_holds(root: &Path, files: std::ops::Range<usize>) {
+    assert_eq!(fs::read_dir(root.join("in")).unwrap().count(), files.len());
+    for index in files {
+        assert!(
+            fs::read(root.join(format!("in/{index}"))).unwrap() == pattern(2 * COUNT + index, SIZE)
+        );
+    }
+}
+
+#[test]
+fn a_conversion_either_way_survives_a_power_cut_at_any_point() {
+    let Some(mut disk) = Disk::new() else { return };
+    append_history(&disk);
+    let to_tree = |disk: &Disk| disk.boot_with(256 * MB).map(drop);
+    let to_paths = |disk: &Disk| disk.with_store(|store| convert::to_paths(store, 8 << 20));
+    for convert in [&to_tree as &dyn Fn(&Disk) -> _, &to_paths] {
+        let before = disk.files();
+        let cuts = (0..).take_while(|writes| {
+            disk.put(&before);
+            let power = Power::fails_after(&disk, *writes);
+            let _ = convert(&disk);
+            let has_failed = power.has_failed();
+            disk.put(&power.cut(&mut Random(*writes as u64)));
+            assert_holds(&disk.boot().root, 0..COUNT);
+            has_failed
+        });
+        assert!(cuts.count() > 5);
+        assert_eq!(disk.with_store(|store| store.size(JOURNAL)), 0);
+    }
+}
+
+#[test]
+fn on_a_full_disk_the_old_folder_is_served_until_there_is_room_to_convert_it() {
+    let Some(disk) = Disk::with_quota(16 << 20) else { return };
+    append_history(&disk);
+    let taken = disk.fill();
+    let before = disk.files();
+    let mounted = disk.boot();
+    assert_holds(&mounted.root, 0..COUNT);
+    fails(fs::write(mounted.path("more"), "x"), Errno::NOSPC);
+    assert!(mounted.volume.failure().unwrap().message.contains("No space left"));
+    assert!(mounted.volume.sync().is_ok() && disk.files() == before);
+    drop(mounted);
+
+    let mounted = disk.boot();
+    fs::remove_file(mounted.path("in/0")).unwrap();
+    disk.quota.give_back(taken);
+    eventually("it is converted", || mounted.volume.failure().is_none().then_some(()));
+    fs::write(mounted.path("more"), "x").unwrap();
+    assert_holds(&mounted.restart(&disk).root, 1..COUNT);
 }

@@ -39,26 +39,38 @@ fn a_provided_file_cannot_be_changed_and_is_not_journalled() {
 }
 
 #[test]
-fn the_workloads_own_file_is_hidden_and_comes_back() {
+fn a_provided_file_replaces_an_earlier_one_and_nothing_of_the_workloads() {
     let Some(disk) = Disk::new() else { return };
     let mounted = disk.boot();
-    let (file, read) = (mounted.path("a/db"), |it| fs::read_to_string(mounted.path(it)).unwrap());
+    let read = |it| fs::read_to_string(mounted.path(it)).unwrap();
     fs::create_dir(mounted.path("a")).unwrap();
-    fs::write(&file, "own").unwrap();
-    mounted.volume.provide("a/db", b"first".into(), false).unwrap();
-    let first = File::open(&file).unwrap();
-    mounted.volume.provide("a/db", b"second".into(), false).unwrap();
-    assert_eq!((read("a/db"), read_to_string(first).unwrap()), ("second".into(), "first".into()));
-    assert_eq!(list(&mounted.root).len(), 2);
+    fs::write(mounted.path("a/db"), "own").unwrap();
+    std::os::unix::fs::symlink("a", mounted.path("link")).unwrap();
+    mounted.volume.provide("a/given", b"first".into(), false).unwrap();
+    let first = File::open(mounted.path("a/given")).unwrap();
+    mounted.volume.provide("a/given", b"second".into(), false).unwrap();
+    assert_eq!(
+        (read("a/given"), read_to_string(first).unwrap()),
+        ("second".into(), "first".into())
+    );
 
-    for (path, why) in [("a", "a folder has"), ("a/db/x", "a file has"), ("../x", "Invalid")] {
+    let before = list(&mounted.root);
+    for (path, why) in [
+        ("a/db", "the workload has a file"),
+        ("link", "the workload has a file"),
+        ("a", "a folder has"),
+        ("a/db/x", "a file has"),
+        ("a/given/x", "a file has"),
+        ("link/db", "a file has"),
+        ("../x", "Invalid"),
+    ] {
         let refusal = mounted.volume.provide(path, Vec::new(), false).unwrap_err().message;
         assert!(refusal.contains(path) && refusal.contains(why), "{refusal}");
     }
+    assert!(list(&mounted.root) == before && before.len() == 4);
 
-    mounted.churn();
     mounted.volume.withdraw_all();
-    assert_eq!(read("a/db"), "own");
+    assert!(read("a/db") == "own" && !mounted.path("a/given").exists());
     fs::rename(mounted.path("a"), mounted.path("b")).unwrap();
     assert_eq!(fs::read(mounted.restart(&disk).path("b/db")).unwrap(), b"own");
 }

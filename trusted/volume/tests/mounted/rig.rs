@@ -1,6 +1,7 @@
 //! A host whose disk the tests can stall or fill, and a mount that they can crash.
 
-use std::fs::File;
+use std::collections::BTreeMap;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::Shutdown;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -8,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use donjon_core::folder::JOURNAL;
+use donjon_core::folder::{self, Change};
 use donjon_core::store::{Encoded, Sealed, Store};
 use donjon_host::launcher::{Quota, Vault};
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Reply};
@@ -17,7 +18,6 @@ use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Identity, Kind, Limits, Platform, Unlock};
 use donjon_protocol::state::StoreKey;
-use donjon_tree::Change;
 use donjon_volume::Volume;
 use parking_lot::Mutex;
 use rustix::io::Errno;
@@ -32,8 +32,12 @@ pub const MB: usize = 1 << 20;
 /// Sees each ask first, and may fail it or keep it waiting.
 type Hook = Box<dyn FnMut(&Ask) -> Result<(), Errno> + Send>;
 
+/// What the sealed folder holds.
+pub type Files = BTreeMap<String, Vec<u8>>;
+
 pub struct Disk {
-    _folder: TempDir,
+    folder: TempDir,
+    limit: u64,
     pub quota: Arc<Quota>,
     vault: Arc<Mutex<(Vault, Hook)>>,
     identity: Identity,
@@ -55,13 +59,49 @@ impl Disk {
         let vault = Vault::open(folder.path(), quota.clone()).unwrap();
         let vault = Arc::new(Mutex::new((vault, Box::new(|_: &Ask| Ok(())) as Hook)));
         let key = StoreKey { salt: Nonce::random(), key: Secret::random() };
-        let disk = Self { _folder: folder, quota, vault, identity: identity(), key };
+        let disk = Self { folder, limit, quota, vault, identity: identity(), key };
         Store::create(&disk.connect().0, &disk.identity, &disk.key, None).unwrap();
         Some(disk)
     }
 
     pub fn intercept(&self, hook: impl FnMut(&Ask) -> Result<(), Errno> + Send + 'static) {
         self.vault.lock().1 = Box::new(hook);
+    }
+
+    pub fn path(&self, file: &str) -> PathBuf {
+        self.folder.path().join(file)
+    }
+
+    pub fn files(&self) -> Files {
+        let _still = self.vault.lock();
+        let entries = fs::read_dir(self.folder.path()).unwrap().map(Result::unwrap);
+        entries
+            .map(|it| (it.file_name().into_string().unwrap(), fs::read(it.path()).unwrap()))
+            .collect()
+    }
+
+    /// Makes the sealed folder hold just these, as after a reboot of the host.
+    pub fn put(&mut self, files: &Files) {
+        self.folder = tempfile::tempdir_in("/dev/shm").unwrap();
+        files.iter().for_each(|(name, bytes)| fs::write(self.path(name), bytes).unwrap());
+        self.quota = Quota::new(self.limit, files.values().map(|it| it.len() as u64).sum());
+        let vault = Vault::open(self.folder.path(), self.quota.clone()).unwrap();
+        *self.vault.lock() = (vault, Box::new(|_: &Ask| Ok(())));
+    }
+
+    /// Has somebody else take all of the quota that is left, and gives how much that is.
+    pub fn fill(&self) -> u64 {
+        let _still = self.vault.lock();
+        let left = self.limit - self.quota.used();
+        self.quota.take(left).map(|()| left).unwrap()
+    }
+
+    /// As an upgrade does.
+    pub fn rekey(&mut self) {
+        let (host, _link) = self.connect();
+        let key = StoreKey { salt: Nonce::random(), key: Secret::random() };
+        self.open_over(&host).unwrap().rekey(&self.identity, &key, None).unwrap();
+        self.key = key;
     }
 
     fn connect(&self) -> (Arc<donjon_platform::Host>, Link) {
@@ -79,26 +119,26 @@ impl Disk {
         (Arc::new(donjon_platform::Host::over(ours.into())), Link { socket, server: Some(server) })
     }
 
-    fn open_over(&self, host: &Arc<donjon_platform::Host>) -> Store {
-        Sealed::find(host, &self.identity).unwrap().unwrap().open(self.key.key.clone()).unwrap()
+    fn open_over(&self, host: &Arc<donjon_platform::Host>) -> Result<Store, Fault> {
+        Sealed::find(host, &self.identity)?.unwrap().open(self.key.key.clone())
     }
 
     pub fn with_store<T>(&self, work: impl FnOnce(&Store) -> T) -> T {
-        work(&self.open_over(&self.connect().0))
+        work(&self.open_over(&self.connect().0).unwrap())
     }
 
     pub fn append(&self, changes: &[Change]) {
-        self.with_store(|store| store.append(JOURNAL, Encoded(changes)).unwrap());
+        self.with_store(|store| store.append(folder::JOURNAL, Encoded(changes)).unwrap());
     }
 
     pub fn boot(&self) -> Mounted {
         self.boot_with(256 * MB).unwrap()
     }
 
-    pub fn boot_with(&self, capacity: usize) -> Result<Mounted, Fault> {
+    pub fn boot_with(&self, memory: usize) -> Result<Mounted, Fault> {
         let ((host, link), (device, mount)) = (self.connect(), mount().unwrap());
-        let (store, log) = (&*Box::leak(Box::new(self.open_over(&host))), Arc::default());
-        let volume = Volume::serve(device, store, capacity as u64, Host(host, Arc::clone(&log)))?;
+        let (store, log) = (&*Box::leak(Box::new(self.open_over(&host)?)), Arc::default());
+        let volume = Volume::serve(device, store, memory as u64, Host(host, Arc::clone(&log)))?;
         let root = format!("/proc/self/fd/{}/.", mount.as_raw_fd()).into();
         Ok(Mounted { volume, store, log, root, _link: link, _mount: mount })
     }
@@ -142,19 +182,29 @@ impl Mounted {
         disk.boot()
     }
 
-    /// Returns once the journal has been rewritten.
+    /// Returns once the tree has been through a checkpoint.
     pub fn churn(&self) {
         let (file, mut largest) = (File::create(self.path("churn")).unwrap(), 0);
-        for _ in 0..200 {
-            rustix::io::pwrite(&file, &vec![1; MB], 0).unwrap();
+        for _ in 0..2000 {
+            rustix::io::pwrite(&file, &vec![1; 100_000], 0).unwrap();
             file.sync_all().unwrap();
-            match self.store.size(JOURNAL) {
-                size if size < largest => return std::fs::remove_file(self.path("churn")).unwrap(),
+            match self.store.size(donjon_tree::JOURNAL) {
+                size if size < largest => return fs::remove_file(self.path("churn")).unwrap(),
                 size => largest = size,
             }
         }
-        panic!("the journal was never rewritten");
+        panic!("there never was a checkpoint");
     }
+}
+
+/// Bytes that differ from place to place, and from one seed to another.
+pub fn pattern(seed: usize, length: usize) -> Vec<u8> {
+    let mut bytes = vec![seed as u8 | 1; length];
+    for (index, sector) in bytes.chunks_mut(512).enumerate() {
+        let stamp = ((seed as u64) << 32 | index as u64).to_be_bytes();
+        sector.iter_mut().zip(stamp).for_each(|(byte, stamp)| *byte ^= stamp);
+    }
+    bytes
 }
 
 struct Host(Arc<donjon_platform::Host>, Arc<Mutex<Vec<String>>>);

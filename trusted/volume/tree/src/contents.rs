@@ -1,118 +1,276 @@
-//! The bytes of a file, in pages. A hole takes no memory, and a clone shares its pages.
+//! The bytes of files, in blocks. A block may be stored short, and is zeros from there on. So are
+//! holes, and all that lies past a file's end.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, LazyLock};
 
-pub const PAGE: u64 = 4096;
+use donjon_protocol::crypto::Digest;
+use rustix::io::Errno;
 
-type Page = [u8; PAGE as usize];
+use crate::cipher::Owner;
+use crate::key::{self, Key, Part};
+use crate::segments::{Lane, Pointer, Span};
+use crate::tree::{BLOCK_COST, STEP};
+use crate::{BLOCK, Inode, Kind, Number, Result, Time, Tree, View};
 
-/// Stands for each page that is reserved and not yet written.
-static ZEROS: LazyLock<Arc<Page>> = LazyLock::new(|| Arc::new([0; _]));
+const RESERVED: &[u8] = &[0];
+const MAX_LENGTH: u64 = i64::MAX as u64;
 
-/// Offsets are at most `i64::MAX`. All bytes past the length are zero.
-#[derive(Clone, Default, PartialEq)]
-pub struct Contents {
-    length: u64,
-    pages: BTreeMap<u64, Arc<Page>>,
+/// A range of a file, which can be fetched without the tree.
+pub struct Reading {
+    range: Range<u64>,
+    /// Blocks that lie in a row in one segment, each with its index in the file.
+    runs: Vec<(Span, Vec<(u64, Pointer)>)>,
 }
 
-impl Contents {
-    pub fn length(&self) -> u64 {
-        self.length
+impl Reading {
+    pub fn fetch(self) -> Result<Vec<u8>> {
+        let Range { start, end } = self.range;
+        let mut bytes = Vec::with_capacity((end - start) as usize);
+        for (mut span, blocks) in self.runs {
+            let mut fetched = span.fetch()?;
+            for (index, pointer) in blocks {
+                let block = span.open(&mut fetched, &pointer)?;
+                let within =
+                    |at: u64| at.saturating_sub(index * BLOCK).min(block.len() as u64) as usize;
+                bytes.resize((index * BLOCK).saturating_sub(start) as usize, 0);
+                bytes.extend_from_slice(&block[within(start)..within(end)]);
+            }
+        }
+        bytes.resize((end - start) as usize, 0);
+        Ok(bytes)
+    }
+}
+
+pub enum Seek {
+    Found(u64),
+    /// There is no hole before this offset, from which the search is to go on.
+    NotBefore(u64),
+}
+
+impl Tree {
+    fn file(&mut self, view: View, number: Number) -> Result<Inode> {
+        match self.inode(view, number)? {
+            inode if inode.kind == Kind::File => Ok(inode),
+            inode if inode.is_directory() => Err(Errno::ISDIR.into()),
+            _ => Err(Errno::INVAL.into()),
+        }
     }
 
-    pub fn page_count(&self) -> u64 {
-        self.pages.len() as u64
-    }
-
-    /// How many pages it would take to fill the holes in this range.
-    pub fn pages_missing(&self, range: Range<u64>) -> u64 {
-        let pages = pages_of(range);
-        pages.end - pages.start - self.pages.range(pages).count() as u64
-    }
-
-    /// The pieces of this range, as far as the file goes.
-    pub fn read(&self, range: Range<u64>) -> impl Iterator<Item = &[u8]> {
-        pieces(range.start..range.end.min(self.length))
-            .map(|(index, within)| &self.pages.get(&index).unwrap_or(&ZEROS)[within])
-    }
-
-    /// The first offset from this one on that is not in a hole.
-    pub fn next_data(&self, offset: u64) -> Option<u64> {
-        let (index, _) = self.pages.range(offset / PAGE..).next()?;
-        Some(offset.max(index * PAGE)).filter(|found| *found < self.length)
-    }
-
-    /// The first offset from this one on that is in a hole, or else the end.
-    pub fn next_hole(&self, offset: u64) -> Option<u64> {
-        let first = offset / PAGE;
-        let run = self.pages.range(first..).zip(first..).take_while(|((at, _), next)| *at == next);
-        let hole = (first + run.count() as u64) * PAGE;
-        (offset < self.length).then(|| hole.clamp(offset, self.length))
-    }
-
-    /// Each page's offset and bytes, in order. A page of zeros has `None`.
-    pub(crate) fn pages(&self) -> impl Iterator<Item = (u64, Option<&[u8]>)> {
-        self.pages.iter().map(|(index, page)| {
-            let used = self.length.saturating_sub(index * PAGE).min(PAGE) as usize;
-            (index * PAGE, (**page != **ZEROS).then(|| &page[..used]))
+    /// Fails with `AGAIN` until [`Tree::trim`] is through with the file.
+    fn change_file<T>(
+        &mut self,
+        number: Number,
+        end: u64,
+        change: impl FnOnce(&mut Self, &mut Inode) -> Result<T>,
+    ) -> Result<T> {
+        let mut inode = self.file(View::LIVE, number)?;
+        if end > MAX_LENGTH {
+            return Err(Errno::FBIG.into());
+        } else if inode.is_trimming {
+            return Err(Errno::AGAIN.into());
+        }
+        self.transact(|tree| {
+            let outcome = change(tree, &mut inode)?;
+            inode.touch(Time::now());
+            tree.save(number, inode).map(|()| outcome)
         })
     }
 
-    pub(crate) fn write(&mut self, offset: u64, mut bytes: &[u8]) {
-        let end = offset + bytes.len() as u64;
-        for (index, within) in pieces(offset..end) {
-            let piece;
-            (piece, bytes) = bytes.split_at(within.len());
-            let page = self.pages.entry(index).or_insert_with(|| Arc::new([0; _]));
-            Arc::make_mut(page)[within].copy_from_slice(piece);
-            self.length = self.length.max(end);
-        }
+    /// The first blocks in this range. One that is only reserved has no pointer.
+    fn blocks(
+        &mut self,
+        view: View,
+        number: Number,
+        indexes: Range<u64>,
+        most: usize,
+    ) -> Result<Vec<(u64, Option<Pointer>)>> {
+        let mut blocks = Vec::new();
+        self.scan(view, Key::range(number, Part::Block, indexes.clone()), &mut |key, value| {
+            blocks.push((key::index_of(key), Pointer::parse(value)));
+            blocks.len() < most
+        })?;
+        blocks.retain(|(index, _)| indexes.contains(index));
+        Ok(blocks)
     }
 
-    pub(crate) fn resize(&mut self, length: u64) {
-        if length <= self.length {
-            self.pages.split_off(&length.div_ceil(PAGE));
-            self.clear(length..length.next_multiple_of(PAGE));
-        }
-        self.length = length;
+    /// As far as the file goes.
+    pub fn read(&mut self, view: View, number: Number, offset: u64, size: u32) -> Result<Reading> {
+        let end = offset.saturating_add(size.into()).min(self.file(view, number)?.length);
+        let range = offset.min(end)..end;
+        let blocks = self.blocks(view, number, blocks_of(&range), usize::MAX)?;
+        let blocks = Vec::from_iter(blocks.into_iter().flat_map(|(index, it)| Some((index, it?))));
+        let runs = blocks.chunk_by(|(_, one), (_, next)| {
+            one.segment == next.segment && one.range().end == next.range().start
+        });
+        let runs = runs.map(|run| {
+            let (first, last) = (run[0].1, run[run.len() - 1].1);
+            let span =
+                self.segments().span(first.segment, first.range().start..last.range().end)?;
+            Ok((span, run.to_vec()))
+        });
+        Ok(Reading { range, runs: runs.collect::<Result<_>>()? })
     }
 
-    pub(crate) fn allocate(&mut self, range: Range<u64>) {
-        for index in pages_of(range) {
-            self.pages.entry(index).or_insert_with(|| ZEROS.clone());
-        }
+    /// The first offset from this one on that is not in a hole.
+    pub fn next_data(&mut self, view: View, number: Number, offset: u64) -> Result<u64> {
+        let length = self.file(view, number)?.length;
+        let first = self.blocks(view, number, blocks_of(&(offset..length)), 1)?.pop();
+        Ok(first.map(|(index, _)| offset.max(index * BLOCK)).ok_or(Errno::NXIO)?)
     }
 
-    pub(crate) fn punch(&mut self, range: Range<u64>) {
-        let start = range.start.next_multiple_of(PAGE).min(range.end);
-        let end = (range.end - range.end % PAGE).max(start);
-        self.clear(range.start..start);
-        self.clear(end..range.end);
-        while let Some((&index, _)) = self.pages.range(pages_of(start..end)).next() {
-            self.pages.remove(&index);
+    /// The first offset from this one on that is in a hole, or else the end.
+    pub fn next_hole(&mut self, view: View, number: Number, offset: u64) -> Result<Seek> {
+        const MOST: usize = 16 * STEP;
+        let length = self.file(view, number)?.length;
+        if offset >= length {
+            return Err(Errno::NXIO.into());
         }
+        let indexes = blocks_of(&(offset..length));
+        let blocks = self.blocks(view, number, indexes.clone(), MOST)?.into_iter();
+        let run =
+            blocks.zip(indexes.clone()).take_while(|((index, _), next)| index == next).count();
+        let end = ((indexes.start + run as u64) * BLOCK).clamp(offset, length);
+        Ok(if run == MOST && end < length { Seek::NotBefore(end) } else { Seek::Found(end) })
     }
 
-    fn clear(&mut self, range: Range<u64>) {
-        for (index, within) in pieces(range) {
-            if let Some(page) = self.pages.get_mut(&index) {
-                Arc::make_mut(page)[within].fill(0);
+    /// About how much more would be live or reserved after a write to this range.
+    pub fn growth(&mut self, number: Number, range: Range<u64>) -> Result<u64> {
+        let indexes = blocks_of(&range);
+        let mut growing = indexes.end - indexes.start;
+        // A snapshot may keep what is written over.
+        let frees = self.snapshots.is_empty();
+        for (index, pointer) in self.blocks(View::LIVE, number, indexes, usize::MAX)? {
+            let end = (range.end - index * BLOCK).min(BLOCK);
+            growing -= u64::from(pointer.is_none_or(|it| frees && u64::from(it.length) >= end));
+        }
+        Ok(growing * BLOCK_COST)
+    }
+
+    pub fn write(&mut self, number: Number, offset: u64, mut bytes: &[u8]) -> Result<()> {
+        let range = offset..offset.saturating_add(bytes.len() as u64);
+        self.change_file(number, range.end, |tree, inode| {
+            for (index, within) in pieces(&range) {
+                let piece;
+                (piece, bytes) = bytes.split_at(within.len());
+                let old_length = inode.length.saturating_sub(index * BLOCK).min(BLOCK) as usize;
+                let is_new = if within.start == 0 && within.end >= old_length {
+                    tree.store_block(number, index, piece)?
+                } else {
+                    let mut block = tree.load_block(number, index)?.unwrap_or_default();
+                    block.resize(block.len().max(within.end), 0);
+                    block[within.clone()].copy_from_slice(piece);
+                    tree.store_block(number, index, &block)?
+                };
+                inode.blocks += u64::from(is_new);
+                inode.length = inode.length.max(index * BLOCK + within.end as u64);
             }
+            Ok(())
+        })
+    }
+
+    fn load_block(&mut self, number: Number, index: u64) -> Result<Option<Vec<u8>>> {
+        let pointer =
+            self.index.get(&Key::numbered(number, Part::Block, index))?.and_then(Pointer::parse);
+        pointer.map(|pointer| self.segments().read(&pointer)).transpose()
+    }
+
+    /// Gives whether it fills a hole.
+    fn store_block(&mut self, number: Number, index: u64, block: &[u8]) -> Result<bool> {
+        let (owner, hash) = (Owner(number, index), Digest::of(block));
+        let pointer = self.segments_mut().append(Lane::Blocks, owner, block, hash);
+        Ok(self
+            .set(Key::numbered(number, Part::Block, index), Some(&pointer.to_bytes()))?
+            .is_none())
+    }
+
+    /// Zeros a range within one block.
+    fn clear(&mut self, number: Number, range: Range<u64>) -> Result<()> {
+        for (index, within) in pieces(&range) {
+            let block = self.load_block(number, index)?;
+            let Some(mut block) = block.filter(|it| it.len() > within.start) else { continue };
+            match within.end < block.len() {
+                true => block[within].fill(0),
+                false => block.truncate(within.start),
+            }
+            self.store_block(number, index, &block)?;
         }
+        Ok(())
+    }
+
+    /// Within a transaction. Frees some blocks, and gives the index from which more may be left.
+    pub(crate) fn free_blocks(
+        &mut self,
+        number: Number,
+        inode: &mut Inode,
+        indexes: Range<u64>,
+    ) -> Result<Option<u64>> {
+        let blocks = self.blocks(View::LIVE, number, indexes, STEP)?;
+        for (index, _) in &blocks {
+            self.set(Key::numbered(number, Part::Block, *index), None)?;
+        }
+        inode.blocks = inode.blocks.saturating_sub(blocks.len() as u64);
+        Ok(blocks.get(STEP - 1).map(|(last, _)| last + 1))
+    }
+
+    /// It takes effect at once. [`Tree::trim`] frees the rest of what a large file loses.
+    pub fn resize(&mut self, number: Number, length: u64) -> Result<()> {
+        self.change_file(number, length, |tree, inode| {
+            if length <= inode.length {
+                tree.clear(number, length..length.next_multiple_of(BLOCK))?;
+                let beyond = length.div_ceil(BLOCK)..u64::MAX;
+                inode.is_trimming = tree.free_blocks(number, inode, beyond)?.is_some();
+            }
+            inode.length = length;
+            Ok(())
+        })
+    }
+
+    /// Makes a hole of the start of the range, and gives the offset that it has reached.
+    pub fn punch(&mut self, number: Number, range: Range<u64>) -> Result<u64> {
+        self.change_file(number, range.end, |tree, inode| {
+            let start = range.start.next_multiple_of(BLOCK).min(range.end);
+            let end = (range.end - range.end % BLOCK).max(start);
+            tree.clear(number, range.start..start)?;
+            match tree.free_blocks(number, inode, blocks_of(&(start..end)))? {
+                Some(next) => Ok(next * BLOCK),
+                None => tree.clear(number, end..range.end).map(|()| range.end),
+            }
+        })
+    }
+
+    /// Reserves the start of the range, and gives the offset that it has reached. The file is made
+    /// that long, unless `keeps_length`.
+    pub fn reserve(
+        &mut self,
+        number: Number,
+        range: Range<u64>,
+        keeps_length: bool,
+    ) -> Result<u64> {
+        self.change_file(number, range.end, |tree, inode| {
+            let reached = range.end.min((range.start / BLOCK + STEP as u64) * BLOCK);
+            for index in blocks_of(&(range.start..reached)) {
+                let key = Key::numbered(number, Part::Block, index);
+                if tree.index.get(&key)?.is_none() {
+                    tree.set(key, Some(RESERVED))?;
+                    inode.blocks += 1;
+                }
+            }
+            if !keeps_length {
+                inode.length = inode.length.max(reached);
+            }
+            Ok(reached)
+        })
     }
 }
 
-fn pages_of(range: Range<u64>) -> Range<u64> {
-    if range.is_empty() { 0..0 } else { range.start / PAGE..range.end.div_ceil(PAGE) }
+fn blocks_of(range: &Range<u64>) -> Range<u64> {
+    if range.is_empty() { 0..0 } else { range.start / BLOCK..range.end.div_ceil(BLOCK) }
 }
 
-/// Each page that the range touches, and the part of it that is in the range.
-fn pieces(range: Range<u64>) -> impl Iterator<Item = (u64, Range<usize>)> {
-    pages_of(range.clone()).map(move |index| {
-        let within = |offset: u64| offset.saturating_sub(index * PAGE).min(PAGE) as usize;
+/// Each block that the range touches, and the part of it that is in the range.
+fn pieces(range: &Range<u64>) -> impl Iterator<Item = (u64, Range<usize>)> {
+    blocks_of(range).map(|index| {
+        let within = |offset: u64| offset.saturating_sub(index * BLOCK).min(BLOCK) as usize;
         (index, within(range.start)..within(range.end))
     })
 }

@@ -1,34 +1,103 @@
-//! The data folder as a tree in memory, and the changes that its journal holds. No I/O.
+//! The data folder as an encrypted, authenticated tree that is read on demand.
 //!
-//! A [`Tree`] changes only by an [`Edit`], and the journal holds those same edits. So a replay runs
-//! the code that accepted them, and whatever was accepted can be replayed.
+//! ```text
+//! names, contents, orphans    a file system, made of keys and values
+//! snapshots                   the values that keys had earlier
+//! tree, journal               transactions, and the records from which they are replayed
+//! index, node                 a copy-on-write B-tree, whose pointers hold SHA-256 hashes
+//! segments, cipher, cleaning  append-only files that hold nodes and blocks
+//! ```
+//!
+//! It has no threads and writes nothing: it says what is to be written, as a [`Commit`]. The
+//! journal holds keys and values, so a replay checks no rule again, and cannot refuse what was once
+//! accepted.
 
 #![forbid(unsafe_code)]
 
-mod change;
+mod cipher;
+mod cleaning;
 mod contents;
-mod entries;
+mod index;
+mod inode;
+mod journal;
+mod key;
+mod names;
 mod node;
-mod paths;
-mod snapshot;
+mod orphans;
+mod segments;
+mod snapshots;
 mod tree;
 
-pub use change::{Change, Edit, Kind, Place, Time};
-pub use contents::{Contents, PAGE};
-pub use entries::Entries;
-pub use node::{Body, Directory, Node};
-pub use tree::Tree;
+use donjon_protocol::fault::Fault;
+use rustix::io::Errno;
+
+pub use cipher::SEGMENT_PREFIX;
+pub use cleaning::{CLEANING_STEP, Candidate, Objects};
+pub use contents::{Reading, Seek};
+pub use inode::{Inode, Kind, Time};
+pub use journal::{Commit, Flush};
+pub use names::{Entry, Place};
+pub use node::Entries;
+pub use segments::{Dead, Lane, Span};
+pub use snapshots::{MAX_SNAPSHOTS, Snapshot, Stale, View};
+pub use tree::{BLOCK_COST, Tree, Usage};
 
 /// Where the workload finds the folder.
 pub const PATH: &str = "/data";
+/// The store's journal that holds the last checkpoint, and the edits since.
+pub const JOURNAL: &str = "volume";
 
-/// An inode number.
+/// An inode number. None is used twice.
 pub type Number = u64;
 pub const ROOT: Number = 1;
-/// The journal's nodes have numbers below this one.
-pub const FIRST_TRANSIENT: Number = 1 << 48;
 
 pub const MAX_NAME: usize = 255;
+pub const BLOCK: u64 = 4096;
 
-/// Fails as the system call would.
-pub type Result<T> = rustix::io::Result<T>;
+/// The host's files. What it gives may be anything.
+pub trait Disk: Send + Sync {
+    /// Gives fewer bytes where the file ends.
+    fn read(&self, file: &str, offset: u64, length: usize) -> std::result::Result<Vec<u8>, Fault>;
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Error {
+    /// As the system call would be.
+    Refused(Errno),
+    /// The host's disk has failed, or what it holds is damaged.
+    Disk(Fault),
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl From<Errno> for Error {
+    fn from(errno: Errno) -> Self {
+        Self::Refused(errno)
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        Self::Disk(fault)
+    }
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Refused(Errno::NOSPC) => Self::limit("the data folder is full"),
+            Error::Refused(errno) => Self::failed(format!("in the data folder: {errno}")),
+            Error::Disk(fault) => fault,
+        }
+    }
+}
+
+fn unusable(file: &str, how: &str) -> Error {
+    let advice = "restore the sealed folder from a backup";
+    Fault::state(format!("the sealed file `{file}` {how}; {advice}")).into()
+}
+
+/// For what is authentic and still makes no sense.
+fn malformed(what: &str) -> Error {
+    Fault::state(format!("the data folder has a malformed {what}")).into()
+}

@@ -1,92 +1,108 @@
-//! An inode.
+//! The entries of one node of the index, in memory just as they are stored:
+//!
+//! ```text
+//! key's length u16 | value's length u16 | key | value | …
+//! ```
 
-use rustix::io::Errno;
+const HEADER: usize = 4;
+/// No key or value is longer, so a node stays far below 64K.
+pub const MAX_FIELD: usize = 4096;
 
-use crate::{Contents, Entries, Kind, Number, ROOT, Result, Time};
-
-#[derive(Clone)]
-pub struct Node {
-    pub body: Body,
-    /// The permissions, without the type.
-    pub mode: u16,
-    pub accessed: Time,
-    pub modified: Time,
-    pub changed: Time,
-    /// How many entries lead to it.
-    pub names: u32,
-    /// It has never had a name, and may yet get one.
-    pub(crate) awaits_name: bool,
-    /// What keeps it in memory without a name.
-    pub(crate) references: u64,
+/// In the order of their keys.
+#[derive(Default)]
+pub struct Entries {
+    bytes: Vec<u8>,
+    starts: Vec<u16>,
 }
 
-#[derive(Clone)]
-pub enum Body {
-    File(Contents),
-    Directory(Directory),
-    Symlink(Box<[u8]>),
-    Fifo,
-    Socket,
-}
-
-#[derive(Clone)]
-pub struct Directory {
-    pub parent: Number,
-    pub entries: Entries,
-    pub subdirectories: u32,
-}
-
-impl Node {
-    pub(crate) fn new(kind: &Kind, mode: u16, time: Time) -> Self {
-        let body = match kind {
-            Kind::File => Body::File(Contents::default()),
-            Kind::Directory => {
-                let entries = Entries::default();
-                Body::Directory(Directory { parent: ROOT, entries, subdirectories: 0 })
+impl Entries {
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let (mut starts, mut rest, mut last) = (Vec::new(), bytes, None);
+        while !rest.is_empty() {
+            starts.push(u16::try_from(bytes.len() - rest.len()).ok()?);
+            let (key, _, after) = split(rest)?;
+            if last.replace(key) >= Some(key) {
+                return None;
             }
-            Kind::Symlink(target) => Body::Symlink(target[..].into()),
-            Kind::Fifo => Body::Fifo,
-            Kind::Socket => Body::Socket,
-        };
-        let (mode, [accessed, modified, changed]) = (mode & 0o7777, [time; 3]);
-        Self { body, mode, accessed, modified, changed, names: 0, awaits_name: true, references: 0 }
-    }
-
-    pub(crate) fn kind(&self) -> Kind {
-        match &self.body {
-            Body::File(_) => Kind::File,
-            Body::Directory(_) => Kind::Directory,
-            Body::Symlink(target) => Kind::Symlink(target.to_vec().into()),
-            Body::Fifo => Kind::Fifo,
-            Body::Socket => Kind::Socket,
+            rest = after;
         }
+        Some(Self { bytes: bytes.to_vec(), starts })
     }
 
-    /// Whether a replay would have it. A file that is open and deleted is not.
-    pub fn is_journalled(&self) -> bool {
-        self.names > 0 || self.awaits_name
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
     }
 
-    pub fn is_directory(&self) -> bool {
-        matches!(self.body, Body::Directory(_))
+    pub fn count(&self) -> usize {
+        self.starts.len()
     }
 
-    pub fn directory(&self) -> Result<&Directory> {
-        match &self.body {
-            Body::Directory(directory) => Ok(directory),
-            _ => Err(Errno::NOTDIR),
+    pub fn get(&self, index: usize) -> (&[u8], &[u8]) {
+        self.at(self.starts[index])
+    }
+
+    fn at(&self, start: u16) -> (&[u8], &[u8]) {
+        let (key, value, _) = split(&self.bytes[start.into()..]).expect("an entry starts here");
+        (key, value)
+    }
+
+    /// Where this key is, or else where it belongs.
+    pub fn find(&self, key: &[u8]) -> Result<usize, usize> {
+        self.starts.binary_search_by(|start| self.at(*start).0.cmp(key))
+    }
+
+    fn start(&self, index: usize) -> usize {
+        self.starts.get(index).map_or(self.bytes.len(), |start| usize::from(*start))
+    }
+
+    pub(crate) fn insert(&mut self, index: usize, key: &[u8], value: &[u8]) {
+        let (start, size, end) =
+            (self.start(index), HEADER + key.len() + value.len(), self.bytes.len());
+        if self.bytes.capacity() < end + size {
+            // Doubling would waste much of the cache.
+            self.bytes.reserve_exact(size + 512);
         }
+        self.bytes.resize(end + size, 0);
+        self.bytes.copy_within(start..end, start + size);
+        let entry = &mut self.bytes[start..start + size];
+        entry[..2].copy_from_slice(&(key.len() as u16).to_le_bytes());
+        entry[2..HEADER].copy_from_slice(&(value.len() as u16).to_le_bytes());
+        entry[HEADER..][..key.len()].copy_from_slice(key);
+        entry[HEADER + key.len()..].copy_from_slice(value);
+        self.starts[index..].iter_mut().for_each(|later| *later += size as u16);
+        self.starts.insert(index, start as u16);
     }
 
-    pub fn contents(&self) -> Result<&Contents> {
-        match &self.body {
-            Body::File(contents) => Ok(contents),
-            Body::Directory(_) => Err(Errno::ISDIR),
-            _ => Err(Errno::INVAL),
+    pub(crate) fn remove(&mut self, index: usize) {
+        let size = self.bytes.drain(self.start(index)..self.start(index + 1)).len();
+        self.starts.remove(index);
+        self.starts[index..].iter_mut().for_each(|later| *later -= size as u16);
+    }
+
+    pub(crate) fn set_value(&mut self, index: usize, value: &[u8]) {
+        let (end, (key, old)) = (self.start(index + 1), self.get(index));
+        if old.len() == value.len() {
+            return self.bytes[end - value.len()..end].copy_from_slice(value);
         }
+        let key = key.to_vec();
+        self.remove(index);
+        self.insert(index, &key, value);
     }
 
-    pub(crate) fn touch(&mut self, time: Time) {
-        (self.modified, self.changed) = (time, time);
+    /// Takes away the upper half, by size. There must be two entries.
+    pub(crate) fn split_off_half(&mut self) -> Self {
+        let middle = self.starts.partition_point(|it| usize::from(*it) < self.bytes.len() / 2);
+        let starts = self.starts.split_off(middle.clamp(1, self.count() - 1));
+        let bytes = self.bytes.split_off(starts[0].into());
+        self.bytes.shrink_to_fit();
+        Self { bytes, starts: starts.iter().map(|start| start - starts[0]).collect() }
     }
+}
+
+/// The first entry's key and value, and what follows it.
+fn split(bytes: &[u8]) -> Option<(&[u8], &[u8], &[u8])> {
+    let (&[a, b, c, d], rest) = bytes.split_first_chunk()?;
+    let (key, rest) = rest.split_at_checked(u16::from_le_bytes([a, b]).into())?;
+    let (value, rest) = rest.split_at_checked(u16::from_le_bytes([c, d]).into())?;
+    Some((key, value, rest))
 }

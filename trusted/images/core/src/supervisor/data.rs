@@ -40,7 +40,7 @@ impl Data {
     }
 
     pub fn failure(&self) -> Option<Fault> {
-        self.0.get().and_then(|(volume, _)| volume.sync().err())
+        self.0.get().and_then(|(volume, _)| volume.failure())
     }
 
     pub fn provide(&self, name: &str, bytes: Vec<u8>, is_executable: bool) -> Result<(), Fault> {

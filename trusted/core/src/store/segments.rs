@@ -1,0 +1,67 @@
+//! The data folder's segments. The store only carries them: one of its journals has their keys.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use donjon_platform::Host;
+use donjon_protocol::control::{Ask, Reply};
+use donjon_protocol::fault::Fault;
+use donjon_tree::{Disk, JOURNAL, SEGMENT_PREFIX, Tree};
+
+use super::{Store, disk};
+
+pub struct SegmentFiles {
+    host: Arc<Host>,
+}
+
+impl Store {
+    pub fn segment_files(&self) -> Arc<SegmentFiles> {
+        Arc::new(SegmentFiles { host: self.host.clone() })
+    }
+
+    /// Replays the tree's journal, and writes nothing. Also gives the files that are named like
+    /// segments and are none.
+    pub fn open_tree(
+        &self,
+        files: &Arc<SegmentFiles>,
+        cache: usize,
+    ) -> Result<(Tree, BTreeSet<String>), Fault> {
+        let (mut tree, mut others) = (Tree::new(files.clone(), cache), files.list()?);
+        tree.replay(self.read(JOURNAL), &mut others)?;
+        Ok((tree, others))
+    }
+}
+
+impl SegmentFiles {
+    pub fn list(&self) -> Result<BTreeSet<String>, Fault> {
+        let is_segment = |file: &String| file.starts_with(SEGMENT_PREFIX);
+        Ok(disk::list(&self.host)?.into_iter().filter(is_segment).collect())
+    }
+
+    /// The file must exist. The bytes are safe after [`SegmentFiles::set_length`].
+    pub fn write(&self, file: &str, offset: u64, bytes: Vec<u8>) -> Result<(), Fault> {
+        let (file, bytes) = (file.into(), bytes.into());
+        disk::change(&self.host, &Ask::Write { file, offset, bytes, sync: false })
+    }
+
+    /// Makes the file if need be, and syncs it.
+    pub fn set_length(&self, file: &str, length: u64) -> Result<(), Fault> {
+        disk::change(&self.host, &Ask::Truncate { file: file.into(), length })
+    }
+
+    /// If it fails, the next boot tries again.
+    pub fn remove(&self, file: &str) {
+        disk::discard(&self.host, file.into());
+    }
+}
+
+impl Disk for SegmentFiles {
+    fn read(&self, file: &str, offset: u64, length: usize) -> Result<Vec<u8>, Fault> {
+        let ask = Ask::Read { file: file.into(), offset, length: length as u32 };
+        match self.host.ask(&ask) {
+            Ok(Reply::Bytes(bytes)) => Ok(bytes.into()),
+            Ok(_) => Err(Fault::host(format!("the host does not read the sealed file `{file}`"))),
+            Err(error) => Err(disk::unreadable(file, &error)),
+        }
+    }
+}

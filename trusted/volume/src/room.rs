@@ -1,0 +1,141 @@
+//! How the disk and the memory are shared out: what fits, and what work is due.
+//!
+//! Nothing is written in place, so the files may not take all of the disk. The rest is for the
+//! journal, the reserve, and the copies that cleaning makes.
+
+use donjon_tree::Usage;
+
+const KB: u64 = 1 << 10;
+const MB: u64 = 1 << 20;
+/// Blocks are flushed without delay once so many wait.
+pub const BATCH: u64 = MB;
+/// The garbage that is put up with beside that in proportion, while files change and when at rest.
+const SLACK: u64 = 8 * MB;
+const SLACK_AT_REST: u64 = 256 * KB;
+
+/// What is known of the host's disk, as of the last commit.
+#[derive(Clone, Copy, Default)]
+pub struct Budget {
+    /// What the folder takes, and what the host has left.
+    pub total: u64,
+    pub journal: u64,
+    /// The part of the journal that a boot has to apply.
+    pub journalled_edits: u64,
+    pub reserve: u64,
+    /// Of segments that are yet to be removed.
+    pub dead: u64,
+    /// How many nodes may be dirty.
+    pub dirty_nodes: usize,
+}
+
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub budget: Budget,
+    pub usage: Usage,
+}
+
+impl Room {
+    pub fn used(&self) -> u64 {
+        (self.usage.live + self.usage.dirty).saturating_add(self.usage.reserved)
+    }
+
+    /// How much more the files may take.
+    pub fn free(&self) -> u64 {
+        let total = self.budget.total;
+        let margin = total / 10 + (total / 10).min(16 * MB) + 128 * KB;
+        total.saturating_sub(margin).saturating_sub(self.used())
+    }
+
+    /// What the folder takes of the disk now.
+    pub fn on_disk(&self) -> u64 {
+        let Self { budget, usage } = self;
+        let segments = usage.size - usage.unflushed_blocks - usage.unflushed_nodes;
+        segments + budget.journal + budget.reserve + budget.dead
+    }
+
+    /// What the disk will have left once all is written.
+    pub fn spare(&self) -> u64 {
+        let Self { budget, usage } = self;
+        let taken = usage.size + usage.dirty + usage.edits;
+        budget.total.saturating_sub(taken + budget.journal + budget.reserve + budget.dead)
+    }
+
+    /// What must be spare for cleaning to go on.
+    fn workspace(&self) -> u64 {
+        self.segment_size() + self.budget.total.min(1024 * MB) / 32 + 64 * KB
+    }
+
+    pub fn can_write(&self, size: u64) -> bool {
+        self.spare() >= self.workspace() + size
+    }
+
+    /// Whether a change may write `size` bytes, and take `growth` more for good.
+    pub fn fits(&self, size: u64, growth: u64) -> bool {
+        self.can_write(size) && self.free() >= growth
+    }
+
+    /// It grows with the folder, since the host allows only so many files.
+    pub fn segment_size(&self) -> u64 {
+        (self.usage.live / 64).max((self.budget.total / 64).clamp(64 * KB, 4 * MB))
+    }
+
+    /// The reserve is not made larger than this, and is made smaller when it is twice as large.
+    pub fn reserve_size(&self) -> u64 {
+        self.usage.live / 8
+    }
+
+    fn garbage(&self) -> u64 {
+        self.usage.size.saturating_sub(self.usage.live + self.usage.dirty)
+    }
+
+    pub fn wants_cleaning(&self, is_at_rest: bool) -> bool {
+        let slack = if is_at_rest { SLACK_AT_REST } else { SLACK };
+        self.garbage() > self.usage.live / 2 + slack || self.is_short_of_space(3)
+    }
+
+    /// Writers then do a share of the cleaning.
+    pub fn is_behind_with_cleaning(&self) -> bool {
+        self.garbage() + self.budget.dead > self.usage.live / 8 * 5 + SLACK
+            || self.is_short_of_space(2)
+    }
+
+    fn is_short_of_space(&self, workspaces: u64) -> bool {
+        self.spare() < workspaces * self.workspace() && self.garbage() > self.workspace()
+    }
+
+    pub fn wants_flush(&self) -> bool {
+        self.usage.unflushed_blocks >= BATCH || self.usage.edits >= 256 * KB
+    }
+
+    /// Writers then wait for a commit. In a large folder, the reserve has room for that one.
+    pub fn is_behind_with_commits(&self) -> bool {
+        let most = (self.usage.live / 16).clamp(2 * BATCH, 8 * MB);
+        self.usage.unflushed_blocks >= most || self.usage.edits >= 512 * KB
+    }
+
+    /// How far it is to a checkpoint, in percent. That bounds both a boot's work and the memory.
+    fn checkpoint_due(&self) -> u64 {
+        let Self { budget, usage } = self;
+        let share = (budget.total / 64).max(64 * KB);
+        let parts = [
+            (budget.journal, share.min(8 * MB)),
+            (budget.journalled_edits, 2 * MB),
+            (usage.dirty + usage.unflushed_nodes, share.min(16 * MB)),
+            (usage.dirty_nodes as u64, budget.dirty_nodes as u64),
+        ];
+        parts.into_iter().map(|(part, most)| part * 100 / most).max().unwrap_or(0)
+    }
+
+    pub fn wants_checkpoint(&self, is_at_rest: bool) -> bool {
+        self.checkpoint_due() >= 100 || is_at_rest && self.budget.journal >= 256 * KB
+    }
+
+    pub fn is_behind_with_checkpoints(&self) -> bool {
+        self.checkpoint_due() >= 150
+    }
+
+    /// Not even deleting goes on then, for it takes memory until the disk works again.
+    pub fn is_out_of_memory(&self) -> bool {
+        self.usage.dirty_nodes > 8 * self.budget.dirty_nodes || self.usage.edits >= MB
+    }
+}

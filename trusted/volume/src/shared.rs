@@ -1,0 +1,291 @@
+//! What the threads share, and the way of each change: it is admitted, made, and then sealed.
+//!
+//! Whoever finds the sealing or the cleaning behind does some of it. So writers go at the pace of
+//! the host's disk, and none waits for more than a few steps.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use donjon_core::store::Store;
+use donjon_protocol::fault::{Fault, FaultKind};
+use donjon_tree::{Error, Number, Result, Tree};
+use parking_lot::{Condvar, FairMutex, Mutex};
+use rustix::io::Errno;
+
+use crate::Host;
+use crate::background::Alarm;
+use crate::files::Files;
+use crate::provided::Provided;
+use crate::room::{Budget, Room};
+use crate::sealer::Sealer;
+
+/// How long a change that nobody waits for is held back, so that others can share its commit.
+pub const DELAY: Duration = Duration::from_millis(25);
+/// For so long, the host's word on its free space is good enough.
+const SPACE_LIFETIME: Duration = Duration::from_millis(100);
+/// The kernel lets go of a deleted file about so soon after the call has returned.
+const FORGETTING: Duration = Duration::from_millis(100);
+/// A refusal of more than this does not mean that the folder is full.
+const LARGEST_WRITE: u64 = 2 << 20;
+const NODE_MEMORY: u64 = 5 << 10;
+
+pub type Waiter = Box<dyn FnOnce(std::result::Result<(), Fault>) + Send>;
+
+pub struct Shared {
+    /// Held for all that is written to the host. It is locked before the state.
+    pub sealer: FairMutex<Sealer>,
+    pub state: Mutex<State>,
+    pub is_sealed: AtomicBool,
+    pub alarm: Arc<Alarm>,
+    released: Condvar,
+    pub host: Box<dyn Host + Send + Sync>,
+}
+
+pub struct State {
+    pub files: Files,
+    pub budget: Budget,
+    pub measured: Instant,
+    /// Counts the changes that a sync waits for. Cleaning makes none.
+    pub changes: u64,
+    pub last_change: Instant,
+    /// When the next commit is to start, if there is anything for it.
+    pub due: Option<Instant>,
+    pub waiters: Vec<Waiter>,
+    /// Why the last commit failed, if it did.
+    pub failure: Option<Fault>,
+    /// The growth that was last refused for want of space, until there is room for it.
+    refused: Option<u64>,
+    damage: Option<Fault>,
+}
+
+impl State {
+    pub fn room(&self) -> Room {
+        Room { budget: self.budget, usage: self.files.tree.usage() }
+    }
+}
+
+/// How much more the files would take after a change.
+pub type Growth<'a> = &'a dyn Fn(&mut Tree) -> Result<u64>;
+
+impl Shared {
+    pub fn open(
+        store: &'static Store,
+        memory: u64,
+        host: Box<dyn Host + Send + Sync>,
+    ) -> Result<Self> {
+        let (segments, cache) = (store.segment_files(), (memory / 16).clamp(128 << 10, 128 << 20));
+        let (tree, others) = store.open_tree(&segments, cache as usize)?;
+        let dirty_nodes = (cache / NODE_MEMORY).min(4096) as usize;
+        let state = State {
+            files: Files { tree, provided: Provided::default() },
+            budget: Budget { total: u64::MAX / 2, dirty_nodes, ..Budget::default() },
+            measured: Instant::now(),
+            changes: 0,
+            last_change: Instant::now(),
+            due: None,
+            waiters: Vec::new(),
+            failure: None,
+            refused: None,
+            damage: None,
+        };
+        let (sealer, (alarm, released)) =
+            (Sealer::new(store, segments, others), Default::default());
+        let shared = Self {
+            sealer: sealer.into(),
+            state: state.into(),
+            is_sealed: true.into(),
+            alarm,
+            released,
+            host,
+        };
+        shared.sealer.lock().measure(&shared);
+        Ok(shared)
+    }
+
+    pub fn room(&self) -> Room {
+        self.state.lock().room()
+    }
+
+    pub fn read<T>(&self, read: impl FnOnce(&mut Files) -> Result<T>) -> Result<T> {
+        let result = read(&mut self.state.lock().files);
+        self.noting_damage(result)
+    }
+
+    /// The workload gets only a number, so the log says what it was, once.
+    pub fn noting_damage<T>(&self, result: Result<T>) -> Result<T> {
+        if let Err(Error::Disk(fault)) = &result {
+            let mut state = self.state.lock();
+            if state.damage.as_ref().is_none_or(|it| it.kind != FaultKind::State && it != fault) {
+                state.damage = Some(fault.clone());
+                drop(state);
+                self.host.remark(&format!("a part of /data cannot be read: {fault}"));
+            }
+        }
+        result
+    }
+
+    /// Makes a change that has been admitted.
+    pub fn edit<T>(&self, edit: impl FnOnce(&mut Files) -> Result<T>) -> Result<T> {
+        let mut state = self.state.lock();
+        let before = state.files.tree.usage().edits;
+        let result = edit(&mut state.files);
+        let room = state.room();
+        if room.usage.edits != before {
+            let now = Instant::now();
+            (state.changes, state.last_change) = (state.changes + 1, now);
+            state.due.get_or_insert(now + DELAY);
+            if self.is_sealed.swap(false, Release) {
+                self.host.changed();
+            }
+            self.alarm.ring(room.wants_flush() && state.failure.is_none());
+        }
+        drop(state);
+        self.noting_damage(result)
+    }
+
+    /// Makes a change that writes about `size` bytes, and takes no more than that for good.
+    pub fn change<T>(&self, size: u64, edit: impl FnOnce(&mut Files) -> Result<T>) -> Result<T> {
+        self.admit(size, size, &|_| Ok(size))?;
+        self.edit(edit)
+    }
+
+    /// Works on a full or failing disk too.
+    pub fn delete<T>(&self, edit: impl FnOnce(&mut Files) -> Result<T>) -> Result<T> {
+        let room = self.room();
+        if room.is_behind_with_commits() || room.is_behind_with_checkpoints() {
+            let caught_up = self.sealer.lock().catch_up(self, room.is_out_of_memory());
+            caught_up.or_else(
+                |fault| if self.room().is_out_of_memory() { Err(fault) } else { Ok(()) },
+            )?;
+        }
+        self.edit(edit)
+    }
+
+    /// Frees what a file still has past its end.
+    pub fn trim(&self, number: Number) -> Result<()> {
+        while self.delete(|files| files.own(number)?.trim(number))? {}
+        Ok(())
+    }
+
+    /// Comes before a change that writes `size` bytes. `growth` is asked only if `most` does not fit.
+    pub fn admit(&self, size: u64, most: u64, growth: Growth) -> Result<()> {
+        let (room, is_in_order) = self.fresh_room();
+        let is_behind = room.is_behind_with_commits()
+            || room.is_behind_with_checkpoints()
+            || room.is_behind_with_cleaning();
+        if is_in_order && !is_behind && room.fits(size, most) {
+            return Ok(());
+        }
+        let growth = self.read(|files| growth(&mut files.tree))?;
+        let deadline = self.state.lock().last_change + FORGETTING;
+        loop {
+            let has_room = self.sealer.lock().make_room(self, size, growth)?;
+            let mut state = self.state.lock();
+            if has_room {
+                self.forget_refusal(&mut state);
+                return Ok(());
+            }
+            // The kernel may be about to let go of a file that has just been deleted.
+            let waits = state.files.tree.holds_orphans() && Instant::now() < deadline;
+            if waits {
+                self.released.wait_until(&mut state, deadline);
+            } else if !state.files.tree.has_orphans() || state.room().is_out_of_memory() {
+                if growth <= LARGEST_WRITE && state.refused.replace(growth.max(size)).is_none() {
+                    drop(state);
+                    self.host.remark(&full().message);
+                }
+                return Err(Errno::NOSPC.into());
+            }
+        }
+    }
+
+    /// Also gives whether nothing has failed or been refused.
+    fn fresh_room(&self) -> (Room, bool) {
+        let mut state = self.state.lock();
+        if state.measured.elapsed() > SPACE_LIFETIME {
+            drop(state);
+            self.sealer.try_lock().into_iter().for_each(|mut sealer| sealer.measure(self));
+            state = self.state.lock();
+        }
+        (state.room(), state.failure.is_none() && state.refused.is_none())
+    }
+
+    fn forget_refusal(&self, state: &mut State) {
+        let room = state.room();
+        state.refused.take_if(|size| room.fits(*size, *size));
+    }
+
+    /// For `df`, which should show at once what a deletion has freed.
+    pub fn settled_room(&self) -> Room {
+        let mut sealer = self.sealer.lock();
+        for _ in 0..64 {
+            if !sealer.sweep(self) {
+                break;
+            }
+        }
+        sealer.measure(self);
+        self.room()
+    }
+
+    pub fn release(&self, number: Number, references: u64) {
+        let mut state = self.state.lock();
+        state.files.release(number, references);
+        if state.files.tree.has_orphans() {
+            self.released.notify_all();
+            self.alarm.ring(false);
+        }
+    }
+
+    pub fn is_sealed(&self) -> bool {
+        self.is_sealed.load(Acquire)
+    }
+
+    /// Calls `waiter` once every change so far is sealed, or cannot be. It makes the commit itself
+    /// unless one is under way; all who come meanwhile share the next.
+    pub fn when_sealed(
+        &self,
+        waiter: impl FnOnce(std::result::Result<(), Fault>) + Send + 'static,
+    ) {
+        if self.is_sealed() {
+            return waiter(Ok(()));
+        }
+        let Some(mut sealer) = self.sealer.try_lock() else {
+            self.state.lock().waiters.push(Box::new(waiter));
+            return self.alarm.ring(true);
+        };
+        let result = sealer.commit(self, false);
+        drop(sealer);
+        waiter(result);
+    }
+
+    pub fn sync(&self) -> std::result::Result<(), Fault> {
+        if self.is_sealed() {
+            return Ok(());
+        }
+        let (sender, outcome) = mpsc::sync_channel(1);
+        self.when_sealed(move |result| drop(sender.send(result)));
+        outcome.recv().map_err(Fault::interrupted)?
+    }
+
+    pub fn failure(&self) -> Option<Fault> {
+        if self.state.lock().refused.is_some() {
+            self.settled_room();
+        }
+        let mut state = self.state.lock();
+        self.forget_refusal(&mut state);
+        let damage = state.damage.clone().filter(|it| it.kind == FaultKind::State);
+        state.failure.clone().or(state.refused.map(|_| full())).or(damage)
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.alarm.ring(true);
+    }
+}
+
+pub fn full() -> Fault {
+    Fault::limit("/data takes no more writes: No space left on the host's disk, or in your quota")
+}

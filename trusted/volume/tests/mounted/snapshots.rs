@@ -1,0 +1,159 @@
+//! Snapshots: taking, reading, rolling back and dropping.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
+use std::path::Path;
+
+use donjon_core::folder::convert;
+use donjon_protocol::fault::FaultKind;
+use donjon_tests::{Random, eventually};
+use donjon_volume::{Kind, Number, ROOT, SnapshotReader};
+
+use crate::listing::{Listing, list, list_inodes};
+use crate::power::Power;
+use crate::rig::{Disk, MB, Mounted, pattern};
+
+fn scramble(root: &Path, random: &mut Random) {
+    for _ in 0..60 {
+        let mut path = || {
+            root.join(
+                random.pick(&["", "", "a/", "b/", "a/b/"]).to_string()
+                    + *random.pick(&["a", "b", "c", "d"]),
+            )
+        };
+        let (one, other) = (path(), path());
+        let open = || fs::File::options().create(true).truncate(false).write(true).open(&one);
+        let (offset, length) = (random.below(300_000) as u64, random.below(60_000));
+        let _ = match random.below(12) {
+            0 => fs::create_dir(&one),
+            1 => fs::remove_file(&one).or_else(|_| fs::remove_dir(&one)),
+            2 => fs::rename(&one, other),
+            3 => symlink("no/such", &one),
+            4 => open().and_then(|it| it.set_len(offset)),
+            5 => {
+                fs::set_permissions(&one, fs::Permissions::from_mode(0o700 | length as u32 & 0o77))
+            }
+            _ => open().and_then(|it| it.write_all_at(&pattern(length, length), offset)),
+        };
+    }
+}
+
+/// As a backup would.
+fn copy(snapshot: &SnapshotReader, directory: Number, to: &Path) {
+    let mut after = 0;
+    while let Some(entry) = snapshot.list(directory, after).unwrap().into_iter().next() {
+        let (path, inode) =
+            (to.join(OsStr::from_bytes(&entry.name)), snapshot.inode(entry.number).unwrap());
+        assert_eq!(snapshot.find(directory, &entry.name), Ok(Some(entry.number)));
+        after = entry.position;
+        if inode.kind == Kind::Symlink {
+            symlink(OsStr::from_bytes(&snapshot.link_target(entry.number).unwrap()), path).unwrap();
+            continue;
+        } else if inode.is_directory() {
+            fs::create_dir(&path).unwrap();
+            copy(snapshot, entry.number, &path);
+        } else {
+            let (file, mut offset) = (fs::File::create(&path).unwrap(), 0);
+            file.set_len(inode.length).unwrap();
+            while let Some(start) = snapshot.next_data(entry.number, offset).unwrap() {
+                let bytes = snapshot.read(entry.number, start).unwrap();
+                file.write_all_at(&bytes, start).unwrap();
+                offset = start + bytes.len() as u64;
+            }
+        }
+        fs::set_permissions(path, fs::Permissions::from_mode(inode.mode.into())).unwrap();
+    }
+}
+
+fn read(mounted: &Mounted, id: u32) -> Listing {
+    let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+    copy(&mounted.volume.read_snapshot(id).unwrap(), ROOT, folder.path());
+    list(folder.path())
+}
+
+#[test]
+fn each_snapshot_stays_as_it_was_whatever_becomes_of_the_folder_and_the_others() {
+    let Some(disk) = Disk::with_quota(24 << 20) else { return };
+    let (mut mounted, mut random, mut kept) = (disk.boot(), Random(1), Vec::new());
+    let mut counts = [0; 4];
+    for round in 0..60 {
+        scramble(&mounted.root, &mut random);
+        let (choice, which) = (random.below(7), random.below(kept.len().max(1)));
+        match choice {
+            _ if kept.len() < 2 || choice > 3 && kept.len() < 5 => {
+                let listings = (list(&mounted.root), list_inodes(&mounted.root));
+                kept.push((mounted.volume.take_snapshot().unwrap(), listings));
+            }
+            0 => {
+                kept.truncate(which + 1);
+                mounted.volume.roll_back(kept[which].0.id).unwrap();
+                assert_eq!((list(&mounted.root), list_inodes(&mounted.root)), kept[which].1);
+            }
+            1 => mounted = mounted.restart(&disk),
+            2 => (0..8).for_each(|_| mounted.churn()),
+            _ => mounted.volume.drop_snapshot(kept.remove(which).0.id).unwrap(),
+        }
+        counts[choice.min(3)] += 1;
+        assert!(mounted.volume.snapshots().iter().eq(kept.iter().map(|it| &it.0)));
+        for (snapshot, (listing, _)) in &kept {
+            assert_eq!(read(&mounted, snapshot.id), *listing, "round {round}");
+        }
+    }
+    assert!(counts.iter().all(|count| *count > 3), "{counts:?}");
+}
+
+#[test]
+fn a_snapshot_costs_only_what_changes_and_dropping_it_frees_that() {
+    let Some(disk) = Disk::new() else { return };
+    let mounted = disk.boot();
+    fs::write(mounted.path("large"), pattern(1, 16 * MB)).unwrap();
+    let snapshot = mounted.volume.take_snapshot().unwrap();
+    assert!(disk.quota.used() < 20 << 20);
+    fs::remove_file(mounted.path("large")).unwrap();
+    let mounted = mounted.restart(&disk);
+    assert_eq!(read(&mounted, snapshot.id).len(), 1);
+    drop(mounted);
+    let refusal = disk.with_store(|store| convert::to_paths(store, 1 << 30)).unwrap_err();
+    assert!(refusal.message.contains("has a snapshot"), "{refusal}");
+
+    let mounted = disk.boot();
+    let reader = mounted.volume.read_snapshot(snapshot.id).unwrap();
+    mounted.volume.drop_snapshot(snapshot.id).unwrap();
+    eventually("its space is free", || (disk.quota.used() < MB as u64).then_some(()));
+    reader.list(ROOT, 0).unwrap_err();
+    assert_eq!(mounted.volume.roll_back(snapshot.id).unwrap_err().kind, FaultKind::Missing);
+    let refusal = (0..100).find_map(|_| mounted.volume.take_snapshot().err()).unwrap();
+    assert!(
+        refusal.message.contains("64 snapshots") && mounted.volume.snapshots()[0].id > snapshot.id
+    );
+}
+
+#[test]
+fn after_a_power_cut_a_rollback_is_whole_or_not_begun() {
+    let Some(mut disk) = Disk::with_quota(8 << 20) else { return };
+    let mounted = disk.boot();
+    let write = |seed| {
+        let path = |index| mounted.path(format!("{index:0>200}"));
+        (seed..seed + 600).for_each(|index| fs::write(path(index), pattern(seed, 99)).unwrap());
+        (list(&mounted.root), mounted.volume.take_snapshot().unwrap().id)
+    };
+    let [(old, id), (new, _)] = [0, 400].map(write);
+    drop(mounted);
+    let (before, mut outcomes) = (disk.files(), [0; 2]);
+    for writes in (0..).step_by(2) {
+        disk.put(&before);
+        let power = Power::fails_after(&disk, writes);
+        let is_done = disk.boot_with(MB).and_then(|it| it.volume.roll_back(id)).is_ok();
+        disk.put(&power.cut(&mut Random(writes as u64)));
+        let mounted = disk.boot();
+        let found = (list(&mounted.root), mounted.volume.snapshots().len());
+        assert!(found == (old.clone(), 1) || !is_done && found == (new.clone(), 2), "{writes}");
+        outcomes[found.1 - 1] += 1;
+        if is_done {
+            break;
+        }
+    }
+    assert!(outcomes[0] > 2 && outcomes[1] > 0, "{outcomes:?}");
+}

@@ -1,0 +1,269 @@
+//! The append-only files that hold nodes and blocks, and how much of each is still pointed to.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use donjon_protocol::crypto::{Digest, Nonce, Secret};
+use minicbor::{Decode, Encode};
+
+use crate::cipher::{Cipher, OVERHEAD, Owner};
+use crate::{Disk, Result, malformed};
+
+/// Where an object is, and what it must hold.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Pointer {
+    pub segment: u32,
+    pub offset: u32,
+    pub length: u16,
+    /// Of the plain body. GCM's tag would not do: an earlier enclave knows the segment's key.
+    pub hash: Digest,
+}
+
+impl Pointer {
+    pub const SIZE: usize = 4 + 4 + 2 + 32;
+
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let (segment, rest) = bytes.split_first_chunk()?;
+        let (offset, rest) = rest.split_first_chunk()?;
+        let (length, hash) = rest.split_first_chunk()?;
+        Some(Self {
+            segment: u32::from_le_bytes(*segment),
+            offset: u32::from_le_bytes(*offset),
+            length: u16::from_le_bytes(*length),
+            hash: Digest(hash.try_into().ok()?),
+        })
+    }
+
+    pub fn to_bytes(self) -> [u8; Self::SIZE] {
+        let mut bytes = [0; Self::SIZE];
+        bytes[..4].copy_from_slice(&self.segment.to_le_bytes());
+        bytes[4..8].copy_from_slice(&self.offset.to_le_bytes());
+        bytes[8..10].copy_from_slice(&self.length.to_le_bytes());
+        bytes[10..].copy_from_slice(&self.hash.0);
+        bytes
+    }
+
+    pub fn size(&self) -> u64 {
+        u64::from(self.length) + OVERHEAD as u64
+    }
+
+    pub fn range(&self) -> Range<u64> {
+        self.offset.into()..u64::from(self.offset) + self.size()
+    }
+}
+
+/// Nodes die sooner than blocks, and a replay needs those of the last checkpoint. So the two have
+/// segments of their own.
+#[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Lane {
+    #[n(0)]
+    Blocks,
+    #[n(1)]
+    Nodes,
+}
+
+pub struct Segment {
+    pub cipher: Arc<Cipher>,
+    pub lane: Lane,
+    pub size: u64,
+    pub live: u64,
+    /// The size that the journal knows of.
+    pub journalled: u64,
+    /// Its last bytes, which are not yet safe in its file.
+    pub tail: Vec<u8>,
+    pub has_file: bool,
+    /// It is damaged, so cleaning cannot empty it.
+    pub is_stuck: bool,
+}
+
+impl Segment {
+    pub fn new(cipher: Cipher, lane: Lane) -> Self {
+        let (cipher, tail) = (Arc::new(cipher), Vec::new());
+        Self {
+            cipher,
+            lane,
+            size: 0,
+            live: 0,
+            journalled: 0,
+            tail,
+            has_file: false,
+            is_stuck: false,
+        }
+    }
+
+    pub fn flushed(&self) -> u64 {
+        self.size - self.tail.len() as u64
+    }
+}
+
+pub struct Segments {
+    pub disk: Arc<dyn Disk>,
+    pub table: BTreeMap<u32, Segment>,
+    /// The segment that each lane appends to. It is never one of an earlier boot.
+    heads: [Option<u32>; 2],
+    pub next_number: u32,
+    /// The size at which a head is left.
+    pub size_limit: u64,
+    /// The sums over the table.
+    pub size: u64,
+    pub live: u64,
+    pub unflushed: [u64; 2],
+}
+
+impl Segments {
+    pub fn new(disk: Arc<dyn Disk>) -> Self {
+        let (table, heads, unflushed) = Default::default();
+        Self {
+            disk,
+            table,
+            heads,
+            next_number: 0,
+            size_limit: 4 << 20,
+            size: 0,
+            live: 0,
+            unflushed,
+        }
+    }
+
+    /// The object counts as live once it is [claimed](Self::claim).
+    pub fn append(&mut self, lane: Lane, owner: Owner, body: &[u8], hash: Digest) -> Pointer {
+        let head = self.heads[lane as usize].filter(|it| self.table[it].size < self.size_limit);
+        let number = head.unwrap_or_else(|| self.begin(lane));
+        let segment = self.table.get_mut(&number).expect("a head is in the table");
+        let offset = u32::try_from(segment.size).expect("the limit is far below 4G");
+        segment.cipher.seal(segment.size, owner, body, &mut segment.tail);
+        let pointer = Pointer { segment: number, offset, length: body.len() as u16, hash };
+        segment.size += pointer.size();
+        self.size += pointer.size();
+        self.unflushed[lane as usize] += pointer.size();
+        pointer
+    }
+
+    fn begin(&mut self, lane: Lane) -> u32 {
+        while self.table.contains_key(&self.next_number) {
+            self.next_number = self.next_number.wrapping_add(1);
+        }
+        let number = self.next_number;
+        self.next_number = number.wrapping_add(1);
+        let cipher = Cipher::new(Nonce::random(), Secret::random());
+        self.table.insert(number, Segment::new(cipher, lane));
+        self.heads[lane as usize] = Some(number);
+        number
+    }
+
+    pub fn is_head(&self, number: u32) -> bool {
+        self.heads.contains(&Some(number))
+    }
+
+    /// Nothing more is appended to this segment.
+    pub fn close(&mut self, number: u32) {
+        self.heads.iter_mut().for_each(|head| _ = head.take_if(|it| *it == number));
+    }
+
+    pub fn claim(&mut self, pointer: &Pointer) {
+        if let Some(segment) = self.table.get_mut(&pointer.segment) {
+            segment.live += pointer.size();
+            self.live += pointer.size();
+        }
+    }
+
+    pub fn release(&mut self, pointer: &Pointer) {
+        if let Some(segment) = self.table.get_mut(&pointer.segment) {
+            let size = pointer.size().min(segment.live);
+            segment.live -= size;
+            self.live -= size;
+        }
+    }
+
+    /// The file holds the segment up to `end`.
+    pub fn note_flushed(&mut self, number: u32, end: u64) {
+        let is_head = self.is_head(number);
+        let Some(segment) = self.table.get_mut(&number) else { return };
+        let count = end.saturating_sub(segment.flushed());
+        segment.tail.drain(..count as usize);
+        segment.has_file = true;
+        if !is_head || segment.lane == Lane::Nodes {
+            segment.tail.shrink_to_fit();
+        }
+        self.unflushed[segment.lane as usize] -= count;
+    }
+
+    pub fn remove(&mut self, number: u32) -> Option<Dead> {
+        let segment = self.table.remove(&number)?;
+        self.size -= segment.size;
+        self.unflushed[segment.lane as usize] -= segment.tail.len() as u64;
+        let (file, size) = (segment.cipher.file.clone(), segment.flushed());
+        segment.has_file.then_some(Dead { file, size, readers: Some(segment.cipher) })
+    }
+
+    pub fn span(&self, number: u32, range: Range<u64>) -> Result<Span> {
+        let segment = self.table.get(&number).filter(|it| range.end <= it.size);
+        let segment = segment.ok_or_else(|| malformed("pointer"))?;
+        let in_tail = |offset: u64| offset.saturating_sub(segment.flushed()) as usize;
+        let tail = segment.tail[in_tail(range.start)..in_tail(range.end)].to_vec();
+        let in_file = (range.end - range.start) as usize - tail.len();
+        let (disk, cipher) = (self.disk.clone(), segment.cipher.clone());
+        Ok(Span { disk, cipher, segment: number, offset: range.start, in_file, tail })
+    }
+
+    pub fn read(&self, pointer: &Pointer) -> Result<Vec<u8>> {
+        let mut span = self.span(pointer.segment, pointer.range())?;
+        let mut bytes = span.fetch()?;
+        span.open(&mut bytes, pointer).map(<[u8]>::to_vec)
+    }
+}
+
+/// A part of a segment, which can be read without the tree. The file stays for as long as this does.
+pub struct Span {
+    disk: Arc<dyn Disk>,
+    pub(crate) cipher: Arc<Cipher>,
+    pub(crate) segment: u32,
+    pub(crate) offset: u64,
+    in_file: usize,
+    tail: Vec<u8>,
+}
+
+impl Span {
+    /// The encrypted bytes. It is called once.
+    pub(crate) fn fetch(&mut self) -> Result<Vec<u8>> {
+        if self.in_file == 0 {
+            return Ok(std::mem::take(&mut self.tail));
+        }
+        let mut bytes = self.disk.read(&self.cipher.file, self.offset, self.in_file)?;
+        if bytes.len() != self.in_file {
+            return Err(crate::unusable(&self.cipher.file, "is cut short"));
+        }
+        bytes.append(&mut self.tail);
+        Ok(bytes)
+    }
+
+    /// Decrypts and verifies one of the objects that were fetched.
+    pub(crate) fn open<'a>(&self, fetched: &'a mut [u8], pointer: &Pointer) -> Result<&'a [u8]> {
+        let Range { start, end } = pointer.range();
+        let object = &mut fetched[(start - self.offset) as usize..(end - self.offset) as usize];
+        let has_label = self.cipher.open_label(start, object).is_some();
+        let body = self.cipher.open_body(start, object);
+        let body = body.filter(|body| has_label && Digest::of(body) == pointer.hash);
+        body.ok_or_else(|| self.cipher.damaged(start))
+    }
+}
+
+/// A file that nothing on the host's disk points into any more.
+pub struct Dead {
+    pub file: String,
+    pub size: u64,
+    readers: Option<Arc<Cipher>>,
+}
+
+impl Dead {
+    /// One that an earlier boot has left. Its size is not known.
+    pub fn stray(file: String) -> Self {
+        Self { file, size: 0, readers: None }
+    }
+
+    pub fn is_being_read(&self) -> bool {
+        self.readers.as_ref().is_some_and(|it| Arc::strong_count(it) > 1)
+    }
+}

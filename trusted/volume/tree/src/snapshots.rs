@@ -1,0 +1,272 @@
+//! Snapshots. The newest one gets a key's old value when the key first changes.
+//!
+//! So a snapshot has of a key what it, or else the next one that has the key, or else the live tree
+//! holds. To take one is to put one key, and each block still has just one pointer to it.
+
+use std::ops::Range;
+
+use donjon_protocol::encoding::{decode, encode};
+use minicbor::{Decode, Encode};
+use rustix::io::Errno;
+
+use crate::index::Visit;
+use crate::key::{self, Key, Part};
+use crate::tree::STEP;
+use crate::{Number, Result, Time, Tree, malformed};
+
+pub const MAX_SNAPSHOTS: usize = 64;
+/// What a snapshot holds for a key that did not exist.
+const ABSENT: &[u8] = &[];
+
+/// The tree as it is, or as it was at the snapshot with this id.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct View(pub u32);
+
+impl View {
+    pub const LIVE: Self = Self(0);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
+pub struct Snapshot {
+    #[n(0)]
+    pub id: u32,
+    #[n(1)]
+    pub taken: Time,
+    #[n(2)]
+    state: State,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
+#[cbor(index_only)]
+enum State {
+    #[n(0)]
+    Kept,
+    /// Its values are being handed to the one before, or freed.
+    #[n(1)]
+    Dropped,
+    /// Its values are being moved into the live tree, once all later ones have gone.
+    #[n(2)]
+    Restoring,
+}
+
+/// What has changed unknown to the kernel, which must forget it.
+#[derive(PartialEq)]
+pub enum Stale {
+    Name(Number, Vec<u8>),
+    Inode(Number),
+}
+
+impl Snapshot {
+    pub fn view(&self) -> View {
+        View(self.id)
+    }
+
+    fn key(&self) -> Key {
+        Key::numbered(0, Part::Snapshot, self.id.into())
+    }
+}
+
+/// Reading and writing through them.
+impl Tree {
+    /// Within a transaction. Gives what the key held.
+    pub(crate) fn set(&mut self, key: Key, value: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
+        let Some(newest) = self.snapshots.last() else { return self.put(key, value) };
+        if self.is_rolling_back() {
+            return Err(Errno::BUSY.into());
+        }
+        let kept = Key::moved(&key, newest.view());
+        let old = self.put(key, value)?;
+        match (self.index.get(&kept)?, value) {
+            (None, _) if old.as_deref() != value => {
+                self.put(kept, Some(old.as_deref().unwrap_or(ABSENT)))?;
+            }
+            (Some(ABSENT), None) => _ = self.put(kept, None)?,
+            _ => {}
+        }
+        Ok(old)
+    }
+
+    /// The views whose values make up this one, in the order in which they count.
+    fn layers(&self, view: View) -> Result<Vec<View>> {
+        let later = self.snapshots[self.position(view.0)?..].iter().map(Snapshot::view);
+        Ok(later.chain([View::LIVE]).collect())
+    }
+
+    pub(crate) fn get(&mut self, view: View, key: &Key) -> Result<Option<Vec<u8>>> {
+        if view == View::LIVE {
+            return Ok(self.index.get(key)?.map(<[u8]>::to_vec));
+        }
+        for layer in self.layers(view)? {
+            if let Some(value) = self.index.get(&Key::moved(key, layer))? {
+                return Ok((value != ABSENT).then(|| value.to_vec()));
+            }
+        }
+        Ok(None)
+    }
+
+    pub(crate) fn scan(&mut self, view: View, range: Range<Key>, visit: Visit) -> Result<()> {
+        if view == View::LIVE {
+            return self.index.scan(&range.start..&range.end, visit);
+        }
+        let (layers, mut start) = (self.layers(view)?, range.start);
+        loop {
+            let mut first: Option<(Key, Vec<u8>)> = None;
+            for layer in &layers {
+                let end = first.as_ref().map_or(&range.end, |(key, _)| key);
+                let [start, end] = [&start, end].map(|it| Key::moved(it, *layer));
+                self.index.scan(&start..&end, &mut |key, value| {
+                    first = Some((Key::moved(key, View::LIVE), value.to_vec()));
+                    false
+                })?;
+            }
+            match first {
+                Some((key, value)) if value == ABSENT || visit(&key, &value) => {
+                    start = key.successor()
+                }
+                _ => return Ok(()),
+            }
+        }
+    }
+}
+
+impl Tree {
+    pub(crate) fn load_snapshots(&mut self) -> Result<()> {
+        let mut found = Vec::new();
+        self.scan(View::LIVE, Key::range(0, Part::Snapshot, 0..u64::MAX), &mut |_, value| {
+            found.push(decode(value).ok().filter(|it: &Snapshot| it.id != 0));
+            true
+        })?;
+        self.snapshots =
+            found.into_iter().collect::<Option<_>>().ok_or_else(|| malformed("snapshot"))?;
+        Ok(())
+    }
+
+    /// Oldest first.
+    pub fn snapshots(&self) -> impl Iterator<Item = Snapshot> {
+        self.snapshots.iter().copied().filter(|it| it.state != State::Dropped)
+    }
+
+    fn position(&self, id: u32) -> Result<usize> {
+        let is_it = |it: &Snapshot| it.id == id && it.state != State::Dropped;
+        Ok(self.snapshots.iter().position(is_it).ok_or(Errno::NOENT)?)
+    }
+
+    pub fn is_rolling_back(&self) -> bool {
+        self.snapshots.iter().any(|it| it.state == State::Restoring)
+    }
+
+    /// Within a transaction.
+    fn save_snapshots(&mut self, snapshots: &[Snapshot]) -> Result<()> {
+        if self.is_rolling_back() {
+            return Err(Errno::BUSY.into());
+        }
+        snapshots.iter().try_for_each(|it| self.put(it.key(), Some(&encode(it))).map(drop))
+    }
+
+    pub fn take_snapshot(&mut self) -> Result<Snapshot> {
+        if self.snapshots().count() >= MAX_SNAPSHOTS {
+            return Err(Errno::MLINK.into());
+        }
+        let snapshot = self.transact(|tree| {
+            let id = tree.count(Part::Snapshot)?.try_into().map_err(|_| Errno::OVERFLOW)?;
+            let snapshot = Snapshot { id, taken: Time::now(), state: State::Kept };
+            tree.save_snapshots(&[snapshot]).map(|()| snapshot)
+        })?;
+        self.snapshots.push(snapshot);
+        Ok(snapshot)
+    }
+
+    /// [`Tree::drain_snapshot`] frees what it held.
+    pub fn drop_snapshot(&mut self, id: u32) -> Result<()> {
+        let mut snapshots = self.snapshots.clone();
+        snapshots[self.position(id)?].state = State::Dropped;
+        self.transact(|tree| tree.save_snapshots(&snapshots)).map(|()| self.snapshots = snapshots)
+    }
+
+    /// Drops all later snapshots. No file can be changed until [`Tree::restore`] is through.
+    pub fn begin_rollback(&mut self, id: u32) -> Result<()> {
+        let (mut snapshots, position) = (self.snapshots.clone(), self.position(id)?);
+        snapshots[position..].iter_mut().for_each(|it| it.state = State::Dropped);
+        snapshots[position].state = State::Restoring;
+        self.transact(|tree| tree.save_snapshots(&snapshots)).map(|()| self.snapshots = snapshots)
+    }
+
+    /// Within a transaction. Takes some values out of a snapshot, and gives them by their live keys.
+    fn take_values(&mut self, view: View) -> Result<Vec<(Key, Vec<u8>)>> {
+        let (Range { start, end }, mut values, mut size) = (Key::all_in(view), Vec::new(), 0);
+        self.index.scan(&start..&end, &mut |key, value| {
+            values.push((Key::moved(key, View::LIVE), value.to_vec()));
+            size += key.len() + value.len();
+            size < STEP * 64
+        })?;
+        for (key, _) in &values {
+            self.put(Key::moved(key, view), None)?;
+        }
+        Ok(values)
+    }
+
+    /// One step of the work on a dropped snapshot. Gives whether there was any.
+    pub fn drain_snapshot(&mut self) -> Result<bool> {
+        let Some(position) = self.snapshots.iter().position(|it| it.state == State::Dropped) else {
+            return Ok(false);
+        };
+        let (dropped, heir) =
+            (self.snapshots[position], self.snapshots[..position].last().copied());
+        let is_empty = self.transact(|tree| {
+            let values = tree.take_values(dropped.view())?;
+            for (key, value) in &values {
+                if let Some(key) = heir.map(|heir| Key::moved(key, heir.view()))
+                    && tree.index.get(&key)?.is_none()
+                {
+                    tree.put(key, Some(value))?;
+                }
+            }
+            // At once, since a writer could put a few new values here after each step.
+            let Range { start, end } = Key::all_in(dropped.view());
+            let mut is_empty = true;
+            tree.index.scan(&start..&end, &mut |_, _| {
+                is_empty = false;
+                false
+            })?;
+            if is_empty {
+                tree.put(dropped.key(), None)?;
+            }
+            Ok(is_empty)
+        })?;
+        if is_empty {
+            self.snapshots.remove(position);
+        }
+        Ok(true)
+    }
+
+    /// One step of a rollback. Gives `None` if none is under way.
+    pub fn restore(&mut self) -> Result<Option<Vec<Stale>>> {
+        let Some(mut snapshot) = self.snapshots.last().copied().filter(|_| self.is_rolling_back())
+        else {
+            return Ok(None);
+        };
+        if snapshot.state != State::Restoring {
+            return self.drain_snapshot().map(|_| Some(Vec::new()));
+        }
+        let mut restored = Vec::new();
+        self.transact(|tree| {
+            for (key, value) in tree.take_values(snapshot.view())? {
+                restored.push(match key::is_of(&key, Part::Name) {
+                    true => Stale::Name(key::number_of(&key), key::rest_of(&key).to_vec()),
+                    false => Stale::Inode(key::number_of(&key)),
+                });
+                tree.put(key, Some(&value[..]).filter(|it| *it != ABSENT))?;
+            }
+            if restored.is_empty() {
+                snapshot.state = State::Kept;
+                tree.put(snapshot.key(), Some(&encode(&snapshot)))?;
+                tree.load_orphans()?;
+            }
+            Ok(())
+        })?;
+        self.snapshots.pop();
+        self.snapshots.push(snapshot);
+        restored.dedup();
+        Ok(Some(restored))
+    }
+}
