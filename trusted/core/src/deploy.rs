@@ -1,6 +1,6 @@
 //! Receiving workloads, sealing them, and bringing them up again after a restart.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::mpsc;
 use std::time::Duration;
 
@@ -174,6 +174,10 @@ pub fn deploy(session: &mut Session, id: u64, size: u64) -> Result<(), Fault> {
     let unpacked = enclave.image.unpack(number, &mut parts_of(draft.read()));
     let loaded = unpacked.and_then(|()| enclave.image.load(&deployment));
     enclave.image.discard(number);
+    if loaded.is_err() {
+        let taken_back = take_back_files(enclave, store, names);
+        taken_back.unwrap_or_else(|fault| enclave.remark(&fault.message));
+    }
     drop(held);
     loaded?;
     let restart = enclave.prepare_restart();
@@ -189,6 +193,30 @@ pub fn deploy(session: &mut Session, id: u64, size: u64) -> Result<(), Fault> {
         false => link.send(id, deployed(false)),
     }
     Ok(())
+}
+
+/// Removes the files of a rejected deployment, and puts back those that they have replaced.
+fn take_back_files(enclave: &Enclave, store: &Store, names: BTreeSet<String>) -> Result<(), Fault> {
+    let mut earlier = BTreeMap::<String, Vec<u8>>::new();
+    let ids = Vec::from_iter(enclave.deployments.lock().iter().map(|it| it.id));
+    for id in ids.into_iter().filter(|_| !names.is_empty()) {
+        let mut open: Option<&mut Vec<u8>> = None;
+        for parts in parts_of(store.read(&journal(id))) {
+            for part in parts? {
+                match (&part, part.name_in_data().filter(|name| names.contains(*name))) {
+                    (Part::Data(bytes), _) => {
+                        open.iter_mut().for_each(|it| it.extend(bytes.iter()))
+                    }
+                    (_, Some(name)) => {
+                        open = Some(earlier.entry(name.into()).and_modify(Vec::clear).or_default());
+                    }
+                    _ => open = None,
+                }
+            }
+        }
+    }
+    names.iter().filter(|name| !earlier.contains_key(*name)).for_each(|it| enclave.withdraw(it));
+    earlier.into_iter().try_for_each(|(name, bytes)| enclave.provide(&name, bytes))
 }
 
 /// The bytes of the newest deployment, where that is one file.

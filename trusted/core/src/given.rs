@@ -86,6 +86,15 @@ impl Enclave {
         Ok(())
     }
 
+    pub(crate) fn withdraw(&self, name: &str) {
+        if self.given.names.lock().remove(name) {
+            match self.image.sandbox() {
+                Some(sandbox) => sandbox.withdraw(name),
+                None => self.folder.lock().withdraw(&Path::new(PATH).join(name)),
+            }
+        }
+    }
+
     fn provide_here(&self, name: &str, bytes: &[u8], mode: u32) -> Result<(), Fault> {
         use std::io::ErrorKind::{AlreadyExists, NotADirectory, OutOfMemory};
         let provided = self.folder.lock().provide(&Path::new(PATH).join(name), bytes, mode);

@@ -31,6 +31,8 @@ pub trait Sandbox: Sync {
     /// Puts a deployment's file into `/data`, unless something of the workload's has its name.
     fn provide(&self, name: &str, bytes: Vec<u8>, is_executable: bool) -> Result<(), Fault>;
 
+    fn withdraw(&self, name: &str);
+
     /// Whether the workload finds anything at this path.
     fn exists(&self, path: &str) -> bool;
 

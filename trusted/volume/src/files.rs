@@ -149,4 +149,17 @@ impl Files {
         stale.push(Stale::Name(directory, name.into()));
         Ok(())
     }
+
+    /// Takes away the provided file at this path, if there is one.
+    pub fn withdraw(&mut self, path: &str) -> Result<Stale> {
+        let mut names = path.split('/').map(str::as_bytes);
+        let name = names.next_back().ok_or(Errno::INVAL)?;
+        let (mut directory, mut above) = (ROOT, Vec::new());
+        for name in names {
+            directory = self.find(Place { directory, name })?.ok_or(Errno::NOENT)?;
+            above.push(directory);
+        }
+        self.provided.remove(Place { directory, name }, &above);
+        Ok(Stale::Name(directory, name.into()))
+    }
 }

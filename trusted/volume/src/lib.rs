@@ -126,6 +126,11 @@ impl Volume {
         })
     }
 
+    pub fn withdraw(&self, path: &str) {
+        let stale = self.shared.state.lock().files.withdraw(path);
+        self.invalidate(stale.ok().as_slice());
+    }
+
     /// Withdraws all provided files.
     pub fn withdraw_all(&self) {
         let stale = self.shared.state.lock().files.provided.withdraw_all();

@@ -1,6 +1,6 @@
 //! The files of deployments, which lie among the workload's own and are only in memory.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use donjon_tree::{Entry, Inode, Kind, Number, Place, Result, Stale, Time};
 use rustix::io::Errno;
@@ -13,8 +13,8 @@ pub struct Provided {
     files: BTreeMap<Number, File>,
     by_name: BTreeMap<Number, BTreeMap<Vec<u8>, Number>>,
     by_position: BTreeMap<(Number, Number), Vec<u8>>,
-    /// The directories that hold one at any depth. They cannot be moved or removed.
-    holders: BTreeSet<Number>,
+    /// How many each directory holds, at any depth. Such a one cannot be moved or removed.
+    holders: BTreeMap<Number, usize>,
     count: u64,
 }
 
@@ -51,7 +51,7 @@ impl Provided {
     }
 
     pub fn is_or_holds_one(&self, number: Number) -> bool {
-        is_provided(number) || self.holders.contains(&number)
+        is_provided(number) || self.holders.get(&number).is_some_and(|count| *count > 0)
     }
 
     pub fn insert(&mut self, place: Place, contents: Vec<u8>, mode: u16, above: Vec<Number>) {
@@ -60,13 +60,18 @@ impl Provided {
         (inode.names, inode.length) = (1, contents.len() as u64);
         inode.blocks = inode.length.div_ceil(donjon_tree::BLOCK);
         self.files.insert(number, File { inode, contents, references: 1 });
-        self.holders.extend(above);
+        self.remove(place, &above);
+        above.into_iter().for_each(|directory| *self.holders.entry(directory).or_default() += 1);
         self.by_position.insert((place.directory, number), place.name.into());
-        let names = self.by_name.entry(place.directory).or_default();
-        if let Some(earlier) = names.insert(place.name.into(), number) {
-            self.by_position.remove(&(place.directory, earlier));
-            self.release(earlier, 1);
-        }
+        self.by_name.entry(place.directory).or_default().insert(place.name.into(), number);
+    }
+
+    pub fn remove(&mut self, place: Place, above: &[Number]) {
+        let names = self.by_name.get_mut(&place.directory);
+        let Some(number) = names.and_then(|names| names.remove(place.name)) else { return };
+        self.by_position.remove(&(place.directory, number));
+        self.release(number, 1);
+        above.iter().for_each(|it| _ = self.holders.entry(*it).and_modify(|count| *count -= 1));
     }
 
     pub fn retain(&mut self, number: Number) {

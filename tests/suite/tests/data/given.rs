@@ -43,6 +43,20 @@ fn a_clash_fails_the_deploy_and_changes_nothing() {
 }
 
 #[test]
+fn rejected_code_takes_its_files_with_it() {
+    let app = lua();
+    app.file("settings", "old");
+    app.line("deploy app --file settings").ok();
+    app.shell("echo new | tee settings > extra; echo 'error(\"no\")' > bad.lua").ok();
+    app.line("deploy app --file settings --file extra bad.lua").fails(1, "no");
+    assert_eq!(app.call("read", json!(["settings"])).json(), "old");
+    assert_eq!(app.call("read", json!(["extra"])).json(), json!(null));
+    app.call("write", json!(["extra", "its own"])).ok();
+    app.crash();
+    assert_eq!(app.call("read", json!(["extra"])).json(), "its own");
+}
+
+#[test]
 fn a_clash_fails_a_deploy_that_would_restart_native_code() {
     let app = App::native("ways", "", "");
     app.call("put", json!(["write", "its own."])).ok();

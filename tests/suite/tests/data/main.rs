@@ -5,5 +5,6 @@ mod failures;
 mod given;
 mod limits;
 mod programs;
+mod released;
 mod rig;
 mod ways;

@@ -127,6 +127,12 @@ impl Recorder {
         Ok(())
     }
 
+    pub(crate) fn withdraw(&mut self, path: &Path) {
+        if self.is_as_provided(path) && fs::remove_file(path).is_ok() {
+            self.provided.remove(path);
+        }
+    }
+
     /// One that was changed past the stand-ins is the workload's from then on.
     fn is_as_provided(&mut self, path: &Path) -> bool {
         let Some(provided) = self.provided.get(path) else { return false };

@@ -84,13 +84,13 @@ impl Writer {
             entry.contents.as_ref().map_or(0, |it| it.length) + 4 * path.as_os_str().len() as u64
         });
         self.rewrite_at = 2 * sizes.map(|size| size + 128).sum::<u64>() + SLACK;
-        if store.size(JOURNAL) >= self.rewrite_at && self.rewrite(store, recorder).is_err() {
+        if store.size(JOURNAL) >= self.rewrite_at && Self::rewrite(store, recorder).is_err() {
             self.rewrite_at = store.size(JOURNAL) + SLACK;
         }
     }
 
     /// Makes the journal hold the folder as it is, and no history.
-    pub fn rewrite(&mut self, store: &Store, recorder: &mut Recorder) -> Result<(), Fault> {
+    fn rewrite(store: &Store, recorder: &mut Recorder) -> Result<(), Fault> {
         recorder.record_afresh(
             (store.draft()?, Queue::default()),
             |(draft, queue), change| {

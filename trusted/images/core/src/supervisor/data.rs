@@ -66,6 +66,10 @@ impl Data {
         Ok(())
     }
 
+    pub fn withdraw(&self, name: &str) {
+        self.0.get().into_iter().for_each(|(volume, _)| volume.withdraw(name));
+    }
+
     pub fn withdraw_all(&self) {
         self.0.get().into_iter().for_each(|(volume, _)| volume.withdraw_all());
     }

@@ -85,6 +85,10 @@ impl Sandbox for Supervisor {
         self.data.provide(name, bytes, is_executable)
     }
 
+    fn withdraw(&self, name: &str) {
+        self.data.withdraw(name);
+    }
+
     fn exists(&self, path: &str) -> bool {
         let answer = self.init().and_then(|it| it.ask(&Request::Exists(path.into())));
         answer == Ok(Value::Bool(true))

@@ -1,0 +1,92 @@
+//! Journals that 0.1.0 wrote and could not read again.
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use donjon_client::record::Record;
+use donjon_core::folder::{Change, JOURNAL};
+use donjon_core::store::{Encoded, Sealed};
+use donjon_home::Home;
+use donjon_host::launcher::{Quota, Vault};
+use donjon_platform::Host;
+use donjon_protocol::control::MAX_CONTROL_MESSAGE;
+use donjon_protocol::encoding::{frame, read_frame};
+use donjon_protocol::state::StoreKey;
+use donjon_tests::{Platform, eventually, platform};
+use serde_json::json;
+
+use crate::rig::App;
+
+/// Gives a stopped enclave this journal, as its owner could.
+fn write_journal(app: &App, changes: &[Change]) {
+    let name = "app".parse().unwrap();
+    let record = Record::require(&Home::at(&app.home()).unwrap(), &name).unwrap();
+    let mut vault =
+        eventually("it is free", || Vault::open(&app.sealed(), Quota::unlimited()).ok());
+    let (ours, mut theirs) = UnixStream::pair().unwrap();
+    let server = std::thread::spawn(move || {
+        while let Ok(ask) = read_frame(&theirs, MAX_CONTROL_MESSAGE) {
+            theirs.write_all(&frame(&vault.serve(ask).unwrap())).unwrap();
+        }
+    });
+    let closer = ours.try_clone().unwrap();
+    let host = Arc::new(Host::over(ours.into()));
+    let sealed = Sealed::find(&host, &record.packed.unwrap().identity).unwrap().unwrap();
+    let store = sealed.open(StoreKey::derive(&app.owner_key(), &name, sealed.salt()).key).unwrap();
+    store.append(JOURNAL, Encoded(changes)).unwrap();
+    closer.shutdown(std::net::Shutdown::Both).unwrap();
+    server.join().unwrap();
+}
+
+#[test]
+fn a_journal_that_was_damaged_for_good_opens() {
+    let app = App::native("ways", "", "");
+    app.line("stop app").ok();
+    let path = |name: &str| format!("/data/{name}").into();
+    let write = |name: &str, at, text: &str| Change::Write(path(name), at, Vec::from(text).into());
+    let long = format!("{}/", "p".repeat(199)).repeat(20) + &"p".repeat(92);
+    let mut changes = vec![
+        Change::Directory(path(&long[..3999])),
+        write(&long, 0, "far"),
+        Change::Mode(path(&long), 0o600),
+        // It was unlinked by a raw system call.
+        write("reused", 0, "a file"),
+        Change::Directory(path("reused")),
+        write("reused/inner", 0, "a folder"),
+        write("made-unseen/inner", 0, "found"),
+        write("a", 1 << 62, "x"),
+        write("b", 1 << 62, "x"),
+        Change::Remove(path("a")),
+    ];
+    // Gramine has no holes, and never took such a write.
+    let has_holes = platform() == Platform::Process;
+    changes.extend((!has_holes).then(|| Change::Resize(path("b"), 1)));
+    write_journal(&app, &changes);
+
+    app.start();
+    for _ in 0..2 {
+        for (name, text) in
+            [(&long[..], "far"), ("reused/inner", "a folder"), ("made-unseen/inner", "found")]
+        {
+            assert_eq!(app.call("get", json!([name])).json(), text);
+        }
+        let length = if has_holes { (1u64 << 62) + 1 } else { 1 };
+        assert_eq!(app.call("length", json!(["b"])).json(), length);
+        app.crash();
+    }
+}
+
+#[test]
+fn a_file_that_a_deployment_had_covered_shows_again() {
+    let app = App::native("ways", "", "");
+    app.file("settings", "given");
+    app.line("deploy app --file settings").ok();
+    app.line("stop app").ok();
+    write_journal(&app, &[Change::Write("/data/settings".into(), 0, Vec::from("its own").into())]);
+
+    app.start();
+    assert_eq!(app.call("get", json!(["settings"])).json(), "its own");
+    let log = app.line("logs app").ok();
+    assert!(log.contains("a file is left out") && log.contains("settings"), "{log}");
+}
