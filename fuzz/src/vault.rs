@@ -35,8 +35,9 @@ pub fn check(input: &[u8]) -> Option<()> {
         found.insert(entry.file_name().into_string().unwrap(), trimmed(&bytes).into());
     }
     expected.values_mut().for_each(|bytes| bytes.truncate(trimmed(bytes).len()));
+    assert!(found.remove("draft.tmp").is_none_or(|spare| spare.is_empty()));
     assert_eq!(found, expected);
-    assert!(used <= quota.used() && quota.used() <= QUOTA);
+    assert!(used <= quota.used() && quota.used() <= QUOTA + Quota::OVERDRAFT);
     assert_eq!(fs::read_dir(parent.path()).unwrap().count(), 2);
     assert_eq!(fs::read(neighbour).unwrap(), b"untouched");
     all_done.then_some(())

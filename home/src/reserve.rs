@@ -46,13 +46,13 @@ pub fn replace_through(spare: &Path, path: &Path, bytes: &[u8]) -> io::Result<()
     });
     draft.unlock()?;
     written?;
-    reserve(&draft, length);
+    reserve(&draft);
     draft.sync_data()?;
     if rustix::fs::renameat_with(CWD, spare, CWD, path, RenameFlags::EXCHANGE).is_err() {
         // It is the first version, or the file system cannot exchange.
         fs::rename(spare, path)?;
     }
-    open(spare).iter().for_each(|next| reserve(next, length));
+    open(spare).iter().for_each(reserve);
     Ok(())
 }
 
@@ -61,6 +61,7 @@ fn open(path: &Path) -> io::Result<File> {
 }
 
 /// Without it, only the next change may fail.
-fn reserve(file: &File, length: u64) {
+fn reserve(file: &File) {
+    let length = file.metadata().map_or(0, |it| it.len());
     let _ = rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, 0, length + HEADROOM);
 }

@@ -21,10 +21,9 @@ const OPEN_FILES: usize = 32;
 const PREALLOCATION: u64 = 256 << 10;
 /// Freeing a file's blocks can take a millisecond for each megabyte.
 const SLOW_TO_FREE: u64 = 8 << 20;
-/// The spare through which a file is replaced. It holds zeros in between.
+const ROOT: &str = "root";
+/// The spare through which the root is replaced. It holds zeros in between.
 const DRAFT: &str = "draft.tmp";
-/// By how much a replacement may pass the quota, so that grants and audit entries are still sealed.
-const OVERDRAFT: u64 = 256 << 10;
 
 /// Disk space that several folders share.
 pub struct Quota {
@@ -33,6 +32,9 @@ pub struct Quota {
 }
 
 impl Quota {
+    /// By how much a root may pass it, so that grants and audit entries are still sealed.
+    pub const OVERDRAFT: u64 = 256 << 10;
+
     pub fn new(limit: u64, used: u64) -> Arc<Self> {
         Arc::new(Self { limit, used: used.into() })
     }
@@ -159,14 +161,19 @@ impl Vault {
         written.inspect_err(|_| self.recount(name))
     }
 
-    /// It needs no new space on the disk.
+    /// It needs no new space on the disk. Only the root is replaced, since each file that has been
+    /// through the spare holds blocks past its end, which the quota does not count.
     fn replace(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
-        let (draft, path) = (self.path.join(DRAFT), self.path.join(check(name)?));
+        if name != ROOT {
+            return Err(rustix::io::Errno::INVAL.into());
+        }
+        let (draft, path) = (self.path.join(DRAFT), self.path.join(name));
         let size = |path: &Path| path.metadata().map_or(0, |file| file.len());
         self.account(name, self.sizes.get(name).copied().unwrap_or(0))?;
         let (before, growth) = (size(&draft) + size(&path), bytes.len() as u64);
         let growth = growth.saturating_sub(size(&draft));
-        let taken = self.quota.take_within(self.quota.limit.saturating_add(OVERDRAFT), growth);
+        let taken =
+            self.quota.take_within(self.quota.limit.saturating_add(Quota::OVERDRAFT), growth);
         taken.inspect_err(|_| self.recount(name))?;
         let replaced = donjon_home::reserve::replace_through(&draft, &path, bytes);
         self.quota.give_back((before + growth).saturating_sub(size(&draft) + size(&path)));

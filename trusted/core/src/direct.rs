@@ -9,6 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use donjon_protocol::audit::MAY;
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::{Answer, Direct};
@@ -120,7 +121,12 @@ impl Enclave {
 
     /// The workload has ended, and its callers look to their sessions for the reason.
     pub(crate) fn end_directs(&self, why: &Fault) {
-        for (_, link) in std::mem::take(&mut *self.directs.open.lock()).into_values() {
+        let open = std::mem::take(&mut *self.directs.open.lock());
+        for (caller, link) in open.into_values() {
+            // The last counts may have died with the workload.
+            if self.ending.get().is_none() {
+                self.note(&caller, &format!("{MAY}direct"), "", true);
+            }
             link.send(0, Answer::Fault(why.clone()));
             link.close();
         }

@@ -157,7 +157,7 @@ pub struct Call {
 pub struct KeyUser<'a> {
     /// Whether the caller may know of the key with this label.
     pub sees: &'a dyn Fn(&str) -> bool,
-    /// To be called once the key is found, and before it signs or decrypts.
+    /// To be called once the key is found, and before it is used or changed.
     pub record_use: &'a dyn Fn() -> Result<(), Fault>,
 }
 

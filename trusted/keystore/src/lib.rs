@@ -62,6 +62,9 @@ impl Keystore {
         let use_key =
             |key: &KeyRef| self.shelf.ready(key).and_then(|it| (user.record_use)().map(|()| it));
         let described = |info| KeyAnswer::Key(Some(Box::new(info)));
+        if let KeyRequest::Certify(key, _) | KeyRequest::Delete(key) = &request {
+            self.shelf.record(key).and_then(|_| (user.record_use)())?;
+        }
         Ok(match request {
             KeyRequest::Sign { key, scheme, input } => {
                 KeyAnswer::Signature(use_key(&key)?.key.sign(scheme, &input)?.into())
@@ -87,11 +90,11 @@ impl Keystore {
                 KeyAnswer::Page { keys, more }
             }
             KeyRequest::Generate(new, key_type) => {
-                self.check_new(&new)?;
+                self.check_new(&new).and_then(|()| (user.record_use)())?;
                 described(self.add(new, &PrivateKey::generate(key_type)?, true, Vec::new())?)
             }
             KeyRequest::Import(new, material, chain) => {
-                self.check_new(&new)?;
+                self.check_new(&new).and_then(|()| (user.record_use)())?;
                 described(self.add(new, &PrivateKey::import(&material)?, false, chain)?)
             }
             KeyRequest::Certify(key, chain) => described(self.shelf.amend(&key, |info| {

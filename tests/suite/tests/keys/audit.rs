@@ -64,3 +64,12 @@ fn signing_stops_while_the_host_refuses_the_record() {
     drop(refusal);
     sign(&mut session).unwrap();
 }
+
+#[test]
+fn a_kill_does_not_hide_who_changed_a_key() {
+    let store = with_key_and_caller(Store::start());
+    let (mut session, core) = (store.caller("nginx", "manage:web"), store.machine.pid("keys"));
+    session.delete_key("web").unwrap();
+    kill(core);
+    assert!(count(&store, "may-delete") > 0);
+}

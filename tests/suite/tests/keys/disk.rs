@@ -40,6 +40,8 @@ fn a_full_disk_stops_no_signature_no_restart_and_no_command_that_reads() {
     let launcher = launcher_of(store.machine.pid("keys"));
     disk.fill();
     kill(store.machine.pid("keys"));
+    let recorded = || count(&store, "sign") + count(&store, "may-sign");
+    let before = recorded();
     sign(&mut store.again("nginx")).unwrap();
     if platform() == Platform::Process {
         signal(launcher, "TERM");
@@ -47,7 +49,7 @@ fn a_full_disk_stops_no_signature_no_restart_and_no_command_that_reads() {
     }
     disk.free();
     store.sh("donjon key list").ok();
-    assert!(count(&store, "sign") + count(&store, "may-sign") >= 3001);
+    assert!(recorded() > before);
 }
 
 #[test]
