@@ -34,7 +34,7 @@ impl Owner for Context {
     }
 
     fn make_room(&self, name: &Name, reach: &Reach) -> donjon_client::Result<()> {
-        site::make_room(&self.without_json(), name, reach, "the configuration")
+        site::make_room(&self.without_json().impatient(), name, reach, "the configuration")
             .map_err(|error| Error::Input(format!("{error:#}")))
     }
 }
@@ -132,8 +132,11 @@ pub fn join(context: &Context, name: &Name, target: &str) -> Result<()> {
 pub fn changing<T>(
     context: &Context,
     name: &Name,
-    work: impl FnOnce(&Name) -> Result<T>,
+    work: impl FnOnce(&Context, &Name) -> Result<T>,
 ) -> Result<T> {
     let _turn = context.turn(name)?;
-    cluster::change(context, name, work)
+    cluster::change(context, name, |chosen| match cluster::replicas(context, name)? {
+        Some(_) => work(&context.impatient(), chosen),
+        None => work(context, chosen),
+    })
 }

@@ -6,9 +6,10 @@ use std::path::Path;
 use std::rc::Rc;
 
 use anyhow::{Result, anyhow};
+use donjon_client::lobby::Lobby;
 use donjon_client::owner::{self, Passphrase};
 use donjon_client::record::Record;
-use donjon_client::{Enclave, Error, Opening, Session};
+use donjon_client::{Address, Enclave, Error, Opening, Session};
 use donjon_home::{Home, Turn, read_text};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::Stored;
@@ -23,16 +24,22 @@ pub struct Context {
     pub home: Home,
     pub json: bool,
     key: Rc<OnceCell<Secret>>,
+    is_impatient: bool,
 }
 
 impl Context {
     pub fn new(json: bool) -> Result<Self> {
-        Ok(Self { home: Home::from_env()?, json, key: Rc::default() })
+        Ok(Self { home: Home::from_env()?, json, key: Rc::default(), is_impatient: false })
     }
 
     /// For a step whose report is not the command's result.
     pub fn without_json(&self) -> Self {
-        Self { home: self.home.clone(), json: false, key: self.key.clone() }
+        Self { home: self.home.clone(), json: false, key: self.key.clone(), ..*self }
+    }
+
+    /// For work under a cluster's lock, which no replica's host may hold up for good.
+    pub fn impatient(&self) -> Self {
+        Self { home: self.home.clone(), key: self.key.clone(), is_impatient: true, ..*self }
     }
 
     pub fn owner_key(&self) -> donjon_client::Result<Secret> {
@@ -57,7 +64,13 @@ impl Context {
     }
 
     pub fn enclave_with(&self, name: &Name, record: Record) -> Result<Enclave> {
-        Ok(Enclave::new(&self.home, name, record, || self.owner_key())?)
+        let enclave = Enclave::new(&self.home, name, record, || self.owner_key())?;
+        Ok(if self.is_impatient { enclave.impatient() } else { enclave })
+    }
+
+    pub fn lobby(&self, address: &Address) -> Result<Lobby> {
+        let lobby = Lobby::enter(address)?;
+        Ok(if self.is_impatient { lobby.impatient()? } else { lobby })
     }
 
     /// Waits until no other command is changing the enclave, and keeps them out from then on.

@@ -67,7 +67,7 @@ pub fn launch_on(
     trust: &Trust,
     bundle: &Bundle,
 ) -> Result<TcpStream> {
-    let (lobby, key) = (Lobby::enter(&Address::Remote(address.into()))?, context.owner_key()?);
+    let (lobby, key) = (context.lobby(&Address::Remote(address.into()))?, context.owner_key()?);
     let file = || bundle.to_temporary_file(context);
     lobby.launch(
         &key,
@@ -168,6 +168,6 @@ pub fn order(context: &Context, name: &Name, record: &Record, task: Task) -> Res
     if !enclave.is_owned() {
         bail!(Error::Untrusted(format!("only the owner of `{name}` may stop it")));
     }
-    let lobby = Lobby::enter(&record.address(&context.home, name)?)?;
+    let lobby = context.lobby(&record.address(&context.home, name)?)?;
     Ok(lobby.command(enclave.key(), record.trust.simulated_host, task)?)
 }

@@ -47,6 +47,14 @@ pub fn read(plain: &Path) -> Result<Zeroizing<Vec<u8>>, FileError> {
     decrypt(plain, &credential).map_err(advice).at("decrypt", &encrypted)
 }
 
+/// For a credential that does not open here and now, but may elsewhere. It replaces no earlier one.
+pub fn set_aside(credential: &Path) -> Result<PathBuf, FileError> {
+    let mut names = (1u32..).map(|number| credential.with_extension(format!("cred.old{number}")));
+    let aside = names.find(|it| it.symlink_metadata().is_err()).expect("the numbers do not end");
+    std::fs::rename(credential, &aside).at("move", credential)?;
+    Ok(aside)
+}
+
 /// What systemd calls the credential. It is encrypted with the secret, and checked.
 pub fn name(plain: &Path) -> String {
     format!("donjon.{}", plain.file_name().unwrap_or_default().display())

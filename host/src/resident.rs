@@ -43,7 +43,7 @@ impl Resident {
         let folder =
             launcher.home.enclave(name.ok_or(Error::Unusable("the bundle has no name".into()))?);
         let vault = Vault::open(&folder.join(SEALED), Quota::unlimited())?;
-        pinned::keep(&folder, &label, &tree, &Quota::unlimited())?;
+        pinned::keep_for_launch(&folder, &label, &tree, &Quota::unlimited())?;
         donjon_home::save(&folder.join(LABEL), &label)?;
         let supervisor = Supervisor::start(launcher, label, tree, vault)?;
         let socket = bind(&folder).at("listen in", &folder)?;

@@ -151,7 +151,12 @@ pub fn passphrase(context: &Context, file: Option<&Path>, remove: bool) -> Resul
         new.as_ref().is_none_or(|it| !it.is_empty()),
         "the passphrase is empty; --remove leaves the key without one"
     );
-    owner::protect(&context.home, &key, new.as_ref().map(|it| it.as_str()))?;
+    if let Some(aside) = owner::protect(&context.home, &key, new.as_ref().map(|it| it.as_str()))? {
+        notice(format!(
+            "a credential that does not open here is kept as {}; its TPM needs no passphrase",
+            aside.display()
+        ));
+    }
     notice(format!(
         "wrote {}; copies made earlier are as they were",
         context.home.owner_key().display()

@@ -53,11 +53,16 @@ pub fn sync(context: &Context, name: &Name) -> Result<()> {
 pub fn expel(context: &Context, name: &Name) -> Result<()> {
     let holds_keys =
         roster_of(context, name)?.members.iter().all(|it| it.credentials.node.is_none());
-    let report = cluster::expel(context, name)?.with_context(|| no_cluster(name))?;
-    report.into_result("the expulsion")?;
-    let rest = if holds_keys { "keys and grants, and serves them" } else { "state" };
-    notice(format!("{name} is expelled. It keeps its {rest} until `donjon rm {name}`"));
-    Ok(())
+    let expulsion = cluster::expel(context, name)?.with_context(|| no_cluster(name))?;
+    let rest = match (holds_keys, expulsion.refuses_callers) {
+        (false, _) => "keeps its state",
+        (true, true) => "now refuses the cluster's callers, and keeps its keys",
+        (true, false) => {
+            "still has its grants, which no `revoke` in the cluster ends, and its keys"
+        }
+    };
+    notice(format!("{name} is expelled. It {rest} until `donjon rm {name}`"));
+    Ok(expulsion.report.into_result("the expulsion")?)
 }
 
 pub fn shell(context: &Context, name: &Name) -> Result<()> {

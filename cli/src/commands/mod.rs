@@ -34,7 +34,9 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
     match cli.command {
         Command::Run(run) => return run::run(context, run),
         Command::Deploy { name, give, code } => {
-            cluster::changing(context, &name, |name| deploy::deploy(context, name, &give, &code))
+            cluster::changing(context, &name, |context, name| {
+                deploy::deploy(context, name, &give, &code)
+            })
         }
         Command::Call(call) => call::call(context, call),
         Command::Logs { name, follow, crash } => logs::logs(context, &name, follow, crash),
@@ -75,9 +77,11 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Connect { name, address, trust, token } => {
             access::connect(context, &name, address, &trust, token)
         }
-        Command::Grant { name, caller, allow, out } => cluster::changing(context, &name, |name| {
-            access::grant(context, name, &caller, allow, &out)
-        }),
+        Command::Grant { name, caller, allow, out } => {
+            cluster::changing(context, &name, |context, name| {
+                access::grant(context, name, &caller, allow, &out)
+            })
+        }
         Command::Grants { name } => access::grants(context, &name),
         Command::Revoke { name, caller } => access::revoke(context, &name, &caller),
         Command::Audit { name, out } => access::audit(context, &name, out.as_deref()),

@@ -6,24 +6,31 @@ use std::time::Duration;
 
 use crate::{Error, Result};
 
+/// How many times as long the enclave may take over a slow request.
+const SLOW: u32 = 10;
+
 pub struct Alarm {
     socket: TcpStream,
     limit: Duration,
+    /// Whether the current request is one that takes an honest enclave long.
+    pub is_slow: bool,
 }
 
 impl Alarm {
     pub fn on(socket: &TcpStream, limit: Option<Duration>) -> Result<Option<Self>> {
-        let alarm = limit.map(|limit| socket.try_clone().map(|socket| Self { socket, limit }));
+        let alarm = limit
+            .map(|limit| socket.try_clone().map(|socket| Self { socket, limit, is_slow: false }));
         alarm.transpose().map_err(Error::lost)
     }
 
     /// Ends the connection if `step` takes too long. Without an alarm, it starts no thread.
     pub fn guard<T>(alarm: &Option<Self>, step: impl FnOnce() -> Result<T>) -> Result<T> {
-        let Some(Self { socket, limit }) = alarm else { return step() };
+        let Some(Self { socket, limit, is_slow }) = alarm else { return step() };
+        let limit = if *is_slow { *limit * SLOW } else { *limit };
         std::thread::scope(|scope| {
             let (running, ended) = mpsc::channel::<()>();
             let watch = scope.spawn(move || {
-                ended.recv_timeout(*limit) == Err(RecvTimeoutError::Timeout)
+                ended.recv_timeout(limit) == Err(RecvTimeoutError::Timeout)
                     && socket.shutdown(Shutdown::Both).is_ok()
             });
             let result = step();

@@ -190,9 +190,19 @@ impl Client {
         change: impl FnOnce(&mut Session) -> Result<KeyInfo>,
     ) -> Result<KeyInfo> {
         let Some((owner, name)) = self.as_owner() else { return self.in_session(change) };
-        cluster::change(&owner, &name, |_| {
-            let key = self.in_session(change)?;
-            self.checkpoint().map(|()| key)
+        cluster::change(&owner, &name, |chosen| {
+            if cluster::replicas(&owner, &name)?.is_none() {
+                let key = self.in_session(change)?;
+                return self.checkpoint().map(|()| key);
+            }
+            let mut replica = match &self.role {
+                Role::Owner(_, own) if own.name == *chosen => own.clone(),
+                _ => cluster::Owner::enclave(&owner, chosen)?,
+            }
+            .impatient();
+            let mut session = replica.open(Opening::Never)?;
+            let key = change(&mut session)?;
+            replica.confirm(&mut session, false).map(|_| key)
         })
     }
 
@@ -203,7 +213,8 @@ impl Client {
     }
 
     /// For all else that a [`Session`] can do, such as other paddings, logs and grants. The owner's
-    /// changes to keys and grants are then carried to the enclave's replicas.
+    /// changes to keys and grants are then noted as by [`Client::checkpoint`], and carried
+    /// to the enclave's replicas.
     pub fn with_session<T>(&mut self, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
         let mut has_changed = false;
         let result = self.in_session(|session| {
@@ -215,8 +226,8 @@ impl Client {
         let Some((owner, name)) = has_changed.then(|| self.as_owner()).flatten() else {
             return result;
         };
-        let spread = cluster::spread(&owner, &name);
-        result.and_then(|value| spread.map(|()| value))
+        let (confirmed, spread) = (self.checkpoint(), cluster::spread(&owner, &name));
+        result.and_then(|value| spread.and(confirmed).map(|()| value))
     }
 
     fn in_session<T>(&mut self, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {

@@ -14,6 +14,7 @@ use donjon_protocol::evidence::Endorsement;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Name, Unlock};
 use donjon_protocol::session::{Answer, Request, Status};
+pub use known_grants::Restoration;
 pub use store_key::MadeOn;
 
 use crate::alarm::Alarm;
@@ -46,6 +47,10 @@ pub struct Enclave {
     key: Secret,
     /// Whether sessions on this host offer a ring. That pays for those that last.
     pub switchless: bool,
+    /// Whether state from hardware may be unlocked on a platform whose host can read it.
+    pub exposes_secrets: bool,
+    /// What became of the grants of a backup, once one has been opened.
+    pub restoration: Restoration,
     /// Whether to give it up soon, since a replica could serve instead.
     pub(crate) is_one_of_several: bool,
     /// For the handshake, and then for each message.
@@ -68,6 +73,8 @@ impl Enclave {
             record,
             key,
             switchless: false,
+            exposes_secrets: false,
+            restoration: Restoration::default(),
             is_one_of_several: false,
             step_limit: None,
         })
@@ -256,6 +263,9 @@ impl Enclave {
                 return Err(self.explain(Fault::state(found).into()));
             }
         }
+        if is_restoring {
+            self.begin_restoring()?;
+        }
         let (name, routine) = (&self.name, session.attested().identity.unlock == Unlock::Owner);
         let to_unlock = match self.status(&mut session, seen.clone(), false)? {
             Status::Open { .. } => None,
@@ -286,6 +296,7 @@ impl Enclave {
             donjon_home::if_present(std::fs::remove_file(self.audit_mark()))
                 .at("remove", self.audit_mark())?;
         }
+        self.finish_restoring(&mut session)?;
         self.endorse(&mut session, endorsement)?;
         unless_full(crate::cluster::learn_membership(&self.home, self, &session))?;
         Ok(session)

@@ -3,12 +3,33 @@
 //! That host knows a key that hardware has used, and can forge state under it for ever. So the name
 //! is never used on hardware again, and the note of that outlives `donjon rm`.
 
-use donjon_home::Home;
+use std::path::PathBuf;
+
+use donjon_home::{At, Home};
 use donjon_protocol::identity::Name;
 
 use crate::{Error, Result};
 
+fn consent(home: &Home, name: &Name) -> PathBuf {
+    home.enclave(name).join("may-expose")
+}
+
+/// The owner's consent, for whichever command unlocks the next bundle. It bans nothing yet.
 pub fn allow(home: &Home, name: &Name) -> Result<()> {
+    Ok(donjon_home::replace(&consent(home, name), &[])?)
+}
+
+pub fn withdraw(home: &Home, name: &Name) -> Result<()> {
+    let path = consent(home, name);
+    Ok(donjon_home::if_present(std::fs::remove_file(&path)).map(drop).at("remove", path)?)
+}
+
+pub(crate) fn is_allowed(home: &Home, name: &Name) -> bool {
+    consent(home, name).exists() || has_happened(home, name)
+}
+
+/// Just before the key is sent.
+pub(crate) fn record(home: &Home, name: &Name) -> Result<()> {
     Ok(donjon_home::replace(&home.exposed(name), &[])?)
 }
 

@@ -49,7 +49,7 @@ pub use session::Session;
 pub use {
     caller::{Caller, Listed},
     dial::Address,
-    enclave::{Enclave, MadeOn, Opening},
+    enclave::{Enclave, MadeOn, Opening, Restoration},
     run::Outcome,
     session::{Handshake, judge_quote},
 };

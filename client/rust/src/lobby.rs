@@ -21,6 +21,13 @@ impl Lobby {
         address.dial().map(Self)
     }
 
+    /// Gives up on a host that is silent for longer than any launch takes.
+    pub fn impatient(self) -> Result<Self> {
+        let limit = Some(Duration::from_secs(300));
+        self.0.set_read_timeout(limit).and(self.0.set_write_timeout(limit)).map_err(Error::lost)?;
+        Ok(self)
+    }
+
     pub(crate) fn over(socket: TcpStream) -> Self {
         Self(socket)
     }

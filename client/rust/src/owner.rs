@@ -1,5 +1,7 @@
 //! The owner's key: an Ed25519 key in PKCS#8 PEM, which a passphrase may protect.
 
+use std::path::{Path, PathBuf};
+
 use donjon_home::{At, Home, credential};
 use donjon_protocol::crypto::{Secret, random};
 use donjon_protocol::kdf;
@@ -28,7 +30,46 @@ pub fn load_or_make(
     if !credential::exists(&path) {
         donjon_home::create_once(&path, to_pem(&Secret::random(), None)?.as_bytes())?;
     }
-    let text = Zeroizing::new(donjon_home::decode(&credential::read(&path)?).at("read", &path)?);
+    let key = parse(&path, &credential::read(&path)?, passphrase)?;
+    if path.exists() {
+        check_credential(&path, &key)?;
+    }
+    Ok(key)
+}
+
+/// Whether the credential beside `path` opens. It must then hold `key`. Donjon 0.1.0 knows no
+/// credential, and makes a new key beside it, which must never take the place of the real one.
+fn check_credential(path: &Path, key: &Secret) -> Result<bool> {
+    let for_tpm = credential::path_for(path);
+    let opened = std::fs::read(&for_tpm).and_then(|it| credential::decrypt(path, &it));
+    let Ok(pem) = opened else { return Ok(false) };
+    let (plain, kept) = (path.display(), for_tpm.display());
+    let held = parse(&for_tpm, &pem, || Err(Error::Input(format!("{kept} has a passphrase"))))?;
+    if held.public_key() != key.public_key() {
+        return Err(Error::Input(format!(
+            "{plain} and {kept} hold different owner's keys. A command or library of Donjon 0.1.0 \
+             may have made the first; move the one that you do not mean to another folder"
+        )));
+    }
+    Ok(true)
+}
+
+/// Before the credential is replaced or deleted. One that does not open may be the only copy of
+/// another key, so it is kept under the name that this gives.
+pub fn release_credential(home: &Home, key: &Secret) -> Result<Option<PathBuf>> {
+    let (path, for_tpm) = (home.owner_key(), credential::path_for(&home.owner_key()));
+    if !for_tpm.exists() || check_credential(&path, key)? {
+        return Ok(None);
+    }
+    Ok(Some(credential::set_aside(&for_tpm)?))
+}
+
+fn parse(
+    path: &Path,
+    bytes: &[u8],
+    passphrase: impl FnOnce() -> Result<Passphrase>,
+) -> Result<Secret> {
+    let text = Zeroizing::new(donjon_home::decode(bytes).at("read", path)?);
     let unusable =
         |problem: &str| Error::Input(format!("the owner's key {}: {problem}", path.display()));
     // Mail and password managers add text around a key, and change its line ends.
@@ -62,12 +103,14 @@ pub fn load_or_make(
     seed.map(Secret).ok_or_else(|| unusable("it is not an Ed25519 key in PKCS#8"))
 }
 
-/// Writes the key again, under a new passphrase or none.
-pub fn protect(home: &Home, key: &Secret, passphrase: Option<&str>) -> Result<()> {
+/// Writes the key again, under a new passphrase or none. Gives what [`release_credential`] does.
+pub fn protect(home: &Home, key: &Secret, passphrase: Option<&str>) -> Result<Option<PathBuf>> {
     donjon_home::replace(&home.owner_key(), to_pem(key, passphrase)?.as_bytes())?;
+    let aside = release_credential(home, key)?;
     // It would open without the passphrase.
     let for_tpm = credential::path_for(&home.owner_key());
-    Ok(donjon_home::if_present(std::fs::remove_file(&for_tpm)).map(drop).at("remove", for_tpm)?)
+    donjon_home::if_present(std::fs::remove_file(&for_tpm)).at("remove", for_tpm)?;
+    Ok(aside)
 }
 
 pub fn to_pem(key: &Secret, passphrase: Option<&str>) -> Result<Zeroizing<String>> {

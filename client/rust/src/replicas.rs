@@ -40,13 +40,18 @@ impl Replicas {
             failed.try_lock().and_then(|it| *it).filter(|at| at.elapsed() < SHUNNED)
         });
         loop {
-            let mut errors = Vec::new();
+            let (mut errors, mut last_resort) = (Vec::new(), None);
             for (route, failed) in &order {
                 match route.connect() {
-                    Ok(session) => return Ok(session),
+                    Ok(session) if session.roster().is_some() => return Ok(session),
+                    // It has been expelled, or has no grant for this caller.
+                    Ok(session) => last_resort = Some(session),
                     Err(error) => errors.push(error),
                 }
                 failed.try_lock().iter_mut().for_each(|it| **it = Some(Instant::now()));
+            }
+            if let Some(session) = last_resort {
+                return Ok(session);
             }
             if !errors.iter().any(Error::is_interruption) || Instant::now() > deadline {
                 return Err(errors.into_iter().next().unwrap_or_else(Error::unexpected));

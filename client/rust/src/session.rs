@@ -127,6 +127,9 @@ impl Session {
                 | Request::Revoke(_)
                 | Request::Key(Generate(..) | Import(..) | Certify(..) | Delete(_))
         );
+        if let Some(alarm) = &mut self.alarm {
+            alarm.is_slow = matches!(request, Request::Deploy { .. } | Request::Key(Generate(..)));
+        }
         self.last_id += 1;
         self.route(request).map(|()| self.last_id)
     }

@@ -11,6 +11,7 @@ use donjon_protocol::identity::Identity;
 use super::{Label, Tree, Trees};
 use crate::Result;
 use crate::launcher::Quota;
+use crate::resident::SEALED;
 
 /// In an enclave's folder.
 pub const FOLDER: &str = "pinned";
@@ -39,6 +40,20 @@ pub fn keep(folder: &Path, label: &Label, tree: &Tree, quota: &Quota) -> Result<
         [kept.as_path(), folder].into_iter().try_for_each(|it| File::open(it)?.sync_all())
     });
     Ok(saved.inspect_err(|_| quota.give_back(size)).at("write", &path)?)
+}
+
+/// For a host. State that exists already is no safer for its enclave being kept from running.
+pub fn keep_for_launch(folder: &Path, label: &Label, tree: &Tree, quota: &Quota) -> Result<()> {
+    match keep(folder, label, tree, quota) {
+        Err(error)
+            if donjon_home::names_in(&folder.join(SEALED)).is_ok_and(|it| !it.is_empty()) =>
+        {
+            let folder = folder.display();
+            crate::log(format_args!("donjon: cannot keep the pinned bundle in {folder}: {error}"));
+            Ok(())
+        }
+        kept => kept,
+    }
 }
 
 /// The files of `identity`: from the cache, or else from the bundle that is kept in `folder`.

@@ -64,7 +64,7 @@ impl Server {
                 Fault::limit(format!("a user may keep {MAX_NAMES} enclaves; remove one")).into()
             );
         }
-        pinned::keep(&folder, &label, &tree, &account.disk)?;
+        pinned::keep_for_launch(&folder, &label, &tree, &account.disk)?;
         self.stop(account, name);
         let vault = Vault::open(&folder.join(SEALED), account.disk.clone())?;
         donjon_home::save(&folder.join(LABEL), &label)?;

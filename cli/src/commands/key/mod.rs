@@ -85,8 +85,8 @@ impl Store<'_> {
             let owner = "was installed from another DONJON_HOME, so its group's token was used";
             return done.with_context(|| format!("`{}` {owner}", self.name));
         }
-        cluster::changing(self.context, &self.name, |name| {
-            let mut enclave = self.context.enclave(name)?;
+        cluster::changing(self.context, &self.name, |context, name| {
+            let mut enclave = context.enclave(name)?;
             let mut session = enclave.open(Opening::Never)?;
             let result = work(&mut session)?;
             match enclave.confirm(&mut session, false) {

@@ -50,7 +50,13 @@ pub fn start(context: &Context, new: &New, remote: &Remote, listen: Option<Strin
     }
 
     let started = place::launch(context, name, &record, &bundle).and_then(|()| {
-        bundle.keep_if_pinned(context, name)?;
+        match bundle.keep_if_pinned(context, name) {
+            Err(error) if earlier.is_some() => notice(format!(
+                "cannot keep the pinned bundle, without which the state does not open: {error:#}; \
+                 the next `start` tries again"
+            )),
+            kept => kept?,
+        }
         let mut enclave = context.enclave_with(name, record.clone())?;
         enclave.attest()?;
         enclave.record.save(&context.home, name)?;

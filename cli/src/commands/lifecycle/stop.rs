@@ -25,7 +25,7 @@ pub fn remove(context: &Context, name: &Name, forget: bool, force: bool) -> Resu
         super::consent::to_destroy_keys(context, name, record_or_hosted(context, name)?, forget)?;
     }
     // Its state may live on in a copy, which must not come back as a member.
-    let report = cluster::expel(context, name)?;
+    let report = cluster::expel(context, name)?.map(|expulsion| expulsion.report);
     let expelled = report.map_or(Ok(()), |mut report| {
         // With it goes any key in which it differed from the others.
         report.disputes.drain(..).for_each(notice);

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 use donjon_client::record::{Packed, Place, Record, roster_path};
-use donjon_client::{MadeOn, Opening, Proof, exposure};
+use donjon_client::{MadeOn, Opening, Proof, Restoration, exposure};
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::lobby::Task;
 use serde_json::json;
@@ -51,7 +51,8 @@ pub fn supersede(
          state, for good; keep `--platform sgx`, or give --expose-secrets if you mean that"
     );
     let bundle = Bundle::make(context, kind, Some(name), launch, earlier, None)?;
-    let was_simulated = placed.is_some_and(|it| !it.hardware);
+    // A simulated bundle that has never been seen to run can be taken back.
+    let was_simulated = placed.is_some_and(|it| !record.superseded.as_ref().unwrap_or(it).hardware);
     ensure!(
         !(was_simulated && bundle.packed.hardware),
         "the host's root could have put code into the state of `{name}`, which was simulated; \
@@ -62,6 +63,9 @@ pub fn supersede(
             || !roster_path(&context.home, name).exists(),
         "simulated enclaves and hardware ones cannot share a cluster; first run `donjon expel {name}`"
     );
+    if bundle.packed.hardware {
+        exposure::withdraw(&context.home, name)?;
+    }
     earlier.into_iter().for_each(|earlier| tell_what_is_dropped(earlier, &bundle.packed));
     let current =
         record.packed.replace(bundle.packed.clone()).filter(|_| record.place != Place::Unknown);
@@ -141,7 +145,14 @@ pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote)
     };
     let bundle = supersede(context, name, launch, &mut record, None)?;
     let was_running_here = place::standing_here(context, name).is_some();
+    let is_exposed = exposes(&before, bundle.packed.hardware);
+    if is_exposed {
+        exposure::allow(&context.home, name)?;
+    }
     let go_back = |error: anyhow::Error| -> Result<()> {
+        if is_exposed {
+            exposure::withdraw(&context.home, name)?;
+        }
         before.save(&context.home, name)?;
         if let (true, Some(packed)) = (was_running_here, &before.packed) {
             place::launch(context, name, &before, &Bundle::again(context, name, packed)?)?;
@@ -159,18 +170,10 @@ pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote)
 
     let (moves, stop) = (record.place != before.place, || Task::Stop(name.clone()));
     let mut enclave = context.enclave_with(name, record.clone())?;
-    // Once the new host has the key there is no way back to hardware, so look for the state first.
-    let is_exposed = exposes(&before, bundle.packed.hardware);
-    let opened = match enclave.open(if is_exposed { Opening::Never } else { Opening::Always }) {
-        Err(error) if moves && error.is_refusal() => Err(error),
-        _ if is_exposed => {
-            exposure::allow(&context.home, name)?;
-            Ok(enclave.open(Opening::Always)?)
-        }
-        opened => opened,
-    };
-    let mut session = match opened {
-        Err(error) if moves && error.is_refusal() => {
+    // Once the new host has the key there is no way back to hardware.
+    let can_go_back = || !(is_exposed && exposure::has_happened(&context.home, name));
+    let mut session = match enclave.open(Opening::Always) {
+        Err(error) if moves && error.is_refusal() && can_go_back() => {
             let _ = place::order(context, name, &record, stop());
             let owner = hex::encode(bundle.packed.identity.owner.0);
             notice(format!(
@@ -226,20 +229,30 @@ pub fn unlock(context: &Context, name: &Name, consent: &Consent) -> Result<()> {
             !matches!(&session.attested().proof, Proof::Hardware(it) if !it.claims().debug),
             "`{name}` runs on hardware, so there is nothing to expose; leave out --expose-secrets"
         );
-        exposure::allow(&context.home, name)?;
+        enclave.exposes_secrets = true;
     }
     if consent.restore {
         donjon_client::cluster::expect_backup(context, name)?;
-        let mut session = enclave.open(Opening::Restore(consent.made_on))?;
-        for caller in enclave.reapply_grants(&mut session)? {
-            notice(format!(
-                "the grant of `{caller}` in this state was revoked or changed since, and stays so"
-            ));
-        }
+        enclave.open(Opening::Restore(consent.made_on))?;
+        tell_of_grants(name, &enclave.restoration);
     }
     let (session, _) = booted(&mut enclave, Opening::Always)?;
     if enclave.record.superseded.is_some() {
         notice("the host still runs the earlier bundle");
     }
     announce(context, name, "is unlocked", &session)
+}
+
+fn tell_of_grants(name: &Name, Restoration { undone, unchecked }: &Restoration) {
+    for caller in undone {
+        notice(format!(
+            "the grant of `{caller}` in this state was revoked or changed since, and stays so"
+        ));
+    }
+    for caller in unchecked {
+        notice(format!(
+            "this state has a grant for `{caller}`, and this machine has no list of grants to \
+             check it against; if it was revoked since, run `donjon revoke {name} {caller}`"
+        ));
+    }
 }

@@ -50,6 +50,9 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
     let is_new_host = std::mem::replace(&mut record.trust.simulated_host, host) != host;
     let is_exposed = (before.as_ref().zip(record.packed.as_ref()))
         .is_some_and(|(before, next)| lifecycle::exposes(before, next.hardware));
+    if is_exposed {
+        exposure::allow(&context.home, name)?;
+    }
     record.place = place::of_system_store(name);
     let was_installed = before.is_some();
     let old_bundle = donjon_home::if_present(fs::read(service.bundle()))?;
@@ -58,12 +61,12 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
         Err(error) => {
             let Some((record, bundle)) = before.zip(old_bundle) else { return Err(error) };
             let _ = launch(context, name, record, &bundle, true);
+            if is_exposed {
+                exposure::withdraw(&context.home, name)?;
+            }
             return Err(error.context(format!("`{name}` keeps the bundle that it had")));
         }
     };
-    if is_exposed {
-        exposure::allow(&context.home, name)?;
-    }
     let mut session = enclave.open(Opening::Always)?;
     let token = service.token(&group.name);
     let is_granted = session.grants()?.iter().any(|grant| grant.caller == group.name);
@@ -71,8 +74,9 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
     let outcome = if stays_revoked {
         format!("the group {} stays revoked; --allow gives it a new token", group.name)
     } else {
-        let permits = cluster::changing(context, name, |_| {
-            grant(&enclave, &mut session, &group, &options.allow, &token)
+        let permits = cluster::changing(context, name, |context, chosen| {
+            let issue = |secret| enclave.token(&session, Some(secret));
+            grant(context.enclave(chosen)?, issue, &group, &options.allow, &token)
         })?;
         let permits = permits.iter().map(Permit::to_string).collect::<Vec<_>>().join(" ");
         format!("{} lets the group {} do {permits}", token.display(), group.name)
@@ -82,6 +86,7 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
     notice(outcome);
     warn_of_unknown_labels(&mut session, &options.allow)?;
     service.say_how_it_starts();
+    tpm::ask_for_export(context);
     Ok(())
 }
 
@@ -174,12 +179,13 @@ fn launch(
 /// A token that is in use keeps its key, since running servers have read it. One that was revoked
 /// is replaced. Gives what it allows.
 fn grant(
-    enclave: &Enclave,
-    session: &mut Session,
+    mut replica: Enclave,
+    issue: impl FnOnce(Secret) -> Token,
     group: &Group,
     allow: &[Permit],
     path: &Path,
 ) -> Result<Vec<Permit>> {
+    let session = &mut replica.open(Opening::Never)?;
     let earlier = session.grants()?.into_iter().find(|grant| grant.caller == group.name);
     let in_file = read_text(path).ok().and_then(|text| Token::from_text(&text).ok()?.key);
     let is_granted = |key: &Secret| earlier.as_ref().is_some_and(|it| it.key == key.public_key());
@@ -198,9 +204,8 @@ fn grant(
     if earlier.as_ref() != Some(&grant) {
         session.command(Request::Grant(grant.clone()))?;
     }
-    enclave.confirm(session, false)?;
-    let token = enclave.token(session, Some(secret));
-    files::put(path, token.to_text().as_bytes(), 0o640, group.id)?;
+    replica.confirm(session, false)?;
+    files::put(path, issue(secret).to_text().as_bytes(), 0o640, group.id)?;
     Ok(grant.permits)
 }
 

@@ -81,7 +81,12 @@ pub fn run(context: &Context, arguments: Arguments) -> Result<()> {
 
 /// A key that has a passphrase keeps it.
 fn export_owner_key(context: &Context) -> Result<()> {
-    let key = credential::read(&context.home.owner_key())?;
+    let path = context.home.owner_key();
+    if path.exists() && credential::path_for(&path).exists() {
+        // It refuses two keys that differ, of which the wrong one would be backed up.
+        context.owner_key()?;
+    }
+    let key = credential::read(&path)?;
     let mut out = std::io::stdout().lock();
     Ok(out.write_all(&key).and_then(|()| out.flush())?)
 }

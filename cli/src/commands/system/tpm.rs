@@ -36,27 +36,40 @@ pub fn is_usable() -> bool {
 /// A key that is made here never touches the disk.
 pub fn protect_owner_key(context: &Context) -> Result<()> {
     let path = context.home.owner_key();
-    let pem = match donjon_home::if_present(fs::metadata(&path)).at("read", &path)? {
-        None if credential::exists(&path) => return Ok(()),
-        None => owner::to_pem(&Secret::random(), None)?,
+    let key = if path.symlink_metadata().is_ok() {
         // Only root can use the TPM, and this key's user has to go on using it.
-        Some(file) if file.uid() != 0 => {
+        if fs::metadata(&path).at("read", &path)?.uid() != 0 {
             notice(format!("{} is not root's, so it stays on the disk", path.display()));
             return Ok(());
         }
-        Some(_) if donjon_home::read_text(&path)?.contains("BEGIN ENCRYPTED") => return Ok(()),
-        Some(_) => owner::to_pem(&context.owner_key()?, None)?,
+        if donjon_home::read_text(&path)?.contains("BEGIN ENCRYPTED") {
+            return Ok(());
+        }
+        context.owner_key()?
+    } else if credential::exists(&path) {
+        return Ok(());
+    } else {
+        Secret::random()
     };
+    let pem = owner::to_pem(&key, None)?;
     let encrypted = credential::encrypt(&path, pem.as_bytes()).at("encrypt", &path)?;
-    donjon_home::replace(&credential::path_for(&path), &encrypted)?;
-    if path.exists() {
-        output(&mut shred(Command::new("shred"), &path))?;
+    if let Some(aside) = owner::release_credential(&context.home, &key)? {
+        notice(format!("a credential that this TPM does not open is kept as {}", aside.display()));
     }
-    notice(
-        "the owner's key now opens only with this machine's TPM, and no backup of the store opens \
-         without it; keep what `donjon system export-owner-key` prints on another machine",
-    );
-    Ok(())
+    donjon_home::replace(&credential::path_for(&path), &encrypted)?;
+    destroy(&path, |program| Ok(Command::new(program)))
+}
+
+/// The last words of `install`, so that they are read.
+pub fn ask_for_export(context: &Context) {
+    let path = context.home.owner_key();
+    if !path.exists() && credential::exists(&path) {
+        notice(
+            "the owner's key opens only with this machine's TPM. If that is lost, so are this \
+             store, root's other enclaves and all their backups; unless you have done so, keep \
+             what `donjon system export-owner-key` prints on another machine",
+        );
+    }
 }
 
 /// Gives the store's host key, if it is a credential from now on. The store's user could make root
@@ -70,12 +83,11 @@ pub fn protect_host_key(service: &Service, has_tpm: bool) -> Result<Option<Publi
         unusable => {
             if let Some(Err(error)) = unusable {
                 // The owner's key opens the state, so this costs an unlock and no key.
-                let aside = kept.with_extension("cred.old");
                 notice(format!(
                     "{} does not open ({error}); making a new host key",
                     kept.display()
                 ));
-                fs::rename(&kept, &aside).at("move", &kept)?;
+                credential::set_aside(&kept)?;
             }
             if !has_tpm {
                 let drop_in = service.drop_in();
@@ -97,9 +109,7 @@ pub fn protect_host_key(service: &Service, has_tpm: bool) -> Result<Option<Publi
     );
     files::put(service.drop_in(), drop_in.as_bytes(), 0o644, 0)?;
     output(service.as_its_user("ln")?.arg("-sfT").arg(&kept).arg(credential::path_for(&plain)))?;
-    if plain.exists() {
-        output(&mut shred(service.as_its_user("shred")?, &plain))?;
-    }
+    destroy(&plain, |program| service.as_its_user(program))?;
     Ok(Some(public))
 }
 
@@ -111,7 +121,16 @@ fn plain_or_new(service: &Service, plain: &Path) -> Result<Zeroizing<Vec<u8>>> {
     Ok(read.at("read", plain)?.stdout.into())
 }
 
-fn shred(mut command: Command, path: &Path) -> Command {
-    command.args(["--iterations=1", "--remove"]).arg(path);
-    command
+/// A file that has another name is somebody's backup, so only this name goes.
+fn destroy(path: &Path, command: impl Fn(&str) -> Result<Command>) -> Result<()> {
+    let Some(file) = donjon_home::if_present(path.symlink_metadata()).at("read", path)? else {
+        return Ok(());
+    };
+    if file.is_file() && file.nlink() == 1 {
+        output(command("shred")?.args(["--iterations=1", "--remove"]).arg(path))?;
+    } else {
+        output(command("unlink")?.arg(path))?;
+        notice(format!("{} was a link; the file's other name still holds the key", path.display()));
+    }
+    Ok(())
 }

@@ -1,13 +1,15 @@
 //! Makes a change in one replica, and carries it to the rest.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc;
 
+use donjon_protocol::cluster::Item;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Name;
 use donjon_protocol::session::Request;
 
 use super::history::Subject;
-use super::{Cluster, Owner, Visit};
+use super::{Cluster, HEAD_START, Owner, Visit};
 use crate::{Enclave, Error, Opening, Result, Session};
 
 /// A session with `name`, or if it is a replica that does not answer, with another that does.
@@ -29,7 +31,8 @@ pub fn any_replica(owner: &dyn Owner, name: &Name) -> Result<Session> {
 }
 
 /// Has `work` change one enclave, and carries the change to its replicas, if it has any. `work` is
-/// given the name of another replica if that one is down.
+/// given the name of another replica if that one is down. Other commands wait for it, so its
+/// sessions with replicas must be [`Enclave::impatient`].
 pub fn change<T, E: From<Error>>(
     owner: &dyn Owner,
     name: &Name,
@@ -61,6 +64,44 @@ pub fn spread(owner: &dyn Owner, name: &Name) -> Result<()> {
 
 /// Goes to all replicas at once, since any one of their hosts may be what the owner fears.
 pub fn revoke(owner: &dyn Owner, name: &Name, caller: &Name) -> Result<()> {
+    let (was_held, (running, ended)) = (&AtomicBool::new(false), mpsc::channel::<()>());
+    let roster = super::replicas(owner, name)?;
+    // Another command may hold the cluster's lock, and be waiting for one replica's host. What
+    // fails here is tried again under the lock, and reported there.
+    std::thread::scope(|scope| {
+        for (id, member) in roster.iter().flat_map(|it| it.members.iter().map(|m| (it.cluster, m)))
+        {
+            let (enclave, running) = (owner.enclave(&member.name), running.clone());
+            scope.spawn(move || {
+                if let Ok(mut visit) = enclave.and_then(Visit::open)
+                    && visit.shown_roster().is_some_and(|it| it.cluster == id)
+                {
+                    let _ = shut_out(&mut visit, caller, was_held);
+                }
+                drop(running);
+            });
+        }
+        drop(running);
+        let _ = ended.recv_timeout(HEAD_START);
+        revoke_and_record(owner, name, caller, was_held)
+    })
+}
+
+fn shut_out(visit: &mut Visit, caller: &Name, was_held: &AtomicBool) -> Result<()> {
+    if !visit.session.grants()?.iter().any(|grant| grant.caller == *caller) {
+        return Ok(());
+    }
+    was_held.store(true, Relaxed);
+    visit.session.command(Request::Revoke(caller.clone()))?;
+    visit.confirm()
+}
+
+fn revoke_and_record(
+    owner: &dyn Owner,
+    name: &Name,
+    caller: &Name,
+    is_known: &AtomicBool,
+) -> Result<()> {
     let mut cluster = Cluster::of_replica(owner, name)?;
     if cluster.is_none() {
         let mut enclave = owner.enclave(name)?;
@@ -73,32 +114,41 @@ pub fn revoke(owner: &dyn Owner, name: &Name, caller: &Name) -> Result<()> {
             return revoked.and(confirmed).map(drop);
         }
     }
-    cluster.map_or(Ok(()), |cluster| revoke_everywhere(cluster, caller))
+    cluster.map_or(Ok(()), |cluster| revoke_everywhere(cluster, caller, is_known))
 }
 
-fn revoke_everywhere(mut cluster: Cluster, caller: &Name) -> Result<()> {
+fn revoke_everywhere(mut cluster: Cluster, caller: &Name, is_known: &AtomicBool) -> Result<()> {
     let subject = Subject::Grant(caller.clone());
-    let is_known = AtomicBool::new(cluster.file.ledger.history.get(&subject).is_some());
+    is_known.fetch_or(cluster.file.ledger.history.get(&subject).is_some(), Relaxed);
     cluster.file.ledger.history.record(subject.clone(), None);
     // A full disk here must not keep the revocation from the replicas. A later save reports it.
     let _ = cluster.save();
     cluster.reach(&|visit| {
         let kept = visit.kept.as_ref().and_then(|it| it.ledger.history.get(&subject));
-        let is_held = visit.session.grants()?.iter().any(|grant| grant.caller == *caller);
-        is_known.fetch_or(is_held || kept.is_some(), Relaxed);
-        if is_held {
-            visit.session.command(Request::Revoke(caller.clone()))?;
-            visit.confirm()?;
-        }
-        Ok(())
+        is_known.fetch_or(kept.is_some(), Relaxed);
+        shut_out(visit, caller, is_known)
     })?;
-    let is_mistaken = !is_known.into_inner() && cluster.absent.is_empty();
+    let is_mistaken = !is_known.load(Relaxed) && cluster.absent.is_empty();
     match is_mistaken {
         true => cluster.file.ledger.history.forget(&subject),
         // It also replaces the grants that have only now been heard of.
         false => cluster.file.ledger.history.record(subject, None),
     }
-    cluster.finish()?.into_result("the revocation")?;
+    let mut report = cluster.finish()?;
+    for visit in &mut cluster.visits {
+        let name = visit.name().clone();
+        if let Some(error) = report.missed.get(&name)
+            && !visit.holds.contains_key(&Item::Grant(caller.clone()))
+            && visit.confirm().is_ok()
+        {
+            cluster.owner.notice(&format!(
+                "`{name}` refuses `{caller}` too, but is behind in the rest until \
+                 `donjon sync {name}`: {error}"
+            ));
+            report.missed.remove(&name);
+        }
+    }
+    report.into_result("the revocation")?;
     if is_mistaken {
         let advice = "`donjon grants` lists them";
         return Err(

@@ -1,19 +1,16 @@
 //! Who joins a cluster, and who leaves it.
 
 use std::sync::mpsc;
-use std::time::Duration;
 
 use donjon_protocol::cluster::{Item, MAX_MEMBERS, Member, Roster};
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::identity::Name;
+use donjon_protocol::session::Request;
 
 use super::history::{PRESENT, Subject};
 use super::ledger::{Ledger, Wanted, subject_of, versions};
-use super::{Cluster, Owner, Report, Visit};
+use super::{Cluster, HEAD_START, Owner, Report, Visit};
 use crate::{Error, Result, local_token};
-
-/// How long an enclave that is expelled is waited for.
-const HEAD_START: Duration = Duration::from_secs(3);
 
 /// Adds `name` to the cluster of `host`, which is founded if need be. `reached_at` is what the owner
 /// called the host.
@@ -151,10 +148,18 @@ pub fn expect_backup(owner: &dyn Owner, name: &Name) -> Result<()> {
     cluster.save()
 }
 
+pub struct Expulsion {
+    /// On the members that stay.
+    pub report: Report,
+    /// Whether it was reached as a replica, and has had its callers' grants revoked.
+    pub refuses_callers: bool,
+}
+
 /// The others shut it out at once, and it is told so if it can be reached. Gives `None` if it is in
 /// no cluster.
-pub fn expel(owner: &dyn Owner, name: &Name) -> Result<Option<Report>> {
+pub fn expel(owner: &dyn Owner, name: &Name) -> Result<Option<Expulsion>> {
     let Some(mut cluster) = Cluster::of(owner, name)? else { return Ok(None) };
+    let holds_keys = cluster.file.ledger.holds_keys();
     cluster.file.ledger.strike(name);
     cluster.save()?;
     // It goes first. Dropped by one node before the rest, it would tell them of that loss, and
@@ -177,8 +182,26 @@ pub fn expel(owner: &dyn Owner, name: &Name) -> Result<Option<Report>> {
     // Each has just been given a roster of its own, which this one must outrank.
     cluster.file.ledger.strike(name);
     let report = cluster.finish()?;
-    let _ = heard.recv_timeout(HEAD_START);
-    Ok(Some(report))
+    // The last member is the store itself, which only stops being a cluster.
+    let has_successor = holds_keys && report.members > 0;
+    drop(cluster);
+    let leaver = leaver.or_else(|_| heard.recv_timeout(HEAD_START)).into_iter().flatten().next();
+    let was_member = |visit: &Visit| {
+        let shown = visit.shown_roster();
+        shown.is_some_and(|it| it.cluster == ledger.roster.cluster && it.member(name).is_some())
+    };
+    let leaver = leaver.filter(|visit| has_successor && was_member(visit));
+    let refuses_callers = leaver.is_some_and(|mut visit| revoke_callers(&mut visit).is_ok());
+    Ok(Some(Expulsion { report, refuses_callers }))
+}
+
+/// No later revocation reaches it, so the cluster's tokens must not work there.
+fn revoke_callers(visit: &mut Visit) -> Result<()> {
+    let callers = visit.session.grants()?.into_iter().map(|grant| grant.caller);
+    for caller in callers.filter(|it| it.as_str() != local_token::CALLER) {
+        visit.session.command(Request::Revoke(caller))?;
+    }
+    visit.confirm()
 }
 
 /// The member may know of other expulsions, which the new roster must not undo.

@@ -13,6 +13,7 @@ mod sync;
 mod visit;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use donjon_home::{At, Home, Lock};
 use donjon_protocol::cluster::Roster;
@@ -23,12 +24,15 @@ use donjon_protocol::sites::Reach;
 
 pub use change::{any_replica, change, revoke, spread};
 use file::LedgerFile;
-pub use membership::{expect_backup, expel, join};
+pub use membership::{Expulsion, expect_backup, expel, join};
 pub use sync::{Report, sync};
 use visit::Visit;
 
 use crate::record::{load_roster, roster_path};
 use crate::{Enclave, Error, Result, Session};
+
+/// How long what is urgent waits for a member, before it goes on without it.
+const HEAD_START: Duration = Duration::from_secs(3);
 
 /// The program through which the owner acts.
 pub trait Owner {
@@ -50,6 +54,11 @@ pub fn roster(owner: &dyn Owner, name: &Name) -> Result<Option<Roster>> {
     let Some((_, known)) = known_roster(owner, name)? else { return Ok(None) };
     let roster = LedgerFile::load(owner.home(), &known)?.ledger.roster;
     Ok(roster.member(name).is_some().then_some(roster))
+}
+
+/// [`roster`], if its members are replicas and not nodes.
+pub fn replicas(owner: &dyn Owner, name: &Name) -> Result<Option<Roster>> {
+    Ok(roster(owner, name)?.filter(|it| it.members.iter().all(|it| it.credentials.node.is_none())))
 }
 
 fn known_roster(owner: &dyn Owner, name: &Name) -> Result<Option<(Secret, Roster)>> {

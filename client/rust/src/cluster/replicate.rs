@@ -27,10 +27,35 @@ impl Cluster<'_> {
         // The ledger goes first, so that what is then delivered is never taken for a new change.
         let ready = self.hand_out_ledger();
         if self.file.ledger.holds_keys() {
+            for index in (0..self.visits.len()).filter(|index| !ready.contains(index)) {
+                self.revoke_outdated(index);
+            }
             self.deliver_all(&ready);
             self.hand_out_ledger();
         }
         Ok(())
+    }
+
+    /// For a replica that cannot keep the ledger. A revocation needs no room on its disk.
+    fn revoke_outdated(&mut self, index: usize) {
+        let wanted = self.file.ledger.wanted();
+        let outdated = self.visits[index].holds.iter().filter(|(item, held)| {
+            matches!(item, Item::Grant(_)) && self.target(&wanted, item, Some(held)) != Some(**held)
+        });
+        let outdated =
+            Vec::from_iter(outdated.map(|(item, held)| (subject_of(item, held), item.clone())));
+        let (visit, file) = (&mut self.visits[index], &mut self.file);
+        for (subject, item) in outdated {
+            let (removed, meant) = (visit.remove(&item), file.ledger.history.value(&subject));
+            if visit.check(removed).is_some()
+                && let Some(kept) = &visit.kept
+                && !file.newcomers.contains(visit.name())
+            {
+                // Its old ledger shows this as a change of its own, which must not end a newer grant.
+                file.ledger.record_changes(kept, &visit.holds);
+                file.ledger.history.record(subject, meant);
+            }
+        }
     }
 
     /// Gives the indices of the visits that have it.

@@ -2,22 +2,47 @@
 
 use std::path::PathBuf;
 
-use donjon_home::reserve;
+use donjon_home::{At, reserve};
 use donjon_protocol::encoding::Stored;
+use donjon_protocol::fault::FaultKind;
 use donjon_protocol::grant::Grant;
 use donjon_protocol::identity::Name;
-use donjon_protocol::session::Request;
+use donjon_protocol::session::{Request, Status};
+use donjon_protocol::state::Mark;
 use minicbor::{Decode, Encode};
 
 use super::Enclave;
 use crate::record::roster_path;
-use crate::{Result, Session};
+use crate::{Error, Result, Session};
 
-#[derive(PartialEq, Encode, Decode)]
-struct KnownGrants(#[n(0)] Vec<Grant>);
+/// A store forgets a mark after this many boots, each of which writes its root.
+const BOOTS_REMEMBERED: u64 = 256;
+
+#[derive(Encode, Decode)]
+struct KnownGrants {
+    #[n(0)]
+    grants: Vec<Grant>,
+    /// They were fetched after this mark.
+    #[n(1)]
+    at: Mark,
+}
 
 impl Stored for KnownGrants {
     const FORMAT: &'static str = "known grants";
+}
+
+/// The callers that a backup had grants for, and that its owner should hear of.
+#[derive(Clone, Default)]
+pub struct Restoration {
+    /// Their grants had been revoked or changed since, and are so again.
+    pub undone: Vec<Name>,
+    /// There was no list to compare their grants with.
+    pub unchecked: Vec<Name>,
+}
+
+/// Grants are in the store's root, so they change only when that is written.
+fn has_same_root(one: &Mark, other: &Mark) -> bool {
+    (one.store, one.boot, one.version) == (other.store, other.boot, other.version)
 }
 
 impl Enclave {
@@ -25,30 +50,84 @@ impl Enclave {
         self.home.enclave(&self.name).join("grants")
     }
 
-    pub(super) fn note_grants(&self, session: &mut Session) -> Result<()> {
-        let (path, now) = (self.known_grants_path(), KnownGrants(session.grants()?));
-        if reserve::load(&path)?.as_ref() != Some(&now) {
-            reserve::save(&donjon_home::lock_marks(&self.home)?, &path, &now)?;
-        }
-        Ok(())
+    /// While this file exists, the state may hold grants that the list has to take away.
+    fn restoring_path(&self) -> PathBuf {
+        self.home.enclave(&self.name).join("restoring")
     }
 
-    /// For state that was just restored: revokes or replaces each grant that is not as this
-    /// machine last saw it, and names those callers. A replica catches up from its cluster instead.
-    pub fn reapply_grants(&self, session: &mut Session) -> Result<Vec<Name>> {
-        let known = reserve::load(&self.known_grants_path())?;
-        let is_replica = roster_path(&self.home, &self.name).exists();
-        let (Some(KnownGrants(known)), false) = (known, is_replica) else { return Ok(Vec::new()) };
+    /// Brings the list up to the mark in `status`. Gives `false` if that mark has been overtaken.
+    pub(super) fn note_grants(&self, session: &mut Session, status: &Status) -> Result<bool> {
+        let Status::Open { mark: Some(mark), .. } = status else { return Ok(true) };
+        let path = self.known_grants_path();
+        if reserve::load(&path)?.is_some_and(|it: KnownGrants| has_same_root(&it.at, mark)) {
+            return Ok(true);
+        }
+        let now = KnownGrants { grants: session.grants()?, at: mark.clone() };
+        // The host can hold that answer back while another command revokes.
+        let lock = donjon_home::lock_marks(&self.home)?;
+        match self.mark()? {
+            _ if self.restoring_path().exists() => {}
+            Some(newest) if has_same_root(&newest, mark) => reserve::save(&lock, &path, &now)?,
+            Some(_) => return Ok(false),
+            // The enclave has been removed meanwhile.
+            None => {}
+        }
+        Ok(true)
+    }
+
+    /// Before a backup's mark is kept, after which nothing else tells that it is a backup.
+    pub(super) fn begin_restoring(&self) -> Result<()> {
+        Ok(donjon_home::replace(&self.restoring_path(), &[])?)
+    }
+
+    /// Completes a restore, whichever command began it.
+    pub(super) fn finish_restoring(&mut self, session: &mut Session) -> Result<()> {
+        let path = self.restoring_path();
+        if !path.exists() {
+            return Ok(());
+        }
+        // A replica catches up from its cluster instead. Nodes share no grants.
+        let is_replica = roster_path(&self.home, &self.name).exists()
+            && !session.attested().identity.kind.runs_code();
+        match reserve::load::<KnownGrants>(&self.known_grants_path())? {
+            _ if is_replica => {}
+            // Another of the owner's machines may have changed them since the list was made.
+            Some(known) if self.has_reached(session, &known.at)? => {}
+            Some(known) => self.reapply(session, known)?,
+            None => {
+                let callers = session.grants()?.into_iter().map(|grant| grant.caller);
+                self.restoration.unchecked = callers.collect();
+            }
+        }
+        self.confirm(session, false)?;
+        donjon_home::if_present(std::fs::remove_file(&path)).at("remove", path)?;
+        self.confirm(session, false).map(drop)
+    }
+
+    fn has_reached(&self, session: &mut Session, mark: &Mark) -> Result<bool> {
+        match self.ask_status(session, Some(mark.clone()), false) {
+            Err(Error::Enclave(fault)) if fault.kind == FaultKind::State => Ok(false),
+            other => other.map(|_| true),
+        }
+    }
+
+    /// Revokes or replaces each grant that is not as this machine last saw it.
+    fn reapply(&mut self, session: &mut Session, known: KnownGrants) -> Result<()> {
+        let KnownGrants { grants: known, at } = known;
+        // A list that may be the older of the two gives nothing back.
+        let is_newer = self.mark()?.is_some_and(|state| {
+            state.store == at.store && state.version < at.version + BOOTS_REMEMBERED
+        });
         let stale = session.grants()?.into_iter().filter(|grant| !known.contains(grant));
         let callers: Vec<_> = stale.map(|grant| grant.caller).collect();
         // All go first, since a key may since have passed from one caller to another.
         for caller in &callers {
             session.command(Request::Revoke(caller.clone()))?;
+            self.restoration.undone.push(caller.clone());
         }
-        for grant in known.into_iter().filter(|grant| callers.contains(&grant.caller)) {
+        for grant in known.into_iter().filter(|grant| is_newer && callers.contains(&grant.caller)) {
             session.command(Request::Grant(grant))?;
         }
-        self.confirm(session, false)?;
-        Ok(callers)
+        Ok(())
     }
 }

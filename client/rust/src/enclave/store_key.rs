@@ -45,8 +45,21 @@ impl Enclave {
             return Ok(Unlocking { current: None, fresh, seen });
         }
         self.check_origin(session, salt, opening)?;
+        let here = protection(session);
+        let is_exposed = salt.is_some_and(|salt| match Protection::of(&salt) {
+            Some(origin) => origin > here,
+            None if opening == Opening::Restore(Some(MadeOn::Simulated)) => false,
+            None => here == Protection::Simulated && self.may_expose(),
+        });
+        if is_exposed {
+            exposure::record(&self.home, &self.name)?;
+        }
         let derive = |salt| StoreKey::derive(&self.key, &self.name, salt);
         Ok(Unlocking { current: salt.map(|it| derive(it).key), fresh: derive(fresh_salt), seen })
+    }
+
+    fn may_expose(&self) -> bool {
+        self.exposes_secrets || exposure::is_allowed(&self.home, &self.name)
     }
 
     /// Fails unless the enclave in `session` may have the store under `salt`, or a new one.
@@ -92,7 +105,7 @@ impl Enclave {
                  or none"
             )));
         }
-        if origin > here && !exposure::has_happened(&self.home, name) {
+        if origin > here && !self.may_expose() {
             return Err(Error::Untrusted(format!(
                 "the state was made {made}, and `{name}` runs {runs}, where the host could read \
                  it; if you mean that, run `donjon unlock {name} --expose-secrets`"

@@ -6,7 +6,7 @@ use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::session::{Answer, Request, Status};
 use donjon_protocol::state::Mark;
 
-use super::Enclave;
+use super::{Enclave, unless_full};
 use crate::{Error, Result, Session};
 
 const MARK: &str = "mark";
@@ -28,7 +28,8 @@ impl Enclave {
         }
     }
 
-    /// Keeps the mark that comes with the status. On a full disk, the one that was `seen` stays.
+    /// Keeps the mark that comes with the status, and the grants as of then. On a full disk, the
+    /// one that was `seen` stays.
     pub(super) fn status(
         &self,
         session: &mut Session,
@@ -36,7 +37,9 @@ impl Enclave {
         booted: bool,
     ) -> Result<Status> {
         let may_stay = seen.is_some();
-        self.witness(session, seen, booted, may_stay)
+        let status = self.witness(session, seen, booted, may_stay)?;
+        unless_full(self.note_grants(session, &status).map(drop))?;
+        Ok(status)
     }
 
     fn witness(
@@ -88,15 +91,18 @@ impl Enclave {
 
     /// [`Enclave::remember`] after a change that must not be rolled back unnoticed.
     pub fn confirm(&self, session: &mut Session, booted: bool) -> Result<Vec<u64>> {
-        match self.witness(session, self.mark()?, booted, false)? {
-            Status::Open { deployments, mark: Some(_), .. } => {
-                self.note_grants(session).map(|()| deployments)
+        loop {
+            let status = self.witness(session, self.mark()?, booted, false)?;
+            let Status::Open { deployments, mark: Some(_), .. } = &status else {
+                return Err(Fault::host(
+                    "the change is made, but the host takes no more writes, so it could undo this \
+                     change unnoticed; repeat the command once it does",
+                )
+                .into());
+            };
+            if self.note_grants(session, &status)? {
+                return Ok(deployments.clone());
             }
-            _ => Err(Fault::host(
-                "the change is made, but the host takes no more writes, so it could undo this \
-                 change unnoticed; repeat the command once it does",
-            )
-            .into()),
         }
     }
 

@@ -182,7 +182,7 @@ fn a_restored_owner_learns_who_has_joined_and_who_was_expelled() {
     owner.line("key gen later --type p256 --in a").ok();
     owner.line("revoke a nginx").ok();
     assert_eq!(["a", "b", "d"].map(|name| holdings(owner, name)), ["local later web"; 3]);
-    assert_eq!(holdings(owner, "c"), "local nginx");
+    assert_eq!(holdings(owner, "c"), "local");
     owner.line("cluster c").fails(1, "in no cluster");
 }
 
@@ -229,7 +229,7 @@ fn a_lost_ledger_is_rebuilt_from_the_members() {
     owner.line("key gen new --type p256 --in b").ok();
     assert_eq!(owner.members("a"), ["a", "b"]);
     let held = ["a", "b", "c"].map(|name| holdings(&owner, name));
-    assert_eq!(held, ["local stays new web", "local stays new web", "local stays web"]);
+    assert_eq!(held, ["local stays new web", "local stays new web", "local web"]);
 }
 
 #[test]

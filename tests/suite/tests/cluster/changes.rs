@@ -1,12 +1,13 @@
 //! The owner's changes reach every replica, or say that they did not.
 
 use std::collections::BTreeSet;
-use std::fs;
+use std::fs::{self, File};
 
-use donjon_client::Session;
+use donjon_client::record::Trust;
+use donjon_client::{Caller, Session};
 use donjon_protocol::cluster::{ClusterAnswer, ClusterRequest, Item};
 use donjon_protocol::keys::KeyType;
-use donjon_tests::{eventually, signal};
+use donjon_tests::{SmallDisk, eventually, signal};
 
 use crate::failover::caller;
 use crate::farm::{Farm, NAMES, Owner};
@@ -103,7 +104,7 @@ fn a_key_travels_sealed_and_only_by_the_owners_hand() {
     let parcel = export(&mut farm.session_with("a"), "later").unwrap();
     import(&mut farm.session_with("b"), "later", &parcel).unwrap();
     assert!(import(&mut farm.session_with("c"), "later", &parcel).unwrap_err().is_refusal());
-    assert_eq!(holdings(&farm, "c"), "admin web");
+    assert_eq!(holdings(&farm, "c"), "web");
 }
 
 #[test]
@@ -200,4 +201,67 @@ fn a_replica_that_stalls_keeps_no_revocation_from_the_others() {
         revoking.join().unwrap().ok();
     });
     assert_eq!(holdings(&owner, "a"), "local web");
+}
+
+#[test]
+fn a_revocation_does_not_wait_for_the_command_that_holds_the_ledger() {
+    let owner = pair();
+    owner.line("grant a nginx --allow sign:* --out token").ok();
+    let lock =
+        File::open(owner.home().join(format!("clusters/{}.lock", owner.roster("a").cluster)));
+    let lock = lock.unwrap();
+    std::thread::scope(|scope| {
+        lock.lock().unwrap();
+        let revoking = scope.spawn(|| owner.line("revoke a nginx"));
+        let is_revoked = || ["a", "b"].map(|name| holdings(&owner, name)) == ["local web"; 2];
+        eventually("both revoke", || is_revoked().then_some(()));
+        drop(lock);
+        revoking.join().unwrap().ok();
+    });
+}
+
+#[test]
+fn a_replica_with_a_full_disk_loses_the_grants_that_it_should_not_have() {
+    let owner = Owner::default();
+    let Some(disk) = SmallDisk::mount(owner.home().join("enclaves/b/sealed"), "16m") else {
+        return;
+    };
+    owner.line("start keys --name a").ok();
+    owner.line("start keys --name b --join a").ok();
+    for caller in ["missed", "replaced", "reached"] {
+        owner.line(&format!("grant a {caller} --allow sign:* --out token")).ok();
+    }
+    without(&owner, "b", || {
+        owner.line("revoke a missed").fails(1, "missed 1");
+        owner.line("grant a replaced --allow sign:web --out token").fails(1, "missed 1");
+    });
+    disk.fill();
+    owner.line("sync a").fails(1, "missed 1");
+    assert_eq!(holdings(&owner, "b"), "local reached");
+    owner.line("revoke a reached").fails(0, "`b` refuses `reached` too");
+    assert_eq!(holdings(&owner, "b"), "local");
+
+    disk.free();
+    owner.line("sync a").ok();
+    assert_eq!(["a", "b"].map(|name| holdings(&owner, name)), ["local replaced"; 2]);
+}
+
+#[test]
+fn an_expelled_replica_refuses_the_clusters_callers_and_they_go_elsewhere() {
+    let owner = pair();
+    owner.line("grant a nginx --allow sign:* --out token").ok();
+    let token = fs::read_to_string(owner.path("token")).unwrap();
+    let trust = Trust { policy: None, simulated_host: Some(owner.host_key().parse().unwrap()) };
+    let callers = [(); 8].map(|()| {
+        let caller = Caller::with_token(&token).unwrap().trusting(trust.clone());
+        let caller = caller.at(&owner.path("home/enclaves/a/callers/socket"));
+        caller.connect().unwrap();
+        caller
+    });
+    owner.line("expel b").fails(0, "refuses the cluster's callers");
+    assert_eq!(holdings(&owner, "b"), "local web");
+    callers.iter().for_each(|it| assert_eq!(it.connect().unwrap().keys().unwrap().len(), 1));
+
+    owner.line("expel a").fails(0, "still has its grants");
+    assert_eq!(holdings(&owner, "a"), "local nginx web");
 }

@@ -67,3 +67,20 @@ fn grants_and_keys_that_the_rust_client_changes_reach_every_replica() {
     owner.line("key sign new web.pub --in a --out signature").ok();
     owner.line("key sign mute web.pub --in a --out signature").fails(3, "does not let it sign");
 }
+
+#[test]
+fn a_clients_change_is_made_in_another_replica_if_its_own_is_down() {
+    const ROLE: &str = "DONJON_TEST_AS_PROGRAM";
+    if let Some(donjon) = std::env::var_os(ROLE) {
+        let mut client = Options::as_owner("b").connect().unwrap();
+        Outcome::of(Command::new(donjon).args(["stop", "b"]), b"").ok();
+        let missed = client.generate_key("new", KeyType::P256).unwrap_err();
+        return assert!(missed.to_string().contains("missed 1 of the members"), "{missed}");
+    }
+    let owner = pair();
+    let mut program = Command::new(std::env::current_exe().unwrap());
+    program.args(["--exact", std::thread::current().name().unwrap()]);
+    program.env(ROLE, owner.command(&["stop"]).get_program()).env("DONJON_HOME", owner.home());
+    Outcome::of(&mut program, b"").ok();
+    assert_eq!(holdings(&owner, "a"), "local new web");
+}

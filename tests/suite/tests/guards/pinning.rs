@@ -141,3 +141,15 @@ fn a_pinned_enclave_resumes_without_the_cache_or_what_its_bundle_was_made_from()
     owner.line("start lua --name there").ok();
     assert_eq!(owner.line("call there get").json(), "kept");
 }
+
+#[test]
+fn a_pinned_enclave_that_has_state_starts_even_if_its_bundle_cannot_be_kept() {
+    let owner = Machine::default();
+    owner.file("one.lua", "return { get = function() return 1 end }");
+    owner.line("start lua --name one --pin one.lua").ok();
+    owner.line("stop one").ok();
+    fs::remove_dir_all(owner.home().join("enclaves/one/pinned")).unwrap();
+    owner.file("home/enclaves/one/pinned", "in the way");
+    owner.line("start lua --name one").fails(0, "cannot keep the pinned bundle");
+    assert_eq!(owner.line("call one get").json(), 1);
+}

@@ -103,3 +103,32 @@ fn the_exported_key_brings_the_store_back_after_the_tpm_is_lost() {
     system.sh(RESTART_STORE).ok();
     assert_signs(&system, "www-data");
 }
+
+#[test]
+fn no_credential_and_no_backup_of_the_owners_key_is_destroyed() {
+    let Some(system) = system() else { return };
+    new_tpm(&system);
+    system.sh(INSTALL).ok();
+    system.sh("donjon system export-owner-key > real; echo secret > passphrase").ok();
+    let exported = || system.sh("donjon system export-owner-key | cmp - real").ok();
+
+    // As 0.1.0 does, which finds no key.
+    system.sh(&format!("openssl genpkey -algorithm ed25519 -out {OWNER}/owner.pem")).ok();
+    for command in ["system install", "passphrase --new passphrase", "system export-owner-key"] {
+        system.sh(&format!("donjon {command}")).fails(1, "hold different owner's keys");
+    }
+    system.sh(&format!("rm {OWNER}/owner.pem")).ok();
+    exported();
+
+    for link in ["ln", "ln -s"] {
+        let linked = format!("cp real {OWNER}/backup; {link} {OWNER}/backup {OWNER}/owner.pem");
+        system.sh(&format!("{linked}; donjon system install")).fails(0, "was a link");
+        system.sh(&format!("cmp real {OWNER}/backup && test ! -e {OWNER}/owner.pem")).ok();
+    }
+
+    system.sh(&format!("cp {OWNER}/owner.pem.cred earlier; cp real {OWNER}/owner.pem")).ok();
+    new_tpm(&system);
+    system.sh("donjon system install").fails(0, "is kept as");
+    system.sh(&format!("cmp earlier {OWNER}/owner.pem.cred.old1")).ok();
+    exported();
+}
