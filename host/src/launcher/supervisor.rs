@@ -66,7 +66,9 @@ impl Supervisor {
             let (instance, since) = (self.instance(), Instant::now());
             let ending = instance.wait();
             if let Some(why) = instance.unsaved() {
-                eprintln!("donjon: {name} has ended without storing its last changes: {why}");
+                crate::log(format_args!(
+                    "donjon: {name} has ended without storing its last changes: {why}"
+                ));
             }
             if self.state.lock().stopping {
                 return;

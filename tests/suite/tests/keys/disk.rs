@@ -34,7 +34,10 @@ fn a_full_disk_stops_no_signature_no_restart_and_no_command_that_reads() {
         store.machine.line(line).ok();
     }
 
-    store.sh("donjon stop keys").ok();
+    // It says so if the last entries of the audit log have not fitted.
+    let stop = store.machine.line("stop keys");
+    assert!(stop.status == 0 || stop.stderr.contains("No space left"), "{stop:?}");
+    assert_eq!(store.machine.standing("keys")["state"], "stopped");
     disk.fill();
     store.sh("donjon key sign web message --out signature").ok();
     let launcher = launcher_of(store.machine.pid("keys"));
