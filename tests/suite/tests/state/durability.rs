@@ -118,7 +118,9 @@ fn a_full_disk_is_reported_loses_nothing_and_is_recovered_from() {
     let refused = write_until_refused(4);
     let grant = ["late", "--allow", "logs:*", "--out", &app.path("token")];
     app.order("grant", &grant).ok();
-    app.order("deploy", &["--env", "A=b"]).fails(1, "No space left");
+    // Something small would fit the room that the data folder keeps back.
+    let large = app.file("large", vec![1; 2 << 20]);
+    app.order("deploy", &["--file", &large]).fails(1, "No space left");
     disk.free();
     assert_eq!(write(refused), true, "the same boot goes on once there is space");
 
