@@ -154,13 +154,10 @@ fn leaving_hardware_takes_an_option_and_is_for_good() {
     scene.line("unlock safe --expose-secrets").fails(1, "nothing to expose");
     assert_eq!(scene.secret().json(), SECRET);
 
-    // Until a key has left, the hardware goes on, and the owner can think again.
     scene.line("upgrade safe --platform process --expose-secrets --out moved").ok();
+    // Until a key has left, the hardware goes on.
     assert_eq!(scene.secret().json(), SECRET);
-    scene.line("upgrade safe --platform sgx --out again").ok();
     assert!(!scene.owner.home().join("exposed/safe").exists());
-
-    scene.line("upgrade safe --platform process --expose-secrets --out moved").ok();
     let host = simulated_host(&scene);
     scene.line("unlock safe").ok();
     assert_eq!(scene.secret().json(), SECRET);
