@@ -289,3 +289,19 @@ fn a_flood_pushes_no_other_callers_entries_out_of_the_audit_log() {
     assert_eq!(quiet, (2999..60_000).step_by(3000).collect::<Vec<_>>());
     assert!(!events.iter().any(|it| it.allowed && it.target == "*"), "a use is not named");
 }
+
+#[test]
+fn the_records_of_an_extension_count_together_or_not_at_all() {
+    let (disk, store) = Disk::with(&["one"]);
+    let mut extension = store.extend(JOURNAL).unwrap();
+    extension.push(&store, "two").unwrap();
+    disk.denies_write.store(true, SeqCst);
+    extension.push(&store, &"refused".repeat(SECTOR)).unwrap_err();
+    extension.push(&store, "three").unwrap();
+    set(&store, "another change").unwrap();
+    assert_eq!(records(&disk.open().unwrap()), ["one"]);
+
+    extension.commit(&store).unwrap();
+    append(&store, "four");
+    assert_eq!(records(&disk.open().unwrap()), ["one", "two", "three", "four"]);
+}
