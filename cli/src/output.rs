@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use donjon_home::At;
+use tempfile::NamedTempFile;
 
 use crate::Usage;
 
@@ -23,23 +24,23 @@ pub struct Output<'a> {
 impl<'a> Output<'a> {
     /// What is there stays until there is something to write. Only its user can read a new file.
     pub fn open(path: &'a Path) -> Result<Self> {
-        Self::with_mode(path, 0o600)
+        spare_private_key(path).and_then(|()| Self::with_mode(path, 0o600))
     }
 
     /// A new file gets the mode that the umask gives it.
     pub fn for_public(path: &'a Path) -> Result<Self> {
-        Self::with_mode(path, 0o666)
+        spare_private_key(path).and_then(|()| Self::with_mode(path, 0o666))
     }
 
     /// Only its user can read what is written, whatever was there.
     pub fn for_secret(path: &'a Path) -> Result<Self> {
-        let mut output = Self::open(path)?;
+        let mut output = Self::with_mode(path, 0o600)?;
         let is_stream = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc"];
         let is_stream = is_stream.iter().any(|it| path.starts_with(it));
         if !is_stream && output.file.metadata().at("write", path)?.is_file() {
             let real = path.canonicalize().at("write", path)?;
             let folder = real.parent().unwrap_or(&real);
-            tempfile::NamedTempFile::new_in(folder).at("write in", folder)?;
+            NamedTempFile::new_in(folder).at("write in", folder)?;
             output.replaced = Some(real);
         }
         Ok(output)
@@ -51,11 +52,26 @@ impl<'a> Output<'a> {
         Ok(Self { path, file: file.at("write", path)?, is_new, replaced: None })
     }
 
-    pub fn write(mut self, bytes: impl AsRef<[u8]>) -> Result<()> {
-        let (bytes, path) = (bytes.as_ref(), self.path);
+    pub fn write(self, bytes: impl AsRef<[u8]>) -> Result<()> {
+        self.write_after(bytes.as_ref(), || Ok(()))
+    }
+
+    /// A secret is on the disk before `change` is made, and takes the file's place only after it.
+    pub fn write_after(mut self, bytes: &[u8], change: impl FnOnce() -> Result<()>) -> Result<()> {
+        let path = self.path;
         match &self.replaced {
-            Some(real) => donjon_home::replace(real, bytes)?,
+            Some(real) => {
+                let folder = real.parent().unwrap_or(real);
+                let mut draft = NamedTempFile::new_in(folder).at("write in", folder)?;
+                draft
+                    .write_all(bytes)
+                    .and_then(|()| draft.as_file().sync_data())
+                    .at("write", path)?;
+                change()?;
+                draft.persist(real).at("write", path)?;
+            }
             None => {
+                change()?;
                 if self.file.metadata().is_ok_and(|it| it.is_file()) {
                     self.file.set_len(0).at("write", path)?;
                 }
@@ -73,6 +89,21 @@ impl Drop for Output<'_> {
             let _ = fs::remove_file(self.path);
         }
     }
+}
+
+pub fn is_private_key(bytes: &[u8]) -> bool {
+    const END_OF_LABEL: &[u8] = b"PRIVATE KEY-----";
+    bytes.windows(END_OF_LABEL.len()).any(|it| it == END_OF_LABEL)
+}
+
+/// Fails if the file holds a private key, which a slip of the hand must not destroy.
+pub fn spare_private_key(out: &Path) -> Result<()> {
+    let old = out.is_file().then(|| donjon_home::read(out, donjon_home::MAX_TEXT).ok()).flatten();
+    if old.map(zeroize::Zeroizing::new).is_some_and(|it| is_private_key(&it)) {
+        let out = out.display();
+        bail!(Usage(format!("{out} holds a private key; name another file, or delete it first")));
+    }
+    Ok(())
 }
 
 /// Fails if writing `out` would destroy one of the files that the command reads.

@@ -17,7 +17,7 @@ use serde_json::json;
 use super::lifecycle::announce;
 use crate::context::Context;
 use crate::options::Trusting;
-use crate::output::Output;
+use crate::output::{Output, spare_private_key};
 use crate::terminal::{self, notice};
 use crate::{Usage, cluster, place};
 
@@ -90,6 +90,7 @@ pub fn grant(
     out: &Path,
 ) -> Result<()> {
     let (caller, own_key) = caller(who)?;
+    spare_private_key(out)?;
     let file = if own_key.is_none() { Output::for_secret(out)? } else { Output::open(out)? };
     let mut enclave = context.enclave(name)?;
     let mut session = enclave.open(Opening::Never)?;
@@ -102,10 +103,11 @@ pub fn grant(
     }
     let secret = Secret::random();
     let key = own_key.unwrap_or(secret.public_key());
-    session.command(Request::Grant(Grant { caller: caller.clone(), key, permits }))?;
+    let token = enclave.token(&session, own_key.is_none().then_some(secret)).to_text();
+    let grant = Request::Grant(Grant { caller: caller.clone(), key, permits });
+    file.write_after(token.as_bytes(), || Ok(session.command(grant)?))?;
     enclave.confirm(&mut session, false)?;
 
-    file.write(enclave.token(&session, own_key.is_none().then_some(secret)).to_text())?;
     notice(format!(
         "{caller} may now run `donjon connect {name} HOST:PORT --token {}`",
         out.display()

@@ -57,7 +57,10 @@ impl Desk for Server {
         client: &TcpStream,
     ) -> std::result::Result<Option<Response>, Fault> {
         // Read each time, so that a change counts at once.
-        if !self.read_users().is_ok_and(|users| users.contains(&user)) {
+        let users = self.read_users().map_err(|_| {
+            Fault::host("the server cannot read its file of users; its log tells its operator why")
+        })?;
+        if !users.contains(&user) {
             self.counters.unknown_users.fetch_add(1, Relaxed);
             return Err(Fault::refused(format!(
                 "{user} is not a user of this server; its operator adds that line to the users file"

@@ -23,7 +23,7 @@ use serde_json::json;
 use super::lifecycle;
 use crate::cluster;
 use crate::context::Context;
-use crate::output::Output;
+use crate::output::{Output, is_private_key, spare_private_key};
 
 pub fn run(context: &Context, arguments: Arguments) -> Result<()> {
     let store = &Store { context, name: arguments.store };
@@ -103,7 +103,13 @@ impl Store<'_> {
             Emitted::Bytes(bytes) | Emitted::Secret(bytes) => bytes,
         };
         match (out, result) {
-            (Some(path), Emitted::Secret(_)) => return Output::for_secret(path)?.write(bytes),
+            (Some(path), Emitted::Secret(_)) => {
+                // A script may unwrap the same key at each boot.
+                if !is_private_key(bytes) {
+                    spare_private_key(path)?;
+                }
+                return Output::for_secret(path)?.write(bytes);
+            }
             (Some(path), _) => return Output::for_public(path)?.write(bytes),
             (None, _) => {}
         }

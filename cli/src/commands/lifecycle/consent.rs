@@ -39,8 +39,11 @@ pub fn to_destroy_keys(
         Ok(keys) => format!("`{name}` holds these private keys:{}", list(&keys)),
         Err(error) => format!("`{name}` may hold private keys, which cannot be listed: {error:#}"),
     });
-    ensure!(terminal::can_ask(), "nothing is deleted; `donjon rm {name} --force` destroys them");
-    terminal::confirm(&format!("Remove `{name}`, and destroy them for good?"))
+    ensure!(
+        terminal::can_ask(),
+        "nothing is deleted; `donjon rm {name} --force` destroys its copy of them"
+    );
+    terminal::confirm(&format!("Remove `{name}`, and destroy its copy of them for good?"))
 }
 
 fn keys_of(context: &Context, name: &Name, record: Record) -> Result<Vec<KeyInfo>> {

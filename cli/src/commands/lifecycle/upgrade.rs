@@ -102,6 +102,7 @@ pub fn pack(
     out: &Path,
     kind: Option<Kind>,
 ) -> Result<()> {
+    crate::output::spare_private_key(out)?;
     crate::output::keep_apart(Some(out), launch.pin.iter().chain(&launch.runtime))?;
     let mut record = match kind {
         None => Record::require(&context.home, name)?,

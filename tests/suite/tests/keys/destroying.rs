@@ -80,3 +80,22 @@ fn a_result_never_overwrites_its_input() {
     }
     assert_eq!(store.sh("cat message a.lua").ok(), "what was agreed\nprint(1)");
 }
+
+#[test]
+fn no_result_overwrites_a_private_key() {
+    let store = Store::start();
+    store
+        .sh("donjon key gen web --type p256; openssl genpkey -algorithm ed25519 -out old.key")
+        .ok();
+    let before = [store.read("old.key"), store.read("home/owner.pem")];
+    for line in [
+        "key pub web --out home/owner.pem",
+        "key csr web --dns example.org --out old.key",
+        "grant keys nginx --allow sign:web --out old.key",
+        "audit keys --out old.key",
+        "pack keys --name other --out old.key",
+    ] {
+        store.machine.line(line).fails(2, "holds a private key");
+    }
+    assert_eq!([store.read("old.key"), store.read("home/owner.pem")], before);
+}

@@ -88,3 +88,12 @@ fn a_change_that_the_host_refuses_is_absent_before_a_restart_and_after() {
     kill(store.machine.pid("keys"));
     assert_eq!(standing(), before);
 }
+
+#[test]
+fn a_token_that_cannot_be_saved_replaces_no_grant() {
+    let store = with_key_and_caller(Store::start());
+    let Some(disk) = SmallDisk::mount(store.machine.path("full").into(), "1m") else { return };
+    disk.fill();
+    store.machine.line("grant keys nginx --allow sign:web --out full/token").fails(1, "No space");
+    sign(&mut store.again("nginx")).unwrap();
+}
