@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use donjon_protocol::crypto::Digest;
+use donjon_protocol::crypto::{Digest, Nonce};
 use donjon_protocol::fault::Fault;
 use donjon_tree::{Commit, Disk, Entries, Kind, Place, ROOT, Result, Tree, View};
 
@@ -49,6 +49,10 @@ fn check_journal(mut script: Script) -> Option<()> {
 struct Files(Mutex<BTreeMap<String, Vec<u8>>>);
 
 impl Disk for Files {
+    fn epoch(&self) -> Nonce {
+        Nonce::default()
+    }
+
     fn read(&self, file: &str, offset: u64, length: usize) -> std::result::Result<Vec<u8>, Fault> {
         let files = self.0.lock().unwrap();
         let bytes = files.get(file).and_then(|it| it.get(offset as usize..)?.get(..length));
@@ -201,7 +205,7 @@ impl Rig {
         for flush in &commit.flushes {
             let file = files.entry(flush.file.clone()).or_default();
             file.truncate(flush.range.start as usize);
-            file.extend(self.tree.bytes_to_flush(flush, flush.range.clone()));
+            file.extend_from_slice(self.tree.bytes_to_flush(flush, flush.range.clone()));
             self.tree.confirm_flush(flush);
         }
         self.journal.extend(commit.record.clone());

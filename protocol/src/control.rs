@@ -152,6 +152,13 @@ pub enum Ask {
     /// How many more bytes the sealed folder may take.
     #[n(25)]
     Space,
+    /// A descriptor of a file in the sealed folder comes with the reply. No quota binds its holder,
+    /// so only a launcher whose own user has packed the bundle lends one.
+    #[n(26)]
+    Lend {
+        #[n(0)]
+        file: String,
+    },
     /// Tells, just before an exit, why not all has been sealed.
     #[n(50)]
     Unsaved(#[n(0)] Fault),

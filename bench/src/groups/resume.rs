@@ -12,8 +12,7 @@ use crate::samples::{in_turns, seconds};
 pub const GROUP: Group = Group {
     name: "resume",
     title: "Resuming a release",
-    about: "The release's own script starts it on both sides. \
-            Resuming also reads the whole data folder, which is small here.",
+    about: "The release's own script starts it on both sides.",
     measure,
 };
 

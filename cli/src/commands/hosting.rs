@@ -92,7 +92,8 @@ pub fn reside(context: &Context, name: &Name, address: Option<&str>) -> Result<(
     let tree = launcher.trees.get(label.identity.tree).context("its files have left the cache")?;
     // Here the owner is the operator.
     let sockets = label.identity.limits.sockets.iter().cloned().collect();
-    let resident = Resident::start(&Launcher { sockets, ..launcher }, label, tree, listener, end)?;
+    let launcher = Launcher { sockets, trusts_cores: true, ..launcher };
+    let resident = Resident::start(&launcher, label, tree, listener, end)?;
     drop(turn);
     // If `start` was interrupted, the enclave is better kept than lost.
     let _ = writeln!(std::io::stdout(), "{READY}");

@@ -70,6 +70,8 @@ pub struct Launcher {
     pub executable: PathBuf,
     /// Whether it serves many owners, whose bundles must not even learn which files it has.
     pub is_shared: bool,
+    /// Whether its own user has packed the bundles, so that no core is hostile.
+    pub trusts_cores: bool,
     pub reach: Reach,
     /// The UNIX sockets that its operator lets enclaves be connected to.
     pub sockets: Vec<String>,
@@ -86,6 +88,7 @@ impl Launcher {
             key,
             executable: "/proc/self/exe".into(),
             is_shared: false,
+            trusts_cores: false,
             reach: Reach::Anywhere,
             sockets: Vec::new(),
         })

@@ -130,7 +130,8 @@ impl Setup {
         Ok(())
     }
 
-    /// How much the process in the jail may have resident. A core holds `/data`, and requests.
+    /// How much the process in the jail may have resident. A core holds a deployment's files, caches
+    /// and requests.
     pub(super) fn resident_limit(&self) -> u64 {
         let memory = self.identity.limits.memory;
         match self.sandbox {

@@ -23,6 +23,7 @@ pub struct Service {
     /// `None` on hardware, where the launcher vouches for nothing.
     pub key: Option<Arc<HostKey>>,
     pub vault: Option<Arc<Mutex<Vault>>>,
+    pub lends_files: bool,
     pub peers: Peers,
     pub reach: Reach,
     pub resolver: Option<u16>,
@@ -48,6 +49,7 @@ impl Service {
                 }
                 (Ask::Sandbox, _) => handed(sandbox.and_then(Sandbox::take_socket)),
                 (Ask::Volume, _) => handed(sandbox.and_then(Sandbox::take_volume)),
+                (Ask::Lend { file }, _) => self.lend(&file).and_then(|it| handed(Some(it))),
                 (Ask::Workload(pid), _) if sandbox.is_some() => {
                     enclave.note_workload(pid);
                     Ok((Reply::Done, None))
@@ -73,6 +75,10 @@ impl Service {
                 break;
             }
         }
+    }
+
+    fn lend(&self, file: &str) -> io::Result<OwnedFd> {
+        self.vault.as_ref().filter(|_| self.lends_files).ok_or(Errno::PERM)?.lock().lend(file)
     }
 
     fn answer(&self, ask: Ask, attached: Option<OwnedFd>) -> io::Result<Reply> {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -135,6 +136,11 @@ impl Vault {
             _ => return Err(ErrorKind::Unsupported.into()),
         }
         Ok(Reply::Done)
+    }
+
+    /// What is written through it counts only from the file's next `Truncate`.
+    pub(super) fn lend(&self, name: &str) -> io::Result<OwnedFd> {
+        Ok(options().create(false).open(self.path.join(check(name)?))?.into())
     }
 
     fn write(&mut self, name: &str, offset: u64, bytes: &[u8], sync: bool) -> io::Result<()> {

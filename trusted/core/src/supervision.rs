@@ -145,8 +145,9 @@ impl Enclave {
             .map_err(|error| Fault::host(format!("the host gave the workload no sandbox: {error}")))
     }
 
-    /// The kernel's FUSE connection for `/data`.
+    /// The kernel's FUSE connection for `/data`. From now on the store's files are borrowed.
     pub fn volume_device(&self) -> Result<OwnedFd, Fault> {
+        self.host.start_borrowing();
         let device = self.host.ask_for_socket(&Ask::Volume);
         device.map_err(|error| Fault::host(format!("the host did not mount /data: {error}")))
     }

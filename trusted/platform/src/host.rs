@@ -1,8 +1,11 @@
 //! The enclave's end of the link to its launcher. Every answer is input.
 
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{self, BufReader, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use donjon_channel::descriptor;
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Notice, Reply};
@@ -12,33 +15,69 @@ use donjon_protocol::identity;
 use parking_lot::Mutex;
 use rustix::net::RecvFlags;
 
+const MAX_BORROWED: usize = 512;
+
 /// Asks the launcher one thing at a time.
-pub struct Host(Mutex<BufReader<TcpStream>>);
+pub struct Host {
+    link: Mutex<BufReader<TcpStream>>,
+    /// Open files of the sealed folder, for as long as the launcher may lend any.
+    borrowed: Mutex<Option<BTreeMap<String, Arc<File>>>>,
+}
 
 impl Host {
     /// `socket` may be any stream socket.
     pub fn over(socket: OwnedFd) -> Self {
-        Self(Mutex::new(BufReader::new(socket.into())))
+        Self { link: Mutex::new(BufReader::new(socket.into())), borrowed: Mutex::default() }
     }
 
     pub fn ask(&self, ask: &Ask) -> io::Result<Reply> {
-        let mut link = self.0.lock();
+        let mut link = self.link.lock();
         frame_in_pieces(ask, |piece| link.get_mut().write_all(piece))?;
         receive(&mut *link)
     }
 
     pub(crate) fn ask_about(&self, socket: BorrowedFd, ask: &Ask) -> io::Result<Reply> {
-        let mut link = self.0.lock();
+        let mut link = self.link.lock();
         descriptor::send(link.get_ref(), &frame(ask), Some(socket))?;
         receive(&mut *link)
     }
 
     pub fn ask_for_socket(&self, ask: &Ask) -> io::Result<OwnedFd> {
-        let mut link = self.0.lock();
+        let mut link = self.link.lock();
         link.get_mut().write_all(&frame(ask))?;
         let mut reply = WithSocket { link: link.get_ref(), socket: None };
         receive(BufReader::with_capacity(64, &mut reply))?;
         reply.socket.ok_or(rustix::io::Errno::MFILE.into())
+    }
+
+    /// For an enclave that can take descriptors, and whose workload cannot get at them.
+    pub fn start_borrowing(&self) {
+        self.borrowed.lock().get_or_insert_default();
+    }
+
+    /// To read and write it then takes no round trip. Without it, the launcher is to be asked.
+    pub fn borrowed_file(&self, name: &str) -> Option<Arc<File>> {
+        if let Some(file) = self.borrowed.lock().as_ref()?.get(name) {
+            return Some(file.clone());
+        }
+        let lent = self.ask_for_socket(&Ask::Lend { file: name.into() });
+        let mut borrowed = self.borrowed.lock();
+        borrowed.take_if(|_| {
+            lent.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::PermissionDenied)
+        });
+        let (files, file) = (borrowed.as_mut()?, Arc::new(File::from(lent.ok()?)));
+        if files.len() >= MAX_BORROWED {
+            // Names are random, so any is as likely to go as another.
+            let next = files.range(name.to_owned()..).next().map(|(name, _)| name.clone());
+            drop(next.and_then(|next| files.remove(&next)).or_else(|| Some(files.pop_first()?.1)));
+        }
+        files.insert(name.into(), file.clone());
+        Some(file)
+    }
+
+    /// Comes before the file is removed, or its space would not be freed.
+    pub fn return_file(&self, name: &str) {
+        self.borrowed.lock().iter_mut().for_each(|files| _ = files.remove(name));
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
+use crate::sealer::Sealer;
 use crate::shared::{DELAY, Shared};
 
 /// A folder that has not changed for so long is at rest.
@@ -71,9 +72,14 @@ fn round(shared: &Shared) -> Option<Instant> {
         let result = sealer.commit(shared, wants_flush);
         waiters.into_iter().for_each(|waiter| waiter(result.clone()));
     }
-    if sealer.tidy(shared, is_at_rest) {
+    drop(sealer);
+    if Sealer::tidy(shared, is_at_rest) {
         return Some(now);
     }
+    let mut state = shared.state.lock();
+    if is_at_rest {
+        state.files.tree.free_buffers();
+    }
     let next_look = (!is_at_rest).then(|| Instant::now() + DELAY);
-    next_look.into_iter().chain(shared.state.lock().due).min()
+    next_look.into_iter().chain(state.due).min()
 }

@@ -1,7 +1,8 @@
 //! The kernel's requests.
 //!
 //! What is left out here, the kernel asks for once and then does itself or refuses: locks,
-//! `flush`, `access`, `copy_file_range` and extended attributes.
+//! `flush`, `access`, `copy_file_range` and extended attributes. With those, it would ask for a
+//! file's capabilities before each write.
 
 use std::ffi::OsStr;
 use std::io;
@@ -25,6 +26,7 @@ use rustix::fs::{self, FallocateFlags};
 use rustix::io::Errno;
 
 use crate::files::Files;
+use crate::polling::Polling;
 use crate::provided::is_provided;
 use crate::shared::Shared;
 
@@ -34,11 +36,16 @@ const OWNER: u32 = 1000;
 const TTL: Duration = Duration::from_secs(365 * 24 * 3600);
 const OPENED: FopenFlags = FopenFlags::FOPEN_KEEP_CACHE.union(FopenFlags::FOPEN_NOFLUSH);
 const MAX_TRANSFER: u32 = 1 << 20;
+/// A larger transfer is not worth polling for, and the sealer needs the processor.
+const SMALL_TRANSFER: usize = 16 << 10;
 const SEEK_DATA: i32 = 3;
 /// About what a file with one name takes, without its contents.
 const FILE_COST: u64 = 512;
 
-pub struct Server(pub Arc<Shared>);
+pub struct Server {
+    pub shared: Arc<Shared>,
+    pub polling: Polling,
+}
 
 /// Sends the error, or else what the last expression sends.
 macro_rules! answer {
@@ -52,7 +59,7 @@ macro_rules! answer {
 
 impl Server {
     fn make(&self, place: Option<Place>, kind: Kind, mode: u32, target: &[u8]) -> Result<FileAttr> {
-        self.0.change(FILE_COST + target.len() as u64, |files| {
+        self.shared.change(FILE_COST + target.len() as u64, |files| {
             let number = files.create(place, kind, mode as u16, target)?;
             hand_over(files, number)
         })
@@ -60,15 +67,15 @@ impl Server {
 
     /// Makes a change that takes no more room than what it replaces.
     fn replace<T>(&self, edit: impl FnOnce(&mut Files) -> Result<T>) -> Result<T> {
-        self.0.admit(0, 0, &|_| Ok(0))?;
-        self.0.edit(edit)
+        self.shared.admit(0, 0, &|_| Ok(0))?;
+        self.shared.edit(edit)
     }
 
     /// Makes an admitted change to a file's contents, once an earlier cut is through.
     fn edit_contents<T>(&self, file: Number, edit: impl Fn(&mut Tree) -> Result<T>) -> Result<T> {
         loop {
-            match self.0.delete(|files| edit(files.own(file)?)) {
-                Err(Error::Refused(Errno::AGAIN)) => self.0.trim(file)?,
+            match self.shared.delete(|files| edit(files.own(file)?)) {
+                Err(Error::Refused(Errno::AGAIN)) => self.shared.trim(file)?,
                 result => return result,
             }
         }
@@ -76,12 +83,12 @@ impl Server {
 
     fn resize(&self, file: Number, length: u64) -> Result<()> {
         // A cut that frees a block is a deletion.
-        let inode = self.0.read(|files| files.inode(file))?;
+        let inode = self.shared.read(|files| files.inode(file))?;
         if inode.blocks == 0 || length.div_ceil(BLOCK) >= inode.length.div_ceil(BLOCK) {
-            self.0.admit(BLOCK, 0, &|_| Ok(0))?;
+            self.shared.admit(BLOCK, 0, &|_| Ok(0))?;
         }
         self.edit_contents(file, |tree| tree.resize(file, length))?;
-        self.0.trim(file)
+        self.shared.trim(file)
     }
 
     fn allocate(&self, file: Number, range: Range<u64>, flags: FallocateFlags) -> Result<()> {
@@ -92,12 +99,12 @@ impl Server {
             _ => return Err(Errno::OPNOTSUPP.into()),
         };
         // What cannot fit is refused before it has filled the folder.
-        let had = self.0.read(|files| files.inode(file))?.blocks;
+        let had = self.shared.read(|files| files.inode(file))?.blocks;
         let least =
             ((range.end - range.start) / BLOCK).saturating_sub(had).saturating_mul(BLOCK_COST);
         if reserves || range.end - range.start < 2 * BLOCK {
             let least = if reserves { least } else { 0 };
-            self.0.admit(0, least, &|_| Ok(least))?;
+            self.shared.admit(0, least, &|_| Ok(least))?;
         }
         let mut start = range.start;
         while punches && start < range.end {
@@ -115,19 +122,19 @@ impl Server {
 
     fn admit_write(&self, file: Number, range: Range<u64>, size: u64) -> Result<()> {
         let most = ((range.end - range.start) / BLOCK + 2) * BLOCK_COST;
-        self.0.admit(size, most, &|tree| tree.growth(file, range.clone()))
+        self.shared.admit(size, most, &|tree| tree.growth(file, range.clone()))
     }
 
     fn seek(&self, file: Number, mut offset: u64, wants_data: bool) -> Result<u64> {
         if is_provided(file) {
-            let length = self.0.read(|files| files.inode(file))?.length;
+            let length = self.shared.read(|files| files.inode(file))?.length;
             let found = (offset < length).then_some(if wants_data { offset } else { length });
             return Ok(found.ok_or(Errno::NXIO)?);
         } else if wants_data {
-            return self.0.read(|files| files.tree.next_data(View::LIVE, file, offset));
+            return self.shared.read(|files| files.tree.next_data(View::LIVE, file, offset));
         }
         loop {
-            match self.0.read(|files| files.tree.next_hole(View::LIVE, file, offset))? {
+            match self.shared.read(|files| files.tree.next_hole(View::LIVE, file, offset))? {
                 Seek::Found(hole) => return Ok(hole),
                 Seek::NotBefore(next) => offset = next,
             }
@@ -136,10 +143,11 @@ impl Server {
 
     fn contents(&self, file: Number, offset: u64, size: u32) -> Result<Vec<u8>> {
         if !is_provided(file) {
-            let reading = self.0.read(|files| files.tree.read(View::LIVE, file, offset, size))?;
-            return self.0.noting_damage(reading.fetch());
+            let reading =
+                self.shared.read(|files| files.tree.read(View::LIVE, file, offset, size))?;
+            return self.shared.noting_damage(reading.fetch());
         }
-        self.0.read(|files| {
+        self.shared.read(|files| {
             let rest =
                 files.provided.file(file)?.contents.get(offset as usize..).unwrap_or_default();
             Ok(rest[..rest.len().min(size as usize)].to_vec())
@@ -147,7 +155,14 @@ impl Server {
     }
 
     fn sync(&self, reply: ReplyEmpty) {
-        self.0.when_sealed(|result| done(reply, result.map_err(Error::Disk)));
+        match self.shared.try_sync() {
+            Some(result) => self.polling.reply(|| done(reply, result.map_err(Error::Disk))),
+            None => self.shared.when_sealed(|result| done(reply, result.map_err(Error::Disk))),
+        }
+    }
+
+    fn end_transfer(&self, size: usize, send: impl FnOnce()) {
+        if size <= SMALL_TRANSFER { self.polling.reply(send) } else { send() }
     }
 }
 
@@ -161,7 +176,7 @@ impl Filesystem for Server {
     }
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let found = self.0.read(|files| match files.find(place(parent, name))? {
+        let found = self.shared.read(|files| match files.find(place(parent, name))? {
             Some(number) => hand_over(files, number),
             // Number 0 says that there is none, and unlike an error it is cached.
             None => Ok(attributes(0, &Inode::new(Kind::File, 0, Time(0, 0)))),
@@ -170,12 +185,12 @@ impl Filesystem for Server {
     }
 
     fn forget(&self, _: &Request, node: INodeNo, lookups: u64) {
-        self.0.release(node.0, lookups);
+        self.shared.release(node.0, lookups);
     }
 
     fn getattr(&self, _: &Request, node: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        let found = self.0.read(|files| files.inode(node.0)).map(|it| attributes(node.0, &it));
-        answer!(reply, found, it => reply.attr(&TTL, &it));
+        let found = self.shared.read(|files| files.inode(node.0)).map(|it| attributes(node.0, &it));
+        self.polling.reply(|| answer!(reply, found, it => reply.attr(&TTL, &it)));
     }
 
     fn setattr(
@@ -212,16 +227,18 @@ impl Filesystem for Server {
                 |files: &mut Files| files.own(node)?.set_attributes(node, mode, accessed, modified);
             match length {
                 None => self.replace(set)?,
-                Some(_) if mode.is_some() || accessed.or(modified).is_some() => self.0.edit(set)?,
+                Some(_) if mode.is_some() || accessed.or(modified).is_some() => {
+                    self.shared.edit(set)?
+                }
                 Some(_) => {}
             }
-            self.0.read(|files| files.inode(node))
+            self.shared.read(|files| files.inode(node))
         };
         answer!(reply, set(), it => reply.attr(&TTL, &attributes(node, &it)));
     }
 
     fn readlink(&self, _: &Request, node: INodeNo, reply: ReplyData) {
-        let target = self.0.read(|files| files.tree.link_target(View::LIVE, node.0));
+        let target = self.shared.read(|files| files.tree.link_target(View::LIVE, node.0));
         answer!(reply, target, it => reply.data(&it));
     }
 
@@ -301,7 +318,7 @@ impl Filesystem for Server {
     }
 
     fn link(&self, _: &Request, node: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let linked = self.0.change(FILE_COST, |files| {
+        let linked = self.shared.change(FILE_COST, |files| {
             files.link(node.0, place(parent, name))?;
             hand_over(files, node.0)
         });
@@ -309,7 +326,7 @@ impl Filesystem for Server {
     }
 
     fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        done(reply, self.0.delete(|files| files.remove(place(parent, name))));
+        done(reply, self.shared.delete(|files| files.remove(place(parent, name))));
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -350,7 +367,8 @@ impl Filesystem for Server {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        answer!(reply, self.contents(node.0, offset, size), it => reply.data(&it));
+        let contents = self.contents(node.0, offset, size);
+        self.end_transfer(size as usize, || answer!(reply, contents, it => reply.data(&it)));
     }
 
     fn write(
@@ -369,7 +387,10 @@ impl Filesystem for Server {
         let size = bytes.len() as u64;
         let written = (self.admit_write(node.0, offset..offset.saturating_add(size), size + BLOCK))
             .and_then(|()| self.edit_contents(node.0, |tree| tree.write(node.0, offset, bytes)));
-        answer!(reply, written, () => reply.written(bytes.len() as u32));
+        self.end_transfer(
+            bytes.len(),
+            || answer!(reply, written, () => reply.written(size as u32)),
+        );
     }
 
     fn fallocate(
@@ -422,7 +443,7 @@ impl Filesystem for Server {
         after: u64,
         mut reply: ReplyDirectory,
     ) {
-        let listed = self.0.read(|files| files.list(directory.0, after)).map(|entries| {
+        let listed = self.shared.read(|files| files.list(directory.0, after)).map(|entries| {
             for entry in entries {
                 let (number, name) = (INodeNo(entry.number), OsStr::from_bytes(&entry.name));
                 if reply.add(number, entry.position, file_type(entry.kind), name) {
@@ -435,7 +456,7 @@ impl Filesystem for Server {
 
     /// It counts in what a block takes when it is stored, so that as much as is free can be written.
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        let room = self.0.settled_room();
+        let room = self.shared.settled_room();
         let (blocks, inodes) = (room.free() / BLOCK_COST, room.free() / FILE_COST);
         let (all_blocks, all_inodes) =
             (room.used() / BLOCK_COST + blocks, room.usage.inodes + inodes);

@@ -16,6 +16,7 @@ mod background;
 mod files;
 mod fuse;
 mod import;
+mod polling;
 mod provided;
 mod reclaim;
 mod reserve;
@@ -38,6 +39,7 @@ use fuser::{Config, INodeNo, Notifier, Session, SessionACL};
 use rustix::io::Errno;
 
 use fuse::Server;
+use polling::Polling;
 use shared::Shared;
 pub use snapshots::SnapshotReader;
 
@@ -80,7 +82,9 @@ impl Volume {
         let failed = |error| Fault::host(format!("the data folder cannot be served: {error}"));
         let mut config = Config::default();
         config.n_threads = Some(SERVER_THREADS);
-        let session = Session::from_fd(Server(shared.clone()), device, SessionACL::All, config);
+        let polling = Polling::new(device.try_clone().map_err(failed)?, SERVER_THREADS);
+        let server = Server { shared: shared.clone(), polling };
+        let session = Session::from_fd(server, device, SessionACL::All, config);
         let session = session.map_err(failed)?;
         let volume = Self { shared: shared.clone(), kernel: session.notifier() };
         let weak = Arc::downgrade(&shared);

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use donjon_protocol::fault::Fault;
-use donjon_tree::{CLEANING_STEP, Candidate, Error, JOURNAL, Lane, Result, Tree};
+use donjon_tree::{CLEANING_STEP, Candidate, JOURNAL, Lane, Result, Tree};
 
 use crate::sealer::{Sealer, Stage};
 use crate::shared::{DELAY, Shared};
@@ -17,15 +17,21 @@ const SMALL_SEGMENTS: usize = 16;
 const SEGMENTS: usize = 2048;
 
 impl Sealer {
-    /// One step of each kind of work that is due. Gives whether there was any.
-    pub fn tidy(&mut self, shared: &Shared, is_at_rest: bool) -> bool {
-        let has_removed = self.remove_dead(shared);
-        let has_checkpointed = shared.room().wants_checkpoint(is_at_rest)
-            && self.may_checkpoint(shared)
-            && self.checkpoint(shared).is_ok();
-        let has_swept = self.sweep(shared);
-        let has_cleaned = self.clean(shared, shared.room().wants_cleaning(is_at_rest));
-        has_removed || has_checkpointed || has_swept || has_cleaned || self.keep_reserve(shared)
+    /// One step of each kind of work that is due, between which writers get their turn. Gives
+    /// whether there was any.
+    pub fn tidy(shared: &Shared, is_at_rest: bool) -> bool {
+        let steps: [&dyn Fn(&mut Self) -> bool; 4] = [
+            &|sealer| sealer.remove_dead(shared),
+            &|sealer| {
+                shared.room().wants_checkpoint(is_at_rest)
+                    && sealer.may_checkpoint(shared)
+                    && sealer.checkpoint(shared).is_ok()
+            },
+            &|sealer| sealer.sweep(shared),
+            &|sealer| sealer.clean(shared, shared.room().wants_cleaning(is_at_rest)),
+        ];
+        let done = steps.map(|step| step(&mut shared.sealer.lock()));
+        done.contains(&true) || shared.sealer.lock().keep_reserve(shared)
     }
 
     /// Gives whether a change fits that writes `size` bytes, and takes `growth` more for good.
@@ -78,7 +84,7 @@ impl Sealer {
             self.has_written = true;
         }
         let mut removed = 0;
-        while removed < 2 * REMOVAL_STEP
+        while removed < REMOVAL_STEP
             && let Some(index) = self.dead.iter().position(|it| !it.is_being_read())
         {
             let dead = &mut self.dead[index];
@@ -101,7 +107,7 @@ impl Sealer {
         let swept = self.maintain(shared, Tree::sweep);
         let drained = self.maintain(shared, Tree::drain_snapshot);
         // A damaged file is given up, so the next step goes on with another.
-        matches!(swept, Ok(true) | Err(Error::Disk(_))) || drained == Ok(true)
+        swept.unwrap_or_else(|error| error.is_damage()) || drained == Ok(true)
     }
 
     /// Makes a change that no sync waits for.
@@ -138,8 +144,10 @@ impl Sealer {
             (Ok(None), Lane::Nodes) => {
                 return self.may_checkpoint(shared) && self.checkpoint(shared).is_ok();
             }
-            (Err(Error::Refused(_)), _) => return false,
-            (Err(Error::Disk(_)), _) => shared.state.lock().files.tree.give_up_cleaning(number),
+            (Err(error), _) if error.is_damage() => {
+                shared.state.lock().files.tree.give_up_cleaning(number)
+            }
+            (Err(_), _) => return false,
         }
         true
     }
@@ -160,7 +168,10 @@ impl Sealer {
         let is_small = |it: &Candidate| it.size < room.segment_size().min(4 << 20) / 4;
         if candidates().filter(is_small).count() > SMALL_SEGMENTS || candidates().count() > SEGMENTS
         {
-            return candidates().filter(|it| !it.is_head).min_by_key(|it| it.size);
+            let can_merge = |it: &Candidate| !it.is_head && it.size < room.segment_size() / 2;
+            if let Some(smallest) = candidates().filter(can_merge).min_by_key(|it| it.size) {
+                return Some(smallest);
+            }
         }
         let worthy = candidates().filter(|it| is_wanted && it.live < it.size - it.size / 32);
         // A little is added to each, so that a segment that has just begun is not taken.

@@ -48,7 +48,8 @@ impl Reserve {
         if self.size() + size > wanted || !fits(size) {
             return false;
         }
-        let fill = |offset| files.write(&file, offset, vec![0; SMALLEST as usize]);
+        let zeros = vec![0; SMALLEST as usize];
+        let fill = |offset| files.write(&file, offset, &zeros);
         let made = (files.set_length(&file, 0))
             .and_then(|()| (0..size).step_by(SMALLEST as usize).try_for_each(fill))
             .and_then(|()| files.set_length(&file, size));

@@ -76,7 +76,8 @@ impl Room {
 
     /// It grows with the folder, since the host allows only so many files.
     pub fn segment_size(&self) -> u64 {
-        (self.usage.live / 64).max((self.budget.total / 64).clamp(64 * KB, 4 * MB))
+        let (live, most) = (self.usage.live, (self.budget.total / 64).max(64 * KB));
+        (live / 64).clamp((live / 4).clamp(4 * MB, 16 * MB).min(most), 1024 * MB)
     }
 
     /// The reserve is not made larger than this, and is made smaller when it is twice as large.
@@ -107,9 +108,9 @@ impl Room {
         self.usage.unflushed_blocks >= BATCH || self.usage.edits >= 256 * KB
     }
 
-    /// Writers then wait for a commit. In a large folder, the reserve has room for that one.
+    /// Writers then wait for a commit. Where the disk is tight, the reserve has room for that one.
     pub fn is_behind_with_commits(&self) -> bool {
-        let most = (self.usage.live / 16).clamp(2 * BATCH, 8 * MB);
+        let most = (self.usage.live / 16).max(self.spare() / 128).clamp(2 * BATCH, 8 * MB);
         self.usage.unflushed_blocks >= most || self.usage.edits >= 512 * KB
     }
 

@@ -16,7 +16,7 @@ use crate::shared::{Shared, State, full};
 /// How often a failed disk is tried when nobody asks.
 const RETRY: Duration = Duration::from_secs(1);
 /// The most that the host is handed at once.
-const PIECE: u64 = 1 << 20;
+const PIECE: u64 = 512 << 10;
 
 type Outcome = Result<(), Fault>;
 
@@ -62,7 +62,7 @@ impl Sealer {
             dead: others.into_iter().map(Dead::stray).collect(),
             cleaning: None,
             has_written: false,
-            journalled_edits: 0,
+            journalled_edits: store.size(JOURNAL),
             next_checkpoint: Instant::now(),
         }
     }
@@ -132,14 +132,15 @@ impl Sealer {
     }
 
     fn flush(&self, shared: &Shared, commit: &Commit) -> Outcome {
+        let mut bytes = Vec::new();
         for flush in &commit.flushes {
             if !flush.has_file {
                 self.files.set_length(&flush.file, 0)?;
             }
             for start in flush.range.clone().step_by(PIECE as usize) {
                 let range = start..flush.range.end.min(start + PIECE);
-                let bytes = shared.state.lock().files.tree.bytes_to_flush(flush, range);
-                self.files.write(&flush.file, start, bytes)?;
+                shared.state.lock().files.tree.bytes_to_flush(flush, range).clone_into(&mut bytes);
+                self.files.write(&flush.file, start, &bytes)?;
             }
             self.files.set_length(&flush.file, flush.range.end)?;
             shared.state.lock().files.tree.confirm_flush(flush);

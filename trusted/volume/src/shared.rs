@@ -180,25 +180,27 @@ impl Shared {
         }
         let growth = self.read(|files| growth(&mut files.tree))?;
         let deadline = self.state.lock().last_change + FORGETTING;
-        loop {
+        let mut is_last_try = false;
+        let mut state = loop {
             let has_room = self.sealer.lock().make_room(self, size, growth)?;
             let mut state = self.state.lock();
             if has_room {
                 self.forget_refusal(&mut state);
                 return Ok(());
+            } else if is_last_try {
+                break state;
             }
             // The kernel may be about to let go of a file that has just been deleted.
-            let waits = state.files.tree.holds_orphans() && Instant::now() < deadline;
-            if waits {
+            is_last_try = !state.files.tree.holds_orphans() || Instant::now() >= deadline;
+            if !is_last_try && !state.files.tree.has_orphans() {
                 self.released.wait_until(&mut state, deadline);
-            } else if !state.files.tree.has_orphans() || state.room().is_out_of_memory() {
-                if growth <= LARGEST_WRITE && state.refused.replace(growth.max(size)).is_none() {
-                    drop(state);
-                    self.host.remark(&full().message);
-                }
-                return Err(Errno::NOSPC.into());
             }
+        };
+        if growth <= LARGEST_WRITE && state.refused.replace(growth.max(size)).is_none() {
+            drop(state);
+            self.host.remark(&full().message);
         }
+        Err(Errno::NOSPC.into())
     }
 
     /// Also gives whether nothing has failed or been refused.
@@ -242,31 +244,30 @@ impl Shared {
         self.is_sealed.load(Acquire)
     }
 
-    /// Calls `waiter` once every change so far is sealed, or cannot be. It makes the commit itself
-    /// unless one is under way; all who come meanwhile share the next.
+    /// Seals every change so far, unless the sealer is busy.
+    pub fn try_sync(&self) -> Option<std::result::Result<(), Fault>> {
+        if self.is_sealed() {
+            Some(Ok(()))
+        } else {
+            Some(self.sealer.try_lock()?.commit(self, false))
+        }
+    }
+
+    /// Calls `waiter` once every change so far is sealed, or cannot be. All who wait share a commit.
     pub fn when_sealed(
         &self,
         waiter: impl FnOnce(std::result::Result<(), Fault>) + Send + 'static,
     ) {
-        if self.is_sealed() {
-            return waiter(Ok(()));
-        }
-        let Some(mut sealer) = self.sealer.try_lock() else {
-            self.state.lock().waiters.push(Box::new(waiter));
-            return self.alarm.ring(true);
-        };
-        let result = sealer.commit(self, false);
-        drop(sealer);
-        waiter(result);
+        self.state.lock().waiters.push(Box::new(waiter));
+        self.alarm.ring(true);
     }
 
     pub fn sync(&self) -> std::result::Result<(), Fault> {
-        if self.is_sealed() {
-            return Ok(());
-        }
-        let (sender, outcome) = mpsc::sync_channel(1);
-        self.when_sealed(move |result| drop(sender.send(result)));
-        outcome.recv().map_err(Fault::interrupted)?
+        self.try_sync().unwrap_or_else(|| {
+            let (sender, outcome) = mpsc::sync_channel(1);
+            self.when_sealed(move |result| drop(sender.send(result)));
+            outcome.recv().map_err(Fault::interrupted)?
+        })
     }
 
     pub fn failure(&self) -> Option<Fault> {

@@ -126,6 +126,8 @@ impl Instance {
                     identity,
                     key,
                     vault,
+                    // A workload that shares its core's process would get them too.
+                    lends_files: launcher.trusts_cores && instance.sandbox.is_some(),
                     resolver,
                     phase: instance.phase.clone(),
                 };

@@ -230,6 +230,7 @@ fn control(lines: &mut Lines) {
         Ask::Volume,
         Ask::Workload(Some(2)),
         Ask::Space,
+        Ask::Lend { file: file() },
         Ask::Unsaved(Fault::host("why")),
     ];
     lines.each("Ask", asks);

@@ -176,6 +176,7 @@ fn its_link_to_the_launcher_leads_to_its_own_folder_only() {
 
     let file = || "own".to_owned();
     program.ask(&Ask::Truncate { file: file(), length: 8 });
+    program.is_denied(Ask::Lend { file: file() });
     program.is_denied(Ask::Replace { file: file(), bytes: vec![1].into() });
     let disk = scene.server.metrics().sum("disk_bytes");
     for huge in [1 << 40, i64::MAX as u64, u64::MAX - 1, u64::MAX] {

@@ -1,10 +1,10 @@
-//! A core that never answers its FUSE connection can still be stopped.
+//! A core that never answers its FUSE connection can still be stopped, and none gets round the vault.
 
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
 
-use donjon_protocol::control::Ask;
+use donjon_protocol::control::{Ask, Reply};
 use donjon_protocol::identity::Limits;
 use donjon_tests::{eventually, is_alive, kill};
 
@@ -48,4 +48,12 @@ fn a_core_that_waits_on_its_own_mount_is_stopped() {
     let Rig { launcher, .. } = rig;
     assert_eq!(launcher.terminate(), Some(0));
     assert!(!processes.into_iter().any(is_alive));
+}
+
+#[test]
+fn a_strangers_core_is_lent_no_descriptor_of_its_sealed_files() {
+    let (rig, file) = (Rig::default(), || String::from("own"));
+    assert!(matches!(rig.ask(&Ask::Truncate { file: file(), length: 8 }), (Reply::Done, None)));
+    let refusal = rig.ask(&Ask::Lend { file: file() });
+    assert!(matches!(refusal, (Reply::Failed { errno: libc::EPERM }, None)), "{refusal:?}");
 }

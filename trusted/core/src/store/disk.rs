@@ -1,23 +1,43 @@
 //! The sealed folder, which the launcher reads and writes for the enclave.
 
 use std::io;
+use std::os::unix::fs::FileExt;
 
 use donjon_platform::Host;
 use donjon_protocol::control::{Ask, MAX_TRANSFER, Reply};
 use donjon_protocol::fault::Fault;
+use rustix::fs::SeekFrom;
+
+/// A larger write is left to the launcher, which has the disk start on it sooner.
+const SMALL_WRITE: usize = 256 << 10;
 
 pub fn change(host: &Host, ask: &Ask) -> Result<(), Fault> {
-    host.ask(ask).map(drop).map_err(|error| {
-        let message = format!("the host cannot write the sealed state: {error}");
-        match error.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Fault::limit(message),
-            _ => Fault::host(message),
-        }
-    })
+    // Only the launcher makes a journal longer, since it writes zeros ahead.
+    if let Ask::Write { file, offset, bytes, sync: true } = ask
+        && bytes.len() < SMALL_WRITE
+        && let Some(file) = host.borrowed_file(file)
+        && rustix::fs::seek(&*file, SeekFrom::End(0))
+            .is_ok_and(|end| offset + bytes.len() as u64 <= end)
+    {
+        return file
+            .write_all_at(bytes, *offset)
+            .and_then(|()| file.sync_data())
+            .map_err(unwritable);
+    }
+    host.ask(ask).map(drop).map_err(unwritable)
+}
+
+pub fn unwritable(error: io::Error) -> Fault {
+    let message = format!("the host cannot write the sealed state: {error}");
+    match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Fault::limit(message),
+        _ => Fault::host(message),
+    }
 }
 
 /// Removes a file that nothing refers to. If that fails, the next boot tries again.
 pub fn discard(host: &Host, file: String) {
+    host.return_file(&file);
     let _ = host.ask(&Ask::Remove { file });
 }
 

@@ -1,10 +1,13 @@
 //! The data folder's segments. The store only carries them: one of its journals has their keys.
 
 use std::collections::BTreeSet;
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use donjon_platform::Host;
 use donjon_protocol::control::{Ask, Reply};
+use donjon_protocol::crypto::Nonce;
 use donjon_protocol::fault::Fault;
 use donjon_tree::{Disk, JOURNAL, SEGMENT_PREFIX, Tree};
 
@@ -12,11 +15,14 @@ use super::{Store, disk};
 
 pub struct SegmentFiles {
     host: Arc<Host>,
+    epoch: Nonce,
 }
 
 impl Store {
     pub fn segment_files(&self) -> Arc<SegmentFiles> {
-        Arc::new(SegmentFiles { host: self.host.clone() })
+        let derived = self.key.derive("donjon segment epoch 1", &());
+        let epoch = Nonce(*derived.0.first_chunk().expect("a key is longer"));
+        Arc::new(SegmentFiles { host: self.host.clone(), epoch })
     }
 
     /// Replays the tree's journal, and writes nothing. Also gives the files that are named like
@@ -39,9 +45,14 @@ impl SegmentFiles {
     }
 
     /// The file must exist. The bytes are safe after [`SegmentFiles::set_length`].
-    pub fn write(&self, file: &str, offset: u64, bytes: Vec<u8>) -> Result<(), Fault> {
-        let (file, bytes) = (file.into(), bytes.into());
-        disk::change(&self.host, &Ask::Write { file, offset, bytes, sync: false })
+    pub fn write(&self, file: &str, offset: u64, bytes: &[u8]) -> Result<(), Fault> {
+        match self.host.borrowed_file(file) {
+            Some(file) => file.write_all_at(bytes, offset).map_err(disk::unwritable),
+            None => {
+                let (file, bytes) = (file.into(), bytes.to_vec().into());
+                disk::change(&self.host, &Ask::Write { file, offset, bytes, sync: false })
+            }
+        }
     }
 
     /// Makes the file if need be, and syncs it.
@@ -56,7 +67,19 @@ impl SegmentFiles {
 }
 
 impl Disk for SegmentFiles {
+    fn epoch(&self) -> Nonce {
+        self.epoch
+    }
+
     fn read(&self, file: &str, offset: u64, length: usize) -> Result<Vec<u8>, Fault> {
+        if let Some(borrowed) = self.host.borrowed_file(file) {
+            let mut bytes = vec![0; length];
+            return match borrowed.read_exact_at(&mut bytes, offset) {
+                Ok(()) => Ok(bytes),
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(Vec::new()),
+                Err(error) => Err(disk::unreadable(file, &error)),
+            };
+        }
         let ask = Ask::Read { file: file.into(), offset, length: length as u32 };
         match self.host.ask(&ask) {
             Ok(Reply::Bytes(bytes)) => Ok(bytes.into()),

@@ -10,6 +10,9 @@ use rustix::io::Errno;
 
 use crate::rig::{Disk, MB, Mounted, errno, fails, pattern};
 
+/// What the host may have written past the end of the journal, on disks as small as these.
+const ZEROS_AHEAD: usize = 100 << 10;
+
 /// Gives how much it has written.
 fn fill(mounted: &Mounted, name: &str) -> usize {
     let mut file = File::create(mounted.path(name)).unwrap();
@@ -40,7 +43,7 @@ fn everything_counts_and_deleting_gives_it_back() {
         assert!(mounted.free() <= 16 << 10, "{}", mounted.free());
         mounted.volume.sync().unwrap();
         fs::remove_dir_all(mounted.path("in")).unwrap();
-        eventually("all is free", || (mounted.free() + (16 << 10) >= free).then_some(()));
+        eventually("all is free", || (mounted.free() + ZEROS_AHEAD >= free).then_some(()));
     }
 }
 
@@ -162,7 +165,7 @@ fn a_file_without_a_name_counts_until_it_is_closed_or_the_core_ends() {
     let mounted = disk.boot();
     let free = mounted.free();
     let all_is_free = |mounted: &Mounted| {
-        eventually("all is free", || (mounted.free() + (16 << 10) >= free).then_some(()));
+        eventually("all is free", || (mounted.free() + ZEROS_AHEAD >= free).then_some(()));
     };
     let temporary = || {
         let flags = OFlags::RDWR | OFlags::TMPFILE;

@@ -58,7 +58,7 @@ fn a_sync_waits_for_the_disk_and_other_requests_do_not() {
 
 #[test]
 fn a_writer_gets_only_so_far_ahead_of_the_disk() {
-    let Some(disk) = Disk::new() else { return };
+    let Some(disk) = Disk::with_quota(64 << 20) else { return };
     let mounted = disk.boot_with(32 * MB).unwrap();
     let (file, written) =
         (File::create(mounted.path("file")).unwrap(), &*Box::leak(Box::default()));

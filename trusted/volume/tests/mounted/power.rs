@@ -207,3 +207,34 @@ fn thousands_of_power_cuts_lose_nothing_that_was_synced() {
     let seed = std::env::var("DONJON_SOAK_SEED").map(|it| it.parse().expect("a whole number"));
     cut_the_power(3000, seed.unwrap_or(std::process::id().into()));
 }
+
+#[test]
+fn what_a_large_file_has_lost_does_not_come_back_after_a_power_cut() {
+    const SIZE: usize = 12 * MB;
+    let Some(mut disk) = Disk::new() else { return };
+    let mounted = disk.boot();
+    fs::write(mounted.path("file"), pattern(1, SIZE)).unwrap();
+    drop(mounted.restart(&disk));
+    let (before, mut were_cut) = (disk.files(), 0);
+    for writes in (0..40).step_by(4) {
+        disk.put(&before);
+        let power = Power::fails_after(&disk, writes);
+        let open = |root: &Path| File::options().write(true).open(root.join("file"));
+        // With so little memory, the cut takes several checkpoints.
+        let mounted = disk.boot_with(MB).unwrap();
+        let _ = open(&mounted.root).and_then(|it| it.set_len(100));
+        drop(mounted);
+        disk.put(&power.cut(&mut Random(writes as u64)));
+
+        let mounted = disk.boot();
+        let (file, mut expected) = (open(&mounted.root).unwrap(), pattern(1, SIZE));
+        if file.metadata().unwrap().len() == 100 {
+            expected.truncate(100);
+            resize(&mut expected, SIZE);
+            were_cut += 1;
+        }
+        file.set_len(SIZE as u64).unwrap();
+        assert!(fs::read(mounted.path("file")).unwrap() == expected, "{writes}");
+    }
+    assert!(were_cut > 0);
+}

@@ -25,14 +25,16 @@ pub struct Owner(pub Number, pub u64);
 pub struct Cipher {
     pub id: Nonce,
     pub key: Secret,
+    /// Names the store key under which it was made. Whoever had that one knows `key`.
+    pub epoch: Nonce,
     pub file: String,
     aead: LessSafeKey,
 }
 
 impl Cipher {
-    pub fn new(id: Nonce, key: Secret) -> Self {
+    pub fn new(id: Nonce, key: Secret, epoch: Nonce) -> Self {
         let aead = UnboundKey::new(&AES_256_GCM, &key.0).expect("the key has 32 bytes");
-        Self { id, key, file: format!("{SEGMENT_PREFIX}{id}"), aead: LessSafeKey::new(aead) }
+        Self { id, key, epoch, file: format!("{SEGMENT_PREFIX}{id}"), aead: LessSafeKey::new(aead) }
     }
 
     /// Appends to `tail` the object that begins at `offset` in the segment.

@@ -82,13 +82,13 @@ impl Tree {
         let views = Vec::from_iter(self.snapshots.iter().map(|it| it.view()).chain([View::LIVE]));
         let mut end = span.offset;
         for (owner, range) in found {
-            let (offset, object) = (span.offset + range.start as u64, &mut bytes[range]);
-            end = offset + object.len() as u64;
-            let (place, length) = ((span.segment, offset as u32), object.len() - OVERHEAD);
-            let damaged = || span.cipher.damaged(offset);
+            let offset = span.offset + range.start as u64;
+            end = offset + range.len() as u64;
+            let (place, length) = ((span.segment, offset as u32), range.len() - OVERHEAD);
             if owner.0 == 0 {
-                self.index
-                    .relocate(span.cipher.open_body(offset, object).ok_or_else(damaged)?, place)?;
+                // This only tells where to look. What is kept is read through its pointer.
+                let body = span.cipher.open_body(offset, &mut bytes[range]);
+                self.index.relocate(body.ok_or_else(|| span.cipher.damaged(offset))?, place)?;
                 continue;
             }
             let live = Key::numbered(owner.0, Part::Block, owner.1);
@@ -98,8 +98,7 @@ impl Tree {
                     (it.segment, it.offset) == place && usize::from(it.length) == length
                 };
                 let Some(old) = pointer.filter(is_here) else { continue };
-                let body = span.cipher.open_body(offset, object).ok_or_else(damaged)?;
-                // The hash is carried over, so what was forged is still found out when it is read.
+                let body = span.open(&mut bytes, &old)?;
                 let new = self.segments_mut().append(Lane::Blocks, owner, body, old.hash);
                 self.transact(|tree| tree.put(key, Some(&new.to_bytes())))?;
                 break;

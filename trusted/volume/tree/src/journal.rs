@@ -61,13 +61,24 @@ struct Summary {
     /// Its last bytes. All before them are in its file, unless they follow on from an earlier tail.
     #[n(6)]
     tail: Bytes,
+    #[n(7)]
+    epoch: Nonce,
 }
 
 impl Summary {
     fn new(number: u32, segment: &Segment, tail: &[u8]) -> Self {
         let Segment { cipher, lane, size, live, .. } = segment;
         let (id, key, tail) = (cipher.id, cipher.key.clone(), tail.to_vec().into());
-        Self { number, id, key, lane: *lane, size: *size as u32, live: *live as u32, tail }
+        Self {
+            number,
+            id,
+            key,
+            lane: *lane,
+            size: *size as u32,
+            live: *live as u32,
+            tail,
+            epoch: cipher.epoch,
+        }
     }
 }
 
@@ -130,10 +141,10 @@ impl Tree {
     }
 
     fn replay_segment(&mut self, summary: Summary, is_checkpoint: bool) -> Result<()> {
-        let Summary { number, id, key, lane, size, live, tail } = summary;
+        let Summary { number, id, key, lane, size, live, tail, epoch } = summary;
         let (segments, size) = (self.segments_mut(), u64::from(size));
         segments.next_number = segments.next_number.max(number.saturating_add(1));
-        let new = || Segment::new(Cipher::new(id, key), lane);
+        let new = || Segment::new(Cipher::new(id, key, epoch), lane);
         let segment = segments.table.entry(number).or_insert_with(new);
         let start = size.checked_sub(tail.len() as u64).filter(|start| *start >= segment.size);
         let start =
@@ -227,11 +238,11 @@ impl Tree {
     }
 
     /// A part of the flush's range. Its file is taken to exist from now on.
-    pub fn bytes_to_flush(&mut self, flush: &Flush, range: Range<u64>) -> Vec<u8> {
+    pub fn bytes_to_flush(&mut self, flush: &Flush, range: Range<u64>) -> &[u8] {
         let segment = self.segments_mut().table.get_mut(&flush.segment).expect("it is not dead");
         segment.has_file = true;
         let start = (range.start - segment.flushed()) as usize;
-        segment.tail[start..][..(range.end - range.start) as usize].to_vec()
+        &segment.tail[start..][..(range.end - range.start) as usize]
     }
 
     pub fn confirm_flush(&mut self, flush: &Flush) {

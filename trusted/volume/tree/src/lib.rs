@@ -28,7 +28,8 @@ mod segments;
 mod snapshots;
 mod tree;
 
-use donjon_protocol::fault::Fault;
+use donjon_protocol::crypto::Nonce;
+use donjon_protocol::fault::{Fault, FaultKind};
 use rustix::io::Errno;
 
 pub use cipher::SEGMENT_PREFIX;
@@ -56,6 +57,9 @@ pub const BLOCK: u64 = 4096;
 
 /// The host's files. What it gives may be anything.
 pub trait Disk: Send + Sync {
+    /// Changes with the store key, and cannot be foretold without it.
+    fn epoch(&self) -> Nonce;
+
     /// Gives fewer bytes where the file ends.
     fn read(&self, file: &str, offset: u64, length: usize) -> std::result::Result<Vec<u8>, Fault>;
 }
@@ -69,6 +73,13 @@ pub enum Error {
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    /// Trying again will not help.
+    pub fn is_damage(&self) -> bool {
+        matches!(self, Self::Disk(fault) if fault.kind == FaultKind::State)
+    }
+}
 
 impl From<Errno> for Error {
     fn from(errno: Errno) -> Self {

@@ -71,7 +71,7 @@ impl Tree {
                 break;
             }
             let result = self.sweep_one(number);
-            if let Ok(false) | Err(Error::Disk(_)) = result {
+            if result.as_ref().map_or_else(Error::is_damage, |has_more| !has_more) {
                 self.orphans.waiting.remove(&number);
             }
             result?;

@@ -16,7 +16,8 @@ pub struct Pointer {
     pub segment: u32,
     pub offset: u32,
     pub length: u16,
-    /// Of the plain body. GCM's tag would not do: an earlier enclave knows the segment's key.
+    /// Of the plain body. It keeps an enclave from before an upgrade, which knows the segment's key,
+    /// from forging the object. Against all others GCM does, since no place is written twice.
     pub hash: Digest,
 }
 
@@ -103,6 +104,8 @@ pub struct Segments {
     pub table: BTreeMap<u32, Segment>,
     /// The segment that each lane appends to. It is never one of an earlier boot.
     heads: [Option<u32>; 2],
+    /// An emptied tail, for the next head. Fresh memory costs as much as encrypting into it.
+    spare_tail: Vec<u8>,
     pub next_number: u32,
     /// The size at which a head is left.
     pub size_limit: u64,
@@ -114,11 +117,12 @@ pub struct Segments {
 
 impl Segments {
     pub fn new(disk: Arc<dyn Disk>) -> Self {
-        let (table, heads, unflushed) = Default::default();
+        let (table, heads, spare_tail, unflushed) = Default::default();
         Self {
             disk,
             table,
             heads,
+            spare_tail,
             next_number: 0,
             size_limit: 4 << 20,
             size: 0,
@@ -147,8 +151,10 @@ impl Segments {
         }
         let number = self.next_number;
         self.next_number = number.wrapping_add(1);
-        let cipher = Cipher::new(Nonce::random(), Secret::random());
-        self.table.insert(number, Segment::new(cipher, lane));
+        let cipher = Cipher::new(Nonce::random(), Secret::random(), self.disk.epoch());
+        let tail =
+            if lane == Lane::Blocks { std::mem::take(&mut self.spare_tail) } else { Vec::new() };
+        self.table.insert(number, Segment { tail, ..Segment::new(cipher, lane) });
         self.heads[lane as usize] = Some(number);
         number
     }
@@ -184,10 +190,17 @@ impl Segments {
         let count = end.saturating_sub(segment.flushed());
         segment.tail.drain(..count as usize);
         segment.has_file = true;
-        if !is_head || segment.lane == Lane::Nodes {
-            segment.tail.shrink_to_fit();
+        match segment.lane {
+            Lane::Nodes => segment.tail.shrink_to_fit(),
+            _ if is_head || !segment.tail.is_empty() => {}
+            Lane::Blocks => self.spare_tail = std::mem::take(&mut segment.tail),
         }
         self.unflushed[segment.lane as usize] -= count;
+    }
+
+    pub fn free_buffers(&mut self) {
+        self.spare_tail = Vec::new();
+        self.table.values_mut().for_each(|it| it.tail.shrink_to_fit());
     }
 
     pub fn remove(&mut self, number: u32) -> Option<Dead> {
@@ -245,7 +258,8 @@ impl Span {
         let object = &mut fetched[(start - self.offset) as usize..(end - self.offset) as usize];
         let has_label = self.cipher.open_label(start, object).is_some();
         let body = self.cipher.open_body(start, object);
-        let body = body.filter(|body| has_label && Digest::of(body) == pointer.hash);
+        let is_current = self.cipher.epoch == self.disk.epoch();
+        let body = body.filter(|it| has_label && (is_current || Digest::of(it) == pointer.hash));
         body.ok_or_else(|| self.cipher.damaged(start))
     }
 }

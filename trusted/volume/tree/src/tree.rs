@@ -88,6 +88,12 @@ impl Tree {
         self.segments_mut().size_limit = size.min(1 << 30);
     }
 
+    /// For when writing has stopped.
+    pub fn free_buffers(&mut self) {
+        self.segments_mut().free_buffers();
+        self.edits.shrink_to_fit();
+    }
+
     pub(crate) fn segments(&self) -> &Segments {
         &self.index.pool.segments
     }
