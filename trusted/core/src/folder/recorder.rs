@@ -351,11 +351,13 @@ pub fn despite_mode<T>(path: &Path, open: impl Fn(&Path) -> io::Result<T>) -> io
     }
 }
 
-/// Gramine takes a path of any length but in `chmod`.
+/// Gramine's `chmod` takes no long path, and Linux's `fchmod` no descriptor that is only a path.
 pub(super) fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
     let mut options = File::options();
     options.read(true).custom_flags(rustix::fs::OFlags::PATH.bits() as i32);
-    options.open(path)?.set_permissions(Permissions::from_mode(mode))
+    let permissions = Permissions::from_mode(mode);
+    let by_descriptor = options.open(path)?.set_permissions(permissions.clone());
+    by_descriptor.or_else(|_| fs::set_permissions(path, permissions))
 }
 
 /// The host may hear of it, so it names no file.
