@@ -67,6 +67,6 @@ pub fn save_receipt(
 ) -> Result<()> {
     let Some((file, receipt)) = file.zip(receipt) else { return Ok(()) };
     file.write(
-        &Document { evidence: session.evidence().clone(), body: Body::Receipt(receipt) }.to_json(),
+        Document { evidence: session.evidence().clone(), body: Body::Receipt(receipt) }.to_json(),
     )
 }

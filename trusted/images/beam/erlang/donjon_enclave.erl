@@ -70,10 +70,10 @@ serve(_Operation, _Key, _Data) -> erlang:nif_error(not_loaded).
 -spec attach() -> ok.
 attach() -> erlang:nif_error(not_loaded).
 
--spec respond(non_neg_integer(), 0..2, binary()) -> ok.
+-spec respond(non_neg_integer(), 0..3, binary()) -> ok.
 respond(_Id, _Outcome, _Body) -> erlang:nif_error(not_loaded).
 
--spec respond_large(non_neg_integer(), 0..2, binary()) -> ok.
+-spec respond_large(non_neg_integer(), 0..3, binary()) -> ok.
 respond_large(_Id, _Outcome, _Body) -> erlang:nif_error(not_loaded).
 
 -spec attach_cluster() -> ok.

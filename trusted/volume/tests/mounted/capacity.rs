@@ -120,7 +120,7 @@ fn the_disk_holds_at_most_twice_what_is_live() {
         assert!(disk.quota.used() as usize <= 2 * COUNT * size + 16 * MB);
     }
     // Each segment keeps a few files.
-    let is_kept = |index: &usize| index % 5 == 0;
+    let is_kept = |index: &usize| index.is_multiple_of(5);
     for index in (0..COUNT).filter(|it| !is_kept(it)) {
         fs::remove_file(mounted.path(index.to_string())).unwrap();
     }
