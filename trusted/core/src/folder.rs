@@ -28,8 +28,8 @@ use donjon_protocol::fault::Fault;
 use parking_lot::{Mutex, MutexGuard};
 
 pub use self::change::Change;
-pub use self::index::{BLOCK, Fingerprint, fingerprint, footprint, moved_path};
-pub use self::recorder::{ALL, MAX_PATH, Recorder, despite_mode};
+pub use self::index::{BLOCK, Fingerprint, Index, fingerprint, footprint, moved_path};
+pub use self::recorder::{ALL, Consistency, MAX_PATH, Recorder, despite_mode};
 use self::survey::Listing;
 use self::writer::Writer;
 use crate::enclave;
@@ -40,6 +40,8 @@ pub const PATH: &str = "/data";
 pub const JOURNAL: &str = "data";
 /// The journal is rewritten when it is this much larger than twice the folder.
 pub const SLACK: u64 = 16 << 20;
+/// How long the folder may be too busy to be read at one moment, before that is a failure.
+const PATIENCE: Duration = Duration::from_secs(3);
 
 thread_local!(static IS_RECORDING: Cell<bool> = const { Cell::new(false) });
 
@@ -54,6 +56,8 @@ pub struct Folder {
     writer: Mutex<Writer>,
     recorder: Mutex<Recorder>,
     failure: Mutex<Option<Fault>>,
+    /// Since when each sync has found the folder too busy, and whether that has been reported.
+    unsettled: Mutex<Option<(Instant, bool)>>,
     last_comparison: Mutex<Duration>,
     /// Tells the recorder all that the image can, before the enclave ends.
     last_look: OnceLock<fn(&mut Recorder)>,
@@ -94,15 +98,44 @@ impl Folder {
         recording
     }
 
-    /// Returns once the host's disk has all changes that the recorder knows of after `look`.
-    pub fn sync(&self, look: impl FnOnce(&mut Recorder)) -> Result<(), Fault> {
+    /// Gives true once the host's disk has all changes that the recorder knows of after `look`.
+    /// Gives false if they are less consistent than is `needed`. They then wait for the next sync.
+    pub fn sync(
+        &self,
+        needed: Consistency,
+        look: impl FnOnce(&mut Recorder),
+    ) -> Result<bool, Fault> {
         let (store, mut writer) = (enclave().store()?, self.writer.lock());
         let (mut recorder, start) = (self.lock(), Instant::now());
         look(&mut recorder);
         let recorded = recorder.record(&mut |change| writer.push(store, change));
         drop(recorder);
         *self.last_comparison.lock() = start.elapsed();
-        self.conclude(recorded.and_then(|()| writer.commit(store)))
+        if recorded.as_ref().is_ok_and(|found| *found < needed) {
+            self.note_unsettled();
+            return Ok(false);
+        }
+        *self.unsettled.lock() = None;
+        self.conclude(recorded.and_then(|_| writer.commit(store))).map(|()| true)
+    }
+
+    fn note_unsettled(&self) {
+        let mut unsettled = self.unsettled.lock();
+        let (since, is_reported) = unsettled.get_or_insert((Instant::now(), false));
+        let is_news = since.elapsed() >= PATIENCE && !std::mem::replace(is_reported, true);
+        drop(unsettled);
+        if is_news {
+            report(&restless());
+        }
+    }
+
+    fn is_overdue(&self) -> bool {
+        self.unsettled.lock().is_some_and(|(_, is_reported)| is_reported)
+    }
+
+    /// Whether another sync would likely only add to what waits, and so take more of the disk.
+    pub fn is_too_busy(&self) -> bool {
+        self.is_overdue() && Listing::of_what_is_readable().busy_files() > 1
     }
 
     /// How long the last sync held up writers.
@@ -110,16 +143,21 @@ impl Folder {
         *self.last_comparison.lock()
     }
 
-    /// Why the last sync failed, if it did.
+    /// Why changes are not being stored, if they are not.
     pub fn failure(&self) -> Option<Fault> {
-        self.failure.lock().clone()
+        self.failure.lock().clone().or_else(|| self.is_overdue().then(restless))
+    }
+
+    /// Whether the last sync that got as far as storing has failed.
+    pub fn has_failed(&self) -> bool {
+        self.failure.lock().is_some()
     }
 
     /// The workload gets only a number, so the log says why: once for each spell of failures.
     fn conclude(&self, synced: Result<(), Fault>) -> Result<(), Fault> {
         let before = std::mem::replace(&mut *self.failure.lock(), synced.clone().err());
         if let (None, Err(fault)) = (before, &synced) {
-            enclave().remark(&format!("changes to {PATH} are not being stored: {fault}"));
+            report(fault);
         }
         synced
     }
@@ -139,7 +177,9 @@ impl Folder {
         let (mut writer, mut recorder) = (self.writer.lock(), self.lock());
         last_look(&mut recorder);
         recorder.survey_next();
-        let recorded = recorder.record(&mut |change| writer.push(store, change));
+        let recorded = until_settled(|| {
+            Ok(recorder.record(&mut |change| writer.push(store, change))? == Consistency::Folder)
+        });
         std::mem::forget(recorder);
         self.conclude(recorded.and_then(|()| writer.commit(store)))
     }
@@ -158,6 +198,32 @@ impl Folder {
             writer.compact(store, &mut self.lock());
         }
     }
+}
+
+fn report(fault: &Fault) {
+    enclave().remark(&format!("changes to {PATH} are not being stored: {fault}"));
+}
+
+/// Repeats `attempt` until it gives true, for as long as there is patience.
+pub fn until_settled(mut attempt: impl FnMut() -> Result<bool, Fault>) -> Result<(), Fault> {
+    let mut first_failed: Option<Instant> = None;
+    loop {
+        let is_last = first_failed.is_some_and(|it| it.elapsed() >= PATIENCE);
+        if attempt()? {
+            return Ok(());
+        } else if is_last {
+            return Err(restless());
+        }
+        first_failed.get_or_insert_with(Instant::now);
+        std::thread::sleep(PATIENCE / 100);
+    }
+}
+
+fn restless() -> Fault {
+    Fault::failed(format!(
+        "files in {PATH} keep changing by the workload's own system calls, so they cannot be read \
+         at one moment; let its writers pause, raise `--memory`, or use `--platform process`"
+    ))
 }
 
 /// Goes through the journal, until `visit` fails.

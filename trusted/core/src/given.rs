@@ -36,7 +36,7 @@ pub fn is_program(start: &[u8]) -> bool {
 }
 
 fn clash(name: &str, own: &str) -> Fault {
-    Fault::failed(format!(
+    Fault::taken(format!(
         "the deployment's file `{}` clashes with the workload's own `{PATH}/{}`; \
          rename the file, or have the workload remove its own",
         Escaped(name),
@@ -77,7 +77,7 @@ impl Enclave {
             Ok(()) => _ = given.insert(name.into()),
             // There is no deploy left to fail, and only a running workload can remove its file.
             Err(fault)
-                if fault.kind == FaultKind::Failed && self.given.is_resuming.load(Relaxed) =>
+                if fault.kind == FaultKind::Taken && self.given.is_resuming.load(Relaxed) =>
             {
                 self.remark(&format!("a file is left out: {fault}"));
             }
@@ -96,10 +96,16 @@ impl Enclave {
     }
 
     fn provide_here(&self, name: &str, bytes: &[u8], mode: u32) -> Result<(), Fault> {
-        use std::io::ErrorKind::{AlreadyExists, NotADirectory, OutOfMemory};
-        let provided = self.folder.lock().provide(&Path::new(PATH).join(name), bytes, mode);
+        use std::io::ErrorKind::{AlreadyExists, NotADirectory, OutOfMemory, PermissionDenied};
+        let mut recorder = self.folder.lock();
+        let provided = recorder.provide(&Path::new(PATH).join(name), bytes, mode);
+        let provided = provided.inspect_err(|_| recorder.remove_unused_folders());
         provided.map_err(|error| match error.kind() {
             AlreadyExists | NotADirectory => clash(name, name),
+            PermissionDenied => Fault::taken(format!(
+                "the workload has made the folder of `{PATH}/{}` read-only; have it allow writing",
+                Escaped(name)
+            )),
             OutOfMemory => self.identity.limits.memory_fault(),
             _ => Fault::failed(format!("`{}` cannot be put into {PATH}: {error}", Escaped(name))),
         })

@@ -29,6 +29,7 @@ pub trait Sandbox: Sync {
     fn failure(&self) -> Option<Fault>;
 
     /// Puts a deployment's file into `/data`, unless something of the workload's has its name.
+    /// Only such a clash gives a fault of the kind `Taken`.
     fn provide(&self, name: &str, bytes: Vec<u8>, is_executable: bool) -> Result<(), Fault>;
 
     fn withdraw(&self, name: &str);

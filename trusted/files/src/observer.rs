@@ -87,11 +87,11 @@ pub struct Observer<'a> {
 
 /// Makes a change, unless the last ones could not be stored. Returns as a C function does.
 pub fn observe<T: From<i8>>(mut change: impl FnMut(&mut Observer) -> io::Result<T>) -> T {
-    let mended = enclave().folder.failure().map_or(Ok(()), |_| sealing::sync());
+    let mended = if enclave().folder.has_failed() { sealing::catch_up() } else { Ok(()) };
     returned(mended.and_then(|()| match observe_anyway(&mut change) {
         // What has been deleted counts until the next sync.
         Err(error) if error.kind() == io::ErrorKind::StorageFull => {
-            sealing::sync()?;
+            sealing::catch_up()?;
             observe_anyway(change).inspect_err(report_if_full)
         }
         result => result,

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use libc::dl_phdr_info;
 
-use crate::observer::is_observed;
+use crate::observer::{is_observed, is_watched};
 use crate::{bytes, sealing};
 
 /// Functions of the C library that write by themselves, and have no stand-in.
@@ -103,10 +103,22 @@ stand_in! {
             SYS_fsync | SYS_fdatasync if is_observed() => sealing::sync_file(a as c_int).into(),
             SYS_msync if is_observed() => msync(a as *mut c_void, b as usize, c as c_int).into(),
             SYS_munmap if is_observed() => munmap(a as *mut c_void, b as usize).into(),
-            SYS_open | SYS_openat | SYS_creat | SYS_write | SYS_writev | SYS_pwrite64 | SYS_sendfile
-            | SYS_truncate | SYS_ftruncate | SYS_fallocate | SYS_mkdir | SYS_mkdirat | SYS_rmdir
-            | SYS_unlink | SYS_unlinkat | SYS_rename | SYS_renameat | SYS_chmod | SYS_fchmod
-            | SYS_fchmodat | SYS_dup | SYS_dup2 | SYS_dup3 if is_observed() => {
+            SYS_syncfs if is_observed() => syncfs(a as c_int).into(),
+            SYS_sync if is_observed() => {
+                sync();
+                0
+            }
+            SYS_mmap if is_watched(e as c_int) => {
+                mmap(a as *mut c_void, b as usize, c as c_int, d as c_int, e as c_int, f) as c_long
+            }
+            SYS_fcntl if is_watched(a as c_int) => fcntl(a as c_int, b as c_int, c).into(),
+            SYS_close if is_watched(a as c_int) => close(a as c_int).into(),
+            SYS_open | SYS_openat | SYS_openat2 | SYS_creat | SYS_mknod | SYS_mknodat | SYS_write
+            | SYS_writev | SYS_pwrite64 | SYS_pwritev | SYS_pwritev2 | SYS_sendfile | SYS_splice
+            | SYS_copy_file_range | SYS_io_submit | SYS_truncate | SYS_ftruncate | SYS_fallocate
+            | SYS_mkdir | SYS_mkdirat | SYS_rmdir | SYS_unlink | SYS_unlinkat | SYS_rename
+            | SYS_renameat | SYS_renameat2 | SYS_chmod | SYS_fchmod | SYS_fchmodat | SYS_fchmodat2
+            | SYS_dup | SYS_dup2 | SYS_dup3 | SYS_close_range if is_observed() => {
                 expect_unseen_changes();
                 real(number, a, b, c, d, e, f)
             }

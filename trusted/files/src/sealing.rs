@@ -8,10 +8,10 @@ use std::sync::{OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use donjon_core::enclave;
-use donjon_core::folder::Recorder;
+use donjon_core::folder::{Consistency, Recorder, until_settled};
 use donjon_protocol::fault::{Fault, FaultKind};
 
-use crate::observer::{IS_OBSERVED, Observer, has_streams, is_observed, is_watched, with_recorder};
+use crate::observer::{IS_OBSERVED, Observer, has_streams, is_observed, with_recorder};
 use crate::{errno, mappings, raw, returned};
 
 /// How long a change waits for others to join it.
@@ -56,33 +56,30 @@ fn last_look(recorder: &mut Recorder) {
     with_recorder(recorder, |observer| observer.mappings.write_back(observer.recorder, |_| true));
 }
 
-/// Seals what has been reported, after `look` has added to that.
-fn seal(look: impl FnOnce(&mut Observer)) -> Result<(), Fault> {
-    let mut changes = 0;
-    enclave().folder.sync(|recorder| {
+/// Seals all changes, but for stores into mappings that `look` does not write back. Gives false
+/// if writers that cannot be held back have left them less consistent than is `needed`.
+fn seal(needed: Consistency, look: impl FnOnce(&mut Observer)) -> Result<bool, Fault> {
+    let (needs_survey, mut changes) = (raw::may_change_files_unseen(), 0);
+    let is_sealed = enclave().folder.sync(needed, |recorder| {
         changes = CHANGES.load(Relaxed);
-        with_recorder(recorder, look);
-    })?;
-    SEALED.fetch_max(changes, Relaxed);
-    Ok(())
-}
-
-/// Seals all changes, but for stores into mappings that `look` does not write back.
-fn seal_all(look: impl FnOnce(&mut Observer)) -> Result<(), Fault> {
-    let needs_survey = raw::may_change_files_unseen();
-    seal(|observer| {
-        look(observer);
-        observer.look_at_streams();
+        with_recorder(recorder, |observer| {
+            look(observer);
+            observer.look_at_streams();
+        });
         if needs_survey {
-            observer.recorder.survey_next();
+            recorder.survey_next();
         }
-    })
+    })?;
+    if is_sealed {
+        SEALED.fetch_max(changes, Relaxed);
+    }
+    Ok(is_sealed)
 }
 
 /// For the end of a call. It costs next to nothing unless something may have changed.
 pub fn seal_changes() -> Result<(), Fault> {
     match is_observed() && (has_changes() || has_streams() || raw::may_change_files_unseen()) {
-        true => seal_all(|_| {}),
+        true => until_settled(|| seal(Consistency::Folder, |_| {})),
         false => Ok(()),
     }
 }
@@ -91,23 +88,43 @@ pub fn sync() -> io::Result<()> {
     sync_after(|_| {})
 }
 
-pub fn sync_after(look: impl FnOnce(&mut Observer)) -> io::Result<()> {
-    match is_observed().then(|| seal_all(look)) {
-        Some(Err(fault)) if fault.kind == FaultKind::Limit => errno(libc::ENOSPC),
-        Some(Err(_)) => errno(libc::EIO),
-        _ => Ok(()),
+/// The workload waits for this one, so other files that are busy must not put it off.
+pub fn sync_after(look: impl Fn(&mut Observer)) -> io::Result<()> {
+    match is_observed() {
+        true => until_settled(|| seal(Consistency::EachFile, &look)).or_else(errno_of),
+        false => Ok(()),
     }
+}
+
+/// Tries to store what waits, for a write that needs the room. Nobody is told that it is stored.
+pub fn catch_up() -> io::Result<()> {
+    seal(Consistency::Folder, |_| {}).map(drop).or_else(errno_of)
+}
+
+fn errno_of(fault: Fault) -> io::Result<()> {
+    errno(if fault.kind == FaultKind::Limit { libc::ENOSPC } else { libc::EIO })
 }
 
 /// Seals the changes to every file, and the stores into this one. Returns as `fsync` does.
 pub fn sync_file(descriptor: c_int) -> c_int {
-    let is_watched = is_watched(descriptor);
-    let synced = sync_after(|observer| {
-        if let Some(file) = observer.file(descriptor).filter(|_| is_watched) {
-            observer.mappings.write_back(observer.recorder, |it| it.is_of(&file.path));
+    let synced = sync_after(|observer| match observer.file(descriptor) {
+        Some(file) => observer.mappings.write_back(observer.recorder, |it| it.is_of(&file.path)),
+        // It was opened only for reading, or past the stand-ins, so it may be any file.
+        None if mappings::exist() && is_file(descriptor) => {
+            observer.mappings.write_back(observer.recorder, |_| true);
         }
+        None => {}
     });
     returned(synced.map(|()| 0))
+}
+
+fn is_file(descriptor: c_int) -> bool {
+    // SAFETY: all zeros are a valid `stat`, and `fstat` writes no more than one.
+    unsafe {
+        let mut status: libc::stat = std::mem::zeroed();
+        libc::fstat(descriptor, &raw mut status);
+        status.st_mode & libc::S_IFMT == libc::S_IFREG
+    }
 }
 
 /// A failure is kept by the folder, which logs it. Each round tries again.
@@ -126,11 +143,11 @@ fn seal_in_background(woken: &mpsc::Receiver<()>) {
         if is_patrol {
             folder.patrol();
         }
-        if must_search() && start >= next_search {
-            let _ = seal_all(|it| it.mappings.write_back(it.recorder, |_| true));
+        // What has been reported is never sealed without what must be searched for.
+        let is_due = if must_search() { start >= next_search } else { is_patrol || has_changes() };
+        if is_due && !folder.is_too_busy() {
+            let _ = seal(Consistency::Folder, |it| it.mappings.write_back(it.recorder, |_| true));
             next_search = start + folder.last_comparison() * REST;
-        } else if is_patrol || has_changes() {
-            let _ = seal(|_| {});
         }
         if is_patrol {
             next_patrol = start + PATROL.max(start.elapsed() * REST);

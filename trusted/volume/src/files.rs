@@ -135,7 +135,9 @@ impl Files {
                 Some(found) => found,
                 None => {
                     stale.push(Stale::Name(directory, name.into()));
-                    self.tree.create(Some(place), Kind::Directory, 0o755, &[])?
+                    let made = self.tree.create(Some(place), Kind::Directory, 0o755, &[])?;
+                    self.provided.made.push((directory, name.into(), made));
+                    made
                 }
             };
             above.push(directory);
@@ -148,6 +150,20 @@ impl Files {
         self.provided.insert(place, contents, mode, above);
         stale.push(Stale::Name(directory, name.into()));
         Ok(())
+    }
+
+    /// Removes the folders that were made for provided files and hold none now. One that the
+    /// workload has put something into stays, as its own.
+    pub fn remove_unused_folders(&mut self, stale: &mut Vec<Stale>) {
+        let made = std::mem::take(&mut self.provided.made).into_iter();
+        let (used, unused): (Vec<_>, Vec<_>) =
+            made.partition(|(.., number)| self.provided.is_or_holds_one(*number));
+        self.provided.made = used;
+        for (directory, name, _) in unused.into_iter().rev() {
+            if self.tree.unlink(Place { directory, name: &name }).is_ok() {
+                stale.push(Stale::Name(directory, name));
+            }
+        }
     }
 
     /// Takes away the provided file at this path, if there is one.

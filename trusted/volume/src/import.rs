@@ -7,7 +7,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use donjon_core::folder::{self, Change};
+use donjon_core::folder::{self, Change, Index};
 use donjon_core::store::Store;
 use donjon_protocol::fault::Fault;
 use donjon_tree::{Error, Kind, Number, PATH, Place, ROOT, Result, Tree, View};
@@ -27,8 +27,12 @@ pub fn import(shared: &Shared, store: &Store) -> std::result::Result<(), Fault> 
     }
     let mut sealer = shared.sealer.lock();
     sealer.stage = Stage::Importing;
-    let mut settled = 0;
+    let (mut settled, mut index) = (0, Index::default());
     folder::each_change(store, |change: Change| {
+        if index.passes_over(&change) {
+            return Ok(());
+        }
+        index.apply(&change);
         let mut state = shared.state.lock();
         match ByPath(&mut state.files.tree).apply(&change) {
             // A change may concern a file that a deployment brings, or be one that Linux refused.
@@ -87,6 +91,14 @@ impl ByPath<'_> {
             Change::Remove(path) => {
                 let place = self.place(path)?;
                 self.remove(place)
+            }
+            Change::LooseMode(path, mode) => {
+                let number = self.resolve(path)?;
+                let is_directory = self.0.inode(View::LIVE, number)?.is_directory();
+                self.change(&Change::Mode(
+                    path.clone(),
+                    mode | if is_directory { 0o700 } else { 0o600 },
+                ))
             }
             Change::Mode(path, mode) => {
                 let number = self.resolve(path)?;

@@ -117,28 +117,44 @@ impl Volume {
     /// is not stored. It takes the place of an earlier one, but never of anything of the workload's.
     pub fn provide(&self, path: &str, contents: Vec<u8>, executable: bool) -> Result<(), Fault> {
         let (mode, mut stale) = (if executable { 0o755 } else { 0o644 }, Vec::new());
-        let result = self.shared.edit(|files| files.provide(path, contents, mode, &mut stale));
+        let result = self.shared.edit(|files| {
+            let provided = files.provide(path, contents, mode, &mut stale);
+            provided.inspect_err(|_| files.remove_unused_folders(&mut stale))
+        });
         self.invalidate(&stale);
         result.map_err(|error| {
-            let why = match error {
-                Error::Refused(Errno::EXIST) => "the workload has a file of that name".into(),
-                Error::Refused(Errno::ISDIR) => "a folder has its name".into(),
-                Error::Refused(Errno::NOTDIR) => "a file has the name of a folder above it".into(),
-                error => Fault::from(error).message,
+            let cause = match error {
+                Error::Refused(Errno::EXIST) => {
+                    Fault::taken("the workload has a file of that name")
+                }
+                Error::Refused(Errno::ISDIR) => Fault::taken("a folder has its name"),
+                Error::Refused(Errno::NOTDIR) => {
+                    Fault::taken("a file has the name of a folder above it")
+                }
+                error => Fault::from(error),
             };
-            Fault::failed(format!("the deployment's file {path:?} cannot be put in /data: {why}"))
+            let why = &cause.message;
+            let message = format!("the deployment's file {path:?} cannot be put in /data: {why}");
+            Fault { message, ..cause }
         })
     }
 
     pub fn withdraw(&self, path: &str) {
-        let stale = self.shared.state.lock().files.withdraw(path);
-        self.invalidate(stale.ok().as_slice());
+        self.withdraw_by(|files| Vec::from_iter(files.withdraw(path).ok()));
     }
 
     /// Withdraws all provided files.
     pub fn withdraw_all(&self) {
-        let stale = self.shared.state.lock().files.provided.withdraw_all();
-        self.invalidate(&stale);
+        self.withdraw_by(|files| files.provided.withdraw_all());
+    }
+
+    fn withdraw_by(&self, withdraw: impl FnOnce(&mut files::Files) -> Vec<Stale>) {
+        let stale = self.shared.edit(|files| {
+            let mut stale = withdraw(files);
+            files.remove_unused_folders(&mut stale);
+            Ok(stale)
+        });
+        self.invalidate(&stale.unwrap_or_default());
     }
 
     /// These fail only where the kernel has cached nothing.

@@ -16,6 +16,8 @@ pub struct Provided {
     /// How many each directory holds, at any depth. Such a one cannot be moved or removed.
     holders: BTreeMap<Number, usize>,
     count: u64,
+    /// The directories that were made for them, each with its place and before those in it.
+    pub made: Vec<(Number, Vec<u8>, Number)>,
 }
 
 pub struct File {

@@ -57,6 +57,18 @@ fn rejected_code_takes_its_files_with_it() {
 }
 
 #[test]
+fn rejected_code_leaves_no_folder_but_those_that_the_workload_uses() {
+    let app = lua();
+    app.shell("mkdir -p conf/deep used; touch conf/deep/a conf/b used/c").ok();
+    app.file("bad.lua", "io.open('used/own', 'w'):write('kept'):close(); error('no')");
+    app.line("deploy app --file conf/ --file used bad.lua").fails(1, "no");
+    app.call("write", json!(["conf", "a file"])).ok();
+    app.crash();
+    assert_eq!(app.call("read", json!(["conf"])).json(), "a file");
+    assert_eq!(app.call("read", json!(["used/own"])).json(), "kept");
+}
+
+#[test]
 fn a_clash_fails_a_deploy_that_would_restart_native_code() {
     let app = App::native("ways", "", "");
     app.call("put", json!(["write", "its own."])).ok();

@@ -4,6 +4,7 @@ mod endurance;
 mod failures;
 mod given;
 mod limits;
+mod moments;
 mod programs;
 mod released;
 mod rig;

@@ -49,7 +49,7 @@ fn a_journal_that_was_damaged_for_good_opens() {
     let mut changes = vec![
         Change::Directory(path(&long[..3999])),
         write(&long, 0, "far"),
-        Change::Mode(path(&long), 0o600),
+        Change::LooseMode(path(&long), 0o600),
         // It was unlinked by a raw system call.
         write("reused", 0, "a file"),
         Change::Directory(path("reused")),
@@ -73,6 +73,43 @@ fn a_journal_that_was_damaged_for_good_opens() {
         }
         let length = if has_holes { (1u64 << 62) + 1 } else { 1 };
         assert_eq!(app.call("length", json!(["b"])).json(), length);
+        app.crash();
+    }
+}
+
+#[test]
+fn what_the_first_release_showed_is_still_shown() {
+    let app = App::native("ways", "", "");
+    app.line("stop app").ok();
+    let path = |name: &str| format!("/data/{name}").into();
+    let write = |name: &str, at, text: &str| Change::Write(path(name), at, Vec::from(text).into());
+    let changes = [
+        write("write", 0, "writable"),
+        Change::LooseMode(path("write"), 0o444),
+        write("db", 0, "old rows"),
+        write("log", 0, "old lines"),
+        // It passed over these, for it had not seen `t` being made.
+        write("t/x", 0, "a draft that is longer"),
+        Change::Rename(path("t/x"), path("y")),
+        Change::Rename(path("y"), path("db")),
+        Change::Rename(path("log"), path("t/log")),
+        write("t/z", 0, "found"),
+        // And after a restart it went on.
+        write("db", 0, "new"),
+        write("log", 0, "new"),
+    ];
+    write_journal(&app, &changes);
+
+    app.start();
+    app.call("put", json!(["write", "replaced"])).ok();
+    app.call("move", json!(["t/z", "z"])).ok();
+    app.call("move", json!(["log", "t/log"])).ok();
+    for _ in 0..2 {
+        for (name, text) in
+            [("write", "replaced"), ("db", "new rows"), ("t/log", "new lines"), ("z", "found")]
+        {
+            assert_eq!(app.call("get", json!([name])).json(), text);
+        }
         app.crash();
     }
 }

@@ -68,6 +68,25 @@ fn by_system_calls_through_the_c_library() {
 }
 
 #[test]
+fn by_a_vector_through_the_c_librarys_system_call() {
+    let app = App::native("ways", "", "");
+    for text in ["at first", "returned"] {
+        app.call("put", json!(["raw-vector", text])).ok();
+    }
+    app.crash();
+    assert_eq!(app.call("get", json!(["raw-vector"])).json(), "returned");
+}
+
+#[test]
+fn by_a_mapping_whose_file_is_synced_through_a_reader() {
+    let app = App::native("ways", "", "");
+    let died = app.call("store_sync_for_reading_and_die", json!(["a synced"]));
+    assert!(died.status != 0 && !died.stderr.contains("line "), "{died:?}");
+    app.crash();
+    assert_eq!(app.call("get", json!(["mapped"])).json(), "a synced");
+}
+
+#[test]
 fn by_the_programs_own_system_calls() {
     check("-DRAW", &["raw-write", "raw-rename"]);
 }

@@ -10,6 +10,10 @@ use minicbor::{Decode, Encode};
 /// 0.1.0 missed some changes, so its journals need not add up. Whatever is in the way of a change
 /// was removed unseen, and a missing folder above a file was made unseen. A change of mode, a
 /// renaming or a removal is passed over if its subject is not there.
+///
+/// 0.1.0 passed over all that lay under such a folder, and its workload went on without it. So
+/// what exists only by that rule is *invented*: a renaming is passed over if it would put something
+/// invented in the place of something else, or something else under an invented or missing folder.
 #[derive(Clone, Debug, Encode, Decode)]
 pub enum Change {
     /// Makes the file if need be, and sets its length.
@@ -25,8 +29,12 @@ pub enum Change {
     /// With all that is in it.
     #[n(4)]
     Remove(#[cbor(n(0), with = "path")] PathBuf),
-    /// The exact permissions. Until one comes, a file has 0644 and a folder 0755.
+    /// Permissions to which a file adds 0600 and a folder 0700. Only 0.1.0 wrote it.
     #[n(5)]
+    LooseMode(#[cbor(n(0), with = "path")] PathBuf, #[n(1)] u32),
+    /// The exact permissions. Until one comes, a file has 0644 and a folder 0755. Its subject is
+    /// no longer invented.
+    #[n(6)]
     Mode(#[cbor(n(0), with = "path")] PathBuf, #[n(1)] u32),
 }
 
@@ -37,7 +45,7 @@ impl Change {
         match self {
             Self::Write(path, _, bytes) => size(path) + bytes.len(),
             Self::Rename(from, to) => size(from) + size(to),
-            Self::Resize(path, _) | Self::Mode(path, _) => size(path),
+            Self::Resize(path, _) | Self::LooseMode(path, _) | Self::Mode(path, _) => size(path),
             Self::Directory(path) | Self::Remove(path) => size(path),
         }
     }

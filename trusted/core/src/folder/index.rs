@@ -42,6 +42,8 @@ pub struct Entry {
     pub mode: u32,
     /// A folder has none.
     pub contents: Option<Contents>,
+    /// See [`Change`].
+    pub is_invented: bool,
 }
 
 #[derive(Default)]
@@ -91,7 +93,7 @@ pub struct Index {
 
 impl Default for Index {
     fn default() -> Self {
-        let root = Entry { mode: 0o700, contents: None };
+        let root = Entry { mode: 0o700, contents: None, is_invented: false };
         Self { entries: [(PATH.into(), root)].into(), files_made: 0, footprint: 0 }
     }
 }
@@ -105,6 +107,24 @@ impl Index {
         self.entries.get_mut(path)?.contents.as_mut()
     }
 
+    /// Whether it is a renaming that must not be followed. See [`Change`].
+    pub fn passes_over(&self, change: &Change) -> bool {
+        let Change::Rename(from, to) = change else { return false };
+        self.entries.get(from).is_none_or(|moved| match moved.is_invented {
+            true => self.entries.get(to).is_some_and(|it| !it.is_invented),
+            false => !self.has_known_folder(to),
+        })
+    }
+
+    fn has_known_folder(&self, path: &Path) -> bool {
+        let folder = path.parent().and_then(|it| self.entries.get(it));
+        folder.is_some_and(|it| it.contents.is_none() && !it.is_invented)
+    }
+
+    fn set_known(&mut self, path: &Path) {
+        self.entries.get_mut(path).into_iter().for_each(|it| it.is_invented = false);
+    }
+
     /// No change is refused. The fingerprints of what is written are the caller's to set.
     pub fn apply(&mut self, change: &Change) {
         let is_inside = |path: &Path| path.parent().is_some_and(|it| it.starts_with(PATH));
@@ -113,12 +133,15 @@ impl Index {
             Change::Write(path, offset, bytes) if is_inside(path) => {
                 self.resize(path, |length| length.max(offset.saturating_add(bytes.len() as u64)));
             }
-            Change::Directory(path) if is_inside(path) => self.make_folders(path),
+            Change::Directory(path) if is_inside(path) => {
+                self.make_folders(path);
+                path.ancestors().for_each(|folder| self.set_known(folder));
+            }
             Change::Rename(from, to)
                 if is_inside(from)
                     && is_inside(to)
                     && !(from.starts_with(to) || to.starts_with(from))
-                    && self.entries.contains_key(from) =>
+                    && !self.passes_over(change) =>
             {
                 self.remove(to);
                 self.make_folders(to.parent().unwrap_or(to));
@@ -130,8 +153,15 @@ impl Index {
             Change::Remove(path) if path == Path::new(PATH) => {
                 *self = Self { files_made: self.files_made, ..Self::default() };
             }
+            Change::LooseMode(path, mode) => {
+                if let Some(entry) = self.entries.get_mut(path) {
+                    entry.mode =
+                        mode & 0o7777 | if entry.contents.is_some() { 0o600 } else { 0o700 };
+                }
+            }
             Change::Mode(path, mode) => {
                 self.entries.get_mut(path).into_iter().for_each(|it| it.mode = mode & 0o7777);
+                self.set_known(path);
             }
             _ => {}
         }
@@ -142,7 +172,10 @@ impl Index {
             self.make_folders(path.parent().unwrap_or(path));
             self.files_made += 1;
             let contents = Contents { number: self.files_made, ..Contents::default() };
-            self.replace(path, Entry { mode: 0o644, contents: Some(contents) });
+            self.replace(path, Entry { mode: 0o644, contents: Some(contents), is_invented: true });
+        }
+        if self.has_known_folder(path) {
+            self.set_known(path);
         }
         let contents = self.contents(path).expect("made above");
         let (before, after) = (contents.length, length(contents.length));
@@ -153,7 +186,7 @@ impl Index {
 
     fn make_folders(&mut self, path: &Path) {
         for folder in self.missing_folders(path) {
-            self.replace(folder, Entry { mode: 0o755, contents: None });
+            self.replace(folder, Entry { mode: 0o755, contents: None, is_invented: true });
         }
     }
 
@@ -253,12 +286,13 @@ mod tests {
                     let steps = (0..below(4)).map(|_| name(b"ab\xff"[below(3) as usize]));
                     Path::new(PATH).join(PathBuf::from_iter(steps))
                 });
-                match below(6) {
+                match below(7) {
                     0 => Change::Resize(path, u64::MAX >> below(64)),
                     1 => Change::Write(path, u64::MAX >> below(64), vec![1].into()),
                     2 => Change::Directory(path),
                     3 => Change::Rename(path, other),
                     4 => Change::Remove(path),
+                    5 => Change::LooseMode(path, below(0o10000) as u32),
                     _ => Change::Mode(path, below(0o10000) as u32),
                 }
             };

@@ -2,9 +2,9 @@
 //!
 //! What is recorded is read from the files, so a wrong hint costs time and no more.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, Metadata, Permissions};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use donjon_protocol::fault::Fault;
 
 use super::index::{BLOCK, Index, fingerprint, footprint, moved_path, take_tree, tree};
 use super::survey::Listing;
-use super::{Change, PATH, outgrown};
+use super::{Change, PATH, outgrown, restless};
 use crate::enclave;
 
 /// The whole of a file.
@@ -24,7 +24,30 @@ pub const MAX_PATH: usize = 64 << 10;
 /// The most that is read at once, and that one change writes.
 const RUN: usize = 64 * BLOCK;
 /// How often a survey is repeated while writers that cannot be held back go on.
-const ROUNDS: usize = 4;
+const ROUNDS: usize = 5;
+/// The first round finds what has changed, and the second whether that goes on. Only later ones
+/// spend memory on a copy of a whole file.
+const ROUNDS_IN_PIECES: usize = 2;
+/// A read may stop here, short of the file's end.
+const MAX_READ: usize = 0x7fff_f000;
+/// What a copy of a whole file must leave of the memory limit.
+const HEADROOM: u64 = 48 << 20;
+
+/// How much of what has been recorded is as it was at one moment.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Consistency {
+    None,
+    EachFile,
+    Folder,
+}
+
+/// What one look at the hinted paths has found.
+#[derive(Default)]
+struct Round {
+    changed: BTreeSet<PathBuf>,
+    /// Files that could have been written to between two reads.
+    read_in_pieces: BTreeSet<PathBuf>,
+}
 
 /// Takes the change even when it fails, which asks for no more.
 pub type Emit<'a> = &'a mut dyn FnMut(Change) -> Result<(), Fault>;
@@ -42,6 +65,8 @@ pub struct Recorder {
     reserved: u64,
     /// Files that lie in the folder but belong to a deployment, which brings them at each boot.
     pub(super) provided: BTreeMap<PathBuf, Provided>,
+    /// The folders that were made for them, each before those in it.
+    made_for_provided: Vec<PathBuf>,
 }
 
 pub(super) struct Provided {
@@ -52,6 +77,10 @@ pub(super) struct Provided {
 impl Recorder {
     pub(super) fn resume(&mut self, index: Index) {
         self.index = index;
+        // The workload now sees these, so later changes to them must not be passed over.
+        let invented = self.index.entries.iter().filter(|(_, entry)| entry.is_invented);
+        self.moves = invented.map(|(path, entry)| Change::Mode(path.clone(), entry.mode)).collect();
+        self.moves.iter().for_each(|change| self.index.apply(change));
     }
 
     /// These bytes may have changed, and so may the length, the mode and what has the name.
@@ -65,6 +94,10 @@ impl Recorder {
             },
             None => _ = self.hints.insert(path.into(), vec![range]),
         }
+    }
+
+    pub(super) fn has_hint(&self, path: &Path) -> bool {
+        self.hints.contains_key(path)
     }
 
     pub fn rename(&mut self, from: &Path, to: &Path) {
@@ -117,6 +150,8 @@ impl Recorder {
         if path.exists() && !self.is_as_provided(path) {
             return Err(ErrorKind::AlreadyExists.into());
         }
+        let missing = Vec::from_iter(path.ancestors().skip(1).take_while(|it| !it.exists()));
+        self.made_for_provided.extend(missing.into_iter().rev().map(PathBuf::from));
         path.parent().map_or(Ok(()), fs::create_dir_all)?;
         // Made aside and then moved, for the workload may be reading the one before.
         let draft = path.with_file_name(format!(".donjon-{}", Nonce::random()));
@@ -130,6 +165,17 @@ impl Recorder {
     pub(crate) fn withdraw(&mut self, path: &Path) {
         if self.is_as_provided(path) && fs::remove_file(path).is_ok() {
             self.provided.remove(path);
+        }
+        self.remove_unused_folders();
+    }
+
+    /// One that the workload has put something into stays, as its own.
+    pub(crate) fn remove_unused_folders(&mut self) {
+        let made = std::mem::take(&mut self.made_for_provided).into_iter();
+        let (used, unused): (Vec<_>, Vec<_>) = made.partition(|it| self.is_or_holds_provided(it));
+        self.made_for_provided = used;
+        for folder in unused.iter().rev().filter(|it| fs::remove_dir(it).is_ok()) {
+            self.touch(folder, ALL);
         }
     }
 
@@ -145,27 +191,38 @@ impl Recorder {
     }
 
     /// Emits the changes that have been hinted at. After a failure, the next call goes on.
-    pub(super) fn record(&mut self, emit: Emit) -> Result<(), Fault> {
+    pub(super) fn record(&mut self, emit: Emit) -> Result<Consistency, Fault> {
         // Not `try_fold`: the index has all of them already.
         let mut emitted = Ok(());
         std::mem::take(&mut self.moves).into_iter().for_each(|change| emitted = emit(change));
         emitted?;
-        // A round that finds nothing shows that the one before saw the folder at one moment.
-        for _ in 0..ROUNDS {
-            if self.is_survey_due {
-                self.note(&Listing::of_all().map_err(unreadable)?);
+        let consistency = match self.is_survey_due {
+            true => self.survey(emit)?,
+            false => self.follow_hints(false, emit).map(|_| Consistency::Folder)?,
+        };
+        (self.is_survey_due, self.reserved) = (consistency != Consistency::Folder, 0);
+        Ok(consistency)
+    }
+
+    /// A round that finds nothing shows that the one before saw the folder at one moment. So does
+    /// a file that was read in one piece, if no other changed from before that until after it.
+    fn survey(&mut self, emit: Emit) -> Result<Consistency, Fault> {
+        let mut consistency = Consistency::None;
+        let mut only_busy: Option<PathBuf> = None;
+        for number in 0..ROUNDS {
+            self.note(&Listing::of_all().map_err(unreadable)?);
+            let put_off = only_busy.take().and_then(|path| self.hints.remove_entry(&path));
+            let round = self.follow_hints(number >= ROUNDS_IN_PIECES, emit);
+            self.hints.extend(put_off);
+            let Round { mut changed, read_in_pieces } = round?;
+            if changed.is_empty() {
+                return Ok(Consistency::Folder);
             }
-            let mut has_found = false;
-            self.follow_hints(&mut |change| {
-                has_found = true;
-                emit(change)
-            })?;
-            if !(has_found && self.is_survey_due) {
-                break;
-            }
+            let is_whole = changed.is_disjoint(&read_in_pieces);
+            consistency = if is_whole { Consistency::EachFile } else { Consistency::None };
+            only_busy = changed.pop_first().filter(|_| is_whole && changed.is_empty());
         }
-        (self.is_survey_due, self.reserved) = (false, 0);
-        Ok(())
+        Ok(consistency)
     }
 
     /// Emits the whole folder. If `finish` succeeds too, that is all that the journal holds.
@@ -178,25 +235,39 @@ impl Recorder {
         let provided = std::mem::take(&mut self.provided);
         let mut fresh = Self { provided, is_survey_due: true, ..Self::default() };
         let recorded = fresh.record(&mut |change| emit(&mut target, change));
-        let finished = recorded.and_then(|()| finish(target));
+        let finished = recorded.and_then(|consistency| match consistency {
+            Consistency::Folder => finish(target),
+            _ => Err(restless()),
+        });
         match finished {
-            Ok(()) => *self = fresh,
+            Ok(()) => {
+                fresh.made_for_provided = std::mem::take(&mut self.made_for_provided);
+                *self = fresh;
+            }
             Err(_) => self.provided = fresh.provided,
         }
         finished
     }
 
-    fn follow_hints(&mut self, emit: Emit) -> Result<(), Fault> {
+    fn follow_hints(&mut self, in_one_piece: bool, emit: Emit) -> Result<Round, Fault> {
+        let mut round = Round::default();
         // Removals come first, for they make room.
         let is_gone = |path: &&PathBuf| self.index.entries.contains_key(*path) && !path.exists();
         for path in Vec::from_iter(self.hints.keys().filter(is_gone).cloned()) {
             self.emit_all(self.removal(&path), emit)?;
+            round.changed.insert(path);
         }
         while let Some((path, mut ranges)) = self.hints.pop_first() {
-            let compared = self.compare(&path, &mut ranges, emit);
-            compared.inspect_err(|_| _ = self.hints.insert(path, ranges))?;
+            let mut has_changed = false;
+            let compared = self.compare(&path, &mut ranges, in_one_piece, &mut |change| {
+                has_changed = true;
+                emit(change)
+            });
+            let is_whole = compared.inspect_err(|_| _ = self.hints.insert(path.clone(), ranges))?;
+            round.read_in_pieces.extend((!is_whole).then(|| path.clone()));
+            round.changed.extend(has_changed.then_some(path));
         }
-        Ok(())
+        Ok(round)
     }
 
     fn emit_all(
@@ -210,15 +281,19 @@ impl Recorder {
         })
     }
 
+    /// Gives whether it has seen all that has this name at one moment.
     fn compare(
         &mut self,
         path: &Path,
         ranges: &mut Vec<Range<u64>>,
+        in_one_piece: bool,
         emit: Emit,
-    ) -> Result<(), Fault> {
+    ) -> Result<bool, Fault> {
         let found =
             if self.is_as_provided(path) { None } else { open(path).map_err(unreadable)? };
-        let Some((metadata, file)) = found else { return self.emit_all(self.removal(path), emit) };
+        let Some((metadata, file)) = found else {
+            return self.emit_all(self.removal(path), emit).map(|()| true);
+        };
         if path.as_os_str().len() > MAX_PATH {
             return Err(Fault::failed(format!("a path in {PATH} is longer than 64K; shorten it")));
         }
@@ -229,18 +304,30 @@ impl Recorder {
             }
             self.emit_all(self.making(folder), emit)?;
         }
+        let mut is_whole = true;
         if let Some(file) = file {
-            self.compare_file(path, &file, metadata.len(), ranges, emit)?;
+            let taken = self.index.footprint().saturating_add(HEADROOM);
+            let room = enclave().identity.limits.memory.saturating_sub(taken);
+            let copy = if in_one_piece { read_at_once(&file, room) } else { Ok(None) };
+            if let Some(copy) = copy.map_err(unreadable)? {
+                let read = |bytes: &mut [u8], offset: u64| (&copy[offset as usize..]).read(bytes);
+                ranges.push(ALL);
+                self.compare_file(path, read, copy.len() as u64, ranges, emit)?;
+            } else {
+                let read = |bytes: &mut [u8], offset| file.read_at(bytes, offset);
+                self.compare_file(path, read, metadata.len(), ranges, emit)?;
+                is_whole = false;
+            }
         }
         let mode = metadata.mode() & 0o7777;
         let differs = self.index.entries[path].mode != mode;
-        self.emit_all(differs.then(|| Change::Mode(path.into(), mode)), emit)
+        self.emit_all(differs.then(|| Change::Mode(path.into(), mode)), emit).map(|()| is_whole)
     }
 
     fn compare_file(
         &mut self,
         path: &Path,
-        file: &File,
+        read_at: impl Fn(&mut [u8], u64) -> io::Result<usize>,
         length: u64,
         ranges: &mut Vec<Range<u64>>,
         emit: Emit,
@@ -272,7 +359,7 @@ impl Recorder {
                 let size = RUN.min((done.min(length) - offset) as usize);
                 let mut bytes = vec![0; size.next_multiple_of(BLOCK)];
                 // It is short only if an unseen writer has cut the file, which a survey will find.
-                file.read_at(&mut bytes[..size], offset).map_err(unreadable)?;
+                read_at(&mut bytes[..size], offset).map_err(unreadable)?;
                 self.compare_blocks(path, offset, &bytes, size, emit)?;
             }
         }
@@ -319,6 +406,24 @@ impl Recorder {
                 self.emit_all([Change::Write(path.into(), at, bytes[run].to_vec().into())], emit);
         }
         emitted
+    }
+}
+
+/// Gramine lets no write in during one read. Gives nothing if the file takes more than `room`.
+fn read_at_once(file: &File, room: u64) -> io::Result<Option<Vec<u8>>> {
+    let mut slack = RUN as u64;
+    loop {
+        let (size, mut bytes) = (file.metadata()?.len().saturating_add(slack), Vec::new());
+        if size > room || bytes.try_reserve_exact(size as usize).is_err() {
+            return Ok(None);
+        }
+        let length = rustix::io::pread(file, rustix::buffer::spare_capacity(&mut bytes), 0)?;
+        if length >= MAX_READ {
+            return Ok(None);
+        } else if length < size as usize {
+            return Ok(Some(bytes));
+        }
+        slack *= 4;
     }
 }
 

@@ -33,6 +33,11 @@ impl Listing {
         listing
     }
 
+    /// How many files have changed in the last second or two.
+    pub fn busy_files(&self) -> usize {
+        self.found.values().filter(|it| it.is_file() && settled(it, self.time).is_none()).count()
+    }
+
     fn empty() -> Self {
         Self { time: now(), found: BTreeMap::new() }
     }
@@ -94,6 +99,14 @@ impl Recorder {
 
     fn note_one(&mut self, path: &Path, metadata: &Metadata, now: i64, busy_too: bool) {
         let length = metadata.is_file().then_some(metadata.len());
+        let known = self.index.contents(path).map(|it| it.length);
+        // Unless the stand-ins know why it has another length, it may be another file. A listing
+        // that held up no writer may be out of date.
+        let is_resized = known.is_some()
+            && known != length
+            && (busy_too
+                || !self.has_hint(path)
+                    && fs::symlink_metadata(path).is_ok_and(|it| Some(it.len()) != known));
         let (looks_same, seen) =
             match (self.provided.get_mut(path), self.index.entries.get_mut(path)) {
                 (Some(provided), _) => (true, Some(&mut provided.seen)),
@@ -110,7 +123,7 @@ impl Recorder {
             None => busy_too,
         });
         if may_differ || !looks_same {
-            self.touch(path, if may_differ { ALL } else { 0..0 });
+            self.touch(path, if may_differ || is_resized { ALL } else { 0..0 });
         }
     }
 }

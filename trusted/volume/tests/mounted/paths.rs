@@ -4,7 +4,7 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use donjon_core::folder::Change::{self, Directory, Mode, Remove, Rename, Resize, Write};
+use donjon_core::folder::Change::{self, Directory, LooseMode, Remove, Rename, Resize, Write};
 use donjon_core::folder::{JOURNAL, convert};
 use donjon_protocol::fault::Fault;
 use donjon_tests::{Random, eventually};
@@ -42,15 +42,15 @@ fn paths_mean_what_they_meant_to_the_first_release() {
         write("unseen/file", "kept"),
         // What is not there is passed over.
         Remove(at("given")),
-        Mode(at("given"), 0o600),
+        LooseMode(at("given"), 0o600),
         Rename(at("given"), at("a")),
         // Either change makes a file, and neither empties it.
         write("a/b/file", "hello"),
         Resize(at("a/b/file"), 4),
         write("a/b/file", "y"),
         Resize(at("empty"), 0),
-        Mode(at("empty"), 0o040),
-        Mode(at("a"), 0o050),
+        LooseMode(at("empty"), 0o040),
+        LooseMode(at("a"), 0o050),
         Directory(at("moved")),
         Rename(at("a/b"), at("moved")),
         Directory(at("tree/with/more")),
@@ -65,7 +65,7 @@ fn paths_mean_what_they_meant_to_the_first_release() {
     });
     assert_eq!(
         Vec::from_iter(modes).join(", "),
-        "a 40050, changed 40755, empty 100040, moved 40755, moved/c 40755, moved/file 100644, \
+        "a 40750, changed 40755, empty 100640, moved 40755, moved/c 40755, moved/file 100644, \
          unseen 40755, unseen/file 100644"
     );
     assert_eq!(fs::read(mounted.path("moved/file")).unwrap(), b"yell");

@@ -4,6 +4,7 @@ use std::fs::{self, File, Permissions};
 use std::io::read_to_string;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
+use donjon_protocol::fault::FaultKind;
 use rustix::io::Errno;
 
 use crate::listing::list;
@@ -64,7 +65,9 @@ fn a_provided_file_replaces_an_earlier_one_and_nothing_of_the_workloads() {
         ("link/db", "a file has"),
         ("../x", "Invalid"),
     ] {
-        let refusal = mounted.volume.provide(path, Vec::new(), false).unwrap_err().message;
+        let refusal = mounted.volume.provide(path, Vec::new(), false).unwrap_err();
+        assert_eq!(refusal.kind == FaultKind::Taken, path != "../x");
+        let refusal = refusal.message;
         assert!(refusal.contains(path) && refusal.contains(why), "{refusal}");
     }
     assert!(list(&mounted.root) == before && before.len() == 4);
@@ -73,4 +76,19 @@ fn a_provided_file_replaces_an_earlier_one_and_nothing_of_the_workloads() {
     assert!(read("a/db") == "own" && !mounted.path("a/given").exists());
     fs::rename(mounted.path("a"), mounted.path("b")).unwrap();
     assert_eq!(fs::read(mounted.restart(&disk).path("b/db")).unwrap(), b"own");
+}
+
+#[test]
+fn a_folder_that_the_host_cannot_read_is_no_clash() {
+    let Some(disk) = Disk::new() else { return };
+    let mounted = disk.boot();
+    fs::create_dir(mounted.path("a")).unwrap();
+    for number in 0..2000 {
+        File::create(mounted.path(format!("a/{number:0>100}"))).unwrap();
+    }
+    mounted.churn();
+    let mounted = mounted.restart(&disk);
+    disk.intercept(|_| Err(Errno::IO));
+    let provide = |number| mounted.volume.provide(&format!("a/{number}"), Vec::new(), false).err();
+    assert_eq!((0..100).find_map(provide).unwrap().kind, FaultKind::Host);
 }

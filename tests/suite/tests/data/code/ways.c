@@ -7,6 +7,7 @@
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 
 #define IS(name) (strcmp(way, name) == 0)
 #define SHARED(file, size) mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)
@@ -47,6 +48,10 @@ static int put(donjon_call *call, const char *way, const char *text) {
         return draft;
     } else if (IS("raw-write")) {
         CHECK(raw(SYS_pwrite64, file, (long)text, 8, 0) == 8);
+    } else if (IS("raw-vector")) {
+        struct iovec piece = {(void *)text, 8};
+        /* Gramine may not have it. */
+        CHECK(syscall(SYS_pwritev, file, &piece, 1, 0, 0) == 8 || (errno == ENOSYS && syscall(SYS_writev, file, &piece, 1) == 8));
     } else if (IS("raw-rename")) {
         long draft = raw(SYS_openat, AT_FDCWD, (long)"draft", O_WRONLY | O_CREAT, 0600);
         CHECK(raw(SYS_write, draft, (long)text, 8, 0) == 8);
@@ -81,6 +86,16 @@ DONJON_FUNCTION(put_sync_and_die) {
     } else {
         CHECK(fsync(file) == 0);
     }
+    return kill(getpid(), SIGKILL);
+}
+
+DONJON_FUNCTION(store_sync_for_reading_and_die) {
+    int file = open("mapped", O_RDWR | O_CREAT, 0644);
+    CHECK(ftruncate(file, 8) == 0);
+    char *mapping = SHARED(file, 8);
+    CHECK(mapping != MAP_FAILED);
+    memcpy(mapping, TEXT(0), 8);
+    CHECK(fsync(open("mapped", O_RDONLY)) == 0);
     return kill(getpid(), SIGKILL);
 }
 
@@ -182,6 +197,11 @@ DONJON_FUNCTION(fill) {
 
 DONJON_FUNCTION(remove) {
     CHECK(unlink(TEXT(0)) == 0);
+    return 0;
+}
+
+DONJON_FUNCTION(move) {
+    CHECK(rename(TEXT(0), TEXT(1)) == 0);
     return 0;
 }
 
