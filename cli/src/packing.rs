@@ -153,7 +153,24 @@ impl Bundle {
                 ),
             }
         }
-        Ok(Self { packed: packed.clone(), label: Label::from_stored(&packed.label)?, tree })
+        if !packed.label.is_empty() {
+            return Ok(Self {
+                packed: packed.clone(),
+                label: Label::from_stored(&packed.label)?,
+                tree,
+            });
+        }
+        let (label, measurement) =
+            measure(context, packed.identity.clone(), &tree, packed.hardware)?;
+        ensure!(
+            measurement == *packed.measurement,
+            "the bundle of `{name}` cannot be made again here; run `donjon upgrade {name}`"
+        );
+        Ok(Self {
+            packed: Packed { label: label.to_stored().into(), ..packed.clone() },
+            label,
+            tree,
+        })
     }
 
     pub fn keep_if_pinned(&self, context: &Context, name: &Name) -> Result<()> {

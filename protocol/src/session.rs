@@ -126,6 +126,16 @@ pub struct Unlocking {
     pub fresh: StoreKey,
     #[n(2)]
     pub seen: Option<Mark>,
+    /// For a store that is open: the owner has accepted its state in place of that last seen. The
+    /// audit log says so. An image of 0.1.0 logs a plain `unlock`.
+    #[n(3)]
+    pub restored: Option<bool>,
+}
+
+impl Unlocking {
+    pub fn is_restore(&self) -> bool {
+        self.restored == Some(true)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]

@@ -4,11 +4,12 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use donjon_client::lobby::Lobby;
-use donjon_client::owner;
 use donjon_client::record::{Place, Record};
+use donjon_client::{Error, owner};
 use donjon_host::bundle::Label;
 use donjon_host::launcher::HostKey;
 use donjon_host::resident::LABEL;
+use donjon_protocol::fault::FaultKind;
 use donjon_protocol::identity::Name;
 use donjon_protocol::lobby::Standing;
 use serde_json::json;
@@ -46,7 +47,8 @@ pub fn ps(context: &Context) -> Result<()> {
             (_, Some(standing)) => described(standing),
             _ if !is_readable => ("unknown", None),
             (Some(record), None) if host.is_some() && known.is_some() => {
-                inspect(context, &name, &record).map_or(("unreachable", None), described)
+                inspect(context, &name, &record)
+                    .map_or_else(|error| (state_after(&name, &error), None), described)
             }
             (Some(record), None) if host.is_some() => {
                 match context.enclave_with(&name, record)?.attest() {
@@ -58,7 +60,7 @@ pub fn ps(context: &Context) -> Result<()> {
                         ));
                         ("running", None)
                     }
-                    Err(_) => ("unreachable", None),
+                    Err(error) => (state_after(&name, &error), None),
                 }
             }
             (Some(Record { place: Place::Unknown, .. }), None) if label.is_none() => {
@@ -94,6 +96,18 @@ pub fn ps(context: &Context) -> Result<()> {
         rows.push(cells.map(|cell| cell.unwrap_or("-".into())));
     }
     context.report(list.into(), terminal::table(&rows))
+}
+
+/// Of an enclave that could not be inspected. If its host has answered, a notice gives the cause.
+fn state_after(name: &Name, error: &Error) -> &'static str {
+    let state = match error {
+        Error::Unreachable { .. } | Error::Lost(_) => return "unreachable",
+        _ if error.is_refusal() => "refused",
+        Error::Host(fault) if fault.kind == FaultKind::Failed => "stopped",
+        _ => "unknown",
+    };
+    notice(format!("`{name}`: {error}"));
+    state
 }
 
 fn record_and_label(context: &Context, name: &Name) -> Result<(Option<Record>, Option<Label>)> {

@@ -30,7 +30,12 @@ fn roster_of(context: &Context, name: &Name) -> Result<Roster> {
 }
 
 pub fn list(context: &Context, name: &Name) -> Result<()> {
-    let members = roster_of(context, name)?.members;
+    roster_of(context, name)?;
+    let survey = cluster::survey(context, name)?.with_context(|| no_cluster(name))?;
+    for (member, error) in &survey.missed {
+        notice(format!("`{member}` was not heard, and may know of later changes: {error}"));
+    }
+    let members = survey.roster.members;
     let list = members.iter().map(|it| {
         json!({ "name": it.name.as_str(), "node": it.credentials.node, "addresses": it.addresses })
     });

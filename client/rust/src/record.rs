@@ -74,7 +74,7 @@ pub struct Packed {
     pub measurement: Bytes,
     #[n(2)]
     pub hardware: bool,
-    /// The bundle's label, to start it again.
+    /// The bundle's label, to start it again. It is empty in a record from a cluster's ledger.
     #[n(3)]
     pub label: Bytes,
     /// What `--runtime` named, to pack it again.

@@ -12,6 +12,7 @@ mod users;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::net::TcpListener;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -87,13 +88,16 @@ impl Server {
         end_all(accounts.values(), &Fault::host("the server is shutting down"));
     }
 
+    fn folder_of(&self, user: PublicKey) -> PathBuf {
+        self.launcher.home.users().join(hex::encode(user.0))
+    }
+
     fn account(&self, user: PublicKey) -> Result<Arc<Account>> {
         let mut accounts = self.accounts.lock();
         if let Some(account) = accounts.get(&user) {
             return Ok(account.clone());
         }
-        let account =
-            Account::open(self.launcher.home.users().join(hex::encode(user.0)), &self.rules)?;
+        let account = Account::open(self.folder_of(user), &self.rules)?;
         Ok(accounts.entry(user).or_insert(account.into()).clone())
     }
 

@@ -43,9 +43,15 @@ impl Desk for Server {
         }
         self.counters.sessions.fetch_add(supervisor.is_some().into(), Relaxed);
         let absent = || {
-            Fault::failed(format!(
-                "`{name}` is not running there; its owner resumes it with `donjon start`"
-            ))
+            Fault::failed(match owner.is_some_and(|owner| self.is_former_user(owner)) {
+                true => format!(
+                    "`{name}` is stopped, since its owner is no longer a user of this server; it \
+                     resumes once the operator puts that key back into the users file"
+                ),
+                false => format!(
+                    "`{name}` is not running there; its owner resumes it with `donjon start`"
+                ),
+            })
         };
         supervisor.ok_or_else(absent)?.admit(client)
     }

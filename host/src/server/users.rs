@@ -51,6 +51,10 @@ impl Server {
         Ok(users?.keys)
     }
 
+    pub(super) fn is_former_user(&self, key: PublicKey) -> bool {
+        self.folder_of(key).exists() && self.read_users().is_ok_and(|users| !users.contains(&key))
+    }
+
     /// Stops the enclaves of users who are removed, and resumes them when those are back.
     pub(super) fn follow_users(self: &Arc<Self>, mut before: BTreeSet<PublicKey>) {
         let mut suspended = BTreeSet::new();

@@ -64,6 +64,8 @@ pub fn rule(request: &Request) -> Rule<'_> {
         Request::Logs(_)                => ("logs",    "",                    With(Logs),  true),
         Request::Audit                  => ("audit",   "",                    With(Audit), true),
         Request::Status { .. }          => ("status",  "",                    Never,       true),
+        Request::Unlock(keys) if keys.is_restore()
+                                        => ("restore", "",                    Never,       true),
         Request::Unlock(_)              => ("unlock",  "",                    Never,       true),
         Request::Endorse(_)             => ("endorse", "",                    Never,       true),
         Request::Deploy { .. }          => ("deploy",  "",                    Never,       true),

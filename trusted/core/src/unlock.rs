@@ -102,7 +102,10 @@ pub fn by_owner(enclave: &'static Enclave, keys: Unlocking) -> Result<(), Fault>
             }
         }
         State::Broken(fault) => return Err(fault),
-        State::Booting | State::Running | State::Restarting => return Ok(()),
+        State::Booting | State::Running | State::Restarting => {
+            enclave.flush_audit();
+            return Ok(());
+        }
     };
     adopt(enclave, store)?;
     enclave.flush_audit();

@@ -43,10 +43,12 @@ pub fn announce(context: &Context, name: &Name, event: &str, session: &Session) 
 }
 
 fn packed_here<'a>(name: &Name, record: &'a Record) -> Result<&'a Packed> {
-    record
-        .packed
-        .as_ref()
-        .with_context(|| format!("`{name}` was packed on another machine; do this there"))
+    record.packed.as_ref().with_context(|| {
+        format!(
+            "`{name}` was packed on another machine, or after this one's backup; do this there, or \
+             bring its file enclaves/{name}/record here. `donjon rm {name} --forget` gives it up"
+        )
+    })
 }
 
 fn check_same_kind(name: &Name, packed: &Packed, wanted: Kind) -> Result<()> {

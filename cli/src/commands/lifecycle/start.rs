@@ -18,6 +18,7 @@ use crate::place;
 use crate::terminal::notice;
 
 pub fn start(context: &Context, new: &New, remote: &Remote, listen: Option<String>) -> Result<()> {
+    donjon_client::cluster::recover_record(context, &new.name)?;
     let (name, earlier) = (&new.name, Record::load(&context.home, &new.name)?);
     let bundle = match &earlier {
         None => Bundle::make(context, new.kind, Some(name), &new.launch, None, None)?,

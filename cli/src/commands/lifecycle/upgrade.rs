@@ -7,7 +7,9 @@ use anyhow::{Result, bail, ensure};
 use donjon_client::record::{Packed, Place, Record, roster_path};
 use donjon_client::{MadeOn, Opening, Proof, Restoration, exposure};
 use donjon_protocol::identity::{Kind, Name};
+use donjon_protocol::keys::KeyInfo;
 use donjon_protocol::lobby::Task;
+use donjon_protocol::text::Escaped;
 use serde_json::json;
 
 use super::{announce, booted, check_join, check_same_kind, is_remote, note_join, packed_here};
@@ -104,6 +106,7 @@ pub fn pack(
 ) -> Result<()> {
     crate::output::spare_private_key(out)?;
     crate::output::keep_apart(Some(out), launch.pin.iter().chain(&launch.runtime))?;
+    donjon_client::cluster::recover_record(context, name)?;
     let mut record = match kind {
         None => Record::require(&context.home, name)?,
         Some(_) => Record::load(&context.home, name)?.unwrap_or_default(),
@@ -128,6 +131,7 @@ pub fn pack(
 }
 
 pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote) -> Result<()> {
+    donjon_client::cluster::recover_record(context, name)?;
     let before = Record::require(&context.home, name)?;
     let mut record = before.clone();
     record.trust = remote.trust.over(record.trust)?;
@@ -139,7 +143,8 @@ pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote)
         ),
         (Place::Connected(_) | Place::Unknown, None) => {
             bail!(
-                "`{name}` is started by its host; add --out BUNDLE, and have the host launch that"
+                "`{name}` is started by its host; add --out BUNDLE, and have the host launch that. \
+                 If the host runs `donjon serve`, give --on instead"
             )
         }
         (place, None) => place.clone(),
@@ -235,13 +240,35 @@ pub fn unlock(context: &Context, name: &Name, consent: &Consent) -> Result<()> {
     if consent.restore {
         donjon_client::cluster::expect_backup(context, name)?;
         enclave.open(Opening::Restore(consent.made_on))?;
+        notice("the audit log is that of this state, and lacks whatever was logged after it");
         tell_of_grants(name, &enclave.restoration);
     }
-    let (session, _) = booted(&mut enclave, Opening::Always)?;
+    let (mut session, _) = booted(&mut enclave, Opening::Always)?;
+    if consent.restore && !session.attested().identity.kind.runs_code() {
+        tell_of_keys(context, name, &session.keys()?)?;
+    }
     if enclave.record.superseded.is_some() {
         notice("the host still runs the earlier bundle");
     }
     announce(context, name, "is unlocked", &session)
+}
+
+fn tell_of_keys(context: &Context, name: &Name, keys: &[KeyInfo]) -> Result<()> {
+    const MOST_NAMED: usize = 20;
+    let labels = keys.iter().take(MOST_NAMED).map(|key| format!("`{}`", Escaped(&key.label)));
+    let labels = Vec::from_iter(labels).join(", ");
+    let held = match keys.len() {
+        0 => "no keys".into(),
+        1 => format!("the key {labels}"),
+        2..=MOST_NAMED => format!("the keys {labels}"),
+        count => format!("{count} keys, which `donjon key list --in {name}` shows"),
+    };
+    let since = match donjon_client::cluster::replicas(context, name)? {
+        Some(_) => "it now catches up with its cluster on the keys made and deleted since",
+        None => "any key that was deleted since is back, and any that was made since is gone",
+    };
+    notice(format!("this state has {held}; {since}"));
+    Ok(())
 }
 
 fn tell_of_grants(name: &Name, Restoration { undone, unchecked }: &Restoration) {

@@ -43,13 +43,13 @@ pub struct Pending(Stage);
 
 enum Stage {
     /// Without a request, all that is wanted is a live session.
-    Unsent(Option<Request>),
+    Unsent(Option<Box<Request>>),
     Sent(Box<Session>),
 }
 
 impl Pending {
     pub fn unsent(request: Request) -> Self {
-        Self(Stage::Unsent(Some(request)))
+        Self(Stage::Unsent(Some(request.into())))
     }
 
     /// Answered by `Done` once there is an attested session.
@@ -139,7 +139,7 @@ impl Pool {
                     let abandoned = state.unsent.pop_front();
                     MutexGuard::unlocked(&mut state, || drop(abandoned));
                 }
-                state.unsent.push_back((request, waiter));
+                state.unsent.push_back((request.map(|it| *it), waiter));
             }
         }
         self.rouse(&mut state);

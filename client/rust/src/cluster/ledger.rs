@@ -9,6 +9,7 @@ use donjon_protocol::identity::Name;
 use minicbor::{Decode, Encode};
 
 use super::history::{Change, History, PRESENT, Subject, change_id};
+use super::records::Records;
 
 /// One version of an [`Item`].
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
@@ -35,6 +36,9 @@ pub struct Ledger {
     /// The serial of the roster that the history began with. Who was not on it had left by then.
     #[n(2)]
     first_serial: u64,
+    #[n(3)]
+    #[cbor(default)]
+    pub records: Records,
 }
 
 /// What a member keeps for its owner. It is signed, since a node may run code that could forge it.
@@ -83,7 +87,8 @@ pub fn versions<'a>(wanted: &'a Wanted, item: &Item) -> &'a [Version] {
 impl Ledger {
     pub fn beginning_with(roster: Roster) -> Self {
         let (history, first_serial) = (History::default(), roster.serial);
-        let mut ledger = Self { roster: roster.clone(), history, first_serial };
+        let mut ledger =
+            Self { roster: roster.clone(), history, first_serial, records: Records::default() };
         ledger.hear_of(&roster);
         ledger
     }
@@ -133,12 +138,14 @@ impl Ledger {
     pub fn strike(&mut self, name: &Name) {
         self.history.record(Subject::Member(name.clone()), None);
         self.roster.members.retain(|member| member.name != *name);
+        self.records.retain(|member| member != name);
         self.roster.serial = self.history.tick();
     }
 
     pub fn merge(&mut self, other: &Self) {
         self.history.merge(&other.history);
         self.first_serial = self.first_serial.max(other.first_serial);
+        self.records.merge(&other.records);
         self.merge_roster(&other.roster);
     }
 
@@ -173,6 +180,7 @@ impl Ledger {
         if merged != *newer || older.serial == newer.serial && older != newer {
             merged.serial = self.history.tick();
         }
+        self.records.retain(|name| merged.member(name).is_some());
         self.roster = merged;
     }
 

@@ -8,6 +8,7 @@ mod file;
 mod history;
 mod ledger;
 mod membership;
+mod records;
 mod replicate;
 mod sync;
 mod visit;
@@ -25,7 +26,8 @@ use donjon_protocol::sites::Reach;
 pub use change::{any_replica, change, revoke, spread};
 use file::LedgerFile;
 pub use membership::{Expulsion, expect_backup, expel, join};
-pub use sync::{Report, sync};
+pub use records::recover_record;
+pub use sync::{Report, Survey, survey, sync};
 use visit::Visit;
 
 use crate::record::{load_roster, roster_path};

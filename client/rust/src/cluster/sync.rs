@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use donjon_protocol::cluster::{Item, Member};
+use donjon_protocol::cluster::{Item, Member, Roster};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::encode;
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::sites::Command;
 use donjon_protocol::text::Escaped;
 
-use super::{Cluster, LedgerFile, Owner, Visit};
-use crate::record::{Place, Record, Trust};
+use super::{Cluster, LedgerFile, Owner, Visit, records};
+use crate::record::{Place, Record, Trust, roster_path};
 use crate::{Error, Result};
 
 /// What is not as it should be after a change.
@@ -49,6 +49,24 @@ pub fn sync(owner: &dyn Owner, name: &Name) -> Result<Option<Report>> {
     cluster.finish().map(Some)
 }
 
+/// Who is in a cluster, by all the copies of its ledger that could be reached.
+pub struct Survey {
+    pub roster: Roster,
+    /// The members that were not heard, and why.
+    pub missed: BTreeMap<Name, Error>,
+}
+
+/// Changes no key and no grant. Gives `None` if the enclave is in no cluster.
+pub fn survey(owner: &dyn Owner, name: &Name) -> Result<Option<Survey>> {
+    let Some(mut cluster) = Cluster::of(owner, name)? else { return Ok(None) };
+    match cluster.reach(&|_| Ok(())) {
+        Err(Error::File(error)) if error.is_disk_full() => {}
+        reached => reached?,
+    }
+    let is_member = cluster.has(name);
+    Ok(is_member.then_some(Survey { roster: cluster.file.ledger.roster, missed: cluster.absent }))
+}
+
 impl Cluster<'_> {
     /// Attests each member, and merges its ledger. Each is given to `urgent` at once, so that no
     /// host delays what shuts somebody out of the others.
@@ -58,6 +76,7 @@ impl Cluster<'_> {
     ) -> Result<()> {
         // Those that are reached may know of more.
         loop {
+            self.expect_upgrades();
             let is_tried = |name| {
                 self.absent.contains_key(name) || self.visits.iter().any(|it| it.name() == name)
             };
@@ -121,17 +140,35 @@ impl Cluster<'_> {
         self.save()
     }
 
+    /// A member that was upgraded after this machine's backup gets another try, as what it is now.
+    fn expect_upgrades(&mut self) {
+        let (home, ledger) = (self.owner.home(), &self.file.ledger);
+        self.absent.retain(|name, _| {
+            let is_packed =
+                Record::load(home, name).is_ok_and(|it| it.is_some_and(|it| it.packed.is_some()));
+            !(is_packed && records::take_up(home, ledger, name).is_ok_and(|is_new| is_new))
+        });
+    }
+
     /// A member that joined after this machine's backup is known by the owner's signed roster.
     fn know_of(&self, member: &Member) -> Result<()> {
         let (home, name) = (self.owner.home(), &member.name);
         if Record::load(home, name)?.is_some() {
             return Ok(());
         }
-        let policy = Record::load(home, &self.named)?.and_then(|it| it.trust.policy);
-        let trust = Trust { policy, simulated_host: member.simulated_host };
-        let place = member.addresses.last().cloned().map_or(Place::Unknown, Place::Connected);
+        let record = match self.file.ledger.record_of(name) {
+            Some(noted) => Record { packed: None, ..noted.clone() },
+            None => {
+                let policy = Record::load(home, &self.named)?.and_then(|it| it.trust.policy);
+                let trust = Trust { policy, simulated_host: member.simulated_host };
+                let place =
+                    member.addresses.last().cloned().map_or(Place::Unknown, Place::Connected);
+                Record { place, trust, ..Record::default() }
+            }
+        };
         self.owner.notice(&format!("`{name}` is a member too, which this machine did not know"));
-        Record { place, trust, ..Record::default() }.save(home, name)
+        record.save(home, name)?;
+        Ok(donjon_home::save(&roster_path(home, name), &self.signed_roster())?)
     }
 
     fn receive(&mut self, visit: Visit) {

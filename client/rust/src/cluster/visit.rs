@@ -131,14 +131,18 @@ impl Visit {
         let known = ledger.roster.member(self.name()).ok_or_else(Error::unexpected)?;
         let entry = self.enrol(home, &known.addresses)?;
         match self.enclave.record.packed {
-            Some(_) => ledger.update(entry),
+            Some(_) => {
+                ledger.update(entry);
+                ledger.note_record(self);
+            }
             // Its key is new with each measurement, and nothing else here says which one to expect.
             None if entry.credentials.key != known.credentials.key => {
                 let advice =
                     "it is not the enclave that the roster lists; sync where it was packed";
                 return Err(Error::Untrusted(advice.into()));
             }
-            None => {}
+            // Only now is there a mark of its state, without which a packed enclave counts as new.
+            None => _ = super::records::take_up(home, ledger, self.name())?,
         }
         Ok(())
     }

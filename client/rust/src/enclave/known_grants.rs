@@ -86,6 +86,7 @@ impl Enclave {
         if !path.exists() {
             return Ok(());
         }
+        self.log_restore(session)?;
         // A replica catches up from its cluster instead. Nodes share no grants.
         let is_replica = roster_path(&self.home, &self.name).exists()
             && !session.attested().identity.kind.runs_code();

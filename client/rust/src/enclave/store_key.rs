@@ -5,7 +5,7 @@
 
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::fault::Fault;
-use donjon_protocol::session::Unlocking;
+use donjon_protocol::session::{Request, Unlocking};
 use donjon_protocol::state::{Mark, Protection, StoreKey};
 use donjon_verifier::Proof;
 
@@ -42,7 +42,7 @@ impl Enclave {
         if session.attested().identity.pin.is_some() {
             // It takes no key from its owner.
             let fresh = StoreKey { salt: fresh_salt, key: Secret::random() };
-            return Ok(Unlocking { current: None, fresh, seen });
+            return Ok(Unlocking { current: None, fresh, seen, restored: None });
         }
         self.check_origin(session, salt, opening)?;
         let here = protection(session);
@@ -55,7 +55,19 @@ impl Enclave {
             exposure::record(&self.home, &self.name)?;
         }
         let derive = |salt| StoreKey::derive(&self.key, &self.name, salt);
-        Ok(Unlocking { current: salt.map(|it| derive(it).key), fresh: derive(fresh_salt), seen })
+        Ok(Unlocking {
+            current: salt.map(|it| derive(it).key),
+            fresh: derive(fresh_salt),
+            seen,
+            restored: None,
+        })
+    }
+
+    /// Has an enclave whose store is open log that its state was restored. It takes no key then.
+    pub(super) fn log_restore(&self, session: &mut Session) -> Result<()> {
+        let fresh = StoreKey { salt: protection(session).random_salt(), key: Secret::random() };
+        let unlocking = Unlocking { current: None, fresh, seen: None, restored: Some(true) };
+        session.command(Request::Unlock(unlocking.into()))
     }
 
     fn may_expose(&self) -> bool {

@@ -187,6 +187,44 @@ fn a_restored_owner_learns_who_has_joined_and_who_was_expelled() {
 }
 
 #[test]
+fn a_restored_owner_starts_and_upgrades_what_was_packed_since() {
+    let setting = Setting::new();
+    let owner = &setting.owner;
+    setting.add("keys", "e", "--join a");
+    setting.back_up();
+    setting.add("keys", "c", "--join a --memory 512M");
+    setting.add("keys", "d", "--join a");
+    owner.line("upgrade b --memory 512M").ok();
+    owner.line("upgrade c --memory 600M").ok();
+    owner.line("stop d").ok();
+
+    // Only `e` is as the backup knew it, and tells of the rest.
+    setting.restore();
+    owner.line("start keys --name a").fails(0, "missed 1");
+    owner.line("stop c").ok();
+    let ps = owner.line("ps --json").json();
+    let states = Vec::from_iter(ps.as_array().unwrap().iter().map(|it| &it["state"]));
+    assert_eq!(states, ["running", "running", "stopped", "stopped", "running"]);
+    owner.line("start keys --name c --memory 600M").ok();
+    owner.line("upgrade c --memory 700M").ok();
+    // This machine has never seen the state of `d`.
+    owner.line("start keys --name d").fails(3, "donjon unlock d --restore");
+    owner.line("unlock d --restore").ok();
+    owner.line("revoke a nginx").ok();
+    assert_eq!(["a", "b", "c", "d"].map(|name| holdings(owner, name)), ["local web"; 4]);
+}
+
+#[test]
+fn the_list_of_members_is_merged_and_says_who_was_not_heard() {
+    let setting = Setting::new();
+    setting.back_up();
+    setting.add("keys", "c", "--join a");
+    setting.restore();
+    assert_eq!(setting.owner.members("a"), ["a", "b", "c"]);
+    setting.owner.line("cluster a").fails(0, "`a` was not heard");
+}
+
+#[test]
 fn a_restored_owner_lets_no_expelled_node_back_in() {
     let setting = Setting::idle();
     let owner = &setting.owner;

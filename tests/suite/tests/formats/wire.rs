@@ -226,6 +226,7 @@ fn control(lines: &mut Lines) {
         Ask::Peer { roster: roster(), member: name(), ticket: 1 },
         Ask::Bind(address(1)),
         Ask::Dial(file()),
+        Ask::Connect(address(1)),
         Ask::Sandbox,
         Ask::Volume,
         Ask::Workload(Some(2)),
@@ -254,7 +255,9 @@ fn requests(lines: &mut Lines) {
     let fresh = StoreKey::derive(&SECRET, &name(), NONCE);
     let requests = [
         Request::Status { seen: Some(mark()), booted: true },
-        Request::Unlock(Unlocking { current: Some(SECRET), fresh, seen: Some(mark()) }.into()),
+        Request::Unlock(
+            Unlocking { current: Some(SECRET), fresh, seen: Some(mark()), restored: None }.into(),
+        ),
         Request::Endorse(endorsement()),
         Request::Deploy { size: 1 },
         Request::Direct(KEY),
@@ -279,6 +282,11 @@ fn requests(lines: &mut Lines) {
         Request::Cluster(ClusterRequest::Enrol),
     ];
     lines.each("Request", requests);
+    let fresh = StoreKey { salt: NONCE, key: SECRET };
+    lines.one(
+        "Unlocking.restored",
+        Unlocking { current: None, fresh, seen: None, restored: Some(true) },
+    );
     lines.each("LogView", [LogView::Kept, LogView::Follow, LogView::Crash]);
     let parts = [
         Part::File(Area::Code, "file".into()),

@@ -122,3 +122,19 @@ fn a_restore_that_fails_halfway_is_completed_by_the_next_command() {
     sh(&owner, "rmdir home/enclaves/keys/grants; mv list home/enclaves/keys/grants");
     assert!(!owner.line("grants keys").ok().contains("nginx"));
 }
+
+#[test]
+fn a_restore_is_logged_and_names_the_keys_that_it_leaves() {
+    let owner = Machine::default();
+    owner.line("key gen deleted --type p256").ok();
+    owner.line("stop keys").ok();
+    sh(&owner, BACK_UP);
+    owner.line("key delete deleted").ok();
+    owner.line("key gen newer --type p256").ok();
+    put_back(&owner);
+    owner.line("unlock keys --restore").fails(0, "has the key `deleted`; any key that was deleted");
+    owner.line("unlock keys").ok();
+    let log = owner.line("audit keys --json").json();
+    let restores = log.as_array().unwrap().iter().filter(|it| it["operation"] == "restore");
+    assert_eq!(Vec::from_iter(restores.map(|it| &it["count"])), [1], "{log}");
+}

@@ -42,3 +42,10 @@ fn ssh_logs_in_with_each_key_that_the_server_knows() {
     store.sh("cp host.pub authorized").ok();
     log_in().fails(255, "Permission denied");
 }
+
+#[test]
+fn ssh_keygen_signs_a_file_through_an_agent() {
+    let store = Store::with(&[("p256", "p256")]);
+    store.sh(&guide("ssh-agent", "p256")).ok();
+    store.sh("ssh-keygen -Y check-novalidate -n file -s message.sig < message").ok();
+}

@@ -65,6 +65,9 @@ fn a_removed_users_enclaves_are_stopped_until_the_user_is_back() {
     eventually("it is stopped", || (!is_alive(pids[0])).then_some(()));
     assert_eq!(run.0.wait().unwrap().code(), Some(1));
     eventually("no other is left", || (server.enclaves() == [pids[1]]).then_some(()));
+    assert_eq!(gone.standing("app")["state"], "refused");
+    gone.donjon(&["ps"]).fails(0, "is not a user of this server");
+    gone.donjon(&["call", "app", "job:echo", "7"]).fails(1, "no longer a user of this server");
 
     server.admit(format!("\n{}", gone.key));
     eventually("it is back", || (gone.standing("app")["state"] == "running").then_some(()));

@@ -98,7 +98,7 @@ fn the_widest_grant_opens_nothing_that_is_the_owners() {
         Endorsement { name: name(), measurement: vec![0].into(), simulated_host: None, serial: 1 };
     let requests = [
         Request::Status { seen: None, booted: false },
-        Request::Unlock(Unlocking { current: None, fresh, seen: None }.into()),
+        Request::Unlock(Unlocking { current: None, fresh, seen: None, restored: None }.into()),
         Request::Endorse(key.sign(&endorsement)),
         Request::Deploy { size: 1 },
         Request::Run { size: 1, arguments: Vec::new(), receipt: false, fetch: Vec::new() },
