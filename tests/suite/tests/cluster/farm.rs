@@ -117,11 +117,7 @@ impl Farm {
     pub fn of(kind: &str, options: &[&str]) -> Option<Self> {
         let mut farm = Self::idle()?;
         for (host, name) in NAMES.iter().enumerate() {
-            let back_end = match platform() {
-                Platform::Process => "--allow-connect=127.0.0.1:8080",
-                _ => "--allow-connect-unchecked=8080",
-            };
-            farm.serve(host, &[options, &[back_end]].concat());
+            farm.serve_with_back_end(host, options);
             let (place, ports) = (farm.on(host), options.join(" "));
             let join =
                 if host > 0 { format!("--join {}", farm.hosts[0].address) } else { "".into() };
@@ -147,6 +143,15 @@ impl Farm {
         let Host { daemon, machine, address, .. } = &mut self.hosts[host];
         let line = [&["serve", "--listen", address, "--users", "users"], options].concat();
         *daemon = Some(self.network.on(host, || machine.daemon(&line)));
+    }
+
+    /// A server refuses its own loopback unless it is told to offer it.
+    pub fn serve_with_back_end(&mut self, host: usize, options: &[&str]) {
+        let back_end = match platform() {
+            Platform::Process => "--allow-connect=127.0.0.1:8080",
+            _ => "--allow-connect-unchecked=8080",
+        };
+        self.serve(host, &[options, &[back_end]].concat());
     }
 
     /// SIGKILL for the server, whose enclaves die with it.

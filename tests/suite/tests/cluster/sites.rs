@@ -72,7 +72,7 @@ fn replicas_resume_each_others_sessions_under_keys_that_no_state_holds() {
     // All that is left is the replica's sealed state and the owner's files, which give no key.
     assert!(!resumes(&farm, 0, "-tls1_2 -sess_out ticket"));
     farm.kill(1);
-    farm.serve(1, &["--allow-listen", "8443", "--allow-connect", "8080"]);
+    farm.serve_with_back_end(1, &["--allow-listen", "8443", "--allow-connect", "8080"]);
     farm.line("sync a").ok();
     assert!(!resumes(&farm, 1, "-tls1_2 -sess_in ticket"));
     assert!(resumes(&farm, 2, "-tls1_2 -sess_in ticket"));
