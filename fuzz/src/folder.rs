@@ -241,8 +241,11 @@ impl Rig {
     }
 }
 
+pub fn random_steps(seed: u8) -> Vec<u8> {
+    tagged(b's', Vec::from_iter((0..=255).flat_map(|index| Digest::of(&[seed, index]).0)))
+}
+
 pub fn seeds() -> Vec<Vec<u8>> {
-    let steps = |seed: u8| Vec::from_iter((0..150).flat_map(|index| Digest::of(&[seed, index]).0));
     let mut rig = Rig::new();
     for step in [[0, 1, 0, 0], [0, 1, 2, 3], [18, 1, 0, 0], [0, 1, 1, 1], [23, 1, 0, 1]] {
         rig.step(&step).unwrap();
@@ -250,6 +253,6 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let framed = |record: &Vec<u8>| [&(record.len() as u16).to_le_bytes(), &record[..]].concat();
     let journal = Vec::from_iter(rig.journal.iter().flat_map(framed));
     let mut seeds = vec![tagged(b'n', b"\x01\0\x02\0axy\x02\0\0\0ab"), tagged(b'j', journal)];
-    seeds.extend((0..3).map(|seed| tagged(b's', steps(seed))));
+    seeds.extend((0..3).map(random_steps));
     seeds
 }

@@ -61,7 +61,9 @@ impl Tree {
     /// Some of the entries past a position; none only at the end.
     pub fn list(&mut self, view: View, directory: Number, after: u64) -> Result<Vec<Entry>> {
         let mut entries = Vec::new();
-        let range = Key::range(directory, Part::Position, after.saturating_add(1)..u64::MAX);
+        // A snapshot would otherwise go through all the names that have come since.
+        let end = self.inode(view, directory)?.last_position.saturating_add(1);
+        let range = Key::range(directory, Part::Position, after.saturating_add(1)..end);
         self.scan(view, range, &mut |key, value| {
             entries.push(decode(value).map(|(number, kind, name): (_, _, Bytes)| Entry {
                 position: key::index_of(key),
