@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use donjon_tests::eventually;
+use donjon_tests::{Platform, eventually, platform};
 use serde_json::json;
 
 use crate::rig::App;
@@ -43,15 +43,18 @@ fn busy_files_do_not_starve_the_sync_of_another() {
 #[test]
 fn a_call_beside_busy_files_is_sealed_or_says_why_not() {
     let app = busy(2);
-    let called = app.call("nothing", json!([]));
-    if called.status != 0 {
-        called.fails(1, "keep changing");
-        eventually("the log says so", || {
-            app.line("logs app").ok().contains("keep changing").then_some(())
-        });
+    let called = || app.call("nothing", json!([]));
+    if platform() == Platform::Process {
+        called().ok();
+    } else {
+        let failed = eventually("a call fails", || Some(called()).filter(|it| it.status != 0));
+        failed.fails(1, "keep changing");
+        for line in ["logs app", "status app"] {
+            eventually(line, || app.line(line).stdout.contains("keep changing").then_some(()));
+        }
         app.call("pause", json!([])).ok();
-        assert!(app.line("status app --json").json()["storage_failure"].is_null());
     }
+    assert!(app.line("status app --json").json()["storage_failure"].is_null());
     app.crash();
     assert!(number_in(&app, "first") >= 2 && number_in(&app, "second") >= 2);
 }

@@ -35,10 +35,18 @@ static void *replace(void *unused) {
     return NULL;
 }
 
+/* Makes each look at the folder take so long that the others write meanwhile. */
+static void *keep_large_file_fresh(void *unused) {
+    long file = syscall(SYS_open, "large", O_WRONLY | O_CREAT, 0644);
+    for (long number = 1; !is_paused; number++, usleep(1000)) syscall(SYS_pwrite64, file, &number, sizeof number, 24 << 20);
+    return NULL;
+}
+
 /* Starts so many that overwrite, or else one that replaces, once this call has ended. */
 static void *begin(void *count) {
     pthread_t thread;
     usleep(100000);
+    if ((long)count == 2) pthread_create(&thread, NULL, keep_large_file_fresh, NULL);
     if (!count) pthread_create(&thread, NULL, replace, NULL);
     for (long writer = 0; writer < (long)count; writer++) pthread_create(&thread, NULL, overwrite, (void *)writer);
     while (rounds[0] < 2 || ((long)count == 2 && rounds[1] < 2)) usleep(1000);
