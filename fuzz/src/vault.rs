@@ -62,6 +62,9 @@ fn next_ask(script: &mut Script) -> Option<Ask> {
 
 fn follow(files: &mut Files, ask: Ask, reply: Reply) {
     match (ask, reply) {
+        (Ask::Write { file, .. } | Ask::Truncate { file, .. }, _) if file == "root" => {
+            panic!("the root was changed in place")
+        }
         (Ask::List, Reply::Names(names)) => assert!(names.iter().eq(files.keys())),
         (Ask::Read { file, offset, length }, Reply::Bytes(bytes)) => {
             let rest = files[&file].get(offset as usize..).unwrap_or_default();

@@ -11,12 +11,12 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 
 use donjon_home::At;
-use donjon_protocol::control::{Ask, MAX_TRANSFER, Reply};
+use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, MAX_TRANSFER, Reply};
 
 use super::writeback;
 use crate::{Error, Result};
 
-const MAX_FILES: usize = 4096;
+const MAX_FILES: usize = 16_384;
 const OPEN_FILES: usize = 32;
 /// A small synced write into space that exists already spares the file system a commit of its own.
 const PREALLOCATION: u64 = 256 << 10;
@@ -104,6 +104,9 @@ impl Vault {
             .flat_map(|name| Some((name.clone(), self.path.join(name).metadata().ok()?.len())))
             .collect();
         self.open.clear();
+        // A launcher may have died before its last root was safe. A disk that fails here can
+        // still be read, and the next write reports it.
+        let _ = self.folder.sync_all();
         Ok(())
     }
 
@@ -118,9 +121,11 @@ impl Vault {
                 self.file(&file)?.read_exact_at(&mut bytes, offset)?;
                 return Ok(Reply::Bytes(bytes.into()));
             }
-            Ask::Write { file, offset, bytes, sync } => self.write(&file, offset, &bytes, sync)?,
+            Ask::Write { file, offset, bytes, sync } => {
+                self.write(check_editable(&file)?, offset, &bytes, sync)?
+            }
             Ask::Truncate { file, length } => {
-                let is_new = !self.sizes.contains_key(&file);
+                let is_new = !self.sizes.contains_key(check_editable(&file)?);
                 self.account(&file, length)?;
                 let file = self.file(&file)?;
                 file.set_len(length)?;
@@ -140,7 +145,7 @@ impl Vault {
 
     /// What is written through it counts only from the file's next `Truncate`.
     pub(super) fn lend(&self, name: &str) -> io::Result<OwnedFd> {
-        Ok(options().create(false).open(self.path.join(check(name)?))?.into())
+        Ok(options().create(false).open(self.path.join(check_editable(name)?))?.into())
     }
 
     fn write(&mut self, name: &str, offset: u64, bytes: &[u8], sync: bool) -> io::Result<()> {
@@ -188,7 +193,7 @@ impl Vault {
         self.recount(name);
         replaced.and_then(|()| self.folder.sync_all())?;
         // The version before may hold a key under a wrap that this one has given up.
-        let blank = vec![0; size(&draft) as usize];
+        let blank = vec![0; size(&draft).min(MAX_CONTROL_MESSAGE as u64) as usize];
         let _ = options().open(&draft).and_then(|draft| draft.write_all_at(&blank, 0));
         Ok(())
     }
@@ -257,6 +262,11 @@ fn check(name: &str) -> io::Result<&str> {
         true => Ok(name),
         false => Err(rustix::io::Errno::INVAL.into()),
     }
+}
+
+/// The root is only ever replaced, so neither it nor its spare outgrows one message.
+fn check_editable(name: &str) -> io::Result<&str> {
+    if name == ROOT { Err(rustix::io::Errno::INVAL.into()) } else { check(name) }
 }
 
 #[cfg(test)]

@@ -146,7 +146,7 @@ fn enter(plan: &Plan, cgroup: &Cgroup, keeper: &Channel) -> Result<Infallible> {
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
         .step("follow the keeper")?;
     sys::restore_default_signals();
-    syscalls::restrict(cpus.is_none() || cgroup.limits_cpu())?;
+    syscalls::restrict(cpus.is_none() || cgroup.limits_cpu(), plan.has_volume())?;
     built.send(keeper).step("report to the keeper")?;
     keeper.hang_up();
 

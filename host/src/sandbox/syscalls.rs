@@ -170,8 +170,10 @@ fn conditional() -> Vec<(c_long, Vec<Condition>)> {
 }
 
 /// `may_move` lets it choose its processors, where those are not what limits it.
-pub fn restrict(may_move: bool) -> Result<()> {
-    let absent: Vec<_> = ABSENT.iter().copied().chain(NEWER).collect();
+pub fn restrict(may_move: bool, has_volume: bool) -> Result<()> {
+    let mut absent: Vec<_> = ABSENT.iter().copied().chain(NEWER).collect();
+    // The kernel does not pass it on to the core, so it would succeed with nothing sealed.
+    absent.extend(has_volume.then_some(SYS_syncfs));
     let mut free = ALWAYS.to_vec();
     free.extend(may_move.then_some(SYS_sched_setaffinity));
     filter::allow_only(&free, conditional(), &absent)

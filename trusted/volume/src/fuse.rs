@@ -431,10 +431,6 @@ impl Filesystem for Server {
         self.sync(reply);
     }
 
-    fn syncfs(&self, _: &Request, _: INodeNo, reply: ReplyEmpty) {
-        self.sync(reply);
-    }
-
     fn readdir(
         &self,
         _: &Request,

@@ -10,11 +10,9 @@ use crate::shared::{DELAY, Shared};
 
 /// Freeing a file's blocks can take the host a millisecond for each megabyte.
 const REMOVAL_STEP: u64 = 8 << 20;
-/// Where cleaning is behind, a writer goes through so many bytes for each that it writes.
-const CLEANING_SHARE: u64 = 4;
 /// Each boot begins new segments. Past these numbers, the smallest are merged.
 const SMALL_SEGMENTS: usize = 16;
-const SEGMENTS: usize = 2048;
+const SEGMENTS: usize = 8192;
 
 impl Sealer {
     /// One step of each kind of work that is due, between which writers get their turn. Gives
@@ -42,7 +40,7 @@ impl Sealer {
         growth: u64,
     ) -> std::result::Result<bool, Fault> {
         self.catch_up(shared, true)?;
-        for _ in 0..(size * CLEANING_SHARE).div_ceil(CLEANING_STEP) {
+        for _ in 0..(size * shared.room().cleaning_share()).div_ceil(CLEANING_STEP) {
             let is_behind = shared.room().is_behind_with_cleaning();
             if !(is_behind && (self.remove_dead(shared) | self.clean(shared, true))) {
                 break;
@@ -125,7 +123,9 @@ impl Sealer {
     /// One step of cleaning. Unless it `is_wanted`, it only ends what is begun, and merges small
     /// segments. Gives whether there was anything to do.
     pub fn clean(&mut self, shared: &Shared, is_wanted: bool) -> bool {
-        let is_failing = shared.state.lock().failure.is_some();
+        // A conversion that waits for room needs less of it once the garbage is gone.
+        let is_waiting = self.stage == Stage::Imported;
+        let is_failing = shared.state.lock().failure.is_some() && !is_waiting;
         if is_failing || self.stage == Stage::Installed && self.catch_up(shared, false).is_err() {
             return false;
         }
@@ -140,7 +140,7 @@ impl Sealer {
         self.cleaning = None;
         match (moved, lane) {
             (Ok(Some(offset)), _) => self.cleaning = Some((number, lane, offset)),
-            (Ok(None), Lane::Blocks) => return self.commit(shared, false).is_ok(),
+            (Ok(None), Lane::Blocks) => return self.commit(shared, false).is_ok() || is_waiting,
             (Ok(None), Lane::Nodes) => {
                 return self.may_checkpoint(shared) && self.checkpoint(shared).is_ok();
             }

@@ -74,10 +74,10 @@ impl Room {
         self.can_write(size) && self.free() >= growth
     }
 
-    /// It grows with the folder, since the host allows only so many files.
+    /// The reserve has room to clean one. Past 32G it grows, since the host allows only so many files.
     pub fn segment_size(&self) -> u64 {
         let (live, most) = (self.usage.live, (self.budget.total / 64).max(64 * KB));
-        (live / 64).clamp((live / 4).clamp(4 * MB, 16 * MB).min(most), 1024 * MB)
+        (live / 2048).clamp((live / 4).clamp(4 * MB, 16 * MB).min(most), 1024 * MB)
     }
 
     /// The reserve is not made larger than this, and is made smaller when it is twice as large.
@@ -98,6 +98,11 @@ impl Room {
     pub fn is_behind_with_cleaning(&self) -> bool {
         self.garbage() + self.budget.dead > self.usage.live / 8 * 5 + SLACK
             || self.is_short_of_space(2)
+    }
+
+    /// How many bytes such a writer goes through for each that it writes: enough to free as many.
+    pub fn cleaning_share(&self) -> u64 {
+        self.usage.size.div_ceil(self.garbage().max(1)).clamp(4, 32)
     }
 
     fn is_short_of_space(&self, workspaces: u64) -> bool {
@@ -138,5 +143,30 @@ impl Room {
     /// Not even deleting goes on then, for it takes memory until the disk works again.
     pub fn is_out_of_memory(&self) -> bool {
         self.usage.dirty_nodes > 8 * self.budget.dirty_nodes || self.usage.edits >= MB
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn room(live: u64, garbage: u64) -> Room {
+        let usage = Usage { size: live + garbage, live, ..Usage::default() };
+        Room { budget: Budget { total: usage.size, ..Budget::default() }, usage }
+    }
+
+    #[test]
+    fn segments_stay_near_the_size_of_the_reserve_until_they_would_be_too_many() {
+        for gigabytes in [1, 20, 32] {
+            assert_eq!(room(gigabytes << 30, 0).segment_size(), 16 * MB);
+        }
+        assert_eq!(room(1 << 40, 0).segment_size(), 512 * MB);
+    }
+
+    #[test]
+    fn a_writer_frees_as_much_as_it_writes() {
+        for percent in [4, 10, 25, 60] {
+            assert!(room((100 - percent) * MB, percent * MB).cleaning_share() * percent >= 100);
+        }
     }
 }

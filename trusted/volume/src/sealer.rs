@@ -177,6 +177,10 @@ impl Sealer {
 
     fn try_checkpoint(&mut self, shared: &Shared) -> Outcome {
         let mut state = shared.state.lock();
+        if self.stage != Stage::Installed {
+            // No record will carry them, and they would pile up until deleting is refused.
+            state.files.tree.forget_edits();
+        }
         let (commit, changes) = (state.files.tree.checkpoint(), state.changes);
         if let Stage::Importing | Stage::Imported = self.stage {
             self.dead.extend(state.files.tree.remove_dead(&commit));

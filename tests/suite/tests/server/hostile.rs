@@ -159,9 +159,14 @@ fn its_link_to_the_launcher_leads_to_its_own_folder_only() {
     let scene = Scene::new();
     let mut program = scene.launch();
     assert!(program.can("link"));
-    for ask in each_ask_about("root") {
-        assert!(matches!(program.ask(&ask), Reply::Done | Reply::Bytes(_)), "{ask:?}");
-    }
+    let [truncate, write, replace, read, remove] = each_ask_about("root");
+    assert!(matches!(program.ask(&replace), Reply::Done));
+    // A root that had grown would become the spare, which the server blanks.
+    program.is_denied(truncate);
+    program.is_denied(write);
+    program.is_denied(Ask::Truncate { file: "root".into(), length: 64 << 20 });
+    assert!(matches!(program.ask(&read), Reply::Bytes(bytes) if bytes[..] == *b"planted"));
+    assert!(matches!(program.ask(&remove), Reply::Done));
 
     let private = scene.server.machine.file("private", "the operator's");
     let neighbours = scene.server.folder_of(&scene.neighbour, "app").join("label");

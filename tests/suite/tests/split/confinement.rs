@@ -119,7 +119,7 @@ fn a_child_is_held_by_the_filter() {
     ] {
         assert_eq!(child.call(call, &arguments), REFUSED, "call {call} with {arguments}");
     }
-    for call in [SYS_memfd_create, SYS_clone3] {
+    for call in [SYS_memfd_create, SYS_clone3, SYS_syncfs] {
         assert_eq!(child.call(call, ""), -ENOSYS as i64, "call {call}");
     }
     for (family, kind) in [(AF_UNIX, SOCK_DGRAM), (AF_INET, SOCK_DGRAM), (AF_NETLINK, SOCK_RAW)] {

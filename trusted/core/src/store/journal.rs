@@ -62,6 +62,12 @@ impl Journal {
         disk::change(host, &Ask::Truncate { file: self.file(), length: self.size })
     }
 
+    /// Syncs the file, and changes none of it.
+    pub fn sync(&self, host: &Host) -> Result<(), Fault> {
+        let (file, bytes) = (self.file(), Vec::new().into());
+        disk::change(host, &Ask::Write { file, offset: self.size, bytes, sync: true })
+    }
+
     pub fn append(&mut self, writer: Writer, payload: impl Payload) -> Result<(), Fault> {
         let mut length = 0;
         payload.each_piece(|piece| length += piece.len());

@@ -53,13 +53,16 @@ struct Inner {
     current: bool,
     /// The journals that are known to have nothing but zeros past their end.
     trimmed: BTreeSet<String>,
+    /// Those whose recovered records the host has failed to sync. No root may name these yet.
+    unsynced: Vec<Journal>,
     swept: bool,
 }
 
 impl Store {
     fn new(host: &Arc<Host>, header: Header, key: Secret, mut root: Root) -> Result<Self, Fault> {
         root.boot = Nonce::random();
-        let inner = Inner { root, current: false, trimmed: BTreeSet::new(), swept: false };
+        let (trimmed, unsynced) = Default::default();
+        let inner = Inner { root, current: false, trimmed, unsynced, swept: false };
         Ok(Self { host: host.clone(), header, key: LockedSecret::new(key)?, inner: inner.into() })
     }
 
@@ -120,6 +123,8 @@ impl Store {
     }
 
     fn write_root(&self, inner: &mut Inner, mut root: Root) -> Result<(), Fault> {
+        inner.unsynced.iter().try_for_each(|journal| journal.sync(&self.host))?;
+        inner.unsynced.clear();
         inner.current = false;
         inner.root.version += 1;
         root.version = inner.root.version;

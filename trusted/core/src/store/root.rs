@@ -136,7 +136,7 @@ pub struct SealedRoot {
 
 impl Stored for SealedRoot {
     const FORMAT: &'static str = "sealed root";
-    /// From 2 on, the journal `data` may hold changes that name files by number.
+    /// From 2 on, the data folder may be the journal `volume`, and `data` may hold exact modes.
     const VERSION: u32 = 2;
     const SAME_SINCE: u32 = 1;
 }

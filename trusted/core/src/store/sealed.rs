@@ -60,16 +60,23 @@ impl Sealed {
         self.root.header.unwrap_key(sealing_key)
     }
 
-    /// Checks every byte of the root and the journals, and writes nothing.
+    /// Checks every byte of the root and the journals, and changes nothing.
     pub fn open(&self, key: Secret) -> Result<Store, Fault> {
         let mut root = self.root.open(&key)?;
+        let mut unsynced = Vec::new();
         for journal in root.journals.values_mut() {
+            let named = journal.records;
             journal.recover(&self.host, &key, root.epoch)?;
+            unsynced.extend((journal.records > named).then(|| journal.clone()));
         }
+        // If the last boot died before a sync, its record is only in the host's cache.
+        unsynced.retain(|journal| journal.sync(&self.host).is_err());
         if std::mem::take(&mut root.witnessed) {
             root.history.push(root.mark());
             root.history.drain(..root.history.len().saturating_sub(HISTORY));
         }
-        Store::new(&self.host, self.root.header.clone(), key, root)
+        let store = Store::new(&self.host, self.root.header.clone(), key, root)?;
+        store.inner.lock().unsynced = unsynced;
+        Ok(store)
     }
 }

@@ -55,7 +55,13 @@ fn df_foretells_a_full_quota_and_deleting_mends_it_at_once() {
         let free = mounted.free();
         let written = fill(&mounted, "large");
         assert!(free > 18 * MB && written.abs_diff(free) < MB / 4, "{written} of {free}");
-        assert!(mounted.volume.failure().unwrap().message.contains("No space left"));
+        // A checkpoint may since have made room for one more write.
+        let failure = eventually("it stays full", || {
+            let file = File::options().append(true).open(mounted.path("large"));
+            let _ = file.unwrap().write_all(&pattern(1, 64 << 10));
+            mounted.volume.failure()
+        });
+        assert!(failure.message.contains("No space left"));
         fs::remove_file(mounted.path("large")).unwrap();
         fs::write(mounted.path("next"), pattern(1, 8 * MB)).unwrap();
         assert_eq!(mounted.volume.failure(), None);

@@ -206,3 +206,28 @@ fn on_a_full_disk_the_old_folder_is_served_until_there_is_room_to_convert_it() {
     fs::write(mounted.path("more"), "x").unwrap();
     assert_holds(&mounted.restart(&disk).root, 1..COUNT);
 }
+
+#[test]
+fn deleting_goes_on_for_as_long_as_the_conversion_needs() {
+    const FILES: usize = 4000;
+    let Some(disk) = Disk::with_quota(32 << 20) else { return };
+    let name = |index: usize| format!("{index:0>250}");
+    for first in (0..FILES).step_by(500) {
+        let file = |index| Write(at(&name(index)), 0, pattern(index, 1000).into());
+        disk.append(&Vec::from_iter((first..first + 500).map(file)));
+    }
+    disk.fill();
+    let mounted = disk.boot();
+    // Each segment keeps a few files.
+    let is_kept = |index: &usize| index.is_multiple_of(20);
+    for index in (0..FILES).filter(|it| !is_kept(it)) {
+        fs::remove_file(mounted.path(name(index))).unwrap();
+    }
+    disk.quota.give_back(2 << 20);
+    eventually("it is converted", || (mounted.store.size(JOURNAL) == 0).then_some(()));
+    let mounted = mounted.restart(&disk);
+    assert_eq!(fs::read_dir(&mounted.root).unwrap().count(), FILES / 20);
+    for index in (0..FILES).filter(is_kept) {
+        assert!(fs::read(mounted.path(name(index))).unwrap() == pattern(index, 1000));
+    }
+}

@@ -24,6 +24,7 @@ struct Platter {
     writes_left: Option<usize>,
 }
 
+#[derive(Clone)]
 enum Unsynced {
     Write(usize, Vec<u8>),
     Resize(usize),
@@ -36,10 +37,31 @@ impl Power {
     pub fn fails_after(disk: &Disk, writes: usize) -> Self {
         let platter =
             Platter { safe: disk.files(), unsynced: Vec::new(), writes_left: Some(writes) };
-        let platter = Arc::new(Mutex::new(platter));
-        let seen = platter.clone();
+        Self(Arc::new(Mutex::new(platter))).watch(disk)
+    }
+
+    fn watch(self, disk: &Disk) -> Self {
+        let seen = self.0.clone();
         disk.intercept(move |ask| seen.lock().follow(ask));
-        Self(platter)
+        self
+    }
+
+    /// It was only the launcher that died. The next one reads what is still not synced, and the
+    /// power fails after so many more changes.
+    fn was_a_kill(self, disk: &mut Disk, writes: usize) -> Self {
+        let mut platter = self.0.lock();
+        let Platter { safe, unsynced, writes_left } = &mut *platter;
+        let mut cached = safe.clone();
+        unsynced.iter().for_each(|(file, change)| apply(&mut cached, file, change.clone()));
+        disk.put(&cached);
+        // A launcher starts by syncing the folder's names.
+        let is_of_name = |it: &Unsynced| matches!(it, Unsynced::Replace(_) | Unsynced::Remove);
+        for (file, change) in unsynced.extract_if(.., |(_, change)| is_of_name(change)) {
+            apply(safe, &file, change);
+        }
+        *writes_left = Some(writes);
+        drop(platter);
+        self.watch(disk)
     }
 
     pub fn has_failed(&self) -> bool {
@@ -54,6 +76,7 @@ impl Power {
             let (file, change) = unsynced.swap_remove(random.below(unsynced.len()));
             match (change, random.below(4)) {
                 (_, 0) => {}
+                (Unsynced::Write(_, bytes), _) if bytes.is_empty() => {}
                 (Unsynced::Write(offset, bytes), how @ (1 | 2)) => {
                     let (first, end) = (offset / SECTOR, offset + bytes.len());
                     let (count, mut at) = (end.div_ceil(SECTOR) - first, offset);
@@ -161,8 +184,8 @@ fn cut_the_power(rounds: usize, seed: u64) {
     let Some(mut disk) = Disk::with_quota(9 << 20) else { return };
     let (mut random, mut possible) = (Random(seed), vec![Model::new()]);
     let (mut syncs, mut unsynced_kept) = (0, 0);
+    let mut power = Power::fails_after(&disk, 10 + random.below(150));
     for round in 0..=rounds {
-        let power = Power::fails_after(&disk, 10 + random.below(150));
         let mounted = disk.boot_with(MB).unwrap();
         let read = |entry: io::Result<fs::DirEntry>| {
             let entry = entry?;
@@ -191,7 +214,13 @@ fn cut_the_power(rounds: usize, seed: u64) {
             assert!(power.has_failed(), "seed {seed}, round {round}: {result:?}");
         }
         drop(mounted);
-        disk.put(&power.cut(&mut random));
+        let writes = 10 + random.below(150);
+        power = if random.below(4) == 0 {
+            power.was_a_kill(&mut disk, writes)
+        } else {
+            disk.put(&power.cut(&mut random));
+            Power::fails_after(&disk, writes)
+        };
     }
     assert!(syncs > rounds && unsynced_kept > 0, "{syncs} syncs, {unsynced_kept} kept without");
 }
@@ -216,7 +245,8 @@ fn what_a_large_file_has_lost_does_not_come_back_after_a_power_cut() {
     fs::write(mounted.path("file"), pattern(1, SIZE)).unwrap();
     drop(mounted.restart(&disk));
     let (before, mut were_cut) = (disk.files(), 0);
-    for writes in (0..40).step_by(4) {
+    // The boot itself syncs the journal.
+    for writes in (1..41).step_by(4) {
         disk.put(&before);
         let power = Power::fails_after(&disk, writes);
         let open = |root: &Path| File::options().write(true).open(root.join("file"));
@@ -237,4 +267,22 @@ fn what_a_large_file_has_lost_does_not_come_back_after_a_power_cut() {
         assert!(fs::read(mounted.path("file")).unwrap() == expected, "{writes}");
     }
     assert!(were_cut > 0);
+}
+
+#[test]
+fn a_record_that_a_kill_left_unsynced_survives_a_later_power_cut() {
+    let Some(mut disk) = Disk::new() else { return };
+    for seed in 0..8 {
+        let power = disk.with_store(|store| {
+            store.append("log", b"synced").unwrap();
+            let power = Power::fails_after(&disk, 0);
+            store.append("log", b"cached").unwrap_err();
+            power
+        });
+        let power = power.was_a_kill(&mut disk, usize::MAX);
+        disk.with_store(|store| store.commit(|_| Ok(())).unwrap());
+        disk.put(&power.cut(&mut Random(seed)));
+        let last = disk.with_store(|store| store.read("log").last());
+        assert_eq!(last.unwrap().unwrap(), b"cached");
+    }
 }

@@ -13,7 +13,7 @@ use crate::{BLOCK, Error, Number, Result, Tree, View};
 
 #[derive(Default)]
 pub struct Orphans {
-    /// What keeps an inode without a name.
+    /// What keeps an inode without a name. There is one for each inode that the kernel caches.
     references: BTreeMap<Number, u64>,
     /// Those that may need work now, and those that will once they are released.
     waiting: BTreeSet<Number>,

@@ -43,7 +43,7 @@ pub struct Totals {
 }
 
 /// In bytes, but for the counts of inodes and nodes.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
     /// Of all segments.
     pub size: u64,
