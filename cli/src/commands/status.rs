@@ -32,7 +32,7 @@ pub fn status(context: &Context, name: &Name) -> Result<()> {
     };
     let mut text = format!("{name} is {}", phase.name());
     if let Some(why) = &failure {
-        text += &format!(", but its changes are not being stored: {}", Escaped(why));
+        text += &format!(", but cannot store every change: {}", Escaped(why));
     }
     let report =
         json!({ "name": name.as_str(), "state": phase.name(), "storage_failure": failure });

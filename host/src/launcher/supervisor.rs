@@ -67,7 +67,7 @@ impl Supervisor {
             let ending = instance.wait();
             if let Some(why) = instance.unsaved() {
                 crate::log(format_args!(
-                    "donjon: {name} has ended without storing its last changes: {why}"
+                    "donjon: {name} has ended, and could not store every change: {why}"
                 ));
             }
             if self.state.lock().stopping {
@@ -169,7 +169,7 @@ impl Supervisor {
     pub fn check_saved(&self) -> std::result::Result<(), Fault> {
         self.instance().unsaved().map_or(Ok(()), |why| {
             Err(Fault::host(format!(
-                "the enclave has stopped, but its last changes are lost: {why}"
+                "the enclave has stopped, but could not store every change: {why}"
             )))
         })
     }

@@ -74,7 +74,10 @@ impl Server {
             account.disk.take(size).map_err(|_| {
                 let (size, quota) = (Size(size), Size(self.rules.disk));
                 Fault::limit(format!(
-                    "a bundle of {size} does not fit the server's disk quota of {quota}"
+                    "a bundle of {size} does not fit the server's disk quota of {quota}, of which \
+                     sealed state and the bundles in use take {}; remove an enclave, or ask the \
+                     operator for more",
+                    Size(account.disk.used())
                 ))
             })?;
         }

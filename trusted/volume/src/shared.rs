@@ -288,5 +288,5 @@ impl Drop for Shared {
 }
 
 pub fn full() -> Fault {
-    Fault::limit("/data takes no more writes: No space left on the host's disk, or in your quota")
+    Fault::limit("/data has refused writes: No space left on the host's disk, or in your quota")
 }

@@ -219,7 +219,7 @@ fn with_the_owners_disk_full_reading_stopping_and_removing_work() {
         export DONJON_HOME=$PWD/small
         ! cat /dev/zero > small/filler
         n=0; while touch small/filler-$((n += 1)); do :; done
-        for line in '{}' 'cluster keys' 'stop lone' 'rm lone'; do donjon $line; done
+        for line in '{}' 'cluster keys' 'stop lone' 'rm lone --force'; do donjon $line; done
         test ! -e small/enclaves/lone"#,
         READING.join("' '")
     );

@@ -127,14 +127,14 @@ fn ask_around(session: &mut Session, names: usize) {
 }
 
 #[test]
-fn made_up_targets_are_counted_together_in_the_audit_log() {
+fn made_up_targets_fill_batches_of_the_audit_log_and_hide_nothing() {
     let (_machine, mut session) = store();
     ask_around(&mut session, 20_000);
     let batches = session.audit().unwrap().0;
-    assert!(batches.iter().all(|batch| batch.entries.len() < 260));
+    assert!(batches.iter().all(|batch| batch.entries.len() < 1030));
     let entries = batches.iter().flat_map(|batch| &batch.entries);
     let entries: Vec<_> = entries.filter(|entry| entry.event.operation == "call").collect();
-    assert!(entries.iter().any(|entry| entry.event.target == "*"));
+    assert!(entries.iter().all(|entry| entry.event.target != "*"));
     assert!(entries.iter().all(|entry| entry.event.target.len() < 132));
     assert_eq!(entries.iter().map(|entry| entry.count).sum::<u64>(), 20_000);
 }
