@@ -133,14 +133,15 @@ impl Vault {
             }
             Ask::Replace { file, bytes } => self.replace(&file, &bytes)?,
             Ask::Remove { file } => self.remove(&file)?,
-            Ask::Space => {
-                let disk = rustix::fs::fstatvfs(&self.folder)?;
-                let free = disk.f_bavail.saturating_mul(disk.f_frsize);
-                return Ok(Reply::Space(free.min(self.quota.left())));
-            }
+            Ask::Space => return self.space().map(Reply::Space),
             _ => return Err(ErrorKind::Unsupported.into()),
         }
         Ok(Reply::Done)
+    }
+
+    fn space(&self) -> io::Result<u64> {
+        let disk = rustix::fs::fstatvfs(&self.folder)?;
+        Ok(disk.f_bavail.saturating_mul(disk.f_frsize).min(self.quota.left()))
     }
 
     /// What is written through it counts only from the file's next `Truncate`.
@@ -158,6 +159,8 @@ impl Vault {
             && sync
             && end > size
             && bytes.len() < PREALLOCATION as usize
+            // The last of the room is for what must be written.
+            && self.space().is_ok_and(|space| space / 16 >= ahead)
             && self.account(name, end.saturating_add(ahead)).is_ok()
         {
             // Without room to spare, the write has still been made.

@@ -131,12 +131,7 @@ impl Sealer {
         }
         let chosen = || self.choose(shared, is_wanted).map(|it| (it.number, it.lane, 0));
         let Some((number, lane, offset)) = self.cleaning.or_else(chosen) else { return false };
-        let span = self.maintain(shared, |tree| tree.span_to_clean(number, offset));
-        let moved = span.and_then(|span| {
-            let Some(span) = span else { return Ok(None) };
-            let objects = shared.noting_damage(span.objects())?;
-            self.maintain(shared, |tree| tree.relocate(objects)).map(Some)
-        });
+        let moved = self.relocate(shared, number, offset);
         self.cleaning = None;
         match (moved, lane) {
             (Ok(Some(offset)), _) => self.cleaning = Some((number, lane, offset)),
@@ -148,6 +143,33 @@ impl Sealer {
                 shared.state.lock().files.tree.give_up_cleaning(number)
             }
             (Err(_), _) => return false,
+        }
+        true
+    }
+
+    /// Moves what lives in one span of a segment. Gives where the next begins, unless it is empty.
+    fn relocate(&self, shared: &Shared, number: u32, offset: u64) -> Result<Option<u64>> {
+        let span = self.maintain(shared, |tree| tree.span_to_clean(number, offset))?;
+        let Some(span) = span else { return Ok(None) };
+        let objects = shared.noting_damage(span.objects())?;
+        self.maintain(shared, |tree| tree.relocate(objects)).map(Some)
+    }
+
+    /// Gives whether a checkpoint takes less room than a record, as it can after many deletions.
+    /// It would write all that failed ones have left in memory, so their garbage is dropped first.
+    pub fn shrink_checkpoint(&self, shared: &Shared) -> bool {
+        let nodes = |it: &Candidate| it.lane == Lane::Nodes && it.unflushed > 0;
+        let unwritten = Vec::from_iter(shared.state.lock().files.tree.candidates().filter(nodes));
+        let usage = shared.room().usage;
+        let least = usage.dirty + unwritten.iter().map(|it| it.live.min(it.unflushed)).sum::<u64>();
+        if self.stage != Stage::Installed || least >= usage.edits {
+            return false;
+        }
+        for segment in unwritten.iter().filter(|it| it.unflushed > 2 * it.live) {
+            let mut offset = 0;
+            while let Ok(Some(next)) = self.relocate(shared, segment.number, offset) {
+                offset = next;
+            }
         }
         true
     }

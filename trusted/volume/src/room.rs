@@ -116,7 +116,9 @@ impl Room {
     /// Writers then wait for a commit. Where the disk is tight, the reserve has room for that one.
     pub fn is_behind_with_commits(&self) -> bool {
         let most = (self.usage.live / 16).max(self.spare() / 128).clamp(2 * BATCH, 8 * MB);
-        self.usage.unflushed_blocks >= most || self.usage.edits >= 512 * KB
+        // Their record must leave room for the checkpoint that follows it.
+        let most_edits = (self.budget.total / 32).clamp(16 * KB, 512 * KB);
+        self.usage.unflushed_blocks >= most || self.usage.edits >= most_edits
     }
 
     /// How far it is to a checkpoint, in percent. That bounds both a boot's work and the memory.

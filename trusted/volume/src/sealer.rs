@@ -96,20 +96,13 @@ impl Sealer {
             };
             let is_full = result.as_ref().is_err_and(|it| it.kind == FaultKind::Limit);
             if !(is_full && (self.remove_dead(shared) || self.reserve.spend(&self.files))) {
-                if is_full && self.is_checkpoint_smaller(shared) && self.checkpoint(shared).is_ok()
-                {
+                if is_full && self.shrink_checkpoint(shared) && self.checkpoint(shared).is_ok() {
                     return Ok(());
                 }
                 return self.conclude(shared, result);
             }
             self.measure(shared);
         }
-    }
-
-    /// After many deletions, what is left of the tree can take less room than their record.
-    fn is_checkpoint_smaller(&self, shared: &Shared) -> bool {
-        let usage = shared.room().usage;
-        self.stage == Stage::Installed && usage.dirty + usage.unflushed_nodes < usage.edits
     }
 
     fn conclude(&self, shared: &Shared, result: Outcome) -> Outcome {

@@ -17,6 +17,8 @@ pub struct Candidate {
     pub lane: Lane,
     pub size: u64,
     pub live: u64,
+    /// The part of it that is not on the disk yet.
+    pub unflushed: u64,
     /// It is still being appended to.
     pub is_head: bool,
 }
@@ -54,6 +56,7 @@ impl Tree {
             lane: it.lane,
             size: it.size,
             live: it.live,
+            unflushed: it.tail.len() as u64,
             is_head: self.segments().is_head(*number),
         })
     }
