@@ -66,6 +66,7 @@ impl Enclave {
         self.note_own("exit", phase.name());
         let flushed = self.flush_at_end();
         self.close_audit();
+        self.image.sandbox().into_iter().for_each(|sandbox| sandbox.checkpoint());
         self.report(phase);
         if let Err(fault) = flushed {
             // For whoever has ordered the stop. The disk that would keep it in the log has failed.

@@ -25,6 +25,9 @@ pub trait Sandbox: Sync {
     /// Returns once every change to `/data` is on the host's disk.
     fn sync(&self) -> Result<(), Fault>;
 
+    /// Leaves `/data` quick to open. The workload has ended.
+    fn checkpoint(&self);
+
     /// Why changes to `/data` are not being stored, for as long as that lasts.
     fn failure(&self) -> Option<Fault>;
 

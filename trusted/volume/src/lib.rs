@@ -104,6 +104,15 @@ impl Volume {
         self.shared.sync()
     }
 
+    /// For an enclave that is ending: spares the next boot the replay of a long journal.
+    pub fn checkpoint(&self) {
+        let (shared, mut sealer) = (&*self.shared, self.shared.sealer.lock());
+        if shared.room().budget.journalled_edits >= 32 << 10 && sealer.may_checkpoint(shared) {
+            // The journal holds the same changes.
+            let _ = sealer.checkpoint(shared);
+        }
+    }
+
     pub fn is_sealed(&self) -> bool {
         self.shared.is_sealed()
     }

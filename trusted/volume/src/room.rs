@@ -7,8 +7,6 @@ use donjon_tree::Usage;
 
 const KB: u64 = 1 << 10;
 const MB: u64 = 1 << 20;
-/// Blocks are flushed without delay once so many wait.
-pub const BATCH: u64 = MB;
 /// The garbage that is put up with beside that in proportion, while files change and when at rest.
 const SLACK: u64 = 8 * MB;
 const SLACK_AT_REST: u64 = 256 * KB;
@@ -110,15 +108,18 @@ impl Room {
     }
 
     pub fn wants_flush(&self) -> bool {
-        self.usage.unflushed_blocks >= BATCH || self.usage.edits >= 256 * KB
+        self.usage.unflushed_blocks >= self.most_unflushed() / 2 || self.usage.edits >= 256 * KB
+    }
+
+    fn most_unflushed(&self) -> u64 {
+        (self.usage.live / 16).max(self.spare() / 128).clamp(2 * MB, 8 * MB)
     }
 
     /// Writers then wait for a commit. Where the disk is tight, the reserve has room for that one.
     pub fn is_behind_with_commits(&self) -> bool {
-        let most = (self.usage.live / 16).max(self.spare() / 128).clamp(2 * BATCH, 8 * MB);
         // Their record must leave room for the checkpoint that follows it.
         let most_edits = (self.budget.total / 32).clamp(16 * KB, 512 * KB);
-        self.usage.unflushed_blocks >= most || self.usage.edits >= most_edits
+        self.usage.unflushed_blocks >= self.most_unflushed() || self.usage.edits >= most_edits
     }
 
     /// How far it is to a checkpoint, in percent. That bounds both a boot's work and the memory.

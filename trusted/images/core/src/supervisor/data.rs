@@ -39,6 +39,10 @@ impl Data {
         volume.sync().map(|()| flag.lower_if(|| volume.is_sealed()))
     }
 
+    pub fn checkpoint(&self) {
+        self.0.get().into_iter().for_each(|(volume, _)| volume.checkpoint());
+    }
+
     pub fn failure(&self) -> Option<Fault> {
         self.0.get().and_then(|(volume, _)| volume.failure())
     }

@@ -77,6 +77,10 @@ impl Sandbox for Supervisor {
         self.data.sync()
     }
 
+    fn checkpoint(&self) {
+        self.data.checkpoint();
+    }
+
     fn failure(&self) -> Option<Fault> {
         self.data.failure()
     }
