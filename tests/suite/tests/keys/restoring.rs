@@ -126,6 +126,7 @@ fn a_restore_that_fails_halfway_is_completed_by_the_next_command() {
 #[test]
 fn a_restore_is_logged_and_names_the_keys_that_it_leaves() {
     let owner = Machine::default();
+    owner.line("start keys --name keys").ok();
     owner.line("key gen deleted --type p256").ok();
     owner.line("stop keys").ok();
     sh(&owner, BACK_UP);
