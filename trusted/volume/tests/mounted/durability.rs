@@ -71,8 +71,9 @@ fn a_writer_gets_only_so_far_ahead_of_the_disk() {
         }
         Ok(())
     });
-    for _ in 0..12 {
-        file.write_all_at(&vec![1; MB], 0).unwrap();
+    // Each in a place of its own, since what is overwritten in time never reaches the disk.
+    for index in 0..12 {
+        file.write_all_at(&vec![1; MB], index * MB as u64).unwrap();
         written.fetch_add(MB, SeqCst);
     }
     assert!((1..=5 * MB).contains(&lead.load(SeqCst)), "{lead:?}");
