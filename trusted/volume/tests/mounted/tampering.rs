@@ -22,7 +22,7 @@ fn name(index: usize) -> String {
     format!("a-telling-name-{index:0>60}")
 }
 
-/// Leaves nodes and blocks in segments. All of them are live, unless it was called before.
+/// Leaves nodes and blocks in segments.
 fn write_all(disk: &Disk, seed: usize) {
     let mounted = disk.boot();
     (0..COUNT).for_each(|it| fs::write(mounted.path(name(it)), pattern(seed + it, SIZE)).unwrap());
@@ -38,6 +38,20 @@ fn write_all(disk: &Disk, seed: usize) {
             }
         }
         None
+    });
+}
+
+/// Leaves no garbage, which nothing would read. On a slow machine an early checkpoint makes some.
+fn write_only_live(disk: &mut Disk) {
+    let empty = disk.files();
+    eventually("every object is live", || {
+        disk.put(&empty);
+        write_all(disk, 0);
+        disk.with_store(|store| {
+            let (tree, strays) = store.open_tree(&store.segment_files(), MB).unwrap();
+            let is_whole = tree.candidates().all(|segment| segment.live == segment.size);
+            (is_whole && strays.iter().all(|file| file.contains("reserve"))).then_some(())
+        })
     });
 }
 
@@ -74,8 +88,8 @@ fn assert_refused(disk: &mut Disk, files: &Files, words: &str) {
 
 #[test]
 fn the_host_sees_no_name_and_no_byte() {
-    let Some(disk) = Disk::with_quota(4 << 20) else { return };
-    write_all(&disk, 0);
+    let Some(mut disk) = Disk::with_quota(4 << 20) else { return };
+    write_only_live(&mut disk);
     let files = disk.files();
     assert_eq!(segments(&files).len(), 5);
     let shows = |text: &[u8]| files.values().any(|it| it.windows(text.len()).any(|it| it == text));
@@ -85,7 +99,7 @@ fn the_host_sees_no_name_and_no_byte() {
 #[test]
 fn a_segment_that_is_flipped_cut_missing_or_swapped_is_named() {
     let Some(mut disk) = Disk::with_quota(4 << 20) else { return };
-    write_all(&disk, 0);
+    write_only_live(&mut disk);
     let (whole, mut random) = (disk.files(), Random(1));
     let names = segments(&whole);
     for (index, file) in names.iter().enumerate() {
@@ -212,7 +226,7 @@ fn first_object<'a>(keys: &'a [LessSafeKey], segment: &[u8]) -> Option<(&'a Less
 #[test]
 fn after_an_upgrade_the_earlier_enclave_can_forge_nothing_and_read_nothing_new() {
     let Some(mut disk) = Disk::with_quota(4 << 20) else { return };
-    write_all(&disk, 0);
+    write_only_live(&mut disk);
     let (known, before) = (keys(&disk), disk.files());
     disk.rekey();
     let upgraded = disk.files();
