@@ -7,11 +7,11 @@ use donjon_protocol::grant::Permit;
 use donjon_protocol::identity::Name;
 
 use crate::commands::call::Call;
-use crate::commands::hosting::Serve;
+use crate::commands::hosting::{Reside, Serve};
 use crate::commands::lifecycle::{Consent, New};
 use crate::commands::run::Run;
 use crate::commands::verify::Verify;
-use crate::commands::{key, node, state, system};
+use crate::commands::{key, lifecycle, node, state, system};
 use crate::options::{self, Give, Launch, Remote, Trusting};
 
 /// Runs Erlang releases, Lua scripts, native libraries and private keys in an attested enclave.
@@ -151,17 +151,15 @@ pub enum Command {
     ///
     /// The new enclave is attested, and then given the key to the state of the old. Options that
     /// are left out stay as they are.
-    Upgrade {
-        /// The enclave
-        name: Name,
-        #[command(flatten)]
-        launch: Launch,
-        #[command(flatten)]
-        remote: Remote,
-        /// Write the new bundle here, for a host that uses `donjon launch`
-        #[arg(long, value_name = "BUNDLE", conflicts_with = "on")]
-        out: Option<PathBuf>,
-    },
+    Upgrade(lifecycle::Upgrade),
+    /// Save all of an enclave in one encrypted file
+    ///
+    /// The copy is of one moment, and the workload goes on meanwhile. Only the owner's key opens it.
+    Backup(lifecycle::Backup),
+    /// Bring an enclave back from a backup, on any host
+    ///
+    /// It needs only that file and the owner's key. It lists the grants that it would revive, and asks.
+    Restore(lifecycle::Restore),
     /// Attest a locked enclave, and give it the key to its state
     Unlock {
         /// The enclave
@@ -283,9 +281,5 @@ pub enum Command {
     Man { folder: PathBuf },
     /// The process behind a local `start`
     #[command(hide = true)]
-    Reside {
-        name: Name,
-        #[arg(long)]
-        listen: Option<String>,
-    },
+    Reside(Reside),
 }

@@ -12,7 +12,7 @@ use donjon_client::record::Trust;
 use donjon_client::workload::{Workload, env_file};
 use donjon_home::read_text;
 use donjon_protocol::crypto::PublicKey;
-use donjon_protocol::identity::{Identity, Kind, Platform, Unlock};
+use donjon_protocol::identity::{Identity, Kind, MAX_STOP_TIMEOUT, Platform, Unlock};
 use donjon_protocol::network::{BadRule, Destination, Ports, Transport};
 use donjon_protocol::text::Escaped;
 use donjon_verifier::Policy;
@@ -58,6 +58,9 @@ pub struct Launch {
     /// Of a whole run, or of each call; 0 for none
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub timeout: Option<Duration>,
+    /// How long the workload may take to end, before it is killed; at most 10m [default: 60s]
+    #[arg(long, value_name = "TIME", value_parser = stop_timeout)]
+    pub stop_timeout: Option<Duration>,
     /// Ports of the workload's that can be reached from outside, or `none`
     #[arg(long, value_name = LISTEN_RULE, value_delimiter = ',', value_parser = rule::<Ports>)]
     pub allow_listen: Vec<Rule<Ports>>,
@@ -244,6 +247,10 @@ pub fn size(text: &str) -> Parsed<u64> {
 pub fn duration(text: &str) -> Parsed<Duration> {
     let duration = humantime::parse_duration(text).ok().filter(|it| it.as_secs() < 1 << 32);
     duration.ok_or("write a time with its unit, such as 500ms, 10s or 1h".into())
+}
+
+fn stop_timeout(text: &str) -> Parsed<Duration> {
+    Some(duration(text)?).filter(|it| *it <= MAX_STOP_TIMEOUT).ok_or("it may be 10m at most".into())
 }
 
 fn rule<T: FromStr<Err = BadRule>>(text: &str) -> std::result::Result<Rule<T>, BadRule> {

@@ -16,7 +16,9 @@ use donjon_host::bundle::{self, Contents, Label, Tree, Trees, pinned};
 use donjon_host::gramine::{self, Gramine};
 use donjon_host::launcher::Quota;
 use donjon_protocol::encoding::Stored;
-use donjon_protocol::identity::{Identity, Kind, Limits, Name, Pin, Platform, Unlock};
+use donjon_protocol::identity::{
+    DEFAULT_STOP_TIMEOUT, Identity, Kind, Limits, Name, Pin, Platform, Unlock,
+};
 use donjon_protocol::receipt::command_line_digest;
 
 pub use self::erlang::check_release;
@@ -240,6 +242,8 @@ pub fn choices(
     }
     limits.memory = launch.memory.unwrap_or(limits.memory);
     limits.timeout = launch.timeout.or(limits.timeout).filter(|timeout| !timeout.is_zero());
+    limits.stop_timeout =
+        launch.stop_timeout.or(limits.stop_timeout).filter(|it| *it != DEFAULT_STOP_TIMEOUT);
     limits.cpus = launch.cpus.or(limits.cpus).filter(|cpus| *cpus != 0);
     identity.platform = launch.platform.unwrap_or(identity.platform);
     if identity.limits.cpus.is_some() {

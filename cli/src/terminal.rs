@@ -1,6 +1,8 @@
 //! What the user sees, with other people's text kept from driving the terminal.
 
 use std::io::{IsTerminal, Write};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use donjon_protocol::identity::Identity;
@@ -33,6 +35,22 @@ pub fn confirm(question: &str) -> Result<()> {
     std::io::stdin().read_line(&mut answer)?;
     ensure!(["y", "yes"].contains(&&*answer.trim().to_lowercase()), "nothing is deleted");
     Ok(())
+}
+
+/// Says what is being waited for once that has taken a while, and again from time to time.
+pub fn while_waiting<T>(what: &str, work: impl FnOnce() -> T) -> T {
+    let (working, done) = mpsc::channel::<()>();
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            let (since, mut pause) = (Instant::now(), Duration::from_secs(3));
+            while done.recv_timeout(pause) == Err(mpsc::RecvTimeoutError::Timeout) {
+                notice(format!("waiting for {what} ({}s)", since.elapsed().as_secs()));
+                pause = Duration::from_secs(10);
+            }
+        });
+        let _working = working;
+        work()
+    })
 }
 
 /// Shows a bar on a terminal once more than a little has been sent.

@@ -136,6 +136,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
                 direct: None,
                 ledger: None,
                 key_usage: None,
+                operations: None,
             }
             .into(),
         ),

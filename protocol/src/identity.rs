@@ -145,9 +145,27 @@ pub struct Limits {
     /// The rules that `listen` and `connect`, which are single TCP ports, cannot hold.
     #[n(6)]
     pub network: Option<Rules>,
+    /// How long the workload has to end in good order, if not [`DEFAULT_STOP_TIMEOUT`].
+    #[n(7)]
+    pub stop_timeout: Option<Duration>,
 }
 
+pub const DEFAULT_STOP_TIMEOUT: Duration = Duration::from_secs(60);
+/// The systemd units and the pod wait a little longer than this.
+pub const MAX_STOP_TIMEOUT: Duration = Duration::from_secs(600);
+
 impl Limits {
+    pub fn time_to_stop(&self) -> Duration {
+        self.stop_timeout.unwrap_or(DEFAULT_STOP_TIMEOUT).min(MAX_STOP_TIMEOUT)
+    }
+
+    pub fn stop_fault(&self) -> Fault {
+        Fault::limit(format!(
+            "the workload did not end within {:?}, and was killed; raise that with --stop-timeout",
+            self.time_to_stop()
+        ))
+    }
+
     pub fn memory_fault(&self) -> Fault {
         let limit = Size(self.memory);
         Fault::limit(format!("stopped at the memory limit of {limit}; raise it with --memory"))

@@ -3,6 +3,8 @@
 //! Nothing here is secret or trusted: bundles are public, and the session that follows on the same
 //! connection checks what was started. Orders are signed so that only owners can give them.
 
+use std::time::Duration;
+
 use minicbor::{Decode, Encode};
 
 use crate::control::Phase;
@@ -97,8 +99,25 @@ pub struct Standing {
     /// The workload's main process, where that is not the enclave's own.
     #[n(2)]
     pub workload_pid: Option<u32>,
+    #[n(3)]
+    pub usage: Option<Usage>,
+}
+
+/// What an enclave takes of its host.
+#[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
+pub struct Usage {
+    /// Resident, in bytes.
+    #[n(0)]
+    pub memory: u64,
+    /// Processor time since its core was started.
+    #[n(1)]
+    pub cpu: Duration,
+    /// The size of its sealed folder.
+    #[n(2)]
+    pub disk: u64,
 }
 
 impl Standing {
-    pub const STOPPED: Self = Self { phase: Phase::Stopped, pid: None, workload_pid: None };
+    pub const STOPPED: Self =
+        Self { phase: Phase::Stopped, pid: None, workload_pid: None, usage: None };
 }

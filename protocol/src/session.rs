@@ -6,6 +6,7 @@
 use minicbor::{Decode, Encode};
 
 use crate::audit::{Batch, Span};
+use crate::backup::{BackupAnswer, BackupRequest};
 use crate::cluster::{ClusterAnswer, ClusterRequest, Roster};
 use crate::crypto::{Nonce, PublicKey, Secret, Signed};
 use crate::encoding::Bytes;
@@ -114,6 +115,8 @@ pub enum Request {
     /// its socket comes with a byte 1 on the session's socket.
     #[n(18)]
     Direct(#[n(0)] PublicKey),
+    #[n(19)]
+    Backup(#[n(0)] BackupRequest),
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -193,6 +196,8 @@ pub enum Answer {
     Cluster(#[n(0)] ClusterAnswer),
     #[n(16)]
     Direct(#[n(0)] Direct),
+    #[n(17)]
+    Backup(#[n(0)] BackupAnswer),
 }
 
 /// A connection from a local caller to the workload's own process, for calls without a receipt.
@@ -235,6 +240,9 @@ pub struct Hello {
     /// Whether it enforces a new key's [`Usage`](crate::keys::Usage). 0.1.0 would ignore that.
     #[n(5)]
     pub key_usage: Option<bool>,
+    /// Whether it takes the requests from [`Request::Backup`] on. 0.1.0 would end the session.
+    #[n(6)]
+    pub operations: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]

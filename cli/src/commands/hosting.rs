@@ -77,14 +77,21 @@ pub fn launch(context: &Context, path: &Path, address: &str, sockets: Vec<String
     Ok(())
 }
 
-pub fn reside(context: &Context, name: &Name, address: Option<&str>) -> Result<()> {
+#[derive(clap::Args)]
+pub struct Reside {
+    name: Name,
+    #[arg(long)]
+    listen: Option<String>,
+}
+
+pub fn reside(context: &Context, Reside { name, listen }: &Reside) -> Result<()> {
     rustix::process::setsid()?;
     // Standard input holds the turn of the command that started this, and no child may inherit it.
     let turn = std::io::stdin().as_fd().try_clone_to_owned()?;
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
     let (launcher, listener, (end, ended)) = (
         Launcher::new(&context.home)?,
-        address.map(bind_any).transpose()?.map(|it| it.0),
+        listen.as_deref().map(bind_any).transpose()?.map(|it| it.0),
         endings()?,
     );
     let label: Label =

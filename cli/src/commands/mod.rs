@@ -55,14 +55,9 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Pack { enclave, out } => {
             lifecycle::pack(context, &enclave.name, &enclave.launch, &out, Some(enclave.kind))
         }
-        Command::Upgrade { name, launch, out: Some(out), .. } => {
-            lifecycle::pack(context, &name, &launch, &out, None)
-        }
-        Command::Upgrade { name, launch, remote, out: None } => {
-            lifecycle::upgrade(context, &name, &launch, &remote)
-                .and_then(|()| cluster::settle(context, &name))
-                .and_then(|()| site::after_start(context, &name))
-        }
+        Command::Upgrade(upgrade) => upgrade.run(context),
+        Command::Backup(backup) => backup.run(context),
+        Command::Restore(restore) => restore.run(context),
         Command::Unlock { name, consent } => lifecycle::unlock(context, &name, &consent)
             .and_then(|()| cluster::settle(context, &name)),
         Command::Stop { name } => lifecycle::stop(context, &name),
@@ -89,7 +84,7 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Launch { bundle, listen, allow_socket } => {
             hosting::launch(context, &bundle, &listen, allow_socket)
         }
-        Command::Reside { name, listen } => hosting::reside(context, &name, listen.as_deref()),
+        Command::Reside(reside) => hosting::reside(context, &reside),
         Command::Serve(serve) => hosting::serve(context, serve),
 
         Command::Attest { name, out } => evidence::attest(context, &name, &out),
@@ -112,7 +107,8 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
 fn enclave_to_change(command: &Command) -> Option<&Name> {
     match command {
         Command::Start { enclave, .. } | Command::Pack { enclave, .. } => Some(&enclave.name),
-        Command::Upgrade { name, .. }
+        Command::Upgrade(lifecycle::Upgrade { name, .. })
+        | Command::Restore(lifecycle::Restore { name, .. })
         | Command::Unlock { name, .. }
         | Command::Stop { name }
         | Command::Rm { name, .. }

@@ -9,6 +9,8 @@
 #![forbid(unsafe_code)]
 
 mod alarm;
+#[doc(hidden)]
+pub mod backup;
 mod caller;
 mod client;
 #[doc(hidden)]

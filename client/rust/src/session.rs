@@ -30,12 +30,18 @@ pub struct Session {
     evidence: SavedEvidence,
     roster: Option<Signed<Roster>>,
     pub(crate) alarm: Option<Alarm>,
-    offers_direct: bool,
-    enforces_key_usage: bool,
+    abilities: Abilities,
     shortcut: Option<Shortcut>,
-    keeps_ledger: bool,
     /// Whether a request has been sent that changes keys or grants.
     pub(crate) has_changed: bool,
+}
+
+/// What the enclave has said in its [`Hello`](donjon_protocol::session::Hello) that it can do.
+struct Abilities {
+    direct: bool,
+    ledger: bool,
+    key_usage: bool,
+    operations: bool,
 }
 
 impl Session {
@@ -44,9 +50,7 @@ impl Session {
         attested: Attested,
         evidence: SavedEvidence,
         roster: Option<Signed<Roster>>,
-        offers_direct: bool,
-        keeps_ledger: bool,
-        enforces_key_usage: bool,
+        abilities: Abilities,
     ) -> Self {
         let (last_id, alarm, shortcut, has_changed) = Default::default();
         Self {
@@ -56,11 +60,29 @@ impl Session {
             evidence,
             roster,
             alarm,
-            offers_direct,
-            enforces_key_usage,
+            abilities,
             shortcut,
-            keeps_ledger,
             has_changed,
+        }
+    }
+
+    /// False for an image of 0.1.0, which knows nothing of `exec`, backups, rollbacks and the like.
+    pub fn takes_operations(&self) -> bool {
+        self.abilities.operations
+    }
+
+    pub fn require_operations(&self, what: &str) -> Result<()> {
+        let identity = &self.attested.identity;
+        let name = identity.name.as_ref().map_or("", |name| name.as_str());
+        let advice = match identity.pin {
+            Some(_) => "and its pin holds it to that".into(),
+            None => format!("so run `donjon upgrade {name}` first"),
+        };
+        match self.takes_operations() {
+            true => Ok(()),
+            false => {
+                Err(Error::Input(format!("`{name}` runs an older Donjon without {what}, {advice}")))
+            }
         }
     }
 
@@ -116,7 +138,7 @@ impl Session {
         use KeyRequest::{Certify, Delete, Generate, Import};
         if let Request::Key(Generate(new, _) | Import(new, ..)) = &request
             && new.usage.is_some()
-            && !self.enforces_key_usage
+            && !self.abilities.key_usage
         {
             let problem = "this enclave cannot restrict what a key is used for; upgrade it";
             return Err(Fault::failed(problem).into());
@@ -128,7 +150,10 @@ impl Session {
                 | Request::Key(Generate(..) | Import(..) | Certify(..) | Delete(_))
         );
         if let Some(alarm) = &mut self.alarm {
-            alarm.is_slow = matches!(request, Request::Deploy { .. } | Request::Key(Generate(..)));
+            alarm.is_slow = matches!(
+                request,
+                Request::Deploy { .. } | Request::Backup(_) | Request::Key(Generate(..))
+            );
         }
         self.last_id += 1;
         self.route(request).map(|()| self.last_id)
@@ -174,7 +199,7 @@ impl Session {
     }
 
     pub(crate) fn keeps_ledger(&self) -> bool {
-        self.keeps_ledger
+        self.abilities.ledger
     }
 
     /// For an enclave that has said that it restarts, and ends the session as it exits.

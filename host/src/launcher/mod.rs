@@ -72,6 +72,8 @@ pub struct Launcher {
     pub is_shared: bool,
     /// Whether its own user has packed the bundles, so that no core is hostile.
     pub trusts_cores: bool,
+    /// Whether it boots cores without their workloads, for the owner to read the state.
+    pub is_core_alone: bool,
     pub reach: Reach,
     /// The UNIX sockets that its operator lets enclaves be connected to.
     pub sockets: Vec<String>,
@@ -89,6 +91,7 @@ impl Launcher {
             executable: "/proc/self/exe".into(),
             is_shared: false,
             trusts_cores: false,
+            is_core_alone: false,
             reach: Reach::Anywhere,
             sockets: Vec::new(),
         })

@@ -153,6 +153,7 @@ impl Supervisor {
                 },
                 pid: Some(instance.pid),
                 workload_pid: instance.workload_pid(),
+                usage: None,
             },
         }
     }

@@ -139,6 +139,11 @@ impl Vault {
         Ok(Reply::Done)
     }
 
+    pub(super) fn size(&self) -> u64 {
+        let sizes = self.sizes.keys().flat_map(|name| self.path.join(name).metadata());
+        sizes.map(|file| file.len()).sum()
+    }
+
     fn space(&self) -> io::Result<u64> {
         let disk = rustix::fs::fstatvfs(&self.folder)?;
         Ok(disk.f_bavail.saturating_mul(disk.f_frsize).min(self.quota.left()))

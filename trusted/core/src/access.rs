@@ -69,6 +69,7 @@ pub fn rule(request: &Request) -> Rule<'_> {
         Request::Unlock(_)              => ("unlock",  "",                    Never,       true),
         Request::Endorse(_)             => ("endorse", "",                    Never,       true),
         Request::Deploy { .. }          => ("deploy",  "",                    Never,       true),
+        Request::Backup(_)              => ("backup",  "",                    Never,       true),
         Request::Grant(grant)           => ("grant",   grant.caller.as_str(), Never,       true),
         Request::Revoke(caller)         => ("revoke",  caller.as_str(),       Never,       true),
         Request::Grants                 => ("grants",  "",                    Never,       true),

@@ -7,6 +7,7 @@
 
 mod access;
 pub mod audit;
+mod backup;
 mod cluster;
 mod deploy;
 mod direct;

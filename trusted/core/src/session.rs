@@ -19,7 +19,9 @@ use crate::link::Link;
 use crate::seats::Lease;
 use crate::store::Store;
 use crate::supervision::Restart;
-use crate::{Call, Enclave, KeyUser, Requester, Responder, deploy, logs, replica, run, unlock};
+use crate::{
+    Call, Enclave, KeyUser, Requester, Responder, backup, deploy, logs, replica, run, unlock,
+};
 
 const ENDORSEMENT: &str = "endorsement";
 
@@ -60,7 +62,9 @@ impl Session {
             (is_shown.then(|| cluster.signed_roster()).flatten(), is_owner.then_some(true));
         let direct = self.enclave.offers_direct(&self.caller, &self.link).then_some(true);
         let key_usage = (!identity.kind.runs_code()).then_some(true);
-        let hello = Hello { attestation, endorsement, roster, direct, ledger, key_usage };
+        let operations = Some(true);
+        let hello =
+            Hello { attestation, endorsement, roster, direct, ledger, key_usage, operations };
         self.link.send(0, Answer::Hello(hello.into()));
 
         let Caller::Stranger(key) = &self.caller else { return Ok(()) };
@@ -148,6 +152,7 @@ impl Session {
                 enclave.flush_audit();
                 return deploy::deploy(self, id, size).map(|()| None);
             }
+            Request::Backup(request) => backup::serve(self, id, request).map(|()| Answer::Done)?,
             Request::Status { seen, booted } => Answer::Status(enclave.status(seen, booted)?),
             Request::Unlock(keys) => unlock::by_owner(enclave, *keys).map(|()| Answer::Done)?,
             Request::Endorse(endorsement) => enclave.store()?.commit(|change| {

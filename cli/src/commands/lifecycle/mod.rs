@@ -1,5 +1,6 @@
 //! The life of a named enclave, and the steps that its commands share.
 
+mod backup;
 mod consent;
 mod start;
 mod stop;
@@ -10,9 +11,10 @@ use donjon_client::record::{Packed, Place, Record};
 use donjon_client::{Enclave, Opening, Session};
 use donjon_protocol::identity::{Kind, Name};
 
+pub use backup::{Backup, Restore};
 pub use start::{start, start_default};
 pub use stop::{remove, stop};
-pub use upgrade::{Consent, exposes, pack, supersede, unlock, upgrade};
+pub use upgrade::{Consent, Upgrade, exposes, pack, supersede, unlock, upgrade};
 
 use super::logs;
 use crate::context::Context;

@@ -1,7 +1,7 @@
 //! Giving an enclave a new bundle, and then its state: `pack`, `upgrade` and `unlock`.
 
 use std::collections::BTreeSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use donjon_client::record::{Packed, Place, Record, roster_path};
@@ -13,7 +13,7 @@ use donjon_protocol::text::Escaped;
 use serde_json::json;
 
 use super::{announce, booted, check_join, check_same_kind, is_remote, note_join, packed_here};
-use crate::commands::logs;
+use crate::commands::{logs, site};
 use crate::context::Context;
 use crate::options::{self, Launch, Remote};
 use crate::packing::{self, Bundle};
@@ -128,6 +128,31 @@ pub fn pack(
     let (measurement, evidence) = (hex::encode(&**measurement), terminal::evidence_kind(*hardware));
     notice(format!("packed {name}: {}; {next}", terminal::summary(identity, evidence)));
     context.report(json!({ "measurement": measurement, "evidence": evidence }), &measurement)
+}
+
+#[derive(clap::Args)]
+pub struct Upgrade {
+    /// The enclave
+    pub name: Name,
+    #[command(flatten)]
+    launch: Launch,
+    #[command(flatten)]
+    remote: Remote,
+    /// Write the new bundle here, for a host that uses `donjon launch`
+    #[arg(long, value_name = "BUNDLE", conflicts_with = "on")]
+    out: Option<PathBuf>,
+}
+
+impl Upgrade {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let Self { name, launch, remote, out } = &self;
+        if let Some(out) = out {
+            return pack(context, name, launch, out, None);
+        }
+        upgrade(context, name, launch, remote)?;
+        crate::cluster::settle(context, name)?;
+        site::after_start(context, name)
+    }
 }
 
 pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote) -> Result<()> {

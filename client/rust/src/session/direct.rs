@@ -33,7 +33,7 @@ pub struct Shortcut {
 impl Session {
     /// Does nothing unless the enclave offers it. If it cannot be had, calls go through the core.
     pub(crate) fn open_direct(&mut self) -> Result<()> {
-        if !self.offers_direct {
+        if !self.abilities.direct {
             return Ok(());
         }
         let key = Secret::random();

@@ -11,7 +11,7 @@ use donjon_protocol::session::{Answer, Hello, MAX_HELLO};
 use donjon_verifier::{Check, Collateral, Expectation, Quote, Refusal, verify_enclave};
 use jiff::Timestamp;
 
-use super::Session;
+use super::{Abilities, Session};
 use crate::connection::Connection;
 use crate::document::SavedEvidence;
 use crate::{Error, Result};
@@ -61,9 +61,11 @@ impl Handshake {
         };
         connection.wire.channel().socket().set_read_timeout(None).map_err(Error::lost)?;
         let evidence = SavedEvidence { attestation, binding, collateral };
-        let [direct, ledger, key_usage] =
-            [hello.direct, hello.ledger, hello.key_usage].map(|it| it == Some(true));
-        Ok(Session::new(connection, attested, evidence, hello.roster, direct, ledger, key_usage))
+        let [direct, ledger, key_usage, operations] =
+            [hello.direct, hello.ledger, hello.key_usage, hello.operations]
+                .map(|it| it == Some(true));
+        let abilities = Abilities { direct, ledger, key_usage, operations };
+        Ok(Session::new(connection, attested, evidence, hello.roster, abilities))
     }
 }
 

@@ -191,7 +191,12 @@ fn lobby(lines: &mut Lines) {
         Response::Fault(fault()),
         Response::Challenge(challenge),
         Response::SendBundle,
-        Response::Standing(Standing { phase: Phase::Running, pid: Some(1), workload_pid: None }),
+        Response::Standing(Standing {
+            phase: Phase::Running,
+            pid: Some(1),
+            workload_pid: None,
+            usage: None,
+        }),
     ];
     lines.each("Response", responses);
 }
@@ -321,6 +326,7 @@ fn answers(lines: &mut Lines) {
                 direct: None,
                 ledger: None,
                 key_usage: None,
+                operations: None,
             }
             .into(),
         ),
@@ -362,7 +368,15 @@ fn answers(lines: &mut Lines) {
     let (endorsement, roster, direct, ledger) = Default::default();
     lines.one(
         "Hello.later",
-        Hello { attestation, endorsement, roster, direct, ledger, key_usage: Some(true) },
+        Hello {
+            attestation,
+            endorsement,
+            roster,
+            direct,
+            ledger,
+            key_usage: Some(true),
+            operations: None,
+        },
     );
     lines.each("Stream", [Stream::Output, Stream::Errors]);
     lines.each("Subject", Subject::ALL);

@@ -96,6 +96,7 @@ fn replayed_and_relayed_evidence_is_refused_before_any_request() {
             direct: None,
             ledger: None,
             key_usage: None,
+            operations: None,
         }
     }));
 

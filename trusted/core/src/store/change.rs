@@ -31,6 +31,10 @@ impl Change {
         self.0.journals.extend(journal.map(|journal| (to.into(), journal)));
     }
 
+    pub fn retain_journals(&mut self, is_kept: impl Fn(&str) -> bool) {
+        self.0.journals.retain(|name, _| is_kept(name));
+    }
+
     pub fn remove(&mut self, name: &str) {
         self.0.journals.remove(name);
     }

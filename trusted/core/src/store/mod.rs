@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use donjon_platform::{Host, LockedSecret};
 use donjon_protocol::crypto::{Nonce, Secret};
-use donjon_protocol::encoding::Cbor;
+use donjon_protocol::encoding::{Cbor, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
 use donjon_protocol::session::CHUNK;
@@ -103,6 +103,15 @@ impl Store {
 
     pub fn value<T: Cbor + Default>(&self, name: &str) -> Result<T, Fault> {
         self.inner.lock().root.value(name)
+    }
+
+    /// Sets a value without a write of its own. It is sealed with the next root.
+    pub fn amend(&self, name: &str, value: &impl Cbor) {
+        self.inner.lock().root.values.insert(name.into(), encode(value).into());
+    }
+
+    pub fn journals(&self) -> Vec<String> {
+        self.inner.lock().root.journals.keys().cloned().collect()
     }
 
     /// Makes all of a change, or none of it.
