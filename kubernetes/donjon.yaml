@@ -53,8 +53,8 @@ spec:
       enableServiceLinks: false
       # process: Kubernetes allows `procMount: Unmasked` only in a user namespace.
       # hostUsers: false
-      # A workload has 30 seconds to end and be sealed.
-      terminationGracePeriodSeconds: 45
+      # A workload has its --stop-timeout to end, which is 10 minutes at most, and is then sealed.
+      terminationGracePeriodSeconds: 660
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:

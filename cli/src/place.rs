@@ -4,20 +4,22 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
 use std::net::TcpStream;
+use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use donjon_client::lobby::Lobby;
 use donjon_client::record::{Place, Record, Trust};
-use donjon_client::{Address, Error};
+use donjon_client::{Address, Enclave, Error, Opening, Session};
 use donjon_home::At;
 use donjon_host::jail::WEAK_SANDBOX_VARIABLE;
 use donjon_host::launcher::HostKey;
 use donjon_host::resident::{LABEL, SEALED};
 use donjon_protocol::control::Phase;
 use donjon_protocol::crypto::Secret;
+use donjon_protocol::encoding::Stored;
 use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::identity::Name;
 use donjon_protocol::lobby::{Standing, Task};
@@ -49,7 +51,11 @@ pub fn of_system_store(name: &Name) -> Place {
 
 pub fn launch(context: &Context, name: &Name, record: &Record, bundle: &Bundle) -> Result<()> {
     match &record.place {
-        Place::Local { listen } => launch_here(context, name, bundle, listen.as_deref()),
+        Place::Local { .. } if runs_here(context, name) => Ok(()),
+        Place::Local { listen } => {
+            let options = Vec::from_iter(listen.iter().flat_map(|it| ["--listen", it]));
+            reside(context, name, bundle, &options).map(drop)
+        }
         Place::Served(address) => launch_on(context, address, &record.trust, bundle).map(drop),
         place if *place == of_system_store(name) => bail!(
             "`{name}` is this machine's system store; `donjon system install --name {name}` starts it"
@@ -61,41 +67,127 @@ pub fn launch(context: &Context, name: &Name, record: &Record, bundle: &Bundle) 
     }
 }
 
+/// A core that runs without its workload. It ends with this, or with the command.
+pub struct CoreAlone {
+    _lifeline: OwnedFd,
+}
+
+/// The enclave must be stopped.
+pub fn launch_core(
+    context: &Context,
+    name: &Name,
+    record: &Record,
+    bundle: &Bundle,
+) -> Result<CoreAlone> {
+    let lifeline = match &record.place {
+        Place::Local { .. } => reside(context, name, bundle, &["--core-alone"]).map(OwnedFd::from),
+        Place::Served(address) => {
+            let task = Task::LaunchCore(bundle.label.digest());
+            order_with_bundle(context, address, &record.trust, bundle, task)
+                .map(|lobby| lobby.into_socket().into())
+        }
+        Place::Connected(_) | Place::Unknown => {
+            bail!("`{name}` is started by its host, which cannot boot its core alone")
+        }
+    };
+    Ok(CoreAlone { _lifeline: lifeline? })
+}
+
+/// Whether it is stopped in a place where this machine can start it.
+pub fn is_stopped(context: &Context, name: &Name, record: &Record) -> Result<bool> {
+    match &record.place {
+        _ if record.token.is_some() => Ok(false),
+        Place::Local { .. } => Ok(!runs_here(context, name)),
+        Place::Served(address) => {
+            let lobby = context.lobby(&Address::Remote(address.clone()))?;
+            Ok(lobby.inspect(&context.owner_key()?, name)?.phase == Phase::Stopped)
+        }
+        Place::Connected(_) | Place::Unknown => Ok(false),
+    }
+}
+
+/// Gives `work` a session with a stopped enclave, whose workload does not run meanwhile. One that
+/// turns out to be running is used as it is.
+pub fn with_core_alone<T>(
+    context: &Context,
+    name: &Name,
+    work: impl FnOnce(&mut Enclave, Session) -> Result<T>,
+) -> Result<T> {
+    let _turn = context.turn(name)?;
+    let mut enclave = context.enclave(name)?;
+    let record = enclave.record.clone();
+    if !is_stopped(context, name, &record)? {
+        let session =
+            enclave.open(Opening::Never).map_err(|error| match (&error, &record.place) {
+                (Error::Unreachable { .. }, Place::Connected(_)) => anyhow::Error::from(error)
+                    .context(format!(
+                        "`{name}` is started by its host, so it must be running for this"
+                    )),
+                _ => error.into(),
+            })?;
+        return work(&mut enclave, session);
+    }
+    ensure!(
+        !enclave.has_image_of_0_1_0()?,
+        "`{name}` is stopped, and its Donjon is too old to boot the core alone; start it first"
+    );
+    let packed = record.packed.as_ref().with_context(|| {
+        format!("`{name}` is stopped, and was packed on another machine; do this there")
+    })?;
+    let bundle = Bundle::again(context, name, packed)?;
+    let _core = launch_core(context, name, &record, &bundle)
+        .with_context(|| format!("`{name}` is stopped, and its core does not boot alone"))?;
+    let opened = enclave.open(Opening::Routine).map_err(Into::into);
+    let result = opened.and_then(|session| work(&mut enclave, session));
+    let stopped = stop(context, name, &record);
+    result.and_then(|result| stopped.map(|()| result))
+}
+
+/// Wherever it runs. Fails if the workload had to be killed, or not all was stored.
+pub fn stop(context: &Context, name: &Name, record: &Record) -> Result<()> {
+    match record.place {
+        Place::Local { .. } | Place::Unknown => Ok(stop_and_check(context, name)??),
+        _ => order(context, name, record, Task::Stop(name.clone())),
+    }
+}
+
 pub fn launch_on(
     context: &Context,
     address: &str,
     trust: &Trust,
     bundle: &Bundle,
 ) -> Result<TcpStream> {
-    let (lobby, key) = (context.lobby(&Address::Remote(address.into()))?, context.owner_key()?);
-    let file = || bundle.to_temporary_file(context);
-    lobby.launch(
-        &key,
-        trust.simulated_host,
-        &bundle.packed.label,
-        file,
-        terminal::progress("sending the runtime"),
-    )
+    let task = Task::Launch(bundle.label.digest());
+    Ok(order_with_bundle(context, address, trust, bundle, task)?.into_socket())
 }
 
-fn launch_here(
+pub fn order_with_bundle(
+    context: &Context,
+    address: &str,
+    trust: &Trust,
+    bundle: &Bundle,
+    task: Task,
+) -> Result<Lobby> {
+    let (lobby, key) = (context.lobby(&Address::parse(address))?, context.owner_key()?);
+    let (label, file) = (bundle.label.to_stored(), || bundle.to_temporary_file(context));
+    let progress = terminal::progress("sending the runtime");
+    lobby.order_with_bundle(&key, trust.simulated_host, task, &label, file, progress)
+}
+
+/// Starts this machine's launcher for the enclave, and gives the pipe from it.
+fn reside(
     context: &Context,
     name: &Name,
     bundle: &Bundle,
-    listen: Option<&str>,
-) -> Result<()> {
-    if runs_here(context, name) {
-        return Ok(());
-    }
+    options: &[&str],
+) -> Result<ChildStdout> {
     // A command that was killed may have left the last launcher on its way out.
     stop_here(context, name)?;
     let folder = context.home.enclave(name);
     donjon_home::save(&folder.join(LABEL), &bundle.label)?;
     let log = folder.join("launcher.log");
     let mut command = host_process(std::env::current_exe()?, context.home.path());
-    command
-        .args(["reside", name.as_str()])
-        .args(listen.into_iter().flat_map(|it| ["--listen", it]));
+    command.args(["reside", name.as_str()]).args(options);
     // If this command is killed, the next one still waits until the launcher listens.
     let turn = context.turn(name)?;
     command
@@ -104,19 +196,15 @@ fn launch_here(
         .stderr(File::create(&log).at("write", &log)?);
 
     let (mut child, mut first_word) = (command.spawn()?, String::new());
-    child
-        .stdout
-        .take()
-        .expect("it is piped")
-        .take(READY.len() as u64)
-        .read_to_string(&mut first_word)?;
+    let mut output = child.stdout.take().expect("it is piped");
+    output.by_ref().take(READY.len() as u64).read_to_string(&mut first_word)?;
     if first_word != READY {
         child.wait()?;
     }
     let said = std::fs::read_to_string(&log).at("read", &log)?.replace("donjon: ", "");
     ensure!(first_word == READY, "{}", said.trim());
     said.lines().for_each(terminal::notice);
-    Ok(())
+    Ok(output)
 }
 
 /// The launcher's own socket takes any key, so this asks for no passphrase.
@@ -142,7 +230,8 @@ pub fn stop_and_check(context: &Context, name: &Name) -> Result<donjon_client::R
     let folder = context.home.enclave(name);
     let stop = |lobby: Lobby| lobby.command(&Secret::random(), None, Task::Stop(name.clone()));
     let mut stored = Ok(());
-    let lost = match Lobby::enter(&Address::Local(folder.clone())).and_then(stop) {
+    let ordered = || Lobby::enter(&Address::Local(folder.clone())).and_then(stop);
+    let lost = match while_stopping(name, ordered) {
         // It has gone, or is going.
         Ok(()) | Err(Error::Unreachable { .. }) => None,
         Err(error @ Error::Lost(_)) => Some(error),
@@ -169,5 +258,10 @@ pub fn order(context: &Context, name: &Name, record: &Record, task: Task) -> Res
         bail!(Error::Untrusted(format!("only the owner of `{name}` may stop it")));
     }
     let lobby = context.lobby(&record.address(&context.home, name)?)?;
-    Ok(lobby.command(enclave.key(), record.trust.simulated_host, task)?)
+    Ok(while_stopping(name, || lobby.command(enclave.key(), record.trust.simulated_host, task))?)
+}
+
+/// No time limit applies here: the host knows how long the workload may take.
+pub fn while_stopping<T>(name: &Name, work: impl FnOnce() -> T) -> T {
+    terminal::while_waiting(&format!("{name} to stop"), work)
 }

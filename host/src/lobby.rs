@@ -3,23 +3,26 @@
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use donjon_protocol::crypto::{Nonce, PublicKey};
-use donjon_protocol::encoding::{Cbor, frame, read_frame};
+use donjon_protocol::crypto::{Digest, Nonce, PublicKey};
+use donjon_protocol::encoding::{Bytes, Cbor, Stored, frame, read_frame};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Name;
 use donjon_protocol::lobby::{Challenge, Knock, MAX_LOBBY_MESSAGE, Response, SignedOrder, Task};
 use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags};
 use rustix::net::{SocketFlags, sockopt};
 
+use crate::bundle::{Label, MAX_LABEL};
 use crate::launcher::Instance;
 
 /// Connections that have yet to say what they want. Past this, the oldest makes way.
 const MAX_UNHEARD: usize = 2048;
 const PATIENCE: Duration = Duration::from_secs(30);
+const UPLOAD_PATIENCE: Duration = Duration::from_secs(900);
 
 /// What a host does for those who come.
 pub trait Desk: Send + Sync + 'static {
@@ -122,13 +125,42 @@ pub fn let_in(client: &TcpStream, instance: &Instance) {
         .and_then(|()| instance.admit(client));
 }
 
+/// Returns when the other end of a socket or a pipe has been closed.
+pub fn await_hangup(peer: impl AsFd) {
+    let mut watched = [PollFd::new(&peer, PollFlags::RDHUP)];
+    let _ = rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, None));
+}
+
+/// What a host tells a client of an error.
+pub fn as_fault(error: crate::Error) -> Fault {
+    match error {
+        crate::Error::Fault(fault) => fault,
+        other => Fault::host(other),
+    }
+}
+
 /// Reads until a deadline, however slowly the bytes trickle in.
 pub struct Timed<'a> {
     pub client: &'a TcpStream,
     pub deadline: Instant,
 }
 
-impl Timed<'_> {
+impl<'a> Timed<'a> {
+    /// For what follows an order: a label, and perhaps a bundle.
+    pub fn for_upload(client: &'a TcpStream) -> Self {
+        Self { client, deadline: Instant::now() + UPLOAD_PATIENCE }
+    }
+
+    /// Asks for the label that an order has named.
+    pub fn receive_label(&mut self, digest: Digest) -> Result<Label, Fault> {
+        respond(self.client, &Response::Done).map_err(Fault::failed)?;
+        let label: Bytes = self.receive(MAX_LABEL)?;
+        if Digest::of(&label) != digest {
+            return Err(Fault::refused("the label is not the one that the order names"));
+        }
+        Label::from_stored(&label).map_err(Fault::failed)
+    }
+
     pub fn receive<T: Cbor>(&mut self, limit: usize) -> Result<T, Fault> {
         read_frame(self, limit)
             .map_err(|error| Fault::failed(format!("no Donjon request came: {error}")))

@@ -1,5 +1,7 @@
 //! A host for one named enclave: `donjon launch`, and the process behind a local `start`.
 
+pub mod restore;
+
 use std::fs::{self, Permissions};
 use std::net::TcpStream;
 use std::os::fd::OwnedFd;
@@ -9,14 +11,17 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 
 use donjon_home::At;
-use donjon_protocol::crypto::PublicKey;
+use donjon_protocol::crypto::{Nonce, PublicKey};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Name;
-use donjon_protocol::lobby::{Response, Task};
+use donjon_protocol::lobby::{Response, Restore, Standing, Task};
+use parking_lot::Mutex;
 
+use self::restore::Incoming;
 use crate::bundle::{Label, Tree, pinned};
 use crate::launcher::{Launcher, Quota, Supervisor, Vault};
-use crate::lobby::{self, Desk};
+pub use crate::lobby::await_hangup;
+use crate::lobby::{self, Desk, Timed};
 use crate::{Error, Result};
 
 /// In an enclave's folder: what runs there, and its state.
@@ -24,8 +29,15 @@ pub const LABEL: &str = "label";
 pub const SEALED: &str = "sealed";
 
 pub struct Resident {
-    supervisor: Arc<Supervisor>,
-    host: PublicKey,
+    launcher: Launcher,
+    label: Label,
+    tree: Tree,
+    /// A restore replaces it.
+    supervisor: Mutex<Arc<Supervisor>>,
+    /// Held throughout a restore.
+    restoring: Mutex<()>,
+    /// Whether it has been stopped for good. Held while the enclave is stopped or replaced.
+    is_stopped: Mutex<bool>,
     folder: PathBuf,
     stopped: mpsc::Sender<()>,
 }
@@ -43,15 +55,28 @@ impl Resident {
         let folder =
             launcher.home.enclave(name.ok_or(Error::Unusable("the bundle has no name".into()))?);
         let vault = Vault::open(&folder.join(SEALED), Quota::unlimited())?;
+        restore::tidy(&folder, &Quota::unlimited())?;
         pinned::keep_for_launch(&folder, &label, &tree, &Quota::unlimited())?;
         donjon_home::save(&folder.join(LABEL), &label)?;
-        let supervisor = Supervisor::start(launcher, label, tree, vault)?;
+        let supervisor = Supervisor::start(launcher, label.clone(), tree.clone(), vault)?.into();
         let socket = bind(&folder).at("listen in", &folder)?;
-        let resident = Arc::new(Self { supervisor, host: launcher.key.public(), folder, stopped });
+        let resident = Arc::new(Self {
+            launcher: launcher.clone(),
+            label,
+            tree,
+            supervisor,
+            restoring: Mutex::default(),
+            is_stopped: Mutex::default(),
+            folder,
+            stopped,
+        });
         lobby::serve(
             socket.into(),
             Arc::new(Entrance { resident: resident.clone(), private: true }),
         )?;
+        if launcher.is_core_alone {
+            return Ok(resident);
+        }
         let callers = resident.folder.join(donjon_home::CALLERS);
         let for_callers = bind_for_callers(&callers).at("listen in", &callers)?;
         for listener in listener.into_iter().chain([for_callers.into()]) {
@@ -63,15 +88,73 @@ impl Resident {
         Ok(resident)
     }
 
-    pub fn stop(&self) {
-        self.supervisor.stop();
+    fn supervisor(&self) -> Arc<Supervisor> {
+        self.supervisor.lock().clone()
+    }
+
+    /// Fails if the workload had to be killed, or not all was stored. Only the first to stop it
+    /// hears of that.
+    pub fn stop(&self) -> std::result::Result<(), Fault> {
+        let mut is_stopped = self.is_stopped.lock();
+        if std::mem::replace(&mut *is_stopped, true) {
+            return Ok(());
+        }
+        let supervisor = self.supervisor();
+        supervisor.stop();
+        supervisor.check_saved()
+    }
+
+    fn standing(&self) -> Response {
+        Response::Standing(match self.launcher.is_core_alone {
+            true => Standing::STOPPED,
+            false => self.supervisor().standing(),
+        })
     }
 
     fn check_name(&self, name: &Name) -> std::result::Result<(), Fault> {
-        match self.supervisor.label.identity.name.as_ref() == Some(name) {
+        match self.label.identity.name.as_ref() == Some(name) {
             true => Ok(()),
             false => Err(Fault::refused(format!("the enclave at this address is not `{name}`"))),
         }
+    }
+
+    fn restore(&self, order: &Restore, client: &TcpStream) -> Result<Response> {
+        let (_one_at_a_time, mut source) = (self.restoring.lock(), Timed::for_upload(client));
+        let identity = &self.label.identity;
+        if source.receive_label(order.label)?.identity != *identity {
+            return Err(Fault::failed(
+                "this host runs another bundle, by `donjon launch`; add --out BUNDLE, have its \
+                 operator launch that, and then restore again",
+            )
+            .into());
+        }
+        let mut incoming = Incoming::begin(&self.folder, identity, order, Quota::unlimited())?;
+        incoming.receive(&mut source)?;
+
+        let is_stopped = self.is_stopped.lock();
+        if *is_stopped {
+            return Err(Fault::interrupted("the host is shutting down").into());
+        }
+        self.supervisor().stop();
+        let placed = incoming.put_in_place();
+        let started =
+            Vault::open(&self.folder.join(SEALED), Quota::unlimited()).and_then(|vault| {
+                Supervisor::start(&self.launcher, self.label.clone(), self.tree.clone(), vault)
+            });
+        match started {
+            Ok(supervisor) => *self.supervisor.lock() = supervisor,
+            Err(error) => {
+                crate::log(format_args!("donjon: cannot start again after a restore: {error}"));
+                let _ = self.stopped.send(());
+                return Err(error);
+            }
+        }
+        placed.map(|()| self.standing())
+    }
+
+    fn confirm_restore(&self, id: Nonce) -> std::result::Result<Response, Fault> {
+        let _none_under_way = self.restoring.lock();
+        restore::confirm(&self.folder, id).map(|()| self.standing())
     }
 }
 
@@ -101,7 +184,7 @@ struct Entrance {
 
 impl Desk for Entrance {
     fn host_key(&self) -> PublicKey {
-        self.resident.host
+        self.resident.launcher.key.public()
     }
 
     /// Whether this is the enclave that the visitor wants is for its evidence to show.
@@ -111,7 +194,7 @@ impl Desk for Entrance {
         _: &Name,
         client: &TcpStream,
     ) -> std::result::Result<(), Fault> {
-        self.resident.supervisor.admit(client)
+        self.resident.supervisor().admit(client)
     }
 
     fn order(
@@ -120,30 +203,35 @@ impl Desk for Entrance {
         task: Task,
         client: &TcpStream,
     ) -> std::result::Result<Option<Response>, Fault> {
-        let Resident { supervisor, folder, stopped, .. } = &*self.resident;
-        if !self.private && user != supervisor.label.identity.owner {
+        let resident = &*self.resident;
+        let Resident { label, folder, stopped, .. } = resident;
+        if !self.private && user != label.identity.owner {
             return Err(Fault::refused("only the enclave's owner may give this host orders"));
         }
         let remove = match &task {
             Task::Inspect(name) => {
-                return self
-                    .resident
-                    .check_name(name)
-                    .map(|()| Some(Response::Standing(supervisor.standing())));
+                return resident.check_name(name).map(|()| Some(resident.standing()));
             }
-            Task::Stop(name) => self.resident.check_name(name).map(|()| false)?,
-            Task::Remove(name) => self.resident.check_name(name).map(|()| true)?,
-            Task::Launch(_) => {
+            Task::Restore(order) => {
+                return resident.restore(order, client).map(Some).map_err(lobby::as_fault);
+            }
+            Task::Restored(name, id) => {
+                resident.check_name(name)?;
+                return resident.confirm_restore(*id).map(Some);
+            }
+            Task::Stop(name) => resident.check_name(name).map(|()| false)?,
+            Task::Remove(name) => resident.check_name(name).map(|()| true)?,
+            Task::Launch(_) | Task::LaunchCore(_) => {
                 return Err(Fault::failed(
                     "this host runs one bundle, by `donjon launch`; \
                      give its operator a new one from `donjon pack`",
                 ));
             }
         };
-        supervisor.stop();
+        let _ = resident.stop();
         let ended = match remove {
             true => remove_state(folder).map_err(Fault::host),
-            false => supervisor.check_saved(),
+            false => resident.supervisor().check_saved(),
         };
         let _ = lobby::respond(client, &ended.map_or_else(Response::Fault, |()| Response::Done));
         let _ = stopped.send(());

@@ -71,6 +71,34 @@ pub enum Task {
     Remove(#[n(0)] Name),
     #[n(3)]
     Inspect(#[n(0)] Name),
+    /// Like `Launch`, for a named enclave that is stopped. Its core runs without the workload, and
+    /// only for as long as the connection lasts.
+    #[n(4)]
+    LaunchCore(#[n(0)] Digest),
+    /// The label and the bundle follow as for `Launch`. After `Done` come the backup's pieces, each
+    /// as `Some`, and then `None`. The last answer is that to `Restored`.
+    #[n(5)]
+    Restore(#[n(0)] Restore),
+    /// Asks whether the restore with this id has taken place; if not, it never will, and the fault
+    /// is `Missing`. A server says `Done`, and has stopped the enclave. `launch` gives its `Standing`.
+    #[n(6)]
+    Restored(#[n(0)] Name, #[n(1)] Nonce),
+}
+
+/// Has the files of a backup take the place of an enclave's sealed folder.
+#[derive(Clone, Debug, Encode, Decode)]
+pub struct Restore {
+    #[n(0)]
+    pub id: Nonce,
+    /// The hash of the label of the bundle that is to run on them.
+    #[n(1)]
+    pub label: Digest,
+    /// Of all the files.
+    #[n(2)]
+    pub size: u64,
+    /// Without this, a host that has state for the enclave answers with the fault `Taken`.
+    #[n(3)]
+    pub may_replace: bool,
 }
 
 #[derive(Debug, Encode, Decode)]

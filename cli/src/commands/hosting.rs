@@ -10,14 +10,15 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use donjon_home::At;
 use donjon_host::bundle::{self, Label};
 use donjon_host::launcher::Launcher;
-use donjon_host::resident::{LABEL, Resident};
+use donjon_host::resident::{LABEL, Resident, await_hangup};
 use donjon_host::server::{Rules, Server};
 use donjon_protocol::identity::Name;
 use donjon_protocol::network::{Destination, Ports};
+use donjon_protocol::text::Escaped;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::context::Context;
@@ -73,8 +74,8 @@ pub fn launch(context: &Context, path: &Path, address: &str, sockets: Vec<String
         launcher.key.public()
     ));
     ended.recv()?;
-    resident.stop();
-    Ok(())
+    // After an owner's order this succeeds, so that no service manager starts it again.
+    Ok(terminal::while_waiting(&format!("{name} to stop"), || resident.stop())?)
 }
 
 #[derive(clap::Args)]
@@ -82,9 +83,12 @@ pub struct Reside {
     name: Name,
     #[arg(long)]
     listen: Option<String>,
+    /// Boot no workload, and end when standard output is closed
+    #[arg(long)]
+    core_alone: bool,
 }
 
-pub fn reside(context: &Context, Reside { name, listen }: &Reside) -> Result<()> {
+pub fn reside(context: &Context, Reside { name, listen, core_alone }: &Reside) -> Result<()> {
     rustix::process::setsid()?;
     // Standard input holds the turn of the command that started this, and no child may inherit it.
     let turn = std::io::stdin().as_fd().try_clone_to_owned()?;
@@ -99,14 +103,19 @@ pub fn reside(context: &Context, Reside { name, listen }: &Reside) -> Result<()>
     let tree = launcher.trees.get(label.identity.tree).context("its files have left the cache")?;
     // Here the owner is the operator.
     let sockets = label.identity.limits.sockets.iter().cloned().collect();
-    let launcher = Launcher { sockets, trusts_cores: true, ..launcher };
-    let resident = Resident::start(&launcher, label, tree, listener, end)?;
+    let launcher = Launcher { sockets, trusts_cores: true, is_core_alone: *core_alone, ..launcher };
+    let resident = Resident::start(&launcher, label, tree, listener, end.clone())?;
+    if *core_alone {
+        std::thread::spawn(move || {
+            await_hangup(std::io::stdout());
+            end.send(())
+        });
+    }
     drop(turn);
     // If `start` was interrupted, the enclave is better kept than lost.
     let _ = writeln!(std::io::stdout(), "{READY}");
     ended.recv()?;
-    resident.stop();
-    Ok(())
+    Ok(resident.stop()?)
 }
 
 #[derive(clap::Args)]
@@ -167,6 +176,10 @@ pub fn serve(context: &Context, serve: Serve) -> Result<()> {
     metrics.map_or(Ok(()), |listener| server.serve_metrics(listener))?;
     notice(format!("the server listens on {address}; its key for simulated evidence is {host}"));
     ended.recv()?;
-    server.shut_down();
+    let failures = terminal::while_waiting("the enclaves to stop", || server.shut_down());
+    failures
+        .iter()
+        .for_each(|(name, fault)| notice(format!("{name}: {}", Escaped(&fault.message))));
+    ensure!(failures.is_empty(), "not every enclave has stopped in good order");
     Ok(())
 }

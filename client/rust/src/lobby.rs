@@ -5,8 +5,10 @@ use std::io::{self, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use donjon_protocol::crypto::{Digest, PublicKey, Secret};
+use donjon_protocol::backup::Piece;
+use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret};
 use donjon_protocol::encoding::{Bytes, Cbor, frame, read_frame};
+use donjon_protocol::fault::FaultKind;
 use donjon_protocol::identity::Name;
 use donjon_protocol::lobby::{
     Knock, MAX_LOBBY_MESSAGE, Order, Response, SignedOrder, Standing, Task,
@@ -88,14 +90,28 @@ impl Lobby {
     /// Has a server start a bundle. `bundle` gives its file, if the server lacks it. For a nameless
     /// enclave, a session can begin on the connection that is given back.
     pub fn launch<E: From<Error>>(
-        mut self,
+        self,
         key: &Secret,
         host: Option<PublicKey>,
         label: &[u8],
         bundle: impl FnOnce() -> std::result::Result<File, E>,
-        mut progress: impl FnMut(u64, u64),
+        progress: impl FnMut(u64, u64),
     ) -> std::result::Result<TcpStream, E> {
-        done(self.order(key, host, Task::Launch(Digest::of(label)))?)?;
+        let task = Task::Launch(Digest::of(label));
+        Ok(self.order_with_bundle(key, host, task, label, bundle, progress)?.into_socket())
+    }
+
+    /// For any task that names a label.
+    pub fn order_with_bundle<E: From<Error>>(
+        mut self,
+        key: &Secret,
+        host: Option<PublicKey>,
+        task: Task,
+        label: &[u8],
+        bundle: impl FnOnce() -> std::result::Result<File, E>,
+        mut progress: impl FnMut(u64, u64),
+    ) -> std::result::Result<Self, E> {
+        done(self.order(key, host, task)?)?;
         let mut response = self.exchange(&Bytes::from(label.to_vec()))?;
         if let Response::SendBundle = response {
             let bundle = bundle()?;
@@ -110,7 +126,53 @@ impl Lobby {
             }
             response = self.receive()?;
         }
-        Ok(done(response).map(|()| self.0)?)
+        Ok(done(response).map(|()| self)?)
+    }
+
+    pub fn into_socket(self) -> TcpStream {
+        self.0
+    }
+
+    /// After the order `Restore`.
+    pub fn send_piece(&mut self, piece: Piece) -> Result<()> {
+        // A host that hangs up has often said why.
+        let sent = self.0.write_all(&frame(&Some(piece))).map_err(Error::lost);
+        sent.or_else(|error| self.receive().and(Err(error)))
+    }
+
+    /// Has the host put the pieces in place.
+    pub fn end_restore(mut self) -> Result<HostKind> {
+        HostKind::from_answer(self.exchange(&None::<Piece>)?)
+    }
+
+    /// `None` if the restore has not taken place, and now never will.
+    pub fn restored(
+        mut self,
+        key: &Secret,
+        host: Option<PublicKey>,
+        name: &Name,
+        id: Nonce,
+    ) -> Result<Option<HostKind>> {
+        match self.order(key, host, Task::Restored(name.clone(), id)) {
+            Err(Error::Host(fault)) if fault.kind == FaultKind::Missing => Ok(None),
+            answer => HostKind::from_answer(answer?).map(Some),
+        }
+    }
+}
+
+/// Which command a host runs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum HostKind {
+    Serve,
+    Launch,
+}
+
+impl HostKind {
+    fn from_answer(response: Response) -> Result<Self> {
+        match response {
+            Response::Standing(_) => Ok(Self::Launch),
+            other => done(other).map(|()| Self::Serve),
+        }
     }
 }
 

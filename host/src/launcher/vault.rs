@@ -96,6 +96,11 @@ impl Vault {
         Ok(vault)
     }
 
+    /// Whether a folder that has this many files may take one of this name.
+    pub(crate) fn may_hold(name: &str, files: usize) -> bool {
+        check(name).is_ok() && files <= MAX_FILES
+    }
+
     /// Looks at the folder afresh, for it may have been restored since the last boot.
     pub(super) fn survey(&mut self) -> Result<()> {
         let names =

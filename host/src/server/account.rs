@@ -19,6 +19,9 @@ use crate::bundle::Label;
 use crate::launcher::{Instance, Quota, Supervisor};
 use crate::resident::LABEL;
 
+/// Stopped ones included.
+const MAX_NAMES: usize = 256;
+
 pub struct Account {
     folder: PathBuf,
     pub disk: Arc<Quota>,
@@ -32,6 +35,8 @@ pub struct Account {
 #[derive(Default)]
 pub struct Running {
     pub named: BTreeMap<Name, Arc<Supervisor>>,
+    /// Those of the named that count as stopped, since only their cores run.
+    pub cores_alone: BTreeSet<Name>,
     pub runs: Vec<Run>,
     /// Started ahead of the user's next run. It makes way for anything else.
     pub spare: Option<Run>,
@@ -45,6 +50,10 @@ pub struct Run {
 }
 
 impl Running {
+    pub fn with_workload(&self, name: &Name) -> Option<Arc<Supervisor>> {
+        self.named.get(name).filter(|_| !self.cores_alone.contains(name)).cloned()
+    }
+
     /// Not the spare's.
     pub fn identities(&self) -> impl Iterator<Item = &Identity> {
         let runs = self.runs.iter().filter(|run| !run.instance.has_exited());
@@ -92,6 +101,16 @@ impl Account {
         self.folder.join("enclaves").join(name.as_str())
     }
 
+    /// Like [`Account::enclave`], for a folder that may have to be made.
+    pub fn folder_for(&self, name: &Name) -> Result<PathBuf> {
+        let folder = self.enclave(name);
+        if !folder.exists() && self.enclaves()?.len() >= MAX_NAMES {
+            let limit = format!("a user may keep {MAX_NAMES} enclaves; remove one");
+            return Err(Fault::limit(limit).into());
+        }
+        Ok(folder)
+    }
+
     pub fn enclaves(&self) -> Result<Vec<Name>> {
         Ok(names_in(&self.folder.join("enclaves"))?.iter().flat_map(|name| name.parse()).collect())
     }
@@ -99,6 +118,11 @@ impl Account {
     /// The label is there for as long as the enclave should run.
     pub fn label(&self, name: &Name) -> Result<Option<Label>> {
         Ok(donjon_home::load(&self.enclave(name).join(LABEL))?)
+    }
+
+    pub fn remove_label(&self, name: &Name) -> Result<()> {
+        let label = self.enclave(name).join(LABEL);
+        Ok(donjon_home::if_present(fs::remove_file(&label)).map(drop).at("remove", label)?)
     }
 
     pub fn remove(&self, name: &Name) -> Result<()> {

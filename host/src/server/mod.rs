@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use donjon_home::At;
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::identity::{Identity, Limits};
+use donjon_protocol::identity::{Identity, Limits, Name};
 use donjon_protocol::network::Ports;
 use parking_lot::{Mutex, RwLock};
 
@@ -82,10 +82,11 @@ impl Server {
     }
 
     /// Ends every enclave in good order. The named ones come back with the next server.
-    pub fn shut_down(&self) {
+    /// Gives those that had to be killed, or could not store all, with the cause.
+    pub fn shut_down(&self) -> Vec<(Name, Fault)> {
         self.closing.store(true, Relaxed);
         let accounts = self.accounts.lock().clone();
-        end_all(accounts.values(), &Fault::host("the server is shutting down"));
+        end_all(accounts.values(), &Fault::host("the server is shutting down"))
     }
 
     fn folder_of(&self, user: PublicKey) -> PathBuf {
@@ -140,17 +141,27 @@ impl Server {
     }
 }
 
-/// The named enclaves keep their labels, and so can be resumed.
-fn end_all<'a>(accounts: impl Iterator<Item = &'a Arc<Account>>, why: &Fault) {
+/// All at once. The named enclaves keep their labels, and so can be resumed.
+fn end_all<'a>(
+    accounts: impl Iterator<Item = &'a Arc<Account>>,
+    why: &Fault,
+) -> Vec<(Name, Fault)> {
+    let failures = &Mutex::new(Vec::new());
     std::thread::scope(|scope| {
         for account in accounts {
             let running = std::mem::take(&mut *account.running.lock());
             for run in running.runs.into_iter().chain(running.spare) {
                 scope.spawn(move || run.instance.abort(why.clone()));
             }
-            running.named.into_values().for_each(|named| drop(scope.spawn(move || named.stop())));
+            for (name, supervisor) in running.named {
+                scope.spawn(move || {
+                    supervisor.stop();
+                    failures.lock().extend(supervisor.check_saved().err().map(|it| (name, it)));
+                });
+            }
         }
     });
+    std::mem::take(&mut *failures.lock())
 }
 
 /// Each port by itself.

@@ -10,12 +10,9 @@ use donjon_protocol::identity::Name;
 use super::Server;
 use super::account::Account;
 use crate::bundle::{Label, Tree, pinned};
-use crate::launcher::{Supervisor, Vault};
-use crate::resident::{LABEL, SEALED};
+use crate::launcher::{Launcher, Supervisor, Vault};
+use crate::resident::{LABEL, SEALED, restore};
 use crate::{Error, Result};
-
-/// Stopped ones included.
-const MAX_NAMES: usize = 256;
 
 impl Server {
     /// On a thread of the user's own, so that a bundle that is slow to start holds up nobody else.
@@ -54,30 +51,49 @@ impl Server {
         label: Label,
         tree: Tree,
     ) -> Result<()> {
-        let current = account.running.lock().named.get(name).cloned();
+        let current = account.running.lock().with_workload(name);
         if current.is_some_and(|current| current.label.digest() == label.digest()) {
             return Ok(());
         }
-        let folder = account.enclave(name);
-        if !folder.exists() && account.enclaves()?.len() >= MAX_NAMES {
-            return Err(
-                Fault::limit(format!("a user may keep {MAX_NAMES} enclaves; remove one")).into()
-            );
-        }
+        let folder = account.folder_for(name)?;
         pinned::keep_for_launch(&folder, &label, &tree, &account.disk)?;
         self.stop(account, name);
         let vault = Vault::open(&folder.join(SEALED), account.disk.clone())?;
+        restore::tidy(&folder, &account.disk)?;
         donjon_home::save(&folder.join(LABEL), &label)?;
         let supervisor = Supervisor::start(&self.launcher, label, tree, vault)?;
         account.running.lock().named.insert(name.clone(), supervisor);
         Ok(())
     }
 
+    /// It saves no label, so the next server does not bring the enclave back.
+    pub(super) fn start_core_alone(
+        &self,
+        account: &Account,
+        name: &Name,
+        label: Label,
+        tree: Tree,
+    ) -> Result<Arc<Supervisor>> {
+        if account.running.lock().with_workload(name).is_some() {
+            return Err(Fault::taken(format!("`{name}` has just been started; try again")).into());
+        }
+        self.stop(account, name);
+        let vault = Vault::open(&account.folder_for(name)?.join(SEALED), account.disk.clone())?;
+        let launcher = Launcher { is_core_alone: true, ..self.launcher.clone() };
+        let supervisor = Supervisor::start(&launcher, label, tree, vault)?;
+        let mut running = account.running.lock();
+        running.named.insert(name.clone(), supervisor.clone());
+        running.cores_alone.insert(name.clone());
+        Ok(supervisor)
+    }
+
     /// Gives the reason if its last changes are lost.
     pub(super) fn stop(&self, account: &Account, name: &Name) -> Option<Fault> {
         let supervisor = account.running.lock().named.get(name).cloned()?;
         supervisor.stop();
-        account.running.lock().named.remove(name);
+        let mut running = account.running.lock();
+        running.named.remove(name);
+        running.cores_alone.remove(name);
         supervisor.check_saved().err()
     }
 }

@@ -1,27 +1,21 @@
 //! What a server does for a visitor, and for a user's signed order.
 
-use std::fs;
 use std::net::TcpStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
-use donjon_home::At;
 use donjon_protocol::control::Phase;
 use donjon_protocol::crypto::{Digest, PublicKey};
-use donjon_protocol::encoding::{Bytes, Stored};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Name;
-use donjon_protocol::lobby::{Response, Standing, Task};
+use donjon_protocol::lobby::{Response, Restore, Standing, Task};
 
 use super::Server;
 use super::account::Account;
-use crate::bundle::{Label, MAX_LABEL};
+use crate::bundle::{Label, Tree};
 use crate::lobby::{self, Desk, Timed};
-use crate::resident::LABEL;
-use crate::{Error, Result, Step};
-
-const UPLOAD_PATIENCE: Duration = Duration::from_secs(900);
+use crate::resident::restore::{self, Incoming};
+use crate::{Result, Step};
 
 impl Desk for Server {
     fn host_key(&self) -> PublicKey {
@@ -74,10 +68,7 @@ impl Desk for Server {
         }
         self.carry_out(user, task, client).map_err(|error| {
             self.counters.failed_orders.fetch_add(1, Relaxed);
-            match error {
-                Error::Fault(fault) => fault,
-                other => Fault::host(other),
-            }
+            lobby::as_fault(error)
         })
     }
 }
@@ -92,21 +83,29 @@ impl Server {
         let account = self.account(user)?;
         match task {
             Task::Launch(digest) => return self.launch(user, &account, digest, client),
+            Task::LaunchCore(digest) => {
+                return self.launch_core(user, &account, digest, client).map(|()| None);
+            }
+            Task::Restore(order) => self.restore(user, &account, &order, client)?,
+            Task::Restored(name, id) => {
+                let _none_under_way = account.changing.lock();
+                restore::tidy(&account.enclave(&name), &account.disk)?;
+                restore::confirm(&account.enclave(&name), id)?;
+            }
             Task::Inspect(name) => {
                 let otherwise =
                     match account.resuming.load(Relaxed) && account.label(&name)?.is_some() {
                         true => Standing { phase: Phase::Starting, ..Standing::STOPPED },
                         false => Standing::STOPPED,
                     };
-                let supervisor = account.running.lock().named.get(&name).cloned();
+                let supervisor = account.running.lock().with_workload(&name);
                 return Ok(Some(Response::Standing(
                     supervisor.map_or(otherwise, |it| it.standing()),
                 )));
             }
             Task::Stop(name) => {
-                let (_changing, label) =
-                    (account.changing.lock(), account.enclave(&name).join(LABEL));
-                donjon_home::if_present(fs::remove_file(&label)).at("remove", label)?;
+                let _changing = account.changing.lock();
+                account.remove_label(&name)?;
                 if let Some(fault) = self.stop(&account, &name) {
                     return Ok(Some(Response::Fault(fault)));
                 }
@@ -120,6 +119,64 @@ impl Server {
         Ok(Some(Response::Done))
     }
 
+    /// Call it while holding the account's `changing`.
+    fn take_bundle(
+        &self,
+        user: PublicKey,
+        account: &Account,
+        digest: Digest,
+        client: &TcpStream,
+    ) -> Result<(Label, Tree)> {
+        let mut source = Timed::for_upload(client);
+        let label = source.receive_label(digest)?;
+        self.approve(user, account, &label.identity)?;
+        let tree = self.tree_for(account, label.identity.tree, &mut source)?;
+        Ok((label, tree))
+    }
+
+    /// Returns when the client has hung up.
+    fn launch_core(
+        &self,
+        user: PublicKey,
+        account: &Account,
+        digest: Digest,
+        client: &TcpStream,
+    ) -> Result<()> {
+        let changing = account.changing.lock();
+        let (label, tree) = self.take_bundle(user, account, digest, client)?;
+        // No spare has this label, so any makes way.
+        account.take_spare(digest);
+        let name = name_in(&label)?;
+        let core = self.start_core_alone(account, &name, label, tree)?;
+        drop(changing);
+        let told = lobby::respond(client, &Response::Done).step("answer the order");
+        lobby::await_hangup(client);
+        let _changing = account.changing.lock();
+        if account.running.lock().named.get(&name).is_some_and(|it| Arc::ptr_eq(it, &core)) {
+            self.stop(account, &name);
+        }
+        told
+    }
+
+    /// The bundle comes first, so that no state is given up for one that may not run here.
+    fn restore(
+        &self,
+        user: PublicKey,
+        account: &Account,
+        order: &Restore,
+        client: &TcpStream,
+    ) -> Result<()> {
+        let _changing = account.changing.lock();
+        let (label, _) = self.take_bundle(user, account, order.label, client)?;
+        let name = name_in(&label)?;
+        let folder = account.folder_for(&name)?;
+        let mut incoming = Incoming::begin(&folder, &label.identity, order, account.disk.clone())?;
+        incoming.receive(&mut Timed::for_upload(client))?;
+        self.stop(account, &name);
+        account.remove_label(&name)?;
+        incoming.put_in_place()
+    }
+
     fn launch(
         &self,
         user: PublicKey,
@@ -128,16 +185,7 @@ impl Server {
         client: &TcpStream,
     ) -> Result<Option<Response>> {
         let changing = account.changing.lock();
-        let mut source = Timed { client, deadline: Instant::now() + UPLOAD_PATIENCE };
-        lobby::respond(client, &Response::Done).step("ask for the label")?;
-        let label: Bytes = source.receive(MAX_LABEL)?;
-        if Digest::of(&label) != digest {
-            return Err(Fault::refused("the label is not the one that the order names").into());
-        }
-        let label = Label::from_stored(&label).map_err(Fault::failed)?;
-        self.approve(user, account, &label.identity)?;
-        let tree = self.tree_for(account, label.identity.tree, &mut source)?;
-
+        let (label, tree) = self.take_bundle(user, account, digest, client)?;
         let spare = account.take_spare(digest);
         if let Some(name) = label.identity.name.clone() {
             return self.start_named(account, &name, label, tree).map(|()| Some(Response::Done));
@@ -149,4 +197,8 @@ impl Server {
         let _ = self.keep_spare(account, &label, &tree);
         Ok(None)
     }
+}
+
+fn name_in(label: &Label) -> Result<Name> {
+    Ok(label.identity.name.clone().ok_or(Fault::failed("the bundle has no name"))?)
 }

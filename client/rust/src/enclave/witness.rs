@@ -16,6 +16,11 @@ impl Enclave {
         Ok(reserve::load(&self.home.enclave(&self.name).join(MARK))?)
     }
 
+    /// Whether it was last seen with an image of Donjon 0.1.0, whose marks have no salt.
+    pub fn has_image_of_0_1_0(&self) -> Result<bool> {
+        Ok(self.mark()?.is_some_and(|mark| mark.salt.is_none()))
+    }
+
     pub(super) fn ask_status(
         &self,
         session: &mut Session,
