@@ -11,8 +11,8 @@ use crate::commands::hosting::{Reside, Serve};
 use crate::commands::lifecycle::{Consent, New};
 use crate::commands::run::Run;
 use crate::commands::verify::Verify;
-use crate::commands::{key, lifecycle, node, state, system};
-use crate::options::{self, Give, Launch, Remote, Trusting};
+use crate::commands::{deploy, key, lifecycle, logs, node, state, system};
+use crate::options::{self, Remote, Trusting};
 
 /// Runs Erlang releases, Lua scripts, native libraries and private keys in an attested enclave.
 #[derive(Parser)]
@@ -54,14 +54,56 @@ pub enum Command {
         listen: Option<String>,
     },
     /// Load code or a configuration into an enclave, or restart it into a release
+    ///
+    /// Variables and files carry over. It succeeds only once a release is up; otherwise the one
+    /// before comes back.
     Deploy {
         /// The enclave
         name: Name,
         #[command(flatten)]
-        give: Give,
+        changes: deploy::Changes,
         /// .erl or .beam files, a release's .tar.gz, a .lua, a .so, or a tls enclave's .toml
-        #[arg(value_name = "FILE", required_unless_present_any = ["env", "env_file", "file"])]
+        #[arg(value_name = "FILE", required_unless_present_any = ["env", "env_file", "file", "unset", "before"])]
         code: Vec<PathBuf>,
+    },
+    /// Go back to the previous release and its variables
+    ///
+    /// Grants, keys and the audit log stay as they are. A second rollback undoes the first.
+    Rollback {
+        /// The enclave
+        name: Name,
+        /// Also go back to the data as it was when that release was replaced
+        #[arg(long)]
+        with_data: bool,
+        /// Do so without asking
+        #[arg(long, short)]
+        force: bool,
+    },
+    /// Stop an enclave's workload in good order, and start it again
+    Restart {
+        /// The enclave
+        name: Name,
+    },
+    /// Run a program beside an enclave's workload
+    ///
+    /// It gets the workload's variables, and starts in /data. The release's own bin/ is on its PATH.
+    /// Its standard streams and its exit status pass through, with a terminal if you are at one.
+    Exec {
+        /// The enclave
+        name: Name,
+        /// The program, and its arguments
+        #[arg(value_name = "PROGRAM [ARG]", required = true, trailing_var_arg = true)]
+        program: Vec<String>,
+    },
+    /// Copy a file or a folder into an enclave, or out of it
+    ///
+    /// One of the two is NAME:PATH, where a relative PATH is in /data. Nothing takes its place until
+    /// all has arrived.
+    Cp {
+        /// PATH or NAME:PATH
+        source: PathBuf,
+        /// The same; a folder that is there takes the copy in
+        target: PathBuf,
     },
     /// Call a function, and print its result as JSON
     Call(Call),
@@ -73,15 +115,18 @@ pub enum Command {
     Node(node::Arguments),
     /// Seal, restore, export or import the globals of a lua enclave
     State(state::Arguments),
-    /// Print a tls enclave's counters, for Prometheus
+    /// Print an enclave's figures, for Prometheus
     Metrics {
         /// The enclave
         name: Name,
     },
-    /// Open an Erlang shell in a beam enclave
+    /// Open an Erlang shell in a beam enclave, or IEx in an Elixir release
     Shell {
         /// The enclave
         name: Name,
+        /// The Erlang shell, in an Elixir release too
+        #[arg(long)]
+        erlang: bool,
     },
     /// Add a running enclave to the cluster of another
     Join {
@@ -108,26 +153,19 @@ pub enum Command {
     },
     /// List enclaves
     ///
-    /// The states are packed, starting, running, restarting, stopped, unreachable, locked (until
+    /// The states are packed, starting, running, restarting, crash-looping, stopped, unreachable, locked (until
     /// `donjon unlock`), damaged (its sealed state does not open), empty (it has none) and unknown
     /// (its record here cannot be read). They are the host's word, and prove nothing.
     Ps,
-    /// Show an enclave's state, and whether its host is storing what it writes
+    /// Show an enclave's release, health, use of its host, ports and variables
     Status {
         /// The enclave
         name: Name,
     },
     /// Print what an enclave's workload has printed
-    Logs {
-        /// The enclave
-        name: Name,
-        /// Keep printing, across restarts
-        #[arg(long, short)]
-        follow: bool,
-        /// Print the last erl_crash.dump instead
-        #[arg(long, conflicts_with = "follow")]
-        crash: bool,
-    },
+    ///
+    /// If the enclave is stopped, its core is booted alone for this.
+    Logs(logs::Logs),
     /// Stop an enclave, and keep its state
     Stop {
         /// The enclave

@@ -39,12 +39,17 @@ pub fn confirm(question: &str) -> Result<()> {
 
 /// Says what is being waited for once that has taken a while, and again from time to time.
 pub fn while_waiting<T>(what: &str, work: impl FnOnce() -> T) -> T {
+    while_waiting_for(|| what, work)
+}
+
+/// The same, for what changes meanwhile.
+pub fn while_waiting_for<'a, T>(what: impl Fn() -> &'a str + Send, work: impl FnOnce() -> T) -> T {
     let (working, done) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         scope.spawn(move || {
-            let (since, mut pause) = (Instant::now(), Duration::from_secs(3));
+            let (since, mut pause) = (Instant::now(), Duration::from_secs(5));
             while done.recv_timeout(pause) == Err(mpsc::RecvTimeoutError::Timeout) {
-                notice(format!("waiting for {what} ({}s)", since.elapsed().as_secs()));
+                notice(format!("waiting for {} ({}s)", what(), since.elapsed().as_secs()));
                 pause = Duration::from_secs(10);
             }
         });
@@ -68,6 +73,13 @@ pub fn progress(what: &'static str) -> impl FnMut(u64, u64) {
             if done < total { bar.set_position(done) } else { bar.finish_and_clear() }
         }
     }
+}
+
+/// From microseconds of Unix time.
+pub fn time(microseconds: u64) -> String {
+    let time =
+        microseconds.try_into().ok().and_then(|it| jiff::Timestamp::from_microsecond(it).ok());
+    format!("{:.3}", time.unwrap_or(jiff::Timestamp::MAX))
 }
 
 pub fn evidence_kind(hardware: bool) -> &'static str {

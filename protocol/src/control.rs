@@ -18,7 +18,7 @@ use crate::identity::Name;
 /// The most that one `Read`, `Write` or `Replace` carries.
 pub const MAX_TRANSFER: usize = 4 << 20;
 pub const MAX_CONTROL_MESSAGE: usize = MAX_TRANSFER + 4096;
-/// How long a workload has to end in good order.
+/// How long an enclave has to seal its state and exit, once its workload has ended.
 pub const SHUTDOWN_GRACE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Encode, Decode)]
@@ -42,6 +42,28 @@ pub enum Notice {
     /// The workload has passed a limit, and its processes are about to be killed. The core stays.
     #[n(5)]
     Exceeded(#[n(0)] Fault),
+    /// Comes before all else: open the store, and boot no workload. An image of 0.1.0 exits.
+    #[n(6)]
+    CoreAlone,
+    /// The first visitor or outbound connection since [`Ask::Route`] waits for [`Ask::Noted`].
+    #[n(7)]
+    Contact,
+}
+
+/// What the workload's network lets through.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Traffic {
+    #[default]
+    #[n(0)]
+    Free,
+    /// A published port stays open on the host when the workload closes it, and the first contact
+    /// with the outside is announced.
+    #[n(1)]
+    Watched,
+    /// As `Watched`, and new visitors wait.
+    #[n(2)]
+    Held,
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -159,7 +181,13 @@ pub enum Ask {
         #[n(0)]
         file: String,
     },
-    /// Tells, just before an exit, why not all has been sealed.
+    /// The reply to `Held` comes once the workload has taken the visitors that were let through.
+    #[n(27)]
+    Route(#[n(0)] Traffic),
+    /// Answers [`Notice::Contact`].
+    #[n(28)]
+    Noted,
+    /// Tells, just before an exit, why not all has been sealed, or that the workload was killed.
     #[n(50)]
     Unsaved(#[n(0)] Fault),
 }
@@ -185,6 +213,9 @@ pub enum Phase {
     /// It has no sealed state, and waits for its owner to make or restore one.
     #[n(6)]
     Empty,
+    /// Its workload has ended several times in a row, each time soon after its start.
+    #[n(7)]
+    CrashLoop,
 }
 
 impl Phase {
@@ -197,6 +228,7 @@ impl Phase {
             Self::Restarting => "restarting",
             Self::Stopped => "stopped",
             Self::Empty => "empty",
+            Self::CrashLoop => "crash-looping",
         }
     }
 }

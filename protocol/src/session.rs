@@ -9,12 +9,15 @@ use crate::audit::{Batch, Span};
 use crate::backup::{BackupAnswer, BackupRequest};
 use crate::cluster::{ClusterAnswer, ClusterRequest, Roster};
 use crate::crypto::{Nonce, PublicKey, Secret, Signed};
+use crate::deploy::{Plan, Report};
 use crate::encoding::Bytes;
 use crate::evidence::{Attestation, Endorsement};
+use crate::exec::{Exec, WindowSize};
 use crate::fault::Fault;
 use crate::grant::{self, Grant};
 use crate::identity::Name;
 use crate::keys::{KeyAnswer, KeyRequest};
+use crate::log;
 use crate::receipt::Receipt;
 use crate::state::{Mark, StoreKey};
 use crate::value::Value;
@@ -61,6 +64,8 @@ pub enum Request {
     Deploy {
         #[n(0)]
         size: u64,
+        #[n(1)]
+        plan: Option<Box<Plan>>,
     },
     /// Like `Deploy`. After the workload come `Input` and a second `End`.
     #[n(4)]
@@ -91,8 +96,9 @@ pub enum Request {
         #[n(2)]
         receipt: bool,
     },
+    /// With a filter it is answered by `Log`, and without one by `Output`.
     #[n(9)]
-    Logs(#[n(0)] LogView),
+    Logs(#[n(0)] LogView, #[n(1)] Option<log::Filter>),
     #[n(10)]
     Audit,
     #[n(11)]
@@ -117,6 +123,23 @@ pub enum Request {
     Direct(#[n(0)] PublicKey),
     #[n(19)]
     Backup(#[n(0)] BackupRequest),
+    /// Asks for the [`Report`].
+    #[n(20)]
+    Inspect,
+    /// Answered by `Done`, after which the session ends.
+    #[n(21)]
+    Restart,
+    /// Answered by `Deployed`.
+    #[n(22)]
+    Rollback {
+        #[n(0)]
+        with_data: bool,
+    },
+    /// Takes over the session. `Input`, `Resize` and `End` follow, and `Exited` is the last answer.
+    #[n(23)]
+    Exec(#[n(0)] Exec),
+    #[n(24)]
+    Resize(#[n(0)] WindowSize),
 }
 
 #[derive(Debug, Encode, Decode)]
@@ -166,7 +189,7 @@ pub enum Answer {
     Deployed {
         #[n(0)]
         deployment: u64,
-        /// The enclave now restarts into it; a later `Status` tells whether it booted.
+        /// The enclave now restarts into it; a later `Inspect` tells whether it booted.
         #[n(1)]
         restarting: bool,
     },
@@ -198,6 +221,16 @@ pub enum Answer {
     Direct(#[n(0)] Direct),
     #[n(17)]
     Backup(#[n(0)] BackupAnswer),
+    #[n(18)]
+    Report(#[n(0)] Box<Report>),
+    /// `Done` follows the last entries that were kept. New ones may come before that.
+    #[n(19)]
+    Log {
+        #[n(0)]
+        entries: Vec<log::Entry>,
+        #[n(1)]
+        are_new: bool,
+    },
 }
 
 /// A connection from a local caller to the workload's own process, for calls without a receipt.

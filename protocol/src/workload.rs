@@ -9,6 +9,13 @@ use crate::encoding::Bytes;
 use crate::fault::Fault;
 use crate::text::Escaped;
 
+/// The folder in `/data` that holds the running release. No listing shows it.
+pub const RELEASE_FOLDER: &str = ".donjon-release";
+/// In that folder: the list of the files that the release came with. Those that are unchanged have
+/// the time of this file.
+pub const SHIPPED_LIST: &str = "shipped";
+/// Under this name in `/data` is what a failed deploy made of the data. No listing shows it.
+pub const SET_ASIDE: &str = ".donjon-set-aside";
 /// How many files and variables one workload may have.
 pub const MAX_ENTRIES: usize = 100_000;
 /// Before the name of a file in [`Area::Code`] that is a library which the code needs.

@@ -1,69 +1,172 @@
 //! `donjon logs`: what a workload has printed.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use donjon_client::{Enclave, Error, Opening};
+use donjon_client::{Enclave, Error, Opening, Session};
+use donjon_protocol::control::Phase;
 use donjon_protocol::identity::Name;
+use donjon_protocol::log::{Entry, Filter};
 use donjon_protocol::session::LogView;
+use serde_json::json;
 
+use super::status;
 use crate::context::Context;
+use crate::place;
 use crate::terminal::{self, notice};
 
-pub fn logs(context: &Context, name: &Name, follow: bool, crash: bool) -> Result<()> {
-    let view = match (follow, crash) {
-        (_, true) => LogView::Crash,
-        (true, _) => LogView::Follow,
-        _ => LogView::Kept,
+#[derive(clap::Args)]
+pub struct Logs {
+    /// The enclave
+    name: Name,
+    /// Keep printing, across restarts
+    #[arg(long, short)]
+    follow: bool,
+    /// Only from this long ago, such as 10m, or from a time such as 2026-01-31T12:00:00Z
+    #[arg(long, value_name = "TIME", value_parser = since)]
+    since: Option<u64>,
+    /// Only the last N lines
+    #[arg(long, short = 'n', value_name = "N")]
+    tail: Option<u64>,
+    /// Begin each line with its time, by the host's clock
+    #[arg(long, short)]
+    timestamps: bool,
+    /// Print the last erl_crash.dump instead
+    #[arg(long, conflicts_with_all = ["follow", "since", "tail", "timestamps"])]
+    crash: bool,
+}
+
+/// In microseconds of Unix time.
+fn since(text: &str) -> std::result::Result<u64, &'static str> {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let time = match (humantime::parse_duration(text), text.parse::<jiff::Timestamp>()) {
+        (Ok(ago), _) => now.saturating_sub(ago),
+        (_, Ok(time)) => Duration::try_from(time.as_duration()).unwrap_or_default(),
+        _ => {
+            return Err(
+                "write how long ago, such as 10m, or a time with its zone, such as 2026-01-31T12:00:00Z",
+            );
+        }
     };
-    let mut out = io::stdout();
-    let mut shown = Vec::new();
-    loop {
-        let mut is_backlog = true;
-        let printed = context.open(name)?.1.logs(view, |bytes| {
-            let fresh = if std::mem::take(&mut is_backlog) { after(bytes, &shown) } else { bytes };
-            shown.extend_from_slice(fresh);
-            shown.drain(..shown.len().saturating_sub(4096));
-            let text = String::from_utf8_lossy(fresh);
-            if context.json {
-                writeln!(out, "{}", serde_json::json!({ "text": text }))?;
-            } else if out.is_terminal() {
-                out.write_all(terminal::harmless(&text).as_bytes())?;
-            } else {
-                out.write_all(fresh)?;
+    Ok(time.as_micros() as u64)
+}
+
+impl Logs {
+    pub fn run(self, context: &Context) -> Result<()> {
+        let mut printer = Printer {
+            out: BufWriter::new(io::stdout()),
+            is_terminal: io::stdout().is_terminal(),
+            is_json: context.json,
+            shows_times: self.timestamps,
+            follows: self.follow,
+            is_within_line: false,
+            filter: Filter { since: self.since.unwrap_or(0), tail: self.tail },
+        };
+        let is_stopped =
+            status::standing(context, &self.name).is_ok_and(|it| it.phase == Phase::Stopped);
+        if is_stopped {
+            printer.follows = false;
+            return place::with_core_alone(context, &self.name, |_, session| {
+                self.print(session, &mut printer)
+            });
+        }
+        loop {
+            match self.print(context.open(&self.name)?.1, &mut printer) {
+                Err(error)
+                    if self.follow && error.downcast_ref().is_some_and(Error::is_interruption) =>
+                {
+                    notice(error.to_string())
+                }
+                other => return other,
             }
-            out.flush()
-        });
-        match printed {
-            Err(error) if follow && error.is_interruption() => notice(error.to_string()),
-            other => return Ok(other?),
+        }
+    }
+
+    fn print(&self, mut session: Session, printer: &mut Printer) -> Result<()> {
+        if self.since.is_some() || self.tail.is_some() || self.timestamps {
+            session.require_operations("times in its log")?;
+        }
+        if self.crash {
+            session.logs(LogView::Crash, |bytes| {
+                printer.print(&Entry { time: 0, bytes: bytes.to_vec().into() })
+            })?;
+        } else {
+            let printed =
+                session.read_log(printer.filter, printer.follows, |entry| printer.print(entry))?;
+            // A reader that has closed its pipe has seen enough.
+            if printed.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::BrokenPipe) {
+                return Ok(());
+            }
+            printed?;
+        }
+        match printer.out.flush() {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            flushed => Ok(flushed?),
         }
     }
 }
 
-/// What of a restarted enclave's log comes after the text that was `shown` last.
-fn after<'a>(log: &'a [u8], shown: &[u8]) -> &'a [u8] {
-    // A crash can lose the last lines, so ever more of the end is left off.
-    let ends = (1..=shown.len()).rev().filter(|end| *end == shown.len() || shown[end - 1] == b'\n');
-    let mut found =
-        ends.filter_map(|end| Some(log.windows(end).rposition(|it| it == &shown[..end])? + end));
-    &log[found.next().unwrap_or(0)..]
+struct Printer {
+    out: BufWriter<io::Stdout>,
+    is_terminal: bool,
+    is_json: bool,
+    shows_times: bool,
+    follows: bool,
+    is_within_line: bool,
+    /// For what has not been printed yet.
+    filter: Filter,
+}
+
+impl Printer {
+    fn print(&mut self, Entry { time, bytes }: &Entry) -> io::Result<()> {
+        self.filter = Filter { since: time + 1, tail: None };
+        let time = (*time > 0).then(|| terminal::time(*time));
+        if self.is_json {
+            writeln!(
+                self.out,
+                "{}",
+                json!({ "text": String::from_utf8_lossy(bytes), "time": time })
+            )?;
+        }
+        for line in bytes.split_inclusive(|byte| *byte == b'\n').filter(|_| !self.is_json) {
+            if !std::mem::replace(&mut self.is_within_line, !line.ends_with(b"\n"))
+                && self.shows_times
+            {
+                write!(self.out, "{} ", time.as_deref().unwrap_or("-"))?;
+            }
+            match self.is_terminal {
+                true => self
+                    .out
+                    .write_all(terminal::harmless(&String::from_utf8_lossy(line)).as_bytes())?,
+                false => self.out.write_all(line)?,
+            }
+        }
+        if self.follows { self.out.flush() } else { Ok(()) }
+    }
 }
 
 /// After a workload has gone down, shows the end of its log.
 pub fn show_why_it_ended(enclave: &mut Enclave, error: &Error) {
-    let mut log = Vec::new();
+    const LINES: usize = 50;
+    let (mut log, filter) = (Vec::new(), Filter { since: 0, tail: Some(1000) });
     if error.is_interruption()
         && let Ok(mut session) = enclave.open(Opening::Never)
-        && session.logs(LogView::Kept, |bytes| log.write_all(bytes)).is_ok()
+        && session.read_log(filter, false, |entry| log.write_all(&entry.bytes)).is_ok()
     {
         let log = String::from_utf8_lossy(&log);
-        let lines: Vec<_> =
+        let mut lines: Vec<_> =
             log.lines().map(|line| line.chars().take(400).collect::<String>()).collect();
+        // What has come back may have printed much since.
+        let failure =
+            lines.iter().rposition(|line| line.starts_with("donjon: the new release did not boot"));
+        lines.truncate(
+            failure.filter(|_| error.to_string().contains("did not boot")).unwrap_or(lines.len()),
+        );
         notice(format!(
             "the log, which `donjon logs {}` prints whole, ends:\n{}",
             enclave.name,
-            lines[lines.len().saturating_sub(50)..].join("\n")
+            lines[lines.len().saturating_sub(LINES)..].join("\n")
         ));
     }
 }

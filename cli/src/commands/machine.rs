@@ -20,8 +20,10 @@ use crate::terminal::{self, notice};
 
 pub fn ps(context: &Context) -> Result<()> {
     let mut list = Vec::new();
-    let mut rows =
-        vec![["NAME", "KIND", "PLATFORM", "EVIDENCE", "STATE", "PID", "HOST"].map(String::from)];
+    let mut rows = vec![
+        ["NAME", "KIND", "PLATFORM", "EVIDENCE", "STATE", "PID", "HOST", "VERSION"]
+            .map(String::from),
+    ];
     for name in context.home.enclaves()? {
         let files = record_and_label(context, &name)
             .inspect_err(|error| notice(format!("`{name}`: {error:#}")));
@@ -77,9 +79,10 @@ pub fn ps(context: &Context) -> Result<()> {
                 ]
                 .map(Some)
             });
+        let version = super::status::seen_release(context, &name).map(|it| it.version);
         list.push(json!({
             "name": name.as_str(), "kind": kind, "platform": platform, "state": state, "pid": pid,
-            "evidence": evidence, "host": host,
+            "evidence": evidence, "host": host, "version": version,
         }));
         if let (Some(entry), Some(pid)) = (list.last_mut(), workload_pid) {
             entry["workload_pid"] = pid.into();
@@ -92,6 +95,7 @@ pub fn ps(context: &Context) -> Result<()> {
             Some(state.into()),
             pid.map(|it| it.to_string()),
             host,
+            version,
         ];
         rows.push(cells.map(|cell| cell.unwrap_or("-".into())));
     }

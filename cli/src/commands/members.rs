@@ -1,15 +1,9 @@
-//! The commands for a cluster: `cluster`, `sync`, `expel` and `shell`.
+//! The commands for a cluster: `cluster`, `sync` and `expel`.
 
-use std::io::{self, BufRead, IsTerminal, Write};
-
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result};
 use donjon_client::{Opening, cluster};
-use donjon_home::MAX_TEXT;
 use donjon_protocol::cluster::Roster;
-use donjon_protocol::crypto::Nonce;
-use donjon_protocol::encoding::{decode, encode};
-use donjon_protocol::identity::{Kind, Name};
-use donjon_protocol::value::Value;
+use donjon_protocol::identity::Name;
 use serde_json::json;
 
 use crate::context::Context;
@@ -68,48 +62,4 @@ pub fn expel(context: &Context, name: &Name) -> Result<()> {
     };
     notice(format!("{name} is expelled. It {rest} until `donjon rm {name}`"));
     Ok(expulsion.report.into_result("the expulsion")?)
-}
-
-pub fn shell(context: &Context, name: &Name) -> Result<()> {
-    let (enclave, mut session) = context.open(name)?;
-    let kind = session.attested().identity.kind;
-    ensure!(
-        kind == Kind::Beam,
-        "`{name}` is a {kind} enclave, and only a beam enclave has a shell"
-    );
-    let (id, mut input) = (Value::Text(Nonce::random().to_string()), Value::Null);
-    let (mut stdin, mut stdout) = (io::stdin().lock(), io::stdout().lock());
-    loop {
-        let answer = session.image_command(encode(&Value::List(vec![id.clone(), input])))?;
-        let Value::List(answer) = decode(&answer)? else {
-            bail!("the shell's answer is malformed")
-        };
-        for text in &answer {
-            match text {
-                Value::Text(text) if stdout.is_terminal() => {
-                    write!(stdout, "{}", terminal::harmless(text))?
-                }
-                Value::Text(text) => write!(stdout, "{text}")?,
-                _ => {}
-            }
-        }
-        stdout.flush()?;
-        let mut line = String::new();
-        input = match answer.last() {
-            Some(Value::Null) => Value::Null,
-            Some(Value::Text(_)) if read_line(&mut stdin, &mut line)? == 0 => Value::Bool(false),
-            Some(Value::Text(_)) => {
-                Value::Text(line.trim_end_matches(['\r', '\n']).to_owned() + "\n")
-            }
-            _ => break,
-        };
-    }
-    writeln!(stdout)?;
-    Ok(enclave.remember(&mut session, false).map(drop)?)
-}
-
-fn read_line(input: impl BufRead, line: &mut String) -> Result<usize> {
-    let length = input.take(MAX_TEXT + 1).read_line(line)?;
-    anyhow::ensure!(length as u64 <= MAX_TEXT, "a line for the shell is larger than 1M");
-    Ok(length)
 }

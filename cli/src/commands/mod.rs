@@ -2,17 +2,21 @@
 
 mod access;
 pub mod call;
-mod deploy;
+mod copy;
+pub mod deploy;
 mod evidence;
+mod exec;
 mod help;
 pub mod hosting;
 pub mod key;
 pub mod lifecycle;
-mod logs;
+pub mod logs;
 mod machine;
 mod members;
+mod metrics;
 pub mod node;
 pub mod run;
+mod shell;
 pub mod site;
 pub mod state;
 mod status;
@@ -33,19 +37,25 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
     let _turn = enclave_to_change(&cli.command).map(|name| context.turn(name)).transpose()?;
     match cli.command {
         Command::Run(run) => return run::run(context, run),
-        Command::Deploy { name, give, code } => {
+        Command::Deploy { name, changes, code } => {
             cluster::changing(context, &name, |context, name| {
-                deploy::deploy(context, name, &give, &code)
+                deploy::deploy(context, name, &changes, &code)
             })
         }
         Command::Call(call) => call::call(context, call),
-        Command::Logs { name, follow, crash } => logs::logs(context, &name, follow, crash),
+        Command::Logs(logs) => logs.run(context),
+        Command::Rollback { name, with_data, force } => {
+            deploy::roll_back(context, &name, with_data, force)
+        }
+        Command::Restart { name } => deploy::restart(context, &name),
+        Command::Exec { name, program } => return exec::exec(context, &name, program),
+        Command::Cp { source, target } => copy::copy(context, &source, &target),
 
         Command::Key(arguments) => key::run(context, arguments),
         Command::System(arguments) => system::run(context, arguments),
         Command::Node(arguments) => node::run(context, arguments),
         Command::State(arguments) => state::run(context, arguments),
-        Command::Metrics { name } => site::metrics(context, &name),
+        Command::Metrics { name } => metrics::metrics(context, &name),
 
         Command::Start { enclave, remote, listen } => {
             lifecycle::start(context, &enclave, &remote, listen)
@@ -63,7 +73,7 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Stop { name } => lifecycle::stop(context, &name),
         Command::Rm { name, forget, force } => lifecycle::remove(context, &name, forget, force),
 
-        Command::Shell { name } => members::shell(context, &name),
+        Command::Shell { name, erlang } => return shell::shell(context, &name, erlang),
         Command::Join { name, member } => cluster::join(context, &name, &member),
         Command::Cluster { name } => members::list(context, &name),
         Command::Sync { name } => members::sync(context, &name),

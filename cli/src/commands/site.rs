@@ -1,15 +1,15 @@
-//! What is particular to a tls enclave: its ports, and its metrics.
+//! What is particular to a tls enclave: its ports.
 
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use donjon_client::record::{Packed, Place, Record};
 use donjon_client::{Enclave, Opening, Session};
 use donjon_home::Turn;
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Kind, Name, Platform};
-use donjon_protocol::sites::{Command, Configuration, Metrics, Reach};
+use donjon_protocol::sites::{Command, Configuration, Reach};
 use donjon_protocol::text::Escaped;
 
 use crate::context::Context;
@@ -88,19 +88,4 @@ pub fn make_room(context: &Context, name: &Name, reach: &Reach, what: &str) -> R
         ..Launch::default()
     };
     super::lifecycle::upgrade(context, name, &launch, &Remote::default())
-}
-
-/// In Prometheus's text format.
-pub fn metrics(context: &Context, name: &Name) -> Result<()> {
-    let (_, mut session) = context.open(name)?;
-    let kind = session.attested().identity.kind;
-    ensure!(kind == Kind::Tls, "`{name}` is a {kind} enclave, and only a tls enclave has metrics");
-    let metrics: Metrics = decode(&session.image_command(encode(&Command::Metrics))?)?;
-    let lines = metrics.iter().map(|(metric, value)| {
-        let kind = if metric.ends_with("_total") { "counter" } else { "gauge" };
-        let metric = format!("donjon_tls_{}", Escaped(metric));
-        format!("# TYPE {metric} {kind}\n{metric}{{enclave=\"{name}\"}} {value}")
-    });
-    let text = lines.collect::<Vec<_>>().join("\n");
-    context.report(metrics.into_iter().collect(), text)
 }

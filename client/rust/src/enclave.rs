@@ -1,5 +1,6 @@
 //! A named enclave, as its owner or a caller knows it: whom to expect, and which state.
 
+mod deploy;
 mod known_grants;
 mod store_key;
 mod witness;
@@ -7,20 +8,20 @@ mod witness;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+pub use deploy::Accepted;
 use donjon_channel::Offer;
 use donjon_home::{At, Home, Turn};
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::evidence::Endorsement;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Name, Unlock};
-use donjon_protocol::session::{Answer, Request, Status};
+use donjon_protocol::session::{Request, Status};
 pub use known_grants::Restoration;
 pub use store_key::MadeOn;
 
 use crate::alarm::Alarm;
 use crate::lobby::Lobby;
 use crate::record::{Packed, Record, Token};
-use crate::workload::Workload;
 use crate::{Error, Handshake, Result, Session};
 
 const AUDIT_MARK: &str = "audit-mark";
@@ -220,7 +221,10 @@ impl Enclave {
     /// A session that is ready for use. The owner's also checks that the state is not an older
     /// copy, makes the sealed store of a new enclave, and unlocks as `opening` says.
     pub fn open(&mut self, opening: Opening) -> Result<Session> {
-        let deadline = Instant::now() + self.patience();
+        // An enclave that is ending takes no session for as long as its workload may take to stop.
+        let packed = self.record.packed.as_ref().filter(|_| self.step_limit.is_none());
+        let stopping = packed.map_or(Duration::ZERO, |it| it.identity.limits.time_to_stop());
+        let deadline = Instant::now() + self.patience() + stopping;
         loop {
             match self.open_once(opening) {
                 Err(error) if error.is_interruption() && Instant::now() < deadline => {
@@ -336,35 +340,6 @@ impl Enclave {
             self.remember(session, false)?;
         }
         Ok(())
-    }
-
-    /// Returns once the workload is sealed and running. A release restarts the enclave, so the
-    /// session that is given back may be a new one.
-    pub fn deploy(
-        &mut self,
-        mut session: Session,
-        workload: &Workload,
-        progress: impl FnMut(u64),
-    ) -> Result<Session> {
-        session.upload(Request::Deploy { size: workload.size() }, workload, progress)?;
-        let Answer::Deployed { deployment, restarting } = session.receive()? else {
-            return Err(Error::unexpected());
-        };
-        if !restarting {
-            return self.confirm(&mut session, false).map(|_| session);
-        }
-        session.await_end();
-        // The new release has one try. A second exit is that of the one before it.
-        for _ in 0..2 {
-            let mut session = self.open(Opening::Routine)?;
-            match self.confirm(&mut session, true) {
-                Ok(deployments) if deployments.contains(&deployment) => return Ok(session),
-                Ok(_) => break,
-                Err(error) if !error.is_interruption() => return Err(error),
-                Err(_) => {}
-            }
-        }
-        Err(Fault::interrupted("the release did not boot, and what ran before is back").into())
     }
 }
 

@@ -20,6 +20,8 @@ mod dial;
 pub mod document;
 mod enclave;
 #[doc(hidden)]
+pub mod exec;
+#[doc(hidden)]
 pub mod exposure;
 pub mod json;
 mod keys;
@@ -51,7 +53,7 @@ pub use session::Session;
 pub use {
     caller::{Caller, Listed},
     dial::Address,
-    enclave::{Enclave, MadeOn, Opening, Restoration},
+    enclave::{Accepted, Enclave, MadeOn, Opening, Restoration},
     run::Outcome,
     session::{Handshake, judge_quote},
 };

@@ -54,6 +54,13 @@ impl Service {
                     enclave.note_workload(pid);
                     Ok((Reply::Done, None))
                 }
+                (Ask::Route(traffic), _) => {
+                    sandbox.map_or(Ok(()), |it| it.route(traffic)).map(|()| (Reply::Done, None))
+                }
+                (Ask::Noted, _) => {
+                    enclave.release_contact();
+                    Ok((Reply::Done, None))
+                }
                 (Ask::Unsaved(fault), _) => {
                     enclave.note_unsaved(&fault);
                     Ok((Reply::Done, None))

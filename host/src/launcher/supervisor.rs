@@ -1,13 +1,13 @@
 //! Keeps a named enclave running: it is started again after any exit that was not asked for.
 
 use std::net::TcpStream;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use donjon_protocol::control::Phase;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::lobby::Standing;
+use donjon_protocol::lobby::{Standing, Usage};
 use parking_lot::{Condvar, Mutex};
 
 use super::{Instance, Launcher, Setup, Vault};
@@ -19,11 +19,14 @@ const LONGEST_DELAY: Duration = Duration::from_secs(5);
 /// An enclave that has lived so long is started again without the delay of earlier failures.
 const STEADY: Duration = Duration::from_secs(10);
 const VISITOR_PATIENCE: Duration = Duration::from_secs(30);
+const VAULT_PATIENCE: Duration = Duration::from_millis(500);
 
 pub struct Supervisor {
     pub label: Label,
     /// Those of the present instance's workload are not yet among them.
     restarts: AtomicU64,
+    /// The sealed folder is free once the supervising thread has ended.
+    vault: Weak<Mutex<Vault>>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -39,6 +42,7 @@ impl Supervisor {
         tree.sync()?;
         let (launcher, vault, wanted) =
             (launcher.clone(), Arc::new(Mutex::new(vault)), label.clone());
+        let watched = Arc::downgrade(&vault);
         let boot = move || {
             Instance::start(&launcher, Setup::new(&launcher, &wanted, &tree)?, Some(vault.clone()))
         };
@@ -46,6 +50,7 @@ impl Supervisor {
         let supervisor = Arc::new(Self {
             label,
             restarts: 0.into(),
+            vault: watched,
             state: state.into(),
             changed: Condvar::new(),
         });
@@ -66,9 +71,7 @@ impl Supervisor {
             let (instance, since) = (self.instance(), Instant::now());
             let ending = instance.wait();
             if let Some(why) = instance.unsaved() {
-                crate::log(format_args!(
-                    "donjon: {name} has ended, and could not store every change: {why}"
-                ));
+                crate::log(format_args!("donjon: {name} has ended, but {why}"));
             }
             if self.state.lock().stopping {
                 return;
@@ -144,7 +147,11 @@ impl Supervisor {
             _ if state.finished => Standing::STOPPED,
             instance if state.stopping => Standing { pid: Some(instance.pid), ..Standing::STOPPED },
             instance if instance.has_exited() => {
-                Standing { phase: Phase::Restarting, ..Standing::STOPPED }
+                let is_looping = instance.phase() == Phase::CrashLoop;
+                Standing {
+                    phase: if is_looping { Phase::CrashLoop } else { Phase::Restarting },
+                    ..Standing::STOPPED
+                }
             }
             instance => Standing {
                 phase: match instance.phase() {
@@ -153,7 +160,16 @@ impl Supervisor {
                 },
                 pid: Some(instance.pid),
                 workload_pid: instance.workload_pid(),
-                usage: None,
+                usage: Some(Usage {
+                    memory: instance.resident_memory().unwrap_or(0),
+                    cpu: instance.cpu_time(),
+                    // The vault may be waiting for a disk that hangs.
+                    disk: self
+                        .vault
+                        .upgrade()
+                        .and_then(|it| Some(it.try_lock_for(VAULT_PATIENCE)?.size()))
+                        .unwrap_or(0),
+                }),
             },
         }
     }
@@ -166,12 +182,10 @@ impl Supervisor {
         self.changed.wait_while(&mut self.state.lock(), |state| !state.finished);
     }
 
-    /// After a stop. Fails if the enclave could not store all that it had taken.
+    /// After a stop. Fails if the workload had to be killed, or not all that it wrote was stored.
     pub fn check_saved(&self) -> std::result::Result<(), Fault> {
-        self.instance().unsaved().map_or(Ok(()), |why| {
-            Err(Fault::host(format!(
-                "the enclave has stopped, but could not store every change: {why}"
-            )))
-        })
+        self.instance()
+            .unsaved()
+            .map_or(Ok(()), |why| Err(Fault::host(format!("the enclave has stopped, but {why}"))))
     }
 }

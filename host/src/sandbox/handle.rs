@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use donjon_protocol::control::Notice;
+use donjon_protocol::control::{Notice, Traffic};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Name;
 use parking_lot::Mutex;
@@ -110,6 +110,15 @@ impl Sandbox {
         }
     }
 
+    /// Returns once it is in effect. The relay may itself be waiting for the core, so not for ever.
+    pub fn route(&self, traffic: Traffic) -> io::Result<()> {
+        let (done, theirs) = Channel::pair()?;
+        self.channel.send(&traffic, &[theirs.as_fd()])?;
+        drop(theirs);
+        readable([done.as_fd()], Some(2 * super::network::DRAIN_PATIENCE));
+        Ok(())
+    }
+
     /// What its processes held when the keeper last looked.
     pub fn resident_memory(&self) -> u64 {
         self.memory.load(Relaxed)
@@ -132,19 +141,25 @@ impl Sandbox {
 
     /// The host's id of the process that has this id in the sandbox.
     pub fn host_pid(&self, inner: u32) -> Option<u32> {
-        let namespace_of = |pid: u32| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
-        let namespace = namespace_of(self.init.get()?.0)?;
         let innermost_id = |pid: u32| {
             let status = fs::read(format!("/proc/{pid}/status")).ok()?;
             let status = String::from_utf8_lossy(&status);
             let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
             ids.split_whitespace().last()?.parse().ok()
         };
-        let names = fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.file_name());
-        names
-            .filter_map(|name| name.to_str()?.parse().ok())
-            .filter(|pid| namespace_of(*pid).as_ref() == Some(&namespace))
-            .find(|pid| innermost_id(*pid) == Some(inner))
+        self.processes().into_iter().find(|pid| innermost_id(*pid) == Some(inner))
+    }
+
+    /// The host's ids of all its processes.
+    pub fn processes(&self) -> Vec<u32> {
+        let namespace_of = |pid: u32| fs::read_link(format!("/proc/{pid}/ns/pid")).ok();
+        let Some(namespace) = self.init.get().and_then(|init| namespace_of(init.0)) else {
+            return Vec::new();
+        };
+        let names =
+            fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
+        let pids = names.filter_map(|name| name.to_str()?.parse().ok());
+        pids.filter(|pid| namespace_of(*pid).as_ref() == Some(&namespace)).collect()
     }
 
     /// Becomes readable when the keeper has ended, which it does when init has.

@@ -79,6 +79,13 @@ fn keep(plan: &Plan, cgroup: Cgroup) -> Result<()> {
         drop(while_monitoring);
     })?;
 
+    let (orders, relay) = (launcher.clone(), network.clone());
+    crate::spawn("routes", move || {
+        while let Ok((traffic, done)) = orders.receive_route() {
+            relay.route(traffic, done);
+        }
+    })?;
+
     let mut ends = [
         PollFd::new(&*launcher, PollFlags::RDHUP),
         PollFd::new(&init.process, PollFlags::IN),

@@ -1,9 +1,10 @@
-//! What a keeper says to its launcher.
+//! What a keeper and its launcher say to each other.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+use donjon_protocol::control::Traffic;
 use donjon_protocol::fault::Fault;
 use minicbor::{Decode, Encode};
 
@@ -48,6 +49,11 @@ impl Uplink {
 
     pub fn receive_plan(&self) -> io::Result<Plan> {
         Ok(self.0.receive()?.0)
+    }
+
+    /// With it comes a channel, to be closed once it is in effect.
+    pub fn receive_route(&self) -> io::Result<(Traffic, Vec<OwnedFd>)> {
+        self.0.receive()
     }
 
     pub fn send(&self, event: &Event, descriptors: &[BorrowedFd]) -> io::Result<()> {

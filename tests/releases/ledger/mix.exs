@@ -4,7 +4,7 @@ defmodule Ledger.MixProject do
   def project do
     [
       app: :ledger,
-      version: System.get_env("LEDGER_VERSION", "1.0.0"),
+      version: System.get_env("VERSION", "1.0.0"),
       elixir: "~> 1.14",
       releases: [
         ledger: [

@@ -2,6 +2,7 @@
 
 use donjon_protocol::cluster::{ClusterRequest, Item};
 use donjon_protocol::crypto::PublicKey;
+use donjon_protocol::exec::Exec;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::grant::{self, Grant, Operation, Permit};
 use donjon_protocol::identity::{Identity, Name};
@@ -15,6 +16,11 @@ use crate::store::Store;
 const GRANTS: &str = "grants";
 const COMMAND: &str = "command";
 const CLUSTER: &str = "cluster";
+const EXEC: &str = "exec";
+const COPY: &str = "cp";
+const ROLLBACK: &str = "rollback";
+/// What would reach a pinned enclave's state by another way than its pinned functions.
+const NOT_WHEN_PINNED: [&str; 5] = [COMMAND, CLUSTER, EXEC, COPY, ROLLBACK];
 const MAX_GRANTS: usize = 1000;
 const MAX_PERMITS: usize = 100;
 
@@ -60,8 +66,9 @@ pub fn rule(request: &Request) -> Rule<'_> {
     let (operation, target, open, named) = match request {
         Request::Call { function, .. }  => ("call",    function.as_str(),     With(Call),  true),
         Request::Direct(_)              => ("direct",  "",                    Filtered,    true),
-        Request::Logs(LogView::Crash)   => ("logs",    "crash",               Never,       true),
-        Request::Logs(_)                => ("logs",    "",                    With(Logs),  true),
+        Request::Logs(LogView::Crash, _)
+                                        => ("logs",    "crash",               Never,       true),
+        Request::Logs(..)               => ("logs",    "",                    With(Logs),  true),
         Request::Audit                  => ("audit",   "",                    With(Audit), true),
         Request::Status { .. }          => ("status",  "",                    Never,       true),
         Request::Unlock(keys) if keys.is_restore()
@@ -69,6 +76,14 @@ pub fn rule(request: &Request) -> Rule<'_> {
         Request::Unlock(_)              => ("unlock",  "",                    Never,       true),
         Request::Endorse(_)             => ("endorse", "",                    Never,       true),
         Request::Deploy { .. }          => ("deploy",  "",                    Never,       true),
+        Request::Inspect                => ("inspect", "",                    Never,       true),
+        Request::Restart                => ("restart", "",                    Never,       true),
+        Request::Rollback { with_data } => (ROLLBACK,  if *with_data { "data" } else { "" },
+                                                                              Never,       true),
+        Request::Exec(Exec::Program(words, _))
+                                        => (EXEC,      program(words),        Never,       true),
+        Request::Exec(Exec::CopyOut(_)) => (COPY,      "out",                 Never,       true),
+        Request::Exec(Exec::CopyIn(..)) => (COPY,      "in",                  Never,       true),
         Request::Backup(_)              => ("backup",  "",                    Never,       true),
         Request::Grant(grant)           => ("grant",   grant.caller.as_str(), Never,       true),
         Request::Revoke(caller)         => ("revoke",  caller.as_str(),       Never,       true),
@@ -77,8 +92,8 @@ pub fn rule(request: &Request) -> Rule<'_> {
         Request::Cluster(request)       => (CLUSTER,   subject(request),      Never,       true),
         Request::Run { .. }             => ("run",     "",                    Never,       false),
         // These have a meaning only within a deploy or a run, which reads them itself.
-        Request::Parts(_) | Request::Input(_) | Request::Supply(_) | Request::End
-                                        => ("send",    "",                    Never,       true),
+        Request::Parts(_) | Request::Input(_) | Request::Supply(_) | Request::Resize(_)
+        | Request::End                  => ("send",    "",                    Never,       true),
         Request::Key(request)           => return key_rule(request),
     };
     Rule { operation, target, open, named }
@@ -100,6 +115,11 @@ pub fn key_rule(request: &KeyRequest) -> Rule<'_> {
         KeyRequest::List { .. }         => ("list",     "",          Filtered),
     };
     Rule { operation, target, open, named: true }
+}
+
+/// Its arguments may be secrets, which the readers of the audit log are not to see.
+fn program(words: &[String]) -> &str {
+    words.first().map_or("", String::as_str)
 }
 
 fn subject(request: &ClusterRequest) -> &str {
@@ -170,7 +190,7 @@ impl Access {
             return Err(Fault::refused(format!("this enclave was not made for `{operation}`")));
         }
         match (&self.identity.pin, rule.open) {
-            (Some(_), _) if [COMMAND, CLUSTER].contains(&operation) => Err(Fault::refused(
+            (Some(_), _) if NOT_WHEN_PINNED.contains(&operation) => Err(Fault::refused(
                 "this enclave is pinned: only its pinned functions reach its state",
             )),
             (Some(pin), Open::With(Operation::Call))

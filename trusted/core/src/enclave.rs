@@ -1,10 +1,12 @@
 //! The enclave's shared state, and the threads that keep it going.
 
+use std::collections::BTreeMap;
 use std::io::PipeWriter;
 use std::sync::{Arc, OnceLock, mpsc};
 
 use donjon_platform::{Host, Incoming, Notices, Platform};
-use donjon_protocol::control::Phase;
+use donjon_protocol::control::{Ask, Phase};
+use donjon_protocol::deploy::Stage;
 use donjon_protocol::evidence::CpuSvn;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{IDENTITY_VARIABLE, Identity};
@@ -27,6 +29,7 @@ use crate::signer::Signer;
 use crate::stdio::Stdio;
 use crate::store::{Store, Table};
 use crate::supervision::Supervision;
+use crate::vitals::Vitals;
 use crate::{Deployment, Image, spawn, unlock};
 
 static ENCLAVE: OnceLock<Enclave> = OnceLock::new();
@@ -74,6 +77,13 @@ pub struct Enclave {
     /// Set before any evidence is made, or never.
     pub(crate) lowest_cpusvn: OnceLock<CpuSvn>,
     pub(crate) deployments: Mutex<Vec<Deployment>>,
+    /// Those of the deployments, for the owner's programs.
+    pub(crate) variables: Mutex<BTreeMap<String, String>>,
+    /// Of the deploy that is under way, if one is.
+    pub(crate) stage: Mutex<Stage>,
+    pub(crate) vitals: Vitals,
+    /// Whether it serves its owner without booting the workload.
+    pub(crate) is_core_alone: bool,
     pub(crate) run: OnceLock<Run>,
     pub(crate) stdin: Mutex<Option<PipeWriter>>,
     pub(crate) unlocking: Mutex<()>,
@@ -89,7 +99,7 @@ pub struct Enclave {
     pub(crate) dials: Dials,
     pub(crate) directs: Directs,
     /// The workload's sealed storage, once it has been used.
-    pub(crate) storage: Mutex<Option<&'static Table>>,
+    pub(crate) storage: Mutex<Option<Arc<Table>>>,
     pub(crate) progress: Progress,
     /// Wakes the thread that seals what waits in memory.
     pub(crate) unsealed: mpsc::SyncSender<()>,
@@ -124,6 +134,10 @@ impl Enclave {
             store: OnceLock::new(),
             lowest_cpusvn: OnceLock::new(),
             deployments: Mutex::default(),
+            variables: Mutex::default(),
+            stage: Stage::Stopping.into(),
+            vitals: Vitals::default(),
+            is_core_alone: notices.is_core_alone,
             run: OnceLock::new(),
             stdin: Some(stdin).into(),
             unlocking: Mutex::default(),
@@ -173,6 +187,11 @@ impl Enclave {
                 Ok(Incoming::Abort(fault)) => self.abort(self.as_the_hosts(&fault)),
                 Ok(Incoming::Exceeded(fault)) => self.kill_workload(self.as_the_hosts(&fault)),
                 Ok(Incoming::Refused(line)) => self.report_refusal(&Escaped(&line).to_string()),
+                Ok(Incoming::Contact) => {
+                    self.note_contact();
+                    // If the launcher has gone, the next notice says so.
+                    let _ = self.host.ask(&Ask::Noted);
+                }
                 Err(_) => self.abort(Fault::interrupted("the launcher has gone")),
             }
         }

@@ -168,6 +168,17 @@ impl Folder {
         self.lock().note_settled(&listing);
     }
 
+    /// Seals all that has been written so far, by whatever means, as of one moment.
+    pub(crate) fn sync_all(&self) -> Result<(), Fault> {
+        let Some(last_look) = self.last_look.get() else { return Ok(()) };
+        until_settled(|| {
+            self.sync(Consistency::Folder, |recorder| {
+                last_look(recorder);
+                recorder.survey_next();
+            })
+        })
+    }
+
     /// The last sync. Whoever tries a change after it waits for the end of the process.
     pub(crate) fn finish(&self, store: &Store) -> Result<(), Fault> {
         let Some(last_look) = self.last_look.get() else { return Ok(()) };

@@ -5,6 +5,7 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use donjon_protocol::crypto::Digest;
+use donjon_protocol::deploy::{Check, Release};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::keys::{KeyAnswer, KeyRequest};
 use donjon_protocol::tls::Tls;
@@ -58,6 +59,22 @@ pub trait Image: Sync {
     /// A file that a run has left in its working directory.
     fn result(&self, name: &str) -> Option<Box<dyn Read + '_>> {
         Some(Box::new(std::fs::File::open(format!("{}/{name}", folder::PATH)).ok()?))
+    }
+
+    /// Puts the files of a named enclave's deployments where they belong, before `boot`.
+    fn install(&self, _deployments: &[Deployment]) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Fails unless all that has just booted is up, and passes the check. Start-up code that is
+    /// still running after `patience` is taken to be meant so.
+    fn prove(&self, _patience: Duration, _check: Option<&Check>) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// What the running release says that it is.
+    fn release(&self) -> Option<Release> {
+        None
     }
 
     /// Brings up a named enclave's deployments, oldest first. Returns when they can be called.

@@ -13,6 +13,7 @@ mod deploy;
 mod direct;
 mod enclave;
 mod evidence;
+mod exec;
 pub mod folder;
 mod gate;
 mod given;
@@ -36,9 +37,11 @@ mod stdio;
 pub mod store;
 mod supervision;
 mod unlock;
+mod vitals;
 
 use donjon_protocol::fault::Fault;
 
+pub use deploy::Snapshots;
 pub use direct::{Admission, DirectCalls};
 pub use enclave::{Enclave, enclave, main, started};
 pub use given::is_program;

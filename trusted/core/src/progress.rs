@@ -1,5 +1,7 @@
 //! How far a named enclave has come: from a locked store to a running workload.
 
+use std::time::Duration;
+
 use donjon_protocol::control::{Ask, Phase};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::Status;
@@ -22,6 +24,8 @@ pub enum State {
     Running,
     /// The workload in the sandbox is ending or has ended, and will boot again.
     Restarting,
+    /// The core runs alone.
+    Stopped,
 }
 
 #[derive(Default)]
@@ -56,6 +60,7 @@ impl Progress {
             match (&standing.state, &standing.failure) {
                 (State::Running, _) => return Ok(()),
                 (State::Broken(fault), _) => return Err(fault.clone()),
+                (State::Stopped, _) => return Err(stopped()),
                 (_, Some((boot, why))) if Some(*boot) != failed_before => {
                     return Err(Fault::interrupted(&why.message));
                 }
@@ -65,7 +70,20 @@ impl Progress {
     }
 }
 
+fn stopped() -> Fault {
+    Fault::failed("the enclave is stopped; its owner resumes it with `donjon start`")
+}
+
 impl Enclave {
+    pub(crate) fn require_workload(&self) -> Result<(), Fault> {
+        if self.is_core_alone { Err(stopped()) } else { Ok(()) }
+    }
+
+    /// Tells the host that a crash loop has ended.
+    pub(crate) fn report_again(&self) {
+        self.change_state(|standing| self.ending.get().is_none().then(|| standing.state.clone()));
+    }
+
     pub(crate) fn state(&self) -> State {
         self.progress.standing.lock().state.clone()
     }
@@ -79,6 +97,13 @@ impl Enclave {
         let Some(state) = change(&mut self.progress.standing.lock()) else { return };
         // The host hears first, so that `ps` agrees with what a client has been told.
         self.report(match state {
+            _ if self.is_core_alone => Phase::Stopped,
+            State::Stopped => Phase::Stopped,
+            State::Booting | State::Restarting | State::Running
+                if self.vitals.is_crash_looping() =>
+            {
+                Phase::CrashLoop
+            }
             State::Empty => Phase::Empty,
             State::Booting | State::Restarting => Phase::Starting,
             State::Locked { .. } => Phase::Locked,
@@ -96,7 +121,10 @@ impl Enclave {
     }
 
     /// Ends a boot, unless the workload has ended meanwhile.
-    pub(crate) fn settle(&self, booted: Result<(), Fault>) {
+    pub(crate) fn settle(&'static self, booted: Result<(), Fault>) {
+        if booted.is_ok() {
+            self.note_up();
+        }
         self.change_state(|standing| {
             let state = booted.map_or_else(State::Broken, |()| State::Running);
             matches!(standing.state, State::Booting).then_some(state)
@@ -150,6 +178,16 @@ impl Enclave {
     /// Returns when the requests that were meant for the ended workload have failed.
     pub(crate) fn wait_out_requests(&self) {
         drop(self.progress.dispatching.write());
+    }
+
+    /// Returns when the workload is down, or has stayed up for so long that it is no longer looping.
+    pub(crate) fn await_crash(&self) {
+        let mut standing = self.progress.standing.lock();
+        while matches!(standing.state, State::Booting | State::Running)
+            && self.vitals.is_crash_looping()
+        {
+            self.progress.changed.wait_for(&mut standing, Duration::from_secs(1));
+        }
     }
 
     pub(crate) fn status(&self, seen: Option<Mark>, booted: bool) -> Result<Status, Fault> {

@@ -9,6 +9,7 @@ use donjon_protocol::fault::Fault;
 use crate::Enclave;
 use crate::access::Caller;
 use crate::audit::Act;
+use crate::store::Store;
 
 /// How long logs and audit entries wait in memory before they are sealed.
 const SEALING_DELAY: Duration = Duration::from_secs(1);
@@ -28,7 +29,7 @@ impl Enclave {
 
     fn flush_records(&self) -> Result<(), Fault> {
         let Some(store) = self.store.get() else { return Ok(()) };
-        let flushed = self.audit.flush(store).and(self.logs.flush(store));
+        let flushed = self.audit.flush(store).and(self.flush_log(store));
         let before = std::mem::replace(&mut *self.unsealed_records.lock(), flushed.clone().err());
         if let (None, Err(fault)) = (before, &flushed) {
             self.remark(&format!("the log and the audit log are not being stored: {fault}"));
@@ -36,10 +37,15 @@ impl Enclave {
         flushed
     }
 
+    pub(crate) fn flush_log(&self, store: &Store) -> Result<(), Fault> {
+        self.logs.flush(store, || self.host_space())
+    }
+
     /// Seals all that waits in memory, just before the enclave ends.
     pub(crate) fn flush_at_end(&self) -> Result<(), Fault> {
         let Some(store) = self.store.get() else { return Ok(()) };
         let data = match self.image.sandbox() {
+            _ if self.is_core_alone => Ok(()),
             Some(sandbox) => sandbox.sync().and_then(|()| sandbox.failure().map_or(Ok(()), Err)),
             None => self.folder.finish(store),
         };

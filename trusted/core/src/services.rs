@@ -1,5 +1,7 @@
 //! All that a workload can ask of the core. The workload may be hostile.
 
+use std::sync::Arc;
+
 use donjon_protocol::encoding::{Bytes, decode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Kind;
@@ -81,20 +83,24 @@ impl Enclave {
         Ok(Value::Null)
     }
 
-    fn storage(&'static self) -> Result<&'static Table, Fault> {
-        let name = match (&self.identity.name, self.identity.kind) {
-            (None, _) => {
-                let advice = "a run keeps no state; use `donjon start` for sealed storage";
-                return Err(Fault::failed(advice));
-            }
-            (_, Kind::Beam) => "erlang",
-            _ => "native",
-        };
-        let mut storage = self.storage.lock();
-        if let Some(table) = *storage {
-            return Ok(table);
+    fn storage_name(&self) -> &'static str {
+        if self.identity.kind == Kind::Beam { "erlang" } else { "native" }
+    }
+
+    pub(crate) fn storage_journal(&self) -> String {
+        format!("table-{}", self.storage_name())
+    }
+
+    fn storage(&'static self) -> Result<Arc<Table>, Fault> {
+        if self.identity.name.is_none() {
+            let advice = "a run keeps no state; use `donjon start` for sealed storage";
+            return Err(Fault::failed(advice));
         }
-        let table = Table::open(self.store()?, name)?.within(self.identity.limits.memory);
-        Ok(storage.insert(Box::leak(Box::new(table))))
+        let mut storage = self.storage.lock();
+        if let Some(table) = &*storage {
+            return Ok(table.clone());
+        }
+        let table = Table::open(self.store()?, self.storage_name())?;
+        Ok(storage.insert(table.within(self.identity.limits.memory).into()).clone())
     }
 }

@@ -10,7 +10,6 @@ use donjon_protocol::keys::{KeyAnswer, KeyRequest};
 use donjon_protocol::receipt::{Action, Subject, call_digest, result_digest};
 use donjon_protocol::session::{Answer, Envelope, Hello, LogView, Request};
 use donjon_protocol::value::Value;
-use donjon_protocol::workload::Contents;
 use parking_lot::RwLockReadGuard;
 
 use crate::access::{self, Caller};
@@ -20,7 +19,7 @@ use crate::seats::Lease;
 use crate::store::Store;
 use crate::supervision::Restart;
 use crate::{
-    Call, Enclave, KeyUser, Requester, Responder, backup, deploy, logs, replica, run, unlock,
+    Call, Enclave, KeyUser, Requester, Responder, backup, deploy, exec, logs, replica, run, unlock,
 };
 
 const ENDORSEMENT: &str = "endorsement";
@@ -101,6 +100,7 @@ impl Session {
                 | Request::Parts(_)
                 | Request::End
                 | Request::Grants
+                | Request::Inspect
                 | Request::Direct(_)
         );
         // The owner's calls go on while the host takes no writes, for they may be what frees space.
@@ -148,10 +148,25 @@ impl Session {
                 }
                 answer => Answer::Cluster(answer),
             },
-            Request::Deploy { size } => {
+            Request::Deploy { size, plan } => {
                 enclave.flush_audit();
-                return deploy::deploy(self, id, size).map(|()| None);
+                return deploy::deploy(self, id, size, *plan.unwrap_or_default()).map(|()| None);
             }
+            Request::Rollback { with_data } => {
+                enclave.flush_audit();
+                return deploy::roll_back(self, id, with_data).map(|()| None);
+            }
+            Request::Restart => {
+                enclave.store().and(enclave.require_workload())?;
+                enclave.flush_audit();
+                self.restart(enclave.prepare_restart(), id, Answer::Done);
+                return Ok(None);
+            }
+            Request::Exec(exec) => {
+                enclave.flush_audit();
+                return exec::serve(self, id, exec).map(|()| None);
+            }
+            Request::Inspect => Answer::Report(deploy::report(enclave)?.into()),
             Request::Backup(request) => backup::serve(self, id, request).map(|()| Answer::Done)?,
             Request::Status { seen, booted } => Answer::Status(enclave.status(seen, booted)?),
             Request::Unlock(keys) => unlock::by_owner(enclave, *keys).map(|()| Answer::Done)?,
@@ -159,14 +174,13 @@ impl Session {
                 change.set(ENDORSEMENT, &Some(endorsement));
                 Ok(Answer::Done)
             })?,
-            Request::Logs(LogView::Crash) => {
+            Request::Logs(LogView::Crash, _) => {
                 logs::send_crash_dump(enclave.store()?, &self.link, id).map(|()| Answer::Done)?
             }
-            Request::Logs(view) => {
-                enclave.store()?;
+            Request::Logs(view, filter) => {
+                let (store, follows) = (enclave.store()?, view == LogView::Follow);
                 enclave.drain_output();
-                enclave.logs.send(&self.link, id, view == LogView::Follow);
-                return Ok(None);
+                return enclave.logs.send(store, &self.link, id, filter, follows).map(|()| None);
             }
             Request::Audit => {
                 enclave.count_direct_calls();
@@ -181,7 +195,11 @@ impl Session {
                 .map(|()| Answer::Done)?,
             Request::Grants => enclave.store().map(|_| Answer::Grants(enclave.access.grants()))?,
             // What is left of a workload whose deploy has failed.
-            Request::Parts(_) | Request::Input(_) | Request::Supply(_) | Request::End => {
+            Request::Parts(_)
+            | Request::Input(_)
+            | Request::Supply(_)
+            | Request::Resize(_)
+            | Request::End => {
                 return Ok(None);
             }
         };
@@ -190,11 +208,13 @@ impl Session {
 
     /// Sends `answer`, and restarts the workload. The client waits for the end of this session.
     pub fn restart(&self, restart: Restart, id: u64, answer: Answer) {
-        restart.carry_out(|| self.link.send(id, answer));
-        if self.enclave.image.sandbox().is_some() {
-            self.inbox.refuse(Fault::interrupted("the enclave is restarting"));
-            self.link.close();
-        }
+        restart.carry_out(|| {
+            self.link.send(id, answer);
+            if self.enclave.image.sandbox().is_some() {
+                self.inbox.refuse(Fault::interrupted("the enclave is restarting"));
+                self.link.close();
+            }
+        });
     }
 
     /// It is noted once it is known whether there is such a key. Otherwise made-up labels would
@@ -245,8 +265,7 @@ impl Session {
         let _boot = enclave.wait_until_callable()?;
         let pinned = enclave.identity.pin.is_some();
         let receipt = receipt.then(|| {
-            let mut contents = Contents::default();
-            enclave.deployments.lock().iter().for_each(|layer| contents.merge(&layer.contents));
+            let contents = deploy::merged(&enclave.deployments.lock());
             vec![
                 (Subject::Code, contents.code_digest()),
                 (Subject::Given, contents.given_digest()),

@@ -27,7 +27,7 @@ impl Enclave {
         }
         let _no_upload = self.uploading.try_lock_for(UPLOAD_GRACE);
         match self.ending.get() {
-            Some(_) => self.finish_shutdown(),
+            Some(_) => self.finish_shutdown(true),
             None => self.abort(cause.unwrap_or_else(|| {
                 Fault::interrupted(format!("the workload exited with status {status}"))
             })),
@@ -49,30 +49,41 @@ impl Enclave {
             return;
         }
         let deadline = crate::spawn("donjon-deadline", move || {
-            match self.image.sandbox() {
+            let is_in_time = match self.image.sandbox() {
+                _ if self.is_core_alone => true,
                 Some(sandbox) => sandbox.stop(Fault::interrupted("the enclave is stopped")),
-                None if self.image.stop() => std::thread::sleep(SHUTDOWN_GRACE),
-                None => {}
-            }
-            self.finish_shutdown()
+                // The workload's own exit ends the process before this is over.
+                None if self.image.stop() => {
+                    std::thread::sleep(self.identity.limits.time_to_stop());
+                    false
+                }
+                None => true,
+            };
+            self.finish_shutdown(is_in_time)
         });
         if deadline.is_err() {
-            self.finish_shutdown();
+            self.finish_shutdown(true);
         }
     }
 
-    fn finish_shutdown(&self) -> ! {
+    fn finish_shutdown(&self, is_in_time: bool) -> ! {
         let phase = self.ending.get().copied().unwrap_or(Phase::Stopped);
+        let farewell = Fault::interrupted(format!("the enclave is {}", phase.name()));
+        let overrun = (!is_in_time).then(|| self.identity.limits.stop_fault());
+        if !self.is_core_alone {
+            self.drain_output();
+            self.note_exit(&overrun.as_ref().unwrap_or(&farewell).message, true, true);
+        }
         self.note_own("exit", phase.name());
         let flushed = self.flush_at_end();
         self.close_audit();
         self.image.sandbox().into_iter().for_each(|sandbox| sandbox.checkpoint());
         self.report(phase);
-        if let Err(fault) = flushed {
+        if let Some(fault) = flushed.err().or(overrun) {
             // For whoever has ordered the stop. The disk that would keep it in the log has failed.
             let _ = self.host.ask(&Ask::Unsaved(fault));
         }
-        self.say_farewell(&Fault::interrupted(format!("the enclave is {}", phase.name())));
+        self.say_farewell(&farewell);
         self.image.terminate(0)
     }
 
@@ -80,7 +91,7 @@ impl Enclave {
     pub fn abort(&self, fault: Fault) -> ! {
         self.aborting.get_or_init(|| ());
         self.say_farewell(&fault);
-        self.remark(&fault.message);
+        self.note_exit(&fault.message, false, true);
         self.note_own("exit", &fault.message);
         let _ = self.flush_at_end();
         self.close_audit();

@@ -22,7 +22,13 @@ impl Enclave {
         match self.run.get() {
             Some(run) => run.print(stream, bytes),
             None => {
-                self.logs.write(bytes);
+                // A workload that prints faster than the host stores waits, and loses nothing.
+                if self.logs.write(bytes)
+                    && self.unsealed_records.lock().is_none()
+                    && let Some(store) = self.store.get()
+                {
+                    let _ = self.flush_log(store);
+                }
                 let _ = self.unsealed.try_send(());
             }
         }

@@ -1,21 +1,22 @@
 //! Keeps a workload running that has processes of its own. The core outlives each of its boots.
 
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
-use donjon_protocol::control::{Ask, Phase, Reply};
-use donjon_protocol::fault::Fault;
+use donjon_protocol::control::{Ask, Phase, Reply, Traffic};
+use donjon_protocol::exec::Exec;
+use donjon_protocol::fault::{Fault, FaultKind};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::deploy::Boot;
 use crate::progress::State;
 use crate::store::Store;
-use crate::{Enclave, logs};
+use crate::{Enclave, Snapshots, logs};
 
 const FIRST_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
-/// A workload that has lived so long is started again without the delay of earlier failures.
-const STEADY: Duration = Duration::from_secs(10);
 
 /// The place where a workload runs apart from the core.
 pub trait Sandbox: Sync {
@@ -40,8 +41,14 @@ pub trait Sandbox: Sync {
     /// Whether the workload finds anything at this path.
     fn exists(&self, path: &str) -> bool;
 
-    /// Asks the workload to end, and kills it if it takes too long. Returns when it has ended.
-    fn stop(&self, why: Fault);
+    fn snapshots(&self) -> &dyn Snapshots;
+
+    /// Starts a program beside the workload. The socket takes and gives the messages of a session.
+    fn exec(&self, exec: Exec, variables: BTreeMap<String, String>) -> Result<UnixStream, Fault>;
+
+    /// Asks the workload to end, and kills it if it takes too long. Returns when it has ended, with
+    /// whether it did so in time.
+    fn stop(&self, why: Fault) -> bool;
 
     /// Ends the workload at once. Until `clear`, each request to it fails with `why`.
     fn kill(&self, why: Fault);
@@ -55,67 +62,138 @@ pub trait Sandbox: Sync {
 
 #[derive(Default)]
 pub struct Supervision {
-    /// Whether the owner has asked for the coming restart. No boot begins while this is locked.
-    is_wanted: Mutex<bool>,
-    wanted: Condvar,
+    /// No boot begins while this is locked.
+    wishes: Mutex<Wishes>,
+    changed: Condvar,
+    traffic: Mutex<Traffic>,
+}
+
+#[derive(Default)]
+struct Wishes {
+    /// Why the workload has ended, if the owner has asked for the coming restart.
+    restart: Option<Fault>,
+    /// How many of the owner's programs keep a workload that has crashed from starting again.
+    pauses: usize,
 }
 
 /// Keeps a boot from beginning between a change to the store and the restart that it calls for.
 pub struct Restart {
     enclave: &'static Enclave,
-    is_wanted: MutexGuard<'static, bool>,
+    wishes: MutexGuard<'static, Wishes>,
 }
 
 impl Restart {
     /// `announce` is called once new requests wait for the restart.
     pub fn carry_out(mut self, announce: impl FnOnce()) {
-        let Some(sandbox) = self.enclave.image.sandbox() else {
+        let enclave = self.enclave;
+        let Some(sandbox) = enclave.image.sandbox() else {
             announce();
-            return self.enclave.shut_down(Phase::Restarting);
+            return enclave.shut_down(Phase::Restarting);
         };
-        *self.is_wanted = true;
-        self.enclave.supervision.wanted.notify_all();
-        self.enclave.interrupt(None);
+        enclave.supervision.changed.notify_all();
+        enclave.interrupt(None);
         announce();
-        sandbox.stop(Fault::interrupted("the enclave is restarting"));
+        enclave.route(Traffic::Held);
+        let why = Fault::interrupted("the enclave is restarting");
+        let is_in_time = sandbox.stop(why.clone());
+        self.wishes.restart =
+            Some(if is_in_time { why } else { enclave.identity.limits.stop_fault() });
+    }
+}
+
+/// While it lives, a workload that has crashed is not started again.
+pub struct Pause(&'static Supervision);
+
+impl Drop for Pause {
+    fn drop(&mut self) {
+        self.0.wishes.lock().pauses -= 1;
+        self.0.changed.notify_all();
     }
 }
 
 impl Enclave {
     pub(crate) fn prepare_restart(&'static self) -> Restart {
-        Restart { enclave: self, is_wanted: self.supervision.is_wanted.lock() }
+        Restart { enclave: self, wishes: self.supervision.wishes.lock() }
     }
 
     /// Returns only when the enclave is ending.
     pub(crate) fn supervise(&'static self, sandbox: &dyn Sandbox, store: &'static Store) {
-        let mut delay = FIRST_DELAY;
-        let mut is_wanted = self.supervision.is_wanted.lock();
+        let (mut delay, Supervision { wishes, changed, .. }) = (FIRST_DELAY, &self.supervision);
+        let mut wishes = wishes.lock();
         while self.ending.get().is_none() {
-            *is_wanted = false;
+            wishes.restart = None;
             sandbox.clear().unwrap_or_else(|fault| self.abort(fault));
             self.enter(State::Booting);
-            let (boot, since) = (Boot::plan(self, store), Instant::now());
-            drop(is_wanted);
-            self.settle(boot.and_then(|boot| boot.carry_out(self, store)));
+            let boot = Boot::plan(self, store).inspect_err(|fault| sandbox.kill(fault.clone()));
+            let is_trial = matches!(boot, Ok(Boot::Trial(_)));
+            drop(wishes);
+            let booted = boot.and_then(|boot| boot.carry_out(self, store));
+            let gives_way = is_trial && booted.is_err();
+            // Visitors wait for the old workload, but not for one that does not come up.
+            self.route(if gives_way { Traffic::Held } else { Traffic::Free });
+            self.settle(booted);
 
             let why = sandbox.wait();
             self.wait_out_requests();
             self.image.ended();
             self.end_directs(&why);
-            is_wanted = self.supervision.is_wanted.lock();
+            wishes = self.supervision.wishes.lock();
             if self.ending.get().is_some() {
                 return;
             }
-            self.note_own("exit", if *is_wanted { Phase::Restarting.name() } else { &why.message });
-            if !*is_wanted {
-                self.remark(&why.message);
-                delay = match since.elapsed() > STEADY {
-                    true => FIRST_DELAY,
-                    false => LONGEST_DELAY.min(delay * 3 / 2),
-                };
-                self.supervision.wanted.wait_while_for(&mut is_wanted, |it| !*it, delay);
+            let was_steady = self.vitals.is_steady();
+            let cause = &wishes.restart.as_ref().unwrap_or(&why).message;
+            self.note_exit(cause, wishes.restart.is_some() || gives_way, false);
+            self.note_own(
+                "exit",
+                if wishes.restart.is_some() { Phase::Restarting.name() } else { cause },
+            );
+            if wishes.restart.is_none() && !gives_way {
+                self.report_again();
+                delay = if was_steady { FIRST_DELAY } else { LONGEST_DELAY.min(delay * 3 / 2) };
+                changed.wait_while_for(&mut wishes, |it| it.restart.is_none(), delay);
+                changed.wait_while(&mut wishes, |it| it.restart.is_none() && it.pauses > 0);
             }
             self.note_own("boot", &self.identity.digest().to_string());
+        }
+    }
+
+    /// Returns when a program of the owner's can run: beside the workload, or in place of one that
+    /// keeps crashing, whose next exit would end the program too.
+    pub(crate) fn await_sandbox(&'static self) -> Result<Option<Pause>, Fault> {
+        self.require_workload()?;
+        loop {
+            if self.vitals.is_crash_looping() {
+                self.supervision.wishes.lock().pauses += 1;
+                let pause = Pause(&self.supervision);
+                self.await_crash();
+                // Its last processes may still be being killed.
+                if let (Some(sandbox), State::Restarting) = (self.image.sandbox(), self.state()) {
+                    sandbox.wait();
+                    return Ok(Some(pause));
+                }
+            }
+            match self.wait_until_booted() {
+                Err(fault) if fault.kind == FaultKind::Interrupted => {}
+                // Its files may be what keeps it from booting.
+                _ => return Ok(None),
+            }
+        }
+    }
+
+    pub(crate) fn route(&self, traffic: Traffic) {
+        let mut current = self.supervision.traffic.lock();
+        if self.image.sandbox().is_some() && (traffic, *current) != (Traffic::Free, Traffic::Free) {
+            *current = traffic;
+            // The host can turn visitors away whenever it likes.
+            let _ = self.host.ask(&Ask::Route(traffic));
+        }
+    }
+
+    /// Visitors that are held go in as soon as the workload listens.
+    pub(crate) fn resume_traffic(&self) {
+        if *self.supervision.traffic.lock() == Traffic::Held {
+            self.route(Traffic::Watched);
         }
     }
 

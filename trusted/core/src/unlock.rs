@@ -102,7 +102,7 @@ pub fn by_owner(enclave: &'static Enclave, keys: Unlocking) -> Result<(), Fault>
             }
         }
         State::Broken(fault) => return Err(fault),
-        State::Booting | State::Running | State::Restarting => {
+        State::Booting | State::Running | State::Restarting | State::Stopped => {
             enclave.flush_audit();
             return Ok(());
         }
@@ -119,8 +119,12 @@ fn adopt(enclave: &'static Enclave, store: Store) -> Result<(), Fault> {
         enclave.restore_membership(&store)?;
     }
     enclave.audit.restore(&store)?;
-    enclave.logs.restore(&store)?;
+    enclave.restore_vitals(&store)?;
     let store = enclave.store.get_or_init(|| store);
+    if enclave.is_core_alone {
+        enclave.enter(State::Stopped);
+        return Ok(());
+    }
     enclave.enter(State::Booting);
     crate::spawn("donjon-boot", move || {
         let restored = match enclave.image.sandbox() {

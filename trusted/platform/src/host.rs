@@ -106,6 +106,7 @@ pub enum Incoming {
     Abort(Fault),
     Refused(String),
     Exceeded(Fault),
+    Contact,
 }
 
 /// What the launcher announces.
@@ -113,6 +114,8 @@ pub struct Notices {
     source: OwnedFd,
     carries_descriptors: bool,
     descriptor: Option<OwnedFd>,
+    /// Whether the launcher wants no workload booted.
+    pub is_core_alone: bool,
 }
 
 impl Notices {
@@ -122,6 +125,7 @@ impl Notices {
             source: rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?,
             carries_descriptors: platform == identity::Platform::Process,
             descriptor: None,
+            is_core_alone: false,
         };
         match notices.receive()? {
             Incoming::Connection(socket) => Ok((notices, Host::over(socket))),
@@ -137,6 +141,11 @@ impl Notices {
                 Notice::Abort(fault) => return Ok(Incoming::Abort(fault)),
                 Notice::Refused(line) => return Ok(Incoming::Refused(line)),
                 Notice::Exceeded(fault) => return Ok(Incoming::Exceeded(fault)),
+                Notice::Contact => return Ok(Incoming::Contact),
+                Notice::CoreAlone => {
+                    self.is_core_alone = true;
+                    continue;
+                }
                 Notice::Connection(door) => (door, None),
                 Notice::Dialled(door, ticket) => (door, Some(ticket)),
             };

@@ -1,5 +1,6 @@
 //! What the workload sees and may do: the tree, and the provided files.
 
+use donjon_protocol::workload::{RELEASE_FOLDER, SET_ASIDE};
 use donjon_tree::{Entry, Inode, Kind, Number, Place, ROOT, Result, Stale, Tree, View};
 use rustix::fs::RenameFlags;
 use rustix::io::Errno;
@@ -9,16 +10,45 @@ use crate::provided::{Provided, is_provided};
 /// A listing gives `.` and `..` first, then the tree's entries, and then the provided files.
 const DOTS: u64 = 2;
 
+/// The inodes of a snapshot are numbered from here, with a part of its id above their own number.
+const SHOWN: Number = 1 << 61;
+const OWN_BITS: u32 = 44;
+
 pub struct Files {
     pub tree: Tree,
     pub provided: Provided,
+    /// The snapshot that the workload can read.
+    pub shown: Option<View>,
+}
+
+/// Whether the inode is a provided file, or is in a snapshot.
+pub fn is_read_only(number: Number) -> bool {
+    number >= SHOWN
+}
+
+/// The kernel's number for an inode of the tree.
+fn number_in(view: View, number: Number) -> Number {
+    if view == View::LIVE {
+        number
+    } else {
+        SHOWN | Number::from(view.0 as u16) << OWN_BITS | number
+    }
 }
 
 impl Files {
+    /// Where in the tree an inode is that is no provided file.
+    pub fn locate(&self, number: Number) -> Result<(View, Number)> {
+        if number < SHOWN {
+            return Ok((View::LIVE, number));
+        }
+        let own = number & ((1 << OWN_BITS) - 1);
+        Ok((self.shown.filter(|view| number_in(*view, own) == number).ok_or(Errno::STALE)?, own))
+    }
+
     pub fn inode(&mut self, number: Number) -> Result<Inode> {
         match is_provided(number) {
             true => Ok(self.provided.file(number)?.inode.clone()),
-            false => self.tree.inode(View::LIVE, number),
+            false => self.locate(number).and_then(|(view, number)| self.tree.inode(view, number)),
         }
     }
 
@@ -26,12 +56,17 @@ impl Files {
         if is_provided(place.directory) {
             return Err(Errno::NOTDIR.into());
         }
-        Ok(self.tree.find(View::LIVE, place)?.or(self.provided.find(place)))
+        let (view, directory) = self.locate(place.directory)?;
+        let own = self.tree.find(view, Place { directory, ..place })?.map(|it| number_in(view, it));
+        let is_set_aside = place.directory == ROOT && place.name == SET_ASIDE.as_bytes();
+        let shown = self.shown.filter(|_| is_set_aside).map(|view| number_in(view, ROOT));
+        Ok(own.or(self.provided.find(place)).or(shown))
     }
 
     /// Some of the entries past a position; none only at the end.
     pub fn list(&mut self, directory: Number, after: u64) -> Result<Vec<Entry>> {
-        let dots = [(1, ".", directory), (2, "..", self.inode(directory)?.parent)];
+        let (view, number) = self.locate(directory)?;
+        let dots = [(1, ".", directory), (2, "..", number_in(view, self.inode(directory)?.parent))];
         let dots = dots.into_iter().filter(|(position, ..)| *position > after);
         let mut entries = Vec::from_iter(dots.map(|(position, name, number)| Entry {
             position,
@@ -39,11 +74,22 @@ impl Files {
             number,
             kind: Kind::Directory,
         }));
-        let own = self.tree.list(View::LIVE, directory, after.saturating_sub(DOTS))?;
+        // A workload that walks or empties its data must not come upon its own code.
+        let is_hidden = |it: &Entry| number == ROOT && it.name == RELEASE_FOLDER.as_bytes();
+        let mut own = self.tree.list(view, number, after.saturating_sub(DOTS))?;
+        if let [only] = &own[..]
+            && is_hidden(only)
+        {
+            own = self.tree.list(view, number, only.position)?;
+        }
         if own.is_empty() {
             entries.extend(self.provided.list(directory, after));
         }
-        entries.extend(own.into_iter().map(|it| Entry { position: it.position + DOTS, ..it }));
+        entries.extend(own.into_iter().filter(|it| !is_hidden(it)).map(|it| Entry {
+            position: it.position + DOTS,
+            number: number_in(view, it.number),
+            ..it
+        }));
         Ok(entries)
     }
 
@@ -67,7 +113,7 @@ impl Files {
 
     /// The tree, for a change to this inode.
     pub fn own(&mut self, number: Number) -> Result<&mut Tree> {
-        if is_provided(number) { Err(Errno::ROFS.into()) } else { Ok(&mut self.tree) }
+        if is_read_only(number) { Err(Errno::ROFS.into()) } else { Ok(&mut self.tree) }
     }
 
     /// Without a place, it makes a file for `O_TMPFILE`.
@@ -80,7 +126,9 @@ impl Files {
     ) -> Result<Number> {
         match place.and_then(|place| self.provided.find(place)) {
             Some(_) => Err(Errno::EXIST.into()),
-            None => self.tree.create(place, kind, mode, target),
+            None => {
+                self.own(place.map_or(ROOT, |it| it.directory))?.create(place, kind, mode, target)
+            }
         }
     }
 
@@ -109,8 +157,11 @@ impl Files {
     }
 
     fn find_movable(&mut self, place: Place) -> Result<Option<Number>> {
+        self.own(place.directory)?;
         match self.find(place)? {
-            Some(number) if self.provided.is_or_holds_one(number) => Err(Errno::ROFS.into()),
+            Some(number) if is_read_only(number) || self.provided.is_or_holds_one(number) => {
+                Err(Errno::ROFS.into())
+            }
             found => Ok(found),
         }
     }

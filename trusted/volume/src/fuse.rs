@@ -25,7 +25,7 @@ use fuser::{
 use rustix::fs::{self, FallocateFlags};
 use rustix::io::Errno;
 
-use crate::files::Files;
+use crate::files::{Files, is_read_only};
 use crate::polling::Polling;
 use crate::provided::is_provided;
 use crate::shared::Shared;
@@ -126,7 +126,7 @@ impl Server {
     }
 
     fn seek(&self, file: Number, mut offset: u64, wants_data: bool) -> Result<u64> {
-        if is_provided(file) {
+        if is_read_only(file) {
             let length = self.shared.read(|files| files.inode(file))?.length;
             let found = (offset < length).then_some(if wants_data { offset } else { length });
             return Ok(found.ok_or(Errno::NXIO)?);
@@ -143,8 +143,10 @@ impl Server {
 
     fn contents(&self, file: Number, offset: u64, size: u32) -> Result<Vec<u8>> {
         if !is_provided(file) {
-            let reading =
-                self.shared.read(|files| files.tree.read(View::LIVE, file, offset, size))?;
+            let reading = self.shared.read(|files| {
+                let (view, file) = files.locate(file)?;
+                files.tree.read(view, file, offset, size)
+            })?;
             return self.shared.noting_damage(reading.fetch());
         }
         self.shared.read(|files| {
@@ -238,7 +240,10 @@ impl Filesystem for Server {
     }
 
     fn readlink(&self, _: &Request, node: INodeNo, reply: ReplyData) {
-        let target = self.shared.read(|files| files.tree.link_target(View::LIVE, node.0));
+        let target = self.shared.read(|files| {
+            let (view, link) = files.locate(node.0)?;
+            files.tree.link_target(view, link)
+        });
         answer!(reply, target, it => reply.data(&it));
     }
 
@@ -350,7 +355,7 @@ impl Filesystem for Server {
     }
 
     fn open(&self, _: &Request, node: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        match is_provided(node.0) && flags.acc_mode() != OpenAccMode::O_RDONLY {
+        match is_read_only(node.0) && flags.acc_mode() != OpenAccMode::O_RDONLY {
             true => reply.error(fuser::Errno::EROFS),
             false => reply.opened(FileHandle(0), OPENED),
         }

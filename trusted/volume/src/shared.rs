@@ -58,6 +58,8 @@ pub struct State {
     /// The growth that was last refused for want of space, until there is room for it.
     refused: Option<u64>,
     damage: Option<Fault>,
+    /// The snapshots that make way on a full disk.
+    pub expendable: Vec<u32>,
 }
 
 impl State {
@@ -79,7 +81,7 @@ impl Shared {
         let (tree, others) = store.open_tree(&segments, cache as usize)?;
         let dirty_nodes = (cache / NODE_MEMORY).min(4096) as usize;
         let state = State {
-            files: Files { tree, provided: Provided::default() },
+            files: Files { tree, provided: Provided::default(), shown: None },
             budget: Budget { total: u64::MAX / 2, dirty_nodes, ..Budget::default() },
             measured: Instant::now(),
             changes: 0,
@@ -89,6 +91,7 @@ impl Shared {
             failure: None,
             refused: None,
             damage: None,
+            expendable: Vec::new(),
         };
         let (sealer, (alarm, released)) =
             (Sealer::new(store, segments, others), Default::default());
@@ -183,6 +186,9 @@ impl Shared {
         let mut is_last_try = false;
         let mut state = loop {
             let has_room = self.sealer.lock().make_room(self, size, growth)?;
+            if !has_room && self.drop_expendable(growth) {
+                continue;
+            }
             let mut state = self.state.lock();
             if has_room {
                 self.forget_refusal(&mut state);
@@ -201,6 +207,18 @@ impl Shared {
             self.host.remark(&full().message);
         }
         Err(Errno::NOSPC.into())
+    }
+
+    /// Gives whether a snapshot has made way. None does for what could not fit in any case.
+    fn drop_expendable(&self, growth: u64) -> bool {
+        let mut state = self.state.lock();
+        let could_fit = growth <= state.room().free().saturating_add(state.room().usage.live);
+        let Some(id) = could_fit.then(|| state.expendable.pop()).flatten() else { return false };
+        drop(state);
+        if self.edit(|files| files.tree.drop_snapshot(id)).is_ok() {
+            self.host.remark("the disk is full, so a snapshot of earlier data makes way");
+        }
+        true
     }
 
     /// Also gives whether nothing has failed or been refused.

@@ -1,7 +1,11 @@
 //! Snapshots of the whole folder, without its provided files.
 
 use donjon_protocol::fault::Fault;
-use donjon_tree::{Entry, Error, Inode, MAX_SNAPSHOTS, Number, Place, Snapshot, Stale, Tree, View};
+use donjon_protocol::workload::SET_ASIDE;
+use donjon_tree::{
+    Entry, Error, Inode, MAX_SNAPSHOTS, Number, Place, REVERT_STEP, ROOT, RevertProgress, Snapshot,
+    Stale, Tree, View,
+};
 use rustix::io::Errno;
 
 use crate::Volume;
@@ -49,9 +53,42 @@ impl Volume {
         finish_rollback(&self.shared, |stale| self.invalidate(stale))?;
         self.sync()
     }
+
+    /// Like [`Volume::roll_back`], but the later snapshots stay. That takes room for a second copy
+    /// of what has been written over. Without such room, they are dropped after all.
+    pub fn revert(&self, id: u32) -> Result<(), Fault> {
+        self.withdraw_all();
+        // One that has failed is finished first.
+        finish_rollback(&self.shared, |stale| self.invalidate(stale))?;
+        self.shared.delete(|files| files.tree.begin_revert(id)).map_err(explain)?;
+        finish_rollback(&self.shared, |stale| self.invalidate(stale))?;
+        self.sync()
+    }
+
+    /// These snapshots are dropped before a write is refused for want of space.
+    pub fn set_expendable(&self, ids: Vec<u32>) {
+        self.shared.state.lock().expendable = ids;
+    }
+
+    /// Lets the workload read this snapshot, under the name [`SET_ASIDE`].
+    pub fn show_snapshot(&self, id: Option<u32>) {
+        let shown = id.map(View);
+        if std::mem::replace(&mut self.shared.state.lock().files.shown, shown) != shown {
+            self.invalidate(&[Stale::Name(ROOT, SET_ASIDE.into())]);
+        }
+    }
 }
 
 pub fn finish_rollback(shared: &Shared, invalidate: impl Fn(&[Stale])) -> Result<(), Fault> {
+    let mut progress = RevertProgress::default();
+    while shared.state.lock().files.tree.reverting().is_some() {
+        match shared.change(REVERT_STEP, |files| files.tree.revert(&mut progress)) {
+            Err(Error::Refused(Errno::NOSPC)) => {
+                shared.delete(|files| files.tree.turn_revert_into_rollback())?
+            }
+            step => invalidate(&step?.unwrap_or_default()),
+        }
+    }
     while let Some(stale) = shared.delete(|files| files.tree.restore())? {
         invalidate(&stale);
     }

@@ -127,7 +127,7 @@ pub fn copy_published(id: u64) -> Result<(), Fault> {
 }
 
 /// Pairs each file under `from` with its place under `to`.
-fn tree(from: &Path, to: &Path) -> io::Result<Vec<(PathBuf, PathBuf)>> {
+pub fn tree(from: &Path, to: &Path) -> io::Result<Vec<(PathBuf, PathBuf)>> {
     if !fs::metadata(from)?.is_dir() {
         return Ok(vec![(from.into(), to.into())]);
     }

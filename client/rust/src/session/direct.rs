@@ -80,7 +80,8 @@ impl Session {
             }
         }
         // Such a log has no last answer, so from now on the core must always be listened to.
-        if let (Request::Logs(LogView::Follow), Some(shortcut)) = (&request, &mut self.shortcut) {
+        if let (Request::Logs(LogView::Follow, _), Some(shortcut)) = (&request, &mut self.shortcut)
+        {
             shortcut.at_the_core.insert(u64::MAX);
         }
         self.send(request)

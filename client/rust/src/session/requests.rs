@@ -7,6 +7,7 @@ use donjon_protocol::cluster::{ClusterAnswer, ClusterRequest};
 use donjon_protocol::crypto::Signed;
 use donjon_protocol::grant::Grant;
 use donjon_protocol::keys::{KeyAnswer, KeyRequest};
+use donjon_protocol::log::{Entry, Filter};
 use donjon_protocol::receipt::Receipt;
 use donjon_protocol::session::{Answer, CHUNK, LogView, Request};
 use donjon_protocol::value::Value;
@@ -99,7 +100,7 @@ impl Session {
         view: LogView,
         mut print: impl FnMut(&[u8]) -> io::Result<()>,
     ) -> Result<()> {
-        let mut answer = self.ask(Request::Logs(view))?;
+        let mut answer = self.ask(Request::Logs(view, None))?;
         while let Answer::Output(_, bytes) = answer {
             match print(&bytes) {
                 Ok(()) => answer = self.receive()?,
@@ -109,6 +110,38 @@ impl Session {
             }
         }
         Ok(())
+    }
+
+    /// Shows `visit` the entries of the log in their order, and with `follows` all later ones too.
+    /// The inner result is its own.
+    pub fn read_log<E>(
+        &mut self,
+        filter: Filter,
+        follows: bool,
+        mut visit: impl FnMut(&Entry) -> std::result::Result<(), E>,
+    ) -> Result<std::result::Result<(), E>> {
+        let view = if follows { LogView::Follow } else { LogView::Kept };
+        // New entries wait here until the older ones have been shown.
+        let (mut answer, mut early) =
+            (self.ask(Request::Logs(view, Some(filter)))?, Some(Vec::new()));
+        loop {
+            let entries = match (answer, &mut early) {
+                (Answer::Log { entries, are_new: true }, Some(early)) => {
+                    early.extend(entries);
+                    Vec::new()
+                }
+                (Answer::Log { entries, .. }, _) => entries,
+                // An image of 0.1.0 knows no times and no filter.
+                (Answer::Output(_, bytes), _) => vec![Entry { time: 0, bytes }],
+                (Answer::Done, _) if follows => early.take().unwrap_or_default(),
+                (Answer::Done, _) => return Ok(Ok(())),
+                _ => return Err(Error::unexpected()),
+            };
+            if let Err(error) = entries.iter().try_for_each(&mut visit) {
+                return Ok(Err(error));
+            }
+            answer = self.receive()?;
+        }
     }
 
     /// Not yet checked: see [`donjon_verifier::verify_audit`].

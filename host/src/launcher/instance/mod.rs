@@ -41,8 +41,11 @@ pub struct Instance {
     phase: Arc<Mutex<Phase>>,
     /// The limit that it was ended for.
     limit: OnceLock<Fault>,
-    /// Why it did not seal everything before it ended.
+    /// What was wrong with its end: it was cut short, or did not seal everything.
     unsaved: OnceLock<String>,
+    limits: Limits,
+    /// Dropped when the core has taken note of a contact.
+    contact: Mutex<Option<mpsc::Sender<()>>>,
     /// Held while its asks are served. The last of them may outlast the process.
     serving: Mutex<()>,
     ending: OnceLock<Ending>,
@@ -74,6 +77,9 @@ impl Instance {
         let (door, notices) =
             Door::new(identity.platform == Platform::Sgx, setup.sandbox.is_none())
                 .step("make a socket")?;
+        if launcher.is_core_alone {
+            door.tell(&Notice::CoreAlone, None).step("make a socket")?;
+        }
         let may_connect = setup.sandbox.is_none() && !identity.limits.connect.is_empty();
         let names = may_connect.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose();
         let names = names.step("open a port for name lookups")?;
@@ -94,11 +100,13 @@ impl Instance {
         let key = (!setup.hardware).then(|| launcher.key.clone());
         // The enclave dies with the thread that started it, so that thread stays to watch it.
         let (sender, started) = mpsc::channel();
-        spawn("watcher", move || match Self::spawn(command, door, sandbox) {
-            Err(error) => drop(sender.send(Err(error))),
-            Ok((instance, child)) => {
-                let _ = sender.send(Ok(instance.clone()));
-                instance.watch(child, remarks, setup);
+        spawn("watcher", move || {
+            match Self::spawn(command, door, sandbox, setup.identity.limits.clone()) {
+                Err(error) => drop(sender.send(Err(error))),
+                Ok((instance, child)) => {
+                    let _ = sender.send(Ok(instance.clone()));
+                    instance.watch(child, remarks, setup);
+                }
             }
         })?;
         let instance: Arc<Self> =
@@ -118,7 +126,7 @@ impl Instance {
                 if identity.name.is_some() {
                     await_first_ask(&link).step("hear from the enclave")?;
                 }
-                instance.serve_network(identity.limits.clone())?;
+                instance.serve_network()?;
                 let peers = Peers::new(&identity, &launcher.reach);
                 let service = Service {
                     peers,
@@ -158,17 +166,40 @@ impl Instance {
         Ok(instance)
     }
 
-    fn serve_network(self: &Arc<Self>, limits: Limits) -> Result<()> {
+    fn serve_network(self: &Arc<Self>) -> Result<()> {
         let link = self.sandbox.as_ref().and_then(Sandbox::take_network_link);
         let (Some(link), enclave) = (link, self.clone()) else { return Ok(()) };
         let log = move |line| _ = enclave.door.tell_if_heard(&Notice::Refused(line));
-        spawn("network", move || drop(network::serve(link, &limits, log)))
+        let enclave = self.clone();
+        spawn("network", move || {
+            drop(network::serve(link, &enclave.limits, log, || enclave.announce_contact()))
+        })
+    }
+
+    /// Returns when the core has taken note, or has gone.
+    fn announce_contact(&self) {
+        let (noted, heard) = mpsc::channel::<()>();
+        *self.contact.lock() = Some(noted);
+        if self.door.tell(&Notice::Contact, None).is_ok() {
+            while heard.recv_timeout(LAST_WORDS) == Err(mpsc::RecvTimeoutError::Timeout)
+                && !self.has_exited()
+            {}
+        }
+        // Nothing may get through that a later boot would not know of.
+        if self.contact.lock().take().is_some() {
+            self.kill_after(Duration::ZERO);
+        }
+    }
+
+    pub(super) fn release_contact(&self) {
+        self.contact.lock().take();
     }
 
     fn spawn(
         mut command: Command,
         door: Door,
         sandbox: Option<Sandbox>,
+        limits: Limits,
     ) -> io::Result<(Arc<Self>, Child)> {
         let mut child = command.spawn()?;
         let process = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty());
@@ -186,6 +217,8 @@ impl Instance {
             phase,
             limit,
             unsaved: OnceLock::new(),
+            limits,
+            contact: Mutex::default(),
             serving,
             ending,
         };
@@ -212,8 +245,11 @@ impl Instance {
 
     /// The enclave may be a stranger's, so its words are kept short and harmless.
     pub(super) fn note_unsaved(&self, fault: &Fault) {
-        self.unsaved
-            .get_or_init(|| Escaped(&fault.message).to_string().chars().take(500).collect());
+        let why: String = Escaped(&fault.message).to_string().chars().take(500).collect();
+        self.unsaved.get_or_init(|| match *fault == self.limits.stop_fault() {
+            true => why,
+            false => format!("could not store every change: {why}"),
+        });
     }
 
     pub fn unsaved(&self) -> Option<&str> {
@@ -250,8 +286,12 @@ impl Instance {
     /// Ends it in good order, or by force if it takes too long.
     pub fn stop(&self) {
         let told = self.door.tell(&Notice::Stop, None).is_ok();
-        if told && !readable([self.exited()], Some(SHUTDOWN_GRACE * 2))[0] {
-            self.unsaved.get_or_init(|| "it did not end in time, and was killed".into());
+        if told
+            && !readable([self.exited()], Some(self.limits.time_to_stop() + SHUTDOWN_GRACE * 2))[0]
+        {
+            self.unsaved.get_or_init(|| {
+                "could not store every change: it did not end in time, and was killed".into()
+            });
         }
         self.kill_after(Duration::ZERO);
     }

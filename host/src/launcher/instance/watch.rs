@@ -91,6 +91,27 @@ impl Instance {
         Ok(self.own_memory()? + self.sandbox.as_ref().map_or(0, Sandbox::resident_memory))
     }
 
+    /// Of the process and its sandbox, with that of the processes that have ended there.
+    pub(crate) fn cpu_time(&self) -> Duration {
+        let ticks_of = |pid: u32| {
+            let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+            let stat = String::from_utf8_lossy(&stat);
+            // After the name, which may hold anything: utime, stime, cutime and cstime.
+            Some(
+                stat.rsplit_once(") ")?
+                    .1
+                    .split(' ')
+                    .skip(11)
+                    .take(4)
+                    .flat_map(str::parse::<u64>)
+                    .sum::<u64>(),
+            )
+        };
+        let processes = self.sandbox.iter().flat_map(Sandbox::processes).chain([self.pid]);
+        let ticks: u64 = processes.filter_map(ticks_of).sum();
+        Duration::from_millis(ticks.saturating_mul(1000) / rustix::param::clock_ticks_per_second())
+    }
+
     fn own_memory(&self) -> io::Result<u64> {
         let counts = std::fs::read_to_string(format!("/proc/{}/statm", self.pid))?;
         let pages = counts.split(' ').nth(1).and_then(|pages| pages.parse::<u64>().ok());

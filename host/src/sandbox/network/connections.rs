@@ -28,14 +28,16 @@ struct End {
     is_closing: bool,
     /// The end of its stream has been read and passed on.
     is_finished: bool,
+    /// Anything has been read from it, if only the end.
+    has_spoken: bool,
     /// What was read from it, and the other end has not taken yet.
     unsent: Vec<u8>,
 }
 
 impl End {
     fn new(socket: OwnedFd) -> Self {
-        let (is_readable, is_closing, is_finished, unsent) = Default::default();
-        Self { socket, is_readable, is_writable: true, is_closing, is_finished, unsent }
+        let (is_readable, is_closing, is_finished, has_spoken, unsent) = Default::default();
+        Self { socket, is_readable, is_writable: true, is_closing, is_finished, has_spoken, unsent }
     }
 
     /// Gives what is left of `bytes`.
@@ -61,7 +63,9 @@ impl End {
                 self.unsent = other.send(&self.unsent)?.into();
                 continue;
             }
-            match net::recv(&self.socket, &mut *buffer, RecvFlags::empty()) {
+            let received = net::recv(&self.socket, &mut *buffer, RecvFlags::empty());
+            self.has_spoken |= received.is_ok();
+            match received {
                 Err(Errno::AGAIN) => self.is_readable = false,
                 Err(error) => return Err(error),
                 Ok((0, _)) => {
@@ -213,6 +217,11 @@ impl Connections {
 
     pub fn next_refusing_listener(&mut self) -> Option<Id> {
         self.refusing.pop()
+    }
+
+    /// Whether the workload may not have accepted each visitor yet. Only its answer shows that.
+    pub fn has_unanswered_visitor(&self) -> bool {
+        self.open.values().any(|it| it.listener.is_some() && !it.proxy.has_spoken)
     }
 
     /// Whether the workload has closed each connection, and all its bytes are with the host.

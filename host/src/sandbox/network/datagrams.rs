@@ -110,6 +110,7 @@ impl Datagrams {
     pub fn on_published(&mut self, cx: &mut Context, id: Id, buffer: &mut [u8]) -> Option<()> {
         let Published { socket, inside } = self.published.get(&id)?;
         let datagram = sys::receive_datagram(socket, buffer).ok()?;
+        cx.announce_contact();
         let (peer, mut workload) = (sockets::canonical(datagram.source), inside.address);
         if workload.ip().is_unspecified() {
             // The address that the workload's answer will come from.
@@ -227,6 +228,7 @@ impl Datagrams {
             cx.log_refusal(Udp, to);
             return Err(Errno::CONNREFUSED);
         }
+        cx.announce_contact();
         // What a published socket sends comes from its port on the host, as peers expect.
         let source = sockets::chosen_source(from.ip(), to.ip());
         let route = match self.published.iter().find(|(_, it)| is_bound_to(it.inside, from)) {

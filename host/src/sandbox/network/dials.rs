@@ -139,6 +139,7 @@ impl Dials {
         let Some(dial) = self.pending.get_mut(&id) else { return };
         let Packet { from, to, .. } = dial.syn;
         let dialled = if cx.names.allows(Tcp, to) {
+            cx.announce_contact();
             cx.host.dial(Tcp, sockets::chosen_source(from.ip(), to.ip()), to).and_then(|host| {
                 cx.reactor.watch(&host, Source::Dial, id, EventFlags::OUT).map(|()| host)
             })

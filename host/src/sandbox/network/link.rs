@@ -35,6 +35,9 @@ enum Request {
     Bind(#[n(0)] Bind),
     #[n(1)]
     Log(#[n(0)] String),
+    /// It is answered once the core has taken note.
+    #[n(2)]
+    Contact,
 }
 
 /// The relay's end.
@@ -50,17 +53,30 @@ impl Link {
         }
     }
 
+    pub fn announce_contact(&self) {
+        let _ = self.0.send(&Request::Contact, &[]).and_then(|()| self.0.receive::<i32>());
+    }
+
     pub fn log(&self, line: String) {
         let _ = self.0.send(&Request::Log(line), &[]);
     }
 }
 
 /// The launcher's end. It returns when the keeper has ended.
-pub fn serve(link: OwnedFd, limits: &Limits, log: impl Fn(String)) -> io::Result<()> {
+pub fn serve(
+    link: OwnedFd,
+    limits: &Limits,
+    log: impl Fn(String),
+    contact: impl Fn(),
+) -> io::Result<()> {
     let link = Channel(link);
     loop {
         match link.receive()?.0 {
             Request::Log(line) => log(line),
+            Request::Contact => {
+                contact();
+                link.send(&0, &[])?;
+            }
             Request::Bind(request) => match bind(limits, request) {
                 Ok(socket) => link.send(&0, &[socket.as_fd()])?,
                 Err(error) => link.send(&error.raw_os_error(), &[])?,

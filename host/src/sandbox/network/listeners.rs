@@ -11,7 +11,7 @@ use rustix::net;
 
 use super::connections::Connections;
 use super::namespaces::Side;
-use super::reactor::{Id, Message, Source};
+use super::reactor::{Id, Message, Reactor, Source};
 use super::relay::Context;
 use super::{distribution, sockets};
 
@@ -35,6 +35,8 @@ struct Listener {
     /// What the workload's socket is bound to.
     inside: SocketAddr,
     clearance: Clearance,
+    /// Whether visitors wait for a handover to end.
+    is_held: bool,
 }
 
 #[derive(Default)]
@@ -55,22 +57,24 @@ impl Listeners {
             cx.reactor.watch_input(&socket, Source::Listener, id)?;
             Clearance::Cleared
         };
-        self.0.insert(id, Listener { socket, inside, clearance });
+        self.0.insert(id, Listener { socket, inside, clearance, is_held: false });
         Ok(())
     }
 
-    pub fn remove(&mut self, cx: &Context, id: Id) {
-        if let Some(listener) = self.0.remove(&id) {
-            // The launcher may not have closed its copy yet.
-            cx.reactor.forget(&listener.socket);
-            let _ = net::shutdown(&listener.socket, net::Shutdown::Both);
-        }
+    pub fn remove(&mut self, id: Id) -> Option<OwnedFd> {
+        self.0.remove(&id).map(|listener| listener.socket)
+    }
+
+    pub fn resume_held(&mut self, cx: &mut Context) {
+        let held =
+            self.0.iter_mut().filter_map(|(id, it)| std::mem::take(&mut it.is_held).then_some(*id));
+        Vec::from_iter(held).into_iter().for_each(|id| self.resume(cx, id));
     }
 
     pub fn on_distribution(&mut self, cx: &mut Context, id: Id, is_distribution: Option<bool>) {
         let Some(listener) = self.0.get_mut(&id) else { return };
         listener.clearance = match (is_distribution, &listener.clearance) {
-            (Some(true), _) => return self.remove(cx, id),
+            (Some(true), _) => return self.remove(id).iter().for_each(|it| close(&cx.reactor, it)),
             (_, Clearance::Early) => Clearance::Unknown,
             (Some(false), _) => Clearance::Cleared,
             (None, _) => {
@@ -92,6 +96,10 @@ impl Listeners {
 
     pub fn on_visitor(&mut self, cx: &mut Context, id: Id, connections: &mut Connections) {
         let Some(listener) = self.0.get_mut(&id) else { return };
+        if cx.handover.holds_visitors() {
+            listener.is_held = true;
+            return cx.reactor.forget(&listener.socket);
+        }
         if listener.clearance != Clearance::Cleared {
             cx.reactor.forget(&listener.socket);
             listener.clearance = Clearance::Asked;
@@ -111,6 +119,7 @@ impl Listeners {
             cx.log(format!("visitor refused: an enclave may have {most} connections at once"));
             return sockets::reset(visitor);
         }
+        cx.announce_contact();
         let from =
             from.ok_or(Errno::NOTCONN).and_then(SocketAddr::try_from).map(sockets::canonical);
         let proxy = from.and_then(|from| {
@@ -134,6 +143,12 @@ impl Listeners {
             }
         }
     }
+}
+
+pub fn close(reactor: &Reactor, listener: &OwnedFd) {
+    // The launcher may not have closed its copy yet.
+    reactor.forget(listener);
+    let _ = net::shutdown(listener, net::Shutdown::Both);
 }
 
 fn ask(cx: &Context, id: Id, port: u16) {

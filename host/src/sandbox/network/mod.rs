@@ -17,6 +17,7 @@ mod datagrams;
 mod dials;
 mod distribution;
 mod flows;
+mod handover;
 mod host;
 mod icmp;
 mod link;
@@ -43,8 +44,10 @@ use std::panic::AssertUnwindSafe;
 use std::sync::mpsc;
 use std::time::Duration;
 
+use donjon_protocol::control::Traffic;
 use rustix::process::{Resource, Rlimit};
 
+pub use self::handover::DRAIN_PATIENCE;
 pub use self::link::serve;
 pub use self::offer::{Routes, is_offered};
 pub use self::policy::Policy;
@@ -57,9 +60,15 @@ use crate::{Result, Step};
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The relay runs for as long as its process does.
+#[derive(Clone)]
 pub struct Network(Mailbox);
 
 impl Network {
+    /// `done` is dropped once it is in effect.
+    pub fn route(&self, traffic: Traffic, done: Vec<OwnedFd>) {
+        self.0.post(Message::Route(traffic, done));
+    }
+
     /// Once the workload has ended, waits until what it sent has been passed on to the host.
     pub fn flush(&self) {
         let (done, flushed) = mpsc::channel();

@@ -186,7 +186,10 @@ impl Ports {
     fn close(&mut self, cx: &mut Context, id: Id) {
         let Some(Port { inside, .. }) = self.open.remove(&id) else { return };
         match inside.transport {
-            Transport::Tcp => self.listeners.remove(cx, id),
+            Transport::Tcp => {
+                let socket = self.listeners.remove(id);
+                socket.into_iter().for_each(|it| cx.handover.park(&cx.reactor, inside, it));
+            }
             Transport::Udp => {
                 self.datagrams.remove_port(cx, id);
                 self.restore_outlet(cx, inside.address.port());
@@ -223,7 +226,12 @@ fn describe(call: &Call, address: SocketAddr) -> Result<Bind> {
 }
 
 /// The workload's own address stands for all of the host's.
-fn publish(cx: &Context, mut request: Bind) -> Result<OwnedFd> {
+fn publish(cx: &mut Context, mut request: Bind) -> Result<OwnedFd> {
+    if request.transport == Transport::Tcp
+        && let Some(socket) = cx.handover.unpark(&mut cx.reactor, request)
+    {
+        return Ok(socket);
+    }
     if Side::Workload.has(request.address.ip()) {
         request.address.set_ip(sockets::wildcard(request.address.ip()));
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use donjon_protocol::control::Traffic;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec};
@@ -64,6 +65,8 @@ pub enum Message {
     /// The outlet for this port could not be opened before.
     RestoreOutlet(u16),
     ExpireFlows,
+    Route(Traffic, Vec<OwnedFd>),
+    HandoverTimeout(u64),
     /// The sender is dropped when no connection has anything left for the host.
     Flush(mpsc::Sender<()>),
 }

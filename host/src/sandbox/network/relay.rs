@@ -11,6 +11,7 @@ use rustix::io::Errno;
 
 use super::connections::Connections;
 use super::dials::Dials;
+use super::handover::Handover;
 use super::host::Host;
 use super::icmp::Icmp;
 use super::link::Link;
@@ -36,10 +37,15 @@ pub struct Context {
     pub launcher: Link,
     pub icmp: Icmp,
     pub reactor: Reactor,
+    pub handover: Handover,
     refusals: Refusals,
 }
 
 impl Context {
+    pub fn announce_contact(&mut self) {
+        self.handover.announce_contact(&self.launcher);
+    }
+
     pub fn log(&mut self, line: String) {
         if let Some(line) = self.refusals.add(line, Instant::now()) {
             self.launcher.log(line);
@@ -93,9 +99,19 @@ impl Relay {
         let reactor = Reactor::new().step("start the network")?;
         reactor.watch_input(&notifications, Source::Notifications, 0).step("start the network")?;
         let icmp = Icmp::open(&namespaces, &reactor).step("open the network's ICMP sockets")?;
-        let (lookups, refusals) = Default::default();
-        let mut cx =
-            Context { policy, names, lookups, namespaces, host, launcher, icmp, reactor, refusals };
+        let (lookups, handover, refusals) = Default::default();
+        let mut cx = Context {
+            policy,
+            names,
+            lookups,
+            namespaces,
+            host,
+            launcher,
+            icmp,
+            reactor,
+            handover,
+            refusals,
+        };
         name_server::start(&cx).step("start the name server")?;
         let mut ports = Ports::default();
         ports.datagrams.open_outlets(&mut cx).step("open the network's UDP sockets")?;
@@ -119,8 +135,9 @@ impl Relay {
         loop {
             let is_busy = self.connections.resume();
             let is_flushing = self.flushing.is_some() && self.connections.is_flushed();
-            let deadline =
-                if is_busy || is_flushing { Some(Instant::now()) } else { self.cx.refusals.due() };
+            let due =
+                self.cx.handover.drain(&self.connections).into_iter().chain(self.cx.refusals.due());
+            let deadline = if is_busy || is_flushing { Some(Instant::now()) } else { due.min() };
             let mut is_quiet = true;
             for (source, id, flags) in self.cx.reactor.wait(&mut events, deadline) {
                 self.on_event(source, id, flags);
@@ -206,6 +223,16 @@ impl Relay {
             Message::Unpublished(id) => ports.report_unpublished(cx, id),
             Message::RestoreOutlet(port) => ports.restore_outlet(cx, port),
             Message::ExpireFlows => ports.datagrams.flows.expire(cx),
+            Message::Route(traffic, done) => {
+                // The ports that the old workload has closed are parked while that still applies.
+                ports.on_closings(cx);
+                cx.handover.route(&mut cx.reactor, traffic, done);
+                ports.listeners.resume_held(cx);
+            }
+            Message::HandoverTimeout(round) => {
+                cx.handover.on_timeout(&cx.reactor, round);
+                ports.listeners.resume_held(cx);
+            }
             Message::Flush(done) => self.flushing = Some(done),
         }
     }

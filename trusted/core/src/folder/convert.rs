@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::CHUNK;
-use donjon_tree::{Inode, Kind, Number, ROOT, Tree, View};
+use donjon_protocol::workload::{RELEASE_FOLDER, SHIPPED_LIST};
+use donjon_tree::{Inode, Kind, Number, Place, ROOT, Time, Tree, View};
 
 use super::{Change, JOURNAL, PATH};
 use crate::store::{Encoded, Store};
@@ -17,7 +18,7 @@ const RECORD: usize = 768 << 10;
 const WAY_BACK: &str = "go back with `donjon upgrade --platform process`";
 
 /// Does nothing to a store that has no tree. If the folder holds what a folder of `capacity` bytes
-/// in Gramine cannot, it says which file, and changes nothing.
+/// in Gramine cannot, it says which file, and changes nothing. Snapshots are not carried over.
 pub fn to_paths(store: &Store, capacity: u64) -> Result<(), Fault> {
     let files = store.segment_files();
     if store.size(donjon_tree::JOURNAL) > 0 {
@@ -46,12 +47,6 @@ pub fn to_paths(store: &Store, capacity: u64) -> Result<(), Fault> {
 }
 
 fn check(tree: &mut Tree, capacity: u64) -> Result<(), Fault> {
-    if tree.snapshots().next().is_some() {
-        return Err(Fault::state(format!(
-            "the data folder has a snapshot, which it cannot have on this platform; \
-             {WAY_BACK}, and drop it"
-        )));
-    }
     let mut room = capacity;
     walk(tree, |_, path, _, inode| {
         if let Some(obstacle) = obstacle(path, inode, capacity) {
@@ -85,11 +80,24 @@ fn obstacle(path: &Path, inode: &Inode, capacity: u64) -> Option<&'static str> {
     })
 }
 
-/// Visits each name, that of a directory before those in it.
+/// When the release's own files were put into its folder, if it has one.
+fn shipping_time(tree: &mut Tree) -> Result<Option<Time>, Fault> {
+    let mut number = ROOT;
+    for name in [RELEASE_FOLDER, SHIPPED_LIST] {
+        let place = Place { directory: number, name: name.as_bytes() };
+        let Some(found) = tree.find(View::LIVE, place)? else { return Ok(None) };
+        number = found;
+    }
+    Ok(Some(tree.inode(View::LIVE, number)?.modified))
+}
+
+/// Visits each name, that of a directory before those in it. Of the release's folder it leaves out
+/// what the deployment brings again.
 fn walk(
     tree: &mut Tree,
     mut visit: impl FnMut(&mut Tree, &Path, Number, &Inode) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
+    let (shipped, release) = (shipping_time(tree)?, Path::new(PATH).join(RELEASE_FOLDER));
     let root = tree.inode(View::LIVE, ROOT)?;
     visit(tree, Path::new(PATH), ROOT, &root)?;
     let mut waiting = vec![(PathBuf::from(PATH), ROOT, 0)];
@@ -99,6 +107,11 @@ fn walk(
         for entry in entries {
             let path = folder.join(OsStr::from_bytes(&entry.name));
             let inode = tree.inode(View::LIVE, entry.number)?;
+            let is_shipped = inode.kind == Kind::Symlink
+                || !inode.is_directory() && Some(inode.modified) == shipped;
+            if is_shipped && path.starts_with(&release) {
+                continue;
+            }
             visit(tree, &path, entry.number, &inode)?;
             waiting.extend(inode.is_directory().then_some((path, entry.number, 0)));
         }

@@ -12,8 +12,11 @@ fn main() {
         .args(["+deterministic", "-Werror", "-o"])
         .arg(env::var("OUT_DIR").expect("Cargo sets it"))
         .args(
-            ["agent", "cbor", "cluster", "code", "dist", "enclave", "link", "loopback", "shell"]
-                .map(|name| format!("../erlang/donjon_{name}.erl")),
+            [
+                "agent", "cbor", "cluster", "code", "dist", "enclave", "health", "link",
+                "loopback", "shell",
+            ]
+            .map(|name| format!("../erlang/donjon_{name}.erl")),
         )
         .env_remove("ERL_COMPILER_OPTIONS")
         .status()

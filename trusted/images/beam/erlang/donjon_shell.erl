@@ -1,8 +1,8 @@
-%% OTP's own shell, for the owner. This is its terminal: `donjon shell' brings each line, and
+%% OTP's own shell or IEx, for the owner. This is its terminal: `donjon shell' brings each line, and
 %% takes away what has been printed.
 -module(donjon_shell).
 
--export([exchange/2]).
+-export([exchange/2, exchange/3]).
 
 %% An exchange returns after this long, even if nothing has been printed.
 -define(POLL, 1000).
@@ -20,6 +20,8 @@
 -record(reader, {from :: pid(), tag :: term(), prompt :: binary(), scan :: scanner(), so_far :: term()}).
 -record(state, {
     shell :: pid() | ended,
+    %% Whether lines are read as binaries.
+    is_binary :: boolean(),
     input = [] :: string(),
     output = [] :: iolist(),
     size = 0 :: non_neg_integer(),
@@ -28,7 +30,11 @@
 
 -spec exchange(binary(), input()) -> [binary() | standing()].
 exchange(Id, Input) ->
-    Terminal = terminal(Id),
+    exchange(Id, Input, erlang:module_loaded(elixir)).
+
+-spec exchange(binary(), input(), boolean()) -> [binary() | standing()].
+exchange(Id, Input, WantsIex) ->
+    Terminal = terminal(Id, WantsIex),
     Monitor = monitor(process, Terminal),
     Terminal ! {exchange, self(), Input},
     receive
@@ -36,24 +42,29 @@ exchange(Id, Input) ->
         {'DOWN', Monitor, _, _, _} -> [<<>>, false]
     end.
 
--spec terminal(binary()) -> pid().
-terminal(Id) ->
+-spec terminal(binary(), boolean()) -> pid().
+terminal(Id, WantsIex) ->
     Name = binary_to_atom(<<"donjon_shell_", Id/binary>>),
     case whereis(Name) of
         Pid when is_pid(Pid) ->
             Pid;
         _ ->
-            Pid = spawn(fun init/0),
+            Pid = spawn(fun() -> init(WantsIex) end),
             true = register(Name, Pid),
             Pid
     end.
 
--spec init() -> ok.
-init() ->
+-spec init(boolean()) -> ok.
+init(WantsIex) ->
+    IsIex = WantsIex andalso element(1, application:ensure_all_started(iex)) =:= ok,
     true = group_leader(self(), self()),
-    Shell = shell:start(true, false),
+    Shell =
+        case IsIex of
+            true -> spawn('Elixir.IEx.Server', run, [[]]);
+            false -> shell:start(true, false)
+        end,
     _ = monitor(process, Shell),
-    idle(#state{shell = Shell}).
+    idle(#state{shell = Shell, is_binary = IsIex}).
 
 %% No exchange is under way.
 -spec idle(#state{}) -> ok.
@@ -128,18 +139,19 @@ request({put_chars, Encoding, Chars}, #state{output = Output, size = Size} = Sta
     {ok, State#state{output = [Output, Text], size = Size + byte_size(Text)}};
 request({get_until, _, Prompt, Module, Function, More}, _) ->
     {read, Prompt, fun(SoFar, Chars) -> apply(Module, Function, [SoFar, Chars | More]) end};
-request({get_line, _, Prompt}, _) ->
-    {read, Prompt, fun scan_line/2};
+request({get_line, _, Prompt}, #state{is_binary = IsBinary}) ->
+    {read, Prompt, fun(SoFar, Chars) -> scan_line(SoFar, Chars, IsBinary) end};
 request({requests, Requests}, State) ->
     lists:foldl(fun(Request, {ok, Next}) -> request(Request, Next) end, {ok, State}, Requests);
 request(getopts, State) ->
-    {[{binary, false}, {encoding, unicode}], State};
+    {[{binary, State#state.is_binary}, {encoding, unicode}], State};
 request(_, State) ->
     {{error, enotsup}, State}.
 
--spec scan_line(string(), string()) -> {done, string(), string()} | {more, string()}.
-scan_line(SoFar, Chars) ->
+-spec scan_line(string(), string(), boolean()) -> {done, string() | binary(), string()} | {more, string()}.
+scan_line(SoFar, Chars, IsBinary) ->
     case lists:splitwith(fun(Char) -> Char =/= $\n end, Chars) of
+        {Start, [$\n | Rest]} when IsBinary -> {done, text([SoFar, Start, $\n]), Rest};
         {Start, [$\n | Rest]} -> {done, SoFar ++ Start ++ "\n", Rest};
         _ -> {more, SoFar ++ Chars}
     end.

@@ -28,6 +28,7 @@ fn play_role() -> std::io::Result<()> {
     match std::env::args().nth(1).as_deref() {
         Some("init") => init::serve(identity()?),
         Some(init::emulator::ROLE) => Err(init::emulator::start()),
+        Some(init::helper::ROLE) => init::helper::run(),
         _ => {
             let is_beam = identity()?.kind == Kind::Beam;
             donjon_core::main(if is_beam { &BEAM as &dyn Image } else { &SUPERVISOR });

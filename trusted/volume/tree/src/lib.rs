@@ -17,6 +17,7 @@
 mod cipher;
 mod cleaning;
 mod contents;
+mod copying;
 mod index;
 mod inode;
 mod journal;
@@ -40,7 +41,7 @@ pub use journal::{Commit, Flush};
 pub use names::{Entry, Place};
 pub use node::Entries;
 pub use segments::{Dead, Lane, Span};
-pub use snapshots::{MAX_SNAPSHOTS, Snapshot, Stale, View};
+pub use snapshots::{MAX_SNAPSHOTS, REVERT_STEP, RevertProgress, Snapshot, Stale, View};
 pub use tree::{BLOCK_COST, Tree, Usage};
 
 /// Where the workload finds the folder.

@@ -5,16 +5,20 @@
 
 use std::ops::Range;
 
+use donjon_protocol::crypto::Digest;
 use donjon_protocol::encoding::{decode, encode};
 use minicbor::{Decode, Encode};
 use rustix::io::Errno;
 
+use crate::cipher::Owner;
 use crate::index::Visit;
 use crate::key::{self, Key, Part};
+use crate::segments::{Lane, Pointer};
 use crate::tree::STEP;
-use crate::{Number, Result, Time, Tree, malformed};
+use crate::{BLOCK, Number, Result, Time, Tree, malformed};
 
 pub const MAX_SNAPSHOTS: usize = 64;
+pub const REVERT_STEP: u64 = 256 << 10;
 /// What a snapshot holds for a key that did not exist.
 const ABSENT: &[u8] = &[];
 
@@ -47,6 +51,9 @@ enum State {
     /// Its values are being moved into the live tree, once all later ones have gone.
     #[n(2)]
     Restoring,
+    /// Its values are being copied into the live tree, so that the later ones can stay.
+    #[n(3)]
+    Reverting,
 }
 
 /// What has changed unknown to the kernel, which must forget it.
@@ -55,6 +62,19 @@ pub enum Stale {
     Name(Number, Vec<u8>),
     Inode(Number),
 }
+
+impl Stale {
+    fn of(key: &Key) -> Self {
+        match key::is_of(key, Part::Name) {
+            true => Self::Name(key::number_of(key), key::rest_of(key).to_vec()),
+            false => Self::Inode(key::number_of(key)),
+        }
+    }
+}
+
+/// The key at which a revert goes on.
+#[derive(Default)]
+pub struct RevertProgress(Option<Key>);
 
 impl Snapshot {
     pub fn view(&self) -> View {
@@ -70,10 +90,14 @@ impl Snapshot {
 impl Tree {
     /// Within a transaction. Gives what the key held.
     pub(crate) fn set(&mut self, key: Key, value: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
-        let Some(newest) = self.snapshots.last() else { return self.put(key, value) };
-        if self.is_rolling_back() {
-            return Err(Errno::BUSY.into());
+        match self.is_rolling_back() {
+            true => Err(Errno::BUSY.into()),
+            false => self.set_in_any_state(key, value),
         }
+    }
+
+    fn set_in_any_state(&mut self, key: Key, value: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
+        let Some(newest) = self.snapshots.last() else { return self.put(key, value) };
         let kept = Key::moved(&key, newest.view());
         let old = self.put(key, value)?;
         match (self.index.get(&kept)?, value) {
@@ -152,7 +176,7 @@ impl Tree {
     }
 
     pub fn is_rolling_back(&self) -> bool {
-        self.snapshots.iter().any(|it| it.state == State::Restoring)
+        self.snapshots.iter().any(|it| matches!(it.state, State::Restoring | State::Reverting))
     }
 
     /// Within a transaction.
@@ -189,6 +213,83 @@ impl Tree {
         snapshots[position..].iter_mut().for_each(|it| it.state = State::Dropped);
         snapshots[position].state = State::Restoring;
         self.transact(|tree| tree.save_snapshots(&snapshots)).map(|()| self.snapshots = snapshots)
+    }
+
+    /// Keeps all later snapshots. No file can be changed until [`Tree::revert`] is through.
+    pub fn begin_revert(&mut self, id: u32) -> Result<()> {
+        let (mut snapshots, position) = (self.snapshots.clone(), self.position(id)?);
+        snapshots[position].state = State::Reverting;
+        self.transact(|tree| tree.save_snapshots(&snapshots)).map(|()| self.snapshots = snapshots)
+    }
+
+    /// The snapshot that is being reverted to.
+    pub fn reverting(&self) -> Option<u32> {
+        self.snapshots.iter().find(|it| it.state == State::Reverting).map(|it| it.id)
+    }
+
+    /// Goes on as a rollback, which takes no room.
+    pub fn turn_revert_into_rollback(&mut self) -> Result<()> {
+        let Some(id) = self.reverting() else { return Ok(()) };
+        let position = self.position(id)?;
+        self.snapshots[position].state = State::Kept;
+        self.begin_rollback(id).inspect_err(|_| self.snapshots[position].state = State::Reverting)
+    }
+
+    /// One step, of at most [`REVERT_STEP`] bytes, from where `progress` says that the last ended.
+    /// Starting over does no harm. Gives `None` if no revert is under way.
+    pub fn revert(&mut self, progress: &mut RevertProgress) -> Result<Option<Vec<Stale>>> {
+        let Some(id) = self.reverting() else { return Ok(None) };
+        let (position, layers) = (self.position(id)?, self.layers(View(id))?);
+        let mut snapshot = self.snapshots[position];
+        let mut start = progress.0.clone().unwrap_or(Key::all_in(View::LIVE).start);
+        let mut stale = self.transact(|tree| {
+            let mut stale = Vec::new();
+            for _ in 0..REVERT_STEP / BLOCK {
+                let Some(key) = tree.first_changed(&layers, &start)? else {
+                    snapshot.state = State::Kept;
+                    tree.put(snapshot.key(), Some(&encode(&snapshot)))?;
+                    tree.load_orphans()?;
+                    break;
+                };
+                let old = tree.get(snapshot.view(), &key)?;
+                if old.as_deref() != tree.index.get(&key)? {
+                    let old = old.map(|value| tree.duplicate(&key, value)).transpose()?;
+                    tree.set_in_any_state(key.clone(), old.as_deref())?;
+                    stale.push(Stale::of(&key));
+                }
+                start = key.successor();
+            }
+            Ok(stale)
+        })?;
+        (self.snapshots[position], progress.0) = (snapshot, Some(start));
+        stale.dedup();
+        Ok(Some(stale))
+    }
+
+    /// The first key from `start` on of which one of these snapshots holds an old value.
+    fn first_changed(&mut self, layers: &[View], start: &Key) -> Result<Option<Key>> {
+        let mut firsts = Vec::new();
+        for layer in layers.iter().filter(|it| **it != View::LIVE) {
+            let (start, end) = (Key::moved(start, *layer), Key::all_in(*layer).end);
+            self.index.scan(&start..&end, &mut |key, _| {
+                firsts.push(Key::moved(key, View::LIVE));
+                false
+            })?;
+        }
+        Ok(firsts.into_iter().min())
+    }
+
+    /// A block is stored again, since each has just one pointer to it.
+    fn duplicate(&mut self, key: &Key, value: Vec<u8>) -> Result<Vec<u8>> {
+        let pointer = Pointer::parse(&value).filter(|_| key::is_of(key, Part::Block));
+        let Some(pointer) = pointer else { return Ok(value) };
+        let (block, owner) =
+            (self.segments().read(&pointer)?, Owner(key::number_of(key), key::index_of(key)));
+        Ok(self
+            .segments_mut()
+            .append(Lane::Blocks, owner, &block, Digest::of(&block))
+            .to_bytes()
+            .into())
     }
 
     /// Within a transaction. Takes some values out of a snapshot, and gives them by their live keys.
@@ -241,8 +342,8 @@ impl Tree {
 
     /// One step of a rollback. Gives `None` if none is under way.
     pub fn restore(&mut self) -> Result<Option<Vec<Stale>>> {
-        let Some(mut snapshot) = self.snapshots.last().copied().filter(|_| self.is_rolling_back())
-        else {
+        let is_restoring = self.snapshots.iter().any(|it| it.state == State::Restoring);
+        let Some(mut snapshot) = self.snapshots.last().copied().filter(|_| is_restoring) else {
             return Ok(None);
         };
         if snapshot.state != State::Restoring {
@@ -251,10 +352,7 @@ impl Tree {
         let mut restored = Vec::new();
         self.transact(|tree| {
             for (key, value) in tree.take_values(snapshot.view())? {
-                restored.push(match key::is_of(&key, Part::Name) {
-                    true => Stale::Name(key::number_of(&key), key::rest_of(&key).to_vec()),
-                    false => Stale::Inode(key::number_of(&key)),
-                });
+                restored.push(Stale::of(&key));
                 tree.put(key, Some(&value[..]).filter(|it| *it != ABSENT))?;
             }
             if restored.is_empty() {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use donjon_core::{
     Call, ClusterEvent, Deployment, Image, Parts, Peer, Responder, Sandbox, enclave, folder,
 };
+use donjon_protocol::deploy::{Check, Release};
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::tls::Tls;
@@ -18,12 +19,14 @@ use donjon_workload::workspace;
 use parking_lot::Mutex;
 
 use crate::code::modules;
-use crate::{Emulator, Launch, Program, crash_dump};
+use crate::{Emulator, LOGIN_VARIABLES, Launch, Program, crash_dump};
 
 const NAMELESS: &str = "nonode@nohost";
 /// What a node without a release boots from.
 const PLAIN_BOOT_SCRIPT: &str = "/otp/bin/no_dot_erlang.boot";
 const OWN_CALL_LIMIT: Duration = Duration::from_secs(600);
+/// For what `status` can do without.
+const QUESTION_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Beam {
     emulator: &'static dyn Emulator,
@@ -37,9 +40,14 @@ struct Boot {
     is_empty: bool,
     /// `None` until the emulator has been started.
     started_as_member: Option<bool>,
+    /// The folder of its release.
+    release: Option<String>,
+    /// Why the modules of the newest deployment did not load.
+    rejection: Option<Fault>,
 }
 
-const NOT_BOOTED: Boot = Boot { is_empty: false, started_as_member: None };
+const NOT_BOOTED: Boot =
+    Boot { is_empty: false, started_as_member: None, release: None, rejection: None };
 
 impl Image for Beam {
     fn sandbox(&self) -> Option<&dyn Sandbox> {
@@ -73,7 +81,9 @@ impl Image for Beam {
     fn run(&self, deployment: &Deployment, arguments: &[String]) -> Result<(), Fault> {
         self.emulator.publish(deployment.id)?;
         let program = match &modules(deployment)[..] {
-            [] if deployment.contents.has_release() => release(deployment),
+            [] if deployment.contents.has_release() => {
+                Program::Release(self.emulator.install_release(deployment.id)?)
+            }
             [file] => Program::File(file.clone()),
             _ => return Err(Fault::failed("a run takes one program")),
         };
@@ -84,26 +94,65 @@ impl Image for Beam {
         self.emulator.result(name)
     }
 
-    fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
-        self.emulator.boot(deployments)?;
+    fn install(&self, deployments: &[Deployment]) -> Result<(), Fault> {
         if enclave().lowest_cpusvn().is_some() {
             crate::code::check_none_in(folder::PATH)?;
         }
+        deployments.iter().try_for_each(|deployment| self.emulator.publish(deployment.id))?;
+        let first = deployments.first().filter(|it| it.contents.has_release());
+        self.boot.lock().release =
+            first.map(|it| self.emulator.install_release(it.id)).transpose()?;
+        Ok(())
+    }
+
+    fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
+        self.emulator.boot(deployments)?;
         self.boot.lock().is_empty = deployments.is_empty();
         // An empty enclave starts no node, so that its first release need not wait for one to stop.
-        let Some(first) = deployments.first() else { return self.ensure_member() };
-        deployments.iter().try_for_each(|deployment| self.emulator.publish(deployment.id))?;
-        let program = if first.contents.has_release() { release(first) } else { Program::Node };
+        let Some(newest) = deployments.last() else { return self.ensure_member() };
+        let program = self.boot.lock().release.clone().map_or(Program::Node, Program::Release);
         self.start(program, deployments, &[])?;
         self.ask("erlang:node", Vec::new())?;
         for deployment in deployments.iter().filter(|it| !modules(it).is_empty()) {
             // After a change of runtime the owner must still be able to deploy what does load.
-            if let Err(fault) = self.check(deployment).and_then(|()| self.install(deployment, &[]))
+            if let Err(fault) =
+                self.check(deployment).and_then(|()| self.load_checked(deployment, &[]))
             {
                 enclave().remark(&fault.message);
+                self.boot.lock().rejection = (deployment.id == newest.id).then_some(fault);
             }
         }
         Ok(())
+    }
+
+    fn prove(&self, patience: Duration, check: Option<&Check>) -> Result<(), Fault> {
+        self.boot.lock().rejection.clone().map_or(Ok(()), Err)?;
+        let milliseconds = vec![(patience.as_millis() as i64).into()];
+        let has_started =
+            self.ask("donjon_health:await_started", milliseconds)? == Value::Bool(true);
+        if !has_started && !patience.is_zero() {
+            enclave().remark(&format!(
+                "the release's -s or -eval code still runs after {patience:?}, and is left to"
+            ));
+        }
+        let Some(Check { is_tls, host, port, path }) = check.cloned() else { return Ok(()) };
+        let request =
+            vec![Value::Bool(is_tls), Value::Text(host), i64::from(port).into(), Value::Text(path)];
+        self.ask("donjon_health:check", request).map(drop)
+    }
+
+    fn release(&self) -> Option<Release> {
+        self.boot.lock().release.as_ref()?;
+        match &self.ask_within("donjon_health:release", Vec::new(), QUESTION_LIMIT).ok()? {
+            Value::List(words) => match &words[..] {
+                [Value::Text(name), Value::Text(version)] => {
+                    let [name, version] = [name, version].map(|it| it.chars().take(100).collect());
+                    Some(Release { name, version })
+                }
+                _ => None,
+            },
+            _ => None,
+        }
     }
 
     fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
@@ -111,7 +160,7 @@ impl Image for Beam {
         self.emulator.publish(deployment.id)?;
         self.ensure_node()?;
         self.check(deployment)?;
-        self.install(deployment, &self.variables_of(deployment))
+        self.load_checked(deployment, &self.variables_of(deployment))
     }
 
     fn wants_restart(&self) -> bool {
@@ -184,7 +233,8 @@ impl Beam {
 
     /// A member with nothing deployed still runs a node, if its runtime has an OTP for one.
     fn ensure_member(&self) -> Result<(), Fault> {
-        let is_idle = matches!(*self.boot.lock(), Boot { is_empty: true, started_as_member: None });
+        let is_idle =
+            matches!(*self.boot.lock(), Boot { is_empty: true, started_as_member: None, .. });
         if is_idle && enclave().cluster.node().is_some() && self.emulator.exists(PLAIN_BOOT_SCRIPT)
         {
             self.ensure_node()?;
@@ -217,19 +267,11 @@ impl Beam {
                  deploy that release first, or give --runtime an OTP folder",
             ));
         }
-        let dump_size = crash_dump::MAX_SIZE.to_string();
-        let defaults = [
-            ("HOME", folder::PATH),
-            ("LANG", "C.UTF-8"),
-            ("PATH", "/bin"),
-            ("TMPDIR", "/tmp"),
-            ("ERL_CRASH_DUMP_BYTES", &dump_size),
-        ];
-        let mut variables = BTreeMap::from(defaults.map(|(name, it)| (name.into(), it.into())));
-        if self.emulator.sandbox().is_some() {
-            let login = [("USER", "donjon"), ("LOGNAME", "donjon"), ("SHELL", "/bin/sh")];
-            variables.extend(login.map(|(name, it)| (name.into(), it.into())));
-        }
+        // An enclave of one process has no user and no shell.
+        let login = &LOGIN_VARIABLES[..if self.emulator.sandbox().is_some() { 7 } else { 4 }];
+        let mut variables =
+            BTreeMap::from_iter(login.iter().map(|&(name, it)| (name.into(), it.into())));
+        variables.insert("ERL_CRASH_DUMP_BYTES".into(), crash_dump::MAX_SIZE.to_string());
         variables.extend(deployments.iter().flat_map(|it| self.variables_of(it)));
         variables.insert("ERL_CRASH_DUMP".into(), crash_dump::PATH.into());
         let member = enclave().cluster.node();
@@ -245,12 +287,22 @@ impl Beam {
 
     /// Calls one of the image's own functions, and waits for it.
     fn ask(&self, function: &str, arguments: Vec<Value>) -> Result<Value, Fault> {
+        self.ask_within(function, arguments, OWN_CALL_LIMIT)
+    }
+
+    fn ask_within(
+        &self,
+        function: &str,
+        arguments: Vec<Value>,
+        limit: Duration,
+    ) -> Result<Value, Fault> {
         let (sender, answer) = mpsc::channel();
-        let timeout = Some(OWN_CALL_LIMIT);
+        let timeout = Some(limit);
         let (function, own_code_only) = (function.into(), false);
         let call = Call { function, arguments, may_run_code: true, timeout, own_code_only };
         self.emulator.call(call, Responder::new(move |result| drop(sender.send(result))));
-        answer.recv().map_err(Fault::failed)?
+        // A node that has frozen enforces no limit.
+        answer.recv_timeout(2 * limit).map_err(|_| Fault::failed("the node does not answer"))?
     }
 
     fn check(&self, deployment: &Deployment) -> Result<(), Fault> {
@@ -262,7 +314,7 @@ impl Beam {
     }
 
     /// Loads what `check` has passed, and sets the variables.
-    fn install(
+    fn load_checked(
         &self,
         deployment: &Deployment,
         variables: &[(String, String)],
@@ -275,8 +327,4 @@ impl Beam {
             variables.iter().map(|(name, it)| (name.as_str().into(), it.as_str().into()));
         self.ask("donjon_code:load", vec![folder, Value::Map(variables.collect())]).map(drop)
     }
-}
-
-fn release(deployment: &Deployment) -> Program {
-    Program::Release(workspace::area(deployment.id, Area::Release))
 }

@@ -13,15 +13,33 @@ use std::collections::BTreeMap;
 
 use donjon_core::Image;
 use donjon_protocol::fault::Fault;
+use donjon_protocol::workload::Area;
+use donjon_workload::workspace;
 use minicbor::{Decode, Encode};
 
 pub use code::escript_header;
 pub use image::Beam;
 
+/// What every program starts with, where there are programs.
+pub const LOGIN_VARIABLES: [(&str, &str); 7] = [
+    ("HOME", donjon_core::folder::PATH),
+    ("LANG", "C.UTF-8"),
+    ("PATH", "/bin"),
+    ("TMPDIR", "/tmp"),
+    ("USER", "donjon"),
+    ("LOGNAME", "donjon"),
+    ("SHELL", "/bin/sh"),
+];
+
 /// The emulator's side. Its calls wait until the node has booted.
 pub trait Emulator: Image {
     /// Puts a deployment's files into the working directory.
     fn publish(&self, id: u64) -> Result<(), Fault>;
+
+    /// Gives the folder that the release of this deployment runs from.
+    fn install_release(&self, id: u64) -> Result<String, Fault> {
+        Ok(workspace::area(id, Area::Release))
+    }
 
     fn start(&self, launch: Launch) -> Result<(), Fault>;
 

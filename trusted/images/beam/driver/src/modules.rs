@@ -12,12 +12,13 @@ macro_rules! module {
     };
 }
 
-const MODULES: [(&str, &[u8]); 9] = [
+const MODULES: [(&str, &[u8]); 10] = [
     module!("donjon_agent"),
     module!("donjon_cbor"),
     module!("donjon_code"),
     module!("donjon_cluster"),
     module!("donjon_dist"),
+    module!("donjon_health"),
     module!("donjon_link"),
     module!("donjon_loopback"),
     module!("donjon_shell"),

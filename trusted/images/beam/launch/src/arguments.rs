@@ -11,7 +11,8 @@ use crate::{AGENT, boot, member};
 /// Each kind of node name, with the host that it gets if it names none.
 pub(crate) const DEFAULT_HOSTS: [(&str, &str); 2] =
     [("-sname", "@localhost"), ("-name", "@localhost.localdomain")];
-const AGENT_MODULES: [&str; 4] = ["donjon_agent", "donjon_cbor", "donjon_code", "donjon_shell"];
+const AGENT_MODULES: [&str; 5] =
+    ["donjon_agent", "donjon_cbor", "donjon_code", "donjon_health", "donjon_shell"];
 const LOOPBACK: &str = "donjon_loopback";
 
 pub struct Arguments {

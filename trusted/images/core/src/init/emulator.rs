@@ -56,12 +56,16 @@ fn command() -> io::Result<Command> {
         let role: Role = decode(&fs::read(ROLE_FILE)?).map_err(io::Error::other)?;
         arguments.adapt(role.member.as_deref(), role.takes_calls).map_err(io::Error::other)?;
         // relx's script changes to the release's folder, where Mnesia's files would not last.
-        if std::env::current_dir()?.starts_with("/work") {
+        if is_deployed(&std::env::current_dir()?) {
             command.current_dir(folder::PATH).env("PWD", folder::PATH);
         }
     }
     conceal(&mut command, arguments.into_words());
     Ok(command)
+}
+
+fn is_deployed(path: &Path) -> bool {
+    path.starts_with("/work") || path.starts_with(super::release::root())
 }
 
 /// A start script runs other emulators too, to ask them things. It hands its own process over to
@@ -72,7 +76,7 @@ fn is_main(arguments: &Arguments) -> bool {
     let is_plain =
         |boot: &Path| ["start_clean", "no_dot_erlang"].iter().any(|it| boot.ends_with(it));
     is_first
-        || arguments.boot_script().is_some_and(|boot| {
-            boot.starts_with("/work") && !boot.starts_with(AGENT) && !is_plain(&boot)
-        })
+        || arguments
+            .boot_script()
+            .is_some_and(|boot| is_deployed(&boot) && !boot.starts_with(AGENT) && !is_plain(&boot))
 }

@@ -8,6 +8,7 @@ use std::process::Command;
 use donjon_beam_driver::{Launch, Program, escript_header, modules};
 use donjon_beam_launch::OTP;
 use donjon_protocol::fault::Fault;
+use donjon_protocol::workload::Area;
 use donjon_workload::workspace;
 
 use super::emulator::{Role, conceal};
@@ -15,10 +16,38 @@ use super::emulator::{Role, conceal};
 /// These find the rest of ERTS from where they really lie, so a link would mislead them.
 const SELF_LOCATING: [&str; 3] = ["erl", "dyn_erl", "escript"];
 
+fn erts() -> Result<PathBuf, Fault> {
+    let erts = entry_of(Path::new(OTP), |name| name.starts_with("erts-"));
+    erts.ok_or(Fault::failed("the bundle has no ERTS"))
+}
+
+fn has_otp(root: &Path) -> bool {
+    entry_of(&root.join("lib"), |it| it.starts_with("kernel-")).is_some()
+}
+
+/// Gives the folder that the release runs from. A run keeps nothing, and a pinned release starts
+/// from the pinned files each time.
+pub fn install(id: u64, others: &[u64]) -> Result<String, Fault> {
+    let (identity, mut root) =
+        (donjon_workload::identity(), PathBuf::from(workspace::area(id, Area::Release)));
+    let failed =
+        |error| Fault::failed(format!("the release cannot be put into its folder: {error}"));
+    if identity.name.is_some() && identity.pin.is_none() {
+        super::release::install(id, &root).map_err(failed)?;
+        super::release::forget_all_but(others)
+            .and_then(|()| fs::remove_dir_all(&root))
+            .map_err(failed)?;
+        root = super::release::root();
+    }
+    if has_otp(&root) {
+        restore_erts(&erts()?, &root).map_err(failed)?;
+    }
+    Ok(root.to_string_lossy().into())
+}
+
 pub fn command(launch: Launch) -> Result<Command, Fault> {
     let Launch { program, variables, arguments, member } = launch;
-    let erts = entry_of(Path::new(OTP), |name| name.starts_with("erts-"));
-    let erts = erts.ok_or(Fault::failed("the bundle has no ERTS"))?;
+    let erts = erts()?;
     let takes_calls = !matches!(program, Program::File(_));
     modules::lay_out().and(Role { member, takes_calls }.save()).map_err(workspace::fault)?;
 
@@ -67,10 +96,6 @@ fn release(root: &str, erts: &Path, needs_command: bool) -> Result<(Command, Vec
     let description = description.ok_or(Fault::failed("the release has no .rel file"))?;
     let name = description.file_stem().unwrap_or_default().to_string_lossy();
 
-    let has_otp = entry_of(&Path::new(root).join("lib"), |it| it.starts_with("kernel-")).is_some();
-    if has_otp {
-        restore_erts(erts, Path::new(root)).map_err(workspace::fault)?;
-    }
     let script = format!("{root}/bin/{name}");
     let (mut command, words) = match fs::read(&script) {
         Ok(text) => {
@@ -83,7 +108,7 @@ fn release(root: &str, erts: &Path, needs_command: bool) -> Result<(Command, Vec
             (super::command(&script), words(&[&[start][..usize::from(needs_command)]]))
         }
         Err(_) => {
-            let otp = if has_otp { root } else { OTP };
+            let otp = if has_otp(Path::new(root)) { root } else { OTP };
             (erlexec(erts, root), flags_without_script(&folder, &name, otp))
         }
     };
@@ -114,9 +139,12 @@ fn restore_erts(erts: &Path, root: &Path) -> io::Result<()> {
     fs::create_dir_all(&bin)?;
     for entry in fs::read_dir(erts.join("bin"))? {
         let (from, name) = entry.map(|it| (it.path(), it.file_name()))?;
-        match SELF_LOCATING.iter().any(|it| name == *it) {
-            true => fs::copy(from, bin.join(name)).map(drop)?,
-            false => std::os::unix::fs::symlink(from, bin.join(name))?,
+        let (to, is_copied) = (bin.join(&name), SELF_LOCATING.iter().any(|it| name == *it));
+        // An earlier boot has left them, and this one must not need room on the disk.
+        match is_copied {
+            true if fs::read(&to).ok() != Some(fs::read(&from)?) => fs::copy(from, to).map(drop)?,
+            false if to.symlink_metadata().is_err() => std::os::unix::fs::symlink(from, to)?,
+            _ => {}
         }
     }
     Ok(())

@@ -3,7 +3,10 @@
 //! Each [`Request`] is answered by an `Outcome`. A second socket carries a [`Kill`] one way and an
 //! [`Exit`] the other, so that neither waits behind a request.
 
+use std::collections::BTreeMap;
+
 use donjon_beam_driver::Launch;
+use donjon_protocol::exec::Exec;
 use minicbor::{Decode, Encode};
 
 /// The most that one `Read` gives.
@@ -40,6 +43,13 @@ pub enum Request {
     /// Copies those files into a run's `/data`.
     #[n(9)]
     Publish(#[n(0)] u64),
+    /// Makes this deployment's release ready to start, and is answered by its folder. The list is of
+    /// the deployments that may come back.
+    #[n(10)]
+    Install(#[n(0)] u64, #[n(1)] Vec<u64>),
+    /// Brings a socket for the program's streams. The map is of the deployments' variables.
+    #[n(11)]
+    Exec(#[n(0)] Exec, #[n(1)] BTreeMap<String, String>),
 }
 
 /// Kills every other process in the sandbox.
@@ -53,4 +63,14 @@ pub enum Exit {
     Status(#[n(0)] u8),
     #[n(1)]
     Signal(#[n(0)] u8),
+}
+
+impl Exit {
+    /// As a shell gives it.
+    pub fn status(self) -> u8 {
+        match self {
+            Self::Status(status) => status,
+            Self::Signal(signal) => signal.saturating_add(128),
+        }
+    }
 }

@@ -3,9 +3,12 @@
 
 pub mod emulator;
 mod erlang;
+mod exec;
 mod files;
+pub mod helper;
 pub mod messages;
 mod processes;
+mod release;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -35,16 +38,29 @@ pub fn serve(identity: Identity) -> io::Result<()> {
     let core = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?);
     // Once a process has threads, the kernel takes some 20 ms to make room for a high descriptor.
     drop(rustix::io::fcntl_dupfd_cloexec(&core, CONTROL_DESCRIPTOR)?);
-    let mut processes = None;
+    let mut sandbox = Sandbox::default();
     while let Ok((request, descriptor)) = socket::receive_with_descriptor(&core) {
-        socket::send(&core, &answer(&core, &mut processes, request, descriptor))?;
+        socket::send(&core, &answer(&core, &mut sandbox, request, descriptor))?;
     }
     Ok(())
 }
 
+#[derive(Default)]
+struct Sandbox {
+    processes: Option<Processes>,
+    /// The folder of the release that was last installed.
+    release: Option<String>,
+}
+
+impl Sandbox {
+    fn processes(&self) -> Result<&Processes, Fault> {
+        self.processes.as_ref().ok_or(Fault::failed("nobody would hear of an exit"))
+    }
+}
+
 fn answer(
     core: &UnixStream,
-    processes: &mut Option<Processes>,
+    sandbox: &mut Sandbox,
     request: Request,
     descriptor: Option<OwnedFd>,
 ) -> Outcome {
@@ -53,20 +69,30 @@ fn answer(
         Request::Stream(0) => rustix::stdio::dup2_stdin(descriptor?).map_err(Fault::host)?,
         Request::Stream(1) => rustix::stdio::dup2_stdout(descriptor?).map_err(Fault::host)?,
         Request::Stream(_) => rustix::stdio::dup2_stderr(descriptor?).map_err(Fault::host)?,
-        Request::Signals => *processes = Some(Processes::new(descriptor?.into())?),
+        Request::Signals => sandbox.processes = Some(Processes::new(descriptor?.into())?),
         Request::Unpack(id) => {
             donjon_workload::receive_parts(core, |parts| workspace::unpack(id, parts))?
         }
         Request::Discard(id) => workspace::discard(id),
         Request::Start(launch) => {
             let command = launch.map_or_else(|| Ok(image_program()), erlang::command)?;
-            let processes =
-                processes.as_ref().ok_or(Fault::failed("nobody would hear of an exit"))?;
-            return processes.start(command, descriptor?).map(|pid| i64::from(pid).into());
+            let pid = sandbox.processes()?.start_main(command, descriptor?)?;
+            return Ok(i64::from(pid.as_raw_pid()).into());
         }
-        Request::Clear => files::clear().map_err(|error| {
-            Fault::host(format!("cannot clear the workload's folders: {error}"))
-        })?,
+        Request::Install(id, others) => {
+            return Ok(Value::Text(sandbox.release.insert(erlang::install(id, &others)?).clone()));
+        }
+        Request::Exec(exec, variables) => {
+            let (release, core) = (sandbox.release.as_deref(), descriptor?.into());
+            exec::start(sandbox.processes()?, exec, variables, release, core)?;
+        }
+        Request::Clear => {
+            sandbox.processes()?.end_all();
+            sandbox.release = None;
+            files::clear().map_err(|error| {
+                Fault::host(format!("cannot clear the workload's folders: {error}"))
+            })?;
+        }
         Request::Read(path, offset) => {
             return files::read(&path, offset).map(Value::Bytes).map_err(Fault::missing);
         }

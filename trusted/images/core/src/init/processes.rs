@@ -1,5 +1,7 @@
-//! Starts the workload's main process, and sees to it that nothing outlives that.
+//! Starts the workload's main process and the owner's programs, and reaps them all. Nothing outlives
+//! the main process.
 
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -10,61 +12,130 @@ use donjon_protocol::encoding::read_frame;
 use donjon_protocol::fault::Fault;
 use donjon_workload::messages::CONTROL_DESCRIPTOR;
 use donjon_workload::socket;
-use rustix::io::FdFlags;
-use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use rustix::io::{Errno, FdFlags};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions, WaitStatus};
 
 use super::messages::{Exit, Kill};
 
-pub struct Processes {
-    core: Arc<UnixStream>,
+#[derive(Clone)]
+pub struct Processes(Arc<Shared>);
+
+struct Shared {
+    core: UnixStream,
+    /// Held while a process is started or reaped.
+    children: Mutex<Children>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Children {
+    are_any: bool,
+    main: Option<Pid>,
+    /// How the main process has ended, while the others are still being killed.
+    ending: Option<Exit>,
+    others: BTreeMap<i32, Box<dyn FnOnce(Exit) + Send>>,
 }
 
 impl Processes {
+    /// The threads come first, for the workload may use up the limit on threads.
     pub fn new(core: UnixStream) -> Result<Self, Fault> {
-        let core = Arc::new(core);
-        let orders = core.clone();
+        let shared = Arc::new(Shared { core, children: Mutex::default(), changed: Condvar::new() });
+        let (orders, reaper) = (shared.clone(), shared.clone());
         donjon_core::spawn("donjon-kill", move || {
-            while let Ok(Kill) = read_frame(&*orders, 16) {
+            while let Ok(Kill) = read_frame(&orders.core, 16) {
                 kill_all();
             }
             // With its first process, the kernel ends the whole sandbox.
             std::process::exit(0)
         })?;
-        Ok(Self { core })
+        donjon_core::spawn("donjon-reaper", move || reaper.reap())?;
+        Ok(Self(shared))
     }
 
-    pub fn start(&self, mut command: Command, control: OwnedFd) -> Result<u32, Fault> {
-        let name = command.get_program().to_string_lossy().into_owned();
-        let failed = |error: std::io::Error| Fault::failed(format!("cannot start {name}: {error}"));
+    pub fn start_main(&self, mut command: Command, control: OwnedFd) -> Result<Pid, Fault> {
         let inherited = rustix::io::fcntl_dupfd_cloexec(control, CONTROL_DESCRIPTOR)
             .and_then(|it| rustix::io::fcntl_setfd(&it, FdFlags::empty()).map(|()| it));
-        let _inherited = inherited.map_err(|error| failed(error.into()))?;
-        // The thread comes first, for the workload may use up the limit on threads.
-        let (core, (started, main)) = (self.core.clone(), std::sync::mpsc::channel());
-        donjon_core::spawn("donjon-reaper", move || {
-            let _ = main.recv().map(|main| socket::send(&core, &reap(main)));
-        })?;
-        let child = command.process_group(0).spawn().map_err(failed)?;
-        let _ = started.send(Pid::from_child(&child));
-        Ok(child.id())
+        let _inherited = inherited.map_err(|error| cannot_start(&command, &error.into()))?;
+        command.process_group(0);
+        self.start(command, |children, pid| children.main = Some(pid))
+    }
+
+    pub fn start_other(
+        &self,
+        command: Command,
+        exited: impl FnOnce(Exit) + Send + 'static,
+    ) -> Result<Pid, Fault> {
+        self.start(command, |children, pid| {
+            _ = children.others.insert(pid.as_raw_pid(), Box::new(exited))
+        })
+    }
+
+    fn start(
+        &self,
+        mut command: Command,
+        note: impl FnOnce(&mut Children, Pid),
+    ) -> Result<Pid, Fault> {
+        let mut children = self.0.children.lock();
+        if children.ending.is_some() {
+            return Err(Fault::interrupted("the workload has just ended"));
+        }
+        let pid = Pid::from_child(&command.spawn().map_err(|it| cannot_start(&command, &it))?);
+        note(&mut children, pid);
+        children.are_any = true;
+        self.0.changed.notify_all();
+        Ok(pid)
+    }
+
+    /// Ends the programs that the owner has started while there was no main process.
+    pub fn end_all(&self) {
+        let mut children = self.0.children.lock();
+        kill_all();
+        self.0.changed.wait_while(&mut children, |it| it.are_any);
     }
 }
 
-/// Also reaps the orphans that come to this process meanwhile.
-fn reap(main: Pid) -> Exit {
-    let ended = std::iter::from_fn(wait_for_any).find(|(pid, _)| *pid == main);
-    kill_all();
-    while wait_for_any().is_some() {}
-    let status = ended.map(|(_, status)| status);
-    match status.and_then(WaitStatus::terminating_signal) {
+impl Shared {
+    /// Also reaps the orphans that come to this process.
+    fn reap(&self) -> ! {
+        let mut children = self.children.lock();
+        loop {
+            self.changed.wait_while(&mut children, |it| !it.are_any);
+            let peek = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            let _ =
+                MutexGuard::unlocked(&mut children, || rustix::process::waitid(WaitId::All, peek));
+            match rustix::process::wait(WaitOptions::NOHANG) {
+                Ok(Some((pid, status))) if children.main == Some(pid) => {
+                    (children.main, children.ending) = (None, Some(exit_of(status)));
+                    kill_all();
+                }
+                Ok(Some((pid, status))) => {
+                    children
+                        .others
+                        .remove(&pid.as_raw_pid())
+                        .into_iter()
+                        .for_each(|it| it(exit_of(status)));
+                }
+                Err(Errno::CHILD) => {
+                    children.are_any = false;
+                    self.changed.notify_all();
+                    let _ = children.ending.take().map(|exit| socket::send(&self.core, &exit));
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+fn cannot_start(command: &Command, error: &std::io::Error) -> Fault {
+    Fault::failed(format!("cannot start {}: {error}", command.get_program().to_string_lossy()))
+}
+
+fn exit_of(status: WaitStatus) -> Exit {
+    match status.terminating_signal() {
         Some(signal) => Exit::Signal(signal as u8),
-        None => Exit::Status(status.and_then(WaitStatus::exit_status).unwrap_or(1) as u8),
+        None => Exit::Status(status.exit_status().unwrap_or(1) as u8),
     }
-}
-
-/// `None` when there are no children.
-fn wait_for_any() -> Option<(Pid, WaitStatus)> {
-    rustix::io::retry_on_intr(|| rustix::process::wait(WaitOptions::empty())).ok()?
 }
 
 fn kill_all() {

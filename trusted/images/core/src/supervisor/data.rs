@@ -4,8 +4,8 @@ use std::io::Read;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
 
-use donjon_core::enclave;
 use donjon_core::store::Store;
+use donjon_core::{Snapshots, enclave};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::value::Value;
 use donjon_protocol::workload::check_path;
@@ -48,8 +48,11 @@ impl Data {
     }
 
     pub fn provide(&self, name: &str, bytes: Vec<u8>, is_executable: bool) -> Result<(), Fault> {
-        let (volume, _) = self.0.get().ok_or(Fault::failed("the data folder is not mounted"))?;
-        volume.provide(name, bytes, is_executable)
+        self.volume()?.provide(name, bytes, is_executable)
+    }
+
+    fn volume(&self) -> Result<&Volume, Fault> {
+        Ok(&self.0.get().ok_or(Fault::failed("the data folder is not mounted"))?.0)
     }
 
     pub fn publish(&self, init: &Init, id: u64) -> Result<(), Fault> {
@@ -76,6 +79,31 @@ impl Data {
 
     pub fn withdraw_all(&self) {
         self.0.get().into_iter().for_each(|(volume, _)| volume.withdraw_all());
+    }
+}
+
+impl Snapshots for Data {
+    fn list(&self) -> Vec<u32> {
+        self.volume().into_iter().flat_map(Volume::snapshots).map(|it| it.id).collect()
+    }
+
+    fn take(&self) -> Result<u32, Fault> {
+        Ok(self.volume()?.take_snapshot()?.id)
+    }
+
+    fn revert(&self, id: u32) -> Result<(), Fault> {
+        self.volume()?.revert(id)
+    }
+
+    fn remove(&self, id: u32) -> Result<(), Fault> {
+        self.volume()?.drop_snapshot(id)
+    }
+
+    fn arrange(&self, expendable: Vec<u32>, set_aside: Option<u32>) {
+        if let Ok(volume) = self.volume() {
+            volume.set_expendable(expendable);
+            volume.show_snapshot(set_aside);
+        }
     }
 }
 

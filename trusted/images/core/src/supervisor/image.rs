@@ -117,6 +117,7 @@ impl Image for Supervisor {
     fn connected(&self, peer: Peer, socket: TcpStream, tls: Option<Tls>) {
         let Some(tls) = tls else { return };
         self.tell_node(|worker| {
+            enclave().note_contact();
             let relay = self.relays.add(peer.key, socket, tls)?;
             worker.order_with(&Order::Connected(peer), relay)
         });
@@ -153,6 +154,13 @@ impl DirectCalls for Supervisor {
 impl Emulator for Supervisor {
     fn publish(&self, id: u64) -> Result<(), Fault> {
         self.data.publish(self.init()?, id)
+    }
+
+    fn install_release(&self, id: u64) -> Result<String, Fault> {
+        match self.init()?.ask(&init::Request::Install(id, enclave().kept_deployments()))? {
+            Value::Text(folder) => Ok(folder),
+            _ => Err(Fault::failed("the sandbox's answer makes no sense")),
+        }
     }
 
     fn start(&self, launch: Launch) -> Result<(), Fault> {

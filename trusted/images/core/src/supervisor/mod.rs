@@ -7,16 +7,17 @@ mod init;
 mod peers;
 mod worker;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read};
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use donjon_beam_driver::{Launch, crash_dump};
 use donjon_core::store::Store;
-use donjon_core::{Sandbox, enclave};
-use donjon_protocol::control::SHUTDOWN_GRACE;
+use donjon_core::{Sandbox, Snapshots, enclave};
+use donjon_protocol::exec::Exec;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Kind;
 use donjon_protocol::session::CHUNK;
@@ -98,14 +99,26 @@ impl Sandbox for Supervisor {
         answer == Ok(Value::Bool(true))
     }
 
-    fn stop(&self, why: Fault) {
-        let Some(worker) = self.begin_ending(why) else { return };
+    fn snapshots(&self) -> &dyn Snapshots {
+        &self.data
+    }
+
+    fn exec(&self, exec: Exec, variables: BTreeMap<String, String>) -> Result<UnixStream, Fault> {
+        let (ours, theirs) = UnixStream::pair().map_err(Fault::host)?;
+        self.init()?.ask_with(&Request::Exec(exec, variables), theirs.as_fd()).map(|_| ours)
+    }
+
+    fn stop(&self, why: Fault) -> bool {
+        let Some(worker) = self.begin_ending(why) else { return true };
         let is_asked = worker.is_ready() && worker.order(&Order::Stop).is_ok();
-        if !is_asked || worker.ends_within(SHUTDOWN_GRACE).is_none() {
-            self.kill_worker(&worker);
-            // A process that waits for the host's disk cannot be killed before that answers.
-            worker.ends_within(EXIT_PATIENCE);
+        if is_asked && worker.ends_within(enclave().identity.limits.time_to_stop()).is_some() {
+            return true;
         }
+        self.kill_worker(&worker);
+        // A process that waits for the host's disk cannot be killed before that answers.
+        worker.ends_within(EXIT_PATIENCE);
+        // One that is still booting cannot be asked.
+        !is_asked
     }
 
     fn kill(&self, why: Fault) {
@@ -178,6 +191,8 @@ impl Supervisor {
         if boot.ending.is_none() {
             enclave().workload_is_ending(&why);
             boot.ending = Some(why);
+            // The command of `--before` may be running.
+            self.init.get().filter(|_| boot.worker.is_none()).into_iter().for_each(Init::kill);
             self.changed.notify_all();
         }
         boot.worker.clone()
@@ -211,14 +226,12 @@ impl Supervisor {
         };
         let is_out_of_memory = dump.as_deref().is_some_and(crash_dump::is_out_of_memory);
         let cause = is_out_of_memory.then(|| enclave.identity.limits.memory_fault()).or(cause);
-        let (status, how) = match exit {
-            Exit::Status(status) => (status, format!("exited with status {status}")),
-            Exit::Signal(signal) => {
-                (signal.saturating_add(128), format!("was killed by signal {signal}"))
-            }
+        let how = match exit {
+            Exit::Status(status) => format!("exited with status {status}"),
+            Exit::Signal(signal) => format!("was killed by signal {signal}"),
         };
         if enclave.identity.name.is_none() {
-            enclave.exited(status, None, cause);
+            enclave.exited(exit.status(), None, cause);
         }
         self.begin_ending(cause.unwrap_or(Fault::interrupted(format!("the workload {how}"))));
         enclave.keep_remains(dump.as_deref());

@@ -1,0 +1,73 @@
+//! `donjon exec`: a program beside the workload, at a terminal if the user is at one.
+
+use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
+
+use anyhow::{Context as _, Result};
+use donjon_client::Opening;
+use donjon_client::exec::Remote;
+use donjon_protocol::exec::{Exec, Terminal, WindowSize};
+use donjon_protocol::identity::Name;
+use donjon_protocol::session::Stream;
+use rustix::termios::{self, OptionalActions, Termios};
+use signal_hook::consts::{SIGHUP, SIGTERM, SIGWINCH};
+
+use crate::context::Context;
+
+pub fn exec(context: &Context, name: &Name, words: Vec<String>) -> Result<ExitCode> {
+    let (mut enclave, session) = context.open(name)?;
+    // A terminal would change the bytes of a pipe.
+    let is_at_terminal = io::stdin().is_terminal() && io::stdout().is_terminal();
+    let kind = std::env::var("TERM").unwrap_or("xterm".into());
+    let terminal =
+        is_at_terminal.then(|| window_size().map(|size| Terminal { kind, size })).transpose()?;
+    let (mut program, input) = session.exec(Exec::Program(words, terminal))?;
+    let raw = is_at_terminal.then(|| RawMode::enter(input.remote())).transpose()?;
+    std::thread::spawn(move || input.pass_on(io::stdin()));
+    while let Some((stream, bytes)) = program.next_output()? {
+        match stream {
+            Stream::Output => io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush())?,
+            Stream::Errors => io::stderr().write_all(&bytes)?,
+        }
+    }
+    let status = program.status().context("the program gave no status")?;
+    drop((program, raw));
+    // Opening notes how far the state has come. The program may well have stopped the enclave.
+    let _ = enclave.open(Opening::Never);
+    Ok(status.into())
+}
+
+fn window_size() -> io::Result<WindowSize> {
+    let size = termios::tcgetwinsize(io::stdout())?;
+    Ok(WindowSize { rows: size.ws_row, columns: size.ws_col })
+}
+
+/// Passes each key on as it is typed, and each change of the window. It holds the earlier settings.
+struct RawMode(Termios);
+
+impl RawMode {
+    fn enter(remote: Remote) -> io::Result<Self> {
+        let earlier = termios::tcgetattr(io::stdin())?;
+        let (mut raw, at_signal) = (earlier.clone(), Self(earlier.clone()));
+        let mut signals = signal_hook::iterator::Signals::new([SIGWINCH, SIGHUP, SIGTERM])?;
+        std::thread::spawn(move || {
+            for signal in signals.forever() {
+                if signal != SIGWINCH {
+                    drop(at_signal);
+                    std::process::exit(128 + signal);
+                }
+                let _ = window_size().and_then(|size| remote.resize(size));
+            }
+        });
+        raw.make_raw();
+        termios::tcsetattr(io::stdin(), OptionalActions::Drain, &raw)?;
+        Ok(Self(earlier))
+    }
+}
+
+impl Drop for RawMode {
+    fn drop(&mut self) {
+        // It fails only if the terminal has gone.
+        let _ = termios::tcsetattr(io::stdin(), OptionalActions::Drain, &self.0);
+    }
+}

@@ -1,0 +1,166 @@
+//! The owner's side of a deploy, a rollback and a restart. The enclave carries each through alone,
+//! so this only asks, and then waits for the outcome.
+
+use std::time::{Duration, Instant};
+
+use donjon_protocol::deploy::{DataAfterFailure, Plan, Report, Stage};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::session::{Answer, Request};
+
+use super::{Enclave, Opening, RESTART_PATIENCE};
+use crate::workload::Workload;
+use crate::{Error, Result, Session};
+
+const POLL: Duration = Duration::from_millis(20);
+
+/// A change that the enclave has sealed.
+#[derive(Clone, Copy)]
+pub struct Accepted {
+    pub deployment: u64,
+    /// Whether it takes effect only with the restart that has now begun.
+    pub is_restarting: bool,
+}
+
+impl Session {
+    pub fn send_deployment(
+        &mut self,
+        workload: &Workload,
+        plan: &Plan,
+        progress: impl FnMut(u64),
+    ) -> Result<Accepted> {
+        let plan = (*plan != Plan::default()).then(|| Box::new(plan.clone()));
+        if plan.is_some() {
+            self.require_operations("--unset, --before and --check")?;
+        }
+        self.upload(Request::Deploy { size: workload.size(), plan }, workload, progress)?;
+        accepted(self.receive()?)
+    }
+
+    pub fn roll_back(&mut self, with_data: bool) -> Result<Accepted> {
+        self.require_operations("rollbacks")?;
+        accepted(self.ask(Request::Rollback { with_data })?)
+    }
+
+    /// An image of 0.1.0 has nothing to report.
+    pub fn report(&mut self) -> Result<Report> {
+        match self.takes_operations().then(|| self.ask(Request::Inspect)).transpose()? {
+            None => Ok(Report::default()),
+            Some(Answer::Report(report)) => Ok(*report),
+            Some(_) => Err(Error::unexpected()),
+        }
+    }
+}
+
+fn accepted(answer: Answer) -> Result<Accepted> {
+    match answer {
+        Answer::Deployed { deployment, restarting } => {
+            Ok(Accepted { deployment, is_restarting: restarting })
+        }
+        _ => Err(Error::unexpected()),
+    }
+}
+
+impl Enclave {
+    /// Returns once the workload is sealed and running. A release restarts the enclave, so the
+    /// session that is given back may be a new one.
+    pub fn deploy(
+        &mut self,
+        mut session: Session,
+        workload: &Workload,
+        progress: impl FnMut(u64),
+    ) -> Result<Session> {
+        let accepted = session.send_deployment(workload, &Plan::default(), progress)?;
+        self.see_through(session, accepted, |_| {})
+    }
+
+    pub fn see_through(
+        &mut self,
+        mut session: Session,
+        accepted: Accepted,
+        at_stage: impl FnMut(Stage),
+    ) -> Result<Session> {
+        if !accepted.is_restarting {
+            return self.confirm(&mut session, false).map(|_| session);
+        }
+        session.await_end();
+        self.await_verdict(accepted.deployment, at_stage)
+    }
+
+    pub fn restart(&mut self, mut session: Session) -> Result<Session> {
+        session.require_operations("restarts")?;
+        session.command(Request::Restart)?;
+        session.await_end();
+        let mut session = self.open(Opening::Routine)?;
+        self.remember(&mut session, true).map(|_| session)
+    }
+
+    /// Returns once this deployment is up, or what ran before is back.
+    pub fn await_verdict(
+        &mut self,
+        deployment: u64,
+        mut at_stage: impl FnMut(Stage),
+    ) -> Result<Session> {
+        let mut last_progress = Instant::now();
+        let (mut session, report) = loop {
+            let mut session = self.open(Opening::Routine)?;
+            let ended = (|| loop {
+                match session.report()? {
+                    Report { stage: Some(stage), .. } => at_stage(stage),
+                    report => break Ok::<_, Error>(report),
+                }
+                last_progress = Instant::now();
+                std::thread::sleep(POLL);
+            })();
+            match ended {
+                Ok(report) => break (session, report),
+                // Where the core ends with its workload, it does so once for each boot.
+                Err(error)
+                    if error.is_interruption() && last_progress.elapsed() < RESTART_PATIENCE => {}
+                Err(error) => return Err(error),
+            }
+        };
+        let verdict = report.verdict.filter(|it| it.deployment >= deployment);
+        let Some(verdict) = verdict else { return self.confirm_loaded(deployment) };
+        let booted = self.confirm(&mut session, true);
+        let Some((cause, data)) = verdict.failure.filter(|_| verdict.deployment == deployment)
+        else {
+            return match verdict.deployment == deployment {
+                true => booted.map(|_| session),
+                false => {
+                    Err(Fault::failed("another deploy has taken the place of this one").into())
+                }
+            };
+        };
+        let old = match booted {
+            Ok(layers) if layers.is_empty() => "nothing ran before".into(),
+            Ok(_) => "what ran before is back".into(),
+            Err(error) => format!("what ran before does not come up either ({error})"),
+        };
+        let data = match data {
+            DataAfterFailure::SetAside | DataAfterFailure::Restored => "the data is as it was",
+            DataAfterFailure::Exposed => {
+                "the data is as the new release left it, since that had dealt with the outside"
+            }
+            DataAfterFailure::Kept => {
+                "the data is as the new release left it, since there is no snapshot"
+            }
+        };
+        Err(Fault::interrupted(format!("the release did not boot, and {old}: {cause}; {data}"))
+            .into())
+    }
+
+    /// For a deployment that has had no trial: code that was loaded, or one to an image of 0.1.0.
+    fn confirm_loaded(&mut self, deployment: u64) -> Result<Session> {
+        // A second exit is that of what ran before.
+        for _ in 0..2 {
+            let mut session = self.open(Opening::Routine)?;
+            match self.confirm(&mut session, true) {
+                Ok(deployments) if deployments.contains(&deployment) => return Ok(session),
+                Ok(_) => break,
+                Err(error) if !error.is_interruption() => return Err(error),
+                Err(_) => {}
+            }
+        }
+        Err(Fault::interrupted("the release did not boot, and what ran before is back").into())
+    }
+}

@@ -1,0 +1,108 @@
+//! A program that runs beside an enclave's workload, with its streams passed through.
+
+use std::io::{self, Read, Write};
+use std::sync::{Arc, mpsc};
+
+use donjon_protocol::exec::{Exec, PIECE, WindowSize};
+use donjon_protocol::session::{Answer, INPUT_WINDOW, Request, Stream};
+
+use crate::connection::Wire;
+use crate::{Error, Result, Session};
+
+/// Dropping it ends the program.
+pub struct Program {
+    session: Session,
+    taken: mpsc::Sender<()>,
+    status: Option<u8>,
+}
+
+/// Its standard input, for another thread than the one that takes its output.
+pub struct Input {
+    remote: Remote,
+    credit: mpsc::Receiver<()>,
+}
+
+/// The way to its terminal, for yet another thread.
+#[derive(Clone)]
+pub struct Remote(Arc<Wire>, u64);
+
+impl Session {
+    /// The session serves nothing else afterwards.
+    pub fn exec(mut self, exec: Exec) -> Result<(Program, Input)> {
+        self.require_operations("exec and cp")?;
+        self.submit(Request::Exec(exec))?;
+        let ((wire, id), (taken, credit)) = (self.wire(), mpsc::channel());
+        (0..INPUT_WINDOW).for_each(|_| _ = taken.send(()));
+        Ok((
+            Program { session: self, taken, status: None },
+            Input { remote: Remote(wire, id), credit },
+        ))
+    }
+}
+
+impl Program {
+    /// `None` once it has exited.
+    pub fn next_output(&mut self) -> Result<Option<(Stream, Vec<u8>)>> {
+        while self.status.is_none() {
+            match self.session.receive()? {
+                Answer::Done => _ = self.taken.send(()),
+                Answer::Output(stream, bytes) => return Ok(Some((stream, bytes.into()))),
+                Answer::Exited(status, _) => self.status = Some(status),
+                _ => return Err(Error::unexpected()),
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn status(&self) -> Option<u8> {
+        self.status
+    }
+}
+
+impl Drop for Program {
+    /// Another thread may still hold the wire.
+    fn drop(&mut self) {
+        self.session.wire().0.channel().close();
+    }
+}
+
+impl Remote {
+    pub fn resize(&self, size: WindowSize) -> io::Result<()> {
+        self.0.send(self.1, Request::Resize(size))
+    }
+}
+
+impl Input {
+    pub fn remote(&self) -> Remote {
+        self.remote.clone()
+    }
+
+    /// Passes on all of `source`, and then its end.
+    pub fn pass_on(mut self, mut source: impl Read) -> io::Result<()> {
+        let mut buffer = vec![0; PIECE];
+        loop {
+            match source.read(&mut buffer) {
+                Ok(0) => return self.end(),
+                Ok(length) => self.write_all(&buffer[..length])?,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    pub fn end(&self) -> io::Result<()> {
+        self.remote.0.send(self.remote.1, Request::End)
+    }
+}
+
+impl Write for Input {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.credit.recv().map_err(|_| io::ErrorKind::BrokenPipe)?;
+        let (Remote(wire, id), piece) = (&self.remote, &bytes[..bytes.len().min(PIECE)]);
+        wire.send(*id, Request::Input(piece.to_vec().into())).map(|()| piece.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,145 @@
+//! What the owner asks of a deploy, and how an enclave reports on it and on its workload.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::time::Duration;
+
+use minicbor::{Decode, Encode};
+
+use crate::fault::Fault;
+use crate::text::Escaped;
+
+/// What a deploy does besides bringing a workload.
+#[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
+pub struct Plan {
+    /// The variables and files that are not carried over.
+    #[n(0)]
+    pub unset: BTreeSet<String>,
+    /// A shell command, which runs in the new release before that boots.
+    #[n(1)]
+    pub before: Option<String>,
+    #[n(2)]
+    pub check: Option<Check>,
+}
+
+/// An HTTP request that the new release must answer, on its own loopback.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Check {
+    #[n(0)]
+    pub is_tls: bool,
+    /// For the `Host` header.
+    #[n(1)]
+    pub host: String,
+    #[n(2)]
+    pub port: u16,
+    #[n(3)]
+    pub path: String,
+}
+
+/// How far a deploy or a rollback has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum Stage {
+    #[n(0)]
+    Stopping,
+    #[n(1)]
+    Before,
+    #[n(2)]
+    Booting,
+    #[n(3)]
+    GoingBack,
+}
+
+/// How a deploy or a rollback has ended.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Verdict {
+    #[n(0)]
+    pub deployment: u64,
+    #[n(1)]
+    pub failure: Option<(Fault, DataAfterFailure)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[cbor(index_only)]
+pub enum DataAfterFailure {
+    /// It is as it was, and what the failed workload made of it is set aside.
+    #[n(0)]
+    SetAside,
+    /// It is as it was. There was no room to keep anything else.
+    #[n(1)]
+    Restored,
+    /// It stays as the failed workload left it, because somebody outside may have seen it so.
+    #[n(2)]
+    Exposed,
+    /// It stays so because there was no snapshot.
+    #[n(3)]
+    Kept,
+}
+
+/// The enclave's own word on its workload.
+#[derive(Clone, Debug, Default, Encode, Decode)]
+pub struct Report {
+    #[n(0)]
+    pub release: Option<Release>,
+    /// Of the workload, if it is up.
+    #[n(1)]
+    pub uptime: Option<Duration>,
+    /// How often it has ended unasked since the last deploy that restarted it.
+    #[n(2)]
+    pub restarts: u64,
+    #[n(3)]
+    pub last_exit: Option<Exit>,
+    #[n(4)]
+    pub is_crash_looping: bool,
+    /// Only their names.
+    #[n(5)]
+    pub variables: BTreeSet<String>,
+    #[n(6)]
+    pub files: BTreeSet<String>,
+    /// Of a deploy that is under way.
+    #[n(7)]
+    pub stage: Option<Stage>,
+    /// Of the last one that is not.
+    #[n(8)]
+    pub verdict: Option<Verdict>,
+    #[n(9)]
+    pub previous: Option<Previous>,
+    #[n(10)]
+    pub has_set_aside: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Release {
+    #[n(0)]
+    pub name: String,
+    #[n(1)]
+    pub version: String,
+}
+
+impl fmt::Display for Release {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", Escaped(&self.name), Escaped(&self.version))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Exit {
+    /// Microseconds of Unix time, by the host's clock.
+    #[n(0)]
+    pub time: u64,
+    #[n(1)]
+    pub cause: String,
+}
+
+/// What a rollback would return to.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Previous {
+    #[n(0)]
+    pub release: Option<Release>,
+    /// When it was replaced, in microseconds of Unix time.
+    #[n(1)]
+    pub replaced: u64,
+    /// The snapshot of the data at that time, unless there is none any more.
+    #[n(2)]
+    pub snapshot: Option<u32>,
+}

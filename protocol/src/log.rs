@@ -1,0 +1,26 @@
+//! What a workload has printed, and when.
+
+use minicbor::{Decode, Encode};
+
+use crate::encoding::Bytes;
+
+/// Bytes that were printed at one time. They may begin and end within a line.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub struct Entry {
+    /// Microseconds of Unix time, by the host's clock. Within one boot no two are the same.
+    /// It is 0 for what 0.1.0 has logged.
+    #[n(0)]
+    pub time: u64,
+    #[n(1)]
+    pub bytes: Bytes,
+}
+
+#[derive(Clone, Copy, Debug, Default, Encode, Decode)]
+pub struct Filter {
+    /// The earliest [`Entry::time`].
+    #[n(0)]
+    pub since: u64,
+    /// Only so many of the last lines.
+    #[n(1)]
+    pub tail: Option<u64>,
+}

@@ -1,0 +1,178 @@
+//! A file or folder as a stream, for both ends of `donjon cp`. The sender may be hostile.
+//!
+//! The stream is the size of the files in eight bytes, a tar archive, and a mark of its end.
+//! Nothing takes its place at the target until all of it has arrived.
+
+#![forbid(unsafe_code)]
+
+use std::ffi::OsStr;
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+/// The name of what is sent. The receiver chooses the real one.
+const ITEM: &str = "item";
+/// A tar archive that is cut between two files looks whole.
+const END: &[u8] = b"end of the copy";
+
+fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+/// Visits a folder before what is in it. Only a link that is `source` itself is followed.
+fn walk(
+    source: &Path,
+    mut visit: impl FnMut(&Path, &Path, &Metadata) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut waiting =
+        vec![(source.to_owned(), PathBuf::from(ITEM), fs::metadata(source).map_err(at(source))?)];
+    while let Some((path, name, metadata)) = waiting.pop() {
+        visit(&path, &name, &metadata).map_err(at(&path))?;
+        if metadata.is_dir() {
+            for entry in fs::read_dir(&path).map_err(at(&path))? {
+                let entry = entry.map_err(at(&path))?;
+                waiting.push((
+                    entry.path(),
+                    name.join(entry.file_name()),
+                    entry.metadata().map_err(at(&entry.path()))?,
+                ));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Of the files that [`send`] would send.
+pub fn size(source: &Path) -> io::Result<u64> {
+    let mut total = 0;
+    walk(source, |path, _, metadata| {
+        match metadata.is_file() || metadata.is_dir() || path != source {
+            true => {
+                total += if metadata.is_file() { metadata.len() } else { 0 };
+                Ok(())
+            }
+            false => Err(io::Error::other("it is neither a file nor a folder")),
+        }
+    })?;
+    Ok(total)
+}
+
+/// `skipped` is told of each socket, FIFO and device in a folder.
+pub fn send(
+    source: &Path,
+    mut stream: impl Write,
+    mut skipped: impl FnMut(&Path),
+) -> io::Result<()> {
+    stream.write_all(&size(source)?.to_be_bytes())?;
+    let mut archive = tar::Builder::new(stream);
+    walk(source, |path, name, metadata| {
+        let mut header = tar::Header::new_gnu();
+        header.set_metadata(metadata);
+        if metadata.is_file() {
+            // A file may grow or shrink while it is read, and the header has its length already.
+            let contents = File::open(path)?.chain(io::repeat(0)).take(metadata.len());
+            archive.append_data(&mut header, name, contents)
+        } else if metadata.is_dir() {
+            archive.append_data(&mut header, name, io::empty())
+        } else if metadata.is_symlink() {
+            archive.append_link(&mut header, name, fs::read_link(path)?)
+        } else {
+            skipped(path);
+            Ok(())
+        }
+    })?;
+    let mut stream = archive.into_inner()?;
+    stream.write_all(END).and_then(|()| stream.flush())
+}
+
+/// As `cp -r` does: if `target` is a folder, what arrives goes into it as `name`, and folders are
+/// merged. `announced` is told the size first.
+pub fn receive(
+    mut stream: impl Read,
+    target: &Path,
+    name: &OsStr,
+    announced: impl FnOnce(u64),
+) -> io::Result<()> {
+    let mut size = [0; 8];
+    stream.read_exact(&mut size).map_err(|_| cut_short())?;
+    announced(u64::from_be_bytes(size));
+    let destination = destination(target, name).map_err(at(target))?;
+    // On the destination's own file system, for a rename to work.
+    let folder = if destination.is_dir() {
+        &destination
+    } else {
+        destination.parent().unwrap_or(&destination)
+    };
+    let staging = Staging(folder.join(format!(".donjon-cp-{}", std::process::id())));
+    fs::create_dir(&staging.0).map_err(at(folder))?;
+    fs::set_permissions(&staging.0, Permissions::from_mode(0o700))?;
+
+    let mut archive = tar::Archive::new(stream);
+    archive.unpack(&staging.0).map_err(with_causes)?;
+    let mut rest = Vec::new();
+    archive.into_inner().take(4096).read_to_end(&mut rest)?;
+    if !rest.ends_with(END) {
+        return Err(cut_short());
+    }
+    merge(&staging.0.join(ITEM), &destination)
+}
+
+fn cut_short() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the copy broke off, and nothing was changed")
+}
+
+/// The library's own message names only the step that failed.
+fn with_causes(error: io::Error) -> io::Error {
+    let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |it| it.source());
+    let cause = causes.last().map(ToString::to_string).unwrap_or_default();
+    io::Error::new(error.kind(), format!("the copy failed, and nothing was changed: {cause}"))
+}
+
+fn destination(target: &Path, name: &OsStr) -> io::Result<PathBuf> {
+    if target.is_dir() {
+        return Ok(target.canonicalize()?.join(name).components().collect());
+    }
+    match fs::metadata(target) {
+        Ok(metadata) if metadata.is_file() => target.canonicalize(),
+        Ok(_) => Err(io::Error::other("it is neither a file nor a folder")),
+        Err(error) if target.as_os_str().as_encoded_bytes().ends_with(b"/") => Err(error),
+        Err(_) => std::path::absolute(target),
+    }
+}
+
+fn is_folder(path: &Path) -> bool {
+    path.symlink_metadata().is_ok_and(|it| it.is_dir())
+}
+
+/// No link is followed on either side.
+fn merge(from: &Path, to: &Path) -> io::Result<()> {
+    let mut waiting = vec![(from.to_owned(), to.to_owned())];
+    while let Some((from, to)) = waiting.pop() {
+        if !is_folder(&from) {
+            fs::rename(&from, &to).map_err(at(&to))?;
+            continue;
+        }
+        // Only a folder that can be written can be moved or emptied.
+        let mode = from.metadata()?.permissions();
+        fs::set_permissions(&from, Permissions::from_mode(0o700))?;
+        if is_folder(&to) {
+            for entry in fs::read_dir(&from)? {
+                waiting.push(entry.map(|it| (it.path(), to.join(it.file_name())))?);
+            }
+        } else {
+            fs::rename(&from, &to)
+                .and_then(|()| fs::set_permissions(&to, mode))
+                .map_err(at(&to))?;
+        }
+    }
+    Ok(())
+}
+
+struct Staging(PathBuf);
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}

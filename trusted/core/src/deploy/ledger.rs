@@ -1,0 +1,119 @@
+//! The sealed record of what is deployed, and of how far a deploy has come.
+//!
+//! Each step of a deploy is one change to it, so a kill at any moment leaves the old or the new.
+
+use std::collections::BTreeSet;
+
+use donjon_protocol::deploy::{Plan, Previous, Verdict};
+use donjon_protocol::fault::Fault;
+use minicbor::{Decode, Encode};
+
+use super::layers::{JOURNAL_PREFIX, journal};
+use crate::Deployment;
+use crate::store::{Change, Store};
+
+const NAME: &str = "deployments";
+
+/// In fields 2 and 3, 0.1.0 kept a release that had yet to boot. Such a one is given up.
+#[derive(Default, Encode, Decode)]
+pub struct Ledger {
+    #[n(0)]
+    pub last_id: u64,
+    #[n(1)]
+    pub current: Vec<Deployment>,
+    /// What the next boot tries.
+    #[n(4)]
+    pub next: Option<Candidate>,
+    /// A boot that finds this knows that it has failed.
+    #[n(5)]
+    pub trial: Option<Trial>,
+    #[n(6)]
+    pub previous: Option<(Vec<Deployment>, Previous)>,
+    #[n(7)]
+    pub verdict: Option<Verdict>,
+    /// The snapshot of what the last failed trial made of the data.
+    #[n(8)]
+    pub set_aside: Option<u32>,
+}
+
+/// A workload that has yet to show that it comes up.
+#[derive(Clone, Encode, Decode)]
+pub struct Candidate {
+    #[n(0)]
+    pub id: u64,
+    #[n(1)]
+    pub layers: Vec<Deployment>,
+    #[n(2)]
+    pub plan: Plan,
+    /// Whether a rollback is to return to what it replaces. A change of variables leaves that be.
+    #[n(3)]
+    pub is_other_release: bool,
+    /// The snapshot that it is to start from.
+    #[n(4)]
+    pub data: Option<u32>,
+}
+
+#[derive(Clone, Encode, Decode)]
+pub struct Trial {
+    #[n(0)]
+    pub candidate: Candidate,
+    /// Of the data as the old workload left it, with its time.
+    #[n(1)]
+    pub snapshot: Option<u32>,
+    #[n(2)]
+    pub began: u64,
+    /// Whether a visitor, an outbound connection or a peer has been let through.
+    #[n(3)]
+    pub is_exposed: bool,
+}
+
+impl Ledger {
+    pub fn read(store: &Store) -> Result<Self, Fault> {
+        store.value(NAME)
+    }
+
+    /// The journals that it no longer names go in the same commit.
+    pub fn edit<T>(
+        store: &Store,
+        edit: impl FnOnce(&mut Self, &mut Change) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        store.commit(|change| {
+            let mut ledger: Self = change.value(NAME)?;
+            let result = edit(&mut ledger, change)?;
+            let used: BTreeSet<_> = ledger.layers().map(|it| journal(it.id)).collect();
+            change.retain_journals(|it| !it.starts_with(JOURNAL_PREFIX) || used.contains(it));
+            change.set(NAME, &ledger);
+            Ok(result)
+        })
+    }
+
+    /// For a change that must hold in this boot even if the host does not take it.
+    pub fn amend(&self, store: &Store) {
+        store.amend(NAME, self);
+    }
+
+    pub fn layers(&self) -> impl Iterator<Item = &Deployment> {
+        let candidates = self.next.iter().chain(self.trial.iter().map(|it| &it.candidate));
+        let previous = self.previous.iter().flat_map(|(layers, _)| layers);
+        candidates.flat_map(|it| &it.layers).chain(previous).chain(&self.current)
+    }
+
+    pub fn is_changing(&self) -> bool {
+        self.next.is_some() || self.trial.is_some()
+    }
+
+    pub fn previous_snapshot(&self) -> Option<u32> {
+        self.previous.as_ref()?.1.snapshot
+    }
+
+    /// The snapshots that a deploy under way cannot do without.
+    pub fn needed_snapshots(&self) -> Vec<u32> {
+        let of_trial = self.trial.iter().flat_map(|it| [it.snapshot, it.candidate.data]);
+        of_trial.chain(self.next.iter().map(|it| it.data)).flatten().collect()
+    }
+
+    pub fn forget_snapshots(&mut self, is_gone: impl Fn(u32) -> bool) {
+        self.set_aside.take_if(|id| is_gone(*id));
+        self.previous.iter_mut().for_each(|(_, it)| _ = it.snapshot.take_if(|id| is_gone(*id)));
+    }
+}

@@ -1,0 +1,74 @@
+//! Receives a workload.
+
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::Identity;
+use donjon_protocol::session::{Answer, Request};
+use donjon_protocol::text::Size;
+use donjon_protocol::workload::{Contents, Inventory, Part};
+
+use crate::session::Session;
+
+/// The parts of a workload as they come off a session, checked and hashed.
+pub struct Upload<'a> {
+    session: &'a mut Session,
+    inventory: Inventory,
+    bytes_left: u64,
+}
+
+impl<'a> Upload<'a> {
+    pub fn accept(session: &'a mut Session, id: u64, size: u64) -> Result<Self, Fault> {
+        let memory = session.enclave.identity.limits.memory;
+        if size > memory {
+            return Err(Fault::limit(format!(
+                "the workload takes {}, over the memory limit of {}; raise it with --memory",
+                Size(size),
+                Size(memory)
+            )));
+        }
+        session.link.send(id, Answer::Done);
+        Ok(Self { session, inventory: Inventory::default(), bytes_left: size })
+    }
+
+    pub fn finish(self) -> Result<Contents, Fault> {
+        let contents = self.inventory.finish()?;
+        check_pin(&self.session.enclave.identity, &contents)?;
+        Ok(contents)
+    }
+
+    fn receive(&mut self) -> Result<Option<Vec<Part>>, Fault> {
+        let parts = match self.session.next_request()?.map(|(request, _)| request.body) {
+            Some(Request::Parts(parts)) => parts,
+            Some(Request::End) => return Ok(None),
+            _ => return Err(Fault::failed("the workload broke off")),
+        };
+        for part in &parts {
+            self.inventory.add(part)?;
+            if let Part::Data(bytes) = part {
+                self.bytes_left = (self.bytes_left.checked_sub(bytes.len() as u64))
+                    .ok_or(Fault::failed("the workload is larger than was announced"))?;
+            }
+        }
+        Ok(Some(parts))
+    }
+}
+
+impl Iterator for Upload<'_> {
+    type Item = Result<Vec<Part>, Fault>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.receive().transpose()
+    }
+}
+
+/// Variables and files are shut out too, since either can carry code.
+pub fn check_pin(identity: &Identity, contents: &Contents) -> Result<(), Fault> {
+    match &identity.pin {
+        Some(pin) if pin.code != contents.code_digest() => {
+            Err(Fault::refused("this enclave is pinned to other code"))
+        }
+        Some(_) if !contents.files.is_empty() || !contents.variables.is_empty() => {
+            Err(Fault::refused("a pinned enclave takes no --env and no --file"))
+        }
+        _ => Ok(()),
+    }
+}

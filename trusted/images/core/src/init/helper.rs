@@ -1,0 +1,61 @@
+//! This program as the first step of an `exec`, and as the inner end of a `cp`.
+
+use std::io::{self, BufWriter};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use donjon_protocol::exec::{Exec, PIECE};
+
+/// The first argument of this program in that role. The second is one of the tasks below.
+pub const ROLE: &str = "helper";
+const PROGRAM: &str = "program";
+const PROGRAM_AT_TERMINAL: &str = "terminal";
+const COPY_OUT: &str = "out";
+const COPY_IN: &str = "in";
+/// A copy's paths travel in these, since the host shows arguments to all its users.
+const PATH: &str = "DONJON_COPY_PATH";
+const NAME: &str = "DONJON_COPY_NAME";
+
+/// Makes `command`, which starts this program, do `exec`.
+pub fn instruct(command: &mut Command, exec: Exec) {
+    command.arg(ROLE);
+    match exec {
+        Exec::Program(words, None) => command.arg(PROGRAM).args(words),
+        Exec::Program(words, Some(it)) => {
+            command.arg(PROGRAM_AT_TERMINAL).args(words).env("TERM", it.kind)
+        }
+        Exec::CopyOut(path) => command.arg(COPY_OUT).env(PATH, path),
+        Exec::CopyIn(path, name) => command.arg(COPY_IN).env(PATH, path).env(NAME, name),
+    };
+}
+
+pub fn run() -> io::Result<()> {
+    let mut words = std::env::args().skip(2);
+    let [path, name] = [PATH, NAME].map(|it| std::env::var_os(it).unwrap_or_default());
+    rustix::process::setsid()?;
+    match words.next().unwrap_or_default().as_str() {
+        COPY_OUT => {
+            let stream = BufWriter::with_capacity(PIECE, unbuffered(io::stdout())?);
+            let skipped = |path: &Path| eprintln!("donjon: {path:?} is no file, and is left out");
+            return donjon_transfer::send(Path::new(&path), stream, skipped);
+        }
+        COPY_IN => {
+            return donjon_transfer::receive(io::stdin().lock(), Path::new(&path), &name, drop);
+        }
+        PROGRAM_AT_TERMINAL => rustix::process::ioctl_tiocsctty(io::stdin())?,
+        _ => {}
+    }
+    let program = words.next().ok_or(io::ErrorKind::InvalidInput)?;
+    let error = Command::new(&program).args(words).exec();
+    let is_missing = error.kind() == io::ErrorKind::NotFound;
+    let advice = if is_missing { "; `donjon upgrade --with PROGRAM` adds a program" } else { "" };
+    eprintln!("donjon: cannot run {program:?} in the enclave: {error}{advice}");
+    // As a shell would.
+    std::process::exit(if is_missing { 127 } else { 126 })
+}
+
+/// Standard output looks for line ends, which an archive has no use for.
+fn unbuffered(output: io::Stdout) -> io::Result<std::fs::File> {
+    Ok(std::os::fd::AsFd::as_fd(&output).try_clone_to_owned()?.into())
+}

@@ -1,0 +1,149 @@
+//! Keeps the running release in the sealed folder, so that what the workload writes there lasts.
+//!
+//! ```text
+//! /data/.donjon-release/current/      the release
+//!                       shipped       the files that it came with
+//!                       changed/ID/   those of an earlier release that its workload had changed
+//! ```
+//!
+//! Each step can be repeated, and a boot goes on where a crash has left off.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use donjon_core::folder;
+use donjon_protocol::encoding::{decode, encode};
+use donjon_protocol::workload::{RELEASE_FOLDER, SHIPPED_LIST};
+use donjon_workload::workspace;
+use minicbor::{Decode, Encode};
+
+#[derive(Encode, Decode)]
+struct Shipped {
+    #[n(0)]
+    deployment: u64,
+    #[n(1)]
+    files: Vec<PathBuf>,
+    /// Whether all of them have been put into place.
+    #[n(2)]
+    is_whole: bool,
+}
+
+fn place(name: &str) -> PathBuf {
+    Path::new(folder::PATH).join(RELEASE_FOLDER).join(name)
+}
+
+pub fn root() -> PathBuf {
+    place("current")
+}
+
+fn changed(deployment: u64) -> PathBuf {
+    place("changed").join(deployment.to_string())
+}
+
+fn unless_missing(result: io::Result<()>) -> io::Result<()> {
+    match result {
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
+        {
+            Ok(())
+        }
+        other => other,
+    }
+}
+
+fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+/// Makes the folder that of this deployment, whose files lie in `source`, unless it is already.
+pub fn install(deployment: u64, source: &Path) -> io::Result<()> {
+    let list = place(SHIPPED_LIST);
+    let earlier = fs::read(&list).ok().and_then(|bytes| decode::<Shipped>(&bytes).ok());
+    if let Some(earlier) = &earlier {
+        if earlier.is_whole && earlier.deployment == deployment {
+            return Ok(());
+        }
+        retire(earlier, list.metadata()?.modified()?)?;
+    }
+    let files = workspace::tree(source, Path::new(""))?.into_iter().map(|(_, name)| name).collect();
+    let (mut shipped, time) = (Shipped { deployment, files, is_whole: false }, SystemTime::now());
+    shipped.save(time)?;
+    // A release that lacks this would be taken for the one that a hot upgrade has named in it.
+    unless_missing(fs::remove_file(root().join("releases/RELEASES")))?;
+    for name in &shipped.files {
+        ship(&source.join(name), name, time).map_err(at(&root().join(name)))?;
+    }
+    let own_changes = changed(deployment);
+    if own_changes.exists() {
+        for (from, to) in workspace::tree(&own_changes, &root())? {
+            unless_missing(fs::remove_file(&to)).and_then(|()| fs::hard_link(from, to))?;
+        }
+    }
+    shipped.is_whole = true;
+    shipped.save(time)?;
+    unless_missing(fs::remove_dir_all(own_changes))
+}
+
+/// Takes a release's files out. Those that were changed are kept, for it may come back.
+fn retire(shipped: &Shipped, time: SystemTime) -> io::Result<()> {
+    for name in &shipped.files {
+        let path = root().join(name);
+        match path.symlink_metadata() {
+            Ok(file) if shipped.is_whole && file.is_file() && file.modified()? != time => {
+                let kept = changed(shipped.deployment).join(name);
+                kept.parent()
+                    .map_or(Ok(()), fs::create_dir_all)
+                    .and_then(|()| fs::rename(&path, kept))
+            }
+            Ok(file) if !file.is_dir() => fs::remove_file(&path),
+            _ => Ok(()),
+        }
+        .map_err(at(&path))?;
+    }
+    let folders = shipped.files.iter().flat_map(|name| name.ancestors().skip(1));
+    // Those that hold something of the workload's stay.
+    let folders = std::collections::BTreeSet::from_iter(folders);
+    folders.into_iter().rev().for_each(|name| _ = fs::remove_dir(root().join(name)));
+    Ok(())
+}
+
+fn ship(source: &Path, name: &Path, time: SystemTime) -> io::Result<()> {
+    let path = root().join(name);
+    if name.starts_with("releases") {
+        // relx's script would prefer the copy that it has made of the earlier release's file.
+        unless_missing(fs::remove_file(
+            path.with_file_name(format!("{}.orig", name.file_name().unwrap_or_default().display())),
+        ))?;
+    }
+    // It may be a link to a file of the workload's.
+    unless_missing(fs::remove_file(&path))?;
+    let (mut file, mode) = (workspace::create(&path)?, source.metadata()?.permissions());
+    file.write_all(&fs::read(source)?)?;
+    if mode != file.metadata()?.permissions() {
+        file.set_permissions(mode)?;
+    }
+    file.set_modified(time)
+}
+
+/// Drops the changes of releases that cannot come back.
+pub fn forget_all_but(deployments: &[u64]) -> io::Result<()> {
+    for entry in fs::read_dir(place("changed")).into_iter().flatten() {
+        let path = entry?.path();
+        if !deployments.iter().any(|it| changed(*it) == path) {
+            fs::remove_dir_all(path)?;
+        }
+    }
+    Ok(())
+}
+
+impl Shipped {
+    fn save(&self, time: SystemTime) -> io::Result<()> {
+        let draft = place("draft");
+        let mut file: File = workspace::create(&draft)?;
+        file.write_all(&encode(self))?;
+        file.set_modified(time)?;
+        fs::rename(draft, place(SHIPPED_LIST))
+    }
+}
