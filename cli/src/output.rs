@@ -1,13 +1,15 @@
 //! The files that results go into.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{IsTerminal, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use donjon_home::At;
-use tempfile::NamedTempFile;
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+use tempfile::{NamedTempFile, TempPath};
 
 use crate::Usage;
 
@@ -116,4 +118,67 @@ pub fn keep_apart(out: Option<&Path>, inputs: impl IntoIterator<Item: AsRef<Path
         bail!(Usage(format!("the result would overwrite its input {input}; name another file")));
     }
     Ok(())
+}
+
+/// A large result, which takes the place of its file only once it is whole.
+pub struct Draft {
+    file: File,
+    /// The path without links, unless it leads to a pipe or a device.
+    target: Option<PathBuf>,
+    /// Where the file system has no nameless files.
+    name: Option<TempPath>,
+}
+
+impl Draft {
+    pub fn begin(path: &Path) -> Result<Self> {
+        spare_private_key(path)?;
+        if path.metadata().is_ok_and(|it| !it.is_file()) {
+            let file = File::options().write(true).open(path).at("write", path)?;
+            ensure!(!file.is_terminal(), Usage("this is not for a terminal; name a file".into()));
+            return Ok(Self { file, target: None, name: None });
+        }
+        let target =
+            path.canonicalize().or_else(|_| std::path::absolute(path)).at("write", path)?;
+        let folder = target.parent().unwrap_or(&target);
+        // A command that is killed leaves nothing of a nameless file.
+        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+        let (file, name) = match rustix::fs::open(folder, flags, Mode::from_raw_mode(0o600)) {
+            Ok(file) => (file.into(), None),
+            Err(_) => {
+                let (file, name) =
+                    NamedTempFile::new_in(folder).at("write in", folder)?.into_parts();
+                (file, Some(name))
+            }
+        };
+        Ok(Self { file, target: Some(target), name })
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn is_stream(&self) -> bool {
+        self.target.is_none()
+    }
+
+    pub fn publish(self) -> Result<()> {
+        let Self { file, target: Some(target), name } = self else { return Ok(()) };
+        let folder = target.parent().unwrap_or(&target);
+        let own = format!("/proc/self/fd/{}", file.as_raw_fd());
+        let link = |to: &Path| Ok(rustix::fs::linkat(CWD, &own, CWD, to, AtFlags::SYMLINK_FOLLOW)?);
+        let published = file.sync_all().and_then(|()| {
+            let linked =
+                || tempfile::Builder::new().make_in(folder, link).map(|it| it.into_temp_path());
+            name.map_or_else(linked, Ok)?.persist(&target)?;
+            File::open(folder)?.sync_all()
+        });
+        Ok(published.at("write", &target)?)
+    }
+
+    /// Under its name with another ending added, so that the file that is there stays.
+    pub fn publish_beside(mut self, ending: &str) -> Result<PathBuf> {
+        self.target.iter_mut().for_each(|it| it.as_mut_os_string().push(format!(".{ending}")));
+        let path = self.target.clone().unwrap_or("what was written".into());
+        self.publish().map(|()| path)
+    }
 }

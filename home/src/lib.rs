@@ -84,6 +84,11 @@ impl Home {
         self.0.join("users")
     }
 
+    /// The files of the bundles of this machine's named enclaves, wherever those run.
+    pub fn trees(&self) -> PathBuf {
+        self.0.join("trees")
+    }
+
     /// Anything here can be made again.
     pub fn cache(&self, purpose: &str) -> PathBuf {
         self.0.join("cache").join(purpose)

@@ -128,6 +128,7 @@ impl Resident {
             )
             .into());
         }
+        lobby::respond(client, &Response::Done).map_err(Fault::failed)?;
         let mut incoming = Incoming::begin(&self.folder, identity, order, Quota::unlimited())?;
         incoming.receive(&mut source)?;
 

@@ -75,8 +75,8 @@ pub enum Task {
     /// only for as long as the connection lasts.
     #[n(4)]
     LaunchCore(#[n(0)] Digest),
-    /// The label and the bundle follow as for `Launch`. After `Done` come the backup's pieces, each
-    /// as `Some`, and then `None`. The last answer is that to `Restored`.
+    /// The label and the bundle follow as for `Launch`. After another `Done` come the backup's pieces,
+    /// each as `Some`, and then `None`. The last answer is that to `Restored`.
     #[n(5)]
     Restore(#[n(0)] Restore),
     /// Asks whether the restore with this id has taken place; if not, it never will, and the fault

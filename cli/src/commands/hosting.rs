@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 use donjon_home::At;
-use donjon_host::bundle::{self, Label};
+use donjon_host::bundle::{self, Label, Trees};
 use donjon_host::launcher::Launcher;
 use donjon_host::resident::{LABEL, Resident, await_hangup};
 use donjon_host::server::{Rules, Server};
@@ -100,7 +100,7 @@ pub fn reside(context: &Context, Reside { name, listen, core_alone }: &Reside) -
     );
     let label: Label =
         donjon_home::load(&context.home.enclave(name).join(LABEL))?.context("it has no label")?;
-    let tree = launcher.trees.get(label.identity.tree).context("its files have left the cache")?;
+    let tree = Trees::kept(&context.home).get(label.identity.tree).context("its files are gone")?;
     // Here the owner is the operator.
     let sockets = label.identity.limits.sockets.iter().cloned().collect();
     let launcher = Launcher { sockets, trusts_cores: true, is_core_alone: *core_alone, ..launcher };

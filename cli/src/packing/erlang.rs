@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
+use donjon_client::record::Packed;
 use donjon_client::workload::{Release, Workload};
 use donjon_host::bundle::{Contents, Otp, ReleaseNeeds, Trees};
 use donjon_protocol::identity::{Identity, Platform};
 use donjon_protocol::text::Escaped;
 
-use super::{is_release, is_split};
+use super::{Renewal, is_release, is_split};
 use crate::context::Context;
 use crate::terminal::notice;
 
@@ -38,6 +39,28 @@ pub fn add_runtime(
     Ok(runtime)
 }
 
+/// Packs the runtime of `earlier` once more, from where it came.
+pub fn add_again(contents: &mut Contents, earlier: &Packed, renewal: &Renewal) -> Result<String> {
+    let had = &earlier.identity.runtime;
+    let Some(path) = &earlier.runtime else {
+        let is_same = |otp: &Otp| !renewal.refresh && format!("erts-{}", otp.erts) == *had;
+        let runtime =
+            contents.add_otp(&Otp::installed().find(is_same).map_or_else(Otp::usual, Ok)?)?;
+        if runtime != *had {
+            notice(format!("the runtime changes from {} to the installed {runtime}", Escaped(had)));
+        }
+        return Ok(runtime);
+    };
+    let runtime = add_runtime(contents, Some(path), None)?;
+    ensure!(
+        runtime == *had || renewal.refresh && path.is_dir(),
+        "{} now has {runtime}, and the enclave has {}; name the one that you mean with --runtime",
+        path.display(),
+        Escaped(had)
+    );
+    Ok(runtime)
+}
+
 /// Fails, naming the runtime to use, if `workload` has a release that this one cannot run.
 pub fn check_release(
     context: &Context,
@@ -56,11 +79,12 @@ pub fn check_release(
         let name = Escaped(&release.name);
         notice(format!("the release has neither bin/{name} nor a boot script to start it with"));
     }
-    let tree = Trees::new(&context.home).get(identity.tree);
+    let tree = Trees::kept(&context.home).get(identity.tree);
     let lacks = needs(release).lacks(&identity.runtime, tree.as_ref());
-    let command = identity.name.as_ref().map_or("run".into(), |name| format!("upgrade {name}"));
+    let command =
+        identity.name.as_ref().map_or("run --runtime".into(), |name| format!("upgrade {name}"));
     if let Some(lack) = lacks.objection {
-        bail!("the release needs {lack}; use `donjon {command} --runtime {}`", tarball.display())
+        bail!("the release needs {lack}; use `donjon {command} {}`", tarball.display())
     }
     lacks.warnings.iter().for_each(notice);
     Ok(())

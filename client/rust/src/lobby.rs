@@ -133,7 +133,11 @@ impl Lobby {
         self.0
     }
 
-    /// After the order `Restore`.
+    /// After the order `Restore`: whether the host will take the pieces.
+    pub fn await_go_ahead(&mut self) -> Result<()> {
+        done(self.receive()?)
+    }
+
     pub fn send_piece(&mut self, piece: Piece) -> Result<()> {
         // A host that hangs up has often said why.
         let sent = self.0.write_all(&frame(&Some(piece))).map_err(Error::lost);

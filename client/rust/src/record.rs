@@ -86,6 +86,9 @@ pub struct Packed {
     /// The programs that `--with` named, to pack it again.
     #[n(6)]
     pub with: Option<Vec<PathBuf>>,
+    /// The file that its CA certificates came from, unless they are the system's.
+    #[n(7)]
+    pub certificates: Option<PathBuf>,
 }
 
 impl Trust {

@@ -8,18 +8,23 @@ use super::{Libraries, Source, Sources};
 use crate::Result;
 
 /// Where `public_key:cacerts_get/0` looks first.
-pub(super) const CA_BUNDLE: &str = "etc/ssl/certs/ca-certificates.crt";
+pub const CA_BUNDLE: &str = "etc/ssl/certs/ca-certificates.crt";
 
 pub struct Contents {
     /// Whether the workload gets a small Linux, in which it can start programs.
     pub(super) is_split: bool,
     pub(super) sources: Sources,
     pub libraries: Libraries,
+    /// The file of CA certificates to take, in place of the system's.
+    pub authorities: Option<PathBuf>,
+    /// Whether it began with the files of an earlier bundle.
+    pub(super) is_kept: bool,
 }
 
 impl Contents {
     pub fn new(is_split: bool) -> Self {
-        Self { is_split, sources: Sources::new(), libraries: Libraries::default() }
+        let (sources, libraries) = Default::default();
+        Self { is_split, sources, libraries, authorities: None, is_kept: false }
     }
 
     /// Adds the libraries that the ELF file `object` needs.
@@ -35,7 +40,7 @@ impl Contents {
     }
 
     pub(super) fn add_certificate_authorities(&mut self) {
-        let authorities = std::env::var_os("SSL_CERT_FILE").map(PathBuf::from).or_else(|| {
+        let authorities = self.authorities.clone().or_else(|| {
             let usual = [Path::new("/").join(CA_BUNDLE), "/etc/pki/tls/certs/ca-bundle.crt".into()];
             usual.into_iter().find(|path| path.exists())
         });
@@ -45,6 +50,9 @@ impl Contents {
     /// Completes it. What libraries open by themselves is known only once all are there.
     pub fn into_sources(mut self) -> Sources {
         if self.is_split {
+            self.add_settings();
+        }
+        if self.is_split && !self.is_kept {
             self.add_system_files();
         }
         let libraries = self.libraries.paths();

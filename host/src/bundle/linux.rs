@@ -56,9 +56,12 @@ const OPENSSL: [Modules; 3] = [
 ];
 
 impl Contents {
+    pub(super) fn add_settings(&mut self) {
+        self.sources.extend(SETTINGS.map(|(place, text)| (place.into(), Source::text(text))));
+    }
+
     /// Whatever of these the owner's machine lacks, its programs do without there too.
     pub(super) fn add_system_files(&mut self) {
-        self.sources.extend(SETTINGS.map(|(place, text)| (place.into(), Source::text(text))));
         COPIED.iter().for_each(|place| self.add_if_present(*place, Path::new("/").join(place)));
         for name in NAME_SERVICES.into_iter().chain(donjon_libraries::USUAL) {
             let _ = self.libraries.all_or_none(|libraries| libraries.add(name, &[], "glibc"));

@@ -4,6 +4,7 @@
 
 mod contents;
 mod erlang;
+mod kept;
 mod libraries;
 mod linux;
 mod needs;
@@ -23,7 +24,7 @@ use donjon_protocol::identity::Identity;
 use donjon_protocol::text::{Escaped, Size};
 use minicbor::{Decode, Encode};
 
-pub use contents::Contents;
+pub use contents::{CA_BUNDLE, Contents};
 pub use libraries::{LOADER, Libraries};
 pub use needs::{Lacks, ReleaseNeeds};
 pub use otp::Otp;

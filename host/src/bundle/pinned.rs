@@ -59,8 +59,7 @@ pub fn keep_for_launch(folder: &Path, label: &Label, tree: &Tree, quota: &Quota)
 /// The files of `identity`: from the cache, or else from the bundle that is kept in `folder`.
 pub fn tree(trees: &Trees, folder: &Path, identity: &Identity) -> Result<Option<Tree>> {
     let (cached, path) = (trees.get(identity.tree), path(folder, identity));
-    let is_whole = |tree: &Tree| tree.files().is_ok_and(|it| Tree::digest_of(&it) == tree.digest);
-    if !path.exists() || cached.as_ref().is_some_and(is_whole) {
+    if !path.exists() || cached.as_ref().is_some_and(Tree::is_whole) {
         return Ok(cached);
     }
     let (_, tree) = super::read(trees, File::open(&path).at("read", &path)?)?;

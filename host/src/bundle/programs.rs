@@ -99,6 +99,14 @@ impl Contents {
         Ok(())
     }
 
+    /// A utility whose place it had taken comes back.
+    pub(super) fn remove_program(&mut self, path: &Path) -> Result<()> {
+        self.sources.remove(&place_of(path));
+        let is_it = |name: &&str| path.file_name().is_some_and(|it| it == *name);
+        let utility = UTILITIES.split(' ').chain(["sh"]).find(is_it);
+        utility.map_or(Ok(()), |name| self.add_named(name).map(drop))
+    }
+
     fn add_shell(&mut self) -> Result<()> {
         match self.add_named("sh")? {
             true => Ok(()),
@@ -136,7 +144,7 @@ impl Contents {
     }
 }
 
-fn place_of(program: &Path) -> String {
+pub(super) fn place_of(program: &Path) -> String {
     format!("bin/{}", program.file_name().unwrap_or_default().to_string_lossy())
 }
 

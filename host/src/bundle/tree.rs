@@ -38,6 +38,8 @@ impl Stored for Index {
 #[derive(Clone)]
 pub struct Trees {
     trees: PathBuf,
+    /// Where else one may be found.
+    fallback: Option<PathBuf>,
     recipes: PathBuf,
 }
 
@@ -49,12 +51,19 @@ pub struct Tree {
 
 impl Trees {
     pub fn new(home: &Home) -> Self {
-        Self { trees: home.cache("trees"), recipes: home.cache("recipes") }
+        Self { trees: home.cache("trees"), fallback: None, recipes: home.cache("recipes") }
+    }
+
+    /// The owner's, which outlast the cache. Donjon 0.1.0 had them in the cache.
+    pub fn kept(home: &Home) -> Self {
+        let cache = Self::new(home);
+        Self { trees: home.trees(), fallback: Some(cache.trees), ..cache }
     }
 
     pub fn get(&self, digest: Digest) -> Option<Tree> {
-        let tree = self.place(digest);
-        tree.folder.exists().then_some(tree)
+        let folders = [&self.trees].into_iter().chain(&self.fallback);
+        let folder = folders.map(|it| it.join(digest.to_string())).find(|it| it.exists())?;
+        Some(Tree { digest, folder })
     }
 
     fn place(&self, digest: Digest) -> Tree {
@@ -70,11 +79,23 @@ impl Trees {
         Ok(())
     }
 
+    /// Removes all others, and any drafts. Nobody may be making one meanwhile.
+    pub fn retain(&self, kept: &BTreeSet<Digest>) -> Result<()> {
+        for name in donjon_home::names_in(&self.trees)? {
+            match hex::FromHex::from_hex(&name).map(Digest) {
+                Ok(digest) if kept.contains(&digest) => {}
+                Ok(digest) => self.remove(digest)?,
+                Err(_) => donjon_home::remove_folder(&self.trees.join(name))?,
+            }
+        }
+        Ok(())
+    }
+
     /// The tree of these files, which is made unless it was made from them before.
     pub fn build(&self, sources: &Sources) -> Result<Tree> {
         let recipe = self.recipes.join(sources::stamp_of(sources)?.to_string());
         let known = fs::read(&recipe).ok().and_then(|digest| digest.try_into().ok());
-        if let Some(tree) = known.and_then(|digest| self.get(Digest(digest))) {
+        if let Some(tree) = known.map(|it| self.place(Digest(it))).filter(|it| it.folder.exists()) {
             return Ok(tree);
         }
         let mut draft = self.draft()?;
@@ -116,6 +137,11 @@ impl Tree {
                 Ok(index.files)
             }
         }
+    }
+
+    /// Whether its files are still those that it is named after.
+    pub fn is_whole(&self) -> bool {
+        self.files().is_ok_and(|files| Self::digest_of(&files) == self.digest)
     }
 
     /// Makes it outlast a power cut, so that an enclave can resume from it unattended.

@@ -169,6 +169,7 @@ impl Server {
         let _changing = account.changing.lock();
         let (label, _) = self.take_bundle(user, account, order.label, client)?;
         let name = name_in(&label)?;
+        lobby::respond(client, &Response::Done).step("take the bundle")?;
         let folder = account.folder_for(&name)?;
         let mut incoming = Incoming::begin(&folder, &label.identity, order, account.disk.clone())?;
         incoming.receive(&mut Timed::for_upload(client))?;

@@ -1,10 +1,26 @@
-//! Sends the owner a copy of the sealed state.
+//! Sends the owner a copy of the sealed state. The access table refuses that in a pinned enclave.
 
-use donjon_protocol::backup::BackupRequest;
+use donjon_protocol::backup::{BackupAnswer, BackupRequest, Piece, Summary};
 use donjon_protocol::fault::Fault;
+use donjon_protocol::session::Answer;
 
 use crate::session::Session;
 
-pub fn serve(_session: &mut Session, _id: u64, _request: BackupRequest) -> Result<(), Fault> {
-    Err(Fault::failed("backups are not built yet"))
+pub fn serve(session: &mut Session, id: u64, _: BackupRequest) -> Result<(), Fault> {
+    let (enclave, store) = (session.enclave, session.enclave.store()?);
+    // A backup is wanted most when the disk is failing, so it goes on with what is sealed.
+    let synced = enclave.image.sandbox().map_or_else(|| enclave.folder.sync_all(), |it| it.sync());
+    enclave.flush_audit();
+    let frozen = store.freeze()?;
+
+    let send = |answer| match session.link.stream(id, Answer::Backup(answer)) {
+        true => Ok(()),
+        false => Err(Fault::failed("the client has gone")),
+    };
+    let (mark, grants, size) = (frozen.mark(), frozen.value("grants")?, frozen.size());
+    send(BackupAnswer::Begin(Summary { mark, grants, size, unsealed: synced.err() }.into()))?;
+    let damage = frozen.copy(|file, bytes| {
+        send(BackupAnswer::Piece(Piece { file: file.into(), bytes: bytes.into() }))
+    })?;
+    damage.map_or(Ok(()), |fault| send(BackupAnswer::Damaged(fault)))
 }

@@ -2,8 +2,11 @@
 
 mod backup;
 mod consent;
+mod release;
+mod restore;
 mod start;
 mod stop;
+mod unfinished;
 mod upgrade;
 
 use anyhow::{Context as _, Result, ensure};
@@ -11,9 +14,11 @@ use donjon_client::record::{Packed, Place, Record};
 use donjon_client::{Enclave, Opening, Session};
 use donjon_protocol::identity::{Kind, Name};
 
-pub use backup::{Backup, Restore};
+pub use backup::Backup;
+pub use restore::Restore;
 pub use start::{start, start_default};
 pub use stop::{remove, stop};
+pub use unfinished::awaited_bundle;
 pub use upgrade::{Consent, Upgrade, exposes, pack, supersede, unlock, upgrade};
 
 use super::logs;

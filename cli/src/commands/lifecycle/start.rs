@@ -1,6 +1,8 @@
 //! `donjon start`: makes an enclave, or resumes it.
 
+use std::collections::BTreeSet;
 use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_client::record::{Packed, Place, Record};
@@ -9,7 +11,9 @@ use donjon_host::resident::SEALED;
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::lobby::Task;
 
-use super::{New, announce, booted, check_join, check_same_kind, note_join, packed_here};
+use super::{
+    New, announce, booted, check_join, check_same_kind, note_join, packed_here, unfinished,
+};
 use crate::commands::deploy;
 use crate::context::Context;
 use crate::options::{Launch, Remote};
@@ -18,6 +22,7 @@ use crate::place;
 use crate::terminal::notice;
 
 pub fn start(context: &Context, new: &New, remote: &Remote, listen: Option<String>) -> Result<()> {
+    unfinished::finish(context, &new.name)?;
     donjon_client::cluster::recover_record(context, &new.name)?;
     let (name, earlier) = (&new.name, Record::load(&context.home, &new.name)?);
     let bundle = match &earlier {
@@ -143,10 +148,16 @@ fn resumed(context: &Context, new: &New, packed: &Packed) -> Result<Bundle> {
     let New { kind, name, launch } = new;
     check_same_kind(name, packed, *kind)?;
     let (identity, hardware) = packing::choices(context, *kind, Some(name), launch, Some(packed))?;
-    let runtime = launch.runtime.as_ref().map(|path| path.canonicalize().unwrap_or(path.clone()));
-    let same_sources = (runtime.is_none() || runtime == packed.runtime)
-        && (launch.with.is_empty()
-            || packing::added_programs(launch, Some(packed), &identity)? == packed.with);
+    let runtime = launch.runtime.as_deref().map(as_recorded);
+    let names = |paths: &[PathBuf]| {
+        BTreeSet::from_iter(paths.iter().filter_map(|it| Some(it.file_name()?.to_owned())))
+    };
+    let same_programs = || match packing::added_programs(launch, Some(packed), &identity) {
+        Ok(programs) => programs == packed.with,
+        // The enclave has its own copy of one that is gone.
+        Err(_) => names(&launch.with) == names(packed.with.as_deref().unwrap_or_default()),
+    };
+    let same_sources = (runtime.is_none() || runtime == packed.runtime) && same_programs();
     let same_runtime = same_sources
         || Bundle::make(context, *kind, Some(name), launch, Some(packed), None)?.tree.digest
             == packed.identity.tree;
@@ -155,4 +166,14 @@ fn resumed(context: &Context, new: &New, packed: &Packed) -> Result<Bundle> {
         "`{name}` exists with other options; `donjon upgrade {name}` changes them and keeps its state"
     );
     Bundle::again(context, name, packed)
+}
+
+/// The path without links, as far as it still exists.
+fn as_recorded(path: &Path) -> PathBuf {
+    let path = std::path::absolute(path).unwrap_or(path.into());
+    let real = |start: &Path| {
+        let rest = path.strip_prefix(start).ok()?.iter();
+        Some(rest.fold(start.canonicalize().ok()?, |path, step| path.join(step)))
+    };
+    path.ancestors().find_map(real).unwrap_or(path.clone())
 }

@@ -10,8 +10,8 @@ use donjon_protocol::lobby::Task;
 use super::is_remote;
 use crate::commands::system;
 use crate::context::Context;
-use crate::place;
 use crate::terminal::notice;
+use crate::{packing, place};
 
 pub fn stop(context: &Context, name: &Name) -> Result<()> {
     match record_or_hosted(context, name)?.filter(is_remote) {
@@ -47,6 +47,7 @@ pub fn remove(context: &Context, name: &Name, forget: bool, force: bool) -> Resu
     }
     place::stop_here(context, name)?;
     context.turn(name)?.remove_enclave(&context.home)?;
+    packing::sweep(context);
     ensure!(
         expelled.is_ok(),
         "`{name}` is removed, but some members would still admit a copy of it"

@@ -6,17 +6,21 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use donjon_client::record::{Packed, Place, Record, roster_path};
 use donjon_client::{MadeOn, Opening, Proof, Restoration, exposure};
+use donjon_protocol::deploy::Report;
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::keys::KeyInfo;
 use donjon_protocol::lobby::Task;
 use donjon_protocol::text::Escaped;
 use serde_json::json;
 
-use super::{announce, booted, check_join, check_same_kind, is_remote, note_join, packed_here};
-use crate::commands::{logs, site};
+use super::{
+    announce, booted, check_join, check_same_kind, is_remote, note_join, packed_here, release,
+    unfinished,
+};
+use crate::commands::{deploy, logs, site};
 use crate::context::Context;
 use crate::options::{self, Launch, Remote};
-use crate::packing::{self, Bundle};
+use crate::packing::{self, Bundle, Renewal};
 use crate::place;
 use crate::terminal::{self, notice};
 
@@ -25,7 +29,7 @@ use crate::terminal::{self, notice};
 pub fn supersede(
     context: &Context,
     name: &Name,
-    launch: &Launch,
+    (launch, renewal): (&Launch, &Renewal),
     record: &mut Record,
     kind: Option<Kind>,
 ) -> Result<Bundle> {
@@ -52,7 +56,7 @@ pub fn supersede(
         "`{name}` is on hardware, and on a simulated platform the host's root can read all its \
          state, for good; keep `--platform sgx`, or give --expose-secrets if you mean that"
     );
-    let bundle = Bundle::make(context, kind, Some(name), launch, earlier, None)?;
+    let bundle = Bundle::renew(context, kind, Some(name), (launch, renewal), earlier, None)?;
     // A simulated bundle that has never been seen to run can be taken back.
     let was_simulated = placed.is_some_and(|it| !record.superseded.as_ref().unwrap_or(it).hardware);
     ensure!(
@@ -104,6 +108,18 @@ pub fn pack(
     out: &Path,
     kind: Option<Kind>,
 ) -> Result<()> {
+    write_bundle(context, name, (launch, &Renewal::default()), out, kind)?;
+    packing::sweep(context);
+    Ok(())
+}
+
+fn write_bundle(
+    context: &Context,
+    name: &Name,
+    (launch, renewal): (&Launch, &Renewal),
+    out: &Path,
+    kind: Option<Kind>,
+) -> Result<()> {
     crate::output::spare_private_key(out)?;
     crate::output::keep_apart(Some(out), launch.pin.iter().chain(&launch.runtime))?;
     donjon_client::cluster::recover_record(context, name)?;
@@ -112,7 +128,7 @@ pub fn pack(
         Some(_) => Record::load(&context.home, name)?.unwrap_or_default(),
     };
     let before = record.clone();
-    let bundle = supersede(context, name, launch, &mut record, kind)?;
+    let bundle = supersede(context, name, (launch, renewal), &mut record, kind)?;
     bundle.save(out)?;
     bundle.keep_if_pinned(context, name)?;
     if exposes(&before, bundle.packed.hardware) {
@@ -131,31 +147,60 @@ pub fn pack(
 }
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("deployed").multiple(true).requires("release")
+    .args(["env", "env_file", "file", "c_modules", "unset", "before", "check"]))]
 pub struct Upgrade {
     /// The enclave
     pub name: Name,
-    #[command(flatten)]
-    launch: Launch,
-    #[command(flatten)]
-    remote: Remote,
+    /// Deploy this release as well, on its own runtime, and go back if it does not come up
+    #[arg(value_name = "RELEASE.tar.gz", conflicts_with_all = ["out", "on", "platform", "simulate"])]
+    release: Option<PathBuf>,
     /// Write the new bundle here, for a host that uses `donjon launch`
     #[arg(long, value_name = "BUNDLE", conflicts_with = "on")]
     out: Option<PathBuf>,
+    #[command(flatten)]
+    changes: deploy::Changes,
+    #[command(flatten)]
+    launch: Launch,
+    #[command(flatten)]
+    renewal: Renewal,
+    #[command(flatten)]
+    remote: Remote,
 }
 
 impl Upgrade {
-    pub fn run(self, context: &Context) -> Result<()> {
-        let Self { name, launch, remote, out } = &self;
-        if let Some(out) = out {
-            return pack(context, name, launch, out, None);
+    pub fn run(mut self, context: &Context) -> Result<()> {
+        self.launch.runtime = self.launch.runtime.or(self.release.clone());
+        let upgraded = self.carry_out(context);
+        packing::sweep(context);
+        upgraded
+    }
+
+    fn carry_out(&self, context: &Context) -> Result<()> {
+        let Self { name, release, out, changes, launch, renewal, remote } = self;
+        unfinished::finish(context, name)?;
+        match (out, release) {
+            (Some(out), _) => return write_bundle(context, name, (launch, renewal), out, None),
+            (None, Some(path)) => {
+                release::upgrade(context, name, (launch, renewal), &remote.trust, changes, path)?
+            }
+            (None, None) => replace_bundle(context, name, (launch, renewal), remote)?,
         }
-        upgrade(context, name, launch, remote)?;
         crate::cluster::settle(context, name)?;
         site::after_start(context, name)
     }
 }
 
 pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote) -> Result<()> {
+    replace_bundle(context, name, (launch, &Renewal::default()), remote)
+}
+
+fn replace_bundle(
+    context: &Context,
+    name: &Name,
+    (launch, renewal): (&Launch, &Renewal),
+    remote: &Remote,
+) -> Result<()> {
     donjon_client::cluster::recover_record(context, name)?;
     let before = Record::require(&context.home, name)?;
     let mut record = before.clone();
@@ -174,8 +219,10 @@ pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote)
         }
         (place, None) => place.clone(),
     };
-    let bundle = supersede(context, name, launch, &mut record, None)?;
-    let was_running_here = place::standing_here(context, name).is_some();
+    let bundle = supersede(context, name, (launch, renewal), &mut record, None)?;
+    let was_running_here = place::runs_here(context, name);
+    let was_running = record.place == before.place
+        && place::is_stopped(context, name, &before).is_ok_and(|is_stopped| !is_stopped);
     let is_exposed = exposes(&before, bundle.packed.hardware);
     if is_exposed {
         exposure::allow(&context.home, name)?;
@@ -192,7 +239,8 @@ pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote)
     };
     record.save(&context.home, name)?;
     place::stop_here(context, name)?;
-    if let Err(error) = place::launch(context, name, &record, &bundle) {
+    let launched = || place::launch(context, name, &record, &bundle);
+    if let Err(error) = terminal::while_waiting(&format!("the host to replace {name}"), launched) {
         return go_back(error);
     }
     // A server that was told to replace the old bundle has no reason to run it.
@@ -233,7 +281,21 @@ pub fn upgrade(context: &Context, name: &Name, launch: &Launch, remote: &Remote)
         );
         notice(format!("{problem} deploy one that does"));
     }
-    announce(context, name, "is upgraded", &session)
+    announce(context, name, "is upgraded", &session)?;
+    match was_running.then(|| session.report()) {
+        Some(Ok(report)) => check_stopped_in_time(name, &before, &report),
+        _ => Ok(()),
+    }
+}
+
+/// Fails if the workload under the bundle `before` had to be killed, since its last writes may be missing.
+pub fn check_stopped_in_time(name: &Name, before: &Record, report: &Report) -> Result<()> {
+    let overrun = packed_here(name, before)?.identity.limits.stop_fault();
+    ensure!(
+        report.last_exit.as_ref().is_none_or(|exit| exit.cause != overrun.message),
+        "`{name}` is upgraded, but before that {overrun}"
+    );
+    Ok(())
 }
 
 #[derive(clap::Args)]
@@ -250,6 +312,10 @@ pub struct Consent {
 }
 
 pub fn unlock(context: &Context, name: &Name, consent: &Consent) -> Result<()> {
+    // The owner's consent may be just what it lacks.
+    if let Err(error) = unfinished::finish(context, name) {
+        notice(format!("{error:#}"));
+    }
     let mut enclave = context.enclave(name)?;
     if !enclave.is_owned() {
         bail!(donjon_client::Error::Untrusted(format!("only the owner of `{name}` can unlock it")));
@@ -278,7 +344,7 @@ pub fn unlock(context: &Context, name: &Name, consent: &Consent) -> Result<()> {
     announce(context, name, "is unlocked", &session)
 }
 
-fn tell_of_keys(context: &Context, name: &Name, keys: &[KeyInfo]) -> Result<()> {
+pub fn tell_of_keys(context: &Context, name: &Name, keys: &[KeyInfo]) -> Result<()> {
     const MOST_NAMED: usize = 20;
     let labels = keys.iter().take(MOST_NAMED).map(|key| format!("`{}`", Escaped(&key.label)));
     let labels = Vec::from_iter(labels).join(", ");
@@ -296,13 +362,17 @@ fn tell_of_keys(context: &Context, name: &Name, keys: &[KeyInfo]) -> Result<()> 
     Ok(())
 }
 
-fn tell_of_grants(name: &Name, Restoration { undone, unchecked }: &Restoration) {
-    for caller in undone {
+pub fn tell_of_undone_grants(restoration: &Restoration) {
+    for caller in &restoration.undone {
         notice(format!(
             "the grant of `{caller}` in this state was revoked or changed since, and stays so"
         ));
     }
-    for caller in unchecked {
+}
+
+fn tell_of_grants(name: &Name, restoration: &Restoration) {
+    tell_of_undone_grants(restoration);
+    for caller in &restoration.unchecked {
         notice(format!(
             "this state has a grant for `{caller}`, and this machine has no list of grants to \
              check it against; if it was revoked since, run `donjon revoke {name} {caller}`"

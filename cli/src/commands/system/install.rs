@@ -143,7 +143,13 @@ fn pack(
 ) -> Result<(Record, Vec<u8>)> {
     let (name, mut record) = (&options.name, before.cloned().unwrap_or_default());
     let kind = before.is_none().then_some(Kind::Keys);
-    let mut bundle = lifecycle::supersede(context, name, &options.launch, &mut record, kind)?;
+    let mut bundle = lifecycle::supersede(
+        context,
+        name,
+        (&options.launch, &Default::default()),
+        &mut record,
+        kind,
+    )?;
     if let Some(before @ Record { packed: Some(packed), .. }) = before
         && packed.measurement == bundle.packed.measurement
     {

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use donjon_home::{At, reserve};
+use donjon_protocol::backup::Summary;
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::fault::FaultKind;
 use donjon_protocol::grant::Grant;
@@ -78,6 +79,35 @@ impl Enclave {
     /// Before a backup's mark is kept, after which nothing else tells that it is a backup.
     pub(super) fn begin_restoring(&self) -> Result<()> {
         Ok(donjon_home::replace(&self.restoring_path(), &[])?)
+    }
+
+    /// The grants that restoring a backup would bring into force, and that may have been revoked.
+    pub fn revived_by(&self, backup: &Summary) -> Result<Vec<Grant>> {
+        let mut grants = backup.grants.clone();
+        match self.known_grants_of(&backup.mark)? {
+            // The list overrules a backup that cannot have come after it.
+            Some(known) if backup.mark.version <= known.at.version => grants.clear(),
+            Some(known) => grants.retain(|grant| !known.grants.contains(grant)),
+            None => {}
+        }
+        Ok(grants)
+    }
+
+    /// The list says nothing of another enclave that has had this name.
+    fn known_grants_of(&self, state: &Mark) -> Result<Option<KnownGrants>> {
+        let known = reserve::load::<KnownGrants>(&self.known_grants_path())?;
+        Ok(known.filter(|known| known.at.store == state.store))
+    }
+
+    /// From now on only state that comes from the backup with this mark is accepted.
+    pub fn expect_backup(&self, mark: &Mark) -> Result<()> {
+        let lock = donjon_home::lock_marks(&self.home)?;
+        self.begin_restoring()?;
+        let foreign = self.known_grants_of(mark)?.is_none().then(|| self.known_grants_path());
+        for path in foreign.into_iter().chain([self.audit_mark()]) {
+            donjon_home::if_present(std::fs::remove_file(&path)).at("remove", path)?;
+        }
+        self.replace_mark(&lock, mark)
     }
 
     /// Completes a restore, whichever command began it.

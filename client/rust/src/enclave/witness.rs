@@ -1,6 +1,6 @@
 //! The owner's memory of how far the sealed state has come, by which a rollback is noticed.
 
-use donjon_home::reserve;
+use donjon_home::{Lock, reserve};
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::session::{Answer, Request, Status};
@@ -14,6 +14,10 @@ const MARK: &str = "mark";
 impl Enclave {
     pub(super) fn mark(&self) -> Result<Option<Mark>> {
         Ok(reserve::load(&self.home.enclave(&self.name).join(MARK))?)
+    }
+
+    pub(super) fn replace_mark(&self, lock: &Lock, mark: &Mark) -> Result<()> {
+        Ok(reserve::save(lock, &self.home.enclave(&self.name).join(MARK), mark)?)
     }
 
     /// Whether it was last seen with an image of Donjon 0.1.0, whose marks have no salt.

@@ -14,6 +14,7 @@ use donjon_protocol::control::Ask;
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::encoding::each_write;
 use donjon_protocol::fault::Fault;
+use donjon_protocol::session::CHUNK;
 use minicbor::{Decode, Encode};
 
 use super::cipher::{self, Cipher};
@@ -106,6 +107,7 @@ impl Journal {
             position: Self::start_of(self.id),
             end: self.clone(),
             record: Vec::new(),
+            copied: None,
         }
     }
 
@@ -155,6 +157,8 @@ pub struct Records<'a> {
     position: Journal,
     end: Journal,
     record: Vec<u8>,
+    /// For [`Records::copy`]: the records that have been read, still sealed.
+    copied: Option<Vec<u8>>,
 }
 
 impl Iterator for Records<'_> {
@@ -175,6 +179,21 @@ impl Iterator for Records<'_> {
 }
 
 impl Records<'_> {
+    /// Shows `visit` the file up to its end, in at least one piece. Each has been checked.
+    pub fn copy(
+        mut self,
+        mut visit: impl FnMut(Vec<u8>) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        loop {
+            self.copied.get_or_insert_default();
+            let is_last = self.next().transpose()?.is_none();
+            self.copied.take_if(|it| is_last || it.len() >= CHUNK).map_or(Ok(()), &mut visit)?;
+            if is_last {
+                return Ok(());
+            }
+        }
+    }
+
     /// The next record's epoch and payload, unless it was never written whole.
     fn advance(&mut self) -> Result<Option<(Nonce, Vec<u8>)>, Fault> {
         self.record.clear();
@@ -189,6 +208,7 @@ impl Records<'_> {
         if !self.fill(size - SECTOR)? || self.record.chunks(SECTOR).any(is_blank) {
             return Ok(None);
         }
+        self.copied.iter_mut().for_each(|copied| copied.extend(&self.record));
         let tag = cipher::tag(&self.record);
         let plain = self.cipher.open(&self.position.last_tag.0, &mut self.record[HEADER..]);
         let parsed = plain.and_then(|plain| {

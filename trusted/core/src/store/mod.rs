@@ -6,6 +6,8 @@ mod change;
 mod cipher;
 mod disk;
 mod extension;
+mod frozen;
+mod holds;
 mod journal;
 mod root;
 mod sealed;
@@ -27,6 +29,7 @@ use parking_lot::Mutex;
 pub use change::{Change, Draft};
 pub use cipher::Cipher;
 pub use extension::Extension;
+use holds::Holds;
 pub use journal::{Encoded, Payload};
 use journal::{Journal, Writer};
 pub use root::Wrapping;
@@ -44,6 +47,7 @@ pub struct Store {
     header: Header,
     key: LockedSecret,
     inner: Mutex<Inner>,
+    holds: Arc<Holds>,
 }
 
 struct Inner {
@@ -63,7 +67,8 @@ impl Store {
         root.boot = Nonce::random();
         let (trimmed, unsynced) = Default::default();
         let inner = Inner { root, current: false, trimmed, unsynced, swept: false };
-        Ok(Self { host: host.clone(), header, key: LockedSecret::new(key)?, inner: inner.into() })
+        let (key, holds) = (LockedSecret::new(key)?, Arc::default());
+        Ok(Self { host: host.clone(), header, key, inner: inner.into(), holds })
     }
 
     pub fn create(
@@ -144,7 +149,7 @@ impl Store {
         let old = std::mem::replace(&mut inner.root, root);
         let kept: BTreeSet<_> = inner.root.journals.values().map(Journal::file).collect();
         let dropped = old.journals.values().map(Journal::file).filter(|file| !kept.contains(file));
-        dropped.for_each(|file| disk::discard(&self.host, file));
+        dropped.for_each(|file| self.holds.discard(&self.host, file));
         inner.trimmed.retain(|file| kept.contains(file));
         Ok(())
     }

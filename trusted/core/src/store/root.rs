@@ -57,6 +57,12 @@ impl Root {
     }
 
     pub fn write(&self, host: &Host, header: &Header, key: &Secret) -> Result<(), Fault> {
+        let bytes = self.seal(header, key)?.into();
+        disk::change(host, &Ask::Replace { file: FILE.into(), bytes })
+    }
+
+    /// The contents of its file.
+    pub fn seal(&self, header: &Header, key: &Secret) -> Result<Vec<u8>, Fault> {
         let mut body = encode(self);
         Cipher::new(key, ROOT_LABEL, &()).seal(&encode(header), &mut body, 0);
         let mut bytes = SealedRoot { header: header.clone(), body: body.into() }.to_stored();
@@ -64,7 +70,7 @@ impl Root {
         if bytes.len() > MAX_TRANSFER {
             return Err(Fault::limit("the grants and deployments of an enclave may take 4M"));
         }
-        disk::change(host, &Ask::Replace { file: FILE.into(), bytes: bytes.into() })
+        Ok(bytes)
     }
 }
 

@@ -11,18 +11,20 @@ use donjon_protocol::crypto::Nonce;
 use donjon_protocol::fault::Fault;
 use donjon_tree::{Disk, JOURNAL, SEGMENT_PREFIX, Tree};
 
+use super::holds::Holds;
 use super::{Store, disk};
 
 pub struct SegmentFiles {
     host: Arc<Host>,
     epoch: Nonce,
+    holds: Arc<Holds>,
 }
 
 impl Store {
     pub fn segment_files(&self) -> Arc<SegmentFiles> {
         let derived = self.key.derive("donjon segment epoch 1", &());
         let epoch = Nonce(*derived.0.first_chunk().expect("a key is longer"));
-        Arc::new(SegmentFiles { host: self.host.clone(), epoch })
+        Arc::new(SegmentFiles { host: self.host.clone(), epoch, holds: self.holds.clone() })
     }
 
     /// Replays the tree's journal, and writes nothing. Also gives the files that are named like
@@ -62,7 +64,7 @@ impl SegmentFiles {
 
     /// If it fails, the next boot tries again.
     pub fn remove(&self, file: &str) {
-        disk::discard(&self.host, file.into());
+        self.holds.discard(&self.host, file.into());
     }
 }
 
