@@ -118,13 +118,7 @@ pub fn with_core_alone<T>(
     let record = enclave.record.clone();
     if !is_stopped(context, name, &record)? {
         let session =
-            enclave.open(Opening::Never).map_err(|error| match (&error, &record.place) {
-                (Error::Unreachable { .. }, Place::Connected(_)) => anyhow::Error::from(error)
-                    .context(format!(
-                        "`{name}` is started by its host, so it must be running for this"
-                    )),
-                _ => error.into(),
-            })?;
+            enclave.open(Opening::Never).map_err(|it| explain(name, &record, it.into()))?;
         return work(&mut enclave, session);
     }
     ensure!(
@@ -141,6 +135,15 @@ pub fn with_core_alone<T>(
     let result = opened.and_then(|session| work(&mut enclave, session));
     let stopped = stop(context, name, &record);
     result.and_then(|result| stopped.map(|()| result))
+}
+
+/// For a command that would have booted the core alone, had the enclave been anywhere else.
+pub fn explain(name: &Name, record: &Record, error: anyhow::Error) -> anyhow::Error {
+    match (error.downcast_ref(), &record.place) {
+        (Some(Error::Unreachable { .. }), Place::Connected(_)) => error
+            .context(format!("`{name}` is started by its host, so it must be running for this")),
+        _ => error,
+    }
 }
 
 /// Wherever it runs. Fails if the workload had to be killed, or not all was stored.

@@ -55,7 +55,8 @@ impl Resident {
         let folder =
             launcher.home.enclave(name.ok_or(Error::Unusable("the bundle has no name".into()))?);
         let vault = Vault::open(&folder.join(SEALED), Quota::unlimited())?;
-        restore::tidy(&folder, &Quota::unlimited())?;
+        // What a restore has left takes only space.
+        let _ = restore::tidy(&folder, &Quota::unlimited());
         pinned::keep_for_launch(&folder, &label, &tree, &Quota::unlimited())?;
         donjon_home::save(&folder.join(LABEL), &label)?;
         let supervisor = Supervisor::start(launcher, label.clone(), tree.clone(), vault)?.into();

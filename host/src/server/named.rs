@@ -59,7 +59,8 @@ impl Server {
         pinned::keep_for_launch(&folder, &label, &tree, &account.disk)?;
         self.stop(account, name);
         let vault = Vault::open(&folder.join(SEALED), account.disk.clone())?;
-        restore::tidy(&folder, &account.disk)?;
+        // What a restore has left takes only space.
+        let _ = restore::tidy(&folder, &account.disk);
         donjon_home::save(&folder.join(LABEL), &label)?;
         let supervisor = Supervisor::start(&self.launcher, label, tree, vault)?;
         account.running.lock().named.insert(name.clone(), supervisor);

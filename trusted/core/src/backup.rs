@@ -1,4 +1,4 @@
-//! Sends the owner a copy of the sealed state. The access table refuses that in a pinned enclave.
+//! Sends the owner a copy of the sealed state.
 
 use donjon_protocol::backup::{BackupAnswer, BackupRequest, Piece, Summary};
 use donjon_protocol::fault::Fault;
@@ -8,6 +8,10 @@ use crate::session::Session;
 
 pub fn serve(session: &mut Session, id: u64, _: BackupRequest) -> Result<(), Fault> {
     let (enclave, store) = (session.enclave, session.enclave.store()?);
+    if enclave.identity.pin.is_some() {
+        // With a copy, its owner could take it back to an earlier state.
+        return Err(Fault::refused("this enclave is pinned, and gives its owner no backup"));
+    }
     // A backup is wanted most when the disk is failing, so it goes on with what is sealed.
     let synced = enclave.image.sandbox().map_or_else(|| enclave.folder.sync_all(), |it| it.sync());
     enclave.flush_audit();

@@ -35,7 +35,9 @@ impl Backup {
         let Written { summary, damage } = match place::is_stopped(context, name, &record)? {
             true => place::with_core_alone(context, name, write)?,
             false => {
-                let (mut enclave, session) = context.open(name)?;
+                let opened = context.open(name);
+                let (mut enclave, session) =
+                    opened.map_err(|it| place::explain(name, &record, it))?;
                 write(&mut enclave, session)?
             }
         };

@@ -28,7 +28,7 @@ use minicbor::{Decode, Encode};
 use super::unfinished::{self, Unfinished};
 use super::upgrade::{tell_of_keys, tell_of_undone_grants};
 use super::{announce, booted, check_same_kind};
-use crate::commands::site;
+use crate::commands::{site, status};
 use crate::context::Context;
 use crate::options::{self, Launch, Remote};
 use crate::packing::{self, Bundle};
@@ -368,15 +368,11 @@ impl Restoring {
                 HostKind::Launch => Place::Connected(address),
             };
         }
-        let before = Record::load(&context.home, name)?;
-        if let Some(before) =
-            before.filter(|it| address_of(&it.place) != address_of(&self.record.place))
-            && before.place != Place::Unknown
+        let has_moved = |it: &Record| address_of(&it.place) != address_of(&self.record.place);
+        if let Some(before) = Record::load(&context.home, name)?.filter(has_moved)
+            && let Err(error) = stop_left_behind(&context.impatient(), name, before)
         {
-            // The old host may be gone for good.
-            if let Err(error) = place::stop(&context.impatient(), name, &before) {
-                notice(format!("`{name}` may still run where it was: {error:#}"));
-            }
+            notice(format!("`{name}` may still run where it was: {error:#}"));
         }
         match self.is_exposed {
             true => exposure::allow(&context.home, name)?,
@@ -387,6 +383,17 @@ impl Restoring {
         self.record.save(&context.home, name)?;
         Unfinished::Restore(Self { is_in_place: true, ..self }.into()).save(context, name)
     }
+}
+
+fn stop_left_behind(context: &Context, name: &Name, before: Record) -> Result<()> {
+    if before.place == Place::Unknown || place::is_stopped(context, name, &before)? {
+        return Ok(());
+    }
+    // Two addresses may lead to one host, where the enclave is locked by now.
+    if address_of(&before.place).is_some() {
+        context.enclave_with(name, before.clone())?.open(Opening::Never)?;
+    }
+    place::stop(context, name, &before)
 }
 
 fn address_of(place: &Place) -> Option<&String> {
@@ -416,6 +423,7 @@ fn open(context: &Context, name: &Name) -> Result<Session> {
     let (mut session, _) = booted(&mut enclave, Opening::Always).with_context(|| {
         format!("the state of `{name}` is restored, but its workload is not up")
     })?;
+    status::note_release(context, name, &session.report()?);
     if !session.attested().identity.kind.runs_code() {
         tell_of_keys(context, name, &session.keys()?)?;
     }

@@ -145,7 +145,7 @@ fn the_local_token_of_a_lost_machine_is_not_revived() {
 #[test]
 fn neither_a_policy_nor_trust_in_a_host_comes_from_a_backup() {
     let owner = Owner::default();
-    let (host, policy) = (Host::serving(&owner, ""), owner.file("policy.toml", "# lax\n"));
+    let (host, policy) = (Host::serving(&owner, ""), owner.file("policy.toml", "version = 1\n"));
     let owner = owner.with_notes(&format!("{} --policy {policy}", host.on()));
     assert!(owner.record().trust.policy.is_some());
     let (file, fresh) = (owner.back_up(), owner.afresh());

@@ -29,7 +29,8 @@ fn an_enclave_moves_between_this_machine_a_server_and_a_launcher() {
     fresh.write("launched");
     let file = fresh.back_up();
     fresh.write("later");
-    fresh.restore(&file, "--force").ok();
+    let by_name = launcher.address.replace("127.0.0.1", "localhost");
+    fresh.restore(&file, &format!("--force --on {by_name}")).ok();
     launcher.start();
     assert_eq!(fresh.note(), "launched");
     fresh.line("stop app").ok();

@@ -13,7 +13,7 @@ fn a_release_comes_back_on_a_fresh_machine_without_its_tarball() {
     let owner = Owner::default();
     fs::copy(shop, owner.path("shop.tar.gz")).unwrap();
     owner.line("start beam --name app --runtime shop.tar.gz --memory 900M").ok();
-    owner.line("deploy app shop.tar.gz --env SHOP_REGION=north").ok();
+    owner.line("deploy app shop.tar.gz --env SHOP_ZONE=north").ok();
     owner.line(r#"call app shop:put "apples" 12"#).ok();
     fs::remove_file(owner.path("shop.tar.gz")).unwrap();
     fs::remove_dir_all(owner.home().join("cache")).unwrap();
@@ -22,7 +22,7 @@ fn a_release_comes_back_on_a_fresh_machine_without_its_tarball() {
 
     fresh.restore(&file, "").ok();
     assert_eq!(fresh.line(r#"call app shop:get "apples""#).json(), 12);
-    assert_eq!(fresh.line("call app shop:config").json()["region"], "north");
+    assert_eq!(fresh.line("call app shop:config").json()["region"], "region-north");
     assert_eq!(fresh.record().packed.unwrap().identity, owner.record().packed.unwrap().identity);
     let audit = fresh.line("audit app").ok();
     assert!(audit.contains(" backup") && audit.contains(" restore"), "{audit}");

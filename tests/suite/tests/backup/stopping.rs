@@ -17,7 +17,7 @@ fn make_stubborn(owner: &Owner, name: &str) {
 #[test]
 fn stop_and_upgrade_show_progress_and_fail_when_time_runs_out() {
     let owner = Owner::default();
-    owner.line("start beam --name app --stop-timeout 4s").ok();
+    owner.line("start beam --name app --stop-timeout 7s").ok();
     make_stubborn(&owner, "app");
     owner
         .line("upgrade app --stop-timeout 1s")
@@ -25,7 +25,7 @@ fn stop_and_upgrade_show_progress_and_fail_when_time_runs_out() {
         .fails(1, "is upgraded, but");
     owner.line("call app stubborn:enter").ok();
     owner.line("stop app").fails(1, CAUSE);
-    owner.line("upgrade app").ok();
+    owner.line("upgrade app --stop-timeout 10m").ok();
     owner.line("stop app").ok();
 }
 

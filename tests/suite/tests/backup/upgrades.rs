@@ -120,13 +120,13 @@ fn one_command_moves_to_a_release_and_its_runtime_or_to_neither() {
     let server = Host::serving(&owner, "");
     fs::copy(old, owner.path("first.tar.gz")).unwrap();
     owner.line(&format!("start beam --name app --runtime first.tar.gz {}", server.on())).ok();
-    owner.line("deploy app first.tar.gz --env SHOP_REGION=north").ok();
+    owner.line("deploy app first.tar.gz --env SHOP_ZONE=north").ok();
     fs::remove_file(owner.path("first.tar.gz")).unwrap();
     owner.line(r#"call app shop:put "apples" 12"#).ok();
     let (caller, before) = (owner.caller("reader", &server.address, &server.machine), owner.otp());
     let is_whole = || {
         assert_eq!(caller.line(r#"call app shop:get "apples""#).json(), 12);
-        assert_eq!(owner.line("call app shop:config").json()["region"], "north");
+        assert_eq!(owner.line("call app shop:config").json()["region"], "region-north");
     };
 
     owner.line(&format!("deploy app {new}")).fails(1, &format!("`donjon upgrade app {new}`"));
