@@ -30,8 +30,16 @@ fn head() -> Head {
     let identity =
         Identity { kind, platform, owner, name: None, tree, runtime, limits, pin: None, unlock };
     let (runtime, serial, with, certificates) = Default::default();
-    let packed =
-        Packed { identity, measurement, hardware: false, label, runtime, serial, with, certificates };
+    let packed = Packed {
+        identity,
+        measurement,
+        hardware: false,
+        label,
+        runtime,
+        serial,
+        with,
+        certificates,
+    };
     let (store, boot) = (Nonce([1; 16]), Nonce([2; 16]));
     let mark = Mark { store, boot, version: 3, records: [].into(), salt: None };
     Head { packed, summary: Summary { mark, grants: Vec::new(), size: 0, unsealed: None }, made: 4 }
@@ -80,7 +88,7 @@ proptest! {
         let mut bytes = written(&contents);
         let at = at.index(bytes.len());
         prop_assert_eq!(read(&bytes[..at]), None);
-        bytes[at] ^= 1 << bit;
+        bytes[at] ^= 1u8 << bit;
         prop_assert_eq!(read(&bytes), None);
     }
 
@@ -103,10 +111,9 @@ proptest! {
 /// The file was written once, and is never changed.
 #[test]
 fn the_first_version_of_a_backup_still_opens() {
-    let contents = (b"bundle".into(), vec![Piece { file: "root".into(), bytes: vec![1, 2].into() }]);
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/parsers/backup-1");
-    if !std::fs::exists(path).unwrap() { std::fs::write(path, written(&contents)).unwrap(); }
-    let kept = std::fs::read(path).unwrap();
+    let contents =
+        (b"bundle".into(), vec![Piece { file: "root".into(), bytes: vec![1, 2].into() }]);
+    let kept = include_bytes!("backup-1");
     assert_eq!(Reader::open(&kept[..], &OWNER).unwrap().1.summary, head().summary);
-    assert_eq!(read(&kept), Some(contents));
+    assert_eq!(read(kept), Some(contents));
 }
