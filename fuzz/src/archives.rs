@@ -1,12 +1,13 @@
-//! The two kinds of tar file: a stranger's bundle, and a release.
+//! The two kinds of tar file, a stranger's bundle and a release, and a backup.
 
 use std::fs::{self, File};
 use std::io::Write;
 
+use donjon_client::backup::Reader;
 use donjon_client::workload::{Release, Workload};
 use donjon_home::Home;
 use donjon_host::bundle::{self, Label, Tree, Trees};
-use donjon_protocol::crypto::Digest;
+use donjon_protocol::crypto::{Digest, Secret};
 use donjon_protocol::encoding::Stored;
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -17,11 +18,14 @@ use crate::{accepted, samples, scratch_folder};
 
 const BLOCK: usize = 512;
 const RELEASE_LIMIT: u64 = 1 << 20;
+const BACKUP: &[u8] = include_bytes!("../../client/rust/tests/parsers/backup-1");
+const BACKUP_OWNER: Secret = Secret([7; 32]);
 
 pub fn check(input: &[u8]) -> Option<()> {
     match input.split_first()? {
         (b'b', archive) => check_bundle(&with_checksums(archive)),
         (b'r', archive) => check_release(&with_checksums(archive)),
+        (b'k', backup) => check_backup(backup),
         _ => None,
     }
 }
@@ -72,6 +76,14 @@ fn check_release(archive: &[u8]) -> Option<()> {
     Some(())
 }
 
+/// Nobody else has the key, so no other file is whole.
+fn check_backup(backup: &[u8]) -> Option<()> {
+    let (reader, _) = accepted(Reader::open(backup, &BACKUP_OWNER))?;
+    accepted(reader.each_piece(|_| donjon_client::Result::Ok(()), drop))?;
+    assert_eq!(backup, BACKUP);
+    Some(())
+}
+
 pub fn seeds() -> Vec<Vec<u8>> {
     let label = Label { identity: samples::identity(), signed: None }.to_stored();
     let long_name = format!("root/lib/{}", "long".repeat(30));
@@ -91,7 +103,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         (EntryType::Regular, "a/erts-13/bin/beam.smp", b""),
         (EntryType::Symlink, "a/lib/link", b""),
     ];
-    vec![tagged(b'b', archive(&bundle)), tagged(b'r', archive(&release))]
+    vec![tagged(b'b', archive(&bundle)), tagged(b'r', archive(&release)), tagged(b'k', BACKUP)]
 }
 
 fn archive(entries: &[(EntryType, &str, &[u8])]) -> Vec<u8> {

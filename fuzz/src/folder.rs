@@ -177,6 +177,14 @@ impl Rig {
                     self.commit(false);
                 }
             }
+            (20, Some(id)) if c < 128 => {
+                now.live = now.snapshots.iter().find(|it| it.0 == id).unwrap().1.clone();
+                tree.begin_revert(id)?;
+                let mut progress = donjon_tree::RevertProgress::default();
+                while self.tree.revert(&mut progress)?.is_some() {
+                    self.commit(false);
+                }
+            }
             (21..=22, _) => _ = tree.sweep()? | tree.drain_snapshot()?,
             (23..=25, _) => self.commit(c % 2 == 0),
             (26, _) => self.checkpoint(),

@@ -9,6 +9,11 @@ use minicbor::{Decode, Encode};
 use crate::fault::Fault;
 use crate::text::Escaped;
 
+/// The cause of an exit that a deploy, a rollback or `restart` has asked for. The log has it too.
+pub const STOPPED_FOR_RESTART: &str = "the workload was stopped, for a restart";
+/// Begins the line of the log that ends a failed trial.
+pub const GIVES_WAY: &str = "the new release did not boot, and gives way to what ran before";
+
 /// What a deploy does besides bringing a workload.
 #[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
 pub struct Plan {

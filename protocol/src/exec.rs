@@ -25,6 +25,9 @@ pub struct Terminal {
     pub kind: String,
     #[n(1)]
     pub size: WindowSize,
+    /// For `TERMINFO`, since the sandbox has no such database. Erlang edits no line without it.
+    #[n(2)]
+    pub description: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Encode, Decode)]

@@ -1,7 +1,7 @@
 //! `donjon exec`: a program beside the workload, at a terminal if the user is at one.
 
 use std::io::{self, IsTerminal, Write};
-use std::process::ExitCode;
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context as _, Result};
 use donjon_client::Opening;
@@ -18,9 +18,7 @@ pub fn exec(context: &Context, name: &Name, words: Vec<String>) -> Result<ExitCo
     let (mut enclave, session) = context.open(name)?;
     // A terminal would change the bytes of a pipe.
     let is_at_terminal = io::stdin().is_terminal() && io::stdout().is_terminal();
-    let kind = std::env::var("TERM").unwrap_or("xterm".into());
-    let terminal =
-        is_at_terminal.then(|| window_size().map(|size| Terminal { kind, size })).transpose()?;
+    let terminal = is_at_terminal.then(describe_terminal).transpose()?;
     let (mut program, input) = session.exec(Exec::Program(words, terminal))?;
     let raw = is_at_terminal.then(|| RawMode::enter(input.remote())).transpose()?;
     std::thread::spawn(move || input.pass_on(io::stdin()));
@@ -35,6 +33,17 @@ pub fn exec(context: &Context, name: &Name, words: Vec<String>) -> Result<ExitCo
     // Opening notes how far the state has come. The program may well have stopped the enclave.
     let _ = enclave.open(Opening::Never);
     Ok(status.into())
+}
+
+fn describe_terminal() -> io::Result<Terminal> {
+    let kind = std::env::var("TERM").unwrap_or("dumb".into());
+    // ncurses takes a whole entry in this form as the value of TERMINFO.
+    let dumped = Command::new("infocmp").args(["-0", "-q", "-Q2", "--", &kind]).output().ok();
+    let description = dumped.and_then(|it| {
+        let text = String::from_utf8(it.stdout).ok()?;
+        Some(text.lines().find(|line| line.starts_with("b64:"))?.into())
+    });
+    Ok(Terminal { kind, size: window_size()?, description })
 }
 
 fn window_size() -> io::Result<WindowSize> {

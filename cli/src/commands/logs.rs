@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use donjon_client::{Enclave, Error, Opening, Session};
 use donjon_protocol::control::Phase;
+use donjon_protocol::deploy::{GIVES_WAY, STOPPED_FOR_RESTART};
 use donjon_protocol::identity::Name;
 use donjon_protocol::log::{Entry, Filter};
 use donjon_protocol::session::LogView;
@@ -157,12 +158,18 @@ pub fn show_why_it_ended(enclave: &mut Enclave, error: &Error) {
         let log = String::from_utf8_lossy(&log);
         let mut lines: Vec<_> =
             log.lines().map(|line| line.chars().take(400).collect::<String>()).collect();
-        // What has come back may have printed much since.
-        let failure =
-            lines.iter().rposition(|line| line.starts_with("donjon: the new release did not boot"));
-        lines.truncate(
-            failure.filter(|_| error.to_string().contains("did not boot")).unwrap_or(lines.len()),
-        );
+        // Only a failed trial's own lines explain it.
+        let last = |lines: &[String], start: &str| {
+            lines.iter().rposition(|line| {
+                line.strip_prefix("donjon: ").is_some_and(|it| it.starts_with(start))
+            })
+        };
+        if let Some(end) =
+            last(&lines, GIVES_WAY).filter(|_| error.to_string().contains("did not boot"))
+        {
+            lines.truncate(end);
+            lines.drain(..last(&lines, STOPPED_FOR_RESTART).map_or(0, |before| before + 1));
+        }
         notice(format!(
             "the log, which `donjon logs {}` prints whole, ends:\n{}",
             enclave.name,

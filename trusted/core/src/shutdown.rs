@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use donjon_protocol::control::{Ask, Phase, SHUTDOWN_GRACE};
+use donjon_protocol::deploy::STOPPED_FOR_RESTART;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::Answer;
 use donjon_protocol::text::Escaped;
@@ -72,7 +73,12 @@ impl Enclave {
         let overrun = (!is_in_time).then(|| self.identity.limits.stop_fault());
         if !self.is_core_alone {
             self.drain_output();
-            self.note_exit(&overrun.as_ref().unwrap_or(&farewell).message, true, true);
+            let asked = if phase == Phase::Restarting {
+                STOPPED_FOR_RESTART
+            } else {
+                "the enclave was stopped"
+            };
+            self.note_exit(overrun.as_ref().map_or(asked, |it| &it.message), true, true);
         }
         self.note_own("exit", phase.name());
         let flushed = self.flush_at_end();

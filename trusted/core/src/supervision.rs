@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use donjon_protocol::control::{Ask, Phase, Reply, Traffic};
+use donjon_protocol::deploy::STOPPED_FOR_RESTART;
 use donjon_protocol::exec::Exec;
 use donjon_protocol::fault::{Fault, FaultKind};
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -94,8 +95,8 @@ impl Restart {
         enclave.interrupt(None);
         announce();
         enclave.route(Traffic::Held);
-        let why = Fault::interrupted("the enclave is restarting");
-        let is_in_time = sandbox.stop(why.clone());
+        let is_in_time = sandbox.stop(Fault::interrupted("the enclave is restarting"));
+        let why = Fault::interrupted(STOPPED_FOR_RESTART);
         self.wishes.restart =
             Some(if is_in_time { why } else { enclave.identity.limits.stop_fault() });
     }

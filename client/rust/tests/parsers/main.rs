@@ -1,5 +1,6 @@
 //! Properties of what reads the user's files and arguments.
 
+mod backup;
 mod document;
 mod env_file;
 mod json;

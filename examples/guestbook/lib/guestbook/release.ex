@@ -5,6 +5,7 @@ defmodule Guestbook.Release do
   @spec migrate() :: :stopped
   def migrate do
     # Mnesia's files belong to the node's name, and `eval` gives it none.
+    {_, 0} = System.cmd("epmd", ["-daemon"])
     {:ok, _} = Node.start(:guestbook@localhost, :shortnames)
     :ok = :mnesia.start()
     :ok = Guestbook.open()

@@ -181,7 +181,7 @@ fn the_programs_of_a_release_get_their_libraries_and_interpreters(otp: &Otp) {
     Outcome::of(enrich.args(["-ec", ENRICH, "sh", &shop]).current_dir(machine.path("")), b"").ok();
 
     let refused = node.deploy(&["rich.tar.gz"]).fails(1, "needs libpng16.so.16");
-    assert!(refused.stderr.contains("--runtime rich.tar.gz"), "{refused:#?}");
+    assert!(refused.stderr.contains(&format!("upgrade {NAME} rich.tar.gz")), "{refused:#?}");
     machine.donjon(&["upgrade", NAME, "--runtime", "rich.tar.gz"]).ok();
     let warning =
         "unused is a script for no-such-interpreter, which is missing; add it with --with";

@@ -60,6 +60,7 @@ fn added_programs_are_measured_and_stay_until_they_are_taken_away() {
 
     // Nothing is taken from the cache, so this also shows that packing gives the same bytes.
     std::fs::remove_dir_all(machine.home().join("cache")).unwrap();
+    std::fs::remove_dir_all(machine.home().join("trees")).unwrap();
     machine.line("upgrade a --out kept").ok();
     assert_eq!(measure("kept"), measure("more"));
     let said = machine.line("upgrade a --with tac --out fewer").stderr;

@@ -144,13 +144,12 @@ fn deploying_to_the_wrong_runtime_names_the_right_one() {
         let Some(ledger) = needed.release("ledger", "erts") else { return };
         let Some(shop) = needed.release("shop", "bare") else { return };
         for tarball in [&ledger, &shop] {
-            node.deploy(&[tarball]).fails(1, &format!("upgrade {NAME} --runtime {tarball}"));
+            node.deploy(&[tarball]).fails(1, &format!("upgrade {NAME} {tarball}"));
         }
         assert!(node.is_marked());
 
         // The advice must work.
-        node.machine.donjon(&["upgrade", NAME, "--runtime", &shop]).ok();
-        node.deploy(&[&shop]).ok();
+        node.machine.donjon(&["upgrade", NAME, &shop]).ok();
         assert_eq!(node.call("shop:otp", &[]).json(), needed.major());
     }
 }

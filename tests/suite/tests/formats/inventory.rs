@@ -13,10 +13,16 @@ const PRODUCT: [&str; 8] =
 const SEALED: [(&str, u8); 4] =
     [("key", 1), ("member's ledger", 1), ("Lua 5.4 snapshot", 1), ("tls configuration", 1)];
 /// Versions that no release has written yet. `tests/formats/keep` keeps them with the next one.
-const UNRELEASED: [(&str, u8); 4] =
-    [("sealed root", 2), ("cluster", 2), ("key", 2), ("known grants", 1)];
+const UNRELEASED: [(&str, u8); 6] = [
+    ("sealed root", 2),
+    ("cluster", 2),
+    ("key", 2),
+    ("known grants", 1),
+    ("backup", 1),
+    ("unfinished change", 1),
+];
 /// Made again when they cannot be read.
-const CACHES: [&str; 2] = ["signed manifest", "tree index"];
+const CACHES: [&str; 3] = ["seen release", "signed manifest", "tree index"];
 
 /// How a stored file begins, up to its version.
 pub fn envelope(format: &str) -> Vec<u8> {

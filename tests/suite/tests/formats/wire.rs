@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use donjon_protocol::cluster::{self, ClusterAnswer, ClusterRequest, Credentials, Member, Roster};
-use donjon_protocol::control::{Ask, Door, Notice, Phase, Reply};
+use donjon_protocol::control::{Ask, Door, Notice, Phase, Reply, Traffic};
 use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret, Signed};
+use donjon_protocol::deploy::{self, DataAfterFailure, Stage};
 use donjon_protocol::encoding::{Bytes, Cbor, DecodeError, decode, encode, frame};
 use donjon_protocol::evidence::{Attestation, CpuSvn, Endorsement, Evidence, SimulatedReport};
+use donjon_protocol::exec::{Exec, Terminal, WindowSize};
 use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::grant::{Grant, Operation, Permit};
 use donjon_protocol::identity::{Identity, Kind, Limits, Name, Pin, Platform, Unlock};
@@ -23,7 +25,7 @@ use donjon_protocol::session::{
 use donjon_protocol::state::{Mark, StoreKey};
 use donjon_protocol::value::Value;
 use donjon_protocol::workload::{Area, Part};
-use donjon_protocol::{audit, lua::state as lua, sites};
+use donjon_protocol::{audit, log, lua::state as lua, sites};
 
 const KEY: PublicKey = PublicKey([1; 32]);
 const DIGEST: Digest = Digest([2; 32]);
@@ -66,7 +68,10 @@ impl Lines {
 #[test]
 fn each_message_has_the_bytes_that_it_had() {
     let mut lines = Lines::default();
-    for add in [values, lobby, network, control, requests, answers, keys, clusters, globals, tls] {
+    for add in [
+        values, lobby, network, control, requests, answers, keys, clusters, globals, tls,
+        operations,
+    ] {
         add(&mut lines);
     }
     let kept = std::fs::read_to_string(crate::kept::folder().join("wire.txt")).unwrap();
@@ -213,9 +218,13 @@ fn control(lines: &mut Lines) {
     let (door, file) = (|| Some(Door { port: 1, ticket: NONCE }), || String::from("file"));
     use Notice::*;
     let notices = [Connection(door()), Stop, Abort(fault()), Dialled(door(), 2)];
-    lines.each("Notice", notices.into_iter().chain([Refused(file()), Exceeded(fault())]));
+    lines.each(
+        "Notice",
+        notices.into_iter().chain([Refused(file()), Exceeded(fault()), CoreAlone, Contact]),
+    );
     use Phase::*;
-    lines.each("Phase", [Starting, Locked, Running, Damaged, Restarting, Stopped, Empty]);
+    lines
+        .each("Phase", [Starting, Locked, Running, Damaged, Restarting, Stopped, Empty, CrashLoop]);
     let asks = [
         Ask::Evidence([1; 64]),
         Ask::SealingKey,
@@ -236,6 +245,8 @@ fn control(lines: &mut Lines) {
         Ask::Volume,
         Ask::Workload(Some(2)),
         Ask::Space,
+        Ask::Route(Traffic::Held),
+        Ask::Noted,
         Ask::Lend { file: file() },
         Ask::Unsaved(Fault::host("why")),
     ];
@@ -264,7 +275,12 @@ fn requests(lines: &mut Lines) {
             Unlocking { current: Some(SECRET), fresh, seen: Some(mark()), restored: None }.into(),
         ),
         Request::Endorse(endorsement()),
-        Request::Deploy { size: 1 },
+        Request::Deploy { size: 1, plan: None },
+        Request::Inspect,
+        Request::Restart,
+        Request::Rollback { with_data: true },
+        Request::Exec(Exec::CopyOut("path".into())),
+        Request::Resize(WindowSize { rows: 1, columns: 2 }),
         Request::Direct(KEY),
         Request::Run {
             size: 1,
@@ -276,7 +292,7 @@ fn requests(lines: &mut Lines) {
         Request::Input(bytes("input")),
         Request::End,
         Request::Call { function: "f".into(), arguments: Value::List(vec![]), receipt: true },
-        Request::Logs(LogView::Follow),
+        Request::Logs(LogView::Follow, None),
         Request::Audit,
         Request::Grant(grant()),
         Request::Revoke(name()),
@@ -354,6 +370,8 @@ fn answers(lines: &mut Lines) {
         Answer::Need("module".into()),
         Answer::File("file".into(), bytes("bytes")),
         Answer::Cluster(ClusterAnswer::Done),
+        Answer::Report(Box::default()),
+        Answer::Log { entries: vec![log::Entry { time: 1, bytes: bytes("line") }], are_new: true },
     ];
     lines.each("Answer", answers);
     let statuses = [
@@ -541,4 +559,45 @@ fn tls(lines: &mut Lines) {
     lines.each("tls.ServerTrust", [ServerTrust::Authorities(chain()), pinned]);
     let key = sites::SiteKey { public: bytes("spki"), generated_inside: true };
     lines.one("tls.Proof", sites::Proof { attestation: attestation(), keys: vec![key] });
+}
+
+fn operations(lines: &mut Lines) {
+    let check =
+        Some(deploy::Check { is_tls: true, host: "host".into(), port: 1, path: "/".into() });
+    let plan = deploy::Plan { unset: ["NAME".into()].into(), before: Some("true".into()), check };
+    lines.one("Request.Deploy.plan", Request::Deploy { size: 1, plan: Some(plan.into()) });
+    let filter = Some(log::Filter { since: 1, tail: Some(2) });
+    lines.one("Request.Logs.filter", Request::Logs(LogView::Kept, filter));
+    let terminal = Terminal {
+        kind: "xterm".into(),
+        size: WindowSize { rows: 1, columns: 2 },
+        description: Some("b64:".into()),
+    };
+    let program = Exec::Program(vec!["sh".into()], Some(terminal));
+    lines.each("Exec", [program, Exec::CopyOut("a".into()), Exec::CopyIn("a".into(), "b".into())]);
+    lines.each("Traffic", [Traffic::Free, Traffic::Watched, Traffic::Held]);
+    lines.each("Stage", [Stage::Stopping, Stage::Before, Stage::Booting, Stage::GoingBack]);
+    use DataAfterFailure::*;
+    lines.each("DataAfterFailure", [SetAside, Restored, Exposed, Kept]);
+    let release = || Some(deploy::Release { name: "shop".into(), version: "1".into() });
+    let report = deploy::Report {
+        release: release(),
+        uptime: Some(Duration::from_secs(1)),
+        restarts: 2,
+        last_exit: Some(deploy::Exit { time: 3, cause: "why".into() }),
+        is_crash_looping: true,
+        variables: ["NAME".into()].into(),
+        files: ["file".into()].into(),
+        stage: Some(Stage::Booting),
+        verdict: Some(deploy::Verdict { deployment: 4, failure: Some((fault(), Kept)) }),
+        previous: Some(deploy::Previous { release: release(), replaced: 5, snapshot: Some(6) }),
+        has_set_aside: true,
+    };
+    lines.one("Report", report);
+    let usage = donjon_protocol::lobby::Usage { memory: 1, cpu: Duration::from_secs(2), disk: 3 };
+    lines.one("Standing.usage", Standing { usage: Some(usage), ..Standing::STOPPED });
+    lines.one(
+        "Limits.stop_timeout",
+        Limits { stop_timeout: Some(Duration::from_secs(1)), ..Limits::default() },
+    );
 }

@@ -152,7 +152,7 @@ impl<'a> Changes<'a> {
     /// An owner who vanishes during an upload.
     pub fn abandon_deploy(&mut self) -> Result {
         let mut session = self.subject.open(None, Transport::Socket)?;
-        session.command(Request::Deploy { size: 1 << 20 })?;
+        session.command(Request::Deploy { size: 1 << 20, plan: None })?;
         let file = Part::File(Area::Given, "abandoned".into());
         session.submit(Request::Parts(vec![file, Part::Data(vec![0; 100_000].into())]))?;
         count(&self.subject.tally.vanished);

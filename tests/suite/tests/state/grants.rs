@@ -3,6 +3,7 @@
 use donjon_client::Error;
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::evidence::Endorsement;
+use donjon_protocol::exec::Exec;
 use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::grant::Grant;
 use donjon_protocol::session::{LogView, Request, Unlocking};
@@ -100,12 +101,18 @@ fn the_widest_grant_opens_nothing_that_is_the_owners() {
         Request::Status { seen: None, booted: false },
         Request::Unlock(Unlocking { current: None, fresh, seen: None, restored: None }.into()),
         Request::Endorse(key.sign(&endorsement)),
-        Request::Deploy { size: 1 },
+        Request::Deploy { size: 1, plan: None },
+        Request::Inspect,
+        Request::Restart,
+        Request::Rollback { with_data: false },
+        Request::Exec(Exec::Program(vec!["sh".into()], None)),
+        Request::Exec(Exec::CopyOut(".".into())),
+        Request::Exec(Exec::CopyIn(".".into(), "file".into())),
         Request::Run { size: 1, arguments: Vec::new(), receipt: false, fetch: Vec::new() },
         Request::Parts(Vec::new()),
         Request::Input(vec![0].into()),
         Request::End,
-        Request::Logs(LogView::Crash),
+        Request::Logs(LogView::Crash, None),
         Request::Grant(Grant { caller: name(), key: key.public_key(), permits: Vec::new() }),
         Request::Revoke(name()),
         Request::Image(Vec::new().into()),

@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use donjon_protocol::control::Traffic;
-use donjon_protocol::deploy::{DataAfterFailure, Previous, Stage, Verdict};
+use donjon_protocol::deploy::{DataAfterFailure, GIVES_WAY, Previous, Stage, Verdict};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Kind;
 use donjon_protocol::workload::{Inventory, Part};
@@ -194,9 +194,7 @@ fn conclude(
     failure: Option<(Fault, DataAfterFailure)>,
 ) {
     if let Some((fault, _)) = &failure {
-        enclave.remark(&format!(
-            "the new release did not boot, and gives way to what ran before: {fault}"
-        ));
+        enclave.remark(&format!("{GIVES_WAY}: {fault}"));
     }
     *enclave.stage.lock() = Stage::Stopping;
     ledger.verdict = Some(Verdict { deployment, failure });

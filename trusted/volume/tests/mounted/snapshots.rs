@@ -6,7 +6,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 use std::path::Path;
 
-use donjon_core::folder::convert;
 use donjon_protocol::fault::FaultKind;
 use donjon_tests::{Random, eventually};
 use donjon_volume::{Kind, Number, ROOT, SnapshotReader};
@@ -86,6 +85,10 @@ fn each_snapshot_stays_as_it_was_whatever_becomes_of_the_folder_and_the_others()
                 let listings = (list(&mounted.root), list_inodes(&mounted.root));
                 kept.push((mounted.volume.take_snapshot().unwrap(), listings));
             }
+            0 if round % 2 == 0 => {
+                mounted.volume.revert(kept[which].0.id).unwrap();
+                assert_eq!((list(&mounted.root), list_inodes(&mounted.root)), kept[which].1);
+            }
             0 => {
                 kept.truncate(which + 1);
                 mounted.volume.roll_back(kept[which].0.id).unwrap();
@@ -115,8 +118,6 @@ fn a_snapshot_costs_only_what_changes_and_dropping_it_frees_that() {
     let mounted = mounted.restart(&disk);
     assert_eq!(read(&mounted, snapshot.id).len(), 1);
     drop(mounted);
-    let refusal = disk.with_store(|store| convert::to_paths(store, 1 << 30)).unwrap_err();
-    assert!(refusal.message.contains("has a snapshot"), "{refusal}");
 
     let mounted = disk.boot();
     let reader = mounted.volume.read_snapshot(snapshot.id).unwrap();
@@ -156,4 +157,82 @@ fn after_a_power_cut_a_rollback_is_whole_or_not_begun() {
         }
     }
     assert!(outcomes[0] > 2 && outcomes[1] > 0, "{outcomes:?}");
+}
+
+#[test]
+fn after_a_power_cut_a_revert_is_whole_or_not_begun_and_keeps_the_later_snapshot() {
+    let Some(mut disk) = Disk::with_quota(16 << 20) else { return };
+    let mounted = disk.boot();
+    let write = |seed| {
+        let path = |index| mounted.path(format!("{index:0>200}"));
+        (seed..seed + 150).for_each(|index| fs::write(path(index), pattern(seed, 5000)).unwrap());
+        (list(&mounted.root), mounted.volume.take_snapshot().unwrap().id)
+    };
+    let [(old, first), (new, second)] = [0, 50].map(write);
+    drop(mounted);
+    let (before, mut outcomes) = (disk.files(), [0; 2]);
+    for writes in (0..).step_by(3) {
+        disk.put(&before);
+        let power = Power::fails_after(&disk, writes);
+        let is_done = disk.boot_with(MB).and_then(|it| it.volume.revert(first)).is_ok();
+        disk.put(&power.cut(&mut Random(writes as u64)));
+        let mounted = disk.boot();
+        let found = list(&mounted.root);
+        assert!(found == old || !is_done && found == new, "{writes}");
+        assert!(read(&mounted, first) == old && read(&mounted, second) == new, "{writes}");
+        outcomes[usize::from(found == old)] += 1;
+        if is_done {
+            break;
+        }
+    }
+    assert!(outcomes[0] > 0 && outcomes[1] > 1, "{outcomes:?}");
+}
+
+#[test]
+fn a_revert_that_has_no_room_for_a_copy_drops_the_later_snapshot() {
+    let Some(disk) = Disk::with_quota(16 << 20) else { return };
+    let mounted = disk.boot();
+    let [first, _] = [1, 2].map(|seed| {
+        fs::write(mounted.path("large"), pattern(seed, 5 * MB)).unwrap();
+        mounted.volume.take_snapshot().unwrap()
+    });
+    mounted.volume.revert(first.id).unwrap();
+    assert!(fs::read(mounted.path("large")).unwrap() == pattern(1, 5 * MB));
+    assert_eq!(mounted.volume.snapshots(), [first]);
+}
+
+#[test]
+fn an_expendable_snapshot_does_not_keep_deleting_from_freeing_a_full_disk() {
+    let Some(disk) = Disk::with_quota(16 << 20) else { return };
+    let mounted = disk.boot();
+    fs::write(mounted.path("old"), pattern(1, 8 * MB)).unwrap();
+    let snapshot = mounted.volume.take_snapshot().unwrap();
+    fs::remove_file(mounted.path("old")).unwrap();
+    fs::write(mounted.path("new"), pattern(2, 8 * MB)).unwrap_err();
+    mounted.volume.set_expendable(vec![snapshot.id]);
+    fs::write(mounted.path("new"), pattern(2, 8 * MB)).unwrap();
+    assert!(mounted.volume.snapshots().is_empty());
+    assert!(mounted.log.lock().iter().any(|line| line.contains("a snapshot of earlier data")));
+}
+
+#[test]
+fn a_snapshot_that_is_shown_can_be_read_and_not_changed() {
+    let Some(disk) = Disk::new() else { return };
+    let (mounted, mut random) = (disk.boot(), Random(2));
+    let shown = mounted.path(donjon_protocol::workload::SET_ASIDE);
+    for _ in 0..3 {
+        (0..5).for_each(|_| scramble(&mounted.root, &mut random));
+        fs::write(mounted.path("file"), pattern(random.below(100), 10)).unwrap();
+        let (then, snapshot) = (list(&mounted.root), mounted.volume.take_snapshot().unwrap());
+        scramble(&mounted.root, &mut random);
+        assert!(!shown.exists());
+        mounted.volume.show_snapshot(Some(snapshot.id));
+        fs::write(shown.join("file"), "x").unwrap_err();
+        fs::write(shown.join("other"), "x").unwrap_err();
+        fs::remove_file(shown.join("file")).unwrap_err();
+        fs::rename(shown.join("file"), mounted.path("taken")).unwrap_err();
+        fs::hard_link(shown.join("file"), mounted.path("taken")).unwrap_err();
+        assert_eq!(list(&shown), then);
+        mounted.volume.show_snapshot(None);
+    }
 }

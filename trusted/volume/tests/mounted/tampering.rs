@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use donjon_core::folder::{Change, PATH};
 use donjon_protocol::fault::FaultKind;
 use donjon_tests::{Random, eventually};
 use donjon_tree::JOURNAL;
@@ -41,17 +42,19 @@ fn write_all(disk: &Disk, seed: usize) {
     });
 }
 
-/// Leaves no garbage, which nothing would read. On a slow machine an early checkpoint makes some.
-fn write_only_live(disk: &mut Disk) {
-    let empty = disk.files();
-    eventually("every object is live", || {
-        disk.put(&empty);
-        write_all(disk, 0);
-        disk.with_store(|store| {
-            let (tree, strays) = store.open_tree(&store.segment_files(), MB).unwrap();
-            let is_whole = tree.candidates().all(|segment| segment.live == segment.size);
-            (is_whole && strays.iter().all(|file| file.contains("reserve"))).then_some(())
-        })
+/// Leaves no garbage, which nothing would read. Writes through the kernel would make some whenever
+/// a checkpoint falls between them, so the files come as a journal of paths, in one conversion.
+fn write_only_live(disk: &Disk) {
+    let files = (0..COUNT).flat_map(|index| {
+        let path = Path::new(PATH).join(name(index));
+        [Change::Resize(path.clone(), 0), Change::Write(path, 0, pattern(index, SIZE).into())]
+    });
+    disk.append(&Vec::from_iter(files));
+    drop(disk.boot());
+    disk.with_store(|store| {
+        let (tree, strays) = store.open_tree(&store.segment_files(), MB).unwrap();
+        assert!(tree.candidates().all(|segment| segment.live == segment.size));
+        assert!(strays.iter().all(|file| file.contains("reserve")));
     });
 }
 
@@ -88,8 +91,8 @@ fn assert_refused(disk: &mut Disk, files: &Files, words: &str) {
 
 #[test]
 fn the_host_sees_no_name_and_no_byte() {
-    let Some(mut disk) = Disk::with_quota(4 << 20) else { return };
-    write_only_live(&mut disk);
+    let Some(disk) = Disk::with_quota(4 << 20) else { return };
+    write_only_live(&disk);
     let files = disk.files();
     assert_eq!(segments(&files).len(), 5);
     let shows = |text: &[u8]| files.values().any(|it| it.windows(text.len()).any(|it| it == text));
@@ -99,7 +102,7 @@ fn the_host_sees_no_name_and_no_byte() {
 #[test]
 fn a_segment_that_is_flipped_cut_missing_or_swapped_is_named() {
     let Some(mut disk) = Disk::with_quota(4 << 20) else { return };
-    write_only_live(&mut disk);
+    write_only_live(&disk);
     let (whole, mut random) = (disk.files(), Random(1));
     let names = segments(&whole);
     for (index, file) in names.iter().enumerate() {
@@ -226,7 +229,7 @@ fn first_object<'a>(keys: &'a [LessSafeKey], segment: &[u8]) -> Option<(&'a Less
 #[test]
 fn after_an_upgrade_the_earlier_enclave_can_forge_nothing_and_read_nothing_new() {
     let Some(mut disk) = Disk::with_quota(4 << 20) else { return };
-    write_only_live(&mut disk);
+    write_only_live(&disk);
     let (known, before) = (keys(&disk), disk.files());
     disk.rekey();
     let upgraded = disk.files();

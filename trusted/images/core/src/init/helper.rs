@@ -22,9 +22,11 @@ pub fn instruct(command: &mut Command, exec: Exec) {
     command.arg(ROLE);
     match exec {
         Exec::Program(words, None) => command.arg(PROGRAM).args(words),
-        Exec::Program(words, Some(it)) => {
-            command.arg(PROGRAM_AT_TERMINAL).args(words).env("TERM", it.kind)
-        }
+        Exec::Program(words, Some(it)) => command
+            .arg(PROGRAM_AT_TERMINAL)
+            .args(words)
+            .env("TERM", it.kind)
+            .envs(it.description.map(|it| ("TERMINFO", it))),
         Exec::CopyOut(path) => command.arg(COPY_OUT).env(PATH, path),
         Exec::CopyIn(path, name) => command.arg(COPY_IN).env(PATH, path).env(NAME, name),
     };

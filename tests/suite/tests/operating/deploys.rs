@@ -1,0 +1,283 @@
+//! Deploys that tell the truth, and rollbacks.
+
+use std::net::TcpListener;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use donjon_tests::{Machine, Platform, Process, eventually, platform, release};
+use serde_json::json;
+
+use crate::book::{Book, after_boot, ask, has_sandbox};
+
+const MIGRATE: &str = "bin/guestbook eval Guestbook.Release.migrate";
+
+#[test]
+fn variables_and_files_carry_over_until_they_are_unset() {
+    let Some(book) = Book::open("") else { return };
+    let read =
+        |name: &str| book.donjon(&["call", "book", "file:read_file", &format!("{name:?}")]).json();
+    let variable = || book.line(r#"call book Elixir.System:get_env "SECRET""#).json();
+    std::fs::create_dir(book.path("keys")).unwrap();
+    book.file("keys/one", "1");
+    book.deploy(&["--file", "keys", "--file", &book.file("note", "old")]).ok();
+    book.deploy(&["--env", "SECRET=s3", "--file", &book.file("note", "new")]).ok();
+    book.deploy(&[&book.second]).ok();
+    book.deploy(&["--env", "TITLE=Visitors", &book.first]).ok();
+    assert_eq!((book.page(), variable()), ("Visitors 1.0.0: Ada".into(), json!("s3")));
+    assert_eq!([read("note"), read("keys/one")], [json!(["ok", "new"]), json!(["ok", "1"])]);
+    assert_eq!(book.status()["variables"], json!(["PORT", "SECRET", "TITLE"]));
+    assert!(!book.line("status book").ok().contains("s3"));
+
+    book.deploy(&["--unset", "SECRT"]).fails(1, "no variable or file `SECRT`");
+    book.deploy(&["--unset", "SECRET", "--env", "SECRET=1"]).fails(2, "both set and unset");
+    book.deploy(&["--unset", "SECRET", "--unset", "keys"]).ok();
+    book.deploy(&[&book.second]).ok();
+    assert_eq!([variable(), read("keys/one")], [json!(null), json!(["error", "enoent"])]);
+    assert_eq!(read("note"), json!(["ok", "new"]));
+}
+
+#[test]
+fn a_variable_restarts_the_release_into_it_and_goes_back_if_that_fails() {
+    let Some(book) = Book::open("") else { return };
+    book.deploy(&["--env", "TITLE=Friends"]).ok();
+    assert_eq!(book.page(), "Friends 1.0.0: Ada");
+    book.deploy(&["--env", "PORT=oops"]).fails(1, "what ran before is back").fails(1, "oops");
+    book.deploy(&["--unset", "TITLE"]).fails(1, "what ran before is back").fails(1, "TITLE");
+    let broken = book.file("broken.erl", "-module(broken). nonsense");
+    book.deploy(&["--env", "TITLE=Lost", &broken]).fails(1, "broken.erl");
+    book.line("restart book").ok();
+    assert_eq!(book.page(), "Friends 1.0.0: Ada");
+    assert_eq!(
+        [&book.status()["state"], &book.status()["restarts"]],
+        [&json!("running"), &json!(0)]
+    );
+}
+
+#[test]
+fn a_release_that_dies_just_after_its_boot_has_not_been_deployed() {
+    let Some(book) = Book::open("") else { return };
+    for code in
+        ["timer:sleep(3000),error(boom)", "timer:apply_after(500,erlang,halt,[0])", "init:stop()"]
+    {
+        book.deploy(&["--env", &after_boot(code), &book.second])
+            .fails(1, "what ran before is back");
+        assert_eq!(book.page(), "Guests 1.0.0: Ada", "{code}");
+    }
+    assert_eq!([&book.status()["version"], &book.standing("book")["version"]], ["1.0.0", "1.0.0"]);
+}
+
+#[test]
+fn a_check_must_be_answered_by_the_release_itself() {
+    let Some(book) = Book::in_sandbox("") else { return };
+    for bad in
+        ["localhost:80", "ftp://localhost/", "http://a:b@localhost/", "http://localhost:99999/"]
+    {
+        book.deploy(&["--check", bad, &book.second]).fails(2, "--check");
+    }
+    let url = format!("HTTP://shop.example:{}/health?deep=1", book.port);
+    let moved = ["--env", "PORT=1", "--check", &url, &book.second];
+    book.deploy(&moved).fails(1, "the check got no answer: econnrefused; the data is as it was");
+    book.deploy(&["--check", &url, &book.second]).ok();
+    assert_eq!(book.page(), "Guests 2.0.0: Ada");
+}
+
+#[test]
+fn a_failed_deploy_costs_nothing_and_its_data_is_set_aside_until_the_next() {
+    let Some(book) = Book::in_sandbox("") else { return };
+    let before = format!("{MIGRATE} && echo evidence >made && echo said && exit 7");
+    let failed = book.deploy(&["--before", &before, &book.second]);
+    failed.fails(1, "--before exited with status 7; the data is as it was").fails(1, "said");
+    assert_eq!(book.page(), "Guests 1.0.0: Ada");
+    book.line("restart book").ok();
+    assert_eq!(book.sh("ls -A; cat .donjon-set-aside/made").ok(), "book\nevidence");
+
+    book.deploy(&["--before", MIGRATE, "--env", "PORT=oops", &book.second])
+        .fails(1, "the data is as it was");
+    assert_eq!(book.page(), "Guests 1.0.0: Ada");
+    book.deploy(&["--before", MIGRATE, &book.second]).ok();
+    assert_eq!(book.page(), "Guests 2.0.0: ADA");
+    book.exec(&["ls", ".donjon-set-aside"]).fails(2, "No such file");
+}
+
+#[test]
+fn data_stays_once_a_visitor_or_a_connection_has_been_let_through() {
+    let outside = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = outside.local_addr().unwrap().port();
+    let Some(book) = Book::in_sandbox(&format!("--allow-connect 127.0.0.1:{port}")) else { return };
+    // To be allowed out is not enough.
+    book.deploy(&["--before", "touch unseen; false"]).fails(1, "the data is as it was");
+    let dial = format!(
+        "touch seen; guestbook eval '{{:ok, _}} = :gen_tcp.connect({{127,0,0,1}}, {port}, [])'; false"
+    );
+    book.deploy(&["--before", &dial]).fails(1, "had dealt with the outside");
+    assert_eq!(book.exec(&["ls"]).ok(), "book\nseen");
+
+    // This one is up until somebody has signed. Its visitor has been told that all is well.
+    let doomed = "spawn(fun()->(fun(F)->F(F)end)(fun(F)->mnesia:table_info(guests,size)>1andalso(halt(1)),timer:sleep(300),F(F)end)end)";
+    let arguments = [
+        "deploy",
+        "book",
+        "--before",
+        "echo migrating; sleep 1",
+        "--env",
+        &after_boot(doomed),
+        &book.second,
+    ];
+    let mut deploy = Process::spawn(book.command(&arguments).stderr(std::process::Stdio::null()));
+    eventually("the old one has stopped", || book.log().contains("migrating").then_some(()));
+    let _ = ask(book.port, "POST / HTTP/1.0\r\nContent-Length: 3\r\n\r\nJoe");
+    assert_eq!(deploy.0.wait().unwrap().code(), Some(1));
+    assert_eq!(book.page(), "Guests 1.0.0: Ada, Joe");
+}
+
+#[test]
+fn a_rollback_returns_to_the_release_and_its_variables_and_touches_no_grant() {
+    let Some(book) = Book::open("") else { return };
+    book.line("rollback book").fails(1, "no previous release");
+    book.line("grant book gone --allow logs:* --out token").ok();
+    book.deploy(&["--env", "TITLE=Friends", &book.second]).ok();
+    book.deploy(&["--env", "TITLE=Pals"]).ok();
+    book.deploy(&["--env", "PORT=oops", &book.second]).fails(1, "did not boot");
+    book.line("revoke book gone").ok();
+    assert_eq!(book.sign("Joe"), "Pals 2.0.0: Ada, Joe");
+    book.line("rollback book").ok();
+    assert_eq!(book.page(), "Guests 1.0.0: Ada, Joe");
+    book.line("rollback book").ok();
+    assert_eq!(book.sign("Sue"), "Pals 2.0.0: Ada, Joe, Sue");
+
+    let rolled = book.line("rollback book --with-data");
+    if platform() != Platform::Process {
+        rolled.fails(1, "keeps no earlier data");
+        return;
+    }
+    rolled.fails(0, "this discards all that `book` has written since");
+    assert_eq!(book.page(), "Guests 1.0.0: Ada, Joe");
+    book.line("rollback book --with-data").ok();
+    assert_eq!(book.page(), "Pals 2.0.0: Ada, Joe, Sue");
+    assert!(!book.line("grants book").ok().contains("gone"));
+    let audit = book.line("audit book").ok();
+    assert!(audit.contains("revoke") && audit.contains("rollback"), "{audit}");
+}
+
+#[test]
+fn sealed_storage_goes_back_with_the_data() {
+    let Some(book) = Book::in_sandbox("") else { return };
+    let source = "-module(kept). -export([put/1, get/0]).
+        put(Value) -> donjon_enclave:store(key, Value).
+        get() -> donjon_enclave:fetch(key).";
+    book.deploy(&[&book.file("kept.erl", source)]).ok();
+    book.line(r#"call book kept:put "old""#).ok();
+    let old = book.line("call book kept:get").ok();
+    book.deploy(&[&book.second, "kept.erl"]).ok();
+    book.line(r#"call book kept:put "new""#).ok();
+    book.line("rollback book --with-data").ok();
+    assert!(old.contains("old") && book.line("call book kept:get").ok() == old);
+}
+
+#[test]
+fn writes_to_the_releases_folder_last_and_a_new_release_replaces_only_its_own_files() {
+    let Some(book) = Book::in_sandbox("") else { return };
+    book.sh("cd $RELEASE_ROOT; echo mine >lib/guestbook-1.0.0/made; echo changed >releases/COOKIE")
+        .ok();
+    let look = || {
+        book.sh("cd $RELEASE_ROOT; cat lib/guestbook-1.0.0/made; grep -c changed releases/COOKIE; ls -d lib/guestbook*/ebin").ok()
+    };
+    book.line("stop book").ok();
+    book.line("start beam --name book").ok();
+    book.deploy(&["--env", "TITLE=Friends"]).ok();
+    assert_eq!(look(), "mine\n1\nlib/guestbook-1.0.0/ebin");
+    book.deploy(&[&book.second]).ok();
+    assert_eq!(look(), "mine\n0\nlib/guestbook-2.0.0/ebin");
+    book.line("rollback book").ok();
+    assert_eq!(look(), "mine\n1\nlib/guestbook-1.0.0/ebin");
+    // The workload cannot come upon its own code among its data.
+    assert_eq!(book.sh("rm -rf /data/* /data/.[a-z]*; ls -A").ok(), "");
+    book.line("restart book").ok();
+    assert_eq!(book.page(), "Guests 1.0.0:");
+}
+
+#[test]
+fn a_hot_upgrade_that_is_made_permanent_outlasts_a_restart() {
+    let Some(kiosk) = has_sandbox().then(|| release("kiosk")).flatten() else { return };
+    let machine = Machine::default();
+    machine.line("start beam --name app").ok();
+    machine.donjon(&["deploy", "app", &kiosk]).ok();
+    machine.donjon(&["deploy", "app", &machine.file("hot.erl", include_str!("hot.erl"))]).ok();
+    assert_eq!(machine.line("call app hot:upgrade").ok(), r#""ok""#);
+    assert_eq!(machine.line("status app --json").json()["version"], "9.9.9");
+    machine.line("stop app").ok();
+    machine.line("start beam --name app").ok();
+    assert_eq!(machine.line("call app hot:booted").json(), "9.9.9");
+    machine.donjon(&["deploy", "app", &kiosk]).ok();
+    assert_ne!(machine.line("status app --json").json()["version"], "9.9.9");
+}
+
+#[test]
+fn under_load_twenty_deploys_turn_no_visitor_away() {
+    let Some(book) = Book::in_sandbox("") else { return };
+    let is_over = AtomicBool::new(false);
+    let visit = || {
+        let (mut pages, mut failures) = (0, Vec::new());
+        while !is_over.load(Relaxed) {
+            match ask(book.port, "GET / HTTP/1.0\r\n\r\n") {
+                Ok(_) => pages += 1,
+                Err(error) => failures.push(error.kind()),
+            }
+            // Other tests run meanwhile, and need processors and ports too.
+            std::thread::sleep(std::time::Duration::from_millis(5));
+        }
+        (pages, failures)
+    };
+    std::thread::scope(|scope| {
+        let visitors = [0; 4].map(|_| scope.spawn(visit));
+        let outcomes = Vec::from_iter((0..20).map(|round| match round {
+            4 => book.line("restart book").status,
+            9 => book.line("rollback book").status,
+            14 => book.deploy(&["--env", "PORT=oops"]).status - 1,
+            _ => book.deploy(&[[&book.first, &book.second][round % 2]]).status,
+        }));
+        is_over.store(true, Relaxed);
+        assert_eq!(outcomes, [0; 20]);
+        for (pages, failures) in visitors.map(|it| it.join().unwrap()) {
+            assert!(pages >= 20 && failures.is_empty(), "{pages} pages, {failures:?}");
+        }
+    });
+}
+
+#[test]
+fn a_pinned_enclave_refuses_all_that_would_open_it() {
+    let machine = Machine::default();
+    machine.file("vault.erl", "-module(vault). -export([ping/0]). ping() -> pong.");
+    machine.line("start beam --name app --pin vault.erl").ok();
+    machine.file("note", "text");
+    for line in [
+        "exec app -- ls",
+        "cp app:/data out",
+        "cp note app:/data",
+        "deploy app --before true",
+        "deploy app --env A=1",
+        "deploy app --unset A",
+        "deploy app --file note",
+        "deploy app --check http://localhost/ vault.erl",
+        "rollback app",
+        "rollback app --with-data",
+        "shell app",
+    ] {
+        machine.line(line).fails(3, "pinned");
+    }
+    machine.line("restart app").ok();
+    assert_eq!(machine.line("call app vault:ping").json(), "pong");
+    assert!(!std::path::Path::new(&machine.path("out")).exists());
+}
+
+#[test]
+fn what_one_process_cannot_give_is_refused_by_name() {
+    let machine = Machine::default();
+    machine.line("start keys --name keys").ok();
+    machine.line("exec keys -- ls").fails(1, "not available in a keys enclave");
+    if platform() != Platform::Process {
+        machine.line("start beam --name app").ok();
+        for line in ["exec app -- ls", "cp app:x .", "deploy app --before true"] {
+            machine.line(line).fails(1, "not available on sgx");
+        }
+    }
+}
