@@ -111,19 +111,11 @@ fn data_stays_once_a_visitor_or_a_connection_has_been_let_through() {
     book.deploy(&["--before", &dial]).fails(1, "had dealt with the outside");
     assert_eq!(book.exec(&["ls"]).ok(), "book\nseen");
 
-    // This one is up until somebody has signed. Its visitor has been told that all is well.
-    let doomed = "spawn(fun()->(fun(F)->F(F)end)(fun(F)->mnesia:table_info(guests,size)>1andalso(halt(1)),timer:sleep(300),F(F)end)end)";
-    let arguments = [
-        "deploy",
-        "book",
-        "--before",
-        "echo migrating; sleep 1",
-        "--env",
-        &after_boot(doomed),
-        &book.second,
-    ];
+    // Its start-up code waits for a visitor, who has signed by the time that it fails.
+    let doomed = "(fun(F)->F(F)end)(fun(F)->timer:sleep(50),mnesia:table_info(guests,size)<2andalso(F(F))end),mnesia:sync_log(),halt(1)";
+    let arguments = ["deploy", "book", "--env", &after_boot(doomed), &book.second];
     let mut deploy = Process::spawn(book.command(&arguments).stderr(std::process::Stdio::null()));
-    eventually("the old one has stopped", || book.log().contains("migrating").then_some(()));
+    eventually("the new one listens", || book.log().contains("2.0.0 listens").then_some(()));
     let _ = ask(book.port, "POST / HTTP/1.0\r\nContent-Length: 3\r\n\r\nJoe");
     assert_eq!(deploy.0.wait().unwrap().code(), Some(1));
     assert_eq!(book.page(), "Guests 1.0.0: Ada, Joe");
@@ -192,22 +184,26 @@ fn writes_to_the_releases_folder_last_and_a_new_release_replaces_only_its_own_fi
     // The workload cannot come upon its own code among its data.
     assert_eq!(book.sh("rm -rf /data/* /data/.[a-z]*; ls -A").ok(), "");
     book.line("restart book").ok();
-    assert_eq!(book.page(), "Guests 1.0.0:");
+    assert_eq!(book.page(), "Friends 1.0.0:");
 }
 
 #[test]
 fn a_hot_upgrade_that_is_made_permanent_outlasts_a_restart() {
-    let Some(kiosk) = has_sandbox().then(|| release("kiosk")).flatten() else { return };
+    let Some(shop) = has_sandbox().then(|| release("shop-debian-erts")).flatten() else { return };
     let machine = Machine::default();
     machine.line("start beam --name app").ok();
-    machine.donjon(&["deploy", "app", &kiosk]).ok();
+    machine
+        .donjon(&["deploy", "app", "--env", "SHOP_SECRET=a", "--env", "SHOP_ZONE=b", &shop])
+        .ok();
     machine.donjon(&["deploy", "app", &machine.file("hot.erl", include_str!("hot.erl"))]).ok();
     assert_eq!(machine.line("call app hot:upgrade").ok(), r#""ok""#);
     assert_eq!(machine.line("status app --json").json()["version"], "9.9.9");
     machine.line("stop app").ok();
     machine.line("start beam --name app").ok();
     assert_eq!(machine.line("call app hot:booted").json(), "9.9.9");
-    machine.donjon(&["deploy", "app", &kiosk]).ok();
+    machine
+        .donjon(&["deploy", "app", "--env", "SHOP_SECRET=a", "--env", "SHOP_ZONE=b", &shop])
+        .ok();
     assert_ne!(machine.line("status app --json").json()["version"], "9.9.9");
 }
 

@@ -7,11 +7,12 @@ use donjon_tests::{Machine, Process, eventually, kill};
 use crate::book::Book;
 
 const PRINTER: &str = r#"
-function say(text) io.write(text) io.flush() end
-function flood(first, count)
+local function say(text) io.write(text) io.flush() end
+local function flood(first, count)
   for number = first, first + count - 1 do print(("%08d"):format(number) .. ("."):rep(1015)) end
   io.flush()
-end"#;
+end
+return { say = say, flood = flood }"#;
 
 fn printer() -> Machine {
     let machine = Machine::default();

@@ -157,7 +157,7 @@ fn a_crash_loop_shows_and_can_be_looked_into_and_mended() {
 
     let shell = Outcome::of(
         &mut book.command(&["shell", "book"]),
-        b"sleep 2; ls $RELEASE_ROOT/bin; rm poison",
+        b"sleep 2; cd $RELEASE_ROOT/bin; ls guestbook; cd; rm poison",
     );
     assert_eq!(shell.fails(0, "keeps crashing").ok(), "guestbook");
     assert_eq!(book.page(), "Guests 1.0.0: Ada");

@@ -26,7 +26,8 @@ impl Command {
         let release = Release::find(root, &mut command.variables)?;
         // Embedded mode loads nothing on demand. This comes first, so that nothing can hold it up.
         let load = |name| format!("{{module, _}} = code:load_abs(\"{AGENT}/donjon_{name}\"), ");
-        let start = [load("cbor"), load("code"), load("shell"), load("agent")].concat()
+        let start = [load("cbor"), load("code"), load("health"), load("shell"), load("agent")]
+            .concat()
             + "donjon_agent:start()";
         command.add(&["-eval", &start]);
         command.release = Some(release);
