@@ -181,7 +181,8 @@ pub enum Ask {
         #[n(0)]
         file: String,
     },
-    /// The reply to `Held` comes once the workload has taken the visitors that were let through.
+    /// A pipe comes with the reply. It is closed once this is in effect, and the workload has taken the
+    /// visitors that were let through before.
     #[n(27)]
     Route(#[n(0)] Traffic),
     /// Answers [`Notice::Contact`].

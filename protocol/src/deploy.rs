@@ -73,7 +73,8 @@ pub enum DataAfterFailure {
     /// It is as it was. There was no room to keep anything else.
     #[n(1)]
     Restored,
-    /// It stays as the failed workload left it, because somebody outside may have seen it so.
+    /// It stays as the failed workload left it, because somebody outside may have seen it so. The
+    /// earlier data is set aside.
     #[n(2)]
     Exposed,
     /// It stays so because there was no snapshot.

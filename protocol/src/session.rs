@@ -125,7 +125,11 @@ pub enum Request {
     Backup(#[n(0)] BackupRequest),
     /// Asks for the [`Report`].
     #[n(20)]
-    Inspect,
+    Inspect {
+        /// Whether it is only a step of another command, and no entry for the audit log.
+        #[n(0)]
+        is_routine: bool,
+    },
     /// Answered by `Done`, after which the session ends.
     #[n(21)]
     Restart,

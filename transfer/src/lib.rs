@@ -8,8 +8,9 @@
 use std::ffi::OsStr;
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 /// The name of what is sent. The receiver chooses the real one.
 const ITEM: &str = "item";
@@ -99,14 +100,8 @@ pub fn receive(
     announced(u64::from_be_bytes(size));
     let destination = destination(target, name).map_err(at(target))?;
     // On the destination's own file system, for a rename to work.
-    let folder = if destination.is_dir() {
-        &destination
-    } else {
-        destination.parent().unwrap_or(&destination)
-    };
-    let staging = Staging(folder.join(format!(".donjon-cp-{}", std::process::id())));
-    fs::create_dir(&staging.0).map_err(at(folder))?;
-    fs::set_permissions(&staging.0, Permissions::from_mode(0o700))?;
+    let folder = destination.parent().filter(|_| !is_folder(&destination)).unwrap_or(&destination);
+    let staging = Staging::make(folder).map_err(at(folder))?;
 
     let mut archive = tar::Archive::new(stream);
     archive.unpack(&staging.0).map_err(with_causes)?;
@@ -114,6 +109,10 @@ pub fn receive(
     archive.into_inner().take(4096).read_to_end(&mut rest)?;
     if !rest.ends_with(END) {
         return Err(cut_short());
+    }
+    // The same command, run again, would write to wherever it leads.
+    if staging.0.join(ITEM).is_symlink() {
+        return Err(io::Error::other("a link came in place of a file or a folder"));
     }
     merge(&staging.0.join(ITEM), &destination)
 }
@@ -169,7 +168,34 @@ fn merge(from: &Path, to: &Path) -> io::Result<()> {
     Ok(())
 }
 
-struct Staging(PathBuf);
+/// It is locked for as long as it is in use.
+struct Staging(PathBuf, File);
+
+impl Staging {
+    /// Also removes those that killed copies have left.
+    fn make(folder: &Path) -> io::Result<Self> {
+        const PREFIX: &str = ".donjon-cp-";
+        for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+            let path = entry.path();
+            let is_staging = entry.file_name().to_str().is_some_and(|it| it.starts_with(PREFIX));
+            // One that is empty may be about to be locked.
+            if is_staging
+                && is_folder(&path)
+                && path.join(ITEM).exists()
+                && File::open(&path).is_ok_and(|it| it.try_lock().is_ok())
+            {
+                let _ = fs::remove_dir_all(path);
+            }
+        }
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+        let path = folder.join(format!("{PREFIX}{}-{time}", std::process::id()));
+        fs::DirBuilder::new().mode(0o700).create(&path)?;
+        let staging = Self(path.clone(), File::open(path)?);
+        // Some file systems have no locks, and then no other copy can take it for abandoned.
+        let _ = staging.1.try_lock();
+        Ok(staging)
+    }
+}
 
 impl Drop for Staging {
     fn drop(&mut self) {

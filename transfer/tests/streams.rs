@@ -34,6 +34,7 @@ fn a_folder_arrives_with_its_modes_and_links_and_is_merged() {
     fs::write(copy.join("sub").join(&long), "old").unwrap();
     fs::write(copy.join("sub/own"), "own").unwrap();
 
+    fs::create_dir_all(copy.join(".donjon-cp-1-1/item")).unwrap();
     let mut size = 0;
     receive(&stream_of(from.path())[..], to.path(), "copy".as_ref(), |it| size = it).unwrap();
     assert_eq!(size, 12);
@@ -65,7 +66,10 @@ fn a_hostile_sender_writes_nothing_outside_the_target() {
     [&outside, &target].iter().for_each(|it| fs::create_dir(it).unwrap());
     fs::write(outside.join("secret"), "kept").unwrap();
     let (folder, secret) = (outside.to_str().unwrap(), &format!("{}/secret", outside.display()));
-    let attacks: [&[(&str, tar::EntryType, &str)]; 6] = [
+    let attacks: [&[(&str, tar::EntryType, &str)]; 8] = [
+        // A link in place of a file, and then the file again.
+        &[("item", Symlink, secret)],
+        &[("item", Regular, "")],
         &[("item/../../../outside/secret", Regular, "")],
         &[(secret, Regular, "")],
         &[("item", Symlink, folder), ("item/secret", Regular, "")],
@@ -87,9 +91,11 @@ fn a_hostile_sender_writes_nothing_outside_the_target() {
             archive.append(&header, std::io::empty()).unwrap();
         }
         let stream = [archive.into_inner().unwrap(), b"end of the copy".into()].concat();
-        let _ = receive(&stream[..], &target, "copy".as_ref(), drop);
+        let _ = receive(&stream[..], &target.join("file"), "copy".as_ref(), drop);
+        let _ = receive(&stream[..], &target, "folder".as_ref(), drop);
+        let _ = fs::remove_file(target.join("folder"));
         assert_eq!(names(&outside), ["secret"], "{entries:?}");
         assert_eq!(fs::read(secret).unwrap(), b"kept", "{entries:?}");
     }
-    assert!(target.join("copy/way").is_symlink());
+    assert!(target.join("folder/way").is_symlink());
 }

@@ -75,7 +75,7 @@ pub fn health(context: &Context, name: &Name) -> Result<Health> {
         let mut enclave = context.enclave_with(name, record)?;
         let mut session = enclave.open(Opening::Never)?;
         health.storage_failure = enclave.storage_failure(&mut session)?.map(|fault| fault.message);
-        health.report = session.report()?;
+        health.report = session.status()?;
         note_release(context, name, &health.report);
         (health.limits, health.session) =
             (Some(session.attested().identity.limits.clone()), Some(session));

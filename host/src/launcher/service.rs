@@ -55,7 +55,7 @@ impl Service {
                     Ok((Reply::Done, None))
                 }
                 (Ask::Route(traffic), _) => {
-                    sandbox.map_or(Ok(()), |it| it.route(traffic)).map(|()| (Reply::Done, None))
+                    sandbox.map(|it| it.route(traffic)).transpose().and_then(handed)
                 }
                 (Ask::Noted, _) => {
                     enclave.release_contact();

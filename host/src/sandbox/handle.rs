@@ -110,13 +110,10 @@ impl Sandbox {
         }
     }
 
-    /// Returns once it is in effect. The relay may itself be waiting for the core, so not for ever.
-    pub fn route(&self, traffic: Traffic) -> io::Result<()> {
-        let (done, theirs) = Channel::pair()?;
-        self.channel.send(&traffic, &[theirs.as_fd()])?;
-        drop(theirs);
-        readable([done.as_fd()], Some(2 * super::network::DRAIN_PATIENCE));
-        Ok(())
+    /// Gives a pipe that is closed once it is in effect.
+    pub fn route(&self, traffic: Traffic) -> io::Result<OwnedFd> {
+        let (done, theirs) = io::pipe()?;
+        self.channel.send(&traffic, &[theirs.as_fd()]).map(|()| done.into())
     }
 
     /// What its processes held when the keeper last looked.

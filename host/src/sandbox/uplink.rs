@@ -51,7 +51,7 @@ impl Uplink {
         Ok(self.0.receive()?.0)
     }
 
-    /// With it comes a channel, to be closed once it is in effect.
+    /// With it comes a pipe, to be closed once it is in effect.
     pub fn receive_route(&self) -> io::Result<(Traffic, Vec<OwnedFd>)> {
         self.0.receive()
     }

@@ -13,7 +13,7 @@ use parking_lot::RwLock;
 
 use crate::store::Store;
 
-const GRANTS: &str = "grants";
+pub const GRANTS: &str = "grants";
 const COMMAND: &str = "command";
 const CLUSTER: &str = "cluster";
 const EXEC: &str = "exec";
@@ -75,8 +75,10 @@ pub fn rule(request: &Request) -> Rule<'_> {
                                         => ("restore", "",                    Never,       true),
         Request::Unlock(_)              => ("unlock",  "",                    Never,       true),
         Request::Endorse(_)             => ("endorse", "",                    Never,       true),
+        Request::Deploy { plan: Some(plan), .. } if plan.before.is_some()
+                                        => ("deploy",  "before",              Never,       true),
         Request::Deploy { .. }          => ("deploy",  "",                    Never,       true),
-        Request::Inspect                => ("inspect", "",                    Never,       true),
+        Request::Inspect { .. }         => ("status",  "",                    Never,       true),
         Request::Restart                => ("restart", "",                    Never,       true),
         Request::Rollback { with_data } => (ROLLBACK,  if *with_data { "data" } else { "" },
                                                                               Never,       true),

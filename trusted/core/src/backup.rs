@@ -4,6 +4,7 @@ use donjon_protocol::backup::{BackupAnswer, BackupRequest, Piece, Summary};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::Answer;
 
+use crate::access::GRANTS;
 use crate::session::Session;
 
 pub fn serve(session: &mut Session, id: u64, _: BackupRequest) -> Result<(), Fault> {
@@ -21,7 +22,7 @@ pub fn serve(session: &mut Session, id: u64, _: BackupRequest) -> Result<(), Fau
         true => Ok(()),
         false => Err(Fault::failed("the client has gone")),
     };
-    let (mark, grants, size) = (frozen.mark(), frozen.value("grants")?, frozen.size());
+    let (mark, grants, size) = (frozen.mark(), frozen.value(GRANTS)?, frozen.size());
     send(BackupAnswer::Begin(Summary { mark, grants, size, unsealed: synced.err() }.into()))?;
     let damage = frozen.copy(|file, bytes| {
         send(BackupAnswer::Piece(Piece { file: file.into(), bytes: bytes.into() }))

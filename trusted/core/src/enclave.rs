@@ -81,6 +81,10 @@ pub struct Enclave {
     pub(crate) variables: Mutex<BTreeMap<String, String>>,
     /// Of the deploy that is under way, if one is.
     pub(crate) stage: Mutex<Stage>,
+    /// Why the last boot could not even begin.
+    pub(crate) boot_obstacle: Mutex<Option<Fault>>,
+    /// Why `/data` could not be opened. No deploy or restart mends that.
+    pub(crate) data_failure: OnceLock<Fault>,
     pub(crate) vitals: Vitals,
     /// Whether it serves its owner without booting the workload.
     pub(crate) is_core_alone: bool,
@@ -136,6 +140,8 @@ impl Enclave {
             deployments: Mutex::default(),
             variables: Mutex::default(),
             stage: Stage::Stopping.into(),
+            boot_obstacle: Mutex::default(),
+            data_failure: OnceLock::new(),
             vitals: Vitals::default(),
             is_core_alone: notices.is_core_alone,
             run: OnceLock::new(),

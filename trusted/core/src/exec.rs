@@ -13,6 +13,7 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::session::{Answer, Request};
 
 use crate::Enclave;
+use crate::progress::State;
 use crate::session::Session;
 
 /// Returns when the owner hangs up, which ends the program if it is still running.
@@ -61,7 +62,14 @@ impl Enclave {
     /// Its output goes to the log.
     pub(crate) fn run_before(&self, command: &str) -> Result<(), Fault> {
         let words = ["sh", "-c", command].map(String::from);
+        // A restart kills what is running at that moment, and no later program.
+        let require_boot = || match self.state() {
+            State::Booting => Ok(()),
+            _ => Err(Fault::interrupted("the deploy was cut short")),
+        };
+        require_boot()?;
         let program = self.start_program(Exec::Program(words.into(), None))?;
+        require_boot()?;
         let _ = (&program).write_all(&frame(&Request::End));
         let print = |answer| {
             if let Answer::Output(stream, bytes) = answer {

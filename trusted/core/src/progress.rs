@@ -76,7 +76,11 @@ fn stopped() -> Fault {
 
 impl Enclave {
     pub(crate) fn require_workload(&self) -> Result<(), Fault> {
-        if self.is_core_alone { Err(stopped()) } else { Ok(()) }
+        if self.is_core_alone { Err(stopped()) } else { self.require_data() }
+    }
+
+    pub(crate) fn require_data(&self) -> Result<(), Fault> {
+        self.data_failure.get().cloned().map_or(Ok(()), Err)
     }
 
     /// Tells the host that a crash loop has ended.

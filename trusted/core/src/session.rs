@@ -100,7 +100,7 @@ impl Session {
                 | Request::Parts(_)
                 | Request::End
                 | Request::Grants
-                | Request::Inspect
+                | Request::Inspect { is_routine: true }
                 | Request::Direct(_)
         );
         // The owner's calls go on while the host takes no writes, for they may be what frees space.
@@ -166,7 +166,7 @@ impl Session {
                 enclave.flush_audit();
                 return exec::serve(self, id, exec).map(|()| None);
             }
-            Request::Inspect => Answer::Report(deploy::report(enclave)?.into()),
+            Request::Inspect { .. } => Answer::Report(deploy::report(enclave)?.into()),
             Request::Backup(request) => backup::serve(self, id, request).map(|()| Answer::Done)?,
             Request::Status { seen, booted } => Answer::Status(enclave.status(seen, booted)?),
             Request::Unlock(keys) => unlock::by_owner(enclave, *keys).map(|()| Answer::Done)?,

@@ -10,6 +10,7 @@ use donjon_protocol::deploy::STOPPED_FOR_RESTART;
 use donjon_protocol::exec::Exec;
 use donjon_protocol::fault::{Fault, FaultKind};
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::deploy::Boot;
 use crate::progress::State;
@@ -18,6 +19,7 @@ use crate::{Enclave, Snapshots, logs};
 
 const FIRST_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
+const ROUTE_PATIENCE: Timespec = Timespec { tv_sec: 30, tv_nsec: 0 };
 
 /// The place where a workload runs apart from the core.
 pub trait Sandbox: Sync {
@@ -187,7 +189,12 @@ impl Enclave {
         if self.image.sandbox().is_some() && (traffic, *current) != (Traffic::Free, Traffic::Free) {
             *current = traffic;
             // The host can turn visitors away whenever it likes.
-            let _ = self.host.ask(&Ask::Route(traffic));
+            if let Ok(done) = self.host.ask_for_socket(&Ask::Route(traffic)) {
+                let mut done = [PollFd::new(&done, PollFlags::IN)];
+                let _ = rustix::io::retry_on_intr(|| {
+                    rustix::event::poll(&mut done, Some(&ROUTE_PATIENCE))
+                });
+            }
         }
     }
 

@@ -135,6 +135,10 @@ fn adopt(enclave: &'static Enclave, store: Store) -> Result<(), Fault> {
             None if enclave.identity.kind.runs_code() => enclave.folder.restore(store),
             None => Ok(()),
         };
+        if let Err(fault) = &restored {
+            *enclave.boot_obstacle.lock() =
+                Some(enclave.data_failure.get_or_init(|| fault.clone()).clone());
+        }
         enclave
             .settle(restored.and_then(|()| Boot::plan(enclave, store)?.carry_out(enclave, store)));
     })

@@ -33,7 +33,7 @@ use std::sync::Arc;
 use donjon_core::spawn;
 use donjon_core::store::Store;
 use donjon_protocol::fault::Fault;
-pub use donjon_tree::{Entry, Inode, Kind, Number, ROOT, Snapshot, Time};
+pub use donjon_tree::Snapshot;
 use donjon_tree::{Error, Stale};
 use fuser::{Config, INodeNo, Notifier, Session, SessionACL};
 use rustix::io::Errno;
@@ -41,7 +41,6 @@ use rustix::io::Errno;
 use fuse::Server;
 use polling::Polling;
 use shared::Shared;
-pub use snapshots::SnapshotReader;
 
 /// One may wait for a sync, and one for room, while a third answers.
 const SERVER_THREADS: usize = 3;

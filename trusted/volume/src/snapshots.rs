@@ -2,10 +2,7 @@
 
 use donjon_protocol::fault::Fault;
 use donjon_protocol::workload::SET_ASIDE;
-use donjon_tree::{
-    Entry, Error, Inode, MAX_SNAPSHOTS, Number, Place, REVERT_STEP, ROOT, RevertProgress, Snapshot,
-    Stale, Tree, View,
-};
+use donjon_tree::{Error, MAX_SNAPSHOTS, REVERT_STEP, ROOT, RevertProgress, Snapshot, Stale, View};
 use rustix::io::Errno;
 
 use crate::Volume;
@@ -26,36 +23,17 @@ impl Volume {
         self.shared.state.lock().files.tree.snapshots().collect()
     }
 
-    pub fn read_snapshot(&self, id: u32) -> Result<SnapshotReader<'_>, Fault> {
-        let snapshot = self.snapshots().into_iter().find(|it| it.id == id);
-        let view = snapshot.ok_or_else(|| explain(Errno::NOENT.into()))?.view();
-        Ok(SnapshotReader { shared: &self.shared, view })
-    }
-
     /// What only it held is freed in the background.
     pub fn drop_snapshot(&self, id: u32) -> Result<(), Fault> {
         self.shared.delete(|files| files.tree.drop_snapshot(id)).map_err(explain)?;
         self.sync()
     }
 
-    /// Makes the folder what it was at this snapshot, which stays. All later ones are dropped, and
-    /// the provided files are withdrawn. The workload should be stopped: its changes fail meanwhile.
+    /// Makes the folder what it was at this snapshot, and withdraws the provided files. The workload
+    /// should be stopped: its changes fail meanwhile. After a crash it is whole or not begun.
     ///
-    /// It takes time in proportion to what has changed. After a crash it is whole or not begun.
-    pub fn roll_back(&self, id: u32) -> Result<(), Fault> {
-        self.read_snapshot(id)?;
-        self.withdraw_all();
-        if !self.shared.state.lock().files.tree.is_rolling_back() {
-            self.shared.delete(|files| files.tree.begin_rollback(id)).map_err(explain)?;
-        } else if self.snapshots().last().is_none_or(|it| it.id != id) {
-            return Err(explain(Errno::BUSY.into()));
-        }
-        finish_rollback(&self.shared, |stale| self.invalidate(stale))?;
-        self.sync()
-    }
-
-    /// Like [`Volume::roll_back`], but the later snapshots stay. That takes room for a second copy
-    /// of what has been written over. Without such room, they are dropped after all.
+    /// It takes time in proportion to what has changed, and room for a second copy of what has been
+    /// written over. Without such room, the later snapshots are dropped.
     pub fn revert(&self, id: u32) -> Result<(), Fault> {
         self.withdraw_all();
         // One that has failed is finished first.
@@ -103,49 +81,5 @@ fn explain(error: Error) -> Fault {
             Fault::limit(format!("the data folder may have {MAX_SNAPSHOTS} snapshots; drop one"))
         }
         error => error.into(),
-    }
-}
-
-/// Names files by their inode numbers, from [`ROOT`](crate::ROOT) down. All of it fails once the
-/// snapshot is dropped.
-pub struct SnapshotReader<'a> {
-    shared: &'a Shared,
-    view: View,
-}
-
-impl SnapshotReader<'_> {
-    fn with<T>(&self, read: impl FnOnce(&mut Tree) -> donjon_tree::Result<T>) -> Result<T, Fault> {
-        Ok(self.shared.read(|files| read(&mut files.tree))?)
-    }
-
-    pub fn find(&self, directory: Number, name: &[u8]) -> Result<Option<Number>, Fault> {
-        self.with(|tree| tree.find(self.view, Place { directory, name }))
-    }
-
-    pub fn inode(&self, number: Number) -> Result<Inode, Fault> {
-        self.with(|tree| tree.inode(self.view, number))
-    }
-
-    /// Some of the entries past a position, which is 0 at first; none only at the end.
-    pub fn list(&self, directory: Number, after: u64) -> Result<Vec<Entry>, Fault> {
-        self.with(|tree| tree.list(self.view, directory, after))
-    }
-
-    pub fn link_target(&self, number: Number) -> Result<Vec<u8>, Fault> {
-        self.with(|tree| tree.link_target(self.view, number))
-    }
-
-    /// Up to 1M, as far as the file goes.
-    pub fn read(&self, number: Number, offset: u64) -> Result<Vec<u8>, Fault> {
-        let reading = self.with(|tree| tree.read(self.view, number, offset, 1 << 20))?;
-        Ok(self.shared.noting_damage(reading.fetch())?)
-    }
-
-    /// The first offset from this one on that is not in a hole.
-    pub fn next_data(&self, number: Number, offset: u64) -> Result<Option<u64>, Fault> {
-        self.with(|tree| match tree.next_data(self.view, number, offset) {
-            Err(Error::Refused(Errno::NXIO)) => Ok(None),
-            found => found.map(Some),
-        })
     }
 }

@@ -43,7 +43,20 @@ impl Session {
 
     /// An image of 0.1.0 has nothing to report.
     pub fn report(&mut self) -> Result<Report> {
-        match self.takes_operations().then(|| self.ask(Request::Inspect)).transpose()? {
+        self.inspect(true)
+    }
+
+    /// The same, with an entry in the audit log.
+    pub fn status(&mut self) -> Result<Report> {
+        self.inspect(false)
+    }
+
+    fn inspect(&mut self, is_routine: bool) -> Result<Report> {
+        match self
+            .takes_operations()
+            .then(|| self.ask(Request::Inspect { is_routine }))
+            .transpose()?
+        {
             None => Ok(Report::default()),
             Some(Answer::Report(report)) => Ok(*report),
             Some(_) => Err(Error::unexpected()),
@@ -139,7 +152,7 @@ impl Enclave {
         let data = match data {
             DataAfterFailure::SetAside | DataAfterFailure::Restored => "the data is as it was",
             DataAfterFailure::Exposed => {
-                "the data is as the new release left it, since that had dealt with the outside"
+                "the data is as the new release left it, since that had dealt with the outside, and the earlier data is set aside"
             }
             DataAfterFailure::Kept => {
                 "the data is as the new release left it, since there is no snapshot"

@@ -15,39 +15,44 @@ use super::listeners::close;
 use super::reactor::{Message, Reactor};
 
 /// How long the old workload has to take the visitors that were let through to it.
-pub const DRAIN_PATIENCE: Duration = Duration::from_secs(3);
-/// A workload that listens, and then does not finish booting, may be waiting for a visitor.
-const LONGEST_HOLD: Duration = Duration::from_secs(10);
+const DRAIN_PATIENCE: Duration = Duration::from_secs(3);
 /// How long after its boot a workload may open a port, and still get the visitors that wait there.
 const LATE_LISTENER: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Handover {
     traffic: Traffic,
-    /// Counts the changes, so that the timers of earlier ones do nothing.
-    round: u64,
+    /// When the ports that are still parked are to be closed, if a timer is set for that.
+    parked_until: Option<Instant>,
     has_announced: bool,
     /// The host's listeners of ports that the workload has closed.
     parked: Vec<(Bind, OwnedFd)>,
-    /// The launcher waits for this to be dropped.
+    /// The core waits for this to be dropped.
     draining: Option<(Vec<OwnedFd>, Instant)>,
 }
 
 impl Handover {
     pub fn route(&mut self, reactor: &mut Reactor, traffic: Traffic, done: Vec<OwnedFd>) {
         let begins = self.traffic == Traffic::Free && traffic == Traffic::Held;
-        (self.traffic, self.round, self.has_announced) = (traffic, self.round + 1, false);
+        (self.traffic, self.has_announced) = (traffic, false);
         self.draining = begins.then(|| (done, Instant::now() + DRAIN_PATIENCE));
-        if traffic == Traffic::Free {
-            reactor.after(LATE_LISTENER, Message::HandoverTimeout(self.round));
+        if traffic == Traffic::Free
+            && self.parked_until.replace(Instant::now() + LATE_LISTENER).is_none()
+        {
+            reactor.after(LATE_LISTENER, Message::CloseParked);
         }
     }
 
-    pub fn on_timeout(&mut self, reactor: &Reactor, round: u64) {
-        match self.traffic {
-            _ if round != self.round => {}
-            Traffic::Free => self.parked.drain(..).for_each(|(_, socket)| close(reactor, &socket)),
-            _ => self.traffic = Traffic::Watched,
+    pub fn close_parked(&mut self, reactor: &mut Reactor) {
+        let Some(until) = self.parked_until.take().filter(|_| self.traffic == Traffic::Free) else {
+            return;
+        };
+        match until.checked_duration_since(Instant::now()) {
+            None => self.parked.drain(..).for_each(|(_, socket)| close(reactor, &socket)),
+            Some(left) => {
+                self.parked_until = Some(until);
+                reactor.after(left, Message::CloseParked);
+            }
         }
     }
 
@@ -81,10 +86,7 @@ impl Handover {
     }
 
     /// The workload opens this port. Gives the host's listener, if there still is one for it.
-    pub fn unpark(&mut self, reactor: &mut Reactor, port: Bind) -> Option<OwnedFd> {
-        if self.holds_visitors() {
-            reactor.after(LONGEST_HOLD, Message::HandoverTimeout(self.round));
-        }
+    pub fn unpark(&mut self, reactor: &Reactor, port: Bind) -> Option<OwnedFd> {
         if let Some(index) = self.parked.iter().position(|(parked, _)| *parked == port) {
             return Some(self.parked.swap_remove(index).1);
         }

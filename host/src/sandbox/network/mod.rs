@@ -47,7 +47,6 @@ use std::time::Duration;
 use donjon_protocol::control::Traffic;
 use rustix::process::{Resource, Rlimit};
 
-pub use self::handover::DRAIN_PATIENCE;
 pub use self::link::serve;
 pub use self::offer::{Routes, is_offered};
 pub use self::policy::Policy;
@@ -64,9 +63,12 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Network(Mailbox);
 
 impl Network {
-    /// `done` is dropped once it is in effect.
+    /// `done` is dropped once it is in effect. This waits for the relay, or a hostile core could
+    /// fill its mailbox.
     pub fn route(&self, traffic: Traffic, done: Vec<OwnedFd>) {
-        self.0.post(Message::Route(traffic, done));
+        let (taken, is_taken) = mpsc::channel();
+        self.0.post(Message::Route(traffic, done, taken));
+        let _ = is_taken.recv();
     }
 
     /// Once the workload has ended, waits until what it sent has been passed on to the host.

@@ -228,7 +228,7 @@ fn describe(call: &Call, address: SocketAddr) -> Result<Bind> {
 /// The workload's own address stands for all of the host's.
 fn publish(cx: &mut Context, mut request: Bind) -> Result<OwnedFd> {
     if request.transport == Transport::Tcp
-        && let Some(socket) = cx.handover.unpark(&mut cx.reactor, request)
+        && let Some(socket) = cx.handover.unpark(&cx.reactor, request)
     {
         return Ok(socket);
     }

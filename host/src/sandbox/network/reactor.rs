@@ -65,8 +65,8 @@ pub enum Message {
     /// The outlet for this port could not be opened before.
     RestoreOutlet(u16),
     ExpireFlows,
-    Route(Traffic, Vec<OwnedFd>),
-    HandoverTimeout(u64),
+    Route(Traffic, Vec<OwnedFd>, mpsc::Sender<()>),
+    CloseParked,
     /// The sender is dropped when no connection has anything left for the host.
     Flush(mpsc::Sender<()>),
 }

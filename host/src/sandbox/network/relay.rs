@@ -223,16 +223,13 @@ impl Relay {
             Message::Unpublished(id) => ports.report_unpublished(cx, id),
             Message::RestoreOutlet(port) => ports.restore_outlet(cx, port),
             Message::ExpireFlows => ports.datagrams.flows.expire(cx),
-            Message::Route(traffic, done) => {
+            Message::Route(traffic, done, _taken) => {
                 // The ports that the old workload has closed are parked while that still applies.
                 ports.on_closings(cx);
                 cx.handover.route(&mut cx.reactor, traffic, done);
                 ports.listeners.resume_held(cx);
             }
-            Message::HandoverTimeout(round) => {
-                cx.handover.on_timeout(&cx.reactor, round);
-                ports.listeners.resume_held(cx);
-            }
+            Message::CloseParked => cx.handover.close_parked(&mut cx.reactor),
             Message::Flush(done) => self.flushing = Some(done),
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use donjon_protocol::backup::{BackupAnswer, BackupRequest, Piece, Summary};
 use donjon_protocol::cluster::{self, ClusterAnswer, ClusterRequest, Credentials, Member, Roster};
 use donjon_protocol::control::{Ask, Door, Notice, Phase, Reply, Traffic};
 use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret, Signed};
@@ -190,7 +191,13 @@ fn lobby(lines: &mut Lines) {
     let order = SECRET.sign(&Order { challenge: challenge.clone(), task: Task::Stop(name()) });
     lines.one("SignedOrder", SignedOrder { user: KEY, order });
     use Task::*;
-    lines.each("Task", [Launch(DIGEST), Stop(name()), Remove(name()), Inspect(name())]);
+    let restore =
+        donjon_protocol::lobby::Restore { id: NONCE, label: DIGEST, size: 1, may_replace: true };
+    let later = [LaunchCore(DIGEST), Restore(restore), Restored(name(), NONCE)];
+    lines.each(
+        "Task",
+        [Launch(DIGEST), Stop(name()), Remove(name()), Inspect(name())].into_iter().chain(later),
+    );
     let responses = [
         Response::Done,
         Response::Fault(fault()),
@@ -276,8 +283,9 @@ fn requests(lines: &mut Lines) {
         ),
         Request::Endorse(endorsement()),
         Request::Deploy { size: 1, plan: None },
-        Request::Inspect,
+        Request::Inspect { is_routine: true },
         Request::Restart,
+        Request::Backup(BackupRequest),
         Request::Rollback { with_data: true },
         Request::Exec(Exec::CopyOut("path".into())),
         Request::Resize(WindowSize { rows: 1, columns: 2 }),
@@ -370,6 +378,7 @@ fn answers(lines: &mut Lines) {
         Answer::Need("module".into()),
         Answer::File("file".into(), bytes("bytes")),
         Answer::Cluster(ClusterAnswer::Done),
+        Answer::Backup(BackupAnswer::Damaged(fault())),
         Answer::Report(Box::default()),
         Answer::Log { entries: vec![log::Entry { time: 1, bytes: bytes("line") }], are_new: true },
     ];
@@ -594,6 +603,12 @@ fn operations(lines: &mut Lines) {
         has_set_aside: true,
     };
     lines.one("Report", report);
+    let summary = Summary { mark: mark(), grants: vec![grant()], size: 1, unsealed: Some(fault()) };
+    let piece = BackupAnswer::Piece(Piece { file: "root".into(), bytes: bytes("bytes") });
+    lines.each(
+        "BackupAnswer",
+        [BackupAnswer::Begin(summary.into()), piece, BackupAnswer::Damaged(fault())],
+    );
     let usage = donjon_protocol::lobby::Usage { memory: 1, cpu: Duration::from_secs(2), disk: 3 };
     lines.one("Standing.usage", Standing { usage: Some(usage), ..Standing::STOPPED });
     lines.one(

@@ -74,8 +74,15 @@ fn a_check_must_be_answered_by_the_release_itself() {
         book.deploy(&["--check", bad, &book.second]).fails(2, "--check");
     }
     let url = format!("HTTP://shop.example:{}/health?deep=1", book.port);
-    let moved = ["--env", "PORT=1", "--check", &url, &book.second];
-    book.deploy(&moved).fails(1, "the check got no answer: econnrefused; the data is as it was");
+    // A visitor never meets a release that fails its check, however long that takes.
+    let failing = ["--before", MIGRATE, "--check", "http://localhost:1/", &book.second];
+    std::thread::scope(|scope| {
+        let deploy =
+            scope.spawn(|| book.deploy(&failing).fails(1, "econnrefused; the data is as it was"));
+        while !deploy.is_finished() {
+            assert_eq!(book.page(), "Guests 1.0.0: Ada");
+        }
+    });
     book.deploy(&["--check", &url, &book.second]).ok();
     assert_eq!(book.page(), "Guests 2.0.0: Ada");
 }
@@ -109,7 +116,10 @@ fn data_stays_once_a_visitor_or_a_connection_has_been_let_through() {
         "touch seen; guestbook eval '{{:ok, _}} = :gen_tcp.connect({{127,0,0,1}}, {port}, [])'; false"
     );
     book.deploy(&["--before", &dial]).fails(1, "had dealt with the outside");
-    assert_eq!(book.exec(&["ls"]).ok(), "book\nseen");
+    assert_eq!(
+        [".", ".donjon-set-aside"].map(|it| book.exec(&["ls", it]).ok()),
+        ["book\nseen", "book"]
+    );
 
     // Its start-up code waits for a visitor, who has signed by the time that it fails.
     let doomed = "(fun(F)->F(F)end)(fun(F)->timer:sleep(50),mnesia:table_info(guests,size)<2andalso(F(F))end),mnesia:sync_log(),halt(1)";
@@ -151,6 +161,37 @@ fn a_rollback_returns_to_the_release_and_its_variables_and_touches_no_grant() {
 }
 
 #[test]
+fn a_rollback_with_data_that_dies_after_it_was_seen_can_still_be_undone() {
+    let outside = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = outside.local_addr().unwrap().port();
+    let Some(book) = Book::in_sandbox(&format!("--allow-connect 127.0.0.1:{port}")) else { return };
+    let dies_once = format!(
+        "filelib:is_file(poison)andalso(begin(gen_tcp:connect(localhost,{port},[])),file:delete(poison),halt(1)end)"
+    );
+    book.deploy(&["--env", &after_boot(&dies_once)]).ok();
+    book.exec(&["touch", "poison"]).ok();
+    book.deploy(&["--unset", "ERL_FLAGS", &book.second]).ok();
+    assert_eq!(book.sign("Joe"), "Guests 2.0.0: Ada, Joe");
+    book.line("rollback book --with-data").ok();
+    assert!(book.log().contains("exited with status 1"));
+    assert_eq!(book.page(), "Guests 1.0.0: Ada");
+    book.line("rollback book --with-data").ok();
+    assert_eq!(book.page(), "Guests 2.0.0: Ada, Joe");
+}
+
+#[test]
+fn another_deploy_ends_a_command_that_hangs() {
+    let Some(book) = Book::in_sandbox("") else { return };
+    let arguments = ["deploy", "book", "--before", "touch half; echo hanging; sleep 1000"];
+    let mut hanging = Process::spawn(book.command(&arguments).stderr(std::process::Stdio::null()));
+    eventually("it hangs", || book.log().contains("hanging").then_some(()));
+    book.deploy(&["--file", &book.file("note", "")]).fails(1, "a deploy is under way");
+    book.deploy(&[&book.second]).ok();
+    assert_eq!(hanging.0.wait().unwrap().code(), Some(1));
+    assert_eq!([book.page(), book.exec(&["ls"]).ok()], ["Guests 2.0.0: Ada", "book"]);
+}
+
+#[test]
 fn sealed_storage_goes_back_with_the_data() {
     let Some(book) = Book::in_sandbox("") else { return };
     let source = "-module(kept). -export([put/1, get/0]).
@@ -181,6 +222,16 @@ fn writes_to_the_releases_folder_last_and_a_new_release_replaces_only_its_own_fi
     assert_eq!(look(), "mine\n0\nlib/guestbook-2.0.0/ebin");
     book.line("rollback book").ok();
     assert_eq!(look(), "mine\n1\nlib/guestbook-1.0.0/ebin");
+    // As after a hot upgrade, the workload has a file that the next release ships too.
+    let (folder, file) = ("$RELEASE_ROOT/releases/2.0.0", "$RELEASE_ROOT/releases/2.0.0/vm.args");
+    book.sh(&format!("mkdir -p {folder}; echo own >{file}")).ok();
+    // Nor does what it plants for coming deployments count.
+    let plant = "cd $RELEASE_ROOT/..; for id in 1 2 3 4 5 6 7 8 9; do mkdir -p changed/$id/bin; done; rmdir changed/1/bin; \
+        for folder in changed/*/bin; do echo 'exit 1' >$folder/guestbook; done";
+    book.sh(plant).ok();
+    book.deploy(&[&book.second]).ok();
+    book.line("rollback book").ok();
+    assert_eq!(book.sh(&format!("cat {file}")).ok(), "own");
     // The workload cannot come upon its own code among its data.
     assert_eq!(book.sh("rm -rf /data/* /data/.[a-z]*; ls -A").ok(), "");
     book.line("restart book").ok();

@@ -102,7 +102,7 @@ fn the_widest_grant_opens_nothing_that_is_the_owners() {
         Request::Unlock(Unlocking { current: None, fresh, seen: None, restored: None }.into()),
         Request::Endorse(key.sign(&endorsement)),
         Request::Deploy { size: 1, plan: None },
-        Request::Inspect,
+        Request::Inspect { is_routine: true },
         Request::Restart,
         Request::Rollback { with_data: false },
         Request::Exec(Exec::Program(vec!["sh".into()], None)),

@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use donjon_protocol::control::Traffic;
-use donjon_protocol::deploy::{DataAfterFailure, GIVES_WAY, Previous, Stage, Verdict};
+use donjon_protocol::deploy::{DataAfterFailure, GIVES_WAY, Plan, Previous, Stage, Verdict};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Kind;
 use donjon_protocol::workload::{Inventory, Part};
@@ -18,6 +18,8 @@ use crate::{Deployment, Enclave, logs};
 
 /// How long a new release may take to boot before it gives way to the one before.
 const BOOT_LIMIT: Duration = Duration::from_secs(120);
+/// A release that takes longer may be waiting for a visitor. Only a check keeps them out beyond it.
+const LONGEST_HOLD: Duration = Duration::from_secs(10);
 /// How long its `-s` and `-eval` code is waited for. Some of that never returns, by design.
 const START_PATIENCE: Duration = Duration::from_secs(30);
 /// How long it must then stay up.
@@ -32,31 +34,27 @@ pub enum Boot {
 impl Boot {
     /// No workload is running. After a failure none may be started, and this is to be repeated.
     pub fn plan(enclave: &Enclave, store: &Store) -> Result<Self, Fault> {
-        if let Some(trial) = Ledger::read(store)?.trial {
-            give_way(enclave, store, &trial)?;
-        }
-        let Ledger { current, next, .. } = Ledger::read(store)?;
-        let boot = match next {
-            None => Self::Resume(current),
-            Some(candidate) => match begin_trial(enclave, store, &candidate) {
-                Ok(()) => Self::Trial(candidate),
-                Err(fault) => {
-                    let mut ledger = Ledger::read(store)?;
-                    ledger.next = None;
-                    conclude(
-                        enclave,
-                        &mut ledger,
-                        candidate.id,
-                        Some((fault, DataAfterFailure::Restored)),
-                    );
-                    ledger.amend(store);
-                    Self::Resume(current)
-                }
-            },
-        };
+        let planned = Self::choose(enclave, store);
+        *enclave.boot_obstacle.lock() = planned.as_ref().err().cloned();
         // The next boot tries again.
         let _ = enclave.tidy_snapshots(store);
-        Ok(boot)
+        planned
+    }
+
+    fn choose(enclave: &Enclave, store: &Store) -> Result<Self, Fault> {
+        if let Some(trial) = Ledger::read(store)?.trial {
+            give_way(enclave, store, trial)?;
+        }
+        let Ledger { current, next, .. } = Ledger::read(store)?;
+        let Some(candidate) = next else { return Ok(Self::Resume(current)) };
+        let Err(fault) = begin_trial(enclave, store, &candidate) else {
+            return Ok(Self::Trial(candidate));
+        };
+        Ledger::insist(store, |ledger| {
+            ledger.next = None;
+            conclude(enclave, ledger, candidate.id, Some((fault, DataAfterFailure::Restored)));
+        })?;
+        Ok(Self::Resume(current))
     }
 
     pub fn carry_out(self, enclave: &'static Enclave, store: &Store) -> Result<(), Fault> {
@@ -72,7 +70,7 @@ impl Boot {
             Self::Trial(candidate) => {
                 let tried =
                     enclave.given.during_boot(false, || try_out(enclave, store, &candidate));
-                let adopted = tried.and_then(|()| adopt(enclave, store, candidate));
+                let adopted = tried.and_then(|()| adopt(enclave, store, candidate.layers));
                 adopted.inspect_err(|fault| enclave.kill_workload(fault.clone()))
             }
         }
@@ -94,6 +92,10 @@ fn begin_trial(enclave: &Enclave, store: &Store, candidate: &Candidate) -> Resul
 
 fn try_out(enclave: &'static Enclave, store: &Store, candidate: &Candidate) -> Result<(), Fault> {
     let Candidate { layers, plan, data, .. } = candidate;
+    // Its state may be forged.
+    if enclave.identity.pin.is_some() && (*plan != Plan::default() || data.is_some()) {
+        return Err(Fault::refused("a pinned enclave takes no --before, --check or rollback"));
+    }
     *enclave.stage.lock() = Stage::Booting;
     enclave.route(Traffic::Held);
     data.map_or(Ok(()), |id| enclave.revert(store, id))?;
@@ -104,9 +106,13 @@ fn try_out(enclave: &'static Enclave, store: &Store, candidate: &Candidate) -> R
         *enclave.stage.lock() = Stage::Booting;
     }
 
-    let (booting, booted) = mpsc::channel::<()>();
+    let ((booting, booted), has_check) = (mpsc::channel::<()>(), plan.check.is_some());
     crate::spawn("donjon-trial", move || {
-        if booted.recv_timeout(BOOT_LIMIT) == Err(mpsc::RecvTimeoutError::Timeout) {
+        let takes_over = |time| booted.recv_timeout(time) == Err(mpsc::RecvTimeoutError::Timeout);
+        if takes_over(LONGEST_HOLD) && !has_check {
+            enclave.resume_traffic();
+        }
+        if takes_over(BOOT_LIMIT - LONGEST_HOLD) {
             let why = format!("the release did not boot within {BOOT_LIMIT:?}");
             enclave.kill_workload(Fault::interrupted(why));
         }
@@ -125,65 +131,76 @@ fn try_out(enclave: &'static Enclave, store: &Store, candidate: &Candidate) -> R
     enclave.image.prove(Duration::ZERO, None)
 }
 
-fn adopt(enclave: &Enclave, store: &Store, candidate: Candidate) -> Result<(), Fault> {
-    let release = enclave.vitals.release();
+fn adopt(enclave: &Enclave, store: &Store, layers: Vec<Deployment>) -> Result<(), Fault> {
     // What `--before` and the boot have written must not be lost while the deploy stands.
     enclave.image.sandbox().map_or(Ok(()), |sandbox| sandbox.sync())?;
-    Ledger::edit(store, |ledger, _| {
-        let (Some(trial), None) = (ledger.trial.take(), &ledger.next) else {
-            return Err(Fault::interrupted("another deploy has taken its place"));
-        };
-        let replaced = std::mem::replace(&mut ledger.current, candidate.layers.clone());
-        if candidate.is_other_release && layers::merged(&replaced).has_release() {
-            let previous = Previous { release, replaced: trial.began, snapshot: trial.snapshot };
-            ledger.previous = Some((replaced, previous));
+    Ledger::edit(store, |ledger, _| match (ledger.trial.take(), &ledger.next) {
+        (Some(trial), None) => {
+            promote(enclave, ledger, trial);
+            Ok(())
         }
-        conclude(enclave, ledger, candidate.id, None);
-        Ok(())
+        _ => Err(Fault::interrupted("another deploy has taken its place")),
     })?;
     enclave.vitals.start_afresh();
-    enclave.note_booted(candidate.layers);
+    enclave.note_booted(layers);
     let _ = enclave.tidy_snapshots(store);
     Ok(())
 }
 
-fn give_way(enclave: &Enclave, store: &Store, trial: &Trial) -> Result<(), Fault> {
+fn promote(enclave: &Enclave, ledger: &mut Ledger, trial: Trial) {
+    let Trial { candidate, snapshot, began, .. } = trial;
+    let replaced = std::mem::replace(&mut ledger.current, candidate.layers);
+    if candidate.is_other_release && layers::merged(&replaced).has_release() {
+        let previous = Previous { release: enclave.vitals.release(), replaced: began, snapshot };
+        ledger.previous = Some((replaced, previous));
+    }
+    conclude(enclave, ledger, candidate.id, None);
+}
+
+/// Deals with a trial that has not come to its end.
+fn give_way(enclave: &Enclave, store: &Store, trial: Trial) -> Result<(), Fault> {
     *enclave.stage.lock() = Stage::GoingBack;
-    let cause = Fault::interrupted(enclave.vitals.last_cause());
-    let end = |ledger: &mut Ledger, data| {
-        ledger.trial = None;
-        conclude(enclave, ledger, trial.candidate.id, Some((cause.clone(), data)));
-    };
     let snapshot = trial.snapshot.filter(|id| enclave.has_snapshot(*id));
-    let Some(snapshot) = snapshot.filter(|_| !trial.is_exposed) else {
-        let mut ledger = Ledger::read(store)?;
-        end(
-            &mut ledger,
-            if snapshot.is_some() { DataAfterFailure::Exposed } else { DataAfterFailure::Kept },
-        );
-        // If this cannot be written, the next boot comes to the same conclusion.
-        ledger.amend(store);
-        let _ = Ledger::edit(store, |_, _| Ok(()));
-        return Ok(());
+    let (data, set_aside) = match (snapshot, trial.candidate.data) {
+        (Some(snapshot), _) if !trial.is_exposed => undo(enclave, store, snapshot)?,
+        // The data has gone back for good, and the newer release must not run on it.
+        (_, Some(earlier)) => {
+            if !trial.is_exposed {
+                enclave.revert(store, earlier)?;
+            }
+            return Ledger::insist(store, |ledger| {
+                ledger.trial = None;
+                promote(enclave, ledger, trial);
+            });
+        }
+        (Some(_), None) => (DataAfterFailure::Exposed, snapshot),
+        (None, None) => (DataAfterFailure::Kept, None),
     };
+    let cause = Fault::interrupted(enclave.vitals.last_cause());
+    Ledger::insist(store, |ledger| {
+        (ledger.trial, ledger.set_aside) = (None, set_aside);
+        conclude(enclave, ledger, trial.candidate.id, Some((cause, data)));
+    })
+}
+
+/// Puts the data back. Also gives the snapshot of what the trial had made of it.
+fn undo(
+    enclave: &Enclave,
+    store: &Store,
+    snapshot: u32,
+) -> Result<(DataAfterFailure, Option<u32>), Fault> {
+    let snapshots = enclave.require_snapshots()?;
     // After a crash in the middle of this, the first one stands.
-    let set_aside = match Ledger::read(store)?.set_aside {
-        None => enclave.take_snapshot(store).ok().flatten(),
-        earlier => earlier,
-    };
-    Ledger::edit(store, |ledger, _| {
-        ledger.set_aside = set_aside;
-        Ok(())
-    })?;
-    enclave.revert(store, snapshot)?;
-    let data = match set_aside.is_some_and(|id| enclave.has_snapshot(id)) {
-        true => DataAfterFailure::SetAside,
-        false => DataAfterFailure::Restored,
-    };
-    // Unless this is sealed, a later boot would undo what the old workload is about to write.
-    Ledger::edit(store, |ledger, _| {
-        end(ledger, data);
-        Ok(())
+    let set_aside = Ledger::read(store)?.set_aside.or_else(|| snapshots.take().ok());
+    Ledger::insist(store, |ledger| ledger.set_aside = set_aside)?;
+    if enclave.revert(store, snapshot).is_err() {
+        // The trial may have filled the disk.
+        let _ = set_aside.map(|id| snapshots.remove(id));
+        enclave.revert(store, snapshot)?;
+    }
+    Ok(match set_aside.filter(|id| enclave.has_snapshot(*id)) {
+        None => (DataAfterFailure::Restored, None),
+        kept => (DataAfterFailure::SetAside, kept),
     })
 }
 
@@ -232,10 +249,11 @@ pub fn variable(part: &Part) -> Option<(String, String)> {
 }
 
 impl Enclave {
-    /// Those that run, are on trial, or may come back.
-    pub fn kept_deployments(&self) -> Vec<u64> {
-        let ledger = self.store().and_then(Ledger::read).unwrap_or_default();
-        ledger.layers().map(|it| it.id).collect()
+    /// Those that have run, and run still or may come back.
+    pub fn proven_deployments(&self) -> Vec<u64> {
+        let Ledger { current, previous, .. } =
+            self.store().and_then(Ledger::read).unwrap_or_default();
+        previous.into_iter().flat_map(|(layers, _)| layers).chain(current).map(|it| it.id).collect()
     }
 
     fn note_booted(&self, layers: Vec<Deployment>) {
@@ -247,21 +265,10 @@ impl Enclave {
     /// becomes of it, since somebody may act on what they have seen.
     pub fn note_contact(&self) {
         let Ok(store) = self.store() else { return };
-        let is_news = |ledger: &Ledger| ledger.trial.as_ref().is_some_and(|it| !it.is_exposed);
-        if !Ledger::read(store).is_ok_and(|it| is_news(&it)) {
-            return;
-        }
-        let expose =
-            |ledger: &mut Ledger| ledger.trial.iter_mut().for_each(|it| it.is_exposed = true);
-        if Ledger::edit(store, |ledger, _| {
-            expose(ledger);
-            Ok(())
-        })
-        .is_err()
-            && let Ok(mut ledger) = Ledger::read(store)
-        {
-            expose(&mut ledger);
-            ledger.amend(store);
+        if Ledger::read(store).is_ok_and(|it| it.trial.is_some_and(|it| !it.is_exposed)) {
+            // It has just been read.
+            let _ =
+                Ledger::insist(store, |it| it.trial.iter_mut().for_each(|it| it.is_exposed = true));
         }
     }
 }

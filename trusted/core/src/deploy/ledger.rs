@@ -31,7 +31,7 @@ pub struct Ledger {
     pub previous: Option<(Vec<Deployment>, Previous)>,
     #[n(7)]
     pub verdict: Option<Verdict>,
-    /// The snapshot of what the last failed trial made of the data.
+    /// After a failed trial, the snapshot of the data that is not in use: the trial's, or else the earlier.
     #[n(8)]
     pub set_aside: Option<u32>,
 }
@@ -87,12 +87,15 @@ impl Ledger {
         })
     }
 
-    /// For a change that must hold in this boot even if the host does not take it.
-    pub fn amend(&self, store: &Store) {
-        store.amend(NAME, self);
+    /// For a change that holds even while the host takes no writes. Nothing else is then sealed
+    /// without it, so no later boot can act against what a workload has stored meanwhile.
+    pub fn insist(store: &Store, edit: impl FnOnce(&mut Self)) -> Result<(), Fault> {
+        store.insist(NAME, edit)?;
+        let _ = Self::edit(store, |_, _| Ok(()));
+        Ok(())
     }
 
-    pub fn layers(&self) -> impl Iterator<Item = &Deployment> {
+    fn layers(&self) -> impl Iterator<Item = &Deployment> {
         let candidates = self.next.iter().chain(self.trial.iter().map(|it| &it.candidate));
         let previous = self.previous.iter().flat_map(|(layers, _)| layers);
         candidates.flat_map(|it| &it.layers).chain(previous).chain(&self.current)

@@ -41,8 +41,11 @@ pub fn deploy(session: &mut Session, id: u64, size: u64, plan: Plan) -> Result<(
     let store = enclave.store()?;
     let _one_at_a_time = enclave.deploying.lock();
     let ledger = Ledger::read(store)?;
+    enclave.require_data()?;
     check_plan(enclave, &ledger, &plan)?;
-    make_room(enclave, store, size);
+    if !ledger.is_changing() && size <= enclave.identity.limits.memory {
+        make_room(enclave, store, size);
+    }
 
     let uploading = enclave.uploading.lock();
     let received = receive(session, id, size, store, ledger.last_id + 1)?;
@@ -60,8 +63,17 @@ pub fn deploy(session: &mut Session, id: u64, size: u64, plan: Plan) -> Result<(
     if needs_restart {
         return propose(session, id, store, ledger.current, received, plan);
     }
+    if ledger.is_changing() {
+        return Err(under_way());
+    }
     drop(uploading);
     load(session, id, store, received)
+}
+
+fn under_way() -> Fault {
+    Fault::failed(
+        "a deploy is under way; wait until it has ended, or deploy a release in its place",
+    )
 }
 
 fn check_plan(enclave: &Enclave, ledger: &Ledger, plan: &Plan) -> Result<(), Fault> {
@@ -194,7 +206,7 @@ pub fn roll_back(session: &Session, id: u64, with_data: bool) -> Result<(), Faul
     let snapshots = enclave.snapshots().map(|it| it.list());
     let deployment = Ledger::edit(store, |ledger, _| {
         if ledger.is_changing() {
-            return Err(Fault::failed("a deploy is under way; wait until it has ended"));
+            return Err(under_way());
         }
         let missing = || Fault::missing("there is no previous release to go back to");
         let (layers, previous) = ledger.previous.clone().ok_or_else(missing)?;
@@ -217,6 +229,12 @@ pub fn roll_back(session: &Session, id: u64, with_data: bool) -> Result<(), Faul
 /// It waits for no boot, so that it also tells of one that hangs or fails.
 pub fn report(enclave: &Enclave) -> Result<Report, Fault> {
     let mut ledger = Ledger::read(enclave.store()?)?;
+    if let (true, Some(obstacle)) = (ledger.is_changing(), enclave.boot_obstacle.lock().clone()) {
+        return Err(Fault {
+            message: format!("the deploy cannot go on for now: {obstacle}"),
+            ..obstacle
+        });
+    }
     let stage = ledger.is_changing().then(|| *enclave.stage.lock());
     ledger.forget_snapshots(|id| !enclave.is_core_alone && !enclave.has_snapshot(id));
     let contents = merged(&ledger.current);

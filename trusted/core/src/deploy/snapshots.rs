@@ -43,6 +43,10 @@ impl Enclave {
         self.image.sandbox().map(|sandbox| sandbox.snapshots())
     }
 
+    pub(super) fn require_snapshots(&self) -> Result<&dyn Snapshots, Fault> {
+        self.snapshots().ok_or(Fault::failed("this platform has no snapshots"))
+    }
+
     pub(super) fn has_snapshot(&self, id: u32) -> bool {
         self.snapshots().is_some_and(|it| it.list().contains(&id))
     }
@@ -56,7 +60,7 @@ impl Enclave {
 
     /// It can be repeated, and must be if it fails.
     pub(super) fn revert(&self, store: &Store, id: u32) -> Result<(), Fault> {
-        self.snapshots().ok_or(Fault::failed("this platform has no snapshots"))?.revert(id)?;
+        self.require_snapshots()?.revert(id)?;
         *self.storage.lock() = None;
         copy_journal(store, &copy_of(id), &self.storage_journal())
     }

@@ -115,6 +115,20 @@ impl Store {
         self.inner.lock().root.values.insert(name.into(), encode(value).into());
     }
 
+    /// Changes a value at once. No record is appended until a root that has the change is sealed.
+    pub fn insist<T: Cbor + Default>(
+        &self,
+        name: &str,
+        edit: impl FnOnce(&mut T),
+    ) -> Result<(), Fault> {
+        let inner = &mut *self.inner.lock();
+        let mut value = inner.root.value(name)?;
+        edit(&mut value);
+        inner.root.values.insert(name.into(), encode(&value).into());
+        inner.current = false;
+        Ok(())
+    }
+
     pub fn journals(&self) -> Vec<String> {
         self.inner.lock().root.journals.keys().cloned().collect()
     }

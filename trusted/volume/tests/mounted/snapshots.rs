@@ -1,14 +1,12 @@
 //! Snapshots: taking, reading, rolling back and dropping.
 
-use std::ffi::OsStr;
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 use std::path::Path;
 
 use donjon_protocol::fault::FaultKind;
+use donjon_protocol::workload::SET_ASIDE;
 use donjon_tests::{Random, eventually};
-use donjon_volume::{Kind, Number, ROOT, SnapshotReader};
 
 use crate::listing::{Listing, list, list_inodes};
 use crate::power::Power;
@@ -39,37 +37,9 @@ fn scramble(root: &Path, random: &mut Random) {
     }
 }
 
-/// As a backup would.
-fn copy(snapshot: &SnapshotReader, directory: Number, to: &Path) {
-    let mut after = 0;
-    while let Some(entry) = snapshot.list(directory, after).unwrap().into_iter().next() {
-        let (path, inode) =
-            (to.join(OsStr::from_bytes(&entry.name)), snapshot.inode(entry.number).unwrap());
-        assert_eq!(snapshot.find(directory, &entry.name), Ok(Some(entry.number)));
-        after = entry.position;
-        if inode.kind == Kind::Symlink {
-            symlink(OsStr::from_bytes(&snapshot.link_target(entry.number).unwrap()), path).unwrap();
-            continue;
-        } else if inode.is_directory() {
-            fs::create_dir(&path).unwrap();
-            copy(snapshot, entry.number, &path);
-        } else {
-            let (file, mut offset) = (fs::File::create(&path).unwrap(), 0);
-            file.set_len(inode.length).unwrap();
-            while let Some(start) = snapshot.next_data(entry.number, offset).unwrap() {
-                let bytes = snapshot.read(entry.number, start).unwrap();
-                file.write_all_at(&bytes, start).unwrap();
-                offset = start + bytes.len() as u64;
-            }
-        }
-        fs::set_permissions(path, fs::Permissions::from_mode(inode.mode.into())).unwrap();
-    }
-}
-
 fn read(mounted: &Mounted, id: u32) -> Listing {
-    let folder = tempfile::tempdir_in("/dev/shm").unwrap();
-    copy(&mounted.volume.read_snapshot(id).unwrap(), ROOT, folder.path());
-    list(folder.path())
+    mounted.volume.show_snapshot(Some(id));
+    list(&mounted.path(SET_ASIDE))
 }
 
 #[test]
@@ -85,13 +55,8 @@ fn each_snapshot_stays_as_it_was_whatever_becomes_of_the_folder_and_the_others()
                 let listings = (list(&mounted.root), list_inodes(&mounted.root));
                 kept.push((mounted.volume.take_snapshot().unwrap(), listings));
             }
-            0 if round % 2 == 0 => {
-                mounted.volume.revert(kept[which].0.id).unwrap();
-                assert_eq!((list(&mounted.root), list_inodes(&mounted.root)), kept[which].1);
-            }
             0 => {
-                kept.truncate(which + 1);
-                mounted.volume.roll_back(kept[which].0.id).unwrap();
+                mounted.volume.revert(kept[which].0.id).unwrap();
                 assert_eq!((list(&mounted.root), list_inodes(&mounted.root)), kept[which].1);
             }
             1 => mounted = mounted.restart(&disk),
@@ -120,43 +85,13 @@ fn a_snapshot_costs_only_what_changes_and_dropping_it_frees_that() {
     drop(mounted);
 
     let mounted = disk.boot();
-    let reader = mounted.volume.read_snapshot(snapshot.id).unwrap();
     mounted.volume.drop_snapshot(snapshot.id).unwrap();
     eventually("its space is free", || (disk.quota.used() < MB as u64).then_some(()));
-    reader.list(ROOT, 0).unwrap_err();
-    assert_eq!(mounted.volume.roll_back(snapshot.id).unwrap_err().kind, FaultKind::Missing);
+    assert_eq!(mounted.volume.revert(snapshot.id).unwrap_err().kind, FaultKind::Missing);
     let refusal = (0..100).find_map(|_| mounted.volume.take_snapshot().err()).unwrap();
     assert!(
         refusal.message.contains("64 snapshots") && mounted.volume.snapshots()[0].id > snapshot.id
     );
-}
-
-#[test]
-fn after_a_power_cut_a_rollback_is_whole_or_not_begun() {
-    let Some(mut disk) = Disk::with_quota(8 << 20) else { return };
-    let mounted = disk.boot();
-    let write = |seed| {
-        let path = |index| mounted.path(format!("{index:0>200}"));
-        (seed..seed + 600).for_each(|index| fs::write(path(index), pattern(seed, 99)).unwrap());
-        (list(&mounted.root), mounted.volume.take_snapshot().unwrap().id)
-    };
-    let [(old, id), (new, _)] = [0, 400].map(write);
-    drop(mounted);
-    let (before, mut outcomes) = (disk.files(), [0; 2]);
-    for writes in (0..).step_by(2) {
-        disk.put(&before);
-        let power = Power::fails_after(&disk, writes);
-        let is_done = disk.boot_with(MB).and_then(|it| it.volume.roll_back(id)).is_ok();
-        disk.put(&power.cut(&mut Random(writes as u64)));
-        let mounted = disk.boot();
-        let found = (list(&mounted.root), mounted.volume.snapshots().len());
-        assert!(found == (old.clone(), 1) || !is_done && found == (new.clone(), 2), "{writes}");
-        outcomes[found.1 - 1] += 1;
-        if is_done {
-            break;
-        }
-    }
-    assert!(outcomes[0] > 2 && outcomes[1] > 0, "{outcomes:?}");
 }
 
 #[test]
@@ -189,16 +124,30 @@ fn after_a_power_cut_a_revert_is_whole_or_not_begun_and_keeps_the_later_snapshot
 }
 
 #[test]
-fn a_revert_that_has_no_room_for_a_copy_drops_the_later_snapshot() {
-    let Some(disk) = Disk::with_quota(16 << 20) else { return };
+fn without_room_for_a_copy_a_revert_drops_the_later_snapshot_and_is_whole_or_not_begun() {
+    let Some(mut disk) = Disk::with_quota(8 << 20) else { return };
     let mounted = disk.boot();
     let [first, _] = [1, 2].map(|seed| {
-        fs::write(mounted.path("large"), pattern(seed, 5 * MB)).unwrap();
+        fs::write(mounted.path("large"), pattern(seed, 5 * MB / 2)).unwrap();
         mounted.volume.take_snapshot().unwrap()
     });
-    mounted.volume.revert(first.id).unwrap();
-    assert!(fs::read(mounted.path("large")).unwrap() == pattern(1, 5 * MB));
-    assert_eq!(mounted.volume.snapshots(), [first]);
+    drop(mounted);
+    let (before, mut outcomes) = (disk.files(), [0; 2]);
+    for writes in (0..).step_by(5) {
+        disk.put(&before);
+        let power = Power::fails_after(&disk, writes);
+        let is_done = disk.boot_with(MB).and_then(|it| it.volume.revert(first.id)).is_ok();
+        disk.put(&power.cut(&mut Random(writes as u64)));
+        let mounted = disk.boot();
+        let is = |seed| fs::read(mounted.path("large")).unwrap() == pattern(seed, 5 * MB / 2);
+        assert!(is(1) || !is_done && is(2), "{writes}");
+        outcomes[usize::from(is(1))] += 1;
+        if is_done {
+            assert_eq!(mounted.volume.snapshots(), [first]);
+            break;
+        }
+    }
+    assert!(outcomes[0] > 0 && outcomes[1] > 1, "{outcomes:?}");
 }
 
 #[test]
@@ -219,7 +168,7 @@ fn an_expendable_snapshot_does_not_keep_deleting_from_freeing_a_full_disk() {
 fn a_snapshot_that_is_shown_can_be_read_and_not_changed() {
     let Some(disk) = Disk::new() else { return };
     let (mounted, mut random) = (disk.boot(), Random(2));
-    let shown = mounted.path(donjon_protocol::workload::SET_ASIDE);
+    let shown = mounted.path(SET_ASIDE);
     for _ in 0..3 {
         (0..5).for_each(|_| scramble(&mounted.root, &mut random));
         fs::write(mounted.path("file"), pattern(random.below(100), 10)).unwrap();

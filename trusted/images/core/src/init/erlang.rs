@@ -12,6 +12,7 @@ use donjon_protocol::workload::Area;
 use donjon_workload::workspace;
 
 use super::emulator::{Role, conceal};
+use super::files::read_whole;
 
 /// These find the rest of ERTS from where they really lie, so a link would mislead them.
 const SELF_LOCATING: [&str; 3] = ["erl", "dyn_erl", "escript"];
@@ -27,14 +28,14 @@ fn has_otp(root: &Path) -> bool {
 
 /// Gives the folder that the release runs from. A run keeps nothing, and a pinned release starts
 /// from the pinned files each time.
-pub fn install(id: u64, others: &[u64]) -> Result<String, Fault> {
+pub fn install(id: u64, proven: &[u64]) -> Result<String, Fault> {
     let (identity, mut root) =
         (donjon_workload::identity(), PathBuf::from(workspace::area(id, Area::Release)));
     let failed =
         |error| Fault::failed(format!("the release cannot be put into its folder: {error}"));
     if identity.name.is_some() && identity.pin.is_none() {
-        super::release::install(id, &root).map_err(failed)?;
-        super::release::forget_all_but(others)
+        super::release::install(id, &root, !proven.contains(&id)).map_err(failed)?;
+        super::release::forget_all_but(proven)
             .and_then(|()| fs::remove_dir_all(&root))
             .map_err(failed)?;
         root = super::release::root();
@@ -88,8 +89,8 @@ fn program_of(erts: &Path, name: &str, root: &str) -> Command {
 
 /// Unless the owner has given a command, it gets the one that runs it in the foreground.
 fn release(root: &str, erts: &Path, needs_command: bool) -> Result<(Command, Vec<String>), Fault> {
-    let versions =
-        fs::read_to_string(format!("{root}/releases/start_erl.data")).unwrap_or_default();
+    let versions = read_whole(format!("{root}/releases/start_erl.data")).unwrap_or_default();
+    let versions = String::from_utf8_lossy(&versions);
     let version = versions.split_whitespace().nth(1).unwrap_or_default();
     let folder = PathBuf::from(format!("{root}/releases/{version}"));
     let description = entry_of(&folder, |name| name.ends_with(".rel"));
@@ -97,7 +98,7 @@ fn release(root: &str, erts: &Path, needs_command: bool) -> Result<(Command, Vec
     let name = description.file_stem().unwrap_or_default().to_string_lossy();
 
     let script = format!("{root}/bin/{name}");
-    let (mut command, words) = match fs::read(&script) {
+    let (mut command, words) = match read_whole(&script) {
         Ok(text) => {
             let start = match String::from_utf8_lossy(&text) {
                 _ if folder.join("elixir").exists() => "start",
@@ -141,10 +142,18 @@ fn restore_erts(erts: &Path, root: &Path) -> io::Result<()> {
         let (from, name) = entry.map(|it| (it.path(), it.file_name()))?;
         let (to, is_copied) = (bin.join(&name), SELF_LOCATING.iter().any(|it| name == *it));
         // An earlier boot has left them, and this one must not need room on the disk.
-        match is_copied {
-            true if fs::read(&to).ok() != Some(fs::read(&from)?) => fs::copy(from, to).map(drop)?,
-            false if to.symlink_metadata().is_err() => std::os::unix::fs::symlink(from, to)?,
-            _ => {}
+        let is_in_place = match is_copied {
+            true => read_whole(&to).ok() == Some(fs::read(&from)?),
+            false => to.read_link().is_ok_and(|target| target == from),
+        };
+        if !is_in_place {
+            // If something is left in the way, the next step says so.
+            let _ = fs::remove_file(&to);
+            if is_copied {
+                fs::copy(from, to).map(drop)
+            } else {
+                std::os::unix::fs::symlink(from, to)
+            }?;
         }
     }
     Ok(())

@@ -9,12 +9,22 @@ use super::messages::PIECE;
 
 const SCRATCH_FOLDERS: [&str; 3] = ["/tmp", "/work", "/dev/shm"];
 
-pub fn read(path: &str, offset: u64) -> io::Result<Vec<u8>> {
-    // To open a FIFO would be to wait.
-    if !fs::metadata(path)?.is_file() {
-        return Err(io::ErrorKind::InvalidInput.into());
+/// To open a FIFO would be to wait.
+fn open(path: &Path) -> io::Result<File> {
+    match fs::metadata(path)?.is_file() {
+        true => File::open(path),
+        false => Err(io::ErrorKind::InvalidInput.into()),
     }
-    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+}
+
+/// For a small file that the workload may have replaced.
+pub fn read_whole(path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    open(path.as_ref())?.take(128 << 20).read_to_end(&mut bytes).map(|_| bytes)
+}
+
+pub fn read(path: &str, offset: u64) -> io::Result<Vec<u8>> {
+    let (mut file, mut bytes) = (open(path.as_ref())?, Vec::new());
     file.seek(SeekFrom::Start(offset))?;
     file.take(PIECE as u64).read_to_end(&mut bytes)?;
     Ok(bytes)

@@ -44,7 +44,7 @@ pub enum Request {
     #[n(9)]
     Publish(#[n(0)] u64),
     /// Makes this deployment's release ready to start, and is answered by its folder. The list is of
-    /// the deployments that may come back.
+    /// the deployments that have run before.
     #[n(10)]
     Install(#[n(0)] u64, #[n(1)] Vec<u64>),
     /// Brings a socket for the program's streams. The map is of the deployments' variables.

@@ -79,8 +79,8 @@ fn answer(
             let pid = sandbox.processes()?.start_main(command, descriptor?)?;
             return Ok(i64::from(pid.as_raw_pid()).into());
         }
-        Request::Install(id, others) => {
-            return Ok(Value::Text(sandbox.release.insert(erlang::install(id, &others)?).clone()));
+        Request::Install(id, proven) => {
+            return Ok(Value::Text(sandbox.release.insert(erlang::install(id, &proven)?).clone()));
         }
         Request::Exec(exec, variables) => {
             let (release, core) = (sandbox.release.as_deref(), descriptor?.into());

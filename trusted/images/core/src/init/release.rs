@@ -8,7 +8,7 @@
 //!
 //! Each step can be repeated, and a boot goes on where a crash has left off.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -18,6 +18,8 @@ use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::workload::{RELEASE_FOLDER, SHIPPED_LIST};
 use donjon_workload::workspace;
 use minicbor::{Decode, Encode};
+
+use super::files::read_whole;
 
 #[derive(Encode, Decode)]
 struct Shipped {
@@ -58,26 +60,30 @@ fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
 }
 
 /// Makes the folder that of this deployment, whose files lie in `source`, unless it is already.
-pub fn install(deployment: u64, source: &Path) -> io::Result<()> {
+///
+/// The workload can write all of this, so nothing here counts for a deployment that `is_new`.
+pub fn install(deployment: u64, source: &Path, is_new: bool) -> io::Result<()> {
     let list = place(SHIPPED_LIST);
-    let earlier = fs::read(&list).ok().and_then(|bytes| decode::<Shipped>(&bytes).ok());
-    if let Some(earlier) = &earlier {
-        if earlier.is_whole && earlier.deployment == deployment {
-            return Ok(());
-        }
-        retire(earlier, list.metadata()?.modified()?)?;
+    let earlier = read_whole(&list).ok().and_then(|bytes| decode::<Shipped>(&bytes).ok());
+    if !is_new && earlier.as_ref().is_some_and(|it| it.is_whole && it.deployment == deployment) {
+        return Ok(());
     }
     let files = workspace::tree(source, Path::new(""))?.into_iter().map(|(_, name)| name).collect();
     let (mut shipped, time) = (Shipped { deployment, files, is_whole: false }, SystemTime::now());
+    if let Some(earlier) = &earlier {
+        retire(earlier, list.metadata()?.modified()?, &shipped.files)?;
+    }
+    if is_new {
+        unless_missing(fs::remove_dir_all(changed(deployment)))?;
+    }
     shipped.save(time)?;
-    // A release that lacks this would be taken for the one that a hot upgrade has named in it.
-    unless_missing(fs::remove_file(root().join("releases/RELEASES")))?;
     for name in &shipped.files {
         ship(&source.join(name), name, time).map_err(at(&root().join(name)))?;
     }
     let own_changes = changed(deployment);
     if own_changes.exists() {
         for (from, to) in workspace::tree(&own_changes, &root())? {
+            to.parent().map_or(Ok(()), fs::create_dir_all)?;
             unless_missing(fs::remove_file(&to)).and_then(|()| fs::hard_link(from, to))?;
         }
     }
@@ -86,21 +92,26 @@ pub fn install(deployment: u64, source: &Path) -> io::Result<()> {
     unless_missing(fs::remove_dir_all(own_changes))
 }
 
-/// Takes a release's files out. Those that were changed are kept, for it may come back.
-fn retire(shipped: &Shipped, time: SystemTime) -> io::Result<()> {
-    for name in &shipped.files {
+/// Takes a release's files out, and those of its workload that are in the way of the `next`. What
+/// the workload has written is kept, for the release may come back.
+fn retire(shipped: &Shipped, time: SystemTime, next: &[PathBuf]) -> io::Result<()> {
+    // With this file, a release that lacks it would pass for the one that a hot upgrade has named.
+    let names = shipped
+        .files
+        .iter()
+        .chain(next)
+        .map(PathBuf::as_path)
+        .chain([Path::new("releases/RELEASES")]);
+    for name in names {
         let path = root().join(name);
-        match path.symlink_metadata() {
-            Ok(file) if shipped.is_whole && file.is_file() && file.modified()? != time => {
-                let kept = changed(shipped.deployment).join(name);
-                kept.parent()
-                    .map_or(Ok(()), fs::create_dir_all)
-                    .and_then(|()| fs::rename(&path, kept))
-            }
-            Ok(file) if !file.is_dir() => fs::remove_file(&path),
-            _ => Ok(()),
-        }
-        .map_err(at(&path))?;
+        let Some(file) = path.symlink_metadata().ok().filter(|it| !it.is_dir()) else { continue };
+        let removed = if file.is_file() && shipped.is_whole && file.modified()? != time {
+            let kept = changed(shipped.deployment).join(name);
+            kept.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::rename(&path, kept))
+        } else {
+            fs::remove_file(&path)
+        };
+        removed.map_err(at(&path))?;
     }
     let folders = shipped.files.iter().flat_map(|name| name.ancestors().skip(1));
     // Those that hold something of the workload's stay.
@@ -141,7 +152,8 @@ pub fn forget_all_but(deployments: &[u64]) -> io::Result<()> {
 impl Shipped {
     fn save(&self, time: SystemTime) -> io::Result<()> {
         let draft = place("draft");
-        let mut file: File = workspace::create(&draft)?;
+        unless_missing(fs::remove_file(&draft))?;
+        let mut file = workspace::create(&draft)?;
         file.write_all(&encode(self))?;
         file.set_modified(time)?;
         fs::rename(draft, place(SHIPPED_LIST))

@@ -157,7 +157,7 @@ impl Emulator for Supervisor {
     }
 
     fn install_release(&self, id: u64) -> Result<String, Fault> {
-        match self.init()?.ask(&init::Request::Install(id, enclave().kept_deployments()))? {
+        match self.init()?.ask(&init::Request::Install(id, enclave().proven_deployments()))? {
             Value::Text(folder) => Ok(folder),
             _ => Err(Fault::failed("the sandbox's answer makes no sense")),
         }
