@@ -166,7 +166,13 @@ impl Moving {
         if report.stage.is_some() {
             let record = Record::require(&context.home, name)?;
             let bundle = Bundle::again(context, name, packed_here(name, &record)?)?;
-            place::launch(context, name, &record, &bundle)?;
+            // The host is asked again, since its answer may only have been lost.
+            if let Err(error) = place::launch(context, name, &record, &bundle)
+                && place::is_stopped(context, name, &record)?
+            {
+                notice(format!("the new bundle does not start: {error:#}"));
+                return Ok(false);
+            }
         }
         while report.stage.is_some() {
             std::thread::sleep(std::time::Duration::from_millis(100));

@@ -167,3 +167,22 @@ fn a_move_to_another_runtime_that_is_killed_is_ended_by_the_next_start() {
         assert!(!owner.folder().join("unfinished").exists());
     }
 }
+
+#[test]
+fn a_move_to_a_bundle_that_cannot_start_is_taken_back() {
+    if !is_on_process("only there does the launcher take the ports") {
+        return;
+    }
+    let Some((old, new)) = release("shop-debian-erts").zip(release("shop-newest-erts")) else {
+        return;
+    };
+    let owner = Owner::default();
+    owner.line(&format!("start beam --name app --runtime {old}")).ok();
+    owner.line(&format!("deploy app {old}")).ok();
+    let (otp, taken) = (owner.otp(), std::net::TcpListener::bind("0.0.0.0:0").unwrap());
+    let port = taken.local_addr().unwrap().port();
+    let failed = owner.line(&format!("upgrade app {new} --allow-listen {port}"));
+    failed.fails(1, "back on its earlier runtime").fails(1, &port.to_string());
+    assert_eq!(owner.otp(), otp);
+    assert!(!owner.folder().join("unfinished").exists());
+}
