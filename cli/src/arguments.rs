@@ -94,6 +94,12 @@ pub enum Command {
         /// The program, and its arguments
         #[arg(value_name = "PROGRAM [ARG]", required = true, trailing_var_arg = true)]
         program: Vec<String>,
+        /// As for Docker; the input is always passed on
+        #[arg(short, hide = true)]
+        interactive: bool,
+        /// As for Docker; there is a terminal whenever you are at one
+        #[arg(short, hide = true)]
+        tty: bool,
     },
     /// Copy a file or a folder into an enclave, or out of it
     ///
@@ -104,6 +110,9 @@ pub enum Command {
         source: PathBuf,
         /// The same; a folder that is there takes the copy in
         target: PathBuf,
+        /// As for cp; a folder is always copied whole
+        #[arg(short, hide = true)]
+        recursive: bool,
     },
     /// Call a function, and print its result as JSON
     Call(Call),

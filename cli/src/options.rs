@@ -192,6 +192,12 @@ impl Give {
                     (assignment.as_str(), std::env::var(assignment).ok().with_context(unset)?)
                 }
             };
+            if name.contains(char::is_whitespace) {
+                let name = Escaped(name);
+                anyhow::bail!(Usage(format!(
+                    "the name `{name}` has a space; write --env NAME=VALUE"
+                )));
+            }
             workload.variables.insert(name.into(), value);
         }
         self.file.iter().try_for_each(|path| workload.add_file(path, limit))?;

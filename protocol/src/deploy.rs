@@ -82,6 +82,18 @@ pub enum DataAfterFailure {
     Kept,
 }
 
+impl fmt::Display for DataAfterFailure {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::SetAside | Self::Restored => "the data is as it was",
+            Self::Exposed => {
+                "the data is as the new release left it, since that had dealt with the outside, and the earlier data is set aside"
+            }
+            Self::Kept => "the data is as the new release left it, since there is no snapshot",
+        })
+    }
+}
+
 /// The enclave's own word on its workload.
 #[derive(Clone, Debug, Default, Encode, Decode)]
 pub struct Report {

@@ -20,11 +20,20 @@ use crate::terminal::{self, notice};
 const MOST_REMARKS: usize = 64 << 10;
 
 pub fn copy(context: &Context, source: &Path, target: &Path) -> Result<()> {
+    if [source, target].contains(&Path::new("-")) {
+        bail!(Usage(
+            "for a stream, use `donjon exec NAME -- cat`; a file of that name is ./-".into()
+        ));
+    }
     match (in_enclave(source), in_enclave(target)) {
         (Some((name, source)), None) => copy_out(context, &name, source, target),
         (None, Some((name, target))) => copy_in(context, &name, source, target),
-        _ => bail!(Usage(
-            "write one of the two as NAME:PATH; a file here whose name has a colon is ./FILE"
+        (Some(_), Some(_)) => bail!(Usage(
+            "both are in an enclave; copy by way of this machine, where a name with a colon is ./FILE"
+                .into()
+        )),
+        (None, None) => bail!(Usage(
+            "write one of the two as NAME:PATH"
                 .into()
         )),
     }
@@ -108,6 +117,10 @@ impl Output {
         match self.program.status() {
             Some(0) => remarks.lines().for_each(notice),
             _ if remarks.is_empty() => bail!("the copy was cut off, since the workload has ended"),
+            _ if remarks.contains("Read-only file system") => bail!(
+                "in the enclave, {}; what `donjon deploy --file` gave, only that replaces",
+                remarks.trim()
+            ),
             _ => return Err(anyhow!("in the enclave, {}", remarks.trim())),
         }
         Ok(())

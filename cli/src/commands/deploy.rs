@@ -9,6 +9,7 @@ use donjon_client::workload::{CodeKind, Workload};
 use donjon_client::{Accepted, Enclave, Opening, Session, local_token};
 use donjon_protocol::deploy::{Check, Plan, Stage};
 use donjon_protocol::encoding::Stored;
+use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Identity, Name};
 use donjon_protocol::sites::{CONFIGURATION_FILE, Configuration};
 
@@ -16,7 +17,7 @@ use super::{logs, site, status};
 use crate::context::Context;
 use crate::options::Give;
 use crate::terminal::{self, notice};
-use crate::{Usage, loading, packing};
+use crate::{Usage, cluster, loading, packing};
 
 /// What a deploy brings besides code.
 #[derive(clap::Args, Default)]
@@ -63,6 +64,43 @@ fn check(text: &str) -> std::result::Result<Check, &'static str> {
 }
 
 pub fn deploy(context: &Context, name: &Name, changes: &Changes, code: &[PathBuf]) -> Result<()> {
+    let on_trial = cluster::changing(context, name, |context, name| {
+        let sent = send_changes(context, name, changes, code)?;
+        match sent.accepted.is_restarting && sent.session.attested().identity.kind.runs_code() {
+            true => Ok(Some(sent)),
+            false => sent.conclude(context).map(|()| None),
+        }
+    })?;
+    // The turn is over, so that `stop` or another deploy can end a trial that hangs.
+    on_trial.map_or(Ok(()), |sent| sent.conclude(context))
+}
+
+/// A deployment that the enclave has sealed.
+struct Sent {
+    enclave: Enclave,
+    session: Session,
+    workload: Workload,
+    accepted: Accepted,
+}
+
+impl Sent {
+    fn conclude(self, context: &Context) -> Result<()> {
+        let Self { mut enclave, session, workload, accepted } = self;
+        let mut session = await_outcome(context, &mut enclave, session, &workload, accepted)?;
+        notice(format!("deployed to {}", enclave.name));
+        match accepted.is_restarting {
+            true => after_restart(context, &enclave.name, &mut session),
+            false => Ok(()),
+        }
+    }
+}
+
+fn send_changes(
+    context: &Context,
+    name: &Name,
+    changes: &Changes,
+    code: &[PathBuf],
+) -> Result<Sent> {
     let mut enclave = context.enclave(name)?;
     let mut session = enclave.open(Opening::Never)?;
     let workload = read(context, &session.attested().identity, &changes.give, code)?;
@@ -76,21 +114,20 @@ pub fn deploy(context: &Context, name: &Name, changes: &Changes, code: &[PathBuf
         // It would drop them.
         session.require_operations("variables that carry over")?;
     }
-    let (mut session, accepted) =
-        send(context, &mut enclave, session, &workload, &changes.plan(&workload)?)?;
-    notice(format!("deployed to {name}"));
-    if accepted.is_restarting { after_restart(context, name, &mut session) } else { Ok(()) }
+    let accepted = upload(&mut enclave, &mut session, &workload, &changes.plan(&workload)?)?;
+    Ok(Sent { enclave, session, workload, accepted })
 }
 
 /// The one deployment of an enclave that was started with `--pin`.
 pub fn pinned(
     context: &Context,
     enclave: &mut Enclave,
-    session: Session,
+    mut session: Session,
     code: &Path,
 ) -> Result<Session> {
     let workload = read(context, &session.attested().identity, &Give::default(), &[code.into()])?;
-    Ok(send(context, enclave, session, &workload, &Plan::default())?.0)
+    let accepted = upload(enclave, &mut session, &workload, &Plan::default())?;
+    await_outcome(context, enclave, session, &workload, accepted)
 }
 
 /// For a core that runs alone. Gives the deployment, which its next boot tries.
@@ -102,14 +139,22 @@ pub fn stage(
     code: &[PathBuf],
 ) -> Result<u64> {
     let workload = read(context, &session.attested().identity, &changes.give, code)?;
-    let accepted = upload(&mut session, &workload, &changes.plan(&workload)?)?;
+    let accepted = upload(enclave, &mut session, &workload, &changes.plan(&workload)?)?;
     enclave.confirm(&mut session, false)?;
     Ok(accepted.deployment)
 }
 
-pub fn await_verdict(context: &Context, enclave: &mut Enclave, deployment: u64) -> Result<()> {
-    let mut session =
-        watch(enclave, |enclave, at_stage| enclave.await_verdict(deployment, at_stage))?;
+/// For a release on a new runtime, where the one before it is not expected to boot.
+pub fn await_trial(context: &Context, enclave: &mut Enclave, deployment: u64) -> Result<()> {
+    let mut session = watch(enclave, |enclave, at_stage| {
+        let verdict = enclave.await_report(at_stage)?.1.verdict;
+        match verdict.filter(|it| it.deployment == deployment).and_then(|it| it.failure) {
+            Some((cause, data)) => {
+                Err(Fault::interrupted(format!("the release did not boot: {cause}; {data}")).into())
+            }
+            None => enclave.await_verdict(deployment, at_stage),
+        }
+    })?;
     status::note_release(context, &enclave.name, &session.report()?);
     Ok(())
 }
@@ -129,29 +174,30 @@ fn read(context: &Context, identity: &Identity, give: &Give, code: &[PathBuf]) -
 }
 
 fn upload(
+    enclave: &mut Enclave,
     session: &mut Session,
     workload: &Workload,
     plan: &Plan,
-) -> donjon_client::Result<Accepted> {
+) -> Result<Accepted> {
     let (mut bar, size) = (terminal::progress("deploying"), workload.size());
-    session.send_deployment(workload, plan, |sent| bar(sent, size))
+    let accepted = session.send_deployment(workload, plan, |sent| bar(sent, size));
+    Ok(accepted.inspect_err(|error| logs::show_why_it_ended(enclave, error))?)
 }
 
-fn send(
+fn await_outcome(
     context: &Context,
     enclave: &mut Enclave,
-    mut session: Session,
+    session: Session,
     workload: &Workload,
-    plan: &Plan,
-) -> Result<(Session, Accepted)> {
-    let accepted = upload(&mut session, workload, plan)
-        .inspect_err(|it| logs::show_why_it_ended(enclave, it))?;
+    accepted: Accepted,
+) -> Result<Session> {
     let mut session =
         watch(enclave, |enclave, at_stage| enclave.see_through(session, accepted, at_stage))?;
     if let Place::Local { .. } = enclave.record.place {
+        let _turn = context.turn(&enclave.name)?;
         local_token::extend(&context.home, enclave, &mut session, workload)?;
     }
-    Ok((session, accepted))
+    Ok(session)
 }
 
 /// Says what takes long, and shows the end of the log if it fails.

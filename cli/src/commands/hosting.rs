@@ -43,8 +43,16 @@ fn bind_any(address: &str) -> Result<(OwnedFd, String)> {
     if is_socket && UnixStream::connect(address).is_err() {
         fs::remove_file(address).at("replace", address)?;
     }
-    let listener = UnixListener::bind(address).at("listen on", address)?;
-    fs::set_permissions(address, Permissions::from_mode(0o666)).at("open up", address)?;
+    // It gets its name only once it takes connections, since the store's unit waits for the name.
+    let folder = Path::new(address).parent().unwrap_or(Path::new("/"));
+    let draft = tempfile::Builder::new()
+        .prefix(".")
+        .rand_bytes(4)
+        .make_in(folder, |path| UnixListener::bind(path));
+    let draft = draft.at("listen on", address)?;
+    fs::set_permissions(draft.path(), Permissions::from_mode(0o666)).at("open up", address)?;
+    let listener =
+        draft.persist_noclobber(address).map_err(|it| it.error).at("listen on", address)?;
     Ok((listener.into(), address.into()))
 }
 

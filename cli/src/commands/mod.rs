@@ -37,19 +37,15 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
     let _turn = enclave_to_change(&cli.command).map(|name| context.turn(name)).transpose()?;
     match cli.command {
         Command::Run(run) => return run::run(context, run),
-        Command::Deploy { name, changes, code } => {
-            cluster::changing(context, &name, |context, name| {
-                deploy::deploy(context, name, &changes, &code)
-            })
-        }
+        Command::Deploy { name, changes, code } => deploy::deploy(context, &name, &changes, &code),
         Command::Call(call) => call::call(context, call),
         Command::Logs(logs) => logs.run(context),
         Command::Rollback { name, with_data, force } => {
             deploy::roll_back(context, &name, with_data, force)
         }
         Command::Restart { name } => deploy::restart(context, &name),
-        Command::Exec { name, program } => return exec::exec(context, &name, program),
-        Command::Cp { source, target } => copy::copy(context, &source, &target),
+        Command::Exec { name, program, .. } => return exec::exec(context, &name, program),
+        Command::Cp { source, target, .. } => copy::copy(context, &source, &target),
 
         Command::Key(arguments) => key::run(context, arguments),
         Command::System(arguments) => system::run(context, arguments),

@@ -43,7 +43,7 @@ impl Desk for Server {
                      resumes once the operator puts that key back into the users file"
                 ),
                 false => format!(
-                    "`{name}` is not running there; its owner resumes it with `donjon start`"
+                    "`{name}` is not running there; its owner resumes it with `donjon start KIND --name {name}`"
                 ),
             })
         };

@@ -71,7 +71,9 @@ impl Progress {
 }
 
 fn stopped() -> Fault {
-    Fault::failed("the enclave is stopped; its owner resumes it with `donjon start`")
+    Fault::failed(
+        "the enclave is stopped; its owner resumes it with `donjon start KIND --name NAME`",
+    )
 }
 
 impl Enclave {

@@ -88,7 +88,7 @@ impl Sealer {
             let dead = &mut self.dead[index];
             removed += dead.size.clamp(REMOVAL_STEP / 16, REMOVAL_STEP);
             dead.size = dead.size.saturating_sub(REMOVAL_STEP);
-            if dead.size == 0 || self.files.set_length(&dead.file, dead.size).is_err() {
+            if dead.size == 0 || !self.files.shorten(&dead.file, dead.size) {
                 self.files.remove(&self.dead.swap_remove(index).file);
             }
         }

@@ -92,7 +92,7 @@ pub fn upgrade(
         moving.save(context, name)?;
         stop(context, name, &record)?;
         place::launch(context, name, &record, &bundle)?;
-        deploy::await_verdict(context, &mut enclave, deployment).map(|()| report)
+        deploy::await_trial(context, &mut enclave, deployment).map(|()| report)
     };
     let report = match attempt() {
         Ok(report) => report,
@@ -150,8 +150,16 @@ impl Moving {
 
     /// Gives whether the new release has come up. If not, the earlier bundle is back.
     fn conclude(&self, context: &Context, name: &Name) -> Result<bool> {
-        let is_up =
-            self.last_judged.map_or(Ok(false), |last| self.has_come_up(context, name, last))?;
+        let asked =
+            self.last_judged.map_or(Ok(false), |last| self.has_come_up(context, name, last));
+        let is_up = asked.or_else(|error| match error.downcast_ref() {
+            // The host no longer allows the new bundle, so only the earlier one can open the state.
+            Some(Error::Host(fault)) if fault.kind == FaultKind::Limit => {
+                notice(format!("{error:#}"));
+                Ok(false)
+            }
+            _ => Err(error),
+        })?;
         if is_up {
             Unfinished::clear(context, name)?
         } else {
@@ -166,13 +174,7 @@ impl Moving {
         if report.stage.is_some() {
             let record = Record::require(&context.home, name)?;
             let bundle = Bundle::again(context, name, packed_here(name, &record)?)?;
-            // The host is asked again, since its answer may only have been lost.
-            if let Err(error) = place::launch(context, name, &record, &bundle)
-                && place::is_stopped(context, name, &record)?
-            {
-                notice(format!("the new bundle does not start: {error:#}"));
-                return Ok(false);
-            }
+            place::launch(context, name, &record, &bundle)?;
         }
         while report.stage.is_some() {
             std::thread::sleep(std::time::Duration::from_millis(100));

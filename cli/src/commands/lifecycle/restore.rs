@@ -245,7 +245,10 @@ impl Restore {
         if self.force {
             return Ok(());
         }
-        ensure!(terminal::can_ask(), "nothing is changed; add --force if you mean that");
+        ensure!(
+            terminal::can_ask(),
+            "there is no terminal to ask at; add --force if you mean that"
+        );
         terminal::confirm(question)
     }
 

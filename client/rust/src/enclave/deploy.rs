@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use donjon_protocol::deploy::{DataAfterFailure, Plan, Report, Stage};
+use donjon_protocol::deploy::{Plan, Report, Stage};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::{Answer, Request};
 
@@ -28,7 +28,15 @@ impl Session {
         plan: &Plan,
         progress: impl FnMut(u64),
     ) -> Result<Accepted> {
-        let plan = (*plan != Plan::default()).then(|| Box::new(plan.clone()));
+        let mut plan = plan.clone();
+        if workload.has_folders() && self.attested().identity.pin.is_none() {
+            for folder in workload.shrunken_folders(&self.report()?.files) {
+                // The enclave refuses a name that an earlier one has left nothing of.
+                plan.unset.retain(|name| !format!("{name}/").starts_with(&folder));
+                plan.unset.insert(folder);
+            }
+        }
+        let plan = (plan != Plan::default()).then(|| Box::new(plan));
         if plan.is_some() {
             self.require_operations("--unset, --before and --check")?;
         }
@@ -107,14 +115,10 @@ impl Enclave {
         self.remember(&mut session, true).map(|_| session)
     }
 
-    /// Returns once this deployment is up, or what ran before is back.
-    pub fn await_verdict(
-        &mut self,
-        deployment: u64,
-        mut at_stage: impl FnMut(Stage),
-    ) -> Result<Session> {
+    /// Returns once no deploy is under way. What ran before a failed one may still be booting.
+    pub fn await_report(&mut self, mut at_stage: impl FnMut(Stage)) -> Result<(Session, Report)> {
         let mut last_progress = Instant::now();
-        let (mut session, report) = loop {
+        loop {
             let mut session = self.open(Opening::Routine)?;
             let ended = (|| loop {
                 match session.report()? {
@@ -125,13 +129,22 @@ impl Enclave {
                 std::thread::sleep(POLL);
             })();
             match ended {
-                Ok(report) => break (session, report),
+                Ok(report) => return Ok((session, report)),
                 // Where the core ends with its workload, it does so once for each boot.
                 Err(error)
                     if error.is_interruption() && last_progress.elapsed() < RESTART_PATIENCE => {}
                 Err(error) => return Err(error),
             }
-        };
+        }
+    }
+
+    /// Returns once this deployment is up, or what ran before is back.
+    pub fn await_verdict(
+        &mut self,
+        deployment: u64,
+        at_stage: impl FnMut(Stage),
+    ) -> Result<Session> {
+        let (mut session, report) = self.await_report(at_stage)?;
         let verdict = report.verdict.filter(|it| it.deployment >= deployment);
         let Some(verdict) = verdict else { return self.confirm_loaded(deployment) };
         let booted = self.confirm(&mut session, true);
@@ -148,15 +161,6 @@ impl Enclave {
             Ok(layers) if layers.is_empty() => "nothing ran before".into(),
             Ok(_) => "what ran before is back".into(),
             Err(error) => format!("what ran before does not come up either ({error})"),
-        };
-        let data = match data {
-            DataAfterFailure::SetAside | DataAfterFailure::Restored => "the data is as it was",
-            DataAfterFailure::Exposed => {
-                "the data is as the new release left it, since that had dealt with the outside, and the earlier data is set aside"
-            }
-            DataAfterFailure::Kept => {
-                "the data is as the new release left it, since there is no snapshot"
-            }
         };
         Err(Fault::interrupted(format!("the release did not boot, and {old}: {cause}; {data}"))
             .into())

@@ -37,6 +37,8 @@ pub struct Workload {
     /// By the name that they have inside. Each is read once, so a pipe will do.
     code: BTreeMap<String, Vec<u8>>,
     files: BTreeMap<String, Vec<u8>>,
+    /// Those that are given whole, each with a slash at its end.
+    folders: BTreeSet<String>,
 }
 
 #[derive(PartialEq)]
@@ -174,9 +176,22 @@ impl Workload {
         for (name, file) in folder::files_in(path)? {
             let bytes = read(&file, limit)?;
             room = room.checked_sub(bytes.len() as u64).ok_or_else(|| too_large(path, limit))?;
+            self.folders.extend(name.split_inclusive('/').next().map(String::from));
             self.add_given(name, bytes)?;
         }
         Ok(())
+    }
+
+    pub(crate) fn has_folders(&self) -> bool {
+        !self.folders.is_empty()
+    }
+
+    /// The folders that have lost some of the `deployed` files. Merged, they would keep them for good.
+    pub(crate) fn shrunken_folders(&self, deployed: &BTreeSet<String>) -> BTreeSet<String> {
+        let gone = deployed.iter().filter(|name| !self.files.contains_key(*name));
+        gone.filter_map(|name| self.folders.get(name.split_inclusive('/').next()?))
+            .cloned()
+            .collect()
     }
 
     fn add_given(&mut self, name: String, bytes: Vec<u8>) -> Result<()> {

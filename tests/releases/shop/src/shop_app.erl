@@ -8,7 +8,8 @@
 start(_Type, _Args) ->
     %% Before any failure: Mnesia can delete a table's file if it is stopped while loading it.
     open_tables(),
-    case os:getenv("SHOP_BREAK") of
+    %% With SHOP_BREAK_IF, it deploys well and breaks once that file exists.
+    case filelib:is_file(os:getenv("SHOP_BREAK_IF", "")) orelse os:getenv("SHOP_BREAK") of
         false ->
             exit_after_boot(os:getenv("SHOP_EXIT")),
             shop_sup:start_link();

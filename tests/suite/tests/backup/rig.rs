@@ -104,7 +104,7 @@ pub struct Host {
     pub daemon: Option<Daemon>,
     pub machine: Machine,
     pub address: String,
-    arguments: String,
+    pub arguments: String,
 }
 
 impl Host {

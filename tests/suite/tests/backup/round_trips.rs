@@ -64,7 +64,8 @@ fn a_backup_is_of_one_moment_however_long_it_takes() {
         names.retain(|it| it.starts_with("volume-") && !it.contains("reserve"));
         names
     };
-    owner.line(r#"call app notes.fill "large" "a" 40"#).ok();
+    // So much makes for large segments, which are otherwise removed a piece at a time.
+    owner.line(r#"call app notes.fill "large" "a" 80"#).ok();
     let (mut backup, mut bytes) = owner.begin_backup();
     let held = segments();
 
@@ -89,7 +90,7 @@ fn a_backup_is_of_one_moment_however_long_it_takes() {
     assert_eq!(owner.note(), "later");
     owner.restore(&file, "--force").ok();
     assert_eq!(owner.note(), "saved");
-    assert_eq!(owner.line(r#"call app notes.is_filled "large" "a" 40"#).json(), true);
+    assert_eq!(owner.line(r#"call app notes.is_filled "large" "a" 80"#).json(), true);
     assert_eq!(owner.line(r#"call app notes.read "later""#).json(), false);
     assert!(!owner.folder().join("incoming").exists());
 }

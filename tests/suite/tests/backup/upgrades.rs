@@ -1,8 +1,10 @@
 //! An upgrade keeps what it is not told to change, and takes a release with its runtime or neither.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
 
-use donjon_tests::{Outcome, eventually, release};
+use donjon_tests::{Outcome, Process, eventually, release};
 
 use crate::rig::{Host, Owner, is_on_process, names_in};
 
@@ -132,7 +134,8 @@ fn one_command_moves_to_a_release_and_its_runtime_or_to_neither() {
     owner.line(&format!("deploy app {new}")).fails(1, &format!("`donjon upgrade app {new}`"));
     owner.line("upgrade app --env A=1").fails(2, "RELEASE");
     let failed = owner.line(&format!("upgrade app {new} --env SHOP_BREAK=1"));
-    failed.fails(1, "back on its earlier runtime").fails(1, "shop_break_is_set");
+    let failed = failed.fails(1, "back on its earlier runtime").fails(1, "shop_break_is_set");
+    assert!(!failed.stderr.contains("either"), "{failed:#?}");
     assert_eq!(owner.otp(), before);
     is_whole();
 
@@ -169,20 +172,24 @@ fn a_move_to_another_runtime_that_is_killed_is_ended_by_the_next_start() {
 }
 
 #[test]
-fn a_move_to_a_bundle_that_cannot_start_is_taken_back() {
-    if !is_on_process("only there does the launcher take the ports") {
-        return;
-    }
-    let Some((old, new)) = release("shop-debian-erts").zip(release("shop-newest-erts")) else {
+fn an_interrupted_move_to_a_bundle_that_the_host_then_refuses_is_taken_back() {
+    let releases = release("shop-debian-erts").zip(release("shop-newest-erts"));
+    let Some((old, new)) = releases.filter(|_| is_on_process("only there is --before")) else {
         return;
     };
     let owner = Owner::default();
-    owner.line(&format!("start beam --name app --runtime {old}")).ok();
+    let mut server = Host::serving(&owner, "");
+    owner.line(&format!("start beam --name app --runtime {old} {}", server.on())).ok();
     owner.line(&format!("deploy app {old}")).ok();
-    let (otp, taken) = (owner.otp(), std::net::TcpListener::bind("0.0.0.0:0").unwrap());
-    let port = taken.local_addr().unwrap().port();
-    let failed = owner.line(&format!("upgrade app {new} --allow-listen {port}"));
-    failed.fails(1, "back on its earlier runtime").fails(1, &port.to_string());
+    let otp = owner.otp();
+    let arguments = ["upgrade", "app", &new, "--memory", "2G", "--before", "sleep 1000"];
+    let mut upgrade = Process::spawn(owner.command(&arguments).stderr(Stdio::piped()));
+    let mut said = BufReader::new(upgrade.0.stderr.take().unwrap()).lines();
+    assert!(said.any(|line| line.unwrap().contains("waiting for the command of --before")));
+    drop(upgrade);
+
+    server.arguments += " --max-memory 1G";
+    server.start();
+    owner.line("start beam --name app").fails(0, "is taken back");
     assert_eq!(owner.otp(), otp);
-    assert!(!owner.folder().join("unfinished").exists());
 }

@@ -35,8 +35,11 @@ fn transactions_on_a_full_disk_show_in_the_log_in_the_status_and_at_the_stop() {
     assert_eq!(app.call("rows:open", json!([])).json(), true);
     assert_eq!(app.call("rows:add", json!([3])).json(), 3);
     assert_eq!(app.call("rows:open", json!([])).json(), true);
-    let status = json!({ "name": "app", "state": "running", "storage_failure": null });
-    assert_eq!(app.line("status app --json").json(), status);
+    let status = app.line("status app --json").json();
+    assert_eq!(
+        (&status["state"], status.get("storage_failure")),
+        (&json!("running"), Some(&Value::Null))
+    );
 
     host.disk.fill();
     // Mnesia may give up on the way.

@@ -37,7 +37,7 @@ fn dependencies_travel_and_a_new_deploy_replaces_them() {
     shop.line("start native --name app").ok();
     assert_eq!(shop.line("call app ask").ok(), "22");
 
-    let bundled = shop.shell("find home/cache -name 'lib*.so*'").ok();
+    let bundled = shop.shell("find home/trees -name 'lib*.so*'").ok();
     assert!(bundled.contains("libm.so.6") && !bundled.contains("libouter"), "{bundled}");
 }
 

@@ -27,6 +27,7 @@ fn variables_and_files_carry_over_until_they_are_unset() {
     assert_eq!(book.status()["variables"], json!(["PORT", "SECRET", "TITLE"]));
     assert!(!book.line("status book").ok().contains("s3"));
 
+    book.deploy(&["--env", "A = b"]).fails(2, "has a space");
     book.deploy(&["--unset", "SECRT"]).fails(1, "no variable or file `SECRT`");
     book.deploy(&["--unset", "SECRET", "--env", "SECRET=1"]).fails(2, "both set and unset");
     book.deploy(&["--unset", "SECRET", "--unset", "keys"]).ok();
@@ -77,8 +78,9 @@ fn a_check_must_be_answered_by_the_release_itself() {
     // A visitor never meets a release that fails its check, however long that takes.
     let failing = ["--before", MIGRATE, "--check", "http://localhost:1/", &book.second];
     std::thread::scope(|scope| {
-        let deploy =
-            scope.spawn(|| book.deploy(&failing).fails(1, "econnrefused; the data is as it was"));
+        let deploy = scope.spawn(|| {
+            book.deploy(&failing).fails(1, "port 1: econnrefused; the data is as it was")
+        });
         while !deploy.is_finished() {
             assert_eq!(book.page(), "Guests 1.0.0: Ada");
         }
@@ -180,15 +182,56 @@ fn a_rollback_with_data_that_dies_after_it_was_seen_can_still_be_undone() {
 }
 
 #[test]
-fn another_deploy_ends_a_command_that_hangs() {
+fn a_stop_or_another_deploy_ends_a_command_that_hangs() {
     let Some(book) = Book::in_sandbox("") else { return };
-    let arguments = ["deploy", "book", "--before", "touch half; echo hanging; sleep 1000"];
-    let mut hanging = Process::spawn(book.command(&arguments).stderr(std::process::Stdio::null()));
-    eventually("it hangs", || book.log().contains("hanging").then_some(()));
-    book.deploy(&["--file", &book.file("note", "")]).fails(1, "a deploy is under way");
+    let hang = |word: &str| {
+        let before = format!("touch half; echo {word}; sleep 200");
+        let arguments = ["deploy", "book", "--before", &before];
+        let deploy = Process::spawn(book.command(&arguments).stderr(std::process::Stdio::null()));
+        eventually("it hangs", || book.log().contains(word).then_some(()));
+        deploy
+    };
+    let mut hanging = hang("hanging");
+    book.deploy(&[&book.file("late.erl", "-module(late).")]).fails(1, "a deploy is under way");
     book.deploy(&[&book.second]).ok();
     assert_eq!(hanging.0.wait().unwrap().code(), Some(1));
     assert_eq!([book.page(), book.exec(&["ls"]).ok()], ["Guests 2.0.0: Ada", "book"]);
+
+    let mut hanging = hang("stuck");
+    book.line("stop book").ok();
+    assert_eq!(hanging.0.wait().unwrap().code(), Some(1));
+    book.line("start beam --name book").ok();
+    assert_eq!([book.page(), book.exec(&["ls"]).ok()], ["Guests 2.0.0: Ada", "book"]);
+}
+
+#[test]
+fn a_file_restarts_the_release_into_it_and_goes_back_if_that_fails() {
+    let Some(book) = Book::open("") else { return };
+    let reads_it = after_boot("{ok,[_]}=file:consult(settings)");
+    book.deploy(&["--env", &reads_it, "--file", &book.file("settings", "good.")]).ok();
+    book.deploy(&["--file", &book.file("settings", "{bad")]).fails(1, "what ran before is back");
+    book.line("restart book").ok();
+    assert_eq!(book.line(r#"call book file:read_file "settings""#).json(), json!(["ok", "good."]));
+}
+
+#[test]
+fn a_folder_that_is_given_again_loses_the_files_that_it_no_longer_has() {
+    let machine = Machine::default();
+    std::fs::create_dir_all(machine.path("www/old")).unwrap();
+    let script = "return { has = function(name) return io.open(name) ~= nil end }";
+    for name in ["www/kept", "www/old/gone", "www/next", "www2", "app.lua"] {
+        machine.file(name, script);
+    }
+    machine.line("start lua --name app").ok();
+    machine.line("deploy app --file www --file www2 app.lua").ok();
+    let has = |name: &str| machine.line(&format!("call app has {name:?}")).json() == true;
+    std::fs::remove_dir_all(machine.path("www/old")).unwrap();
+    assert!(has("www/old/gone"));
+    machine.line("deploy app --file www").ok();
+    assert_eq!(["www/kept", "www/old/gone", "www2"].map(has), [true, false, true]);
+    std::fs::remove_file(machine.path("www/next")).unwrap();
+    machine.line("deploy app --unset www --file www").ok();
+    assert_eq!(["www/kept", "www/next"].map(has), [true, false]);
 }
 
 #[test]

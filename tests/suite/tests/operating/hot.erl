@@ -16,6 +16,10 @@ upgrade() ->
     ok = file:write_file(filename:join(To, "relup"), io_lib:format("~p.", [Relup])),
     {ok, _} = release_handler:set_unpacked(Rel, []),
     {ok, _, _} = release_handler:install_release("9.9.9"),
-    release_handler:make_permanent("9.9.9").
+    ok = release_handler:make_permanent("9.9.9"),
+    %% The release's script names its version, so rebar3's own upgrade replaces that too.
+    Start = filename:join([os:getenv("RELEASE_ROOT"), "bin", Name]),
+    {ok, Text} = file:read_file(Start),
+    file:write_file(Start, string:replace(Text, "REL_VSN=\"" ++ Old, "REL_VSN=\"9.9.9")).
 
 booted() -> list_to_binary(element(2, init:script_id())).

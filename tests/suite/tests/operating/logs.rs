@@ -45,6 +45,8 @@ fn the_log_keeps_its_last_64m_without_a_gap_and_is_read_while_stopped() {
     (0..8)
         .for_each(|part| _ = machine.line(&format!("call app flood {} 10000", part * 10_000)).ok());
     machine.line("stop app").ok();
+    let sealed = std::fs::read_dir(machine.home().join("enclaves/app/sealed")).unwrap();
+    assert!(sealed.map(|it| it.unwrap().metadata().unwrap().len()).sum::<u64>() < 76 << 20);
     let log = machine.line("logs app").ok();
     // The oldest line may have lost its start.
     let numbers =

@@ -18,6 +18,8 @@ fn a_programs_streams_and_status_pass_through() {
     assert!(copied.status == 0 && copied.stdout == input);
     assert_eq!(book.sh("kill -9 $$").status, 137);
     book.exec(&["nothing"]).fails(127, "--with PROGRAM");
+    book.exec(&["ls -l"]).fails(127, "leave out the quotes");
+    assert_eq!(book.line("exec -it book ls -d book").ok(), "book");
     // What it leaves running does not hold the command up.
     assert_eq!(book.sh("sleep 1000 & echo done").ok(), "done");
 
@@ -41,8 +43,8 @@ fn a_program_ends_when_its_owner_has_gone() {
     assert_eq!(book.exec(&["ls"]).ok(), "book");
 }
 
-/// Types each line once the text before it has been shown, and gives all that was shown.
-fn at_terminal(machine: &Machine, line: &str, dialogue: &[(&str, &str)]) -> String {
+/// Types each line once the text before it has been shown. The command must then succeed.
+fn at_terminal(machine: &Machine, line: &str, dialogue: &[(&str, &str)]) {
     let mut script = Command::new("timeout");
     script.args(["120", "script"]);
     let line = format!("stty rows 33 cols 99; {} {line}", donjon_tests::executable().display());
@@ -62,13 +64,14 @@ fn at_terminal(machine: &Machine, line: &str, dialogue: &[(&str, &str)]) -> Stri
         keys.write_all(typed.as_bytes()).unwrap();
     }
     screen.read_to_end(&mut shown).unwrap();
-    String::from_utf8_lossy(&shown).into()
+    assert!(script.0.wait().unwrap().success(), "{}", String::from_utf8_lossy(&shown));
 }
 
 #[test]
 fn at_a_terminal_a_program_has_one_and_leaving_remote_spares_the_node() {
     let Some(book) = Book::in_sandbox("--with stty") else { return };
-    let dialogue = [("$ ", "stty size; sleep 1000\n"), ("33 99", "\x03"), ("^C", "exit\n")];
+    let sleep = "sh -c 'stty size && exec sleep 1000'\n";
+    let dialogue = [("$ ", sleep), ("33 99\r\n", "\x03"), ("\n$ ", "exit 0\n")];
     at_terminal(&book, "exec book -- sh", &dialogue);
     let dialogue =
         [("iex(", "length(Guestbook.names) + 4710\r"), ("4711", "\x03"), ("BREAK", "a\r")];
@@ -130,6 +133,8 @@ fn cp_streams_files_that_are_larger_than_the_memory_and_folders() {
     machine.line("cp large app:no/such/").fails(1, "No such file");
     machine.line("cp app:large /dev/null").fails(1, "neither a file nor a folder");
     machine.line("cp large back").fails(2, "NAME:PATH");
+    machine.line("cp app:large app:other").fails(2, "both are in an enclave");
+    machine.line("cp app:large -").fails(2, "for a stream");
     assert!(fs::read(machine.path("back")).unwrap() == large);
     assert!(machine.line("audit app").ok().contains(" cp "));
 }

@@ -41,12 +41,13 @@ fn a_workload_that_holds_the_connection_and_waits_on_it_ends_with_the_launcher()
 
 #[test]
 fn a_core_that_waits_on_its_own_mount_is_stopped() {
-    let rig = Rig::default();
+    let stop_timeout = Some(std::time::Duration::from_secs(1));
+    let rig = Rig::on(Host::Tester, Limits { stop_timeout, ..Limits::default() });
     let processes = [rig.core_pid(), rig.host_pid(1), rig.keeper_pid()];
     let folder = rig.init.hand_over(rig.init.open("/data", libc::O_PATH));
     deadlock(&rig, &rig.core, rig.core.obey("take", Some(folder.as_fd())));
     let Rig { launcher, .. } = rig;
-    assert_eq!(launcher.terminate(), Some(0));
+    assert_eq!(launcher.terminate(), Some(1));
     assert!(!processes.into_iter().any(is_alive));
 }
 

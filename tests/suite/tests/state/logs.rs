@@ -1,4 +1,4 @@
-//! Logs are sealed and bounded, can be followed, and keep the last crash dump.
+//! Logs are sealed, can be followed, and keep the last crash dump.
 
 use std::fs::{self, File};
 use std::process::Stdio;
@@ -7,14 +7,13 @@ use donjon_tests::{Process, eventually};
 use serde_json::json;
 
 use crate::app::App;
-use crate::snapshot::size_of;
 
 fn wait_for_log(app: &App, text: &str) -> String {
     eventually(text, || Some(app.order("logs", &[]).ok()).filter(|log| log.contains(text)))
 }
 
 #[test]
-fn logs_are_sealed_and_bounded() {
+fn logs_are_sealed() {
     let app = App::with_probe(&[]);
     app.call("probe:print", json!(["a private line"])).ok();
     app.stop();
@@ -27,17 +26,6 @@ fn logs_are_sealed_and_bounded() {
     let to_full_disk =
         app.command(&["logs", "app"]).stdout(File::create("/dev/full").unwrap()).output();
     assert_eq!(to_full_disk.unwrap().status.code(), Some(1));
-
-    // Each stop seals a megabyte.
-    for _ in 0..5 {
-        app.call("probe:print_lines", json!([2000])).ok();
-        app.stop();
-        assert!(size_of(&app.sealed()) < 4 << 20);
-        app.start(&[]).ok();
-    }
-    let log = app.order("logs", &[]).ok();
-    assert!(log.len() <= 1 << 20 && log.contains("line 2000.") && log.contains("line 1001."));
-    assert!(!log.contains("a private line"));
 }
 
 #[test]

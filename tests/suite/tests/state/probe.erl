@@ -4,7 +4,7 @@
 
 -export([write/2, fill/2, read/1, size_of/1, change/1, tree/0, record/1, recorded/0]).
 -export([jot/1, shell/1]).
--export([env/1, otp/0, can_listen/1, print/1, print_lines/1, crash/1]).
+-export([env/1, otp/0, can_listen/1, print/1, crash/1]).
 -export([echo/1, raise/0, leave/0, a_fun/0, a_pid/0, is_known/1, hang/0, hanging/0, bulk/0]).
 
 -define(SECRET, <<"hunter2">>).
@@ -95,10 +95,6 @@ can_listen(Port) ->
 print(Text) -> io:put_chars([Text, $\n]) =:= ok.
 
 %% @doc Numbered lines of a kilobyte.
-print_lines(Count) ->
-    Padding = binary:copy(<<".">>, 1000),
-    lists:all(fun(N) -> print(["line ", integer_to_list(N), Padding]) end, lists:seq(1, Count)).
-
 crash(Slogan) -> erlang:halt(binary_to_list(Slogan)).
 
 echo(Term) -> Term.

@@ -58,18 +58,18 @@ fn a_release_that_fails_to_boot_gives_way_to_the_one_before() {
 #[test]
 fn a_release_that_crashes_at_every_boot_can_be_replaced() {
     let Some((app, shop)) = shop() else { return };
-    // A variable alone restarts nothing, so the release meets it only at its next boot.
-    app.order("deploy", &["--env", "SHOP_BREAK=1"]).ok();
-    app.kill();
+    app.order("deploy", &["--env", "SHOP_BREAK_IF=poison"]).ok();
+    app.call("file:write_file", json!(["poison", ""])).ok();
+    app.order("restart", &[]).fails(1, "shop_break_is_set");
     eventually("it has crashed again and again", || {
         let log = std::fs::read_to_string(app.home().join("enclaves/app/launcher.log")).unwrap();
         // Where the core outlives its workload, the sealed log has the count.
         let exits = app.order("logs", &[]).stdout.matches("the workload exited").count();
         (log.matches("starting it again").count() + exits >= 3).then_some(())
     });
-    eventually("ps says so", || (app.standing("app")["state"] == "restarting").then_some(()));
+    eventually("ps says so", || (app.standing("app")["state"] == "crash-looping").then_some(()));
     app.order("upgrade", &["--memory", "2G"]).fails(1, "does not boot");
-    app.order("deploy", &[&shop, "--env", "SHOP_GREETING=mended"]).ok();
+    app.order("deploy", &[&shop, "--env", "SHOP_GREETING=mended", "--unset", "SHOP_BREAK_IF"]).ok();
     assert_runs(&app, "mended");
 }
 

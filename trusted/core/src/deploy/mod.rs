@@ -56,7 +56,7 @@ pub fn deploy(session: &mut Session, id: u64, size: u64, plan: Plan) -> Result<(
         return Err(Fault::failed("--before and --check are for a release, and there is none"));
     }
     let needs_restart = contents.has_release()
-        || has_release && !contents.variables.is_empty()
+        || has_release && !(contents.variables.is_empty() && contents.files.is_empty())
         || plan != Plan::default()
         || enclave.vitals.is_crash_looping()
         || enclave.is_core_alone;

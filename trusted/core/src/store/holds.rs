@@ -33,6 +33,10 @@ impl Holds {
         files.map(hold).collect()
     }
 
+    pub fn is_held(&self, file: &str) -> bool {
+        self.0.lock().get(file).is_some_and(|hold| hold.strong_count() > 0)
+    }
+
     /// Removes the file now, or when nothing holds it any more.
     pub fn discard(&self, host: &Host, file: String) {
         let hold = self.0.lock().get(&file).and_then(Weak::upgrade);

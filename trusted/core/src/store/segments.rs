@@ -62,6 +62,11 @@ impl SegmentFiles {
         disk::change(&self.host, &Ask::Truncate { file: file.into(), length })
     }
 
+    /// A step towards the removal of a large file. It is not taken while a backup needs the file.
+    pub fn shorten(&self, file: &str, length: u64) -> bool {
+        !self.holds.is_held(file) && self.set_length(file, length).is_ok()
+    }
+
     /// If it fails, the next boot tries again.
     pub fn remove(&self, file: &str) {
         self.holds.discard(&self.host, file.into());

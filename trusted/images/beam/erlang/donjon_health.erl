@@ -40,19 +40,19 @@ check(IsTls, Host, Port, Path) ->
     IsTls andalso whereis(ssl_sup) =:= undefined andalso
         throw({donjon, <<"the check needs the ssl application; give it an http:// URL">>}),
     Deadline = erlang:monotonic_time(millisecond) + ?CHECK_PATIENCE,
-    repeat(fun() -> status(IsTls, Host, Port, Request) end, Deadline).
+    repeat(fun() -> status(IsTls, Host, Port, Request) end, Port, Deadline).
 
--spec repeat(fun(() -> {ok, integer()} | {error, term()}), integer()) -> ok.
-repeat(Ask, Deadline) ->
+-spec repeat(fun(() -> {ok, integer()} | {error, term()}), inet:port_number(), integer()) -> ok.
+repeat(Ask, Port, Deadline) ->
     case {Ask(), erlang:monotonic_time(millisecond) < Deadline} of
         {{ok, Status}, _} when Status >= 200, Status < 400 ->
             ok;
         {_, true} ->
-            receive after ?CHECK_PAUSE -> repeat(Ask, Deadline) end;
+            receive after ?CHECK_PAUSE -> repeat(Ask, Port, Deadline) end;
         {{ok, Status}, false} ->
             throw({donjon, <<"the check was answered with status ", (integer_to_binary(Status))/binary>>});
         {{error, Reason}, false} ->
-            Why = io_lib:format("the check got no answer: ~0P", [Reason, 10]),
+            Why = io_lib:format("the check got no answer on port ~b: ~0P", [Port, Reason, 10]),
             throw({donjon, iolist_to_binary(Why)})
     end.
 

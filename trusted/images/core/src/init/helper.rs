@@ -51,7 +51,11 @@ pub fn run() -> io::Result<()> {
     let program = words.next().ok_or(io::ErrorKind::InvalidInput)?;
     let error = Command::new(&program).args(words).exec();
     let is_missing = error.kind() == io::ErrorKind::NotFound;
-    let advice = if is_missing { "; `donjon upgrade --with PROGRAM` adds a program" } else { "" };
+    let advice = match (is_missing, program.contains(' ')) {
+        (true, true) => "; leave out the quotes, or give the line to `sh -c`",
+        (true, false) => "; `donjon upgrade --with PROGRAM` adds a program",
+        (false, _) => "",
+    };
     eprintln!("donjon: cannot run {program:?} in the enclave: {error}{advice}");
     // As a shell would.
     std::process::exit(if is_missing { 127 } else { 126 })
