@@ -7,8 +7,10 @@ use donjon_tests::Process;
 
 use crate::rig::{Host, Owner, names_in};
 
-/// What shows that a restore has reached each step, given the owner's folder and the host's.
-const STEPS: [fn(&Path, &Path, &BTreeSet<String>) -> bool; 5] = [
+/// Whether a restore has reached a step, given the owner's folder, the host's, and its earlier markers.
+type IsReached = fn(&Path, &Path, &BTreeSet<String>) -> bool;
+
+const STEPS: [IsReached; 5] = [
     |owners, _, _| owners.join("unfinished").exists(),
     |_, hosts, _| hosts.join("incoming/root").exists(),
     |_, hosts, before| !markers(hosts).is_subset(before),

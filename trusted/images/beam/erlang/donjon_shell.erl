@@ -60,11 +60,15 @@ init(WantsIex) ->
     true = group_leader(self(), self()),
     Shell =
         case IsIex of
-            true -> spawn('Elixir.IEx.Server', run, [[]]);
+            true -> spawn(iex_server(), run, [[]]);
             false -> shell:start(true, false)
         end,
     _ = monitor(process, Shell),
     idle(#state{shell = Shell, is_binary = IsIex}).
+
+%% Only an Elixir release has it, so xref cannot check the call.
+-spec iex_server() -> module().
+iex_server() -> 'Elixir.IEx.Server'.
 
 %% No exchange is under way.
 -spec idle(#state{}) -> ok.
