@@ -188,6 +188,10 @@ pub enum Ask {
     /// Answers [`Notice::Contact`].
     #[n(28)]
     Noted,
+    /// Has the launcher end the process if its exit does not. Gramine's can wait for ever on a
+    /// thread that was just entering a read.
+    #[n(29)]
+    Exiting,
     /// Tells, just before an exit, why not all has been sealed, or that the workload was killed.
     #[n(50)]
     Unsaved(#[n(0)] Fault),

@@ -80,6 +80,9 @@ pub enum DataAfterFailure {
     /// It stays so because there was no snapshot.
     #[n(3)]
     Kept,
+    /// A rollback has put the earlier data in use, so its release stays too.
+    #[n(4)]
+    RolledBack,
 }
 
 impl fmt::Display for DataAfterFailure {
@@ -89,6 +92,7 @@ impl fmt::Display for DataAfterFailure {
             Self::Exposed => {
                 "the data is as the new release left it, since that had dealt with the outside, and the earlier data is set aside"
             }
+            Self::RolledBack => "the rollback stands, since the earlier data is in use",
             Self::Kept => "the data is as the new release left it, since there is no snapshot",
         })
     }

@@ -10,7 +10,7 @@ use donjon_client::{Accepted, Enclave, Opening, Session, local_token};
 use donjon_protocol::deploy::{Check, Plan, Stage};
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::identity::{Identity, Name};
+use donjon_protocol::identity::{Identity, Kind, Name};
 use donjon_protocol::sites::{CONFIGURATION_FILE, Configuration};
 
 use super::{logs, site, status};
@@ -88,10 +88,19 @@ impl Sent {
         let Self { mut enclave, session, workload, accepted } = self;
         let mut session = await_outcome(context, &mut enclave, session, &workload, accepted)?;
         notice(format!("deployed to {}", enclave.name));
-        match accepted.is_restarting {
-            true => after_restart(context, &enclave.name, &mut session),
-            false => Ok(()),
+        if !accepted.is_restarting {
+            return Ok(());
         }
+        let report = session.report()?;
+        if report.has_set_aside
+            && report.verdict.is_some_and(|it| it.deployment == accepted.deployment)
+        {
+            notice(
+                "the deploy that this one has ended had dealt with the outside, so its changes to \
+                 the data stay; the data from before it is in /data/.donjon-set-aside",
+            );
+        }
+        after_restart(context, &enclave.name, &mut session)
     }
 }
 
@@ -193,7 +202,10 @@ fn await_outcome(
 ) -> Result<Session> {
     let mut session =
         watch(enclave, |enclave, at_stage| enclave.see_through(session, accepted, at_stage))?;
-    if let Place::Local { .. } = enclave.record.place {
+    // Replicas come here with their cluster's lock, which is never taken before a turn.
+    if let (Place::Local { .. }, Kind::Beam) =
+        (&enclave.record.place, session.attested().identity.kind)
+    {
         let _turn = context.turn(&enclave.name)?;
         local_token::extend(&context.home, enclave, &mut session, workload)?;
     }

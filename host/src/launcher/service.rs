@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use donjon_channel::descriptor;
-use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Phase, Reply};
+use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Phase, Reply, SHUTDOWN_GRACE};
 use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::evidence::{Evidence, SimulatedReport};
 use donjon_protocol::identity::Identity;
@@ -38,6 +38,7 @@ impl Service {
             Link { socket: socket.into(), takes_descriptors: sandbox.is_none(), attached: None };
         let mut link = BufReader::with_capacity(64 << 10, link);
         let handed = |it: Option<OwnedFd>| Ok((Reply::Done, Some(it.ok_or(Errno::NOENT)?)));
+        let mut deadline = None;
         while let Ok(ask) = read_frame(&mut link, MAX_CONTROL_MESSAGE) {
             let Link { socket, attached, .. } = link.get_mut();
             let answered = match (ask, attached.take()) {
@@ -59,6 +60,12 @@ impl Service {
                 }
                 (Ask::Noted, _) => {
                     enclave.release_contact();
+                    Ok((Reply::Done, None))
+                }
+                (Ask::Exiting, _) => {
+                    let enclave = enclave.clone();
+                    let end = move || enclave.kill_after(SHUTDOWN_GRACE);
+                    deadline.get_or_insert_with(|| crate::spawn("deadline", end));
                     Ok((Reply::Done, None))
                 }
                 (Ask::Unsaved(fault), _) => {

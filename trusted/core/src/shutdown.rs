@@ -90,18 +90,23 @@ impl Enclave {
             let _ = self.host.ask(&Ask::Unsaved(fault));
         }
         self.say_farewell(&farewell);
-        self.image.terminate(0)
+        self.terminate(0)
+    }
+
+    fn terminate(&self, status: i32) -> ! {
+        let _ = self.host.ask(&Ask::Exiting);
+        self.image.terminate(status)
     }
 
     /// Ends at once. Clients hear of it first, since the host may not wait.
     pub fn abort(&self, fault: Fault) -> ! {
         self.aborting.get_or_init(|| ());
         self.say_farewell(&fault);
-        self.note_exit(&fault.message, false, true);
+        self.note_exit(&fault.message, self.is_on_trial(), true);
         self.note_own("exit", &fault.message);
         let _ = self.flush_at_end();
         self.close_audit();
-        self.image.terminate(1)
+        self.terminate(1)
     }
 
     /// The host's words are passed on as the host's, unless they name the owner's own limit.

@@ -125,6 +125,9 @@ fn adopt(enclave: &'static Enclave, store: Store) -> Result<(), Fault> {
         enclave.enter(State::Stopped);
         return Ok(());
     }
+    if enclave.image.sandbox().is_some() {
+        Boot::give_up_untried(enclave, store)?;
+    }
     enclave.enter(State::Booting);
     crate::spawn("donjon-boot", move || {
         let restored = match enclave.image.sandbox() {

@@ -129,6 +129,10 @@ fn stop(context: &Context, name: &Name, record: &Record) -> Result<()> {
     })
 }
 
+fn is_over_quota(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Error::Host(fault)) if fault.kind == FaultKind::Limit)
+}
+
 impl Moving {
     fn save(&self, context: &Context, name: &Name) -> Result<()> {
         Unfinished::Release(self.clone().into()).save(context, name)
@@ -152,14 +156,14 @@ impl Moving {
     fn conclude(&self, context: &Context, name: &Name) -> Result<bool> {
         let asked =
             self.last_judged.map_or(Ok(false), |last| self.has_come_up(context, name, last));
-        let is_up = asked.or_else(|error| match error.downcast_ref() {
+        let is_up = match asked {
             // The host no longer allows the new bundle, so only the earlier one can open the state.
-            Some(Error::Host(fault)) if fault.kind == FaultKind::Limit => {
+            Err(error) if is_over_quota(&error) => {
                 notice(format!("{error:#}"));
-                Ok(false)
+                false
             }
-            _ => Err(error),
-        })?;
+            asked => asked?,
+        };
         if is_up {
             Unfinished::clear(context, name)?
         } else {
@@ -195,15 +199,26 @@ impl Moving {
             (Record::require(&context.home, name)?, packed_here(name, &self.before)?);
         let serial = packing::serial_after(&now.packed);
         let bundle = Bundle::again(context, name, &Packed { serial, ..earlier.clone() })?;
-        let record = Record { packed: Some(bundle.packed.clone()), superseded: None, ..now };
+        let record =
+            Record { packed: Some(bundle.packed.clone()), superseded: None, ..now.clone() };
         stop(context, name, &record)?;
         record.save(&context.home, name)?;
-        place::launch(context, name, &record, &bundle)?;
+        if let Err(error) = place::launch(context, name, &record, &bundle) {
+            // Neither bundle is allowed for now, so nothing is decided.
+            if is_over_quota(&error) {
+                now.save(&context.home, name)?;
+                self.save(context, name)?;
+            }
+            return Err(error);
+        }
         let mut enclave = context.enclave(name)?;
         enclave.open(Opening::Always)?;
         Unfinished::clear(context, name)?;
         if let Err(error) = booted(&mut enclave, Opening::Always) {
-            notice(format!("the earlier release does not boot either: {error:#}"));
+            notice(format!(
+                "`{name}` does not boot on the earlier runtime: {error:#}; if the new release had \
+                 come up, give it to `donjon upgrade` again, or run `donjon rollback {name}`"
+            ));
         }
         crate::cluster::settle(context, name)
     }

@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use donjon_protocol::deploy::{Plan, Report, Stage};
+use donjon_protocol::deploy::{DataAfterFailure, Plan, Report, Stage};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::{Answer, Request};
 
@@ -157,6 +157,12 @@ impl Enclave {
                 }
             };
         };
+        if data == DataAfterFailure::RolledBack {
+            return Err(Fault::interrupted(format!(
+                "the release did not stay up: {cause}; {data}"
+            ))
+            .into());
+        }
         let old = match booted {
             Ok(layers) if layers.is_empty() => "nothing ran before".into(),
             Ok(_) => "what ran before is back".into(),

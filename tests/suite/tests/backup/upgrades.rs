@@ -27,6 +27,10 @@ impl Owner {
         self.line("call app shop:otp").json().as_u64().unwrap()
     }
 
+    fn runtime_in_record(&self) -> String {
+        self.record().packed.unwrap().identity.runtime
+    }
+
     fn runtime(&self) -> String {
         self.session_with("app").attested().identity.runtime.clone()
     }
@@ -149,24 +153,23 @@ fn a_move_to_another_runtime_that_is_killed_is_ended_by_the_next_start() {
     let Some((old, new)) = release("shop-debian-erts").zip(release("shop-newest-erts")) else {
         return;
     };
-    let owner = Owner::default();
-    owner.line(&format!("start beam --name app --runtime {old}")).ok();
-    owner.line(&format!("deploy app {old}")).ok();
-    let (otp, runtime) = (owner.otp(), owner.runtime());
-    let has_new_record = || owner.record().packed.unwrap().identity.runtime != runtime;
-    let is_on_trial = || has_new_record() && owner.standing("app")["state"] != "stopped";
-
-    for (options, is_reached) in
-        [("", &has_new_record as &dyn Fn() -> bool), ("--env SHOP_BREAK=1", &is_on_trial)]
-    {
+    for is_broken in [false, true] {
+        let owner = Owner::default();
+        owner.line(&format!("start beam --name app --runtime {old}")).ok();
+        owner.line(&format!("deploy app {old}")).ok();
+        let (otp, runtime) = (owner.otp(), owner.runtime());
+        let options = if is_broken { "--env SHOP_BREAK=1" } else { "" };
         let mut upgrade = owner.spawn(&format!("upgrade app {new} {options}"));
         eventually("it gets there", || {
-            (is_reached() || upgrade.0.try_wait().unwrap().is_some()).then_some(())
+            let is_reached = owner.runtime_in_record() != runtime
+                && (!is_broken || owner.standing("app")["state"] != "stopped");
+            (is_reached || upgrade.0.try_wait().unwrap().is_some()).then_some(())
         });
         drop(upgrade);
         owner.line("start beam --name app").ok();
-        // On a busy machine the first may get through before it is killed.
-        assert_eq!(owner.otp() == otp, owner.runtime() == runtime);
+        // On a busy machine the sound one may get through before it is killed.
+        let is_back = owner.otp() == otp;
+        assert!(is_back == (owner.runtime() == runtime) && (is_back || !is_broken));
         assert!(!owner.folder().join("unfinished").exists());
     }
 }
@@ -188,7 +191,13 @@ fn an_interrupted_move_to_a_bundle_that_the_host_then_refuses_is_taken_back() {
     assert!(said.any(|line| line.unwrap().contains("waiting for the command of --before")));
     drop(upgrade);
 
-    server.arguments += " --max-memory 1G";
+    let arguments = server.arguments.clone();
+    server.arguments = format!("{arguments} --max-memory 512M");
+    server.start();
+    let undecided = owner.runtime_in_record();
+    owner.line("start beam --name app").fails(1, "is unfinished");
+    assert_eq!(owner.runtime_in_record(), undecided);
+    server.arguments = format!("{arguments} --max-memory 1G");
     server.start();
     owner.line("start beam --name app").fails(0, "is taken back");
     assert_eq!(owner.otp(), otp);

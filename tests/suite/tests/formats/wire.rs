@@ -254,6 +254,7 @@ fn control(lines: &mut Lines) {
         Ask::Space,
         Ask::Route(Traffic::Held),
         Ask::Noted,
+        Ask::Exiting,
         Ask::Lend { file: file() },
         Ask::Unsaved(Fault::host("why")),
     ];
@@ -587,7 +588,7 @@ fn operations(lines: &mut Lines) {
     lines.each("Traffic", [Traffic::Free, Traffic::Watched, Traffic::Held]);
     lines.each("Stage", [Stage::Stopping, Stage::Before, Stage::Booting, Stage::GoingBack]);
     use DataAfterFailure::*;
-    lines.each("DataAfterFailure", [SetAside, Restored, Exposed, Kept]);
+    lines.each("DataAfterFailure", [SetAside, Restored, Exposed, Kept, RolledBack]);
     let release = || Some(deploy::Release { name: "shop".into(), version: "1".into() });
     let report = deploy::Report {
         release: release(),

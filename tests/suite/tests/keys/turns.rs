@@ -184,6 +184,29 @@ fn reading_and_revoking_wait_for_no_other_command() {
     assert!(stop.0.wait().unwrap().success());
 }
 
+/// It holds the cluster's lock, for which the command that has that turn may be waiting.
+#[test]
+fn a_deploy_by_way_of_another_replica_does_not_wait_for_its_turn() {
+    let (store, port) = (Store::start(), donjon_tests::free_port());
+    let site = format!(
+        "listen = '127.0.0.1:{port}'\n[[site]]\nnames = ['example.org']\nkey = 'web'\n\
+         certificate = 'chain.pem'\nbackend = '127.0.0.1:8080'"
+    );
+    store.machine.file("site.toml", site);
+    let ports = format!("--allow-listen {port} --allow-connect 8080");
+    store
+        .sh(&format!(
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem \
+                 -subj /CN=example.org -addext subjectAltName=DNS:example.org -out chain.pem
+             donjon start tls --name a {ports}; donjon start tls --name b --join a {ports}
+             donjon key import web key.pem --in a; donjon stop a"
+        ))
+        .ok();
+    let home = Home::at(&store.machine.home()).unwrap();
+    let _turn = Turn::take(&home, &"b".parse().unwrap(), || panic!("no command runs")).unwrap();
+    store.sh("timeout 60 $0 deploy a site.toml").fails(1, "deployed to b");
+}
+
 const READING: [&str; 7] = [
     "ps",
     "key list",

@@ -1,9 +1,10 @@
 //! Deploys that tell the truth, and rollbacks.
 
 use std::net::TcpListener;
+use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use donjon_tests::{Machine, Platform, Process, eventually, platform, release};
+use donjon_tests::{Machine, Platform, Process, eventually, kill, platform, release};
 use serde_json::json;
 
 use crate::book::{Book, after_boot, ask, has_sandbox};
@@ -82,7 +83,8 @@ fn a_check_must_be_answered_by_the_release_itself() {
             book.deploy(&failing).fails(1, "port 1: econnrefused; the data is as it was")
         });
         while !deploy.is_finished() {
-            assert_eq!(book.page(), "Guests 1.0.0: Ada");
+            assert_eq!(ask(book.port, "GET / HTTP/1.0\r\n\r\n").unwrap(), "Guests 1.0.0: Ada");
+            std::thread::sleep(std::time::Duration::from_millis(5));
         }
     });
     book.deploy(&["--check", &url, &book.second]).ok();
@@ -126,7 +128,7 @@ fn data_stays_once_a_visitor_or_a_connection_has_been_let_through() {
     // Its start-up code waits for a visitor, who has signed by the time that it fails.
     let doomed = "(fun(F)->F(F)end)(fun(F)->timer:sleep(50),mnesia:table_info(guests,size)<2andalso(F(F))end),mnesia:sync_log(),halt(1)";
     let arguments = ["deploy", "book", "--env", &after_boot(doomed), &book.second];
-    let mut deploy = Process::spawn(book.command(&arguments).stderr(std::process::Stdio::null()));
+    let mut deploy = spawn(&book, &arguments);
     eventually("the new one listens", || book.log().contains("2.0.0 listens").then_some(()));
     let _ = ask(book.port, "POST / HTTP/1.0\r\nContent-Length: 3\r\n\r\nJoe");
     assert_eq!(deploy.0.wait().unwrap().code(), Some(1));
@@ -174,8 +176,7 @@ fn a_rollback_with_data_that_dies_after_it_was_seen_can_still_be_undone() {
     book.exec(&["touch", "poison"]).ok();
     book.deploy(&["--unset", "ERL_FLAGS", &book.second]).ok();
     assert_eq!(book.sign("Joe"), "Guests 2.0.0: Ada, Joe");
-    book.line("rollback book --with-data").ok();
-    assert!(book.log().contains("exited with status 1"));
+    book.line("rollback book --with-data").fails(1, "exited with status 1; the rollback stands");
     assert_eq!(book.page(), "Guests 1.0.0: Ada");
     book.line("rollback book --with-data").ok();
     assert_eq!(book.page(), "Guests 2.0.0: Ada, Joe");
@@ -186,8 +187,7 @@ fn a_stop_or_another_deploy_ends_a_command_that_hangs() {
     let Some(book) = Book::in_sandbox("") else { return };
     let hang = |word: &str| {
         let before = format!("touch half; echo {word}; sleep 200");
-        let arguments = ["deploy", "book", "--before", &before];
-        let deploy = Process::spawn(book.command(&arguments).stderr(std::process::Stdio::null()));
+        let deploy = spawn(&book, &["deploy", "book", "--before", &before]);
         eventually("it hangs", || book.log().contains(word).then_some(()));
         deploy
     };
@@ -202,6 +202,54 @@ fn a_stop_or_another_deploy_ends_a_command_that_hangs() {
     assert_eq!(hanging.0.wait().unwrap().code(), Some(1));
     book.line("start beam --name book").ok();
     assert_eq!([book.page(), book.exec(&["ls"]).ok()], ["Guests 2.0.0: Ada", "book"]);
+}
+
+/// Its release waits in its start-up code for as long as the file `wait` exists.
+const WAITS: &str =
+    "(fun(F)->F(F)end)(fun(F)->timer:sleep(50),filelib:is_file(wait)andalso(F(F))end)";
+
+fn spawn(book: &Book, arguments: &[&str]) -> Process {
+    Process::spawn(book.command(arguments).stdin(Stdio::null()).stderr(Stdio::null()))
+}
+
+#[test]
+fn a_deploy_that_ends_a_trial_with_visitors_keeps_the_earlier_data() {
+    let Some(book) = Book::in_sandbox("") else { return };
+    book.exec(&["touch", "keep"]).ok();
+    let (waits, before) = (after_boot(WAITS), "rm keep; touch wait");
+    let mut first =
+        spawn(&book, &["deploy", "book", "--env", &waits, "--before", before, &book.second]);
+    eventually("a visitor is let in", || book.page().contains("2.0.0").then_some(()));
+    book.deploy(&["--env", "TITLE=Friends"]).fails(0, ".donjon-set-aside");
+    assert_eq!(first.0.wait().unwrap().code(), Some(1));
+    assert_eq!(book.exec(&["ls", ".donjon-set-aside"]).ok(), "book\nkeep");
+    book.deploy(&["--env", "TITLE=Pals"]).ok();
+    book.exec(&["ls", ".donjon-set-aside"]).fails(2, "No such file");
+}
+
+#[test]
+fn no_deploy_puts_the_newer_release_on_the_data_of_a_rollback() {
+    let Some(book) = Book::in_sandbox("") else { return };
+    book.deploy(&["--env", &after_boot(WAITS)]).ok();
+    book.exec(&["touch", "wait"]).ok();
+    book.deploy(&["--unset", "ERL_FLAGS", "--before", MIGRATE, &book.second]).ok();
+    let _rollback = spawn(&book, &["rollback", "book", "--with-data"]);
+    eventually("a visitor is let in", || (book.page() == "Guests 1.0.0: Ada").then_some(()));
+    book.deploy(&["--env", "TITLE=Friends"]).fails(1, "a rollback with data is under way");
+}
+
+#[test]
+fn a_deploy_that_a_kill_has_ended_before_its_trial_is_not_tried_later() {
+    let Some(book) = Book::in_sandbox("") else { return };
+    book.deploy(&[&book.file("slow.erl", include_str!("slow.erl"))]).ok();
+    book.line("call book slow:begin_with 1000").ok();
+    let mut deploy = spawn(&book, &["deploy", "book", "--before", "touch ran", &book.second]);
+    eventually("it is sealed", || {
+        book.line("status book").stdout.contains("under way").then_some(())
+    });
+    kill(book.pid("book"));
+    assert_eq!(deploy.0.wait().unwrap().code(), Some(1));
+    assert_eq!([book.page(), book.exec(&["ls"]).ok()], ["Guests 1.0.0: Ada", "book"]);
 }
 
 #[test]

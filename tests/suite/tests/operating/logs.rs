@@ -77,13 +77,13 @@ fn status_tells_the_release_its_last_exit_and_what_it_takes() {
     let Some(book) = Book::open("") else { return };
     book.line("call book erlang:halt 7");
     let status = eventually("it is back", || {
-        Some(book.status()).filter(|it| it["restarts"] == 1 && it["state"] == "running")
+        Some(book.status()).filter(|it| it["restarts"] == 1 && it["uptime"].is_u64())
     });
     assert_eq!([&status["release"], &status["version"]], ["guestbook", "1.0.0"]);
     assert_eq!(status["last_exit"]["cause"], "the workload exited with status 7");
     assert_eq!(status["ports"][0], book.port.to_string());
     let [memory, cpu, disk] = ["memory", "cpu", "disk"].map(|it| status[it].as_f64().unwrap());
-    assert!(memory > 1e6 && cpu > 0.1 && disk > 1e6 && status["uptime"].is_u64(), "{status}");
+    assert!(memory > 1e6 && cpu > 0.1 && disk > 1e6, "{status}");
     assert!(book.log().contains("donjon: the workload exited with status 7"));
 
     // A stopped release is not booted for its log.

@@ -52,6 +52,14 @@ fn a_core_that_waits_on_its_own_mount_is_stopped() {
 }
 
 #[test]
+fn a_core_that_hangs_in_its_exit_is_killed() {
+    let rig = Rig::default();
+    let core = rig.core_pid();
+    rig.ask(&Ask::Exiting);
+    eventually("it has ended", || (!is_alive(core)).then_some(()));
+}
+
+#[test]
 fn a_strangers_core_is_lent_no_descriptor_of_its_sealed_files() {
     let (rig, file) = (Rig::default(), || String::from("own"));
     assert!(matches!(rig.ask(&Ask::Truncate { file: file(), length: 8 }), (Reply::Done, None)));

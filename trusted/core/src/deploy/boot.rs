@@ -41,6 +41,19 @@ impl Boot {
         planned
     }
 
+    /// For a core that outlives its workloads, as it starts. A deploy that an earlier core has
+    /// left untried was stopped or killed with it, and its owner has been told that it failed.
+    pub fn give_up_untried(enclave: &Enclave, store: &Store) -> Result<(), Fault> {
+        let Some(next) = Ledger::read(store)?.next.filter(|it| !it.is_staged) else {
+            return Ok(());
+        };
+        let cause = Fault::interrupted("the enclave ended before it was tried");
+        Ledger::insist(store, |ledger| {
+            ledger.next = None;
+            conclude(enclave, ledger, next.id, Some((cause, DataAfterFailure::Restored)));
+        })
+    }
+
     fn choose(enclave: &Enclave, store: &Store) -> Result<Self, Fault> {
         if let Some(trial) = Ledger::read(store)?.trial {
             give_way(enclave, store, trial)?;
@@ -85,7 +98,10 @@ fn begin_trial(enclave: &Enclave, store: &Store, candidate: &Candidate) -> Resul
     Ledger::edit(store, |ledger, _| {
         let candidate = candidate.clone();
         ledger.trial = Some(Trial { candidate, snapshot, began, is_exposed: false });
-        (ledger.next, ledger.set_aside) = (None, None);
+        // If this one has cut an exposed trial short, the owner has yet to see the earlier data.
+        let failure = ledger.verdict.as_ref().and_then(|it| it.failure.as_ref());
+        let follows_exposed = matches!(failure, Some((_, DataAfterFailure::Exposed)));
+        (ledger.next, ledger.set_aside) = (None, ledger.set_aside.filter(|_| follows_exposed));
         Ok(())
     })
 }
@@ -128,7 +144,11 @@ fn try_out(enclave: &'static Enclave, store: &Store, candidate: &Candidate) -> R
     while since.elapsed() < PROBATION && matches!(enclave.state(), State::Booting) {
         std::thread::sleep(Duration::from_millis(20));
     }
-    enclave.image.prove(Duration::ZERO, None)
+    enclave.image.prove(Duration::ZERO, None)?;
+    match enclave.state() {
+        State::Booting => Ok(()),
+        _ => Err(Fault::interrupted("the deploy was cut short")),
+    }
 }
 
 fn adopt(enclave: &Enclave, store: &Store, layers: Vec<Deployment>) -> Result<(), Fault> {
@@ -160,6 +180,7 @@ fn promote(enclave: &Enclave, ledger: &mut Ledger, trial: Trial) {
 /// Deals with a trial that has not come to its end.
 fn give_way(enclave: &Enclave, store: &Store, trial: Trial) -> Result<(), Fault> {
     *enclave.stage.lock() = Stage::GoingBack;
+    let cause = Fault::interrupted(enclave.vitals.last_cause());
     let snapshot = trial.snapshot.filter(|id| enclave.has_snapshot(*id));
     let (data, set_aside) = match (snapshot, trial.candidate.data) {
         (Some(snapshot), _) if !trial.is_exposed => undo(enclave, store, snapshot)?,
@@ -170,13 +191,15 @@ fn give_way(enclave: &Enclave, store: &Store, trial: Trial) -> Result<(), Fault>
             }
             return Ledger::insist(store, |ledger| {
                 ledger.trial = None;
+                let failure = Some((cause, DataAfterFailure::RolledBack));
+                let verdict = Verdict { deployment: trial.candidate.id, failure };
                 promote(enclave, ledger, trial);
+                ledger.verdict = Some(verdict);
             });
         }
         (Some(_), None) => (DataAfterFailure::Exposed, snapshot),
         (None, None) => (DataAfterFailure::Kept, None),
     };
-    let cause = Fault::interrupted(enclave.vitals.last_cause());
     Ledger::insist(store, |ledger| {
         (ledger.trial, ledger.set_aside) = (None, set_aside);
         conclude(enclave, ledger, trial.candidate.id, Some((cause, data)));
@@ -254,6 +277,11 @@ impl Enclave {
         let Ledger { current, previous, .. } =
             self.store().and_then(Ledger::read).unwrap_or_default();
         previous.into_iter().flat_map(|(layers, _)| layers).chain(current).map(|it| it.id).collect()
+    }
+
+    /// An exit then is a failed deploy, and no restart of what is deployed.
+    pub(crate) fn is_on_trial(&self) -> bool {
+        self.store.get().is_some_and(|store| Ledger::read(store).is_ok_and(|it| it.trial.is_some()))
     }
 
     fn note_booted(&self, layers: Vec<Deployment>) {

@@ -51,6 +51,9 @@ pub struct Candidate {
     /// The snapshot that it is to start from.
     #[n(4)]
     pub data: Option<u32>,
+    /// A core that ran alone has taken it, for the next one to try.
+    #[n(5)]
+    pub is_staged: bool,
 }
 
 #[derive(Clone, Encode, Decode)]

@@ -154,8 +154,15 @@ fn propose(
         if !ledger.current.iter().map(|it| it.id).eq(base) {
             return Err(Fault::failed("another deploy has just ended; try this one again"));
         }
-        ledger.last_id = number;
-        ledger.next = Some(Candidate { id: number, layers, plan, is_other_release, data: None });
+        // It may come to stand, and these layers would then put the newer release on its data.
+        if ledger.trial.as_ref().is_some_and(|it| it.candidate.data.is_some()) {
+            return Err(Fault::failed(
+                "a rollback with data is under way; wait until it has ended",
+            ));
+        }
+        let (id, is_staged) = (number, enclave.is_core_alone);
+        (ledger.last_id, ledger.set_aside) = (id, None);
+        ledger.next = Some(Candidate { id, layers, plan, is_other_release, data: None, is_staged });
         change.install(&journal(number), draft)
     })?;
     let answer = Answer::Deployed { deployment: number, restarting: true };
@@ -219,7 +226,9 @@ pub fn roll_back(session: &Session, id: u64, with_data: bool) -> Result<(), Faul
         }
         ledger.last_id += 1;
         let (id, plan) = (ledger.last_id, Plan::default());
-        ledger.next = Some(Candidate { id, layers, plan, is_other_release: true, data });
+        let candidate =
+            Candidate { id, layers, plan, is_other_release: true, data, is_staged: false };
+        (ledger.next, ledger.set_aside) = (Some(candidate), None);
         Ok(id)
     })?;
     session.restart(restart, id, Answer::Deployed { deployment, restarting: true });

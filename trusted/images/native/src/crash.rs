@@ -4,7 +4,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_ulong};
 use std::io::Write;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
@@ -30,6 +30,20 @@ const SIGNALS: [(c_int, &str); 7] = [
 
 static CAUGHT: AtomicI32 = AtomicI32::new(0);
 static WATCHERS: [OnceLock<Thread>; 2] = [const { OnceLock::new() }; 2];
+
+unsafe extern "C" {
+    safe fn __getauxval(kind: c_ulong) -> c_ulong;
+}
+
+/// Rust sizes each thread's spare stack by this. Gramine gives no size, and a processor with AMX
+/// saves more for a signal than the 8K that Rust then takes.
+#[unsafe(no_mangle)]
+extern "C" fn getauxval(kind: c_ulong) -> c_ulong {
+    match kind {
+        libc::AT_MINSIGSTKSZ => __getauxval(kind).max(32 << 10),
+        _ => __getauxval(kind),
+    }
+}
 
 pub fn watch() -> Result<(), Fault> {
     donjon_core::spawn("donjon-crash", end_in_order)?;
