@@ -28,7 +28,7 @@ struct Trials {
 pub const GROUP: Group = Group {
     name: "deploy",
     title: "Deploying a release",
-    about: "Until the release has booted. Time must be linear in size. The enclave needs one \
+    about: "Until the release has stayed up for two seconds. Time must be linear in size. The enclave needs one \
             copy in memory to run from, and one more is allowed.",
     measure,
 };
