@@ -37,8 +37,8 @@ fn transactions_on_a_full_disk_show_in_the_log_in_the_status_and_at_the_stop() {
     assert_eq!(app.call("rows:open", json!([])).json(), true);
     let status = app.line("status app --json").json();
     assert_eq!(
-        (&status["state"], status.get("storage_failure")),
-        (&json!("running"), Some(&Value::Null))
+        (&status["name"], &status["state"], status.get("storage_failure")),
+        (&json!("app"), &json!("running"), Some(&Value::Null))
     );
 
     host.disk.fill();

@@ -77,7 +77,8 @@ fn status_tells_the_release_its_last_exit_and_what_it_takes() {
     let Some(book) = Book::open("") else { return };
     book.line("call book erlang:halt 7");
     let status = eventually("it is back", || {
-        Some(book.status()).filter(|it| it["restarts"] == 1 && it["uptime"].is_u64())
+        Some(book.status())
+            .filter(|it| it["restarts"] == 1 && it["state"] == "running" && it["uptime"].is_u64())
     });
     assert_eq!([&status["release"], &status["version"]], ["guestbook", "1.0.0"]);
     assert_eq!(status["last_exit"]["cause"], "the workload exited with status 7");

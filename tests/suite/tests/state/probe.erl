@@ -94,7 +94,6 @@ can_listen(Port) ->
 
 print(Text) -> io:put_chars([Text, $\n]) =:= ok.
 
-%% @doc Numbered lines of a kilobyte.
 crash(Slogan) -> erlang:halt(binary_to_list(Slogan)).
 
 echo(Term) -> Term.
