@@ -18,7 +18,16 @@ fn main() {
         return println!("cargo::rustc-env=DONJON_IMAGES={}", beside.display());
     }
     let workspace = variable("CARGO_MANIFEST_DIR").parent().expect("it is a member").to_owned();
-    for input in ["protocol/src", "transfer/src", "trusted", "Cargo.toml", "Cargo.lock"] {
+    for input in [
+        "channel/src",
+        "module/src",
+        "protocol/src",
+        "transfer/src",
+        "trusted",
+        "values",
+        "Cargo.toml",
+        "Cargo.lock",
+    ] {
         println!("cargo::rerun-if-changed={}", workspace.join(input).display());
     }
     println!("cargo::rerun-if-env-changed=ERLC");

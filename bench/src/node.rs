@@ -3,9 +3,9 @@
 use std::io::{BufRead, BufReader, Lines, Write};
 use std::process::{ChildStdout, Stdio};
 
-use donjon_client::Session;
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::value::Value;
+use donjon_session::Session;
 use donjon_tests::free_port;
 
 use crate::process::{Process, run};

@@ -4,9 +4,10 @@ use std::cell::RefCell;
 use std::process::Command;
 use std::rc::Rc;
 
-use donjon_client::record::Record;
-use donjon_client::{Enclave, Opening, Session, owner};
-use donjon_home::Home;
+use donjon_admin::{Enclave, Opening, owner_key};
+use donjon_local_files::Home;
+use donjon_session::Session;
+use donjon_session::record::Record;
 use donjon_tests::{Machine, Platform};
 
 use crate::figure::{Figure, Table, Target, Unit};
@@ -156,7 +157,7 @@ impl Rig {
     /// The owner's.
     pub fn session(&self, name: &str, switchless: bool) -> Session {
         let (home, name) = (Home::at(&self.machine.home()).unwrap(), name.parse().unwrap());
-        let key = || owner::load_or_make(&home, || unreachable!("the key has no passphrase"));
+        let key = || owner_key::load_or_make(&home, || unreachable!("the key has no passphrase"));
         let record = Record::require(&home, &name).unwrap();
         let mut enclave = Enclave::new(&home, &name, record, key).unwrap();
         enclave.switchless = switchless;

@@ -3,14 +3,15 @@
 use std::fs;
 
 use anyhow::{Result, bail, ensure};
-use donjon_client::cluster::{self, Owner, Report};
-use donjon_client::lobby::Lobby;
-use donjon_client::record::{Place, Record, roster_path};
-use donjon_client::{Address, Enclave, Error, Handshake};
-use donjon_home::{At, Home};
+use donjon_admin::Enclave;
+use donjon_admin::cluster::{self, Owner, Report};
+use donjon_local_files::{At, Home};
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::sites::Reach;
+use donjon_session::host_client::HostClient;
+use donjon_session::record::{Place, Record, roster_path};
+use donjon_session::{Address, Error, Handshake};
 use minicbor::{Decode, Encode};
 
 use crate::commands::site;
@@ -25,7 +26,7 @@ impl Owner for Context {
         &self.home
     }
 
-    fn enclave(&self, name: &Name) -> donjon_client::Result<Enclave> {
+    fn enclave(&self, name: &Name) -> donjon_session::Result<Enclave> {
         Enclave::new(&self.home, name, Record::require(&self.home, name)?, || self.owner_key())
     }
 
@@ -33,7 +34,7 @@ impl Owner for Context {
         notice(text);
     }
 
-    fn make_room(&self, name: &Name, reach: &Reach) -> donjon_client::Result<()> {
+    fn make_room(&self, name: &Name, reach: &Reach) -> donjon_session::Result<()> {
         site::make_room(&self.without_json().impatient(), name, reach, "the configuration")
             .map_err(|error| Error::Input(format!("{error:#}")))
     }
@@ -80,7 +81,8 @@ pub fn find(context: &Context, target: &str, joiner: &Name, kind: Kind) -> Resul
     }
     // What it calls itself is only a hint. It is attested by its record afterwards.
     let key = context.owner_key()?;
-    let socket = Lobby::enter(&Address::parse(target))?.visit(key.public_key(), joiner)?;
+    let socket =
+        HostClient::connect(&Address::parse(target))?.request_session(key.public_key(), joiner)?;
     let shown = Handshake::begin(socket, &key)?.hello.attestation.identity;
     let name = shown.name.filter(|name| shown.owner == key.public_key() && own.contains(name));
     Ok(name.ok_or(Error::Untrusted(format!(
@@ -91,13 +93,16 @@ pub fn find(context: &Context, target: &str, joiner: &Name, kind: Kind) -> Resul
 
 /// For `--join` on an enclave that is yet to run: [`settle`] does the rest.
 pub fn join_later(context: &Context, name: &Name, target: &str) -> Result<()> {
-    Ok(donjon_home::save(&context.home.enclave(name).join(PENDING), &PendingJoin(target.into()))?)
+    Ok(donjon_local_files::save(
+        &context.home.enclave(name).join(PENDING),
+        &PendingJoin(target.into()),
+    )?)
 }
 
 /// After an enclave has started or changed: certifies it to the others, and catches it up.
 pub fn settle(context: &Context, name: &Name) -> Result<()> {
     let pending = context.home.enclave(name).join(PENDING);
-    if let Some(PendingJoin(target)) = donjon_home::load(&pending)? {
+    if let Some(PendingJoin(target)) = donjon_local_files::load(&pending)? {
         fs::remove_file(&pending).at("remove", &pending)?;
         return join(context, name, &target);
     }

@@ -6,14 +6,15 @@ use std::path::Path;
 use std::rc::Rc;
 
 use anyhow::{Result, anyhow};
-use donjon_client::lobby::Lobby;
-use donjon_client::owner::{self, Passphrase};
-use donjon_client::record::Record;
-use donjon_client::{Address, Enclave, Error, Opening, Session};
-use donjon_home::{Home, Turn, read_text};
+use donjon_admin::owner_key::{self, Passphrase};
+use donjon_admin::{Enclave, Opening};
+use donjon_local_files::{Home, Turn, read_text};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::Name;
+use donjon_session::host_client::HostClient;
+use donjon_session::record::Record;
+use donjon_session::{Address, Error, Session};
 use zeroize::Zeroizing;
 
 use crate::terminal::notice;
@@ -42,11 +43,11 @@ impl Context {
         Self { home: self.home.clone(), key: self.key.clone(), is_impatient: true, ..*self }
     }
 
-    pub fn owner_key(&self) -> donjon_client::Result<Secret> {
+    pub fn owner_key(&self) -> donjon_session::Result<Secret> {
         if let Some(key) = self.key.get() {
             return Ok(key.clone());
         }
-        let key = owner::load_or_make(&self.home, || {
+        let key = owner_key::load_or_make(&self.home, || {
             let passphrase = match std::env::var_os(PASSPHRASE_FILE) {
                 Some(path) => read_passphrase(Path::new(&path)),
                 None => prompt(
@@ -68,9 +69,9 @@ impl Context {
         Ok(if self.is_impatient { enclave.impatient() } else { enclave })
     }
 
-    pub fn lobby(&self, address: &Address) -> Result<Lobby> {
-        let lobby = Lobby::enter(address)?;
-        Ok(if self.is_impatient { lobby.impatient()? } else { lobby })
+    pub fn host_client(&self, address: &Address) -> Result<HostClient> {
+        let host_client = HostClient::connect(address)?;
+        Ok(if self.is_impatient { host_client.impatient()? } else { host_client })
     }
 
     /// Waits until no other command is changing the enclave, and keeps them out from then on.

@@ -44,11 +44,11 @@ fn image(kind: Kind) -> Source {
 
 pub fn manifest(kind: Kind) -> Source {
     let template: &[u8] = match kind {
-        Kind::Beam => include_bytes!("../../trusted/images/beam/manifest.template"),
-        Kind::Lua => include_bytes!("../../trusted/images/lua/manifest.template"),
-        Kind::Native => include_bytes!("../../trusted/images/native/manifest.template"),
-        Kind::Keys => include_bytes!("../../trusted/images/keys/manifest.template"),
-        Kind::Tls => include_bytes!("../../trusted/images/tls/manifest.template"),
+        Kind::Beam => include_bytes!("../../owner/src/platforms/sgx/manifests/beam.template"),
+        Kind::Lua => include_bytes!("../../owner/src/platforms/sgx/manifests/lua.template"),
+        Kind::Native => include_bytes!("../../owner/src/platforms/sgx/manifests/native.template"),
+        Kind::Keys => include_bytes!("../../owner/src/platforms/sgx/manifests/keys.template"),
+        Kind::Tls => include_bytes!("../../owner/src/platforms/sgx/manifests/tls.template"),
     };
     Source::Bytes(template.into())
 }
@@ -56,7 +56,7 @@ pub fn manifest(kind: Kind) -> Source {
 /// The libraries in the bundle: the image's, and the parts of the C library that code expects.
 pub fn libraries(kind: Kind) -> impl Iterator<Item = &'static str> {
     let names: &[&str] = match kind {
-        Kind::Lua | Kind::Native => &donjon_libraries::USUAL,
+        Kind::Lua | Kind::Native => &donjon_elf_deps::USUAL,
         Kind::Beam | Kind::Keys | Kind::Tls => &["libc.so.6", "libgcc_s.so.1", LOADER],
     };
     names.iter().copied()

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use donjon_client::workload::{CodeKind, Workload};
+use donjon_admin::workload::{CodeKind, Workload};
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::Kind;
 use donjon_protocol::sites::CONFIGURATION_FILE;

@@ -43,7 +43,7 @@ fn main() -> ExitCode {
             return ExitCode::from(141);
         }
         terminal::notice(format!("{error:#}"));
-        ExitCode::from(match error.downcast_ref::<donjon_client::Error>() {
+        ExitCode::from(match error.downcast_ref::<donjon_session::Error>() {
             Some(error) if error.is_refusal() => 3,
             _ if error.is::<Usage>() => 2,
             _ => 1,

@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
-use donjon_client::MadeOn;
-use donjon_client::record::Trust;
-use donjon_client::workload::{Workload, env_file};
-use donjon_home::read_text;
+use donjon_admin::MadeOn;
+use donjon_admin::workload::{Workload, env_file};
+use donjon_local_files::read_text;
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::identity::{Identity, Kind, MAX_STOP_TIMEOUT, Platform, Unlock};
 use donjon_protocol::network::{BadRule, Destination, Ports, Transport};
 use donjon_protocol::text::Escaped;
+use donjon_session::record::Trust;
 use donjon_verifier::Policy;
 
 use crate::Usage;
@@ -143,7 +143,7 @@ impl Trusting {
 }
 
 pub fn read_policy(path: &Path) -> Result<(Vec<u8>, Policy)> {
-    let bytes = donjon_home::read(path, donjon_home::MAX_TEXT)?;
+    let bytes = donjon_local_files::read(path, donjon_local_files::MAX_TEXT)?;
     let policy =
         Policy::from_bytes(&bytes).map_err(|error| anyhow!("{}: {error}", path.display()))?;
     Ok((bytes, policy))

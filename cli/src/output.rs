@@ -7,7 +7,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use donjon_home::At;
+use donjon_local_files::At;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use tempfile::{NamedTempFile, TempPath};
 
@@ -100,7 +100,10 @@ pub fn is_private_key(bytes: &[u8]) -> bool {
 
 /// Fails if the file holds a private key, which a slip of the hand must not destroy.
 pub fn spare_private_key(out: &Path) -> Result<()> {
-    let old = out.is_file().then(|| donjon_home::read(out, donjon_home::MAX_TEXT).ok()).flatten();
+    let old = out
+        .is_file()
+        .then(|| donjon_local_files::read(out, donjon_local_files::MAX_TEXT).ok())
+        .flatten();
     if old.map(zeroize::Zeroizing::new).is_some_and(|it| is_private_key(&it)) {
         let out = out.display();
         bail!(Usage(format!("{out} holds a private key; name another file, or delete it first")));

@@ -9,18 +9,18 @@ use std::io::{Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use donjon_client::exposure;
-use donjon_client::record::Packed;
-use donjon_client::workload::{CodeKind, Workload};
-use donjon_home::At;
+use donjon_admin::exposure;
+use donjon_admin::workload::{CodeKind, Workload};
 use donjon_host::bundle::{self, Contents, Label, Tree, Trees, pinned};
 use donjon_host::gramine::{self, Gramine};
 use donjon_host::launcher::Quota;
+use donjon_local_files::At;
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::{
     DEFAULT_STOP_TIMEOUT, Identity, Kind, Limits, Name, Pin, Platform, Unlock,
 };
 use donjon_protocol::receipt::command_line_digest;
+use donjon_session::record::Packed;
 
 pub use self::erlang::check_release;
 use self::trees::Claim;
@@ -112,7 +112,7 @@ fn choose_authorities(
     let kept = old.and_then(Tree::certificate_authorities);
     let named = match (&renewal.certificates, kept) {
         (Some(path), _) => {
-            let text = donjon_home::read(path, 16 << 20)?;
+            let text = donjon_local_files::read(path, 16 << 20)?;
             ensure!(
                 String::from_utf8_lossy(&text).contains("CERTIFICATE-----"),
                 "{} has no certificate in PEM",
@@ -237,7 +237,11 @@ impl Bundle {
         let packed = Packed {
             identity,
             measurement: measurement.into(),
-            hardware,
+            evidence: if hardware {
+                donjon_protocol::evidence::EvidenceKind::Hardware(donjon_verifier::Tee::Sgx)
+            } else {
+                donjon_protocol::evidence::EvidenceKind::Simulated
+            },
             label: label.to_stored().into(),
             runtime: chosen,
             serial: serial_after(earlier),
@@ -299,7 +303,7 @@ impl Bundle {
             });
         }
         let (label, measurement) =
-            measure(context, packed.identity.clone(), &tree, packed.hardware)?;
+            measure(context, packed.identity.clone(), &tree, packed.evidence.is_hardware())?;
         ensure!(
             measurement == *packed.measurement,
             "the bundle of `{name}` cannot be made again here; run `donjon upgrade {name}`"
@@ -416,7 +420,7 @@ pub fn choices(
         bail!(Usage("--simulate goes with --platform sgx".into()));
     }
     let hardware = match (launch.platform, earlier) {
-        (None, Some(earlier)) => earlier.hardware && !launch.simulate,
+        (None, Some(earlier)) => earlier.evidence.is_hardware() && !launch.simulate,
         _ => identity.platform == Platform::Sgx && !launch.simulate,
     };
     Ok((identity, hardware))

@@ -10,19 +10,20 @@ use std::process::{ChildStdout, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use donjon_client::lobby::Lobby;
-use donjon_client::record::{Place, Record, Trust};
-use donjon_client::{Address, Enclave, Error, Opening, Session};
-use donjon_home::At;
+use donjon_admin::{Enclave, Opening};
 use donjon_host::jail::WEAK_SANDBOX_VARIABLE;
 use donjon_host::launcher::HostKey;
 use donjon_host::resident::{LABEL, SEALED};
+use donjon_local_files::At;
 use donjon_protocol::control::Phase;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::fault::{Fault, FaultKind};
+use donjon_protocol::hosting::{EnclaveStatus, Task};
 use donjon_protocol::identity::Name;
-use donjon_protocol::lobby::{Standing, Task};
+use donjon_session::host_client::HostClient;
+use donjon_session::record::{Place, Record, Trust};
+use donjon_session::{Address, Error, Session};
 
 use crate::context::Context;
 use crate::packing::Bundle;
@@ -46,7 +47,7 @@ pub fn trust_this_host(context: &Context, trust: &mut Trust) -> Result<()> {
 }
 
 pub fn of_system_store(name: &Name) -> Place {
-    Place::Connected(donjon_home::system_socket(name).display().to_string())
+    Place::Connected(donjon_local_files::system_socket(name).display().to_string())
 }
 
 pub fn launch(context: &Context, name: &Name, record: &Record, bundle: &Bundle) -> Result<()> {
@@ -84,7 +85,7 @@ pub fn launch_core(
         Place::Served(address) => {
             let task = Task::LaunchCore(bundle.label.digest());
             order_with_bundle(context, address, &record.trust, bundle, task)
-                .map(|lobby| lobby.into_socket().into())
+                .map(|host_client| host_client.into_socket().into())
         }
         Place::Connected(_) | Place::Unknown => {
             bail!("`{name}` is started by its host, which cannot boot its core alone")
@@ -99,8 +100,8 @@ pub fn is_stopped(context: &Context, name: &Name, record: &Record) -> Result<boo
         _ if record.token.is_some() => Ok(false),
         Place::Local { .. } => Ok(!runs_here(context, name)),
         Place::Served(address) => {
-            let lobby = context.lobby(&Address::Remote(address.clone()))?;
-            Ok(lobby.inspect(&context.owner_key()?, name)?.phase == Phase::Stopped)
+            let host_client = context.host_client(&Address::Remote(address.clone()))?;
+            Ok(host_client.inspect(&context.owner_key()?, name)?.phase == Phase::Stopped)
         }
         Place::Connected(_) | Place::Unknown => Ok(false),
     }
@@ -170,11 +171,11 @@ pub fn order_with_bundle(
     trust: &Trust,
     bundle: &Bundle,
     task: Task,
-) -> Result<Lobby> {
-    let (lobby, key) = (context.lobby(&Address::parse(address))?, context.owner_key()?);
+) -> Result<HostClient> {
+    let (host_client, key) = (context.host_client(&Address::parse(address))?, context.owner_key()?);
     let (label, file) = (bundle.label.to_stored(), || bundle.to_temporary_file(context));
     let progress = terminal::progress("sending the runtime");
-    lobby.order_with_bundle(&key, trust.simulated_host, task, &label, file, progress)
+    host_client.order_with_bundle(&key, trust.simulated_host, task, &label, file, progress)
 }
 
 /// Starts this machine's launcher for the enclave, and gives the pipe from it.
@@ -187,7 +188,7 @@ fn reside(
     // A command that was killed may have left the last launcher on its way out.
     stop_here(context, name)?;
     let folder = context.home.enclave(name);
-    donjon_home::save(&folder.join(LABEL), &bundle.label)?;
+    donjon_local_files::save(&folder.join(LABEL), &bundle.label)?;
     let log = folder.join("launcher.log");
     let mut command = host_process(std::env::current_exe()?, context.home.path());
     command.args(["reside", name.as_str()]).args(options);
@@ -211,9 +212,9 @@ fn reside(
 }
 
 /// The launcher's own socket takes any key, so this asks for no passphrase.
-pub fn standing_here(context: &Context, name: &Name) -> Option<Standing> {
-    let lobby = Lobby::enter(&Address::Local(context.home.enclave(name))).ok()?;
-    lobby.inspect(&Secret::random(), name).ok()
+pub fn standing_here(context: &Context, name: &Name) -> Option<EnclaveStatus> {
+    let host_client = HostClient::connect(&Address::Local(context.home.enclave(name))).ok()?;
+    host_client.inspect(&Secret::random(), name).ok()
 }
 
 /// Whether it has a launcher that has not been told to stop.
@@ -229,11 +230,13 @@ pub fn stop_here(context: &Context, name: &Name) -> Result<()> {
 
 /// Returns once the launcher, if there was one, has let go of the sealed folder. The inner result
 /// says whether all was stored.
-pub fn stop_and_check(context: &Context, name: &Name) -> Result<donjon_client::Result<()>> {
+pub fn stop_and_check(context: &Context, name: &Name) -> Result<donjon_session::Result<()>> {
     let folder = context.home.enclave(name);
-    let stop = |lobby: Lobby| lobby.command(&Secret::random(), None, Task::Stop(name.clone()));
+    let stop = |host_client: HostClient| {
+        host_client.command(&Secret::random(), None, Task::Stop(name.clone()))
+    };
     let mut stored = Ok(());
-    let ordered = || Lobby::enter(&Address::Local(folder.clone())).and_then(stop);
+    let ordered = || HostClient::connect(&Address::Local(folder.clone())).and_then(stop);
     let lost = match while_stopping(name, ordered) {
         // It has gone, or is going.
         Ok(()) | Err(Error::Unreachable { .. }) => None,
@@ -246,7 +249,7 @@ pub fn stop_and_check(context: &Context, name: &Name) -> Result<donjon_client::R
     };
     let deadline = Instant::now() + Duration::from_secs(10);
     let is_held = || File::open(folder.join(SEALED)).is_ok_and(|sealed| sealed.try_lock().is_err());
-    while (is_held() || Lobby::enter(&Address::Local(folder.clone())).is_ok())
+    while (is_held() || HostClient::connect(&Address::Local(folder.clone())).is_ok())
         && Instant::now() < deadline
     {
         std::thread::sleep(Duration::from_millis(2));
@@ -260,8 +263,10 @@ pub fn order(context: &Context, name: &Name, record: &Record, task: Task) -> Res
     if !enclave.is_owned() {
         bail!(Error::Untrusted(format!("only the owner of `{name}` may stop it")));
     }
-    let lobby = context.lobby(&record.address(&context.home, name)?)?;
-    Ok(while_stopping(name, || lobby.command(enclave.key(), record.trust.simulated_host, task))?)
+    let host_client = context.host_client(&record.address(&context.home, name)?)?;
+    Ok(while_stopping(name, || {
+        host_client.command(enclave.key(), record.trust.simulated_host, task)
+    })?)
 }
 
 /// No time limit applies here: the host knows how long the workload may take.

@@ -3,10 +3,10 @@
 use std::fs::{self, File};
 use std::io::Write;
 
-use donjon_client::backup::Reader;
-use donjon_client::workload::{Release, Workload};
-use donjon_home::Home;
+use donjon_admin::backup::Reader;
+use donjon_admin::workload::{Release, Workload};
 use donjon_host::bundle::{self, Label, Tree, Trees};
+use donjon_local_files::Home;
 use donjon_protocol::crypto::{Digest, Secret};
 use donjon_protocol::encoding::Stored;
 use flate2::Compression;
@@ -18,7 +18,7 @@ use crate::{accepted, samples, scratch_folder};
 
 const BLOCK: usize = 512;
 const RELEASE_LIMIT: u64 = 1 << 20;
-const BACKUP: &[u8] = include_bytes!("../../client/rust/tests/parsers/backup-1");
+const BACKUP: &[u8] = include_bytes!("../../owner/admin/tests/parsers/backup-1");
 const BACKUP_OWNER: Secret = Secret([7; 32]);
 
 pub fn check(input: &[u8]) -> Option<()> {
@@ -79,7 +79,7 @@ fn check_release(archive: &[u8]) -> Option<()> {
 /// Nobody else has the key, so no other file is whole.
 fn check_backup(backup: &[u8]) -> Option<()> {
     let (reader, _) = accepted(Reader::open(backup, &BACKUP_OWNER))?;
-    accepted(reader.each_piece(|_| donjon_client::Result::Ok(()), drop))?;
+    accepted(reader.each_piece(|_| donjon_session::Result::Ok(()), drop))?;
     assert_eq!(backup, BACKUP);
     Some(())
 }

@@ -2,8 +2,6 @@
 
 use std::sync::LazyLock;
 
-use donjon_client::document::{Body, Document, SavedEvidence};
-use donjon_client::record::Token;
 use donjon_protocol::audit::{Batch, Head, Span};
 use donjon_protocol::crypto::{Digest, Signed};
 use donjon_protocol::encoding::{Bytes, Stored, decode, encode};
@@ -11,6 +9,8 @@ use donjon_protocol::evidence::Binding;
 use donjon_protocol::identity::Kind;
 use donjon_protocol::keys::{KeyType, Origin};
 use donjon_protocol::receipt::{Receipt, Subject};
+use donjon_session::document::{Body, Document, SavedEvidence};
+use donjon_session::record::Token;
 use donjon_verifier::{Expectation, VerifiedReceipt, verify_audit, verify_enclave, verify_origin};
 use jiff::Timestamp;
 

@@ -2,7 +2,7 @@
 
 use std::io::Cursor;
 
-use donjon_libraries::{Dynamic, Interpreter};
+use donjon_elf_deps::{Dynamic, Interpreter};
 
 use crate::accepted;
 

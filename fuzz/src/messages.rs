@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use donjon_protocol::audit::Head;
 use donjon_protocol::cluster::{ClusterRequest, Credentials, Member, Roster};
-use donjon_protocol::control::{Ask, Door, Notice, Reply};
+use donjon_protocol::control::{Ask, DialBack, Notice, Reply};
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::encoding::{Cbor, Deframer, Stored, decode, encode, frame, read_frame};
 use donjon_protocol::evidence::Binding;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::grant::Grant;
+use donjon_protocol::hosting::{Challenge, HostRequest, Order, Response, SignedOrder, Task};
 use donjon_protocol::identity::Identity;
 use donjon_protocol::keys::{Hash, KeyRequest};
-use donjon_protocol::lobby::{Challenge, Knock, Order, Response, SignedOrder, Task};
 use donjon_protocol::lua::state::{self as lua, Body, Graph, Item, Object, Source};
 use donjon_protocol::session::{Answer, Envelope, Hello, Request};
 use donjon_protocol::sites::{self, Address, Configuration, Credential, Proof, Site, Timeouts};
@@ -33,7 +33,7 @@ pub fn check(input: &[u8]) -> Option<()> {
             _ => Some(()),
         },
         b'a' => read::<Envelope<Answer>>(bytes).map(drop),
-        b'k' => read::<Knock>(bytes).map(drop),
+        b'k' => read::<HostRequest>(bytes).map(drop),
         b's' => read::<SignedOrder>(bytes).map(drop),
         b'o' => read::<Order>(bytes).map(drop),
         b'r' => read::<Response>(bytes).map(drop),
@@ -110,11 +110,11 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let write = Ask::Write { file: "root".into(), offset: 9, bytes: vec![1].into(), sync: true };
     let frames: Vec<u8> = samples::values().iter().flat_map(frame).collect();
     let mut seeds = vec![
-        tagged(b'k', encode(&Knock::Visit { owner: Some(owner), name })),
+        tagged(b'k', encode(&HostRequest::Connect { owner: Some(owner), name })),
         tagged(b's', encode(&SignedOrder { user: owner, order: samples::OWNER.sign(&order) })),
         tagged(b'o', encode(&order)),
         tagged(b'r', encode(&Response::Challenge(challenge))),
-        tagged(b'n', encode(&Notice::Dialled(Some(Door { port: 80, ticket: nonce }), 1))),
+        tagged(b'n', encode(&Notice::Dialled(Some(DialBack { port: 80, ticket: nonce }), 1))),
         tagged(b'?', encode(&write)),
         tagged(b'?', encode(&Ask::Connect("127.0.0.1:80".parse().unwrap()))),
         tagged(b'?', encode(&Ask::Bind("[::1]:443".parse().unwrap()))),

@@ -5,8 +5,8 @@
 
 use std::fmt::{Debug, Display};
 
+use donjon_admin::workload::env_file;
 use donjon_beam_launch::{boot, flags};
-use donjon_client::workload::env_file;
 use donjon_host::server::parse_users;
 use donjon_protocol::grant::Permit;
 use donjon_protocol::network::Destination;

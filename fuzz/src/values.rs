@@ -1,9 +1,9 @@
 //! Values: on the wire, as JSON, and as native code and Lua see them. Also Lua's functions.
 
 use donjon_c_values::Lent;
-use donjon_client::json;
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::value::Value;
+use donjon_session::json;
 
 use crate::input::tagged;
 use crate::order::sorted;

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use donjon_home::{At, Home};
+use donjon_local_files::{At, Home};
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::identity::Identity;
 use donjon_protocol::text::Escaped;
@@ -119,10 +119,10 @@ pub fn sign(home: &Home, identity: &Identity, tree: &Tree) -> Result<SignedManif
     let manifest = manifest(identity, tree, &tree.files()?)?;
     let folder = home.cache("sgx");
     let cached = folder.join(Digest::of(manifest.as_bytes()).to_string());
-    if let Ok(Some(signed)) = donjon_home::load(&cached) {
+    if let Ok(Some(signed)) = donjon_local_files::load(&cached) {
         return Ok(signed);
     }
-    donjon_home::make_folder(&folder)?;
+    donjon_local_files::make_folder(&folder)?;
     let work = tempfile::tempdir_in(&folder).at("write in", &folder)?;
     let file = |name: &str| work.path().join(name);
 
@@ -130,7 +130,7 @@ pub fn sign(home: &Home, identity: &Identity, tree: &Tree) -> Result<SignedManif
     let key = folder.join("signer.pem");
     if !key.exists() {
         tool(Command::new("gramine-sgx-gen-private-key").arg(file("key")))?;
-        donjon_home::create_once(&key, &fs::read(file("key")).at("read", file("key"))?)?;
+        donjon_local_files::create_once(&key, &fs::read(file("key")).at("read", file("key"))?)?;
     }
     fs::write(file("manifest"), manifest).at("write", file("manifest"))?;
     let mut signer = Command::new("gramine-sgx-sign");
@@ -149,7 +149,7 @@ pub fn sign(home: &Home, identity: &Identity, tree: &Tree) -> Result<SignedManif
     let read = |name| fs::read(file(name)).at("read", file(name));
     let signed =
         SignedManifest { manifest: read("manifest.sgx")?.into(), sigstruct: read("sig")?.into() };
-    donjon_home::save(&cached, &signed)?;
+    donjon_local_files::save(&cached, &signed)?;
     Ok(signed)
 }
 

@@ -10,10 +10,10 @@ compile_error!("enclaves run on Linux on x86-64 only");
 pub mod bundle;
 pub mod dns;
 pub mod doctor;
+mod frontend;
 pub mod gramine;
 pub mod jail;
 pub mod launcher;
-mod lobby;
 pub mod resident;
 pub mod sandbox;
 pub mod server;
@@ -23,7 +23,7 @@ use donjon_protocol::fault::Fault;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    File(#[from] donjon_home::FileError),
+    File(#[from] donjon_local_files::FileError),
     #[error("cannot {step}: {cause}")]
     Step { step: &'static str, cause: std::io::Error },
     /// Something that was asked for cannot be done. The text says why, and what to do.

@@ -10,18 +10,18 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 
-use donjon_home::At;
+use donjon_local_files::At;
 use donjon_protocol::crypto::{Nonce, PublicKey};
 use donjon_protocol::fault::Fault;
+use donjon_protocol::hosting::{EnclaveStatus, Response, Restore, Task};
 use donjon_protocol::identity::Name;
-use donjon_protocol::lobby::{Response, Restore, Standing, Task};
 use parking_lot::Mutex;
 
 use self::restore::Incoming;
 use crate::bundle::{Label, Tree, pinned};
+pub use crate::frontend::await_hangup;
+use crate::frontend::{self, Handler, Timed};
 use crate::launcher::{Launcher, Quota, Supervisor, Vault};
-pub use crate::lobby::await_hangup;
-use crate::lobby::{self, Desk, Timed};
 use crate::{Error, Result};
 
 /// In an enclave's folder: what runs there, and its state.
@@ -58,7 +58,7 @@ impl Resident {
         // What a restore has left takes only space.
         let _ = restore::tidy(&folder, &Quota::unlimited());
         pinned::keep_for_launch(&folder, &label, &tree, &Quota::unlimited())?;
-        donjon_home::save(&folder.join(LABEL), &label)?;
+        donjon_local_files::save(&folder.join(LABEL), &label)?;
         let supervisor = Supervisor::start(launcher, label.clone(), tree.clone(), vault)?.into();
         let socket = bind(&folder).at("listen in", &folder)?;
         let resident = Arc::new(Self {
@@ -71,17 +71,17 @@ impl Resident {
             folder,
             stopped,
         });
-        lobby::serve(
+        frontend::serve(
             socket.into(),
             Arc::new(Entrance { resident: resident.clone(), private: true }),
         )?;
         if launcher.is_core_alone {
             return Ok(resident);
         }
-        let callers = resident.folder.join(donjon_home::CALLERS);
+        let callers = resident.folder.join(donjon_local_files::CALLERS);
         let for_callers = bind_for_callers(&callers).at("listen in", &callers)?;
         for listener in listener.into_iter().chain([for_callers.into()]) {
-            lobby::serve(
+            frontend::serve(
                 listener,
                 Arc::new(Entrance { resident: resident.clone(), private: false }),
             )?;
@@ -106,8 +106,8 @@ impl Resident {
     }
 
     fn standing(&self) -> Response {
-        Response::Standing(match self.launcher.is_core_alone {
-            true => Standing::STOPPED,
+        Response::EnclaveStatus(match self.launcher.is_core_alone {
+            true => EnclaveStatus::STOPPED,
             false => self.supervisor().standing(),
         })
     }
@@ -129,7 +129,7 @@ impl Resident {
             )
             .into());
         }
-        lobby::respond(client, &Response::Done).map_err(Fault::failed)?;
+        frontend::respond(client, &Response::Done).map_err(Fault::failed)?;
         let mut incoming = Incoming::begin(&self.folder, identity, order, Quota::unlimited())?;
         incoming.receive(&mut source)?;
 
@@ -162,8 +162,8 @@ impl Resident {
 
 /// The sealed folder's lock is held, so any socket that is there is a dead one.
 fn bind(folder: &Path) -> std::io::Result<UnixListener> {
-    donjon_home::with_socket(folder, |socket| {
-        donjon_home::if_present(std::fs::remove_file(socket))?;
+    donjon_local_files::with_socket(folder, |socket| {
+        donjon_local_files::if_present(std::fs::remove_file(socket))?;
         UnixListener::bind(socket)
     })
 }
@@ -184,7 +184,7 @@ struct Entrance {
     private: bool,
 }
 
-impl Desk for Entrance {
+impl Handler for Entrance {
     fn host_key(&self) -> PublicKey {
         self.resident.launcher.key.public()
     }
@@ -215,7 +215,7 @@ impl Desk for Entrance {
                 return resident.check_name(name).map(|()| Some(resident.standing()));
             }
             Task::Restore(order) => {
-                return resident.restore(order, client).map(Some).map_err(lobby::as_fault);
+                return resident.restore(order, client).map(Some).map_err(frontend::as_fault);
             }
             Task::Restored(name, id) => {
                 resident.check_name(name)?;
@@ -235,16 +235,16 @@ impl Desk for Entrance {
             true => remove_state(folder).map_err(Fault::host),
             false => resident.supervisor().check_saved(),
         };
-        let _ = lobby::respond(client, &ended.map_or_else(Response::Fault, |()| Response::Done));
+        let _ = frontend::respond(client, &ended.map_or_else(Response::Fault, |()| Response::Done));
         let _ = stopped.send(());
         Ok(None)
     }
 }
 
 fn remove_state(folder: &Path) -> Result<()> {
-    donjon_home::remove_folder(&folder.join(SEALED))?;
-    donjon_home::remove_folder(&folder.join(pinned::FOLDER))?;
-    Ok(donjon_home::if_present(std::fs::remove_file(folder.join(LABEL)))
+    donjon_local_files::remove_folder(&folder.join(SEALED))?;
+    donjon_local_files::remove_folder(&folder.join(pinned::FOLDER))?;
+    Ok(donjon_local_files::if_present(std::fs::remove_file(folder.join(LABEL)))
         .map(drop)
         .at("remove", folder)?)
 }

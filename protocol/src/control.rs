@@ -26,7 +26,7 @@ pub enum Notice {
     /// A connection waits. On `process` its descriptor comes with this notice. Under Gramine,
     /// which takes no descriptors, the enclave dials a loopback port and sends the ticket.
     #[n(0)]
-    Connection(#[n(0)] Option<Door>),
+    Connection(#[n(0)] Option<DialBack>),
     /// Shut down in good order. The host could as well kill the enclave.
     #[n(1)]
     Stop,
@@ -35,7 +35,7 @@ pub enum Notice {
     Abort(#[n(0)] Fault),
     /// Like `Connection`, for the [`Ask::Peer`] with this ticket.
     #[n(3)]
-    Dialled(#[n(0)] Option<Door>, #[n(1)] u64),
+    Dialled(#[n(0)] Option<DialBack>, #[n(1)] u64),
     /// A line for the log about something that the workload's sandbox has refused.
     #[n(4)]
     Refused(#[n(0)] String),
@@ -66,8 +66,9 @@ pub enum Traffic {
     Held,
 }
 
+/// Where an enclave that takes no descriptors picks a connection up.
 #[derive(Debug, Encode, Decode)]
-pub struct Door {
+pub struct DialBack {
     #[n(0)]
     pub port: u16,
     #[n(1)]

@@ -1,9 +1,12 @@
 //! Evidence, and how it is tied to one connection and one signing key.
 
+mod measurement;
+
 use std::fmt;
 
 use minicbor::{Decode, Encode};
 
+pub use self::measurement::{EvidenceKind, Measurement, Tee};
 use crate::crypto::{Digest, PublicKey, Signed, Statement};
 use crate::encoding::Bytes;
 use crate::identity::{Identity, Name};
@@ -117,6 +120,17 @@ pub struct Endorsement {
     /// When the owner chose the measurement, in milliseconds of Unix time.
     #[n(3)]
     pub serial: u64,
+}
+
+impl Endorsement {
+    /// `None` if it is malformed. The only hardware that this format can name is SGX.
+    pub fn expected_measurement(&self) -> Option<Measurement> {
+        let kind = match self.simulated_host {
+            Some(_) => EvidenceKind::Simulated,
+            None => EvidenceKind::Hardware(Tee::Sgx),
+        };
+        Measurement::from_bytes(kind, &self.measurement)
+    }
 }
 
 impl Statement for Endorsement {

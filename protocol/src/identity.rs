@@ -11,6 +11,7 @@ use crate::crypto::{Digest, PublicKey};
 use crate::encoding::{DecodeError, Stored};
 use crate::fault::Fault;
 use crate::network::Rules;
+pub use crate::platforms::Platform;
 use crate::text::{Escaped, Size};
 
 /// The environment variable that holds the identity inside an enclave. It is measured.
@@ -49,6 +50,11 @@ impl Identity {
     /// The measurement on a simulated platform. Hardware measures the same facts its own way.
     pub fn digest(&self) -> Digest {
         Digest::of(&self.to_stored())
+    }
+
+    /// Whether the workload runs apart from the core, in a small Linux of its own.
+    pub fn workload_runs_apart(&self) -> bool {
+        self.kind.runs_code() && self.platform.capabilities().starts_programs
     }
 
     pub fn to_hex(&self) -> String {
@@ -92,24 +98,6 @@ impl fmt::Display for Kind {
             Self::Native => "native",
             Self::Keys => "keys",
             Self::Tls => "tls",
-        })
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
-#[cbor(index_only)]
-pub enum Platform {
-    #[n(0)]
-    Process,
-    #[n(1)]
-    Sgx,
-}
-
-impl fmt::Display for Platform {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Process => "process",
-            Self::Sgx => "sgx",
         })
     }
 }

@@ -2,23 +2,8 @@
 
 use std::fmt;
 
-/// A kind of trusted execution environment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Tee {
-    Sgx,
-    Tdx,
-    Snp,
-}
-
-impl fmt::Display for Tee {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Sgx => "sgx",
-            Self::Tdx => "tdx",
-            Self::Snp => "sev-snp",
-        })
-    }
-}
+pub use donjon_protocol::evidence::Tee;
+use donjon_protocol::evidence::{EvidenceKind, Measurement};
 
 /// The contents of a quote. Believe them only when they come from a [`Verdict`](crate::Verdict).
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +26,14 @@ pub struct Claims {
 }
 
 impl Claims {
+    /// Every register that describes the code: on TDX, the RTMRs as well as MRTD.
+    pub fn full_measurement(&self) -> Measurement {
+        let rtmr = self.tdx.iter().flat_map(|tdx| tdx.rtmr.as_flattened());
+        let registers = Vec::from_iter(self.measurement.iter().chain(rtmr).copied());
+        Measurement::from_bytes(EvidenceKind::Hardware(self.platform), &registers)
+            .expect("a parsed quote has the registers of its kind")
+    }
+
     pub(crate) fn new(
         platform: Tee,
         measurement: &[u8],

@@ -1,7 +1,9 @@
 //! Judges a Donjon enclave: what it is, and that its evidence was made for this connection.
 
 use donjon_protocol::crypto::PublicKey;
-use donjon_protocol::evidence::{Attestation, Binding, CpuSvn, Evidence, ReportData, report_data};
+use donjon_protocol::evidence::{
+    Attestation, Binding, CpuSvn, Evidence, EvidenceKind, Measurement, ReportData, report_data,
+};
 use donjon_protocol::identity::Identity;
 use jiff::Timestamp;
 
@@ -12,10 +14,9 @@ pub struct Expectation {
     pub policy: Policy,
     /// Accepted beside the policy's `simulated_hosts`.
     pub simulated_hosts: Vec<PublicKey>,
-    /// Refuses simulated evidence, whoever signed it.
-    pub hardware: bool,
-    /// The measurement that the owner computed. The policy's list, if it has one, applies too.
-    pub measurement: Option<Vec<u8>>,
+    /// The measurement that the owner computed. Evidence of any other kind is refused, whoever
+    /// signed it. The policy's list, if it has one, applies too.
+    pub measurement: Option<Measurement>,
     /// What that measurement stands for, so that a refusal can say what differs.
     pub identity: Option<Identity>,
 }
@@ -24,6 +25,15 @@ pub struct Expectation {
 pub enum Proof {
     Simulated { host: PublicKey },
     Hardware(Box<Verdict>),
+}
+
+impl Proof {
+    pub fn kind(&self) -> EvidenceKind {
+        match self {
+            Self::Simulated { .. } => EvidenceKind::Simulated,
+            Self::Hardware(verdict) => EvidenceKind::Hardware(verdict.claims().platform),
+        }
+    }
 }
 
 /// An enclave that passed [`verify_enclave`]. There is no other way to get one.
@@ -58,7 +68,7 @@ pub fn verify_enclave(
             let note =
                 "the evidence is simulated: it proves nothing against the host's root or kernel";
             (
-                report.measurement.0.to_vec(),
+                Measurement::Simulated(report.measurement),
                 report.report_data,
                 Proof::Simulated { host: *host },
                 vec![note.into()],
@@ -73,7 +83,7 @@ pub fn verify_enclave(
             let policy = expected.policy.expecting(&quote.unverified_claims().measurement);
             let verdict = verify(&quote, collateral, &policy, at)?;
             let (claims, notes) = (verdict.claims().clone(), verdict.notes().to_vec());
-            (claims.measurement, claims.report_data, Proof::Hardware(verdict.into()), notes)
+            (claims.full_measurement(), claims.report_data, Proof::Hardware(verdict.into()), notes)
         }
     };
     if found_data != report_data(binding, key, identity, *lowest_cpusvn) {
@@ -82,19 +92,19 @@ pub fn verify_enclave(
             .fix("it is replayed or relayed: send nothing this way")
             .into());
     }
+    check_platform(measurement.kind(), identity)?;
     check_measurement(&measurement, identity, expected)?;
     notes.extend(lowest_cpusvn.map(|it| check_lowest_cpusvn(it, &expected.policy)).transpose()?);
     if expected.measurement.is_none() && expected.policy.measurements().is_empty() {
         notes.push(format!(
             "the measurement was not judged, so this could be any code, and its identity is only \
-             its own word; to insist on this one: measurements = [\"{}\"]",
-            hex::encode(&measurement)
+             its own word; to insist on this one: measurements = [\"{measurement}\"]"
         ));
     }
     Ok(Attested {
         identity: identity.clone(),
         key: *key,
-        measurement,
+        measurement: measurement.to_bytes(),
         report_data: found_data,
         proof,
         lowest_cpusvn: *lowest_cpusvn,
@@ -117,7 +127,8 @@ fn check_lowest_cpusvn(found: CpuSvn, policy: &Policy) -> Result<String, Reason>
 }
 
 fn check_simulated_host(host: &PublicKey, expected: &Expectation) -> Result<(), Reason> {
-    if expected.hardware || expected.policy.names_hardware() {
+    let expects_hardware = expected.measurement.as_ref().is_some_and(|it| it.kind().is_hardware());
+    if expects_hardware || expected.policy.names_hardware() {
         let reason =
             Reason::new(Check::Simulated, "hardware evidence is required, and this is simulated");
         return Err(reason.fix("run `donjon doctor` on the host"));
@@ -131,26 +142,43 @@ fn check_simulated_host(host: &PublicKey, expected: &Expectation) -> Result<(), 
         .accepted_by("simulated_hosts", format!("[\"{host}\"]")))
 }
 
+/// Otherwise a VM could pose as an enclave of a platform that keeps more out, or less.
+fn check_platform(evidence: EvidenceKind, identity: &Identity) -> Result<(), Reason> {
+    match evidence {
+        EvidenceKind::Hardware(tee) if !identity.platform.can_give(evidence) => {
+            let summary = "the quote does not come from the platform that the enclave names";
+            Err(Reason::new(Check::Measurement, summary)
+                .expected(format_args!("evidence of {}", identity.platform))
+                .found(format_args!("a quote of {tee}"))
+                .fix("have the host launch the bundle that you packed"))
+        }
+        _ => Ok(()),
+    }
+}
+
 fn check_measurement(
-    found: &[u8],
+    found: &Measurement,
     identity: &Identity,
     expected: &Expectation,
 ) -> Result<(), Reason> {
     let reason = || Reason::new(Check::Measurement, "the measurement is not the one expected");
     if let Some(own) = expected.measurement.as_ref().filter(|own| *own != found) {
-        let mut reason = reason().expected(hex::encode(own)).found(hex::encode(found));
+        let mut reason = reason().expected(own).found(found);
+        if own.kind() != found.kind() {
+            reason = reason.detail("differs", "its evidence is of another kind");
+        }
         for difference in expected.identity.iter().flat_map(|own| differences(own, identity)) {
             reason = reason.detail("differs", difference);
         }
         return Err(reason.fix("have the host launch the bundle that you packed"));
     }
     let listed = expected.policy.measurements();
-    if !listed.is_empty() && !listed.iter().any(|measurement| measurement == found) {
+    if !listed.is_empty() && !listed.contains(&found.to_bytes()) {
         let listed: Vec<_> = listed.iter().map(hex::encode).collect();
-        let line = format!("{:?}", [listed.clone(), vec![hex::encode(found)]].concat());
+        let line = format!("{:?}", [listed.clone(), vec![found.to_string()]].concat());
         return Err(reason()
             .expected(listed.join(" or "))
-            .found(hex::encode(found))
+            .found(found)
             .accepted_by("measurements", line));
     }
     Ok(())

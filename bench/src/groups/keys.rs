@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use donjon_client::Session;
 use donjon_protocol::keys::{KeyType, Scheme};
+use donjon_session::Session;
 
 use super::{Group, STEADY};
 use crate::figure::{Target, Unit};

@@ -56,7 +56,7 @@ impl Page {
         let unusable = |why: &dyn ToString| {
             format!("{FIGURES}: {}; restore it, or remove it and run all groups", why.to_string())
         };
-        let saved = match donjon_home::if_present(fs::read(checkout.join(FIGURES))) {
+        let saved = match donjon_local_files::if_present(fs::read(checkout.join(FIGURES))) {
             Ok(None) => Saved { version: VERSION, groups: BTreeMap::new() },
             Ok(Some(bytes)) => serde_json::from_slice(&bytes).map_err(|it| unusable(&it))?,
             Err(error) => return Err(unusable(&error)),

@@ -3,15 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use donjon_client::document::{Body, Document};
-use donjon_client::record::{AuditSeen, Place, Record, Token, roster_path};
-use donjon_client::{Error, Opening};
-use donjon_home::read_text;
+use donjon_admin::Opening;
+use donjon_local_files::read_text;
 use donjon_protocol::audit::{Batch, Entry, Span};
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::grant::{Grant, Operation, Permit};
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::session::Request;
+use donjon_session::Error;
+use donjon_session::document::{Body, Document};
+use donjon_session::record::{AuditSeen, Place, Record, Token, roster_path};
 use serde_json::json;
 
 use super::lifecycle::announce;
@@ -69,7 +70,7 @@ pub fn connect(
     }
     // A caller keeps the list of replicas, in case this one is down when it next starts.
     if let Some(roster) = session.roster().filter(|_| !enclave.is_owned()) {
-        donjon_home::save(&roster_path(&context.home, name), roster)?;
+        donjon_local_files::save(&roster_path(&context.home, name), roster)?;
     }
     announce(context, name, "is attested", &session)
 }
@@ -118,7 +119,7 @@ pub fn grant(
 pub fn revoke(context: &Context, name: &Name, who: &str) -> Result<()> {
     let caller = caller(who)?.0;
     // It waits behind no other command, unless that gets in its way.
-    let revoke = || match donjon_client::cluster::revoke(context, name, &caller) {
+    let revoke = || match donjon_admin::cluster::revoke(context, name, &caller) {
         Err(error @ Error::Unreplicated(_)) => Ok(Err(error)),
         other => Ok(Ok(other?)),
     };
@@ -139,12 +140,12 @@ pub fn audit(context: &Context, name: &Name, out: Option<&Path>) -> Result<()> {
     let file = out.map(Output::open).transpose()?;
     let (enclave, mut session) = context.open(name)?;
     let (batches, signed) = session.audit()?;
-    let seen = donjon_home::load::<AuditSeen>(&enclave.audit_mark())?.map(|seen| seen.0);
+    let seen = donjon_local_files::load::<AuditSeen>(&enclave.audit_mark())?.map(|seen| seen.0);
     let span = match donjon_verifier::verify_audit(session.attested(), &batches, &signed, seen) {
         Ok(span) => span,
         Err(refusal) => bail!(Error::Evidence(refusal)),
     };
-    match donjon_home::save(&enclave.audit_mark(), &AuditSeen(span.head)) {
+    match donjon_local_files::save(&enclave.audit_mark(), &AuditSeen(span.head)) {
         Err(error) if error.is_disk_full() => {
             notice(format!("{error}; so the next reading is compared with the one before this"));
         }

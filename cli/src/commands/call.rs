@@ -4,13 +4,13 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
-use donjon_client::document::{Body, Document};
-use donjon_client::{Session, json};
-use donjon_home::At;
+use donjon_local_files::At;
 use donjon_protocol::identity::Name;
 use donjon_protocol::receipt::Receipt;
 use donjon_protocol::session::MAX_VALUE;
 use donjon_protocol::value::Value;
+use donjon_session::document::{Body, Document};
+use donjon_session::{Session, json};
 
 use crate::Usage;
 use crate::context::Context;
@@ -48,8 +48,8 @@ pub fn call(context: &Context, call: Call) -> Result<()> {
 pub fn parse_arguments(arguments: &[String]) -> Result<Vec<Value>> {
     let parse = |(index, argument): (usize, &String)| {
         let piped = (argument == "-").then(|| {
-            let bytes = donjon_home::read_stream(io::stdin(), 2 * MAX_VALUE as u64);
-            bytes.and_then(|it| donjon_home::decode(&it)).at("read", "standard input")
+            let bytes = donjon_local_files::read_stream(io::stdin(), 2 * MAX_VALUE as u64);
+            bytes.and_then(|it| donjon_local_files::decode(&it)).at("read", "standard input")
         });
         let piped = piped.transpose()?;
         json::parse(piped.as_ref().map_or(argument, |text| text)).map_err(|error| {

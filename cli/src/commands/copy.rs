@@ -6,11 +6,11 @@ use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
 use anyhow::{Context as _, Result, anyhow, bail};
-use donjon_client::Opening;
-use donjon_client::exec::Program;
+use donjon_admin::Opening;
 use donjon_protocol::exec::{Exec, PIECE};
 use donjon_protocol::identity::Name;
 use donjon_protocol::session::Stream;
+use donjon_session::exec::Program;
 
 use crate::Usage;
 use crate::context::Context;
@@ -96,7 +96,7 @@ struct Output {
     piece: io::Cursor<Vec<u8>>,
     remarks: Vec<u8>,
     has_ended: bool,
-    failure: Option<donjon_client::Error>,
+    failure: Option<donjon_session::Error>,
 }
 
 impl Output {

@@ -4,14 +4,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use donjon_client::record::Place;
-use donjon_client::workload::{CodeKind, Workload};
-use donjon_client::{Accepted, Enclave, Opening, Session, local_token};
+use donjon_admin::workload::{CodeKind, Workload};
+use donjon_admin::{Accepted, Enclave, Opening, local_token};
 use donjon_protocol::deploy::{Check, Plan, Stage};
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Identity, Kind, Name};
 use donjon_protocol::sites::{CONFIGURATION_FILE, Configuration};
+use donjon_session::Session;
+use donjon_session::record::Place;
 
 use super::{logs, site, status};
 use crate::context::Context;
@@ -189,7 +190,7 @@ fn upload(
     plan: &Plan,
 ) -> Result<Accepted> {
     let (mut bar, size) = (terminal::progress("deploying"), workload.size());
-    let accepted = session.send_deployment(workload, plan, |sent| bar(sent, size));
+    let accepted = donjon_admin::send_deployment(session, workload, plan, |sent| bar(sent, size));
     Ok(accepted.inspect_err(|error| logs::show_why_it_ended(enclave, error))?)
 }
 
@@ -215,7 +216,7 @@ fn await_outcome(
 /// Says what takes long, and shows the end of the log if it fails.
 fn watch(
     enclave: &mut Enclave,
-    work: impl FnOnce(&mut Enclave, &dyn Fn(Stage)) -> donjon_client::Result<Session>,
+    work: impl FnOnce(&mut Enclave, &dyn Fn(Stage)) -> donjon_session::Result<Session>,
 ) -> Result<Session> {
     let stage = Mutex::new(Stage::Stopping);
     let awaited = || match *stage.lock().expect("nothing panics with it") {
@@ -254,7 +255,7 @@ pub fn roll_back(context: &Context, name: &Name, with_data: bool, force: bool) -
                 .context("nothing is changed")?;
         }
     }
-    let accepted = session.roll_back(with_data)?;
+    let accepted = donjon_admin::roll_back(&mut session, with_data)?;
     let mut session =
         watch(&mut enclave, |enclave, at_stage| enclave.see_through(session, accepted, at_stage))?;
     let release = session.report()?.release;

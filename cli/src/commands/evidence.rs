@@ -4,10 +4,10 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context as _, Result};
-use donjon_client::document::{Body, Document};
-use donjon_home::At;
 use donjon_host::bundle::{self, Trees};
+use donjon_local_files::At;
 use donjon_protocol::identity::{Identity, Name};
+use donjon_session::document::{Body, Document};
 use serde_json::json;
 
 use crate::context::Context;

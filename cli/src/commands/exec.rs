@@ -4,11 +4,11 @@ use std::io::{self, IsTerminal, Write};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context as _, Result};
-use donjon_client::Opening;
-use donjon_client::exec::Remote;
+use donjon_admin::Opening;
 use donjon_protocol::exec::{Exec, Terminal, WindowSize};
 use donjon_protocol::identity::Name;
 use donjon_protocol::session::Stream;
+use donjon_session::exec::Remote;
 use rustix::termios::{self, OptionalActions, Termios};
 use signal_hook::consts::{SIGHUP, SIGTERM, SIGWINCH};
 

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use clap::{Command, CommandFactory};
 use clap_complete::Shell;
-use donjon_home::At;
+use donjon_local_files::At;
 
 use crate::arguments::Cli;
 

@@ -11,11 +11,11 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
-use donjon_home::At;
 use donjon_host::bundle::{self, Label, Trees};
 use donjon_host::launcher::Launcher;
 use donjon_host::resident::{LABEL, Resident, await_hangup};
 use donjon_host::server::{Rules, Server};
+use donjon_local_files::At;
 use donjon_protocol::identity::Name;
 use donjon_protocol::network::{Destination, Ports};
 use donjon_protocol::text::Escaped;
@@ -106,8 +106,8 @@ pub fn reside(context: &Context, Reside { name, listen, core_alone }: &Reside) -
         listen.as_deref().map(bind_any).transpose()?.map(|it| it.0),
         endings()?,
     );
-    let label: Label =
-        donjon_home::load(&context.home.enclave(name).join(LABEL))?.context("it has no label")?;
+    let label: Label = donjon_local_files::load(&context.home.enclave(name).join(LABEL))?
+        .context("it has no label")?;
     let tree = Trees::kept(&context.home).get(label.identity.tree).context("its files are gone")?;
     // Here the owner is the operator.
     let sockets = label.identity.limits.sockets.iter().cloned().collect();

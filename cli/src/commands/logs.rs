@@ -4,12 +4,13 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use donjon_client::{Enclave, Error, Opening, Session};
+use donjon_admin::{Enclave, Opening};
 use donjon_protocol::control::Phase;
 use donjon_protocol::deploy::{GIVES_WAY, STOPPED_FOR_RESTART};
 use donjon_protocol::identity::Name;
 use donjon_protocol::log::{Entry, Filter};
 use donjon_protocol::session::LogView;
+use donjon_session::{Error, Session};
 use serde_json::json;
 
 use super::status;

@@ -3,15 +3,16 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use donjon_client::lobby::Lobby;
-use donjon_client::record::{Place, Record};
-use donjon_client::{Error, owner};
+use donjon_admin::owner_key;
 use donjon_host::bundle::Label;
 use donjon_host::launcher::HostKey;
 use donjon_host::resident::LABEL;
 use donjon_protocol::fault::FaultKind;
+use donjon_protocol::hosting::EnclaveStatus;
 use donjon_protocol::identity::Name;
-use donjon_protocol::lobby::Standing;
+use donjon_session::Error;
+use donjon_session::host_client::HostClient;
+use donjon_session::record::{Place, Record};
 use serde_json::json;
 
 use crate::context::{Context, prompt, read_passphrase};
@@ -32,8 +33,10 @@ pub fn ps(context: &Context) -> Result<()> {
             Ok((record, label)) => (record, label, true),
             Err(_) => (None, None, false),
         };
-        let packed =
-            record.as_ref().and_then(|it| it.packed.clone()).map(|it| (it.identity, it.hardware));
+        let packed = record
+            .as_ref()
+            .and_then(|it| it.packed.clone())
+            .map(|it| (it.identity, it.evidence.is_hardware()));
         let mut known =
             packed.or(label.as_ref().map(|it| (it.identity.clone(), it.signed.is_some())));
         let host = match record.as_ref().map(|record| &record.place) {
@@ -41,7 +44,7 @@ pub fn ps(context: &Context) -> Result<()> {
             _ => None,
         };
         let mut workload_pid = None;
-        let mut described = |standing: Standing| {
+        let mut described = |standing: EnclaveStatus| {
             workload_pid = standing.workload_pid;
             (standing.phase.name(), standing.pid)
         };
@@ -68,7 +71,7 @@ pub fn ps(context: &Context) -> Result<()> {
             (Some(Record { place: Place::Unknown, .. }), None) if label.is_none() => {
                 ("packed", None)
             }
-            _ => described(Standing::STOPPED),
+            _ => described(EnclaveStatus::STOPPED),
         };
         let [kind, platform, evidence] =
             known.map_or([None, None, None], |(identity, hardware)| {
@@ -116,12 +119,16 @@ fn state_after(name: &Name, error: &Error) -> &'static str {
 
 fn record_and_label(context: &Context, name: &Name) -> Result<(Option<Record>, Option<Label>)> {
     let label = context.home.enclave(name).join(LABEL);
-    Ok((Record::load(&context.home, name)?, donjon_home::load(&label)?))
+    Ok((Record::load(&context.home, name)?, donjon_local_files::load(&label)?))
 }
 
-pub fn inspect(context: &Context, name: &Name, record: &Record) -> donjon_client::Result<Standing> {
+pub fn inspect(
+    context: &Context,
+    name: &Name,
+    record: &Record,
+) -> donjon_session::Result<EnclaveStatus> {
     let key = context.owner_key()?;
-    Lobby::enter(&record.address(&context.home, name)?)?.inspect(&key, name)
+    HostClient::connect(&record.address(&context.home, name)?)?.inspect(&key, name)
 }
 
 pub fn doctor(context: &Context) -> Result<()> {
@@ -169,7 +176,9 @@ pub fn passphrase(context: &Context, file: Option<&Path>, remove: bool) -> Resul
         new.as_ref().is_none_or(|it| !it.is_empty()),
         "the passphrase is empty; --remove leaves the key without one"
     );
-    if let Some(aside) = owner::protect(&context.home, &key, new.as_ref().map(|it| it.as_str()))? {
+    if let Some(aside) =
+        owner_key::protect(&context.home, &key, new.as_ref().map(|it| it.as_str()))?
+    {
         notice(format!(
             "a credential that does not open here is kept as {}; its TPM needs no passphrase",
             aside.display()

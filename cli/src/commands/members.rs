@@ -1,7 +1,7 @@
 //! The commands for a cluster: `cluster`, `sync` and `expel`.
 
 use anyhow::{Context as _, Result};
-use donjon_client::{Opening, cluster};
+use donjon_admin::{Opening, cluster};
 use donjon_protocol::cluster::Roster;
 use donjon_protocol::identity::Name;
 use serde_json::json;

@@ -29,7 +29,7 @@ pub fn metrics(context: &Context, name: &Name) -> Result<()> {
     let common = common.into_iter().filter(|(_, value)| !value.is_null());
     let mut all =
         Vec::from_iter(common.map(|(metric, value)| ("enclave", metric.to_owned(), value)));
-    let has_sites = |it: &donjon_client::Session| {
+    let has_sites = |it: &donjon_session::Session| {
         let identity = &it.attested().identity;
         identity.kind == Kind::Tls && identity.pin.is_none()
     };

@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use donjon_client::Caller;
-use donjon_home::read_text;
+use donjon_local_files::read_text;
 use donjon_node::{Cookie, Node, NodeName, Settings};
 use donjon_protocol::identity::Name;
+use donjon_session::Caller;
 
 use crate::context::Context;
 use crate::terminal::notice;

@@ -7,14 +7,14 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use donjon_client::record::Trust;
-use donjon_client::workload::{CodeKind, name_of};
-use donjon_client::{Error, Handshake};
-use donjon_home::At;
+use donjon_admin::workload::{CodeKind, name_of};
 use donjon_host::launcher::{Instance, Launcher, Setup};
+use donjon_local_files::At;
 use donjon_protocol::identity::Platform;
 use donjon_protocol::session::Stream;
 use donjon_protocol::text::Escaped;
+use donjon_session::record::Trust;
+use donjon_session::{Error, Handshake};
 
 use super::call::save_receipt;
 use crate::context::Context;
@@ -85,7 +85,8 @@ pub fn run(context: &Context, mut run: Run) -> Result<ExitCode> {
             Stream::Output => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
             Stream::Errors => io::stderr().write_all(bytes),
         };
-        let outcome = session.run(
+        let outcome = donjon_admin::run(
+            &mut session,
             &program,
             run.program,
             receipt_file.is_some(),

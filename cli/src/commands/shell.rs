@@ -4,7 +4,7 @@ use std::io::{self, BufRead, IsTerminal, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
-use donjon_home::MAX_TEXT;
+use donjon_local_files::MAX_TEXT;
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::identity::{Kind, Name};

@@ -3,14 +3,15 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use donjon_client::record::{Packed, Place, Record};
-use donjon_client::{Enclave, Opening, Session};
-use donjon_home::Turn;
+use donjon_admin::{Enclave, Opening};
+use donjon_local_files::Turn;
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Kind, Name, Platform};
 use donjon_protocol::sites::{Command, Configuration, Reach};
 use donjon_protocol::text::Escaped;
+use donjon_session::Session;
+use donjon_session::record::{Packed, Place, Record};
 
 use crate::context::Context;
 use crate::options::{Launch, Remote, Rule};

@@ -8,13 +8,13 @@ use std::process;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use clap::{Args, Subcommand};
-use donjon_client::json;
-use donjon_home::{At, read};
+use donjon_local_files::{At, read};
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::lua::state::{Command, Graph, Report};
 use donjon_protocol::session::MAX_VALUE;
 use donjon_protocol::text::Escaped;
+use donjon_session::json;
 
 use crate::context::Context;
 use crate::terminal::notice;
@@ -124,7 +124,9 @@ fn name_what_is_left(graph: &Graph) {
 
 fn read_graph(file: &Path) -> Result<Graph> {
     let bytes = match file == Path::new("-") {
-        true => donjon_home::read_stream(io::stdin(), MAX_VALUE as u64).at("read", "the globals"),
+        true => {
+            donjon_local_files::read_stream(io::stdin(), MAX_VALUE as u64).at("read", "the globals")
+        }
         false => read(file, MAX_VALUE as u64),
     }?;
     decode(&bytes).context("this is not a graph of globals")
@@ -133,7 +135,7 @@ fn read_graph(file: &Path) -> Result<Graph> {
 fn globals_of(file: &Path, arguments: &[String]) -> Result<Graph> {
     let text = read(file, MAX_VALUE as u64)?;
     if file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
-        let text = donjon_home::decode(&text).at("read", file)?;
+        let text = donjon_local_files::decode(&text).at("read", file)?;
         let object = json::parse(&text).map_err(|error| anyhow!("{}: {error}", file.display()))?;
         return data::graph(&object);
     }

@@ -4,14 +4,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use donjon_client::record::{Place, Record};
-use donjon_client::{Opening, Session};
+use donjon_admin::Opening;
 use donjon_protocol::control::Phase;
 use donjon_protocol::deploy::{Release, Report};
 use donjon_protocol::encoding::Stored;
+use donjon_protocol::hosting::EnclaveStatus;
 use donjon_protocol::identity::{Limits, Name};
-use donjon_protocol::lobby::Standing;
 use donjon_protocol::text::Size;
+use donjon_session::Session;
+use donjon_session::record::{Place, Record};
 use minicbor::{Decode, Encode};
 use serde_json::json;
 
@@ -21,7 +22,7 @@ use crate::{place, terminal};
 
 /// The state and the use of the host are the host's word. The rest is the enclave's.
 pub struct Health {
-    pub standing: Standing,
+    pub standing: EnclaveStatus,
     pub report: Report,
     pub limits: Option<Limits>,
     pub storage_failure: Option<String>,
@@ -42,24 +43,27 @@ fn seen_path(context: &Context, name: &Name) -> PathBuf {
 }
 
 pub fn seen_release(context: &Context, name: &Name) -> Option<Release> {
-    donjon_home::load::<SeenRelease>(&seen_path(context, name)).ok()??.0
+    donjon_local_files::load::<SeenRelease>(&seen_path(context, name)).ok()??.0
 }
 
 pub fn note_release(context: &Context, name: &Name, report: &Report) {
     if seen_release(context, name) != report.release {
         // It is only for display.
-        let _ = donjon_home::save(&seen_path(context, name), &SeenRelease(report.release.clone()));
+        let _ = donjon_local_files::save(
+            &seen_path(context, name),
+            &SeenRelease(report.release.clone()),
+        );
     }
 }
 
-pub fn standing(context: &Context, name: &Name) -> Result<Standing> {
+pub fn standing(context: &Context, name: &Name) -> Result<EnclaveStatus> {
     let record = Record::require(&context.home, name)?;
     Ok(match (place::standing_here(context, name), &record.place) {
         (Some(standing), _) => standing,
-        (None, Place::Local { .. } | Place::Unknown) => Standing::STOPPED,
+        (None, Place::Local { .. } | Place::Unknown) => EnclaveStatus::STOPPED,
         (None, _) if record.packed.is_some() => machine::inspect(context, name, &record)?,
         // Its host tells only the owner, but a session shows it.
-        (None, _) => Standing { phase: Phase::Running, ..Standing::STOPPED },
+        (None, _) => EnclaveStatus { phase: Phase::Running, ..EnclaveStatus::STOPPED },
     })
 }
 

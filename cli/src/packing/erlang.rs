@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use donjon_client::record::Packed;
-use donjon_client::workload::{Release, Workload};
+use donjon_admin::workload::{Release, Workload};
 use donjon_host::bundle::{Contents, Otp, ReleaseNeeds, Trees};
 use donjon_protocol::identity::{Identity, Platform};
 use donjon_protocol::text::Escaped;
+use donjon_session::record::Packed;
 
 use super::{Renewal, is_release, is_split};
 use crate::context::Context;

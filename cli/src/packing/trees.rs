@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use std::fs::File;
 
 use anyhow::Result;
-use donjon_client::record::Record;
-use donjon_home::At;
 use donjon_host::bundle::{Label, Trees};
 use donjon_host::resident::LABEL;
+use donjon_local_files::At;
 use donjon_protocol::crypto::Digest;
+use donjon_session::record::Record;
 
 use crate::commands::lifecycle;
 use crate::context::Context;
@@ -22,7 +22,7 @@ pub struct Claim {
 impl Claim {
     pub fn new(context: &Context) -> Result<Self> {
         let folder = context.home.trees();
-        donjon_home::make_folder(&folder)?;
+        donjon_local_files::make_folder(&folder)?;
         let locked = File::open(&folder).and_then(|it| it.lock_shared().map(|()| it));
         Ok(Self { _locked: locked.at("lock", folder)? })
     }
@@ -46,7 +46,7 @@ fn in_use(context: &Context) -> Result<BTreeSet<Digest>> {
         let awaited = lifecycle::awaited_bundle(context, &name)?;
         trees
             .extend([packed, superseded, awaited].into_iter().flatten().map(|it| it.identity.tree));
-        let label = donjon_home::load::<Label>(&context.home.enclave(&name).join(LABEL))?;
+        let label = donjon_local_files::load::<Label>(&context.home.enclave(&name).join(LABEL))?;
         trees.extend(label.map(|label| label.identity.tree));
     }
     Ok(trees)

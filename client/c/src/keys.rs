@@ -2,9 +2,9 @@
 
 use std::ffi::c_int;
 
-use donjon_client::Value;
 use donjon_keyfiles::KeyFile;
 use donjon_protocol::keys::KeyInfo;
+use donjon_session::Value;
 
 use crate::boundary::{Array, Failure, Handle, Out, Owned, Text, lock, map, status};
 

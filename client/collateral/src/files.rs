@@ -47,7 +47,7 @@ fn read_amd(folder: &Path, vlek: bool) -> Result<AmdCollateral, Error> {
 }
 
 pub(crate) fn contents(path: &Path) -> Result<Vec<u8>, Error> {
-    donjon_home::read(path, Collateral::MAX_LEN as u64)
+    donjon_local_files::read(path, Collateral::MAX_LEN as u64)
         .map_err(|error| Error::Read { path: path.into(), cause: error.cause })
 }
 

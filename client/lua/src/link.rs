@@ -2,11 +2,11 @@
 
 use std::cell::RefCell;
 
-use donjon_client::{Caller, Error, Result, Session};
 use donjon_protocol::fault::FaultKind;
 use donjon_protocol::identity::Name;
 use donjon_protocol::lua;
 use donjon_protocol::value::Value;
+use donjon_session::{Caller, Error, Result, Session};
 
 /// The function's results, or what it raised.
 pub type Outcome = std::result::Result<Vec<Value>, Value>;

@@ -29,7 +29,7 @@ impl FromStr for Cookie {
 
 impl Cookie {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let text = donjon_home::read_text(path).map_err(|error| error.cause);
+        let text = donjon_local_files::read_text(path).map_err(|error| error.cause);
         let cookie = text.and_then(|text| text.trim_end().parse().map_err(io::Error::other));
         cookie.map_err(|error| Error::CookieFile(path.display().to_string(), error))
     }

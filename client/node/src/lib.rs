@@ -20,9 +20,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use donjon_client::Caller;
 use donjon_erlang_bridge::Pool;
 use donjon_protocol::identity::Kind;
+use donjon_session::Caller;
 
 pub use cookie::Cookie;
 pub use name::NodeName;

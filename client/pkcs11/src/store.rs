@@ -4,10 +4,10 @@ use std::sync::{Arc, Condvar, PoisonError};
 use std::time::{Duration, Instant};
 
 use cryptoki_sys::*;
-use donjon_client::{Caller, Error, Session};
 use donjon_protocol::fault::FaultKind;
 use donjon_protocol::keys::{KeyAnswer, KeyInfo, KeyRequest};
 use donjon_protocol::session::{Answer, Request};
+use donjon_session::{Caller, Error, Session};
 
 use crate::ffi::process::explain;
 use crate::{Result, fork, module, token};
@@ -20,7 +20,7 @@ const PATIENCE_FOR_CHANGES: Duration = Duration::from_secs(600);
 /// On new connections, after a kept one has proved dead.
 const RETRIES: usize = 3;
 
-type Reply = donjon_client::Result<KeyAnswer>;
+type Reply = donjon_session::Result<KeyAnswer>;
 
 static TURN: Condvar = Condvar::new();
 
@@ -101,12 +101,12 @@ impl Drop for Lease {
     }
 }
 
-fn connect(caller: &Caller) -> donjon_client::Result<Box<Session>> {
+fn connect(caller: &Caller) -> donjon_session::Result<Box<Session>> {
     fork::shielded(|| caller.connect()).map(Box::new)
 }
 
 /// The store may have been made anew, or its token replaced, since it was found.
-fn connect_to(slot: CK_SLOT_ID, caller: &Caller) -> donjon_client::Result<Box<Session>> {
+fn connect_to(slot: CK_SLOT_ID, caller: &Caller) -> donjon_session::Result<Box<Session>> {
     let start = Instant::now();
     connect(caller).or_else(|error| {
         let again = (start.elapsed() < PATIENCE).then(|| token::find_again(slot, caller));
@@ -119,7 +119,7 @@ fn exchange(
     connection: &mut Session,
     request: KeyRequest,
     patience: Duration,
-) -> donjon_client::Result<Reply> {
+) -> donjon_session::Result<Reply> {
     connection.submit(Request::Key(request))?;
     match connection.poll(patience)?.map(|(_, answer)| answer) {
         Some(Ok(Answer::Key(answer))) => Ok(Ok(answer)),

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use cryptoki_sys::*;
-use donjon_client::Caller;
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::keys::KeyType;
+use donjon_session::Caller;
 
 use crate::ffi::process::explain;
 use crate::store::{self, Pool};

@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use donjon_home::Home;
+use donjon_admin::workload::{CodeKind, Workload};
+use donjon_admin::{Enclave, Opening, cluster, local_token};
+use donjon_local_files::Home;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::Bytes;
 use donjon_protocol::fault::{Fault, FaultKind};
@@ -13,12 +15,12 @@ use donjon_protocol::receipt::Receipt;
 use donjon_protocol::session::{Answer, Request};
 use donjon_protocol::text::Escaped;
 use donjon_protocol::value::Value;
+use donjon_session::document::{Body, Document};
+use donjon_session::record::{Place, Record};
+use donjon_session::{Caller, Error, Result, Session};
 use donjon_verifier::Attested;
 
-use crate::document::{Body, Document};
-use crate::record::{Place, Record};
-use crate::workload::{CodeKind, Workload};
-use crate::{Caller, Enclave, Error, Opening, Options, Result, Session, cluster, local_token};
+use crate::Options;
 
 /// No enclave restarts this fast, so a session that was used so lately is not checked.
 const FRESH: Duration = Duration::from_millis(1);

@@ -3,15 +3,17 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use donjon_home::{Home, MAX_TEXT};
+use donjon_admin::Enclave;
+use donjon_admin::owner_key::{self, Passphrase};
+use donjon_local_files::{Home, MAX_TEXT};
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::identity::Name;
+use donjon_session::record::{Place, Record, Trust};
+use donjon_session::{Caller, Error, Result};
 use zeroize::Zeroizing;
 
+use crate::Client;
 use crate::client::Role;
-use crate::owner::{self, Passphrase};
-use crate::record::{Place, Record, Trust};
-use crate::{Caller, Client, Enclave, Error, Result};
 
 /// What is not set is as `donjon start` or `donjon connect` left it in `DONJON_HOME`.
 #[must_use]
@@ -105,7 +107,7 @@ impl Options {
             self.passphrase.clone().ok_or_else(missing)
         };
         let mut enclave =
-            Enclave::new(&home, name, record, || owner::load_or_make(&home, passphrase))?;
+            Enclave::new(&home, name, record, || owner_key::load_or_make(&home, passphrase))?;
         enclave.switchless = Caller::is_switchless_wanted();
         Ok(Role::Owner(home, enclave))
     }
@@ -114,7 +116,7 @@ impl Options {
         let mut trust =
             Trust { simulated_host: self.simulated_host.or(earlier.simulated_host), ..earlier };
         if let Some(path) = &self.policy {
-            trust.policy = Some(donjon_home::read(path, MAX_TEXT)?.into());
+            trust.policy = Some(donjon_local_files::read(path, MAX_TEXT)?.into());
         }
         Ok(trust)
     }

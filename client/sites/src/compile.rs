@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use donjon_client::{Error, Result};
 use donjon_protocol::control::SHUTDOWN_GRACE;
 use donjon_protocol::sites::{
     Address, Clients, Configuration, Credential, ServerTrust, Site, Timeouts, Tunnel,
 };
 use donjon_protocol::text::Escaped;
+use donjon_session::{Error, Result};
 use rustls::pki_types::ServerName;
 
 use crate::files::{self, Files};

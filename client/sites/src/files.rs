@@ -14,12 +14,12 @@ const MAX_TEXT: u64 = 4 << 20;
 const MAX_CRL: u64 = 64 << 20;
 
 fn read(path: &Path, limit: u64) -> Checked<Vec<u8>> {
-    donjon_home::read(path, limit).map_err(|error| error.to_string())
+    donjon_local_files::read(path, limit).map_err(|error| error.to_string())
 }
 
 pub fn read_text(path: &Path) -> Checked<String> {
-    let text = donjon_home::read(path, MAX_TEXT).map_err(|error| error.cause);
-    text.and_then(|bytes| donjon_home::decode(&bytes)).map_err(|error| error.to_string())
+    let text = donjon_local_files::read(path, MAX_TEXT).map_err(|error| error.cause);
+    text.and_then(|bytes| donjon_local_files::decode(&bytes)).map_err(|error| error.to_string())
 }
 
 pub struct Files<'a> {

@@ -4,14 +4,14 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use donjon_client::document::SavedEvidence;
-use donjon_client::{Address, Error, Result};
 use donjon_protocol::encoding::read_frame;
 use donjon_protocol::evidence::Binding;
 use donjon_protocol::sites::{
     MAX_PROOF, PROOF_EXPORTER_LABEL, PROOF_PROTOCOL, Proof, SiteKey, proof_binding,
 };
 use donjon_protocol::text::Escaped;
+use donjon_session::document::SavedEvidence;
+use donjon_session::{Address, Error, Result};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, aws_lc_rs, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};

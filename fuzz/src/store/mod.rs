@@ -8,7 +8,7 @@ pub(crate) mod host;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use donjon_core::store::{Sealed, Store};
-use donjon_platform::{Host, SealingKey};
+use donjon_platforms::{Host, SealingKey};
 use donjon_protocol::control::Reply;
 use donjon_protocol::crypto::{Digest, Nonce};
 use donjon_protocol::encoding::{decode, encode};

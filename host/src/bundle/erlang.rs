@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use donjon_home::{At, names_in};
-use donjon_libraries::ELF_MAGIC;
+use donjon_elf_deps::ELF_MAGIC;
+use donjon_local_files::{At, names_in};
 use donjon_protocol::text::Escaped;
 
 use super::otp::numbers;

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::Cursor;
 use std::path::{Path, PathBuf};
 
-use donjon_home::At;
+use donjon_local_files::At;
 
 use super::contents::CA_BUNDLE;
 use super::libraries::Dynamic;

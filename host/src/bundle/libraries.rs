@@ -1,14 +1,14 @@
 //! The shared libraries of a bundle.
 
-pub use donjon_libraries::{Dynamic, LOADER, Libraries};
+pub use donjon_elf_deps::{Dynamic, LOADER, Libraries};
 
 use crate::Error;
 
-impl From<donjon_libraries::Error> for Error {
-    fn from(error: donjon_libraries::Error) -> Self {
+impl From<donjon_elf_deps::Error> for Error {
+    fn from(error: donjon_elf_deps::Error) -> Self {
         match error {
-            donjon_libraries::Error::File(error) => Self::File(error),
-            donjon_libraries::Error::Unusable(why) => Self::Unusable(why),
+            donjon_elf_deps::Error::File(error) => Self::File(error),
+            donjon_elf_deps::Error::Unusable(why) => Self::Unusable(why),
         }
     }
 }

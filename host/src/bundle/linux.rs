@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use donjon_home::names_in;
+use donjon_local_files::names_in;
 
 use super::contents::CA_BUNDLE;
 use super::{Contents, Source};
@@ -63,7 +63,7 @@ impl Contents {
     /// Whatever of these the owner's machine lacks, its programs do without there too.
     pub(super) fn add_system_files(&mut self) {
         COPIED.iter().for_each(|place| self.add_if_present(*place, Path::new("/").join(place)));
-        for name in NAME_SERVICES.into_iter().chain(donjon_libraries::USUAL) {
+        for name in NAME_SERVICES.into_iter().chain(donjon_elf_deps::USUAL) {
             let _ = self.libraries.all_or_none(|libraries| libraries.add(name, &[], "glibc"));
         }
         self.add_time_zones();

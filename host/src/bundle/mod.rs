@@ -17,7 +17,7 @@ mod tree;
 use std::fs::File;
 use std::io::{self, Read, Write};
 
-use donjon_home::At;
+use donjon_local_files::At;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::encoding::{Bytes, DecodeError, Stored};
 use donjon_protocol::identity::Identity;

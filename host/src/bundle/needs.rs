@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Cursor;
 use std::path::Path;
 
-use donjon_libraries::Interpreter;
+use donjon_elf_deps::Interpreter;
 use donjon_protocol::text::Escaped;
 
 use super::libraries::Dynamic;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use donjon_home::names_in;
+use donjon_local_files::names_in;
 use donjon_protocol::text::Escaped;
 
 use crate::{Error, Result};

@@ -4,7 +4,7 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use donjon_home::At;
+use donjon_local_files::At;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
 
@@ -28,7 +28,7 @@ pub fn keep(folder: &Path, label: &Label, tree: &Tree, quota: &Quota) -> Result<
         return Ok(());
     }
     let kept = folder.join(FOLDER);
-    donjon_home::make_folder(&kept)?;
+    donjon_local_files::make_folder(&kept)?;
     let draft = tempfile::NamedTempFile::new_in(&kept).at("write in", &kept)?;
     super::write(label, tree, draft.as_file())?;
     let size = draft.as_file().metadata().at("write", &path)?.len();
@@ -46,7 +46,8 @@ pub fn keep(folder: &Path, label: &Label, tree: &Tree, quota: &Quota) -> Result<
 pub fn keep_for_launch(folder: &Path, label: &Label, tree: &Tree, quota: &Quota) -> Result<()> {
     match keep(folder, label, tree, quota) {
         Err(error)
-            if donjon_home::names_in(&folder.join(SEALED)).is_ok_and(|it| !it.is_empty()) =>
+            if donjon_local_files::names_in(&folder.join(SEALED))
+                .is_ok_and(|it| !it.is_empty()) =>
         {
             let folder = folder.display();
             crate::log(format_args!("donjon: cannot keep the pinned bundle in {folder}: {error}"));

@@ -5,8 +5,8 @@ use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use donjon_home::At;
-use donjon_libraries::{ELF_MAGIC, Interpreter, MAX_FIRST_LINE};
+use donjon_elf_deps::{ELF_MAGIC, Interpreter, MAX_FIRST_LINE};
+use donjon_local_files::At;
 use donjon_protocol::text::Escaped;
 
 use super::{Contents, Source};

@@ -8,7 +8,7 @@ use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::{io, thread};
 
-use donjon_home::At;
+use donjon_local_files::At;
 use donjon_protocol::crypto::{Digest, Hasher};
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat};
 use rustix::io::Errno;

@@ -9,7 +9,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 
-use donjon_home::{At, Home};
+use donjon_local_files::{At, Home};
 use donjon_protocol::crypto::{Digest, Hasher};
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::workload::check_path;
@@ -74,18 +74,18 @@ impl Trees {
         // Moved first, so that half a tree never has a tree's name.
         let bin = self.draft()?;
         let folder = self.place(digest).folder;
-        donjon_home::if_present(fs::rename(&folder, bin.folder.path().join("old")))
+        donjon_local_files::if_present(fs::rename(&folder, bin.folder.path().join("old")))
             .at("remove", folder)?;
         Ok(())
     }
 
     /// Removes all others, and any drafts. Nobody may be making one meanwhile.
     pub fn retain(&self, kept: &BTreeSet<Digest>) -> Result<()> {
-        for name in donjon_home::names_in(&self.trees)? {
+        for name in donjon_local_files::names_in(&self.trees)? {
             match hex::FromHex::from_hex(&name).map(Digest) {
                 Ok(digest) if kept.contains(&digest) => {}
                 Ok(digest) => self.remove(digest)?,
-                Err(_) => donjon_home::remove_folder(&self.trees.join(name))?,
+                Err(_) => donjon_local_files::remove_folder(&self.trees.join(name))?,
             }
         }
         Ok(())
@@ -103,12 +103,12 @@ impl Trees {
             draft.add_source(name, source)?;
         }
         let tree = draft.finish()?;
-        donjon_home::replace(&recipe, &tree.digest.0)?;
+        donjon_local_files::replace(&recipe, &tree.digest.0)?;
         Ok(tree)
     }
 
     pub(super) fn draft(&self) -> Result<Draft<'_>> {
-        donjon_home::make_folder(&self.trees)?;
+        donjon_local_files::make_folder(&self.trees)?;
         let folder = tempfile::tempdir_in(&self.trees).at("write in", &self.trees)?;
         Ok(Draft { trees: self, folder, files: Files::new(), folders: BTreeSet::new() })
     }
@@ -122,7 +122,7 @@ impl Tree {
     /// The hash of each file as it is now.
     pub fn files(&self) -> Result<Files> {
         let (stamp, names) = survey(&self.root())?;
-        match donjon_home::load::<Index>(&self.folder.join("index")) {
+        match donjon_local_files::load::<Index>(&self.folder.join("index")) {
             Ok(Some(index)) if index.stamp == stamp => Ok(index.files),
             _ => {
                 let hash = |name: String| {
@@ -133,7 +133,7 @@ impl Tree {
                 let files = names.into_iter().map(hash).collect::<Result<Files>>()?;
                 // A cache that was copied has new inodes. If this fails, it is hashed again.
                 let index = Index { stamp, files };
-                let _ = donjon_home::save(&self.folder.join("index"), &index);
+                let _ = donjon_local_files::save(&self.folder.join("index"), &index);
                 Ok(index.files)
             }
         }
@@ -151,7 +151,7 @@ impl Tree {
             for entry in walkdir::WalkDir::new(&self.folder).into_iter().flatten() {
                 File::open(entry.path()).and_then(|it| it.sync_all()).at("sync", entry.path())?;
             }
-            donjon_home::replace(&done, &[])?;
+            donjon_local_files::replace(&done, &[])?;
         }
         Ok(())
     }
@@ -186,7 +186,7 @@ impl Draft<'_> {
             return Err(Error::Unusable(format!("a bundle may have {limits}")));
         }
         let path = self.folder.path().join("root").join(name);
-        donjon_home::make_folder(path.parent().expect("it is under root"))?;
+        donjon_local_files::make_folder(path.parent().expect("it is under root"))?;
         let file = File::options().write(true).create_new(true).mode(0o500).open(&path);
         let (size, digest) = file.and_then(|file| copy(contents, file)).at("unpack", name)?;
         self.files.insert(name.into(), digest);
@@ -218,7 +218,7 @@ impl Draft<'_> {
             self.trees.remove(tree.digest)?;
         }
         let index = Index { stamp: survey(&self.folder.path().join("root"))?.0, files: self.files };
-        donjon_home::save(&self.folder.path().join("index"), &index)?;
+        donjon_local_files::save(&self.folder.path().join("index"), &index)?;
         match fs::rename(&self.folder, &tree.folder) {
             // Another process has made the same tree meanwhile.
             Err(_) if tree.folder.exists() => Ok(tree),

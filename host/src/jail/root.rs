@@ -29,7 +29,7 @@ pub fn enter(plan: &Plan) -> Result<()> {
     }
     // A link could not be followed once the root has moved.
     for (source, _) in &mut mounts {
-        *source = donjon_home::At::at(source.canonicalize(), "find", &source)?;
+        *source = donjon_local_files::At::at(source.canonicalize(), "find", &source)?;
     }
     enter_user_namespace(sys::unshare_namespaces)
         // No sooner: the maps of a process that is not dumpable cannot be written.

@@ -1,6 +1,6 @@
 //! Starts enclaves, and serves what they ask of the host.
 
-mod door;
+mod connector;
 mod instance;
 mod peers;
 mod plan;
@@ -15,12 +15,12 @@ mod writeback;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use donjon_home::{At, Home, credential};
+use donjon_local_files::{At, Home, credential};
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::encoding::Stored;
 use minicbor::{Decode, Encode};
 
-pub(crate) use door::readable;
+pub(crate) use connector::readable;
 pub use instance::{Ending, Instance};
 pub use plan::Setup;
 pub use reach::Reach;
@@ -42,7 +42,7 @@ impl HostKey {
     pub fn load_or_make(home: &Home) -> Result<Self> {
         let path = home.host_key();
         if !credential::exists(&path) {
-            donjon_home::create_once(&path, &Self::random().to_stored())?;
+            donjon_local_files::create_once(&path, &Self::random().to_stored())?;
         }
         let key = Self::from_stored(&credential::read(&path)?);
         Ok(key.map_err(std::io::Error::other).at("read", path)?)

@@ -14,12 +14,12 @@ use std::time::{Duration, Instant};
 use donjon_protocol::cluster::Roster;
 use donjon_protocol::crypto::Signed;
 use donjon_protocol::encoding::frame;
+use donjon_protocol::hosting::{HostRequest, MAX_HOST_MESSAGE, Response};
 use donjon_protocol::identity::{Identity, Kind, Name};
-use donjon_protocol::lobby::{Knock, MAX_LOBBY_MESSAGE, Response};
 use rustix::io::Errno;
 
 use super::{Instance, Reach};
-use crate::lobby::Timed;
+use crate::frontend::Timed;
 
 /// For each address. Erlang gives the whole of a connection seven seconds.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -55,10 +55,10 @@ impl Peers {
             return Err(Errno::AGAIN.into());
         }
         let (enclave, reach) = (enclave.clone(), self.reach.clone());
-        let knock = frame(&Knock::Visit { owner: Some(owner), name });
+        let request = frame(&HostRequest::Connect { owner: Some(owner), name });
         let dialling = crate::spawn("peer", move || {
             let mut addresses = addresses.iter().take(MOST_ADDRESSES);
-            let found = addresses.find_map(|it| visit(connect(it, &reach)?, &knock));
+            let found = addresses.find_map(|it| visit(connect(it, &reach)?, &request));
             let closed = || Some(OwnedFd::from(UnixStream::pair().ok()?.0).into());
             let _ = found.or_else(closed).map(|socket| enclave.hand_dialled(ticket, &socket));
         });
@@ -69,7 +69,7 @@ impl Peers {
 fn connect(address: &str, reach: &Reach) -> Option<TcpStream> {
     if address.starts_with('/') {
         let folder = Path::new(address).parent().filter(|_| matches!(reach, Reach::Anywhere))?;
-        let socket = donjon_home::with_socket(folder, |socket| UnixStream::connect(socket));
+        let socket = donjon_local_files::with_socket(folder, |socket| UnixStream::connect(socket));
         return Some(OwnedFd::from(socket.ok()?).into());
     }
     let candidates = address.to_socket_addrs().ok()?.take(MOST_ADDRESSES);
@@ -79,9 +79,9 @@ fn connect(address: &str, reach: &Reach) -> Option<TcpStream> {
     Some(socket)
 }
 
-fn visit(mut socket: TcpStream, knock: &[u8]) -> Option<TcpStream> {
-    socket.write_all(knock).ok()?;
+fn visit(mut socket: TcpStream, request: &[u8]) -> Option<TcpStream> {
+    socket.write_all(request).ok()?;
     let mut answer = Timed { client: &socket, deadline: Instant::now() + PATIENCE };
-    let Ok(Response::Done) = answer.receive(MAX_LOBBY_MESSAGE) else { return None };
+    let Ok(Response::Done) = answer.receive(MAX_HOST_MESSAGE) else { return None };
     socket.set_read_timeout(None).ok().map(|()| socket)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use donjon_home::At;
+use donjon_local_files::At;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::identity::{IDENTITY_VARIABLE, Identity, Kind, Platform};
 
@@ -168,7 +168,7 @@ impl Setup {
         }
         let loader = Gramine::find()?.loader(self.hardware)?;
         let mut folder = launcher.home.cache("launch");
-        donjon_home::make_folder(&folder)?;
+        donjon_local_files::make_folder(&folder)?;
         // A full disk must not keep an enclave from coming back.
         let disk = rustix::fs::statvfs(&folder).at("read", &folder)?;
         if disk.f_bavail.saturating_mul(disk.f_frsize) < MANIFEST_ROOM {

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::door::readable;
+use super::connector::readable;
 use crate::dns;
 
 const AT_ONCE: usize = 32;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use donjon_protocol::control::Phase;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::lobby::{Standing, Usage};
+use donjon_protocol::hosting::{EnclaveStatus, Usage};
 use parking_lot::{Condvar, Mutex};
 
 use super::{Instance, Launcher, Setup, Vault};
@@ -137,23 +137,25 @@ impl Supervisor {
 
     pub fn admit(&self, client: &TcpStream) -> std::result::Result<(), Fault> {
         let instance = self.live_instance()?;
-        crate::lobby::let_in(client, &instance);
+        crate::frontend::let_in(client, &instance);
         Ok(())
     }
 
-    pub fn standing(&self) -> Standing {
+    pub fn standing(&self) -> EnclaveStatus {
         let state = self.state.lock();
         match &state.instance {
-            _ if state.finished => Standing::STOPPED,
-            instance if state.stopping => Standing { pid: Some(instance.pid), ..Standing::STOPPED },
+            _ if state.finished => EnclaveStatus::STOPPED,
+            instance if state.stopping => {
+                EnclaveStatus { pid: Some(instance.pid), ..EnclaveStatus::STOPPED }
+            }
             instance if instance.has_exited() => {
                 let is_looping = instance.phase() == Phase::CrashLoop;
-                Standing {
+                EnclaveStatus {
                     phase: if is_looping { Phase::CrashLoop } else { Phase::Restarting },
-                    ..Standing::STOPPED
+                    ..EnclaveStatus::STOPPED
                 }
             }
-            instance => Standing {
+            instance => EnclaveStatus {
                 phase: match instance.phase() {
                     Phase::Starting if instance.workload_restarts() > 0 => Phase::Restarting,
                     phase => phase,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 
-use donjon_home::At;
+use donjon_local_files::At;
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, MAX_TRANSFER, Reply};
 
 use super::writeback;
@@ -79,7 +79,7 @@ pub struct Vault {
 
 impl Vault {
     pub fn open(path: &Path, quota: Arc<Quota>) -> Result<Self> {
-        donjon_home::make_folder(path)?;
+        donjon_local_files::make_folder(path)?;
         let folder = File::open(path).at("open", path)?;
         if folder.try_lock().is_err() {
             return Err(Error::Unusable(format!("another launcher is using {}", path.display())));
@@ -103,8 +103,9 @@ impl Vault {
 
     /// Looks at the folder afresh, for it may have been restored since the last boot.
     pub(super) fn survey(&mut self) -> Result<()> {
-        let names =
-            donjon_home::names_in(&self.path)?.into_iter().filter(|name| check(name).is_ok());
+        let names = donjon_local_files::names_in(&self.path)?
+            .into_iter()
+            .filter(|name| check(name).is_ok());
         self.sizes = names
             .flat_map(|name| Some((name.clone(), self.path.join(name).metadata().ok()?.len())))
             .collect();
@@ -199,7 +200,7 @@ impl Vault {
         let taken =
             self.quota.take_within(self.quota.limit.saturating_add(Quota::OVERDRAFT), growth);
         taken.inspect_err(|_| self.recount(name))?;
-        let replaced = donjon_home::reserve::replace_through(&draft, &path, bytes);
+        let replaced = donjon_local_files::reserve::replace_through(&draft, &path, bytes);
         self.quota.give_back((before + growth).saturating_sub(size(&draft) + size(&path)));
         self.open.remove(name);
         self.sizes.insert(name.into(), size(&path));

@@ -10,17 +10,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use donjon_home::At;
+use donjon_local_files::At;
 use donjon_protocol::backup::{MAX_PIECE, Piece};
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::fault::Fault;
+use donjon_protocol::hosting::{Response, Restore};
 use donjon_protocol::identity::Identity;
-use donjon_protocol::lobby::{Response, Restore};
 use donjon_protocol::text::Size;
 use rustix::fs::{CWD, RenameFlags};
 
+use crate::frontend::{self, Timed};
 use crate::launcher::{Quota, Vault};
-use crate::lobby::{self, Timed};
 use crate::resident::SEALED;
 use crate::{Result, Step};
 
@@ -43,7 +43,7 @@ pub fn confirm(folder: &Path, id: Nonce) -> std::result::Result<(), Fault> {
 }
 
 pub fn has_state(folder: &Path) -> bool {
-    let names = donjon_home::names_in(&folder.join(SEALED));
+    let names = donjon_local_files::names_in(&folder.join(SEALED));
     !names.is_ok_and(|names| !names.iter().any(|name| Vault::may_hold(name, 0)))
 }
 
@@ -54,7 +54,7 @@ pub fn tidy(folder: &Path, quota: &Quota) -> Result<()> {
         let files = fs::read_dir(&path).into_iter().flatten().flatten();
         files.flat_map(|file| file.metadata()).map(|file| file.len()).sum()
     };
-    let (before, removed) = (size(), donjon_home::remove_folder(&path));
+    let (before, removed) = (size(), donjon_local_files::remove_folder(&path));
     quota.give_back(before.saturating_sub(size()));
     Ok(removed?)
 }
@@ -94,7 +94,7 @@ impl Incoming {
         })?;
         let incoming =
             Self { folder: folder.into(), quota, awaited: order.size, files: 0, last: None };
-        donjon_home::replace(&incoming.path().join(marker(order.id)), &[])?;
+        donjon_local_files::replace(&incoming.path().join(marker(order.id)), &[])?;
         Ok(incoming)
     }
 
@@ -125,7 +125,7 @@ impl Incoming {
 
     /// Takes the pieces from the client that has given the order.
     pub(crate) fn receive(&mut self, source: &mut Timed) -> Result<()> {
-        lobby::respond(source.client, &Response::Done).step("ask for the backup")?;
+        frontend::respond(source.client, &Response::Done).step("ask for the backup")?;
         let patience = Duration::from_secs(900 + (self.awaited / SLOWEST).min(1 << 30));
         source.deadline = Instant::now() + patience;
         while let Some(piece) = source.receive(MAX_PIECE)? {

@@ -35,7 +35,7 @@ const LINKS: [(&str, &str); 9] = [
 
 pub fn enter(plan: &Plan, volume: Option<&OwnedFd>) -> Result<Meminfo> {
     // A link could not be followed once the root has moved.
-    let tree = donjon_home::At::at(plan.tree.canonicalize(), "find", &plan.tree)?;
+    let tree = donjon_local_files::At::at(plan.tree.canonicalize(), "find", &plan.tree)?;
     let of_bundle = FROM_BUNDLE.map(|name| (tree.join(name), Path::new("/").join(name)));
     let of_host = DEVICES.into_iter().chain(TOPOLOGY).map(|path| (path.into(), path.into()));
     let mut mounts: Vec<_> = of_bundle.into_iter().chain(of_host).collect();

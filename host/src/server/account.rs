@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use donjon_home::{At, names_in};
+use donjon_local_files::{At, names_in};
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Identity, Name};
@@ -117,17 +117,17 @@ impl Account {
 
     /// The label is there for as long as the enclave should run.
     pub fn label(&self, name: &Name) -> Result<Option<Label>> {
-        Ok(donjon_home::load(&self.enclave(name).join(LABEL))?)
+        Ok(donjon_local_files::load(&self.enclave(name).join(LABEL))?)
     }
 
     pub fn remove_label(&self, name: &Name) -> Result<()> {
         let label = self.enclave(name).join(LABEL);
-        Ok(donjon_home::if_present(fs::remove_file(&label)).map(drop).at("remove", label)?)
+        Ok(donjon_local_files::if_present(fs::remove_file(&label)).map(drop).at("remove", label)?)
     }
 
     pub fn remove(&self, name: &Name) -> Result<()> {
         let size = size_of_folder(&self.enclave(name));
-        donjon_home::remove_folder(&self.enclave(name))?;
+        donjon_local_files::remove_folder(&self.enclave(name))?;
         self.disk.give_back(size);
         Ok(())
     }
@@ -147,7 +147,7 @@ impl Account {
 
     /// The size has been taken from the quota already.
     pub fn note_upload(&self, tree: Digest, size: u64) -> Result<()> {
-        Ok(donjon_home::replace(&self.folder.join(format!("trees/{tree}-{size}")), &[])?)
+        Ok(donjon_local_files::replace(&self.folder.join(format!("trees/{tree}-{size}")), &[])?)
     }
 
     /// Stops counting the trees that are not `in_use`, and names them.

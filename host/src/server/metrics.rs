@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::Server;
-use crate::lobby::Timed;
+use crate::frontend::Timed;
 
 #[derive(Default)]
 pub struct Counters {

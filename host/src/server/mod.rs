@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use donjon_home::At;
+use donjon_local_files::At;
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Identity, Limits, Name};
@@ -28,7 +28,7 @@ pub use users::{Users, parse_users};
 
 use self::account::Account;
 use crate::launcher::{Launcher, Reach};
-use crate::{Error, Result, lobby};
+use crate::{Error, Result, frontend};
 
 pub struct Server {
     launcher: Launcher,
@@ -55,7 +55,7 @@ impl Server {
         let reach = Reach::Offered { connect, unchecked, own_port };
         let launcher = Launcher { is_shared: true, reach, ..launcher };
         let folder = launcher.home.users();
-        donjon_home::make_folder(&folder)?;
+        donjon_local_files::make_folder(&folder)?;
         let lock = File::open(&folder).at("open", &folder)?;
         lock.try_lock()
             .map_err(|_| Error::Unusable("another server is using this DONJON_HOME".into()))?;
@@ -77,7 +77,7 @@ impl Server {
         let (users, follower) = (server.read_users()?, server.clone());
         users.iter().try_for_each(|user| server.resume_all(*user))?;
         crate::spawn("users", move || follower.follow_users(users))?;
-        lobby::serve(listener.into(), server.clone())?;
+        frontend::serve(listener.into(), server.clone())?;
         Ok(server)
     }
 

@@ -61,7 +61,7 @@ impl Server {
         let vault = Vault::open(&folder.join(SEALED), account.disk.clone())?;
         // What a restore has left takes only space.
         let _ = restore::tidy(&folder, &account.disk);
-        donjon_home::save(&folder.join(LABEL), &label)?;
+        donjon_local_files::save(&folder.join(LABEL), &label)?;
         let supervisor = Supervisor::start(&self.launcher, label, tree, vault)?;
         account.running.lock().named.insert(name.clone(), supervisor);
         Ok(())

@@ -7,17 +7,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use donjon_protocol::control::Phase;
 use donjon_protocol::crypto::{Digest, PublicKey};
 use donjon_protocol::fault::Fault;
+use donjon_protocol::hosting::{EnclaveStatus, Response, Restore, Task};
 use donjon_protocol::identity::Name;
-use donjon_protocol::lobby::{Response, Restore, Standing, Task};
 
 use super::Server;
 use super::account::Account;
 use crate::bundle::{Label, Tree};
-use crate::lobby::{self, Desk, Timed};
+use crate::frontend::{self, Handler, Timed};
 use crate::resident::restore::{self, Incoming};
 use crate::{Result, Step};
 
-impl Desk for Server {
+impl Handler for Server {
     fn host_key(&self) -> PublicKey {
         self.host
     }
@@ -68,7 +68,7 @@ impl Desk for Server {
         }
         self.carry_out(user, task, client).map_err(|error| {
             self.counters.failed_orders.fetch_add(1, Relaxed);
-            lobby::as_fault(error)
+            frontend::as_fault(error)
         })
     }
 }
@@ -95,11 +95,11 @@ impl Server {
             Task::Inspect(name) => {
                 let otherwise =
                     match account.resuming.load(Relaxed) && account.label(&name)?.is_some() {
-                        true => Standing { phase: Phase::Starting, ..Standing::STOPPED },
-                        false => Standing::STOPPED,
+                        true => EnclaveStatus { phase: Phase::Starting, ..EnclaveStatus::STOPPED },
+                        false => EnclaveStatus::STOPPED,
                     };
                 let supervisor = account.running.lock().with_workload(&name);
-                return Ok(Some(Response::Standing(
+                return Ok(Some(Response::EnclaveStatus(
                     supervisor.map_or(otherwise, |it| it.standing()),
                 )));
             }
@@ -149,8 +149,8 @@ impl Server {
         let name = name_in(&label)?;
         let core = self.start_core_alone(account, &name, label, tree)?;
         drop(changing);
-        let told = lobby::respond(client, &Response::Done).step("answer the order");
-        lobby::await_hangup(client);
+        let told = frontend::respond(client, &Response::Done).step("answer the order");
+        frontend::await_hangup(client);
         let _changing = account.changing.lock();
         if account.running.lock().named.get(&name).is_some_and(|it| Arc::ptr_eq(it, &core)) {
             self.stop(account, &name);
@@ -169,7 +169,7 @@ impl Server {
         let _changing = account.changing.lock();
         let (label, _) = self.take_bundle(user, account, order.label, client)?;
         let name = name_in(&label)?;
-        lobby::respond(client, &Response::Done).step("take the bundle")?;
+        frontend::respond(client, &Response::Done).step("take the bundle")?;
         let folder = account.folder_for(&name)?;
         let mut incoming = Incoming::begin(&folder, &label.identity, order, account.disk.clone())?;
         incoming.receive(&mut Timed::for_upload(client))?;

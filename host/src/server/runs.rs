@@ -13,7 +13,7 @@ use super::Server;
 use super::account::{Account, Run};
 use crate::bundle::{Label, Tree};
 use crate::launcher::{Instance, Setup};
-use crate::{Result, lobby};
+use crate::{Result, frontend};
 
 const SPARE_LIFE: Duration = Duration::from_secs(300);
 
@@ -46,7 +46,7 @@ impl Server {
 
     /// Lets the client in, and releases the enclave afterwards.
     pub(super) fn see_through(&self, account: &Account, run: &Run, client: &TcpStream) {
-        lobby::let_in(client, &run.instance);
+        frontend::let_in(client, &run.instance);
         self.watch_run(&run.instance, client);
         account.running.lock().runs.retain(|other| !Arc::ptr_eq(&other.instance, &run.instance));
         let _ = client.shutdown(Shutdown::Write);

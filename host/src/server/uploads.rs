@@ -5,13 +5,13 @@ use std::io::{self, Read};
 
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::lobby::Response;
+use donjon_protocol::hosting::Response;
 use donjon_protocol::text::Size;
 
 use super::Server;
 use super::account::Account;
 use crate::bundle::{self, Tree};
-use crate::lobby::{Timed, respond};
+use crate::frontend::{Timed, respond};
 use crate::{Result, Step};
 
 /// A user's trees that are kept though nothing runs from them.
@@ -96,7 +96,7 @@ impl Server {
         let _alone = self.evicting.write();
         let users = self.launcher.home.users();
         let mut claimed = BTreeSet::new();
-        for user in donjon_home::names_in(&users)? {
+        for user in donjon_local_files::names_in(&users)? {
             claimed.extend(Account::uploads_in(&users.join(user))?.into_keys());
         }
         trees

@@ -39,7 +39,8 @@ impl Server {
     /// Logs each problem when it is new.
     pub(super) fn read_users(&self) -> Result<BTreeSet<PublicKey>> {
         let path = &self.rules.users;
-        let users = donjon_home::read(path, donjon_home::MAX_TEXT).map(|it| parse_users(&it));
+        let users =
+            donjon_local_files::read(path, donjon_local_files::MAX_TEXT).map(|it| parse_users(&it));
         let left_out = |problem| format!("{}, {problem}; it is left out", path.display());
         let problems = match &users {
             Ok(users) => users.problems.iter().map(left_out).collect(),

@@ -1,8 +1,8 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use donjon_home::Home;
 use donjon_host::bundle::{self, Label, Source, Tree, Trees};
+use donjon_local_files::Home;
 use proptest::prelude::*;
 use tar::EntryType;
 use tempfile::TempDir;

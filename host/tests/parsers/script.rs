@@ -1,4 +1,4 @@
-use donjon_libraries::Interpreter;
+use donjon_elf_deps::Interpreter;
 use proptest::prelude::*;
 
 use crate::support::{damage, seeded};

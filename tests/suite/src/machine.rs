@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use donjon_client::record::Record;
-use donjon_client::{Enclave, Opening, Session, owner};
-use donjon_home::Home;
+use donjon_admin::{Enclave, Opening, owner_key};
+use donjon_local_files::Home;
 use donjon_protocol::crypto::Secret;
+use donjon_session::Session;
+use donjon_session::record::Record;
 
 use crate::{
     Outcome, Platform, Process, checkout, eventually, executable, newest_otp_prefix, platform,
@@ -142,7 +143,7 @@ impl Machine {
 
     pub fn owner_key(&self) -> Secret {
         let home = Home::at(&self.home()).unwrap();
-        owner::load_or_make(&home, || unreachable!("it has no passphrase")).unwrap()
+        owner_key::load_or_make(&home, || unreachable!("it has no passphrase")).unwrap()
     }
 
     /// For the client library, as this machine remembers it.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::PipeWriter;
 use std::sync::{Arc, OnceLock, mpsc};
 
-use donjon_platform::{Host, Incoming, Notices, Platform};
+use donjon_platforms::{Host, Incoming, Notices, Platform};
 use donjon_protocol::control::{Ask, Phase};
 use donjon_protocol::deploy::Stage;
 use donjon_protocol::evidence::CpuSvn;
@@ -114,7 +114,7 @@ impl Enclave {
     fn start(image: &'static dyn Image) -> Result<&'static Self, Fault> {
         let identity = std::env::var(IDENTITY_VARIABLE).map_err(Fault::host)?;
         let identity = Identity::from_hex(&identity).map_err(Fault::host)?;
-        let platform = donjon_platform::select(identity.platform);
+        let platform = donjon_platforms::select(identity.platform);
         platform.confine()?;
         let (notices, host) = Notices::open(identity.platform).map_err(Fault::host)?;
         let (signer, gate) = (Signer::generate()?, Gate::new()?);

@@ -18,7 +18,7 @@ impl Enclave {
         }
     }
 
-    /// See [`donjon_platform::Platform::listen`].
+    /// See [`donjon_platforms::Platform::listen`].
     pub fn listen(&self, socket: BorrowedFd, backlog: i32) -> Option<io::Result<()>> {
         self.platform.listen(&self.host, socket, backlog)
     }

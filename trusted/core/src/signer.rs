@@ -1,6 +1,6 @@
 //! This boot's signing key, which the evidence vouches for.
 
-use donjon_platform::LockedSecret;
+use donjon_platforms::LockedSecret;
 use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret, Signed, Statement};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::receipt::{Action, Claim, Receipt, Subject};

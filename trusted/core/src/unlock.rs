@@ -1,6 +1,6 @@
 //! The two ways into the sealed store: the platform's sealing key, and the owner.
 
-use donjon_platform::SealingKey;
+use donjon_platforms::SealingKey;
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Unlock;

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use std::net::TcpStream;
 use std::process::Stdio;
 
-use donjon_client::Value;
+use donjon_session::Value;
 
 use crate::process::Process;
 use crate::rig::Rig;

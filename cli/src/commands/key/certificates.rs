@@ -4,10 +4,10 @@ use std::cell::{Cell, RefCell};
 use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
-use donjon_client::Session;
-use donjon_home::read;
 use donjon_keyfiles::{order_chain, pem, public_bits, read_certificates};
+use donjon_local_files::read;
 use donjon_protocol::keys::{Hash, KeyInfo, KeyRequest, KeyType};
+use donjon_session::Session;
 use rcgen::{CertificateParams, DistinguishedName, DnType, SignatureAlgorithm};
 
 use super::keeping::{MAX_FILE, announce, note_left_out};
@@ -21,7 +21,7 @@ struct Signer<'a> {
     key: &'a KeyInfo,
     bits: &'a [u8],
     /// rcgen has no room for the reason.
-    failure: Cell<Option<donjon_client::Error>>,
+    failure: Cell<Option<donjon_session::Error>>,
 }
 
 impl rcgen::PublicKeyData for Signer<'_> {

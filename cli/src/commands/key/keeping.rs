@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use donjon_client::document::{Body, Document};
-use donjon_home::read;
 use donjon_keyfiles::{Error, KeyFile, openssh_line, pem, read_key};
+use donjon_local_files::read;
 use donjon_protocol::keys::{KeyInfo, KeyType};
+use donjon_session::document::{Body, Document};
 use serde_json::{Value, json};
 use zeroize::Zeroizing;
 

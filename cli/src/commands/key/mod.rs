@@ -12,12 +12,13 @@ use anyhow::{Context as _, Result, ensure};
 pub use arguments::Arguments;
 use arguments::{Command, DEFAULT_STORE};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use donjon_client::cluster::any_replica;
-use donjon_client::record::Record;
-use donjon_client::{Caller, Opening, Session};
+use donjon_admin::Opening;
+use donjon_admin::cluster::any_replica;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::keys::{KeyInfo, KeyRef, KeyRequest, Scheme};
+use donjon_session::record::Record;
+use donjon_session::{Caller, Session};
 use serde_json::json;
 
 use super::lifecycle;

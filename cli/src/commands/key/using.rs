@@ -5,7 +5,7 @@ use std::io::Read;
 
 use anyhow::{Result, bail, ensure};
 use aws_lc_rs::digest;
-use donjon_home::{At, read};
+use donjon_local_files::{At, read};
 use donjon_protocol::keys::{Hash, KeyType, Padding};
 
 use super::arguments::{Decrypt, Sign};

@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use donjon_client::backup::Written;
-use donjon_client::record::Record;
-use donjon_client::{Enclave, Session};
+use donjon_admin::Enclave;
+use donjon_admin::backup::Written;
 use donjon_protocol::identity::Name;
 use donjon_protocol::text::{Escaped, Size};
+use donjon_session::Session;
+use donjon_session::record::Record;
 use serde_json::json;
 
 use crate::context::Context;

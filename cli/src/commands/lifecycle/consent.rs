@@ -1,12 +1,12 @@
 //! Asks before `donjon rm` destroys private keys.
 
 use anyhow::{Context as _, Result, ensure};
-use donjon_client::Opening;
-use donjon_client::record::{Place, Record};
+use donjon_admin::Opening;
 use donjon_host::bundle::Label;
 use donjon_host::resident::{LABEL, SEALED};
 use donjon_protocol::identity::Name;
 use donjon_protocol::keys::KeyInfo;
+use donjon_session::record::{Place, Record};
 
 use super::{is_remote, packed_here};
 use crate::context::Context;
@@ -23,12 +23,12 @@ pub fn to_destroy_keys(
     forget: bool,
 ) -> Result<()> {
     let folder = context.home.enclave(name);
-    let is_here = !donjon_home::names_in(&folder.join(SEALED))?.is_empty();
+    let is_here = !donjon_local_files::names_in(&folder.join(SEALED))?.is_empty();
     let record = record.filter(|record| record.token.is_none());
     if !is_here && (forget || !record.as_ref().is_some_and(is_remote)) {
         return Ok(());
     }
-    let label = || donjon_home::load::<Label>(&folder.join(LABEL)).ok().flatten();
+    let label = || donjon_local_files::load::<Label>(&folder.join(LABEL)).ok().flatten();
     let kind = record.as_ref().and_then(|record| Some(record.packed.as_ref()?.identity.kind));
     if kind.or_else(|| Some(label()?.identity.kind)).is_some_and(|kind| kind.runs_code()) {
         return Ok(());

@@ -10,9 +10,10 @@ mod unfinished;
 mod upgrade;
 
 use anyhow::{Context as _, Result, ensure};
-use donjon_client::record::{Packed, Place, Record};
-use donjon_client::{Enclave, Opening, Session};
+use donjon_admin::{Enclave, Opening};
 use donjon_protocol::identity::{Kind, Name};
+use donjon_session::Session;
+use donjon_session::record::{Packed, Place, Record};
 
 pub use backup::Backup;
 pub use restore::Restore;

@@ -6,12 +6,13 @@
 use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use donjon_client::record::{Packed, Place, Record};
-use donjon_client::{Error, Opening};
+use donjon_admin::Opening;
 use donjon_protocol::deploy::Report;
 use donjon_protocol::encoding::Bytes;
 use donjon_protocol::fault::FaultKind;
 use donjon_protocol::identity::Name;
+use donjon_session::Error;
+use donjon_session::record::{Packed, Place, Record};
 use minicbor::{Decode, Encode};
 
 use super::unfinished::Unfinished;
@@ -54,7 +55,7 @@ pub fn upgrade(
         packing::is_release(release),
         Usage(format!("{} is no release; `donjon deploy` takes other code", release.display()))
     );
-    donjon_client::cluster::recover_record(context, name)?;
+    donjon_admin::cluster::recover_record(context, name)?;
     let mut before = Record::require(&context.home, name)?;
     before.trust = trust.over(before.trust)?;
     if let Place::Connected(_) | Place::Unknown = before.place {

@@ -8,21 +8,22 @@ use std::io::Seek;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use donjon_client::backup::{Head, Reader};
-use donjon_client::lobby::HostKind;
-use donjon_client::record::{Packed, Place, Record, roster_path};
-use donjon_client::{Enclave, Error, Opening, Session, cluster, exposure, local_token};
-use donjon_home::{At, credential};
+use donjon_admin::backup::{Head, Reader};
+use donjon_admin::{Enclave, Opening, cluster, exposure, local_token};
 use donjon_host::launcher::Quota;
 use donjon_host::resident::restore::{self, Incoming};
+use donjon_local_files::{At, credential};
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::fault::FaultKind;
 use donjon_protocol::grant::Grant;
+use donjon_protocol::hosting::{self, Task};
 use donjon_protocol::identity::{Kind, Name};
-use donjon_protocol::lobby::{self, Task};
 use donjon_protocol::session::Request;
 use donjon_protocol::state::Mark;
 use donjon_protocol::text::Size;
+use donjon_session::host_client::HostKind;
+use donjon_session::record::{Packed, Place, Record, roster_path};
+use donjon_session::{Error, Session};
 use minicbor::{Decode, Encode};
 
 use super::unfinished::{self, Unfinished};
@@ -94,11 +95,12 @@ impl Restore {
         }
         let (id, size) = (Nonce::random(), head.summary.size);
         let (label, may_replace) = (bundle.label.digest(), has_state || self.force);
-        let is_exposed = head.packed.hardware && !bundle.packed.hardware;
+        let is_exposed =
+            head.packed.evidence.is_hardware() && !bundle.packed.evidence.is_hardware();
         let mark = head.summary.mark;
         let restoring = Restoring { id, record, mark, is_exposed, is_in_place: false };
         Unfinished::Restore(restoring.clone().into()).save(context, name)?;
-        let order = lobby::Restore { id, label, size, may_replace };
+        let order = hosting::Restore { id, label, size, may_replace };
         let host = match self.send(context, &restoring.record, &bundle, order, backup) {
             Ok(host) => host,
             // A failure may have come after the change.
@@ -135,7 +137,7 @@ impl Restore {
                 "`{name}` is pinned, and takes no state from its owner; first `donjon rm {name}`"
             )));
         }
-        if placed.hardware && !saved.hardware {
+        if placed.evidence.is_hardware() && !saved.evidence.is_hardware() {
             bail!(never_on_hardware());
         }
         Ok(())
@@ -152,11 +154,11 @@ impl Restore {
         let (name, launch, kind) = (&self.name, &self.launch, saved.identity.kind);
         let (identity, hardware) =
             packing::choices(context, kind, Some(name), launch, Some(saved))?;
-        if hardware && !saved.hardware {
+        if hardware && !saved.evidence.is_hardware() {
             bail!(never_on_hardware());
         }
         ensure!(
-            hardware || !saved.hardware || launch.expose_secrets,
+            hardware || !saved.evidence.is_hardware() || launch.expose_secrets,
             "the backup was made on hardware, and on a simulated platform the host's root can read \
              all of it, for good; give --expose-secrets if you mean that"
         );
@@ -165,13 +167,14 @@ impl Restore {
         }
         let current = before.and_then(|it| it.packed.as_ref());
         ensure!(
-            current.is_none_or(|it| it.hardware == hardware)
+            current.is_none_or(|it| it.evidence.is_hardware() == hardware)
                 || !roster_path(&context.home, name).exists(),
             "simulated enclaves and hardware ones cannot share a cluster; first run `donjon expel {name}`"
         );
         let mut bundle = Bundle::read(context, saved, backup.bundle())?;
         let has_new_files = launch.runtime.is_some() || !launch.with.is_empty();
-        if has_new_files || (&identity, hardware) != (&saved.identity, saved.hardware) {
+        if has_new_files || (&identity, hardware) != (&saved.identity, saved.evidence.is_hardware())
+        {
             bundle = Bundle::make(context, kind, Some(name), launch, Some(saved), None)?;
         }
         // Tokens refuse a bundle that is older than they are.
@@ -200,7 +203,7 @@ impl Restore {
         if let Place::Local { .. } = place {
             place::trust_this_host(context, &mut trust)?;
         }
-        if !bundle.packed.hardware && trust.simulated_host.is_none() {
+        if !bundle.packed.evidence.is_hardware() && trust.simulated_host.is_none() {
             bail!(Error::Untrusted(
                 "the enclave's evidence will be simulated; to trust that host's root, give \
                  --trust-simulated with what `donjon whoami --host` prints there"
@@ -258,7 +261,7 @@ impl Restore {
         context: &Context,
         record: &Record,
         bundle: &Bundle,
-        order: lobby::Restore,
+        order: hosting::Restore,
         backup: Reader<&File>,
     ) -> Result<HostKind> {
         let (name, size, mut bar) = (&self.name, order.size, terminal::progress("restoring"));
@@ -275,17 +278,17 @@ impl Restore {
         let begin = |order| {
             place::order_with_bundle(context, address, &record.trust, bundle, Task::Restore(order))
         };
-        let mut lobby = begin(order.clone())?;
-        match lobby.await_go_ahead() {
+        let mut host_client = begin(order.clone())?;
+        match host_client.await_go_ahead() {
             Err(Error::Host(fault)) if fault.kind == FaultKind::Taken => {
                 self.confirm_replacing()?;
-                lobby = begin(lobby::Restore { may_replace: true, ..order })?;
-                lobby.await_go_ahead()?;
+                host_client = begin(hosting::Restore { may_replace: true, ..order })?;
+                host_client.await_go_ahead()?;
             }
             other => other?,
         }
-        backup.each_piece(|piece| lobby.send_piece(piece), progress)?;
-        Ok(place::while_stopping(name, || lobby.end_restore())?)
+        backup.each_piece(|piece| host_client.send_piece(piece), progress)?;
+        Ok(place::while_stopping(name, || host_client.end_restore())?)
     }
 }
 
@@ -359,8 +362,8 @@ impl Restoring {
                 other => Ok(other.map(|()| Some(HostKind::Serve))?),
             };
         }
-        let lobby = context.lobby(&record.address(&context.home, name)?)?;
-        Ok(lobby.restored(&context.owner_key()?, record.trust.simulated_host, name, *id)?)
+        let host_client = context.host_client(&record.address(&context.home, name)?)?;
+        Ok(host_client.restored(&context.owner_key()?, record.trust.simulated_host, name, *id)?)
     }
 
     /// From here on this machine expects the backup's bundle and state, and no other.
@@ -450,5 +453,5 @@ fn open_and_renew(context: &Context, enclave: &mut Enclave) -> Result<()> {
     session.command(Request::Grant(Grant { key: secret.public_key(), ..grant }))?;
     enclave.confirm(&mut session, false)?;
     let token = enclave.token(&session, Some(secret)).to_text();
-    Ok(donjon_home::replace(&local_token::path(home, &enclave.name), token.as_bytes())?)
+    Ok(donjon_local_files::replace(&local_token::path(home, &enclave.name), token.as_bytes())?)
 }

@@ -5,11 +5,11 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use donjon_client::record::{Packed, Place, Record};
-use donjon_client::{Opening, local_token};
+use donjon_admin::{Opening, local_token};
 use donjon_host::resident::SEALED;
+use donjon_protocol::hosting::Task;
 use donjon_protocol::identity::{Kind, Name};
-use donjon_protocol::lobby::Task;
+use donjon_session::record::{Packed, Place, Record};
 
 use super::{
     New, announce, booted, check_join, check_same_kind, note_join, packed_here, unfinished,
@@ -23,7 +23,7 @@ use crate::terminal::notice;
 
 pub fn start(context: &Context, new: &New, remote: &Remote, listen: Option<String>) -> Result<()> {
     unfinished::finish(context, &new.name)?;
-    donjon_client::cluster::recover_record(context, &new.name)?;
+    donjon_admin::cluster::recover_record(context, &new.name)?;
     let (name, earlier) = (&new.name, Record::load(&context.home, &new.name)?);
     let bundle = match &earlier {
         None => Bundle::make(context, new.kind, Some(name), &new.launch, None, None)?,
@@ -91,7 +91,7 @@ fn abandon(context: &Context, name: &Name, record: &Record) -> Result<()> {
         _ => place::stop_here(context, name)?,
     }
     let folder = context.home.enclave(name);
-    if donjon_home::names_in(&folder.join(SEALED))?.is_empty() {
+    if donjon_local_files::names_in(&folder.join(SEALED))?.is_empty() {
         context.turn(name)?.remove_enclave(&context.home)?;
     }
     Ok(())
@@ -101,13 +101,13 @@ fn abandon(context: &Context, name: &Name, record: &Record) -> Result<()> {
 pub fn start_default(context: &Context, kind: Kind, name: &Name) -> Result<()> {
     // Only a command that may start it waits for its turn, and then looks again.
     let may_start = match Record::load(&context.home, name)?.map(|record| record.place) {
-        None => !donjon_home::system_tokens(name).exists(),
+        None => !donjon_local_files::system_tokens(name).exists(),
         Some(Place::Local { .. }) => !place::runs_here(context, name),
         Some(_) => false,
     };
     let _turn = may_start.then(|| context.turn(name)).transpose()?;
     match Record::load(&context.home, name)?.map(|record| record.place) {
-        None if donjon_home::system_tokens(name).exists() => bail!(
+        None if donjon_local_files::system_tokens(name).exists() => bail!(
             "`{name}` is this machine's system store; run this with sudo as the user who \
              installed it, or name another with --in"
         ),
@@ -121,7 +121,7 @@ pub fn start_default(context: &Context, kind: Kind, name: &Name) -> Result<()> {
             }
         }
         Some(place) if place == place::of_system_store(name) => {
-            let socket = donjon_home::system_socket(name);
+            let socket = donjon_local_files::system_socket(name);
             return UnixStream::connect(&socket).map(drop).with_context(|| {
                 let socket = socket.display();
                 format!("nothing answers at {socket}; `donjon system install` starts the store")
@@ -162,7 +162,7 @@ fn resumed(context: &Context, new: &New, packed: &Packed) -> Result<Bundle> {
         || Bundle::make(context, *kind, Some(name), launch, Some(packed), None)?.tree.digest
             == packed.identity.tree;
     ensure!(
-        identity == packed.identity && hardware == packed.hardware && same_runtime,
+        identity == packed.identity && hardware == packed.evidence.is_hardware() && same_runtime,
         "`{name}` exists with other options; `donjon upgrade {name}` changes them and keeps its state"
     );
     Bundle::again(context, name, packed)

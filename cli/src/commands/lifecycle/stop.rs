@@ -1,11 +1,11 @@
 //! `donjon stop` and `donjon rm`.
 
 use anyhow::{Context as _, Result, ensure};
-use donjon_client::cluster;
-use donjon_client::record::Record;
+use donjon_admin::cluster;
 use donjon_host::resident::LABEL;
+use donjon_protocol::hosting::Task;
 use donjon_protocol::identity::Name;
-use donjon_protocol::lobby::Task;
+use donjon_session::record::Record;
 
 use super::is_remote;
 use crate::commands::system;

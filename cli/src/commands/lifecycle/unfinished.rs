@@ -4,10 +4,10 @@
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
-use donjon_client::record::Packed;
-use donjon_home::At;
+use donjon_local_files::At;
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::Name;
+use donjon_session::record::Packed;
 use minicbor::{Decode, Encode};
 
 use super::release::Moving;
@@ -32,16 +32,18 @@ fn path(context: &Context, name: &Name) -> PathBuf {
 
 impl Unfinished {
     pub fn load(context: &Context, name: &Name) -> Result<Option<Self>> {
-        Ok(donjon_home::load(&path(context, name))?)
+        Ok(donjon_local_files::load(&path(context, name))?)
     }
 
     pub fn save(self, context: &Context, name: &Name) -> Result<()> {
-        Ok(donjon_home::save(&path(context, name), &self)?)
+        Ok(donjon_local_files::save(&path(context, name), &self)?)
     }
 
     pub fn clear(context: &Context, name: &Name) -> Result<()> {
         let path = path(context, name);
-        Ok(donjon_home::if_present(std::fs::remove_file(&path)).map(drop).at("remove", path)?)
+        Ok(donjon_local_files::if_present(std::fs::remove_file(&path))
+            .map(drop)
+            .at("remove", path)?)
     }
 }
 

@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use donjon_client::record::{Packed, Place, Record, roster_path};
-use donjon_client::{MadeOn, Opening, Proof, Restoration, exposure};
+use donjon_admin::{MadeOn, Opening, Restoration, exposure};
 use donjon_protocol::deploy::Report;
+use donjon_protocol::hosting::Task;
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::keys::KeyInfo;
-use donjon_protocol::lobby::Task;
 use donjon_protocol::text::Escaped;
+use donjon_session::Proof;
+use donjon_session::record::{Packed, Place, Record, roster_path};
 use serde_json::json;
 
 use super::{
@@ -58,18 +59,22 @@ pub fn supersede(
     );
     let bundle = Bundle::renew(context, kind, Some(name), (launch, renewal), earlier, None)?;
     // A simulated bundle that has never been seen to run can be taken back.
-    let was_simulated = placed.is_some_and(|it| !record.superseded.as_ref().unwrap_or(it).hardware);
+    let was_simulated =
+        placed.is_some_and(|it| !record.superseded.as_ref().unwrap_or(it).evidence.is_hardware());
     ensure!(
-        !(was_simulated && bundle.packed.hardware),
+        !(was_simulated && bundle.packed.evidence.is_hardware()),
         "the host's root could have put code into the state of `{name}`, which was simulated; \
          start a hardware enclave afresh"
     );
     ensure!(
-        record.packed.as_ref().is_none_or(|it| it.hardware == bundle.packed.hardware)
+        record
+            .packed
+            .as_ref()
+            .is_none_or(|it| it.evidence.is_hardware() == bundle.packed.evidence.is_hardware())
             || !roster_path(&context.home, name).exists(),
         "simulated enclaves and hardware ones cannot share a cluster; first run `donjon expel {name}`"
     );
-    if bundle.packed.hardware {
+    if bundle.packed.evidence.is_hardware() {
         exposure::withdraw(&context.home, name)?;
     }
     earlier.into_iter().for_each(|earlier| tell_what_is_dropped(earlier, &bundle.packed));
@@ -82,7 +87,7 @@ pub fn supersede(
 
 /// Whether the next bundle takes the state of `record` from hardware to a simulated platform.
 pub fn exposes(record: &Record, next_is_hardware: bool) -> bool {
-    let was_hardware = record.packed.as_ref().is_some_and(|it| it.hardware);
+    let was_hardware = record.packed.as_ref().is_some_and(|it| it.evidence.is_hardware());
     was_hardware && record.place != Place::Unknown && !next_is_hardware
 }
 
@@ -122,7 +127,7 @@ fn write_bundle(
 ) -> Result<()> {
     crate::output::spare_private_key(out)?;
     crate::output::keep_apart(Some(out), launch.pin.iter().chain(&launch.runtime))?;
-    donjon_client::cluster::recover_record(context, name)?;
+    donjon_admin::cluster::recover_record(context, name)?;
     let mut record = match kind {
         None => Record::require(&context.home, name)?,
         Some(_) => Record::load(&context.home, name)?.unwrap_or_default(),
@@ -131,7 +136,7 @@ fn write_bundle(
     let bundle = supersede(context, name, (launch, renewal), &mut record, kind)?;
     bundle.save(out)?;
     bundle.keep_if_pinned(context, name)?;
-    if exposes(&before, bundle.packed.hardware) {
+    if exposes(&before, bundle.packed.evidence.is_hardware()) {
         exposure::allow(&context.home, name)?;
     }
     note_join(context, name, launch)?;
@@ -140,8 +145,9 @@ fn write_bundle(
         Some(_) => format!("once the host has launched it, run `donjon unlock {name}`"),
         None => format!("once the host has launched it, run `donjon connect {name} HOST:PORT`"),
     };
-    let Packed { identity, measurement, hardware, .. } = &bundle.packed;
-    let (measurement, evidence) = (hex::encode(&**measurement), terminal::evidence_kind(*hardware));
+    let Packed { identity, measurement, evidence, .. } = &bundle.packed;
+    let (measurement, evidence) =
+        (hex::encode(&**measurement), terminal::evidence_kind(evidence.is_hardware()));
     notice(format!("packed {name}: {}; {next}", terminal::summary(identity, evidence)));
     context.report(json!({ "measurement": measurement, "evidence": evidence }), &measurement)
 }
@@ -201,7 +207,7 @@ fn replace_bundle(
     (launch, renewal): (&Launch, &Renewal),
     remote: &Remote,
 ) -> Result<()> {
-    donjon_client::cluster::recover_record(context, name)?;
+    donjon_admin::cluster::recover_record(context, name)?;
     let before = Record::require(&context.home, name)?;
     let mut record = before.clone();
     record.trust = remote.trust.over(record.trust)?;
@@ -223,7 +229,7 @@ fn replace_bundle(
     let was_running_here = place::runs_here(context, name);
     let was_running = record.place == before.place
         && place::is_stopped(context, name, &before).is_ok_and(|is_stopped| !is_stopped);
-    let is_exposed = exposes(&before, bundle.packed.hardware);
+    let is_exposed = exposes(&before, bundle.packed.evidence.is_hardware());
     if is_exposed {
         exposure::allow(&context.home, name)?;
     }
@@ -318,7 +324,9 @@ pub fn unlock(context: &Context, name: &Name, consent: &Consent) -> Result<()> {
     }
     let mut enclave = context.enclave(name)?;
     if !enclave.is_owned() {
-        bail!(donjon_client::Error::Untrusted(format!("only the owner of `{name}` can unlock it")));
+        bail!(donjon_session::Error::Untrusted(format!(
+            "only the owner of `{name}` can unlock it"
+        )));
     }
     if consent.expose_secrets {
         let (session, _) = enclave.attest()?;
@@ -329,7 +337,7 @@ pub fn unlock(context: &Context, name: &Name, consent: &Consent) -> Result<()> {
         enclave.exposes_secrets = true;
     }
     if consent.restore {
-        donjon_client::cluster::expect_backup(context, name)?;
+        donjon_admin::cluster::expect_backup(context, name)?;
         enclave.open(Opening::Restore(consent.made_on))?;
         notice("the audit log is that of this state, and lacks whatever was logged after it");
         tell_of_grants(name, &enclave.restoration);
@@ -354,7 +362,7 @@ pub fn tell_of_keys(context: &Context, name: &Name, keys: &[KeyInfo]) -> Result<
         2..=MOST_NAMED => format!("the keys {labels}"),
         count => format!("{count} keys, which `donjon key list --in {name}` shows"),
     };
-    let since = match donjon_client::cluster::replicas(context, name)? {
+    let since = match donjon_admin::cluster::replicas(context, name)? {
         Some(_) => "it now catches up with its cluster on the keys made and deleted since",
         None => "any key that was deleted since is back, and any that was made since is gone",
     };

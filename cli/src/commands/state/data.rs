@@ -17,7 +17,7 @@ fn sorted(value: Value) -> Value {
     match value {
         Value::List(items) => Value::List(items.into_iter().map(sorted).collect()),
         Value::Map(mut pairs) => {
-            pairs.sort_by_cached_key(|(key, _)| donjon_client::json::print(key));
+            pairs.sort_by_cached_key(|(key, _)| donjon_session::json::print(key));
             Value::Map(pairs.into_iter().map(|(key, value)| (key, sorted(value))).collect())
         }
         other => other,

@@ -6,7 +6,7 @@ use std::os::unix::fs::{PermissionsExt, chown, fchown};
 use std::path::Path;
 
 use anyhow::{Context as _, Result};
-use donjon_home::At;
+use donjon_local_files::At;
 
 /// Gives whether the contents changed. A process that has the old file open keeps it.
 pub fn put(path: impl AsRef<Path>, contents: &[u8], mode: u32, group: u32) -> Result<bool> {

@@ -4,14 +4,15 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use donjon_client::record::{Record, Token};
-use donjon_client::{Enclave, Opening, Session, exposure};
-use donjon_home::read_text;
+use donjon_admin::{Enclave, Opening, exposure};
+use donjon_local_files::read_text;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::grant::{Grant, Operation, Permit};
+use donjon_protocol::hosting::Task;
 use donjon_protocol::identity::{Kind, Name};
-use donjon_protocol::lobby::Task;
 use donjon_protocol::session::Request;
+use donjon_session::Session;
+use donjon_session::record::{Record, Token};
 
 use super::service::Service;
 use super::software::Software;
@@ -49,13 +50,13 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
     let host = Some(service.prepare(has_tpm)?);
     let is_new_host = std::mem::replace(&mut record.trust.simulated_host, host) != host;
     let is_exposed = (before.as_ref().zip(record.packed.as_ref()))
-        .is_some_and(|(before, next)| lifecycle::exposes(before, next.hardware));
+        .is_some_and(|(before, next)| lifecycle::exposes(before, next.evidence.is_hardware()));
     if is_exposed {
         exposure::allow(&context.home, name)?;
     }
     record.place = place::of_system_store(name);
     let was_installed = before.is_some();
-    let old_bundle = donjon_home::if_present(fs::read(service.bundle()))?;
+    let old_bundle = donjon_local_files::if_present(fs::read(service.bundle()))?;
     let mut enclave = match launch(context, name, record, &bundle, is_new_software | is_new_host) {
         Ok(enclave) => enclave,
         Err(error) => {

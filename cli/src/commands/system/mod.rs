@@ -12,11 +12,11 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
-use donjon_client::Opening;
-use donjon_client::record::Record;
-use donjon_home::credential;
+use donjon_admin::Opening;
+use donjon_local_files::credential;
 use donjon_protocol::grant::{Operation, Permit};
 use donjon_protocol::identity::Name;
+use donjon_session::record::Record;
 
 use crate::context::Context;
 use crate::options::Launch;

@@ -9,8 +9,8 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use donjon_home::{At, Home};
 use donjon_host::resident::SEALED;
+use donjon_local_files::{At, Home};
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::identity::Name;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -46,21 +46,21 @@ impl<'a> Service<'a> {
     }
 
     pub fn bundle(&self) -> PathBuf {
-        donjon_home::system_tokens(self.name).join("bundle")
+        donjon_local_files::system_tokens(self.name).join("bundle")
     }
 
     pub fn token(&self, group: &Name) -> PathBuf {
-        donjon_home::system_tokens(self.name).join(format!("{group}.token"))
+        donjon_local_files::system_tokens(self.name).join(format!("{group}.token"))
     }
 
     /// The group that has a token.
     pub fn group(&self) -> Result<Option<Name>> {
-        let files = donjon_home::names_in(&donjon_home::system_tokens(self.name))?;
+        let files = donjon_local_files::names_in(&donjon_local_files::system_tokens(self.name))?;
         Ok(files.iter().find_map(|file| file.strip_suffix(".token")?.parse().ok()))
     }
 
     pub fn socket(&self) -> String {
-        donjon_home::system_socket(self.name).display().to_string()
+        donjon_local_files::system_socket(self.name).display().to_string()
     }
 
     fn home(&self) -> PathBuf {
@@ -72,7 +72,7 @@ impl<'a> Service<'a> {
     }
 
     pub fn host_credential(&self) -> PathBuf {
-        donjon_home::system_tokens(self.name).join("host.key.cred")
+        donjon_local_files::system_tokens(self.name).join("host.key.cred")
     }
 
     /// The part of the unit that names that credential.
@@ -82,7 +82,7 @@ impl<'a> Service<'a> {
 
     pub fn has_state(&self) -> Result<bool> {
         let sealed = Home::at(&self.home())?.enclave(self.name).join(SEALED);
-        Ok(!donjon_home::names_in(&sealed)?.is_empty())
+        Ok(!donjon_local_files::names_in(&sealed)?.is_empty())
     }
 
     fn unit(&self) -> String {
@@ -205,10 +205,10 @@ impl<'a> Service<'a> {
             }
         }
         let drop_in = self.drop_in();
-        donjon_home::if_present(fs::remove_file(&drop_in)).at("remove", &drop_in)?;
+        donjon_local_files::if_present(fs::remove_file(&drop_in)).at("remove", &drop_in)?;
         // It stays if the operator has put files of their own there.
         let _ = fs::remove_dir(drop_in.with_file_name(""));
-        Ok(donjon_home::remove_folder(&donjon_home::system_tokens(self.name))?)
+        Ok(donjon_local_files::remove_folder(&donjon_local_files::system_tokens(self.name))?)
     }
 
     pub fn say_how_it_starts(&self) {

@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
-use donjon_home::At;
+use donjon_local_files::At;
 
 use super::files::put;
 use crate::terminal::notice;
@@ -50,7 +50,7 @@ impl Software {
         let program = std::env::current_exe()?;
         let beside = program.with_file_name("libdonjon_pkcs11.so");
         let path = module.unwrap_or(&beside);
-        let module = donjon_home::read(path, 1 << 30).context(
+        let module = donjon_local_files::read(path, 1 << 30).context(
             "the PKCS#11 module is needed; name it with --module \
              (`cargo build --release -p donjon-pkcs11` makes it), or install Donjon's .deb",
         )?;

@@ -6,9 +6,9 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use donjon_client::owner;
-use donjon_home::{At, credential};
+use donjon_admin::owner_key;
 use donjon_host::launcher::HostKey;
+use donjon_local_files::{At, credential};
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::encoding::Stored;
 use zeroize::Zeroizing;
@@ -42,7 +42,7 @@ pub fn protect_owner_key(context: &Context) -> Result<()> {
             notice(format!("{} is not root's, so it stays on the disk", path.display()));
             return Ok(());
         }
-        if donjon_home::read_text(&path)?.contains("BEGIN ENCRYPTED") {
+        if donjon_local_files::read_text(&path)?.contains("BEGIN ENCRYPTED") {
             return Ok(());
         }
         context.owner_key()?
@@ -51,12 +51,12 @@ pub fn protect_owner_key(context: &Context) -> Result<()> {
     } else {
         Secret::random()
     };
-    let pem = owner::to_pem(&key, None)?;
+    let pem = owner_key::to_pem(&key, None)?;
     let encrypted = credential::encrypt(&path, pem.as_bytes()).at("encrypt", &path)?;
-    if let Some(aside) = owner::release_credential(&context.home, &key)? {
+    if let Some(aside) = owner_key::release_credential(&context.home, &key)? {
         notice(format!("a credential that this TPM does not open is kept as {}", aside.display()));
     }
-    donjon_home::replace(&credential::path_for(&path), &encrypted)?;
+    donjon_local_files::replace(&credential::path_for(&path), &encrypted)?;
     destroy(&path, |program| Ok(Command::new(program)))
 }
 
@@ -76,7 +76,7 @@ pub fn ask_for_export(context: &Context) {
 /// follow a link, so only that user touches its home, and the credential lies in a folder of root's.
 pub fn protect_host_key(service: &Service, has_tpm: bool) -> Result<Option<PublicKey>> {
     let (plain, kept) = (service.host_key()?, service.host_credential());
-    let earlier = donjon_home::if_present(fs::read(&kept)).at("read", &kept)?;
+    let earlier = donjon_local_files::if_present(fs::read(&kept)).at("read", &kept)?;
     let earlier = earlier.map(|it| credential::decrypt(&plain, &it));
     let (key, is_kept) = match earlier {
         Some(Ok(key)) => (key, true),
@@ -91,7 +91,7 @@ pub fn protect_host_key(service: &Service, has_tpm: bool) -> Result<Option<Publi
             }
             if !has_tpm {
                 let drop_in = service.drop_in();
-                donjon_home::if_present(fs::remove_file(&drop_in)).at("remove", drop_in)?;
+                donjon_local_files::if_present(fs::remove_file(&drop_in)).at("remove", drop_in)?;
                 return Ok(None);
             }
             (plain_or_new(service, &plain)?, false)
@@ -123,7 +123,8 @@ fn plain_or_new(service: &Service, plain: &Path) -> Result<Zeroizing<Vec<u8>>> {
 
 /// A file that has another name is somebody's backup, so only this name goes.
 fn destroy(path: &Path, command: impl Fn(&str) -> Result<Command>) -> Result<()> {
-    let Some(file) = donjon_home::if_present(path.symlink_metadata()).at("read", path)? else {
+    let Some(file) = donjon_local_files::if_present(path.symlink_metadata()).at("read", path)?
+    else {
         return Ok(());
     };
     if file.is_file() && file.nlink() == 1 {

@@ -1,12 +1,12 @@
 //! Judges evidence by the policy, with the collateral and at the time that were asked for.
 
 use anyhow::Result;
-use donjon_client::document::SavedEvidence;
-use donjon_client::record::Record;
-use donjon_client::{Error, judge_quote};
 use donjon_host::launcher::HostKey;
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::evidence::Evidence;
+use donjon_session::document::SavedEvidence;
+use donjon_session::record::Record;
+use donjon_session::{Error, judge_quote};
 use donjon_verifier::{Attested, Collateral, Expectation, Policy, Quote, Refusal, verify_enclave};
 use jiff::Timestamp;
 

@@ -7,10 +7,10 @@ mod site;
 use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, bail};
-use donjon_client::Error;
-use donjon_client::document::{Body, Document};
-use donjon_home::read;
+use donjon_local_files::read;
 use donjon_protocol::crypto::{Digest, PublicKey};
+use donjon_session::Error;
+use donjon_session::document::{Body, Document};
 use donjon_verifier::{Attested, Policy, Quote, verify_audit, verify_origin};
 use serde_json::{Value, json};
 

@@ -4,15 +4,15 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
-use donjon_client::workload::name_of;
-use donjon_client::{Error, json};
-use donjon_home::{At, read};
+use donjon_admin::workload::name_of;
+use donjon_local_files::{At, read};
 use donjon_protocol::crypto::{Digest, Hasher};
 use donjon_protocol::receipt::{
     Action, Receipt, Subject, call_digest, command_line_digest, fetched_digest, result_digest,
 };
 use donjon_protocol::text::Escaped;
 use donjon_protocol::workload::Contents;
+use donjon_session::{Error, json};
 use donjon_verifier::{Attested, VerifiedReceipt};
 use serde_json::Value;
 
@@ -149,7 +149,8 @@ impl Claimed {
 }
 
 fn printed_result_digest(path: &Path) -> Result<Digest> {
-    let result = json::parse(&donjon_home::decode(&read(path, MAX_DOCUMENT)?).at("read", path)?);
+    let result =
+        json::parse(&donjon_local_files::decode(&read(path, MAX_DOCUMENT)?).at("read", path)?);
     Ok(result_digest(&result.map_err(|error| anyhow!("{} is not JSON: {error}", path.display()))?))
 }
 

@@ -1,10 +1,10 @@
 //! `donjon verify https://…`: whether a site's key is in a tls enclave.
 
 use anyhow::{Result, bail};
-use donjon_client::Error;
-use donjon_client::document::SavedEvidence;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::identity::Kind;
+use donjon_session::Error;
+use donjon_session::document::SavedEvidence;
 use donjon_verifier::Attested;
 
 use super::Findings;

@@ -1,8 +1,8 @@
 //! The `Reason` of an `{error, Reason}`.
 
-use donjon_client::Error;
 use donjon_protocol::fault::FaultKind;
 use donjon_protocol::value::Value;
+use donjon_session::Error;
 
 /// `{Kind, Message}`. `donjon.erl` lists the kinds.
 #[derive(Clone, Debug, PartialEq)]

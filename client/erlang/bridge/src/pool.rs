@@ -7,8 +7,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use donjon_client::{Caller, Session};
 use donjon_protocol::session::{Answer, Request};
+use donjon_session::{Caller, Session};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::Failure;
@@ -149,7 +149,7 @@ impl Pool {
     fn conclude(
         self: &Arc<Self>,
         session: Box<Session>,
-        ended: Result<donjon_client::Result<Answer>, Failure>,
+        ended: Result<donjon_session::Result<Answer>, Failure>,
     ) -> Outcome {
         let is_sound =
             ended.as_ref().is_ok_and(|it| !it.as_ref().is_err_and(|e| e.is_interruption()));

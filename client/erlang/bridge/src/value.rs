@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-pub use donjon_beam_launch::term::encode;
+pub use donjon_erlang_terms::encode;
 use donjon_protocol::session::{MAX_VALUE, Request};
 use donjon_protocol::text::Size;
 use donjon_protocol::value::{MAX_DEPTH, MAX_INTEGER_BYTES, MAX_ITEMS, Value};

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use donjon_client::Caller;
-use donjon_client::record::Trust;
 use donjon_erlang_bridge::{Failure, Pending, Pool};
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::identity::Name;
+use donjon_session::Caller;
+use donjon_session::record::Trust;
 use parking_lot::Mutex;
 use rustler::{Encoder, NifTuple, ResourceArc, Term};
 

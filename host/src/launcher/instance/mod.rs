@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use rustix::net::RecvFlags;
 use rustix::process::{Pid, PidfdFlags, Signal};
 
-use super::door::{self, Door, readable};
+use super::connector::{self, Connector, readable};
 use super::peers::Peers;
 use super::service::Service;
 use super::{Launcher, Setup, Vault, resolver};
@@ -32,7 +32,7 @@ const FIRST_ASK: Duration = Duration::from_secs(2);
 pub struct Instance {
     pub pid: u32,
     process: OwnedFd,
-    door: Door,
+    connector: Connector,
     /// Where the workload runs, if not in the process itself.
     pub(super) sandbox: Option<Sandbox>,
     /// The id that the workload's main process has in its sandbox.
@@ -74,17 +74,20 @@ impl Instance {
                 Escaped(path)
             )));
         }
-        let (door, notices) =
-            Door::new(identity.platform == Platform::Sgx, setup.sandbox.is_none())
+        let (connector, notices) =
+            Connector::new(identity.platform == Platform::Sgx, setup.sandbox.is_none())
                 .step("make a socket")?;
         if launcher.is_core_alone {
-            door.tell(&Notice::CoreAlone, None).step("make a socket")?;
+            connector.tell(&Notice::CoreAlone, None).step("make a socket")?;
         }
         let may_connect = setup.sandbox.is_none() && !identity.limits.connect.is_empty();
         let names = may_connect.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose();
         let names = names.step("open a port for name lookups")?;
         let resolver = names.as_ref().and_then(|it| Some(it.local_addr().ok()?.port()));
-        setup.plan.connect.extend(resolver.into_iter().chain(door.port().step("make a socket")?));
+        setup
+            .plan
+            .connect
+            .extend(resolver.into_iter().chain(connector.port().step("make a socket")?));
         vault.iter().try_for_each(|vault| vault.lock().survey())?;
 
         let (remarks, output) = io::pipe().step("make a pipe")?;
@@ -101,7 +104,7 @@ impl Instance {
         // The enclave dies with the thread that started it, so that thread stays to watch it.
         let (sender, started) = mpsc::channel();
         spawn("watcher", move || {
-            match Self::spawn(command, door, sandbox, setup.identity.limits.clone()) {
+            match Self::spawn(command, connector, sandbox, setup.identity.limits.clone()) {
                 Err(error) => drop(sender.send(Err(error))),
                 Ok((instance, child)) => {
                     let _ = sender.send(Ok(instance.clone()));
@@ -118,7 +121,7 @@ impl Instance {
         }
 
         let served = instance
-            .door
+            .connector
             .connect(instance.exited(), patience, &Notice::Connection)
             .step("reach the enclave")
             .and_then(|link| {
@@ -169,7 +172,7 @@ impl Instance {
     fn serve_network(self: &Arc<Self>) -> Result<()> {
         let link = self.sandbox.as_ref().and_then(Sandbox::take_network_link);
         let (Some(link), enclave) = (link, self.clone()) else { return Ok(()) };
-        let log = move |line| _ = enclave.door.tell_if_heard(&Notice::Refused(line));
+        let log = move |line| _ = enclave.connector.tell_if_heard(&Notice::Refused(line));
         let enclave = self.clone();
         spawn("network", move || {
             drop(network::serve(link, &enclave.limits, log, || enclave.announce_contact()))
@@ -180,7 +183,7 @@ impl Instance {
     fn announce_contact(&self) {
         let (noted, heard) = mpsc::channel::<()>();
         *self.contact.lock() = Some(noted);
-        if self.door.tell(&Notice::Contact, None).is_ok() {
+        if self.connector.tell(&Notice::Contact, None).is_ok() {
             while heard.recv_timeout(LAST_WORDS) == Err(mpsc::RecvTimeoutError::Timeout)
                 && !self.has_exited()
             {}
@@ -197,7 +200,7 @@ impl Instance {
 
     fn spawn(
         mut command: Command,
-        door: Door,
+        connector: Connector,
         sandbox: Option<Sandbox>,
         limits: Limits,
     ) -> io::Result<(Arc<Self>, Child)> {
@@ -210,7 +213,7 @@ impl Instance {
         let instance = Self {
             pid,
             process,
-            door,
+            connector,
             sandbox,
             workload,
             workload_starts,
@@ -268,15 +271,15 @@ impl Instance {
     }
 
     pub fn connect(&self) -> io::Result<OwnedFd> {
-        self.door.connect(self.exited(), door::PATIENCE, &Notice::Connection)
+        self.connector.connect(self.exited(), connector::PATIENCE, &Notice::Connection)
     }
 
     pub fn admit(&self, client: &TcpStream) -> io::Result<()> {
-        self.door.admit(self.exited(), client, &Notice::Connection)
+        self.connector.admit(self.exited(), client, &Notice::Connection)
     }
 
     pub(super) fn hand_dialled(&self, ticket: u64, peer: &TcpStream) -> io::Result<()> {
-        self.door.admit(self.exited(), peer, &|door| Notice::Dialled(door, ticket))
+        self.connector.admit(self.exited(), peer, &|connector| Notice::Dialled(connector, ticket))
     }
 
     pub fn wait(&self) -> &Ending {
@@ -285,7 +288,7 @@ impl Instance {
 
     /// Ends it in good order, or by force if it takes too long.
     pub fn stop(&self) {
-        let told = self.door.tell(&Notice::Stop, None).is_ok();
+        let told = self.connector.tell(&Notice::Stop, None).is_ok();
         if told
             && !readable([self.exited()], Some(self.limits.time_to_stop() + SHUTDOWN_GRACE * 2))[0]
         {

@@ -82,7 +82,7 @@ impl Instance {
         sandbox.serve(|notice| match notice {
             Notice::Abort(limit) => self.abort(limit),
             // A core that leaves its notices unread loses them.
-            notice => _ = self.door.tell_if_heard(&notice),
+            notice => _ = self.connector.tell_if_heard(&notice),
         });
     }
 
@@ -120,7 +120,7 @@ impl Instance {
 
     pub fn abort(&self, limit: Fault) {
         let _ = self.limit.set(limit.clone());
-        if self.door.tell_if_heard(&Notice::Abort(limit)) {
+        if self.connector.tell_if_heard(&Notice::Abort(limit)) {
             self.await_last_words();
         }
         self.kill_after(Duration::ZERO);

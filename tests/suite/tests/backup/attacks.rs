@@ -3,13 +3,15 @@
 use std::fs;
 use std::time::Duration;
 
-use donjon_client::backup::Reader;
-use donjon_client::lobby::Lobby;
-use donjon_client::{Address, Error, Opening, Session};
+use donjon_admin::Opening;
+use donjon_admin::backup::Reader;
 use donjon_protocol::backup::{BackupRequest, Piece};
 use donjon_protocol::crypto::{Digest, Nonce, Secret};
-use donjon_protocol::lobby::{Restore, Task};
+use donjon_protocol::evidence::{EvidenceKind, Tee};
+use donjon_protocol::hosting::{Restore, Task};
 use donjon_protocol::session::Request;
+use donjon_session::host_client::HostClient;
+use donjon_session::{Address, Error, Session};
 use donjon_tests::eventually;
 
 use crate::rig::{Host, Owner, flip, free_address, names_in};
@@ -21,15 +23,21 @@ fn ask_for_backup(mut session: Session) -> Error {
     answer.unwrap_err()
 }
 
-fn order_restore(owner: &Owner, key: &Secret, host: &Host) -> donjon_client::Result<Lobby> {
+fn order_restore(owner: &Owner, key: &Secret, host: &Host) -> donjon_session::Result<HostClient> {
     let label = owner.record().packed.unwrap().label;
     let order =
         Restore { id: Nonce::random(), label: Digest::of(&label), size: 4, may_replace: true };
-    let lobby = Lobby::enter(&Address::parse(&host.address))?;
-    let no_bundle = || -> donjon_client::Result<fs::File> { unreachable!("the host has it") };
-    let mut lobby =
-        lobby.order_with_bundle(key, None, Task::Restore(order), &label, no_bundle, |_, _| ())?;
-    lobby.await_go_ahead().map(|()| lobby)
+    let host_client = HostClient::connect(&Address::parse(&host.address))?;
+    let no_bundle = || -> donjon_session::Result<fs::File> { unreachable!("the host has it") };
+    let mut host_client = host_client.order_with_bundle(
+        key,
+        None,
+        Task::Restore(order),
+        &label,
+        no_bundle,
+        |_, _| (),
+    )?;
+    host_client.await_go_ahead().map(|()| host_client)
 }
 
 #[test]
@@ -165,8 +173,8 @@ fn a_simulated_platforms_backup_never_opens_on_hardware() {
     assert!(!fresh.folder().exists());
 
     // As `start --platform sgx` would have left it.
-    let (mut record, home) = (owner.record(), donjon_home::Home::at(&fresh.home()).unwrap());
-    record.packed.as_mut().unwrap().hardware = true;
+    let (mut record, home) = (owner.record(), donjon_local_files::Home::at(&fresh.home()).unwrap());
+    record.packed.as_mut().unwrap().evidence = EvidenceKind::Hardware(Tee::Sgx);
     record.save(&home, &"app".parse().unwrap()).unwrap();
     fresh.restore(&file, "--force").fails(3, "never opens on hardware");
     assert_eq!(names_in(fresh.folder()), ["record".into()].into());
@@ -202,11 +210,12 @@ fn a_host_takes_files_only_from_the_owner_and_only_into_the_sealed_folder() {
         &[("root", "1"), ("other", "2"), ("root", "34")],
     ];
     for pieces in attempts {
-        let mut lobby = order_restore(&owner, &owner.owner_key(), &host).unwrap();
+        let mut host_client = order_restore(&owner, &owner.owner_key(), &host).unwrap();
         let sent = pieces.iter().try_for_each(|(file, text)| {
-            lobby.send_piece(Piece { file: (*file).into(), bytes: text.as_bytes().to_vec().into() })
+            host_client
+                .send_piece(Piece { file: (*file).into(), bytes: text.as_bytes().to_vec().into() })
         });
-        assert!(sent.and_then(|()| lobby.end_restore()).is_err(), "{pieces:?}");
+        assert!(sent.and_then(|()| host_client.end_restore()).is_err(), "{pieces:?}");
     }
     assert_eq!(owner.note(), "saved");
     assert!(!host.machine.home().join("enclaves/app/incoming").exists());

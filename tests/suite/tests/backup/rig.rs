@@ -7,8 +7,8 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use donjon_client::record::Record;
-use donjon_home::Home;
+use donjon_local_files::Home;
+use donjon_session::record::Record;
 use donjon_tests::{Daemon, Machine, Outcome, Process, free_port};
 
 #[derive(Default)]
@@ -151,11 +151,11 @@ pub fn free_address() -> String {
 }
 
 pub fn names_in(folder: impl AsRef<Path>) -> BTreeSet<String> {
-    donjon_home::names_in(folder.as_ref()).unwrap().into_iter().collect()
+    donjon_local_files::names_in(folder.as_ref()).unwrap().into_iter().collect()
 }
 
 pub fn copy_folder(from: &Path, to: &Path) {
-    donjon_home::remove_folder(to).unwrap();
+    donjon_local_files::remove_folder(to).unwrap();
     Outcome::of(Command::new("cp").arg("-a").args([from, to]), b"").ok();
 }
 

@@ -98,7 +98,7 @@ fn programs_stay_as_they_were_and_donjons_own_files_do_not() {
     owner.file("greet", "#!/bin/sh\necho second\n");
 
     // As if an earlier Donjon had packed it.
-    let (mut record, home) = (owner.record(), donjon_home::Home::at(&owner.home()).unwrap());
+    let (mut record, home) = (owner.record(), donjon_local_files::Home::at(&owner.home()).unwrap());
     let (trees, identity) =
         (donjon_host::bundle::Trees::kept(&home), &mut record.packed.as_mut().unwrap().identity);
     let tree = trees.get(identity.tree).unwrap();

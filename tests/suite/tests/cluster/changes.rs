@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 
-use donjon_client::record::Trust;
-use donjon_client::{Caller, Session};
 use donjon_protocol::cluster::{ClusterAnswer, ClusterRequest, Item};
 use donjon_protocol::keys::KeyType;
+use donjon_session::record::Trust;
+use donjon_session::{Caller, Session};
 use donjon_tests::{SmallDisk, eventually, signal};
 
 use crate::failover::caller;
@@ -21,14 +21,14 @@ pub fn holdings(owner: &Owner, name: &str) -> String {
     callers.into_iter().chain(keys).collect::<Vec<_>>().join(" ")
 }
 
-fn export(session: &mut Session, label: &str) -> donjon_client::Result<Vec<u8>> {
+fn export(session: &mut Session, label: &str) -> donjon_session::Result<Vec<u8>> {
     session.cluster(ClusterRequest::Export(Item::Key(label.into()))).map(|answer| match answer {
         ClusterAnswer::Parcel(parcel) => parcel.into(),
         other => panic!("{other:?}"),
     })
 }
 
-fn import(session: &mut Session, label: &str, parcel: &[u8]) -> donjon_client::Result<()> {
+fn import(session: &mut Session, label: &str, parcel: &[u8]) -> donjon_session::Result<()> {
     let request = ClusterRequest::Import(Item::Key(label.into()), parcel.to_vec().into());
     session.cluster(request).map(drop)
 }

@@ -9,8 +9,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
-use donjon_client::record::Trust;
-use donjon_client::{Caller, Client, Options};
+use donjon_client::{Client, Options};
+use donjon_session::Caller;
+use donjon_session::record::Trust;
 use donjon_tests::{Process, built, checkout, eventually};
 
 use crate::farm::{Farm, NAMES, Owner};

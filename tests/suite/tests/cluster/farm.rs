@@ -4,9 +4,9 @@ use std::ops::Deref;
 use std::path::PathBuf;
 use std::process::Command;
 
-use donjon_client::record::load_roster;
-use donjon_home::Home;
+use donjon_local_files::Home;
 use donjon_protocol::cluster::Roster;
+use donjon_session::record::load_roster;
 use donjon_tests::{
     Daemon, Machine, Outcome, Platform, enclaves_of, eventually, is_alive, platform,
 };

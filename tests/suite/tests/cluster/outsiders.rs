@@ -65,7 +65,7 @@ fn another_owner_is_refused(farm: &Farm, launched_at: &str) {
     forged.serial += 1;
     forged.members[1].name = "x".parse().unwrap();
     forged.members[1].credentials = credentials.clone();
-    // A host that is in league with him would pass his knock on, whoever it says he is.
+    // A host that is in league with him would pass his request on, whoever it says he is.
     let relay = crate::relay::to(launched_at, "d");
     forged.members[2].addresses = vec![relay];
     let forged = stranger.owner_key().sign(&forged);

@@ -5,24 +5,24 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::thread;
 
 use donjon_protocol::encoding::{frame, read_frame};
-use donjon_protocol::lobby::{Knock, MAX_LOBBY_MESSAGE};
+use donjon_protocol::hosting::{HostRequest, MAX_HOST_MESSAGE};
 
 pub fn to(host: &str, name: &str) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let (address, host) = (listener.local_addr().unwrap().to_string(), host.to_owned());
-    let knock = frame(&Knock::Visit { owner: None, name: name.parse().unwrap() });
+    let request = frame(&HostRequest::Connect { owner: None, name: name.parse().unwrap() });
     thread::spawn(move || {
         for visitor in listener.incoming().flatten() {
-            let _ = relay(&visitor, &host, &knock);
+            let _ = relay(&visitor, &host, &request);
         }
     });
     address
 }
 
-fn relay(visitor: &TcpStream, host: &str, knock: &[u8]) -> io::Result<()> {
-    let _: Knock = read_frame(visitor, MAX_LOBBY_MESSAGE)?;
+fn relay(visitor: &TcpStream, host: &str, request: &[u8]) -> io::Result<()> {
+    let _: HostRequest = read_frame(visitor, MAX_HOST_MESSAGE)?;
     let mut host = TcpStream::connect(host)?;
-    host.write_all(knock)?;
+    host.write_all(request)?;
     for (from, to) in [(visitor, &host), (&host, visitor)] {
         let (mut from, mut to) = (from.try_clone()?, to.try_clone()?);
         thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Write)));

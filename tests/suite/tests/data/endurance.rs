@@ -5,9 +5,9 @@ use std::io::Read;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use donjon_client::lobby::Lobby;
-use donjon_client::{Address, Value};
 use donjon_protocol::crypto::Secret;
+use donjon_session::host_client::HostClient;
+use donjon_session::{Address, Value};
 use donjon_tests::{Process, Random, is_alive};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
@@ -29,8 +29,9 @@ fn launch(app: &App) -> (Process, u32) {
         Process::spawn(command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log));
     let ready = launcher.0.stdout.as_mut().unwrap().read_exact(&mut [0; 5]);
     assert!(ready.is_ok(), "{:?}", std::fs::read_to_string(app.path("launcher.log")));
-    let lobby = Lobby::enter(&Address::Local(app.home().join("enclaves/app"))).unwrap();
-    let standing = lobby.inspect(&Secret::random(), &"app".parse().unwrap()).unwrap();
+    let host_client =
+        HostClient::connect(&Address::Local(app.home().join("enclaves/app"))).unwrap();
+    let standing = host_client.inspect(&Secret::random(), &"app".parse().unwrap()).unwrap();
     (launcher, standing.pid.unwrap())
 }
 

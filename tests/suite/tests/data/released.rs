@@ -4,15 +4,15 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use donjon_client::record::Record;
 use donjon_core::folder::{Change, JOURNAL};
 use donjon_core::store::{Encoded, Sealed};
-use donjon_home::Home;
 use donjon_host::launcher::{Quota, Vault};
-use donjon_platform::Host;
+use donjon_local_files::Home;
+use donjon_platforms::Host;
 use donjon_protocol::control::MAX_CONTROL_MESSAGE;
 use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::state::StoreKey;
+use donjon_session::record::Record;
 use donjon_tests::{Platform, eventually, platform};
 use serde_json::json;
 

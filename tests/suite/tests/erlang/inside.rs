@@ -3,7 +3,7 @@
 use std::fs;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use donjon_client::document::Document;
+use donjon_session::document::Document;
 use donjon_tests::{DEBIAN_OTP, newest_otp};
 use donjon_verifier::{Expectation, verify_enclave};
 use serde_json::{Value, json};

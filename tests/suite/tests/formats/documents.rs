@@ -2,8 +2,8 @@
 
 use std::fs::File;
 
-use donjon_home::Home;
 use donjon_host::bundle::{self, Trees};
+use donjon_local_files::Home;
 use donjon_tests::Outcome;
 use serde_json::json;
 

@@ -6,8 +6,8 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use donjon_client::record::Record;
-use donjon_home::Home;
+use donjon_local_files::Home;
+use donjon_session::record::Record;
 use donjon_tests::{Machine, Outcome, checkout, eventually};
 
 pub fn folder() -> PathBuf {

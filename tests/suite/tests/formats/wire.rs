@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use donjon_protocol::backup::{BackupAnswer, BackupRequest, Piece, Summary};
 use donjon_protocol::cluster::{self, ClusterAnswer, ClusterRequest, Credentials, Member, Roster};
-use donjon_protocol::control::{Ask, Door, Notice, Phase, Reply, Traffic};
+use donjon_protocol::control::{Ask, DialBack, Notice, Phase, Reply, Traffic};
 use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret, Signed};
 use donjon_protocol::deploy::{self, DataAfterFailure, Stage};
 use donjon_protocol::encoding::{Bytes, Cbor, DecodeError, decode, encode, frame};
@@ -13,12 +13,14 @@ use donjon_protocol::evidence::{Attestation, CpuSvn, Endorsement, Evidence, Simu
 use donjon_protocol::exec::{Exec, Terminal, WindowSize};
 use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::grant::{Grant, Operation, Permit};
+use donjon_protocol::hosting::{
+    Challenge, EnclaveStatus, HostRequest, Order, Response, SignedOrder, Task,
+};
 use donjon_protocol::identity::{Identity, Kind, Limits, Name, Pin, Platform, Unlock};
 use donjon_protocol::keys::{
     Algorithm, Hash, KeyAnswer, KeyInfo, KeyRef, KeyRequest, KeyType, Material, Mechanism, NewKey,
     Origin, Padding, Public, Scheme, Usage,
 };
-use donjon_protocol::lobby::{Challenge, Knock, Order, Response, SignedOrder, Standing, Task};
 use donjon_protocol::receipt::{Action, Claim, Receipt, Subject};
 use donjon_protocol::session::{
     Answer, Direct, Envelope, Hello, LogView, Request, Status, Stream, Unlocking,
@@ -70,7 +72,7 @@ impl Lines {
 fn each_message_has_the_bytes_that_it_had() {
     let mut lines = Lines::default();
     for add in [
-        values, lobby, network, control, requests, answers, keys, clusters, globals, tls,
+        values, hosting, network, control, requests, answers, keys, clusters, globals, tls,
         operations,
     ] {
         add(&mut lines);
@@ -185,14 +187,17 @@ fn values(lines: &mut Lines) {
     lines.each("Unlock", [Unlock::Platform, Unlock::Owner]);
 }
 
-fn lobby(lines: &mut Lines) {
+fn hosting(lines: &mut Lines) {
     let challenge = Challenge { host: KEY, nonce: NONCE };
-    lines.each("Knock", [Knock::Visit { owner: Some(KEY), name: name() }, Knock::Manage]);
+    lines.each(
+        "HostRequest",
+        [HostRequest::Connect { owner: Some(KEY), name: name() }, HostRequest::Manage],
+    );
     let order = SECRET.sign(&Order { challenge: challenge.clone(), task: Task::Stop(name()) });
     lines.one("SignedOrder", SignedOrder { user: KEY, order });
     use Task::*;
     let restore =
-        donjon_protocol::lobby::Restore { id: NONCE, label: DIGEST, size: 1, may_replace: true };
+        donjon_protocol::hosting::Restore { id: NONCE, label: DIGEST, size: 1, may_replace: true };
     let later = [LaunchCore(DIGEST), Restore(restore), Restored(name(), NONCE)];
     lines.each(
         "Task",
@@ -203,7 +208,7 @@ fn lobby(lines: &mut Lines) {
         Response::Fault(fault()),
         Response::Challenge(challenge),
         Response::SendBundle,
-        Response::Standing(Standing {
+        Response::EnclaveStatus(EnclaveStatus {
             phase: Phase::Running,
             pid: Some(1),
             workload_pid: None,
@@ -222,9 +227,9 @@ fn network(lines: &mut Lines) {
 }
 
 fn control(lines: &mut Lines) {
-    let (door, file) = (|| Some(Door { port: 1, ticket: NONCE }), || String::from("file"));
+    let (dial_back, file) = (|| Some(DialBack { port: 1, ticket: NONCE }), || String::from("file"));
     use Notice::*;
-    let notices = [Connection(door()), Stop, Abort(fault()), Dialled(door(), 2)];
+    let notices = [Connection(dial_back()), Stop, Abort(fault()), Dialled(dial_back(), 2)];
     lines.each(
         "Notice",
         notices.into_iter().chain([Refused(file()), Exceeded(fault()), CoreAlone, Contact]),
@@ -610,8 +615,9 @@ fn operations(lines: &mut Lines) {
         "BackupAnswer",
         [BackupAnswer::Begin(summary.into()), piece, BackupAnswer::Damaged(fault())],
     );
-    let usage = donjon_protocol::lobby::Usage { memory: 1, cpu: Duration::from_secs(2), disk: 3 };
-    lines.one("Standing.usage", Standing { usage: Some(usage), ..Standing::STOPPED });
+    let usage = donjon_protocol::hosting::Usage { memory: 1, cpu: Duration::from_secs(2), disk: 3 };
+    lines
+        .one("EnclaveStatus.usage", EnclaveStatus { usage: Some(usage), ..EnclaveStatus::STOPPED });
     lines.one(
         "Limits.stop_timeout",
         Limits { stop_timeout: Some(Duration::from_secs(1)), ..Limits::default() },

@@ -5,8 +5,8 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 
-use donjon_home::Home;
 use donjon_host::bundle::{self, LOADER, Label, PROGRAM, Source, Sources, Trees};
+use donjon_local_files::Home;
 use donjon_protocol::identity::Identity;
 use donjon_tests::{Machine, Outcome, executable, free_port, skip};
 

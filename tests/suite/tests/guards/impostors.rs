@@ -4,9 +4,10 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
 
-use donjon_client::record::Record;
-use donjon_home::Home;
 use donjon_host::bundle::{IMAGE, PROGRAM};
+use donjon_local_files::Home;
+use donjon_protocol::evidence::{EvidenceKind, Tee};
+use donjon_session::record::Record;
 use donjon_tests::{
     Daemon, Machine, Outcome, Platform, enclaves_of, eventually, free_port, platform, signal,
 };
@@ -44,7 +45,7 @@ impl Scene {
     /// Gives the launcher's own address.
     fn launch(&mut self, bundle: &str, name: &str) -> String {
         self.launcher.take().map(Daemon::terminate);
-        donjon_home::remove_folder(&self.host.home().join("enclaves")).unwrap();
+        donjon_local_files::remove_folder(&self.host.home().join("enclaves")).unwrap();
         let address = format!("127.0.0.1:{}", free_port());
         self.launcher = Some(self.host.daemon(&["launch", bundle, "--listen", &address]));
         self.tap.lead_to(&address, name);
@@ -142,7 +143,7 @@ fn simulated_evidence_is_refused_from_another_host_and_where_hardware_is_expecte
     assert_eq!(scene.tap.sent_by(refused), scene.handshake);
 
     let mut for_hardware = genuine.clone();
-    for_hardware.packed.as_mut().unwrap().hardware = true;
+    for_hardware.packed.as_mut().unwrap().evidence = EvidenceKind::Hardware(Tee::Sgx);
     for_hardware.save(&home, &name).unwrap();
     scene.is_refused("hardware evidence is required");
     genuine.save(&home, &name).unwrap();

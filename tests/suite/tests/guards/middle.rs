@@ -4,22 +4,22 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::thread;
 
-use donjon_client::lobby::Lobby;
-use donjon_client::record::{Place, Record};
-use donjon_client::{Address, Handshake};
-use donjon_home::Home;
+use donjon_local_files::Home;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::{Deframer, frame, read_frame};
 use donjon_protocol::evidence::{Binding, Evidence, SimulatedReport, report_data};
 use donjon_protocol::fault::Fault;
-use donjon_protocol::lobby::{Knock, MAX_LOBBY_MESSAGE, Response};
+use donjon_protocol::hosting::{HostRequest, MAX_HOST_MESSAGE, Response};
 use donjon_protocol::session::{Answer, Envelope, Hello, MAX_MESSAGE};
 use donjon_protocol::tls::Acceptor;
+use donjon_session::host_client::HostClient;
+use donjon_session::record::{Place, Record};
+use donjon_session::{Address, Handshake};
 use donjon_tests::{Machine, Outcome, Platform, free_port, platform};
 
 /// Serves one client, and says whether it sent a request.
 fn pose(mut client: TcpStream, hello: impl FnOnce(Binding) -> Hello) -> bool {
-    let _: Knock = read_frame(&client, MAX_LOBBY_MESSAGE).unwrap();
+    let _: HostRequest = read_frame(&client, MAX_HOST_MESSAGE).unwrap();
     client.write_all(&frame(&Response::Done)).unwrap();
     let mut tls = Acceptor::new(&Secret::random()).unwrap().accept().unwrap();
     let (mut inbox, mut buffer, mut hello) = (Deframer::new(MAX_MESSAGE), [0; 4096], Some(hello));
@@ -73,8 +73,8 @@ fn replayed_and_relayed_evidence_is_refused_before_any_request() {
     machine.donjon(&["connect", "prod", &address, "--trust-simulated", &host]).ok();
     let owner = machine.whoami().parse().unwrap();
     let visit = || {
-        let lobby = Lobby::enter(&Address::Remote(address.clone())).unwrap();
-        let socket = lobby.visit(owner, &"prod".parse().unwrap()).unwrap();
+        let host_client = HostClient::connect(&Address::Remote(address.clone())).unwrap();
+        let socket = host_client.request_session(owner, &"prod".parse().unwrap()).unwrap();
         Handshake::begin(socket, &Secret::random()).unwrap()
     };
     let is_refused = |(outcome, was_heard): (Outcome, bool)| {

@@ -8,13 +8,13 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use donjon_channel::Offer;
-use donjon_client::lobby::Lobby;
-use donjon_client::record::Trust;
-use donjon_client::{Address, Handshake, Session, local_token};
-use donjon_home::Home;
+use donjon_local_files::Home;
 use donjon_protocol::crypto::random;
 use donjon_protocol::keys::{KeyRequest, Scheme};
 use donjon_protocol::session::Request;
+use donjon_session::host_client::HostClient;
+use donjon_session::record::Trust;
+use donjon_session::{Address, Handshake, Session, local_token};
 use donjon_tests::{Machine, Platform, eventually, platform, skip};
 
 struct Store(Machine);
@@ -32,8 +32,8 @@ impl Store {
         let (home, name) = (Home::at(&self.0.home()).unwrap(), "keys".parse().unwrap());
         let (token, offer) = (local_token::read(&home, &name).unwrap(), Offer::new().unwrap());
         let memory = offer.file().try_clone_to_owned().unwrap().into();
-        let lobby = Lobby::enter(&Address::Local(home.enclave(&name))).unwrap();
-        let socket = lobby.visit(token.owner, &name).unwrap();
+        let host_client = HostClient::connect(&Address::Local(home.enclave(&name))).unwrap();
+        let socket = host_client.request_session(token.owner, &name).unwrap();
         let trust = Trust { policy: None, simulated_host: self.0.host_key().parse().ok() };
         let handshake = Handshake::offering(socket, &token.key.unwrap(), Some(offer)).unwrap();
         let session = handshake.verify(&trust.expectation(None).unwrap(), &home.cache("c"));
@@ -112,8 +112,8 @@ fn a_descriptor_that_cannot_be_closed_holds_up_no_handshake() {
     while lingering.write(&[0; 64 << 10]).is_ok() {}
     rustix::net::sockopt::set_socket_linger(&lingering, Some(Duration::from_secs(3600))).unwrap();
 
-    let lobby = Lobby::enter(&Address::Local(home.enclave(&name))).unwrap();
-    let stranger = lobby.visit(store.0.whoami().parse().unwrap(), &name).unwrap();
+    let host_client = HostClient::connect(&Address::Local(home.enclave(&name))).unwrap();
+    let stranger = host_client.request_session(store.0.whoami().parse().unwrap(), &name).unwrap();
     // Stopped meanwhile, so that the enclave's copy is the last.
     let pid = store.0.pid("keys");
     donjon_tests::signal(pid, "STOP");

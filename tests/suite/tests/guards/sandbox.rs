@@ -80,9 +80,9 @@ fn a_release_takes_no_distribution_even_on_an_allowed_port() {
     );
 
     // These flags do open an ordinary node. It looks for its port mapper where there is none.
-    let knock = format!("{{ok, _}} = gen_tcp:connect({{127,0,0,1}}, {port}, []), halt().");
+    let request = format!("{{ok, _}} = gen_tcp:connect({{127,0,0,1}}, {port}, []), halt().");
     let mut erl = Command::new(format!("{DEBIAN_OTP}/bin/erl"));
-    erl.args(["-noshell", "-sname", "plain@localhost", "-setcookie", "plain", "-eval", &knock]);
+    erl.args(["-noshell", "-sname", "plain@localhost", "-setcookie", "plain", "-eval", &request]);
     erl.args(["-kernel", "inet_dist_use_interface", "{127,0,0,1}"]).current_dir(machine.path(""));
     erl.env("ERL_FLAGS", &flags).env("ERL_EPMD_PORT", free_port().to_string());
     Outcome::of(&mut erl, b"").ok();

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
 use donjon_protocol::encoding::{frame, read_frame};
-use donjon_protocol::lobby::{Knock, MAX_LOBBY_MESSAGE};
+use donjon_protocol::hosting::{HostRequest, MAX_HOST_MESSAGE};
 
 pub struct Tap {
     pub address: String,
@@ -56,8 +56,9 @@ impl Tap {
 }
 
 fn relay(mut client: TcpStream, mut host: TcpStream, name: &str) -> usize {
-    let _: Knock = read_frame(&client, MAX_LOBBY_MESSAGE).unwrap();
-    host.write_all(&frame(&Knock::Visit { owner: None, name: name.parse().unwrap() })).unwrap();
+    let _: HostRequest = read_frame(&client, MAX_HOST_MESSAGE).unwrap();
+    host.write_all(&frame(&HostRequest::Connect { owner: None, name: name.parse().unwrap() }))
+        .unwrap();
     let (mut from, mut to) = (host.try_clone().unwrap(), client.try_clone().unwrap());
     thread::spawn(move || {
         let _ = io::copy(&mut from, &mut to);

@@ -1,11 +1,11 @@
 //! No use of a key escapes the audit log, whatever the host does to the enclave.
 
-use donjon_client::Session;
+use donjon_session::Session;
 use donjon_tests::kill;
 
 use crate::store::{Store, fault};
 
-pub fn sign(session: &mut Session) -> donjon_client::Result<()> {
+pub fn sign(session: &mut Session) -> donjon_session::Result<()> {
     let key = session.key_info("web")?;
     session.sign_message(&key, b"message").map(drop)
 }

@@ -1,8 +1,8 @@
-use donjon_client::Session;
 use donjon_protocol::encoding::encode;
 use donjon_protocol::fault::FaultKind::{Missing, Refused};
 use donjon_protocol::keys::{Hash, KeyRequest, KeyType, Material, Padding, Scheme};
 use donjon_protocol::session::LogView;
+use donjon_session::Session;
 use donjon_tests::{Machine, free_port};
 
 use crate::store::{Store, fault, kind, labels};
@@ -58,7 +58,7 @@ fn made_up_labels_do_not_hide_which_key_signed() {
 
 #[test]
 fn each_permit_allows_its_own_operations_and_no_others() {
-    type Attempt = fn(&mut Session) -> donjon_client::Result<()>;
+    type Attempt = fn(&mut Session) -> donjon_session::Result<()>;
     let attempts: [(&str, Attempt); 6] = [
         ("sign", |it| it.sign("rsa", Scheme::RsaPkcs1, b"text").map(drop)),
         ("decrypt", |it| it.decrypt("rsa", Padding::Pkcs1, &[1; 256]).map(drop)),

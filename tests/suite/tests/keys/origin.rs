@@ -1,6 +1,6 @@
-use donjon_client::document::{Body, Document};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::identity::Kind;
+use donjon_session::document::{Body, Document};
 use donjon_tests::Machine;
 use donjon_verifier::verify_origin;
 

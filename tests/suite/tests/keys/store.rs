@@ -2,10 +2,11 @@
 
 use std::process::Command;
 
-use donjon_client::record::{Record, Token};
-use donjon_client::{Enclave, Error, Opening, Session};
-use donjon_home::Home;
+use donjon_admin::{Enclave, Opening};
+use donjon_local_files::Home;
 use donjon_protocol::fault::{Fault, FaultKind};
+use donjon_session::record::{Record, Token};
+use donjon_session::{Error, Session};
 use donjon_tests::{Machine, Outcome, executable};
 
 pub struct Store {

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use donjon_home::{Home, Turn};
+use donjon_local_files::{Home, Turn};
 use donjon_tests::{
     Machine, Outcome, Process, eventually, executable, is_alive, is_root, signal, skip,
 };

@@ -1,7 +1,7 @@
 //! Values that are too deep, too many or too large.
 
-use donjon_client::Value;
 use donjon_protocol::session::MAX_VALUE;
+use donjon_session::Value;
 use donjon_tests::{Machine, Outcome};
 
 use crate::{run_within, within};

@@ -5,13 +5,13 @@ use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
-use donjon_client::lobby::Lobby;
-use donjon_client::{Address, Handshake, Session, Value};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::{Deframer, read_frame};
-use donjon_protocol::lobby::{MAX_LOBBY_MESSAGE, Response};
+use donjon_protocol::hosting::{MAX_HOST_MESSAGE, Response};
 use donjon_protocol::session::Request;
 use donjon_protocol::tls::Acceptor;
+use donjon_session::host_client::HostClient;
+use donjon_session::{Address, Handshake, Session, Value};
 use donjon_tests::{Machine, free_port};
 
 /// Of 64M, so that a request may take 16M and hold 1M items.
@@ -96,7 +96,7 @@ fn a_header_that_promises_gigabytes_is_answered_alone() {
     let store = Store::start();
     let mut socket = TcpStream::connect(&store.address).unwrap();
     socket.write_all(&[0xff; 4]).unwrap();
-    let response = read_frame(&socket, MAX_LOBBY_MESSAGE).unwrap();
+    let response = read_frame(&socket, MAX_HOST_MESSAGE).unwrap();
     assert!(matches!(response, Response::Fault(it) if it.message.contains("limit of 16384")));
 }
 
@@ -107,7 +107,8 @@ fn failed_handshakes_leave_nothing_behind() {
     let address = Address::Local(store.owner.home().join("enclaves/keys"));
     // More than may wait at once. Each is a whole record, with a hello that promises 16M.
     for _ in 0..1500 {
-        let mut socket = Lobby::enter(&address).unwrap().visit(owner, &name).unwrap();
+        let mut socket =
+            HostClient::connect(&address).unwrap().request_session(owner, &name).unwrap();
         socket.write_all(&[22, 3, 1, 0, 4, 1, 255, 255, 255]).unwrap();
         assert!(socket.read_to_end(&mut Vec::new()).unwrap() < 100, "it is at most an alert");
     }

@@ -1,8 +1,8 @@
 //! Deploying scripts, and calling their functions.
 
-use donjon_client::Error;
 use donjon_protocol::lua::EACH;
 use donjon_protocol::value::Value;
+use donjon_session::Error;
 
 use crate::{EVALUATOR, eval, machine_with, restart, serving, write};
 

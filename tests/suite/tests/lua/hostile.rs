@@ -1,6 +1,6 @@
 //! Scripts that do not end, or take all the memory.
 
-use donjon_client::{Enclave, Opening};
+use donjon_admin::{Enclave, Opening};
 use donjon_protocol::session::Request;
 use donjon_protocol::value::Value;
 use donjon_tests::{Machine, Process, eventually, in_time};
@@ -131,10 +131,11 @@ fn a_call_or_a_deploy_that_spins_ends_once_its_caller_has_gone() {
     abandon(&machine, &["deploy", "app", "endless.lua"]);
     machine.line("deploy app app.lua").ok();
 
-    let home = donjon_home::Home::at(&machine.home()).unwrap();
+    let home = donjon_local_files::Home::at(&machine.home()).unwrap();
     let mut local = machine.enclave_named("app");
-    local.record.token = donjon_client::local_token::read(&home, &local.name);
-    let mut local = Enclave::new(&home, &local.name, local.record, || unreachable!()).unwrap();
+    local.record.token = donjon_session::local_token::read(&home, &local.name);
+    let mut local =
+        Enclave::new(&home, &local.name, local.record.clone(), || unreachable!()).unwrap();
     local.switchless = true;
     let mut session = local.open(Opening::Never).unwrap();
     let arguments = Value::List(vec![Value::Text(format!("{ANNOUNCE} {}", LOOPS[0]))]);

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use donjon_client::workload::lua::required_names;
+use donjon_admin::workload::lua::required_names;
 use donjon_protocol::lua::module_name;
 use donjon_tests::Outcome;
 

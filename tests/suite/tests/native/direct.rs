@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use donjon_client::{Caller, Session};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::session::{Answer, Request};
 use donjon_protocol::value::Value;
+use donjon_session::{Caller, Session};
 use donjon_tests::{Platform, kill, platform};
 
 use crate::{Workshop, assert_fails};
@@ -35,7 +35,7 @@ impl Workshop {
     }
 }
 
-fn add(session: &mut Session) -> donjon_client::Result<Value> {
+fn add(session: &mut Session) -> donjon_session::Result<Value> {
     session.call("add", vec![1.into(), 2.into()], false).map(|(sum, _)| sum)
 }
 

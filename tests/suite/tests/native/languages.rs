@@ -1,6 +1,6 @@
 //! Modules in C++ and in Rust.
 
-use donjon_client::{Value, json};
+use donjon_session::{Value, json};
 use donjon_tests::{Outcome, eventually, is_alive, signal};
 
 use crate::modules::EVERY_TYPE;
@@ -28,7 +28,7 @@ fn rust_has_every_value_storage_errors_and_panics() {
     let shop = Workshop::default();
     shop.shell(
         "rustc --edition 2024 --crate-type rlib --crate-name donjon_module \
-             $TOP/trusted/images/native/module/src/lib.rs
+             $TOP/module/src/lib.rs
          rustc --edition 2024 --crate-type cdylib -C strip=debuginfo \
              --extern donjon_module=libdonjon_module.rlib $CODE/rusty.rs",
     )

@@ -1,6 +1,6 @@
 //! What `donjon_module.h` offers.
 
-use donjon_client::{Value, json};
+use donjon_session::{Value, json};
 use donjon_tests::eventually;
 
 use crate::{Workshop, assert_fails};

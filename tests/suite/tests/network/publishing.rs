@@ -133,8 +133,8 @@ fn epmd_and_distribution_stay_inside_a_published_range() {
     assert!(is_refused("127.0.0.1:8500"));
 
     rig.eval(r#"os:cmd("epmd -daemon -port 4400")"#);
-    let knock = "element(1, gen_tcp:connect({127,0,0,1}, 4400, []))";
-    eventually("a second epmd listens", || (rig.eval(knock) == "ok").then_some(()));
+    let request = "element(1, gen_tcp:connect({127,0,0,1}, 4400, []))";
+    eventually("a second epmd listens", || (rig.eval(request) == "ok").then_some(()));
     assert!(is_refused("127.0.0.1:4400"));
 
     assert_eq!(rig.eval("inside:echo(8501, [])"), "8501");

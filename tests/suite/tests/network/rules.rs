@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use donjon_client::record::Record;
-use donjon_home::Home;
+use donjon_local_files::Home;
+use donjon_session::record::Record;
 use donjon_tests::{Daemon, Machine, Outcome};
 
 use crate::rig::{Rig, greeter, ip, visit};

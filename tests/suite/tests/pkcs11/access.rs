@@ -62,8 +62,8 @@ fn assert_the_pin_is_the_token(store: &Store, setting: impl Fn(&str) -> String) 
 #[test]
 fn without_a_token_file_the_pin_is_the_token() {
     let store = Store::with(&[("mine", "p256")]);
-    let home = donjon_home::Home::at(&store.home()).unwrap();
-    std::fs::remove_file(donjon_client::local_token::path(&home, &"keys".parse().unwrap()))
+    let home = donjon_local_files::Home::at(&store.home()).unwrap();
+    std::fs::remove_file(donjon_session::local_token::path(&home, &"keys".parse().unwrap()))
         .unwrap();
     assert_the_pin_is_the_token(&store, str::to_owned);
 }

@@ -3,16 +3,16 @@
 use std::io::Write;
 use std::net::TcpStream;
 
-use donjon_client::record::Record;
-use donjon_client::{Error, Handshake};
-use donjon_home::Home;
+use donjon_local_files::Home;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::fault::FaultKind;
-use donjon_protocol::identity::Name;
-use donjon_protocol::lobby::{
-    Challenge, Knock, MAX_LOBBY_MESSAGE, Order, Response, SignedOrder, Task,
+use donjon_protocol::hosting::{
+    Challenge, HostRequest, MAX_HOST_MESSAGE, Order, Response, SignedOrder, Task,
 };
+use donjon_protocol::identity::Name;
+use donjon_session::record::Record;
+use donjon_session::{Error, Handshake};
 use donjon_tests::{eventually, is_alive};
 
 use crate::server::Server;
@@ -95,14 +95,14 @@ fn a_user_has_no_power_over_anothers_enclave() {
 
     let launch = |key: &Secret| {
         let cached = || -> Result<_, Error> { unreachable!("the server has the files") };
-        server.lobby().launch(key, None, &packed.label, cached, |_, _| {}).map(drop)
+        server.host_client().launch(key, None, &packed.label, cached, |_, _| {}).map(drop)
     };
     launch(&owner.owner_key()).unwrap();
     let error = launch(&rival.owner_key()).unwrap_err();
     assert!(error.is_refusal() && error.to_string().contains("another owner"), "{error}");
 
     let visit = |key: &Secret| {
-        let socket = server.lobby().visit(packed.identity.owner, &name).unwrap();
+        let socket = server.host_client().request_session(packed.identity.owner, &name).unwrap();
         let expected = record.trust.expectation(Some(packed)).unwrap();
         Handshake::begin(socket, key)?.verify(&expected, &home.cache("collateral"))?.grants()
     };
@@ -117,12 +117,12 @@ fn a_user_has_no_power_over_anothers_enclave() {
 /// Sends the frame that `order` makes of a new connection's challenge.
 fn answer_challenge(server: &Server, order: impl FnOnce(Challenge) -> Vec<u8>) -> Response {
     let mut socket = TcpStream::connect(server.address()).unwrap();
-    socket.write_all(&frame(&Knock::Manage)).unwrap();
-    let Response::Challenge(challenge) = read_frame(&socket, MAX_LOBBY_MESSAGE).unwrap() else {
+    socket.write_all(&frame(&HostRequest::Manage)).unwrap();
+    let Response::Challenge(challenge) = read_frame(&socket, MAX_HOST_MESSAGE).unwrap() else {
         panic!("no challenge came");
     };
     socket.write_all(&order(challenge)).unwrap();
-    read_frame(&socket, MAX_LOBBY_MESSAGE).unwrap()
+    read_frame(&socket, MAX_HOST_MESSAGE).unwrap()
 }
 
 #[test]

@@ -4,13 +4,14 @@ use std::fs::File;
 use std::io::Seek;
 use std::net::TcpStream;
 
-use donjon_client::record::Trust;
-use donjon_client::{Error, Handshake, Session};
-use donjon_home::Home;
 use donjon_host::bundle::{self, Label, Tree, Trees};
+use donjon_local_files::Home;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::Stored;
+use donjon_protocol::evidence::Measurement;
 use donjon_protocol::identity::Identity;
+use donjon_session::record::Trust;
+use donjon_session::{Error, Handshake, Session};
 use donjon_tests::{Machine, Platform, platform};
 
 use crate::server::Server;
@@ -52,7 +53,7 @@ impl Bundle {
             uploaded = true;
             Ok::<_, Error>(file)
         };
-        let socket = server.lobby().launch(owner, None, &label.to_stored(), file, |_, _| {});
+        let socket = server.host_client().launch(owner, None, &label.to_stored(), file, |_, _| {});
         (socket.unwrap(), uploaded)
     }
 
@@ -61,7 +62,7 @@ impl Bundle {
         let trust = Trust { policy: None, simulated_host: Some(server.key.parse().unwrap()) };
         let (mut expected, identity) =
             (trust.expectation(None).unwrap(), self.label(owner).identity);
-        expected.measurement = Some(identity.digest().0.into());
+        expected.measurement = Some(Measurement::Simulated(identity.digest()));
         expected.identity = Some(identity);
         let handshake = Handshake::begin(self.launch(server, owner).0, owner).unwrap();
         handshake.verify(&expected, &self.machine.home()).unwrap()

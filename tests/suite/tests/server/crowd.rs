@@ -6,10 +6,10 @@ use std::path::Path;
 use std::process::Command;
 use std::thread;
 
-use donjon_client::workload::Workload;
+use donjon_admin::workload::Workload;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::frame;
-use donjon_protocol::lobby::Knock;
+use donjon_protocol::hosting::HostRequest;
 use donjon_protocol::tls::Tls;
 use donjon_tests::{DEBIAN_OTP, Outcome, allow_many_descriptors, eventually, is_open};
 
@@ -49,7 +49,15 @@ fn two_hundred_users_run_at_once() {
         let (mut program, mut printed) = (Workload::default(), Vec::new());
         program.add_code(Path::new(&bundle.machine.path("job.beam")), 1 << 20).unwrap();
         let (word, print) = (format!("user-{number}"), |_, bytes: &[u8]| printed.write_all(bytes));
-        let outcome = session.run(&program, vec![word.clone()], false, drop, io::empty(), print);
+        let outcome = donjon_admin::run(
+            &mut session,
+            &program,
+            vec![word.clone()],
+            false,
+            drop,
+            io::empty(),
+            print,
+        );
         let printed = String::from_utf8_lossy(&printed);
         assert_eq!((outcome.unwrap().status, printed.trim()), (0, word.as_str()));
     });
@@ -64,7 +72,7 @@ fn idle_and_half_open_connections_stall_nobody() {
     user.start_job("app");
     let (pid, owner, name) =
         (user.pid("app"), user.owner_key().public_key(), "app".parse().unwrap());
-    let (knock, mut hello) = (frame(&Knock::Manage), Vec::new());
+    let (request, mut hello) = (frame(&HostRequest::Manage), Vec::new());
     Tls::client(&Secret::random()).unwrap().drain(&mut hello);
     // In turn they say nothing, part of their first message, and all of it.
     let stall = |mut socket: TcpStream, message: &[u8], number: usize| {
@@ -72,10 +80,11 @@ fn idle_and_half_open_connections_stall_nobody() {
         socket
     };
 
-    let stall_in_tls = |number| stall(server.lobby().visit(owner, &name).unwrap(), &hello, number);
+    let stall_in_tls =
+        |number| stall(server.host_client().request_session(owner, &name).unwrap(), &hello, number);
     let _in_tls: Vec<_> = (0..IDLERS).map(stall_in_tls).collect();
     let in_lobby: Vec<_> = (0..IDLERS)
-        .map(|number| stall(TcpStream::connect(server.address()).unwrap(), &knock, number))
+        .map(|number| stall(TcpStream::connect(server.address()).unwrap(), &request, number))
         .collect();
     let newest_in_tls = [0, 1, 2].map(stall_in_tls);
 

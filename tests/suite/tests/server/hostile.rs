@@ -8,9 +8,9 @@ use std::os::unix::net::{SocketAddr, UnixListener};
 use std::process::Command;
 use std::time::Duration;
 
-use donjon_home::Home;
 use donjon_host::bundle::{LOADER, MANIFEST_TEMPLATE, PROGRAM, Source, Sources, Trees};
 use donjon_host::gramine::Gramine;
+use donjon_local_files::Home;
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Reply};
 use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::identity::Platform;

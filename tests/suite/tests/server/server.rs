@@ -7,8 +7,8 @@ use std::ops::Deref;
 use std::path::PathBuf;
 use std::process::Command;
 
-use donjon_client::Address;
-use donjon_client::lobby::Lobby;
+use donjon_session::Address;
+use donjon_session::host_client::HostClient;
 use donjon_tests::{
     Daemon, Machine, Outcome, Process, enclaves_of, eventually, free_port, is_alive, signal,
 };
@@ -89,8 +89,8 @@ impl Server {
         format!("127.0.0.1:{}", self.port)
     }
 
-    pub fn lobby(&self) -> Lobby {
-        Lobby::enter(&Address::Remote(self.address())).unwrap()
+    pub fn host_client(&self) -> HostClient {
+        HostClient::connect(&Address::Remote(self.address())).unwrap()
     }
 
     pub fn metrics(&self) -> Metrics {

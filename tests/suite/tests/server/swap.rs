@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use donjon_protocol::encoding::{frame, read_frame};
-use donjon_protocol::lobby::{Knock, MAX_LOBBY_MESSAGE};
+use donjon_protocol::hosting::{HostRequest, MAX_HOST_MESSAGE};
 
 use crate::relay;
 use crate::server::Server;
@@ -40,11 +40,11 @@ fn another_enclave_of_the_same_owner_is_refused() {
     let (server, swapping) = (Server::new(&[]), Arc::new(AtomicBool::new(false)));
     let (mut user, swaps) = (server.user(), swapping.clone());
     user.address = relay::in_front_of(server.address(), move |client| {
-        let mut knock = read_frame(client, MAX_LOBBY_MESSAGE).ok()?;
-        if let (Knock::Visit { name, .. }, true) = (&mut knock, swaps.load(SeqCst)) {
+        let mut request = read_frame(client, MAX_HOST_MESSAGE).ok()?;
+        if let (HostRequest::Connect { name, .. }, true) = (&mut request, swaps.load(SeqCst)) {
             *name = "staging".parse().unwrap();
         }
-        Some(frame(&knock))
+        Some(frame(&request))
     });
     user.start_job("prod");
     user.start_job("staging");

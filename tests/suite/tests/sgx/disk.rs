@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use donjon_core::store::Sealed;
 use donjon_host::launcher::{Quota, Vault};
-use donjon_platform::Host;
+use donjon_platforms::Host;
 use donjon_protocol::control::MAX_CONTROL_MESSAGE;
 use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::identity::Identity;

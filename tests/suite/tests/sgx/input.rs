@@ -4,14 +4,14 @@ use std::fs::File;
 use std::process::Command;
 use std::time::Duration;
 
-use donjon_client::record::Trust;
-use donjon_client::workload::Workload;
-use donjon_client::{Handshake, Result};
-use donjon_home::Home;
+use donjon_admin::workload::Workload;
 use donjon_host::bundle;
 use donjon_host::launcher::{Instance, Launcher, Setup};
+use donjon_local_files::Home;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::identity::{Identity, Platform};
+use donjon_session::record::Trust;
+use donjon_session::{Handshake, Result};
 use donjon_tests::{Machine, Outcome, executable};
 
 /// Runs `cut.so` on five bytes, in an image that believes itself under Gramine. Gives its status.
@@ -34,7 +34,15 @@ fn run(machine: &Machine, arguments: [&str; 2]) -> Result<u8> {
     let mut program = Workload::default();
     program.add_code(machine.path("cut.so").as_ref(), 1 << 20).unwrap();
     let (arguments, input) = (arguments.map(Into::into).into(), &b"12345"[..]);
-    let outcome = session.unwrap().run(&program, arguments, false, drop, input, |_, _| Ok(()));
+    let outcome = donjon_admin::run(
+        &mut session.unwrap(),
+        &program,
+        arguments,
+        false,
+        drop,
+        input,
+        |_, _| Ok(()),
+    );
     instance.kill_after(Duration::ZERO);
     instance.wait();
     outcome.map(|it| it.status)

@@ -1,12 +1,12 @@
 //! A pinned enclave's state outlives new microcode, and says so to whoever relies on it.
 
-use donjon_client::document::Document;
 use donjon_core::store::{Encoded, Store, Wrapping};
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::encoding::decode;
 use donjon_protocol::evidence::CpuSvn;
 use donjon_protocol::state::StoreKey;
 use donjon_protocol::workload::Part;
+use donjon_session::document::Document;
 use donjon_tests::{Machine, Outcome};
 
 use crate::disk;

@@ -36,8 +36,8 @@ fn rekey(scene: &Scene, salt: Nonce) {
 /// As 0.1.0 would have left it.
 fn make_mark_early(scene: &Scene) {
     let path = scene.owner.home().join("enclaves").join(NAME).join("mark");
-    let mark: Mark = donjon_home::load(&path).unwrap().unwrap();
-    donjon_home::save(&path, &Mark { salt: None, ..mark }).unwrap();
+    let mark: Mark = donjon_local_files::load(&path).unwrap().unwrap();
+    donjon_local_files::save(&path, &Mark { salt: None, ..mark }).unwrap();
 }
 
 /// The host of a simulated `safe` keeps its state, and offers it to the hardware one that follows.

@@ -1,7 +1,8 @@
 //! An owner, and an enclave of theirs on the stand-in for SGX.
 
-use donjon_client::record::Record;
-use donjon_home::Home;
+use donjon_local_files::Home;
+use donjon_protocol::evidence::{EvidenceKind, Tee};
+use donjon_session::record::Record;
 use donjon_test_authority::{Intel, Server};
 use donjon_tests::{Machine, Outcome};
 
@@ -36,7 +37,8 @@ impl Scene {
         scene.edit_record(|record| {
             let packed = record.packed.as_mut().unwrap();
             packed.identity = scene.host.identity.clone();
-            (packed.hardware, packed.measurement) = (true, MRENCLAVE.to_vec().into());
+            packed.evidence = EvidenceKind::Hardware(Tee::Sgx);
+            packed.measurement = MRENCLAVE.to_vec().into();
         });
         scene
     }
@@ -52,7 +54,7 @@ impl Scene {
     pub fn become_platform(&mut self, intel: &Intel, mrenclave: [u8; 32]) {
         self.host.quote_as(intel, mrenclave);
         self.pccs = intel.server();
-        donjon_home::remove_folder(&self.owner.home().join("cache/collateral")).unwrap();
+        donjon_local_files::remove_folder(&self.owner.home().join("cache/collateral")).unwrap();
     }
 
     pub fn donjon(&self, arguments: &[&str]) -> Outcome {

@@ -1,6 +1,6 @@
 //! The whole SGX path: the enclave asks for a quote, the owner verifies it, and a secret is sent.
 
-use donjon_client::record::Place;
+use donjon_session::record::Place;
 use donjon_test_authority::Intel;
 use donjon_tests::Machine;
 

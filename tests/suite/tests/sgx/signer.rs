@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 
-use donjon_home::Home;
 use donjon_host::bundle::{self, SignedManifest, Trees};
+use donjon_local_files::Home;
 use donjon_tests::{Machine, Outcome, Platform, platform};
 
 use crate::gramine::is_left_to_gramine;

@@ -12,15 +12,15 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use donjon_home::Home;
 use donjon_host::bundle::{self, Tree};
 use donjon_host::launcher::{Instance, Launcher, Quota, Setup, Vault};
-use donjon_platform::SealingKey;
+use donjon_local_files::Home;
+use donjon_platforms::SealingKey;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::evidence::CpuSvn;
+use donjon_protocol::hosting::{HostRequest, MAX_HOST_MESSAGE, Response};
 use donjon_protocol::identity::{Identity, Platform};
-use donjon_protocol::lobby::{Knock, MAX_LOBBY_MESSAGE, Response};
 use donjon_test_authority::Intel;
 use donjon_tests::{Machine, Outcome, executable};
 use rustix::fs::{CWD, Mode, OFlags};
@@ -140,7 +140,7 @@ impl SgxHost {
 }
 
 fn admit(mut client: TcpStream, instance: &Instance) {
-    let _: Knock = read_frame(&client, MAX_LOBBY_MESSAGE).unwrap();
+    let _: HostRequest = read_frame(&client, MAX_HOST_MESSAGE).unwrap();
     client.write_all(&frame(&Response::Done)).unwrap();
     instance.admit(&client).unwrap();
 }

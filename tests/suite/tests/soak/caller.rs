@@ -4,13 +4,13 @@ use std::io::Write;
 use std::net::TcpStream;
 use std::time::Duration;
 
-use donjon_client::lobby::Lobby;
-use donjon_client::record::Token;
-use donjon_client::{Address, Error, Handshake, Session, Value};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::identity::Kind;
 use donjon_protocol::keys::{KeyRequest, Scheme};
 use donjon_protocol::session::Request;
+use donjon_session::host_client::HostClient;
+use donjon_session::record::Token;
+use donjon_session::{Address, Error, Handshake, Session, Value};
 use donjon_tests::Random;
 
 use crate::Result;
@@ -83,7 +83,8 @@ impl<'a> Caller<'a> {
     fn vanish(&mut self) -> Result {
         let address = format!("127.0.0.1:{}", self.subject.session_port);
         let let_in = || {
-            Lobby::enter(&Address::parse(&address))?.visit(self.token.owner, &self.token.enclave)
+            HostClient::connect(&Address::parse(&address))?
+                .request_session(self.token.owner, &self.token.enclave)
         };
         match self.random.below(6) {
             // Within the first message to the launcher, and within the first to the enclave.

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use donjon_client::record::Token;
-use donjon_client::{Error, KeyType, Session, Value};
 use donjon_protocol::crypto::{Digest, Secret};
 use donjon_protocol::grant::Grant;
 use donjon_protocol::identity::Kind;
 use donjon_protocol::session::Request;
 use donjon_protocol::workload::{Area, Part};
+use donjon_session::record::Token;
+use donjon_session::{Error, KeyType, Session, Value};
 use donjon_tests::Random;
 
 use crate::Result;

@@ -6,13 +6,14 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use aws_lc_rs::signature::{self, UnparsedPublicKey, VerificationAlgorithm};
-use donjon_client::record::{Place, Record, Token};
-use donjon_client::{Enclave, KeyType, Opening, Session, Value};
-use donjon_home::Home;
+use donjon_admin::{Enclave, Opening};
+use donjon_local_files::Home;
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::identity::Kind;
 use donjon_protocol::keys::KeyInfo;
 use donjon_protocol::session::Request;
+use donjon_session::record::{Place, Record, Token};
+use donjon_session::{KeyType, Session, Value};
 use donjon_tests::{Machine, Outcome, eventually, free_port, is_alive};
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -134,7 +135,7 @@ impl<'a> Subject<'a> {
         if let Transport::Tcp = transport {
             record.place = Place::Connected(format!("127.0.0.1:{}", self.session_port));
         }
-        let key = || donjon_client::owner::load_or_make(&home, || unreachable!());
+        let key = || donjon_admin::owner_key::load_or_make(&home, || unreachable!());
         let mut enclave = Enclave::new(&home, &name, record, key)?;
         enclave.switchless = matches!(transport, Transport::Ring);
         Ok(enclave)
@@ -224,5 +225,5 @@ pub fn sign(session: &mut Session, key: &KeyInfo) -> Result {
 
 /// Whether a kill explains the error. It never explains a refusal.
 pub fn is_excused(error: &(dyn std::error::Error + 'static)) -> bool {
-    !error.downcast_ref().is_some_and(donjon_client::Error::is_refusal)
+    !error.downcast_ref().is_some_and(donjon_session::Error::is_refusal)
 }

@@ -10,13 +10,13 @@ use std::process::Command;
 use std::time::Duration;
 
 use donjon_channel::descriptor;
-use donjon_home::Home;
 use donjon_host::bundle::{self, LOADER, Label, Source, Sources, Trees};
+use donjon_local_files::Home;
 use donjon_protocol::control::{Ask, Notice, Reply};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::{frame, read_frame};
+use donjon_protocol::hosting::{HostRequest, MAX_HOST_MESSAGE, Response};
 use donjon_protocol::identity::{Identity, Kind, Limits, Platform, Unlock};
-use donjon_protocol::lobby::{Knock, MAX_LOBBY_MESSAGE, Response};
 use donjon_tests::{Daemon, Machine, Outcome, children_of, free_port, skip};
 use rustix::net::RecvFlags;
 
@@ -173,8 +173,10 @@ impl Rig {
 }
 
 fn visit<S: Read + Write>(mut socket: S) -> S {
-    socket.write_all(&frame(&Knock::Visit { owner: None, name: "app".parse().unwrap() })).unwrap();
-    assert!(matches!(read_frame(&mut socket, MAX_LOBBY_MESSAGE).unwrap(), Response::Done));
+    socket
+        .write_all(&frame(&HostRequest::Connect { owner: None, name: "app".parse().unwrap() }))
+        .unwrap();
+    assert!(matches!(read_frame(&mut socket, MAX_HOST_MESSAGE).unwrap(), Response::Done));
     socket
 }
 

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
-use donjon_client::{Enclave, Session, json};
+use donjon_admin::Enclave;
+use donjon_session::{Session, json};
 use donjon_tests::{Daemon, Machine, Outcome, eventually, free_port, is_alive, kill};
 use serde_json::{Value, json};
 
@@ -169,7 +170,7 @@ pub fn call(
     session: &mut Session,
     function: &str,
     arguments: Value,
-) -> donjon_client::Result<Value> {
+) -> donjon_session::Result<Value> {
     let arguments = arguments.as_array().unwrap().iter();
     let arguments = arguments.map(|it| json::parse(&it.to_string()).unwrap()).collect();
     let (result, _) = session.call(function, arguments, false)?;

@@ -1,7 +1,7 @@
 //! The audit log: what it shows, who can check it, and what a kill leaves of it.
 
-use donjon_client::document::{Body, Document};
 use donjon_protocol::audit::Batch;
+use donjon_session::document::{Body, Document};
 use donjon_tests::Machine;
 use serde_json::{Value, json};
 

@@ -4,12 +4,12 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use donjon_client::Address;
-use donjon_client::lobby::Lobby;
 use donjon_protocol::encoding::Deframer;
 use donjon_protocol::session::{Answer, Envelope, MAX_MESSAGE, Request};
 use donjon_protocol::tls::Tls;
 use donjon_protocol::value::Value;
+use donjon_session::Address;
+use donjon_session::host_client::HostClient;
 use donjon_tests::eventually;
 use serde_json::json;
 
@@ -89,8 +89,9 @@ impl Deaf {
 
 /// A connection that has got past the launcher.
 fn visit(app: &App) -> TcpStream {
-    let (lobby, owner) = (Lobby::enter(&Address::Remote(app.address.clone())), app.enclave());
-    lobby.unwrap().visit(owner.key().public_key(), &owner.name).unwrap()
+    let (host_client, owner) =
+        (HostClient::connect(&Address::Remote(app.address.clone())), app.enclave());
+    host_client.unwrap().request_session(owner.key().public_key(), &owner.name).unwrap()
 }
 
 #[test]

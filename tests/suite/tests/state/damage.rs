@@ -121,7 +121,7 @@ fn an_older_copy_is_refused_after_its_counts_have_caught_up() {
     let app = App::with_probe(&[]);
     let (backup, _) = backup_and_newest(&app);
     let mark_file = app.home().join("enclaves/app/mark");
-    let mark = || donjon_home::load::<Mark>(&mark_file).unwrap().unwrap();
+    let mark = || donjon_local_files::load::<Mark>(&mark_file).unwrap().unwrap();
     let remembered = mark();
 
     // An owner who has forgotten the mark stands in for whatever keeps the old copy busy.
@@ -140,7 +140,7 @@ fn an_older_copy_is_refused_after_its_counts_have_caught_up() {
     });
     assert!(caught_up, "{:?} is behind {remembered:?}", mark());
 
-    donjon_home::save(&mark_file, &remembered).unwrap();
+    donjon_local_files::save(&mark_file, &remembered).unwrap();
     app.read_note().fails(3, OLDER);
     app.kill();
     app.read_note().fails(3, OLDER);

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use donjon_client::{Error, Session};
+use donjon_session::{Error, Session};
 use donjon_tests::{Random, SmallDisk, kill};
 use serde_json::json;
 

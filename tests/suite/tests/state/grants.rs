@@ -1,6 +1,5 @@
 //! A grant opens what it names and nothing else, until it is revoked.
 
-use donjon_client::Error;
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::evidence::Endorsement;
 use donjon_protocol::exec::Exec;
@@ -8,6 +7,7 @@ use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::grant::Grant;
 use donjon_protocol::session::{LogView, Request, Unlocking};
 use donjon_protocol::state::StoreKey;
+use donjon_session::Error;
 use serde_json::json;
 
 use crate::app::{App, call};

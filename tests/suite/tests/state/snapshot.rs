@@ -18,7 +18,7 @@ impl Snapshot {
     }
 
     pub fn put_into(&self, folder: &Path) {
-        donjon_home::remove_folder(folder).unwrap();
+        donjon_local_files::remove_folder(folder).unwrap();
         fs::create_dir_all(folder).unwrap();
         self.0.iter().for_each(|(name, bytes)| fs::write(folder.join(name), bytes).unwrap());
     }

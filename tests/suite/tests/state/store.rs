@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use donjon_core::audit::{Act, Audit};
 use donjon_core::store::{Sealed, Store};
 use donjon_host::launcher::{Quota, Vault};
-use donjon_platform::Host;
+use donjon_platforms::Host;
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Reply};
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::encoding::{frame, read_frame};

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use donjon_platform::Host;
+use donjon_platforms::Host;
 use donjon_protocol::control::{Ask, MAX_TRANSFER, Reply};
 use donjon_protocol::fault::Fault;
 use rustix::fs::SeekFrom;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use donjon_platform::Host;
+use donjon_platforms::Host;
 use parking_lot::Mutex;
 
 use super::disk;

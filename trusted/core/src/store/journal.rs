@@ -9,7 +9,7 @@
 
 use std::io::{BufReader, Read};
 
-use donjon_platform::Host;
+use donjon_platforms::Host;
 use donjon_protocol::control::Ask;
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::encoding::each_write;

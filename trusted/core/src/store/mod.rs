@@ -17,7 +17,7 @@ mod table;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use donjon_platform::{Host, LockedSecret};
+use donjon_platforms::{Host, LockedSecret};
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::encoding::{Cbor, encode};
 use donjon_protocol::fault::Fault;

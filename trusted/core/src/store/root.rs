@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::Read;
 
-use donjon_platform::{Host, SealingKey};
+use donjon_platforms::{Host, SealingKey};
 use donjon_protocol::control::{Ask, MAX_TRANSFER};
 use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret};
 use donjon_protocol::encoding::{Bytes, Cbor, Stored, decode, encode};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use donjon_platform::Host;
+use donjon_platforms::Host;
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::evidence::CpuSvn;
 use donjon_protocol::fault::Fault;

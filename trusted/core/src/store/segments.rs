@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use donjon_platform::Host;
+use donjon_platforms::Host;
 use donjon_protocol::control::{Ask, Reply};
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::fault::Fault;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use donjon_beam_launch::term;
 use donjon_core::{Call, Responder};
+use donjon_erlang_terms as term;
 use donjon_protocol::encoding::decode;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::{MAX_ENCODED_VALUE, MAX_VALUE};

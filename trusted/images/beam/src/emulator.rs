@@ -34,7 +34,7 @@ impl Image for ThisEmulator {
     }
 
     fn boot(&self, _: &[Deployment]) -> Result<(), Fault> {
-        donjon_files::observe_data_folder()
+        donjon_sgx_files::observe_data_folder()
     }
 
     fn call(&self, call: Call, responder: Responder) {

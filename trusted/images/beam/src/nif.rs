@@ -5,7 +5,7 @@ mod cluster;
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr;
 
-use donjon_beam_launch::term;
+use donjon_erlang_terms as term;
 
 use crate::agent::AGENT;
 use crate::emulator::EMULATOR;
@@ -106,7 +106,7 @@ unsafe fn binary<'a>(env: Env, term: Term) -> Option<&'a [u8]> {
     // SAFETY: by the contract above.
     unsafe {
         (enif_inspect_binary(env, term, &mut binary) != 0)
-            .then(|| donjon_files::bytes(binary.data.cast(), binary.size))
+            .then(|| donjon_sgx_files::bytes(binary.data.cast(), binary.size))
     }
 }
 

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use donjon_beam_launch::term;
 use donjon_core::{ClusterEvent, Peer, Service};
+use donjon_erlang_terms as term;
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::tls::Tls;
 use donjon_protocol::value::Value;

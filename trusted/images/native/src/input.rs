@@ -6,8 +6,8 @@ use std::ffi::{c_int, c_void};
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use donjon_files::stand_in;
-use donjon_files::stream::Stream;
+use donjon_sgx_files::stand_in;
+use donjon_sgx_files::stream::Stream;
 use libc::{FILE, size_t, ssize_t};
 
 static IS_CHECKED: AtomicBool = AtomicBool::new(false);

@@ -6,7 +6,7 @@ use std::path::Path;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::value::Value;
 
-use crate::{AGENT, term};
+use crate::AGENT;
 
 /// Where the changed script lies, without its extension.
 pub const BOOT: &str = "/work/agent/start";
@@ -63,5 +63,5 @@ fn atom(name: &str) -> Value {
 }
 
 fn instruction(name: &str, argument: Value) -> Vec<u8> {
-    term::encode(&Value::Tuple(vec![atom(name), argument])).split_off(1)
+    donjon_erlang_terms::encode(&Value::Tuple(vec![atom(name), argument])).split_off(1)
 }

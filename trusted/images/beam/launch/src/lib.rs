@@ -11,7 +11,6 @@ pub mod inetrc;
 mod member;
 mod refusals;
 mod release;
-pub mod term;
 mod unsupported;
 
 pub use arguments::Arguments;

@@ -8,6 +8,6 @@ pub mod refusals;
 mod start;
 mod system;
 
-use donjon_files::{bytes, fail, real, stand_in};
+use donjon_sgx_files::{bytes, fail, real, stand_in};
 pub use network::expect_udp_sockets;
 pub use start::terminate;

@@ -68,7 +68,7 @@ nifs! {
     fn seal(env, id, plain) {
         let mut flat = Binary { size: 0, data: ptr::null(), reserved: [0; 3] };
         link(env, id).filter(|_| enif_inspect_iolist_as_binary(env, plain, &mut flat) != 0).and_then(|link| {
-            let plain = donjon_files::bytes(flat.data.cast(), flat.size);
+            let plain = donjon_sgx_files::bytes(flat.data.cast(), flat.size);
             produce(env, |sealed| {
                 link.seal(plain, sealed);
                 true

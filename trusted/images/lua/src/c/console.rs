@@ -4,9 +4,9 @@ use std::io;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use donjon_files::stream::Stream;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::Stream::{Errors, Output};
+use donjon_sgx_files::stream::Stream;
 use donjon_workload::identity;
 use libc::FILE;
 use parking_lot::Mutex;

@@ -1,7 +1,6 @@
-//! Properties of how flags are read and terms are written.
+//! Properties of how flags and boot scripts are read.
 
 mod boot;
 mod flags;
 #[path = "../../../../../../protocol/tests/support/mod.rs"]
 mod support;
-mod term;

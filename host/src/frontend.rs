@@ -1,0 +1,181 @@
+//! Takes connections, hears what each wants, and passes it to a [`Handler`].
+
+use std::collections::BTreeMap;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use donjon_protocol::crypto::{Digest, Nonce, PublicKey};
+use donjon_protocol::encoding::{Bytes, Cbor, Stored, frame, read_frame};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::hosting::{
+    Challenge, HostRequest, MAX_HOST_MESSAGE, Response, SignedOrder, Task,
+};
+use donjon_protocol::identity::Name;
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags};
+use rustix::net::{SocketFlags, sockopt};
+
+use crate::bundle::{Label, MAX_LABEL};
+use crate::launcher::Instance;
+
+/// Connections that have yet to say what they want. Past this, the oldest makes way.
+const MAX_UNHEARD: usize = 2048;
+const PATIENCE: Duration = Duration::from_secs(30);
+const UPLOAD_PATIENCE: Duration = Duration::from_secs(900);
+
+/// What a host does for those who come.
+pub trait Handler: Send + Sync + 'static {
+    fn host_key(&self) -> PublicKey;
+
+    fn visit(&self, owner: Option<PublicKey>, name: &Name, client: &TcpStream)
+    -> Result<(), Fault>;
+
+    /// `user` has signed the task. Gives `None` if the client has been answered or let in.
+    fn order(
+        &self,
+        user: PublicKey,
+        task: Task,
+        client: &TcpStream,
+    ) -> Result<Option<Response>, Fault>;
+}
+
+/// Serves a listening socket, TCP or UNIX, for good.
+pub fn serve(listener: OwnedFd, handler: Arc<dyn Handler>) -> crate::Result<()> {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
+    let _ = rustix::process::setrlimit(rustix::process::Resource::Nofile, raised);
+    let room = MAX_UNHEARD.min(limit.maximum.unwrap_or(u64::MAX) as usize / 2);
+    // The library's backlog is too short for a crowd.
+    let _ = rustix::net::listen(&listener, 4096);
+
+    let unheard = Arc::new(Mutex::new(BTreeMap::<u64, Arc<TcpStream>>::new()));
+    crate::spawn("frontend", move || {
+        for number in 0.. {
+            let Ok(client) = rustix::net::accept_with(&listener, SocketFlags::CLOEXEC) else {
+                crate::pause_after_failed_accept();
+                continue;
+            };
+            let client = Arc::new(TcpStream::from(client));
+            let mut waiting = unheard.lock();
+            if waiting.len() >= room
+                && let Some((_, oldest)) = waiting.pop_first()
+            {
+                let _ = oldest.shutdown(Shutdown::Both);
+            }
+            waiting.insert(number, client.clone());
+            drop(waiting);
+            let (handler, others) = (handler.clone(), unheard.clone());
+            let attended = crate::spawn("visitor", move || {
+                let wish = hear(&client, handler.host_key());
+                others.lock().remove(&number);
+                attend(&*handler, wish, &client);
+            });
+            if attended.is_err() {
+                unheard.lock().remove(&number);
+            }
+        }
+    })
+}
+
+fn attend(handler: &dyn Handler, wish: Result<Wish, Fault>, client: &TcpStream) {
+    let response = wish.and_then(|wish| match wish {
+        Wish::Visit(owner, name) => handler.visit(owner, &name, client).map(|()| None),
+        Wish::Order(user, task) => handler.order(user, task, client),
+    });
+    if let Some(response) = response.unwrap_or_else(|fault| Some(Response::Fault(fault))) {
+        let _ = respond(client, &response);
+    }
+}
+
+enum Wish {
+    Visit(Option<PublicKey>, Name),
+    Order(PublicKey, Task),
+}
+
+fn hear(client: &TcpStream, host: PublicKey) -> Result<Wish, Fault> {
+    // A UNIX socket has none of these options. Keepalives find a peer that vanished.
+    let _ = client.set_nodelay(true);
+    let _ = sockopt::set_socket_keepalive(client, true)
+        .and(sockopt::set_tcp_keepidle(client, Duration::from_secs(30)))
+        .and(sockopt::set_tcp_keepintvl(client, Duration::from_secs(10)));
+    let mut source = Timed { client, deadline: Instant::now() + PATIENCE };
+    match source.receive(MAX_HOST_MESSAGE)? {
+        HostRequest::Connect { owner, name } => Ok(Wish::Visit(owner, name)),
+        HostRequest::Manage => {
+            let challenge = Challenge { host, nonce: Nonce::random() };
+            respond(client, &Response::Challenge(challenge.clone())).map_err(Fault::failed)?;
+            let SignedOrder { user, order } = source.receive(MAX_HOST_MESSAGE)?;
+            match order.verify(&user) {
+                Ok(order) if order.challenge == challenge => Ok(Wish::Order(user, order.task)),
+                _ => Err(Fault::refused("the order is not signed for this connection")),
+            }
+        }
+    }
+}
+
+pub fn respond(mut client: &TcpStream, response: &Response) -> io::Result<()> {
+    client.write_all(&frame(response))
+}
+
+/// From here on the client speaks TLS, and sees a failure as a closed connection.
+pub fn let_in(client: &TcpStream, instance: &Instance) {
+    let _ = (client.set_read_timeout(None))
+        .and_then(|()| respond(client, &Response::Done))
+        .and_then(|()| instance.admit(client));
+}
+
+/// Returns when the other end of a socket or a pipe has been closed.
+pub fn await_hangup(peer: impl AsFd) {
+    let mut watched = [PollFd::new(&peer, PollFlags::RDHUP)];
+    let _ = rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, None));
+}
+
+/// What a host tells a client of an error.
+pub fn as_fault(error: crate::Error) -> Fault {
+    match error {
+        crate::Error::Fault(fault) => fault,
+        other => Fault::host(other),
+    }
+}
+
+/// Reads until a deadline, however slowly the bytes trickle in.
+pub struct Timed<'a> {
+    pub client: &'a TcpStream,
+    pub deadline: Instant,
+}
+
+impl<'a> Timed<'a> {
+    /// For what follows an order: a label, and perhaps a bundle.
+    pub fn for_upload(client: &'a TcpStream) -> Self {
+        Self { client, deadline: Instant::now() + UPLOAD_PATIENCE }
+    }
+
+    /// Asks for the label that an order has named.
+    pub fn receive_label(&mut self, digest: Digest) -> Result<Label, Fault> {
+        respond(self.client, &Response::Done).map_err(Fault::failed)?;
+        let label: Bytes = self.receive(MAX_LABEL)?;
+        if Digest::of(&label) != digest {
+            return Err(Fault::refused("the label is not the one that the order names"));
+        }
+        Label::from_stored(&label).map_err(Fault::failed)
+    }
+
+    pub fn receive<T: Cbor>(&mut self, limit: usize) -> Result<T, Fault> {
+        read_frame(self, limit)
+            .map_err(|error| Fault::failed(format!("no Donjon request came: {error}")))
+    }
+}
+
+impl Read for Timed<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let left = self.deadline.checked_duration_since(Instant::now());
+        self.client.set_read_timeout(Some(left.ok_or(io::ErrorKind::TimedOut)?.min(PATIENCE)))?;
+        (&mut self.client).read(buffer).map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
+            _ => error,
+        })
+    }
+}

@@ -1,0 +1,186 @@
+//! Makes a change in one replica, and carries it to the rest.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc;
+
+use donjon_protocol::cluster::Item;
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::Name;
+use donjon_protocol::session::Request;
+use donjon_session::{Error, Result, Session};
+
+use super::history::Subject;
+use super::{Cluster, HEAD_START, Owner, Visit};
+use crate::{Enclave, Opening};
+
+/// A session with `name`, or if it is a replica that does not answer, with another that does.
+pub fn any_replica(owner: &dyn Owner, name: &Name) -> Result<Session> {
+    let members = super::roster(owner, name)?.map_or(Vec::new(), |roster| roster.members);
+    let replicas = Vec::from_iter(members.iter().filter(|it| it.credentials.node.is_none()));
+    if replicas.is_empty() {
+        return owner.enclave(name)?.open(Opening::Never);
+    }
+    let open = |name| owner.enclave(name).map(Enclave::impatient)?.open(Opening::Never);
+    open(name).or_else(|error| {
+        replicas
+            .iter()
+            .filter(|it| it.name != *name)
+            .flat_map(|it| open(&it.name))
+            .next()
+            .ok_or(error)
+    })
+}
+
+/// Has `work` change one enclave, and carries the change to its replicas, if it has any. `work` is
+/// given the name of another replica if that one is down. Other commands wait for it, so its
+/// sessions with replicas must be [`Enclave::impatient`].
+pub fn change<T, E: From<Error>>(
+    owner: &dyn Owner,
+    name: &Name,
+    work: impl FnOnce(&Name) -> std::result::Result<T, E>,
+) -> std::result::Result<T, E> {
+    let Some(mut cluster) = Cluster::of_replica(owner, name)? else {
+        // Its session may show that it is a replica after all.
+        return work(name).and_then(|value| Ok(spread(owner, name).map(|()| value)?));
+    };
+    // The change must be made to what is there now, and not to an older copy.
+    cluster.reach(&|_| Ok(()))?;
+    cluster.catch_up()?;
+    let result = work(&cluster.choose()?);
+    match (result, cluster.finish()?.into_result("the change")) {
+        (Err(error), Err(missed)) => {
+            owner.notice(&missed.to_string());
+            Err(error)
+        }
+        (result, replicated) => result.and_then(|value| Ok(replicated.map(|()| value)?)),
+    }
+}
+
+/// Carries what has been changed in an enclave to its replicas, if it has any.
+pub fn spread(owner: &dyn Owner, name: &Name) -> Result<()> {
+    let Some(mut cluster) = Cluster::of_replica(owner, name)? else { return Ok(()) };
+    cluster.reach(&|_| Ok(()))?;
+    cluster.finish()?.into_result("the change")
+}
+
+/// Goes to all replicas at once, since any one of their hosts may be what the owner fears.
+pub fn revoke(owner: &dyn Owner, name: &Name, caller: &Name) -> Result<()> {
+    let (was_held, (running, ended)) = (&AtomicBool::new(false), mpsc::channel::<()>());
+    let roster = super::replicas(owner, name)?;
+    // Another command may hold the cluster's lock, and be waiting for one replica's host. What
+    // fails here is tried again under the lock, and reported there.
+    std::thread::scope(|scope| {
+        for (id, member) in roster.iter().flat_map(|it| it.members.iter().map(|m| (it.cluster, m)))
+        {
+            let (enclave, running) = (owner.enclave(&member.name), running.clone());
+            scope.spawn(move || {
+                if let Ok(mut visit) = enclave.and_then(Visit::open)
+                    && visit.shown_roster().is_some_and(|it| it.cluster == id)
+                {
+                    let _ = shut_out(&mut visit, caller, was_held);
+                }
+                drop(running);
+            });
+        }
+        drop(running);
+        let _ = ended.recv_timeout(HEAD_START);
+        revoke_and_record(owner, name, caller, was_held)
+    })
+}
+
+fn shut_out(visit: &mut Visit, caller: &Name, was_held: &AtomicBool) -> Result<()> {
+    if !visit.session.grants()?.iter().any(|grant| grant.caller == *caller) {
+        return Ok(());
+    }
+    was_held.store(true, Relaxed);
+    visit.session.command(Request::Revoke(caller.clone()))?;
+    visit.confirm()
+}
+
+fn revoke_and_record(
+    owner: &dyn Owner,
+    name: &Name,
+    caller: &Name,
+    is_known: &AtomicBool,
+) -> Result<()> {
+    let mut cluster = Cluster::of_replica(owner, name)?;
+    if cluster.is_none() {
+        let mut enclave = owner.enclave(name)?;
+        let mut session = enclave.open(Opening::Never)?;
+        cluster = Cluster::of_replica(owner, name)?;
+        if cluster.is_none() {
+            let revoked = session.command(Request::Revoke(caller.clone()));
+            // Also when there is no such grant: an earlier try may have got this far and no further.
+            let confirmed = enclave.confirm(&mut session, false);
+            return revoked.and(confirmed).map(drop);
+        }
+    }
+    cluster.map_or(Ok(()), |cluster| revoke_everywhere(cluster, caller, is_known))
+}
+
+fn revoke_everywhere(mut cluster: Cluster, caller: &Name, is_known: &AtomicBool) -> Result<()> {
+    let subject = Subject::Grant(caller.clone());
+    is_known.fetch_or(cluster.file.ledger.history.get(&subject).is_some(), Relaxed);
+    cluster.file.ledger.history.record(subject.clone(), None);
+    // A full disk here must not keep the revocation from the replicas. A later save reports it.
+    let _ = cluster.save();
+    cluster.reach(&|visit| {
+        let kept = visit.kept.as_ref().and_then(|it| it.ledger.history.get(&subject));
+        is_known.fetch_or(kept.is_some(), Relaxed);
+        shut_out(visit, caller, is_known)
+    })?;
+    let is_mistaken = !is_known.load(Relaxed) && cluster.absent.is_empty();
+    match is_mistaken {
+        true => cluster.file.ledger.history.forget(&subject),
+        // It also replaces the grants that have only now been heard of.
+        false => cluster.file.ledger.history.record(subject, None),
+    }
+    let mut report = cluster.finish()?;
+    for visit in &mut cluster.visits {
+        let name = visit.name().clone();
+        if let Some(error) = report.missed.get(&name)
+            && !visit.holds.contains_key(&Item::Grant(caller.clone()))
+            && visit.confirm().is_ok()
+        {
+            cluster.owner.notice(&format!(
+                "`{name}` refuses `{caller}` too, but is behind in the rest until \
+                 `donjon sync {name}`: {error}"
+            ));
+            report.missed.remove(&name);
+        }
+    }
+    report.into_result("the revocation")?;
+    if is_mistaken {
+        let advice = "`donjon grants` lists them";
+        return Err(
+            Fault::failed(format!("no replica has a grant for `{caller}`; {advice}")).into()
+        );
+    }
+    Ok(())
+}
+
+impl Cluster<'_> {
+    /// The replica in which to make a change.
+    fn choose(&mut self) -> Result<Name> {
+        let name = self.named.clone();
+        if !self.has(&name) {
+            let advice = "repeat the command to change it alone";
+            return Err(Error::Input(format!("`{name}` is no longer in that cluster; {advice}")));
+        }
+        // A change is found by comparison with the replica's own copy of the ledger.
+        let wanted = self.file.ledger.wanted();
+        let is_ready =
+            |visit: &&Visit| visit.kept.as_ref().is_some_and(|it| it.ledger.wanted() == wanted);
+        let ready = Vec::from_iter(self.visits.iter().filter(is_ready).map(Visit::name));
+        match ready.first() {
+            _ if ready.contains(&&name) => Ok(name),
+            // Where keys differ, it matters in which replica one is deleted.
+            Some(&other) if self.disputes().is_empty() => Ok(other.clone()),
+            _ => {
+                let visit = self.visits.iter_mut().find(|it| *it.name() == name);
+                let trouble = visit.and_then(|it| it.trouble.take()).or(self.absent.remove(&name));
+                Err(trouble.unwrap_or_else(Error::unexpected))
+            }
+        }
+    }
+}

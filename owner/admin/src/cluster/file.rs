@@ -1,0 +1,102 @@
+//! The file in which the owner's machine keeps a cluster's ledger.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use donjon_local_files::Home;
+use donjon_protocol::cluster::{Item, Roster};
+use donjon_protocol::crypto::{Digest, Nonce};
+use donjon_protocol::encoding::{DecodeError, Stored, decode};
+use donjon_protocol::identity::Name;
+use donjon_session::Result;
+use minicbor::{Decode, Encode};
+
+use super::history::{Change, Subject};
+use super::ledger::Ledger;
+
+pub fn path(home: &Home, cluster: Nonce) -> PathBuf {
+    home.path().join("clusters").join(cluster.to_string())
+}
+
+#[derive(Encode, Decode)]
+pub struct LedgerFile {
+    #[n(0)]
+    pub ledger: Ledger,
+    /// The members that are joining, or were restored from a backup. What they lack was not removed,
+    /// and their grants count for nothing.
+    #[n(1)]
+    pub newcomers: BTreeSet<Name>,
+    /// For members that run 0.1.0 and so keep no ledger: when each was last up to date.
+    #[n(2)]
+    pub caught_up: BTreeMap<Name, u64>,
+    /// The keys that version 1 wanted, by their digests, until a replica tells their fingerprints.
+    #[n(3)]
+    pub inherited: BTreeMap<String, Digest>,
+}
+
+impl LedgerFile {
+    pub fn beginning_with(roster: Roster) -> Self {
+        let (newcomers, caught_up, inherited) = Default::default();
+        Self { ledger: Ledger::beginning_with(roster), newcomers, caught_up, inherited }
+    }
+
+    /// Of the cluster that has this roster. One that is lost begins again, and the members' copies
+    /// will fill it.
+    pub fn load(home: &Home, roster: &Roster) -> Result<Self> {
+        let mut file = donjon_local_files::load(&path(home, roster.cluster))?
+            .unwrap_or_else(|| Self::beginning_with(roster.clone()));
+        if roster.serial > file.ledger.roster.serial {
+            file.ledger.hear_of(roster);
+        }
+        Ok(file)
+    }
+}
+
+impl Stored for LedgerFile {
+    const FORMAT: &'static str = "cluster";
+    const VERSION: u32 = 2;
+
+    fn from_stored(bytes: &[u8]) -> std::result::Result<Self, DecodeError> {
+        let mut decoder = minicbor::Decoder::new(bytes);
+        if decoder.array().ok() != Some(Some(3)) || decoder.str().ok() != Some(Self::FORMAT) {
+            return Err(DecodeError::OtherFormat(Self::FORMAT));
+        }
+        match decoder.u32().map_err(DecodeError::Malformed)? {
+            1 => decode::<Version1>(&bytes[decoder.position()..]).map(Into::into),
+            Self::VERSION => decode(&bytes[decoder.position()..]),
+            version => Err(DecodeError::Newer { format: Self::FORMAT, version }),
+        }
+    }
+}
+
+/// Its salt is left behind, since the ticket keys of 0.1.0 could be derived from that.
+#[derive(Encode, Decode)]
+struct Version1 {
+    #[n(1)]
+    roster: Roster,
+    #[n(2)]
+    wanted: BTreeMap<Item, Option<Digest>>,
+    /// Fingerprints by label.
+    #[n(4)]
+    #[cbor(default)]
+    deleted: BTreeMap<String, Vec<Digest>>,
+}
+
+impl From<Version1> for LedgerFile {
+    fn from(old: Version1) -> Self {
+        let mut file = Self::beginning_with(old.roster);
+        let mut assume =
+            |subject, value| file.ledger.history.assume(subject, Change { time: 0, value });
+        for (label, fingerprints) in old.deleted {
+            fingerprints.into_iter().for_each(|it| assume(Subject::Key(label.clone(), it), None));
+        }
+        for (item, value) in old.wanted {
+            match item {
+                Item::Grant(caller) => assume(Subject::Grant(caller), value),
+                Item::Key(label) => file.inherited.extend(value.map(|digest| (label, digest))),
+                Item::Configuration => assume(Subject::Configuration, value),
+            }
+        }
+        file
+    }
+}

@@ -1,0 +1,221 @@
+//! Who joins a cluster, and who leaves it.
+
+use std::sync::mpsc;
+
+use donjon_protocol::cluster::{Item, MAX_MEMBERS, Member, Roster};
+use donjon_protocol::crypto::Nonce;
+use donjon_protocol::identity::Name;
+use donjon_protocol::session::Request;
+use donjon_session::{Error, Result};
+
+use super::history::{PRESENT, Subject};
+use super::ledger::{Ledger, Wanted, subject_of, versions};
+use super::{Cluster, HEAD_START, Owner, Report, Visit};
+use crate::local_token;
+
+/// Adds `name` to the cluster of `host`, which is founded if need be. `reached_at` is what the owner
+/// called the host.
+pub fn join(owner: &dyn Owner, name: &Name, host: &Name, reached_at: &str) -> Result<Report> {
+    // Two that join one lone enclave must not found a cluster each.
+    let _one_at_a_time = super::lock(owner.home(), "join")?;
+    let mut joiner = Visit::open(owner.enclave(name)?)?;
+    let mut cluster = match Cluster::of(owner, name)? {
+        Some(cluster) => cluster,
+        None => cluster_around(owner, host, reached_at)?,
+    };
+    // Nothing is kept of a new cluster that the joiner does not fit.
+    let is_founded = !cluster.visits.is_empty();
+    if !is_founded {
+        joiner.recall(&cluster.file.ledger)?;
+        joiner.inform(&mut cluster.file.ledger);
+        cluster.reach(&|_| Ok(()))?;
+    }
+    if !cluster.has(host) {
+        return Err(Error::Input(match cluster.has(name) {
+            true => format!("`{name}` is in another cluster; first run `donjon expel {name}`"),
+            false => format!("`{name}` or `{host}` has left its cluster; repeat the command"),
+        }));
+    }
+    if cluster.visits.iter().any(|visit| visit.name() == name) {
+        return cluster.finish();
+    }
+    let kind = joiner.session.attested().identity.kind;
+    let seen = cluster.visits.first().map(|visit| visit.session.attested().identity.kind);
+    let packed = owner.enclave(host)?.record.packed.as_ref().map(|packed| packed.identity.kind);
+    if let Some(other) = packed.or(seen).filter(|other| *other != kind) {
+        return Err(Error::Input(format!(
+            "`{host}` is a {other} enclave, and `{name}` a {kind} enclave"
+        )));
+    }
+    let member = joiner.enrol(owner.home(), &[])?;
+    check_fit(&cluster.file.ledger, &member)?;
+    if !kind.runs_code() {
+        if !is_founded {
+            cluster.catch_up()?;
+        }
+        check_keys(&cluster.file.ledger, &mut joiner)?;
+        share_local_token(owner, host, &joiner)?;
+    }
+    // If it was a member before, its roster of that time must be outranked.
+    let earlier = joiner.shown_roster().map_or(0, |roster| roster.serial);
+    cluster.file.ledger.history.clock = cluster.file.ledger.history.clock.max(earlier);
+    cluster.file.ledger.admit(member);
+    cluster.file.newcomers.insert(name.clone());
+    cluster.absent.remove(name);
+    cluster.visits.push(joiner);
+    cluster.save()?;
+    cluster.finish()
+}
+
+fn cluster_around<'a>(owner: &'a dyn Owner, host: &Name, reached_at: &str) -> Result<Cluster<'a>> {
+    if let Some(cluster) = Cluster::of(owner, host)? {
+        return Ok(cluster);
+    }
+    // Its session may show that it is in a cluster after all.
+    let mut founder = Visit::open(owner.enclave(host)?)?;
+    if let Some(cluster) = Cluster::of(owner, host)? {
+        return Ok(cluster);
+    }
+    let roster = Roster { cluster: Nonce::random(), serial: 0, members: Vec::new() };
+    let mut cluster = Cluster::with(owner, founder.enclave.key().clone(), host, &roster)?;
+    let ledger = &mut cluster.file.ledger;
+    ledger.admit(founder.enrol(owner.home(), &[reached_at.into()])?);
+    if ledger.holds_keys() {
+        founder.survey(&Wanted::new())?;
+    }
+    for (item, held) in &founder.holds {
+        if let Item::Key(label) = item {
+            ledger.history.record(Subject::Key(label.clone(), held.fingerprint), PRESENT);
+        }
+        ledger.history.record(subject_of(item, held), Some(held.digest));
+    }
+    cluster.file.newcomers.insert(host.clone());
+    cluster.visits.push(founder);
+    Ok(cluster)
+}
+
+fn check_fit(ledger: &Ledger, member: &Member) -> Result<()> {
+    let name = &member.name;
+    let members = Vec::from_iter(ledger.roster.members.iter().filter(|it| it.name != *name));
+    if members.len() >= MAX_MEMBERS {
+        return Err(Error::Input(format!("a cluster may have {MAX_MEMBERS} members")));
+    }
+    if members.iter().any(|it| it.simulated_host.is_some() != member.simulated_host.is_some()) {
+        return Err(Error::Untrusted(
+            "simulated enclaves and hardware ones cannot share a cluster: each has all its secrets"
+                .into(),
+        ));
+    }
+    let node = &member.credentials.node;
+    if let Some(twin) = members.iter().find(|it| node.is_some() && it.credentials.node == *node) {
+        return Err(Error::Input(format!(
+            "the nodes of `{name}` and `{}` have one name; start `{name}` afresh with --join, and \
+             deploy to it after that",
+            twin.name
+        )));
+    }
+    Ok(())
+}
+
+/// Joining must cost it no key.
+fn check_keys(ledger: &Ledger, joiner: &mut Visit) -> Result<()> {
+    let wanted = ledger.wanted();
+    joiner.survey(&wanted)?;
+    for (item, held) in &joiner.holds {
+        let Item::Key(label) = item else { continue };
+        if ledger.history.is_removed(&Subject::Key(label.clone(), held.fingerprint))
+            || versions(&wanted, item).iter().any(|it| it.fingerprint != held.fingerprint)
+        {
+            return Err(Error::Input(format!(
+                "{item} of `{}` is not the cluster's; delete it, or join another enclave",
+                joiner.name()
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// The joiner gets the cluster's grants, and so its local programs need the cluster's token.
+fn share_local_token(owner: &dyn Owner, host: &Name, joiner: &Visit) -> Result<()> {
+    let Some(token) = local_token::read(owner.home(), host) else { return Ok(()) };
+    let own = joiner.enclave.token(&joiner.session, token.key).to_text();
+    Ok(donjon_local_files::replace(
+        &local_token::path(owner.home(), joiner.name()),
+        own.as_bytes(),
+    )?)
+}
+
+/// Before a member's state is accepted from a backup: what that lacks has not been removed.
+pub fn expect_backup(owner: &dyn Owner, name: &Name) -> Result<()> {
+    let Some(mut cluster) = Cluster::of(owner, name)? else { return Ok(()) };
+    cluster.file.newcomers.insert(name.clone());
+    cluster.save()
+}
+
+pub struct Expulsion {
+    /// On the members that stay.
+    pub report: Report,
+    /// Whether it was reached as a replica, and has had its callers' grants revoked.
+    pub refuses_callers: bool,
+}
+
+/// The others shut it out at once, and it is told so if it can be reached. Gives `None` if it is in
+/// no cluster.
+pub fn expel(owner: &dyn Owner, name: &Name) -> Result<Option<Expulsion>> {
+    let Some(mut cluster) = Cluster::of(owner, name)? else { return Ok(None) };
+    let holds_keys = cluster.file.ledger.holds_keys();
+    cluster.file.ledger.strike(name);
+    cluster.save()?;
+    // It goes first. Dropped by one node before the rest, it would tell them of that loss, and
+    // `global` would have them drop that node too.
+    let (leaver, ledger) = (owner.enclave(name)?, cluster.file.ledger.clone());
+    let ((told, heard), (own_name, own_ledger)) = (mpsc::channel(), (name.clone(), ledger.clone()));
+    std::thread::spawn(move || {
+        let visit = Visit::open(leaver).and_then(|mut visit| {
+            visit.recall(&own_ledger)?;
+            tell_of_expulsion(&mut visit, own_ledger, &own_name).map(|()| visit)
+        });
+        let _ = told.send(visit);
+    });
+    // Its host must not be able to hold the expulsion up.
+    let leaver = heard.recv_timeout(HEAD_START);
+    // It may be the only one to know of a revocation, or of another member.
+    leaver.iter().flatten().for_each(|visit| visit.inform(&mut cluster.file.ledger));
+    cluster.file.ledger.strike(name);
+    cluster.reach(&|visit| tell_of_expulsion(visit, ledger.clone(), name))?;
+    // Each has just been given a roster of its own, which this one must outrank.
+    cluster.file.ledger.strike(name);
+    let report = cluster.finish()?;
+    // The last member is the store itself, which only stops being a cluster.
+    let has_successor = holds_keys && report.members > 0;
+    drop(cluster);
+    let leaver = leaver.or_else(|_| heard.recv_timeout(HEAD_START)).into_iter().flatten().next();
+    let was_member = |visit: &Visit| {
+        let shown = visit.shown_roster();
+        shown.is_some_and(|it| it.cluster == ledger.roster.cluster && it.member(name).is_some())
+    };
+    let leaver = leaver.filter(|visit| has_successor && was_member(visit));
+    let refuses_callers = leaver.is_some_and(|mut visit| revoke_callers(&mut visit).is_ok());
+    Ok(Some(Expulsion { report, refuses_callers }))
+}
+
+/// No later revocation reaches it, so the cluster's tokens must not work there.
+fn revoke_callers(visit: &mut Visit) -> Result<()> {
+    let callers = visit.session.grants()?.into_iter().map(|grant| grant.caller);
+    for caller in callers.filter(|it| it.as_str() != local_token::CALLER) {
+        visit.session.command(Request::Revoke(caller))?;
+    }
+    visit.confirm()
+}
+
+/// The member may know of other expulsions, which the new roster must not undo.
+fn tell_of_expulsion(visit: &mut Visit, mut ledger: Ledger, name: &Name) -> Result<()> {
+    visit.inform(&mut ledger);
+    if ledger.joined(name).is_some() {
+        ledger.strike(name);
+    }
+    if visit.shown_roster().is_some_and(|shown| shown.cluster != ledger.roster.cluster) {
+        return Ok(());
+    }
+    visit.hand_over(visit.enclave.key().sign(&ledger.roster)).map(drop)
+}

@@ -1,0 +1,330 @@
+//! Takes up what has changed in each replica, and carries keys, grants and configurations between
+//! them.
+
+use donjon_protocol::cluster::{ClusterAnswer, ClusterRequest, Item};
+use donjon_protocol::encoding::Stored;
+use donjon_protocol::identity::Name;
+use donjon_protocol::sites::{CONFIGURATION_FILE, Configuration};
+use donjon_protocol::workload::Area;
+use donjon_session::record::Token;
+use donjon_session::{Error, Result};
+
+use super::history::{History, PRESENT, Subject, change_id};
+use super::ledger::{Version, Wanted, subject_of, versions};
+use super::{Cluster, LedgerFile, Owner, Visit};
+use crate::local_token;
+use crate::workload::Workload;
+
+impl Cluster<'_> {
+    /// Gives each member that was reached the ledger, and each replica all that the ledger wants.
+    pub(super) fn catch_up(&mut self) -> Result<()> {
+        if self.file.ledger.holds_keys() {
+            self.survey();
+            self.take_up_changes()?;
+            self.settle_divergence();
+            self.give_up_lost();
+            self.save()?;
+        }
+        // The ledger goes first, so that what is then delivered is never taken for a new change.
+        let ready = self.hand_out_ledger();
+        if self.file.ledger.holds_keys() {
+            for index in (0..self.visits.len()).filter(|index| !ready.contains(index)) {
+                self.revoke_outdated(index);
+            }
+            self.deliver_all(&ready);
+            self.hand_out_ledger();
+        }
+        Ok(())
+    }
+
+    /// For a replica that cannot keep the ledger. A revocation needs no room on its disk.
+    fn revoke_outdated(&mut self, index: usize) {
+        let wanted = self.file.ledger.wanted();
+        let outdated = self.visits[index].holds.iter().filter(|(item, held)| {
+            matches!(item, Item::Grant(_)) && self.target(&wanted, item, Some(held)) != Some(**held)
+        });
+        let outdated =
+            Vec::from_iter(outdated.map(|(item, held)| (subject_of(item, held), item.clone())));
+        let (visit, file) = (&mut self.visits[index], &mut self.file);
+        for (subject, item) in outdated {
+            let (removed, meant) = (visit.remove(&item), file.ledger.history.value(&subject));
+            if visit.check(removed).is_some()
+                && let Some(kept) = &visit.kept
+                && !file.newcomers.contains(visit.name())
+            {
+                // Its old ledger shows this as a change of its own, which must not end a newer grant.
+                file.ledger.record_changes(kept, &visit.holds);
+                file.ledger.history.record(subject, meant);
+            }
+        }
+    }
+
+    /// Gives the indices of the visits that have it.
+    fn hand_out_ledger(&mut self) -> Vec<usize> {
+        let visits = self.visits.iter_mut().enumerate();
+        let ready = visits.filter_map(|(index, visit)| {
+            let kept = visit.keep(&self.file.ledger);
+            visit.check(kept)?;
+            if visit.session.keeps_ledger() {
+                self.file.newcomers.remove(visit.name());
+            }
+            Some(index)
+        });
+        ready.collect()
+    }
+
+    fn survey(&mut self) {
+        let (key, wanted) = (self.file.ledger.common_key(&self.key), self.file.ledger.wanted());
+        let survey = |visit: &mut Visit| {
+            visit.session.cluster(ClusterRequest::Share(key.clone()))?;
+            visit.survey(&wanted)
+        };
+        self.visits.retain_mut(|visit| {
+            visit.trouble = None;
+            let mut surveyed = survey(visit);
+            // It may have been restarted since it was reached.
+            if surveyed.as_ref().is_err_and(Error::is_interruption) {
+                let reopened = self.owner.enclave(visit.name()).and_then(|it| visit.reopen(it));
+                surveyed = reopened
+                    .and_then(|()| visit.renew_entry(self.owner.home(), &mut self.file.ledger))
+                    .and_then(|()| survey(visit));
+            }
+            surveyed.map_err(|error| self.absent.insert(visit.name().clone(), error)).is_ok()
+        });
+    }
+
+    fn take_up_changes(&mut self) -> Result<()> {
+        let (file, mut without_ledger) = (&mut self.file, Vec::new());
+        for visit in &self.visits {
+            // A newcomer that cannot keep a ledger stays one until it is up to date, so in its case
+            // `kept` is from this visit.
+            let is_new = file.newcomers.contains(visit.name());
+            match &visit.kept {
+                Some(kept) if !is_new || !visit.session.keeps_ledger() => {
+                    file.ledger.record_changes(kept, &visit.holds);
+                    if kept.changes(&visit.holds).iter().any(|(item, ..)| is_local_grant(item)) {
+                        renew_local_tokens(self.owner, visit.name(), &file.ledger.names())?;
+                    }
+                }
+                _ if is_new => {
+                    let is_own = |item: &&Item| match item {
+                        Item::Grant(caller) => {
+                            file.ledger.history.get(&Subject::Grant(caller.clone())).is_none()
+                        }
+                        _ => false,
+                    };
+                    for item in visit.holds.keys().filter(is_own).filter(|it| !is_local_grant(it)) {
+                        let name = visit.name();
+                        self.owner.notice(&format!(
+                            "{item} in `{name}` is not the cluster's, and is revoked"
+                        ));
+                    }
+                }
+                _ => without_ledger.push(visit),
+            }
+        }
+        self.visits.iter().for_each(|visit| adopt_unknown(file, visit));
+        without_ledger.iter().for_each(|visit| infer_additions(file, visit));
+        without_ledger.iter().for_each(|visit| infer_revocations(file, visit, self.owner));
+        Ok(())
+    }
+
+    /// Says what has come of changes that were made in ignorance of each other.
+    fn settle_divergence(&mut self) {
+        let history = &mut self.file.ledger.history;
+        for subject in
+            Vec::from_iter(history.subjects().filter(|it| history.has_diverged(it)).cloned())
+        {
+            let outcome = match &subject {
+                Subject::Grant(caller) => format!(
+                    "the grant of `{caller}` was changed in two ways, so it is revoked; grant it \
+                     again if it is wanted"
+                ),
+                Subject::Configuration => {
+                    "two configurations were deployed apart; the later one stays".into()
+                }
+                _ => continue,
+            };
+            self.owner.notice(&outcome);
+            history.record(subject.clone(), history.value(&subject));
+        }
+    }
+
+    /// A change that went with the only replica that had it would leave all others behind for good.
+    fn give_up_lost(&mut self) {
+        if self.visits.is_empty() || self.visits.len() != self.file.ledger.roster.members.len() {
+            return;
+        }
+        for (item, wanted) in self.file.ledger.wanted() {
+            let held = Vec::from_iter(self.visits.iter().filter_map(|it| it.holds.get(&item)));
+            for lost in wanted.iter().filter(|it| !held.contains(it)) {
+                self.owner.notice(&format!(
+                    "no replica has the last change to {item}, so that is given up"
+                ));
+                let (history, subject) = (&mut self.file.ledger.history, subject_of(&item, lost));
+                match (&item, held.iter().find(|it| it.fingerprint == lost.fingerprint)) {
+                    // An earlier grant of that name was meant to end.
+                    (Item::Grant(_), _) => history.record(subject, None),
+                    (_, Some(earlier)) => history.record(subject, Some(earlier.digest)),
+                    // It is not deleted, so a backup can bring it back.
+                    (Item::Key(label), None) => {
+                        history.forget(&Subject::Key(label.clone(), lost.fingerprint));
+                        history.forget(&subject);
+                    }
+                    (Item::Configuration, None) => history.forget(&subject),
+                }
+            }
+        }
+    }
+
+    fn deliver_all(&mut self, ready: &[usize]) {
+        let (wanted, mut work) = (self.file.ledger.wanted(), Vec::new());
+        for &index in ready {
+            let holds = &self.visits[index].holds;
+            let unwanted = holds.keys().filter(|item| !wanted.contains_key(item));
+            for item in wanted.keys().chain(unwanted) {
+                let target = self.target(&wanted, item, holds.get(item));
+                work.extend(
+                    (target != holds.get(item).copied()).then(|| (item.clone(), target, index)),
+                );
+            }
+        }
+        // Deleted keys go after the configuration that named them has gone.
+        work.sort_by_key(|(item, target, _)| match (item, target) {
+            (Item::Grant(_), None) => (0, item.clone()),
+            (_, Some(_)) => (1, item.clone()),
+            (_, None) => (2, item.clone()),
+        });
+        for (item, target, index) in &work {
+            let done = match target {
+                None => self.visits[*index].remove(item),
+                Some(version) => self.deliver(*index, item, version),
+            };
+            self.visits[*index]
+                .check(done.map_err(|error| Error::Input(format!("{item}: {error}"))));
+        }
+    }
+
+    /// What a replica that has `held` should have.
+    fn target(&self, wanted: &Wanted, item: &Item, held: Option<&Version>) -> Option<Version> {
+        let is_unknown = |held| self.file.ledger.history.get(&subject_of(item, held)).is_none();
+        match versions(wanted, item) {
+            // Its token is in the owner's own folder.
+            [] if is_local_grant(item) && held.is_some_and(is_unknown) => held.copied(),
+            [only] => Some(*only),
+            keys => keys
+                .iter()
+                .find(|it| Some(it.fingerprint) == held.map(|it| it.fingerprint))
+                .copied(),
+        }
+    }
+
+    fn deliver(&mut self, index: usize, item: &Item, version: &Version) -> Result<()> {
+        let holders = self.visits.iter_mut().filter(|it| it.holds.get(item) == Some(version));
+        let export = || ClusterRequest::Export(item.clone());
+        let parcel = holders.flat_map(|holder| holder.session.cluster(export())).next();
+        let visit = &mut self.visits[index];
+        let Some(ClusterAnswer::Parcel(parcel)) = parcel else {
+            // The token that this grant replaced must not go on working meanwhile.
+            if let Item::Grant(_) = item {
+                visit.remove(item)?;
+            }
+            return Err(Error::Input("no replica that has it can be reached".into()));
+        };
+        if *item == Item::Configuration {
+            let configuration =
+                Configuration::from_stored(&parcel).map_err(|it| Error::Input(it.to_string()))?;
+            self.owner.make_room(visit.name(), &configuration.reach())?;
+            let mut workload = Workload::default();
+            workload.insert(Area::Code, CONFIGURATION_FILE, parcel.into())?;
+            let Visit { mut enclave, session, .. } =
+                Visit::open(self.owner.enclave(visit.name())?)?;
+            visit.session = enclave.deploy(session, &workload, |_| {})?;
+            visit.enclave = enclave;
+            // New ports make it another measurement, with another key.
+            visit.renew_entry(self.owner.home(), &mut self.file.ledger)?;
+        } else {
+            visit.session.cluster(ClusterRequest::Import(item.clone(), parcel))?;
+        }
+        visit.holds.insert(item.clone(), *version);
+        Ok(())
+    }
+}
+
+fn is_local_grant(item: &Item) -> bool {
+    matches!(item, Item::Grant(caller) if caller.as_str() == local_token::CALLER)
+}
+
+/// The grant `local` was made anew in one replica, so the others' programs need its token.
+fn renew_local_tokens(owner: &dyn Owner, from: &Name, members: &[Name]) -> Result<()> {
+    let home = owner.home();
+    let Some(Token { key, .. }) = local_token::read(home, from) else { return Ok(()) };
+    for name in members.iter().filter(|name| *name != from) {
+        if let Some(token) = local_token::read(home, name) {
+            let renewed = Token { key: key.clone(), ..token }.to_text();
+            donjon_local_files::replace(&local_token::path(home, name), renewed.as_bytes())?;
+        }
+    }
+    Ok(())
+}
+
+/// A key or a configuration that the ledger has never heard of is the cluster's from now on.
+fn adopt_unknown(file: &mut LedgerFile, visit: &Visit) {
+    let history = &mut file.ledger.history;
+    for (item, held) in visit.holds.iter().filter(|(item, _)| !matches!(item, Item::Grant(_))) {
+        if let Item::Key(label) = item {
+            let key = Subject::Key(label.clone(), held.fingerprint);
+            if file.inherited.get(label) == Some(&held.digest) {
+                file.inherited.remove(label);
+                for (subject, value) in
+                    [(key.clone(), PRESENT), (subject_of(item, held), Some(held.digest))]
+                {
+                    history.record_after(
+                        &History::default(),
+                        change_id(&(item, held)),
+                        subject,
+                        value,
+                    );
+                }
+            }
+            history.adopt(key, PRESENT);
+        }
+        history.adopt(subject_of(item, held), Some(held.digest));
+    }
+}
+
+/// A replica that keeps no ledger is ahead where it differs in something that it was given.
+fn infer_additions(file: &mut LedgerFile, visit: &Visit) {
+    let (history, caught_up) =
+        (&mut file.ledger.history, file.caught_up.get(visit.name()).copied());
+    for (item, held) in visit.holds.iter().filter(|(item, _)| !is_local_grant(item)) {
+        let mut facts = vec![(subject_of(item, held), Some(held.digest))];
+        if let Item::Key(label) = item {
+            facts.push((Subject::Key(label.clone(), held.fingerprint), PRESENT));
+        }
+        for (subject, value) in facts {
+            match (history.get(&subject), item) {
+                (None, _) if caught_up.is_some() => history.record(subject, value),
+                (None, _) => history.adopt(subject, value),
+                (Some(_), Item::Grant(_)) => {}
+                (Some(known), _) if known.value != value && Some(known.time) <= caught_up => {
+                    history.record(subject, value);
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+/// It cannot say why it lacks a grant that it may have been given, so that counts as revoked.
+fn infer_revocations(file: &mut LedgerFile, visit: &Visit, owner: &dyn Owner) {
+    let (name, caught_up) = (visit.name(), file.caught_up.get(visit.name()).copied().unwrap_or(0));
+    for (item, wanted) in file.ledger.wanted() {
+        let (history, subject) = (&mut file.ledger.history, subject_of(&item, &wanted[0]));
+        let was_given = history.get(&subject).is_some_and(|it| it.time <= caught_up);
+        if matches!(item, Item::Grant(_)) && was_given && visit.holds.get(&item) != wanted.first() {
+            owner.notice(&format!("`{name}` no longer has {item}, so that is revoked everywhere"));
+            history.record(subject, None);
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! Learns what the members know, and brings every one that can be reached up to date.
+
+use std::collections::BTreeMap;
+
+use donjon_protocol::cluster::{Item, Member, Roster};
+use donjon_protocol::crypto::Secret;
+use donjon_protocol::encoding::encode;
+use donjon_protocol::identity::{Kind, Name};
+use donjon_protocol::sites::Command;
+use donjon_protocol::text::Escaped;
+use donjon_session::record::{Place, Record, Trust, roster_path};
+use donjon_session::{Error, Result};
+
+use super::{Cluster, LedgerFile, Owner, Visit, records};
+
+/// What is not as it should be after a change.
+#[must_use]
+pub struct Report {
+    pub members: usize,
+    /// The members that are behind, and why.
+    pub missed: BTreeMap<Name, Error>,
+    /// The labels under which replicas have different keys, and what to do about each.
+    pub disputes: Vec<String>,
+}
+
+impl Report {
+    /// `what` has been done, but perhaps not everywhere.
+    pub fn into_result(self, what: &str) -> Result<()> {
+        let missed = self.missed.keys().next().map(|first| {
+            let lines = self.missed.iter().map(|(name, error)| format!("\n  {name}: {error}"));
+            format!(
+                "{what} missed {} of the members:{}\n`donjon sync {first}` catches them up, and \
+                 `donjon expel {first}` gives one up",
+                self.missed.len(),
+                lines.collect::<String>()
+            )
+        });
+        match Vec::from_iter(missed.into_iter().chain(self.disputes)) {
+            problems if problems.is_empty() => Ok(()),
+            problems => Err(Error::Unreplicated(problems.join("\n"))),
+        }
+    }
+}
+
+/// Gives `None` if the enclave is in no cluster. Only a failure on this machine is an error.
+pub fn sync(owner: &dyn Owner, name: &Name) -> Result<Option<Report>> {
+    let Some(mut cluster) = Cluster::of(owner, name)? else { return Ok(None) };
+    cluster.reach(&|_| Ok(()))?;
+    cluster.finish().map(Some)
+}
+
+/// Who is in a cluster, by all the copies of its ledger that could be reached.
+pub struct Survey {
+    pub roster: Roster,
+    /// The members that were not heard, and why.
+    pub missed: BTreeMap<Name, Error>,
+}
+
+/// Changes no key and no grant. Gives `None` if the enclave is in no cluster.
+pub fn survey(owner: &dyn Owner, name: &Name) -> Result<Option<Survey>> {
+    let Some(mut cluster) = Cluster::of(owner, name)? else { return Ok(None) };
+    match cluster.reach(&|_| Ok(())) {
+        Err(Error::File(error)) if error.is_disk_full() => {}
+        reached => reached?,
+    }
+    let is_member = cluster.has(name);
+    Ok(is_member.then_some(Survey { roster: cluster.file.ledger.roster, missed: cluster.absent }))
+}
+
+impl Cluster<'_> {
+    /// Attests each member, and merges its ledger. Each is given to `urgent` at once, so that no
+    /// host delays what shuts somebody out of the others.
+    pub(super) fn reach(
+        &mut self,
+        urgent: &(dyn Fn(&mut Visit) -> Result<()> + Sync),
+    ) -> Result<()> {
+        // Those that are reached may know of more.
+        loop {
+            self.expect_upgrades();
+            let is_tried = |name| {
+                self.absent.contains_key(name) || self.visits.iter().any(|it| it.name() == name)
+            };
+            let ledger = &self.file.ledger;
+            let untried: Vec<_> =
+                ledger.roster.members.iter().filter(|it| !is_tried(&it.name)).collect();
+            if untried.is_empty() {
+                break;
+            }
+            let file = &self.file;
+            let visit = |enclave: Result<_>| {
+                let mut visit = Visit::open(enclave?)?;
+                visit.recall(ledger)?;
+                if belongs(&visit, file) {
+                    let done = urgent(&mut visit);
+                    visit.check(done);
+                }
+                Ok(visit)
+            };
+            let results: Vec<(Name, Result<Visit>)> = std::thread::scope(|scope| {
+                let start = |member: &&Member| {
+                    let enclave =
+                        self.know_of(member).and_then(|()| self.owner.enclave(&member.name));
+                    (member.name.clone(), scope.spawn(move || visit(enclave)))
+                };
+                let threads = Vec::from_iter(untried.iter().map(start)).into_iter();
+                threads
+                    .map(|(name, it)| (name, it.join().expect("a visit does not panic")))
+                    .collect()
+            });
+            let before = ledger.names();
+            for (name, visit) in results {
+                match visit {
+                    Ok(visit) => self.receive(visit),
+                    Err(error) => _ = self.absent.insert(name, error),
+                }
+            }
+            for name in before.iter().filter(|name| !self.has(name)) {
+                self.owner
+                    .notice(&format!("`{name}` has left the cluster since this machine last knew"));
+            }
+        }
+        let (visits, signed) = (std::mem::take(&mut self.visits), self.signed_roster());
+        for mut visit in visits {
+            let name = visit.name().clone();
+            if !self.has(&name) {
+                // It may never have been told.
+                let _ = visit.hand_over(signed.clone());
+                continue;
+            }
+            match visit.renew_entry(self.owner.home(), &mut self.file.ledger) {
+                Ok(()) => self.visits.push(visit),
+                Err(error) => _ = self.absent.insert(name, error),
+            }
+        }
+        let LedgerFile { ledger, newcomers, caught_up, .. } = &mut self.file;
+        let is_member = |name: &Name| ledger.roster.member(name).is_some();
+        self.absent.retain(|name, _| is_member(name));
+        newcomers.retain(is_member);
+        caught_up.retain(|name, _| is_member(name));
+        self.save()
+    }
+
+    /// A member that was upgraded after this machine's backup gets another try, as what it is now.
+    fn expect_upgrades(&mut self) {
+        let (home, ledger) = (self.owner.home(), &self.file.ledger);
+        self.absent.retain(|name, _| {
+            let is_packed =
+                Record::load(home, name).is_ok_and(|it| it.is_some_and(|it| it.packed.is_some()));
+            !(is_packed && records::take_up(home, ledger, name).is_ok_and(|is_new| is_new))
+        });
+    }
+
+    /// A member that joined after this machine's backup is known by the owner's signed roster.
+    fn know_of(&self, member: &Member) -> Result<()> {
+        let (home, name) = (self.owner.home(), &member.name);
+        if Record::load(home, name)?.is_some() {
+            return Ok(());
+        }
+        let record = match self.file.ledger.record_of(name) {
+            Some(noted) => Record { packed: None, ..noted.clone() },
+            None => {
+                let policy = Record::load(home, &self.named)?.and_then(|it| it.trust.policy);
+                let trust = Trust { policy, simulated_host: member.simulated_host };
+                let place =
+                    member.addresses.last().cloned().map_or(Place::Unknown, Place::Connected);
+                Record { place, trust, ..Record::default() }
+            }
+        };
+        self.owner.notice(&format!("`{name}` is a member too, which this machine did not know"));
+        record.save(home, name)?;
+        Ok(donjon_local_files::save(&roster_path(home, name), &self.signed_roster())?)
+    }
+
+    fn receive(&mut self, visit: Visit) {
+        let (name, is_member) = (visit.name().clone(), belongs(&visit, &self.file));
+        let ledger = &mut self.file.ledger;
+        if is_member {
+            visit.inform(ledger);
+            self.visits.push(visit);
+        } else if visit.shown_roster().is_some_and(|it| Some(it.serial) > ledger.joined(&name)) {
+            // It has joined another cluster since.
+            ledger.strike(&name);
+        } else {
+            let stranger = "it is no member by its own account; `donjon join` adds it again";
+            self.absent.insert(name, Error::Input(stranger.into()));
+        }
+    }
+
+    /// Replicates, and hands the ledger and the roster over.
+    pub(super) fn finish(&mut self) -> Result<Report> {
+        // Callers learn of a replica from the roster, so it gets its keys first.
+        self.catch_up()?;
+        let (signed, seed) = (self.signed_roster(), Secret::random());
+        let tickets = Command::SeedTickets { seed, membership: self.file.ledger.membership() };
+        let (tickets, mut missed) =
+            (zeroize::Zeroizing::new(encode(&tickets)), std::mem::take(&mut self.absent));
+        for visit in &mut self.visits {
+            let handed = visit.hand_over(signed.clone());
+            if visit.check(handed) == Some(true) {
+                self.owner
+                    .notice(&format!("{} has restarted, to take up distribution", visit.name()));
+            }
+            if visit.session.attested().identity.kind == Kind::Tls && visit.session.keeps_ledger() {
+                let seeded = visit.session.image_command(tickets.to_vec());
+                visit.check(seeded);
+            }
+            let name = visit.name().clone();
+            if let Some(error) = visit.trouble.take() {
+                missed.insert(name, error);
+                continue;
+            }
+            self.file.newcomers.remove(&name);
+            match visit.session.keeps_ledger() {
+                true => self.file.caught_up.remove(&name),
+                false => self.file.caught_up.insert(name, self.file.ledger.history.clock.max(1)),
+            };
+        }
+        self.save()?;
+        Ok(Report {
+            members: self.file.ledger.roster.members.len(),
+            missed,
+            disputes: self.disputes(),
+        })
+    }
+
+    /// Neither key is ever destroyed for the other: that is for the owner to do.
+    pub(super) fn disputes(&self) -> Vec<String> {
+        let disputed = self.file.ledger.wanted().into_iter().filter(|(_, keys)| keys.len() > 1);
+        let described = disputed.filter_map(|(item, keys)| {
+            let Item::Key(label) = &item else { return None };
+            let places = keys.iter().map(|key| {
+                let has_it =
+                    |it: &&Visit| it.holds.get(&item).is_some_and(|it| it.fingerprint == key.fingerprint);
+                let holder = self.visits.iter().find(has_it);
+                let holder = holder.map_or("one that is down".into(), |it| format!("`{}`", it.name()));
+                format!("{} in {holder}", &key.fingerprint.to_string()[..16])
+            });
+            Some(format!(
+                "the replicas have different keys `{label}`, and each keeps its own: {}. Delete the \
+                 wrong one with `donjon key delete {label} --in REPLICA`, and the other takes its place",
+                places.collect::<Vec<_>>().join(", "),
+                label = Escaped(label)
+            ))
+        });
+        described.collect()
+    }
+}
+
+/// Whether the enclave is the member that the ledger means, and not just one of that name.
+fn belongs(visit: &Visit, file: &LedgerFile) -> bool {
+    let is_silent = !visit.session.keeps_ledger() && !file.ledger.holds_keys();
+    file.newcomers.contains(visit.name())
+        || match visit.shown_roster() {
+            Some(shown) if shown.cluster == file.ledger.roster.cluster => true,
+            Some(_) => visit.kept.is_some(),
+            // A node that runs 0.1.0 shows no roster.
+            None => visit.kept.is_some() || is_silent,
+        }
+}

@@ -1,0 +1,83 @@
+//! Grants the use-only token that programs find beside an enclave of their own `DONJON_HOME`.
+//!
+//! In a beam enclave it covers only the deployed modules, since OTP's would load any code.
+
+use donjon_local_files::Home;
+use donjon_protocol::crypto::Secret;
+use donjon_protocol::grant::{Grant, Operation, Permit};
+use donjon_protocol::identity::Kind;
+use donjon_protocol::session::Request;
+
+use crate::Enclave;
+use crate::workload::Workload;
+pub use donjon_session::local_token::{path, read};
+use donjon_session::{Result, Session};
+
+/// Its name in `donjon grants` and in the audit log.
+pub const CALLER: &str = "local";
+/// Leaves the owner's deployments no way to fail for the sake of this token.
+const MOST_MODULES: usize = 100;
+
+/// Makes the token, unless that was done before: so a grant that the owner revoked stays revoked.
+pub fn ensure(home: &Home, enclave: &Enclave, session: &mut Session) -> Result<()> {
+    let everything = |operation| Permit { operation, pattern: "*".into() };
+    let permits = match session.attested().identity.kind {
+        Kind::Beam => Vec::new(),
+        Kind::Lua | Kind::Native => vec![everything(Operation::Call)],
+        Kind::Keys => vec![everything(Operation::Sign), everything(Operation::Decrypt)],
+        // Its keys are there to be kept from the host's programs.
+        Kind::Tls => return Ok(()),
+    };
+    create(home, enclave, session, permits)
+}
+
+fn create(
+    home: &Home,
+    enclave: &Enclave,
+    session: &mut Session,
+    permits: Vec<Permit>,
+) -> Result<()> {
+    let path = path(home, &enclave.name);
+    // Of two commands at once, the second must not replace the first one's grant.
+    let _lock = donjon_local_files::lock(&path.with_extension("lock"))?;
+    if path.exists() {
+        return Ok(());
+    }
+    let (caller, secret) = (CALLER.parse().expect("it is a name"), Secret::random());
+    session.command(Request::Grant(Grant { caller, key: secret.public_key(), permits }))?;
+    enclave.confirm(session, false)?;
+    Ok(donjon_local_files::replace(
+        &path,
+        enclave.token(session, Some(secret)).to_text().as_bytes(),
+    )?)
+}
+
+/// Lets the token call the Erlang modules that were just deployed.
+pub fn extend(
+    home: &Home,
+    enclave: &Enclave,
+    session: &mut Session,
+    deployed: &Workload,
+) -> Result<()> {
+    let patterns = deployed.module_patterns().into_iter().take(MOST_MODULES);
+    let mut permits: Vec<_> = patterns
+        .map(|it| Permit { operation: Operation::Call, pattern: format!("{it}:*") })
+        .collect();
+    if permits.is_empty() || session.attested().identity.kind != Kind::Beam {
+        return Ok(());
+    }
+    let Some(token) = read(home, &enclave.name) else {
+        return create(home, enclave, session, permits);
+    };
+    let key = token.key.map(|key| key.public_key());
+    let Some(mut grant) = session.grants()?.into_iter().find(|it| Some(it.key) == key) else {
+        return Ok(());
+    };
+    permits.retain(|permit| !grant.permits.contains(permit));
+    if !permits.is_empty() && grant.permits.len() + permits.len() <= MOST_MODULES {
+        grant.permits.extend(permits);
+        session.command(Request::Grant(grant))?;
+        enclave.confirm(session, false)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,181 @@
+//! The enclave's end of the link to its launcher. Every answer is input.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use donjon_channel::descriptor;
+use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Notice, Reply};
+use donjon_protocol::encoding::{frame, frame_in_pieces, read_frame};
+use donjon_protocol::fault::Fault;
+use donjon_protocol::identity;
+use parking_lot::Mutex;
+use rustix::net::RecvFlags;
+
+const MAX_BORROWED: usize = 512;
+
+/// Asks the launcher one thing at a time.
+pub struct Host {
+    link: Mutex<BufReader<TcpStream>>,
+    /// Open files of the sealed folder, for as long as the launcher may lend any.
+    borrowed: Mutex<Option<BTreeMap<String, Arc<File>>>>,
+}
+
+impl Host {
+    /// `socket` may be any stream socket.
+    pub fn over(socket: OwnedFd) -> Self {
+        Self { link: Mutex::new(BufReader::new(socket.into())), borrowed: Mutex::default() }
+    }
+
+    pub fn ask(&self, ask: &Ask) -> io::Result<Reply> {
+        let mut link = self.link.lock();
+        frame_in_pieces(ask, |piece| link.get_mut().write_all(piece))?;
+        receive(&mut *link)
+    }
+
+    pub(crate) fn ask_about(&self, socket: BorrowedFd, ask: &Ask) -> io::Result<Reply> {
+        let mut link = self.link.lock();
+        descriptor::send(link.get_ref(), &frame(ask), Some(socket))?;
+        receive(&mut *link)
+    }
+
+    pub fn ask_for_socket(&self, ask: &Ask) -> io::Result<OwnedFd> {
+        let mut link = self.link.lock();
+        link.get_mut().write_all(&frame(ask))?;
+        let mut reply = WithSocket { link: link.get_ref(), socket: None };
+        receive(BufReader::with_capacity(64, &mut reply))?;
+        reply.socket.ok_or(rustix::io::Errno::MFILE.into())
+    }
+
+    /// For an enclave that can take descriptors, and whose workload cannot get at them.
+    pub fn start_borrowing(&self) {
+        self.borrowed.lock().get_or_insert_default();
+    }
+
+    /// To read and write it then takes no round trip. Without it, the launcher is to be asked.
+    pub fn borrowed_file(&self, name: &str) -> Option<Arc<File>> {
+        if let Some(file) = self.borrowed.lock().as_ref()?.get(name) {
+            return Some(file.clone());
+        }
+        let lent = self.ask_for_socket(&Ask::Lend { file: name.into() });
+        let mut borrowed = self.borrowed.lock();
+        borrowed.take_if(|_| {
+            lent.as_ref().is_err_and(|it| it.kind() == io::ErrorKind::PermissionDenied)
+        });
+        let (files, file) = (borrowed.as_mut()?, Arc::new(File::from(lent.ok()?)));
+        if files.len() >= MAX_BORROWED {
+            // Names are random, so any is as likely to go as another.
+            let next = files.range(name.to_owned()..).next().map(|(name, _)| name.clone());
+            drop(next.and_then(|next| files.remove(&next)).or_else(|| Some(files.pop_first()?.1)));
+        }
+        files.insert(name.into(), file.clone());
+        Some(file)
+    }
+
+    /// Comes before the file is removed, or its space would not be freed.
+    pub fn return_file(&self, name: &str) {
+        self.borrowed.lock().iter_mut().for_each(|files| _ = files.remove(name));
+    }
+}
+
+struct WithSocket<'a> {
+    link: &'a TcpStream,
+    socket: Option<OwnedFd>,
+}
+
+impl Read for WithSocket<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        Ok(descriptor::receive(self.link, buffer, &mut self.socket, RecvFlags::empty())?)
+    }
+}
+
+fn receive(link: impl Read) -> io::Result<Reply> {
+    match read_frame(link, MAX_CONTROL_MESSAGE)? {
+        Reply::Failed { errno } => Err(io::Error::from_raw_os_error(errno.clamp(1, 133))),
+        reply => Ok(reply),
+    }
+}
+
+pub enum Incoming {
+    Connection(OwnedFd),
+    Dialled(OwnedFd, u64),
+    Stop,
+    Abort(Fault),
+    Refused(String),
+    Exceeded(Fault),
+    Contact,
+}
+
+/// What the launcher announces.
+pub struct Notices {
+    source: OwnedFd,
+    carries_descriptors: bool,
+    descriptor: Option<OwnedFd>,
+    /// Whether the launcher wants no workload booted.
+    pub is_core_alone: bool,
+}
+
+impl Notices {
+    /// Takes over the standard input that the launcher set up.
+    pub fn open(platform: identity::Platform) -> io::Result<(Self, Host)> {
+        let mut notices = Self {
+            source: rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?,
+            carries_descriptors: platform == identity::Platform::Process,
+            descriptor: None,
+            is_core_alone: false,
+        };
+        match notices.receive()? {
+            Incoming::Connection(socket) => Ok((notices, Host::over(socket))),
+            _ => Err(io::ErrorKind::ConnectionAborted.into()),
+        }
+    }
+
+    /// Fails once the launcher is gone.
+    pub fn receive(&mut self) -> io::Result<Incoming> {
+        loop {
+            let (dial_back, ticket) = match read_frame(&mut *self, 4096)? {
+                Notice::Stop => return Ok(Incoming::Stop),
+                Notice::Abort(fault) => return Ok(Incoming::Abort(fault)),
+                Notice::Refused(line) => return Ok(Incoming::Refused(line)),
+                Notice::Exceeded(fault) => return Ok(Incoming::Exceeded(fault)),
+                Notice::Contact => return Ok(Incoming::Contact),
+                Notice::CoreAlone => {
+                    self.is_core_alone = true;
+                    continue;
+                }
+                Notice::Connection(dial_back) => (dial_back, None),
+                Notice::Dialled(dial_back, ticket) => (dial_back, Some(ticket)),
+            };
+            let socket = match dial_back {
+                None => self.descriptor.take(),
+                Some(dial_back) => dial(dial_back.port, &dial_back.ticket.0).ok(),
+            };
+            // Running out of descriptors costs that one connection.
+            if let Some(socket) = socket {
+                return Ok(match ticket {
+                    None => Incoming::Connection(socket),
+                    Some(ticket) => Incoming::Dialled(socket, ticket),
+                });
+            }
+        }
+    }
+}
+
+fn dial(port: u16, ticket: &[u8]) -> io::Result<OwnedFd> {
+    let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
+    socket.set_nodelay(true)?;
+    socket.write_all(ticket)?;
+    Ok(socket.into())
+}
+
+impl Read for Notices {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if !self.carries_descriptors {
+            return Ok(rustix::io::read(&self.source, buffer)?);
+        }
+        Ok(descriptor::receive(&self.source, buffer, &mut self.descriptor, RecvFlags::empty())?)
+    }
+}
