@@ -12,6 +12,6 @@ mod scene;
 mod session;
 mod signer;
 mod stand_in;
-#[path = "../guards/tap.rs"]
+#[path = "../threats/tap.rs"]
 mod tap;
 mod test_root;

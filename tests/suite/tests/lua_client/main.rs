@@ -22,7 +22,7 @@ fn machine_with(folder: &str) -> Machine {
 }
 
 fn with_fixtures() -> Machine {
-    machine_with("tests/suite/tests/luamodule/lua")
+    machine_with("tests/suite/tests/lua_client/lua")
 }
 
 /// A program that finds the module where the build leaves it.

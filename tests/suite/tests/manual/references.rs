@@ -54,7 +54,7 @@ fn every_link_leads_to_its_file_heading_or_test() {
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 
     let wrong =
-        "[a](gone.md) [b](README.md#gone) [`anchor`](tests/suite/tests/guides/references.rs)";
+        "[a](gone.md) [b](README.md#gone) [`anchor`](tests/suite/tests/manual/references.rs)";
     let page = Page::parse("README.md", wrong);
     let faults: Vec<_> = links(&page).flat_map(|(text, to)| fault(&page, text, to)).collect();
     assert_eq!(faults, ["no such file", "no such heading", "no such test"]);

@@ -11,7 +11,7 @@ pub const COOKIE: &str = "only-for-this-test";
 pub const DOOR: &str = "door@localhost";
 
 pub fn source(name: &str) -> String {
-    checkout().join("tests/suite/tests/erlang").join(name).display().to_string()
+    checkout().join("tests/suite/tests/erlang_client").join(name).display().to_string()
 }
 
 pub fn run(command: &mut Command) -> String {
