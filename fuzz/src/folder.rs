@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use donjon_protocol::crypto::{Digest, Nonce};
 use donjon_protocol::fault::Fault;
-use donjon_tree::{Commit, Disk, Entries, Kind, Place, ROOT, Result, Tree, View};
+use donjon_tree::{Commit, Disk, Entries, EntryName, FileKind, ROOT, Result, SealedTree, View};
 
 use crate::input::{Script, tagged};
 
@@ -38,7 +38,7 @@ fn check_journal(mut script: Script) -> Option<()> {
         let length = script.number(2)?;
         script.0.split_off(..length).map(|record| Ok(record.to_vec()))
     });
-    let mut tree = Tree::new(Arc::<Files>::default(), CACHE);
+    let mut tree = SealedTree::new(Arc::<Files>::default(), CACHE);
     tree.replay(records, &mut Default::default()).ok()?;
     let views = Vec::from_iter(tree.snapshots().map(|it| it.view()).chain([View::LIVE]));
     views.into_iter().try_for_each(|view| read_all(&mut tree, view).map(drop)).ok()?;
@@ -63,7 +63,7 @@ impl Disk for Files {
 type Model = BTreeMap<Vec<u8>, Vec<u8>>;
 
 /// The first megabytes of each file in the root.
-fn read_all(tree: &mut Tree, view: View) -> Result<Model> {
+fn read_all(tree: &mut SealedTree, view: View) -> Result<Model> {
     let (mut model, mut after) = (Model::new(), 0);
     while let entries @ [.., last] = &tree.list(view, ROOT, after)?[..] {
         for entry in entries {
@@ -81,7 +81,7 @@ struct Expected {
 }
 
 struct Rig {
-    tree: Tree,
+    tree: SealedTree,
     files: Arc<Files>,
     journal: Vec<Vec<u8>>,
     now: Expected,
@@ -97,7 +97,7 @@ fn check_steps(mut script: Script) -> Option<()> {
     // With everything deleted, all but the root's one node is free.
     rig.now.snapshots.drain(..).for_each(|(id, _)| rig.tree.drop_snapshot(id).unwrap());
     for name in std::mem::take(&mut rig.now.live).into_keys() {
-        rig.tree.unlink(Place { directory: ROOT, name: &name }).unwrap();
+        rig.tree.unlink(EntryName { directory: ROOT, name: &name }).unwrap();
     }
     while rig.tree.sweep().unwrap() | rig.tree.drain_snapshot().unwrap() {
         rig.commit(false);
@@ -114,7 +114,7 @@ fn check_steps(mut script: Script) -> Option<()> {
 impl Rig {
     fn new() -> Self {
         let (files, journal, now, committed): (Arc<Files>, _, _, _) = Default::default();
-        Self { tree: Tree::new(files.clone(), CACHE), files, journal, now, committed }
+        Self { tree: SealedTree::new(files.clone(), CACHE), files, journal, now, committed }
     }
 
     fn step(&mut self, step: &[u8]) -> Result<()> {
@@ -123,7 +123,7 @@ impl Rig {
         let name_of = |it: usize| format!("{:0>1$}", it % 64, 100 + it % 64 * 2).into_bytes();
         let (name, Self { tree, now, .. }) = (name_of(a), &mut *self);
         let (place, offset) =
-            (Place { directory: ROOT, name: &name }, b * b * b % 40_000 + b / 255 * (1 << 20));
+            (EntryName { directory: ROOT, name: &name }, b * b * b % 40_000 + b / 255 * (1 << 20));
         tree.limit_segments(32 << 10);
         if tree.usage().edits > 512 << 10 {
             self.commit(false);
@@ -131,7 +131,7 @@ impl Rig {
         }
         let Some(file) = tree.find(View::LIVE, place)? else {
             now.live.insert(name.clone(), Vec::new());
-            return tree.create(Some(place), Kind::File, 0o600, &[]).map(drop);
+            return tree.create(Some(place), FileKind::File, 0o600, &[]).map(drop);
         };
         let (contents, end) = (now.live.get_mut(&name).unwrap(), offset + 1 + c * 40);
         let chosen = now.snapshots.get(b % now.snapshots.len().max(1)).map(|it| it.0);
@@ -161,7 +161,7 @@ impl Rig {
             (17, _) => {
                 let moved = now.live.remove(&name).unwrap();
                 now.live.insert(name_of(b), moved);
-                tree.rename(place, Place { directory: ROOT, name: &name_of(b) })?;
+                tree.rename(place, EntryName { directory: ROOT, name: &name_of(b) })?;
             }
             (18, _) if now.snapshots.len() < 4 => {
                 now.snapshots.push((tree.take_snapshot()?.id, now.live.clone()))
@@ -234,7 +234,8 @@ impl Rig {
 
     fn boot(&mut self) -> Result<()> {
         let mut names = self.files.0.lock().unwrap().keys().cloned().collect();
-        (self.tree, self.now) = (Tree::new(self.files.clone(), CACHE), self.committed.clone());
+        (self.tree, self.now) =
+            (SealedTree::new(self.files.clone(), CACHE), self.committed.clone());
         self.tree.replay(self.journal.iter().cloned().map(Ok), &mut names)?;
         self.verify();
         Ok(())

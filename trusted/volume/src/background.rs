@@ -6,31 +6,32 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 
 use crate::sealer::Sealer;
-use crate::shared::{DELAY, Shared};
+use crate::shared::{DELAY, SharedVolume};
 
-/// A folder that has not changed for so long is at rest.
+/// The folder counts as being at rest once it has not changed for this long.
 const REST: Duration = Duration::from_secs(1);
 
-/// While files change, the thread looks in by itself, so that a writer need not wake it.
+/// Wakes the background thread. While files are changing, that thread wakes on a timer, so a writer
+/// notifies it only if the work is urgent.
 #[derive(Default)]
-pub struct Alarm {
-    state: Mutex<AlarmState>,
-    bell: Condvar,
+pub struct Wakeup {
+    state: Mutex<WakeupState>,
+    condvar: Condvar,
 }
 
 #[derive(Default)]
-struct AlarmState {
-    has_news: bool,
+struct WakeupState {
+    is_notified: bool,
     is_urgent: bool,
     is_asleep: bool,
 }
 
-impl Alarm {
-    pub fn ring(&self, is_urgent: bool) {
+impl Wakeup {
+    pub fn notify(&self, is_urgent: bool) {
         let mut state = self.state.lock();
-        (state.has_news, state.is_urgent) = (true, state.is_urgent || is_urgent);
+        (state.is_notified, state.is_urgent) = (true, state.is_urgent || is_urgent);
         if is_urgent || state.is_asleep {
-            self.bell.notify_one();
+            self.condvar.notify_one();
         }
     }
 
@@ -38,32 +39,33 @@ impl Alarm {
         let mut state = self.state.lock();
         match deadline {
             Some(deadline) => {
-                _ = self.bell.wait_while_until(&mut state, |it| !it.is_urgent, deadline)
+                _ = self.condvar.wait_while_until(&mut state, |it| !it.is_urgent, deadline)
             }
             None => {
                 state.is_asleep = true;
-                self.bell.wait_while(&mut state, |it| !it.has_news);
+                self.condvar.wait_while(&mut state, |it| !it.is_notified);
             }
         }
-        *state = AlarmState::default();
+        *state = WakeupState::default();
     }
 }
 
-/// Returns when the volume has gone.
-pub fn run(shared: &Weak<Shared>) {
+/// Returns when the volume has been dropped.
+pub fn run(shared: &Weak<SharedVolume>) {
     while let Some(shared) = shared.upgrade() {
-        let (deadline, alarm) = (round(&shared), shared.alarm.clone());
+        let (deadline, wakeup) = (round(&shared), shared.wakeup.clone());
         drop(shared);
-        alarm.wait(deadline);
+        wakeup.wait(deadline);
     }
 }
 
-/// Gives the time of the next, unless there is nothing left to do.
-fn round(shared: &Shared) -> Option<Instant> {
+/// Does the work that is due. Returns when the next round should start, or `None` if there is
+/// nothing left to do.
+fn round(shared: &SharedVolume) -> Option<Instant> {
     let mut sealer = shared.sealer.lock();
     let mut state = shared.state.lock();
     let (waiters, now) = (std::mem::take(&mut state.waiters), Instant::now());
-    let wants_flush = state.room().wants_flush() && state.failure.is_none();
+    let wants_flush = state.space().wants_flush() && state.failure.is_none();
     let is_due = wants_flush || state.due.is_some_and(|due| due <= now);
     let is_at_rest = now > state.last_change + REST;
     drop(state);
@@ -80,6 +82,6 @@ fn round(shared: &Shared) -> Option<Instant> {
     if is_at_rest {
         state.files.tree.free_buffers();
     }
-    let next_look = (!is_at_rest).then(|| Instant::now() + DELAY);
-    next_look.into_iter().chain(state.due).min()
+    let next_check = (!is_at_rest).then(|| Instant::now() + DELAY);
+    next_check.into_iter().chain(state.due).min()
 }

@@ -1,43 +1,46 @@
 //! What the workload sees and may do: the tree, and the provided files.
 
 use donjon_protocol::workload::{RELEASE_FOLDER, SET_ASIDE};
-use donjon_tree::{Entry, Inode, Kind, Number, Place, ROOT, Result, Stale, Tree, View};
+use donjon_tree::{
+    DirEntry, EntryName, FileKind, Inode, InodeNumber, ROOT, Result, SealedTree, Stale, View,
+};
 use rustix::fs::RenameFlags;
 use rustix::io::Errno;
 
-use crate::provided::{Provided, is_provided};
+use crate::provided::{ProvidedFiles, is_provided};
 
 /// A listing gives `.` and `..` first, then the tree's entries, and then the provided files.
 const DOTS: u64 = 2;
 
-/// The inodes of a snapshot are numbered from here, with a part of its id above their own number.
-const SHOWN: Number = 1 << 61;
+/// The kernel's numbers for a snapshot's inodes start here. Each has the low bits of the snapshot's
+/// id above the inode's number in the tree.
+const SHOWN: InodeNumber = 1 << 61;
 const OWN_BITS: u32 = 44;
 
-pub struct Files {
-    pub tree: Tree,
-    pub provided: Provided,
+pub struct VisibleFiles {
+    pub tree: SealedTree,
+    pub provided: ProvidedFiles,
     /// The snapshot that the workload can read.
     pub shown: Option<View>,
 }
 
 /// Whether the inode is a provided file, or is in a snapshot.
-pub fn is_read_only(number: Number) -> bool {
+pub fn is_read_only(number: InodeNumber) -> bool {
     number >= SHOWN
 }
 
 /// The kernel's number for an inode of the tree.
-fn number_in(view: View, number: Number) -> Number {
+fn number_in(view: View, number: InodeNumber) -> InodeNumber {
     if view == View::LIVE {
         number
     } else {
-        SHOWN | Number::from(view.0 as u16) << OWN_BITS | number
+        SHOWN | InodeNumber::from(view.0 as u16) << OWN_BITS | number
     }
 }
 
-impl Files {
-    /// Where in the tree an inode is that is no provided file.
-    pub fn locate(&self, number: Number) -> Result<(View, Number)> {
+impl VisibleFiles {
+    /// Turns the kernel's number into a view and a number in the tree. Not for provided files.
+    pub fn locate(&self, number: InodeNumber) -> Result<(View, InodeNumber)> {
         if number < SHOWN {
             return Ok((View::LIVE, number));
         }
@@ -45,37 +48,38 @@ impl Files {
         Ok((self.shown.filter(|view| number_in(*view, own) == number).ok_or(Errno::STALE)?, own))
     }
 
-    pub fn inode(&mut self, number: Number) -> Result<Inode> {
+    pub fn inode(&mut self, number: InodeNumber) -> Result<Inode> {
         match is_provided(number) {
             true => Ok(self.provided.file(number)?.inode.clone()),
             false => self.locate(number).and_then(|(view, number)| self.tree.inode(view, number)),
         }
     }
 
-    pub fn find(&mut self, place: Place) -> Result<Option<Number>> {
+    pub fn find(&mut self, place: EntryName) -> Result<Option<InodeNumber>> {
         if is_provided(place.directory) {
             return Err(Errno::NOTDIR.into());
         }
         let (view, directory) = self.locate(place.directory)?;
-        let own = self.tree.find(view, Place { directory, ..place })?.map(|it| number_in(view, it));
+        let own =
+            self.tree.find(view, EntryName { directory, ..place })?.map(|it| number_in(view, it));
         let is_set_aside = place.directory == ROOT && place.name == SET_ASIDE.as_bytes();
         let shown = self.shown.filter(|_| is_set_aside).map(|view| number_in(view, ROOT));
         Ok(own.or(self.provided.find(place)).or(shown))
     }
 
-    /// Some of the entries past a position; none only at the end.
-    pub fn list(&mut self, directory: Number, after: u64) -> Result<Vec<Entry>> {
+    /// The next batch of entries after a position. It is empty only at the end of the directory.
+    pub fn list(&mut self, directory: InodeNumber, after: u64) -> Result<Vec<DirEntry>> {
         let (view, number) = self.locate(directory)?;
         let dots = [(1, ".", directory), (2, "..", number_in(view, self.inode(directory)?.parent))];
         let dots = dots.into_iter().filter(|(position, ..)| *position > after);
-        let mut entries = Vec::from_iter(dots.map(|(position, name, number)| Entry {
+        let mut entries = Vec::from_iter(dots.map(|(position, name, number)| DirEntry {
             position,
             name: name.into(),
             number,
-            kind: Kind::Directory,
+            kind: FileKind::Directory,
         }));
         // A workload that walks or empties its data must not come upon its own code.
-        let is_hidden = |it: &Entry| number == ROOT && it.name == RELEASE_FOLDER.as_bytes();
+        let is_hidden = |it: &DirEntry| number == ROOT && it.name == RELEASE_FOLDER.as_bytes();
         let mut own = self.tree.list(view, number, after.saturating_sub(DOTS))?;
         if let [only] = &own[..]
             && is_hidden(only)
@@ -85,7 +89,7 @@ impl Files {
         if own.is_empty() {
             entries.extend(self.provided.list(directory, after));
         }
-        entries.extend(own.into_iter().filter(|it| !is_hidden(it)).map(|it| Entry {
+        entries.extend(own.into_iter().filter(|it| !is_hidden(it)).map(|it| DirEntry {
             position: it.position + DOTS,
             number: number_in(view, it.number),
             ..it
@@ -93,8 +97,8 @@ impl Files {
         Ok(entries)
     }
 
-    /// The kernel is about to learn of this inode, and will [`Files::release`] it.
-    pub fn retain(&mut self, number: Number) -> Result<Inode> {
+    /// The kernel is about to learn of this inode, and will [`VisibleFiles::release`] it.
+    pub fn retain(&mut self, number: InodeNumber) -> Result<Inode> {
         let inode = self.inode(number)?;
         if is_provided(number) {
             self.provided.retain(number)
@@ -104,48 +108,48 @@ impl Files {
         Ok(inode)
     }
 
-    pub fn release(&mut self, number: Number, references: u64) {
+    pub fn release(&mut self, number: InodeNumber, references: u64) {
         match is_provided(number) {
             true => self.provided.release(number, references),
             false => self.tree.release(number, references),
         }
     }
 
-    /// The tree, for a change to this inode.
-    pub fn own(&mut self, number: Number) -> Result<&mut Tree> {
+    /// Returns the tree if this inode may be changed.
+    pub fn writable_tree(&mut self, number: InodeNumber) -> Result<&mut SealedTree> {
         if is_read_only(number) { Err(Errno::ROFS.into()) } else { Ok(&mut self.tree) }
     }
 
-    /// Without a place, it makes a file for `O_TMPFILE`.
+    /// Without a place, this makes a nameless file for `O_TMPFILE`.
     pub fn create(
         &mut self,
-        place: Option<Place>,
-        kind: Kind,
+        place: Option<EntryName>,
+        kind: FileKind,
         mode: u16,
         target: &[u8],
-    ) -> Result<Number> {
+    ) -> Result<InodeNumber> {
         match place.and_then(|place| self.provided.find(place)) {
             Some(_) => Err(Errno::EXIST.into()),
-            None => {
-                self.own(place.map_or(ROOT, |it| it.directory))?.create(place, kind, mode, target)
-            }
+            None => self
+                .writable_tree(place.map_or(ROOT, |it| it.directory))?
+                .create(place, kind, mode, target),
         }
     }
 
-    pub fn link(&mut self, number: Number, place: Place) -> Result<()> {
+    pub fn link(&mut self, number: InodeNumber, place: EntryName) -> Result<()> {
         match self.provided.find(place) {
             Some(_) => Err(Errno::EXIST.into()),
-            None => self.own(number)?.link(number, place),
+            None => self.writable_tree(number)?.link(number, place),
         }
     }
 
-    /// The kernel has checked that it is a directory for `rmdir`, and none for `unlink`.
-    pub fn remove(&mut self, place: Place) -> Result<()> {
+    /// The kernel has checked that `rmdir` names a directory, and that `unlink` does not.
+    pub fn remove(&mut self, place: EntryName) -> Result<()> {
         self.find_movable(place)?;
         self.tree.unlink(place)
     }
 
-    pub fn rename(&mut self, from: Place, to: Place, flags: RenameFlags) -> Result<()> {
+    pub fn rename(&mut self, from: EntryName, to: EntryName, flags: RenameFlags) -> Result<()> {
         self.find_movable(from)?;
         let is_taken = self.find_movable(to)?.is_some();
         match flags {
@@ -156,8 +160,8 @@ impl Files {
         }
     }
 
-    fn find_movable(&mut self, place: Place) -> Result<Option<Number>> {
-        self.own(place.directory)?;
+    fn find_movable(&mut self, place: EntryName) -> Result<Option<InodeNumber>> {
+        self.writable_tree(place.directory)?;
         match self.find(place)? {
             Some(number) if is_read_only(number) || self.provided.is_or_holds_one(number) => {
                 Err(Errno::ROFS.into())
@@ -166,10 +170,11 @@ impl Files {
         }
     }
 
-    /// Adds to `stale` the names that now mean something else, even if it fails.
+    /// Adds a provided file. The names whose meaning has changed are added to `stale`, even on
+    /// failure.
     ///
-    /// The folders above it are made even on a full disk, or a workload that has filled it could
-    /// not be replaced.
+    /// The file's parent folders are made even on a full disk. Otherwise a workload that has filled
+    /// the disk could not be replaced.
     pub fn provide(
         &mut self,
         path: &str,
@@ -181,19 +186,19 @@ impl Files {
         let name = names.next_back().ok_or(Errno::INVAL)?;
         let (mut directory, mut above) = (ROOT, Vec::new());
         for name in names {
-            let place = Place { directory, name };
+            let place = EntryName { directory, name };
             directory = match self.find(place)? {
                 Some(found) => found,
                 None => {
                     stale.push(Stale::Name(directory, name.into()));
-                    let made = self.tree.create(Some(place), Kind::Directory, 0o755, &[])?;
+                    let made = self.tree.create(Some(place), FileKind::Directory, 0o755, &[])?;
                     self.provided.made.push((directory, name.into(), made));
                     made
                 }
             };
             above.push(directory);
         }
-        let place = Place { directory, name };
+        let place = EntryName { directory, name };
         if let Some(own) = self.find(place)?.filter(|found| !is_provided(*found)) {
             let is_directory = self.inode(own)?.is_directory();
             return Err(if is_directory { Errno::ISDIR } else { Errno::EXIST }.into());
@@ -203,15 +208,15 @@ impl Files {
         Ok(())
     }
 
-    /// Removes the folders that were made for provided files and hold none now. One that the
-    /// workload has put something into stays, as its own.
+    /// Removes the folders that were made for provided files and no longer hold any. A folder that
+    /// the workload has put something into stays, and becomes the workload's.
     pub fn remove_unused_folders(&mut self, stale: &mut Vec<Stale>) {
         let made = std::mem::take(&mut self.provided.made).into_iter();
         let (used, unused): (Vec<_>, Vec<_>) =
             made.partition(|(.., number)| self.provided.is_or_holds_one(*number));
         self.provided.made = used;
         for (directory, name, _) in unused.into_iter().rev() {
-            if self.tree.unlink(Place { directory, name: &name }).is_ok() {
+            if self.tree.unlink(EntryName { directory, name: &name }).is_ok() {
                 stale.push(Stale::Name(directory, name));
             }
         }
@@ -223,10 +228,10 @@ impl Files {
         let name = names.next_back().ok_or(Errno::INVAL)?;
         let (mut directory, mut above) = (ROOT, Vec::new());
         for name in names {
-            directory = self.find(Place { directory, name })?.ok_or(Errno::NOENT)?;
+            directory = self.find(EntryName { directory, name })?.ok_or(Errno::NOENT)?;
             above.push(directory);
         }
-        self.provided.remove(Place { directory, name }, &above);
+        self.provided.remove(EntryName { directory, name }, &above);
         Ok(Stale::Name(directory, name.into()))
     }
 }

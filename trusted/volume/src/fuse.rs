@@ -1,8 +1,8 @@
 //! The kernel's requests.
 //!
-//! What is left out here, the kernel asks for once and then does itself or refuses: locks,
-//! `flush`, `access`, `copy_file_range` and extended attributes. With those, it would ask for a
-//! file's capabilities before each write.
+//! Some requests are not implemented: locks, `flush`, `access`, `copy_file_range` and extended
+//! attributes. The kernel tries each once, and from then on handles or refuses it itself. If
+//! extended attributes were supported, it would ask for a file's capabilities before each write.
 
 use std::ffi::OsStr;
 use std::io;
@@ -14,7 +14,8 @@ use std::time::{Duration, SystemTime};
 
 use donjon_protocol::fault::FaultKind;
 use donjon_tree::{
-    BLOCK, BLOCK_COST, Error, Inode, Kind, MAX_NAME, Number, Place, Result, Seek, Time, Tree, View,
+    BLOCK, BLOCK_COST, EntryName, Error, FileKind, Inode, InodeNumber, MAX_NAME, Result,
+    SealedTree, Seek, Time, View,
 };
 use fuser::{
     BsdFileFlags, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo,
@@ -25,10 +26,10 @@ use fuser::{
 use rustix::fs::{self, FallocateFlags};
 use rustix::io::Errno;
 
-use crate::files::{Files, is_read_only};
+use crate::files::{VisibleFiles, is_read_only};
 use crate::polling::Polling;
 use crate::provided::is_provided;
-use crate::shared::Shared;
+use crate::shared::SharedVolume;
 
 /// The workload's user and group, which own every file.
 const OWNER: u32 = 1000;
@@ -39,15 +40,15 @@ const MAX_TRANSFER: u32 = 1 << 20;
 /// A larger transfer is not worth polling for, and the sealer needs the processor.
 const SMALL_TRANSFER: usize = 16 << 10;
 const SEEK_DATA: i32 = 3;
-/// About what a file with one name takes, without its contents.
+/// Roughly the space that a file with one name takes, without its contents.
 const FILE_COST: u64 = 512;
 
-pub struct Server {
-    pub shared: Arc<Shared>,
+pub struct FuseServer {
+    pub shared: Arc<SharedVolume>,
     pub polling: Polling,
 }
 
-/// Sends the error, or else what the last expression sends.
+/// Replies with the error, or evaluates `$send` with the value.
 macro_rules! answer {
     ($reply:ident, $result:expr, $value:pat => $send:expr) => {
         match $result {
@@ -57,32 +58,43 @@ macro_rules! answer {
     };
 }
 
-impl Server {
-    fn make(&self, place: Option<Place>, kind: Kind, mode: u32, target: &[u8]) -> Result<FileAttr> {
+impl FuseServer {
+    fn make(
+        &self,
+        place: Option<EntryName>,
+        kind: FileKind,
+        mode: u32,
+        target: &[u8],
+    ) -> Result<FileAttr> {
         self.shared.change(FILE_COST + target.len() as u64, |files| {
             let number = files.create(place, kind, mode as u16, target)?;
-            hand_over(files, number)
+            count_lookup(files, number)
         })
     }
 
-    /// Makes a change that takes no more room than what it replaces.
-    fn replace<T>(&self, edit: impl FnOnce(&mut Files) -> Result<T>) -> Result<T> {
+    /// Makes a change that takes no more space than what it replaces.
+    fn replace<T>(&self, edit: impl FnOnce(&mut VisibleFiles) -> Result<T>) -> Result<T> {
         self.shared.admit(0, 0, &|_| Ok(0))?;
         self.shared.edit(edit)
     }
 
-    /// Makes an admitted change to a file's contents, once an earlier cut is through.
-    fn edit_contents<T>(&self, file: Number, edit: impl Fn(&mut Tree) -> Result<T>) -> Result<T> {
+    /// Makes an admitted change to a file's contents. If an earlier truncation still has blocks to
+    /// free, that is finished first.
+    fn edit_contents<T>(
+        &self,
+        file: InodeNumber,
+        edit: impl Fn(&mut SealedTree) -> Result<T>,
+    ) -> Result<T> {
         loop {
-            match self.shared.delete(|files| edit(files.own(file)?)) {
+            match self.shared.delete(|files| edit(files.writable_tree(file)?)) {
                 Err(Error::Refused(Errno::AGAIN)) => self.shared.trim(file)?,
                 result => return result,
             }
         }
     }
 
-    fn resize(&self, file: Number, length: u64) -> Result<()> {
-        // A cut that frees a block is a deletion.
+    fn resize(&self, file: InodeNumber, length: u64) -> Result<()> {
+        // A truncation that frees a block counts as a deletion, so it needs no admission.
         let inode = self.shared.read(|files| files.inode(file))?;
         if inode.blocks == 0 || length.div_ceil(BLOCK) >= inode.length.div_ceil(BLOCK) {
             self.shared.admit(BLOCK, 0, &|_| Ok(0))?;
@@ -91,14 +103,14 @@ impl Server {
         self.shared.trim(file)
     }
 
-    fn allocate(&self, file: Number, range: Range<u64>, flags: FallocateFlags) -> Result<()> {
+    fn allocate(&self, file: InodeNumber, range: Range<u64>, flags: FallocateFlags) -> Result<()> {
         let (punches, reserves) = match flags - FallocateFlags::KEEP_SIZE {
             FallocateFlags::PUNCH_HOLE => (true, false),
             FallocateFlags::ZERO_RANGE => (true, true),
             other if other.is_empty() => (false, true),
             _ => return Err(Errno::OPNOTSUPP.into()),
         };
-        // What cannot fit is refused before it has filled the folder.
+        // A range that cannot fit is refused at once, before a part of it has filled the folder.
         let had = self.shared.read(|files| files.inode(file))?.blocks;
         let least =
             ((range.end - range.start) / BLOCK).saturating_sub(had).saturating_mul(BLOCK_COST);
@@ -120,12 +132,12 @@ impl Server {
         Ok(())
     }
 
-    fn admit_write(&self, file: Number, range: Range<u64>, size: u64) -> Result<()> {
+    fn admit_write(&self, file: InodeNumber, range: Range<u64>, size: u64) -> Result<()> {
         let most = ((range.end - range.start) / BLOCK + 2) * BLOCK_COST;
         self.shared.admit(size, most, &|tree| tree.growth(file, range.clone()))
     }
 
-    fn seek(&self, file: Number, mut offset: u64, wants_data: bool) -> Result<u64> {
+    fn seek(&self, file: InodeNumber, mut offset: u64, wants_data: bool) -> Result<u64> {
         if is_read_only(file) {
             let length = self.shared.read(|files| files.inode(file))?.length;
             let found = (offset < length).then_some(if wants_data { offset } else { length });
@@ -141,7 +153,7 @@ impl Server {
         }
     }
 
-    fn contents(&self, file: Number, offset: u64, size: u32) -> Result<Vec<u8>> {
+    fn contents(&self, file: InodeNumber, offset: u64, size: u32) -> Result<Vec<u8>> {
         if !is_provided(file) {
             let reading = self.shared.read(|files| {
                 let (view, file) = files.locate(file)?;
@@ -168,7 +180,7 @@ impl Server {
     }
 }
 
-impl Filesystem for Server {
+impl Filesystem for FuseServer {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
         // An older kernel is only slower without these.
         let _ = config.set_max_write(MAX_TRANSFER);
@@ -179,9 +191,10 @@ impl Filesystem for Server {
 
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let found = self.shared.read(|files| match files.find(place(parent, name))? {
-            Some(number) => hand_over(files, number),
-            // Number 0 says that there is none, and unlike an error it is cached.
-            None => Ok(attributes(0, &Inode::new(Kind::File, 0, Time(0, 0)))),
+            Some(number) => count_lookup(files, number),
+            // Inode 0 says that the name does not exist. The kernel caches that, and would not
+            // cache an error.
+            None => Ok(attributes(0, &Inode::new(FileKind::File, 0, Time(0, 0)))),
         });
         entry(reply, found);
     }
@@ -225,8 +238,9 @@ impl Filesystem for Server {
             }
             length.map_or(Ok(()), |length| self.resize(node, length))?;
             let mode = mode.map(|it| it as u16);
-            let set =
-                |files: &mut Files| files.own(node)?.set_attributes(node, mode, accessed, modified);
+            let set = |files: &mut VisibleFiles| {
+                files.writable_tree(node)?.set_attributes(node, mode, accessed, modified)
+            };
             match length {
                 None => self.replace(set)?,
                 Some(_) if mode.is_some() || accessed.or(modified).is_some() => {
@@ -259,9 +273,9 @@ impl Filesystem for Server {
         reply: ReplyEntry,
     ) {
         let kind = match fs::FileType::from_raw_mode(mode) {
-            fs::FileType::RegularFile => Ok(Kind::File),
-            fs::FileType::Fifo => Ok(Kind::Fifo),
-            fs::FileType::Socket => Ok(Kind::Socket),
+            fs::FileType::RegularFile => Ok(FileKind::File),
+            fs::FileType::Fifo => Ok(FileKind::Fifo),
+            fs::FileType::Socket => Ok(FileKind::Socket),
             _ => Err(Errno::PERM.into()),
         };
         entry(reply, kind.and_then(|kind| self.make(Some(place(parent, name)), kind, mode, &[])));
@@ -277,7 +291,7 @@ impl Filesystem for Server {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        entry(reply, self.make(Some(place(parent, name)), Kind::Directory, mode, &[]));
+        entry(reply, self.make(Some(place(parent, name)), FileKind::Directory, mode, &[]));
     }
 
     fn symlink(
@@ -290,7 +304,7 @@ impl Filesystem for Server {
         reply: ReplyEntry,
     ) {
         let target = target.as_os_str().as_bytes();
-        entry(reply, self.make(Some(place(parent, name)), Kind::Symlink, 0o777, target));
+        entry(reply, self.make(Some(place(parent, name)), FileKind::Symlink, 0o777, target));
     }
 
     fn create(
@@ -305,7 +319,7 @@ impl Filesystem for Server {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        created(reply, self.make(Some(place(parent, name)), Kind::File, mode, &[]));
+        created(reply, self.make(Some(place(parent, name)), FileKind::File, mode, &[]));
     }
 
     fn tmpfile(
@@ -319,13 +333,13 @@ impl Filesystem for Server {
         _: Owner,
         reply: ReplyCreate,
     ) {
-        created(reply, self.make(None, Kind::File, mode, &[]));
+        created(reply, self.make(None, FileKind::File, mode, &[]));
     }
 
     fn link(&self, _: &Request, node: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         let linked = self.shared.change(FILE_COST, |files| {
             files.link(node.0, place(parent, name))?;
-            hand_over(files, node.0)
+            count_lookup(files, node.0)
         });
         entry(reply, linked);
     }
@@ -455,19 +469,20 @@ impl Filesystem for Server {
         answer!(reply, listed, () => reply.ok());
     }
 
-    /// It counts in what a block takes when it is stored, so that as much as is free can be written.
+    /// A block is counted at its stored size, so that all the space reported as free can be
+    /// written.
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {
-        let room = self.shared.settled_room();
-        let (blocks, inodes) = (room.free() / BLOCK_COST, room.free() / FILE_COST);
+        let space = self.shared.settled_space();
+        let (blocks, inodes) = (space.free() / BLOCK_COST, space.free() / FILE_COST);
         let (all_blocks, all_inodes) =
-            (room.used() / BLOCK_COST + blocks, room.usage.inodes + inodes);
+            (space.used() / BLOCK_COST + blocks, space.usage.inodes + inodes);
         let block = BLOCK as u32;
         reply.statfs(all_blocks, blocks, blocks, all_inodes, inodes, block, MAX_NAME as u32, block);
     }
 }
 
-fn place(parent: INodeNo, name: &OsStr) -> Place<'_> {
-    Place { directory: parent.0, name: name.as_bytes() }
+fn place(parent: INodeNo, name: &OsStr) -> EntryName<'_> {
+    EntryName { directory: parent.0, name: name.as_bytes() }
 }
 
 fn errno_of(error: Error) -> fuser::Errno {
@@ -478,8 +493,8 @@ fn errno_of(error: Error) -> fuser::Errno {
     }
 }
 
-/// For a reply that the kernel counts as a lookup.
-fn hand_over(files: &mut Files, number: Number) -> Result<FileAttr> {
+/// Retains the inode, for a reply that the kernel counts as a lookup.
+fn count_lookup(files: &mut VisibleFiles, number: InodeNumber) -> Result<FileAttr> {
     Ok(attributes(number, &files.retain(number)?))
 }
 
@@ -487,7 +502,7 @@ fn done(reply: ReplyEmpty, result: Result<()>) {
     answer!(reply, result, () => reply.ok());
 }
 
-/// No number is used twice, so there is only one generation.
+/// No inode number is used twice, so there is only one generation.
 fn entry(reply: ReplyEntry, result: Result<FileAttr>) {
     answer!(reply, result, it => reply.entry(&TTL, &it, Generation(0)));
 }
@@ -496,17 +511,17 @@ fn created(reply: ReplyCreate, result: Result<FileAttr>) {
     answer!(reply, result, it => reply.created(&TTL, &it, Generation(0), FileHandle(0), OPENED));
 }
 
-fn file_type(kind: Kind) -> FileType {
+fn file_type(kind: FileKind) -> FileType {
     match kind {
-        Kind::File => FileType::RegularFile,
-        Kind::Directory => FileType::Directory,
-        Kind::Symlink => FileType::Symlink,
-        Kind::Fifo => FileType::NamedPipe,
-        Kind::Socket => FileType::Socket,
+        FileKind::File => FileType::RegularFile,
+        FileKind::Directory => FileType::Directory,
+        FileKind::Symlink => FileType::Symlink,
+        FileKind::Fifo => FileType::NamedPipe,
+        FileKind::Socket => FileType::Socket,
     }
 }
 
-fn attributes(number: Number, inode: &Inode) -> FileAttr {
+fn attributes(number: InodeNumber, inode: &Inode) -> FileAttr {
     let (size, nlink) = match inode.is_directory() {
         true if inode.names > 0 => (BLOCK, inode.subdirectories.saturating_add(2)),
         true => (BLOCK, 0),

@@ -1,7 +1,8 @@
 //! Converts the journal of paths, which 0.1.0 wrote and `sgx` still does.
 //!
-//! That journal stays the folder's true state until one write of the store's root puts the tree in
-//! its place. Without room for both, the tree is served from memory, and takes only deletions.
+//! That journal remains the folder's true state until a single write of the store's root replaces
+//! it with the tree. If the disk has no space for both, the tree is served from memory and accepts
+//! only deletions.
 
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -10,23 +11,23 @@ use std::path::Path;
 use donjon_core::folder::{self, Change, Index};
 use donjon_core::store::Store;
 use donjon_protocol::fault::Fault;
-use donjon_tree::{Error, Kind, Number, PATH, Place, ROOT, Result, Tree, View};
+use donjon_tree::{EntryName, Error, FileKind, InodeNumber, PATH, ROOT, Result, SealedTree, View};
 use rustix::io::Errno;
 
-use crate::sealer::Stage;
-use crate::shared::Shared;
+use crate::sealer::ConversionStage;
+use crate::shared::SharedVolume;
 
-/// So much is written between two flushes.
+/// How many bytes are written between two flushes.
 const BATCH: u64 = 4 << 20;
 
-pub fn import(shared: &Shared, store: &Store) -> std::result::Result<(), Fault> {
+pub fn import(shared: &SharedVolume, store: &Store) -> std::result::Result<(), Fault> {
     if store.size(folder::JOURNAL) == 0 {
         return Ok(());
     } else if store.size(donjon_tree::JOURNAL) > 0 {
         return Err(Fault::state("the sealed state has two data folders"));
     }
     let mut sealer = shared.sealer.lock();
-    sealer.stage = Stage::Importing;
+    sealer.stage = ConversionStage::Importing;
     let (mut settled, mut index) = (0, Index::default());
     folder::each_change(store, |change: Change| {
         if index.passes_over(&change) {
@@ -39,25 +40,27 @@ pub fn import(shared: &Shared, store: &Store) -> std::result::Result<(), Fault> 
             Ok(()) | Err(Error::Refused(_)) => {}
             Err(Error::Disk(fault)) => return Err(io::Error::other(fault)),
         }
-        let room = state.room();
+        let space = state.space();
         drop(state);
-        if room.usage.size > settled + BATCH || room.usage.dirty_nodes > room.budget.dirty_nodes {
+        if space.usage.size > settled + BATCH || space.usage.dirty_nodes > space.budget.dirty_nodes
+        {
             sealer.commit(shared, true).map_err(io::Error::other)?;
-            while shared.room().wants_cleaning(false) && sealer.clean(shared, true) {
+            while shared.space().wants_cleaning(false) && sealer.clean(shared, true) {
                 shared.state.lock().files.tree.forget_edits();
             }
-            settled = shared.room().usage.size;
+            settled = shared.space().usage.size;
         }
         Ok(())
     })?;
-    sealer.stage = Stage::Imported;
-    // If it fails, the log says so, and it is tried again.
+    sealer.stage = ConversionStage::Imported;
+    // A failed commit is logged, and tried again later.
     let _ = sealer.commit(shared, true);
     Ok(())
 }
 
-/// Where something is in the way of a change, it was removed unseen, and so it is removed here.
-struct ByPath<'a>(&'a mut Tree);
+/// Applies changes that name paths. If something is in the way of a change, its removal was never
+/// journalled, so it is removed here.
+struct ByPath<'a>(&'a mut SealedTree);
 
 impl ByPath<'_> {
     fn apply(&mut self, change: &Change) -> Result<()> {
@@ -72,14 +75,14 @@ impl ByPath<'_> {
     fn change(&mut self, change: &Change) -> Result<()> {
         match change {
             Change::Resize(path, length) => {
-                let file = self.ensure_path(path, Kind::File)?;
+                let file = self.ensure_path(path, FileKind::File)?;
                 self.0.resize(file, *length)
             }
             Change::Write(path, offset, bytes) => {
-                let file = self.ensure_path(path, Kind::File)?;
+                let file = self.ensure_path(path, FileKind::File)?;
                 self.0.write(file, *offset, bytes)
             }
-            Change::Directory(path) => self.ensure_path(path, Kind::Directory).map(drop),
+            Change::Directory(path) => self.ensure_path(path, FileKind::Directory).map(drop),
             Change::Rename(from, to) if to.starts_with(from) || from.starts_with(to) => Ok(()),
             Change::Rename(from, to) => {
                 self.resolve(from)?;
@@ -107,32 +110,33 @@ impl ByPath<'_> {
         }
     }
 
-    fn resolve(&mut self, path: &Path) -> Result<Number> {
+    fn resolve(&mut self, path: &Path) -> Result<InodeNumber> {
         names(path)?.try_fold(ROOT, |directory, name| {
-            Ok(self.0.find(View::LIVE, Place { directory, name })?.ok_or(Errno::NOENT)?)
+            Ok(self.0.find(View::LIVE, EntryName { directory, name })?.ok_or(Errno::NOENT)?)
         })
     }
 
-    fn place<'a>(&mut self, path: &'a Path) -> Result<Place<'a>> {
+    fn place<'a>(&mut self, path: &'a Path) -> Result<EntryName<'a>> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::NOENT)?;
-        Ok(Place { directory: self.resolve(parent)?, name: name.as_bytes() })
+        Ok(EntryName { directory: self.resolve(parent)?, name: name.as_bytes() })
     }
 
-    /// Makes the folders above it if need be.
-    fn make_place<'a>(&mut self, path: &'a Path) -> Result<Place<'a>> {
+    /// Makes the parent folders if need be.
+    fn make_place<'a>(&mut self, path: &'a Path) -> Result<EntryName<'a>> {
         let mut names = names(path)?;
         let name = names.next_back().ok_or(Errno::NOENT)?;
-        let make = |directory, name| self.ensure(Place { directory, name }, Kind::Directory);
-        Ok(Place { directory: names.try_fold(ROOT, make)?, name })
+        let make =
+            |directory, name| self.ensure(EntryName { directory, name }, FileKind::Directory);
+        Ok(EntryName { directory: names.try_fold(ROOT, make)?, name })
     }
 
-    fn ensure_path(&mut self, path: &Path, kind: Kind) -> Result<Number> {
+    fn ensure_path(&mut self, path: &Path, kind: FileKind) -> Result<InodeNumber> {
         let place = self.make_place(path)?;
         self.ensure(place, kind)
     }
 
     /// The file or directory at this place, which is made if need be.
-    fn ensure(&mut self, place: Place, kind: Kind) -> Result<Number> {
+    fn ensure(&mut self, place: EntryName, kind: FileKind) -> Result<InodeNumber> {
         if let Some(number) = self.0.find(View::LIVE, place)? {
             if self.0.inode(View::LIVE, number)?.kind == kind {
                 return Ok(number);
@@ -140,24 +144,29 @@ impl ByPath<'_> {
             self.remove(place)?;
         }
         self.0.forget_edits();
-        self.0.create(Some(place), kind, if kind == Kind::Directory { 0o755 } else { 0o644 }, &[])
+        self.0.create(
+            Some(place),
+            kind,
+            if kind == FileKind::Directory { 0o755 } else { 0o644 },
+            &[],
+        )
     }
 
     /// Removes whatever is at this place, with all that is in it.
-    fn remove(&mut self, place: Place) -> Result<()> {
+    fn remove(&mut self, place: EntryName) -> Result<()> {
         let Some(number) = self.0.find(View::LIVE, place)? else { return Ok(()) };
         self.empty(number)?;
         self.0.unlink(place)
     }
 
-    fn empty(&mut self, directory: Number) -> Result<()> {
+    fn empty(&mut self, directory: InodeNumber) -> Result<()> {
         let mut descent = vec![directory];
         while let Some(directory) = descent.pop() {
             let entries = self.0.list(View::LIVE, directory, 0)?;
             descent.extend((!entries.is_empty()).then_some(directory));
             for entry in entries {
                 self.0.forget_edits();
-                match self.0.unlink(Place { directory, name: &entry.name }) {
+                match self.0.unlink(EntryName { directory, name: &entry.name }) {
                     Err(Error::Refused(Errno::NOTEMPTY)) => descent.push(entry.number),
                     result => result?,
                 }

@@ -2,13 +2,13 @@
 //!
 //! ```text
 //! kernel ─▶ fuse ─▶ shared ─▶ files ─▶ the tree (`donjon-tree`), and the provided files
-//!                     ├ room: what fits, and what is due
+//!                     ├ space: what fits, and what is due
 //!                     ▼
 //!    background ─▶ sealer, reclaim ─▶ segments, and the store's journal
 //! ```
 //!
-//! The kernel caches all that it reads, and holds back no `write`. So a write that has returned is
-//! in the core, whatever becomes of the workload.
+//! The kernel caches all that it reads, but passes each `write` on at once. So a write that has
+//! returned is in the core, whatever becomes of the workload.
 
 #![forbid(unsafe_code)]
 
@@ -20,10 +20,10 @@ mod polling;
 mod provided;
 mod reclaim;
 mod reserve;
-mod room;
 mod sealer;
 mod shared;
 mod snapshots;
+mod space;
 
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
@@ -38,43 +38,44 @@ use donjon_tree::{Error, Stale};
 use fuser::{Config, INodeNo, Notifier, Session, SessionACL};
 use rustix::io::Errno;
 
-use fuse::Server;
+use fuse::FuseServer;
 use polling::Polling;
-use shared::Shared;
+use shared::SharedVolume;
 
-/// One may wait for a sync, and one for room, while a third answers.
+/// One thread may be waiting for a sync and another for disk space, while the third still answers.
 const SERVER_THREADS: usize = 3;
 
 /// What the volume needs of the enclave around it.
-pub trait Host {
+pub trait VolumeContext {
     /// How many more bytes the sealed folder may take, if the host says.
     fn space(&self) -> Option<u64>;
 
     /// Adds a line to the log.
     fn remark(&self, line: &str);
 
-    /// There is something to seal again. The change has not returned to the workload yet.
+    /// Called on the first change after all was sealed, before that change returns to the workload.
     fn changed(&self) {}
 }
 
 #[derive(Clone)]
 pub struct Volume {
-    shared: Arc<Shared>,
+    shared: Arc<SharedVolume>,
     kernel: Notifier,
 }
 
 impl Volume {
-    /// Opens the folder, and serves the kernel on threads of its own. Its caches take a part of
-    /// `memory`. A journal of paths is converted first.
+    /// Opens the folder, and serves the kernel on threads of its own. The caches are sized to a
+    /// part of `memory`. A journal of paths is converted first.
     ///
-    /// `device` must be mounted with `default_permissions`, for the kernel checks the modes.
+    /// `device` must be mounted with `default_permissions`, since checking modes is left to the
+    /// kernel.
     pub fn serve(
         device: OwnedFd,
         store: &'static Store,
         memory: u64,
-        host: impl Host + Send + Sync + 'static,
+        context: impl VolumeContext + Send + Sync + 'static,
     ) -> Result<Self, Fault> {
-        let shared = Arc::new(Shared::open(store, memory, Box::new(host))?);
+        let shared = Arc::new(SharedVolume::open(store, memory, Box::new(context))?);
         import::import(&shared, store)?;
         snapshots::finish_rollback(&shared, |_| ())?;
 
@@ -82,7 +83,7 @@ impl Volume {
         let mut config = Config::default();
         config.n_threads = Some(SERVER_THREADS);
         let polling = Polling::new(device.try_clone().map_err(failed)?, SERVER_THREADS);
-        let server = Server { shared: shared.clone(), polling };
+        let server = FuseServer { shared: shared.clone(), polling };
         let session = Session::from_fd(server, device, SessionACL::All, config);
         let session = session.map_err(failed)?;
         let volume = Self { shared: shared.clone(), kernel: session.notifier() };
@@ -90,15 +91,16 @@ impl Volume {
         spawn("donjon-journal", move || background::run(&weak))?;
         spawn("donjon-volume", move || {
             if let Err(error) = session.run() {
-                shared.host.remark(&failed(error).message);
+                shared.context.remark(&failed(error).message);
             }
         })?;
         Ok(volume)
     }
 
-    /// Returns once every change so far is on the host's disk. Costs one atomic load if it is.
+    /// Returns once every change so far is on the host's disk. If all are already, this costs one
+    /// atomic load.
     ///
-    /// What was stored into a shared mapping is a change from its `msync` or `munmap` on.
+    /// A store into a shared mapping counts as a change only after `msync` or `munmap`.
     pub fn sync(&self) -> Result<(), Fault> {
         self.shared.sync()
     }
@@ -106,8 +108,8 @@ impl Volume {
     /// For an enclave that is ending: spares the next boot the replay of a long journal.
     pub fn checkpoint(&self) {
         let (shared, mut sealer) = (&*self.shared, self.shared.sealer.lock());
-        if shared.room().budget.journalled_edits >= 32 << 10 && sealer.may_checkpoint(shared) {
-            // The journal holds the same changes.
+        if shared.space().budget.journalled_edits >= 32 << 10 && sealer.may_checkpoint(shared) {
+            // A failure loses nothing, since the journal holds the same changes.
             let _ = sealer.checkpoint(shared);
         }
     }
@@ -156,7 +158,7 @@ impl Volume {
         self.withdraw_by(|files| files.provided.withdraw_all());
     }
 
-    fn withdraw_by(&self, withdraw: impl FnOnce(&mut files::Files) -> Vec<Stale>) {
+    fn withdraw_by(&self, withdraw: impl FnOnce(&mut files::VisibleFiles) -> Vec<Stale>) {
         let stale = self.shared.edit(|files| {
             let mut stale = withdraw(files);
             files.remove_unused_folders(&mut stale);
@@ -165,7 +167,7 @@ impl Volume {
         self.invalidate(&stale.unwrap_or_default());
     }
 
-    /// These fail only where the kernel has cached nothing.
+    /// Errors are ignored: these calls fail only if the kernel has nothing cached.
     fn invalidate(&self, stale: &[Stale]) {
         for stale in stale {
             let _ = match stale {

@@ -1,7 +1,7 @@
 //! Serves a workload that makes one small request after another with a single thread, which polls.
 //!
-//! To wake a thread takes longer than such a request does, and the kernel wakes each of those that
-//! wait in turn. So the others stand by, until the requests overlap or stop.
+//! Waking a thread takes longer than such a request does, and the kernel wakes the waiting threads
+//! in turn. So the other threads stand by until requests overlap or stop coming.
 
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
@@ -10,18 +10,18 @@ use donjon_channel::Spinner;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-/// How often a thread that stands by looks whether it is needed.
-const LOOK: Duration = Duration::from_millis(2);
-/// For so long after requests have overlapped, all threads serve.
+/// How often a thread that stands by checks whether it is needed.
+const STANDBY_CHECK: Duration = Duration::from_millis(2);
+/// How long all threads keep serving after two requests have overlapped.
 const OVERLAP: Duration = Duration::from_millis(100);
 
 pub struct Polling {
     device: OwnedFd,
-    state: Mutex<State>,
+    state: Mutex<PollingState>,
     spinner: Mutex<Spinner>,
 }
 
-struct State {
+struct PollingState {
     /// The threads that do not stand by.
     serving: usize,
     replies: u64,
@@ -30,7 +30,7 @@ struct State {
 
 impl Polling {
     pub fn new(device: OwnedFd, threads: usize) -> Self {
-        let state = State { serving: threads, replies: 0, all_serve_until: Instant::now() };
+        let state = PollingState { serving: threads, replies: 0, all_serve_until: Instant::now() };
         Self { device, state: state.into(), spinner: Mutex::default() }
     }
 
@@ -64,7 +64,7 @@ impl Polling {
     fn stand_by(&self) {
         loop {
             let seen = self.state.lock().replies;
-            std::thread::sleep(LOOK);
+            std::thread::sleep(STANDBY_CHECK);
             let (mut state, now) = (self.state.lock(), Instant::now());
             let has_stopped = state.replies == seen;
             if has_stopped && self.has_request() {

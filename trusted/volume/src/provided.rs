@@ -2,73 +2,79 @@
 
 use std::collections::BTreeMap;
 
-use donjon_tree::{Entry, Inode, Kind, Number, Place, Result, Stale, Time};
+use donjon_tree::{DirEntry, EntryName, FileKind, Inode, InodeNumber, Result, Stale, Time};
 use rustix::io::Errno;
 
 /// The tree's inodes and positions stay below this. A provided file's position is its number.
-const FIRST: Number = 1 << 62;
+const FIRST: InodeNumber = 1 << 62;
 
 #[derive(Default)]
-pub struct Provided {
-    files: BTreeMap<Number, File>,
-    by_name: BTreeMap<Number, BTreeMap<Vec<u8>, Number>>,
-    by_position: BTreeMap<(Number, Number), Vec<u8>>,
-    /// How many each directory holds, at any depth. Such a one cannot be moved or removed.
-    holders: BTreeMap<Number, usize>,
+pub struct ProvidedFiles {
+    files: BTreeMap<InodeNumber, ProvidedFile>,
+    by_name: BTreeMap<InodeNumber, BTreeMap<Vec<u8>, InodeNumber>>,
+    by_position: BTreeMap<(InodeNumber, InodeNumber), Vec<u8>>,
+    /// How many provided files each directory holds, at any depth. A directory that holds any
+    /// cannot be moved or removed.
+    holders: BTreeMap<InodeNumber, usize>,
     count: u64,
-    /// The directories that were made for them, each with its place and before those in it.
-    pub made: Vec<(Number, Vec<u8>, Number)>,
+    /// The directories that were made for provided files, as parent, name and inode. A directory
+    /// comes before its subdirectories.
+    pub made: Vec<(InodeNumber, Vec<u8>, InodeNumber)>,
 }
 
-pub struct File {
+pub struct ProvidedFile {
     pub inode: Inode,
     pub contents: Vec<u8>,
-    /// The kernel's, and one for its name.
+    /// The kernel's references, plus one while the file has its name.
     references: u64,
 }
 
-pub fn is_provided(number: Number) -> bool {
+pub fn is_provided(number: InodeNumber) -> bool {
     number >= FIRST
 }
 
-impl Provided {
-    pub fn file(&self, number: Number) -> Result<&File> {
+impl ProvidedFiles {
+    pub fn file(&self, number: InodeNumber) -> Result<&ProvidedFile> {
         Ok(self.files.get(&number).ok_or(Errno::NOENT)?)
     }
 
-    pub fn find(&self, place: Place) -> Option<Number> {
+    pub fn find(&self, place: EntryName) -> Option<InodeNumber> {
         self.by_name.get(&place.directory)?.get(place.name).copied()
     }
 
-    /// Some of the entries past a position.
-    pub fn list(&self, directory: Number, after: u64) -> Vec<Entry> {
-        let range = (directory, after.saturating_add(1))..=(directory, Number::MAX);
-        let entries = self.by_position.range(range).take(128).map(|(&(_, number), name)| Entry {
-            position: number,
-            name: name.clone(),
-            number,
-            kind: Kind::File,
+    /// The next batch of entries after a position.
+    pub fn list(&self, directory: InodeNumber, after: u64) -> Vec<DirEntry> {
+        let range = (directory, after.saturating_add(1))..=(directory, InodeNumber::MAX);
+        let entries = self.by_position.range(range).take(128).map(|(&(_, number), name)| {
+            DirEntry { position: number, name: name.clone(), number, kind: FileKind::File }
         });
         entries.collect()
     }
 
-    pub fn is_or_holds_one(&self, number: Number) -> bool {
+    pub fn is_or_holds_one(&self, number: InodeNumber) -> bool {
         is_provided(number) || self.holders.get(&number).is_some_and(|count| *count > 0)
     }
 
-    pub fn insert(&mut self, place: Place, contents: Vec<u8>, mode: u16, above: Vec<Number>) {
-        let (number, mut inode) = (FIRST + self.count, Inode::new(Kind::File, mode, Time::now()));
+    pub fn insert(
+        &mut self,
+        place: EntryName,
+        contents: Vec<u8>,
+        mode: u16,
+        above: Vec<InodeNumber>,
+    ) {
+        let (number, mut inode) =
+            (FIRST + self.count, Inode::new(FileKind::File, mode, Time::now()));
         self.count += 1;
         (inode.names, inode.length) = (1, contents.len() as u64);
         inode.blocks = inode.length.div_ceil(donjon_tree::BLOCK);
-        self.files.insert(number, File { inode, contents, references: 1 });
+        self.files.insert(number, ProvidedFile { inode, contents, references: 1 });
         self.remove(place, &above);
         above.into_iter().for_each(|directory| *self.holders.entry(directory).or_default() += 1);
         self.by_position.insert((place.directory, number), place.name.into());
         self.by_name.entry(place.directory).or_default().insert(place.name.into(), number);
     }
 
-    pub fn remove(&mut self, place: Place, above: &[Number]) {
+    pub fn remove(&mut self, place: EntryName, above: &[InodeNumber]) {
         let names = self.by_name.get_mut(&place.directory);
         let Some(number) = names.and_then(|names| names.remove(place.name)) else { return };
         self.by_position.remove(&(place.directory, number));
@@ -76,11 +82,11 @@ impl Provided {
         above.iter().for_each(|it| _ = self.holders.entry(*it).and_modify(|count| *count -= 1));
     }
 
-    pub fn retain(&mut self, number: Number) {
+    pub fn retain(&mut self, number: InodeNumber) {
         self.files.entry(number).and_modify(|file| file.references += 1);
     }
 
-    pub fn release(&mut self, number: Number, references: u64) {
+    pub fn release(&mut self, number: InodeNumber, references: u64) {
         let Some(file) = self.files.get_mut(&number) else { return };
         file.references = file.references.saturating_sub(references);
         if file.references == 0 {

@@ -1,12 +1,12 @@
-//! Files of zeros that are given up when others have filled the host's disk. Deleting takes a
-//! write too, and these make room for it.
+//! Files of zeros that are removed when others have filled the host's disk. Deleting a file also
+//! takes a write, and these make space for that write.
 
 use std::collections::BTreeSet;
 
 use donjon_core::store::SegmentFiles;
 use donjon_tree::SEGMENT_PREFIX;
 
-/// Each is twice as large as the one before.
+/// The number of files. Each is twice as large as the one before.
 const PARTS: u32 = 6;
 const SMALLEST: u64 = 256 << 10;
 
@@ -19,7 +19,7 @@ fn name(part: u32) -> String {
 }
 
 impl Reserve {
-    /// Takes its own out of `files`.
+    /// Finds the reserve's files, and takes their names out of `files`.
     pub fn among(files: &mut BTreeSet<String>) -> Self {
         Self { parts: (0..PARTS).filter(|part| files.remove(&name(*part))).collect() }
     }
@@ -28,12 +28,12 @@ impl Reserve {
         self.parts.iter().map(|part| SMALLEST << part).sum()
     }
 
-    /// Gives whether there was any left.
+    /// Removes the smallest file. Returns whether there was one.
     pub fn spend(&mut self, files: &SegmentFiles) -> bool {
         self.parts.pop_first().inspect(|part| files.remove(&name(*part))).is_some()
     }
 
-    /// One step towards the size that is wanted. Gives whether it has changed.
+    /// Takes one step towards the wanted size. Returns whether the reserve has changed.
     pub fn adjust(
         &mut self,
         files: &SegmentFiles,

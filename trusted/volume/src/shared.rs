@@ -1,6 +1,6 @@
-//! What the threads share, and the way of each change: it is admitted, made, and then sealed.
+//! What the threads share, and the steps of each change: it is admitted, made, and then sealed.
 //!
-//! Whoever finds the sealing or the cleaning behind does some of it. So writers go at the pace of
+//! A thread that finds sealing or cleaning overdue does some of it. So writers go at the pace of
 //! the host's disk, and none waits for more than a few steps.
 
 use std::sync::atomic::AtomicBool;
@@ -10,79 +10,79 @@ use std::time::{Duration, Instant};
 
 use donjon_core::store::Store;
 use donjon_protocol::fault::{Fault, FaultKind};
-use donjon_tree::{Error, Number, Result, Tree};
+use donjon_tree::{Error, InodeNumber, Result, SealedTree};
 use parking_lot::{Condvar, FairMutex, Mutex};
 use rustix::io::Errno;
 
-use crate::Host;
-use crate::background::Alarm;
-use crate::files::Files;
-use crate::provided::Provided;
-use crate::room::{Budget, Room};
+use crate::VolumeContext;
+use crate::background::Wakeup;
+use crate::files::VisibleFiles;
+use crate::provided::ProvidedFiles;
 use crate::sealer::Sealer;
+use crate::space::{DiskBudget, SpaceAccount};
 
 /// How long a change that nobody waits for is held back, so that others can share its commit.
 pub const DELAY: Duration = Duration::from_millis(25);
-/// For so long, the host's word on its free space is good enough.
+/// How long the host's report of its free space is relied on.
 const SPACE_LIFETIME: Duration = Duration::from_millis(100);
-/// The kernel lets go of a deleted file about so soon after the call has returned.
-const FORGETTING: Duration = Duration::from_millis(100);
+/// The kernel forgets a deleted file within about this long after the call has returned.
+const FORGET_DELAY: Duration = Duration::from_millis(100);
 /// A refusal of more than this does not mean that the folder is full.
 const LARGEST_WRITE: u64 = 2 << 20;
 const NODE_MEMORY: u64 = 5 << 10;
 
-pub type Waiter = Box<dyn FnOnce(std::result::Result<(), Fault>) + Send>;
+pub type SyncCallback = Box<dyn FnOnce(std::result::Result<(), Fault>) + Send>;
 
-pub struct Shared {
-    /// Held for all that is written to the host. It is locked before the state.
+pub struct SharedVolume {
+    /// Held during every write to the host. It is locked before `state`.
     pub sealer: FairMutex<Sealer>,
-    pub state: Mutex<State>,
+    pub state: Mutex<VolumeState>,
     pub is_sealed: AtomicBool,
-    pub alarm: Arc<Alarm>,
+    pub wakeup: Arc<Wakeup>,
     released: Condvar,
-    pub host: Box<dyn Host + Send + Sync>,
+    pub context: Box<dyn VolumeContext + Send + Sync>,
 }
 
-pub struct State {
-    pub files: Files,
-    pub budget: Budget,
+pub struct VolumeState {
+    pub files: VisibleFiles,
+    pub budget: DiskBudget,
     pub measured: Instant,
     /// Counts the changes that a sync waits for. Cleaning makes none.
     pub changes: u64,
     pub last_change: Instant,
     /// When the next commit is to start, if there is anything for it.
     pub due: Option<Instant>,
-    pub waiters: Vec<Waiter>,
+    pub waiters: Vec<SyncCallback>,
     /// Why the last commit failed, if it did.
     pub failure: Option<Fault>,
-    /// The growth that was last refused for want of space, until there is room for it.
+    /// The growth that was last refused for lack of space. It is cleared once that much fits.
     refused: Option<u64>,
     damage: Option<Fault>,
-    /// The snapshots that make way on a full disk.
+    /// The snapshots that may be dropped when the disk is full.
     pub expendable: Vec<u32>,
 }
 
-impl State {
-    pub fn room(&self) -> Room {
-        Room { budget: self.budget, usage: self.files.tree.usage() }
+impl VolumeState {
+    pub fn space(&self) -> SpaceAccount {
+        SpaceAccount { budget: self.budget, usage: self.files.tree.usage() }
     }
 }
 
 /// How much more the files would take after a change.
-pub type Growth<'a> = &'a dyn Fn(&mut Tree) -> Result<u64>;
+pub type Growth<'a> = &'a dyn Fn(&mut SealedTree) -> Result<u64>;
 
-impl Shared {
+impl SharedVolume {
     pub fn open(
         store: &'static Store,
         memory: u64,
-        host: Box<dyn Host + Send + Sync>,
+        context: Box<dyn VolumeContext + Send + Sync>,
     ) -> Result<Self> {
         let (segments, cache) = (store.segment_files(), (memory / 16).clamp(128 << 10, 128 << 20));
         let (tree, others) = store.open_tree(&segments, cache as usize)?;
         let dirty_nodes = (cache / NODE_MEMORY).min(4096) as usize;
-        let state = State {
-            files: Files { tree, provided: Provided::default(), shown: None },
-            budget: Budget { total: u64::MAX / 2, dirty_nodes, ..Budget::default() },
+        let state = VolumeState {
+            files: VisibleFiles { tree, provided: ProvidedFiles::default(), shown: None },
+            budget: DiskBudget { total: u64::MAX / 2, dirty_nodes, ..DiskBudget::default() },
             measured: Instant::now(),
             changes: 0,
             last_change: Instant::now(),
@@ -93,104 +93,110 @@ impl Shared {
             damage: None,
             expendable: Vec::new(),
         };
-        let (sealer, (alarm, released)) =
+        let (sealer, (wakeup, released)) =
             (Sealer::new(store, segments, others), Default::default());
         let shared = Self {
             sealer: sealer.into(),
             state: state.into(),
             is_sealed: true.into(),
-            alarm,
+            wakeup,
             released,
-            host,
+            context,
         };
         shared.sealer.lock().measure(&shared);
         Ok(shared)
     }
 
-    pub fn room(&self) -> Room {
-        self.state.lock().room()
+    pub fn space(&self) -> SpaceAccount {
+        self.state.lock().space()
     }
 
-    pub fn read<T>(&self, read: impl FnOnce(&mut Files) -> Result<T>) -> Result<T> {
+    pub fn read<T>(&self, read: impl FnOnce(&mut VisibleFiles) -> Result<T>) -> Result<T> {
         let result = read(&mut self.state.lock().files);
         self.noting_damage(result)
     }
 
-    /// The workload gets only a number, so the log says what it was, once.
+    /// Logs a disk error, once, since the workload gets only an errno.
     pub fn noting_damage<T>(&self, result: Result<T>) -> Result<T> {
         if let Err(Error::Disk(fault)) = &result {
             let mut state = self.state.lock();
             if state.damage.as_ref().is_none_or(|it| it.kind != FaultKind::State && it != fault) {
                 state.damage = Some(fault.clone());
                 drop(state);
-                self.host.remark(&format!("a part of /data cannot be read: {fault}"));
+                self.context.remark(&format!("a part of /data cannot be read: {fault}"));
             }
         }
         result
     }
 
     /// Makes a change that has been admitted.
-    pub fn edit<T>(&self, edit: impl FnOnce(&mut Files) -> Result<T>) -> Result<T> {
+    pub fn edit<T>(&self, edit: impl FnOnce(&mut VisibleFiles) -> Result<T>) -> Result<T> {
         let mut state = self.state.lock();
         let before = state.files.tree.usage().edits;
         let result = edit(&mut state.files);
-        let room = state.room();
-        if room.usage.edits != before {
+        let space = state.space();
+        if space.usage.edits != before {
             let now = Instant::now();
             (state.changes, state.last_change) = (state.changes + 1, now);
             state.due.get_or_insert(now + DELAY);
             if self.is_sealed.swap(false, Release) {
-                self.host.changed();
+                self.context.changed();
             }
-            self.alarm.ring(room.wants_flush() && state.failure.is_none());
+            self.wakeup.notify(space.wants_flush() && state.failure.is_none());
         }
         drop(state);
         self.noting_damage(result)
     }
 
     /// Makes a change that writes about `size` bytes, and takes no more than that for good.
-    pub fn change<T>(&self, size: u64, edit: impl FnOnce(&mut Files) -> Result<T>) -> Result<T> {
+    pub fn change<T>(
+        &self,
+        size: u64,
+        edit: impl FnOnce(&mut VisibleFiles) -> Result<T>,
+    ) -> Result<T> {
         self.admit(size, size, &|_| Ok(size))?;
         self.edit(edit)
     }
 
-    /// Works on a full or failing disk too.
-    pub fn delete<T>(&self, edit: impl FnOnce(&mut Files) -> Result<T>) -> Result<T> {
-        let room = self.room();
-        if room.is_behind_with_commits() || room.is_behind_with_checkpoints() {
-            let caught_up = self.sealer.lock().catch_up(self, room.is_out_of_memory());
+    /// Makes a change without admission, so it works on a full or failing disk too.
+    pub fn delete<T>(&self, edit: impl FnOnce(&mut VisibleFiles) -> Result<T>) -> Result<T> {
+        let space = self.space();
+        if space.is_behind_with_commits() || space.is_behind_with_checkpoints() {
+            let caught_up = self.sealer.lock().catch_up(self, space.is_out_of_memory());
             caught_up.or_else(
-                |fault| if self.room().is_out_of_memory() { Err(fault) } else { Ok(()) },
+                |fault| if self.space().is_out_of_memory() { Err(fault) } else { Ok(()) },
             )?;
         }
         self.edit(edit)
     }
 
     /// Frees what a file still has past its end.
-    pub fn trim(&self, number: Number) -> Result<()> {
-        while self.delete(|files| files.own(number)?.trim(number))? {}
+    pub fn trim(&self, number: InodeNumber) -> Result<()> {
+        while self.delete(|files| files.writable_tree(number)?.trim(number))? {}
         Ok(())
     }
 
-    /// Comes before a change that writes `size` bytes. `growth` is asked only if `most` does not fit.
+    /// Decides whether a change that writes `size` bytes may be made, and frees space for it if
+    /// need be. `most` is an upper bound on its growth; the exact `growth` is computed only when
+    /// the quick check with that bound fails.
     pub fn admit(&self, size: u64, most: u64, growth: Growth) -> Result<()> {
-        let (room, is_in_order) = self.fresh_room();
-        let is_behind = room.is_behind_with_commits()
-            || room.is_behind_with_checkpoints()
-            || room.is_behind_with_cleaning();
-        if is_in_order && !is_behind && room.fits(size, most) {
+        let (space, is_in_order) = self.fresh_space();
+        let is_behind = space.is_behind_with_commits()
+            || space.is_behind_with_checkpoints()
+            || space.is_behind_with_cleaning();
+        if is_in_order && !is_behind && space.fits(size, most) {
             return Ok(());
         }
         let growth = self.read(|files| growth(&mut files.tree))?;
-        let deadline = self.state.lock().last_change + FORGETTING;
+        let deadline = self.state.lock().last_change + FORGET_DELAY;
         let mut is_last_try = false;
         let mut state = loop {
-            let has_room = self.sealer.lock().make_room(self, size, growth)?;
-            if !has_room && self.drop_expendable(growth) {
+            let has_space = self.sealer.lock().make_space(self, size, growth)?;
+            if !has_space && self.drop_expendable(growth) {
                 continue;
             }
             let mut state = self.state.lock();
-            if has_room {
+            if has_space {
                 self.forget_refusal(&mut state);
                 return Ok(());
             } else if is_last_try {
@@ -204,41 +210,43 @@ impl Shared {
         };
         if growth <= LARGEST_WRITE && state.refused.replace(growth.max(size)).is_none() {
             drop(state);
-            self.host.remark(&full().message);
+            self.context.remark(&full().message);
         }
         Err(Errno::NOSPC.into())
     }
 
-    /// Gives whether a snapshot has made way. None does for what could not fit in any case.
+    /// Returns whether an expendable snapshot was given up. None is given up for a change that
+    /// could not fit in any case.
     fn drop_expendable(&self, growth: u64) -> bool {
         let mut state = self.state.lock();
-        let could_fit = growth <= state.room().free().saturating_add(state.room().usage.live);
+        let could_fit = growth <= state.space().free().saturating_add(state.space().usage.live);
         let Some(id) = could_fit.then(|| state.expendable.pop()).flatten() else { return false };
         drop(state);
         if self.edit(|files| files.tree.drop_snapshot(id)).is_ok() {
-            self.host.remark("the disk is full, so a snapshot of earlier data makes way");
+            self.context.remark("the disk is full, so a snapshot of earlier data makes way");
         }
         true
     }
 
-    /// Also gives whether nothing has failed or been refused.
-    fn fresh_room(&self) -> (Room, bool) {
+    /// The space by a recent measurement, and whether no commit has failed and no write has been
+    /// refused.
+    fn fresh_space(&self) -> (SpaceAccount, bool) {
         let mut state = self.state.lock();
         if state.measured.elapsed() > SPACE_LIFETIME {
             drop(state);
             self.sealer.try_lock().into_iter().for_each(|mut sealer| sealer.measure(self));
             state = self.state.lock();
         }
-        (state.room(), state.failure.is_none() && state.refused.is_none())
+        (state.space(), state.failure.is_none() && state.refused.is_none())
     }
 
-    fn forget_refusal(&self, state: &mut State) {
-        let room = state.room();
-        state.refused.take_if(|size| room.fits(*size, *size));
+    fn forget_refusal(&self, state: &mut VolumeState) {
+        let space = state.space();
+        state.refused.take_if(|size| space.fits(*size, *size));
     }
 
     /// For `df`, which should show at once what a deletion has freed.
-    pub fn settled_room(&self) -> Room {
+    pub fn settled_space(&self) -> SpaceAccount {
         let mut sealer = self.sealer.lock();
         for _ in 0..64 {
             if !sealer.sweep(self) {
@@ -246,15 +254,15 @@ impl Shared {
             }
         }
         sealer.measure(self);
-        self.room()
+        self.space()
     }
 
-    pub fn release(&self, number: Number, references: u64) {
+    pub fn release(&self, number: InodeNumber, references: u64) {
         let mut state = self.state.lock();
         state.files.release(number, references);
         if state.files.tree.has_orphans() {
             self.released.notify_all();
-            self.alarm.ring(false);
+            self.wakeup.notify(false);
         }
     }
 
@@ -271,13 +279,14 @@ impl Shared {
         }
     }
 
-    /// Calls `waiter` once every change so far is sealed, or cannot be. All who wait share a commit.
+    /// Calls `waiter` once every change so far is sealed, or sealing has failed. All waiters share
+    /// one commit.
     pub fn when_sealed(
         &self,
         waiter: impl FnOnce(std::result::Result<(), Fault>) + Send + 'static,
     ) {
         self.state.lock().waiters.push(Box::new(waiter));
-        self.alarm.ring(true);
+        self.wakeup.notify(true);
     }
 
     pub fn sync(&self) -> std::result::Result<(), Fault> {
@@ -290,7 +299,7 @@ impl Shared {
 
     pub fn failure(&self) -> Option<Fault> {
         if self.state.lock().refused.is_some() {
-            self.settled_room();
+            self.settled_space();
         }
         let mut state = self.state.lock();
         self.forget_refusal(&mut state);
@@ -299,9 +308,9 @@ impl Shared {
     }
 }
 
-impl Drop for Shared {
+impl Drop for SharedVolume {
     fn drop(&mut self) {
-        self.alarm.ring(true);
+        self.wakeup.notify(true);
     }
 }
 

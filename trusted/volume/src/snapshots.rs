@@ -6,10 +6,11 @@ use donjon_tree::{Error, MAX_SNAPSHOTS, REVERT_STEP, ROOT, RevertProgress, Snaps
 use rustix::io::Errno;
 
 use crate::Volume;
-use crate::shared::Shared;
+use crate::shared::SharedVolume;
 
 impl Volume {
-    /// Its cost does not depend on the folder's size. It is on the host's disk when this returns.
+    /// The cost does not depend on the folder's size. The snapshot is on the host's disk when this
+    /// returns.
     ///
     /// It holds every write that has returned, as the folder would after a crash of the workload.
     pub fn take_snapshot(&self) -> Result<Snapshot, Fault> {
@@ -23,20 +24,21 @@ impl Volume {
         self.shared.state.lock().files.tree.snapshots().collect()
     }
 
-    /// What only it held is freed in the background.
+    /// The data that only this snapshot held is freed in the background.
     pub fn drop_snapshot(&self, id: u32) -> Result<(), Fault> {
         self.shared.delete(|files| files.tree.drop_snapshot(id)).map_err(explain)?;
         self.sync()
     }
 
-    /// Makes the folder what it was at this snapshot, and withdraws the provided files. The workload
-    /// should be stopped: its changes fail meanwhile. After a crash it is whole or not begun.
+    /// Makes the folder what it was at this snapshot, and withdraws the provided files. The
+    /// workload should be stopped, since its changes fail meanwhile. After a crash, the revert has
+    /// either happened completely or not at all.
     ///
-    /// It takes time in proportion to what has changed, and room for a second copy of what has been
-    /// written over. Without such room, the later snapshots are dropped.
+    /// It takes time in proportion to what has changed, and space for a second copy of what has
+    /// been overwritten. Without that space, the later snapshots are dropped.
     pub fn revert(&self, id: u32) -> Result<(), Fault> {
         self.withdraw_all();
-        // One that has failed is finished first.
+        // An earlier revert that failed midway is finished first.
         finish_rollback(&self.shared, |stale| self.invalidate(stale))?;
         self.shared.delete(|files| files.tree.begin_revert(id)).map_err(explain)?;
         finish_rollback(&self.shared, |stale| self.invalidate(stale))?;
@@ -57,7 +59,7 @@ impl Volume {
     }
 }
 
-pub fn finish_rollback(shared: &Shared, invalidate: impl Fn(&[Stale])) -> Result<(), Fault> {
+pub fn finish_rollback(shared: &SharedVolume, invalidate: impl Fn(&[Stale])) -> Result<(), Fault> {
     let mut progress = RevertProgress::default();
     while shared.state.lock().files.tree.reverting().is_some() {
         match shared.change(REVERT_STEP, |files| files.tree.revert(&mut progress)) {

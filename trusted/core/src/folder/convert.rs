@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::CHUNK;
 use donjon_protocol::workload::{RELEASE_FOLDER, SHIPPED_LIST};
-use donjon_tree::{Inode, Kind, Number, Place, ROOT, Time, Tree, View};
+use donjon_tree::{EntryName, FileKind, Inode, InodeNumber, ROOT, SealedTree, Time, View};
 
 use super::{Change, JOURNAL, PATH};
 use crate::store::{Encoded, Store};
@@ -46,7 +46,7 @@ pub fn to_paths(store: &Store, capacity: u64) -> Result<(), Fault> {
     Ok(())
 }
 
-fn check(tree: &mut Tree, capacity: u64) -> Result<(), Fault> {
+fn check(tree: &mut SealedTree, capacity: u64) -> Result<(), Fault> {
     let mut room = capacity;
     walk(tree, |_, path, _, inode| {
         if let Some(obstacle) = obstacle(path, inode, capacity) {
@@ -69,22 +69,22 @@ fn check(tree: &mut Tree, capacity: u64) -> Result<(), Fault> {
 
 fn obstacle(path: &Path, inode: &Inode, capacity: u64) -> Option<&'static str> {
     Some(match inode.kind {
-        Kind::Symlink => "is a symbolic link",
-        Kind::Fifo => "is a FIFO",
-        Kind::Socket => "is a socket",
+        FileKind::Symlink => "is a symbolic link",
+        FileKind::Fifo => "is a FIFO",
+        FileKind::Socket => "is a socket",
         _ if inode.names > 1 => "has a hard link",
         _ if path.as_os_str().len() > MAX_PATH => "has a path of over 4,095 bytes",
         // Gramine has no holes.
-        Kind::File if inode.length > capacity => "is longer than the memory limit",
+        FileKind::File if inode.length > capacity => "is longer than the memory limit",
         _ => return None,
     })
 }
 
 /// When the release's own files were put into its folder, if it has one.
-fn shipping_time(tree: &mut Tree) -> Result<Option<Time>, Fault> {
+fn shipping_time(tree: &mut SealedTree) -> Result<Option<Time>, Fault> {
     let mut number = ROOT;
     for name in [RELEASE_FOLDER, SHIPPED_LIST] {
-        let place = Place { directory: number, name: name.as_bytes() };
+        let place = EntryName { directory: number, name: name.as_bytes() };
         let Some(found) = tree.find(View::LIVE, place)? else { return Ok(None) };
         number = found;
     }
@@ -94,8 +94,8 @@ fn shipping_time(tree: &mut Tree) -> Result<Option<Time>, Fault> {
 /// Visits each name, that of a directory before those in it. Of the release's folder it leaves out
 /// what the deployment brings again.
 fn walk(
-    tree: &mut Tree,
-    mut visit: impl FnMut(&mut Tree, &Path, Number, &Inode) -> Result<(), Fault>,
+    tree: &mut SealedTree,
+    mut visit: impl FnMut(&mut SealedTree, &Path, InodeNumber, &Inode) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
     let (shipped, release) = (shipping_time(tree)?, Path::new(PATH).join(RELEASE_FOLDER));
     let root = tree.inode(View::LIVE, ROOT)?;
@@ -107,7 +107,7 @@ fn walk(
         for entry in entries {
             let path = folder.join(OsStr::from_bytes(&entry.name));
             let inode = tree.inode(View::LIVE, entry.number)?;
-            let is_shipped = inode.kind == Kind::Symlink
+            let is_shipped = inode.kind == FileKind::Symlink
                 || !inode.is_directory() && Some(inode.modified) == shipped;
             if is_shipped && path.starts_with(&release) {
                 continue;
@@ -120,9 +120,9 @@ fn walk(
 }
 
 fn describe(
-    tree: &mut Tree,
+    tree: &mut SealedTree,
     path: &Path,
-    number: Number,
+    number: InodeNumber,
     inode: &Inode,
     mut emit: impl FnMut(Change) -> Result<(), Fault>,
 ) -> Result<(), Fault> {

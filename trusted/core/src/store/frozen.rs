@@ -8,7 +8,7 @@ use donjon_protocol::crypto::{Digest, Nonce};
 use donjon_protocol::encoding::Cbor;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::state::Mark;
-use donjon_tree::{JOURNAL, SEGMENT_PREFIX, Tree};
+use donjon_tree::{JOURNAL, SEGMENT_PREFIX, SealedTree};
 
 use super::Store;
 use super::holds::Hold;
@@ -21,7 +21,7 @@ pub struct Frozen<'a> {
     store: &'a Store,
     root: Root,
     sealed_root: Vec<u8>,
-    tree: Tree,
+    tree: SealedTree,
     holds: Vec<Arc<Hold>>,
 }
 
@@ -37,7 +37,7 @@ impl Store {
         let holds = self.holds.hold(&self.host, journals.chain(segments.iter().cloned()));
         drop(inner);
 
-        let mut tree = Tree::new(files, CACHE);
+        let mut tree = SealedTree::new(files, CACHE);
         let records = root.journals.get(JOURNAL).map(|it| it.read(&self.host, &self.key));
         tree.replay(records.into_iter().flatten(), &mut segments)?;
 

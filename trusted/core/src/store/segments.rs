@@ -9,7 +9,7 @@ use donjon_platforms::Host;
 use donjon_protocol::control::{Ask, Reply};
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::fault::Fault;
-use donjon_tree::{Disk, JOURNAL, SEGMENT_PREFIX, Tree};
+use donjon_tree::{Disk, JOURNAL, SEGMENT_PREFIX, SealedTree};
 
 use super::holds::Holds;
 use super::{Store, disk};
@@ -33,8 +33,8 @@ impl Store {
         &self,
         files: &Arc<SegmentFiles>,
         cache: usize,
-    ) -> Result<(Tree, BTreeSet<String>), Fault> {
-        let (mut tree, mut others) = (Tree::new(files.clone(), cache), files.list()?);
+    ) -> Result<(SealedTree, BTreeSet<String>), Fault> {
+        let (mut tree, mut others) = (SealedTree::new(files.clone(), cache), files.list()?);
         tree.replay(self.read(JOURNAL), &mut others)?;
         Ok((tree, others))
     }

@@ -15,7 +15,8 @@ use rustix::io::Errno;
 
 use crate::rig::{Disk, MB, fails};
 
-/// Keeps the next synced write waiting. Says when it has come, and goes on at a drop.
+/// Stalls the next synced write. The receiver says when it has come, and dropping the sender lets
+/// it go on.
 fn stall(disk: &Disk) -> (mpsc::Receiver<()>, mpsc::Sender<()>) {
     let ((arrive, arrived), (resume, resumed)) = (mpsc::channel(), mpsc::channel());
     disk.intercept(move |ask| {

@@ -16,9 +16,9 @@ use crate::rig::{Disk, Files, MB, pattern};
 
 const SECTOR: usize = 512;
 
-pub struct Power(Arc<Mutex<Platter>>);
+pub struct Power(Arc<Mutex<DiskModel>>);
 
-struct Platter {
+struct DiskModel {
     safe: Files,
     unsynced: Vec<(String, Unsynced)>,
     writes_left: Option<usize>,
@@ -33,10 +33,10 @@ enum Unsynced {
 }
 
 impl Power {
-    /// The disk takes so many changes, and the power fails in the middle of the next.
+    /// The disk takes `writes` changes, and the power fails in the middle of the next.
     pub fn fails_after(disk: &Disk, writes: usize) -> Self {
         let platter =
-            Platter { safe: disk.files(), unsynced: Vec::new(), writes_left: Some(writes) };
+            DiskModel { safe: disk.files(), unsynced: Vec::new(), writes_left: Some(writes) };
         Self(Arc::new(Mutex::new(platter))).watch(disk)
     }
 
@@ -46,11 +46,11 @@ impl Power {
         self
     }
 
-    /// It was only the launcher that died. The next one reads what is still not synced, and the
-    /// power fails after so many more changes.
+    /// Treats the failure as the launcher's death instead. The next launcher reads what is still
+    /// not synced, and the power fails after `writes` more changes.
     fn was_a_kill(self, disk: &mut Disk, writes: usize) -> Self {
         let mut platter = self.0.lock();
-        let Platter { safe, unsynced, writes_left } = &mut *platter;
+        let DiskModel { safe, unsynced, writes_left } = &mut *platter;
         let mut cached = safe.clone();
         unsynced.iter().for_each(|(file, change)| apply(&mut cached, file, change.clone()));
         disk.put(&cached);
@@ -70,7 +70,7 @@ impl Power {
 
     /// What is on the disk afterwards.
     pub fn cut(self, random: &mut Random) -> Files {
-        let Platter { safe, unsynced, writes_left } = &mut *self.0.lock();
+        let DiskModel { safe, unsynced, writes_left } = &mut *self.0.lock();
         *writes_left = None;
         while !unsynced.is_empty() {
             let (file, change) = unsynced.swap_remove(random.below(unsynced.len()));
@@ -101,7 +101,7 @@ impl Power {
     }
 }
 
-impl Platter {
+impl DiskModel {
     fn follow(&mut self, ask: &Ask) -> Result<(), Errno> {
         let left = self.writes_left.ok_or(Errno::IO)?;
         let (file, change, syncs) = match ask {
@@ -193,7 +193,7 @@ fn cut_the_power(rounds: usize, seed: u64) {
         };
         let found =
             fs::read_dir(&mounted.root).and_then(|it| it.map(read).collect::<io::Result<Model>>());
-        // Cleaning may have used up the power already.
+        // Cleaning may already have used up the writes that were left before the power cut.
         if found.is_ok() || !power.has_failed() {
             let mut model = found.unwrap();
             let index = possible.iter().position(|it| *it == model);

@@ -209,7 +209,7 @@ pub fn pattern(seed: usize, length: usize) -> Vec<u8> {
 
 struct Host(Arc<donjon_platforms::Host>, Arc<Mutex<Vec<String>>>);
 
-impl donjon_volume::Host for Host {
+impl donjon_volume::VolumeContext for Host {
     fn space(&self) -> Option<u64> {
         let Ok(Reply::Space(space)) = self.0.ask(&Ask::Space) else { return None };
         Some(space)

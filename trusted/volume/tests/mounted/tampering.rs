@@ -154,7 +154,7 @@ fn the_owners_mark_covers_each_sync() {
     let Some(mut disk) = Disk::new() else { return };
     let mounted = disk.boot();
     let (mut copies, mut marks) = (Vec::new(), Vec::new());
-    // Those that a record carries, those that go to a segment, and a checkpoint.
+    // Small writes that a record carries, a large one that goes to a segment, and a checkpoint.
     for size in [10, 10, MB, 10, 0, 10] {
         fs::write(mounted.path("file"), pattern(size, size)).unwrap();
         if size == 0 {

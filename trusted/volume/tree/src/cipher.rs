@@ -1,16 +1,16 @@
-//! The encryption of one segment, which is a row of objects:
+//! The encryption of one segment, which is a sequence of objects:
 //!
 //! ```text
 //! sealed(inode u64 | block u64 | length u16) | tag | sealed(body) | tag
 //! ```
 //!
-//! The nonce of each part is its offset. That never repeats: the key is random, only the boot that
-//! chose it encrypts with it, and that boot only appends.
+//! The nonce of each part is its offset. No nonce repeats under a key: the key is random, only the
+//! boot that chose it encrypts with it, and that boot only appends.
 
 use aws_lc_rs::aead::{self, AES_256_GCM, Aad, LessSafeKey, UnboundKey};
 use donjon_protocol::crypto::{Nonce, Secret};
 
-use crate::{Error, Number, unusable};
+use crate::{Error, InodeNumber, unusable};
 
 pub const SEGMENT_PREFIX: &str = "volume-";
 const TAG: usize = 16;
@@ -18,29 +18,35 @@ const LABEL: usize = 8 + 8 + 2 + TAG;
 /// What an object takes beside its body.
 pub const OVERHEAD: usize = LABEL + TAG;
 
-/// The file and the index of a block, by which the cleaner finds what points to it.
+/// A block's inode and its index in that file, by which the cleaner finds the pointer to the block.
+/// For a node, both are zero.
 #[derive(Clone, Copy, Default)]
-pub struct Owner(pub Number, pub u64);
+pub struct BlockId(pub InodeNumber, pub u64);
 
-pub struct Cipher {
+pub struct SegmentCipher {
     pub id: Nonce,
     pub key: Secret,
-    /// Names the store key under which it was made. Whoever had that one knows `key`.
+    /// Identifies the store key under which the segment was made. Whoever had that store key knows
+    /// `key`.
     pub epoch: Nonce,
     pub file: String,
     aead: LessSafeKey,
 }
 
-impl Cipher {
+impl SegmentCipher {
     pub fn new(id: Nonce, key: Secret, epoch: Nonce) -> Self {
         let aead = UnboundKey::new(&AES_256_GCM, &key.0).expect("the key has 32 bytes");
         Self { id, key, epoch, file: format!("{SEGMENT_PREFIX}{id}"), aead: LessSafeKey::new(aead) }
     }
 
     /// Appends to `tail` the object that begins at `offset` in the segment.
-    pub fn seal(&self, offset: u64, owner: Owner, body: &[u8], tail: &mut Vec<u8>) {
+    pub fn seal(&self, offset: u64, block_id: BlockId, body: &[u8], tail: &mut Vec<u8>) {
         let length = u16::try_from(body.len()).expect("nodes and blocks are small").to_le_bytes();
-        self.seal_part(offset, &[&owner.0.to_le_bytes(), &owner.1.to_le_bytes(), &length], tail);
+        self.seal_part(
+            offset,
+            &[&block_id.0.to_le_bytes(), &block_id.1.to_le_bytes(), &length],
+            tail,
+        );
         self.seal_part(offset + LABEL as u64, &[body], tail);
     }
 
@@ -52,14 +58,14 @@ impl Cipher {
         tail.extend_from_slice(tag.expect("the part is far below GCM's limit").as_ref());
     }
 
-    /// The owner and the whole size of the object with which `bytes` begin.
-    pub fn open_label(&self, offset: u64, bytes: &[u8]) -> Option<(Owner, usize)> {
+    /// The block id and the whole size of the object with which `bytes` begin.
+    pub fn open_label(&self, offset: u64, bytes: &[u8]) -> Option<(BlockId, usize)> {
         let mut label = *bytes.first_chunk::<LABEL>()?;
         let label = self.aead.open_in_place(nonce(offset), Aad::empty(), &mut label).ok()?;
         let (number, rest) = label.split_first_chunk()?;
         let (index, length) = rest.split_first_chunk()?;
-        let owner = Owner(u64::from_le_bytes(*number), u64::from_le_bytes(*index));
-        Some((owner, usize::from(u16::from_le_bytes(*length.first_chunk()?)) + OVERHEAD))
+        let block_id = BlockId(u64::from_le_bytes(*number), u64::from_le_bytes(*index));
+        Some((block_id, usize::from(u16::from_le_bytes(*length.first_chunk()?)) + OVERHEAD))
     }
 
     pub fn open_body<'a>(&self, offset: u64, object: &'a mut [u8]) -> Option<&'a [u8]> {

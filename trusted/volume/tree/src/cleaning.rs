@@ -2,19 +2,19 @@
 
 use std::ops::Range;
 
-use crate::cipher::{OVERHEAD, Owner};
-use crate::key::{Key, Part};
-use crate::segments::{Lane, Pointer, Span};
+use crate::cipher::{BlockId, OVERHEAD};
+use crate::key::{IndexKey, KeyKind};
+use crate::segments::{ObjectPointer, SegmentKind, SegmentSlice};
 use crate::tree::STEP;
-use crate::{Result, Tree, View};
+use crate::{Result, SealedTree, View};
 
 /// How much of a segment is read at once.
 pub const CLEANING_STEP: u64 = 256 << 10;
 
 #[derive(Clone, Copy)]
-pub struct Candidate {
+pub struct CleaningCandidate {
     pub number: u32,
-    pub lane: Lane,
+    pub kind: SegmentKind,
     pub size: u64,
     pub live: u64,
     /// The part of it that is not on the disk yet.
@@ -23,37 +23,37 @@ pub struct Candidate {
     pub is_head: bool,
 }
 
-/// Whole objects from the start of a span, with their bodies still encrypted.
-pub struct Objects {
-    span: Span,
+/// Whole objects from the start of a slice, with their bodies still encrypted.
+pub struct EncryptedObjects {
+    slice: SegmentSlice,
     bytes: Vec<u8>,
-    found: Vec<(Owner, Range<usize>)>,
+    found: Vec<(BlockId, Range<usize>)>,
 }
 
-impl Span {
-    pub fn objects(mut self) -> Result<Objects> {
+impl SegmentSlice {
+    pub fn objects(mut self) -> Result<EncryptedObjects> {
         let (bytes, mut found, mut start) = (self.fetch()?, Vec::new(), 0);
         while found.len() < STEP / 2
-            && let Some((owner, size)) =
+            && let Some((block_id, size)) =
                 self.cipher.open_label(self.offset + start as u64, &bytes[start..])
             && start + size <= bytes.len()
         {
-            found.push((owner, start..start + size));
+            found.push((block_id, start..start + size));
             start += size;
         }
         match found.is_empty() {
             true => Err(self.cipher.damaged(self.offset)),
-            false => Ok(Objects { span: self, bytes, found }),
+            false => Ok(EncryptedObjects { slice: self, bytes, found }),
         }
     }
 }
 
-impl Tree {
-    pub fn candidates(&self) -> impl Iterator<Item = Candidate> {
-        let segments = self.segments().table.iter().filter(|(_, it)| !it.is_stuck);
-        segments.map(|(number, it)| Candidate {
+impl SealedTree {
+    pub fn candidates(&self) -> impl Iterator<Item = CleaningCandidate> {
+        let segments = self.segments().table.iter().filter(|(_, it)| !it.is_damaged);
+        segments.map(|(number, it)| CleaningCandidate {
             number: *number,
-            lane: it.lane,
+            kind: it.kind,
             size: it.size,
             live: it.live,
             unflushed: it.tail.len() as u64,
@@ -62,47 +62,49 @@ impl Tree {
     }
 
     /// The next piece to clean, unless the segment is empty.
-    pub fn span_to_clean(&mut self, number: u32, offset: u64) -> Result<Option<Span>> {
+    pub fn slice_to_clean(&mut self, number: u32, offset: u64) -> Result<Option<SegmentSlice>> {
         self.segments_mut().close(number);
         match self.segments().table.get(&number).filter(|it| it.live > 0) {
             None => Ok(None),
             Some(segment) if offset >= segment.size => Err(segment.cipher.damaged(0)),
             Some(segment) => {
                 let end = segment.size.min(offset + CLEANING_STEP);
-                self.segments().span(number, offset..end).map(Some)
+                self.segments().slice(number, offset..end).map(Some)
             }
         }
     }
 
-    /// It is no candidate again in this boot. It still goes once nothing points into it.
+    /// The segment is not cleaned again in this boot. It is still removed once nothing points into
+    /// it.
     pub fn give_up_cleaning(&mut self, number: u32) {
-        self.segments_mut().table.entry(number).and_modify(|it| it.is_stuck = true);
+        self.segments_mut().table.entry(number).and_modify(|it| it.is_damaged = true);
     }
 
-    /// Gives the offset at which to go on.
-    pub fn relocate(&mut self, objects: Objects) -> Result<u64> {
-        let Objects { span, mut bytes, found } = objects;
+    /// Appends the live objects to another segment. Returns the offset at which cleaning goes on.
+    pub fn relocate(&mut self, objects: EncryptedObjects) -> Result<u64> {
+        let EncryptedObjects { slice, mut bytes, found } = objects;
         let views = Vec::from_iter(self.snapshots.iter().map(|it| it.view()).chain([View::LIVE]));
-        let mut end = span.offset;
-        for (owner, range) in found {
-            let offset = span.offset + range.start as u64;
+        let mut end = slice.offset;
+        for (block_id, range) in found {
+            let offset = slice.offset + range.start as u64;
             end = offset + range.len() as u64;
-            let (place, length) = ((span.segment, offset as u32), range.len() - OVERHEAD);
-            if owner.0 == 0 {
-                // This only tells where to look. What is kept is read through its pointer.
-                let body = span.cipher.open_body(offset, &mut bytes[range]);
-                self.index.relocate(body.ok_or_else(|| span.cipher.damaged(offset))?, place)?;
+            let (place, length) = ((slice.segment, offset as u32), range.len() - OVERHEAD);
+            if block_id.0 == 0 {
+                // This body only tells which node to look for. The node that is kept is read
+                // through its pointer.
+                let body = slice.cipher.open_body(offset, &mut bytes[range]);
+                self.index.relocate(body.ok_or_else(|| slice.cipher.damaged(offset))?, place)?;
                 continue;
             }
-            let live = Key::numbered(owner.0, Part::Block, owner.1);
-            for key in views.iter().rev().map(|view| Key::moved(&live, *view)) {
-                let pointer = self.index.get(&key)?.and_then(Pointer::parse);
-                let is_here = |it: &Pointer| {
+            let live = IndexKey::numbered(block_id.0, KeyKind::Block, block_id.1);
+            for key in views.iter().rev().map(|view| IndexKey::moved(&live, *view)) {
+                let pointer = self.index.get(&key)?.and_then(ObjectPointer::parse);
+                let is_here = |it: &ObjectPointer| {
                     (it.segment, it.offset) == place && usize::from(it.length) == length
                 };
                 let Some(old) = pointer.filter(is_here) else { continue };
-                let body = span.open(&mut bytes, &old)?;
-                let new = self.segments_mut().append(Lane::Blocks, owner, body, old.hash);
+                let body = slice.open(&mut bytes, &old)?;
+                let new = self.segments_mut().append(SegmentKind::Blocks, block_id, body, old.hash);
                 self.transact(|tree| tree.put(key, Some(&new.to_bytes())))?;
                 break;
             }

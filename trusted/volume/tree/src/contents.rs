@@ -1,35 +1,35 @@
-//! The bytes of files, in blocks. A block may be stored short, and is zeros from there on. So are
-//! holes, and all that lies past a file's end.
+//! The bytes of files, in blocks. A block may be stored short, and the rest of it reads as zeros.
+//! So do holes, and all that lies past a file's end.
 
 use std::ops::Range;
 
 use donjon_protocol::crypto::Digest;
 use rustix::io::Errno;
 
-use crate::cipher::Owner;
-use crate::key::{self, Key, Part};
-use crate::segments::{Lane, Pointer, Span};
+use crate::cipher::BlockId;
+use crate::key::{self, IndexKey, KeyKind};
+use crate::segments::{ObjectPointer, SegmentKind, SegmentSlice};
 use crate::tree::{BLOCK_COST, STEP};
-use crate::{BLOCK, Inode, Kind, Number, Result, Time, Tree, View};
+use crate::{BLOCK, FileKind, Inode, InodeNumber, Result, SealedTree, Time, View};
 
 const RESERVED: &[u8] = &[0];
 const MAX_LENGTH: u64 = i64::MAX as u64;
 
 /// A range of a file, which can be fetched without the tree.
-pub struct Reading {
+pub struct PendingRead {
     range: Range<u64>,
-    /// Blocks that lie in a row in one segment, each with its index in the file.
-    runs: Vec<(Span, Vec<(u64, Pointer)>)>,
+    /// Runs of blocks that are adjacent in one segment, each block with its index in the file.
+    runs: Vec<(SegmentSlice, Vec<(u64, ObjectPointer)>)>,
 }
 
-impl Reading {
+impl PendingRead {
     pub fn fetch(self) -> Result<Vec<u8>> {
         let Range { start, end } = self.range;
         let mut bytes = Vec::with_capacity((end - start) as usize);
-        for (mut span, blocks) in self.runs {
-            let mut fetched = span.fetch()?;
+        for (mut slice, blocks) in self.runs {
+            let mut fetched = slice.fetch()?;
             for (index, pointer) in blocks {
-                let block = span.open(&mut fetched, &pointer)?;
+                let block = slice.open(&mut fetched, &pointer)?;
                 let within =
                     |at: u64| at.saturating_sub(index * BLOCK).min(block.len() as u64) as usize;
                 bytes.resize((index * BLOCK).saturating_sub(start) as usize, 0);
@@ -47,19 +47,19 @@ pub enum Seek {
     NotBefore(u64),
 }
 
-impl Tree {
-    fn file(&mut self, view: View, number: Number) -> Result<Inode> {
+impl SealedTree {
+    fn file(&mut self, view: View, number: InodeNumber) -> Result<Inode> {
         match self.inode(view, number)? {
-            inode if inode.kind == Kind::File => Ok(inode),
+            inode if inode.kind == FileKind::File => Ok(inode),
             inode if inode.is_directory() => Err(Errno::ISDIR.into()),
             _ => Err(Errno::INVAL.into()),
         }
     }
 
-    /// Fails with `AGAIN` until [`Tree::trim`] is through with the file.
+    /// Fails with `AGAIN` until [`SealedTree::trim`] has finished with the file.
     fn change_file<T>(
         &mut self,
-        number: Number,
+        number: InodeNumber,
         end: u64,
         change: impl FnOnce(&mut Self, &mut Inode) -> Result<T>,
     ) -> Result<T> {
@@ -76,25 +76,35 @@ impl Tree {
         })
     }
 
-    /// The first blocks in this range. One that is only reserved has no pointer.
+    /// The first blocks in this range, up to `most`. A block that is only reserved has no pointer.
     fn blocks(
         &mut self,
         view: View,
-        number: Number,
+        number: InodeNumber,
         indexes: Range<u64>,
         most: usize,
-    ) -> Result<Vec<(u64, Option<Pointer>)>> {
+    ) -> Result<Vec<(u64, Option<ObjectPointer>)>> {
         let mut blocks = Vec::new();
-        self.scan(view, Key::range(number, Part::Block, indexes.clone()), &mut |key, value| {
-            blocks.push((key::index_of(key), Pointer::parse(value)));
-            blocks.len() < most
-        })?;
+        self.scan(
+            view,
+            IndexKey::range(number, KeyKind::Block, indexes.clone()),
+            &mut |key, value| {
+                blocks.push((key::index_of(key), ObjectPointer::parse(value)));
+                blocks.len() < most
+            },
+        )?;
         blocks.retain(|(index, _)| indexes.contains(index));
         Ok(blocks)
     }
 
-    /// As far as the file goes.
-    pub fn read(&mut self, view: View, number: Number, offset: u64, size: u32) -> Result<Reading> {
+    /// The range is cut off at the file's end.
+    pub fn read(
+        &mut self,
+        view: View,
+        number: InodeNumber,
+        offset: u64,
+        size: u32,
+    ) -> Result<PendingRead> {
         let end = offset.saturating_add(size.into()).min(self.file(view, number)?.length);
         let range = offset.min(end)..end;
         let blocks = self.blocks(view, number, blocks_of(&range), usize::MAX)?;
@@ -104,22 +114,22 @@ impl Tree {
         });
         let runs = runs.map(|run| {
             let (first, last) = (run[0].1, run[run.len() - 1].1);
-            let span =
-                self.segments().span(first.segment, first.range().start..last.range().end)?;
-            Ok((span, run.to_vec()))
+            let slice =
+                self.segments().slice(first.segment, first.range().start..last.range().end)?;
+            Ok((slice, run.to_vec()))
         });
-        Ok(Reading { range, runs: runs.collect::<Result<_>>()? })
+        Ok(PendingRead { range, runs: runs.collect::<Result<_>>()? })
     }
 
     /// The first offset from this one on that is not in a hole.
-    pub fn next_data(&mut self, view: View, number: Number, offset: u64) -> Result<u64> {
+    pub fn next_data(&mut self, view: View, number: InodeNumber, offset: u64) -> Result<u64> {
         let length = self.file(view, number)?.length;
         let first = self.blocks(view, number, blocks_of(&(offset..length)), 1)?.pop();
         Ok(first.map(|(index, _)| offset.max(index * BLOCK)).ok_or(Errno::NXIO)?)
     }
 
     /// The first offset from this one on that is in a hole, or else the end.
-    pub fn next_hole(&mut self, view: View, number: Number, offset: u64) -> Result<Seek> {
+    pub fn next_hole(&mut self, view: View, number: InodeNumber, offset: u64) -> Result<Seek> {
         const MOST: usize = 16 * STEP;
         let length = self.file(view, number)?.length;
         if offset >= length {
@@ -134,7 +144,7 @@ impl Tree {
     }
 
     /// About how much more would be live or reserved after a write to this range.
-    pub fn growth(&mut self, number: Number, range: Range<u64>) -> Result<u64> {
+    pub fn growth(&mut self, number: InodeNumber, range: Range<u64>) -> Result<u64> {
         let indexes = blocks_of(&range);
         let mut growing = indexes.end - indexes.start;
         // A snapshot may keep what is written over.
@@ -146,7 +156,7 @@ impl Tree {
         Ok(growing * BLOCK_COST)
     }
 
-    pub fn write(&mut self, number: Number, offset: u64, mut bytes: &[u8]) -> Result<()> {
+    pub fn write(&mut self, number: InodeNumber, offset: u64, mut bytes: &[u8]) -> Result<()> {
         let range = offset..offset.saturating_add(bytes.len() as u64);
         self.change_file(number, range.end, |tree, inode| {
             for (index, within) in pieces(&range) {
@@ -168,23 +178,25 @@ impl Tree {
         })
     }
 
-    fn load_block(&mut self, number: Number, index: u64) -> Result<Option<Vec<u8>>> {
-        let pointer =
-            self.index.get(&Key::numbered(number, Part::Block, index))?.and_then(Pointer::parse);
+    fn load_block(&mut self, number: InodeNumber, index: u64) -> Result<Option<Vec<u8>>> {
+        let pointer = self
+            .index
+            .get(&IndexKey::numbered(number, KeyKind::Block, index))?
+            .and_then(ObjectPointer::parse);
         pointer.map(|pointer| self.segments().read(&pointer)).transpose()
     }
 
-    /// Gives whether it fills a hole.
-    fn store_block(&mut self, number: Number, index: u64, block: &[u8]) -> Result<bool> {
-        let (owner, hash) = (Owner(number, index), Digest::of(block));
-        let pointer = self.segments_mut().append(Lane::Blocks, owner, block, hash);
+    /// Returns whether the block fills a hole.
+    fn store_block(&mut self, number: InodeNumber, index: u64, block: &[u8]) -> Result<bool> {
+        let (block_id, hash) = (BlockId(number, index), Digest::of(block));
+        let pointer = self.segments_mut().append(SegmentKind::Blocks, block_id, block, hash);
         Ok(self
-            .set(Key::numbered(number, Part::Block, index), Some(&pointer.to_bytes()))?
+            .set(IndexKey::numbered(number, KeyKind::Block, index), Some(&pointer.to_bytes()))?
             .is_none())
     }
 
     /// Zeros a range within one block.
-    fn clear(&mut self, number: Number, range: Range<u64>) -> Result<()> {
+    fn clear(&mut self, number: InodeNumber, range: Range<u64>) -> Result<()> {
         for (index, within) in pieces(&range) {
             let block = self.load_block(number, index)?;
             let Some(mut block) = block.filter(|it| it.len() > within.start) else { continue };
@@ -197,23 +209,25 @@ impl Tree {
         Ok(())
     }
 
-    /// Within a transaction. Frees some blocks, and gives the index from which more may be left.
+    /// Frees some blocks, and returns the index from which more may be left. Call it within a
+    /// transaction.
     pub(crate) fn free_blocks(
         &mut self,
-        number: Number,
+        number: InodeNumber,
         inode: &mut Inode,
         indexes: Range<u64>,
     ) -> Result<Option<u64>> {
         let blocks = self.blocks(View::LIVE, number, indexes, STEP)?;
         for (index, _) in &blocks {
-            self.set(Key::numbered(number, Part::Block, *index), None)?;
+            self.set(IndexKey::numbered(number, KeyKind::Block, *index), None)?;
         }
         inode.blocks = inode.blocks.saturating_sub(blocks.len() as u64);
         Ok(blocks.get(STEP - 1).map(|(last, _)| last + 1))
     }
 
-    /// It takes effect at once. [`Tree::trim`] frees the rest of what a large file loses.
-    pub fn resize(&mut self, number: Number, length: u64) -> Result<()> {
+    /// The new length takes effect at once. If a large file shrinks, [`SealedTree::trim`] frees the
+    /// blocks that are left.
+    pub fn resize(&mut self, number: InodeNumber, length: u64) -> Result<()> {
         self.change_file(number, length, |tree, inode| {
             if length <= inode.length {
                 tree.clear(number, length..length.next_multiple_of(BLOCK))?;
@@ -225,8 +239,9 @@ impl Tree {
         })
     }
 
-    /// Makes a hole of the start of the range, and gives the offset that it has reached.
-    pub fn punch(&mut self, number: Number, range: Range<u64>) -> Result<u64> {
+    /// Punches a hole from the start of the range, for one step. Returns the offset that it has
+    /// reached.
+    pub fn punch(&mut self, number: InodeNumber, range: Range<u64>) -> Result<u64> {
         self.change_file(number, range.end, |tree, inode| {
             let start = range.start.next_multiple_of(BLOCK).min(range.end);
             let end = (range.end - range.end % BLOCK).max(start);
@@ -238,18 +253,18 @@ impl Tree {
         })
     }
 
-    /// Reserves the start of the range, and gives the offset that it has reached. The file is made
-    /// that long, unless `keeps_length`.
+    /// Reserves blocks from the start of the range, for one step. Returns the offset that it has
+    /// reached. The file is extended to that offset, unless `keeps_length`.
     pub fn reserve(
         &mut self,
-        number: Number,
+        number: InodeNumber,
         range: Range<u64>,
         keeps_length: bool,
     ) -> Result<u64> {
         self.change_file(number, range.end, |tree, inode| {
             let reached = range.end.min((range.start / BLOCK + STEP as u64) * BLOCK);
             for index in blocks_of(&(range.start..reached)) {
-                let key = Key::numbered(number, Part::Block, index);
+                let key = IndexKey::numbered(number, KeyKind::Block, index);
                 if tree.index.get(&key)?.is_none() {
                     tree.set(key, Some(RESERVED))?;
                     inode.blocks += 1;

@@ -2,20 +2,20 @@
 
 use donjon_protocol::fault::Fault;
 
-use crate::cipher::Cipher;
-use crate::{Result, Tree, unusable};
+use crate::cipher::SegmentCipher;
+use crate::{Result, SealedTree, unusable};
 
 const STEP: u64 = 256 << 10;
 
-impl Tree {
-    /// The files that it needs, and how much of each.
+impl SealedTree {
+    /// The segment files that the tree needs, and how many bytes of each.
     pub fn files(&self) -> impl Iterator<Item = (&str, u64)> {
         let segments = self.segments().table.values().filter(|it| it.flushed() > 0);
         segments.map(|it| (it.cipher.file.as_str(), it.flushed()))
     }
 
-    /// Shows `visit` each of those files, a piece at a time. Damage may be in garbage, so it does not
-    /// end the copy: the first is given as the result.
+    /// Passes each of those files to `visit`, a piece at a time. Damage may lie in garbage, so it
+    /// does not end the copy: the first damage found is returned.
     pub fn copy_files(
         &self,
         mut visit: impl FnMut(&str, Vec<u8>) -> Result<()>,
@@ -42,8 +42,8 @@ impl Tree {
     }
 }
 
-impl Cipher {
-    /// Of the whole objects with which `bytes` begin.
+impl SegmentCipher {
+    /// The length of the whole, authentic objects with which `bytes` begin.
     fn authentic_length(&self, offset: u64, mut bytes: Vec<u8>) -> usize {
         let mut start = 0;
         while let Some((_, size)) = self.open_label(offset + start as u64, &bytes[start..])

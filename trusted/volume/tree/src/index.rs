@@ -1,37 +1,38 @@
 //! A copy-on-write B-tree, of which only the nodes that were used lately are in memory.
 //!
 //! A stored node is its height in one byte, and its [`Entries`]. A branch has an entry for each
-//! child: a key that is no greater than any in the child, and a [`Pointer`].
+//! child: a key that is no greater than any in the child, and a [`ObjectPointer`].
 //!
-//! A changed node is dirty, and stays in memory with all above it until the next checkpoint. So to
-//! put back what a key held reads nothing and cannot fail. Nodes are never merged, since a small
-//! one takes little room; empty ones go at a checkpoint.
+//! A changed node is dirty, and stays in memory with its ancestors until the next checkpoint. So
+//! restoring a key's old value reads nothing and cannot fail. Nodes are never merged, since a small
+//! one takes little space; empty ones are removed at a checkpoint.
 
 use std::ops::Range;
 
 use donjon_protocol::crypto::Digest;
 
-use crate::cipher::Owner;
+use crate::cipher::BlockId;
 use crate::node::Entries;
-use crate::segments::{Lane, Pointer, Segments};
+use crate::segments::{ObjectPointer, SegmentKind, Segments};
 use crate::{Result, malformed};
 
 /// A larger node is split.
 pub const NODE_SIZE: usize = 4096;
 
 #[derive(Default)]
-struct Node {
+struct IndexNode {
     height: u8,
     entries: Entries,
-    /// For each entry of a branch. The entry's pointer is stale while the child is dirty.
-    children: Vec<Option<Box<Node>>>,
+    /// One slot for each entry of a branch, filled while the child is in memory. The entry's
+    /// pointer is stale while the child is dirty.
+    children: Vec<Option<Box<IndexNode>>>,
     /// `None` if it is dirty.
-    stored: Option<Pointer>,
+    stored: Option<ObjectPointer>,
     last_used: u64,
 }
 
 /// What the nodes share.
-pub struct Pool {
+pub struct NodePool {
     pub segments: Segments,
     clock: u64,
     clean: usize,
@@ -39,25 +40,25 @@ pub struct Pool {
     pub dirty_bytes: u64,
 }
 
-pub struct Index {
-    root: Node,
-    pub pool: Pool,
+pub struct BTree {
+    root: IndexNode,
+    pub pool: NodePool,
     /// How many clean nodes are kept.
     cache: usize,
 }
 
 /// Sees a key and its value, and says whether to go on.
-pub type Visit<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> bool;
+pub type ScanVisitor<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> bool;
 
-impl Index {
+impl BTree {
     pub fn new(segments: Segments, cache: usize) -> Self {
-        let pool = Pool { segments, clock: 0, clean: 0, dirty: 1, dirty_bytes: 0 };
-        Self { root: Node::default(), pool, cache }
+        let pool = NodePool { segments, clock: 0, clean: 0, dirty: 1, dirty_bytes: 0 };
+        Self { root: IndexNode::default(), pool, cache }
     }
 
-    /// For a new index.
-    pub fn load_root(&mut self, pointer: Pointer) -> Result<()> {
-        self.root = Node::load(&mut self.pool, pointer)?;
+    /// Only for an index that has just been made.
+    pub fn load_root(&mut self, pointer: ObjectPointer) -> Result<()> {
+        self.root = IndexNode::load(&mut self.pool, pointer)?;
         self.pool.dirty = 0;
         Ok(())
     }
@@ -71,13 +72,14 @@ impl Index {
         Ok(node.entries.find(key).ok().map(|index| node.entries.get(index).1))
     }
 
-    /// All that it passes stays in memory until it returns, so `visit` must stop it soon.
-    pub fn scan(&mut self, range: Range<&[u8]>, visit: Visit) -> Result<()> {
+    /// Every node that the scan passes stays in memory until it returns, so `visit` must stop it
+    /// soon.
+    pub fn scan(&mut self, range: Range<&[u8]>, visit: ScanVisitor) -> Result<()> {
         self.tick();
         self.root.scan(&mut self.pool, &range, visit).map(drop)
     }
 
-    /// Gives what the key held. If it fails, nothing has changed.
+    /// Returns the key's old value. If this fails, nothing has changed.
     pub fn put(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
         self.tick();
         let old = self.root.put(&mut self.pool, key, value)?;
@@ -99,11 +101,11 @@ impl Index {
         self.root.relocate(&mut self.pool, height, entries.get(0).0, place).map(drop)
     }
 
-    /// Appends all dirty nodes to their lane. An empty tree has no root.
-    pub fn store(&mut self) -> Option<Pointer> {
+    /// Appends all dirty nodes to a segment, and returns the root. An empty tree has none.
+    pub fn store(&mut self) -> Option<ObjectPointer> {
         let root = self.root.store(&mut self.pool);
         if root.is_none() {
-            self.root = Node::default();
+            self.root = IndexNode::default();
         }
         (self.pool.dirty, self.pool.dirty_bytes) = (root.is_none().into(), 0);
         root
@@ -130,8 +132,8 @@ fn parse(body: &[u8]) -> Result<(u8, Entries)> {
     parsed.filter(|(_, entries)| entries.count() > 0).ok_or_else(|| malformed("node"))
 }
 
-impl Node {
-    fn load(pool: &mut Pool, pointer: Pointer) -> Result<Self> {
+impl IndexNode {
+    fn load(pool: &mut NodePool, pointer: ObjectPointer) -> Result<Self> {
         let (height, entries) = parse(&pool.segments.read(&pointer)?)?;
         let count = if height == 0 { 0 } else { entries.count() };
         let children = std::iter::repeat_with(|| None).take(count).collect();
@@ -144,12 +146,12 @@ impl Node {
         self.entries.find(key).unwrap_or_else(|next| next.saturating_sub(1))
     }
 
-    fn child(&mut self, pool: &mut Pool, index: usize) -> Result<&mut Self> {
+    fn child(&mut self, pool: &mut NodePool, index: usize) -> Result<&mut Self> {
         let slot = &mut self.children[index];
         let child = match slot.take() {
             Some(child) => child,
             None => {
-                let pointer = Pointer::parse(self.entries.get(index).1);
+                let pointer = ObjectPointer::parse(self.entries.get(index).1);
                 let child = Self::load(pool, pointer.ok_or_else(|| malformed("pointer"))?)?;
                 if child.height != self.height - 1 {
                     pool.clean -= 1;
@@ -163,8 +165,13 @@ impl Node {
         Ok(child)
     }
 
-    /// Gives whether to go on.
-    fn scan(&mut self, pool: &mut Pool, range: &Range<&[u8]>, visit: Visit) -> Result<bool> {
+    /// Returns whether to go on.
+    fn scan(
+        &mut self,
+        pool: &mut NodePool,
+        range: &Range<&[u8]>,
+        visit: ScanVisitor,
+    ) -> Result<bool> {
         let first = match self.height {
             0 => self.entries.find(range.start).unwrap_or_else(|next| next),
             _ => self.route(range.start),
@@ -183,7 +190,12 @@ impl Node {
         Ok(true)
     }
 
-    fn put(&mut self, pool: &mut Pool, key: &[u8], new: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
+    fn put(
+        &mut self,
+        pool: &mut NodePool,
+        key: &[u8],
+        new: Option<&[u8]>,
+    ) -> Result<Option<Vec<u8>>> {
         if self.height == 0 {
             let found = self.entries.find(key);
             let old = found.ok().map(|index| self.entries.get(index).1.to_vec());
@@ -203,7 +215,7 @@ impl Node {
             self.edit(pool, |node| {
                 if key < node.entries.get(0).0 {
                     node.entries.remove(0);
-                    node.entries.insert(0, key, &[0; Pointer::SIZE]);
+                    node.entries.insert(0, key, &[0; ObjectPointer::SIZE]);
                 }
                 upper.into_iter().for_each(|upper| node.adopt(index + 1, upper));
             });
@@ -211,7 +223,7 @@ impl Node {
         Ok(old)
     }
 
-    fn edit(&mut self, pool: &mut Pool, edit: impl FnOnce(&mut Self)) {
+    fn edit(&mut self, pool: &mut NodePool, edit: impl FnOnce(&mut Self)) {
         match self.stored.take() {
             Some(pointer) => {
                 pool.segments.release(&pointer);
@@ -224,12 +236,12 @@ impl Node {
     }
 
     fn adopt(&mut self, index: usize, child: Box<Self>) {
-        self.entries.insert(index, child.entries.get(0).0, &[0; Pointer::SIZE]);
+        self.entries.insert(index, child.entries.get(0).0, &[0; ObjectPointer::SIZE]);
         self.children.insert(index, Some(child));
     }
 
-    /// Gives its upper half, if it is dirty and too large.
-    fn split(&mut self, pool: &mut Pool) -> Option<Box<Self>> {
+    /// Splits off the upper half of a node that is dirty and too large.
+    fn split(&mut self, pool: &mut NodePool) -> Option<Box<Self>> {
         let is_large = self.entries.bytes().len() > NODE_SIZE && self.entries.count() > 1;
         if !is_large || self.stored.is_some() {
             return None;
@@ -240,22 +252,23 @@ impl Node {
         Some(Box::new(Self { entries, children, stored: None, ..*self }))
     }
 
-    /// Gives whether it found the node.
+    /// Returns whether it found the node.
     fn relocate(
         &mut self,
-        pool: &mut Pool,
+        pool: &mut NodePool,
         height: u8,
         key: &[u8],
         at: (u32, u32),
     ) -> Result<bool> {
-        let is_at =
-            |pointer: Option<Pointer>| pointer.is_some_and(|it| (it.segment, it.offset) == at);
+        let is_at = |pointer: Option<ObjectPointer>| {
+            pointer.is_some_and(|it| (it.segment, it.offset) == at)
+        };
         let is_found = match self.height > height {
             false => is_at(self.stored),
             true => {
                 let index = self.route(key);
-                // Most nodes are dead, which their parent tells without a read.
-                (self.height - 1 > height || is_at(Pointer::parse(self.entries.get(index).1)))
+                // Most nodes are dead, and the parent's pointer shows that without a read.
+                (self.height - 1 > height || is_at(ObjectPointer::parse(self.entries.get(index).1)))
                     && self.child(pool, index)?.relocate(pool, height, key, at)?
             }
         };
@@ -265,8 +278,8 @@ impl Node {
         Ok(is_found)
     }
 
-    /// Gives `None` if nothing is left in it.
-    fn store(&mut self, pool: &mut Pool) -> Option<Pointer> {
+    /// Returns `None` if the node is empty.
+    fn store(&mut self, pool: &mut NodePool) -> Option<ObjectPointer> {
         if self.stored.is_some() {
             return self.stored;
         }
@@ -283,7 +296,7 @@ impl Node {
         if self.entries.count() > 0 {
             let body = [&[self.height], self.entries.bytes()].concat();
             let hash = Digest::of(&body);
-            let pointer = pool.segments.append(Lane::Nodes, Owner::default(), &body, hash);
+            let pointer = pool.segments.append(SegmentKind::Nodes, BlockId::default(), &body, hash);
             pool.segments.claim(&pointer);
             pool.clean += 1;
             self.stored = Some(pointer);

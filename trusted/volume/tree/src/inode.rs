@@ -6,12 +6,12 @@ use donjon_protocol::encoding::{decode, encode};
 use minicbor::{Decode, Encode};
 use rustix::io::Errno;
 
-use crate::key::{Key, Part};
-use crate::{Number, ROOT, Result, Tree, View, malformed};
+use crate::key::{IndexKey, KeyKind};
+use crate::{InodeNumber, ROOT, Result, SealedTree, View, malformed};
 
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
 #[cbor(index_only)]
-pub enum Kind {
+pub enum FileKind {
     #[n(0)]
     File,
     #[n(1)]
@@ -27,17 +27,17 @@ pub enum Kind {
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub struct Inode {
     #[n(0)]
-    pub kind: Kind,
+    pub kind: FileKind,
     /// The permissions, without the type.
     #[n(1)]
     pub mode: u16,
     /// How many entries lead to it.
     #[n(2)]
     pub names: u32,
-    /// Of a file or a link's target in bytes, and of a directory in entries.
+    /// In bytes for a file or a link's target, and in entries for a directory.
     #[n(3)]
     pub length: u64,
-    /// Those that are written or reserved.
+    /// How many blocks are written or reserved.
     #[n(4)]
     pub blocks: u64,
     #[n(5)]
@@ -46,14 +46,14 @@ pub struct Inode {
     pub modified: Time,
     #[n(7)]
     pub changed: Time,
-    /// These three are for a directory.
+    /// This and the next two fields are only for a directory.
     #[n(8)]
-    pub parent: Number,
+    pub parent: InodeNumber,
     #[n(9)]
     pub subdirectories: u32,
     #[n(10)]
     pub(crate) last_position: u64,
-    /// It has been cut, and blocks past its end have yet to be freed.
+    /// The file has been truncated, and blocks past its end have yet to be freed.
     #[n(11)]
     pub(crate) is_trimming: bool,
     /// Whether it is listed as an orphan.
@@ -62,7 +62,7 @@ pub struct Inode {
 }
 
 impl Inode {
-    pub fn new(kind: Kind, mode: u16, time: Time) -> Self {
+    pub fn new(kind: FileKind, mode: u16, time: Time) -> Self {
         Self {
             kind,
             mode: mode & 0o7777,
@@ -81,7 +81,7 @@ impl Inode {
     }
 
     pub fn is_directory(&self) -> bool {
-        self.kind == Kind::Directory
+        self.kind == FileKind::Directory
     }
 
     fn is_orphan(&self) -> bool {
@@ -93,26 +93,26 @@ impl Inode {
     }
 }
 
-impl Tree {
-    pub fn inode(&mut self, view: View, number: Number) -> Result<Inode> {
-        match self.get(view, &Key::new(number, Part::Inode, &[]))? {
+impl SealedTree {
+    pub fn inode(&mut self, view: View, number: InodeNumber) -> Result<Inode> {
+        match self.get(view, &IndexKey::new(number, KeyKind::Inode, &[]))? {
             Some(bytes) => {
                 let inode: Inode = decode(&bytes).map_err(|_| malformed("inode"))?;
                 Ok(Inode { is_listed: inode.is_orphan(), ..inode })
             }
             None if number == ROOT => {
-                Ok(Inode { names: 1, ..Inode::new(Kind::Directory, 0o755, self.opened) })
+                Ok(Inode { names: 1, ..Inode::new(FileKind::Directory, 0o755, self.opened) })
             }
             None => Err(Errno::NOENT.into()),
         }
     }
 
-    /// Within a transaction.
-    pub(crate) fn save(&mut self, number: Number, inode: Inode) -> Result<()> {
-        self.set(Key::new(number, Part::Inode, &[]), Some(&encode(&inode)))?;
+    /// Call it within a transaction.
+    pub(crate) fn save(&mut self, number: InodeNumber, inode: Inode) -> Result<()> {
+        self.set(IndexKey::new(number, KeyKind::Inode, &[]), Some(&encode(&inode)))?;
         if inode.is_orphan() != inode.is_listed {
             let listing = inode.is_orphan().then_some(&[0][..]);
-            self.set(Key::numbered(0, Part::Orphan, number), listing)?;
+            self.set(IndexKey::numbered(0, KeyKind::Orphan, number), listing)?;
         }
         if inode.is_orphan() {
             self.orphans.note(number);
@@ -120,10 +120,10 @@ impl Tree {
         Ok(())
     }
 
-    /// Sets those that are given.
+    /// Sets the attributes that are given.
     pub fn set_attributes(
         &mut self,
-        number: Number,
+        number: InodeNumber,
         mode: Option<u16>,
         accessed: Option<Time>,
         modified: Option<Time>,

@@ -1,7 +1,8 @@
 //! The records of the journal: a checkpoint, and then the edits of one commit each.
 //!
-//! A record may point only to bytes that are safe in their segment's file, or that it or an earlier
-//! record carries. So a small commit is one write, and the store's care for torn records covers all.
+//! A record may point only to bytes that are durable in their segment's file, or that it or an
+//! earlier record carries. So a small commit is one write, and the store's handling of torn records
+//! protects all of it.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -12,25 +13,25 @@ use donjon_protocol::fault::Fault;
 use minicbor::bytes::ByteSlice;
 use minicbor::{Decode, Encode};
 
-use crate::cipher::Cipher;
+use crate::cipher::SegmentCipher;
 use crate::key::PREFIX;
 use crate::node::MAX_FIELD;
-use crate::segments::{Dead, Lane, Pointer, Segment};
+use crate::segments::{DeadSegment, ObjectPointer, Segment, SegmentKind};
 use crate::tree::Totals;
-use crate::{Result, Tree, malformed, unusable};
+use crate::{Result, SealedTree, malformed, unusable};
 
-/// The most bytes of segments that one record carries, and that all of them do.
+/// The most segment bytes that one record may carry, and that all records together may.
 const MAX_CARRIED: u64 = 128 << 10;
 const MAX_UNFLUSHED: u64 = 3 << 19;
 
 #[derive(Encode, Decode)]
-struct Record {
+struct CommitRecord {
     /// Only in a journal's first record.
     #[n(0)]
     checkpoint: Option<Checkpoint>,
-    /// In a checkpoint all of them, and else those that have grown or been flushed.
+    /// A checkpoint lists all segments. Another record lists those that have grown or been flushed.
     #[n(1)]
-    segments: Vec<Summary>,
+    segments: Vec<SegmentSummary>,
     #[n(2)]
     edits: Bytes,
 }
@@ -44,7 +45,7 @@ struct Checkpoint {
 }
 
 #[derive(Encode, Decode)]
-struct Summary {
+struct SegmentSummary {
     #[n(0)]
     number: u32,
     #[n(1)]
@@ -52,28 +53,29 @@ struct Summary {
     #[n(2)]
     key: Secret,
     #[n(3)]
-    lane: Lane,
+    kind: SegmentKind,
     #[n(4)]
     size: u32,
     /// Counts only in a checkpoint.
     #[n(5)]
     live: u32,
-    /// Its last bytes. All before them are in its file, unless they follow on from an earlier tail.
+    /// The segment's last bytes. The bytes before them are in its file, unless this tail continues
+    /// that of an earlier record.
     #[n(6)]
     tail: Bytes,
     #[n(7)]
     epoch: Nonce,
 }
 
-impl Summary {
+impl SegmentSummary {
     fn new(number: u32, segment: &Segment, tail: &[u8]) -> Self {
-        let Segment { cipher, lane, size, live, .. } = segment;
+        let Segment { cipher, kind, size, live, .. } = segment;
         let (id, key, tail) = (cipher.id, cipher.key.clone(), tail.to_vec().into());
         Self {
             number,
             id,
             key,
-            lane: *lane,
+            kind: *kind,
             size: *size as u32,
             live: *live as u32,
             tail,
@@ -82,8 +84,9 @@ impl Summary {
     }
 }
 
-/// What makes all changes so far durable: first the flushes, and then the record. Changes may go on
-/// meanwhile, but no other commit. One that fails is dropped, and the next one covers it.
+/// The writes that make all changes so far durable: first the flushes, and then the record. The
+/// tree may change meanwhile, but no other commit may start. A commit that fails is dropped, and
+/// the next one covers its changes.
 #[derive(Default)]
 pub struct Commit {
     pub flushes: Vec<Flush>,
@@ -94,7 +97,7 @@ pub struct Commit {
     dead: Vec<u32>,
 }
 
-/// Bytes of a segment that must be safe in its file.
+/// Bytes of a segment that must be made durable in its file.
 pub struct Flush {
     segment: u32,
     pub file: String,
@@ -102,16 +105,16 @@ pub struct Flush {
     pub range: Range<u64>,
 }
 
-impl Tree {
-    /// For a new tree. `files` are those of the host's that are named like segments; it takes its
-    /// own out of them.
+impl SealedTree {
+    /// Replays a journal into a new tree. `files` are the host's files that are named like
+    /// segments; the tree's own are taken out of the set.
     pub fn replay(
         &mut self,
         records: impl Iterator<Item = std::result::Result<Vec<u8>, Fault>>,
         files: &mut BTreeSet<String>,
     ) -> Result<()> {
         for (index, record) in records.enumerate() {
-            let record: Record = decode(&record?).map_err(|_| malformed("record"))?;
+            let record: CommitRecord = decode(&record?).map_err(|_| malformed("record"))?;
             if index > 0 && record.checkpoint.is_some() {
                 return Err(malformed("record"));
             }
@@ -121,13 +124,13 @@ impl Tree {
             if let Some(Checkpoint { root, totals }) = record.checkpoint {
                 self.totals = totals;
                 if let Some(root) = root {
-                    let root = Pointer::parse(&root).ok_or_else(|| malformed("pointer"))?;
+                    let root = ObjectPointer::parse(&root).ok_or_else(|| malformed("pointer"))?;
                     self.index.load_root(root)?;
                 }
             }
             self.replay_edits(&record.edits)?;
         }
-        for number in self.close_dead(&[Lane::Blocks]) {
+        for number in self.close_dead(&[SegmentKind::Blocks]) {
             self.segments_mut().remove(number);
         }
         for segment in self.segments_mut().table.values_mut() {
@@ -140,16 +143,16 @@ impl Tree {
         self.load_orphans()
     }
 
-    fn replay_segment(&mut self, summary: Summary, is_checkpoint: bool) -> Result<()> {
-        let Summary { number, id, key, lane, size, live, tail, epoch } = summary;
+    fn replay_segment(&mut self, summary: SegmentSummary, is_checkpoint: bool) -> Result<()> {
+        let SegmentSummary { number, id, key, kind, size, live, tail, epoch } = summary;
         let (segments, size) = (self.segments_mut(), u64::from(size));
         segments.next_number = segments.next_number.max(number.saturating_add(1));
-        let new = || Segment::new(Cipher::new(id, key, epoch), lane);
+        let new = || Segment::new(SegmentCipher::new(id, key, epoch), kind);
         let segment = segments.table.entry(number).or_insert_with(new);
         let start = size.checked_sub(tail.len() as u64).filter(|start| *start >= segment.size);
         let start =
             start.filter(|_| segment.cipher.id == id).ok_or_else(|| malformed("segment"))?;
-        let unflushed = &mut segments.unflushed[segment.lane as usize];
+        let unflushed = &mut segments.unflushed[segment.kind as usize];
         if tail.is_empty() || start > segment.size {
             *unflushed -= std::mem::take(&mut segment.tail).len() as u64;
         }
@@ -180,12 +183,13 @@ impl Tree {
     /// The record is to be appended to the journal. It carries the new blocks if they are few,
     /// unless `must_flush`.
     pub fn commit(&mut self, must_flush: bool) -> Commit {
-        let dead = self.close_dead(&[Lane::Blocks]);
+        let dead = self.close_dead(&[SegmentKind::Blocks]);
         let mut commit = Commit { edits: self.edits.len(), dead, ..Commit::default() };
         let is_behind = |it: &Segment| it.journalled < it.size || !it.tail.is_empty();
         let behind = self.segments().table.iter();
-        let behind =
-            Vec::from_iter(behind.filter(|(_, it)| it.lane == Lane::Blocks && is_behind(it)));
+        let behind = Vec::from_iter(
+            behind.filter(|(_, it)| it.kind == SegmentKind::Blocks && is_behind(it)),
+        );
         let new_size = |it: &Segment| (it.size - it.journalled).min(it.tail.len() as u64);
         let live = || behind.iter().map(|(_, it)| *it).filter(|it| it.live > 0);
         let flushes = must_flush
@@ -198,46 +202,48 @@ impl Tree {
         {
             let carried = if flushes || segment.live == 0 { 0 } else { new_size(segment) as usize };
             let tail = &segment.tail[segment.tail.len() - carried..];
-            segments.push(Summary::new(*number, segment, tail));
+            segments.push(SegmentSummary::new(*number, segment, tail));
             commit.add(*number, segment, flushes);
         }
         if !segments.is_empty() || !self.edits.is_empty() {
             let edits = self.edits.clone().into();
-            commit.record = Some(encode(&Record { checkpoint: None, segments, edits }));
+            commit.record = Some(encode(&CommitRecord { checkpoint: None, segments, edits }));
         }
         commit
     }
 
     /// A record that changes nothing.
     pub fn empty_record() -> Vec<u8> {
-        encode(&Record { checkpoint: None, segments: Vec::new(), edits: Vec::new().into() })
+        encode(&CommitRecord { checkpoint: None, segments: Vec::new(), edits: Vec::new().into() })
     }
 
     /// The record is to take the place of the whole journal.
     pub fn checkpoint(&mut self) -> Commit {
         let root = self.index.store().map(|root| root.to_bytes().to_vec().into());
-        let dead = self.close_dead(&[Lane::Blocks, Lane::Nodes]);
+        let dead = self.close_dead(&[SegmentKind::Blocks, SegmentKind::Nodes]);
         let mut commit = Commit { edits: self.edits.len(), dead, ..Commit::default() };
         let mut segments = Vec::new();
         for (number, segment) in self.segments().table.iter().filter(|(_, it)| it.live > 0) {
-            segments.push(Summary::new(*number, segment, &[]));
+            segments.push(SegmentSummary::new(*number, segment, &[]));
             commit.add(*number, segment, true);
         }
         let checkpoint = Some(Checkpoint { root, totals: self.totals });
-        commit.record = Some(encode(&Record { checkpoint, segments, edits: Vec::new().into() }));
+        commit.record =
+            Some(encode(&CommitRecord { checkpoint, segments, edits: Vec::new().into() }));
         commit
     }
 
-    /// Nothing will point into these again.
-    fn close_dead(&mut self, lanes: &[Lane]) -> Vec<u32> {
+    /// Closes and returns the segments with nothing live, so that nothing will point into them
+    /// again.
+    fn close_dead(&mut self, kinds: &[SegmentKind]) -> Vec<u32> {
         let segments = self.segments_mut();
-        let dead = segments.table.iter().filter(|(_, it)| it.live == 0 && lanes.contains(&it.lane));
+        let dead = segments.table.iter().filter(|(_, it)| it.live == 0 && kinds.contains(&it.kind));
         let dead = Vec::from_iter(dead.map(|(number, _)| *number));
         dead.iter().for_each(|number| segments.close(*number));
         dead
     }
 
-    /// A part of the flush's range. Its file is taken to exist from now on.
+    /// The bytes of a part of the flush's range. The segment's file is taken to exist from here on.
     pub fn bytes_to_flush(&mut self, flush: &Flush, range: Range<u64>) -> &[u8] {
         let segment = self.segments_mut().table.get_mut(&flush.segment).expect("it is not dead");
         segment.has_file = true;
@@ -249,8 +255,8 @@ impl Tree {
         self.segments_mut().note_flushed(flush.segment, flush.range.end);
     }
 
-    /// The commit is durable. Gives the files that can go.
-    pub fn confirm(&mut self, commit: &Commit) -> Vec<Dead> {
+    /// Notes that the commit is durable. Returns the files that can be removed.
+    pub fn confirm(&mut self, commit: &Commit) -> Vec<DeadSegment> {
         self.edits.drain(..commit.edits);
         let segments = self.segments_mut();
         for (number, size) in &commit.sizes {
@@ -259,8 +265,8 @@ impl Tree {
         self.remove_dead(commit)
     }
 
-    /// Apart from [`Tree::confirm`], it is only for a tree that has no journal yet.
-    pub fn remove_dead(&mut self, commit: &Commit) -> Vec<Dead> {
+    /// Outside [`SealedTree::confirm`], call this only on a tree that has no journal yet.
+    pub fn remove_dead(&mut self, commit: &Commit) -> Vec<DeadSegment> {
         commit.dead.iter().flat_map(|number| self.segments_mut().remove(*number)).collect()
     }
 
@@ -273,7 +279,8 @@ impl Tree {
 impl Commit {
     fn add(&mut self, number: u32, segment: &Segment, flushes: bool) {
         self.sizes.push((number, segment.size));
-        // A record counts whole or not at all, so what is dead by its end is never read.
+        // A record is applied whole or not at all, so a segment that is dead by its end is never
+        // read.
         if flushes && segment.live > 0 && !segment.tail.is_empty() {
             let (file, range) = (segment.cipher.file.clone(), segment.flushed()..segment.size);
             self.flushes.push(Flush { segment: number, file, has_file: segment.has_file, range });

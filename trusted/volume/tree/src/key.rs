@@ -1,19 +1,21 @@
-//! The keys of the index. Integers are big-endian, so that all of one file lies together, in order.
+//! The keys of the index. Integers are big-endian, so that all keys of one file lie together, in
+//! order.
 //!
 //! ```text
-//! view u32 | inode u64 | part u8 | a name, an integer or nothing
+//! view u32 | inode u64 | kind u8 | a name, an integer or nothing
 //! ```
 
 use std::ops::{Deref, Range};
 
-use crate::{Number, View};
+use crate::{InodeNumber, View};
 
 const VIEW: usize = 4;
 pub const PREFIX: usize = VIEW + 8 + 1;
 
-/// No value is empty, since in a snapshot that stands for a key that was absent.
+/// What a key holds. No value is empty, since in a snapshot an empty value stands for an absent
+/// key.
 #[derive(Clone, Copy)]
-pub enum Part {
+pub enum KeyKind {
     /// An `Inode`.
     Inode = 0,
     /// By name: the inode and the position of a directory's entry.
@@ -28,24 +30,24 @@ pub enum Part {
     Orphan = 5,
     /// Of inode 0, by id: a `Snapshot`.
     Snapshot = 6,
-    /// Of inode 0, by part: the last number of an inode or snapshot.
+    /// Of inode 0, by kind: the last number that was given to an inode or a snapshot.
     Counter = 7,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Key(Vec<u8>);
+pub struct IndexKey(Vec<u8>);
 
-impl Key {
-    pub fn new(number: Number, part: Part, rest: &[u8]) -> Self {
-        Self([&[0; VIEW], &number.to_be_bytes()[..], &[part as u8], rest].concat())
+impl IndexKey {
+    pub fn new(number: InodeNumber, kind: KeyKind, rest: &[u8]) -> Self {
+        Self([&[0; VIEW], &number.to_be_bytes()[..], &[kind as u8], rest].concat())
     }
 
-    pub fn numbered(number: Number, part: Part, index: u64) -> Self {
-        Self::new(number, part, &index.to_be_bytes())
+    pub fn numbered(number: InodeNumber, kind: KeyKind, index: u64) -> Self {
+        Self::new(number, kind, &index.to_be_bytes())
     }
 
-    pub fn range(number: Number, part: Part, indexes: Range<u64>) -> Range<Self> {
-        Self::numbered(number, part, indexes.start)..Self::numbered(number, part, indexes.end)
+    pub fn range(number: InodeNumber, kind: KeyKind, indexes: Range<u64>) -> Range<Self> {
+        Self::numbered(number, kind, indexes.start)..Self::numbered(number, kind, indexes.end)
     }
 
     /// All keys of one view.
@@ -65,7 +67,7 @@ impl Key {
     }
 }
 
-impl Deref for Key {
+impl Deref for IndexKey {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -77,11 +79,11 @@ pub fn is_live(key: &[u8]) -> bool {
     key.starts_with(&[0; VIEW])
 }
 
-pub fn is_of(key: &[u8], part: Part) -> bool {
-    key.get(PREFIX - 1) == Some(&(part as u8))
+pub fn is_of(key: &[u8], kind: KeyKind) -> bool {
+    key.get(PREFIX - 1) == Some(&(kind as u8))
 }
 
-pub fn number_of(key: &[u8]) -> Number {
+pub fn number_of(key: &[u8]) -> InodeNumber {
     integer(key.get(VIEW..).unwrap_or_default())
 }
 

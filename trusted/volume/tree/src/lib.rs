@@ -34,15 +34,15 @@ use donjon_protocol::fault::{Fault, FaultKind};
 use rustix::io::Errno;
 
 pub use cipher::SEGMENT_PREFIX;
-pub use cleaning::{CLEANING_STEP, Candidate, Objects};
-pub use contents::{Reading, Seek};
-pub use inode::{Inode, Kind, Time};
+pub use cleaning::{CLEANING_STEP, CleaningCandidate, EncryptedObjects};
+pub use contents::{PendingRead, Seek};
+pub use inode::{FileKind, Inode, Time};
 pub use journal::{Commit, Flush};
-pub use names::{Entry, Place};
+pub use names::{DirEntry, EntryName};
 pub use node::Entries;
-pub use segments::{Dead, Lane, Span};
+pub use segments::{DeadSegment, SegmentKind, SegmentSlice};
 pub use snapshots::{MAX_SNAPSHOTS, REVERT_STEP, RevertProgress, Snapshot, Stale, View};
-pub use tree::{BLOCK_COST, Tree, Usage};
+pub use tree::{BLOCK_COST, SealedTree, SpaceUsage};
 
 /// Where the workload finds the folder.
 pub const PATH: &str = "/data";
@@ -50,24 +50,24 @@ pub const PATH: &str = "/data";
 pub const JOURNAL: &str = "volume";
 
 /// An inode number. None is used twice.
-pub type Number = u64;
-pub const ROOT: Number = 1;
+pub type InodeNumber = u64;
+pub const ROOT: InodeNumber = 1;
 
 pub const MAX_NAME: usize = 255;
 pub const BLOCK: u64 = 4096;
 
-/// The host's files. What it gives may be anything.
+/// The host's files. Nothing that is read from them can be trusted.
 pub trait Disk: Send + Sync {
-    /// Changes with the store key, and cannot be foretold without it.
+    /// A value that changes with the store key, and cannot be predicted without it.
     fn epoch(&self) -> Nonce;
 
-    /// Gives fewer bytes where the file ends.
+    /// Returns fewer bytes where the file ends.
     fn read(&self, file: &str, offset: u64, length: usize) -> std::result::Result<Vec<u8>, Fault>;
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Error {
-    /// As the system call would be.
+    /// The request is refused, with the errno that Linux would give.
     Refused(Errno),
     /// The host's disk has failed, or what it holds is damaged.
     Disk(Fault),
@@ -109,7 +109,7 @@ fn unusable(file: &str, how: &str) -> Error {
     Fault::state(format!("the sealed file `{file}` {how}; {advice}")).into()
 }
 
-/// For what is authentic and still makes no sense.
+/// For data that is authentic and still makes no sense.
 fn malformed(what: &str) -> Error {
     Fault::state(format!("the data folder has a malformed {what}")).into()
 }

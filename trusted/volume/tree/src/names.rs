@@ -3,39 +3,41 @@
 use donjon_protocol::encoding::{Bytes, decode, encode};
 use rustix::io::Errno;
 
-use crate::key::{self, Key, Part};
+use crate::key::{self, IndexKey, KeyKind};
 use crate::node::MAX_FIELD;
 use crate::tree::STEP;
-use crate::{Inode, Kind, MAX_NAME, Number, ROOT, Result, Time, Tree, View, malformed};
+use crate::{
+    FileKind, Inode, InodeNumber, MAX_NAME, ROOT, Result, SealedTree, Time, View, malformed,
+};
 
 const SET_GROUP: u16 = 0o2000;
 
 /// A name in a directory.
 #[derive(Clone, Copy, Debug)]
-pub struct Place<'a> {
-    pub directory: Number,
+pub struct EntryName<'a> {
+    pub directory: InodeNumber,
     pub name: &'a [u8],
 }
 
-impl Place<'_> {
-    fn key(&self) -> Key {
-        Key::new(self.directory, Part::Name, self.name)
+impl EntryName<'_> {
+    fn key(&self) -> IndexKey {
+        IndexKey::new(self.directory, KeyKind::Name, self.name)
     }
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Entry {
+pub struct DirEntry {
     /// A name keeps its position for as long as it exists, so a listing that is interrupted by
     /// changes neither skips nor repeats it. Positions start at 1.
     pub position: u64,
     pub name: Vec<u8>,
-    pub number: Number,
-    pub kind: Kind,
+    pub number: InodeNumber,
+    pub kind: FileKind,
 }
 
-impl Tree {
-    /// What has this name. Fails if nothing could have it.
-    pub fn find(&mut self, view: View, place: Place) -> Result<Option<Number>> {
+impl SealedTree {
+    /// The inode that has this name. Fails if no inode could have it.
+    pub fn find(&mut self, view: View, place: EntryName) -> Result<Option<InodeNumber>> {
         let directory = self.inode(view, place.directory)?;
         let refusal = match place.name {
             _ if !directory.is_directory() => Errno::NOTDIR,
@@ -48,24 +50,29 @@ impl Tree {
         Err(refusal.into())
     }
 
-    /// Its inode and position.
-    fn entry(&mut self, view: View, place: Place) -> Result<Option<(Number, u64)>> {
+    /// The entry's inode and position.
+    fn entry(&mut self, view: View, place: EntryName) -> Result<Option<(InodeNumber, u64)>> {
         let found = self.get(view, &place.key())?;
         found.map(|bytes| decode(&bytes).map_err(|_| malformed("entry"))).transpose()
     }
 
-    fn existing(&mut self, place: Place) -> Result<Number> {
+    fn existing(&mut self, place: EntryName) -> Result<InodeNumber> {
         Ok(self.find(View::LIVE, place)?.ok_or(Errno::NOENT)?)
     }
 
-    /// Some of the entries past a position; none only at the end.
-    pub fn list(&mut self, view: View, directory: Number, after: u64) -> Result<Vec<Entry>> {
+    /// The next batch of entries after a position. It is empty only at the end of the directory.
+    pub fn list(
+        &mut self,
+        view: View,
+        directory: InodeNumber,
+        after: u64,
+    ) -> Result<Vec<DirEntry>> {
         let mut entries = Vec::new();
-        // A snapshot would otherwise go through all the names that have come since.
+        // Without this bound, listing a snapshot would scan all the names that were added since.
         let end = self.inode(view, directory)?.last_position.saturating_add(1);
-        let range = Key::range(directory, Part::Position, after.saturating_add(1)..end);
+        let range = IndexKey::range(directory, KeyKind::Position, after.saturating_add(1)..end);
         self.scan(view, range, &mut |key, value| {
-            entries.push(decode(value).map(|(number, kind, name): (_, _, Bytes)| Entry {
+            entries.push(decode(value).map(|(number, kind, name): (_, _, Bytes)| DirEntry {
                 position: key::index_of(key),
                 name: name.into(),
                 number,
@@ -73,43 +80,43 @@ impl Tree {
             }));
             entries.len() < STEP / 2
         })?;
-        let in_order = |entry: &Entry| entry.position > after;
+        let in_order = |entry: &DirEntry| entry.position > after;
         entries
             .into_iter()
             .map(|it| it.ok().filter(in_order).ok_or_else(|| malformed("entry")))
             .collect()
     }
 
-    pub fn link_target(&mut self, view: View, number: Number) -> Result<Vec<u8>> {
-        Ok(self.get(view, &Key::new(number, Part::Target, &[]))?.ok_or(Errno::INVAL)?)
+    pub fn link_target(&mut self, view: View, number: InodeNumber) -> Result<Vec<u8>> {
+        Ok(self.get(view, &IndexKey::new(number, KeyKind::Target, &[]))?.ok_or(Errno::INVAL)?)
     }
 
-    /// Only a symbolic link has a `target`. What gets no name must be retained at once.
+    /// Only a symbolic link has a `target`. An inode that gets no name must be retained at once.
     pub fn create(
         &mut self,
-        place: Option<Place>,
-        kind: Kind,
+        place: Option<EntryName>,
+        kind: FileKind,
         mut mode: u16,
         target: &[u8],
-    ) -> Result<Number> {
+    ) -> Result<InodeNumber> {
         if target.len() >= MAX_FIELD {
             return Err(Errno::NAMETOOLONG.into());
-        } else if target.is_empty() == (kind == Kind::Symlink) {
+        } else if target.is_empty() == (kind == FileKind::Symlink) {
             return Err(Errno::INVAL.into());
         }
         if let Some(place) = place {
             if self.find(View::LIVE, place)?.is_some() {
                 return Err(Errno::EXIST.into());
-            } else if kind == Kind::Directory {
+            } else if kind == FileKind::Directory {
                 mode |= self.inode(View::LIVE, place.directory)?.mode & SET_GROUP;
             }
         }
         self.transact(|tree| {
-            let (number, time) = (tree.count(Part::Inode)?, Time::now());
+            let (number, time) = (tree.count(KeyKind::Inode)?, Time::now());
             let mut inode = Inode::new(kind, mode, time);
             if !target.is_empty() {
                 inode.length = target.len() as u64;
-                tree.set(Key::new(number, Part::Target, &[]), Some(target))?;
+                tree.set(IndexKey::new(number, KeyKind::Target, &[]), Some(target))?;
             }
             match place {
                 Some(place) => tree.set_entry(time, place, Some((number, inode)))?,
@@ -119,7 +126,7 @@ impl Tree {
         })
     }
 
-    pub fn link(&mut self, number: Number, place: Place) -> Result<()> {
+    pub fn link(&mut self, number: InodeNumber, place: EntryName) -> Result<()> {
         let inode = self.inode(View::LIVE, number)?;
         match self.find(View::LIVE, place)? {
             Some(_) => Err(Errno::EXIST.into()),
@@ -129,13 +136,13 @@ impl Tree {
         }
     }
 
-    pub fn unlink(&mut self, place: Place) -> Result<()> {
+    pub fn unlink(&mut self, place: EntryName) -> Result<()> {
         let number = self.existing(place)?;
         check_empty(&self.inode(View::LIVE, number)?)?;
         self.transact(|tree| tree.set_entry(Time::now(), place, None))
     }
 
-    pub fn rename(&mut self, from: Place, to: Place) -> Result<()> {
+    pub fn rename(&mut self, from: EntryName, to: EntryName) -> Result<()> {
         let (moved, replaced) = (self.existing(from)?, self.find(View::LIVE, to)?);
         if replaced == Some(moved) {
             return Ok(());
@@ -156,7 +163,7 @@ impl Tree {
         })
     }
 
-    pub fn exchange(&mut self, one: Place, other: Place) -> Result<()> {
+    pub fn exchange(&mut self, one: EntryName, other: EntryName) -> Result<()> {
         let (first, second) = (self.existing(one)?, self.existing(other)?);
         self.check_move(first, other)?;
         let inode = self.check_move(second, one)?;
@@ -169,7 +176,7 @@ impl Tree {
     }
 
     /// A directory cannot go beneath itself.
-    fn check_move(&mut self, number: Number, to: Place) -> Result<Inode> {
+    fn check_move(&mut self, number: InodeNumber, to: EntryName) -> Result<Inode> {
         let (inode, mut above) = (self.inode(View::LIVE, number)?, to.directory);
         while inode.is_directory() && above != ROOT && above != inode.parent {
             if above == number {
@@ -181,7 +188,12 @@ impl Tree {
     }
 
     /// Makes a name lead to another inode or to none, and keeps every count true.
-    fn set_entry(&mut self, time: Time, place: Place, new: Option<(Number, Inode)>) -> Result<()> {
+    fn set_entry(
+        &mut self,
+        time: Time,
+        place: EntryName,
+        new: Option<(InodeNumber, Inode)>,
+    ) -> Result<()> {
         let old = self.entry(View::LIVE, place)?;
         let mut parent = self.inode(View::LIVE, place.directory)?;
         parent.last_position += u64::from(old.is_none());
@@ -207,7 +219,10 @@ impl Tree {
             self.save(number, inode)?;
         }
         self.set(place.key(), by_name.as_deref())?;
-        self.set(Key::numbered(place.directory, Part::Position, position), by_position.as_deref())?;
+        self.set(
+            IndexKey::numbered(place.directory, KeyKind::Position, position),
+            by_position.as_deref(),
+        )?;
         parent.touch(time);
         self.save(place.directory, parent)
     }

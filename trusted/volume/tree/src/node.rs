@@ -46,7 +46,7 @@ impl Entries {
         (key, value)
     }
 
-    /// Where this key is, or else where it belongs.
+    /// The index of this key, or else the index at which it belongs.
     pub fn find(&self, key: &[u8]) -> Result<usize, usize> {
         self.starts.binary_search_by(|start| self.at(*start).0.cmp(key))
     }
@@ -89,7 +89,7 @@ impl Entries {
         self.insert(index, &key, value);
     }
 
-    /// Takes away the upper half, by size. There must be two entries.
+    /// Takes away the upper half, by size. There must be at least two entries.
     pub(crate) fn split_off_half(&mut self) -> Self {
         let middle = self.starts.partition_point(|it| usize::from(*it) < self.bytes.len() / 2);
         let starts = self.starts.split_off(middle.clamp(1, self.count() - 1));

@@ -1,4 +1,5 @@
-//! Frees, a step at a time, the files that have lost their names and the ends of those that were cut.
+//! Frees, a step at a time, the files that have lost their names and the blocks past the end of
+//! truncated files.
 //!
 //! Both are listed in the tree, so the next boot goes on where this one ends.
 
@@ -7,29 +8,31 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rustix::io::Errno;
 
-use crate::key::{self, Key, Part};
+use crate::key::{self, IndexKey, KeyKind};
 use crate::tree::STEP;
-use crate::{BLOCK, Error, Number, Result, Tree, View};
+use crate::{BLOCK, Error, InodeNumber, Result, SealedTree, View};
 
 #[derive(Default)]
 pub struct Orphans {
-    /// What keeps an inode without a name. There is one for each inode that the kernel caches.
-    references: BTreeMap<Number, u64>,
-    /// Those that may need work now, and those that will once they are released.
-    waiting: BTreeSet<Number>,
-    held: BTreeSet<Number>,
+    /// The references that keep an inode alive without a name. Each inode that the kernel caches
+    /// has an entry.
+    references: BTreeMap<InodeNumber, u64>,
+    /// The orphans that may need work.
+    waiting: BTreeSet<InodeNumber>,
+    /// The orphans that will need work once they are released.
+    held: BTreeSet<InodeNumber>,
 }
 
 impl Orphans {
-    pub fn note(&mut self, number: Number) {
+    pub fn note(&mut self, number: InodeNumber) {
         self.waiting.insert(number);
     }
 }
 
-impl Tree {
+impl SealedTree {
     pub(crate) fn load_orphans(&mut self) -> Result<()> {
         let mut found = Vec::new();
-        self.scan(View::LIVE, Key::range(0, Part::Orphan, 0..u64::MAX), &mut |key, _| {
+        self.scan(View::LIVE, IndexKey::range(0, KeyKind::Orphan, 0..u64::MAX), &mut |key, _| {
             found.push(key::index_of(key));
             true
         })?;
@@ -37,12 +40,12 @@ impl Tree {
         Ok(())
     }
 
-    /// Keeps an inode, even if it loses its names, until [`Tree::release`].
-    pub fn retain(&mut self, number: Number) {
+    /// Keeps an inode, even if it loses its names, until [`SealedTree::release`].
+    pub fn retain(&mut self, number: InodeNumber) {
         *self.orphans.references.entry(number).or_default() += 1;
     }
 
-    pub fn release(&mut self, number: Number, references: u64) {
+    pub fn release(&mut self, number: InodeNumber, references: u64) {
         let orphans = &mut self.orphans;
         let Entry::Occupied(mut entry) = orphans.references.entry(number) else { return };
         *entry.get_mut() = entry.get().saturating_sub(references);
@@ -52,17 +55,18 @@ impl Tree {
         }
     }
 
-    /// Whether [`Tree::sweep`] has work.
+    /// Whether [`SealedTree::sweep`] has work.
     pub fn has_orphans(&self) -> bool {
         !self.orphans.waiting.is_empty() && !self.is_rolling_back()
     }
 
-    /// Whether a release could give it some.
+    /// Whether a release could give [`SealedTree::sweep`] work.
     pub fn holds_orphans(&self) -> bool {
         !self.orphans.held.is_empty()
     }
 
-    /// One step. Gives whether there was work. A damaged file is given up until the next boot.
+    /// Takes one step, and returns whether there was work. A damaged file is given up until the
+    /// next boot.
     pub fn sweep(&mut self) -> Result<bool> {
         let (had_work, start) = (self.has_orphans(), self.edits.len());
         for _ in 0..STEP {
@@ -79,8 +83,8 @@ impl Tree {
         Ok(had_work)
     }
 
-    /// Gives whether more is left.
-    fn sweep_one(&mut self, number: Number) -> Result<bool> {
+    /// Returns whether more is left to free.
+    fn sweep_one(&mut self, number: InodeNumber) -> Result<bool> {
         let mut inode = match self.inode(View::LIVE, number) {
             Err(Error::Refused(Errno::NOENT)) => return Ok(false),
             found => found?,
@@ -95,14 +99,14 @@ impl Tree {
             if tree.free_blocks(number, &mut inode, 0..u64::MAX)?.is_some() {
                 return Ok(true);
             }
-            tree.set(Key::new(number, Part::Target, &[]), None)?;
-            tree.set(Key::new(number, Part::Inode, &[]), None)?;
-            tree.set(Key::numbered(0, Part::Orphan, number), None).map(|_| false)
+            tree.set(IndexKey::new(number, KeyKind::Target, &[]), None)?;
+            tree.set(IndexKey::new(number, KeyKind::Inode, &[]), None)?;
+            tree.set(IndexKey::numbered(0, KeyKind::Orphan, number), None).map(|_| false)
         })
     }
 
-    /// Frees some of the blocks past the end of a file that was cut. Gives whether more are left.
-    pub fn trim(&mut self, number: Number) -> Result<bool> {
+    /// Frees some of the blocks past the end of a truncated file. Returns whether more are left.
+    pub fn trim(&mut self, number: InodeNumber) -> Result<bool> {
         let mut inode = self.inode(View::LIVE, number)?;
         if !inode.is_trimming {
             return Ok(false);

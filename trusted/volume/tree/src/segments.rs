@@ -7,21 +7,22 @@ use std::sync::Arc;
 use donjon_protocol::crypto::{Digest, Nonce, Secret};
 use minicbor::{Decode, Encode};
 
-use crate::cipher::{Cipher, OVERHEAD, Owner};
+use crate::cipher::{BlockId, OVERHEAD, SegmentCipher};
 use crate::{Disk, Result, malformed};
 
 /// Where an object is, and what it must hold.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Pointer {
+pub struct ObjectPointer {
     pub segment: u32,
     pub offset: u32,
     pub length: u16,
-    /// Of the plain body. It keeps an enclave from before an upgrade, which knows the segment's key,
-    /// from forging the object. Against all others GCM does, since no place is written twice.
+    /// The hash of the plain body. An enclave from before an upgrade knows the segment's key, and
+    /// the hash keeps it from forging the object. GCM is enough against everybody else, since no
+    /// offset is written twice.
     pub hash: Digest,
 }
 
-impl Pointer {
+impl ObjectPointer {
     pub const SIZE: usize = 4 + 4 + 2 + 32;
 
     pub fn parse(bytes: &[u8]) -> Option<Self> {
@@ -54,11 +55,11 @@ impl Pointer {
     }
 }
 
-/// Nodes die sooner than blocks, and a replay needs those of the last checkpoint. So the two have
-/// segments of their own.
+/// What a segment holds. Nodes become garbage sooner than blocks, and a replay needs those of the
+/// last checkpoint, so the two are kept in separate segments.
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
 #[cbor(index_only)]
-pub enum Lane {
+pub enum SegmentKind {
     #[n(0)]
     Blocks,
     #[n(1)]
@@ -66,31 +67,31 @@ pub enum Lane {
 }
 
 pub struct Segment {
-    pub cipher: Arc<Cipher>,
-    pub lane: Lane,
+    pub cipher: Arc<SegmentCipher>,
+    pub kind: SegmentKind,
     pub size: u64,
     pub live: u64,
     /// The size that the journal knows of.
     pub journalled: u64,
-    /// Its last bytes, which are not yet safe in its file.
+    /// The segment's last bytes, which are not yet durable in its file.
     pub tail: Vec<u8>,
     pub has_file: bool,
-    /// It is damaged, so cleaning cannot empty it.
-    pub is_stuck: bool,
+    /// Cleaning cannot empty a damaged segment.
+    pub is_damaged: bool,
 }
 
 impl Segment {
-    pub fn new(cipher: Cipher, lane: Lane) -> Self {
+    pub fn new(cipher: SegmentCipher, kind: SegmentKind) -> Self {
         let (cipher, tail) = (Arc::new(cipher), Vec::new());
         Self {
             cipher,
-            lane,
+            kind,
             size: 0,
             live: 0,
             journalled: 0,
             tail,
             has_file: false,
-            is_stuck: false,
+            is_damaged: false,
         }
     }
 
@@ -102,12 +103,13 @@ impl Segment {
 pub struct Segments {
     pub disk: Arc<dyn Disk>,
     pub table: BTreeMap<u32, Segment>,
-    /// The segment that each lane appends to. It is never one of an earlier boot.
+    /// The segment of each kind that is being appended to. It is never one of an earlier boot.
     heads: [Option<u32>; 2],
-    /// An emptied tail, for the next head. Fresh memory costs as much as encrypting into it.
+    /// An emptied tail, kept for the next head. Getting fresh memory costs as much as encrypting
+    /// into it.
     spare_tail: Vec<u8>,
     pub next_number: u32,
-    /// The size at which a head is left.
+    /// The size at which a new head is begun.
     pub size_limit: u64,
     /// The sums over the table.
     pub size: u64,
@@ -132,30 +134,39 @@ impl Segments {
     }
 
     /// The object counts as live once it is [claimed](Self::claim).
-    pub fn append(&mut self, lane: Lane, owner: Owner, body: &[u8], hash: Digest) -> Pointer {
-        let head = self.heads[lane as usize].filter(|it| self.table[it].size < self.size_limit);
-        let number = head.unwrap_or_else(|| self.begin(lane));
+    pub fn append(
+        &mut self,
+        kind: SegmentKind,
+        block_id: BlockId,
+        body: &[u8],
+        hash: Digest,
+    ) -> ObjectPointer {
+        let head = self.heads[kind as usize].filter(|it| self.table[it].size < self.size_limit);
+        let number = head.unwrap_or_else(|| self.begin(kind));
         let segment = self.table.get_mut(&number).expect("a head is in the table");
         let offset = u32::try_from(segment.size).expect("the limit is far below 4G");
-        segment.cipher.seal(segment.size, owner, body, &mut segment.tail);
-        let pointer = Pointer { segment: number, offset, length: body.len() as u16, hash };
+        segment.cipher.seal(segment.size, block_id, body, &mut segment.tail);
+        let pointer = ObjectPointer { segment: number, offset, length: body.len() as u16, hash };
         segment.size += pointer.size();
         self.size += pointer.size();
-        self.unflushed[lane as usize] += pointer.size();
+        self.unflushed[kind as usize] += pointer.size();
         pointer
     }
 
-    fn begin(&mut self, lane: Lane) -> u32 {
+    fn begin(&mut self, kind: SegmentKind) -> u32 {
         while self.table.contains_key(&self.next_number) {
             self.next_number = self.next_number.wrapping_add(1);
         }
         let number = self.next_number;
         self.next_number = number.wrapping_add(1);
-        let cipher = Cipher::new(Nonce::random(), Secret::random(), self.disk.epoch());
-        let tail =
-            if lane == Lane::Blocks { std::mem::take(&mut self.spare_tail) } else { Vec::new() };
-        self.table.insert(number, Segment { tail, ..Segment::new(cipher, lane) });
-        self.heads[lane as usize] = Some(number);
+        let cipher = SegmentCipher::new(Nonce::random(), Secret::random(), self.disk.epoch());
+        let tail = if kind == SegmentKind::Blocks {
+            std::mem::take(&mut self.spare_tail)
+        } else {
+            Vec::new()
+        };
+        self.table.insert(number, Segment { tail, ..Segment::new(cipher, kind) });
+        self.heads[kind as usize] = Some(number);
         number
     }
 
@@ -168,14 +179,14 @@ impl Segments {
         self.heads.iter_mut().for_each(|head| _ = head.take_if(|it| *it == number));
     }
 
-    pub fn claim(&mut self, pointer: &Pointer) {
+    pub fn claim(&mut self, pointer: &ObjectPointer) {
         if let Some(segment) = self.table.get_mut(&pointer.segment) {
             segment.live += pointer.size();
             self.live += pointer.size();
         }
     }
 
-    pub fn release(&mut self, pointer: &Pointer) {
+    pub fn release(&mut self, pointer: &ObjectPointer) {
         if let Some(segment) = self.table.get_mut(&pointer.segment) {
             let size = pointer.size().min(segment.live);
             segment.live -= size;
@@ -190,12 +201,12 @@ impl Segments {
         let count = end.saturating_sub(segment.flushed());
         segment.tail.drain(..count as usize);
         segment.has_file = true;
-        match segment.lane {
-            Lane::Nodes => segment.tail.shrink_to_fit(),
+        match segment.kind {
+            SegmentKind::Nodes => segment.tail.shrink_to_fit(),
             _ if is_head || !segment.tail.is_empty() => {}
-            Lane::Blocks => self.spare_tail = std::mem::take(&mut segment.tail),
+            SegmentKind::Blocks => self.spare_tail = std::mem::take(&mut segment.tail),
         }
-        self.unflushed[segment.lane as usize] -= count;
+        self.unflushed[segment.kind as usize] -= count;
     }
 
     pub fn free_buffers(&mut self) {
@@ -203,43 +214,44 @@ impl Segments {
         self.table.values_mut().for_each(|it| it.tail.shrink_to_fit());
     }
 
-    pub fn remove(&mut self, number: u32) -> Option<Dead> {
+    pub fn remove(&mut self, number: u32) -> Option<DeadSegment> {
         let segment = self.table.remove(&number)?;
         self.size -= segment.size;
-        self.unflushed[segment.lane as usize] -= segment.tail.len() as u64;
+        self.unflushed[segment.kind as usize] -= segment.tail.len() as u64;
         let (file, size) = (segment.cipher.file.clone(), segment.flushed());
-        segment.has_file.then_some(Dead { file, size, readers: Some(segment.cipher) })
+        segment.has_file.then_some(DeadSegment { file, size, readers: Some(segment.cipher) })
     }
 
-    pub fn span(&self, number: u32, range: Range<u64>) -> Result<Span> {
+    pub fn slice(&self, number: u32, range: Range<u64>) -> Result<SegmentSlice> {
         let segment = self.table.get(&number).filter(|it| range.end <= it.size);
         let segment = segment.ok_or_else(|| malformed("pointer"))?;
         let in_tail = |offset: u64| offset.saturating_sub(segment.flushed()) as usize;
         let tail = segment.tail[in_tail(range.start)..in_tail(range.end)].to_vec();
         let in_file = (range.end - range.start) as usize - tail.len();
         let (disk, cipher) = (self.disk.clone(), segment.cipher.clone());
-        Ok(Span { disk, cipher, segment: number, offset: range.start, in_file, tail })
+        Ok(SegmentSlice { disk, cipher, segment: number, offset: range.start, in_file, tail })
     }
 
-    pub fn read(&self, pointer: &Pointer) -> Result<Vec<u8>> {
-        let mut span = self.span(pointer.segment, pointer.range())?;
-        let mut bytes = span.fetch()?;
-        span.open(&mut bytes, pointer).map(<[u8]>::to_vec)
+    pub fn read(&self, pointer: &ObjectPointer) -> Result<Vec<u8>> {
+        let mut slice = self.slice(pointer.segment, pointer.range())?;
+        let mut bytes = slice.fetch()?;
+        slice.open(&mut bytes, pointer).map(<[u8]>::to_vec)
     }
 }
 
-/// A part of a segment, which can be read without the tree. The file stays for as long as this does.
-pub struct Span {
+/// A part of a segment, which can be read without the tree. The segment's file is not removed while
+/// this exists.
+pub struct SegmentSlice {
     disk: Arc<dyn Disk>,
-    pub(crate) cipher: Arc<Cipher>,
+    pub(crate) cipher: Arc<SegmentCipher>,
     pub(crate) segment: u32,
     pub(crate) offset: u64,
     in_file: usize,
     tail: Vec<u8>,
 }
 
-impl Span {
-    /// The encrypted bytes. It is called once.
+impl SegmentSlice {
+    /// Reads the encrypted bytes. Call it only once.
     pub(crate) fn fetch(&mut self) -> Result<Vec<u8>> {
         if self.in_file == 0 {
             return Ok(std::mem::take(&mut self.tail));
@@ -253,7 +265,11 @@ impl Span {
     }
 
     /// Decrypts and verifies one of the objects that were fetched.
-    pub(crate) fn open<'a>(&self, fetched: &'a mut [u8], pointer: &Pointer) -> Result<&'a [u8]> {
+    pub(crate) fn open<'a>(
+        &self,
+        fetched: &'a mut [u8],
+        pointer: &ObjectPointer,
+    ) -> Result<&'a [u8]> {
         let Range { start, end } = pointer.range();
         let object = &mut fetched[(start - self.offset) as usize..(end - self.offset) as usize];
         let has_label = self.cipher.open_label(start, object).is_some();
@@ -265,14 +281,14 @@ impl Span {
 }
 
 /// A file that nothing on the host's disk points into any more.
-pub struct Dead {
+pub struct DeadSegment {
     pub file: String,
     pub size: u64,
-    readers: Option<Arc<Cipher>>,
+    readers: Option<Arc<SegmentCipher>>,
 }
 
-impl Dead {
-    /// One that an earlier boot has left. Its size is not known.
+impl DeadSegment {
+    /// A file that an earlier boot has left behind. Its size is not known.
     pub fn stray(file: String) -> Self {
         Self { file, size: 0, readers: None }
     }

@@ -1,7 +1,9 @@
-//! Snapshots. The newest one gets a key's old value when the key first changes.
+//! Snapshots. When a key first changes after the newest snapshot, its old value moves into that
+//! snapshot.
 //!
-//! So a snapshot has of a key what it, or else the next one that has the key, or else the live tree
-//! holds. To take one is to put one key, and each block still has just one pointer to it.
+//! So a key's value in a snapshot is looked up in that snapshot, then in each later one, and last
+//! in the live tree. Taking a snapshot writes one key, and each block still has just one pointer to
+//! it.
 
 use std::ops::Range;
 
@@ -10,12 +12,12 @@ use donjon_protocol::encoding::{decode, encode};
 use minicbor::{Decode, Encode};
 use rustix::io::Errno;
 
-use crate::cipher::Owner;
-use crate::index::Visit;
-use crate::key::{self, Key, Part};
-use crate::segments::{Lane, Pointer};
+use crate::cipher::BlockId;
+use crate::index::ScanVisitor;
+use crate::key::{self, IndexKey, KeyKind};
+use crate::segments::{ObjectPointer, SegmentKind};
 use crate::tree::STEP;
-use crate::{BLOCK, Number, Result, Time, Tree, malformed};
+use crate::{BLOCK, InodeNumber, Result, SealedTree, Time, malformed};
 
 pub const MAX_SNAPSHOTS: usize = 64;
 pub const REVERT_STEP: u64 = 256 << 10;
@@ -37,35 +39,35 @@ pub struct Snapshot {
     #[n(1)]
     pub taken: Time,
     #[n(2)]
-    state: State,
+    state: SnapshotState,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
 #[cbor(index_only)]
-enum State {
+enum SnapshotState {
     #[n(0)]
     Kept,
-    /// Its values are being handed to the one before, or freed.
+    /// Its values are being handed to the snapshot before it, or freed.
     #[n(1)]
     Dropped,
-    /// Its values are being moved into the live tree, once all later ones have gone.
+    /// Its values are being moved into the live tree, once all later snapshots have gone.
     #[n(2)]
     Restoring,
-    /// Its values are being copied into the live tree, so that the later ones can stay.
+    /// Its values are being copied into the live tree, so that the later snapshots can stay.
     #[n(3)]
     Reverting,
 }
 
-/// What has changed unknown to the kernel, which must forget it.
+/// A name or an inode that has changed without the kernel's knowledge, so its cached copy must go.
 #[derive(PartialEq)]
 pub enum Stale {
-    Name(Number, Vec<u8>),
-    Inode(Number),
+    Name(InodeNumber, Vec<u8>),
+    Inode(InodeNumber),
 }
 
 impl Stale {
-    fn of(key: &Key) -> Self {
-        match key::is_of(key, Part::Name) {
+    fn of(key: &IndexKey) -> Self {
+        match key::is_of(key, KeyKind::Name) {
             true => Self::Name(key::number_of(key), key::rest_of(key).to_vec()),
             false => Self::Inode(key::number_of(key)),
         }
@@ -74,31 +76,31 @@ impl Stale {
 
 /// The key at which a revert goes on.
 #[derive(Default)]
-pub struct RevertProgress(Option<Key>);
+pub struct RevertProgress(Option<IndexKey>);
 
 impl Snapshot {
     pub fn view(&self) -> View {
         View(self.id)
     }
 
-    fn key(&self) -> Key {
-        Key::numbered(0, Part::Snapshot, self.id.into())
+    fn key(&self) -> IndexKey {
+        IndexKey::numbered(0, KeyKind::Snapshot, self.id.into())
     }
 }
 
-/// Reading and writing through them.
-impl Tree {
-    /// Within a transaction. Gives what the key held.
-    pub(crate) fn set(&mut self, key: Key, value: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
+/// Reads and writes that take the snapshots into account.
+impl SealedTree {
+    /// Returns the key's old value. Call it within a transaction.
+    pub(crate) fn set(&mut self, key: IndexKey, value: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
         match self.is_rolling_back() {
             true => Err(Errno::BUSY.into()),
             false => self.set_in_any_state(key, value),
         }
     }
 
-    fn set_in_any_state(&mut self, key: Key, value: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
+    fn set_in_any_state(&mut self, key: IndexKey, value: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
         let Some(newest) = self.snapshots.last() else { return self.put(key, value) };
-        let kept = Key::moved(&key, newest.view());
+        let kept = IndexKey::moved(&key, newest.view());
         let old = self.put(key, value)?;
         match (self.index.get(&kept)?, value) {
             (None, _) if old.as_deref() != value => {
@@ -110,36 +112,41 @@ impl Tree {
         Ok(old)
     }
 
-    /// The views whose values make up this one, in the order in which they count.
+    /// The views in which a key of this view is looked up, in order.
     fn layers(&self, view: View) -> Result<Vec<View>> {
         let later = self.snapshots[self.position(view.0)?..].iter().map(Snapshot::view);
         Ok(later.chain([View::LIVE]).collect())
     }
 
-    pub(crate) fn get(&mut self, view: View, key: &Key) -> Result<Option<Vec<u8>>> {
+    pub(crate) fn get(&mut self, view: View, key: &IndexKey) -> Result<Option<Vec<u8>>> {
         if view == View::LIVE {
             return Ok(self.index.get(key)?.map(<[u8]>::to_vec));
         }
         for layer in self.layers(view)? {
-            if let Some(value) = self.index.get(&Key::moved(key, layer))? {
+            if let Some(value) = self.index.get(&IndexKey::moved(key, layer))? {
                 return Ok((value != ABSENT).then(|| value.to_vec()));
             }
         }
         Ok(None)
     }
 
-    pub(crate) fn scan(&mut self, view: View, range: Range<Key>, visit: Visit) -> Result<()> {
+    pub(crate) fn scan(
+        &mut self,
+        view: View,
+        range: Range<IndexKey>,
+        visit: ScanVisitor,
+    ) -> Result<()> {
         if view == View::LIVE {
             return self.index.scan(&range.start..&range.end, visit);
         }
         let (layers, mut start) = (self.layers(view)?, range.start);
         loop {
-            let mut first: Option<(Key, Vec<u8>)> = None;
+            let mut first: Option<(IndexKey, Vec<u8>)> = None;
             for layer in &layers {
                 let end = first.as_ref().map_or(&range.end, |(key, _)| key);
-                let [start, end] = [&start, end].map(|it| Key::moved(it, *layer));
+                let [start, end] = [&start, end].map(|it| IndexKey::moved(it, *layer));
                 self.index.scan(&start..&end, &mut |key, value| {
-                    first = Some((Key::moved(key, View::LIVE), value.to_vec()));
+                    first = Some((IndexKey::moved(key, View::LIVE), value.to_vec()));
                     false
                 })?;
             }
@@ -153,13 +160,17 @@ impl Tree {
     }
 }
 
-impl Tree {
+impl SealedTree {
     pub(crate) fn load_snapshots(&mut self) -> Result<()> {
         let mut found = Vec::new();
-        self.scan(View::LIVE, Key::range(0, Part::Snapshot, 0..u64::MAX), &mut |_, value| {
-            found.push(decode(value).ok().filter(|it: &Snapshot| it.id != 0));
-            true
-        })?;
+        self.scan(
+            View::LIVE,
+            IndexKey::range(0, KeyKind::Snapshot, 0..u64::MAX),
+            &mut |_, value| {
+                found.push(decode(value).ok().filter(|it: &Snapshot| it.id != 0));
+                true
+            },
+        )?;
         self.snapshots =
             found.into_iter().collect::<Option<_>>().ok_or_else(|| malformed("snapshot"))?;
         Ok(())
@@ -167,19 +178,21 @@ impl Tree {
 
     /// Oldest first.
     pub fn snapshots(&self) -> impl Iterator<Item = Snapshot> {
-        self.snapshots.iter().copied().filter(|it| it.state != State::Dropped)
+        self.snapshots.iter().copied().filter(|it| it.state != SnapshotState::Dropped)
     }
 
     fn position(&self, id: u32) -> Result<usize> {
-        let is_it = |it: &Snapshot| it.id == id && it.state != State::Dropped;
+        let is_it = |it: &Snapshot| it.id == id && it.state != SnapshotState::Dropped;
         Ok(self.snapshots.iter().position(is_it).ok_or(Errno::NOENT)?)
     }
 
     pub fn is_rolling_back(&self) -> bool {
-        self.snapshots.iter().any(|it| matches!(it.state, State::Restoring | State::Reverting))
+        self.snapshots
+            .iter()
+            .any(|it| matches!(it.state, SnapshotState::Restoring | SnapshotState::Reverting))
     }
 
-    /// Within a transaction.
+    /// Call it within a transaction.
     fn save_snapshots(&mut self, snapshots: &[Snapshot]) -> Result<()> {
         if self.is_rolling_back() {
             return Err(Errno::BUSY.into());
@@ -192,61 +205,62 @@ impl Tree {
             return Err(Errno::MLINK.into());
         }
         let snapshot = self.transact(|tree| {
-            let id = tree.count(Part::Snapshot)?.try_into().map_err(|_| Errno::OVERFLOW)?;
-            let snapshot = Snapshot { id, taken: Time::now(), state: State::Kept };
+            let id = tree.count(KeyKind::Snapshot)?.try_into().map_err(|_| Errno::OVERFLOW)?;
+            let snapshot = Snapshot { id, taken: Time::now(), state: SnapshotState::Kept };
             tree.save_snapshots(&[snapshot]).map(|()| snapshot)
         })?;
         self.snapshots.push(snapshot);
         Ok(snapshot)
     }
 
-    /// [`Tree::drain_snapshot`] frees what it held.
+    /// [`SealedTree::drain_snapshot`] frees what it held.
     pub fn drop_snapshot(&mut self, id: u32) -> Result<()> {
         let mut snapshots = self.snapshots.clone();
-        snapshots[self.position(id)?].state = State::Dropped;
+        snapshots[self.position(id)?].state = SnapshotState::Dropped;
         self.transact(|tree| tree.save_snapshots(&snapshots)).map(|()| self.snapshots = snapshots)
     }
 
-    /// Drops all later snapshots. No file can be changed until [`Tree::restore`] is through.
+    /// Drops all later snapshots. No file can be changed until [`SealedTree::restore`] has finished.
     pub fn begin_rollback(&mut self, id: u32) -> Result<()> {
         let (mut snapshots, position) = (self.snapshots.clone(), self.position(id)?);
-        snapshots[position..].iter_mut().for_each(|it| it.state = State::Dropped);
-        snapshots[position].state = State::Restoring;
+        snapshots[position..].iter_mut().for_each(|it| it.state = SnapshotState::Dropped);
+        snapshots[position].state = SnapshotState::Restoring;
         self.transact(|tree| tree.save_snapshots(&snapshots)).map(|()| self.snapshots = snapshots)
     }
 
-    /// Keeps all later snapshots. No file can be changed until [`Tree::revert`] is through.
+    /// Keeps all later snapshots. No file can be changed until [`SealedTree::revert`] has finished.
     pub fn begin_revert(&mut self, id: u32) -> Result<()> {
         let (mut snapshots, position) = (self.snapshots.clone(), self.position(id)?);
-        snapshots[position].state = State::Reverting;
+        snapshots[position].state = SnapshotState::Reverting;
         self.transact(|tree| tree.save_snapshots(&snapshots)).map(|()| self.snapshots = snapshots)
     }
 
     /// The snapshot that is being reverted to.
     pub fn reverting(&self) -> Option<u32> {
-        self.snapshots.iter().find(|it| it.state == State::Reverting).map(|it| it.id)
+        self.snapshots.iter().find(|it| it.state == SnapshotState::Reverting).map(|it| it.id)
     }
 
-    /// Goes on as a rollback, which takes no room.
+    /// Continues a revert as a rollback, which takes no space but drops the later snapshots.
     pub fn turn_revert_into_rollback(&mut self) -> Result<()> {
         let Some(id) = self.reverting() else { return Ok(()) };
         let position = self.position(id)?;
-        self.snapshots[position].state = State::Kept;
-        self.begin_rollback(id).inspect_err(|_| self.snapshots[position].state = State::Reverting)
+        self.snapshots[position].state = SnapshotState::Kept;
+        self.begin_rollback(id)
+            .inspect_err(|_| self.snapshots[position].state = SnapshotState::Reverting)
     }
 
-    /// One step, of at most [`REVERT_STEP`] bytes, from where `progress` says that the last ended.
-    /// Starting over does no harm. Gives `None` if no revert is under way.
+    /// One step of a revert, of at most [`REVERT_STEP`] bytes, from where `progress` says that the
+    /// last step ended. Starting over does no harm. Returns `None` if no revert is under way.
     pub fn revert(&mut self, progress: &mut RevertProgress) -> Result<Option<Vec<Stale>>> {
         let Some(id) = self.reverting() else { return Ok(None) };
         let (position, layers) = (self.position(id)?, self.layers(View(id))?);
         let mut snapshot = self.snapshots[position];
-        let mut start = progress.0.clone().unwrap_or(Key::all_in(View::LIVE).start);
+        let mut start = progress.0.clone().unwrap_or(IndexKey::all_in(View::LIVE).start);
         let mut stale = self.transact(|tree| {
             let mut stale = Vec::new();
             for _ in 0..REVERT_STEP / BLOCK {
                 let Some(key) = tree.first_changed(&layers, &start)? else {
-                    snapshot.state = State::Kept;
+                    snapshot.state = SnapshotState::Kept;
                     tree.put(snapshot.key(), Some(&encode(&snapshot)))?;
                     tree.load_orphans()?;
                     break;
@@ -266,64 +280,68 @@ impl Tree {
         Ok(Some(stale))
     }
 
-    /// The first key from `start` on of which one of these snapshots holds an old value.
-    fn first_changed(&mut self, layers: &[View], start: &Key) -> Result<Option<Key>> {
+    /// The first key from `start` on for which one of these snapshots holds an old value.
+    fn first_changed(&mut self, layers: &[View], start: &IndexKey) -> Result<Option<IndexKey>> {
         let mut firsts = Vec::new();
         for layer in layers.iter().filter(|it| **it != View::LIVE) {
-            let (start, end) = (Key::moved(start, *layer), Key::all_in(*layer).end);
+            let (start, end) = (IndexKey::moved(start, *layer), IndexKey::all_in(*layer).end);
             self.index.scan(&start..&end, &mut |key, _| {
-                firsts.push(Key::moved(key, View::LIVE));
+                firsts.push(IndexKey::moved(key, View::LIVE));
                 false
             })?;
         }
         Ok(firsts.into_iter().min())
     }
 
-    /// A block is stored again, since each has just one pointer to it.
-    fn duplicate(&mut self, key: &Key, value: Vec<u8>) -> Result<Vec<u8>> {
-        let pointer = Pointer::parse(&value).filter(|_| key::is_of(key, Part::Block));
+    /// Copies a value. A block is stored again, since each block may have just one pointer to it.
+    fn duplicate(&mut self, key: &IndexKey, value: Vec<u8>) -> Result<Vec<u8>> {
+        let pointer = ObjectPointer::parse(&value).filter(|_| key::is_of(key, KeyKind::Block));
         let Some(pointer) = pointer else { return Ok(value) };
-        let (block, owner) =
-            (self.segments().read(&pointer)?, Owner(key::number_of(key), key::index_of(key)));
+        let (block, block_id) =
+            (self.segments().read(&pointer)?, BlockId(key::number_of(key), key::index_of(key)));
         Ok(self
             .segments_mut()
-            .append(Lane::Blocks, owner, &block, Digest::of(&block))
+            .append(SegmentKind::Blocks, block_id, &block, Digest::of(&block))
             .to_bytes()
             .into())
     }
 
-    /// Within a transaction. Takes some values out of a snapshot, and gives them by their live keys.
-    fn take_values(&mut self, view: View) -> Result<Vec<(Key, Vec<u8>)>> {
-        let (Range { start, end }, mut values, mut size) = (Key::all_in(view), Vec::new(), 0);
+    /// Takes some values out of a snapshot, and returns them under their live keys. Call it within
+    /// a transaction.
+    fn take_values(&mut self, view: View) -> Result<Vec<(IndexKey, Vec<u8>)>> {
+        let (Range { start, end }, mut values, mut size) = (IndexKey::all_in(view), Vec::new(), 0);
         self.index.scan(&start..&end, &mut |key, value| {
-            values.push((Key::moved(key, View::LIVE), value.to_vec()));
+            values.push((IndexKey::moved(key, View::LIVE), value.to_vec()));
             size += key.len() + value.len();
             size < STEP * 64
         })?;
         for (key, _) in &values {
-            self.put(Key::moved(key, view), None)?;
+            self.put(IndexKey::moved(key, view), None)?;
         }
         Ok(values)
     }
 
-    /// One step of the work on a dropped snapshot. Gives whether there was any.
+    /// One step of emptying a dropped snapshot. Returns whether there was one.
     pub fn drain_snapshot(&mut self) -> Result<bool> {
-        let Some(position) = self.snapshots.iter().position(|it| it.state == State::Dropped) else {
+        let Some(position) =
+            self.snapshots.iter().position(|it| it.state == SnapshotState::Dropped)
+        else {
             return Ok(false);
         };
-        let (dropped, heir) =
+        let (dropped, previous) =
             (self.snapshots[position], self.snapshots[..position].last().copied());
         let is_empty = self.transact(|tree| {
             let values = tree.take_values(dropped.view())?;
             for (key, value) in &values {
-                if let Some(key) = heir.map(|heir| Key::moved(key, heir.view()))
+                if let Some(key) = previous.map(|previous| IndexKey::moved(key, previous.view()))
                     && tree.index.get(&key)?.is_none()
                 {
                     tree.put(key, Some(value))?;
                 }
             }
-            // At once, since a writer could put a few new values here after each step.
-            let Range { start, end } = Key::all_in(dropped.view());
+            // Checked in the same step, since a writer could put a few new values here between any
+            // two steps.
+            let Range { start, end } = IndexKey::all_in(dropped.view());
             let mut is_empty = true;
             tree.index.scan(&start..&end, &mut |_, _| {
                 is_empty = false;
@@ -340,13 +358,13 @@ impl Tree {
         Ok(true)
     }
 
-    /// One step of a rollback. Gives `None` if none is under way.
+    /// One step of a rollback. Returns `None` if none is under way.
     pub fn restore(&mut self) -> Result<Option<Vec<Stale>>> {
-        let is_restoring = self.snapshots.iter().any(|it| it.state == State::Restoring);
+        let is_restoring = self.snapshots.iter().any(|it| it.state == SnapshotState::Restoring);
         let Some(mut snapshot) = self.snapshots.last().copied().filter(|_| is_restoring) else {
             return Ok(None);
         };
-        if snapshot.state != State::Restoring {
+        if snapshot.state != SnapshotState::Restoring {
             return self.drain_snapshot().map(|_| Some(Vec::new()));
         }
         let mut restored = Vec::new();
@@ -356,7 +374,7 @@ impl Tree {
                 tree.put(key, Some(&value[..]).filter(|it| *it != ABSENT))?;
             }
             if restored.is_empty() {
-                snapshot.state = State::Kept;
+                snapshot.state = SnapshotState::Kept;
                 tree.put(snapshot.key(), Some(&encode(&snapshot)))?;
                 tree.load_orphans()?;
             }

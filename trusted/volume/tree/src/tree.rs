@@ -7,26 +7,26 @@ use minicbor::{Decode, Encode};
 use rustix::io::Errno;
 
 use crate::cipher::OVERHEAD;
-use crate::index::{Index, NODE_SIZE};
-use crate::key::{self, Key, Part};
+use crate::index::{BTree, NODE_SIZE};
+use crate::key::{self, IndexKey, KeyKind};
 use crate::orphans::Orphans;
-use crate::segments::{Lane, Pointer, Segments};
+use crate::segments::{ObjectPointer, SegmentKind, Segments};
 use crate::{BLOCK, Disk, Result, Snapshot, Time};
 
 /// All edits that are not yet journalled go into one record, of at most 2M.
 const MAX_EDITS: usize = 3 << 19;
-/// Long work is done in transactions of so many keys, between which others get their turn.
+/// Long work is done in transactions of this many keys, so that other requests can run in between.
 pub const STEP: usize = 256;
 /// What a full block takes, with its entry in the index.
 pub const BLOCK_COST: u64 = BLOCK + OVERHEAD as u64 + 70;
 
-pub struct Tree {
-    pub(crate) index: Index,
+pub struct SealedTree {
+    pub(crate) index: BTree,
     pub(crate) totals: Totals,
     /// Each key that was put since the last commit, with its value, as a CBOR sequence.
     pub(crate) edits: Vec<u8>,
     /// What the keys held before the current transaction.
-    undo: Vec<(Key, Option<Vec<u8>>)>,
+    undo: Vec<(IndexKey, Option<Vec<u8>>)>,
     /// Oldest first.
     pub(crate) snapshots: Vec<Snapshot>,
     pub(crate) orphans: Orphans,
@@ -42,14 +42,14 @@ pub struct Totals {
     reserved_blocks: u64,
 }
 
-/// In bytes, but for the counts of inodes and nodes.
+/// All sizes are in bytes, except the counts of inodes and nodes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Usage {
-    /// Of all segments.
+pub struct SpaceUsage {
+    /// The size of all segments.
     pub size: u64,
-    /// The part of that which is pointed to.
+    /// The part of `size` that is pointed to.
     pub live: u64,
-    /// The parts of it that are only in memory.
+    /// The parts of `size` that are only in memory.
     pub unflushed_blocks: u64,
     pub unflushed_nodes: u64,
     /// What `fallocate` has promised.
@@ -61,21 +61,21 @@ pub struct Usage {
     pub inodes: u64,
 }
 
-impl Tree {
-    /// An empty one, which keeps about `cache` bytes of clean nodes in memory.
+impl SealedTree {
+    /// An empty tree, which keeps about `cache` bytes of clean nodes in memory.
     pub fn new(disk: Arc<dyn Disk>, cache: usize) -> Self {
-        let index = Index::new(Segments::new(disk), cache / NODE_SIZE);
+        let index = BTree::new(Segments::new(disk), cache / NODE_SIZE);
         let (totals, edits, undo, snapshots, orphans) = Default::default();
         Self { index, totals, edits, undo, snapshots, orphans, opened: Time::now() }
     }
 
-    pub fn usage(&self) -> Usage {
+    pub fn usage(&self) -> SpaceUsage {
         let (pool, segments) = (&self.index.pool, self.segments());
-        Usage {
+        SpaceUsage {
             size: segments.size,
             live: segments.live,
-            unflushed_blocks: segments.unflushed[Lane::Blocks as usize],
-            unflushed_nodes: segments.unflushed[Lane::Nodes as usize],
+            unflushed_blocks: segments.unflushed[SegmentKind::Blocks as usize],
+            unflushed_nodes: segments.unflushed[SegmentKind::Nodes as usize],
             reserved: self.totals.reserved_blocks.saturating_mul(BLOCK_COST),
             dirty: pool.dirty_bytes + (pool.dirty * OVERHEAD) as u64,
             dirty_nodes: pool.dirty,
@@ -119,8 +119,9 @@ impl Tree {
         result
     }
 
-    /// Within a transaction, and unknown to snapshots. Gives what the key held.
-    pub(crate) fn put(&mut self, key: Key, value: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
+    /// Writes a key without saving its old value in a snapshot, and returns that value. Call it
+    /// within a transaction.
+    pub(crate) fn put(&mut self, key: IndexKey, value: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
         let old = self.apply(&key, value)?;
         if old.is_some() || value.is_some() {
             let edit = (<&ByteSlice>::from(&key[..]), value.map(<&ByteSlice>::from));
@@ -130,7 +131,7 @@ impl Tree {
         Ok(old)
     }
 
-    /// Every count follows from the keys and values here, so a replay gets the same ones.
+    /// Every count is derived here from keys and values, so a replay arrives at the same counts.
     pub(crate) fn apply(&mut self, key: &[u8], new: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
         let old = self.index.put(key, new)?;
         let recount = |count: &mut u64, counts: fn(&[u8]) -> bool| {
@@ -139,21 +140,21 @@ impl Tree {
                 *count = count.saturating_add(new).saturating_sub(old);
             }
         };
-        if key::is_of(key, Part::Inode) {
+        if key::is_of(key, KeyKind::Inode) {
             recount(&mut self.totals.inodes, |_| true);
-        } else if key::is_of(key, Part::Block) {
-            recount(&mut self.totals.reserved_blocks, |value| value.len() != Pointer::SIZE);
+        } else if key::is_of(key, KeyKind::Block) {
+            recount(&mut self.totals.reserved_blocks, |value| value.len() != ObjectPointer::SIZE);
             let segments = self.segments_mut();
-            new.and_then(Pointer::parse).inspect(|it| segments.claim(it));
-            old.as_deref().and_then(Pointer::parse).inspect(|it| segments.release(it));
+            new.and_then(ObjectPointer::parse).inspect(|it| segments.claim(it));
+            old.as_deref().and_then(ObjectPointer::parse).inspect(|it| segments.release(it));
         }
         Ok(old)
     }
 
-    /// The next number for an inode or a snapshot. A rollback does not bring one back.
-    pub(crate) fn count(&mut self, part: Part) -> Result<u64> {
-        let key = Key::new(0, Part::Counter, &[part as u8]);
-        let first = if matches!(part, Part::Inode) { crate::ROOT + 1 } else { 1 };
+    /// The next number for an inode or a snapshot. No number is used again, even after a rollback.
+    pub(crate) fn count(&mut self, kind: KeyKind) -> Result<u64> {
+        let key = IndexKey::new(0, KeyKind::Counter, &[kind as u8]);
+        let first = if matches!(kind, KeyKind::Inode) { crate::ROOT + 1 } else { 1 };
         let next = self.index.get(&key)?.map_or(first, |last| key::integer(last).saturating_add(1));
         self.put(key, Some(&next.to_be_bytes()))?;
         Ok(next)

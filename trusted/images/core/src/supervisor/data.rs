@@ -109,7 +109,7 @@ impl Snapshots for Data {
 
 struct Surroundings(Arc<ChangeFlag>);
 
-impl donjon_volume::Host for Surroundings {
+impl donjon_volume::VolumeContext for Surroundings {
     fn changed(&self) {
         self.0.raise();
     }

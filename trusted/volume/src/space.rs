@@ -3,36 +3,37 @@
 //! Nothing is written in place, so the files may not take all of the disk. The rest is for the
 //! journal, the reserve, and the copies that cleaning makes.
 
-use donjon_tree::Usage;
+use donjon_tree::SpaceUsage;
 
 const KB: u64 = 1 << 10;
 const MB: u64 = 1 << 20;
-/// The garbage that is put up with beside that in proportion, while files change and when at rest.
+/// How much garbage is tolerated on top of the share that grows with the live data: while files are
+/// changing, and when the folder is at rest.
 const SLACK: u64 = 8 * MB;
 const SLACK_AT_REST: u64 = 256 * KB;
 
 /// What is known of the host's disk, as of the last commit.
 #[derive(Clone, Copy, Default)]
-pub struct Budget {
-    /// What the folder takes, and what the host has left.
+pub struct DiskBudget {
+    /// What the folder takes, plus what the host has left.
     pub total: u64,
     pub journal: u64,
     /// The part of the journal that a boot has to apply.
     pub journalled_edits: u64,
     pub reserve: u64,
-    /// Of segments that are yet to be removed.
+    /// The size of the dead segments that are yet to be removed.
     pub dead: u64,
     /// How many nodes may be dirty.
     pub dirty_nodes: usize,
 }
 
 #[derive(Clone, Copy)]
-pub struct Room {
-    pub budget: Budget,
-    pub usage: Usage,
+pub struct SpaceAccount {
+    pub budget: DiskBudget,
+    pub usage: SpaceUsage,
 }
 
-impl Room {
+impl SpaceAccount {
     pub fn used(&self) -> u64 {
         (self.usage.live + self.usage.dirty).saturating_add(self.usage.reserved)
     }
@@ -72,7 +73,8 @@ impl Room {
         self.can_write(size) && self.free() >= growth
     }
 
-    /// The reserve has room to clean one. Past 32G it grows, since the host allows only so many files.
+    /// A segment is small enough for the reserve to cover cleaning it. Past 32G of live data
+    /// segments grow, since the host limits the number of files.
     pub fn segment_size(&self) -> u64 {
         let (live, most) = (self.usage.live, (self.budget.total / 64).max(64 * KB));
         (live / 2048).clamp((live / 4).clamp(4 * MB, 16 * MB).min(most), 1024 * MB)
@@ -92,13 +94,14 @@ impl Room {
         self.garbage() > self.usage.live / 2 + slack || self.is_short_of_space(3)
     }
 
-    /// Writers then do a share of the cleaning.
+    /// If so, writers do a share of the cleaning.
     pub fn is_behind_with_cleaning(&self) -> bool {
         self.garbage() + self.budget.dead > self.usage.live / 8 * 5 + SLACK
             || self.is_short_of_space(2)
     }
 
-    /// How many bytes such a writer goes through for each that it writes: enough to free as many.
+    /// How many bytes a writer must clean for each byte that it writes, to free as much as it
+    /// takes.
     pub fn cleaning_share(&self) -> u64 {
         self.usage.size.div_ceil(self.garbage().max(1)).clamp(4, 32)
     }
@@ -115,14 +118,16 @@ impl Room {
         (self.usage.live / 16).max(self.spare() / 128).clamp(2 * MB, 8 * MB)
     }
 
-    /// Writers then wait for a commit. Where the disk is tight, the reserve has room for that one.
+    /// If so, writers wait for a commit. On a nearly full disk, the reserve is large enough for
+    /// that commit.
     pub fn is_behind_with_commits(&self) -> bool {
-        // Their record must leave room for the checkpoint that follows it.
+        // The record of these edits must leave space for the checkpoint that follows it.
         let most_edits = (self.budget.total / 32).clamp(16 * KB, 512 * KB);
         self.usage.unflushed_blocks >= self.most_unflushed() || self.usage.edits >= most_edits
     }
 
-    /// How far it is to a checkpoint, in percent. That bounds both a boot's work and the memory.
+    /// How near a checkpoint is, in percent: at 100 it is due. Checkpoints bound both a boot's work
+    /// and the memory in use.
     fn checkpoint_due(&self) -> u64 {
         let Self { budget, usage } = self;
         let share = (budget.total / 64).max(64 * KB);
@@ -143,7 +148,8 @@ impl Room {
         self.checkpoint_due() >= 150
     }
 
-    /// Not even deleting goes on then, for it takes memory until the disk works again.
+    /// If so, even deleting is refused, since each deletion holds memory until the disk works
+    /// again.
     pub fn is_out_of_memory(&self) -> bool {
         self.usage.dirty_nodes > 8 * self.budget.dirty_nodes || self.usage.edits >= MB
     }
@@ -153,23 +159,23 @@ impl Room {
 mod tests {
     use super::*;
 
-    fn room(live: u64, garbage: u64) -> Room {
-        let usage = Usage { size: live + garbage, live, ..Usage::default() };
-        Room { budget: Budget { total: usage.size, ..Budget::default() }, usage }
+    fn space(live: u64, garbage: u64) -> SpaceAccount {
+        let usage = SpaceUsage { size: live + garbage, live, ..SpaceUsage::default() };
+        SpaceAccount { budget: DiskBudget { total: usage.size, ..DiskBudget::default() }, usage }
     }
 
     #[test]
     fn segments_stay_near_the_size_of_the_reserve_until_they_would_be_too_many() {
         for gigabytes in [1, 20, 32] {
-            assert_eq!(room(gigabytes << 30, 0).segment_size(), 16 * MB);
+            assert_eq!(space(gigabytes << 30, 0).segment_size(), 16 * MB);
         }
-        assert_eq!(room(1 << 40, 0).segment_size(), 512 * MB);
+        assert_eq!(space(1 << 40, 0).segment_size(), 512 * MB);
     }
 
     #[test]
     fn a_writer_frees_as_much_as_it_writes() {
         for percent in [4, 10, 25, 60] {
-            assert!(room((100 - percent) * MB, percent * MB).cleaning_share() * percent >= 100);
+            assert!(space((100 - percent) * MB, percent * MB).cleaning_share() * percent >= 100);
         }
     }
 }
