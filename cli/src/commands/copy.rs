@@ -117,10 +117,6 @@ impl Output {
         match self.program.status() {
             Some(0) => remarks.lines().for_each(notice),
             _ if remarks.is_empty() => bail!("the copy was cut off, since the workload has ended"),
-            _ if remarks.contains("Read-only file system") => bail!(
-                "in the enclave, {}; what `donjon deploy --file` gave, only that replaces",
-                remarks.trim()
-            ),
             _ => return Err(anyhow!("in the enclave, {}", remarks.trim())),
         }
         Ok(())

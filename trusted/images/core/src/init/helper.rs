@@ -7,13 +7,13 @@ use std::process::Command;
 
 use donjon_protocol::exec::{Exec, PIECE};
 
-/// The first argument of this program in that role. The second is one of the tasks below.
+/// The first argument that selects this role. The second is one of the tasks below.
 pub const ROLE: &str = "helper";
 const PROGRAM: &str = "program";
 const PROGRAM_AT_TERMINAL: &str = "terminal";
 const COPY_OUT: &str = "out";
 const COPY_IN: &str = "in";
-/// A copy's paths travel in these, since the host shows arguments to all its users.
+/// A copy's paths travel in these variables, since the host shows arguments to all its users.
 const PATH: &str = "DONJON_COPY_PATH";
 const NAME: &str = "DONJON_COPY_NAME";
 
@@ -43,7 +43,9 @@ pub fn run() -> io::Result<()> {
             return donjon_transfer::send(Path::new(&path), stream, skipped);
         }
         COPY_IN => {
-            return donjon_transfer::receive(io::stdin().lock(), Path::new(&path), &name, drop);
+            let received =
+                donjon_transfer::receive(io::stdin().lock(), Path::new(&path), &name, drop);
+            return received.map_err(with_read_only_hint);
         }
         PROGRAM_AT_TERMINAL => rustix::process::ioctl_tiocsctty(io::stdin())?,
         _ => {}
@@ -61,7 +63,16 @@ pub fn run() -> io::Result<()> {
     std::process::exit(if is_missing { 127 } else { 126 })
 }
 
-/// Standard output looks for line ends, which an archive has no use for.
+/// A read-only file in `/data` is most likely one that a deployment has provided.
+fn with_read_only_hint(error: io::Error) -> io::Error {
+    if error.kind() != io::ErrorKind::ReadOnlyFilesystem {
+        return error;
+    }
+    let hint = "what `donjon deploy --file` gave, only that replaces";
+    io::Error::new(error.kind(), format!("{error}; {hint}"))
+}
+
+/// Rust's standard output is buffered by line, which only slows an archive down.
 fn unbuffered(output: io::Stdout) -> io::Result<std::fs::File> {
     Ok(std::os::fd::AsFd::as_fd(&output).try_clone_to_owned()?.into())
 }
