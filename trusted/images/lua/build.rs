@@ -1,10 +1,11 @@
-//! Compiles Lua's unchanged sources, and ties a few of their calls to the image.
+//! Compiles Lua's unchanged sources, and redirects a few of their calls to the image.
 
 const FLAGS: &[&str] = &[
     // Each instruction keeps a jump of its own to the next, which the CPU predicts better.
     "-fno-crossjumping",
     "-fno-gcse",
-    // Each starts on a boundary, so that the speed does not depend on where the linker puts it.
+    // Functions and jump targets are aligned, so that the speed does not depend on where the linker
+    // puts them.
     "-falign-functions=64",
     "-falign-jumps=32",
     "--param=align-threshold=10000",

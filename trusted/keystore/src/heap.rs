@@ -1,7 +1,7 @@
 //! Keeps keys out of swap.
 //!
 //! A key lies in many places: the sealed table, the session that brought it, and numbers that the
-//! library derives and does not show. So what is locked is the heap, as far as the limit allows.
+//! library derives and does not show. So the heap as a whole is locked, as far as the limit allows.
 
 #![allow(unsafe_code)]
 
@@ -10,15 +10,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rustix::mm::{MlockFlags, mlock_with};
 use rustix::process::{Resource, getrlimit};
 
-/// The usual limit. More would count against a small `--memory`.
+/// The usual limit on locked memory. More would count against a small `--memory`.
 const MOST: u64 = 8 << 20;
 /// Left for what the heap has already, its padding, and the platform's own keys.
 const SPARE: u64 = 512 << 10;
 
 static LOCKED: AtomicUsize = AtomicUsize::new(0);
 
-/// Locks the start of the heap, where glibc will put everything until that is full. Pages count
-/// as resident only once they are used. Call it before any thread starts.
+/// Locks the start of the heap, where glibc puts every allocation until that part is full. Pages
+/// count as resident only once they are used. Call it before any thread starts.
 pub fn lock_heap() {
     // One heap for all threads, which serves large blocks too and never shrinks.
     let settings = [
@@ -31,7 +31,7 @@ pub fn lock_heap() {
         unsafe { libc::mallopt(setting, value) };
     }
     let limit = getrlimit(Resource::Memlock).current.unwrap_or(MOST).min(MOST);
-    // This makes the heap grow, and leaves the room free.
+    // This makes the heap grow, and leaves the new space free.
     drop(std::hint::black_box(Vec::<u8>::with_capacity(limit.saturating_sub(SPARE) as usize)));
     // SAFETY: both calls only report. The heap ends at the break.
     let (end, size) = unsafe { (libc::sbrk(0), libc::mallinfo().arena as usize) };

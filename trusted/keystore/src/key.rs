@@ -10,7 +10,7 @@ use crate::rejection;
 
 /// The least that PKCS#1 v1.5 adds to what it pads.
 const PKCS1_OVERHEAD: usize = 11;
-/// SHA-512's, and room for a `DigestInfo` around it.
+/// The size of a SHA-512 digest, and of a `DigestInfo` around it.
 const MAX_DIGEST: usize = 128;
 
 /// Any number of threads may use it at once.
@@ -48,7 +48,8 @@ impl PrivateKey {
         };
         let damaged = || Fault::failed("the key is damaged: its parts do not fit together");
         let key = Self::new(pair.ok_or_else(damaged)?)?;
-        // The library checks each RSA signature, which finds out factors that are not prime.
+        // The library verifies each RSA signature that it makes, so signing once exposes factors
+        // that are not prime.
         if let KeyType::Rsa(_) = key.key_type {
             key.sign(Scheme::RsaPkcs1, b"test").map_err(|_| damaged())?;
         }
@@ -120,8 +121,8 @@ impl PrivateKey {
             Scheme::RsaPss { hash, mask, salt } => {
                 let rsa = self.pair.rsa().ok_or_else(unfit)?;
                 check_size("the digest", input.len(), hash.size(), hash.size())?;
-                let room = (rsa.bits() - 1).div_ceil(8) - hash.size() - 2;
-                check_size("the salt", salt.into(), 0, room)?;
+                let longest_salt = (rsa.bits() - 1).div_ceil(8) - hash.size() - 2;
+                check_size("the salt", salt.into(), 0, longest_salt)?;
                 rsa.sign_pss(input, hash, mask, salt)
             }
             Scheme::Ecdsa | Scheme::EcdsaDer => {

@@ -13,7 +13,7 @@ use zeroize::Zeroizing;
 const EARLIEST_SEPARATOR: u16 = 10;
 const LENGTH_CANDIDATES: usize = 128;
 
-/// All three are as long as the modulus.
+/// All three arguments are as long as the modulus.
 pub fn unpad(padded: &[u8], ciphertext: &[u8], private_exponent: &[u8]) -> SecretBytes {
     let size = padded.len() as u16;
     let secret = hmac::Key::new(hmac::HMAC_SHA256, Hash::Sha256.of(private_exponent).as_ref());

@@ -23,15 +23,16 @@
 -type id() :: non_neg_integer().
 -type workers() :: #{pid() => {id(), reference() | none}}.
 
-%% Runs once the boot script is through.
+%% Runs once the boot script has finished.
 -spec start() -> ok.
 start() ->
-    %% A permanent application that failed to start is taking the node down: this then fails.
+    %% If a permanent application has failed to start, the node is going down, and this call fails.
     _ = application:which_applications(infinity),
-    %% Distribution is remote code execution. Without a cluster or a loopback, a node takes no peers.
+    %% Distribution is remote code execution. So a node takes no peers, unless a cluster or a
+    %% private loopback confines them.
     IsConfined = is_pid(whereis(donjon_cluster)) orelse erlang:module_loaded(donjon_loopback),
     _ = is_alive() andalso not IsConfined andalso net_kernel:allow([node()]),
-    %% A release loads nothing on demand, but one of its applications may have loaded this.
+    %% A release loads nothing on demand, but one of its applications may have loaded the module.
     _ = erlang:module_loaded(donjon_enclave) orelse code:load_abs(?ENCLAVE),
     _ = spawn_opt(fun init/0, [{priority, high}, {message_queue_data, off_heap}]),
     ok.
@@ -60,7 +61,7 @@ loop(Workers) ->
         {'DOWN', _, process, Pid, Reason} when is_map_key(Pid, Workers) ->
             {{Id, Timer}, Others} = maps:take(Pid, Workers),
             _ = Timer =/= none andalso erlang:cancel_timer(Timer, [{async, true}, {info, false}]),
-            %% Only the first answer to a call counts.
+            %% If the process has answered already, this answer is ignored.
             Why = atom_to_binary(tag(Reason)),
             ok = respond(Id, ?FAILED, <<"the call's process exited: ", Why/binary>>),
             loop(Others);
@@ -127,8 +128,8 @@ load(Name, MayRunCode) ->
         {error, _} -> fail("there is no module ~ts; deploy it first", [Name])
     end.
 
-%% Whether a module was deployed, or is in an application that the workload has brought.
-%% The code server is asked once, for it would be the slowest part of a call.
+%% Whether a module was deployed, or is in an application that the workload has brought. A yes is
+%% cached, since asking the code server would be the slowest part of a call.
 -spec is_own(module()) -> boolean().
 is_own(Module) ->
     persistent_term:get({?MODULE, Module}, false) orelse
@@ -169,7 +170,7 @@ is_data(Tuple) when is_tuple(Tuple) -> is_data(tuple_to_list(Tuple));
 is_data(Map) when is_map(Map) -> is_data(maps:to_list(Map));
 is_data(Term) -> Term =:= [] orelse is_number(Term) orelse is_atom(Term) orelse is_bitstring(Term).
 
-%% Reasons and stack traces can hold secrets, so other callers than the owner get only a tag.
+%% Reasons and stack traces can hold secrets, so callers other than the owner get only a tag.
 -spec exception(binary(), error | exit | throw, term(), erlang:stacktrace(), boolean()) -> binary().
 exception(Name, Class, Reason, Stack, MayRunCode) ->
     Theirs = lists:takewhile(fun(Frame) -> element(1, Frame) =/= ?MODULE end, Stack),

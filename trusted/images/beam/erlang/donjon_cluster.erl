@@ -5,14 +5,15 @@
 
 %% How often members that are missing are tried again.
 -define(RETRY, 1000).
-%% A port that has ended may still be letting go of its descriptor.
--define(SETTLING, 5000).
+%% How long to wait before a link's descriptor is released. A port that has ended may still be
+%% letting go of it.
+-define(RELEASE_DELAY, 5000).
 
 -record(state, {
     kernel :: pid(),
     members = [] :: [node()],
     roster = <<>> :: binary(),
-    %% Who waits for a connection to each node.
+    %% The process that waits for a connection to each node.
     dials = #{} :: #{node() => pid()},
     %% The nodes that this process is connecting to.
     tries = #{} :: #{node() => reference()}
@@ -53,10 +54,10 @@ loop(State) ->
 
 -spec handle(term(), #state{}) -> #state{}.
 handle({roster, Members, Roster}, State) ->
-    _ = [tell(Node, Roster) || Roster =/= State#state.roster, Node <- nodes(connected)],
+    _ = [send_roster(Node, Roster) || Roster =/= State#state.roster, Node <- nodes(connected)],
     connect(State#state{members = Members -- [node()], roster = Roster});
 handle({nodeup, Node, _}, State) ->
-    tell(Node, State#state.roster),
+    send_roster(Node, State#state.roster),
     State;
 handle({heard, Roster}, State) when Roster =/= State#state.roster ->
     ok = donjon_enclave:hear_of(Roster),
@@ -85,7 +86,7 @@ handle({accepted, Node, Id, Descriptor, Family}, State) ->
     State;
 handle({{ended, Id}, _, process, _, _}, State) ->
     ok = donjon_enclave:hang_up(Id),
-    _ = erlang:send_after(?SETTLING, self(), {release, Id}),
+    _ = erlang:send_after(?RELEASE_DELAY, self(), {release, Id}),
     State;
 handle({release, Id}, State) ->
     ok = donjon_enclave:release(Id),
@@ -125,8 +126,8 @@ connect(#state{members = Members, tries = Tries} = State) ->
     end,
     State#state{tries = maps:merge(Tries, maps:from_list(lists:map(Try, Missing)))}.
 
-%% From a process of its own, which may wait for a busy connection.
--spec tell(node(), binary()) -> ok.
-tell(Node, Roster) ->
+%% Sends the roster from a separate process, since a send may block on a busy connection.
+-spec send_roster(node(), binary()) -> ok.
+send_roster(Node, Roster) ->
     _ = spawn(erlang, send, [{?MODULE, Node}, {heard, Roster}, [noconnect]]),
     ok.

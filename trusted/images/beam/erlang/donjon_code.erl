@@ -32,7 +32,7 @@ die(Message) ->
     stop(1).
 
 %% Older OTPs answer `io:format' before its port has the text, and all standard streams share one
-%% lock, so `halt' can overtake the last words. A question to a port waits behind them.
+%% lock, so `halt' can overtake the last output. A `port_info' call is queued behind that output.
 -spec stop(0 | 1) -> no_return().
 stop(Status) ->
     lists:foreach(fun(Port) -> await_written(Port, 100) end, erlang:ports()),
@@ -93,7 +93,8 @@ reject(File, Module, sticky_directory) ->
     fail("~ts: the module name ~tp belongs to OTP or Donjon", [filename:basename(File), Module]);
 reject(File, _, Reason) when is_atom(Reason), Reason =/= badfile ->
     fail("~ts cannot be loaded: ~tp", [filename:basename(File), Reason]);
-%% A file that uses a newer OTP's features has a reason of its own, which is not documented.
+%% A file that uses a newer OTP's features fails with an undocumented reason, so any other term
+%% lands here.
 reject(File, Module, _) ->
     Name = filename:basename(File),
     case beam_lib:version(File) of
@@ -133,8 +134,8 @@ compile(File) ->
             fail("~ts", [problems(Errors)])
     end.
 
-%% A release seldom has OTP's headers. Those that it lacks come from the runtime, by way of a folder
-%% in which applications have no version in their names, as `-include_lib' expects.
+%% A release seldom has OTP's headers. Missing ones are copied from the runtime into a folder in
+%% which applications have no version in their names, as `-include_lib' expects.
 -spec parse(file:filename()) -> [term()].
 parse(File) ->
     parse(File, "/tmp/.donjon-headers-" ++ integer_to_list(erlang:unique_integer([positive])), []).
@@ -183,7 +184,7 @@ load_compiler() ->
     ok.
 
 %% A release seldom has the compiler, and in embedded mode nothing is loaded on demand. So unless
-%% `Module' can be had already, this loads the whole of the runtime's application that holds it.
+%% `Module' can be loaded already, this loads the whole application that holds it from the runtime.
 -spec load_from_runtime(term()) -> boolean().
 load_from_runtime(Module) when is_atom(Module) ->
     IsLoaded = fun(It) -> code:ensure_loaded(It) =:= {module, It} end,

@@ -1,7 +1,7 @@
 %% The distribution protocol of a cluster's members, as net_kernel calls for it.
 %%
-%% Nothing listens here, and there is no epmd: connections come from donjon_cluster, with the
-%% member at the other end already proved.
+%% Nothing listens here, and there is no epmd. Connections come from donjon_cluster, and the member
+%% at the other end is already authenticated.
 -module(donjon_dist).
 
 -export([listen/2, accept/1, accept_connection/5, setup/5, close/1, select/1, address/0]).
@@ -36,7 +36,7 @@ select(_Node) ->
     true.
 
 -spec accept_connection(pid(), {node(), donjon_link:link()}, node(), [node()], timeout()) -> pid().
-accept_connection(_Keeper, {Node, Link}, Self, Allowed, Time) ->
+accept_connection(_Acceptor, {Node, Link}, Self, Allowed, Time) ->
     Kernel = self(),
     spawn_handshake(fun() ->
         Timer = dist_util:start_timer(Time),

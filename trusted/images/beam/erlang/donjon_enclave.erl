@@ -2,7 +2,8 @@
 -module(donjon_enclave).
 
 -export([identity/0, evidence/1, store/2, fetch/1, delete/1, keys/0]).
-%% For the image's other modules: the image is one library, which can serve only one module.
+%% For the image's other modules. They are here because the image is one NIF library, and a library
+%% serves only one module.
 -export([attach/0, respond/3, respond_large/3]).
 -export([attach_cluster/0, dial/1, hear_of/1, hang_up/1, release/1, seal/2, open/3]).
 
@@ -53,7 +54,7 @@ delete(Key) -> ask(<<"delete">>, name(Key), <<>>).
 -spec keys() -> {ok, [binary()]} | failure().
 keys() -> ask(<<"keys">>, <<>>, <<>>).
 
-%% Not any term, whose encoding may change with the OTP release.
+%% A key is an atom or a binary, since the encoding of other terms may change with the OTP release.
 -spec name(key()) -> binary().
 name(Key) when is_atom(Key) -> atom_to_binary(Key);
 name(Key) when is_binary(Key) -> Key.

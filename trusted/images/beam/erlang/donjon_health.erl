@@ -4,7 +4,8 @@
 -export([await_started/1, check/4, release/0]).
 
 -define(POLL, 10).
-%% How long a check is repeated, and how long the server has for each answer.
+%% How long a check is repeated, the pause between tries, and how long the server has for each
+%% answer.
 -define(CHECK_PATIENCE, 30000).
 -define(CHECK_PAUSE, 200).
 -define(ANSWER_PATIENCE, 10000).
@@ -19,7 +20,7 @@ await_started(Milliseconds) ->
             false;
         {starting, _} ->
             receive after ?POLL -> await_started(Milliseconds - ?POLL) end;
-        %% The exit that follows says more than this could.
+        %% Wait for the node's exit, which tells the owner more than this error could.
         {stopping, _} ->
             receive after 10000 -> throw({donjon, <<"the release is stopping">>}) end
     end.
@@ -69,7 +70,7 @@ status(IsTls, Host, Port, Request) ->
             Failure
     end.
 
-%% Bound to the loopback, the connection cannot be relayed to a port of the host's.
+%% The socket is bound to the loopback device, so that it cannot be relayed to a port of the host's.
 -spec connect(inet:port_number(), [inet:ip_address()]) -> {ok, gen_tcp:socket()} | {error, term()}.
 connect(_, []) ->
     {error, econnrefused};

@@ -9,7 +9,7 @@
 %% A batch is sealed on an ordinary scheduler, so it stays well under a millisecond's work.
 -define(BATCH, 131072).
 -define(READS_AHEAD, 32).
-%% For the process that made the connection to take it over.
+%% How long the process that made the connection has to take it over.
 -define(PATIENCE, 7000).
 
 -record(link, {id :: non_neg_integer(), port :: port(), sender :: pid(), receiver :: pid()}).
@@ -38,7 +38,7 @@ start(Work) ->
         try
             Work()
         catch
-            %% The emulator has dropped the connection first. A report would log the packet.
+            %% The emulator has dropped the connection first. A crash report would log the packet.
             error:Reason when Reason =:= notsup; Reason =:= badarg; Reason =:= noproc ->
                 exit(connection_closed)
         end
@@ -50,7 +50,7 @@ start(Work) ->
 -spec controller(link()) -> {ok, pid()}.
 controller(#link{sender = Sender}) -> {ok, Sender}.
 
-%% From now on the link ends with the calling process, and that with the link.
+%% Links the connection to the calling process, so that each ends when the other does.
 -spec own(link()) -> ok.
 own(#link{receiver = Receiver}) ->
     true = link(Receiver),
@@ -68,7 +68,7 @@ recv(#link{receiver = Receiver}) ->
         {Receiver, Packet} -> {ok, binary_to_list(Packet)}
     end.
 
-%% The handshake is over.
+%% Starts to carry distribution traffic, once the handshake is over.
 -spec carry(link(), erlang:dist_handle()) -> ok.
 carry(#link{sender = Sender}, Handle) ->
     Sender ! {carry, Handle},

@@ -1,4 +1,4 @@
-%% Keeps ordinary distribution on the workload's own loopback, for it is remote code execution.
+%% Keeps ordinary distribution on the workload's own loopback, since it is remote code execution.
 %%
 %% The boot script starts this before the kernel application, so it uses only preloaded modules
 %% and the application controller.
@@ -6,7 +6,8 @@
 
 -export([start/0]).
 
-%% The launcher asks here before it lets the first visitor through to a port.
+%% Before the launcher lets the first visitor through to a port, it asks on this socket whether the
+%% port is one of distribution.
 -define(SOCKET, {local, <<0, "donjon-distribution">>}).
 -define(PATIENCE, 5000).
 
@@ -36,7 +37,7 @@ serve(Listener) ->
              || {ok, <<Port:16>>} <- [prim_inet:recv(Socket, 2, ?PATIENCE)]
             ],
             ok = prim_inet:close(Socket);
-        %% The node has run out of descriptors, for now.
+        %% The node has run out of descriptors, which may pass.
         {error, _} ->
             receive after 100 -> ok end
     end,
@@ -46,7 +47,8 @@ serve(Listener) ->
 answer(true) -> 1;
 answer(false) -> 0.
 
-%% Whatever the carrier, net_kernel opens the listener. Other nodes in the sandbox tell epmd theirs.
+%% This node's listener belongs to net_kernel, whatever the carrier. Other nodes in the sandbox
+%% register their ports with epmd.
 -spec is_distribution(inet:port_number()) -> boolean().
 is_distribution(Number) ->
     Kernel = {connected, whereis(net_kernel)},

@@ -1,20 +1,20 @@
-%% OTP's own shell or IEx, for the owner. This is its terminal: `donjon shell' brings each line, and
-%% takes away what has been printed.
+%% OTP's own shell or IEx, for the owner. This module is the shell's terminal: in each exchange,
+%% `donjon shell' brings a line of input and takes away what has been printed.
 -module(donjon_shell).
 
 -export([exchange/2, exchange/3]).
 
 %% An exchange returns after this long, even if nothing has been printed.
 -define(POLL, 1000).
-%% A shell whose owner has not been heard from ends.
+%% A shell ends when its owner has not been heard from for this long.
 -define(ABANDONED, 3600000).
 %% Past this much unread output, whoever prints has to wait.
 -define(BACKLOG, 262144).
 
 %% A line, nothing new, or the end of the input.
 -type input() :: binary() | null | false.
-%% The prompt at which it waits, or that it is busy, or that it has ended.
--type standing() :: binary() | null | false.
+%% The prompt at which the shell waits, `null' if it is busy, or `false' if it has ended.
+-type status() :: binary() | null | false.
 -type scanner() :: fun((term(), string()) -> {done, term(), string()} | {more, term()}).
 
 -record(reader, {from :: pid(), tag :: term(), prompt :: binary(), scan :: scanner(), so_far :: term()}).
@@ -28,17 +28,17 @@
     reader :: #reader{} | undefined
 }).
 
--spec exchange(binary(), input()) -> [binary() | standing()].
+-spec exchange(binary(), input()) -> [binary() | status()].
 exchange(Id, Input) ->
     exchange(Id, Input, erlang:module_loaded(elixir)).
 
--spec exchange(binary(), input(), boolean()) -> [binary() | standing()].
+-spec exchange(binary(), input(), boolean()) -> [binary() | status()].
 exchange(Id, Input, WantsIex) ->
     Terminal = terminal(Id, WantsIex),
     Monitor = monitor(process, Terminal),
     Terminal ! {exchange, self(), Input},
     receive
-        {Terminal, Output, Standing} -> [Output, Standing];
+        {Terminal, Output, Status} -> [Output, Status];
         {'DOWN', Monitor, _, _, _} -> [<<>>, false]
     end.
 
@@ -66,7 +66,7 @@ init(WantsIex) ->
     _ = monitor(process, Shell),
     idle(#state{shell = Shell, is_binary = IsIex}).
 
-%% Only an Elixir release has it, so xref cannot check the call.
+%% Only an Elixir release has this module. A direct call would fail xref.
 -spec iex_server() -> module().
 iex_server() -> 'Elixir.IEx.Server'.
 
@@ -102,13 +102,13 @@ busy(From, #state{shell = Shell, reader = Reader, size = Size} = State) ->
 
 -spec answer(pid(), #state{}) -> ok.
 answer(From, #state{shell = Shell, reader = Reader, output = Output} = State) ->
-    Standing =
+    Status =
         if
             Shell =:= ended -> false;
             Reader =:= undefined -> null;
             true -> Reader#reader.prompt
         end,
-    From ! {self(), iolist_to_binary(Output), Standing},
+    From ! {self(), iolist_to_binary(Output), Status},
     case Shell of
         ended -> ok;
         _ -> idle(State#state{output = [], size = 0})

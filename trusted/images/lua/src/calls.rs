@@ -11,7 +11,7 @@ use crate::c::interrupt::{self, OUT_OF_MEMORY};
 use crate::vm::{Vm, fault};
 
 const LONGEST_ERROR: usize = 64 << 10;
-/// mlua holds a reference to each, and has room for only so many.
+/// mlua holds a reference to each argument, and the number of its references is limited.
 const MAX_ARGUMENTS: usize = 100_000;
 
 /// A function's results, or what it raised.
@@ -27,7 +27,8 @@ impl Vm {
                 outcomes.collect::<Result<_, _>>().map(Value::List)
             }
             _ => {
-                let results = self.apply(function, arguments)?.map_err(|it| self.carry(&it))?;
+                let results =
+                    self.apply(function, arguments)?.map_err(|it| self.fault_with_value(&it))?;
                 results
                     .iter()
                     .map(|it| budget.take(&self.lua, it))
@@ -71,7 +72,8 @@ impl Vm {
         self.protected(function, into_lua(&self.lua, arguments)?)
     }
 
-    /// Only a limit is a fault.
+    /// Calls a function with `pcall`. Only a limit is a fault; an error that the function raises is
+    /// a result.
     pub fn protected(&self, function: &Function, arguments: MultiValue) -> Result<Outcome, Fault> {
         let called = self.stock.pcall.call((function, arguments));
         let (succeeded, mut results): (bool, MultiValue) = called.map_err(fault)?;
@@ -80,25 +82,25 @@ impl Vm {
         }
         let raised = results.pop_front().unwrap_or_default();
         let is_memory = raised.as_string().is_some_and(|it| *it == OUT_OF_MEMORY.to_bytes());
-        // Where it was the time that ran out, `limited` says so instead.
+        // If it was the time that ran out, `limited` replaces this fault.
         match is_memory || interrupt::reached().is_some() {
             true => Err(donjon_workload::identity().limits.memory_fault()),
             false => Ok(Err(raised)),
         }
     }
 
-    /// With what was raised, where the message does not say it all.
-    fn carry(&self, raised: &mlua::Value) -> Fault {
+    /// A fault that also carries the raised value, unless the message holds all of it.
+    fn fault_with_value(&self, raised: &mlua::Value) -> Fault {
         let whole = match Budget::new().take(&self.lua, raised) {
             Ok(Value::Text(text)) if text.len() <= LONGEST_ERROR => None,
-            // On the wire a null is the same as nothing.
+            // On the wire, a null here would mean that nothing was raised.
             Ok(Value::Null) => Some(pack_results(Vec::new())),
             other => other.ok(),
         };
         Fault { raised: whole.map(Box::new), ..self.describe(raised) }
     }
 
-    /// In the words of `lua`.
+    /// Describes an error as the `lua` program would.
     pub fn describe(&self, raised: &mlua::Value) -> Fault {
         let metatable = raised.as_table().and_then(mlua::Table::metatable);
         let method = metatable.and_then(|it| it.raw_get::<Function>("__tostring").ok());

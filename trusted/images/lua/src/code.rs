@@ -14,11 +14,11 @@ use parking_lot::Mutex;
 
 use crate::c::loading::Object;
 
-/// By their names in the workload.
+/// Files of code, by their names in the workload.
 pub type Files = BTreeMap<String, Arc<[u8]>>;
 
 pub static FILES: Mutex<Files> = Mutex::new(BTreeMap::new());
-/// The modules that the owner has been asked for. An answer stands for the whole run.
+/// The modules that the owner has been asked for. Each is asked for only once in a run.
 static ASKED: Mutex<Vec<String>> = Mutex::new(Vec::new());
 static OBJECTS: Mutex<BTreeMap<Digest, Object>> = Mutex::new(BTreeMap::new());
 
@@ -27,7 +27,8 @@ pub fn stem(script: &str) -> &str {
     script.rsplit_once('.').map_or(script, |(stem, _)| stem)
 }
 
-/// Compiles a file's text. Like `lua`, it passes over a byte order mark and a first line with `#`.
+/// Compiles a file's text. Like `lua`, it skips a byte order mark, and a first line that starts
+/// with `#`.
 pub fn compile(lua: &Lua, path: &str, text: &[u8]) -> mlua::Result<Function> {
     let mut text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
     if text.starts_with(b"#") {
@@ -36,7 +37,8 @@ pub fn compile(lua: &Lua, path: &str, text: &[u8]) -> mlua::Result<Function> {
     lua.load(text).set_name(format!("@{path}")).into_function()
 }
 
-/// Gives a loader and its file's name, or why there is none, or false and an error to raise.
+/// Returns one of three things: a loader and its file's name, the reason why there is no loader, or
+/// false and an error to raise.
 pub fn search(lua: &Lua, name: mlua::Value) -> mlua::Result<MultiValue> {
     let name = name.as_string().and_then(|name| module_name(&name.as_bytes()));
     let Some(name) = name else { return Ok(MultiValue::new()) };

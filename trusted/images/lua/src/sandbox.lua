@@ -10,8 +10,8 @@ if not is_run then
   end
 end
 
--- Text among the enclave's own files can be required too, after what the owner has sent.
--- Not under a pin, which does not cover those files.
+-- Lua source among the enclave's own files can be required too, after what the owner has sent. A
+-- pinned enclave does not allow that, since the pin does not cover those files.
 package.path, package.cpath = "./?.lua;./?/init.lua", ""
 local searchers = package.searchers
 searchers[3], searchers[4] = not is_pinned and searchers[2] or nil, nil

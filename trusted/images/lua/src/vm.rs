@@ -24,7 +24,7 @@ pub struct Vm {
     pub standard_globals: HashMap<String, Value>,
     /// The functions of each deployed script, oldest first.
     scripts: Vec<(String, Vec<(String, Function)>)>,
-    /// By each name under which they can be called.
+    /// The deployed functions, under each name by which they can be called.
     pub functions: HashMap<String, Function>,
     pub has_failed_at_boot: bool,
     variables: BTreeMap<String, String>,
@@ -169,7 +169,7 @@ impl Vm {
         Ok(())
     }
 
-    /// The entry in `package.loaded` that a file of a deployment renews.
+    /// The entry in `package.loaded` that this file of a deployment replaces.
     fn module_of<'a>(&self, file: &'a str) -> Option<&'a str> {
         let name = match Code::of(file) {
             Code::Script(script) => code::stem(script),

@@ -13,11 +13,12 @@ use crate::c::interrupt::Worker;
 
 /// How long Lua has to reach its hook. It never does in a finalizer, nor inside a C function.
 const GRACE: Duration = Duration::from_secs(2);
-/// A call that is shorter runs to its end, whether or not anybody waits for it.
+/// A call shorter than this runs to its end, whether or not anybody waits for it.
 const SHORT_CALL: Duration = Duration::from_secs(1);
-/// Longer than [`GRACE`], since the owner has set no limit, and a restart costs the globals.
+/// The grace for a call whose caller has gone. It is longer than [`GRACE`], since the owner has set
+/// no limit, and a restart loses the globals.
 const ABANDONED_GRACE: Duration = Duration::from_secs(10);
-const LOOK_AGAIN: Duration = Duration::from_millis(200);
+const CHECK_AGAIN: Duration = Duration::from_millis(200);
 /// A script can take the hook away in the moment between the signal and its next instruction.
 const INTERRUPT_AGAIN: Duration = Duration::from_millis(20);
 
@@ -26,7 +27,8 @@ static WORK_BEGAN: Condvar = Condvar::new();
 static QUEUED: AtomicUsize = AtomicUsize::new(0);
 
 struct Watch {
-    /// It outlives its call, so that in a run of calls the watchdog need not be woken.
+    /// When the last call began. It stays set after the call, so that the next call need not wake
+    /// the watchdog.
     began: Option<Instant>,
     work: Option<(Worker, Option<Requester>)>,
     /// When the caller was found to have gone.
@@ -47,7 +49,7 @@ pub fn start() -> Result<(), Fault> {
 }
 
 impl Watch {
-    /// Gives how soon to look again, unless nothing is running.
+    /// Returns how soon to check again, or `None` if nothing is running.
     fn check(&mut self, age: Duration) -> Option<Duration> {
         let limit = identity().limits.timeout.unwrap_or(Duration::MAX);
         if age < limit.min(SHORT_CALL) {
@@ -61,11 +63,11 @@ impl Watch {
             self.abandoned.get_or_insert_with(Instant::now);
         }
         if age < limit && self.abandoned.is_none() {
-            return Some(LOOK_AGAIN.min(limit - age));
+            return Some(CHECK_AGAIN.min(limit - age));
         }
-        let is_in_the_way = QUEUED.load(Relaxed) > 0
+        let blocks_others = QUEUED.load(Relaxed) > 0
             && self.abandoned.is_some_and(|since| since.elapsed() > ABANDONED_GRACE);
-        if is_in_the_way || age.saturating_sub(limit) > GRACE {
+        if blocks_others || age.saturating_sub(limit) > GRACE {
             crate::vm::restart(self.fault());
         }
         worker.interrupt();
@@ -80,7 +82,7 @@ impl Watch {
     }
 }
 
-/// Why the last work was interrupted. What no caller will hear goes into the log.
+/// Why the last work was interrupted. If its caller has gone, the reason goes into the log.
 pub fn explain() -> Fault {
     let watch = WATCH.lock();
     let fault = watch.fault();

@@ -21,14 +21,14 @@ const MAX_MESSAGE: usize = 16 << 10;
 
 static SERVICES: raw::Services = raw::Services { give, give_buffer, fail, log, get, put, remove };
 
-/// The library is given the address of `public`, which is that of the whole.
+/// The library is given the address of `public`, which is also the address of the whole context.
 #[repr(C)]
 struct Context {
     public: raw::Call,
     result: Result<Value, Fault>,
     /// The last reason for a failure.
     fault: Option<Fault>,
-    /// What was read from storage.
+    /// The values that were read from storage. The library may point into them until the call ends.
     lent: Vec<Lent>,
 }
 
@@ -51,7 +51,7 @@ pub fn invoke(entry: Entry, arguments: Vec<Value>) -> Result<Value, Fault> {
 
 impl Context {
     /// # Safety
-    /// See the top of the file.
+    /// `call` is live, and no other reference to its context is in use.
     unsafe fn of<'a>(call: *mut raw::Call) -> &'a mut Self {
         // SAFETY: every call that a library has is the start of a context.
         unsafe { &mut *call.cast() }
@@ -72,15 +72,15 @@ impl Context {
 }
 
 unsafe extern "C" fn give(call: *mut raw::Call, value: *const raw::Value) -> c_int {
-    // SAFETY: see the top of the file. The value may point into the result that it replaces.
-    unsafe {
-        let value = donjon_c_values::copy(&*value);
-        Context::of(call).set_result(value)
-    }
+    // SAFETY: the library passes a valid value. It may point into the result that it replaces, so
+    // it is copied before the context is borrowed.
+    let value = unsafe { donjon_c_values::copy(&*value) };
+    // SAFETY: the library passes a live call, from one thread at a time.
+    unsafe { Context::of(call) }.set_result(value)
 }
 
 unsafe extern "C" fn give_buffer(call: *mut raw::Call, length: usize) -> *mut u8 {
-    // SAFETY: see the top of the file.
+    // SAFETY: the library passes a live call, from one thread at a time.
     let context = unsafe { Context::of(call) };
     context.set_result(match length {
         ..=MAX_VALUE => Ok(Value::Bytes(vec![0; length])),
@@ -93,14 +93,15 @@ unsafe extern "C" fn give_buffer(call: *mut raw::Call, length: usize) -> *mut u8
 }
 
 unsafe extern "C" fn fail(call: *mut raw::Call, message: *const u8, length: usize) {
-    // SAFETY: see the top of the file.
-    let (context, message) =
-        unsafe { (Context::of(call), raw::slice(message, length.min(MAX_MESSAGE))) };
+    // SAFETY: the library passes a live call, from one thread at a time.
+    let context = unsafe { Context::of(call) };
+    // SAFETY: the library passes `length` readable bytes.
+    let message = unsafe { raw::slice(message, length.min(MAX_MESSAGE)) };
     context.fault = Some(Fault::failed(String::from_utf8_lossy(message)));
 }
 
 unsafe extern "C" fn log(_: *mut raw::Call, line: *const u8, length: usize) {
-    // SAFETY: see the top of the file.
+    // SAFETY: the library passes `length` readable bytes.
     let line = unsafe { raw::slice(line, length) };
     // It fails only if the library has closed the stream.
     let _ = std::io::stderr().write_all(&[line, b"\n"].concat());
@@ -112,11 +113,13 @@ unsafe extern "C" fn get(
     length: usize,
     out: *mut raw::Value,
 ) -> c_int {
-    // SAFETY: see the top of the file.
-    let (context, key) = unsafe { (Context::of(call), raw::slice(key, length)) };
+    // SAFETY: the library passes a live call, from one thread at a time.
+    let context = unsafe { Context::of(call) };
+    // SAFETY: the library passes `length` readable bytes.
+    let key = unsafe { raw::slice(key, length) };
     let outcome = storage::get(key).map(|value| {
         let lent = Lent::new(value);
-        // SAFETY: see the top of the file.
+        // SAFETY: the library passes a place for one value.
         unsafe { out.write(lent.view) };
         if !matches!(lent.view.kind, raw::NULL | raw::BOOL | raw::INT | raw::FLOAT) {
             context.lent.push(lent);
@@ -131,16 +134,21 @@ unsafe extern "C" fn put(
     length: usize,
     value: *const raw::Value,
 ) -> c_int {
-    // SAFETY: see the top of the file.
-    let (value, key, context) =
-        unsafe { (donjon_c_values::copy(&*value), raw::slice(key, length), Context::of(call)) };
+    // SAFETY: the library passes a valid value.
+    let value = unsafe { donjon_c_values::copy(&*value) };
+    // SAFETY: the library passes `length` readable bytes.
+    let key = unsafe { raw::slice(key, length) };
+    // SAFETY: the library passes a live call, from one thread at a time.
+    let context = unsafe { Context::of(call) };
     let outcome = value.and_then(|it| storage::put(key, &it));
     context.status(outcome)
 }
 
 unsafe extern "C" fn remove(call: *mut raw::Call, key: *const u8, length: usize) -> c_int {
-    // SAFETY: see the top of the file.
-    let (context, key) = unsafe { (Context::of(call), raw::slice(key, length)) };
+    // SAFETY: the library passes a live call, from one thread at a time.
+    let context = unsafe { Context::of(call) };
+    // SAFETY: the library passes `length` readable bytes.
+    let key = unsafe { raw::slice(key, length) };
     let outcome = storage::remove(key);
     context.status(outcome)
 }

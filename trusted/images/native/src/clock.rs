@@ -1,4 +1,5 @@
-//! The time limit on calls. A thread cannot be stopped alone, so one that is late ends the enclave.
+//! The time limit on calls. A thread cannot be stopped alone, so a call that is late ends the
+//! enclave.
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
@@ -14,7 +15,7 @@ static BEGUN: Condvar = Condvar::new();
 
 struct Calls {
     begun: u64,
-    /// Of those under way, in the order in which they began.
+    /// The start times of the calls that are under way, oldest first.
     starts: BTreeMap<u64, Instant>,
 }
 
@@ -42,7 +43,7 @@ impl Drop for Timed {
     }
 }
 
-/// While calls keep coming it sleeps by the clock, so that none has to wake it.
+/// While calls keep coming, this thread sleeps on a timer, so that no call has to wake it.
 fn watch(limit: Duration) {
     let mut seen = 0;
     loop {

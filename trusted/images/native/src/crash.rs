@@ -35,8 +35,8 @@ unsafe extern "C" {
     safe fn __getauxval(kind: c_ulong) -> c_ulong;
 }
 
-/// Rust sizes each thread's spare stack by this. Gramine gives no size, and a processor with AMX
-/// saves more for a signal than the 8K that Rust then takes.
+/// Rust sizes each thread's signal stack by `AT_MINSIGSTKSZ`. Gramine reports no size, and Rust
+/// then takes 8K, which is less than a processor with AMX saves for a signal.
 #[unsafe(no_mangle)]
 extern "C" fn getauxval(kind: c_ulong) -> c_ulong {
     match kind {
@@ -50,14 +50,13 @@ pub fn watch() -> Result<(), Fault> {
     donjon_core::spawn("donjon-crash", end_without_output)?;
     WATCHERS.iter().for_each(|watcher| _ = watcher.wait());
     for (signal, _) in SIGNALS {
-        // SAFETY: all zeros are a valid `sigaction`, and the handler takes no lock and no memory.
-        // It runs on the spare stack that Rust gives each of its threads, so an overflow reaches it.
-        unsafe {
-            let mut action: libc::sigaction = std::mem::zeroed();
-            action.sa_sigaction = crashed as extern "C" fn(c_int) as usize;
-            action.sa_flags = libc::SA_ONSTACK;
-            libc::sigaction(signal, &action, std::ptr::null_mut());
-        }
+        // SAFETY: all zeros are a valid `sigaction`.
+        let mut action: libc::sigaction = unsafe { std::mem::zeroed() };
+        action.sa_sigaction = crashed as extern "C" fn(c_int) as usize;
+        // On the signal stack that Rust gives each of its threads, it can run after an overflow.
+        action.sa_flags = libc::SA_ONSTACK;
+        // SAFETY: the handler takes no lock and allocates nothing.
+        unsafe { libc::sigaction(signal, &action, std::ptr::null_mut()) };
     }
     Ok(())
 }

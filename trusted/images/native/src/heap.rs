@@ -30,8 +30,8 @@ pub fn abandon() {
     HEAP.is_abandoned.store(true, SeqCst);
 }
 
-// SAFETY: a block is the system allocator's, or fresh pages that nothing frees. The flag is never
-// cleared, so those do not reach the system allocator.
+// SAFETY: a block is either the system allocator's, or fresh pages that nothing frees. The flag is
+// never cleared, so fresh pages never reach the system allocator.
 unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         match self.is_abandoned.load(SeqCst) {
@@ -50,17 +50,17 @@ unsafe impl GlobalAlloc for Heap {
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the contract is the same, and by it the new layout is valid.
-        unsafe {
-            if !self.is_abandoned.load(SeqCst) {
-                return advised(System.realloc(block, layout, size), size);
-            }
-            let moved = fresh_pages(Layout::from_size_align_unchecked(size, layout.align()));
-            if !moved.is_null() {
-                moved.copy_from_nonoverlapping(block, size.min(layout.size()));
-            }
-            moved
+        if !self.is_abandoned.load(SeqCst) {
+            // SAFETY: the contract is the same.
+            return advised(unsafe { System.realloc(block, layout, size) }, size);
         }
+        // SAFETY: by the contract of `realloc`, the new size is valid for this alignment.
+        let moved = fresh_pages(unsafe { Layout::from_size_align_unchecked(size, layout.align()) });
+        if !moved.is_null() {
+            // SAFETY: the blocks are distinct, and both hold the smaller size.
+            unsafe { moved.copy_from_nonoverlapping(block, size.min(layout.size())) };
+        }
+        moved
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
@@ -79,7 +79,8 @@ fn fresh_pages(layout: Layout) -> *mut u8 {
     if pages == libc::MAP_FAILED || layout.align() > PAGE { null_mut() } else { pages.cast() }
 }
 
-/// Asks for huge pages under a large block: under all of its mapping, so that it can still grow.
+/// Asks for huge pages for a large block. The advice covers the block's whole mapping, so that the
+/// block can still grow.
 fn advised(block: *mut u8, size: usize) -> *mut u8 {
     if size >= LARGE && !block.is_null() {
         let lead = block.addr() % PAGE;

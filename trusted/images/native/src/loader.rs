@@ -25,18 +25,16 @@ unsafe impl Send for Library {}
 unsafe impl Sync for Library {}
 
 impl Library {
-    /// Fails with the loader's own words. Every symbol is bound now, so none is missed in a call.
+    /// Fails with the loader's own message. Every symbol is bound at once, so none can turn out to
+    /// be missing during a call.
     pub fn open(path: &str) -> Result<Self, String> {
         let path = CString::new(path).map_err(|error| error.to_string())?;
-        // SAFETY: the library is the owner's own code. After a failure `dlerror` has a C string
-        // for this thread.
-        unsafe {
-            match libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) {
-                handle if handle.is_null() => {
-                    Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into())
-                }
-                handle => Ok(Self(handle)),
-            }
+        // SAFETY: this runs the library's constructors, which are the owner's own code.
+        let handle = unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
+        match handle.is_null() {
+            // SAFETY: after a failure, `dlerror` returns a C string for this thread.
+            true => Err(unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy().into()),
+            false => Ok(Self(handle)),
         }
     }
 
@@ -71,8 +69,9 @@ struct Loaded {
     next: *const Loaded,
 }
 
-/// Gives what calls the destructors of all that is loaded from now on, as the loader would at exit.
-/// Its own way would also run this image's, whose threads have yet to report the exit.
+/// Returns a function that calls the destructors of every library loaded from now on, as the loader
+/// would at exit. The loader itself would also run this image's destructors, while its threads have
+/// yet to report the exit.
 pub fn destructors_after_now() -> impl FnOnce() + Send {
     const FINI_ARRAY: usize = 26;
     const FINI_ARRAY_SIZE: usize = 28;
@@ -89,17 +88,17 @@ pub fn destructors_after_now() -> impl FnOnce() + Send {
     let earlier = loaded().count();
     move || {
         for library in loaded().skip(earlier).collect::<Vec<_>>() {
-            // SAFETY: the loader has checked the table, and relocated the array that it names.
-            unsafe {
-                let entries = (0..).map(|at| *library.dynamic.add(at)).take_while(|it| it[0] != 0);
-                let value = |tag| entries.clone().find(|it| it[0] == tag).map(|it| it[1]);
-                let Some((start, size)) = value(FINI_ARRAY).zip(value(FINI_ARRAY_SIZE)) else {
-                    continue;
-                };
-                let start = (library.base + start) as *const extern "C" fn();
-                let all = std::slice::from_raw_parts(start, size / size_of::<usize>());
-                all.iter().rev().for_each(|destructor| destructor());
-            }
+            // SAFETY: the loader has checked the table, and nothing past its tag 0 is read.
+            let entries = (0..).map(|at| unsafe { *library.dynamic.add(at) });
+            let entries = entries.take_while(|it| it[0] != 0);
+            let value = |tag| entries.clone().find(|it| it[0] == tag).map(|it| it[1]);
+            let Some((start, size)) = value(FINI_ARRAY).zip(value(FINI_ARRAY_SIZE)) else {
+                continue;
+            };
+            let start = (library.base + start) as *const extern "C" fn();
+            // SAFETY: the table names this array, and the loader has relocated it.
+            let all = unsafe { std::slice::from_raw_parts(start, size / size_of::<usize>()) };
+            all.iter().rev().for_each(|destructor| destructor());
         }
     }
 }

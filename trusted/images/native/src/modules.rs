@@ -18,7 +18,7 @@ use crate::loader::{Entry, Library};
 
 pub struct Module {
     pub name: String,
-    /// Its own, since the loader knows a library by its path.
+    /// Each has a folder of its own, since the loader identifies a library by its path.
     folder: String,
     library: OnceLock<Library>,
     turn: Mutex<()>,
@@ -58,7 +58,7 @@ impl Module {
         self.library.get().is_some()
     }
 
-    /// For one that was rejected.
+    /// For a library that was rejected.
     pub fn remove_file(&self) {
         let _ = fs::remove_dir_all(&self.folder);
     }
@@ -87,7 +87,7 @@ impl Modules {
         self.list.iter().any(|module| others.iter().any(|other| other.name == module.name))
     }
 
-    /// `new` replaces those of the same names.
+    /// The libraries in `new` replace those of the same names.
     pub fn with(&self, new: &[&'static Module]) -> Self {
         let kept = self.list.iter().filter(|old| new.iter().all(|it| it.name != old.name));
         Self { list: new.iter().chain(kept).copied().collect(), found: RwLock::default() }

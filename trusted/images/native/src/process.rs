@@ -17,14 +17,13 @@ unsafe extern "C" {
     static stdout: *mut libc::FILE;
 }
 
-/// Before any library runs.
+/// Clears the environment and registers the exit handler. Call it before any library runs.
 pub fn take_over() {
     let destructors: Destructors = Box::new(loader::destructors_after_now());
-    // SAFETY: the core's threads read no variables by now. The handler is ours, for good.
-    unsafe {
-        libc::clearenv();
-        on_exit(exited, Box::into_raw(Box::new(destructors)).cast());
-    }
+    // SAFETY: the core's threads read no variables by now.
+    unsafe { libc::clearenv() };
+    // SAFETY: the handler is never unloaded, and takes a box of this type.
+    unsafe { on_exit(exited, Box::into_raw(Box::new(destructors)).cast()) };
     let defaults = [("HOME", folder::PATH), ("TMPDIR", "/tmp")];
     set_variables(&defaults.map(|(name, value)| (name.into(), value.into())));
 }
@@ -37,7 +36,7 @@ pub fn set_variables(variables: &[(String, String)]) {
     }
 }
 
-/// So that `printf` reaches the log of an enclave that never exits.
+/// Buffers output by line, so that `printf` reaches the log of an enclave that never exits.
 pub fn write_output_by_line() {
     // SAFETY: nothing has used the stream yet.
     unsafe { libc::setvbuf(stdout, null_mut(), libc::_IOLBF, 0) };
@@ -59,7 +58,7 @@ extern "C" fn exited(status: c_int, destructors: *mut c_void) {
     exited_at_once(status)
 }
 
-/// Stands in for the C library's, which would leave before the output and the status are sent.
+/// Replaces the C library's `_exit`, which would leave before the output and the status are sent.
 #[unsafe(export_name = "_exit")]
 extern "C" fn exited_at_once(status: c_int) -> ! {
     donjon_workload::exited(status as u8, None)

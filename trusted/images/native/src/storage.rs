@@ -1,4 +1,4 @@
-//! A library's sealed storage. The core keeps it, and small values are remembered here.
+//! A library's sealed storage. The core keeps it, and small values are cached here.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use parking_lot::{Mutex, RwLock};
 const LARGEST_CACHED: usize = 4 << 10;
 const MOST_CACHED: usize = 1024;
 
-/// Nothing else writes to the storage, so these stay true.
+/// Nothing else writes to the storage, so the cache stays true.
 static CACHE: RwLock<BTreeMap<Vec<u8>, Vec<u8>>> = RwLock::new(BTreeMap::new());
 /// Held while the core is asked, so that the cache changes in the core's order.
 static ASKING: Mutex<()> = Mutex::new(());

@@ -10,21 +10,22 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::null;
 use std::sync::OnceLock;
 
-/// Before the number of each concealed argument.
+/// The prefix of the variables that hold concealed arguments. The argument's number follows it.
 const ARGUMENT: &str = "DONJON_ARGUMENT_";
 const EMULATOR: &str = "beam.smp";
 /// The programs through which a start script reaches the emulator, or that are given the cookie.
 const CONCEALED: [&str; 8] =
     [EMULATOR, "dyn_erl", "elixir", "erl", "erl_call", "erlexec", "escript", "iex"];
-/// Only a start script and its children have the core's socket, which the main emulator needs.
+/// The core's socket, which the main emulator needs. Only a start script and its children have it.
 const CONTROL_DESCRIPTOR: c_int = 900;
 
 /// C strings, up to a null pointer.
 type Words = *const *const c_char;
-type Main = unsafe extern "C" fn(c_int, Words, Words) -> c_int;
-type Exec = unsafe extern "C" fn(*const c_char, Words, Words) -> c_int;
-type Pointer = *mut c_void;
-type Start = unsafe extern "C" fn(Main, c_int, Words, Pointer, Pointer, Pointer, Pointer) -> c_int;
+type ProgramMain = unsafe extern "C" fn(c_int, Words, Words) -> c_int;
+type ExecFunction = unsafe extern "C" fn(*const c_char, Words, Words) -> c_int;
+type Opaque = *mut c_void;
+type Start =
+    unsafe extern "C" fn(ProgramMain, c_int, Words, Opaque, Opaque, Opaque, Opaque) -> c_int;
 
 unsafe extern "C" {
     static mut environ: Words;
@@ -57,13 +58,13 @@ fn pointers(words: impl IntoIterator<Item = *const c_char>) -> Vec<*const c_char
 /// their arguments here rather than in `main`, so this is where they are replaced.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn __libc_start_main(
-    main: Main,
+    main: ProgramMain,
     mut count: c_int,
     mut arguments: Words,
-    init: Pointer,
-    fini: Pointer,
-    loader_fini: Pointer,
-    stack: Pointer,
+    init: Opaque,
+    fini: Opaque,
+    loader_fini: Opaque,
+    stack: Opaque,
 ) -> c_int {
     execs();
     // SAFETY: no other thread runs, and the C library has set the variables up.
@@ -86,11 +87,12 @@ unsafe extern "C" fn __libc_start_main(
     }
 }
 
-/// `/proc` shows the variables where the kernel has put them, which is above `stack`.
+/// Copies the variables to the heap, and wipes the originals. `/proc` shows them where the kernel
+/// has put them, which is above `stack`.
 ///
 /// # Safety
 /// `variables` is as its type says, and nothing else is using it or its strings.
-unsafe fn move_off_the_stack(variables: Words, stack: Pointer) -> Vec<&'static CStr> {
+unsafe fn move_off_the_stack(variables: Words, stack: Opaque) -> Vec<&'static CStr> {
     // SAFETY: by the contract above.
     let originals = unsafe { read(variables) }.into_iter().enumerate();
     let moved = originals.map(|(index, original)| {
@@ -120,7 +122,7 @@ fn is_named(path: &CStr, name: &str) -> bool {
 /// # Safety
 /// As for `execve`. Of the arguments, only those that are `shown` stay arguments.
 unsafe fn exec_concealed(
-    exec: Exec,
+    exec: ExecFunction,
     path: &CStr,
     shown: &[&CStr],
     rest: &[&CStr],
@@ -140,21 +142,33 @@ unsafe fn exec_concealed(
 
 /// # Safety
 /// As for `execve`.
-unsafe fn exec_by(exec: Exec, path: *const c_char, arguments: Words, variables: Words) -> c_int {
-    // SAFETY: by the contract above. For any other program nothing is allocated, since the caller
-    // may be the child of a process with threads.
-    unsafe {
-        let name = CStr::from_ptr(path);
-        match CONCEALED.iter().any(|it| is_named(name, it)).then(|| read(arguments)).as_deref() {
-            Some([first, rest @ ..]) => exec_concealed(exec, name, &[first], rest, variables),
-            _ => exec(path, arguments, variables),
-        }
+unsafe fn exec_by(
+    exec: ExecFunction,
+    path: *const c_char,
+    arguments: Words,
+    variables: Words,
+) -> c_int {
+    // SAFETY: by the contract above, `path` is a C string.
+    let name = unsafe { CStr::from_ptr(path) };
+    // For any other program nothing is allocated, since the caller may have been forked from a
+    // process with threads.
+    let is_concealed = CONCEALED.iter().any(|it| is_named(name, it));
+    // SAFETY: by the contract above, `arguments` is null or ends in a null pointer.
+    let words = is_concealed.then(|| unsafe { read(arguments) });
+    match words.as_deref() {
+        // SAFETY: by the contract above, `variables` is as `execve` takes it.
+        Some([first, rest @ ..]) => unsafe {
+            exec_concealed(exec, name, &[first], rest, variables)
+        },
+        // SAFETY: the caller's own arguments are passed on unchanged.
+        _ => unsafe { exec(path, arguments, variables) },
     }
 }
 
-/// They are looked up at the start, since `dlsym` takes a lock that a fork may have caught held.
-fn execs() -> &'static (Exec, Exec) {
-    static EXECS: OnceLock<(Exec, Exec)> = OnceLock::new();
+/// The C library's `execve` and `execvpe`. They are looked up at the start, since `dlsym` takes a
+/// lock that another thread may have held at a fork.
+fn execs() -> &'static (ExecFunction, ExecFunction) {
+    static EXECS: OnceLock<(ExecFunction, ExecFunction)> = OnceLock::new();
     // SAFETY: both functions have that type.
     EXECS.get_or_init(|| unsafe { (real(c"execve"), real(c"execvpe")) })
 }
@@ -174,13 +188,17 @@ unsafe extern "C" fn execvp(name: *const c_char, arguments: Words) -> c_int {
 /// This is how `erlexec` starts the emulator. That start goes through the core's program.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn execv(path: *const c_char, arguments: Words) -> c_int {
-    // SAFETY: the caller keeps the contract of `execv`.
-    unsafe {
-        let name = CStr::from_ptr(path);
-        if !is_named(name, EMULATOR) || libc::fcntl(CONTROL_DESCRIPTOR, libc::F_GETFD) < 0 {
-            return exec_by(execs().0, path, arguments, environ);
-        }
-        let (shown, arguments) = ([c"/core", c"emulator", name], read(arguments));
-        exec_concealed(execs().0, shown[0], &shown, arguments.get(1..).unwrap_or_default(), environ)
+    // SAFETY: by the contract of `execv`, `path` is a C string.
+    let name = unsafe { CStr::from_ptr(path) };
+    // SAFETY: this only asks whether the descriptor is open.
+    let has_control_socket = || unsafe { libc::fcntl(CONTROL_DESCRIPTOR, libc::F_GETFD) } >= 0;
+    if !is_named(name, EMULATOR) || !has_control_socket() {
+        // SAFETY: `execv` is `execve` with the process's own variables.
+        return unsafe { exec_by(execs().0, path, arguments, environ) };
     }
+    // SAFETY: by the contract of `execv`, `arguments` ends in a null pointer.
+    let arguments = unsafe { read(arguments) };
+    let (shown, rest) = ([c"/core", c"emulator", name], arguments.get(1..).unwrap_or_default());
+    // SAFETY: `environ` is as `execve` takes it.
+    unsafe { exec_concealed(execs().0, shown[0], &shown, rest, environ) }
 }

@@ -1,6 +1,6 @@
 //! The calls into aws-lc that aws-lc-rs does not wrap. Policy is in [`crate::key`].
 //!
-//! `None` means that the library refused. It wipes whatever it frees.
+//! `None` means that the library refused. The library wipes whatever it frees.
 
 #![allow(unsafe_code)]
 
@@ -14,9 +14,9 @@ use aws_lc_sys as sys;
 pub use pair::Pair;
 
 /// An object of the library's that is not null, with the function that frees it.
-struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T));
+struct LcObject<T>(*mut T, unsafe extern "C" fn(*mut T));
 
-impl<T> Owned<T> {
+impl<T> LcObject<T> {
     /// # Safety
     ///
     /// `object` is null, or is the caller's to free with `free`.
@@ -25,9 +25,9 @@ impl<T> Owned<T> {
     }
 }
 
-impl<T> Drop for Owned<T> {
+impl<T> Drop for LcObject<T> {
     fn drop(&mut self) {
-        // SAFETY: promised to `new`.
+        // SAFETY: the caller of `new` promised that this function frees this object.
         unsafe { self.1(self.0) }
     }
 }

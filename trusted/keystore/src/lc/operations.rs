@@ -6,15 +6,15 @@ use std::ptr::null_mut;
 use aws_lc_sys as sys;
 use donjon_protocol::keys::{Hash, SecretBytes};
 
-use super::{Owned, Pair, built, succeeded};
+use super::{LcObject, Pair, built, succeeded};
 
 /// The RSA or EC key inside a pair, which keeps it alive.
-pub struct Inner<'a, T> {
+pub struct BorrowedKey<'a, T> {
     pub(super) key: *mut T,
     pair: PhantomData<&'a Pair>,
 }
 
-pub struct EcdsaSignature(Owned<sys::ECDSA_SIG>);
+pub struct EcdsaSignature(LcObject<sys::ECDSA_SIG>);
 
 fn digest(hash: Hash) -> *const sys::EVP_MD {
     // SAFETY: each gives a static object.
@@ -29,27 +29,28 @@ fn digest(hash: Hash) -> *const sys::EVP_MD {
     }
 }
 
-/// `write` gets `room` bytes, and a length that starts at `room` and that it sets.
-fn output(room: usize, write: impl FnOnce(*mut u8, &mut usize) -> i32) -> Option<Vec<u8>> {
-    let (mut bytes, mut length) = (SecretBytes(vec![0; room]), room);
+/// `write` gets a buffer of `capacity` bytes, and a length that starts at `capacity` and that it
+/// sets to what it has written.
+fn output(capacity: usize, write: impl FnOnce(*mut u8, &mut usize) -> i32) -> Option<Vec<u8>> {
+    let (mut bytes, mut length) = (SecretBytes(vec![0; capacity]), capacity);
     succeeded(write(bytes.0.as_mut_ptr(), &mut length))?;
     bytes.0.truncate(length);
     Some(std::mem::take(&mut bytes.0))
 }
 
 impl Pair {
-    pub fn rsa(&self) -> Option<Inner<'_, sys::RSA>> {
+    pub fn rsa(&self) -> Option<BorrowedKey<'_, sys::RSA>> {
         // SAFETY: the pair is live and of this type.
         let key =
             (self.id() == sys::EVP_PKEY_RSA).then(|| unsafe { sys::EVP_PKEY_get0_RSA(self.0.0) });
-        key.map(|key| Inner { key, pair: PhantomData })
+        key.map(|key| BorrowedKey { key, pair: PhantomData })
     }
 
-    pub fn ec(&self) -> Option<Inner<'_, sys::EC_KEY>> {
+    pub fn ec(&self) -> Option<BorrowedKey<'_, sys::EC_KEY>> {
         // SAFETY: the pair is live and of this type.
         let key =
             (self.id() == sys::EVP_PKEY_EC).then(|| unsafe { sys::EVP_PKEY_get0_EC_KEY(self.0.0) });
-        key.map(|key| Inner { key, pair: PhantomData })
+        key.map(|key| BorrowedKey { key, pair: PhantomData })
     }
 
     pub fn decrypt_oaep(
@@ -63,13 +64,13 @@ impl Pair {
         // context owns the copy of the label once it has accepted it.
         unsafe {
             let context =
-                Owned::new(sys::EVP_PKEY_CTX_new(self.0.0, null_mut()), sys::EVP_PKEY_CTX_free)?;
+                LcObject::new(sys::EVP_PKEY_CTX_new(self.0.0, null_mut()), sys::EVP_PKEY_CTX_free)?;
             succeeded(sys::EVP_PKEY_decrypt_init(context.0))?;
             succeeded(sys::EVP_PKEY_CTX_set_rsa_padding(context.0, sys::RSA_PKCS1_OAEP_PADDING))?;
             succeeded(sys::EVP_PKEY_CTX_set_rsa_oaep_md(context.0, digest(hash)))?;
             succeeded(sys::EVP_PKEY_CTX_set_rsa_mgf1_md(context.0, digest(mask)))?;
             if !label.is_empty() {
-                let copy = Owned::new(
+                let copy = LcObject::new(
                     sys::OPENSSL_memdup(label.as_ptr().cast(), label.len()),
                     sys::OPENSSL_free,
                 )?;
@@ -90,7 +91,7 @@ impl Pair {
 
 type Getter = unsafe extern "C" fn(*const sys::RSA) -> *const sys::BIGNUM;
 
-impl Inner<'_, sys::RSA> {
+impl BorrowedKey<'_, sys::RSA> {
     pub fn bits(&self) -> usize {
         // SAFETY: the key is live.
         unsafe { sys::RSA_bits(self.key) as usize }
@@ -100,7 +101,7 @@ impl Inner<'_, sys::RSA> {
         self.bits().div_ceil(8)
     }
 
-    /// As long as the modulus.
+    /// One of the key's numbers, padded to the length of the modulus.
     fn padded(&self, get: Getter) -> Option<Vec<u8>> {
         // SAFETY: the key is live and has all its numbers, and `out` has room for `size`.
         output(self.size(), |out, size| unsafe { sys::BN_bn2bin_padded(out, *size, get(self.key)) })
@@ -119,39 +120,39 @@ impl Inner<'_, sys::RSA> {
     }
 
     pub fn sign_pkcs1(&self, input: &[u8]) -> Option<Vec<u8>> {
-        let (room, padding) = (self.size(), sys::RSA_PKCS1_PADDING);
+        let (capacity, padding) = (self.size(), sys::RSA_PKCS1_PADDING);
         // SAFETY: the key is live, and both buffers are used within their lengths.
-        output(room, |out, length| unsafe {
-            sys::RSA_sign_raw(self.key, length, out, room, input.as_ptr(), input.len(), padding)
+        output(capacity, |out, length| unsafe {
+            sys::RSA_sign_raw(self.key, length, out, capacity, input.as_ptr(), input.len(), padding)
         })
     }
 
     pub fn sign_pss(&self, input: &[u8], hash: Hash, mask: Hash, salt: u16) -> Option<Vec<u8>> {
-        let (room, hash, mask) = (self.size(), digest(hash), digest(mask));
+        let (capacity, hash, mask) = (self.size(), digest(hash), digest(mask));
         let (start, size, salt) = (input.as_ptr(), input.len(), salt.into());
         // SAFETY: the key is live, and both buffers are used within their lengths.
-        output(room, |out, length| unsafe {
-            sys::RSA_sign_pss_mgf1(self.key, length, out, room, start, size, hash, mask, salt)
+        output(capacity, |out, length| unsafe {
+            sys::RSA_sign_pss_mgf1(self.key, length, out, capacity, start, size, hash, mask, salt)
         })
     }
 
-    /// With the padding still on.
+    /// The result still has its padding.
     pub fn decrypt_raw(&self, input: &[u8]) -> Option<SecretBytes> {
-        let (room, padding) = (self.size(), sys::RSA_NO_PADDING);
+        let (capacity, padding) = (self.size(), sys::RSA_NO_PADDING);
         // SAFETY: the key is live, and both buffers are used within their lengths.
-        let padded = output(room, |out, length| unsafe {
-            sys::RSA_decrypt(self.key, length, out, room, input.as_ptr(), input.len(), padding)
+        let padded = output(capacity, |out, length| unsafe {
+            sys::RSA_decrypt(self.key, length, out, capacity, input.as_ptr(), input.len(), padding)
         });
         padded.map(SecretBytes)
     }
 }
 
-impl Inner<'_, sys::EC_KEY> {
+impl BorrowedKey<'_, sys::EC_KEY> {
     pub fn sign(&self, digest: &[u8]) -> Option<EcdsaSignature> {
         // SAFETY: the key is live, the slice is read within its length, and the result is new.
         unsafe {
             let signature = sys::ECDSA_do_sign(digest.as_ptr(), digest.len(), self.key);
-            Owned::new(signature, sys::ECDSA_SIG_free).map(EcdsaSignature)
+            LcObject::new(signature, sys::ECDSA_SIG_free).map(EcdsaSignature)
         }
     }
 }

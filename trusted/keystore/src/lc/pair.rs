@@ -6,47 +6,47 @@ use aws_lc_sys as sys;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::keys::{KeyType, SecretBytes};
 
-use super::{Owned, built, succeeded};
+use super::{LcObject, built, succeeded};
 
-/// More than any accepted key has. It bounds the work that a bad one can cause.
+/// Larger than any accepted key needs. These bound the work that a bad key can cause.
 const MAX_NUMBER: usize = 2048;
 const MAX_PKCS8: usize = 16 << 10;
 const UNCOMPRESSED: sys::point_conversion_form_t =
     sys::point_conversion_form_t::POINT_CONVERSION_UNCOMPRESSED;
 
-/// It has its private half.
-pub struct Pair(pub(super) Owned<sys::EVP_PKEY>);
+/// A key pair, which always has its private half.
+pub struct Pair(pub(super) LcObject<sys::EVP_PKEY>);
 
 // SAFETY: a key is not changed once it is made, and aws-lc locks what it caches inside one.
 unsafe impl Send for Pair {}
 // SAFETY: as above.
 unsafe impl Sync for Pair {}
 
-fn number(bytes: &[u8]) -> Option<Owned<sys::BIGNUM>> {
+fn number(bytes: &[u8]) -> Option<LcObject<sys::BIGNUM>> {
     (bytes.len() <= MAX_NUMBER).then_some(())?;
     // SAFETY: the slice is read within its length, into a new number.
-    unsafe { Owned::new(sys::BN_bin2bn(bytes.as_ptr(), bytes.len(), null_mut()), sys::BN_free) }
+    unsafe { LcObject::new(sys::BN_bin2bn(bytes.as_ptr(), bytes.len(), null_mut()), sys::BN_free) }
 }
 
-fn empty_ec(curve: KeyType) -> Option<Owned<sys::EC_KEY>> {
+fn empty_ec(curve: KeyType) -> Option<LcObject<sys::EC_KEY>> {
     let name = match curve {
         KeyType::P256 => sys::NID_X9_62_prime256v1,
         KeyType::P384 => sys::NID_secp384r1,
         _ => return None,
     };
     // SAFETY: it gives a new object.
-    unsafe { Owned::new(sys::EC_KEY_new_by_curve_name(name), sys::EC_KEY_free) }
+    unsafe { LcObject::new(sys::EC_KEY_new_by_curve_name(name), sys::EC_KEY_free) }
 }
 
 impl Pair {
     /// `set` is one of the `EVP_PKEY_set1_` functions.
     fn holding<T>(
-        key: &Owned<T>,
+        key: &LcObject<T>,
         set: unsafe extern "C" fn(*mut sys::EVP_PKEY, *mut T) -> i32,
     ) -> Option<Self> {
         // SAFETY: both objects are live, and `set` takes a reference of its own.
         unsafe {
-            let pair = Owned::new(sys::EVP_PKEY_new(), sys::EVP_PKEY_free)?;
+            let pair = LcObject::new(sys::EVP_PKEY_new(), sys::EVP_PKEY_free)?;
             succeeded(set(pair.0, key.0)).map(|()| Self(pair))
         }
     }
@@ -55,7 +55,7 @@ impl Pair {
         let exponent = number(&[1, 0, 1])?;
         // SAFETY: the key is new and the exponent live; the callback is optional.
         unsafe {
-            let rsa = Owned::new(sys::RSA_new(), sys::RSA_free)?;
+            let rsa = LcObject::new(sys::RSA_new(), sys::RSA_free)?;
             succeeded(sys::RSA_generate_key_ex(rsa.0, bits as i32, exponent.0, null_mut()))?;
             Self::holding(&rsa, sys::EVP_PKEY_set1_RSA)
         }
@@ -73,7 +73,7 @@ impl Pair {
         // SAFETY: the slice is read within its length, into a new key.
         unsafe {
             let pair = sys::EVP_PKEY_new_raw_private_key(kind, null_mut(), seed.as_ptr(), size);
-            Owned::new(pair, sys::EVP_PKEY_free).map(Self)
+            LcObject::new(pair, sys::EVP_PKEY_free).map(Self)
         }
     }
 
@@ -82,7 +82,7 @@ impl Pair {
         // SAFETY: every object is live, the setters copy, and the nulls are optional arguments.
         unsafe {
             let group = sys::EC_KEY_get0_group(ec.0);
-            let point = Owned::new(sys::EC_POINT_new(group), sys::EC_POINT_free)?;
+            let point = LcObject::new(sys::EC_POINT_new(group), sys::EC_POINT_free)?;
             succeeded(sys::EC_KEY_set_private_key(ec.0, scalar.0))?;
             succeeded(sys::EC_POINT_mul(group, point.0, scalar.0, null(), null(), null_mut()))?;
             succeeded(sys::EC_KEY_set_public_key(ec.0, point.0))?;
@@ -99,14 +99,14 @@ impl Pair {
         // SAFETY: every object is live, results go to numbers of their own, and
         // `RSA_new_private_key` copies.
         unsafe {
-            let scratch = Owned::new(sys::BN_CTX_new(), sys::BN_CTX_free)?;
+            let scratch = LcObject::new(sys::BN_CTX_new(), sys::BN_CTX_free)?;
             for (exponent, prime) in [(&dp, &p), (&dq, &q)] {
                 succeeded(sys::BN_sub(less.0, prime.0, sys::BN_value_one()))?;
                 succeeded(sys::BN_nnmod(exponent.0, d.0, less.0, scratch.0))?;
             }
             (!sys::BN_mod_inverse(inverse.0, q.0, p.0, scratch.0).is_null()).then_some(())?;
             let rsa = sys::RSA_new_private_key(n.0, e.0, d.0, p.0, q.0, dp.0, dq.0, inverse.0);
-            Self::holding(&Owned::new(rsa, sys::RSA_free)?, sys::EVP_PKEY_set1_RSA)
+            Self::holding(&LcObject::new(rsa, sys::RSA_free)?, sys::EVP_PKEY_set1_RSA)
         }
     }
 
@@ -115,7 +115,7 @@ impl Pair {
         let mut input = sys::CBS { data: der.as_ptr(), len: der.len() };
         // SAFETY: `input` is a view of the slice, and the result is a new key.
         let pair =
-            unsafe { Owned::new(sys::EVP_parse_private_key(&mut input), sys::EVP_PKEY_free) };
+            unsafe { LcObject::new(sys::EVP_parse_private_key(&mut input), sys::EVP_PKEY_free) };
         let pair = pair.filter(|_| input.len == 0).map(Self)?;
         if let Some(ec) = pair.ec() {
             // SAFETY: the key is live, and no other thread has it yet.
@@ -176,7 +176,7 @@ impl Pair {
         Some(bits)
     }
 
-    /// Of an Ed25519 key.
+    /// The seed of an Ed25519 key.
     pub fn seed(&self) -> Option<Secret> {
         (self.id() == sys::EVP_PKEY_ED25519).then_some(())?;
         let (mut seed, mut size) = (Secret([0; 32]), 32);

@@ -1,4 +1,4 @@
-//! The last step before `beam.smp`, after a release's script and `erlexec` have done theirs.
+//! The last step before `beam.smp`, after a release's script and `erlexec` have run.
 //!
 //! `libdonjon_start.so` sends each start of an emulator through here, with its arguments in
 //! variables. The workload's main emulator gets Donjon's modules, and the others are left alone.
@@ -15,9 +15,9 @@ use donjon_core::folder;
 use donjon_protocol::encoding::{decode, encode};
 use minicbor::{Decode, Encode};
 
-/// The first argument of this program in that role. The second is the emulator's path.
+/// The first argument that selects this role. The second is the emulator's path.
 pub const ROLE: &str = "emulator";
-/// Before the number of each concealed argument, as in `libdonjon_start.so`.
+/// The prefix of the variables that hold concealed arguments, as in `libdonjon_start.so`.
 const ARGUMENT: &str = "DONJON_ARGUMENT_";
 const ROLE_FILE: &str = "/work/agent/role";
 
@@ -37,7 +37,8 @@ impl Role {
     }
 }
 
-/// Passes arguments so that they do not show in `/proc`. The library puts them back.
+/// Passes arguments in variables, so that they do not show in `/proc`. `libdonjon_start.so` puts
+/// them back.
 pub fn conceal(command: &mut Command, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) {
     command.envs((0..).map(|number| format!("{ARGUMENT}{number}")).zip(arguments));
 }
@@ -68,8 +69,8 @@ fn is_deployed(path: &Path) -> bool {
     path.starts_with("/work") || path.starts_with(super::release::root())
 }
 
-/// A start script runs other emulators too, to ask them things. It hands its own process over to
-/// the main one, or else that is the one which boots the release.
+/// A start script also runs short-lived emulators, to query them. The main emulator is the one that
+/// takes over the script's own process, or else the one that boots the release.
 fn is_main(arguments: &Arguments) -> bool {
     let is_first = rustix::process::getppid().is_some_and(|it| it.is_init())
         && rustix::process::getpgrp() == rustix::process::getpid();

@@ -26,8 +26,8 @@ fn has_otp(root: &Path) -> bool {
     entry_of(&root.join("lib"), |it| it.starts_with("kernel-")).is_some()
 }
 
-/// Gives the folder that the release runs from. A run keeps nothing, and a pinned release starts
-/// from the pinned files each time.
+/// Returns the folder that the release runs from. It is sealed unless this is a run, which keeps
+/// nothing, or a pinned release, which starts from the pinned files each time.
 pub fn install(id: u64, proven: &[u64]) -> Result<String, Fault> {
     let (identity, mut root) =
         (donjon_workload::identity(), PathBuf::from(workspace::area(id, Area::Release)));
@@ -79,7 +79,7 @@ fn erlexec(erts: &Path, root: &str) -> Command {
     program_of(erts, "erlexec", root)
 }
 
-/// With the variables that the script `erl` would set.
+/// One of ERTS's programs, with the variables that the script `erl` would set.
 fn program_of(erts: &Path, name: &str, root: &str) -> Command {
     let mut command = super::command(&erts.join("bin").join(name).to_string_lossy());
     command.envs([("ROOTDIR", root), ("EMU", "beam"), ("PROGNAME", "erl")]);
@@ -87,7 +87,8 @@ fn program_of(erts: &Path, name: &str, root: &str) -> Command {
     command
 }
 
-/// Unless the owner has given a command, it gets the one that runs it in the foreground.
+/// The command that starts a release. Unless the owner has given a command, the start script gets
+/// the one that runs the release in the foreground.
 fn release(root: &str, erts: &Path, needs_command: bool) -> Result<(Command, Vec<String>), Fault> {
     let versions = read_whole(format!("{root}/releases/start_erl.data")).unwrap_or_default();
     let versions = String::from_utf8_lossy(&versions);
@@ -134,14 +135,16 @@ fn flags_without_script(folder: &Path, name: &str, otp: &str) -> Vec<String> {
     flags
 }
 
-/// A release's ERTS travels in the bundle, where it is measured. Its script looks for it at home.
+/// A release's ERTS travels in the bundle, where it is measured. The release's script looks for it
+/// in the release's own folder, so it is linked or copied there.
 fn restore_erts(erts: &Path, root: &Path) -> io::Result<()> {
     let bin = root.join(erts.file_name().unwrap_or_default()).join("bin");
     fs::create_dir_all(&bin)?;
     for entry in fs::read_dir(erts.join("bin"))? {
         let (from, name) = entry.map(|it| (it.path(), it.file_name()))?;
         let (to, is_copied) = (bin.join(&name), SELF_LOCATING.iter().any(|it| name == *it));
-        // An earlier boot has left them, and this one must not need room on the disk.
+        // Files that an earlier boot has put here are kept, since a boot must not need space on the
+        // disk.
         let is_in_place = match is_copied {
             true => read_whole(&to).ok() == Some(fs::read(&from)?),
             false => to.read_link().is_ok_and(|target| target == from),

@@ -27,7 +27,8 @@ use super::processes::Processes;
 
 /// How long a program may take to end once its owner has gone.
 const HANGUP_GRACE: Duration = Duration::from_secs(2);
-/// What a program has left running may go on writing. So much is passed on after its exit.
+/// Processes that a program has left behind may go on writing. At most this many pieces of output
+/// are passed on after its exit.
 const LAST_PIECES: usize = 64;
 const END_OF_INPUT: u8 = 4;
 
@@ -38,7 +39,7 @@ struct Streams {
     terminal: Option<File>,
 }
 
-struct Program {
+struct ExecChild {
     core: UnixStream,
     sending: Mutex<()>,
     pid: Pid,
@@ -76,12 +77,14 @@ pub fn start(
         noted.get_or_init(|| exit.status());
         drop(while_running);
     })?;
-    let program = Arc::new(Program { core, sending: Mutex::default(), pid, status });
+    let program = Arc::new(ExecChild { core, sending: Mutex::default(), pid, status });
     let (writer, reader, (queue, queued)) =
         (program.clone(), program.clone(), mpsc::sync_channel(INPUT_WINDOW + 1));
     let is_terminal = terminal.is_some();
     let started = spawn("donjon-input", move || writer.write_input(input, &queued, is_terminal))
-        .and_then(|()| spawn("donjon-orders", move || reader.heed(queue, terminal, is_copy)));
+        .and_then(|()| {
+            spawn("donjon-requests", move || reader.read_requests(queue, terminal, is_copy))
+        });
     let pump = program.clone();
     let started =
         started.and_then(|()| spawn("donjon-output", move || pump.pass_output(outputs, &exited)));
@@ -128,23 +131,24 @@ fn resize(terminal: &File, WindowSize { rows, columns }: WindowSize) -> io::Resu
     Ok(rustix::termios::tcsetwinsize(terminal, size)?)
 }
 
-impl Program {
-    /// If the core has gone, [`Program::heed`] notices.
-    fn tell(&self, answer: &Answer) {
+impl ExecChild {
+    /// If the core has gone, [`ExecChild::read_requests`] notices.
+    fn send_answer(&self, answer: &Answer) {
         let _one_at_a_time = self.sending.lock();
         let _ = socket::send(&self.core, answer);
     }
 
     fn signal(&self, signal: Signal) {
         if self.status.get().is_none() {
-            // Just after its start it has no group of its own yet.
+            // Just after its start, the program has no process group of its own yet.
             let _ = rustix::process::kill_process_group(self.pid, signal)
                 .or_else(|_| rustix::process::kill_process(self.pid, signal));
         }
     }
 
-    /// `None` in the queue is the end of the input.
-    fn heed(
+    /// Handles the owner's input and window sizes until the core closes the socket. `None` in the
+    /// queue is the end of the input.
+    fn read_requests(
         &self,
         queue: mpsc::SyncSender<Option<Vec<u8>>>,
         terminal: Option<File>,
@@ -157,8 +161,8 @@ impl Program {
                 _ => drop(queue.send(None)),
             }
         }
-        // A copy can tell a broken stream from a whole one, and clears up after itself. Any other
-        // program would take the end of its input for its owner's wish.
+        // A copy can tell a broken stream from a whole one, and cleans up after itself. Any other
+        // program would take the end of its input as intended, so it gets a hang-up instead.
         if is_copy {
             let _ = queue.try_send(None);
             return;
@@ -180,7 +184,7 @@ impl Program {
             if input.write_all(&bytes).is_err() {
                 return;
             }
-            self.tell(&Answer::Done);
+            self.send_answer(&Answer::Done);
         }
         let _ = is_terminal.then(|| input.write(&[END_OF_INPUT]));
     }
@@ -208,10 +212,10 @@ impl Program {
                     return true;
                 }
                 let Ok(length @ 1..) = output.read(&mut buffer) else { return false };
-                self.tell(&Answer::Output(*stream, buffer[..length].to_vec().into()));
+                self.send_answer(&Answer::Output(*stream, buffer[..length].to_vec().into()));
                 true
             });
         }
-        self.tell(&Answer::Exited(*self.status.wait(), None));
+        self.send_answer(&Answer::Exited(*self.status.wait(), None));
     }
 }

@@ -9,7 +9,7 @@ use super::messages::PIECE;
 
 const SCRATCH_FOLDERS: [&str; 3] = ["/tmp", "/work", "/dev/shm"];
 
-/// To open a FIFO would be to wait.
+/// Opens only a regular file, since opening a FIFO would block.
 fn open(path: &Path) -> io::Result<File> {
     match fs::metadata(path)?.is_file() {
         true => File::open(path),
@@ -31,7 +31,7 @@ pub fn read(path: &str, offset: u64) -> io::Result<Vec<u8>> {
 }
 
 pub fn clear() -> io::Result<()> {
-    // No program could start in it otherwise, not even one that would mend it.
+    // Otherwise no program could start in `/data`, not even one that would mend its mode.
     make_accessible(Path::new(donjon_core::folder::PATH))?;
     SCRATCH_FOLDERS.iter().try_for_each(|folder| empty(Path::new(folder)))
 }
@@ -59,7 +59,7 @@ fn empty(top: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// Gives the folders that are left.
+/// Returns the folders that are left.
 fn remove_files(folder: &Path) -> io::Result<Vec<PathBuf>> {
     let mut folders = Vec::new();
     for entry in fs::read_dir(folder)?.collect::<io::Result<Vec<_>>>()? {

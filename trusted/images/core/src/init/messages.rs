@@ -14,10 +14,10 @@ pub const PIECE: usize = 1 << 20;
 
 #[derive(Encode, Decode)]
 pub enum Request {
-    /// Brings the workload's standard stream of this number.
+    /// Comes with a descriptor, which becomes the workload's standard stream of this number.
     #[n(0)]
     Stream(#[n(0)] u8),
-    /// Brings the second socket.
+    /// Comes with the second socket.
     #[n(1)]
     Signals,
     /// Batches of parts follow.
@@ -25,29 +25,30 @@ pub enum Request {
     Unpack(#[n(0)] u64),
     #[n(3)]
     Discard(#[n(0)] u64),
-    /// Starts an emulator, or else the image's program. It brings the control socket, and is
+    /// Starts an emulator, or else the image's program. It comes with the control socket, and is
     /// answered by the process's id.
     #[n(4)]
     Start(#[n(0)] Option<Launch>),
-    /// Empties the folders that a workload can write, but for `/data`.
+    /// Empties the folders that a workload can write, except `/data`.
     #[n(5)]
     Clear,
-    /// Bytes of a file from this offset on. None are the end.
+    /// Reads a file from this offset on. An empty answer is the end of the file.
     #[n(6)]
     Read(#[n(0)] String, #[n(1)] u64),
     #[n(7)]
     Exists(#[n(0)] String),
-    /// A map of the deployment's files that belong in `/data`, from where they are to their names.
+    /// Asks for the deployment's files that belong in `/data`, as a map from where each lies to its
+    /// name.
     #[n(8)]
     Published(#[n(0)] u64),
     /// Copies those files into a run's `/data`.
     #[n(9)]
     Publish(#[n(0)] u64),
-    /// Makes this deployment's release ready to start, and is answered by its folder. The list is of
-    /// the deployments that have run before.
+    /// Makes this deployment's release ready to start, and is answered by its folder. The list
+    /// names the deployments that have run before.
     #[n(10)]
     Install(#[n(0)] u64, #[n(1)] Vec<u64>),
-    /// Brings a socket for the program's streams. The map is of the deployments' variables.
+    /// Comes with a socket for the program's streams. The map holds the deployments' variables.
     #[n(11)]
     Exec(#[n(0)] Exec, #[n(1)] BTreeMap<String, String>),
 }

@@ -28,7 +28,7 @@ use self::processes::Processes;
 
 /// Returns when the core has gone.
 pub fn serve(identity: Identity) -> io::Result<()> {
-    // Anywhere else, to kill every other process would be to kill the user's.
+    // Outside a PID namespace of its own, killing every other process would kill the user's.
     if !rustix::process::getpid().is_init() {
         return Err(io::Error::other("this runs only as the first process of a sandbox"));
     }
@@ -36,23 +36,23 @@ pub fn serve(identity: Identity) -> io::Result<()> {
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     donjon_workload::assume(identity);
     let core = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?);
-    // Once a process has threads, the kernel takes some 20 ms to make room for a high descriptor.
+    // Grow the descriptor table now. Once a process has threads, that takes the kernel some 20 ms.
     drop(rustix::io::fcntl_dupfd_cloexec(&core, CONTROL_DESCRIPTOR)?);
-    let mut sandbox = Sandbox::default();
+    let mut state = InitState::default();
     while let Ok((request, descriptor)) = socket::receive_with_descriptor(&core) {
-        socket::send(&core, &answer(&core, &mut sandbox, request, descriptor))?;
+        socket::send(&core, &answer(&core, &mut state, request, descriptor))?;
     }
     Ok(())
 }
 
 #[derive(Default)]
-struct Sandbox {
+struct InitState {
     processes: Option<Processes>,
     /// The folder of the release that was last installed.
     release: Option<String>,
 }
 
-impl Sandbox {
+impl InitState {
     fn processes(&self) -> Result<&Processes, Fault> {
         self.processes.as_ref().ok_or(Fault::failed("nobody would hear of an exit"))
     }
@@ -60,7 +60,7 @@ impl Sandbox {
 
 fn answer(
     core: &UnixStream,
-    sandbox: &mut Sandbox,
+    state: &mut InitState,
     request: Request,
     descriptor: Option<OwnedFd>,
 ) -> Outcome {
@@ -69,26 +69,26 @@ fn answer(
         Request::Stream(0) => rustix::stdio::dup2_stdin(descriptor?).map_err(Fault::host)?,
         Request::Stream(1) => rustix::stdio::dup2_stdout(descriptor?).map_err(Fault::host)?,
         Request::Stream(_) => rustix::stdio::dup2_stderr(descriptor?).map_err(Fault::host)?,
-        Request::Signals => sandbox.processes = Some(Processes::new(descriptor?.into())?),
+        Request::Signals => state.processes = Some(Processes::new(descriptor?.into())?),
         Request::Unpack(id) => {
             donjon_workload::receive_parts(core, |parts| workspace::unpack(id, parts))?
         }
         Request::Discard(id) => workspace::discard(id),
         Request::Start(launch) => {
             let command = launch.map_or_else(|| Ok(image_program()), erlang::command)?;
-            let pid = sandbox.processes()?.start_main(command, descriptor?)?;
+            let pid = state.processes()?.start_main(command, descriptor?)?;
             return Ok(i64::from(pid.as_raw_pid()).into());
         }
         Request::Install(id, proven) => {
-            return Ok(Value::Text(sandbox.release.insert(erlang::install(id, &proven)?).clone()));
+            return Ok(Value::Text(state.release.insert(erlang::install(id, &proven)?).clone()));
         }
         Request::Exec(exec, variables) => {
-            let (release, core) = (sandbox.release.as_deref(), descriptor?.into());
-            exec::start(sandbox.processes()?, exec, variables, release, core)?;
+            let (release, core) = (state.release.as_deref(), descriptor?.into());
+            exec::start(state.processes()?, exec, variables, release, core)?;
         }
         Request::Clear => {
-            sandbox.processes()?.end_all();
-            sandbox.release = None;
+            state.processes()?.end_all();
+            state.release = None;
             files::clear().map_err(|error| {
                 Fault::host(format!("cannot clear the workload's folders: {error}"))
             })?;

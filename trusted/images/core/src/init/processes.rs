@@ -19,9 +19,9 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions, WaitStatu
 use super::messages::{Exit, Kill};
 
 #[derive(Clone)]
-pub struct Processes(Arc<Shared>);
+pub struct Processes(Arc<ProcessTable>);
 
-struct Shared {
+struct ProcessTable {
     core: UnixStream,
     /// Held while a process is started or reaped.
     children: Mutex<Children>,
@@ -38,15 +38,16 @@ struct Children {
 }
 
 impl Processes {
-    /// The threads come first, for the workload may use up the limit on threads.
+    /// The threads are started at once, since the workload may later use up the limit on threads.
     pub fn new(core: UnixStream) -> Result<Self, Fault> {
-        let shared = Arc::new(Shared { core, children: Mutex::default(), changed: Condvar::new() });
+        let shared =
+            Arc::new(ProcessTable { core, children: Mutex::default(), changed: Condvar::new() });
         let (orders, reaper) = (shared.clone(), shared.clone());
         donjon_core::spawn("donjon-kill", move || {
             while let Ok(Kill) = read_frame(&orders.core, 16) {
                 kill_all();
             }
-            // With its first process, the kernel ends the whole sandbox.
+            // When the first process exits, the kernel ends the whole sandbox.
             std::process::exit(0)
         })?;
         donjon_core::spawn("donjon-reaper", move || reaper.reap())?;
@@ -95,7 +96,7 @@ impl Processes {
     }
 }
 
-impl Shared {
+impl ProcessTable {
     /// Also reaps the orphans that come to this process.
     fn reap(&self) -> ! {
         let mut children = self.children.lock();

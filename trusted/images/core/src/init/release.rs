@@ -2,8 +2,8 @@
 //!
 //! ```text
 //! /data/.donjon-release/current/      the release
-//!                       shipped       the files that it came with
-//!                       changed/ID/   those of an earlier release that its workload had changed
+//!                       shipped       the list of the files that it came with
+//!                       changed/ID/   files of an earlier release that its workload had changed
 //! ```
 //!
 //! Each step can be repeated, and a boot goes on where a crash has left off.
@@ -21,8 +21,9 @@ use minicbor::{Decode, Encode};
 
 use super::files::read_whole;
 
+/// The files that a release came with.
 #[derive(Encode, Decode)]
-struct Shipped {
+struct ReleaseFileList {
     #[n(0)]
     deployment: u64,
     #[n(1)]
@@ -32,16 +33,16 @@ struct Shipped {
     is_whole: bool,
 }
 
-fn place(name: &str) -> PathBuf {
+fn path_of(name: &str) -> PathBuf {
     Path::new(folder::PATH).join(RELEASE_FOLDER).join(name)
 }
 
 pub fn root() -> PathBuf {
-    place("current")
+    path_of("current")
 }
 
 fn changed(deployment: u64) -> PathBuf {
-    place("changed").join(deployment.to_string())
+    path_of("changed").join(deployment.to_string())
 }
 
 fn unless_missing(result: io::Result<()>) -> io::Result<()> {
@@ -59,26 +60,30 @@ fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
-/// Makes the folder that of this deployment, whose files lie in `source`, unless it is already.
+/// Puts this deployment's release, whose files lie in `source`, into the folder, unless it is there
+/// already.
 ///
-/// The workload can write all of this, so nothing here counts for a deployment that `is_new`.
+/// The workload can write anywhere in the folder, so nothing found there is believed about a
+/// deployment that `is_new`.
 pub fn install(deployment: u64, source: &Path, is_new: bool) -> io::Result<()> {
-    let list = place(SHIPPED_LIST);
-    let earlier = read_whole(&list).ok().and_then(|bytes| decode::<Shipped>(&bytes).ok());
+    let list_path = path_of(SHIPPED_LIST);
+    let earlier =
+        read_whole(&list_path).ok().and_then(|bytes| decode::<ReleaseFileList>(&bytes).ok());
     if !is_new && earlier.as_ref().is_some_and(|it| it.is_whole && it.deployment == deployment) {
         return Ok(());
     }
     let files = workspace::tree(source, Path::new(""))?.into_iter().map(|(_, name)| name).collect();
-    let (mut shipped, time) = (Shipped { deployment, files, is_whole: false }, SystemTime::now());
+    let (mut file_list, time) =
+        (ReleaseFileList { deployment, files, is_whole: false }, SystemTime::now());
     if let Some(earlier) = &earlier {
-        retire(earlier, list.metadata()?.modified()?, &shipped.files)?;
+        retire(earlier, list_path.metadata()?.modified()?, &file_list.files)?;
     }
     if is_new {
         unless_missing(fs::remove_dir_all(changed(deployment)))?;
     }
-    shipped.save(time)?;
-    for name in &shipped.files {
-        ship(&source.join(name), name, time).map_err(at(&root().join(name)))?;
+    file_list.save(time)?;
+    for name in &file_list.files {
+        install_file(&source.join(name), name, time).map_err(at(&root().join(name)))?;
     }
     let own_changes = changed(deployment);
     if own_changes.exists() {
@@ -87,16 +92,17 @@ pub fn install(deployment: u64, source: &Path, is_new: bool) -> io::Result<()> {
             unless_missing(fs::remove_file(&to)).and_then(|()| fs::hard_link(from, to))?;
         }
     }
-    shipped.is_whole = true;
-    shipped.save(time)?;
+    file_list.is_whole = true;
+    file_list.save(time)?;
     unless_missing(fs::remove_dir_all(own_changes))
 }
 
-/// Takes a release's files out, and those of its workload that are in the way of the `next`. What
-/// the workload has written is kept, for the release may come back.
-fn retire(shipped: &Shipped, time: SystemTime, next: &[PathBuf]) -> io::Result<()> {
-    // With this file, a release that lacks it would pass for the one that a hot upgrade has named.
-    let names = shipped
+/// Removes a release's files, and any files of its workload that are in the way of the `next`
+/// release. What the workload has written is kept aside, since the release may come back.
+fn retire(file_list: &ReleaseFileList, time: SystemTime, next: &[PathBuf]) -> io::Result<()> {
+    // `RELEASES` goes too. If it stayed, a release that comes without one would pass for the
+    // version that a hot upgrade has recorded there.
+    let names = file_list
         .files
         .iter()
         .chain(next)
@@ -105,22 +111,22 @@ fn retire(shipped: &Shipped, time: SystemTime, next: &[PathBuf]) -> io::Result<(
     for name in names {
         let path = root().join(name);
         let Some(file) = path.symlink_metadata().ok().filter(|it| !it.is_dir()) else { continue };
-        let removed = if file.is_file() && shipped.is_whole && file.modified()? != time {
-            let kept = changed(shipped.deployment).join(name);
+        let removed = if file.is_file() && file_list.is_whole && file.modified()? != time {
+            let kept = changed(file_list.deployment).join(name);
             kept.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::rename(&path, kept))
         } else {
             fs::remove_file(&path)
         };
         removed.map_err(at(&path))?;
     }
-    let folders = shipped.files.iter().flat_map(|name| name.ancestors().skip(1));
-    // Those that hold something of the workload's stay.
+    let folders = file_list.files.iter().flat_map(|name| name.ancestors().skip(1));
+    // Folders that hold something of the workload's stay.
     let folders = std::collections::BTreeSet::from_iter(folders);
     folders.into_iter().rev().for_each(|name| _ = fs::remove_dir(root().join(name)));
     Ok(())
 }
 
-fn ship(source: &Path, name: &Path, time: SystemTime) -> io::Result<()> {
+fn install_file(source: &Path, name: &Path, time: SystemTime) -> io::Result<()> {
     let path = root().join(name);
     if name.starts_with("releases") {
         // relx's script would prefer the copy that it has made of the earlier release's file.
@@ -140,7 +146,7 @@ fn ship(source: &Path, name: &Path, time: SystemTime) -> io::Result<()> {
 
 /// Drops the changes of releases that cannot come back.
 pub fn forget_all_but(deployments: &[u64]) -> io::Result<()> {
-    for entry in fs::read_dir(place("changed")).into_iter().flatten() {
+    for entry in fs::read_dir(path_of("changed")).into_iter().flatten() {
         let path = entry?.path();
         if !deployments.iter().any(|it| changed(*it) == path) {
             fs::remove_dir_all(path)?;
@@ -149,13 +155,13 @@ pub fn forget_all_but(deployments: &[u64]) -> io::Result<()> {
     Ok(())
 }
 
-impl Shipped {
+impl ReleaseFileList {
     fn save(&self, time: SystemTime) -> io::Result<()> {
-        let draft = place("draft");
+        let draft = path_of("draft");
         unless_missing(fs::remove_file(&draft))?;
         let mut file = workspace::create(&draft)?;
         file.write_all(&encode(self))?;
         file.set_modified(time)?;
-        fs::rename(draft, place(SHIPPED_LIST))
+        fs::rename(draft, path_of(SHIPPED_LIST))
     }
 }

@@ -1,5 +1,5 @@
-//! Tells the workload's process whether `/data` has unsealed changes, by a byte in a socket. So a
-//! direct call that has written nothing need not ask the core.
+//! Tells the workload's process whether `/data` has unsealed changes: a byte waits in a socket
+//! while it has. So a direct call that has written nothing need not ask the core.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -8,7 +8,7 @@ use std::os::unix::net::UnixStream;
 use parking_lot::Mutex;
 use rustix::net::{RecvFlags, SendFlags};
 
-/// The workload has the reading end too, so no call on the sockets may wait.
+/// The workload holds the reading end too, so no call on the sockets may block.
 pub struct ChangeFlag {
     reader: UnixStream,
     writer: UnixStream,

@@ -15,7 +15,8 @@ const BATCH: usize = 64 << 10;
 /// How long a run's output may wait for more.
 const DELAY: Duration = Duration::from_millis(10);
 
-/// Held while the script waits for input, so that the enclave is then idle.
+/// Held while the script waits for input. That blocks the thread that flushes, so the enclave is
+/// then idle.
 static WAITING: Mutex<()> = Mutex::new(());
 
 unsafe extern "C" {
@@ -52,14 +53,16 @@ impl Stream for Printer {
 
 /// Must be called before there is a second thread.
 pub fn install() {
-    // SAFETY: the C library lets a program assign these. The buffer is never freed.
+    // SAFETY: the C library lets a program assign these, and no other thread can be reading them.
     unsafe {
         stdin = Input.open(c"r");
         stdout = Printer(Output).open(c"w");
         stderr = Printer(Errors).open(c"w");
-        libc::setvbuf(stdout, vec![0; BATCH].leak().as_mut_ptr(), libc::_IOFBF, BATCH);
-        libc::setvbuf(stderr, null_mut(), libc::_IONBF, 0);
     }
+    // SAFETY: the stream is unused, and the buffer has this size and is never freed.
+    unsafe { libc::setvbuf(stdout, vec![0; BATCH].leak().as_mut_ptr(), libc::_IOFBF, BATCH) };
+    // SAFETY: the stream is unused, and an unbuffered one takes a null buffer.
+    unsafe { libc::setvbuf(stderr, null_mut(), libc::_IONBF, 0) };
 }
 
 pub fn flush_now_and_then() -> Result<(), Fault> {
@@ -77,7 +80,7 @@ fn flush_output() {
     unsafe { libc::fflush(stdout) };
 }
 
-/// Files too.
+/// Flushes every stream, files included.
 pub fn flush_all() {
     // SAFETY: a null stream stands for all of them.
     unsafe { libc::fflush(null_mut()) };

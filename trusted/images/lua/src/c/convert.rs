@@ -1,5 +1,5 @@
-//! Between Lua's values and those on the wire. It works on the stack, since mlua would make a
-//! protected call for each item of a table.
+//! Converts between Lua's values and those on the wire. It works directly on Lua's stack, since
+//! mlua would make a protected call for each item of a table.
 
 use std::ffi::{CStr, c_int};
 
@@ -15,7 +15,7 @@ use crate::vm::fault;
 
 /// The outcomes of a batch lie this deep in its answer.
 const WRAPPING: usize = 2;
-/// Lua doubles a stack that is a few slots short.
+/// Reserved beside the arguments, since Lua doubles a stack that is only a few slots short.
 const SLOTS_FOR_A_CALL: usize = 256;
 
 pub fn into_lua(lua: &Lua, values: &[Value]) -> Result<MultiValue, Fault> {
@@ -30,7 +30,7 @@ pub fn into_lua(lua: &Lua, values: &[Value]) -> Result<MultiValue, Fault> {
     unfit.map_or(pushed.map_err(fault), Err)
 }
 
-/// Makes room on the stack, for which Lua would not collect its garbage by itself.
+/// Grows the stack. If memory is short it collects garbage first, which Lua would not do here.
 ///
 /// # Safety
 /// As for [`push`].
@@ -49,7 +49,8 @@ unsafe fn reserve(state: *mut lua_State, slots: usize) {
 /// `state` is in a protected call. No frame since then owns anything, for Lua may jump over them.
 unsafe fn push(state: *mut lua_State, value: &Value) -> Result<(), Fault> {
     let shape = Shape::of(value)?;
-    // SAFETY: by the contract above. Each value has its slot, and each table lies where it is named.
+    // SAFETY: by the contract above. A slot is reserved for each value, and each table is at the
+    // index given for it.
     unsafe {
         reserve(state, 1);
         match shape {
@@ -89,7 +90,7 @@ impl Budget {
         Self { items: MAX_ITEMS, bytes: MAX_ENCODED_VALUE }
     }
 
-    /// Accounts for one item that holds so many bytes.
+    /// Accounts for one item that holds this many bytes.
     pub fn spend(&mut self, bytes: usize) -> Result<(), Fault> {
         const LONGEST_HEADER: usize = 9;
         let left = self.items.checked_sub(1).zip(self.bytes.checked_sub(bytes + LONGEST_HEADER));
@@ -141,7 +142,7 @@ impl Budget {
                     ffi::lua_tointeger(state, index).into()
                 }
                 ffi::LUA_TNUMBER => rules::float(ffi::lua_tonumber(state, index)),
-                // How JSON libraries keep a null in a table.
+                // JSON libraries use a null light userdata to keep a null in a table.
                 ffi::LUA_TLIGHTUSERDATA if ffi::lua_touserdata(state, index).is_null() => {
                     Value::Null
                 }

@@ -24,7 +24,8 @@ pub fn restrict(lua: &Lua, debug: &Table, libraries: &Table) -> mlua::Result<()>
     let public = lua.create_table()?;
     for (name, guard) in GUARDED {
         let stock: Function = debug.raw_get(name)?;
-        // SAFETY: each guard expects the library's own function and that set as its upvalues.
+        // SAFETY: each guard expects two upvalues: the library's own function, and the `public`
+        // set.
         let guarded: Function = unsafe {
             lua.exec_raw((stock, &public), |state| ffi::lua_pushcclosure(state, guard, 2))?
         };

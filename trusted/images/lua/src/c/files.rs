@@ -60,8 +60,9 @@ unsafe extern "C" fn __wrap_fopen64(name: *const c_char, mode: *const c_char) ->
     }
 }
 
-/// `loadfile` reopens a file whose first byte is that of bytecode, which the C library cannot do to
-/// a stream of ours. It only has to see that byte again, and is then refused.
+/// `loadfile` reopens a file whose first byte is that of bytecode, and the C library cannot reopen
+/// a stream of ours. Pushing that byte back is enough: Lua reads it again, and the chunk is then
+/// refused.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn __wrap_freopen64(
     _: *const c_char,

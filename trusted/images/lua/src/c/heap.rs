@@ -19,7 +19,7 @@ const HEADER: usize = size_of::<Page>().next_multiple_of(STEP);
 
 static LIMIT: AtomicUsize = AtomicUsize::new(0);
 
-/// Calls come on many threads. With one arena, what one has freed serves the next.
+/// Calls come on many threads. With one arena, memory that one thread has freed serves the next.
 pub fn share_one_arena() {
     // SAFETY: it only sets a parameter.
     unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
@@ -31,9 +31,9 @@ pub fn is_full(main: MainThread) -> bool {
     // SAFETY: the state's allocator has a `Heap`, which is idle, and its spare pages are mapped.
     unsafe {
         mlua::ffi::lua_getallocf(main.0, &mut heap);
-        let Heap { room, spare, .. } = *heap.cast::<Heap>();
+        let Heap { available, spare, .. } = *heap.cast::<Heap>();
         let spare = std::iter::successors(spare.as_ref(), |page| page.next.as_ref());
-        room + spare.count() * PAGE < LIMIT.load(Relaxed) / 4
+        available + spare.count() * PAGE < LIMIT.load(Relaxed) / 4
     }
 }
 
@@ -43,21 +43,21 @@ pub fn taken(main: MainThread) -> usize {
     // SAFETY: the state's allocator has a `Heap`, which is idle.
     unsafe {
         mlua::ffi::lua_getallocf(main.0, &mut heap);
-        LIMIT.load(Relaxed) - (*heap.cast::<Heap>()).room
+        LIMIT.load(Relaxed) - (*heap.cast::<Heap>()).available
     }
 }
 
 pub struct Heap {
-    /// For each size, the pages that have room, as a doubly linked list.
+    /// For each size, the pages that have a free block, as a doubly linked list.
     open: [*mut Page; LARGEST_SMALL / STEP + 1],
     /// Pages that hold nothing, linked by `next`.
     spare: *mut Page,
     /// The part of the last segment that has not been used.
     fresh: std::ops::Range<*mut u8>,
     /// How much more may be taken from the system.
-    room: usize,
-    /// How much has been freed that the C library may have kept.
-    kept: usize,
+    available: usize,
+    /// How much has been freed that the C library may not have returned to the system.
+    retained: usize,
     /// Whether the last request was refused. Lua then collects its garbage, and asks again.
     refused: bool,
 }
@@ -112,10 +112,17 @@ fn class(size: usize) -> usize {
 impl Heap {
     /// Leaves some of the enclave's `memory` to the core, to the C library and to requests.
     pub fn within(memory: usize) -> Self {
-        let room = memory - (memory / 2).min((32 << 20) + memory / 8);
-        LIMIT.store(room, Relaxed);
+        let available = memory - (memory / 2).min((32 << 20) + memory / 8);
+        LIMIT.store(available, Relaxed);
         let fresh = null_mut()..null_mut();
-        Self { open: [null_mut(); _], spare: null_mut(), fresh, room, kept: 0, refused: false }
+        Self {
+            open: [null_mut(); _],
+            spare: null_mut(),
+            fresh,
+            available,
+            retained: 0,
+            refused: false,
+        }
     }
 
     #[inline(always)]
@@ -150,8 +157,8 @@ impl Heap {
         // SAFETY: a small block lies in an aligned page, and a large one is the C library's.
         unsafe {
             if size > LARGEST_SMALL {
-                self.room += size;
-                self.kept = self.kept.saturating_add(size);
+                self.available += size;
+                self.retained = self.retained.saturating_add(size);
                 return libc::free(block.cast());
             }
             let page = block.map_addr(|address| address & !(PAGE - 1)).cast::<Page>();
@@ -162,7 +169,8 @@ impl Heap {
             if was_full {
                 self.link(page, class(size));
             } else if (*page).used == 0 && !((*page).previous.is_null() && (*page).next.is_null()) {
-                // The only open page stays, or one block that comes and goes would cost a page each time.
+                // The last open page of a size is kept. Otherwise a single block that comes and
+                // goes would set up a page each time.
                 self.unlink(page, class(size));
                 (*page).next = std::mem::replace(&mut self.spare, page);
             }
@@ -192,23 +200,23 @@ impl Heap {
     /// `block` is null and `old` is zero, or it is a large block of that size.
     #[inline(never)]
     unsafe fn resize_large(&mut self, block: *mut u8, old: usize, new: usize) -> *mut u8 {
-        while self.room + old < new && !self.spare.is_null() {
+        while self.available + old < new && !self.spare.is_null() {
             // SAFETY: a spare page is mapped, and nothing else refers to it.
             unsafe {
                 let page = self.spare;
                 self.spare = (*page).next;
                 libc::munmap(page.cast(), PAGE);
             }
-            self.room += PAGE;
+            self.available += PAGE;
         }
-        let Some(room) = (self.room + old).checked_sub(new) else { return null_mut() };
+        let Some(available) = (self.available + old).checked_sub(new) else { return null_mut() };
         if new >= SEGMENT {
             self.trim(new);
         }
         // SAFETY: by the contract above.
         let block = unsafe { libc::realloc(block.cast(), new) };
         if !block.is_null() {
-            self.room = room;
+            self.available = available;
         }
         block.cast()
     }
@@ -236,17 +244,18 @@ impl Heap {
         page
     }
 
-    /// The launcher counts what the C library keeps, so that goes back before it could matter.
+    /// The launcher counts the free memory that the C library keeps, so that memory is returned to
+    /// the system before it could exceed the limit.
     fn trim(&mut self, wanted: usize) {
-        if self.kept.saturating_add(wanted) > self.room && self.kept > SEGMENT {
-            self.kept = 0;
+        if self.retained.saturating_add(wanted) > self.available && self.retained > SEGMENT {
+            self.retained = 0;
             // SAFETY: it has no preconditions.
             unsafe { libc::malloc_trim(0) };
         }
     }
 
     fn fresh_page(&mut self) -> *mut Page {
-        if self.room < PAGE {
+        if self.available < PAGE {
             return null_mut();
         }
         if self.fresh.is_empty() {
@@ -263,7 +272,7 @@ impl Heap {
         }
         let page = self.fresh.start;
         self.fresh.start = page.wrapping_add(PAGE);
-        self.room -= PAGE;
+        self.available -= PAGE;
         page.cast()
     }
 

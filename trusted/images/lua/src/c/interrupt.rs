@@ -25,7 +25,7 @@ thread_local! {
     static REACHED: Cell<Option<Limit>> = const { Cell::new(None) };
 }
 
-/// Runs `work`, which runs Lua code, and tells which limit stopped that, if one did.
+/// Runs `work`, which runs Lua code. If a limit stopped that code, the limit is the error.
 pub fn watch<T>(main: MainThread, work: impl FnOnce() -> T) -> Result<T, Limit> {
     switch_to(main.0);
     let result = work();
@@ -35,15 +35,16 @@ pub fn watch<T>(main: MainThread, work: impl FnOnce() -> T) -> Result<T, Limit> 
 
 /// Keeps a script's debug hook from running during `work`.
 pub fn without_hook<T>(MainThread(main): MainThread, work: impl FnOnce() -> T) -> T {
-    // SAFETY: the caller holds the `Vm`, and none of these calls can fail.
-    unsafe {
-        let (hook, mask) = (ffi::lua_gethook(main), ffi::lua_gethookmask(main));
-        let count = ffi::lua_gethookcount(main);
-        ffi::lua_sethook(main, None, 0, 0);
-        let result = work();
-        ffi::lua_sethook(main, hook, mask, count);
-        result
-    }
+    // SAFETY: the caller holds the `Vm`, and these calls only read the state.
+    let (hook, mask, count) = unsafe {
+        (ffi::lua_gethook(main), ffi::lua_gethookmask(main), ffi::lua_gethookcount(main))
+    };
+    // SAFETY: the caller holds the `Vm`, and removing a hook cannot fail.
+    unsafe { ffi::lua_sethook(main, None, 0, 0) };
+    let result = work();
+    // SAFETY: the caller still holds the `Vm`, and this is the hook that the state had.
+    unsafe { ffi::lua_sethook(main, hook, mask, count) };
+    result
 }
 
 pub fn reached() -> Option<Limit> {
@@ -52,7 +53,7 @@ pub fn reached() -> Option<Limit> {
     REACHED.get()
 }
 
-/// Makes each further instruction of this thread's Lua code fail, so that no `pcall` can go on.
+/// Makes every further instruction of this thread's Lua code fail, so that no `pcall` can recover.
 pub fn stop_here(limit: Limit) {
     let running = RUNNING.with(|running| running.load(Relaxed));
     if !running.is_null() {
@@ -93,7 +94,8 @@ unsafe extern "C-unwind" {
     fn __real_lua_closethread(it: *mut lua_State, from: *mut lua_State) -> c_int;
 }
 
-// Each coroutine has a hook of its own. These two run one, and always return.
+// Each coroutine has a hook of its own, so the running one must be known. These two functions run a
+// coroutine, and always return.
 
 #[unsafe(no_mangle)]
 unsafe extern "C-unwind" fn __wrap_lua_resume(
@@ -126,7 +128,7 @@ unsafe extern "C-unwind" fn __wrap_lua_closethread(
 pub struct Worker(libc::pthread_t);
 
 impl Worker {
-    /// Must be called before any is interrupted.
+    /// Installs the signal handler. Call it before any thread is interrupted.
     pub fn prepare() {
         extern "C" fn time_is_up(_: c_int) {
             stop_here(Limit::Time);
@@ -141,7 +143,8 @@ impl Worker {
     }
 
     pub fn interrupt(self) {
-        // SAFETY: the watchdog holds a worker only while that thread waits to take it back.
+        // SAFETY: the thread is alive, since it takes its handle back from the watchdog before its
+        // call returns.
         unsafe { libc::pthread_kill(self.0, SIGNAL) };
     }
 }

@@ -61,30 +61,29 @@ pub fn own_bytecode(lua: &Lua, bytecode: &[u8]) -> mlua::Result<Function> {
 pub struct Object(usize);
 
 impl Object {
-    /// `place` is out of the reach of Lua's libraries, and no other object has had it.
-    pub fn open(place: &Path, bytes: &[u8]) -> Result<Self, String> {
-        let written = workspace::create(place).and_then(|mut file| file.write_all(bytes));
+    /// `path` must be out of the reach of Lua's libraries, and no other object may have had it.
+    pub fn open(path: &Path, bytes: &[u8]) -> Result<Self, String> {
+        let written = workspace::create(path).and_then(|mut file| file.write_all(bytes));
         written.map_err(|error| error.to_string())?;
-        let name = CString::new(place.as_os_str().as_encoded_bytes()).unwrap_or_default();
-        // SAFETY: the owner has chosen to trust this code. After a failure there is a message.
-        let opened = unsafe {
-            match libc::dlopen(name.as_ptr(), libc::RTLD_NOW) {
-                handle if handle.is_null() => {
-                    Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into())
-                }
-                handle => Ok(Self(handle as usize)),
-            }
+        let name = CString::new(path.as_os_str().as_encoded_bytes()).unwrap_or_default();
+        // SAFETY: this runs the object's constructors, and the owner has chosen to trust its code.
+        let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW) };
+        let opened = match handle.is_null() {
+            // SAFETY: after a failure, `dlerror` returns a C string for this thread.
+            true => Err(unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy().into()),
+            false => Ok(Self(handle as usize)),
         };
-        opened.inspect_err(|_| drop(fs::remove_file(place)))
+        opened.inspect_err(|_| drop(fs::remove_file(path)))
     }
 
     /// The function that opens the module of this name.
     pub fn opener(self, lua: &Lua, module: &str) -> mlua::Result<Option<Function>> {
         let module = module.split('-').next().unwrap_or(module).replace('.', "_");
         let symbol = CString::new(format!("luaopen_{module}")).unwrap_or_default();
+        // SAFETY: the handle is never closed, and the name is a C string.
+        let address = unsafe { libc::dlsym(self.0 as *mut c_void, symbol.as_ptr()) };
         // SAFETY: by Lua's convention, a symbol of this name is a `lua_CFunction`.
         unsafe {
-            let address = libc::dlsym(self.0 as *mut c_void, symbol.as_ptr());
             let opener = std::mem::transmute::<*mut c_void, Option<ffi::lua_CFunction>>(address);
             opener.map(|opener| lua.create_c_function(opener)).transpose()
         }

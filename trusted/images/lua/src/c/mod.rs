@@ -48,7 +48,8 @@ pub fn new_state() -> (Lua, MainThread) {
     }
 }
 
-/// Each upvalue of a Lua function: what identifies it among functions, its name and its value.
+/// Each upvalue of a Lua function: its id, which is equal in functions that share it, its name and
+/// its value.
 pub fn upvalues(lua: &Lua, function: &Function) -> mlua::Result<Vec<(usize, Vec<u8>, Value)>> {
     let mut upvalues = Vec::new();
     for index in 1.. {

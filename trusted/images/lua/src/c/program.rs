@@ -10,7 +10,7 @@ use mlua::{Function, Lua, LuaString, Variadic};
 use super::interrupt::{self, OUT_OF_MEMORY};
 use super::{MainThread, console};
 
-/// Gives the error's text, if there is one.
+/// Returns the error's text, if there is one.
 pub fn call(lua: &Lua, script: Function, arguments: &[String]) -> mlua::Result<Option<LuaString>> {
     let count = arguments.len() as c_int;
     let arguments = Variadic::from_iter(arguments.iter().map(String::as_str));

@@ -1,4 +1,5 @@
-//! Walks from the globals to all that they hold. It does not recurse, for a list may be long.
+//! Walks from the globals to all that they hold. It does not recurse, since a linked list may be
+//! long.
 
 use std::collections::HashMap;
 use std::ffi::c_void;
@@ -16,7 +17,8 @@ use crate::vm::Vm;
 
 type Address = *const c_void;
 
-/// What the copy of an item, and of an object, takes at most: in memory, and again encoded.
+/// The most that the copy of an item, and of an object, takes in memory and in its encoding
+/// together.
 const ITEM: usize = size_of::<Item>() + 16;
 const OBJECT: usize = 256;
 /// What the core needs of the enclave's memory.
@@ -29,19 +31,20 @@ struct Capture<'a> {
     builtins: HashMap<Address, (String, Option<String>)>,
     objects: HashMap<Address, usize>,
     cells: HashMap<usize, usize>,
-    /// The objects that are yet to be described, from 1. They are kept in Lua, since mlua holds
-    /// only so many references.
+    /// The objects that are yet to be described, indexed from 1. They are kept in Lua, since the
+    /// number of mlua's references is limited.
     pending: Table,
     pending_places: Vec<(usize, String)>,
-    /// The memory that is left for the copy. To take more would end the enclave, globals and all.
-    room: usize,
+    /// The memory that is left for the copy. Taking more would end the enclave, and lose the
+    /// globals.
+    memory_left: usize,
 }
 
 impl Vm {
     /// Without `with_code`, functions and metatables are left behind.
     pub(super) fn capture(&self, with_code: bool) -> Result<(Graph, Vec<Tie>), Fault> {
         let memory = identity().limits.memory as usize;
-        self.undisturbed(|| {
+        self.with_scripts_paused(|| {
             let mut capture = Capture {
                 vm: self,
                 with_code,
@@ -51,7 +54,8 @@ impl Vm {
                 cells: HashMap::new(),
                 pending: self.lua.create_table()?,
                 pending_places: Vec::new(),
-                room: memory.saturating_sub(c::heap::taken(self.main) + RESERVED.min(memory / 4)),
+                memory_left: memory
+                    .saturating_sub(c::heap::taken(self.main) + RESERVED.min(memory / 4)),
             };
             let is_own = |key: &Value, value: &Value| self.standard_global(key) != Some(value);
             capture.graph.globals = capture.pairs(&self.lua.globals(), "", is_own)?;
@@ -80,14 +84,14 @@ impl Vm {
         self.standard_globals.get(&*key.as_string()?.to_str().ok()?)
     }
 
-    /// The standard libraries, and what modules hold that only C can make.
+    /// The standard libraries, and those fields of modules that only C can make.
     fn builtins(&self) -> mlua::Result<HashMap<Address, (String, Option<String>)>> {
         let text = |key: &Value| Some(key.as_string()?.to_str().ok()?.to_string());
         let loaded = self.loaded.pairs::<Value, Value>().flatten();
         let modules = loaded.filter_map(|(name, it)| Some((text(&name)?, it.as_table()?.clone())));
         let modules = modules.filter(|(name, _)| !self.libraries.contains_key(name));
         let mut builtins = HashMap::new();
-        // Of two names for one thing the later counts, so the standard ones come last.
+        // If a value has two names, the later one wins, so the standard libraries come last.
         for (module, table) in modules.chain(self.libraries.clone()) {
             let is_standard = self.libraries.contains_key(&module);
             for (key, value) in table.pairs::<Value, Value>().flatten() {
@@ -110,7 +114,7 @@ impl Vm {
 impl Capture<'_> {
     fn spend(&mut self, bytes: usize) -> mlua::Result<()> {
         let full = || mlua::Error::MemoryError(String::new());
-        self.room = self.room.checked_sub(bytes).ok_or_else(full)?;
+        self.memory_left = self.memory_left.checked_sub(bytes).ok_or_else(full)?;
         Ok(())
     }
 

@@ -96,8 +96,8 @@ impl Vm {
         self.rebuild(&snapshot.graph, &snapshot.ties, true)
     }
 
-    /// No finalizer and no hook runs meanwhile, and so no script's code at all.
-    fn undisturbed<T>(&self, work: impl FnOnce() -> mlua::Result<T>) -> Result<T, Fault> {
+    /// Runs `work` with finalizers and hooks off, so that no script's code runs meanwhile.
+    fn with_scripts_paused<T>(&self, work: impl FnOnce() -> mlua::Result<T>) -> Result<T, Fault> {
         let was_running = self.lua.gc_is_running();
         self.lua.gc_stop();
         let result = interrupt::without_hook(self.main, work);

@@ -32,7 +32,8 @@ impl Chunk {
         Some(Self { full: Dump::new(full)?, stripped: Dump::new(stripped)? })
     }
 
-    /// The dump of the only function that fits. `likeness` is only ever compared.
+    /// The dump of the function with these lines and this many upvalues. If several fit, `likeness`
+    /// chooses among them; it is only compared, never loaded.
     pub fn function(&self, lines: (u64, u64), upvalues: usize, likeness: &[u8]) -> Option<Vec<u8>> {
         let both = self.full.functions.iter().zip(&self.stripped.functions);
         let mut fitting: Vec<_> =
@@ -103,7 +104,7 @@ impl Reader<'_> {
         self.size().map(|size| self.at += size.saturating_sub(1))
     }
 
-    /// Seven bits to a byte, and the last byte is marked.
+    /// Reads a size: seven bits in each byte, with the top bit set in the last.
     fn size(&mut self) -> Option<usize> {
         let mut size = 0;
         loop {

@@ -14,9 +14,11 @@ use crate::vm::{Vm, fault};
 
 struct Rebuild<'a> {
     vm: &'a Vm,
-    /// By index, from 1. They are kept in Lua, since mlua holds only so many references.
+    /// The objects by index, from 1. They are kept in Lua, since the number of mlua's references is
+    /// limited.
     objects: Table,
-    /// The cells that deployed functions have already: in which, and as which of its upvalues.
+    /// For each cell that a deployed function has already: that function, and the index of the
+    /// upvalue.
     tied: HashMap<usize, (Function, usize)>,
 }
 
@@ -24,7 +26,7 @@ impl Vm {
     /// With `replace`, globals that the graph does not name are removed.
     pub(super) fn rebuild(&self, graph: &Graph, ties: &[Tie], replace: bool) -> Result<(), Fault> {
         let objects = self.limited(|| self.require_builtins(graph).map_err(fault))?;
-        self.undisturbed(|| {
+        self.with_scripts_paused(|| {
             let mut tied = HashMap::new();
             for Tie { place, cell } in ties {
                 tied.extend(self.find_local(place)?.map(|local| (*cell, local)));
@@ -113,7 +115,7 @@ impl Rebuild<'_> {
 
     fn fill(&self, graph: &Graph) -> mlua::Result<()> {
         let stock = &self.vm.stock;
-        // For each cell, the first function that has it, and as which of its upvalues.
+        // For each cell: the first function that has it, and the index of the upvalue.
         let mut holders = HashMap::new();
         for (index, object) in (1usize..).zip(&graph.objects) {
             match object {

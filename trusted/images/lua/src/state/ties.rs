@@ -1,6 +1,7 @@
 //! What a script's locals share with the globals, as after `local cache = Cache`.
 //!
-//! A restored snapshot is a copy. Untied, the deployed functions would go on with the original.
+//! A restored snapshot is a copy. Each such local is therefore tied to its cell in the snapshot, or
+//! the deployed functions would go on using the original.
 
 use std::collections::{HashSet, VecDeque};
 
@@ -11,7 +12,7 @@ use super::is_c;
 use crate::c;
 use crate::vm::Vm;
 
-/// No script has more by name, but closures can be made into a list of any length.
+/// No script declares this many locals, but it can chain closures into a list of any length.
 const MOST_LOCALS: usize = 50_000;
 const DEEPEST: usize = 32;
 
@@ -34,7 +35,8 @@ pub struct Place {
 }
 
 impl Vm {
-    /// Each local that deployed functions use, also through others: its place, identity and value.
+    /// Each local that deployed functions use, directly or through other functions: its path, id
+    /// and value.
     pub(super) fn script_locals(&self) -> mlua::Result<Vec<(Place, usize, Value)>> {
         let with_script = self.functions.iter().filter(|(name, _)| name.contains(':'));
         let mut waiting: VecDeque<_> = with_script
@@ -57,7 +59,7 @@ impl Vm {
         Ok(locals)
     }
 
-    /// A function that has the local, and as which of its upvalues.
+    /// A function that has the local as an upvalue, and the index of that upvalue.
     pub(super) fn find_local(&self, place: &Place) -> mlua::Result<Option<(Function, usize)>> {
         let (mut next, mut found) = (self.functions.get(&place.function).cloned(), None);
         for wanted in &place.upvalues {
