@@ -7,7 +7,6 @@ pub(crate) mod host;
 
 use std::sync::{Arc, LazyLock, Mutex};
 
-use donjon_core::store::{Sealed, Store};
 use donjon_platforms::{Host, SealingKey};
 use donjon_protocol::control::Reply;
 use donjon_protocol::crypto::{Digest, Nonce};
@@ -15,6 +14,7 @@ use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
 use donjon_protocol::state::{Mark, StoreKey};
+use donjon_store::{Sealed, Store};
 
 use self::host::{Disk, Files, write_at};
 use crate::input::Script;

@@ -11,7 +11,7 @@ use donjon_protocol::session::{LogView, Request};
 use donjon_protocol::text::Escaped;
 use parking_lot::RwLock;
 
-use crate::store::Store;
+use donjon_store::Store;
 
 pub const GRANTS: &str = "grants";
 const COMMAND: &str = "command";
@@ -25,13 +25,13 @@ const MAX_GRANTS: usize = 1000;
 const MAX_PERMITS: usize = 100;
 
 #[derive(Clone)]
-pub enum Caller {
+pub enum Principal {
     Owner(PublicKey),
     Granted(PublicKey, Name),
     Stranger(PublicKey),
 }
 
-impl Caller {
+impl Principal {
     /// The name in the audit log. No granted caller's name has brackets.
     pub fn name(&self) -> &str {
         match self {
@@ -51,7 +51,7 @@ enum Open {
     Filtered,
 }
 
-pub struct Rule<'a> {
+pub struct AccessRule<'a> {
     pub operation: &'static str,
     pub target: &'a str,
     open: Open,
@@ -60,7 +60,7 @@ pub struct Rule<'a> {
 }
 
 #[rustfmt::skip]
-pub fn rule(request: &Request) -> Rule<'_> {
+pub fn rule(request: &Request) -> AccessRule<'_> {
     use Open::{Filtered, Never, With};
     use Operation::{Audit, Call, Logs};
     let (operation, target, open, named) = match request {
@@ -98,11 +98,11 @@ pub fn rule(request: &Request) -> Rule<'_> {
         | Request::End                  => ("send",    "",                    Never,       true),
         Request::Key(request)           => return key_rule(request),
     };
-    Rule { operation, target, open, named }
+    AccessRule { operation, target, open, named }
 }
 
 #[rustfmt::skip]
-pub fn key_rule(request: &KeyRequest) -> Rule<'_> {
+pub fn key_rule(request: &KeyRequest) -> AccessRule<'_> {
     use Open::{Filtered, With};
     use Operation::{Decrypt, Generate, Import, Manage, Sign};
     let (operation, target, open) = match request {
@@ -116,7 +116,7 @@ pub fn key_rule(request: &KeyRequest) -> Rule<'_> {
         KeyRequest::Attest(label)       => ("attest",   &**label,    Filtered),
         KeyRequest::List { .. }         => ("list",     "",          Filtered),
     };
-    Rule { operation, target, open, named: true }
+    AccessRule { operation, target, open, named: true }
 }
 
 /// Its arguments may be secrets, which the readers of the audit log are not to see.
@@ -150,24 +150,25 @@ impl Access {
         Ok(())
     }
 
-    pub fn identify(&self, key: PublicKey) -> Caller {
+    pub fn identify(&self, key: PublicKey) -> Principal {
         if key == self.identity.owner {
-            return Caller::Owner(key);
+            return Principal::Owner(key);
         }
         let grants = self.grants.read();
         let grant = grants.iter().find(|grant| grant.key == key);
-        grant.map_or(Caller::Stranger(key), |grant| Caller::Granted(key, grant.caller.clone()))
+        grant
+            .map_or(Principal::Stranger(key), |grant| Principal::Granted(key, grant.caller.clone()))
     }
 
     pub fn check(
         &self,
-        caller: &Caller,
-        rule: &Rule,
+        caller: &Principal,
+        rule: &AccessRule,
         is_member: impl Fn() -> bool,
     ) -> Result<(), Fault> {
-        let Rule { operation, target, .. } = *rule;
+        let AccessRule { operation, target, .. } = *rule;
         let permitted = match rule.open {
-            Open::Never => matches!(caller, Caller::Owner(_)),
+            Open::Never => matches!(caller, Principal::Owner(_)),
             Open::With(needed) => self.holds(caller, |permit| permit.covers(needed, target)),
             Open::Filtered => self.holds(caller, |_| true),
         };
@@ -185,7 +186,7 @@ impl Access {
             rule.open,
             Open::With(Operation::Generate | Operation::Import | Operation::Manage)
         );
-        if changes_keys && !matches!(caller, Caller::Owner(_)) && is_member() {
+        if changes_keys && !matches!(caller, Principal::Owner(_)) && is_member() {
             return Err(Fault::refused("this is a replica, whose keys only its owner changes"));
         }
         if rule.named != self.identity.name.is_some() {
@@ -205,12 +206,12 @@ impl Access {
     }
 
     /// Whether the caller may know of the key with this label: only if it may do something with it.
-    pub fn sees(&self, caller: &Caller, label: &str) -> bool {
+    pub fn sees(&self, caller: &Principal, label: &str) -> bool {
         self.holds(caller, |permit| Operation::ON_KEYS.iter().any(|it| permit.covers(*it, label)))
     }
 
     /// Whether neither the grant nor the pin needs a wildcard for the module of this function.
-    pub fn names_module(&self, caller: &Caller, function: &str) -> bool {
+    pub fn names_module(&self, caller: &Principal, function: &str) -> bool {
         let names = |pattern: &String| {
             pattern.split_once(':').is_some_and(|(module, _)| !module.contains('*'))
                 && grant::matches(pattern, function)
@@ -226,12 +227,12 @@ impl Access {
         permits.filter(|it| it.operation == Operation::Call).map(|it| it.pattern.clone()).collect()
     }
 
-    fn holds(&self, caller: &Caller, suffices: impl Fn(&Permit) -> bool) -> bool {
+    fn holds(&self, caller: &Principal, suffices: impl Fn(&Permit) -> bool) -> bool {
         match caller {
-            Caller::Owner(_) => true,
-            Caller::Granted(key, _) => (self.grants.read().iter())
+            Principal::Owner(_) => true,
+            Principal::Granted(key, _) => (self.grants.read().iter())
                 .any(|grant| grant.key == *key && grant.permits.iter().any(&suffices)),
-            Caller::Stranger(_) => false,
+            Principal::Stranger(_) => false,
         }
     }
 

@@ -9,7 +9,7 @@ use minicbor::{Decode, Encode};
 use parking_lot::{Mutex, RwLock};
 
 use crate::Enclave;
-use crate::store::{Cipher, Store};
+use donjon_store::{DerivedCipher, Store};
 
 const MEMBERSHIP: &str = "cluster";
 
@@ -55,8 +55,8 @@ impl Cluster {
     }
 
     /// One that all replicas have alike.
-    pub fn cipher(&self, label: &str, context: &impl Encode<()>) -> Option<Cipher> {
-        self.membership.read().shared.as_ref().map(|key| Cipher::new(key, label, context))
+    pub fn cipher(&self, label: &str, context: &impl Encode<()>) -> Option<DerivedCipher> {
+        self.membership.read().shared.as_ref().map(|key| DerivedCipher::new(key, label, context))
     }
 
     pub fn lists(&self, key: &PublicKey) -> bool {

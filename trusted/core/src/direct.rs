@@ -17,9 +17,9 @@ use minicbor::{Decode, Encode};
 use parking_lot::Mutex;
 
 use crate::Enclave;
-use crate::access::Caller;
-use crate::audit::Act;
-use crate::link::Link;
+use crate::access::Principal;
+use crate::audit::EventRef;
+use crate::link::TlsLink;
 
 /// What the workload's process needs to serve one connection.
 #[derive(Encode, Decode)]
@@ -48,12 +48,12 @@ pub trait DirectCalls: Sync {
 pub struct Directs {
     last_id: AtomicU64,
     /// The caller and the session of each connection.
-    open: Mutex<BTreeMap<u64, (Caller, Arc<Link>)>>,
+    open: Mutex<BTreeMap<u64, (Principal, Arc<TlsLink>)>>,
 }
 
 impl Enclave {
-    pub(crate) fn offers_direct(&self, caller: &Caller, link: &Link) -> bool {
-        matches!(caller, Caller::Granted(..))
+    pub(crate) fn offers_direct(&self, caller: &Principal, link: &TlsLink) -> bool {
+        matches!(caller, Principal::Granted(..))
             && link.is_switchless()
             && self.image.direct_calls().is_some()
     }
@@ -61,14 +61,14 @@ impl Enclave {
     /// A socket goes to the caller whatever the answer, since the caller waits for one.
     pub(crate) fn open_direct(
         &'static self,
-        caller: &Caller,
-        link: &Arc<Link>,
+        caller: &Principal,
+        link: &Arc<TlsLink>,
         client: PublicKey,
     ) -> Result<Direct, Fault> {
         let (ours, theirs) =
             UnixStream::pair().inspect_err(|_| link.close()).map_err(Fault::host)?;
         link.pass(theirs.as_fd());
-        let (Caller::Granted(granted, _), Some(workload)) = (caller, self.image.direct_calls())
+        let (Principal::Granted(granted, _), Some(workload)) = (caller, self.image.direct_calls())
         else {
             return Err(Fault::failed("this session can have no direct connection"));
         };
@@ -90,7 +90,7 @@ impl Enclave {
     }
 
     /// Closes the direct connections of these sessions, and counts the calls on all.
-    pub(crate) fn close_direct(&self, is_closed: impl Fn(&Arc<Link>) -> bool) {
+    pub(crate) fn close_direct(&self, is_closed: impl Fn(&Arc<TlsLink>) -> bool) {
         let closed = {
             let open = self.directs.open.lock();
             open.iter()
@@ -114,7 +114,8 @@ impl Enclave {
     pub fn note_direct(&self, id: u64, function: &str, count: u32, allowed: bool) {
         let caller = self.directs.open.lock().get(&id).map(|(caller, _)| caller.clone());
         if let Some(caller) = caller {
-            let act = Act { caller: caller.name(), operation: "call", target: function, allowed };
+            let act =
+                EventRef { caller: caller.name(), operation: "call", target: function, allowed };
             self.note_many(act, count.into());
         }
     }

@@ -20,17 +20,17 @@ use crate::direct::Directs;
 use crate::folder::Folder;
 use crate::gate::Gate;
 use crate::given::Given;
-use crate::logs::Logs;
+use crate::logs::OutputLog;
 use crate::peers::Dials;
-use crate::progress::{Progress, State};
+use crate::progress::{CoreState, Progress};
+use crate::quotas::OpenSessions;
 use crate::run::Run;
-use crate::seats::Seats;
 use crate::signer::Signer;
 use crate::stdio::Stdio;
-use crate::store::{Store, Table};
 use crate::supervision::Supervision;
 use crate::vitals::Vitals;
 use crate::{Deployment, Image, spawn, unlock};
+use donjon_store::{SealedTable, Store};
 
 static ENCLAVE: OnceLock<Enclave> = OnceLock::new();
 
@@ -66,10 +66,10 @@ pub struct Enclave {
     pub(crate) host: Arc<Host>,
     pub(crate) signer: Signer,
     pub(crate) gate: Gate,
-    pub(crate) seats: Seats,
+    pub(crate) seats: OpenSessions,
     pub(crate) access: Access,
     pub(crate) audit: Audit,
-    pub(crate) logs: Logs,
+    pub(crate) logs: OutputLog,
     /// Why the host did not take the log or the audit log at the last try.
     pub(crate) unsealed_records: Mutex<Option<Fault>>,
     pub(crate) given: Given,
@@ -103,7 +103,7 @@ pub struct Enclave {
     pub(crate) dials: Dials,
     pub(crate) directs: Directs,
     /// The workload's sealed storage, once it has been used.
-    pub(crate) storage: Mutex<Option<Arc<Table>>>,
+    pub(crate) storage: Mutex<Option<Arc<SealedTable>>>,
     pub(crate) progress: Progress,
     /// Wakes the thread that seals what waits in memory.
     pub(crate) unsealed: mpsc::SyncSender<()>,
@@ -120,7 +120,7 @@ impl Enclave {
         let (signer, gate) = (Signer::generate()?, Gate::new()?);
         let (stdio, stdin) = Stdio::capture().map_err(Fault::host)?;
         let (unsealed, work) = mpsc::sync_channel(1);
-        let seats = Seats::new(&identity, platform.seats());
+        let seats = OpenSessions::new(&identity, platform.seats());
         let enclave = ENCLAVE.get_or_init(|| Self {
             cluster: Cluster::default(),
             folder: Folder::default(),
@@ -134,7 +134,7 @@ impl Enclave {
             seats,
             access: Access::new(&identity),
             audit: Audit::new(audit::JOURNAL_SIZE),
-            logs: Logs::default(),
+            logs: OutputLog::default(),
             store: OnceLock::new(),
             lowest_cpusvn: OnceLock::new(),
             deployments: Mutex::default(),
@@ -179,7 +179,7 @@ impl Enclave {
             self.note_own("boot", &self.identity.digest().to_string());
             unlock::unattended(self);
         } else {
-            self.enter(State::Running);
+            self.enter(CoreState::Running);
         }
         spawn("donjon-gate", move || self.gate.serve(self))
     }

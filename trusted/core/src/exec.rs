@@ -13,7 +13,7 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::session::{Answer, Request};
 
 use crate::Enclave;
-use crate::progress::State;
+use crate::progress::CoreState;
 use crate::session::Session;
 
 /// Returns when the owner hangs up, which ends the program if it is still running.
@@ -64,7 +64,7 @@ impl Enclave {
         let words = ["sh", "-c", command].map(String::from);
         // A restart kills what is running at that moment, and no later program.
         let require_boot = || match self.state() {
-            State::Booting => Ok(()),
+            CoreState::Booting => Ok(()),
             _ => Err(Fault::interrupted("the deploy was cut short")),
         };
         require_boot()?;

@@ -27,13 +27,13 @@ use donjon_protocol::encoding::{Cbor, decode};
 use donjon_protocol::fault::Fault;
 use parking_lot::{Mutex, MutexGuard};
 
-pub use self::change::Change;
-pub use self::index::{BLOCK, Fingerprint, Index, fingerprint, footprint, moved_path};
+pub use self::change::FolderChange;
+pub use self::index::{BLOCK, Fingerprint, FolderIndex, fingerprint, footprint, moved_path};
 pub use self::recorder::{ALL, Consistency, MAX_PATH, Recorder, despite_mode};
 use self::survey::Listing;
-use self::writer::Writer;
+use self::writer::FolderWriter;
 use crate::enclave;
-use crate::store::Store;
+use donjon_store::Store;
 
 /// Where the workload finds the folder.
 pub const PATH: &str = "/data";
@@ -53,7 +53,7 @@ pub fn is_recording() -> bool {
 #[derive(Default)]
 pub struct Folder {
     /// Locked before the recorder.
-    writer: Mutex<Writer>,
+    writer: Mutex<FolderWriter>,
     recorder: Mutex<Recorder>,
     failure: Mutex<Option<Fault>>,
     /// Since when each sync has found the folder too busy, and whether that has been reported.

@@ -16,8 +16,8 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
 use crate::Enclave;
-use crate::access::Caller;
-use crate::link::Link;
+use crate::access::Principal;
+use crate::link::TlsLink;
 use crate::session::Session;
 
 /// Past this, an old connection makes way.
@@ -154,12 +154,12 @@ impl Waiting {
         }
         let caller = enclave.access.identify(key);
         if !enclave.seats.has_room_for(&caller) {
-            return (!matches!(caller, Caller::Stranger(_))).then_some(self);
+            return (!matches!(caller, Principal::Stranger(_))).then_some(self);
         }
-        let offer = self.offer.filter(|_| !matches!(caller, Caller::Stranger(_)));
+        let offer = self.offer.filter(|_| !matches!(caller, Principal::Stranger(_)));
         let ring = offer.and_then(|it| Ring::accept(it.as_fd()).inspect(|_| drop(it.clear())).ok());
         let channel = Channel::new(self.socket.clear().into(), ring);
-        let session = Session::new(enclave, caller, Link::new(channel, self.tls));
+        let session = Session::new(enclave, caller, TlsLink::new(channel, self.tls));
         // Without a thread the session is dropped, which closes it.
         let _ = crate::spawn_with_stack("donjon-session", enclave.image.stack_size(), move || {
             session.serve(&binding)

@@ -14,10 +14,10 @@ use donjon_protocol::workload::{Contents, Part};
 use minicbor::{Decode, Encode};
 use zeroize::Zeroizing;
 
-use crate::{ClusterEvent, DirectCalls, Peer, Sandbox, folder};
+use crate::{ClusterEvent, DirectCalls, PeerNode, WorkloadSandbox, folder};
 
 /// The parts of one workload, with their paths already checked.
-pub type Parts<'a> = &'a mut dyn Iterator<Item = Result<Vec<Part>, Fault>>;
+pub type PartBatches<'a> = &'a mut dyn Iterator<Item = Result<Vec<Part>, Fault>>;
 
 /// What one `deploy` or `run` brought.
 #[derive(Clone, Encode, Decode)]
@@ -31,7 +31,7 @@ pub struct Deployment {
 /// When a run ends, or a workload in the core's process, the image calls [`crate::Enclave::exited`].
 pub trait Image: Sync {
     /// Where the workload runs, if that is apart from the core.
-    fn sandbox(&self) -> Option<&dyn Sandbox> {
+    fn sandbox(&self) -> Option<&dyn WorkloadSandbox> {
         None
     }
 
@@ -44,7 +44,7 @@ pub trait Image: Sync {
     fn ended(&self) {}
 
     /// Lays out a deployment, and runs none of it.
-    fn unpack(&self, _id: u64, _parts: Parts) -> Result<(), Fault> {
+    fn unpack(&self, _id: u64, _parts: PartBatches) -> Result<(), Fault> {
         Err(lacks("takes no code"))
     }
 
@@ -92,7 +92,7 @@ pub trait Image: Sync {
 
     /// Starts a call, enforces the time limit on it, and answers through `responder`.
     /// It runs on the session's own thread.
-    fn call(&self, _call: Call, responder: Responder) {
+    fn call(&self, _call: Invocation, responder: Responder) {
         responder.respond(Err(lacks("has no functions to call")));
     }
 
@@ -129,7 +129,7 @@ pub trait Image: Sync {
 
     /// Takes the connection to another node, which has proved its key. Without `tls`, the core
     /// does the encryption. It must not block.
-    fn connected(&self, _peer: Peer, _socket: TcpStream, _tls: Option<Tls>) {}
+    fn connected(&self, _peer: PeerNode, _socket: TcpStream, _tls: Option<Tls>) {}
 
     /// Of the threads that serve sessions.
     fn stack_size(&self) -> usize {
@@ -155,7 +155,7 @@ fn lacks(ability: &str) -> Fault {
 }
 
 #[derive(Encode, Decode)]
-pub struct Call {
+pub struct Invocation {
     #[n(0)]
     pub function: String,
     #[n(1)]

@@ -6,7 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod access;
-pub mod audit;
+mod audit;
 mod backup;
 mod cluster;
 mod deploy;
@@ -18,24 +18,25 @@ pub mod folder;
 mod gate;
 mod given;
 mod image;
-mod inbox;
 mod link;
 mod logs;
 mod network;
 mod peers;
 mod progress;
+mod quotas;
 mod replica;
+mod request_reader;
 mod requester;
 mod run;
 mod sealer;
-mod seats;
 mod services;
 mod session;
 mod shutdown;
 mod signer;
 mod stdio;
-pub mod store;
 mod supervision;
+#[cfg(test)]
+mod testing;
 mod unlock;
 mod vitals;
 
@@ -45,14 +46,14 @@ pub use deploy::Snapshots;
 pub use direct::{Admission, DirectCalls};
 pub use enclave::{Enclave, enclave, main, started};
 pub use given::is_program;
-pub use image::{Call, Deployment, Image, KeyUser, Parts, Responder};
-pub use inbox::Inbox;
-pub use link::Link;
-pub use peers::{ClusterEvent, Peer};
+pub use image::{Deployment, Image, Invocation, KeyUser, PartBatches, Responder};
+pub use link::TlsLink;
+pub use peers::{ClusterEvent, PeerNode};
+pub use quotas::{Allowance, Reservation};
+pub use request_reader::RequestReader;
 pub use requester::Requester;
-pub use seats::{Allowance, Lease};
-pub use services::Service;
-pub use supervision::Sandbox;
+pub use services::ServiceRequest;
+pub use supervision::WorkloadSandbox;
 
 /// An SGX enclave has little to spare, and no stack grows.
 const SMALL_STACK: usize = 512 << 10;

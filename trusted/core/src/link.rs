@@ -10,9 +10,9 @@ use donjon_protocol::session::{Answer, Envelope};
 use donjon_protocol::tls::Tls;
 use parking_lot::{Condvar, Mutex};
 
-use crate::seats::Lease;
+use crate::quotas::Reservation;
 
-pub struct Link {
+pub struct TlsLink {
     channel: Channel,
     outbound: Mutex<Outbound>,
     flushed: Condvar,
@@ -25,10 +25,10 @@ struct Outbound {
     flushing: bool,
     closed: bool,
     /// Of calls whose answers are still on their way out.
-    leases: Vec<Lease>,
+    leases: Vec<Reservation>,
 }
 
-impl Link {
+impl TlsLink {
     pub fn new(channel: Channel, tls: Tls) -> Arc<Self> {
         let outbound = Outbound {
             tls,
@@ -68,7 +68,7 @@ impl Link {
     }
 
     /// Keeps a call counting against its caller until the answer has been taken.
-    pub fn release_when_flushed(&self, lease: Lease) {
+    pub fn release_when_flushed(&self, lease: Reservation) {
         let mut outbound = self.outbound.lock();
         if outbound.flushing {
             outbound.leases.push(lease);
@@ -127,7 +127,7 @@ impl Link {
     }
 }
 
-impl AsFd for Link {
+impl AsFd for TlsLink {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.channel.socket().as_fd()
     }

@@ -12,8 +12,8 @@ use donjon_protocol::log::{Entry, Filter};
 use donjon_protocol::session::{Answer, CHUNK, Stream};
 use parking_lot::Mutex;
 
-use crate::link::Link;
-use crate::store::{Encoded, Store};
+use crate::link::TlsLink;
+use donjon_store::{Encoded, Store};
 
 /// Before a journal's number. Each record is a list of entries.
 const PREFIX: &str = "log-";
@@ -33,7 +33,7 @@ pub fn now() -> u64 {
 }
 
 #[derive(Default)]
-pub struct Logs {
+pub struct OutputLog {
     tail: Mutex<Tail>,
     /// Held while entries move from the tail to the store.
     flushing: Mutex<()>,
@@ -48,7 +48,7 @@ struct Tail {
 }
 
 struct Follower {
-    link: Weak<Link>,
+    link: Weak<TlsLink>,
     id: u64,
     wants_times: bool,
 }
@@ -75,7 +75,7 @@ fn answer(entries: Vec<Entry>, wants_times: bool, are_new: bool) -> Answer {
     }
 }
 
-impl Logs {
+impl OutputLog {
     /// Gives whether much now waits to be sealed.
     pub fn write(&self, bytes: &[u8]) -> bool {
         let tail = &mut *self.tail.lock();
@@ -123,7 +123,7 @@ impl Logs {
     pub fn send(
         &self,
         store: &Store,
-        link: &Arc<Link>,
+        link: &Arc<TlsLink>,
         id: u64,
         filter: Option<Filter>,
         follows: bool,
@@ -248,7 +248,7 @@ pub fn save_crash_dump(store: &Store, dump: &[u8]) -> Result<(), Fault> {
     store.replace(CRASH_JOURNAL, dump)
 }
 
-pub fn send_crash_dump(store: &Store, link: &Arc<Link>, id: u64) -> Result<(), Fault> {
+pub fn send_crash_dump(store: &Store, link: &Arc<TlsLink>, id: u64) -> Result<(), Fault> {
     if store.size(CRASH_JOURNAL) == 0 {
         return Err(Fault::failed("this enclave has no crash dump"));
     }

@@ -29,7 +29,7 @@ pub enum ClusterEvent {
 
 /// Who is at the other end of a new connection.
 #[derive(Encode, Decode)]
-pub struct Peer {
+pub struct PeerNode {
     #[n(0)]
     pub node: String,
     #[n(1)]
@@ -129,7 +129,7 @@ impl Enclave {
     }
 }
 
-fn peer(member: Member, is_dialled: bool) -> Peer {
+fn peer(member: Member, is_dialled: bool) -> PeerNode {
     let node = member.credentials.node.unwrap_or_default();
-    Peer { node, key: member.credentials.key, is_dialled }
+    PeerNode { node, key: member.credentials.key, is_dialled }
 }

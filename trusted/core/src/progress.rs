@@ -9,10 +9,10 @@ use donjon_protocol::state::Mark;
 use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard};
 
 use crate::Enclave;
-use crate::store::{Sealed, Store};
+use donjon_store::{Sealed, Store};
 
 #[derive(Clone, Default)]
-pub enum State {
+pub enum CoreState {
     Empty,
     Locked {
         sealed: Sealed,
@@ -39,14 +39,14 @@ pub struct Progress {
 
 #[derive(Default)]
 struct Standing {
-    state: State,
+    state: CoreState,
     boots: u64,
     /// The last boot that the workload did not live through, and why.
     failure: Option<(u64, Fault)>,
 }
 
 impl Progress {
-    fn set(&self, state: State) {
+    fn set(&self, state: CoreState) {
         self.standing.lock().state = state;
         self.changed.notify_all();
     }
@@ -58,9 +58,9 @@ impl Progress {
         let failed_before = standing.failure.as_ref().map(|(boot, _)| *boot);
         loop {
             match (&standing.state, &standing.failure) {
-                (State::Running, _) => return Ok(()),
-                (State::Broken(fault), _) => return Err(fault.clone()),
-                (State::Stopped, _) => return Err(stopped()),
+                (CoreState::Running, _) => return Ok(()),
+                (CoreState::Broken(fault), _) => return Err(fault.clone()),
+                (CoreState::Stopped, _) => return Err(stopped()),
                 (_, Some((boot, why))) if Some(*boot) != failed_before => {
                     return Err(Fault::interrupted(&why.message));
                 }
@@ -90,7 +90,7 @@ impl Enclave {
         self.change_state(|standing| self.ending.get().is_none().then(|| standing.state.clone()));
     }
 
-    pub(crate) fn state(&self) -> State {
+    pub(crate) fn state(&self) -> CoreState {
         self.progress.standing.lock().state.clone()
     }
 
@@ -98,30 +98,30 @@ impl Enclave {
         self.progress.standing.lock().boots
     }
 
-    fn change_state(&self, change: impl FnOnce(&mut Standing) -> Option<State>) {
+    fn change_state(&self, change: impl FnOnce(&mut Standing) -> Option<CoreState>) {
         let _one_at_a_time = self.progress.changing.lock();
         let Some(state) = change(&mut self.progress.standing.lock()) else { return };
         // The host hears first, so that `ps` agrees with what a client has been told.
         self.report(match state {
             _ if self.is_core_alone => Phase::Stopped,
-            State::Stopped => Phase::Stopped,
-            State::Booting | State::Restarting | State::Running
+            CoreState::Stopped => Phase::Stopped,
+            CoreState::Booting | CoreState::Restarting | CoreState::Running
                 if self.vitals.is_crash_looping() =>
             {
                 Phase::CrashLoop
             }
-            State::Empty => Phase::Empty,
-            State::Booting | State::Restarting => Phase::Starting,
-            State::Locked { .. } => Phase::Locked,
-            State::Broken(_) => Phase::Damaged,
-            State::Running => Phase::Running,
+            CoreState::Empty => Phase::Empty,
+            CoreState::Booting | CoreState::Restarting => Phase::Starting,
+            CoreState::Locked { .. } => Phase::Locked,
+            CoreState::Broken(_) => Phase::Damaged,
+            CoreState::Running => Phase::Running,
         });
         self.progress.set(state);
     }
 
-    pub(crate) fn enter(&self, state: State) {
+    pub(crate) fn enter(&self, state: CoreState) {
         self.change_state(|standing| {
-            standing.boots += u64::from(matches!(state, State::Booting));
+            standing.boots += u64::from(matches!(state, CoreState::Booting));
             Some(state)
         });
     }
@@ -132,18 +132,18 @@ impl Enclave {
             self.note_up();
         }
         self.change_state(|standing| {
-            let state = booted.map_or_else(State::Broken, |()| State::Running);
-            matches!(standing.state, State::Booting).then_some(state)
+            let state = booted.map_or_else(CoreState::Broken, |()| CoreState::Running);
+            matches!(standing.state, CoreState::Booting).then_some(state)
         });
     }
 
     /// New requests wait for the next boot. With a `failure`, those that wait for this boot fail.
     pub(crate) fn interrupt(&self, failure: Option<&Fault>) {
         self.change_state(|standing| {
-            if let (State::Booting, Some(why)) = (&standing.state, failure) {
+            if let (CoreState::Booting, Some(why)) = (&standing.state, failure) {
                 standing.failure = Some((standing.boots, why.clone()));
             }
-            Some(State::Restarting)
+            Some(CoreState::Restarting)
         });
     }
 
@@ -155,8 +155,8 @@ impl Enclave {
     /// The sealed store, or why it is not open.
     pub fn store(&self) -> Result<&Store, Fault> {
         self.store.get().ok_or_else(|| match self.state() {
-            State::Broken(fault) => fault,
-            State::Locked { reason, .. } => Fault::failed(format!(
+            CoreState::Broken(fault) => fault,
+            CoreState::Locked { reason, .. } => Fault::failed(format!(
                 "the enclave is locked: {reason}; its owner opens it with `donjon unlock`"
             )),
             _ => Fault::failed("the enclave has no sealed state until its owner has connected"),
@@ -175,7 +175,7 @@ impl Enclave {
         loop {
             self.wait_until_booted()?;
             let guard = self.progress.dispatching.read();
-            if matches!(self.progress.standing.lock().state, State::Running) {
+            if matches!(self.progress.standing.lock().state, CoreState::Running) {
                 return Ok(guard);
             }
         }
@@ -189,7 +189,7 @@ impl Enclave {
     /// Returns when the workload is down, or has stayed up for so long that it is no longer looping.
     pub(crate) fn await_crash(&self) {
         let mut standing = self.progress.standing.lock();
-        while matches!(standing.state, State::Booting | State::Running)
+        while matches!(standing.state, CoreState::Booting | CoreState::Running)
             && self.vitals.is_crash_looping()
         {
             self.progress.changed.wait_for(&mut standing, Duration::from_secs(1));
@@ -198,8 +198,8 @@ impl Enclave {
 
     pub(crate) fn status(&self, seen: Option<Mark>, booted: bool) -> Result<Status, Fault> {
         match self.state() {
-            State::Empty => return Ok(Status::Empty),
-            State::Locked { sealed, reason } => {
+            CoreState::Empty => return Ok(Status::Empty),
+            CoreState::Locked { sealed, reason } => {
                 return Ok(Status::Locked { salt: sealed.salt(), reason: reason.into() });
             }
             _ => {}
@@ -228,17 +228,17 @@ mod tests {
         let progress = Progress::default();
         std::thread::scope(|scope| {
             let request = scope.spawn(|| progress.wait());
-            for state in [State::Empty, State::Booting, State::Restarting] {
+            for state in [CoreState::Empty, CoreState::Booting, CoreState::Restarting] {
                 progress.set(state);
                 // This is true only if the request is waiting.
                 while !progress.changed.notify_one() {
                     assert!(!request.is_finished());
                 }
             }
-            progress.set(State::Broken(Fault::state("damaged")));
+            progress.set(CoreState::Broken(Fault::state("damaged")));
             assert_eq!(request.join().unwrap(), Err(Fault::state("damaged")));
         });
-        progress.set(State::Running);
+        progress.set(CoreState::Running);
         assert_eq!(progress.wait(), Ok(()));
     }
 }

@@ -7,8 +7,8 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::grant::Grant;
 use zeroize::Zeroizing;
 
-use crate::store::Cipher;
 use crate::{Enclave, deploy};
+use donjon_store::DerivedCipher;
 
 const LEDGER: &str = "cluster-ledger";
 
@@ -48,7 +48,7 @@ fn inventory(enclave: &Enclave) -> Result<Inventory, Fault> {
     Ok(grants.chain(keys).chain(code.map(|it| (Item::Configuration, it))).collect())
 }
 
-fn cipher(enclave: &Enclave, item: &Item) -> Result<Cipher, Fault> {
+fn cipher(enclave: &Enclave, item: &Item) -> Result<DerivedCipher, Fault> {
     enclave.cluster.cipher("donjon parcel 1", item).ok_or(Fault::refused("this is no replica"))
 }
 

@@ -14,14 +14,14 @@ use donjon_protocol::workload::{Contents, check_path};
 use parking_lot::Mutex;
 
 use crate::deploy::Upload;
-use crate::link::Link;
+use crate::link::TlsLink;
 use crate::session::Session;
 use crate::{Deployment, Enclave, Image};
 
 type Supply = Option<(String, Bytes)>;
 
 pub struct Run {
-    link: Arc<Link>,
+    link: Arc<TlsLink>,
     id: u64,
     transcript: Option<Mutex<Transcript>>,
     /// With the modules that have been supplied since the start.

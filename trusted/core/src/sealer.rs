@@ -7,9 +7,9 @@ use donjon_protocol::audit::ENCLAVE;
 use donjon_protocol::fault::Fault;
 
 use crate::Enclave;
-use crate::access::Caller;
-use crate::audit::Act;
-use crate::store::Store;
+use crate::access::Principal;
+use crate::audit::EventRef;
+use donjon_store::Store;
 
 /// How long logs and audit entries wait in memory before they are sealed.
 const SEALING_DELAY: Duration = Duration::from_secs(1);
@@ -69,15 +69,15 @@ impl Enclave {
         let _ = self.store.get().map(|store| self.audit.close(store));
     }
 
-    pub(crate) fn note(&self, caller: &Caller, operation: &str, target: &str, allowed: bool) {
-        self.note_many(Act { caller: caller.name(), operation, target, allowed }, 1);
+    pub(crate) fn note(&self, caller: &Principal, operation: &str, target: &str, allowed: bool) {
+        self.note_many(EventRef { caller: caller.name(), operation, target, allowed }, 1);
     }
 
     pub(crate) fn note_own(&self, operation: &str, target: &str) {
-        self.note_many(Act { caller: ENCLAVE, operation, target, allowed: true }, 1);
+        self.note_many(EventRef { caller: ENCLAVE, operation, target, allowed: true }, 1);
     }
 
-    pub(crate) fn note_many(&self, act: Act, times: u64) {
+    pub(crate) fn note_many(&self, act: EventRef, times: u64) {
         self.audit.note(self.store.get(), act, times);
         let _ = self.unsealed.try_send(());
     }
@@ -85,11 +85,11 @@ impl Enclave {
     /// For a use that no kill may hide. If this fails, the use must not be made.
     pub(crate) fn note_ahead(
         &'static self,
-        caller: &Caller,
+        caller: &Principal,
         operation: &str,
         target: &str,
     ) -> Result<(), Fault> {
-        let act = Act { caller: caller.name(), operation, target, allowed: true };
+        let act = EventRef { caller: caller.name(), operation, target, allowed: true };
         let noted = self.audit.note_ahead(self.store()?, act);
         let _ = self.unsealed.try_send(());
         noted.inspect_err(|_| self.note(caller, operation, target, false))

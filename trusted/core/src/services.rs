@@ -9,12 +9,12 @@ use donjon_protocol::value::Value;
 use minicbor::{Decode, Encode};
 
 use crate::Enclave;
-use crate::store::Table;
+use donjon_store::SealedTable;
 
 const SNAPSHOT: &str = "lua-globals";
 
 #[derive(Encode, Decode)]
-pub enum Service {
+pub enum ServiceRequest {
     /// Evidence for a statement of the workload's own.
     #[n(0)]
     Evidence(#[n(0)] Bytes),
@@ -48,16 +48,18 @@ pub enum Service {
 }
 
 impl Enclave {
-    pub fn serve_workload(&'static self, service: Service) -> Result<Value, Fault> {
+    pub fn serve_workload(&'static self, service: ServiceRequest) -> Result<Value, Fault> {
         match service {
-            Service::Evidence(statement) => return self.evidence_for(&statement).map(Value::Bytes),
-            Service::Get(key) => {
+            ServiceRequest::Evidence(statement) => {
+                return self.evidence_for(&statement).map(Value::Bytes);
+            }
+            ServiceRequest::Get(key) => {
                 let value = self.storage()?.get(&key);
                 return Ok(value.map_or(Value::Null, |it| Value::Bytes(it.to_vec())));
             }
-            Service::Put(key, value) => self.storage()?.put(&key, &value)?,
-            Service::Delete(key) => _ = self.storage()?.delete(&key)?,
-            Service::Keys => {
+            ServiceRequest::Put(key, value) => self.storage()?.put(&key, &value)?,
+            ServiceRequest::Delete(key) => _ = self.storage()?.delete(&key)?,
+            ServiceRequest::Keys => {
                 let mut keys = Vec::new();
                 self.storage()?.for_each(b"", |key, _| {
                     keys.push(Value::Bytes(key.into()));
@@ -65,20 +67,22 @@ impl Enclave {
                 });
                 return Ok(Value::List(keys));
             }
-            Service::ReadSnapshot if self.store()?.size(SNAPSHOT) > 0 => {
+            ServiceRequest::ReadSnapshot if self.store()?.size(SNAPSHOT) > 0 => {
                 let records = self.store()?.read(SNAPSHOT).collect::<Result<Vec<_>, _>>()?;
                 return Ok(Value::Bytes(records.concat()));
             }
-            Service::ReadSnapshot => {}
-            Service::WriteSnapshot(bytes) => self.store()?.replace(SNAPSHOT, &bytes)?,
-            Service::Need(module) => {
+            ServiceRequest::ReadSnapshot => {}
+            ServiceRequest::WriteSnapshot(bytes) => self.store()?.replace(SNAPSHOT, &bytes)?,
+            ServiceRequest::Need(module) => {
                 if let Some((name, bytes)) = self.need(&module) {
                     return Ok(Value::List(vec![Value::Text(name), Value::Bytes(bytes.into())]));
                 }
             }
-            Service::Roster => self.announce_roster(),
-            Service::HearOf(roster) => self.hear_of(decode(&roster).map_err(Fault::failed)?)?,
-            Service::Dial(node) => self.dial_node(&node),
+            ServiceRequest::Roster => self.announce_roster(),
+            ServiceRequest::HearOf(roster) => {
+                self.hear_of(decode(&roster).map_err(Fault::failed)?)?
+            }
+            ServiceRequest::Dial(node) => self.dial_node(&node),
         }
         Ok(Value::Null)
     }
@@ -91,7 +95,7 @@ impl Enclave {
         format!("table-{}", self.storage_name())
     }
 
-    fn storage(&'static self) -> Result<Arc<Table>, Fault> {
+    fn storage(&'static self) -> Result<Arc<SealedTable>, Fault> {
         if self.identity.name.is_none() {
             let advice = "a run keeps no state; use `donjon start` for sealed storage";
             return Err(Fault::failed(advice));
@@ -100,7 +104,7 @@ impl Enclave {
         if let Some(table) = &*storage {
             return Ok(table.clone());
         }
-        let table = Table::open(self.store()?, self.storage_name())?;
+        let table = SealedTable::open(self.store()?, self.storage_name())?;
         Ok(storage.insert(table.within(self.identity.limits.memory).into()).clone())
     }
 }

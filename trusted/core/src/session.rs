@@ -12,31 +12,33 @@ use donjon_protocol::session::{Answer, Envelope, Hello, LogView, Request};
 use donjon_protocol::value::Value;
 use parking_lot::RwLockReadGuard;
 
-use crate::access::{self, Caller};
-use crate::inbox::Inbox;
-use crate::link::Link;
-use crate::seats::Lease;
-use crate::store::Store;
+use crate::access::{self, Principal};
+use crate::link::TlsLink;
+use crate::quotas::Reservation;
+use crate::request_reader::RequestReader;
 use crate::supervision::Restart;
 use crate::{
-    Call, Enclave, KeyUser, Requester, Responder, backup, deploy, exec, logs, replica, run, unlock,
+    Enclave, Invocation, KeyUser, Requester, Responder, backup, deploy, exec, logs, replica, run,
+    unlock,
 };
+use donjon_store::Store;
 
 const ENDORSEMENT: &str = "endorsement";
 
 pub struct Session {
     pub enclave: &'static Enclave,
-    pub link: Arc<Link>,
-    caller: Caller,
-    inbox: Inbox,
+    pub link: Arc<TlsLink>,
+    caller: Principal,
+    inbox: RequestReader,
     has_asked_for_direct: bool,
 }
 
 impl Session {
-    pub fn new(enclave: &'static Enclave, caller: Caller, link: Arc<Link>) -> Self {
+    pub fn new(enclave: &'static Enclave, caller: Principal, link: Arc<TlsLink>) -> Self {
         let allowance = enclave.seats.take(&caller, &link);
         // The owner is not rationed: calls that hang must not keep a fix out.
-        let inbox = Inbox::new(link.clone(), allowance, !matches!(caller, Caller::Owner(_)));
+        let inbox =
+            RequestReader::new(link.clone(), allowance, !matches!(caller, Principal::Owner(_)));
         Self { enclave, link, caller, inbox, has_asked_for_direct: false }
     }
 
@@ -54,8 +56,8 @@ impl Session {
         let attestation = self.enclave.attest(binding)?;
         let endorsement = self.enclave.store.get().map_or(Ok(None), |it| it.value(ENDORSEMENT))?;
         let Enclave { cluster, identity, .. } = self.enclave;
-        let is_told = !identity.kind.runs_code() && !matches!(self.caller, Caller::Stranger(_));
-        let is_owner = matches!(self.caller, Caller::Owner(_));
+        let is_told = !identity.kind.runs_code() && !matches!(self.caller, Principal::Stranger(_));
+        let is_owner = matches!(self.caller, Principal::Owner(_));
         let is_shown = is_owner || is_told && cluster.roster().is_some();
         let (roster, ledger) =
             (is_shown.then(|| cluster.signed_roster()).flatten(), is_owner.then_some(true));
@@ -66,7 +68,7 @@ impl Session {
             Hello { attestation, endorsement, roster, direct, ledger, key_usage, operations };
         self.link.send(0, Answer::Hello(hello.into()));
 
-        let Caller::Stranger(key) = &self.caller else { return Ok(()) };
+        let Principal::Stranger(key) = &self.caller else { return Ok(()) };
         self.enclave.note(&self.caller, "connect", &key.to_string(), false);
         self.enclave.store()?;
         Err(Fault::refused("this key has no grant, or its grant was revoked"))
@@ -84,7 +86,7 @@ impl Session {
     }
 
     /// `None` once the peer has gone.
-    pub fn next_request(&mut self) -> Result<Option<(Envelope<Request>, Lease)>, Fault> {
+    pub fn next_request(&mut self) -> Result<Option<(Envelope<Request>, Reservation)>, Fault> {
         self.inbox.next_request()
     }
 
@@ -104,7 +106,7 @@ impl Session {
                 | Request::Direct(_)
         );
         // The owner's calls go on while the host takes no writes, for they may be what frees space.
-        let is_owner = matches!(self.caller, Caller::Owner(_));
+        let is_owner = matches!(self.caller, Principal::Owner(_));
         if verdict.is_ok() && matches!(request, Request::Call { .. }) && !is_owner {
             return self.enclave.note_ahead(&self.caller, rule.operation, rule.target);
         }
@@ -115,7 +117,12 @@ impl Session {
     }
 
     /// Gives the answer, unless that has been or will be sent otherwise.
-    fn handle(&mut self, id: u64, request: Request, lease: Lease) -> Result<Option<Answer>, Fault> {
+    fn handle(
+        &mut self,
+        id: u64,
+        request: Request,
+        lease: Reservation,
+    ) -> Result<Option<Answer>, Fault> {
         let enclave = self.enclave;
         let answer = match request {
             Request::Call { function, arguments, receipt } => {
@@ -224,7 +231,7 @@ impl Session {
         enclave.wait_until_booted()?;
         let rule = access::key_rule(&request);
         let (operation, label) = (rule.operation, rule.target.to_owned());
-        let is_owners_change = matches!(caller, Caller::Owner(_))
+        let is_owners_change = matches!(caller, Principal::Owner(_))
             && !matches!(request, KeyRequest::Sign { .. } | KeyRequest::Decrypt { .. });
         let is_noted = Cell::new(false);
         let user = KeyUser {
@@ -256,7 +263,7 @@ impl Session {
         function: String,
         arguments: Value,
         receipt: bool,
-        lease: Lease,
+        lease: Reservation,
     ) -> Result<(), Fault> {
         let enclave = self.enclave;
         let Value::List(arguments) = arguments else {
@@ -272,7 +279,7 @@ impl Session {
                 (Subject::Arguments, call_digest(&function, &arguments)),
             ]
         });
-        let may_run_code = matches!(self.caller, Caller::Owner(_)) && !pinned;
+        let may_run_code = matches!(self.caller, Principal::Owner(_)) && !pinned;
         let own_code_only = !enclave.access.names_module(&self.caller, &function);
         let link = self.link.clone();
         let unchecked = own_code_only.then(|| (self.caller.clone(), function.clone()));
@@ -293,7 +300,7 @@ impl Session {
             link.release_when_flushed(lease);
         });
         let timeout = enclave.identity.limits.timeout;
-        let call = Call { function, arguments, may_run_code, timeout, own_code_only };
+        let call = Invocation { function, arguments, may_run_code, timeout, own_code_only };
         enclave.image.call(call, responder);
         Ok(())
     }

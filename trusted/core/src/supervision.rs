@@ -12,17 +12,17 @@ use donjon_protocol::fault::{Fault, FaultKind};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use crate::deploy::Boot;
-use crate::progress::State;
-use crate::store::Store;
+use crate::deploy::BootPlan;
+use crate::progress::CoreState;
 use crate::{Enclave, Snapshots, logs};
+use donjon_store::Store;
 
 const FIRST_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
 const ROUTE_PATIENCE: Timespec = Timespec { tv_sec: 30, tv_nsec: 0 };
 
 /// The place where a workload runs apart from the core.
-pub trait Sandbox: Sync {
+pub trait WorkloadSandbox: Sync {
     /// Serves `/data` from the store. It is called once, before the first boot.
     fn mount(&self, store: &'static Store) -> Result<(), Fault>;
 
@@ -120,15 +120,15 @@ impl Enclave {
     }
 
     /// Returns only when the enclave is ending.
-    pub(crate) fn supervise(&'static self, sandbox: &dyn Sandbox, store: &'static Store) {
+    pub(crate) fn supervise(&'static self, sandbox: &dyn WorkloadSandbox, store: &'static Store) {
         let (mut delay, Supervision { wishes, changed, .. }) = (FIRST_DELAY, &self.supervision);
         let mut wishes = wishes.lock();
         while self.ending.get().is_none() {
             wishes.restart = None;
             sandbox.clear().unwrap_or_else(|fault| self.abort(fault));
-            self.enter(State::Booting);
-            let boot = Boot::plan(self, store).inspect_err(|fault| sandbox.kill(fault.clone()));
-            let is_trial = matches!(boot, Ok(Boot::Trial(_)));
+            self.enter(CoreState::Booting);
+            let boot = BootPlan::plan(self, store).inspect_err(|fault| sandbox.kill(fault.clone()));
+            let is_trial = matches!(boot, Ok(BootPlan::Trial(_)));
             drop(wishes);
             let booted = boot.and_then(|boot| boot.carry_out(self, store));
             let gives_way = is_trial && booted.is_err();
@@ -171,7 +171,8 @@ impl Enclave {
                 let pause = Pause(&self.supervision);
                 self.await_crash();
                 // Its last processes may still be being killed.
-                if let (Some(sandbox), State::Restarting) = (self.image.sandbox(), self.state()) {
+                if let (Some(sandbox), CoreState::Restarting) = (self.image.sandbox(), self.state())
+                {
                     sandbox.wait();
                     return Ok(Some(pause));
                 }

@@ -8,20 +8,20 @@ use donjon_protocol::session::Unlocking;
 use donjon_protocol::state::{Protection, StoreKey};
 
 use crate::Enclave;
-use crate::deploy::Boot;
-use crate::progress::State;
-use crate::store::{Sealed, Store, Wrapping};
+use crate::deploy::BootPlan;
+use crate::progress::CoreState;
+use donjon_store::{Sealed, Store, Wrapping};
 
 /// What a named enclave does at boot. State that it cannot open is left as it is.
 pub fn unattended(enclave: &'static Enclave) {
     let opened = Sealed::find(&enclave.host, &enclave.identity).and_then(|found| {
-        let Some(sealed) = found else { return Ok(Some(State::Empty)) };
+        let Some(sealed) = found else { return Ok(Some(CoreState::Empty)) };
         match open_unattended(enclave, &sealed)? {
             Some(store) => adopt(enclave, store).map(|()| None),
-            None => Ok(Some(State::Locked { reason: why_locked(enclave, &sealed), sealed })),
+            None => Ok(Some(CoreState::Locked { reason: why_locked(enclave, &sealed), sealed })),
         }
     });
-    if let Some(state) = opened.unwrap_or_else(|fault| Some(State::Broken(fault))) {
+    if let Some(state) = opened.unwrap_or_else(|fault| Some(CoreState::Broken(fault))) {
         enclave.enter(state);
     }
 }
@@ -81,17 +81,17 @@ pub fn by_owner(enclave: &'static Enclave, keys: Unlocking) -> Result<(), Fault>
     let pinned = identity.pin.is_some();
     let wrapping = || sealing_key(enclave).map(|key| key.map(Wrapping::from));
     let store = match enclave.state() {
-        State::Empty => {
+        CoreState::Empty => {
             let key = if pinned { own_key() } else { keys.fresh };
             Store::create(host, identity, &key, wrapping()?.as_ref())?
         }
-        State::Locked { reason, .. } if pinned => {
+        CoreState::Locked { reason, .. } if pinned => {
             return Err(Fault::refused(format!(
                 "{reason}, and a pinned enclave takes no state from its owner; \
                  run its own bundle where it ran before, or remove it and start it afresh"
             )));
         }
-        State::Locked { sealed, .. } => {
+        CoreState::Locked { sealed, .. } => {
             let store = sealed.open(keys.current.ok_or(Fault::failed("the key is missing"))?)?;
             keys.seen.map_or(Ok(()), |seen| store.check(&seen))?;
             let is_alike = Protection::of(&sealed.salt()) == Protection::of(&keys.fresh.salt);
@@ -101,8 +101,8 @@ pub fn by_owner(enclave: &'static Enclave, keys: Unlocking) -> Result<(), Fault>
                 store.rekey(identity, &keys.fresh, wrapping()?.as_ref())?
             }
         }
-        State::Broken(fault) => return Err(fault),
-        State::Booting | State::Running | State::Restarting | State::Stopped => {
+        CoreState::Broken(fault) => return Err(fault),
+        CoreState::Booting | CoreState::Running | CoreState::Restarting | CoreState::Stopped => {
             enclave.flush_audit();
             return Ok(());
         }
@@ -122,13 +122,13 @@ fn adopt(enclave: &'static Enclave, store: Store) -> Result<(), Fault> {
     enclave.restore_vitals(&store)?;
     let store = enclave.store.get_or_init(|| store);
     if enclave.is_core_alone {
-        enclave.enter(State::Stopped);
+        enclave.enter(CoreState::Stopped);
         return Ok(());
     }
     if enclave.image.sandbox().is_some() {
-        Boot::give_up_untried(enclave, store)?;
+        BootPlan::give_up_untried(enclave, store)?;
     }
-    enclave.enter(State::Booting);
+    enclave.enter(CoreState::Booting);
     crate::spawn("donjon-boot", move || {
         let restored = match enclave.image.sandbox() {
             Some(sandbox) => match sandbox.mount(store) {
@@ -142,7 +142,8 @@ fn adopt(enclave: &'static Enclave, store: Store) -> Result<(), Fault> {
             *enclave.boot_obstacle.lock() =
                 Some(enclave.data_failure.get_or_init(|| fault.clone()).clone());
         }
-        enclave
-            .settle(restored.and_then(|()| Boot::plan(enclave, store)?.carry_out(enclave, store)));
+        enclave.settle(
+            restored.and_then(|()| BootPlan::plan(enclave, store)?.carry_out(enclave, store)),
+        );
     })
 }

@@ -9,9 +9,9 @@ use donjon_protocol::fault::Fault;
 use minicbor::{Decode, Encode};
 use parking_lot::Mutex;
 
-use crate::progress::State;
-use crate::store::Store;
+use crate::progress::CoreState;
 use crate::{Enclave, logs};
+use donjon_store::Store;
 
 const NAME: &str = "vitals";
 /// A workload that has been up for so long has not crashed "at once".
@@ -122,7 +122,7 @@ impl Enclave {
     pub(crate) fn report_vitals(&self) -> Report {
         // A hot upgrade changes the version.
         if let Some(release) =
-            matches!(self.state(), State::Running).then(|| self.image.release()).flatten()
+            matches!(self.state(), CoreState::Running).then(|| self.image.release()).flatten()
         {
             self.vitals.set_release(Some(release));
         }

@@ -3,12 +3,12 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use donjon_core::store::{Store, Table};
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::encoding::{Stored, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::keys::{KeyInfo, KeyRef, PAGE, SecretBytes};
 use donjon_protocol::text::{Escaped, Size};
+use donjon_store::{SealedTable, Store};
 use minicbor::{Decode, Encode};
 use parking_lot::{Mutex, RwLock};
 
@@ -49,7 +49,7 @@ pub struct Ready {
 }
 
 pub struct Shelf {
-    table: Table,
+    table: SealedTable,
     ready: RwLock<HashMap<String, Ready>>,
     by_id: RwLock<BTreeSet<(Vec<u8>, String)>>,
     /// The room that the keys take. Held for the whole of a change.
@@ -60,7 +60,7 @@ pub struct Shelf {
 
 impl Shelf {
     pub fn open(store: &'static Store, memory: u64) -> Result<Self, Fault> {
-        let table = Table::open(store, "keys")?;
+        let table = SealedTable::open(store, "keys")?;
         let (mut ids, mut used) = (Vec::new(), 0);
         table.for_each(b"", |_, stored| {
             used += weight(stored);

@@ -8,9 +8,9 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use donjon_core::folder::{self, Change, Index};
-use donjon_core::store::Store;
+use donjon_core::folder::{self, FolderChange, FolderIndex};
 use donjon_protocol::fault::Fault;
+use donjon_store::Store;
 use donjon_tree::{EntryName, Error, FileKind, InodeNumber, PATH, ROOT, Result, SealedTree, View};
 use rustix::io::Errno;
 
@@ -28,8 +28,8 @@ pub fn import(shared: &SharedVolume, store: &Store) -> std::result::Result<(), F
     }
     let mut sealer = shared.sealer.lock();
     sealer.stage = ConversionStage::Importing;
-    let (mut settled, mut index) = (0, Index::default());
-    folder::each_change(store, |change: Change| {
+    let (mut settled, mut index) = (0, FolderIndex::default());
+    folder::each_change(store, |change: FolderChange| {
         if index.passes_over(&change) {
             return Ok(());
         }
@@ -63,7 +63,7 @@ pub fn import(shared: &SharedVolume, store: &Store) -> std::result::Result<(), F
 struct ByPath<'a>(&'a mut SealedTree);
 
 impl ByPath<'_> {
-    fn apply(&mut self, change: &Change) -> Result<()> {
+    fn apply(&mut self, change: &FolderChange) -> Result<()> {
         let result = self.change(change);
         while self.0.sweep()? {
             self.0.forget_edits();
@@ -72,38 +72,40 @@ impl ByPath<'_> {
         result
     }
 
-    fn change(&mut self, change: &Change) -> Result<()> {
+    fn change(&mut self, change: &FolderChange) -> Result<()> {
         match change {
-            Change::Resize(path, length) => {
+            FolderChange::Resize(path, length) => {
                 let file = self.ensure_path(path, FileKind::File)?;
                 self.0.resize(file, *length)
             }
-            Change::Write(path, offset, bytes) => {
+            FolderChange::Write(path, offset, bytes) => {
                 let file = self.ensure_path(path, FileKind::File)?;
                 self.0.write(file, *offset, bytes)
             }
-            Change::Directory(path) => self.ensure_path(path, FileKind::Directory).map(drop),
-            Change::Rename(from, to) if to.starts_with(from) || from.starts_with(to) => Ok(()),
-            Change::Rename(from, to) => {
+            FolderChange::Directory(path) => self.ensure_path(path, FileKind::Directory).map(drop),
+            FolderChange::Rename(from, to) if to.starts_with(from) || from.starts_with(to) => {
+                Ok(())
+            }
+            FolderChange::Rename(from, to) => {
                 self.resolve(from)?;
                 let (from, to) = (self.place(from)?, self.make_place(to)?);
                 self.remove(to)?;
                 self.0.rename(from, to)
             }
-            Change::Remove(path) if path == Path::new(PATH) => self.empty(ROOT),
-            Change::Remove(path) => {
+            FolderChange::Remove(path) if path == Path::new(PATH) => self.empty(ROOT),
+            FolderChange::Remove(path) => {
                 let place = self.place(path)?;
                 self.remove(place)
             }
-            Change::LooseMode(path, mode) => {
+            FolderChange::LooseMode(path, mode) => {
                 let number = self.resolve(path)?;
                 let is_directory = self.0.inode(View::LIVE, number)?.is_directory();
-                self.change(&Change::Mode(
+                self.change(&FolderChange::Mode(
                     path.clone(),
                     mode | if is_directory { 0o700 } else { 0o600 },
                 ))
             }
-            Change::Mode(path, mode) => {
+            FolderChange::Mode(path, mode) => {
                 let number = self.resolve(path)?;
                 self.0.set_attributes(number, Some(*mode as u16), None, None)
             }

@@ -31,8 +31,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 
 use donjon_core::spawn;
-use donjon_core::store::Store;
 use donjon_protocol::fault::Fault;
+use donjon_store::Store;
 pub use donjon_tree::Snapshot;
 use donjon_tree::{Error, Stale};
 use fuser::{Config, INodeNo, Notifier, Session, SessionACL};

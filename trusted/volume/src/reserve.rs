@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use donjon_core::store::SegmentFiles;
+use donjon_store::SegmentFiles;
 use donjon_tree::SEGMENT_PREFIX;
 
 /// The number of files. Each is twice as large as the one before.

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Release;
 use std::time::{Duration, Instant};
 
 use donjon_core::folder;
-use donjon_core::store::{SegmentFiles, Store};
 use donjon_protocol::fault::{Fault, FaultKind};
+use donjon_store::{SegmentFiles, Store};
 use donjon_tree::{Commit, DeadSegment, JOURNAL, SegmentKind};
 
 use crate::reserve::Reserve;

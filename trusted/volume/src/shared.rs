@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use donjon_core::store::Store;
 use donjon_protocol::fault::{Fault, FaultKind};
+use donjon_store::Store;
 use donjon_tree::{Error, InodeNumber, Result, SealedTree};
 use parking_lot::{Condvar, FairMutex, Mutex};
 use rustix::io::Errno;

@@ -8,7 +8,9 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use donjon_channel::{Channel, Ring, descriptor};
-use donjon_core::{Admission, Allowance, Call, Image, Inbox, Link, Requester, Responder};
+use donjon_core::{
+    Admission, Allowance, Image, Invocation, RequestReader, Requester, Responder, TlsLink,
+};
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::encoding::Deframer;
 use donjon_protocol::fault::Fault;
@@ -18,7 +20,7 @@ use donjon_protocol::value::Value;
 use parking_lot::Mutex;
 use rustix::net::RecvFlags;
 
-use crate::messages::Event;
+use crate::messages::WorkloadEvent;
 use crate::remote;
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
@@ -26,13 +28,13 @@ const MOST_THREADS_PER_CALLER: usize = 256;
 /// Past so many functions, or this length of a name, each call is reported by itself.
 const MOST_COUNTED: usize = 256;
 
-static OPEN: Mutex<BTreeMap<u64, Arc<Connection>>> = Mutex::new(BTreeMap::new());
+static OPEN: Mutex<BTreeMap<u64, Arc<DirectConnection>>> = Mutex::new(BTreeMap::new());
 static ALLOWANCES: Mutex<BTreeMap<PublicKey, Weak<Allowance>>> = Mutex::new(BTreeMap::new());
 
-struct Connection {
+struct DirectConnection {
     id: u64,
     socket: TcpStream,
-    link: OnceLock<Arc<Link>>,
+    link: OnceLock<Arc<TlsLink>>,
     /// The calls of each function that the core has not heard of. `None` once it is closed.
     unreported: Mutex<Option<BTreeMap<String, u32>>>,
 }
@@ -45,7 +47,8 @@ pub fn admit(image: &'static dyn Image, admission: Admission, socket: OwnedFd) {
         return;
     }
     let (id, unreported) = (admission.id, Mutex::new(Some(BTreeMap::new())));
-    let connection = Connection { id, socket: socket.into(), link: OnceLock::new(), unreported };
+    let connection =
+        DirectConnection { id, socket: socket.into(), link: OnceLock::new(), unreported };
     let connection = Arc::new(connection);
     OPEN.lock().insert(id, connection.clone());
     let ours = connection.clone();
@@ -71,7 +74,7 @@ pub fn report_what_can_be() {
     }
 }
 
-impl Connection {
+impl DirectConnection {
     fn serve(
         &self,
         image: &'static dyn Image,
@@ -82,7 +85,7 @@ impl Connection {
         let link = self.link.get_or_init(|| link);
         Requester::serve(link.clone());
         link.send(0, Answer::Done);
-        let mut inbox = Inbox::new(link.clone(), allowance, true);
+        let mut inbox = RequestReader::new(link.clone(), allowance, true);
         let timeout = crate::identity().limits.timeout;
         let fault = loop {
             let (Envelope { id, body }, lease) = match inbox.next_request() {
@@ -96,7 +99,7 @@ impl Connection {
                 break Fault::failed("a direct connection carries only plain calls");
             };
             if !admission.direct.carries(&function) {
-                remote::tell(&Event::Called(self.id, shortened(&function), 1, false));
+                remote::tell(&WorkloadEvent::Called(self.id, shortened(&function), 1, false));
                 break Fault::refused("no grant covers that call");
             }
             if !self.count(&function) {
@@ -108,8 +111,13 @@ impl Connection {
                 link.send(id, result.map_or_else(Answer::Fault, |it| Answer::Returned(it, None)));
                 link.release_when_flushed(lease);
             });
-            let call =
-                Call { function, arguments, may_run_code: false, timeout, own_code_only: true };
+            let call = Invocation {
+                function,
+                arguments,
+                may_run_code: false,
+                timeout,
+                own_code_only: true,
+            };
             image.call(call, responder);
         };
         inbox.refuse(fault);
@@ -124,7 +132,7 @@ impl Connection {
             *count += 1;
             return true;
         }
-        remote::tell(&Event::Called(self.id, shortened(function), 1, true));
+        remote::tell(&WorkloadEvent::Called(self.id, shortened(function), 1, true));
         if unreported.len() < MOST_COUNTED && function.len() <= MOST_COUNTED {
             unreported.entry(function.into()).or_default();
         }
@@ -137,7 +145,9 @@ impl Connection {
 
     fn report_from(&self, unreported: &mut Option<BTreeMap<String, u32>>) {
         let counts = unreported.iter_mut().flat_map(std::mem::take).filter(|(_, count)| *count > 0);
-        counts.for_each(|(name, count)| remote::tell(&Event::Called(self.id, name, count, true)));
+        counts.for_each(|(name, count)| {
+            remote::tell(&WorkloadEvent::Called(self.id, name, count, true))
+        });
     }
 
     fn close(&self) {
@@ -165,7 +175,7 @@ fn allowance_of(caller: PublicKey) -> Arc<Allowance> {
     })
 }
 
-fn shake_hands(socket: TcpStream, admission: &Admission) -> io::Result<Arc<Link>> {
+fn shake_hands(socket: TcpStream, admission: &Admission) -> io::Result<Arc<TlsLink>> {
     let (client, own) = &admission.keys;
     let mut tls = Acceptor::new(own).and_then(|it| it.accept()).map_err(io::Error::other)?;
     let (mut offer, mut received, mut reply) = (None, [0; 8192], Vec::new());
@@ -185,5 +195,5 @@ fn shake_hands(socket: TcpStream, admission: &Admission) -> io::Result<Arc<Link>
     }
     socket.set_read_timeout(None)?;
     let ring = offer.and_then(|file| Ring::accept(file.as_fd()).ok());
-    Ok(Link::new(Channel::new(socket, ring), tls))
+    Ok(TlsLink::new(Channel::new(socket, ring), tls))
 }

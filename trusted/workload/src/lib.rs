@@ -12,7 +12,7 @@ pub mod workspace;
 
 use std::sync::OnceLock;
 
-use donjon_core::{Image, Service};
+use donjon_core::{Image, ServiceRequest};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
 use donjon_protocol::session::Stream;
@@ -50,7 +50,7 @@ pub fn assume(identity: Identity) {
     IDENTITY.get_or_init(|| identity);
 }
 
-pub fn ask(service: Service) -> Result<Value, Fault> {
+pub fn ask(service: ServiceRequest) -> Result<Value, Fault> {
     match donjon_core::started() {
         Some(enclave) => enclave.serve_workload(service),
         None => remote::ask(service),

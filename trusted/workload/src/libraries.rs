@@ -15,7 +15,7 @@ use crate::workspace;
 static PROVIDED: Mutex<BTreeMap<String, Digest>> = Mutex::new(BTreeMap::new());
 
 /// The libraries that were new.
-pub struct Provided(Vec<String>);
+pub struct NewLibraries(Vec<String>);
 
 /// Whether it brings other bytes for a library that is here. The loader keeps one of each name,
 /// so only a restart puts those to use.
@@ -25,7 +25,7 @@ pub fn would_replace(deployment: &Deployment) -> bool {
 }
 
 /// Moves a deployment's libraries to where the loader finds them.
-pub fn provide(deployment: &Deployment) -> Result<Provided, Fault> {
+pub fn provide(deployment: &Deployment) -> Result<NewLibraries, Fault> {
     let (mut provided, mut new) = (PROVIDED.lock(), Vec::new());
     for (name, digest) in needed(deployment) {
         if provided.get(name) == Some(digest) {
@@ -39,10 +39,10 @@ pub fn provide(deployment: &Deployment) -> Result<Provided, Fault> {
             new.push(name.into());
         }
     }
-    Ok(Provided(new))
+    Ok(NewLibraries(new))
 }
 
-impl Provided {
+impl NewLibraries {
     /// For code that the loader rejected, and so has kept none of them for.
     pub fn withdraw(self) {
         for name in self.0 {

@@ -1,11 +1,11 @@
 //! What the core and a workload's process say to each other. The core trusts none of it.
 //!
-//! The process inherits one socket, on which it gets [`Order`]s and sends [`Event`]s. Orders bring
+//! The process inherits one socket, on which it gets [`ControlMessage`]s and sends [`WorkloadEvent`]s. Orders bring
 //! further sockets: one on which the process asks, and some on which the core does.
 
 use std::os::fd::RawFd;
 
-use donjon_core::{Admission, Call, ClusterEvent, Deployment, Peer, Service};
+use donjon_core::{Admission, ClusterEvent, Deployment, Invocation, PeerNode, ServiceRequest};
 use donjon_protocol::encoding::Bytes;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
@@ -18,14 +18,14 @@ use minicbor::{Decode, Encode};
 pub const CONTROL_DESCRIPTOR: RawFd = 900;
 
 /// The answer to each request and each ask.
-pub type Outcome = Result<Value, Fault>;
+pub type ValueResult = Result<Value, Fault>;
 
 #[derive(Encode, Decode)]
-pub enum Order {
-    /// The first. It brings the socket for [`Ask`]s.
+pub enum ControlMessage {
+    /// The first. It brings the socket for [`WorkloadRequest`]s.
     #[n(0)]
     Welcome(#[n(0)] Box<Identity>),
-    /// Brings a socket on which [`Request`]s come, each in an envelope.
+    /// Brings a socket on which [`ImageRequest`]s come, each in an envelope.
     #[n(1)]
     Serve,
     #[n(2)]
@@ -34,7 +34,7 @@ pub enum Order {
     Cluster(#[n(0)] ClusterEvent),
     /// Brings a socket that the core relays to another node.
     #[n(4)]
-    Connected(#[n(0)] Peer),
+    Connected(#[n(0)] PeerNode),
     /// Brings a socket that holds a byte while `/data` has changes that are not sealed.
     #[n(5)]
     Changes,
@@ -47,7 +47,7 @@ pub enum Order {
 }
 
 #[derive(Encode, Decode)]
-pub enum Event {
+pub enum WorkloadEvent {
     /// It takes orders from now on.
     #[n(0)]
     Ready,
@@ -62,8 +62,8 @@ pub enum Event {
 }
 
 #[derive(Encode, Decode)]
-pub enum Request {
-    /// Batches of [`Parts`] follow.
+pub enum ImageRequest {
+    /// Batches of [`PartBatch`] follow.
     #[n(0)]
     Unpack(#[n(0)] u64),
     #[n(1)]
@@ -76,18 +76,18 @@ pub enum Request {
     #[n(4)]
     Load(#[n(0)] Deployment),
     #[n(5)]
-    Call(#[n(0)] Call),
+    Call(#[n(0)] Invocation),
     #[n(6)]
     Command(#[n(0)] Bytes),
 }
 
 /// `None` is the end.
-pub type Parts = Option<Vec<Part>>;
+pub type PartBatch = Option<Vec<Part>>;
 
 #[derive(Encode, Decode)]
-pub enum Ask {
+pub enum WorkloadRequest {
     #[n(0)]
-    Service(#[n(0)] Service),
+    Service(#[n(0)] ServiceRequest),
     /// Puts this deployment's files into `/data`.
     #[n(1)]
     Publish(#[n(0)] u64),

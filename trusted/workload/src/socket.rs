@@ -13,14 +13,14 @@ use rustix::net::{RecvFlags, SendFlags};
 pub const UNLIMITED: usize = u32::MAX as usize;
 
 pub fn send(socket: &UnixStream, message: &impl Encode<()>) -> io::Result<()> {
-    frame_in_pieces(message, |piece| Quiet(socket).write_all(piece))
+    frame_in_pieces(message, |piece| WithoutSigpipe(socket).write_all(piece))
 }
 
 /// The other end must read with [`receive_with_descriptor`].
 pub fn send_with(socket: &UnixStream, message: &impl Encode<()>, it: impl AsFd) -> io::Result<()> {
     let bytes = frame(message);
     let sent = rustix::io::retry_on_intr(|| descriptor::send(socket, &bytes, Some(it.as_fd())))?;
-    Quiet(socket).write_all(&bytes[sent..])
+    WithoutSigpipe(socket).write_all(&bytes[sent..])
 }
 
 /// It reads no byte past the message, so that each descriptor stays with its own.
@@ -30,9 +30,9 @@ pub fn receive_with_descriptor<T: Cbor>(socket: &UnixStream) -> io::Result<(T, O
 }
 
 /// A workload may have restored the default action of SIGPIPE.
-struct Quiet<'a>(&'a UnixStream);
+struct WithoutSigpipe<'a>(&'a UnixStream);
 
-impl Write for Quiet<'_> {
+impl Write for WithoutSigpipe<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         Ok(rustix::net::send(self.0, bytes, SendFlags::NOSIGNAL)?)
     }

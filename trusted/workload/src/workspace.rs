@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use donjon_core::{Parts, folder, is_program};
+use donjon_core::{PartBatches, folder, is_program};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::workload::{Area, Part, is_overlay};
 use parking_lot::Mutex;
@@ -50,7 +50,7 @@ pub fn discard(id: u64) {
 }
 
 /// Writes the files, and keeps the environment variables.
-pub fn unpack(id: u64, parts: Parts) -> Result<(), Fault> {
+pub fn unpack(id: u64, parts: PartBatches) -> Result<(), Fault> {
     let (mut variables, mut aliases) = (Vec::new(), Vec::new());
     let mut file = None;
     // The area of a file whose first bytes are still to come.

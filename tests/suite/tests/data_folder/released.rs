@@ -4,8 +4,7 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use donjon_core::folder::{Change, JOURNAL};
-use donjon_core::store::{Encoded, Sealed};
+use donjon_core::folder::{FolderChange, JOURNAL};
 use donjon_host::launcher::{Quota, Vault};
 use donjon_local_files::Home;
 use donjon_platforms::Host;
@@ -13,13 +12,14 @@ use donjon_protocol::control::MAX_CONTROL_MESSAGE;
 use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::state::StoreKey;
 use donjon_session::record::Record;
+use donjon_store::{Encoded, Sealed};
 use donjon_tests::{Platform, eventually, platform};
 use serde_json::json;
 
 use crate::rig::App;
 
 /// Gives a stopped enclave this journal, as its owner could.
-fn write_journal(app: &App, changes: &[Change]) {
+fn write_journal(app: &App, changes: &[FolderChange]) {
     let name = "app".parse().unwrap();
     let record = Record::require(&Home::at(&app.home()).unwrap(), &name).unwrap();
     let mut vault =
@@ -44,24 +44,25 @@ fn a_journal_that_was_damaged_for_good_opens() {
     let app = App::native("ways", "", "");
     app.line("stop app").ok();
     let path = |name: &str| format!("/data/{name}").into();
-    let write = |name: &str, at, text: &str| Change::Write(path(name), at, Vec::from(text).into());
+    let write =
+        |name: &str, at, text: &str| FolderChange::Write(path(name), at, Vec::from(text).into());
     let long = format!("{}/", "p".repeat(199)).repeat(20) + &"p".repeat(92);
     let mut changes = vec![
-        Change::Directory(path(&long[..3999])),
+        FolderChange::Directory(path(&long[..3999])),
         write(&long, 0, "far"),
-        Change::LooseMode(path(&long), 0o600),
+        FolderChange::LooseMode(path(&long), 0o600),
         // It was unlinked by a raw system call.
         write("reused", 0, "a file"),
-        Change::Directory(path("reused")),
+        FolderChange::Directory(path("reused")),
         write("reused/inner", 0, "a folder"),
         write("made-unseen/inner", 0, "found"),
         write("a", 1 << 62, "x"),
         write("b", 1 << 62, "x"),
-        Change::Remove(path("a")),
+        FolderChange::Remove(path("a")),
     ];
     // Gramine has no holes, and never took such a write.
     let has_holes = platform() == Platform::Process;
-    changes.extend((!has_holes).then(|| Change::Resize(path("b"), 1)));
+    changes.extend((!has_holes).then(|| FolderChange::Resize(path("b"), 1)));
     write_journal(&app, &changes);
 
     app.start();
@@ -82,17 +83,18 @@ fn what_the_first_release_showed_is_still_shown() {
     let app = App::native("ways", "", "");
     app.line("stop app").ok();
     let path = |name: &str| format!("/data/{name}").into();
-    let write = |name: &str, at, text: &str| Change::Write(path(name), at, Vec::from(text).into());
+    let write =
+        |name: &str, at, text: &str| FolderChange::Write(path(name), at, Vec::from(text).into());
     let changes = [
         write("write", 0, "writable"),
-        Change::LooseMode(path("write"), 0o444),
+        FolderChange::LooseMode(path("write"), 0o444),
         write("db", 0, "old rows"),
         write("log", 0, "old lines"),
         // It passed over these, for it had not seen `t` being made.
         write("t/x", 0, "a draft that is longer"),
-        Change::Rename(path("t/x"), path("y")),
-        Change::Rename(path("y"), path("db")),
-        Change::Rename(path("log"), path("t/log")),
+        FolderChange::Rename(path("t/x"), path("y")),
+        FolderChange::Rename(path("y"), path("db")),
+        FolderChange::Rename(path("log"), path("t/log")),
         write("t/z", 0, "found"),
         // And after a restart it went on.
         write("db", 0, "new"),
@@ -120,7 +122,10 @@ fn a_file_that_a_deployment_had_covered_shows_again() {
     app.file("settings", "given");
     app.line("deploy app --file settings").ok();
     app.line("stop app").ok();
-    write_journal(&app, &[Change::Write("/data/settings".into(), 0, Vec::from("its own").into())]);
+    write_journal(
+        &app,
+        &[FolderChange::Write("/data/settings".into(), 0, Vec::from("its own").into())],
+    );
 
     app.start();
     assert_eq!(app.call("get", json!(["settings"])).json(), "its own");

@@ -40,7 +40,9 @@ impl App {
         let mut shell = Command::new("sh");
         shell.args(["-ec", script]).current_dir(self.path(""));
         let include = checkout().join("include");
-        shell.env("CODE", checkout().join("tests/suite/tests/data_folder/code")).env("INCLUDE", &include);
+        shell
+            .env("CODE", checkout().join("tests/suite/tests/data_folder/code"))
+            .env("INCLUDE", &include);
         shell.env("MODULE", format!("-shared -fPIC -O1 -Wall -Werror -I{}", include.display()));
         Outcome::of(&mut shell, b"")
     }

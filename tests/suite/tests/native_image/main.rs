@@ -42,7 +42,9 @@ impl Workshop {
     fn shell(&self, script: &str) -> Outcome {
         let mut shell = Command::new("sh");
         shell.args(["-ec", script]).current_dir(self.path("")).env("DONJON_HOME", self.home());
-        shell.env("TOP", checkout()).env("CODE", checkout().join("tests/suite/tests/native_image/code"));
+        shell
+            .env("TOP", checkout())
+            .env("CODE", checkout().join("tests/suite/tests/native_image/code"));
         let include = checkout().join("include");
         shell.env("MODULE", format!("-shared -fPIC -Wall -Wextra -Werror -I{}", include.display()));
         shell.env("LIBDONJON", built("libdonjon.so"));

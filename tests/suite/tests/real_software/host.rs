@@ -125,7 +125,9 @@ fn client_in(network: &str, script: &str, arguments: &[&str]) -> Command {
     let mut command = Command::new("ip");
     // Debian's Python has the libraries, and another on PATH may not.
     command.args(["netns", "exec", network, "/usr/bin/python3"]);
-    command.arg(checkout().join("tests/suite/tests/real_software/clients").join(script)).args(arguments);
+    command
+        .arg(checkout().join("tests/suite/tests/real_software/clients").join(script))
+        .args(arguments);
     command
 }
 

@@ -7,12 +7,12 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
-use donjon_core::store::Sealed;
 use donjon_host::launcher::{Quota, Vault};
 use donjon_platforms::Host;
 use donjon_protocol::control::MAX_CONTROL_MESSAGE;
 use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::identity::Identity;
+use donjon_store::Sealed;
 use donjon_tests::Outcome;
 
 pub fn copy(from: &Path, to: &Path) {

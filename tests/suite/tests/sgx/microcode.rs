@@ -1,12 +1,12 @@
 //! A pinned enclave's state outlives new microcode, and says so to whoever relies on it.
 
-use donjon_core::store::{Encoded, Store, Wrapping};
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::encoding::decode;
 use donjon_protocol::evidence::CpuSvn;
 use donjon_protocol::state::StoreKey;
 use donjon_protocol::workload::Part;
 use donjon_session::document::Document;
+use donjon_store::{Encoded, Store, Wrapping};
 use donjon_tests::{Machine, Outcome};
 
 use crate::disk;
@@ -50,7 +50,7 @@ fn pinned_state_outlives_new_microcode_under_a_new_key() {
     let scene = pinned();
     let key_under = |processor: Processor| {
         scene.host.stop();
-        let unwrap = |it: donjon_core::store::Sealed| it.unwrap_key(&processor.sealing_key().key);
+        let unwrap = |it: donjon_store::Sealed| it.unwrap_key(&processor.sealing_key().key);
         disk::with_store(&scene.host.sealed(), &scene.host.identity, unwrap).map(|key| key.0)
     };
     let first_key = key_under(PROCESSOR).unwrap();

@@ -12,7 +12,6 @@ mod native;
 mod passphrase;
 mod releases;
 mod snapshot;
-mod store;
 mod upgrade;
 mod volume;
 mod witness;

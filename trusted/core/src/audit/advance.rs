@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use donjon_protocol::audit::{Entry, Event, MAY};
 use donjon_protocol::fault::Fault;
 
-use super::pending::{Act, Pending, now};
+use super::pending::{EventRef, PendingEntries, now};
 
 /// The uses that one write covers follow the caller's rate, between these.
 const FEWEST_USES: u64 = 256;
@@ -44,7 +44,7 @@ struct Advance {
 }
 
 /// The number names the entry that is to be renewed.
-pub enum Cover {
+pub enum Coverage {
     Ample,
     Low(usize),
     /// The use must wait.
@@ -53,19 +53,19 @@ pub enum Cover {
 
 impl Advances {
     /// Counts a use, if it is covered.
-    pub fn draw(&mut self, act: Act) -> Result<Cover, Fault> {
+    pub fn draw(&mut self, act: EventRef) -> Result<Coverage, Fault> {
         self.check_open()?;
         if !self.all.get(self.latest).is_some_and(|it| act.is(&it.event)) {
             self.latest = self.position_of(act.event());
         }
         let advance = &mut self.all[self.latest];
         if advance.left == 0 {
-            return Ok(Cover::Spent(self.latest));
+            return Ok(Coverage::Spent(self.latest));
         }
         (advance.left, advance.unsealed) = (advance.left - 1, advance.unsealed + 1);
         let is_due =
             advance.left <= advance.low && !std::mem::replace(&mut advance.is_renewing, true);
-        Ok(if is_due { Cover::Low(self.latest) } else { Cover::Ample })
+        Ok(if is_due { Coverage::Low(self.latest) } else { Coverage::Ample })
     }
 
     fn position_of(&mut self, mut event: Event) -> usize {
@@ -132,7 +132,7 @@ impl Advances {
             let event = Event { operation, ..advance.event.clone() };
             Entry { time: advance.time, event, count: advance.left + advance.unsealed }
         });
-        let mut merged = Pending::default();
+        let mut merged = PendingEntries::default();
         merged.prepend(self.inherited.iter().cloned().chain(own));
         merged.entries
     }

@@ -3,16 +3,18 @@
 mod advance;
 mod pending;
 mod retention;
+#[cfg(test)]
+mod tests;
 
 use donjon_protocol::audit::{Batch, Entry, Head, Span};
 use donjon_protocol::encoding::decode;
 use donjon_protocol::fault::Fault;
 use parking_lot::Mutex;
 
-use self::advance::{Advances, Cover};
-pub use self::pending::Act;
-use self::pending::Pending;
-use crate::store::{Encoded, Store};
+use self::advance::{Advances, Coverage};
+pub use self::pending::EventRef;
+use self::pending::PendingEntries;
+use donjon_store::{Encoded, Store};
 
 const JOURNAL: &str = "audit";
 const OLDER_JOURNAL: &str = "audit-older";
@@ -32,7 +34,7 @@ pub struct Audit {
 
 #[derive(Default)]
 struct Unsealed {
-    pending: Pending,
+    pending: PendingEntries,
     advances: Advances,
 }
 
@@ -55,7 +57,7 @@ impl Audit {
 
     /// A caller whose share of the batch is full waits for the batch to be sealed. So made-up
     /// targets do not hide a real one.
-    pub fn note(&self, store: Option<&Store>, act: Act, times: u64) {
+    pub fn note(&self, store: Option<&Store>, act: EventRef, times: u64) {
         let is_full = self.unsealed.lock().pending.count(act, times);
         if let (true, Some(store)) = (is_full, store) {
             let _ = self.flush(store);
@@ -63,11 +65,11 @@ impl Audit {
     }
 
     /// Notes a use that is about to be made. It fails unless a sealed entry covers that use.
-    pub fn note_ahead(&'static self, store: &'static Store, act: Act) -> Result<(), Fault> {
+    pub fn note_ahead(&'static self, store: &'static Store, act: EventRef) -> Result<(), Fault> {
         loop {
             let mut unsealed = self.unsealed.lock();
             let cover = unsealed.advances.draw(act)?;
-            if let Cover::Spent(position) = cover {
+            if let Coverage::Spent(position) = cover {
                 drop(unsealed);
                 self.renew(store, position)?;
                 continue;
@@ -75,7 +77,7 @@ impl Audit {
             let is_full = unsealed.pending.count(act, 1);
             drop(unsealed);
             // If either fails, the use that finds no cover left says so.
-            if let Cover::Low(position) = cover {
+            if let Coverage::Low(position) = cover {
                 let _ = crate::spawn("donjon-audit", move || _ = self.renew(store, position));
             }
             if is_full {

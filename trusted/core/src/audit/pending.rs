@@ -14,14 +14,14 @@ const TARGET_BYTES: usize = 128;
 
 /// An [`Event`] that has taken nothing from the heap.
 #[derive(Clone, Copy)]
-pub struct Act<'a> {
+pub struct EventRef<'a> {
     pub caller: &'a str,
     pub operation: &'a str,
     pub target: &'a str,
     pub allowed: bool,
 }
 
-impl Act<'_> {
+impl EventRef<'_> {
     pub(super) fn is(&self, event: &Event) -> bool {
         (self.caller, self.operation, self.target, self.allowed)
             == (&*event.caller, &*event.operation, &*event.target, event.allowed)
@@ -40,7 +40,7 @@ pub fn now() -> u64 {
 }
 
 #[derive(Default)]
-pub struct Pending {
+pub struct PendingEntries {
     pub entries: Vec<Entry>,
     positions: BTreeMap<Event, usize>,
     /// How many entries each caller has that are allowed, and that are not.
@@ -49,9 +49,9 @@ pub struct Pending {
     latest: usize,
 }
 
-impl Pending {
+impl PendingEntries {
     /// Gives true if this has filled the caller's share of uses.
-    pub fn count(&mut self, act: Act, times: u64) -> bool {
+    pub fn count(&mut self, act: EventRef, times: u64) -> bool {
         // A busy caller repeats itself, and then needs neither the clock nor the heap.
         if let Some(entry) = self.entries.get_mut(self.latest).filter(|it| act.is(&it.event)) {
             entry.count += times;

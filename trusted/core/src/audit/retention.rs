@@ -7,8 +7,8 @@ use donjon_protocol::encoding::decode;
 use donjon_protocol::fault::Fault;
 
 use super::BATCH_ENTRIES;
-use super::pending::{Act, now};
-use crate::store::{Draft, Encoded, Store};
+use super::pending::{EventRef, now};
+use donjon_store::{DraftJournal, Encoded, Store};
 
 /// Gives a new journal that follows `head`, with up to `room` bytes of the entries of `journal`.
 /// Also gives where that ends.
@@ -17,7 +17,7 @@ pub fn carry_over<'a>(
     journal: &str,
     room: u64,
     mut head: Head,
-) -> Result<(Draft<'a>, Head), Fault> {
+) -> Result<(DraftJournal<'a>, Head), Fault> {
     let mut left = BTreeMap::<String, u64>::new();
     each_entry(store, journal, |entry| {
         *left.entry(entry.event.caller.clone()).or_default() += size(&entry);
@@ -27,7 +27,8 @@ pub fn carry_over<'a>(
 
     let (mut draft, mut kept) = (store.draft()?, Vec::new());
     let mut seal = |kept: &mut Vec<Entry>| {
-        let event = Act { caller: ENCLAVE, operation: CARRIED, target: "", allowed: true }.event();
+        let event =
+            EventRef { caller: ENCLAVE, operation: CARRIED, target: "", allowed: true }.event();
         let heading = Entry { time: now(), event, count: kept.len() as u64 };
         let entries = [heading].into_iter().chain(kept.drain(..)).collect();
         let batch = Batch { follows: head, entries };

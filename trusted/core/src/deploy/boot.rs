@@ -10,11 +10,11 @@ use donjon_protocol::identity::Kind;
 use donjon_protocol::workload::{Inventory, Part};
 
 use super::layers;
-use super::ledger::{Candidate, Ledger, Trial};
+use super::ledger::{DeployLedger, Proposal, Trial};
 use super::upload::check_pin;
-use crate::progress::State;
-use crate::store::Store;
+use crate::progress::CoreState;
 use crate::{Deployment, Enclave, logs};
+use donjon_store::Store;
 
 /// How long a new release may take to boot before it gives way to the one before.
 const BOOT_LIMIT: Duration = Duration::from_secs(120);
@@ -26,12 +26,12 @@ const START_PATIENCE: Duration = Duration::from_secs(30);
 const PROBATION: Duration = Duration::from_secs(2);
 
 /// What one boot brings up.
-pub enum Boot {
-    Trial(Candidate),
+pub enum BootPlan {
+    Trial(Proposal),
     Resume(Vec<Deployment>),
 }
 
-impl Boot {
+impl BootPlan {
     /// No workload is running. After a failure none may be started, and this is to be repeated.
     pub fn plan(enclave: &Enclave, store: &Store) -> Result<Self, Fault> {
         let planned = Self::choose(enclave, store);
@@ -44,26 +44,26 @@ impl Boot {
     /// For a core that outlives its workloads, as it starts. A deploy that an earlier core has
     /// left untried was stopped or killed with it, and its owner has been told that it failed.
     pub fn give_up_untried(enclave: &Enclave, store: &Store) -> Result<(), Fault> {
-        let Some(next) = Ledger::read(store)?.next.filter(|it| !it.is_staged) else {
+        let Some(next) = DeployLedger::read(store)?.next.filter(|it| !it.is_staged) else {
             return Ok(());
         };
         let cause = Fault::interrupted("the enclave ended before it was tried");
-        Ledger::insist(store, |ledger| {
+        DeployLedger::insist(store, |ledger| {
             ledger.next = None;
             conclude(enclave, ledger, next.id, Some((cause, DataAfterFailure::Restored)));
         })
     }
 
     fn choose(enclave: &Enclave, store: &Store) -> Result<Self, Fault> {
-        if let Some(trial) = Ledger::read(store)?.trial {
+        if let Some(trial) = DeployLedger::read(store)?.trial {
             give_way(enclave, store, trial)?;
         }
-        let Ledger { current, next, .. } = Ledger::read(store)?;
+        let DeployLedger { current, next, .. } = DeployLedger::read(store)?;
         let Some(candidate) = next else { return Ok(Self::Resume(current)) };
         let Err(fault) = begin_trial(enclave, store, &candidate) else {
             return Ok(Self::Trial(candidate));
         };
-        Ledger::insist(store, |ledger| {
+        DeployLedger::insist(store, |ledger| {
             ledger.next = None;
             conclude(enclave, ledger, candidate.id, Some((fault, DataAfterFailure::Restored)));
         })?;
@@ -90,12 +90,12 @@ impl Boot {
     }
 }
 
-fn begin_trial(enclave: &Enclave, store: &Store, candidate: &Candidate) -> Result<(), Fault> {
+fn begin_trial(enclave: &Enclave, store: &Store, candidate: &Proposal) -> Result<(), Fault> {
     if candidate.data.is_some_and(|id| !enclave.has_snapshot(id)) {
         return Err(Fault::missing("the earlier data has made way on a full disk"));
     }
     let (snapshot, began) = (enclave.take_snapshot(store)?, logs::now());
-    Ledger::edit(store, |ledger, _| {
+    DeployLedger::edit(store, |ledger, _| {
         let candidate = candidate.clone();
         ledger.trial = Some(Trial { candidate, snapshot, began, is_exposed: false });
         // If this one has cut an exposed trial short, the owner has yet to see the earlier data.
@@ -106,8 +106,8 @@ fn begin_trial(enclave: &Enclave, store: &Store, candidate: &Candidate) -> Resul
     })
 }
 
-fn try_out(enclave: &'static Enclave, store: &Store, candidate: &Candidate) -> Result<(), Fault> {
-    let Candidate { layers, plan, data, .. } = candidate;
+fn try_out(enclave: &'static Enclave, store: &Store, candidate: &Proposal) -> Result<(), Fault> {
+    let Proposal { layers, plan, data, .. } = candidate;
     // Its state may be forged.
     if enclave.identity.pin.is_some() && (*plan != Plan::default() || data.is_some()) {
         return Err(Fault::refused("a pinned enclave takes no --before, --check or rollback"));
@@ -141,12 +141,12 @@ fn try_out(enclave: &'static Enclave, store: &Store, candidate: &Candidate) -> R
     }
     enclave.route(Traffic::Watched);
     let since = Instant::now();
-    while since.elapsed() < PROBATION && matches!(enclave.state(), State::Booting) {
+    while since.elapsed() < PROBATION && matches!(enclave.state(), CoreState::Booting) {
         std::thread::sleep(Duration::from_millis(20));
     }
     enclave.image.prove(Duration::ZERO, None)?;
     match enclave.state() {
-        State::Booting => Ok(()),
+        CoreState::Booting => Ok(()),
         _ => Err(Fault::interrupted("the deploy was cut short")),
     }
 }
@@ -154,7 +154,7 @@ fn try_out(enclave: &'static Enclave, store: &Store, candidate: &Candidate) -> R
 fn adopt(enclave: &Enclave, store: &Store, layers: Vec<Deployment>) -> Result<(), Fault> {
     // What `--before` and the boot have written must not be lost while the deploy stands.
     enclave.image.sandbox().map_or(Ok(()), |sandbox| sandbox.sync())?;
-    Ledger::edit(store, |ledger, _| match (ledger.trial.take(), &ledger.next) {
+    DeployLedger::edit(store, |ledger, _| match (ledger.trial.take(), &ledger.next) {
         (Some(trial), None) => {
             promote(enclave, ledger, trial);
             Ok(())
@@ -167,7 +167,7 @@ fn adopt(enclave: &Enclave, store: &Store, layers: Vec<Deployment>) -> Result<()
     Ok(())
 }
 
-fn promote(enclave: &Enclave, ledger: &mut Ledger, trial: Trial) {
+fn promote(enclave: &Enclave, ledger: &mut DeployLedger, trial: Trial) {
     let Trial { candidate, snapshot, began, .. } = trial;
     let replaced = std::mem::replace(&mut ledger.current, candidate.layers);
     if candidate.is_other_release && layers::merged(&replaced).has_release() {
@@ -189,7 +189,7 @@ fn give_way(enclave: &Enclave, store: &Store, trial: Trial) -> Result<(), Fault>
             if !trial.is_exposed {
                 enclave.revert(store, earlier)?;
             }
-            return Ledger::insist(store, |ledger| {
+            return DeployLedger::insist(store, |ledger| {
                 ledger.trial = None;
                 let failure = Some((cause, DataAfterFailure::RolledBack));
                 let verdict = Verdict { deployment: trial.candidate.id, failure };
@@ -200,7 +200,7 @@ fn give_way(enclave: &Enclave, store: &Store, trial: Trial) -> Result<(), Fault>
         (Some(_), None) => (DataAfterFailure::Exposed, snapshot),
         (None, None) => (DataAfterFailure::Kept, None),
     };
-    Ledger::insist(store, |ledger| {
+    DeployLedger::insist(store, |ledger| {
         (ledger.trial, ledger.set_aside) = (None, set_aside);
         conclude(enclave, ledger, trial.candidate.id, Some((cause, data)));
     })
@@ -214,8 +214,8 @@ fn undo(
 ) -> Result<(DataAfterFailure, Option<u32>), Fault> {
     let snapshots = enclave.require_snapshots()?;
     // After a crash in the middle of this, the first one stands.
-    let set_aside = Ledger::read(store)?.set_aside.or_else(|| snapshots.take().ok());
-    Ledger::insist(store, |ledger| ledger.set_aside = set_aside)?;
+    let set_aside = DeployLedger::read(store)?.set_aside.or_else(|| snapshots.take().ok());
+    DeployLedger::insist(store, |ledger| ledger.set_aside = set_aside)?;
     if enclave.revert(store, snapshot).is_err() {
         // The trial may have filled the disk.
         let _ = set_aside.map(|id| snapshots.remove(id));
@@ -229,7 +229,7 @@ fn undo(
 
 fn conclude(
     enclave: &Enclave,
-    ledger: &mut Ledger,
+    ledger: &mut DeployLedger,
     deployment: u64,
     failure: Option<(Fault, DataAfterFailure)>,
 ) {
@@ -274,14 +274,16 @@ pub fn variable(part: &Part) -> Option<(String, String)> {
 impl Enclave {
     /// Those that have run, and run still or may come back.
     pub fn proven_deployments(&self) -> Vec<u64> {
-        let Ledger { current, previous, .. } =
-            self.store().and_then(Ledger::read).unwrap_or_default();
+        let DeployLedger { current, previous, .. } =
+            self.store().and_then(DeployLedger::read).unwrap_or_default();
         previous.into_iter().flat_map(|(layers, _)| layers).chain(current).map(|it| it.id).collect()
     }
 
     /// An exit then is a failed deploy, and no restart of what is deployed.
     pub(crate) fn is_on_trial(&self) -> bool {
-        self.store.get().is_some_and(|store| Ledger::read(store).is_ok_and(|it| it.trial.is_some()))
+        self.store
+            .get()
+            .is_some_and(|store| DeployLedger::read(store).is_ok_and(|it| it.trial.is_some()))
     }
 
     fn note_booted(&self, layers: Vec<Deployment>) {
@@ -293,10 +295,11 @@ impl Enclave {
     /// becomes of it, since somebody may act on what they have seen.
     pub fn note_contact(&self) {
         let Ok(store) = self.store() else { return };
-        if Ledger::read(store).is_ok_and(|it| it.trial.is_some_and(|it| !it.is_exposed)) {
+        if DeployLedger::read(store).is_ok_and(|it| it.trial.is_some_and(|it| !it.is_exposed)) {
             // It has just been read.
-            let _ =
-                Ledger::insist(store, |it| it.trial.iter_mut().for_each(|it| it.is_exposed = true));
+            let _ = DeployLedger::insist(store, |it| {
+                it.trial.iter_mut().for_each(|it| it.is_exposed = true)
+            });
         }
     }
 }

@@ -10,8 +10,8 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::text::Escaped;
 use donjon_protocol::workload::{Area, Contents, Part};
 
-use crate::store::{Draft, Encoded, Store};
 use crate::{Deployment, Enclave};
+use donjon_store::{DraftJournal, Encoded, Store};
 
 pub const JOURNAL_PREFIX: &str = "workload-";
 
@@ -84,7 +84,7 @@ pub fn carry_over(
     store: &Store,
     layers: &[Deployment],
     release: &mut Contents,
-    draft: &mut Draft,
+    draft: &mut DraftJournal,
 ) -> Result<(), Fault> {
     for Deployment { id, contents } in layers.iter().rev() {
         let mut missing = Contents { code: BTreeMap::new(), ..contents.clone() };

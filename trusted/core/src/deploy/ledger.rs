@@ -10,20 +10,20 @@ use minicbor::{Decode, Encode};
 
 use super::layers::{JOURNAL_PREFIX, journal};
 use crate::Deployment;
-use crate::store::{Change, Store};
+use donjon_store::{Store, Transaction};
 
 const NAME: &str = "deployments";
 
 /// In fields 2 and 3, 0.1.0 kept a release that had yet to boot. Such a one is given up.
 #[derive(Default, Encode, Decode)]
-pub struct Ledger {
+pub struct DeployLedger {
     #[n(0)]
     pub last_id: u64,
     #[n(1)]
     pub current: Vec<Deployment>,
     /// What the next boot tries.
     #[n(4)]
-    pub next: Option<Candidate>,
+    pub next: Option<Proposal>,
     /// A boot that finds this knows that it has failed.
     #[n(5)]
     pub trial: Option<Trial>,
@@ -38,7 +38,7 @@ pub struct Ledger {
 
 /// A workload that has yet to show that it comes up.
 #[derive(Clone, Encode, Decode)]
-pub struct Candidate {
+pub struct Proposal {
     #[n(0)]
     pub id: u64,
     #[n(1)]
@@ -59,7 +59,7 @@ pub struct Candidate {
 #[derive(Clone, Encode, Decode)]
 pub struct Trial {
     #[n(0)]
-    pub candidate: Candidate,
+    pub candidate: Proposal,
     /// Of the data as the old workload left it, with its time.
     #[n(1)]
     pub snapshot: Option<u32>,
@@ -70,7 +70,7 @@ pub struct Trial {
     pub is_exposed: bool,
 }
 
-impl Ledger {
+impl DeployLedger {
     pub fn read(store: &Store) -> Result<Self, Fault> {
         store.value(NAME)
     }
@@ -78,7 +78,7 @@ impl Ledger {
     /// The journals that it no longer names go in the same commit.
     pub fn edit<T>(
         store: &Store,
-        edit: impl FnOnce(&mut Self, &mut Change) -> Result<T, Fault>,
+        edit: impl FnOnce(&mut Self, &mut Transaction) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         store.commit(|change| {
             let mut ledger: Self = change.value(NAME)?;

@@ -17,20 +17,20 @@ use donjon_protocol::identity::Kind;
 use donjon_protocol::session::Answer;
 use donjon_protocol::workload::Part;
 
-pub use self::boot::Boot;
+pub use self::boot::BootPlan;
 use self::layers::journal;
 pub use self::layers::{merged, newest_file};
-use self::ledger::{Candidate, Ledger};
+use self::ledger::{DeployLedger, Proposal};
 pub use self::snapshots::Snapshots;
 pub use self::upload::Upload;
 use crate::session::Session;
-use crate::store::{Draft, Encoded, Store};
 use crate::{Deployment, Enclave};
+use donjon_store::{DraftJournal, Encoded, Store};
 
 /// A workload that is sealed, and is no part of the store yet.
 struct Received<'a> {
     deployment: Deployment,
-    draft: Draft<'a>,
+    draft: DraftJournal<'a>,
     /// Those of its files in `/data`.
     names: BTreeSet<String>,
     variables: BTreeMap<String, String>,
@@ -40,7 +40,7 @@ pub fn deploy(session: &mut Session, id: u64, size: u64, plan: Plan) -> Result<(
     let enclave = session.enclave;
     let store = enclave.store()?;
     let _one_at_a_time = enclave.deploying.lock();
-    let ledger = Ledger::read(store)?;
+    let ledger = DeployLedger::read(store)?;
     enclave.require_data()?;
     check_plan(enclave, &ledger, &plan)?;
     if !ledger.is_changing() && size <= enclave.identity.limits.memory {
@@ -50,7 +50,7 @@ pub fn deploy(session: &mut Session, id: u64, size: u64, plan: Plan) -> Result<(
     let uploading = enclave.uploading.lock();
     let received = receive(session, id, size, store, ledger.last_id + 1)?;
     // A trial may have ended during the upload.
-    let (ledger, contents) = (Ledger::read(store)?, &received.deployment.contents);
+    let (ledger, contents) = (DeployLedger::read(store)?, &received.deployment.contents);
     let has_release = contents.has_release() || merged(&ledger.current).has_release();
     if !has_release && (plan.before.is_some() || plan.check.is_some()) {
         return Err(Fault::failed("--before and --check are for a release, and there is none"));
@@ -76,7 +76,7 @@ fn under_way() -> Fault {
     )
 }
 
-fn check_plan(enclave: &Enclave, ledger: &Ledger, plan: &Plan) -> Result<(), Fault> {
+fn check_plan(enclave: &Enclave, ledger: &DeployLedger, plan: &Plan) -> Result<(), Fault> {
     let identity = &enclave.identity;
     if identity.pin.is_some() && !ledger.current.is_empty() {
         Err(Fault::refused("this enclave is pinned and has its code; it takes no more"))
@@ -102,7 +102,7 @@ fn make_room(enclave: &Enclave, store: &Store, size: u64) {
     let is_tight = || enclave.host_space().is_some_and(|space| space / 3 < size);
     if enclave.snapshots().is_some_and(|it| !it.list().is_empty()) && is_tight() {
         enclave.remark("the disk is nearly full, so the snapshots of earlier data make way");
-        let forgotten = Ledger::edit(store, |ledger, _| {
+        let forgotten = DeployLedger::edit(store, |ledger, _| {
             ledger.forget_snapshots(|_| true);
             Ok(())
         });
@@ -150,7 +150,7 @@ fn propose(
     }
     let layers = layers::with(layers, deployment);
     let restart = enclave.prepare_restart();
-    Ledger::edit(store, |ledger, change| {
+    DeployLedger::edit(store, |ledger, change| {
         if !ledger.current.iter().map(|it| it.id).eq(base) {
             return Err(Fault::failed("another deploy has just ended; try this one again"));
         }
@@ -162,7 +162,7 @@ fn propose(
         }
         let (id, is_staged) = (number, enclave.is_core_alone);
         (ledger.last_id, ledger.set_aside) = (id, None);
-        ledger.next = Some(Candidate { id, layers, plan, is_other_release, data: None, is_staged });
+        ledger.next = Some(Proposal { id, layers, plan, is_other_release, data: None, is_staged });
         change.install(&journal(number), draft)
     })?;
     let answer = Answer::Deployed { deployment: number, restarting: true };
@@ -188,7 +188,7 @@ fn load(session: &Session, id: u64, store: &Store, received: Received) -> Result
     drop(held);
     loaded?;
     let restart = enclave.prepare_restart();
-    let current = Ledger::edit(store, |ledger, change| {
+    let current = DeployLedger::edit(store, |ledger, change| {
         ledger.last_id = number;
         ledger.current = layers::with(std::mem::take(&mut ledger.current), deployment);
         change.install(&journal(number), draft).map(|()| ledger.current.clone())
@@ -211,7 +211,7 @@ pub fn roll_back(session: &Session, id: u64, with_data: bool) -> Result<(), Faul
     enclave.require_workload()?;
     let restart = enclave.prepare_restart();
     let snapshots = enclave.snapshots().map(|it| it.list());
-    let deployment = Ledger::edit(store, |ledger, _| {
+    let deployment = DeployLedger::edit(store, |ledger, _| {
         if ledger.is_changing() {
             return Err(under_way());
         }
@@ -227,7 +227,7 @@ pub fn roll_back(session: &Session, id: u64, with_data: bool) -> Result<(), Faul
         ledger.last_id += 1;
         let (id, plan) = (ledger.last_id, Plan::default());
         let candidate =
-            Candidate { id, layers, plan, is_other_release: true, data, is_staged: false };
+            Proposal { id, layers, plan, is_other_release: true, data, is_staged: false };
         (ledger.next, ledger.set_aside) = (Some(candidate), None);
         Ok(id)
     })?;
@@ -237,7 +237,7 @@ pub fn roll_back(session: &Session, id: u64, with_data: bool) -> Result<(), Faul
 
 /// It waits for no boot, so that it also tells of one that hangs or fails.
 pub fn report(enclave: &Enclave) -> Result<Report, Fault> {
-    let mut ledger = Ledger::read(enclave.store()?)?;
+    let mut ledger = DeployLedger::read(enclave.store()?)?;
     if let (true, Some(obstacle)) = (ledger.is_changing(), enclave.boot_obstacle.lock().clone()) {
         return Err(Fault {
             message: format!("the deploy cannot go on for now: {obstacle}"),

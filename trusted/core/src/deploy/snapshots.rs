@@ -2,9 +2,9 @@
 
 use donjon_protocol::fault::Fault;
 
-use super::ledger::Ledger;
+use super::ledger::DeployLedger;
 use crate::Enclave;
-use crate::store::Store;
+use donjon_store::Store;
 
 /// Before a snapshot's id, in the name of its copy of the sealed storage.
 const COPY_PREFIX: &str = "storage-at-";
@@ -67,7 +67,7 @@ impl Enclave {
 
     /// Removes the snapshots that the ledger does not name, and has it forget those that are gone.
     pub(super) fn tidy_snapshots(&self, store: &Store) -> Result<(), Fault> {
-        let (ledger, all) = (Ledger::read(store)?, self.snapshots().map(|it| it.list()));
+        let (ledger, all) = (DeployLedger::read(store)?, self.snapshots().map(|it| it.list()));
         let (needed, all) = (ledger.needed_snapshots(), all.unwrap_or_default());
         let mut spare =
             Vec::from_iter(ledger.previous_snapshot().into_iter().chain(ledger.set_aside));
@@ -84,7 +84,7 @@ impl Enclave {
             unused.into_iter().try_for_each(|id| snapshots.remove(id))?;
         }
         if is_stale || !store.journals().iter().all(|it| is_used(it)) {
-            Ledger::edit(store, |ledger, change| {
+            DeployLedger::edit(store, |ledger, change| {
                 change.retain_journals(is_used);
                 ledger.forget_snapshots(|id| !kept.contains(&id));
                 Ok(())

@@ -1,4 +1,4 @@
-//! What the journal `data` holds. Each record is a list of [`Change`]s.
+//! What the journal `data` holds. Each record is a list of [`FolderChange`]s.
 
 use std::path::{Path, PathBuf};
 
@@ -15,7 +15,7 @@ use minicbor::{Decode, Encode};
 /// what exists only by that rule is *invented*: a renaming is passed over if it would put something
 /// invented in the place of something else, or something else under an invented or missing folder.
 #[derive(Clone, Debug, Encode, Decode)]
-pub enum Change {
+pub enum FolderChange {
     /// Makes the file if need be, and sets its length.
     #[n(0)]
     Resize(#[cbor(n(0), with = "path")] PathBuf, #[n(1)] u64),
@@ -38,7 +38,7 @@ pub enum Change {
     Mode(#[cbor(n(0), with = "path")] PathBuf, #[n(1)] u32),
 }
 
-impl Change {
+impl FolderChange {
     /// No less than it takes in a record.
     pub fn size(&self) -> usize {
         let size = |path: &Path| path.as_os_str().len() + 32;

@@ -9,8 +9,8 @@ use donjon_protocol::session::CHUNK;
 use donjon_protocol::workload::{RELEASE_FOLDER, SHIPPED_LIST};
 use donjon_tree::{EntryName, FileKind, Inode, InodeNumber, ROOT, SealedTree, Time, View};
 
-use super::{Change, JOURNAL, PATH};
-use crate::store::{Encoded, Store};
+use super::{FolderChange, JOURNAL, PATH};
+use donjon_store::{Encoded, Store};
 
 const MAX_PATH: usize = 4095;
 const CACHE: usize = 4 << 20;
@@ -124,18 +124,18 @@ fn describe(
     path: &Path,
     number: InodeNumber,
     inode: &Inode,
-    mut emit: impl FnMut(Change) -> Result<(), Fault>,
+    mut emit: impl FnMut(FolderChange) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
     if inode.is_directory() {
-        emit(Change::Directory(path.into()))?;
+        emit(FolderChange::Directory(path.into()))?;
     } else {
-        emit(Change::Resize(path.into(), inode.length))?;
+        emit(FolderChange::Resize(path.into(), inode.length))?;
         for offset in (0..inode.length).step_by(CHUNK) {
             let bytes = tree.read(View::LIVE, number, offset, CHUNK as u32)?.fetch()?;
             if bytes.iter().any(|byte| *byte != 0) {
-                emit(Change::Write(path.into(), offset, bytes.into()))?;
+                emit(FolderChange::Write(path.into(), offset, bytes.into()))?;
             }
         }
     }
-    emit(Change::Mode(path.into(), inode.mode.into()))
+    emit(FolderChange::Mode(path.into(), inode.mode.into()))
 }

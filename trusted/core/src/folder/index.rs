@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use donjon_protocol::crypto::Secret;
 
-use super::{Change, PATH};
+use super::{FolderChange, PATH};
 
 pub const BLOCK: usize = 4096;
 /// What Gramine takes for a name, about.
@@ -38,16 +38,16 @@ pub fn footprint(length: u64) -> u64 {
     ENTRY + length.min(1 << 48).next_power_of_two()
 }
 
-pub struct Entry {
+pub struct IndexEntry {
     pub mode: u32,
     /// A folder has none.
-    pub contents: Option<Contents>,
-    /// See [`Change`].
+    pub contents: Option<FileContents>,
+    /// See [`FolderChange`].
     pub is_invented: bool,
 }
 
 #[derive(Default)]
-pub struct Contents {
+pub struct FileContents {
     /// Counts the files that the journal has made, and stays through a renaming.
     pub number: u64,
     pub length: u64,
@@ -57,7 +57,7 @@ pub struct Contents {
     pub seen: Option<i64>,
 }
 
-impl Contents {
+impl FileContents {
     pub fn fingerprint(&self, block: usize) -> Fingerprint {
         self.fingerprints.get(block).copied().unwrap_or(BLANK)
     }
@@ -78,38 +78,38 @@ impl Contents {
     }
 }
 
-impl Entry {
+impl IndexEntry {
     fn footprint(&self) -> u128 {
         footprint(self.contents.as_ref().map_or(0, |it| it.length)).into()
     }
 }
 
-pub struct Index {
+pub struct FolderIndex {
     /// Paths compare by their steps, so a folder is followed by all that is in it.
-    pub entries: BTreeMap<PathBuf, Entry>,
+    pub entries: BTreeMap<PathBuf, IndexEntry>,
     files_made: u64,
     footprint: u128,
 }
 
-impl Default for Index {
+impl Default for FolderIndex {
     fn default() -> Self {
-        let root = Entry { mode: 0o700, contents: None, is_invented: false };
+        let root = IndexEntry { mode: 0o700, contents: None, is_invented: false };
         Self { entries: [(PATH.into(), root)].into(), files_made: 0, footprint: 0 }
     }
 }
 
-impl Index {
+impl FolderIndex {
     pub fn footprint(&self) -> u64 {
         self.footprint.try_into().unwrap_or(u64::MAX)
     }
 
-    pub fn contents(&mut self, path: &Path) -> Option<&mut Contents> {
+    pub fn contents(&mut self, path: &Path) -> Option<&mut FileContents> {
         self.entries.get_mut(path)?.contents.as_mut()
     }
 
-    /// Whether it is a renaming that must not be followed. See [`Change`].
-    pub fn passes_over(&self, change: &Change) -> bool {
-        let Change::Rename(from, to) = change else { return false };
+    /// Whether it is a renaming that must not be followed. See [`FolderChange`].
+    pub fn passes_over(&self, change: &FolderChange) -> bool {
+        let FolderChange::Rename(from, to) = change else { return false };
         self.entries.get(from).is_none_or(|moved| match moved.is_invented {
             true => self.entries.get(to).is_some_and(|it| !it.is_invented),
             false => !self.has_known_folder(to),
@@ -126,18 +126,18 @@ impl Index {
     }
 
     /// No change is refused. The fingerprints of what is written are the caller's to set.
-    pub fn apply(&mut self, change: &Change) {
+    pub fn apply(&mut self, change: &FolderChange) {
         let is_inside = |path: &Path| path.parent().is_some_and(|it| it.starts_with(PATH));
         match change {
-            Change::Resize(path, length) if is_inside(path) => self.resize(path, |_| *length),
-            Change::Write(path, offset, bytes) if is_inside(path) => {
+            FolderChange::Resize(path, length) if is_inside(path) => self.resize(path, |_| *length),
+            FolderChange::Write(path, offset, bytes) if is_inside(path) => {
                 self.resize(path, |length| length.max(offset.saturating_add(bytes.len() as u64)));
             }
-            Change::Directory(path) if is_inside(path) => {
+            FolderChange::Directory(path) if is_inside(path) => {
                 self.make_folders(path);
                 path.ancestors().for_each(|folder| self.set_known(folder));
             }
-            Change::Rename(from, to)
+            FolderChange::Rename(from, to)
                 if is_inside(from)
                     && is_inside(to)
                     && !(from.starts_with(to) || to.starts_with(from))
@@ -149,17 +149,17 @@ impl Index {
                 self.entries
                     .extend(moved.map(|(path, entry)| (moved_path(&path, from, to), entry)));
             }
-            Change::Remove(path) if is_inside(path) => self.remove(path),
-            Change::Remove(path) if path == Path::new(PATH) => {
+            FolderChange::Remove(path) if is_inside(path) => self.remove(path),
+            FolderChange::Remove(path) if path == Path::new(PATH) => {
                 *self = Self { files_made: self.files_made, ..Self::default() };
             }
-            Change::LooseMode(path, mode) => {
+            FolderChange::LooseMode(path, mode) => {
                 if let Some(entry) = self.entries.get_mut(path) {
                     entry.mode =
                         mode & 0o7777 | if entry.contents.is_some() { 0o600 } else { 0o700 };
                 }
             }
-            Change::Mode(path, mode) => {
+            FolderChange::Mode(path, mode) => {
                 self.entries.get_mut(path).into_iter().for_each(|it| it.mode = mode & 0o7777);
                 self.set_known(path);
             }
@@ -171,8 +171,11 @@ impl Index {
         if self.contents(path).is_none() {
             self.make_folders(path.parent().unwrap_or(path));
             self.files_made += 1;
-            let contents = Contents { number: self.files_made, ..Contents::default() };
-            self.replace(path, Entry { mode: 0o644, contents: Some(contents), is_invented: true });
+            let contents = FileContents { number: self.files_made, ..FileContents::default() };
+            self.replace(
+                path,
+                IndexEntry { mode: 0o644, contents: Some(contents), is_invented: true },
+            );
         }
         if self.has_known_folder(path) {
             self.set_known(path);
@@ -186,7 +189,7 @@ impl Index {
 
     fn make_folders(&mut self, path: &Path) {
         for folder in self.missing_folders(path) {
-            self.replace(folder, Entry { mode: 0o755, contents: None, is_invented: true });
+            self.replace(folder, IndexEntry { mode: 0o755, contents: None, is_invented: true });
         }
     }
 
@@ -198,7 +201,7 @@ impl Index {
         missing
     }
 
-    fn replace(&mut self, path: &Path, entry: Entry) {
+    fn replace(&mut self, path: &Path, entry: IndexEntry) {
         self.remove(path);
         self.footprint += entry.footprint();
         self.entries.insert(path.into(), entry);
@@ -241,12 +244,12 @@ mod tests {
 
     use super::*;
 
-    fn outline(changes: &[Change]) -> Vec<String> {
-        let mut index = Index::default();
+    fn outline(changes: &[FolderChange]) -> Vec<String> {
+        let mut index = FolderIndex::default();
         changes.iter().for_each(|change| index.apply(change));
-        let counted: u128 = index.entries.values().skip(1).map(Entry::footprint).sum();
+        let counted: u128 = index.entries.values().skip(1).map(IndexEntry::footprint).sum();
         assert_eq!(index.footprint, counted);
-        let line = |(path, entry): (&PathBuf, &Entry)| {
+        let line = |(path, entry): (&PathBuf, &IndexEntry)| {
             let parent = &index.entries[path.parent().unwrap()];
             assert!(parent.contents.is_none());
             let length = entry.contents.as_ref().map(|it| it.length);
@@ -258,15 +261,15 @@ mod tests {
     #[test]
     fn a_journal_that_missed_changes_adds_up() {
         let changes = [
-            Change::Resize("/data/a".into(), 5),
-            Change::Directory("/data/a".into()),
-            Change::Write("/data/a/unseen/f".into(), 3, vec![1].into()),
-            Change::Mode("/data/a/unseen/f".into(), 0o400),
-            Change::Directory("/data/b/c".into()),
-            Change::Rename("/data/a/unseen/f".into(), "/data/b".into()),
-            Change::Rename("/data/gone".into(), "/data/b".into()),
-            Change::Resize("/data/a".into(), 1),
-            Change::Resize("/elsewhere".into(), 1),
+            FolderChange::Resize("/data/a".into(), 5),
+            FolderChange::Directory("/data/a".into()),
+            FolderChange::Write("/data/a/unseen/f".into(), 3, vec![1].into()),
+            FolderChange::Mode("/data/a/unseen/f".into(), 0o400),
+            FolderChange::Directory("/data/b/c".into()),
+            FolderChange::Rename("/data/a/unseen/f".into(), "/data/b".into()),
+            FolderChange::Rename("/data/gone".into(), "/data/b".into()),
+            FolderChange::Resize("/data/a".into(), 1),
+            FolderChange::Resize("/elsewhere".into(), 1),
         ];
         assert_eq!(outline(&changes), ["/data/a 644 Some(1)", "/data/b 400 Some(4)"]);
     }
@@ -287,18 +290,18 @@ mod tests {
                     Path::new(PATH).join(PathBuf::from_iter(steps))
                 });
                 match below(7) {
-                    0 => Change::Resize(path, u64::MAX >> below(64)),
-                    1 => Change::Write(path, u64::MAX >> below(64), vec![1].into()),
-                    2 => Change::Directory(path),
-                    3 => Change::Rename(path, other),
-                    4 => Change::Remove(path),
-                    5 => Change::LooseMode(path, below(0o10000) as u32),
-                    _ => Change::Mode(path, below(0o10000) as u32),
+                    0 => FolderChange::Resize(path, u64::MAX >> below(64)),
+                    1 => FolderChange::Write(path, u64::MAX >> below(64), vec![1].into()),
+                    2 => FolderChange::Directory(path),
+                    3 => FolderChange::Rename(path, other),
+                    4 => FolderChange::Remove(path),
+                    5 => FolderChange::LooseMode(path, below(0o10000) as u32),
+                    _ => FolderChange::Mode(path, below(0o10000) as u32),
                 }
             };
             let changes: Vec<_> = (0..30).map(|_| change()).collect();
             assert!(changes.iter().all(|it| encode(it).len() <= it.size()));
-            let decoded: Vec<Change> = decode(&encode(&changes)).unwrap();
+            let decoded: Vec<FolderChange> = decode(&encode(&changes)).unwrap();
             assert_eq!(outline(&decoded), outline(&changes));
         }
     }

@@ -12,9 +12,9 @@ use std::path::{Path, PathBuf};
 use donjon_protocol::crypto::{Digest, Nonce};
 use donjon_protocol::fault::Fault;
 
-use super::index::{BLOCK, Index, fingerprint, footprint, moved_path, take_tree, tree};
+use super::index::{BLOCK, FolderIndex, fingerprint, footprint, moved_path, take_tree, tree};
 use super::survey::Listing;
-use super::{Change, PATH, outgrown, restless};
+use super::{FolderChange, PATH, outgrown, restless};
 use crate::enclave;
 
 /// The whole of a file.
@@ -50,36 +50,37 @@ struct Round {
 }
 
 /// Takes the change even when it fails, which asks for no more.
-pub type Emit<'a> = &'a mut dyn FnMut(Change) -> Result<(), Fault>;
+pub type Emit<'a> = &'a mut dyn FnMut(FolderChange) -> Result<(), Fault>;
 
 #[derive(Default)]
 pub struct Recorder {
     /// The journal, with all that has been emitted and the `moves`.
-    pub(super) index: Index,
+    pub(super) index: FolderIndex,
     /// Renamings are followed, so that what is renamed is not written again.
-    moves: Vec<Change>,
+    moves: Vec<FolderChange>,
     /// The paths to look at, each with the parts of its contents that may have changed.
     hints: BTreeMap<PathBuf, Vec<Range<u64>>>,
     is_survey_due: bool,
     /// Memory that has been set aside since the last record.
     reserved: u64,
     /// Files that lie in the folder but belong to a deployment, which brings them at each boot.
-    pub(super) provided: BTreeMap<PathBuf, Provided>,
+    pub(super) provided: BTreeMap<PathBuf, ProvidedFile>,
     /// The folders that were made for them, each before those in it.
     made_for_provided: Vec<PathBuf>,
 }
 
-pub(super) struct Provided {
+pub(super) struct ProvidedFile {
     digest: Digest,
     pub seen: Option<i64>,
 }
 
 impl Recorder {
-    pub(super) fn resume(&mut self, index: Index) {
+    pub(super) fn resume(&mut self, index: FolderIndex) {
         self.index = index;
         // The workload now sees these, so later changes to them must not be passed over.
         let invented = self.index.entries.iter().filter(|(_, entry)| entry.is_invented);
-        self.moves = invented.map(|(path, entry)| Change::Mode(path.clone(), entry.mode)).collect();
+        self.moves =
+            invented.map(|(path, entry)| FolderChange::Mode(path.clone(), entry.mode)).collect();
         self.moves.iter().for_each(|change| self.index.apply(change));
     }
 
@@ -105,7 +106,7 @@ impl Recorder {
             let folders = self.index.missing_folders(to.parent().unwrap_or(to));
             let mut changes: Vec<_> = folders.iter().flat_map(|it| self.making(it)).collect();
             changes.extend(self.removal(to));
-            changes.push(Change::Rename(from.into(), to.into()));
+            changes.push(FolderChange::Rename(from.into(), to.into()));
             changes.iter().for_each(|change| self.index.apply(change));
             self.moves.extend(changes);
             folders.iter().for_each(|folder| self.touch(folder, 0..0));
@@ -117,12 +118,12 @@ impl Recorder {
         }
     }
 
-    fn removal(&self, path: &Path) -> Option<Change> {
-        self.index.entries.contains_key(path).then(|| Change::Remove(path.into()))
+    fn removal(&self, path: &Path) -> Option<FolderChange> {
+        self.index.entries.contains_key(path).then(|| FolderChange::Remove(path.into()))
     }
 
-    fn making(&self, folder: &Path) -> Vec<Change> {
-        self.removal(folder).into_iter().chain([Change::Directory(folder.into())]).collect()
+    fn making(&self, folder: &Path) -> Vec<FolderChange> {
+        self.removal(folder).into_iter().chain([FolderChange::Directory(folder.into())]).collect()
     }
 
     /// Anything may have changed, so the next record looks at every file.
@@ -158,7 +159,7 @@ impl Recorder {
         let mut file = File::options().write(true).create_new(true).mode(mode).open(&draft)?;
         let placed = file.write_all(bytes).and_then(|()| fs::rename(&draft, path));
         placed.inspect_err(|_| drop(fs::remove_file(&draft)))?;
-        self.provided.insert(path.into(), Provided { digest: Digest::of(bytes), seen: None });
+        self.provided.insert(path.into(), ProvidedFile { digest: Digest::of(bytes), seen: None });
         Ok(())
     }
 
@@ -229,7 +230,7 @@ impl Recorder {
     pub(super) fn record_afresh<T>(
         &mut self,
         mut target: T,
-        emit: impl Fn(&mut T, Change) -> Result<(), Fault>,
+        emit: impl Fn(&mut T, FolderChange) -> Result<(), Fault>,
         finish: impl FnOnce(T) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         let provided = std::mem::take(&mut self.provided);
@@ -272,7 +273,7 @@ impl Recorder {
 
     fn emit_all(
         &mut self,
-        changes: impl IntoIterator<Item = Change>,
+        changes: impl IntoIterator<Item = FolderChange>,
         emit: Emit,
     ) -> Result<(), Fault> {
         changes.into_iter().try_for_each(|change| {
@@ -321,7 +322,8 @@ impl Recorder {
         }
         let mode = metadata.mode() & 0o7777;
         let differs = self.index.entries[path].mode != mode;
-        self.emit_all(differs.then(|| Change::Mode(path.into(), mode)), emit).map(|()| is_whole)
+        self.emit_all(differs.then(|| FolderChange::Mode(path.into(), mode)), emit)
+            .map(|()| is_whole)
     }
 
     fn compare_file(
@@ -342,11 +344,11 @@ impl Recorder {
         }
         match known {
             None => {
-                let made = [self.removal(path), Some(Change::Resize(path.into(), 0))];
+                let made = [self.removal(path), Some(FolderChange::Resize(path.into(), 0))];
                 self.emit_all(made.into_iter().flatten(), emit)?;
             }
             Some(known) if known > length => {
-                self.emit_all([Change::Resize(path.into(), length)], emit)?;
+                self.emit_all([FolderChange::Resize(path.into(), length)], emit)?;
             }
             Some(_) => {}
         }
@@ -364,7 +366,7 @@ impl Recorder {
             }
         }
         let has_hole_at_end = self.index.contents(path).is_some_and(|it| it.length < length);
-        self.emit_all(has_hole_at_end.then(|| Change::Resize(path.into(), length)), emit)
+        self.emit_all(has_hole_at_end.then(|| FolderChange::Resize(path.into(), length)), emit)
     }
 
     /// `bytes` are whole blocks, of which `size` bytes belong to the file.
@@ -402,8 +404,8 @@ impl Recorder {
         let mut emitted = Ok(());
         for run in runs {
             let at = offset + run.start as u64;
-            emitted =
-                self.emit_all([Change::Write(path.into(), at, bytes[run].to_vec().into())], emit);
+            emitted = self
+                .emit_all([FolderChange::Write(path.into(), at, bytes[run].to_vec().into())], emit);
         }
         emitted
     }

@@ -12,13 +12,13 @@ use std::path::Path;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::CHUNK;
 
-use super::index::{BLOCK, Index, fingerprint};
+use super::index::{BLOCK, FolderIndex, fingerprint};
 use super::recorder::set_mode;
-use super::{Change, each_change, outgrown, unrestorable};
-use crate::store::Store;
+use super::{FolderChange, each_change, outgrown, unrestorable};
+use donjon_store::Store;
 
-pub fn outline(store: &Store) -> Result<Index, Fault> {
-    let mut index = Index::default();
+pub fn outline(store: &Store) -> Result<FolderIndex, Fault> {
+    let mut index = FolderIndex::default();
     each_change(store, |change| {
         index.apply(&change);
         Ok(())
@@ -26,7 +26,7 @@ pub fn outline(store: &Store) -> Result<Index, Fault> {
     Ok(index)
 }
 
-pub fn restore(store: &Store, mut index: Index, memory: u64) -> Result<Index, Fault> {
+pub fn restore(store: &Store, mut index: FolderIndex, memory: u64) -> Result<FolderIndex, Fault> {
     let lengths = || {
         index
             .entries
@@ -42,33 +42,35 @@ pub fn restore(store: &Store, mut index: Index, memory: u64) -> Result<Index, Fa
     if lengths().fold(0, |sum: u64, (_, length)| sum.saturating_add(length)) > memory {
         return Err(outgrown());
     }
-    let mut files = Files::make(&index).map_err(unrestorable)?;
-    let mut so_far = Index::default();
+    let mut files = RestoredFiles::make(&index).map_err(unrestorable)?;
+    let mut so_far = FolderIndex::default();
     each_change(store, |change| {
         so_far.apply(&change);
-        let (Change::Resize(path, _) | Change::Write(path, ..)) = &change else { return Ok(()) };
+        let (FolderChange::Resize(path, _) | FolderChange::Write(path, ..)) = &change else {
+            return Ok(());
+        };
         so_far.contents(path).map_or(Ok(()), |contents| files.fill(contents.number, &change))
     })?;
     finish(&mut index).map_err(unrestorable)?;
     Ok(index)
 }
 
-struct Files<'a> {
-    by_number: BTreeMap<u64, Target<'a>>,
+struct RestoredFiles<'a> {
+    by_number: BTreeMap<u64, RestoredFile<'a>>,
     /// Most writes go to the same file as the one before.
     last: Option<(u64, File)>,
 }
 
-struct Target<'a> {
+struct RestoredFile<'a> {
     path: &'a Path,
     length: u64,
     /// From here on it holds only zeros.
     written: u64,
 }
 
-impl<'a> Files<'a> {
+impl<'a> RestoredFiles<'a> {
     /// Each has its last length from the start.
-    fn make(index: &'a Index) -> io::Result<Self> {
+    fn make(index: &'a FolderIndex) -> io::Result<Self> {
         let mut by_number = BTreeMap::new();
         for (path, entry) in index.entries.iter().skip(1) {
             let Some(contents) = &entry.contents else {
@@ -76,12 +78,15 @@ impl<'a> Files<'a> {
                 continue;
             };
             File::create(path)?.set_len(contents.length)?;
-            by_number.insert(contents.number, Target { path, length: contents.length, written: 0 });
+            by_number.insert(
+                contents.number,
+                RestoredFile { path, length: contents.length, written: 0 },
+            );
         }
         Ok(Self { by_number, last: None })
     }
 
-    fn fill(&mut self, number: u64, change: &Change) -> io::Result<()> {
+    fn fill(&mut self, number: u64, change: &FolderChange) -> io::Result<()> {
         let Some(target) = self.by_number.get_mut(&number) else { return Ok(()) };
         let file = match self.last.take() {
             Some((last, file)) if last == number => file,
@@ -89,12 +94,12 @@ impl<'a> Files<'a> {
         };
         let file = &self.last.insert((number, file)).1;
         match *change {
-            Change::Write(_, offset, ref bytes) if offset < target.length => {
+            FolderChange::Write(_, offset, ref bytes) if offset < target.length => {
                 let size = bytes.len().min((target.length - offset) as usize);
                 target.written = target.written.max(offset + size as u64);
                 file.write_all_at(&bytes[..size], offset)
             }
-            Change::Resize(_, length) if length < target.written => {
+            FolderChange::Resize(_, length) if length < target.written => {
                 let end = std::mem::replace(&mut target.written, length);
                 let zeros = |at| vec![0; CHUNK.min((end - at) as usize)];
                 (length..end).step_by(CHUNK).try_for_each(|at| file.write_all_at(&zeros(at), at))
@@ -105,7 +110,7 @@ impl<'a> Files<'a> {
 }
 
 /// Takes the fingerprints, and sets the modes.
-fn finish(index: &mut Index) -> io::Result<()> {
+fn finish(index: &mut FolderIndex) -> io::Result<()> {
     let mut buffer = vec![0; 64 * BLOCK];
     for (path, entry) in index.entries.iter_mut().rev() {
         if let Some(contents) = &mut entry.contents {

@@ -4,20 +4,20 @@ use std::collections::VecDeque;
 
 use donjon_protocol::fault::Fault;
 
-use super::{Change, JOURNAL, Recorder, SLACK};
-use crate::store::{Encoded, Extension, Store};
+use super::{FolderChange, JOURNAL, Recorder, SLACK};
+use donjon_store::{Encoded, Extension, Store};
 
 /// About how much goes into one record.
 const RECORD: usize = 3 << 19;
 
 #[derive(Default)]
 struct Queue {
-    changes: VecDeque<Change>,
+    changes: VecDeque<FolderChange>,
     size: usize,
 }
 
 impl Queue {
-    fn push(&mut self, change: Change) {
+    fn push(&mut self, change: FolderChange) {
         self.size += change.size();
         self.changes.push_back(change);
     }
@@ -26,7 +26,7 @@ impl Queue {
     fn drain(
         &mut self,
         kept: usize,
-        mut write: impl FnMut(Encoded<&[Change]>) -> Result<(), Fault>,
+        mut write: impl FnMut(Encoded<&[FolderChange]>) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         while self.size > kept {
             let (mut count, mut size) = (0, 0);
@@ -42,16 +42,16 @@ impl Queue {
 }
 
 #[derive(Default)]
-pub struct Writer {
+pub struct FolderWriter {
     queue: Queue,
     /// The start of a sync that is too large for one record.
     extension: Option<Extension>,
     rewrite_at: u64,
 }
 
-impl Writer {
+impl FolderWriter {
     /// The change is kept even if the host refuses. A sync that has failed is part of the next.
-    pub fn push(&mut self, store: &Store, change: Change) -> Result<(), Fault> {
+    pub fn push(&mut self, store: &Store, change: FolderChange) -> Result<(), Fault> {
         self.queue.push(change);
         self.extend(store, RECORD)
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use donjon_core::{Call, Responder};
+use donjon_core::{Invocation, Responder};
 use donjon_erlang_terms as term;
 use donjon_protocol::encoding::decode;
 use donjon_protocol::fault::Fault;
@@ -46,7 +46,7 @@ impl Agent {
     }
 
     /// Waits until the node has booted, but not for the answer.
-    pub fn call(&self, call: Call, responder: Responder) {
+    pub fn call(&self, call: Invocation, responder: Responder) {
         let (id, process) = {
             let mut calls = self.calls.lock();
             self.attached.wait_while(&mut calls, |calls| calls.process.is_none());

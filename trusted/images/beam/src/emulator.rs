@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use donjon_beam_driver::{Beam, Emulator, Launch, Program, escript_header, modules};
 use donjon_beam_launch::{Command, Variables};
-use donjon_core::{Call, ClusterEvent, Deployment, Image, Parts, Peer, Responder};
+use donjon_core::{ClusterEvent, Deployment, Image, Invocation, PartBatches, PeerNode, Responder};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::tls::Tls;
 use donjon_workload::workspace;
@@ -25,7 +25,7 @@ pub struct ThisEmulator {
 }
 
 impl Image for ThisEmulator {
-    fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault> {
+    fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
         workspace::unpack(id, parts)
     }
 
@@ -37,7 +37,7 @@ impl Image for ThisEmulator {
         donjon_sgx_files::observe_data_folder()
     }
 
-    fn call(&self, call: Call, responder: Responder) {
+    fn call(&self, call: Invocation, responder: Responder) {
         AGENT.call(call, responder);
     }
 
@@ -45,7 +45,7 @@ impl Image for ThisEmulator {
         PEERS.hear(event);
     }
 
-    fn connected(&self, peer: Peer, socket: TcpStream, tls: Option<Tls>) {
+    fn connected(&self, peer: PeerNode, socket: TcpStream, tls: Option<Tls>) {
         PEERS.adopt(peer, socket, tls);
     }
 

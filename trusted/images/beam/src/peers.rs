@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use donjon_core::{ClusterEvent, Peer, Service};
+use donjon_core::{ClusterEvent, PeerNode, ServiceRequest};
 use donjon_erlang_terms as term;
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::tls::Tls;
@@ -48,7 +48,7 @@ impl Peers {
     pub fn attach(&self, keeper: Process) {
         *self.keeper.lock() = Some(keeper);
         self.links.write().clear();
-        let _ = donjon_workload::ask(Service::Roster);
+        let _ = donjon_workload::ask(ServiceRequest::Roster);
     }
 
     fn tell(&self, event: &str, details: impl IntoIterator<Item = Value>) -> bool {
@@ -84,7 +84,7 @@ impl Peers {
         self.links.write().remove(&id);
     }
 
-    pub fn adopt(&self, peer: Peer, socket: TcpStream, tls: Option<Tls>) {
+    pub fn adopt(&self, peer: PeerNode, socket: TcpStream, tls: Option<Tls>) {
         let members = self.members.lock();
         // It may have been expelled during the handshake.
         if !members.contains_key(&peer.key) {

@@ -1,6 +1,6 @@
 //! The work behind `donjon_enclave.erl`: identity, evidence and sealed storage.
 
-use donjon_core::Service;
+use donjon_core::ServiceRequest;
 use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::value::Value;
 use donjon_workload::ask;
@@ -21,11 +21,11 @@ fn perform(operation: &[u8], key: &[u8], data: &[u8]) -> Result<Option<Value>, F
     let (key, data) = (key.to_vec().into(), data.to_vec().into());
     match operation {
         b"identity" => Ok(Some(identity())),
-        b"evidence" => ask(Service::Evidence(data)).map(Some),
-        b"store" => ask(Service::Put(key, data)).map(|_| None),
-        b"delete" => ask(Service::Delete(key)).map(|_| None),
-        b"fetch" => ask(Service::Get(key)).map(Some),
-        b"keys" => ask(Service::Keys).map(Some),
+        b"evidence" => ask(ServiceRequest::Evidence(data)).map(Some),
+        b"store" => ask(ServiceRequest::Put(key, data)).map(|_| None),
+        b"delete" => ask(ServiceRequest::Delete(key)).map(|_| None),
+        b"fetch" => ask(ServiceRequest::Get(key)).map(Some),
+        b"keys" => ask(ServiceRequest::Keys).map(Some),
         _ => Err(Fault::failed("there is no such operation")),
     }
 }

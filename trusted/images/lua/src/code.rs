@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use donjon_core::Service;
+use donjon_core::ServiceRequest;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::lua::{Code, module_name};
 use donjon_protocol::value::Value;
@@ -88,7 +88,7 @@ fn ask_owner(name: &str) -> bool {
         return false;
     }
     asked.push(name.into());
-    let Ok(Value::List(file)) = ask(Service::Need(name.into())) else { return false };
+    let Ok(Value::List(file)) = ask(ServiceRequest::Need(name.into())) else { return false };
     let [Value::Text(name), Value::Bytes(bytes)] = &file[..] else { return false };
     FILES.lock().insert(name.clone(), Arc::from(&bytes[..]));
     true

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
-use donjon_core::{Call, Deployment, Image, Parts, Responder, folder};
+use donjon_core::{Deployment, Image, Invocation, PartBatches, Responder, folder};
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::lua::Code;
@@ -40,7 +40,7 @@ struct Unpacked {
 
 impl Image for LuaImage {
     /// Code is kept out of the file system, where a script could rename it.
-    fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault> {
+    fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
         let (mut code, mut is_code) = (Vec::<(String, Vec<u8>)>::new(), false);
         let mut divert = |part: &mut Part| {
             match (&*part, code.last_mut()) {
@@ -103,7 +103,7 @@ impl Image for LuaImage {
         Ok(())
     }
 
-    fn call(&self, call: Call, responder: Responder) {
+    fn call(&self, call: Invocation, responder: Responder) {
         responder.respond(self.booted().and_then(|it| it.vm.call(&call.function, &call.arguments)));
     }
 

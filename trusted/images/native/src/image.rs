@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
-use donjon_core::{Call, Deployment, Image, Parts, Responder, folder};
+use donjon_core::{Deployment, Image, Invocation, PartBatches, Responder, folder};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::value::Value;
 use donjon_workload::{libraries, shares_the_cores_process, workspace};
@@ -42,7 +42,7 @@ pub struct Program {
 }
 
 impl Image for Native {
-    fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault> {
+    fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
         workspace::unpack(id, parts)
     }
 
@@ -122,7 +122,7 @@ impl Image for Native {
         self.is_outdated.load(Relaxed)
     }
 
-    fn call(&self, call: Call, responder: Responder) {
+    fn call(&self, call: Invocation, responder: Responder) {
         let _under_way = self.calling.read();
         responder.respond(self.invoke(&call.function, call.arguments));
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use donjon_core::Service;
+use donjon_core::ServiceRequest;
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::value::Value;
@@ -23,7 +23,7 @@ pub fn get(key: &[u8]) -> Result<Value, Fault> {
         return decode(encoded).map_err(Fault::state);
     }
     let _in_order = ASKING.lock();
-    let encoded = match ask(Service::Get(key.to_vec().into()))? {
+    let encoded = match ask(ServiceRequest::Get(key.to_vec().into()))? {
         Value::Bytes(encoded) => encoded,
         missing => encode(&missing),
     };
@@ -34,7 +34,7 @@ pub fn get(key: &[u8]) -> Result<Value, Fault> {
 pub fn put(key: &[u8], value: &Value) -> Result<(), Fault> {
     let (encoded, _in_order) = (encode(value), ASKING.lock());
     let small = (encoded.len() <= LARGEST_CACHED).then(|| encoded.clone());
-    ask(Service::Put(key.to_vec().into(), encoded.into()))?;
+    ask(ServiceRequest::Put(key.to_vec().into(), encoded.into()))?;
     CACHE.write().remove(key);
     small.iter().for_each(|encoded| remember(key, encoded));
     Ok(())
@@ -42,7 +42,7 @@ pub fn put(key: &[u8], value: &Value) -> Result<(), Fault> {
 
 pub fn remove(key: &[u8]) -> Result<(), Fault> {
     let _in_order = ASKING.lock();
-    ask(Service::Delete(key.to_vec().into()))?;
+    ask(ServiceRequest::Delete(key.to_vec().into()))?;
     CACHE.write().remove(key);
     Ok(())
 }

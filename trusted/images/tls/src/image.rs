@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use donjon_core::{Deployment, Image, KeyUser, Parts, enclave};
+use donjon_core::{Deployment, Image, KeyUser, PartBatches, enclave};
 use donjon_keystore::Keystore;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::encoding::{Bytes, Stored, decode, encode};
@@ -115,7 +115,7 @@ fn not_a_configuration() -> Fault {
 }
 
 impl Image for Terminator {
-    fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault> {
+    fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
         let mut bytes = Vec::new();
         for batch in parts {
             for part in batch? {

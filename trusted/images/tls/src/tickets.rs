@@ -7,8 +7,8 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use donjon_core::store::Cipher;
 use donjon_protocol::crypto::{Digest, Secret};
+use donjon_store::DerivedCipher;
 use parking_lot::RwLock;
 use rustls::server::ProducesTickets;
 use zeroize::Zeroize;
@@ -28,21 +28,21 @@ struct Keys {
     period: Duration,
     /// When the current key's period ends.
     due: Instant,
-    current: Cipher,
+    current: DerivedCipher,
     /// It opens tickets already, for another replica may have turned to it a moment sooner.
-    next: Cipher,
+    next: DerivedCipher,
     /// What the key after `next` will come from. A lone enclave has none.
     chain: Option<Box<Secret>>,
     /// Newest first, each with the time at which it is forgotten.
-    retired: VecDeque<(Cipher, Instant)>,
+    retired: VecDeque<(DerivedCipher, Instant)>,
     membership: Option<Digest>,
 }
 
 /// Gives the chain's next key, and moves the chain past it.
-fn draw(chain: &mut Option<Box<Secret>>) -> Cipher {
+fn draw(chain: &mut Option<Box<Secret>>) -> DerivedCipher {
     let mut own = Secret::random();
     let link = chain.as_deref_mut().unwrap_or(&mut own);
-    let key = Cipher::new(link, "donjon tickets 2", &());
+    let key = DerivedCipher::new(link, "donjon tickets 2", &());
     *link = link.derive("donjon ticket chain 1", &());
     key
 }
@@ -53,7 +53,7 @@ impl Keys {
         Self { period, due, current, next, chain, retired: VecDeque::new(), membership }
     }
 
-    fn retire(&mut self, key: Cipher, until: Instant) {
+    fn retire(&mut self, key: DerivedCipher, until: Instant) {
         self.retired.push_front((key, until));
         self.retired.truncate(MOST_RETIRED);
     }

@@ -4,7 +4,9 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use donjon_core::folder::Change::{self, Directory, LooseMode, Remove, Rename, Resize, Write};
+use donjon_core::folder::FolderChange::{
+    self, Directory, LooseMode, Remove, Rename, Resize, Write,
+};
 use donjon_core::folder::{JOURNAL, convert};
 use donjon_protocol::fault::Fault;
 use donjon_tests::{Random, eventually};
@@ -19,7 +21,7 @@ fn at(name: &str) -> PathBuf {
     Path::new("/data").join(name)
 }
 
-fn write(name: &str, text: &str) -> Change {
+fn write(name: &str, text: &str) -> FolderChange {
     Write(at(name), 0, text.as_bytes().to_vec().into())
 }
 
@@ -149,7 +151,7 @@ fn append_history(disk: &Disk) {
     disk.with_store(|store| {
         for seed in 0..3 * COUNT {
             let change = Write(at(&format!("in/{}", seed % COUNT)), 0, pattern(seed, SIZE).into());
-            store.append(JOURNAL, donjon_core::store::Encoded([change])).unwrap();
+            store.append(JOURNAL, donjon_store::Encoded([change])).unwrap();
         }
     });
 }

@@ -9,8 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use donjon_core::folder::{self, Change};
-use donjon_core::store::{Encoded, Sealed, Store};
+use donjon_core::folder::{self, FolderChange};
 use donjon_host::launcher::{Quota, Vault};
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Reply};
 use donjon_protocol::crypto::{Nonce, Secret};
@@ -18,6 +17,7 @@ use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Identity, Kind, Limits, Platform, Unlock};
 use donjon_protocol::state::StoreKey;
+use donjon_store::{Encoded, Sealed, Store};
 use donjon_volume::Volume;
 use parking_lot::Mutex;
 use rustix::io::Errno;
@@ -127,7 +127,7 @@ impl Disk {
         work(&self.open_over(&self.connect().0).unwrap())
     }
 
-    pub fn append(&self, changes: &[Change]) {
+    pub fn append(&self, changes: &[FolderChange]) {
         self.with_store(|store| store.append(folder::JOURNAL, Encoded(changes)).unwrap());
     }
 

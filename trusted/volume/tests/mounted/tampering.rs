@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
-use donjon_core::folder::{Change, PATH};
+use donjon_core::folder::{FolderChange, PATH};
 use donjon_protocol::fault::FaultKind;
 use donjon_tests::{Random, eventually};
 use donjon_tree::JOURNAL;
@@ -47,7 +47,10 @@ fn write_all(disk: &Disk, seed: usize) {
 fn write_only_live(disk: &Disk) {
     let files = (0..COUNT).flat_map(|index| {
         let path = Path::new(PATH).join(name(index));
-        [Change::Resize(path.clone(), 0), Change::Write(path, 0, pattern(index, SIZE).into())]
+        [
+            FolderChange::Resize(path.clone(), 0),
+            FolderChange::Write(path, 0, pattern(index, SIZE).into()),
+        ]
     });
     disk.append(&Vec::from_iter(files));
     drop(disk.boot());

@@ -7,7 +7,8 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use donjon_core::{
-    Call, ClusterEvent, Deployment, Image, Parts, Peer, Responder, Sandbox, enclave, folder,
+    ClusterEvent, Deployment, Image, Invocation, PartBatches, PeerNode, Responder, WorkloadSandbox,
+    enclave, folder,
 };
 use donjon_protocol::deploy::{Check, Release};
 use donjon_protocol::encoding::{decode, encode};
@@ -50,7 +51,7 @@ const NOT_BOOTED: Boot =
     Boot { is_empty: false, started_as_member: None, release: None, rejection: None };
 
 impl Image for Beam {
-    fn sandbox(&self) -> Option<&dyn Sandbox> {
+    fn sandbox(&self) -> Option<&dyn WorkloadSandbox> {
         self.emulator.sandbox()
     }
 
@@ -59,7 +60,7 @@ impl Image for Beam {
         self.variables.lock().clear();
     }
 
-    fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault> {
+    fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
         let mut variables = Vec::new();
         let mut parts = parts.inspect(|batch| {
             for part in batch.iter().flatten() {
@@ -167,7 +168,7 @@ impl Image for Beam {
         enclave().cluster.node().is_some() && self.boot.lock().started_as_member == Some(false)
     }
 
-    fn call(&self, call: Call, responder: Responder) {
+    fn call(&self, call: Invocation, responder: Responder) {
         match self.ensure_node() {
             Ok(()) => self.emulator.call(call, responder),
             Err(fault) => responder.respond(Err(fault)),
@@ -207,7 +208,7 @@ impl Image for Beam {
         }
     }
 
-    fn connected(&self, peer: Peer, socket: TcpStream, tls: Option<Tls>) {
+    fn connected(&self, peer: PeerNode, socket: TcpStream, tls: Option<Tls>) {
         self.emulator.connected(peer, socket, tls);
     }
 
@@ -299,7 +300,7 @@ impl Beam {
         let (sender, answer) = mpsc::channel();
         let timeout = Some(limit);
         let (function, own_code_only) = (function.into(), false);
-        let call = Call { function, arguments, may_run_code: true, timeout, own_code_only };
+        let call = Invocation { function, arguments, may_run_code: true, timeout, own_code_only };
         self.emulator.call(call, Responder::new(move |result| drop(sender.send(result))));
         // A node that has frozen enforces no limit.
         answer.recv_timeout(2 * limit).map_err(|_| Fault::failed("the node does not answer"))?

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
 
-use donjon_core::Service;
+use donjon_core::ServiceRequest;
 use donjon_workload::ask;
 
 use super::{
@@ -49,11 +49,11 @@ nifs! {
     }
 
     fn dial(env, node) {
-        binary(env, node).map(|node| ask(Service::Dial(String::from_utf8_lossy(node).into()))).and(ok(env))
+        binary(env, node).map(|node| ask(ServiceRequest::Dial(String::from_utf8_lossy(node).into()))).and(ok(env))
     }
 
     fn hear_of(env, roster) {
-        binary(env, roster).map(|roster| ask(Service::HearOf(roster.to_vec().into()))).and(ok(env))
+        binary(env, roster).map(|roster| ask(ServiceRequest::HearOf(roster.to_vec().into()))).and(ok(env))
     }
 
     fn hang_up(env, id) {

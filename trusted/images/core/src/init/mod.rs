@@ -19,7 +19,7 @@ use donjon_core::folder;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
 use donjon_protocol::value::Value;
-use donjon_workload::messages::{CONTROL_DESCRIPTOR, Outcome};
+use donjon_workload::messages::{CONTROL_DESCRIPTOR, ValueResult};
 use donjon_workload::{socket, workspace};
 use rustix::process::DumpableBehavior;
 
@@ -63,7 +63,7 @@ fn answer(
     state: &mut InitState,
     request: Request,
     descriptor: Option<OwnedFd>,
-) -> Outcome {
+) -> ValueResult {
     let descriptor = descriptor.ok_or(Fault::limit("the sandbox has run out of descriptors"));
     match request {
         Request::Stream(0) => rustix::stdio::dup2_stdin(descriptor?).map_err(Fault::host)?,

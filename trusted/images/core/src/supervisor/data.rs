@@ -4,11 +4,11 @@ use std::io::Read;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
 
-use donjon_core::store::Store;
 use donjon_core::{Snapshots, enclave};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::value::Value;
 use donjon_protocol::workload::check_path;
+use donjon_store::Store;
 use donjon_volume::Volume;
 
 use super::changes::ChangeFlag;

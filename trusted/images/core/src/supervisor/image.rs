@@ -6,14 +6,14 @@ use std::os::unix::net::UnixStream;
 
 use donjon_beam_driver::{Emulator, Launch};
 use donjon_core::{
-    Admission, Call, ClusterEvent, Deployment, DirectCalls, Image, Parts, Peer, Responder, Sandbox,
-    enclave, folder,
+    Admission, ClusterEvent, Deployment, DirectCalls, Image, Invocation, PartBatches, PeerNode,
+    Responder, WorkloadSandbox, enclave, folder,
 };
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Kind;
 use donjon_protocol::tls::Tls;
 use donjon_protocol::value::Value;
-use donjon_workload::messages::{Order, Outcome, Request};
+use donjon_workload::messages::{ControlMessage, ImageRequest, ValueResult};
 
 use super::{Supervisor, broken};
 use crate::init::messages as init;
@@ -25,7 +25,7 @@ fn is_beam() -> bool {
 
 impl Supervisor {
     /// For the image's own program. What it has written is sealed before the answer is given.
-    fn request(&self, request: Request) -> Outcome {
+    fn request(&self, request: ImageRequest) -> ValueResult {
         let worker = self.started(None)?;
         let outcome = self.outcome(&worker, worker.request(request));
         self.data.sync().and(outcome)
@@ -33,7 +33,7 @@ impl Supervisor {
 }
 
 impl Image for Supervisor {
-    fn sandbox(&self) -> Option<&dyn Sandbox> {
+    fn sandbox(&self) -> Option<&dyn WorkloadSandbox> {
         Some(self)
     }
 
@@ -41,7 +41,7 @@ impl Image for Supervisor {
         Some(self)
     }
 
-    fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault> {
+    fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
         if is_beam() {
             return self.init()?.unpack(id, parts);
         }
@@ -54,12 +54,12 @@ impl Image for Supervisor {
     fn discard(&self, id: u64) {
         let _ = match is_beam() {
             true => self.init().and_then(|it| it.ask(&init::Request::Discard(id))),
-            false => self.request(Request::Discard(id)),
+            false => self.request(ImageRequest::Discard(id)),
         };
     }
 
     fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault> {
-        let answer = self.running()?.request(Request::Run(program.clone(), arguments.into()));
+        let answer = self.running()?.request(ImageRequest::Run(program.clone(), arguments.into()));
         // The program may have ended before its answer was sent.
         answer.unwrap_or(Ok(Value::Null)).map(drop)
     }
@@ -73,15 +73,18 @@ impl Image for Supervisor {
             true => Ok(()),
             false => {
                 let worker = self.started(None)?;
-                let _ =
-                    self.data.change_flag().map(|flag| worker.order_with(&Order::Changes, flag));
-                self.outcome(&worker, worker.request(Request::Boot(deployments.into()))).map(drop)
+                let _ = self
+                    .data
+                    .change_flag()
+                    .map(|flag| worker.order_with(&ControlMessage::Changes, flag));
+                self.outcome(&worker, worker.request(ImageRequest::Boot(deployments.into())))
+                    .map(drop)
             }
         }
     }
 
     fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
-        let answer = self.request(Request::Load(deployment.clone()))?;
+        let answer = self.request(ImageRequest::Load(deployment.clone()))?;
         self.boot.lock().is_outdated = answer == Value::Bool(true);
         Ok(())
     }
@@ -90,9 +93,9 @@ impl Image for Supervisor {
         self.boot.lock().is_outdated
     }
 
-    fn call(&self, call: Call, responder: Responder) {
+    fn call(&self, call: Invocation, responder: Responder) {
         if !is_beam() {
-            return responder.respond(self.request(Request::Call(call)));
+            return responder.respond(self.request(ImageRequest::Call(call)));
         }
         match self.running() {
             Ok(worker) => worker.begin(call, responder, broken),
@@ -101,7 +104,7 @@ impl Image for Supervisor {
     }
 
     fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault> {
-        match self.request(Request::Command(message.to_vec().into()))? {
+        match self.request(ImageRequest::Command(message.to_vec().into()))? {
             Value::Bytes(answer) => Ok(answer),
             _ => Err(Fault::failed("the workload's answer makes no sense")),
         }
@@ -111,15 +114,15 @@ impl Image for Supervisor {
         if let ClusterEvent::Roster(members, _) = &event {
             self.relays.keep_only(members);
         }
-        self.tell_node(move |worker| worker.order(&Order::Cluster(event)));
+        self.tell_node(move |worker| worker.order(&ControlMessage::Cluster(event)));
     }
 
-    fn connected(&self, peer: Peer, socket: TcpStream, tls: Option<Tls>) {
+    fn connected(&self, peer: PeerNode, socket: TcpStream, tls: Option<Tls>) {
         let Some(tls) = tls else { return };
         self.tell_node(|worker| {
             enclave().note_contact();
             let relay = self.relays.add(peer.key, socket, tls)?;
-            worker.order_with(&Order::Connected(peer), relay)
+            worker.order_with(&ControlMessage::Connected(peer), relay)
         });
     }
 
@@ -137,7 +140,7 @@ impl Supervisor {
 
 impl DirectCalls for Supervisor {
     fn admit(&self, admission: Admission, socket: UnixStream) -> Result<(), Fault> {
-        self.running()?.order_with(&Order::Admit(admission), socket).map_err(Fault::failed)
+        self.running()?.order_with(&ControlMessage::Admit(admission), socket).map_err(Fault::failed)
     }
 
     fn settle(&self, closed: Vec<u64>) {
@@ -168,6 +171,6 @@ impl Emulator for Supervisor {
     }
 
     fn exists(&self, path: &str) -> bool {
-        Sandbox::exists(self, path)
+        WorkloadSandbox::exists(self, path)
     }
 }

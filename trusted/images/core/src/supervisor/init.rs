@@ -4,12 +4,12 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
-use donjon_core::{Parts, enclave};
+use donjon_core::{PartBatches, enclave};
 use donjon_protocol::encoding::read_frame;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::MAX_MESSAGE;
 use donjon_protocol::value::Value;
-use donjon_workload::messages::Outcome;
+use donjon_workload::messages::ValueResult;
 use donjon_workload::socket;
 use parking_lot::Mutex;
 
@@ -34,15 +34,15 @@ impl Init {
         Ok(init)
     }
 
-    pub fn ask(&self, request: &Request) -> Outcome {
+    pub fn ask(&self, request: &Request) -> ValueResult {
         self.exchange(|link| socket::send(link, request))
     }
 
-    pub fn ask_with(&self, request: &Request, descriptor: BorrowedFd) -> Outcome {
+    pub fn ask_with(&self, request: &Request, descriptor: BorrowedFd) -> ValueResult {
         self.exchange(|link| socket::send_with(link, request, descriptor))
     }
 
-    pub fn unpack(&self, id: u64, parts: Parts) -> Result<(), Fault> {
+    pub fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
         let mut uploaded = Ok(());
         let unpacked = self.exchange(|link| {
             socket::send(link, &Request::Unpack(id))?;
@@ -51,7 +51,7 @@ impl Init {
         uploaded.and(unpacked).map(drop)
     }
 
-    fn exchange(&self, send: impl FnOnce(&UnixStream) -> io::Result<()>) -> Outcome {
+    fn exchange(&self, send: impl FnOnce(&UnixStream) -> io::Result<()>) -> ValueResult {
         let link = self.requests.lock();
         send(&link).and_then(|()| read_frame(&*link, MAX_MESSAGE)).map_err(|_| gone())?
     }

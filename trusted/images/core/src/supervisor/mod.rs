@@ -15,14 +15,14 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use donjon_beam_driver::{Launch, crash_dump};
-use donjon_core::store::Store;
-use donjon_core::{Sandbox, Snapshots, enclave};
+use donjon_core::{Snapshots, WorkloadSandbox, enclave};
 use donjon_protocol::exec::Exec;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Kind;
 use donjon_protocol::session::CHUNK;
 use donjon_protocol::value::Value;
-use donjon_workload::messages::{Ask, Order, Outcome};
+use donjon_store::Store;
+use donjon_workload::messages::{ControlMessage, ValueResult, WorkloadRequest};
 use parking_lot::{Condvar, Mutex};
 
 use self::data::Data;
@@ -69,7 +69,7 @@ struct Boot {
 const FRESH: Boot =
     Boot { worker: None, ending: None, is_outdated: false, unpublished: BTreeSet::new() };
 
-impl Sandbox for Supervisor {
+impl WorkloadSandbox for Supervisor {
     fn mount(&self, store: &'static Store) -> Result<(), Fault> {
         self.data.mount(store)
     }
@@ -110,7 +110,7 @@ impl Sandbox for Supervisor {
 
     fn stop(&self, why: Fault) -> bool {
         let Some(worker) = self.begin_ending(why) else { return true };
-        let is_asked = worker.is_ready() && worker.order(&Order::Stop).is_ok();
+        let is_asked = worker.is_ready() && worker.order(&ControlMessage::Stop).is_ok();
         if is_asked && worker.ends_within(enclave().identity.limits.time_to_stop()).is_some() {
             return true;
         }
@@ -207,7 +207,7 @@ impl Supervisor {
     }
 
     /// The answer to a request, or why the process gave none.
-    fn outcome(&self, worker: &Arc<Worker>, exchanged: io::Result<Outcome>) -> Outcome {
+    fn outcome(&self, worker: &Arc<Worker>, exchanged: io::Result<ValueResult>) -> ValueResult {
         exchanged.unwrap_or_else(|_| Err(broken(worker)))
     }
 
@@ -256,15 +256,15 @@ impl Supervisor {
     }
 }
 
-fn serve(ask: Ask) -> Outcome {
+fn serve(ask: WorkloadRequest) -> ValueResult {
     match ask {
-        Ask::Service(service) => enclave().serve_workload(service),
-        Ask::Print(stream, bytes) => {
+        WorkloadRequest::Service(service) => enclave().serve_workload(service),
+        WorkloadRequest::Print(stream, bytes) => {
             bytes.chunks(CHUNK).for_each(|chunk| enclave().print(stream, chunk));
             Ok(Value::Null)
         }
-        Ask::Sync => SUPERVISOR.data.sync().map(|()| Value::Null),
-        Ask::Publish(id) => {
+        WorkloadRequest::Sync => SUPERVISOR.data.sync().map(|()| Value::Null),
+        WorkloadRequest::Publish(id) => {
             if !SUPERVISOR.boot.lock().unpublished.remove(&id) {
                 return Err(Fault::refused("that deployment is not being loaded"));
             }

@@ -10,11 +10,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use donjon_core::{Call, Parts, Requester, Responder, enclave};
+use donjon_core::{Invocation, PartBatches, Requester, Responder, enclave};
 use donjon_protocol::encoding::read_frame;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::{Envelope, MAX_MESSAGE};
-use donjon_workload::messages::{self, Ask, Event, Order, Outcome, Request};
+use donjon_workload::messages::{
+    self, ControlMessage, ImageRequest, ValueResult, WorkloadEvent, WorkloadRequest,
+};
 use donjon_workload::socket;
 use parking_lot::{Condvar, Mutex};
 
@@ -52,10 +54,14 @@ struct Calls {
 
 impl Worker {
     /// Also gives the socket for the process to inherit. `serve` answers what it asks.
-    pub fn new(serve: fn(Ask) -> Outcome) -> io::Result<(Arc<Self>, OwnedFd)> {
+    pub fn new(serve: fn(WorkloadRequest) -> ValueResult) -> io::Result<(Arc<Self>, OwnedFd)> {
         let ((orders, control), (asks, theirs)) = (UnixStream::pair()?, UnixStream::pair()?);
         orders.set_write_timeout(Some(ORDER_PATIENCE))?;
-        socket::send_with(&orders, &Order::Welcome(enclave().identity.clone().into()), theirs)?;
+        socket::send_with(
+            &orders,
+            &ControlMessage::Welcome(enclave().identity.clone().into()),
+            theirs,
+        )?;
         let events = orders.try_clone()?;
         let (is_ready, last_word, idle, shared, calls, changed) = Default::default();
         let orders = orders.into();
@@ -73,12 +79,12 @@ impl Worker {
         let mut last_word = None;
         while let Ok(event) = read_frame(events, MAX_EVENT) {
             match event {
-                Event::Ready => self.is_ready.store(true, Relaxed),
-                Event::Ending(why) => _ = last_word.get_or_insert(why),
-                Event::Called(id, function, count, allowed) => {
+                WorkloadEvent::Ready => self.is_ready.store(true, Relaxed),
+                WorkloadEvent::Ending(why) => _ = last_word.get_or_insert(why),
+                WorkloadEvent::Called(id, function, count, allowed) => {
                     enclave().note_direct(id, &function, count, allowed)
                 }
-                Event::Settled => {
+                WorkloadEvent::Settled => {
                     self.calls.lock().settles.1 += 1;
                     self.changed.notify_all();
                 }
@@ -98,11 +104,11 @@ impl Worker {
         self.last_word.wait().clone()
     }
 
-    pub fn order(&self, order: &Order) -> io::Result<()> {
+    pub fn order(&self, order: &ControlMessage) -> io::Result<()> {
         socket::send(&self.orders.lock(), order)
     }
 
-    pub fn order_with(&self, order: &Order, descriptor: impl AsFd) -> io::Result<()> {
+    pub fn order_with(&self, order: &ControlMessage, descriptor: impl AsFd) -> io::Result<()> {
         socket::send_with(&self.orders.lock(), order, descriptor)
     }
 
@@ -114,7 +120,7 @@ impl Worker {
             *sent += 1;
             *sent
         };
-        let _ = socket::send(&orders, &Order::Settle(closed));
+        let _ = socket::send(&orders, &ControlMessage::Settle(closed));
         drop(orders);
         let is_open = |calls: &mut Calls| calls.settles.1 < number && calls.ended.is_none();
         !self.changed.wait_while_for(&mut self.calls.lock(), is_open, ORDER_PATIENCE).timed_out()
@@ -122,25 +128,25 @@ impl Worker {
 
     fn new_line(&self) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
-        self.order_with(&Order::Serve, theirs).map(|()| ours)
+        self.order_with(&ControlMessage::Serve, theirs).map(|()| ours)
     }
 
-    pub fn request(&self, request: Request) -> io::Result<Outcome> {
+    pub fn request(&self, request: ImageRequest) -> io::Result<ValueResult> {
         self.exchange(request, |_| Ok(()))
     }
 
-    pub fn unpack(&self, id: u64, parts: Parts) -> io::Result<Outcome> {
+    pub fn unpack(&self, id: u64, parts: PartBatches) -> io::Result<ValueResult> {
         let mut uploaded = Ok(());
         let send = |line: &UnixStream| send_parts(line, parts).map(|outcome| uploaded = outcome);
-        let unpacked = self.exchange(Request::Unpack(id), send)?;
+        let unpacked = self.exchange(ImageRequest::Unpack(id), send)?;
         Ok(uploaded.and(unpacked))
     }
 
     fn exchange(
         &self,
-        request: Request,
+        request: ImageRequest,
         send_more: impl FnOnce(&UnixStream) -> io::Result<()>,
-    ) -> io::Result<Outcome> {
+    ) -> io::Result<ValueResult> {
         let line = self.idle.lock().pop();
         let mut line = line.map_or_else(|| self.new_line().map(BufReader::new), Ok)?;
         socket::send(line.get_ref(), &Envelope { id: 0, body: request })?;
@@ -150,7 +156,7 @@ impl Worker {
         if is_abandoned {
             line.get_ref().shutdown(std::net::Shutdown::Write)?;
         }
-        let answer: Envelope<Outcome> = read_frame(&mut line, MAX_MESSAGE)?;
+        let answer: Envelope<ValueResult> = read_frame(&mut line, MAX_MESSAGE)?;
         let mut idle = self.idle.lock();
         if idle.len() < MOST_IDLE && !is_abandoned {
             idle.push(line);
@@ -161,7 +167,7 @@ impl Worker {
     /// Returns before the answer. `broken` is called if the process stops making sense.
     pub fn begin(
         self: &Arc<Self>,
-        call: Call,
+        call: Invocation,
         responder: Responder,
         broken: fn(&Arc<Self>) -> Fault,
     ) {
@@ -182,7 +188,7 @@ impl Worker {
                 Some(line) => line,
                 None => shared.insert(self.new_shared_line(broken)?),
             };
-            socket::send(line, &Envelope { id, body: Request::Call(call) })
+            socket::send(line, &Envelope { id, body: ImageRequest::Call(call) })
         })();
         if sent.is_err() {
             broken(self);
@@ -226,7 +232,7 @@ impl Worker {
     }
 }
 
-fn answer(asks: &UnixStream, serve: fn(Ask) -> Outcome) -> io::Result<()> {
+fn answer(asks: &UnixStream, serve: fn(WorkloadRequest) -> ValueResult) -> io::Result<()> {
     // A snapshot of Lua's globals can be as large as the memory.
     let limit = socket::UNLIMITED.min(enclave().identity.limits.memory as usize);
     let mut reader = BufReader::new(asks);
@@ -236,10 +242,10 @@ fn answer(asks: &UnixStream, serve: fn(Ask) -> Outcome) -> io::Result<()> {
 }
 
 /// The inner result is that of the upload. The receiver is told of the end either way.
-pub fn send_parts(link: &UnixStream, parts: Parts) -> io::Result<Result<(), Fault>> {
+pub fn send_parts(link: &UnixStream, parts: PartBatches) -> io::Result<Result<(), Fault>> {
     let mut uploaded = Ok(());
     for batch in parts.map_while(|batch| batch.map_err(|fault| uploaded = Err(fault)).ok()) {
         socket::send(link, &Some(batch))?;
     }
-    socket::send(link, &messages::Parts::None).map(|()| uploaded)
+    socket::send(link, &messages::PartBatch::None).map(|()| uploaded)
 }

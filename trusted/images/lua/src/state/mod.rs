@@ -5,7 +5,7 @@ mod prototypes;
 mod rebuild;
 mod ties;
 
-use donjon_core::Service;
+use donjon_core::ServiceRequest;
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::lua::state::{Body, Command, Graph, Object, Report};
@@ -39,12 +39,12 @@ impl Snapshot {
         if identity().pin.is_some() {
             return Ok(None);
         }
-        let Value::Bytes(bytes) = ask(Service::ReadSnapshot)? else { return Ok(None) };
+        let Value::Bytes(bytes) = ask(ServiceRequest::ReadSnapshot)? else { return Ok(None) };
         Self::from_stored(&bytes).map(Some).map_err(Fault::state)
     }
 
     fn seal(&self) -> Result<(), Fault> {
-        ask(Service::WriteSnapshot(self.to_stored().into())).map(drop)
+        ask(ServiceRequest::WriteSnapshot(self.to_stored().into())).map(drop)
     }
 }
 

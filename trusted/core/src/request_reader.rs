@@ -7,31 +7,31 @@ use donjon_protocol::encoding::Deframer;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::{Answer, Envelope, Request};
 
-use crate::link::Link;
-use crate::seats::{Allowance, Lease};
+use crate::link::TlsLink;
+use crate::quotas::{Allowance, Reservation};
 
 /// How long a peer may leave its answers unread.
 const PATIENCE: Duration = Duration::from_secs(60);
 /// A request up to this size is not worth counting the items of.
 const SMALL: usize = 4 << 10;
 
-pub struct Inbox {
-    link: Arc<Link>,
+pub struct RequestReader {
+    link: Arc<TlsLink>,
     allowance: Arc<Allowance>,
     is_rationed: bool,
     frames: Deframer,
     scratch: Vec<u8>,
 }
 
-impl Inbox {
+impl RequestReader {
     /// If it is not rationed, only each single request is held to the allowance.
-    pub fn new(link: Arc<Link>, allowance: Arc<Allowance>, is_rationed: bool) -> Self {
+    pub fn new(link: Arc<TlsLink>, allowance: Arc<Allowance>, is_rationed: bool) -> Self {
         let frames = Deframer::new(allowance.request_limit());
         Self { link, allowance, is_rationed, frames, scratch: vec![0; 64 << 10] }
     }
 
     /// `None` once the peer has gone, or has stopped taking its answers.
-    pub fn next_request(&mut self) -> Result<Option<(Envelope<Request>, Lease)>, Fault> {
+    pub fn next_request(&mut self) -> Result<Option<(Envelope<Request>, Reservation)>, Fault> {
         if self.link.is_congested() {
             self.link.wait_until_flushed(Instant::now() + PATIENCE);
             if self.link.is_congested() {
@@ -43,7 +43,7 @@ impl Inbox {
             if let Some(size) = self.frames.next_size().map_err(Fault::limit)? {
                 let held = lease.get_or_insert_with(|| match self.is_rationed {
                     true => self.allowance.lease(size),
-                    false => Lease::default(),
+                    false => Reservation::default(),
                 });
                 if size > SMALL
                     && let Some(items) = self.frames.next_items().map_err(Fault::failed)?

@@ -9,7 +9,7 @@ use minicbor::{Decode, Encode};
 use parking_lot::{Mutex, RwLock};
 use zeroize::Zeroizing;
 
-use super::{Encoded, Store};
+use crate::{Encoded, Store};
 
 pub const MAX_KEY: usize = 1024;
 /// About how much goes into one record.
@@ -17,10 +17,10 @@ const PIECE: usize = 1 << 20;
 /// The journal is rewritten when it is this much larger than twice the table.
 const SLACK: u64 = 4 << 20;
 
-pub type Value = Arc<Zeroizing<Vec<u8>>>;
+pub type TableValue = Arc<Zeroizing<Vec<u8>>>;
 
 #[derive(Encode, Decode)]
-enum Step {
+enum TableEdit {
     /// The piece of a value that starts at this offset. It counts only once a `Put` follows.
     #[n(0)]
     Piece(#[n(0)] u64, #[n(1)] Bytes),
@@ -31,32 +31,32 @@ enum Step {
 }
 
 /// Readers never wait for the disk.
-pub struct Table {
+pub struct SealedTable {
     store: &'static Store,
     journal: String,
-    entries: RwLock<BTreeMap<Vec<u8>, Value>>,
+    entries: RwLock<BTreeMap<Vec<u8>, TableValue>>,
     /// The size of the entries. Held while changing them.
     size: Mutex<u64>,
     capacity: u64,
 }
 
-impl Table {
+impl SealedTable {
     /// Open each name once.
     pub fn open(store: &'static Store, name: &str) -> Result<Self, Fault> {
         let journal = format!("table-{name}");
         let (mut entries, mut value) =
-            (BTreeMap::<Vec<u8>, Value>::new(), Zeroizing::new(Vec::new()));
+            (BTreeMap::<Vec<u8>, TableValue>::new(), Zeroizing::new(Vec::new()));
         for record in store.read(&journal) {
-            for step in decode::<Vec<Step>>(&Zeroizing::new(record?)).map_err(Fault::state)? {
+            for step in decode::<Vec<TableEdit>>(&Zeroizing::new(record?)).map_err(Fault::state)? {
                 match step {
-                    Step::Piece(offset, bytes) => {
+                    TableEdit::Piece(offset, bytes) => {
                         value.truncate(offset as usize);
                         value.extend_from_slice(&Zeroizing::new(Vec::from(bytes)));
                     }
-                    Step::Put(key) => {
+                    TableEdit::Put(key) => {
                         entries.insert(key.into(), Arc::new(std::mem::take(&mut value)));
                     }
-                    Step::Delete(key) => drop(entries.remove(&key[..])),
+                    TableEdit::Delete(key) => drop(entries.remove(&key[..])),
                 }
             }
         }
@@ -69,7 +69,7 @@ impl Table {
         Self { capacity, ..self }
     }
 
-    pub fn get(&self, key: &[u8]) -> Option<Value> {
+    pub fn get(&self, key: &[u8]) -> Option<TableValue> {
         self.entries.read().get(key).cloned()
     }
 
@@ -99,7 +99,7 @@ impl Table {
     pub fn delete(&self, key: &[u8]) -> Result<bool, Fault> {
         let mut size = self.size.lock();
         let Some(old) = self.get(key) else { return Ok(false) };
-        self.store.append(&self.journal, Encoded([Step::Delete(key.to_vec().into())]))?;
+        self.store.append(&self.journal, Encoded([TableEdit::Delete(key.to_vec().into())]))?;
         self.entries.write().remove(key);
         *size -= weight(key, &old);
         self.compact(*size);
@@ -128,10 +128,10 @@ fn pack<'a>(
     entries: impl IntoIterator<Item = (&'a [u8], &'a [u8])>,
     mut write: impl FnMut(&[u8]) -> Result<(), Fault>,
 ) -> Result<(), Fault> {
-    let mut flush = |steps: Vec<Step>| {
+    let mut flush = |steps: Vec<TableEdit>| {
         let record = Zeroizing::new(encode(&steps));
         for step in steps {
-            if let Step::Piece(_, bytes) = step {
+            if let TableEdit::Piece(_, bytes) = step {
                 drop(Zeroizing::new(Vec::from(bytes)));
             }
         }
@@ -146,9 +146,9 @@ fn pack<'a>(
             }
             let piece = &value[offset..value.len().min(offset + PIECE)];
             size += piece.len() + key.len() + 32;
-            steps.push(Step::Piece(offset as u64, piece.to_vec().into()));
+            steps.push(TableEdit::Piece(offset as u64, piece.to_vec().into()));
         }
-        steps.push(Step::Put(key.to_vec().into()));
+        steps.push(TableEdit::Put(key.to_vec().into()));
     }
     flush(steps)
 }

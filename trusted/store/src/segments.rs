@@ -11,8 +11,8 @@ use donjon_protocol::crypto::Nonce;
 use donjon_protocol::fault::Fault;
 use donjon_tree::{Disk, JOURNAL, SEGMENT_PREFIX, SealedTree};
 
-use super::holds::Holds;
-use super::{Store, disk};
+use crate::holds::Holds;
+use crate::{Store, disk};
 
 pub struct SegmentFiles {
     host: Arc<Host>,

@@ -3,8 +3,8 @@
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::fault::Fault;
 
-use super::Store;
-use super::journal::{Journal, Payload, Writer};
+use crate::Store;
+use crate::journal::{AppendContext, Journal, Payload};
 
 /// Its records carry no root's epoch, so only a root that names their end takes them in. Nothing
 /// else may be appended to the journal until then. Each step can be tried again after a failure.
@@ -31,7 +31,8 @@ impl Extension {
         if !std::mem::take(&mut self.is_trimmed) {
             self.journal.truncate(host)?;
         }
-        self.journal.append(Writer { host, key, epoch: Nonce::default(), sync: false }, payload)?;
+        self.journal
+            .append(AppendContext { host, key, epoch: Nonce::default(), sync: false }, payload)?;
         self.is_trimmed = true;
         Ok(())
     }

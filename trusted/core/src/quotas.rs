@@ -8,8 +8,8 @@ use donjon_protocol::identity::{Identity, Limits};
 use donjon_protocol::session::MAX_MESSAGE;
 use parking_lot::{Condvar, Mutex};
 
-use crate::access::Caller;
-use crate::link::Link;
+use crate::access::Principal;
+use crate::link::TlsLink;
 
 const OWNERS: usize = 32;
 const STRANGERS: usize = 4;
@@ -18,43 +18,43 @@ const CALLS_PER_CALLER: usize = 64;
 /// An item may take one byte on the wire, and takes 32 in memory. So there is one for so many bytes.
 const BYTES_PER_ITEM: usize = 16;
 
-pub struct Seats {
-    taken: Mutex<BTreeMap<Option<PublicKey>, Account>>,
+pub struct OpenSessions {
+    taken: Mutex<BTreeMap<Option<PublicKey>, CallerSessions>>,
     owner: PublicKey,
     /// For all callers together. One of them may have half.
     capacity: usize,
     limits: Limits,
 }
 
-struct Account {
-    links: Vec<Arc<Link>>,
+struct CallerSessions {
+    links: Vec<Arc<TlsLink>>,
     allowance: Arc<Allowance>,
 }
 
-impl Seats {
+impl OpenSessions {
     pub fn new(identity: &Identity, capacity: usize) -> Self {
         let Identity { owner, limits, .. } = identity.clone();
         Self { taken: Mutex::default(), owner, capacity, limits }
     }
 
     /// The owner's seats are apart from the callers', and all strangers share a few.
-    pub fn has_room_for(&self, caller: &Caller) -> bool {
+    pub fn has_room_for(&self, caller: &Principal) -> bool {
         let taken = self.taken.lock();
         let used = |key| taken.get(&key).map_or(0, |account| account.links.len());
         let all: usize = taken.values().map(|account| account.links.len()).sum();
         let by_callers = all - used(None) - used(Some(self.owner));
         match caller {
-            Caller::Owner(key) => used(Some(*key)) < OWNERS,
-            Caller::Granted(key, _) => {
+            Principal::Owner(key) => used(Some(*key)) < OWNERS,
+            Principal::Granted(key, _) => {
                 used(Some(*key)) < self.capacity / 2 && by_callers < self.capacity
             }
-            Caller::Stranger(_) => used(None) < STRANGERS,
+            Principal::Stranger(_) => used(None) < STRANGERS,
         }
     }
 
-    pub fn take(&self, caller: &Caller, link: &Arc<Link>) -> Arc<Allowance> {
+    pub fn take(&self, caller: &Principal, link: &Arc<TlsLink>) -> Arc<Allowance> {
         let mut taken = self.taken.lock();
-        let account = taken.entry(account_of(caller)).or_insert_with(|| Account {
+        let account = taken.entry(account_of(caller)).or_insert_with(|| CallerSessions {
             links: Vec::new(),
             allowance: Allowance::within(&self.limits),
         });
@@ -62,7 +62,7 @@ impl Seats {
         account.allowance.clone()
     }
 
-    pub fn leave(&self, caller: &Caller, link: &Arc<Link>) {
+    pub fn leave(&self, caller: &Principal, link: &Arc<TlsLink>) {
         let mut taken = self.taken.lock();
         if let Some(account) = taken.get_mut(&account_of(caller)) {
             account.links.retain(|other| !Arc::ptr_eq(other, link));
@@ -73,17 +73,17 @@ impl Seats {
         });
     }
 
-    pub fn links(&self, of: impl Fn(&PublicKey) -> bool) -> Vec<Arc<Link>> {
+    pub fn links(&self, of: impl Fn(&PublicKey) -> bool) -> Vec<Arc<TlsLink>> {
         let taken = self.taken.lock();
         let accounts = taken.iter().filter(|(key, _)| key.as_ref().is_some_and(&of));
         accounts.flat_map(|(_, account)| account.links.clone()).collect()
     }
 }
 
-fn account_of(caller: &Caller) -> Option<PublicKey> {
+fn account_of(caller: &Principal) -> Option<PublicKey> {
     match caller {
-        Caller::Owner(key) | Caller::Granted(key, _) => Some(*key),
-        Caller::Stranger(_) => None,
+        Principal::Owner(key) | Principal::Granted(key, _) => Some(*key),
+        Principal::Stranger(_) => None,
     }
 }
 
@@ -117,22 +117,22 @@ impl Allowance {
     }
 
     /// Waits until the caller's earlier requests leave room for one of `size` bytes.
-    pub fn lease(self: &Arc<Self>, size: usize) -> Lease {
+    pub fn lease(self: &Arc<Self>, size: usize) -> Reservation {
         let bytes = size.max(self.request_limit / CALLS_PER_CALLER);
         let mut free = self.free.lock();
         self.returned.wait_while(&mut free, |free| free.bytes < bytes);
         free.bytes -= bytes;
-        Lease { allowance: Some(self.clone()), held: Amount { bytes, items: 0 } }
+        Reservation { allowance: Some(self.clone()), held: Amount { bytes, items: 0 } }
     }
 }
 
 #[derive(Default)]
-pub struct Lease {
+pub struct Reservation {
     allowance: Option<Arc<Allowance>>,
     held: Amount,
 }
 
-impl Lease {
+impl Reservation {
     /// Waits likewise for room to decode the request. Whoever holds items waits for no more.
     pub fn add_items(&mut self, items: usize) {
         let Some(allowance) = &self.allowance else { return };
@@ -143,7 +143,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for Reservation {
     fn drop(&mut self) {
         if let Some(allowance) = &self.allowance {
             let mut free = allowance.free.lock();

@@ -59,13 +59,13 @@ pub fn unusable(file: &str, how: &str) -> Fault {
     Fault::state(format!("the sealed file `{file}` {how}; restore the sealed folder from a backup"))
 }
 
-pub struct Reader<'a> {
+pub struct SealedFileReader<'a> {
     pub host: &'a Host,
     pub file: String,
     pub offset: u64,
 }
 
-impl io::Read for Reader<'_> {
+impl io::Read for SealedFileReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = buffer.len().min(MAX_TRANSFER);
         let ask = Ask::Read { file: self.file.clone(), offset: self.offset, length: length as u32 };

@@ -9,9 +9,9 @@ use minicbor::Encode;
 pub const TAG_LEN: usize = 16;
 pub const OVERHEAD: usize = NONCE_LEN + TAG_LEN;
 
-pub struct Cipher(RandomizedNonceKey);
+pub struct DerivedCipher(RandomizedNonceKey);
 
-impl Cipher {
+impl DerivedCipher {
     pub fn new(key: &Secret, label: &str, context: &impl Encode<()>) -> Self {
         let key = key.derive(label, context);
         Self(RandomizedNonceKey::new(&AES_256_GCM, &key.0).expect("the key has 32 bytes"))
@@ -32,7 +32,7 @@ impl Cipher {
     }
 }
 
-/// The tag of a message that [`Cipher::seal`] made.
+/// The tag of a message that [`DerivedCipher::seal`] made.
 pub fn tag(sealed: &[u8]) -> [u8; TAG_LEN] {
     *sealed[..sealed.len() - NONCE_LEN].last_chunk().expect("a sealed message has a tag")
 }

@@ -2,7 +2,8 @@
 //!
 //! Every change is authenticated and synced before it returns. An append costs one write.
 
-mod change;
+#![forbid(unsafe_code)]
+
 mod cipher;
 mod disk;
 mod extension;
@@ -13,6 +14,7 @@ mod root;
 mod sealed;
 mod segments;
 mod table;
+mod transaction;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -26,17 +28,17 @@ use donjon_protocol::session::CHUNK;
 use donjon_protocol::state::{Mark, StoreKey};
 use parking_lot::Mutex;
 
-pub use change::{Change, Draft};
-pub use cipher::Cipher;
+pub use cipher::DerivedCipher;
 pub use extension::Extension;
 use holds::Holds;
+use journal::{AppendContext, Journal};
 pub use journal::{Encoded, Payload};
-use journal::{Journal, Writer};
 pub use root::Wrapping;
 use root::{Header, Root};
 pub use sealed::Sealed;
 pub use segments::SegmentFiles;
-pub use table::Table;
+pub use table::SealedTable;
+pub use transaction::{DraftJournal, Transaction};
 
 fn is_journal(file: &str) -> bool {
     file.starts_with("journal-")
@@ -46,11 +48,11 @@ pub struct Store {
     host: Arc<Host>,
     header: Header,
     key: LockedSecret,
-    inner: Mutex<Inner>,
+    inner: Mutex<StoreState>,
     holds: Arc<Holds>,
 }
 
-struct Inner {
+struct StoreState {
     root: Root,
     /// Whether the root on disk is this boot's latest. After a failed write the host may hold
     /// either version, so nothing is appended or vouched for until a newer root outranks both.
@@ -66,7 +68,7 @@ impl Store {
     fn new(host: &Arc<Host>, header: Header, key: Secret, mut root: Root) -> Result<Self, Fault> {
         root.boot = Nonce::random();
         let (trimmed, unsynced) = Default::default();
-        let inner = Inner { root, current: false, trimmed, unsynced, swept: false };
+        let inner = StoreState { root, current: false, trimmed, unsynced, swept: false };
         let (key, holds) = (LockedSecret::new(key)?, Arc::default());
         Ok(Self { host: host.clone(), header, key, inner: inner.into(), holds })
     }
@@ -136,10 +138,10 @@ impl Store {
     /// Makes all of a change, or none of it.
     pub fn commit<T>(
         &self,
-        edit: impl FnOnce(&mut Change) -> Result<T, Fault>,
+        edit: impl FnOnce(&mut Transaction) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         let mut inner = self.inner.lock();
-        let mut change = Change(inner.root.clone());
+        let mut change = Transaction(inner.root.clone());
         let result = edit(&mut change)?;
         let was_on_disk = inner.current;
         if let Err(fault) = self.write_root(&mut inner, change.0) {
@@ -150,7 +152,7 @@ impl Store {
         Ok(result)
     }
 
-    fn write_root(&self, inner: &mut Inner, mut root: Root) -> Result<(), Fault> {
+    fn write_root(&self, inner: &mut StoreState, mut root: Root) -> Result<(), Fault> {
         inner.unsynced.iter().try_for_each(|journal| journal.sync(&self.host))?;
         inner.unsynced.clear();
         inner.current = false;
@@ -168,7 +170,7 @@ impl Store {
         Ok(())
     }
 
-    fn make_current(&self, inner: &mut Inner) -> Result<(), Fault> {
+    fn make_current(&self, inner: &mut StoreState) -> Result<(), Fault> {
         if inner.current { Ok(()) } else { self.write_root(inner, inner.root.clone()) }
     }
 
@@ -179,13 +181,13 @@ impl Store {
         self.commit(|change| change.install(name, draft))
     }
 
-    pub fn draft(&self) -> Result<Draft<'_>, Fault> {
+    pub fn draft(&self) -> Result<DraftJournal<'_>, Fault> {
         self.sweep(&mut self.inner.lock())?;
-        Ok(Draft { store: self, journal: Some(Journal::create(&self.host)?) })
+        Ok(DraftJournal { store: self, journal: Some(Journal::create(&self.host)?) })
     }
 
     /// Removes the drafts that an earlier boot left, before this boot makes any.
-    fn sweep(&self, inner: &mut Inner) -> Result<(), Fault> {
+    fn sweep(&self, inner: &mut StoreState) -> Result<(), Fault> {
         if !std::mem::replace(&mut inner.swept, true) {
             let kept: BTreeSet<_> = inner.root.journals.values().map(Journal::file).collect();
             let files = disk::list(&self.host)?.into_iter();
@@ -196,7 +198,7 @@ impl Store {
     }
 
     /// Makes the journal if need be, and sees to it that the host's root names it.
-    fn prepare(&self, inner: &mut Inner, name: &str) -> Result<(), Fault> {
+    fn prepare(&self, inner: &mut StoreState, name: &str) -> Result<(), Fault> {
         if !inner.root.journals.contains_key(name) {
             self.sweep(inner)?;
             let mut root = inner.root.clone();
@@ -216,7 +218,7 @@ impl Store {
             inner.trimmed.insert(journal.file());
         }
         let writer =
-            Writer { host: &self.host, key: &self.key, epoch: inner.root.epoch, sync: true };
+            AppendContext { host: &self.host, key: &self.key, epoch: inner.root.epoch, sync: true };
         if let Err(fault) = journal.append(writer, payload) {
             inner.current = false;
             inner.trimmed.remove(&journal.file());

@@ -17,8 +17,8 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::session::CHUNK;
 use minicbor::{Decode, Encode};
 
-use super::cipher::{self, Cipher};
-use super::disk;
+use crate::cipher::{self, DerivedCipher};
+use crate::disk;
 
 const SECTOR: usize = 512;
 const HEADER: usize = 8;
@@ -54,8 +54,8 @@ impl Journal {
         format!("journal-{}", self.id)
     }
 
-    fn cipher(&self, key: &Secret) -> Cipher {
-        Cipher::new(key, "donjon journal 1", &self.id)
+    fn cipher(&self, key: &Secret) -> DerivedCipher {
+        DerivedCipher::new(key, "donjon journal 1", &self.id)
     }
 
     /// Drops whatever lies past the end, and syncs the file.
@@ -69,7 +69,7 @@ impl Journal {
         disk::change(host, &Ask::Write { file, offset: self.size, bytes, sync: true })
     }
 
-    pub fn append(&mut self, writer: Writer, payload: impl Payload) -> Result<(), Fault> {
+    pub fn append(&mut self, writer: AppendContext, payload: impl Payload) -> Result<(), Fault> {
         let mut length = 0;
         payload.each_piece(|piece| length += piece.len());
         if length > MAX_PAYLOAD {
@@ -99,9 +99,9 @@ impl Journal {
         self.last_tag = Nonce(tag);
     }
 
-    pub fn read<'a>(&self, host: &'a Host, key: &Secret) -> Records<'a> {
-        let file = disk::Reader { host, file: self.file(), offset: 0 };
-        Records {
+    pub fn read<'a>(&self, host: &'a Host, key: &Secret) -> JournalReader<'a> {
+        let file = disk::SealedFileReader { host, file: self.file(), offset: 0 };
+        JournalReader {
             file: BufReader::with_capacity(256 << 10, file),
             cipher: self.cipher(key),
             position: Self::start_of(self.id),
@@ -142,7 +142,7 @@ impl<T: Encode<()>> Payload for Encoded<T> {
     }
 }
 
-pub struct Writer<'a> {
+pub struct AppendContext<'a> {
     pub host: &'a Host,
     pub key: &'a Secret,
     /// Names the root under which a record was appended.
@@ -151,17 +151,17 @@ pub struct Writer<'a> {
 }
 
 /// The payloads of a journal. After an error, stop.
-pub struct Records<'a> {
-    file: BufReader<disk::Reader<'a>>,
-    cipher: Cipher,
+pub struct JournalReader<'a> {
+    file: BufReader<disk::SealedFileReader<'a>>,
+    cipher: DerivedCipher,
     position: Journal,
     end: Journal,
     record: Vec<u8>,
-    /// For [`Records::copy`]: the records that have been read, still sealed.
+    /// For [`JournalReader::copy`]: the records that have been read, still sealed.
     copied: Option<Vec<u8>>,
 }
 
-impl Iterator for Records<'_> {
+impl Iterator for JournalReader<'_> {
     type Item = Result<Vec<u8>, Fault>;
 
     fn next(&mut self) -> Option<Self::Item> {
@@ -178,7 +178,7 @@ impl Iterator for Records<'_> {
     }
 }
 
-impl Records<'_> {
+impl JournalReader<'_> {
     /// Shows `visit` the file up to its end, in at least one piece. Each has been checked.
     pub fn copy(
         mut self,

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use donjon_platforms::Host;
 use parking_lot::Mutex;
 
-use super::disk;
+use crate::disk;
 
 #[derive(Default)]
 pub struct Holds(Mutex<BTreeMap<String, Weak<Hold>>>);

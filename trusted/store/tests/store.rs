@@ -1,15 +1,14 @@
 //! The sealed store alone, over a real vault whose files and answers the tests choose.
 
-use std::fs::File;
+use std::collections::BTreeMap;
+use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use donjon_core::audit::{Act, Audit};
-use donjon_core::store::{Sealed, Store};
 use donjon_host::launcher::{Quota, Vault};
 use donjon_platforms::Host;
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Reply};
@@ -18,13 +17,36 @@ use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::identity::{Identity, Kind, Limits, Platform, Unlock};
 use donjon_protocol::state::StoreKey;
+use donjon_store::{Sealed, Store};
 use rustix::io::Errno;
 use tempfile::TempDir;
 
-use crate::snapshot::Snapshot;
-
 const SECTOR: usize = 512;
 const JOURNAL: &str = "journal";
+
+/// A copy of the sealed folder, such as a host can keep and put back later.
+#[derive(Clone)]
+struct Snapshot(BTreeMap<String, Vec<u8>>);
+
+impl Snapshot {
+    fn of(folder: &Path) -> Self {
+        let files = fs::read_dir(folder).unwrap().map(Result::unwrap);
+        let files =
+            files.map(|it| (it.file_name().into_string().unwrap(), fs::read(it.path()).unwrap()));
+        // The spare file for the next root is blank, and no part of the state.
+        Self(files.filter(|(name, _)| name != "draft.tmp").collect())
+    }
+
+    fn put_into(&self, folder: &Path) {
+        self.0.iter().for_each(|(name, bytes)| fs::write(folder.join(name), bytes).unwrap());
+    }
+
+    fn edited(&self, file: &str, edit: impl FnOnce(&mut Vec<u8>)) -> Self {
+        let mut copy = self.clone();
+        edit(copy.0.get_mut(file).unwrap());
+        copy
+    }
+}
 
 struct Disk {
     folder: TempDir,
@@ -253,41 +275,6 @@ fn a_commit_that_the_host_denies_but_makes_is_taken_back() {
     disk.denies_write.store(true, SeqCst);
     set(&store, "revoked").unwrap_err();
     assert_eq!(disk.open().unwrap().value::<String>("value").unwrap(), "granted");
-}
-
-#[test]
-fn a_flood_pushes_no_other_callers_entries_out_of_the_audit_log() {
-    const JOURNAL_SIZE: u64 = 256 << 10;
-    let (disk, store) = Disk::with(&[]);
-    let audit = Audit::new(JOURNAL_SIZE);
-    let note = |caller, target: &str, allowed| {
-        audit.note(Some(&store), Act { caller, operation: "call", target, allowed }, 1)
-    };
-    for number in 0..60_000 {
-        note("flood", &format!("made-up-{number:040}"), number % 2 == 0);
-        if number % 3000 == 2999 {
-            note("quiet", &format!("real-{number}"), number % 6000 == 2999);
-        }
-    }
-    audit.close(&store).unwrap();
-    assert!(crate::snapshot::size_of(disk.folder.path()) < 5 * JOURNAL_SIZE);
-
-    let (store, audit, mut batches) = (disk.open().unwrap(), Audit::new(JOURNAL_SIZE), Vec::new());
-    audit.restore(&store).unwrap();
-    let keep = |batch| {
-        batches.push(batch);
-        true
-    };
-    let span = audit.read(&store, keep).unwrap();
-    let end = batches.iter().try_fold(span.follows, |at, it| (it.follows == at).then(|| it.head()));
-    assert!(end == Some(span.head) && span.follows.length > 20, "{span:?}");
-    let events: Vec<_> = batches.iter().flat_map(|it| &it.entries).map(|it| &it.event).collect();
-    let mut quiet: Vec<u32> = (events.iter().filter(|it| it.caller == "quiet"))
-        .map(|it| it.target["real-".len()..].parse().unwrap())
-        .collect();
-    quiet.sort();
-    assert_eq!(quiet, (2999..60_000).step_by(3000).collect::<Vec<_>>());
-    assert!(!events.iter().any(|it| it.allowed && it.target == "*"), "a use is not named");
 }
 
 #[test]

@@ -4,13 +4,13 @@ use donjon_protocol::crypto::Nonce;
 use donjon_protocol::encoding::{Cbor, encode};
 use donjon_protocol::fault::Fault;
 
-use super::journal::{Journal, Payload, Writer};
-use super::root::Root;
-use super::{Store, disk};
+use crate::journal::{AppendContext, Journal, Payload};
+use crate::root::Root;
+use crate::{Store, disk};
 
-pub struct Change(pub(super) Root);
+pub struct Transaction(pub(crate) Root);
 
-impl Change {
+impl Transaction {
     pub fn value<T: Cbor + Default>(&self, name: &str) -> Result<T, Fault> {
         self.0.value(name)
     }
@@ -19,7 +19,7 @@ impl Change {
         self.0.values.insert(name.into(), encode(value).into());
     }
 
-    pub fn install(&mut self, name: &str, mut draft: Draft) -> Result<(), Fault> {
+    pub fn install(&mut self, name: &str, mut draft: DraftJournal) -> Result<(), Fault> {
         draft.journal().truncate(&draft.store.host)?;
         // From here the file stays even if the commit fails, for the host may keep that root.
         self.0.journals.extend(draft.journal.take().map(|journal| (name.into(), journal)));
@@ -40,20 +40,20 @@ impl Change {
     }
 }
 
-/// A journal that is no part of the store until a [`Change`] installs it.
-pub struct Draft<'a> {
-    pub(super) store: &'a Store,
-    pub(super) journal: Option<Journal>,
+/// A journal that is no part of the store until a [`Transaction`] installs it.
+pub struct DraftJournal<'a> {
+    pub(crate) store: &'a Store,
+    pub(crate) journal: Option<Journal>,
 }
 
-impl Draft<'_> {
+impl DraftJournal<'_> {
     fn journal(&self) -> &Journal {
         self.journal.as_ref().expect("only installing takes it")
     }
 
     pub fn push(&mut self, payload: impl Payload) -> Result<(), Fault> {
         let Store { host, key, .. } = self.store;
-        let writer = Writer { host, key, epoch: Nonce::default(), sync: false };
+        let writer = AppendContext { host, key, epoch: Nonce::default(), sync: false };
         self.journal.as_mut().expect("only installing takes it").append(writer, payload)
     }
 
@@ -62,7 +62,7 @@ impl Draft<'_> {
     }
 }
 
-impl Drop for Draft<'_> {
+impl Drop for DraftJournal<'_> {
     fn drop(&mut self) {
         if let Some(journal) = &self.journal {
             disk::discard(&self.store.host, journal.file());

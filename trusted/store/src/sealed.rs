@@ -9,8 +9,8 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
 use donjon_tree::SEGMENT_PREFIX;
 
-use super::root::{self, SealedRoot};
-use super::{Store, disk, is_journal};
+use crate::root::{self, SealedRoot};
+use crate::{Store, disk, is_journal};
 
 /// How many boots with an owner's contact are remembered.
 const HISTORY: usize = 256;

@@ -10,10 +10,10 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::state::Mark;
 use donjon_tree::{JOURNAL, SEGMENT_PREFIX, SealedTree};
 
-use super::Store;
-use super::holds::Hold;
-use super::journal::Journal;
-use super::root::{self, Root};
+use crate::Store;
+use crate::holds::Hold;
+use crate::journal::Journal;
+use crate::root::{self, Root};
 
 const CACHE: usize = 1 << 20;
 

@@ -14,9 +14,9 @@ use donjon_protocol::state::{Mark, StoreKey};
 use minicbor::{Decode, Encode};
 use zeroize::Zeroizing;
 
-use super::cipher::Cipher;
-use super::disk;
-use super::journal::Journal;
+use crate::cipher::DerivedCipher;
+use crate::disk;
+use crate::journal::Journal;
 
 pub const FILE: &str = "root";
 const ROOT_LABEL: &str = "donjon root 1";
@@ -64,7 +64,7 @@ impl Root {
     /// The contents of its file.
     pub fn seal(&self, header: &Header, key: &Secret) -> Result<Vec<u8>, Fault> {
         let mut body = encode(self);
-        Cipher::new(key, ROOT_LABEL, &()).seal(&encode(header), &mut body, 0);
+        DerivedCipher::new(key, ROOT_LABEL, &()).seal(&encode(header), &mut body, 0);
         let mut bytes = SealedRoot { header: header.clone(), body: body.into() }.to_stored();
         bytes.extend(Digest::of(&bytes).0);
         if bytes.len() > MAX_TRANSFER {
@@ -114,7 +114,7 @@ impl Header {
             // With room for the tag, so that no copy of the key is left behind by growing.
             let mut wrap = Vec::with_capacity(64);
             wrap.extend(key.key.0);
-            Cipher::new(&sealing_key.key, WRAP_LABEL, &()).seal(&key.salt.0, &mut wrap, 0);
+            DerivedCipher::new(&sealing_key.key, WRAP_LABEL, &()).seal(&key.salt.0, &mut wrap, 0);
             wrap.into()
         });
         let (owner, name) = (identity.owner, identity.name.clone());
@@ -126,7 +126,7 @@ impl Header {
 
     pub fn unwrap_key(&self, sealing_key: &Secret) -> Option<Secret> {
         let mut wrap = Zeroizing::new(self.wrap.as_ref()?.to_vec());
-        let key = Cipher::new(sealing_key, WRAP_LABEL, &()).open(&self.salt.0, &mut wrap)?;
+        let key = DerivedCipher::new(sealing_key, WRAP_LABEL, &()).open(&self.salt.0, &mut wrap)?;
         key.try_into().ok().map(Secret)
     }
 }
@@ -150,7 +150,7 @@ impl Stored for SealedRoot {
 impl SealedRoot {
     pub fn read(host: &Host, identity: &Identity) -> Result<Self, Fault> {
         let mut bytes = Vec::new();
-        disk::Reader { host, file: FILE.into(), offset: 0 }
+        disk::SealedFileReader { host, file: FILE.into(), offset: 0 }
             .take(MAX_TRANSFER as u64)
             .read_to_end(&mut bytes)
             .map_err(|error| disk::unreadable(FILE, &error))?;
@@ -173,7 +173,7 @@ impl SealedRoot {
 
     pub fn open(&self, key: &Secret) -> Result<Root, Fault> {
         let mut body = self.body.clone();
-        let plain = Cipher::new(key, ROOT_LABEL, &()).open(&encode(&self.header), &mut body);
+        let plain = DerivedCipher::new(key, ROOT_LABEL, &()).open(&encode(&self.header), &mut body);
         plain
             .and_then(|plain| decode(plain).ok())
             .ok_or_else(|| disk::unusable(FILE, "was not sealed under this enclave's key"))
