@@ -5,7 +5,7 @@ SHELL := bash
 # Everything uses the release profile, so that the dependencies are built once.
 RUN := . scripts/env; PATH="$(CURDIR)/target/release:$$PATH";
 WORKSPACE := --release --locked --workspace
-# The command's build script builds the images.
+# The build script of owner/ builds the images.
 CARGO_FLAGS := $(WORKSPACE) --exclude 'donjon-image-*'
 
 build:

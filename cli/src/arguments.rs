@@ -8,11 +8,11 @@ use donjon_protocol::identity::Name;
 
 use crate::commands::call::Call;
 use crate::commands::hosting::{Reside, Serve};
-use crate::commands::lifecycle::{Consent, New};
+use crate::commands::lifecycle::{Consent, NewEnclave};
 use crate::commands::run::Run;
 use crate::commands::verify::Verify;
-use crate::commands::{deploy, key, lifecycle, logs, node, state, system};
-use crate::options::{self, Remote, Trusting};
+use crate::commands::{backup, deploy, key, lifecycle, logs, node, state, system};
+use crate::options::{self, HostArgs, TrustArgs};
 
 /// Runs Erlang releases, Lua scripts, native libraries and private keys in an attested enclave.
 #[derive(Parser)]
@@ -46,9 +46,9 @@ pub enum Command {
     /// started again if it crashes. To change the options of one that exists, use `donjon upgrade`.
     Start {
         #[command(flatten)]
-        enclave: New,
+        enclave: NewEnclave,
         #[command(flatten)]
-        remote: Remote,
+        remote: HostArgs,
         /// Also let owners and callers in at HOST:PORT, or at the absolute path of a socket
         #[arg(long, value_name = "ADDR", conflicts_with = "on")]
         listen: Option<String>,
@@ -61,7 +61,7 @@ pub enum Command {
         /// The enclave
         name: Name,
         #[command(flatten)]
-        changes: deploy::Changes,
+        changes: deploy::ChangeArgs,
         /// .erl or .beam files, a release's .tar.gz, a .lua, a .so, or a tls enclave's .toml
         #[arg(value_name = "FILE", required_unless_present_any = ["env", "env_file", "file", "unset", "before"])]
         code: Vec<PathBuf>,
@@ -202,11 +202,11 @@ pub enum Command {
     /// Save all of an enclave in one encrypted file
     ///
     /// The copy is of one moment, and the workload goes on meanwhile. Only the owner's key opens it.
-    Backup(lifecycle::Backup),
+    Backup(backup::Backup),
     /// Bring an enclave back from a backup, on any host
     ///
     /// It needs only that file and the owner's key. It lists the grants that it would revive, and asks.
-    Restore(lifecycle::Restore),
+    Restore(backup::RestoreArgs),
     /// Attest a locked enclave, and give it the key to its state
     Unlock {
         /// The enclave
@@ -245,7 +245,7 @@ pub enum Command {
     /// with `donjon connect`.
     Pack {
         #[command(flatten)]
-        enclave: New,
+        enclave: NewEnclave,
         /// Where to write it
         #[arg(long, value_name = "BUNDLE")]
         out: PathBuf,
@@ -276,7 +276,7 @@ pub enum Command {
         #[arg(value_name = "HOST:PORT", value_parser = options::address_or_socket)]
         address: String,
         #[command(flatten)]
-        trust: Trusting,
+        trust: TrustArgs,
         /// Connect as a caller, with this token from `donjon grant`
         #[arg(long, value_name = "FILE")]
         token: Option<PathBuf>,

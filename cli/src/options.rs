@@ -1,27 +1,26 @@
 //! The groups of options that several commands share, and how their values are read.
 
+use std::ffi::OsStr;
 use std::num::NonZeroU16;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use donjon_admin::MadeOn;
-use donjon_admin::workload::{Workload, env_file};
+use donjon_admin::workload::env_file;
 use donjon_local_files::read_text;
+use donjon_owner::UsageError;
+use donjon_owner::options::{HostOptions, Inputs, LaunchOptions};
 use donjon_protocol::crypto::PublicKey;
-use donjon_protocol::identity::{Identity, Kind, MAX_STOP_TIMEOUT, Platform, Unlock};
-use donjon_protocol::network::{BadRule, Destination, Ports, Transport};
+use donjon_protocol::identity::{Kind, MAX_STOP_TIMEOUT, Platform, Unlock};
+use donjon_protocol::network::{BadRule, Destination, Ports};
 use donjon_protocol::text::Escaped;
-use donjon_session::record::Trust;
-use donjon_verifier::Policy;
 
-use crate::Usage;
-
-#[derive(Args, Default)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "The enclave (all of this is measured)")]
-pub struct Launch {
+pub struct LaunchArgs {
     /// process (the default) or sgx
     #[arg(long, value_parser = platform)]
     pub platform: Option<Platform>,
@@ -37,12 +36,6 @@ pub struct Launch {
     /// Take this code and no other, not even from the owner
     #[arg(long, value_name = "FILE")]
     pub pin: Option<PathBuf>,
-    /// Of a run: whether its pin covers C modules.
-    #[arg(skip)]
-    pub pin_c_modules: bool,
-    /// Of a run: the words after its FILE.
-    #[arg(skip)]
-    pub pin_arguments: Vec<String>,
     /// With --pin: what may be called [default: the pinned module's exports]
     #[arg(long, value_name = "MODULE:FUNCTION", requires = "pin")]
     pub expose: Vec<String>,
@@ -79,22 +72,34 @@ pub struct Launch {
     pub unlock: Option<Unlock>,
 }
 
-impl Launch {
-    /// The rules of an option that is not given stay. Call it once the platform has been chosen.
-    pub fn set_network_rules(&self, identity: &mut Identity) -> std::result::Result<(), Usage> {
-        let limits = &mut identity.limits;
-        if !self.allow_listen.is_empty() {
-            limits.set_listen_rules(self.allow_listen.iter().flat_map(|rule| rule.0));
+impl LaunchArgs {
+    pub fn options(self) -> LaunchOptions {
+        let unless_none = |text: &OsStr| text != "none";
+        LaunchOptions {
+            platform: self.platform,
+            simulate: self.simulate,
+            expose_secrets: self.expose_secrets,
+            runtime: self.runtime,
+            pin: self.pin,
+            expose: self.expose,
+            memory: self.memory,
+            cpus: self.cpus,
+            with: if_given(self.with, |it| unless_none(it.as_ref()).then_some(it)),
+            timeout: self.timeout,
+            stop_timeout: self.stop_timeout,
+            allow_listen: if_given(self.allow_listen, |rule| rule.0),
+            allow_connect: if_given(self.allow_connect, |rule| rule.0),
+            allow_socket: if_given(self.allow_socket, |it| unless_none(it.as_ref()).then_some(it)),
+            join: self.join,
+            unlock: self.unlock,
+            ..LaunchOptions::default()
         }
-        if !self.allow_connect.is_empty() {
-            limits.set_connect_rules(self.allow_connect.iter().flat_map(|rule| rule.0.clone()));
-        }
-        let checked = match identity.platform {
-            Platform::Process if identity.kind.runs_code() => limits.check_rule_counts(),
-            _ => limits.reduce_to_tcp_ports(),
-        };
-        checked.map_err(|error| Usage(error.to_string()))
     }
+}
+
+/// `None` for an option that is not given. One that is given as `none` is an empty list.
+fn if_given<T, U>(values: Vec<T>, unless_none: impl FnMut(T) -> Option<U>) -> Option<Vec<U>> {
+    (!values.is_empty()).then(|| values.into_iter().filter_map(unless_none).collect())
 }
 
 pub const LISTEN_RULE: &str = "PORT[-PORT][/udp]";
@@ -104,24 +109,18 @@ pub const CONNECT_RULE: &str = "[HOST:|CIDR:]PORT[/udp]";
 #[derive(Clone)]
 pub struct Rule<T>(pub Option<T>);
 
-impl<T: From<Ports>> Rule<T> {
-    pub fn tcp(port: &u16) -> Self {
-        Self(Some(Ports::one(Transport::Tcp, *port).into()))
-    }
-}
-
 #[derive(Args, Default)]
 #[command(next_help_heading = "The host")]
-pub struct Remote {
+pub struct HostArgs {
     /// A `donjon serve` [default: this machine]
     #[arg(long, value_name = "HOST:PORT", value_parser = address)]
     pub on: Option<String>,
     #[command(flatten)]
-    pub trust: Trusting,
+    pub trust: TrustArgs,
 }
 
 #[derive(Args, Default)]
-pub struct Trusting {
+pub struct TrustArgs {
     /// What hardware evidence to accept, in TOML
     #[arg(long, value_name = "FILE")]
     pub policy: Option<PathBuf>,
@@ -130,27 +129,21 @@ pub struct Trusting {
     pub trust_simulated: Option<PublicKey>,
 }
 
-impl Trusting {
-    /// What is not given stays as it is in `earlier`.
-    pub fn over(&self, earlier: Trust) -> Result<Trust> {
-        let policy =
-            self.policy.as_deref().map(|path| read_policy(path).map(|(bytes, _)| bytes.into()));
-        Ok(Trust {
-            policy: policy.transpose()?.or(earlier.policy),
-            simulated_host: self.trust_simulated.or(earlier.simulated_host),
-        })
+impl HostArgs {
+    pub fn options(self) -> HostOptions {
+        HostOptions { on: self.on, ..self.trust.options() }
     }
 }
 
-pub fn read_policy(path: &Path) -> Result<(Vec<u8>, Policy)> {
-    let bytes = donjon_local_files::read(path, donjon_local_files::MAX_TEXT)?;
-    let policy =
-        Policy::from_bytes(&bytes).map_err(|error| anyhow!("{}: {error}", path.display()))?;
-    Ok((bytes, policy))
+impl TrustArgs {
+    pub fn options(self) -> HostOptions {
+        let Self { policy, trust_simulated } = self;
+        HostOptions { policy, trust_simulated, ..HostOptions::default() }
+    }
 }
 
 #[derive(Args, Default)]
-pub struct Give {
+pub struct InputArgs {
     /// Set a variable inside; NAME alone passes on its value here
     #[arg(long, value_name = "NAME=VALUE")]
     pub env: Vec<String>,
@@ -165,26 +158,25 @@ pub struct Give {
     pub c_modules: bool,
 }
 
-impl Give {
+impl InputArgs {
     pub fn is_empty(&self) -> bool {
         self.env.is_empty() && self.env_file.is_empty() && self.file.is_empty()
     }
 
-    /// No file may be larger than `limit`.
-    pub fn with_code(&self, code: &[PathBuf], limit: u64) -> Result<Workload> {
-        let mut workload = Workload::default();
-        workload.c_modules = self.c_modules;
+    pub fn inputs(&self) -> Result<Inputs> {
+        let mut inputs =
+            Inputs { files: self.file.clone(), c_modules: self.c_modules, ..Inputs::default() };
         for path in &self.env_file {
             let variables = env_file::parse(&read_text(path)?)
                 .map_err(|problem| anyhow!("{}, {problem}", path.display()))?;
-            workload.variables.extend(variables);
+            inputs.variables.extend(variables);
         }
         for assignment in &self.env {
             let (name, value) = match assignment.split_once('=') {
                 Some((name, value)) => (name, value.into()),
                 None => {
                     let unset = || {
-                        Usage(format!(
+                        UsageError(format!(
                             "--env {} has no =VALUE, and is not set here",
                             Escaped(assignment)
                         ))
@@ -194,15 +186,13 @@ impl Give {
             };
             if name.contains(char::is_whitespace) {
                 let name = Escaped(name);
-                anyhow::bail!(Usage(format!(
+                anyhow::bail!(UsageError(format!(
                     "the name `{name}` has a space; write --env NAME=VALUE"
                 )));
             }
-            workload.variables.insert(name.into(), value);
+            inputs.variables.insert(name.into(), value);
         }
-        self.file.iter().try_for_each(|path| workload.add_file(path, limit))?;
-        code.iter().try_for_each(|path| crate::loading::add(&mut workload, path, limit))?;
-        Ok(workload)
+        Ok(inputs)
     }
 }
 
@@ -215,10 +205,8 @@ pub fn kind(text: &str) -> Parsed<Kind> {
 }
 
 fn platform(text: &str) -> Parsed<Platform> {
-    let known = [Platform::Process, Platform::Sgx]
-        .into_iter()
-        .find(|it| it.to_string().eq_ignore_ascii_case(text));
-    known.ok_or("enclaves are launched on process or sgx".into())
+    let known = Platform::ALL.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(text));
+    known.ok_or_else(|| format!("enclaves are launched on {}", Platform::names_with(|_| true)))
 }
 
 fn unlock(text: &str) -> Parsed<Unlock> {

@@ -8,10 +8,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use donjon_local_files::At;
+use donjon_owner::UsageError;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use tempfile::{NamedTempFile, TempPath};
-
-use crate::Usage;
 
 /// Opening it first finds a bad path before the work is done.
 pub struct Output<'a> {
@@ -106,7 +105,9 @@ pub fn spare_private_key(out: &Path) -> Result<()> {
         .flatten();
     if old.map(zeroize::Zeroizing::new).is_some_and(|it| is_private_key(&it)) {
         let out = out.display();
-        bail!(Usage(format!("{out} holds a private key; name another file, or delete it first")));
+        bail!(UsageError(format!(
+            "{out} holds a private key; name another file, or delete it first"
+        )));
     }
     Ok(())
 }
@@ -118,13 +119,15 @@ pub fn keep_apart(out: Option<&Path>, inputs: impl IntoIterator<Item: AsRef<Path
     let Some(file) = out.and_then(identify) else { return Ok(()) };
     if let Some(input) = inputs.into_iter().find(|it| identify(it.as_ref()) == Some(file)) {
         let input = input.as_ref().display();
-        bail!(Usage(format!("the result would overwrite its input {input}; name another file")));
+        bail!(UsageError(format!(
+            "the result would overwrite its input {input}; name another file"
+        )));
     }
     Ok(())
 }
 
 /// A large result, which takes the place of its file only once it is whole.
-pub struct Draft {
+pub struct OutputDraft {
     file: File,
     /// The path without links, unless it leads to a pipe or a device.
     target: Option<PathBuf>,
@@ -132,12 +135,15 @@ pub struct Draft {
     name: Option<TempPath>,
 }
 
-impl Draft {
+impl OutputDraft {
     pub fn begin(path: &Path) -> Result<Self> {
         spare_private_key(path)?;
         if path.metadata().is_ok_and(|it| !it.is_file()) {
             let file = File::options().write(true).open(path).at("write", path)?;
-            ensure!(!file.is_terminal(), Usage("this is not for a terminal; name a file".into()));
+            ensure!(
+                !file.is_terminal(),
+                UsageError("this is not for a terminal; name a file".into())
+            );
             return Ok(Self { file, target: None, name: None });
         }
         let target =

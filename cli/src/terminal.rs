@@ -39,11 +39,11 @@ pub fn confirm(question: &str) -> Result<()> {
 
 /// Says what is being waited for once that has taken a while, and again from time to time.
 pub fn while_waiting<T>(what: &str, work: impl FnOnce() -> T) -> T {
-    while_waiting_for(|| what, work)
+    while_waiting_for(|| what.into(), work)
 }
 
-/// The same, for what changes meanwhile.
-pub fn while_waiting_for<'a, T>(what: impl Fn() -> &'a str + Send, work: impl FnOnce() -> T) -> T {
+/// For a wait in which what is waited for changes.
+pub fn while_waiting_for<T>(what: impl Fn() -> String + Send, work: impl FnOnce() -> T) -> T {
     let (working, done) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         scope.spawn(move || {
@@ -75,25 +75,14 @@ pub fn progress(what: &'static str) -> impl FnMut(u64, u64) {
     }
 }
 
-/// From microseconds of Unix time.
-pub fn time(microseconds: u64) -> String {
-    let time =
-        microseconds.try_into().ok().and_then(|it| jiff::Timestamp::from_microsecond(it).ok());
-    format!("{:.3}", time.unwrap_or(jiff::Timestamp::MAX))
-}
-
-pub fn evidence_kind(hardware: bool) -> &'static str {
-    if hardware { "hardware" } else { "simulated" }
-}
-
-pub fn kind_of(attested: &Attested) -> &'static str {
+pub fn kind_of(attested: &Attested) -> String {
     match &attested.proof {
-        Proof::Hardware(verdict) if verdict.is_under_test_root() => "test-root",
-        proof => evidence_kind(matches!(proof, Proof::Hardware(_))),
+        Proof::Hardware(verdict) if verdict.is_under_test_root() => "test-root".into(),
+        proof => proof.kind().to_string(),
     }
 }
 
-pub fn summary(identity: &Identity, evidence: &str) -> String {
+pub fn summary(identity: &Identity, evidence: impl std::fmt::Display) -> String {
     format!(
         "{} ({}) on {}, {evidence} evidence",
         identity.kind,

@@ -1,6 +1,6 @@
 //! The untrusted side: bundles, the launcher and its sandbox, and the multi-user server.
 //!
-//! Nothing here sees a workload or an owner's key. In turn it trusts no bundle.
+//! Nothing here sees a workload or an owner's key, and nothing here trusts a bundle.
 
 #![deny(clippy::print_stderr, clippy::print_stdout)]
 
@@ -9,11 +9,10 @@ compile_error!("enclaves run on Linux on x86-64 only");
 
 pub mod bundle;
 pub mod dns;
-pub mod doctor;
 mod frontend;
-pub mod gramine;
 pub mod jail;
 pub mod launcher;
+pub mod platforms;
 pub mod resident;
 pub mod sandbox;
 pub mod server;
@@ -56,13 +55,14 @@ fn log(line: impl std::fmt::Display) {
     let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{line}\n").as_bytes());
 }
 
-/// An `accept` fails at once for as long as descriptors have run out, so its loop must not hurry.
+/// An `accept` fails at once for as long as descriptors have run out, so without a pause its
+/// loop would keep a processor busy.
 fn pause_after_failed_accept() {
     std::thread::sleep(std::time::Duration::from_millis(20));
 }
 
 /// The program of this name in each folder of `PATH`, with links resolved.
-fn on_path(program: &str) -> Vec<std::path::PathBuf> {
+pub fn on_path(program: &str) -> Vec<std::path::PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     std::env::split_paths(&path).flat_map(|folder| folder.join(program).canonicalize()).collect()
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_admin::Opening;
 use donjon_local_files::read_text;
+use donjon_owner::{Owner, UsageError, membership, place};
 use donjon_protocol::audit::{Batch, Entry, Span};
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::grant::{Grant, Operation, Permit};
@@ -15,20 +16,19 @@ use donjon_session::document::{Body, Document};
 use donjon_session::record::{AuditSeen, Place, Record, Token, roster_path};
 use serde_json::json;
 
-use super::lifecycle::announce;
 use crate::context::Context;
-use crate::options::Trusting;
+use crate::options::TrustArgs;
 use crate::output::{Output, spare_private_key};
 use crate::terminal::{self, notice};
-use crate::{Usage, cluster, place};
 
 pub fn connect(
     context: &Context,
     name: &Name,
     address: String,
-    trust: &Trusting,
+    trust: TrustArgs,
     token: Option<PathBuf>,
 ) -> Result<()> {
+    let _turn = context.turn(name)?;
     let token = token
         .map(|path| {
             Token::from_text(&read_text(&path)?).with_context(|| path.display().to_string())
@@ -46,7 +46,7 @@ pub fn connect(
         !matches!(record.place, Place::Local { .. }),
         "`{name}` runs on this machine, and needs no `connect`"
     );
-    record.trust = trust.over(record.trust)?;
+    record.trust = trust.options().trust(record.trust)?;
     if record.trust.simulated_host.is_none() && context.home.host_key().exists() {
         place::trust_this_host(context, &mut record.trust)?;
     }
@@ -65,26 +65,26 @@ pub fn connect(
         }
         opened => {
             drop(opened?);
-            cluster::settle(context, name)?;
+            membership::settle(context, name)?;
         }
     }
     // A caller keeps the list of replicas, in case this one is down when it next starts.
     if let Some(roster) = session.roster().filter(|_| !enclave.is_owned()) {
         donjon_local_files::save(&roster_path(&context.home, name), roster)?;
     }
-    announce(context, name, "is attested", &session)
+    context.announce(name, "is attested", &session)
 }
 
 /// A caller is named, or is a key, which then gives it its name.
 fn caller(text: &str) -> Result<(Name, Option<PublicKey>)> {
     match text.parse::<PublicKey>() {
         Ok(key) => Ok((format!("key-{}", hex::encode(&key.0[..8])).parse()?, Some(key))),
-        Err(_) => Ok((text.parse().map_err(|error| Usage(format!("{error}")))?, None)),
+        Err(_) => Ok((text.parse().map_err(|error| UsageError(format!("{error}")))?, None)),
     }
 }
 
 pub fn grant(
-    context: &Context,
+    context: &Owner,
     name: &Name,
     who: &str,
     permits: Vec<Permit>,
@@ -100,7 +100,7 @@ pub fn grant(
     if let (Kind::Beam, Some(permit)) =
         (session.attested().identity.kind, permits.iter().find(names_no_module))
     {
-        bail!(Usage(format!("`{permit}` matches nothing; write call:MODULE:FUNCTION")));
+        bail!(UsageError(format!("`{permit}` matches nothing; write call:MODULE:FUNCTION")));
     }
     let secret = Secret::random();
     let key = own_key.unwrap_or(secret.public_key());
@@ -119,7 +119,7 @@ pub fn grant(
 pub fn revoke(context: &Context, name: &Name, who: &str) -> Result<()> {
     let caller = caller(who)?.0;
     // It waits behind no other command, unless that gets in its way.
-    let revoke = || match donjon_admin::cluster::revoke(context, name, &caller) {
+    let revoke = || match donjon_admin::cluster::revoke(&context.owner, name, &caller) {
         Err(error @ Error::Unreplicated(_)) => Ok(Err(error)),
         other => Ok(Ok(other?)),
     };

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 use donjon_local_files::At;
+use donjon_owner::UsageError;
 use donjon_protocol::identity::Name;
 use donjon_protocol::receipt::Receipt;
 use donjon_protocol::session::MAX_VALUE;
@@ -12,7 +13,6 @@ use donjon_protocol::value::Value;
 use donjon_session::document::{Body, Document};
 use donjon_session::{Session, json};
 
-use crate::Usage;
 use crate::context::Context;
 use crate::output::Output;
 
@@ -54,7 +54,7 @@ pub fn parse_arguments(arguments: &[String]) -> Result<Vec<Value>> {
         let piped = piped.transpose()?;
         json::parse(piped.as_ref().map_or(argument, |text| text)).map_err(|error| {
             let hint = "a string needs quotes that the shell keeps, as in '\"text\"'";
-            anyhow!(Usage(format!("argument {} is not JSON ({error}); {hint}", index + 1)))
+            anyhow!(UsageError(format!("argument {} is not JSON ({error}); {hint}", index + 1)))
         })
     };
     arguments.iter().enumerate().map(parse).collect()

@@ -7,12 +7,12 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, anyhow, bail};
 use donjon_admin::Opening;
+use donjon_owner::UsageError;
 use donjon_protocol::exec::{Exec, PIECE};
 use donjon_protocol::identity::Name;
 use donjon_protocol::session::Stream;
 use donjon_session::exec::Program;
 
-use crate::Usage;
 use crate::context::Context;
 use crate::terminal::{self, notice};
 
@@ -21,18 +21,18 @@ const MOST_REMARKS: usize = 64 << 10;
 
 pub fn copy(context: &Context, source: &Path, target: &Path) -> Result<()> {
     if [source, target].contains(&Path::new("-")) {
-        bail!(Usage(
+        bail!(UsageError(
             "for a stream, use `donjon exec NAME -- cat`; a file of that name is ./-".into()
         ));
     }
     match (in_enclave(source), in_enclave(target)) {
         (Some((name, source)), None) => copy_out(context, &name, source, target),
         (None, Some((name, target))) => copy_in(context, &name, source, target),
-        (Some(_), Some(_)) => bail!(Usage(
+        (Some(_), Some(_)) => bail!(UsageError(
             "both are in an enclave; copy by way of this machine, where a name with a colon is ./FILE"
                 .into()
         )),
-        (None, None) => bail!(Usage(
+        (None, None) => bail!(UsageError(
             "write one of the two as NAME:PATH"
                 .into()
         )),

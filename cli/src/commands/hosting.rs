@@ -16,6 +16,7 @@ use donjon_host::launcher::Launcher;
 use donjon_host::resident::{LABEL, Resident, await_hangup};
 use donjon_host::server::{Rules, Server};
 use donjon_local_files::At;
+use donjon_owner::place::READY;
 use donjon_protocol::identity::Name;
 use donjon_protocol::network::{Destination, Ports};
 use donjon_protocol::text::Escaped;
@@ -23,7 +24,6 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::context::Context;
 use crate::options;
-use crate::place::READY;
 use crate::terminal::{self, notice};
 
 fn bind(address: &str) -> Result<TcpListener> {
@@ -73,8 +73,7 @@ pub fn launch(context: &Context, path: &Path, address: &str, sockets: Vec<String
     if tree.digest != label.identity.tree {
         notice("the bundle's files are not those that were packed, so its owner will refuse it");
     }
-    let summary =
-        terminal::summary(&label.identity, terminal::evidence_kind(label.signed.is_some()));
+    let summary = terminal::summary(&label.identity, label.evidence());
     let name = label.identity.name.as_ref().map(Name::to_string).unwrap_or_default();
     let resident = Resident::start(&launcher, label, tree, Some(listener), end)?;
     notice(format!(

@@ -4,18 +4,16 @@ use std::io::{self, BufWriter, IsTerminal, Write};
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use donjon_admin::{Enclave, Opening};
+use donjon_owner::status::format_time;
+use donjon_owner::{place, status};
 use donjon_protocol::control::Phase;
-use donjon_protocol::deploy::{GIVES_WAY, STOPPED_FOR_RESTART};
 use donjon_protocol::identity::Name;
 use donjon_protocol::log::{Entry, Filter};
 use donjon_protocol::session::LogView;
 use donjon_session::{Error, Session};
 use serde_json::json;
 
-use super::status;
 use crate::context::Context;
-use crate::place;
 use crate::terminal::{self, notice};
 
 #[derive(clap::Args)]
@@ -66,7 +64,7 @@ impl Logs {
             filter: Filter { since: self.since.unwrap_or(0), tail: self.tail },
         };
         let is_stopped =
-            status::standing(context, &self.name).is_ok_and(|it| it.phase == Phase::Stopped);
+            status::host_status(context, &self.name).is_ok_and(|it| it.phase == Phase::Stopped);
         if is_stopped {
             printer.follows = false;
             return place::with_core_alone(context, &self.name, |_, session| {
@@ -123,7 +121,7 @@ struct Printer {
 impl Printer {
     fn print(&mut self, Entry { time, bytes }: &Entry) -> io::Result<()> {
         self.filter = Filter { since: time + 1, tail: None };
-        let time = (*time > 0).then(|| terminal::time(*time));
+        let time = (*time > 0).then(|| format_time(*time));
         if self.is_json {
             writeln!(
                 self.out,
@@ -145,36 +143,5 @@ impl Printer {
             }
         }
         if self.follows { self.out.flush() } else { Ok(()) }
-    }
-}
-
-/// After a workload has gone down, shows the end of its log.
-pub fn show_why_it_ended(enclave: &mut Enclave, error: &Error) {
-    const LINES: usize = 50;
-    let (mut log, filter) = (Vec::new(), Filter { since: 0, tail: Some(1000) });
-    if error.is_interruption()
-        && let Ok(mut session) = enclave.open(Opening::Never)
-        && session.read_log(filter, false, |entry| log.write_all(&entry.bytes)).is_ok()
-    {
-        let log = String::from_utf8_lossy(&log);
-        let mut lines: Vec<_> =
-            log.lines().map(|line| line.chars().take(400).collect::<String>()).collect();
-        // Only a failed trial's own lines explain it.
-        let last = |lines: &[String], start: &str| {
-            lines.iter().rposition(|line| {
-                line.strip_prefix("donjon: ").is_some_and(|it| it.starts_with(start))
-            })
-        };
-        if let Some(end) =
-            last(&lines, GIVES_WAY).filter(|_| error.to_string().contains("did not boot"))
-        {
-            lines.truncate(end);
-            lines.drain(..last(&lines, STOPPED_FOR_RESTART).map_or(0, |before| before + 1));
-        }
-        notice(format!(
-            "the log, which `donjon logs {}` prints whole, ends:\n{}",
-            enclave.name,
-            lines[lines.len().saturating_sub(LINES)..].join("\n")
-        ));
     }
 }

@@ -7,16 +7,15 @@ use donjon_admin::owner_key;
 use donjon_host::bundle::Label;
 use donjon_host::launcher::HostKey;
 use donjon_host::resident::LABEL;
+use donjon_owner::{doctor, place, status};
 use donjon_protocol::fault::FaultKind;
 use donjon_protocol::hosting::EnclaveStatus;
 use donjon_protocol::identity::Name;
 use donjon_session::Error;
-use donjon_session::host_client::HostClient;
 use donjon_session::record::{Place, Record};
 use serde_json::json;
 
 use crate::context::{Context, prompt, read_passphrase};
-use crate::place;
 use crate::terminal::{self, notice};
 
 pub fn ps(context: &Context) -> Result<()> {
@@ -36,9 +35,9 @@ pub fn ps(context: &Context) -> Result<()> {
         let packed = record
             .as_ref()
             .and_then(|it| it.packed.clone())
-            .map(|it| (it.identity, it.evidence.is_hardware()));
+            .map(|it| (it.identity, it.evidence.to_string()));
         let mut known =
-            packed.or(label.as_ref().map(|it| (it.identity.clone(), it.signed.is_some())));
+            packed.or(label.as_ref().map(|it| (it.identity.clone(), it.evidence().to_string())));
         let host = match record.as_ref().map(|record| &record.place) {
             Some(Place::Served(address) | Place::Connected(address)) => Some(address.clone()),
             _ => None,
@@ -48,21 +47,18 @@ pub fn ps(context: &Context) -> Result<()> {
             workload_pid = standing.workload_pid;
             (standing.phase.name(), standing.pid)
         };
-        let (state, pid) = match (record, place::standing_here(context, &name)) {
+        let (state, pid) = match (record, place::status_here(context, &name)) {
             (_, Some(standing)) => described(standing),
             _ if !is_readable => ("unknown", None),
             (Some(record), None) if host.is_some() && known.is_some() => {
-                inspect(context, &name, &record)
+                status::inspect(context, &name, &record)
                     .map_or_else(|error| (state_after(&name, &error), None), described)
             }
             (Some(record), None) if host.is_some() => {
                 match context.enclave_with(&name, record)?.attest() {
                     Ok((session, _)) => {
                         let attested = session.attested();
-                        known = Some((
-                            attested.identity.clone(),
-                            terminal::kind_of(attested) == "hardware",
-                        ));
+                        known = Some((attested.identity.clone(), terminal::kind_of(attested)));
                         ("running", None)
                     }
                     Err(error) => (state_after(&name, &error), None),
@@ -74,15 +70,10 @@ pub fn ps(context: &Context) -> Result<()> {
             _ => described(EnclaveStatus::STOPPED),
         };
         let [kind, platform, evidence] =
-            known.map_or([None, None, None], |(identity, hardware)| {
-                [
-                    identity.kind.to_string(),
-                    identity.platform.to_string(),
-                    terminal::evidence_kind(hardware).into(),
-                ]
-                .map(Some)
+            known.map_or([None, None, None], |(identity, evidence)| {
+                [identity.kind.to_string(), identity.platform.to_string(), evidence].map(Some)
             });
-        let version = super::status::seen_release(context, &name).map(|it| it.version);
+        let version = status::seen_release(context, &name).map(|it| it.version);
         list.push(json!({
             "name": name.as_str(), "kind": kind, "platform": platform, "state": state, "pid": pid,
             "evidence": evidence, "host": host, "version": version,
@@ -105,7 +96,8 @@ pub fn ps(context: &Context) -> Result<()> {
     context.report(list.into(), terminal::table(&rows))
 }
 
-/// Of an enclave that could not be inspected. If its host has answered, a notice gives the cause.
+/// The state to show for an enclave that could not be inspected.
+/// If its host has answered, a notice gives the cause.
 fn state_after(name: &Name, error: &Error) -> &'static str {
     let state = match error {
         Error::Unreachable { .. } | Error::Lost(_) => return "unreachable",
@@ -122,32 +114,21 @@ fn record_and_label(context: &Context, name: &Name) -> Result<(Option<Record>, O
     Ok((Record::load(&context.home, name)?, donjon_local_files::load(&label)?))
 }
 
-pub fn inspect(
-    context: &Context,
-    name: &Name,
-    record: &Record,
-) -> donjon_session::Result<EnclaveStatus> {
-    let key = context.owner_key()?;
-    HostClient::connect(&record.address(&context.home, name)?)?.inspect(&key, name)
-}
-
 pub fn doctor(context: &Context) -> Result<()> {
-    let findings = donjon_host::doctor::examine(Path::new("/proc/self/exe"));
+    let diagnosis = doctor::examine(context);
     let (mut list, mut rows) = (Vec::new(), Vec::new());
-    for finding in &findings {
+    for (platform, finding) in &diagnosis.findings {
         let (Ok(detail) | Err(detail)) = &finding.result;
         let verdict = match finding.result {
             Ok(_) => "ok",
-            Err(_) if finding.essential => "missing",
+            Err(_) if finding.is_essential => "missing",
             Err(_) => "warning",
         };
-        list.push(json!({ "platform": finding.platform, "subject": finding.subject, "status": verdict, "detail": detail }));
-        rows.push([finding.platform, finding.subject, verdict, detail].map(String::from));
+        list.push(json!({ "platform": platform, "subject": finding.subject, "status": verdict, "detail": detail }));
+        rows.push([platform.as_str(), finding.subject, verdict, detail].map(String::from));
     }
     context.report(list.into(), terminal::table(&rows))?;
-    let broken =
-        findings.iter().any(|it| it.platform == "process" && it.essential && it.result.is_err());
-    ensure!(!broken, "no enclave can run on this machine");
+    ensure!(diagnosis.can_run_enclaves, "no enclave can run on this machine");
     Ok(())
 }
 

@@ -15,17 +15,17 @@ fn no_cluster(name: &Name) -> String {
 
 fn roster_of(context: &Context, name: &Name) -> Result<Roster> {
     let enclave = context.enclave(name)?;
-    if let Some(roster) = cluster::roster(context, name)? {
+    if let Some(roster) = cluster::roster(&context.owner, name)? {
         return Ok(roster);
     }
     // It may know of a cluster that this machine has forgotten.
     let _ = enclave.impatient().open(Opening::Never);
-    cluster::roster(context, name)?.with_context(|| no_cluster(name))
+    cluster::roster(&context.owner, name)?.with_context(|| no_cluster(name))
 }
 
 pub fn list(context: &Context, name: &Name) -> Result<()> {
     roster_of(context, name)?;
-    let survey = cluster::survey(context, name)?.with_context(|| no_cluster(name))?;
+    let survey = cluster::survey(&context.owner, name)?.with_context(|| no_cluster(name))?;
     for (member, error) in &survey.missed {
         notice(format!("`{member}` was not heard, and may know of later changes: {error}"));
     }
@@ -42,7 +42,7 @@ pub fn list(context: &Context, name: &Name) -> Result<()> {
 
 pub fn sync(context: &Context, name: &Name) -> Result<()> {
     roster_of(context, name)?;
-    let report = cluster::sync(context, name)?.with_context(|| no_cluster(name))?;
+    let report = cluster::sync(&context.owner, name)?.with_context(|| no_cluster(name))?;
     let members = report.members;
     report.into_result("the catching up")?;
     notice(format!("all {members} members are up to date"));
@@ -52,7 +52,7 @@ pub fn sync(context: &Context, name: &Name) -> Result<()> {
 pub fn expel(context: &Context, name: &Name) -> Result<()> {
     let holds_keys =
         roster_of(context, name)?.members.iter().all(|it| it.credentials.node.is_none());
-    let expulsion = cluster::expel(context, name)?.with_context(|| no_cluster(name))?;
+    let expulsion = cluster::expel(&context.owner, name)?.with_context(|| no_cluster(name))?;
     let rest = match (holds_keys, expulsion.refuses_callers) {
         (false, _) => "keeps its state",
         (true, true) => "now refuses the cluster's callers, and keeps its keys",

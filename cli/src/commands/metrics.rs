@@ -1,6 +1,7 @@
 //! `donjon metrics`: an enclave's figures, in Prometheus's text format.
 
 use anyhow::Result;
+use donjon_owner::status::{self, Health};
 use donjon_protocol::control::Phase;
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::identity::{Kind, Name};
@@ -8,16 +9,15 @@ use donjon_protocol::sites::{Command, Metrics};
 use donjon_protocol::text::Escaped;
 use serde_json::{Value, json};
 
-use super::status::{self, Health};
 use crate::context::Context;
 
 pub fn metrics(context: &Context, name: &Name) -> Result<()> {
-    let Health { standing, report, limits, storage_failure, session } =
+    let Health { host_status, report, limits, storage_failure, session } =
         status::health(context, name)?;
-    let (usage, is_heard) = (standing.usage, session.is_some());
+    let (usage, is_heard) = (host_status.usage, session.is_some());
     let common = [
-        ("up", json!(u8::from(standing.phase == Phase::Running))),
-        ("crash_looping", json!(u8::from(standing.phase == Phase::CrashLoop))),
+        ("up", json!(u8::from(host_status.phase == Phase::Running))),
+        ("crash_looping", json!(u8::from(host_status.phase == Phase::CrashLoop))),
         ("storage_failing", json!(is_heard.then_some(u8::from(storage_failure.is_some())))),
         ("uptime_seconds", json!(report.uptime.map(|it| it.as_secs()))),
         ("restarts_total", json!(is_heard.then_some(report.restarts))),

@@ -1,6 +1,7 @@
-//! One function for each command. One with many arguments has them beside it.
+//! The commands. One that has many arguments declares them in its own file.
 
 mod access;
+pub mod backup;
 pub mod call;
 mod copy;
 pub mod deploy;
@@ -17,7 +18,6 @@ mod metrics;
 pub mod node;
 pub mod run;
 mod shell;
-pub mod site;
 pub mod state;
 mod status;
 pub mod system;
@@ -26,24 +26,25 @@ pub mod verify;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use donjon_protocol::identity::Name;
+use donjon_owner::lifecycle::{remove, stop};
+use donjon_owner::membership;
 
 use crate::arguments::{Cli, Command};
-use crate::cluster;
 use crate::context::Context;
 
 pub fn dispatch(cli: Cli) -> Result<ExitCode> {
     let context = &Context::new(cli.json)?;
-    let _turn = enclave_to_change(&cli.command).map(|name| context.turn(name)).transpose()?;
     match cli.command {
         Command::Run(run) => return run::run(context, run),
-        Command::Deploy { name, changes, code } => deploy::deploy(context, &name, &changes, &code),
+        Command::Deploy { name, changes, code } => {
+            donjon_owner::deploy::deploy(context, &name, &changes.changes()?, &code)
+        }
         Command::Call(call) => call::call(context, call),
         Command::Logs(logs) => logs.run(context),
         Command::Rollback { name, with_data, force } => {
-            deploy::roll_back(context, &name, with_data, force)
+            donjon_owner::deploy::roll_back(context, &name, with_data, force)
         }
-        Command::Restart { name } => deploy::restart(context, &name),
+        Command::Restart { name } => donjon_owner::deploy::restart(context, &name),
         Command::Exec { name, program, .. } => return exec::exec(context, &name, program),
         Command::Cp { source, target, .. } => copy::copy(context, &source, &target),
 
@@ -53,33 +54,28 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::State(arguments) => state::run(context, arguments),
         Command::Metrics { name } => metrics::metrics(context, &name),
 
-        Command::Start { enclave, remote, listen } => {
-            lifecycle::start(context, &enclave, &remote, listen)
-                .and_then(|()| cluster::settle(context, &enclave.name))
-                .and_then(|()| site::after_start(context, &enclave.name))
-        }
-        Command::Pack { enclave, out } => {
-            lifecycle::pack(context, &enclave.name, &enclave.launch, &out, Some(enclave.kind))
-        }
+        Command::Start { enclave, remote, listen } => enclave.start(context, remote, listen),
+        Command::Pack { enclave, out } => enclave.pack(context, &out),
         Command::Upgrade(upgrade) => upgrade.run(context),
         Command::Backup(backup) => backup.run(context),
         Command::Restore(restore) => restore.run(context),
-        Command::Unlock { name, consent } => lifecycle::unlock(context, &name, &consent)
-            .and_then(|()| cluster::settle(context, &name)),
-        Command::Stop { name } => lifecycle::stop(context, &name),
-        Command::Rm { name, forget, force } => lifecycle::remove(context, &name, forget, force),
+        Command::Unlock { name, consent } => consent.unlock(context, &name),
+        Command::Stop { name } => stop(context, &name),
+        Command::Rm { name, forget, force } => {
+            remove(context, &name, forget, force, || system::uninstall(&name))
+        }
 
         Command::Shell { name, erlang } => return shell::shell(context, &name, erlang),
-        Command::Join { name, member } => cluster::join(context, &name, &member),
+        Command::Join { name, member } => membership::join(context, &name, &member),
         Command::Cluster { name } => members::list(context, &name),
         Command::Sync { name } => members::sync(context, &name),
         Command::Expel { name } => members::expel(context, &name),
 
         Command::Connect { name, address, trust, token } => {
-            access::connect(context, &name, address, &trust, token)
+            access::connect(context, &name, address, trust, token)
         }
         Command::Grant { name, caller, allow, out } => {
-            cluster::changing(context, &name, |context, name| {
+            membership::changing(context, &name, |context, name| {
                 access::grant(context, name, &caller, allow, &out)
             })
         }
@@ -107,19 +103,4 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Man { folder } => help::man(&folder),
     }
     .map(|()| ExitCode::SUCCESS)
-}
-
-/// The one whose turn the command has from start to end. Others take it for a step, or not at all.
-fn enclave_to_change(command: &Command) -> Option<&Name> {
-    match command {
-        Command::Start { enclave, .. } | Command::Pack { enclave, .. } => Some(&enclave.name),
-        Command::Upgrade(lifecycle::Upgrade { name, .. })
-        | Command::Restore(lifecycle::Restore { name, .. })
-        | Command::Unlock { name, .. }
-        | Command::Stop { name }
-        | Command::Rm { name, .. }
-        | Command::Connect { name, .. }
-        | Command::Join { name, .. } => Some(name),
-        _ => None,
-    }
 }

@@ -1,96 +1,22 @@
 //! `donjon status`: how one enclave is doing.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use donjon_admin::Opening;
-use donjon_protocol::control::Phase;
-use donjon_protocol::deploy::{Release, Report};
-use donjon_protocol::encoding::Stored;
-use donjon_protocol::hosting::EnclaveStatus;
+use donjon_owner::status::format_time;
+use donjon_owner::status::{Health, health};
+use donjon_protocol::deploy::Report;
 use donjon_protocol::identity::{Limits, Name};
 use donjon_protocol::text::Size;
-use donjon_session::Session;
-use donjon_session::record::{Place, Record};
-use minicbor::{Decode, Encode};
 use serde_json::json;
 
-use super::machine;
 use crate::context::Context;
-use crate::{place, terminal};
-
-/// The state and the use of the host are the host's word. The rest is the enclave's.
-pub struct Health {
-    pub standing: EnclaveStatus,
-    pub report: Report,
-    pub limits: Option<Limits>,
-    pub storage_failure: Option<String>,
-    /// Unless it is stopped or locked.
-    pub session: Option<Session>,
-}
-
-/// The release that this machine last saw in an enclave. Its host must not know it.
-#[derive(Encode, Decode)]
-struct SeenRelease(#[n(0)] Option<Release>);
-
-impl Stored for SeenRelease {
-    const FORMAT: &'static str = "seen release";
-}
-
-fn seen_path(context: &Context, name: &Name) -> PathBuf {
-    context.home.enclave(name).join("release")
-}
-
-pub fn seen_release(context: &Context, name: &Name) -> Option<Release> {
-    donjon_local_files::load::<SeenRelease>(&seen_path(context, name)).ok()??.0
-}
-
-pub fn note_release(context: &Context, name: &Name, report: &Report) {
-    if seen_release(context, name) != report.release {
-        // It is only for display.
-        let _ = donjon_local_files::save(
-            &seen_path(context, name),
-            &SeenRelease(report.release.clone()),
-        );
-    }
-}
-
-pub fn standing(context: &Context, name: &Name) -> Result<EnclaveStatus> {
-    let record = Record::require(&context.home, name)?;
-    Ok(match (place::standing_here(context, name), &record.place) {
-        (Some(standing), _) => standing,
-        (None, Place::Local { .. } | Place::Unknown) => EnclaveStatus::STOPPED,
-        (None, _) if record.packed.is_some() => machine::inspect(context, name, &record)?,
-        // Its host tells only the owner, but a session shows it.
-        (None, _) => EnclaveStatus { phase: Phase::Running, ..EnclaveStatus::STOPPED },
-    })
-}
-
-pub fn health(context: &Context, name: &Name) -> Result<Health> {
-    let (standing, record) = (standing(context, name)?, Record::require(&context.home, name)?);
-    let report = Report { release: seen_release(context, name), ..Report::default() };
-    let limits = record.packed.as_ref().map(|it| it.identity.limits.clone());
-    let mut health = Health { standing, report, limits, storage_failure: None, session: None };
-    if matches!(
-        health.standing.phase,
-        Phase::Starting | Phase::Running | Phase::Restarting | Phase::CrashLoop
-    ) {
-        let mut enclave = context.enclave_with(name, record)?;
-        let mut session = enclave.open(Opening::Never)?;
-        health.storage_failure = enclave.storage_failure(&mut session)?.map(|fault| fault.message);
-        health.report = session.status()?;
-        note_release(context, name, &health.report);
-        (health.limits, health.session) =
-            (Some(session.attested().identity.limits.clone()), Some(session));
-    }
-    Ok(health)
-}
+use crate::terminal;
 
 pub fn status(context: &Context, name: &Name) -> Result<()> {
-    let Health { standing, report, limits, storage_failure, session } = health(context, name)?;
+    let Health { host_status, report, limits, storage_failure, session } = health(context, name)?;
     let Report { release, uptime, restarts, last_exit, variables, files, previous, .. } = &report;
-    let (state, usage) = (standing.phase.name(), standing.usage);
+    let (state, usage) = (host_status.phase.name(), host_status.usage);
     let ports =
         Vec::from_iter(limits.iter().flat_map(Limits::listen_rules).map(|it| it.to_string()));
     let json = json!({
@@ -100,7 +26,7 @@ pub fn status(context: &Context, name: &Name) -> Result<()> {
         "version": release.as_ref().map(|it| &it.version),
         "uptime": uptime.map(|it| it.as_secs()),
         "restarts": restarts,
-        "last_exit": last_exit.as_ref().map(|it| json!({ "time": terminal::time(it.time), "cause": it.cause })),
+        "last_exit": last_exit.as_ref().map(|it| json!({ "time": format_time(it.time), "cause": it.cause })),
         "memory": usage.map(|it| it.memory),
         "memory_limit": limits.as_ref().map(|it| it.memory),
         "cpu": usage.map(|it| it.cpu.as_secs_f64()),
@@ -123,7 +49,7 @@ pub fn status(context: &Context, name: &Name) -> Result<()> {
         ("restarts", session.is_some_and(|it| it.takes_operations()).then(|| restarts.to_string())),
         (
             "last exit",
-            last_exit.as_ref().map(|it| format!("{}, {}", terminal::time(it.time), it.cause)),
+            last_exit.as_ref().map(|it| format!("{}, {}", format_time(it.time), it.cause)),
         ),
         (
             "memory",
@@ -144,7 +70,7 @@ pub fn status(context: &Context, name: &Name) -> Result<()> {
                     .as_ref()
                     .map_or("a release".into(), |it| format!("{} {}", it.name, it.version));
                 let data = if it.snapshot.is_some() { ", with its data" } else { "" };
-                format!("{release}, until {}{data}", terminal::time(it.replaced))
+                format!("{release}, until {}{data}", format_time(it.replaced))
             }),
         ),
         (

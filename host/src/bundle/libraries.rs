@@ -1,6 +1,6 @@
 //! The shared libraries of a bundle.
 
-pub use donjon_elf_deps::{Dynamic, LOADER, Libraries};
+pub use donjon_elf_deps::{LOADER, Libraries};
 
 use crate::Error;
 

@@ -2,15 +2,8 @@
 //!
 //! A bundle is a tar file. Its first entry is the [`Label`], and the files follow under `root/`.
 
-mod contents;
-mod erlang;
-mod kept;
 mod libraries;
-mod linux;
-mod needs;
-mod otp;
 pub mod pinned;
-mod programs;
 mod sources;
 mod tree;
 
@@ -19,53 +12,37 @@ use std::io::{self, Read, Write};
 
 use donjon_local_files::At;
 use donjon_protocol::crypto::Digest;
-use donjon_protocol::encoding::{Bytes, DecodeError, Stored};
+use donjon_protocol::encoding::{DecodeError, Stored};
+use donjon_protocol::evidence::EvidenceKind;
 use donjon_protocol::identity::Identity;
 use donjon_protocol::text::{Escaped, Size};
 use minicbor::{Decode, Encode};
 
-pub use contents::{CA_BUNDLE, Contents};
 pub use libraries::{LOADER, Libraries};
-pub use needs::{Lacks, ReleaseNeeds};
-pub use otp::Otp;
-pub use programs::find_program;
-pub use sources::{Source, Sources};
-pub use tree::{Tree, Trees};
+pub use sources::{FileSource, Sources};
+pub use tree::{FileDigests, Tree, Trees};
 
+use crate::platforms::{self, SignedManifest};
 use crate::{Error, Result, Step};
 
-/// Where a tree has its executable, the image that is preloaded into it, and the image's manifest.
+/// Where a tree has its executable, and the image that the BEAM loads.
 pub const PROGRAM: &str = "program";
 pub const IMAGE: &str = "lib/libdonjon_image.so";
-pub const MANIFEST_TEMPLATE: &str = "manifest.template";
 pub const MAX_LABEL: usize = 4 << 20;
-/// Of all its files and their headers.
+/// The largest size of a bundle, counting its files and their headers.
 const MAX_BUNDLE: u64 = 4 << 30;
 
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Label {
     #[n(0)]
     pub identity: Identity,
-    /// For SGX hardware. An `sgx` bundle without it runs under `gramine-direct`.
+    /// What SGX hardware needs to launch it. Ask [`Label::evidence`] whether it is for hardware.
     #[n(1)]
     pub signed: Option<SignedManifest>,
 }
 
 impl Stored for Label {
     const FORMAT: &'static str = "bundle";
-}
-
-/// What Gramine's signer makes.
-#[derive(Clone, Debug, Encode, Decode)]
-pub struct SignedManifest {
-    #[n(0)]
-    pub manifest: Bytes,
-    #[n(1)]
-    pub sigstruct: Bytes,
-}
-
-impl Stored for SignedManifest {
-    const FORMAT: &'static str = "signed manifest";
 }
 
 pub fn write(label: &Label, tree: &Tree, out: impl Write) -> Result<()> {
@@ -133,6 +110,10 @@ pub fn read(trees: &Trees, bundle: impl Read) -> Result<(Label, Tree)> {
 }
 
 impl Label {
+    pub fn evidence(&self) -> EvidenceKind {
+        platforms::of(self.identity.platform).evidence(self)
+    }
+
     pub fn digest(&self) -> Digest {
         Digest::of(&self.to_stored())
     }

@@ -18,10 +18,10 @@ use super::tree::MAX_DEPTH;
 use crate::Result;
 
 /// By their places in the tree.
-pub type Sources = BTreeMap<String, Source>;
+pub type Sources = BTreeMap<String, FileSource>;
 
 #[derive(Clone)]
-pub enum Source {
+pub enum FileSource {
     File(PathBuf),
     /// All files beneath it. A link counts as a copy of its target.
     Folder(PathBuf),
@@ -30,13 +30,13 @@ pub enum Source {
     Carried(&'static str, &'static [u8]),
 }
 
-impl Source {
-    pub(super) fn text(text: impl Into<String>) -> Self {
+impl FileSource {
+    pub fn text(text: impl Into<String>) -> Self {
         Self::Bytes(text.into().into_bytes().into())
     }
 
-    /// Whichever `path` is, if it is there.
-    pub(super) fn at(path: PathBuf) -> Option<Self> {
+    /// The file or folder at `path`, if there is one.
+    pub fn at(path: PathBuf) -> Option<Self> {
         let kind = path.metadata().ok()?.file_type();
         if kind.is_dir() {
             Some(Self::Folder(path))
@@ -51,15 +51,15 @@ pub(super) fn stamp_of(sources: &Sources) -> Result<Digest> {
     let stamps = in_two_threads(&Vec::from_iter(sources), |(name, source)| {
         let mut hasher = Hasher::default();
         match source {
-            Source::File(path) => {
+            FileSource::File(path) => {
                 let file = rustix::fs::stat(path).map_err(io::Error::from).at("read", path)?;
                 stamp(&mut hasher, "", &file);
             }
-            Source::Folder(path) => {
+            FileSource::Folder(path) => {
                 walk(path, Links::Follow, &mut |name, file| stamp(&mut hasher, name, file))?;
             }
-            Source::Bytes(bytes) => hasher.update(bytes),
-            Source::Carried(part, _) => {
+            FileSource::Bytes(bytes) => hasher.update(bytes),
+            FileSource::Carried(part, _) => {
                 let own = "/proc/self/exe";
                 let file = rustix::fs::stat(own).map_err(io::Error::from).at("read", own)?;
                 stamp(&mut hasher, part, &file);
@@ -131,13 +131,13 @@ pub(super) enum Links {
     Keep,
 }
 
-type Visitor<'a> = &'a mut dyn FnMut(&str, &Stat);
+type FileVisitor<'a> = &'a mut dyn FnMut(&str, &Stat);
 
 /// Visits the files beneath `root`, with their paths from there.
 ///
 /// Each launch does this for thousands of files, so each is asked for by its open folder. `walkdir`
 /// would have the kernel follow its whole path.
-pub(super) fn walk(root: &Path, links: Links, visit: Visitor) -> Result<()> {
+pub(super) fn walk(root: &Path, links: Links, visit: FileVisitor) -> Result<()> {
     let mut path = String::new();
     let walked = walk_folder(CWD, root, &mut path, links, visit);
     Ok(walked.map_err(io::Error::from).at("read", root.join(path))?)
@@ -148,7 +148,7 @@ fn walk_folder(
     name: impl Arg,
     path: &mut String,
     links: Links,
-    visit: Visitor,
+    visit: FileVisitor,
 ) -> rustix::io::Result<()> {
     if path.matches('/').count() > MAX_DEPTH {
         return Err(Errno::LOOP);

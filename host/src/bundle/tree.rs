@@ -15,23 +15,23 @@ use donjon_protocol::encoding::Stored;
 use donjon_protocol::workload::check_path;
 use minicbor::{Decode, Encode};
 
-use super::sources::{self, Links, Source, Sources, survey, walk};
+use super::sources::{self, FileSource, Links, Sources, survey, walk};
 use crate::{Error, Result};
 
 const MAX_FILES: usize = 20_000;
 pub(super) const MAX_DEPTH: usize = 12;
 
-pub type Files = BTreeMap<String, Digest>;
+pub type FileDigests = BTreeMap<String, Digest>;
 
 #[derive(Encode, Decode)]
-struct Index {
+struct TreeIndex {
     #[n(0)]
     stamp: Digest,
     #[n(1)]
-    files: Files,
+    files: FileDigests,
 }
 
-impl Stored for Index {
+impl Stored for TreeIndex {
     const FORMAT: &'static str = "tree index";
 }
 
@@ -107,10 +107,10 @@ impl Trees {
         Ok(tree)
     }
 
-    pub(super) fn draft(&self) -> Result<Draft<'_>> {
+    pub(super) fn draft(&self) -> Result<TreeDraft<'_>> {
         donjon_local_files::make_folder(&self.trees)?;
         let folder = tempfile::tempdir_in(&self.trees).at("write in", &self.trees)?;
-        Ok(Draft { trees: self, folder, files: Files::new(), folders: BTreeSet::new() })
+        Ok(TreeDraft { trees: self, folder, files: FileDigests::new(), folders: BTreeSet::new() })
     }
 }
 
@@ -120,9 +120,9 @@ impl Tree {
     }
 
     /// The hash of each file as it is now.
-    pub fn files(&self) -> Result<Files> {
+    pub fn files(&self) -> Result<FileDigests> {
         let (stamp, names) = survey(&self.root())?;
-        match donjon_local_files::load::<Index>(&self.folder.join("index")) {
+        match donjon_local_files::load::<TreeIndex>(&self.folder.join("index")) {
             Ok(Some(index)) if index.stamp == stamp => Ok(index.files),
             _ => {
                 let hash = |name: String| {
@@ -130,9 +130,9 @@ impl Tree {
                     let copied = File::open(&path).and_then(|it| copy(it, io::sink()));
                     Ok((name, copied.at("read", path)?.1))
                 };
-                let files = names.into_iter().map(hash).collect::<Result<Files>>()?;
+                let files = names.into_iter().map(hash).collect::<Result<FileDigests>>()?;
                 // A cache that was copied has new inodes. If this fails, it is hashed again.
-                let index = Index { stamp, files };
+                let index = TreeIndex { stamp, files };
                 let _ = donjon_local_files::save(&self.folder.join("index"), &index);
                 Ok(index.files)
             }
@@ -162,19 +162,19 @@ impl Tree {
         entries.flat_map(|entry| entry.metadata()).map(|it| it.len() + 4096).sum()
     }
 
-    pub fn digest_of(files: &Files) -> Digest {
+    pub fn digest_of(files: &FileDigests) -> Digest {
         Digest::labelled("donjon tree 1", files)
     }
 }
 
-pub(super) struct Draft<'a> {
+pub(super) struct TreeDraft<'a> {
     trees: &'a Trees,
     folder: tempfile::TempDir,
-    files: Files,
+    files: FileDigests,
     folders: BTreeSet<Digest>,
 }
 
-impl Draft<'_> {
+impl TreeDraft<'_> {
     /// Gives the file's size.
     pub fn add(&mut self, name: &str, contents: &mut dyn Read) -> Result<u64> {
         check_path(name)?;
@@ -193,16 +193,18 @@ impl Draft<'_> {
         Ok(size)
     }
 
-    fn add_source(&mut self, name: &str, source: &Source) -> Result<()> {
+    fn add_source(&mut self, name: &str, source: &FileSource) -> Result<()> {
         match source {
-            Source::Bytes(bytes) => self.add(name, &mut &bytes[..]).map(drop),
-            Source::Carried(_, bytes) => self.add(name, &mut &bytes[..]).map(drop),
-            Source::File(path) => self.add(name, &mut File::open(path).at("read", path)?).map(drop),
-            Source::Folder(path) => {
+            FileSource::Bytes(bytes) => self.add(name, &mut &bytes[..]).map(drop),
+            FileSource::Carried(_, bytes) => self.add(name, &mut &bytes[..]).map(drop),
+            FileSource::File(path) => {
+                self.add(name, &mut File::open(path).at("read", path)?).map(drop)
+            }
+            FileSource::Folder(path) => {
                 let mut files = Vec::new();
                 walk(path, Links::Follow, &mut |file, _| files.push(file.to_owned()))?;
                 files.iter().try_for_each(|file| {
-                    self.add_source(&format!("{name}/{file}"), &Source::File(path.join(file)))
+                    self.add_source(&format!("{name}/{file}"), &FileSource::File(path.join(file)))
                 })
             }
         }
@@ -217,7 +219,8 @@ impl Draft<'_> {
             }
             self.trees.remove(tree.digest)?;
         }
-        let index = Index { stamp: survey(&self.folder.path().join("root"))?.0, files: self.files };
+        let index =
+            TreeIndex { stamp: survey(&self.folder.path().join("root"))?.0, files: self.files };
         donjon_local_files::save(&self.folder.path().join("index"), &index)?;
         match fs::rename(&self.folder, &tree.folder) {
             // Another process has made the same tree meanwhile.

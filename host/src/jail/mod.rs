@@ -1,6 +1,6 @@
 //! The sandbox, which is complete before the first byte of a bundle runs.
 //!
-//! The launcher starts its own executable again with a [`Plan`]. That process enters new
+//! The launcher starts its own executable again with a [`JailPlan`]. That process enters new
 //! namespaces, builds a root in memory, drops its privileges, installs the filters, and then loads
 //! the bundle's program itself. It does not use `execve`: that would hand the process's memory to
 //! the new user namespace, whose owner, the host's user, could then read it.
@@ -26,7 +26,7 @@ use minicbor::{Decode, Encode};
 use rustix::process::{Resource, Rlimit, Signal};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
-pub use ports::{Missing, WEAK_SANDBOX_VARIABLE, landlock_version, missing_protection};
+pub use ports::{MissingProtection, WEAK_SANDBOX_VARIABLE, landlock_version, missing_protection};
 
 use crate::{Result, Step};
 
@@ -38,7 +38,7 @@ const MAX_DESCRIPTORS: u64 = 65536;
 pub(crate) const MAX_THREADS: u64 = 2048;
 
 #[derive(Clone, Debug, Default, Encode, Decode)]
-pub struct Plan {
+pub struct JailPlan {
     /// Host paths, and where they appear. Only devices can be written.
     #[n(0)]
     pub mounts: Vec<(PathBuf, PathBuf)>,
@@ -49,9 +49,9 @@ pub struct Plan {
     pub listen: BTreeSet<u16>,
     #[n(3)]
     pub connect: BTreeSet<u16>,
-    /// Gramine needs a few more system calls, and a little of `/proc` and `/sys`.
+    /// Whether it may make UNIX sockets, and listen on them.
     #[n(4)]
-    pub gramine: bool,
+    pub makes_unix_sockets: bool,
     /// Starts with the path of a position-independent program that needs no interpreter.
     #[n(5)]
     pub arguments: Vec<String>,
@@ -61,10 +61,20 @@ pub struct Plan {
     /// It takes the place of the mounts.
     #[n(7)]
     pub only_folder: Option<PathBuf>,
+    /// Whether it runs with the flag that turns address randomisation off.
+    #[n(8)]
+    pub has_fixed_addresses: bool,
+    /// Whether it reads the link `/proc/self/exe`.
+    #[n(9)]
+    pub reads_own_path: bool,
+    /// The type byte of a device's ioctls, all of which it may use.
+    #[n(10)]
+    pub device_ioctls: Option<u8>,
 }
 
-impl Plan {
-    /// A command for `executable`, whose `main` begins with [`enter_if_asked`]. All of it is public.
+impl JailPlan {
+    /// A command for `executable`, whose `main` begins with [`enter_if_asked`]. A plan holds no
+    /// secret, so it can travel in the environment.
     pub fn command(&self, executable: &Path, title: &str) -> Command {
         let mut command = Command::new(executable);
         command
@@ -76,8 +86,8 @@ impl Plan {
     }
 }
 
-/// In a process that [`Plan::command`] started, becomes the enclave, and likewise the keeper of a
-/// sandbox. Call it before any thread.
+/// If the launcher started this process to be an enclave or a sandbox's keeper, turns it into that
+/// and never returns. Call it before any thread is started.
 pub fn enter_if_asked() {
     crate::sandbox::run_if_asked();
     if std::env::args_os().next().is_none_or(|name| name != PROGRAM_NAME) {
@@ -91,7 +101,7 @@ pub fn enter_if_asked() {
     std::process::exit(126)
 }
 
-fn enter(plan: &Plan) -> Result<Infallible> {
+fn enter(plan: &JailPlan) -> Result<Infallible> {
     sys::close_inherited_descriptors().step("close inherited descriptors")?;
     rustix::process::setsid().step("leave the terminal")?;
     let _ = rustix::thread::set_name(c"donjon-enclave");
@@ -106,7 +116,7 @@ fn enter(plan: &Plan) -> Result<Infallible> {
     // Last, since a change of credentials clears it.
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
         .step("follow the launcher")?;
-    sys::prepare_for_new_program(plan.gramine).step("reset the process")?;
+    sys::prepare_for_new_program(plan.has_fixed_addresses).step("reset the process")?;
     ports::restrict(plan)?;
     syscalls::restrict(plan)?;
     loader::run(&plan.arguments, &plan.variables).step("load the bundle's program")
@@ -132,7 +142,8 @@ pub(crate) fn drop_privileges() -> Result<()> {
 
 /// Fails, with the fix, where the kernel refuses the namespaces.
 pub fn probe(executable: &Path) -> std::result::Result<(), String> {
-    let plan = Plan { file_space: 1 << 20, arguments: vec!["/none".into()], ..Plan::default() };
+    let plan =
+        JailPlan { file_space: 1 << 20, arguments: vec!["/none".into()], ..JailPlan::default() };
     let output = plan.command(executable, "probe").output().map_err(|error| error.to_string())?;
     match String::from_utf8_lossy(&output.stderr).trim() {
         last_step if last_step.starts_with("cannot load the bundle's program") => Ok(()),

@@ -5,7 +5,7 @@ use landlock::{
     Scope,
 };
 
-use super::Plan;
+use super::JailPlan;
 pub use super::sys::landlock_version;
 use crate::{Error, Result};
 
@@ -13,27 +13,31 @@ use crate::{Error, Result};
 pub const WEAK_SANDBOX_VARIABLE: &str = "DONJON_WEAK_SANDBOX";
 
 #[derive(Debug, thiserror::Error)]
-pub enum Missing {
+pub enum MissingProtection {
     #[error(
         "this kernel cannot limit which ports are connected to: that takes Landlock, in Linux 6.7"
     )]
     Ports,
     #[error(
-        "this kernel cannot keep Gramine from the host's abstract sockets: that takes Landlock, in Linux 6.12"
+        "this kernel cannot keep the enclave from the host's abstract sockets: that takes Landlock, in Linux 6.12"
     )]
     AbstractSockets,
 }
 
 /// An enclave that connects nowhere is held by the system call filter alone.
-pub fn missing_protection(landlock_version: i64, connects: bool, gramine: bool) -> Option<Missing> {
+pub fn missing_protection(
+    landlock_version: i64,
+    connects: bool,
+    makes_unix_sockets: bool,
+) -> Option<MissingProtection> {
     match landlock_version {
-        ..4 if connects || gramine => Some(Missing::Ports),
-        ..6 if gramine => Some(Missing::AbstractSockets),
+        ..4 if connects || makes_unix_sockets => Some(MissingProtection::Ports),
+        ..6 if makes_unix_sockets => Some(MissingProtection::AbstractSockets),
         _ => None,
     }
 }
 
-pub fn restrict(plan: &Plan) -> Result<()> {
+pub fn restrict(plan: &JailPlan) -> Result<()> {
     // The launcher has refused, or has been told to accept, what an older kernel leaves out.
     if landlock_version() < 4 {
         return Ok(());

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::process::DumpableBehavior;
 
-use super::{Plan, sys};
+use super::{JailPlan, sys};
 use crate::{Error, Result, Step};
 
 const OLD_ROOT: &str = "/.host";
@@ -16,17 +16,10 @@ const FOLDERS: [&str; 3] = ["/data", "/tmp", "/work"];
 /// Where a JIT keeps its code. With space of its own, it does not fault when the files fill theirs.
 const SHARED_MEMORY: &str = "/dev/shm";
 const DEVICES: [&str; 4] = ["/dev/null", "/dev/random", "/dev/urandom", "/dev/zero"];
-const GRAMINE_READS: [&str; 4] =
-    ["/proc/cpuinfo", "/proc/meminfo", "/sys/devices/system/cpu", "/sys/devices/system/node"];
 
-pub fn enter(plan: &Plan) -> Result<()> {
+pub fn enter(plan: &JailPlan) -> Result<()> {
     let mut mounts = plan.mounts.clone();
     mounts.extend(DEVICES.map(|device| (device.into(), device.into())));
-    if plan.gramine {
-        let present = GRAMINE_READS.into_iter().filter(|path| Path::new(path).exists());
-        mounts.extend(present.map(|path| (path.into(), path.into())));
-        mounts.push(("/proc/self/maps".into(), "/proc/self/maps".into()));
-    }
     // A link could not be followed once the root has moved.
     for (source, _) in &mut mounts {
         *source = donjon_local_files::At::at(source.canonicalize(), "find", &source)?;
@@ -44,7 +37,7 @@ pub fn enter(plan: &Plan) -> Result<()> {
         .and_then(|()| mount_memory(SHARED_MEMORY, plan.file_space / 2))
         .step("make the enclave's folders")?;
     mounts.iter().try_for_each(|(source, target)| bind(source, target)).step("mount the bundle")?;
-    if plan.gramine {
+    if plan.reads_own_path {
         let program = plan.arguments.first().cloned().unwrap_or_default();
         std::os::unix::fs::symlink(program, "/proc/self/exe").step("name the program")?;
     }

@@ -35,15 +35,14 @@ pub fn make_read_only(mount: &Path, and_below: bool) -> io::Result<()> {
     .map(drop)
 }
 
-/// Does what `execve` would to signal handlers. Gramine would exec itself to turn off address
-/// randomisation, which it needs only for a fork, unless it finds that flag set.
-pub fn prepare_for_new_program(gramine: bool) -> io::Result<()> {
+/// Resets the signal handlers and the signal stack, as `execve` would.
+pub fn prepare_for_new_program(has_fixed_addresses: bool) -> io::Result<()> {
     let no_stack = libc::stack_t { ss_sp: ptr::null_mut(), ss_flags: libc::SS_DISABLE, ss_size: 0 };
     // SAFETY: default dispositions and a disabled signal stack refer to no memory.
     unsafe {
         libc::signal(libc::SIGSEGV, libc::SIG_DFL);
         libc::signal(libc::SIGBUS, libc::SIG_DFL);
-        if gramine {
+        if has_fixed_addresses {
             check(libc::personality(libc::ADDR_NO_RANDOMIZE as libc::c_ulong))?;
         }
         check(libc::sigaltstack(&no_stack, ptr::null_mut())).map(drop)

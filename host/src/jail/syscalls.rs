@@ -2,7 +2,7 @@
 
 use libc::*;
 
-use super::Plan;
+use super::JailPlan;
 use super::filter::{self, Condition, NAMESPACES, is, is_not, masked};
 use crate::Result;
 
@@ -14,7 +14,7 @@ const ALWAYS: &[c_long] = &[
     // Descriptors that it has.
     SYS_read, SYS_readv, SYS_pread64, SYS_preadv, SYS_write, SYS_writev, SYS_pwrite64, SYS_pwritev,
     SYS_lseek, SYS_close, SYS_dup, SYS_dup2, SYS_dup3, SYS_pipe, SYS_pipe2, SYS_sendfile,
-    // Opening and looking. No links, as under Gramine.
+    // Opening files and reading their attributes. It cannot make links.
     SYS_open, SYS_openat, SYS_fstat, SYS_newfstatat, SYS_fstatfs, SYS_getcwd,
     // Waiting.
     SYS_futex, SYS_poll, SYS_ppoll, SYS_select, SYS_pselect6, SYS_epoll_create, SYS_epoll_create1,
@@ -54,7 +54,7 @@ const ABSENT: &[c_long] = &[
     SYS_close_range,
 ];
 
-fn conditional(plan: &Plan) -> Vec<(c_long, Vec<Condition>)> {
+fn conditional(plan: &JailPlan) -> Vec<(c_long, Vec<Condition>)> {
     let stream = || masked(1, 0xf, SOCK_STREAM);
     let own_pid = || is(0, std::process::id() as c_int);
 
@@ -109,19 +109,20 @@ fn conditional(plan: &Plan) -> Vec<(c_long, Vec<Condition>)> {
             rules.push((SYS_socket, vec![is(0, family), stream(), is(2, protocol)]));
         }
     }
-    if plan.gramine {
-        const SGX_IOCTLS: c_int = 0xa400;
-        rules.extend([
-            // Its pipes are abstract sockets.
-            (SYS_socket, vec![is(0, AF_UNIX), stream()]),
-            (SYS_personality, vec![is(0, -1)]),
-            (SYS_ioctl, vec![masked(1, 0xff00, SGX_IOCTLS)]),
-        ]);
+    if plan.makes_unix_sockets {
+        rules.push((SYS_socket, vec![is(0, AF_UNIX), stream()]));
+    }
+    if plan.has_fixed_addresses {
+        // This value only reads the flags.
+        rules.push((SYS_personality, vec![is(0, -1)]));
+    }
+    if let Some(kind) = plan.device_ioctls {
+        rules.push((SYS_ioctl, vec![masked(1, 0xff00, c_int::from(kind) << 8)]));
     }
     rules
 }
 
-pub fn restrict(plan: &Plan) -> Result<()> {
+pub fn restrict(plan: &JailPlan) -> Result<()> {
     let mut free = ALWAYS.to_vec();
     if plan.only_folder.is_none() {
         free.extend(WITH_FILES);
@@ -129,8 +130,9 @@ pub fn restrict(plan: &Plan) -> Result<()> {
     if !plan.connect.is_empty() {
         free.push(SYS_connect);
     }
-    // Elsewhere the launcher listens for the enclave, since an unbound socket escapes Landlock.
-    if plan.gramine {
+    // For any other enclave the launcher calls `listen`, since on an unbound socket that picks a
+    // port without Landlock's knowledge.
+    if plan.makes_unix_sockets {
         free.push(SYS_listen);
     }
     filter::allow_only(&free, conditional(plan), ABSENT)

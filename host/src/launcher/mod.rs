@@ -3,10 +3,10 @@
 mod connector;
 mod instance;
 mod peers;
-mod plan;
 mod reach;
 mod resolver;
 mod service;
+mod setup;
 mod sockets;
 mod supervisor;
 mod vault;
@@ -22,8 +22,8 @@ use minicbor::{Decode, Encode};
 
 pub(crate) use connector::readable;
 pub use instance::{Ending, Instance};
-pub use plan::Setup;
 pub use reach::Reach;
+pub use setup::Setup;
 pub(crate) use supervisor::Supervisor;
 pub use vault::{Quota, Vault};
 

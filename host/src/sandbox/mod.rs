@@ -18,7 +18,6 @@ mod init;
 mod keeper;
 mod limits;
 pub(crate) mod network;
-mod probe;
 mod procfs;
 mod root;
 #[allow(unsafe_code)]
@@ -26,7 +25,7 @@ mod sys;
 mod syscalls;
 mod uplink;
 mod usage;
-mod volume;
+pub(crate) mod volume;
 
 use std::path::PathBuf;
 
@@ -36,7 +35,6 @@ use minicbor::{Decode, Encode};
 pub(crate) use cgroup::Cgroup;
 pub(crate) use handle::Sandbox;
 pub(crate) use keeper::run_if_asked;
-pub(crate) use probe::probe;
 
 /// A tree with this file is split: that program is its core, and also its init.
 pub(crate) const CORE: &str = "core";

@@ -44,7 +44,7 @@ pub struct Server {
     user_problems: Mutex<BTreeSet<String>>,
     counters: metrics::Counters,
     _lock: File,
-    _reserved_name: Option<std::os::fd::OwnedFd>,
+    _reserved_names: Vec<std::os::fd::OwnedFd>,
 }
 
 impl Server {
@@ -72,7 +72,7 @@ impl Server {
             user_problems: Mutex::default(),
             counters,
             _lock: lock,
-            _reserved_name: crate::gramine::reserve_quoting_service_name(),
+            _reserved_names: crate::platforms::reserve_socket_names(),
         });
         let (users, follower) = (server.read_users()?, server.clone());
         users.iter().try_for_each(|user| server.resume_all(*user))?;

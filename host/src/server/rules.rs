@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use donjon_protocol::fault::Fault;
-use donjon_protocol::identity::{Identity, Platform};
+use donjon_protocol::identity::Identity;
 use donjon_protocol::network::{Destination, Ports};
 
 /// Each quota is for each user.
@@ -40,7 +40,7 @@ impl Rules {
         {
             return refuse(format!("--allow-listen {rule}"));
         }
-        let names_only_ports = identity.platform == Platform::Sgx || !identity.kind.runs_code();
+        let names_only_ports = !identity.workload_runs_apart();
         let specific: Vec<_> =
             self.connect.iter().filter(|it| it.addresses.is_specific()).cloned().collect();
         let is_offered = |rule: &Destination| match () {

@@ -1,7 +1,7 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 
-use donjon_host::bundle::{self, Label, Source, Tree, Trees};
+use donjon_host::bundle::{self, FileSource, Label, Tree, Trees};
 use donjon_local_files::Home;
 use proptest::prelude::*;
 use tar::EntryType;
@@ -21,7 +21,8 @@ fn cache() -> (TempDir, Trees) {
 fn packed() -> (Label, Vec<u8>) {
     let (_folder, trees) = cache();
     let names = ["program".to_owned(), format!("lib/{}", "long".repeat(40))];
-    let tree = trees.build(&names.map(|name| (name, Source::Bytes(vec![7; 900].into()))).into());
+    let tree =
+        trees.build(&names.map(|name| (name, FileSource::Bytes(vec![7; 900].into()))).into());
     let tree = tree.unwrap();
     let (label, mut bytes) = (Label { identity: identity(tree.digest), signed: None }, Vec::new());
     bundle::write(&label, &tree, &mut bytes).unwrap();
@@ -65,7 +66,7 @@ fn only_plain_files_under_the_root_are_taken() {
 fn any_change_beneath_a_source_folder_makes_another_tree() {
     let ((_cache, trees), folder) = (cache(), tempfile::tempdir().unwrap());
     let path = |name: &str| folder.path().join(name);
-    let build = || trees.build(&[("top".into(), Source::Folder(path("")))].into()).unwrap();
+    let build = || trees.build(&[("top".into(), FileSource::Folder(path("")))].into()).unwrap();
     let read = |name: &str| fs::read_to_string(build().root().join("top").join(name)).ok();
     fs::create_dir(path("deep")).unwrap();
     fs::write(path("deep/file"), "one").unwrap();

@@ -15,6 +15,10 @@ pub enum Tee {
     Snp,
 }
 
+impl Tee {
+    pub const ALL: [Self; 3] = [Self::Sgx, Self::Tdx, Self::Snp];
+}
+
 impl fmt::Display for Tee {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_keyfiles::{Error, KeyFile, openssh_line, pem, read_key};
 use donjon_local_files::read;
+use donjon_owner::UsageError;
 use donjon_protocol::keys::{KeyInfo, KeyType};
 use donjon_session::document::{Body, Document};
 use serde_json::{Value, json};
@@ -12,7 +13,6 @@ use zeroize::Zeroizing;
 
 use super::arguments::New;
 use super::{Emitted, Store};
-use crate::Usage;
 use crate::commands::system;
 use crate::context::{prompt, read_passphrase};
 use crate::output::Output;
@@ -82,7 +82,7 @@ fn passphrase_in(path: &Path) -> Result<Zeroizing<String>> {
     let is_source = ["pass:", "file:", "env:", "fd:"].iter().any(|it| text.starts_with(it));
     let fix =
         "--passin takes the bare name of a file that holds the passphrase, or - for standard input";
-    ensure!(!is_source || path.exists(), Usage(fix.into()));
+    ensure!(!is_source || path.exists(), UsageError(fix.into()));
     read_passphrase(path)
 }
 
@@ -120,7 +120,7 @@ pub fn attest(store: &Store, label: &str, out: &Path) -> Result<()> {
     let body = Body::Key(session.attest_key(label)?);
     file.write(Document { evidence: session.evidence().clone(), body }.to_json())?;
     let event = format!("says that it generated `{label}`");
-    crate::commands::lifecycle::announce(store.context, &store.name, &event, &session)
+    store.context.announce(&store.name, &event, &session)
 }
 
 pub fn delete(store: &Store, label: &str, force: bool) -> Result<()> {

@@ -21,8 +21,7 @@ use donjon_session::record::Record;
 use donjon_session::{Caller, Session};
 use serde_json::json;
 
-use super::lifecycle;
-use crate::cluster;
+use donjon_owner::{lifecycle, membership};
 use crate::context::Context;
 use crate::output::{Output, is_private_key, spare_private_key};
 
@@ -73,7 +72,7 @@ impl Store<'_> {
         if let Some(caller) = self.prepare()? {
             return Ok(caller.connect()?);
         }
-        self.context.repeating(&self.name, || Ok(any_replica(self.context, &self.name)?))
+        self.context.repeating(&self.name, || Ok(any_replica(&self.context.owner, &self.name)?))
     }
 
     /// For a change, which the owner remembers so as to notice if the host undoes it.
@@ -86,7 +85,7 @@ impl Store<'_> {
             let owner = "was installed from another DONJON_HOME, so its group's token was used";
             return done.with_context(|| format!("`{}` {owner}", self.name));
         }
-        cluster::changing(self.context, &self.name, |context, name| {
+        membership::changing(self.context, &self.name, |context, name| {
             let mut enclave = context.enclave(name)?;
             let mut session = enclave.open(Opening::Never)?;
             let result = work(&mut session)?;

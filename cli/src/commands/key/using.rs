@@ -6,11 +6,11 @@ use std::io::Read;
 use anyhow::{Result, bail, ensure};
 use aws_lc_rs::digest;
 use donjon_local_files::{At, read};
+use donjon_owner::UsageError;
 use donjon_protocol::keys::{Hash, KeyType, Padding};
 
 use super::arguments::{Decrypt, Sign};
 use super::{Emitted, Store, signing_key};
-use crate::Usage;
 use crate::output::keep_apart;
 
 /// Ed25519 signs a whole message, so that has to go to the enclave.
@@ -24,10 +24,10 @@ pub fn sign(store: &Store, sign: Sign) -> Result<()> {
     let key = signing_key(&mut session, &sign.label)?;
     let signature = match key.key_type {
         KeyType::P256 | KeyType::P384 | KeyType::Ed25519 if sign.pss => {
-            bail!(Usage(format!("--pss is for RSA, and `{}` is {}", key.label, key.key_type)))
+            bail!(UsageError(format!("--pss is for RSA, and `{}` is {}", key.label, key.key_type)))
         }
         KeyType::Ed25519 if sign.hash.is_some() => {
-            bail!(Usage("Ed25519 has a hash of its own; leave --hash out".into()))
+            bail!(UsageError("Ed25519 has a hash of its own; leave --hash out".into()))
         }
         KeyType::Ed25519 => {
             let mut message = Vec::new();

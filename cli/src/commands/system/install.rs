@@ -6,6 +6,9 @@ use std::path::Path;
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_admin::{Enclave, Opening, exposure};
 use donjon_local_files::read_text;
+use donjon_owner::options::HostOptions;
+use donjon_owner::packing::Bundle;
+use donjon_owner::{lifecycle, membership, place};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::grant::{Grant, Operation, Permit};
 use donjon_protocol::hosting::Task;
@@ -18,12 +21,8 @@ use super::service::Service;
 use super::software::Software;
 use super::users::Group;
 use super::{Install, files, tpm};
-use crate::commands::lifecycle;
 use crate::context::Context;
-use crate::options::Trusting;
-use crate::packing::Bundle;
 use crate::terminal::notice;
-use crate::{cluster, place};
 
 /// The operator gives a key to the web server by giving it such a label.
 const DEFAULT_PERMITS: [&str; 2] = ["sign:web", "sign:web-*"];
@@ -43,14 +42,14 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
         tpm::protect_owner_key(context)?;
     }
     let (mut record, bundle) = pack(context, options, before.as_ref())?;
-    let trusting = Trusting { policy: options.policy.clone(), trust_simulated: None };
-    record.trust = trusting.over(record.trust)?;
+    let host_options = HostOptions { policy: options.policy.clone(), ..HostOptions::default() };
+    record.trust = host_options.trust(record.trust)?;
 
     let is_new_software = software.install()? | !service.runs_the_installed_program();
     let host = Some(service.prepare(has_tpm)?);
     let is_new_host = std::mem::replace(&mut record.trust.simulated_host, host) != host;
     let is_exposed = (before.as_ref().zip(record.packed.as_ref()))
-        .is_some_and(|(before, next)| lifecycle::exposes(before, next.evidence.is_hardware()));
+        .is_some_and(|(before, next)| lifecycle::exposes(before, next.evidence));
     if is_exposed {
         exposure::allow(&context.home, name)?;
     }
@@ -75,7 +74,7 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
     let outcome = if stays_revoked {
         format!("the group {} stays revoked; --allow gives it a new token", group.name)
     } else {
-        let permits = cluster::changing(context, name, |context, chosen| {
+        let permits = membership::changing(context, name, |context, chosen| {
             let issue = |secret| enclave.token(&session, Some(secret));
             grant(context.enclave(chosen)?, issue, &group, &options.allow, &token)
         })?;
@@ -83,7 +82,7 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
         format!("{} lets the group {} do {permits}", token.display(), group.name)
     };
 
-    lifecycle::announce(context, name, "is installed", &session)?;
+    context.announce(name, "is installed", &session)?;
     notice(outcome);
     warn_of_unknown_labels(&mut session, &options.allow)?;
     service.say_how_it_starts();
@@ -144,13 +143,8 @@ fn pack(
 ) -> Result<(Record, Vec<u8>)> {
     let (name, mut record) = (&options.name, before.cloned().unwrap_or_default());
     let kind = before.is_none().then_some(Kind::Keys);
-    let mut bundle = lifecycle::supersede(
-        context,
-        name,
-        (&options.launch, &Default::default()),
-        &mut record,
-        kind,
-    )?;
+    let mut bundle =
+        lifecycle::supersede(context, name, &options.launch.clone().options(), &mut record, kind)?;
     if let Some(before @ Record { packed: Some(packed), .. }) = before
         && packed.measurement == bundle.packed.measurement
     {

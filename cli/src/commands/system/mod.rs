@@ -14,13 +14,13 @@ use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use donjon_admin::Opening;
 use donjon_local_files::credential;
+use donjon_owner::place;
 use donjon_protocol::grant::{Operation, Permit};
 use donjon_protocol::identity::Name;
 use donjon_session::record::Record;
 
 use crate::context::Context;
-use crate::options::Launch;
-use crate::place;
+use crate::options::LaunchArgs;
 use crate::terminal::notice;
 
 #[derive(Args)]
@@ -67,7 +67,7 @@ struct Install {
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
     #[command(flatten)]
-    launch: Launch,
+    launch: LaunchArgs,
 }
 
 pub fn run(context: &Context, arguments: Arguments) -> Result<()> {

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_host::resident::SEALED;
 use donjon_local_files::{At, Home};
+use donjon_owner::place;
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::identity::Name;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -20,7 +21,6 @@ use rustix::process::{PidfdFlags, pidfd_open};
 use super::software::program;
 use super::users::{User, output};
 use super::{files, tpm};
-use crate::place;
 use crate::terminal::notice;
 
 const PATIENCE: Duration = Duration::from_secs(90);

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use donjon_host::launcher::HostKey;
+use donjon_owner::place;
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::evidence::Evidence;
 use donjon_session::document::SavedEvidence;
@@ -12,7 +13,6 @@ use jiff::Timestamp;
 
 use super::Verify;
 use crate::context::Context;
-use crate::place;
 
 pub fn attested(
     context: &Context,

@@ -8,6 +8,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context as _, Result, bail};
 use donjon_local_files::read;
+use donjon_owner::UsageError;
+use donjon_owner::options::read_policy;
 use donjon_protocol::crypto::{Digest, PublicKey};
 use donjon_session::Error;
 use donjon_session::document::{Body, Document};
@@ -16,9 +18,7 @@ use serde_json::{Value, json};
 
 use self::judging::{attested, with_collateral};
 use self::receipt::Claimed;
-use crate::Usage;
 use crate::context::Context;
-use crate::options::read_policy;
 use crate::report::{describe, describe_claims};
 use crate::terminal::{self, notice};
 
@@ -103,7 +103,7 @@ fn judge(context: &Context, verify: &Verify) -> Result<Findings> {
     let policy = policy.map(|(_, policy)| policy).unwrap_or_default();
     if let Some(url) = verify.document.to_str().filter(|it| it.contains("://")) {
         if verify.claimed.names_anything() {
-            bail!(Usage("a site cannot be held against code, input or output".into()));
+            bail!(UsageError("a site cannot be held against code, input or output".into()));
         }
         return site::verify(url, |evidence| attested(context, verify, evidence, policy));
     }
@@ -112,7 +112,7 @@ fn judge(context: &Context, verify: &Verify) -> Result<Findings> {
     if !matches!(document, Some(Document { body: Body::Receipt(_), .. }))
         && verify.claimed.names_anything()
     {
-        bail!(Usage(format!(
+        bail!(UsageError(format!(
             "{path} is not a receipt, so it cannot be held against code, input or output"
         )));
     }
@@ -123,7 +123,7 @@ fn judge(context: &Context, verify: &Verify) -> Result<Findings> {
         })?;
         return judge_raw_quote(context, verify, &quote, &policy);
     };
-    judge_document(
+    judge_document(context,
         &attested(context, verify, &document.evidence, policy)?,
         &document,
         &verify.claimed,
@@ -145,7 +145,7 @@ fn judge_raw_quote(
     Ok(Findings { report, notes: verdict.notes().into(), appendix: String::new() })
 }
 
-fn judge_document(attested: &Attested, document: &Document, claimed: &Claimed) -> Result<Findings> {
+fn judge_document(context: &Context, attested: &Attested, document: &Document, claimed: &Claimed) -> Result<Findings> {
     let ((mut report, mut notes), mut appendix) = (describe(attested), String::new());
     report["document"] = document.kind().into();
     match &document.body {
@@ -169,7 +169,7 @@ fn judge_document(attested: &Attested, document: &Document, claimed: &Claimed) -
             (report["entries"], appendix) = (entries, format!("\n\n{text}"));
         }
         Body::Receipt(receipt) => {
-            receipt::check(attested, receipt, claimed, &mut report)?;
+            receipt::check(context, attested, receipt, claimed, &mut report)?;
             if attested.identity.pin.is_none() {
                 notes.push("the enclave is not pinned, so its owner's own code could have made this receipt".into());
             }

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail};
 use donjon_admin::workload::name_of;
 use donjon_local_files::{At, read};
+use donjon_owner::UsageError;
+use donjon_owner::Owner;
 use donjon_protocol::crypto::{Digest, Hasher};
 use donjon_protocol::receipt::{
     Action, Receipt, Subject, call_digest, command_line_digest, fetched_digest, result_digest,
@@ -17,9 +19,8 @@ use donjon_verifier::{Attested, VerifiedReceipt};
 use serde_json::Value;
 
 use super::MAX_DOCUMENT;
-use crate::Usage;
 use crate::commands::call::parse_arguments;
-use crate::options::Give;
+use crate::options::InputArgs;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "What a receipt must be for")]
@@ -46,11 +47,12 @@ pub struct Claimed {
     #[arg(long, value_name = "FILE")]
     fetched: Vec<PathBuf>,
     #[command(flatten)]
-    give: Give,
+    give: InputArgs,
 }
 
 /// Adds to `report` what the receipt says, and which of it was compared.
 pub fn check(
+    owner: &Owner,
     attested: &Attested,
     receipt: &Receipt,
     claimed: &Claimed,
@@ -67,7 +69,7 @@ pub fn check(
                 .into()
         ));
     }
-    let subjects = claimed.digests(receipt.claim.action, modules.keys())?;
+    let subjects = claimed.digests(owner, receipt.claim.action, modules.keys())?;
     if !modules.is_empty() {
         let listed = Contents { code: modules.clone(), ..Contents::default() };
         receipt.check(Subject::Code, &listed.code_digest()).map_err(Error::from)?;
@@ -106,10 +108,11 @@ impl Claimed {
 
     fn digests<'a>(
         &self,
+        owner: &Owner,
         action: Action,
         modules: impl Iterator<Item = &'a String>,
     ) -> Result<Vec<(Subject, Digest)>> {
-        let mut workload = self.give.with_code(&self.code, 16 << 30)?;
+        let mut workload = self.give.inputs()?.with_code(owner, &self.code, 16 << 30)?;
         workload.add_supplied(modules)?;
         let (contents, mut digests) = (workload.contents()?, Vec::new());
         if !self.fetched.is_empty() {
@@ -127,7 +130,9 @@ impl Claimed {
             }
             _ if self.arg.is_empty() => {}
             (None, Action::Call) => {
-                bail!(Usage("a call's arguments are compared together with its --function".into()))
+                bail!(UsageError(
+                    "a call's arguments are compared together with its --function".into()
+                ))
             }
             (None, Action::Run(_)) => {
                 digests.push((Subject::Arguments, command_line_digest(&self.arg)))

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use donjon_protocol::control::{Notice, Phase, SHUTDOWN_GRACE};
 use donjon_protocol::fault::Fault;
-use donjon_protocol::identity::{Limits, Name, Platform};
+use donjon_protocol::identity::{Limits, Name};
 use donjon_protocol::text::Escaped;
 use parking_lot::Mutex;
 use rustix::net::RecvFlags;
@@ -74,9 +74,9 @@ impl Instance {
                 Escaped(path)
             )));
         }
+        let dials_in = !identity.platform.capabilities().takes_descriptors;
         let (connector, notices) =
-            Connector::new(identity.platform == Platform::Sgx, setup.sandbox.is_none())
-                .step("make a socket")?;
+            Connector::new(dials_in, setup.sandbox.is_none()).step("make a socket")?;
         if launcher.is_core_alone {
             connector.tell(&Notice::CoreAlone, None).step("make a socket")?;
         }
@@ -98,9 +98,8 @@ impl Instance {
             .plan
             .command(&launcher.executable, identity.name.as_ref().map_or("run", Name::as_str));
         command.stdin(notices).stdout(output.try_clone().step("make a pipe")?).stderr(output);
-        // The processor takes minutes to measure a large enclave.
-        let patience = Duration::from_secs(if setup.hardware { 600 } else { 120 });
-        let key = (!setup.hardware).then(|| launcher.key.clone());
+        let patience = setup.start_timeout;
+        let key = (!setup.evidence.is_hardware()).then(|| launcher.key.clone());
         // The enclave dies with the thread that started it, so that thread stays to watch it.
         let (sender, started) = mpsc::channel();
         spawn("watcher", move || {

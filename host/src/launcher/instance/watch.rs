@@ -36,7 +36,7 @@ impl Instance {
                     "ended, since /proc hides its memory (hidepid), which must be limited",
                 ));
             }
-            let headroom = used.map_or(Some(0), |used| setup.resident_limit().checked_sub(used));
+            let headroom = used.map_or(Some(0), |used| setup.resident_limit.checked_sub(used));
             // On SGX hardware this counts only what lies outside the enclave, whose size is fixed.
             if headroom.is_none() {
                 self.abort(limits.memory_fault());

@@ -102,11 +102,13 @@ fn programs_stay_as_they_were_and_donjons_own_files_do_not() {
     let (trees, identity) =
         (donjon_host::bundle::Trees::kept(&home), &mut record.packed.as_mut().unwrap().identity);
     let tree = trees.get(identity.tree).unwrap();
-    let file =
-        |place: String| (place.clone(), donjon_host::bundle::Source::File(tree.root().join(place)));
+    let file = |place: String| {
+        (place.clone(), donjon_host::bundle::FileSource::File(tree.root().join(place)))
+    };
     let mut sources =
         donjon_host::bundle::Sources::from_iter(tree.files().unwrap().into_keys().map(file));
-    sources.insert("core".into(), donjon_host::bundle::Source::Bytes(b"an earlier core".into()));
+    sources
+        .insert("core".into(), donjon_host::bundle::FileSource::Bytes(b"an earlier core".into()));
     identity.tree = trees.build(&sources).unwrap().digest;
     record.save(&home, &"app".parse().unwrap()).unwrap();
 

@@ -8,7 +8,7 @@ use donjon_tests::checkout;
 use crate::kept::{files_under, releases};
 
 const PRODUCT: [&str; 8] =
-    ["cli", "client", "home", "host", "libraries", "protocol", "trusted", "verifier"];
+    ["cli", "client", "host", "local-files", "owner", "protocol", "trusted", "verifier"];
 /// Kept inside sealed state, where `sealed.rs` finds them and no search can.
 const SEALED: [(&str, u8); 4] =
     [("key", 1), ("member's ledger", 1), ("Lua 5.4 snapshot", 1), ("tls configuration", 1)];

@@ -8,8 +8,8 @@ use std::os::unix::net::{SocketAddr, UnixListener};
 use std::process::Command;
 use std::time::Duration;
 
-use donjon_host::bundle::{LOADER, MANIFEST_TEMPLATE, PROGRAM, Source, Sources, Trees};
-use donjon_host::gramine::Gramine;
+use donjon_host::bundle::{FileSource, LOADER, PROGRAM, Sources, Trees};
+use donjon_host::platforms::sgx::{Gramine, MANIFEST_TEMPLATE};
 use donjon_local_files::Home;
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Reply};
 use donjon_protocol::encoding::{frame, read_frame};
@@ -47,11 +47,12 @@ impl Scene {
     fn launch(&self) -> Program {
         let (mut bundle, program) = (Bundle::stock(), self.intruder.path("hostile"));
         let names = [format!("lib/{LOADER}"), PROGRAM.into()];
-        let mut sources = Sources::from(names.map(|it| (it, Source::File(program.clone().into()))));
+        let mut sources =
+            Sources::from(names.map(|it| (it, FileSource::File(program.clone().into()))));
         if bundle.identity.platform == Platform::Sgx {
             Gramine::find().unwrap().put_into(&mut sources);
             let template = checkout().join("trusted/images/beam").join(MANIFEST_TEMPLATE);
-            sources.insert(MANIFEST_TEMPLATE.into(), Source::File(template));
+            sources.insert(MANIFEST_TEMPLATE.into(), FileSource::File(template));
         }
         let trees = Trees::new(&Home::at(&bundle.machine.home()).unwrap());
         bundle.tree = trees.build(&sources).unwrap();

@@ -10,7 +10,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use donjon_channel::descriptor;
-use donjon_host::bundle::{self, LOADER, Label, Source, Sources, Trees};
+use donjon_host::bundle::{self, FileSource, LOADER, Label, Sources, Trees};
 use donjon_local_files::Home;
 use donjon_protocol::control::{Ask, Notice, Reply};
 use donjon_protocol::crypto::Secret;
@@ -68,9 +68,10 @@ pub fn pack(machine: &Machine, limits: Limits) {
     compiler.args(["-static-pie", "-Wall", "-Wno-unused-result", "-o", &program, &source]);
     Outcome::of(compiler.arg(format!("-DFIRST_ASK={first_ask}")), b"").ok();
     let programs = [format!("lib/{LOADER}"), "core".into()];
-    let mut sources = Sources::from(programs.map(|it| (it, Source::File(program.clone().into()))));
+    let mut sources =
+        Sources::from(programs.map(|it| (it, FileSource::File(program.clone().into()))));
     for folder in ["etc", "proc", "dev", "sys", "tmp", "usr/bin"] {
-        sources.insert(format!("{folder}/planted"), Source::Bytes(b"planted".into()));
+        sources.insert(format!("{folder}/planted"), FileSource::Bytes(b"planted".into()));
     }
     let tree = Trees::new(&Home::at(&workshop.home()).unwrap()).build(&sources).unwrap();
     let identity = Identity {

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use donjon_admin::workload::Workload;
 use donjon_host::bundle;
-use donjon_host::launcher::{Instance, Launcher, Setup};
+use donjon_host::launcher::{Instance, Launcher};
+use donjon_host::platforms::process::one_process;
 use donjon_local_files::Home;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::identity::{Identity, Platform};
@@ -26,7 +27,7 @@ fn run(machine: &Machine, arguments: [&str; 2]) -> Result<u8> {
         name: None,
         ..label.identity
     };
-    let instance = Instance::start(&launcher, Setup::process(identity, &tree), None).unwrap();
+    let instance = Instance::start(&launcher, one_process(identity, &tree), None).unwrap();
 
     let trust = Trust { policy: None, simulated_host: machine.host_key().parse().ok() };
     let handshake = Handshake::offering(instance.connect().unwrap().into(), &owner, None).unwrap();

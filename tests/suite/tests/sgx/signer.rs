@@ -4,7 +4,8 @@ use std::fs::{self, File};
 use std::path::Path;
 use std::process::Command;
 
-use donjon_host::bundle::{self, SignedManifest, Trees};
+use donjon_host::bundle::{self, Trees};
+use donjon_host::platforms::SignedManifest;
 use donjon_local_files::Home;
 use donjon_tests::{Machine, Outcome, Platform, platform};
 

@@ -13,12 +13,13 @@ use std::thread;
 use std::time::Duration;
 
 use donjon_host::bundle::{self, Tree};
-use donjon_host::launcher::{Instance, Launcher, Quota, Setup, Vault};
+use donjon_host::launcher::{Instance, Launcher, Quota, Vault};
+use donjon_host::platforms::process::one_process;
 use donjon_local_files::Home;
 use donjon_platforms::SealingKey;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::{frame, read_frame};
-use donjon_protocol::evidence::CpuSvn;
+use donjon_protocol::evidence::{CpuSvn, EvidenceKind, Tee};
 use donjon_protocol::hosting::{HostRequest, MAX_HOST_MESSAGE, Response};
 use donjon_protocol::identity::{Identity, Platform};
 use donjon_test_authority::Intel;
@@ -101,10 +102,10 @@ impl SgxHost {
         self.stop();
         fs::write(self.attestation("secret"), processor.secret).unwrap();
         fs::write(self.attestation("report"), [&processor.cpusvn[..], &[0; 416]].concat()).unwrap();
-        let mut setup = Setup::process(self.identity.clone(), &self.tree);
+        let mut setup = one_process(self.identity.clone(), &self.tree);
         let preloaded = setup.plan.variables.iter_mut().find(|(name, _)| name == "LD_PRELOAD");
         preloaded.unwrap().1 += ":/dev/attestation/processor.so";
-        setup.hardware = true;
+        setup.evidence = EvidenceKind::Hardware(Tee::Sgx);
         // As in a bundle for SGX, the emulator is the program, and nothing else is preloaded.
         let emulator = format!("otp/{}/bin/beam.smp", self.identity.runtime);
         setup.plan.mounts.retain(|(_, place)| place != Path::new("/etc"));

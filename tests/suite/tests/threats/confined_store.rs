@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 
-use donjon_host::bundle::{self, LOADER, Label, PROGRAM, Source, Sources, Trees};
+use donjon_host::bundle::{self, FileSource, LOADER, Label, PROGRAM, Sources, Trees};
 use donjon_local_files::Home;
 use donjon_protocol::identity::Identity;
 use donjon_tests::{Machine, Outcome, executable, free_port, skip};
@@ -45,7 +45,7 @@ fn a_hostile_key_store_reads_and_changes_no_file_of_the_host() {
     let trees = Trees::new(&Home::at(&owner.home()).unwrap());
     let (label, _) = bundle::read(&trees, File::open(owner.path("stock")).unwrap()).unwrap();
     let names = [format!("lib/{LOADER}"), PROGRAM.into()];
-    let sources = Sources::from(names.map(|name| (name, Source::File(program.clone().into()))));
+    let sources = Sources::from(names.map(|name| (name, FileSource::File(program.clone().into()))));
     let tree = trees.build(&sources).unwrap();
     let label = Label { identity: Identity { tree: tree.digest, ..label.identity }, signed: None };
     bundle::write(&label, &tree, File::create(owner.path("hostile")).unwrap()).unwrap();

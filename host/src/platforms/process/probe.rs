@@ -1,0 +1,34 @@
+//! Builds a sandbox with nothing in it, to see whether this host allows that.
+
+use std::path::Path;
+
+use donjon_protocol::crypto::{Digest, Secret};
+use donjon_protocol::identity::{Identity, Kind, Limits, Platform, Unlock};
+
+use crate::sandbox::volume::NO_ABORT;
+use crate::sandbox::{Plan, Sandbox};
+use crate::{Error, Result, Step};
+
+/// Fails with the cause and its fix.
+pub fn probe(executable: &Path, with_volume: bool) -> Result<()> {
+    let identity = Identity {
+        kind: Kind::Native,
+        platform: Platform::Process,
+        owner: Secret::random().public_key(),
+        name: "probe".parse().ok().filter(|_| with_volume),
+        tree: Digest::of(&[]),
+        runtime: String::new(),
+        limits: Limits { memory: 64 << 20, ..Limits::default() },
+        pin: None,
+        unlock: Unlock::Platform,
+    };
+    let tree = tempfile::tempdir().step("make a folder")?;
+    let (remarks, output) = std::io::pipe().step("make a pipe")?;
+    let plan = Plan::new(identity, tree.path().into(), Default::default());
+    Sandbox::start(executable, &plan, &output).step("start a keeper")?.await_built()?;
+    drop(output);
+    match std::io::read_to_string(remarks).step("hear from the keeper")?.contains(NO_ABORT) {
+        true => Err(Error::Unusable(format!("/data can be mounted, but {NO_ABORT}"))),
+        false => Ok(()),
+    }
+}

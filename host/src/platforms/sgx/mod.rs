@@ -1,0 +1,158 @@
+//! The `sgx` platform: one process under Gramine, on the hardware or under `gramine-direct`.
+
+mod doctor;
+mod gramine;
+mod manifest;
+
+use std::fs;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use donjon_local_files::At;
+use donjon_protocol::evidence::{EvidenceKind, Tee};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use tempfile::TempDir;
+
+pub use self::gramine::{Gramine, SGX_PAL};
+pub use self::manifest::{MANIFEST_TEMPLATE, SignedManifest, manifest};
+use super::{Finding, HostPlatform, MeasuredBundle, START_TIMEOUT, mounts};
+use crate::bundle::{LOADER, Label, Libraries, PROGRAM};
+use crate::jail::JailPlan;
+use crate::launcher::{Launcher, Setup};
+use crate::{Error, Result};
+
+const DEVICE: &str = "/dev/sgx_enclave";
+/// The type byte of the device's ioctls.
+const DEVICE_IOCTLS: u8 = 0xa4;
+const QUOTING_SERVICE: &str = "/var/run/aesmd";
+/// What Gramine's loader reads of the host.
+const HOST_FACTS: [&str; 5] = [
+    "/proc/cpuinfo",
+    "/proc/meminfo",
+    "/sys/devices/system/cpu",
+    "/sys/devices/system/node",
+    "/proc/self/maps",
+];
+/// Gramine's own memory, and its copies of the bundle's files. Hardware does not count those either.
+const GRAMINE_ALLOWANCE: u64 = 24 << 20;
+/// The disk space that a manifest may need.
+const MANIFEST_SPACE: u64 = 16 << 20;
+/// The processor takes minutes to measure a large enclave.
+const HARDWARE_START_TIMEOUT: Duration = Duration::from_secs(600);
+
+pub(super) struct SgxHost;
+
+impl HostPlatform for SgxHost {
+    fn evidence(&self, label: &Label) -> EvidenceKind {
+        match label.signed {
+            Some(_) => EvidenceKind::Hardware(Tee::Sgx),
+            None => EvidenceKind::Simulated,
+        }
+    }
+
+    fn set_up(&self, launcher: &Launcher, bundle: MeasuredBundle) -> Result<Setup> {
+        let MeasuredBundle { identity, label, tree, files } = bundle;
+        if let Some(signed) = &label.signed {
+            signed.check_size(&identity)?;
+            check_device()?;
+        }
+        let evidence = self.evidence(label);
+        let (loader, scratch) = (Gramine::find()?.loader(evidence)?, scratch_folder(launcher)?);
+        let mut mounts = mounts(tree, &[PROGRAM, "lib", "otp", "etc", "gramine"]);
+        let mut provide = |name: &str, bytes: &[u8]| {
+            let path = scratch.path().join(name);
+            mounts.push((path.clone(), Path::new("/").join(name)));
+            fs::write(&path, bytes).at("write", path)
+        };
+        let (command, start_timeout) = if let Some(signed) = &label.signed {
+            provide("enclave.manifest.sgx", &signed.manifest)?;
+            provide("enclave.sig", &signed.sigstruct)?;
+            mounts.extend(in_place([DEVICE, QUOTING_SERVICE]));
+            // This loader is an ordinary program, which runs on the host's libraries.
+            let mut libraries = Libraries::default();
+            libraries.add_needs_of(&loader)?;
+            mounts.extend(
+                libraries.paths().map(|(name, it)| (it.clone(), Path::new("/host").join(name))),
+            );
+            let command = format!("/host/{LOADER} --library-path /host /host/loader /{SGX_PAL}");
+            (command, HARDWARE_START_TIMEOUT)
+        } else {
+            provide("enclave.manifest", manifest(&identity, tree, files)?.as_bytes())?;
+            ("/host/loader /host/loader".into(), START_TIMEOUT)
+        };
+        mounts.push((loader, "/host/loader".into()));
+        mounts.extend(in_place(HOST_FACTS));
+        let plan = JailPlan {
+            mounts,
+            // Gramine keeps files in the process's own memory.
+            file_space: 1 << 20,
+            listen: identity.limits.listen.clone(),
+            connect: identity.limits.connect.clone(),
+            arguments: command.split(' ').chain(["init", "/enclave"]).map(Into::into).collect(),
+            variables: Vec::new(),
+            only_folder: None,
+            // Gramine's pipes are abstract sockets.
+            makes_unix_sockets: true,
+            // Gramine needs this only for a fork, but would otherwise exec itself to get it.
+            has_fixed_addresses: true,
+            reads_own_path: true,
+            device_ioctls: Some(DEVICE_IOCTLS),
+        };
+        Ok(Setup {
+            plan,
+            sandbox: None,
+            evidence,
+            resident_limit: identity.limits.memory.saturating_add(GRAMINE_ALLOWANCE),
+            start_timeout,
+            scratch: Some(scratch),
+            identity,
+        })
+    }
+
+    fn reserve_socket_names(&self) -> Vec<OwnedFd> {
+        Vec::from_iter(reserve_quoting_service_name())
+    }
+
+    fn examine(&self, _: &Path) -> Vec<Finding> {
+        doctor::examine()
+    }
+}
+
+fn check_device() -> Result<()> {
+    if Path::new(DEVICE).exists() {
+        return Ok(());
+    }
+    Err(Error::Unusable(format!(
+        "this machine has no SGX ({DEVICE} is missing); see `donjon doctor`, \
+         or try the bundle with --simulate"
+    )))
+}
+
+/// Mounts those of the host's paths that exist, each at its own path.
+fn in_place<const N: usize>(paths: [&str; N]) -> impl Iterator<Item = (PathBuf, PathBuf)> {
+    paths.into_iter().filter(|it| Path::new(it).exists()).map(|it| (it.into(), it.into()))
+}
+
+fn scratch_folder(launcher: &Launcher) -> Result<TempDir> {
+    let mut folder = launcher.home.cache("launch");
+    donjon_local_files::make_folder(&folder)?;
+    // A full disk must not keep an enclave from coming back.
+    let disk = rustix::fs::statvfs(&folder).at("read", &folder)?;
+    if disk.f_bavail.saturating_mul(disk.f_frsize) < MANIFEST_SPACE {
+        folder = "/dev/shm".into();
+    }
+    Ok(tempfile::tempdir_in(&folder).at("write in", &folder)?)
+}
+
+/// Gramine looks for the quoting service under an abstract name first, and gives up if anyone
+/// listens there. This takes the name without listening, so that no user's bundle can.
+fn reserve_quoting_service_name() -> Option<OwnedFd> {
+    const NAME: &[u8] = b"sgx_aesm_socket_base";
+    let mut padded = [0; 107];
+    padded[..NAME.len()].copy_from_slice(NAME);
+    let socket =
+        net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)
+            .ok()?;
+    net::bind(&socket, &SocketAddrUnix::new_abstract_name(&padded).ok()?).ok().map(|()| socket)
+}
