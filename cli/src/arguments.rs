@@ -6,10 +6,10 @@ use clap::{Parser, Subcommand};
 use donjon_protocol::grant::Permit;
 use donjon_protocol::identity::Name;
 
-use crate::commands::call::Call;
+use crate::commands::call::CallArgs;
 use crate::commands::hosting::{Reside, Serve};
 use crate::commands::lifecycle::{Consent, NewEnclave};
-use crate::commands::run::Run;
+use crate::commands::run::RunArgs;
 use crate::commands::verify::Verify;
 use crate::commands::{backup, deploy, key, lifecycle, logs, node, state, system};
 use crate::options::{self, HostArgs, TrustArgs};
@@ -30,11 +30,11 @@ pub struct Cli {
     #[arg(long, global = true)]
     pub json: bool,
     #[command(subcommand)]
-    pub command: Command,
+    pub command: CliCommand,
 }
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum CliCommand {
     /// Run a program in a fresh enclave
     ///
     /// The program is sent only once the enclave's evidence has been verified. Its standard streams
@@ -117,13 +117,13 @@ pub enum Command {
     /// Call a function, and print its result as JSON
     Call(Call),
     /// Make, import and use private keys that stay inside an enclave
-    Key(key::Arguments),
+    Key(key::KeyArgs),
     /// Set up a key store for this machine's servers
-    System(system::Arguments),
+    System(system::SystemArgs),
     /// Forward calls from Erlang nodes to an enclave, as a hidden node
-    Node(node::Arguments),
+    Node(node::NodeArgs),
     /// Seal, restore, export or import the globals of a lua enclave
-    State(state::Arguments),
+    State(state::StateArgs),
     /// Print an enclave's figures, for Prometheus
     Metrics {
         /// The enclave
@@ -174,7 +174,7 @@ pub enum Command {
     /// Print what an enclave's workload has printed
     ///
     /// If the enclave is stopped, its core is booted alone for this.
-    Logs(logs::Logs),
+    Logs(logs::LogsArgs),
     /// Stop an enclave, and keep its state
     Stop {
         /// The enclave

@@ -56,11 +56,11 @@ pub struct LaunchArgs {
     pub stop_timeout: Option<Duration>,
     /// Ports of the workload's that can be reached from outside, or `none`
     #[arg(long, value_name = LISTEN_RULE, value_delimiter = ',', value_parser = rule::<Ports>)]
-    pub allow_listen: Vec<Rule<Ports>>,
+    pub allow_listen: Vec<RuleOrNone<Ports>>,
     /// Where it may connect to, or `none`; a bare port is at any address but link-local ones
     #[arg(long, value_name = CONNECT_RULE, value_delimiter = ',')]
     #[arg(value_parser = rule::<Destination>)]
-    pub allow_connect: Vec<Rule<Destination>>,
+    pub allow_connect: Vec<RuleOrNone<Destination>>,
     /// A UNIX socket of the host's that a tls enclave may connect to, or `none`
     #[arg(long, value_name = "PATH", value_parser = socket)]
     pub allow_socket: Vec<String>,
@@ -107,7 +107,7 @@ pub const CONNECT_RULE: &str = "[HOST:|CIDR:]PORT[/udp]";
 
 /// `None` is the word `none`, which lets `upgrade` take rules away.
 #[derive(Clone)]
-pub struct Rule<T>(pub Option<T>);
+pub struct RuleOrNone<T>(pub Option<T>);
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "The host")]
@@ -247,8 +247,8 @@ fn stop_timeout(text: &str) -> Parsed<Duration> {
     Some(duration(text)?).filter(|it| *it <= MAX_STOP_TIMEOUT).ok_or("it may be 10m at most".into())
 }
 
-fn rule<T: FromStr<Err = BadRule>>(text: &str) -> std::result::Result<Rule<T>, BadRule> {
-    (!text.eq_ignore_ascii_case("none")).then(|| text.parse()).transpose().map(Rule)
+fn rule<T: FromStr<Err = BadRule>>(text: &str) -> std::result::Result<RuleOrNone<T>, BadRule> {
+    (!text.eq_ignore_ascii_case("none")).then(|| text.parse()).transpose().map(RuleOrNone)
 }
 
 pub fn socket(text: &str) -> Parsed<String> {

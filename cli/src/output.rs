@@ -13,7 +13,7 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use tempfile::{NamedTempFile, TempPath};
 
 /// Opening it first finds a bad path before the work is done.
-pub struct Output<'a> {
+pub struct OutputFile<'a> {
     path: &'a Path,
     file: File,
     is_new: bool,
@@ -22,7 +22,7 @@ pub struct Output<'a> {
     replaced: Option<PathBuf>,
 }
 
-impl<'a> Output<'a> {
+impl<'a> OutputFile<'a> {
     /// What is there stays until there is something to write. Only its user can read a new file.
     pub fn open(path: &'a Path) -> Result<Self> {
         spare_private_key(path).and_then(|()| Self::with_mode(path, 0o600))
@@ -84,7 +84,7 @@ impl<'a> Output<'a> {
     }
 }
 
-impl Drop for Output<'_> {
+impl Drop for OutputFile<'_> {
     fn drop(&mut self) {
         if self.is_new {
             let _ = fs::remove_file(self.path);

@@ -20,7 +20,7 @@ use crate::{Owner, UsageError, sites};
 /// The file, in an enclave's folder, that says which cluster it joins once it runs.
 const PENDING: &str = "join";
 
-impl cluster::Owner for Owner {
+impl cluster::ClusterOwner for Owner {
     fn home(&self) -> &Home {
         &self.home
     }

@@ -18,7 +18,7 @@ use serde_json::json;
 
 use crate::context::Context;
 use crate::options::TrustArgs;
-use crate::output::{Output, spare_private_key};
+use crate::output::{OutputFile, spare_private_key};
 use crate::terminal::{self, notice};
 
 pub fn connect(
@@ -92,7 +92,7 @@ pub fn grant(
 ) -> Result<()> {
     let (caller, own_key) = caller(who)?;
     spare_private_key(out)?;
-    let file = if own_key.is_none() { Output::for_secret(out)? } else { Output::open(out)? };
+    let file = if own_key.is_none() { OutputFile::for_secret(out)? } else { OutputFile::open(out)? };
     let mut enclave = context.enclave(name)?;
     let mut session = enclave.open(Opening::Never)?;
     let names_no_module =
@@ -137,7 +137,7 @@ pub fn grants(context: &Context, name: &Name) -> Result<()> {
 }
 
 pub fn audit(context: &Context, name: &Name, out: Option<&Path>) -> Result<()> {
-    let file = out.map(Output::open).transpose()?;
+    let file = out.map(OutputFile::open).transpose()?;
     let (enclave, mut session) = context.open(name)?;
     let (batches, signed) = session.audit()?;
     let seen = donjon_local_files::load::<AuditSeen>(&enclave.audit_mark())?.map(|seen| seen.0);

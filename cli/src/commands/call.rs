@@ -14,10 +14,10 @@ use donjon_session::document::{Body, Document};
 use donjon_session::{Session, json};
 
 use crate::context::Context;
-use crate::output::Output;
+use crate::output::OutputFile;
 
 #[derive(clap::Args)]
-pub struct Call {
+pub struct CallArgs {
     /// Save a signed receipt here
     #[arg(long, value_name = "OUT")]
     receipt: Option<PathBuf>,
@@ -33,9 +33,9 @@ pub struct Call {
     arguments: Vec<String>,
 }
 
-pub fn call(context: &Context, call: Call) -> Result<()> {
+pub fn call(context: &Context, call: CallArgs) -> Result<()> {
     let arguments = parse_arguments(&call.arguments)?;
-    let receipt_file = call.receipt.as_deref().map(Output::open).transpose()?;
+    let receipt_file = call.receipt.as_deref().map(OutputFile::open).transpose()?;
     let (enclave, mut session) = context.open(&call.name)?;
     let (result, receipt) = session.call(&call.function, arguments, receipt_file.is_some())?;
     // The call has been made, and its result must not be lost to an enclave that has just exited.
@@ -61,7 +61,7 @@ pub fn parse_arguments(arguments: &[String]) -> Result<Vec<Value>> {
 }
 
 pub fn save_receipt(
-    file: Option<Output>,
+    file: Option<OutputFile>,
     session: &Session,
     receipt: Option<Receipt>,
 ) -> Result<()> {

@@ -53,7 +53,7 @@ fn name_of(source: &Path) -> &OsStr {
 fn copy_out(context: &Context, name: &Name, source: &str, target: &Path) -> Result<()> {
     let (program, _input) = context.open(name)?.1.exec(Exec::CopyOut(source.into()))?;
     let (mut output, total, mut bar) =
-        (Output::of(program), Cell::new(0), terminal::progress("copying"));
+        (RemoteOutput::of(program), Cell::new(0), terminal::progress("copying"));
     let counted = Counted { inner: &mut output, done: 0, tell: |done| bar(done, total.get()) };
     let received = donjon_transfer::receive(counted, target, name_of(Path::new(source)), |size| {
         total.set(size)
@@ -79,7 +79,7 @@ fn copy_in(context: &Context, name: &Name, source: &Path, target: &str) -> Resul
             donjon_transfer::send(source, BufWriter::with_capacity(PIECE, counted), skipped)
                 .and(input.end())
         });
-        let finished = Output::of(program).finish();
+        let finished = RemoteOutput::of(program).finish();
         (sender.join().expect("it does not panic"), finished)
     });
     match sent {
@@ -91,7 +91,7 @@ fn copy_in(context: &Context, name: &Name, source: &Path, target: &str) -> Resul
 }
 
 /// The output of the enclave's end of a copy.
-struct Output {
+struct RemoteOutput {
     program: Program,
     piece: io::Cursor<Vec<u8>>,
     remarks: Vec<u8>,
@@ -99,7 +99,7 @@ struct Output {
     failure: Option<donjon_session::Error>,
 }
 
-impl Output {
+impl RemoteOutput {
     fn of(program: Program) -> Self {
         Self {
             program,
@@ -123,7 +123,7 @@ impl Output {
     }
 }
 
-impl Read for Output {
+impl Read for RemoteOutput {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while !self.has_ended && self.piece.position() == self.piece.get_ref().len() as u64 {
             match self.program.next_output() {

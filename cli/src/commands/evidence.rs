@@ -11,12 +11,12 @@ use donjon_session::document::{Body, Document};
 use serde_json::json;
 
 use crate::context::Context;
-use crate::output::Output;
+use crate::output::OutputFile;
 use crate::report::add_identity;
 use crate::terminal::{self, notice};
 
 pub fn attest(context: &Context, name: &Name, out: &Path) -> Result<()> {
-    let file = Output::open(out)?;
+    let file = OutputFile::open(out)?;
     let (session, _) = context.repeating(name, || Ok(context.enclave(name)?.attest()?))?;
     file.write(Document { evidence: session.evidence().clone(), body: Body::Evidence }.to_json())?;
     context.announce(name, "is attested", &session)

@@ -14,7 +14,7 @@ use anyhow::{Context as _, Result, ensure};
 use donjon_host::bundle::{self, Label, Trees};
 use donjon_host::launcher::Launcher;
 use donjon_host::resident::{LABEL, Resident, await_hangup};
-use donjon_host::server::{Rules, Server};
+use donjon_host::server::{ServerRules, Server};
 use donjon_local_files::At;
 use donjon_owner::place::READY;
 use donjon_protocol::identity::Name;
@@ -167,7 +167,7 @@ pub fn serve(context: &Context, serve: Serve) -> Result<()> {
         (Launcher::new(&context.home)?, bind(&serve.listen)?, endings()?);
     let metrics = serve.metrics.as_deref().map(bind).transpose()?;
     let unchecked = serve.allow_connect_unchecked.iter().copied().map(Destination::from);
-    let rules = Rules {
+    let rules = ServerRules {
         users: serve.users,
         enclaves: serve.max_enclaves,
         memory: serve.max_memory,

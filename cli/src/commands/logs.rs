@@ -17,7 +17,7 @@ use crate::context::Context;
 use crate::terminal::{self, notice};
 
 #[derive(clap::Args)]
-pub struct Logs {
+pub struct LogsArgs {
     /// The enclave
     name: Name,
     /// Keep printing, across restarts
@@ -52,9 +52,9 @@ fn since(text: &str) -> std::result::Result<u64, &'static str> {
     Ok(time.as_micros() as u64)
 }
 
-impl Logs {
+impl LogsArgs {
     pub fn run(self, context: &Context) -> Result<()> {
-        let mut printer = Printer {
+        let mut printer = LogPrinter {
             out: BufWriter::new(io::stdout()),
             is_terminal: io::stdout().is_terminal(),
             is_json: context.json,
@@ -83,7 +83,7 @@ impl Logs {
         }
     }
 
-    fn print(&self, mut session: Session, printer: &mut Printer) -> Result<()> {
+    fn print(&self, mut session: Session, printer: &mut LogPrinter) -> Result<()> {
         if self.since.is_some() || self.tail.is_some() || self.timestamps {
             session.require_operations("times in its log")?;
         }
@@ -107,7 +107,7 @@ impl Logs {
     }
 }
 
-struct Printer {
+struct LogPrinter {
     out: BufWriter<io::Stdout>,
     is_terminal: bool,
     is_json: bool,
@@ -118,7 +118,7 @@ struct Printer {
     filter: Filter,
 }
 
-impl Printer {
+impl LogPrinter {
     fn print(&mut self, Entry { time, bytes }: &Entry) -> io::Result<()> {
         self.filter = Filter { since: time + 1, tail: None };
         let time = (*time > 0).then(|| format_time(*time));

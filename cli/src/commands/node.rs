@@ -13,7 +13,7 @@ use crate::context::Context;
 use crate::terminal::notice;
 
 #[derive(clap::Args)]
-pub struct Arguments {
+pub struct NodeArgs {
     /// The enclave
     name: Name,
     /// The node's name; NODE@HOST for another host name than this machine's short one
@@ -33,8 +33,8 @@ pub struct Arguments {
     listen: Option<SocketAddr>,
 }
 
-pub fn run(_: &Context, arguments: Arguments) -> Result<()> {
-    let Arguments { name, sname, cookie, cookie_file, token, listen } = arguments;
+pub fn run(_: &Context, arguments: NodeArgs) -> Result<()> {
+    let NodeArgs { name, sname, cookie, cookie_file, token, listen } = arguments;
     let caller = match token {
         Some(path) => Caller::with_token(&read_text(&path)?)?,
         None => Caller::find(&name)?,

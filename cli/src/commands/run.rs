@@ -18,11 +18,11 @@ use donjon_protocol::text::Escaped;
 use super::call::save_receipt;
 use crate::context::Context;
 use crate::options::{HostArgs, InputArgs, LaunchArgs};
-use crate::output::{Output, keep_apart};
+use crate::output::{OutputFile, keep_apart};
 use crate::terminal::{self, notice};
 
 #[derive(clap::Args)]
-pub struct Run {
+pub struct RunArgs {
     #[command(flatten)]
     launch: LaunchArgs,
     #[command(flatten)]
@@ -40,7 +40,7 @@ pub struct Run {
     program: Vec<String>,
 }
 
-pub fn run(context: &Context, mut run: Run) -> Result<ExitCode> {
+pub fn run(context: &Context, mut run: RunArgs) -> Result<ExitCode> {
     let code = [PathBuf::from(run.program.remove(0))];
     let (pin_c_modules, pin_arguments) = (run.give.c_modules, run.program.clone());
     let launch = LaunchOptions { pin_c_modules, pin_arguments, ..run.launch.options() };
@@ -52,7 +52,7 @@ pub fn run(context: &Context, mut run: Run) -> Result<ExitCode> {
         run.receipt.as_deref(),
         code.iter().chain(&run.give.file).chain(&run.give.env_file),
     )?;
-    let receipt_file = run.receipt.as_deref().map(Output::open).transpose()?;
+    let receipt_file = run.receipt.as_deref().map(OutputFile::open).transpose()?;
     let [file] = &code;
     let (outcome, session) =
         in_fresh_enclave(context, file, &program, &launch, &run.remote.options(), |session| {
@@ -83,7 +83,7 @@ fn places_for(paths: &[String]) -> Result<BTreeMap<String, &Path>> {
     let mut places = BTreeMap::new();
     for path in paths.iter().map(Path::new) {
         if !path.exists() || path.is_dir() {
-            Output::open(path)?;
+            OutputFile::open(path)?;
         }
         if places.insert(name_of(path), path).is_some_and(|other| other != path) {
             bail!(UsageError(format!("two files to fetch are named {}", Escaped(&name_of(path)))));

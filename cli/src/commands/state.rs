@@ -24,13 +24,13 @@ const CAPTURE: &str = include_str!("state/capture.lua");
 const MOST_NAMED: usize = 100;
 
 #[derive(Args)]
-pub struct Arguments {
+pub struct StateArgs {
     #[command(subcommand)]
-    action: Action,
+    action: StateCommand,
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum StateCommand {
     /// Seal the globals; each later boot restores them
     Snapshot {
         /// The enclave
@@ -67,21 +67,21 @@ enum Action {
     },
 }
 
-pub fn run(context: &Context, Arguments { action }: Arguments) -> Result<()> {
+pub fn run(context: &Context, StateArgs { action }: StateArgs) -> Result<()> {
     let (report, done) = match action {
-        Action::Snapshot { name, partial } => {
+        StateCommand::Snapshot { name, partial } => {
             let report = ask(context, &name, Command::Snapshot { partial })?;
             insist(&report.graph, partial, "sealed")?;
             (report, "sealed")
         }
-        Action::Restore { name } => (ask(context, &name, Command::Restore)?, "restored"),
-        Action::Export { name } => {
+        StateCommand::Restore { name } => (ask(context, &name, Command::Restore)?, "restored"),
+        StateCommand::Export { name } => {
             let mut graph = ask(context, &name, Command::Export)?.graph;
             writeln!(io::stdout(), "{}", json::print(&data::of(&mut graph)?))?;
             name_what_is_left(&graph);
             return Ok(());
         }
-        Action::Import { name, partial, graph, file, arguments } => {
+        StateCommand::Import { name, partial, graph, file, arguments } => {
             let graph = if graph { read_graph(&file) } else { globals_of(&file, &arguments) }?;
             insist(&graph, partial, "imported")?;
             (ask(context, &name, Command::Import(graph))?, "imported")

@@ -65,7 +65,7 @@ struct Program {
     key: Secret,
 }
 
-impl cluster::Owner for Program {
+impl cluster::ClusterOwner for Program {
     fn home(&self) -> &Home {
         &self.home
     }
@@ -199,7 +199,7 @@ impl Client {
             }
             let mut replica = match &self.role {
                 Role::Owner(_, own) if own.name == *chosen => own.clone(),
-                _ => cluster::Owner::enclave(&owner, chosen)?,
+                _ => cluster::ClusterOwner::enclave(&owner, chosen)?,
             }
             .impatient();
             let mut session = replica.open(Opening::Never)?;

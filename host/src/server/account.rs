@@ -13,7 +13,7 @@ use donjon_protocol::identity::{Identity, Name};
 use donjon_protocol::text::Size;
 use parking_lot::Mutex;
 
-use super::Rules;
+use super::ServerRules;
 use crate::Result;
 use crate::bundle::Label;
 use crate::launcher::{Instance, Quota, Supervisor};
@@ -61,7 +61,7 @@ impl Running {
     }
 
     /// Whether `wanted` fits beside the others, in place of any of its name.
-    pub fn check_room(&self, rules: &Rules, wanted: &Identity) -> std::result::Result<(), Fault> {
+    pub fn check_room(&self, rules: &ServerRules, wanted: &Identity) -> std::result::Result<(), Fault> {
         let others: Vec<_> =
             self.identities().filter(|it| it.name.is_none() || it.name != wanted.name).collect();
         if others.len() >= rules.enclaves {
@@ -85,7 +85,7 @@ impl Running {
 }
 
 impl Account {
-    pub fn open(folder: PathBuf, rules: &Rules) -> Result<Self> {
+    pub fn open(folder: PathBuf, rules: &ServerRules) -> Result<Self> {
         let uploads = Self::uploads_in(&folder)?.values().sum::<u64>();
         let disk = Quota::new(rules.disk, size_of_folder(&folder.join("enclaves")) + uploads);
         Ok(Self {

@@ -23,7 +23,7 @@ use donjon_protocol::identity::{Identity, Limits, Name};
 use donjon_protocol::network::Ports;
 use parking_lot::{Mutex, RwLock};
 
-pub use rules::Rules;
+pub use rules::ServerRules;
 pub use users::{Users, parse_users};
 
 use self::account::Account;
@@ -33,7 +33,7 @@ use crate::{Error, Result, frontend};
 pub struct Server {
     launcher: Launcher,
     host: PublicKey,
-    rules: Rules,
+    rules: ServerRules,
     accounts: Mutex<BTreeMap<PublicKey, Arc<Account>>>,
     /// Who may listen on each port. All enclaves have one uid, so two could share a port.
     listeners: Mutex<BTreeMap<Ports, PublicKey>>,
@@ -49,9 +49,9 @@ pub struct Server {
 
 impl Server {
     /// Brings back the enclaves that were running, and takes connections.
-    pub fn start(launcher: Launcher, rules: Rules, listener: TcpListener) -> Result<Arc<Self>> {
+    pub fn start(launcher: Launcher, rules: ServerRules, listener: TcpListener) -> Result<Arc<Self>> {
         let own_port = listener.local_addr().ok().map(|it| it.port());
-        let Rules { connect, unchecked, .. } = rules.clone();
+        let ServerRules { connect, unchecked, .. } = rules.clone();
         let reach = Reach::Offered { connect, unchecked, own_port };
         let launcher = Launcher { is_shared: true, reach, ..launcher };
         let folder = launcher.home.users();

@@ -9,7 +9,7 @@ use donjon_protocol::network::{Destination, Ports};
 
 /// Each quota is for each user.
 #[derive(Clone, Debug)]
-pub struct Rules {
+pub struct ServerRules {
     pub users: PathBuf,
     /// Running at once.
     pub enclaves: usize,
@@ -25,7 +25,7 @@ pub struct Rules {
     pub unchecked: Vec<Ports>,
 }
 
-impl Rules {
+impl ServerRules {
     pub(super) fn check_ports(&self, identity: &Identity) -> Result<(), Fault> {
         let limits = &identity.limits;
         limits.check_rule_counts().map_err(|error| Fault::limit(error.to_string()))?;

@@ -11,20 +11,20 @@ use donjon_protocol::keys::{Hash, KeyType, NewKey, check_label};
 pub const DEFAULT_STORE: &str = "keys";
 
 #[derive(Args)]
-pub struct Arguments {
+pub struct KeyArgs {
     /// The enclave that holds the keys. The default one is started if there is none
     #[arg(long = "in", value_name = "NAME", global = true, default_value = DEFAULT_STORE)]
     pub store: Name,
     #[command(subcommand)]
-    pub command: Command,
+    pub command: KeyCommand,
 }
 
 #[derive(Subcommand)]
-pub enum Command {
+pub enum KeyCommand {
     /// Generate a key inside the enclave
     Gen {
         #[command(flatten)]
-        new: New,
+        new: NewKeyArgs,
         /// rsa2048, rsa3072, rsa4096, p256, p384 or ed25519
         #[arg(long = "type", value_name = "TYPE")]
         key_type: KeyType,
@@ -32,7 +32,7 @@ pub enum Command {
     /// Move a key in, with the certificates in its file
     Import {
         #[command(flatten)]
-        new: New,
+        new: NewKeyArgs,
         /// PKCS#8, PKCS#1 or SEC1 in PEM or DER, PKCS#12, or OpenSSH; - is standard input
         #[arg(value_parser = input)]
         file: PathBuf,
@@ -95,7 +95,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct New {
+pub struct NewKeyArgs {
     /// The name by which the key is used
     #[arg(value_parser = label)]
     label: String,
@@ -104,8 +104,8 @@ pub struct New {
     allow_pkcs1_decrypt: bool,
 }
 
-impl From<New> for NewKey {
-    fn from(new: New) -> Self {
+impl From<NewKeyArgs> for NewKey {
+    fn from(new: NewKeyArgs) -> Self {
         Self { label: new.label, id: None, pkcs1_decrypt: new.allow_pkcs1_decrypt, usage: None }
     }
 }

@@ -11,12 +11,12 @@ use donjon_session::Session;
 use rcgen::{CertificateParams, DistinguishedName, DnType, SignatureAlgorithm};
 
 use super::keeping::{MAX_FILE, announce, note_left_out};
-use super::{Emitted, Store, key_for, signing_key};
+use super::{Emitted, SelectedStore, key_for, signing_key};
 
 /// X.509's limit. A longer name is among the alternative names only.
 const MAX_COMMON_NAME: usize = 64;
 
-struct Signer<'a> {
+struct EnclaveSigner<'a> {
     session: RefCell<Session>,
     key: &'a KeyInfo,
     bits: &'a [u8],
@@ -24,7 +24,7 @@ struct Signer<'a> {
     failure: Cell<Option<donjon_session::Error>>,
 }
 
-impl rcgen::PublicKeyData for Signer<'_> {
+impl rcgen::PublicKeyData for EnclaveSigner<'_> {
     fn der_bytes(&self) -> &[u8] {
         self.bits
     }
@@ -39,7 +39,7 @@ impl rcgen::PublicKeyData for Signer<'_> {
     }
 }
 
-impl rcgen::SigningKey for Signer<'_> {
+impl rcgen::SigningKey for EnclaveSigner<'_> {
     fn sign(&self, message: &[u8]) -> Result<Vec<u8>, rcgen::Error> {
         let mut session = self.session.borrow_mut();
         let signature = match self.key.key_type {
@@ -56,7 +56,7 @@ impl rcgen::SigningKey for Signer<'_> {
 }
 
 pub fn request(
-    store: &Store,
+    store: &SelectedStore,
     label: &str,
     mut names: Vec<String>,
     out: Option<&Path>,
@@ -71,7 +71,7 @@ pub fn request(
     }
     let mut session = store.session()?;
     let key = &signing_key(&mut session, label)?;
-    let signer = Signer {
+    let signer = EnclaveSigner {
         session: session.into(),
         key,
         bits: public_bits(&key.spki)?,
@@ -82,7 +82,7 @@ pub fn request(
     store.emit("request", Emitted::Text(&pem("CERTIFICATE REQUEST", request?.der())), out)
 }
 
-pub fn keep(store: &Store, label: &str, path: &Path) -> Result<()> {
+pub fn keep(store: &SelectedStore, label: &str, path: &Path) -> Result<()> {
     let name = || path.display().to_string();
     let certificates = read_certificates(&read(path, MAX_FILE)?).with_context(name)?;
     let count = certificates.len();
@@ -95,7 +95,7 @@ pub fn keep(store: &Store, label: &str, path: &Path) -> Result<()> {
     announce(store, &key, &format!("has a chain of {}", key.chain.len()))
 }
 
-pub fn show(store: &Store, label: &str) -> Result<()> {
+pub fn show(store: &SelectedStore, label: &str) -> Result<()> {
     let chain = store.session()?.key_info(label)?.chain;
     ensure!(
         !chain.is_empty(),

@@ -11,11 +11,11 @@ use donjon_session::document::{Body, Document};
 use serde_json::{Value, json};
 use zeroize::Zeroizing;
 
-use super::arguments::New;
-use super::{Emitted, Store};
+use super::arguments::NewKeyArgs;
+use super::{Emitted, SelectedStore};
 use crate::commands::system;
 use crate::context::{prompt, read_passphrase};
-use crate::output::Output;
+use crate::output::OutputFile;
 use crate::terminal::{self, notice};
 
 pub const MAX_FILE: u64 = 1 << 20;
@@ -34,24 +34,24 @@ fn describe(key: &KeyInfo) -> Value {
     })
 }
 
-pub fn announce(store: &Store, key: &KeyInfo, event: &str) -> Result<()> {
+pub fn announce(store: &SelectedStore, key: &KeyInfo, event: &str) -> Result<()> {
     notice(format!("the {} key `{}` in `{}` {event}", key.key_type, key.label, store.name));
     store.context.report(describe(key), "")
 }
 
-fn announce_new(store: &Store, key: &KeyInfo, event: &str) -> Result<()> {
+fn announce_new(store: &SelectedStore, key: &KeyInfo, event: &str) -> Result<()> {
     announce(store, key, event)?;
     // The key is made, whatever becomes of this advice.
     let _ = system::say_if_not_granted(store.context, &store.name, &key.label);
     Ok(())
 }
 
-pub fn generate(store: &Store, new: New, key_type: KeyType) -> Result<()> {
+pub fn generate(store: &SelectedStore, new: NewKeyArgs, key_type: KeyType) -> Result<()> {
     let key = store.change(|session| Ok(session.generate_key(new, key_type)?))?;
     announce_new(store, &key, "is generated")
 }
 
-pub fn import(store: &Store, new: New, path: &Path, passin: Option<&Path>) -> Result<()> {
+pub fn import(store: &SelectedStore, new: NewKeyArgs, path: &Path, passin: Option<&Path>) -> Result<()> {
     let file = Zeroizing::new(read(path, MAX_FILE)?);
     let given = passin.map(passphrase_in).transpose()?;
     let opened = match read_key(&file, given.as_ref().map(|it| it.as_bytes())) {
@@ -93,7 +93,7 @@ pub fn note_left_out(path: &Path, count: usize) {
     }
 }
 
-pub fn list(store: &Store) -> Result<()> {
+pub fn list(store: &SelectedStore) -> Result<()> {
     let keys = store.session()?.keys()?;
     let heading = ["LABEL", "TYPE", "ORIGIN", "CERTIFICATES", "SHA-256"].map(String::from);
     let rows = keys.iter().map(|key| {
@@ -109,21 +109,21 @@ pub fn list(store: &Store) -> Result<()> {
     store.context.report(keys.iter().map(describe).collect(), terminal::table(&rows))
 }
 
-pub fn public(store: &Store, label: &str, ssh: bool, out: Option<&Path>) -> Result<()> {
+pub fn public(store: &SelectedStore, label: &str, ssh: bool, out: Option<&Path>) -> Result<()> {
     let key = store.session()?.key_info(label)?;
     let text = if ssh { openssh_line(&key)? + "\n" } else { pem("PUBLIC KEY", &key.spki) };
     store.emit("public_key", Emitted::Text(&text), out)
 }
 
-pub fn attest(store: &Store, label: &str, out: &Path) -> Result<()> {
-    let (file, mut session) = (Output::open(out)?, store.session()?);
+pub fn attest(store: &SelectedStore, label: &str, out: &Path) -> Result<()> {
+    let (file, mut session) = (OutputFile::open(out)?, store.session()?);
     let body = Body::Key(session.attest_key(label)?);
     file.write(Document { evidence: session.evidence().clone(), body }.to_json())?;
     let event = format!("says that it generated `{label}`");
     store.context.announce(&store.name, &event, &session)
 }
 
-pub fn delete(store: &Store, label: &str, force: bool) -> Result<()> {
+pub fn delete(store: &SelectedStore, label: &str, force: bool) -> Result<()> {
     if !force && terminal::can_ask() {
         terminal::confirm(&format!("Delete the key `{label}` from `{}`, for good?", store.name))?;
     }

@@ -9,8 +9,8 @@ use std::io::{IsTerminal, Write};
 use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
-pub use arguments::Arguments;
-use arguments::{Command, DEFAULT_STORE};
+pub use arguments::KeyArgs;
+use arguments::{KeyCommand, DEFAULT_STORE};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use donjon_admin::Opening;
 use donjon_admin::cluster::any_replica;
@@ -21,38 +21,38 @@ use donjon_session::record::Record;
 use donjon_session::{Caller, Session};
 use serde_json::json;
 
-use donjon_owner::{lifecycle, membership};
 use crate::context::Context;
-use crate::output::{Output, is_private_key, spare_private_key};
+use crate::output::{OutputFile, is_private_key, spare_private_key};
+use donjon_owner::{lifecycle, membership};
 
-pub fn run(context: &Context, arguments: Arguments) -> Result<()> {
-    let store = &Store { context, name: arguments.store };
+pub fn run(context: &Context, arguments: KeyArgs) -> Result<()> {
+    let store = &SelectedStore { context, name: arguments.store };
     match arguments.command {
-        Command::Gen { new, key_type } => keeping::generate(store, new, key_type),
-        Command::Import { new, file, passin } => {
+        KeyCommand::Gen { new, key_type } => keeping::generate(store, new, key_type),
+        KeyCommand::Import { new, file, passin } => {
             keeping::import(store, new, &file, passin.as_deref())
         }
-        Command::List => keeping::list(store),
-        Command::Pub { label, ssh, out } => keeping::public(store, &label, ssh, out.as_deref()),
-        Command::Attest { label, out } => keeping::attest(store, &label, &out),
-        Command::Delete { label, force } => keeping::delete(store, &label, force),
-        Command::Csr { label, dns, out } => {
+        KeyCommand::List => keeping::list(store),
+        KeyCommand::Pub { label, ssh, out } => keeping::public(store, &label, ssh, out.as_deref()),
+        KeyCommand::Attest { label, out } => keeping::attest(store, &label, &out),
+        KeyCommand::Delete { label, force } => keeping::delete(store, &label, force),
+        KeyCommand::Csr { label, dns, out } => {
             certificates::request(store, &label, dns, out.as_deref())
         }
-        Command::Cert { label, file: Some(file) } => certificates::keep(store, &label, &file),
-        Command::Cert { label, file: None } => certificates::show(store, &label),
-        Command::Sign(sign) => using::sign(store, sign),
-        Command::Decrypt(decrypt) => using::decrypt(store, decrypt),
+        KeyCommand::Cert { label, file: Some(file) } => certificates::keep(store, &label, &file),
+        KeyCommand::Cert { label, file: None } => certificates::show(store, &label),
+        KeyCommand::Sign(sign) => using::sign(store, sign),
+        KeyCommand::Decrypt(decrypt) => using::decrypt(store, decrypt),
     }
 }
 
 /// Not opened until a command has found its own input to be good.
-struct Store<'a> {
+struct SelectedStore<'a> {
     context: &'a Context,
     name: Name,
 }
 
-impl Store<'_> {
+impl SelectedStore<'_> {
     /// Gives the caller to use, unless the owner is at work.
     fn prepare(&self) -> Result<Option<Caller>> {
         let Self { context, name } = self;
@@ -108,9 +108,9 @@ impl Store<'_> {
                 if !is_private_key(bytes) {
                     spare_private_key(path)?;
                 }
-                return Output::for_secret(path)?.write(bytes);
+                return OutputFile::for_secret(path)?.write(bytes);
             }
-            (Some(path), _) => return Output::for_public(path)?.write(bytes),
+            (Some(path), _) => return OutputFile::for_public(path)?.write(bytes),
             (None, _) => {}
         }
         if self.context.json {

@@ -10,14 +10,14 @@ use donjon_owner::UsageError;
 use donjon_protocol::keys::{Hash, KeyType, Padding};
 
 use super::arguments::{Decrypt, Sign};
-use super::{Emitted, Store, signing_key};
+use super::{Emitted, SelectedStore, signing_key};
 use crate::output::keep_apart;
 
 /// Ed25519 signs a whole message, so that has to go to the enclave.
 const MAX_MESSAGE: u64 = 32 << 20;
 const MAX_CIPHERTEXT: u64 = 64 << 10;
 
-pub fn sign(store: &Store, sign: Sign) -> Result<()> {
+pub fn sign(store: &SelectedStore, sign: Sign) -> Result<()> {
     keep_apart(sign.out.as_deref(), [&sign.file])?;
     let mut file = File::open(&sign.file).at("read", &sign.file)?;
     let mut session = store.session()?;
@@ -55,7 +55,7 @@ pub fn sign(store: &Store, sign: Sign) -> Result<()> {
     store.emit("signature", Emitted::Bytes(&signature), sign.out.as_deref())
 }
 
-pub fn decrypt(store: &Store, decrypt: Decrypt) -> Result<()> {
+pub fn decrypt(store: &SelectedStore, decrypt: Decrypt) -> Result<()> {
     let Decrypt { label, file, out, hash, pkcs1 } = decrypt;
     keep_apart(out.as_deref(), [&file])?;
     let ciphertext = read(&file, MAX_CIPHERTEXT)?;

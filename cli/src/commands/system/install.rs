@@ -17,7 +17,7 @@ use donjon_protocol::session::Request;
 use donjon_session::Session;
 use donjon_session::record::{Record, Token};
 
-use super::service::Service;
+use super::service::StoreService;
 use super::software::Software;
 use super::users::Group;
 use super::{Install, files, tpm};
@@ -32,7 +32,7 @@ const FORMER_DEFAULT: [&str; 2] = ["sign:*", "decrypt:*"];
 const MAX_PERMITS: usize = 100;
 
 pub fn install(context: &Context, options: &Install) -> Result<()> {
-    let (name, service) = (&options.name, Service::new(&options.name));
+    let (name, service) = (&options.name, StoreService::new(&options.name));
     let _turn = context.turn(name)?;
     let before = installed(context, name, &service)?;
     let group = group(options, &service)?;
@@ -103,7 +103,7 @@ fn warn_of_unknown_labels(session: &mut Session, allow: &[Permit]) -> Result<()>
 }
 
 /// The record of an earlier `install`. Any other use of the name is in the way.
-fn installed(context: &Context, name: &Name, service: &Service) -> Result<Option<Record>> {
+fn installed(context: &Context, name: &Name, service: &StoreService) -> Result<Option<Record>> {
     let record = Record::load(&context.home, name)?;
     match &record {
         Some(record) => ensure!(
@@ -122,7 +122,7 @@ fn installed(context: &Context, name: &Name, service: &Service) -> Result<Option
 
 /// A store serves one group. A server that starts as root could read any token, and would hand
 /// another group's rights to its workers.
-fn group(options: &Install, service: &Service) -> Result<Group> {
+fn group(options: &Install, service: &StoreService) -> Result<Group> {
     let name = &options.name;
     match (service.group()?, options.group.clone()) {
         (Some(present), Some(wanted)) if present != wanted => bail!(
@@ -163,7 +163,7 @@ fn launch(
     bundle: &[u8],
     afresh: bool,
 ) -> Result<Enclave> {
-    let service = Service::new(name);
+    let service = StoreService::new(name);
     record.save(&context.home, name)?;
     let is_new_bundle = files::put(service.bundle(), bundle, 0o644, 0)?;
     // An `install` that was interrupted may have left the older bundle running.

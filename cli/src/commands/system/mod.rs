@@ -24,13 +24,13 @@ use crate::options::LaunchArgs;
 use crate::terminal::notice;
 
 #[derive(Args)]
-pub struct Arguments {
+pub struct SystemArgs {
     #[command(subcommand)]
-    action: Action,
+    action: SystemCommand,
 }
 
 #[derive(Subcommand)]
-enum Action {
+enum SystemCommand {
     /// Set up or upgrade the store, its service, a group's token and the PKCS#11 module
     Install(Box<Install>),
     /// Print the owner's key, for a backup that opens without this machine's TPM
@@ -70,12 +70,12 @@ struct Install {
     launch: LaunchArgs,
 }
 
-pub fn run(context: &Context, arguments: Arguments) -> Result<()> {
+pub fn run(context: &Context, arguments: SystemArgs) -> Result<()> {
     ensure!(rustix::process::geteuid().is_root(), "`donjon system` takes root; run it with sudo");
     match arguments.action {
-        Action::Install(options) => install::install(context, &options),
-        Action::ExportOwnerKey => export_owner_key(context),
-        Action::Run { name, detach } => service::Service::new(&name).run(detach),
+        SystemCommand::Install(options) => install::install(context, &options),
+        SystemCommand::ExportOwnerKey => export_owner_key(context),
+        SystemCommand::Run { name, detach } => service::StoreService::new(&name).run(detach),
     }
 }
 
@@ -98,7 +98,7 @@ pub fn say_if_not_granted(context: &Context, name: &Name, label: &str) -> Result
     if !is_installed {
         return Ok(());
     }
-    let Some(group) = service::Service::new(name).group()? else { return Ok(()) };
+    let Some(group) = service::StoreService::new(name).group()? else { return Ok(()) };
     let grants = context.enclave(name)?.open(Opening::Never)?.grants()?;
     let Some(grant) = grants.into_iter().find(|grant| grant.caller == group) else { return Ok(()) };
     if !grant.permits.iter().any(|permit| permit.covers(Operation::Sign, label)) {
@@ -112,5 +112,5 @@ pub fn say_if_not_granted(context: &Context, name: &Name, label: &str) -> Result
 }
 
 pub fn uninstall(name: &Name) -> Result<()> {
-    service::Service::new(name).uninstall()
+    service::StoreService::new(name).uninstall()
 }

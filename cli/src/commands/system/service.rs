@@ -36,11 +36,11 @@ pub fn has_systemd() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }
 
-pub struct Service<'a> {
+pub struct StoreService<'a> {
     name: &'a Name,
 }
 
-impl<'a> Service<'a> {
+impl<'a> StoreService<'a> {
     pub fn new(name: &'a Name) -> Self {
         Self { name }
     }

@@ -14,7 +14,7 @@ use donjon_protocol::encoding::Stored;
 use zeroize::Zeroizing;
 
 use super::files;
-use super::service::{Service, has_systemd};
+use super::service::{StoreService, has_systemd};
 use super::users::output;
 use crate::context::Context;
 use crate::terminal::notice;
@@ -74,7 +74,7 @@ pub fn ask_for_export(context: &Context) {
 
 /// Gives the store's host key, if it is a credential from now on. The store's user could make root
 /// follow a link, so only that user touches its home, and the credential lies in a folder of root's.
-pub fn protect_host_key(service: &Service, has_tpm: bool) -> Result<Option<PublicKey>> {
+pub fn protect_host_key(service: &StoreService, has_tpm: bool) -> Result<Option<PublicKey>> {
     let (plain, kept) = (service.host_key()?, service.host_credential());
     let earlier = donjon_local_files::if_present(fs::read(&kept)).at("read", &kept)?;
     let earlier = earlier.map(|it| credential::decrypt(&plain, &it));
@@ -103,7 +103,7 @@ pub fn protect_host_key(service: &Service, has_tpm: bool) -> Result<Option<Publi
     }
     let drop_in = format!(
         "# Made by `donjon system install`. systemd decrypts the key with the TPM.\n\
-         [Service]\nLoadCredentialEncrypted={}:{}\nDeviceAllow=/dev/tpmrm0 rw\n",
+         [StoreService]\nLoadCredentialEncrypted={}:{}\nDeviceAllow=/dev/tpmrm0 rw\n",
         credential::name(&plain),
         kept.display()
     );
@@ -113,7 +113,7 @@ pub fn protect_host_key(service: &Service, has_tpm: bool) -> Result<Option<Publi
     Ok(Some(public))
 }
 
-fn plain_or_new(service: &Service, plain: &Path) -> Result<Zeroizing<Vec<u8>>> {
+fn plain_or_new(service: &StoreService, plain: &Path) -> Result<Zeroizing<Vec<u8>>> {
     if !plain.exists() {
         return Ok(HostKey::random().to_stored().into());
     }

@@ -123,7 +123,8 @@ fn judge(context: &Context, verify: &Verify) -> Result<Findings> {
         })?;
         return judge_raw_quote(context, verify, &quote, &policy);
     };
-    judge_document(context,
+    judge_document(
+        context,
         &attested(context, verify, &document.evidence, policy)?,
         &document,
         &verify.claimed,
@@ -145,7 +146,12 @@ fn judge_raw_quote(
     Ok(Findings { report, notes: verdict.notes().into(), appendix: String::new() })
 }
 
-fn judge_document(context: &Context, attested: &Attested, document: &Document, claimed: &Claimed) -> Result<Findings> {
+fn judge_document(
+    context: &Context,
+    attested: &Attested,
+    document: &Document,
+    claimed: &Claimed,
+) -> Result<Findings> {
     let ((mut report, mut notes), mut appendix) = (describe(attested), String::new());
     report["document"] = document.kind().into();
     match &document.body {

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, bail};
 use donjon_admin::workload::name_of;
 use donjon_local_files::{At, read};
-use donjon_owner::UsageError;
 use donjon_owner::Owner;
+use donjon_owner::UsageError;
 use donjon_protocol::crypto::{Digest, Hasher};
 use donjon_protocol::receipt::{
     Action, Receipt, Subject, call_digest, command_line_digest, fetched_digest, result_digest,

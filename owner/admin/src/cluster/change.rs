@@ -10,11 +10,11 @@ use donjon_protocol::session::Request;
 use donjon_session::{Error, Result, Session};
 
 use super::history::Subject;
-use super::{Cluster, HEAD_START, Owner, Visit};
+use super::{Cluster, HEAD_START, ClusterOwner, Visit};
 use crate::{Enclave, Opening};
 
 /// A session with `name`, or if it is a replica that does not answer, with another that does.
-pub fn any_replica(owner: &dyn Owner, name: &Name) -> Result<Session> {
+pub fn any_replica(owner: &dyn ClusterOwner, name: &Name) -> Result<Session> {
     let members = super::roster(owner, name)?.map_or(Vec::new(), |roster| roster.members);
     let replicas = Vec::from_iter(members.iter().filter(|it| it.credentials.node.is_none()));
     if replicas.is_empty() {
@@ -35,7 +35,7 @@ pub fn any_replica(owner: &dyn Owner, name: &Name) -> Result<Session> {
 /// given the name of another replica if that one is down. Other commands wait for it, so its
 /// sessions with replicas must be [`Enclave::impatient`].
 pub fn change<T, E: From<Error>>(
-    owner: &dyn Owner,
+    owner: &dyn ClusterOwner,
     name: &Name,
     work: impl FnOnce(&Name) -> std::result::Result<T, E>,
 ) -> std::result::Result<T, E> {
@@ -57,14 +57,14 @@ pub fn change<T, E: From<Error>>(
 }
 
 /// Carries what has been changed in an enclave to its replicas, if it has any.
-pub fn spread(owner: &dyn Owner, name: &Name) -> Result<()> {
+pub fn spread(owner: &dyn ClusterOwner, name: &Name) -> Result<()> {
     let Some(mut cluster) = Cluster::of_replica(owner, name)? else { return Ok(()) };
     cluster.reach(&|_| Ok(()))?;
     cluster.finish()?.into_result("the change")
 }
 
 /// Goes to all replicas at once, since any one of their hosts may be what the owner fears.
-pub fn revoke(owner: &dyn Owner, name: &Name, caller: &Name) -> Result<()> {
+pub fn revoke(owner: &dyn ClusterOwner, name: &Name, caller: &Name) -> Result<()> {
     let (was_held, (running, ended)) = (&AtomicBool::new(false), mpsc::channel::<()>());
     let roster = super::replicas(owner, name)?;
     // Another command may hold the cluster's lock, and be waiting for one replica's host. What
@@ -98,7 +98,7 @@ fn shut_out(visit: &mut Visit, caller: &Name, was_held: &AtomicBool) -> Result<(
 }
 
 fn revoke_and_record(
-    owner: &dyn Owner,
+    owner: &dyn ClusterOwner,
     name: &Name,
     caller: &Name,
     is_known: &AtomicBool,

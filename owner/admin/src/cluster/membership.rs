@@ -10,12 +10,12 @@ use donjon_session::{Error, Result};
 
 use super::history::{PRESENT, Subject};
 use super::ledger::{Ledger, Wanted, subject_of, versions};
-use super::{Cluster, HEAD_START, Owner, Report, Visit};
+use super::{Cluster, HEAD_START, ClusterOwner, Report, Visit};
 use crate::local_token;
 
 /// Adds `name` to the cluster of `host`, which is founded if need be. `reached_at` is what the owner
 /// called the host.
-pub fn join(owner: &dyn Owner, name: &Name, host: &Name, reached_at: &str) -> Result<Report> {
+pub fn join(owner: &dyn ClusterOwner, name: &Name, host: &Name, reached_at: &str) -> Result<Report> {
     // Two that join one lone enclave must not found a cluster each.
     let _one_at_a_time = super::lock(owner.home(), "join")?;
     let mut joiner = Visit::open(owner.enclave(name)?)?;
@@ -67,7 +67,7 @@ pub fn join(owner: &dyn Owner, name: &Name, host: &Name, reached_at: &str) -> Re
     cluster.finish()
 }
 
-fn cluster_around<'a>(owner: &'a dyn Owner, host: &Name, reached_at: &str) -> Result<Cluster<'a>> {
+fn cluster_around<'a>(owner: &'a dyn ClusterOwner, host: &Name, reached_at: &str) -> Result<Cluster<'a>> {
     if let Some(cluster) = Cluster::of(owner, host)? {
         return Ok(cluster);
     }
@@ -136,7 +136,7 @@ fn check_keys(ledger: &Ledger, joiner: &mut Visit) -> Result<()> {
 }
 
 /// The joiner gets the cluster's grants, and so its local programs need the cluster's token.
-fn share_local_token(owner: &dyn Owner, host: &Name, joiner: &Visit) -> Result<()> {
+fn share_local_token(owner: &dyn ClusterOwner, host: &Name, joiner: &Visit) -> Result<()> {
     let Some(token) = local_token::read(owner.home(), host) else { return Ok(()) };
     let own = joiner.enclave.token(&joiner.session, token.key).to_text();
     Ok(donjon_local_files::replace(
@@ -146,7 +146,7 @@ fn share_local_token(owner: &dyn Owner, host: &Name, joiner: &Visit) -> Result<(
 }
 
 /// Before a member's state is accepted from a backup: what that lacks has not been removed.
-pub fn expect_backup(owner: &dyn Owner, name: &Name) -> Result<()> {
+pub fn expect_backup(owner: &dyn ClusterOwner, name: &Name) -> Result<()> {
     let Some(mut cluster) = Cluster::of(owner, name)? else { return Ok(()) };
     cluster.file.newcomers.insert(name.clone());
     cluster.save()
@@ -161,7 +161,7 @@ pub struct Expulsion {
 
 /// The others shut it out at once, and it is told so if it can be reached. Gives `None` if it is in
 /// no cluster.
-pub fn expel(owner: &dyn Owner, name: &Name) -> Result<Option<Expulsion>> {
+pub fn expel(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<Expulsion>> {
     let Some(mut cluster) = Cluster::of(owner, name)? else { return Ok(None) };
     let holds_keys = cluster.file.ledger.holds_keys();
     cluster.file.ledger.strike(name);

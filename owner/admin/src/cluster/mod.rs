@@ -38,7 +38,7 @@ use donjon_session::{Error, Result, Session};
 const HEAD_START: Duration = Duration::from_secs(3);
 
 /// The program through which the owner acts.
-pub trait Owner {
+pub trait ClusterOwner {
     fn home(&self) -> &Home;
 
     fn enclave(&self, name: &Name) -> Result<Enclave>;
@@ -53,18 +53,18 @@ pub trait Owner {
 }
 
 /// The members of the cluster that the owner has put the enclave into. It waits for no lock.
-pub fn roster(owner: &dyn Owner, name: &Name) -> Result<Option<Roster>> {
+pub fn roster(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<Roster>> {
     let Some((_, known)) = known_roster(owner, name)? else { return Ok(None) };
     let roster = LedgerFile::load(owner.home(), &known)?.ledger.roster;
     Ok(roster.member(name).is_some().then_some(roster))
 }
 
 /// [`roster`], if its members are replicas and not nodes.
-pub fn replicas(owner: &dyn Owner, name: &Name) -> Result<Option<Roster>> {
+pub fn replicas(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<Roster>> {
     Ok(roster(owner, name)?.filter(|it| it.members.iter().all(|it| it.credentials.node.is_none())))
 }
 
-fn known_roster(owner: &dyn Owner, name: &Name) -> Result<Option<(Secret, Roster)>> {
+fn known_roster(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<(Secret, Roster)>> {
     if !roster_path(owner.home(), name).exists() {
         return Ok(None);
     }
@@ -98,7 +98,7 @@ fn lock(home: &Home, name: &str) -> Result<Lock> {
 
 /// A ledger that no other command can change meanwhile, and the members that have been tried.
 struct Cluster<'a> {
-    owner: &'a dyn Owner,
+    owner: &'a dyn ClusterOwner,
     key: Secret,
     /// The member that the owner named.
     named: Name,
@@ -109,13 +109,13 @@ struct Cluster<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    fn of(owner: &'a dyn Owner, name: &Name) -> Result<Option<Self>> {
+    fn of(owner: &'a dyn ClusterOwner, name: &Name) -> Result<Option<Self>> {
         let Some((key, roster)) = known_roster(owner, name)? else { return Ok(None) };
         let cluster = Self::with(owner, key, name, &roster)?;
         Ok(cluster.has(name).then_some(cluster))
     }
 
-    fn of_replica(owner: &'a dyn Owner, name: &Name) -> Result<Option<Self>> {
+    fn of_replica(owner: &'a dyn ClusterOwner, name: &Name) -> Result<Option<Self>> {
         let is_node = |it: &Roster| it.members.iter().any(|it| it.credentials.node.is_some());
         match known_roster(owner, name)? {
             Some((_, roster)) if !is_node(&roster) => Self::of(owner, name),
@@ -123,7 +123,7 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    fn with(owner: &'a dyn Owner, key: Secret, named: &Name, roster: &Roster) -> Result<Self> {
+    fn with(owner: &'a dyn ClusterOwner, key: Secret, named: &Name, roster: &Roster) -> Result<Self> {
         let lock = lock(owner.home(), &roster.cluster.to_string())?;
         let (file, (visits, absent)) =
             (LedgerFile::load(owner.home(), roster)?, Default::default());

@@ -11,7 +11,7 @@ use donjon_session::record::{Packed, Place, Record, load_roster};
 use minicbor::{Decode, Encode};
 
 use super::ledger::Ledger;
-use super::{LedgerFile, Owner, Visit, known_roster};
+use super::{LedgerFile, ClusterOwner, Visit, known_roster};
 
 #[derive(Clone, Default, Encode, Decode)]
 #[cbor(transparent)]
@@ -100,7 +100,7 @@ pub(super) fn take_up(home: &Home, ledger: &Ledger, name: &Name) -> Result<bool>
 
 /// Before a member is started or upgraded. One that has not answered since this machine heard of it
 /// has no bundle in its record yet.
-pub fn recover_record(owner: &dyn Owner, name: &Name) -> Result<()> {
+pub fn recover_record(owner: &dyn ClusterOwner, name: &Name) -> Result<()> {
     let Some((_, roster)) = known_roster(owner, name)? else { return Ok(()) };
     take_up(owner.home(), &LedgerFile::load(owner.home(), &roster)?.ledger, name).map(drop)
 }

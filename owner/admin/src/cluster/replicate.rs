@@ -11,7 +11,7 @@ use donjon_session::{Error, Result};
 
 use super::history::{History, PRESENT, Subject, change_id};
 use super::ledger::{Version, Wanted, subject_of, versions};
-use super::{Cluster, LedgerFile, Owner, Visit};
+use super::{Cluster, LedgerFile, ClusterOwner, Visit};
 use crate::local_token;
 use crate::workload::Workload;
 
@@ -256,7 +256,7 @@ fn is_local_grant(item: &Item) -> bool {
 }
 
 /// The grant `local` was made anew in one replica, so the others' programs need its token.
-fn renew_local_tokens(owner: &dyn Owner, from: &Name, members: &[Name]) -> Result<()> {
+fn renew_local_tokens(owner: &dyn ClusterOwner, from: &Name, members: &[Name]) -> Result<()> {
     let home = owner.home();
     let Some(Token { key, .. }) = local_token::read(home, from) else { return Ok(()) };
     for name in members.iter().filter(|name| *name != from) {
@@ -317,7 +317,7 @@ fn infer_additions(file: &mut LedgerFile, visit: &Visit) {
 }
 
 /// It cannot say why it lacks a grant that it may have been given, so that counts as revoked.
-fn infer_revocations(file: &mut LedgerFile, visit: &Visit, owner: &dyn Owner) {
+fn infer_revocations(file: &mut LedgerFile, visit: &Visit, owner: &dyn ClusterOwner) {
     let (name, caught_up) = (visit.name(), file.caught_up.get(visit.name()).copied().unwrap_or(0));
     for (item, wanted) in file.ledger.wanted() {
         let (history, subject) = (&mut file.ledger.history, subject_of(&item, &wanted[0]));

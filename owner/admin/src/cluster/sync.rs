@@ -11,7 +11,7 @@ use donjon_protocol::text::Escaped;
 use donjon_session::record::{Place, Record, Trust, roster_path};
 use donjon_session::{Error, Result};
 
-use super::{Cluster, LedgerFile, Owner, Visit, records};
+use super::{Cluster, LedgerFile, ClusterOwner, Visit, records};
 
 /// What is not as it should be after a change.
 #[must_use]
@@ -43,7 +43,7 @@ impl Report {
 }
 
 /// Gives `None` if the enclave is in no cluster. Only a failure on this machine is an error.
-pub fn sync(owner: &dyn Owner, name: &Name) -> Result<Option<Report>> {
+pub fn sync(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<Report>> {
     let Some(mut cluster) = Cluster::of(owner, name)? else { return Ok(None) };
     cluster.reach(&|_| Ok(()))?;
     cluster.finish().map(Some)
@@ -57,7 +57,7 @@ pub struct Survey {
 }
 
 /// Changes no key and no grant. Gives `None` if the enclave is in no cluster.
-pub fn survey(owner: &dyn Owner, name: &Name) -> Result<Option<Survey>> {
+pub fn survey(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<Survey>> {
     let Some(mut cluster) = Cluster::of(owner, name)? else { return Ok(None) };
     match cluster.reach(&|_| Ok(())) {
         Err(Error::File(error)) if error.is_disk_full() => {}

@@ -58,7 +58,7 @@ fn bundles_measure_as_they_did() {
         let file = File::open(kept.path("hardware.bundle")).unwrap();
         let (label, tree) = bundle::read(&trees, file).unwrap();
         assert_eq!(label.identity, kept.record("hardware").packed.unwrap().identity);
-        assert!(tree.files().unwrap().keys().eq([bundle::MANIFEST_TEMPLATE]));
+        assert!(tree.files().unwrap().keys().eq([donjon_host::platforms::sgx::MANIFEST_TEMPLATE]));
         let signed = label.signed.unwrap();
         assert_eq!(hex::encode(signed.mrenclave().unwrap()), kept.text("hardware.measurement"));
         assert!(String::from_utf8_lossy(&signed.manifest).contains(&label.identity.to_hex()));
