@@ -92,7 +92,8 @@ pub fn grant(
 ) -> Result<()> {
     let (caller, own_key) = caller(who)?;
     spare_private_key(out)?;
-    let file = if own_key.is_none() { OutputFile::for_secret(out)? } else { OutputFile::open(out)? };
+    let file =
+        if own_key.is_none() { OutputFile::for_secret(out)? } else { OutputFile::open(out)? };
     let mut enclave = context.enclave(name)?;
     let mut session = enclave.open(Opening::Never)?;
     let names_no_module =

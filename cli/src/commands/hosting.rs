@@ -14,7 +14,7 @@ use anyhow::{Context as _, Result, ensure};
 use donjon_host::bundle::{self, Label, Trees};
 use donjon_host::launcher::Launcher;
 use donjon_host::resident::{LABEL, Resident, await_hangup};
-use donjon_host::server::{ServerRules, Server};
+use donjon_host::server::{Server, ServerRules};
 use donjon_local_files::At;
 use donjon_owner::place::READY;
 use donjon_protocol::identity::Name;

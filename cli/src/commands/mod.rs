@@ -97,7 +97,9 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         CliCommand::Ps => machine::ps(context),
         CliCommand::Doctor => machine::doctor(context),
         CliCommand::Whoami { host } => machine::whoami(context, host),
-        CliCommand::Passphrase { new, remove } => machine::passphrase(context, new.as_deref(), remove),
+        CliCommand::Passphrase { new, remove } => {
+            machine::passphrase(context, new.as_deref(), remove)
+        }
 
         CliCommand::Completions { shell } => help::completions(shell),
         CliCommand::Man { folder } => help::man(&folder),

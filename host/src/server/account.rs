@@ -61,7 +61,11 @@ impl Running {
     }
 
     /// Whether `wanted` fits beside the others, in place of any of its name.
-    pub fn check_room(&self, rules: &ServerRules, wanted: &Identity) -> std::result::Result<(), Fault> {
+    pub fn check_room(
+        &self,
+        rules: &ServerRules,
+        wanted: &Identity,
+    ) -> std::result::Result<(), Fault> {
         let others: Vec<_> =
             self.identities().filter(|it| it.name.is_none() || it.name != wanted.name).collect();
         if others.len() >= rules.enclaves {

@@ -49,7 +49,11 @@ pub struct Server {
 
 impl Server {
     /// Brings back the enclaves that were running, and takes connections.
-    pub fn start(launcher: Launcher, rules: ServerRules, listener: TcpListener) -> Result<Arc<Self>> {
+    pub fn start(
+        launcher: Launcher,
+        rules: ServerRules,
+        listener: TcpListener,
+    ) -> Result<Arc<Self>> {
         let own_port = listener.local_addr().ok().map(|it| it.port());
         let ServerRules { connect, unchecked, .. } = rules.clone();
         let reach = Reach::Offered { connect, unchecked, own_port };

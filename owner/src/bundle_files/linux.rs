@@ -51,9 +51,17 @@ struct LoadedModules {
 const CHARACTER_SETS: LoadedModules =
     LoadedModules { library: "libc.so.6", folder: "gconv", variable: "GCONV_PATH" };
 const OPENSSL: [LoadedModules; 3] = [
-    LoadedModules { library: "libcrypto.so.3", folder: "ossl-modules", variable: "OPENSSL_MODULES" },
+    LoadedModules {
+        library: "libcrypto.so.3",
+        folder: "ossl-modules",
+        variable: "OPENSSL_MODULES",
+    },
     LoadedModules { library: "libcrypto.so.3", folder: "engines-3", variable: "OPENSSL_ENGINES" },
-    LoadedModules { library: "libcrypto.so.1.1", folder: "engines-1.1", variable: "OPENSSL_ENGINES" },
+    LoadedModules {
+        library: "libcrypto.so.1.1",
+        folder: "engines-1.1",
+        variable: "OPENSSL_ENGINES",
+    },
 ];
 
 impl BundleFiles {
@@ -98,7 +106,11 @@ impl BundleFiles {
     /// The place of the modules in the tree, and their folder here.
     ///
     /// Under `/usr/lib` they keep their path, so a program finds them even with no environment.
-    fn locate(&self, modules: &LoadedModules, environment: &mut String) -> Option<(String, PathBuf)> {
+    fn locate(
+        &self,
+        modules: &LoadedModules,
+        environment: &mut String,
+    ) -> Option<(String, PathBuf)> {
         let (_, library) = self.libraries.paths().find(|(name, _)| *name == modules.library)?;
         let beside = library.canonicalize().ok()?.with_file_name(modules.folder);
         // Where `/lib` is not a link to `/usr/lib`, the C library is in one and they in the other.

@@ -51,7 +51,12 @@ pub fn generate(store: &SelectedStore, new: NewKeyArgs, key_type: KeyType) -> Re
     announce_new(store, &key, "is generated")
 }
 
-pub fn import(store: &SelectedStore, new: NewKeyArgs, path: &Path, passin: Option<&Path>) -> Result<()> {
+pub fn import(
+    store: &SelectedStore,
+    new: NewKeyArgs,
+    path: &Path,
+    passin: Option<&Path>,
+) -> Result<()> {
     let file = Zeroizing::new(read(path, MAX_FILE)?);
     let given = passin.map(passphrase_in).transpose()?;
     let opened = match read_key(&file, given.as_ref().map(|it| it.as_bytes())) {

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
 pub use arguments::KeyArgs;
-use arguments::{KeyCommand, DEFAULT_STORE};
+use arguments::{DEFAULT_STORE, KeyCommand};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use donjon_admin::Opening;
 use donjon_admin::cluster::any_replica;

@@ -14,6 +14,8 @@ use crate::{Error, Result};
 
 /// Where a tree has its image's manifest, with gaps that [`manifest`] fills.
 pub const MANIFEST_TEMPLATE: &str = "manifest.template";
+/// Where SIGSTRUCT has ENCLAVEHASH.
+const MRENCLAVE_OFFSET: usize = 960;
 /// The runtime's own use of address space: stacks, code and literal areas, and Gramine's.
 const ENCLAVE_OVERHEAD: u64 = 1 << 30;
 
@@ -31,6 +33,11 @@ impl Stored for SignedManifest {
 }
 
 impl SignedManifest {
+    /// `None` if the signature is cut short. Believe it only of one that was made on this machine.
+    pub fn mrenclave(&self) -> Option<[u8; 32]> {
+        self.sigstruct.get(MRENCLAVE_OFFSET..)?.first_chunk().copied()
+    }
+
     /// Anyone can sign a manifest, so it could ask for more memory than its identity admits to.
     pub fn check_size(&self, identity: &Identity) -> Result<()> {
         let manifest = toml::from_slice::<toml::Table>(&self.manifest).unwrap_or_default();

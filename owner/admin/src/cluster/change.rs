@@ -10,7 +10,7 @@ use donjon_protocol::session::Request;
 use donjon_session::{Error, Result, Session};
 
 use super::history::Subject;
-use super::{Cluster, HEAD_START, ClusterOwner, Visit};
+use super::{Cluster, ClusterOwner, HEAD_START, Visit};
 use crate::{Enclave, Opening};
 
 /// A session with `name`, or if it is a replica that does not answer, with another that does.

@@ -10,12 +10,17 @@ use donjon_session::{Error, Result};
 
 use super::history::{PRESENT, Subject};
 use super::ledger::{Ledger, Wanted, subject_of, versions};
-use super::{Cluster, HEAD_START, ClusterOwner, Report, Visit};
+use super::{Cluster, ClusterOwner, HEAD_START, Report, Visit};
 use crate::local_token;
 
 /// Adds `name` to the cluster of `host`, which is founded if need be. `reached_at` is what the owner
 /// called the host.
-pub fn join(owner: &dyn ClusterOwner, name: &Name, host: &Name, reached_at: &str) -> Result<Report> {
+pub fn join(
+    owner: &dyn ClusterOwner,
+    name: &Name,
+    host: &Name,
+    reached_at: &str,
+) -> Result<Report> {
     // Two that join one lone enclave must not found a cluster each.
     let _one_at_a_time = super::lock(owner.home(), "join")?;
     let mut joiner = Visit::open(owner.enclave(name)?)?;
@@ -67,7 +72,11 @@ pub fn join(owner: &dyn ClusterOwner, name: &Name, host: &Name, reached_at: &str
     cluster.finish()
 }
 
-fn cluster_around<'a>(owner: &'a dyn ClusterOwner, host: &Name, reached_at: &str) -> Result<Cluster<'a>> {
+fn cluster_around<'a>(
+    owner: &'a dyn ClusterOwner,
+    host: &Name,
+    reached_at: &str,
+) -> Result<Cluster<'a>> {
     if let Some(cluster) = Cluster::of(owner, host)? {
         return Ok(cluster);
     }

@@ -123,7 +123,12 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    fn with(owner: &'a dyn ClusterOwner, key: Secret, named: &Name, roster: &Roster) -> Result<Self> {
+    fn with(
+        owner: &'a dyn ClusterOwner,
+        key: Secret,
+        named: &Name,
+        roster: &Roster,
+    ) -> Result<Self> {
         let lock = lock(owner.home(), &roster.cluster.to_string())?;
         let (file, (visits, absent)) =
             (LedgerFile::load(owner.home(), roster)?, Default::default());

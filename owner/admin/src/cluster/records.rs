@@ -11,7 +11,7 @@ use donjon_session::record::{Packed, Place, Record, load_roster};
 use minicbor::{Decode, Encode};
 
 use super::ledger::Ledger;
-use super::{LedgerFile, ClusterOwner, Visit, known_roster};
+use super::{ClusterOwner, LedgerFile, Visit, known_roster};
 
 #[derive(Clone, Default, Encode, Decode)]
 #[cbor(transparent)]

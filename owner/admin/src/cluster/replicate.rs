@@ -11,7 +11,7 @@ use donjon_session::{Error, Result};
 
 use super::history::{History, PRESENT, Subject, change_id};
 use super::ledger::{Version, Wanted, subject_of, versions};
-use super::{Cluster, LedgerFile, ClusterOwner, Visit};
+use super::{Cluster, ClusterOwner, LedgerFile, Visit};
 use crate::local_token;
 use crate::workload::Workload;
 

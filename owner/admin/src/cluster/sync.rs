@@ -11,7 +11,7 @@ use donjon_protocol::text::Escaped;
 use donjon_session::record::{Place, Record, Trust, roster_path};
 use donjon_session::{Error, Result};
 
-use super::{Cluster, LedgerFile, ClusterOwner, Visit, records};
+use super::{Cluster, ClusterOwner, LedgerFile, Visit, records};
 
 /// What is not as it should be after a change.
 #[must_use]

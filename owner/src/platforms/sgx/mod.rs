@@ -14,9 +14,6 @@ use donjon_protocol::identity::{Identity, Kind};
 
 use super::{Packer, no_such_evidence, simulated};
 
-/// Where SIGSTRUCT has ENCLAVEHASH.
-const MRENCLAVE_OFFSET: usize = 960;
-
 pub struct SgxPacker;
 
 impl Packer for SgxPacker {
@@ -41,10 +38,8 @@ impl Packer for SgxPacker {
         match evidence {
             EvidenceKind::Simulated => Ok(simulated(identity)),
             EvidenceKind::Hardware(Tee::Sgx) => {
-                // The hash in a signature can be believed only because it was made here.
                 let signed = signer::sign(home, &identity, tree)?;
-                let hash = signed.sigstruct.get(MRENCLAVE_OFFSET..).and_then(<[u8]>::first_chunk);
-                let mrenclave = *hash.context("Gramine's signer made no SIGSTRUCT")?;
+                let mrenclave = signed.mrenclave().context("Gramine's signer made no SIGSTRUCT")?;
                 Ok((Label { identity, signed: Some(signed) }, Measurement::Sgx { mrenclave }))
             }
             EvidenceKind::Hardware(_) => Err(no_such_evidence(&identity)),
