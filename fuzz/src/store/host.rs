@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex};
 
-use donjon_platforms::Host;
+use donjon_platforms::LauncherLink;
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Reply};
 use donjon_protocol::encoding::{frame, read_frame};
 
@@ -21,7 +21,7 @@ pub struct Disk {
     pub asks: usize,
 }
 
-pub fn start() -> (Arc<Host>, Arc<Mutex<Disk>>) {
+pub fn start() -> (Arc<LauncherLink>, Arc<Mutex<Disk>>) {
     let ((enclave, mut socket), disk) =
         (UnixStream::pair().unwrap(), Arc::<Mutex<Disk>>::default());
     let served = disk.clone();
@@ -31,7 +31,7 @@ pub fn start() -> (Arc<Host>, Arc<Mutex<Disk>>) {
             socket.write_all(&frame(&reply)).unwrap();
         }
     });
-    (Host::over(enclave.into()).into(), disk)
+    (LauncherLink::over(enclave.into()).into(), disk)
 }
 
 impl Disk {

@@ -7,7 +7,7 @@ pub(crate) mod host;
 
 use std::sync::{Arc, LazyLock, Mutex};
 
-use donjon_platforms::{Host, SealingKey};
+use donjon_platforms::{LauncherLink, SealingKey};
 use donjon_protocol::control::Reply;
 use donjon_protocol::crypto::{Digest, Nonce};
 use donjon_protocol::encoding::{decode, encode};
@@ -27,7 +27,7 @@ type Contents = (u64, [Vec<Vec<u8>>; 2]);
 
 /// Every state that the store has been in, and its files then. The owner has seen the last.
 struct History {
-    host: Arc<Host>,
+    host: Arc<LauncherLink>,
     disk: Arc<Mutex<Disk>>,
     identity: Identity,
     states: Vec<(Contents, Files)>,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::PipeWriter;
 use std::sync::{Arc, OnceLock, mpsc};
 
-use donjon_platforms::{Host, Incoming, Notices, Platform};
+use donjon_platforms::{Inside, LauncherEvent, LauncherLink, Notices};
 use donjon_protocol::control::{Ask, Phase};
 use donjon_protocol::deploy::Stage;
 use donjon_protocol::evidence::CpuSvn;
@@ -62,8 +62,8 @@ pub struct Enclave {
     pub folder: Folder,
     pub cluster: Cluster,
     pub(crate) image: &'static dyn Image,
-    pub(crate) platform: Box<dyn Platform>,
-    pub(crate) host: Arc<Host>,
+    pub(crate) platform: Box<dyn Inside>,
+    pub(crate) host: Arc<LauncherLink>,
     pub(crate) signer: Signer,
     pub(crate) gate: Gate,
     pub(crate) seats: OpenSessions,
@@ -110,17 +110,23 @@ pub struct Enclave {
 }
 
 impl Enclave {
+    /// See [`Inside::needs_locked_memory`].
+    pub fn needs_locked_memory(&self) -> bool {
+        self.platform.needs_locked_memory()
+    }
+
     /// Nothing is served until [`Enclave::serve`].
     fn start(image: &'static dyn Image) -> Result<&'static Self, Fault> {
         let identity = std::env::var(IDENTITY_VARIABLE).map_err(Fault::host)?;
         let identity = Identity::from_hex(&identity).map_err(Fault::host)?;
         let platform = donjon_platforms::select(identity.platform);
         platform.confine()?;
-        let (notices, host) = Notices::open(identity.platform).map_err(Fault::host)?;
+        let (notices, host) =
+            Notices::open(identity.platform.capabilities()).map_err(Fault::host)?;
         let (signer, gate) = (Signer::generate()?, Gate::new()?);
         let (stdio, stdin) = Stdio::capture().map_err(Fault::host)?;
         let (unsealed, work) = mpsc::sync_channel(1);
-        let seats = OpenSessions::new(&identity, platform.seats());
+        let seats = OpenSessions::new(&identity, platform.max_sessions());
         let enclave = ENCLAVE.get_or_init(|| Self {
             cluster: Cluster::default(),
             folder: Folder::default(),
@@ -187,13 +193,15 @@ impl Enclave {
     fn heed(&'static self, mut notices: Notices) {
         loop {
             match notices.receive() {
-                Ok(Incoming::Connection(socket)) => self.gate.admit(socket),
-                Ok(Incoming::Dialled(socket, ticket)) => self.dialled(ticket, socket.into()),
-                Ok(Incoming::Stop) => self.shut_down(Phase::Stopped),
-                Ok(Incoming::Abort(fault)) => self.abort(self.as_the_hosts(&fault)),
-                Ok(Incoming::Exceeded(fault)) => self.kill_workload(self.as_the_hosts(&fault)),
-                Ok(Incoming::Refused(line)) => self.report_refusal(&Escaped(&line).to_string()),
-                Ok(Incoming::Contact) => {
+                Ok(LauncherEvent::Connection(socket)) => self.gate.admit(socket),
+                Ok(LauncherEvent::Dialled(socket, ticket)) => self.dialled(ticket, socket.into()),
+                Ok(LauncherEvent::Stop) => self.shut_down(Phase::Stopped),
+                Ok(LauncherEvent::Abort(fault)) => self.abort(self.as_the_hosts(&fault)),
+                Ok(LauncherEvent::Exceeded(fault)) => self.kill_workload(self.as_the_hosts(&fault)),
+                Ok(LauncherEvent::Refused(line)) => {
+                    self.report_refusal(&Escaped(&line).to_string())
+                }
+                Ok(LauncherEvent::Contact) => {
                     self.note_contact();
                     // If the launcher has gone, the next notice says so.
                     let _ = self.host.ask(&Ask::Noted);

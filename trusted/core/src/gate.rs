@@ -121,7 +121,7 @@ impl Waiting {
     fn advance(&mut self, enclave: &Enclave) -> bool {
         let mut received = [0; 8192];
         let (socket, flags) = (&self.socket, RecvFlags::DONTWAIT);
-        let length = match enclave.platform.shares_memory() {
+        let length = match enclave.identity.platform.capabilities().takes_descriptors {
             true => descriptor::receive_each(socket, &mut received, flags, |it| {
                 self.offer = Some(Suspect::new(it))
             }),

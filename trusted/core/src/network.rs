@@ -18,11 +18,6 @@ impl Enclave {
         }
     }
 
-    /// See [`donjon_platforms::Platform::listen`].
-    pub fn listen(&self, socket: BorrowedFd, backlog: i32) -> Option<io::Result<()>> {
-        self.platform.listen(&self.host, socket, backlog)
-    }
-
     /// Binds a socket to a port that was measured, and makes it listen.
     pub fn listen_on(
         &self,
@@ -30,17 +25,17 @@ impl Enclave {
         address: SocketAddr,
         backlog: i32,
     ) -> io::Result<()> {
-        self.platform.bind(&self.host, socket, address)?;
-        self.listen(socket, backlog).unwrap_or_else(|| Ok(rustix::net::listen(socket, backlog)?))
+        self.platform.listen(&self.host, socket, address, backlog)
     }
 
-    /// A server does not let an enclave connect by itself, since it could not check the address.
-    pub fn connect(&self, socket: BorrowedFd, address: SocketAddr) -> Result<(), Errno> {
-        match rustix::net::connect(socket, &address) {
-            Err(Errno::ACCESS) => (self.platform.connect(&self.host, socket, address))
-                .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO)),
-            connected => connected,
-        }
+    /// See [`donjon_platforms::Inside::connect`].
+    pub fn connect(
+        &self,
+        socket: BorrowedFd,
+        address: SocketAddr,
+        may_speak_first: bool,
+    ) -> Result<(), Errno> {
+        self.platform.connect(&self.host, socket, address, may_speak_first)
     }
 
     /// Connects to one of the host's sockets that was measured. The result does not block.

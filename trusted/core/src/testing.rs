@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use donjon_host::launcher::{Quota, Vault};
-use donjon_platforms::Host;
+use donjon_platforms::LauncherLink;
 use donjon_protocol::control::{MAX_CONTROL_MESSAGE, Reply};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::{frame, read_frame};
@@ -15,7 +15,7 @@ use tempfile::TempDir;
 /// Serves a sealed folder on a thread of the test's own process.
 pub struct FakeLauncher {
     pub folder: TempDir,
-    pub link: Arc<Host>,
+    pub link: Arc<LauncherLink>,
 }
 
 impl FakeLauncher {
@@ -30,7 +30,7 @@ impl FakeLauncher {
                 theirs.write_all(&frame(&reply)).unwrap();
             }
         });
-        Self { folder, link: Arc::new(Host::over(ours.into())) }
+        Self { folder, link: Arc::new(LauncherLink::over(ours.into())) }
     }
 }
 

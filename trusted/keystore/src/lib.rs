@@ -15,7 +15,6 @@ use std::sync::Arc;
 use donjon_core::{Enclave, KeyUser};
 use donjon_protocol::encoding::Bytes;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::identity::Platform;
 use donjon_protocol::keys::{
     Hash, KeyAnswer, KeyInfo, KeyRef, KeyRequest, MAX_CHAIN, MAX_ID, MAX_MECHANISMS, NewKey,
     Origin, Padding, Public, check_label,
@@ -37,7 +36,7 @@ impl Keystore {
     pub fn open(enclave: &'static Enclave) -> Result<Self, Fault> {
         let shelf = Shelf::open(enclave.store()?, enclave.identity.limits.memory)?;
         let locked = heap::locked_bytes();
-        if enclave.identity.platform == Platform::Process && shelf.used() >= locked {
+        if enclave.needs_locked_memory() && shelf.used() >= locked {
             enclave.remark(&format!(
                 "only {} of memory is locked, so keys can be swapped out; encrypt the host's swap \
                  or turn it off",

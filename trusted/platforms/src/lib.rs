@@ -1,10 +1,12 @@
-//! What an enclave gets from the machine under it: evidence, a sealing key and confinement.
+//! What an enclave gets from the machine under it: evidence, a sealing key, confinement and sockets.
+//!
+//! Each platform implements [`Inside`] in a module of its own.
 
-mod egetkey;
-mod host;
+mod launcher;
 mod locked;
 mod process;
 mod sgx;
+mod simulated;
 
 use std::io;
 use std::net::SocketAddr;
@@ -13,63 +15,67 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::evidence::{CpuSvn, Evidence, ReportData};
 use donjon_protocol::fault::Fault;
-use donjon_protocol::identity;
+use donjon_protocol::platforms::Platform;
+use rustix::io::Errno;
 
-pub use host::{Host, Incoming, Notices};
+pub use launcher::{LauncherEvent, LauncherLink, Notices};
 pub use locked::LockedSecret;
 
 pub struct SealingKey {
     pub key: Secret,
-    /// The microcode that it is for, where the platform has any.
+    /// The version of the microcode that the key is for, on a platform that has such versions.
     pub cpusvn: Option<CpuSvn>,
 }
 
-pub trait Platform: Send + Sync {
-    /// Called before any secret exists. Fails where a protection is missing.
+/// The half of a platform that runs inside the enclave.
+///
+/// No method has a default, so a new platform has to answer every question.
+pub trait Inside: Send + Sync {
+    /// Called before any secret exists. Fails if one of the platform's protections is missing.
     fn confine(&self) -> Result<(), Fault>;
 
     /// Evidence of this enclave's measurement that carries `data`.
-    fn evidence(&self, host: &Host, data: &ReportData) -> Result<Evidence, Fault>;
+    fn evidence(&self, launcher: &LauncherLink, data: &ReportData) -> Result<Evidence, Fault>;
 
     /// A key that only this measurement gets, on this machine.
-    fn sealing_key(&self, host: &Host) -> Result<SealingKey, Fault>;
+    fn sealing_key(&self, launcher: &LauncherLink) -> Result<SealingKey, Fault>;
 
-    /// The key that it got under earlier microcode. No processor gives that of a later one.
-    fn earlier_sealing_key(&self, _: CpuSvn) -> Option<SealingKey> {
-        None
-    }
-
-    /// Whether it can take a caller's descriptor, and with it a ring in shared memory.
-    fn shares_memory(&self) -> bool {
-        false
-    }
+    /// The sealing key that this enclave got under earlier microcode. No processor gives the key
+    /// of microcode that is later than its own.
+    fn earlier_sealing_key(&self, cpusvn: CpuSvn) -> Option<SealingKey>;
 
     /// How many sessions all callers together may have. Each takes a thread.
-    fn seats(&self) -> usize {
-        128
-    }
+    fn max_sessions(&self) -> usize;
 
-    fn bind(&self, _: &Host, socket: BorrowedFd, address: SocketAddr) -> io::Result<()> {
-        Ok(rustix::net::bind(socket, &address)?)
-    }
+    /// Whether secrets have to be locked in memory to stay out of the host's swap.
+    fn needs_locked_memory(&self) -> bool;
 
-    /// Has the host connect a socket that the enclave may not connect itself.
-    fn connect(&self, _: &Host, _socket: BorrowedFd, _address: SocketAddr) -> io::Result<()> {
-        Err(rustix::io::Errno::ACCESS.into())
-    }
+    /// Binds `socket` to an address of the host's, and makes it listen.
+    fn listen(
+        &self,
+        launcher: &LauncherLink,
+        socket: BorrowedFd,
+        address: SocketAddr,
+        backlog: i32,
+    ) -> io::Result<()>;
 
-    /// Connects to a UNIX socket of the host's.
-    fn dial(&self, _: &Host, _path: &str) -> io::Result<OwnedFd> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
+    /// Connects a non-blocking TCP socket, and fails with `EINPROGRESS` as `connect` does.
+    /// `may_speak_first` is whether the peer might answer and close before it is sent anything.
+    fn connect(
+        &self,
+        launcher: &LauncherLink,
+        socket: BorrowedFd,
+        address: SocketAddr,
+        may_speak_first: bool,
+    ) -> Result<(), Errno>;
 
-    /// Makes a bound socket listen where the enclave may not do so itself; else gives `None`.
-    fn listen(&self, host: &Host, socket: BorrowedFd, backlog: i32) -> Option<io::Result<()>>;
+    /// Connects to a UNIX socket of the host's. Only a platform that takes descriptors can.
+    fn dial(&self, launcher: &LauncherLink, path: &str) -> io::Result<OwnedFd>;
 }
 
-pub fn select(platform: identity::Platform) -> Box<dyn Platform> {
+pub fn select(platform: Platform) -> Box<dyn Inside> {
     match platform {
-        identity::Platform::Process => Box::new(process::Process),
-        identity::Platform::Sgx => sgx::detect(),
+        Platform::Process => Box::new(process::JailedProcess),
+        Platform::Sgx => Box::new(sgx::UnderGramine::detect()),
     }
 }

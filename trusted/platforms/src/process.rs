@@ -1,21 +1,22 @@
-//! The `process` platform, on which the launcher plays the hardware.
+//! The `process` platform, on which the launcher takes the place of the hardware.
 
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
-use donjon_protocol::control::{Ask, Reply};
-use donjon_protocol::evidence::{Evidence, ReportData};
+use donjon_protocol::control::Ask;
+use donjon_protocol::evidence::{CpuSvn, Evidence, ReportData};
 use donjon_protocol::fault::Fault;
+use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, dumpable_behavior};
 use rustix::thread::{SecureComputingMode, secure_computing_mode};
 
-use crate::{Host, Platform, SealingKey};
+use crate::{Inside, LauncherLink, SealingKey, simulated};
 
-pub struct Process;
+pub struct JailedProcess;
 
-impl Platform for Process {
-    /// The launcher confines the process before any of the bundle runs. This makes sure of it.
+impl Inside for JailedProcess {
+    /// The launcher confines the process before any of the bundle runs. This checks that it has.
     fn confine(&self) -> Result<(), Fault> {
         match (dumpable_behavior(), secure_computing_mode()) {
             (Ok(DumpableBehavior::NotDumpable), Ok(SecureComputingMode::Filter)) => Ok(()),
@@ -23,49 +24,54 @@ impl Platform for Process {
         }
     }
 
-    fn evidence(&self, host: &Host, data: &ReportData) -> Result<Evidence, Fault> {
-        simulated_evidence(host, data)
+    fn evidence(&self, launcher: &LauncherLink, data: &ReportData) -> Result<Evidence, Fault> {
+        simulated::evidence(launcher, data)
     }
 
-    fn sealing_key(&self, host: &Host) -> Result<SealingKey, Fault> {
-        simulated_sealing_key(host)
+    fn sealing_key(&self, launcher: &LauncherLink) -> Result<SealingKey, Fault> {
+        simulated::sealing_key(launcher)
     }
 
-    fn shares_memory(&self) -> bool {
-        true
+    fn earlier_sealing_key(&self, _: CpuSvn) -> Option<SealingKey> {
+        None
     }
 
-    fn seats(&self) -> usize {
+    fn max_sessions(&self) -> usize {
         1024
     }
 
-    fn bind(&self, host: &Host, socket: BorrowedFd, address: SocketAddr) -> io::Result<()> {
-        host.ask_about(socket, &Ask::Bind(address)).map(drop)
+    fn needs_locked_memory(&self) -> bool {
+        true
     }
 
-    fn connect(&self, host: &Host, socket: BorrowedFd, address: SocketAddr) -> io::Result<()> {
-        host.ask_about(socket, &Ask::Connect(address)).map(drop)
+    fn listen(
+        &self,
+        launcher: &LauncherLink,
+        socket: BorrowedFd,
+        address: SocketAddr,
+        backlog: i32,
+    ) -> io::Result<()> {
+        launcher.ask_about(socket, &Ask::Bind(address))?;
+        launcher.ask_about(socket, &Ask::Listen { backlog }).map(drop)
     }
 
-    fn dial(&self, host: &Host, path: &str) -> io::Result<OwnedFd> {
-        host.ask_for_socket(&Ask::Dial(path.into()))
+    /// A server's jail forbids connecting, since it could not check the address. The launcher then
+    /// checks the address and connects the socket.
+    fn connect(
+        &self,
+        launcher: &LauncherLink,
+        socket: BorrowedFd,
+        address: SocketAddr,
+        _may_speak_first: bool,
+    ) -> Result<(), Errno> {
+        match rustix::net::connect(socket, &address) {
+            Err(Errno::ACCESS) => (launcher.ask_about(socket, &Ask::Connect(address)).map(drop))
+                .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO)),
+            connected => connected,
+        }
     }
 
-    fn listen(&self, host: &Host, socket: BorrowedFd, backlog: i32) -> Option<io::Result<()>> {
-        Some(host.ask_about(socket, &Ask::Listen { backlog }).map(drop))
-    }
-}
-
-pub fn simulated_evidence(host: &Host, data: &ReportData) -> Result<Evidence, Fault> {
-    match host.ask(&Ask::Evidence(*data)) {
-        Ok(Reply::Evidence(evidence @ Evidence::Simulated { .. })) => Ok(evidence),
-        _ => Err(Fault::host("the launcher gave no simulated evidence")),
-    }
-}
-
-pub fn simulated_sealing_key(host: &Host) -> Result<SealingKey, Fault> {
-    match host.ask(&Ask::SealingKey) {
-        Ok(Reply::Key(key)) => Ok(SealingKey { key, cpusvn: None }),
-        _ => Err(Fault::host("the launcher gave no sealing key")),
+    fn dial(&self, launcher: &LauncherLink, path: &str) -> io::Result<OwnedFd> {
+        launcher.ask_for_socket(&Ask::Dial(path.into()))
     }
 }

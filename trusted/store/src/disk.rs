@@ -3,7 +3,7 @@
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use donjon_platforms::Host;
+use donjon_platforms::LauncherLink;
 use donjon_protocol::control::{Ask, MAX_TRANSFER, Reply};
 use donjon_protocol::fault::Fault;
 use rustix::fs::SeekFrom;
@@ -11,7 +11,7 @@ use rustix::fs::SeekFrom;
 /// A larger write is left to the launcher, which has the disk start on it sooner.
 const SMALL_WRITE: usize = 256 << 10;
 
-pub fn change(host: &Host, ask: &Ask) -> Result<(), Fault> {
+pub fn change(host: &LauncherLink, ask: &Ask) -> Result<(), Fault> {
     // Only the launcher makes a journal longer, since it writes zeros ahead.
     if let Ask::Write { file, offset, bytes, sync: true } = ask
         && bytes.len() < SMALL_WRITE
@@ -36,12 +36,12 @@ pub fn unwritable(error: io::Error) -> Fault {
 }
 
 /// Removes a file that nothing refers to. If that fails, the next boot tries again.
-pub fn discard(host: &Host, file: String) {
+pub fn discard(host: &LauncherLink, file: String) {
     host.return_file(&file);
     let _ = host.ask(&Ask::Remove { file });
 }
 
-pub fn list(host: &Host) -> Result<Vec<String>, Fault> {
+pub fn list(host: &LauncherLink) -> Result<Vec<String>, Fault> {
     match host.ask(&Ask::List) {
         Ok(Reply::Names(names)) => Ok(names),
         _ => Err(Fault::host("the host cannot list the sealed folder")),
@@ -60,7 +60,7 @@ pub fn unusable(file: &str, how: &str) -> Fault {
 }
 
 pub struct SealedFileReader<'a> {
-    pub host: &'a Host,
+    pub host: &'a LauncherLink,
     pub file: String,
     pub offset: u64,
 }

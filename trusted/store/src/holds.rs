@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use donjon_platforms::Host;
+use donjon_platforms::LauncherLink;
 use parking_lot::Mutex;
 
 use crate::disk;
@@ -14,13 +14,17 @@ pub struct Holds(Mutex<BTreeMap<String, Weak<Hold>>>);
 
 /// The file stays for as long as this does.
 pub struct Hold {
-    host: Arc<Host>,
+    host: Arc<LauncherLink>,
     file: String,
     is_discarded: AtomicBool,
 }
 
 impl Holds {
-    pub fn hold(&self, host: &Arc<Host>, files: impl Iterator<Item = String>) -> Vec<Arc<Hold>> {
+    pub fn hold(
+        &self,
+        host: &Arc<LauncherLink>,
+        files: impl Iterator<Item = String>,
+    ) -> Vec<Arc<Hold>> {
         let mut held = self.0.lock();
         held.retain(|_, hold| hold.strong_count() > 0);
         let hold = |file: String| {
@@ -38,7 +42,7 @@ impl Holds {
     }
 
     /// Removes the file now, or when nothing holds it any more.
-    pub fn discard(&self, host: &Host, file: String) {
+    pub fn discard(&self, host: &LauncherLink, file: String) {
         let hold = self.0.lock().get(&file).and_then(Weak::upgrade);
         match hold {
             Some(hold) => hold.is_discarded.store(true, Relaxed),

@@ -9,7 +9,7 @@
 
 use std::io::{BufReader, Read};
 
-use donjon_platforms::Host;
+use donjon_platforms::LauncherLink;
 use donjon_protocol::control::Ask;
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::encoding::each_write;
@@ -40,7 +40,7 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub fn create(host: &Host) -> Result<Self, Fault> {
+    pub fn create(host: &LauncherLink) -> Result<Self, Fault> {
         let journal = Self::start_of(Nonce::random());
         journal.truncate(host)?;
         Ok(journal)
@@ -59,12 +59,12 @@ impl Journal {
     }
 
     /// Drops whatever lies past the end, and syncs the file.
-    pub fn truncate(&self, host: &Host) -> Result<(), Fault> {
+    pub fn truncate(&self, host: &LauncherLink) -> Result<(), Fault> {
         disk::change(host, &Ask::Truncate { file: self.file(), length: self.size })
     }
 
     /// Syncs the file, and changes none of it.
-    pub fn sync(&self, host: &Host) -> Result<(), Fault> {
+    pub fn sync(&self, host: &LauncherLink) -> Result<(), Fault> {
         let (file, bytes) = (self.file(), Vec::new().into());
         disk::change(host, &Ask::Write { file, offset: self.size, bytes, sync: true })
     }
@@ -99,7 +99,7 @@ impl Journal {
         self.last_tag = Nonce(tag);
     }
 
-    pub fn read<'a>(&self, host: &'a Host, key: &Secret) -> JournalReader<'a> {
+    pub fn read<'a>(&self, host: &'a LauncherLink, key: &Secret) -> JournalReader<'a> {
         let file = disk::SealedFileReader { host, file: self.file(), offset: 0 };
         JournalReader {
             file: BufReader::with_capacity(256 << 10, file),
@@ -112,7 +112,12 @@ impl Journal {
     }
 
     /// Checks the whole file, and takes in the records that were appended in `epoch`.
-    pub fn recover(&mut self, host: &Host, key: &Secret, epoch: Nonce) -> Result<(), Fault> {
+    pub fn recover(
+        &mut self,
+        host: &LauncherLink,
+        key: &Secret,
+        epoch: Nonce,
+    ) -> Result<(), Fault> {
         let mut records = self.read(host, key);
         records.by_ref().try_for_each(|record| record.map(drop))?;
         while records.advance()?.is_some_and(|(written_in, _)| written_in == epoch) {
@@ -143,7 +148,7 @@ impl<T: Encode<()>> Payload for Encoded<T> {
 }
 
 pub struct AppendContext<'a> {
-    pub host: &'a Host,
+    pub host: &'a LauncherLink,
     pub key: &'a Secret,
     /// Names the root under which a record was appended.
     pub epoch: Nonce,

@@ -19,7 +19,7 @@ mod transaction;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use donjon_platforms::{Host, LockedSecret};
+use donjon_platforms::{LauncherLink, LockedSecret};
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::encoding::{Cbor, encode};
 use donjon_protocol::fault::Fault;
@@ -45,7 +45,7 @@ fn is_journal(file: &str) -> bool {
 }
 
 pub struct Store {
-    host: Arc<Host>,
+    host: Arc<LauncherLink>,
     header: Header,
     key: LockedSecret,
     inner: Mutex<StoreState>,
@@ -65,7 +65,12 @@ struct StoreState {
 }
 
 impl Store {
-    fn new(host: &Arc<Host>, header: Header, key: Secret, mut root: Root) -> Result<Self, Fault> {
+    fn new(
+        host: &Arc<LauncherLink>,
+        header: Header,
+        key: Secret,
+        mut root: Root,
+    ) -> Result<Self, Fault> {
         root.boot = Nonce::random();
         let (trimmed, unsynced) = Default::default();
         let inner = StoreState { root, current: false, trimmed, unsynced, swept: false };
@@ -74,7 +79,7 @@ impl Store {
     }
 
     pub fn create(
-        host: &Arc<Host>,
+        host: &Arc<LauncherLink>,
         identity: &Identity,
         key: &StoreKey,
         wrapping: Option<&Wrapping>,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::Read;
 
-use donjon_platforms::{Host, SealingKey};
+use donjon_platforms::{LauncherLink, SealingKey};
 use donjon_protocol::control::{Ask, MAX_TRANSFER};
 use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret};
 use donjon_protocol::encoding::{Bytes, Cbor, Stored, decode, encode};
@@ -56,7 +56,7 @@ impl Root {
         Mark { store: self.store, boot: self.boot, version: self.version, records, salt: None }
     }
 
-    pub fn write(&self, host: &Host, header: &Header, key: &Secret) -> Result<(), Fault> {
+    pub fn write(&self, host: &LauncherLink, header: &Header, key: &Secret) -> Result<(), Fault> {
         let bytes = self.seal(header, key)?.into();
         disk::change(host, &Ask::Replace { file: FILE.into(), bytes })
     }
@@ -148,7 +148,7 @@ impl Stored for SealedRoot {
 }
 
 impl SealedRoot {
-    pub fn read(host: &Host, identity: &Identity) -> Result<Self, Fault> {
+    pub fn read(host: &LauncherLink, identity: &Identity) -> Result<Self, Fault> {
         let mut bytes = Vec::new();
         disk::SealedFileReader { host, file: FILE.into(), offset: 0 }
             .take(MAX_TRANSFER as u64)

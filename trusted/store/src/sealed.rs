@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use donjon_platforms::Host;
+use donjon_platforms::LauncherLink;
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::evidence::CpuSvn;
 use donjon_protocol::fault::Fault;
@@ -18,13 +18,13 @@ const HISTORY: usize = 256;
 /// A store as it lies on the host, not yet opened.
 #[derive(Clone)]
 pub struct Sealed {
-    host: Arc<Host>,
+    host: Arc<LauncherLink>,
     root: SealedRoot,
 }
 
 impl Sealed {
     /// `None` only when the sealed folder holds no part of a store.
-    pub fn find(host: &Arc<Host>, identity: &Identity) -> Result<Option<Self>, Fault> {
+    pub fn find(host: &Arc<LauncherLink>, identity: &Identity) -> Result<Option<Self>, Fault> {
         let is_part =
             |file: &str| file == root::FILE || is_journal(file) || file.starts_with(SEGMENT_PREFIX);
         if !disk::list(host)?.iter().any(|file| is_part(file)) {

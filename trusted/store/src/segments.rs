@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use donjon_platforms::Host;
+use donjon_platforms::LauncherLink;
 use donjon_protocol::control::{Ask, Reply};
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::fault::Fault;
@@ -15,7 +15,7 @@ use crate::holds::Holds;
 use crate::{Store, disk};
 
 pub struct SegmentFiles {
-    host: Arc<Host>,
+    host: Arc<LauncherLink>,
     epoch: Nonce,
     holds: Arc<Holds>,
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use donjon_host::launcher::{Quota, Vault};
-use donjon_platforms::Host;
+use donjon_platforms::LauncherLink;
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Reply};
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::encoding::{frame, read_frame};
@@ -55,7 +55,7 @@ struct Disk {
     denies_write: Arc<AtomicBool>,
     /// What the host has kept of the last root that it denied.
     denied_root: Arc<Mutex<Vec<u8>>>,
-    host: Arc<Host>,
+    host: Arc<LauncherLink>,
     identity: Identity,
     key: StoreKey,
 }
@@ -70,7 +70,7 @@ impl Disk {
         let shared = (vault.clone(), Arc::clone(&denies_write), Arc::clone(&denied_root));
         std::thread::spawn(move || serve(theirs, &shared.0, &shared.1, &shared.2));
 
-        let (host, identity) = (Arc::new(Host::over(ours.into())), identity());
+        let (host, identity) = (Arc::new(LauncherLink::over(ours.into())), identity());
         let key = StoreKey { salt: Nonce::random(), key: Secret::random() };
         let store = Store::create(&host, &identity, &key, None).unwrap();
         records.iter().for_each(|record| append(&store, record));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use donjon_core::folder::{FolderChange, JOURNAL};
 use donjon_host::launcher::{Quota, Vault};
 use donjon_local_files::Home;
-use donjon_platforms::Host;
+use donjon_platforms::LauncherLink;
 use donjon_protocol::control::MAX_CONTROL_MESSAGE;
 use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::state::StoreKey;
@@ -31,7 +31,7 @@ fn write_journal(app: &App, changes: &[FolderChange]) {
         }
     });
     let closer = ours.try_clone().unwrap();
-    let host = Arc::new(Host::over(ours.into()));
+    let host = Arc::new(LauncherLink::over(ours.into()));
     let sealed = Sealed::find(&host, &record.packed.unwrap().identity).unwrap().unwrap();
     let store = sealed.open(StoreKey::derive(&app.owner_key(), &name, sealed.salt()).key).unwrap();
     store.append(JOURNAL, Encoded(changes)).unwrap();

@@ -8,7 +8,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use donjon_host::launcher::{Quota, Vault};
-use donjon_platforms::Host;
+use donjon_platforms::LauncherLink;
 use donjon_protocol::control::MAX_CONTROL_MESSAGE;
 use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::identity::Identity;
@@ -30,7 +30,7 @@ pub fn with_store<T>(folder: &Path, identity: &Identity, work: impl FnOnce(Seale
             theirs.write_all(&frame(&vault.serve(ask).unwrap())).unwrap();
         }
     });
-    let host = Arc::new(Host::over(ours.into()));
+    let host = Arc::new(LauncherLink::over(ours.into()));
     let result = work(Sealed::find(&host, identity).unwrap().unwrap());
     drop(host);
     server.join().unwrap();

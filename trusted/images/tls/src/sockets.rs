@@ -4,10 +4,9 @@ use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
 
 use donjon_protocol::fault::Fault;
-use donjon_protocol::identity::{Identity, Platform};
+use donjon_protocol::identity::Identity;
 use donjon_protocol::sites::{Address, Reach};
 use donjon_protocol::text::Escaped;
 use rustix::io::Errno;
@@ -18,8 +17,6 @@ use crate::target::Target;
 
 /// The kernel cuts it to `net.core.somaxconn`.
 const BACKLOG: i32 = 65535;
-/// How long a worker may stand still for one connection. A back end nearby takes far less.
-const BLOCKING_CONNECT: Duration = Duration::from_millis(2);
 
 #[derive(Clone)]
 pub struct Listener {
@@ -30,9 +27,14 @@ pub struct Listener {
 
 /// The sandbox would refuse these too, but later, and without saying why.
 pub fn check(reach: &Reach, identity: &Identity) -> Result<(), Fault> {
-    if let (Some(path), Platform::Sgx) = (reach.sockets.first(), identity.platform) {
+    let platform = identity.platform;
+    if let Some(path) = reach.sockets.first()
+        && !platform.capabilities().takes_descriptors
+    {
         let path = Escaped(path);
-        return Err(Fault::failed(format!("sgx cannot reach unix:{path}; use a TCP back end")));
+        return Err(Fault::failed(format!(
+            "{platform} cannot reach unix:{path}; use a TCP back end"
+        )));
     }
     match reach.missing_from(&identity.limits) {
         None => Ok(()),
@@ -107,25 +109,11 @@ pub fn dial(address: &Address, may_speak_first: bool) -> io::Result<End> {
         Address::Tcp(address) => *address,
     };
     let mut end = End::new(TcpStream::from(stream_socket(address)?));
-    let connected = match donjon_core::enclave().identity.platform {
-        Platform::Sgx if may_speak_first => connect_blocking(&end.socket, address)?,
-        _ => donjon_core::enclave().connect(end.socket.as_fd(), address),
-    };
+    let connected = donjon_core::enclave().connect(end.socket.as_fd(), address, may_speak_first);
     end.connecting = match connected {
         // On loopback it is over already, which spares a round through epoll.
         Err(Errno::INPROGRESS) => end.socket.peer_addr().is_err(),
         connected => connected.map(|()| false)?,
     };
     Ok(end)
-}
-
-/// If the peer has closed by the time that Gramine polls a connection in progress, Gramine calls
-/// it refused, and what the peer sent is lost. A blocking call has no such gap. Once its time is
-/// up, it gives `EINPROGRESS` as the other would.
-fn connect_blocking(socket: &TcpStream, address: SocketAddr) -> io::Result<Result<(), Errno>> {
-    socket.set_write_timeout(Some(BLOCKING_CONNECT))?;
-    socket.set_nonblocking(false)?;
-    let connected = net::connect(socket, &address);
-    socket.set_nonblocking(true)?;
-    Ok(connected)
 }

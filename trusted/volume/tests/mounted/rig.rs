@@ -104,7 +104,7 @@ impl Disk {
         self.key = key;
     }
 
-    fn connect(&self) -> (Arc<donjon_platforms::Host>, Link) {
+    fn connect(&self) -> (Arc<donjon_platforms::LauncherLink>, Link) {
         let ((ours, mut theirs), vault) = (UnixStream::pair().unwrap(), self.vault.clone());
         let socket = theirs.try_clone().unwrap();
         let server = std::thread::spawn(move || {
@@ -116,10 +116,13 @@ impl Disk {
                 let _ = theirs.write_all(&frame(&reply.unwrap_or_else(failed)));
             }
         });
-        (Arc::new(donjon_platforms::Host::over(ours.into())), Link { socket, server: Some(server) })
+        (
+            Arc::new(donjon_platforms::LauncherLink::over(ours.into())),
+            Link { socket, server: Some(server) },
+        )
     }
 
-    fn open_over(&self, host: &Arc<donjon_platforms::Host>) -> Result<Store, Fault> {
+    fn open_over(&self, host: &Arc<donjon_platforms::LauncherLink>) -> Result<Store, Fault> {
         Sealed::find(host, &self.identity)?.unwrap().open(self.key.key.clone())
     }
 
@@ -207,7 +210,7 @@ pub fn pattern(seed: usize, length: usize) -> Vec<u8> {
     bytes
 }
 
-struct Host(Arc<donjon_platforms::Host>, Arc<Mutex<Vec<String>>>);
+struct Host(Arc<donjon_platforms::LauncherLink>, Arc<Mutex<Vec<String>>>);
 
 impl donjon_volume::VolumeContext for Host {
     fn space(&self) -> Option<u64> {

@@ -1,9 +1,9 @@
-//! `listen`, which the launcher may have to do on the enclave's behalf.
+//! `listen`, which is refused unless the port is one that was measured.
 
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::net::TcpListener;
-use std::os::fd::{AsFd, FromRawFd};
+use std::os::fd::FromRawFd;
 
 use crate::fail;
 
@@ -19,10 +19,6 @@ stand_in! {
         if !listener.local_addr().is_ok_and(|address| allowed.contains(&address.port())) {
             return fail(libc::EACCES);
         }
-        match enclave.listen(listener.as_fd(), backlog) {
-            None => real(socket, backlog),
-            Some(Ok(())) => 0,
-            Some(Err(error)) => fail(error.raw_os_error().unwrap_or(libc::EIO)),
-        }
+        real(socket, backlog)
     }
 }

@@ -1,4 +1,4 @@
-//! Asks an SGX processor for a sealing key. Gramine asks only for that of the current microcode.
+//! Asks an SGX processor for a sealing key. Gramine can get only the current microcode's key.
 //!
 //! The request is KEYREQUEST of Intel's manual, with the values that Gramine gives it.
 
@@ -13,7 +13,7 @@ const POLICY_MRENCLAVE: u16 = 1;
 const XFRM_MASK: u64 = 0xffff_ffff_fff9_ff1b;
 
 #[repr(C, align(512))]
-struct Request {
+struct KeyRequest {
     key_name: u16,
     key_policy: u16,
     isv_svn: u16,
@@ -27,12 +27,12 @@ struct Request {
     padding: [u8; 434],
 }
 
-const _: () = assert!(size_of::<Request>() == 512);
+const _: () = assert!(size_of::<KeyRequest>() == 512);
 
 #[repr(C, align(16))]
-pub struct Key(pub [u8; 16]);
+pub struct ProcessorKey(pub [u8; 16]);
 
-impl Drop for Key {
+impl Drop for ProcessorKey {
     fn drop(&mut self) {
         self.0.zeroize();
     }
@@ -41,14 +41,14 @@ impl Drop for Key {
 /// `None` if the processor refuses, as it does for a version above its own. Outside an enclave
 /// the instruction ends the process.
 #[allow(unsafe_code)]
-pub fn seal_key(cpusvn: CpuSvn) -> Option<Key> {
-    let request = Request {
+pub fn seal_key(cpusvn: CpuSvn) -> Option<ProcessorKey> {
+    let request = KeyRequest {
         key_name: SEAL_KEY,
         key_policy: POLICY_MRENCLAVE,
         isv_svn: 0,
         reserved: 0,
         cpusvn: cpusvn.0,
-        // With the debug flag among them, an enclave that its host can read gets another key.
+        // This covers the debug flag, so an enclave that its host can read gets a different key.
         flags_mask: u64::MAX,
         xfrm_mask: XFRM_MASK,
         key_id: [0; 32],
@@ -56,10 +56,10 @@ pub fn seal_key(cpusvn: CpuSvn) -> Option<Key> {
         config_svn: 0,
         padding: [0; 434],
     };
-    let mut key = Key([0; 16]);
+    let mut key = ProcessorKey([0; 16]);
     let status: u64;
     // SAFETY: the instruction reads the request and writes the key, which are live, aligned as it
-    // demands, and in the enclave's memory. The compiler keeps `rbx` for itself, so it is put back.
+    // demands, and in the enclave's memory. The compiler reserves `rbx`, so it is restored.
     unsafe {
         std::arch::asm!(
             "xchg {request}, rbx",

@@ -1,4 +1,4 @@
-//! The enclave's end of the link to its launcher. Every answer is input.
+//! The enclave's end of the link to its launcher. The launcher is not trusted, so its answers are input.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -11,20 +11,21 @@ use donjon_channel::descriptor;
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Notice, Reply};
 use donjon_protocol::encoding::{frame, frame_in_pieces, read_frame};
 use donjon_protocol::fault::Fault;
-use donjon_protocol::identity;
+use donjon_protocol::platforms::Capabilities;
 use parking_lot::Mutex;
 use rustix::net::RecvFlags;
 
 const MAX_BORROWED: usize = 512;
 
 /// Asks the launcher one thing at a time.
-pub struct Host {
+pub struct LauncherLink {
     link: Mutex<BufReader<TcpStream>>,
-    /// Open files of the sealed folder, for as long as the launcher may lend any.
+    /// Files of the sealed folder that the launcher has lent. `None` until borrowing starts, and
+    /// once the launcher has refused to lend.
     borrowed: Mutex<Option<BTreeMap<String, Arc<File>>>>,
 }
 
-impl Host {
+impl LauncherLink {
     /// `socket` may be any stream socket.
     pub fn over(socket: OwnedFd) -> Self {
         Self { link: Mutex::new(BufReader::new(socket.into())), borrowed: Mutex::default() }
@@ -50,12 +51,13 @@ impl Host {
         reply.socket.ok_or(rustix::io::Errno::MFILE.into())
     }
 
-    /// For an enclave that can take descriptors, and whose workload cannot get at them.
+    /// Call this only in an enclave that can take descriptors, and whose workload cannot reach them.
     pub fn start_borrowing(&self) {
         self.borrowed.lock().get_or_insert_default();
     }
 
-    /// To read and write it then takes no round trip. Without it, the launcher is to be asked.
+    /// A file that can be read and written without a round trip to the launcher. On `None`, ask the
+    /// launcher for each read and write.
     pub fn borrowed_file(&self, name: &str) -> Option<Arc<File>> {
         if let Some(file) = self.borrowed.lock().as_ref()?.get(name) {
             return Some(file.clone());
@@ -67,7 +69,7 @@ impl Host {
         });
         let (files, file) = (borrowed.as_mut()?, Arc::new(File::from(lent.ok()?)));
         if files.len() >= MAX_BORROWED {
-            // Names are random, so any is as likely to go as another.
+            // Names are random, so dropping the next one in order drops a file at random.
             let next = files.range(name.to_owned()..).next().map(|(name, _)| name.clone());
             drop(next.and_then(|next| files.remove(&next)).or_else(|| Some(files.pop_first()?.1)));
         }
@@ -75,12 +77,13 @@ impl Host {
         Some(file)
     }
 
-    /// Comes before the file is removed, or its space would not be freed.
+    /// Call this before removing the file, since an open file keeps its space.
     pub fn return_file(&self, name: &str) {
         self.borrowed.lock().iter_mut().for_each(|files| _ = files.remove(name));
     }
 }
 
+/// Reads a reply, and keeps the descriptor that comes with it.
 struct WithSocket<'a> {
     link: &'a TcpStream,
     socket: Option<OwnedFd>,
@@ -99,7 +102,8 @@ fn receive(link: impl Read) -> io::Result<Reply> {
     }
 }
 
-pub enum Incoming {
+/// A [`Notice`], with the socket that it announced.
+pub enum LauncherEvent {
     Connection(OwnedFd),
     Dialled(OwnedFd, u64),
     Stop,
@@ -109,7 +113,7 @@ pub enum Incoming {
     Contact,
 }
 
-/// What the launcher announces.
+/// The stream on which the launcher sends notices.
 pub struct Notices {
     source: OwnedFd,
     carries_descriptors: bool,
@@ -120,28 +124,28 @@ pub struct Notices {
 
 impl Notices {
     /// Takes over the standard input that the launcher set up.
-    pub fn open(platform: identity::Platform) -> io::Result<(Self, Host)> {
+    pub fn open(platform: Capabilities) -> io::Result<(Self, LauncherLink)> {
         let mut notices = Self {
             source: rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?,
-            carries_descriptors: platform == identity::Platform::Process,
+            carries_descriptors: platform.takes_descriptors,
             descriptor: None,
             is_core_alone: false,
         };
         match notices.receive()? {
-            Incoming::Connection(socket) => Ok((notices, Host::over(socket))),
+            LauncherEvent::Connection(socket) => Ok((notices, LauncherLink::over(socket))),
             _ => Err(io::ErrorKind::ConnectionAborted.into()),
         }
     }
 
     /// Fails once the launcher is gone.
-    pub fn receive(&mut self) -> io::Result<Incoming> {
+    pub fn receive(&mut self) -> io::Result<LauncherEvent> {
         loop {
             let (dial_back, ticket) = match read_frame(&mut *self, 4096)? {
-                Notice::Stop => return Ok(Incoming::Stop),
-                Notice::Abort(fault) => return Ok(Incoming::Abort(fault)),
-                Notice::Refused(line) => return Ok(Incoming::Refused(line)),
-                Notice::Exceeded(fault) => return Ok(Incoming::Exceeded(fault)),
-                Notice::Contact => return Ok(Incoming::Contact),
+                Notice::Stop => return Ok(LauncherEvent::Stop),
+                Notice::Abort(fault) => return Ok(LauncherEvent::Abort(fault)),
+                Notice::Refused(line) => return Ok(LauncherEvent::Refused(line)),
+                Notice::Exceeded(fault) => return Ok(LauncherEvent::Exceeded(fault)),
+                Notice::Contact => return Ok(LauncherEvent::Contact),
                 Notice::CoreAlone => {
                     self.is_core_alone = true;
                     continue;
@@ -156,8 +160,8 @@ impl Notices {
             // Running out of descriptors costs that one connection.
             if let Some(socket) = socket {
                 return Ok(match ticket {
-                    None => Incoming::Connection(socket),
-                    Some(ticket) => Incoming::Dialled(socket, ticket),
+                    None => LauncherEvent::Connection(socket),
+                    Some(ticket) => LauncherEvent::Dialled(socket, ticket),
                 });
             }
         }
