@@ -39,7 +39,7 @@ pub enum CliCommand {
     ///
     /// The program is sent only once the enclave's evidence has been verified. Its standard streams
     /// and its exit status pass through, and nothing of it is kept.
-    Run(Run),
+    Run(RunArgs),
     /// Start a named enclave, or resume it
     ///
     /// It returns once the enclave is attested and ready. The enclave keeps sealed state, and is
@@ -115,7 +115,7 @@ pub enum CliCommand {
         recursive: bool,
     },
     /// Call a function, and print its result as JSON
-    Call(Call),
+    Call(CallArgs),
     /// Make, import and use private keys that stay inside an enclave
     Key(key::KeyArgs),
     /// Set up a key store for this machine's servers
