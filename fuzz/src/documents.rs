@@ -9,7 +9,7 @@ use donjon_protocol::evidence::Binding;
 use donjon_protocol::identity::Kind;
 use donjon_protocol::keys::{KeyType, Origin};
 use donjon_protocol::receipt::{Receipt, Subject};
-use donjon_session::document::{Body, Document, SavedEvidence};
+use donjon_session::document::{Document, DocumentBody, SavedEvidence};
 use donjon_session::record::Token;
 use donjon_verifier::{Expectation, VerifiedReceipt, verify_audit, verify_enclave, verify_origin};
 use jiff::Timestamp;
@@ -50,13 +50,13 @@ pub fn check(input: &[u8]) -> Option<()> {
             return check_token(accepted(Token::from_text(str::from_utf8(text).ok()?))?);
         }
         (b'T', stored) => return check_token(accepted(Token::from_stored(stored))?),
-        (b'e', bytes) => (decode(bytes).ok()?, Body::Evidence),
-        (b'r', bytes) => (GENUINE.evidence.clone(), Body::Receipt(decode(bytes).ok()?)),
-        (b'k', bytes) => (GENUINE.evidence.clone(), Body::Key(decode(bytes).ok()?)),
-        (b's', bytes) => (GENUINE.evidence.clone(), Body::Statement(bytes.into())),
+        (b'e', bytes) => (decode(bytes).ok()?, DocumentBody::Evidence),
+        (b'r', bytes) => (GENUINE.evidence.clone(), DocumentBody::Receipt(decode(bytes).ok()?)),
+        (b'k', bytes) => (GENUINE.evidence.clone(), DocumentBody::Key(decode(bytes).ok()?)),
+        (b's', bytes) => (GENUINE.evidence.clone(), DocumentBody::Statement(bytes.into())),
         (b'a', bytes) => {
             let (batches, span) = decode(bytes).ok()?;
-            (GENUINE.evidence.clone(), Body::Audit(batches, span))
+            (GENUINE.evidence.clone(), DocumentBody::Audit(batches, span))
         }
         _ => return None,
     };
@@ -74,17 +74,17 @@ fn check_file(json: &[u8]) -> Option<()> {
     assert_eq!(encode(attestation), encode(&GENUINE.evidence.attestation));
     assert_eq!(*binding, GENUINE.evidence.binding);
     match body {
-        Body::Evidence => {}
-        Body::Statement(data) => assert_eq!(data, STATEMENT),
-        Body::Key(origin) => {
+        DocumentBody::Evidence => {}
+        DocumentBody::Statement(data) => assert_eq!(data, STATEMENT),
+        DocumentBody::Key(origin) => {
             accepted(verify_origin(&enclave, &origin))?;
             assert_eq!(encode(&origin), encode(&GENUINE.origin));
         }
-        Body::Audit(batches, span) => {
+        DocumentBody::Audit(batches, span) => {
             accepted(verify_audit(&enclave, &batches, &span, Some(Head::default())))?;
             assert_eq!(encode(&(batches, span)), encode(&GENUINE.audit));
         }
-        Body::Receipt(receipt) => {
+        DocumentBody::Receipt(receipt) => {
             let verified = accepted(VerifiedReceipt::new(&enclave, &receipt))?;
             assert_eq!(encode(&receipt.claim), encode(&GENUINE.receipt.claim));
             for subject in Subject::ALL {
@@ -117,11 +117,11 @@ pub fn seeds() -> Vec<Vec<u8>> {
         tagged(b'a', encode(audit)),
     ];
     let bodies = [
-        Body::Evidence,
-        Body::Receipt(receipt.clone()),
-        Body::Key(origin.clone()),
-        Body::Statement(STATEMENT.into()),
-        Body::Audit(audit.0.clone(), audit.1.clone()),
+        DocumentBody::Evidence,
+        DocumentBody::Receipt(receipt.clone()),
+        DocumentBody::Key(origin.clone()),
+        DocumentBody::Statement(STATEMENT.into()),
+        DocumentBody::Audit(audit.0.clone(), audit.1.clone()),
     ];
     let file = |body| tagged(b'j', Document { evidence: evidence.clone(), body }.to_json());
     seeds.extend(bodies.map(file));

@@ -13,7 +13,7 @@ use donjon_protocol::identity::{Identity, Kind, Name};
 use donjon_protocol::sites::{CONFIGURATION_FILE, Configuration};
 use donjon_protocol::workload::SET_ASIDE;
 use donjon_session::Session;
-use donjon_session::record::Place;
+use donjon_session::record::Location;
 
 use crate::options::Inputs;
 use crate::{Owner, UsageError, last_log, loading, membership, packing, sites, status};
@@ -182,7 +182,7 @@ fn await_outcome(
     })?;
     // Only for `beam`, which has no replicas. A replica holds its cluster's lock here, and must not
     // wait for a turn with it.
-    if let (Place::Local { .. }, Kind::Beam) =
+    if let (Location::Local { .. }, Kind::Beam) =
         (&enclave.record.place, session.attested().identity.kind)
     {
         let _turn = owner.turn(&enclave.name)?;

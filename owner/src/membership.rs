@@ -11,7 +11,7 @@ use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::sites::Reach;
 use donjon_session::host_client::HostClient;
-use donjon_session::record::{Place, Record, roster_path};
+use donjon_session::record::{Location, Record, roster_path};
 use donjon_session::{Address, Error, Handshake};
 use minicbor::{Decode, Encode};
 
@@ -60,9 +60,9 @@ pub fn find(owner: &Owner, target: &str, joiner: &Name, kind: Kind) -> Result<Na
             continue;
         };
         let is_there = match &place {
-            Place::Served(address) | Place::Connected(address) => address == target,
-            Place::Local { listen } => listen.as_deref() == Some(target),
-            Place::Unknown => false,
+            Location::Served(address) | Location::Connected(address) => address == target,
+            Location::Local { listen } => listen.as_deref() == Some(target),
+            Location::Unknown => false,
         };
         if name.as_str() == target || is_there && packed.identity.kind == kind {
             there.push(name.clone());

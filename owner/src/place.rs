@@ -22,7 +22,7 @@ use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::hosting::{EnclaveStatus, Task};
 use donjon_protocol::identity::Name;
 use donjon_session::host_client::HostClient;
-use donjon_session::record::{Place, Record, Trust};
+use donjon_session::record::{Location, Record, Trust};
 use donjon_session::{Address, Error, Session};
 
 use crate::Owner;
@@ -45,22 +45,22 @@ pub fn trust_this_host(owner: &Owner, trust: &mut Trust) -> Result<()> {
     Ok(())
 }
 
-pub fn of_system_store(name: &Name) -> Place {
-    Place::Connected(donjon_local_files::system_socket(name).display().to_string())
+pub fn of_system_store(name: &Name) -> Location {
+    Location::Connected(donjon_local_files::system_socket(name).display().to_string())
 }
 
 pub fn launch(owner: &Owner, name: &Name, record: &Record, bundle: &Bundle) -> Result<()> {
     match &record.place {
-        Place::Local { .. } if runs_here(owner, name) => Ok(()),
-        Place::Local { listen } => {
+        Location::Local { .. } if runs_here(owner, name) => Ok(()),
+        Location::Local { listen } => {
             let options = Vec::from_iter(listen.iter().flat_map(|it| ["--listen", it]));
             reside(owner, name, bundle, &options).map(drop)
         }
-        Place::Served(address) => launch_on(owner, address, &record.trust, bundle).map(drop),
+        Location::Served(address) => launch_on(owner, address, &record.trust, bundle).map(drop),
         place if *place == of_system_store(name) => bail!(
             "`{name}` is this machine's system store; `donjon system install --name {name}` starts it"
         ),
-        Place::Connected(_) | Place::Unknown => bail!(
+        Location::Connected(_) | Location::Unknown => bail!(
             "`{name}` is started on its host, with `donjon launch BUNDLE`; \
              to run it on a server instead, give --on"
         ),
@@ -80,13 +80,13 @@ pub fn launch_core(
     bundle: &Bundle,
 ) -> Result<CoreAlone> {
     let lifeline = match &record.place {
-        Place::Local { .. } => reside(owner, name, bundle, &["--core-alone"]).map(OwnedFd::from),
-        Place::Served(address) => {
+        Location::Local { .. } => reside(owner, name, bundle, &["--core-alone"]).map(OwnedFd::from),
+        Location::Served(address) => {
             let task = Task::LaunchCore(bundle.label.digest());
             order_with_bundle(owner, address, &record.trust, bundle, task)
                 .map(|host_client| host_client.into_socket().into())
         }
-        Place::Connected(_) | Place::Unknown => {
+        Location::Connected(_) | Location::Unknown => {
             bail!("`{name}` is started by its host, which cannot boot its core alone")
         }
     };
@@ -97,12 +97,12 @@ pub fn launch_core(
 pub fn is_stopped(owner: &Owner, name: &Name, record: &Record) -> Result<bool> {
     match &record.place {
         _ if record.token.is_some() => Ok(false),
-        Place::Local { .. } => Ok(!runs_here(owner, name)),
-        Place::Served(address) => {
+        Location::Local { .. } => Ok(!runs_here(owner, name)),
+        Location::Served(address) => {
             let host_client = owner.host_client(&Address::Remote(address.clone()))?;
             Ok(host_client.inspect(&owner.owner_key()?, name)?.phase == Phase::Stopped)
         }
-        Place::Connected(_) | Place::Unknown => Ok(false),
+        Location::Connected(_) | Location::Unknown => Ok(false),
     }
 }
 
@@ -140,7 +140,7 @@ pub fn with_core_alone<T>(
 /// Adds to an error that the enclave must be running, where its host cannot boot the core alone.
 pub fn explain(name: &Name, record: &Record, error: anyhow::Error) -> anyhow::Error {
     match (error.downcast_ref(), &record.place) {
-        (Some(Error::Unreachable { .. }), Place::Connected(_)) => error
+        (Some(Error::Unreachable { .. }), Location::Connected(_)) => error
             .context(format!("`{name}` is started by its host, so it must be running for this")),
         _ => error,
     }
@@ -149,7 +149,7 @@ pub fn explain(name: &Name, record: &Record, error: anyhow::Error) -> anyhow::Er
 /// Stops it wherever it runs. Fails if the workload had to be killed, or not all was stored.
 pub fn stop(owner: &Owner, name: &Name, record: &Record) -> Result<()> {
     match record.place {
-        Place::Local { .. } | Place::Unknown => Ok(stop_and_check(owner, name)??),
+        Location::Local { .. } | Location::Unknown => Ok(stop_and_check(owner, name)??),
         _ => order(owner, name, record, Task::Stop(name.clone())),
     }
 }

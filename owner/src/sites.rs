@@ -12,7 +12,7 @@ use donjon_protocol::network::{Ports, Transport};
 use donjon_protocol::sites::{Command, Configuration, Reach};
 use donjon_protocol::text::Escaped;
 use donjon_session::Session;
-use donjon_session::record::{Packed, Place, Record};
+use donjon_session::record::{Location, Packed, Record};
 
 use crate::options::{HostOptions, LaunchOptions};
 use crate::{Owner, lifecycle};
@@ -30,7 +30,7 @@ pub fn prepare_for(
     if identity.pin.is_some() || reach.missing_from(&identity.limits).is_none() {
         return Ok(session);
     }
-    if let Place::Local { .. } = enclave.record.place {
+    if let Location::Local { .. } = enclave.record.place {
         // No connection is to be dropped, and no port opened, for a file that will be refused.
         session.image_command(encode(&Command::Check(configuration)))?;
     }
@@ -71,9 +71,9 @@ pub fn make_room(owner: &Owner, name: &Name, reach: &Reach, what: &str) -> Resul
         _ if !reach.sockets.is_empty() && !identity.platform.capabilities().takes_descriptors => {
             return Ok(());
         }
-        Place::Local { .. } => {}
-        Place::Served(_) => bail!("{need}; first run `donjon upgrade {name} {options}`"),
-        Place::Connected(_) | Place::Unknown => bail!(
+        Location::Local { .. } => {}
+        Location::Served(_) => bail!("{need}; first run `donjon upgrade {name} {options}`"),
+        Location::Connected(_) | Location::Unknown => bail!(
             "{need}; first run `donjon upgrade {name} {options} --out BUNDLE`, and have its host \
              launch that"
         ),

@@ -11,7 +11,7 @@ use donjon_protocol::hosting::EnclaveStatus;
 use donjon_protocol::identity::{Limits, Name};
 use donjon_session::Session;
 use donjon_session::host_client::HostClient;
-use donjon_session::record::{Place, Record};
+use donjon_session::record::{Location, Record};
 use minicbor::{Decode, Encode};
 
 use crate::{Owner, place};
@@ -54,7 +54,7 @@ pub fn host_status(owner: &Owner, name: &Name) -> Result<EnclaveStatus> {
     let record = Record::require(&owner.home, name)?;
     Ok(match (place::status_here(owner, name), &record.place) {
         (Some(host_status), _) => host_status,
-        (None, Place::Local { .. } | Place::Unknown) => EnclaveStatus::STOPPED,
+        (None, Location::Local { .. } | Location::Unknown) => EnclaveStatus::STOPPED,
         (None, _) if record.packed.is_some() => inspect(owner, name, &record)?,
         // A host answers only the owner. For a caller, the session that follows shows the truth.
         (None, _) => EnclaveStatus { phase: Phase::Running, ..EnclaveStatus::STOPPED },

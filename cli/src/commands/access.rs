@@ -12,8 +12,8 @@ use donjon_protocol::grant::{Grant, Operation, Permit};
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::session::Request;
 use donjon_session::Error;
-use donjon_session::document::{Body, Document};
-use donjon_session::record::{AuditSeen, Place, Record, Token, roster_path};
+use donjon_session::document::{Document, DocumentBody};
+use donjon_session::record::{AuditSeen, Location, Record, Token, roster_path};
 use serde_json::json;
 
 use crate::context::Context;
@@ -43,7 +43,7 @@ pub fn connect(
         record.token = Some(token);
     }
     ensure!(
-        !matches!(record.place, Place::Local { .. }),
+        !matches!(record.place, Location::Local { .. }),
         "`{name}` runs on this machine, and needs no `connect`"
     );
     record.trust = trust.options().trust(record.trust)?;
@@ -51,8 +51,8 @@ pub fn connect(
         place::trust_this_host(context, &mut record.trust)?;
     }
     record.place = match record.place {
-        Place::Served(_) => Place::Served(address),
-        _ => Place::Connected(address),
+        Location::Served(_) => Location::Served(address),
+        _ => Location::Connected(address),
     };
 
     let mut enclave = context.enclave_with(name, record)?;
@@ -169,8 +169,10 @@ pub fn audit(context: &Context, name: &Name, out: Option<&Path>) -> Result<()> {
              those, only each caller's newest entries are shown"
         ));
     }
-    let document =
-        Document { evidence: session.evidence().clone(), body: Body::Audit(batches, signed) };
+    let document = Document {
+        evidence: session.evidence().clone(),
+        body: DocumentBody::Audit(batches, signed),
+    };
     file.map_or(Ok(()), |file| file.write(document.to_json()))
 }
 

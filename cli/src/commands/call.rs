@@ -10,7 +10,7 @@ use donjon_protocol::identity::Name;
 use donjon_protocol::receipt::Receipt;
 use donjon_protocol::session::MAX_VALUE;
 use donjon_protocol::value::Value;
-use donjon_session::document::{Body, Document};
+use donjon_session::document::{Document, DocumentBody};
 use donjon_session::{Session, json};
 
 use crate::context::Context;
@@ -67,6 +67,7 @@ pub fn save_receipt(
 ) -> Result<()> {
     let Some((file, receipt)) = file.zip(receipt) else { return Ok(()) };
     file.write(
-        Document { evidence: session.evidence().clone(), body: Body::Receipt(receipt) }.to_json(),
+        Document { evidence: session.evidence().clone(), body: DocumentBody::Receipt(receipt) }
+            .to_json(),
     )
 }

@@ -11,7 +11,7 @@ use donjon_owner::UsageError;
 use donjon_protocol::exec::{Exec, PIECE};
 use donjon_protocol::identity::Name;
 use donjon_protocol::session::Stream;
-use donjon_session::exec::Program;
+use donjon_session::exec::RemoteProgram;
 
 use crate::context::Context;
 use crate::terminal::{self, notice};
@@ -92,7 +92,7 @@ fn copy_in(context: &Context, name: &Name, source: &Path, target: &str) -> Resul
 
 /// The output of the enclave's end of a copy.
 struct RemoteOutput {
-    program: Program,
+    program: RemoteProgram,
     piece: io::Cursor<Vec<u8>>,
     remarks: Vec<u8>,
     has_ended: bool,
@@ -100,7 +100,7 @@ struct RemoteOutput {
 }
 
 impl RemoteOutput {
-    fn of(program: Program) -> Self {
+    fn of(program: RemoteProgram) -> Self {
         Self {
             program,
             piece: io::Cursor::default(),

@@ -7,7 +7,7 @@ use anyhow::{Context as _, Result};
 use donjon_local_files::At;
 use donjon_owner::packing;
 use donjon_protocol::identity::Name;
-use donjon_session::document::{Body, Document};
+use donjon_session::document::{Document, DocumentBody};
 use serde_json::json;
 
 use crate::context::Context;
@@ -18,7 +18,9 @@ use crate::terminal::{self, notice};
 pub fn attest(context: &Context, name: &Name, out: &Path) -> Result<()> {
     let file = OutputFile::open(out)?;
     let (session, _) = context.repeating(name, || Ok(context.enclave(name)?.attest()?))?;
-    file.write(Document { evidence: session.evidence().clone(), body: Body::Evidence }.to_json())?;
+    file.write(
+        Document { evidence: session.evidence().clone(), body: DocumentBody::Evidence }.to_json(),
+    )?;
     context.announce(name, "is attested", &session)
 }
 

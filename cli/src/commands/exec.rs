@@ -8,7 +8,7 @@ use donjon_admin::Opening;
 use donjon_protocol::exec::{Exec, Terminal, WindowSize};
 use donjon_protocol::identity::Name;
 use donjon_protocol::session::Stream;
-use donjon_session::exec::Remote;
+use donjon_session::exec::RemoteTerminal;
 use rustix::termios::{self, OptionalActions, Termios};
 use signal_hook::consts::{SIGHUP, SIGTERM, SIGWINCH};
 
@@ -55,7 +55,7 @@ fn window_size() -> io::Result<WindowSize> {
 struct RawMode(Termios);
 
 impl RawMode {
-    fn enter(remote: Remote) -> io::Result<Self> {
+    fn enter(remote: RemoteTerminal) -> io::Result<Self> {
         let earlier = termios::tcgetattr(io::stdin())?;
         let (mut raw, at_signal) = (earlier.clone(), Self(earlier.clone()));
         let mut signals = signal_hook::iterator::Signals::new([SIGWINCH, SIGHUP, SIGTERM])?;

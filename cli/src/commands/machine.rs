@@ -12,7 +12,7 @@ use donjon_protocol::fault::FaultKind;
 use donjon_protocol::hosting::EnclaveStatus;
 use donjon_protocol::identity::Name;
 use donjon_session::Error;
-use donjon_session::record::{Place, Record};
+use donjon_session::record::{Location, Record};
 use serde_json::json;
 
 use crate::context::{Context, prompt, read_passphrase};
@@ -39,7 +39,7 @@ pub fn ps(context: &Context) -> Result<()> {
         let mut known =
             packed.or(label.as_ref().map(|it| (it.identity.clone(), it.evidence().to_string())));
         let host = match record.as_ref().map(|record| &record.place) {
-            Some(Place::Served(address) | Place::Connected(address)) => Some(address.clone()),
+            Some(Location::Served(address) | Location::Connected(address)) => Some(address.clone()),
             _ => None,
         };
         let mut workload_pid = None;
@@ -64,7 +64,7 @@ pub fn ps(context: &Context) -> Result<()> {
                     Err(error) => (state_after(&name, &error), None),
                 }
             }
-            (Some(Record { place: Place::Unknown, .. }), None) if label.is_none() => {
+            (Some(Record { place: Location::Unknown, .. }), None) if label.is_none() => {
                 ("packed", None)
             }
             _ => described(EnclaveStatus::STOPPED),

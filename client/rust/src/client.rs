@@ -15,8 +15,8 @@ use donjon_protocol::receipt::Receipt;
 use donjon_protocol::session::{Answer, Request};
 use donjon_protocol::text::Escaped;
 use donjon_protocol::value::Value;
-use donjon_session::document::{Body, Document};
-use donjon_session::record::{Place, Record};
+use donjon_session::document::{Document, DocumentBody};
+use donjon_session::record::{Location, Record};
 use donjon_session::{Caller, Error, Result, Session};
 use donjon_verifier::Attested;
 
@@ -108,7 +108,7 @@ impl Client {
         let timeout = self.timeout;
         self.with_session(|session| {
             let (value, receipt) = call(session, function, arguments.into(), true, timeout)?;
-            let body = Body::Receipt(receipt.ok_or_else(Error::unexpected)?);
+            let body = DocumentBody::Receipt(receipt.ok_or_else(Error::unexpected)?);
             Ok((value, Document { evidence: session.evidence().clone(), body }))
         })
     }
@@ -139,7 +139,7 @@ impl Client {
             return Err(Fault::refused("only the owner may deploy; connect as the owner").into());
         };
         let mut session = enclave.deploy(session, workload, |_| {})?;
-        if let Place::Local { .. } = enclave.record.place {
+        if let Location::Local { .. } = enclave.record.place {
             local_token::extend(home, enclave, &mut session, workload)?;
         }
         self.session = Some((session, Instant::now()));

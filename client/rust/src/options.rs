@@ -8,7 +8,7 @@ use donjon_admin::owner_key::{self, Passphrase};
 use donjon_local_files::{Home, MAX_TEXT};
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::identity::Name;
-use donjon_session::record::{Place, Record, Trust};
+use donjon_session::record::{Location, Record, Trust};
 use donjon_session::{Caller, Error, Result};
 use zeroize::Zeroizing;
 
@@ -101,7 +101,7 @@ impl Options {
             record.superseded = None;
         }
         record.trust = self.over(record.trust)?;
-        record.place = self.address.clone().map_or(record.place, Place::Connected);
+        record.place = self.address.clone().map_or(record.place, Location::Connected);
         let passphrase = || {
             let missing = || Error::Input("the owner's key needs its passphrase; give it".into());
             self.passphrase.clone().ok_or_else(missing)

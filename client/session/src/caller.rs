@@ -10,7 +10,7 @@ use donjon_protocol::cluster::{Member, Roster};
 use donjon_protocol::identity::{Kind, Name};
 use parking_lot::RwLock;
 
-use crate::record::{Place, Record, Token, Trust, load_roster};
+use crate::record::{Location, Record, Token, Trust, load_roster};
 use crate::replicas::Replicas;
 use crate::{Address, Endpoint, Error, Result, Session, local_token};
 
@@ -21,13 +21,13 @@ const TRANSPORT_VARIABLE: &str = "DONJON_TRANSPORT";
 /// on working in a process that has dropped its privileges.
 #[derive(Clone)]
 pub struct Caller {
-    own: Route,
+    own: EnclaveRoute,
     replicas: Arc<RwLock<Option<Arc<Replicas>>>>,
 }
 
 /// The way to one enclave.
 #[derive(Clone)]
-pub(crate) struct Route {
+pub(crate) struct EnclaveRoute {
     enclave: Endpoint,
     /// Through which the socket of an enclave in `DONJON_HOME` stays within reach.
     folder: Option<Arc<File>>,
@@ -58,24 +58,24 @@ impl Caller {
         let (token, home) = (Token::from_text(text)?, home());
         let name = token.enclave.clone();
         let known = Record::load(&home, &name).ok().flatten();
-        let known = known.filter(|record| record.place != Place::Unknown);
+        let known = known.filter(|record| record.place != Location::Unknown);
         let hosted_here = home.enclave(&name).join("socket").exists();
         let (place, trust) = match known {
             Some(record) => (record.place, record.trust),
-            None if hosted_here => (Place::Local { listen: None }, Trust::default()),
+            None if hosted_here => (Location::Local { listen: None }, Trust::default()),
             None => (system_place(&name), Trust::default()),
         };
         Self::new(&home, &name, Record { place, trust, token: Some(token), ..Record::default() })
     }
 
     fn new(home: &Home, name: &Name, mut record: Record) -> Result<Self> {
-        let is_local = matches!(record.place, Place::Local { .. });
+        let is_local = matches!(record.place, Location::Local { .. });
         let folder = is_local.then(|| home.enclave(name).join(donjon_local_files::CALLERS));
         let folder =
             folder.map(|path| File::open(&path).at("open", path).map(Arc::new)).transpose()?;
         if let Some(folder) = &folder {
             record.place =
-                Place::Connected(donjon_local_files::socket_in(folder).to_string_lossy().into());
+                Location::Connected(donjon_local_files::socket_in(folder).to_string_lossy().into());
         }
         let keyless = || {
             Err(Error::Input(
@@ -88,14 +88,14 @@ impl Caller {
         enclave.switchless = Self::is_switchless_wanted();
         // Without its list, it learns of replicas from the first session.
         let roster = load_roster(home, name, &enclave.owner()).ok().flatten();
-        let caller = Self { own: Route { enclave, folder }, replicas: Arc::default() };
+        let caller = Self { own: EnclaveRoute { enclave, folder }, replicas: Arc::default() };
         roster.filter(|_| !caller.own.token().kind.runs_code()).inspect(|it| caller.learn(it));
         Ok(caller)
     }
 
     /// `HOST:PORT`, or the absolute path of a socket.
     pub fn at(mut self, address: &str) -> Self {
-        self.own.enclave.record.place = Place::Connected(address.into());
+        self.own.enclave.record.place = Location::Connected(address.into());
         self.own.folder = None;
         self.replicas = Arc::default();
         self
@@ -166,7 +166,7 @@ impl Caller {
     }
 }
 
-impl Route {
+impl EnclaveRoute {
     fn token(&self) -> &Token {
         self.enclave.record.token.as_ref().expect("a caller has one")
     }
@@ -191,11 +191,11 @@ impl Route {
             })?;
         let record = &mut route.enclave.record;
         // Who takes simulated evidence for one replica takes the owner's word for the others.
-        let is_local = matches!(&record.place, Place::Connected(it) if it.starts_with('/'));
+        let is_local = matches!(&record.place, Location::Connected(it) if it.starts_with('/'));
         if is_local || record.trust.simulated_host.is_some() {
             record.trust.simulated_host = member.simulated_host;
         }
-        record.place = Place::Connected(address);
+        record.place = Location::Connected(address);
         record.token = Some(Token {
             enclave: member.name.clone(),
             serial: member.serial,
@@ -259,8 +259,8 @@ fn unusable_file(home: &Home, name: &Name) -> Option<Error> {
     })
 }
 
-fn system_place(name: &Name) -> Place {
-    Place::Connected(donjon_local_files::system_socket(name).to_string_lossy().into())
+fn system_place(name: &Name) -> Location {
+    Location::Connected(donjon_local_files::system_socket(name).to_string_lossy().into())
 }
 
 pub(crate) fn read_token(path: PathBuf) -> Option<Token> {

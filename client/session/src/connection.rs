@@ -52,7 +52,7 @@ impl Wire {
     }
 }
 
-pub(crate) struct Connection {
+pub(crate) struct TlsConnection {
     pub wire: Arc<Wire>,
     inbox: Deframer,
     scratch: Vec<u8>,
@@ -60,7 +60,7 @@ pub(crate) struct Connection {
     inode: Option<u64>,
 }
 
-impl Connection {
+impl TlsConnection {
     /// With `offer`, a ring carries what follows the handshake if the enclave takes it.
     pub fn establish(
         socket: TcpStream,
@@ -134,7 +134,7 @@ impl Connection {
     }
 }
 
-impl Drop for Connection {
+impl Drop for TlsConnection {
     fn drop(&mut self) {
         if !self.wire.is_inherited() {
             self.wire.channel.close();

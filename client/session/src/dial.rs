@@ -13,7 +13,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockop
 use crate::{Error, Result};
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
-const HASTE: Duration = Duration::from_secs(3);
+const REPLICA_PATIENCE: Duration = Duration::from_secs(3);
 /// A host may be booting many enclaves, or stopping one.
 pub const ANSWER_PATIENCE: Duration = Duration::from_secs(600);
 
@@ -55,14 +55,15 @@ impl Address {
     /// For a program that must not hang with a host that has frozen.
     pub(crate) fn dial_until(&self, deadline: Instant) -> Result<TcpStream> {
         let left = deadline.saturating_duration_since(Instant::now());
-        self.dial_within(CONNECT_PATIENCE, left.max(HASTE))
+        self.dial_within(CONNECT_PATIENCE, left.max(REPLICA_PATIENCE))
     }
 
     /// For a host that others can stand in for. If it is cut off later, the session soon fails.
-    pub(crate) fn dial_hastily(&self) -> Result<TcpStream> {
-        let (socket, second) = (self.dial_within(HASTE, HASTE)?, Duration::from_secs(1));
+    pub(crate) fn dial_replica(&self) -> Result<TcpStream> {
+        let (socket, second) =
+            (self.dial_within(REPLICA_PATIENCE, REPLICA_PATIENCE)?, Duration::from_secs(1));
         // A UNIX socket has none of these options, and cannot be cut off.
-        let _ = sockopt::set_tcp_user_timeout(&socket, HASTE.as_millis() as u32)
+        let _ = sockopt::set_tcp_user_timeout(&socket, REPLICA_PATIENCE.as_millis() as u32)
             .and(sockopt::set_tcp_keepidle(&socket, second))
             .and(sockopt::set_tcp_keepintvl(&socket, second))
             .and(sockopt::set_socket_keepalive(&socket, true));

@@ -29,10 +29,10 @@ pub struct SavedEvidence {
 
 pub struct Document {
     pub evidence: SavedEvidence,
-    pub body: Body,
+    pub body: DocumentBody,
 }
 
-pub enum Body {
+pub enum DocumentBody {
     Evidence,
     Receipt(Receipt),
     Audit(Vec<Batch>, Signed<Span>),
@@ -64,7 +64,7 @@ struct Layout {
 
 /// Read first, since a later version may change any other field.
 #[derive(Deserialize)]
-struct Version {
+struct DocumentVersion {
     #[serde(default)]
     version: u32,
 }
@@ -90,10 +90,10 @@ impl Document {
             Layout { version: VERSION, saved, evidence: pack(&self.evidence), ..Layout::default() };
         layout.donjon = self.kind().into();
         match &self.body {
-            Body::Evidence => {}
-            Body::Statement(data) => layout.statement = BASE64_STANDARD.encode(data),
-            Body::Key(origin) => layout.signed = pack(origin),
-            Body::Receipt(Receipt { claim, salts, modules }) => {
+            DocumentBody::Evidence => {}
+            DocumentBody::Statement(data) => layout.statement = BASE64_STANDARD.encode(data),
+            DocumentBody::Key(origin) => layout.signed = pack(origin),
+            DocumentBody::Receipt(Receipt { claim, salts, modules }) => {
                 layout.modules =
                     modules.iter().map(|(name, it)| (name.clone(), it.to_string())).collect();
                 layout.signed = pack(claim);
@@ -102,7 +102,7 @@ impl Document {
                     .map(|(subject, salt)| (subject.name().into(), pack(salt)))
                     .collect();
             }
-            Body::Audit(batches, span) => {
+            DocumentBody::Audit(batches, span) => {
                 (layout.batches, layout.signed) = (pack(batches), pack(span))
             }
         }
@@ -111,11 +111,11 @@ impl Document {
 
     pub fn kind(&self) -> &'static str {
         match self.body {
-            Body::Evidence => "evidence",
-            Body::Receipt(_) => "receipt",
-            Body::Audit(..) => "audit",
-            Body::Key(_) => "key",
-            Body::Statement(_) => "statement",
+            DocumentBody::Evidence => "evidence",
+            DocumentBody::Receipt(_) => "receipt",
+            DocumentBody::Audit(..) => "audit",
+            DocumentBody::Key(_) => "key",
+            DocumentBody::Statement(_) => "statement",
         }
     }
 
@@ -124,7 +124,7 @@ impl Document {
         let text =
             donjon_local_files::decode(bytes).ok().filter(|it| it.trim_start().starts_with('{'));
         let Some(text) = text else { return Ok(None) };
-        if let Version { version } = parse(&text)?
+        if let DocumentVersion { version } = parse(&text)?
             && version > VERSION
         {
             return Err(Error::Input(format!(
@@ -133,18 +133,19 @@ impl Document {
         }
         let layout: Layout = parse(&text)?;
         let body = match (layout.donjon.as_str(), layout.version) {
-            ("evidence", VERSION) => Body::Evidence,
-            ("key", VERSION) => Body::Key(unpack("signed", &layout.signed)?),
+            ("evidence", VERSION) => DocumentBody::Evidence,
+            ("key", VERSION) => DocumentBody::Key(unpack("signed", &layout.signed)?),
             ("statement", VERSION) => {
                 let binding = unpack::<SavedEvidence>("evidence", &layout.evidence)?.binding;
                 let data = BASE64_STANDARD.decode(&layout.statement).ok();
                 let data = data.filter(|data| Binding::of_statement(data) == binding);
                 let other = || Error::Untrusted("the evidence is not for this statement".into());
-                Body::Statement(data.ok_or_else(other)?)
+                DocumentBody::Statement(data.ok_or_else(other)?)
             }
-            ("audit", VERSION) => {
-                Body::Audit(unpack("batches", &layout.batches)?, unpack("signed", &layout.signed)?)
-            }
+            ("audit", VERSION) => DocumentBody::Audit(
+                unpack("batches", &layout.batches)?,
+                unpack("signed", &layout.signed)?,
+            ),
             ("receipt", VERSION) => {
                 let salts = Subject::ALL.into_iter().filter_map(|subject| {
                     Some(
@@ -156,7 +157,7 @@ impl Document {
                     Some((name.clone(), Digest(hex::decode(digest).ok()?.try_into().ok()?)))
                 });
                 let damaged = || Error::Untrusted("the file's `modules` is damaged".into());
-                Body::Receipt(Receipt {
+                DocumentBody::Receipt(Receipt {
                     modules: modules.collect::<Option<_>>().ok_or_else(damaged)?,
                     claim: unpack("signed", &layout.signed)?,
                     salts: salts.collect::<Result<_>>()?,

@@ -8,9 +8,9 @@ use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::evidence::Endorsement;
 use donjon_protocol::identity::Name;
 
-use crate::alarm::Alarm;
 use crate::host_client::HostClient;
 use crate::record::{Packed, Record, Token};
+use crate::timer::StepTimer;
 use crate::{Error, Handshake, Result, Session};
 
 /// How long an enclave that is restarting is waited for.
@@ -82,9 +82,9 @@ impl Endpoint {
     pub fn attest(&mut self) -> Result<(Session, Option<Endorsement>)> {
         let (address, deadline) =
             (self.record.address(&self.home, &self.name)?, Instant::now() + self.patience());
-        let (handshake, alarm) = loop {
+        let (handshake, timer) = loop {
             let socket = match self.is_one_of_several {
-                true => address.dial_hastily(),
+                true => address.dial_replica(),
                 false if self.is_owned() => address.dial(),
                 false => address.dial_until(deadline),
             };
@@ -93,13 +93,13 @@ impl Endpoint {
                 .then(Offer::new)
                 .and_then(|it| it.ok());
             let begun = socket.and_then(|socket| {
-                let alarm = Alarm::on(&socket, self.step_limit)?;
-                let handshake = Alarm::guard(&alarm, || {
+                let timer = StepTimer::on(&socket, self.step_limit)?;
+                let handshake = StepTimer::guard(&timer, || {
                     let socket =
                         HostClient::over(socket).request_session(self.owner(), self.own_name())?;
                     Handshake::offering(socket, &self.key, ring)
                 })?;
-                Ok((handshake, alarm))
+                Ok((handshake, timer))
             });
             match begun {
                 Err(error) if error.is_interruption() && Instant::now() < deadline => {
@@ -148,7 +148,7 @@ impl Endpoint {
                 .extend(endorsed.simulated_host.filter(|_| address.is_on_this_host()));
         }
         let mut session = handshake.verify(&expected, &self.home.cache("collateral"))?;
-        session.alarm = alarm;
+        session.timer = timer;
         if endorsed.is_some_and(|endorsed| endorsed.simulated_host != session.simulated_host()) {
             return Err(Error::Untrusted("the enclave's owner has not accepted this host".into()));
         }

@@ -10,37 +10,37 @@ use crate::connection::Wire;
 use crate::{Error, Result, Session};
 
 /// Dropping it ends the program.
-pub struct Program {
+pub struct RemoteProgram {
     session: Session,
     taken: mpsc::Sender<()>,
     status: Option<u8>,
 }
 
 /// Its standard input, for another thread than the one that takes its output.
-pub struct Input {
-    remote: Remote,
+pub struct RemoteStdin {
+    remote: RemoteTerminal,
     credit: mpsc::Receiver<()>,
 }
 
 /// The way to its terminal, for yet another thread.
 #[derive(Clone)]
-pub struct Remote(Arc<Wire>, u64);
+pub struct RemoteTerminal(Arc<Wire>, u64);
 
 impl Session {
     /// The session serves nothing else afterwards.
-    pub fn exec(mut self, exec: Exec) -> Result<(Program, Input)> {
+    pub fn exec(mut self, exec: Exec) -> Result<(RemoteProgram, RemoteStdin)> {
         self.require_operations("exec and cp")?;
         self.submit(Request::Exec(exec))?;
         let ((wire, id), (taken, credit)) = (self.wire(), mpsc::channel());
         (0..INPUT_WINDOW).for_each(|_| _ = taken.send(()));
         Ok((
-            Program { session: self, taken, status: None },
-            Input { remote: Remote(wire, id), credit },
+            RemoteProgram { session: self, taken, status: None },
+            RemoteStdin { remote: RemoteTerminal(wire, id), credit },
         ))
     }
 }
 
-impl Program {
+impl RemoteProgram {
     /// `None` once it has exited.
     pub fn next_output(&mut self) -> Result<Option<(Stream, Vec<u8>)>> {
         while self.status.is_none() {
@@ -59,21 +59,21 @@ impl Program {
     }
 }
 
-impl Drop for Program {
+impl Drop for RemoteProgram {
     /// Another thread may still hold the wire.
     fn drop(&mut self) {
         self.session.wire().0.channel().close();
     }
 }
 
-impl Remote {
+impl RemoteTerminal {
     pub fn resize(&self, size: WindowSize) -> io::Result<()> {
         self.0.send(self.1, Request::Resize(size))
     }
 }
 
-impl Input {
-    pub fn remote(&self) -> Remote {
+impl RemoteStdin {
+    pub fn remote(&self) -> RemoteTerminal {
         self.remote.clone()
     }
 
@@ -95,10 +95,10 @@ impl Input {
     }
 }
 
-impl Write for Input {
+impl Write for RemoteStdin {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.credit.recv().map_err(|_| io::ErrorKind::BrokenPipe)?;
-        let (Remote(wire, id), piece) = (&self.remote, &bytes[..bytes.len().min(PIECE)]);
+        let (RemoteTerminal(wire, id), piece) = (&self.remote, &bytes[..bytes.len().min(PIECE)]);
         wire.send(*id, Request::Input(piece.to_vec().into())).map(|()| piece.len())
     }
 

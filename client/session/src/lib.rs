@@ -5,7 +5,6 @@
 
 #![forbid(unsafe_code)]
 
-mod alarm;
 mod caller;
 mod connection;
 mod dial;
@@ -19,6 +18,7 @@ pub mod local_token;
 pub mod record;
 mod replicas;
 mod session;
+mod timer;
 
 use donjon_protocol::fault::{Fault, FaultKind};
 

@@ -21,7 +21,7 @@ const TOKEN_PREFIX: &str = "donjon-token:";
 #[derive(Clone, Debug, Default, Encode, Decode)]
 pub struct Record {
     #[n(0)]
-    pub place: Place,
+    pub place: Location,
     #[n(1)]
     pub trust: Trust,
     /// What was packed on this machine. Without it, the owner's endorsement says what to expect.
@@ -40,7 +40,7 @@ impl Stored for Record {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
-pub enum Place {
+pub enum Location {
     /// Packed, and not yet connected to.
     #[default]
     #[n(0)]
@@ -135,9 +135,9 @@ impl Record {
 
     pub fn address(&self, home: &Home, name: &Name) -> Result<Address> {
         match &self.place {
-            Place::Local { .. } => Ok(Address::Local(home.enclave(name))),
-            Place::Served(address) | Place::Connected(address) => Ok(Address::parse(address)),
-            Place::Unknown => Err(Error::Input(format!(
+            Location::Local { .. } => Ok(Address::Local(home.enclave(name))),
+            Location::Served(address) | Location::Connected(address) => Ok(Address::parse(address)),
+            Location::Unknown => Err(Error::Input(format!(
                 "`{name}` is packed but has no address; run `donjon connect {name} HOST:PORT`"
             ))),
         }

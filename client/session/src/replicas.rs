@@ -7,22 +7,22 @@ use std::time::{Duration, Instant};
 use donjon_protocol::crypto::random;
 use parking_lot::Mutex;
 
-use crate::caller::Route;
+use crate::caller::EnclaveRoute;
 use crate::endpoint::RESTART_PATIENCE;
 use crate::{Error, Result, Session};
 
 /// For so long, a replica that has failed is tried last.
-const SHUNNED: Duration = Duration::from_secs(10);
+const TRIED_LAST_FOR: Duration = Duration::from_secs(10);
 
 pub struct Replicas {
     /// Of the roster that they come from.
     pub serial: u64,
-    routes: Vec<(Route, Mutex<Option<Instant>>)>,
+    routes: Vec<(EnclaveRoute, Mutex<Option<Instant>>)>,
     turn: AtomicUsize,
 }
 
 impl Replicas {
-    pub fn new(serial: u64, routes: impl Iterator<Item = Route>) -> Arc<Self> {
+    pub fn new(serial: u64, routes: impl Iterator<Item = EnclaveRoute>) -> Arc<Self> {
         let routes = routes.map(|route| (route, Mutex::default())).collect();
         // Or a program with a caller in each thread would send them all to one replica.
         let turn = usize::from(u16::from_le_bytes(random())).into();
@@ -37,7 +37,7 @@ impl Replicas {
         let mut order: Vec<_> = self.routes.iter().collect();
         order.rotate_left(turn % self.routes.len().max(1));
         order.sort_by_cached_key(|(_, failed)| {
-            failed.try_lock().and_then(|it| *it).filter(|at| at.elapsed() < SHUNNED)
+            failed.try_lock().and_then(|it| *it).filter(|at| at.elapsed() < TRIED_LAST_FOR)
         });
         loop {
             let (mut errors, mut last_resort) = (Vec::new(), None);

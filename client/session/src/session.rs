@@ -16,29 +16,29 @@ use donjon_verifier::{Attested, Proof};
 
 pub use handshake::{Handshake, judge_quote};
 
-use self::direct::Shortcut;
-use crate::alarm::Alarm;
-use crate::connection::{Connection, Wire};
+use self::direct::DirectPath;
+use crate::connection::{TlsConnection, Wire};
 use crate::document::SavedEvidence;
+use crate::timer::StepTimer;
 use crate::{Error, Result};
 
 /// A session with an enclave whose evidence has been verified.
 pub struct Session {
-    connection: Connection,
+    connection: TlsConnection,
     last_id: u64,
     attested: Attested,
     evidence: SavedEvidence,
     roster: Option<Signed<Roster>>,
-    pub(crate) alarm: Option<Alarm>,
-    abilities: Abilities,
-    shortcut: Option<Shortcut>,
+    pub(crate) timer: Option<StepTimer>,
+    features: Features,
+    direct: Option<DirectPath>,
     /// Whether a request has been sent that changes keys or grants.
     #[doc(hidden)]
     pub has_changed: bool,
 }
 
 /// What the enclave has said in its [`Hello`](donjon_protocol::session::Hello) that it can do.
-struct Abilities {
+struct Features {
     direct: bool,
     ledger: bool,
     key_usage: bool,
@@ -47,29 +47,29 @@ struct Abilities {
 
 impl Session {
     fn new(
-        connection: Connection,
+        connection: TlsConnection,
         attested: Attested,
         evidence: SavedEvidence,
         roster: Option<Signed<Roster>>,
-        abilities: Abilities,
+        features: Features,
     ) -> Self {
-        let (last_id, alarm, shortcut, has_changed) = Default::default();
+        let (last_id, timer, direct, has_changed) = Default::default();
         Self {
             connection,
             last_id,
             attested,
             evidence,
             roster,
-            alarm,
-            abilities,
-            shortcut,
+            timer,
+            features,
+            direct,
             has_changed,
         }
     }
 
     /// False for an image of 0.1.0, which knows nothing of `exec`, backups, rollbacks and the like.
     pub fn takes_operations(&self) -> bool {
-        self.abilities.operations
+        self.features.operations
     }
 
     pub fn require_operations(&self, what: &str) -> Result<()> {
@@ -113,16 +113,16 @@ impl Session {
     pub fn send(&mut self, request: Request) -> Result<()> {
         // An enclave that hangs up has often said why.
         let send = || self.connection.wire.send(self.last_id, request).map_err(Error::lost);
-        Alarm::guard(&self.alarm, send).or_else(|error| self.receive().and(Err(error)))
+        StepTimer::guard(&self.timer, send).or_else(|error| self.receive().and(Err(error)))
     }
 
     /// The next answer to the current request.
     #[doc(hidden)]
     pub fn receive(&mut self) -> Result<Answer> {
         loop {
-            let next = match self.shortcut {
+            let next = match self.direct {
                 Some(_) => self.next_answer(None, MAX_MESSAGE)?,
-                None => Alarm::guard(&self.alarm, || self.connection.receive(None))?,
+                None => StepTimer::guard(&self.timer, || self.connection.receive(None))?,
             };
             match next.ok_or_else(Error::unexpected)? {
                 Envelope { id, .. } if id != 0 && id != self.last_id => {}
@@ -143,7 +143,7 @@ impl Session {
         use KeyRequest::{Certify, Delete, Generate, Import};
         if let Request::Key(Generate(new, _) | Import(new, ..)) = &request
             && new.usage.is_some()
-            && !self.abilities.key_usage
+            && !self.features.key_usage
         {
             let problem = "this enclave cannot restrict what a key is used for; upgrade it";
             return Err(Fault::failed(problem).into());
@@ -154,8 +154,8 @@ impl Session {
                 | Request::Revoke(_)
                 | Request::Key(Generate(..) | Import(..) | Certify(..) | Delete(_))
         );
-        if let Some(alarm) = &mut self.alarm {
-            alarm.is_slow = matches!(
+        if let Some(timer) = &mut self.timer {
+            timer.is_slow = matches!(
                 request,
                 Request::Deploy { .. } | Request::Backup(_) | Request::Key(Generate(..))
             );
@@ -195,7 +195,7 @@ impl Session {
 
     /// Whether plain calls go straight to the workload's own process.
     pub fn is_direct(&self) -> bool {
-        self.shortcut.is_some()
+        self.direct.is_some()
     }
 
     /// What a replica showed. Check its signature.
@@ -205,7 +205,7 @@ impl Session {
 
     #[doc(hidden)]
     pub fn keeps_ledger(&self) -> bool {
-        self.abilities.ledger
+        self.features.ledger
     }
 
     /// For an enclave that has said that it restarts, and ends the session as it exits.

@@ -6,7 +6,7 @@ use donjon_host::bundle::Label;
 use donjon_host::resident::{LABEL, SEALED};
 use donjon_protocol::identity::Name;
 use donjon_protocol::keys::KeyInfo;
-use donjon_session::record::{Place, Record};
+use donjon_session::record::{Location, Record};
 
 use super::{is_remote, packed_here};
 use crate::packing::Bundle;
@@ -45,7 +45,8 @@ pub fn to_destroy_keys(
 }
 
 fn keys_of(owner: &Owner, name: &Name, record: Record) -> Result<Vec<KeyInfo>> {
-    let is_stopped = matches!(record.place, Place::Local { .. }) && !place::runs_here(owner, name);
+    let is_stopped =
+        matches!(record.place, Location::Local { .. }) && !place::runs_here(owner, name);
     if is_stopped {
         let bundle = Bundle::again(owner, name, packed_here(name, &record)?)?;
         place::launch(owner, name, &record, &bundle)?;

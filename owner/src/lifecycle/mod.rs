@@ -15,7 +15,7 @@ use anyhow::{Context as _, Result, ensure};
 use donjon_admin::{Enclave, Opening};
 use donjon_protocol::identity::{Kind, Name};
 use donjon_session::Session;
-use donjon_session::record::{Packed, Place, Record};
+use donjon_session::record::{Location, Packed, Record};
 
 pub use backup::back_up;
 pub use restore::{RestoreOptions, bundle_of_backup, restore};
@@ -47,7 +47,7 @@ fn check_same_kind(name: &Name, packed: &Packed, wanted: Kind) -> Result<()> {
 }
 
 fn is_remote(record: &Record) -> bool {
-    matches!(record.place, Place::Served(_) | Place::Connected(_))
+    matches!(record.place, Location::Served(_) | Location::Connected(_))
 }
 
 /// Before anything is started for a `--join` that cannot work.

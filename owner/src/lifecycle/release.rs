@@ -12,7 +12,7 @@ use donjon_protocol::encoding::Bytes;
 use donjon_protocol::fault::FaultKind;
 use donjon_protocol::identity::Name;
 use donjon_session::Error;
-use donjon_session::record::{Packed, Place, Record};
+use donjon_session::record::{Location, Packed, Record};
 use minicbor::{Decode, Encode};
 
 use super::unfinished::Unfinished;
@@ -59,7 +59,7 @@ pub fn upgrade(
     donjon_admin::cluster::recover_record(owner, name)?;
     let mut before = Record::require(&owner.home, name)?;
     before.trust = host.trust(before.trust)?;
-    if let Place::Connected(_) | Place::Unknown = before.place {
+    if let Location::Connected(_) | Location::Unknown = before.place {
         let release = release.display();
         bail!(
             "`{name}` is started by its host; have that launch the bundle from `donjon upgrade \

@@ -22,7 +22,7 @@ use donjon_protocol::session::Request;
 use donjon_protocol::state::Mark;
 use donjon_protocol::text::Size;
 use donjon_session::host_client::HostKind;
-use donjon_session::record::{Packed, Place, Record, roster_path};
+use donjon_session::record::{Location, Packed, Record, roster_path};
 use donjon_session::{Error, Session};
 use minicbor::{Decode, Encode};
 
@@ -91,7 +91,7 @@ impl RestoreOptions<'_> {
     fn put_in_place(&self, owner: &Owner, checked: CheckedBackup) -> Result<()> {
         let (name, CheckedBackup { backup, head, bundle, before }) = (self.name, checked);
         let record = self.record(owner, &bundle, before.as_ref())?;
-        let has_state = before.is_some_and(|it| it.place != Place::Unknown)
+        let has_state = before.is_some_and(|it| it.place != Location::Unknown)
             || restore::has_state(&owner.home.enclave(name));
         self.ask(owner, &head, &record, has_state)?;
 
@@ -134,7 +134,8 @@ impl RestoreOptions<'_> {
         }
         let Some(before) = before else { return Ok(()) };
         ensure!(before.token.is_none(), "`{name}` is somebody else's enclave here");
-        let Some(placed) = before.packed.as_ref().filter(|_| before.place != Place::Unknown) else {
+        let Some(placed) = before.packed.as_ref().filter(|_| before.place != Location::Unknown)
+        else {
             return Ok(());
         };
         check_same_kind(name, placed, saved.identity.kind)?;
@@ -192,15 +193,17 @@ impl RestoreOptions<'_> {
         let Record { place, trust, .. } = before.cloned().unwrap_or_default();
         let (mut trust, listen) = (self.host.trust(trust)?, self.host.listen.clone());
         let place = match (place, self.host.on.clone()) {
-            (_, Some(address)) => Place::Served(address),
-            (Place::Unknown, None) => Place::Local { listen },
-            (Place::Local { listen: earlier }, None) => Place::Local { listen: listen.or(earlier) },
+            (_, Some(address)) => Location::Served(address),
+            (Location::Unknown, None) => Location::Local { listen },
+            (Location::Local { listen: earlier }, None) => {
+                Location::Local { listen: listen.or(earlier) }
+            }
             (_, None) if listen.is_some() => {
                 bail!(UsageError("--listen is for an enclave on this machine".into()))
             }
             (elsewhere, None) => elsewhere,
         };
-        if let Place::Local { .. } = place {
+        if let Location::Local { .. } = place {
             place::trust_this_host(owner, &mut trust)?;
         }
         if !bundle.packed.evidence.is_hardware() && trust.simulated_host.is_none() {
@@ -269,7 +272,7 @@ impl RestoreOptions<'_> {
     ) -> Result<HostKind> {
         let (name, size, mut bar) = (self.name, order.size, owner.console.progress("restoring"));
         let progress = |sent| bar(sent, size);
-        let (Place::Served(address) | Place::Connected(address)) = &record.place else {
+        let (Location::Served(address) | Location::Connected(address)) = &record.place else {
             let (folder, identity) = (owner.home.enclave(name), &bundle.packed.identity);
             let mut incoming = Incoming::begin(&folder, identity, &order, Quota::unlimited())?;
             backup.each_piece(|piece| anyhow::Ok(incoming.add(piece)?), progress)?;
@@ -357,7 +360,7 @@ impl Restoring {
     /// state includes its mark.
     fn ask_host(&self, owner: &Owner, name: &Name) -> Result<Option<HostKind>> {
         let Self { record, id, .. } = self;
-        if let Place::Local { .. } = record.place {
+        if let Location::Local { .. } = record.place {
             let folder = owner.home.enclave(name);
             restore::tidy(&folder, &Quota::unlimited())?;
             return match restore::confirm(&folder, *id) {
@@ -373,8 +376,8 @@ impl Restoring {
     fn adopt(mut self, owner: &Owner, name: &Name, host: HostKind) -> Result<()> {
         if let Some(address) = address_of(&self.record.place).cloned() {
             self.record.place = match host {
-                HostKind::Serve => Place::Served(address),
-                HostKind::Launch => Place::Connected(address),
+                HostKind::Serve => Location::Served(address),
+                HostKind::Launch => Location::Connected(address),
             };
         }
         let has_moved = |it: &Record| address_of(&it.place) != address_of(&self.record.place);
@@ -395,7 +398,7 @@ impl Restoring {
 }
 
 fn stop_left_behind(owner: &Owner, name: &Name, before: Record) -> Result<()> {
-    if before.place == Place::Unknown || place::is_stopped(owner, name, &before)? {
+    if before.place == Location::Unknown || place::is_stopped(owner, name, &before)? {
         return Ok(());
     }
     // Two addresses may lead to one host, where the enclave is locked by now.
@@ -405,10 +408,10 @@ fn stop_left_behind(owner: &Owner, name: &Name, before: Record) -> Result<()> {
     place::stop(owner, name, &before)
 }
 
-fn address_of(place: &Place) -> Option<&String> {
+fn address_of(place: &Location) -> Option<&String> {
     match place {
-        Place::Served(address) | Place::Connected(address) => Some(address),
-        Place::Local { .. } | Place::Unknown => None,
+        Location::Served(address) | Location::Connected(address) => Some(address),
+        Location::Local { .. } | Location::Unknown => None,
     }
 }
 
@@ -441,7 +444,7 @@ fn open(owner: &Owner, name: &Name) -> Result<Session> {
 
 fn has_local_token(record: &Record) -> bool {
     let is_lua = record.packed.as_ref().is_some_and(|it| it.identity.kind == Kind::Lua);
-    is_lua || matches!(record.place, Place::Local { .. })
+    is_lua || matches!(record.place, Location::Local { .. })
 }
 
 /// The backup's local token may have been lost with its machine, so its grant passes to a new one.

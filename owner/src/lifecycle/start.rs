@@ -9,7 +9,7 @@ use donjon_admin::{Opening, local_token};
 use donjon_host::resident::SEALED;
 use donjon_protocol::hosting::Task;
 use donjon_protocol::identity::{Kind, Name};
-use donjon_session::record::{Packed, Place, Record};
+use donjon_session::record::{Location, Packed, Record};
 
 use super::{booted, check_join, check_same_kind, note_join, packed_here, unfinished};
 use crate::options::{HostOptions, LaunchOptions};
@@ -48,24 +48,24 @@ fn launch_and_boot(
     record.trust = host.trust(record.trust)?;
     record.packed = Some(bundle.packed.clone());
     record.place = match (record.place, host.on.clone()) {
-        (Place::Unknown | Place::Served(_) | Place::Connected(_), Some(address)) => {
-            Place::Served(address)
+        (Location::Unknown | Location::Served(_) | Location::Connected(_), Some(address)) => {
+            Location::Served(address)
         }
-        (Place::Local { .. }, Some(_)) => {
+        (Location::Local { .. }, Some(_)) => {
             bail!(
                 "`{name}` lives on this machine; to move it, copy its sealed folder and run `donjon upgrade {name} --on`"
             )
         }
-        (Place::Unknown, None) => Place::Local { listen },
-        (Place::Local { listen: before }, None) => {
+        (Location::Unknown, None) => Location::Local { listen },
+        (Location::Local { listen: before }, None) => {
             if listen.is_some() && listen != before {
                 place::stop_here(owner, name)?;
             }
-            Place::Local { listen: listen.or(before) }
+            Location::Local { listen: listen.or(before) }
         }
         (elsewhere, None) => elsewhere,
     };
-    if let Place::Local { .. } = record.place {
+    if let Location::Local { .. } = record.place {
         place::trust_this_host(owner, &mut record.trust)?;
     }
 
@@ -91,7 +91,7 @@ fn launch_and_boot(
         session = deploy::pinned(owner, &mut enclave, session, pinned)?;
     }
     // Lua programs wrap remote enclaves too.
-    if matches!(record.place, Place::Local { .. }) || kind == Kind::Lua {
+    if matches!(record.place, Location::Local { .. }) || kind == Kind::Lua {
         local_token::ensure(&owner.home, &enclave, &mut session)?;
     }
     note_join(owner, name, launch)?;
@@ -101,7 +101,7 @@ fn launch_and_boot(
 /// Cleans up after a new enclave that did not start, so that its name is free for another try.
 fn abandon(owner: &Owner, name: &Name, record: &Record) -> Result<()> {
     match record.place {
-        Place::Served(_) => drop(place::order(owner, name, record, Task::Stop(name.clone()))),
+        Location::Served(_) => drop(place::order(owner, name, record, Task::Stop(name.clone()))),
         _ => place::stop_here(owner, name)?,
     }
     let folder = owner.home.enclave(name);
@@ -116,7 +116,7 @@ pub fn start_default(owner: &Owner, kind: Kind, name: &Name) -> Result<()> {
     // Only a command that may start it waits for its turn, and then looks again.
     let may_start = match Record::load(&owner.home, name)?.map(|record| record.place) {
         None => !donjon_local_files::system_tokens(name).exists(),
-        Some(Place::Local { .. }) => !place::runs_here(owner, name),
+        Some(Location::Local { .. }) => !place::runs_here(owner, name),
         Some(_) => false,
     };
     let _turn = may_start.then(|| owner.turn(name)).transpose()?;
@@ -141,7 +141,7 @@ pub fn start_default(owner: &Owner, kind: Kind, name: &Name) -> Result<()> {
                 format!("nothing answers at {socket}; `donjon system install` starts the store")
             });
         }
-        Some(Place::Local { .. }) if !place::runs_here(owner, name) => {}
+        Some(Location::Local { .. }) if !place::runs_here(owner, name) => {}
         Some(_) => return Ok(()),
     }
     if !may_start {

@@ -12,7 +12,7 @@ use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::keys::KeyInfo;
 use donjon_protocol::text::Escaped;
 use donjon_session::Proof;
-use donjon_session::record::{Packed, Place, Record, roster_path};
+use donjon_session::record::{Location, Packed, Record, roster_path};
 
 use super::{
     booted, check_join, check_same_kind, is_remote, note_join, packed_here, release, unfinished,
@@ -40,7 +40,7 @@ pub fn supersede(
         None => packed_here(name, record).map(|it| (it.identity.kind, Some(it)))?,
     };
     // A bundle that was only packed has no state to keep.
-    let placed = record.packed.as_ref().filter(|_| record.place != Place::Unknown);
+    let placed = record.packed.as_ref().filter(|_| record.place != Location::Unknown);
     placed.map_or(Ok(()), |placed| check_same_kind(name, placed, kind))?;
     if earlier.is_some_and(|earlier| earlier.identity.pin.is_some() || launch.pin.is_some()) {
         bail!(
@@ -78,7 +78,7 @@ pub fn supersede(
     }
     earlier.into_iter().for_each(|earlier| tell_what_is_dropped(owner, earlier, &bundle.packed));
     let current =
-        record.packed.replace(bundle.packed.clone()).filter(|_| record.place != Place::Unknown);
+        record.packed.replace(bundle.packed.clone()).filter(|_| record.place != Location::Unknown);
     record.superseded =
         record.superseded.take().or(current).filter(|it| it.identity != bundle.packed.identity);
     Ok(bundle)
@@ -87,7 +87,7 @@ pub fn supersede(
 /// Whether the next bundle takes the state of `record` from hardware to a simulated platform.
 pub fn exposes(record: &Record, next: EvidenceKind) -> bool {
     let was_hardware = record.packed.as_ref().is_some_and(|it| it.evidence.is_hardware());
-    was_hardware && record.place != Place::Unknown && !next.is_hardware()
+    was_hardware && record.place != Location::Unknown && !next.is_hardware()
 }
 
 /// An option replaces its earlier values, where a user may have meant to add to them.
@@ -183,12 +183,12 @@ pub(crate) fn replace_bundle(
     let mut record = before.clone();
     record.trust = host.trust(record.trust)?;
     record.place = match (&before.place, host.on.clone()) {
-        (_, Some(address)) => Place::Served(address),
+        (_, Some(address)) => Location::Served(address),
         (place, None) if *place == place::of_system_store(name) => bail!(
             "`{name}` is this machine's system store; \
              give these options to `donjon system install --name {name}`"
         ),
-        (Place::Connected(_) | Place::Unknown, None) => {
+        (Location::Connected(_) | Location::Unknown, None) => {
             bail!(
                 "`{name}` is started by its host; add --out BUNDLE, and have the host launch that. \
                  If the host runs `donjon serve`, give --on instead"

@@ -7,7 +7,7 @@ use donjon_keyfiles::{Error, KeyFile, openssh_line, pem, read_key};
 use donjon_local_files::read;
 use donjon_owner::UsageError;
 use donjon_protocol::keys::{KeyInfo, KeyType};
-use donjon_session::document::{Body, Document};
+use donjon_session::document::{Document, DocumentBody};
 use serde_json::{Value, json};
 use zeroize::Zeroizing;
 
@@ -122,7 +122,7 @@ pub fn public(store: &SelectedStore, label: &str, ssh: bool, out: Option<&Path>)
 
 pub fn attest(store: &SelectedStore, label: &str, out: &Path) -> Result<()> {
     let (file, mut session) = (OutputFile::open(out)?, store.session()?);
-    let body = Body::Key(session.attest_key(label)?);
+    let body = DocumentBody::Key(session.attest_key(label)?);
     file.write(Document { evidence: session.evidence().clone(), body }.to_json())?;
     let event = format!("says that it generated `{label}`");
     store.context.announce(&store.name, &event, &session)

@@ -12,7 +12,7 @@ use donjon_owner::UsageError;
 use donjon_owner::options::read_policy;
 use donjon_protocol::crypto::{Digest, PublicKey};
 use donjon_session::Error;
-use donjon_session::document::{Body, Document};
+use donjon_session::document::{Document, DocumentBody};
 use donjon_verifier::{Attested, Policy, Quote, verify_audit, verify_origin};
 use serde_json::{Value, json};
 
@@ -109,7 +109,7 @@ fn judge(context: &Context, verify: &Verify) -> Result<Findings> {
     }
     let (path, bytes) = (verify.document.display(), read(&verify.document, MAX_DOCUMENT)?);
     let document = Document::from_json(&bytes).with_context(|| path.to_string())?;
-    if !matches!(document, Some(Document { body: Body::Receipt(_), .. }))
+    if !matches!(document, Some(Document { body: DocumentBody::Receipt(_), .. }))
         && verify.claimed.names_anything()
     {
         bail!(UsageError(format!(
@@ -155,9 +155,9 @@ fn judge_document(
     let ((mut report, mut notes), mut appendix) = (describe(attested), String::new());
     report["document"] = document.kind().into();
     match &document.body {
-        Body::Evidence => {}
-        Body::Statement(data) => report["statement"] = hex::encode(data).into(),
-        Body::Key(origin) => {
+        DocumentBody::Evidence => {}
+        DocumentBody::Statement(data) => report["statement"] = hex::encode(data).into(),
+        DocumentBody::Key(origin) => {
             let origin = verify_origin(attested, origin).map_err(Error::from)?;
             let pem = donjon_keyfiles::pem("PUBLIC KEY", &origin.spki);
             appendix = format!("\n\n{}", pem.trim_end());
@@ -169,12 +169,12 @@ fn judge_document(
                 notes.push("the enclave's owner can open its sealed state, so this is no proof against the owner".into());
             }
         }
-        Body::Audit(batches, span) => {
+        DocumentBody::Audit(batches, span) => {
             let span = verify_audit(attested, batches, span, None).map_err(Error::from)?;
             let (entries, text) = super::access::entries(batches, &span);
             (report["entries"], appendix) = (entries, format!("\n\n{text}"));
         }
-        Body::Receipt(receipt) => {
+        DocumentBody::Receipt(receipt) => {
             receipt::check(context, attested, receipt, claimed, &mut report)?;
             if attested.identity.pin.is_none() {
                 notes.push("the enclave is not pinned, so its owner's own code could have made this receipt".into());

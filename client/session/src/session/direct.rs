@@ -13,14 +13,14 @@ use donjon_protocol::value::Value;
 use rustix::net::RecvFlags;
 
 use super::Session;
-use crate::connection::Connection;
+use crate::connection::TlsConnection;
 use crate::{Error, Result};
 
 /// How long the core may take to say why the workload has ended.
 const REASON_PATIENCE: Duration = Duration::from_secs(15);
 
-pub struct Shortcut {
-    connection: Connection,
+pub struct DirectPath {
+    connection: TlsConnection,
     terms: Direct,
     /// The calls that have been sent this way and not answered.
     pending: usize,
@@ -33,17 +33,17 @@ pub struct Shortcut {
 impl Session {
     /// Does nothing unless the enclave offers it. If it cannot be had, calls go through the core.
     pub(crate) fn open_direct(&mut self) -> Result<()> {
-        if !self.abilities.direct {
+        if !self.features.direct {
             return Ok(());
         }
         let key = Secret::random();
         self.submit(Request::Direct(key.public_key()))?;
-        let (mut socket, bell) = (None, self.connection.wire.channel().socket());
+        let (mut socket, core_socket) = (None, self.connection.wire.channel().socket());
         // The socket comes with the only byte that is not zero.
         let mut byte = [0];
         while byte == [0]
             && let Ok(1) = rustix::io::retry_on_intr(|| {
-                descriptor::receive(bell, &mut byte, &mut socket, RecvFlags::empty())
+                descriptor::receive(core_socket, &mut byte, &mut socket, RecvFlags::empty())
             })
         {}
         let terms = match self.next_answer(None, MAX_MESSAGE)?.ok_or_else(Error::unexpected)? {
@@ -53,36 +53,35 @@ impl Session {
         };
         let opened = socket.and_then(|socket| {
             let (mut connection, _) =
-                Connection::establish(socket.into(), &key, Offer::new().ok()).ok()?;
+                TlsConnection::establish(socket.into(), &key, Offer::new().ok()).ok()?;
             connection.receive(None).ok()?;
             (connection.wire.peer() == Some(terms.key)).then_some(connection)
         });
         let (pending, at_the_core, taken) = Default::default();
-        self.shortcut =
-            opened.map(|connection| Shortcut { connection, terms, pending, at_the_core, taken });
+        self.direct =
+            opened.map(|connection| DirectPath { connection, terms, pending, at_the_core, taken });
         Ok(())
     }
 
     /// Sends a new request the way that it can go.
     pub(super) fn route(&mut self, request: Request) -> Result<()> {
-        let Some(shortcut) = &mut self.shortcut else { return self.send(request) };
-        if shortcut.carries(&request) {
-            shortcut.pending += 1;
-            let sent = shortcut.connection.wire.send(self.last_id, request).map_err(Error::lost);
+        let Some(direct) = &mut self.direct else { return self.send(request) };
+        if direct.carries(&request) {
+            direct.pending += 1;
+            let sent = direct.connection.wire.send(self.last_id, request).map_err(Error::lost);
             // Whoever has hung up has often said why.
             return sent.or_else(|error| self.receive().and(Err(error)));
         }
-        shortcut.at_the_core.insert(self.last_id);
-        while let Some(shortcut @ Shortcut { pending: 1.., .. }) = &mut self.shortcut {
-            match shortcut.receive(None, MAX_MESSAGE) {
-                Ok(answer) => shortcut.taken.extend(answer),
+        direct.at_the_core.insert(self.last_id);
+        while let Some(direct @ DirectPath { pending: 1.., .. }) = &mut self.direct {
+            match direct.receive(None, MAX_MESSAGE) {
+                Ok(answer) => direct.taken.extend(answer),
                 Err(error) => return Err(self.reason_for(error)),
             }
         }
         // Such a log has no last answer, so from now on the core must always be listened to.
-        if let (Request::Logs(LogView::Follow, _), Some(shortcut)) = (&request, &mut self.shortcut)
-        {
-            shortcut.at_the_core.insert(u64::MAX);
+        if let (Request::Logs(LogView::Follow, _), Some(direct)) = (&request, &mut self.direct) {
+            direct.at_the_core.insert(u64::MAX);
         }
         self.send(request)
     }
@@ -92,24 +91,24 @@ impl Session {
         deadline: Option<Instant>,
         size: usize,
     ) -> Result<Option<Envelope<Answer>>> {
-        let Some(shortcut) = &mut self.shortcut else {
+        let Some(direct) = &mut self.direct else {
             return self.connection.receive_within(deadline, size);
         };
-        if let Some(answer) = shortcut.taken.pop_front() {
+        if let Some(answer) = direct.taken.pop_front() {
             return Ok(Some(answer));
-        } else if shortcut.pending > 0 {
-            return shortcut.receive(deadline, size).map_err(|error| self.reason_for(error));
+        } else if direct.pending > 0 {
+            return direct.receive(deadline, size).map_err(|error| self.reason_for(error));
         }
         let answer = self.connection.receive_within(deadline, size)?;
         let is_last =
             |it: &&Envelope<Answer>| !matches!(it.body, Answer::Output(..) | Answer::AuditBatch(_));
-        answer.iter().filter(is_last).for_each(|it| _ = shortcut.at_the_core.remove(&it.id));
+        answer.iter().filter(is_last).for_each(|it| _ = direct.at_the_core.remove(&it.id));
         Ok(answer)
     }
 
     /// When the workload ends or a grant is revoked, the core says so on its own connection.
     fn reason_for(&mut self, error: Error) -> Error {
-        self.shortcut = None;
+        self.direct = None;
         let deadline = Instant::now() + REASON_PATIENCE;
         match matches!(error, Error::Lost(_)).then(|| self.connection.receive(Some(deadline))) {
             Some(Ok(Some(Envelope { id: 0, body: Answer::Fault(fault) }))) => fault.into(),
@@ -118,7 +117,7 @@ impl Session {
     }
 }
 
-impl Shortcut {
+impl DirectPath {
     fn carries(&self, request: &Request) -> bool {
         self.at_the_core.is_empty()
             && matches!(request, Request::Call { function, arguments: Value::List(_), receipt: false }

@@ -11,14 +11,14 @@ use donjon_protocol::session::{Answer, Hello, MAX_HELLO};
 use donjon_verifier::{Check, Collateral, Expectation, Quote, Refusal, verify_enclave};
 use jiff::Timestamp;
 
-use super::{Abilities, Session};
-use crate::connection::Connection;
+use super::{Features, Session};
+use crate::connection::TlsConnection;
 use crate::document::SavedEvidence;
 use crate::{Error, Result};
 
 /// A connection to something that says it is an enclave. Nothing can be sent on it.
 pub struct Handshake {
-    connection: Connection,
+    connection: TlsConnection,
     binding: Binding,
     /// Not yet to be believed.
     pub hello: Hello,
@@ -30,7 +30,7 @@ impl Handshake {
     }
 
     pub fn offering(socket: TcpStream, key: &Secret, ring: Option<Offer>) -> Result<Self> {
-        let (mut connection, binding) = Connection::establish(socket, key, ring)?;
+        let (mut connection, binding) = TlsConnection::establish(socket, key, ring)?;
         let too_large = || Error::Untrusted("the enclave's greeting is larger than 1M".into());
         match connection.receive_within(None, MAX_HELLO)?.ok_or_else(too_large)?.body {
             Answer::Hello(hello) => Ok(Self { connection, binding, hello: *hello }),
@@ -64,8 +64,8 @@ impl Handshake {
         let [direct, ledger, key_usage, operations] =
             [hello.direct, hello.ledger, hello.key_usage, hello.operations]
                 .map(|it| it == Some(true));
-        let abilities = Abilities { direct, ledger, key_usage, operations };
-        Ok(Session::new(connection, attested, evidence, hello.roster, abilities))
+        let features = Features { direct, ledger, key_usage, operations };
+        Ok(Session::new(connection, attested, evidence, hello.roster, features))
     }
 }
 

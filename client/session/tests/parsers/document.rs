@@ -2,7 +2,7 @@ use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret};
 use donjon_protocol::encoding::encode;
 use donjon_protocol::evidence::{Attestation, Binding, Evidence};
 use donjon_protocol::receipt::{Action, Claim, Receipt, Subject};
-use donjon_session::document::{Body, Document, SavedEvidence};
+use donjon_session::document::{Document, DocumentBody, SavedEvidence};
 use proptest::prelude::*;
 use proptest::sample::{Index, subsequence};
 
@@ -19,7 +19,8 @@ fn saved() -> impl Strategy<Value = (String, Vec<u8>)> {
             lowest_cpusvn: None,
         };
         let (binding, collateral) = (Binding([2; 32]), collateral.map(Into::into));
-        let body = salted.map_or(Body::Evidence, |subjects| Body::Receipt(receipt(subjects)));
+        let body = salted
+            .map_or(DocumentBody::Evidence, |subjects| DocumentBody::Receipt(receipt(subjects)));
         let document =
             Document { evidence: SavedEvidence { attestation, binding, collateral }, body };
         (document.to_json(), contents(&document))
@@ -38,7 +39,7 @@ fn receipt(salted: Vec<Subject>) -> Receipt {
 
 fn contents(document: &Document) -> Vec<u8> {
     match &document.body {
-        Body::Receipt(receipt) => encode(&(&document.evidence, receipt)),
+        DocumentBody::Receipt(receipt) => encode(&(&document.evidence, receipt)),
         _ => encode(&document.evidence),
     }
 }

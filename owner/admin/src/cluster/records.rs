@@ -7,7 +7,7 @@ use donjon_local_files::{Home, Turn};
 use donjon_protocol::encoding::encode;
 use donjon_protocol::identity::Name;
 use donjon_session::Result;
-use donjon_session::record::{Packed, Place, Record, load_roster};
+use donjon_session::record::{Location, Packed, Record, load_roster};
 use minicbor::{Decode, Encode};
 
 use super::ledger::Ledger;
@@ -31,7 +31,7 @@ fn serial(record: &Record) -> Option<u64> {
 }
 
 fn is_remote(record: &Record) -> bool {
-    matches!(record.place, Place::Served(_) | Place::Connected(_))
+    matches!(record.place, Location::Served(_) | Location::Connected(_))
 }
 
 impl Records {

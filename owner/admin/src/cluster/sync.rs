@@ -8,7 +8,7 @@ use donjon_protocol::encoding::encode;
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::sites::Command;
 use donjon_protocol::text::Escaped;
-use donjon_session::record::{Place, Record, Trust, roster_path};
+use donjon_session::record::{Location, Record, Trust, roster_path};
 use donjon_session::{Error, Result};
 
 use super::{Cluster, ClusterOwner, LedgerFile, Visit, records};
@@ -162,7 +162,7 @@ impl Cluster<'_> {
                 let policy = Record::load(home, &self.named)?.and_then(|it| it.trust.policy);
                 let trust = Trust { policy, simulated_host: member.simulated_host };
                 let place =
-                    member.addresses.last().cloned().map_or(Place::Unknown, Place::Connected);
+                    member.addresses.last().cloned().map_or(Location::Unknown, Location::Connected);
                 Record { place, trust, ..Record::default() }
             }
         };

@@ -7,7 +7,7 @@ use donjon_protocol::encoding::{Stored, encode};
 use donjon_protocol::identity::Name;
 use donjon_protocol::keys::KeyRef;
 use donjon_protocol::session::Request;
-use donjon_session::record::Place;
+use donjon_session::record::Location;
 use donjon_session::{Error, Result, Session};
 use minicbor::{Decode, Encode};
 
@@ -107,9 +107,9 @@ impl Visit {
             return Err(Error::unexpected());
         };
         let addresses = match &self.enclave.record.place {
-            Place::Served(address) | Place::Connected(address) => vec![address.clone()],
-            Place::Unknown => Vec::new(),
-            Place::Local { listen } => {
+            Location::Served(address) | Location::Connected(address) => vec![address.clone()],
+            Location::Unknown => Vec::new(),
+            Location::Local { listen } => {
                 let socket =
                     home.enclave(self.name()).join(donjon_local_files::CALLERS).join("socket");
                 let is_wild = |it: &&String| it.starts_with("0.0.0.0:") || it.starts_with("[::]:");

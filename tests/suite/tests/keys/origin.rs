@@ -1,6 +1,6 @@
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::identity::Kind;
-use donjon_session::document::{Body, Document};
+use donjon_session::document::{Document, DocumentBody};
 use donjon_tests::Machine;
 use donjon_verifier::verify_origin;
 
@@ -41,7 +41,8 @@ fn a_statement_from_anyone_else_is_refused() {
     });
     let session = store.owner();
     let verify = |signed| {
-        let document = Document { evidence: session.evidence().clone(), body: Body::Key(signed) };
+        let document =
+            Document { evidence: session.evidence().clone(), body: DocumentBody::Key(signed) };
         store.machine.donjon(&["verify", &store.machine.file("web.json", document.to_json())])
     };
     verify(own.clone()).ok();

@@ -1,6 +1,6 @@
 //! The whole SGX path: the enclave asks for a quote, the owner verifies it, and a secret is sent.
 
-use donjon_session::record::Place;
+use donjon_session::record::Location;
 use donjon_test_authority::Intel;
 use donjon_tests::Machine;
 
@@ -48,7 +48,7 @@ fn a_bad_quote_is_refused_before_anything_is_sent() {
     let (good, trusting) = (scene.intel.clone(), scene.intel.policy_line());
     let expect_under = |scene: &Scene, policy: &str| {
         scene.edit_record(|record| {
-            record.place = Place::Connected(scene.tap.address.clone());
+            record.place = Location::Connected(scene.tap.address.clone());
             record.trust.policy = Some(policy.as_bytes().to_vec().into());
         })
     };

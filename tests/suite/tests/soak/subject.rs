@@ -12,7 +12,7 @@ use donjon_protocol::crypto::Nonce;
 use donjon_protocol::identity::Kind;
 use donjon_protocol::keys::KeyInfo;
 use donjon_protocol::session::Request;
-use donjon_session::record::{Place, Record, Token};
+use donjon_session::record::{Location, Record, Token};
 use donjon_session::{KeyType, Session, Value};
 use donjon_tests::{Machine, Outcome, eventually, free_port, is_alive};
 use rustix::process::{Pid, Signal, kill_process};
@@ -133,7 +133,7 @@ impl<'a> Subject<'a> {
         let (home, name) = (Home::at(&self.machine.home())?, NAME.parse()?);
         let mut record = Record { token, ..Record::require(&home, &name)? };
         if let Transport::Tcp = transport {
-            record.place = Place::Connected(format!("127.0.0.1:{}", self.session_port));
+            record.place = Location::Connected(format!("127.0.0.1:{}", self.session_port));
         }
         let key = || donjon_admin::owner_key::load_or_make(&home, || unreachable!());
         let mut enclave = Enclave::new(&home, &name, record, key)?;

@@ -1,7 +1,7 @@
 //! The audit log: what it shows, who can check it, and what a kill leaves of it.
 
 use donjon_protocol::audit::Batch;
-use donjon_session::document::{Body, Document};
+use donjon_session::document::{Document, DocumentBody};
 use donjon_tests::Machine;
 use serde_json::{Value, json};
 
@@ -50,7 +50,9 @@ fn use_and_refusal_are_checked_from_another_machine_and_offline() {
     assert_eq!(verify(&saved).json()["entries"], entries);
     let edited = |edit: fn(&mut Vec<Batch>)| {
         let mut document = Document::from_json(&std::fs::read(&saved).unwrap()).unwrap().unwrap();
-        let Body::Audit(batches, _) = &mut document.body else { panic!("not an audit log") };
+        let DocumentBody::Audit(batches, _) = &mut document.body else {
+            panic!("not an audit log")
+        };
         edit(batches);
         verify(&offline.file("edited.json", document.to_json()))
     };

@@ -13,7 +13,7 @@ use donjon_protocol::hosting::{HostRequest, MAX_HOST_MESSAGE, Response};
 use donjon_protocol::session::{Answer, Envelope, Hello, MAX_MESSAGE};
 use donjon_protocol::tls::Acceptor;
 use donjon_session::host_client::HostClient;
-use donjon_session::record::{Place, Record};
+use donjon_session::record::{Location, Record};
 use donjon_session::{Address, Handshake};
 use donjon_tests::{Machine, Outcome, Platform, free_port, platform};
 
@@ -51,7 +51,7 @@ fn deploy_to_poser(
     let address = listener.local_addr().unwrap().to_string();
     let (home, name) = (Home::at(&owner.home()).unwrap(), "prod".parse().unwrap());
     let mut record = Record::require(&home, &name).unwrap();
-    record.place = Place::Connected(address.clone());
+    record.place = Location::Connected(address.clone());
     record.trust.simulated_host = Some(trusted.parse().unwrap());
     record.save(&home, &name).unwrap();
     owner.file("secret.erl", "-module(secret).");

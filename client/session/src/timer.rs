@@ -9,23 +9,23 @@ use crate::{Error, Result};
 /// How many times as long the enclave may take over a slow request.
 const SLOW: u32 = 10;
 
-pub struct Alarm {
+pub struct StepTimer {
     socket: TcpStream,
     limit: Duration,
     /// Whether the current request is one that takes an honest enclave long.
     pub is_slow: bool,
 }
 
-impl Alarm {
+impl StepTimer {
     pub fn on(socket: &TcpStream, limit: Option<Duration>) -> Result<Option<Self>> {
-        let alarm = limit
+        let timer = limit
             .map(|limit| socket.try_clone().map(|socket| Self { socket, limit, is_slow: false }));
-        alarm.transpose().map_err(Error::lost)
+        timer.transpose().map_err(Error::lost)
     }
 
-    /// Ends the connection if `step` takes too long. Without an alarm, it starts no thread.
-    pub fn guard<T>(alarm: &Option<Self>, step: impl FnOnce() -> Result<T>) -> Result<T> {
-        let Some(Self { socket, limit, is_slow }) = alarm else { return step() };
+    /// Ends the connection if `step` takes too long. Without an timer, it starts no thread.
+    pub fn guard<T>(timer: &Option<Self>, step: impl FnOnce() -> Result<T>) -> Result<T> {
+        let Some(Self { socket, limit, is_slow }) = timer else { return step() };
         let limit = if *is_slow { *limit * SLOW } else { *limit };
         std::thread::scope(|scope| {
             let (running, ended) = mpsc::channel::<()>();
@@ -56,8 +56,8 @@ mod tests {
         let (near, mut far) = UnixStream::pair().unwrap();
         let near = TcpStream::from(OwnedFd::from(near));
         let read = |limit| {
-            let alarm = Alarm::on(&near, Some(limit)).unwrap();
-            Alarm::guard(&alarm, || (&near).read_exact(&mut [0]).map_err(Error::lost))
+            let timer = StepTimer::on(&near, Some(limit)).unwrap();
+            StepTimer::guard(&timer, || (&near).read_exact(&mut [0]).map_err(Error::lost))
         };
         far.write_all(b"x").unwrap();
         read(Duration::from_secs(600)).unwrap();
