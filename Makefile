@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -eo pipefail -c
-.PHONY: build package demo demo-cluster test lint advisories fuzz soak test-otp test-gramine test-hardware reproducible bench
+.PHONY: build command package demo demo-cluster test lint advisories fuzz soak test-otp test-gramine test-hardware reproducible bench
 
 # Everything uses the release profile, so that the dependencies are built once.
 RUN := . scripts/env; PATH="$(CURDIR)/target/release:$$PATH";
@@ -9,7 +9,7 @@ WORKSPACE := --release --locked --workspace
 CARGO_FLAGS := $(WORKSPACE) --exclude 'donjon-image-*'
 
 build:
-	@scripts/setup demo
+	@scripts/setup build
 	@$(RUN) cargo build $(CARGO_FLAGS) $(TARGETS)
 	@scripts/build-erlang
 
@@ -17,11 +17,16 @@ package: build
 	@scripts/setup package
 	@packaging/build
 
+# Only `donjon` and its images, which is all that the demos need.
+command:
+	@scripts/setup demo
+	@$(RUN) cargo build --release --locked --package donjon
+
 # Under Gramine: make demo DEMO="--platform sgx --simulate"
-demo: build
+demo: command
 	@$(RUN) examples/watchlist/demo $(DEMO)
 
-demo-cluster: build
+demo-cluster: command
 	@$(RUN) examples/watchlist/demo-cluster $(DEMO)
 
 target/releases: FORCE
@@ -33,6 +38,7 @@ lint:
 	@$(RUN) cargo fmt --all --check
 	@$(RUN) cargo clippy $(WORKSPACE) --all-targets --features donjon-fuzz/lua -- -D warnings
 	@scripts/check-boundary
+	@scripts/check-names
 	@scripts/trusted-code --check
 	@scripts/check-erlang
 	@scripts/check-dependencies
