@@ -51,17 +51,21 @@ advisories:
 # Built apart, the tests' dependencies would change features, and all would be compiled twice.
 test soak test-gramine test-hardware bench: TARGETS := --lib --bins --tests
 
+# A test that lacks a file or root is compiled as ignored. A new value has it look again.
+RUN_TESTS := $(RUN) export DONJON_TEST_RUN=$(shell date +%s);
+
 # Many tests wait for other programs, so more run at once than two cores would suggest.
 test: target/releases package lint
-	@$(RUN) cargo test $(CARGO_FLAGS) --no-fail-fast -- --test-threads 4
+	@$(RUN_TESTS) cargo test $(CARGO_FLAGS) --no-fail-fast -- --test-threads 4
 
 # Ten minutes for each target, or: make fuzz FUZZ='store ring'
 fuzz:
 	@scripts/fuzz $(FUZZ)
 
 # The tests that take too long for CI: an hour, or DONJON_SOAK_SECONDS=600 make soak
+# They are chosen by name, since tests for other platforms are ignored too.
 soak: target/releases build
-	@$(RUN) cargo test $(CARGO_FLAGS) --no-fail-fast --test '*' -- --ignored --nocapture
+	@$(RUN_TESTS) cargo test $(CARGO_FLAGS) --no-fail-fast --test '*' -- --ignored --nocapture soak_
 
 # OTP's own suites, outside an enclave and inside. Some of them: make test-otp SUITES=os_SUITE
 test-otp: build
@@ -69,10 +73,10 @@ test-otp: build
 	@scripts/test-otp $(SUITES)
 
 test-gramine: target/releases build
-	@$(RUN) scripts/test-sgx gramine
+	@$(RUN_TESTS) scripts/test-sgx gramine
 
 test-hardware: target/releases build
-	@$(RUN) scripts/test-sgx hardware
+	@$(RUN_TESTS) scripts/test-sgx hardware
 
 reproducible:
 	@scripts/setup demo

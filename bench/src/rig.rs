@@ -166,7 +166,7 @@ impl Rig {
 
     /// Unpacks the shop release, which has its own ERTS, into `shop/`. Gives its tarball.
     pub fn unpack_shop(&self) -> String {
-        let tarball = donjon_tests::release("shop-debian-erts").expect("the releases are built");
+        let tarball = donjon_tests::release("shop-debian-erts");
         std::fs::create_dir(self.machine.path("shop")).unwrap();
         run(self.program("tar").args(["-xzf", &tarball, "-C", "shop"]));
         tarball

@@ -40,7 +40,7 @@ fn the_folders_journal_with_any_one_byte_changed_leaves_a_sound_tree() {
 
 #[test]
 #[ignore = "a soak test"]
-fn the_folders_tree_agrees_with_its_model_through_many_random_steps() {
+fn soak_the_folders_tree_agrees_with_its_model_through_many_random_steps() {
     for seed in 3..=200 {
         assert_eq!(folder::check(&folder::random_steps(seed)), Some(()), "seed {seed}");
     }

@@ -3,6 +3,7 @@
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use donjon_test_authority::samples::{self, Sample};
+use donjon_test_needs::needs;
 use donjon_verifier::{Check, Collateral, Policy, Quote, Reason, verify};
 use jiff::SignedDuration;
 
@@ -28,6 +29,7 @@ fn acceptable() -> impl Iterator<Item = (Sample, Collateral, Policy)> {
     })
 }
 
+#[needs(evidence)]
 #[test]
 fn claims_match_the_index() {
     for sample in samples::all() {
@@ -44,6 +46,7 @@ fn claims_match_the_index() {
     }
 }
 
+#[needs(evidence)]
 #[test]
 fn verdicts_match_the_index() {
     for (sample, collateral) in with_collateral() {
@@ -92,6 +95,7 @@ fn verdicts_match_the_index() {
     }
 }
 
+#[needs(evidence)]
 #[test]
 fn each_is_accepted_throughout_its_window_and_not_a_second_beyond() {
     let second = SignedDuration::from_secs(1);
@@ -109,6 +113,7 @@ fn each_is_accepted_throughout_its_window_and_not_a_second_beyond() {
     }
 }
 
+#[needs(evidence)]
 #[test]
 fn collateral_for_another_platform_is_refused_as_such() {
     let others: Vec<_> = with_collateral().collect();
@@ -156,6 +161,7 @@ fn flip_each_signed_byte(sample: &Sample, collateral: &Collateral, policy: &Poli
     }
 }
 
+#[needs(evidence)]
 #[test]
 fn no_signed_byte_can_be_changed() {
     std::thread::scope(|scope| {
@@ -165,6 +171,7 @@ fn no_signed_byte_can_be_changed() {
     });
 }
 
+#[needs(evidence)]
 #[test]
 fn raw_hex_and_base64_read_alike() {
     for sample in samples::all() {

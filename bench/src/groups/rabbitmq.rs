@@ -29,7 +29,7 @@ fn measure(rig: &Rig) {
     if !donjon_tests::is_root() {
         return println!("  not run, since it takes root to give the brokers a private network");
     }
-    let tarball = release("rabbitmq").expect("the releases are built");
+    let tarball = release("rabbitmq");
     let networks = Networks::default();
     let _inside_network = networks.enter_host();
     rig.table("time for each message");

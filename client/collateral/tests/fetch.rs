@@ -7,6 +7,7 @@ use std::time::Duration;
 use donjon_collateral::{Error, Fetcher};
 use donjon_test_authority::Server;
 use donjon_test_authority::{Amd, Intel, Reply, samples};
+use donjon_test_needs::needs;
 use donjon_verifier::{Origin, Policy, Quote, verify};
 use jiff::{SignedDuration, Timestamp};
 use tempfile::TempDir;
@@ -48,6 +49,7 @@ fn fetched_collateral_verifies() {
     }
 }
 
+#[needs(evidence)]
 #[test]
 fn intels_real_documents_arrive_unchanged() {
     for sample in samples::all() {

@@ -2,6 +2,7 @@
 
 use donjon_collateral::{Error, Fetcher, attached, read};
 use donjon_test_authority::{Amd, samples};
+use donjon_test_needs::needs;
 use donjon_verifier::{Collateral, Policy, Quote, verify};
 use jiff::Timestamp;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -23,6 +24,7 @@ fn with_table(amd: &Amd, entries: &[(u128, &Vec<u8>)]) -> Vec<u8> {
     [bytes, vec![0; 24], contents].concat()
 }
 
+#[needs(evidence)]
 #[test]
 fn real_folders_are_read_as_they_are() {
     for sample in samples::all() {

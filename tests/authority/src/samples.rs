@@ -1,7 +1,6 @@
 //! Evidence from real machines, which is kept outside the repository in `../shared/evidence`.
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use donjon_verifier::{AmdCollateral, Collateral, Quote};
 use jiff::Timestamp;
@@ -14,19 +13,10 @@ pub struct Sample {
     pub index: Value,
 }
 
-/// Every sample. Without the folder there are none and that is said, unless `CI=true`: then it
-/// is a failure.
+/// Every sample. A test that calls this needs `evidence`.
 pub fn all() -> Vec<Sample> {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/evidence");
-    let Ok(index) = std::fs::read(root.join("index.json")) else {
-        let missing = "there is no real evidence in ../shared/evidence";
-        assert!(std::env::var("CI").as_deref() != Ok("true"), "{missing}");
-        // Not eprintln, which the test harness hides when a test passes.
-        let test = std::thread::current();
-        let _ =
-            writeln!(std::io::stderr(), "SKIPPED {}: {missing}", test.name().unwrap_or_default());
-        return Vec::new();
-    };
+    let root = donjon_test_needs::evidence();
+    let index = std::fs::read(root.join("index.json")).expect("the index of the evidence");
     let index: Value = serde_json::from_slice(&index).expect("the index is JSON");
     let sets = index["sets"].as_object().filter(|sets| !sets.is_empty()).expect("sets");
     let sample = |(name, index): (&String, &Value)| Sample {
@@ -39,7 +29,7 @@ pub fn all() -> Vec<Sample> {
 
 /// The sample of this name, or `None` when there are no samples.
 pub fn named(name: &str) -> Option<Sample> {
-    let samples = Some(all()).filter(|samples| !samples.is_empty())?;
+    let samples = donjon_test_needs::evidence().exists().then(all)?;
     Some(samples.into_iter().find(|sample| sample.name == name).expect("a sample of that name"))
 }
 

@@ -5,20 +5,17 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::{Outcome, skip};
+use crate::Outcome;
 
 pub struct SmallDisk(PathBuf);
 
 impl SmallDisk {
-    /// `size` is as for tmpfs. Without root the test is skipped.
-    pub fn mount(path: PathBuf, size: &str) -> Option<Self> {
+    /// `size` is as for tmpfs. Mounting takes root.
+    pub fn mount(path: PathBuf, size: &str) -> Self {
         fs::create_dir_all(&path).unwrap();
         let options = ["-t", "tmpfs", "-o", &format!("size={size}"), "tmpfs"];
-        let mounted = Outcome::of(Command::new("mount").args(options).arg(&path), b"");
-        if mounted.status != 0 {
-            skip("mounting needs root");
-        }
-        (mounted.status == 0).then(|| Self(path))
+        Outcome::of(Command::new("mount").args(options).arg(&path), b"").ok();
+        Self(path)
     }
 
     /// Takes every block that is free.

@@ -12,8 +12,7 @@ use donjon_session::Session;
 use donjon_session::record::Record;
 
 use crate::{
-    Outcome, Platform, Process, checkout, eventually, executable, newest_otp_prefix, platform,
-    signal,
+    Outcome, Platform, Process, checkout, eventually, executable, newest_otp, platform, signal,
 };
 
 pub struct Machine {
@@ -83,8 +82,7 @@ impl Machine {
         {
             command.args(["--policy", &policy]);
         }
-        let path =
-            format!("{}:{}/bin", std::env::var("PATH").unwrap(), newest_otp_prefix().display());
+        let path = format!("{}:{}/bin", std::env::var("PATH").unwrap(), newest_otp());
         command
             .args(&arguments[1..])
             .current_dir(&self.folder)

@@ -3,26 +3,21 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 
-use crate::skip;
-
 /// Every process in it ends when this is dropped.
 pub struct Namespaces(Child);
 
 impl Namespaces {
-    pub fn new() -> Option<Self> {
-        if std::os::unix::fs::MetadataExt::uid(&std::fs::metadata("/proc/self").unwrap()) != 0 {
-            skip("it takes root to make a private system");
-            return None;
-        }
+    /// Takes root.
+    pub fn boot() -> Self {
         let mut unshare = Command::new("unshare");
         unshare.args(["--mount", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]);
         unshare.args(["bash", "-c", include_str!("boot.sh")]);
         let mut first = Self(unshare.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
         let mut said = String::new();
         BufReader::new(first.0.stdout.take().unwrap()).read_line(&mut said).unwrap();
-        // Or else what follows would change the real system.
+        // Without the private mounts, the test would change the real system.
         assert_eq!(said, "ready\n");
-        Some(first)
+        first
     }
 
     /// Runs its further arguments inside, as root and with no environment.

@@ -165,14 +165,3 @@ pub fn flip(path: impl AsRef<Path>, offset: u64) {
     file.read_exact_at(&mut byte, offset).unwrap();
     file.write_all_at(&[byte[0] ^ 1], offset).unwrap();
 }
-
-/// Says so if the test is not for the platform that is being tested.
-pub fn is_on_process(why: &str) -> bool {
-    let is_on_process = donjon_tests::platform() == donjon_tests::Platform::Process;
-    if !is_on_process {
-        let test = std::thread::current().name().unwrap_or_default().to_owned();
-        let line = format!("NOT RUN on this platform: {test}, since {why}\n");
-        std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).unwrap();
-    }
-    is_on_process
-}

@@ -3,13 +3,15 @@
 use std::fs;
 use std::io::Read;
 
+use donjon_test_needs::needs;
 use donjon_tests::{Platform, eventually, platform, release};
 
-use crate::rig::{Owner, flip, is_on_process, names_in};
+use crate::rig::{Owner, flip, names_in};
 
+#[needs(releases)]
 #[test]
 fn a_release_comes_back_on_a_fresh_machine_without_its_tarball() {
-    let Some(shop) = release("shop-debian-erts") else { return };
+    let shop = release("shop-debian-erts");
     let owner = Owner::default();
     fs::copy(shop, owner.path("shop.tar.gz")).unwrap();
     owner.line("start beam --name app --runtime shop.tar.gz --memory 900M").ok();
@@ -126,7 +128,8 @@ fn damage_on_the_host_never_takes_the_place_of_a_good_backup() {
     flip(&journal, 100);
     assert!(fs::read(&file).unwrap() == good && names_in(owner.path("")) == before);
 
-    if is_on_process("only there are segments") {
+    // Only `process` keeps the data folder in segments.
+    if platform() == Platform::Process {
         flip(largest("volume-"), 1 << 20);
         owner.line("backup app --out app.backup").fails(1, "app.backup.damaged");
         assert!(fs::read(&file).unwrap() == good);

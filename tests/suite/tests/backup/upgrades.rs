@@ -4,9 +4,10 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
+use donjon_test_needs::needs;
 use donjon_tests::{Outcome, Process, eventually, release};
 
-use crate::rig::{Host, Owner, is_on_process, names_in};
+use crate::rig::{Host, Owner, names_in};
 
 const CA_BUNDLE: &str = "etc/ssl/certs/ca-certificates.crt";
 
@@ -40,11 +41,10 @@ fn certificates(text: &str) -> Vec<u8> {
     format!("-----BEGIN CERTIFICATE-----\n{text}\n-----END CERTIFICATE-----\n").into()
 }
 
+#[needs(releases, newest_otp)]
 #[test]
 fn the_runtime_and_the_certificates_stay_when_their_sources_change_or_go() {
-    let Some((old, new)) = release("shop-debian-erts").zip(release("shop-newest-erts")) else {
-        return;
-    };
+    let (old, new) = (release("shop-debian-erts"), release("shop-newest-erts"));
     let owner = Owner::default();
     let (tarball, ca) = (owner.path("shop.tar.gz"), owner.file("ca.pem", certificates("first")));
     fs::copy(&old, &tarball).unwrap();
@@ -83,11 +83,9 @@ fn the_runtime_and_the_certificates_stay_when_their_sources_change_or_go() {
     assert_eq!(names_in(owner.home().join("trees")).len(), 0);
 }
 
+#[needs(process)]
 #[test]
 fn programs_stay_as_they_were_and_donjons_own_files_do_not() {
-    if !is_on_process("only there are programs") {
-        return;
-    }
     let (owner, script) = (Owner::default(), b"#!/bin/sh\necho first\n".to_vec());
     let start = "start beam --name app --with ./greet";
     owner.file("greet", &script);
@@ -119,11 +117,10 @@ fn programs_stay_as_they_were_and_donjons_own_files_do_not() {
     assert!(owner.packed_file("bin/greet").is_none() && owner.packed_file("bin/tac").is_some());
 }
 
+#[needs(releases, newest_otp)]
 #[test]
 fn one_command_moves_to_a_release_and_its_runtime_or_to_neither() {
-    let Some((old, new)) = release("shop-debian-erts").zip(release("shop-newest-erts")) else {
-        return;
-    };
+    let (old, new) = (release("shop-debian-erts"), release("shop-newest-erts"));
     let owner = Owner::default();
     let server = Host::serving(&owner, "");
     fs::copy(old, owner.path("first.tar.gz")).unwrap();
@@ -150,11 +147,10 @@ fn one_command_moves_to_a_release_and_its_runtime_or_to_neither() {
     is_whole();
 }
 
+#[needs(releases, newest_otp)]
 #[test]
 fn a_move_to_another_runtime_that_is_killed_is_ended_by_the_next_start() {
-    let Some((old, new)) = release("shop-debian-erts").zip(release("shop-newest-erts")) else {
-        return;
-    };
+    let (old, new) = (release("shop-debian-erts"), release("shop-newest-erts"));
     for is_broken in [false, true] {
         let owner = Owner::default();
         owner.line(&format!("start beam --name app --runtime {old}")).ok();
@@ -176,12 +172,10 @@ fn a_move_to_another_runtime_that_is_killed_is_ended_by_the_next_start() {
     }
 }
 
+#[needs(process, releases, newest_otp)]
 #[test]
 fn an_interrupted_move_to_a_bundle_that_the_host_then_refuses_is_taken_back() {
-    let releases = release("shop-debian-erts").zip(release("shop-newest-erts"));
-    let Some((old, new)) = releases.filter(|_| is_on_process("only there is --before")) else {
-        return;
-    };
+    let (old, new) = (release("shop-debian-erts"), release("shop-newest-erts"));
     let owner = Owner::default();
     let mut server = Host::serving(&owner, "");
     owner.line(&format!("start beam --name app --runtime {old} {}", server.on())).ok();

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use donjon_test_needs::needs;
 use donjon_tests::{Machine, Outcome, release};
 use tar::EntryType;
 
@@ -57,9 +58,10 @@ fn a_failed_call_is_explained(otp: &Otp) {
     assert!(node.is_marked());
 }
 
+#[needs(newest_otp)]
 #[test]
 fn a_beam_from_a_newer_otp_is_refused() {
-    let (Some(debian), Some(newest)) = (Otp::debian(), Otp::newest()) else { return };
+    let (debian, newest) = (Otp::debian(), Otp::newest());
     let node = Node::start(&debian.folder, &[]);
     let source = node.machine.file("tool.erl", TOOL);
     node.mark();
@@ -94,9 +96,10 @@ fn with_entry(machine: &Machine, tarball: &str, kind: EntryType, name: &str, lin
     changed + ".gz"
 }
 
+#[needs(releases)]
 #[test]
 fn a_truncated_or_escaping_tarball_is_refused() {
-    let Some(shop) = release("shop-debian-bare") else { return };
+    let shop = release("shop-debian-bare");
     let node = Node::start(&shop, &[]);
     let machine = &node.machine;
     // A link that stays inside is fine, so what is refused below is the escape alone.

@@ -2,27 +2,27 @@
 
 use std::process::Command;
 
-use donjon_tests::{Outcome, Platform, platform};
+use donjon_tests::Outcome;
 use serde_json::json;
 
 use crate::node::{NAME, Node};
 use crate::otp::Otp;
 
 on_both_otps!(
-    programs_start,
-    os_mon_works,
-    the_system_files_are_there,
-    with_adds_a_program_and_character_sets_convert,
-    a_logger_writes_to_dev_stdout,
-    source_finds_the_headers_of_otp_beside_a_rebar3_release,
-    source_finds_the_headers_of_otp_beside_a_mix_release,
-    the_programs_of_a_release_get_their_libraries_and_interpreters,
+    programs_start needs(process),
+    os_mon_works needs(process),
+    the_system_files_are_there needs(process),
+    with_adds_a_program_and_character_sets_convert needs(process),
+    a_logger_writes_to_dev_stdout needs(process),
+    source_finds_the_headers_of_otp_beside_a_rebar3_release needs(process, releases),
+    source_finds_the_headers_of_otp_beside_a_mix_release needs(process, releases),
+    the_programs_of_a_release_get_their_libraries_and_interpreters needs(process, releases),
 );
 
-fn probing(otp: &Otp, options: &[&str]) -> Option<Node> {
-    let node = (platform() == Platform::Process).then(|| Node::start(&otp.folder, options))?;
+fn probing(otp: &Otp, options: &[&str]) -> Node {
+    let node = Node::start(&otp.folder, options);
     node.add_probe();
-    Some(node)
+    node
 }
 
 /// What a shell command prints inside. It holds no double quote.
@@ -34,7 +34,7 @@ fn shell(node: &Node, command: &str) -> String {
 }
 
 fn programs_start(otp: &Otp) {
-    let Some(node) = probing(otp, &[]) else { return };
+    let node = probing(otp, &[]);
     assert_eq!(node.eval(r#"os:cmd("echo a") =:= "a\n""#), true);
     assert_eq!(shell(&node, "echo $USER $LOGNAME $SHELL"), "donjon donjon /bin/sh");
     assert_eq!(shell(&node, "seq 3 | sort -r | awk '{print $1 * 2}' | sed 1q | tr 6 x"), "x");
@@ -52,7 +52,7 @@ fn programs_start(otp: &Otp) {
 }
 
 fn os_mon_works(otp: &Otp) {
-    let Some(node) = probing(otp, &[]) else { return };
+    let node = probing(otp, &[]);
     assert_eq!(node.eval("element(1, application:ensure_all_started(os_mon))"), "ok");
     let total = "proplists:get_value(total_memory, memsup:get_system_memory_data())";
     assert!(node.eval(total).as_u64().unwrap() > 0);
@@ -62,7 +62,7 @@ fn os_mon_works(otp: &Otp) {
 }
 
 fn the_system_files_are_there(otp: &Otp) {
-    let Some(node) = probing(otp, &[]) else { return };
+    let node = probing(otp, &[]);
     let memory = node.eval(r#"element(2, file:read_file("/proc/meminfo"))"#);
     assert!(memory.as_str().unwrap().starts_with("MemTotal:"), "{memory}");
     let md4 = node.eval("binary:encode_hex(crypto:hash(md4, <<>>))");
@@ -91,7 +91,7 @@ fn the_system_files_are_there(otp: &Otp) {
 }
 
 fn with_adds_a_program_and_character_sets_convert(otp: &Otp) {
-    let Some(node) = probing(otp, &["--with", "iconv"]) else { return };
+    let node = probing(otp, &["--with", "iconv"]);
     for (text, set, converted) in [
         (r"\303\251", "ISO-8859-1", "e9"),
         (r"\303\251", "UTF-16BE", "00 e9"),
@@ -111,7 +111,7 @@ fn with_adds_a_program_and_character_sets_convert(otp: &Otp) {
 }
 
 fn a_logger_writes_to_dev_stdout(otp: &Otp) {
-    let Some(node) = probing(otp, &[]) else { return };
+    let node = probing(otp, &[]);
     let log = r#"ok = logger:add_handler(out, logger_std_h, #{
             config => #{file => "/dev/stdout"},
             formatter => {logger_formatter, #{template => ["by its path: ", msg, "\n"]}}}),
@@ -144,11 +144,8 @@ main(_) -> io:write(place()).
 "#;
 
 fn source_finds_the_headers_of_otp(otp: &Otp, project: &str) {
-    if platform() != Platform::Process {
-        return;
-    }
     for variant in ["erts", "bare"] {
-        let Some(tarball) = otp.release(project, variant) else { return };
+        let tarball = otp.release(project, variant);
         let node = Node::start(&tarball, &[]);
         let source = node.machine.file("includer.erl", INCLUDER);
         assert_eq!(node.machine.donjon(&["run", "--runtime", &tarball, &source]).ok(), "2");
@@ -174,8 +171,8 @@ cd ../../.. && tar -czf ../rich.tar.gz .
 "#;
 
 fn the_programs_of_a_release_get_their_libraries_and_interpreters(otp: &Otp) {
-    let Some(shop) = otp.release("shop", "erts") else { return };
-    let Some(node) = probing(otp, &[]) else { return };
+    let shop = otp.release("shop", "erts");
+    let node = probing(otp, &[]);
     let machine = &node.machine;
     let mut enrich = Command::new("sh");
     Outcome::of(enrich.args(["-ec", ENRICH, "sh", &shop]).current_dir(machine.path("")), b"").ok();

@@ -1,17 +1,20 @@
 //! The stock BEAM in an enclave, as its owner sees it through the `donjon` command.
 
-/// Makes two tests of each function that takes an `&Otp`.
+/// Makes two tests of each function that takes an `&Otp`. A name may be followed by `needs(…)`.
 macro_rules! on_both_otps {
-    ($($test:ident),+ $(,)?) => {
-        on_both_otps!(@on debian: $($test)+);
-        on_both_otps!(@on newest: $($test)+);
-    };
-    (@on $otp:ident: $($test:ident)+) => {
-        mod $otp {
-            $(#[test]
+    ($($test:ident $(needs($($need:ident),+))?),+ $(,)?) => {
+        mod debian {
+            $($(#[donjon_test_needs::needs($($need),+)])?
+            #[test]
             fn $test() {
-                let Some(otp) = crate::otp::Otp::$otp() else { return };
-                super::$test(&otp);
+                super::$test(&crate::otp::Otp::debian());
+            })+
+        }
+        mod newest {
+            $(#[donjon_test_needs::needs($($($need,)+)? newest_otp)]
+            #[test]
+            fn $test() {
+                super::$test(&crate::otp::Otp::newest());
             })+
         }
     };

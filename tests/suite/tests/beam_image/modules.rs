@@ -7,7 +7,7 @@ use crate::node::Node;
 use crate::otp::Otp;
 
 on_both_otps!(
-    a_module_is_loaded_into_the_running_node,
+    a_module_is_loaded_into_the_running_node needs(releases),
     programs_start_where_the_platform_can_and_the_node_lives,
     tmp_is_writable_and_not_the_hosts,
 );
@@ -29,7 +29,7 @@ fn a_module_is_loaded_into_the_running_node(otp: &Otp) {
     assert_eq!(node.call("app:version", &[]).json(), 4);
     assert!(node.is_marked());
 
-    let Some(shop) = otp.release("shop", "bare") else { return };
+    let shop = otp.release("shop", "bare");
     node.deploy(&[&shop]).ok();
     assert!(!node.is_marked(), "a release must restart the node");
     node.call("app:version", &[]).fails(1, "no module app");

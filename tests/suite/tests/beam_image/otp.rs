@@ -14,13 +14,13 @@ pub struct Otp {
 }
 
 impl Otp {
-    pub fn debian() -> Option<Self> {
-        Some(Self { name: "debian", folder: DEBIAN_OTP.into(), root: DEBIAN_OTP.into() })
+    pub fn debian() -> Self {
+        Self { name: "debian", folder: DEBIAN_OTP.into(), root: DEBIAN_OTP.into() }
     }
 
-    pub fn newest() -> Option<Self> {
-        let folder = newest_otp()?;
-        Some(Self { name: "newest", root: PathBuf::from(&folder).join("lib/erlang"), folder })
+    pub fn newest() -> Self {
+        let folder = newest_otp();
+        Self { name: "newest", root: PathBuf::from(&folder).join("lib/erlang"), folder }
     }
 
     /// Such as 25.
@@ -30,7 +30,7 @@ impl Otp {
     }
 
     /// `project` is `shop` or `ledger`, and `variant` is `erts` or `bare`.
-    pub fn release(&self, project: &str, variant: &str) -> Option<String> {
+    pub fn release(&self, project: &str, variant: &str) -> String {
         donjon_tests::release(&format!("{project}-{}-{variant}", self.name))
     }
 

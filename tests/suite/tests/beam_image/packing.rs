@@ -3,7 +3,8 @@
 use std::process::Command;
 
 use donjon_protocol::receipt::command_line_digest;
-use donjon_tests::{Machine, Outcome, Platform, platform, release};
+use donjon_test_needs::needs;
+use donjon_tests::{Machine, Outcome, release};
 
 /// The names in `/bin` of a bundle.
 fn programs_in(machine: &Machine, bundle: &str) -> Vec<String> {
@@ -69,11 +70,9 @@ fn added_programs_are_measured_and_stay_until_they_are_taken_away() {
     assert_eq!(measure("cleared"), measure("plain"));
 }
 
+#[needs(process)]
 #[test]
 fn starting_again_with_other_programs_is_refused() {
-    if platform() != Platform::Process {
-        return;
-    }
     let machine = Machine::default();
     machine.line("start lua --name a --with tac").ok();
     machine.line("stop a").ok();
@@ -81,12 +80,10 @@ fn starting_again_with_other_programs_is_refused() {
     machine.line("start lua --name a --with tac").ok();
 }
 
+#[needs(process, releases)]
 #[test]
 fn the_pin_of_a_run_covers_the_command_of_a_release_only() {
-    let Some(ledger) = release("ledger-debian-bare").filter(|_| platform() == Platform::Process)
-    else {
-        return;
-    };
+    let ledger = release("ledger-debian-bare");
     let machine = Machine::default();
     let pinned_arguments = |file: &str, arguments: &[&str]| {
         machine

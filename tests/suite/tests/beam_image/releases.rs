@@ -1,5 +1,6 @@
 //! Releases that know nothing of Donjon: `shop` from rebar3, and `ledger` from Mix.
 
+use donjon_test_needs::needs;
 use donjon_tests::{Machine, free_port, release};
 use serde_json::json;
 
@@ -8,18 +9,18 @@ use crate::node::{NAME, Node};
 use crate::otp::Otp;
 
 on_both_otps!(
-    run_picks_the_runtime_of_each_release,
-    a_rebar3_release_with_erts_works,
-    a_rebar3_release_without_erts_works,
-    a_mix_release_with_erts_works,
-    a_mix_release_without_erts_works,
+    run_picks_the_runtime_of_each_release needs(releases),
+    a_rebar3_release_with_erts_works needs(releases),
+    a_rebar3_release_without_erts_works needs(releases),
+    a_mix_release_with_erts_works needs(releases),
+    a_mix_release_without_erts_works needs(releases),
 );
 
 fn run_picks_the_runtime_of_each_release(otp: &Otp) {
     let machine = Machine::default();
     for (project, exit) in [("shop", "SHOP_EXIT=17"), ("ledger", "LEDGER_EXIT=17")] {
         for variant in ["erts", "bare"] {
-            let Some(tarball) = otp.release(project, variant) else { return };
+            let tarball = otp.release(project, variant);
             let ended = machine.donjon(&["run", "--env", exit, &tarball]).fails(17, "");
             assert!(ended.stdout.contains(&format!("{project}: booted")), "{ended:#?}");
         }
@@ -27,22 +28,22 @@ fn run_picks_the_runtime_of_each_release(otp: &Otp) {
 }
 
 fn a_rebar3_release_with_erts_works(otp: &Otp) {
-    let Some(tarball) = otp.release("shop", "erts") else { return };
+    let tarball = otp.release("shop", "erts");
     shop_works(otp, &tarball, &tarball);
 }
 
 fn a_rebar3_release_without_erts_works(otp: &Otp) {
-    let Some(tarball) = otp.release("shop", "bare") else { return };
+    let tarball = otp.release("shop", "bare");
     shop_works(otp, &otp.folder, &tarball);
 }
 
 fn a_mix_release_with_erts_works(otp: &Otp) {
-    let Some(tarball) = otp.release("ledger", "erts") else { return };
+    let tarball = otp.release("ledger", "erts");
     ledger_works(otp, &tarball, &tarball);
 }
 
 fn a_mix_release_without_erts_works(otp: &Otp) {
-    let Some(tarball) = otp.release("ledger", "bare") else { return };
+    let tarball = otp.release("ledger", "bare");
     ledger_works(otp, &otp.folder, &tarball);
 }
 
@@ -112,17 +113,18 @@ fn ledger_works(otp: &Otp, runtime: &str, tarball: &str) {
 /// As a .beam where the runtime may have no compiler: Debian's is the oldest, so any OTP loads it.
 fn a_module_joins(node: &Node) {
     let source = node.machine.file("probe.erl", include_str!("erlang/probe.erl"));
-    Otp::debian().unwrap().tool(&node.machine, "erlc", &[&source]);
+    Otp::debian().tool(&node.machine, "erlc", &[&source]);
     node.mark();
     node.deploy(&["probe.beam"]).ok();
     assert!(node.is_marked(), "the release was restarted");
     assert_eq!(node.eval("erlang:system_info(emu_flavor)"), "jit");
 }
 
+#[needs(releases, newest_otp)]
 #[test]
 fn a_release_restarts_the_node_into_itself() {
-    let Some(first) = release("ledger-newest-erts") else { return };
-    let Some(second) = release("ledger-newest-erts-v2") else { return };
+    let first = release("ledger-newest-erts");
+    let second = release("ledger-newest-erts-v2");
     let node = Node::start(&first, &[]);
     let version = || node.call("Elixir.Ledger:version", &[]).json();
     node.deploy(&[&first]).ok();
@@ -135,14 +137,15 @@ fn a_release_restarts_the_node_into_itself() {
     node.call("probe:echo", &["1"]).fails(1, "no module probe");
 }
 
+#[needs(releases, newest_otp)]
 #[test]
 fn deploying_to_the_wrong_runtime_names_the_right_one() {
-    let (Some(debian), Some(newest)) = (Otp::debian(), Otp::newest()) else { return };
+    let (debian, newest) = (Otp::debian(), Otp::newest());
     for (running, needed) in [(&debian, &newest), (&newest, &debian)] {
         let node = Node::start(&running.folder, &[]);
         node.mark();
-        let Some(ledger) = needed.release("ledger", "erts") else { return };
-        let Some(shop) = needed.release("shop", "bare") else { return };
+        let ledger = needed.release("ledger", "erts");
+        let shop = needed.release("shop", "bare");
         for tarball in [&ledger, &shop] {
             node.deploy(&[tarball]).fails(1, &format!("upgrade {NAME} {tarball}"));
         }
@@ -154,9 +157,10 @@ fn deploying_to_the_wrong_runtime_names_the_right_one() {
     }
 }
 
+#[needs(releases)]
 #[test]
 fn a_release_that_cannot_boot_says_why_and_can_be_replaced() {
-    let Some(shop) = release("shop-debian-bare") else { return };
+    let shop = release("shop-debian-bare");
     let node = Node::start(&shop, &[]);
     node.deploy(&["--env", "SHOP_BREAK=1", &shop]).fails(1, "shop_break_is_set");
     node.deploy(&[&shop]).ok();

@@ -7,6 +7,7 @@ use donjon_protocol::cluster::{ClusterAnswer, ClusterRequest, Item};
 use donjon_protocol::keys::KeyType;
 use donjon_session::record::Trust;
 use donjon_session::{Caller, Session};
+use donjon_test_needs::needs;
 use donjon_tests::{SmallDisk, eventually, signal};
 
 use crate::failover::caller;
@@ -33,9 +34,10 @@ fn import(session: &mut Session, label: &str, parcel: &[u8]) -> donjon_session::
     session.cluster(request).map(drop)
 }
 
+#[needs(root)]
 #[test]
 fn a_missed_change_fails_until_sync_and_a_backup_brings_nothing_back() {
-    let Some(mut farm) = Farm::of("keys", &[]) else { return };
+    let mut farm = Farm::of("keys", &[]);
     farm.line("key gen old --type p256 --in a").ok();
     farm.line("grant a nginx --allow sign:* --out token").ok();
     farm.line("key gen web --type p256 --in c").ok();
@@ -77,9 +79,10 @@ fn a_missed_change_fails_until_sync_and_a_backup_brings_nothing_back() {
     assert!(!NAMES.iter().any(|_| is_served()));
 }
 
+#[needs(root)]
 #[test]
 fn a_key_travels_sealed_and_only_by_the_owners_hand() {
-    let Some(farm) = Farm::of("keys", &[]) else { return };
+    let farm = Farm::of("keys", &[]);
     farm.sh("openssl genpkey -algorithm ed25519 -outform der -out key.der").ok();
     farm.line("key import web key.der --in a").ok();
     let file = fs::read(farm.path("key.der")).unwrap();
@@ -220,12 +223,11 @@ fn a_revocation_does_not_wait_for_the_command_that_holds_the_ledger() {
     });
 }
 
+#[needs(root)]
 #[test]
 fn a_replica_with_a_full_disk_loses_the_grants_that_it_should_not_have() {
     let owner = Owner::default();
-    let Some(disk) = SmallDisk::mount(owner.home().join("enclaves/b/sealed"), "16m") else {
-        return;
-    };
+    let disk = SmallDisk::mount(owner.home().join("enclaves/b/sealed"), "16m");
     owner.line("start keys --name a").ok();
     owner.line("start keys --name b --join a").ok();
     for caller in ["missed", "replaced", "reached"] {

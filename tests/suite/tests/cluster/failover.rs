@@ -12,6 +12,7 @@ use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
 use donjon_client::{Client, Options};
 use donjon_session::Caller;
 use donjon_session::record::Trust;
+use donjon_test_needs::needs;
 use donjon_tests::{Process, built, checkout, eventually};
 
 use crate::farm::{Farm, NAMES, Owner};
@@ -78,9 +79,10 @@ impl Load {
     }
 }
 
+#[needs(root)]
 #[test]
 fn no_request_fails_and_no_key_is_lost() {
-    let Some(mut farm) = Farm::of("keys", &[]) else { return };
+    let mut farm = Farm::of("keys", &[]);
     farm.line("key gen web --type p256 --in a").ok();
     farm.line("grant a nginx --allow sign:* --out token").ok();
     let caller = caller(&farm, "token");

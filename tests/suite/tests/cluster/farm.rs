@@ -101,21 +101,21 @@ impl Deref for Farm {
 
 impl Farm {
     /// Whose servers are yet to start.
-    pub fn idle() -> Option<Self> {
-        let (network, owner) = (Network::new()?, Owner::default());
+    pub fn idle() -> Self {
+        let (network, owner) = (Network::new(), Owner::default());
         let hosts = [0, 1, 2].map(|host| {
             let machine = Machine::default();
             machine.file("users", owner.whoami());
             let address = format!("{}:7400", address(host));
             Host { daemon: None, address, key: machine.host_key(), machine }
         });
-        Some(Self { owner, hosts, network })
+        Self { owner, hosts, network }
     }
 
     /// A cluster of [`NAMES`]. `options` are the ports that it asks for. Its servers allow them,
     /// and a back end at port 8080 of their own machine.
-    pub fn of(kind: &str, options: &[&str]) -> Option<Self> {
-        let mut farm = Self::idle()?;
+    pub fn of(kind: &str, options: &[&str]) -> Self {
+        let mut farm = Self::idle();
         for (host, name) in NAMES.iter().enumerate() {
             farm.serve_with_back_end(host, options);
             let (place, ports) = (farm.on(host), options.join(" "));
@@ -123,15 +123,15 @@ impl Farm {
                 if host > 0 { format!("--join {}", farm.hosts[0].address) } else { "".into() };
             farm.line(&format!("start {kind} --name {name} {place} {ports} {join}")).ok();
         }
-        Some(farm)
+        farm
     }
 
     /// Three nodes that have `member.erl`, and have met.
-    pub fn of_nodes() -> Option<Self> {
-        let farm = Self::of("beam", &[])?;
+    pub fn of_nodes() -> Self {
+        let farm = Self::of("beam", &[]);
         NAMES.iter().for_each(|name| farm.equip(name));
         farm.await_mesh(&NAMES);
-        Some(farm)
+        farm
     }
 
     /// The options that put an enclave on that host.

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use donjon_tests::{Outcome, skip};
+use donjon_tests::Outcome;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 /// While it lasts, the thread that made it is on the switch, as is all that the thread starts.
@@ -42,11 +42,7 @@ fn namespace(prepare: impl FnOnce(&str)) -> File {
 }
 
 impl Network {
-    pub fn new() -> Option<Self> {
-        if !rustix::process::geteuid().is_root() {
-            skip("it takes root to make network namespaces");
-            return None;
-        }
+    pub fn new() -> Self {
         let outside = File::open("/proc/thread-self/ns/net").unwrap();
         let mut network = Self { outside, switch: namespace(|_| ()), hosts: Vec::new() };
         enter(&network.switch);
@@ -65,7 +61,7 @@ impl Network {
             let lines = format!("address add {own}/24 dev wire\nlink set wire up\nlink set lo up");
             network.on(host, || ip(&lines));
         }
-        Some(network)
+        network
     }
 
     /// What `work` starts runs on that host.

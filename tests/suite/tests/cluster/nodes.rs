@@ -6,6 +6,7 @@ use std::net::TcpStream;
 use std::process::Command;
 
 use donjon_protocol::crypto::Nonce;
+use donjon_test_needs::needs;
 use donjon_tests::{Process, eventually};
 use serde_json::json;
 
@@ -43,9 +44,10 @@ fn assert_wire_is_unreadable(farm: &Farm) {
     assert!(!has(&seen, &secret) && !has(&seen, "a@donjon"));
 }
 
+#[needs(root)]
 #[test]
 fn unchanged_code_runs_on_three_hosts_and_a_lost_member_rejoins_with_no_owner() {
-    let Some(mut farm) = Farm::of_nodes() else { return };
+    let mut farm = Farm::of_nodes();
     assert_eq!(farm.members("c"), NAMES);
     assert_distribution_works(&farm, &NAMES);
     farm.eval("a", "member:replicate(), member:put(tea, 1), member:watch()");
@@ -72,9 +74,10 @@ fn unchanged_code_runs_on_three_hosts_and_a_lost_member_rejoins_with_no_owner() 
     assert_wire_is_unreadable(&farm);
 }
 
+#[needs(root)]
 #[test]
 fn members_reconnect_after_a_silent_partition_and_keep_no_descriptor() {
-    let Some(farm) = Farm::of_nodes() else { return };
+    let farm = Farm::of_nodes();
     let [enclave] = farm.enclaves(0)[..] else { panic!("the host has one enclave") };
     let descriptors = || fs::read_dir(format!("/proc/{enclave}/fd")).unwrap().count();
     let before = descriptors();
@@ -95,9 +98,10 @@ fn members_reconnect_after_a_silent_partition_and_keep_no_descriptor() {
     assert!(!log.contains("donjon_link"), "{log}");
 }
 
+#[needs(root)]
 #[test]
 fn a_server_dials_only_the_ports_that_it_allows_and_one_direction_is_enough() {
-    let Some(mut farm) = Farm::idle() else { return };
+    let mut farm = Farm::idle();
     farm.hosts[1].address = farm.hosts[1].address.replace("7400", "7401");
     (0..2).for_each(|host| farm.serve(host, &[]));
     farm.line(&format!("start beam --name a {}", farm.on(0))).ok();

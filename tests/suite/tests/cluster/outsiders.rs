@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use donjon_protocol::cluster::{ClusterRequest, Roster};
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::encoding::encode;
+use donjon_test_needs::needs;
 use donjon_tests::{Machine, Outcome, Process, eventually};
 use serde_json::json;
 
@@ -79,9 +80,10 @@ fn another_owner_is_refused(farm: &Farm, launched_at: &str) {
     assert!(farm.session_with("a").cluster(ClusterRequest::Roster(forged)).is_err());
 }
 
+#[needs(root)]
 #[test]
 fn a_wrong_image_an_ordinary_node_and_another_owners_enclave_cannot_join() {
-    let Some(mut farm) = Farm::idle() else { return };
+    let mut farm = Farm::idle();
     (0..2).for_each(|host| farm.serve(host, &[]));
     farm.line(&format!("start beam --name a {}", farm.on(0))).ok();
     farm.line(&format!("start beam --name b {} --join a", farm.on(1))).ok();
@@ -109,9 +111,10 @@ fn a_wrong_image_an_ordinary_node_and_another_owners_enclave_cannot_join() {
     farm.await_mesh(&["a", "b", "d"]);
 }
 
+#[needs(root)]
 #[test]
 fn an_upgrade_changes_the_key_and_an_expulsion_reaches_a_member_that_missed_it() {
-    let Some(farm) = Farm::of_nodes() else { return };
+    let farm = Farm::of_nodes();
     farm.eval("a", "member:watch()");
     let before = farm.roster("a");
     farm.line("upgrade c --memory 768M").ok();

@@ -2,6 +2,7 @@
 
 use std::net::TcpStream;
 
+use donjon_test_needs::needs;
 use donjon_tests::{Daemon, Machine};
 
 use crate::farm::Owner;
@@ -20,9 +21,10 @@ fn start_pod(network: &Network, host: usize, machine: &Machine) -> Daemon {
     network.on(host, || machine.daemon(&arguments))
 }
 
+#[needs(root)]
 #[test]
 fn launched_bundles_form_a_cluster_and_are_upgraded_in_turn() {
-    let Some(network) = Network::new() else { return };
+    let network = Network::new();
     let owner = Owner::default();
     let machines = PODS.map(|_| Machine::of_user(setting("runAsUser").parse().unwrap(), None));
     let ship = |host: usize, line: &str| {

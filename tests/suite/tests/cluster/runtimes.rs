@@ -1,5 +1,6 @@
 //! Members on one machine: releases in embedded mode, on the oldest OTP and the newest.
 
+use donjon_test_needs::needs;
 use donjon_tests::{Platform, platform, release};
 use serde_json::json;
 
@@ -8,7 +9,7 @@ use crate::nodes::assert_distribution_works;
 
 /// Each has a node name and a cookie of its own, which the cluster overrules.
 fn two_releases_form_a_cluster(names: [&str; 2]) {
-    let [Some(first), Some(second)] = names.map(release) else { return };
+    let [first, second] = names.map(release);
     let owner = Owner::default();
     owner.line(&format!("start beam --name a --runtime {first}")).ok();
     owner.line(&format!("start beam --name b --runtime {second} --join a")).ok();
@@ -26,11 +27,13 @@ fn two_releases_form_a_cluster(names: [&str; 2]) {
     assert_eq!(owner.eval("b", "[node() | nodes()]"), json!(["b@donjon"]));
 }
 
+#[needs(releases)]
 #[test]
 fn rebar3_meets_mix_on_the_oldest_otp() {
     two_releases_form_a_cluster(["shop-debian-erts", "ledger-debian-erts"]);
 }
 
+#[needs(releases, newest_otp)]
 #[test]
 fn rebar3_meets_mix_on_the_newest_otp() {
     two_releases_form_a_cluster(["shop-newest-erts", "ledger-newest-erts"]);

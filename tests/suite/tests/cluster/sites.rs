@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::process::Command;
 
+use donjon_test_needs::needs;
 use donjon_tests::Outcome;
 
 use crate::farm::Farm;
@@ -41,12 +42,10 @@ fn resumes(farm: &Farm, host: usize, options: &str) -> bool {
     said.contains("Reused, TLS")
 }
 
+#[needs(root)]
 #[test]
 fn replicas_resume_each_others_sessions_under_keys_that_no_state_holds() {
-    let Some(mut farm) = Farm::of("tls", &["--allow-listen", "8443", "--allow-connect", "8080"])
-    else {
-        return;
-    };
+    let mut farm = Farm::of("tls", &["--allow-listen", "8443", "--allow-connect", "8080"]);
     (0..3).for_each(|host| answer_with_own_number(&farm, host));
     farm.sh(
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem \

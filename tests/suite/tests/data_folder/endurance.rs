@@ -85,7 +85,7 @@ fn a_few_kills_lose_nothing_acknowledged() {
 
 #[test]
 #[ignore = "a soak test"]
-fn ten_thousand_kills_lose_nothing_acknowledged() {
+fn soak_ten_thousand_kills_lose_nothing_acknowledged() {
     let kills = setting("DONJON_SOAK_KILLS", 10_000).div_ceil(LANES);
     let seed = setting("DONJON_SOAK_SEED", std::process::id().into());
     let steps: i64 = std::thread::scope(|scope| {
@@ -98,7 +98,7 @@ fn ten_thousand_kills_lose_nothing_acknowledged() {
 
 #[test]
 #[ignore = "a soak test"]
-fn twenty_gigabytes_and_a_million_files_need_little_memory() {
+fn soak_twenty_gigabytes_and_a_million_files_need_little_memory() {
     let megabytes = setting("DONJON_SOAK_MEGABYTES", 20 << 10);
     let files = setting("DONJON_SOAK_FILES", 1_000_000);
     let app = App::native("steps", "", "--platform process --memory 256M");

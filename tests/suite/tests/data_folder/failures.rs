@@ -1,5 +1,6 @@
 //! A failure to store is never hidden.
 
+use donjon_test_needs::needs;
 use donjon_tests::{SmallDisk, eventually};
 use serde_json::{Value, json};
 
@@ -14,13 +15,13 @@ struct OnSmallDisk {
 }
 
 impl OnSmallDisk {
-    fn start() -> Option<Self> {
+    fn start() -> Self {
         let app = App::of("beam", "");
-        let this = Self { disk: SmallDisk::mount(app.sealed(), "32m")?, app };
+        let this = Self { disk: SmallDisk::mount(app.sealed(), "32m"), app };
         this.app.start();
         this.app.file("rows.erl", include_str!("code/rows.erl"));
         this.app.line("deploy app rows.erl").ok();
-        Some(this)
+        this
     }
 
     fn failure(&self) -> Value {
@@ -28,9 +29,10 @@ impl OnSmallDisk {
     }
 }
 
+#[needs(root)]
 #[test]
 fn transactions_on_a_full_disk_show_in_the_log_in_the_status_and_at_the_stop() {
-    let Some(host) = OnSmallDisk::start() else { return };
+    let host = OnSmallDisk::start();
     let app = &host.app;
     assert_eq!(app.call("rows:open", json!([])).json(), true);
     assert_eq!(app.call("rows:add", json!([3])).json(), 3);
@@ -58,9 +60,10 @@ fn transactions_on_a_full_disk_show_in_the_log_in_the_status_and_at_the_stop() {
     app.line("stop app").ok();
 }
 
+#[needs(root)]
 #[test]
 fn later_writes_fail_until_there_is_room() {
-    let Some(host) = OnSmallDisk::start() else { return };
+    let host = OnSmallDisk::start();
     let write = || host.app.call("rows:write", json!([200_000])).json();
     host.disk.fill();
     assert_eq!(eventually("a write fails", || Some(write()).filter(|it| *it != true)), "enospc");

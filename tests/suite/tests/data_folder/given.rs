@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use donjon_test_needs::needs;
 use donjon_tests::release;
 use serde_json::json;
 
@@ -78,9 +79,10 @@ fn a_clash_fails_a_deploy_that_would_restart_native_code() {
     assert_eq!(app.call("get", json!(["write"])).json(), "its own.");
 }
 
+#[needs(releases)]
 #[test]
 fn an_overlay_that_clashes_fails_before_the_old_release_is_stopped() {
-    let Some(shop) = release("shop-debian-bare") else { return };
+    let shop = release("shop-debian-bare");
     let app = App::of("beam", "");
     app.start();
     app.call("file:write_file", json!(["stock", "12 apples"])).ok();

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use donjon_tests::{Platform, is_root, platform, skip, tools};
+use donjon_test_needs::needs;
+use donjon_tests::{Platform, is_root, platform, tools};
 use serde_json::json;
 
 use crate::rig::App;
@@ -53,12 +54,10 @@ fn a_map_as_large_as_the_memory_does_not_kill_the_enclave() {
     }
 }
 
+#[needs(go)]
 #[test]
 fn a_counter_in_go_outlives_a_stop_and_a_crash() {
     let app = App::of("native", "");
-    if app.shell("go version").status != 0 {
-        return skip("there is no go: run scripts/setup test");
-    }
     app.shell(
         "cp $CODE/counter.go $CODE/counter.c $CODE/check.h .; echo 'module counter' > go.mod
          CGO_CFLAGS=-I$INCLUDE go build -buildmode=c-shared -o counter.so",
@@ -89,17 +88,14 @@ fn run(app: &App, command: &str) -> String {
     app.call("shell", json!([format!("exec 2>&1; {command}")])).json().as_str().unwrap().into()
 }
 
-fn tool(name: &str) -> Option<String> {
-    let path = tools().join(name).join("bin").join(name);
-    if !path.exists() {
-        skip(&format!("there is no {name}: run scripts/setup test"));
-    }
-    path.exists().then(|| path.display().to_string())
+fn tool(name: &str) -> String {
+    tools().join(name).join("bin").join(name).display().to_string()
 }
 
+#[needs(fsx)]
 #[test]
 fn fsx_reads_what_it_has_written() {
-    let Some(fsx) = tool("fsx") else { return };
+    let fsx = tool("fsx");
     let app = with_program(&format!("{fsx} --with sha256sum"));
     let weights = "close_open invalidate truncate fsync fdatasync posix_fallocate punch_hole \
                    sendfile posix_fadvise copy_file_range";
@@ -128,9 +124,10 @@ fn verdicts(output: &str) -> BTreeMap<&str, &str> {
     cases.map(|(name, verdict)| (name, verdict.trim())).collect()
 }
 
+#[needs(pjdfstest)]
 #[test]
 fn pjdfstest_passes_as_for_one_user_on_an_ordinary_disk() {
-    let Some(pjdfstest) = tool("pjdfstest") else { return };
+    let pjdfstest = tool("pjdfstest");
     let app = with_program(&format!("{pjdfstest} --with which --with sleep"));
     // It wants two accounts, which only root could use.
     let settings = |account: &str| {

@@ -40,16 +40,12 @@ fn check(flags: &str, ways: &[&str]) {
     app.stop_and_start();
     assert_eq!(lost("stopping"), [""; 0]);
 
-    // Nothing shows that a write has reached the host but a crash.
-    let mut round = 0;
-    eventually("what nobody syncs is sealed", || {
-        round += 1;
-        let text = format!("round{round:03}");
-        put_after_the_call(&text);
-        std::thread::sleep(Duration::from_millis(200 * round));
-        app.crash();
-        lost(&text).is_empty().then_some(())
-    });
+    // Only a crash shows whether a write that nobody syncs has been sealed, so there is nothing to
+    // wait for. The pause is many times what sealing takes.
+    put_after_the_call("unsynced");
+    std::thread::sleep(Duration::from_secs(15));
+    app.crash();
+    assert_eq!(lost("unsynced"), [""; 0]);
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::fs;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use donjon_session::document::Document;
+use donjon_test_needs::needs;
 use donjon_tests::{DEBIAN_OTP, newest_otp};
 use donjon_verifier::{Expectation, verify_enclave};
 use serde_json::{Value, json};
@@ -35,9 +36,10 @@ fn call(rig: &Rig, arguments: &[&str]) -> Value {
     rig.machine.donjon(&[&["call", "keep"], arguments].concat()).json()
 }
 
+#[needs(newest_otp)]
 #[test]
 fn storage_is_sealed_and_outlives_a_restart_on_both_otps() {
-    for runtime in [DEBIAN_OTP.into()].into_iter().chain(newest_otp()) {
+    for runtime in [DEBIAN_OTP.into(), newest_otp()] {
         let rig = keeper(&runtime);
         assert_eq!(call(&rig, &["keeper:get"]), "not_found");
         assert_eq!(call(&rig, &["keeper:put", "\"a-needle-to-find\""]), "ok");

@@ -1,10 +1,13 @@
 //! `donjon_key`, against `public_key` and `ssl`. The assertions are in `with_keys.erl`.
 
+use donjon_test_needs::needs;
+
 use crate::rig::{Rig, newest_erl, run};
 
+#[needs(newest_otp)]
 #[test]
 fn public_key_accepts_what_the_enclave_makes() {
-    for erl in ["erl".into()].into_iter().chain(newest_erl()) {
+    for erl in ["erl".into(), newest_erl()] {
         let rig = Rig::new();
         rig.donjon(&["start", "keys", "--name", "keys"]);
         let permits = ["--allow", "generate:*", "--allow", "manage:*"];
@@ -13,9 +16,10 @@ fn public_key_accepts_what_the_enclave_makes() {
     }
 }
 
+#[needs(newest_otp)]
 #[test]
 fn an_ssl_server_signs_its_handshakes_in_the_enclave() {
-    let Some(erl) = newest_erl() else { return };
+    let erl = newest_erl();
     let rig = Rig::new();
     let openssl = |words: &str| run(rig.program("openssl").args(words.split(' ')));
     openssl(

@@ -1,14 +1,16 @@
 //! `donjon:call`. The assertions are in `by_nif.erl`.
 
+use donjon_test_needs::needs;
 use donjon_tests::free_port;
 
 use crate::rig::{Rig, newest_erl};
 
+#[needs(newest_otp)]
 #[test]
 fn terms_survive_a_native_enclave_on_both_otps() {
     let rig = Rig::native();
     rig.check("by_nif:terms()");
-    let Some(erl) = newest_erl() else { return };
+    let erl = newest_erl();
     rig.evaluate(&erl, &[], "by_nif:terms()");
 }
 

@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 
+use donjon_test_needs::needs;
 use donjon_tests::{Daemon, Outcome, allow_many_descriptors, eventually, is_open, signal};
 
 use crate::rig::{COOKIE, DOOR, LOCAL, Rig, newest_erl};
@@ -12,12 +13,13 @@ fn address(door: &Daemon) -> SocketAddr {
     door.log().split(" listens on ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
 }
 
+#[needs(newest_otp)]
 #[test]
 fn it_answers_messages_gen_server_and_erpc_on_both_otps() {
     let mut rig = Rig::native();
     let _door = rig.door("subject", &[]);
     rig.check_as("erl", "old", "by_node:forms(), by_node:terms()");
-    let Some(erl) = newest_erl() else { return };
+    let erl = newest_erl();
     rig.check_as(&erl, "new", "by_node:forms(), by_node:terms()");
 }
 

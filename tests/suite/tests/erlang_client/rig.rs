@@ -145,6 +145,6 @@ impl Drop for Rig {
     }
 }
 
-pub fn newest_erl() -> Option<String> {
-    donjon_tests::newest_otp().map(|prefix| format!("{prefix}/bin/erl"))
+pub fn newest_erl() -> String {
+    format!("{}/bin/erl", donjon_tests::newest_otp())
 }

@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Child, Command};
 
-use donjon_tests::{Machine, Outcome, eventually, free_port, signal, skip};
+use donjon_tests::{Machine, Outcome, eventually, free_port, signal};
 
 /// `initdb` wants a user that has a name.
 const NOBODY: u32 = 65534;
@@ -16,19 +16,16 @@ pub struct Postgres {
     _machine: Machine,
 }
 
-fn programs() -> Option<PathBuf> {
+fn programs() -> PathBuf {
     let versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
     let folder = versions.map(|it| it.path().join("bin")).find(|it| it.join("initdb").exists());
-    if folder.is_none() {
-        skip("no PostgreSQL: run scripts/setup test");
-    }
-    folder
+    folder.expect("PostgreSQL is installed")
 }
 
 impl Postgres {
     /// Its user is `ledger`. Also gives the certificate of its authority. Needs root.
-    pub fn start(password: &str) -> Option<(Self, Vec<u8>)> {
-        let (programs, machine, port) = (programs()?, Machine::default(), free_port());
+    pub fn start(password: &str) -> (Self, Vec<u8>) {
+        let (programs, machine, port) = (programs(), Machine::default(), free_port());
         machine.make_certificates();
         machine.file("password", password);
         for name in ["", "key.pem"] {
@@ -55,7 +52,7 @@ impl Postgres {
             assert!(postgres.process.try_wait().unwrap().is_none(), "PostgreSQL exited: {said}");
             said.contains("ready to accept connections").then_some(())
         });
-        Some((postgres, authority))
+        (postgres, authority)
     }
 }
 

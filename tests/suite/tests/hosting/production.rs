@@ -6,7 +6,8 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use donjon_protocol::crypto::random;
-use donjon_tests::{Machine, Outcome, Platform, eventually, free_port, release, skip};
+use donjon_test_needs::needs;
+use donjon_tests::{Machine, Outcome, Platform, eventually, free_port, release};
 use serde_json::{Value, json};
 
 use crate::postgres::Postgres;
@@ -61,15 +62,13 @@ fn assert_keeps_no_secret(server: &Server, owner: &User, password: &str) {
     }
 }
 
+#[needs(root, releases, newest_otp, postgres)]
 #[test]
 fn a_release_comes_back_by_itself_and_is_upgraded_with_its_table() {
-    if !rustix::process::geteuid().is_root() {
-        return skip("it takes root to run the server as another user");
-    }
-    let Some(first) = release("ledger-newest-erts") else { return };
-    let Some(second) = release("ledger-newest-erts-v2") else { return };
+    let first = release("ledger-newest-erts");
+    let second = release("ledger-newest-erts-v2");
     let password = hex::encode(random::<12>());
-    let Some((database, authority)) = Postgres::start(&password) else { return };
+    let (database, authority) = Postgres::start(&password);
     let (web, sql) = (free_port().to_string(), database.port.to_string());
     let ports = ["--allow-listen", &web, "--allow-connect", &sql];
     let offered = match donjon_tests::platform() {

@@ -2,6 +2,7 @@ use std::collections::BTreeSet;
 
 use donjon_protocol::fault::FaultKind;
 use donjon_protocol::keys::{Hash, Padding};
+use donjon_test_needs::needs;
 use donjon_tests::newest_otp;
 
 use crate::store::{Store, fault, kind};
@@ -99,9 +100,10 @@ fn bad_padding_cannot_be_told_from_good() {
     assert_eq!(errors.len(), 1, "OAEP tells a first byte of zero from another: {errors:?}");
 }
 
+#[needs(newest_otp)]
 #[test]
 fn implicit_rejection_gives_the_bytes_that_a_newer_openssl_gives() {
-    let Some(prefix) = newest_otp() else { return };
+    let prefix = newest_otp();
     let store = store();
     let mut session = store.owner();
     for block in bad_paddings() {

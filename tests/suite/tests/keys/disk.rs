@@ -1,15 +1,16 @@
 //! A key store whose disk is full, or takes no writes at all.
 
+use donjon_test_needs::needs;
 use donjon_tests::{Machine, Platform, SmallDisk, eventually, is_alive, kill, platform, signal};
 
 use crate::audit::{count, sign, with_key_and_caller};
 use crate::store::Store;
 
 /// The disk holds all of `DONJON_HOME`, and so the launcher's log too.
-fn on_small_disk() -> Option<(SmallDisk, Store)> {
+fn on_small_disk() -> (SmallDisk, Store) {
     let machine = Machine::default();
-    let disk = SmallDisk::mount(machine.home(), "96m")?;
-    Some((disk, with_key_and_caller(Store::on(machine, &[]))))
+    let disk = SmallDisk::mount(machine.home(), "96m");
+    (disk, with_key_and_caller(Store::on(machine, &[])))
 }
 
 fn launcher_of(core: u32) -> u32 {
@@ -17,9 +18,10 @@ fn launcher_of(core: u32) -> u32 {
     status.lines().find_map(|line| line.strip_prefix("PPid:")).unwrap().trim().parse().unwrap()
 }
 
+#[needs(root)]
 #[test]
 fn a_full_disk_stops_no_signature_no_restart_and_no_command_that_reads() {
-    let Some((disk, store)) = on_small_disk() else { return };
+    let (disk, store) = on_small_disk();
     for _ in 0..3 {
         disk.fill();
         kill(store.machine.pid("keys"));
@@ -55,9 +57,10 @@ fn a_full_disk_stops_no_signature_no_restart_and_no_command_that_reads() {
     assert!(recorded() > before);
 }
 
+#[needs(root)]
 #[test]
 fn a_grant_is_revoked_on_a_full_disk_and_stays_so() {
-    let Some((disk, store)) = on_small_disk() else { return };
+    let (disk, store) = on_small_disk();
     let mut session = store.again("nginx");
     disk.fill();
     store.sh("donjon revoke keys nginx").ok();
@@ -89,10 +92,11 @@ fn a_change_that_the_host_refuses_is_absent_before_a_restart_and_after() {
     assert_eq!(standing(), before);
 }
 
+#[needs(root)]
 #[test]
 fn a_token_that_cannot_be_saved_replaces_no_grant() {
     let store = with_key_and_caller(Store::start());
-    let Some(disk) = SmallDisk::mount(store.machine.path("full").into(), "1m") else { return };
+    let disk = SmallDisk::mount(store.machine.path("full").into(), "1m");
     disk.fill();
     store.machine.line("grant keys nginx --allow sign:web --out full/token").fails(1, "No space");
     sign(&mut store.again("nginx")).unwrap();

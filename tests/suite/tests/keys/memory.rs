@@ -3,18 +3,11 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use donjon_tests::{Platform, eventually, platform, skip};
+use donjon_test_needs::needs;
+use donjon_tests::eventually;
 
 use crate::keeping::kill;
 use crate::store::Store;
-
-fn is_readable() -> bool {
-    let is_root = rustix::process::geteuid().is_root();
-    if !is_root {
-        skip("only root can read an enclave's memory");
-    }
-    is_root && platform() == Platform::Process
-}
 
 /// The flags of each mapping of the heap that holds the secret.
 fn holders(pid: u32, secret: &[u8]) -> Vec<String> {
@@ -34,11 +27,9 @@ fn holders(pid: u32, secret: &[u8]) -> Vec<String> {
     holders
 }
 
+#[needs(process, root)]
 #[test]
 fn the_heap_that_holds_a_key_is_locked() {
-    if !is_readable() {
-        return;
-    }
     let store = Store::start();
     store
         .sh("openssl genpkey -algorithm ed25519 -outform DER -out key; donjon key import web key")
@@ -50,11 +41,9 @@ fn the_heap_that_holds_a_key_is_locked() {
     assert!(holders.iter().all(|flags| flags.contains(" lo ")), "{holders:?}");
 }
 
+#[needs(process, root)]
 #[test]
 fn a_key_that_was_imported_used_and_deleted_leaves_no_copy_on_the_heap() {
-    if !is_readable() {
-        return;
-    }
     let store = Store::start();
     store.sh("donjon start tls --name front; openssl genrsa -out key 2048").ok();
     store.sh("openssl rsa -in key -traditional -outform DER -out der").ok();

@@ -6,9 +6,8 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use donjon_local_files::{Home, Turn};
-use donjon_tests::{
-    Machine, Outcome, Process, eventually, executable, is_alive, is_root, signal, skip,
-};
+use donjon_test_needs::needs;
+use donjon_tests::{Machine, Outcome, Process, eventually, executable, is_alive, signal};
 
 use crate::store::Store;
 
@@ -217,11 +216,9 @@ const READING: [&str; 7] = [
     "audit keys",
 ];
 
+#[needs(root)]
 #[test]
 fn with_the_owners_disk_full_reading_stopping_and_removing_work() {
-    if !is_root() {
-        return skip("it takes root to mount a small disk");
-    }
     let (machine, server) = (Machine::default(), Machine::default());
     let (users, address) =
         (server.path("users"), format!("127.0.0.1:{}", donjon_tests::free_port()));

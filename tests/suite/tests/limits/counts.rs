@@ -141,7 +141,7 @@ fn made_up_targets_fill_batches_of_the_audit_log_and_hide_nothing() {
 
 #[test]
 #[ignore = "a soak test"]
-fn the_audit_log_drops_its_older_part_and_the_rest_verifies() {
+fn soak_the_audit_log_drops_its_older_part_and_the_rest_verifies() {
     let (machine, mut session) = store();
     // A change to the grants seals a batch, here of about 40K.
     for _ in 0..3800 {

@@ -5,6 +5,7 @@ use std::os::unix::fs::symlink;
 use std::process::Command;
 
 use donjon_test_authority::samples;
+use donjon_test_needs::needs;
 use donjon_tests::{Machine, Outcome, free_port};
 
 use crate::{run_within, within};
@@ -64,9 +65,10 @@ fn code_and_the_files_that_it_names_are_bounded() {
     pack().fails(1, "larger than 4M");
 }
 
+#[needs(evidence)]
 #[test]
 fn collateral_is_bounded() {
-    let (machine, Some(sample)) = (Machine::default(), samples::all().pop()) else { return };
+    let (machine, sample) = (Machine::default(), samples::all().pop().unwrap());
     machine.file("quote", sample.bytes());
     run_within(32, &machine, "verify quote --collateral /dev/zero").fails(1, "larger than 4M");
 }

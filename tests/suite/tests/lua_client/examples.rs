@@ -60,20 +60,15 @@ fn wrk_runs_its_hooks_in_the_enclave() {
     server.args(["server.escript", &port]);
     let _server = Daemon::start(server, machine.path("server.log"));
 
+    // On a busy machine, a few seconds can pass without a request.
     let line = format!(
-        "wrk --threads 2 --connections 8 --duration 2s --script script.lua http://127.0.0.1:{port}"
+        "wrk --threads 2 --connections 8 --duration 10s --script script.lua http://127.0.0.1:{port}"
     );
-    // On a busy machine two seconds can pass without a request.
-    donjon_tests::eventually("wrk is answered", || {
-        let report = shell(&machine, &line).ok();
-        let (before, _) = report.split_once(" requests in ").expect(&report);
-        let count = before.split_whitespace().last().unwrap();
-        assert!(
-            report.ends_with(&format!("judged {count} of {count} answers: 0 wrong")),
-            "{report}"
-        );
-        (count != "0").then_some(())
-    });
+    let report = shell(&machine, &line).ok();
+    let (before, _) = report.split_once(" requests in ").expect(&report);
+    let count = before.split_whitespace().last().unwrap();
+    assert!(report.ends_with(&format!("judged {count} of {count} answers: 0 wrong")), "{report}");
+    assert_ne!(count, "0", "{report}");
     let control = r#"local hooks = donjon.wrap("hooks")
         hooks.responses({ 200, 500, 200 }, { "/pay/1", "/pay/2", "?" })
         print(hooks.done({ requests = 3 }))"#;

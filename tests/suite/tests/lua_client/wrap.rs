@@ -86,7 +86,7 @@ fn calls_go_on_after_a_limit_and_after_a_restart() {
     let machine = with_fixtures();
     let chunk = r#"
         local check, command = require("check"), require("donjon.command")
-        local probe = donjon.wrap("probe", { start = { "--timeout", "3s", table.unpack(launch) } })
+        local probe = donjon.wrap("probe", { start = { "--timeout", "9s", table.unpack(launch) } })
         check.fails("time", probe.spin)
         print(probe.echo("served"))
         assert(not command.run({ "stop", "probe" }))

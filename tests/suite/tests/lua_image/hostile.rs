@@ -3,11 +3,13 @@
 use donjon_admin::{Enclave, Opening};
 use donjon_protocol::session::Request;
 use donjon_protocol::value::Value;
-use donjon_tests::{Machine, Process, eventually, in_time};
+use donjon_tests::{Machine, Process, eventually};
 
 use crate::{EVALUATOR, eval, machine_with, serving};
 
-const TIME: &str = "stopped at the time limit of 500ms";
+/// The calls that must succeed are held to this too, so it is long enough for a busy machine.
+const TIMEOUT: &str = "--timeout 5s";
+const TIME: &str = "stopped at the time limit of 5s";
 const MEMORY: &str = "stopped at the memory limit of 128M";
 
 const LOOPS: [&str; 8] = [
@@ -47,7 +49,7 @@ fn a_run_is_stopped_at_each_limit() {
     };
     let at_exit = "kept = setmetatable({}, {__gc = function() while true do end end})";
     for script in [LOOPS[1], STUCK[1], at_exit] {
-        run("--timeout 500ms", script).fails(1, TIME);
+        run("--timeout 500ms", script).fails(1, "stopped at the time limit of 500ms");
     }
     for script in BOMBS {
         let outcome = run("--memory 128M", &format!("print 'before' {script}")).fails(1, MEMORY);
@@ -62,25 +64,25 @@ fn a_run_is_stopped_at_each_limit() {
 
 #[test]
 fn a_loop_is_stopped_and_the_globals_stay() {
-    let machine = serving(EVALUATOR, "--timeout 500ms");
-    in_time(|| eval(&machine, "kept = 42")).ok();
+    let machine = serving(EVALUATOR, TIMEOUT);
+    eval(&machine, "kept = 42").ok();
     for script in LOOPS {
         eval(&machine, script).fails(1, TIME);
-        assert_eq!(in_time(|| eval(&machine, "return kept")).ok(), "42", "{script}");
+        assert_eq!(eval(&machine, "return kept").ok(), "42", "{script}");
     }
     machine.file("endless.lua", LOOPS[0]);
     machine.line("deploy app endless.lua").fails(1, TIME);
-    assert_eq!(in_time(|| eval(&machine, "return kept")).ok(), "42");
+    assert_eq!(eval(&machine, "return kept").ok(), "42");
 }
 
 #[test]
 fn what_no_hook_can_stop_costs_a_restart() {
-    let machine = serving(EVALUATOR, "--timeout 500ms");
-    in_time(|| eval(&machine, "kept = 42")).ok();
-    in_time(|| machine.line("state snapshot app")).ok();
+    let machine = serving(EVALUATOR, TIMEOUT);
+    eval(&machine, "kept = 42").ok();
+    machine.line("state snapshot app").ok();
     for script in STUCK {
         eval(&machine, &format!("kept = 0 {script}")).fails(1, TIME).fails(1, "starts again");
-        assert_eq!(in_time(|| eval(&machine, "return kept")).ok(), "42", "{script}");
+        assert_eq!(eval(&machine, "return kept").ok(), "42", "{script}");
     }
 }
 

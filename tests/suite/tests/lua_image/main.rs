@@ -12,7 +12,7 @@ mod sandbox;
 
 use std::process::Command;
 
-use donjon_tests::{Machine, Outcome, in_time};
+use donjon_tests::{Machine, Outcome};
 
 /// Writes files, in folders if need be.
 fn machine_with(files: &[(&str, &str)]) -> Machine {
@@ -37,7 +37,7 @@ fn stock(machine: &Machine, arguments: &[&str], input: &[u8]) -> Outcome {
 fn serving(script: &str, options: &str) -> Machine {
     let machine = machine_with(&[("app.lua", script)]);
     machine.line(format!("start lua --name app {options}").trim_end()).ok();
-    in_time(|| machine.line("deploy app app.lua")).ok();
+    machine.line("deploy app app.lua").ok();
     machine
 }
 

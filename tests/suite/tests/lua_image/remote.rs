@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use donjon_tests::{Machine, Networks, Outcome, skip};
+use donjon_test_needs::needs;
+use donjon_tests::{Machine, Networks, Outcome};
 
 use crate::write;
 
@@ -13,11 +14,9 @@ const PROGRAM: [(&str, &str); 3] = [
     ("formats/plain.lua", "return function(count) return count .. ' words' end"),
 ];
 
+#[needs(root)]
 #[test]
 fn a_third_party_verifies_a_pinned_run_on_a_server_offline() {
-    if !rustix::process::geteuid().is_root() {
-        return skip("it takes root to make users and networks");
-    }
     let networks = Networks::default();
     let [user, host, third_party] =
         [(61_700, &networks.owner), (61_701, &networks.host), (61_702, &networks.offline)]

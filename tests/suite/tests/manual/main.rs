@@ -5,6 +5,7 @@ mod reader;
 mod references;
 mod steps;
 
+use donjon_test_needs::needs;
 use donjon_tests::checkout;
 use donjon_tests::manual::Page;
 
@@ -16,9 +17,10 @@ macro_rules! followed {
     ($($test:ident: $path:literal,)*) => {
         const FOLLOWED: &[&str] = &[$($path),*];
         $(
+            #[needs(root, package)]
             #[test]
             fn $test() {
-                let Some(mut reader) = Reader::new() else { return };
+                let mut reader = Reader::new();
                 reader.follow(&Page::read($path)).unwrap_or_else(|failure| panic!("{failure}"));
             }
         )*
@@ -65,6 +67,7 @@ fn every_block_is_run_or_says_why_it_is_not() {
     assert_eq!(faults.collect::<Vec<_>>(), [""; 0]);
 }
 
+#[needs(root, package)]
 #[test]
 fn a_page_that_is_wrong_fails() {
     for (text, fault) in [
@@ -83,7 +86,7 @@ fn a_page_that_is_wrong_fails() {
             "page:5: the output differs",
         ),
     ] {
-        let Some(mut reader) = Reader::new() else { return };
+        let mut reader = Reader::new();
         let failure = reader.follow(&Page::parse("page", text)).unwrap_err();
         assert!(failure.contains(fault), "{text}\n{failure}");
     }

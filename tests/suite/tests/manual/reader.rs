@@ -11,15 +11,15 @@ use donjon_tests::{Namespaces, Outcome, built, package, tools};
 use crate::steps::{Step, matches, steps};
 
 /// Unpacked once for all the tests, since that takes longer than most pages do.
-fn unpacked_package() -> Option<&'static str> {
+fn unpacked_package() -> &'static str {
     const FOLDER: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/package");
     static UNPACKING: Once = Once::new();
-    let package = package()?;
+    let package = package();
     UNPACKING.call_once(|| {
         let _ = fs::remove_dir_all(FOLDER);
         Outcome::of(Command::new("dpkg-deb").args(["--extract", &package, FOLDER]), b"").ok();
     });
-    Some(FOLDER)
+    FOLDER
 }
 
 pub struct Reader {
@@ -31,8 +31,8 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn new() -> Option<Self> {
-        let (namespaces, package) = (Namespaces::new()?, unpacked_package()?);
+    pub fn new() -> Self {
+        let (namespaces, package) = (Namespaces::boot(), unpacked_package());
         let folder = tempfile::Builder::new().prefix("donjon-test-").tempdir().unwrap();
         let mut install = namespaces.enter();
         install.args(["bash", "-ec", include_str!("install.sh")]);
@@ -50,7 +50,7 @@ impl Reader {
         let statuses = BufReader::new(shell.stdout.take().unwrap());
         let mut reader = Self { namespaces: Some(namespaces), shell, statuses, folder };
         reader.run(0, include_str!("shell.sh"), 0).unwrap();
-        Some(reader)
+        reader
     }
 
     pub fn follow(&mut self, page: &Page) -> Result<(), String> {

@@ -2,9 +2,10 @@
 
 use std::fs;
 use std::path::Path;
+use std::process::Command;
 
-use donjon_tests::checkout;
 use donjon_tests::manual::Page;
+use donjon_tests::{Outcome, checkout};
 
 use crate::pages;
 
@@ -69,6 +70,42 @@ fn every_claim_of_the_threat_model_names_a_test() {
     for claim in claims {
         assert!(claim.contains("\n- [`") && claim.contains(".rs)"), "no test for: {claim}");
     }
+}
+
+/// What the `#[needs]` of a test lists.
+fn needs_of<'a>(source: &'a str, test: &str) -> Vec<&'a str> {
+    let (before, _) = source.split_once(&format!("fn {test}(")).expect(test);
+    let mut attributes = before.trim_end().lines().rev().take_while(|it| it.contains("#["));
+    let list = attributes.find_map(|it| it.trim().strip_prefix("#[needs(")?.strip_suffix(")]"));
+    list.into_iter().flat_map(|it| it.split(", ")).collect()
+}
+
+#[test]
+fn the_threat_model_marks_just_the_tests_that_need_gramine() {
+    let (page, mut marked) = (Page::read("SECURITY.md"), 0);
+    for line in page.prose.lines().filter_map(|line| line.strip_prefix("- [`")) {
+        let Some((test, rest)) = line.split_once("`](") else { continue };
+        let (file, mark) = rest.split_once(')').unwrap();
+        let source = fs::read_to_string(checkout().join(file)).expect(file);
+        let needs_gramine =
+            needs_of(&source, test).iter().any(|it| ["sgx", "gramine"].contains(it));
+        assert_eq!(mark, if needs_gramine { " (Gramine only)" } else { "" }, "the mark of {test}");
+        marked += usize::from(needs_gramine);
+    }
+    assert!(marked > 0);
+}
+
+/// `make soak` runs the ignored tests that have `soak_` in their names.
+#[test]
+fn the_long_tests_and_no_others_are_named_as_such() {
+    let grep = |arguments: &[&str]| {
+        let mut grep = Command::new("grep");
+        grep.args(["-rh", "--include=*.rs", "--exclude-dir=target", "--exclude-dir=.git"]);
+        let found = Outcome::of(grep.args(arguments).arg(checkout()), b"").ok();
+        Vec::from_iter(found.lines().filter(|it| it.contains("fn ")).map(String::from))
+    };
+    let named = grep(&[r"^ *fn \w*soak_"]);
+    assert_eq!(grep(&["-A1", r"^ *#\[ignore"]), named);
 }
 
 #[test]

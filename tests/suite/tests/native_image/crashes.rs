@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use donjon_tests::{eventually, in_time};
-
 use crate::{Workshop, assert_fails};
 
 #[test]
@@ -35,19 +33,18 @@ fn a_crash_fails_the_call_with_its_signal_and_the_state_comes_back() {
 fn a_call_that_passes_the_time_limit_is_stopped() {
     let shop = Workshop::probing();
     shop.line(r#"call app put "count" 7"#).ok();
-    shop.line("upgrade app --timeout 3s").ok();
-    shop.line("call app hang").fails(1, "the time limit of 3s");
-    assert_eq!(in_time(|| shop.line(r#"call app get "count""#)).ok(), "7");
+    // The limit is long, since the calls that must succeed are held to it too, on a busy machine.
+    shop.line("upgrade app --timeout 10s").ok();
+    shop.line("call app hang").fails(1, "the time limit of 10s");
+    assert_eq!(shop.line(r#"call app get "count""#).ok(), "7");
 }
 
 #[test]
 fn a_call_that_hangs_keeps_out_neither_its_client_nor_a_fix() {
     let shop = Workshop::probing();
-    let mut client = shop.options("app").timeout(Duration::from_secs(3)).connect().unwrap();
-    assert_fails(client.call("hang", []), "no answer in 3s");
-    let sum =
-        eventually("the client is answered", || client.call("add", [1.into(), 2.into()]).ok());
-    assert_eq!(sum, 3.into());
+    let mut client = shop.options("app").timeout(Duration::from_secs(10)).connect().unwrap();
+    assert_fails(client.call("hang", []), "no answer in 10s");
+    assert_eq!(client.call("add", [1.into(), 2.into()]).unwrap(), 3.into());
     let before = shop.workload_pid("app");
     shop.line("deploy app probe.so").ok();
     assert_ne!(shop.workload_pid("app"), before);

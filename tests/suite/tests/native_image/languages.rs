@@ -1,7 +1,7 @@
 //! Modules in C++ and in Rust.
 
 use donjon_session::{Value, json};
-use donjon_tests::{Outcome, eventually, is_alive, signal};
+use donjon_tests::{Outcome, eventually, kill};
 
 use crate::modules::EVERY_TYPE;
 use crate::{Workshop, assert_fails};
@@ -64,11 +64,6 @@ fn files_are_sealed_however_c_and_cxx_change_them() {
     assert_eq!(before, "a=replaced b=created f=at g=created h=copied i=redirected j= ");
     shop.line("call app unseen").ok();
     let kept = shop.line("call app list").json();
-    let pid = shop.pid("app");
-    signal(pid, "KILL");
-    eventually("it has died", || (!is_alive(pid)).then_some(()));
-    let after = eventually("it is back", || {
-        Some(shop.line("call app list")).filter(|outcome| outcome.status == 0)
-    });
-    assert_eq!(after.json(), kept);
+    kill(shop.pid("app"));
+    assert_eq!(shop.line("call app list").json(), kept);
 }

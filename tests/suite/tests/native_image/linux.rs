@@ -1,6 +1,6 @@
 //! What the C library opens by itself is there for native code on `process`.
 
-use donjon_tests::{Platform, platform};
+use donjon_test_needs::needs;
 
 use crate::Workshop;
 
@@ -24,11 +24,9 @@ int main(int count, char **arguments) {
 }
 "#;
 
+#[needs(process)]
 #[test]
 fn native_code_has_the_system_files_and_only_the_programs_that_are_added() {
-    if platform() != Platform::Process {
-        return;
-    }
     let shop = Workshop::default();
     shop.file("system.c", PROGRAM);
     shop.shell("cc $MODULE system.c -o system.so").ok();

@@ -3,13 +3,15 @@
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
+use donjon_test_needs::needs;
 use donjon_tests::{Outcome, eventually};
 
 use crate::rig::{Rig, greeter, ip, visit};
 
+#[needs(process, root)]
 #[test]
 fn a_bare_port_reaches_any_address_and_no_other_port() {
-    let Some(rig) = Rig::with("--allow-connect 7000") else { return };
+    let rig = Rig::with("--allow-connect 7000");
     rig.on_remote(|| ["[::]:7000", "[::]:7001"].map(greeter));
     greeter("[::]:7000");
     for (host, seen_as) in [
@@ -28,11 +30,10 @@ fn a_bare_port_reaches_any_address_and_no_other_port() {
     }
 }
 
+#[needs(process, root)]
 #[test]
 fn a_network_is_reached_only_within_its_prefix() {
-    let Some(rig) = Rig::with("--allow-connect 192.0.2.0/25:7000,[2001:db8::/64]:7001") else {
-        return;
-    };
+    let rig = Rig::with("--allow-connect 192.0.2.0/25:7000,[2001:db8::/64]:7001");
     rig.on_remote(|| ["[::]:7000", "[::]:7001"].map(greeter));
     greeter("127.0.0.1:7000");
     assert_eq!(rig.ask("192.0.2.1", 7000), "192.0.2.2");
@@ -49,9 +50,10 @@ fn a_network_is_reached_only_within_its_prefix() {
     rig.await_log("connect to 192.0.2.129:7000 refused; add --allow-connect 192.0.2.129:7000");
 }
 
+#[needs(process, root)]
 #[test]
 fn a_dial_that_fails_outside_fails_in_connect_for_the_same_reason() {
-    let Some(rig) = Rig::with("--allow-connect 7000") else { return };
+    let rig = Rig::with("--allow-connect 7000");
     ip("route add unreachable 203.0.113.0/24");
     for (host, reason) in [
         ("192.0.2.1", "econnrefused"),
@@ -64,9 +66,10 @@ fn a_dial_that_fails_outside_fails_in_connect_for_the_same_reason() {
     }
 }
 
+#[needs(process, root)]
 #[test]
 fn a_peer_that_does_not_answer_holds_up_nothing_else() {
-    let Some(rig) = Rig::with("--allow-connect 7000") else { return };
+    let rig = Rig::with("--allow-connect 7000");
     rig.on_remote(|| greeter("192.0.2.1:7000"));
     ip("neighbour add 192.0.2.9 lladdr 02:00:00:00:00:09 dev wire");
     let dial = "gen_tcp:connect({192,0,2,9}, 7000, [], 50)";
@@ -77,9 +80,10 @@ fn a_peer_that_does_not_answer_holds_up_nothing_else() {
     assert_eq!(rig.ask("192.0.2.1", 7000), "192.0.2.2");
 }
 
+#[needs(process, root)]
 #[test]
 fn a_source_address_can_be_chosen_among_the_hosts() {
-    let Some(rig) = Rig::with("--allow-connect 7000") else { return };
+    let rig = Rig::with("--allow-connect 7000");
     rig.on_remote(|| greeter("[::]:7000"));
     greeter("[::]:7000");
     for (source, host, seen_as) in [
@@ -94,9 +98,10 @@ fn a_source_address_can_be_chosen_among_the_hosts() {
     }
 }
 
+#[needs(process, root)]
 #[test]
 fn one_port_serves_for_listening_and_for_dialling() {
-    let Some(rig) = Rig::with("--allow-listen 7000 --allow-connect 7000") else { return };
+    let rig = Rig::with("--allow-listen 7000 --allow-connect 7000");
     rig.on_remote(|| greeter("192.0.2.1:7000"));
     assert_eq!(rig.eval("inside:echo(7000, [])"), "7000");
     assert_eq!(rig.ask("192.0.2.1", 7000), "192.0.2.2");
@@ -104,9 +109,10 @@ fn one_port_serves_for_listening_and_for_dialling() {
     assert!(rig.ask("127.0.0.1", 7000).starts_with("127.0.0.1:"));
 }
 
+#[needs(process, root)]
 #[test]
 fn the_workloads_own_loopback_comes_before_the_hosts() {
-    let Some(rig) = Rig::with("--allow-connect 7000") else { return };
+    let rig = Rig::with("--allow-connect 7000");
     greeter("127.0.0.1:7000");
     assert_eq!(rig.ask("127.0.0.1", 7000), "127.0.0.1");
     assert_eq!(rig.eval("inside:echo(7000, [{ip, loopback}])"), "7000");
@@ -115,9 +121,10 @@ fn the_workloads_own_loopback_comes_before_the_hosts() {
     assert_eq!(rig.ask("127.0.0.1", 7000), "127.0.0.1");
 }
 
+#[needs(process, root)]
 #[test]
 fn many_dials_at_once_each_get_their_own_connection() {
-    let Some(rig) = Rig::with("--allow-connect 7000") else { return };
+    let rig = Rig::with("--allow-connect 7000");
     rig.on_remote(|| greeter("192.0.2.1:7000"));
     greeter("127.0.0.1:7000");
     let all = r#"Me = self(),
@@ -127,9 +134,10 @@ fn many_dials_at_once_each_get_their_own_connection() {
     assert_eq!(rig.eval(all), r#"["127.0.0.1","192.0.2.2"]"#);
 }
 
+#[needs(process, root)]
 #[test]
 fn distribution_does_not_leave_through_an_allowed_port() {
-    let Some(rig) = Rig::with("--allow-connect 7000") else { return };
+    let rig = Rig::with("--allow-connect 7000");
     rig.on_remote(|| greeter("192.0.2.1:7000"));
     greeter("127.0.0.1:7000");
     rig.eval("{ok, Options} = application:get_env(kernel, inet_dist_connect_options)");
@@ -137,9 +145,10 @@ fn distribution_does_not_leave_through_an_allowed_port() {
     assert_eq!(rig.eval(r#"inside:ask("127.0.0.1", 7000, Options)"#), "econnrefused");
 }
 
+#[needs(process, root)]
 #[test]
 fn a_socket_that_is_disconnected_cannot_be_aimed_elsewhere() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let (source, program) =
         (rig.machine.file("redial.c", include_str!("redial.c")), rig.machine.path("redial"));
     Outcome::of(Command::new("cc").args([&source, "-o", &program]), b"").ok();
@@ -168,9 +177,10 @@ fn a_socket_that_is_disconnected_cannot_be_aimed_elsewhere() {
     assert_eq!(were_reached(), [true; 2]);
 }
 
+#[needs(process, root)]
 #[test]
 fn a_refusal_is_logged_once_and_its_repeats_are_counted() {
-    let Some(rig) = Rig::with("") else { return };
+    let rig = Rig::with("");
     greeter("127.0.0.1:7001");
     rig.eval(r#"[inside:ask("192.0.2.1", 5432) || _ <- lists:seq(1, 50)]"#);
     assert_eq!([7000, 7001].map(|port| rig.ask("127.0.0.1", port)), ["econnrefused"; 2]);

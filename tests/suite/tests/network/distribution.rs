@@ -2,6 +2,7 @@
 
 use std::process::{Command, Stdio};
 
+use donjon_test_needs::needs;
 use donjon_tests::{Process, eventually};
 
 use crate::rig::Rig;
@@ -12,9 +13,10 @@ fn outside_node(name: &str) -> Process {
     Process::spawn(Command::new("erl").args(flags.split(' ')).arg(name).stdout(Stdio::null()))
 }
 
+#[needs(process, root)]
 #[test]
 fn a_node_cannot_connect_to_one_outside_on_an_allowed_port() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let _nodes = (outside_node("near@127.0.0.1"), rig.on_remote(|| outside_node("far@192.0.2.1")));
     rig.donjon("start beam --name node --allow-connect 9100").ok();
     let flags = "-name inner@127.0.0.1 -setcookie shared -start_epmd false -erl_epmd_port 9100 -dist_listen false";
@@ -35,9 +37,10 @@ fn a_node_cannot_connect_to_one_outside_on_an_allowed_port() {
     }
 }
 
+#[needs(process, root)]
 #[test]
 fn nodes_inside_one_sandbox_connect() {
-    let Some(rig) = Rig::with("") else { return };
+    let rig = Rig::with("");
     rig.eval(r#"os:cmd("epmd -daemon")"#);
     eventually("epmd answers", || (rig.eval("element(1, erl_epmd:names())") == "ok").then_some(()));
     let ask_a_peer = "{ok, _} = net_kernel:start([first, shortnames]),

@@ -3,6 +3,7 @@
 use std::net::TcpStream;
 use std::process::Command;
 
+use donjon_test_needs::needs;
 use donjon_tests::{Process, eventually, release};
 
 use crate::rig::{Rig, greeter, udp_greeter};
@@ -28,9 +29,10 @@ fn name_server(rig: &Rig, database: &str) -> Process {
     server
 }
 
+#[needs(process, root)]
 #[test]
 fn every_type_of_record_is_answered() {
-    let Some(rig) = Rig::with("--allow-connect 7000") else { return };
+    let rig = Rig::with("--allow-connect 7000");
     let _server = name_server(&rig, "192.0.2.1");
     for (name, kind, records) in [
         ("db.example.test", "a", "[{192,0,2,1}]"),
@@ -53,9 +55,10 @@ fn every_type_of_record_is_answered() {
     assert_eq!(rig.eval(service), "ok");
 }
 
+#[needs(process, root)]
 #[test]
 fn libc_finds_what_the_host_would() {
-    let Some(rig) = Rig::with("--allow-connect 7000") else { return };
+    let rig = Rig::with("--allow-connect 7000");
     let _server = name_server(&rig, "192.0.2.1");
     for (name, found) in
         [("db.example.test", "{192,0,2,1}"), ("db", "{192,0,2,1}"), ("localhost", "{127,0,0,1}")]
@@ -68,9 +71,10 @@ fn libc_finds_what_the_host_would() {
     }
 }
 
+#[needs(process, root)]
 #[test]
 fn a_failure_that_may_pass_is_not_taken_for_a_name_that_does_not_exist() {
-    let Some(rig) = Rig::with("--allow-connect 7000") else { return };
+    let rig = Rig::with("--allow-connect 7000");
     let reason = |name: &str, kind: &str| {
         let lookup = format!("inet_res:resolve({name:?}, in, {kind})");
         let result = rig.eval(&lookup);
@@ -88,9 +92,10 @@ fn a_failure_that_may_pass_is_not_taken_for_a_name_that_does_not_exist() {
     assert_eq!(["a", "srv"].map(|kind| reason("db.example.invalid", kind)), ["servfail"; 2]);
 }
 
+#[needs(process, root, releases)]
 #[test]
 fn an_inetrc_with_only_a_comment_changes_nothing() {
-    let Some((rig, shop)) = Rig::new().zip(release("shop-debian-bare")) else { return };
+    let (rig, shop) = (Rig::new(), release("shop-debian-bare"));
     let _server = name_server(&rig, "192.0.2.1");
     rig.machine.file("inetrc", "%% nothing\n");
     rig.machine.file("env", "SHOP_SECRET=s\nSHOP_ZONE=z\nERL_INETRC=/data/inetrc\n");
@@ -103,9 +108,10 @@ fn an_inetrc_with_only_a_comment_changes_nothing() {
     assert!(!log.contains("inet_config"), "the file was not read: {log}");
 }
 
+#[needs(process, root)]
 #[test]
 fn an_enclave_that_may_connect_nowhere_looks_nothing_up() {
-    let Some(rig) = Rig::with("--allow-listen 8000") else { return };
+    let rig = Rig::with("--allow-listen 8000");
     let server = rig.on_remote(|| std::net::UdpSocket::bind("192.0.2.1:53").unwrap());
     assert_eq!(rig.eval(r#"element(1, inet:getaddr("db.example.test", inet))"#), "error");
     assert_eq!(rig.eval(r#"inet_res:lookup("example.test", in, txt)"#), "[]");
@@ -114,10 +120,11 @@ fn an_enclave_that_may_connect_nowhere_looks_nothing_up() {
     assert!(server.recv(&mut [0]).is_err());
 }
 
+#[needs(process, root)]
 #[test]
 fn a_host_rule_follows_its_name() {
     let rules = "--allow-connect DB.example.test:7000,db.example.test:7000/udp";
-    let Some(rig) = Rig::with(rules) else { return };
+    let rig = Rig::with(rules);
     rig.on_remote(|| ["0.0.0.0:7000", "0.0.0.0:7001"].map(greeter));
     rig.on_remote(|| udp_greeter("192.0.2.1:7000", |_| "hello".into()));
     let server = name_server(&rig, "192.0.2.1");

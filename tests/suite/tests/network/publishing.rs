@@ -3,13 +3,15 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
+use donjon_test_needs::needs;
 use donjon_tests::{Machine, eventually, kill, release};
 
 use crate::rig::{NAME, PATIENCE, Rig, connect, greeter, ip, is_refused, read_line, visit};
 
+#[needs(process, root)]
 #[test]
 fn a_visitor_keeps_its_address_and_port() {
-    let Some(rig) = Rig::with("--allow-listen 80,8000-8999") else { return };
+    let rig = Rig::with("--allow-listen 80,8000-8999");
     assert_eq!(rig.eval("[inside:echo(Port, []) || Port <- [80, 8999]]"), "[80,8999]");
     assert_eq!(rig.eval("inside:echo(80, [inet6, {ipv6_v6only, true}])"), "80");
     let remote = ["192.0.2.2:80", "192.0.2.3:8999", "[2001:db8::2]:80"];
@@ -20,17 +22,19 @@ fn a_visitor_keeps_its_address_and_port() {
     assert!(is_refused("[::1]:8999") && is_refused("127.0.0.1:8000"));
 }
 
+#[needs(process, root)]
 #[test]
 fn a_visitor_may_come_from_a_link_local_address() {
-    let Some(rig) = Rig::with("--allow-listen 8000") else { return };
+    let rig = Rig::with("--allow-listen 8000");
     ip("address add fe80::5/64 dev lo");
     assert_eq!(rig.eval("inside:echo(8000, [inet6])"), "8000");
     assert!(read_line(connect("[fe80::5%1]:8000")).starts_with("[fe80::5]:"));
 }
 
+#[needs(process, root)]
 #[test]
 fn the_host_listens_on_the_address_that_the_workload_chose() {
-    let Some(rig) = Rig::with("--allow-listen 8000-8002") else { return };
+    let rig = Rig::with("--allow-listen 8000-8002");
     assert_eq!(rig.eval("inside:echo(8000, [{ip, loopback}])"), "8000");
     assert_eq!(rig.eval("inside:echo(8001, [{ip, {192,0,2,3}}])"), "8001");
     assert_eq!(rig.eval("inside:echo(8002, [inet6, {ipv6_v6only, false}])"), "8002");
@@ -44,9 +48,10 @@ fn the_host_listens_on_the_address_that_the_workload_chose() {
     });
 }
 
+#[needs(process, root)]
 #[test]
 fn a_port_that_the_host_has_in_use_fails_in_listen() {
-    let Some(rig) = Rig::with("--allow-listen 8000") else { return };
+    let rig = Rig::with("--allow-listen 8000");
     let taken = TcpListener::bind("0.0.0.0:8000").unwrap();
     assert_eq!(rig.eval("inside:echo(8000, [])"), "eaddrinuse");
     drop(taken);
@@ -54,9 +59,10 @@ fn a_port_that_the_host_has_in_use_fails_in_listen() {
     visit("127.0.0.1:8000");
 }
 
+#[needs(process, root)]
 #[test]
 fn the_hosts_port_closes_with_the_workloads_and_opens_again() {
-    let Some(rig) = Rig::with("--allow-listen 8000") else { return };
+    let rig = Rig::with("--allow-listen 8000");
     let is_free = || TcpListener::bind("0.0.0.0:8000").ok().map(drop);
     assert_eq!(rig.eval("inside:echo(8000, [])"), "8000");
     let mut staying = visit("127.0.0.1:8000");
@@ -77,9 +83,10 @@ fn the_hosts_port_closes_with_the_workloads_and_opens_again() {
     visit("127.0.0.1:8000");
 }
 
+#[needs(process, root)]
 #[test]
 fn any_other_port_is_the_workloads_alone() {
-    let Some(rig) = Rig::with("--allow-listen 30000-65535") else { return };
+    let rig = Rig::with("--allow-listen 30000-65535");
     let chosen = rig.eval("inside:echo(0, [])").parse().unwrap();
     rig.eval("inside:echo(81, [{ip, loopback}]), inside:echo(80, [])");
     for port in [chosen, 80, 81] {
@@ -92,9 +99,10 @@ fn any_other_port_is_the_workloads_alone() {
     assert_eq!(rig.eval(interfaces), r#"["lo","eth0"]"#);
 }
 
+#[needs(process, root)]
 #[test]
 fn an_ordinary_user_publishes_no_low_port_and_has_any_inside() {
-    let Some(rig) = Rig::on(|| Machine::of_user(61_810, None)) else { return };
+    let rig = Rig::on(|| Machine::of_user(61_810, None));
     rig.start("--allow-listen 80,8000 --allow-connect 7000");
     assert_eq!(rig.eval("[inside:echo(Port, []) || Port <- [80, 81, 8000]]"), "[eacces,81,8000]");
     rig.on_remote(|| (visit("192.0.2.2:8000"), greeter("192.0.2.1:7000")));
@@ -113,9 +121,10 @@ fn is_a_node(address: &str) -> bool {
 /// The first message of the distribution's handshake, from `a@b` with no capabilities.
 const GREETING: &[u8] = b"\0\x12N\0\0\0\0\0\0\0\0\0\0\0\x01\0\x03a@b";
 
+#[needs(process, root, releases)]
 #[test]
 fn epmd_and_distribution_stay_inside_a_published_range() {
-    let Some((rig, shop)) = Rig::new().zip(release("shop-debian-bare")) else { return };
+    let (rig, shop) = (Rig::new(), release("shop-debian-bare"));
     rig.donjon("start beam --name node --allow-listen 4000-9000").ok();
     let flags = "-kernel inet_dist_listen_min 8500 inet_dist_listen_max 8500";
     rig.machine.file("env", format!("SHOP_SECRET=s\nSHOP_ZONE=z\nERL_FLAGS=\"{flags}\"\n"));

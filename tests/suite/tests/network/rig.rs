@@ -7,9 +7,7 @@ use std::os::fd::AsFd;
 use std::process::Command;
 use std::time::Duration;
 
-use donjon_tests::{
-    DEBIAN_OTP, Machine, Networks, Outcome, Platform, eventually, is_root, platform, skip,
-};
+use donjon_tests::{DEBIAN_OTP, Machine, Networks, Outcome, eventually};
 use serde_json::Value;
 
 pub const NAME: &str = "node";
@@ -34,18 +32,11 @@ pub fn ip(arguments: &str) {
 
 impl Rig {
     /// With no enclave yet.
-    pub fn new() -> Option<Self> {
+    pub fn new() -> Self {
         Self::on(Machine::default)
     }
 
-    pub fn on(machine: impl FnOnce() -> Machine) -> Option<Self> {
-        if platform() != Platform::Process {
-            return None;
-        }
-        if !is_root() {
-            skip("only root can make network namespaces");
-            return None;
-        }
+    pub fn on(machine: impl FnOnce() -> Machine) -> Self {
         let rig = Self { machine: machine(), networks: Networks::default() };
         enter(&rig.networks.host);
         ip("address add 192.0.2.3/24 dev wire");
@@ -56,11 +47,13 @@ impl Rig {
         });
         rig.machine.file("resolv.conf", "nameserver 192.0.2.1\nsearch example.test\n");
         rig.machine.file("inside.erl", include_str!("inside.erl"));
-        Some(rig)
+        rig
     }
 
-    pub fn with(options: &str) -> Option<Self> {
-        Self::new().inspect(|rig| rig.start(options))
+    pub fn with(options: &str) -> Self {
+        let rig = Self::new();
+        rig.start(options);
+        rig
     }
 
     pub fn start(&self, options: &str) {

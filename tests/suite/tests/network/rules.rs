@@ -4,6 +4,7 @@ use std::process::Command;
 
 use donjon_local_files::Home;
 use donjon_session::record::Record;
+use donjon_test_needs::needs;
 use donjon_tests::{Daemon, Machine, Outcome};
 
 use crate::rig::{Rig, greeter, ip, visit};
@@ -51,11 +52,10 @@ fn an_enclave_of_one_process_refuses_by_name_what_it_cannot_be_held_to() {
     assert_eq!((limits.listen, limits.network), ([443, 8000, 8001, 8002].into(), None));
 }
 
+#[needs(process, root)]
 #[test]
 fn an_upgrade_keeps_the_rules_that_it_does_not_name() {
-    let Some(rig) = Rig::with("--allow-listen 8000-8001 --allow-connect 192.0.2.1:7000") else {
-        return;
-    };
+    let rig = Rig::with("--allow-listen 8000-8001 --allow-connect 192.0.2.1:7000");
     rig.on_remote(|| greeter("192.0.2.1:7000"));
     rig.donjon("upgrade node --allow-connect none").ok();
     assert_eq!(rig.ask("192.0.2.1", 7000), "eacces");
@@ -63,9 +63,10 @@ fn an_upgrade_keeps_the_rules_that_it_does_not_name() {
     visit("127.0.0.1:8001");
 }
 
+#[needs(process, root)]
 #[test]
 fn under_serve_a_bundles_rules_lie_within_the_operators() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let other = Machine::default();
     rig.machine.file("users", format!("{}\n{}\n", rig.machine.whoami(), other.whoami()));
     let serve = "serve --listen 127.0.0.1:7400 --users users --allow-listen 8000-8499,8500-8999,8000-8999/udp \
@@ -106,9 +107,10 @@ fn serve(rig: &Rig, offer: &str) -> (Daemon, String) {
     (Daemon::start(rig.command(&serve), rig.machine.path("serve.log")), on)
 }
 
+#[needs(process, root)]
 #[test]
 fn a_server_offers_its_own_addresses_only_by_name() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let offer = "--allow-connect 7000,192.0.2.0/24:7001,7002,127.0.0.1:7002,192.0.2.3:7002";
     let (_server, on) = serve(&rig, offer);
     let named = format!("start lua --name a {on} --allow-connect 127.0.0.1:7000");
@@ -139,9 +141,10 @@ fn a_server_offers_its_own_addresses_only_by_name() {
     rig.await_log("the server's operator can add --allow-connect 127.0.0.1:7000");
 }
 
+#[needs(process, root)]
 #[test]
 fn a_server_holds_a_tls_enclave_to_addresses_too() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let (_server, on) = serve(&rig, "--allow-listen 8443 --allow-connect 7000,127.0.0.1:7001");
     rig.machine.make_certificates();
     ["0.0.0.0:7000", "0.0.0.0:7001"].into_iter().for_each(greeter);

@@ -4,14 +4,16 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpListener};
 use std::time::Duration;
 
+use donjon_test_needs::needs;
 use donjon_tests::{DEBIAN_OTP, Process, eventually};
 use rustix::net::sockopt::set_socket_linger;
 
 use crate::rig::{Rig, connect, visit};
 
+#[needs(process, root)]
 #[test]
 fn bytes_arrive_in_order_and_each_direction_ends_by_itself() {
-    let Some(rig) = Rig::with("--allow-listen 8000") else { return };
+    let rig = Rig::with("--allow-listen 8000");
     rig.eval("inside:echo(8000, [])");
     // More than all the buffers on the way hold, so that each hop has to wait for the next.
     let sent: Vec<u8> = (0..4u32 << 20).flat_map(u32::to_be_bytes).collect();
@@ -30,9 +32,10 @@ fn bytes_arrive_in_order_and_each_direction_ends_by_itself() {
     });
 }
 
+#[needs(process, root)]
 #[test]
 fn a_reset_passes_either_way() {
-    let Some(rig) = Rig::with("--allow-listen 8000") else { return };
+    let rig = Rig::with("--allow-listen 8000");
     rig.eval("{ok, L} = gen_tcp:listen(8000, [{active, false}, {show_econnreset, true}])");
 
     let visitor = connect("127.0.0.1:8000");
@@ -52,9 +55,10 @@ fn a_reset_passes_either_way() {
     assert_eq!(last_words, b"sorry");
 }
 
+#[needs(process, root)]
 #[test]
 fn what_a_run_sends_as_it_ends_arrives() {
-    let Some(rig) = Rig::new() else { return };
+    let rig = Rig::new();
     let listener = rig.on_remote(|| TcpListener::bind("192.0.2.1:7000").unwrap());
     rig.machine.file(
         "send.erl",

@@ -3,6 +3,7 @@
 use std::io::{ErrorKind, Result};
 use std::net::UdpSocket;
 
+use donjon_test_needs::needs;
 use donjon_tests::eventually;
 
 use crate::rig::{PATIENCE, Rig, udp_greeter};
@@ -21,9 +22,10 @@ fn is_refused(address: &str) -> bool {
     sees_sender(address).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
 }
 
+#[needs(process, root)]
 #[test]
 fn a_published_port_answers_visitors_and_others_do_not() {
-    let Some(rig) = Rig::with("--allow-listen 3478-3479/udp,3480") else { return };
+    let rig = Rig::with("--allow-listen 3478-3479/udp,3480");
     rig.eval("[inside:echo_udp(Port, []) || Port <- [3478, 3480]], inside:echo_udp(3479, [inet6])");
     for address in ["192.0.2.2:3478", "192.0.2.3:3478", "[2001:db8::2]:3479"] {
         assert!(rig.on_remote(|| sees_sender(address)).unwrap(), "{address}");
@@ -39,17 +41,19 @@ fn a_published_port_answers_visitors_and_others_do_not() {
     assert_eq!(rig.eval("gen_udp:open(3478)"), "{error,eaddrinuse}");
 }
 
+#[needs(process, root)]
 #[test]
 fn more_visitors_than_there_are_flows_are_all_answered() {
-    let Some(rig) = Rig::with("--allow-listen 3478/udp") else { return };
+    let rig = Rig::with("--allow-listen 3478/udp");
     rig.eval("inside:echo_udp(3478, [])");
     rig.on_remote(|| (0..6000).for_each(|_| assert!(sees_sender("192.0.2.2:3478").unwrap())));
 }
 
+#[needs(process, root)]
 #[test]
 fn datagrams_go_only_where_a_rule_allows() {
     let rules = "--allow-connect 7000/udp,192.0.2.1:7001/udp,7002,7003/udp";
-    let Some(rig) = Rig::with(rules) else { return };
+    let rig = Rig::with(rules);
     let greet =
         |port| udp_greeter(&format!("[::]:{port}"), |it| it.ip().to_canonical().to_string());
     rig.on_remote(|| [7000, 7001, 7002].map(greet));
@@ -75,9 +79,10 @@ fn datagrams_go_only_where_a_rule_allows() {
     rig.await_log("datagram to 127.0.0.1:7002 refused; add --allow-connect 7002/udp");
 }
 
+#[needs(process, root)]
 #[test]
 fn a_published_socket_sends_from_its_port_and_only_where_a_rule_allows() {
-    let Some(rig) = Rig::with("--allow-listen 5060/udp --allow-connect 5060/udp") else { return };
+    let rig = Rig::with("--allow-listen 5060/udp --allow-connect 5060/udp");
     rig.on_remote(|| udp_greeter("192.0.2.1:5060", |sender| sender.to_string()));
     let forbidden = rig.on_remote(|| UdpSocket::bind("192.0.2.1:5061").unwrap());
     let ask = r#"{ok, S} = gen_udp:open(5060, [{active, false}]),
@@ -88,9 +93,10 @@ fn a_published_socket_sends_from_its_port_and_only_where_a_rule_allows() {
     assert!(forbidden.recv(&mut [0]).is_err());
 }
 
+#[needs(process, root)]
 #[test]
 fn the_workloads_own_loopback_comes_before_the_hosts() {
-    let Some(rig) = Rig::with("--allow-connect 8125/udp") else { return };
+    let rig = Rig::with("--allow-connect 8125/udp");
     udp_greeter("127.0.0.1:8125", |_| "host".into());
     let ask = || rig.eval(r#"inside:ask_udp("127.0.0.1", 8125, [])"#);
     assert_eq!(ask(), "host");

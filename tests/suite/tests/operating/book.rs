@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::ops::Deref;
 use std::time::Duration;
 
-use donjon_tests::{Machine, Outcome, Platform, eventually, free_port, platform, release, skip};
+use donjon_tests::{Machine, Outcome, eventually, free_port, release};
 use serde_json::Value;
 
 pub struct Book {
@@ -24,29 +24,16 @@ impl Deref for Book {
     }
 }
 
-/// Skips the test where a workload has no processes, snapshots or relayed ports.
-pub fn has_sandbox() -> bool {
-    let has_it = platform() == Platform::Process;
-    if !has_it {
-        skip("this is for `process`");
-    }
-    has_it
-}
-
 impl Book {
     /// It runs 1.0.0, and Ada has signed.
-    pub fn open(options: &str) -> Option<Self> {
-        let (first, second) = (release("guestbook")?, release("guestbook-v2")?);
+    pub fn open(options: &str) -> Self {
+        let (first, second) = (release("guestbook"), release("guestbook-v2"));
         let book = Self { machine: Machine::default(), port: free_port(), first, second };
         let port = book.port;
         book.line(&format!("start beam --name book --allow-listen {port} {options}")).ok();
         book.deploy(&["--env", &format!("PORT={port}"), "--env", "TITLE=Guests", &book.first]).ok();
         assert_eq!(book.sign("Ada"), "Guests 1.0.0: Ada");
-        Some(book)
-    }
-
-    pub fn in_sandbox(options: &str) -> Option<Self> {
-        has_sandbox().then(|| Self::open(options))?
+        book
     }
 
     pub fn deploy(&self, arguments: &[&str]) -> Outcome {

@@ -4,16 +4,18 @@ use std::net::TcpListener;
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use donjon_test_needs::needs;
 use donjon_tests::{Machine, Platform, Process, eventually, kill, platform, release};
 use serde_json::json;
 
-use crate::book::{Book, after_boot, ask, has_sandbox};
+use crate::book::{Book, after_boot, ask};
 
 const MIGRATE: &str = "bin/guestbook eval Guestbook.Release.migrate";
 
+#[needs(releases)]
 #[test]
 fn variables_and_files_carry_over_until_they_are_unset() {
-    let Some(book) = Book::open("") else { return };
+    let book = Book::open("");
     let read =
         |name: &str| book.donjon(&["call", "book", "file:read_file", &format!("{name:?}")]).json();
     let variable = || book.line(r#"call book Elixir.System:get_env "SECRET""#).json();
@@ -37,9 +39,10 @@ fn variables_and_files_carry_over_until_they_are_unset() {
     assert_eq!(read("note"), json!(["ok", "new"]));
 }
 
+#[needs(releases)]
 #[test]
 fn a_variable_restarts_the_release_into_it_and_goes_back_if_that_fails() {
-    let Some(book) = Book::open("") else { return };
+    let book = Book::open("");
     book.deploy(&["--env", "TITLE=Friends"]).ok();
     assert_eq!(book.page(), "Friends 1.0.0: Ada");
     book.deploy(&["--env", "PORT=oops"]).fails(1, "what ran before is back").fails(1, "oops");
@@ -54,9 +57,10 @@ fn a_variable_restarts_the_release_into_it_and_goes_back_if_that_fails() {
     );
 }
 
+#[needs(releases)]
 #[test]
 fn a_release_that_dies_just_after_its_boot_has_not_been_deployed() {
-    let Some(book) = Book::open("") else { return };
+    let book = Book::open("");
     for code in
         ["timer:sleep(3000),error(boom)", "timer:apply_after(500,erlang,halt,[0])", "init:stop()"]
     {
@@ -67,9 +71,10 @@ fn a_release_that_dies_just_after_its_boot_has_not_been_deployed() {
     assert_eq!([&book.status()["version"], &book.standing("book")["version"]], ["1.0.0", "1.0.0"]);
 }
 
+#[needs(process, releases)]
 #[test]
 fn a_check_must_be_answered_by_the_release_itself() {
-    let Some(book) = Book::in_sandbox("") else { return };
+    let book = Book::open("");
     for bad in
         ["localhost:80", "ftp://localhost/", "http://a:b@localhost/", "http://localhost:99999/"]
     {
@@ -91,9 +96,10 @@ fn a_check_must_be_answered_by_the_release_itself() {
     assert_eq!(book.page(), "Guests 2.0.0: Ada");
 }
 
+#[needs(process, releases)]
 #[test]
 fn a_failed_deploy_costs_nothing_and_its_data_is_set_aside_until_the_next() {
-    let Some(book) = Book::in_sandbox("") else { return };
+    let book = Book::open("");
     let before = format!("{MIGRATE} && echo evidence >made && echo said && exit 7");
     let failed = book.deploy(&["--before", &before, &book.second]);
     failed.fails(1, "--before exited with status 7; the data is as it was").fails(1, "said");
@@ -109,11 +115,12 @@ fn a_failed_deploy_costs_nothing_and_its_data_is_set_aside_until_the_next() {
     book.exec(&["ls", ".donjon-set-aside"]).fails(2, "No such file");
 }
 
+#[needs(process, releases)]
 #[test]
 fn data_stays_once_a_visitor_or_a_connection_has_been_let_through() {
     let outside = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = outside.local_addr().unwrap().port();
-    let Some(book) = Book::in_sandbox(&format!("--allow-connect 127.0.0.1:{port}")) else { return };
+    let book = Book::open(&format!("--allow-connect 127.0.0.1:{port}"));
     // To be allowed out is not enough.
     book.deploy(&["--before", "touch unseen; false"]).fails(1, "the data is as it was");
     let dial = format!(
@@ -135,9 +142,10 @@ fn data_stays_once_a_visitor_or_a_connection_has_been_let_through() {
     assert_eq!(book.page(), "Guests 1.0.0: Ada, Joe");
 }
 
+#[needs(releases)]
 #[test]
 fn a_rollback_returns_to_the_release_and_its_variables_and_touches_no_grant() {
-    let Some(book) = Book::open("") else { return };
+    let book = Book::open("");
     book.line("rollback book").fails(1, "no previous release");
     book.line("grant book gone --allow logs:* --out token").ok();
     book.deploy(&["--env", "TITLE=Friends", &book.second]).ok();
@@ -164,11 +172,12 @@ fn a_rollback_returns_to_the_release_and_its_variables_and_touches_no_grant() {
     assert!(audit.contains("revoke") && audit.contains("rollback"), "{audit}");
 }
 
+#[needs(process, releases)]
 #[test]
 fn a_rollback_with_data_that_dies_after_it_was_seen_can_still_be_undone() {
     let outside = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = outside.local_addr().unwrap().port();
-    let Some(book) = Book::in_sandbox(&format!("--allow-connect 127.0.0.1:{port}")) else { return };
+    let book = Book::open(&format!("--allow-connect 127.0.0.1:{port}"));
     let dies_once = format!(
         "filelib:is_file(poison)andalso(begin(gen_tcp:connect(localhost,{port},[])),file:delete(poison),halt(1)end)"
     );
@@ -182,9 +191,10 @@ fn a_rollback_with_data_that_dies_after_it_was_seen_can_still_be_undone() {
     assert_eq!(book.page(), "Guests 2.0.0: Ada, Joe");
 }
 
+#[needs(process, releases)]
 #[test]
 fn a_stop_or_another_deploy_ends_a_command_that_hangs() {
-    let Some(book) = Book::in_sandbox("") else { return };
+    let book = Book::open("");
     let hang = |word: &str| {
         let before = format!("touch half; echo {word}; sleep 200");
         let deploy = spawn(&book, &["deploy", "book", "--before", &before]);
@@ -212,9 +222,10 @@ fn spawn(book: &Book, arguments: &[&str]) -> Process {
     Process::spawn(book.command(arguments).stdin(Stdio::null()).stderr(Stdio::null()))
 }
 
+#[needs(process, releases)]
 #[test]
 fn a_deploy_that_ends_a_trial_with_visitors_keeps_the_earlier_data() {
-    let Some(book) = Book::in_sandbox("") else { return };
+    let book = Book::open("");
     book.exec(&["touch", "keep"]).ok();
     let (waits, before) = (after_boot(WAITS), "rm keep; touch wait");
     let mut first =
@@ -227,9 +238,10 @@ fn a_deploy_that_ends_a_trial_with_visitors_keeps_the_earlier_data() {
     book.exec(&["ls", ".donjon-set-aside"]).fails(2, "No such file");
 }
 
+#[needs(process, releases)]
 #[test]
 fn no_deploy_puts_the_newer_release_on_the_data_of_a_rollback() {
-    let Some(book) = Book::in_sandbox("") else { return };
+    let book = Book::open("");
     book.deploy(&["--env", &after_boot(WAITS)]).ok();
     book.exec(&["touch", "wait"]).ok();
     book.deploy(&["--unset", "ERL_FLAGS", "--before", MIGRATE, &book.second]).ok();
@@ -238,9 +250,10 @@ fn no_deploy_puts_the_newer_release_on_the_data_of_a_rollback() {
     book.deploy(&["--env", "TITLE=Friends"]).fails(1, "a rollback with data is under way");
 }
 
+#[needs(process, releases)]
 #[test]
 fn a_deploy_that_a_kill_has_ended_before_its_trial_is_not_tried_later() {
-    let Some(book) = Book::in_sandbox("") else { return };
+    let book = Book::open("");
     book.deploy(&[&book.file("slow.erl", include_str!("slow.erl"))]).ok();
     book.line("call book slow:begin_with 1000").ok();
     let mut deploy = spawn(&book, &["deploy", "book", "--before", "touch ran", &book.second]);
@@ -252,9 +265,10 @@ fn a_deploy_that_a_kill_has_ended_before_its_trial_is_not_tried_later() {
     assert_eq!([book.page(), book.exec(&["ls"]).ok()], ["Guests 1.0.0: Ada", "book"]);
 }
 
+#[needs(releases)]
 #[test]
 fn a_file_restarts_the_release_into_it_and_goes_back_if_that_fails() {
-    let Some(book) = Book::open("") else { return };
+    let book = Book::open("");
     let reads_it = after_boot("{ok,[_]}=file:consult(settings)");
     book.deploy(&["--env", &reads_it, "--file", &book.file("settings", "good.")]).ok();
     book.deploy(&["--file", &book.file("settings", "{bad")]).fails(1, "what ran before is back");
@@ -282,9 +296,10 @@ fn a_folder_that_is_given_again_loses_the_files_that_it_no_longer_has() {
     assert_eq!(["www/kept", "www/next"].map(has), [true, false]);
 }
 
+#[needs(process, releases)]
 #[test]
 fn sealed_storage_goes_back_with_the_data() {
-    let Some(book) = Book::in_sandbox("") else { return };
+    let book = Book::open("");
     let source = "-module(kept). -export([put/1, get/0]).
         put(Value) -> donjon_enclave:store(key, Value).
         get() -> donjon_enclave:fetch(key).";
@@ -297,9 +312,10 @@ fn sealed_storage_goes_back_with_the_data() {
     assert!(old.contains("old") && book.line("call book kept:get").ok() == old);
 }
 
+#[needs(process, releases)]
 #[test]
 fn writes_to_the_releases_folder_last_and_a_new_release_replaces_only_its_own_files() {
-    let Some(book) = Book::in_sandbox("") else { return };
+    let book = Book::open("");
     book.sh("cd $RELEASE_ROOT; echo mine >lib/guestbook-1.0.0/made; echo changed >releases/COOKIE")
         .ok();
     let look = || {
@@ -329,9 +345,10 @@ fn writes_to_the_releases_folder_last_and_a_new_release_replaces_only_its_own_fi
     assert_eq!(book.page(), "Friends 1.0.0:");
 }
 
+#[needs(process, releases)]
 #[test]
 fn a_hot_upgrade_that_is_made_permanent_outlasts_a_restart() {
-    let Some(shop) = has_sandbox().then(|| release("shop-debian-erts")).flatten() else { return };
+    let shop = release("shop-debian-erts");
     let machine = Machine::default();
     machine.line("start beam --name app").ok();
     machine
@@ -349,9 +366,10 @@ fn a_hot_upgrade_that_is_made_permanent_outlasts_a_restart() {
     assert_ne!(machine.line("status app --json").json()["version"], "9.9.9");
 }
 
+#[needs(process, releases)]
 #[test]
 fn under_load_twenty_deploys_turn_no_visitor_away() {
-    let Some(book) = Book::in_sandbox("") else { return };
+    let book = Book::open("");
     let is_over = AtomicBool::new(false);
     let visit = || {
         let (mut pages, mut failures) = (0, Vec::new());

@@ -3,6 +3,7 @@
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
+use donjon_test_needs::needs;
 use donjon_tests::{Process, Random, eventually, kill};
 
 use crate::book::Book;
@@ -14,7 +15,7 @@ fn launcher_of(core: u32) -> u32 {
 
 /// The new release goes with capitals, another title and a file; the old one with none of them.
 fn kill_in_turn(rounds: usize) {
-    let Some(book) = Book::in_sandbox("") else { return };
+    let book = Book::open("");
     let (old, new) = ("Guests 1.0.0: Ada", "Friends 2.0.0: ADA");
     let before = "bin/guestbook eval Guestbook.Release.migrate && touch migrated";
     let deploy = ["deploy", "book", "--env", "TITLE=Friends", "--before", before, &book.second];
@@ -45,13 +46,15 @@ fn kill_in_turn(rounds: usize) {
     }
 }
 
+#[needs(process, releases)]
 #[test]
 fn a_kill_of_the_command_the_enclave_or_the_launcher_leaves_the_old_or_the_new() {
     kill_in_turn(9);
 }
 
+#[needs(process, releases)]
 #[test]
-#[ignore = "takes ten minutes; `make soak` runs it"]
-fn so_do_many_kills() {
+#[ignore = "a soak test"]
+fn soak_many_kills_leave_the_old_release_or_the_new() {
     kill_in_turn(150);
 }

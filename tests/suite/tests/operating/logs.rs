@@ -2,7 +2,8 @@
 
 use std::io::{BufRead, BufReader};
 
-use donjon_tests::{Machine, Process, eventually, kill};
+use donjon_test_needs::needs;
+use donjon_tests::{Machine, Process, SmallDisk, eventually, kill};
 
 use crate::book::Book;
 
@@ -14,11 +15,20 @@ local function flood(first, count)
 end
 return { say = say, flood = flood }"#;
 
-fn printer() -> Machine {
-    let machine = Machine::default();
+fn start_printer(machine: &Machine) {
     machine.line("start lua --name app").ok();
     machine.donjon(&["deploy", "app", &machine.file("printer.lua", PRINTER)]).ok();
+}
+
+fn printer() -> Machine {
+    let machine = Machine::default();
+    start_printer(&machine);
     machine
+}
+
+fn sealed_size(machine: &Machine) -> u64 {
+    let files = std::fs::read_dir(machine.home().join("enclaves/app/sealed")).unwrap();
+    files.map(|it| it.unwrap().metadata().unwrap().len()).sum()
 }
 
 #[test]
@@ -45,8 +55,7 @@ fn the_log_keeps_its_last_64m_without_a_gap_and_is_read_while_stopped() {
     (0..8)
         .for_each(|part| _ = machine.line(&format!("call app flood {} 10000", part * 10_000)).ok());
     machine.line("stop app").ok();
-    let sealed = std::fs::read_dir(machine.home().join("enclaves/app/sealed")).unwrap();
-    assert!(sealed.map(|it| it.unwrap().metadata().unwrap().len()).sum::<u64>() < 76 << 20);
+    assert!(sealed_size(&machine) < 76 << 20);
     let log = machine.line("logs app").ok();
     // The oldest line may have lost its start.
     let numbers =
@@ -55,6 +64,29 @@ fn the_log_keeps_its_last_64m_without_a_gap_and_is_read_while_stopped() {
     assert!(numbers.iter().copied().eq(80_000 - numbers.len()..80_000));
     assert_eq!(machine.line("logs app --tail 1").ok(), "donjon: the enclave was stopped");
     assert_eq!(machine.standing("app")["state"], "stopped");
+}
+
+/// On this disk the log keeps 4M. Old parts are dropped whole, so it may take up to twice that.
+#[needs(root)]
+#[test]
+fn the_log_keeps_to_its_bound_across_stops_and_starts() {
+    const LINES: usize = 1500;
+    let machine = Machine::default();
+    let _disk = SmallDisk::mount(machine.home().join("enclaves/app/sealed"), "32m");
+    start_printer(&machine);
+    // Each boot prints less than the bound, and all together print 15M.
+    for boot in 0..10 {
+        machine.line(&format!("call app flood {} {LINES}", boot * LINES)).ok();
+        machine.line("stop app").ok();
+        assert!(sealed_size(&machine) < 10 << 20, "{} after {boot}", sealed_size(&machine));
+        machine.line("start lua --name app").ok();
+    }
+    let log = machine.line("logs app").ok();
+    // The oldest line may have lost its start.
+    let printed = log.lines().skip(1).filter(|line| !line.starts_with("donjon: "));
+    let numbers = Vec::from_iter(printed.map(|line| line[..8].parse::<usize>().unwrap()));
+    assert!(numbers.len() > 2 * LINES, "{}", numbers.len());
+    assert!(numbers.iter().copied().eq(10 * LINES - numbers.len()..10 * LINES));
 }
 
 #[test]
@@ -72,9 +104,10 @@ fn following_goes_on_across_a_kill_which_is_recorded() {
     assert_eq!(machine.line("status app --json").json()["restarts"], 1);
 }
 
+#[needs(releases)]
 #[test]
 fn status_tells_the_release_its_last_exit_and_what_it_takes() {
-    let Some(book) = Book::open("") else { return };
+    let book = Book::open("");
     book.line("call book erlang:halt 7");
     let status = eventually("it is back", || {
         Some(book.status())

@@ -4,13 +4,15 @@ use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::Command;
 
+use donjon_test_needs::needs;
 use donjon_tests::{Machine, Outcome, Process, eventually, release};
 
-use crate::book::{Book, after_boot, has_sandbox};
+use crate::book::{Book, after_boot};
 
+#[needs(process, releases)]
 #[test]
 fn a_programs_streams_and_status_pass_through() {
-    let Some(book) = Book::in_sandbox("") else { return };
+    let book = Book::open("");
     let ran = book.sh("echo $TITLE $PWD; echo bad >&2; exit 42");
     assert_eq!((ran.status, &*ran.stdout, &*ran.stderr), (42, "Guests /data\n", "bad\n"));
     let input = "0123456789\n".repeat(300_000);
@@ -30,9 +32,10 @@ fn a_programs_streams_and_status_pass_through() {
     assert_eq!(book.status()["restarts"], 0);
 }
 
+#[needs(process, releases)]
 #[test]
 fn a_program_ends_when_its_owner_has_gone() {
-    let Some(book) = Book::in_sandbox("") else { return };
+    let book = Book::open("");
     let line = "trap '' HUP; echo $$; cat; touch took-it-for-the-end";
     let mut exec = Process::piped(&mut book.command(&["exec", "book", "--", "sh", "-c", line]));
     let pid = BufReader::new(exec.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
@@ -67,9 +70,10 @@ fn at_terminal(machine: &Machine, line: &str, dialogue: &[(&str, &str)]) {
     assert!(script.0.wait().unwrap().success(), "{}", String::from_utf8_lossy(&shown));
 }
 
+#[needs(process, releases)]
 #[test]
 fn at_a_terminal_a_program_has_one_and_leaving_remote_spares_the_node() {
-    let Some(book) = Book::in_sandbox("--with stty") else { return };
+    let book = Book::open("--with stty");
     let sleep = "sh -c 'stty size && exec sleep 1000'\n";
     let dialogue = [("$ ", sleep), ("33 99\r\n", "\x03"), ("\n$ ", "exit 0\n")];
     at_terminal(&book, "exec book -- sh", &dialogue);
@@ -79,13 +83,11 @@ fn at_a_terminal_a_program_has_one_and_leaving_remote_spares_the_node() {
     assert_eq!((book.page(), &book.status()["restarts"]), ("Guests 1.0.0: Ada".into(), &0.into()));
 }
 
+#[needs(process, releases, newest_otp)]
 #[test]
 fn the_shell_of_an_elixir_release_is_iex() {
     for name in ["depot-debian-bare", "depot-newest-erts"] {
-        let (Some(tarball), machine) = (release(name), Machine::default()) else { return };
-        if !has_sandbox() {
-            return;
-        }
+        let (tarball, machine) = (release(name), Machine::default());
         machine.donjon(&["start", "beam", "--name", "app", "--runtime", &tarball]).ok();
         machine.donjon(&["deploy", "app", "--env", "PORT=4000", &tarball]).ok();
         let typed = |options: &[&str], input: &str| {
@@ -102,11 +104,9 @@ fn the_shell_of_an_elixir_release_is_iex() {
     }
 }
 
+#[needs(process)]
 #[test]
 fn cp_streams_files_that_are_larger_than_the_memory_and_folders() {
-    if !has_sandbox() {
-        return;
-    }
     let machine = Machine::default();
     machine.line("start lua --name app --memory 64M").ok();
     let large = Vec::from_iter((0..25_000_000u32).flat_map(u32::to_le_bytes));
@@ -139,9 +139,10 @@ fn cp_streams_files_that_are_larger_than_the_memory_and_folders() {
     assert!(machine.line("audit app").ok().contains(" cp "));
 }
 
+#[needs(process, releases)]
 #[test]
 fn a_crash_loop_shows_and_can_be_looked_into_and_mended() {
-    let Some(book) = Book::in_sandbox("") else { return };
+    let book = Book::open("");
     book.deploy(&["--env", &after_boot("filelib:is_file(poison)andalso(halt(9))")]).ok();
     book.exec(&["touch", "poison"]).ok();
     let crash_and_loop = || {

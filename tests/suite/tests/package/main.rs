@@ -1,8 +1,7 @@
 //! The .deb from `make package`, installed by dpkg in a private system that has no checkout.
 
-use std::path::PathBuf;
-
-use donjon_tests::{Namespaces, Outcome, checkout, skip};
+use donjon_test_needs::needs;
+use donjon_tests::{Namespaces, Outcome, checkout, package};
 
 const PRELUDE: &str = include_str!("prelude.sh");
 
@@ -10,17 +9,12 @@ struct System(Namespaces);
 
 impl System {
     /// With the package in `/run/donjon.deb`, and not yet installed.
-    fn new() -> Option<Self> {
-        let package = package();
-        if !package.exists() {
-            skip(&format!("no {}: run make package", package.display()));
-            return None;
-        }
-        let system = Self(Namespaces::new()?);
+    fn new() -> Self {
+        let system = Self(Namespaces::boot());
         let mut prepare = system.0.enter();
         prepare.args(["/bin/bash", "-c", include_str!("prepare.sh"), "prepare"]);
-        Outcome::of(prepare.arg(package).arg(checkout()), b"").ok();
-        Some(system)
+        Outcome::of(prepare.arg(package()).arg(checkout()), b"").ok();
+        system
     }
 
     fn root(&self, script: &str) -> Outcome {
@@ -39,13 +33,10 @@ impl System {
     }
 }
 
-fn package() -> PathBuf {
-    checkout().join(concat!("target/donjon_", env!("CARGO_PKG_VERSION"), "_amd64.deb"))
-}
-
+#[needs(root, package)]
 #[test]
 fn an_ordinary_user_runs_a_release_and_finds_every_library_and_page() {
-    let Some(system) = System::new() else { return };
+    let system = System::new();
     system.root("install_package").ok();
 
     let demo = system.user("/usr/share/doc/donjon/examples/watchlist/demo").ok();
@@ -94,9 +85,10 @@ fn an_ordinary_user_runs_a_release_and_finds_every_library_and_page() {
     }
 }
 
+#[needs(root, package)]
 #[test]
 fn a_key_of_nginx_moves_into_the_store_and_outlives_the_package() {
-    let Some(system) = System::new() else { return };
+    let system = System::new();
     system.root(include_str!("site.sh")).ok();
     assert_eq!(system.root("visit").ok(), "hello");
 
@@ -127,9 +119,10 @@ fn a_key_of_nginx_moves_into_the_store_and_outlives_the_package() {
     assert!(system.root(back).ok().ends_with("hello"));
 }
 
+#[needs(root, package)]
 #[test]
 fn the_package_takes_over_a_store_that_was_installed_without_it() {
-    let Some(system) = System::new() else { return };
+    let system = System::new();
     let loose = "dpkg-deb --extract /run/donjon.deb loose
         loose/usr/bin/donjon system install --module loose/usr/lib/donjon/libdonjon_pkcs11.so
         donjon key gen web --type p256 >/dev/null";

@@ -1,6 +1,6 @@
 //! Callers who have only a token.
 
-use donjon_tests::skip;
+use donjon_test_needs::needs;
 
 use crate::store::{Store, guide};
 
@@ -68,11 +68,9 @@ fn without_a_token_file_the_pin_is_the_token() {
     assert_the_pin_is_the_token(&store, str::to_owned);
 }
 
+#[needs(root)]
 #[test]
 fn a_system_store_whose_token_cannot_be_read_takes_the_pin() {
-    if !rustix::process::geteuid().is_root() {
-        return skip("only root can have a /run of its own");
-    }
     let store = Store::with(&[("mine", "p256")]);
     assert_the_pin_is_the_token(&store, |line| {
         format!(
@@ -85,11 +83,9 @@ fn a_system_store_whose_token_cannot_be_read_takes_the_pin() {
     });
 }
 
+#[needs(root)]
 #[test]
 fn a_set_user_id_program_takes_no_store_from_its_callers_environment() {
-    if !rustix::process::geteuid().is_root() {
-        return skip("only root can be two users at once");
-    }
     let store = Store::with(&[("mine", "p256")]);
     let list = |user: &str| {
         let tool = "pkcs11-tool --module $PKCS11_MODULE_PATH --list-objects";

@@ -1,12 +1,14 @@
 //! Erlang's `ssl`, with an engine key.
 
+use donjon_test_needs::needs;
 use donjon_tests::{free_port, newest_otp};
 
 use crate::store::{RSA_AND_ECDSA, Store, guide};
 
+#[needs(newest_otp)]
 #[test]
 fn ssl_serves_with_an_engine_key() {
-    let Some(otp) = newest_otp() else { return };
+    let otp = newest_otp();
     let store = Store::with(&RSA_AND_ECDSA);
     for (label, algorithm) in [("rsa", "rsa"), ("p256", "ecdsa")] {
         store.certify(label);

@@ -4,7 +4,8 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::Stdio;
 
 use donjon_protocol::session::Request;
-use donjon_tests::{checkout, signal, skip};
+use donjon_test_needs::needs;
+use donjon_tests::{checkout, signal};
 
 use crate::store::Store;
 
@@ -92,11 +93,9 @@ fn one_key_among_many_is_found_without_listing_them() {
     assert_eq!([pages_read_by("maker"), pages_read_by("local")], [2, 1]);
 }
 
+#[needs(root)]
 #[test]
 fn a_child_signs_without_its_parents_privileges_or_environment() {
-    if !rustix::process::geteuid().is_root() {
-        return skip("only root has privileges to drop");
-    }
     let store = compiled("processes.c", &KEYS[1..2]);
     assert_eq!(store.sh("./program worker").ok(), "passed");
 }

@@ -1,16 +1,17 @@
 //! Debian's ejabberd, with its example configuration.
 
+use donjon_test_needs::needs;
 use donjon_tests::{Networks, eventually};
 use serde_json::json;
 
 use crate::host::{Host, VISITOR_IP, run};
 
-fn server() -> Option<Host> {
-    let host = Host::with("ejabberd")?;
+fn server() -> Host {
+    let host = Host::with("ejabberd");
     host.start(&["--runtime", &host.tarball, "--allow-listen", "5222,3478/udp"]);
     host.deploy(&[]);
     host.await_application("ejabberd");
-    Some(host)
+    host
 }
 
 /// Gives the messages that the user received.
@@ -27,9 +28,10 @@ fn leave_for_joe(host: &Host, text: &str) {
     });
 }
 
+#[needs(process, root, releases, servers)]
 #[test]
 fn users_and_offline_messages_outlive_a_stop_and_a_kill() {
-    let Some(host) = server() else { return };
+    let host = server();
     for user in ["ada", "joe"] {
         let registered = host.call("ejabberd_auth:try_register", json!([user, "localhost", user]));
         assert_eq!(registered, "ok");
@@ -47,9 +49,10 @@ fn users_and_offline_messages_outlive_a_stop_and_a_kill() {
     assert_eq!(log_in(&host, &["joe"]), "before the kill");
 }
 
+#[needs(process, root, releases, servers)]
 #[test]
 fn stun_over_udp_tells_a_visitor_its_own_address() {
-    let Some(host) = server() else { return };
+    let host = server();
     let answer = eventually("the server answers", || {
         let asked = run(host.visitor("stun_client.py", &[Networks::HOST_IP]));
         (asked.status == 0).then_some(asked.stdout)

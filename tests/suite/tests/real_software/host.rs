@@ -3,10 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use donjon_tests::{
-    Entered, Machine, Networks, Outcome, Platform, checkout, eventually, is_root, kill, platform,
-    release, skip,
-};
+use donjon_tests::{Entered, Machine, Networks, Outcome, checkout, eventually, kill, release};
 use serde_json::Value;
 
 /// Of the one enclave.
@@ -24,22 +21,9 @@ pub struct Host {
 
 impl Host {
     /// With a release from `scripts/build-releases`.
-    pub fn with(name: &str) -> Option<Self> {
-        if platform() != Platform::Process {
-            skip("only `process` starts programs");
-            return None;
-        }
-        if !is_root() {
-            skip("it takes root to make network namespaces");
-            return None;
-        }
-        let (tarball, networks) = (release(name)?, Networks::default());
-        Some(Self {
-            machine: Machine::default(),
-            tarball,
-            _entered: networks.enter_host(),
-            networks,
-        })
+    pub fn with(name: &str) -> Self {
+        let (tarball, networks) = (release(name), Networks::default());
+        Self { machine: Machine::default(), tarball, _entered: networks.enter_host(), networks }
     }
 
     #[track_caller]

@@ -3,19 +3,25 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
+use donjon_test_needs::needs;
 use donjon_tests::eventually;
 use serde_json::{Value, json};
 
 use crate::host::Host;
 
-/// An answer is never empty, but a published port may accept before the server does.
+/// `None` if the connection ends without an answer.
+fn try_ask(line: &str) -> Option<String> {
+    let (mut socket, mut answer) = (TcpStream::connect("127.0.0.1:4040").ok()?, String::new());
+    socket.write_all(format!("{line}\n").as_bytes()).ok()?;
+    socket.read_to_string(&mut answer).ok()?;
+    (!answer.is_empty()).then(|| answer.trim().into())
+}
+
+/// A published port may accept before the server does, so this first waits until the server is up.
+#[track_caller]
 fn ask(line: &str) -> String {
-    eventually("the depot answers", || {
-        let (mut socket, mut answer) = (TcpStream::connect("127.0.0.1:4040").ok()?, String::new());
-        socket.write_all(format!("{line}\n").as_bytes()).ok()?;
-        socket.read_to_string(&mut answer).ok()?;
-        (!answer.is_empty()).then(|| answer.trim().into())
-    })
+    eventually("the depot is up", || try_ask("region"));
+    try_ask(line).expect("an answer")
 }
 
 #[track_caller]
@@ -24,7 +30,7 @@ fn eval(host: &Host, code: &str) -> Value {
 }
 
 fn serves_and_keeps_its_messages(release: &str) {
-    let Some(host) = Host::with(release) else { return };
+    let host = Host::with(release);
     host.start(&["--runtime", &host.tarball, "--allow-listen", "4040"]);
     host.deploy(&[]);
     assert_eq!(ask("region"), "NORTH-1.0.0");
@@ -44,19 +50,22 @@ fn serves_and_keeps_its_messages(release: &str) {
     assert_eq!(ask("messages"), "one\ntwo");
 }
 
+#[needs(process, root, releases, newest_otp)]
 #[test]
 fn a_release_with_its_own_erts_serves_and_keeps_its_messages() {
     serves_and_keeps_its_messages("depot-newest-erts");
 }
 
+#[needs(process, root, releases)]
 #[test]
 fn a_release_without_erts_serves_and_keeps_its_messages() {
     serves_and_keeps_its_messages("depot-debian-bare");
 }
 
+#[needs(process, root, releases, newest_otp)]
 #[test]
 fn eval_runs_its_command_and_does_not_boot_the_application() {
-    let Some(host) = Host::with("depot-newest-erts") else { return };
+    let host = Host::with("depot-newest-erts");
     let run = |code| {
         host.machine.donjon(&["run", "--env", "DEPOT_ZONE=west", &host.tarball, "eval", code])
     };
@@ -65,9 +74,10 @@ fn eval_runs_its_command_and_does_not_boot_the_application() {
     run(r#"raise "no such table""#).fails(1, "no such table");
 }
 
+#[needs(process, root, releases, newest_otp)]
 #[test]
 fn the_release_variables_are_honoured_and_stay_out_of_the_arguments() {
-    let Some(host) = Host::with("depot-newest-erts") else { return };
+    let host = Host::with("depot-newest-erts");
     host.machine.file("other.args", "+P 65536\n-depot pin secret_pin\n");
     host.machine.file("other.config", "[{depot, [{source, other}]}].");
     let variables = "RELEASE_DISTRIBUTION=name\nRELEASE_NODE=secret_name@127.0.0.1\n\

@@ -4,14 +4,16 @@
 use std::fs;
 use std::process::Command;
 
+use donjon_test_needs::needs;
 use donjon_tests::{DEBIAN_OTP, Outcome, checkout};
 use serde_json::json;
 
 use crate::host::{Host, NAME};
 
+#[needs(process, root, releases)]
 #[test]
 fn rows_that_the_first_release_wrote_outlive_an_upgrade_and_two_deploys() {
-    let Some(host) = Host::with("kiosk") else { return };
+    let host = Host::with("kiosk");
     let kept = checkout().join("tests/formats/mnesia/0.1.0");
     let mut copy = Command::new("cp");
     copy.args(["-rT", "--no-preserve=mode"]).arg(&kept).arg(host.machine.path(""));

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
+use donjon_test_needs::needs;
 use donjon_tests::{Networks, Process, eventually};
 use serde_json::json;
 
@@ -12,12 +13,12 @@ use crate::host::{Host, run};
 const CLIENT: &str = "amqp_client.py";
 const DEFAULT_MEMORY: u64 = 1 << 30;
 
-fn broker() -> Option<Host> {
-    let host = Host::with("rabbitmq")?;
+fn broker() -> Host {
+    let host = Host::with("rabbitmq");
     host.start(&["--allow-listen", "5672"]);
     host.deploy(&[]);
     await_broker(&host);
-    Some(host)
+    host
 }
 
 fn await_broker(host: &Host) {
@@ -40,9 +41,10 @@ fn assert_queues_hold(host: &Host, confirmed: &BTreeSet<u32>) {
     }
 }
 
+#[needs(process, root, releases, servers)]
 #[test]
 fn confirmed_messages_outlive_a_stop_and_a_kill() {
-    let Some(host) = broker() else { return };
+    let host = broker();
     let confirmed = numbers(&run(host.client(CLIENT, &["publish", "127.0.0.1", "0", "100"])).ok());
     assert_eq!(confirmed.len(), 100);
     host.stop_and_start();
@@ -60,9 +62,10 @@ fn confirmed_messages_outlive_a_stop_and_a_kill() {
     assert_queues_hold(&host, &confirmed);
 }
 
+#[needs(process, root, releases, servers)]
 #[test]
 fn the_broker_knows_its_disk_its_memory_and_its_visitors() {
-    let Some(host) = broker() else { return };
+    let host = broker();
     let memory = host.call("vm_memory_monitor:get_total_memory", json!([]));
     assert!((1..=DEFAULT_MEMORY).contains(&memory.as_u64().unwrap()), "{memory}");
 

@@ -1,13 +1,14 @@
 //! `kiosk`: a rebar3 release is started by its own script, with all that the script reads.
 
+use donjon_test_needs::needs;
 use serde_json::{Value, json};
 
 use crate::host::Host;
 
-fn enclave() -> Option<Host> {
-    let host = Host::with("kiosk")?;
+fn enclave() -> Host {
+    let host = Host::with("kiosk");
     host.start(&["--runtime", &host.tarball]);
-    Some(host)
+    host
 }
 
 #[track_caller]
@@ -15,9 +16,10 @@ fn eval(host: &Host, code: &str) -> Value {
     host.call("kiosk:eval", json!([code]))
 }
 
+#[needs(process, root, releases)]
 #[test]
 fn hooks_run_and_secrets_stay_out_of_the_arguments() {
-    let Some(host) = enclave() else { return };
+    let host = enclave();
     let variables = "KIOSK_NODE=secret_name\nKIOSK_COOKIE=secret_cookie\nKIOSK_PIN=secret_pin\n\
         ERL_FLAGS=-kiosk flag secret_flag\n";
     host.machine.file("variables", variables);
@@ -30,9 +32,10 @@ fn hooks_run_and_secrets_stay_out_of_the_arguments() {
     assert!(!host.beam_arguments().contains("secret_"), "{}", host.beam_arguments());
 }
 
+#[needs(process, root, releases)]
 #[test]
 fn variables_choose_other_files_and_each_flag_has_its_effect() {
-    let Some(host) = enclave() else { return };
+    let host = enclave();
     let flags = "-sname other\n-setcookie other\n-heart\n+sbt db\n\
         -erl_epmd_port 4370\n-start_epmd false\n";
     host.machine.file("other.args", flags);
@@ -53,18 +56,20 @@ fn variables_choose_other_files_and_each_flag_has_its_effect() {
 }
 
 /// The name is in that of Mnesia's default folder.
+#[needs(process, root, releases)]
 #[test]
 fn a_long_node_name_is_as_it_was_in_the_first_release() {
-    let Some(host) = enclave() else { return };
+    let host = enclave();
     host.deploy(&["--env", "KIOSK_NAME_TYPE=name"]);
     assert_eq!(eval(&host, "node()"), "kiosk@localhost.localdomain");
     let folder = eval(&host, "list_to_binary(mnesia:system_info(directory))");
     assert_eq!(folder, "/data/Mnesia.kiosk@localhost.localdomain");
 }
 
+#[needs(process, root, releases)]
 #[test]
 fn the_script_reaches_its_own_node_through_epmd() {
-    let Some(host) = enclave() else { return };
+    let host = enclave();
     host.deploy(&[]);
     let code = r#"list_to_binary(os:cmd("$RELEASE_PROG rpc erlang node"))"#;
     assert_eq!(eval(&host, code).as_str().unwrap().trim(), "kiosk@localhost");

@@ -7,10 +7,11 @@ use std::os::fd::AsFd;
 
 use donjon_protocol::control::{Ask, Reply};
 use donjon_protocol::identity::Limits;
+use donjon_test_needs::needs;
 use donjon_tests::{Machine, Outcome, free_port};
 use libc::*;
 
-use crate::rig::{Host, Rig, is_root, launch_after, pack};
+use crate::rig::{Host, Rig, launch_after, pack};
 
 const REFUSED: i64 = -EPERM as i64;
 
@@ -127,6 +128,7 @@ fn a_child_is_held_by_the_filter() {
     }
 }
 
+#[needs(root)]
 #[test]
 fn the_workload_cannot_read_or_signal_the_core_or_the_keeper() {
     for host in Host::all() {
@@ -205,11 +207,9 @@ fn the_limit_on_dumps_is_one_byte_and_cannot_be_changed() {
     assert_eq!(child.read("/proc/self/coredump_filter"), "00000000\n");
 }
 
+#[needs(root)]
 #[test]
 fn a_host_that_cannot_build_the_sandbox_is_told_the_fix() {
-    if !is_root() {
-        return;
-    }
     let machine = Machine::default();
     pack(&machine, Limits::default());
     for (script, fix) in [

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use donjon_protocol::control::Notice;
 use donjon_protocol::identity::Limits;
-use donjon_tests::{eventually, is_alive, skip};
+use donjon_test_needs::needs;
+use donjon_tests::{eventually, is_alive};
 use libc::*;
 
 use crate::rig::{Host, MEMORY, Puppet, Rig};
@@ -32,6 +33,7 @@ fn assert_exceeds_memory(rig: &Rig) {
     );
 }
 
+#[needs(root)]
 #[test]
 fn memory_is_summed_over_children_and_only_they_are_killed() {
     for host in Host::all() {
@@ -105,6 +107,7 @@ fn an_init_that_is_past_the_limit_ends_the_enclave() {
     eventually("both end", || (!is_alive(init) && !is_alive(core)).then_some(()));
 }
 
+#[needs(root)]
 #[test]
 fn a_fork_bomb_is_contained_and_logged() {
     for host in Host::all() {
@@ -129,11 +132,9 @@ fn a_fork_bomb_is_contained_and_logged() {
     }
 }
 
+#[needs(root, two_processors)]
 #[test]
 fn cpus_sets_how_many_processors_a_child_has() {
-    if std::thread::available_parallelism().unwrap().get() < 2 {
-        return skip("it takes two processors");
-    }
     for host in Host::all() {
         let rig = Rig::on(host, Limits { cpus: Some(1), ..Limits::default() });
         let (child, _) = rig.init.child();

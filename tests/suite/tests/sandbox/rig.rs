@@ -17,7 +17,7 @@ use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::hosting::{HostRequest, MAX_HOST_MESSAGE, Response};
 use donjon_protocol::identity::{Identity, Kind, Limits, Platform, Unlock};
-use donjon_tests::{Daemon, Machine, Outcome, children_of, free_port, skip};
+use donjon_tests::{Daemon, Machine, Outcome, children_of, free_port};
 use rustix::net::RecvFlags;
 
 pub const MEMORY: u64 = 64 << 20;
@@ -32,20 +32,9 @@ pub enum Host {
 }
 
 impl Host {
-    pub fn all() -> Vec<Self> {
-        match is_root() {
-            true => vec![Self::Tester, Self::RootWithoutCgroup, Self::OrdinaryUser],
-            false => vec![Self::Tester],
-        }
+    pub fn all() -> [Self; 3] {
+        [Self::Tester, Self::RootWithoutCgroup, Self::OrdinaryUser]
     }
-}
-
-pub fn is_root() -> bool {
-    let is_root = rustix::process::geteuid().is_root();
-    if !is_root {
-        skip("it takes root to set up other hosts");
-    }
-    is_root
 }
 
 pub struct Rig {

@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 
 use donjon_protocol::control::{Ask, Reply};
 use donjon_protocol::identity::Limits;
+use donjon_test_needs::needs;
 use donjon_tests::{eventually, is_alive, kill};
 
 use crate::rig::{Host, Puppet, Rig};
@@ -27,6 +28,7 @@ fn deadlock(rig: &Rig, victim: &Puppet, folder: i64) {
     assert!(connection.read(&mut request).unwrap() > 0);
 }
 
+#[needs(root)]
 #[test]
 fn a_workload_that_holds_the_connection_and_waits_on_it_ends_with_the_launcher() {
     for host in Host::all() {

@@ -2,6 +2,7 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use donjon_test_authority::samples::{self, Sample};
+use donjon_test_needs::needs;
 use donjon_tests::{Machine, Outcome};
 use serde_json::Value;
 
@@ -26,6 +27,7 @@ fn is_accepted(sample: &Sample) -> bool {
     sample.index["default_verdict"] == "accept"
 }
 
+#[needs(evidence)]
 #[test]
 fn status_and_report_are_as_the_index_records() {
     let machine = Machine::default();
@@ -47,6 +49,7 @@ fn status_and_report_are_as_the_index_records() {
     }
 }
 
+#[needs(evidence)]
 #[test]
 fn each_is_refused_after_its_window() {
     let machine = Machine::default();
@@ -57,6 +60,7 @@ fn each_is_refused_after_its_window() {
     }
 }
 
+#[needs(evidence)]
 #[test]
 fn hex_and_base64_are_judged_as_the_raw_quote_is() {
     let machine = Machine::default();
@@ -72,6 +76,7 @@ fn hex_and_base64_are_judged_as_the_raw_quote_is() {
     }
 }
 
+#[needs(evidence)]
 #[test]
 fn a_changed_measurement_or_another_sets_collateral_is_refused() {
     let machine = Machine::default();

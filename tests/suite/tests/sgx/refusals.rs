@@ -2,16 +2,14 @@
 
 use std::net::TcpListener;
 
+use donjon_test_needs::needs;
 use donjon_tests::{DEBIAN_OTP, Machine, Outcome, eventually, free_port, newest_otp};
 
-use crate::gramine::{is_left_to_gramine, notices};
+use crate::gramine::notices;
 
 /// The oldest and the newest OTP, or none without Gramine.
-fn otps() -> Vec<String> {
-    match is_left_to_gramine() {
-        true => Vec::new(),
-        false => [DEBIAN_OTP.into()].into_iter().chain(newest_otp()).collect(),
-    }
+fn otps() -> [String; 2] {
+    [DEBIAN_OTP.into(), newest_otp()]
 }
 
 /// Runs expressions, and checks that they print `expected`.
@@ -25,6 +23,7 @@ fn run(machine: &Machine, otp: &str, options: &[&str], code: &str, expected: &st
     outcome
 }
 
+#[needs(sgx, newest_otp)]
 #[test]
 fn a_node_that_asks_for_nothing_is_told_nothing() {
     for otp in otps() {
@@ -34,6 +33,7 @@ fn a_node_that_asks_for_nothing_is_told_nothing() {
     }
 }
 
+#[needs(sgx, newest_otp)]
 #[test]
 fn each_refusal_is_named_once_and_then_counted() {
     for otp in otps() {
@@ -66,11 +66,9 @@ fn each_refusal_is_named_once_and_then_counted() {
     }
 }
 
+#[needs(sgx)]
 #[test]
 fn a_named_enclave_has_its_refusals_in_its_log() {
-    if is_left_to_gramine() {
-        return;
-    }
     let machine = Machine::default();
     machine.line("start beam --name app").ok();
     let port = free_port();
@@ -79,6 +77,7 @@ fn a_named_enclave_has_its_refusals_in_its_log() {
     eventually(&line, || machine.line("logs app").ok().contains(&line).then_some(()));
 }
 
+#[needs(sgx, newest_otp)]
 #[test]
 fn flags_that_cannot_work_are_named_and_stop_nothing() {
     for otp in otps() {
@@ -90,6 +89,7 @@ fn flags_that_cannot_work_are_named_and_stop_nothing() {
     }
 }
 
+#[needs(sgx, newest_otp)]
 #[test]
 fn os_mon_starts_and_says_what_it_lacks() {
     for otp in otps() {
@@ -100,6 +100,7 @@ fn os_mon_starts_and_says_what_it_lacks() {
     }
 }
 
+#[needs(sgx, newest_otp)]
 #[test]
 fn an_inetrc_of_the_workloads_own_works() {
     let lookup = r#"[element(2, inet:getaddr(It, inet)) || It <- ["localhost", "db"]]"#;

@@ -3,14 +3,14 @@
 use std::fs;
 use std::process::Command;
 
+use donjon_test_needs::needs;
 use donjon_tests::{Machine, Outcome, release};
 
-use crate::gramine::{is_left_to_gramine, notices};
+use crate::gramine::notices;
 
 /// The tarballs of a project for the oldest and the newest OTP, or none without Gramine.
-fn tarballs(project: &str) -> Vec<String> {
-    let otps = if is_left_to_gramine() { &[][..] } else { &["debian", "newest"] };
-    otps.iter().filter_map(|otp| release(&format!("{project}-{otp}-bare"))).collect()
+fn tarballs(project: &str) -> [String; 2] {
+    ["debian", "newest"].map(|otp| release(&format!("{project}-{otp}-bare")))
 }
 
 /// Flags that print an expression once the release has booted, and end the run.
@@ -37,6 +37,7 @@ fn repack(machine: &Machine, tarball: &str, change: impl FnOnce()) {
 
 const POOL_SIZE: &str = "{node(), application:get_env(shop, pool_size, none)}";
 
+#[needs(sgx, releases, newest_otp)]
 #[test]
 fn a_rebar3_release_reads_the_files_at_its_top_and_names_its_hooks() {
     for tarball in tarballs("shop") {
@@ -56,6 +57,7 @@ fn a_rebar3_release_reads_the_files_at_its_top_and_names_its_hooks() {
     }
 }
 
+#[needs(sgx, releases, newest_otp)]
 #[test]
 fn a_rebar3_release_reads_the_files_that_its_variables_name() {
     for tarball in tarballs("shop") {
@@ -74,6 +76,7 @@ fn a_rebar3_release_reads_the_files_that_its_variables_name() {
     }
 }
 
+#[needs(sgx, releases, newest_otp)]
 #[test]
 fn a_mix_release_reads_the_files_that_its_variables_name() {
     for tarball in tarballs("ledger") {
@@ -91,6 +94,7 @@ fn a_mix_release_reads_the_files_that_its_variables_name() {
     }
 }
 
+#[needs(sgx, releases, newest_otp)]
 #[test]
 fn eval_runs_with_the_configuration_and_without_the_application() {
     for tarball in tarballs("ledger") {
@@ -104,11 +108,9 @@ fn eval_runs_with_the_configuration_and_without_the_application() {
     }
 }
 
+#[needs(sgx)]
 #[test]
 fn a_release_with_os_mon_boots() {
-    if is_left_to_gramine() {
-        return;
-    }
     let machine = Machine::default();
     let relx = "{relx, [{release, {watch, \"1\"}, [os_mon]}, {mode, minimal}]}.";
     machine.file("rebar.config", relx);

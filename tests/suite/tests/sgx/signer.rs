@@ -1,15 +1,13 @@
-//! Bundles for SGX hardware. These need Gramine's tools, so the `process` run leaves them out.
+//! Bundles for SGX hardware. Making them takes Gramine's tools.
 
 use std::fs::{self, File};
-use std::path::Path;
 use std::process::Command;
 
 use donjon_host::bundle::{self, Trees};
 use donjon_host::platforms::SignedManifest;
 use donjon_local_files::Home;
-use donjon_tests::{Machine, Outcome, Platform, platform};
-
-use crate::gramine::is_left_to_gramine;
+use donjon_test_needs::needs;
+use donjon_tests::{Machine, Outcome};
 
 /// Gives the MRENCLAVE, and leaves the bundle in a file called `name`.
 fn pack(owner: &Machine, name: &str) -> String {
@@ -27,11 +25,9 @@ fn sigstruct(owner: &Machine, name: &str) -> serde_json::Value {
     Outcome::of(view.args(["--output-format", "json", &file]), b"").json()
 }
 
+#[needs(sgx)]
 #[test]
 fn the_mrenclave_depends_on_owner_and_name_and_not_on_the_signer() {
-    if is_left_to_gramine() {
-        return;
-    }
     let (owner, other) = (Machine::default(), Machine::default());
     let mrenclave = pack(&owner, "prod");
     let first = sigstruct(&owner, "prod");
@@ -48,11 +44,9 @@ fn the_mrenclave_depends_on_owner_and_name_and_not_on_the_signer() {
     assert_ne!(pack(&other, "prod"), mrenclave);
 }
 
+#[needs(sgx)]
 #[test]
 fn the_manifest_is_valid_and_trusts_the_host_for_nothing() {
-    if is_left_to_gramine() {
-        return;
-    }
     let owner = Machine::default();
     pack(&owner, "prod");
     let manifest = String::from_utf8(signed(&owner, "prod").manifest.to_vec()).unwrap();
@@ -68,22 +62,18 @@ fn the_manifest_is_valid_and_trusts_the_host_for_nothing() {
     }
 }
 
+#[needs(sgx, no_sgx_device)]
 #[test]
 fn a_hardware_bundle_does_not_launch_without_sgx() {
-    if platform() == Platform::Process || Path::new("/dev/sgx_enclave").exists() {
-        return;
-    }
     let machine = Machine::default();
     pack(&machine, "prod");
     let launched = machine.donjon(&["launch", "prod", "--listen", "127.0.0.1:0"]);
     launched.fails(1, "this machine has no SGX").fails(1, "--simulate");
 }
 
+#[needs(sgx)]
 #[test]
 fn a_simulated_enclave_is_not_upgraded_to_hardware() {
-    if is_left_to_gramine() {
-        return;
-    }
     let owner = Machine::default();
     owner.donjon(&["start", "beam", "--name", "prod", "--platform", "process"]).ok();
     owner
@@ -92,11 +82,9 @@ fn a_simulated_enclave_is_not_upgraded_to_hardware() {
     owner.donjon(&["upgrade", "prod", "--platform", "sgx", "--simulate"]).ok();
 }
 
+#[needs(sgx)]
 #[test]
 fn a_signed_manifest_must_keep_to_the_memory_limit() {
-    if is_left_to_gramine() {
-        return;
-    }
     let owner = Machine::default();
     pack(&owner, "prod");
     let trees = Trees::new(&Home::at(&owner.home()).unwrap());

@@ -19,7 +19,7 @@ mod watch;
 use std::time::{Duration, SystemTime};
 
 use donjon_protocol::identity::Kind;
-use donjon_tests::skip;
+use donjon_test_needs::needs;
 use parking_lot::Mutex;
 
 use run::Plan;
@@ -35,43 +35,40 @@ fn setting(name: &str) -> Option<u64> {
     Some(text.parse().unwrap_or_else(|_| panic!("{name} is a whole number, not `{text}`")))
 }
 
-/// What went wrong, unless the test is skipped.
-fn soak(seconds: u64, kinds: &[Kind], fates: &[Fate], flaw: Option<&str>) -> Option<Vec<String>> {
-    if !rustix::process::geteuid().is_root() {
-        skip("only root can look into an enclave's process");
-        return None;
-    }
+/// Gives the faults that the run has found.
+fn soak(seconds: u64, kinds: &[Kind], fates: &[Fate], flaw: Option<&str>) -> Vec<String> {
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let seed = setting("DONJON_SOAK_SEED").unwrap_or_else(now);
     let _turn = TURN.lock();
-    Some(Plan { length: Duration::from_secs(seconds), seed, kinds, fates, flaw }.run())
+    Plan { length: Duration::from_secs(seconds), seed, kinds, fates, flaw }.run()
 }
 
+#[needs(root, releases)]
 #[test]
 #[ignore = "a soak test"]
-fn every_image_endures() {
+fn soak_every_image_endures() {
     let kinds = [Kind::Beam, Kind::Lua, Kind::Native, Kind::Keys, Kind::Tls];
     let fates = [Fate::Spared, Fate::Killed, Fate::Uprooted];
     let seconds = setting("DONJON_SOAK_SECONDS").unwrap_or(3600);
-    let Some(faults) = soak(seconds, &kinds, &fates, None) else { return };
+    let faults = soak(seconds, &kinds, &fates, None);
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
+#[needs(root, releases)]
 #[test]
 #[ignore = "a soak test"]
-fn a_workload_that_leaks_is_found_out() {
-    let Some(faults) = soak(80, &[Kind::Native], &[Fate::Spared], Some("LEAKY")) else { return };
+fn soak_a_workload_that_leaks_is_found_out() {
+    let faults = soak(80, &[Kind::Native], &[Fate::Spared], Some("LEAKY"));
     for what in ["memory", "files", "descriptors", "threads", "mappings"] {
         let fault = format!("native spared, enclave: {what} grew");
         assert!(faults.iter().any(|it| it.starts_with(&fault)), "{fault}: {faults:#?}");
     }
 }
 
+#[needs(root, releases)]
 #[test]
 #[ignore = "a soak test"]
-fn a_workload_that_forgets_is_found_out() {
-    let Some(faults) = soak(40, &[Kind::Native], &[Fate::Killed], Some("FORGETFUL")) else {
-        return;
-    };
+fn soak_a_workload_that_forgets_is_found_out() {
+    let faults = soak(40, &[Kind::Native], &[Fate::Killed], Some("FORGETFUL"));
     assert!(faults.iter().any(|it| it.contains("is lost")), "{faults:#?}");
 }

@@ -42,7 +42,7 @@ impl Material {
         folder.file("site.pem", site.cert.pem());
 
         // A copy, since the releases may be built again within the hour.
-        let built = release("shop-debian-erts").expect("the releases are built");
+        let built = release("shop-debian-erts");
         let release = folder.file("shop.tar.gz", std::fs::read(built).unwrap());
         let backends = [(); VERSIONS].map(|()| free_port());
         Self { nginx: start_nginx(&folder, backends), folder, release, site, backends }

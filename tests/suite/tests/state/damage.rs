@@ -3,7 +3,7 @@
 use std::fs;
 
 use donjon_protocol::state::Mark;
-use donjon_tests::{Platform, platform, skip};
+use donjon_test_needs::needs;
 use serde_json::json;
 
 use crate::app::App;
@@ -146,11 +146,9 @@ fn an_older_copy_is_refused_after_its_counts_have_caught_up() {
     app.read_note().fails(3, OLDER);
 }
 
+#[needs(simulation)]
 #[test]
 fn a_changed_sealing_key_leads_to_unlock() {
-    if platform() == Platform::Hardware {
-        return skip("a test cannot change the processor's key");
-    }
     let app = App::with_probe(&[]);
     app.write_note("kept");
     app.stop();

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use donjon_session::{Error, Session};
+use donjon_test_needs::needs;
 use donjon_tests::{Random, SmallDisk, kill};
 use serde_json::json;
 
@@ -91,11 +92,12 @@ fn kills_during_writes_lose_nothing_acknowledged() {
     assert!(recorded > 1, "nothing was being written");
 }
 
+#[needs(root)]
 #[test]
 fn a_full_disk_is_reported_loses_nothing_and_is_recovered_from() {
     const SIZE: usize = 50_000;
     let app = App::default();
-    let Some(disk) = SmallDisk::mount(app.sealed(), "4m") else { return };
+    let disk = SmallDisk::mount(app.sealed(), "4m");
     let write = |number: usize| app.call("probe:fill", json!([format!("f{number}"), SIZE])).json();
     let write_until_refused = |first: usize| {
         let refusal = (first..100).map(|it| (it, write(it))).find(|(_, result)| *result != true);

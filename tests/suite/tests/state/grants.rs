@@ -8,6 +8,7 @@ use donjon_protocol::grant::Grant;
 use donjon_protocol::session::{LogView, Request, Unlocking};
 use donjon_protocol::state::StoreKey;
 use donjon_session::Error;
+use donjon_test_needs::needs;
 use serde_json::json;
 
 use crate::app::{App, call};
@@ -173,9 +174,10 @@ fn a_wildcard_covers_only_the_workloads_own_modules() {
     pinned.call("erlang:node", json!([])).fails(3, "the workload's own modules");
 }
 
+#[needs(releases)]
 #[test]
 fn a_wildcard_covers_a_releases_applications_but_not_its_copies_of_otp_and_elixir() {
-    let Some(release) = donjon_tests::release("ledger-debian-erts") else { return };
+    let release = donjon_tests::release("ledger-debian-erts");
     let app = App::default();
     app.start(&["--runtime", &release]).ok();
     app.order("deploy", &[&release]).ok();

@@ -2,18 +2,19 @@
 
 use std::process::Command;
 
+use donjon_test_needs::needs;
 use donjon_tests::{Outcome, eventually, release};
 use serde_json::json;
 
 use crate::app::App;
 
 /// The enclave runs the shop, with the greeting `first`.
-fn shop() -> Option<(App, String)> {
-    let (app, shop) = (App::default(), release("shop-debian-bare")?);
+fn shop() -> (App, String) {
+    let (app, shop) = (App::default(), release("shop-debian-bare"));
     app.start(&[]).ok();
     app.order("deploy", &[&shop, "--env", "SHOP_GREETING=first"]).ok();
     app.call("shop:put", json!(["apples", 3])).ok();
-    Some((app, shop))
+    (app, shop)
 }
 
 #[track_caller]
@@ -22,9 +23,10 @@ fn assert_runs(app: &App, greeting: &str) {
     assert_eq!(app.call("shop:get", json!(["apples"])).json(), 3);
 }
 
+#[needs(releases)]
 #[test]
 fn mnesia_and_dets_survive_kills_and_a_stop() {
-    let Some((app, _)) = shop() else { return };
+    let (app, _) = shop();
     for round in 0..3 {
         app.call("shop:put", json!([round, "in mnesia"])).ok();
         app.call("shop:dets_put", json!([round, "in dets"])).ok();
@@ -42,9 +44,10 @@ fn mnesia_and_dets_survive_kills_and_a_stop() {
     assert_runs(&app, "first");
 }
 
+#[needs(releases)]
 #[test]
 fn a_release_that_fails_to_boot_gives_way_to_the_one_before() {
-    let Some((app, shop)) = shop() else { return };
+    let (app, shop) = shop();
     app.order("deploy", &[&shop, "--env", "SHOP_GREETING=second", "--env", "SHOP_BREAK=1"])
         .fails(1, "did not boot")
         .fails(1, "shop_break_is_set");
@@ -55,9 +58,10 @@ fn a_release_that_fails_to_boot_gives_way_to_the_one_before() {
     assert_runs(&app, "third");
 }
 
+#[needs(releases)]
 #[test]
 fn a_release_that_crashes_at_every_boot_can_be_replaced() {
-    let Some((app, shop)) = shop() else { return };
+    let (app, shop) = shop();
     app.order("deploy", &["--env", "SHOP_BREAK_IF=poison"]).ok();
     app.call("file:write_file", json!(["poison", ""])).ok();
     app.order("restart", &[]).fails(1, "shop_break_is_set");
@@ -73,9 +77,10 @@ fn a_release_that_crashes_at_every_boot_can_be_replaced() {
     assert_runs(&app, "mended");
 }
 
+#[needs(releases)]
 #[test]
 fn overlays_in_folders_are_read_only_and_the_files_beside_them_are_sealed() {
-    let (app, Some(shop)) = (App::default(), release("shop-debian-bare")) else { return };
+    let (app, shop) = (App::default(), release("shop-debian-bare"));
     let script = "mkdir -p tree/etc/inner; cd tree; tar xzf \"$0\"
         printf outer >etc/a.conf; printf inner >etc/inner/b.conf; tar czf ../overlaid.tar.gz *";
     let mut shell = Command::new("sh");

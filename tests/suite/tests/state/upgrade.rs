@@ -2,6 +2,7 @@
 
 use std::net::TcpStream;
 
+use donjon_test_needs::needs;
 use donjon_tests::{Daemon, free_port, newest_otp};
 use serde_json::json;
 
@@ -46,9 +47,10 @@ fn ports_and_memory_change_with_the_old_enclave_alive_or_dead() {
     assert_eq!(caller.read_note().json(), "kept", "a token outlives upgrades");
 }
 
+#[needs(newest_otp)]
 #[test]
 fn the_runtime_changes_with_the_old_enclave_dead() {
-    let Some(newest) = newest_otp() else { return };
+    let newest = newest_otp();
     let app = App::default();
     app.start(&[]).ok();
     app.order("deploy", &[&app.file("probe.erl", PROBE)]).ok();

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use donjon_tests::{Platform, Random, SmallDisk, platform};
+use donjon_test_needs::needs;
+use donjon_tests::{Random, SmallDisk};
 use serde_json::json;
 
 use crate::app::{App, call};
@@ -56,10 +57,11 @@ fn links_modes_and_times_outlive_the_core() {
     assert_eq!(app.call("probe:write", json!(["hard", "x"])).json(), "eacces");
 }
 
+#[needs(root)]
 #[test]
 fn filling_the_folder_is_an_error_that_df_foretells_and_deleting_mends() {
     let app = App::default();
-    let Some(_disk) = SmallDisk::mount(app.sealed(), "64m") else { return };
+    let _disk = SmallDisk::mount(app.sealed(), "64m");
     app.start(&PROCESS).ok();
     app.deploy_probe();
     let free = || -> u64 {
@@ -75,12 +77,9 @@ fn filling_the_folder_is_an_error_that_df_foretells_and_deleting_mends() {
     assert_eq!(app.pid("app"), core);
 }
 
+#[needs(gramine)]
 #[test]
 fn the_folder_moves_between_process_and_sgx_unless_it_has_a_link() {
-    if platform() != Platform::Gramine {
-        let note = b"NOT RUN: an upgrade to sgx, which `make test-gramine` runs\n";
-        return std::io::Write::write_all(&mut std::io::stderr(), note).unwrap();
-    }
     let app = App::with_probe(&PROCESS);
     let to_sgx = || app.order("upgrade", &["--platform", "sgx", "--simulate"]);
     app.write_note("by node");

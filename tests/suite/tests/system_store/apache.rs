@@ -1,5 +1,7 @@
 //! Debian's Apache, whose workers are processes or threads.
 
+use donjon_test_needs::needs;
+
 use crate::guide;
 use crate::site::{self, SITES, assert_served_by};
 use crate::system::{RESTART_STORE, System};
@@ -30,7 +32,7 @@ fn configuration(mpm: &str) -> String {
 }
 
 fn serves_across_a_reload_and_a_restart_of_the_store(mpm: &str) {
-    let Some(system) = System::for_sites() else { return };
+    let system = System::for_sites();
     site::generate(&system);
     system.write("/var/www/html/index.html", "hello");
     system.write("/run/apache.conf", configuration(mpm));
@@ -54,11 +56,13 @@ fn serves_across_a_reload_and_a_restart_of_the_store(mpm: &str) {
     assert!(!log.contains("exit signal") && !log.contains("ssl:error"), "{log}");
 }
 
+#[needs(root)]
 #[test]
 fn prefork_serves_across_a_reload_and_a_restart_of_the_store() {
     serves_across_a_reload_and_a_restart_of_the_store("prefork");
 }
 
+#[needs(root)]
 #[test]
 fn event_serves_across_a_reload_and_a_restart_of_the_store() {
     serves_across_a_reload_and_a_restart_of_the_store("event");

@@ -1,5 +1,6 @@
 //! `donjon system install`: who gets what, and what happens when it is run again.
 
+use donjon_test_needs::needs;
 use donjon_tests::Outcome;
 
 use crate::guide;
@@ -23,9 +24,10 @@ pub fn assert_signs(system: &System, user: &str) {
     assert_eq!(system.sh(&sign_as(user)).ok(), "Verified OK");
 }
 
+#[needs(root)]
 #[test]
 fn the_store_has_its_own_user_and_only_the_group_can_use_it() {
-    let Some(system) = System::new() else { return };
+    let system = System::new();
     system.sh("umask 077; donjon system install; donjon key gen web --type p256").ok();
     assert_signs(&system, "www-data");
     system.sh(&sign_as("nobody")).fails(1, "private key");
@@ -55,9 +57,10 @@ fn the_store_has_its_own_user_and_only_the_group_can_use_it() {
     system.sh(&sign_as("www-data")).fails(1, "private key");
 }
 
+#[needs(root)]
 #[test]
 fn systemd_accepts_the_unit_and_starts_it_before_the_servers() {
-    let Some(system) = System::with_store() else { return };
+    let system = System::with_store();
     let verify = "systemd-analyze verify --man=no --recursive-errors=no donjon-store@keys.service";
     let verified = system.sh(verify);
     assert!(!verified.stderr.contains("donjon"), "{verified:?}");
@@ -71,9 +74,10 @@ fn systemd_accepts_the_unit_and_starts_it_before_the_servers() {
     system.sh(verify).fails(1, "is not executable");
 }
 
+#[needs(root)]
 #[test]
 fn installing_again_changes_nothing_and_an_upgrade_keeps_keys_and_tokens() {
-    let Some(system) = System::new() else { return };
+    let system = System::new();
     system.sh("donjon system install --allow sign:web; donjon key gen web --type p256").ok();
     let standing =
         || (system.store_processes(), system.sh(FILES).ok(), system.sh("donjon grants keys").ok());
@@ -90,9 +94,10 @@ fn installing_again_changes_nothing_and_an_upgrade_keeps_keys_and_tokens() {
     assert_signs(&system, "www-data");
 }
 
+#[needs(root)]
 #[test]
 fn an_upgrade_that_does_not_start_gives_way_to_the_bundle_before() {
-    let Some(system) = System::with_store() else { return };
+    let system = System::with_store();
     let script = "donjon key gen web --type p256; cp /etc/donjon/keys/bundle working
         sed -i '2i [[ $1 != restart ]] || cmp -s /etc/donjon/keys/bundle /run/root/working || exit' \
             /run/bin/systemctl";
@@ -105,9 +110,10 @@ fn an_upgrade_that_does_not_start_gives_way_to_the_bundle_before() {
     assert_signs(&system, "www-data");
 }
 
+#[needs(root)]
 #[test]
 fn without_systemd_it_runs_in_the_background_or_by_the_command_that_it_names() {
-    let Some(system) = System::without_systemd() else { return };
+    let system = System::without_systemd();
     let run = guide::block("system run");
     // The guide's `donjon` is the package's, and this one is not.
     let run = &run.trim().replace("sudo ", "/usr/local/lib/donjon/");
@@ -128,9 +134,10 @@ fn without_systemd_it_runs_in_the_background_or_by_the_command_that_it_names() {
     assert_signs(&system, "www-data");
 }
 
+#[needs(root)]
 #[test]
 fn a_mistake_is_named_and_changes_nothing() {
-    let Some(system) = System::new() else { return };
+    let system = System::new();
     let before = system.sh(FILES).ok();
     for (options, status, message) in [
         ("--group no-such-group", 1, "there is no group no-such-group"),
@@ -157,9 +164,10 @@ fn a_mistake_is_named_and_changes_nothing() {
     system.sh("donjon key gen web --type p256 --in web").ok();
 }
 
+#[needs(root)]
 #[test]
 fn a_group_that_was_revoked_gets_back_only_what_is_named() {
-    let Some(system) = System::new() else { return };
+    let system = System::new();
     system.sh("donjon system install --allow sign:web; donjon key gen web --type p256").ok();
     let again = system.sh("donjon revoke keys www-data; donjon system install");
     assert!(again.stderr.contains("stays revoked"), "{again:?}");
@@ -172,9 +180,10 @@ fn a_group_that_was_revoked_gets_back_only_what_is_named() {
     assert_signs(&system, "www-data");
 }
 
+#[needs(root)]
 #[test]
 fn the_other_commands_know_a_system_store() {
-    let Some(system) = System::with_store() else { return };
+    let system = System::with_store();
     system.sh("donjon key gen web --type p256; donjon key attest web --out web.json").ok();
     system.sh("donjon verify web.json").ok();
     let elsewhere = "DONJON_HOME=/run/root/other donjon";
@@ -200,9 +209,10 @@ const CIPHERTEXT: &str = "donjon key pub web >web.pub
     echo secret | openssl pkeyutl -encrypt -pubin -inkey web.pub -out /run/secret.enc \
         -pkeyopt rsa_padding_mode:oaep -pkeyopt rsa_oaep_md:sha256";
 
+#[needs(root)]
 #[test]
 fn by_default_the_web_server_only_signs_and_only_with_its_own_keys() {
-    let Some(system) = System::with_store() else { return };
+    let system = System::with_store();
     for (label, key_type) in [("web", "rsa2048"), ("web-shop", "p256")] {
         let made = system.sh(&format!("donjon key gen {label} --type {key_type}"));
         assert!(!made.stderr.contains("cannot sign"), "{made:?}");
@@ -219,9 +229,10 @@ fn by_default_the_web_server_only_signs_and_only_with_its_own_keys() {
     }
 }
 
+#[needs(root)]
 #[test]
 fn the_grant_of_0_1_0_is_narrowed_but_not_one_that_the_operator_chose() {
-    let Some(system) = System::new() else { return };
+    let system = System::new();
     let former = format!(
         "donjon system install; donjon key gen web --type rsa2048; donjon key gen site --type p256
         donjon grant keys www-data --allow 'sign:*' 'decrypt:*' --out token; cat token >{TOKEN}

@@ -1,5 +1,7 @@
 //! What a reader of the web server's memory finds of its keys.
 
+use donjon_test_needs::needs;
+
 use crate::nginx::{self, START, WORKERS};
 use crate::site::{self, SITES, assert_served_by};
 use crate::system::System;
@@ -52,9 +54,10 @@ fn dumps_with_keys(system: &System) -> [usize; 2] {
     SITES.map(|site| holding(&format!("-f {site}.pieces")))
 }
 
+#[needs(root)]
 #[test]
 fn no_core_dump_of_nginx_holds_any_part_of_a_key() {
-    let Some(system) = System::for_sites() else { return };
+    let system = System::for_sites();
     system.sh(IMPORT).ok();
     site::certify(&system);
     for site in SITES {

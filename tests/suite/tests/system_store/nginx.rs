@@ -1,5 +1,7 @@
 //! Debian's nginx, with Debian's configuration.
 
+use donjon_test_needs::needs;
+
 use crate::guide;
 use crate::site::{self, SITES, assert_served_by, visit};
 use crate::system::{RESTART_STORE, System};
@@ -30,9 +32,10 @@ fn reload_by(system: &System, command: &str) {
     system.until(&format!("! ps -p {old}"));
 }
 
+#[needs(root)]
 #[test]
 fn every_worker_signs_across_reloads_restarts_and_an_upgrade() {
-    let Some(system) = System::for_sites() else { return };
+    let system = System::for_sites();
     site::generate(&system);
     configure(&system);
     system.sh(START).ok();
@@ -57,9 +60,10 @@ fn every_worker_signs_across_reloads_restarts_and_an_upgrade() {
     assert!(SITES.iter().all(|site| signers.iter().any(|it| it["target"] == *site)), "{audit}");
 }
 
+#[needs(root)]
 #[test]
 fn a_running_server_loses_the_keys_that_its_grant_loses() {
-    let Some(system) = System::for_sites() else { return };
+    let system = System::for_sites();
     site::generate(&system);
     configure(&system);
     system.sh(START).ok();

@@ -13,26 +13,29 @@ pub struct System {
 }
 
 impl System {
-    pub fn without_systemd() -> Option<Self> {
-        Namespaces::new().map(|namespaces| Self { namespaces })
+    pub fn without_systemd() -> Self {
+        Self { namespaces: Namespaces::boot() }
     }
 
     /// With a stand-in for `systemctl`.
-    pub fn new() -> Option<Self> {
-        let system = Self::without_systemd()?;
+    pub fn new() -> Self {
+        let system = Self::without_systemd();
         system.write("/run/bin/systemctl", include_str!("systemctl.sh"));
         system.sh("chmod +x /run/bin/systemctl; mkdir -p /run/systemd/system").ok();
-        Some(system)
+        system
     }
 
-    pub fn with_store() -> Option<Self> {
-        Self::new().inspect(|system| drop(system.sh("donjon system install").ok()))
+    pub fn with_store() -> Self {
+        let system = Self::new();
+        system.sh("donjon system install").ok();
+        system
     }
 
     /// With a store whose group may sign with the keys of [`crate::site::SITES`].
-    pub fn for_sites() -> Option<Self> {
-        let install = "donjon system install --allow sign:rsa sign:ec";
-        Self::new().inspect(|system| drop(system.sh(install).ok()))
+    pub fn for_sites() -> Self {
+        let system = Self::new();
+        system.sh("donjon system install --allow sign:rsa sign:ec").ok();
+        system
     }
 
     fn command(&self, script: &str) -> Command {

@@ -1,6 +1,6 @@
 //! The host's key and the owner's key as credentials, with `systemd-creds` and a TPM in software.
 
-use donjon_tests::skip;
+use donjon_test_needs::needs;
 
 use crate::guide;
 use crate::install::assert_signs;
@@ -15,15 +15,11 @@ for kind in -t -l -s; do tpm2_flushcontext -T "$SYSTEMD_TPM2_DEVICE" $kind >/dev
 exec /usr/bin/systemd-creds "$@"
 "#;
 
-fn system() -> Option<System> {
-    let system = System::new()?;
-    if system.sh("command -v swtpm systemd-creds tpm2_flushcontext | wc -l").stdout.trim() != "3" {
-        skip("it needs swtpm, tpm2-tools and systemd-creds: run scripts/setup test");
-        return None;
-    }
+fn system() -> System {
+    let system = System::new();
     system.write("/run/bin/systemd-creds", RESOURCE_MANAGER);
     system.sh("chmod +x /run/bin/systemd-creds").ok();
-    Some(system)
+    system
 }
 
 /// Starts a new TPM, in place of any before it.
@@ -44,9 +40,10 @@ fn keys_on_disk(system: &System) -> usize {
     system.sh(&format!("export LC_ALL=C; {found}")).ok().lines().count()
 }
 
+#[needs(root, tpm)]
 #[test]
 fn a_copy_of_the_disk_opens_no_key_without_the_tpm() {
-    let Some(system) = system() else { return };
+    let system = system();
     new_tpm(&system);
     system.sh(INSTALL).fails(0, "export-owner-key");
     assert_eq!(keys_on_disk(&system), 0);
@@ -67,9 +64,10 @@ fn a_copy_of_the_disk_opens_no_key_without_the_tpm() {
     assert_eq!(keys_on_disk(&system), 0);
 }
 
+#[needs(root, tpm)]
 #[test]
 fn keys_in_the_clear_move_to_the_tpm_and_stay_the_same() {
-    let Some(system) = system() else { return };
+    let system = system();
     system.sh(INSTALL).fails(0, "no TPM can be used");
     let keys =
         || system.sh(&format!("donjon whoami; DONJON_HOME={HOME} donjon whoami --host")).ok();
@@ -89,9 +87,10 @@ fn keys_in_the_clear_move_to_the_tpm_and_stay_the_same() {
     assert_signs(&system, "www-data");
 }
 
+#[needs(root, tpm)]
 #[test]
 fn the_exported_key_brings_the_store_back_after_the_tpm_is_lost() {
-    let Some(system) = system() else { return };
+    let system = system();
     new_tpm(&system);
     system.sh(INSTALL).ok();
     system.sh(&guide::block("export-owner-key")).ok();
@@ -104,9 +103,10 @@ fn the_exported_key_brings_the_store_back_after_the_tpm_is_lost() {
     assert_signs(&system, "www-data");
 }
 
+#[needs(root, tpm)]
 #[test]
 fn no_credential_and_no_backup_of_the_owners_key_is_destroyed() {
-    let Some(system) = system() else { return };
+    let system = system();
     new_tpm(&system);
     system.sh(INSTALL).ok();
     system.sh("donjon system export-owner-key > real; echo secret > passphrase").ok();

@@ -4,18 +4,15 @@ use std::fs;
 
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::state::StoreKey;
-use donjon_tests::{Machine, Platform, eventually, kill, platform, release, skip};
+use donjon_test_needs::needs;
+use donjon_tests::{Machine, eventually, kill, release};
 
 use crate::search;
 
 const LIBRARY: &str = "#include <donjon_module.h>\nDONJON_FUNCTION(f) { return 0; }";
 
 /// An enclave `app` of this kind, and the words of a call that succeeds.
-fn running(kind: &str) -> Option<(Machine, &'static str)> {
-    if platform() != Platform::Process {
-        skip("only on `process` is the workload apart from the core");
-        return None;
-    }
+fn running(kind: &str) -> (Machine, &'static str) {
     let machine = Machine::default();
     machine.line(&format!("start {kind} --name app")).ok();
     let (file, call) = match kind {
@@ -40,16 +37,14 @@ fn running(kind: &str) -> Option<(Machine, &'static str)> {
     };
     machine.donjon(&["deploy", "app", &file]).ok();
     machine.line(call).ok();
-    Some((machine, call))
+    (machine, call)
 }
 
+#[needs(process, root)]
 #[test]
 fn no_workload_has_the_store_key_in_its_memory() {
-    if !rustix::process::geteuid().is_root() {
-        return skip("it takes root to read the core's memory");
-    }
     for kind in ["beam", "lua", "native"] {
-        let Some((machine, _)) = running(kind) else { return };
+        let (machine, _) = running(kind);
         // The salt is among the first bytes of the root, which are in the clear.
         let root = fs::read(machine.home().join("enclaves/app/sealed/root")).unwrap();
         let (owner, name) = (machine.owner_key(), "app".parse().unwrap());
@@ -65,10 +60,11 @@ fn no_workload_has_the_store_key_in_its_memory() {
     }
 }
 
+#[needs(process)]
 #[test]
 fn a_killed_workload_comes_back_under_the_same_core_and_sessions() {
     for kind in ["beam", "lua", "native"] {
-        let Some((machine, call)) = running(kind) else { return };
+        let (machine, call) = running(kind);
         let (core, workload) = (machine.pid("app"), machine.workload_pid("app"));
         let mut session = machine.session_with("app");
         assert_ne!(core, workload);
@@ -83,11 +79,10 @@ fn a_killed_workload_comes_back_under_the_same_core_and_sessions() {
     }
 }
 
+#[needs(process, releases)]
 #[test]
 fn a_new_release_restarts_the_workload_alone_and_leaves_it_no_process_or_scratch_file() {
-    let (Some((machine, _)), Some(shop)) = (running("beam"), release("shop-debian-bare")) else {
-        return;
-    };
+    let ((machine, _), shop) = (running("beam"), release("shop-debian-bare"));
     let shell = |script: &str| {
         let script = format!("{:?}", script.as_bytes());
         let printed = machine.donjon(&["call", "app", "os:cmd", &script]).json();
@@ -103,10 +98,11 @@ fn a_new_release_restarts_the_workload_alone_and_leaves_it_no_process_or_scratch
 }
 
 /// The node writes to the core's own socket what a library would say before it exits.
+#[needs(process)]
 #[test]
 fn a_node_puts_no_words_of_its_own_into_the_audit_log() {
     use donjon_protocol::fault::Fault;
-    let Some((machine, _)) = running("beam") else { return };
+    let (machine, _) = running("beam");
     let ending = donjon_protocol::encoding::frame(&(1, (Fault::failed("forged"),)));
     let called = donjon_protocol::encoding::frame(&(2, (0, "forged", 1, true)));
     let source = format!(
@@ -121,9 +117,10 @@ fn a_node_puts_no_words_of_its_own_into_the_audit_log() {
     assert!(log.contains("exited with status 7") && !log.contains("forged"), "{log}");
 }
 
+#[needs(process)]
 #[test]
 fn no_mess_in_its_folders_keeps_a_workload_from_coming_back() {
-    let Some((machine, call)) = running("beam") else { return };
+    let (machine, call) = running("beam");
     let core = machine.pid("app");
     let mess = r#"-module(mess). -export([make/0]).
         make() ->

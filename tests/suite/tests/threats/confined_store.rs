@@ -8,15 +8,14 @@ use std::process::{Command, Stdio};
 use donjon_host::bundle::{self, FileSource, LOADER, Label, PROGRAM, Sources, Trees};
 use donjon_local_files::Home;
 use donjon_protocol::identity::Identity;
-use donjon_tests::{Machine, Outcome, executable, free_port, skip};
+use donjon_test_needs::needs;
+use donjon_tests::{Machine, Outcome, executable, free_port};
 
 const ON_PROCESS: [&str; 2] = ["--platform", "process"];
 
+#[needs(root)]
 #[test]
 fn a_key_store_runs_where_user_namespaces_are_forbidden() {
-    if !rustix::process::geteuid().is_root() {
-        return skip("it takes root to forbid user namespaces");
-    }
     let machine = Machine::default();
     // The limit holds only within the namespace that is made here.
     let script = "echo 0 > /proc/sys/user/max_user_namespaces && exec \"$@\"";

@@ -2,12 +2,12 @@
 
 use std::fs::{self, File};
 use std::io::Read;
-use std::path::Path;
 
 use donjon_host::bundle::{IMAGE, PROGRAM};
 use donjon_local_files::Home;
 use donjon_protocol::evidence::{EvidenceKind, Tee};
 use donjon_session::record::Record;
+use donjon_test_needs::needs;
 use donjon_tests::{
     Daemon, Machine, Outcome, Platform, enclaves_of, eventually, free_port, platform, signal,
 };
@@ -85,12 +85,10 @@ impl Scene {
     }
 }
 
+#[needs(simulation)]
 #[test]
 fn a_changed_image_or_runtime_is_refused() {
     // There the processor does not start what differs from the signed manifest.
-    if platform() == Platform::Hardware {
-        return;
-    }
     let [image, runtime] = match platform() {
         Platform::Process => ["core", "beam.smp"],
         _ => [IMAGE, PROGRAM],
@@ -128,11 +126,9 @@ fn another_name_or_owner_is_refused() {
     }
 }
 
+#[needs(simulation)]
 #[test]
 fn simulated_evidence_is_refused_from_another_host_and_where_hardware_is_expected() {
-    if platform() == Platform::Hardware {
-        return;
-    }
     let mut scene = Scene::new();
     let (home, name) = (Home::at(&scene.owner.home()).unwrap(), "prod".parse().unwrap());
     let genuine = Record::require(&home, &name).unwrap();
@@ -155,11 +151,9 @@ fn simulated_evidence_is_refused_from_another_host_and_where_hardware_is_expecte
     scene.is_refused(&scene.host.host_key());
 }
 
+#[needs(no_sgx_device)]
 #[test]
 fn a_run_on_sgx_does_not_fall_back_to_a_process() {
-    if Path::new("/dev/sgx_enclave").exists() {
-        return;
-    }
     let machine = Machine::default();
     machine.file("hi.erl", "-module(hi). -export([main/1]). main(_) -> io:put_chars(\"hi\").");
     assert_eq!(machine.donjon(&["run", "hi.erl"]).ok(), "hi");

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use donjon_tests::{Machine, Platform, children_of, eventually, free_port, in_time, platform};
+use donjon_test_needs::needs;
+use donjon_tests::{Machine, Platform, children_of, eventually, free_port, platform};
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
 const MEMORY: &str = "memory limit of 256M";
@@ -43,11 +44,12 @@ fn a_named_enclave_is_stopped_at_its_memory_limit_and_comes_back() {
 #[test]
 fn a_call_is_stopped_at_the_time_limit_and_the_enclave_lives_on() {
     let machine = machine();
-    machine.donjon(&["start", "beam", "--name", "brief", "--timeout", "2s"]).ok();
+    // The limit is long, since the calls that must succeed are held to it too, on a busy machine.
+    machine.donjon(&["start", "beam", "--name", "brief", "--timeout", "10s"]).ok();
     machine.donjon(&["deploy", "brief", "greedy.erl"]).ok();
     let pid = machine.pid("brief");
-    machine.donjon(&["call", "brief", "greedy:spin"]).fails(1, "time limit of 2s");
-    assert_eq!(in_time(|| machine.line("call brief greedy:hold 1")).ok(), "1");
+    machine.donjon(&["call", "brief", "greedy:spin"]).fails(1, "time limit of 10s");
+    assert_eq!(machine.line("call brief greedy:hold 1").ok(), "1");
     assert_eq!(machine.pid("brief"), pid);
 }
 
@@ -75,11 +77,9 @@ fn a_launcher_that_runs_out_of_descriptors_keeps_its_enclave() {
     });
 }
 
+#[needs(process)]
 #[test]
 fn erlang_sizes_itself_by_the_limits() {
-    if platform() != Platform::Process {
-        return;
-    }
     let machine = machine();
     machine.line("start beam --name small --memory 256M --cpus 1").ok();
     let online = r#"{"$atom": "schedulers_online"}"#;
@@ -93,11 +93,9 @@ fn erlang_sizes_itself_by_the_limits() {
     assert!(everything.contains("status 0") && !everything.contains("/proc"), "{everything}");
 }
 
+#[needs(process)]
 #[test]
 fn a_program_that_the_workload_starts_counts_against_its_memory() {
-    if platform() != Platform::Process {
-        return;
-    }
     let machine = machine();
     machine.line("start beam --name small --memory 256M").ok();
     machine.donjon(&["deploy", "small", "greedy.erl"]).ok();

@@ -6,7 +6,8 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use donjon_protocol::crypto::Nonce;
-use donjon_tests::{Machine, Networks, Platform, Process, enclaves_of, eventually, platform, skip};
+use donjon_test_needs::needs;
+use donjon_tests::{Machine, Networks, Platform, Process, enclaves_of, eventually, platform};
 
 use crate::network::{record, recorded};
 use crate::search;
@@ -16,11 +17,9 @@ const OWNER: u32 = 61_701;
 const HOST: u32 = 61_702;
 const PORT: u16 = 7000;
 
+#[needs(root)]
 #[test]
 fn a_marker_reaches_no_host_file_no_proc_entry_and_not_the_wire() {
-    if !rustix::process::geteuid().is_root() {
-        return skip("it takes root to make users and networks");
-    }
     let (network, marker) = (Networks::default(), format!("Zq{}", Nonce::random()));
     let owner = Machine::of_user(OWNER, Some(&network.owner));
     let (host, observer) = (Machine::of_user(HOST, Some(&network.host)), Machine::default());

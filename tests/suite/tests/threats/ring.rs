@@ -15,7 +15,8 @@ use donjon_protocol::session::Request;
 use donjon_session::host_client::HostClient;
 use donjon_session::record::Trust;
 use donjon_session::{Address, Handshake, Session, local_token};
-use donjon_tests::{Machine, Platform, eventually, platform, skip};
+use donjon_test_needs::needs;
+use donjon_tests::{Machine, Platform, eventually, platform};
 
 struct Store(Machine);
 
@@ -98,12 +99,10 @@ fn the_ring_holds_only_ciphertext_and_a_dead_enclave_is_noticed() {
     assert!(session.poll(Duration::from_secs(120)).unwrap_err().is_interruption());
 }
 
+#[needs(process)]
 #[test]
 fn a_descriptor_that_cannot_be_closed_holds_up_no_handshake() {
     // Under Gramine descriptors end at the launcher, which has a thread for each connection.
-    if platform() != Platform::Process {
-        return skip("only on `process` does an enclave take descriptors");
-    }
     let store = Store::start();
     let (home, name) = (Home::at(&store.0.home()).unwrap(), "keys".parse().unwrap());
     let deaf = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -4,6 +4,7 @@ use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::path::Path;
 use std::process::Command;
 
+use donjon_test_needs::needs;
 use donjon_tests::{DEBIAN_OTP, Machine, Outcome, Platform, Process, free_port, platform, release};
 
 const EVERY_WAY: &str = "read list write command port udp connect listen listen_anywhere \
@@ -70,9 +71,10 @@ fn a_workload_reaches_nothing_but_the_ports_that_were_allowed() {
     assert_eq!(traces(), [true; 3]);
 }
 
+#[needs(releases)]
 #[test]
 fn a_release_takes_no_distribution_even_on_an_allowed_port() {
-    let Some(shop) = release("shop-debian-bare") else { return };
+    let shop = release("shop-debian-bare");
     let (machine, port) = (Machine::default(), free_port().to_string());
     let flags = format!(
         "-start_epmd false -dist_listen true -erl_epmd_port {port} \

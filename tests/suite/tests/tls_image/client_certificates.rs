@@ -65,16 +65,12 @@ fn only_certified_clients_get_in_and_a_crl_ends_their_tickets_too() {
 fn a_ticket_does_not_outlast_its_certificate() {
     let front = Front::serving(backend::page("members only"), "client_ca = 'root.pem'");
     front.outside_key("brief", "brief");
-    // On a slow machine a certificate may expire before it has been resumed with.
-    let mut lifetimes = (1..).map(|power| 1 << power);
-    eventually("a client resumes", || {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
-        let end = now + lifetimes.next().unwrap();
-        let end = front.run(&format!("date -u -d @{end} +%y%m%d%H%M%SZ")).ok();
-        front.issue_with("brief", "brief", &format!("-enddate {end}"));
-        let has_ticket = is_served(&front, &format!("{} -sess_out ticket", as_client("brief")));
-        (has_ticket && is_served(&front, "-sess_in ticket")).then_some(())
-    });
+    // Long enough for a busy machine to issue the certificate and to resume with it.
+    let end = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs() + 20;
+    let end = front.run(&format!("date -u -d @{end} +%y%m%d%H%M%SZ")).ok();
+    front.issue_with("brief", "brief", &format!("-enddate {end}"));
+    assert!(is_served(&front, &format!("{} -sess_out ticket", as_client("brief"))));
+    assert!(is_served(&front, "-sess_in ticket"));
     eventually("it is shut out", || (!is_served(&front, "-sess_in ticket")).then_some(()));
     assert!(front.metric("resumed_handshakes_total") > 0);
     front.await_log("expired");

@@ -2,8 +2,8 @@
 
 use std::io::Write;
 
-use donjon_tests::{allow_many_descriptors, eventually, skip};
-use rustix::process::{Resource, getrlimit};
+use donjon_test_needs::needs;
+use donjon_tests::{allow_many_descriptors, eventually};
 use rustls::ClientConnection;
 
 use crate::support::backend::{self, Backend};
@@ -12,11 +12,9 @@ use crate::support::{Front, site};
 
 const STALLED: u64 = 10_000;
 
+#[needs(descriptors)]
 #[test]
 fn ten_thousand_stalled_handshakes_keep_no_client_waiting() {
-    if getrlimit(Resource::Nofile).maximum.is_some_and(|it| it < STALLED + 2000) {
-        return skip("it needs 12,000 descriptors");
-    }
     allow_many_descriptors();
     // None of them times out, so a client that waited for any would wait for good.
     let front = Front::new();

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::sync::Arc;
 
+use donjon_test_needs::needs;
 use donjon_tests::{Outcome, free_port};
 use parking_lot::Mutex;
 
 use crate::recipes;
-use crate::support::{Front, Program, is_root, peer, site};
+use crate::support::{Front, Program, peer, site};
 
 const PIECE: usize = 12;
 const REQUEST: &str =
@@ -62,11 +63,9 @@ fn found_in(front: &Front, apache: &Program, port: u16) -> BTreeSet<&'static str
     sought.iter().filter(|(_, it)| holds(front, &core, it)).map(|(name, _)| *name).collect()
 }
 
+#[needs(root)]
 #[test]
 fn a_core_dump_of_apache_holds_no_key() {
-    if !is_root() {
-        return;
-    }
     // The key is imported, so that the test knows what to look for.
     let (front, plain, control) = (Front::new(), free_port(), free_port());
     front.outside_key("known", "example.org");

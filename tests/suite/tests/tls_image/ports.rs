@@ -3,6 +3,7 @@
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixListener;
 
+use donjon_test_needs::needs;
 use donjon_tests::{Machine, Platform, free_port, platform};
 
 use crate::support::peer::ping;
@@ -13,6 +14,7 @@ fn listening_on(front: &Front, addresses: &str, backend: u16) -> donjon_tests::O
     front.run("donjon deploy web site.toml")
 }
 
+#[needs(root)]
 #[test]
 fn a_deploy_adds_ports_and_moves_listeners() {
     without_network(|| {
@@ -36,6 +38,7 @@ fn a_deploy_adds_ports_and_moves_listeners() {
     });
 }
 
+#[needs(root)]
 #[test]
 fn port_443_takes_a_launcher_that_may_bind_it() {
     without_network(|| {

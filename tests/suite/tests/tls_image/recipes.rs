@@ -1,6 +1,7 @@
 //! The guide's back ends, unmodified, and a browser.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use donjon_test_needs::needs;
 use donjon_tests::{Outcome, eventually, free_port};
 
 use crate::support::{Front, Program, guide, without_network};
@@ -30,6 +31,7 @@ fn browse(front: &Front, path: &str) -> String {
     Outcome::of(chromium.env("TMPDIR", front.path("")), b"").ok()
 }
 
+#[needs(root)]
 #[test]
 fn apache_serves_a_browser_and_learns_its_address() {
     without_network(|| {

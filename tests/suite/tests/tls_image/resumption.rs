@@ -7,9 +7,10 @@ use std::os::unix::fs::FileExt;
 use donjon_protocol::crypto::{Digest, Secret};
 use donjon_protocol::encoding::encode;
 use donjon_protocol::sites::Command;
-use donjon_tests::{Platform, eventually, platform};
+use donjon_test_needs::needs;
+use donjon_tests::eventually;
 
-use crate::support::{Front, backend, is_root, site};
+use crate::support::{Front, backend, site};
 
 fn resumes(front: &Front, options: &str) -> bool {
     let said = front.s_client(options).ok();
@@ -34,11 +35,9 @@ fn a_ticket_outlives_a_reload_but_not_its_key_and_fits_one_site() {
     front.await_count("resumed_handshakes_total", 2);
 
     // In TLS 1.2 OpenSSL offers a ticket for two hours, whatever the server says of its life.
-    front.deploy(&format!("ticket_rotation = '1s'\n{sites}")).ok();
-    eventually("a fresh ticket resumes", || {
-        resumes(&front, &format!("{old} -sess_out brief"));
-        resumes(&front, &format!("{old} -sess_in brief")).then_some(())
-    });
+    front.deploy(&format!("ticket_rotation = '10s'\n{sites}")).ok();
+    resumes(&front, &format!("{old} -sess_out brief"));
+    assert!(resumes(&front, &format!("{old} -sess_in brief")));
     let is_stale = || (!resumes(&front, &format!("{old} -sess_in brief"))).then_some(());
     eventually("its key is forgotten", is_stale);
 }
@@ -61,11 +60,9 @@ fn memory_holds(pid: u32, secrets: &[Secret]) -> bool {
     })
 }
 
+#[needs(process, root)]
 #[test]
 fn nothing_in_a_replicas_memory_gives_a_ticket_key_that_it_has_forgotten() {
-    if !is_root() || platform() != Platform::Process {
-        return;
-    }
     let (front, sites) = (Front::new(), site(backend::page("hello"), ""));
     let seed = |rotation| {
         front.deploy(&format!("ticket_rotation = '{rotation}'\n{sites}")).ok();

@@ -2,6 +2,8 @@
 
 use std::io::{Read, Write};
 
+use donjon_test_needs::needs;
+
 use crate::support::backend::Backend;
 use crate::support::{Front, site, without_network};
 
@@ -38,6 +40,7 @@ fn scan(sections: &str) -> Vec<String> {
     findings.iter().map(|it| it["id"].as_str().unwrap().into()).collect()
 }
 
+#[needs(root)]
 #[test]
 fn testssl_finds_no_old_protocol() {
     without_network(|| {
@@ -46,9 +49,10 @@ fn testssl_finds_no_old_protocol() {
     });
 }
 
+#[needs(root)]
 #[test]
 #[ignore = "a soak test"]
-fn testssl_finds_nothing_of_medium_severity_or_above() {
+fn soak_testssl_finds_nothing_of_medium_severity_or_above() {
     without_network(|| {
         let checks = scan("");
         assert!(

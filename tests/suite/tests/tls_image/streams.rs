@@ -197,7 +197,7 @@ fn a_slow_reader_holds_the_sender_up_and_gets_every_byte() {
 
 #[test]
 #[ignore = "a soak test"]
-fn five_gigabytes_pass_each_way_in_bounded_memory() {
+fn soak_five_gigabytes_pass_each_way_in_bounded_memory() {
     transfer(5 << 30);
 }
 

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::{FileExt, symlink};
 
+use donjon_test_needs::needs;
 use donjon_tests::{Random, eventually};
 use rustix::fs::{FallocateFlags, Mode, OFlags, fallocate};
 use rustix::io::Errno;
@@ -22,9 +23,10 @@ fn fill(mounted: &Mounted, name: &str) -> usize {
     file.metadata().unwrap().len() as usize
 }
 
+#[needs(root, fuse)]
 #[test]
 fn everything_counts_and_deleting_gives_it_back() {
-    let Some(disk) = Disk::with_quota(MB as u64) else { return };
+    let disk = Disk::with_quota(MB as u64);
     let mounted = disk.boot();
     let (file, free) = (mounted.path("in/file"), mounted.free());
     let path = |index| mounted.path(format!("in/{index:0>200}"));
@@ -47,9 +49,10 @@ fn everything_counts_and_deleting_gives_it_back() {
     }
 }
 
+#[needs(root, fuse)]
 #[test]
 fn df_foretells_a_full_quota_and_deleting_mends_it_at_once() {
-    let Some(disk) = Disk::with_quota(24 << 20) else { return };
+    let disk = Disk::with_quota(24 << 20);
     let mounted = disk.boot();
     for _ in 0..3 {
         let free = mounted.free();
@@ -71,9 +74,10 @@ fn df_foretells_a_full_quota_and_deleting_mends_it_at_once() {
     eventually("the host has its space back", || (disk.quota.used() < MB as u64).then_some(()));
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_full_folder_can_be_overwritten_for_ever() {
-    let Some(disk) = Disk::with_quota(8 << 20) else { return };
+    let disk = Disk::with_quota(8 << 20);
     let (mounted, mut random) = (disk.boot(), Random(1));
     let length = fill(&mounted, "full") / 4096 * 4096;
     let mut expected = fs::read(mounted.path("full")).unwrap();
@@ -89,9 +93,10 @@ fn a_full_folder_can_be_overwritten_for_ever() {
     assert!(fs::read(mounted.restart(&disk).path("full")).unwrap() == expected);
 }
 
+#[needs(root, fuse)]
 #[test]
 fn deleting_frees_a_disk_that_others_have_filled() {
-    let Some(disk) = Disk::with_quota(64 << 20) else { return };
+    let disk = Disk::with_quota(64 << 20);
     let mounted = disk.boot();
     for (name, size) in [("kept", 6 * MB), ("large", 20 * MB)] {
         fs::write(mounted.path(name), pattern(1, size)).unwrap();
@@ -110,10 +115,11 @@ fn deleting_frees_a_disk_that_others_have_filled() {
     assert!(fs::read(mounted.path("next")).unwrap() == pattern(2, 8 * MB));
 }
 
+#[needs(root, fuse)]
 #[test]
 fn the_disk_holds_at_most_twice_what_is_live() {
     const COUNT: usize = 2000;
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let (mounted, mut random) = (disk.boot_with(4 * MB).unwrap(), Random(2));
     let (mut seeds, size) = (Vec::from_iter(0..COUNT), 12_000);
     let write =
@@ -138,9 +144,10 @@ fn the_disk_holds_at_most_twice_what_is_live() {
     }
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_boot_reads_no_contents_and_boots_do_not_pile_up_files() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let mut mounted = disk.boot();
     fs::write(mounted.path("large"), pattern(1, 32 * MB)).unwrap();
     for index in 0..40 {
@@ -165,9 +172,10 @@ fn a_boot_reads_no_contents_and_boots_do_not_pile_up_files() {
     assert!(fs::read(mounted.path("large")).unwrap() == pattern(1, 32 * MB));
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_file_without_a_name_counts_until_it_is_closed_or_the_core_ends() {
-    let Some(disk) = Disk::with_quota(6 << 20) else { return };
+    let disk = Disk::with_quota(6 << 20);
     let mounted = disk.boot();
     let free = mounted.free();
     let all_is_free = |mounted: &Mounted| {
@@ -191,9 +199,10 @@ fn a_file_without_a_name_counts_until_it_is_closed_or_the_core_ends() {
     all_is_free(&mounted.restart(&disk));
 }
 
+#[needs(root, fuse)]
 #[test]
 fn reserved_space_can_be_written_when_all_else_is_full() {
-    let Some(disk) = Disk::with_quota(8 << 20) else { return };
+    let disk = Disk::with_quota(8 << 20);
     let mounted = disk.boot();
     let reserved = File::create(mounted.path("reserved")).unwrap();
     fails(fallocate(&reserved, FallocateFlags::empty(), 0, 1 << 62), Errno::NOSPC);

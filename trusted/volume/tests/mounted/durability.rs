@@ -8,6 +8,7 @@ use std::sync::mpsc;
 use std::thread;
 
 use donjon_protocol::control::Ask;
+use donjon_test_needs::needs;
 use donjon_tests::eventually;
 use donjon_tree::JOURNAL;
 use rustix::fs::OFlags;
@@ -28,9 +29,10 @@ fn stall(disk: &Disk) -> (mpsc::Receiver<()>, mpsc::Sender<()>) {
     (arrived, resume)
 }
 
+#[needs(root, fuse)]
 #[test]
 fn what_nobody_syncs_is_sealed_all_the_same() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let mounted = disk.boot();
     fs::create_dir(mounted.path("folder")).unwrap();
     eventually("it is sealed", || (mounted.store.size(JOURNAL) > 0).then_some(()));
@@ -38,9 +40,10 @@ fn what_nobody_syncs_is_sealed_all_the_same() {
     assert!(disk.boot().path("folder").is_dir());
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_sync_waits_for_the_disk_and_other_requests_do_not() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let mounted = disk.boot();
     let file = File::create(mounted.path("file")).unwrap();
     file.sync_all().unwrap();
@@ -57,9 +60,10 @@ fn a_sync_waits_for_the_disk_and_other_requests_do_not() {
     assert_eq!(fs::read(disk.boot().path("file")).unwrap(), b"one");
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_writer_gets_only_so_far_ahead_of_the_disk() {
-    let Some(disk) = Disk::with_quota(64 << 20) else { return };
+    let disk = Disk::with_quota(64 << 20);
     let mounted = disk.boot_with(32 * MB).unwrap();
     let (file, written) =
         (File::create(mounted.path("file")).unwrap(), &*Box::leak(Box::default()));
@@ -80,10 +84,11 @@ fn a_writer_gets_only_so_far_ahead_of_the_disk() {
     assert!((1..=5 * MB).contains(&lead.load(SeqCst)), "{lead:?}");
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_failed_disk_fails_writes_and_syncs_but_not_deleting_and_is_recovered_from() {
     for (cause, told) in [(Errno::NOSPC, Errno::NOSPC), (Errno::ROFS, Errno::IO)] {
-        let Some(disk) = Disk::new() else { return };
+        let disk = Disk::new();
         let mounted = disk.boot();
         ["deleted", "emptied"].iter().for_each(|it| fs::write(mounted.path(it), "x").unwrap());
         let mut options = File::options();
@@ -115,9 +120,10 @@ fn a_failed_disk_fails_writes_and_syncs_but_not_deleting_and_is_recovered_from()
     }
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_write_that_nobody_syncs_and_the_host_refuses_is_not_hidden() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let mounted = disk.boot();
     disk.intercept(|ask| if let Ask::Write { .. } = ask { Err(Errno::IO) } else { Ok(()) });
     let file = File::create(mounted.path("file")).unwrap();
@@ -130,9 +136,10 @@ fn a_write_that_nobody_syncs_and_the_host_refuses_is_not_hidden() {
     assert!(disk.boot().path("file").exists());
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_small_sync_is_one_write_to_the_host() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let mounted = disk.boot();
     let file = File::create(mounted.path("file")).unwrap();
     file.sync_all().unwrap();
@@ -148,9 +155,10 @@ fn a_small_sync_is_one_write_to_the_host() {
     assert_eq!(Vec::from_iter(asks.try_iter()), [true; 20]);
 }
 
+#[needs(root, fuse)]
 #[test]
 fn what_many_sync_during_checkpoints_and_cleaning_is_kept() {
-    let Some(disk) = Disk::with_quota(16 << 20) else { return };
+    let disk = Disk::with_quota(16 << 20);
     let mounted = disk.boot();
     let counts = thread::scope(|scope| {
         let churning = &*Box::leak(Box::new(AtomicUsize::new(1)));

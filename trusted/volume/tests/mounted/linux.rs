@@ -8,6 +8,7 @@ use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, chown};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
+use donjon_test_needs::needs;
 use donjon_tests::Random;
 use rustix::fs::{self as sys, AtFlags, CWD, FallocateFlags, Mode, OFlags, RenameFlags, SeekFrom};
 use rustix::io::{Errno, pread, pwrite};
@@ -72,9 +73,10 @@ fn step(root: &Path, open: &mut Vec<OwnedFd>, mut random: Random) -> Result<Vec<
     Ok(Vec::new())
 }
 
+#[needs(root, fuse)]
 #[test]
 fn random_calls_give_what_they_give_on_a_real_folder_across_kills_and_checkpoints() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let real = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let (mut mounted, mut successes) = (disk.boot(), 0);
     for round in 0..12 {
@@ -98,9 +100,10 @@ fn random_calls_give_what_they_give_on_a_real_folder_across_kills_and_checkpoint
     assert!(successes > 3000, "{successes}");
 }
 
+#[needs(root, fuse)]
 #[test]
 fn any_time_is_kept() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let (mounted, times) = (disk.boot(), [(i64::MIN, 0), (-2, 5), (1 << 40, 7), (i64::MAX, 0)]);
     for (tv_sec, tv_nsec) in times {
         let time = sys::Timespec { tv_sec, tv_nsec };
@@ -115,9 +118,10 @@ fn any_time_is_kept() {
     }
 }
 
+#[needs(root, fuse)]
 #[test]
 fn holes_cost_nothing_at_any_offset() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let (mounted, offsets) = (disk.boot(), [1 << 62, i64::MAX as u64 - 1]);
     for offset in offsets {
         File::create(mounted.path(offset.to_string())).unwrap().write_all_at(b"x", offset).unwrap();
@@ -138,10 +142,11 @@ fn holes_cost_nothing_at_any_offset() {
     assert_eq!((file.read_at(&mut bytes, offsets[0] - 1).unwrap(), bytes), (2, *b"\0x\x09"));
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_tree_of_any_depth_is_kept() {
     const DEPTH: usize = 10_000;
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let name = "n".repeat(255);
     let descend = |root: &Path, each: &dyn Fn(&OwnedFd)| {
         (0..DEPTH).fold(OwnedFd::from(File::open(root).unwrap()), |folder, _| {
@@ -159,9 +164,10 @@ fn a_tree_of_any_depth_is_kept() {
     assert_eq!(&*target, c"found");
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_listing_shows_each_lasting_name_once_while_others_come_and_go() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let (mounted, mut seen) = (disk.boot(), Vec::new());
     let make = |name: String| drop(File::create(mounted.path(name)).unwrap());
     (0..3000).for_each(|index| make(index.to_string()));
@@ -178,9 +184,10 @@ fn a_listing_shows_each_lasting_name_once_while_others_come_and_go() {
     assert_eq!(seen, Vec::from_iter(0..3000));
 }
 
+#[needs(root, fuse)]
 #[test]
 fn there_are_locks_fifos_and_sockets_but_no_devices_or_other_owners() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let mounted = disk.boot();
     let [one, other] = [0; 2].map(|_| File::create(mounted.path("file")).unwrap());
     one.lock().unwrap();

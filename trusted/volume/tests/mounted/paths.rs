@@ -9,6 +9,7 @@ use donjon_core::folder::FolderChange::{
 };
 use donjon_core::folder::{JOURNAL, convert};
 use donjon_protocol::fault::Fault;
+use donjon_test_needs::needs;
 use donjon_tests::{Random, eventually};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
@@ -33,9 +34,10 @@ fn to_paths(disk: &Disk) -> Result<(), Fault> {
     Ok(())
 }
 
+#[needs(root, fuse)]
 #[test]
 fn paths_mean_what_they_meant_to_the_first_release() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     disk.append(&[
         Remove(at("")),
         Directory(at("")),
@@ -73,9 +75,10 @@ fn paths_mean_what_they_meant_to_the_first_release() {
     assert_eq!(fs::read(mounted.path("moved/file")).unwrap(), b"yell");
 }
 
+#[needs(root, fuse)]
 #[test]
 fn an_enclave_goes_back_and_forth_between_paths_and_nodes() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let mut random = Random(3);
     for round in 0..8 {
         let names = [0, 1].map(|it| format!("{}/{}", round / 2, (round + it) % 3));
@@ -115,9 +118,10 @@ fn an_enclave_goes_back_and_forth_between_paths_and_nodes() {
     }
 }
 
+#[needs(root, fuse)]
 #[test]
 fn what_gramine_cannot_hold_is_refused_by_name_until_it_is_removed() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     disk.append(&[write("file", "kept")]);
     type Make = fn(&Path) -> std::io::Result<()>;
     let cases: [(&str, &str, Make); 4] = [
@@ -166,9 +170,10 @@ fn assert_holds(root: &Path, files: std::ops::Range<usize>) {
     }
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_conversion_either_way_survives_a_power_cut_at_any_point() {
-    let Some(mut disk) = Disk::new() else { return };
+    let mut disk = Disk::new();
     append_history(&disk);
     let to_tree = |disk: &Disk| disk.boot_with(256 * MB).map(drop);
     let to_paths = |disk: &Disk| disk.with_store(|store| convert::to_paths(store, 8 << 20));
@@ -188,9 +193,10 @@ fn a_conversion_either_way_survives_a_power_cut_at_any_point() {
     }
 }
 
+#[needs(root, fuse)]
 #[test]
 fn on_a_full_disk_the_old_folder_is_served_until_there_is_room_to_convert_it() {
-    let Some(disk) = Disk::with_quota(16 << 20) else { return };
+    let disk = Disk::with_quota(16 << 20);
     append_history(&disk);
     let taken = disk.fill();
     let before = disk.files();
@@ -209,10 +215,11 @@ fn on_a_full_disk_the_old_folder_is_served_until_there_is_room_to_convert_it() {
     assert_holds(&mounted.restart(&disk).root, 1..COUNT);
 }
 
+#[needs(root, fuse)]
 #[test]
 fn deleting_goes_on_for_as_long_as_the_conversion_needs() {
     const FILES: usize = 4000;
-    let Some(disk) = Disk::with_quota(32 << 20) else { return };
+    let disk = Disk::with_quota(32 << 20);
     let name = |index: usize| format!("{index:0>250}");
     for first in (0..FILES).step_by(500) {
         let file = |index| Write(at(&name(index)), 0, pattern(index, 1000).into());

@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use donjon_protocol::control::Ask;
+use donjon_test_needs::needs;
 use donjon_tests::Random;
 use parking_lot::Mutex;
 use rustix::io::Errno;
@@ -181,7 +182,7 @@ fn step(root: &Path, model: &mut Model, random: &mut Random) -> io::Result<()> {
 
 fn cut_the_power(rounds: usize, seed: u64) {
     // So small a disk has many checkpoints, and much cleaning.
-    let Some(mut disk) = Disk::with_quota(9 << 20) else { return };
+    let mut disk = Disk::with_quota(9 << 20);
     let (mut random, mut possible) = (Random(seed), vec![Model::new()]);
     let (mut syncs, mut unsynced_kept) = (0, 0);
     let mut power = Power::fails_after(&disk, 10 + random.below(150));
@@ -225,22 +226,25 @@ fn cut_the_power(rounds: usize, seed: u64) {
     assert!(syncs > rounds && unsynced_kept > 0, "{syncs} syncs, {unsynced_kept} kept without");
 }
 
+#[needs(root, fuse)]
 #[test]
 fn after_a_power_cut_the_folder_is_as_it_was_at_some_moment_since_the_last_sync() {
     cut_the_power(80, 1);
 }
 
+#[needs(root, fuse)]
 #[test]
 #[ignore = "a soak test"]
-fn thousands_of_power_cuts_lose_nothing_that_was_synced() {
+fn soak_thousands_of_power_cuts_lose_nothing_that_was_synced() {
     let seed = std::env::var("DONJON_SOAK_SEED").map(|it| it.parse().expect("a whole number"));
     cut_the_power(3000, seed.unwrap_or(std::process::id().into()));
 }
 
+#[needs(root, fuse)]
 #[test]
 fn what_a_large_file_has_lost_does_not_come_back_after_a_power_cut() {
     const SIZE: usize = 12 * MB;
-    let Some(mut disk) = Disk::new() else { return };
+    let mut disk = Disk::new();
     let mounted = disk.boot();
     fs::write(mounted.path("file"), pattern(1, SIZE)).unwrap();
     drop(mounted.restart(&disk));
@@ -269,9 +273,10 @@ fn what_a_large_file_has_lost_does_not_come_back_after_a_power_cut() {
     assert!(were_cut > 0);
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_record_that_a_kill_left_unsynced_survives_a_later_power_cut() {
-    let Some(mut disk) = Disk::new() else { return };
+    let mut disk = Disk::new();
     for seed in 0..8 {
         let power = disk.with_store(|store| {
             store.append("log", b"synced").unwrap();

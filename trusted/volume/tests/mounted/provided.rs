@@ -5,14 +5,16 @@ use std::io::read_to_string;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use donjon_protocol::fault::FaultKind;
+use donjon_test_needs::needs;
 use rustix::io::Errno;
 
 use crate::listing::list;
 use crate::rig::{Disk, fails};
 
+#[needs(root, fuse)]
 #[test]
 fn a_provided_file_cannot_be_changed_and_is_not_journalled() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let mounted = disk.boot();
     let [top, folder, file, own] = ["a", "a/b", "a/b/file", "a/b/own"].map(|it| mounted.path(it));
     assert!(!top.exists());
@@ -39,9 +41,10 @@ fn a_provided_file_cannot_be_changed_and_is_not_journalled() {
     assert!(list(&mounted.root).keys().eq(["a", "a/b", "a/b/own"].map(std::path::Path::new)));
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_provided_file_replaces_an_earlier_one_and_nothing_of_the_workloads() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let mounted = disk.boot();
     let read = |it| fs::read_to_string(mounted.path(it)).unwrap();
     fs::create_dir(mounted.path("a")).unwrap();
@@ -78,9 +81,10 @@ fn a_provided_file_replaces_an_earlier_one_and_nothing_of_the_workloads() {
     assert_eq!(fs::read(mounted.restart(&disk).path("b/db")).unwrap(), b"own");
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_folder_that_the_host_cannot_read_is_no_clash() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let mounted = disk.boot();
     fs::create_dir(mounted.path("a")).unwrap();
     for number in 0..2000 {

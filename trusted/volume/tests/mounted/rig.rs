@@ -45,23 +45,18 @@ pub struct Disk {
 }
 
 impl Disk {
-    /// Skips the test where it cannot mount.
-    pub fn new() -> Option<Self> {
+    pub fn new() -> Self {
         Self::with_quota(u64::MAX)
     }
 
-    pub fn with_quota(limit: u64) -> Option<Self> {
-        if let Err(error) = mount() {
-            donjon_tests::skip(&format!("mounting FUSE takes root and /dev/fuse: {error}"));
-            return None;
-        }
+    pub fn with_quota(limit: u64) -> Self {
         let (folder, quota) = (tempfile::tempdir_in("/dev/shm").unwrap(), Quota::new(limit, 0));
         let vault = Vault::open(folder.path(), quota.clone()).unwrap();
         let vault = Arc::new(Mutex::new((vault, Box::new(|_: &Ask| Ok(())) as Hook)));
         let key = StoreKey { salt: Nonce::random(), key: Secret::random() };
         let disk = Self { folder, limit, quota, vault, identity: identity(), key };
         Store::create(&disk.connect().0, &disk.identity, &disk.key, None).unwrap();
-        Some(disk)
+        disk
     }
 
     pub fn intercept(&self, hook: impl FnMut(&Ask) -> Result<(), Errno> + Send + 'static) {

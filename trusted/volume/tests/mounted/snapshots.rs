@@ -6,6 +6,7 @@ use std::path::Path;
 
 use donjon_protocol::fault::FaultKind;
 use donjon_protocol::workload::SET_ASIDE;
+use donjon_test_needs::needs;
 use donjon_tests::{Random, eventually};
 
 use crate::listing::{Listing, list, list_inodes};
@@ -42,9 +43,10 @@ fn read(mounted: &Mounted, id: u32) -> Listing {
     list(&mounted.path(SET_ASIDE))
 }
 
+#[needs(root, fuse)]
 #[test]
 fn each_snapshot_stays_as_it_was_whatever_becomes_of_the_folder_and_the_others() {
-    let Some(disk) = Disk::with_quota(24 << 20) else { return };
+    let disk = Disk::with_quota(24 << 20);
     let (mut mounted, mut random, mut kept) = (disk.boot(), Random(1), Vec::new());
     let mut counts = [0; 4];
     for round in 0..60 {
@@ -72,9 +74,10 @@ fn each_snapshot_stays_as_it_was_whatever_becomes_of_the_folder_and_the_others()
     assert!(counts.iter().all(|count| *count > 3), "{counts:?}");
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_snapshot_costs_only_what_changes_and_dropping_it_frees_that() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let mounted = disk.boot();
     fs::write(mounted.path("large"), pattern(1, 16 * MB)).unwrap();
     let snapshot = mounted.volume.take_snapshot().unwrap();
@@ -94,9 +97,10 @@ fn a_snapshot_costs_only_what_changes_and_dropping_it_frees_that() {
     );
 }
 
+#[needs(root, fuse)]
 #[test]
 fn after_a_power_cut_a_revert_is_whole_or_not_begun_and_keeps_the_later_snapshot() {
-    let Some(mut disk) = Disk::with_quota(16 << 20) else { return };
+    let mut disk = Disk::with_quota(16 << 20);
     let mounted = disk.boot();
     let write = |seed| {
         let path = |index| mounted.path(format!("{index:0>200}"));
@@ -123,9 +127,10 @@ fn after_a_power_cut_a_revert_is_whole_or_not_begun_and_keeps_the_later_snapshot
     assert!(outcomes[0] > 0 && outcomes[1] > 1, "{outcomes:?}");
 }
 
+#[needs(root, fuse)]
 #[test]
 fn without_room_for_a_copy_a_revert_drops_the_later_snapshot_and_is_whole_or_not_begun() {
-    let Some(mut disk) = Disk::with_quota(8 << 20) else { return };
+    let mut disk = Disk::with_quota(8 << 20);
     let mounted = disk.boot();
     let [first, _] = [1, 2].map(|seed| {
         fs::write(mounted.path("large"), pattern(seed, 5 * MB / 2)).unwrap();
@@ -150,9 +155,10 @@ fn without_room_for_a_copy_a_revert_drops_the_later_snapshot_and_is_whole_or_not
     assert!(outcomes[0] > 0 && outcomes[1] > 1, "{outcomes:?}");
 }
 
+#[needs(root, fuse)]
 #[test]
 fn an_expendable_snapshot_does_not_keep_deleting_from_freeing_a_full_disk() {
-    let Some(disk) = Disk::with_quota(16 << 20) else { return };
+    let disk = Disk::with_quota(16 << 20);
     let mounted = disk.boot();
     fs::write(mounted.path("old"), pattern(1, 8 * MB)).unwrap();
     let snapshot = mounted.volume.take_snapshot().unwrap();
@@ -164,9 +170,10 @@ fn an_expendable_snapshot_does_not_keep_deleting_from_freeing_a_full_disk() {
     assert!(mounted.log.lock().iter().any(|line| line.contains("a snapshot of earlier data")));
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_snapshot_that_is_shown_can_be_read_and_not_changed() {
-    let Some(disk) = Disk::new() else { return };
+    let disk = Disk::new();
     let (mounted, mut random) = (disk.boot(), Random(2));
     let shown = mounted.path(SET_ASIDE);
     for _ in 0..3 {

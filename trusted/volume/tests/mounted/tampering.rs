@@ -7,6 +7,7 @@ use std::path::Path;
 use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use donjon_core::folder::{FolderChange, PATH};
 use donjon_protocol::fault::FaultKind;
+use donjon_test_needs::needs;
 use donjon_tests::{Random, eventually};
 use donjon_tree::JOURNAL;
 use rustix::io::Errno;
@@ -92,9 +93,10 @@ fn assert_refused(disk: &mut Disk, files: &Files, words: &str) {
     assert!(fault.kind == FaultKind::State && fault.message.contains(words), "{fault}");
 }
 
+#[needs(root, fuse)]
 #[test]
 fn the_host_sees_no_name_and_no_byte() {
-    let Some(disk) = Disk::with_quota(4 << 20) else { return };
+    let disk = Disk::with_quota(4 << 20);
     write_only_live(&disk);
     let files = disk.files();
     assert_eq!(segments(&files).len(), 5);
@@ -102,9 +104,10 @@ fn the_host_sees_no_name_and_no_byte() {
     assert!(shows(b"sealed root") && !shows(b"telling-name") && !shows(&pattern(0, 32)));
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_segment_that_is_flipped_cut_missing_or_swapped_is_named() {
-    let Some(mut disk) = Disk::with_quota(4 << 20) else { return };
+    let mut disk = Disk::with_quota(4 << 20);
     write_only_live(&disk);
     let (whole, mut random) = (disk.files(), Random(1));
     let names = segments(&whole);
@@ -134,9 +137,10 @@ fn a_segment_that_is_flipped_cut_missing_or_swapped_is_named() {
     check_all(&disk.boot().root, 0).unwrap();
 }
 
+#[needs(root, fuse)]
 #[test]
 fn a_damaged_file_costs_no_other_and_can_be_deleted() {
-    let Some(mut disk) = Disk::new() else { return };
+    let mut disk = Disk::new();
     let mounted = disk.boot();
     fs::write(mounted.path("hit"), pattern(1, MB)).unwrap();
     fs::write(mounted.path("spared"), pattern(2, MB)).unwrap();
@@ -152,9 +156,10 @@ fn a_damaged_file_costs_no_other_and_can_be_deleted() {
     assert!(fs::read(mounted.restart(&disk).path("spared")).unwrap() == pattern(2, MB));
 }
 
+#[needs(root, fuse)]
 #[test]
 fn the_owners_mark_covers_each_sync() {
-    let Some(mut disk) = Disk::new() else { return };
+    let mut disk = Disk::new();
     let mounted = disk.boot();
     let (mut copies, mut marks) = (Vec::new(), Vec::new());
     // Small writes that a record carries, a large one that goes to a segment, and a checkpoint.
@@ -176,9 +181,10 @@ fn the_owners_mark_covers_each_sync() {
     }
 }
 
+#[needs(root, fuse)]
 #[test]
 fn two_boots_from_one_copy_share_no_key_stream_and_cannot_be_mixed() {
-    let Some(mut disk) = Disk::with_quota(4 << 20) else { return };
+    let mut disk = Disk::with_quota(4 << 20);
     write_all(&disk, 1);
     let origin = disk.files();
     let [(mut mixed, one), (_, other)] = [0; 2].map(|_| {
@@ -229,9 +235,10 @@ fn first_object<'a>(keys: &'a [LessSafeKey], segment: &[u8]) -> Option<(&'a Less
     })
 }
 
+#[needs(root, fuse)]
 #[test]
 fn after_an_upgrade_the_earlier_enclave_can_forge_nothing_and_read_nothing_new() {
-    let Some(mut disk) = Disk::with_quota(4 << 20) else { return };
+    let mut disk = Disk::with_quota(4 << 20);
     write_only_live(&disk);
     let (known, before) = (keys(&disk), disk.files());
     disk.rekey();

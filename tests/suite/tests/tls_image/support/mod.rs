@@ -12,7 +12,7 @@ use std::process::Command;
 use donjon_tests::manual::Page;
 use donjon_tests::{Machine, Outcome, free_port};
 
-pub use program::{Program, is_root, without_network};
+pub use program::{Program, without_network};
 
 /// The guide's first block of code that holds `words`.
 #[track_caller]

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use donjon_tests::{Process, eventually, skip};
+use donjon_tests::{Process, eventually};
 
 use super::Front;
 
@@ -55,19 +55,8 @@ impl Program {
     }
 }
 
-pub fn is_root() -> bool {
-    let is_root = rustix::process::geteuid().is_root();
-    if !is_root {
-        skip("it needs root");
-    }
-    is_root
-}
-
 /// Runs `test`, and all that it starts, with only a loopback interface of its own.
 pub fn without_network(test: impl FnOnce() + Send) {
-    if !is_root() {
-        return;
-    }
     let mut holder = Command::new("unshare");
     holder.args(["--net", "sh", "-c", "ip link set lo up && echo up && read end"]);
     let mut holder = holder.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();

@@ -1,0 +1,152 @@
+//! Each need, and how to tell whether it is met.
+//!
+//! The attribute's crate compiles this file too, since a macro's crate can export nothing else.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+pub struct Need {
+    pub is_met: bool,
+    /// Completes "it needs", and says how to get it.
+    pub what: &'static str,
+}
+
+/// CI tests one platform, so it may leave out a test for one of these needs, and for no other.
+pub const PLATFORM_NEEDS: [&str; 5] = ["process", "sgx", "gramine", "simulation", "no_sgx_device"];
+
+pub fn need(name: &str) -> Need {
+    let (is_met, what) = match PLATFORM_NEEDS.contains(&name) {
+        true => of_the_platform(name),
+        false => of_the_machine(name),
+    };
+    Need { is_met, what }
+}
+
+fn of_the_platform(name: &str) -> (bool, &'static str) {
+    match name {
+        "process" => (platform() == Platform::Process, "the platform `process`: run make test"),
+        "sgx" => (platform() != Platform::Process, "Gramine: run make test-gramine"),
+        "gramine" => {
+            (platform() == Platform::Gramine, "Gramine's simulation: run make test-gramine")
+        }
+        "simulation" => (platform() != Platform::Hardware, "a simulated platform"),
+        "no_sgx_device" => (!exists("/dev/sgx_enclave"), "a machine without SGX"),
+        _ => unreachable!("`{name}` is no need of the platform"),
+    }
+}
+
+fn of_the_machine(name: &str) -> (bool, &'static str) {
+    let are_built = |names: [&str; 2]| names.map(release).iter().all(exists);
+    match name {
+        "root" => (is_root(), "root"),
+        "fuse" => (exists("/dev/fuse"), "/dev/fuse"),
+        "two_processors" => {
+            (std::thread::available_parallelism().is_ok_and(|it| it.get() >= 2), "two processors")
+        }
+        "descriptors" => (most_descriptors() >= 12_000, "a hard limit of 12,000 descriptors"),
+        "package" => (exists(package()), "the .deb: run make package"),
+        // The last that rebar3 builds, and the last that Debian's Mix builds.
+        "releases" => (
+            are_built(["kiosk", "depot-debian-bare"]),
+            "the test releases: run scripts/build-releases",
+        ),
+        "servers" => (
+            are_built(["rabbitmq", "ejabberd"]),
+            "RabbitMQ and ejabberd: run scripts/setup test and scripts/build-releases",
+        ),
+        "newest_otp" => (exists(newest_otp()), "the newest OTP: run scripts/setup test"),
+        "evidence" => (exists(evidence()), "real evidence in ../shared/evidence"),
+        "go" => (is_on_path("go"), "Go: run scripts/setup test"),
+        "fsx" => (exists(tools().join("fsx/bin/fsx")), "fsx: run scripts/setup test"),
+        "pjdfstest" => {
+            (exists(tools().join("pjdfstest/bin/pjdfstest")), "pjdfstest: run scripts/setup test")
+        }
+        "postgres" => (has_postgres(), "PostgreSQL: run scripts/setup test"),
+        "tpm" => (
+            ["swtpm", "systemd-creds", "tpm2_flushcontext"].into_iter().all(is_on_path),
+            "swtpm, tpm2-tools and systemd-creds: run scripts/setup test",
+        ),
+        _ => panic!("`{name}` is not among the needs in tests/needs/src/table.rs"),
+    }
+}
+
+fn exists(path: impl AsRef<Path>) -> bool {
+    path.as_ref().exists()
+}
+
+fn is_on_path(program: &str) -> bool {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path).any(|folder| folder.join(program).exists())
+}
+
+fn has_postgres() -> bool {
+    let mut versions = fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten();
+    versions.any(|version| version.path().join("bin/initdb").exists())
+}
+
+fn most_descriptors() -> u64 {
+    let limits = fs::read_to_string("/proc/self/limits").unwrap();
+    let line = limits.lines().find_map(|line| line.strip_prefix("Max open files")).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse().unwrap()
+}
+
+/// How the tests launch every enclave.
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Platform {
+    Process,
+    Gramine,
+    Hardware,
+}
+
+pub fn platform() -> Platform {
+    match env::var("DONJON_TEST_PLATFORM").as_deref() {
+        Err(_) | Ok("process") => Platform::Process,
+        Ok("gramine") => Platform::Gramine,
+        Ok("hardware") => Platform::Hardware,
+        Ok(other) => panic!("DONJON_TEST_PLATFORM is process, gramine or hardware, not {other}"),
+    }
+}
+
+pub fn is_root() -> bool {
+    fs::metadata("/proc/self").unwrap().uid() == 0
+}
+
+pub fn checkout() -> PathBuf {
+    let mut folders = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors();
+    folders
+        .find(|folder| folder.ends_with("tests/needs"))
+        .unwrap()
+        .ancestors()
+        .nth(2)
+        .unwrap()
+        .into()
+}
+
+/// Where `scripts/setup` keeps what it has fetched.
+pub fn tools() -> PathBuf {
+    let cache = env::var_os("XDG_CACHE_HOME")
+        .map_or_else(|| env::home_dir().unwrap().join(".cache"), Into::into);
+    env::var_os("DONJON_TOOLS").map_or(cache.join("donjon-tools"), PathBuf::from)
+}
+
+/// The prefix of the newest OTP, for `--runtime`.
+pub fn newest_otp() -> String {
+    tools().join("otp-newest").display().to_string()
+}
+
+/// The path of a tarball from `scripts/build-releases`, such as `shop-debian-erts`.
+pub fn release(name: &str) -> String {
+    checkout().join(format!("target/releases/{name}.tar.gz")).display().to_string()
+}
+
+/// The path of the .deb from `make package`.
+pub fn package() -> String {
+    let file = concat!("target/donjon_", env!("CARGO_PKG_VERSION"), "_amd64.deb");
+    checkout().join(file).display().to_string()
+}
+
+/// The folder of quotes from real machines, which is kept outside the repository.
+pub fn evidence() -> PathBuf {
+    checkout().join("../shared/evidence")
+}
