@@ -1,7 +1,7 @@
 %% @doc Calls enclaves from a BEAM outside. Each function gives the nanoseconds that it took.
 -module(bench_caller).
 
--export([write_key/0, nif/1, door/1, cnode/1, sign_inside/1, sign_here/1]).
+-export([write_key/0, nif/1, by_node/1, cnode/1, sign_inside/1, sign_here/1]).
 
 -define(MESSAGE, <<"The quick brown fox jumps over the lazy dog">>).
 
@@ -17,7 +17,7 @@ nif(Calls) ->
     Enclave = connection(tally),
     timed(Calls, fun() -> {ok, null} = donjon:call(Enclave, nothing, []) end).
 
-door(Calls) -> timed(Calls, fun() -> increment(door@localhost) end).
+by_node(Calls) -> timed(Calls, fun() -> increment(enclave@localhost) end).
 
 cnode(Calls) -> timed(Calls, fun() -> increment(plain@localhost) end).
 

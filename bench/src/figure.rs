@@ -83,7 +83,7 @@ impl Figure {
         self.peer.as_ref().map_or(0.0, |(_, reading)| reading.median)
     }
 
-    /// The figure over the most that its target allows, so that more than 1 is a miss.
+    /// The figure divided by the most that its target allows. More than 1 is a miss.
     pub fn share_of_target(&self) -> Option<f64> {
         let (ours, theirs) = (self.ours.median, self.theirs());
         let (amount, most) = match self.target {

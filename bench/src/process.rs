@@ -44,7 +44,8 @@ pub fn proportional_memory(processes: &[u32]) -> f64 {
     sizes.sum::<u64>() as f64 * 1024.0
 }
 
-/// The process first. From one reading of `/proc`, since a caller may be timing something else.
+/// A process and then its descendants. `/proc` is read only once, since the caller may be timing
+/// something else.
 pub fn with_descendants(pid: u32) -> Vec<u32> {
     let names = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.file_name());
     let all = names.filter_map(|name| name.to_str()?.parse::<u32>().ok());
@@ -63,7 +64,7 @@ pub fn parent_of(pid: u32) -> u32 {
     proc_field(&format!("/proc/{pid}/status"), "PPid").expect("the process is running") as u32
 }
 
-/// Of a process's living threads and of its children's, in the kernel and out of it.
+/// The CPU time of the living threads of a process and its children, in user and kernel mode.
 pub fn cpu_seconds(pid: u32) -> f64 {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let reports = threads.flat_map(|it| fs::read_to_string(it.path().join("schedstat")));

@@ -132,7 +132,7 @@ impl Rig {
 
     /// In place of any enclave that has this name.
     pub fn start_afresh(&self, name: &str, options: &[&str]) {
-        if !self.machine.standing(name).is_null() {
+        if !self.machine.ps_entry(name).is_null() {
             self.machine.donjon(&["rm", name, "--force"]).ok();
         }
         self.start(name, options);
@@ -154,7 +154,7 @@ impl Rig {
         Inside::open(self, name)
     }
 
-    /// The owner's.
+    /// A session as the owner.
     pub fn session(&self, name: &str, switchless: bool) -> Session {
         let (home, name) = (Home::at(&self.machine.home()).unwrap(), name.parse().unwrap());
         let key = || owner_key::load_or_make(&home, || unreachable!("the key has no passphrase"));

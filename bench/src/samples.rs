@@ -45,8 +45,8 @@ pub fn in_turns(
     samples
 }
 
-/// For sides whose processes may each be lucky or unlucky for life, by where their memory lies or
-/// which core they wake on. Each round starts both anew, and they take turns to start first.
+/// A process may be fast or slow for its whole life, depending on where its memory lies or which
+/// core it wakes on. So each round starts both sides anew, and they take turns to start first.
 /// `compare` gives samples for each of its figures, whose medians are the round's.
 pub fn with_fresh_processes<Ours, Peer>(
     rounds: usize,

@@ -1,4 +1,4 @@
-//! The two kinds of tar file, a stranger's bundle and a release, and a backup.
+//! Backups, and the two kinds of tar file: a stranger's bundle and a release.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -30,7 +30,7 @@ pub fn check(input: &[u8]) -> Option<()> {
     }
 }
 
-/// The fuzzer could not guess them, and an attacker need not.
+/// The fuzzer could not guess the checksums, but an attacker can compute them.
 fn with_checksums(archive: &[u8]) -> Vec<u8> {
     let mut archive = archive.to_vec();
     for block in archive.chunks_exact_mut(BLOCK).filter(|block| block[257..].starts_with(b"ustar"))
@@ -76,7 +76,7 @@ fn check_release(archive: &[u8]) -> Option<()> {
     Some(())
 }
 
-/// Nobody else has the key, so no other file is whole.
+/// Nobody else has the key, so no file but the sample may be accepted.
 fn check_backup(backup: &[u8]) -> Option<()> {
     let (reader, _) = accepted(Reader::open(backup, &BACKUP_OWNER))?;
     accepted(reader.each_piece(|_| donjon_session::Result::Ok(()), drop))?;

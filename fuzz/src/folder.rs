@@ -9,7 +9,7 @@ use donjon_tree::{Commit, Disk, Entries, EntryName, FileKind, ROOT, Result, Seal
 
 use crate::input::{Script, tagged};
 
-/// So small that most nodes are read again and again.
+/// The cache is so small that most nodes are read again and again.
 const CACHE: usize = 12 << 10;
 
 pub fn check(input: &[u8]) -> Option<()> {

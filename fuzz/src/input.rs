@@ -18,7 +18,7 @@ impl<'a> Script<'a> {
         Some(self.0.split_off(..width)?.iter().rfold(0, |sum, byte| sum << 8 | usize::from(*byte)))
     }
 
-    /// Behind their length, in one byte.
+    /// Bytes that are preceded by their length, which takes one byte.
     pub fn bytes(&mut self) -> Option<&'a [u8]> {
         let length = self.number(1)?;
         self.0.split_off(..length)

@@ -28,7 +28,7 @@ use std::fmt::Display;
 
 use tempfile::TempDir;
 
-// By the name that the image's files know.
+// It has the name under which the lua image's files import it.
 #[cfg(feature = "lua")]
 use self::lua as vm;
 
@@ -49,7 +49,7 @@ pub const TARGETS: &[Target] = targets![
     values, vault
 ];
 
-/// Like [`Result::ok`], once it is seen that the error could not drive a terminal.
+/// Like [`Result::ok`], but first checks that the error has no control characters for a terminal.
 #[track_caller]
 fn accepted<T>(result: Result<T, impl Display>) -> Option<T> {
     if let Err(error) = &result {

@@ -14,7 +14,7 @@ use donjon_channel::{Channel, Offer, Ring};
 use crate::input::Script;
 
 const CAPACITY: usize = 128 << 10;
-/// Each count and flag has a line. One comes first, and each queue begins with its own.
+/// Each count and flag has a cache line. One line comes first, and each queue begins with its own.
 const LINE: u64 = 128;
 const MOST_STEPS: usize = 64;
 

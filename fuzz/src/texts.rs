@@ -56,7 +56,7 @@ fn check_flags(text: &str) -> Option<()> {
 /// A permit covers just what a plainer and slower matcher says it does.
 fn check_permit(permit: &str, target: &str) -> Option<()> {
     let permit: Permit = accepted(permit.parse())?;
-    // Whether the pattern so far matches the first so many bytes of the target.
+    // For each prefix of the target, whether the pattern so far matches it.
     let mut fits: Vec<_> = (0..=target.len()).map(|length| length == 0).collect();
     for symbol in permit.pattern.bytes() {
         let before = fits.clone();

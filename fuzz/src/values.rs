@@ -25,7 +25,7 @@ pub fn check(input: &[u8]) -> Option<()> {
 
     let text = json::print(&value);
     assert!(!text.contains(char::is_control), "{text:?}");
-    // JSON is read as an argument, which lies one deeper.
+    // JSON is read as an argument of a call, so it is nested one level deeper.
     decode::<Value>(&encode(&[&value])).ok()?;
     assert_eq!(sorted(&json::parse(&text).unwrap()), sorted(&value));
     Some(())

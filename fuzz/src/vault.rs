@@ -19,7 +19,7 @@ pub fn check(input: &[u8]) -> Option<()> {
     let mut vault = Vault::open(&folder, quota.clone()).unwrap();
     let (mut script, mut expected, mut all_done) = (Script(input), Files::new(), true);
     loop {
-        // An ask is used up by serving it, so it is read twice.
+        // Serving a request consumes it, so it is decoded twice.
         let again = next_ask(&mut Script(script.0));
         let Some((ask, again)) = next_ask(&mut script).zip(again) else { break };
         match vault.serve(ask) {

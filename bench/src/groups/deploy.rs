@@ -14,7 +14,7 @@ use crate::process::{memory, parent_of, proc_field, run, with_descendants};
 use crate::rig::Rig;
 use crate::samples::{MEGABYTE, Samples, seconds};
 
-/// Of the data in the release, in megabytes. The release without any gives the fixed costs.
+/// The megabytes of data in each release. The release without data gives the fixed costs.
 const SIZES: [i64; 4] = [0, 50, 100, 200];
 
 #[derive(Default)]
@@ -82,7 +82,7 @@ fn record_peaks(rig: &Rig, size: i64, empty: &Trials, full: &Trials) {
     );
 }
 
-/// Deflate stores what it cannot compress, so storing it outright makes a like file, sooner.
+/// Deflate stores data that it cannot compress, so not compressing gives a similar file sooner.
 fn pack(rig: &Rig, megabytes: i64) -> String {
     let mut noise = File::open("/dev/urandom").unwrap().take((megabytes as u64) << 20);
     let data = rig.machine.path("shop/lib/shop-1.0.0/priv/data");
@@ -94,7 +94,7 @@ fn pack(rig: &Rig, megabytes: i64) -> String {
     let mut tar = tar.args(["-c", "-C", "shop", "."]).stdout(Stdio::piped()).spawn().unwrap();
     io::copy(tar.stdout.as_mut().unwrap(), &mut gzip).unwrap();
     assert!(tar.wait().unwrap().success());
-    // Or the first deployment would wait for this to reach the disk.
+    // Otherwise the first deployment would wait for these files to reach the disk.
     gzip.finish().unwrap().sync_all().unwrap();
     tarball
 }

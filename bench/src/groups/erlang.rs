@@ -45,16 +45,17 @@ fn measure(rig: &Rig) {
     let times = in_turns(rig.rounds(31), || each("nif", calls), || socket_round_trip(trips));
     rig.record("empty call, by NIF", "UNIX socket", &times, Unit::Seconds, Target::Ratio(0.25));
 
-    let door = ["node", "tally", "--sname", "door@localhost", "--cookie", &cookie];
+    let node_arguments = ["node", "tally", "--sname", "enclave@localhost", "--cookie", &cookie];
     let mut cnode = rig.program(&rig.machine.path("cnode"));
     cnode.arg(&cookie);
-    let _nodes =
-        [("door", rig.machine.command(&door)), ("cnode", cnode)].map(|(name, mut node)| {
+    let _nodes = [("by_node", rig.machine.command(&node_arguments)), ("cnode", cnode)].map(
+        |(name, mut node)| {
             node.env("ERL_EPMD_PORT", epmd.port.to_string());
             Daemon::start(node, rig.machine.path(&format!("{name}.log")))
-        });
+        },
+    );
     let calls = rig.amount(2000);
-    let times = in_turns(rig.rounds(31), || each("door", calls), || each("cnode", calls));
+    let times = in_turns(rig.rounds(31), || each("by_node", calls), || each("cnode", calls));
     rig.record("counting, by node", "plain C node", &times, Unit::Seconds, Target::Ratio(1.1));
 
     caller.borrow_mut().call("bench_caller:write_key", &[]);

@@ -36,7 +36,7 @@ fn measure(rig: &Rig) {
     }
 }
 
-/// Tracing slows the enclave, so threads spin and sleep otherwise than they would without it.
+/// Tracing slows the enclave, which changes how often its threads spin and sleep.
 fn count_system_calls(rig: &Rig) -> Result<Vec<(String, f64)>, String> {
     let mut inside = rig.enclave("traced", &[]);
     let calls = rig.amount(1000);

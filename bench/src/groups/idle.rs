@@ -24,7 +24,7 @@ fn measure(rig: &Rig) {
     let inside = || {
         rig.enclave("idle", &[]).call("bench_work:jit", &[]);
         let bytes = proportional_memory(&rig.processes_of("idle"));
-        // Or the node outside would share its pages.
+        // Otherwise the node outside would share its pages.
         rig.machine.donjon(&["rm", "idle", "--force"]).ok();
         bytes
     };

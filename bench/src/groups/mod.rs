@@ -55,5 +55,5 @@ pub const GROUPS: [&Group; 20] = [
     &gramine::GROUP,
 ];
 
-/// What noise is allowed, where a cost should not grow at all. The page calls it a fifth.
+/// The ratio that counts as noise where a cost should not grow at all. The page calls it a fifth.
 const STEADY: f64 = 1.2;

@@ -24,7 +24,7 @@ const ROUND_SECONDS: f64 = 0.04;
 const NOISE: f64 = 1.02;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Keeper {
+enum Provider {
     Ring,
     Socket,
     OpenSsl,
@@ -32,12 +32,12 @@ enum Keeper {
     P11Kit,
 }
 
-const KEEPERS: [(Keeper, &str); 5] = [
-    (Keeper::Ring, "the ring"),
-    (Keeper::Socket, "our socket"),
-    (Keeper::OpenSsl, "OpenSSL in process"),
-    (Keeper::SoftHsm, "SoftHSM2"),
-    (Keeper::P11Kit, "SoftHSM2 behind p11-kit"),
+const PROVIDERS: [(Provider, &str); 5] = [
+    (Provider::Ring, "the ring"),
+    (Provider::Socket, "our socket"),
+    (Provider::OpenSsl, "OpenSSL in process"),
+    (Provider::SoftHsm, "SoftHSM2"),
+    (Provider::P11Kit, "SoftHSM2 behind p11-kit"),
 ];
 
 pub const GROUP: Group = Group {
@@ -59,11 +59,11 @@ fn measure(rig: &Rig) {
         rig.table(load);
         for (key, _, share) in KEYS {
             let [wall, cpu] = compare(rig, key, signers, servers);
-            for (peer, (keeper, name)) in KEEPERS.into_iter().enumerate().skip(1) {
-                let target = match (keeper, signers == 1) {
-                    (Keeper::OpenSsl, true) => Target::Ratio(1.0 / share),
-                    (Keeper::SoftHsm | Keeper::P11Kit, false) => Target::Ratio(1.0),
-                    (Keeper::Socket, false) => Target::Ratio(NOISE),
+            for (peer, (provider, name)) in PROVIDERS.into_iter().enumerate().skip(1) {
+                let target = match (provider, signers == 1) {
+                    (Provider::OpenSsl, true) => Target::Ratio(1.0 / share),
+                    (Provider::SoftHsm | Provider::P11Kit, false) => Target::Ratio(1.0),
+                    (Provider::Socket, false) => Target::Ratio(NOISE),
                     _ => Target::None,
                 };
                 rig.record(
@@ -74,9 +74,9 @@ fn measure(rig: &Rig) {
                     target,
                 );
             }
-            let peer = if signers == 1 { Keeper::OpenSsl } else { Keeper::SoftHsm } as usize;
+            let peer = if signers == 1 { Provider::OpenSsl } else { Provider::SoftHsm } as usize;
             let (what, samples) = (format!("{key}, CPU time"), [cpu[0].clone(), cpu[peer].clone()]);
-            rig.record(&what, KEEPERS[peer].1, &samples, Unit::Seconds, Target::None);
+            rig.record(&what, PROVIDERS[peer].1, &samples, Unit::Seconds, Target::None);
         }
     }
 }
@@ -115,14 +115,14 @@ fn serve_softhsm(rig: &Rig) -> Process {
     server
 }
 
-/// Wall and CPU time for each signature, for each keeper. They take turns to go first.
+/// Wall and CPU time for each signature, for each provider. They take turns to go first.
 fn compare(rig: &Rig, key: &str, signers: usize, servers: [u32; 2]) -> [[Samples; 5]; 2] {
-    let mut teams: [Vec<_>; 5] =
-        KEEPERS.map(|(keeper, _)| (0..signers).map(|_| Signer::start(rig, keeper, key)).collect());
+    let mut sides: [Vec<_>; 5] = PROVIDERS
+        .map(|(provider, _)| (0..signers).map(|_| Signer::start(rig, provider, key)).collect());
     let [mut wall, mut cpu] = <[[Samples; 5]; 2]>::default();
     for round in 0..=rig.rounds(61) {
-        for side in (round..).take(teams.len()).map(|side| side % KEEPERS.len()) {
-            let team = &mut teams[side];
+        for side in (round..).take(sides.len()).map(|side| side % PROVIDERS.len()) {
+            let team = &mut sides[side];
             let signers = team.iter().map(|signer| signer.process.0.id());
             let processes: Vec<_> = signers.chain(servers).collect();
             let spent = || processes.iter().copied().map(cpu_seconds).sum::<f64>();
@@ -146,17 +146,17 @@ struct Signer {
 }
 
 impl Signer {
-    fn start(rig: &Rig, keeper: Keeper, key: &str) -> Self {
-        let module = match keeper {
-            Keeper::Ring | Keeper::Socket => built("libdonjon_pkcs11.so"),
-            Keeper::OpenSsl => "openssl".into(),
-            Keeper::SoftHsm => SOFTHSM.into(),
-            Keeper::P11Kit => {
+    fn start(rig: &Rig, provider: Provider, key: &str) -> Self {
+        let module = match provider {
+            Provider::Ring | Provider::Socket => built("libdonjon_pkcs11.so"),
+            Provider::OpenSsl => "openssl".into(),
+            Provider::SoftHsm => SOFTHSM.into(),
+            Provider::P11Kit => {
                 format!("/usr/lib/{}-linux-gnu/pkcs11/p11-kit-client.so", std::env::consts::ARCH)
             }
         };
         let mut command = program(rig, &rig.machine.path("signer"));
-        command.env("DONJON_TRANSPORT", if keeper == Keeper::Socket { "socket" } else { "" });
+        command.env("DONJON_TRANSPORT", if provider == Provider::Socket { "socket" } else { "" });
         command.args([&module, key]).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = command.spawn().unwrap();
         let answers = BufReader::new(child.stdout.take().unwrap()).lines();

@@ -4,7 +4,7 @@ use super::{Group, STEADY};
 use crate::figure::{Target, Unit};
 use crate::rig::Rig;
 use crate::samples::{in_turns, seconds};
-use crate::web::{self, Client, Keeper, Server};
+use crate::web::{self, Client, KeySource, Server};
 
 /// At least this share of the handshakes that a key in a file gives.
 const HANDSHAKES: f64 = 0.93;
@@ -26,9 +26,9 @@ fn measure(rig: &Rig) {
     }
     for name in ["nginx", "Apache"] {
         for key in keys {
-            let [ours, peer] = [Keeper::Store, Keeper::File].map(|keeper| match name {
-                "nginx" => Server::nginx(rig, Some((key, keeper))),
-                _ => Server::apache(rig, Some((key, keeper)), ""),
+            let [ours, peer] = [KeySource::Store, KeySource::File].map(|source| match name {
+                "nginx" => Server::nginx(rig, Some((key, source))),
+                _ => Server::apache(rig, Some((key, source)), ""),
             });
             let client = Client::new(rig, key, false);
             let compare = |what: String, amount, most, load: fn(&Client, u16, usize)| {

@@ -5,11 +5,12 @@ use crate::figure::{Target, Unit};
 use crate::process::cpu_seconds;
 use crate::rig::Rig;
 use crate::samples::{Samples, in_turns};
-use crate::web::{self, Client, Keeper, Server};
+use crate::web::{self, Client, KeySource, Server};
 
 const PEER: &str = "nginx stream";
 const BULK: usize = 32 << 20;
-/// One process of threads, which stays, so that all its time can be read. One ticket, as we give.
+/// Apache runs as one lasting process with threads, so that all its CPU time can be read. It gives
+/// one ticket for each handshake, as a tls enclave does.
 const APACHE: &str = "ServerLimit 1\nStartServers 1\nThreadsPerChild 32\nMaxRequestWorkers 32
 SSLOpenSSLConfCmd NumTickets 1";
 
@@ -36,7 +37,7 @@ fn measure(rig: &Rig) {
             sides.compare(&title, 200, Target::Ratio(1.0), |port, n| full.visits(port, n));
             continue;
         }
-        // First, while neither has freed memory to use again.
+        // Memory is measured first, while neither side has freed memory that it could reuse.
         idle_memory(rig, &full, [&ours, &peer]);
         sides.compare(&title, 600, Target::Ratio(1.0 / 1.3), |port, n| full.visits(port, n));
         let target = Target::Ratio(1.0 / 1.3);
@@ -55,7 +56,7 @@ fn behind_apache(rig: &Rig, keys: [&str; 2]) {
     for key in keys {
         let (ours, peer) = (
             Server::enclave(rig, key, plain.port),
-            Server::apache(rig, Some((key, Keeper::File)), APACHE),
+            Server::apache(rig, Some((key, KeySource::File)), APACHE),
         );
         let sides = Sides { rig, ours: &[&ours, &plain], peer: &peer, name: "mod_ssl" };
         let client = Client::new(rig, key, false);

@@ -28,7 +28,7 @@ pub fn measure(rig: &Rig) {
         ("ETS", "bench_work:ets", vec![rig.amount(100_000)]),
         ("TCP echo", "bench_work:tcp", vec![rig.amount(1000), port.into()]),
     ];
-    // Many short turns, since a median of them rides out the machine's noise best.
+    // Many short turns, since their median is least affected by the machine's noise.
     let times = with_fresh_processes(
         rig.rounds(if rig.platform == Platform::Process { 21 } else { 5 }),
         || rig.fresh_enclave("work", options),

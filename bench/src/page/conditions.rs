@@ -46,7 +46,8 @@ pub struct CoreTime {
 impl CoreTime {
     pub fn now() -> Self {
         let report = read_to_string("/proc/stat").unwrap();
-        // The eighth count is the stolen one. Those after it repeat parts of earlier ones.
+        // The eighth count is the time that the hypervisor took. Later counts are parts of earlier
+        // ones.
         let counts = report.split_whitespace().skip(1).take(8);
         let ticks: Vec<f64> = counts.map(|it| it.parse().unwrap()).collect();
         Self { stolen: ticks[7], all: ticks.iter().sum() }

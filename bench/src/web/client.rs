@@ -45,7 +45,7 @@ impl Client {
         settings.into()
     }
 
-    /// Each is a connection with one request. Where they resume, each client's first cannot.
+    /// Each handshake is a connection with one request. A client's first handshake never resumes.
     pub fn visits(&self, port: u16, count: usize) {
         share(count, |count| {
             let visitor = self.visitor();
@@ -67,7 +67,8 @@ impl Client {
         self.converse(port, count, |stream| get(stream, "bulk"));
     }
 
-    /// The back end answers at once, and discards the body. A further request shows that it has.
+    /// The back end answers at once, and discards the body. The answer to a further request shows
+    /// that it has read the whole body.
     pub fn uploads(&self, port: u16, count: usize, size: usize) {
         let body = vec![0; size];
         self.converse(port, count, |stream| {

@@ -2,7 +2,7 @@
 
 /// Where a server's key is.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Keeper {
+pub enum KeySource {
     Store,
     File,
 }
@@ -14,16 +14,16 @@ pub struct Site {
 }
 
 impl Site {
-    pub fn nginx_web(&self, tls: Option<(&str, Keeper)>) -> String {
+    pub fn nginx_web(&self, tls: Option<(&str, KeySource)>) -> String {
         let Self { folder, port } = self;
         let (top, server) = match tls {
             None => ("", "backlog=4096; output_buffers 1 256k;".into()),
-            Some((key, Keeper::File)) => {
-                ("worker_processes auto;", self.nginx_tls(key, Keeper::File))
+            Some((key, KeySource::File)) => {
+                ("worker_processes auto;", self.nginx_tls(key, KeySource::File))
             }
-            Some((key, Keeper::Store)) => (
+            Some((key, KeySource::Store)) => (
                 "worker_processes auto; ssl_engine pkcs11; env DONJON_HOME;",
-                self.nginx_tls(key, Keeper::Store),
+                self.nginx_tls(key, KeySource::Store),
             ),
         };
         let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
@@ -42,7 +42,7 @@ impl Site {
 
     /// With a worker for each core and one ticket for each handshake, as a tls enclave has.
     pub fn nginx_stream(&self, key: &str, backend: u16) -> String {
-        let (port, tls) = (self.port, self.nginx_tls(key, Keeper::File));
+        let (port, tls) = (self.port, self.nginx_tls(key, KeySource::File));
         let stream = format!(
             "stream {{
                 server {{
@@ -56,13 +56,13 @@ impl Site {
     }
 
     /// From the end of the `listen` line.
-    fn nginx_tls(&self, key: &str, keeper: Keeper) -> String {
-        let engine = if keeper == Keeper::Store { "engine:pkcs11:" } else { "" };
+    fn nginx_tls(&self, key: &str, source: KeySource) -> String {
+        let engine = if source == KeySource::Store { "engine:pkcs11:" } else { "" };
         format!(
             r#"ssl reuseport; ssl_protocols TLSv1.3;
             ssl_certificate {}/{key}.crt; ssl_certificate_key "{engine}{}";"#,
             self.folder,
-            self.source(key, keeper)
+            self.source(key, source)
         )
     }
 
@@ -74,18 +74,18 @@ impl Site {
         )
     }
 
-    pub fn apache(&self, tls: Option<(&str, Keeper)>, more: &str) -> String {
+    pub fn apache(&self, tls: Option<(&str, KeySource)>, more: &str) -> String {
         let Self { folder, port } = self;
         let modules = ["mpm_event", "authz_core", "ssl"]
             .map(|it| format!("LoadModule {it}_module /usr/lib/apache2/modules/mod_{it}.so\n"))
             .concat();
-        let tls = tls.map_or(String::new(), |(key, keeper)| {
+        let tls = tls.map_or(String::new(), |(key, source)| {
             format!(
                 r#"SSLEngine on
                 SSLProtocol TLSv1.3
                 SSLCertificateFile {folder}/{key}.crt
                 SSLCertificateKeyFile "{}""#,
-                self.source(key, keeper)
+                self.source(key, source)
             )
         });
         format!(
@@ -102,10 +102,10 @@ impl Site {
         )
     }
 
-    fn source(&self, key: &str, keeper: Keeper) -> String {
-        match keeper {
-            Keeper::Store => format!("pkcs11:token=keys;object={key}"),
-            Keeper::File => format!("{}/{key}.key", self.folder),
+    fn source(&self, key: &str, source: KeySource) -> String {
+        match source {
+            KeySource::Store => format!("pkcs11:token=keys;object={key}"),
+            KeySource::File => format!("{}/{key}.key", self.folder),
         }
     }
 }

@@ -5,7 +5,7 @@ mod configuration;
 mod server;
 
 pub use client::Client;
-pub use configuration::Keeper;
+pub use configuration::KeySource;
 pub use server::Server;
 
 use crate::process::run;

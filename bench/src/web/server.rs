@@ -6,7 +6,7 @@ use std::process::{Child, Stdio};
 
 use donjon_tests::{built, children_of, eventually, free_port, signal};
 
-use super::configuration::{Keeper, Site};
+use super::configuration::{KeySource, Site};
 use crate::process::memory;
 use crate::rig::Rig;
 
@@ -35,7 +35,7 @@ impl<'a> Server<'a> {
         Self { port, pid: rig.machine.pid(&name), rig, child: None }
     }
 
-    pub fn nginx(rig: &'a Rig, tls: Option<(&str, Keeper)>) -> Self {
+    pub fn nginx(rig: &'a Rig, tls: Option<(&str, KeySource)>) -> Self {
         Self::start(rig, NGINX, |site| site.nginx_web(tls))
     }
 
@@ -44,7 +44,7 @@ impl<'a> Server<'a> {
     }
 
     /// `more` is further lines of its configuration.
-    pub fn apache(rig: &'a Rig, tls: Option<(&str, Keeper)>, more: &str) -> Self {
+    pub fn apache(rig: &'a Rig, tls: Option<(&str, KeySource)>, more: &str) -> Self {
         Self::start(rig, APACHE, |site| site.apache(tls, more))
     }
 

@@ -16,7 +16,7 @@ pub type Files = BTreeMap<String, Vec<u8>>;
 #[derive(Default)]
 pub struct Disk {
     pub files: Files,
-    /// What is said in place of the true reply, by how many asks have come before.
+    /// False replies, each under the number of the request that it answers.
     pub lies: BTreeMap<usize, Reply>,
     pub asks: usize,
 }

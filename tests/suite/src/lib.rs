@@ -23,7 +23,7 @@ pub use donjon_test_needs::{
 };
 pub use machine::{Daemon, Machine};
 pub use namespaces::Namespaces;
-pub use networks::{Entered, Networks};
+pub use networks::{NetworkGuard, Networks};
 pub use outcome::Outcome;
 pub use ports::free_port;
 pub use process::{Process, children_of, enclaves_of, is_alive, kill, signal};

@@ -17,7 +17,7 @@ use crate::{
 
 pub struct Machine {
     folder: tempfile::TempDir,
-    /// What `donjon` is run through, ending in `donjon` itself.
+    /// The words that run `donjon`: any wrappers, such as `setpriv`, and then its path.
     program: Vec<String>,
 }
 
@@ -32,13 +32,15 @@ impl Machine {
     /// Runs as `uid` without privileges, in the network namespace if one is named. Needs root.
     pub fn of_user(uid: u32, network: Option<&str>) -> Self {
         let mut machine = Self::default();
-        // The checkout may be closed to others. A program of its own copies, so that no descriptor
-        // for writing leaks into another test's fork and makes the file busy.
+        // The user may not be able to read the checkout, so it gets a copy. `cp` makes that: if
+        // this process opened the file for writing, another test's fork could inherit it and make
+        // it busy.
         Outcome::of(Command::new("cp").arg(executable()).arg(machine.path("donjon")), b"").ok();
         std::os::unix::fs::chown(machine.folder.path(), Some(uid), Some(uid)).unwrap();
         let network = network.map_or(String::new(), |name| format!("ip netns exec {name} "));
         let wrapper = format!("{network}setpriv --reuid {uid} --regid {uid} --clear-groups");
-        // Where `/dev/fuse` is root's alone, the user sees a node that is open to all, as is usual.
+        // `/dev/fuse` may be root's alone here. The user gets a device node that is open to all, as
+        // it is on an ordinary machine.
         let node = machine.path("fuse");
         Outcome::of(Command::new("mknod").args(["-m", "666", &node, "c", "10", "229"]), b"").ok();
         let bind = r#"mount --bind "$0" /dev/fuse && exec "$@""#;
@@ -51,7 +53,7 @@ impl Machine {
         machine
     }
 
-    /// Of a file in the working directory.
+    /// The path of a file in the working directory.
     pub fn path(&self, name: &str) -> String {
         self.folder.path().join(name).display().to_string()
     }
@@ -91,7 +93,7 @@ impl Machine {
         for name in ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"] {
             command.env_remove(name);
         }
-        // No test may reach the vendors' services but those on real hardware.
+        // Only tests on real hardware may reach Intel's and AMD's services.
         if platform() != Platform::Hardware {
             command.envs(
                 ["DONJON_PCCS_URL", "DONJON_AMD_KDS_URL"].map(|name| (name, "http://127.0.0.1:1")),
@@ -104,7 +106,7 @@ impl Machine {
         Outcome::of(&mut self.command(arguments), b"")
     }
 
-    /// The arguments of `donjon`, between spaces.
+    /// Runs `donjon` with the words of `line` as its arguments.
     pub fn line(&self, line: &str) -> Outcome {
         self.donjon(&line.split_whitespace().collect::<Vec<_>>())
     }
@@ -119,7 +121,7 @@ impl Machine {
         demo
     }
 
-    /// Writes `ca.pem`, and from that authority `cert.pem` and `key.pem` for `localhost`.
+    /// Writes `ca.pem`, and `cert.pem` and `key.pem` for `localhost`, issued by that authority.
     pub fn make_certificates(&self) {
         let new = "req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256";
         let authority = "-subj /CN=authority -keyout ca.key -out ca.pem";
@@ -144,7 +146,7 @@ impl Machine {
         owner_key::load_or_make(&home, || unreachable!("it has no passphrase")).unwrap()
     }
 
-    /// For the client library, as this machine remembers it.
+    /// The owner's handle on an enclave, made from this machine's record of it.
     pub fn enclave_named(&self, name: &str) -> Enclave {
         let (home, name) = (Home::at(&self.home()).unwrap(), name.parse().unwrap());
         let record = Record::require(&home, &name).unwrap();
@@ -164,8 +166,8 @@ impl Machine {
         self.donjon(&["whoami", "--host"]).ok()
     }
 
-    /// The line of `ps --json`.
-    pub fn standing(&self, name: &str) -> serde_json::Value {
+    /// The enclave's entry in `ps --json`, or null if it has none.
+    pub fn ps_entry(&self, name: &str) -> serde_json::Value {
         let all = self.donjon(&["ps", "--json"]).json();
         all.as_array().unwrap().iter().find(|it| it["name"] == name).cloned().unwrap_or_default()
     }
@@ -173,22 +175,22 @@ impl Machine {
     /// Has the host refuse every change to a named enclave's root, until the result is dropped.
     pub fn refuse_writes(&self, name: &str) -> tempfile::TempDir {
         let sealed = self.home().join(format!("enclaves/{name}/sealed"));
-        eventually("the root's spare is out of the way", || {
+        eventually("a folder takes the place of the root's draft", || {
             let _ = fs::remove_file(sealed.join("draft.tmp"));
             tempfile::Builder::new().prefix("draft.tmp").rand_bytes(0).tempdir_in(&sealed).ok()
         })
     }
 
-    /// Of a named enclave's process, once it has one.
+    /// The id of a named enclave's process, once it has one.
     pub fn pid(&self, name: &str) -> u32 {
-        eventually("the enclave has a process", || self.standing(name)["pid"].as_u64()) as u32
+        eventually("the enclave has a process", || self.ps_entry(name)["pid"].as_u64()) as u32
     }
 
-    /// Of the process that runs a named enclave's workload, or else of the enclave's own.
+    /// The id of the process that runs a named enclave's workload, or else the enclave's own.
     pub fn workload_pid(&self, name: &str) -> u32 {
         eventually("the enclave has a process", || {
-            let standing = self.standing(name);
-            standing["workload_pid"].as_u64().or(standing["pid"].as_u64())
+            let entry = self.ps_entry(name);
+            entry["workload_pid"].as_u64().or(entry["pid"].as_u64())
         }) as u32
     }
 }

@@ -9,7 +9,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::Outcome;
 
-/// The name of each, for [`crate::Machine::of_user`]. Making them takes root.
+/// The names of the namespaces, for [`crate::Machine::of_user`]. Making them takes root.
 pub struct Networks {
     pub owner: String,
     pub host: String,
@@ -25,9 +25,9 @@ fn enter(namespace: &File) {
 }
 
 /// When it is dropped, the thread goes back to the network that it came from.
-pub struct Entered(File);
+pub struct NetworkGuard(File);
 
-impl Drop for Entered {
+impl Drop for NetworkGuard {
     fn drop(&mut self) {
         enter(&self.0);
     }
@@ -37,8 +37,8 @@ impl Networks {
     pub const HOST_IP: &str = "192.0.2.2";
 
     /// Moves this thread, and so all that it starts, into the host's network.
-    pub fn enter_host(&self) -> Entered {
-        let before = Entered(File::open("/proc/thread-self/ns/net").unwrap());
+    pub fn enter_host(&self) -> NetworkGuard {
+        let before = NetworkGuard(File::open("/proc/thread-self/ns/net").unwrap());
         enter(&File::open(format!("/run/netns/{}", self.host)).unwrap());
         before
     }

@@ -1,14 +1,15 @@
 //! Ports that stay free until a test uses them.
 //!
-//! None is tried out: a child that another test is starting would inherit the socket for a moment,
-//! and keep the port.
+//! No port is probed by binding it. A child that another test is starting would inherit the socket
+//! for a moment, and so keep the port in use.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::ops::Range;
 use std::sync::Mutex;
 
-/// Below the ephemeral ones, which outgoing connections take, and those fixed in tests/formats.
+/// These lie below the ephemeral ports of outgoing connections, and the fixed ones of
+/// tests/formats.
 const PORTS: Range<u16> = 10_000..30_000;
 const BLOCK: u16 = 250;
 
@@ -26,14 +27,14 @@ pub fn free_port() -> u16 {
     free.pop().unwrap()
 }
 
-/// For as long as this process lives.
+/// Takes a block of ports for as long as this process lives, unless another process has it.
 fn claim(block: &u16) -> bool {
     let path = std::env::temp_dir().join(format!("donjon-ports-{block}.lock"));
     let file = File::create_new(&path).or_else(|_| File::open(&path)).ok();
     file.filter(|file| file.try_lock().is_ok()).map(std::mem::forget).is_some()
 }
 
-/// Also by connections that have been closed, which keep out a server without `SO_REUSEADDR`.
+/// This includes closed connections, since they keep out a server without `SO_REUSEADDR`.
 fn ports_in_use() -> BTreeSet<u16> {
     let tables: String =
         ["/proc/net/tcp", "/proc/net/tcp6"].iter().flat_map(fs::read_to_string).collect();

@@ -36,7 +36,8 @@ fn status_of(pid: u32) -> String {
     String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/status")).unwrap_or_default()).into()
 }
 
-/// Its first thread may be a zombie while others still hold its ports and locks.
+/// A process whose first thread is a zombie still counts while other threads hold its ports and
+/// locks.
 pub fn is_alive(pid: u32) -> bool {
     let status = status_of(pid);
     let has_ended = status.contains("\nState:\tZ") && status.contains("\nThreads:\t1\n");
@@ -57,7 +58,8 @@ pub fn kill(pid: u32) {
     eventually("the process dies", || (!is_alive(pid)).then_some(()));
 }
 
-/// From the list of all processes, since that of a parent's threads skips one when another ends.
+/// Searches all processes, since the kernel's list of children may skip one when another child
+/// ends.
 pub fn children_of(pid: u32) -> Vec<u32> {
     let names = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.file_name());
     let all = names.filter_map(|name| name.to_str()?.parse().ok());
@@ -65,7 +67,7 @@ pub fn children_of(pid: u32) -> Vec<u32> {
     all.filter(|other| status_of(*other).contains(&line)).collect()
 }
 
-/// A launcher's children, less the keepers of sandboxes.
+/// A launcher's children, without the keepers of sandboxes.
 pub fn enclaves_of(launcher: u32) -> Vec<u32> {
     let is_keeper = |pid: &u32| {
         let names = ["cmdline", "comm"].map(|file| fs::read(format!("/proc/{pid}/{file}")));

@@ -1,11 +1,11 @@
-//! Crowds of connections.
+//! Helpers for tests that open many connections.
 
 use std::io::{self, Read};
 use std::net::TcpStream;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// For this process, and those that it starts.
+/// Raises the limit for this process, and for those that it starts.
 pub fn allow_many_descriptors() {
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();

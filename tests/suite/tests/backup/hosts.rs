@@ -81,7 +81,7 @@ fn a_core_that_runs_alone_boots_no_workload_and_ends_with_its_command() {
         let before = boots(owner);
         owner.line("stop app").ok();
         let (backup, _) = owner.begin_backup();
-        assert_eq!(owner.standing("app")["state"], "stopped");
+        assert_eq!(owner.ps_entry("app")["state"], "stopped");
         drop(backup);
         owner.line("start lua --name app").ok();
         assert_eq!((owner.note(), boots(owner)), ("saved".into(), before + 1));
@@ -96,5 +96,5 @@ fn a_core_that_runs_alone_boots_no_workload_and_ends_with_its_command() {
     let _backup = served.begin_backup();
     server.start();
     assert!(!server.folder_of(&served).join("label").exists());
-    assert_eq!(served.standing("app")["state"], "stopped");
+    assert_eq!(served.ps_entry("app")["state"], "stopped");
 }

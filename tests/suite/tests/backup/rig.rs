@@ -68,7 +68,8 @@ impl Owner {
         self.line(&format!("restore app {file} {options}"))
     }
 
-    /// Returns once the enclave has chosen the backup's moment. The rest waits for a reader.
+    /// Returns once the enclave has fixed what the backup holds. The backup then waits for a
+    /// reader.
     pub fn begin_backup(&self) -> (Process, Vec<u8>) {
         let mut command = self.command(&["backup", "app", "--out", "/dev/stdout"]);
         let (mut backup, mut start) = (Process::piped(&mut command), vec![0; 16]);

@@ -46,7 +46,7 @@ fn each_kind_comes_back_from_a_stopped_enclave() {
         owner.line("grant app reader --allow audit:* --out token").ok();
         owner.line("stop app").ok();
         let (file, fresh) = (owner.back_up(), owner.afresh());
-        assert_eq!(owner.standing("app")["state"], "stopped");
+        assert_eq!(owner.ps_entry("app")["state"], "stopped");
 
         let refused = fresh.restore(&file, "").fails(1, "--force");
         assert!(refused.stderr.contains("reader: audit:*"), "{refused:#?}");

@@ -160,7 +160,7 @@ fn a_move_to_another_runtime_that_is_killed_is_ended_by_the_next_start() {
         let mut upgrade = owner.spawn(&format!("upgrade app {new} {options}"));
         eventually("it gets there", || {
             let is_reached = owner.runtime_in_record() != runtime
-                && (!is_broken || owner.standing("app")["state"] != "stopped");
+                && (!is_broken || owner.ps_entry("app")["state"] != "stopped");
             (is_reached || upgrade.0.try_wait().unwrap().is_some()).then_some(())
         });
         drop(upgrade);

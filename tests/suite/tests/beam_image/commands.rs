@@ -13,7 +13,7 @@ fn an_enclave_is_listed_stopped_resumed_and_removed() {
     let await_end = |pid| eventually("the process ends", || (!is_alive(pid)).then_some(()));
     node.add_probe();
 
-    let (pid, line) = (machine.pid(NAME), machine.standing(NAME));
+    let (pid, line) = (machine.pid(NAME), machine.ps_entry(NAME));
     assert!(is_alive(pid));
     let (platform, evidence) = match platform() {
         Platform::Process => ("process", "simulated"),
@@ -31,7 +31,7 @@ fn an_enclave_is_listed_stopped_resumed_and_removed() {
 
     machine.donjon(&["stop", NAME]).ok();
     await_end(pid);
-    let line = machine.standing(NAME);
+    let line = machine.ps_entry(NAME);
     assert_eq!([&line["state"], &line["pid"]], [&json!("stopped"), &json!(null)]);
     node.call("probe:echo", &["1"]).fails(1, "donjon start");
 

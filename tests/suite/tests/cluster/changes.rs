@@ -181,7 +181,7 @@ fn changes_that_went_with_their_only_replica_are_given_up() {
             owner.line(change).fails(1, "missed 1");
         }
         owner.line("rm a --force").fails(1, "the expulsion missed 1").fails(1, "`a` is removed");
-        assert!(owner.standing("a").is_null());
+        assert!(owner.ps_entry("a").is_null());
     });
     owner.line("sync b").fails(0, "the key `old`, so that is given up");
     assert_eq!(holdings(&owner, "b"), "local web");

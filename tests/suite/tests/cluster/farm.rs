@@ -57,7 +57,7 @@ impl Owner {
         self.donjon(&["call", name, "member:eval", &json!(expressions).to_string()]).json()
     }
 
-    /// Until `name` is connected to just these.
+    /// Waits until `name` is connected to exactly these peers.
     #[track_caller]
     pub fn await_peers(&self, name: &str, peers: &[&str]) {
         let mut wanted: Vec<_> = peers.iter().map(|peer| format!("{peer}@donjon")).collect();
@@ -100,7 +100,7 @@ impl Deref for Farm {
 }
 
 impl Farm {
-    /// Whose servers are yet to start.
+    /// A farm whose servers have not been started.
     pub fn idle() -> Self {
         let (network, owner) = (Network::new(), Owner::default());
         let hosts = [0, 1, 2].map(|host| {

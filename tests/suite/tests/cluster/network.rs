@@ -29,7 +29,7 @@ fn ip(lines: &str) {
     Outcome::of(Command::new("ip").args(["-batch", "-"]), lines.as_bytes()).ok();
 }
 
-/// Only the descriptor keeps it, so nothing is left behind, however the test ends.
+/// Only its descriptor keeps a namespace alive, so nothing is left behind, however the test ends.
 fn namespace(prepare: impl FnOnce(&str)) -> File {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     let number = NEXT.fetch_add(1, Ordering::Relaxed);
@@ -46,7 +46,7 @@ impl Network {
         let outside = File::open("/proc/thread-self/ns/net").unwrap();
         let mut network = Self { outside, switch: namespace(|_| ()), hosts: Vec::new() };
         enter(&network.switch);
-        // With an address of its own, which else would change as hosts are plugged in.
+        // The bridge gets a fixed MAC address, or the address would change as hosts are plugged in.
         ip(&format!(
             "link add switch address 02:00:00:00:00:01 up type bridge
              address add {OWNER}/24 dev switch\nlink set lo up"
@@ -82,7 +82,7 @@ impl Network {
         self.on(host, || Outcome::of(Command::new("nft").args(["-f", "-"]), rules.as_bytes())).ok();
     }
 
-    /// From everybody, and silently.
+    /// Cuts the host off from everybody. Its packets are dropped without an error.
     pub fn cut_off(&self, host: usize) {
         self.filter(host, "iifname wire drop", "oifname wire drop");
     }

@@ -48,7 +48,7 @@ fn members_on_one_machine_need_no_address_and_outlive_a_restart_of_the_runtime()
     owner.equip("b");
     owner.await_mesh(&["a", "b"]);
     let launched_as = if platform() == Platform::Process { "process" } else { "sgx" };
-    assert_eq!(owner.standing("b")["platform"], launched_as);
+    assert_eq!(owner.ps_entry("b")["platform"], launched_as);
 
     let creation = "rpc:call(b@donjon, erlang, system_info, [creation])";
     let before = owner.eval("a", creation);

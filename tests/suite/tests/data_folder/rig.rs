@@ -58,10 +58,10 @@ impl App {
         self.start();
     }
 
-    /// Kills the core. The stop spares the wait for its launcher to start it again.
+    /// Kills the core. A stop and a start are quicker than waiting for the launcher to restart it.
     #[track_caller]
     pub fn crash(&self) {
-        self.standing("app")["pid"].as_u64().into_iter().for_each(|pid| kill(pid as u32));
+        self.ps_entry("app")["pid"].as_u64().into_iter().for_each(|pid| kill(pid as u32));
         self.stop_and_start();
     }
 

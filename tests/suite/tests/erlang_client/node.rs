@@ -7,17 +7,17 @@ use std::os::unix::fs::PermissionsExt;
 use donjon_test_needs::needs;
 use donjon_tests::{Daemon, Outcome, allow_many_descriptors, eventually, is_open, signal};
 
-use crate::rig::{COOKIE, DOOR, LOCAL, Rig, newest_erl};
+use crate::rig::{COOKIE, LOCAL, NODE, Rig, newest_erl};
 
-fn address(door: &Daemon) -> SocketAddr {
-    door.log().split(" listens on ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
+fn address(node: &Daemon) -> SocketAddr {
+    node.log().split(" listens on ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
 }
 
 #[needs(newest_otp)]
 #[test]
 fn it_answers_messages_gen_server_and_erpc_on_both_otps() {
     let mut rig = Rig::native();
-    let _door = rig.door("subject", &[]);
+    let _node = rig.start_node("subject", &[]);
     rig.check_as("erl", "old", "by_node:forms(), by_node:terms()");
     let erl = newest_erl();
     rig.check_as(&erl, "new", "by_node:forms(), by_node:terms()");
@@ -26,29 +26,29 @@ fn it_answers_messages_gen_server_and_erpc_on_both_otps() {
 #[test]
 fn a_call_or_a_result_that_cannot_pass_fails_alone() {
     let mut rig = Rig::native();
-    let _door = rig.door("subject", &[]);
+    let _node = rig.start_node("subject", &[]);
     rig.check_as("erl", "caller", "by_node:unfit()");
 }
 
 #[test]
 fn ten_thousand_processes_get_their_own_answers() {
     let mut rig = Rig::native();
-    let _door = rig.door("subject", &[]);
+    let _node = rig.start_node("subject", &[]);
     rig.check_as("erl", "crowd", "by_node:crowd()");
 }
 
 #[test]
 fn a_slow_call_holds_up_no_other_and_the_node_outlives_a_crash() {
     let mut rig = Rig::native();
-    let _door = rig.door("subject", &[]);
+    let _node = rig.start_node("subject", &[]);
     rig.check_as("erl", "caller", "by_node:waiting(), by_node:restart()");
 }
 
 #[test]
 fn it_serves_many_nodes_at_once_beside_a_silent_stranger() {
     let mut rig = Rig::native();
-    let door = rig.door("subject", &[]);
-    let _silent = TcpStream::connect(address(&door)).unwrap();
+    let node = rig.start_node("subject", &[]);
+    let _silent = TcpStream::connect(address(&node)).unwrap();
     std::thread::scope(|scope| {
         for name in ["a", "b", "c"] {
             scope.spawn(|| rig.check_as("erl", name, "by_node:hold()"));
@@ -60,21 +60,21 @@ fn it_serves_many_nodes_at_once_beside_a_silent_stranger() {
 #[test]
 fn it_sleeps_when_a_busy_peer_falls_silent() {
     let mut rig = Rig::native();
-    let door = rig.door("subject", &[]);
-    rig.check_as("erl", "caller", &format!("by_node:falls_asleep({})", door.pid()));
+    let node = rig.start_node("subject", &[]);
+    rig.check_as("erl", "caller", &format!("by_node:falls_asleep({})", node.pid()));
 }
 
 #[test]
 fn a_peer_past_the_limit_is_closed_until_others_leave() {
     allow_many_descriptors();
     let mut rig = Rig::native();
-    let door = rig.door("subject", &[]);
-    let (address, mut crowd) = (address(&door), Vec::new());
+    let node = rig.start_node("subject", &[]);
+    let (address, mut crowd) = (address(&node), Vec::new());
     crowd.resize_with(1025, || TcpStream::connect(address).unwrap());
     eventually("one is closed", || crowd.iter().find(|it| !is_open(it)).map(drop));
     assert_eq!(crowd.iter().filter(|it| is_open(it)).count(), 1024);
     drop(crowd);
-    let threads = || std::fs::read_dir(format!("/proc/{}/task", door.pid())).unwrap().count();
+    let threads = || std::fs::read_dir(format!("/proc/{}/task", node.pid())).unwrap().count();
     eventually("they have left", || (threads() < 100).then_some(()));
     rig.check_as("erl", "caller", "by_node:forms()");
 }
@@ -83,8 +83,8 @@ fn a_peer_past_the_limit_is_closed_until_others_leave() {
 fn it_forwards_only_what_is_granted_and_bounds_new_atoms() {
     let mut rig = Rig::beam();
     let permits = ["--allow", "call:mirror:echo", "--allow", "call:mirror:atoms"];
-    rig.donjon(&[&["grant", "mirror", "door", "--out", "door.token"][..], &permits].concat());
-    let _door = rig.door("mirror", &["--token", "door.token"]);
+    rig.donjon(&[&["grant", "mirror", "node", "--out", "node.token"][..], &permits].concat());
+    let _node = rig.start_node("mirror", &["--token", "node.token"]);
     rig.check_as("erl", "caller", "by_node:guarded()");
     assert_eq!(rig.donjon(&["call", "mirror", "mirror:secret"]), "42");
 }
@@ -92,20 +92,20 @@ fn it_forwards_only_what_is_granted_and_bounds_new_atoms() {
 #[test]
 fn it_keeps_to_loopback_and_to_peers_with_its_cookie() {
     let mut rig = Rig::native();
-    let door = rig.door("subject", &[]);
-    assert!(address(&door).ip().is_loopback());
+    let node = rig.start_node("subject", &[]);
+    assert!(address(&node).ip().is_loopback());
 
     let flags = [&["-sname", "guess@localhost", "-setcookie", "wrong"][..], &LOCAL].concat();
-    rig.evaluate("erl", &flags, &format!("pang = net_adm:ping({DOOR})"));
-    eventually("it says so", || door.log().find("guess@localhost has another cookie"));
+    rig.evaluate("erl", &flags, &format!("pang = net_adm:ping({NODE})"));
+    eventually("it says so", || node.log().find("guess@localhost has another cookie"));
 
-    let mut stranger = TcpStream::connect(address(&door)).unwrap();
+    let mut stranger = TcpStream::connect(address(&node)).unwrap();
     stranger.write_all(b"\0\x05hello").unwrap();
     assert_eq!(stranger.read(&mut [0]).unwrap(), 0);
-    rig.check_as("erl", "friend", &format!("pong = net_adm:ping({DOOR})"));
+    rig.check_as("erl", "friend", &format!("pong = net_adm:ping({NODE})"));
 
-    let mut twin = rig.node_command(&["subject", "--sname", DOOR, "--cookie", COOKIE]);
-    Outcome::of(&mut twin, b"").fails(1, "another node on this host is named `door`");
+    let mut twin = rig.node_command(&["subject", "--sname", NODE, "--cookie", COOKIE]);
+    Outcome::of(&mut twin, b"").fails(1, "another node on this host is named `enclave`");
     Outcome::of(&mut rig.node_command(&["nobody", "--sname", "x"]), b"").fails(1, "no token");
     Outcome::of(&mut rig.node_command(&["subject", "--sname", "a b"]), b"").fails(2, "NAME@HOST");
 }
@@ -143,7 +143,7 @@ fn without_an_epmd_it_starts_one_or_says_that_it_cannot() {
 
     let rig = Rig::native();
     let command = || {
-        let mut command = rig.node_command(&["subject", "--sname", DOOR, "--cookie", COOKIE]);
+        let mut command = rig.node_command(&["subject", "--sname", NODE, "--cookie", COOKIE]);
         command.env("PATH", rig.machine.path(""));
         command
     };
@@ -154,6 +154,6 @@ fn without_an_epmd_it_starts_one_or_says_that_it_cannot() {
     rig.machine.file("text", "#!/bin/sh\n/usr/bin/epmd -address 127.0.0.1 &\necho $! >epmd.pid\n");
     crate::rig::run(rig.program("install").args(["text", "epmd"]));
     let _epmd = Started(rig.machine.path("epmd.pid"));
-    let _door = Daemon::start(command(), rig.machine.path("door.log"));
-    rig.check_as("erl", "caller", &format!("pong = net_adm:ping({DOOR})"));
+    let _node = Daemon::start(command(), rig.machine.path("node.log"));
+    rig.check_as("erl", "caller", &format!("pong = net_adm:ping({NODE})"));
 }

@@ -8,7 +8,8 @@ use std::sync::OnceLock;
 use donjon_tests::{Daemon, Machine, Outcome, built, checkout, eventually, free_port};
 
 pub const COOKIE: &str = "only-for-this-test";
-pub const DOOR: &str = "door@localhost";
+/// The name under which `donjon node` runs.
+pub const NODE: &str = "enclave@localhost";
 
 pub fn source(name: &str) -> String {
     checkout().join("tests/suite/tests/erlang_client").join(name).display().to_string()
@@ -18,7 +19,7 @@ pub fn run(command: &mut Command) -> String {
     Outcome::of(command, b"").ok()
 }
 
-/// For `ERL_LIBS`. The oldest OTP compiles it, so that each can load it.
+/// For `ERL_LIBS`. The oldest OTP compiles it, so that every OTP can load it.
 pub fn libraries() -> &'static Path {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
     FOLDER.get_or_init(|| {
@@ -117,15 +118,16 @@ impl Rig {
         command
     }
 
-    /// Starts the node [`DOOR`].
-    pub fn door(&mut self, enclave: &str, options: &[&str]) -> Daemon {
+    /// Starts `donjon node` for an enclave, under the name [`NODE`].
+    pub fn start_node(&mut self, enclave: &str, options: &[&str]) -> Daemon {
         self.start_epmd();
-        let arguments = [&[enclave, "--sname", DOOR, "--cookie", COOKIE], options].concat();
-        Daemon::start(self.node_command(&arguments), self.machine.path("door.log"))
+        let arguments = [&[enclave, "--sname", NODE, "--cookie", COOKIE], options].concat();
+        Daemon::start(self.node_command(&arguments), self.machine.path("node.log"))
     }
 }
 
-/// Flags for a visible node that keeps to loopback and to the rig's epmd, on a slow machine too.
+/// Flags for a visible node that uses only loopback and the rig's epmd, and tolerates a slow
+/// machine.
 pub const LOCAL: [&str; 7] = [
     "-start_epmd",
     "false",

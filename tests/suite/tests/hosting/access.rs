@@ -65,12 +65,12 @@ fn a_removed_users_enclaves_are_stopped_until_the_user_is_back() {
     eventually("it is stopped", || (!is_alive(pids[0])).then_some(()));
     assert_eq!(run.0.wait().unwrap().code(), Some(1));
     eventually("no other is left", || (server.enclaves() == [pids[1]]).then_some(()));
-    assert_eq!(gone.standing("app")["state"], "refused");
+    assert_eq!(gone.ps_entry("app")["state"], "refused");
     gone.donjon(&["ps"]).fails(0, "is not a user of this server");
     gone.donjon(&["call", "app", "job:echo", "7"]).fails(1, "no longer a user of this server");
 
     server.admit(format!("\n{}", gone.key));
-    eventually("it is back", || (gone.standing("app")["state"] == "running").then_some(()));
+    eventually("it is back", || (gone.ps_entry("app")["state"] == "running").then_some(()));
     gone.assert_answers("app");
     assert_eq!(kept.pid("app"), pids[1]);
 }
@@ -140,7 +140,7 @@ fn a_replayed_or_forged_order_is_refused() {
         overheard.clone()
     });
     assert!(matches!(genuine, Response::Done), "{genuine:?}");
-    assert_eq!(owner.standing("app")["state"], "stopped");
+    assert_eq!(owner.ps_entry("app")["state"], "stopped");
 
     owner.start("app", &[]).ok();
     let replayed = answer_challenge(&server, |_| overheard);
@@ -149,5 +149,5 @@ fn a_replayed_or_forged_order_is_refused() {
         let refused = matches!(&answer, Response::Fault(it) if it.kind == FaultKind::Refused);
         assert!(refused, "{answer:?}");
     }
-    assert_eq!(owner.standing("app")["state"], "running");
+    assert_eq!(owner.ps_entry("app")["state"], "running");
 }

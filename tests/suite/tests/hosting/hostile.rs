@@ -20,14 +20,14 @@ use crate::bundles::Bundle;
 use crate::server::{Server, User};
 
 /// A server with an honest neighbour, and a user who is about to send `hostile.c`.
-struct Scene {
+struct Rig {
     server: Server,
     neighbour: User,
     intruder: User,
     reports: TcpListener,
 }
 
-impl Scene {
+impl Rig {
     fn new() -> Self {
         let reports = TcpListener::bind("127.0.0.1:0").unwrap();
         reports.set_nonblocking(true).unwrap();
@@ -98,8 +98,8 @@ impl Program {
 
 #[test]
 fn it_reaches_no_file_process_or_port() {
-    let scene = Scene::new();
-    let (server, host) = (&scene.server, &scene.server.machine);
+    let rig = Rig::new();
+    let (server, host) = (&rig.server, &rig.server.machine);
     let file = host.file("private", "the operator's");
     let bystander = Process::piped(&mut Command::new("cat"));
     let service = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -113,7 +113,7 @@ fn it_reaches_no_file_process_or_port() {
         format!("read /../..{file}"),
         format!("read /proc/{}/root{file}", server.pid()),
         format!("read {}", host.home().join("host.key").display()),
-        format!("read {}", server.folder_of(&scene.neighbour, "app").join("sealed").display()),
+        format!("read {}", server.folder_of(&rig.neighbour, "app").join("sealed").display()),
         format!("read /proc/{}/environ", bystander.0.id()),
         format!("write {}", host.path("users")),
         format!("limits {}", bystander.0.id()),
@@ -123,25 +123,25 @@ fn it_reaches_no_file_process_or_port() {
         format!("unix {socket}"),
         format!("abstract {socket}"),
     ];
-    let processes = [bystander.0.id(), server.pid(), scene.neighbour.pid("app")];
+    let processes = [bystander.0.id(), server.pid(), rig.neighbour.pid("app")];
     attempts.extend(processes.map(|pid| format!("signal {pid}")));
     let ports = [service.local_addr().unwrap().port(), server.port, server.metrics_port];
     attempts.extend(ports.map(|port| format!("connect {port}")));
 
-    let unconfined = Process::piped(&mut Command::new(scene.intruder.path("hostile")));
-    let mut control = scene.next_program();
+    let unconfined = Process::piped(&mut Command::new(rig.intruder.path("hostile")));
+    let mut control = rig.next_program();
     let failed: Vec<_> = attempts.iter().filter(|it| !control.can(it)).collect();
     assert!(failed.is_empty(), "even outside the sandbox it cannot {failed:#?}");
     drop(unconfined);
 
-    let mut program = scene.launch();
+    let mut program = rig.launch();
     assert!(program.can("read /program") && program.can("write /tmp/own"));
     // The server's cache is shared among its users.
     attempts.extend(["write /program".into(), "write /lib/planted".into()]);
     let reached: Vec<_> = attempts.iter().filter(|it| program.can(it)).collect();
     assert!(reached.is_empty(), "it can {reached:#?}");
-    assert!(program.can(&format!("connect {}", scene.reports.local_addr().unwrap().port())));
-    scene.assert_unharmed();
+    assert!(program.can(&format!("connect {}", rig.reports.local_addr().unwrap().port())));
+    rig.assert_unharmed();
 }
 
 fn each_ask_about(file: &str) -> [Ask; 5] {
@@ -157,8 +157,8 @@ fn each_ask_about(file: &str) -> [Ask; 5] {
 
 #[test]
 fn its_link_to_the_launcher_leads_to_its_own_folder_only() {
-    let scene = Scene::new();
-    let mut program = scene.launch();
+    let rig = Rig::new();
+    let mut program = rig.launch();
     assert!(program.can("link"));
     let [truncate, write, replace, read, remove] = each_ask_about("root");
     assert!(matches!(program.ask(&replace), Reply::Done));
@@ -169,8 +169,8 @@ fn its_link_to_the_launcher_leads_to_its_own_folder_only() {
     assert!(matches!(program.ask(&read), Reply::Bytes(bytes) if bytes[..] == *b"planted"));
     assert!(matches!(program.ask(&remove), Reply::Done));
 
-    let private = scene.server.machine.file("private", "the operator's");
-    let neighbours = scene.server.folder_of(&scene.neighbour, "app").join("label");
+    let private = rig.server.machine.file("private", "the operator's");
+    let neighbours = rig.server.folder_of(&rig.neighbour, "app").join("label");
     let label = fs::read(&neighbours).unwrap();
     let (climb, neighbours_path) = ("../".repeat(16), neighbours.to_str().unwrap());
     let names = ["", ".", "..", "../label", "a/b", "a\0b", "draft.tmp", &private, neighbours_path];
@@ -184,7 +184,7 @@ fn its_link_to_the_launcher_leads_to_its_own_folder_only() {
     program.ask(&Ask::Truncate { file: file(), length: 8 });
     program.is_denied(Ask::Lend { file: file() });
     program.is_denied(Ask::Replace { file: file(), bytes: vec![1].into() });
-    let disk = scene.server.metrics().sum("disk_bytes");
+    let disk = rig.server.metrics().sum("disk_bytes");
     for huge in [1 << 40, i64::MAX as u64, u64::MAX - 1, u64::MAX] {
         let bytes = vec![1].into();
         program.is_denied(Ask::Write { file: file(), offset: huge, bytes, sync: true });
@@ -195,7 +195,7 @@ fn its_link_to_the_launcher_leads_to_its_own_folder_only() {
     let read = program.ask(&Ask::Read { file: file(), offset: 0, length: u32::MAX });
     assert!(matches!(&read, Reply::Bytes(bytes) if bytes.len() == 8), "{read:?}");
     assert!(matches!(program.ask(&Ask::List), Reply::Names(names) if names == [file()]));
-    assert!(scene.server.metrics().sum("disk_bytes") < disk + (1 << 20));
+    assert!(rig.server.metrics().sum("disk_bytes") < disk + (1 << 20));
     program.is_denied(Ask::Listen { backlog: -1 });
 
     // Each ends the link. The program then exits, and the server starts it again.
@@ -203,8 +203,8 @@ fn its_link_to_the_launcher_leads_to_its_own_folder_only() {
     for junk in [&[0xff; 4][..], &[0; 4], b"\0\0\0\x04junk", &nested] {
         program.0.write_all(junk).unwrap();
         assert_eq!(program.0.read(&mut [0]).unwrap(), 0);
-        program = scene.next_program();
+        program = rig.next_program();
         assert!(program.can("link"));
     }
-    scene.assert_unharmed();
+    rig.assert_unharmed();
 }

@@ -56,7 +56,7 @@ fn a_named_enclave_stays_until_it_is_stopped_and_its_state_until_it_is_removed()
     let (folder, disk) = (server.folder_of(&user, "paused"), server.metrics().sum("disk_bytes"));
     assert!(folder.exists());
     user.donjon(&["rm", "paused"]).ok();
-    assert!(!folder.exists() && user.standing("paused").is_null());
+    assert!(!folder.exists() && user.ps_entry("paused").is_null());
     assert_eq!(server.enclaves().len(), 1);
     assert!(server.metrics().sum("disk_bytes") < disk);
     user.start_job("paused");

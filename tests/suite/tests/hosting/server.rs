@@ -16,7 +16,7 @@ use parking_lot::RwLock;
 
 use crate::metrics::Metrics;
 
-/// The machine's cores, which a crowd leaves none of to the test beside it.
+/// Guards the machine's cores. A test with many clients would starve a test that ran beside it.
 static CORES: RwLock<()> = RwLock::new(());
 
 pub struct Server {
@@ -34,7 +34,7 @@ impl Server {
         Self::on(Machine::default(), options)
     }
 
-    /// Waits until no other test has a server, and keeps it so.
+    /// Waits until no other test has a server, and keeps other tests from starting one.
     pub fn alone() -> Self {
         Self::with(Box::new(CORES.write()), Machine::default(), &[])
     }
@@ -56,7 +56,7 @@ impl Server {
         let (address, metrics) = (self.address(), format!("127.0.0.1:{}", self.metrics_port));
         let serve = ["serve", "--listen", &address, "--users", "users", "--metrics", &metrics];
         let mut command = self.machine.command(&serve);
-        // Without the newest OTP, which a machine's `PATH` has otherwise.
+        // The newest OTP is left out, although a machine's `PATH` usually has it.
         command.args(&self.options).env("PATH", std::env::var_os("PATH").unwrap());
         self.daemon = Some(Daemon::start(command, self.machine.path("serve.log")));
     }

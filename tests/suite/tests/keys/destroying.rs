@@ -20,12 +20,12 @@ fn rm_lists_the_keys_and_asks() {
         }
         let (status, shown) = at_terminal(&store, "rm keys", "n");
         assert!(status == 1 && shown.contains("web (") && shown.contains("[y/N]"), "{shown}");
-        assert_eq!(store.machine.standing("keys")["state"], state);
+        assert_eq!(store.machine.ps_entry("keys")["state"], state);
         store.sh("donjon stop keys").ok();
     }
     store.sh("donjon key sign web message --out signature").ok();
     assert_eq!(at_terminal(&store, "rm keys", "Y").0, 0);
-    assert!(store.machine.standing("keys").is_null());
+    assert!(store.machine.ps_entry("keys").is_null());
 
     store
         .sh("donjon key gen web --type p256; donjon stop keys; rm home/enclaves/keys/sealed/j*")

@@ -39,7 +39,7 @@ fn a_full_disk_stops_no_signature_no_restart_and_no_command_that_reads() {
     // It says so if the last entries of the audit log have not fitted.
     let stop = store.machine.line("stop keys");
     assert!(stop.status == 0 || stop.stderr.contains("No space left"), "{stop:?}");
-    assert_eq!(store.machine.standing("keys")["state"], "stopped");
+    assert_eq!(store.machine.ps_entry("keys")["state"], "stopped");
     disk.fill();
     store.sh("donjon key sign web message --out signature").ok();
     let launcher = launcher_of(store.machine.pid("keys"));

@@ -31,7 +31,7 @@ fn launchers(machine: &Machine) -> usize {
 #[track_caller]
 fn assert_ps_agrees_with_the_launchers(machine: &Machine) {
     let is_up =
-        !["stopped", ""].contains(&machine.standing("keys")["state"].as_str().unwrap_or(""));
+        !["stopped", ""].contains(&machine.ps_entry("keys")["state"].as_str().unwrap_or(""));
     eventually("no launcher is left over", || {
         (launchers(machine) == usize::from(is_up)).then_some(())
     });
@@ -50,7 +50,7 @@ fn first_commands_at_once_all_succeed_in_one_store() {
             ["key gen a --type p256", "key gen b --type p256", "key list", "key gen c --type p256"];
         at_once(&machine, lines).into_iter().for_each(|outcome| _ = outcome.ok());
         assert_eq!(labels(&machine), ["a", "b", "c"]);
-        assert_eq!(machine.standing("keys")["state"], "running");
+        assert_eq!(machine.ps_entry("keys")["state"], "running");
         assert_ps_agrees_with_the_launchers(&machine);
     }
 }
@@ -145,7 +145,7 @@ fn a_start_waits_for_the_launcher_that_a_killed_stop_has_left() {
     signal(frozen, "STOP");
     let stop = Process::spawn(&mut machine.command(&["stop", "keys"]));
     eventually("it is told to stop", || {
-        (machine.standing("keys")["state"] == "stopped").then_some(())
+        (machine.ps_entry("keys")["state"] == "stopped").then_some(())
     });
     drop(stop);
     std::thread::scope(|scope| {

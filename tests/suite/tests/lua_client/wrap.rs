@@ -38,7 +38,7 @@ fn wrap_starts_an_enclave_and_deploys_the_source_as_it_is_now() {
         machine.file("shop/list.lua", format!("return {{ apples = {price} }}"));
         assert_eq!(lua(&machine, interpreter, prices).ok(), format!("{price}\tit's $HOME"));
     }
-    assert_eq!(machine.standing("shop.prices")["kind"], "lua");
+    assert_eq!(machine.ps_entry("shop.prices")["kind"], "lua");
 
     let places = r#"local inside = donjon.wrap("probe", { enclave = "other", start = launch })
         print(inside.is_inside(), require("probe").is_inside())"#;

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use crate::{Workshop, assert_fails};
+use crate::{Rig, assert_fails};
 
 #[test]
 fn a_crash_fails_the_call_with_its_signal_and_the_state_comes_back() {
-    let shop = Workshop::probing();
-    let (mut client, mut bystander) = (shop.client(), shop.client());
+    let rig = Rig::probing();
+    let (mut client, mut bystander) = (rig.client(), rig.client());
     for (how, why) in [
         ("null", "SIGSEGV"),
         ("stack", "SIGSEGV"),
@@ -25,40 +25,40 @@ fn a_crash_fails_the_call_with_its_signal_and_the_state_comes_back() {
         assert_eq!(client.call("load", ["last".into()]).unwrap(), how.into());
     }
     assert_eq!(bystander.call("add", [1.into(), 2.into()]).unwrap(), 3.into());
-    shop.line(r#"call app crash "abort""#).fails(1, "the library crashed with SIGABRT");
-    assert!(shop.line("logs app").ok().contains("the library crashed with SIGFPE"));
+    rig.line(r#"call app crash "abort""#).fails(1, "the library crashed with SIGABRT");
+    assert!(rig.line("logs app").ok().contains("the library crashed with SIGFPE"));
 }
 
 #[test]
 fn a_call_that_passes_the_time_limit_is_stopped() {
-    let shop = Workshop::probing();
-    shop.line(r#"call app put "count" 7"#).ok();
+    let rig = Rig::probing();
+    rig.line(r#"call app put "count" 7"#).ok();
     // The limit is long, since the calls that must succeed are held to it too, on a busy machine.
-    shop.line("upgrade app --timeout 10s").ok();
-    shop.line("call app hang").fails(1, "the time limit of 10s");
-    assert_eq!(shop.line(r#"call app get "count""#).ok(), "7");
+    rig.line("upgrade app --timeout 10s").ok();
+    rig.line("call app hang").fails(1, "the time limit of 10s");
+    assert_eq!(rig.line(r#"call app get "count""#).ok(), "7");
 }
 
 #[test]
 fn a_call_that_hangs_keeps_out_neither_its_client_nor_a_fix() {
-    let shop = Workshop::probing();
-    let mut client = shop.options("app").timeout(Duration::from_secs(10)).connect().unwrap();
+    let rig = Rig::probing();
+    let mut client = rig.options("app").timeout(Duration::from_secs(10)).connect().unwrap();
     assert_fails(client.call("hang", []), "no answer in 10s");
     assert_eq!(client.call("add", [1.into(), 2.into()]).unwrap(), 3.into());
-    let before = shop.workload_pid("app");
-    shop.line("deploy app probe.so").ok();
-    assert_ne!(shop.workload_pid("app"), before);
+    let before = rig.workload_pid("app");
+    rig.line("deploy app probe.so").ok();
+    assert_ne!(rig.workload_pid("app"), before);
 }
 
 #[test]
 fn a_library_that_crashes_as_it_loads_is_not_kept() {
-    let shop = Workshop::probing();
-    shop.file(
+    let rig = Rig::probing();
+    rig.file(
         "broken.c",
         "#include <donjon_module.h>\nDONJON_FUNCTION(add) { return 0; }
          __attribute__((constructor)) static void start(void) { __builtin_trap(); }",
     );
-    shop.shell("cc $MODULE broken.c -o probe.so").ok();
-    shop.line("deploy app probe.so").fails(1, "SIGILL");
-    assert_eq!(shop.line("call app add 2 3").ok(), "5");
+    rig.shell("cc $MODULE broken.c -o probe.so").ok();
+    rig.line("deploy app probe.so").fails(1, "SIGILL");
+    assert_eq!(rig.line("call app add 2 3").ok(), "5");
 }

@@ -2,16 +2,16 @@
 
 use std::fs;
 
-use crate::Workshop;
+use crate::Rig;
 
 const ASKING: &str = "#include <donjon_module.h>
     int outer(void);
     DONJON_FUNCTION(ask) { return donjon_return_int(call, outer() + OWN); }";
 
 /// `ask.so` needs `libouter.so`, which has no SONAME and needs `libinner.so.1`.
-fn build(shop: &Workshop, own: u32, inner: u32) {
-    shop.file("ask.c", ASKING);
-    shop.shell(&format!(
+fn build(rig: &Rig, own: u32, inner: u32) {
+    rig.file("ask.c", ASKING);
+    rig.shell(&format!(
         "mkdir -p deps
          echo 'int inner(void) {{ return {inner}; }}' |
              cc $MODULE -x c - -Wl,-soname,libinner.so.1 -o deps/libinner.so.1
@@ -24,28 +24,28 @@ fn build(shop: &Workshop, own: u32, inner: u32) {
 
 #[test]
 fn dependencies_travel_and_a_new_deploy_replaces_them() {
-    let shop = Workshop::probing();
+    let rig = Rig::probing();
     for (own, inner, sum) in [(1, 10, "11"), (2, 10, "12"), (2, 20, "22")] {
-        build(&shop, own, inner);
-        shop.line("deploy app ask.so").ok();
-        assert_eq!(shop.line("call app ask").ok(), sum);
-        assert_eq!(shop.line("call app add 2 3").ok(), "5");
+        build(&rig, own, inner);
+        rig.line("deploy app ask.so").ok();
+        assert_eq!(rig.line("call app ask").ok(), sum);
+        assert_eq!(rig.line("call app add 2 3").ok(), "5");
     }
-    fs::remove_file(shop.path("deps/libinner.so.1")).unwrap();
-    shop.line("deploy app ask.so").fails(1, "libouter.so needs libinner.so.1, which is not on");
-    shop.line("stop app").ok();
-    shop.line("start native --name app").ok();
-    assert_eq!(shop.line("call app ask").ok(), "22");
+    fs::remove_file(rig.path("deps/libinner.so.1")).unwrap();
+    rig.line("deploy app ask.so").fails(1, "libouter.so needs libinner.so.1, which is not on");
+    rig.line("stop app").ok();
+    rig.line("start native --name app").ok();
+    assert_eq!(rig.line("call app ask").ok(), "22");
 
-    let bundled = shop.shell("find home/trees -name 'lib*.so*'").ok();
+    let bundled = rig.shell("find home/trees -name 'lib*.so*'").ok();
     assert!(bundled.contains("libm.so.6") && !bundled.contains("libouter"), "{bundled}");
 }
 
 #[test]
 fn a_file_that_cannot_be_loaded_is_explained_and_changes_nothing() {
-    let shop = Workshop::probing();
-    build(&shop, 1, 10);
-    let good = fs::read(shop.path("probe.so")).unwrap();
+    let rig = Rig::probing();
+    build(&rig, 1, 10);
+    let good = fs::read(rig.path("probe.so")).unwrap();
     let for_machine = |number: u8| [&good[..18], &[number], &good[19..]].concat();
     for (bytes, why) in [
         (for_machine(183), "x86-64: it is for AArch64"),
@@ -55,8 +55,8 @@ fn a_file_that_cannot_be_loaded_is_explained_and_changes_nothing() {
         (ASKING.into(), "not an ELF file"),
         (Vec::new(), "it is empty"),
     ] {
-        shop.file("probe.so", bytes);
-        shop.line("deploy app probe.so").fails(1, why).fails(1, "probe.so");
+        rig.file("probe.so", bytes);
+        rig.line("deploy app probe.so").fails(1, why).fails(1, "probe.so");
     }
     for (command, why) in [
         ("cc $MODULE -DOWN=0 ask.c -o probe.so", "undefined symbol: outer"),
@@ -67,8 +67,8 @@ fn a_file_that_cannot_be_loaded_is_explained_and_changes_nothing() {
         ("cp deps/libinner.so.1 probe.so", "declares no function"),
         ("echo 'int main() {}' | cc -x c - -o probe.so", "not a shared library"),
     ] {
-        shop.shell(command).ok();
-        shop.line("deploy app probe.so").fails(1, why);
+        rig.shell(command).ok();
+        rig.line("deploy app probe.so").fails(1, why);
     }
-    assert_eq!(shop.line("call app add 2 3").ok(), "5");
+    assert_eq!(rig.line("call app add 2 3").ok(), "5");
 }

@@ -8,9 +8,9 @@ use donjon_protocol::value::Value;
 use donjon_session::{Caller, Session};
 use donjon_tests::{Platform, kill, platform};
 
-use crate::{Workshop, assert_fails};
+use crate::{Rig, assert_fails};
 
-impl Workshop {
+impl Rig {
     fn session_of(&self, caller: &str, permit: &str) -> Session {
         self.line(&format!("grant app {caller} --allow {permit} --out token")).ok();
         let token = std::fs::read_to_string(self.path("token")).unwrap();
@@ -41,49 +41,49 @@ fn add(session: &mut Session) -> donjon_session::Result<Value> {
 
 #[test]
 fn every_call_and_refusal_is_in_the_audit_log() {
-    let shop = Workshop::probing();
-    let mut session = shop.session_of("web", "call:add");
+    let rig = Rig::probing();
+    let mut session = rig.session_of("web", "call:add");
     (0..1000).for_each(|_| assert_eq!(add(&mut session).unwrap(), 3.into()));
     assert_fails(session.call("echo", vec![1.into()], false), "no grant covers call:echo");
-    assert_eq!(shop.audited("web", "allowed", "add"), 1000);
-    assert_eq!(shop.audited("web", "refused", "echo"), 1);
+    assert_eq!(rig.audited("web", "allowed", "add"), 1000);
+    assert_eq!(rig.audited("web", "refused", "echo"), 1);
 
-    let mut session = shop.session_of("vandal", "call:*");
+    let mut session = rig.session_of("vandal", "call:*");
     assert_fails(session.call("crash", vec!["null".into()], false), "SIGSEGV");
-    assert_eq!(shop.audited("vandal", "allowed", "crash"), 1);
+    assert_eq!(rig.audited("vandal", "allowed", "crash"), 1);
 }
 
 #[test]
 fn a_revocation_stops_a_caller_that_never_pauses() {
-    let shop = Workshop::probing();
-    let mut session = shop.session_of("web", "call:add");
+    let rig = Rig::probing();
+    let mut session = rig.session_of("web", "call:add");
     let busy = std::thread::spawn(move || {
         loop {
             add(&mut session)?;
         }
     });
-    shop.line("revoke app web").ok();
-    let at_the_revocation = shop.audited("web", "allowed", "add");
+    rig.line("revoke app web").ok();
+    let at_the_revocation = rig.audited("web", "allowed", "add");
     assert_fails::<()>(busy.join().unwrap(), "revoked");
-    assert_eq!(shop.audited("web", "allowed", "add"), at_the_revocation);
+    assert_eq!(rig.audited("web", "allowed", "add"), at_the_revocation);
 }
 
 #[test]
 fn what_a_call_wrote_is_sealed_before_its_answer() {
-    let shop = Workshop::probing();
+    let rig = Rig::probing();
     for round in 0..5 {
-        let (mut session, core) = (shop.session_of("web", "call:*"), shop.pid("app"));
+        let (mut session, core) = (rig.session_of("web", "call:*"), rig.pid("app"));
         let text = format!("round-{round}");
         session.call("save", vec!["file".into(), text.as_str().into()], false).unwrap();
         kill(core);
-        assert_eq!(shop.line(r#"call app load "file""#).json(), text);
+        assert_eq!(rig.line(r#"call app load "file""#).json(), text);
     }
 }
 
 #[test]
 fn calls_keep_their_order_among_requests_that_only_the_core_takes() {
-    let shop = Workshop::probing();
-    let mut session = shop.session_of("web", "call:*");
+    let rig = Rig::probing();
+    let mut session = rig.session_of("web", "call:*");
     let mut submit = |function: &str, arguments, receipt| {
         let arguments = Value::List(arguments);
         session.submit(Request::Call { function: function.into(), arguments, receipt }).unwrap()
@@ -104,9 +104,9 @@ fn calls_keep_their_order_among_requests_that_only_the_core_takes() {
 
 #[test]
 fn a_session_that_asks_for_more_sockets_is_ended() {
-    let shop = Workshop::probing();
-    let mut session = shop.session_of("web", "call:add");
+    let rig = Rig::probing();
+    let mut session = rig.session_of("web", "call:add");
     session.submit(Request::Direct(Secret::random().public_key())).unwrap();
     session.await_end();
-    assert_eq!(add(&mut shop.session_of("other", "call:add")).unwrap(), 3.into());
+    assert_eq!(add(&mut rig.session_of("other", "call:add")).unwrap(), 3.into());
 }

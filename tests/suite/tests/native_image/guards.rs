@@ -6,12 +6,12 @@ use std::process::Stdio;
 
 use donjon_protocol::crypto::Nonce;
 
-use crate::{Workshop, assert_fails};
+use crate::{Rig, assert_fails};
 
 #[test]
 fn neither_a_library_nor_what_it_needs_or_stores_is_in_a_host_file() {
-    let (shop, marker) = (Workshop::default(), format!("Zq{}", Nonce::random()));
-    shop.shell(&format!(
+    let (rig, marker) = (Rig::default(), format!("Zq{}", Nonce::random()));
+    rig.shell(&format!(
         r#"touch -d '1 minute ago' stamp
         echo 'const char *inner = "{marker}";' | cc $MODULE -x c - -o libinner.so
         echo '#include <stdio.h>
@@ -20,12 +20,12 @@ fn neither_a_library_nor_what_it_needs_or_stores_is_in_a_host_file() {
             cc $MODULE -x c - $CODE/probe.c -L. -linner -o secret.so"#
     ))
     .ok();
-    shop.line("start native --name app").ok();
-    shop.line("deploy app secret.so").ok();
+    rig.line("start native --name app").ok();
+    rig.line("deploy app secret.so").ok();
     for function in ["put", "save", "say"] {
-        shop.line(&format!(r#"call app {function} "{marker}" "{marker}""#)).ok();
+        rig.line(&format!(r#"call app {function} "{marker}" "{marker}""#)).ok();
     }
-    let mut run = shop.command(&["run", "secret.so"]);
+    let mut run = rig.command(&["run", "secret.so"]);
     let mut run = run.stdin(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let mut said = BufReader::new(run.stderr.take().unwrap()).lines();
     assert!(said.any(|line| line.unwrap() == marker.repeat(2)));
@@ -34,18 +34,18 @@ fn neither_a_library_nor_what_it_needs_or_stores_is_in_a_host_file() {
         "find \"$PWD\" /tmp /var/tmp /dev/shm -xdev -type f -newer stamp -print0 |
          xargs -0 grep -lF {marker} | sort -u"
     );
-    let owners = [shop.path("libinner.so"), shop.path("secret.so")].join("\n");
-    assert_eq!(shop.shell(&search).ok(), owners);
+    let owners = [rig.path("libinner.so"), rig.path("secret.so")].join("\n");
+    assert_eq!(rig.shell(&search).ok(), owners);
     assert!(run.wait().unwrap().success());
-    shop.line("stop app").ok();
-    assert_eq!(shop.shell(&search).ok(), owners);
+    rig.line("stop app").ok();
+    assert_eq!(rig.shell(&search).ok(), owners);
 }
 
 #[test]
 fn only_declared_functions_can_be_called() {
-    let shop = Workshop::probing();
-    let mut client = shop.client();
-    assert!(shop.shell("nm -D probe.so").ok().contains("T undeclared"));
+    let rig = Rig::probing();
+    let mut client = rig.client();
+    assert!(rig.shell("nm -D probe.so").ok().contains("T undeclared"));
     for name in [
         "system",
         "abort",
@@ -63,23 +63,23 @@ fn only_declared_functions_can_be_called() {
 
 #[test]
 fn the_sandbox_keeps_a_library_from_the_host() {
-    let shop = Workshop::default();
+    let rig = Rig::default();
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
-    let targets = format!("{} {} {port}", shop.file("private", "x"), shop.path("planted"));
-    shop.shell("cc $MODULE $CODE/reach.c -o reach.so; cc $CODE/reach.c -o reach").ok();
+    let targets = format!("{} {} {port}", rig.file("private", "x"), rig.path("planted"));
+    rig.shell("cc $MODULE $CODE/reach.c -o reach.so; cc $CODE/reach.c -o reach").ok();
 
-    assert_eq!(shop.line(&format!("run reach.so {targets}")).ok(), "done");
+    assert_eq!(rig.line(&format!("run reach.so {targets}")).ok(), "done");
     let allowed = format!("run --allow-connect {port} reach.so {targets}");
-    assert_eq!(shop.line(&allowed).ok(), "connect done");
-    assert!(!std::fs::exists(shop.path("planted")).unwrap());
-    assert_eq!(shop.shell(&format!("./reach {targets}")).ok(), "read write spawn connect done");
+    assert_eq!(rig.line(&allowed).ok(), "connect done");
+    assert!(!std::fs::exists(rig.path("planted")).unwrap());
+    assert_eq!(rig.shell(&format!("./reach {targets}")).ok(), "read write spawn connect done");
 }
 
 #[test]
 fn a_pin_and_a_receipt_cover_the_library_and_what_it_needs() {
-    let shop = Workshop::default();
-    shop.shell(
+    let rig = Rig::default();
+    rig.shell(
         "for version in 1 2; do
              mkdir $version
              echo \"int version = $version;\" | cc $MODULE -x c - -o $version/libinner.so
@@ -88,21 +88,21 @@ fn a_pin_and_a_receipt_cover_the_library_and_what_it_needs() {
          cp 1/probe.so 2",
     )
     .ok();
-    shop.line("start native --name app --pin 1/probe.so --expose add").ok();
-    assert_eq!(shop.line("call --receipt receipt app add 2 3").ok(), "5");
-    shop.line("call app echo 1").fails(3, "not among the pinned functions");
-    shop.line("deploy app 2/probe.so").fails(3, "pinned");
+    rig.line("start native --name app --pin 1/probe.so --expose add").ok();
+    assert_eq!(rig.line("call --receipt receipt app add 2 3").ok(), "5");
+    rig.line("call app echo 1").fails(3, "not among the pinned functions");
+    rig.line("deploy app 2/probe.so").fails(3, "pinned");
 
     let verify = |code: &str, result: &str| {
-        shop.file("result", result);
+        rig.file("result", result);
         let claim = "--function add --arg 2 --arg 3 --output result --json";
-        shop.line(&format!("verify receipt --code {code} {claim}"))
+        rig.line(&format!("verify receipt --code {code} {claim}"))
     };
     assert_eq!(verify("1/probe.so", "5").json()["pinned"], true);
     verify("1/probe.so", "6").fails(3, "other output");
     verify("2/probe.so", "5").fails(3, "other code");
 
-    let (_, receipt) = shop.client().call_with_receipt("add", [2.into(), 3.into()]).unwrap();
-    shop.file("receipt", receipt.to_json());
+    let (_, receipt) = rig.client().call_with_receipt("add", [2.into(), 3.into()]).unwrap();
+    rig.file("receipt", receipt.to_json());
     verify("1/probe.so", "5").ok();
 }

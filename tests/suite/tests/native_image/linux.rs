@@ -2,7 +2,7 @@
 
 use donjon_test_needs::needs;
 
-use crate::Workshop;
+use crate::Rig;
 
 const PROGRAM: &str = r#"
 #include <iconv.h>
@@ -27,11 +27,11 @@ int main(int count, char **arguments) {
 #[needs(process)]
 #[test]
 fn native_code_has_the_system_files_and_only_the_programs_that_are_added() {
-    let shop = Workshop::default();
-    shop.file("system.c", PROGRAM);
-    shop.shell("cc $MODULE system.c -o system.so").ok();
-    assert_eq!(shop.line("run --env TZ=Asia/Tokyo system.so").ok(), "9 1 http localhost donjon");
+    let rig = Rig::default();
+    rig.file("system.c", PROGRAM);
+    rig.shell("cc $MODULE system.c -o system.so").ok();
+    assert_eq!(rig.line("run --env TZ=Asia/Tokyo system.so").ok(), "9 1 http localhost donjon");
 
-    shop.donjon(&["run", "system.so", "echo a"]).fails(1, "");
-    assert_eq!(shop.donjon(&["run", "--with", "tac", "system.so", "echo a | tac"]).ok(), "a");
+    rig.donjon(&["run", "system.so", "echo a"]).fails(1, "");
+    assert_eq!(rig.donjon(&["run", "--with", "tac", "system.so", "echo a | tac"]).ok(), "a");
 }

@@ -19,9 +19,9 @@ use donjon_tests::{Machine, Outcome, built, checkout};
 
 /// A machine on which code is built and deployed.
 #[derive(Default)]
-struct Workshop(Machine);
+struct Rig(Machine);
 
-impl std::ops::Deref for Workshop {
+impl std::ops::Deref for Rig {
     type Target = Machine;
 
     fn deref(&self) -> &Machine {
@@ -29,14 +29,14 @@ impl std::ops::Deref for Workshop {
     }
 }
 
-impl Workshop {
+impl Rig {
     /// With an enclave `app` that holds `code/probe.c`.
     fn probing() -> Self {
-        let shop = Self::default();
-        shop.shell("cc $MODULE $CODE/probe.c -o probe.so").ok();
-        shop.line("start native --name app").ok();
-        shop.line("deploy app probe.so").ok();
-        shop
+        let rig = Self::default();
+        rig.shell("cc $MODULE $CODE/probe.c -o probe.so").ok();
+        rig.line("start native --name app").ok();
+        rig.line("deploy app probe.so").ok();
+        rig
     }
 
     fn shell(&self, script: &str) -> Outcome {

@@ -3,7 +3,7 @@
 use donjon_session::{Value, json};
 use donjon_tests::eventually;
 
-use crate::{Workshop, assert_fails};
+use crate::{Rig, assert_fails};
 
 pub const EVERY_TYPE: &str = r#"[null, true, false, 0, -9223372036854775808, 9223372036854775807,
     9223372036854775808, -9223372036854775809, 18446744073709551615, -18446744073709551616,
@@ -17,12 +17,12 @@ fn value(text: &str) -> Value {
 
 #[test]
 fn every_type_of_value_goes_in_and_out_and_what_cannot_be_sent_fails_the_call() {
-    let shop = Workshop::probing();
-    let mut client = shop.client();
-    assert_eq!(shop.line("call app add 2 3").ok(), "5");
-    shop.line("call app add 2 3.5").fails(1, "add takes two integers");
-    shop.line("call app add 2").fails(1, "add takes two integers");
-    shop.line("call app add 2 9223372036854775808").fails(1, "add takes two integers");
+    let rig = Rig::probing();
+    let mut client = rig.client();
+    assert_eq!(rig.line("call app add 2 3").ok(), "5");
+    rig.line("call app add 2 3.5").fails(1, "add takes two integers");
+    rig.line("call app add 2").fails(1, "add takes two integers");
+    rig.line("call app add 2 9223372036854775808").fails(1, "add takes two integers");
     assert_eq!(client.call("nothing", []).unwrap(), Value::Null);
     assert_eq!(client.call("echo", [value(EVERY_TYPE)]).unwrap(), value(EVERY_TYPE));
 
@@ -52,8 +52,8 @@ fn every_type_of_value_goes_in_and_out_and_what_cannot_be_sent_fails_the_call() 
 
 #[test]
 fn storage_files_and_the_log_outlive_a_restart() {
-    let shop = Workshop::probing();
-    let mut client = shop.client();
+    let rig = Rig::probing();
+    let mut client = rig.client();
     client.call("put", ["kept".into(), value(EVERY_TYPE)]).unwrap();
     client.call("put", ["gone".into(), 1.into()]).unwrap();
     client.call("delete", ["gone".into()]).unwrap();
@@ -62,14 +62,14 @@ fn storage_files_and_the_log_outlive_a_restart() {
     client.call("save", ["/tmp/note".into(), "fleeting".into()]).unwrap();
     client.call("say", ["by the header".into(), "by printf".into()]).unwrap();
     let has_both = || {
-        let log = shop.line("logs app").ok();
+        let log = rig.line("logs app").ok();
         log.contains("by the header") && log.contains("by printf")
     };
     eventually("both lines are in the log", || has_both().then_some(()));
 
-    shop.line("stop app").ok();
+    rig.line("stop app").ok();
     assert_fails(client.call("nothing", []), "cannot reach");
-    shop.line("start native --name app").ok();
+    rig.line("start native --name app").ok();
     assert_eq!(client.call("get", ["kept".into()]).unwrap(), value(EVERY_TYPE));
     assert_eq!(client.call("get", ["gone".into()]).unwrap(), Value::Null);
     assert_eq!(client.call("load", ["note".into()]).unwrap(), "sealed".into());
@@ -79,46 +79,46 @@ fn storage_files_and_the_log_outlive_a_restart() {
 
 #[test]
 fn variables_and_files_are_given_with_a_library_or_after_it() {
-    let shop = Workshop::probing();
-    shop.file("model.txt", "weights");
-    assert_eq!(shop.line(r#"call app variable "UNIT""#).ok(), "null");
-    shop.line("deploy app --env UNIT=kg").ok();
-    shop.line("deploy app --file model.txt").ok();
-    assert_eq!(shop.line(r#"call app variable "UNIT""#).json(), "kg");
-    assert_eq!(shop.line(r#"call app load "model.txt""#).json(), "weights");
+    let rig = Rig::probing();
+    rig.file("model.txt", "weights");
+    assert_eq!(rig.line(r#"call app variable "UNIT""#).ok(), "null");
+    rig.line("deploy app --env UNIT=kg").ok();
+    rig.line("deploy app --file model.txt").ok();
+    assert_eq!(rig.line(r#"call app variable "UNIT""#).json(), "kg");
+    assert_eq!(rig.line(r#"call app load "model.txt""#).json(), "weights");
 }
 
 #[test]
 fn calls_run_at_once_unless_the_library_asks_for_one_at_a_time() {
-    let shop = Workshop::probing();
-    shop.shell("cc $MODULE $TOP/examples/counter/counter.c -o counter.so").ok();
-    shop.line("deploy app counter.so").ok();
+    let rig = Rig::probing();
+    rig.shell("cc $MODULE $TOP/examples/counter/counter.c -o counter.so").ok();
+    rig.line("deploy app counter.so").ok();
     let visit = || {
-        let mut client = shop.client();
+        let mut client = rig.client();
         client.call("meet", []).unwrap();
         (0..25).for_each(|_| _ = client.call("increment", []).unwrap());
     };
     std::thread::scope(|scope| _ = [(); 4].map(|()| scope.spawn(visit)));
-    assert_eq!(shop.line("call app return").ok(), "100");
+    assert_eq!(rig.line("call app return").ok(), "100");
 }
 
 #[test]
 fn what_was_given_with_a_rejected_first_library_does_not_stay() {
-    let shop = Workshop::default();
-    shop.file("note", "given");
-    shop.shell(
+    let rig = Rig::default();
+    rig.file("note", "given");
+    rig.shell(
         "cc $MODULE $CODE/probe.c -o probe.so
          echo 'int absent(void); int main(void) { return absent(); }' | cc $MODULE -x c - -o bad.so",
     )
     .ok();
-    shop.line("start native --name app").ok();
-    shop.line("deploy app --env UNIT=kg --file note bad.so").fails(1, "undefined symbol: absent");
-    shop.line("deploy app probe.so").ok();
-    assert_eq!(shop.line(r#"call app variable "UNIT""#).ok(), "null");
+    rig.line("start native --name app").ok();
+    rig.line("deploy app --env UNIT=kg --file note bad.so").fails(1, "undefined symbol: absent");
+    rig.line("deploy app probe.so").ok();
+    assert_eq!(rig.line(r#"call app variable "UNIT""#).ok(), "null");
 
     // A file of that name is the library's own again, and is sealed.
-    shop.line(r#"call app save "note" "own""#).ok();
-    shop.line("stop app").ok();
-    shop.line("start native --name app").ok();
-    assert_eq!(shop.line(r#"call app load "note""#).json(), "own");
+    rig.line(r#"call app save "note" "own""#).ok();
+    rig.line("stop app").ok();
+    rig.line("start native --name app").ok();
+    assert_eq!(rig.line(r#"call app load "note""#).json(), "own");
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use donjon_tests::{Machine, Outcome, eventually, free_port, release};
 use serde_json::Value;
 
-pub struct Book {
+pub struct Guestbook {
     machine: Machine,
     pub port: u16,
     /// The tarballs of 1.0.0 and 2.0.0.
@@ -16,7 +16,7 @@ pub struct Book {
     pub second: String,
 }
 
-impl Deref for Book {
+impl Deref for Guestbook {
     type Target = Machine;
 
     fn deref(&self) -> &Machine {
@@ -24,7 +24,7 @@ impl Deref for Book {
     }
 }
 
-impl Book {
+impl Guestbook {
     /// It runs 1.0.0, and Ada has signed.
     pub fn open(options: &str) -> Self {
         let (first, second) = (release("guestbook"), release("guestbook-v2"));

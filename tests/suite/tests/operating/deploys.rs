@@ -8,14 +8,14 @@ use donjon_test_needs::needs;
 use donjon_tests::{Machine, Platform, Process, eventually, kill, platform, release};
 use serde_json::json;
 
-use crate::book::{Book, after_boot, ask};
+use crate::book::{Guestbook, after_boot, ask};
 
 const MIGRATE: &str = "bin/guestbook eval Guestbook.Release.migrate";
 
 #[needs(releases)]
 #[test]
 fn variables_and_files_carry_over_until_they_are_unset() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     let read =
         |name: &str| book.donjon(&["call", "book", "file:read_file", &format!("{name:?}")]).json();
     let variable = || book.line(r#"call book Elixir.System:get_env "SECRET""#).json();
@@ -42,7 +42,7 @@ fn variables_and_files_carry_over_until_they_are_unset() {
 #[needs(releases)]
 #[test]
 fn a_variable_restarts_the_release_into_it_and_goes_back_if_that_fails() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     book.deploy(&["--env", "TITLE=Friends"]).ok();
     assert_eq!(book.page(), "Friends 1.0.0: Ada");
     book.deploy(&["--env", "PORT=oops"]).fails(1, "what ran before is back").fails(1, "oops");
@@ -60,7 +60,7 @@ fn a_variable_restarts_the_release_into_it_and_goes_back_if_that_fails() {
 #[needs(releases)]
 #[test]
 fn a_release_that_dies_just_after_its_boot_has_not_been_deployed() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     for code in
         ["timer:sleep(3000),error(boom)", "timer:apply_after(500,erlang,halt,[0])", "init:stop()"]
     {
@@ -68,13 +68,13 @@ fn a_release_that_dies_just_after_its_boot_has_not_been_deployed() {
             .fails(1, "what ran before is back");
         assert_eq!(book.page(), "Guests 1.0.0: Ada", "{code}");
     }
-    assert_eq!([&book.status()["version"], &book.standing("book")["version"]], ["1.0.0", "1.0.0"]);
+    assert_eq!([&book.status()["version"], &book.ps_entry("book")["version"]], ["1.0.0", "1.0.0"]);
 }
 
 #[needs(process, releases)]
 #[test]
 fn a_check_must_be_answered_by_the_release_itself() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     for bad in
         ["localhost:80", "ftp://localhost/", "http://a:b@localhost/", "http://localhost:99999/"]
     {
@@ -99,7 +99,7 @@ fn a_check_must_be_answered_by_the_release_itself() {
 #[needs(process, releases)]
 #[test]
 fn a_failed_deploy_costs_nothing_and_its_data_is_set_aside_until_the_next() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     let before = format!("{MIGRATE} && echo evidence >made && echo said && exit 7");
     let failed = book.deploy(&["--before", &before, &book.second]);
     failed.fails(1, "--before exited with status 7; the data is as it was").fails(1, "said");
@@ -120,7 +120,7 @@ fn a_failed_deploy_costs_nothing_and_its_data_is_set_aside_until_the_next() {
 fn data_stays_once_a_visitor_or_a_connection_has_been_let_through() {
     let outside = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = outside.local_addr().unwrap().port();
-    let book = Book::open(&format!("--allow-connect 127.0.0.1:{port}"));
+    let book = Guestbook::open(&format!("--allow-connect 127.0.0.1:{port}"));
     // To be allowed out is not enough.
     book.deploy(&["--before", "touch unseen; false"]).fails(1, "the data is as it was");
     let dial = format!(
@@ -145,7 +145,7 @@ fn data_stays_once_a_visitor_or_a_connection_has_been_let_through() {
 #[needs(releases)]
 #[test]
 fn a_rollback_returns_to_the_release_and_its_variables_and_touches_no_grant() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     book.line("rollback book").fails(1, "no previous release");
     book.line("grant book gone --allow logs:* --out token").ok();
     book.deploy(&["--env", "TITLE=Friends", &book.second]).ok();
@@ -177,7 +177,7 @@ fn a_rollback_returns_to_the_release_and_its_variables_and_touches_no_grant() {
 fn a_rollback_with_data_that_dies_after_it_was_seen_can_still_be_undone() {
     let outside = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = outside.local_addr().unwrap().port();
-    let book = Book::open(&format!("--allow-connect 127.0.0.1:{port}"));
+    let book = Guestbook::open(&format!("--allow-connect 127.0.0.1:{port}"));
     let dies_once = format!(
         "filelib:is_file(poison)andalso(begin(gen_tcp:connect(localhost,{port},[])),file:delete(poison),halt(1)end)"
     );
@@ -194,7 +194,7 @@ fn a_rollback_with_data_that_dies_after_it_was_seen_can_still_be_undone() {
 #[needs(process, releases)]
 #[test]
 fn a_stop_or_another_deploy_ends_a_command_that_hangs() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     let hang = |word: &str| {
         let before = format!("touch half; echo {word}; sleep 200");
         let deploy = spawn(&book, &["deploy", "book", "--before", &before]);
@@ -218,14 +218,14 @@ fn a_stop_or_another_deploy_ends_a_command_that_hangs() {
 const WAITS: &str =
     "(fun(F)->F(F)end)(fun(F)->timer:sleep(50),filelib:is_file(wait)andalso(F(F))end)";
 
-fn spawn(book: &Book, arguments: &[&str]) -> Process {
+fn spawn(book: &Guestbook, arguments: &[&str]) -> Process {
     Process::spawn(book.command(arguments).stdin(Stdio::null()).stderr(Stdio::null()))
 }
 
 #[needs(process, releases)]
 #[test]
 fn a_deploy_that_ends_a_trial_with_visitors_keeps_the_earlier_data() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     book.exec(&["touch", "keep"]).ok();
     let (waits, before) = (after_boot(WAITS), "rm keep; touch wait");
     let mut first =
@@ -241,7 +241,7 @@ fn a_deploy_that_ends_a_trial_with_visitors_keeps_the_earlier_data() {
 #[needs(process, releases)]
 #[test]
 fn no_deploy_puts_the_newer_release_on_the_data_of_a_rollback() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     book.deploy(&["--env", &after_boot(WAITS)]).ok();
     book.exec(&["touch", "wait"]).ok();
     book.deploy(&["--unset", "ERL_FLAGS", "--before", MIGRATE, &book.second]).ok();
@@ -253,7 +253,7 @@ fn no_deploy_puts_the_newer_release_on_the_data_of_a_rollback() {
 #[needs(process, releases)]
 #[test]
 fn a_deploy_that_a_kill_has_ended_before_its_trial_is_not_tried_later() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     book.deploy(&[&book.file("slow.erl", include_str!("slow.erl"))]).ok();
     book.line("call book slow:begin_with 1000").ok();
     let mut deploy = spawn(&book, &["deploy", "book", "--before", "touch ran", &book.second]);
@@ -268,7 +268,7 @@ fn a_deploy_that_a_kill_has_ended_before_its_trial_is_not_tried_later() {
 #[needs(releases)]
 #[test]
 fn a_file_restarts_the_release_into_it_and_goes_back_if_that_fails() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     let reads_it = after_boot("{ok,[_]}=file:consult(settings)");
     book.deploy(&["--env", &reads_it, "--file", &book.file("settings", "good.")]).ok();
     book.deploy(&["--file", &book.file("settings", "{bad")]).fails(1, "what ran before is back");
@@ -299,7 +299,7 @@ fn a_folder_that_is_given_again_loses_the_files_that_it_no_longer_has() {
 #[needs(process, releases)]
 #[test]
 fn sealed_storage_goes_back_with_the_data() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     let source = "-module(kept). -export([put/1, get/0]).
         put(Value) -> donjon_enclave:store(key, Value).
         get() -> donjon_enclave:fetch(key).";
@@ -315,7 +315,7 @@ fn sealed_storage_goes_back_with_the_data() {
 #[needs(process, releases)]
 #[test]
 fn writes_to_the_releases_folder_last_and_a_new_release_replaces_only_its_own_files() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     book.sh("cd $RELEASE_ROOT; echo mine >lib/guestbook-1.0.0/made; echo changed >releases/COOKIE")
         .ok();
     let look = || {
@@ -369,7 +369,7 @@ fn a_hot_upgrade_that_is_made_permanent_outlasts_a_restart() {
 #[needs(process, releases)]
 #[test]
 fn under_load_twenty_deploys_turn_no_visitor_away() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     let is_over = AtomicBool::new(false);
     let visit = || {
         let (mut pages, mut failures) = (0, Vec::new());

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use donjon_test_needs::needs;
 use donjon_tests::{Process, Random, eventually, kill};
 
-use crate::book::Book;
+use crate::book::Guestbook;
 
 fn launcher_of(core: u32) -> u32 {
     let status = std::fs::read_to_string(format!("/proc/{core}/status")).unwrap();
@@ -15,7 +15,7 @@ fn launcher_of(core: u32) -> u32 {
 
 /// The new release goes with capitals, another title and a file; the old one with none of them.
 fn kill_in_turn(rounds: usize) {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     let (old, new) = ("Guests 1.0.0: Ada", "Friends 2.0.0: ADA");
     let before = "bin/guestbook eval Guestbook.Release.migrate && touch migrated";
     let deploy = ["deploy", "book", "--env", "TITLE=Friends", "--before", before, &book.second];

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use donjon_test_needs::needs;
 use donjon_tests::{Machine, Process, SmallDisk, eventually, kill};
 
-use crate::book::Book;
+use crate::book::Guestbook;
 
 const PRINTER: &str = r#"
 local function say(text) io.write(text) io.flush() end
@@ -63,7 +63,7 @@ fn the_log_keeps_its_last_64m_without_a_gap_and_is_read_while_stopped() {
     assert!((60 << 10..70 << 10).contains(&numbers.len()), "{}", numbers.len());
     assert!(numbers.iter().copied().eq(80_000 - numbers.len()..80_000));
     assert_eq!(machine.line("logs app --tail 1").ok(), "donjon: the enclave was stopped");
-    assert_eq!(machine.standing("app")["state"], "stopped");
+    assert_eq!(machine.ps_entry("app")["state"], "stopped");
 }
 
 /// On this disk the log keeps 4M. Old parts are dropped whole, so it may take up to twice that.
@@ -107,7 +107,7 @@ fn following_goes_on_across_a_kill_which_is_recorded() {
 #[needs(releases)]
 #[test]
 fn status_tells_the_release_its_last_exit_and_what_it_takes() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     book.line("call book erlang:halt 7");
     let status = eventually("it is back", || {
         Some(book.status())

@@ -7,12 +7,12 @@ use std::process::Command;
 use donjon_test_needs::needs;
 use donjon_tests::{Machine, Outcome, Process, eventually, release};
 
-use crate::book::{Book, after_boot};
+use crate::book::{Guestbook, after_boot};
 
 #[needs(process, releases)]
 #[test]
 fn a_programs_streams_and_status_pass_through() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     let ran = book.sh("echo $TITLE $PWD; echo bad >&2; exit 42");
     assert_eq!((ran.status, &*ran.stdout, &*ran.stderr), (42, "Guests /data\n", "bad\n"));
     let input = "0123456789\n".repeat(300_000);
@@ -35,7 +35,7 @@ fn a_programs_streams_and_status_pass_through() {
 #[needs(process, releases)]
 #[test]
 fn a_program_ends_when_its_owner_has_gone() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     let line = "trap '' HUP; echo $$; cat; touch took-it-for-the-end";
     let mut exec = Process::piped(&mut book.command(&["exec", "book", "--", "sh", "-c", line]));
     let pid = BufReader::new(exec.0.stdout.take().unwrap()).lines().next().unwrap().unwrap();
@@ -73,7 +73,7 @@ fn at_terminal(machine: &Machine, line: &str, dialogue: &[(&str, &str)]) {
 #[needs(process, releases)]
 #[test]
 fn at_a_terminal_a_program_has_one_and_leaving_remote_spares_the_node() {
-    let book = Book::open("--with stty");
+    let book = Guestbook::open("--with stty");
     let sleep = "sh -c 'stty size && exec sleep 1000'\n";
     let dialogue = [("$ ", sleep), ("33 99\r\n", "\x03"), ("\n$ ", "exit 0\n")];
     at_terminal(&book, "exec book -- sh", &dialogue);
@@ -142,13 +142,13 @@ fn cp_streams_files_that_are_larger_than_the_memory_and_folders() {
 #[needs(process, releases)]
 #[test]
 fn a_crash_loop_shows_and_can_be_looked_into_and_mended() {
-    let book = Book::open("");
+    let book = Guestbook::open("");
     book.deploy(&["--env", &after_boot("filelib:is_file(poison)andalso(halt(9))")]).ok();
     book.exec(&["touch", "poison"]).ok();
     let crash_and_loop = || {
         book.line("call book erlang:halt 3");
         eventually("it loops", || {
-            (book.standing("book")["state"] == "crash-looping").then_some(())
+            (book.ps_entry("book")["state"] == "crash-looping").then_some(())
         });
     };
     crash_and_loop();
@@ -167,10 +167,10 @@ fn a_crash_loop_shows_and_can_be_looked_into_and_mended() {
     );
     assert_eq!(shell.fails(0, "keeps crashing").ok(), "guestbook");
     assert_eq!(book.page(), "Guests 1.0.0: Ada");
-    eventually("it is steady", || (book.standing("book")["state"] == "running").then_some(()));
+    eventually("it is steady", || (book.ps_entry("book")["state"] == "running").then_some(()));
 
     book.exec(&["touch", "poison"]).ok();
     crash_and_loop();
     book.deploy(&["--unset", "ERL_FLAGS"]).ok();
-    assert_eq!([&book.status()["state"], &book.standing("book")["state"]], ["running"; 2]);
+    assert_eq!([&book.status()["state"], &book.ps_entry("book")["state"]], ["running"; 2]);
 }

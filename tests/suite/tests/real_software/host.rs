@@ -3,10 +3,10 @@
 use std::fs;
 use std::process::Command;
 
-use donjon_tests::{Entered, Machine, Networks, Outcome, checkout, eventually, kill, release};
+use donjon_tests::{Machine, NetworkGuard, Networks, Outcome, checkout, eventually, kill, release};
 use serde_json::Value;
 
-/// Of the one enclave.
+/// The name of the one enclave.
 pub const NAME: &str = "app";
 /// The address of the host's only neighbour.
 pub const VISITOR_IP: &str = "192.0.2.1";
@@ -15,7 +15,7 @@ pub const VISITOR_IP: &str = "192.0.2.1";
 pub struct Host {
     pub machine: Machine,
     pub tarball: String,
-    _entered: Entered,
+    _entered: NetworkGuard,
     networks: Networks,
 }
 
@@ -50,13 +50,13 @@ impl Host {
         pid
     }
 
-    /// With SIGKILL. The core starts it again.
+    /// Kills the BEAM with SIGKILL. The core starts it again.
     #[track_caller]
     pub fn kill_beam(&self) {
         kill(self.beam());
     }
 
-    /// As every user of the host can read them.
+    /// The BEAM's arguments, as every user of the host can read them.
     #[track_caller]
     pub fn beam_arguments(&self) -> String {
         String::from_utf8_lossy(&fs::read(format!("/proc/{}/cmdline", self.beam())).unwrap()).into()

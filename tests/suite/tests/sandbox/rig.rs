@@ -23,7 +23,7 @@ use rustix::net::RecvFlags;
 pub const MEMORY: u64 = 64 << 20;
 const PATIENCE: Duration = Duration::from_secs(120);
 
-/// Who the launcher is.
+/// The user and the privileges with which the launcher runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Host {
     Tester,
@@ -124,7 +124,7 @@ impl Rig {
         ask(&self.link, what)
     }
 
-    /// The next that the launcher sends to the core.
+    /// The next message that the launcher sends to the core.
     pub fn notice(&self) -> Notice {
         read_frame(&self.notices, 4096).unwrap()
     }
@@ -147,7 +147,7 @@ impl Rig {
     /// Of the process that has this id in the sandbox.
     pub fn host_pid(&self, id: u32) -> u32 {
         self.ask(&Ask::Workload(Some(id)));
-        self.machine.standing("app")["workload_pid"].as_u64().unwrap() as u32
+        self.machine.ps_entry("app")["workload_pid"].as_u64().unwrap() as u32
     }
 
     /// How many processes there are in the PID namespace of `member`.
@@ -206,7 +206,7 @@ impl Puppet {
         i64::from_ne_bytes(result)
     }
 
-    /// Makes a system call. Gives its result, or its errno below zero.
+    /// Makes a system call. Gives its result, or its errno negated.
     #[track_caller]
     pub fn call(&self, number: i64, arguments: impl Display) -> i64 {
         self.obey(&format!("call {number} {arguments}"), None)

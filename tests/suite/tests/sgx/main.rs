@@ -8,7 +8,7 @@ mod origin;
 mod real_evidence;
 mod refusals;
 mod releases;
-mod scene;
+mod rig;
 mod session;
 mod signer;
 mod stand_in;

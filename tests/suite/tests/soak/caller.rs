@@ -14,7 +14,7 @@ use donjon_session::{Address, Error, Handshake, Session, Value};
 use donjon_tests::Random;
 
 use crate::Result;
-use crate::material::SITE_KEY;
+use crate::deployables::SITE_KEY;
 use crate::run::Pace;
 use crate::subject::{Subject, TRANSPORTS, Transport, count, is_excused, text_of};
 use crate::visitor::{Stream, Visitor};
@@ -38,14 +38,14 @@ impl<'a> Caller<'a> {
     }
 
     pub fn run(mut self, pace: &Pace) -> Result {
-        let mut era = self.subject.era();
+        let mut epoch = self.subject.epoch();
         while pace.pause(PAUSE, &mut self.random) {
-            if std::mem::replace(&mut era, self.subject.era()) != era {
+            if std::mem::replace(&mut epoch, self.subject.epoch()) != epoch {
                 (self.kept, self.kept_alive) = Default::default();
             }
             if let Err(error) = self.step() {
-                let is_upset = era % 2 == 1 || self.subject.era() != era;
-                if !(is_upset && is_excused(&*error)) {
+                let is_disrupted = epoch % 2 == 1 || self.subject.epoch() != epoch;
+                if !(is_disrupted && is_excused(&*error)) {
                     return Err(error);
                 }
                 (self.kept, self.kept_alive) = Default::default();

@@ -12,8 +12,8 @@ use donjon_session::{Error, KeyType, Session, Value};
 use donjon_tests::Random;
 
 use crate::Result;
-use crate::material::{SITE_KEY, VERSIONS};
-use crate::model::{Becomes, Model, State};
+use crate::deployables::{SITE_KEY, VERSIONS};
+use crate::model::{Model, NewValue, State};
 use crate::subject::{NAME, Subject, TRANSPORTS, Transport, count, sign, text_of};
 use crate::visitor::{self, Visitor};
 
@@ -72,12 +72,12 @@ impl<'a> Changes<'a> {
         let (shelf, largest) = *self.random.pick(&SHELVES);
         let name = format!("{shelf}-{slot}");
         if self.random.below(6) == 0 {
-            self.model.propose(&name, Becomes::Absent);
+            self.model.propose(&name, NewValue::Absent);
             self.subject.call(&mut self.session, "forget", vec![name.as_str().into()])?;
         } else {
             let text = text_of(self.random.below(largest));
             let size = text.len() as u64;
-            self.model.propose(&name, Becomes::This(Digest::of(text.as_bytes()).to_string()));
+            self.model.propose(&name, NewValue::This(Digest::of(text.as_bytes()).to_string()));
             let arguments = vec![name.as_str().into(), Value::Text(text)];
             self.subject.call(&mut self.session, "keep", arguments)?;
             self.subject.tally.written.fetch_add(size, std::sync::atomic::Ordering::SeqCst);
@@ -88,7 +88,7 @@ impl<'a> Changes<'a> {
 
     fn change_key(&mut self, label: &str) -> Result {
         if self.model.get(label).is_some() {
-            self.model.propose(label, Becomes::Absent);
+            self.model.propose(label, NewValue::Absent);
             self.session.delete_key(label)?;
             self.acknowledge();
             return Ok(());
@@ -97,9 +97,9 @@ impl<'a> Changes<'a> {
             0 => KeyType::Rsa(2048),
             _ => *self.random.pick(&[KeyType::P256, KeyType::P384, KeyType::Ed25519]),
         };
-        self.model.propose(label, Becomes::Something);
+        self.model.propose(label, NewValue::Something);
         let key = self.session.generate_key(label, key_type)?;
-        self.model.propose(label, Becomes::This(key.fingerprint().to_string()));
+        self.model.propose(label, NewValue::This(key.fingerprint().to_string()));
         self.acknowledge();
         sign(&mut self.session, &key)
     }
@@ -119,11 +119,11 @@ impl<'a> Changes<'a> {
         let is_granting = self.model.get(guest).is_none();
         if is_granting {
             let secret = Secret::random();
-            self.model.propose(guest, Becomes::This(secret.public_key().to_string()));
+            self.model.propose(guest, NewValue::This(secret.public_key().to_string()));
             let token = self.grant(guest, secret)?;
             self.tokens.insert(guest.into(), token);
         } else {
-            self.model.propose(guest, Becomes::Absent);
+            self.model.propose(guest, NewValue::Absent);
             self.session.command(Request::Revoke(guest.parse()?))?;
         }
         self.acknowledge();
@@ -142,8 +142,8 @@ impl<'a> Changes<'a> {
     /// New code, or for a tls enclave another back end.
     pub fn deploy(&mut self) -> Result {
         let (subject, version) = (self.subject, self.random.below(VERSIONS));
-        let file = subject.material.code(subject.kind, version, subject.site_port);
-        self.model.propose(CODE, Becomes::This(version.to_string()));
+        let file = subject.deployables.code(subject.kind, version, subject.site_port);
+        self.model.propose(CODE, NewValue::This(version.to_string()));
         subject.donjon(&["deploy", NAME, &file])?;
         self.acknowledge();
         Ok(())

@@ -2,7 +2,7 @@
 //!
 //! A run has four quarters, of which the first warms up. The level of each is the lower quartile of
 //! its samples, since requests come and go. A leak raises the level in both steps between the last
-//! three quarters. A heap that keeps what was freed raises it by ever less.
+//! three quarters. A heap that only keeps what was freed raises it less with each step.
 
 use std::fs;
 use std::path::Path;
@@ -10,7 +10,8 @@ use std::path::Path;
 use donjon_protocol::identity::Kind;
 
 pub const QUARTERS: usize = 4;
-/// Each with its noise: a step is a rise if it exceeds that, and a 32nd of the level. Sizes are in KB.
+/// Each measure with its noise. A step counts as a rise if it exceeds the noise plus a 32nd of the
+/// level. Sizes are in KB.
 pub const MEASURES: [(&str, u64); 5] =
     [("memory", 1024), ("files", 512), ("descriptors", 1), ("threads", 1), ("mappings", 4)];
 /// One step alone is growth too, if it adds half of the level and this many times the noise.
@@ -40,7 +41,7 @@ pub fn usage(pid: u32) -> Option<Usage> {
 pub struct History(pub [Vec<Usage>; QUARTERS]);
 
 impl History {
-    /// Of each quarter so far.
+    /// The level of each quarter so far.
     pub fn levels(&self, measure: usize) -> Vec<u64> {
         let level = |samples: &Vec<Usage>| {
             let mut amounts: Vec<_> = samples.iter().map(|usage| usage[measure]).collect();

@@ -6,8 +6,8 @@
 
 mod caller;
 mod changes;
+mod deployables;
 mod growth;
-mod material;
 mod model;
 mod owner;
 mod run;
@@ -23,11 +23,11 @@ use donjon_test_needs::needs;
 use parking_lot::Mutex;
 
 use run::Plan;
-use subject::Fate;
+use subject::KillMode;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-/// This process is judged too, so it does one run at a time.
+/// This process is checked for leaks too, so it does one run at a time.
 static TURN: Mutex<()> = Mutex::new(());
 
 fn setting(name: &str) -> Option<u64> {
@@ -36,11 +36,11 @@ fn setting(name: &str) -> Option<u64> {
 }
 
 /// Gives the faults that the run has found.
-fn soak(seconds: u64, kinds: &[Kind], fates: &[Fate], flaw: Option<&str>) -> Vec<String> {
+fn soak(seconds: u64, kinds: &[Kind], kill_modes: &[KillMode], flaw: Option<&str>) -> Vec<String> {
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs();
     let seed = setting("DONJON_SOAK_SEED").unwrap_or_else(now);
     let _turn = TURN.lock();
-    Plan { length: Duration::from_secs(seconds), seed, kinds, fates, flaw }.run()
+    Plan { length: Duration::from_secs(seconds), seed, kinds, kill_modes, flaw }.run()
 }
 
 #[needs(root, releases)]
@@ -48,9 +48,9 @@ fn soak(seconds: u64, kinds: &[Kind], fates: &[Fate], flaw: Option<&str>) -> Vec
 #[ignore = "a soak test"]
 fn soak_every_image_endures() {
     let kinds = [Kind::Beam, Kind::Lua, Kind::Native, Kind::Keys, Kind::Tls];
-    let fates = [Fate::Spared, Fate::Killed, Fate::Uprooted];
+    let kill_modes = [KillMode::Never, KillMode::Enclave, KillMode::WithLauncher];
     let seconds = setting("DONJON_SOAK_SECONDS").unwrap_or(3600);
-    let faults = soak(seconds, &kinds, &fates, None);
+    let faults = soak(seconds, &kinds, &kill_modes, None);
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }
 
@@ -58,7 +58,7 @@ fn soak_every_image_endures() {
 #[test]
 #[ignore = "a soak test"]
 fn soak_a_workload_that_leaks_is_found_out() {
-    let faults = soak(80, &[Kind::Native], &[Fate::Spared], Some("LEAKY"));
+    let faults = soak(80, &[Kind::Native], &[KillMode::Never], Some("LEAKY"));
     for what in ["memory", "files", "descriptors", "threads", "mappings"] {
         let fault = format!("native spared, enclave: {what} grew");
         assert!(faults.iter().any(|it| it.starts_with(&fault)), "{fault}: {faults:#?}");
@@ -69,6 +69,6 @@ fn soak_a_workload_that_leaks_is_found_out() {
 #[test]
 #[ignore = "a soak test"]
 fn soak_a_workload_that_forgets_is_found_out() {
-    let faults = soak(40, &[Kind::Native], &[Fate::Killed], Some("FORGETFUL"));
+    let faults = soak(40, &[Kind::Native], &[KillMode::Enclave], Some("FORGETFUL"));
     assert!(faults.iter().any(|it| it.contains("is lost")), "{faults:#?}");
 }

@@ -10,7 +10,7 @@ use donjon_tests::{eventually, is_alive};
 use crate::Result;
 use crate::changes::Changes;
 use crate::run::Pace;
-use crate::subject::{Fate, NAME, Subject, count, is_excused, kill};
+use crate::subject::{KillMode, NAME, Subject, count, is_excused, kill};
 
 const PAUSE: Duration = Duration::from_millis(500);
 
@@ -21,13 +21,13 @@ pub struct Owner<'a> {
 
 impl Owner<'_> {
     pub fn run(mut self, pace: &Pace) -> Result {
-        let mut next_upset = Instant::now() + pace.until_upset(&mut self.changes.random);
+        let mut next_disruption = Instant::now() + pace.until_disruption(&mut self.changes.random);
         while pace.pause(PAUSE, &mut self.changes.random) {
-            if self.subject.fate == Fate::Spared || Instant::now() < next_upset {
+            if self.subject.kill_mode == KillMode::Never || Instant::now() < next_disruption {
                 self.step()?;
             } else {
-                self.upset()?;
-                next_upset = Instant::now() + pace.until_upset(&mut self.changes.random);
+                self.disrupt()?;
+                next_disruption = Instant::now() + pace.until_disruption(&mut self.changes.random);
             }
         }
         self.changes.compare()?;
@@ -56,16 +56,16 @@ impl Owner<'_> {
         Ok(())
     }
 
-    fn upset(&mut self) -> Result {
+    fn disrupt(&mut self) -> Result {
         let subject = self.subject;
         subject.next_era();
-        match (self.changes.random.below(8), subject.kind, subject.fate) {
+        match (self.changes.random.below(8), subject.kind, subject.kill_mode) {
             (0, Kind::Beam, _) => {
-                subject.donjon(&["deploy", NAME, &subject.material.release])?;
+                subject.donjon(&["deploy", NAME, &subject.deployables.release])?;
                 self.changes.deploy()?;
             }
             (0, Kind::Native, _) => self.changes.deploy()?,
-            (1..=2, _, Fate::Uprooted) => {
+            (1..=2, _, KillMode::WithLauncher) => {
                 subject.donjon(&["stop", NAME])?;
                 count(&subject.tally.stops);
                 subject.start(&[])?;
@@ -82,7 +82,7 @@ impl Owner<'_> {
     fn kill(&mut self) -> Result {
         let (subject, changes) = (self.subject, &mut self.changes);
         let [enclave, launcher] = subject.pids();
-        let victim = if subject.fate == Fate::Uprooted { launcher } else { enclave };
+        let victim = if subject.kill_mode == KillMode::WithLauncher { launcher } else { enclave };
         let is_deploying = subject.kind != Kind::Keys && changes.random.below(5) == 0;
         let moment = Duration::from_micros(changes.random.below(40_000) as u64);
         let ending = scope(|scope| {

@@ -10,19 +10,19 @@ use donjon_tests::Random;
 use crate::Result;
 use crate::caller::Caller;
 use crate::changes::Changes;
-use crate::material::Material;
+use crate::deployables::Deployables;
 use crate::owner::Owner;
 use crate::server::Server;
-use crate::subject::{Fate, Subject};
+use crate::subject::{KillMode, Subject};
 use crate::watch::Watch;
 
-const BETWEEN_UPSETS: Duration = Duration::from_secs(30);
+const BETWEEN_DISRUPTIONS: Duration = Duration::from_secs(30);
 
 pub struct Plan<'a> {
     pub length: Duration,
     pub seed: u64,
     pub kinds: &'a [Kind],
-    pub fates: &'a [Fate],
+    pub kill_modes: &'a [KillMode],
     pub flaw: Option<&'a str>,
 }
 
@@ -33,16 +33,16 @@ pub struct Pace {
 }
 
 impl Pace {
-    /// For `mean` on average. Gives whether the run goes on.
+    /// Sleeps for `mean` on average. Gives whether the run goes on.
     pub fn pause(&self, mean: Duration, random: &mut Random) -> bool {
-        // Buffers and heaps reach their full size sooner if the warm-up begins in haste.
+        // Buffers and heaps reach their full size sooner if the warm-up begins with short pauses.
         let haste = if self.start.elapsed() < self.length / 8 { 3 } else { 1 };
         sleep(mean * random.below(200) as u32 / 100 / haste);
         self.start.elapsed() < self.length
     }
 
-    pub fn until_upset(&self, random: &mut Random) -> Duration {
-        BETWEEN_UPSETS.min(self.length / 6) * (50 + random.below(100) as u32) / 100
+    pub fn until_disruption(&self, random: &mut Random) -> Duration {
+        BETWEEN_DISRUPTIONS.min(self.length / 6) * (50 + random.below(100) as u32) / 100
     }
 }
 
@@ -50,10 +50,13 @@ impl Plan<'_> {
     /// Gives what went wrong. A fault ends the load on one enclave, and the others go on.
     pub fn run(&self) -> Vec<String> {
         println!("\nsoaking for {:?} with DONJON_SOAK_SEED={}", self.length, self.seed);
-        let material = Material::new(self.flaw);
-        let pairs = self.kinds.iter().flat_map(|kind| self.fates.iter().map(|fate| (*kind, *fate)));
+        let deployables = Deployables::new(self.flaw);
+        let pairs = self
+            .kinds
+            .iter()
+            .flat_map(|kind| self.kill_modes.iter().map(|kill_mode| (*kind, *kill_mode)));
         let subjects: Vec<_> =
-            pairs.map(|(kind, fate)| Subject::new(kind, fate, &material)).collect();
+            pairs.map(|(kind, kill_mode)| Subject::new(kind, kill_mode, &deployables)).collect();
         let casts: Vec<_> = subjects.iter().map(|subject| self.cast(subject).unwrap()).collect();
         let server = Server::start();
         let mut watch = Watch::over(&subjects, &server);

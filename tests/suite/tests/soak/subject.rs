@@ -18,19 +18,19 @@ use donjon_tests::{Machine, Outcome, eventually, free_port, is_alive};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::Result;
-use crate::material::{Material, SITE_KEY};
+use crate::deployables::{Deployables, SITE_KEY};
 
 pub const NAME: &str = "subject";
 
-/// A kill would hide a leak, so each image meets each of these.
+/// What is killed during a run. A kill would hide a leak, so each image runs in each mode.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Fate {
+pub enum KillMode {
     /// Its process lives throughout.
-    Spared,
+    Never,
     /// It is killed, and its launcher lives throughout.
-    Killed,
+    Enclave,
     /// It is killed with its launcher, or stopped.
-    Uprooted,
+    WithLauncher,
 }
 
 #[derive(Clone, Copy)]
@@ -62,47 +62,49 @@ pub fn count(counter: &AtomicU64) {
 
 pub struct Subject<'a> {
     pub kind: Kind,
-    pub fate: Fate,
-    pub material: &'a Material,
+    pub kill_mode: KillMode,
+    pub deployables: &'a Deployables,
     pub machine: Machine,
     /// Where a tls enclave serves its site.
     pub site_port: u16,
     pub session_port: u16,
     pub tally: Tally,
-    /// Odd while the owner is upsetting the enclave. Only then may a request fail.
-    era: AtomicU64,
+    /// Odd while the owner is disrupting the enclave. Only then may a request fail.
+    epoch: AtomicU64,
 }
 
 impl fmt::Display for Subject<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let fate = match self.fate {
-            Fate::Spared => "spared",
-            Fate::Killed => "killed",
-            Fate::Uprooted => "uprooted",
+        let kill_mode = match self.kill_mode {
+            KillMode::Never => "spared",
+            KillMode::Enclave => "killed",
+            KillMode::WithLauncher => "killed with its launcher",
         };
-        write!(f, "{} {fate}", self.kind)
+        write!(f, "{} {kill_mode}", self.kind)
     }
 }
 
 impl<'a> Subject<'a> {
     /// Running, with its release or its site's key.
-    pub fn new(kind: Kind, fate: Fate, material: &'a Material) -> Self {
-        let (machine, tally, era) = Default::default();
+    pub fn new(kind: Kind, kill_mode: KillMode, deployables: &'a Deployables) -> Self {
+        let (machine, tally, epoch) = Default::default();
         let (site_port, session_port) = (free_port(), free_port());
-        let subject = Self { kind, fate, material, machine, site_port, session_port, tally, era };
-        let (port, backends) = (site_port.to_string(), material.backends.map(|it| it.to_string()));
+        let subject =
+            Self { kind, kill_mode, deployables, machine, site_port, session_port, tally, epoch };
+        let (port, backends) =
+            (site_port.to_string(), deployables.backends.map(|it| it.to_string()));
         let backends = backends.join(",");
         let options: &[&str] = match kind {
-            Kind::Beam => &["--runtime", &material.release],
+            Kind::Beam => &["--runtime", &deployables.release],
             Kind::Tls => &["--allow-listen", &port, "--allow-connect", &backends],
             _ => &[],
         };
         subject.start(options).unwrap();
         match kind {
-            Kind::Beam => subject.donjon(&["deploy", NAME, &material.release]).unwrap(),
+            Kind::Beam => subject.donjon(&["deploy", NAME, &deployables.release]).unwrap(),
             Kind::Lua | Kind::Native => {}
             Kind::Keys | Kind::Tls => {
-                let import = ["key", "import", SITE_KEY, &material.site_key(), "--in", NAME];
+                let import = ["key", "import", SITE_KEY, &deployables.site_key(), "--in", NAME];
                 subject.donjon(&import).unwrap();
             }
         }
@@ -173,12 +175,12 @@ impl<'a> Subject<'a> {
         Ok(())
     }
 
-    pub fn era(&self) -> u64 {
-        self.era.load(SeqCst)
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(SeqCst)
     }
 
     pub fn next_era(&self) {
-        count(&self.era);
+        count(&self.epoch);
     }
 
     /// Of the enclave and its launcher.

@@ -12,7 +12,7 @@ use rustls::version::{TLS12, TLS13};
 use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 
 use crate::Result;
-use crate::material::PAGE;
+use crate::deployables::PAGE;
 use crate::subject::{Subject, count};
 
 pub type Stream = StreamOwned<ClientConnection, TcpStream>;
@@ -26,7 +26,7 @@ pub struct Visitor<'a> {
 impl<'a> Visitor<'a> {
     pub fn new(subject: &'a Subject) -> Self {
         let mut roots = RootCertStore::empty();
-        roots.add(subject.material.site.cert.der().clone()).unwrap();
+        roots.add(subject.deployables.site.cert.der().clone()).unwrap();
         let browsers = [&TLS13, &TLS12].into_iter().flat_map(|version| {
             let resuming = ClientConfig::builder_with_provider(default_provider().into())
                 .with_protocol_versions(&[version])

@@ -1,4 +1,4 @@
-//! The watch on all that lives throughout a run, and its report.
+//! Measures every process that lives throughout a run, and reports on them.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{ScopedJoinHandle, sleep};
@@ -8,11 +8,11 @@ use crate::Result;
 use crate::growth::{History, MEASURES, QUARTERS, folder_size, sealed_ceiling, usage};
 use crate::run::Pace;
 use crate::server::Server;
-use crate::subject::{Fate, Subject, kill};
+use crate::subject::{KillMode, Subject, kill};
 
 const SAMPLES_EACH_QUARTER: u32 = 100;
 const BETWEEN_REPORTS: Duration = Duration::from_secs(300);
-/// After the end, for the last comparisons. Whoever takes longer is stuck.
+/// The time after a run's end for the last comparisons. A thread that takes longer is stuck.
 const GRACE: Duration = Duration::from_secs(180);
 
 struct Watched {
@@ -43,9 +43,9 @@ impl<'a> Watch<'a> {
             ("all clients".into(), std::process::id()),
             ("the server".into(), server.daemon.pid()),
         ];
-        for subject in subjects.iter().filter(|it| it.fate != Fate::Uprooted) {
+        for subject in subjects.iter().filter(|it| it.kill_mode != KillMode::WithLauncher) {
             let [enclave, launcher] = subject.pids();
-            if subject.fate == Fate::Spared {
+            if subject.kill_mode == KillMode::Never {
                 processes.push((format!("{subject}, enclave"), enclave));
             }
             processes.push((format!("{subject}, launcher"), launcher));
@@ -56,7 +56,7 @@ impl<'a> Watch<'a> {
         Self { server, subjects, processes: processes.into_iter().map(watched).collect(), sealed }
     }
 
-    /// Until all the actors have ended. Gives their faults.
+    /// Measures until all the actors have ended. Gives their faults.
     pub fn follow(&mut self, pace: &Pace, mut actors: Vec<Actor>) -> Vec<String> {
         let (mut faults, mut reported) = (Vec::new(), Instant::now());
         let quarter = pace.length / QUARTERS as u32;

@@ -106,7 +106,7 @@ impl App {
         assert_ne!(core, workload);
         kill(workload);
         eventually("it is back", || {
-            let standing = self.standing("app");
+            let standing = self.ps_entry("app");
             let is_new =
                 standing["workload_pid"].as_u64().is_some_and(|it| it != u64::from(workload));
             (is_new && standing["state"] == "running").then_some(())
@@ -123,14 +123,15 @@ impl App {
         kill(ancestors.find(is_launcher).expect("the enclave has a launcher"));
         eventually("the enclave dies too", || (!is_alive(enclave)).then_some(()));
         eventually("the folder is free", || {
-            // Unlocked by hand, for a child that another test is starting has the descriptor too.
+            // Closing might not unlock it: a child that another test is starting shares the
+            // descriptor.
             let folder = File::open(self.sealed()).unwrap();
             folder.try_lock().ok().map(|()| folder.unlock().unwrap())
         });
     }
 
     pub fn wait_for_state(&self, state: &str) {
-        eventually(state, || (self.standing("app")["state"] == state).then_some(()));
+        eventually(state, || (self.ps_entry("app")["state"] == state).then_some(()));
     }
 
     pub fn sealed(&self) -> PathBuf {

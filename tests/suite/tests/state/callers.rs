@@ -52,12 +52,12 @@ fn a_caller_makes_no_atoms_passes_no_funs_and_sees_no_details() {
 }
 
 /// A caller's session that sends calls and never reads their answers.
-struct Deaf {
+struct UnreadSession {
     socket: TcpStream,
     tls: Tls,
 }
 
-impl Deaf {
+impl UnreadSession {
     fn connect(app: &App, caller: &App) -> Self {
         let (mut socket, enclave) = (visit(app), caller.enclave());
         let (mut tls, mut inbox) =
@@ -101,10 +101,11 @@ fn a_caller_that_stalls_or_floods_blocks_nobody_else() {
     let pid = app.pid("app");
 
     let _silent: Vec<_> = (0..50).map(|_| visit(&app)).collect();
-    let _unread = Deaf::connect(&app, &app.caller("greedy", &["call:*"])).flood("probe:bulk", 3000);
-    let _hung = Deaf::connect(&app, &rude).flood("probe:hang", 20_000);
+    let _unread =
+        UnreadSession::connect(&app, &app.caller("greedy", &["call:*"])).flood("probe:bulk", 3000);
+    let _hung = UnreadSession::connect(&app, &rude).flood("probe:hang", 20_000);
     // With that one, as many sessions as one caller may have.
-    let _idle: Vec<_> = (0..31).map(|_| Deaf::connect(&app, &rude)).collect();
+    let _idle: Vec<_> = (0..31).map(|_| UnreadSession::connect(&app, &rude)).collect();
     eventually("calls hang", || {
         (app.call("probe:hanging", json!([])).json().as_u64() > Some(0)).then_some(())
     });

@@ -157,7 +157,7 @@ fn a_changed_sealing_key_leads_to_unlock() {
 
     app.start(&[]).fails(1, "sealing key has changed").fails(1, "donjon unlock app");
     app.order("deploy", &["--env", "A=b"]).fails(1, "donjon unlock app");
-    assert_eq!(app.standing("app")["state"], "locked");
+    assert_eq!(app.ps_entry("app")["state"], "locked");
     assert!(app.snapshot() == before);
     app.order("unlock", &[]).ok();
     assert_eq!(app.read_note().json(), "kept");
@@ -183,7 +183,7 @@ fn unlock_owner_waits_at_each_boot_and_never_runs_an_older_copy() {
     backup.put_into(&app.sealed());
     app.start(&[]).fails(3, OLDER);
     app.order("unlock", &[]).fails(3, OLDER);
-    assert_eq!(app.standing("app")["state"], "locked");
+    assert_eq!(app.ps_entry("app")["state"], "locked");
     caller.read_note().fails(3, "locked");
     assert!(app.snapshot() == backup);
     app.order("unlock", &["--restore"]).ok();

@@ -71,7 +71,7 @@ fn a_release_that_crashes_at_every_boot_can_be_replaced() {
         let exits = app.order("logs", &[]).stdout.matches("the workload exited").count();
         (log.matches("starting it again").count() + exits >= 3).then_some(())
     });
-    eventually("ps says so", || (app.standing("app")["state"] == "crash-looping").then_some(()));
+    eventually("ps says so", || (app.ps_entry("app")["state"] == "crash-looping").then_some(()));
     app.order("upgrade", &["--memory", "2G"]).fails(1, "does not boot");
     app.order("deploy", &[&shop, "--env", "SHOP_GREETING=mended", "--unset", "SHOP_BREAK_IF"]).ok();
     assert_runs(&app, "mended");

@@ -49,7 +49,7 @@ fn a_move_without_the_sealed_folder_leaves_the_enclave_where_it_was() {
     app.snapshot().put_into(&host.home().join(format!("users/{owner}/enclaves/app/sealed")));
     app.order("upgrade", &moving).ok();
     assert_eq!(app.read_note().json(), "here");
-    assert_eq!(app.standing("app")["host"], address);
+    assert_eq!(app.ps_entry("app")["host"], address);
 }
 
 #[test]

@@ -15,7 +15,7 @@ use donjon_tests::{
 use crate::tap::Tap;
 
 /// An owner who has attested the genuine `prod` at the tap's address.
-struct Scene {
+struct Rig {
     launcher: Option<Daemon>,
     owner: Machine,
     host: Machine,
@@ -29,17 +29,17 @@ fn pack(owner: &Machine, name: &str) -> String {
     owner.path(name)
 }
 
-impl Scene {
+impl Rig {
     fn new() -> Self {
         let (owner, host, tap) = (Machine::default(), Machine::default(), Tap::start());
         owner.file("secret.erl", "-module(secret).");
-        let mut scene = Self { launcher: None, owner, host, tap, handshake: 0 };
-        scene.launch(&pack(&scene.owner, "prod"), "prod");
-        scene.connect(&["--trust-simulated", &scene.host.host_key()]).ok();
-        let attest = || scene.owner.donjon(&["attest", "prod", "--out", "evidence"]).ok();
-        scene.handshake = scene.tap.sent_by(attest);
-        assert!(scene.tap.sent_by(|| scene.deploy().ok()) > scene.handshake);
-        scene
+        let mut rig = Self { launcher: None, owner, host, tap, handshake: 0 };
+        rig.launch(&pack(&rig.owner, "prod"), "prod");
+        rig.connect(&["--trust-simulated", &rig.host.host_key()]).ok();
+        let attest = || rig.owner.donjon(&["attest", "prod", "--out", "evidence"]).ok();
+        rig.handshake = rig.tap.sent_by(attest);
+        assert!(rig.tap.sent_by(|| rig.deploy().ok()) > rig.handshake);
+        rig
     }
 
     /// Gives the launcher's own address.
@@ -93,62 +93,62 @@ fn a_changed_image_or_runtime_is_refused() {
         Platform::Process => ["core", "beam.smp"],
         _ => [IMAGE, PROGRAM],
     };
-    let mut scene = Scene::new();
-    let trees = fs::read_dir(scene.host.home().join("cache/trees")).unwrap();
+    let mut rig = Rig::new();
+    let trees = fs::read_dir(rig.host.home().join("cache/trees")).unwrap();
     let cached = trees.last().unwrap().unwrap().path().join("root").join(image);
-    let draft = scene.host.file("draft", [fs::read(&cached).unwrap(), vec![0]].concat());
+    let draft = rig.host.file("draft", [fs::read(&cached).unwrap(), vec![0]].concat());
     fs::set_permissions(&draft, fs::metadata(&cached).unwrap().permissions()).unwrap();
     fs::rename(draft, cached).unwrap();
-    let launcher = scene.launcher.as_ref().unwrap().pid();
+    let launcher = rig.launcher.as_ref().unwrap().pid();
     let genuine = enclaves_of(launcher)[0];
     signal(genuine, "KILL");
     eventually("it restarts", || enclaves_of(launcher).into_iter().find(|pid| *pid != genuine));
-    scene.is_refused("its image or runtime has other bytes");
+    rig.is_refused("its image or runtime has other bytes");
 
     for file in [image, runtime] {
-        scene.launch(&scene.changed(file), "prod");
-        scene.is_refused("its image or runtime has other bytes");
+        rig.launch(&rig.changed(file), "prod");
+        rig.is_refused("its image or runtime has other bytes");
     }
 }
 
 #[test]
 fn another_name_or_owner_is_refused() {
-    let mut scene = Scene::new();
-    let strangers = pack(&scene.host, "prod");
+    let mut rig = Rig::new();
+    let strangers = pack(&rig.host, "prod");
     for (bundle, name, words) in [
-        (pack(&scene.owner, "test"), "test", "its name is test, not prod".into()),
-        (strangers, "prod", format!("its owner is {}", scene.host.whoami())),
+        (pack(&rig.owner, "test"), "test", "its name is test, not prod".into()),
+        (strangers, "prod", format!("its owner is {}", rig.host.whoami())),
     ] {
-        let address = scene.launch(&bundle, name);
-        scene.is_refused(&words);
+        let address = rig.launch(&bundle, name);
+        rig.is_refused(&words);
         // An honest launcher, asked for an enclave that it does not have.
-        scene.owner.donjon(&["connect", "prod", &address]).fails(3, "");
+        rig.owner.donjon(&["connect", "prod", &address]).fails(3, "");
     }
 }
 
 #[needs(simulation)]
 #[test]
 fn simulated_evidence_is_refused_from_another_host_and_where_hardware_is_expected() {
-    let mut scene = Scene::new();
-    let (home, name) = (Home::at(&scene.owner.home()).unwrap(), "prod".parse().unwrap());
+    let mut rig = Rig::new();
+    let (home, name) = (Home::at(&rig.owner.home()).unwrap(), "prod".parse().unwrap());
     let genuine = Record::require(&home, &name).unwrap();
 
-    let policy = scene.owner.file("policy.toml", format!("machines = ['{}']", "4d".repeat(16)));
-    let options = ["--policy", &policy, "--trust-simulated", &scene.host.host_key()];
-    let refused = || scene.connect(&options).fails(3, "hardware evidence is required");
-    assert_eq!(scene.tap.sent_by(refused), scene.handshake);
+    let policy = rig.owner.file("policy.toml", format!("machines = ['{}']", "4d".repeat(16)));
+    let options = ["--policy", &policy, "--trust-simulated", &rig.host.host_key()];
+    let refused = || rig.connect(&options).fails(3, "hardware evidence is required");
+    assert_eq!(rig.tap.sent_by(refused), rig.handshake);
 
     let mut for_hardware = genuine.clone();
     for_hardware.packed.as_mut().unwrap().evidence = EvidenceKind::Hardware(Tee::Sgx);
     for_hardware.save(&home, &name).unwrap();
-    scene.is_refused("hardware evidence is required");
+    rig.is_refused("hardware evidence is required");
     genuine.save(&home, &name).unwrap();
-    scene.deploy().ok();
+    rig.deploy().ok();
 
-    fs::remove_file(scene.host.home().join("host.key")).unwrap();
-    scene.launch(&scene.owner.path("prod"), "prod");
-    scene.is_refused("a host that is not trusted");
-    scene.is_refused(&scene.host.host_key());
+    fs::remove_file(rig.host.home().join("host.key")).unwrap();
+    rig.launch(&rig.owner.path("prod"), "prod");
+    rig.is_refused("a host that is not trusted");
+    rig.is_refused(&rig.host.host_key());
 }
 
 #[needs(no_sgx_device)]

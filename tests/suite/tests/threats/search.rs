@@ -54,7 +54,7 @@ fn entry_holds(entry: &Path, marker: &str) -> bool {
         "root" if inode(entry) != inode(Path::new("/")) => {
             ["work", "data", "tmp"].iter().any(|it| tree_holds(&entry.join(it), marker))
         }
-        // It has no end to speak of, and holds page numbers only.
+        // This file is practically endless, and holds only page numbers.
         "pagemap" => false,
         _ => file_holds(entry, marker),
     }

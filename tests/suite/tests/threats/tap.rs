@@ -67,7 +67,7 @@ fn relay(mut client: TcpStream, mut host: TcpStream, name: &str) -> usize {
     let (mut sent, mut buffer) = (0, [0; 16 << 10]);
     while let Ok(length @ 1..) = client.read(&mut buffer) {
         sent += length;
-        // What the host no longer takes was sent all the same.
+        // Bytes count as sent even if the host no longer takes them.
         let _ = host.write_all(&buffer[..length]);
     }
     let _ = host.shutdown(Shutdown::Both);

@@ -11,7 +11,7 @@ pub const PAGE: usize = 200_000;
 /// The label of the key that callers sign with, and that a tls enclave serves.
 pub const SITE_KEY: &str = "site";
 
-pub struct Material {
+pub struct Deployables {
     folder: Machine,
     pub release: String,
     pub site: rcgen::CertifiedKey<rcgen::KeyPair>,
@@ -20,7 +20,7 @@ pub struct Material {
     nginx: Child,
 }
 
-impl Material {
+impl Deployables {
     /// `flaw` is a macro of `soak.c`.
     pub fn new(flaw: Option<&str>) -> Self {
         let folder = Machine::default();
@@ -97,7 +97,7 @@ fn start_nginx(folder: &Machine, ports: [u16; VERSIONS]) -> Child {
     nginx
 }
 
-impl Drop for Material {
+impl Drop for Deployables {
     fn drop(&mut self) {
         let _ = self.nginx.kill();
         let _ = self.nginx.wait();

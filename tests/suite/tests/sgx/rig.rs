@@ -12,7 +12,7 @@ use crate::tap::Tap;
 pub const NAME: &str = "safe";
 pub const SECRET: &str = "the-combination-is-8-21-34";
 
-pub struct Scene {
+pub struct Rig {
     pub host: SgxHost,
     pub owner: Machine,
     pub tap: Tap,
@@ -20,7 +20,7 @@ pub struct Scene {
     pccs: Server,
 }
 
-impl Scene {
+impl Rig {
     pub fn new() -> Self {
         Self::of(Machine::default(), "")
     }
@@ -32,15 +32,15 @@ impl Scene {
         owner.line(&format!("pack beam --platform process --name {NAME} --out b {options}")).ok();
         let host = SgxHost::start(&owner.path("b"), &intel);
         tap.lead_to(&host.address, NAME);
-        let scene = Self { host, owner, tap, pccs: intel.server(), intel };
+        let rig = Self { host, owner, tap, pccs: intel.server(), intel };
         // What `pack --platform sgx` would have remembered.
-        scene.edit_record(|record| {
+        rig.edit_record(|record| {
             let packed = record.packed.as_mut().unwrap();
-            packed.identity = scene.host.identity.clone();
+            packed.identity = rig.host.identity.clone();
             packed.evidence = EvidenceKind::Hardware(Tee::Sgx);
             packed.measurement = MRENCLAVE.to_vec().into();
         });
-        scene
+        rig
     }
 
     pub fn edit_record(&self, edit: impl FnOnce(&mut Record)) {
@@ -50,7 +50,7 @@ impl Scene {
         record.save(&home, &name).unwrap();
     }
 
-    /// The processor and Intel's word on it change together, and no earlier collateral is kept.
+    /// The processor and Intel's collateral for it change together. No earlier collateral is kept.
     pub fn become_platform(&mut self, intel: &Intel, mrenclave: [u8; 32]) {
         self.host.quote_as(intel, mrenclave);
         self.pccs = intel.server();
