@@ -3,8 +3,8 @@
 use std::fs::{self, File};
 use std::io::Write;
 
-use donjon_admin::backup::Reader;
-use donjon_admin::workload::{Release, Workload};
+use donjon_admin::backup::BackupReader;
+use donjon_admin::workload::{ReleaseArchive, Workload};
 use donjon_host::bundle::{self, Label, Tree, Trees};
 use donjon_local_files::Home;
 use donjon_protocol::crypto::{Digest, Secret};
@@ -69,7 +69,7 @@ fn check_release(archive: &[u8]) -> Option<()> {
     gzip.write_all(archive).and_then(|()| gzip.finish()).unwrap();
     let contents = || {
         let mut workload = Workload::default();
-        workload.release = Some(Release::scan(&path, RELEASE_LIMIT)?);
+        workload.release = Some(ReleaseArchive::scan(&path, RELEASE_LIMIT)?);
         workload.contents()
     };
     assert_eq!(accepted(contents())?, contents().unwrap());
@@ -78,7 +78,7 @@ fn check_release(archive: &[u8]) -> Option<()> {
 
 /// Nobody else has the key, so no file but the sample may be accepted.
 fn check_backup(backup: &[u8]) -> Option<()> {
-    let (reader, _) = accepted(Reader::open(backup, &BACKUP_OWNER))?;
+    let (reader, _) = accepted(BackupReader::open(backup, &BACKUP_OWNER))?;
     accepted(reader.each_piece(|_| donjon_session::Result::Ok(()), drop))?;
     assert_eq!(backup, BACKUP);
     Some(())

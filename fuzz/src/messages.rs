@@ -14,11 +14,11 @@ use donjon_protocol::grant::Grant;
 use donjon_protocol::hosting::{Challenge, HostRequest, Order, Response, SignedOrder, Task};
 use donjon_protocol::identity::Identity;
 use donjon_protocol::keys::{Hash, KeyRequest};
-use donjon_protocol::lua::state::{self as lua, Body, Graph, Item, Object, Source};
+use donjon_protocol::lua::state::{self as lua, Body, Graph, GraphValue, Object, Source};
 use donjon_protocol::session::{Answer, Envelope, Hello, Request};
-use donjon_protocol::sites::{self, Address, Configuration, Credential, Proof, Site, Timeouts};
+use donjon_protocol::sites::{self, Backend, Configuration, Credential, Site, SiteProof, Timeouts};
 use donjon_protocol::value::Value;
-use donjon_protocol::workload::{Area, Inventory, Part};
+use donjon_protocol::workload::{Area, ContentsHasher, Part};
 
 use crate::input::tagged;
 use crate::{accepted, samples};
@@ -41,9 +41,9 @@ pub fn check(input: &[u8]) -> Option<()> {
         b'?' => read::<Ask>(bytes).map(drop),
         b'!' => read::<Reply>(bytes).map(drop),
         b'c' => read::<Roster>(bytes).map(drop),
-        b'l' => read::<lua::Command>(bytes).map(drop),
-        b't' => read::<sites::Command>(bytes).map(drop),
-        b'p' => read::<Proof>(bytes).map(drop),
+        b'l' => read::<lua::GlobalsCommand>(bytes).map(drop),
+        b't' => read::<sites::SitesCommand>(bytes).map(drop),
+        b'p' => read::<SiteProof>(bytes).map(drop),
         b'i' => accepted(Identity::from_stored(bytes))
             .map(|identity| assert_eq!(Identity::from_hex(&identity.to_hex()).unwrap(), identity)),
         b'f' => check_frames(bytes),
@@ -61,7 +61,7 @@ fn read<T: Cbor>(bytes: &[u8]) -> Option<T> {
 
 /// No path in a workload that the enclave takes leads out of its folder.
 fn check_paths(parts: &[Part]) -> Option<()> {
-    let mut inventory = Inventory::default();
+    let mut inventory = ContentsHasher::default();
     accepted(parts.iter().try_for_each(|part| inventory.add(part)))?;
     accepted(inventory.finish())?;
     let stays_inside =
@@ -120,9 +120,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
         tagged(b'?', encode(&Ask::Bind("[::1]:443".parse().unwrap()))),
         tagged(b'!', encode(&Reply::Evidence(attestation.evidence.clone()))),
         tagged(b'c', encode(&roster())),
-        tagged(b'l', encode(&lua::Command::Import(graph()))),
-        tagged(b't', encode(&sites::Command::Check(configuration()))),
-        tagged(b'p', encode(&Proof { attestation: attestation.clone(), keys: Vec::new() })),
+        tagged(b'l', encode(&lua::GlobalsCommand::Import(graph()))),
+        tagged(b't', encode(&sites::SitesCommand::Check(configuration()))),
+        tagged(b'p', encode(&SiteProof { attestation: attestation.clone(), keys: Vec::new() })),
         tagged(b'i', samples::identity().to_stored()),
         tagged(b'f', tagged(6, frames)),
     ];
@@ -182,12 +182,12 @@ fn roster() -> Roster {
 fn graph() -> Graph {
     let body = Body::Written { source: 0, lines: (1, 1), likeness: Vec::new().into() };
     Graph {
-        globals: vec![(Item::String(b"t".to_vec().into()), Item::Object(0))],
+        globals: vec![(GraphValue::String(b"t".to_vec().into()), GraphValue::Object(0))],
         objects: vec![
-            Object::Table(vec![(Item::Integer(1), Item::Float(0.5))], Item::Nil),
+            Object::Table(vec![(GraphValue::Integer(1), GraphValue::Float(0.5))], GraphValue::Nil),
             Object::Function(body, vec![0]),
         ],
-        cells: vec![Item::Bool(true)],
+        cells: vec![GraphValue::Bool(true)],
         sources: vec![Source { name: "a.lua".into(), text: b"return 1".to_vec().into() }],
         left_behind: Vec::new(),
     }
@@ -201,7 +201,7 @@ fn configuration() -> Configuration {
         credentials: vec![credential],
         alpn: vec!["h2".into()],
         clients: None,
-        backend: Address::Tcp(address),
+        backend: Backend::Tcp(address),
         backend_certificate: None,
         proxy_protocol: true,
     };

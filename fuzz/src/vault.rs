@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use donjon_host::launcher::{Quota, Vault};
+use donjon_host::launcher::{Quota, SealedFolder};
 use donjon_protocol::control::{Ask, Reply};
 
 use crate::input::Script;
@@ -16,7 +16,7 @@ pub fn check(input: &[u8]) -> Option<()> {
     let (parent, quota) = (scratch_folder(), Quota::new(QUOTA, 0));
     let (folder, neighbour) = (parent.path().join("sealed"), parent.path().join("other"));
     fs::write(&neighbour, "untouched").unwrap();
-    let mut vault = Vault::open(&folder, quota.clone()).unwrap();
+    let mut vault = SealedFolder::open(&folder, quota.clone()).unwrap();
     let (mut script, mut expected, mut all_done) = (Script(input), Files::new(), true);
     loop {
         // Serving a request consumes it, so it is decoded twice.

@@ -13,9 +13,9 @@ mod frontend;
 pub mod jail;
 pub mod launcher;
 pub mod platforms;
-pub mod resident;
 pub mod sandbox;
 pub mod server;
+pub mod standalone;
 
 use donjon_protocol::fault::Fault;
 

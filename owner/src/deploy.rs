@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_admin::workload::{CodeKind, Workload};
 use donjon_admin::{Accepted, Enclave, Opening, local_token};
-use donjon_protocol::deploy::{Check, Plan, Report, Stage, Verdict};
+use donjon_protocol::deploy::{Check, DeployOutcome, Plan, Report, Stage};
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Identity, Kind, Name};
@@ -69,7 +69,7 @@ impl SentDeployment {
             return Ok(());
         }
         let report = session.report()?;
-        let is_judged = |it: &Verdict| it.deployment == accepted.deployment;
+        let is_judged = |it: &DeployOutcome| it.deployment == accepted.deployment;
         if report.has_set_aside && report.verdict.as_ref().is_some_and(is_judged) {
             owner.notice(format!(
                 "the deploy that this one has ended had dealt with the outside, so its changes to \
@@ -178,7 +178,7 @@ fn await_outcome(
     accepted: Accepted,
 ) -> Result<Session> {
     let mut session = watch(owner, enclave, |enclave, at_stage| {
-        enclave.see_through(session, accepted, at_stage)
+        enclave.await_deployment(session, accepted, at_stage)
     })?;
     // Only for `beam`, which has no replicas. A replica holds its cluster's lock here, and must not
     // wait for a turn with it.
@@ -238,7 +238,7 @@ pub fn roll_back(owner: &Owner, name: &Name, with_data: bool, force: bool) -> Re
     }
     let accepted = donjon_admin::roll_back(&mut session, with_data)?;
     let mut session = watch(owner, &mut enclave, |enclave, at_stage| {
-        enclave.see_through(session, accepted, at_stage)
+        enclave.await_deployment(session, accepted, at_stage)
     })?;
     let report = session.report()?;
     owner.notice(format!(

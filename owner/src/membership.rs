@@ -5,7 +5,7 @@ use std::fs;
 
 use anyhow::{Result, bail, ensure};
 use donjon_admin::Enclave;
-use donjon_admin::cluster::{self, Report};
+use donjon_admin::cluster::{self, SyncReport};
 use donjon_local_files::{At, Home};
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::{Kind, Name};
@@ -33,7 +33,7 @@ impl cluster::ClusterOwner for Owner {
         self.console.notice(text);
     }
 
-    fn make_room(&self, name: &Name, reach: &Reach) -> donjon_session::Result<()> {
+    fn allow_ports(&self, name: &Name, reach: &Reach) -> donjon_session::Result<()> {
         sites::make_room(&self.for_step().impatient(), name, reach, "the configuration")
             .map_err(|error| Error::Input(format!("{error:#}")))
     }
@@ -109,7 +109,7 @@ pub fn settle(owner: &Owner, name: &Name) -> Result<()> {
 }
 
 /// Fails only if `name` itself is behind. Of other members that are, the user is told.
-fn judge_for(owner: &Owner, name: &Name, mut report: Report) -> Result<()> {
+fn judge_for(owner: &Owner, name: &Name, mut report: SyncReport) -> Result<()> {
     let (own, disputes) = (report.missed.remove(name), std::mem::take(&mut report.disputes));
     if let Err(others) = report.into_result("the roster") {
         owner.notice(others.to_string());

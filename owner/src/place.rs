@@ -13,7 +13,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use donjon_admin::{Enclave, Opening};
 use donjon_host::jail::WEAK_SANDBOX_VARIABLE;
 use donjon_host::launcher::HostKey;
-use donjon_host::resident::{LABEL, SEALED};
+use donjon_host::standalone::{LABEL, SEALED};
 use donjon_local_files::At;
 use donjon_protocol::control::Phase;
 use donjon_protocol::crypto::Secret;

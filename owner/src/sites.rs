@@ -9,7 +9,7 @@ use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::network::{Ports, Transport};
-use donjon_protocol::sites::{Command, Configuration, Reach};
+use donjon_protocol::sites::{Configuration, Reach, SitesCommand};
 use donjon_protocol::text::Escaped;
 use donjon_session::Session;
 use donjon_session::record::{Location, Packed, Record};
@@ -32,7 +32,7 @@ pub fn prepare_for(
     }
     if let Location::Local { .. } = enclave.record.place {
         // No connection is to be dropped, and no port opened, for a file that will be refused.
-        session.image_command(encode(&Command::Check(configuration)))?;
+        session.image_command(encode(&SitesCommand::Check(configuration)))?;
     }
     drop(session);
     make_room(owner, &enclave.name, &reach, &path.to_string_lossy())?;
@@ -48,7 +48,8 @@ pub fn after_start(owner: &Owner, name: &Name) -> Result<()> {
     };
     if identity.kind == Kind::Tls && identity.pin.is_none() {
         let mut session = owner.enclave(name)?.open(Opening::Never)?;
-        let trouble: Option<Fault> = decode(&session.image_command(encode(&Command::Trouble))?)?;
+        let trouble: Option<Fault> =
+            decode(&session.image_command(encode(&SitesCommand::Trouble))?)?;
         if let Some(fault) = trouble {
             owner.notice(format!(
                 "`{name}` serves nothing, and keeps trying: {}",

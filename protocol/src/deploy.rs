@@ -57,7 +57,7 @@ pub enum Stage {
 
 /// How a deploy or a rollback has ended.
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
-pub struct Verdict {
+pub struct DeployOutcome {
     #[n(0)]
     pub deployment: u64,
     #[n(1)]
@@ -123,7 +123,7 @@ pub struct Report {
     pub stage: Option<Stage>,
     /// Of the last one that is not.
     #[n(8)]
-    pub verdict: Option<Verdict>,
+    pub verdict: Option<DeployOutcome>,
     #[n(9)]
     pub previous: Option<Previous>,
     #[n(10)]

@@ -128,12 +128,12 @@ pub struct EnclaveStatus {
     #[n(2)]
     pub workload_pid: Option<u32>,
     #[n(3)]
-    pub usage: Option<Usage>,
+    pub usage: Option<ResourceUsage>,
 }
 
 /// What an enclave takes of its host.
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
-pub struct Usage {
+pub struct ResourceUsage {
     /// Resident, in bytes.
     #[n(0)]
     pub memory: u64,

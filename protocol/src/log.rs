@@ -6,7 +6,7 @@ use crate::encoding::Bytes;
 
 /// Bytes that were printed at one time. They may begin and end within a line.
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
-pub struct Entry {
+pub struct LogEntry {
     /// Microseconds of Unix time, by the host's clock. Within one boot no two are the same.
     /// It is 0 for what 0.1.0 has logged.
     #[n(0)]
@@ -17,7 +17,7 @@ pub struct Entry {
 
 #[derive(Clone, Copy, Debug, Default, Encode, Decode)]
 pub struct Filter {
-    /// The earliest [`Entry::time`].
+    /// The earliest [`LogEntry::time`].
     #[n(0)]
     pub since: u64,
     /// Only so many of the last lines.

@@ -231,7 +231,7 @@ pub enum Answer {
     #[n(19)]
     Log {
         #[n(0)]
-        entries: Vec<log::Entry>,
+        entries: Vec<log::LogEntry>,
         #[n(1)]
         are_new: bool,
     },

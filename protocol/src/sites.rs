@@ -15,7 +15,7 @@ use crate::text::Escaped;
 
 /// The one file of a deployment. Since the name never changes, each replaces the one before.
 pub const CONFIGURATION_FILE: &str = "sites";
-/// A visitor who offers this protocol is sent a [`Proof`], and reaches no back end.
+/// A visitor who offers this protocol is sent a [`SiteProof`], and reaches no back end.
 pub const PROOF_PROTOCOL: &[u8] = b"donjon-proof/1";
 pub const PROOF_EXPORTER_LABEL: &[u8] = b"EXPORTER-Channel-Binding";
 pub const MAX_PROOF: usize = 256 << 10;
@@ -71,7 +71,7 @@ pub struct Site {
     #[n(3)]
     pub clients: Option<Clients>,
     #[n(4)]
-    pub backend: Address,
+    pub backend: Backend,
     /// With it the back end is spoken to in TLS, and must show this very certificate.
     #[n(5)]
     pub backend_certificate: Option<Bytes>,
@@ -129,7 +129,7 @@ pub enum ServerTrust {
 }
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
-pub enum Address {
+pub enum Backend {
     #[n(0)]
     Tcp(#[n(0)] SocketAddr),
     /// A path on the host.
@@ -137,7 +137,7 @@ pub enum Address {
     Unix(#[n(0)] String),
 }
 
-impl fmt::Display for Address {
+impl fmt::Display for Backend {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Tcp(address) => address.fmt(f),
@@ -185,8 +185,8 @@ impl Configuration {
         reach.listen.extend(self.listen.iter().map(SocketAddr::port));
         for site in &self.sites {
             match &site.backend {
-                Address::Tcp(address) => reach.connect.insert(address.port()),
-                Address::Unix(path) => reach.sockets.insert(path.clone()),
+                Backend::Tcp(address) => reach.connect.insert(address.port()),
+                Backend::Unix(path) => reach.sockets.insert(path.clone()),
             };
         }
         for tunnel in &self.tunnels {
@@ -199,7 +199,7 @@ impl Configuration {
 
 /// What the owner may ask a tls enclave.
 #[derive(Debug, Encode, Decode)]
-pub enum Command {
+pub enum SitesCommand {
     /// Is answered by [`Metrics`].
     #[n(0)]
     Metrics,
@@ -225,7 +225,7 @@ pub type Metrics = Vec<(String, u64)>;
 
 /// A site's word that this connection ends in an enclave that holds its keys.
 #[derive(Clone, Debug, Encode, Decode)]
-pub struct Proof {
+pub struct SiteProof {
     #[n(0)]
     pub attestation: Attestation,
     #[n(1)]

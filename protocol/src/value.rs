@@ -101,16 +101,16 @@ impl<C> Encode<C> for Value {
 
 impl<'b, C> Decode<'b, C> for Value {
     fn decode(decoder: &mut Decoder<'b>, _: &mut C) -> Result<Self, Error> {
-        Reader { decoder, items_left: MAX_ITEMS as u64 }.value(0)
+        ValueDecoder { decoder, items_left: MAX_ITEMS as u64 }.value(0)
     }
 }
 
-struct Reader<'a, 'b> {
+struct ValueDecoder<'a, 'b> {
     decoder: &'a mut Decoder<'b>,
     items_left: u64,
 }
 
-impl Reader<'_, '_> {
+impl ValueDecoder<'_, '_> {
     fn value(&mut self, depth: usize) -> Result<Value, Error> {
         if depth > MAX_DEPTH {
             return Err(Error::message(format!("a value is nested more than {MAX_DEPTH} deep")));

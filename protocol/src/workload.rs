@@ -116,7 +116,7 @@ impl Contents {
 
 /// Checks and hashes the parts of a workload as they go by.
 #[derive(Default)]
-pub struct Inventory {
+pub struct ContentsHasher {
     contents: Contents,
     release: BTreeMap<String, Digest>,
     aliases: BTreeMap<String, String>,
@@ -124,7 +124,7 @@ pub struct Inventory {
     entries: usize,
 }
 
-impl Inventory {
+impl ContentsHasher {
     pub fn add(&mut self, part: &Part) -> Result<(), Fault> {
         if let Part::Data(bytes) = part {
             let (_, _, hasher) = self.open.as_mut().ok_or(Fault::failed("data without a file"))?;

@@ -7,7 +7,7 @@ use donjon_protocol::evidence::{
 use donjon_protocol::identity::Identity;
 use jiff::Timestamp;
 
-use crate::{Check, Collateral, Policy, Quote, Reason, Refusal, Verdict, verify};
+use crate::{Collateral, FailedCheck, Policy, Quote, Reason, Refusal, Verdict, verify};
 
 #[derive(Clone, Default)]
 pub struct Expectation {
@@ -63,8 +63,8 @@ pub fn verify_enclave(
         Evidence::Simulated { host, report } => {
             check_simulated_host(host, expected)?;
             let report = report.verify(host).ok().filter(|it| it.measurement == identity.digest());
-            let report =
-                report.ok_or(Reason::new(Check::Signature, "the simulated evidence is forged"))?;
+            let report = report
+                .ok_or(Reason::new(FailedCheck::Signature, "the simulated evidence is forged"))?;
             let note =
                 "the evidence is simulated: it proves nothing against the host's root or kernel";
             (
@@ -76,9 +76,9 @@ pub fn verify_enclave(
         }
         Evidence::Quote(quote) => {
             let quote = Quote::parse(quote)
-                .map_err(|error| Reason::new(Check::Signature, error.to_string()))?;
-            let collateral =
-                collateral.ok_or(Reason::new(Check::Collateral, "the quote has no collateral"))?;
+                .map_err(|error| Reason::new(FailedCheck::Signature, error.to_string()))?;
+            let collateral = collateral
+                .ok_or(Reason::new(FailedCheck::Collateral, "the quote has no collateral"))?;
             // The measurement is judged below, where a refusal can say more.
             let policy = expected.policy.expecting(&quote.unverified_claims().measurement);
             let verdict = verify(&quote, collateral, &policy, at)?;
@@ -88,7 +88,7 @@ pub fn verify_enclave(
     };
     if found_data != report_data(binding, key, identity, *lowest_cpusvn) {
         let summary = "the evidence was made for another connection, key or identity";
-        return Err(Reason::new(Check::Binding, summary)
+        return Err(Reason::new(FailedCheck::Binding, summary)
             .fix("it is replayed or relayed: send nothing this way")
             .into());
     }
@@ -120,7 +120,7 @@ fn check_lowest_cpusvn(found: CpuSvn, policy: &Policy) -> Result<String, Reason>
     if Some(needed) == least {
         return Ok(format!("{RISK} (CPUSVN {found}), which the policy accepts"));
     }
-    Err(Reason::new(Check::Tcb, RISK)
+    Err(Reason::new(FailedCheck::Tcb, RISK)
         .expected(least.map_or("the current microcode only".into(), |it| format!("at least {it}")))
         .found(format_args!("CPUSVN {found}"))
         .accepted_by("sgx_min_state_cpusvn", format!("\"{needed}\"")))
@@ -129,14 +129,16 @@ fn check_lowest_cpusvn(found: CpuSvn, policy: &Policy) -> Result<String, Reason>
 fn check_simulated_host(host: &PublicKey, expected: &Expectation) -> Result<(), Reason> {
     let expects_hardware = expected.measurement.as_ref().is_some_and(|it| it.kind().is_hardware());
     if expects_hardware || expected.policy.names_hardware() {
-        let reason =
-            Reason::new(Check::Simulated, "hardware evidence is required, and this is simulated");
+        let reason = Reason::new(
+            FailedCheck::Simulated,
+            "hardware evidence is required, and this is simulated",
+        );
         return Err(reason.fix("run `donjon doctor` on the host"));
     }
     if expected.simulated_hosts.contains(host) || expected.policy.simulated_hosts().contains(host) {
         return Ok(());
     }
-    Err(Reason::new(Check::Simulated, "the evidence is simulated, by a host that is not trusted")
+    Err(Reason::new(FailedCheck::Simulated, "the evidence is simulated, by a host that is not trusted")
         .found(host)
         .fix("if `donjon whoami --host` prints this there, and you trust its root, give it to --trust-simulated")
         .accepted_by("simulated_hosts", format!("[\"{host}\"]")))
@@ -147,7 +149,7 @@ fn check_platform(evidence: EvidenceKind, identity: &Identity) -> Result<(), Rea
     match evidence {
         EvidenceKind::Hardware(tee) if !identity.platform.can_give(evidence) => {
             let summary = "the quote does not come from the platform that the enclave names";
-            Err(Reason::new(Check::Measurement, summary)
+            Err(Reason::new(FailedCheck::Measurement, summary)
                 .expected(format_args!("evidence of {}", identity.platform))
                 .found(format_args!("a quote of {tee}"))
                 .fix("have the host launch the bundle that you packed"))
@@ -161,7 +163,8 @@ fn check_measurement(
     identity: &Identity,
     expected: &Expectation,
 ) -> Result<(), Reason> {
-    let reason = || Reason::new(Check::Measurement, "the measurement is not the one expected");
+    let reason =
+        || Reason::new(FailedCheck::Measurement, "the measurement is not the one expected");
     if let Some(own) = expected.measurement.as_ref().filter(|own| *own != found) {
         let mut reason = reason().expected(own).found(found);
         if own.kind() != found.kind() {

@@ -10,18 +10,18 @@ use crate::{AmdChip, Claims, IntelPlatform, Tee, amd, intel, text};
 pub struct Quote {
     bytes: Vec<u8>,
     claims: Claims,
-    pub(crate) body: Body,
+    pub(crate) body: VendorQuote,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Body {
-    Intel(Box<intel::Quote>),
-    Amd(Box<amd::Report>),
+pub(crate) enum VendorQuote {
+    Intel(Box<intel::DcapQuote>),
+    Amd(Box<amd::SnpReport>),
 }
 
 /// Where a quote says it comes from, and so which collateral it needs.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Origin {
+pub enum QuoteOrigin {
     /// `None` when the quote carries no PCK certificate.
     Intel(Option<IntelPlatform>),
     Amd(AmdChip),
@@ -69,14 +69,14 @@ impl Quote {
         let (body, claims) = match bytes[..] {
             [] => return Err(QuoteError::Empty),
             [3..=5, 0, 2, 0, ..] => {
-                let quote = intel::Quote::parse(&bytes)?;
+                let quote = intel::DcapQuote::parse(&bytes)?;
                 let claims = quote.claims();
-                (Body::Intel(Box::new(quote)), claims)
+                (VendorQuote::Intel(Box::new(quote)), claims)
             }
             [2..=5, 0, 0, 0, ..] => {
-                let report = amd::Report::parse(&bytes)?;
+                let report = amd::SnpReport::parse(&bytes)?;
                 let claims = report.claims();
-                (Body::Amd(Box::new(report)), claims)
+                (VendorQuote::Amd(Box::new(report)), claims)
             }
             [1 | 2, 0, 1, 0, ..] => {
                 return Err(QuoteError::Unsupported("EPID, which DCAP replaced,".into()));
@@ -98,10 +98,10 @@ impl Quote {
         &self.claims
     }
 
-    pub fn origin(&self) -> Origin {
+    pub fn origin(&self) -> QuoteOrigin {
         match &self.body {
-            Body::Intel(quote) => Origin::Intel(quote.platform()),
-            Body::Amd(report) => Origin::Amd(report.chip()),
+            VendorQuote::Intel(quote) => QuoteOrigin::Intel(quote.platform()),
+            VendorQuote::Amd(report) => QuoteOrigin::Amd(report.chip()),
         }
     }
 
@@ -113,8 +113,8 @@ impl Quote {
     /// The bytes after an SEV-SNP report, where a host may put a table of certificates.
     pub fn certificate_table(&self) -> &[u8] {
         match self.body {
-            Body::Intel(_) => &[],
-            Body::Amd(_) => &self.bytes[amd::REPORT_LEN..],
+            VendorQuote::Intel(_) => &[],
+            VendorQuote::Amd(_) => &self.bytes[amd::REPORT_LEN..],
         }
     }
 }

@@ -48,7 +48,7 @@ impl std::error::Error for Refusal {}
 /// The check that failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Check {
+pub enum FailedCheck {
     /// The collateral is damaged, incomplete or meant for another platform.
     Collateral,
     /// Something has expired or is not valid yet.
@@ -78,14 +78,14 @@ pub enum Check {
 /// One failed check. All its text is printable ASCII.
 #[derive(Clone, Debug)]
 pub struct Reason {
-    check: Check,
+    check: FailedCheck,
     summary: String,
     details: Vec<(&'static str, String)>,
     policy_lines: Vec<String>,
 }
 
 impl Reason {
-    pub(crate) fn new(check: Check, summary: impl AsRef<str>) -> Self {
+    pub(crate) fn new(check: FailedCheck, summary: impl AsRef<str>) -> Self {
         let summary = printable(summary.as_ref());
         Self { check, summary, details: Vec::new(), policy_lines: Vec::new() }
     }
@@ -112,7 +112,7 @@ impl Reason {
         self
     }
 
-    pub fn check(&self) -> Check {
+    pub fn check(&self) -> FailedCheck {
         self.check
     }
 

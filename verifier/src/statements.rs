@@ -7,10 +7,10 @@ use donjon_protocol::crypto::{Digest, Nonce, Signed};
 use donjon_protocol::keys::Origin;
 use donjon_protocol::receipt::{Claim, Receipt, Subject};
 
-use crate::{Attested, Check, Reason, Refusal};
+use crate::{Attested, FailedCheck, Reason, Refusal};
 
 fn refusal(summary: impl AsRef<str>) -> Refusal {
-    Reason::new(Check::Statement, summary).into()
+    Reason::new(FailedCheck::Statement, summary).into()
 }
 
 pub struct VerifiedReceipt {

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use crate::{Check, Reason};
+use crate::{FailedCheck, Reason};
 
 pub(crate) struct Validity {
     pub item: String,
@@ -16,15 +16,18 @@ pub(crate) fn check(items: &[Validity], at: Timestamp) -> Result<(), Reason> {
     let at = Timestamp::from_second(at.as_second()).unwrap_or(at);
     let expired = items.iter().filter(|item| item.until < at).min_by_key(|item| item.until);
     if let Some(Validity { item, until, .. }) = expired {
-        return Err(Reason::new(Check::Validity, format!("{item} expired at {until}"))
+        return Err(Reason::new(FailedCheck::Validity, format!("{item} expired at {until}"))
             .detail("time:", at)
             .fix("get fresh collateral, or judge old evidence as of its own time with --at"));
     }
     let early = items.iter().filter(|item| at < item.from).max_by_key(|item| item.from);
     if let Some(Validity { item, from, .. }) = early {
-        return Err(Reason::new(Check::Validity, format!("{item} is not valid until {from}"))
-            .detail("time:", at)
-            .fix("check this machine's clock, or use the collateral that was current then"));
+        return Err(Reason::new(
+            FailedCheck::Validity,
+            format!("{item} is not valid until {from}"),
+        )
+        .detail("time:", at)
+        .fix("check this machine's clock, or use the collateral that was current then"));
     }
     Ok(())
 }

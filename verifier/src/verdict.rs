@@ -2,8 +2,8 @@
 
 use jiff::Timestamp;
 
-use crate::quote::Body;
-use crate::{Check, Claims, Collateral, Policy, Quote, Reason, Refusal, amd, intel, x509};
+use crate::quote::VendorQuote;
+use crate::{Claims, Collateral, FailedCheck, Policy, Quote, Reason, Refusal, amd, intel, x509};
 
 /// Proof that evidence passed [`verify`]. There is no other way to get one.
 #[derive(Clone, Debug)]
@@ -30,7 +30,7 @@ impl Verdict {
 }
 
 /// How far the vendor's signatures reach.
-pub(crate) struct Endorsement<'a> {
+pub(crate) struct Authentication<'a> {
     pub test_root: Option<&'a [u8]>,
     pub revocation_checked: bool,
 }
@@ -47,26 +47,26 @@ pub fn verify(
 ) -> Result<Verdict, Refusal> {
     let mut claims = quote.unverified_claims().clone();
     let roots = policy.test_roots();
-    let endorsement = match (&quote.body, collateral) {
-        (Body::Intel(body), Collateral::Intel(collateral)) => {
+    let authentication = match (&quote.body, collateral) {
+        (VendorQuote::Intel(body), Collateral::Intel(collateral)) => {
             intel::authenticate(body, quote.as_bytes(), collateral, roots, at, &mut claims)
         }
-        (Body::Amd(report), Collateral::Amd(collateral)) => {
+        (VendorQuote::Amd(report), Collateral::Amd(collateral)) => {
             amd::authenticate(report, collateral, roots, at, &mut claims)
         }
-        (Body::Intel(_), Collateral::Amd(_)) => Err(wrong_vendor("Intel", "AMD")),
-        (Body::Amd(_), Collateral::Intel(_)) => Err(wrong_vendor("AMD", "Intel")),
+        (VendorQuote::Intel(_), Collateral::Amd(_)) => Err(wrong_vendor("Intel", "AMD")),
+        (VendorQuote::Amd(_), Collateral::Intel(_)) => Err(wrong_vendor("AMD", "Intel")),
     };
-    let endorsement = match endorsement {
-        Ok(endorsement) => endorsement,
+    let authentication = match authentication {
+        Ok(authentication) => authentication,
         Err(reason) => return Err(Refusal::new(Some(claims), vec![reason])),
     };
 
-    let appraisal = policy.appraise(&claims, endorsement.revocation_checked);
+    let appraisal = policy.appraise(&claims, authentication.revocation_checked);
     if !appraisal.reasons.is_empty() {
         return Err(Refusal::new(Some(claims), appraisal.reasons));
     }
-    let warning = endorsement.test_root.map(|root| {
+    let warning = authentication.test_root.map(|root| {
         format!(
             "NOT THE VENDOR'S ROOT: this evidence is signed under the policy's test root \
              (SHA-256 {}) and proves nothing about any hardware",
@@ -78,7 +78,7 @@ pub fn verify(
 }
 
 fn wrong_vendor(expected: &str, found: &str) -> Reason {
-    Reason::new(Check::Collateral, "the collateral is from another vendor than the evidence")
+    Reason::new(FailedCheck::Collateral, "the collateral is from another vendor than the evidence")
         .expected(expected)
         .found(found)
         .fix("use the collateral that was fetched for this evidence")

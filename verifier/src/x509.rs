@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use x509_parser::prelude::{ASN1Time, CertificateRevocationList, FromDer, X509Certificate};
 
 use crate::validity::Validity;
-use crate::{Check, Reason};
+use crate::{FailedCheck, Reason};
 
 pub(crate) fn certificate<'a>(item: &str, der: &'a [u8]) -> Result<X509Certificate<'a>, Reason> {
     match X509Certificate::from_der(der) {
@@ -21,7 +21,7 @@ pub(crate) fn crl<'a>(item: &str, der: &'a [u8]) -> Result<CertificateRevocation
 }
 
 pub(crate) fn unreadable(item: &str, error: impl std::fmt::Display) -> Reason {
-    Reason::new(Check::Collateral, format!("{item} cannot be read"))
+    Reason::new(FailedCheck::Collateral, format!("{item} cannot be read"))
         .detail("cause:", error)
         .fix("get the collateral again")
 }
@@ -63,7 +63,7 @@ pub(crate) fn revocation(
     let date = timestamp(entry.revocation_date);
     Some(
         Reason::new(
-            Check::Revocation,
+            FailedCheck::Revocation,
             format!("the certificate \"{subject}\" was revoked at {date}"),
         )
         .detail("serial:", hex::encode(certificate.raw_serial()))
@@ -77,7 +77,7 @@ pub(crate) fn revocation(
 pub(crate) fn foreign_root(vendor: &str, pinned: &[&str], root: &[u8]) -> Reason {
     let parsed = certificate("the root", root);
     let subject = parsed.as_ref().map_or("unreadable", |root| name(root.subject()));
-    Reason::new(Check::Root, format!("the certificate chain does not end in {vendor}'s root"))
+    Reason::new(FailedCheck::Root, format!("the certificate chain does not end in {vendor}'s root"))
         .expected(format_args!("SHA-256 {}", pinned.join(" or ")))
         .found(format_args!("SHA-256 {}, which calls itself \"{subject}\"", fingerprint(root)))
         .fix("treat it as forged; only if you made this root yourself, name it in `test_root`")

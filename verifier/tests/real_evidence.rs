@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use donjon_test_authority::samples::{self, Sample};
 use donjon_test_needs::needs;
-use donjon_verifier::{Check, Collateral, Policy, Quote, Reason, verify};
+use donjon_verifier::{Collateral, FailedCheck, Policy, Quote, Reason, verify};
 use jiff::SignedDuration;
 
 fn with_collateral() -> impl Iterator<Item = (Sample, Collateral)> {
@@ -105,7 +105,7 @@ fn each_is_accepted_throughout_its_window_and_not_a_second_beyond() {
         assert_eq!(collateral.expires().unwrap(), until);
         for (inside, outside) in [(from, from - second), (until - second, until + second)] {
             judge(inside).unwrap_or_else(|refusal| panic!("{}: {refusal}", sample.name));
-            assert_eq!(judge(outside).unwrap_err().reasons()[0].check(), Check::Validity);
+            assert_eq!(judge(outside).unwrap_err().reasons()[0].check(), FailedCheck::Validity);
         }
         assert!(
             judge(until + second).unwrap_err().to_string().contains(&format!("expired at {until}"))
@@ -129,7 +129,7 @@ fn collateral_for_another_platform_is_refused_as_such() {
             let refusal = verify(&sample.quote(), collateral, &Policy::default(), at).unwrap_err();
             assert_eq!(
                 refusal.reasons()[0].check(),
-                Check::Collateral,
+                FailedCheck::Collateral,
                 "{}: {refusal}",
                 sample.name
             );

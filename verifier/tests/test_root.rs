@@ -1,7 +1,7 @@
 //! What no public sample shows, made under a test root.
 
 use donjon_test_authority::{Amd, Intel};
-use donjon_verifier::{Check, Collateral, Policy, Quote, Refusal, Verdict, verify};
+use donjon_verifier::{Collateral, FailedCheck, Policy, Quote, Refusal, Verdict, verify};
 use jiff::{SignedDuration, Timestamp};
 
 type Outcome = Result<Verdict, Refusal>;
@@ -33,7 +33,7 @@ fn snp(amd: &Amd, policy: &str) -> Outcome {
 
 /// Returns the policy lines that the refusal suggests.
 #[track_caller]
-fn refused(outcome: Outcome, check: Check, words: &str) -> String {
+fn refused(outcome: Outcome, check: FailedCheck, words: &str) -> String {
     let refusal = outcome.unwrap_err();
     let [reason] = refusal.reasons() else { panic!("{refusal}") };
     assert!(reason.check() == check && refusal.to_string().contains(words), "{refusal}");
@@ -45,9 +45,9 @@ fn a_test_root_is_trusted_only_when_named_and_then_loudly() {
     let (intel, amd) = (Intel::new(), Amd::new());
     for policy in ["version = 1".into(), Intel::new().policy_line()] {
         let quote = judge(&intel.quote([1; 32], [2; 64]), &intel.collateral(), &policy);
-        assert_eq!(refused(quote, Check::Root, "Intel's root"), "");
+        assert_eq!(refused(quote, FailedCheck::Root, "Intel's root"), "");
         let report = judge(&amd.report([1; 48], [2; 64]), &amd.collateral(), &policy);
-        assert_eq!(refused(report, Check::Root, "AMD's root"), "");
+        assert_eq!(refused(report, FailedCheck::Root, "AMD's root"), "");
     }
     for verdict in [sgx(&intel, ""), tdx(&intel, ""), snp(&amd, "")].map(Result::unwrap) {
         assert!(
@@ -60,21 +60,25 @@ fn a_test_root_is_trusted_only_when_named_and_then_loudly() {
 #[test]
 fn no_line_accepts_a_revoked_platform_or_a_foreign_quoting_enclave() {
     for (intel, check, words) in [
-        (Intel::new().revoked(), Check::Revocation, "PCK Certificate\" was revoked"),
-        (Intel::new().tcb_status("Revoked"), Check::Tcb, "revoked"),
-        (Intel::new().quoting_enclave_status("Revoked"), Check::Tcb, "revoked"),
-        (Intel::new().foreign_quoting_enclave(), Check::QuotingEnclave, "EEEEEEEE"),
+        (Intel::new().revoked(), FailedCheck::Revocation, "PCK Certificate\" was revoked"),
+        (Intel::new().tcb_status("Revoked"), FailedCheck::Tcb, "revoked"),
+        (Intel::new().quoting_enclave_status("Revoked"), FailedCheck::Tcb, "revoked"),
+        (Intel::new().foreign_quoting_enclave(), FailedCheck::QuotingEnclave, "EEEEEEEE"),
     ] {
         assert_eq!(refused(sgx(&intel, ""), check, words), "");
         assert_eq!(refused(tdx(&intel, ""), check, words), "");
     }
-    refused(snp(&Amd::new().revoked(), ""), Check::Revocation, "\"Test ASK\" was revoked");
+    refused(snp(&Amd::new().revoked(), ""), FailedCheck::Revocation, "\"Test ASK\" was revoked");
 }
 
 #[test]
 fn the_quoting_enclave_and_the_tdx_module_count_towards_the_status() {
-    refused(sgx(&Intel::new().quoting_enclave_status("OutOfDate"), ""), Check::Tcb, "OutOfDate");
-    refused(tdx(&Intel::new().tdx_module_status("OutOfDate"), ""), Check::Tcb, "OutOfDate");
+    refused(
+        sgx(&Intel::new().quoting_enclave_status("OutOfDate"), ""),
+        FailedCheck::Tcb,
+        "OutOfDate",
+    );
+    refused(tdx(&Intel::new().tdx_module_status("OutOfDate"), ""), FailedCheck::Tcb, "OutOfDate");
 }
 
 #[test]
@@ -85,9 +89,9 @@ fn what_expired_is_named() {
     };
     let (intel, amd) = (Intel::with_pck_lasting(1), Amd::new());
     let quote = later(intel.quote([1; 32], [2; 64]), intel.collateral(), intel.policy_line(), 2);
-    refused(quote, Check::Validity, "PCK Certificate\" expired at");
+    refused(quote, FailedCheck::Validity, "PCK Certificate\" expired at");
     let report = later(amd.report([1; 48], [2; 64]), amd.collateral(), amd.policy_line(), 31);
-    refused(report, Check::Validity, "AMD's revocation list expired at");
+    refused(report, FailedCheck::Validity, "AMD's revocation list expired at");
 }
 
 #[test]
@@ -98,20 +102,20 @@ fn each_suggested_line_accepts_what_was_refused() {
         judge(&refused(judge(policy), check, "found:")).unwrap();
     };
     let other = |key: &str, length| format!("{key} = '{}'", "ff".repeat(length));
-    follow(&|it| sgx(&intel.clone().debug(), it), "", Check::Debug);
-    follow(&|it| tdx(&intel.clone().debug(), it), "", Check::Debug);
-    follow(&|it| snp(&amd.clone().debug(), it), "", Check::Debug);
-    follow(&|it| sgx(&soft, it), "", Check::Tcb);
+    follow(&|it| sgx(&intel.clone().debug(), it), "", FailedCheck::Debug);
+    follow(&|it| tdx(&intel.clone().debug(), it), "", FailedCheck::Debug);
+    follow(&|it| snp(&amd.clone().debug(), it), "", FailedCheck::Debug);
+    follow(&|it| sgx(&soft, it), "", FailedCheck::Tcb);
     follow(
         &|it| sgx(&soft.clone().tcb_status("UpToDate"), it),
         "advisories = 'a-1'",
-        Check::Advisories,
+        FailedCheck::Advisories,
     );
-    follow(&|it| sgx(&intel, it), &other("measurements", 32), Check::Measurement);
-    follow(&|it| sgx(&intel, it), &other("machines", 16), Check::Machine);
-    follow(&|it| snp(&amd.clone().masked(), it), &other("machines", 8), Check::Machine);
-    follow(&|it| snp(&amd.clone().vmpl(2), it), "snp_vmpl = 1", Check::Vmpl);
-    follow(&|it| snp(&amd, it), "snp_min_tcb = { fmc = 2, snp = 4 }", Check::Tcb);
+    follow(&|it| sgx(&intel, it), &other("measurements", 32), FailedCheck::Measurement);
+    follow(&|it| sgx(&intel, it), &other("machines", 16), FailedCheck::Machine);
+    follow(&|it| snp(&amd.clone().masked(), it), &other("machines", 8), FailedCheck::Machine);
+    follow(&|it| snp(&amd.clone().vmpl(2), it), "snp_vmpl = 1", FailedCheck::Vmpl);
+    follow(&|it| snp(&amd, it), "snp_min_tcb = { fmc = 2, snp = 4 }", FailedCheck::Tcb);
 }
 
 #[test]
@@ -121,8 +125,8 @@ fn each_register_is_judged_and_evidence_without_it_fails() {
     for (fill, key) in (1u8..).zip(keys) {
         let line = |fill| format!("{key} = '{}'", hex::encode([fill; 48]));
         tdx(&intel, &line(fill)).unwrap();
-        refused(tdx(&intel, &line(0)), Check::Register, key);
-        refused(sgx(&intel, &line(fill)), Check::Register, "this evidence has none");
+        refused(tdx(&intel, &line(0)), FailedCheck::Register, key);
+        refused(sgx(&intel, &line(fill)), FailedCheck::Register, "this evidence has none");
     }
 }
 
@@ -133,7 +137,7 @@ fn an_expected_measurement_overrides_the_file() {
     let policy = Policy::parse(&file).unwrap().expecting(&[9; 32]);
     let quote = Quote::parse(&intel.quote([1; 32], [2; 64])).unwrap();
     let outcome = verify(&quote, &intel.collateral(), &policy, Timestamp::now());
-    assert_eq!(refused(outcome, Check::Measurement, &"09".repeat(32)), "");
+    assert_eq!(refused(outcome, FailedCheck::Measurement, &"09".repeat(32)), "");
 }
 
 #[test]
@@ -144,9 +148,9 @@ fn amd_reports_are_tied_to_their_chip_and_firmware() {
     assert_eq!(tcb, "{ bootloader = 2, tee = 3, snp = 4, microcode = 200, fmc = 1 }");
     assert_eq!(turin.claims().machine, Some(amd.machine()));
     assert_eq!(snp(&amd.clone().early_genoa().vlek().masked(), "").unwrap().claims().machine, None);
-    refused(snp(&amd.clone().overstating_tcb(), ""), Check::Collateral, "microcode = 201");
-    refused(snp(&amd.clone().migratable(), ""), Check::Attributes, "migration");
-    refused(snp(&amd.clone().vmpl(u32::MAX), "snp_vmpl = 3"), Check::Vmpl, "the host asked");
+    refused(snp(&amd.clone().overstating_tcb(), ""), FailedCheck::Collateral, "microcode = 201");
+    refused(snp(&amd.clone().migratable(), ""), FailedCheck::Attributes, "migration");
+    refused(snp(&amd.clone().vmpl(u32::MAX), "snp_vmpl = 3"), FailedCheck::Vmpl, "the host asked");
 }
 
 #[test]
@@ -187,7 +191,7 @@ fn no_part_of_the_collateral_can_be_swapped_for_a_strangers() {
     (forged.root, forged.crl) = (amd.chain().root, Vec::new());
     let outcome =
         judge(&stranger.report([1; 48], [2; 64]), &Collateral::Amd(forged), &amd.policy_line());
-    refused(outcome, Check::Signature, "not issued by");
+    refused(outcome, FailedCheck::Signature, "not issued by");
 }
 
 #[test]
@@ -197,7 +201,7 @@ fn a_policy_can_insist_on_amds_revocation_list() {
     chain.crl.clear();
     let policy = amd.policy_line() + "snp_require_crl = true";
     let outcome = judge(&amd.report([1; 48], [2; 64]), &Collateral::Amd(chain), &policy);
-    refused(outcome, Check::Revocation, "not checked");
+    refused(outcome, FailedCheck::Revocation, "not checked");
 }
 
 #[test]
@@ -207,5 +211,5 @@ fn collateral_cannot_drive_the_terminal() {
     set.tcb_info = set.tcb_info.replace("\"SGX\"", r#""\u001b[2J\naccepted""#);
     let outcome =
         judge(&intel.quote([1; 32], [2; 64]), &Collateral::Intel(set), &intel.policy_line());
-    refused(outcome, Check::Collateral, r"\u{1b}[2J\naccepted");
+    refused(outcome, FailedCheck::Collateral, r"\u{1b}[2J\naccepted");
 }

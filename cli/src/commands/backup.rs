@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use donjon_admin::backup::Written;
+use donjon_admin::backup::FinishedBackup;
 use donjon_owner::lifecycle::{self, RestoreOptions};
 use donjon_owner::options::HostOptions;
 use donjon_protocol::identity::Name;
@@ -28,7 +28,7 @@ impl Backup {
     pub fn run(self, context: &Context) -> Result<()> {
         let Self { name, out } = &self;
         let draft = OutputDraft::begin(out)?;
-        let Written { summary, damage } = lifecycle::back_up(context, name, draft.file())?;
+        let FinishedBackup { summary, damage } = lifecycle::back_up(context, name, draft.file())?;
         if let Some(fault) = damage {
             let aside = draft.publish_beside("damaged")?;
             bail!(

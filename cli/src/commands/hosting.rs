@@ -13,8 +13,8 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, ensure};
 use donjon_host::bundle::{self, Label, Trees};
 use donjon_host::launcher::Launcher;
-use donjon_host::resident::{LABEL, Resident, await_hangup};
 use donjon_host::server::{Server, ServerRules};
+use donjon_host::standalone::{LABEL, StandaloneHost, await_hangup};
 use donjon_local_files::At;
 use donjon_owner::place::READY;
 use donjon_protocol::identity::Name;
@@ -75,14 +75,14 @@ pub fn launch(context: &Context, path: &Path, address: &str, sockets: Vec<String
     }
     let summary = terminal::summary(&label.identity, label.evidence());
     let name = label.identity.name.as_ref().map(Name::to_string).unwrap_or_default();
-    let resident = Resident::start(&launcher, label, tree, Some(listener), end)?;
+    let host = StandaloneHost::start(&launcher, label, tree, Some(listener), end)?;
     notice(format!(
         "{name} listens on {address}: {summary}; this host is {}",
         launcher.key.public()
     ));
     ended.recv()?;
     // After an owner's order this succeeds, so that no service manager starts it again.
-    Ok(terminal::while_waiting(&format!("{name} to stop"), || resident.stop())?)
+    Ok(terminal::while_waiting(&format!("{name} to stop"), || host.stop())?)
 }
 
 #[derive(clap::Args)]
@@ -111,7 +111,7 @@ pub fn reside(context: &Context, Reside { name, listen, core_alone }: &Reside) -
     // Here the owner is the operator.
     let sockets = label.identity.limits.sockets.iter().cloned().collect();
     let launcher = Launcher { sockets, trusts_cores: true, is_core_alone: *core_alone, ..launcher };
-    let resident = Resident::start(&launcher, label, tree, listener, end.clone())?;
+    let host = StandaloneHost::start(&launcher, label, tree, listener, end.clone())?;
     if *core_alone {
         std::thread::spawn(move || {
             await_hangup(std::io::stdout());
@@ -122,7 +122,7 @@ pub fn reside(context: &Context, Reside { name, listen, core_alone }: &Reside) -
     // If `start` was interrupted, the enclave is better kept than lost.
     let _ = writeln!(std::io::stdout(), "{READY}");
     ended.recv()?;
-    Ok(resident.stop()?)
+    Ok(host.stop()?)
 }
 
 #[derive(clap::Args)]

@@ -8,7 +8,7 @@ use donjon_owner::status::format_time;
 use donjon_owner::{place, status};
 use donjon_protocol::control::Phase;
 use donjon_protocol::identity::Name;
-use donjon_protocol::log::{Entry, Filter};
+use donjon_protocol::log::{Filter, LogEntry};
 use donjon_protocol::session::LogView;
 use donjon_session::{Error, Session};
 use serde_json::json;
@@ -89,7 +89,7 @@ impl LogsArgs {
         }
         if self.crash {
             session.logs(LogView::Crash, |bytes| {
-                printer.print(&Entry { time: 0, bytes: bytes.to_vec().into() })
+                printer.print(&LogEntry { time: 0, bytes: bytes.to_vec().into() })
             })?;
         } else {
             let printed =
@@ -119,7 +119,7 @@ struct LogPrinter {
 }
 
 impl LogPrinter {
-    fn print(&mut self, Entry { time, bytes }: &Entry) -> io::Result<()> {
+    fn print(&mut self, LogEntry { time, bytes }: &LogEntry) -> io::Result<()> {
         self.filter = Filter { since: time + 1, tail: None };
         let time = (*time > 0).then(|| format_time(*time));
         if self.is_json {

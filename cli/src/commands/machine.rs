@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use donjon_admin::owner_key;
 use donjon_host::bundle::Label;
 use donjon_host::launcher::HostKey;
-use donjon_host::resident::LABEL;
+use donjon_host::standalone::LABEL;
 use donjon_owner::{doctor, place, status};
 use donjon_protocol::fault::FaultKind;
 use donjon_protocol::hosting::EnclaveStatus;

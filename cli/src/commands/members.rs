@@ -25,7 +25,7 @@ fn roster_of(context: &Context, name: &Name) -> Result<Roster> {
 
 pub fn list(context: &Context, name: &Name) -> Result<()> {
     roster_of(context, name)?;
-    let survey = cluster::survey(&context.owner, name)?.with_context(|| no_cluster(name))?;
+    let survey = cluster::list_members(&context.owner, name)?.with_context(|| no_cluster(name))?;
     for (member, error) in &survey.missed {
         notice(format!("`{member}` was not heard, and may know of later changes: {error}"));
     }

@@ -5,7 +5,7 @@ use donjon_owner::status::{self, Health};
 use donjon_protocol::control::Phase;
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::identity::{Kind, Name};
-use donjon_protocol::sites::{Command, Metrics};
+use donjon_protocol::sites::{Metrics, SitesCommand};
 use donjon_protocol::text::Escaped;
 use serde_json::{Value, json};
 
@@ -34,7 +34,7 @@ pub fn metrics(context: &Context, name: &Name) -> Result<()> {
         identity.kind == Kind::Tls && identity.pin.is_none()
     };
     if let Some(mut session) = session.filter(has_sites) {
-        let counters: Metrics = decode(&session.image_command(encode(&Command::Metrics))?)?;
+        let counters: Metrics = decode(&session.image_command(encode(&SitesCommand::Metrics))?)?;
         all.extend(counters.into_iter().map(|(metric, value)| ("tls", metric, Value::from(value))));
     }
     let lines = all.iter().map(|(group, metric, value)| {

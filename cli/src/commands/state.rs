@@ -11,7 +11,7 @@ use clap::{Args, Subcommand};
 use donjon_local_files::{At, read};
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::identity::{Kind, Name};
-use donjon_protocol::lua::state::{Command, Graph, Report};
+use donjon_protocol::lua::state::{GlobalsCommand, GlobalsReport, Graph};
 use donjon_protocol::session::MAX_VALUE;
 use donjon_protocol::text::Escaped;
 use donjon_session::json;
@@ -70,13 +70,15 @@ enum StateCommand {
 pub fn run(context: &Context, StateArgs { action }: StateArgs) -> Result<()> {
     let (report, done) = match action {
         StateCommand::Snapshot { name, partial } => {
-            let report = ask(context, &name, Command::Snapshot { partial })?;
+            let report = ask(context, &name, GlobalsCommand::Snapshot { partial })?;
             insist(&report.graph, partial, "sealed")?;
             (report, "sealed")
         }
-        StateCommand::Restore { name } => (ask(context, &name, Command::Restore)?, "restored"),
+        StateCommand::Restore { name } => {
+            (ask(context, &name, GlobalsCommand::Restore)?, "restored")
+        }
         StateCommand::Export { name } => {
-            let mut graph = ask(context, &name, Command::Export)?.graph;
+            let mut graph = ask(context, &name, GlobalsCommand::Export)?.graph;
             writeln!(io::stdout(), "{}", json::print(&data::of(&mut graph)?))?;
             name_what_is_left(&graph);
             return Ok(());
@@ -84,7 +86,7 @@ pub fn run(context: &Context, StateArgs { action }: StateArgs) -> Result<()> {
         StateCommand::Import { name, partial, graph, file, arguments } => {
             let graph = if graph { read_graph(&file) } else { globals_of(&file, &arguments) }?;
             insist(&graph, partial, "imported")?;
-            (ask(context, &name, Command::Import(graph))?, "imported")
+            (ask(context, &name, GlobalsCommand::Import(graph))?, "imported")
         }
     };
     name_what_is_left(&report.graph);
@@ -95,8 +97,9 @@ pub fn run(context: &Context, StateArgs { action }: StateArgs) -> Result<()> {
     context.report(serde_json::json!({ "globals": report.globals, "left_behind": left }), "")
 }
 
-fn ask(context: &Context, name: &Name, command: Command) -> Result<Report> {
-    let _turn = (!matches!(command, Command::Export)).then(|| context.turn(name)).transpose()?;
+fn ask(context: &Context, name: &Name, command: GlobalsCommand) -> Result<GlobalsReport> {
+    let _turn =
+        (!matches!(command, GlobalsCommand::Export)).then(|| context.turn(name)).transpose()?;
     let (enclave, mut session) = context.open(name)?;
     let kind = session.attested().identity.kind;
     ensure!(kind == Kind::Lua, "{name} is a {kind} enclave, and only a lua enclave has globals");

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use donjon_verifier::{Collateral, Origin, Quote};
+use donjon_verifier::{Collateral, Quote, QuoteOrigin};
 use jiff::Timestamp;
 
 use crate::http::Service;
@@ -52,12 +52,14 @@ impl Fetcher {
     /// collateral is refused, and the way to learn of a revocation early.
     pub fn refresh(&self, quote: &Quote, timeout: Duration) -> Result<Collateral, Error> {
         let collateral = match quote.origin() {
-            Origin::Intel(None) => Err(Error::Unidentified("the quote has no PCK certificate")),
-            Origin::Intel(Some(platform)) => {
+            QuoteOrigin::Intel(None) => {
+                Err(Error::Unidentified("the quote has no PCK certificate"))
+            }
+            QuoteOrigin::Intel(Some(platform)) => {
                 let service = Service::new(PCCS_SETTING, intel::base(&self.pccs_url), timeout)?;
                 intel::fetch(&service, quote.platform(), &platform)
             }
-            Origin::Amd(chip) => {
+            QuoteOrigin::Amd(chip) => {
                 amd::fetch(&Service::new(KDS_SETTING, &self.amd_kds_url, timeout)?, quote, &chip)
             }
         }?;
@@ -73,8 +75,8 @@ impl Fetcher {
     fn cache_entry(&self, quote: &Quote) -> Result<cache::Entry<'_>, Error> {
         let origin = quote.origin();
         let service = match origin {
-            Origin::Intel(_) => &self.pccs_url,
-            Origin::Amd(_) => &self.amd_kds_url,
+            QuoteOrigin::Intel(_) => &self.pccs_url,
+            QuoteOrigin::Amd(_) => &self.amd_kds_url,
         };
         let request = format!("{service:?} {} {origin:?}\n", quote.platform());
         let key = [request.as_bytes(), table::leaf(quote)?.unwrap_or_default()].concat();

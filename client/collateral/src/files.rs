@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use donjon_verifier::{AmdCollateral, Collateral, CollateralError, Origin, Quote};
+use donjon_verifier::{AmdCollateral, Collateral, CollateralError, Quote, QuoteOrigin};
 
 use crate::Error;
 
@@ -20,8 +20,8 @@ pub fn read(path: &Path, quote: &Quote) -> Result<Collateral, Error> {
     let json = path.join(JSON);
     match quote.origin() {
         _ if json.is_file() => read(&json, quote),
-        Origin::Intel(_) => Err(Error::Missing { folder: path.into(), wanted: JSON }),
-        Origin::Amd(chip) => read_amd(path, chip.vlek).map(Collateral::Amd),
+        QuoteOrigin::Intel(_) => Err(Error::Missing { folder: path.into(), wanted: JSON }),
+        QuoteOrigin::Amd(chip) => read_amd(path, chip.vlek).map(Collateral::Amd),
     }
 }
 

@@ -3,7 +3,7 @@
 //! Each entry is a GUID, an offset and a length, and a zero GUID ends them. sev's reader follows
 //! the offsets without bounds checks, so it cannot be given bytes from a stranger.
 
-use donjon_verifier::{AmdCollateral, Collateral, Origin, Quote};
+use donjon_verifier::{AmdCollateral, Collateral, Quote, QuoteOrigin};
 
 use crate::Error;
 
@@ -32,8 +32,10 @@ pub fn attached(quote: &Quote) -> Result<Option<Collateral>, Error> {
 /// The certificate of the key that the report says it is signed with.
 pub(crate) fn leaf(quote: &Quote) -> Result<Option<&[u8]>, Error> {
     match quote.origin() {
-        Origin::Amd(chip) => find(quote.certificate_table(), if chip.vlek { VLEK } else { VCEK }),
-        Origin::Intel(_) => Ok(None),
+        QuoteOrigin::Amd(chip) => {
+            find(quote.certificate_table(), if chip.vlek { VLEK } else { VCEK })
+        }
+        QuoteOrigin::Intel(_) => Ok(None),
     }
 }
 

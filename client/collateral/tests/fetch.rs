@@ -8,7 +8,7 @@ use donjon_collateral::{Error, Fetcher};
 use donjon_test_authority::Server;
 use donjon_test_authority::{Amd, Intel, Reply, samples};
 use donjon_test_needs::needs;
-use donjon_verifier::{Origin, Policy, Quote, verify};
+use donjon_verifier::{Policy, Quote, QuoteOrigin, verify};
 use jiff::{SignedDuration, Timestamp};
 use tempfile::TempDir;
 
@@ -54,7 +54,9 @@ fn fetched_collateral_verifies() {
 fn intels_real_documents_arrive_unchanged() {
     for sample in samples::all() {
         let quote = sample.quote();
-        if let (Origin::Intel(Some(platform)), Some(real)) = (quote.origin(), sample.collateral()) {
+        if let (QuoteOrigin::Intel(Some(platform)), Some(real)) =
+            (quote.origin(), sample.collateral())
+        {
             let server = Server::pccs(platform.pck_ca, std::slice::from_ref(&real));
             assert_eq!(
                 fetcher(&server.url()).0.fetch(&quote, sample.time("verify_at")).unwrap(),

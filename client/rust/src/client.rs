@@ -228,8 +228,8 @@ impl Client {
         let Some((owner, name)) = has_changed.then(|| self.as_owner()).flatten() else {
             return result;
         };
-        let (confirmed, spread) = (self.checkpoint(), cluster::spread(&owner, &name));
-        result.and_then(|value| spread.and(confirmed).map(|()| value))
+        let (confirmed, propagated) = (self.checkpoint(), cluster::propagate(&owner, &name));
+        result.and_then(|value| propagated.and(confirmed).map(|()| value))
     }
 
     fn in_session<T>(&mut self, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use donjon_protocol::control::SHUTDOWN_GRACE;
 use donjon_protocol::sites::{
-    Address, Clients, Configuration, Credential, ServerTrust, Site, Timeouts, Tunnel,
+    Backend, Clients, Configuration, Credential, ServerTrust, Site, Timeouts, Tunnel,
 };
 use donjon_protocol::text::Escaped;
 use donjon_session::{Error, Result};
@@ -106,7 +106,7 @@ fn compile(file: layout::File, files: &mut Files) -> Checked<Configuration> {
     if let Some(address) = repeated(listen.iter().chain(tunnels.iter().map(|it| &it.listen))) {
         return Err(format!("it listens on {address} twice"));
     }
-    let is_backend = |door: &&_| sites.iter().any(|site| site.backend == Address::Tcp(**door));
+    let is_backend = |door: &&_| sites.iter().any(|site| site.backend == Backend::Tcp(**door));
     if let Some(address) = listen.iter().find(is_backend) {
         return Err(format!(
             "backend {address} is where it listens itself; name the server's port"

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use donjon_protocol::sites::{Address, PROOF_PROTOCOL};
+use donjon_protocol::sites::{Backend, PROOF_PROTOCOL};
 use rustls::pki_types::DnsName;
 
 use crate::Checked;
@@ -28,11 +28,11 @@ pub fn address(field: &str, text: &str) -> Checked<SocketAddr> {
     found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| format!("{field} `{text}` has no address"))
 }
 
-pub fn backend(text: &str) -> Checked<Address> {
+pub fn backend(text: &str) -> Checked<Backend> {
     let path = match text.split_once(':') {
         _ if text.starts_with('/') => text,
         Some((scheme, path)) if scheme.eq_ignore_ascii_case("unix") => path,
-        _ => return address("backend", text).map(Address::Tcp),
+        _ => return address("backend", text).map(Backend::Tcp),
     };
     if !path.starts_with('/') || path.len() > MAX_SOCKET_PATH || path.contains(char::is_control) {
         return Err(format!(
@@ -40,7 +40,7 @@ pub fn backend(text: &str) -> Checked<Address> {
              unix:/run/app.sock"
         ));
     }
-    Ok(Address::Unix(path.into()))
+    Ok(Backend::Unix(path.into()))
 }
 
 pub fn site_name(text: &str) -> Checked<String> {

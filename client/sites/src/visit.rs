@@ -7,7 +7,7 @@ use std::time::Duration;
 use donjon_protocol::encoding::read_frame;
 use donjon_protocol::evidence::Binding;
 use donjon_protocol::sites::{
-    MAX_PROOF, PROOF_EXPORTER_LABEL, PROOF_PROTOCOL, Proof, SiteKey, proof_binding,
+    MAX_PROOF, PROOF_EXPORTER_LABEL, PROOF_PROTOCOL, SiteKey, SiteProof, proof_binding,
 };
 use donjon_protocol::text::Escaped;
 use donjon_session::document::SavedEvidence;
@@ -69,7 +69,7 @@ fn converse(
     if tls.conn.alpn_protocol() != Some(PROOF_PROTOCOL) {
         return Err("it is an ordinary TLS server".into());
     }
-    let Proof { attestation, keys } = read_frame(&mut tls, MAX_PROOF)?;
+    let SiteProof { attestation, keys } = read_frame(&mut tls, MAX_PROOF)?;
     let exporter = tls.conn.export_keying_material([0; 32], PROOF_EXPORTER_LABEL, None)?;
     let binding = proof_binding(&Binding(exporter), &keys);
 

@@ -1,7 +1,7 @@
 //! Configuration files, as people write and miswrite them.
 
 use donjon_protocol::encoding::Stored;
-use donjon_protocol::sites::{Address, Configuration};
+use donjon_protocol::sites::{Backend, Configuration};
 use proptest::prelude::*;
 
 #[path = "../../../protocol/tests/support/mod.rs"]
@@ -40,9 +40,9 @@ fn a_file_reads_the_same_however_it_was_saved() {
 fn a_back_end_is_an_address_or_a_path() {
     let backend =
         |text| read(CLEAN.replace("127.0.0.1:8080", text)).unwrap().sites.remove(0).backend;
-    assert_eq!(backend("[::1]:80"), Address::Tcp("[::1]:80".parse().unwrap()));
-    assert_eq!(backend("unix:/run/a.sock"), Address::Unix("/run/a.sock".into()));
-    assert_eq!(backend("/run/a.sock"), Address::Unix("/run/a.sock".into()));
+    assert_eq!(backend("[::1]:80"), Backend::Tcp("[::1]:80".parse().unwrap()));
+    assert_eq!(backend("unix:/run/a.sock"), Backend::Unix("/run/a.sock".into()));
+    assert_eq!(backend("/run/a.sock"), Backend::Unix("/run/a.sock".into()));
 }
 
 #[test]

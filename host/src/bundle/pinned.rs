@@ -11,7 +11,7 @@ use donjon_protocol::identity::Identity;
 use super::{Label, Tree, Trees};
 use crate::Result;
 use crate::launcher::Quota;
-use crate::resident::SEALED;
+use crate::standalone::SEALED;
 
 /// In an enclave's folder.
 pub const FOLDER: &str = "pinned";

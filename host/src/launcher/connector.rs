@@ -16,7 +16,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{AddressFamily, SendFlags, sockopt};
 
 /// How long an enclave that is running has to dial in.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const DIAL_BACK_TIMEOUT: Duration = Duration::from_secs(20);
 const LINGER: Duration = Duration::from_secs(5);
 
 /// Makes the notice of a connection.
@@ -46,13 +46,13 @@ impl Connector {
     }
 
     /// One notice is one small write, which the kernel does not mix with another.
-    pub fn tell(&self, notice: &Notice, socket: Option<BorrowedFd>) -> io::Result<()> {
+    pub fn notify(&self, notice: &Notice, socket: Option<BorrowedFd>) -> io::Result<()> {
         descriptor::send(&self.notices, &frame(notice), socket)?;
         Ok(())
     }
 
     /// Does not wait for an enclave that leaves its notices unread.
-    pub fn tell_if_heard(&self, notice: &Notice) -> bool {
+    pub fn try_notify(&self, notice: &Notice) -> bool {
         let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
         rustix::net::send(&self.notices, &frame(notice), flags).is_ok()
     }
@@ -66,13 +66,13 @@ impl Connector {
     ) -> io::Result<OwnedFd> {
         let Some(listener) = &self.listener else {
             let (ours, theirs) = UnixStream::pair()?;
-            self.tell(&notice(None), Some(theirs.as_fd()))?;
+            self.notify(&notice(None), Some(theirs.as_fd()))?;
             return Ok(ours.into());
         };
         let deadline = Instant::now() + patience;
         let listener = listener.try_lock_until(deadline).ok_or(io::ErrorKind::TimedOut)?;
         let (port, ticket) = (listener.local_addr()?.port(), Nonce::random());
-        self.tell(&notice(Some(control::DialBack { port, ticket })), None)?;
+        self.notify(&notice(Some(control::DialBack { port, ticket })), None)?;
 
         // Any local user can dial the port, so no caller is waited for in turn.
         let mut callers: Vec<TcpStream> = Vec::new();
@@ -106,9 +106,12 @@ impl Connector {
     ) -> io::Result<()> {
         let is_unix = || sockopt::socket_domain(client) == Ok(AddressFamily::UNIX);
         if self.listener.is_none() && (self.takes_tcp || is_unix()) {
-            return self.tell(&notice(None), Some(client.as_fd()));
+            return self.notify(&notice(None), Some(client.as_fd()));
         }
-        let ends = Arc::new([client.try_clone()?, self.connect(exited, PATIENCE, notice)?.into()]);
+        let ends = Arc::new([
+            client.try_clone()?,
+            self.connect(exited, DIAL_BACK_TIMEOUT, notice)?.into(),
+        ]);
         let (others, (inbound_ended, inbound)) = (ends.clone(), mpsc::channel::<()>());
         let relayed = crate::spawn("relay", move || {
             relay(&ends[1], &ends[0]);

@@ -1,15 +1,15 @@
 //! Starts enclaves, and serves what they ask of the host.
 
 mod connector;
+mod control;
+mod egress;
 mod instance;
 mod peers;
-mod reach;
 mod resolver;
-mod service;
+mod sealed_folder;
 mod setup;
 mod sockets;
 mod supervisor;
-mod vault;
 mod writeback;
 
 use std::path::PathBuf;
@@ -21,11 +21,11 @@ use donjon_protocol::encoding::Stored;
 use minicbor::{Decode, Encode};
 
 pub(crate) use connector::readable;
+pub use egress::Egress;
 pub use instance::{Ending, Instance};
-pub use reach::Reach;
+pub use sealed_folder::{Quota, SealedFolder};
 pub use setup::Setup;
 pub(crate) use supervisor::Supervisor;
-pub use vault::{Quota, Vault};
 
 use crate::Result;
 use crate::bundle::Trees;
@@ -74,7 +74,7 @@ pub struct Launcher {
     pub trusts_cores: bool,
     /// Whether it boots cores without their workloads, for the owner to read the state.
     pub is_core_alone: bool,
-    pub reach: Reach,
+    pub egress: Egress,
     /// The UNIX sockets that its operator lets enclaves be connected to.
     pub sockets: Vec<String>,
 }
@@ -92,7 +92,7 @@ impl Launcher {
             is_shared: false,
             trusts_cores: false,
             is_core_alone: false,
-            reach: Reach::Anywhere,
+            egress: Egress::Anywhere,
             sockets: Vec::new(),
         })
     }

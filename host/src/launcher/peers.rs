@@ -18,7 +18,7 @@ use donjon_protocol::hosting::{HostRequest, MAX_HOST_MESSAGE, Response};
 use donjon_protocol::identity::{Identity, Kind, Name};
 use rustix::io::Errno;
 
-use super::{Instance, Reach};
+use super::{Egress, Instance};
 use crate::frontend::Timed;
 
 /// For each address. Erlang gives the whole of a connection seven seconds.
@@ -26,15 +26,15 @@ const PATIENCE: Duration = Duration::from_secs(3);
 const MOST_ADDRESSES: usize = 4;
 const MOST_AT_ONCE: usize = 128;
 
-pub struct Peers {
+pub struct PeerDialer {
     identity: Identity,
     /// Each dial holds a copy while it lasts.
-    reach: Arc<Reach>,
+    egress: Arc<Egress>,
 }
 
-impl Peers {
-    pub fn new(identity: &Identity, reach: &Reach) -> Self {
-        Self { identity: identity.clone(), reach: reach.clone().into() }
+impl PeerDialer {
+    pub fn new(identity: &Identity, egress: &Egress) -> Self {
+        Self { identity: identity.clone(), egress: egress.clone().into() }
     }
 
     /// Returns at once. A failure reaches the enclave as a connection that is closed.
@@ -51,14 +51,14 @@ impl Peers {
         };
         let roster = roster.verify(&owner).map_err(|_| Errno::ACCESS)?;
         let addresses = roster.member(&name).ok_or(Errno::ACCESS)?.addresses.clone();
-        if Arc::strong_count(&self.reach) > MOST_AT_ONCE {
+        if Arc::strong_count(&self.egress) > MOST_AT_ONCE {
             return Err(Errno::AGAIN.into());
         }
-        let (enclave, reach) = (enclave.clone(), self.reach.clone());
+        let (enclave, egress) = (enclave.clone(), self.egress.clone());
         let request = frame(&HostRequest::Connect { owner: Some(owner), name });
         let dialling = crate::spawn("peer", move || {
             let mut addresses = addresses.iter().take(MOST_ADDRESSES);
-            let found = addresses.find_map(|it| visit(connect(it, &reach)?, &request));
+            let found = addresses.find_map(|it| visit(connect(it, &egress)?, &request));
             let closed = || Some(OwnedFd::from(UnixStream::pair().ok()?.0).into());
             let _ = found.or_else(closed).map(|socket| enclave.hand_dialled(ticket, &socket));
         });
@@ -66,14 +66,14 @@ impl Peers {
     }
 }
 
-fn connect(address: &str, reach: &Reach) -> Option<TcpStream> {
+fn connect(address: &str, egress: &Egress) -> Option<TcpStream> {
     if address.starts_with('/') {
-        let folder = Path::new(address).parent().filter(|_| matches!(reach, Reach::Anywhere))?;
+        let folder = Path::new(address).parent().filter(|_| matches!(egress, Egress::Anywhere))?;
         let socket = donjon_local_files::with_socket(folder, |socket| UnixStream::connect(socket));
         return Some(OwnedFd::from(socket.ok()?).into());
     }
     let candidates = address.to_socket_addrs().ok()?.take(MOST_ADDRESSES);
-    let mut candidates = candidates.filter(|it| reach.allows_peer(*it));
+    let mut candidates = candidates.filter(|it| egress.allows_peer(*it));
     let socket = candidates.find_map(|it| TcpStream::connect_timeout(&it, PATIENCE).ok())?;
     socket.set_nodelay(true).ok()?;
     Some(socket)

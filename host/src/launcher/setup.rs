@@ -5,7 +5,7 @@ use std::time::Duration;
 use donjon_protocol::evidence::EvidenceKind;
 use donjon_protocol::identity::Identity;
 
-use super::{Launcher, Reach};
+use super::{Egress, Launcher};
 use crate::bundle::{Label, Tree};
 use crate::jail::{self, JailPlan, WEAK_SANDBOX_VARIABLE};
 use crate::platforms::{self, MeasuredBundle};
@@ -17,7 +17,7 @@ pub struct Setup {
     pub identity: Identity,
     pub plan: JailPlan,
     /// For a workload that runs apart from its core. `plan` is then the core's.
-    pub sandbox: Option<sandbox::Plan>,
+    pub sandbox: Option<sandbox::SandboxPlan>,
     /// The launcher answers requests for evidence and sealing keys only if this is simulated.
     pub evidence: EvidenceKind,
     /// How much memory the process in the jail may have resident.
@@ -43,7 +43,7 @@ impl Setup {
         let mut setup =
             platform.set_up(launcher, MeasuredBundle { identity, label, tree, files })?;
         let connects = !setup.plan.connect.is_empty();
-        setup.keep_within(&launcher.reach)?;
+        setup.keep_within(&launcher.egress)?;
         let makes_sockets = setup.plan.makes_unix_sockets;
         match jail::missing_protection(jail::landlock_version(), connects, makes_sockets) {
             None => {}
@@ -61,17 +61,17 @@ impl Setup {
     /// The jail can limit ports, but not addresses. So it opens only the ports at which the host
     /// allows any address. For the others, a `tls` enclave passes its socket to the launcher, which
     /// checks the address and connects it. An enclave that cannot do that is refused.
-    fn keep_within(&mut self, reach: &Reach) -> Result<()> {
+    fn keep_within(&mut self, egress: &Egress) -> Result<()> {
         let Identity { platform, kind, .. } = self.identity;
         let asks_launcher = platform.capabilities().takes_descriptors && !kind.runs_code();
-        let checked = self.plan.connect.iter().find(|port| !reach.leaves_unchecked(**port));
+        let checked = self.plan.connect.iter().find(|port| !egress.leaves_unchecked(**port));
         if let Some(port) = checked.filter(|_| !asks_launcher) {
             return Err(Error::Unusable(format!(
                 "the server cannot keep an enclave of one process from its own addresses at port \
                  {port}; its operator can give `donjon serve` --allow-connect-unchecked {port}"
             )));
         }
-        self.plan.connect.retain(|port| reach.leaves_unchecked(*port));
+        self.plan.connect.retain(|port| egress.leaves_unchecked(*port));
         Ok(())
     }
 }

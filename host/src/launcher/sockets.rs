@@ -8,7 +8,7 @@ use donjon_protocol::identity::Limits;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use super::Reach;
+use super::Egress;
 
 fn permit(is_allowed: bool) -> io::Result<()> {
     if is_allowed { Ok(()) } else { Err(Errno::ACCESS.into()) }
@@ -26,8 +26,13 @@ pub fn listen(limits: &Limits, socket: OwnedFd, backlog: i32) -> io::Result<()> 
 }
 
 /// The enclave could disconnect the socket, but Landlock keeps it from connecting again.
-pub fn connect(limits: &Limits, reach: &Reach, socket: OwnedFd, to: SocketAddr) -> io::Result<()> {
-    permit(limits.connect.contains(&to.port()) && reach.allows(to))?;
+pub fn connect(
+    limits: &Limits,
+    egress: &Egress,
+    socket: OwnedFd,
+    to: SocketAddr,
+) -> io::Result<()> {
+    permit(limits.connect.contains(&to.port()) && egress.allows(to))?;
     Ok(net::connect(socket, &to)?)
 }
 

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use donjon_protocol::control::Phase;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::hosting::{EnclaveStatus, Usage};
+use donjon_protocol::hosting::{EnclaveStatus, ResourceUsage};
 use parking_lot::{Condvar, Mutex};
 
-use super::{Instance, Launcher, Setup, Vault};
+use super::{Instance, Launcher, SealedFolder, Setup};
 use crate::Result;
 use crate::bundle::{Label, Tree};
 
@@ -19,14 +19,14 @@ const LONGEST_DELAY: Duration = Duration::from_secs(5);
 /// An enclave that has lived so long is started again without the delay of earlier failures.
 const STEADY: Duration = Duration::from_secs(10);
 const VISITOR_PATIENCE: Duration = Duration::from_secs(30);
-const VAULT_PATIENCE: Duration = Duration::from_millis(500);
+const SIZE_LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Supervisor {
     pub label: Label,
     /// Those of the present instance's workload are not yet among them.
     restarts: AtomicU64,
     /// The sealed folder is free once the supervising thread has ended.
-    vault: Weak<Mutex<Vault>>,
+    sealed: Weak<Mutex<SealedFolder>>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -38,19 +38,24 @@ struct State {
 }
 
 impl Supervisor {
-    pub fn start(launcher: &Launcher, label: Label, tree: Tree, vault: Vault) -> Result<Arc<Self>> {
+    pub fn start(
+        launcher: &Launcher,
+        label: Label,
+        tree: Tree,
+        sealed: SealedFolder,
+    ) -> Result<Arc<Self>> {
         tree.sync()?;
-        let (launcher, vault, wanted) =
-            (launcher.clone(), Arc::new(Mutex::new(vault)), label.clone());
-        let watched = Arc::downgrade(&vault);
+        let (launcher, sealed, wanted) =
+            (launcher.clone(), Arc::new(Mutex::new(sealed)), label.clone());
+        let watched = Arc::downgrade(&sealed);
         let boot = move || {
-            Instance::start(&launcher, Setup::new(&launcher, &wanted, &tree)?, Some(vault.clone()))
+            Instance::start(&launcher, Setup::new(&launcher, &wanted, &tree)?, Some(sealed.clone()))
         };
         let state = State { instance: boot()?, stopping: false, finished: false };
         let supervisor = Arc::new(Self {
             label,
             restarts: 0.into(),
-            vault: watched,
+            sealed: watched,
             state: state.into(),
             changed: Condvar::new(),
         });
@@ -162,14 +167,14 @@ impl Supervisor {
                 },
                 pid: Some(instance.pid),
                 workload_pid: instance.workload_pid(),
-                usage: Some(Usage {
+                usage: Some(ResourceUsage {
                     memory: instance.resident_memory().unwrap_or(0),
                     cpu: instance.cpu_time(),
                     // The vault may be waiting for a disk that hangs.
                     disk: self
-                        .vault
+                        .sealed
                         .upgrade()
-                        .and_then(|it| Some(it.try_lock_for(VAULT_PATIENCE)?.size()))
+                        .and_then(|it| Some(it.try_lock_for(SIZE_LOCK_TIMEOUT)?.size()))
                         .unwrap_or(0),
                 }),
             },

@@ -20,7 +20,7 @@ use rustix::process::{Pid, PidfdFlags, Signal};
 use super::channel::Channel;
 use super::keeper::PROGRAM_NAME;
 use super::uplink::Event;
-use super::{Cgroup, Plan};
+use super::{Cgroup, SandboxPlan};
 use crate::launcher::readable;
 use crate::{Error, Result, Step};
 
@@ -44,7 +44,11 @@ pub struct Sandbox {
 
 impl Sandbox {
     /// Returns while the keeper is still building. `remarks` is its output, and init's.
-    pub fn start(executable: &Path, plan: &Plan, remarks: &PipeWriter) -> io::Result<Self> {
+    pub fn start(
+        executable: &Path,
+        plan: &SandboxPlan,
+        diagnostics: &PipeWriter,
+    ) -> io::Result<Self> {
         let (channel, keepers_end) = Channel::pair()?;
         channel.send(plan, &[])?;
         let mut keeper = Command::new(executable)
@@ -53,8 +57,8 @@ impl Sandbox {
             .env_clear()
             .current_dir("/")
             .stdin(keepers_end.0)
-            .stdout(remarks.try_clone()?)
-            .stderr(remarks.try_clone()?)
+            .stdout(diagnostics.try_clone()?)
+            .stderr(diagnostics.try_clone()?)
             .spawn()?;
         let process = rustix::process::pidfd_open(Pid::from_child(&keeper), PidfdFlags::empty());
         let keeper_process = process.inspect_err(|_| drop(keeper.kill().and(keeper.wait())))?;
@@ -93,18 +97,20 @@ impl Sandbox {
     }
 
     /// Serves the keeper until it ends. `tell` passes a notice on to the core.
-    pub fn serve(&self, tell: impl Fn(Notice)) {
+    pub fn serve(&self, notify: impl Fn(Notice)) {
         while let Ok((event, _reply)) = self.channel.receive() {
             match event {
                 Event::Memory(bytes) => self.memory.store(bytes, Relaxed),
                 Event::Refused(line) => {
                     let fits = |(start, _): &(usize, char)| *start < LONGEST_LINE;
                     let line = line.char_indices().take_while(fits).map(|(_, it)| it).collect();
-                    tell(Notice::Refused(line));
+                    notify(Notice::Refused(line));
                 }
-                Event::Exceeded(fault) => tell(Notice::Exceeded(fault)),
-                Event::Abort(fault) => tell(Notice::Abort(fault)),
-                Event::Failed(cause) => tell(Notice::Abort(Fault::host(format!("ended: {cause}")))),
+                Event::Exceeded(fault) => notify(Notice::Exceeded(fault)),
+                Event::Abort(fault) => notify(Notice::Abort(fault)),
+                Event::Failed(cause) => {
+                    notify(Notice::Abort(Fault::host(format!("ended: {cause}"))))
+                }
                 Event::Built { .. } => {}
             }
         }

@@ -18,7 +18,7 @@ use super::cgroup::Cgroup;
 use super::channel::Channel;
 use super::procfs::Meminfo;
 use super::usage::Meter;
-use super::{MAX_TASKS, Plan, limits, network, root, sys, syscalls, volume};
+use super::{MAX_TASKS, SandboxPlan, limits, network, root, sys, syscalls, volume};
 use crate::{Error, Result, Step, jail};
 
 /// What init makes first, so that the keeper can set the network up meanwhile.
@@ -103,7 +103,7 @@ impl Built {
     }
 }
 
-pub fn run(plan: &Plan, cgroup: &Cgroup, keeper: &Channel) -> ! {
+pub fn run(plan: &SandboxPlan, cgroup: &Cgroup, keeper: &Channel) -> ! {
     let Err(error) = enter(plan, cgroup, keeper);
     if keeper.send(&Report::Failed(error.to_string()), &[]).is_err() {
         crate::log(error);
@@ -111,7 +111,7 @@ pub fn run(plan: &Plan, cgroup: &Cgroup, keeper: &Channel) -> ! {
     std::process::exit(126)
 }
 
-fn enter(plan: &Plan, cgroup: &Cgroup, keeper: &Channel) -> Result<Infallible> {
+fn enter(plan: &SandboxPlan, cgroup: &Cgroup, keeper: &Channel) -> Result<Infallible> {
     let (socket, input) = UnixStream::pair().step("make a socket")?;
     // This also closes the keeper's channel to the launcher.
     rustix::stdio::dup2_stdin(input).step("make a socket")?;

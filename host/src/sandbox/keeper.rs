@@ -12,7 +12,7 @@ use super::init::{self, Built, Unshared};
 use super::limits::Monitor;
 use super::uplink::{Event, Uplink};
 use super::usage::Meter;
-use super::{Plan, network, sys, syscalls, volume};
+use super::{SandboxPlan, network, sys, syscalls, volume};
 use crate::{Result, Step, jail};
 
 pub const PROGRAM_NAME: &str = "donjon-keeper";
@@ -44,7 +44,7 @@ fn run() -> Result<()> {
     kept
 }
 
-fn keep(plan: &Plan, cgroup: Cgroup) -> Result<()> {
+fn keep(plan: &SandboxPlan, cgroup: Cgroup) -> Result<()> {
     let (mut init, channel) = Init::start(plan, &cgroup)?;
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)
         .step("close the memory")?;
@@ -106,7 +106,7 @@ struct Init {
 }
 
 impl Init {
-    fn start(plan: &Plan, cgroup: &Cgroup) -> Result<(Self, Channel)> {
+    fn start(plan: &SandboxPlan, cgroup: &Cgroup) -> Result<(Self, Channel)> {
         jail::root::enter_user_namespace(sys::unshare_user_namespace)
             .map_err(jail::root::namespaces_refused)?;
         // These count against the launcher's user too. A host may forbid writing to `/proc/sys`.

@@ -45,7 +45,7 @@ const MAX_TASKS: u64 = crate::jail::MAX_THREADS;
 
 /// What the launcher tells a keeper to build.
 #[derive(Clone, Encode, Decode)]
-pub struct Plan {
+pub struct SandboxPlan {
     #[n(0)]
     identity: Identity,
     /// The folder of the bundle's files.
@@ -57,11 +57,11 @@ pub struct Plan {
     #[n(3)]
     as_root: bool,
     #[n(4)]
-    network: network::Policy,
+    network: network::NetworkPolicy,
 }
 
-impl Plan {
-    pub(crate) fn new(identity: Identity, tree: PathBuf, network: network::Policy) -> Self {
+impl SandboxPlan {
+    pub(crate) fn new(identity: Identity, tree: PathBuf, network: network::NetworkPolicy) -> Self {
         let as_root = rustix::process::getuid().is_root() || rustix::process::geteuid().is_root();
         Self { identity, tree, cgroup: Cgroup::for_sandbox(), as_root, network }
     }

@@ -10,7 +10,7 @@ use rustix::mount::{self, MountFlags};
 
 use super::CORE;
 use super::procfs::{self, Meminfo};
-use super::{Plan, volume};
+use super::{SandboxPlan, volume};
 use crate::bundle::PROGRAM;
 use crate::jail::root::{bind, enter_empty_root, leave_old_root, mount_memory};
 use crate::jail::sys::make_read_only;
@@ -33,7 +33,7 @@ const LINKS: [(&str, &str); 9] = [
     ("/dev/ptmx", "pts/ptmx"),
 ];
 
-pub fn enter(plan: &Plan, volume: Option<&OwnedFd>) -> Result<Meminfo> {
+pub fn enter(plan: &SandboxPlan, volume: Option<&OwnedFd>) -> Result<Meminfo> {
     // A link could not be followed once the root has moved.
     let tree = donjon_local_files::At::at(plan.tree.canonicalize(), "find", &plan.tree)?;
     let of_bundle = FROM_BUNDLE.map(|name| (tree.join(name), Path::new("/").join(name)));

@@ -8,7 +8,7 @@ use donjon_protocol::control::Traffic;
 use donjon_protocol::fault::Fault;
 use minicbor::{Decode, Encode};
 
-use super::Plan;
+use super::SandboxPlan;
 use super::channel::Channel;
 use crate::launcher::readable;
 
@@ -47,7 +47,7 @@ impl Uplink {
         Ok(Self(Channel(io::stdin().as_fd().try_clone_to_owned()?)))
     }
 
-    pub fn receive_plan(&self) -> io::Result<Plan> {
+    pub fn receive_plan(&self) -> io::Result<SandboxPlan> {
         Ok(self.0.receive()?.0)
     }
 

@@ -17,7 +17,7 @@ use super::ServerRules;
 use crate::Result;
 use crate::bundle::Label;
 use crate::launcher::{Instance, Quota, Supervisor};
-use crate::resident::LABEL;
+use crate::standalone::LABEL;
 
 /// Stopped ones included.
 const MAX_NAMES: usize = 256;

@@ -27,7 +27,7 @@ pub use rules::ServerRules;
 pub use users::{Users, parse_users};
 
 use self::account::Account;
-use crate::launcher::{Launcher, Reach};
+use crate::launcher::{Egress, Launcher};
 use crate::{Error, Result, frontend};
 
 pub struct Server {
@@ -56,8 +56,8 @@ impl Server {
     ) -> Result<Arc<Self>> {
         let own_port = listener.local_addr().ok().map(|it| it.port());
         let ServerRules { connect, unchecked, .. } = rules.clone();
-        let reach = Reach::Offered { connect, unchecked, own_port };
-        let launcher = Launcher { is_shared: true, reach, ..launcher };
+        let egress = Egress::Offered { connect, unchecked, own_port };
+        let launcher = Launcher { is_shared: true, egress, ..launcher };
         let folder = launcher.home.users();
         donjon_local_files::make_folder(&folder)?;
         let lock = File::open(&folder).at("open", &folder)?;

@@ -10,8 +10,8 @@ use donjon_protocol::identity::Name;
 use super::Server;
 use super::account::Account;
 use crate::bundle::{Label, Tree, pinned};
-use crate::launcher::{Launcher, Supervisor, Vault};
-use crate::resident::{LABEL, SEALED, restore};
+use crate::launcher::{Launcher, SealedFolder, Supervisor};
+use crate::standalone::{LABEL, SEALED, restore};
 use crate::{Error, Result};
 
 impl Server {
@@ -58,11 +58,11 @@ impl Server {
         let folder = account.folder_for(name)?;
         pinned::keep_for_launch(&folder, &label, &tree, &account.disk)?;
         self.stop(account, name);
-        let vault = Vault::open(&folder.join(SEALED), account.disk.clone())?;
+        let sealed = SealedFolder::open(&folder.join(SEALED), account.disk.clone())?;
         // What a restore has left takes only space.
         let _ = restore::tidy(&folder, &account.disk);
         donjon_local_files::save(&folder.join(LABEL), &label)?;
-        let supervisor = Supervisor::start(&self.launcher, label, tree, vault)?;
+        let supervisor = Supervisor::start(&self.launcher, label, tree, sealed)?;
         account.running.lock().named.insert(name.clone(), supervisor);
         Ok(())
     }
@@ -79,9 +79,10 @@ impl Server {
             return Err(Fault::taken(format!("`{name}` has just been started; try again")).into());
         }
         self.stop(account, name);
-        let vault = Vault::open(&account.folder_for(name)?.join(SEALED), account.disk.clone())?;
+        let sealed =
+            SealedFolder::open(&account.folder_for(name)?.join(SEALED), account.disk.clone())?;
         let launcher = Launcher { is_core_alone: true, ..self.launcher.clone() };
-        let supervisor = Supervisor::start(&launcher, label, tree, vault)?;
+        let supervisor = Supervisor::start(&launcher, label, tree, sealed)?;
         let mut running = account.running.lock();
         running.named.insert(name.clone(), supervisor.clone());
         running.cores_alone.insert(name.clone());

@@ -14,7 +14,7 @@ use super::Server;
 use super::account::Account;
 use crate::bundle::{Label, Tree};
 use crate::frontend::{self, Handler, Timed};
-use crate::resident::restore::{self, Incoming};
+use crate::standalone::restore::{self, StagedRestore};
 use crate::{Result, Step};
 
 impl Handler for Server {
@@ -171,7 +171,8 @@ impl Server {
         let name = name_in(&label)?;
         frontend::respond(client, &Response::Done).step("take the bundle")?;
         let folder = account.folder_for(&name)?;
-        let mut incoming = Incoming::begin(&folder, &label.identity, order, account.disk.clone())?;
+        let mut incoming =
+            StagedRestore::begin(&folder, &label.identity, order, account.disk.clone())?;
         incoming.receive(&mut Timed::for_upload(client))?;
         self.stop(account, &name);
         account.remove_label(&name)?;

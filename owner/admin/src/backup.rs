@@ -10,11 +10,11 @@ use donjon_protocol::session::{Answer, CHUNK, Request};
 use donjon_session::record::Packed;
 use donjon_session::{Error, Result, Session};
 
-pub use self::file::{Head, Reader, Writer};
+pub use self::file::{BackupHead, BackupReader, BackupWriter};
 use crate::Enclave;
 
 /// A backup that has been written to its end.
-pub struct Written {
+pub struct FinishedBackup {
     pub summary: Summary,
     /// What the host had damaged. The backup has that part as it is.
     pub damage: Option<Fault>,
@@ -49,7 +49,7 @@ impl Enclave {
         out: impl Write,
         write_bundle: impl FnOnce(&mut dyn Write) -> std::result::Result<(), E>,
         mut progress: impl FnMut(u64, u64),
-    ) -> std::result::Result<Written, E> {
+    ) -> std::result::Result<FinishedBackup, E> {
         let packed = self.packed_for_backup(session)?.clone();
         let Answer::Backup(BackupAnswer::Begin(summary)) =
             session.ask(Request::Backup(BackupRequest))?
@@ -57,8 +57,8 @@ impl Enclave {
             return Err(Error::unexpected().into());
         };
         let (summary, made) = (*summary, jiff::Timestamp::now().as_second());
-        let head = Head { packed, summary: summary.clone(), made };
-        let mut file = Writer::begin(out, self.key(), head)?;
+        let head = BackupHead { packed, summary: summary.clone(), made };
+        let mut file = BackupWriter::begin(out, self.key(), head)?;
         let mut bundle = BufWriter::with_capacity(CHUNK, file.bundle());
         write_bundle(&mut bundle)?;
         bundle.flush().map_err(file::unwritable)?;
@@ -78,6 +78,6 @@ impl Enclave {
             }
         }
         file.finish()?;
-        Ok(Written { summary, damage })
+        Ok(FinishedBackup { summary, damage })
     }
 }

@@ -17,4 +17,4 @@ mod upload;
 pub mod workload;
 
 pub use enclave::{Accepted, Enclave, MadeOn, Opening, Restoration, roll_back, send_deployment};
-pub use run::{Outcome, run};
+pub use run::{RunOutcome, run};

@@ -13,7 +13,7 @@ use donjon_session::{Error, Result, Session};
 use crate::upload::upload;
 use crate::workload::Workload;
 
-pub struct Outcome {
+pub struct RunOutcome {
     pub status: u8,
     pub receipt: Option<Receipt>,
     /// Those of the workload's `fetch` that were there at the end.
@@ -29,7 +29,7 @@ pub fn run(
     progress: impl FnMut(u64),
     input: impl Read + Send + 'static,
     mut print: impl FnMut(Stream, &[u8]) -> io::Result<()>,
-) -> Result<Outcome> {
+) -> Result<RunOutcome> {
     let fetch = program.fetch.iter().cloned().collect();
     upload(
         session,
@@ -50,7 +50,7 @@ pub fn run(
                 Ok(()) => {}
                 // As a program would that SIGPIPE has ended.
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-                    return Ok(Outcome { status: 141, receipt: None, files });
+                    return Ok(RunOutcome { status: 141, receipt: None, files });
                 }
                 Err(error) => {
                     return Err(Error::Input(format!("cannot write the output: {error}")));
@@ -77,7 +77,7 @@ pub fn run(
                     receipt.modules = supplied;
                     receipt.modules.extend(program.contents()?.code);
                 }
-                return Ok(Outcome { status, receipt, files });
+                return Ok(RunOutcome { status, receipt, files });
             }
             _ => return Err(Error::unexpected()),
         }

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use donjon_admin::Enclave;
-use donjon_admin::backup::Written;
+use donjon_admin::backup::FinishedBackup;
 use donjon_protocol::identity::Name;
 use donjon_session::Session;
 use donjon_session::record::Record;
@@ -13,7 +13,7 @@ use crate::packing::Bundle;
 use crate::{Owner, place};
 
 /// Writes a backup to `out`. The enclave may be running or stopped. After an error, `out` holds none.
-pub fn back_up(owner: &Owner, name: &Name, out: impl Write) -> Result<Written> {
+pub fn back_up(owner: &Owner, name: &Name, out: impl Write) -> Result<FinishedBackup> {
     let record = Record::require(&owner.home, name)?;
     if place::is_stopped(owner, name, &record)? {
         return place::with_core_alone(owner, name, |enclave, session| {
@@ -30,7 +30,7 @@ fn write(
     enclave: &Enclave,
     mut session: Session,
     out: impl Write,
-) -> Result<Written> {
+) -> Result<FinishedBackup> {
     let bundle = Bundle::again(owner, &enclave.name, enclave.packed_for_backup(&session)?)?;
     bundle.check_files()?;
     let progress = owner.console.progress("backing up");

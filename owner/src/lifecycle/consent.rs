@@ -3,7 +3,7 @@
 use anyhow::{Context as _, Result, ensure};
 use donjon_admin::Opening;
 use donjon_host::bundle::Label;
-use donjon_host::resident::{LABEL, SEALED};
+use donjon_host::standalone::{LABEL, SEALED};
 use donjon_protocol::identity::Name;
 use donjon_protocol::keys::KeyInfo;
 use donjon_session::record::{Location, Record};

@@ -8,10 +8,10 @@ use std::io::Seek;
 use std::path::Path;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use donjon_admin::backup::{Head, Reader};
+use donjon_admin::backup::{BackupHead, BackupReader};
 use donjon_admin::{Enclave, Opening, cluster, exposure, local_token};
 use donjon_host::launcher::Quota;
-use donjon_host::resident::restore::{self, Incoming};
+use donjon_host::standalone::restore::{self, StagedRestore};
 use donjon_local_files::{At, credential};
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::fault::FaultKind;
@@ -55,8 +55,8 @@ pub fn bundle_of_backup(owner: &Owner, options: &RestoreOptions, out: &Path) -> 
 
 /// A backup that is whole, and may take the place of the enclave of its name.
 struct CheckedBackup<'a> {
-    backup: Reader<&'a File>,
-    head: Head,
+    backup: BackupReader<&'a File>,
+    head: BackupHead,
     bundle: Bundle,
     /// The enclave's record, if this machine has one.
     before: Option<Record>,
@@ -155,7 +155,7 @@ impl RestoreOptions<'_> {
         &self,
         owner: &Owner,
         saved: &Packed,
-        backup: &mut Reader<&File>,
+        backup: &mut BackupReader<&File>,
         before: Option<&Record>,
     ) -> Result<Bundle> {
         let (name, launch, kind) = (self.name, self.launch, saved.identity.kind);
@@ -216,7 +216,13 @@ impl RestoreOptions<'_> {
         Ok(Record { place, trust, packed: Some(bundle.packed.clone()), ..Record::default() })
     }
 
-    fn ask(&self, owner: &Owner, head: &Head, record: &Record, has_state: bool) -> Result<()> {
+    fn ask(
+        &self,
+        owner: &Owner,
+        head: &BackupHead,
+        record: &Record,
+        has_state: bool,
+    ) -> Result<()> {
         let (name, summary) = (self.name, &head.summary);
         let made = jiff::Timestamp::from_second(head.made)?;
         owner.notice(format!(
@@ -268,13 +274,13 @@ impl RestoreOptions<'_> {
         record: &Record,
         bundle: &Bundle,
         order: hosting::Restore,
-        backup: Reader<&File>,
+        backup: BackupReader<&File>,
     ) -> Result<HostKind> {
         let (name, size, mut bar) = (self.name, order.size, owner.console.progress("restoring"));
         let progress = |sent| bar(sent, size);
         let (Location::Served(address) | Location::Connected(address)) = &record.place else {
             let (folder, identity) = (owner.home.enclave(name), &bundle.packed.identity);
-            let mut incoming = Incoming::begin(&folder, identity, &order, Quota::unlimited())?;
+            let mut incoming = StagedRestore::begin(&folder, identity, &order, Quota::unlimited())?;
             backup.each_piece(|piece| anyhow::Ok(incoming.add(piece)?), progress)?;
             incoming.finish()?;
             place::stop_here(owner, name)?;
@@ -307,7 +313,10 @@ fn never_on_hardware() -> Error {
 }
 
 /// Reads the file to its end, and then gives it from its start.
-fn open_whole<'a>(owner: &Owner, mut file: &'a File) -> Result<(Reader<&'a File>, Head)> {
+fn open_whole<'a>(
+    owner: &Owner,
+    mut file: &'a File,
+) -> Result<(BackupReader<&'a File>, BackupHead)> {
     ensure!(file.metadata()?.is_file(), "a backup is read twice, so it must be a plain file");
     let path = owner.home.owner_key();
     ensure!(
@@ -316,10 +325,11 @@ fn open_whole<'a>(owner: &Owner, mut file: &'a File) -> Result<(Reader<&'a File>
         path.display()
     );
     let key = owner.owner_key()?;
-    let ((backup, head), mut bar) = (Reader::open(file, &key)?, owner.console.progress("checking"));
+    let ((backup, head), mut bar) =
+        (BackupReader::open(file, &key)?, owner.console.progress("checking"));
     backup.each_piece(|_| anyhow::Ok(()), |read| bar(read, head.summary.size))?;
     file.rewind()?;
-    Ok(Reader::open(file, &key)?)
+    Ok(BackupReader::open(file, &key)?)
 }
 
 /// Kept on the disk while a restore that the owner has agreed to is under way.

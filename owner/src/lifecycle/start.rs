@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_admin::{Opening, local_token};
-use donjon_host::resident::SEALED;
+use donjon_host::standalone::SEALED;
 use donjon_protocol::hosting::Task;
 use donjon_protocol::identity::{Kind, Name};
 use donjon_session::record::{Location, Packed, Record};

@@ -2,7 +2,7 @@
 
 use anyhow::{Context as _, Result, ensure};
 use donjon_admin::cluster;
-use donjon_host::resident::LABEL;
+use donjon_host::standalone::LABEL;
 use donjon_protocol::hosting::Task;
 use donjon_protocol::identity::Name;
 use donjon_session::record::Record;

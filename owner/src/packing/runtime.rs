@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use donjon_admin::workload::{Release, Workload};
+use donjon_admin::workload::{ReleaseArchive, Workload};
 use donjon_host::bundle::Trees;
 use donjon_protocol::identity::Identity;
 use donjon_protocol::text::Escaped;
@@ -27,7 +27,7 @@ pub fn add_runtime(
         }
         (Some(folder), _) if folder.is_dir() => contents.add_otp(&Otp::at(folder)?)?,
         (Some(tarball), _) => {
-            contents.add_runtime_for(&needs(&Release::scan(tarball, 16 << 30)?))?
+            contents.add_runtime_for(&needs(&ReleaseArchive::scan(tarball, 16 << 30)?))?
         }
         (None, Some(release)) => contents.add_runtime_for(&needs(release))?,
         (None, None) => contents.add_otp(&Otp::usual()?)?,
@@ -102,7 +102,7 @@ pub fn check_release(
     Ok(())
 }
 
-fn needs(release: &Release) -> ReleaseNeeds<'_> {
+fn needs(release: &ReleaseArchive) -> ReleaseNeeds<'_> {
     ReleaseNeeds {
         erts: &release.erts,
         emulator: release.emulator.as_deref(),

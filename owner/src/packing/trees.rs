@@ -6,7 +6,7 @@ use std::fs::File;
 
 use anyhow::Result;
 use donjon_host::bundle::{Label, Trees};
-use donjon_host::resident::LABEL;
+use donjon_host::standalone::LABEL;
 use donjon_local_files::At;
 use donjon_protocol::crypto::Digest;
 use donjon_session::record::Record;

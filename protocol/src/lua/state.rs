@@ -5,7 +5,7 @@ use minicbor::{Decode, Encode};
 use crate::encoding::Bytes;
 
 #[derive(Encode, Decode)]
-pub enum Command {
+pub enum GlobalsCommand {
     /// Seals the globals. Unless `partial`, nothing is sealed if something cannot be carried.
     #[n(0)]
     Snapshot {
@@ -24,7 +24,7 @@ pub enum Command {
 /// The answer to every command. Only that to `Export` has more than the globals' number and what
 /// was left behind.
 #[derive(Encode, Decode)]
-pub struct Report {
+pub struct GlobalsReport {
     #[n(0)]
     pub globals: u64,
     #[n(1)]
@@ -34,12 +34,12 @@ pub struct Report {
 #[derive(Default, Encode, Decode)]
 pub struct Graph {
     #[n(0)]
-    pub globals: Vec<(Item, Item)>,
+    pub globals: Vec<(GraphValue, GraphValue)>,
     #[n(1)]
     pub objects: Vec<Object>,
     /// The values of upvalues, which functions may share.
     #[n(2)]
-    pub cells: Vec<Item>,
+    pub cells: Vec<GraphValue>,
     #[n(3)]
     pub sources: Vec<Source>,
     /// Each as its path and what it is: `jobs[1].task`, `a coroutine`.
@@ -48,7 +48,7 @@ pub struct Graph {
 }
 
 #[derive(Clone, Encode, Decode)]
-pub enum Item {
+pub enum GraphValue {
     #[n(0)]
     Nil,
     #[n(1)]
@@ -70,7 +70,7 @@ pub enum Item {
 pub enum Object {
     /// Its pairs, and its metatable.
     #[n(0)]
-    Table(#[n(0)] Vec<(Item, Item)>, #[n(1)] Item),
+    Table(#[n(0)] Vec<(GraphValue, GraphValue)>, #[n(1)] GraphValue),
     /// Its upvalues are indexes into `cells`.
     #[n(1)]
     Function(#[n(0)] Body, #[n(1)] Vec<usize>),
@@ -107,18 +107,20 @@ pub struct Source {
 }
 
 /// The path of the field `key` of what lies at `parent`, which is empty for a global.
-pub fn path(parent: &str, key: &Item) -> String {
+pub fn path(parent: &str, key: &GraphValue) -> String {
     let is_word = |key: &[u8]| {
         key.first().is_some_and(|first| !first.is_ascii_digit())
             && key.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b'_')
     };
     let step = match key {
-        Item::String(key) if is_word(key) && parent.is_empty() => key.escape_ascii().to_string(),
-        Item::String(key) if is_word(key) => format!(".{}", key.escape_ascii()),
-        Item::String(key) => format!("[\"{}\"]", key[..key.len().min(40)].escape_ascii()),
-        Item::Integer(number) => format!("[{number}]"),
-        Item::Float(number) => format!("[{number}]"),
-        Item::Bool(truth) => format!("[{truth}]"),
+        GraphValue::String(key) if is_word(key) && parent.is_empty() => {
+            key.escape_ascii().to_string()
+        }
+        GraphValue::String(key) if is_word(key) => format!(".{}", key.escape_ascii()),
+        GraphValue::String(key) => format!("[\"{}\"]", key[..key.len().min(40)].escape_ascii()),
+        GraphValue::Integer(number) => format!("[{number}]"),
+        GraphValue::Float(number) => format!("[{number}]"),
+        GraphValue::Bool(truth) => format!("[{truth}]"),
         _ => "[?]".into(),
     };
     // A linked list would make its paths ever longer.

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
 use donjon_protocol::fault::Fault;
-use donjon_protocol::workload::{Area, Contents, Inventory, MAX_ENTRIES, Part, check_path};
+use donjon_protocol::workload::{Area, Contents, ContentsHasher, MAX_ENTRIES, Part, check_path};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 
@@ -11,7 +11,7 @@ use crate::support::{bytes, seeded};
 type Files = BTreeMap<String, Vec<u8>>;
 
 fn take(parts: impl IntoIterator<Item = Part>) -> Result<Contents, Fault> {
-    let mut inventory = Inventory::default();
+    let mut inventory = ContentsHasher::default();
     parts.into_iter().try_for_each(|part| inventory.add(&part))?;
     inventory.finish()
 }
@@ -104,7 +104,7 @@ fn data_belongs_to_the_file_just_before_it() {
 
 #[test]
 fn entries_stop_at_the_limit() {
-    let mut inventory = Inventory::default();
+    let mut inventory = ContentsHasher::default();
     let mut add = |number: usize| inventory.add(&Part::Alias(number.to_string(), "a".into()));
     (0..MAX_ENTRIES).try_for_each(&mut add).unwrap();
     add(MAX_ENTRIES).unwrap_err();

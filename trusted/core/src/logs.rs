@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use donjon_protocol::encoding::decode;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::log::{Entry, Filter};
+use donjon_protocol::log::{Filter, LogEntry};
 use donjon_protocol::session::{Answer, CHUNK, Stream};
 use parking_lot::Mutex;
 
@@ -41,7 +41,7 @@ pub struct OutputLog {
 
 #[derive(Default)]
 struct Tail {
-    unsealed: VecDeque<Entry>,
+    unsealed: VecDeque<LogEntry>,
     size: usize,
     last_time: u64,
     followers: Vec<Follower>,
@@ -53,7 +53,7 @@ struct Follower {
     wants_times: bool,
 }
 
-fn weight(entry: &Entry) -> usize {
+fn weight(entry: &LogEntry) -> usize {
     entry.bytes.len() + OVERHEAD
 }
 
@@ -68,7 +68,7 @@ fn journals(store: &Store) -> Vec<(u64, String)> {
     found
 }
 
-fn answer(entries: Vec<Entry>, wants_times: bool, are_new: bool) -> Answer {
+fn answer(entries: Vec<LogEntry>, wants_times: bool, are_new: bool) -> Answer {
     match wants_times {
         true => Answer::Log { entries, are_new },
         false => output(Vec::from_iter(entries.iter().flat_map(|it| it.bytes.iter().copied()))),
@@ -80,7 +80,7 @@ impl OutputLog {
     pub fn write(&self, bytes: &[u8]) -> bool {
         let tail = &mut *self.tail.lock();
         tail.last_time = now().max(tail.last_time + 1);
-        let entry = Entry { time: tail.last_time, bytes: bytes.to_vec().into() };
+        let entry = LogEntry { time: tail.last_time, bytes: bytes.to_vec().into() };
         tail.followers.retain(|Follower { link, id, wants_times }| {
             let Some(link) = link.upgrade() else { return false };
             match link.is_congested() {
@@ -213,11 +213,11 @@ fn entries_of<'a, R: Iterator<Item = Result<Vec<u8>, Fault>> + 'a>(
     name: &str,
     records: R,
     since: u64,
-) -> impl Iterator<Item = Result<Vec<Entry>, Fault>> + use<'a, R> {
+) -> impl Iterator<Item = Result<Vec<LogEntry>, Fault>> + use<'a, R> {
     let (is_untimed, name) = (name == UNTIMED, name.to_owned());
     records.take_while(move |record| record.is_ok() || store.size(&name) > 0).map(move |record| {
         let mut entries = match is_untimed {
-            true => vec![Entry { time: 0, bytes: record?.into() }],
+            true => vec![LogEntry { time: 0, bytes: record?.into() }],
             false => decode(&record?).map_err(Fault::state)?,
         };
         entries.retain(|it| it.time >= since);
@@ -226,12 +226,12 @@ fn entries_of<'a, R: Iterator<Item = Result<Vec<u8>, Fault>> + 'a>(
 }
 
 /// Adds those of `entries` to the lines that follow them. An unfinished last line counts too.
-fn count_lines(entries: &[Entry], later: u64) -> u64 {
+fn count_lines(entries: &[LogEntry], later: u64) -> u64 {
     let bytes = entries.iter().flat_map(|it| it.bytes.iter()).rev();
     bytes.fold(later, |lines, byte| lines + u64::from(*byte == b'\n' || lines == 0))
 }
 
-fn skip_lines(entries: &mut Vec<Entry>, lines: &mut u64) {
+fn skip_lines(entries: &mut Vec<LogEntry>, lines: &mut u64) {
     entries.retain_mut(|entry| {
         let skipped = entry.bytes.iter().take_while(|byte| {
             let is_skipped = *lines > 0;

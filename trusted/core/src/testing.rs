@@ -4,7 +4,7 @@ use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use donjon_host::launcher::{Quota, Vault};
+use donjon_host::launcher::{Quota, SealedFolder};
 use donjon_platforms::LauncherLink;
 use donjon_protocol::control::{MAX_CONTROL_MESSAGE, Reply};
 use donjon_protocol::crypto::Secret;
@@ -21,7 +21,7 @@ pub struct FakeLauncher {
 impl FakeLauncher {
     pub fn start() -> Self {
         let (folder, (ours, mut theirs)) = (TempDir::new().unwrap(), UnixStream::pair().unwrap());
-        let mut vault = Vault::open(folder.path(), Quota::unlimited()).unwrap();
+        let mut vault = SealedFolder::open(folder.path(), Quota::unlimited()).unwrap();
         std::thread::spawn(move || {
             while let Ok(ask) = read_frame(&theirs, MAX_CONTROL_MESSAGE) {
                 let reply = vault.serve(ask).unwrap_or_else(|error| Reply::Failed {

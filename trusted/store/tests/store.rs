@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
-use donjon_host::launcher::{Quota, Vault};
+use donjon_host::launcher::{Quota, SealedFolder};
 use donjon_platforms::LauncherLink;
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Reply};
 use donjon_protocol::crypto::{Nonce, Secret};
@@ -50,7 +50,7 @@ impl Snapshot {
 
 struct Disk {
     folder: TempDir,
-    vault: Arc<Mutex<Vault>>,
+    vault: Arc<Mutex<SealedFolder>>,
     /// The next write is made, and reported as failed.
     denies_write: Arc<AtomicBool>,
     /// What the host has kept of the last root that it denied.
@@ -64,7 +64,8 @@ impl Disk {
     /// With a new store that holds `records`.
     fn with(records: &[&str]) -> (Self, Store) {
         let folder = TempDir::new().unwrap();
-        let vault = Arc::new(Mutex::new(Vault::open(folder.path(), Quota::unlimited()).unwrap()));
+        let vault =
+            Arc::new(Mutex::new(SealedFolder::open(folder.path(), Quota::unlimited()).unwrap()));
         let (denies_write, (ours, theirs)) = (Arc::default(), UnixStream::pair().unwrap());
         let denied_root = Arc::default();
         let shared = (vault.clone(), Arc::clone(&denies_write), Arc::clone(&denied_root));
@@ -84,7 +85,8 @@ impl Disk {
     fn boot_from(&mut self, files: &Snapshot) -> Result<Store, Fault> {
         self.folder = TempDir::new().unwrap();
         files.put_into(self.folder.path());
-        *self.vault.lock().unwrap() = Vault::open(self.folder.path(), Quota::unlimited()).unwrap();
+        *self.vault.lock().unwrap() =
+            SealedFolder::open(self.folder.path(), Quota::unlimited()).unwrap();
         self.open()
     }
 
@@ -103,7 +105,7 @@ impl Disk {
 
 fn serve(
     mut socket: UnixStream,
-    vault: &Mutex<Vault>,
+    vault: &Mutex<SealedFolder>,
     denies_write: &AtomicBool,
     denied_root: &Mutex<Vec<u8>>,
 ) {

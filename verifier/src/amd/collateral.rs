@@ -4,9 +4,9 @@ use aws_lc_rs::signature::{RSA_PSS_2048_8192_SHA384, UnparsedPublicKey};
 use serde::{Deserialize, Serialize};
 use x509_parser::prelude::X509Certificate;
 
-use crate::quote::Body;
+use crate::quote::VendorQuote;
 use crate::validity::Validity;
-use crate::{Check, CollateralError, Quote, Reason, text, x509};
+use crate::{CollateralError, FailedCheck, Quote, Reason, text, x509};
 
 const CRL: &str = "AMD's revocation list";
 
@@ -61,7 +61,7 @@ impl AmdCollateral {
     /// nothing of whether to trust the root.
     pub fn matches(&self, quote: &Quote) -> bool {
         match (&quote.body, self.signed_leaf()) {
-            (Body::Amd(report), Ok(leaf)) => report.is_signed_by(public_key(&leaf)),
+            (VendorQuote::Amd(report), Ok(leaf)) => report.is_signed_by(public_key(&leaf)),
             _ => false,
         }
     }
@@ -121,7 +121,7 @@ fn check_issued_by(
         return Ok(());
     }
     let issuer = x509::name(issuer.subject());
-    Err(Reason::new(Check::Signature, format!("{item} was not issued by \"{issuer}\"")).fix(
+    Err(Reason::new(FailedCheck::Signature, format!("{item} was not issued by \"{issuer}\"")).fix(
         "get the chain for this processor generation: the ASK for a VCEK, the ASVK for a VLEK",
     ))
 }

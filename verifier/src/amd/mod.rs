@@ -9,11 +9,11 @@ mod report;
 pub use collateral::AmdCollateral;
 use jiff::Timestamp;
 pub use report::{AmdChip, AmdProduct};
-pub(crate) use report::{REPORT_LEN, Report};
+pub(crate) use report::{REPORT_LEN, SnpReport};
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use crate::verdict::Endorsement;
-use crate::{Check, Claims, Reason, SnpTcb, validity, x509};
+use crate::verdict::Authentication;
+use crate::{Claims, FailedCheck, Reason, SnpTcb, validity, x509};
 
 /// The arc of AMD's certificate extensions.
 const AMD_OID: &str = "1.3.6.1.4.1.3704.1";
@@ -30,12 +30,12 @@ fn pinned_root(product: &AmdProduct) -> &'static str {
 
 /// Completes `claims` with the machine.
 pub(crate) fn authenticate<'a>(
-    report: &Report,
+    report: &SnpReport,
     collateral: &AmdCollateral,
     test_roots: &'a [Vec<u8>],
     at: Timestamp,
     claims: &mut Claims,
-) -> Result<Endorsement<'a>, Reason> {
+) -> Result<Authentication<'a>, Reason> {
     let chip = report.chip();
     let test_root = check_root(&chip, &collateral.root, test_roots)?;
     let leaf = collateral.signed_leaf()?;
@@ -45,20 +45,20 @@ pub(crate) fn authenticate<'a>(
     validity::check(&collateral.validity()?, at)?;
     if !report.is_signed_by(collateral::public_key(&leaf)) {
         return Err(Reason::new(
-            Check::Signature,
+            FailedCheck::Signature,
             "the report's signature does not match its contents",
         )
         .fix("get the report and its certificate again: one was altered, or they are no pair"));
     }
     if report.allows_migration_agent() {
         return Err(Reason::new(
-            Check::Attributes,
+            FailedCheck::Attributes,
             "a migration agent may export the guest's memory",
         )
         .fix("launch the guest with MIGRATE_MA clear; no policy accepts it"));
     }
     claims.machine = machine;
-    Ok(Endorsement { test_root, revocation_checked: !collateral.crl.is_empty() })
+    Ok(Authentication { test_root, revocation_checked: !collateral.crl.is_empty() })
 }
 
 /// Returns the test root if that is what `root` is.
@@ -74,7 +74,7 @@ fn check_root<'a>(
         Some(product) => {
             let expected: Vec<_> = chip.products.iter().map(AmdProduct::to_string).collect();
             Err(Reason::new(
-                Check::Collateral,
+                FailedCheck::Collateral,
                 "the collateral is for another processor generation",
             )
             .expected(expected.join(" or "))
@@ -94,7 +94,7 @@ fn check_root<'a>(
 /// Returns the chip's id, which a VCEK gives away even when the report masks it.
 fn check_chip(chip: &AmdChip, leaf: &X509Certificate<'_>) -> Result<Option<Vec<u8>>, Reason> {
     let wrong_kind = |expected, found| {
-        Reason::new(Check::Collateral, "the certificate is for another kind of signing key")
+        Reason::new(FailedCheck::Collateral, "the certificate is for another kind of signing key")
             .expected(expected)
             .found(found)
             .fix(USE_OWN)
@@ -104,7 +104,7 @@ fn check_chip(chip: &AmdChip, leaf: &X509Certificate<'_>) -> Result<Option<Vec<u
         (false, None, _) => Err(wrong_kind("a VCEK", "a VLEK")),
         (true, None, id) => Ok(id.clone()),
         (false, Some(certified), Some(id)) if certified != id => {
-            Err(Reason::new(Check::Collateral, "the VCEK is for another chip")
+            Err(Reason::new(FailedCheck::Collateral, "the VCEK is for another chip")
                 .expected(hex::encode(id))
                 .found(hex::encode(certified))
                 .fix(USE_OWN))
@@ -130,7 +130,7 @@ fn check_tcb(chip: &AmdChip, leaf: &X509Certificate<'_>) -> Result<(), Reason> {
         return Ok(());
     }
     Err(Reason::new(
-        Check::Collateral,
+        FailedCheck::Collateral,
         "the certificate is for other firmware than the report names",
     )
     .expected(chip.tcb)

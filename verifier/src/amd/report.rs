@@ -44,13 +44,13 @@ pub struct AmdChip {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Report {
+pub(crate) struct SnpReport {
     fields: AttestationReport,
     signed: Vec<u8>,
     products: &'static [AmdProduct],
 }
 
-impl Report {
+impl SnpReport {
     pub fn parse(bytes: &[u8]) -> Result<Self, QuoteError> {
         let Some(bytes) = bytes.first_chunk::<REPORT_LEN>() else {
             let detail = format!("{} bytes of {REPORT_LEN}", bytes.len());

@@ -6,8 +6,8 @@ use dcap_qvl::intel::{PckExtension, parse_pck_extension};
 use dcap_qvl::{SvnComponent, TcbInfo};
 use jiff::Timestamp;
 
-use super::{IntelCollateral, PCK_CRL, QE_IDENTITY, Quote, ROOT_CRL, TCB_INFO};
-use crate::{Check, Reason, validity, x509};
+use super::{DcapQuote, IntelCollateral, PCK_CRL, QE_IDENTITY, ROOT_CRL, TCB_INFO};
+use crate::{FailedCheck, Reason, validity, x509};
 
 pub(super) const REVOKED_TCB: &str = "TCB status is invalid: Revoked";
 
@@ -19,7 +19,7 @@ const RELAUNCH: &str = "launch the TD with other attributes; no policy accepts t
 
 pub(super) fn failure(
     error: &str,
-    quote: &Quote,
+    quote: &DcapQuote,
     chain: &[Vec<u8>],
     collateral: &IntelCollateral,
     at: Timestamp,
@@ -41,19 +41,24 @@ pub(super) fn failure(
     })
 }
 
-fn classify(error: &str) -> (Check, String, &'static str) {
+fn classify(error: &str) -> (FailedCheck, String, &'static str) {
     let says = |phrases: &[&str]| phrases.iter().any(|phrase| error.contains(phrase));
-    let unsigned = |item| (Check::Signature, format!("the signature on {item} is wrong"), REFETCH);
+    let unsigned =
+        |item| (FailedCheck::Signature, format!("the signature on {item} is wrong"), REFETCH);
     let (check, summary, fix) = if says(&[REVOKED_TCB]) {
-        (Check::Tcb, "Intel has revoked this platform's TCB level", UPDATE)
+        (FailedCheck::Tcb, "Intel has revoked this platform's TCB level", UPDATE)
     } else if says(&["invalid for tcb_info"]) {
         return unsigned(TCB_INFO);
     } else if says(&["invalid for qe_identity"]) {
         return unsigned(QE_IDENTITY);
     } else if says(&["ISV enclave report signature", "invalid for qe_report", "QE report hash"]) {
-        (Check::Signature, "the quote's signature does not match its contents", ALTERED)
+        (FailedCheck::Signature, "the quote's signature does not match its contents", ALTERED)
     } else if says(&["QE ISVSVN", "TDX module", "No matching TCB level"]) {
-        (Check::Tcb, "the quoting enclave or the TDX module is not one that Intel rates", UPDATE)
+        (
+            FailedCheck::Tcb,
+            "the quoting enclave or the TDX module is not one that Intel rates",
+            UPDATE,
+        )
     } else if says(&[
         "QE MRSIGNER",
         "QE ISVPRODID",
@@ -63,21 +68,25 @@ fn classify(error: &str) -> (Check, String, &'static str) {
         "QE vendor",
     ]) {
         let fix = "have the host use Intel's own quoting enclave; no policy accepts another";
-        (Check::QuotingEnclave, "the quote was not made by Intel's quoting enclave", fix)
+        (FailedCheck::QuotingEnclave, "the quote was not made by Intel's quoting enclave", fix)
     } else if says(&["TD migration", "SEPT_VE_DISABLE", "SERVTD_EXT", "TD attributes"]) {
-        (Check::Attributes, "the TD's attributes expose it to its host", RELAUNCH)
+        (FailedCheck::Attributes, "the TD's attributes expose it to its host", RELAUNCH)
     } else if says(&["CRL", "Crl", "UnknownRevocationStatus"]) {
-        (Check::Collateral, "the revocation lists are not those of this quote's issuers", REFETCH)
+        (
+            FailedCheck::Collateral,
+            "the revocation lists are not those of this quote's issuers",
+            REFETCH,
+        )
     } else {
         let fix = "get the evidence and its collateral again";
-        (Check::Signature, "the quote cannot be traced to its root certificate", fix)
+        (FailedCheck::Signature, "the quote cannot be traced to its root certificate", fix)
     };
     (check, summary.into(), fix)
 }
 
 /// Finds collateral that is meant for another kind of platform.
 pub(super) fn mismatch(
-    quote: &Quote,
+    quote: &DcapQuote,
     chain: &[Vec<u8>],
     collateral: &IntelCollateral,
 ) -> Option<Reason> {
@@ -94,7 +103,7 @@ pub(super) fn mismatch(
         (list(leaf.issuer()), list(crl.issuer()))
     };
     (expected != found).then(|| {
-        Reason::new(Check::Collateral, "the collateral is for another platform")
+        Reason::new(FailedCheck::Collateral, "the collateral is for another platform")
             .expected(expected)
             .found(found)
             .fix("use the collateral that was fetched for this quote")
@@ -108,7 +117,7 @@ fn platform(chain: &[Vec<u8>], collateral: &IntelCollateral) -> Option<(PckExten
 
 /// Lists the parts that keep the platform from the nearest level that Intel rates.
 fn below_every_level(
-    quote: &Quote,
+    quote: &DcapQuote,
     chain: &[Vec<u8>],
     collateral: &IntelCollateral,
 ) -> Option<Reason> {
@@ -136,7 +145,7 @@ fn below_every_level(
     }
     let summary = "no matching TCB level: the platform is older than any that Intel rates";
     Some(
-        Reason::new(Check::Tcb, summary)
+        Reason::new(FailedCheck::Tcb, summary)
             .expected(expected.join(", "))
             .found(found.join(", "))
             .fix(UPDATE),

@@ -12,13 +12,13 @@ use std::borrow::Cow;
 pub use dcap_qvl::QuoteCollateralV3 as IntelCollateral;
 use dcap_qvl::verify::QuoteVerifier;
 use jiff::Timestamp;
+pub(crate) use quote::DcapQuote;
 pub use quote::IntelPlatform;
-pub(crate) use quote::Quote;
 
 use crate::text::printable;
 use crate::validity::{self, Validity};
-use crate::verdict::Endorsement;
-use crate::{Check, Claims, Reason, x509};
+use crate::verdict::Authentication;
+use crate::{Claims, FailedCheck, Reason, x509};
 
 /// SHA-256 of the root certificate that is built into dcap-qvl.
 const ROOT: &str = "44a0196b2b99f889b8e149e95b807a350e7424964399e885a7cbb8ccfab674d3";
@@ -30,13 +30,13 @@ const QE_IDENTITY: &str = "Intel's quoting enclave identity";
 
 /// Completes `claims` with the TCB status, the advisories and the machine.
 pub(crate) fn authenticate<'a>(
-    quote: &Quote,
+    quote: &DcapQuote,
     bytes: &[u8],
     collateral: &IntelCollateral,
     test_roots: &'a [Vec<u8>],
     at: Timestamp,
     claims: &mut Claims,
-) -> Result<Endorsement<'a>, Reason> {
+) -> Result<Authentication<'a>, Reason> {
     let (chain, collateral) = pck_chain(quote, collateral)?;
     let root = chain.last().ok_or_else(no_pck_certificate)?;
     let (verifier, test_root) = if x509::fingerprint(root) == ROOT {
@@ -66,7 +66,7 @@ pub(crate) fn authenticate<'a>(
     claims.tcb_status = Some(report.status);
     claims.advisories = report.advisory_ids.iter().map(|id| printable(id)).collect();
     claims.machine = Some(report.ppid);
-    Ok(Endorsement { test_root, revocation_checked: true })
+    Ok(Authentication { test_root, revocation_checked: true })
 }
 
 type Chain<'a> = Cow<'a, [Vec<u8>]>;
@@ -75,7 +75,7 @@ type Chain<'a> = Cow<'a, [Vec<u8>]>;
 ///
 /// dcap-qvl prefers the collateral's, which would tie collateral to a single machine.
 fn pck_chain<'a>(
-    quote: &'a Quote,
+    quote: &'a DcapQuote,
     collateral: &'a IntelCollateral,
 ) -> Result<(Chain<'a>, Cow<'a, IntelCollateral>), Reason> {
     let own = Cow::Borrowed(quote.pck_chain.as_slice());
@@ -94,8 +94,11 @@ fn pck_chain<'a>(
 }
 
 fn no_pck_certificate() -> Reason {
-    Reason::new(Check::Collateral, "neither the quote nor the collateral has a PCK certificate")
-        .fix("set up Intel's quote provider library on the host, so that quotes carry one")
+    Reason::new(
+        FailedCheck::Collateral,
+        "neither the quote nor the collateral has a PCK certificate",
+    )
+    .fix("set up Intel's quote provider library on the host, so that quotes carry one")
 }
 
 /// The dates of the four documents that Intel reissues every month or year.

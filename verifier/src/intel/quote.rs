@@ -19,13 +19,13 @@ pub struct IntelPlatform {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Quote {
+pub(crate) struct DcapQuote {
     pub fields: dcap_qvl::quote::Quote,
     /// Leaf first. Empty when the quote identifies its platform in some other way.
     pub pck_chain: Vec<Vec<u8>>,
 }
 
-impl Quote {
+impl DcapQuote {
     pub fn parse(bytes: &[u8]) -> Result<Self, QuoteError> {
         let fields = dcap_qvl::quote::Quote::parse(bytes)
             .map_err(|error| QuoteError::malformed(KIND, error))?;

@@ -2,7 +2,7 @@
 
 use super::{Policy, UP_TO_DATE};
 use crate::claims::{TDX_REGISTERS, inline_table};
-use crate::{Check, Claims, Reason, SnpClaims, TdxClaims};
+use crate::{Claims, FailedCheck, Reason, SnpClaims, TdxClaims};
 
 /// The evidence is accepted when there are no reasons.
 #[derive(Default)]
@@ -39,7 +39,7 @@ impl Appraisal {
             (false, _) => {}
             (true, true) => self.notes.push(RISK.into()),
             (true, false) => self.reasons.push(
-                Reason::new(Check::Debug, RISK)
+                Reason::new(FailedCheck::Debug, RISK)
                     .expected("debug off")
                     .found("debug on")
                     .accepted_by("allow_debug", true),
@@ -56,7 +56,8 @@ impl Appraisal {
                 list([hex::encode(found)])
             ));
         } else if !accepted.contains(found) {
-            let reason = Reason::new(Check::Measurement, "the measurement is not the one expected");
+            let reason =
+                Reason::new(FailedCheck::Measurement, "the measurement is not the one expected");
             self.reasons.push(match policy.measurement_is_fixed {
                 true => (reason.expected(any_of(accepted)).found(hex::encode(found)))
                     .fix("have the host launch the bundle that you packed; this is other code"),
@@ -68,7 +69,13 @@ impl Appraisal {
     fn registers(&mut self, policy: &Policy, claims: &Claims) {
         for (index, (key, accepted)) in TDX_REGISTERS.iter().zip(&policy.registers).enumerate() {
             let found = claims.tdx.as_ref().map(|tdx| tdx.registers()[index].as_slice());
-            self.listed(Check::Register, &format!("the TDX register {key}"), key, accepted, found);
+            self.listed(
+                FailedCheck::Register,
+                &format!("the TDX register {key}"),
+                key,
+                accepted,
+                found,
+            );
         }
         if claims.tdx.is_some() && policy.registers[..4].iter().all(Vec::is_empty) {
             self.notes.push(
@@ -81,13 +88,13 @@ impl Appraisal {
 
     fn machine(&mut self, policy: &Policy, claims: &Claims) {
         let found = claims.machine.as_deref();
-        self.listed(Check::Machine, "the machine", "machines", &policy.machines, found);
+        self.listed(FailedCheck::Machine, "the machine", "machines", &policy.machines, found);
     }
 
     /// If the policy lists values, evidence that has no such value fails too.
     fn listed(
         &mut self,
-        check: Check,
+        check: FailedCheck,
         what: &str,
         key: &str,
         accepted: &[Vec<u8>],
@@ -114,7 +121,7 @@ impl Appraisal {
         }
         let others = policy.tcb_statuses.iter().map(String::as_str).filter(|it| *it != UP_TO_DATE);
         let expected: Vec<_> = [UP_TO_DATE].into_iter().chain(others).collect();
-        let mut reason = Reason::new(Check::Tcb, summary)
+        let mut reason = Reason::new(FailedCheck::Tcb, summary)
             .expected(expected.join(" or "))
             .found(status)
             .accepted_by("tcb_statuses", list(policy.tcb_statuses.iter().chain([status])));
@@ -138,7 +145,7 @@ impl Appraisal {
         if !new.is_empty() {
             let summary = format!("the policy does not accept {}", new.join(", "));
             self.reasons.push(
-                Reason::new(Check::Advisories, summary)
+                Reason::new(FailedCheck::Advisories, summary)
                     .expected(format_args!("at most {}", list(accepted)))
                     .found(list(&claims.advisories))
                     .accepted_by("advisories", list(accepted.iter().chain(&new))),
@@ -152,7 +159,7 @@ impl Appraisal {
             (true, _) => {}
             (false, false) => self.notes.push(GAP.into()),
             (false, true) => self.reasons.push(
-                Reason::new(Check::Revocation, GAP)
+                Reason::new(FailedCheck::Revocation, GAP)
                     .fix("add AMD's list to the collateral as crl.der, or have it fetched")
                     .accepted_by("snp_require_crl", false),
             ),
@@ -166,7 +173,7 @@ impl Appraisal {
             let found: Vec<_> = new.iter().map(hex::encode).collect();
             self.reasons.push(
                 Reason::new(
-                    Check::ServiceTd,
+                    FailedCheck::ServiceTd,
                     "a service TD is bound, and has access to this TD's state",
                 )
                 .expected(if accepted.is_empty() { "none".into() } else { any_of(accepted) })
@@ -180,12 +187,14 @@ impl Appraisal {
         if snp.vmpl <= policy.snp_vmpl {
             return;
         }
-        let reason =
-            Reason::new(Check::Vmpl, "less privileged code than expected asked for the report")
-                .expected(match policy.snp_vmpl {
-                    0 => "VMPL 0".into(),
-                    highest => format!("VMPL 0 to {highest}"),
-                });
+        let reason = Reason::new(
+            FailedCheck::Vmpl,
+            "less privileged code than expected asked for the report",
+        )
+        .expected(match policy.snp_vmpl {
+            0 => "VMPL 0".into(),
+            highest => format!("VMPL 0 to {highest}"),
+        });
         self.reasons.push(match snp.vmpl {
             vmpl @ ..=3 => reason.found(format_args!("VMPL {vmpl}")).accepted_by("snp_vmpl", vmpl),
             _ => reason.found("a report that the host asked for, so the host chose its data"),
@@ -208,7 +217,7 @@ impl Appraisal {
             .collect();
         if met != *minimum {
             self.reasons.push(
-                Reason::new(Check::Tcb, "the platform's firmware is out of date")
+                Reason::new(FailedCheck::Tcb, "the platform's firmware is out of date")
                     .expected(format_args!("at least {}", inline_table(minimum.iter().copied())))
                     .found(snp.tcb)
                     .accepted_by("snp_min_tcb", inline_table(met.into_iter())),

@@ -1,7 +1,7 @@
 //! Between a graph of globals and plain data.
 
 use anyhow::{Result, bail, ensure};
-use donjon_protocol::lua::state::{Graph, Item, Object, path};
+use donjon_protocol::lua::state::{Graph, GraphValue, Object, path};
 use donjon_protocol::lua::{self, Shape};
 use donjon_protocol::value::{MAX_DEPTH, MAX_ITEMS, Value};
 
@@ -33,7 +33,11 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    fn pairs(&mut self, pairs: &[(Item, Item)], place: &str) -> Result<Vec<(Value, Value)>> {
+    fn pairs(
+        &mut self,
+        pairs: &[(GraphValue, GraphValue)],
+        place: &str,
+    ) -> Result<Vec<(Value, Value)>> {
         let mut kept = Vec::new();
         for (key, value) in pairs {
             let place = path(place, key);
@@ -42,16 +46,16 @@ impl Walk<'_> {
         Ok(kept)
     }
 
-    fn value(&mut self, item: &Item, place: &str) -> Result<Option<Value>> {
+    fn value(&mut self, item: &GraphValue, place: &str) -> Result<Option<Value>> {
         self.items += 1;
         ensure!(self.items <= MAX_ITEMS, "written out, the globals have over {MAX_ITEMS} items");
         let index = match item {
-            Item::Nil | Item::LeftBehind => return Ok(None),
-            Item::Bool(truth) => return Ok(Some(Value::Bool(*truth))),
-            Item::Integer(number) => return Ok(Some(Value::from(*number))),
-            Item::Float(number) => return Ok(Some(lua::float(*number))),
-            Item::String(bytes) => return Ok(Some(lua::string(bytes))),
-            Item::Object(index) => *index,
+            GraphValue::Nil | GraphValue::LeftBehind => return Ok(None),
+            GraphValue::Bool(truth) => return Ok(Some(Value::Bool(*truth))),
+            GraphValue::Integer(number) => return Ok(Some(Value::from(*number))),
+            GraphValue::Float(number) => return Ok(Some(lua::float(*number))),
+            GraphValue::String(bytes) => return Ok(Some(lua::string(bytes))),
+            GraphValue::Object(index) => *index,
         };
         let obstacle = match self.objects.get(index) {
             _ if self.within.contains(&index) => "a cycle",
@@ -78,23 +82,26 @@ pub fn graph(globals: &Value) -> Result<Graph> {
     Ok(Graph { globals, objects, ..Graph::default() })
 }
 
-fn pairs(pairs: &[(Value, Value)], objects: &mut Vec<Object>) -> Result<Vec<(Item, Item)>> {
+fn pairs(
+    pairs: &[(Value, Value)],
+    objects: &mut Vec<Object>,
+) -> Result<Vec<(GraphValue, GraphValue)>> {
     pairs.iter().map(|(key, value)| Ok((item(key, objects)?, item(value, objects)?))).collect()
 }
 
-fn item(value: &Value, objects: &mut Vec<Object>) -> Result<Item> {
+fn item(value: &Value, objects: &mut Vec<Object>) -> Result<GraphValue> {
     let pairs = match Shape::of(value)? {
-        Shape::Nil => return Ok(Item::Nil),
-        Shape::Bool(truth) => return Ok(Item::Bool(truth)),
-        Shape::Integer(number) => return Ok(Item::Integer(number)),
-        Shape::Float(number) => return Ok(Item::Float(number)),
-        Shape::String(bytes) => return Ok(Item::String(bytes.to_vec().into())),
+        Shape::Nil => return Ok(GraphValue::Nil),
+        Shape::Bool(truth) => return Ok(GraphValue::Bool(truth)),
+        Shape::Integer(number) => return Ok(GraphValue::Integer(number)),
+        Shape::Float(number) => return Ok(GraphValue::Float(number)),
+        Shape::String(bytes) => return Ok(GraphValue::String(bytes.to_vec().into())),
         Shape::Map(fields) => pairs(fields, objects)?,
         Shape::List(items) => {
-            let pair = |(index, value)| Ok((Item::Integer(index), item(value, objects)?));
+            let pair = |(index, value)| Ok((GraphValue::Integer(index), item(value, objects)?));
             (1..).zip(items).map(pair).collect::<Result<_>>()?
         }
     };
-    objects.push(Object::Table(pairs, Item::Nil));
-    Ok(Item::Object(objects.len() - 1))
+    objects.push(Object::Table(pairs, GraphValue::Nil));
+    Ok(GraphValue::Object(objects.len() - 1))
 }

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use donjon_host::resident::SEALED;
+use donjon_host::standalone::SEALED;
 use donjon_local_files::{At, Home};
 use donjon_owner::place;
 use donjon_protocol::crypto::PublicKey;

@@ -8,7 +8,7 @@ use donjon_collateral::Fetcher;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::evidence::{Binding, Evidence};
 use donjon_protocol::session::{Answer, Hello, MAX_HELLO};
-use donjon_verifier::{Check, Collateral, Expectation, Quote, Refusal, verify_enclave};
+use donjon_verifier::{Collateral, Expectation, FailedCheck, Quote, Refusal, verify_enclave};
 use jiff::Timestamp;
 
 use super::{Features, Session};
@@ -80,7 +80,10 @@ pub fn judge_quote<T>(
     let (fetcher, time) = (Fetcher::from_env(cache), || at.unwrap_or_else(Timestamp::now));
     let collateral = fetcher.fetch(quote, time())?;
     let may_be_stale = |refusal: &Refusal| {
-        refusal.reasons().iter().any(|it| matches!(it.check(), Check::Collateral | Check::Validity))
+        refusal
+            .reasons()
+            .iter()
+            .any(|it| matches!(it.check(), FailedCheck::Collateral | FailedCheck::Validity))
     };
     match judge(&collateral, time()) {
         Err(refusal) if may_be_stale(&refusal) => {

@@ -8,7 +8,7 @@ use donjon_protocol::crypto::Signed;
 use donjon_protocol::deploy::Report;
 use donjon_protocol::grant::Grant;
 use donjon_protocol::keys::{KeyAnswer, KeyRequest};
-use donjon_protocol::log::{Entry, Filter};
+use donjon_protocol::log::{Filter, LogEntry};
 use donjon_protocol::receipt::Receipt;
 use donjon_protocol::session::{Answer, LogView, Request};
 use donjon_protocol::value::Value;
@@ -86,7 +86,7 @@ impl Session {
         &mut self,
         filter: Filter,
         follows: bool,
-        mut visit: impl FnMut(&Entry) -> std::result::Result<(), E>,
+        mut visit: impl FnMut(&LogEntry) -> std::result::Result<(), E>,
     ) -> Result<std::result::Result<(), E>> {
         let view = if follows { LogView::Follow } else { LogView::Kept };
         // New entries wait here until the older ones have been shown.
@@ -100,7 +100,7 @@ impl Session {
                 }
                 (Answer::Log { entries, .. }, _) => entries,
                 // An image of 0.1.0 knows no times and no filter.
-                (Answer::Output(_, bytes), _) => vec![Entry { time: 0, bytes }],
+                (Answer::Output(_, bytes), _) => vec![LogEntry { time: 0, bytes }],
                 (Answer::Done, _) if follows => early.take().unwrap_or_default(),
                 (Answer::Done, _) => return Ok(Ok(())),
                 _ => return Err(Error::unexpected()),

@@ -19,14 +19,14 @@ use rustix::net::RecvFlags;
 use rustix::process::{Pid, PidfdFlags, Signal};
 
 use super::connector::{self, Connector, readable};
-use super::peers::Peers;
-use super::service::Service;
-use super::{Launcher, Setup, Vault, resolver};
+use super::control::ControlServer;
+use super::peers::PeerDialer;
+use super::{Launcher, SealedFolder, Setup, resolver};
 use crate::sandbox::{Sandbox, network};
 use crate::{Error, Result, Step, spawn};
 
 /// How long an enclave has to tell its clients of a limit before it is killed.
-const LAST_WORDS: Duration = Duration::from_millis(250);
+const ABORT_GRACE: Duration = Duration::from_millis(250);
 const FIRST_ASK: Duration = Duration::from_secs(2);
 
 pub struct Instance {
@@ -63,7 +63,7 @@ impl Instance {
     pub fn start(
         launcher: &Launcher,
         mut setup: Setup,
-        vault: Option<Arc<Mutex<Vault>>>,
+        sealed: Option<Arc<Mutex<SealedFolder>>>,
     ) -> Result<Arc<Self>> {
         let identity = setup.identity.clone();
         if let Some(path) = identity.limits.sockets.iter().find(|it| !launcher.sockets.contains(it))
@@ -78,7 +78,7 @@ impl Instance {
         let (connector, notices) =
             Connector::new(dials_in, setup.sandbox.is_none()).step("make a socket")?;
         if launcher.is_core_alone {
-            connector.tell(&Notice::CoreAlone, None).step("make a socket")?;
+            connector.notify(&Notice::CoreAlone, None).step("make a socket")?;
         }
         let may_connect = setup.sandbox.is_none() && !identity.limits.connect.is_empty();
         let names = may_connect.then(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0))).transpose();
@@ -88,9 +88,9 @@ impl Instance {
             .plan
             .connect
             .extend(resolver.into_iter().chain(connector.port().step("make a socket")?));
-        vault.iter().try_for_each(|vault| vault.lock().survey())?;
+        sealed.iter().try_for_each(|sealed| sealed.lock().rescan())?;
 
-        let (remarks, output) = io::pipe().step("make a pipe")?;
+        let (diagnostics, output) = io::pipe().step("make a pipe")?;
         let start_sandbox = |plan| Sandbox::start(&launcher.executable, plan, &output);
         let sandbox = setup.sandbox.as_ref().map(start_sandbox).transpose();
         let sandbox = sandbox.step("start the workload's sandbox")?;
@@ -107,7 +107,7 @@ impl Instance {
                 Err(error) => drop(sender.send(Err(error))),
                 Ok((instance, child)) => {
                     let _ = sender.send(Ok(instance.clone()));
-                    instance.watch(child, remarks, setup);
+                    instance.watch(child, diagnostics, setup);
                 }
             }
         })?;
@@ -129,13 +129,13 @@ impl Instance {
                     await_first_ask(&link).step("hear from the enclave")?;
                 }
                 instance.serve_network()?;
-                let peers = Peers::new(&identity, &launcher.reach);
-                let service = Service {
+                let peers = PeerDialer::new(&identity, &launcher.egress);
+                let service = ControlServer {
                     peers,
-                    reach: launcher.reach.clone(),
+                    egress: launcher.egress.clone(),
                     identity,
                     key,
-                    vault,
+                    sealed,
                     // A workload that shares its core's process would get them too.
                     lends_files: launcher.trusts_cores && instance.sandbox.is_some(),
                     resolver,
@@ -159,7 +159,7 @@ impl Instance {
                 })
             });
         if served.is_err() {
-            instance.kill_after(LAST_WORDS);
+            instance.kill_after(ABORT_GRACE);
             return Err(Error::Unusable(format!(
                 "the enclave did not start: it {}",
                 instance.wait().how
@@ -171,7 +171,7 @@ impl Instance {
     fn serve_network(self: &Arc<Self>) -> Result<()> {
         let link = self.sandbox.as_ref().and_then(Sandbox::take_network_link);
         let (Some(link), enclave) = (link, self.clone()) else { return Ok(()) };
-        let log = move |line| _ = enclave.connector.tell_if_heard(&Notice::Refused(line));
+        let log = move |line| _ = enclave.connector.try_notify(&Notice::Refused(line));
         let enclave = self.clone();
         spawn("network", move || {
             drop(network::serve(link, &enclave.limits, log, || enclave.announce_contact()))
@@ -182,8 +182,8 @@ impl Instance {
     fn announce_contact(&self) {
         let (noted, heard) = mpsc::channel::<()>();
         *self.contact.lock() = Some(noted);
-        if self.connector.tell(&Notice::Contact, None).is_ok() {
-            while heard.recv_timeout(LAST_WORDS) == Err(mpsc::RecvTimeoutError::Timeout)
+        if self.connector.notify(&Notice::Contact, None).is_ok() {
+            while heard.recv_timeout(ABORT_GRACE) == Err(mpsc::RecvTimeoutError::Timeout)
                 && !self.has_exited()
             {}
         }
@@ -270,7 +270,7 @@ impl Instance {
     }
 
     pub fn connect(&self) -> io::Result<OwnedFd> {
-        self.connector.connect(self.exited(), connector::PATIENCE, &Notice::Connection)
+        self.connector.connect(self.exited(), connector::DIAL_BACK_TIMEOUT, &Notice::Connection)
     }
 
     pub fn admit(&self, client: &TcpStream) -> io::Result<()> {
@@ -287,7 +287,7 @@ impl Instance {
 
     /// Ends it in good order, or by force if it takes too long.
     pub fn stop(&self) {
-        let told = self.connector.tell(&Notice::Stop, None).is_ok();
+        let told = self.connector.notify(&Notice::Stop, None).is_ok();
         if told
             && !readable([self.exited()], Some(self.limits.time_to_stop() + SHUTDOWN_GRACE * 2))[0]
         {

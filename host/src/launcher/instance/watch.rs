@@ -10,21 +10,21 @@ use donjon_protocol::control::{Notice, SHUTDOWN_GRACE};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::text::Escaped;
 
-use super::{Ending, Instance, LAST_WORDS};
+use super::{ABORT_GRACE, Ending, Instance};
 use crate::launcher::{Setup, readable};
 use crate::sandbox::Sandbox;
 
 /// On a busy machine last words take longer, which is granted while memory grows by no more than so.
-const SLOW_LAST_WORDS: Duration = Duration::from_secs(5);
-const LAST_GROWTH: u64 = 64 << 20;
+const LONGEST_ABORT_GRACE: Duration = Duration::from_secs(5);
+const GROWTH_DURING_GRACE: u64 = 64 << 20;
 /// Memory is checked again before an enclave could reach its limit at this rate, in bytes a second.
 const FASTEST_GROWTH: f64 = 4e9;
 
 impl Instance {
     /// Enforces the memory limit, and keeps what the sandbox or Gramine says if it cannot start.
-    pub(super) fn watch(&self, mut child: Child, remarks: PipeReader, setup: Setup) {
+    pub(super) fn watch(&self, mut child: Child, diagnostics: PipeReader, setup: Setup) {
         let limits = &setup.identity.limits;
-        let (mut said, mut remarks) = (Vec::new(), Some(remarks));
+        let (mut said, mut diagnostics) = (Vec::new(), Some(diagnostics));
         loop {
             let used = self.own_memory();
             // Any other failure, such as a want of descriptors, passes, and it is checked again soon.
@@ -44,19 +44,19 @@ impl Instance {
             let pause = (headroom.unwrap_or(0) as f64 / FASTEST_GROWTH).clamp(0.01, 1.0);
             let sandbox_exited = self.sandbox.as_ref().map_or(self.exited(), Sandbox::exited);
             let watched = [self.exited(), sandbox_exited].into_iter();
-            let watched = watched.chain(remarks.as_ref().map(AsFd::as_fd));
+            let watched = watched.chain(diagnostics.as_ref().map(AsFd::as_fd));
             let ready = readable(watched, Some(Duration::from_secs_f64(pause)));
-            if let (Some(true), Some(pipe)) = (ready.get(2), &mut remarks) {
+            if let (Some(true), Some(pipe)) = (ready.get(2), &mut diagnostics) {
                 let mut buffer = [0; 1024];
                 match pipe.read(&mut buffer) {
                     Ok(length @ 1..) if said.len() < 4096 => said.extend(&buffer[..length]),
-                    _ => remarks = None,
+                    _ => diagnostics = None,
                 }
             } else if ready[0] {
                 break;
             } else if ready[1] {
                 // The core notices too, and may have something to tell its clients.
-                self.kill_after(SLOW_LAST_WORDS);
+                self.kill_after(LONGEST_ABORT_GRACE);
                 break;
             }
         }
@@ -82,7 +82,7 @@ impl Instance {
         sandbox.serve(|notice| match notice {
             Notice::Abort(limit) => self.abort(limit),
             // A core that leaves its notices unread loses them.
-            notice => _ = self.connector.tell_if_heard(&notice),
+            notice => _ = self.connector.try_notify(&notice),
         });
     }
 
@@ -120,15 +120,15 @@ impl Instance {
 
     pub fn abort(&self, limit: Fault) {
         let _ = self.limit.set(limit.clone());
-        if self.connector.tell_if_heard(&Notice::Abort(limit)) {
-            self.await_last_words();
+        if self.connector.try_notify(&Notice::Abort(limit)) {
+            self.await_exit_after_abort();
         }
         self.kill_after(Duration::ZERO);
     }
 
-    fn await_last_words(&self) {
-        let most = self.own_memory().map_or(0, |used| used + LAST_GROWTH);
-        let (deadline, mut pause) = (Instant::now() + SLOW_LAST_WORDS, LAST_WORDS);
+    fn await_exit_after_abort(&self) {
+        let most = self.own_memory().map_or(0, |used| used + GROWTH_DURING_GRACE);
+        let (deadline, mut pause) = (Instant::now() + LONGEST_ABORT_GRACE, ABORT_GRACE);
         while !readable([self.exited()], Some(pause))[0]
             && Instant::now() < deadline
             && self.own_memory().is_ok_and(|used| used <= most)

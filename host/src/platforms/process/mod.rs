@@ -103,10 +103,10 @@ fn core_and_sandbox(launcher: &Launcher, identity: Identity, tree: &Tree) -> Set
         ],
         ..JailPlan::default()
     };
-    let network = sandbox::network::Policy::new(&identity, launcher);
+    let network = sandbox::network::NetworkPolicy::new(&identity, launcher);
     Setup {
         plan,
-        sandbox: Some(sandbox::Plan::new(identity.clone(), tree.root(), network)),
+        sandbox: Some(sandbox::SandboxPlan::new(identity.clone(), tree.root(), network)),
         evidence: EvidenceKind::Simulated,
         // A core holds a deployment's files, as well as its caches and the requests in flight.
         resident_limit: identity.limits.memory.saturating_mul(2).saturating_add(CORE_ALLOWANCE),

@@ -6,7 +6,7 @@ use donjon_protocol::crypto::{Digest, Secret};
 use donjon_protocol::identity::{Identity, Kind, Limits, Platform, Unlock};
 
 use crate::sandbox::volume::NO_ABORT;
-use crate::sandbox::{Plan, Sandbox};
+use crate::sandbox::{Sandbox, SandboxPlan};
 use crate::{Error, Result, Step};
 
 /// Fails with the cause and its fix.
@@ -23,11 +23,11 @@ pub fn probe(executable: &Path, with_volume: bool) -> Result<()> {
         unlock: Unlock::Platform,
     };
     let tree = tempfile::tempdir().step("make a folder")?;
-    let (remarks, output) = std::io::pipe().step("make a pipe")?;
-    let plan = Plan::new(identity, tree.path().into(), Default::default());
+    let (diagnostics, output) = std::io::pipe().step("make a pipe")?;
+    let plan = SandboxPlan::new(identity, tree.path().into(), Default::default());
     Sandbox::start(executable, &plan, &output).step("start a keeper")?.await_built()?;
     drop(output);
-    match std::io::read_to_string(remarks).step("hear from the keeper")?.contains(NO_ABORT) {
+    match std::io::read_to_string(diagnostics).step("hear from the keeper")?.contains(NO_ABORT) {
         true => Err(Error::Unusable(format!("/data can be mounted, but {NO_ABORT}"))),
         false => Ok(()),
     }

@@ -49,7 +49,7 @@ use rustix::process::{Resource, Rlimit};
 
 pub use self::link::serve;
 pub use self::offer::{Routes, is_offered};
-pub use self::policy::Policy;
+pub use self::policy::NetworkPolicy;
 use self::reactor::{Mailbox, Message};
 pub use self::sys::intercept;
 use super::channel::Channel;
@@ -83,7 +83,7 @@ impl Network {
 /// that owns the workload's. `notifications` is what [`intercept`] gave, and the launcher runs
 /// [`serve`] on the other end of the channel.
 pub(super) fn start(
-    policy: Policy,
+    policy: NetworkPolicy,
     workload_netns: OwnedFd,
     notifications: OwnedFd,
     launcher: Channel,

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use donjon_protocol::network::Transport;
 use parking_lot::Mutex;
 
-use super::{Policy, Routes};
+use super::{NetworkPolicy, Routes};
 use crate::dns;
 
 /// How long an address counts after a name was last seen to have it. Programs keep what they get.
@@ -33,14 +33,14 @@ pub enum Verdict {
 
 /// Shared by the relay and the name server.
 pub struct Names {
-    policy: Arc<Policy>,
+    policy: Arc<NetworkPolicy>,
     /// The host's.
     routes: Routes,
     names: Mutex<BTreeMap<String, Name>>,
 }
 
 impl Names {
-    pub fn new(policy: Arc<Policy>, routes: Routes) -> Self {
+    pub fn new(policy: Arc<NetworkPolicy>, routes: Routes) -> Self {
         let names = policy.hosts(|_| true).into_iter().map(|name| (name, Name::default()));
         Self { names: Mutex::new(names.collect()), policy, routes }
     }

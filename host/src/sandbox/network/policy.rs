@@ -8,10 +8,10 @@ use donjon_protocol::network::{Addresses, Cidr, Destination, Ports, Transport, i
 use minicbor::{Decode, Encode};
 
 use super::is_offered;
-use crate::launcher::{Launcher, Reach};
+use crate::launcher::{Egress, Launcher};
 
 #[derive(Clone, Debug, Default, Encode, Decode)]
-pub struct Policy {
+pub struct NetworkPolicy {
     #[n(0)]
     listen: Vec<Ports>,
     #[n(1)]
@@ -23,11 +23,11 @@ pub struct Policy {
     pub(super) is_beam: bool,
 }
 
-impl Policy {
+impl NetworkPolicy {
     pub fn new(identity: &Identity, launcher: &Launcher) -> Self {
-        let offered = match &launcher.reach {
-            Reach::Anywhere => None,
-            Reach::Offered { connect, .. } => Some(connect.clone()),
+        let offered = match &launcher.egress {
+            Egress::Anywhere => None,
+            Egress::Offered { connect, .. } => Some(connect.clone()),
         };
         Self {
             listen: identity.limits.listen_rules().collect(),
@@ -104,12 +104,17 @@ impl Policy {
 mod tests {
     use super::*;
 
-    fn policy(own: &str, offered: Option<&str>) -> Policy {
+    fn policy(own: &str, offered: Option<&str>) -> NetworkPolicy {
         let rules = |text: &str| text.split(',').map(|rule| rule.parse().unwrap()).collect();
-        Policy { listen: vec![], connect: rules(own), offered: offered.map(rules), is_beam: false }
+        NetworkPolicy {
+            listen: vec![],
+            connect: rules(own),
+            offered: offered.map(rules),
+            is_beam: false,
+        }
     }
 
-    fn allows(policy: &Policy, to: &str) -> bool {
+    fn allows(policy: &NetworkPolicy, to: &str) -> bool {
         policy.allows(Transport::Tcp, to.parse().unwrap(), |_, _| true, |it| it.is_loopback())
     }
 

@@ -22,14 +22,14 @@ use super::notifications::{Notifications, Operation};
 use super::ports::Ports;
 use super::reactor::{Id, Mailbox, Message, Reactor, Source};
 use super::refusals::Refusals;
-use super::{Policy, datagrams, name_server, sockets};
+use super::{NetworkPolicy, datagrams, name_server, sockets};
 use crate::{Result, Step};
 
 const EVENTS_AT_ONCE: usize = 256;
 
 /// What each part of the relay needs.
 pub struct Context {
-    pub policy: Arc<Policy>,
+    pub policy: Arc<NetworkPolicy>,
     pub names: Arc<Names>,
     pub lookups: Lookups,
     pub namespaces: Namespaces,
@@ -87,7 +87,7 @@ pub struct Relay {
 impl Relay {
     /// Takes this thread out of the host's network namespace for good.
     pub fn new(
-        policy: Policy,
+        policy: NetworkPolicy,
         host: Host,
         launcher: Link,
         workload: OwnedFd,

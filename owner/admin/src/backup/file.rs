@@ -37,7 +37,7 @@ impl Stored for Cover {
 
 /// It says nothing of where the enclave ran, or of what evidence its owner accepts.
 #[derive(Clone, Debug, Encode, Decode)]
-pub struct Head {
+pub struct BackupHead {
     #[n(0)]
     pub packed: Packed,
     #[n(1)]
@@ -50,7 +50,7 @@ pub struct Head {
 #[derive(Encode, Decode)]
 enum Item {
     #[n(0)]
-    Head(#[n(0)] Box<Head>),
+    Head(#[n(0)] Box<BackupHead>),
     #[n(1)]
     Bundle(#[n(0)] Bytes),
     #[n(2)]
@@ -78,7 +78,7 @@ impl Cipher {
     }
 }
 
-pub struct Writer<W> {
+pub struct BackupWriter<W> {
     out: W,
     cipher: Cipher,
 }
@@ -87,8 +87,8 @@ pub(super) fn unwritable(error: io::Error) -> Error {
     Error::Input(format!("cannot write the backup: {error}"))
 }
 
-impl<W: Write> Writer<W> {
-    pub fn begin(mut out: W, owner: &Secret, head: Head) -> Result<Self> {
+impl<W: Write> BackupWriter<W> {
+    pub fn begin(mut out: W, owner: &Secret, head: BackupHead) -> Result<Self> {
         let cover = Cover { owner: owner.public_key(), salt: Nonce::random() };
         let cover = Bytes::from(cover.to_stored());
         out.write_all(&frame(&cover)).map_err(unwritable)?;
@@ -118,7 +118,7 @@ impl<W: Write> Writer<W> {
     }
 }
 
-struct BundleWriter<'a, W>(&'a mut Writer<W>);
+struct BundleWriter<'a, W>(&'a mut BackupWriter<W>);
 
 impl<W: Write> Write for BundleWriter<'_, W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
@@ -131,8 +131,8 @@ impl<W: Write> Write for BundleWriter<'_, W> {
     }
 }
 
-/// All that it gives is authentic. The file is whole once [`Reader::next_piece`] has given `None`.
-pub struct Reader<R> {
+/// All that it gives is authentic. The file is whole once [`BackupReader::next_piece`] has given `None`.
+pub struct BackupReader<R> {
     source: R,
     cipher: Cipher,
     /// The item that has shown the bundle to be at its end.
@@ -153,8 +153,8 @@ fn unreadable(error: io::Error) -> Error {
     }
 }
 
-impl<R: Read> Reader<R> {
-    pub fn open(mut source: R, owner: &Secret) -> Result<(Self, Head)> {
+impl<R: Read> BackupReader<R> {
+    pub fn open(mut source: R, owner: &Secret) -> Result<(Self, BackupHead)> {
         let foreign = || Error::Input("this is not a backup; `donjon backup` makes one".into());
         let cover: Bytes =
             read_frame(&mut source, MAX_COVER).map_err(|error| match error.kind() {
@@ -225,7 +225,7 @@ impl<R: Read> Reader<R> {
 }
 
 struct BundleReader<'a, R> {
-    reader: &'a mut Reader<R>,
+    reader: &'a mut BackupReader<R>,
     rest: io::Cursor<Vec<u8>>,
 }
 

@@ -41,7 +41,7 @@ pub fn change<T, E: From<Error>>(
 ) -> std::result::Result<T, E> {
     let Some(mut cluster) = Cluster::of_replica(owner, name)? else {
         // Its session may show that it is a replica after all.
-        return work(name).and_then(|value| Ok(spread(owner, name).map(|()| value)?));
+        return work(name).and_then(|value| Ok(propagate(owner, name).map(|()| value)?));
     };
     // The change must be made to what is there now, and not to an older copy.
     cluster.reach(&|_| Ok(()))?;
@@ -57,7 +57,7 @@ pub fn change<T, E: From<Error>>(
 }
 
 /// Carries what has been changed in an enclave to its replicas, if it has any.
-pub fn spread(owner: &dyn ClusterOwner, name: &Name) -> Result<()> {
+pub fn propagate(owner: &dyn ClusterOwner, name: &Name) -> Result<()> {
     let Some(mut cluster) = Cluster::of_replica(owner, name)? else { return Ok(()) };
     cluster.reach(&|_| Ok(()))?;
     cluster.finish()?.into_result("the change")

@@ -10,7 +10,7 @@ use donjon_session::{Error, Result};
 
 use super::history::{PRESENT, Subject};
 use super::ledger::{Ledger, Wanted, subject_of, versions};
-use super::{Cluster, ClusterOwner, HEAD_START, Report, Visit};
+use super::{Cluster, ClusterOwner, HEAD_START, SyncReport, Visit};
 use crate::local_token;
 
 /// Adds `name` to the cluster of `host`, which is founded if need be. `reached_at` is what the owner
@@ -20,7 +20,7 @@ pub fn join(
     name: &Name,
     host: &Name,
     reached_at: &str,
-) -> Result<Report> {
+) -> Result<SyncReport> {
     // Two that join one lone enclave must not found a cluster each.
     let _one_at_a_time = super::lock(owner.home(), "join")?;
     let mut joiner = Visit::open(owner.enclave(name)?)?;
@@ -163,7 +163,7 @@ pub fn expect_backup(owner: &dyn ClusterOwner, name: &Name) -> Result<()> {
 
 pub struct Expulsion {
     /// On the members that stay.
-    pub report: Report,
+    pub report: SyncReport,
     /// Whether it was reached as a replica, and has had its callers' grants revoked.
     pub refuses_callers: bool,
 }

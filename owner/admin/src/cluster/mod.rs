@@ -23,11 +23,11 @@ use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::Name;
 use donjon_protocol::sites::Reach;
 
-pub use change::{any_replica, change, revoke, spread};
+pub use change::{any_replica, change, propagate, revoke};
 use file::LedgerFile;
 pub use membership::{Expulsion, expect_backup, expel, join};
 pub use records::recover_record;
-pub use sync::{Report, Survey, survey, sync};
+pub use sync::{MemberList, SyncReport, list_members, sync};
 use visit::Visit;
 
 use crate::Enclave;
@@ -47,7 +47,7 @@ pub trait ClusterOwner {
     fn notice(&self, _text: &str) {}
 
     /// Gives a tls replica the ports that a configuration needs, if this program can.
-    fn make_room(&self, _name: &Name, _reach: &Reach) -> Result<()> {
+    fn allow_ports(&self, _name: &Name, _reach: &Reach) -> Result<()> {
         Ok(())
     }
 }

@@ -234,7 +234,7 @@ impl Cluster<'_> {
         if *item == Item::Configuration {
             let configuration =
                 Configuration::from_stored(&parcel).map_err(|it| Error::Input(it.to_string()))?;
-            self.owner.make_room(visit.name(), &configuration.reach())?;
+            self.owner.allow_ports(visit.name(), &configuration.reach())?;
             let mut workload = Workload::default();
             workload.insert(Area::Code, CONFIGURATION_FILE, parcel.into())?;
             let Visit { mut enclave, session, .. } =

@@ -6,7 +6,7 @@ use donjon_protocol::cluster::{Item, Member, Roster};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::encode;
 use donjon_protocol::identity::{Kind, Name};
-use donjon_protocol::sites::Command;
+use donjon_protocol::sites::SitesCommand;
 use donjon_protocol::text::Escaped;
 use donjon_session::record::{Location, Record, Trust, roster_path};
 use donjon_session::{Error, Result};
@@ -15,7 +15,7 @@ use super::{Cluster, ClusterOwner, LedgerFile, Visit, records};
 
 /// What is not as it should be after a change.
 #[must_use]
-pub struct Report {
+pub struct SyncReport {
     pub members: usize,
     /// The members that are behind, and why.
     pub missed: BTreeMap<Name, Error>,
@@ -23,7 +23,7 @@ pub struct Report {
     pub disputes: Vec<String>,
 }
 
-impl Report {
+impl SyncReport {
     /// `what` has been done, but perhaps not everywhere.
     pub fn into_result(self, what: &str) -> Result<()> {
         let missed = self.missed.keys().next().map(|first| {
@@ -43,28 +43,29 @@ impl Report {
 }
 
 /// Gives `None` if the enclave is in no cluster. Only a failure on this machine is an error.
-pub fn sync(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<Report>> {
+pub fn sync(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<SyncReport>> {
     let Some(mut cluster) = Cluster::of(owner, name)? else { return Ok(None) };
     cluster.reach(&|_| Ok(()))?;
     cluster.finish().map(Some)
 }
 
 /// Who is in a cluster, by all the copies of its ledger that could be reached.
-pub struct Survey {
+pub struct MemberList {
     pub roster: Roster,
     /// The members that were not heard, and why.
     pub missed: BTreeMap<Name, Error>,
 }
 
 /// Changes no key and no grant. Gives `None` if the enclave is in no cluster.
-pub fn survey(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<Survey>> {
+pub fn list_members(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<MemberList>> {
     let Some(mut cluster) = Cluster::of(owner, name)? else { return Ok(None) };
     match cluster.reach(&|_| Ok(())) {
         Err(Error::File(error)) if error.is_disk_full() => {}
         reached => reached?,
     }
     let is_member = cluster.has(name);
-    Ok(is_member.then_some(Survey { roster: cluster.file.ledger.roster, missed: cluster.absent }))
+    Ok(is_member
+        .then_some(MemberList { roster: cluster.file.ledger.roster, missed: cluster.absent }))
 }
 
 impl Cluster<'_> {
@@ -187,11 +188,11 @@ impl Cluster<'_> {
     }
 
     /// Replicates, and hands the ledger and the roster over.
-    pub(super) fn finish(&mut self) -> Result<Report> {
+    pub(super) fn finish(&mut self) -> Result<SyncReport> {
         // Callers learn of a replica from the roster, so it gets its keys first.
         self.catch_up()?;
         let (signed, seed) = (self.signed_roster(), Secret::random());
-        let tickets = Command::SeedTickets { seed, membership: self.file.ledger.membership() };
+        let tickets = SitesCommand::SeedTickets { seed, membership: self.file.ledger.membership() };
         let (tickets, mut missed) =
             (zeroize::Zeroizing::new(encode(&tickets)), std::mem::take(&mut self.absent));
         for visit in &mut self.visits {
@@ -216,7 +217,7 @@ impl Cluster<'_> {
             };
         }
         self.save()?;
-        Ok(Report {
+        Ok(SyncReport {
             members: self.file.ledger.roster.members.len(),
             missed,
             disputes: self.disputes(),

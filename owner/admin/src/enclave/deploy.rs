@@ -69,10 +69,10 @@ impl Enclave {
         progress: impl FnMut(u64),
     ) -> Result<Session> {
         let accepted = send_deployment(&mut session, workload, &Plan::default(), progress)?;
-        self.see_through(session, accepted, |_| {})
+        self.await_deployment(session, accepted, |_| {})
     }
 
-    pub fn see_through(
+    pub fn await_deployment(
         &mut self,
         mut session: Session,
         accepted: Accepted,

@@ -16,9 +16,9 @@ use donjon_local_files::At;
 use donjon_protocol::identity::Kind;
 use donjon_protocol::session::CHUNK;
 use donjon_protocol::text::Escaped;
-use donjon_protocol::workload::{Area, Contents, Inventory, Part};
+use donjon_protocol::workload::{Area, Contents, ContentsHasher, Part};
 
-pub use release::Release;
+pub use release::ReleaseArchive;
 
 use donjon_session::{Error, Result};
 
@@ -26,7 +26,7 @@ type Sink<'a> = &'a mut dyn FnMut(Part) -> Result<()>;
 
 #[derive(Default)]
 pub struct Workload {
-    pub release: Option<Release>,
+    pub release: Option<ReleaseArchive>,
     pub variables: BTreeMap<String, String>,
     /// Whether Lua scripts that are added may bring C modules.
     pub c_modules: bool,
@@ -127,7 +127,7 @@ impl Workload {
         if self.release.is_some() {
             return Err(Error::Input("an enclave runs one release; give one".into()));
         }
-        self.release = Some(Release::scan(path, limit)?);
+        self.release = Some(ReleaseArchive::scan(path, limit)?);
         Ok(())
     }
 
@@ -148,7 +148,7 @@ impl Workload {
     pub(crate) fn module_patterns(&self) -> Vec<String> {
         let stem =
             |name: &String| Some(name.strip_suffix(".erl").or(name.strip_suffix(".beam"))?.into());
-        let of_release = self.release.iter().flat_map(|Release { name, .. }| {
+        let of_release = self.release.iter().flat_map(|ReleaseArchive { name, .. }| {
             let capitalised = |word: &str| {
                 word.chars()
                     .take(1)
@@ -232,7 +232,7 @@ impl Workload {
 
     /// The hashes that the enclave will compute.
     pub fn contents(&self) -> Result<Contents> {
-        let mut inventory = Inventory::default();
+        let mut inventory = ContentsHasher::default();
         self.each_part(&mut |part| Ok(inventory.add(&part)?))?;
         Ok(inventory.finish()?)
     }

@@ -20,7 +20,7 @@ const START_DATA: &str = "releases/start_erl.data";
 /// ERTS, programs and shared objects are held in memory, to learn what they need.
 const MAX_HELD: u64 = 2 << 30;
 
-pub struct Release {
+pub struct ReleaseArchive {
     path: PathBuf,
     pub name: String,
     /// The entries that are sent, by their position, with their paths in the release.
@@ -50,7 +50,7 @@ enum Found {
     Link(String),
 }
 
-impl Release {
+impl ReleaseArchive {
     pub fn scan(path: &Path, limit: u64) -> Result<Self> {
         let unusable = |problem: String| {
             Error::Input(format!("{}: {problem}", Escaped(&path.to_string_lossy())))

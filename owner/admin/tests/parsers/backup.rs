@@ -1,6 +1,6 @@
 use std::io::{Read, Write};
 
-use donjon_admin::backup::{Head, Reader, Writer};
+use donjon_admin::backup::{BackupHead, BackupReader, BackupWriter};
 use donjon_protocol::backup::{Piece, Summary};
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::identity::{Identity, Kind, Platform, Unlock};
@@ -17,7 +17,7 @@ const OWNER: Secret = Secret([7; 32]);
 /// The bundle and the pieces.
 type Contents = (Vec<u8>, Vec<Piece>);
 
-fn head() -> Head {
+fn head() -> BackupHead {
     let (tree, runtime, limits, measurement, label) = (
         Default::default(),
         String::new(),
@@ -42,7 +42,11 @@ fn head() -> Head {
     };
     let (store, boot) = (Nonce([1; 16]), Nonce([2; 16]));
     let mark = Mark { store, boot, version: 3, records: [].into(), salt: None };
-    Head { packed, summary: Summary { mark, grants: Vec::new(), size: 0, unsealed: None }, made: 4 }
+    BackupHead {
+        packed,
+        summary: Summary { mark, grants: Vec::new(), size: 0, unsealed: None },
+        made: 4,
+    }
 }
 
 fn contents() -> impl Strategy<Value = Contents> {
@@ -53,7 +57,7 @@ fn contents() -> impl Strategy<Value = Contents> {
 
 fn written((bundle, pieces): &Contents) -> Vec<u8> {
     let mut bytes = Vec::new();
-    let mut writer = Writer::begin(&mut bytes, &OWNER, head()).unwrap();
+    let mut writer = BackupWriter::begin(&mut bytes, &OWNER, head()).unwrap();
     bundle.chunks(30).for_each(|chunk| writer.bundle().write_all(chunk).unwrap());
     pieces.iter().for_each(|piece| writer.add(piece.clone()).unwrap());
     writer.finish().unwrap();
@@ -61,7 +65,7 @@ fn written((bundle, pieces): &Contents) -> Vec<u8> {
 }
 
 fn read(bytes: &[u8]) -> Option<Contents> {
-    let ((mut reader, _), mut bundle) = (Reader::open(bytes, &OWNER).ok()?, Vec::new());
+    let ((mut reader, _), mut bundle) = (BackupReader::open(bytes, &OWNER).ok()?, Vec::new());
     reader.bundle().read_to_end(&mut bundle).ok()?;
     let pieces = std::iter::from_fn(|| reader.next_piece().transpose());
     Some((bundle, pieces.collect::<Result<_, _>>().ok()?))
@@ -114,6 +118,6 @@ fn the_first_version_of_a_backup_still_opens() {
     let contents =
         (b"bundle".into(), vec![Piece { file: "root".into(), bytes: vec![1, 2].into() }]);
     let kept = include_bytes!("backup-1");
-    assert_eq!(Reader::open(&kept[..], &OWNER).unwrap().1.summary, head().summary);
+    assert_eq!(BackupReader::open(&kept[..], &OWNER).unwrap().1.summary, head().summary);
     assert_eq!(read(kept), Some(contents));
 }

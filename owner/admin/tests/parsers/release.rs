@@ -1,7 +1,7 @@
 use std::io::Write;
 use std::path::Path;
 
-use donjon_admin::workload::Release;
+use donjon_admin::workload::ReleaseArchive;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use proptest::prelude::*;
@@ -47,7 +47,7 @@ fn scan(tarball: &[u8]) -> Result<String, String> {
     let name = format!("release-{}-{:?}.tar.gz", std::process::id(), std::thread::current().id());
     let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     std::fs::write(&path, tarball).unwrap();
-    let scanned = Release::scan(&path, 1 << 20);
+    let scanned = ReleaseArchive::scan(&path, 1 << 20);
     std::fs::remove_file(path).unwrap();
     let release = scanned.map_err(|error| error.to_string())?;
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();

@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use donjon_admin::Opening;
-use donjon_admin::backup::Reader;
+use donjon_admin::backup::BackupReader;
 use donjon_protocol::backup::{BackupRequest, Piece};
 use donjon_protocol::crypto::{Digest, Nonce, Secret};
 use donjon_protocol::evidence::{EvidenceKind, Tee};
@@ -184,7 +184,7 @@ fn a_simulated_platforms_backup_never_opens_on_hardware() {
 fn a_host_that_only_claims_to_have_restored_is_noticed() {
     let owner = Owner::default().with_notes("");
     let file = fs::File::open(owner.back_up()).unwrap();
-    let (_, head) = Reader::open(file, &owner.owner_key()).unwrap();
+    let (_, head) = BackupReader::open(file, &owner.owner_key()).unwrap();
     // What the command does once the host says that the files are in place. The host runs on with
     // the original, which has all that the backup has.
     let mut enclave = owner.enclave_named("app");

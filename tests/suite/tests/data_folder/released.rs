@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 use donjon_core::folder::{FolderChange, JOURNAL};
-use donjon_host::launcher::{Quota, Vault};
+use donjon_host::launcher::{Quota, SealedFolder};
 use donjon_local_files::Home;
 use donjon_platforms::LauncherLink;
 use donjon_protocol::control::MAX_CONTROL_MESSAGE;
@@ -23,7 +23,7 @@ fn write_journal(app: &App, changes: &[FolderChange]) {
     let name = "app".parse().unwrap();
     let record = Record::require(&Home::at(&app.home()).unwrap(), &name).unwrap();
     let mut vault =
-        eventually("it is free", || Vault::open(&app.sealed(), Quota::unlimited()).ok());
+        eventually("it is free", || SealedFolder::open(&app.sealed(), Quota::unlimited()).ok());
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     let server = std::thread::spawn(move || {
         while let Ok(ask) = read_frame(&theirs, MAX_CONTROL_MESSAGE) {

@@ -386,7 +386,10 @@ fn answers(lines: &mut Lines) {
         Answer::Cluster(ClusterAnswer::Done),
         Answer::Backup(BackupAnswer::Damaged(fault())),
         Answer::Report(Box::default()),
-        Answer::Log { entries: vec![log::Entry { time: 1, bytes: bytes("line") }], are_new: true },
+        Answer::Log {
+            entries: vec![log::LogEntry { time: 1, bytes: bytes("line") }],
+            are_new: true,
+        },
     ];
     lines.each("Answer", answers);
     let statuses = [
@@ -505,10 +508,16 @@ fn clusters(lines: &mut Lines) {
 }
 
 fn globals(lines: &mut Lines) {
-    use lua::Item::{Bool, Float, Integer, LeftBehind, Nil};
-    use lua::{Body, Command, Graph, Item, Object};
-    let items =
-        [Nil, Bool(true), Integer(-1), Float(0.5), Item::String(bytes("a")), Item::Object(1)];
+    use lua::GraphValue::{Bool, Float, Integer, LeftBehind, Nil};
+    use lua::{Body, GlobalsCommand, Graph, GraphValue, Object};
+    let items = [
+        Nil,
+        Bool(true),
+        Integer(-1),
+        Float(0.5),
+        GraphValue::String(bytes("a")),
+        GraphValue::Object(1),
+    ];
     lines.each("lua.Item", items.into_iter().chain([LeftBehind]));
     let compiled = || Body::Compiled(bytes("code"));
     let written = Body::Written { source: 0, lines: (1, 2), likeness: bytes("likeness") };
@@ -523,13 +532,13 @@ fn globals(lines: &mut Lines) {
         sources: vec![lua::Source { name: "file".into(), text: bytes("text") }],
         left_behind: vec![("path".into(), "what".into())],
     };
-    use Command::*;
+    use GlobalsCommand::*;
     lines.each("lua.Command", [Snapshot { partial: true }, Restore, Export, Import(graph())]);
-    lines.one("lua.Report", lua::Report { globals: 1, graph: graph() });
+    lines.one("lua.Report", lua::GlobalsReport { globals: 1, graph: graph() });
 }
 
 fn tls(lines: &mut Lines) {
-    use sites::{Address, Command, Credential, ServerTrust};
+    use sites::{Backend, Credential, ServerTrust, SitesCommand};
     let chain = || vec![bytes("certificate")];
     let credential = || Credential { key: "web".into(), chain: chain(), source: "file".into() };
     let site = sites::Site {
@@ -541,7 +550,7 @@ fn tls(lines: &mut Lines) {
             revocations: vec![bytes("list")],
             required: true,
         }),
-        backend: Address::Tcp(address(1)),
+        backend: Backend::Tcp(address(1)),
         backend_certificate: Some(bytes("backend")),
         proxy_protocol: true,
     };
@@ -564,16 +573,16 @@ fn tls(lines: &mut Lines) {
         max_connections: Some(6),
         ticket_rotation,
     };
-    let seed = Command::SeedTickets { seed: SECRET, membership: DIGEST };
+    let seed = SitesCommand::SeedTickets { seed: SECRET, membership: DIGEST };
     lines.each(
         "tls.Command",
-        [Command::Metrics, Command::Check(configuration), Command::Trouble, seed],
+        [SitesCommand::Metrics, SitesCommand::Check(configuration), SitesCommand::Trouble, seed],
     );
-    lines.each("tls.Address", [Address::Tcp(address(1)), Address::Unix("/socket".into())]);
+    lines.each("tls.Address", [Backend::Tcp(address(1)), Backend::Unix("/socket".into())]);
     let pinned = ServerTrust::Pinned(bytes("certificate"));
     lines.each("tls.ServerTrust", [ServerTrust::Authorities(chain()), pinned]);
     let key = sites::SiteKey { public: bytes("spki"), generated_inside: true };
-    lines.one("tls.Proof", sites::Proof { attestation: attestation(), keys: vec![key] });
+    lines.one("tls.Proof", sites::SiteProof { attestation: attestation(), keys: vec![key] });
 }
 
 fn operations(lines: &mut Lines) {
@@ -604,7 +613,7 @@ fn operations(lines: &mut Lines) {
         variables: ["NAME".into()].into(),
         files: ["file".into()].into(),
         stage: Some(Stage::Booting),
-        verdict: Some(deploy::Verdict { deployment: 4, failure: Some((fault(), Kept)) }),
+        verdict: Some(deploy::DeployOutcome { deployment: 4, failure: Some((fault(), Kept)) }),
         previous: Some(deploy::Previous { release: release(), replaced: 5, snapshot: Some(6) }),
         has_set_aside: true,
     };
@@ -615,7 +624,8 @@ fn operations(lines: &mut Lines) {
         "BackupAnswer",
         [BackupAnswer::Begin(summary.into()), piece, BackupAnswer::Damaged(fault())],
     );
-    let usage = donjon_protocol::hosting::Usage { memory: 1, cpu: Duration::from_secs(2), disk: 3 };
+    let usage =
+        donjon_protocol::hosting::ResourceUsage { memory: 1, cpu: Duration::from_secs(2), disk: 3 };
     lines
         .one("EnclaveStatus.usage", EnclaveStatus { usage: Some(usage), ..EnclaveStatus::STOPPED });
     lines.one(

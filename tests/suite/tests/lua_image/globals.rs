@@ -1,7 +1,7 @@
 //! `donjon state`.
 
 use donjon_protocol::encoding::encode;
-use donjon_protocol::lua::state::{Body, Graph, Item, Object};
+use donjon_protocol::lua::state::{Body, Graph, GraphValue, Object};
 
 use crate::{EVALUATOR, eval, restart, serving, stock, write};
 
@@ -114,7 +114,7 @@ fn a_local_program_moves_in_as_text() {
     stock(&machine, &["-e", "io.open('dump', 'w'):write(string.dump(function() end))"], b"").ok();
     let bytecode = std::fs::read(machine.path("dump")).unwrap();
     let graph = Graph {
-        globals: vec![(Item::String(b"forged".to_vec().into()), Item::Object(0))],
+        globals: vec![(GraphValue::String(b"forged".to_vec().into()), GraphValue::Object(0))],
         objects: vec![Object::Function(Body::Compiled(bytecode.into()), Vec::new())],
         ..Graph::default()
     };

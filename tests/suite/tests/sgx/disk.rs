@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 
-use donjon_host::launcher::{Quota, Vault};
+use donjon_host::launcher::{Quota, SealedFolder};
 use donjon_platforms::LauncherLink;
 use donjon_protocol::control::MAX_CONTROL_MESSAGE;
 use donjon_protocol::encoding::{frame, read_frame};
@@ -23,7 +23,7 @@ pub fn copy(from: &Path, to: &Path) {
 
 /// Returns once the folder is free again.
 pub fn with_store<T>(folder: &Path, identity: &Identity, work: impl FnOnce(Sealed) -> T) -> T {
-    let mut vault = Vault::open(folder, Quota::unlimited()).unwrap();
+    let mut vault = SealedFolder::open(folder, Quota::unlimited()).unwrap();
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     let server = std::thread::spawn(move || {
         while let Ok(ask) = read_frame(&theirs, MAX_CONTROL_MESSAGE) {

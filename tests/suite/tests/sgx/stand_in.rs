@@ -13,7 +13,7 @@ use std::thread;
 use std::time::Duration;
 
 use donjon_host::bundle::{self, Tree};
-use donjon_host::launcher::{Instance, Launcher, Quota, Vault};
+use donjon_host::launcher::{Instance, Launcher, Quota, SealedFolder};
 use donjon_host::platforms::process::one_process;
 use donjon_local_files::Home;
 use donjon_platforms::SealingKey;
@@ -111,7 +111,7 @@ impl SgxHost {
         setup.plan.mounts.retain(|(_, place)| place != Path::new("/etc"));
         setup.plan.mounts.push((self.tree.root().join(emulator), "/program".into()));
         setup.plan.mounts.push((self.attestation(""), "/dev/attestation".into()));
-        let vault = Vault::open(&self.sealed(), Quota::unlimited()).unwrap();
+        let vault = SealedFolder::open(&self.sealed(), Quota::unlimited()).unwrap();
         let started = Instance::start(&self.launcher, setup, Some(Arc::new(vault.into())));
         *self.instance.lock().unwrap() = Some(started.unwrap());
     }

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use donjon_protocol::encoding::{frame, read_frame};
-use donjon_protocol::sites::{MAX_PROOF, PROOF_PROTOCOL, Proof};
+use donjon_protocol::sites::{MAX_PROOF, PROOF_PROTOCOL, SiteProof};
 use donjon_tests::{Machine, Outcome, Platform, platform};
 use rustls::{ServerConnection, StreamOwned};
 
@@ -65,7 +65,7 @@ fn a_proof_cannot_be_relayed_even_with_a_copy_of_the_key() {
         let mut client = front.client_settings();
         client.alpn_protocols = vec![PROOF_PROTOCOL.into()];
         Backend::new().serve(move |socket| {
-            let proof: Proof = read_frame(peer::connect(client.clone(), port)?, MAX_PROOF)?;
+            let proof: SiteProof = read_frame(peer::connect(client.clone(), port)?, MAX_PROOF)?;
             let mut tls = StreamOwned::new(ServerConnection::new(server.clone()).unwrap(), socket);
             tls.write_all(&frame(&proof)).and_then(|()| tls.flush())
         })

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 
 use donjon_protocol::crypto::{Digest, Secret};
 use donjon_protocol::encoding::encode;
-use donjon_protocol::sites::Command;
+use donjon_protocol::sites::SitesCommand;
 use donjon_test_needs::needs;
 use donjon_tests::eventually;
 
@@ -67,7 +67,8 @@ fn nothing_in_a_replicas_memory_gives_a_ticket_key_that_it_has_forgotten() {
     let seed = |rotation| {
         front.deploy(&format!("ticket_rotation = '{rotation}'\n{sites}")).ok();
         let seed = Secret::random();
-        let command = Command::SeedTickets { seed: seed.clone(), membership: Digest::default() };
+        let command =
+            SitesCommand::SeedTickets { seed: seed.clone(), membership: Digest::default() };
         front.session_with("web").image_command(encode(&command)).unwrap();
         let next = |link: &Secret| Some(link.derive("donjon ticket chain 1", &()));
         let links = Vec::from_iter(std::iter::successors(Some(seed), next).take(3));

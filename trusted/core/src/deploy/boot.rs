@@ -4,10 +4,10 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use donjon_protocol::control::Traffic;
-use donjon_protocol::deploy::{DataAfterFailure, GIVES_WAY, Plan, Previous, Stage, Verdict};
+use donjon_protocol::deploy::{DataAfterFailure, DeployOutcome, GIVES_WAY, Plan, Previous, Stage};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Kind;
-use donjon_protocol::workload::{Inventory, Part};
+use donjon_protocol::workload::{ContentsHasher, Part};
 
 use super::layers;
 use super::ledger::{DeployLedger, Proposal, Trial};
@@ -192,7 +192,7 @@ fn give_way(enclave: &Enclave, store: &Store, trial: Trial) -> Result<(), Fault>
             return DeployLedger::insist(store, |ledger| {
                 ledger.trial = None;
                 let failure = Some((cause, DataAfterFailure::RolledBack));
-                let verdict = Verdict { deployment: trial.candidate.id, failure };
+                let verdict = DeployOutcome { deployment: trial.candidate.id, failure };
                 promote(enclave, ledger, trial);
                 ledger.verdict = Some(verdict);
             });
@@ -237,7 +237,7 @@ fn conclude(
         enclave.remark(&format!("{GIVES_WAY}: {fault}"));
     }
     *enclave.stage.lock() = Stage::Stopping;
-    ledger.verdict = Some(Verdict { deployment, failure });
+    ledger.verdict = Some(DeployOutcome { deployment, failure });
 }
 
 /// Puts all files into place, and starts none of the code.
@@ -253,7 +253,7 @@ fn lay_out(enclave: &Enclave, store: &Store, layers: &[Deployment]) -> Result<()
             continue;
         }
         // The state may be forged, so the bytes are hashed again as they are laid out.
-        let mut inventory = Inventory::default();
+        let mut inventory = ContentsHasher::default();
         let mut counted = parts.map(|batch| {
             let batch = batch?;
             batch.iter().try_for_each(|part| inventory.add(part)).map(|()| batch)

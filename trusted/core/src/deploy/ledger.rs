@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use donjon_protocol::deploy::{Plan, Previous, Verdict};
+use donjon_protocol::deploy::{DeployOutcome, Plan, Previous};
 use donjon_protocol::fault::Fault;
 use minicbor::{Decode, Encode};
 
@@ -30,7 +30,7 @@ pub struct DeployLedger {
     #[n(6)]
     pub previous: Option<(Vec<Deployment>, Previous)>,
     #[n(7)]
-    pub verdict: Option<Verdict>,
+    pub verdict: Option<DeployOutcome>,
     /// After a failed trial, the snapshot of the data that is not in use: the trial's, or else the earlier.
     #[n(8)]
     pub set_aside: Option<u32>,

@@ -4,14 +4,14 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
 use donjon_protocol::session::{Answer, Request};
 use donjon_protocol::text::Size;
-use donjon_protocol::workload::{Contents, Inventory, Part};
+use donjon_protocol::workload::{Contents, ContentsHasher, Part};
 
 use crate::session::Session;
 
 /// The parts of a workload as they come off a session, checked and hashed.
 pub struct Upload<'a> {
     session: &'a mut Session,
-    inventory: Inventory,
+    inventory: ContentsHasher,
     bytes_left: u64,
 }
 
@@ -26,7 +26,7 @@ impl<'a> Upload<'a> {
             )));
         }
         session.link.send(id, Answer::Done);
-        Ok(Self { session, inventory: Inventory::default(), bytes_left: size })
+        Ok(Self { session, inventory: ContentsHasher::default(), bytes_left: size })
     }
 
     pub fn finish(self) -> Result<Contents, Fault> {

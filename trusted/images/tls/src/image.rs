@@ -10,7 +10,7 @@ use donjon_protocol::crypto::Digest;
 use donjon_protocol::encoding::{Bytes, Stored, decode, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::keys::{KeyAnswer, KeyRequest};
-use donjon_protocol::sites::{CONFIGURATION_FILE, Command, Configuration};
+use donjon_protocol::sites::{CONFIGURATION_FILE, Configuration, SitesCommand};
 use donjon_protocol::text::Escaped;
 use donjon_protocol::workload::{Area, Part};
 use parking_lot::{Condvar, Mutex};
@@ -204,20 +204,20 @@ impl Image for Terminator {
     fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault> {
         let Booted { keystore, crew } = self.booted()?;
         tickets::leaving_no_copy(|| match decode(message).map_err(Fault::failed)? {
-            Command::Metrics => {
+            SitesCommand::Metrics => {
                 let (mut metrics, state) = (crew.metrics(), self.state.lock());
                 let limit = state.service.as_ref().map_or(0, |service| service.max_connections);
                 metrics.push(("max_connections".into(), limit as u64));
                 metrics.push(("listeners".into(), state.listeners.len() as u64));
                 Ok(encode(&metrics))
             }
-            Command::Check(configuration) => {
+            SitesCommand::Check(configuration) => {
                 coalescing::check(&configuration, |label| stored_chain(keystore, label))?;
                 Service::new(&configuration, keystore, crew.capacity.connections)?;
                 Ok(Vec::new())
             }
-            Command::Trouble => Ok(encode(&self.state.lock().trouble)),
-            Command::SeedTickets { seed, membership } => {
+            SitesCommand::Trouble => Ok(encode(&self.state.lock().trouble)),
+            SitesCommand::SeedTickets { seed, membership } => {
                 let _state = self.state.lock();
                 tickets::seed(&seed, membership);
                 self.state_changed.notify_all();

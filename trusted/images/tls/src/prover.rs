@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 
 use donjon_protocol::encoding::frame;
 use donjon_protocol::evidence::Binding;
-use donjon_protocol::sites::{PROOF_EXPORTER_LABEL, Proof, proof_binding};
+use donjon_protocol::sites::{PROOF_EXPORTER_LABEL, SiteProof, proof_binding};
 
 use crate::end::{End, Input};
 use crate::site::Site;
@@ -34,9 +34,9 @@ impl Prover {
     }
 }
 
-fn prove(end: &End, site: &Site) -> Option<Proof> {
+fn prove(end: &End, site: &Site) -> Option<SiteProof> {
     let exporter = end.tls.as_ref()?.export_keying_material([0; 32], PROOF_EXPORTER_LABEL, None);
     let binding = proof_binding(&Binding(exporter.ok()?), &site.keys);
     let attestation = donjon_core::enclave().attest(&binding).ok()?;
-    Some(Proof { attestation, keys: site.keys.clone() })
+    Some(SiteProof { attestation, keys: site.keys.clone() })
 }

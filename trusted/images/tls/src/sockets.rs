@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
-use donjon_protocol::sites::{Address, Reach};
+use donjon_protocol::sites::{Backend, Reach};
 use donjon_protocol::text::Escaped;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
@@ -103,10 +103,10 @@ fn stream_socket(address: SocketAddr) -> io::Result<OwnedFd> {
 }
 
 /// `may_speak_first` is whether the peer might answer and close before it has been sent anything.
-pub fn dial(address: &Address, may_speak_first: bool) -> io::Result<End> {
+pub fn dial(address: &Backend, may_speak_first: bool) -> io::Result<End> {
     let address = match address {
-        Address::Unix(path) => return Ok(End::new(donjon_core::enclave().dial(path)?.into())),
-        Address::Tcp(address) => *address,
+        Backend::Unix(path) => return Ok(End::new(donjon_core::enclave().dial(path)?.into())),
+        Backend::Tcp(address) => *address,
     };
     let mut end = End::new(TcpStream::from(stream_socket(address)?));
     let connected = donjon_core::enclave().connect(end.socket.as_fd(), address, may_speak_first);

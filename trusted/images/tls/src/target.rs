@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use donjon_keystore::Keystore;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::sites::{self, Address, ServerTrust};
+use donjon_protocol::sites::{self, Backend, ServerTrust};
 use rustls::client::WantsClientCert;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::ServerName;
@@ -17,7 +17,7 @@ use crate::pinned::Pinned;
 use crate::{credentials, sockets};
 
 pub struct Target {
-    pub address: Address,
+    pub address: Backend,
     tls: Option<(Arc<ClientConfig>, ServerName<'static>)>,
 }
 
@@ -48,7 +48,7 @@ impl Target {
         };
         settings.alpn_protocols = tunnel.alpn.iter().map(|it| it.clone().into()).collect();
         let name = ServerName::try_from(tunnel.server_name.clone()).map_err(Fault::failed)?;
-        Ok(Self { address: Address::Tcp(tunnel.connect), tls: Some((settings.into(), name)) })
+        Ok(Self { address: Backend::Tcp(tunnel.connect), tls: Some((settings.into(), name)) })
     }
 
     /// `protocol` is what a site's visitor has agreed on, which the back end must then speak.

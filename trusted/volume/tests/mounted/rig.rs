@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use donjon_core::folder::{self, FolderChange};
-use donjon_host::launcher::{Quota, Vault};
+use donjon_host::launcher::{Quota, SealedFolder};
 use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Reply};
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::encoding::{frame, read_frame};
@@ -39,7 +39,7 @@ pub struct Disk {
     folder: TempDir,
     limit: u64,
     pub quota: Arc<Quota>,
-    vault: Arc<Mutex<(Vault, Hook)>>,
+    vault: Arc<Mutex<(SealedFolder, Hook)>>,
     identity: Identity,
     key: StoreKey,
 }
@@ -51,7 +51,7 @@ impl Disk {
 
     pub fn with_quota(limit: u64) -> Self {
         let (folder, quota) = (tempfile::tempdir_in("/dev/shm").unwrap(), Quota::new(limit, 0));
-        let vault = Vault::open(folder.path(), quota.clone()).unwrap();
+        let vault = SealedFolder::open(folder.path(), quota.clone()).unwrap();
         let vault = Arc::new(Mutex::new((vault, Box::new(|_: &Ask| Ok(())) as Hook)));
         let key = StoreKey { salt: Nonce::random(), key: Secret::random() };
         let disk = Self { folder, limit, quota, vault, identity: identity(), key };
@@ -80,7 +80,7 @@ impl Disk {
         self.folder = tempfile::tempdir_in("/dev/shm").unwrap();
         files.iter().for_each(|(name, bytes)| fs::write(self.path(name), bytes).unwrap());
         self.quota = Quota::new(self.limit, files.values().map(|it| it.len() as u64).sum());
-        let vault = Vault::open(self.folder.path(), self.quota.clone()).unwrap();
+        let vault = SealedFolder::open(self.folder.path(), self.quota.clone()).unwrap();
         *self.vault.lock() = (vault, Box::new(|_: &Ask| Ok(())));
     }
 

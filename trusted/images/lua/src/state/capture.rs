@@ -6,7 +6,7 @@ use std::ffi::c_void;
 
 use donjon_protocol::encoding::Bytes;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::lua::state::{Body, Graph, Item, Object, path};
+use donjon_protocol::lua::state::{Body, Graph, GraphValue, Object, path};
 use donjon_workload::identity;
 use mlua::{Function, Table, Value};
 
@@ -19,7 +19,7 @@ type Address = *const c_void;
 
 /// The most that the copy of an item, and of an object, takes in memory and in its encoding
 /// together.
-const ITEM: usize = size_of::<Item>() + 16;
+const ITEM: usize = size_of::<GraphValue>() + 16;
 const OBJECT: usize = 256;
 /// What the core needs of the enclave's memory.
 const RESERVED: usize = 16 << 20;
@@ -61,10 +61,10 @@ impl Vm {
             capture.graph.globals = capture.pairs(&self.lua.globals(), "", is_own)?;
             for name in self.standard_globals.keys() {
                 if self.lua.globals().raw_get::<Value>(name.as_str())?.is_nil() {
-                    capture
-                        .graph
-                        .globals
-                        .push((Item::String(name.clone().into_bytes().into()), Item::Nil));
+                    capture.graph.globals.push((
+                        GraphValue::String(name.clone().into_bytes().into()),
+                        GraphValue::Nil,
+                    ));
                 }
             }
             while let Some((index, place)) = capture.pending_places.pop() {
@@ -122,18 +122,18 @@ impl Capture<'_> {
         self.spend(2 * bytes.len() + 24).map(|()| bytes.to_vec().into())
     }
 
-    fn item(&mut self, value: &Value, place: impl Fn() -> String) -> mlua::Result<Item> {
+    fn item(&mut self, value: &Value, place: impl Fn() -> String) -> mlua::Result<GraphValue> {
         self.spend(ITEM)?;
         let address = match value {
-            Value::Nil => return Ok(Item::Nil),
-            Value::Boolean(truth) => return Ok(Item::Bool(*truth)),
-            Value::Integer(number) => return Ok(Item::Integer(*number)),
-            Value::Number(number) => return Ok(Item::Float(*number)),
-            Value::String(text) => return self.copy(&text.as_bytes()).map(Item::String),
+            Value::Nil => return Ok(GraphValue::Nil),
+            Value::Boolean(truth) => return Ok(GraphValue::Bool(*truth)),
+            Value::Integer(number) => return Ok(GraphValue::Integer(*number)),
+            Value::Number(number) => return Ok(GraphValue::Float(*number)),
+            Value::String(text) => return self.copy(&text.as_bytes()).map(GraphValue::String),
             other => other.to_pointer(),
         };
         if let Some(index) = self.objects.get(&address) {
-            return Ok(Item::Object(*index));
+            return Ok(GraphValue::Object(*index));
         }
         self.spend(OBJECT)?;
         let index = self.graph.objects.len();
@@ -146,7 +146,7 @@ impl Capture<'_> {
             (None, Value::Table(_) | Value::Function(_)) => {
                 self.pending.raw_push(value)?;
                 self.pending_places.push((index, place()));
-                Ok(Object::Table(Vec::new(), Item::Nil))
+                Ok(Object::Table(Vec::new(), GraphValue::Nil))
             }
             (_, Value::Table(_)) => Err("a standard library"),
             (_, Value::Thread(_)) => Err("a coroutine"),
@@ -156,11 +156,11 @@ impl Capture<'_> {
             Ok(object) => {
                 self.graph.objects.push(object);
                 self.objects.insert(address, index);
-                Item::Object(index)
+                GraphValue::Object(index)
             }
             Err(what) => {
                 self.graph.left_behind.push((place(), what.into()));
-                Item::LeftBehind
+                GraphValue::LeftBehind
             }
         })
     }
@@ -170,7 +170,7 @@ impl Capture<'_> {
         table: &Table,
         place: &str,
         is_wanted: impl Fn(&Value, &Value) -> bool,
-    ) -> mlua::Result<Vec<(Item, Item)>> {
+    ) -> mlua::Result<Vec<(GraphValue, GraphValue)>> {
         let mut pairs = Vec::new();
         for pair in table.pairs() {
             let (key, value) = pair?;
@@ -186,13 +186,13 @@ impl Capture<'_> {
 
     fn table(&mut self, table: &Table, place: &str) -> mlua::Result<Object> {
         let metatable = match table.metatable() {
-            None => Item::Nil,
+            None => GraphValue::Nil,
             Some(it) if self.with_code => {
                 self.item(&Value::Table(it), || format!("{place}(metatable)"))?
             }
             Some(_) => {
                 self.graph.left_behind.push((format!("{place}(metatable)"), "a metatable".into()));
-                Item::LeftBehind
+                GraphValue::LeftBehind
             }
         };
         Ok(Object::Table(self.pairs(table, place, |_, _| true)?, metatable))
@@ -205,7 +205,7 @@ impl Capture<'_> {
             cells.push(*self.cells.entry(identity).or_insert(fresh));
             if cells.last() == Some(&fresh) {
                 let item = self.item(&value, || {
-                    path(&format!("{place}(upvalues)"), &Item::String(name.clone().into()))
+                    path(&format!("{place}(upvalues)"), &GraphValue::String(name.clone().into()))
                 })?;
                 self.graph.cells.push(item);
             }
@@ -221,7 +221,7 @@ impl Capture<'_> {
             let address = Some(value.to_pointer()).filter(|address| !address.is_null());
             let (graph, object) = (&mut self.graph, address.and_then(|it| self.objects.get(&it)));
             let cell = self.cells.get(&identity).copied().or_else(|| {
-                graph.cells.push(Item::Object(*object?));
+                graph.cells.push(GraphValue::Object(*object?));
                 Some(graph.cells.len() - 1)
             });
             ties.extend(cell.map(|cell| Tie { place, cell }));

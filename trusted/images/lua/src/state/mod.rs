@@ -8,7 +8,7 @@ mod ties;
 use donjon_core::ServiceRequest;
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::lua::state::{Body, Command, Graph, Object, Report};
+use donjon_protocol::lua::state::{Body, GlobalsCommand, GlobalsReport, Graph, Object};
 use donjon_protocol::session::MAX_VALUE;
 use donjon_protocol::text::Size;
 use donjon_protocol::value::Value;
@@ -53,13 +53,17 @@ fn is_c(function: &mlua::Function) -> bool {
 }
 
 impl Vm {
-    pub fn obey(&self, command: Command, last_deployment: u64) -> Result<Report, Fault> {
-        let summary = |graph: Graph| Report {
+    pub fn obey(
+        &self,
+        command: GlobalsCommand,
+        last_deployment: u64,
+    ) -> Result<GlobalsReport, Fault> {
+        let summary = |graph: Graph| GlobalsReport {
             globals: graph.globals.len() as u64,
             graph: Graph { left_behind: graph.left_behind, ..Graph::default() },
         };
         match command {
-            Command::Snapshot { partial } => {
+            GlobalsCommand::Snapshot { partial } => {
                 let (graph, ties) = self.capture(true)?;
                 let snapshot = Snapshot { last_deployment, graph, ties };
                 if partial || snapshot.graph.left_behind.is_empty() {
@@ -67,21 +71,21 @@ impl Vm {
                 }
                 Ok(summary(snapshot.graph))
             }
-            Command::Restore => {
+            GlobalsCommand::Restore => {
                 let missing =
                     || Fault::missing("there is no snapshot; `donjon state snapshot` seals one");
                 let snapshot = Snapshot::sealed()?.ok_or_else(missing)?;
                 self.restore(&snapshot).map(|()| summary(snapshot.graph))
             }
-            Command::Export => {
+            GlobalsCommand::Export => {
                 let (graph, _) = self.capture(false)?;
                 if minicbor::to_vec(&graph).is_ok_and(|bytes| bytes.len() > MAX_VALUE) {
                     let limit = Size(MAX_VALUE as u64);
                     return Err(Fault::limit(format!("the globals take more than {limit}")));
                 }
-                Ok(Report { globals: graph.globals.len() as u64, graph })
+                Ok(GlobalsReport { globals: graph.globals.len() as u64, graph })
             }
-            Command::Import(graph) => {
+            GlobalsCommand::Import(graph) => {
                 let is_bytecode =
                     |it: &Object| matches!(it, Object::Function(Body::Compiled(_), _));
                 if graph.objects.iter().any(is_bytecode) {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use donjon_protocol::fault::Fault;
-use donjon_protocol::lua::state::{Body, Graph, Item, Object, Source};
+use donjon_protocol::lua::state::{Body, Graph, GraphValue, Object, Source};
 use mlua::{Error, Function, Table, Value};
 
 use super::prototypes::Chunk;
@@ -156,15 +156,15 @@ impl Rebuild<'_> {
     }
 
     /// `None` for what was left behind.
-    fn value(&self, item: &Item) -> mlua::Result<Option<Value>> {
+    fn value(&self, item: &GraphValue) -> mlua::Result<Option<Value>> {
         Ok(Some(match item {
-            Item::LeftBehind => return Ok(None),
-            Item::Nil => Value::Nil,
-            Item::Bool(truth) => Value::Boolean(*truth),
-            Item::Integer(number) => Value::Integer(*number),
-            Item::Float(number) => Value::Number(*number),
-            Item::String(bytes) => Value::String(self.vm.lua.create_string(&bytes[..])?),
-            Item::Object(index) => {
+            GraphValue::LeftBehind => return Ok(None),
+            GraphValue::Nil => Value::Nil,
+            GraphValue::Bool(truth) => Value::Boolean(*truth),
+            GraphValue::Integer(number) => Value::Integer(*number),
+            GraphValue::Float(number) => Value::Number(*number),
+            GraphValue::String(bytes) => Value::String(self.vm.lua.create_string(&bytes[..])?),
+            GraphValue::Object(index) => {
                 let object: Option<Value> = self.objects.raw_get(index.saturating_add(1))?;
                 object.ok_or_else(malformed)?
             }

@@ -20,8 +20,8 @@ use donjon_protocol::text::Size;
 use rustix::fs::{CWD, RenameFlags};
 
 use crate::frontend::{self, Timed};
-use crate::launcher::{Quota, Vault};
-use crate::resident::SEALED;
+use crate::launcher::{Quota, SealedFolder};
+use crate::standalone::SEALED;
 use crate::{Result, Step};
 
 /// In an enclave's folder.
@@ -44,7 +44,7 @@ pub fn confirm(folder: &Path, id: Nonce) -> std::result::Result<(), Fault> {
 
 pub fn has_state(folder: &Path) -> bool {
     let names = donjon_local_files::names_in(&folder.join(SEALED));
-    !names.is_ok_and(|names| !names.iter().any(|name| Vault::may_hold(name, 0)))
+    !names.is_ok_and(|names| !names.iter().any(|name| SealedFolder::may_hold(name, 0)))
 }
 
 /// Removes what a restore has left beside the sealed folder: its own files, or the old ones.
@@ -60,7 +60,7 @@ pub fn tidy(folder: &Path, quota: &Quota) -> Result<()> {
 }
 
 /// The files of a backup that are not in place yet. An enclave has one of these at a time.
-pub struct Incoming {
+pub struct StagedRestore {
     folder: PathBuf,
     quota: Arc<Quota>,
     /// What has been taken from the quota for the bytes to come.
@@ -69,7 +69,7 @@ pub struct Incoming {
     last: Option<(String, File)>,
 }
 
-impl Incoming {
+impl StagedRestore {
     /// `identity` is that of the bundle that is to run on the files.
     pub fn begin(
         folder: &Path,
@@ -103,7 +103,7 @@ impl Incoming {
     }
 
     pub fn add(&mut self, Piece { file: name, bytes }: Piece) -> Result<()> {
-        if !Vault::may_hold(&name, self.files) || bytes.len() as u64 > self.awaited {
+        if !SealedFolder::may_hold(&name, self.files) || bytes.len() as u64 > self.awaited {
             return Err(Fault::failed("these are not the files of a backup").into());
         }
         let path = self.path().join(&name);
@@ -143,10 +143,10 @@ impl Incoming {
         Ok(synced.and_then(|()| File::open(self.path())?.sync_all()).at("write", self.path())?)
     }
 
-    /// After [`Incoming::finish`], and with the enclave stopped. The old state is deleted.
+    /// After [`StagedRestore::finish`], and with the enclave stopped. The old state is deleted.
     pub fn put_in_place(self) -> Result<()> {
         let sealed = self.folder.join(SEALED);
-        let _no_launcher = Vault::open(&sealed, Quota::unlimited())?;
+        let _no_launcher = SealedFolder::open(&sealed, Quota::unlimited())?;
         // Not every file system can exchange, and an empty folder needs none.
         let moved = fs::rename(self.path(), &sealed).or_else(|_| {
             rustix::fs::renameat_with(CWD, self.path(), CWD, &sealed, RenameFlags::EXCHANGE)
@@ -156,7 +156,7 @@ impl Incoming {
     }
 }
 
-impl Drop for Incoming {
+impl Drop for StagedRestore {
     fn drop(&mut self) {
         self.quota.give_back(self.awaited);
         // The next start or restore tries again.

@@ -7,7 +7,7 @@ use donjon_protocol::network::{Destination, Ports, Transport::Tcp, is_link_local
 use crate::sandbox::network::{Routes, is_offered};
 
 #[derive(Clone)]
-pub enum Reach {
+pub enum Egress {
     Anywhere,
     /// By the options of `donjon serve`.
     Offered {
@@ -19,7 +19,7 @@ pub enum Reach {
     },
 }
 
-impl Reach {
+impl Egress {
     pub(super) fn allows(&self, to: SocketAddr) -> bool {
         let Self::Offered { connect, .. } = self else { return true };
         let has_address = |name: &str, address| {

@@ -14,23 +14,23 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
-use super::peers::Peers;
-use super::{HostKey, Instance, Reach, Vault, sockets};
+use super::peers::PeerDialer;
+use super::{Egress, HostKey, Instance, SealedFolder, sockets};
 use crate::sandbox::Sandbox;
 
-pub struct Service {
+pub struct ControlServer {
     pub identity: Identity,
     /// `None` on hardware, where the launcher vouches for nothing.
     pub key: Option<Arc<HostKey>>,
-    pub vault: Option<Arc<Mutex<Vault>>>,
+    pub sealed: Option<Arc<Mutex<SealedFolder>>>,
     pub lends_files: bool,
-    pub peers: Peers,
-    pub reach: Reach,
+    pub peers: PeerDialer,
+    pub egress: Egress,
     pub resolver: Option<u16>,
     pub phase: Arc<Mutex<Phase>>,
 }
 
-impl Service {
+impl ControlServer {
     /// Returns when the enclave has gone, or has said something that makes no sense.
     pub fn serve(&self, socket: OwnedFd, enclave: &Arc<Instance>) {
         let sandbox = enclave.sandbox.as_ref();
@@ -92,7 +92,7 @@ impl Service {
     }
 
     fn lend(&self, file: &str) -> io::Result<OwnedFd> {
-        self.vault.as_ref().filter(|_| self.lends_files).ok_or(Errno::PERM)?.lock().lend(file)
+        self.sealed.as_ref().filter(|_| self.lends_files).ok_or(Errno::PERM)?.lock().lend(file)
     }
 
     fn answer(&self, ask: Ask, attached: Option<OwnedFd>) -> io::Result<Reply> {
@@ -118,14 +118,14 @@ impl Service {
             Ask::Bind(address) => sockets::bind(limits, attached.ok_or(Errno::BADF)?, address)
                 .map(|()| Reply::Done)?,
             Ask::Connect(address) => {
-                sockets::connect(limits, &self.reach, attached.ok_or(Errno::BADF)?, address)
+                sockets::connect(limits, &self.egress, attached.ok_or(Errno::BADF)?, address)
                     .map(|()| Reply::Done)?
             }
             Ask::Report(phase) => {
                 *self.phase.lock() = phase;
                 Reply::Done
             }
-            about_files => self.vault.as_ref().ok_or(Errno::ROFS)?.lock().serve(about_files)?,
+            about_files => self.sealed.as_ref().ok_or(Errno::ROFS)?.lock().serve(about_files)?,
         })
     }
 }

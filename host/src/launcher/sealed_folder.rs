@@ -67,7 +67,7 @@ impl Quota {
     }
 }
 
-pub struct Vault {
+pub struct SealedFolder {
     path: PathBuf,
     /// Locked, so that two launchers never write one folder.
     folder: File,
@@ -77,14 +77,14 @@ pub struct Vault {
     freeing: Option<JoinHandle<()>>,
 }
 
-impl Vault {
+impl SealedFolder {
     pub fn open(path: &Path, quota: Arc<Quota>) -> Result<Self> {
         donjon_local_files::make_folder(path)?;
         let folder = File::open(path).at("open", path)?;
         if folder.try_lock().is_err() {
             return Err(Error::Unusable(format!("another launcher is using {}", path.display())));
         }
-        let mut vault = Self {
+        let mut sealed = Self {
             path: path.into(),
             folder,
             quota,
@@ -92,8 +92,8 @@ impl Vault {
             open: BTreeMap::new(),
             freeing: None,
         };
-        vault.survey()?;
-        Ok(vault)
+        sealed.rescan()?;
+        Ok(sealed)
     }
 
     /// Whether a folder that has this many files may take one of this name.
@@ -102,7 +102,7 @@ impl Vault {
     }
 
     /// Looks at the folder afresh, for it may have been restored since the last boot.
-    pub(super) fn survey(&mut self) -> Result<()> {
+    pub(super) fn rescan(&mut self) -> Result<()> {
         let names = donjon_local_files::names_in(&self.path)?
             .into_iter()
             .filter(|name| check(name).is_ok());
@@ -257,7 +257,7 @@ impl Vault {
     }
 }
 
-impl Drop for Vault {
+impl Drop for SealedFolder {
     /// Closing would not do: a child that another thread is starting has the descriptor too.
     fn drop(&mut self) {
         let _ = self.folder.unlock();
@@ -290,11 +290,11 @@ mod tests {
     #[test]
     fn the_folder_is_free_with_its_vault_though_a_child_has_the_descriptor() {
         let folder = tempfile::tempdir().unwrap();
-        let open = || Vault::open(folder.path(), Quota::unlimited());
-        let vault = open().unwrap();
-        let _inherited = vault.folder.try_clone().unwrap();
+        let open = || SealedFolder::open(folder.path(), Quota::unlimited());
+        let sealed = open().unwrap();
+        let _inherited = sealed.folder.try_clone().unwrap();
         assert!(open().is_err());
-        drop(vault);
+        drop(sealed);
         open().unwrap();
     }
 
@@ -302,9 +302,9 @@ mod tests {
     fn space_is_the_lesser_of_what_the_quota_and_the_disk_have_left() {
         let folder = tempfile::tempdir().unwrap();
         let space = |quota| {
-            let mut vault = Vault::open(folder.path(), quota).unwrap();
-            vault.serve(Ask::Truncate { file: "file".into(), length: 300 }).unwrap();
-            let Ok(Reply::Space(space)) = vault.serve(Ask::Space) else { panic!("no space") };
+            let mut sealed = SealedFolder::open(folder.path(), quota).unwrap();
+            sealed.serve(Ask::Truncate { file: "file".into(), length: 300 }).unwrap();
+            let Ok(Reply::Space(space)) = sealed.serve(Ask::Space) else { panic!("no space") };
             space
         };
         assert_eq!(space(Quota::new(1000, 200)), 500);
@@ -316,12 +316,12 @@ mod tests {
     fn a_full_folder_takes_a_new_file_only_in_place_of_another() {
         let folder = tempfile::tempdir().unwrap();
         (1..MAX_FILES).for_each(|it| fs::write(folder.path().join(it.to_string()), "").unwrap());
-        let mut vault = Vault::open(folder.path(), Quota::unlimited()).unwrap();
+        let mut sealed = SealedFolder::open(folder.path(), Quota::unlimited()).unwrap();
         let create = |file: &str| Ask::Truncate { file: file.into(), length: 0 };
-        vault.serve(create("last")).unwrap();
-        assert_eq!(vault.serve(create("more")).unwrap_err().kind(), ErrorKind::QuotaExceeded);
+        sealed.serve(create("last")).unwrap();
+        assert_eq!(sealed.serve(create("more")).unwrap_err().kind(), ErrorKind::QuotaExceeded);
         assert!(!folder.path().join("more").exists());
-        vault.serve(Ask::Remove { file: "last".into() }).unwrap();
-        vault.serve(create("more")).unwrap();
+        sealed.serve(Ask::Remove { file: "last".into() }).unwrap();
+        sealed.serve(create("more")).unwrap();
     }
 }

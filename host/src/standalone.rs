@@ -17,18 +17,18 @@ use donjon_protocol::hosting::{EnclaveStatus, Response, Restore, Task};
 use donjon_protocol::identity::Name;
 use parking_lot::Mutex;
 
-use self::restore::Incoming;
+use self::restore::StagedRestore;
 use crate::bundle::{Label, Tree, pinned};
 pub use crate::frontend::await_hangup;
 use crate::frontend::{self, Handler, Timed};
-use crate::launcher::{Launcher, Quota, Supervisor, Vault};
+use crate::launcher::{Launcher, Quota, SealedFolder, Supervisor};
 use crate::{Error, Result};
 
 /// In an enclave's folder: what runs there, and its state.
 pub const LABEL: &str = "label";
 pub const SEALED: &str = "sealed";
 
-pub struct Resident {
+pub struct StandaloneHost {
     launcher: Launcher,
     label: Label,
     tree: Tree,
@@ -42,7 +42,7 @@ pub struct Resident {
     stopped: mpsc::Sender<()>,
 }
 
-impl Resident {
+impl StandaloneHost {
     /// Sends on `stopped` once an order has stopped the enclave.
     pub fn start(
         launcher: &Launcher,
@@ -54,14 +54,14 @@ impl Resident {
         let name = label.identity.name.as_ref();
         let folder =
             launcher.home.enclave(name.ok_or(Error::Unusable("the bundle has no name".into()))?);
-        let vault = Vault::open(&folder.join(SEALED), Quota::unlimited())?;
+        let sealed = SealedFolder::open(&folder.join(SEALED), Quota::unlimited())?;
         // What a restore has left takes only space.
         let _ = restore::tidy(&folder, &Quota::unlimited());
         pinned::keep_for_launch(&folder, &label, &tree, &Quota::unlimited())?;
         donjon_local_files::save(&folder.join(LABEL), &label)?;
-        let supervisor = Supervisor::start(launcher, label.clone(), tree.clone(), vault)?.into();
+        let supervisor = Supervisor::start(launcher, label.clone(), tree.clone(), sealed)?.into();
         let socket = bind(&folder).at("listen in", &folder)?;
-        let resident = Arc::new(Self {
+        let host = Arc::new(Self {
             launcher: launcher.clone(),
             label,
             tree,
@@ -73,20 +73,20 @@ impl Resident {
         });
         frontend::serve(
             socket.into(),
-            Arc::new(Entrance { resident: resident.clone(), private: true }),
+            Arc::new(SocketHandler { host: host.clone(), private: true }),
         )?;
         if launcher.is_core_alone {
-            return Ok(resident);
+            return Ok(host);
         }
-        let callers = resident.folder.join(donjon_local_files::CALLERS);
+        let callers = host.folder.join(donjon_local_files::CALLERS);
         let for_callers = bind_for_callers(&callers).at("listen in", &callers)?;
         for listener in listener.into_iter().chain([for_callers.into()]) {
             frontend::serve(
                 listener,
-                Arc::new(Entrance { resident: resident.clone(), private: false }),
+                Arc::new(SocketHandler { host: host.clone(), private: false }),
             )?;
         }
-        Ok(resident)
+        Ok(host)
     }
 
     fn supervisor(&self) -> Arc<Supervisor> {
@@ -130,7 +130,7 @@ impl Resident {
             .into());
         }
         frontend::respond(client, &Response::Done).map_err(Fault::failed)?;
-        let mut incoming = Incoming::begin(&self.folder, identity, order, Quota::unlimited())?;
+        let mut incoming = StagedRestore::begin(&self.folder, identity, order, Quota::unlimited())?;
         incoming.receive(&mut source)?;
 
         let is_stopped = self.is_stopped.lock();
@@ -140,8 +140,8 @@ impl Resident {
         self.supervisor().stop();
         let placed = incoming.put_in_place();
         let started =
-            Vault::open(&self.folder.join(SEALED), Quota::unlimited()).and_then(|vault| {
-                Supervisor::start(&self.launcher, self.label.clone(), self.tree.clone(), vault)
+            SealedFolder::open(&self.folder.join(SEALED), Quota::unlimited()).and_then(|sealed| {
+                Supervisor::start(&self.launcher, self.label.clone(), self.tree.clone(), sealed)
             });
         match started {
             Ok(supervisor) => *self.supervisor.lock() = supervisor,
@@ -178,15 +178,15 @@ fn bind_for_callers(folder: &Path) -> std::io::Result<UnixListener> {
     Ok(listener)
 }
 
-struct Entrance {
-    resident: Arc<Resident>,
+struct SocketHandler {
+    host: Arc<StandaloneHost>,
     /// Only the host's own user can reach it, who could as well send a signal.
     private: bool,
 }
 
-impl Handler for Entrance {
+impl Handler for SocketHandler {
     fn host_key(&self) -> PublicKey {
-        self.resident.launcher.key.public()
+        self.host.launcher.key.public()
     }
 
     /// Whether this is the enclave that the visitor wants is for its evidence to show.
@@ -196,7 +196,7 @@ impl Handler for Entrance {
         _: &Name,
         client: &TcpStream,
     ) -> std::result::Result<(), Fault> {
-        self.resident.supervisor().admit(client)
+        self.host.supervisor().admit(client)
     }
 
     fn order(
@@ -205,24 +205,24 @@ impl Handler for Entrance {
         task: Task,
         client: &TcpStream,
     ) -> std::result::Result<Option<Response>, Fault> {
-        let resident = &*self.resident;
-        let Resident { label, folder, stopped, .. } = resident;
+        let host = &*self.host;
+        let StandaloneHost { label, folder, stopped, .. } = host;
         if !self.private && user != label.identity.owner {
             return Err(Fault::refused("only the enclave's owner may give this host orders"));
         }
         let remove = match &task {
             Task::Inspect(name) => {
-                return resident.check_name(name).map(|()| Some(resident.standing()));
+                return host.check_name(name).map(|()| Some(host.standing()));
             }
             Task::Restore(order) => {
-                return resident.restore(order, client).map(Some).map_err(frontend::as_fault);
+                return host.restore(order, client).map(Some).map_err(frontend::as_fault);
             }
             Task::Restored(name, id) => {
-                resident.check_name(name)?;
-                return resident.confirm_restore(*id).map(Some);
+                host.check_name(name)?;
+                return host.confirm_restore(*id).map(Some);
             }
-            Task::Stop(name) => resident.check_name(name).map(|()| false)?,
-            Task::Remove(name) => resident.check_name(name).map(|()| true)?,
+            Task::Stop(name) => host.check_name(name).map(|()| false)?,
+            Task::Remove(name) => host.check_name(name).map(|()| true)?,
             Task::Launch(_) | Task::LaunchCore(_) => {
                 return Err(Fault::failed(
                     "this host runs one bundle, by `donjon launch`; \
@@ -230,10 +230,10 @@ impl Handler for Entrance {
                 ));
             }
         };
-        let _ = resident.stop();
+        let _ = host.stop();
         let ended = match remove {
             true => remove_state(folder).map_err(Fault::host),
-            false => resident.supervisor().check_saved(),
+            false => host.supervisor().check_saved(),
         };
         let _ = frontend::respond(client, &ended.map_or_else(Response::Fault, |()| Response::Done));
         let _ = stopped.send(());
