@@ -226,8 +226,8 @@ impl Rig {
         let (Some(segment), mut offset) = (self.tree.candidates().nth(choice % count), 0) else {
             return Ok(());
         };
-        while let Some(span) = self.tree.span_to_clean(segment.number, offset)? {
-            offset = self.tree.relocate(span.objects()?)?;
+        while let Some(slice) = self.tree.slice_to_clean(segment.number, offset)? {
+            offset = self.tree.relocate(slice.objects()?)?;
         }
         Ok(())
     }
