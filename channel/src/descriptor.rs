@@ -30,7 +30,8 @@ pub fn receive(
     receive_each(socket, buffer, flags, |descriptor| *slot = Some(descriptor))
 }
 
-/// There is room for as many as a message can carry, so the kernel closes none on this thread.
+/// Passes each descriptor that comes with the bytes to `take`. There is room for as many as a
+/// message can carry, so the kernel closes none on this thread, where closing could block.
 pub fn receive_each(
     socket: impl AsFd,
     buffer: &mut [u8],

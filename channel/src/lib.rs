@@ -11,7 +11,7 @@ mod memory;
 mod process;
 mod ring;
 mod spin;
-mod suspect;
+mod untrusted_fd;
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -23,7 +23,7 @@ use rustix::net::SendFlags;
 pub use process::process_id;
 pub use ring::{Offer, Ring};
 pub use spin::Spinner;
-pub use suspect::Suspect;
+pub use untrusted_fd::UntrustedFd;
 
 /// One thread may receive while another sends.
 pub struct Channel {

@@ -1,4 +1,7 @@
-//! The process's id without a system call, which would take a tenth of a warm call.
+//! The process's id, cached.
+//!
+//! A session checks the id before each request, so that a forked child never uses its parent's keys.
+//! A system call for that would take a tenth of the time of a request over the ring.
 
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
@@ -8,7 +11,8 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 const PAGE: usize = 4096;
 
-/// A page that the kernel clears in a forked child, however the fork was made.
+/// Points to a page that holds the id. The kernel zeroes that page in a forked child, however the
+/// fork was made.
 static CACHE: AtomicPtr<AtomicU32> = AtomicPtr::new(ptr::null_mut());
 
 pub fn process_id() -> u32 {
@@ -19,19 +23,22 @@ pub fn process_id() -> u32 {
     cache.load(Relaxed)
 }
 
-/// It takes no lock, which a fork could catch held.
+/// This takes no lock, since a child could inherit it while another thread holds it.
 fn cache() -> Option<&'static AtomicU32> {
-    let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: the page is new and zeroed, and once it is published it is never unmapped.
-    unsafe {
-        if CACHE.load(Acquire).is_null() {
-            let page = mm::mmap_anonymous(ptr::null_mut(), PAGE, access, MapFlags::PRIVATE).ok()?;
-            let is_kept = mm::madvise(page, PAGE, Advice::LinuxWipeOnFork).is_ok()
-                && CACHE.compare_exchange(ptr::null_mut(), page.cast(), AcqRel, Acquire).is_ok();
-            if !is_kept {
-                let _ = mm::munmap(page, PAGE);
-            }
+    if CACHE.load(Acquire).is_null() {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses an address that is free.
+        let page =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), PAGE, access, MapFlags::PRIVATE) }.ok()?;
+        // SAFETY: the page is new, and will hold only the id, for which zero means "not known".
+        let is_wiped = unsafe { mm::madvise(page, PAGE, Advice::LinuxWipeOnFork) }.is_ok();
+        if !is_wiped
+            || CACHE.compare_exchange(ptr::null_mut(), page.cast(), AcqRel, Acquire).is_err()
+        {
+            // SAFETY: the page was not published, so nothing else points to it.
+            let _ = unsafe { mm::munmap(page, PAGE) };
         }
-        CACHE.load(Acquire).as_ref()
     }
+    // SAFETY: the pointer is null, or leads to a page that began as zeros and is never unmapped.
+    unsafe { CACHE.load(Acquire).as_ref() }
 }

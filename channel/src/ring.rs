@@ -1,4 +1,4 @@
-//! Two queues of bytes in shared memory. Each side keeps its own counts, and doubts the peer's.
+//! Two queues of bytes in shared memory. Each side keeps its own counts, and checks the peer's.
 
 use std::io;
 use std::net::TcpStream;
@@ -11,21 +11,22 @@ use parking_lot::Mutex;
 use rustix::event::PollFlags;
 use rustix::thread::{Timespec, futex};
 
-use crate::memory::{CAPACITY, Lane, Mapping, Side};
+use crate::memory::{ByteQueue, CAPACITY, QueueEnd, RingMapping};
 use crate::spin::Spinner;
 
 /// A writer publishes this much at a time, so that the reader can work alongside it.
 const STRIDE: usize = 32 << 10;
-/// The socket wakes readers. A writer that waits for room looks at it this often.
-const WRITERS_NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+/// A writer that waits for room sleeps on a futex. It checks this often whether the peer has gone.
+const HANG_UP_CHECK: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 
 /// A caller's memory, which the enclave has yet to accept.
-pub struct Offer(Mapping, OwnedFd);
+pub struct Offer(RingMapping, OwnedFd);
 
 impl Offer {
     pub fn new() -> io::Result<Self> {
-        let (memory, file) = Mapping::create()?;
-        // So the enclave's first message makes the socket readable, whichever way it comes.
+        let (memory, file) = RingMapping::create()?;
+        // The caller counts as asleep, so the enclave's first message makes the socket readable
+        // whether it travels over the socket or through the ring.
         memory.to_caller.reader.sleeps.0.store(1, SeqCst);
         Ok(Self(memory, file))
     }
@@ -41,16 +42,17 @@ impl Offer {
 }
 
 pub struct Ring {
-    memory: Mapping,
+    memory: RingMapping,
     is_enclaves: bool,
-    reading: Mutex<Progress>,
-    writing: Mutex<Progress>,
-    /// The peer keeps the memory after a hang-up, and must neither be heard nor be told more.
+    reading: Mutex<LocalEnd>,
+    writing: Mutex<LocalEnd>,
+    /// The peer keeps the memory after a hang-up, so nothing more may be read or written.
     closed: AtomicBool,
 }
 
+/// What this side knows of its end of a queue. The peer cannot change it.
 #[derive(Default)]
-struct Progress {
+struct LocalEnd {
     count: u32,
     /// For a writer, the reader's count when it last looked.
     peers_count: u32,
@@ -59,21 +61,21 @@ struct Progress {
 
 impl Ring {
     pub fn accept(file: BorrowedFd) -> io::Result<Self> {
-        let memory = Mapping::of(file)?;
+        let memory = RingMapping::of(file)?;
         memory.accepted.store(1, SeqCst);
         Ok(Self::new(memory, true))
     }
 
-    fn new(memory: Mapping, is_enclaves: bool) -> Self {
+    fn new(memory: RingMapping, is_enclaves: bool) -> Self {
         let (reading, writing, closed) = Default::default();
         Self { memory, is_enclaves, reading, writing, closed }
     }
 
-    fn inward(&self) -> &Lane {
+    fn inward(&self) -> &ByteQueue {
         if self.is_enclaves { &self.memory.to_enclave } else { &self.memory.to_caller }
     }
 
-    fn outward(&self) -> &Lane {
+    fn outward(&self) -> &ByteQueue {
         if self.is_enclaves { &self.memory.to_caller } else { &self.memory.to_enclave }
     }
 
@@ -87,21 +89,22 @@ impl Ring {
         buffer: &mut [u8],
         deadline: Option<Instant>,
     ) -> io::Result<usize> {
-        let (lane, progress) = (self.inward(), &mut *self.reading.lock());
-        let position = progress.count;
-        let has_bytes = || lane.writer.count.0.load(SeqCst) != position;
-        let (is_here, is_waking) = (|| is_here(&lane.writer), || is_unread(self.outward()));
-        if !(has_bytes() || progress.spinner.wait(deadline, is_here, is_waking, has_bytes)) {
-            sleep(socket, &lane.reader, deadline, has_bytes)?;
+        let (queue, local) = (self.inward(), &mut *self.reading.lock());
+        let position = local.count;
+        let has_bytes = || queue.writer.count.0.load(SeqCst) != position;
+        let (shares_processor, is_waking) =
+            (|| shares_processor(&queue.writer), || is_unread(self.outward()));
+        if !(has_bytes() || local.spinner.wait(deadline, shares_processor, is_waking, has_bytes)) {
+            sleep(socket, &queue.reader, deadline, has_bytes)?;
         }
         if self.closed.load(Relaxed) {
             return Ok(0);
         }
-        let length = distance(position, lane.writer.count.0.load(Acquire))?.min(buffer.len());
-        lane.read(position, &mut buffer[..length]);
-        progress.count = position.wrapping_add(length as u32);
-        if publish(&lane.reader, progress.count, &lane.writer) {
-            let _ = futex::wake(&lane.reader.count.0, futex::Flags::empty(), 1);
+        let length = distance(position, queue.writer.count.0.load(Acquire))?.min(buffer.len());
+        queue.read(position, &mut buffer[..length]);
+        local.count = position.wrapping_add(length as u32);
+        if publish(&queue.reader, local.count, &queue.writer) {
+            let _ = futex::wake(&queue.reader.count.0, futex::Flags::empty(), 1);
         }
         Ok(length)
     }
@@ -110,21 +113,21 @@ impl Ring {
         if self.closed.load(Relaxed) {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
-        let (lane, progress) = (self.outward(), &mut *self.writing.lock());
+        let (queue, local) = (self.outward(), &mut *self.writing.lock());
         let mut sent = 0;
         while sent < bytes.len() {
             let wanted = (bytes.len() - sent).min(STRIDE);
-            if CAPACITY - distance(progress.peers_count, progress.count)? < wanted {
-                progress.peers_count = lane.reader.count.0.load(Acquire);
+            if CAPACITY - distance(local.peers_count, local.count)? < wanted {
+                local.peers_count = queue.reader.count.0.load(Acquire);
             }
-            let length = wanted.min(CAPACITY - distance(progress.peers_count, progress.count)?);
+            let length = wanted.min(CAPACITY - distance(local.peers_count, local.count)?);
             if length == 0 {
                 break;
             }
-            lane.write(progress.count, &bytes[sent..sent + length]);
-            (progress.count, sent) = (progress.count.wrapping_add(length as u32), sent + length);
-            if publish(&lane.writer, progress.count, &lane.reader) {
-                // A socket that is full has rung already.
+            queue.write(local.count, &bytes[sent..sent + length]);
+            (local.count, sent) = (local.count.wrapping_add(length as u32), sent + length);
+            if publish(&queue.writer, local.count, &queue.reader) {
+                // If the socket is full, a byte that wakes the peer is already in it.
                 crate::send_now(socket, &[0]);
             }
         }
@@ -132,20 +135,20 @@ impl Ring {
     }
 
     pub(crate) fn send(&self, socket: &TcpStream, mut bytes: &[u8]) -> io::Result<()> {
-        let lane = self.outward();
+        let queue = self.outward();
         loop {
             bytes = &bytes[self.try_send(socket, bytes)?..];
             if bytes.is_empty() {
                 return Ok(());
             }
-            let mut progress = self.writing.lock();
-            let full_at = progress.peers_count;
-            let has_room = || lane.reader.count.0.load(SeqCst) != full_at;
-            if !progress.spinner.wait(None, || is_here(&lane.reader), || false, has_room) {
-                drop(progress);
-                lane.writer.sleeps.0.store(1, SeqCst);
+            let mut local = self.writing.lock();
+            let full_at = local.peers_count;
+            let has_room = || queue.reader.count.0.load(SeqCst) != full_at;
+            if !local.spinner.wait(None, || shares_processor(&queue.reader), || false, has_room) {
+                drop(local);
+                queue.writer.sleeps.0.store(1, SeqCst);
                 let flags = futex::Flags::empty();
-                let _ = futex::wait(&lane.reader.count.0, flags, full_at, Some(&WRITERS_NAP));
+                let _ = futex::wait(&queue.reader.count.0, flags, full_at, Some(&HANG_UP_CHECK));
                 if crate::wait_for(socket, PollFlags::RDHUP, Instant::now()).is_ok() {
                     return Err(io::ErrorKind::BrokenPipe.into());
                 }
@@ -157,7 +160,7 @@ impl Ring {
 /// Returns when there are bytes, or the peer has gone.
 fn sleep(
     socket: &TcpStream,
-    reader: &Side,
+    reader: &QueueEnd,
     deadline: Option<Instant>,
     has_bytes: impl Fn() -> bool,
 ) -> io::Result<()> {
@@ -169,16 +172,17 @@ fn sleep(
         }
         match crate::read(socket, &mut [0; 64], deadline) {
             Ok(0) => break,
-            // A peer that exits with a ring of the bell unread has still left its last words.
+            // A peer that exits with a wake-up byte unread resets the socket. Its last bytes are
+            // still in the ring.
             Err(error) if error.kind() == io::ErrorKind::ConnectionReset => break,
-            rung => drop(rung?),
+            woken => drop(woken?),
         }
     }
     Ok(())
 }
 
 /// Gives whether the peer has to be woken.
-fn publish(own: &Side, count: u32, peer: &Side) -> bool {
+fn publish(own: &QueueEnd, count: u32, peer: &QueueEnd) -> bool {
     if own.processor.0.load(Relaxed) != processor() {
         own.processor.0.store(processor(), Relaxed);
     }
@@ -186,12 +190,12 @@ fn publish(own: &Side, count: u32, peer: &Side) -> bool {
     peer.sleeps.0.load(SeqCst) != 0 && peer.sleeps.0.swap(0, SeqCst) != 0
 }
 
-fn is_here(peer: &Side) -> bool {
+fn shares_processor(peer: &QueueEnd) -> bool {
     peer.processor.0.load(Relaxed) == processor()
 }
 
-fn is_unread(lane: &Lane) -> bool {
-    lane.reader.count.0.load(Relaxed) != lane.writer.count.0.load(Relaxed)
+fn is_unread(queue: &ByteQueue) -> bool {
+    queue.reader.count.0.load(Relaxed) != queue.writer.count.0.load(Relaxed)
 }
 
 fn processor() -> u32 {

@@ -1,36 +1,43 @@
-//! Spins only while that pays.
+//! Waits for a peer by spinning, as long as that is faster than sleeping and being woken.
 
 use std::time::{Duration, Instant};
 
-/// Longer than a P-256 signature.
+/// The longest spin. It is longer than a P-256 signature takes.
 const LONGEST: Duration = Duration::from_micros(100);
-/// A virtual core that has halted can take this long to wake.
+/// The most that is added for a peer that is waking. A halted virtual core can take this long.
 const LONGEST_WAKING: Duration = Duration::from_micros(400);
-/// After this, whoever else wants the processor may have it: perhaps the program that will call.
-const SELFISH: Duration = Duration::from_micros(40);
-/// Half a round trip over a UNIX socket.
+/// After this long the spin yields, since the program that will call may need this processor.
+const YIELD_AFTER: Duration = Duration::from_micros(40);
+/// What a successful spin saves: half a round trip over a UNIX socket.
 const SAVED_BY_A_SPIN: Duration = Duration::from_micros(8);
-/// A few time slices, so that a long quiet spell does not excuse a busy one.
+/// The most savings that are remembered. It is a few time slices, so that a long time on an idle
+/// machine does not keep the spinning on once the machine is busy.
 const MOST_SAVED: Duration = Duration::from_millis(20);
+/// The most waits that go without a spin after spins that timed out.
 const MOST_SKIPPED: u32 = 127;
+/// The most waits that go without a spin after a yield that lost the processor.
 const MOST_SKIPPED_AFTER_A_LOSS: u128 = 4000;
 
-/// Each spin that ends in sleep doubles the number of waits that do without one.
+/// Remembers how recent spins went, and skips spinning after those that failed.
 #[derive(Default)]
 pub struct Spinner {
+    /// How many waits to skip after the next spin that times out. Each such spin doubles it.
     penalty: u32,
     skips_left: u32,
+    /// The time that successful spins have saved, less the time lost by yielding.
     saved: Duration,
 }
 
 impl Spinner {
-    /// Gives whether `is_ready` came true. A peer that `is_here`, on this very processor, can
-    /// only get on if it is yielded to. One that `is_waking` is given more time: otherwise, where
-    /// waking is slow, two sides that once slept would never catch each other awake again.
+    /// Gives whether `is_ready` came true. If it did not, the caller should sleep.
+    ///
+    /// A peer that `shares_processor` with this thread can run only if this thread yields. A peer
+    /// that `is_waking` is given more time. Otherwise, where waking is slow, two sides that had
+    /// both slept would each give up before the other woke, at every later wait.
     pub fn wait(
         &mut self,
         deadline: Option<Instant>,
-        is_here: impl Fn() -> bool,
+        shares_processor: impl Fn() -> bool,
         is_waking: impl Fn() -> bool,
         is_ready: impl Fn() -> bool,
     ) -> bool {
@@ -41,8 +48,8 @@ impl Spinner {
         let start = Instant::now();
         let (mut spent, mut waking) = (Duration::ZERO, Duration::ZERO);
         while spent < waking + LONGEST {
-            let shares_processor = is_here();
-            let yields = spent > SELFISH || shares_processor;
+            let is_shared = shares_processor();
+            let yields = spent > YIELD_AFTER || is_shared;
             if yields {
                 std::thread::yield_now();
             } else if spin_briefly(&is_ready) {
@@ -51,7 +58,8 @@ impl Spinner {
             }
             let before = std::mem::replace(&mut spent, start.elapsed());
             if yields && spent - before > 5 * LONGEST {
-                // A stranger took a whole time slice, where a sleeper would have been woken first.
+                // Another program took a whole time slice. A thread that slept would have been
+                // woken sooner.
                 self.lost(spent);
                 return is_ready();
             }
@@ -59,8 +67,9 @@ impl Spinner {
                 self.won();
                 return true;
             }
-            // The scheduler passes over a peer that has had more than its share, until we sleep.
-            if shares_processor || deadline.is_some_and(|deadline| start + spent >= deadline) {
+            // If one yield did not let a peer on this processor run, more will not: the scheduler
+            // passes over a thread that has had more than its share, until this one sleeps.
+            if is_shared || deadline.is_some_and(|deadline| start + spent >= deadline) {
                 return false;
             }
             if yields && is_waking() {
@@ -77,7 +86,8 @@ impl Spinner {
         self.saved = MOST_SAVED.min(self.saved + SAVED_BY_A_SPIN);
     }
 
-    /// What earlier spins have not paid for is spread over waits without one, a microsecond each.
+    /// Takes the lost `time` out of the savings. For each microsecond that they do not cover, one
+    /// later wait goes without a spin.
     fn lost(&mut self, time: Duration) {
         let unpaid = time.saturating_sub(self.saved);
         self.saved = self.saved.saturating_sub(time);

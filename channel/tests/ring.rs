@@ -54,9 +54,9 @@ proptest! {
     #[test]
     fn no_counts_lead_outside_the_memory(words in vec(prop_oneof![any::<u32>(), 0..200_000u32], 12)) {
         let (_caller, enclave, memory) = pair();
-        let lane = (memory.metadata().unwrap().len() - 128) / 2;
+        let queue = (memory.metadata().unwrap().len() - 128) / 2;
         for (place, word) in (0u64..).zip(&words) {
-            memory.write_all_at(&word.to_le_bytes(), 128 + place / 6 * lane + place % 6 * 128).unwrap();
+            memory.write_all_at(&word.to_le_bytes(), 128 + place / 6 * queue + place % 6 * 128).unwrap();
         }
         let received = enclave.receive(&mut vec![0; 1 << 20], Some(Instant::now()));
         match words[0] {

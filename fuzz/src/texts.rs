@@ -6,10 +6,11 @@
 use std::fmt::{Debug, Display};
 
 use donjon_admin::workload::env_file;
-use donjon_beam_launch::{boot, flags};
+use donjon_beam_launch::boot;
 use donjon_host::server::parse_users;
 use donjon_protocol::grant::Permit;
 use donjon_protocol::network::Destination;
+use donjon_sgx_beam_launch::flags;
 use donjon_verifier::Policy;
 
 use crate::input::tagged;

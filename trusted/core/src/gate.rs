@@ -5,7 +5,7 @@ use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use donjon_channel::{Channel, Ring, Suspect, descriptor};
+use donjon_channel::{Channel, Ring, UntrustedFd, descriptor};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::Deframer;
 use donjon_protocol::fault::Fault;
@@ -26,17 +26,17 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Gate {
     acceptor: Mutex<Acceptor>,
-    arrivals: Mutex<VecDeque<Suspect>>,
+    arrivals: Mutex<VecDeque<UntrustedFd>>,
     bell: (PipeReader, PipeWriter),
 }
 
 struct Waiting {
-    socket: Suspect,
+    socket: UntrustedFd,
     tls: Tls,
     deadline: Instant,
     established: bool,
     /// The memory that the peer has offered for a ring.
-    offer: Option<Suspect>,
+    offer: Option<UntrustedFd>,
 }
 
 impl Gate {
@@ -58,7 +58,7 @@ impl Gate {
         if arrivals.len() == MAX_WAITING {
             arrivals.pop_front();
         }
-        arrivals.push_back(Suspect::new(socket));
+        arrivals.push_back(UntrustedFd::new(socket));
         self.ring();
     }
 
@@ -123,7 +123,7 @@ impl Waiting {
         let (socket, flags) = (&self.socket, RecvFlags::DONTWAIT);
         let length = match enclave.identity.platform.capabilities().takes_descriptors {
             true => descriptor::receive_each(socket, &mut received, flags, |it| {
-                self.offer = Some(Suspect::new(it))
+                self.offer = Some(UntrustedFd::new(it))
             }),
             false => rustix::net::recv(socket, &mut received, flags).map(|(length, _)| length),
         };
@@ -149,7 +149,7 @@ impl Waiting {
         };
         if let Some(member) = enclave.cluster.peer(&key) {
             enclave.note_own("peer", member.name.as_str());
-            enclave.welcome(member, self.socket.clear().into(), self.tls);
+            enclave.welcome(member, self.socket.into_inner().into(), self.tls);
             return None;
         }
         let caller = enclave.access.identify(key);
@@ -157,8 +157,9 @@ impl Waiting {
             return (!matches!(caller, Principal::Stranger(_))).then_some(self);
         }
         let offer = self.offer.filter(|_| !matches!(caller, Principal::Stranger(_)));
-        let ring = offer.and_then(|it| Ring::accept(it.as_fd()).inspect(|_| drop(it.clear())).ok());
-        let channel = Channel::new(self.socket.clear().into(), ring);
+        let ring =
+            offer.and_then(|it| Ring::accept(it.as_fd()).inspect(|_| drop(it.into_inner())).ok());
+        let channel = Channel::new(self.socket.into_inner().into(), ring);
         let session = Session::new(enclave, caller, TlsLink::new(channel, self.tls));
         // Without a thread the session is dropped, which closes it.
         let _ = crate::spawn_with_stack("donjon-session", enclave.image.stack_size(), move || {

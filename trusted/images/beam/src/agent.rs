@@ -11,20 +11,20 @@ use donjon_protocol::text::Size;
 use donjon_protocol::value::Value;
 use parking_lot::{Condvar, Mutex};
 
-use crate::nif::Process;
+use crate::nif::ErlNifPid;
 
 pub static AGENT: Agent = Agent {
-    calls: Mutex::new(Calls { process: None, last_id: 0, waiting: BTreeMap::new() }),
+    calls: Mutex::new(PendingCalls { process: None, last_id: 0, waiting: BTreeMap::new() }),
     attached: Condvar::new(),
 };
 
 pub struct Agent {
-    calls: Mutex<Calls>,
+    calls: Mutex<PendingCalls>,
     attached: Condvar,
 }
 
-struct Calls {
-    process: Option<Process>,
+struct PendingCalls {
+    process: Option<ErlNifPid>,
     last_id: i64,
     waiting: BTreeMap<i64, Responder>,
 }
@@ -36,7 +36,7 @@ const REFUSED: i64 = 3;
 
 impl Agent {
     /// The node has booted, perhaps anew after `init:restart`.
-    pub fn attach(&self, process: Process) {
+    pub fn attach(&self, process: ErlNifPid) {
         let mut calls = self.calls.lock();
         calls.process = Some(process);
         for responder in std::mem::take(&mut calls.waiting).into_values() {

@@ -16,50 +16,53 @@ use donjon_protocol::tls::Tls;
 use donjon_protocol::value::Value;
 use parking_lot::{Mutex, RwLock};
 
-use crate::nif::Process;
+use crate::nif::ErlNifPid;
 
-pub static PEERS: Peers = Peers {
-    keeper: Mutex::new(None),
+pub static PEERS: ClusterLinks = ClusterLinks {
+    cluster_process: Mutex::new(None),
     members: Mutex::new(BTreeMap::new()),
     links: RwLock::new(BTreeMap::new()),
     last_id: AtomicU64::new(0),
 };
 
-pub struct Peers {
+pub struct ClusterLinks {
     /// The process of `donjon_cluster.erl`.
-    keeper: Mutex<Option<Process>>,
+    cluster_process: Mutex<Option<ErlNifPid>>,
     members: Mutex<BTreeMap<PublicKey, String>>,
-    links: RwLock<BTreeMap<u64, Arc<Link>>>,
+    links: RwLock<BTreeMap<u64, Arc<PeerLink>>>,
     last_id: AtomicU64,
 }
 
-pub struct Link {
-    /// The emulator uses its descriptor, and never closes it.
+pub struct PeerLink {
+    /// The emulator uses this socket's descriptor, and never closes it.
     socket: TcpStream,
     peer: PublicKey,
     /// `None` where the core does the encryption.
     tls: Option<Mutex<Tls>>,
-    /// Under SGX the host could go on delivering after a hang-up.
+    /// False once the peer is expelled. A hang-up is not enough, since an untrusted kernel could go
+    /// on delivering bytes.
     is_open: AtomicBool,
 }
 
-impl Peers {
+impl ClusterLinks {
     /// The node has started, perhaps anew after `init:restart`.
-    pub fn attach(&self, keeper: Process) {
-        *self.keeper.lock() = Some(keeper);
+    pub fn attach(&self, cluster_process: ErlNifPid) {
+        *self.cluster_process.lock() = Some(cluster_process);
         self.links.write().clear();
         let _ = donjon_workload::ask(ServiceRequest::Roster);
     }
 
-    fn tell(&self, event: &str, details: impl IntoIterator<Item = Value>) -> bool {
+    fn notify(&self, event: &str, details: impl IntoIterator<Item = Value>) -> bool {
         let message = [Value::Atom(event.into())].into_iter().chain(details).collect();
-        let keeper = *self.keeper.lock();
-        keeper.is_some_and(|keeper| keeper.send(&term::encode(&Value::Tuple(message))))
+        let cluster_process = *self.cluster_process.lock();
+        cluster_process.is_some_and(|cluster_process| {
+            cluster_process.send(&term::encode(&Value::Tuple(message)))
+        })
     }
 
-    pub fn hear(&self, event: ClusterEvent) {
+    pub fn handle_event(&self, event: ClusterEvent) {
         match event {
-            ClusterEvent::Unreachable(node) => _ = self.tell("unreachable", [Value::Atom(node)]),
+            ClusterEvent::Unreachable(node) => _ = self.notify("unreachable", [Value::Atom(node)]),
             ClusterEvent::Roster(listed, signed) => {
                 let mut members = self.members.lock();
                 *members = listed;
@@ -69,13 +72,13 @@ impl Peers {
                     .filter(|it| !members.contains_key(&it.peer))
                     .for_each(|it| it.expel());
                 let nodes = members.values().cloned().map(Value::Atom).collect();
-                self.tell("roster", [Value::List(nodes), Value::Bytes(signed.into())]);
+                self.notify("roster", [Value::List(nodes), Value::Bytes(signed.into())]);
             }
         }
     }
 
     /// `None` once the link's peer has been expelled.
-    pub fn link(&self, id: u64) -> Option<Arc<Link>> {
+    pub fn link(&self, id: u64) -> Option<Arc<PeerLink>> {
         self.links.read().get(&id).filter(|link| link.is_open.load(Relaxed)).cloned()
     }
 
@@ -86,7 +89,7 @@ impl Peers {
 
     pub fn adopt(&self, peer: PeerNode, socket: TcpStream, tls: Option<Tls>) {
         let members = self.members.lock();
-        // It may have been expelled during the handshake.
+        // The peer may have been expelled during the handshake.
         if !members.contains_key(&peer.key) {
             return;
         }
@@ -102,15 +105,16 @@ impl Peers {
             i64::from(socket.as_raw_fd()).into(),
             Value::Atom(family.into()),
         ];
-        let link = Link { socket, peer: peer.key, tls: tls.map(Mutex::new), is_open: true.into() };
+        let link =
+            PeerLink { socket, peer: peer.key, tls: tls.map(Mutex::new), is_open: true.into() };
         self.links.write().insert(id, link.into());
-        if !self.tell(if peer.is_dialled { "dialled" } else { "accepted" }, details) {
+        if !self.notify(if peer.is_dialled { "dialled" } else { "accepted" }, details) {
             self.release(id);
         }
     }
 }
 
-impl Link {
+impl PeerLink {
     pub fn hang_up(&self) {
         let _ = self.socket.shutdown(Shutdown::Both);
     }

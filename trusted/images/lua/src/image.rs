@@ -85,7 +85,7 @@ impl Image for LuaImage {
 
     fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
         std::env::set_current_dir(folder::PATH).map_err(Fault::host)?;
-        donjon_sgx_files::observe_data_folder()?;
+        donjon_file_observer::observe_data_folder()?;
         watchdog::start()?;
         let vm = Vm::new().map_err(fault)?;
         self.vm.get_or_init(|| Mutex::new(Booted { vm, last_deployment: 0 }));

@@ -114,7 +114,7 @@ impl Vm {
             Err(Limit::Memory) => Err(limits.memory_fault()),
         };
         console::flush_all();
-        let sealed = donjon_sgx_files::seal_changes();
+        let sealed = donjon_file_observer::seal_changes();
         if result.as_ref().is_err_and(|fault| *fault == limits.memory_fault()) {
             let collect = || watchdog::within_time(|| self.lua.gc_collect());
             let _ = interrupt::watch(self.main, collect);

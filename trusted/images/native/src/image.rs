@@ -73,7 +73,7 @@ impl Image for Native {
         prepare()?;
         clock::start()?;
         process::write_output_by_line();
-        donjon_sgx_files::observe_data_folder()?;
+        donjon_file_observer::observe_data_folder()?;
         for deployment in deployments {
             self.surround(deployment)?;
             libraries::provide(deployment)?;
@@ -151,7 +151,7 @@ impl Native {
             let _timed = clock::time();
             call::invoke(function.entry, arguments)
         };
-        donjon_sgx_files::seal_changes().and(result)
+        donjon_file_observer::seal_changes().and(result)
     }
 
     fn add(&self, new: &[&'static Module]) {

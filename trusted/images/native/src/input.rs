@@ -6,8 +6,7 @@ use std::ffi::{c_int, c_void};
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use donjon_sgx_files::stand_in;
-use donjon_sgx_files::stream::Stream;
+use donjon_c_library::{CookieStream, stand_in};
 use libc::{FILE, size_t, ssize_t};
 
 static IS_CHECKED: AtomicBool = AtomicBool::new(false);
@@ -16,19 +15,19 @@ unsafe extern "C" {
     static mut stdin: *mut FILE;
 }
 
-/// Before any library runs.
+/// Call this before any library runs.
 pub fn check_its_end() {
     IS_CHECKED.store(true, Relaxed);
-    // SAFETY: nothing has used the stream yet.
-    unsafe { stdin = Input.open(c"r") };
+    // SAFETY: no library has run yet, so nothing else reads `stdin` or holds the old stream.
+    unsafe { stdin = CheckedStdin.open(c"r") };
 }
 
-/// The C library's own stream would read past the stand-in.
-struct Input;
+/// Replaces the C library's `stdin`, whose reads would bypass the stand-in for `read`.
+struct CheckedStdin;
 
-impl Stream for Input {
+impl CookieStream for CheckedStdin {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        // SAFETY: the buffer is as long as is said.
+        // SAFETY: the pointer and the length are those of `buffer`, which may be written to.
         let length = unsafe { read(0, buffer.as_mut_ptr().cast(), buffer.len()) };
         length.try_into().map_err(|_| io::Error::last_os_error())
     }
@@ -36,7 +35,8 @@ impl Stream for Input {
 
 stand_in! {
     fn read(file: c_int, buffer: *mut c_void, size: size_t) -> ssize_t => |real| {
-        let result = real(file, buffer, size);
+        // SAFETY: the caller of `read` lends `size` writable bytes at `buffer`.
+        let result = unsafe { real(file, buffer, size) };
         if let (0, 1.., Ok(length)) = (file, size, result.try_into())
             && IS_CHECKED.load(Relaxed)
         {
@@ -47,6 +47,13 @@ stand_in! {
 }
 
 stand_in! {
-    fn fileno(stream: *mut FILE) -> c_int
-    => |real| if IS_CHECKED.load(Relaxed) && stream == stdin { 0 } else { real(stream) }
+    /// A stream of ours has no descriptor, but programs expect that of `stdin` to be 0.
+    fn fileno(stream: *mut FILE) -> c_int => |real| {
+        // SAFETY: this copies the pointer, which the image sets only before any library runs.
+        if IS_CHECKED.load(Relaxed) && stream == unsafe { stdin } {
+            return 0;
+        }
+        // SAFETY: the caller of `fileno` passes an open stream.
+        unsafe { real(stream) }
+    }
 }

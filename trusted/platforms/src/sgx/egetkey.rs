@@ -13,7 +13,7 @@ const POLICY_MRENCLAVE: u16 = 1;
 const XFRM_MASK: u64 = 0xffff_ffff_fff9_ff1b;
 
 #[repr(C, align(512))]
-struct KeyRequest {
+struct EgetkeyRequest {
     key_name: u16,
     key_policy: u16,
     isv_svn: u16,
@@ -27,7 +27,7 @@ struct KeyRequest {
     padding: [u8; 434],
 }
 
-const _: () = assert!(size_of::<KeyRequest>() == 512);
+const _: () = assert!(size_of::<EgetkeyRequest>() == 512);
 
 #[repr(C, align(16))]
 pub struct ProcessorKey(pub [u8; 16]);
@@ -42,7 +42,7 @@ impl Drop for ProcessorKey {
 /// the instruction ends the process.
 #[allow(unsafe_code)]
 pub fn seal_key(cpusvn: CpuSvn) -> Option<ProcessorKey> {
-    let request = KeyRequest {
+    let request = EgetkeyRequest {
         key_name: SEAL_KEY,
         key_policy: POLICY_MRENCLAVE,
         isv_svn: 0,

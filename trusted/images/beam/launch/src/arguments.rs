@@ -8,14 +8,14 @@ use donjon_protocol::fault::Fault;
 
 use crate::{AGENT, boot, member};
 
-/// Each kind of node name, with the host that it gets if it names none.
-pub(crate) const DEFAULT_HOSTS: [(&str, &str); 2] =
+/// Each flag that names a node, with the host that is added to a name without one.
+pub const DEFAULT_HOSTS: [(&str, &str); 2] =
     [("-sname", "@localhost"), ("-name", "@localhost.localdomain")];
 const AGENT_MODULES: [&str; 5] =
     ["donjon_agent", "donjon_cbor", "donjon_code", "donjon_health", "donjon_shell"];
 const LOOPBACK: &str = "donjon_loopback";
 
-pub struct Arguments {
+pub struct EmulatorArguments {
     /// The emulator's own, up to the first `--`.
     emulator: Vec<OsString>,
     init: Vec<OsString>,
@@ -23,7 +23,7 @@ pub struct Arguments {
     plain: Vec<OsString>,
 }
 
-impl Arguments {
+impl EmulatorArguments {
     pub fn new(mut emulator: Vec<OsString>) -> Self {
         let end = emulator.iter().position(|it| it == "--").map_or(emulator.len(), |at| at + 1);
         let mut init = emulator.split_off(end);
@@ -39,7 +39,7 @@ impl Arguments {
         self.init.iter().skip_while(|word| *word != flag).nth(1).map(Path::new)
     }
 
-    /// Without its extension, found as `init` finds it.
+    /// The boot script's path without its extension, found as `init` finds it.
     pub fn boot_script(&self) -> Option<PathBuf> {
         let name = self.value("-boot").unwrap_or(Path::new("start"));
         let in_bin = name.strip_prefix("$ROOT").unwrap_or(name);
@@ -60,12 +60,12 @@ impl Arguments {
         });
     }
 
-    /// Makes it the workload's main emulator. `member` is the node's name in its cluster.
+    /// Adapts them for the workload's main emulator. `member` is the node's name in its cluster.
     pub fn adapt(&mut self, member: Option<&str>, takes_calls: bool) -> Result<(), Fault> {
         let script = self.boot_script().ok_or(Fault::failed("the emulator has no -root"))?;
         let (mut added, mut modules) = (vec!["-boot", boot::BOOT], vec![LOOPBACK]);
         match takes_calls {
-            // It comes before the release's own `-s` and `-eval`, which could hold it up.
+            // The agent starts before the release's own `-s` and `-eval`, which could delay it.
             true => added.extend(["-s", "donjon_agent"]),
             false => added.extend(["-pa", AGENT]),
         }

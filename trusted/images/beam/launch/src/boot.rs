@@ -13,8 +13,9 @@ pub const BOOT: &str = "/work/agent/start";
 const LIST: u8 = 108;
 const PAIR: [u8; 2] = [104, 2];
 
-/// Writes [`BOOT`]: the script at `path`, which now also loads Donjon's `modules`, since embedded
-/// mode loads nothing on demand. Before the kernel application, it calls `start/0` in `started`.
+/// Writes [`BOOT`]: a copy of the script at `path` that also loads Donjon's `modules`, since
+/// embedded mode loads nothing on demand. The copy calls `start/0` in the module `started` before
+/// the kernel application starts.
 pub fn rewrite(path: &Path, modules: &[&str], started: Option<&str>) -> Result<(), Fault> {
     let mut path = path.as_os_str().to_owned();
     path.push(".boot");

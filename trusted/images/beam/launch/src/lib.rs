@@ -1,18 +1,14 @@
-//! What `erl`, `escript` and a release's start script would do before the emulator runs. Under
-//! Gramine they cannot do it themselves, since no program can be started.
+//! What every platform changes in an emulator's arguments and boot script.
 
 #![forbid(unsafe_code)]
 
 mod arguments;
 pub mod boot;
-mod command;
-pub mod flags;
-pub mod inetrc;
-mod member;
-mod refusals;
-mod release;
-mod unsupported;
+pub mod member;
 
-pub use arguments::Arguments;
-pub use command::{AGENT, Command, Launch, OTP, Variables};
-pub use refusals::Refusals;
+pub use arguments::{DEFAULT_HOSTS, EmulatorArguments};
+
+/// Where the runtime's OTP applications lie, if it has any.
+pub const OTP: &str = "/otp";
+/// Where the image's own modules lie.
+pub const AGENT: &str = "/work/agent";

@@ -1,23 +1,15 @@
 //! What `donjon_cluster.erl` and `donjon_link.erl` ask of the core.
+//!
+//! These NIFs raise no exception. When one cannot do its work, it gives the atom `closed`.
 
 use std::cell::RefCell;
-use std::ffi::c_int;
-use std::ptr;
 use std::sync::Arc;
 
 use donjon_core::ServiceRequest;
 use donjon_workload::ask;
 
-use super::{
-    Binary, Env, Process, Term, binary, enif_get_long, enif_make_atom, enif_make_new_binary,
-    enif_self,
-};
-use crate::peers::{Link, PEERS};
-
-unsafe extern "C" {
-    fn enif_inspect_iolist_as_binary(env: Env, term: Term, binary: *mut Binary) -> c_int;
-    fn enif_consume_timeslice(env: Env, percent: c_int) -> c_int;
-}
+use super::api::{ErlNifTerm, NifCall};
+use crate::peers::{PEERS, PeerLink};
 
 /// How many bytes take a hundredth of a scheduler's time slice.
 const BYTES_A_PERCENT: usize = 16 << 10;
@@ -26,95 +18,75 @@ thread_local! {
     static SCRATCH: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Defines NIFs whose body may call the emulator with `env` and the arguments.
-macro_rules! nifs {
-    ($(fn $name:ident($env:ident $(, $argument:ident)*) $body:block)*) => {$(
-        pub unsafe extern "C" fn $name($env: Env, _: c_int, arguments: *const Term) -> Term {
-            // SAFETY: the emulator passes the calling process's environment, and as many arguments
-            // as the table of functions says. They live until this returns.
-            unsafe {
-                let [$($argument),*] = *arguments.cast::<[Term; <[&str]>::len(&[$(stringify!($argument)),*])]>();
-                $body.unwrap_or_else(|| enif_make_atom($env, c"closed".as_ptr()))
-            }
-        }
-    )*};
+pub fn attach(call: &NifCall<0>) -> ErlNifTerm {
+    PEERS.attach(call.caller());
+    call.make_atom(c"ok")
 }
 
-nifs! {
-    fn attach(env) {
-        let mut keeper = Process(0);
-        enif_self(env, &mut keeper);
-        PEERS.attach(keeper);
-        ok(env)
-    }
-
-    fn dial(env, node) {
-        binary(env, node).map(|node| ask(ServiceRequest::Dial(String::from_utf8_lossy(node).into()))).and(ok(env))
-    }
-
-    fn hear_of(env, roster) {
-        binary(env, roster).map(|roster| ask(ServiceRequest::HearOf(roster.to_vec().into()))).and(ok(env))
-    }
-
-    fn hang_up(env, id) {
-        link(env, id).iter().for_each(|link| link.hang_up());
-        ok(env)
-    }
-
-    fn release(env, id) {
-        number(env, id).map(|id| PEERS.release(id)).and(ok(env))
-    }
-
-    fn seal(env, id, plain) {
-        let mut flat = Binary { size: 0, data: ptr::null(), reserved: [0; 3] };
-        link(env, id).filter(|_| enif_inspect_iolist_as_binary(env, plain, &mut flat) != 0).and_then(|link| {
-            let plain = donjon_sgx_files::bytes(flat.data.cast(), flat.size);
-            produce(env, |sealed| {
-                link.seal(plain, sealed);
-                true
-            })
-        })
-    }
-
-    fn open(env, id, earlier, sealed) {
-        link(env, id).zip(binary(env, earlier).zip(binary(env, sealed))).and_then(|(link, (earlier, sealed))| {
-            produce(env, |plain| {
-                plain.extend_from_slice(earlier);
-                link.open(sealed, plain)
-            })
-        })
-    }
+pub fn dial(call: &NifCall<1>) -> ErlNifTerm {
+    let Some(node) = call.binary(0) else { return call.make_atom(c"closed") };
+    let _ = ask(ServiceRequest::Dial(String::from_utf8_lossy(node).into()));
+    call.make_atom(c"ok")
 }
 
-/// # Safety
-/// Here and below, `env` and the terms are those of the NIF that is running.
-unsafe fn ok(env: Env) -> Option<Term> {
-    // SAFETY: by the contract.
-    Some(unsafe { enif_make_atom(env, c"ok".as_ptr()) })
+pub fn hear_of(call: &NifCall<1>) -> ErlNifTerm {
+    let Some(roster) = call.binary(0) else { return call.make_atom(c"closed") };
+    let _ = ask(ServiceRequest::HearOf(roster.to_vec().into()));
+    call.make_atom(c"ok")
 }
 
-unsafe fn number(env: Env, term: Term) -> Option<u64> {
-    let mut number = 0;
-    // SAFETY: by the contract.
-    (unsafe { enif_get_long(env, term, &mut number) } != 0).then_some(number as u64)
+/// This one gives `ok` even if the link is gone already.
+pub fn hang_up(call: &NifCall<1>) -> ErlNifTerm {
+    if let Some(link) = link(call) {
+        link.hang_up();
+    }
+    call.make_atom(c"ok")
 }
 
-unsafe fn link(env: Env, id: Term) -> Option<Arc<Link>> {
-    // SAFETY: by the contract.
-    PEERS.link(unsafe { number(env, id) }?)
+pub fn release(call: &NifCall<1>) -> ErlNifTerm {
+    let Some(id) = call.integer(0) else { return call.make_atom(c"closed") };
+    PEERS.release(id as u64);
+    call.make_atom(c"ok")
 }
 
-/// A binary of what `fill` writes, if it gives true.
-unsafe fn produce(env: Env, fill: impl FnOnce(&mut Vec<u8>) -> bool) -> Option<Term> {
+pub fn seal(call: &NifCall<2>) -> ErlNifTerm {
+    let (Some(link), Some(plain)) = (link(call), call.iolist(1)) else {
+        return call.make_atom(c"closed");
+    };
+    produce(call, |sealed| {
+        link.seal(plain, sealed);
+        true
+    })
+}
+
+pub fn open(call: &NifCall<3>) -> ErlNifTerm {
+    let (Some(link), Some(earlier), Some(sealed)) = (link(call), call.binary(1), call.binary(2))
+    else {
+        return call.make_atom(c"closed");
+    };
+    produce(call, |plain| {
+        plain.extend_from_slice(earlier);
+        link.open(sealed, plain)
+    })
+}
+
+/// The link whose id is the first argument.
+fn link<const ARITY: usize>(call: &NifCall<ARITY>) -> Option<Arc<PeerLink>> {
+    PEERS.link(call.integer(0)? as u64)
+}
+
+/// A binary of what `fill` writes, or `closed` if `fill` gives false.
+fn produce<const ARITY: usize>(
+    call: &NifCall<ARITY>,
+    fill: impl FnOnce(&mut Vec<u8>) -> bool,
+) -> ErlNifTerm {
     SCRATCH.with_borrow_mut(|bytes| {
         bytes.clear();
-        let mut term = 0;
-        // SAFETY: by the contract. A new binary has room for the size that was asked for.
-        fill(bytes).then(|| unsafe {
-            enif_make_new_binary(env, bytes.len(), &mut term)
-                .copy_from(bytes.as_ptr(), bytes.len());
-            enif_consume_timeslice(env, (bytes.len() / BYTES_A_PERCENT).clamp(1, 100) as c_int);
-            term
-        })
+        if !fill(bytes) {
+            return call.make_atom(c"closed");
+        }
+        let binary = call.make_binary(bytes);
+        call.consume_timeslice(bytes.len() / BYTES_A_PERCENT);
+        binary
     })
 }

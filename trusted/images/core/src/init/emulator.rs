@@ -10,7 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use donjon_beam_launch::{AGENT, Arguments};
+use donjon_beam_launch::{AGENT, EmulatorArguments};
 use donjon_core::folder;
 use donjon_protocol::encoding::{decode, encode};
 use minicbor::{Decode, Encode};
@@ -52,7 +52,7 @@ fn command() -> io::Result<Command> {
     let mut words = std::env::args_os().skip(2);
     let mut command = Command::new(words.next().ok_or(io::ErrorKind::InvalidInput)?);
     let words: Vec<OsString> = words.collect();
-    let mut arguments = Arguments::new(words);
+    let mut arguments = EmulatorArguments::new(words);
     if is_main(&arguments) {
         let role: Role = decode(&fs::read(ROLE_FILE)?).map_err(io::Error::other)?;
         arguments.adapt(role.member.as_deref(), role.takes_calls).map_err(io::Error::other)?;
@@ -71,7 +71,7 @@ fn is_deployed(path: &Path) -> bool {
 
 /// A start script also runs short-lived emulators, to query them. The main emulator is the one that
 /// takes over the script's own process, or else the one that boots the release.
-fn is_main(arguments: &Arguments) -> bool {
+fn is_main(arguments: &EmulatorArguments) -> bool {
     let is_first = rustix::process::getppid().is_some_and(|it| it.is_init())
         && rustix::process::getpgrp() == rustix::process::getpid();
     let is_plain =

@@ -4,9 +4,9 @@ use std::io;
 use std::ptr::null_mut;
 use std::time::Duration;
 
+use donjon_c_library::CookieStream;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::Stream::{Errors, Output};
-use donjon_sgx_files::stream::Stream;
 use donjon_workload::identity;
 use libc::FILE;
 use parking_lot::Mutex;
@@ -28,7 +28,7 @@ unsafe extern "C" {
 pub struct Input;
 pub struct Printer(pub donjon_protocol::session::Stream);
 
-impl Stream for Input {
+impl CookieStream for Input {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if identity().name.is_some() {
             return Ok(0);
@@ -41,7 +41,7 @@ impl Stream for Input {
     }
 }
 
-impl Stream for Printer {
+impl CookieStream for Printer {
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         if self.0 == Errors {
             flush_output();

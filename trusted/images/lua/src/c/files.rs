@@ -6,9 +6,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 
+use donjon_c_library::CookieStream;
 use donjon_core::folder;
 use donjon_protocol::session::Stream::{Errors, Output};
-use donjon_sgx_files::stream::Stream;
 use libc::FILE;
 
 use super::console::{Input, Printer};
@@ -22,7 +22,7 @@ fn as_path(name: &CStr) -> &Path {
 }
 
 fn absolute(name: &CStr) -> PathBuf {
-    donjon_sgx_files::normalize(as_path(name)).unwrap_or_default()
+    donjon_file_observer::normalize(as_path(name)).unwrap_or_default()
 }
 
 fn is_own(path: &Path) -> bool {
@@ -36,7 +36,7 @@ unsafe extern "C" fn __wrap_fopen64(name: *const c_char, mode: *const c_char) ->
     let path = absolute(name);
     let has = |letter| mode.to_bytes().contains(&letter);
     let failure = |errno| {
-        donjon_sgx_files::fail::<i8>(errno);
+        donjon_c_library::fail::<i8>(errno);
         null_mut()
     };
     match path.to_str() {
@@ -82,7 +82,7 @@ unsafe extern "C" fn donjon_lua_remove(name: *const c_char) -> c_int {
     unsafe {
         match is_own(&absolute(CStr::from_ptr(name))) {
             true => libc::remove(name),
-            false => donjon_sgx_files::fail(libc::ENOENT),
+            false => donjon_c_library::fail(libc::ENOENT),
         }
     }
 }
@@ -94,7 +94,7 @@ unsafe extern "C" fn donjon_lua_rename(from: *const c_char, to: *const c_char) -
     unsafe {
         match [from, to].into_iter().all(|name| is_own(&absolute(CStr::from_ptr(name)))) {
             true => libc::rename(from, to),
-            false => donjon_sgx_files::fail(libc::ENOENT),
+            false => donjon_c_library::fail(libc::ENOENT),
         }
     }
 }

@@ -1,16 +1,13 @@
 //! Stand-ins for the C library's file functions, which seal the data folder.
 //!
-//! They tell the core where files change. For what goes past them, the core compares the files:
-//! those that have a stream, or all of them while code is loaded that makes its own system calls.
+//! They tell the core where files change. Some writes bypass them, and the core finds those by
+//! comparing files. It compares the files that have a C stream, or all files while code is loaded
+//! that makes its own system calls.
 //!
-//! None of this is a guard: native code can go around it, and meets the launcher's sandbox then.
-//! Each stand-in has the safety contract of the function that it replaces.
+//! An image is one program on every platform, so it always links this crate. Unless the core is in
+//! the image's own process, as under Gramine, nothing is observed and the calls here do nothing.
 
 #![allow(unsafe_code)]
-#![allow(clippy::macro_metavars_in_unsafe, reason = "the body of a stand-in is unsafe code")]
-
-#[macro_use]
-mod macros;
 
 mod descriptors;
 mod functions;
@@ -19,29 +16,18 @@ mod mappings;
 mod observer;
 mod raw;
 mod sealing;
-pub mod stream;
 mod variants;
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int};
+
+use donjon_c_library::fail;
 
 pub use observer::normalize;
 pub use sealing::{observe_data_folder, seal_changes};
 
-/// Fails as a C function does.
-pub fn fail<T: From<i8>>(errno: c_int) -> T {
-    // SAFETY: the location is this thread's own.
-    unsafe { *libc::__errno_location() = errno };
-    T::from(-1)
-}
+type CStrPtr = *const c_char;
 
-/// # Safety
-/// Unless `length` is zero, `start` points to that many bytes, which outlive the result.
-pub unsafe fn bytes<'a>(start: *const c_void, length: usize) -> &'a [u8] {
-    // SAFETY: by the contract above.
-    if length == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start.cast(), length) } }
-}
-
-/// Takes up `errno` at once, before a lock can change it.
+/// Reads `errno` at once, before taking a lock can change it.
 fn checked<T: From<i8> + PartialEq>(result: T) -> std::io::Result<T> {
     if result == T::from(-1) { Err(std::io::Error::last_os_error()) } else { Ok(result) }
 }

@@ -1,8 +1,8 @@
 //! Shared mappings that can be written to.
 //!
-//! Gramine's are copies, which it writes back whole and loads again at each write to the file. That
-//! loses stores. So the workload gets plain memory instead, and pages that have changed are written
-//! back from here.
+//! Under Gramine such a mapping is a copy of the file. Gramine writes the copy back whole, and loads
+//! it again at each write to the file, which loses stores. So the workload gets plain memory
+//! instead, and this module writes back the pages that have changed.
 
 use std::ffi::{c_int, c_void};
 use std::fs::File;
@@ -13,6 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use donjon_c_library::stand_in;
 use donjon_core::folder::{BLOCK, Fingerprint, Recorder, despite_mode, fingerprint, moved_path};
 use libc::{MAP_FAILED, PROT_READ, PROT_WRITE, off_t, size_t};
 use parking_lot::Mutex;
@@ -20,10 +21,11 @@ use parking_lot::Mutex;
 use crate::observer::{is_observed, is_watched, observe_anyway};
 use crate::{checked, errno, returned, sealing};
 
-type Page = [u8; BLOCK];
+type PageBytes = [u8; BLOCK];
 
 static EXIST: AtomicBool = AtomicBool::new(false);
-/// An allocator unmaps memory with any lock held, and so must not wait for the recorder.
+/// The addresses of all mappings. They have a lock of their own because an allocator may unmap
+/// memory while any lock is held, and so must not wait for the recorder.
 static ADDRESSES: Mutex<Vec<Range<usize>>> = Mutex::new(Vec::new());
 
 pub fn exist() -> bool {
@@ -45,18 +47,18 @@ fn ours(start: *mut c_void, size: size_t) -> Option<Range<usize>> {
     (exist() && is_observed() && start.addr().is_multiple_of(BLOCK) && meets()).then_some(pages)
 }
 
-/// Its memory stays readable and writable for as long as it is listed.
-pub struct Mapping {
+/// The memory stays readable and writable for as long as the mapping is in [`Mappings`].
+pub struct FileMapping {
     start: usize,
     offset: u64,
-    /// Of each page as it was last written back. `None` where that is not known.
+    /// The fingerprint of each page when it was last written back, if that is known.
     fingerprints: Vec<Option<Fingerprint>>,
     file: Arc<File>,
     /// `None` once the file has lost its name.
     path: Option<PathBuf>,
 }
 
-impl Mapping {
+impl FileMapping {
     pub fn is_of(&self, path: &Path) -> bool {
         self.path.as_deref() == Some(path)
     }
@@ -69,26 +71,27 @@ impl Mapping {
         self.offset..self.offset + self.addresses().len() as u64
     }
 
-    fn page(&self, number: usize) -> Page {
-        // SAFETY: the page is mapped. If the workload is storing to it, the next look sees more.
-        unsafe { ((self.start + number * BLOCK) as *const Page).read() }
+    fn page(&self, number: usize) -> PageBytes {
+        // SAFETY: the page is mapped and readable. A store that races with this copy changes the
+        // fingerprint, so the next write-back picks it up.
+        unsafe { ((self.start + number * BLOCK) as *const PageBytes).read() }
     }
 
-    /// Shows bytes that the file has got, as far as it maps them.
-    fn show(&mut self, offset: u64, bytes: &[u8]) {
+    /// Copies bytes that were written to the file into the mapping, as far as it covers them.
+    fn copy_in(&mut self, offset: u64, bytes: &[u8]) {
         let shown = overlap(&self.offsets(), &(offset..offset + bytes.len() as u64));
         if shown.is_empty() {
             return;
         }
         let (from, to) = ((shown.start - self.offset) as usize, (shown.end - self.offset) as usize);
         let bytes = &bytes[(shown.start - offset) as usize..][..to - from];
-        // SAFETY: these addresses lie within the mapping.
+        // SAFETY: `from..to` lies within the mapping, which is writable, and `bytes` is a copy outside it.
         unsafe { ((self.start + from) as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) };
         self.fingerprints[from / BLOCK..to.div_ceil(BLOCK)].fill(None);
     }
 }
 
-pub struct Mappings(Vec<Mapping>);
+pub struct Mappings(Vec<FileMapping>);
 
 impl Mappings {
     pub const fn new() -> Self {
@@ -96,21 +99,21 @@ impl Mappings {
     }
 
     fn publish_addresses(&self) {
-        *ADDRESSES.lock() = self.0.iter().map(Mapping::addresses).collect();
+        *ADDRESSES.lock() = self.0.iter().map(FileMapping::addresses).collect();
         EXIST.store(!self.0.is_empty(), Relaxed);
     }
 
     fn add(&mut self, path: &Path, file: File, pages: Range<usize>, offset: u64) -> io::Result<()> {
         let fingerprints = vec![Some(fingerprint(&[0; BLOCK])); pages.len() / BLOCK];
         let (file, path) = (Arc::new(file), Some(path.into()));
-        let mut mapping = Mapping { start: pages.start, offset, fingerprints, file, path };
+        let mut mapping = FileMapping { start: pages.start, offset, fingerprints, file, path };
         let end = mapping.offsets().end.min(mapping.file.metadata()?.len());
         for (number, offset) in (offset..end).step_by(BLOCK).enumerate() {
             let mut page = [0; BLOCK];
             mapping.file.read_at(&mut page, offset)?;
-            // A page that is left alone may take no memory.
+            // A page of zeros is not written to, so that it need take no memory.
             if page != [0; BLOCK] {
-                mapping.show(offset, &page);
+                mapping.copy_in(offset, &page);
                 mapping.fingerprints[number] = Some(fingerprint(&page));
             }
         }
@@ -123,7 +126,7 @@ impl Mappings {
     fn remove(&mut self, recorder: &mut Recorder, pages: &Range<usize>) {
         for edge in [pages.start, pages.end] {
             let cut = self.0.iter_mut().find(|it| it.start < edge && edge < it.addresses().end);
-            let rest = cut.map(|mapping| Mapping {
+            let rest = cut.map(|mapping| FileMapping {
                 start: edge,
                 offset: mapping.offset + (edge - mapping.start) as u64,
                 fingerprints: mapping.fingerprints.split_off((edge - mapping.start) / BLOCK),
@@ -137,7 +140,7 @@ impl Mappings {
         self.publish_addresses();
     }
 
-    pub fn write_back(&mut self, recorder: &mut Recorder, chosen: impl Fn(&Mapping) -> bool) {
+    pub fn write_back(&mut self, recorder: &mut Recorder, chosen: impl Fn(&FileMapping) -> bool) {
         for index in 0..self.0.len() {
             if chosen(&self.0[index]) {
                 self.write_back_pages(recorder, index, &(0..usize::MAX));
@@ -145,9 +148,9 @@ impl Mappings {
         }
     }
 
-    /// Reads and writes within a file in memory do not fail.
+    /// Errors are ignored: the file is in memory, and nothing is read or written beyond its end.
     fn write_back_pages(&mut self, recorder: &mut Recorder, index: usize, pages: &Range<usize>) {
-        let Mapping { start, offset, ref file, ref path, .. } = self.0[index];
+        let FileMapping { start, offset, ref file, ref path, .. } = self.0[index];
         let (file, path) = (file.clone(), path.clone());
         let length = file.metadata().map_or(0, |it| it.len());
         for address in overlap(&self.0[index].addresses(), pages).step_by(BLOCK) {
@@ -168,23 +171,23 @@ impl Mappings {
             // Byte by byte, for another mapping may have stores of its own in this page.
             for (_, other) in self.of(path).filter(|(other, _)| *other != index) {
                 let stored = (0..size).filter(|byte| page[*byte] != before[*byte]);
-                stored.for_each(|byte| other.show(at + byte as u64, &page[byte..=byte]));
+                stored.for_each(|byte| other.copy_in(at + byte as u64, &page[byte..=byte]));
             }
         }
     }
 
-    fn of(&mut self, path: &Path) -> impl Iterator<Item = (usize, &mut Mapping)> {
+    fn of(&mut self, path: &Path) -> impl Iterator<Item = (usize, &mut FileMapping)> {
         self.0.iter_mut().enumerate().filter(move |(_, mapping)| mapping.is_of(path))
     }
 
-    /// These bytes of the file have been written or cut off.
+    /// Updates the mappings after these bytes of the file have been written or cut off.
     pub fn reload(&mut self, path: &Path, range: Range<u64>) {
         for (_, mapping) in self.of(path) {
             let range = overlap(&mapping.offsets(), &range);
             for offset in range.clone().step_by(BLOCK) {
                 let bytes = &mut [0; BLOCK][..BLOCK.min((range.end - offset) as usize)];
                 let _ = mapping.file.read_at(bytes, offset);
-                mapping.show(offset, bytes);
+                mapping.copy_in(offset, bytes);
             }
         }
     }
@@ -199,14 +202,14 @@ impl Mappings {
     }
 }
 
-/// Has Gramine write back the mappings that were made past the stand-ins.
+/// Has Gramine write back the mappings that were made without the stand-ins.
 pub fn flush_gramines_own() {
     let listed = std::fs::read("/proc/self/maps").unwrap_or_default();
     for line in String::from_utf8_lossy(&listed).lines() {
         let Some((addresses, _)) = line.split_once(" rw-s ") else { continue };
         let mut edges = addresses.split('-').flat_map(|it| usize::from_str_radix(it, 16));
         if let (Some(start), Some(end)) = (edges.next(), edges.next()) {
-            // SAFETY: Gramine checks the addresses.
+            // SAFETY: `msync` changes no memory, and Gramine checks that the range is mapped.
             unsafe { libc::syscall(libc::SYS_msync, start, end - start, libc::MS_SYNC) };
         }
     }
@@ -216,16 +219,18 @@ stand_in! {
     fn mmap | mmap64(
         at: *mut c_void, size: size_t, protection: c_int, flags: c_int, file: c_int, offset: off_t
     ) -> *mut c_void => |real| {
+        // SAFETY: `mmap` replaces memory only with `MAP_FIXED`, where the caller asked for that.
+        let map_as_asked = || unsafe { real(at, size, protection, flags, file, offset) };
         if let Some(pages) = (flags & libc::MAP_FIXED != 0).then(|| ours(at, size)).flatten() {
             observe_anyway(|it| it.mappings.remove(it.recorder, &pages));
         }
         let is_shared = flags & (libc::MAP_SHARED | libc::MAP_ANONYMOUS) == libc::MAP_SHARED;
         if !is_shared || protection & PROT_WRITE == 0 || !is_watched(file) {
-            return real(at, size, protection, flags, file, offset);
+            return map_as_asked();
         }
         let mapped = observe_anyway(|observer| {
             let Some(open) = observer.file(file) else {
-                return checked(real(at, size, protection, flags, file, offset) as isize);
+                return checked(map_as_asked() as isize);
             };
             if open.flags & libc::O_ACCMODE != libc::O_RDWR {
                 return errno(libc::EACCES);
@@ -236,10 +241,13 @@ stand_in! {
             let own = despite_mode(&open.path, |it| File::options().read(true).write(true).open(it))?;
             let placement = flags & (libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE);
             let flags = placement | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-            let start = checked(real(at, size, protection | PROT_READ, flags, -1, 0) as isize)?;
-            let pages = pages_at(start as *mut c_void, size);
-            let added = observer.mappings.add(&open.path, own, pages, offset as u64);
-            added.map(|()| start).inspect_err(|_| _ = libc::munmap(start as *mut c_void, size))
+            // SAFETY: the address, size and placement are the caller's, so this replaces no more
+            // memory than the caller's own mapping would have.
+            let memory = unsafe { real(at, size, protection | PROT_READ, flags, -1, 0) };
+            let start = checked(memory as isize)?;
+            let added = observer.mappings.add(&open.path, own, pages_at(memory, size), offset as u64);
+            // SAFETY: the memory has just been mapped, and after a failure nobody else knows of it.
+            added.map(|()| start).inspect_err(|_| _ = unsafe { libc::munmap(memory, size) })
         });
         match returned(mapped) {
             -1 => MAP_FAILED,
@@ -253,35 +261,42 @@ stand_in! {
         if let Some(pages) = ours(at, size) {
             observe_anyway(|it| it.mappings.remove(it.recorder, &pages));
         }
-        real(at, size)
+        // SAFETY: the caller gives up the range, and no mapping of ours covers it any more.
+        unsafe { real(at, size) }
     }
 }
 
 stand_in! {
     fn msync(at: *mut c_void, size: size_t, flags: c_int) -> c_int => |real| {
+        // SAFETY: `msync` unmaps nothing, and the kernel checks that the range is mapped.
+        let sync_with = |flags| unsafe { real(at, size, flags) };
         let synced = match ours(at, size) {
             Some(pages) => sealing::sync_after(|observer| {
                 for index in 0..observer.mappings.0.len() {
                     observer.mappings.write_back_pages(observer.recorder, index, &pages);
                 }
             }),
-            None if is_observed() => checked(real(at, size, flags & !libc::MS_INVALIDATE))
+            None if is_observed() => checked(sync_with(flags & !libc::MS_INVALIDATE))
                 .and_then(|_| sealing::sync_after(|observer| observer.recorder.survey_next())),
-            None => return real(at, size, flags),
+            None => return sync_with(flags),
         };
         returned(synced.map(|()| 0))
     }
 }
 
 stand_in! {
-    /// As on SGX, where protections do not change.
+    /// A mapping of ours stays readable and writable, as on SGX, where protections do not change.
     fn mprotect(at: *mut c_void, size: size_t, protection: c_int) -> c_int => |real| {
-        real(at, size, ours(at, size).map_or(protection, |_| protection | PROT_READ | PROT_WRITE))
+        let kept = if ours(at, size).is_some() { PROT_READ | PROT_WRITE } else { 0 };
+        // SAFETY: the range is the caller's, and loses no access that the caller did not give up.
+        unsafe { real(at, size, protection | kept) }
     }
 }
 
 stand_in! {
-    /// Plain memory that is not needed turns to zeros, and a file's pages must not.
-    fn madvise(at: *mut c_void, size: size_t, advice: c_int) -> c_int
-    => |real| ours(at, size).map_or_else(|| real(at, size, advice), |_| 0)
+    /// `MADV_DONTNEED` turns plain memory into zeros, which must not happen to a file's pages.
+    fn madvise(at: *mut c_void, size: size_t, advice: c_int) -> c_int => |real| {
+        // SAFETY: no mapping of ours is in the range, so the advice affects only the caller's memory.
+        ours(at, size).map_or_else(|| unsafe { real(at, size, advice) }, |_| 0)
+    }
 }

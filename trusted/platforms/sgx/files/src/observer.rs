@@ -31,7 +31,7 @@ static OPEN: Mutex<(BTreeMap<c_int, OpenFile>, Mappings)> =
 pub struct OpenFile {
     pub path: PathBuf,
     pub flags: c_int,
-    /// The C library writes it past the stand-ins, so it is compared at each sync.
+    /// The C library's writes to this file bypass the stand-ins, so it is compared at each sync.
     pub has_stream: bool,
 }
 
@@ -56,7 +56,7 @@ pub unsafe fn locate(path: *const c_char) -> Option<PathBuf> {
     if path.is_null() || !is_observed() {
         return None;
     }
-    // SAFETY: by the contract above.
+    // SAFETY: `path` is not null here, so the caller vouches that it is a C string.
     let path = Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes()));
     let absolute = normalize(path);
     if absolute.is_none() && !path.as_os_str().is_empty() {
@@ -78,7 +78,7 @@ pub fn normalize(path: &Path) -> Option<PathBuf> {
     Some(absolute)
 }
 
-/// One change to the folder. No other is made while this lives.
+/// Held while one change is made to the folder. No other change is made meanwhile.
 pub struct Observer<'a> {
     pub recorder: &'a mut Recorder,
     pub mappings: &'a mut Mappings,
@@ -87,9 +87,9 @@ pub struct Observer<'a> {
 
 /// Makes a change, unless the last ones could not be stored. Returns as a C function does.
 pub fn observe<T: From<i8>>(mut change: impl FnMut(&mut Observer) -> io::Result<T>) -> T {
-    let mended = if enclave().folder.has_failed() { sealing::catch_up() } else { Ok(()) };
-    returned(mended.and_then(|()| match observe_anyway(&mut change) {
-        // What has been deleted counts until the next sync.
+    let caught_up = if enclave().folder.has_failed() { sealing::catch_up() } else { Ok(()) };
+    returned(caught_up.and_then(|()| match observe_anyway(&mut change) {
+        // Deleted files count against the limit until the next sync, so sync and try again.
         Err(error) if error.kind() == io::ErrorKind::StorageFull => {
             sealing::catch_up()?;
             observe_anyway(change).inspect_err(report_if_full)
@@ -105,7 +105,7 @@ fn report_if_full(error: &io::Error) {
     }
 }
 
-/// For what must succeed even when the host's disk is full.
+/// Like [`observe`], for a change that must succeed even when the host's disk is full.
 pub fn observe_anyway<T>(change: impl FnOnce(&mut Observer) -> T) -> T {
     let recorder = &mut *enclave().folder.lock();
     sealing::count_change();
@@ -118,8 +118,8 @@ pub fn with_recorder<T>(recorder: &mut Recorder, work: impl FnOnce(&mut Observer
 }
 
 impl Observer<'_> {
-    /// Fails unless the workload may change what has this name.
-    pub fn admit(&self, path: &Path) -> io::Result<()> {
+    /// Fails unless the workload may change the file or folder at `path`.
+    pub fn check_writable(&self, path: &Path) -> io::Result<()> {
         match path.as_os_str().len() {
             length if length > folder::MAX_PATH => errno(libc::ENAMETOOLONG),
             _ if self.recorder.is_or_holds_provided(path) => errno(libc::EROFS),
@@ -154,12 +154,12 @@ impl Observer<'_> {
         if let Some(file) = self.files.remove(&descriptor) {
             WATCHED[descriptor as usize].store(false, Relaxed);
             STREAMS.fetch_sub(file.has_stream.into(), Relaxed);
-            look_at_stream(self.recorder, &file);
+            report_stream(self.recorder, &file);
         }
     }
 
-    pub fn look_at_streams(&mut self) {
-        self.files.values().for_each(|file| look_at_stream(self.recorder, file));
+    pub fn report_streams(&mut self) {
+        self.files.values().for_each(|file| report_stream(self.recorder, file));
     }
 
     /// What is written to a file that has lost its name can never be read after a restart.
@@ -179,11 +179,11 @@ impl Observer<'_> {
     }
 }
 
-fn look_at_stream(recorder: &mut Recorder, file: &OpenFile) {
+fn report_stream(recorder: &mut Recorder, file: &OpenFile) {
     match (file.has_stream, file.flags & libc::O_APPEND) {
         (false, _) => {}
         (true, 0) => recorder.suspect(&file.path),
-        // Its length tells all.
+        // A stream that only appends changes the file's length with every write.
         (true, _) => recorder.touch(&file.path, 0..0),
     }
 }

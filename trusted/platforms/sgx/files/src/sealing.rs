@@ -16,20 +16,23 @@ use crate::{errno, mappings, raw, returned};
 
 /// How long a change waits for others to join it.
 const DELAY: Duration = Duration::from_millis(30);
-/// Between two searches for changes that there is no reason to expect.
-const PATROL: Duration = Duration::from_secs(1);
-/// Searching takes at most one part in so many of the time.
-const REST: u32 = 10;
+/// The time between two searches for changes when there is no reason to expect any.
+const IDLE_SEARCH_INTERVAL: Duration = Duration::from_secs(1);
+/// A search starts no sooner than this many times the duration of the last one.
+const SEARCH_SPACING: u32 = 10;
 
-/// Both change only while the recorder is held, or after a sync.
+/// How many changes have been made. It grows only while the recorder is held.
 static CHANGES: AtomicU64 = AtomicU64::new(0);
+/// How many of those changes a sync has sealed.
 static SEALED: AtomicU64 = AtomicU64::new(0);
 static WAKER: OnceLock<mpsc::SyncSender<()>> = OnceLock::new();
 
-/// For a named enclave, once the folder has been restored and before any workload runs. A core in
-/// another process hears of every change from the kernel instead.
+/// Call this once the folder has been restored, and before any workload runs. It takes effect only
+/// for a named enclave whose core is in this process. Any other core hears of changes from the kernel.
 pub fn observe_data_folder() -> Result<(), Fault> {
-    if !donjon_core::started().is_some_and(|enclave| enclave.folder.observe(last_look)) {
+    if !donjon_core::started()
+        .is_some_and(|enclave| enclave.folder.observe(write_back_all_mappings))
+    {
         return Ok(());
     }
     let (waker, woken) = mpsc::sync_channel(1);
@@ -51,20 +54,20 @@ fn has_changes() -> bool {
     CHANGES.load(Relaxed) != SEALED.load(Relaxed)
 }
 
-fn last_look(recorder: &mut Recorder) {
+fn write_back_all_mappings(recorder: &mut Recorder) {
     mappings::flush_gramines_own();
     with_recorder(recorder, |observer| observer.mappings.write_back(observer.recorder, |_| true));
 }
 
-/// Seals all changes, but for stores into mappings that `look` does not write back. Gives false
-/// if writers that cannot be held back have left them less consistent than is `needed`.
-fn seal(needed: Consistency, look: impl FnOnce(&mut Observer)) -> Result<bool, Fault> {
+/// Seals all changes, except stores into mappings that `write_back` does not write back. Gives false if
+/// writers that cannot be paused left the files less consistent than is `needed`.
+fn seal(needed: Consistency, write_back: impl FnOnce(&mut Observer)) -> Result<bool, Fault> {
     let (needs_survey, mut changes) = (raw::may_change_files_unseen(), 0);
     let is_sealed = enclave().folder.sync(needed, |recorder| {
         changes = CHANGES.load(Relaxed);
         with_recorder(recorder, |observer| {
-            look(observer);
-            observer.look_at_streams();
+            write_back(observer);
+            observer.report_streams();
         });
         if needs_survey {
             recorder.survey_next();
@@ -76,7 +79,7 @@ fn seal(needed: Consistency, look: impl FnOnce(&mut Observer)) -> Result<bool, F
     Ok(is_sealed)
 }
 
-/// For the end of a call. It costs next to nothing unless something may have changed.
+/// Seals what a call has changed. This costs next to nothing unless something may have changed.
 pub fn seal_changes() -> Result<(), Fault> {
     match is_observed() && (has_changes() || has_streams() || raw::may_change_files_unseen()) {
         true => until_settled(|| seal(Consistency::Folder, |_| {})),
@@ -88,15 +91,16 @@ pub fn sync() -> io::Result<()> {
     sync_after(|_| {})
 }
 
-/// The workload waits for this one, so other files that are busy must not put it off.
-pub fn sync_after(look: impl Fn(&mut Observer)) -> io::Result<()> {
+/// The workload waits for this sync, so writes to other files must not delay it.
+pub fn sync_after(write_back: impl Fn(&mut Observer)) -> io::Result<()> {
     match is_observed() {
-        true => until_settled(|| seal(Consistency::EachFile, &look)).or_else(errno_of),
+        true => until_settled(|| seal(Consistency::EachFile, &write_back)).or_else(errno_of),
         false => Ok(()),
     }
 }
 
-/// Tries to store what waits, for a write that needs the room. Nobody is told that it is stored.
+/// Tries to seal the pending changes, to make room for a write. It promises nobody that they
+/// are durable, so one attempt is enough.
 pub fn catch_up() -> io::Result<()> {
     seal(Consistency::Folder, |_| {}).map(drop).or_else(errno_of)
 }
@@ -109,7 +113,7 @@ fn errno_of(fault: Fault) -> io::Result<()> {
 pub fn sync_file(descriptor: c_int) -> c_int {
     let synced = sync_after(|observer| match observer.file(descriptor) {
         Some(file) => observer.mappings.write_back(observer.recorder, |it| it.is_of(&file.path)),
-        // It was opened only for reading, or past the stand-ins, so it may be any file.
+        // The file was opened only for reading, or without the stand-ins, so it may be any file.
         None if mappings::exist() && is_file(descriptor) => {
             observer.mappings.write_back(observer.recorder, |_| true);
         }
@@ -127,30 +131,32 @@ fn is_file(descriptor: c_int) -> bool {
     }
 }
 
-/// A failure is kept by the folder, which logs it. Each round tries again.
+/// The folder remembers and logs a failure, and each round tries again.
 fn seal_in_background(woken: &mpsc::Receiver<()>) {
     let folder = &enclave().folder;
-    let (mut next_search, mut next_patrol) = (Instant::now(), Instant::now() + PATROL);
+    let (mut next_search, mut next_idle_search) =
+        (Instant::now(), Instant::now() + IDLE_SEARCH_INTERVAL);
     let must_search = || has_streams() || mappings::exist() || raw::may_change_files_unseen();
     loop {
         if !must_search() || folder.failure().is_some() {
-            let _ = woken.recv_timeout(PATROL);
+            let _ = woken.recv_timeout(IDLE_SEARCH_INTERVAL);
         }
         std::thread::sleep(DELAY);
         let _ = woken.try_recv();
         let start = Instant::now();
-        let is_patrol = start >= next_patrol;
-        if is_patrol {
+        let is_idle_search = start >= next_idle_search;
+        if is_idle_search {
             folder.patrol();
         }
-        // What has been reported is never sealed without what must be searched for.
-        let is_due = if must_search() { start >= next_search } else { is_patrol || has_changes() };
+        // Changes that the stand-ins saw are never sealed without those that need a search.
+        let is_due =
+            if must_search() { start >= next_search } else { is_idle_search || has_changes() };
         if is_due && !folder.is_too_busy() {
             let _ = seal(Consistency::Folder, |it| it.mappings.write_back(it.recorder, |_| true));
-            next_search = start + folder.last_comparison() * REST;
+            next_search = start + folder.last_comparison() * SEARCH_SPACING;
         }
-        if is_patrol {
-            next_patrol = start + PATROL.max(start.elapsed() * REST);
+        if is_idle_search {
+            next_idle_search = start + IDLE_SEARCH_INTERVAL.max(start.elapsed() * SEARCH_SPACING);
         }
         folder.compact();
     }

@@ -1,0 +1,58 @@
+//! Starts the emulator for a core that is in the same process.
+
+use std::path::Path;
+use std::sync::OnceLock;
+use std::{fs, io};
+
+use donjon_beam_driver::{Beam, Emulator, Launch, Program, escript_header, modules};
+use donjon_core::enclave;
+use donjon_protocol::fault::Fault;
+use donjon_sgx_beam_launch::{CommandBuilder, EmulatorCommand, inetrc};
+use donjon_workload::workspace;
+
+use super::network::expect_udp_sockets;
+use super::refusals;
+use crate::emulator::ThisEmulator;
+
+pub static BEAM: Beam = Beam::new(&ThisEmulator);
+/// The main thread waits for this, and then calls the emulator's `main`.
+pub static COMMAND: OnceLock<EmulatorCommand> = OnceLock::new();
+
+impl Emulator for ThisEmulator {
+    fn publish(&self, id: u64) -> Result<(), Fault> {
+        workspace::publish(id)
+    }
+
+    fn start(&self, launch: Launch) -> Result<(), Fault> {
+        let Launch { program, variables, arguments, member } = launch;
+        modules::lay_out().map_err(workspace::fault)?;
+        let command = match program {
+            Program::Node => CommandBuilder::node(variables)?,
+            Program::Release(root) => CommandBuilder::release(&root, variables)?,
+            Program::File(file) => match escript_header(&file)? {
+                Some(header) => CommandBuilder::escript(&file, &header, variables)?,
+                None => CommandBuilder::module(&file, variables)?,
+            },
+        };
+        let command = command.finish(member.as_deref(), &arguments)?;
+        if command.line.iter().any(|word| word.contains('\0')) {
+            return Err(Fault::failed("an argument holds a zero byte"));
+        }
+        prepare(&command).map_err(workspace::fault)?;
+        COMMAND.get_or_init(|| command);
+        Ok(())
+    }
+
+    fn exists(&self, path: &str) -> bool {
+        Path::new(path).exists()
+    }
+}
+
+/// Logs what the workload will not get, and writes its resolver's settings.
+fn prepare(command: &EmulatorCommand) -> io::Result<()> {
+    command.notices.iter().for_each(|notice| refusals::log(notice));
+    expect_udp_sockets(command.udp_at_boot);
+    let resolver = enclave().resolver();
+    fs::write(inetrc::FALLBACK, inetrc::text(resolver, ""))?;
+    fs::write(inetrc::PATH, inetrc::text(resolver, &command.inetrc))
+}
