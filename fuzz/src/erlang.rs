@@ -5,9 +5,9 @@ use std::net::{Shutdown, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
-use donjon_erlang_bridge::{Failure, Term, VERSION, encode, encode_result, to_value};
-use donjon_node::message::{self, Ask};
-use donjon_node::{Local, handshake};
+use donjon_erlang_bridge::{EncodedTerm, ErrorReason, VERSION, encode, encode_result, to_value};
+use donjon_node::message::{self, PeerRequest};
+use donjon_node::{NodeIdentity, handshake};
 use donjon_protocol::encoding;
 use donjon_protocol::identity::Kind;
 use donjon_protocol::value::Value;
@@ -34,9 +34,9 @@ pub fn check(input: &[u8]) -> Option<()> {
 
 /// A caller's term is a value that an enclave takes, and that stands for the same term there.
 fn check_term(term: &[u8]) -> Option<()> {
-    let value = to_value(Term::parse(term)?).ok()?;
+    let value = to_value(EncodedTerm::parse(term)?).ok()?;
     assert_eq!(encoding::decode::<Value>(&encoding::encode(&value)).unwrap(), value);
-    assert_eq!(to_value(Term::parse(&encode(&value)).unwrap()).unwrap(), value);
+    assert_eq!(to_value(EncodedTerm::parse(&encode(&value)).unwrap()).unwrap(), value);
     Some(())
 }
 
@@ -47,19 +47,19 @@ fn check_result(result: &Value) -> Option<()> {
     Some(())
 }
 
-fn node(kind: Kind) -> Local {
+fn node(kind: Kind) -> NodeIdentity {
     let (name, cookie) = ("donjon@here".into(), "a cookie".parse().unwrap());
-    Local { name, creation: 1, cookie, kind, atoms: Default::default() }
+    NodeIdentity { name, creation: 1, cookie, kind, atoms: Default::default() }
 }
 
 /// Whatever a peer asks, and whether or not all of it was kept, the answer is well formed.
-fn check_frame(frame: &[u8], node: &Local) -> Option<()> {
-    let too_large = || Failure::new("limit", "too large");
+fn check_frame(frame: &[u8], node: &NodeIdentity) -> Option<()> {
+    let too_large = || ErrorReason::new("limit", "too large");
     let check_answers = |ask| match ask {
-        Ask::Answered(frames) => assert_well_formed(&frames),
-        Ask::Call(_, asker) => [Ok(Value::Null), Err(too_large())]
+        PeerRequest::Answered(frames) => assert_well_formed(&frames),
+        PeerRequest::Call(_, reply_to) => [Ok(Value::Null), Err(too_large())]
             .into_iter()
-            .for_each(|result| assert_well_formed(&asker.answer(result, node))),
+            .for_each(|result| assert_well_formed(&reply_to.answer(result, node))),
     };
     message::refuse(frame, too_large(), node).map(check_answers);
     message::parse(frame, node)?.map(check_answers)
@@ -69,8 +69,8 @@ fn assert_well_formed(mut frames: &[u8]) {
     while let Some(header) = frames.split_off(..4) {
         let length = u32::from_be_bytes(header.try_into().unwrap()) as usize;
         let mut terms = frames.split_off(..length).unwrap().strip_prefix(&[PASS_THROUGH]).unwrap();
-        Term::split_off(&mut terms).unwrap();
-        assert!(terms.is_empty() || Term::parse(terms).is_some());
+        EncodedTerm::split_off(&mut terms).unwrap();
+        assert!(terms.is_empty() || EncodedTerm::parse(terms).is_some());
     }
     assert!(frames.is_empty());
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use donjon_local_files::read_text;
-use donjon_node::{Cookie, Node, NodeName, Settings};
+use donjon_node::{Cookie, HiddenNode, NodeName, Settings};
 use donjon_protocol::identity::Name;
 use donjon_session::Caller;
 
@@ -46,7 +46,7 @@ pub fn run(_: &Context, arguments: NodeArgs) -> Result<()> {
         (None, Some(path)) => Cookie::read(&path)?,
         (None, None) => Cookie::of_user()?,
     };
-    let node = Node::start(Settings { name: sname, cookie, listen, caller, kind, notice })?;
+    let node = HiddenNode::start(Settings { name: sname, cookie, listen, caller, kind, notice })?;
     if !node.address().ip().is_loopback() {
         notice("Erlang distribution is not encrypted: the network can read and change these calls");
     }

@@ -18,16 +18,16 @@ const INTERRUPTED: c_int = 4;
 thread_local!(static LAST_ERROR: RefCell<CString> = RefCell::default());
 
 /// A `donjon_client`.
-pub type Handle = Mutex<Client>;
+pub type ClientHandle = Mutex<Client>;
 
-pub struct Failure {
+pub struct ApiError {
     status: c_int,
     message: String,
 }
 
-pub type Result<T> = std::result::Result<T, Failure>;
+pub type Result<T> = std::result::Result<T, ApiError>;
 
-impl Failure {
+impl ApiError {
     pub fn misuse(message: impl ToString) -> Self {
         Self { status: MISUSED, message: message.to_string() }
     }
@@ -37,7 +37,7 @@ impl Failure {
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let status = match &error {
             it if it.is_refusal() => REFUSED,
@@ -50,7 +50,7 @@ impl From<Error> for Failure {
 
 /// Gives the `donjon_status` of the work. No panic reaches C.
 pub fn status(work: impl FnOnce() -> Result<()>) -> c_int {
-    let panicked = |_| Err(Failure::other("libdonjon has met a bug of its own"));
+    let panicked = |_| Err(ApiError::other("libdonjon has met a bug of its own"));
     let Err(failure) = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(panicked) else {
         return 0;
     };
@@ -67,19 +67,19 @@ extern "C" fn donjon_last_error() -> *const c_char {
 
 /// A `donjon_value` that C must free, followed by what it points into.
 #[repr(C)]
-pub struct Owned {
+pub struct OwnedValue {
     view: raw::Value,
     contents: Box<dyn Any>,
 }
 
-impl From<Value> for Owned {
+impl From<Value> for OwnedValue {
     fn from(value: Value) -> Self {
         let lent = Lent::new(value);
         Self { view: lent.view, contents: Box::new(lent) }
     }
 }
 
-impl From<SecretBytes> for Owned {
+impl From<SecretBytes> for OwnedValue {
     fn from(secret: SecretBytes) -> Self {
         let view = raw::Value::view(raw::BYTES, secret.as_ptr(), secret.len());
         Self { view, contents: Box::new(secret) }
@@ -87,15 +87,15 @@ impl From<SecretBytes> for Owned {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn donjon_free(value: Option<Box<Owned>>) {
+extern "C" fn donjon_free(value: Option<Box<OwnedValue>>) {
     drop(value);
 }
 
 /// Where C wants something put, if anywhere. What is there is not read.
 #[repr(transparent)]
-pub struct Out<T>(*mut *mut T);
+pub struct OutParameter<T>(*mut *mut T);
 
-impl<T> Out<T> {
+impl<T> OutParameter<T> {
     pub fn is_wanted(&self) -> bool {
         !self.0.is_null()
     }
@@ -123,9 +123,9 @@ impl<T> Out<T> {
 
 /// A `const char *` from C.
 #[repr(transparent)]
-pub struct Text(*const c_char);
+pub struct CText(*const c_char);
 
-impl Text {
+impl CText {
     pub fn bytes(&self) -> Option<&[u8]> {
         // SAFETY: only C makes a `Text`, under the contract at the top of the crate.
         (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) }.to_bytes())
@@ -133,7 +133,7 @@ impl Text {
 
     pub fn optional(&self, what: &str) -> Result<Option<&str>> {
         let text = self.bytes().map(str::from_utf8).transpose();
-        text.map_err(|_| Failure::misuse(format!("{what} is not UTF-8")))
+        text.map_err(|_| ApiError::misuse(format!("{what} is not UTF-8")))
     }
 
     pub fn required(&self, what: &str) -> Result<&str> {
@@ -143,9 +143,9 @@ impl Text {
 
 /// A `const T *` from C, whose length comes beside it.
 #[repr(transparent)]
-pub struct Array<T>(pub *const T);
+pub struct CArray<T>(pub *const T);
 
-impl<T> Array<T> {
+impl<T> CArray<T> {
     /// # Safety
     /// `count` is the length that C gave with it.
     pub unsafe fn slice(&self, count: usize, what: &str) -> Result<&[T]> {
@@ -158,12 +158,12 @@ impl<T> Array<T> {
 }
 
 /// After a panic the client has no session, and makes a new one.
-pub fn lock(client: Option<&Handle>) -> Result<MutexGuard<'_, Client>> {
+pub fn lock(client: Option<&ClientHandle>) -> Result<MutexGuard<'_, Client>> {
     Ok(client.ok_or_else(|| null("the client"))?.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
-pub fn null(what: &str) -> Failure {
-    Failure::misuse(format!("{what} is NULL"))
+pub fn null(what: &str) -> ApiError {
+    ApiError::misuse(format!("{what} is NULL"))
 }
 
 pub fn map<const N: usize>(fields: [(&str, Value); N]) -> Value {

@@ -7,30 +7,33 @@ use std::time::Duration;
 use donjon_c_values::raw;
 use donjon_client::{Options, Proof, Value};
 
-use crate::boundary::{Array, Failure, Handle, Out, Owned, Result, Text, lock, map, null, status};
+use crate::boundary::{
+    ApiError, CArray, CText, ClientHandle, OutParameter, OwnedValue, Result, lock, map, null,
+    status,
+};
 
 /// A `donjon_options`.
 #[repr(C)]
-struct Given {
-    token: Text,
-    address: Text,
-    policy_file: Text,
-    simulated_host: Text,
-    passphrase: Text,
+struct RawOptions {
+    token: CText,
+    address: CText,
+    policy_file: CText,
+    simulated_host: CText,
+    passphrase: CText,
     timeout_ms: u32,
     as_owner: bool,
     reserved: [usize; 8],
 }
 
-impl Given {
-    fn options(&self, name: &Text) -> Result<Options> {
+impl RawOptions {
+    fn options(&self, name: &CText) -> Result<Options> {
         if self.reserved.iter().any(|word| *word != 0) {
-            return Err(Failure::misuse(
+            return Err(ApiError::misuse(
                 "an option is unknown to this libdonjon; zero the whole of donjon_options first",
             ));
         }
         let mut options = match (self.token.optional("the token")?, self.as_owner) {
-            (Some(_), true) => return Err(Failure::misuse("the owner needs no token")),
+            (Some(_), true) => return Err(ApiError::misuse("the owner needs no token")),
             (Some(token), false) => Options::with_token(token),
             (None, true) => Options::as_owner(name.required("the name")?),
             (None, false) => Options::as_caller(name.required("the name")?),
@@ -42,7 +45,7 @@ impl Given {
             options = options.policy(OsStr::from_bytes(path));
         }
         if let Some(key) = self.simulated_host.optional("the host's key")? {
-            let unfit = |error| Failure::misuse(format!("the host's key: {error}"));
+            let unfit = |error| ApiError::misuse(format!("the host's key: {error}"));
             options = options.trust_simulated(key.trim().parse().map_err(unfit)?);
         }
         if let Some(passphrase) = self.passphrase.optional("the passphrase")? {
@@ -56,7 +59,11 @@ impl Given {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn donjon_connect(name: Text, given: Option<&Given>, client: Out<Handle>) -> c_int {
+extern "C" fn donjon_connect(
+    name: CText,
+    given: Option<&RawOptions>,
+    client: OutParameter<ClientHandle>,
+) -> c_int {
     client.fill(|| {
         let options = match given {
             _ if !client.is_wanted() => return Err(null("the place for the client")),
@@ -68,12 +75,15 @@ extern "C" fn donjon_connect(name: Text, given: Option<&Given>, client: Out<Hand
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn donjon_close(client: Option<Box<Handle>>) {
+extern "C" fn donjon_close(client: Option<Box<ClientHandle>>) {
     drop(client);
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn donjon_identity(client: Option<&Handle>, out: Out<Owned>) -> c_int {
+extern "C" fn donjon_identity(
+    client: Option<&ClientHandle>,
+    out: OutParameter<OwnedValue>,
+) -> c_int {
     out.fill(|| {
         let attested = lock(client)?.attested()?;
         let identity = attested.identity;
@@ -90,8 +100,8 @@ extern "C" fn donjon_identity(client: Option<&Handle>, out: Out<Owned>) -> c_int
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn donjon_deploy(
-    client: Option<&Handle>,
-    files: Array<Text>,
+    client: Option<&ClientHandle>,
+    files: CArray<CText>,
     count: usize,
 ) -> c_int {
     status(|| {
@@ -104,28 +114,28 @@ unsafe extern "C" fn donjon_deploy(
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn donjon_checkpoint(client: Option<&Handle>) -> c_int {
+extern "C" fn donjon_checkpoint(client: Option<&ClientHandle>) -> c_int {
     status(|| Ok(lock(client)?.checkpoint()?))
 }
 
 /// # Safety
 /// `count` is the length that C gave.
-unsafe fn copy(arguments: &Array<raw::Value>, count: usize) -> Result<Vec<Value>> {
+unsafe fn copy(arguments: &CArray<raw::Value>, count: usize) -> Result<Vec<Value>> {
     // SAFETY: by the contract above, and that at the top of the crate.
     match unsafe { donjon_c_values::copy(&raw::Value::view(raw::LIST, arguments.0, count)) } {
         Ok(Value::List(arguments)) => Ok(arguments),
         Ok(_) => unreachable!("a list is copied as a list"),
-        Err(fault) => Err(Failure::misuse(fault)),
+        Err(fault) => Err(ApiError::misuse(fault)),
     }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn donjon_invoke(
-    client: Option<&Handle>,
-    function: Text,
-    arguments: Array<raw::Value>,
+    client: Option<&ClientHandle>,
+    function: CText,
+    arguments: CArray<raw::Value>,
     count: usize,
-    result: Out<Owned>,
+    result: OutParameter<OwnedValue>,
 ) -> c_int {
     result.fill(|| {
         // SAFETY: this is their count.
@@ -136,12 +146,12 @@ unsafe extern "C" fn donjon_invoke(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn donjon_invoke_with_receipt(
-    client: Option<&Handle>,
-    function: Text,
-    arguments: Array<raw::Value>,
+    client: Option<&ClientHandle>,
+    function: CText,
+    arguments: CArray<raw::Value>,
     count: usize,
-    result: Out<Owned>,
-    receipt: Out<Owned>,
+    result: OutParameter<OwnedValue>,
+    receipt: OutParameter<OwnedValue>,
 ) -> c_int {
     receipt.clear();
     result.fill(|| {

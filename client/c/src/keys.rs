@@ -6,7 +6,9 @@ use donjon_keyfiles::KeyFile;
 use donjon_protocol::keys::KeyInfo;
 use donjon_session::Value;
 
-use crate::boundary::{Array, Failure, Handle, Out, Owned, Text, lock, map, status};
+use crate::boundary::{
+    ApiError, CArray, CText, ClientHandle, OutParameter, OwnedValue, lock, map, status,
+};
 
 const LABEL: &str = "the label";
 
@@ -21,57 +23,64 @@ fn describe(key: KeyInfo) -> Value {
 
 #[unsafe(no_mangle)]
 extern "C" fn donjon_key_generate(
-    client: Option<&Handle>,
-    label: Text,
-    key_type: Text,
-    key: Out<Owned>,
+    client: Option<&ClientHandle>,
+    label: CText,
+    key_type: CText,
+    key: OutParameter<OwnedValue>,
 ) -> c_int {
     key.fill(|| {
-        let key_type = key_type.required("the type")?.parse().map_err(Failure::misuse)?;
+        let key_type = key_type.required("the type")?.parse().map_err(ApiError::misuse)?;
         Ok(describe(lock(client)?.generate_key(label.required(LABEL)?, key_type)?))
     })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn donjon_key_import(
-    client: Option<&Handle>,
-    label: Text,
-    file: Array<u8>,
+    client: Option<&ClientHandle>,
+    label: CText,
+    file: CArray<u8>,
     length: usize,
-    passphrase: Text,
-    key: Out<Owned>,
+    passphrase: CText,
+    key: OutParameter<OwnedValue>,
 ) -> c_int {
     key.fill(|| {
         // SAFETY: this is its length.
         let file = unsafe { file.slice(length, "the file") }?;
         let KeyFile { material, chain, .. } =
-            donjon_keyfiles::read_key(file, passphrase.bytes()).map_err(Failure::other)?;
+            donjon_keyfiles::read_key(file, passphrase.bytes()).map_err(ApiError::other)?;
         Ok(describe(lock(client)?.import_key(label.required(LABEL)?, material, chain)?))
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn donjon_key_describe(client: Option<&Handle>, label: Text, key: Out<Owned>) -> c_int {
+extern "C" fn donjon_key_describe(
+    client: Option<&ClientHandle>,
+    label: CText,
+    key: OutParameter<OwnedValue>,
+) -> c_int {
     key.fill(|| Ok(describe(lock(client)?.key(label.required(LABEL)?)?)))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn donjon_key_list(client: Option<&Handle>, keys: Out<Owned>) -> c_int {
+extern "C" fn donjon_key_list(
+    client: Option<&ClientHandle>,
+    keys: OutParameter<OwnedValue>,
+) -> c_int {
     keys.fill(|| Ok(Value::List(lock(client)?.keys()?.into_iter().map(describe).collect())))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn donjon_key_delete(client: Option<&Handle>, label: Text) -> c_int {
+extern "C" fn donjon_key_delete(client: Option<&ClientHandle>, label: CText) -> c_int {
     status(|| Ok(lock(client)?.delete_key(label.required(LABEL)?).map(drop)?))
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn donjon_key_sign(
-    client: Option<&Handle>,
-    label: Text,
-    message: Array<u8>,
+    client: Option<&ClientHandle>,
+    label: CText,
+    message: CArray<u8>,
     length: usize,
-    signature: Out<Owned>,
+    signature: OutParameter<OwnedValue>,
 ) -> c_int {
     signature.fill(|| {
         // SAFETY: this is its length.
@@ -82,11 +91,11 @@ unsafe extern "C" fn donjon_key_sign(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn donjon_key_decrypt(
-    client: Option<&Handle>,
-    label: Text,
-    ciphertext: Array<u8>,
+    client: Option<&ClientHandle>,
+    label: CText,
+    ciphertext: CArray<u8>,
     length: usize,
-    plaintext: Out<Owned>,
+    plaintext: OutParameter<OwnedValue>,
 ) -> c_int {
     plaintext.fill(|| {
         // SAFETY: this is its length.

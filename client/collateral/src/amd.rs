@@ -2,13 +2,17 @@
 
 use donjon_verifier::{AmdChip, AmdCollateral, AmdProduct, Collateral, Quote};
 
-use crate::http::Service;
+use crate::http::VendorService;
 use crate::{Error, table};
 
 pub(crate) const PUBLIC_SERVICE: &str = "https://kdsintf.amd.com";
 
 /// Tries each product that the report may be from, until one has the key that signed it.
-pub(crate) fn fetch(service: &Service, quote: &Quote, chip: &AmdChip) -> Result<Collateral, Error> {
+pub(crate) fn fetch(
+    service: &VendorService,
+    quote: &Quote,
+    chip: &AmdChip,
+) -> Result<Collateral, Error> {
     let attached = table::leaf(quote)?;
     let mut outcome = Err(Error::Unidentified("the report names no processor"));
     for &product in chip.products {
@@ -26,7 +30,7 @@ pub(crate) fn fetch(service: &Service, quote: &Quote, chip: &AmdChip) -> Result<
 }
 
 fn fetch_for(
-    service: &Service,
+    service: &VendorService,
     product: AmdProduct,
     chip: &AmdChip,
     attached: Option<&[u8]>,

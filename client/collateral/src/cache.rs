@@ -13,12 +13,12 @@ use crate::files;
 /// The first line of an entry. The collateral's JSON follows.
 const HEADER: &[u8] = b"donjon collateral 1\n";
 
-pub(crate) struct Entry<'a> {
+pub(crate) struct CacheEntry<'a> {
     folder: &'a Path,
     path: PathBuf,
 }
 
-impl<'a> Entry<'a> {
+impl<'a> CacheEntry<'a> {
     pub fn new(folder: &'a Path, key: &[u8]) -> Self {
         Self { folder, path: folder.join(hex::encode(digest(&SHA256, key))) }
     }

@@ -25,5 +25,5 @@ pub enum Error {
     #[error("{url} answered {status}: {meaning}")]
     Status { url: String, status: u16, meaning: String },
     #[error("{url} sent an unusable answer: {problem}; check {setting}")]
-    Answer { url: String, setting: &'static str, problem: String },
+    HttpResponse { url: String, setting: &'static str, problem: String },
 }

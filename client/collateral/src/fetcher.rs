@@ -6,7 +6,7 @@ use std::time::Duration;
 use donjon_verifier::{Collateral, Quote, QuoteOrigin};
 use jiff::Timestamp;
 
-use crate::http::Service;
+use crate::http::VendorService;
 use crate::{Error, amd, cache, intel, table};
 
 const PCCS_SETTING: &str = "DONJON_PCCS_URL";
@@ -56,12 +56,15 @@ impl Fetcher {
                 Err(Error::Unidentified("the quote has no PCK certificate"))
             }
             QuoteOrigin::Intel(Some(platform)) => {
-                let service = Service::new(PCCS_SETTING, intel::base(&self.pccs_url), timeout)?;
+                let service =
+                    VendorService::new(PCCS_SETTING, intel::base(&self.pccs_url), timeout)?;
                 intel::fetch(&service, quote.platform(), &platform)
             }
-            QuoteOrigin::Amd(chip) => {
-                amd::fetch(&Service::new(KDS_SETTING, &self.amd_kds_url, timeout)?, quote, &chip)
-            }
+            QuoteOrigin::Amd(chip) => amd::fetch(
+                &VendorService::new(KDS_SETTING, &self.amd_kds_url, timeout)?,
+                quote,
+                &chip,
+            ),
         }?;
         // A forged report can name a real chip. What it leads to must not be kept for that chip.
         if !matches!(&collateral, Collateral::Amd(amd) if !amd.matches(quote)) {
@@ -72,7 +75,7 @@ impl Fetcher {
     }
 
     /// The key holds all that the requests depend on.
-    fn cache_entry(&self, quote: &Quote) -> Result<cache::Entry<'_>, Error> {
+    fn cache_entry(&self, quote: &Quote) -> Result<cache::CacheEntry<'_>, Error> {
         let origin = quote.origin();
         let service = match origin {
             QuoteOrigin::Intel(_) => &self.pccs_url,
@@ -80,6 +83,6 @@ impl Fetcher {
         };
         let request = format!("{service:?} {} {origin:?}\n", quote.platform());
         let key = [request.as_bytes(), table::leaf(quote)?.unwrap_or_default()].concat();
-        Ok(cache::Entry::new(&self.cache_dir, &key))
+        Ok(cache::CacheEntry::new(&self.cache_dir, &key))
     }
 }

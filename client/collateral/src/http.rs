@@ -18,7 +18,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const RATE_LIMIT_PAUSE: Duration = Duration::from_secs(10);
 const OUTAGE_PAUSE: Duration = Duration::from_secs(1);
 
-pub(crate) struct Service {
+pub(crate) struct VendorService {
     pub base: String,
     /// The variable that names this service, for messages.
     setting: &'static str,
@@ -26,7 +26,7 @@ pub(crate) struct Service {
     deadline: Instant,
 }
 
-pub(crate) struct Answer {
+pub(crate) struct HttpResponse {
     url: String,
     setting: &'static str,
     status: u16,
@@ -34,7 +34,7 @@ pub(crate) struct Answer {
     pub body: Vec<u8>,
 }
 
-impl Service {
+impl VendorService {
     pub fn new(setting: &'static str, base: &str, timeout: Duration) -> Result<Self, Error> {
         let base = base.trim().trim_end_matches('/');
         let proxy = match base.parse::<Uri>().ok().as_ref().and_then(Uri::scheme_str) {
@@ -59,11 +59,11 @@ impl Service {
         Ok(Self { base: base.into(), setting, agent, deadline: Instant::now() + timeout })
     }
 
-    pub fn get(&self, path: &str) -> Result<Answer, Error> {
+    pub fn get(&self, path: &str) -> Result<HttpResponse, Error> {
         self.get_url(&format!("{}/{path}", self.base))
     }
 
-    pub fn get_url(&self, url: &str) -> Result<Answer, Error> {
+    pub fn get_url(&self, url: &str) -> Result<HttpResponse, Error> {
         let mut attempt = 1;
         loop {
             let answer = self.request(url)?;
@@ -86,15 +86,15 @@ impl Service {
 
     pub fn unusable(&self, problem: impl Display) -> Error {
         let problem = printable(&problem.to_string());
-        Error::Answer { url: shown(&self.base), setting: self.setting, problem }
+        Error::HttpResponse { url: shown(&self.base), setting: self.setting, problem }
     }
 
-    fn request(&self, url: &str) -> Result<Answer, Error> {
+    fn request(&self, url: &str) -> Result<HttpResponse, Error> {
         let setting = self.setting;
         let failure = |error| match error {
             ureq::Error::BodyExceedsLimit(limit) => {
                 let problem = format!("it is longer than {limit} bytes");
-                Error::Answer { url: shown(url), setting, problem }
+                Error::HttpResponse { url: shown(url), setting, problem }
             }
             ureq::Error::Timeout(_) => {
                 Error::Unreachable { url: shown(url), setting, cause: "it timed out".into() }
@@ -108,7 +108,7 @@ impl Service {
         let request = self.agent.get(url).config().timeout_global(Some(self.remaining())).build();
         let (head, body) = request.call().map_err(failure)?.into_parts();
         let body = body.into_with_config().limit(MAX_BODY).read_to_vec().map_err(failure)?;
-        Ok(Answer {
+        Ok(HttpResponse {
             url: shown(url),
             setting,
             status: head.status.as_u16(),
@@ -122,14 +122,14 @@ impl Service {
     }
 }
 
-impl Answer {
+impl HttpResponse {
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.get(name)?.to_str().ok()
     }
 
     pub fn unusable(&self, problem: impl Display) -> Error {
         let problem = printable(&problem.to_string());
-        Error::Answer { url: self.url.clone(), setting: self.setting, problem }
+        Error::HttpResponse { url: self.url.clone(), setting: self.setting, problem }
     }
 
     fn retry_after(&self) -> Option<Duration> {

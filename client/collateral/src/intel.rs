@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use crate::Error;
-use crate::http::{Answer, Service};
+use crate::http::{HttpResponse, VendorService};
 
 pub(crate) const PUBLIC_SERVICE: &str = "https://api.trustedservices.intel.com";
 const PUBLIC_ROOT_CRL: &str = "https://certificates.trustedservices.intel.com/IntelSGXRootCA.der";
@@ -18,7 +18,7 @@ pub(crate) fn base(url: &str) -> &str {
 }
 
 pub(crate) fn fetch(
-    service: &Service,
+    service: &VendorService,
     tee: Tee,
     platform: &IntelPlatform,
 ) -> Result<Collateral, Error> {
@@ -60,19 +60,19 @@ fn root_crl_url(base: &str) -> String {
 
 /// The signature covers the document's exact text, which is why it stays unparsed.
 #[derive(Deserialize)]
-struct Signed<'a> {
+struct SignedJson<'a> {
     #[serde(borrow, rename = "tcbInfo", alias = "enclaveIdentity")]
     document: &'a RawValue,
     #[serde(with = "hex")]
     signature: Vec<u8>,
 }
 
-fn signed(answer: &Answer) -> Result<Signed<'_>, Error> {
+fn signed(answer: &HttpResponse) -> Result<SignedJson<'_>, Error> {
     serde_json::from_slice(&answer.body)
         .map_err(|error| answer.unusable(format_args!("it is not a signed document ({error})")))
 }
 
-fn chain(answer: &Answer, headers: &[&str]) -> Result<String, Error> {
+fn chain(answer: &HttpResponse, headers: &[&str]) -> Result<String, Error> {
     let value = headers.iter().find_map(|name| answer.header(name));
     let value =
         value.ok_or_else(|| answer.unusable(format_args!("it has no {} header", headers[0])))?;
@@ -80,7 +80,7 @@ fn chain(answer: &Answer, headers: &[&str]) -> Result<String, Error> {
 }
 
 /// A PCCS sends some lists in hex. DER is never valid hex.
-fn der(answer: Answer) -> Vec<u8> {
+fn der(answer: HttpResponse) -> Vec<u8> {
     hex::decode(answer.body.trim_ascii()).unwrap_or(answer.body)
 }
 

@@ -8,7 +8,7 @@ use pkcs8::{EncryptedPrivateKeyInfo, PrivateKeyInfo, SubjectPublicKeyInfoRef};
 use ssh_key::private::{EcdsaKeypair, KeypairData};
 
 use crate::armor::{self, Block};
-use crate::lc::{self, Key, Refusal};
+use crate::lc::{self, ParsedKey, ReadError};
 use crate::{Error, Result, chain, rounds};
 
 const RESAVE_KEY: &str = "openssl pkey -aes256 -in FILE -out NEW";
@@ -72,9 +72,11 @@ fn from_der(file: &[u8], passphrase: Option<&[u8]>) -> Result<KeyFile> {
         Some([0x02, 1, 3, ..]) => match lc::open_pkcs12(file, passphrase.unwrap_or_default()) {
             Ok((Some(key), certificates)) => (key, certificates),
             Ok((None, _)) => return Err(Error::OnlyPublic("certificates")),
-            Err(Refusal::Passphrase) if passphrase.is_none() => return Err(Error::NeedsPassphrase),
-            Err(Refusal::Malformed) => return Err(Error::Damaged("the PKCS#12 data")),
-            Err(refusal) => return Err(explain(refusal, RESAVE_PKCS12)),
+            Err(ReadError::Passphrase) if passphrase.is_none() => {
+                return Err(Error::NeedsPassphrase);
+            }
+            Err(ReadError::Malformed) => return Err(Error::Damaged("the PKCS#12 data")),
+            Err(read_error) => return Err(explain(read_error, RESAVE_PKCS12)),
         },
         Some([0x02, ..]) => (plain(file)?, Vec::new()),
         Some([0x30, _, 0x06, ..]) => (decrypt_pkcs8(file, passphrase)?, Vec::new()),
@@ -83,9 +85,9 @@ fn from_der(file: &[u8], passphrase: Option<&[u8]>) -> Result<KeyFile> {
     with_chain(&key, certificates)
 }
 
-fn plain(der: &[u8]) -> Result<Key> {
-    lc::parse(der).map_err(|refusal| match refusal {
-        Refusal::KeyType => Error::OtherType,
+fn plain(der: &[u8]) -> Result<ParsedKey> {
+    lc::parse(der).map_err(|read_error| match read_error {
+        ReadError::KeyType => Error::OtherType,
         _ if PrivateKeyInfo::from_der(der).is_ok_and(|it| !is_known(&it)) => Error::OtherType,
         _ => Error::Damaged("the key"),
     })
@@ -98,7 +100,7 @@ fn is_known(key: &PrivateKeyInfo) -> bool {
 
 /// aws-lc has the schemes that OpenSSL writes by default, now or once. The pkcs8 crate has scrypt
 /// and the longer hashes.
-fn decrypt_pkcs8(der: &[u8], passphrase: Option<&[u8]>) -> Result<Key> {
+fn decrypt_pkcs8(der: &[u8], passphrase: Option<&[u8]>) -> Result<ParsedKey> {
     AnyRef::from_der(der).map_err(|_| Error::Damaged("the key"))?;
     kdf::check_rounds(rounds::count(der))?;
     if let Ok(key) = EncryptedPrivateKeyInfo::from_der(der)
@@ -108,25 +110,25 @@ fn decrypt_pkcs8(der: &[u8], passphrase: Option<&[u8]>) -> Result<Key> {
     }
     let passphrase = passphrase.ok_or(Error::NeedsPassphrase)?;
     match (lc::decrypt_pkcs8(der, passphrase), EncryptedPrivateKeyInfo::from_der(der)) {
-        (Err(Refusal::Cipher), Ok(key)) if key.encryption_algorithm.pbes2().is_some() => {
+        (Err(ReadError::Cipher), Ok(key)) if key.encryption_algorithm.pbes2().is_some() => {
             plain(key.decrypt(passphrase).map_err(|_| Error::WrongPassphrase)?.as_bytes())
         }
-        (key, _) => key.map_err(|refusal| explain(refusal, RESAVE_KEY)),
+        (key, _) => key.map_err(|read_error| explain(read_error, RESAVE_KEY)),
     }
 }
 
 /// These forms have no checksum: under a wrong passphrase the key is just malformed.
-fn explain(refusal: Refusal, resave: &'static str) -> Error {
-    match refusal {
-        Refusal::Passphrase | Refusal::Malformed => Error::WrongPassphrase,
-        Refusal::Cipher => Error::OtherEncryption(resave),
-        Refusal::KeyType => Error::OtherType,
-        Refusal::Rounds => TooCostly::ROUNDS.into(),
-        Refusal::SeveralKeys => Error::SeveralKeys,
+fn explain(read_error: ReadError, resave: &'static str) -> Error {
+    match read_error {
+        ReadError::Passphrase | ReadError::Malformed => Error::WrongPassphrase,
+        ReadError::Cipher => Error::OtherEncryption(resave),
+        ReadError::KeyType => Error::OtherType,
+        ReadError::Rounds => TooCostly::ROUNDS.into(),
+        ReadError::SeveralKeys => Error::SeveralKeys,
     }
 }
 
-fn with_chain(key: &Key, certificates: Vec<Bytes>) -> Result<KeyFile> {
+fn with_chain(key: &ParsedKey, certificates: Vec<Bytes>) -> Result<KeyFile> {
     let (pkcs8, spki) = key.pkcs8().zip(key.spki()).ok_or(Error::OtherType)?;
     let count = certificates.len();
     let chain = match chain::order_chain(certificates, &spki) {

@@ -21,23 +21,23 @@ macro_rules! undeclared {
     };
 }
 
-type Object = *mut c_void;
+type OpaquePointer = *mut c_void;
 
 undeclared! {
-    fn BIO_new_mem_buf(bytes: *const u8, size: isize) -> Object;
-    fn BIO_free(source: Object) -> c_int;
-    fn PEM_read_bio_PrivateKey(source: Object, out: Object, ask: Object, passphrase: *const c_char) -> *mut EVP_PKEY;
+    fn BIO_new_mem_buf(bytes: *const u8, size: isize) -> OpaquePointer;
+    fn BIO_free(source: OpaquePointer) -> c_int;
+    fn PEM_read_bio_PrivateKey(source: OpaquePointer, out: OpaquePointer, ask: OpaquePointer, passphrase: *const c_char) -> *mut EVP_PKEY;
     fn PKCS8_parse_encrypted_private_key(input: *mut CBS, passphrase: *const u8, size: usize) -> *mut EVP_PKEY;
-    fn PKCS12_get_key_and_certs(key: *mut *mut EVP_PKEY, certificates: Object, input: *mut CBS, passphrase: *const c_char) -> c_int;
-    fn OPENSSL_sk_new_null() -> Object;
-    fn OPENSSL_sk_shift(stack: Object) -> Object;
-    fn OPENSSL_sk_free(stack: Object);
-    fn i2d_X509(certificate: Object, out: *mut *mut u8) -> c_int;
-    fn X509_free(certificate: Object);
+    fn PKCS12_get_key_and_certs(key: *mut *mut EVP_PKEY, certificates: OpaquePointer, input: *mut CBS, passphrase: *const c_char) -> c_int;
+    fn OPENSSL_sk_new_null() -> OpaquePointer;
+    fn OPENSSL_sk_shift(stack: OpaquePointer) -> OpaquePointer;
+    fn OPENSSL_sk_free(stack: OpaquePointer);
+    fn i2d_X509(certificate: OpaquePointer, out: *mut *mut u8) -> c_int;
+    fn X509_free(certificate: OpaquePointer);
 }
 
 #[derive(Clone, Copy)]
-pub enum Refusal {
+pub enum ReadError {
     Passphrase,
     Cipher,
     KeyType,
@@ -48,37 +48,37 @@ pub enum Refusal {
 }
 
 /// Empties this thread's queue of errors, and gives the first that says something.
-fn refusal() -> Refusal {
+fn read_error() -> ReadError {
     // SAFETY: it has no preconditions.
     let errors = std::iter::from_fn(|| Some(unsafe { sys::ERR_get_error() }).filter(|it| *it != 0));
     let reasons = errors.filter_map(|error| {
         // Its one error, a MAC that does not match, has no name.
         if sys::ERR_GET_LIB(error) == sys::ERR_LIB_PKCS12 {
-            return Some(Refusal::Passphrase);
+            return Some(ReadError::Passphrase);
         }
         // SAFETY: it gives a static string, or null.
         let reason = NonNull::new(unsafe { sys::ERR_reason_error_string(error) }.cast_mut())?;
         // SAFETY: as above.
         match unsafe { std::ffi::CStr::from_ptr(reason.as_ptr()) }.to_str().ok()? {
-            "BAD_ITERATION_COUNT" => Some(Refusal::Rounds),
-            "BAD_DECRYPT" => Some(Refusal::Passphrase),
-            "UNSUPPORTED_ALGORITHM" | "UNKNOWN_GROUP" => Some(Refusal::KeyType),
-            "MULTIPLE_PRIVATE_KEYS_IN_PKCS12" => Some(Refusal::SeveralKeys),
-            "UNKNOWN_ALGORITHM" | "MISSING_MAC" => Some(Refusal::Cipher),
-            other => other.starts_with("UNSUPPORTED_").then_some(Refusal::Cipher),
+            "BAD_ITERATION_COUNT" => Some(ReadError::Rounds),
+            "BAD_DECRYPT" => Some(ReadError::Passphrase),
+            "UNSUPPORTED_ALGORITHM" | "UNKNOWN_GROUP" => Some(ReadError::KeyType),
+            "MULTIPLE_PRIVATE_KEYS_IN_PKCS12" => Some(ReadError::SeveralKeys),
+            "UNKNOWN_ALGORITHM" | "MISSING_MAC" => Some(ReadError::Cipher),
+            other => other.starts_with("UNSUPPORTED_").then_some(ReadError::Cipher),
         }
     });
-    reasons.reduce(|first, _| first).unwrap_or(Refusal::Malformed)
+    reasons.reduce(|first, _| first).unwrap_or(ReadError::Malformed)
 }
 
-pub struct Key(NonNull<EVP_PKEY>);
+pub struct ParsedKey(NonNull<EVP_PKEY>);
 
-impl Key {
+impl ParsedKey {
     /// # Safety
     ///
     /// `key` is null, or is the caller's to free.
-    unsafe fn new(key: *mut EVP_PKEY) -> Result<Self, Refusal> {
-        NonNull::new(key).map(Self).ok_or_else(refusal)
+    unsafe fn new(key: *mut EVP_PKEY) -> Result<Self, ReadError> {
+        NonNull::new(key).map(Self).ok_or_else(read_error)
     }
 
     pub fn pkcs8(&self) -> Option<SecretBytes> {
@@ -108,7 +108,7 @@ impl Key {
     }
 }
 
-impl Drop for Key {
+impl Drop for ParsedKey {
     fn drop(&mut self) {
         // SAFETY: promised to `new`.
         unsafe { sys::EVP_PKEY_free(self.0.as_ptr()) }
@@ -126,31 +126,34 @@ fn terminated(passphrase: &[u8]) -> Zeroizing<Vec<u8>> {
 }
 
 /// PKCS#8, PKCS#1 or SEC1, not encrypted.
-pub fn parse(der: &[u8]) -> Result<Key, Refusal> {
+pub fn parse(der: &[u8]) -> Result<ParsedKey, ReadError> {
     let CBS { mut data, len } = view(der);
     // SAFETY: the slice is read within its length, into a new key. `data` moves only on success.
     unsafe {
-        Key::new(sys::d2i_AutoPrivateKey(null_mut(), &mut data, len as c_long)).or_else(|first| {
-            // The guess takes a SEC1 key without its public point for RSA.
-            let key = sys::d2i_PrivateKey(sys::EVP_PKEY_EC, null_mut(), &mut data, len as c_long);
-            Key::new(key).map_err(|_| first)
-        })
+        ParsedKey::new(sys::d2i_AutoPrivateKey(null_mut(), &mut data, len as c_long)).or_else(
+            |first| {
+                // The guess takes a SEC1 key without its public point for RSA.
+                let key =
+                    sys::d2i_PrivateKey(sys::EVP_PKEY_EC, null_mut(), &mut data, len as c_long);
+                ParsedKey::new(key).map_err(|_| first)
+            },
+        )
     }
 }
 
-pub fn decrypt_pkcs8(der: &[u8], passphrase: &[u8]) -> Result<Key, Refusal> {
+pub fn decrypt_pkcs8(der: &[u8], passphrase: &[u8]) -> Result<ParsedKey, ReadError> {
     let (start, size) = (passphrase.as_ptr(), passphrase.len());
     // SAFETY: both slices are read within their lengths, and the result is a new key.
-    unsafe { Key::new(PKCS8_parse_encrypted_private_key(&mut view(der), start, size)) }
+    unsafe { ParsedKey::new(PKCS8_parse_encrypted_private_key(&mut view(der), start, size)) }
 }
 
-pub fn decrypt_pem(block: &str, passphrase: &[u8]) -> Result<Key, Refusal> {
+pub fn decrypt_pem(block: &str, passphrase: &[u8]) -> Result<ParsedKey, ReadError> {
     let (block, passphrase) = (view(block.as_bytes()), terminated(passphrase));
     // SAFETY: the source reads the block within its length, and is freed while that still lives.
     // With no function to ask, the last argument is the passphrase as a C string.
     unsafe {
         let source =
-            NonNull::new(BIO_new_mem_buf(block.data, block.len as isize)).ok_or_else(refusal)?;
+            NonNull::new(BIO_new_mem_buf(block.data, block.len as isize)).ok_or_else(read_error)?;
         let key = PEM_read_bio_PrivateKey(
             source.as_ptr(),
             null_mut(),
@@ -158,16 +161,19 @@ pub fn decrypt_pem(block: &str, passphrase: &[u8]) -> Result<Key, Refusal> {
             passphrase.as_ptr().cast(),
         );
         BIO_free(source.as_ptr());
-        Key::new(key)
+        ParsedKey::new(key)
     }
 }
 
-pub fn open_pkcs12(file: &[u8], passphrase: &[u8]) -> Result<(Option<Key>, Vec<Bytes>), Refusal> {
+pub fn open_pkcs12(
+    file: &[u8],
+    passphrase: &[u8],
+) -> Result<(Option<ParsedKey>, Vec<Bytes>), ReadError> {
     let (passphrase, mut key, mut certificates) = (terminated(passphrase), null_mut(), Vec::new());
     // SAFETY: the file is read within its length, and the passphrase is a C string. The key, the
     // stack, each certificate on it and each encoding are ours, and each is freed once.
     unsafe {
-        let stack = NonNull::new(OPENSSL_sk_new_null()).ok_or_else(refusal)?.as_ptr();
+        let stack = NonNull::new(OPENSSL_sk_new_null()).ok_or_else(read_error)?.as_ptr();
         let opened =
             PKCS12_get_key_and_certs(&mut key, stack, &mut view(file), passphrase.as_ptr().cast());
         while let Some(certificate) = NonNull::new(OPENSSL_sk_shift(stack)) {
@@ -179,6 +185,6 @@ pub fn open_pkcs12(file: &[u8], passphrase: &[u8]) -> Result<(Option<Key>, Vec<B
             X509_free(certificate.as_ptr());
         }
         OPENSSL_sk_free(stack);
-        if opened == 1 { Ok((Key::new(key).ok(), certificates)) } else { Err(refusal()) }
+        if opened == 1 { Ok((ParsedKey::new(key).ok(), certificates)) } else { Err(read_error()) }
     }
 }

@@ -6,7 +6,7 @@ use x509_parser::asn1_rs::{Any, FromBer, Tag};
 const SCHEMES: [&[u8]; 2] =
     [b"\x2a\x86\x48\x86\xf7\x0d\x01\x05", b"\x2a\x86\x48\x86\xf7\x0d\x01\x0c\x01"];
 /// Real files nest about fifteen deep.
-const DEEPEST: u32 = 32;
+const MAX_DEPTH: u32 = 32;
 
 /// ssh-key would call a file with very many malformed, and not say why.
 pub fn of_openssh(file: &[u8]) -> Option<u32> {
@@ -25,7 +25,7 @@ pub fn count(ber: &[u8]) -> u64 {
 }
 
 fn within(contents: &[u8], depth: u32) -> u64 {
-    if depth > DEEPEST {
+    if depth > MAX_DEPTH {
         return 0;
     }
     let first: Vec<_> = items(contents).take(3).collect();

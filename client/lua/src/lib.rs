@@ -3,15 +3,15 @@
 //! Each function answers as `pcall` does, but with nil for false when the error is not the called
 //! function's own. Raising errors is left to Lua code.
 
-mod link;
 mod push;
 mod read;
+mod sessions;
 mod stack;
 
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 
-use stack::{Slot, Stack};
+use stack::{Stack, StackValue};
 
 fn open(stack: Stack) -> c_int {
     stack.push_table(0, 3);
@@ -23,7 +23,7 @@ fn open(stack: Stack) -> c_int {
 
 /// `connect(enclave)`
 extern "C-unwind" fn connect(stack: Stack) -> c_int {
-    let work = || link::connect(text(&stack, 1)?).map_err(|error| error.to_string());
+    let work = || sessions::connect(text(&stack, 1)?).map_err(|error| error.to_string());
     answer(stack, work, |()| {
         stack.push_bool(true);
         Ok(1)
@@ -35,7 +35,7 @@ extern "C-unwind" fn call(stack: Stack) -> c_int {
     let work = || {
         let (enclave, function) = (text(&stack, 1)?, text(&stack, 2)?);
         let arguments = read::arguments(stack, 3).map_err(|why| format!("{function}: {why}"))?;
-        link::call(enclave, function, arguments).map_err(|error| error.to_string())
+        sessions::call(enclave, function, arguments).map_err(|error| error.to_string())
     };
     answer(stack, work, |outcome| push::as_values(stack, outcome))
 }
@@ -45,7 +45,7 @@ extern "C-unwind" fn batch(stack: Stack) -> c_int {
     let work = || {
         let (enclave, function) = (text(&stack, 1)?, text(&stack, 2)?);
         let calls = read::calls(stack, 3, 4).map_err(|why| format!("{function}: {why}"))?;
-        link::batch(enclave, function, calls).map_err(|error| error.to_string())
+        sessions::batch(enclave, function, calls).map_err(|error| error.to_string())
     };
     answer(stack, work, |outcomes| {
         stack.push_bool(true);
@@ -61,7 +61,7 @@ extern "C-unwind" fn batch(stack: Stack) -> c_int {
 
 fn text(stack: &Stack, index: c_int) -> Result<&str, String> {
     match stack.slot(index) {
-        Slot::String(bytes) => str::from_utf8(bytes).ok(),
+        StackValue::String(bytes) => str::from_utf8(bytes).ok(),
         _ => None,
     }
     .ok_or_else(|| "the name of an enclave or a function must be UTF-8 text".into())
@@ -71,7 +71,7 @@ fn text(stack: &Stack, index: c_int) -> Result<&str, String> {
 fn answer<T>(
     stack: Stack,
     work: impl FnOnce() -> Result<T, String>,
-    push: impl FnOnce(&T) -> Result<usize, push::Unfit>,
+    push: impl FnOnce(&T) -> Result<usize, push::PushError>,
 ) -> c_int {
     let base = stack.top();
     let done = ManuallyDrop::new(work());

@@ -3,16 +3,16 @@
 use donjon_protocol::lua::Shape;
 use donjon_protocol::value::Value;
 
-use crate::link::Outcome;
+use crate::sessions::CallResult;
 use crate::stack::{Stack, holds_exactly};
 
 /// Why a result cannot be given to this Lua.
-pub type Unfit = &'static str;
+pub type PushError = &'static str;
 
-const NO_ROOM: Unfit = "the results do not fit Lua's stack; return them in a table";
+const NO_ROOM: PushError = "the results do not fit Lua's stack; return them in a table";
 
 /// Pushes what `pcall` would give, and says how many values that is.
-pub fn as_values(stack: Stack, outcome: &Outcome) -> Result<usize, Unfit> {
+pub fn as_values(stack: Stack, outcome: &CallResult) -> Result<usize, PushError> {
     let (succeeded, values) = parts(outcome);
     stack.reserve(1 + values.len()).then_some(()).ok_or(NO_ROOM)?;
     stack.push_bool(succeeded);
@@ -21,7 +21,7 @@ pub fn as_values(stack: Stack, outcome: &Outcome) -> Result<usize, Unfit> {
 }
 
 /// Pushes what `table.pack(pcall(…))` would give.
-pub fn as_table(stack: Stack, outcome: &Outcome) -> Result<(), Unfit> {
+pub fn as_table(stack: Stack, outcome: &CallResult) -> Result<(), PushError> {
     let (succeeded, values) = parts(outcome);
     stack.push_table(1 + values.len(), 1);
     stack.push_string(b"n");
@@ -33,14 +33,14 @@ pub fn as_table(stack: Stack, outcome: &Outcome) -> Result<(), Unfit> {
     items(stack, values, 2)
 }
 
-fn parts(outcome: &Outcome) -> (bool, &[Value]) {
+fn parts(outcome: &CallResult) -> (bool, &[Value]) {
     match outcome {
         Ok(results) => (true, results),
         Err(raised) => (false, std::slice::from_ref(raised)),
     }
 }
 
-fn value(stack: Stack, it: &Value) -> Result<(), Unfit> {
+fn value(stack: Stack, it: &Value) -> Result<(), PushError> {
     let shape = Shape::of(it).map_err(|_| "a result has no form in Lua")?;
     match shape {
         Shape::Nil => stack.push_nil(),
@@ -68,7 +68,7 @@ fn value(stack: Stack, it: &Value) -> Result<(), Unfit> {
     Ok(())
 }
 
-fn items(stack: Stack, values: &[Value], first: i64) -> Result<(), Unfit> {
+fn items(stack: Stack, values: &[Value], first: i64) -> Result<(), PushError> {
     stack.reserve(2).then_some(()).ok_or(NO_ROOM)?;
     for (position, item) in (first..).zip(values) {
         stack.push_integer(position);

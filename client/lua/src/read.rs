@@ -6,30 +6,30 @@ use donjon_protocol::lua;
 use donjon_protocol::session::MAX_VALUE;
 use donjon_protocol::value::{MAX_DEPTH, MAX_ITEMS, Value};
 
-use crate::stack::{Slot, Stack};
+use crate::stack::{Stack, StackValue};
 
 /// The arguments that lie on the stack, from `first` to the top.
 pub fn arguments(stack: Stack, first: c_int) -> Result<Vec<Value>, String> {
-    let mut reader = Reader { stack, items: 0, bytes: 0, deepest: MAX_DEPTH };
+    let mut reader = ArgumentReader { stack, items: 0, bytes: 0, deepest: MAX_DEPTH };
     let indexes = (first..=stack.top()).zip(1..);
     indexes.map(|(index, position)| reader.argument(index, position)).collect()
 }
 
 /// A list of arguments for each call, from a list of tables and a list of their lengths.
 pub fn calls(stack: Stack, tables: c_int, lengths: c_int) -> Result<Vec<Value>, String> {
-    let is_table = |index| matches!(stack.slot(index), Slot::Table);
+    let is_table = |index| matches!(stack.slot(index), StackValue::Table);
     if !is_table(tables) || !is_table(lengths) {
         return Err("a batch is a list of lists of arguments".into());
     }
-    let mut reader = Reader { stack, items: 1, bytes: 0, deepest: MAX_DEPTH - 1 };
+    let mut reader = ArgumentReader { stack, items: 1, bytes: 0, deepest: MAX_DEPTH - 1 };
     let (mut calls, table) = (Vec::new(), stack.top() + 1);
     loop {
         let number = calls.len() as i64 + 1;
         stack.push_item(tables, number);
         stack.push_item(lengths, number);
         let call = match (stack.slot(table), stack.slot(table + 1)) {
-            (Slot::Nil, _) => return Ok(calls),
-            (Slot::Table, Slot::Integer(count)) => reader.call(table, count),
+            (StackValue::Nil, _) => return Ok(calls),
+            (StackValue::Table, StackValue::Integer(count)) => reader.call(table, count),
             _ => Err("it is not a list of arguments".into()),
         };
         calls.push(call.map_err(|why| format!("call {number} of the batch: {why}"))?);
@@ -37,14 +37,14 @@ pub fn calls(stack: Stack, tables: c_int, lengths: c_int) -> Result<Vec<Value>, 
     }
 }
 
-struct Reader {
+struct ArgumentReader {
     stack: Stack,
     items: usize,
     bytes: usize,
     deepest: usize,
 }
 
-impl Reader {
+impl ArgumentReader {
     fn call(&mut self, table: c_int, count: i64) -> Result<Value, String> {
         let stack = self.stack;
         self.items += 1;
@@ -66,20 +66,20 @@ impl Reader {
         }
         let stack = self.stack;
         Ok(match stack.slot(index) {
-            Slot::Nil => Value::Null,
-            Slot::Bool(truth) => Value::Bool(truth),
-            Slot::Integer(number) => number.into(),
-            Slot::Float(number) => lua::float(number),
-            Slot::String(bytes) => {
+            StackValue::Nil => Value::Null,
+            StackValue::Bool(truth) => Value::Bool(truth),
+            StackValue::Integer(number) => number.into(),
+            StackValue::Float(number) => lua::float(number),
+            StackValue::String(bytes) => {
                 self.bytes += bytes.len();
                 if self.bytes > MAX_VALUE {
                     return Err(format!("a call or a batch takes at most {}M", MAX_VALUE >> 20));
                 }
                 lua::string(bytes)
             }
-            Slot::Table => self.table(index, depth)?,
-            Slot::Other(what) if depth == 1 => return Err(format!("it is {what}")),
-            Slot::Other(what) => return Err(format!("it holds {what}")),
+            StackValue::Table => self.table(index, depth)?,
+            StackValue::Other(what) if depth == 1 => return Err(format!("it is {what}")),
+            StackValue::Other(what) => return Err(format!("it holds {what}")),
         })
     }
 
@@ -93,7 +93,7 @@ impl Reader {
         while stack.next(table) {
             // The positions of a list are not sent, and so do not count as items.
             let name = match stack.slot(key) {
-                Slot::Integer(position) if position == next => position.into(),
+                StackValue::Integer(position) if position == next => position.into(),
                 _ => self.value(key, depth + 1)?,
             };
             read.insert(name, self.value(key + 1, depth + 1)?);

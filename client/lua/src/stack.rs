@@ -20,7 +20,7 @@ const THREAD: c_int = 8;
 /// The largest integer up to which a float holds them all.
 const EXACT: u64 = 1 << 53;
 
-pub type Function = extern "C-unwind" fn(Stack) -> c_int;
+pub type CFunction = extern "C-unwind" fn(Stack) -> c_int;
 type IsInteger = unsafe extern "C" fn(Stack, c_int) -> c_int;
 
 unsafe extern "C-unwind" {
@@ -38,7 +38,7 @@ unsafe extern "C-unwind" {
     fn lua_pushinteger(stack: Stack, number: i64);
     fn lua_pushnumber(stack: Stack, number: f64);
     fn lua_pushlstring(stack: Stack, bytes: *const u8, length: usize);
-    fn lua_pushcclosure(stack: Stack, function: Function, upvalues: c_int);
+    fn lua_pushcclosure(stack: Stack, function: CFunction, upvalues: c_int);
     fn lua_createtable(stack: Stack, items: c_int, fields: c_int);
     fn lua_rawget(stack: Stack, index: c_int);
     fn lua_rawset(stack: Stack, index: c_int);
@@ -57,7 +57,7 @@ static IS_INTEGER: LazyLock<Option<IsInteger>> = LazyLock::new(|| {
 #[repr(transparent)]
 pub struct Stack(*mut c_void);
 
-pub enum Slot<'a> {
+pub enum StackValue<'a> {
     Nil,
     Bool(bool),
     Integer(i64),
@@ -90,29 +90,29 @@ impl Stack {
         c_int::try_from(slots).is_ok_and(|slots| unsafe { lua_checkstack(self, slots) } != 0)
     }
 
-    pub fn slot(&self, index: c_int) -> Slot<'_> {
+    pub fn slot(&self, index: c_int) -> StackValue<'_> {
         // SAFETY: each value is read as the type that it has, which converts nothing and cannot
         // raise. A string's bytes do not move.
         unsafe {
             match lua_type(*self, index) {
-                ..=NIL => Slot::Nil,
-                BOOLEAN => Slot::Bool(lua_toboolean(*self, index) != 0),
+                ..=NIL => StackValue::Nil,
+                BOOLEAN => StackValue::Bool(lua_toboolean(*self, index) != 0),
                 NUMBER => match *IS_INTEGER {
                     Some(is_integer) if is_integer(*self, index) != 0 => {
-                        Slot::Integer(lua_tointegerx(*self, index, null_mut()))
+                        StackValue::Integer(lua_tointegerx(*self, index, null_mut()))
                     }
-                    Some(_) => Slot::Float(lua_tonumberx(*self, index, null_mut())),
+                    Some(_) => StackValue::Float(lua_tonumberx(*self, index, null_mut())),
                     None => whole_or_float(lua_tonumberx(*self, index, null_mut())),
                 },
                 STRING => {
                     let mut length = 0;
                     let bytes = lua_tolstring(*self, index, &mut length);
-                    Slot::String(std::slice::from_raw_parts(bytes, length))
+                    StackValue::String(std::slice::from_raw_parts(bytes, length))
                 }
-                TABLE => Slot::Table,
-                FUNCTION => Slot::Other("a function"),
-                THREAD => Slot::Other("a coroutine"),
-                _ => Slot::Other("userdata"),
+                TABLE => StackValue::Table,
+                FUNCTION => StackValue::Other("a function"),
+                THREAD => StackValue::Other("a coroutine"),
+                _ => StackValue::Other("userdata"),
             }
         }
     }
@@ -167,7 +167,7 @@ impl Stack {
     }
 
     /// Adds a function to the table on top.
-    pub fn set_function(self, name: &CStr, function: Function) {
+    pub fn set_function(self, name: &CStr, function: CFunction) {
         // SAFETY: a slot is reserved, above a table.
         unsafe {
             lua_pushcclosure(self, function, 0);
@@ -176,10 +176,10 @@ impl Stack {
     }
 }
 
-fn whole_or_float(number: f64) -> Slot<'static> {
+fn whole_or_float(number: f64) -> StackValue<'static> {
     let whole = number as i64;
     let is_whole = (whole as f64).to_bits() == number.to_bits() && whole.unsigned_abs() <= EXACT;
-    if is_whole { Slot::Integer(whole) } else { Slot::Float(number) }
+    if is_whole { StackValue::Integer(whole) } else { StackValue::Float(number) }
 }
 
 /// What `require "libdonjon_lua"` calls.

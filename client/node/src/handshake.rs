@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use aws_lc_rs::{constant_time, rand};
 use donjon_protocol::text::Escaped;
 
-use crate::{Local, invalid};
+use crate::{NodeIdentity, invalid};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -32,7 +32,7 @@ const ALIAS: u64 = 1 << 35;
 const FLAGS: u64 = MANDATORY | SPAWN | ALIAS;
 
 /// Returns once the peer has shown that it knows the cookie. Only then does this node.
-pub fn accept(mut socket: &TcpStream, node: &Local) -> io::Result<()> {
+pub fn accept(mut socket: &TcpStream, node: &NodeIdentity) -> io::Result<()> {
     let deadline = Instant::now() + PATIENCE;
     let hello = receive(socket, deadline)?;
     // Its flags, its creation and the length of its name lie between.
@@ -64,7 +64,7 @@ pub(crate) fn counted(bytes: &[u8]) -> Vec<u8> {
 }
 
 fn receive(socket: &TcpStream, deadline: Instant) -> io::Result<Vec<u8>> {
-    let mut source = Until { socket, deadline };
+    let mut source = DeadlineReader { socket, deadline };
     let mut length = [0; 2];
     source.read_exact(&mut length)?;
     let mut message = vec![0; u16::from_be_bytes(length).into()];
@@ -72,12 +72,12 @@ fn receive(socket: &TcpStream, deadline: Instant) -> io::Result<Vec<u8>> {
 }
 
 /// So that a stranger cannot keep its seat by sending a byte now and then.
-struct Until<'a> {
+struct DeadlineReader<'a> {
     socket: &'a TcpStream,
     deadline: Instant,
 }
 
-impl Read for Until<'_> {
+impl Read for DeadlineReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         // No time left is an error too.
         self.socket

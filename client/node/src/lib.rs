@@ -9,10 +9,10 @@ mod atoms;
 mod cookie;
 mod epmd;
 pub mod handshake;
-mod incoming;
 pub mod message;
 mod name;
 mod peer;
+mod reader;
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use donjon_erlang_bridge::Pool;
+use donjon_erlang_bridge::Dispatcher;
 use donjon_protocol::identity::Kind;
 use donjon_session::Caller;
 
@@ -28,7 +28,7 @@ pub use cookie::Cookie;
 pub use name::NodeName;
 
 /// Each costs two threads.
-const MOST_PEERS: usize = 1024;
+const MAX_PEERS: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -55,30 +55,30 @@ pub struct Settings {
     pub notice: fn(String),
 }
 
-pub struct Node {
+pub struct HiddenNode {
     listener: TcpListener,
     registration: TcpStream,
-    shared: Arc<Shared>,
+    shared: Arc<NodeState>,
 }
 
 /// All that the distribution protocol needs to know of this node.
-pub struct Local {
+pub struct NodeIdentity {
     /// With its host.
     pub name: String,
     pub creation: u32,
     pub cookie: Cookie,
     pub kind: Kind,
-    pub atoms: atoms::Budget,
+    pub atoms: atoms::AtomBudget,
 }
 
-struct Shared {
-    local: Local,
-    pool: Arc<Pool>,
+struct NodeState {
+    local: NodeIdentity,
+    dispatcher: Arc<Dispatcher>,
     notice: fn(String),
     peers: AtomicUsize,
 }
 
-impl Node {
+impl HiddenNode {
     /// Listens, and tells epmd so.
     pub fn start(settings: Settings) -> Result<Self, Error> {
         let Settings { name, cookie, listen, caller, kind, notice } = settings;
@@ -88,9 +88,15 @@ impl Node {
         let port = listener.local_addr().map_err(|it| Error::Listen(address, it))?.port();
         let (registration, creation) = epmd::start_and_register(name.alive(), port, notice)?;
         let name = format!("{}@{host}", name.alive());
-        let shared = Arc::new(Shared {
-            local: Local { name, creation, cookie, kind, atoms: atoms::Budget::default() },
-            pool: Pool::new(caller),
+        let shared = Arc::new(NodeState {
+            local: NodeIdentity {
+                name,
+                creation,
+                cookie,
+                kind,
+                atoms: atoms::AtomBudget::default(),
+            },
+            dispatcher: Dispatcher::new(caller),
             notice,
             peers: AtomicUsize::new(0),
         });
@@ -112,10 +118,10 @@ impl Node {
         std::thread::spawn(move || epmd::stay_registered(registration, &alive, port));
         loop {
             match listener.accept() {
-                Ok((socket, from)) if shared.peers.load(Ordering::Relaxed) < MOST_PEERS => {
-                    let seat = Seat::take(&shared);
+                Ok((socket, from)) if shared.peers.load(Ordering::Relaxed) < MAX_PEERS => {
+                    let slot = PeerSlot::take(&shared);
                     // Without a thread the connection closes, and the peer tries again.
-                    let _ = std::thread::Builder::new().spawn(move || seat.serve(socket, from));
+                    let _ = std::thread::Builder::new().spawn(move || slot.serve(socket, from));
                 }
                 Ok(_) => {}
                 // Descriptors have run out, most likely.
@@ -125,10 +131,10 @@ impl Node {
     }
 }
 
-struct Seat(Arc<Shared>);
+struct PeerSlot(Arc<NodeState>);
 
-impl Seat {
-    fn take(node: &Arc<Shared>) -> Self {
+impl PeerSlot {
+    fn take(node: &Arc<NodeState>) -> Self {
         node.peers.fetch_add(1, Ordering::Relaxed);
         Self(node.clone())
     }
@@ -143,7 +149,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for PeerSlot {
     fn drop(&mut self) {
         self.0.peers.fetch_sub(1, Ordering::Relaxed);
     }

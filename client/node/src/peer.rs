@@ -7,61 +7,61 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::time::Duration;
 
-use donjon_erlang_bridge::{Attempt, Failure, Outcome, Pending, Waiter};
+use donjon_erlang_bridge::{Attempt, ErrorReason, PendingRequest, RequestOutcome, WaitingCaller};
 use donjon_protocol::session::{Answer, MAX_MESSAGE, MAX_VALUE, Request};
 use donjon_protocol::text::Size;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::net::SendFlags;
 
-use crate::incoming::Incoming;
-use crate::message::{Ask, Asker, parse, refuse};
-use crate::{Shared, invalid};
+use crate::message::{PeerRequest, ReplyTo, parse, refuse};
+use crate::reader::SpinningReader;
+use crate::{NodeState, invalid};
 
 /// How long a call may keep the peer's next message waiting.
 const PATIENCE: Duration = Duration::from_micros(500);
 /// Larger requests are sent by the pool, since sending them can wait.
-const SMALL: usize = 16 << 10;
+const SMALL_REQUEST: usize = 16 << 10;
 /// Enough of a message to tell who waits for its answer.
-const START: usize = 16 << 10;
+const HEAD_SIZE: usize = 16 << 10;
 /// Within any sensible `net_ticktime`.
 const TICK: Duration = Duration::from_secs(1);
 /// How long a peer may leave its answers unread.
-const STALL: Duration = Duration::from_secs(15);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Past this, a peer's messages are left unread.
-const BACKLOG: usize = 64 << 20;
+const MAX_BACKLOG: usize = 64 << 20;
 /// What a call takes beside its message.
-const OVERHEAD: usize = 512;
+const CALL_OVERHEAD: usize = 512;
 
-struct Peer {
-    node: Arc<Shared>,
+struct ConnectedPeer {
+    node: Arc<NodeState>,
     socket: TcpStream,
-    state: Mutex<State>,
+    state: Mutex<PeerState>,
     drained: Condvar,
     unsent: Condvar,
 }
 
 #[derive(Default)]
-struct State {
+struct PeerState {
     is_closed: bool,
     /// The size of the calls under way, and of the answers not yet sent.
     backlog: usize,
     /// What the socket did not take at once. `None` unless the writing thread is at work.
     outbox: Option<Vec<u8>>,
     /// The processes with a plain call under way, and their calls that wait behind it.
-    lines: HashMap<Vec<u8>, VecDeque<Queued>>,
+    queues: HashMap<Vec<u8>, VecDeque<QueuedCall>>,
 }
 
-type Queued = (Result<Request, Failure>, Call);
+type QueuedCall = (Result<Request, ErrorReason>, ForwardedCall);
 
-struct Call {
-    peer: Arc<Peer>,
-    asker: Asker,
+struct ForwardedCall {
+    peer: Arc<ConnectedPeer>,
+    reply_to: ReplyTo,
     size: usize,
 }
 
-pub fn serve(socket: TcpStream, node: &Arc<Shared>) -> io::Result<()> {
-    socket.set_write_timeout(Some(STALL))?;
-    let peer = Arc::new(Peer {
+pub fn serve(socket: TcpStream, node: &Arc<NodeState>) -> io::Result<()> {
+    socket.set_write_timeout(Some(WRITE_TIMEOUT))?;
+    let peer = Arc::new(ConnectedPeer {
         node: node.clone(),
         socket,
         state: Mutex::default(),
@@ -76,16 +76,16 @@ pub fn serve(socket: TcpStream, node: &Arc<Shared>) -> io::Result<()> {
     ended
 }
 
-impl Peer {
+impl ConnectedPeer {
     fn read(self: &Arc<Self>) -> io::Result<()> {
-        let mut source = BufReader::with_capacity(64 << 10, Incoming::new(&self.socket));
+        let mut source = BufReader::with_capacity(64 << 10, SpinningReader::new(&self.socket));
         loop {
             let mut header = [0; 4];
             source.read_exact(&mut header)?;
             let (size, excess) = match u32::from_be_bytes(header) as usize {
                 0 => continue,
                 size @ ..=MAX_MESSAGE => (size, 0),
-                size => (START, size - START),
+                size => (HEAD_SIZE, size - HEAD_SIZE),
             };
             let mut frame = vec![0; size];
             source.read_exact(&mut frame)?;
@@ -95,54 +95,57 @@ impl Peer {
                 // To hang up would fail the peer's other calls too.
                 io::copy(&mut source.by_ref().take(excess as u64), &mut io::sink())?;
                 let why = format!("the arguments are larger than {}", Size(MAX_VALUE as u64));
-                refuse(&frame, Failure::new("limit", why), &self.node.local)
+                refuse(&frame, ErrorReason::new("limit", why), &self.node.local)
             };
             match ask {
                 None => {}
-                Some(Ask::Answered(frames)) => self.write(&frames),
-                Some(Ask::Call(request, asker)) => {
-                    self.begin(request, Call { peer: self.clone(), asker, size: size + OVERHEAD });
+                Some(PeerRequest::Answered(frames)) => self.write(&frames),
+                Some(PeerRequest::Call(request, reply_to)) => {
+                    self.begin(
+                        request,
+                        ForwardedCall { peer: self.clone(), reply_to, size: size + CALL_OVERHEAD },
+                    );
                 }
             }
         }
     }
 
-    fn begin(&self, request: Result<Request, Failure>, call: Call) {
+    fn begin(&self, request: Result<Request, ErrorReason>, call: ForwardedCall) {
         let mut state = self.state.lock();
-        self.drained.wait_while(&mut state, |it| it.backlog > BACKLOG && !it.is_closed);
+        self.drained.wait_while(&mut state, |it| it.backlog > MAX_BACKLOG && !it.is_closed);
         if state.is_closed {
             return;
         }
         state.backlog += call.size;
-        if let Asker::Plain { from } = &call.asker {
-            match state.lines.entry(from.clone()) {
-                Entry::Occupied(mut line) => return line.get_mut().push_back((request, call)),
-                Entry::Vacant(line) => drop(line.insert(VecDeque::new())),
+        if let ReplyTo::Plain { from } = &call.reply_to {
+            match state.queues.entry(from.clone()) {
+                Entry::Occupied(mut queue) => return queue.get_mut().push_back((request, call)),
+                Entry::Vacant(queue) => drop(queue.insert(VecDeque::new())),
             }
         }
         drop(state);
-        let pool = &self.node.pool;
+        let dispatcher = &self.node.dispatcher;
         match request {
-            Ok(request) if call.size > SMALL => {
-                pool.finish(Pending::unsent(request), Box::new(call))
+            Ok(request) if call.size > SMALL_REQUEST => {
+                dispatcher.finish(PendingRequest::unsent(request), Box::new(call))
             }
-            Ok(request) => match pool.attempt(request, PATIENCE) {
+            Ok(request) => match dispatcher.attempt(request, PATIENCE) {
                 Attempt::Done(outcome) => call.end(outcome),
-                Attempt::Pending(pending) => pool.finish(pending, Box::new(call)),
+                Attempt::Pending(pending) => dispatcher.finish(pending, Box::new(call)),
             },
             Err(why) => call.end(Err(why)),
         }
     }
 
     /// Gives the call that waited behind this one.
-    fn retire(&self, call: &Call) -> Option<Queued> {
+    fn retire(&self, call: &ForwardedCall) -> Option<QueuedCall> {
         let mut state = self.state.lock();
         state.backlog -= call.size;
         self.drained.notify_one();
-        let Asker::Plain { from } = &call.asker else { return None };
-        let next = state.lines.get_mut(from)?.pop_front();
+        let ReplyTo::Plain { from } = &call.reply_to else { return None };
+        let next = state.queues.get_mut(from)?.pop_front();
         if next.is_none() {
-            state.lines.remove(from);
+            state.queues.remove(from);
         }
         next
     }
@@ -181,37 +184,41 @@ impl Peer {
         let _ = self.socket.shutdown(Shutdown::Both);
         let mut state = self.state.lock();
         state.is_closed = true;
-        state.lines.clear();
+        state.queues.clear();
         self.drained.notify_all();
         self.unsent.notify_all();
     }
 }
 
-impl Call {
-    fn end(mut self, mut outcome: Outcome) {
+impl ForwardedCall {
+    fn end(mut self, mut outcome: RequestOutcome) {
         loop {
             let result = outcome.and_then(|answer| match answer {
                 Answer::Returned(value, _) => Ok(value),
-                _ => Err(Failure::new("bad_result", "the answer does not fit")),
+                _ => Err(ErrorReason::new("bad_result", "the answer does not fit")),
             });
-            self.peer.write(&self.asker.answer(result, &self.peer.node.local));
+            self.peer.write(&self.reply_to.answer(result, &self.peer.node.local));
             match self.peer.retire(&self) {
                 None => return,
                 Some((Err(why), next)) => (self, outcome) = (next, Err(why)),
                 Some((Ok(request), next)) => {
-                    return self.peer.node.pool.finish(Pending::unsent(request), Box::new(next));
+                    return self
+                        .peer
+                        .node
+                        .dispatcher
+                        .finish(PendingRequest::unsent(request), Box::new(next));
                 }
             }
         }
     }
 }
 
-impl Waiter for Call {
+impl WaitingCaller for ForwardedCall {
     fn is_waiting(&self) -> bool {
         !self.peer.state.lock().is_closed
     }
 
-    fn answer(self: Box<Self>, outcome: Outcome) {
+    fn answer(self: Box<Self>, outcome: RequestOutcome) {
         self.end(outcome);
     }
 }

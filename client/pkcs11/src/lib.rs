@@ -1,22 +1,23 @@
 //! The PKCS#11 module: each key store that this user can see is a token. See `docs/pkcs11.md`.
 //!
-//! [`ffi`] holds all that is unsafe. [`module`] holds all that is shared, behind one lock that is
-//! never held while waiting for a store, and that [`fork`] carries across a fork.
+//! The code is in layers. Each imports only from those below it in this list:
+//!
+//! - [`ffi`]: the C entry points, which turn the caller's pointers into values.
+//! - [`functions`]: what the entry points do.
+//! - [`store`]: requests to a key store.
+//! - [`state`]: all that threads share, behind one lock. That lock is never held while waiting for
+//!   a store, and it is free in a forked child.
+//! - [`model`]: objects, mechanisms and operations, as plain values.
+//! - [`sys`]: safe wrappers around raw memory and C libraries.
+//!
+//! Only [`ffi`] and [`sys`] hold unsafe code.
 
-mod attributes;
-mod create;
 mod ffi;
-mod fork;
-mod info;
-mod mechanism;
-mod module;
-mod objects;
-mod operation;
-mod restrictions;
-mod search;
+mod functions;
+mod model;
+mod state;
 mod store;
-mod template;
-mod token;
+mod sys;
 
 /// The error is never `CKR_OK`.
 type Result<T = ()> = std::result::Result<T, cryptoki_sys::CK_RV>;

@@ -1,125 +1,107 @@
 //! Requests to a key store, over connections that are made when needed and kept for the next.
 
-use std::sync::{Arc, Condvar, PoisonError};
+use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use cryptoki_sys::*;
 use donjon_protocol::fault::FaultKind;
 use donjon_protocol::keys::{KeyAnswer, KeyInfo, KeyRequest};
 use donjon_protocol::session::{Answer, Request};
+use donjon_session::pool::{Exchange, Retries, SessionLease};
 use donjon_session::{Caller, Error, Session};
 
-use crate::ffi::process::explain;
-use crate::{Result, fork, module, token};
+use crate::Result;
+use crate::state::token::PLACE_FREED;
+use crate::state::{fork, module};
+use crate::sys::stderr::explain;
 
-/// For each token in a process. More threads than this take turns.
-const MAX_CONNECTIONS: usize = 8;
 const PATIENCE: Duration = Duration::from_secs(30);
 /// Finding an RSA key's primes can take minutes on a busy machine.
 const PATIENCE_FOR_CHANGES: Duration = Duration::from_secs(600);
-/// On new connections, after a kept one has proved dead.
+/// How often an interrupted request is sent again, each time on a new connection.
 const RETRIES: usize = 3;
 
-type Reply = donjon_session::Result<KeyAnswer>;
-
-static TURN: Condvar = Condvar::new();
-
-#[derive(Default)]
-pub struct Pool {
-    #[expect(clippy::vec_box, reason = "a session is large, and moves in and out for each use")]
-    idle: Vec<Box<Session>>,
-    lent: usize,
-    waiting: usize,
-    /// A connection that was lent under another epoch is not taken back.
-    epoch: Arc<()>,
-}
-
-impl Pool {
-    pub fn reset(&mut self) {
-        *self = Self::default();
-        TURN.notify_all();
-    }
-}
-
-/// A place in a pool, with or without a connection.
-struct Lease {
+/// A place in a token's pool, which is given back when this is dropped.
+struct TokenLease {
     slot: CK_SLOT_ID,
-    epoch: Arc<()>,
     caller: Arc<Caller>,
-    connection: Option<Box<Session>>,
+    /// `None` only while this is being dropped.
+    lease: Option<SessionLease>,
 }
 
-impl Lease {
+impl TokenLease {
+    /// Waits until the pool has a free place.
     fn take(slot: CK_SLOT_ID) -> Result<Self> {
         let mut module = module::lock()?;
         loop {
             let token = module.token(slot)?;
-            let (caller, pool) = (token.caller()?.clone(), &mut token.pool);
-            if pool.lent < MAX_CONNECTIONS {
-                pool.lent += 1;
-                return Ok(Self {
-                    slot,
-                    epoch: pool.epoch.clone(),
-                    caller,
-                    connection: pool.idle.pop(),
-                });
+            let caller = token.caller()?.clone();
+            if let lease @ Some(_) = token.lease() {
+                return Ok(Self { slot, caller, lease });
             }
-            pool.waiting += 1;
-            module = TURN.wait(module).unwrap_or_else(PoisonError::into_inner);
+            module = PLACE_FREED.wait(module).unwrap_or_else(PoisonError::into_inner);
         }
     }
 
-    /// A connection is kept only if the store answered on it.
-    fn exchange(&mut self, request: &KeyRequest) -> Reply {
-        let (mut connection, is_kept) = match self.connection.take() {
-            Some(kept) if !kept.is_inherited() => (kept, true),
-            _ => (connect_to(self.slot, &self.caller)?, false),
-        };
-        let reply = match exchange(&mut connection, request.clone(), PATIENCE) {
-            // A grant that is replaced ends its sessions, though the new one may allow this.
-            Err(Error::Enclave(_)) if is_kept => return self.exchange(request),
-            reply => reply?,
-        };
-        if !reply.as_ref().is_err_and(Error::is_interruption) {
-            self.connection = Some(connection);
+    fn exchange(&mut self, request: &KeyRequest) -> donjon_session::Result<KeyAnswer> {
+        let lease = self.lease.as_mut().expect("only `drop` takes it");
+        loop {
+            let is_reused = lease.has_session();
+            if !is_reused {
+                lease.fill(connect_to(self.slot, &self.caller)?);
+            }
+            let exchange = exchange(lease.session()?, request.clone(), PATIENCE);
+            // Replacing a grant ends its sessions, though the new grant may allow this request.
+            let was_ended = is_reused && matches!(exchange, Err(Error::Enclave(_)));
+            let answer = lease.settle(exchange);
+            if !was_ended {
+                return answer;
+            }
         }
-        reply
     }
 }
 
-impl Drop for Lease {
+impl Drop for TokenLease {
     fn drop(&mut self) {
-        let mut module = module::lock_unchecked();
-        let pool = module.token(self.slot).map(|token| &mut token.pool);
-        if let Some(pool) = pool.ok().filter(|pool| Arc::ptr_eq(&pool.epoch, &self.epoch)) {
-            pool.lent -= 1;
-            pool.idle.extend(self.connection.take());
-            if std::mem::take(&mut pool.waiting) > 0 {
-                TURN.notify_all();
-            }
+        // A panic may have left a request unanswered, and its answer must not go to the next one.
+        if let Some(lease) = self.lease.as_mut().filter(|_| std::thread::panicking()) {
+            lease.close();
+        }
+        if let Ok(token) = module::lock_unchecked().token(self.slot)
+            && let Some(lease) = self.lease.take()
+        {
+            token.give_back(lease);
         }
     }
 }
 
-fn connect(caller: &Caller) -> donjon_session::Result<Box<Session>> {
-    fork::shielded(|| caller.connect()).map(Box::new)
+fn connect(caller: &Caller) -> donjon_session::Result<Session> {
+    fork::postponed_during(|| caller.connect())
 }
 
-/// The store may have been made anew, or its token replaced, since it was found.
-fn connect_to(slot: CK_SLOT_ID, caller: &Caller) -> donjon_session::Result<Box<Session>> {
+/// The store may have been made anew, or its token file replaced, since it was found. So if
+/// connecting fails, this reads the file again and tries once more.
+fn connect_to(slot: CK_SLOT_ID, caller: &Caller) -> donjon_session::Result<Session> {
     let start = Instant::now();
     connect(caller).or_else(|error| {
-        let again = (start.elapsed() < PATIENCE).then(|| token::find_again(slot, caller));
+        let again = (start.elapsed() < PATIENCE).then(|| reread_token_file(slot, caller));
         connect(&*again.flatten().ok_or(error)?)
     })
 }
 
-/// The outer error ends the connection.
+/// Gives the caller to try in place of `failed`. A caller from a PIN is never replaced.
+fn reread_token_file(slot: CK_SLOT_ID, failed: &Caller) -> Option<Arc<Caller>> {
+    let found = fork::postponed_during(|| Caller::find(failed.name())).ok().map(Arc::new);
+    let mut module = module::lock().ok()?;
+    let token = module.token(slot).ok()?;
+    (!token.has_caller_from_pin() && token.renew(found)).then(|| token.caller().ok().cloned())?
+}
+
 fn exchange(
     connection: &mut Session,
     request: KeyRequest,
     patience: Duration,
-) -> donjon_session::Result<Reply> {
+) -> Exchange<KeyAnswer> {
     connection.submit(Request::Key(request))?;
     match connection.poll(patience)?.map(|(_, answer)| answer) {
         Some(Ok(Answer::Key(answer))) => Ok(Ok(answer)),
@@ -131,14 +113,11 @@ fn exchange(
 
 /// For a request that changes nothing, and so can be sent again after a restart.
 pub fn ask(slot: CK_SLOT_ID, request: &KeyRequest) -> Result<KeyAnswer> {
-    let (mut lease, start) = (Lease::take(slot)?, Instant::now());
+    let mut lease = TokenLease::take(slot)?;
+    let mut retries = Retries::at_most(RETRIES).within(PATIENCE);
     let mut answer = lease.exchange(request);
-    for _ in 0..RETRIES {
-        if !answer.as_ref().is_err_and(Error::is_interruption) || start.elapsed() >= PATIENCE {
-            break;
-        }
-        // The others most likely lead to the same enclave, and each could be slow to fail.
-        module::lock()?.token(slot)?.pool.idle.clear();
+    while retries.allow(&answer) {
+        module::lock()?.token(slot)?.close_idle_connections();
         answer = lease.exchange(request);
     }
     answer.map_err(|error| {
@@ -151,14 +130,14 @@ pub fn ask(slot: CK_SLOT_ID, request: &KeyRequest) -> Result<KeyAnswer> {
             }
             _ => (CKR_USER_NOT_LOGGED_IN, CKR_FUNCTION_FAILED, CKR_FUNCTION_FAILED),
         };
-        Codes { refused, missing, failed }.of(&lease.caller, error)
+        FaultCodes { refused, missing, failed }.of(&lease.caller, error)
     })
 }
 
 /// Sent once, on a connection of its own: a kept one may be dead, and others need the pool.
 pub fn change(slot: CK_SLOT_ID, request: KeyRequest) -> Result<KeyInfo> {
     let caller = module::lock()?.token(slot)?.caller()?.clone();
-    let codes = Codes {
+    let codes = FaultCodes {
         refused: CKR_ACTION_PROHIBITED,
         missing: CKR_OBJECT_HANDLE_INVALID,
         failed: CKR_ATTRIBUTE_VALUE_INVALID,
@@ -175,19 +154,22 @@ pub fn change(slot: CK_SLOT_ID, request: KeyRequest) -> Result<KeyInfo> {
 pub fn check(caller: &Caller) -> Result {
     let request = KeyRequest::Describe(String::new());
     let answer = connect(caller).and_then(|mut it| exchange(&mut it, request, PATIENCE)?);
-    let codes =
-        Codes { refused: CKR_PIN_INCORRECT, missing: CKR_DEVICE_ERROR, failed: CKR_DEVICE_ERROR };
+    let codes = FaultCodes {
+        refused: CKR_PIN_INCORRECT,
+        missing: CKR_DEVICE_ERROR,
+        failed: CKR_DEVICE_ERROR,
+    };
     answer.map(drop).map_err(|error| codes.of(caller, error))
 }
 
 /// What a store's faults mean for one kind of request.
-struct Codes {
+struct FaultCodes {
     refused: CK_RV,
     missing: CK_RV,
     failed: CK_RV,
 }
 
-impl Codes {
+impl FaultCodes {
     fn of(&self, caller: &Caller, error: Error) -> CK_RV {
         let code = match &error {
             Error::Enclave(fault) => match fault.kind {

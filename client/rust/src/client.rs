@@ -1,30 +1,32 @@
 //! The way in for programs: one enclave, attested, and connected to again when it has restarted.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use donjon_admin::workload::{CodeKind, Workload};
 use donjon_admin::{Enclave, Opening, cluster, local_token};
 use donjon_local_files::Home;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::Bytes;
-use donjon_protocol::fault::{Fault, FaultKind};
+use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Name;
 use donjon_protocol::keys::{KeyInfo, KeyType, Material, Padding, SecretBytes};
 use donjon_protocol::receipt::Receipt;
-use donjon_protocol::session::{Answer, Request};
+use donjon_protocol::session::{Answer, MAX_MESSAGE, Request};
 use donjon_protocol::text::Escaped;
 use donjon_protocol::value::Value;
 use donjon_session::document::{Document, DocumentBody};
+use donjon_session::pool::{PoolRules, Retries, SessionPool, attribute_error};
 use donjon_session::record::{Location, Record};
 use donjon_session::{Caller, Error, Result, Session};
 use donjon_verifier::Attested;
 
 use crate::Options;
 
-/// No enclave restarts this fast, so a session that was used so lately is not checked.
-const FRESH: Duration = Duration::from_millis(1);
-const REPEATS: usize = 2;
+const POOL_RULES: PoolRules =
+    PoolRules { max_sessions: 1, checks_for_fork: true, probe_limit: Some(MAX_MESSAGE) };
+/// For a request that changes nothing.
+const RETRIES: usize = 2;
 
 /// Calls an enclave's functions, uses its keys and, for its owner, deploys to it.
 ///
@@ -48,24 +50,32 @@ const REPEATS: usize = 2;
 /// # }
 /// ```
 pub struct Client {
-    role: Role,
+    role: ClientRole,
     timeout: Option<Duration>,
-    /// With the time of its last use.
-    session: Option<(Session, Instant)>,
+    pool: SessionPool,
 }
 
-pub(crate) enum Role {
+pub(crate) enum ClientRole {
     Caller(Caller),
     Owner(Home, Enclave),
 }
 
+impl ClientRole {
+    fn connect(&mut self) -> Result<Session> {
+        match self {
+            Self::Caller(caller) => caller.connect(),
+            Self::Owner(_, enclave) => enclave.open(Opening::Never),
+        }
+    }
+}
+
 /// The owner of a cluster, as a program that links this library is.
-struct Program {
+struct LibraryOwner {
     home: Home,
     key: Secret,
 }
 
-impl cluster::ClusterOwner for Program {
+impl cluster::ClusterOwner for LibraryOwner {
     fn home(&self) -> &Home {
         &self.home
     }
@@ -81,8 +91,8 @@ impl Client {
         Options::as_caller(name).connect()
     }
 
-    pub(crate) fn new(role: Role, timeout: Option<Duration>) -> Result<Self> {
-        let mut client = Self { role, timeout, session: None };
+    pub(crate) fn new(role: ClientRole, timeout: Option<Duration>) -> Result<Self> {
+        let mut client = Self { role, timeout, pool: SessionPool::new(POOL_RULES) };
         client.with_session(|_| Ok(()))?;
         Ok(client)
     }
@@ -134,22 +144,22 @@ impl Client {
     }
 
     fn deploy_workload(&mut self, workload: &Workload) -> Result<()> {
-        let session = self.take_session()?;
-        let Role::Owner(home, enclave) = &mut self.role else {
+        let session = self.pool.take().map_or_else(|| self.role.connect(), |idle| Ok(*idle))?;
+        let ClientRole::Owner(home, enclave) = &mut self.role else {
             return Err(Fault::refused("only the owner may deploy; connect as the owner").into());
         };
         let mut session = enclave.deploy(session, workload, |_| {})?;
         if let Location::Local { .. } = enclave.record.place {
             local_token::extend(home, enclave, &mut session, workload)?;
         }
-        self.session = Some((session, Instant::now()));
+        self.pool.add(session.into());
         Ok(())
     }
 
     /// For the owner: notes how far the sealed state has come, so that the host cannot go back
     /// before this point unnoticed. Connecting, deploying and changing keys do so by themselves.
     pub fn checkpoint(&mut self) -> Result<()> {
-        let Role::Owner(_, enclave) = &self.role else { return Ok(()) };
+        let ClientRole::Owner(_, enclave) = &self.role else { return Ok(()) };
         let enclave = enclave.clone();
         self.with_session(|session| enclave.confirm(session, false).map(drop))
     }
@@ -198,7 +208,7 @@ impl Client {
                 return self.checkpoint().map(|()| key);
             }
             let mut replica = match &self.role {
-                Role::Owner(_, own) if own.name == *chosen => own.clone(),
+                ClientRole::Owner(_, own) if own.name == *chosen => own.clone(),
                 _ => cluster::ClusterOwner::enclave(&owner, chosen)?,
             }
             .impatient();
@@ -208,10 +218,10 @@ impl Client {
         })
     }
 
-    fn as_owner(&self) -> Option<(Program, Name)> {
-        let Role::Owner(home, enclave) = &self.role else { return None };
-        let program = Program { home: home.clone(), key: enclave.key().clone() };
-        enclave.is_owned().then(|| (program, enclave.name.clone()))
+    fn as_owner(&self) -> Option<(LibraryOwner, Name)> {
+        let ClientRole::Owner(home, enclave) = &self.role else { return None };
+        let owner = LibraryOwner { home: home.clone(), key: enclave.key().clone() };
+        enclave.is_owned().then(|| (owner, enclave.name.clone()))
     }
 
     /// For all else that a [`Session`] can do, such as other paddings, logs and grants. The owner's
@@ -233,42 +243,19 @@ impl Client {
     }
 
     fn in_session<T>(&mut self, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
-        let mut session = self.take_session()?;
-        let result = work(&mut session);
-        if result.as_ref().err().is_none_or(spares_the_session) {
-            self.session = Some((session, Instant::now()));
-        }
-        result
+        self.pool.run(|| self.role.connect(), |session| attribute_error(work(session)))
     }
 
-    /// For what changes nothing. Each new session may be with another replica.
+    /// For work that changes nothing, and so may be done again after an interruption.
     fn repeating<T>(&mut self, work: impl Fn(&mut Session) -> Result<T>) -> Result<T> {
-        for _ in 0..REPEATS {
-            match self.with_session(&work) {
-                Err(error) if error.is_interruption() => {}
-                other => return other,
+        let mut retries = Retries::at_most(RETRIES);
+        loop {
+            let result = self.with_session(&work);
+            if !retries.allow(&result) {
+                return result;
             }
         }
-        self.with_session(work)
     }
-
-    fn take_session(&mut self) -> Result<Session> {
-        if let Some((mut session, used)) = self.session.take()
-            && !session.is_inherited()
-            && (used.elapsed() < FRESH || session.poll(Duration::ZERO).is_ok())
-        {
-            return Ok(session);
-        }
-        match &mut self.role {
-            Role::Caller(caller) => caller.connect(),
-            Role::Owner(_, enclave) => enclave.open(Opening::Never),
-        }
-    }
-}
-
-fn spares_the_session(error: &Error) -> bool {
-    use FaultKind::{Failed, Missing, Taken};
-    matches!(error, Error::Enclave(fault) if matches!(fault.kind, Failed | Missing | Taken))
 }
 
 fn call(

@@ -13,12 +13,12 @@ use donjon_session::{Caller, Error, Result};
 use zeroize::Zeroizing;
 
 use crate::Client;
-use crate::client::Role;
+use crate::client::ClientRole;
 
 /// What is not set is as `donjon start` or `donjon connect` left it in `DONJON_HOME`.
 #[must_use]
 pub struct Options {
-    who: Who,
+    connect_as: ConnectAs,
     address: Option<String>,
     policy: Option<PathBuf>,
     simulated_host: Option<PublicKey>,
@@ -26,7 +26,7 @@ pub struct Options {
     timeout: Option<Duration>,
 }
 
-enum Who {
+enum ConnectAs {
     Caller(String),
     Bearer(Zeroizing<String>),
     Owner(String),
@@ -35,22 +35,22 @@ enum Who {
 impl Options {
     /// With the token that this machine has for `name`. The owner's key is never read.
     pub fn as_caller(name: &str) -> Self {
-        Self::new(Who::Caller(name.into()))
+        Self::new(ConnectAs::Caller(name.into()))
     }
 
     /// With the text of a token from `donjon grant`, which names its enclave.
     pub fn with_token(token: &str) -> Self {
-        Self::new(Who::Bearer(Zeroizing::new(token.into())))
+        Self::new(ConnectAs::Bearer(Zeroizing::new(token.into())))
     }
 
     /// With the owner's key in `DONJON_HOME`.
     pub fn as_owner(name: &str) -> Self {
-        Self::new(Who::Owner(name.into()))
+        Self::new(ConnectAs::Owner(name.into()))
     }
 
-    fn new(who: Who) -> Self {
+    fn new(connect_as: ConnectAs) -> Self {
         let (address, policy, simulated_host, passphrase, timeout) = Default::default();
-        Self { who, address, policy, simulated_host, passphrase, timeout }
+        Self { connect_as, address, policy, simulated_host, passphrase, timeout }
     }
 
     /// `HOST:PORT`, or the absolute path of a socket.
@@ -80,27 +80,27 @@ impl Options {
 
     /// Returns once the enclave's evidence has been accepted.
     pub fn connect(&self) -> Result<Client> {
-        let role = match &self.who {
-            Who::Caller(name) => self.caller(Caller::find(&parse(name)?)?),
-            Who::Bearer(token) => self.caller(Caller::with_token(token)?),
-            Who::Owner(name) => self.owner(&parse(name)?),
+        let role = match &self.connect_as {
+            ConnectAs::Caller(name) => self.caller(Caller::find(&parse(name)?)?),
+            ConnectAs::Bearer(token) => self.caller(Caller::with_token(token)?),
+            ConnectAs::Owner(name) => self.owner(&parse(name)?),
         };
         Client::new(role?, self.timeout)
     }
 
-    fn caller(&self, caller: Caller) -> Result<Role> {
-        let trust = self.over(Trust::default())?;
-        Ok(Role::Caller(self.address.iter().fold(caller.trusting(trust), |it, at| it.at(at))))
+    fn caller(&self, caller: Caller) -> Result<ClientRole> {
+        let trust = self.trust_on_top_of(Trust::default())?;
+        Ok(ClientRole::Caller(self.address.iter().fold(caller.trusting(trust), |it, at| it.at(at))))
     }
 
-    fn owner(&self, name: &Name) -> Result<Role> {
+    fn owner(&self, name: &Name) -> Result<ClientRole> {
         let home = Home::from_env()?;
         let mut record = Record::require(&home, name)?;
         if self.address.is_some() || self.policy.is_some() || self.simulated_host.is_some() {
             // With this in it the record would be saved again, and these options with it.
             record.superseded = None;
         }
-        record.trust = self.over(record.trust)?;
+        record.trust = self.trust_on_top_of(record.trust)?;
         record.place = self.address.clone().map_or(record.place, Location::Connected);
         let passphrase = || {
             let missing = || Error::Input("the owner's key needs its passphrase; give it".into());
@@ -109,10 +109,10 @@ impl Options {
         let mut enclave =
             Enclave::new(&home, name, record, || owner_key::load_or_make(&home, passphrase))?;
         enclave.switchless = Caller::is_switchless_wanted();
-        Ok(Role::Owner(home, enclave))
+        Ok(ClientRole::Owner(home, enclave))
     }
 
-    fn over(&self, earlier: Trust) -> Result<Trust> {
+    fn trust_on_top_of(&self, earlier: Trust) -> Result<Trust> {
         let mut trust =
             Trust { simulated_host: self.simulated_host.or(earlier.simulated_host), ..earlier };
         if let Some(path) = &self.policy {

@@ -15,6 +15,7 @@ pub mod host_client;
 pub mod json;
 mod keys;
 pub mod local_token;
+pub mod pool;
 pub mod record;
 mod replicas;
 mod session;

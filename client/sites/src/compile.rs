@@ -11,7 +11,7 @@ use donjon_protocol::text::Escaped;
 use donjon_session::{Error, Result};
 use rustls::pki_types::ServerName;
 
-use crate::files::{self, Files};
+use crate::files::{self, CertificateFiles};
 use crate::values::{self, time};
 use crate::{Checked, layout};
 
@@ -25,7 +25,7 @@ pub struct Compiled {
 
 /// Paths in the file are taken from its own folder.
 pub fn read(path: &Path) -> Result<Compiled> {
-    let mut files = Files { folder: path.parent().unwrap_or(path), notices: Vec::new() };
+    let mut files = CertificateFiles { folder: path.parent().unwrap_or(path), notices: Vec::new() };
     let configuration = files::read_text(path)
         .and_then(|text| parse(&text))
         .and_then(|file| compile(file, &mut files))
@@ -37,8 +37,8 @@ fn escaped(text: &str) -> String {
     Escaped(text).to_string()
 }
 
-fn parse(text: &str) -> Checked<layout::File> {
-    match from_toml::<layout::Version>(text)?.version {
+fn parse(text: &str) -> Checked<layout::ConfigurationFile> {
+    match from_toml::<layout::FileVersion>(text)?.version {
         Some(version @ 2..) => {
             Err(format!("it has format version {version}; a newer Donjon is needed to read it"))
         }
@@ -73,7 +73,10 @@ fn likely_fix(message: &str) -> &'static str {
     }
 }
 
-fn compile(file: layout::File, files: &mut Files) -> Checked<Configuration> {
+fn compile(
+    file: layout::ConfigurationFile,
+    files: &mut CertificateFiles,
+) -> Checked<Configuration> {
     match (file.listen.0.is_empty(), file.site.is_empty()) {
         (true, false) => {
             return Err("above the first [[site]], write listen = \"0.0.0.0:443\"".into());
@@ -150,7 +153,7 @@ fn repeated<T: Ord + Copy>(all: impl IntoIterator<Item = T>) -> Option<T> {
     all.into_iter().find(|item| !seen.insert(*item))
 }
 
-fn site(site: layout::Site, files: &mut Files) -> Checked<Site> {
+fn site(site: layout::SiteTable, files: &mut CertificateFiles) -> Checked<Site> {
     let names = site.names.0.iter().map(|it| values::site_name(it)).collect::<Checked<Vec<_>>>()?;
     let (keys, certificates) = (&site.key.0, &site.certificate.0);
     if keys.is_empty() || ![0, keys.len()].contains(&certificates.len()) {
@@ -175,7 +178,11 @@ fn site(site: layout::Site, files: &mut Files) -> Checked<Site> {
     })
 }
 
-fn credential(key: &str, certificate: Option<&String>, files: &mut Files) -> Checked<Credential> {
+fn credential(
+    key: &str,
+    certificate: Option<&String>,
+    files: &mut CertificateFiles,
+) -> Checked<Credential> {
     Ok(Credential {
         key: key.into(),
         chain: certificate.map_or(Ok(Vec::new()), |name| files.chain(name))?,
@@ -183,7 +190,7 @@ fn credential(key: &str, certificate: Option<&String>, files: &mut Files) -> Che
     })
 }
 
-fn clients(site: &layout::Site, files: &mut Files) -> Checked<Option<Clients>> {
+fn clients(site: &layout::SiteTable, files: &mut CertificateFiles) -> Checked<Option<Clients>> {
     if site.client_ca.0.is_empty() {
         return match site.client_optional || !site.client_crl.0.is_empty() {
             true => Err("client_crl and client_optional need a client_ca".into()),
@@ -198,7 +205,7 @@ fn clients(site: &layout::Site, files: &mut Files) -> Checked<Option<Clients>> {
     }))
 }
 
-fn tunnel(tunnel: layout::Tunnel, files: &mut Files) -> Checked<Tunnel> {
+fn tunnel(tunnel: layout::TunnelTable, files: &mut CertificateFiles) -> Checked<Tunnel> {
     let listen = values::address("listen", &tunnel.listen)?;
     if !listen.ip().is_loopback() {
         return Err("whoever reaches it speaks with its key; listen on 127.0.0.1 or [::1]".into());

@@ -22,14 +22,14 @@ pub fn read_text(path: &Path) -> Checked<String> {
     text.and_then(|bytes| donjon_local_files::decode(&bytes)).map_err(|error| error.to_string())
 }
 
-pub struct Files<'a> {
+pub struct CertificateFiles<'a> {
     /// The configuration's own, which relative paths start from.
     pub folder: &'a Path,
     /// What was mended, and what will be served though clients may not like it.
     pub notices: Vec<String>,
 }
 
-impl Files<'_> {
+impl CertificateFiles<'_> {
     pub fn certificates(&self, name: &str) -> Checked<Vec<Bytes>> {
         let bytes = read(&self.folder.join(name), MAX_TEXT)?;
         donjon_keyfiles::read_certificates(&bytes).map_err(|error| format!("{name}: {error}"))

@@ -4,7 +4,7 @@ use serde::de::value::SeqAccessDeserializer;
 use serde::de::{SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-/// The fields of a [`File`] that TOML gives to the last table, if they are written below it.
+/// The fields of a [`ConfigurationFile`] that TOML gives to the last table, if they are written below it.
 pub const SETTINGS: [&str; 9] = [
     "version",
     "listen",
@@ -19,13 +19,13 @@ pub const SETTINGS: [&str; 9] = [
 
 /// Read first, since a later version may change any other field.
 #[derive(Deserialize)]
-pub struct Version {
+pub struct FileVersion {
     pub version: Option<u32>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct File {
+pub struct ConfigurationFile {
     #[serde(rename = "version")]
     _version: u32,
     pub listen: Texts,
@@ -36,13 +36,13 @@ pub struct File {
     pub idle_timeout: Option<String>,
     pub drain_timeout: Option<String>,
     pub ticket_rotation: Option<String>,
-    pub site: Vec<Site>,
-    pub tunnel: Vec<Tunnel>,
+    pub site: Vec<SiteTable>,
+    pub tunnel: Vec<TunnelTable>,
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Site {
+#[serde(deny_unknown_fields, expecting = "struct Site")]
+pub struct SiteTable {
     pub names: Texts,
     pub key: Texts,
     #[serde(default)]
@@ -62,8 +62,8 @@ pub struct Site {
 }
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Tunnel {
+#[serde(deny_unknown_fields, expecting = "struct Tunnel")]
+pub struct TunnelTable {
     pub listen: String,
     pub connect: String,
     pub server_name: Option<String>,

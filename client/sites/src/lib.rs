@@ -12,7 +12,7 @@ mod values;
 mod visit;
 
 pub use compile::{Compiled, read};
-pub use visit::{Visit, visit};
+pub use visit::{SiteEvidence, visit};
 
 /// Says what is wrong, and what to do about it.
 type Checked<T> = Result<T, String>;

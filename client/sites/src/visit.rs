@@ -21,7 +21,7 @@ use rustls::{ClientConfig, ClientConnection, DigitallySignedStruct, SignatureSch
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// What a site has shown. None of it is to be believed until `evidence` has been verified.
-pub struct Visit {
+pub struct SiteEvidence {
     /// Its binding is computed here, from this connection and from `keys`.
     pub evidence: SavedEvidence,
     /// The key that signed this handshake.
@@ -32,7 +32,7 @@ pub struct Visit {
     pub certificate_problem: Option<String>,
 }
 
-pub fn visit(url: &str) -> Result<Visit> {
+pub fn visit(url: &str) -> Result<SiteEvidence> {
     let (name, address) = locate(url).ok_or_else(|| {
         Error::Input(format!("`{}` is not a URL such as https://example.org", Escaped(url)))
     })?;
@@ -56,7 +56,7 @@ fn locate(url: &str) -> Option<(ServerName<'static>, String)> {
 fn converse(
     name: ServerName<'static>,
     socket: TcpStream,
-) -> std::result::Result<Visit, Box<dyn std::error::Error>> {
+) -> std::result::Result<SiteEvidence, Box<dyn std::error::Error>> {
     let provider = Arc::new(aws_lc_rs::default_provider());
     let mut settings = ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&rustls::version::TLS13])?
@@ -82,7 +82,7 @@ fn converse(
         .and_then(|it| it.verify_server_cert(leaf, issuers, &name, &[], UnixTime::now()));
     let certificate_problem = judged.err().map(|it| Escaped(&it.to_string()).to_string());
     let evidence = SavedEvidence { attestation, binding, collateral: None };
-    Ok(Visit { evidence, key, keys, certificate_problem })
+    Ok(SiteEvidence { evidence, key, keys, certificate_problem })
 }
 
 /// Checks only that the certificate's key signs the handshake. The chain is judged afterwards,

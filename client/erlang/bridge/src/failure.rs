@@ -6,12 +6,12 @@ use donjon_session::Error;
 
 /// `{Kind, Message}`. `donjon.erl` lists the kinds.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Failure {
+pub struct ErrorReason {
     pub kind: &'static str,
     pub message: String,
 }
 
-impl Failure {
+impl ErrorReason {
     pub fn new(kind: &'static str, message: impl ToString) -> Self {
         Self { kind, message: message.to_string() }
     }
@@ -26,7 +26,7 @@ impl Failure {
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for ErrorReason {
     fn from(error: Error) -> Self {
         let kind = match &error {
             _ if error.is_refusal() => "refused",

@@ -2,12 +2,12 @@
 
 #![forbid(unsafe_code)]
 
+mod dispatcher;
 mod failure;
-mod pool;
 mod term;
 mod value;
 
-pub use failure::Failure;
-pub use pool::{Attempt, Outcome, Pending, Pool, Waiter};
-pub use term::{Term, VERSION};
+pub use dispatcher::{Attempt, Dispatcher, PendingRequest, RequestOutcome, WaitingCaller};
+pub use failure::ErrorReason;
+pub use term::{EncodedTerm, VERSION};
 pub use value::{call_request, encode, encode_result, to_value};

@@ -6,7 +6,7 @@ use std::borrow::Cow;
 pub const VERSION: u8 = 131;
 
 /// The start of a term. The terms inside a container follow it.
-pub(crate) enum Token<'a> {
+pub(crate) enum TermToken<'a> {
     Integer(i32),
     Big {
         negative: bool,
@@ -29,9 +29,9 @@ pub(crate) enum Token<'a> {
     Fun,
 }
 
-pub(crate) struct Reader<'a>(pub &'a [u8]);
+pub(crate) struct TermReader<'a>(pub &'a [u8]);
 
-impl<'a> Reader<'a> {
+impl<'a> TermReader<'a> {
     fn take(&mut self, length: usize) -> Option<&'a [u8]> {
         self.0.split_off(..length)
     }
@@ -58,73 +58,76 @@ impl<'a> Reader<'a> {
         (name.len() < 256 || name.chars().count() < 256).then_some(name)
     }
 
-    fn handle(&mut self, length: usize) -> Option<Token<'a>> {
+    fn handle(&mut self, length: usize) -> Option<TermToken<'a>> {
         let tag = self.take(1)?[0];
         let node = self.atom(tag)?;
-        self.take(length).map(|_| Token::Handle(node))
+        self.take(length).map(|_| TermToken::Handle(node))
     }
 
     /// Knows the forms that OTP 25 and later write.
-    pub fn token(&mut self) -> Option<Token<'a>> {
+    pub fn token(&mut self) -> Option<TermToken<'a>> {
         Some(match self.take(1)?[0] {
-            b'a' => Token::Integer(self.number(1)? as i32),
-            b'b' => Token::Integer(self.number(4)? as i32),
+            b'a' => TermToken::Integer(self.number(1)? as i32),
+            b'b' => TermToken::Integer(self.number(4)? as i32),
             tag @ (b'n' | b'o') => {
                 let length = self.number(if tag == b'n' { 1 } else { 4 })?;
-                Token::Big { negative: self.number(1)? != 0, digits: self.take(length)? }
+                TermToken::Big { negative: self.number(1)? != 0, digits: self.take(length)? }
             }
             b'F' => Some(f64::from_be_bytes(self.take(8)?.try_into().ok()?))
                 .filter(|number| number.is_finite())
-                .map(Token::Float)?,
-            b'm' => Token::Binary(self.counted(4)?),
-            b'k' => Token::String(self.counted(2)?),
-            b'j' => Token::Nil,
-            b'l' => Token::List(self.number(4)?),
-            b'h' => Token::Tuple(self.number(1)?),
-            b'i' => Token::Tuple(self.number(4)?),
-            b't' => Token::Map(self.number(4)?),
-            b'M' => self.number(4).and_then(|length| self.take(length + 1)).map(|_| Token::Bits)?,
+                .map(TermToken::Float)?,
+            b'm' => TermToken::Binary(self.counted(4)?),
+            b'k' => TermToken::String(self.counted(2)?),
+            b'j' => TermToken::Nil,
+            b'l' => TermToken::List(self.number(4)?),
+            b'h' => TermToken::Tuple(self.number(1)?),
+            b'i' => TermToken::Tuple(self.number(4)?),
+            b't' => TermToken::Map(self.number(4)?),
+            b'M' => {
+                self.number(4).and_then(|length| self.take(length + 1)).map(|_| TermToken::Bits)?
+            }
             b'X' | b'x' => self.handle(12)?,
             b'Y' => self.handle(8)?,
             b'Z' => self.number(2).and_then(|words| self.handle(4 + 4 * words))?,
-            b'p' => {
-                self.number(4).and_then(|it| self.take(it.checked_sub(4)?)).map(|_| Token::Fun)?
-            }
+            b'p' => self
+                .number(4)
+                .and_then(|it| self.take(it.checked_sub(4)?))
+                .map(|_| TermToken::Fun)?,
             b'q' => {
                 for _module_then_function in 0..2 {
                     self.take(1).and_then(|tag| self.atom(tag[0]))?;
                 }
-                self.take(2).map(|_| Token::Fun)?
+                self.take(2).map(|_| TermToken::Fun)?
             }
-            tag => Token::Atom(self.atom(tag)?),
+            tag => TermToken::Atom(self.atom(tag)?),
         })
     }
 
     /// Passes over one term, showing `visit` each of its tokens.
-    pub fn term(&mut self, mut visit: impl FnMut(Token<'a>)) -> Option<Term<'a>> {
+    pub fn term(&mut self, mut visit: impl FnMut(TermToken<'a>)) -> Option<EncodedTerm<'a>> {
         let (start, mut left) = (self.0, 1_usize);
         while left > 0 {
             let token = self.token()?;
             left = (left - 1).checked_add(match token {
-                Token::List(items) => items + 1,
-                Token::Tuple(items) => items,
-                Token::Map(pairs) => 2 * pairs,
+                TermToken::List(items) => items + 1,
+                TermToken::Tuple(items) => items,
+                TermToken::Map(pairs) => 2 * pairs,
                 _ => 0,
             })?;
             visit(token);
         }
-        Some(Term(&start[..start.len() - self.0.len()]))
+        Some(EncodedTerm(&start[..start.len() - self.0.len()]))
     }
 }
 
 /// The bytes of one well-formed term, without the version.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Term<'a>(&'a [u8]);
+pub struct EncodedTerm<'a>(&'a [u8]);
 
-impl<'a> Term<'a> {
+impl<'a> EncodedTerm<'a> {
     /// Takes a version and a term off the front of `bytes`.
     pub fn split_off(bytes: &mut &'a [u8]) -> Option<Self> {
-        let mut reader = Reader(bytes.strip_prefix(&[VERSION])?);
+        let mut reader = TermReader(bytes.strip_prefix(&[VERSION])?);
         let term = reader.term(drop)?;
         *bytes = reader.0;
         Some(term)
@@ -137,10 +140,10 @@ impl<'a> Term<'a> {
 
     /// Makes a whole term of the start of a tuple or a list, with `[]` as its last element.
     pub fn without_last(start: &[u8]) -> Option<Vec<u8>> {
-        let mut reader = Reader(start.strip_prefix(&[VERSION])?);
+        let mut reader = TermReader(start.strip_prefix(&[VERSION])?);
         let (size, end): (_, &[u8]) = match reader.token()? {
-            Token::Tuple(size) => (size, b"j"),
-            Token::List(size) => (size, b"jj"),
+            TermToken::Tuple(size) => (size, b"j"),
+            TermToken::List(size) => (size, b"jj"),
             _ => return None,
         };
         (1..size).try_for_each(|_| reader.term(drop).map(drop))?;
@@ -152,11 +155,15 @@ impl<'a> Term<'a> {
     }
 
     pub fn integer(self) -> Option<i32> {
-        if let Token::Integer(number) = Reader(self.0).token()? { Some(number) } else { None }
+        if let TermToken::Integer(number) = TermReader(self.0).token()? {
+            Some(number)
+        } else {
+            None
+        }
     }
 
     pub fn atom(self) -> Option<Cow<'a, str>> {
-        if let Token::Atom(name) = Reader(self.0).token()? { Some(name) } else { None }
+        if let TermToken::Atom(name) = TermReader(self.0).token()? { Some(name) } else { None }
     }
 
     pub fn is_atom(self, name: &str) -> bool {
@@ -173,8 +180,8 @@ impl<'a> Term<'a> {
 
     /// The first `N` elements of a tuple, and how many it has.
     pub fn leading<const N: usize>(self) -> Option<([Self; N], usize)> {
-        let mut reader = Reader(self.0);
-        let Token::Tuple(size) = reader.token()? else { return None };
+        let mut reader = TermReader(self.0);
+        let TermToken::Tuple(size) = reader.token()? else { return None };
         Self::several(&mut reader).map(|elements| (elements, size))
     }
 
@@ -185,12 +192,12 @@ impl<'a> Term<'a> {
 
     /// The items of a list of `N`, and its tail.
     pub fn list<const N: usize>(self) -> Option<([Self; N], Self)> {
-        let mut reader = Reader(self.0);
-        matches!(reader.token()?, Token::List(length) if length == N).then_some(())?;
+        let mut reader = TermReader(self.0);
+        matches!(reader.token()?, TermToken::List(length) if length == N).then_some(())?;
         Some((Self::several(&mut reader)?, Self(reader.0)))
     }
 
-    fn several<const N: usize>(reader: &mut Reader<'a>) -> Option<[Self; N]> {
+    fn several<const N: usize>(reader: &mut TermReader<'a>) -> Option<[Self; N]> {
         let mut terms = [Self(&[]); N];
         for term in &mut terms {
             *term = reader.term(drop)?;

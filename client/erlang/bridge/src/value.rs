@@ -8,25 +8,25 @@ use donjon_protocol::text::Size;
 use donjon_protocol::value::{MAX_DEPTH, MAX_INTEGER_BYTES, MAX_ITEMS, Value};
 use minicbor::data::Int;
 
-use crate::Failure;
-use crate::term::{Reader, Term, Token, VERSION};
+use crate::ErrorReason;
+use crate::term::{EncodedTerm, TermReader, TermToken, VERSION};
 
 /// What an argument of the largest size may have around it.
 const WRAPPING: usize = 4096;
 
-pub fn to_value(term: Term) -> Result<Value, Failure> {
+pub fn to_value(term: EncodedTerm) -> Result<Value, ErrorReason> {
     if term.bytes().len() > MAX_VALUE + WRAPPING {
         let most = Size(MAX_VALUE as u64);
-        return Err(Failure::new("limit", format!("the arguments are larger than {most}")));
+        return Err(ErrorReason::new("limit", format!("the arguments are larger than {most}")));
     }
-    Converter { reader: Reader(term.bytes()), items_left: MAX_ITEMS }.value(0)
+    Converter { reader: TermReader(term.bytes()), items_left: MAX_ITEMS }.value(0)
 }
 
 /// `function` is an atom, a binary, or `{Module, Function}`.
-pub fn call_request(function: Value, arguments: Value) -> Result<Request, Failure> {
+pub fn call_request(function: Value, arguments: Value) -> Result<Request, ErrorReason> {
     let name = |value| match value {
         Value::Atom(name) | Value::Text(name) => Ok(name),
-        _ => Err(Failure::new("badarg", "name the function by an atom or a binary")),
+        _ => Err(ErrorReason::new("badarg", "name the function by an atom or a binary")),
     };
     let function = match function {
         Value::Tuple(pair) if pair.len() == 2 => {
@@ -36,25 +36,25 @@ pub fn call_request(function: Value, arguments: Value) -> Result<Request, Failur
     };
     match arguments {
         Value::List(_) => Ok(Request::Call { function, arguments, receipt: false }),
-        _ => Err(Failure::new("badarg", "the arguments of a call are a list")),
+        _ => Err(ErrorReason::new("badarg", "the arguments of a call are a list")),
     }
 }
 
 /// Encodes what an enclave sent, showing `atom` each name in it. A fun would be the enclave's
 /// code, to be run outside, so none passes.
-pub fn encode_result(value: &Value, mut atom: impl FnMut(&str)) -> Result<Vec<u8>, Failure> {
+pub fn encode_result(value: &Value, mut atom: impl FnMut(&str)) -> Result<Vec<u8>, ErrorReason> {
     let (encoded, mut has_fun) = (encode(value), false);
-    let mut reader = Reader(&encoded[1..]);
+    let mut reader = TermReader(&encoded[1..]);
     let term = reader.term(|token| match token {
-        Token::Atom(name) | Token::Handle(name) => atom(&name),
-        Token::Fun => has_fun = true,
+        TermToken::Atom(name) | TermToken::Handle(name) => atom(&name),
+        TermToken::Fun => has_fun = true,
         _ => {}
     });
     match term.filter(|_| reader.0.is_empty()) {
-        None => Err(Failure::new("bad_result", "the result is not a well-formed term")),
-        Some(_) if has_fun => Err(Failure::new("bad_result", "the result holds a fun")),
+        None => Err(ErrorReason::new("bad_result", "the result is not a well-formed term")),
+        Some(_) if has_fun => Err(ErrorReason::new("bad_result", "the result holds a fun")),
         Some(_) if repeats_a_key(value) => {
-            Err(Failure::new("bad_result", "a map in the result has the same key twice"))
+            Err(ErrorReason::new("bad_result", "a map in the result has the same key twice"))
         }
         Some(_) => Ok(encoded),
     }
@@ -75,38 +75,38 @@ fn repeats_a_key(value: &Value) -> bool {
 }
 
 struct Converter<'a> {
-    reader: Reader<'a>,
+    reader: TermReader<'a>,
     items_left: usize,
 }
 
 impl Converter<'_> {
-    fn value(&mut self, depth: usize) -> Result<Value, Failure> {
+    fn value(&mut self, depth: usize) -> Result<Value, ErrorReason> {
         let (start, items_left) = (self.reader.0, self.items_left);
         let nests = depth < MAX_DEPTH;
         let value = match self.reader.token().expect("a Term is well formed") {
-            Token::Integer(number) => Some(i64::from(number).into()),
-            Token::Big { negative, digits } => Some(integer(negative, digits)?),
-            Token::Float(number) => Some(Value::Float(number)),
-            Token::Atom(name) => Some(match &*name {
+            TermToken::Integer(number) => Some(i64::from(number).into()),
+            TermToken::Big { negative, digits } => Some(integer(negative, digits)?),
+            TermToken::Float(number) => Some(Value::Float(number)),
+            TermToken::Atom(name) => Some(match &*name {
                 "true" => Value::Bool(true),
                 "false" => Value::Bool(false),
                 "null" => Value::Null,
                 _ => Value::Atom(name.into()),
             }),
-            Token::Binary(bytes) => {
+            TermToken::Binary(bytes) => {
                 Some(str::from_utf8(bytes).map_or_else(|_| Value::Bytes(bytes.into()), Value::from))
             }
-            Token::Nil if nests => Some(Value::List(Vec::new())),
-            Token::String(bytes) if nests => {
+            TermToken::Nil if nests => Some(Value::List(Vec::new())),
+            TermToken::String(bytes) if nests => {
                 self.reserve(bytes.len())?;
                 Some(Value::List(bytes.iter().map(|byte| i64::from(*byte).into()).collect()))
             }
-            Token::List(length) if nests => {
+            TermToken::List(length) if nests => {
                 let items = self.items(length, depth)?;
-                matches!(self.reader.token(), Some(Token::Nil)).then_some(Value::List(items))
+                matches!(self.reader.token(), Some(TermToken::Nil)).then_some(Value::List(items))
             }
-            Token::Tuple(size) if nests => Some(Value::Tuple(self.items(size, depth)?)),
-            Token::Map(size) if nests => {
+            TermToken::Tuple(size) if nests => Some(Value::Tuple(self.items(size, depth)?)),
+            TermToken::Map(size) if nests => {
                 let mut items = self.items(2 * size, depth)?.into_iter();
                 Some(Value::Map(std::iter::from_fn(|| items.next().zip(items.next())).collect()))
             }
@@ -119,7 +119,7 @@ impl Converter<'_> {
         }))
     }
 
-    fn items(&mut self, count: usize, depth: usize) -> Result<Vec<Value>, Failure> {
+    fn items(&mut self, count: usize, depth: usize) -> Result<Vec<Value>, ErrorReason> {
         self.reserve(count)?;
         let mut items = Vec::with_capacity(count);
         for _ in 0..count {
@@ -128,16 +128,16 @@ impl Converter<'_> {
         Ok(items)
     }
 
-    fn reserve(&mut self, count: usize) -> Result<(), Failure> {
+    fn reserve(&mut self, count: usize) -> Result<(), ErrorReason> {
         self.items_left = self.items_left.checked_sub(count).ok_or_else(|| {
             let message = format!("the arguments have more than {MAX_ITEMS} items; send a binary");
-            Failure::new("limit", message)
+            ErrorReason::new("limit", message)
         })?;
         Ok(())
     }
 }
 
-fn integer(negative: bool, digits: &[u8]) -> Result<Value, Failure> {
+fn integer(negative: bool, digits: &[u8]) -> Result<Value, ErrorReason> {
     let negative = negative && digits.iter().any(|digit| *digit != 0);
     let mut bytes = digits.to_vec();
     // CBOR's negative numbers count from -1.
@@ -155,6 +155,6 @@ fn integer(negative: bool, digits: &[u8]) -> Result<Value, Failure> {
             Ok(Value::Integer(Int::try_from(if negative { -1 - n } else { n }).expect("64 bits")))
         }
         9..=MAX_INTEGER_BYTES => Ok(Value::Bignum { negative, bytes }),
-        _ => Err(Failure::new("limit", "an integer is longer than 64K")),
+        _ => Err(ErrorReason::new("limit", "an integer is longer than 64K")),
     }
 }

@@ -3,7 +3,7 @@
 #[path = "../../../../protocol/tests/support/mod.rs"]
 mod support;
 
-use donjon_erlang_bridge::{Term, encode, encode_result, to_value};
+use donjon_erlang_bridge::{EncodedTerm, encode, encode_result, to_value};
 use donjon_protocol::encoding;
 use donjon_protocol::value::Value;
 use proptest::prelude::*;
@@ -13,7 +13,7 @@ use support::{damage, seeded, value};
 const IMPROPER: [u8; 10] = [131, 108, 0, 0, 0, 1, 97, 1, 97, 2];
 
 fn read(bytes: &[u8]) -> Option<Value> {
-    to_value(Term::parse(bytes)?).ok()
+    to_value(EncodedTerm::parse(bytes)?).ok()
 }
 
 proptest! {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use donjon_erlang_bridge::{Failure, Pending, Pool};
+use donjon_erlang_bridge::{Dispatcher, ErrorReason, PendingRequest};
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::identity::Name;
 use donjon_session::Caller;
@@ -11,13 +11,13 @@ use donjon_session::record::Trust;
 use parking_lot::Mutex;
 use rustler::{Encoder, NifTuple, ResourceArc, Term};
 
-use crate::Connection;
+use crate::ConnectionResource;
 use crate::reply::{defer, failure};
 
-static POOLS: Mutex<BTreeMap<[u8; 32], Weak<Pool>>> = Mutex::new(BTreeMap::new());
+static DISPATCHERS: Mutex<BTreeMap<[u8; 32], Weak<Dispatcher>>> = Mutex::new(BTreeMap::new());
 
 #[derive(NifTuple)]
-struct Target {
+struct ConnectOptions {
     name: String,
     token: Option<String>,
     address: Option<String>,
@@ -27,34 +27,34 @@ struct Target {
 
 /// Gives `{Connection, {pending, Ticket}}`, or an error.
 #[rustler::nif(schedule = "DirtyIo")]
-fn open<'a>(tag: Term<'a>, target: Target) -> Term<'a> {
+fn open<'a>(tag: Term<'a>, target: ConnectOptions) -> Term<'a> {
     match target.caller() {
         Ok(caller) => {
-            let pool = pool(&target, caller);
-            let attested = defer(&pool, Pending::connection(), tag);
-            (ResourceArc::new(Connection(pool)), attested).encode(tag.get_env())
+            let dispatcher = dispatcher(&target, caller);
+            let attested = defer(&dispatcher, PendingRequest::connection(), tag);
+            (ResourceArc::new(ConnectionResource(dispatcher)), attested).encode(tag.get_env())
         }
         Err(why) => failure(tag.get_env(), &why),
     }
 }
 
-fn pool(target: &Target, caller: Caller) -> Arc<Pool> {
-    let Target { name, token, address, policy, simulated_host } = target;
+fn dispatcher(target: &ConnectOptions, caller: Caller) -> Arc<Dispatcher> {
+    let ConnectOptions { name, token, address, policy, simulated_host } = target;
     let key = Digest::labelled("donjon pool 1", &(name, token, address, policy, simulated_host)).0;
-    let mut pools = POOLS.lock();
-    if let Some(pool) = pools.get(&key).and_then(Weak::upgrade) {
+    let mut dispatchers = DISPATCHERS.lock();
+    if let Some(dispatcher) = dispatchers.get(&key).and_then(Weak::upgrade) {
         // The enclave may have been removed and made anew, with another token.
-        pool.renew(caller);
-        return pool;
+        dispatcher.set_caller(caller);
+        return dispatcher;
     }
-    let pool = Pool::new(caller);
-    pools.retain(|_, pool| pool.strong_count() > 0);
-    pools.insert(key, Arc::downgrade(&pool));
-    pool
+    let dispatcher = Dispatcher::new(caller);
+    dispatchers.retain(|_, dispatcher| dispatcher.strong_count() > 0);
+    dispatchers.insert(key, Arc::downgrade(&dispatcher));
+    dispatcher
 }
 
-impl Target {
-    fn caller(&self) -> Result<Caller, Failure> {
+impl ConnectOptions {
+    fn caller(&self) -> Result<Caller, ErrorReason> {
         let name: Name = self.name.parse().map_err(badarg)?;
         let mut caller = match &self.token {
             Some(token) => Caller::with_token(token).map_err(badarg)?,
@@ -75,6 +75,6 @@ impl Target {
     }
 }
 
-fn badarg(why: impl ToString) -> Failure {
-    Failure::new("badarg", why)
+fn badarg(why: impl ToString) -> ErrorReason {
+    ErrorReason::new("badarg", why)
 }

@@ -10,7 +10,9 @@ mod reply;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use donjon_erlang_bridge::{Attempt, Failure, Pending, Pool, call_request, to_value};
+use donjon_erlang_bridge::{
+    Attempt, Dispatcher, ErrorReason, PendingRequest, call_request, to_value,
+};
 use donjon_protocol::session::Request;
 use donjon_protocol::value::Value;
 use rustler::{Binary, Env, Resource, ResourceArc, Term};
@@ -20,17 +22,17 @@ use reply::{defer, failure, reply};
 /// How long a call may wait on its scheduler: long enough for a P-256 signature.
 const PATIENCE: Duration = Duration::from_micros(80);
 
-struct Connection(Arc<Pool>);
+struct ConnectionResource(Arc<Dispatcher>);
 
 #[rustler::resource_impl]
-impl Resource for Connection {}
+impl Resource for ConnectionResource {}
 
 // The pool's locks do not poison, and a panic leaves its queues whole.
-impl std::panic::RefUnwindSafe for Connection {}
+impl std::panic::RefUnwindSafe for ConnectionResource {}
 
 #[rustler::nif]
 fn submit<'a>(
-    connection: ResourceArc<Connection>,
+    connection: ResourceArc<ConnectionResource>,
     tag: Term<'a>,
     to: Term,
     body: Binary,
@@ -41,28 +43,28 @@ fn submit<'a>(
         Ok(Attempt::Pending(pending)) => defer(&connection.0, pending, tag),
         Err(why) => failure(env, &why),
     };
-    charge(env, start);
+    report_time_used(env, start);
     term
 }
 
 /// Sending can wait for the enclave, so that is left to the pool, where a timeout can end it.
 #[rustler::nif(schedule = "DirtyCpu")]
 fn submit_large<'a>(
-    connection: ResourceArc<Connection>,
+    connection: ResourceArc<ConnectionResource>,
     tag: Term<'a>,
     to: Term,
     body: Binary,
 ) -> Term<'a> {
     match request(to, &body) {
-        Ok(request) => defer(&connection.0, Pending::unsent(request), tag),
+        Ok(request) => defer(&connection.0, PendingRequest::unsent(request), tag),
         Err(why) => failure(tag.get_env(), &why),
     }
 }
 
 /// `to` is a function's name, or the atom `key`.
-fn request(to: Term, body: &[u8]) -> Result<Request, Failure> {
-    let malformed = |what| Failure::new("badarg", what);
-    let body = donjon_erlang_bridge::Term::parse(body);
+fn request(to: Term, body: &[u8]) -> Result<Request, ErrorReason> {
+    let malformed = |what| ErrorReason::new("badarg", what);
+    let body = donjon_erlang_bridge::EncodedTerm::parse(body);
     let body = to_value(body.ok_or_else(|| malformed("an argument is of an unknown type"))?)?;
     if to.is_atom() {
         let request = keys::request(&body).map(Request::Key);
@@ -73,7 +75,7 @@ fn request(to: Term, body: &[u8]) -> Result<Request, Failure> {
 }
 
 /// A time slice is a millisecond.
-fn charge(env: Env, start: Instant) {
+fn report_time_used(env: Env, start: Instant) {
     let percent = (start.elapsed().as_micros() / 10).clamp(1, 100);
     rustler::schedule::consume_timeslice(env, percent as i32);
 }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use donjon_erlang_bridge::{Failure, Outcome, Pending, Pool, Waiter, encode_result};
+use donjon_erlang_bridge::{
+    Dispatcher, ErrorReason, PendingRequest, RequestOutcome, WaitingCaller, encode_result,
+};
 use donjon_protocol::keys::KeyAnswer;
 use donjon_protocol::session::Answer;
 use donjon_protocol::value::Value;
@@ -14,7 +16,7 @@ mod atoms {
     rustler::atoms! { ok, error, encoded, pending, null }
 }
 
-pub fn reply(env: Env, outcome: Outcome) -> Term {
+pub fn reply(env: Env, outcome: RequestOutcome) -> Term {
     let value = match outcome {
         Ok(Answer::Returned(value, _)) => value,
         Ok(Answer::Done) => Value::Null,
@@ -23,7 +25,7 @@ pub fn reply(env: Env, outcome: Outcome) -> Term {
         Ok(Answer::Key(KeyAnswer::Key(key))) => {
             key.map_or(Value::Null, |key| crate::keys::describe(*key))
         }
-        Ok(_) => return failure(env, &Failure::new("bad_result", "the answer does not fit")),
+        Ok(_) => return failure(env, &ErrorReason::new("bad_result", "the answer does not fit")),
         Err(why) => return failure(env, &why),
     };
     match value {
@@ -47,16 +49,16 @@ fn tagged<'a>(env: Env<'a>, tag: Atom, bytes: &[u8]) -> Term<'a> {
     (tag, Term::from(binary)).encode(env)
 }
 
-pub fn failure<'a>(env: Env<'a>, why: &Failure) -> Term<'a> {
+pub fn failure<'a>(env: Env<'a>, why: &ErrorReason) -> Term<'a> {
     let kind = Atom::from_str(env, why.kind).expect("a kind is a short name");
     (atoms::error(), (kind, &why.message)).encode(env)
 }
 
 /// The process to tell, until it has been told or has stopped waiting.
-type Slot = Arc<Mutex<Option<LocalPid>>>;
+type Recipient = Arc<Mutex<Option<LocalPid>>>;
 
 /// The waiting process holds it. If that dies, the collector drops it, and the call is given up.
-pub struct Ticket(Slot);
+pub struct Ticket(Recipient);
 
 #[rustler::resource_impl]
 impl Resource for Ticket {}
@@ -75,28 +77,31 @@ fn cancel(ticket: ResourceArc<Ticket>) -> bool {
     ticket.0.lock().take().is_some()
 }
 
-struct Process {
-    slot: Slot,
+struct WaitingProcess {
+    recipient: Recipient,
     env: OwnedEnv,
     tag: SavedTerm,
 }
 
-impl Waiter for Process {
+impl WaitingCaller for WaitingProcess {
     fn is_waiting(&self) -> bool {
-        self.slot.lock().is_some()
+        self.recipient.lock().is_some()
     }
 
-    fn answer(self: Box<Self>, outcome: Outcome) {
-        let Self { slot, mut env, tag } = *self;
-        let Some(pid) = slot.lock().take() else { return };
+    fn answer(self: Box<Self>, outcome: RequestOutcome) {
+        let Self { recipient, mut env, tag } = *self;
+        let Some(pid) = recipient.lock().take() else { return };
         // It fails only if the process has just died.
         let _ = env.send_and_clear(&pid, |env| (tag.load(env), reply(env, outcome)).encode(env));
     }
 }
 
 /// Gives `{pending, Ticket}`. The calling process will get `{Tag, Reply}`.
-pub fn defer<'a>(pool: &Arc<Pool>, pending: Pending, tag: Term<'a>) -> Term<'a> {
-    let (slot, env) = (Arc::new(Mutex::new(Some(tag.get_env().pid()))), OwnedEnv::new());
-    pool.finish(pending, Box::new(Process { slot: slot.clone(), tag: env.save(tag), env }));
-    (atoms::pending(), ResourceArc::new(Ticket(slot))).encode(tag.get_env())
+pub fn defer<'a>(dispatcher: &Arc<Dispatcher>, pending: PendingRequest, tag: Term<'a>) -> Term<'a> {
+    let (recipient, env) = (Arc::new(Mutex::new(Some(tag.get_env().pid()))), OwnedEnv::new());
+    dispatcher.finish(
+        pending,
+        Box::new(WaitingProcess { recipient: recipient.clone(), tag: env.save(tag), env }),
+    );
+    (atoms::pending(), ResourceArc::new(Ticket(recipient))).encode(tag.get_env())
 }

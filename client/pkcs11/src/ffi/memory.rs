@@ -8,8 +8,8 @@ use std::ffi::c_void;
 use cryptoki_sys::*;
 
 use crate::Result;
-use crate::mechanism::{Mechanism, Parameter};
-use crate::template::Template;
+use crate::model::mechanism::{CheckedMechanism, Parameter};
+use crate::model::template::Template;
 
 pub unsafe fn slice<'a, T>(start: *const T, count: CK_ULONG) -> Result<&'a [T]> {
     match count as usize {
@@ -23,9 +23,9 @@ pub unsafe fn slice<'a, T>(start: *const T, count: CK_ULONG) -> Result<&'a [T]> 
 }
 
 /// A place for one result.
-pub struct Out<T>(*mut T);
+pub struct OutPointer<T>(*mut T);
 
-impl<T> Out<T> {
+impl<T> OutPointer<T> {
     pub unsafe fn new(place: *mut T) -> Result<Self> {
         if place.is_null() { Err(CKR_ARGUMENTS_BAD) } else { Ok(Self(place)) }
     }
@@ -33,49 +33,6 @@ impl<T> Out<T> {
     pub fn put(self, value: T) -> Result {
         // SAFETY: promised to `new`.
         unsafe { self.0.write_unaligned(value) };
-        Ok(())
-    }
-}
-
-/// A place for a result of any length, under the convention of section 5.2: without a buffer the
-/// caller asks for the length, and is told it too when the buffer is short.
-///
-/// It makes no reference to the buffer, which may be the input's as well.
-pub struct Buffer<T = u8> {
-    start: *mut T,
-    length: *mut CK_ULONG,
-    capacity: usize,
-}
-
-impl<T: Copy> Buffer<T> {
-    pub unsafe fn new(start: *mut T, length: *mut CK_ULONG) -> Result<Self> {
-        if length.is_null() {
-            return Err(CKR_ARGUMENTS_BAD);
-        }
-        // SAFETY: the caller's promise. Without a buffer the length need not have been set.
-        let capacity = if start.is_null() { 0 } else { unsafe { length.read() as usize } };
-        Ok(Self { start, length, capacity })
-    }
-
-    pub fn is_query(&self) -> bool {
-        self.start.is_null()
-    }
-
-    /// Reports a length. `false` if that was all that the caller asked for.
-    pub fn reserve(&self, length: usize) -> Result<bool> {
-        // SAFETY: promised to `new`.
-        unsafe { self.length.write(length as CK_ULONG) };
-        match self.is_query() {
-            false if self.capacity < length => Err(CKR_BUFFER_TOO_SMALL),
-            query => Ok(!query),
-        }
-    }
-
-    pub fn fill(&self, items: &[T]) -> Result {
-        if self.reserve(items.len())? {
-            // SAFETY: promised to `new`, and `reserve` has seen that there is room.
-            unsafe { self.start.copy_from(items.as_ptr(), items.len()) };
-        }
         Ok(())
     }
 }
@@ -88,7 +45,7 @@ pub unsafe fn template<'a>(start: *const CK_ATTRIBUTE, count: CK_ULONG) -> Resul
     }
 }
 
-pub unsafe fn mechanism(given: *const CK_MECHANISM) -> Result<Mechanism> {
+pub unsafe fn mechanism(given: *const CK_MECHANISM) -> Result<CheckedMechanism> {
     // SAFETY: the caller's promise, which covers the parameter that the mechanism's type names.
     unsafe {
         let given = given.as_ref().ok_or(CKR_ARGUMENTS_BAD)?;
@@ -104,7 +61,7 @@ pub unsafe fn mechanism(given: *const CK_MECHANISM) -> Result<Mechanism> {
             CKM_EDDSA => Parameter::Eddsa(structure(given)?),
             _ => structure(given).map_or(Parameter::Unknown, Parameter::Pss),
         };
-        Mechanism::new(given.mechanism, parameter)
+        CheckedMechanism::new(given.mechanism, parameter)
     }
 }
 

@@ -13,33 +13,36 @@ macro_rules! entry_points {
     ($(fn $name:ident($($argument:ident: $kind:ty),* $(,)?) $body:block)*) => {$(
         #[unsafe(no_mangle)]
         pub unsafe extern "C" fn $name($($argument: $kind),*) -> cryptoki_sys::CK_RV {
-            crate::ffi::contain(|| $body)
+            crate::ffi::catch_panics(|| $body)
         }
     )*};
 }
 
-pub mod libcrypto;
+mod load;
 mod memory;
 mod objects;
 mod operations;
-pub mod process;
 mod slots;
 mod unsupported;
 
-pub use memory::Buffer;
-use memory::Out;
+use memory::OutPointer;
 use objects::*;
 use operations::*;
 use slots::*;
 use unsupported::*;
 
-fn contain(body: impl FnOnce() -> Result) -> CK_RV {
+type SessionHandle = CK_SESSION_HANDLE;
+type ObjectHandle = CK_OBJECT_HANDLE;
+type BytePtr = *mut CK_BYTE;
+type AttributePtr = *mut CK_ATTRIBUTE;
+
+fn catch_panics(body: impl FnOnce() -> Result) -> CK_RV {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(CKR_GENERAL_ERROR)).err().unwrap_or(CKR_OK)
 }
 
 macro_rules! function_list {
     ($($name:ident)*) => {
-        CK_FUNCTION_LIST { version: crate::info::CRYPTOKI, $($name: Some($name)),* }
+        CK_FUNCTION_LIST { version: crate::functions::info::CRYPTOKI, $($name: Some($name)),* }
     };
 }
 
@@ -61,6 +64,6 @@ static FUNCTIONS: CK_FUNCTION_LIST = function_list! {
 entry_points! {
     fn C_GetFunctionList(list: *mut *mut CK_FUNCTION_LIST) {
         // SAFETY: PKCS#11's contract, under which the caller only reads the list.
-        unsafe { Out::new(list) }?.put((&raw const FUNCTIONS).cast_mut())
+        unsafe { OutPointer::new(list) }?.put((&raw const FUNCTIONS).cast_mut())
     }
 }

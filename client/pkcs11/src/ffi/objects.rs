@@ -2,20 +2,19 @@
 
 use cryptoki_sys::*;
 
-use super::memory::{Buffer, Out, mechanism, slice, template};
-use crate::{create, module, search};
-
-type Session = CK_SESSION_HANDLE;
-type Handle = CK_OBJECT_HANDLE;
-type Attributes = *mut CK_ATTRIBUTE;
+use super::memory::{OutPointer, mechanism, slice, template};
+use super::{AttributePtr, ObjectHandle, SessionHandle};
+use crate::functions::{create, search};
+use crate::state::module;
+use crate::sys::buffer::Buffer;
 
 entry_points! {
-    fn C_FindObjectsInit(session: Session, attributes: Attributes, count: CK_ULONG) {
+    fn C_FindObjectsInit(session: SessionHandle, attributes: AttributePtr, count: CK_ULONG) {
         // SAFETY: PKCS#11's contract.
         search::begin(session, &unsafe { template(attributes, count) }?)
     }
 
-    fn C_FindObjects(session: Session, handles: *mut Handle, most: CK_ULONG, count: *mut CK_ULONG) {
+    fn C_FindObjects(session: SessionHandle, handles: *mut ObjectHandle, most: CK_ULONG, count: *mut CK_ULONG) {
         let mut module = module::lock()?;
         let found = module.session(session)?.found.as_mut().ok_or(CKR_OPERATION_NOT_INITIALIZED)?;
         if handles.is_null() {
@@ -23,18 +22,18 @@ entry_points! {
         }
         // SAFETY: PKCS#11's contract, by which there is room for `most`.
         let output = unsafe {
-            Out::new(count)?.put(most)?;
+            OutPointer::new(count)?.put(most)?;
             Buffer::new(handles, count)?
         };
         output.fill(&found.take(most as usize).collect::<Vec<_>>())
     }
 
-    fn C_FindObjectsFinal(session: Session) {
+    fn C_FindObjectsFinal(session: SessionHandle) {
         let found = module::lock()?.session(session)?.found.take();
         found.map(drop).ok_or(CKR_OPERATION_NOT_INITIALIZED)
     }
 
-    fn C_GetAttributeValue(session: Session, handle: Handle, wanted: Attributes, count: CK_ULONG) {
+    fn C_GetAttributeValue(session: SessionHandle, handle: ObjectHandle, wanted: AttributePtr, count: CK_ULONG) {
         let object = module::lock()?.object(session, handle)?;
         let mut result = Ok(());
         // SAFETY: PKCS#11's contract. Only the length is kept.
@@ -44,7 +43,7 @@ entry_points! {
                 let attribute = wanted.add(index);
                 let length = &raw mut (*attribute).ulValueLen;
                 let output = Buffer::new((*attribute).pValue.cast(), length)?;
-                ((*attribute).type_, output, Out::new(length)?)
+                ((*attribute).type_, output, OutPointer::new(length)?)
             };
             // One attribute's failure does not stop the others.
             if let Err(code) = object.attribute(kind).and_then(|value| output.fill(&value)) {
@@ -55,42 +54,42 @@ entry_points! {
         result
     }
 
-    fn C_SetAttributeValue(session: Session, handle: Handle, given: Attributes, count: CK_ULONG) {
+    fn C_SetAttributeValue(session: SessionHandle, handle: ObjectHandle, given: AttributePtr, count: CK_ULONG) {
         let object = module::lock()?.object(session, handle)?;
         // SAFETY: PKCS#11's contract.
         let is_unchanged = object.matches(&unsafe { template(given, count) }?);
         if is_unchanged { Ok(()) } else { Err(CKR_ACTION_PROHIBITED) }
     }
 
-    fn C_GetObjectSize(session: Session, handle: Handle, size: *mut CK_ULONG) {
+    fn C_GetObjectSize(session: SessionHandle, handle: ObjectHandle, size: *mut CK_ULONG) {
         module::lock()?.object(session, handle)?;
         // SAFETY: PKCS#11's contract.
-        unsafe { Out::new(size) }?.put(CK_UNAVAILABLE_INFORMATION)
+        unsafe { OutPointer::new(size) }?.put(CK_UNAVAILABLE_INFORMATION)
     }
 
-    fn C_CreateObject(session: Session, given: Attributes, count: CK_ULONG, handle: *mut Handle) {
+    fn C_CreateObject(session: SessionHandle, given: AttributePtr, count: CK_ULONG, handle: *mut ObjectHandle) {
         // SAFETY: PKCS#11's contract.
-        let (template, handle) = unsafe { (template(given, count)?, Out::new(handle)?) };
+        let (template, handle) = unsafe { (template(given, count)?, OutPointer::new(handle)?) };
         handle.put(create::import(session, &template)?)
     }
 
-    fn C_DestroyObject(session: Session, handle: Handle) {
+    fn C_DestroyObject(session: SessionHandle, handle: ObjectHandle) {
         create::destroy(session, handle)
     }
 
     fn C_GenerateKeyPair(
-        session: Session,
+        session: SessionHandle,
         given: *mut CK_MECHANISM,
-        public: Attributes,
+        public: AttributePtr,
         public_count: CK_ULONG,
-        private: Attributes,
+        private: AttributePtr,
         private_count: CK_ULONG,
-        public_handle: *mut Handle,
-        private_handle: *mut Handle,
+        public_handle: *mut ObjectHandle,
+        private_handle: *mut ObjectHandle,
     ) {
         // SAFETY: PKCS#11's contract.
         let (mechanism, public, private, places) = unsafe {
-            let places = [Out::new(public_handle)?, Out::new(private_handle)?];
+            let places = [OutPointer::new(public_handle)?, OutPointer::new(private_handle)?];
             let (public, private) = (template(public, public_count), template(private, private_count));
             (mechanism(given), public?, private?, places)
         };

@@ -4,8 +4,11 @@ use std::ffi::c_void;
 
 use cryptoki_sys::*;
 
-use super::memory::{Buffer, Out, slice};
-use crate::{info, mechanism, module, token};
+use super::memory::{OutPointer, slice};
+use crate::functions::{discovery, info, login};
+use crate::model::mechanism;
+use crate::state::module;
+use crate::sys::buffer::Buffer;
 
 entry_points! {
     fn C_Initialize(arguments: *mut c_void) {
@@ -25,7 +28,7 @@ entry_points! {
             }
         }
         module::lock_unchecked().initialize()?;
-        token::discover()
+        discovery::discover()
     }
 
     fn C_Finalize(reserved: *mut c_void) {
@@ -36,7 +39,7 @@ entry_points! {
     fn C_GetInfo(place: *mut CK_INFO) {
         drop(module::lock()?);
         // SAFETY: PKCS#11's contract.
-        unsafe { Out::new(place) }?.put(info::library())
+        unsafe { OutPointer::new(place) }?.put(info::library())
     }
 
     fn C_GetSlotList(_with_token: CK_BBOOL, slots: *mut CK_SLOT_ID, count: *mut CK_ULONG) {
@@ -45,7 +48,7 @@ entry_points! {
         let output = unsafe { Buffer::new(slots, count) }?;
         // The list may change only when its length is asked for.
         if output.is_query() {
-            token::discover()?;
+            discovery::discover()?;
         }
         let slots: Vec<_> = (0..).take(module::lock()?.tokens.len()).collect();
         output.fill(&slots)
@@ -54,25 +57,25 @@ entry_points! {
     fn C_GetSlotInfo(slot: CK_SLOT_ID, place: *mut CK_SLOT_INFO) {
         let info = info::slot(module::lock()?.token(slot)?);
         // SAFETY: PKCS#11's contract.
-        unsafe { Out::new(place) }?.put(info)
+        unsafe { OutPointer::new(place) }?.put(info)
     }
 
     fn C_GetTokenInfo(slot: CK_SLOT_ID, place: *mut CK_TOKEN_INFO) {
         let info = info::token(&mut *module::lock()?, slot)?;
         // SAFETY: PKCS#11's contract.
-        unsafe { Out::new(place) }?.put(info)
+        unsafe { OutPointer::new(place) }?.put(info)
     }
 
     fn C_GetMechanismList(slot: CK_SLOT_ID, list: *mut CK_MECHANISM_TYPE, count: *mut CK_ULONG) {
-        let mechanisms = mechanism::list(module::lock()?.token(slot)?.shelf);
+        let mechanisms = mechanism::list(module::lock()?.token(slot)?.token_kind);
         // SAFETY: PKCS#11's contract.
         unsafe { Buffer::new(list, count) }?.fill(&mechanisms)
     }
 
     fn C_GetMechanismInfo(slot: CK_SLOT_ID, kind: CK_MECHANISM_TYPE, place: *mut CK_MECHANISM_INFO) {
-        let info = mechanism::info(module::lock()?.token(slot)?.shelf, kind)?;
+        let info = mechanism::info(module::lock()?.token(slot)?.token_kind, kind)?;
         // SAFETY: PKCS#11's contract.
-        unsafe { Out::new(place) }?.put(info)
+        unsafe { OutPointer::new(place) }?.put(info)
     }
 
     fn C_OpenSession(
@@ -84,7 +87,7 @@ entry_points! {
     ) {
         let mut module = module::lock()?;
         // SAFETY: PKCS#11's contract.
-        unsafe { Out::new(place) }?.put(module.open_session(slot, flags)?)
+        unsafe { OutPointer::new(place) }?.put(module.open_session(slot, flags)?)
     }
 
     fn C_CloseSession(session: CK_SESSION_HANDLE) {
@@ -101,12 +104,12 @@ entry_points! {
     fn C_GetSessionInfo(session: CK_SESSION_HANDLE, place: *mut CK_SESSION_INFO) {
         let info = info::session(&mut *module::lock()?, session)?;
         // SAFETY: PKCS#11's contract.
-        unsafe { Out::new(place) }?.put(info)
+        unsafe { OutPointer::new(place) }?.put(info)
     }
 
     fn C_Login(session: CK_SESSION_HANDLE, user: CK_USER_TYPE, pin: *mut u8, length: CK_ULONG) {
         // SAFETY: PKCS#11's contract.
-        token::log_in(session, user, unsafe { slice(pin, length) }?)
+        login::log_in(session, user, unsafe { slice(pin, length) }?)
     }
 
     fn C_Logout(session: CK_SESSION_HANDLE) {

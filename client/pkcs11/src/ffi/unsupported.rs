@@ -4,57 +4,57 @@ use std::ffi::c_void;
 
 use cryptoki_sys::*;
 
+use super::{AttributePtr, BytePtr};
+
 macro_rules! refuse {
     ($code:ident: $($name:ident($($kind:ty),*);)*) => {$(
         #[unsafe(no_mangle)]
         pub extern "C" fn $name($(_: $kind),*) -> CK_RV {
-            super::contain(|| crate::module::lock().and(Err($code)))
+            super::catch_panics(|| crate::state::module::lock().and(Err($code)))
         }
     )*};
 }
 
 /// A handle or a length.
-type Number = CK_ULONG;
-type Numbers = *mut CK_ULONG;
-type Bytes = *mut CK_BYTE;
-type Mechanism = *mut CK_MECHANISM;
-type Template = *mut CK_ATTRIBUTE;
+type Ulong = CK_ULONG;
+type UlongPtr = *mut CK_ULONG;
+type MechanismPtr = *mut CK_MECHANISM;
 
 refuse! {
     CKR_FUNCTION_NOT_SUPPORTED:
-    C_InitToken(Number, Bytes, Number, Bytes);
-    C_InitPIN(Number, Bytes, Number);
-    C_SetPIN(Number, Bytes, Number, Bytes, Number);
-    C_GetOperationState(Number, Bytes, Numbers);
-    C_SetOperationState(Number, Bytes, Number, Number, Number);
-    C_CopyObject(Number, Number, Template, Number, Numbers);
-    C_EncryptUpdate(Number, Bytes, Number, Bytes, Numbers);
-    C_EncryptFinal(Number, Bytes, Numbers);
-    C_DecryptUpdate(Number, Bytes, Number, Bytes, Numbers);
-    C_DecryptFinal(Number, Bytes, Numbers);
-    C_DigestKey(Number, Number);
-    C_SignRecoverInit(Number, Mechanism, Number);
-    C_SignRecover(Number, Bytes, Number, Bytes, Numbers);
-    C_VerifyRecoverInit(Number, Mechanism, Number);
-    C_VerifyRecover(Number, Bytes, Number, Bytes, Numbers);
-    C_DigestEncryptUpdate(Number, Bytes, Number, Bytes, Numbers);
-    C_DecryptDigestUpdate(Number, Bytes, Number, Bytes, Numbers);
-    C_SignEncryptUpdate(Number, Bytes, Number, Bytes, Numbers);
-    C_DecryptVerifyUpdate(Number, Bytes, Number, Bytes, Numbers);
-    C_GenerateKey(Number, Mechanism, Template, Number, Numbers);
-    C_WrapKey(Number, Mechanism, Number, Number, Bytes, Numbers);
-    C_UnwrapKey(Number, Mechanism, Number, Bytes, Number, Template, Number, Numbers);
-    C_DeriveKey(Number, Mechanism, Number, Template, Number, Numbers);
-    C_WaitForSlotEvent(Number, Numbers, *mut c_void);
+    C_InitToken(Ulong, BytePtr, Ulong, BytePtr);
+    C_InitPIN(Ulong, BytePtr, Ulong);
+    C_SetPIN(Ulong, BytePtr, Ulong, BytePtr, Ulong);
+    C_GetOperationState(Ulong, BytePtr, UlongPtr);
+    C_SetOperationState(Ulong, BytePtr, Ulong, Ulong, Ulong);
+    C_CopyObject(Ulong, Ulong, AttributePtr, Ulong, UlongPtr);
+    C_EncryptUpdate(Ulong, BytePtr, Ulong, BytePtr, UlongPtr);
+    C_EncryptFinal(Ulong, BytePtr, UlongPtr);
+    C_DecryptUpdate(Ulong, BytePtr, Ulong, BytePtr, UlongPtr);
+    C_DecryptFinal(Ulong, BytePtr, UlongPtr);
+    C_DigestKey(Ulong, Ulong);
+    C_SignRecoverInit(Ulong, MechanismPtr, Ulong);
+    C_SignRecover(Ulong, BytePtr, Ulong, BytePtr, UlongPtr);
+    C_VerifyRecoverInit(Ulong, MechanismPtr, Ulong);
+    C_VerifyRecover(Ulong, BytePtr, Ulong, BytePtr, UlongPtr);
+    C_DigestEncryptUpdate(Ulong, BytePtr, Ulong, BytePtr, UlongPtr);
+    C_DecryptDigestUpdate(Ulong, BytePtr, Ulong, BytePtr, UlongPtr);
+    C_SignEncryptUpdate(Ulong, BytePtr, Ulong, BytePtr, UlongPtr);
+    C_DecryptVerifyUpdate(Ulong, BytePtr, Ulong, BytePtr, UlongPtr);
+    C_GenerateKey(Ulong, MechanismPtr, AttributePtr, Ulong, UlongPtr);
+    C_WrapKey(Ulong, MechanismPtr, Ulong, Ulong, BytePtr, UlongPtr);
+    C_UnwrapKey(Ulong, MechanismPtr, Ulong, BytePtr, Ulong, AttributePtr, Ulong, UlongPtr);
+    C_DeriveKey(Ulong, MechanismPtr, Ulong, AttributePtr, Ulong, UlongPtr);
+    C_WaitForSlotEvent(Ulong, UlongPtr, *mut c_void);
 }
 
 refuse! {
     CKR_RANDOM_SEED_NOT_SUPPORTED:
-    C_SeedRandom(Number, Bytes, Number);
+    C_SeedRandom(Ulong, BytePtr, Ulong);
 }
 
 refuse! {
     CKR_FUNCTION_NOT_PARALLEL:
-    C_GetFunctionStatus(Number);
-    C_CancelFunction(Number);
+    C_GetFunctionStatus(Ulong);
+    C_CancelFunction(Ulong);
 }

@@ -6,31 +6,31 @@ use std::sync::MutexGuard;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::module::{self, Module};
+use super::module::{self, ModuleState};
 
 /// Work that lasts longer is waiting for a store, and holds no lock meanwhile.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-static SHIELDED: AtomicUsize = AtomicUsize::new(0);
+static POSTPONEMENTS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
-    static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, Module>>>> = const { Cell::new(None) };
+    static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, ModuleState>>>> = const { Cell::new(None) };
 }
 
 /// Makes forks wait for work that may take the locks of the libraries below, as a handshake does.
-pub fn shielded<T>(work: impl FnOnce() -> T) -> T {
-    struct Shield;
-    impl Drop for Shield {
+pub fn postponed_during<T>(work: impl FnOnce() -> T) -> T {
+    struct Postponement;
+    impl Drop for Postponement {
         fn drop(&mut self) {
-            SHIELDED.fetch_sub(1, Ordering::Release);
+            POSTPONEMENTS.fetch_sub(1, Ordering::Release);
         }
     }
 
-    let _shield = {
+    let _postponement = {
         // None begins while a fork is under way.
         let _module = module::lock_unchecked();
-        SHIELDED.fetch_add(1, Ordering::Relaxed);
-        Shield
+        POSTPONEMENTS.fetch_add(1, Ordering::Relaxed);
+        Postponement
     };
     work()
 }
@@ -38,7 +38,7 @@ pub fn shielded<T>(work: impl FnOnce() -> T) -> T {
 pub extern "C" fn prepare() {
     HELD.set(Some(ManuallyDrop::new(module::lock_unchecked())));
     let start = Instant::now();
-    while SHIELDED.load(Ordering::Acquire) > 0 && start.elapsed() < PATIENCE {
+    while POSTPONEMENTS.load(Ordering::Acquire) > 0 && start.elapsed() < PATIENCE {
         std::thread::sleep(Duration::from_micros(200));
     }
 }
@@ -49,7 +49,7 @@ pub extern "C" fn parent() {
 
 /// Connections are closed now, before the child can give their descriptors' numbers another use.
 pub extern "C" fn child() {
-    SHIELDED.store(0, Ordering::Relaxed);
+    POSTPONEMENTS.store(0, Ordering::Relaxed);
     if let Some(mut module) = HELD.take().map(ManuallyDrop::into_inner) {
         module.enter_child();
     }

@@ -8,9 +8,9 @@ use donjon_protocol::keys::{Hash, KeyInfo, Padding, Public, Scheme};
 use pkcs8::der::Encode;
 use pkcs8::der::asn1::UintRef;
 
-struct Context(NonNull<EVP_PKEY_CTX>);
+struct PkeyContext(NonNull<EVP_PKEY_CTX>);
 
-impl Context {
+impl PkeyContext {
     fn new(spki: &[u8]) -> Option<Self> {
         let mut source = CBS { data: spki.as_ptr(), len: spki.len() };
         // SAFETY: the source outlives the parse, and the context takes its own reference to the key.
@@ -23,7 +23,7 @@ impl Context {
     }
 }
 
-impl Drop for Context {
+impl Drop for PkeyContext {
     fn drop(&mut self) {
         // SAFETY: the context is this value's alone.
         unsafe {
@@ -61,7 +61,7 @@ pub fn verify(key: &KeyInfo, scheme: Scheme, input: &[u8], signature: &[u8]) -> 
         }
         _ => signature.to_vec(),
     };
-    let owner = Context::new(&key.spki)?;
+    let owner = PkeyContext::new(&key.spki)?;
     let context = owner.0.as_ptr();
     // SAFETY: `owner` keeps the context, and each pointer comes with its slice's length.
     unsafe {
@@ -78,7 +78,7 @@ pub fn verify(key: &KeyInfo, scheme: Scheme, input: &[u8], signature: &[u8]) -> 
 }
 
 pub fn encrypt(key: &KeyInfo, padding: &Padding, plaintext: &[u8]) -> Option<Vec<u8>> {
-    let owner = Context::new(&key.spki)?;
+    let owner = PkeyContext::new(&key.spki)?;
     let context = owner.0.as_ptr();
     let mut ciphertext = vec![0; key.key_type.signature_size()];
     let mut length = ciphertext.len();

@@ -6,10 +6,10 @@ use pkcs8::der::asn1::{AnyRef, OctetStringRef};
 use pkcs8::der::{Encode, Tag};
 use x509_parser::certificate::X509Certificate;
 
+use super::mechanism::{self, Family};
+use super::objects::{KeyObject, KeyPart};
+use super::template::Template;
 use crate::Result;
-use crate::mechanism::{self, Family};
-use crate::objects::{Object, Part};
-use crate::template::Template;
 
 /// `CKA_EC_PARAMS`: each curve's identifier in DER, and then other names that clients send.
 pub const CURVES: [(KeyType, &[u8]); 5] = [
@@ -20,19 +20,19 @@ pub const CURVES: [(KeyType, &[u8]); 5] = [
     (KeyType::Ed25519, b"\x06\x09\x2b\x06\x01\x04\x01\xda\x47\x0f\x01"),
 ];
 
-type Value = Result<Vec<u8>>;
+type AttributeValue = Result<Vec<u8>>;
 
-const ABSENT: Value = Err(CKR_ATTRIBUTE_TYPE_INVALID);
+const ABSENT: AttributeValue = Err(CKR_ATTRIBUTE_TYPE_INVALID);
 
-fn flag(value: bool) -> Value {
+fn flag(value: bool) -> AttributeValue {
     Ok(vec![value.into()])
 }
 
-fn number(value: CK_ULONG) -> Value {
+fn number(value: CK_ULONG) -> AttributeValue {
     Ok(value.to_ne_bytes().into())
 }
 
-fn der(value: pkcs8::der::Result<impl Encode>) -> Value {
+fn der(value: pkcs8::der::Result<impl Encode>) -> AttributeValue {
     value.and_then(|it| it.to_der()).map_err(|_| CKR_ATTRIBUTE_TYPE_INVALID)
 }
 
@@ -40,34 +40,34 @@ pub fn parse_certificate(der: &[u8]) -> Option<X509Certificate<'_>> {
     x509_parser::parse_x509_certificate(der).ok().map(|(_, certificate)| certificate)
 }
 
-impl Object {
+impl KeyObject {
     pub fn matches(&self, template: &Template) -> bool {
         template.0.iter().all(|(kind, wanted)| self.attribute(*kind).is_ok_and(|it| it == *wanted))
     }
 
-    pub fn attribute(&self, attribute: CK_ATTRIBUTE_TYPE) -> Value {
+    pub fn attribute(&self, attribute: CK_ATTRIBUTE_TYPE) -> AttributeValue {
         let (key, is_stored) = (&self.key.info, self.key.session.is_none());
         match (attribute, self.part) {
-            (CKA_CLASS, Part::Private) => number(CKO_PRIVATE_KEY),
-            (CKA_CLASS, Part::Public) => number(CKO_PUBLIC_KEY),
-            (CKA_CLASS, Part::Certificate(_)) => number(CKO_CERTIFICATE),
+            (CKA_CLASS, KeyPart::Private) => number(CKO_PRIVATE_KEY),
+            (CKA_CLASS, KeyPart::Public) => number(CKO_PUBLIC_KEY),
+            (CKA_CLASS, KeyPart::Certificate(_)) => number(CKO_CERTIFICATE),
             (CKA_TOKEN, _) => flag(is_stored),
-            (CKA_PRIVATE, part) => flag(part == Part::Private),
+            (CKA_PRIVATE, part) => flag(part == KeyPart::Private),
             (CKA_MODIFIABLE | CKA_COPYABLE, _) => flag(false),
-            (CKA_DESTROYABLE, part) => flag(part != Part::Public || !is_stored),
+            (CKA_DESTROYABLE, part) => flag(part != KeyPart::Public || !is_stored),
             // Clients pair a key with the one certificate that has its label or id.
-            (CKA_LABEL | CKA_ID, Part::Certificate(1..)) => Ok(Vec::new()),
+            (CKA_LABEL | CKA_ID, KeyPart::Certificate(1..)) => Ok(Vec::new()),
             (CKA_LABEL, _) => Ok(key.label.clone().into()),
             (CKA_ID, _) => Ok(key.id.to_vec()),
             (CKA_START_DATE | CKA_END_DATE, _) => Ok(Vec::new()),
-            (_, Part::Private) => of_private_key(key, attribute),
-            (_, Part::Public) => of_public_key(key, attribute),
-            (_, Part::Certificate(place)) => of_certificate(&key.chain[place], place, attribute),
+            (_, KeyPart::Private) => of_private_key(key, attribute),
+            (_, KeyPart::Public) => of_public_key(key, attribute),
+            (_, KeyPart::Certificate(place)) => of_certificate(&key.chain[place], place, attribute),
         }
     }
 }
 
-fn of_private_key(key: &KeyInfo, attribute: CK_ATTRIBUTE_TYPE) -> Value {
+fn of_private_key(key: &KeyInfo, attribute: CK_ATTRIBUTE_TYPE) -> AttributeValue {
     let is_rsa = matches!(key.key_type, KeyType::Rsa(_));
     match attribute {
         CKA_SENSITIVE => flag(true),
@@ -85,7 +85,7 @@ fn of_private_key(key: &KeyInfo, attribute: CK_ATTRIBUTE_TYPE) -> Value {
     }
 }
 
-fn of_public_key(key: &KeyInfo, attribute: CK_ATTRIBUTE_TYPE) -> Value {
+fn of_public_key(key: &KeyInfo, attribute: CK_ATTRIBUTE_TYPE) -> AttributeValue {
     match attribute {
         CKA_VERIFY => flag(key.usage().verify),
         CKA_ENCRYPT => flag(matches!(key.key_type, KeyType::Rsa(_)) && key.usage().encrypt),
@@ -94,7 +94,7 @@ fn of_public_key(key: &KeyInfo, attribute: CK_ATTRIBUTE_TYPE) -> Value {
     }
 }
 
-fn of_key(key: &KeyInfo, attribute: CK_ATTRIBUTE_TYPE) -> Value {
+fn of_key(key: &KeyInfo, attribute: CK_ATTRIBUTE_TYPE) -> AttributeValue {
     let family = Family::of(key.key_type);
     match (attribute, &key.public, key.key_type) {
         (CKA_KEY_TYPE, ..) => number(family.key_type()),
@@ -120,7 +120,7 @@ fn of_key(key: &KeyInfo, attribute: CK_ATTRIBUTE_TYPE) -> Value {
     }
 }
 
-fn of_certificate(bytes: &[u8], place: usize, attribute: CK_ATTRIBUTE_TYPE) -> Value {
+fn of_certificate(bytes: &[u8], place: usize, attribute: CK_ATTRIBUTE_TYPE) -> AttributeValue {
     let parsed = || parse_certificate(bytes).ok_or(CKR_ATTRIBUTE_TYPE_INVALID);
     match attribute {
         CKA_CERTIFICATE_TYPE => number(CKC_X_509),

@@ -6,22 +6,28 @@ use donjon_protocol::fault::FaultKind;
 use donjon_protocol::identity::Name;
 use donjon_protocol::lua;
 use donjon_protocol::value::Value;
+use donjon_session::pool::{PoolRules, SessionPool};
 use donjon_session::{Caller, Error, Result, Session};
 
 /// The function's results, or what it raised.
-pub type Outcome = std::result::Result<Vec<Value>, Value>;
+pub type CallResult = std::result::Result<Vec<Value>, Value>;
+
+/// [`with_session`] checks all of a thread's pools for a fork, so that a child also closes its
+/// sessions with enclaves that it never calls.
+const POOL_RULES: PoolRules =
+    PoolRules { max_sessions: 1, checks_for_fork: false, probe_limit: None };
 
 thread_local! {
-    static SESSIONS: RefCell<Vec<(Name, Session)>> = const { RefCell::new(Vec::new()) };
+    static POOLS: RefCell<Vec<(String, SessionPool)>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Attests the enclave afresh.
 pub fn connect(enclave: &str) -> Result<()> {
-    SESSIONS.with_borrow_mut(|sessions| sessions.retain(|(name, _)| name.as_str() != enclave));
+    POOLS.with_borrow_mut(|pools| pools.retain(|(name, _)| name != enclave));
     with_session(enclave, |_| Ok(()))
 }
 
-pub fn call(enclave: &str, function: &str, arguments: Vec<Value>) -> Result<Outcome> {
+pub fn call(enclave: &str, function: &str, arguments: Vec<Value>) -> Result<CallResult> {
     with_session(enclave, |session| match session.call(function, arguments, false) {
         Ok((results, _)) => Ok(Ok(lua::unpack_results(results))),
         Err(Error::Enclave(fault)) if fault.kind == FaultKind::Failed => {
@@ -32,7 +38,7 @@ pub fn call(enclave: &str, function: &str, arguments: Vec<Value>) -> Result<Outc
 }
 
 /// Calls the function once for each list of arguments, all in one request.
-pub fn batch(enclave: &str, function: &str, mut calls: Vec<Value>) -> Result<Vec<Outcome>> {
+pub fn batch(enclave: &str, function: &str, mut calls: Vec<Value>) -> Result<Vec<CallResult>> {
     let count = calls.len();
     calls.insert(0, Value::Atom(lua::EACH.into()));
     let outcome = |it| match it {
@@ -49,19 +55,21 @@ pub fn batch(enclave: &str, function: &str, mut calls: Vec<Value>) -> Result<Vec
     })
 }
 
-/// A session that fails is dropped. The call is not made again, for it may have taken effect.
+/// Any error closes the session. The call is not made again, because it may have taken effect.
 fn with_session<T>(enclave: &str, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
-    SESSIONS.with_borrow_mut(|sessions| {
-        sessions.retain(|(_, session)| !session.is_inherited());
-        let index = match sessions.iter().position(|(name, _)| name.as_str() == enclave) {
-            Some(index) => index,
-            None => {
-                let name = enclave.parse().map_err(|why| Error::Input(format!("{why}")))?;
-                let session = Caller::find(&name)?.connect()?;
-                sessions.push((name, session));
-                sessions.len() - 1
-            }
-        };
-        work(&mut sessions[index].1).inspect_err(|_| drop(sessions.swap_remove(index)))
+    let connect = || {
+        let name: Name = enclave.parse().map_err(|why| Error::Input(format!("{why}")))?;
+        Caller::find(&name)?.connect()
+    };
+    POOLS.with_borrow_mut(|pools| {
+        pools.retain_mut(|(_, pool)| {
+            pool.close_inherited();
+            !pool.is_empty()
+        });
+        let index = pools.iter().position(|(name, _)| name == enclave).unwrap_or_else(|| {
+            pools.push((enclave.into(), SessionPool::new(POOL_RULES)));
+            pools.len() - 1
+        });
+        pools[index].1.run(connect, |session| work(session).map(Ok))
     })
 }

@@ -6,13 +6,14 @@ use pkcs8::der::asn1::{AnyRef, BitStringRef, OctetStringRef, UintRef};
 use pkcs8::der::{Decode, Encode};
 use pkcs8::spki::{AlgorithmIdentifierRef, ObjectIdentifier, SubjectPublicKeyInfoRef};
 
-use crate::attributes::{CURVES, parse_certificate};
-use crate::mechanism::{Family, Mechanism};
-use crate::objects::{Key, Object, Part};
-use crate::restrictions::{self, refuse};
-use crate::template::Template;
-use crate::token::Shelf;
-use crate::{Result, module, search, store};
+use super::search;
+use crate::model::attributes::{CURVES, parse_certificate};
+use crate::model::mechanism::{CheckedMechanism, Family, TokenKind};
+use crate::model::objects::{KeyObject, KeyPart, KnownKey};
+use crate::model::restrictions::{self, refuse};
+use crate::model::template::Template;
+use crate::state::module;
+use crate::{Result, store};
 
 const F4: &[u8] = &[1, 0, 1];
 const RSA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.1.1");
@@ -25,15 +26,15 @@ fn writable_slot(session: CK_SESSION_HANDLE) -> Result<CK_SLOT_ID> {
     if session.writable { Ok(session.slot) } else { Err(CKR_SESSION_READ_ONLY) }
 }
 
-fn check_shelf(session: CK_SESSION_HANDLE, key_type: KeyType, code: CK_RV) -> Result {
-    if module::lock()?.token_of(session)?.shelf == Shelf::of(key_type) {
+fn check_token_kind(session: CK_SESSION_HANDLE, key_type: KeyType, code: CK_RV) -> Result {
+    if module::lock()?.token_of(session)?.token_kind == TokenKind::of(key_type) {
         return Ok(());
     }
     refuse(code, "Ed25519 keys, and no others, belong in the token whose label ends in `.ed25519`")
 }
 
-fn handle(slot: CK_SLOT_ID, key: KeyInfo, part: Part) -> Result<CK_OBJECT_HANDLE> {
-    Ok(module::lock()?.objects.handle(slot, Object { key: Key::new(key, None), part }))
+fn handle(slot: CK_SLOT_ID, key: KeyInfo, part: KeyPart) -> Result<CK_OBJECT_HANDLE> {
+    Ok(module::lock()?.objects.handle(slot, KeyObject { key: KnownKey::new(key, None), part }))
 }
 
 fn curve(template: &Template) -> Result<KeyType> {
@@ -64,7 +65,7 @@ fn new_key(key_type: KeyType, private: &Template, public: &Template) -> Result<N
 /// The handles of the public key and the private key.
 pub fn generate(
     session: CK_SESSION_HANDLE,
-    mechanism: Result<Mechanism>,
+    mechanism: Result<CheckedMechanism>,
     public: &Template,
     private: &Template,
 ) -> Result<[CK_OBJECT_HANDLE; 2]> {
@@ -83,10 +84,10 @@ pub fn generate(
     if mechanism.family() != Some(Family::of(key_type)) {
         return Err(CKR_TEMPLATE_INCONSISTENT);
     }
-    check_shelf(session, key_type, CKR_MECHANISM_INVALID)?;
+    check_token_kind(session, key_type, CKR_MECHANISM_INVALID)?;
     let new = new_key(key_type, private, public)?;
     let key = store::change(slot, KeyRequest::Generate(new, key_type))?;
-    Ok([handle(slot, key.clone(), Part::Public)?, handle(slot, key, Part::Private)?])
+    Ok([handle(slot, key.clone(), KeyPart::Public)?, handle(slot, key, KeyPart::Private)?])
 }
 
 pub fn import(session: CK_SESSION_HANDLE, template: &Template) -> Result<CK_OBJECT_HANDLE> {
@@ -119,7 +120,7 @@ fn type_of(template: &Template) -> Result<KeyType> {
 
 fn import_private_key(session: CK_SESSION_HANDLE, template: &Template) -> Result<CK_OBJECT_HANDLE> {
     let (slot, key_type) = (writable_slot(session)?, type_of(template)?);
-    check_shelf(session, key_type, CKR_TEMPLATE_INCONSISTENT)?;
+    check_token_kind(session, key_type, CKR_TEMPLATE_INCONSISTENT)?;
     let integer = |attribute| template.integer(attribute);
     let material = match key_type {
         KeyType::Rsa(_) => Material::Rsa {
@@ -132,7 +133,7 @@ fn import_private_key(session: CK_SESSION_HANDLE, template: &Template) -> Result
         curve => Material::Scalar(curve, integer(CKA_VALUE)?.into()),
     };
     let request = KeyRequest::Import(new_key(key_type, template, template)?, material, Vec::new());
-    handle(slot, store::change(slot, request)?, Part::Private)
+    handle(slot, store::change(slot, request)?, KeyPart::Private)
 }
 
 /// A stored key has its public half already. Any other public key lasts for the session.
@@ -156,7 +157,7 @@ fn import_public_key(session: CK_SESSION_HANDLE, template: &Template) -> Result<
         let slot = writable_slot(session)?;
         let key = stored_key(slot, template, &spki)?;
         restrictions::check_public_half(key_type, key.usage(), template)?;
-        return handle(slot, key, Part::Public);
+        return handle(slot, key, KeyPart::Public);
     }
     let label = str::from_utf8(template.bytes(CKA_LABEL).unwrap_or_default());
     let key = KeyInfo {
@@ -170,7 +171,7 @@ fn import_public_key(session: CK_SESSION_HANDLE, template: &Template) -> Result<
         chain: Vec::new(),
         usage: restrictions::usage(key_type, template, template)?,
     };
-    let object = Object { key: Key::new(key, Some(session)), part: Part::Public };
+    let object = KeyObject { key: KnownKey::new(key, Some(session)), part: KeyPart::Public };
     let mut module = module::lock()?;
     let slot = module.session(session)?.slot;
     Ok(module.objects.handle(slot, object))
@@ -214,20 +215,20 @@ fn import_certificate(slot: CK_SLOT_ID, template: &Template) -> Result<CK_OBJECT
         chain.extend_from_slice(&key.chain[1..]);
     }
     let key = store::change(slot, KeyRequest::Certify(key.reference(), chain))?;
-    handle(slot, key, Part::Certificate(0))
+    handle(slot, key, KeyPart::Certificate(0))
 }
 
 /// A private key takes its other objects with it, and a certificate those above it.
 pub fn destroy(session: CK_SESSION_HANDLE, object: CK_OBJECT_HANDLE) -> Result {
-    let Object { key, part } = module::lock()?.object(session, object)?;
+    let KeyObject { key, part } = module::lock()?.object(session, object)?;
     if key.session.is_none() {
         let (slot, reference) = (writable_slot(session)?, key.reference.clone());
         match part {
-            Part::Private => store::change(slot, KeyRequest::Delete(reference))?,
-            Part::Public => return Err(CKR_ACTION_PROHIBITED),
-            Part::Certificate(place) => {
+            KeyPart::Private => store::change(slot, KeyRequest::Delete(reference))?,
+            KeyPart::Public => return Err(CKR_ACTION_PROHIBITED),
+            KeyPart::Certificate(place) => {
                 let request = KeyRequest::Certify(reference, key.info.chain[..place].into());
-                return handle(slot, store::change(slot, request)?, Part::Private).map(drop);
+                return handle(slot, store::change(slot, request)?, KeyPart::Private).map(drop);
             }
         };
     }

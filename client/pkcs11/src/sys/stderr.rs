@@ -1,4 +1,4 @@
-//! Living in somebody else's process: its forks, and its standard error.
+//! Messages on the standard error of the program that has loaded the module.
 
 use std::fmt::Display;
 use std::io::Write;
@@ -7,20 +7,6 @@ use std::os::fd::FromRawFd;
 use std::ptr::null_mut;
 
 use donjon_protocol::text::Escaped;
-
-use crate::fork;
-
-/// Runs as the library is loaded, so that no thread can hold the module's lock before.
-#[used]
-#[unsafe(link_section = ".init_array")]
-static ON_LOAD: extern "C" fn() = on_load;
-
-extern "C" fn on_load() {
-    // SAFETY: the handlers do not unwind, and the library is never unloaded.
-    unsafe { libc::pthread_atfork(Some(fork::prepare), Some(fork::parent), Some(fork::child)) };
-    // The hook is this library's own, as its standard library is.
-    std::panic::set_hook(Box::new(|panic| explain(panic)));
-}
 
 /// Says what an error code cannot. It takes no lock, and a reader that has gone raises no signal.
 pub fn explain(why: impl Display) {

@@ -5,40 +5,40 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cryptoki_sys::*;
 
+use super::token::CryptokiToken;
 use crate::Result;
-use crate::objects::{Object, Objects};
-use crate::operation::Operations;
-use crate::token::Token;
+use crate::model::objects::{KeyObject, ObjectTable};
+use crate::model::operation::Operations;
 
 /// The standard library's, since it keeps nothing outside itself that a fork could tear.
-static MODULE: Mutex<Module> = Mutex::new(Module {
-    phase: Phase::Closed,
+static MODULE: Mutex<ModuleState> = Mutex::new(ModuleState {
+    phase: Initialization::Closed,
     is_child: false,
     tokens: Vec::new(),
     sessions: BTreeMap::new(),
     last_session: 0,
-    objects: Objects::new(),
+    objects: ObjectTable::new(),
 });
 
-pub struct Module {
-    phase: Phase,
+pub struct ModuleState {
+    phase: Initialization,
     is_child: bool,
     /// By slot. A token keeps its slot until `C_Finalize`.
-    pub tokens: Vec<Token>,
-    sessions: BTreeMap<CK_SESSION_HANDLE, Session>,
+    pub tokens: Vec<CryptokiToken>,
+    sessions: BTreeMap<CK_SESSION_HANDLE, CryptokiSession>,
     last_session: CK_SESSION_HANDLE,
-    pub objects: Objects,
+    pub objects: ObjectTable,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Phase {
+enum Initialization {
     Closed,
     Open,
     /// Open, in a child that may still call `C_Initialize`.
     Inherited,
 }
 
-pub struct Session {
+pub struct CryptokiSession {
     pub slot: CK_SLOT_ID,
     pub writable: bool,
     /// What a search has yet to hand out.
@@ -46,30 +46,30 @@ pub struct Session {
     pub operations: Operations,
 }
 
-pub fn lock_unchecked() -> MutexGuard<'static, Module> {
+pub fn lock_unchecked() -> MutexGuard<'static, ModuleState> {
     MODULE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn lock() -> Result<MutexGuard<'static, Module>> {
+pub fn lock() -> Result<MutexGuard<'static, ModuleState>> {
     Some(lock_unchecked())
-        .filter(|it| it.phase != Phase::Closed)
+        .filter(|it| it.phase != Initialization::Closed)
         .ok_or(CKR_CRYPTOKI_NOT_INITIALIZED)
 }
 
-impl Module {
+impl ModuleState {
     /// In a child this forgets nothing, since the child may be unable to find it again.
     pub fn initialize(&mut self) -> Result {
-        if std::mem::replace(&mut self.phase, Phase::Open) == Phase::Open {
+        if std::mem::replace(&mut self.phase, Initialization::Open) == Initialization::Open {
             return Err(CKR_CRYPTOKI_ALREADY_INITIALIZED);
         }
-        self.tokens.iter_mut().for_each(Token::allow_new_login);
+        self.tokens.iter_mut().for_each(CryptokiToken::allow_new_login);
         Ok(())
     }
 
     pub fn finalize(&mut self) {
-        self.phase = Phase::Closed;
+        self.phase = Initialization::Closed;
         self.close_sessions(|_, _| true);
-        self.tokens.iter_mut().for_each(|token| token.pool.reset());
+        self.tokens.iter_mut().for_each(CryptokiToken::reset_pool);
         if !self.is_child {
             self.tokens.clear();
             self.objects.clear();
@@ -77,26 +77,26 @@ impl Module {
     }
 
     pub fn enter_child(&mut self) {
-        if self.phase == Phase::Open {
-            (self.phase, self.is_child) = (Phase::Inherited, true);
+        if self.phase == Initialization::Open {
+            (self.phase, self.is_child) = (Initialization::Inherited, true);
         }
-        self.tokens.iter_mut().for_each(Token::enter_child);
+        self.tokens.iter_mut().for_each(CryptokiToken::enter_child);
     }
 
-    pub fn token(&mut self, slot: CK_SLOT_ID) -> Result<&mut Token> {
+    pub fn token(&mut self, slot: CK_SLOT_ID) -> Result<&mut CryptokiToken> {
         self.tokens.get_mut(slot as usize).ok_or(CKR_SLOT_ID_INVALID)
     }
 
-    pub fn session(&mut self, handle: CK_SESSION_HANDLE) -> Result<&mut Session> {
+    pub fn session(&mut self, handle: CK_SESSION_HANDLE) -> Result<&mut CryptokiSession> {
         self.sessions.get_mut(&handle).ok_or(CKR_SESSION_HANDLE_INVALID)
     }
 
-    pub fn token_of(&mut self, session: CK_SESSION_HANDLE) -> Result<&mut Token> {
+    pub fn token_of(&mut self, session: CK_SESSION_HANDLE) -> Result<&mut CryptokiToken> {
         let slot = self.session(session)?.slot;
         self.token(slot)
     }
 
-    pub fn sessions_in(&self, slot: CK_SLOT_ID) -> impl Iterator<Item = &Session> {
+    pub fn sessions_in(&self, slot: CK_SLOT_ID) -> impl Iterator<Item = &CryptokiSession> {
         self.sessions.values().filter(move |session| session.slot == slot)
     }
 
@@ -107,7 +107,8 @@ impl Module {
             return Err(CKR_SESSION_PARALLEL_NOT_SUPPORTED);
         }
         let writable = flags & CKF_RW_SESSION != 0;
-        let session = Session { slot, writable, found: None, operations: Operations::default() };
+        let session =
+            CryptokiSession { slot, writable, found: None, operations: Operations::default() };
         self.last_session += 1;
         self.sessions.insert(self.last_session, session);
         Ok(self.last_session)
@@ -120,7 +121,7 @@ impl Module {
     }
 
     /// A token's last session takes its login with it.
-    pub fn close_sessions(&mut self, chosen: impl Fn(CK_SESSION_HANDLE, &Session) -> bool) {
+    pub fn close_sessions(&mut self, chosen: impl Fn(CK_SESSION_HANDLE, &CryptokiSession) -> bool) {
         self.sessions.retain(|handle, session| !chosen(*handle, session));
         self.objects.drop_orphans(|session| self.sessions.contains_key(&session));
         for (slot, token) in (0..).zip(&mut self.tokens) {
@@ -134,7 +135,7 @@ impl Module {
         &mut self,
         session: CK_SESSION_HANDLE,
         handle: CK_OBJECT_HANDLE,
-    ) -> Result<Object> {
+    ) -> Result<KeyObject> {
         let slot = self.session(session)?.slot;
         self.objects.get(slot, handle).ok_or(CKR_OBJECT_HANDLE_INVALID)
     }

@@ -3,10 +3,10 @@
 use cryptoki_sys::*;
 use donjon_protocol::keys::{KeyType, Mechanism, Usage};
 
+use super::mechanism::{self, Family};
+use super::template::Template;
 use crate::Result;
-use crate::ffi::process::explain;
-use crate::mechanism::{self, Family};
-use crate::template::Template;
+use crate::sys::stderr::explain;
 
 pub fn refuse<T>(code: CK_RV, why: &str) -> Result<T> {
     explain(why);

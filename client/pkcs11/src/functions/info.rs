@@ -4,8 +4,9 @@ use cryptoki_sys::*;
 use donjon_protocol::keys::Hash;
 
 use crate::Result;
-use crate::module::Module;
-use crate::token::{Shelf, Token};
+use crate::model::mechanism::TokenKind;
+use crate::state::module::ModuleState;
+use crate::state::token::CryptokiToken;
 
 pub const CRYPTOKI: CK_VERSION = CK_VERSION { major: 2, minor: 40 };
 const MANUFACTURER: &str = "Donjon";
@@ -27,9 +28,9 @@ fn padded<const SIZE: usize>(text: &str) -> [u8; SIZE] {
     std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(b' '))
 }
 
-impl Token {
+impl CryptokiToken {
     fn suffix(&self) -> &'static str {
-        if self.shelf == Shelf::Edwards { EDWARDS_SUFFIX } else { "" }
+        if self.token_kind == TokenKind::Edwards { EDWARDS_SUFFIX } else { "" }
     }
 }
 
@@ -43,7 +44,7 @@ pub fn library() -> CK_INFO {
     }
 }
 
-pub fn slot(token: &Token) -> CK_SLOT_INFO {
+pub fn slot(token: &CryptokiToken) -> CK_SLOT_INFO {
     CK_SLOT_INFO {
         slotDescription: padded(&format!("{}{}", token.name, token.suffix())),
         manufacturerID: padded(MANUFACTURER),
@@ -53,7 +54,7 @@ pub fn slot(token: &Token) -> CK_SLOT_INFO {
     }
 }
 
-pub fn token(module: &mut Module, slot: CK_SLOT_ID) -> Result<CK_TOKEN_INFO> {
+pub fn token(module: &mut ModuleState, slot: CK_SLOT_ID) -> Result<CK_TOKEN_INFO> {
     let sessions = module.sessions_in(slot).count();
     let writable = module.sessions_in(slot).filter(|session| session.writable).count();
     let token = module.token(slot)?;
@@ -84,7 +85,7 @@ pub fn token(module: &mut Module, slot: CK_SLOT_ID) -> Result<CK_TOKEN_INFO> {
     })
 }
 
-pub fn session(module: &mut Module, handle: CK_SESSION_HANDLE) -> Result<CK_SESSION_INFO> {
+pub fn session(module: &mut ModuleState, handle: CK_SESSION_HANDLE) -> Result<CK_SESSION_INFO> {
     let is_user = module.token_of(handle)?.is_logged_in();
     let session = module.session(handle)?;
     let (state, flags) = match (session.writable, is_user) {

@@ -3,27 +3,28 @@
 use cryptoki_sys::*;
 use donjon_protocol::keys::{KeyAnswer, KeyInfo, KeyRequest, MAX_ID, MAX_LABEL};
 
-use crate::objects::{Key, Object};
-use crate::template::Template;
-use crate::token::Shelf;
-use crate::{Result, module, store};
+use crate::model::mechanism::TokenKind;
+use crate::model::objects::{KeyObject, KnownKey};
+use crate::model::template::Template;
+use crate::state::module;
+use crate::{Result, store};
 
 pub fn begin(session: CK_SESSION_HANDLE, template: &Template) -> Result {
     let (slot, mut keys, is_open) = {
         let mut module = module::lock()?;
         let state = module.session(session)?;
         let (slot, None) = (state.slot, &state.found) else { return Err(CKR_OPERATION_ACTIVE) };
-        (slot, module.objects.brought_to(slot), module.token(slot)?.caller().is_ok())
+        (slot, module.objects.imported_into(slot), module.token(slot)?.caller().is_ok())
     };
     let could_match = matches!(
         template.number(CKA_CLASS),
         Ok(CKO_PRIVATE_KEY | CKO_PUBLIC_KEY | CKO_CERTIFICATE) | Err(CKR_TEMPLATE_INCOMPLETE)
     );
     if is_open && could_match {
-        keys.extend(candidates(slot, template)?.into_iter().map(|key| Key::new(key, None)));
+        keys.extend(candidates(slot, template)?.into_iter().map(|key| KnownKey::new(key, None)));
     }
-    let found: Vec<Object> =
-        keys.iter().flat_map(Key::objects).filter(|it| it.matches(template)).collect();
+    let found: Vec<KeyObject> =
+        keys.iter().flat_map(KnownKey::objects).filter(|it| it.matches(template)).collect();
 
     let mut module = module::lock()?;
     module.session(session)?;
@@ -34,13 +35,13 @@ pub fn begin(session: CK_SESSION_HANDLE, template: &Template) -> Result {
 
 /// The token's keys that have the template's label, or else its id.
 pub fn candidates(slot: CK_SLOT_ID, template: &Template) -> Result<Vec<KeyInfo>> {
-    let shelf = module::lock()?.token(slot)?.shelf;
+    let token_kind = module::lock()?.token(slot)?.token_kind;
     let mut keys = match (template.name(CKA_LABEL).map(str::from_utf8), template.name(CKA_ID)) {
         (Some(Ok(label)), _) if label.len() <= MAX_LABEL => describe(slot, label)?,
         (None, id) if id.is_none_or(|id| id.len() <= MAX_ID) => list(slot, id)?,
         _ => Vec::new(),
     };
-    keys.retain(|key| Shelf::of(key.key_type) == shelf);
+    keys.retain(|key| TokenKind::of(key.key_type) == token_kind);
     Ok(keys)
 }
 

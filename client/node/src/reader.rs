@@ -9,20 +9,20 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::sockopt::socket_incoming_cpu;
 use rustix::thread::sched_getcpu;
 
-pub struct Incoming<'a> {
+pub struct SpinningReader<'a> {
     socket: &'a TcpStream,
     spinner: Spinner,
     /// Loopback delivers a packet on the processor that sent it.
     peers_processor: Option<u32>,
 }
 
-impl<'a> Incoming<'a> {
+impl<'a> SpinningReader<'a> {
     pub fn new(socket: &'a TcpStream) -> Self {
         Self { socket, spinner: Spinner::default(), peers_processor: None }
     }
 }
 
-impl Read for Incoming<'_> {
+impl Read for SpinningReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let is_here = || self.peers_processor == Some(sched_getcpu() as u32);
         let is_readable = || {

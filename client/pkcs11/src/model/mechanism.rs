@@ -4,7 +4,6 @@ use cryptoki_sys::*;
 use donjon_protocol::keys::{self, Algorithm, Hash, KeyInfo, KeyType, Padding, Scheme, Usage};
 
 use crate::Result;
-use crate::token::Shelf;
 
 /// What PKCS#1 v1.5 adds to a message, at least.
 const PKCS1_OVERHEAD: usize = 11;
@@ -47,8 +46,21 @@ impl Family {
     }
 }
 
+/// A store is two tokens, since one Ed25519 key makes OpenSSL's engine fail for all beside it.
 #[derive(Clone, Copy, PartialEq)]
-enum Method {
+pub enum TokenKind {
+    Classic,
+    Edwards,
+}
+
+impl TokenKind {
+    pub fn of(key_type: KeyType) -> Self {
+        if key_type == KeyType::Ed25519 { Self::Edwards } else { Self::Classic }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum MechanismKind {
     Pkcs1,
     Pss,
     Oaep,
@@ -60,61 +72,61 @@ enum Method {
 
 /// A mechanism, and the hash that it applies first.
 #[derive(Clone, Copy)]
-struct Row(CK_MECHANISM_TYPE, Method, Option<Hash>);
+struct MechanismRow(CK_MECHANISM_TYPE, MechanismKind, Option<Hash>);
 
-const TABLE: [Row; 28] = [
-    Row(CKM_RSA_PKCS, Method::Pkcs1, None),
-    Row(CKM_RSA_PKCS_PSS, Method::Pss, None),
-    Row(CKM_ECDSA, Method::Ecdsa, None),
-    Row(CKM_EDDSA, Method::Eddsa, None),
-    Row(CKM_RSA_PKCS_OAEP, Method::Oaep, None),
-    Row(CKM_SHA1_RSA_PKCS, Method::Pkcs1, Some(Hash::Sha1)),
-    Row(CKM_SHA224_RSA_PKCS, Method::Pkcs1, Some(Hash::Sha224)),
-    Row(CKM_SHA256_RSA_PKCS, Method::Pkcs1, Some(Hash::Sha256)),
-    Row(CKM_SHA384_RSA_PKCS, Method::Pkcs1, Some(Hash::Sha384)),
-    Row(CKM_SHA512_RSA_PKCS, Method::Pkcs1, Some(Hash::Sha512)),
-    Row(CKM_SHA1_RSA_PKCS_PSS, Method::Pss, Some(Hash::Sha1)),
-    Row(CKM_SHA224_RSA_PKCS_PSS, Method::Pss, Some(Hash::Sha224)),
-    Row(CKM_SHA256_RSA_PKCS_PSS, Method::Pss, Some(Hash::Sha256)),
-    Row(CKM_SHA384_RSA_PKCS_PSS, Method::Pss, Some(Hash::Sha384)),
-    Row(CKM_SHA512_RSA_PKCS_PSS, Method::Pss, Some(Hash::Sha512)),
-    Row(CKM_ECDSA_SHA1, Method::Ecdsa, Some(Hash::Sha1)),
-    Row(CKM_ECDSA_SHA224, Method::Ecdsa, Some(Hash::Sha224)),
-    Row(CKM_ECDSA_SHA256, Method::Ecdsa, Some(Hash::Sha256)),
-    Row(CKM_ECDSA_SHA384, Method::Ecdsa, Some(Hash::Sha384)),
-    Row(CKM_ECDSA_SHA512, Method::Ecdsa, Some(Hash::Sha512)),
-    Row(CKM_RSA_PKCS_KEY_PAIR_GEN, Method::Generate(Family::Rsa), None),
-    Row(CKM_EC_KEY_PAIR_GEN, Method::Generate(Family::Ec), None),
-    Row(CKM_EC_EDWARDS_KEY_PAIR_GEN, Method::Generate(Family::Edwards), None),
-    Row(CKM_SHA_1, Method::Digest, Some(Hash::Sha1)),
-    Row(CKM_SHA224, Method::Digest, Some(Hash::Sha224)),
-    Row(CKM_SHA256, Method::Digest, Some(Hash::Sha256)),
-    Row(CKM_SHA384, Method::Digest, Some(Hash::Sha384)),
-    Row(CKM_SHA512, Method::Digest, Some(Hash::Sha512)),
+const TABLE: [MechanismRow; 28] = [
+    MechanismRow(CKM_RSA_PKCS, MechanismKind::Pkcs1, None),
+    MechanismRow(CKM_RSA_PKCS_PSS, MechanismKind::Pss, None),
+    MechanismRow(CKM_ECDSA, MechanismKind::Ecdsa, None),
+    MechanismRow(CKM_EDDSA, MechanismKind::Eddsa, None),
+    MechanismRow(CKM_RSA_PKCS_OAEP, MechanismKind::Oaep, None),
+    MechanismRow(CKM_SHA1_RSA_PKCS, MechanismKind::Pkcs1, Some(Hash::Sha1)),
+    MechanismRow(CKM_SHA224_RSA_PKCS, MechanismKind::Pkcs1, Some(Hash::Sha224)),
+    MechanismRow(CKM_SHA256_RSA_PKCS, MechanismKind::Pkcs1, Some(Hash::Sha256)),
+    MechanismRow(CKM_SHA384_RSA_PKCS, MechanismKind::Pkcs1, Some(Hash::Sha384)),
+    MechanismRow(CKM_SHA512_RSA_PKCS, MechanismKind::Pkcs1, Some(Hash::Sha512)),
+    MechanismRow(CKM_SHA1_RSA_PKCS_PSS, MechanismKind::Pss, Some(Hash::Sha1)),
+    MechanismRow(CKM_SHA224_RSA_PKCS_PSS, MechanismKind::Pss, Some(Hash::Sha224)),
+    MechanismRow(CKM_SHA256_RSA_PKCS_PSS, MechanismKind::Pss, Some(Hash::Sha256)),
+    MechanismRow(CKM_SHA384_RSA_PKCS_PSS, MechanismKind::Pss, Some(Hash::Sha384)),
+    MechanismRow(CKM_SHA512_RSA_PKCS_PSS, MechanismKind::Pss, Some(Hash::Sha512)),
+    MechanismRow(CKM_ECDSA_SHA1, MechanismKind::Ecdsa, Some(Hash::Sha1)),
+    MechanismRow(CKM_ECDSA_SHA224, MechanismKind::Ecdsa, Some(Hash::Sha224)),
+    MechanismRow(CKM_ECDSA_SHA256, MechanismKind::Ecdsa, Some(Hash::Sha256)),
+    MechanismRow(CKM_ECDSA_SHA384, MechanismKind::Ecdsa, Some(Hash::Sha384)),
+    MechanismRow(CKM_ECDSA_SHA512, MechanismKind::Ecdsa, Some(Hash::Sha512)),
+    MechanismRow(CKM_RSA_PKCS_KEY_PAIR_GEN, MechanismKind::Generate(Family::Rsa), None),
+    MechanismRow(CKM_EC_KEY_PAIR_GEN, MechanismKind::Generate(Family::Ec), None),
+    MechanismRow(CKM_EC_EDWARDS_KEY_PAIR_GEN, MechanismKind::Generate(Family::Edwards), None),
+    MechanismRow(CKM_SHA_1, MechanismKind::Digest, Some(Hash::Sha1)),
+    MechanismRow(CKM_SHA224, MechanismKind::Digest, Some(Hash::Sha224)),
+    MechanismRow(CKM_SHA256, MechanismKind::Digest, Some(Hash::Sha256)),
+    MechanismRow(CKM_SHA384, MechanismKind::Digest, Some(Hash::Sha384)),
+    MechanismRow(CKM_SHA512, MechanismKind::Digest, Some(Hash::Sha512)),
 ];
 
-impl Row {
+impl MechanismRow {
     fn find(kind: CK_MECHANISM_TYPE) -> Result<Self> {
         TABLE.into_iter().find(|row| row.0 == kind).ok_or(CKR_MECHANISM_INVALID)
     }
 
     fn family(self) -> Option<Family> {
         match self.1 {
-            Method::Pkcs1 | Method::Pss | Method::Oaep => Some(Family::Rsa),
-            Method::Ecdsa => Some(Family::Ec),
-            Method::Eddsa => Some(Family::Edwards),
-            Method::Generate(family) => Some(family),
-            Method::Digest => None,
+            MechanismKind::Pkcs1 | MechanismKind::Pss | MechanismKind::Oaep => Some(Family::Rsa),
+            MechanismKind::Ecdsa => Some(Family::Ec),
+            MechanismKind::Eddsa => Some(Family::Edwards),
+            MechanismKind::Generate(family) => Some(family),
+            MechanismKind::Digest => None,
         }
     }
 
     /// Java leaves out a mechanism that signs but does not verify, or decrypts but does not encrypt.
     fn uses(self) -> CK_FLAGS {
         match (self.1, self.2) {
-            (Method::Pkcs1, None) => CKF_SIGN | CKF_VERIFY | CKF_DECRYPT | CKF_ENCRYPT,
-            (Method::Oaep, _) => CKF_DECRYPT | CKF_ENCRYPT,
-            (Method::Generate(_), _) => CKF_GENERATE_KEY_PAIR,
-            (Method::Digest, _) => CKF_DIGEST,
+            (MechanismKind::Pkcs1, None) => CKF_SIGN | CKF_VERIFY | CKF_DECRYPT | CKF_ENCRYPT,
+            (MechanismKind::Oaep, _) => CKF_DECRYPT | CKF_ENCRYPT,
+            (MechanismKind::Generate(_), _) => CKF_GENERATE_KEY_PAIR,
+            (MechanismKind::Digest, _) => CKF_DIGEST,
             _ => CKF_SIGN | CKF_VERIFY,
         }
     }
@@ -122,12 +134,12 @@ impl Row {
     /// As the store knows it, if it is one that uses a key.
     fn in_store(self) -> Option<keys::Mechanism> {
         let algorithm = match self.1 {
-            Method::Pkcs1 => Algorithm::RsaPkcs1,
-            Method::Pss => Algorithm::RsaPss,
-            Method::Oaep => Algorithm::RsaOaep,
-            Method::Ecdsa => Algorithm::Ecdsa,
-            Method::Eddsa => Algorithm::Ed25519,
-            Method::Generate(_) | Method::Digest => return None,
+            MechanismKind::Pkcs1 => Algorithm::RsaPkcs1,
+            MechanismKind::Pss => Algorithm::RsaPss,
+            MechanismKind::Oaep => Algorithm::RsaOaep,
+            MechanismKind::Ecdsa => Algorithm::Ecdsa,
+            MechanismKind::Eddsa => Algorithm::Ed25519,
+            MechanismKind::Generate(_) | MechanismKind::Digest => return None,
         };
         Some(keys::Mechanism { algorithm, hash: self.2 })
     }
@@ -136,13 +148,13 @@ impl Row {
         self.in_store().is_some_and(|own| usage.lists(|listed| *listed == own))
     }
 
-    fn is_on(self, shelf: Shelf) -> bool {
-        self.family().is_none_or(|it| (it == Family::Edwards) == (shelf == Shelf::Edwards))
+    fn is_on(self, token_kind: TokenKind) -> bool {
+        self.family().is_none_or(|it| (it == Family::Edwards) == (token_kind == TokenKind::Edwards))
     }
 }
 
-pub fn list(shelf: Shelf) -> Vec<CK_MECHANISM_TYPE> {
-    TABLE.into_iter().filter(|row| row.is_on(shelf)).map(|row| row.0).collect()
+pub fn list(token_kind: TokenKind) -> Vec<CK_MECHANISM_TYPE> {
+    TABLE.into_iter().filter(|row| row.is_on(token_kind)).map(|row| row.0).collect()
 }
 
 /// Those that a key of this family and usage works with.
@@ -150,12 +162,15 @@ pub fn for_key(
     family: Family,
     usage: &Usage,
 ) -> impl Iterator<Item = (CK_MECHANISM_TYPE, keys::Mechanism)> {
-    let fits = move |row: &Row| row.family() == Some(family) && row.is_allowed_by(usage);
+    let fits = move |row: &MechanismRow| row.family() == Some(family) && row.is_allowed_by(usage);
     TABLE.into_iter().filter(fits).filter_map(|row| Some((row.0, row.in_store()?)))
 }
 
-pub fn info(shelf: Shelf, kind: CK_MECHANISM_TYPE) -> Result<CK_MECHANISM_INFO> {
-    let row = Row::find(kind).ok().filter(|row| row.is_on(shelf)).ok_or(CKR_MECHANISM_INVALID)?;
+pub fn info(token_kind: TokenKind, kind: CK_MECHANISM_TYPE) -> Result<CK_MECHANISM_INFO> {
+    let row = MechanismRow::find(kind)
+        .ok()
+        .filter(|row| row.is_on(token_kind))
+        .ok_or(CKR_MECHANISM_INVALID)?;
     // `CKF_HW` means that the token does the work, and not the module. `pkcs11-tool` tests no other.
     let (least, most, flags) = match row.family() {
         Some(Family::Rsa) => (2048, 4096, CKF_HW),
@@ -176,21 +191,23 @@ pub enum Parameter<'a> {
 }
 
 /// A mechanism with parameters that suit it.
-pub struct Mechanism {
-    row: Row,
-    /// PSS's, as it was given. [`Mechanism::fit`] puts it in the scheme.
+pub struct CheckedMechanism {
+    row: MechanismRow,
+    /// PSS's, as it was given. [`CheckedMechanism::fit`] puts it in the scheme.
     salt: CK_ULONG,
     pub scheme: Option<Scheme>,
     pub padding: Option<Padding>,
 }
 
-impl Mechanism {
+impl CheckedMechanism {
     pub fn new(kind: CK_MECHANISM_TYPE, parameter: Parameter) -> Result<Self> {
-        let row = Row::find(kind)?;
+        let row = MechanismRow::find(kind)?;
         let salt = if let Parameter::Pss(pss) = parameter { pss.sLen } else { 0 };
         let (scheme, padding) = match (row.1, parameter) {
-            (Method::Pkcs1, Parameter::None) => (Some(Scheme::RsaPkcs1), Some(Padding::Pkcs1)),
-            (Method::Pss, Parameter::Pss(pss)) => {
+            (MechanismKind::Pkcs1, Parameter::None) => {
+                (Some(Scheme::RsaPkcs1), Some(Padding::Pkcs1))
+            }
+            (MechanismKind::Pss, Parameter::Pss(pss)) => {
                 let (hash, mask) = hashes(pss.hashAlg, pss.mgf)?;
                 if row.2.is_some_and(|first| first != hash) {
                     return Err(CKR_MECHANISM_PARAM_INVALID);
@@ -198,7 +215,7 @@ impl Mechanism {
                 (Some(Scheme::RsaPss { hash, mask, salt: 0 }), None)
             }
             // Clients that give no label often leave its source at zero.
-            (Method::Oaep, Parameter::Oaep(oaep, label))
+            (MechanismKind::Oaep, Parameter::Oaep(oaep, label))
                 if label.len() <= MAX_DIGEST
                     && (oaep.source == CKZ_DATA_SPECIFIED
                         || oaep.source == 0 && label.is_empty()) =>
@@ -206,13 +223,13 @@ impl Mechanism {
                 let (hash, mask) = hashes(oaep.hashAlg, oaep.mgf)?;
                 (None, Some(Padding::Oaep { hash, mask, label: label.to_vec().into() }))
             }
-            (Method::Ecdsa, Parameter::None) => (Some(Scheme::Ecdsa), None),
+            (MechanismKind::Ecdsa, Parameter::None) => (Some(Scheme::Ecdsa), None),
             (
-                Method::Eddsa,
+                MechanismKind::Eddsa,
                 Parameter::None
                 | Parameter::Eddsa(CK_EDDSA_PARAMS { phFlag: CK_FALSE, ulContextDataLen: 0, .. }),
             ) => (Some(Scheme::Ed25519), None),
-            (Method::Generate(_) | Method::Digest, Parameter::None) => (None, None),
+            (MechanismKind::Generate(_) | MechanismKind::Digest, Parameter::None) => (None, None),
             _ => return Err(CKR_MECHANISM_PARAM_INVALID),
         };
         Ok(Self { row, salt, scheme, padding })
@@ -274,6 +291,9 @@ fn hashes(hash: CK_MECHANISM_TYPE, mask: CK_RSA_PKCS_MGF_TYPE) -> Result<(Hash, 
         CKG_MGF1_SHA512 => Some(Hash::Sha512),
         _ => None,
     };
-    let hash = Row::find(hash).ok().filter(|row| row.1 == Method::Digest).and_then(|row| row.2);
+    let hash = MechanismRow::find(hash)
+        .ok()
+        .filter(|row| row.1 == MechanismKind::Digest)
+        .and_then(|row| row.2);
     hash.zip(mask).ok_or(CKR_MECHANISM_PARAM_INVALID)
 }
