@@ -1,7 +1,7 @@
 //! The process's id, cached.
 //!
-//! A session checks the id before each request, so that a forked child never uses its parent's keys.
-//! A system call for that would take a tenth of the time of a request over the ring.
+//! A session checks the id before each request, so that a forked child never uses its parent's
+//! keys. A system call for that would take a tenth of the time of a request over the ring.
 
 use std::ptr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};

@@ -1,7 +1,8 @@
 //! How an image replaces the C library's functions, and makes C streams of Rust values.
 //!
-//! A replacement is called a stand-in, and has the safety contract of the function that it replaces.
-//! A stand-in is never a guard: native code can go around it, and then meets the launcher's sandbox.
+//! A replacement is called a stand-in, and has the safety contract of the function that it
+//! replaces. A stand-in is never a guard: native code can go around it, and then meets the
+//! launcher's sandbox.
 
 #![allow(unsafe_code)]
 

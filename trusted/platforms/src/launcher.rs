@@ -1,4 +1,5 @@
-//! The enclave's end of the link to its launcher. The launcher is not trusted, so its answers are input.
+//! The enclave's end of the link to its launcher. The launcher is not trusted, so its answers are
+//! input.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -51,7 +52,8 @@ impl LauncherLink {
         reply.socket.ok_or(rustix::io::Errno::MFILE.into())
     }
 
-    /// Call this only in an enclave that can take descriptors, and whose workload cannot reach them.
+    /// Call this only in an enclave that can take descriptors, and whose workload cannot reach
+    /// them.
     pub fn start_borrowing(&self) {
         self.borrowed.lock().get_or_insert_default();
     }

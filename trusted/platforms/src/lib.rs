@@ -1,4 +1,5 @@
-//! What an enclave gets from the machine under it: evidence, a sealing key, confinement and sockets.
+//! What an enclave gets from the machine under it: evidence, a sealing key, confinement and
+//! sockets.
 //!
 //! Each platform implements [`Inside`] in a module of its own.
 

@@ -47,7 +47,8 @@ impl UnderGramine {
 
 impl Inside for UnderGramine {
     /// On hardware the processor guards the memory, and the measured manifest says what the host
-    /// may supply. In a simulation Gramine hides the launcher's confinement, so it cannot be checked.
+    /// may supply. In a simulation Gramine hides the launcher's confinement, so it cannot be
+    /// checked.
     fn confine(&self) -> Result<(), Fault> {
         Ok(())
     }

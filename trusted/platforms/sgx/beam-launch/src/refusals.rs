@@ -14,7 +14,8 @@ impl RefusalCounts {
         Self(BTreeMap::new())
     }
 
-    /// Gives a line to log at the first such refusal, and again whenever their count is a power of ten.
+    /// Gives a line to log at the first such refusal, and again whenever their count is a power of
+    /// ten.
     pub fn count(&mut self, refusal: &str) -> Option<String> {
         let has_room = self.0.len() < MAX_KINDS || self.0.contains_key(refusal);
         let refusal = if has_room { refusal } else { OTHERS };

@@ -372,7 +372,8 @@ unsafe fn changed(name: CStrPtr, act: impl Fn() -> c_int) -> c_int {
     // SAFETY: the caller vouches that `name` is a C string.
     let Some(path) = (unsafe { locate(name) }) else { return act() };
     observe(|observer| {
-        // An existing folder may hold a deployment's file. `mkdir` must then give EEXIST, not EROFS.
+        // An existing folder may hold a deployment's file. `mkdir` must then give EEXIST, not
+        // EROFS.
         match fs::metadata(&path) {
             Ok(metadata) if metadata.is_dir() => {}
             Ok(_) => observer.check_writable(&path)?,
@@ -439,7 +440,8 @@ pub unsafe fn renamed(old: CStrPtr, new: CStrPtr, may_replace: bool) -> Option<c
             return fs::metadata(&from).map(|_| 0);
         }
         observer.check_writable(&from).and(observer.check_writable(&to))?;
-        // SAFETY: both are C strings. While the recorder is held, the stand-in passes them straight on.
+        // SAFETY: both are C strings. While the recorder is held, the stand-in passes them straight
+        // on.
         match checked(unsafe { libc::rename(old, new) }) {
             Err(error) if error.kind() == io::ErrorKind::Unsupported => move_folder(&from, &to)?,
             result => _ = result?,

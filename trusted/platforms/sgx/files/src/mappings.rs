@@ -1,7 +1,7 @@
 //! Shared mappings that can be written to.
 //!
-//! Under Gramine such a mapping is a copy of the file. Gramine writes the copy back whole, and loads
-//! it again at each write to the file, which loses stores. So the workload gets plain memory
+//! Under Gramine such a mapping is a copy of the file. Gramine writes the copy back whole, and
+//! loads it again at each write to the file, which loses stores. So the workload gets plain memory
 //! instead, and this module writes back the pages that have changed.
 
 use std::ffi::{c_int, c_void};
@@ -85,7 +85,8 @@ impl FileMapping {
         }
         let (from, to) = ((shown.start - self.offset) as usize, (shown.end - self.offset) as usize);
         let bytes = &bytes[(shown.start - offset) as usize..][..to - from];
-        // SAFETY: `from..to` lies within the mapping, which is writable, and `bytes` is a copy outside it.
+        // SAFETY: `from..to` lies within the mapping, which is writable, and `bytes` is a copy
+        // outside it.
         unsafe { ((self.start + from) as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) };
         self.fingerprints[from / BLOCK..to.div_ceil(BLOCK)].fill(None);
     }
@@ -238,14 +239,16 @@ stand_in! {
                 return errno(libc::EINVAL);
             }
             observer.mappings.write_back(observer.recorder, |it| it.is_of(&open.path));
-            let own = despite_mode(&open.path, |it| File::options().read(true).write(true).open(it))?;
+            let reopen = |path: &Path| File::options().read(true).write(true).open(path);
+            let own = despite_mode(&open.path, reopen)?;
             let placement = flags & (libc::MAP_FIXED | libc::MAP_FIXED_NOREPLACE);
             let flags = placement | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
             // SAFETY: the address, size and placement are the caller's, so this replaces no more
             // memory than the caller's own mapping would have.
             let memory = unsafe { real(at, size, protection | PROT_READ, flags, -1, 0) };
             let start = checked(memory as isize)?;
-            let added = observer.mappings.add(&open.path, own, pages_at(memory, size), offset as u64);
+            let pages = pages_at(memory, size);
+            let added = observer.mappings.add(&open.path, own, pages, offset as u64);
             // SAFETY: the memory has just been mapped, and after a failure nobody else knows of it.
             added.map(|()| start).inspect_err(|_| _ = unsafe { libc::munmap(memory, size) })
         });
@@ -296,7 +299,8 @@ stand_in! {
 stand_in! {
     /// `MADV_DONTNEED` turns plain memory into zeros, which must not happen to a file's pages.
     fn madvise(at: *mut c_void, size: size_t, advice: c_int) -> c_int => |real| {
-        // SAFETY: no mapping of ours is in the range, so the advice affects only the caller's memory.
+        // SAFETY: no mapping of ours is in the range, so the advice affects only the caller's
+        // memory.
         ours(at, size).map_or_else(|| unsafe { real(at, size, advice) }, |_| 0)
     }
 }

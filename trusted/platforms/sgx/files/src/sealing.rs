@@ -28,7 +28,8 @@ static SEALED: AtomicU64 = AtomicU64::new(0);
 static WAKER: OnceLock<mpsc::SyncSender<()>> = OnceLock::new();
 
 /// Call this once the folder has been restored, and before any workload runs. It takes effect only
-/// for a named enclave whose core is in this process. Any other core hears of changes from the kernel.
+/// for a named enclave whose core is in this process. Any other core hears of changes from the
+/// kernel.
 pub fn observe_data_folder() -> Result<(), Fault> {
     if !donjon_core::started()
         .is_some_and(|enclave| enclave.folder.observe(write_back_all_mappings))
@@ -59,8 +60,8 @@ fn write_back_all_mappings(recorder: &mut Recorder) {
     with_recorder(recorder, |observer| observer.mappings.write_back(observer.recorder, |_| true));
 }
 
-/// Seals all changes, except stores into mappings that `write_back` does not write back. Gives false if
-/// writers that cannot be paused left the files less consistent than is `needed`.
+/// Seals all changes, except stores into mappings that `write_back` does not write back. Gives
+/// false if writers that cannot be paused left the files less consistent than is `needed`.
 fn seal(needed: Consistency, write_back: impl FnOnce(&mut Observer)) -> Result<bool, Fault> {
     let (needs_survey, mut changes) = (raw::may_change_files_unseen(), 0);
     let is_sealed = enclave().folder.sync(needed, |recorder| {

@@ -114,7 +114,8 @@ stand_in! {
     /// An enclave has no links, so `AT_SYMLINK_NOFOLLOW`, the only flag, changes nothing.
     fn fchmodat(folder: c_int, name: CStrPtr, mode: mode_t, flags: c_int) -> c_int => |real| {
         // SAFETY: the caller of `fchmodat` passes a C string as `name`, and `in_folder` gives one.
-        let path = unsafe { in_folder(folder, name).filter(|path| locate(path.as_ptr()).is_some()) };
+        let path =
+            unsafe { in_folder(folder, name).filter(|path| locate(path.as_ptr()).is_some()) };
         match path {
             // SAFETY: `path` is a C string that outlives the call.
             Some(path) => unsafe { libc::chmod(path.as_ptr(), mode) },
@@ -214,7 +215,8 @@ stand_in! {
     fn sendfile | sendfile64(to: c_int, from: c_int, at: *mut off_t, size: size_t) -> ssize_t
     => |real| {
         compare_at_each_sync(to);
-        // SAFETY: the caller of `sendfile` passes null as `at`, or an offset that may be written to.
+        // SAFETY: the caller of `sendfile` passes null as `at`, or an offset that may be written
+        // to.
         unsafe { real(to, from, at, size) }
     }
 }

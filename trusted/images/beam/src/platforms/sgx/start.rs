@@ -59,7 +59,8 @@ extern "C" fn enclave_main(_: c_int, _: *mut *mut c_char, _: *mut *mut c_char) -
 /// Threads inherit the mask, and the emulator expects its signals on threads of its own.
 fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: ignoring a signal installs no handler, and `sigfillset` fills `all` before it is read.
+    // SAFETY: ignoring a signal installs no handler, and `sigfillset` fills `all` before it is
+    // read.
     unsafe {
         libc::signal(libc::SIGPIPE, libc::SIG_IGN);
         libc::sigfillset(all.as_mut_ptr());

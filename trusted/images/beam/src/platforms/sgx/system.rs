@@ -72,7 +72,8 @@ stand_in! {
         }
         refusals::log(NO_PROGRAMS);
         // SAFETY: only the emulator writes to this socket, and its message always lists its pieces.
-        let pieces = unsafe { std::slice::from_raw_parts((*message).msg_iov, (*message).msg_iovlen) };
+        let pieces =
+            unsafe { std::slice::from_raw_parts((*message).msg_iov, (*message).msg_iovlen) };
         pieces.iter().map(|piece| piece.iov_len as ssize_t).sum()
     }
 }

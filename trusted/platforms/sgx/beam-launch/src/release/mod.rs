@@ -25,7 +25,8 @@ impl CommandBuilder {
     pub fn release(root: &str, variables: Variables) -> Result<Self, Fault> {
         let mut command = Self::new(variables)?;
         let release = ReleaseFolder::find(root, &mut command.variables)?;
-        // Embedded mode loads nothing on demand. The agent starts first, so that nothing can delay it.
+        // Embedded mode loads nothing on demand. The agent starts first, so that nothing can delay
+        // it.
         let load = |name| format!("{{module, _}} = code:load_abs(\"{AGENT}/donjon_{name}\"), ");
         let start = [load("cbor"), load("code"), load("health"), load("shell"), load("agent")]
             .concat()
