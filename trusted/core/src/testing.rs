@@ -37,7 +37,7 @@ impl FakeLauncher {
 pub fn identity(kind: Kind) -> Identity {
     Identity {
         kind,
-        platform: Platform::Process,
+        platform: Platform::default(),
         owner: Secret::random().public_key(),
         name: "app".parse().ok(),
         tree: Default::default(),
