@@ -12,13 +12,14 @@ use elf::{ElfStream, abi};
 use crate::{Error, Result};
 
 pub const ELF_MAGIC: &[u8] = b"\x7fELF";
-/// Far more than any linker writes. Entries may share a name, so a small file could name gigabytes.
+/// The most bytes of names that are read from one file, which is far more than any linker writes.
+/// Entries may share a name, so without a limit a small file could name gigabytes.
 const MAX_NAMES: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Dynamic {
     pub needed: Vec<String>,
-    /// And not a program, or an object that has yet to be linked.
+    /// False for a program, and for an object that has yet to be linked.
     pub is_library: bool,
     pub(crate) search: Vec<String>,
     /// The symbol versions that it needs, each with its library.
@@ -41,14 +42,15 @@ impl Dynamic {
         }
         let length = file.seek(io::SeekFrom::End(0)).unwrap_or(0);
         let elf = ElfStream::<AnyEndian, _>::open_stream(file).ok();
-        // The loader would map what is missing, and die of it.
+        // The loader would map the missing part of a segment, and crash when it is used.
         let is_whole = |elf: &ElfStream<_, _>| {
             elf.segments().iter().all(|it| it.p_offset.saturating_add(it.p_filesz) <= length)
         };
         elf.filter(is_whole).and_then(Self::of).ok_or_else(|| unusable("damaged or cut short"))
     }
 
-    /// The names of its symbols, and of the versions that it defines, are among these.
+    /// The dynamic string table. It includes the names of the file's symbols, and of the versions
+    /// that the file defines.
     pub fn strings(&self) -> impl Iterator<Item = &[u8]> {
         self.strings.split(|byte| *byte == 0)
     }
@@ -94,7 +96,8 @@ impl Dynamic {
     }
 }
 
-/// What a file that begins so is, unless it may be for x86-64.
+/// Describes the kind of file that begins with these bytes, or gives `None` if it may be for
+/// x86-64.
 fn foreign(start: &[u8]) -> Option<String> {
     let what = match start {
         [] => "empty",

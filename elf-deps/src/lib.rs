@@ -18,7 +18,8 @@ pub use script::{Interpreter, MAX_FIRST_LINE};
 use positioned::PositionedFile;
 
 pub const LOADER: &str = "ld-linux-x86-64.so.2";
-/// What the bundle of a native or lua enclave has. Any other library travels with the code.
+/// The libraries that the bundle of a native or lua enclave has. Any other library is sent along
+/// with the code.
 pub const USUAL: [&str; 9] = [
     LOADER,
     "libc.so.6",
@@ -56,14 +57,15 @@ pub struct Libraries {
     pub preferred: Vec<PathBuf>,
     /// Searched after all others.
     last_resort: Vec<PathBuf>,
-    /// Those that the enclave has already.
+    /// The libraries that the enclave has already.
     present: &'static [&'static str],
     /// In the order in which they were added.
     found: Vec<(String, PathBuf)>,
 }
 
 impl Libraries {
-    /// What must travel with the library at `path`. What lies beside it is found too.
+    /// The libraries that must be sent along with the library at `path`. Its own folder is searched
+    /// too.
     pub fn travelling_with(path: &Path) -> Result<Self> {
         let (_, mut last_resort) = inspect(path)?;
         last_resort.extend(path.parent().map(Into::into));
@@ -106,7 +108,8 @@ impl Libraries {
         paths.find(|path| !name.contains('/') && path.is_file())
     }
 
-    /// Adds all that `add` does, or nothing if it fails.
+    /// Keeps the libraries that the closure `add` adds if it succeeds, and none of them if it
+    /// fails.
     pub fn all_or_none(&mut self, add: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let count = self.found.len();
         add(self).inspect_err(|_| self.found.truncate(count))

@@ -1,4 +1,4 @@
-//! Takes connections, hears what each wants, and passes it to a [`Handler`].
+//! Accepts connections, reads the first request of each, and passes it to a [`Handler`].
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -21,19 +21,20 @@ use rustix::net::{SocketFlags, sockopt};
 use crate::bundle::{Label, MAX_LABEL};
 use crate::launcher::Instance;
 
-/// Connections that have yet to say what they want. Past this, the oldest makes way.
+/// The most connections that have not sent their request yet. Past this, the oldest is closed.
 const MAX_UNHEARD: usize = 2048;
 const PATIENCE: Duration = Duration::from_secs(30);
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(900);
 
-/// What a host does for those who come.
+/// How a host answers its clients.
 pub trait Handler: Send + Sync + 'static {
     fn host_key(&self) -> PublicKey;
 
     fn visit(&self, owner: Option<PublicKey>, name: &Name, client: &TcpStream)
     -> Result<(), Fault>;
 
-    /// `user` has signed the task. Gives `None` if the client has been answered or let in.
+    /// Carries out a task that `user` has signed. Gives `None` if the client needs no further
+    /// response, because it has had one or its session has begun.
     fn order(
         &self,
         user: PublicKey,
@@ -48,7 +49,7 @@ pub fn serve(listener: OwnedFd, handler: Arc<dyn Handler>) -> crate::Result<()> 
     let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
     let _ = rustix::process::setrlimit(rustix::process::Resource::Nofile, raised);
     let room = MAX_UNHEARD.min(limit.maximum.unwrap_or(u64::MAX) as usize / 2);
-    // The library's backlog is too short for a crowd.
+    // The standard library's backlog is too short for many clients at once.
     let _ = rustix::net::listen(&listener, 4096);
 
     let unheard = Arc::new(Mutex::new(BTreeMap::<u64, Arc<TcpStream>>::new()));
@@ -120,7 +121,8 @@ pub fn respond(mut client: &TcpStream, response: &Response) -> io::Result<()> {
     client.write_all(&frame(response))
 }
 
-/// From here on the client speaks TLS, and sees a failure as a closed connection.
+/// Hands the client to the enclave. From here on the client speaks TLS, and sees a failure as a
+/// closed connection.
 pub fn let_in(client: &TcpStream, instance: &Instance) {
     let _ = (client.set_read_timeout(None))
         .and_then(|()| respond(client, &Response::Done))

@@ -24,7 +24,7 @@ use crate::frontend::{self, Handler, Timed};
 use crate::launcher::{Launcher, Quota, SealedFolder, Supervisor};
 use crate::{Error, Result};
 
-/// In an enclave's folder: what runs there, and its state.
+/// The names, in an enclave's folder, of the label of its bundle and of its sealed state.
 pub const LABEL: &str = "label";
 pub const SEALED: &str = "sealed";
 
@@ -55,7 +55,7 @@ impl StandaloneHost {
         let folder =
             launcher.home.enclave(name.ok_or(Error::Unusable("the bundle has no name".into()))?);
         let sealed = SealedFolder::open(&folder.join(SEALED), Quota::unlimited())?;
-        // What a restore has left takes only space.
+        // A failure is ignored, since what a restore has left behind only takes space.
         let _ = restore::tidy(&folder, &Quota::unlimited());
         pinned::keep_for_launch(&folder, &label, &tree, &Quota::unlimited())?;
         donjon_local_files::save(&folder.join(LABEL), &label)?;
@@ -93,8 +93,8 @@ impl StandaloneHost {
         self.supervisor.lock().clone()
     }
 
-    /// Fails if the workload had to be killed, or not all was stored. Only the first to stop it
-    /// hears of that.
+    /// Fails if the workload had to be killed, or not all its changes were stored. Only the first
+    /// call reports that.
     pub fn stop(&self) -> std::result::Result<(), Fault> {
         let mut is_stopped = self.is_stopped.lock();
         if std::mem::replace(&mut *is_stopped, true) {
@@ -168,8 +168,8 @@ fn bind(folder: &Path) -> std::io::Result<UnixListener> {
     })
 }
 
-/// The folders above keep other users out. But a server that has opened this one still gets in
-/// after it has dropped its privileges.
+/// The parent folders keep other users out. The modes here are wide, so that a server that has
+/// opened this folder can still connect after it has dropped its privileges.
 fn bind_for_callers(folder: &Path) -> std::io::Result<UnixListener> {
     fs::create_dir_all(folder)?;
     fs::set_permissions(folder, Permissions::from_mode(0o711))?;
@@ -180,7 +180,8 @@ fn bind_for_callers(folder: &Path) -> std::io::Result<UnixListener> {
 
 struct SocketHandler {
     host: Arc<StandaloneHost>,
-    /// Only the host's own user can reach it, who could as well send a signal.
+    /// Whether only the host's own user can reach the socket. That user may give any order, since
+    /// it could just as well send a signal.
     private: bool,
 }
 
@@ -189,7 +190,8 @@ impl Handler for SocketHandler {
         self.host.launcher.key.public()
     }
 
-    /// Whether this is the enclave that the visitor wants is for its evidence to show.
+    /// The name is not checked here. The enclave's evidence shows the client whether it is the
+    /// right one.
     fn visit(
         &self,
         _: Option<PublicKey>,

@@ -9,8 +9,10 @@ use zeroize::Zeroizing;
 
 use crate::{At, FileError, MAX_TEXT};
 
-/// No PCR is wanted, since an update of the firmware would then take the key away. systemd 252
-/// cannot decrypt what is bound to none, so there it is 16, which is for debugging and stays zero.
+/// The PCRs to bind a credential to, in the order in which they are tried. None is best, since an
+/// update of the firmware would change them and lock the key away. But systemd 252 cannot decrypt a
+/// credential that is bound to none, so the fallback is PCR 16, which is for debugging and stays
+/// zero.
 const PCRS: [&str; 2] = ["", "16"];
 
 pub fn path_for(plain: &Path) -> PathBuf {
@@ -24,7 +26,8 @@ pub fn exists(plain: &Path) -> bool {
     plain.exists() || path_for(plain).exists()
 }
 
-/// The plain file goes first, so that a backup can be put in place of what another TPM encrypted.
+/// Prefers the plain file, so that a backup can be put in place of a credential that another TPM
+/// encrypted.
 pub fn read(plain: &Path) -> Result<Zeroizing<Vec<u8>>, FileError> {
     let encrypted = path_for(plain);
     if plain.exists() || !encrypted.exists() {
@@ -47,7 +50,8 @@ pub fn read(plain: &Path) -> Result<Zeroizing<Vec<u8>>, FileError> {
     decrypt(plain, &credential).map_err(advice).at("decrypt", &encrypted)
 }
 
-/// For a credential that does not open here and now, but may elsewhere. It replaces no earlier one.
+/// Renames a credential that does not open here, but may open elsewhere or later. It never
+/// overwrites one that was set aside earlier.
 pub fn set_aside(credential: &Path) -> Result<PathBuf, FileError> {
     let mut names = (1u32..).map(|number| credential.with_extension(format!("cred.old{number}")));
     let aside = names.find(|it| it.symlink_metadata().is_err()).expect("the numbers do not end");
@@ -55,7 +59,8 @@ pub fn set_aside(credential: &Path) -> Result<PathBuf, FileError> {
     Ok(aside)
 }
 
-/// What systemd calls the credential. It is encrypted with the secret, and checked.
+/// The credential's name for systemd, which encrypts the name with the secret and checks it when
+/// decrypting.
 pub fn name(plain: &Path) -> String {
     format!("donjon.{}", plain.file_name().unwrap_or_default().display())
 }
@@ -83,7 +88,8 @@ fn systemd_creds(options: &[&str], plain: &Path, input: &[u8]) -> io::Result<Zer
     let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let mut child =
         child.map_err(|it| io::Error::other(format!("cannot run systemd-creds: {it}")))?;
-    // It reads all before it writes. If it ends early, its status says why.
+    // `systemd-creds` reads all its input before it writes, so this cannot deadlock. If it ends
+    // early, its status says why.
     let _ = child.stdin.take().expect("it is piped").write_all(input);
     let ended = child.wait_with_output()?;
     let (output, errors) = (Zeroizing::new(ended.stdout), String::from_utf8_lossy(&ended.stderr));

@@ -70,7 +70,7 @@ impl Home {
         self.0.join("enclaves").join(name.as_str())
     }
 
-    /// It exists once the owner has exposed a hardware enclave of this name.
+    /// This file exists once the owner has exposed the state of a hardware enclave of this name.
     pub fn exposed(&self, name: &Name) -> PathBuf {
         self.0.join("exposed").join(name.as_str())
     }
@@ -149,7 +149,7 @@ pub fn names_in(folder: &Path) -> Result<Vec<String>, FileError> {
     Ok(names)
 }
 
-/// Replaces a file at once, for its user's eyes only, and syncs it.
+/// Replaces a file atomically, and syncs it. Only its user can read the new file.
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), FileError> {
     let is_there = || read(path, MAX_STORED).is_ok_and(|it| *zeroize::Zeroizing::new(it) == bytes);
     match publish(path, bytes, |draft| draft.persist(path)) {
@@ -158,7 +158,8 @@ pub fn replace(path: &Path, bytes: &[u8]) -> Result<(), FileError> {
     }
 }
 
-/// Like [`replace`], but leaves a file that is there already, even one made this moment.
+/// Like [`replace`], but keeps a file that exists, even one that another process has only just
+/// made.
 pub fn create_once(path: &Path, bytes: &[u8]) -> Result<(), FileError> {
     match publish(path, bytes, |draft| draft.persist_noclobber(path)) {
         Err(error) if error.cause.kind() == io::ErrorKind::AlreadyExists => Ok(()),
@@ -199,7 +200,7 @@ pub fn with_socket<T>(folder: &Path, act: impl FnOnce(&Path) -> io::Result<T>) -
     act(&socket_in(&File::open(folder)?))
 }
 
-/// A path that holds for as long as the folder stays open.
+/// A path to the socket in `folder`. It is valid for as long as `folder` stays open.
 pub fn socket_in(folder: &File) -> PathBuf {
     format!("/proc/self/fd/{}/socket", folder.as_raw_fd()).into()
 }

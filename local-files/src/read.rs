@@ -27,7 +27,8 @@ pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>, FileError> {
             })
         }
         facts if facts.len() > limit && facts.is_file() => Err(too_large(limit)),
-        // With room for all of it, so that growing leaves no copy of a secret behind.
+        // The buffer has room for the whole file from the start, since growing it would leave a
+        // copy of a secret behind.
         facts => fill(Vec::with_capacity(facts.len().min(limit) as usize), file, limit),
     });
     read.at("read", path)

@@ -35,13 +35,14 @@ pub fn load<T: Stored>(path: &Path) -> Result<Option<T>, FileError> {
     bytes.map(|it| T::from_stored(&it).map_err(io::Error::other)).transpose().at("read", path)
 }
 
-/// The caller syncs the folder. `spare` is left with the old contents, or with none. Whoever reads
-/// `path` while it may be replaced holds a shared lock on it.
+/// Replaces `path` by way of `spare`, which is left with the old contents or with none. The caller
+/// must sync the folder. Whoever reads `path` while it may be replaced must hold a shared lock on
+/// it.
 pub fn replace_through(spare: &Path, path: &Path, bytes: &[u8]) -> io::Result<()> {
     let (draft, length) = (open(spare)?, bytes.len() as u64);
     draft.lock()?;
     let written = draft.write_all_at(bytes, 0).and_then(|()| {
-        // Any cut gives the headroom back.
+        // Truncating frees the blocks that are reserved past the end, so it is done only if needed.
         if draft.metadata()?.len() > length { draft.set_len(length) } else { Ok(()) }
     });
     draft.unlock()?;
@@ -60,7 +61,7 @@ fn open(path: &Path) -> io::Result<File> {
     File::options().write(true).create(true).truncate(false).mode(0o600).open(path)
 }
 
-/// Without it, only the next change may fail.
+/// Allocates the headroom. A failure is ignored, since at worst the next change fails.
 fn reserve(file: &File) {
     let length = file.metadata().map_or(0, |it| it.len());
     let _ = rustix::fs::fallocate(file, FallocateFlags::KEEP_SIZE, 0, length + HEADROOM);

@@ -34,7 +34,8 @@ impl Drop for Lock {
     }
 }
 
-/// Held for a moment by whoever notes how far an enclave's state has come, with or without a turn.
+/// A lock that is held briefly by whoever updates an enclave's mark, whether or not that command
+/// has the enclave's turn.
 pub fn lock_marks(home: &Home) -> Result<Lock, FileError> {
     let folder = home.path().join("enclaves");
     make_folder(&folder)?;
@@ -43,7 +44,7 @@ pub fn lock_marks(home: &Home) -> Result<Lock, FileError> {
 
 thread_local!(static HELD: RefCell<Vec<Weak<LockedFolder>>> = const { RefCell::new(Vec::new()) });
 
-/// A thread that has the turn may take it again.
+/// The right to change one enclave. A thread that has the turn may take it again.
 pub struct Turn(Rc<LockedFolder>);
 
 struct LockedFolder {
@@ -52,7 +53,8 @@ struct LockedFolder {
 }
 
 impl LockedFolder {
-    /// `rm` may have deleted it, and `start` made another.
+    /// Whether the locked folder is still the one at its path. `rm` may have deleted it, and
+    /// `start` may have made another.
     fn is_in_place(&self) -> bool {
         let [locked, named] = [self.lock.0.metadata(), fs::metadata(&self.path)]
             .map(|it| it.ok().map(|it| (it.dev(), it.ino())));
@@ -124,7 +126,8 @@ impl Turn {
         }
     }
 
-    /// If this process is killed, the turn lasts for as long as another keeps this open.
+    /// A copy of the lock's descriptor. If this process is killed, the turn lasts for as long as
+    /// another process keeps the copy open.
     pub fn descriptor(&self) -> io::Result<File> {
         self.0.lock.0.try_clone()
     }
@@ -132,7 +135,8 @@ impl Turn {
     /// Deletes all that this machine has of the enclave.
     pub fn remove_enclave(&self, home: &Home) -> Result<(), FileError> {
         let _no_new_mark = lock_marks(home)?;
-        // These go last, so that `rm` still knows the enclave if it is killed and run again.
+        // The label and the record go last, so that `rm` still knows the enclave if it is killed
+        // and run again.
         let mut names = names_in(&self.0.path)?;
         names.sort_by_key(|name| ["label", "record"].iter().position(|it| it == name));
         for path in names.iter().map(|name| self.0.path.join(name)) {

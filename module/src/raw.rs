@@ -44,7 +44,7 @@ impl Value {
     }
 }
 
-/// As C has it: an empty array may be at any address.
+/// Like `slice::from_raw_parts`, but an empty array may be at any address, as in C.
 ///
 /// # Safety
 /// Unless `count` is zero, `start` points to so many `T`, which outlive the result.

@@ -4,9 +4,11 @@ use minicbor::{Decode, Encode};
 
 use crate::crypto::{Digest, Statement};
 
-/// The caller of the enclave's own entries. No granted caller's name has brackets.
+/// The caller that is named in the enclave's own entries. No granted caller has brackets in its
+/// name, so none can pose as it.
 pub const ENCLAVE: &str = "(enclave)";
-/// Stands before the operation of an entry that was sealed in advance. Its count is a limit.
+/// The prefix of the operation in an entry that was sealed before the operations took place. The
+/// count of such an entry is an upper limit.
 pub const MAY: &str = "may-";
 /// The operation of the entry that heads a batch of older entries.
 pub const CARRIED: &str = "carried";
@@ -44,7 +46,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// Whether it holds what was kept of batches that have made way.
+    /// Whether this batch holds the entries that were kept when older batches were dropped.
     pub fn is_carried(&self) -> bool {
         let first = self.entries.first().map(|it| (&*it.event.caller, &*it.event.operation));
         first == Some((ENCLAVE, CARRIED))

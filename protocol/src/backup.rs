@@ -8,7 +8,7 @@ use crate::fault::Fault;
 use crate::grant::Grant;
 use crate::state::Mark;
 
-/// The size of an encoded [`Piece`]. The root is the largest.
+/// The largest size of an encoded [`Piece`]. The store's root makes the largest piece.
 pub const MAX_PIECE: usize = MAX_CONTROL_MESSAGE;
 
 /// Answered by `Begin`, the pieces, any `Damaged`, and then `Done`.
@@ -28,15 +28,17 @@ pub enum BackupAnswer {
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub struct Summary {
-    /// Only state that comes from this backup includes it.
+    /// The backup's point in the store's history. Only state that was restored from this backup
+    /// includes this mark.
     #[n(0)]
     pub mark: Mark,
     #[n(1)]
     pub grants: Vec<Grant>,
-    /// Of all the files.
+    /// The size of all the files together, in bytes.
     #[n(2)]
     pub size: u64,
-    /// Why the backup lacks the newest changes, which no sync has acknowledged.
+    /// Set if the newest changes could not be sealed, and so are not in the backup. No sync has
+    /// acknowledged those changes.
     #[n(3)]
     pub unsealed: Option<Fault>,
 }

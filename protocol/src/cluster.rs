@@ -18,7 +18,7 @@ pub const MAX_MEMBERS: usize = 100;
 pub struct Roster {
     #[n(0)]
     pub cluster: Nonce,
-    /// A higher one takes the place of a lower one.
+    /// A roster with a higher serial replaces one with a lower serial.
     #[n(1)]
     pub serial: u64,
     #[n(2)]
@@ -45,7 +45,7 @@ pub struct Member {
     pub name: Name,
     #[n(1)]
     pub credentials: Credentials,
-    /// Each is `HOST:PORT` or the path of a socket, and leads to its launcher.
+    /// The addresses of the member's launcher. Each is `HOST:PORT` or the path of a socket.
     #[n(2)]
     pub addresses: Vec<String>,
     /// The host whose simulated evidence the owner accepted.
@@ -56,10 +56,10 @@ pub struct Member {
     pub serial: u64,
 }
 
-/// What a member is known by to the others.
+/// How the other members recognise a member.
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub struct Credentials {
-    /// Made inside, and anew for each measurement.
+    /// The enclave generates this key, and has a new one for each measurement.
     #[n(0)]
     pub key: PublicKey,
     /// The Erlang node's name.
@@ -67,7 +67,7 @@ pub struct Credentials {
     pub node: Option<String>,
 }
 
-/// All of these are the owner's alone.
+/// Only the owner may make these requests.
 #[derive(Debug, Encode, Decode)]
 pub enum ClusterRequest {
     /// Answered by `Credentials`.
@@ -76,7 +76,7 @@ pub enum ClusterRequest {
     /// Answered by `Done` or `Restarting`.
     #[n(1)]
     Roster(#[n(0)] Signed<Roster>),
-    /// The key that replicas have in common.
+    /// Gives a replica the key that all replicas have in common.
     #[n(2)]
     Share(#[n(0)] Secret),
     /// Answered by `Inventory`.
@@ -85,13 +85,14 @@ pub enum ClusterRequest {
     /// Answered by `Parcel`: a grant or a key sealed under the common key, or the configuration.
     #[n(4)]
     Export(#[n(0)] Item),
-    /// Takes a grant or a key, in place of any of that name.
+    /// Stores a grant or a key, and replaces any that has the same name.
     #[n(5)]
     Import(#[n(0)] Item, #[n(1)] Bytes),
     /// Seals the owner's ledger of the cluster, which the enclave does not read.
     #[n(6)]
     Keep(#[n(0)] Bytes),
-    /// Answered by `Parcel`: what was last kept, or no bytes.
+    /// Answered by `Parcel`, with the bytes of the last `Keep`, or with none if there was no
+    /// `Keep`.
     #[n(7)]
     Recall,
 }
@@ -110,10 +111,11 @@ pub enum ClusterAnswer {
     Parcel(#[n(0)] Bytes),
 }
 
-/// The hash of the public part of all that a replica holds.
+/// For each item that a replica holds, the hash of the item's public part.
 pub type Inventory = BTreeMap<Item, Digest>;
 
-/// In the order in which a replica must get them, since a configuration names keys.
+/// Something that is replicated. Items sort in the order in which a replica must get them, since a
+/// configuration names keys.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
 pub enum Item {
     #[n(0)]

@@ -30,7 +30,8 @@ pub enum Notice {
     /// Shut down in good order. The host could as well kill the enclave.
     #[n(1)]
     Stop,
-    /// A limit that the host enforces was reached: tell the clients, for a kill follows.
+    /// A limit that the host enforces was reached. The enclave should tell its clients, because the
+    /// host is about to kill it.
     #[n(2)]
     Abort(#[n(0)] Fault),
     /// Like `Connection`, for the [`Ask::Peer`] with this ticket.
@@ -42,10 +43,12 @@ pub enum Notice {
     /// The workload has passed a limit, and its processes are about to be killed. The core stays.
     #[n(5)]
     Exceeded(#[n(0)] Fault),
-    /// Comes before all else: open the store, and boot no workload. An image of 0.1.0 exits.
+    /// Sent before any other notice: the enclave is to open its store, and boot no workload. An
+    /// image of 0.1.0 exits when it gets this notice.
     #[n(6)]
     CoreAlone,
-    /// The first visitor or outbound connection since [`Ask::Route`] waits for [`Ask::Noted`].
+    /// The first visitor or outbound connection since [`Ask::Route`] has come. It is held back
+    /// until the enclave sends [`Ask::Noted`].
     #[n(7)]
     Contact,
 }
@@ -138,7 +141,8 @@ pub enum Ask {
         #[n(0)]
         file: String,
     },
-    /// Tells how things stand, for `ps` and for what to do after an exit.
+    /// Reports the enclave's phase. The launcher shows it in `ps`, and decides by it what to do
+    /// after an exit.
     #[n(10)]
     Report(#[n(0)] Phase),
     /// Connects to a member of the cluster. [`Notice::Dialled`] follows, or may not.
@@ -151,8 +155,8 @@ pub enum Ask {
         #[n(2)]
         ticket: u64,
     },
-    /// Binds the socket that comes with this message, if the port is allowed. The launcher may
-    /// have a right to low ports, which no enclave has.
+    /// Binds the socket that comes with this message, if the port is allowed. The launcher binds
+    /// because it may have the right to use low ports, which no enclave has.
     #[n(20)]
     Bind(#[n(0)] SocketAddr),
     /// Connects to a UNIX socket, if its path is allowed. The connection comes with the reply,
@@ -163,37 +167,42 @@ pub enum Ask {
     /// may lead anywhere.
     #[n(40)]
     Connect(#[n(0)] SocketAddr),
-    /// A stream socket to the first process of the workload's sandbox comes with the reply.
+    /// Asks for a stream socket to the first process of the workload's sandbox. The socket comes
+    /// with the reply.
     #[n(22)]
     Sandbox,
-    /// The FUSE connection of the workload's `/data` comes with the reply. A run has none.
+    /// Asks for the FUSE connection of the workload's `/data`, which comes with the reply. A run
+    /// has no such connection.
     #[n(23)]
     Volume,
     /// Tells the id that the workload's main process has in its sandbox, or that it has ended.
     #[n(24)]
     Workload(#[n(0)] Option<u32>),
-    /// How many more bytes the sealed folder may take.
+    /// Asks how many more bytes the sealed folder may take.
     #[n(25)]
     Space,
-    /// A descriptor of a file in the sealed folder comes with the reply. No quota binds its holder,
-    /// so only a launcher whose own user has packed the bundle lends one.
+    /// Asks for a descriptor of a file in the sealed folder, which comes with the reply. Writes
+    /// through the descriptor escape the quota, so a launcher lends one only if its own user has
+    /// packed the bundle.
     #[n(26)]
     Lend {
         #[n(0)]
         file: String,
     },
-    /// A pipe comes with the reply. It is closed once this is in effect, and the workload has taken the
-    /// visitors that were let through before.
+    /// Sets what the workload's network lets through. A pipe comes with the reply. The launcher
+    /// closes the pipe once the setting is in effect, and the workload has accepted the visitors
+    /// that were let through earlier.
     #[n(27)]
     Route(#[n(0)] Traffic),
     /// Answers [`Notice::Contact`].
     #[n(28)]
     Noted,
-    /// Has the launcher end the process if its exit does not. Gramine's can wait for ever on a
-    /// thread that was just entering a read.
+    /// Announces an exit, so that the launcher kills the process if the exit hangs. Under Gramine,
+    /// an exit can wait for ever on a thread that was just entering a read.
     #[n(29)]
     Exiting,
-    /// Tells, just before an exit, why not all has been sealed, or that the workload was killed.
+    /// Sent just before an exit. It tells why some changes were not sealed, or that the workload
+    /// had to be killed.
     #[n(50)]
     Unsaved(#[n(0)] Fault),
 }

@@ -9,7 +9,8 @@ use minicbor::{Decode, Encode};
 use crate::fault::Fault;
 use crate::text::Escaped;
 
-/// The cause of an exit that a deploy, a rollback or `restart` has asked for. The log has it too.
+/// The cause that is recorded for an exit that a deploy, a rollback or `restart` has asked for. The
+/// same text goes into the log.
 pub const STOPPED_FOR_RESTART: &str = "the workload was stopped, for a restart";
 /// Begins the line of the log that ends a failed trial.
 pub const GIVES_WAY: &str = "the new release did not boot, and gives way to what ran before";
@@ -20,7 +21,7 @@ pub struct Plan {
     /// The variables and files that are not carried over.
     #[n(0)]
     pub unset: BTreeSet<String>,
-    /// A shell command, which runs in the new release before that boots.
+    /// A shell command that runs in the new release, before the release boots.
     #[n(1)]
     pub before: Option<String>,
     #[n(2)]
@@ -67,20 +68,22 @@ pub struct DeployOutcome {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 #[cbor(index_only)]
 pub enum DataAfterFailure {
-    /// It is as it was, and what the failed workload made of it is set aside.
+    /// The data is as it was before the deploy. The failed workload's version of it is set aside.
     #[n(0)]
     SetAside,
-    /// It is as it was. There was no room to keep anything else.
+    /// The data is as it was before the deploy. There was no room to keep the failed workload's
+    /// version.
     #[n(1)]
     Restored,
-    /// It stays as the failed workload left it, because somebody outside may have seen it so. The
-    /// earlier data is set aside.
+    /// The data stays as the failed workload left it, because somebody outside may have seen those
+    /// changes. The earlier data is set aside.
     #[n(2)]
     Exposed,
-    /// It stays so because there was no snapshot.
+    /// The data stays as the failed workload left it, because there was no snapshot.
     #[n(3)]
     Kept,
-    /// A rollback has put the earlier data in use, so its release stays too.
+    /// A rollback has put the earlier data in use, so the release that it went back to stays in use
+    /// too.
     #[n(4)]
     RolledBack,
 }
@@ -98,30 +101,31 @@ impl fmt::Display for DataAfterFailure {
     }
 }
 
-/// The enclave's own word on its workload.
+/// What the enclave itself reports about its workload.
 #[derive(Clone, Debug, Default, Encode, Decode)]
 pub struct Report {
     #[n(0)]
     pub release: Option<Release>,
-    /// Of the workload, if it is up.
+    /// How long the workload has been up, or `None` if it is down.
     #[n(1)]
     pub uptime: Option<Duration>,
-    /// How often it has ended unasked since the last deploy that restarted it.
+    /// How often the workload has ended without being asked to, since the last deploy that
+    /// restarted it.
     #[n(2)]
     pub restarts: u64,
     #[n(3)]
     pub last_exit: Option<Exit>,
     #[n(4)]
     pub is_crash_looping: bool,
-    /// Only their names.
+    /// The names of the deployed variables, without their values.
     #[n(5)]
     pub variables: BTreeSet<String>,
     #[n(6)]
     pub files: BTreeSet<String>,
-    /// Of a deploy that is under way.
+    /// The stage of the deploy that is under way, if there is one.
     #[n(7)]
     pub stage: Option<Stage>,
-    /// Of the last one that is not.
+    /// The outcome of the last deploy that has ended.
     #[n(8)]
     pub verdict: Option<DeployOutcome>,
     #[n(9)]
@@ -161,7 +165,7 @@ pub struct Previous {
     /// When it was replaced, in microseconds of Unix time.
     #[n(1)]
     pub replaced: u64,
-    /// The snapshot of the data at that time, unless there is none any more.
+    /// The snapshot of the data from that time, or `None` if it is gone.
     #[n(2)]
     pub snapshot: Option<u32>,
 }

@@ -41,7 +41,7 @@ pub fn decode<T: Cbor>(bytes: &[u8]) -> Result<T, DecodeError> {
 pub trait Stored: Cbor {
     const FORMAT: &'static str;
     const VERSION: u32 = 1;
-    /// The first version that had the same body.
+    /// The oldest version whose body has the same form as that of the current version.
     const SAME_SINCE: u32 = Self::VERSION;
 
     fn to_stored(&self) -> Vec<u8> {
@@ -64,7 +64,7 @@ pub trait Stored: Cbor {
 
 pub const FRAME_HEADER: usize = 4;
 
-/// A message behind its length, as four big-endian bytes.
+/// The length of a message in four big-endian bytes, followed by the message.
 pub fn frame(message: &impl Encode<()>) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(128);
     bytes.extend([0; FRAME_HEADER]);
@@ -94,7 +94,8 @@ pub fn frame_in_pieces<E>(
     if FRAME_HEADER + length <= PIECE {
         return sink(&piece);
     }
-    // It is encoded again, now that its length is known.
+    // The message does not fit one piece. Its length is known at this point, so it is encoded a
+    // second time and sent as it goes.
     piece.truncate(FRAME_HEADER);
     let mut outcome = Ok(());
     each_write(message, |mut bytes| {
@@ -115,7 +116,7 @@ pub fn frame_in_pieces<E>(
     outcome.and_then(|()| sink(&piece))
 }
 
-/// Shows `visit` the encoding of `message`, bit by bit, and keeps none of it.
+/// Passes the encoding of `message` to `visit` piece by piece, and keeps none of it.
 pub fn each_write(message: &impl Encode<()>, visit: impl FnMut(&[u8])) {
     struct Visitor<F>(F);
     impl<F: FnMut(&[u8])> minicbor::encode::Write for Visitor<F> {
@@ -129,7 +130,8 @@ pub fn each_write(message: &impl Encode<()>, visit: impl FnMut(&[u8])) {
     minicbor::encode(message, Visitor(visit)).expect("the visitor takes any write");
 }
 
-/// Cuts a byte stream into messages. It holds no more than has arrived.
+/// Cuts a byte stream into messages. It allocates only for bytes that have arrived, whatever length
+/// a header claims.
 pub struct Deframer {
     buffer: Vec<u8>,
     start: usize,
@@ -194,7 +196,8 @@ fn frame_size(header: [u8; FRAME_HEADER], limit: usize) -> Result<usize, DecodeE
     }
 }
 
-/// Takes one frame from `source` and not a byte more, so the stream can change hands after it.
+/// Reads one frame from `source` and not a byte more, so that another reader can take the stream
+/// over afterwards.
 pub fn read_frame<T: Cbor>(mut source: impl std::io::Read, limit: usize) -> std::io::Result<T> {
     let invalid = |error| std::io::Error::new(std::io::ErrorKind::InvalidData, error);
     let mut header = [0; FRAME_HEADER];

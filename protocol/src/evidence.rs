@@ -27,7 +27,8 @@ impl Binding {
 
 #[derive(Clone, Debug, Encode, Decode)]
 pub enum Evidence {
-    /// The word of a launcher. It proves nothing against that machine's root or kernel.
+    /// A report that a launcher has signed. It proves nothing against that machine's root or
+    /// kernel.
     #[n(0)]
     Simulated {
         #[n(0)]
@@ -52,7 +53,7 @@ impl Statement for SimulatedReport {
     const LABEL: &'static str = "donjon simulated report 1";
 }
 
-/// An enclave's account of itself.
+/// What an enclave says about itself, with the evidence for it.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Attestation {
     #[n(0)]
@@ -62,8 +63,8 @@ pub struct Attestation {
     /// Signs this boot's receipts and audit log.
     #[n(2)]
     pub key: PublicKey,
-    /// Of a pinned enclave whose state has lived under older microcode than it runs under now.
-    /// Whoever broke that microcode could have forged the state.
+    /// Set for a pinned enclave whose state was once used under older microcode than the enclave
+    /// runs under today. Whoever broke the older microcode could have forged the state.
     #[n(3)]
     pub lowest_cpusvn: Option<CpuSvn>,
 }
@@ -74,7 +75,8 @@ pub struct Attestation {
 pub struct CpuSvn(#[cbor(n(0), with = "minicbor::bytes")] pub [u8; 16]);
 
 impl CpuSvn {
-    /// The lower of the two in each part, since neither need be the older in all.
+    /// Takes the lower version of each part, since one value may be older in some parts and newer
+    /// in others.
     #[must_use]
     pub fn lowest(self, other: Self) -> Self {
         Self(std::array::from_fn(|part| self.0[part].min(other.0[part])))
@@ -87,16 +89,18 @@ impl fmt::Display for CpuSvn {
     }
 }
 
-/// What an enclave puts in its evidence. The label names its role, the server's, so that evidence
-/// cannot be reflected. The second half lets a reader trust the identity without recomputing a
-/// hardware measurement.
+/// The 64 bytes that an enclave puts in its evidence. The label in the first half names the
+/// enclave's role as the server, so that evidence cannot be reflected. The second half is the
+/// digest of the identity, which lets a reader trust the identity without recomputing a hardware
+/// measurement.
 pub fn report_data(
     binding: &Binding,
     key: &PublicKey,
     identity: &Identity,
     lowest_cpusvn: Option<CpuSvn>,
 ) -> ReportData {
-    // A verifier that does not know of the version computes the first, and so refuses.
+    // A verifier that does not know about `lowest_cpusvn` computes the first form, and so refuses
+    // evidence that has the second.
     let session = match lowest_cpusvn {
         None => Digest::labelled("donjon session server 1", &(binding, key)),
         Some(version) => Digest::labelled("donjon session server 2", &(binding, key, version)),
@@ -107,7 +111,8 @@ pub fn report_data(
     data
 }
 
-/// The owner's word that a measurement is this enclave, so that tokens outlive an upgrade.
+/// The owner's signed statement that a measurement belongs to the enclave of this name. It lets
+/// callers' tokens outlive an upgrade.
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub struct Endorsement {
     #[n(0)]
@@ -123,7 +128,8 @@ pub struct Endorsement {
 }
 
 impl Endorsement {
-    /// `None` if it is malformed. The only hardware that this format can name is SGX.
+    /// Gives `None` if the measurement is malformed. The only hardware that this format can name is
+    /// SGX.
     pub fn expected_measurement(&self) -> Option<Measurement> {
         let kind = match self.simulated_host {
             Some(_) => EvidenceKind::Simulated,

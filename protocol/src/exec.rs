@@ -7,13 +7,14 @@ pub const PIECE: usize = 128 << 10;
 
 #[derive(Clone, Debug, Encode, Decode)]
 pub enum Exec {
-    /// A program and its arguments. With a terminal, its errors come as output.
+    /// Runs a program with these arguments. With a terminal, its standard error is sent as output.
     #[n(0)]
     Program(#[n(0)] Vec<String>, #[n(1)] Option<Terminal>),
-    /// Its output is an archive of this path.
+    /// Writes an archive of this path as its output.
     #[n(1)]
     CopyOut(#[n(0)] String),
-    /// Its input is an archive, for this path. In a folder that is there, it gets the second name.
+    /// Reads an archive from its input, and unpacks it at the path in the first field. If that path
+    /// is an existing folder, the copy goes into the folder under the name in the second field.
     #[n(2)]
     CopyIn(#[n(0)] String, #[n(1)] String),
 }
@@ -25,7 +26,8 @@ pub struct Terminal {
     pub kind: String,
     #[n(1)]
     pub size: WindowSize,
-    /// For `TERMINFO`, since the sandbox has no such database. Erlang edits no line without it.
+    /// The terminal's description, for `TERMINFO`, since the sandbox has no such database. Without
+    /// it, Erlang offers no line editing.
     #[n(2)]
     pub description: Option<String>,
 }

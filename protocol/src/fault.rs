@@ -11,7 +11,7 @@ pub struct Fault {
     pub kind: FaultKind,
     #[n(1)]
     pub message: String,
-    /// What the workload raised, where that is more than text.
+    /// The value that the workload raised, if it was more than text.
     #[n(2)]
     pub raised: Option<Box<Value>>,
 }
@@ -22,7 +22,7 @@ pub enum FaultKind {
     /// The request or the workload is at fault.
     #[n(0)]
     Failed,
-    /// No grant covers the request, or a pin shuts it out.
+    /// No grant covers the request, or the enclave's pin forbids it.
     #[n(1)]
     Refused,
     /// A limit of memory, time, size or number was reached.

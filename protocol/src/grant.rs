@@ -43,7 +43,7 @@ pub enum Operation {
 }
 
 impl Operation {
-    /// Those whose target is a key's label.
+    /// The operations whose target is a key's label.
     pub const ON_KEYS: [Self; 5] =
         [Self::Sign, Self::Decrypt, Self::Generate, Self::Import, Self::Manage];
 

@@ -60,9 +60,9 @@ pub struct Challenge {
 
 #[derive(Debug, Encode, Decode)]
 pub enum Task {
-    /// Starts a bundle, whose label has this hash and follows the order. A nameless one lives as
-    /// long as the connection, which becomes its session. A named one replaces any other of that
-    /// name, and keeps its state.
+    /// Starts a bundle. Its label has this hash, and is sent after the order. A nameless enclave
+    /// lives as long as the connection, which becomes its session. A named enclave replaces any
+    /// other of that name, and keeps that one's state.
     #[n(0)]
     Launch(#[n(0)] Digest),
     #[n(1)]
@@ -75,25 +75,27 @@ pub enum Task {
     /// only for as long as the connection lasts.
     #[n(4)]
     LaunchCore(#[n(0)] Digest),
-    /// The label and the bundle follow as for `Launch`. After another `Done` come the backup's pieces,
-    /// each as `Some`, and then `None`. The last answer is that to `Restored`.
+    /// The label and the bundle follow as for `Launch`. After another `Done`, the client sends the
+    /// backup's pieces, each as `Some`, and then `None`. The host's last answer is the same as its
+    /// answer to `Restored`.
     #[n(5)]
     Restore(#[n(0)] Restore),
-    /// Asks whether the restore with this id has taken place; if not, it never will, and the fault
-    /// is `Missing`. A server says `Done`, and has stopped the enclave. `launch` gives its `EnclaveStatus`.
+    /// Asks whether the restore with this id has taken place. If it has not, it never will, and the
+    /// fault is `Missing`. If it has, `donjon serve` answers `Done`, and has stopped the enclave,
+    /// while `donjon launch` answers with the `EnclaveStatus`.
     #[n(6)]
     Restored(#[n(0)] Name, #[n(1)] Nonce),
 }
 
-/// Has the files of a backup take the place of an enclave's sealed folder.
+/// An order to replace an enclave's sealed folder with the files of a backup.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Restore {
     #[n(0)]
     pub id: Nonce,
-    /// The hash of the label of the bundle that is to run on them.
+    /// The hash of the label of the bundle that is to run on the restored files.
     #[n(1)]
     pub label: Digest,
-    /// Of all the files.
+    /// The size of all the files together, in bytes.
     #[n(2)]
     pub size: u64,
     /// Without this, a host that has state for the enclave answers with the fault `Taken`.
@@ -117,24 +119,24 @@ pub enum Response {
     EnclaveStatus(#[n(0)] EnclaveStatus),
 }
 
-/// A host's word on one enclave.
+/// What a host reports about one enclave.
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub struct EnclaveStatus {
     #[n(0)]
     pub phase: Phase,
     #[n(1)]
     pub pid: Option<u32>,
-    /// The workload's main process, where that is not the enclave's own.
+    /// The id of the workload's main process, if the workload runs apart from the core.
     #[n(2)]
     pub workload_pid: Option<u32>,
     #[n(3)]
     pub usage: Option<ResourceUsage>,
 }
 
-/// What an enclave takes of its host.
+/// How much of its host's resources an enclave uses.
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
 pub struct ResourceUsage {
-    /// Resident, in bytes.
+    /// Resident memory, in bytes.
     #[n(0)]
     pub memory: u64,
     /// Processor time since its core was started.

@@ -117,23 +117,23 @@ pub struct Limits {
     /// In bytes.
     #[n(0)]
     pub memory: u64,
-    /// Of a whole run, or of each call.
+    /// The time limit of a whole run, or of each call to a named enclave.
     #[n(1)]
     pub timeout: Option<Duration>,
     #[n(2)]
     pub listen: BTreeSet<u16>,
     #[n(3)]
     pub connect: BTreeSet<u16>,
-    /// The paths of the host's UNIX sockets that the launcher may connect it to.
+    /// The paths of the host's UNIX sockets that the launcher may connect the enclave to.
     #[cbor(n(4), default)]
     pub sockets: BTreeSet<String>,
     /// How many processors the workload may keep busy.
     #[n(5)]
     pub cpus: Option<u16>,
-    /// The rules that `listen` and `connect`, which are single TCP ports, cannot hold.
+    /// The rules that do not fit `listen` and `connect`, which hold only single TCP ports.
     #[n(6)]
     pub network: Option<Rules>,
-    /// How long the workload has to end in good order, if not [`DEFAULT_STOP_TIMEOUT`].
+    /// How long the workload has to end in good order. `None` means [`DEFAULT_STOP_TIMEOUT`].
     #[n(7)]
     pub stop_timeout: Option<Duration>,
 }
@@ -173,8 +173,8 @@ pub struct Pin {
     /// Patterns, as in grants.
     #[n(1)]
     pub functions: Vec<String>,
-    /// Of a release's run: the [digest](crate::receipt::command_line_digest) of its command and
-    /// arguments, if it has any.
+    /// For a run of a release that is given a command: the
+    /// [digest](crate::receipt::command_line_digest) of the command and its arguments.
     #[n(2)]
     pub arguments: Option<Digest>,
 }

@@ -1,8 +1,8 @@
 //! How much work a key file may ask for to stretch its passphrase.
 
-/// Of PBKDF2 and its elders, summed over a file.
+/// The most rounds of PBKDF2 and of the older password-based schemes, summed over a file.
 const MAX_ROUNDS: u64 = 30_000_000;
-/// Of OpenSSH's bcrypt, each of which takes milliseconds.
+/// The most rounds of OpenSSH's bcrypt. Each of them takes milliseconds.
 const MAX_BCRYPT_ROUNDS: u32 = 4096;
 const MAX_SCRYPT_MEMORY: u128 = 1 << 30;
 /// The product of N, r and p.

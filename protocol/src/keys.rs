@@ -61,13 +61,13 @@ pub enum KeyRequest {
     /// Answered by `Key`.
     #[n(4)]
     Generate(#[n(0)] NewKey, #[n(1)] KeyType),
-    /// With its certificates, if it has any. Answered by `Key`.
+    /// Imports a key, with its certificates if it has any. Answered by `Key`.
     #[n(5)]
     Import(#[n(0)] NewKey, #[n(1)] Material, #[n(2)] Vec<Bytes>),
     /// Replaces the certificates. The first must be the key's own. Answered by `Key`.
     #[n(6)]
     Certify(#[n(0)] KeyRef, #[n(1)] Vec<Bytes>),
-    /// Answered by `Key`, with the key that is gone.
+    /// Answered by `Key`, which describes the key that was deleted.
     #[n(7)]
     Delete(#[n(0)] KeyRef),
     /// Answered by `Origin`, for a key that was generated inside.
@@ -98,7 +98,8 @@ pub enum KeyAnswer {
 pub struct KeyRef {
     #[n(0)]
     pub label: String,
-    /// If given, another key that has taken the label since counts as missing.
+    /// If this is given and another key has taken the label since, the request fails as if the key
+    /// were missing.
     #[n(1)]
     pub fingerprint: Option<Digest>,
 }
@@ -199,7 +200,7 @@ pub enum Public {
     Point(#[n(0)] Bytes),
 }
 
-/// A private key on its way in. Numbers are big-endian.
+/// A private key that is being imported. Numbers are big-endian.
 #[derive(Clone, Debug, Encode, Decode)]
 pub enum Material {
     /// Unencrypted DER.
@@ -221,7 +222,7 @@ pub enum Material {
     Scalar(#[n(0)] KeyType, #[n(1)] SecretBytes),
 }
 
-/// An enclave's word that it generated this key.
+/// An enclave's signed statement that it generated this key.
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub struct Origin {
     #[n(0)]

@@ -7,8 +7,8 @@ use crate::encoding::Bytes;
 /// Bytes that were printed at one time. They may begin and end within a line.
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub struct LogEntry {
-    /// Microseconds of Unix time, by the host's clock. Within one boot no two are the same.
-    /// It is 0 for what 0.1.0 has logged.
+    /// Microseconds of Unix time, by the host's clock. Within one boot, no two entries have the
+    /// same time. It is 0 for entries that Donjon 0.1.0 logged.
     #[n(0)]
     pub time: u64,
     #[n(1)]
@@ -20,7 +20,7 @@ pub struct Filter {
     /// The earliest [`LogEntry::time`].
     #[n(0)]
     pub since: u64,
-    /// Only so many of the last lines.
+    /// If set, only this many lines from the end of the log.
     #[n(1)]
     pub tail: Option<u64>,
 }

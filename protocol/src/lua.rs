@@ -5,8 +5,9 @@ pub mod state;
 use crate::fault::Fault;
 use crate::value::Value;
 
-/// As an atom before lists of arguments, asks for one call with each list. The answer is a list of
-/// outcomes: a tuple of the results, or a list that holds what was raised.
+/// An atom that, placed before lists of arguments, asks for one call with each list. The answer is
+/// a list with one outcome for each call: a tuple of the results, or a list that holds what was
+/// raised.
 pub const EACH: &str = "each";
 const NO_RESULTS: &str = "nil";
 const NOT_FINITE: [(&str, f64); 3] =
@@ -22,10 +23,12 @@ pub fn string(bytes: &[u8]) -> Value {
     str::from_utf8(bytes).map_or_else(|_| Value::Bytes(bytes.into()), Value::from)
 }
 
-/// Becomes a list if its keys, which are distinct, are 1 to n. Else a map.
+/// Collects the pairs of a Lua table, whose keys are distinct. It becomes a list if the keys are 1
+/// to n, and a map otherwise.
 #[derive(Default)]
 pub struct Table {
-    /// What came first, at 1, 2 and so on. Lua gives most lists wholly so.
+    /// The items that arrived first, with the keys 1, 2 and so on. Lua yields most lists entirely
+    /// in this order.
     in_order: Vec<Value>,
     rest: Vec<(Value, Value)>,
 }
@@ -53,7 +56,7 @@ impl From<Table> for Value {
     }
 }
 
-/// 0 for a key that no list has.
+/// The position in a list that this key stands for, or 0 if it cannot be one.
 #[inline]
 fn position(key: &Value) -> usize {
     match key {
@@ -62,7 +65,8 @@ fn position(key: &Value) -> usize {
     }
 }
 
-/// One result is itself. As JSON, several are a list and none is `null`.
+/// Makes one value of a call's results. A single result stays as it is. In JSON, several results
+/// show as a list, and no result shows as `null`.
 pub fn pack_results(mut results: Vec<Value>) -> Value {
     match results.len() {
         0 => Value::Atom(NO_RESULTS.into()),
@@ -120,7 +124,7 @@ impl<'a> Shape<'a> {
 /// What a file in a workload's code is, by the name that it has there.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Code<'a> {
-    /// What is run or deployed, by its file name.
+    /// The script that is run or deployed, by its file name.
     Script(&'a str),
     /// By the name that `require` is given, with dots.
     Module(&'a str),
@@ -145,7 +149,8 @@ impl<'a> Code<'a> {
     }
 }
 
-/// The name with dots for slashes, if it is one that cannot lead out of a search path's folder.
+/// Gives the name with its slashes turned into dots, or `None` for a name that could lead out of a
+/// search path's folder.
 pub fn module_name(name: &[u8]) -> Option<String> {
     let name = str::from_utf8(name).ok().filter(|name| name.len() <= 200)?.replace('/', ".");
     let is_plain = |c: char| c.is_alphanumeric() || "_-+".contains(c);

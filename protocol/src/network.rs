@@ -13,11 +13,12 @@ use minicbor::{Decode, Encode};
 
 pub use self::address::{Addresses, Cidr, is_link_local};
 
-/// Of each option, not counting single TCP ports at any address.
+/// The most rules that each option takes, not counting single TCP ports at any address.
 pub const MAX_RULES: usize = 256;
-/// Each UDP port that may be sent to takes sockets from the start.
+/// This is limited because the sandbox opens sockets at its start for each UDP port that may be
+/// sent to.
 pub const MAX_UDP_DESTINATION_PORTS: usize = 256;
-/// An enclave of one process has its ranges written out in its identity.
+/// An enclave of one process lists each port of its ranges in its identity, up to this many.
 pub const MAX_EXPANDED_PORTS: usize = 4096;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -150,7 +151,8 @@ impl Destination {
         self.ports.contains(transport, to.port()) && self.addresses.contains(to.ip(), has_address)
     }
 
-    /// Whether `others` allow all that this does, whatever host names come to stand for.
+    /// Whether `others` allow all that this rule allows, whichever addresses the host names resolve
+    /// to.
     pub fn is_within(&self, others: &[Self]) -> bool {
         let wider = others.iter().filter(|other| self.addresses.is_within(&other.addresses));
         self.ports.is_within(wider.map(|other| other.ports))

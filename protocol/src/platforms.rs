@@ -20,7 +20,7 @@ pub enum Platform {
     Sgx,
 }
 
-/// It has no default, so a new platform has to answer every question.
+/// What a platform can do. There is no default, so a new platform has to answer every question.
 #[derive(Clone, Copy, Debug)]
 pub struct Capabilities {
     /// Whether a workload gets processes, mounts and a network of its own, apart from the core.

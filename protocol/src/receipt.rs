@@ -91,7 +91,8 @@ pub struct Receipt {
     pub claim: Signed<Claim>,
     #[n(1)]
     pub salts: BTreeMap<Subject, Nonce>,
-    /// Of a Lua run: the hash of each file of its code. Like a salt, it opens a commitment.
+    /// For a Lua run: the hash of each file of its code. Like a salt, this is needed to open a
+    /// commitment.
     #[n(2)]
     pub modules: BTreeMap<String, Digest>,
 }
@@ -100,7 +101,7 @@ pub fn command_line_digest(arguments: &[String]) -> Digest {
     Digest::labelled("donjon command line 1", &arguments)
 }
 
-/// Of the hashes of files, by their names.
+/// The digest of the files that a run sent back. `files` has the hash of each, by its name.
 pub fn fetched_digest(files: &BTreeMap<String, Digest>) -> Digest {
     Digest::labelled("donjon fetched 1", files)
 }

@@ -23,12 +23,14 @@ use crate::state::{Mark, StoreKey};
 use crate::value::Value;
 use crate::workload::Part;
 
-/// The size of the arguments or the result of a call.
+/// The largest size of the arguments or the result of a call.
 pub const MAX_VALUE: usize = 64 << 20;
-/// The same when encoded, with room for the headers of a value that is one large string.
+/// The same limit for an encoded value, with room for the headers of a value that is one large
+/// string.
 pub const MAX_ENCODED_VALUE: usize = MAX_VALUE + (1 << 10);
 pub const MAX_MESSAGE: usize = MAX_VALUE + (64 << 10);
-/// The size of an enclave's first message, which is read before anything is known of its sender.
+/// The largest size of an enclave's first message, which is read before anything is known about its
+/// sender.
 pub const MAX_HELLO: usize = 1 << 20;
 /// How much of a file or a stream goes into one message.
 pub const CHUNK: usize = 256 << 10;
@@ -45,7 +47,8 @@ pub struct Envelope<T> {
 
 #[derive(Debug, Encode, Decode)]
 pub enum Request {
-    /// Asks for the [`Status`], and that the state include what the owner last saw.
+    /// Asks for the [`Status`]. It fails unless the state includes `seen`, the mark that the owner
+    /// last saw.
     #[n(0)]
     Status {
         #[n(0)]
@@ -117,8 +120,9 @@ pub enum Request {
     Supply(#[n(0)] Option<(String, Bytes)>),
     #[n(17)]
     Cluster(#[n(0)] ClusterRequest),
-    /// Asks for a [`Direct`] connection, on which the caller will prove this key. Before the answer,
-    /// its socket comes with a byte 1 on the session's socket.
+    /// Asks for a [`Direct`] connection, on which the caller will prove that it holds this key.
+    /// Before the answer, the enclave sends the byte 1 on the session's socket, with the new
+    /// connection's socket attached.
     #[n(18)]
     Direct(#[n(0)] PublicKey),
     #[n(19)]
@@ -126,7 +130,8 @@ pub enum Request {
     /// Asks for the [`Report`].
     #[n(20)]
     Inspect {
-        /// Whether it is only a step of another command, and no entry for the audit log.
+        /// Whether the request is only a step of another command, and so is left out of the audit
+        /// log.
         #[n(0)]
         is_routine: bool,
     },
@@ -148,16 +153,17 @@ pub enum Request {
 
 #[derive(Debug, Encode, Decode)]
 pub struct Unlocking {
-    /// The key that the store has now, if there is a store.
+    /// The store's present key, or `None` if there is no store.
     #[n(0)]
     pub current: Option<Secret>,
-    /// Its key from now on, if it is new or an earlier enclave could open it.
+    /// The key that the store takes if it is new, or if an earlier enclave could open it.
     #[n(1)]
     pub fresh: StoreKey,
     #[n(2)]
     pub seen: Option<Mark>,
-    /// For a store that is open: the owner has accepted its state in place of that last seen. The
-    /// audit log says so. An image of 0.1.0 logs a plain `unlock`.
+    /// Sent to an open store, to say that the owner has accepted its state in place of the state
+    /// last seen. The audit log records the restore. An image of 0.1.0 logs a plain `unlock`
+    /// instead.
     #[n(3)]
     pub restored: Option<bool>,
 }
@@ -193,7 +199,8 @@ pub enum Answer {
     Deployed {
         #[n(0)]
         deployment: u64,
-        /// The enclave now restarts into it; a later `Inspect` tells whether it booted.
+        /// Whether the enclave is restarting to run the deployment. If so, a later `Inspect` tells
+        /// whether it booted.
         #[n(1)]
         restarting: bool,
     },
@@ -227,7 +234,8 @@ pub enum Answer {
     Backup(#[n(0)] BackupAnswer),
     #[n(18)]
     Report(#[n(0)] Box<Report>),
-    /// `Done` follows the last entries that were kept. New ones may come before that.
+    /// Entries of the log. `Done` follows the last of the entries that were stored, and new entries
+    /// may arrive before that `Done`.
     #[n(19)]
     Log {
         #[n(0)]
@@ -240,13 +248,13 @@ pub enum Answer {
 /// A connection from a local caller to the workload's own process, for calls without a receipt.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct Direct {
-    /// The key that the process proves.
+    /// The key that the workload's process proves it holds.
     #[n(0)]
     pub key: PublicKey,
     /// The patterns of the functions that the caller was granted.
     #[n(1)]
     pub granted: Vec<String>,
-    /// Those of the pinned functions.
+    /// The patterns of the pinned functions, if the enclave is pinned.
     #[n(2)]
     pub pinned: Option<Vec<String>>,
 }
@@ -265,7 +273,8 @@ pub struct Hello {
     pub attestation: Attestation,
     #[n(1)]
     pub endorsement: Option<Signed<Endorsement>>,
-    /// A replica's, for callers to find the others by. The owner is shown any that the enclave has.
+    /// A replica shows its roster to callers, so that they can find the other replicas. The owner
+    /// is shown the roster of any enclave that has one.
     #[n(2)]
     pub roster: Option<Signed<Roster>>,
     /// Whether this session may ask for a [`Direct`] connection.
@@ -274,10 +283,12 @@ pub struct Hello {
     /// For the owner: whether it answers [`ClusterRequest::Keep`] and [`ClusterRequest::Recall`].
     #[n(4)]
     pub ledger: Option<bool>,
-    /// Whether it enforces a new key's [`Usage`](crate::keys::Usage). 0.1.0 would ignore that.
+    /// Whether the enclave enforces a new key's [`Usage`](crate::keys::Usage). An image of 0.1.0
+    /// would ignore the usage.
     #[n(5)]
     pub key_usage: Option<bool>,
-    /// Whether it takes the requests from [`Request::Backup`] on. 0.1.0 would end the session.
+    /// Whether the enclave knows [`Request::Backup`] and the requests that are numbered after it.
+    /// An image of 0.1.0 would end the session on any of them.
     #[n(6)]
     pub operations: Option<bool>,
 }
@@ -296,7 +307,7 @@ pub enum Status {
     /// There is no sealed state.
     #[n(0)]
     Empty,
-    /// There is, and only the owner can open it.
+    /// There is sealed state, and only the owner can open it.
     #[n(1)]
     Locked {
         #[n(0)]
@@ -312,7 +323,8 @@ pub enum Status {
         /// The deployments in use, oldest first.
         #[n(1)]
         deployments: Vec<u64>,
-        /// Why something that was to be sealed is not, for as long as that lasts.
+        /// Why a change could not be sealed. It is reported for as long as the change stays
+        /// unsealed.
         #[n(2)]
         failure: Option<Fault>,
     },

@@ -13,7 +13,8 @@ use crate::evidence::{Attestation, Binding};
 use crate::identity::Limits;
 use crate::text::Escaped;
 
-/// The one file of a deployment. Since the name never changes, each replaces the one before.
+/// The name of the only file in a deployment. Since the name never changes, each deployment
+/// replaces the one before.
 pub const CONFIGURATION_FILE: &str = "sites";
 /// A visitor who offers this protocol is sent a [`SiteProof`], and reaches no back end.
 pub const PROOF_PROTOCOL: &[u8] = b"donjon-proof/1";
@@ -29,7 +30,7 @@ pub struct Configuration {
     pub sites: Vec<Site>,
     #[n(2)]
     pub tunnels: Vec<Tunnel>,
-    /// Whether a client that asks for no site's name is refused, or is given the first site.
+    /// If set, a client that names none of the sites is refused. Otherwise it gets the first site.
     #[n(3)]
     pub strict_names: bool,
     #[n(4)]
@@ -51,7 +52,7 @@ pub struct Timeouts {
     pub handshake: Duration,
     #[n(1)]
     pub connect: Duration,
-    /// With no byte moving either way.
+    /// How long a connection may go without a byte in either direction.
     #[n(2)]
     pub idle: Duration,
     /// How long open connections may go on once the enclave is told to stop.
@@ -72,7 +73,8 @@ pub struct Site {
     pub clients: Option<Clients>,
     #[n(4)]
     pub backend: Backend,
-    /// With it the back end is spoken to in TLS, and must show this very certificate.
+    /// If set, the connection to the back end uses TLS, and the back end must show exactly this
+    /// certificate.
     #[n(5)]
     pub backend_certificate: Option<Bytes>,
     #[n(6)]
@@ -103,7 +105,7 @@ pub struct Clients {
     pub required: bool,
 }
 
-/// Plain connections from the enclave's own machine, carried on in TLS.
+/// Takes plain connections from the enclave's own machine, and forwards them in TLS.
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub struct Tunnel {
     #[n(0)]
@@ -155,7 +157,8 @@ pub struct Reach {
 }
 
 impl Reach {
-    /// If `limits` lack any of this, the options that give them both it and what they have.
+    /// If `limits` lack any of these ports and sockets, gives the command-line options that would
+    /// allow them together with those that `limits` already allow.
     pub fn missing_from(&self, limits: &Limits) -> Option<String> {
         let ports =
             [("listen", &self.listen, &limits.listen), ("connect", &self.connect, &limits.connect)];
@@ -203,7 +206,8 @@ pub enum SitesCommand {
     /// Is answered by [`Metrics`].
     #[n(0)]
     Metrics,
-    /// Fails as a deploy would, but for ports and sockets, and changes nothing.
+    /// Checks a configuration as a deploy would, except for its ports and sockets. It changes
+    /// nothing.
     #[n(1)]
     Check(#[n(0)] Configuration),
     /// Is answered by why the configuration is not being served, as an `Option<Fault>`.
@@ -214,7 +218,8 @@ pub enum SitesCommand {
     SeedTickets {
         #[n(0)]
         seed: Secret,
-        /// If it differs from the last one, the tickets that were given out so far end.
+        /// If this differs from the membership that was last sent, the tickets issued so far stop
+        /// working.
         #[n(1)]
         membership: Digest,
     },
@@ -223,7 +228,7 @@ pub enum SitesCommand {
 /// Names and values. Those that end in `_total` count from the enclave's start.
 pub type Metrics = Vec<(String, u64)>;
 
-/// A site's word that this connection ends in an enclave that holds its keys.
+/// A site's proof that this connection ends in an enclave that holds the site's keys.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct SiteProof {
     #[n(0)]
@@ -237,12 +242,13 @@ pub struct SiteKey {
     /// A SubjectPublicKeyInfo.
     #[n(0)]
     pub public: Bytes,
-    /// If not, it was imported, and a copy may be elsewhere.
+    /// A key that was not generated inside was imported, so a copy of it may exist elsewhere.
     #[n(1)]
     pub generated_inside: bool,
 }
 
-/// What a proof's evidence is bound to. The label keeps it apart from that of any session.
+/// What a proof's evidence is bound to. The label keeps this binding apart from the binding of any
+/// session.
 pub fn proof_binding(exporter: &Binding, keys: &[SiteKey]) -> Binding {
     Binding(Digest::labelled("donjon site proof 1", &(exporter, keys)).0)
 }

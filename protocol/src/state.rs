@@ -24,7 +24,7 @@ pub struct Mark {
     /// The number of records in each journal.
     #[n(3)]
     pub records: BTreeMap<String, u64>,
-    /// That of the store's key. An image of 0.1.0 gives none.
+    /// The salt of the store's key. An image of 0.1.0 gives none.
     #[n(4)]
     pub salt: Option<Nonce>,
 }
@@ -34,7 +34,8 @@ impl Stored for Mark {
 }
 
 impl Mark {
-    /// Whether all that was written by `earlier`, in the same boot, is still there.
+    /// Whether this mark is from the same boot as `earlier`, and covers all that had been written
+    /// by then.
     pub fn includes(&self, earlier: &Self) -> bool {
         let has_all_records =
             || earlier.records.iter().all(|(name, count)| self.records.get(name) >= Some(count));
@@ -46,8 +47,9 @@ impl Mark {
 
 /// A store's key, with the public salt from which its owner can derive it again.
 ///
-/// Deriving it is the owner's wrap. Encrypting to the owner's public key would let the host, who
-/// can do that too, make up a store under a key of its own choice.
+/// The owner derives the key, and so needs no wrapped copy of it. A copy that was encrypted to the
+/// owner's public key would be unsafe: the host can encrypt to that key too, and so could make up a
+/// store under a key of its own choice.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct StoreKey {
     #[n(0)]
@@ -58,7 +60,8 @@ pub struct StoreKey {
 
 impl StoreKey {
     pub fn derive(owner: &Secret, name: &Name, salt: Nonce) -> Self {
-        // 0.1.0 derives under the first label for any salt, and for any kind of evidence.
+        // Donjon 0.1.0 derives under the first label for any salt and any kind of evidence, so a
+        // salt that names its protection needs another label.
         let label = match Protection::of(&salt) {
             Some(_) => "donjon store key 2",
             None => "donjon store key 1",
@@ -69,11 +72,11 @@ impl StoreKey {
 
 /// The kind of evidence that a store key was made for, from the weakest to the strongest.
 ///
-/// The salt says it, because every image keeps the salt and shows it to the owner. A salt cannot
-/// lie, since another salt gives another key.
+/// It is recorded in the salt, because every image keeps the salt and shows it to the owner. A host
+/// gains nothing by changing the salt, since another salt gives another key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Protection {
-    /// Also hardware in debug mode, whose host can read it just as well.
+    /// This includes hardware in debug mode, whose memory the host can read just as well.
     Simulated = 1,
     TestRoot = 2,
     Hardware = 3,

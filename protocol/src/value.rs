@@ -6,7 +6,8 @@ use minicbor::{Decode, Decoder, Encode, Encoder, encode};
 
 /// How deep lists, tuples and maps may nest.
 pub const MAX_DEPTH: usize = 100;
-/// How many items one value may hold. An item takes one byte on the wire and 32 in memory.
+/// How many items one value may hold. An item may take only one byte on the wire, but takes 32 in
+/// memory.
 pub const MAX_ITEMS: usize = 4 << 20;
 /// The size of the largest integer, in bytes. Printing one takes quadratic time.
 pub const MAX_INTEGER_BYTES: usize = 64 << 10;

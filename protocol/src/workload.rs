@@ -11,14 +11,14 @@ use crate::text::Escaped;
 
 /// The folder in `/data` that holds the running release. No listing shows it.
 pub const RELEASE_FOLDER: &str = ".donjon-release";
-/// In that folder: the list of the files that the release came with. Those that are unchanged have
-/// the time of this file.
+/// A file in [`RELEASE_FOLDER`] that lists the files that the release came with. Those that are
+/// unchanged have the same modification time as the list.
 pub const SHIPPED_LIST: &str = "shipped";
-/// Under this name in `/data` is what a failed deploy made of the data. No listing shows it.
+/// The folder in `/data` that holds the data as a failed deploy left it. No listing shows it.
 pub const SET_ASIDE: &str = ".donjon-set-aside";
 /// How many files and variables one workload may have.
 pub const MAX_ENTRIES: usize = 100_000;
-/// Before the name of a file in [`Area::Code`] that is a library which the code needs.
+/// The prefix that marks a file in [`Area::Code`] as a library that the code needs.
 pub const NEEDED: &str = "needs:";
 const MAX_PATH: usize = 1024;
 const MAX_VARIABLE: usize = 128 << 10;
@@ -40,7 +40,8 @@ pub enum Part {
 }
 
 impl Part {
-    /// Where in the working directory the file that starts here goes, if it goes there.
+    /// If this part starts a file that belongs in the working directory, gives the file's path
+    /// there.
     pub fn name_in_data(&self) -> Option<&str> {
         match self {
             Self::File(Area::Given, path) => Some(path),
@@ -50,8 +51,8 @@ impl Part {
     }
 }
 
-/// Whether this path in a release is none of OTP's. A rebar3 release expects such files in its
-/// working directory.
+/// Whether this path in a release lies outside OTP's own folders. A rebar3 release expects such
+/// files in its working directory.
 pub fn is_overlay(path: &str) -> bool {
     let top = path.split('/').next().unwrap_or(path);
     !(["bin", "lib", "releases"].contains(&top) || top.starts_with("erts-"))
@@ -95,14 +96,14 @@ impl Contents {
         Digest::labelled("donjon given 1", &(&self.files, &self.variables))
     }
 
-    /// Lays `newer` over this.
+    /// Adds the entries of `newer`, which replace those of the same name.
     pub fn merge(&mut self, newer: &Self) {
         self.code.extend(newer.code.clone());
         self.files.extend(newer.files.clone());
         self.variables.extend(newer.variables.clone());
     }
 
-    /// Whether laying this over `older` leaves nothing of it.
+    /// Whether merging these contents into `older` would leave nothing of `older`.
     pub fn replaces(&self, older: &Self) -> bool {
         let covers = |new: &BTreeMap<_, _>, old: &BTreeMap<String, Digest>| {
             old.keys().all(|name| new.contains_key(name))

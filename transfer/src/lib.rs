@@ -1,7 +1,7 @@
 //! A file or folder as a stream, for both ends of `donjon cp`. The sender may be hostile.
 //!
-//! The stream is the size of the files in eight bytes, a tar archive, and a mark of its end.
-//! Nothing takes its place at the target until all of it has arrived.
+//! The stream is the size of the files in eight bytes, a tar archive, and an end marker. Nothing is
+//! put in place at the target until the whole stream has arrived.
 
 #![forbid(unsafe_code)]
 
@@ -14,7 +14,7 @@ use std::time::SystemTime;
 
 /// The name of what is sent. The receiver chooses the real one.
 const ITEM: &str = "item";
-/// A tar archive that is cut between two files looks whole.
+/// The end marker. Without it, a tar archive that is cut between two files would look whole.
 const END: &[u8] = b"end of the copy";
 
 fn at(path: &Path) -> impl Fn(io::Error) -> io::Error {
@@ -44,7 +44,7 @@ fn walk(
     Ok(())
 }
 
-/// Of the files that [`send`] would send.
+/// The total size of the files that [`send`] would send.
 pub fn size(source: &Path) -> io::Result<u64> {
     let mut total = 0;
     walk(source, |path, _, metadata| {
@@ -110,7 +110,8 @@ pub fn receive(
     if !rest.ends_with(END) {
         return Err(cut_short());
     }
-    // The same command, run again, would write to wherever it leads.
+    // A link is refused, because the same command, run again, would write to wherever the link
+    // leads.
     if staging.0.join(ITEM).is_symlink() {
         return Err(io::Error::other("a link came in place of a file or a folder"));
     }
@@ -168,17 +169,17 @@ fn merge(from: &Path, to: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// It is locked for as long as it is in use.
+/// The folder in which a copy is unpacked. It is locked for as long as it is in use.
 struct Staging(PathBuf, File);
 
 impl Staging {
-    /// Also removes those that killed copies have left.
+    /// Also removes the staging folders that killed copies have left behind.
     fn make(folder: &Path) -> io::Result<Self> {
         const PREFIX: &str = ".donjon-cp-";
         for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
             let path = entry.path();
             let is_staging = entry.file_name().to_str().is_some_and(|it| it.starts_with(PREFIX));
-            // One that is empty may be about to be locked.
+            // An empty staging folder is left alone, since its maker may be about to lock it.
             if is_staging
                 && is_folder(&path)
                 && path.join(ITEM).exists()

@@ -112,7 +112,8 @@ pub fn verify_enclave(
     })
 }
 
-/// The quote rates only the microcode of today. Gives a note.
+/// Judges the oldest microcode that the state was used under, since the quote rates only the
+/// present microcode. If the policy accepts it, gives a note for the user.
 fn check_lowest_cpusvn(found: CpuSvn, policy: &Policy) -> Result<String, Reason> {
     const RISK: &str = "the enclave's state has lived under older microcode, and whoever broke that could have forged it";
     let least = policy.sgx_min_state_cpusvn();
@@ -144,7 +145,8 @@ fn check_simulated_host(host: &PublicKey, expected: &Expectation) -> Result<(), 
         .accepted_by("simulated_hosts", format!("[\"{host}\"]")))
 }
 
-/// Otherwise a VM could pose as an enclave of a platform that keeps more out, or less.
+/// Without this check, a VM could pose as an enclave of another platform, whose protection is
+/// different.
 fn check_platform(evidence: EvidenceKind, identity: &Identity) -> Result<(), Reason> {
     match evidence {
         EvidenceKind::Hardware(tee) if !identity.platform.can_give(evidence) => {

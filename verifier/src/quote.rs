@@ -61,7 +61,7 @@ impl Quote {
             return Err(QuoteError::TooLarge(input.len()));
         }
         let bytes = match input {
-            // The high byte of the version, which no text has.
+            // A raw quote has a zero here, as the high byte of its version. No text does.
             [_, 0, ..] => input.to_vec(),
             _ => decode_text(input)?,
         };

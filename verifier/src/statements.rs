@@ -38,7 +38,8 @@ impl VerifiedReceipt {
     }
 }
 
-/// Only an image that runs no code is believed, for code could sign anything.
+/// Only an image that runs none of its owner's code is believed, because such code could sign
+/// anything.
 pub fn verify_origin(enclave: &Attested, origin: &Signed<Origin>) -> Result<Origin, Refusal> {
     if enclave.identity.kind.runs_code() {
         return Err(refusal(format!("a {} enclave cannot vouch for a key", enclave.identity.kind)));
@@ -47,7 +48,8 @@ pub fn verify_origin(enclave: &Attested, origin: &Signed<Origin>) -> Result<Orig
     origin.map_err(|_| refusal("the key's statement was not signed by the attested enclave"))
 }
 
-/// Follows the chain. `seen` is a head that was read earlier, which the log must have kept or outgrown.
+/// Checks the chain of batches. `seen` is a head that was read earlier. The log must contain it,
+/// unless the log has since dropped the batches up to that head.
 pub fn verify_audit(
     enclave: &Attested,
     batches: &[Batch],

@@ -12,7 +12,7 @@ pub(crate) struct Validity {
 
 /// Names the item that expired first or, failing that, the one that becomes valid last.
 pub(crate) fn check(items: &[Validity], at: Timestamp) -> Result<(), Reason> {
-    // Certificates count whole seconds, and include their last.
+    // Certificates count in whole seconds, and are still valid during their last second.
     let at = Timestamp::from_second(at.as_second()).unwrap_or(at);
     let expired = items.iter().filter(|item| item.until < at).min_by_key(|item| item.until);
     if let Some(Validity { item, until, .. }) = expired {

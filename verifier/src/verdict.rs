@@ -29,7 +29,7 @@ impl Verdict {
     }
 }
 
-/// How far the vendor's signatures reach.
+/// What the check of the vendor's signatures rested on, and what it covered.
 pub(crate) struct Authentication<'a> {
     pub test_root: Option<&'a [u8]>,
     pub revocation_checked: bool,

@@ -73,7 +73,8 @@ pub(crate) fn revocation(
 
 /// The refusal of a chain that ends in a root which is neither pinned nor named by the policy.
 ///
-/// It offers no line to paste: that would hand a forger's root to a hurried reader.
+/// It suggests no line for the policy, since a hurried reader might paste it and so trust a
+/// forger's root.
 pub(crate) fn foreign_root(vendor: &str, pinned: &[&str], root: &[u8]) -> Reason {
     let parsed = certificate("the root", root);
     let subject = parsed.as_ref().map_or("unreadable", |root| name(root.subject()));

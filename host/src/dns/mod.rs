@@ -16,20 +16,22 @@ pub(crate) use self::sys::addresses_of;
 pub const MAX_DATAGRAM: usize = 512;
 const HEADER: usize = 12;
 const MAX_ADDRESSES: usize = 64;
-/// The host's lookup does not tell the true one.
+/// A fixed time to live, since the host's lookup does not tell the true one.
 const TIME_TO_LIVE: u32 = 5;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 const A: u16 = 1;
 const AAAA: u16 = 28;
-/// From TKEY to MAILA. They are no types of record, and two of them ask for a whole zone.
+/// The types from TKEY to MAILA. They are not types of record, and two of them ask for a whole
+/// zone.
 const META_TYPES: std::ops::RangeInclusive<u16> = 249..=254;
 
 /// A request with one question. Nothing else in it is passed on.
 pub struct Query {
     id: u16,
     is_standard: bool,
-    /// As if it were of type A, since the parser takes only the types that it knows.
+    /// The question, with its type changed to A, since the parser takes only the types that it
+    /// knows.
     question: Question<'static>,
     record_type: u16,
     /// Where the type lies, in the request and in any message with the same question.
@@ -62,7 +64,8 @@ impl Query {
         self.question.qname.to_string()
     }
 
-    /// Looks it up, and tells `on_addresses` of those that a name was found to have.
+    /// Looks the question up. If it asks for addresses, `on_addresses` is given the name and the
+    /// addresses that were found.
     pub(crate) fn answer(&self, on_addresses: impl FnOnce(&str, &[IpAddr])) -> Vec<u8> {
         if !self.is_standard {
             return self.encode(self.reply(RCODE::NotImplemented));

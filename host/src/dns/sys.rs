@@ -1,4 +1,5 @@
-//! The C library's resolver. The standard library hides why a lookup failed, and has no other.
+//! The C library's resolver. Rust's standard library hides why a lookup failed, and can look up
+//! nothing but addresses.
 
 use std::ffi::{CString, c_int};
 use std::net::{IpAddr, SocketAddr};

@@ -27,8 +27,9 @@ pub struct Connector {
     notices: UnixStream,
     /// Where an enclave under Gramine dials in. Locked while one dial is awaited.
     listener: Option<Mutex<TcpListener>>,
-    /// Whether it may hold a TCP socket of the host's. A core could pass one to its workload, which
-    /// may call `connect`, and so could disconnect it and aim it anywhere.
+    /// Whether the enclave may be handed a TCP socket of the host's. A core with a separate
+    /// workload may not: it could pass the socket to the workload, which may call `connect`, and so
+    /// could disconnect the socket and connect it to any address.
     takes_tcp: bool,
 }
 
@@ -57,7 +58,7 @@ impl Connector {
         rustix::net::send(&self.notices, &frame(notice), flags).is_ok()
     }
 
-    /// A new connection to the enclave, whose end `exited` signals.
+    /// Makes a new connection to the enclave. `exited` becomes readable when the enclave ends.
     pub fn connect(
         &self,
         exited: BorrowedFd,
@@ -74,7 +75,8 @@ impl Connector {
         let (port, ticket) = (listener.local_addr()?.port(), Nonce::random());
         self.notify(&notice(Some(control::DialBack { port, ticket })), None)?;
 
-        // Any local user can dial the port, so no caller is waited for in turn.
+        // Any local user can dial the port, so all callers are polled together, and a silent one
+        // holds nobody up.
         let mut callers: Vec<TcpStream> = Vec::new();
         loop {
             let left =
@@ -132,7 +134,8 @@ fn relay(mut from: &TcpStream, mut to: &TcpStream) {
     while let Ok(length @ 1..) = from.read(&mut buffer)
         && to.write_all(&buffer[..length]).is_ok()
     {}
-    // The other direction may still have the enclave's last words to deliver.
+    // Only this direction is closed, since the other may still have the enclave's final message to
+    // deliver.
     let _ = to.shutdown(Shutdown::Write);
 }
 

@@ -133,7 +133,8 @@ impl ControlServer {
 struct Link {
     /// Any stream socket.
     socket: TcpStream,
-    /// Not from a core that serves a mount: closing a file of that would wait for its answer.
+    /// False for a core that serves a mount. Such a core could send a file from that mount, and
+    /// closing the file would block until the core answered.
     takes_descriptors: bool,
     attached: Option<OwnedFd>,
 }

@@ -14,7 +14,7 @@ pub enum Egress {
         connect: Vec<Destination>,
         /// The ports that an enclave may connect to by itself, and so at any address.
         unchecked: Vec<Ports>,
-        /// The one that the server listens on.
+        /// The port that the server listens on.
         own_port: Option<u16>,
     },
 }
@@ -36,7 +36,8 @@ impl Egress {
         (is_server && !is_link_local(to.ip())) || self.allows(to)
     }
 
-    /// Landlock knows only ports. At any other than these, the launcher connects for the enclave.
+    /// Whether the enclave may connect to this port by itself. Landlock can check only ports and
+    /// not addresses, so for any other port the launcher connects on the enclave's behalf.
     pub(super) fn leaves_unchecked(&self, port: u16) -> bool {
         let Self::Offered { unchecked, .. } = self else { return true };
         unchecked.iter().any(|ports| ports.contains(Tcp, port))

@@ -21,14 +21,15 @@ use rustix::io::Errno;
 use super::{Egress, Instance};
 use crate::frontend::Timed;
 
-/// For each address. Erlang gives the whole of a connection seven seconds.
+/// The time limit for each address. Erlang allows seven seconds for setting up the whole
+/// connection.
 const PATIENCE: Duration = Duration::from_secs(3);
 const MOST_ADDRESSES: usize = 4;
 const MOST_AT_ONCE: usize = 128;
 
 pub struct PeerDialer {
     identity: Identity,
-    /// Each dial holds a copy while it lasts.
+    /// Each dial holds a clone while it lasts, so the reference count tells how many are under way.
     egress: Arc<Egress>,
 }
 

@@ -33,7 +33,8 @@ pub struct Quota {
 }
 
 impl Quota {
-    /// By how much a root may pass it, so that grants and audit entries are still sealed.
+    /// By how much the store's root may exceed the quota, so that grants and audit entries can
+    /// still be sealed.
     pub const OVERDRAFT: u64 = 256 << 10;
 
     pub fn new(limit: u64, used: u64) -> Arc<Self> {
@@ -96,7 +97,7 @@ impl SealedFolder {
         Ok(sealed)
     }
 
-    /// Whether a folder that has this many files may take one of this name.
+    /// Whether a folder that has `files` files may take another with this name.
     pub(crate) fn may_hold(name: &str, files: usize) -> bool {
         check(name).is_ok() && files <= MAX_FILES
     }
@@ -155,7 +156,8 @@ impl SealedFolder {
         Ok(disk.f_bavail.saturating_mul(disk.f_frsize).min(self.quota.left()))
     }
 
-    /// What is written through it counts only from the file's next `Truncate`.
+    /// Opens a file for the enclave to use directly. What is written through the descriptor counts
+    /// against the quota only from the file's next `Truncate`.
     pub(super) fn lend(&self, name: &str) -> io::Result<OwnedFd> {
         Ok(options().create(false).open(self.path.join(check_editable(name)?))?.into())
     }
@@ -170,11 +172,12 @@ impl SealedFolder {
             && sync
             && end > size
             && bytes.len() < PREALLOCATION as usize
-            // The last of the room is for what must be written.
+            // Nothing is preallocated when space is short, so that the rest is left for real
+            // writes.
             && self.space().is_ok_and(|space| space / 16 >= ahead)
             && self.account(name, end.saturating_add(ahead)).is_ok()
         {
-            // Without room to spare, the write has still been made.
+            // If the preallocation fails, the write itself has still succeeded.
             if self.file(name)?.write_all_at(&vec![0; ahead as usize], end).is_err() {
                 self.recount(name);
             }
@@ -186,8 +189,9 @@ impl SealedFolder {
         written.inspect_err(|_| self.recount(name))
     }
 
-    /// It needs no new space on the disk. Only the root is replaced, since each file that has been
-    /// through the spare holds blocks past its end, which the quota does not count.
+    /// Replaces the root, without needing new space on the disk. No other file may be replaced,
+    /// since each file that has been the spare holds blocks past its end, which the quota does not
+    /// count.
     fn replace(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
         if name != ROOT {
             return Err(rustix::io::Errno::INVAL.into());
@@ -206,13 +210,15 @@ impl SealedFolder {
         self.sizes.insert(name.into(), size(&path));
         self.recount(name);
         replaced.and_then(|()| self.folder.sync_all())?;
-        // The version before may hold a key under a wrap that this one has given up.
+        // The spare is blanked, because the previous root in it may hold a key under a wrap that
+        // the new root has dropped.
         let blank = vec![0; size(&draft).min(MAX_CONTROL_MESSAGE as u64) as usize];
         let _ = options().open(&draft).and_then(|draft| draft.write_all_at(&blank, 0));
         Ok(())
     }
 
-    /// Blocks are freed with the last descriptor, which for a large file a thread closes.
+    /// The kernel frees a file's blocks when its last descriptor is closed. That is slow for a
+    /// large file, so another thread closes it.
     fn remove(&mut self, name: &str) -> io::Result<()> {
         let path = self.path.join(check(name)?);
         let last = (self.sizes.get(name) >= Some(&SLOW_TO_FREE)).then(|| File::open(&path));
@@ -248,7 +254,8 @@ impl SealedFolder {
         Ok(())
     }
 
-    /// Counts a file as it is, which is no larger than was accounted for.
+    /// Corrects the quota to the file's real size, which is never larger than the size that was
+    /// accounted for.
     fn recount(&mut self, name: &str) {
         let actual = self.path.join(name).metadata().ok().map(|file| file.len());
         let counted = self.sizes.remove(name).unwrap_or(0);
@@ -258,7 +265,8 @@ impl SealedFolder {
 }
 
 impl Drop for SealedFolder {
-    /// Closing would not do: a child that another thread is starting has the descriptor too.
+    /// Closing the folder would not release the lock while a child that another thread is starting
+    /// has the descriptor too.
     fn drop(&mut self) {
         let _ = self.folder.unlock();
     }

@@ -36,7 +36,8 @@ pub fn connect(
     Ok(net::connect(socket, &to)?)
 }
 
-/// Only a socket that is connected is handed over, for that cannot be aimed elsewhere.
+/// The socket is connected before it is handed over, since a connected UNIX socket cannot be
+/// connected elsewhere.
 pub fn dial(limits: &Limits, path: &str) -> io::Result<OwnedFd> {
     permit(limits.sockets.contains(path))?;
     let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;

@@ -16,16 +16,18 @@ use crate::bundle::{Label, Tree};
 
 const FIRST_DELAY: Duration = Duration::from_millis(50);
 const LONGEST_DELAY: Duration = Duration::from_secs(5);
-/// An enclave that has lived so long is started again without the delay of earlier failures.
+/// An enclave that has run for this long is started again without the delay that earlier failures
+/// have built up.
 const STEADY: Duration = Duration::from_secs(10);
 const VISITOR_PATIENCE: Duration = Duration::from_secs(30);
 const SIZE_LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Supervisor {
     pub label: Label,
-    /// Those of the present instance's workload are not yet among them.
+    /// The restarts so far, not counting those of the present instance's workload.
     restarts: AtomicU64,
-    /// The sealed folder is free once the supervising thread has ended.
+    /// A weak reference, so that the sealed folder is unlocked once the supervising thread has
+    /// ended.
     sealed: Weak<Mutex<SealedFolder>>,
     state: Mutex<State>,
     changed: Condvar,
@@ -119,7 +121,7 @@ impl Supervisor {
         self.state.lock().instance.clone()
     }
 
-    /// Of the enclave, and of its workload alone.
+    /// How often the whole enclave, or only its workload, has been started again.
     pub fn restarts(&self) -> u64 {
         let state = self.state.lock();
         self.restarts.load(Relaxed) + state.instance.workload_restarts()
@@ -170,7 +172,7 @@ impl Supervisor {
                 usage: Some(ResourceUsage {
                     memory: instance.resident_memory().unwrap_or(0),
                     cpu: instance.cpu_time(),
-                    // The vault may be waiting for a disk that hangs.
+                    // The lock's holder may be waiting for a disk that hangs.
                     disk: self
                         .sealed
                         .upgrade()

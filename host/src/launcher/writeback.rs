@@ -1,4 +1,5 @@
-//! Large writes: the disk works on the start while the rest is copied, and no cache keeps them.
+//! Speeds up large writes: the disk writes the first pieces while the rest is still being copied,
+//! and the page cache does not keep them.
 
 #![allow(unsafe_code)]
 
@@ -13,7 +14,8 @@ use rustix::fs::{Advice, fadvise};
 /// Pieces end at multiples of this, so that none changes a page that is on its way to the disk.
 const PIECE: u64 = 256 << 10;
 
-/// Nothing is durable before a sync, which then has less to wait for, and reports any failure.
+/// Starts writing each piece to the disk at once. The caller must still sync. The sync then has
+/// less to wait for, and reports any failure.
 pub fn write_all_at(file: &File, mut bytes: &[u8], mut offset: u64) -> io::Result<()> {
     while bytes.len() as u64 > PIECE {
         let length = PIECE - offset % PIECE;
@@ -27,8 +29,8 @@ pub fn write_all_at(file: &File, mut bytes: &[u8], mut offset: u64) -> io::Resul
     file.write_all_at(bytes, offset)
 }
 
-/// For what has been synced. A journal is read only at the next boot, and the next write is faster
-/// in pages that were used a moment ago.
+/// Drops a range that has been synced from the page cache. A journal is read only at the next boot,
+/// and the next write is faster if it can reuse pages that were used a moment ago.
 pub fn release(file: &File, offset: u64, length: u64) {
     if length > PIECE {
         let _ = fadvise(file, offset, NonZero::new(length), Advice::DontNeed);

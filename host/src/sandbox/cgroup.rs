@@ -127,9 +127,10 @@ impl Cgroup {
         })
     }
 
-    /// For a process with one thread.
+    /// Moves the calling process into the group. The process must have only one thread.
     pub fn join(&self) -> io::Result<()> {
-        // To move a whole process, the kernel waits for milliseconds on a global lock.
+        // In version 1 only the thread is moved, because to move a whole process the kernel waits
+        // for milliseconds on a global lock.
         let file = if self.is_version_2 { "cgroup.procs" } else { "tasks" };
         let mut folders: Vec<_> = self.folders().collect();
         folders.dedup();

@@ -1,6 +1,6 @@
 //! Messages with descriptors, between the launcher, the keeper, and init before its `execve`.
 //!
-//! No code of a bundle ever holds an end of a channel.
+//! No code of a bundle ever holds one of these sockets.
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;

@@ -33,7 +33,7 @@ pub struct Sandbox {
     channel: Channel,
     keeper: Mutex<Child>,
     keeper_process: OwnedFd,
-    /// Its id on the host, and its pidfd.
+    /// Init's process id on the host, and its pidfd.
     init: OnceLock<(u32, OwnedFd)>,
     socket: Mutex<Option<OwnedFd>>,
     network_link: Mutex<Option<OwnedFd>>,
@@ -43,7 +43,8 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
-    /// Returns while the keeper is still building. `remarks` is its output, and init's.
+    /// Returns while the keeper is still building the sandbox. The output of the keeper and of init
+    /// goes to `diagnostics`.
     pub fn start(
         executable: &Path,
         plan: &SandboxPlan,
@@ -96,7 +97,7 @@ impl Sandbox {
         }
     }
 
-    /// Serves the keeper until it ends. `tell` passes a notice on to the core.
+    /// Serves the keeper until it ends. `notify` passes a notice on to the core.
     pub fn serve(&self, notify: impl Fn(Notice)) {
         while let Ok((event, _reply)) = self.channel.receive() {
             match event {
@@ -116,13 +117,14 @@ impl Sandbox {
         }
     }
 
-    /// Gives a pipe that is closed once it is in effect.
+    /// Sets what the network lets through. Gives a pipe that is closed once the setting is in
+    /// effect.
     pub fn route(&self, traffic: Traffic) -> io::Result<OwnedFd> {
         let (done, theirs) = io::pipe()?;
         self.channel.send(&traffic, &[theirs.as_fd()]).map(|()| done.into())
     }
 
-    /// What its processes held when the keeper last looked.
+    /// The memory that the sandbox's processes held when the keeper last measured it.
     pub fn resident_memory(&self) -> u64 {
         self.memory.load(Relaxed)
     }
@@ -186,7 +188,7 @@ impl Sandbox {
         let mut keeper = self.keeper.lock();
         if !readable([self.exited()], Some(PATIENCE))[0] {
             let _ = keeper.kill();
-            // No signal ends it while it waits on a `/data` that could not be aborted.
+            // No signal ends the keeper while it waits on a `/data` that could not be aborted.
             readable([self.exited()], Some(PATIENCE));
         }
         if !keeper.try_wait().is_ok_and(|status| status.is_some_and(|it| it.success())) {

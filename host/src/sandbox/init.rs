@@ -24,7 +24,7 @@ use crate::{Error, Result, Step, jail};
 /// What init makes first, so that the keeper can set the network up meanwhile.
 pub struct Unshared {
     pub network_namespace: OwnedFd,
-    /// Of the workload's calls that the network has to know of.
+    /// The seccomp listener for those system calls of the workload that the network has to know of.
     pub notifications: OwnedFd,
 }
 
@@ -49,7 +49,7 @@ enum Report {
     },
     #[n(1)]
     Failed(#[n(0)] String),
-    /// Likewise for [`Unshared`].
+    /// The descriptors of [`Unshared`] come with it, in their order.
     #[n(2)]
     Unshared,
 }

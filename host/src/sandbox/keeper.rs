@@ -109,7 +109,8 @@ impl Init {
     fn start(plan: &SandboxPlan, cgroup: &Cgroup) -> Result<(Self, Channel)> {
         jail::root::enter_user_namespace(sys::unshare_user_namespace)
             .map_err(jail::root::namespaces_refused)?;
-        // These count against the launcher's user too. A host may forbid writing to `/proc/sys`.
+        // Inotify's resources also count against the launcher's user, so the sandbox gets only a
+        // share. A host may forbid writing to `/proc/sys`.
         for (name, most) in [("instances", "16"), ("watches", "32768")] {
             let _ = std::fs::write(format!("/proc/sys/user/max_inotify_{name}"), most);
         }
@@ -126,7 +127,7 @@ impl Drop for Init {
     fn drop(&mut self) {
         let _ = rustix::process::pidfd_send_signal(&self.process, Signal::KILL);
         if let Some((namespace, number)) = &self.volume {
-            // Without it, the connection still ends with the last process that holds it.
+            // If the abort fails, the connection still ends with the last process that holds it.
             if volume::abort(namespace, *number).is_err() {
                 let _ = rustix::io::write(rustix::stdio::stderr(), volume::NO_ABORT.as_bytes());
             }

@@ -16,17 +16,20 @@ use super::procfs::Meminfo;
 use super::uplink::Uplink;
 use super::usage::{Meter, Usage};
 
-/// Memory is checked again before it could reach its limit at this rate, in bytes a second.
+/// In bytes a second. Memory is checked again before a workload that grows at this rate could reach
+/// its limit.
 const FASTEST_GROWTH: f64 = 4e9;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// An idle workload is checked no more often. Where nothing but checking limits its tasks, no less.
+/// The pause between checks of an idle workload grows to this. It is also the longest pause if the
+/// kernel does not limit the tasks, so that only these checks do.
 const STEADY_PAUSE: Duration = Duration::from_millis(100);
-/// The pause is at least so many times as long as the check took.
+/// A pause is at least this many times as long as the check before it took.
 const PAUSE_PER_CHECK: u32 = 20;
 /// How long killing may take to bring the sandbox within its limits.
 const KILLING_PATIENCE: Duration = Duration::from_secs(5);
-/// For so long, measuring may fail, as for want of descriptors.
+/// How long measuring may keep failing, for lack of descriptors for example, before the sandbox is
+/// ended.
 const BLIND_PATIENCE: Duration = Duration::from_secs(5);
 const REPEAT_AFTER: Duration = Duration::from_secs(60);
 
@@ -106,7 +109,8 @@ impl Monitor {
         (usage.tasks > MAX_TASKS && !self.kernel_limits_tasks).then(|| Fault::limit(text()))
     }
 
-    /// `RLIMIT_NPROC` keeps no count of its refusals. It covers the keeper's threads too.
+    /// Whether the tasks have reached `RLIMIT_NPROC`, which keeps no count of its refusals. That
+    /// limit covers the keeper's threads too.
     fn is_full(&self, usage: Usage) -> bool {
         let own = || std::fs::metadata("/proc/self/task").map_or(0, |it| it.nlink() - 2);
         !self.cgroup.limits_tasks() && usage.tasks + own() >= MAX_TASKS
@@ -147,11 +151,12 @@ impl Refusals {
     }
 }
 
-/// Keeps this process and its children on so many processors. A quota alone would not do, since
-/// runtimes size their pools of threads by this set.
+/// Restricts this process and its children to `count` processors. A quota alone would not do, since
+/// runtimes size their pools of threads by the set of processors.
 pub fn keep_to_processors(count: u16) -> io::Result<()> {
     let allowed = rustix::thread::sched_getaffinity(None)?;
-    // The scheduler has put this process where there was room, which spreads the sandboxes out.
+    // The set begins at the current processor. The scheduler has put this process where there was
+    // room, so this spreads the sandboxes out.
     let current = rustix::thread::sched_getcpu();
     let in_turn = (current..CpuSet::MAX_CPU).chain(0..current);
     let mut chosen = CpuSet::new();

@@ -36,11 +36,12 @@ pub(crate) use cgroup::Cgroup;
 pub(crate) use handle::Sandbox;
 pub(crate) use keeper::run_if_asked;
 
-/// A tree with this file is split: that program is its core, and also its init.
+/// If a bundle's tree has this file, the workload runs apart from the core. The file is the core's
+/// program, and also serves as the sandbox's init.
 pub(crate) const CORE: &str = "core";
 /// The workload's user and group.
 const USER: u32 = 1000;
-/// Of processes and threads together.
+/// The most processes and threads that a sandbox may have, counted together.
 const MAX_TASKS: u64 = crate::jail::MAX_THREADS;
 
 /// What the launcher tells a keeper to build.

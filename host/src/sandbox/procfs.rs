@@ -9,7 +9,8 @@ use rustix::mount::{self, MountFlags};
 
 use crate::{Error, Result, Step};
 
-/// All else at the top of `/proc` is covered, and so whatever a later kernel adds.
+/// The entries at the top of `/proc` that stay visible. All others are covered, including any that
+/// a later kernel adds.
 #[rustfmt::skip]
 const SHOWN: &[&str] = &[
     // About the sandbox.
@@ -17,7 +18,8 @@ const SHOWN: &[&str] = &[
     // Settings and totals of the host, which servers and their monitors read.
     "sys", "cpuinfo", "filesystems", "loadavg", "stat", "uptime", "version", "vmstat",
 ];
-/// Only root may read these, but the workload of a launcher that is root would pass for it.
+/// Only root may read these. They are covered because the kernel takes the workload for root if the
+/// launcher is root.
 const ROOT_ONLY: [&str; 5] = [
     "/proc/sys/kernel/cad_pid",
     "/proc/sys/kernel/usermodehelper",
@@ -28,7 +30,8 @@ const ROOT_ONLY: [&str; 5] = [
 const READ_ONLY: MountFlags =
     MountFlags::RDONLY.union(MountFlags::NOSUID).union(MountFlags::NODEV).union(MountFlags::NOEXEC);
 
-/// Read-only, since the workload of a launcher that is root passes the kernel's checks of owners.
+/// Mounts `/proc` read-only, since the workload passes the kernel's checks of file ownership if the
+/// launcher is root.
 pub fn mount(memory: u64, as_root: bool) -> Result<Meminfo> {
     mount::mount("proc", "/proc", "proc", READ_ONLY, None).map_err(|cause| {
         Error::Unusable(format!(

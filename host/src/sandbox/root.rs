@@ -16,7 +16,8 @@ use crate::jail::root::{bind, enter_empty_root, leave_old_root, mount_memory};
 use crate::jail::sys::make_read_only;
 use crate::{Result, Step};
 
-/// What of a tree is mounted. Naming them keeps a bundle from covering `/dev` or `/proc`.
+/// The parts of a bundle's tree that are mounted. A fixed list keeps a bundle from covering `/dev`
+/// or `/proc`.
 const FROM_BUNDLE: [&str; 8] = [CORE, PROGRAM, "bin", "lib", "usr/lib", "usr/share", "otp", "etc"];
 const DEVICES: [&str; 6] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
@@ -47,7 +48,7 @@ pub fn enter(plan: &SandboxPlan, volume: Option<&OwnedFd>) -> Result<Meminfo> {
     mounts.iter().try_for_each(|(source, target)| bind(source, target)).step("mount the bundle")?;
     LINKS.iter().try_for_each(|(link, target)| symlink(target, link)).step("make links")?;
     let meminfo = procfs::mount(space, plan.as_root)?;
-    // This reaches what covers parts of them too.
+    // This is recursive, so it also reaches the mounts that cover parts of these folders.
     for folder in ["/proc", TOPOLOGY[0]].map(Path::new).into_iter().filter(|it| it.exists()) {
         make_read_only(folder, true).step("close the root")?;
     }
@@ -66,7 +67,8 @@ fn make_folders(space: u64, with_data: bool) -> io::Result<()> {
     for folder in ["/tmp", "/work"].into_iter().chain(with_data.then_some(volume::FOLDER)) {
         mount::mount_bind(folder, folder)?;
     }
-    // A JIT keeps its code here. With space of its own, it does not fault when files fill theirs.
+    // A JIT keeps its code here. `/dev/shm` has space of its own, so that the JIT does not crash
+    // when files fill the other folders.
     mount_memory("/dev/shm", space / 2)?;
     let flags = MountFlags::NOSUID | MountFlags::NOEXEC;
     Ok(mount::mount("devpts", "/dev/pts", "devpts", flags, c"ptmxmode=0666,mode=0600,max=64")?)

@@ -41,7 +41,8 @@ pub fn unshare_other_namespaces() -> io::Result<()> {
         .map(drop)
 }
 
-/// Leaves it to the launcher's end to end this process, which then cleans up.
+/// Ignores the usual signals to end. This process ends only when the launcher hangs up, and so
+/// always cleans up.
 pub fn ignore_requests_to_end() {
     for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
         // SAFETY: this disposition refers to no code.

@@ -155,7 +155,7 @@ fn conditional() -> Vec<(c_long, Vec<Condition>)> {
         (SYS_setrlimit, vec![is_not(0, RLIMIT_CORE as c_int)]),
         (SYS_prlimit64, vec![is_not(1, RLIMIT_CORE as c_int)]),
         (SYS_prlimit64, vec![filter::is_null(2)]),
-        // Only to ask.
+        // With this argument, the call only reads the personality.
         (SYS_personality, vec![is(0, -1)]),
     ];
     for (family, kind, protocols) in SOCKETS {
@@ -169,10 +169,12 @@ fn conditional() -> Vec<(c_long, Vec<Condition>)> {
     rules
 }
 
-/// `may_move` lets it choose its processors, where those are not what limits it.
+/// `may_move` lets the workload choose its processors. It is set unless the choice of processors is
+/// what enforces `--cpus`.
 pub fn restrict(may_move: bool, has_volume: bool) -> Result<()> {
     let mut absent: Vec<_> = ABSENT.iter().copied().chain(NEWER).collect();
-    // The kernel does not pass it on to the core, so it would succeed with nothing sealed.
+    // The kernel does not pass `syncfs` on to the core, so the call would succeed with nothing
+    // sealed.
     absent.extend(has_volume.then_some(SYS_syncfs));
     let mut free = ALWAYS.to_vec();
     free.extend(may_move.then_some(SYS_sched_setaffinity));

@@ -31,7 +31,7 @@ pub enum Event {
     Memory(#[n(0)] u64),
     #[n(3)]
     Refused(#[n(0)] String),
-    /// With it comes a channel, which the launcher closes once it has told the core.
+    /// A socket comes with this event. The launcher closes it once it has told the core.
     #[n(4)]
     Exceeded(#[n(0)] Fault),
     /// The sandbox could not be kept within a limit, and is being ended.
@@ -39,7 +39,8 @@ pub enum Event {
     Abort(#[n(0)] Fault),
 }
 
-/// A failure to send means that the launcher has gone, which the keeper notices by itself.
+/// The keeper's connection to the launcher. A failure to send means that the launcher has gone,
+/// which the keeper notices by itself.
 pub struct Uplink(Channel);
 
 impl Uplink {
@@ -51,7 +52,7 @@ impl Uplink {
         Ok(self.0.receive()?.0)
     }
 
-    /// With it comes a pipe, to be closed once it is in effect.
+    /// The setting comes with a pipe, which is to be closed once the setting is in effect.
     pub fn receive_route(&self) -> io::Result<(Traffic, Vec<OwnedFd>)> {
         self.0.receive()
     }
@@ -75,7 +76,7 @@ impl Uplink {
         }
     }
 
-    /// Each request has a channel of its own for the reply, so threads need not take turns.
+    /// Each request has a socket of its own for the reply, so threads need not take turns.
     fn request(&self, event: &Event) -> io::Result<Channel> {
         let (ours, theirs) = Channel::pair()?;
         self.send(event, &[theirs.as_fd()])?;

@@ -15,7 +15,8 @@ const IPC_TABLES: [(&str, &[(&str, u64)]); 3] = [
     ("/proc/sysvipc/msg", &[("cbytes", 1), ("qnum", 64)]),
     ("/proc/sysvipc/sem", &[("nsems", 64)]),
 ];
-/// Shares are read under a lock of the process, which a hostile one can hold.
+/// The kernel reads a process's proportional share of memory under a lock, which a hostile process
+/// can hold.
 const SHARES_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -45,8 +46,8 @@ impl Meter {
         Self { proc: proc.into(), ipc_tables: ipc_tables.map(File::from) }
     }
 
-    /// Up to `limit`, a page counts for each process that has it, which is quick to find out.
-    /// Beyond that, each process counts only its share.
+    /// First counts a shared page once for each process that has it, which is quick. Only if that
+    /// sum is over `limit` is each process counted with its proportional share.
     pub fn measure(&self, limit: u64) -> io::Result<Usage> {
         let [segments, queues, semaphores] =
             [0, 1, 2].map(|index| ipc_bytes(&self.ipc_tables[index], IPC_TABLES[index].1));

@@ -19,7 +19,7 @@ use crate::bundle::Label;
 use crate::launcher::{Instance, Quota, Supervisor};
 use crate::standalone::LABEL;
 
-/// Stopped ones included.
+/// The most named enclaves that a user may have, including those that are stopped.
 const MAX_NAMES: usize = 256;
 
 pub struct Account {
@@ -35,10 +35,11 @@ pub struct Account {
 #[derive(Default)]
 pub struct Running {
     pub named: BTreeMap<Name, Arc<Supervisor>>,
-    /// Those of the named that count as stopped, since only their cores run.
+    /// The named enclaves that count as stopped, since only their cores run.
     pub cores_alone: BTreeSet<Name>,
     pub runs: Vec<Run>,
-    /// Started ahead of the user's next run. It makes way for anything else.
+    /// An enclave that was started ahead of the user's next run. It is ended when the user starts
+    /// anything else.
     pub spare: Option<Run>,
 }
 
@@ -54,7 +55,7 @@ impl Running {
         self.named.get(name).filter(|_| !self.cores_alone.contains(name)).cloned()
     }
 
-    /// Not the spare's.
+    /// The identities of the enclaves that count against the quota, which the spare does not.
     pub fn identities(&self) -> impl Iterator<Item = &Identity> {
         let runs = self.runs.iter().filter(|run| !run.instance.has_exited());
         self.named.values().map(|it| &it.label.identity).chain(runs.map(|run| &run.identity))
@@ -167,7 +168,7 @@ impl Account {
     }
 }
 
-/// Of the sealed files and pinned bundles, which are what is taken from the quota.
+/// The size of the sealed files and the pinned bundles, which are what counts against the quota.
 fn size_of_folder(folder: &Path) -> u64 {
     let entries = walkdir::WalkDir::new(folder).into_iter().flatten();
     let sealed = entries.filter(|entry| entry.file_type().is_file() && entry.file_name() != LABEL);

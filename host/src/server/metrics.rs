@@ -1,4 +1,4 @@
-//! Counters and gauges in Prometheus's text format, over the least of HTTP.
+//! Counters and gauges in Prometheus's text format, served over a minimal HTTP.
 
 use std::fmt::Write as _;
 use std::io::{BufRead, BufReader, Read, Write};

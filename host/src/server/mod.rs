@@ -40,7 +40,7 @@ pub struct Server {
     /// Held for writing while trees that nobody claims are removed from the cache.
     evicting: RwLock<()>,
     closing: AtomicBool,
-    /// What the log has said of the file of users.
+    /// The problems with the file of users that have been logged already.
     user_problems: Mutex<BTreeSet<String>>,
     counters: metrics::Counters,
     _lock: File,
@@ -85,8 +85,8 @@ impl Server {
         Ok(server)
     }
 
-    /// Ends every enclave in good order. The named ones come back with the next server.
-    /// Gives those that had to be killed, or could not store all, with the cause.
+    /// Ends every enclave in good order. The named ones come back with the next server. Gives the
+    /// enclaves that had to be killed, or could not store all their changes, each with the cause.
     pub fn shut_down(&self) -> Vec<(Name, Fault)> {
         self.closing.store(true, Relaxed);
         let accounts = self.accounts.lock().clone();
@@ -145,7 +145,8 @@ impl Server {
     }
 }
 
-/// All at once. The named enclaves keep their labels, and so can be resumed.
+/// Ends the accounts' enclaves in parallel. The named ones keep their labels, and so can be
+/// resumed.
 fn end_all<'a>(
     accounts: impl Iterator<Item = &'a Arc<Account>>,
     why: &Fault,
@@ -168,12 +169,13 @@ fn end_all<'a>(
     std::mem::take(&mut *failures.lock())
 }
 
-/// Each port by itself.
+/// The ports that these limits publish, with each range split into single ports.
 fn published_ports<'a>(limits: impl IntoIterator<Item = &'a Limits>) -> BTreeSet<Ports> {
     let rules: BTreeSet<_> = limits.into_iter().flat_map(Limits::listen_rules).collect();
     let mut ports = BTreeSet::new();
     for rule in rules {
-        // In this order, what is at or below the highest port so far has been added.
+        // The rules are sorted, so each port of this rule up to the highest port so far has been
+        // added already.
         let each = rule.range().rev().map(|port| Ports::one(rule.transport(), port));
         let highest = ports.last().copied();
         ports.extend(each.take_while(|port| Some(*port) > highest));

@@ -59,7 +59,7 @@ impl Server {
         pinned::keep_for_launch(&folder, &label, &tree, &account.disk)?;
         self.stop(account, name);
         let sealed = SealedFolder::open(&folder.join(SEALED), account.disk.clone())?;
-        // What a restore has left takes only space.
+        // A failure is ignored, since what a restore has left behind only takes space.
         let _ = restore::tidy(&folder, &account.disk);
         donjon_local_files::save(&folder.join(LABEL), &label)?;
         let supervisor = Supervisor::start(&self.launcher, label, tree, sealed)?;

@@ -144,7 +144,7 @@ impl Server {
     ) -> Result<()> {
         let changing = account.changing.lock();
         let (label, tree) = self.take_bundle(user, account, digest, client)?;
-        // No spare has this label, so any makes way.
+        // No spare has the label of a named enclave, so this ends the spare if there is one.
         account.take_spare(digest);
         let name = name_in(&label)?;
         let core = self.start_core_alone(account, &name, label, tree)?;
@@ -158,7 +158,8 @@ impl Server {
         told
     }
 
-    /// The bundle comes first, so that no state is given up for one that may not run here.
+    /// The bundle is approved first, so that no state is replaced for the sake of a bundle that may
+    /// not run here.
     fn restore(
         &self,
         user: PublicKey,

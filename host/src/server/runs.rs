@@ -1,4 +1,4 @@
-//! The nameless enclaves of `run --on`, and the spare that waits for a user's next.
+//! The nameless enclaves of `run --on`, and the spare enclave that waits for a user's next run.
 
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
@@ -44,7 +44,7 @@ impl Server {
         Ok(run)
     }
 
-    /// Lets the client in, and releases the enclave afterwards.
+    /// Hands the client to the enclave, waits for the run to end, and then releases the enclave.
     pub(super) fn see_through(&self, account: &Account, run: &Run, client: &TcpStream) {
         frontend::let_in(client, &run.instance);
         self.watch_run(&run.instance, client);
@@ -78,7 +78,7 @@ impl Server {
             "stopped at the server's time quota of {:?}",
             self.rules.time
         )));
-        // A relay may still be carrying those words.
+        // A relay may still be carrying that message to the client.
         let _ = rustix::event::poll(&mut watched[1..], Some(&Timespec { tv_sec: 1, tv_nsec: 0 }));
     }
 

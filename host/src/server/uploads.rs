@@ -14,7 +14,7 @@ use crate::bundle::{self, Tree};
 use crate::frontend::{Timed, respond};
 use crate::{Result, Step};
 
-/// A user's trees that are kept though nothing runs from them.
+/// How many of a user's trees are kept even though nothing runs from them.
 const KEPT_TREES: usize = 8;
 
 impl Server {

@@ -62,7 +62,8 @@ impl Server {
         while !self.closing.load(Relaxed) {
             std::thread::sleep(READING_INTERVAL);
             let Ok(now) = self.read_users() else { continue };
-            // An editor may have been halfway through the file, so a user is missed twice.
+            // An editor may have been halfway through writing the file, so a user counts as removed
+            // only if two readings in a row lack the key.
             let mut removed = self.accounts.lock().clone();
             removed.retain(|user, _| !now.contains(user) && !before.contains(user));
             for user in removed.keys().filter(|user| suspended.insert(**user)) {

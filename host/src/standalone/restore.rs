@@ -29,7 +29,8 @@ const INCOMING: &str = "incoming";
 /// In bytes a second. An upload that is slower than this is given up.
 const SLOWEST: u64 = 32 << 10;
 
-/// It moves with the files. No enclave can name a file with a dot.
+/// The name of a file that marks the folder as coming from this restore, and moves with the
+/// restored files. An enclave cannot make or touch it, since its name has a dot.
 fn marker(id: Nonce) -> String {
     format!("restored.{id}")
 }
@@ -147,7 +148,8 @@ impl StagedRestore {
     pub fn put_in_place(self) -> Result<()> {
         let sealed = self.folder.join(SEALED);
         let _no_launcher = SealedFolder::open(&sealed, Quota::unlimited())?;
-        // Not every file system can exchange, and an empty folder needs none.
+        // A plain rename is tried first. It works if the sealed folder is empty, and not every file
+        // system can exchange.
         let moved = fs::rename(self.path(), &sealed).or_else(|_| {
             rustix::fs::renameat_with(CWD, self.path(), CWD, &sealed, RenameFlags::EXCHANGE)
                 .map_err(io::Error::from)

@@ -16,12 +16,14 @@ use crate::Enclave;
 /// A backup that has been written to its end.
 pub struct FinishedBackup {
     pub summary: Summary,
-    /// What the host had damaged. The backup has that part as it is.
+    /// Set if the host had damaged a part of the state. The backup holds that part as the host gave
+    /// it.
     pub damage: Option<Fault>,
 }
 
 impl Enclave {
-    /// What the enclave in `session` was packed as, unless it cannot be backed up from here.
+    /// Gives how the enclave in `session` was packed. Fails if it cannot be backed up from this
+    /// machine.
     pub fn packed_for_backup(&self, session: &Session) -> Result<&Packed> {
         let name = &self.name;
         if !self.is_owned() {

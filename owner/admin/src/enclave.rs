@@ -26,10 +26,10 @@ const AUDIT_MARK: &str = "audit-mark";
 #[derive(Clone, Copy, PartialEq)]
 pub enum Opening {
     Never,
-    /// Only if waiting for the owner is what it does at each boot.
+    /// Unlocks only an enclave that waits for its owner at each boot.
     Routine,
     Always,
-    /// Also accepts state other than that last seen: a backup, or none.
+    /// Unlocks, and also accepts other state than was last seen: a backup, or no state at all.
     Restore(Option<MadeOn>),
 }
 
@@ -93,7 +93,8 @@ impl Enclave {
         let seen = if is_restoring { None } else { self.mark()? };
         if seen.is_none() {
             let status = self.ask_status(&mut session, None, false)?;
-            // State that no `--restore` would open is refused as such, and leaves no mark.
+            // State that even `--restore` would not open is refused first, for that reason, and
+            // before any mark of it is kept.
             let salt = match &status {
                 Status::Empty => None,
                 Status::Locked { salt, .. } => Some(*salt),
@@ -102,8 +103,9 @@ impl Enclave {
             self.check_origin(&session, salt, opening)?;
             // State from before an `rm` would bring back its code and its grants.
             let is_new = !is_restoring && self.record.packed.is_some();
-            // A store is endorsed before anything is put into it. One that is not has just been
-            // made, by another command or by one that was killed.
+            // A store is endorsed before anything is put into it. So an open store without an
+            // endorsement has only just been made, by a concurrent command or by one that was
+            // killed.
             let is_used = match status {
                 Status::Empty => false,
                 Status::Open { .. } => endorsement.is_some(),

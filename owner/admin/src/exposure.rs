@@ -1,7 +1,8 @@
 //! The names whose state the owner has moved from hardware to a host that can read it.
 //!
-//! That host knows a key that hardware has used, and can forge state under it for ever. So the name
-//! is never used on hardware again, and the note of that outlives `donjon rm`.
+//! Such a host knows a key that was used on hardware, and can forge state under that key for ever.
+//! So the name is never used on hardware again, and the file that records this outlives
+//! `donjon rm`.
 
 use std::path::PathBuf;
 
@@ -13,7 +14,8 @@ fn consent(home: &Home, name: &Name) -> PathBuf {
     home.enclave(name).join("may-expose")
 }
 
-/// The owner's consent, for whichever command unlocks the next bundle. It bans nothing yet.
+/// Records the owner's consent, for whichever command unlocks the next bundle. The name is not yet
+/// banned from hardware.
 pub fn allow(home: &Home, name: &Name) -> Result<()> {
     Ok(donjon_local_files::replace(&consent(home, name), &[])?)
 }
@@ -27,7 +29,7 @@ pub(crate) fn is_allowed(home: &Home, name: &Name) -> bool {
     consent(home, name).exists() || has_happened(home, name)
 }
 
-/// Just before the key is sent.
+/// Bans the name from hardware. Call this just before the key is sent.
 pub(crate) fn record(home: &Home, name: &Name) -> Result<()> {
     Ok(donjon_local_files::replace(&home.exposed(name), &[])?)
 }

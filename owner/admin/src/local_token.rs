@@ -1,6 +1,7 @@
 //! Grants the use-only token that programs find beside an enclave of their own `DONJON_HOME`.
 //!
-//! In a beam enclave it covers only the deployed modules, since OTP's would load any code.
+//! In a beam enclave the token covers only the deployed modules, since OTP's own modules would let
+//! a caller load any code.
 
 use donjon_local_files::Home;
 use donjon_protocol::crypto::Secret;
@@ -15,7 +16,8 @@ use donjon_session::{Result, Session};
 
 /// Its name in `donjon grants` and in the audit log.
 pub const CALLER: &str = "local";
-/// Leaves the owner's deployments no way to fail for the sake of this token.
+/// The most modules that the token covers. This keeps its grant small, so that no deployment fails
+/// because of the token.
 const MOST_MODULES: usize = 100;
 
 /// Makes the token, unless that was done before: so a grant that the owner revoked stays revoked.
@@ -25,7 +27,7 @@ pub fn ensure(home: &Home, enclave: &Enclave, session: &mut Session) -> Result<(
         Kind::Beam => Vec::new(),
         Kind::Lua | Kind::Native => vec![everything(Operation::Call)],
         Kind::Keys => vec![everything(Operation::Sign), everything(Operation::Decrypt)],
-        // Its keys are there to be kept from the host's programs.
+        // A tls enclave exists to keep its keys from the host's programs.
         Kind::Tls => return Ok(()),
     };
     create(home, enclave, session, permits)

@@ -36,8 +36,9 @@ pub fn load_or_make(
     Ok(key)
 }
 
-/// Whether the credential beside `path` opens. It must then hold `key`. Donjon 0.1.0 knows no
-/// credential, and makes a new key beside it, which must never take the place of the real one.
+/// Gives whether the credential beside `path` opens, and fails if it holds another key than `key`.
+/// Donjon 0.1.0 does not know about credentials, and makes a new plain key beside one. That new key
+/// must never take the place of the real one.
 fn check_credential(path: &Path, key: &Secret) -> Result<bool> {
     let for_tpm = credential::path_for(path);
     let opened = std::fs::read(&for_tpm).and_then(|it| credential::decrypt(path, &it));
@@ -53,8 +54,8 @@ fn check_credential(path: &Path, key: &Secret) -> Result<bool> {
     Ok(true)
 }
 
-/// Before the credential is replaced or deleted. One that does not open may be the only copy of
-/// another key, so it is kept under the name that this gives.
+/// Call this before the credential is replaced or deleted. A credential that does not open may be
+/// the only copy of another key, so it is renamed, and its new path is given.
 pub fn release_credential(home: &Home, key: &Secret) -> Result<Option<PathBuf>> {
     let (path, for_tpm) = (home.owner_key(), credential::path_for(&home.owner_key()));
     if !for_tpm.exists() || check_credential(&path, key)? {
@@ -102,11 +103,11 @@ fn parse(
     seed.map(Secret).ok_or_else(|| unusable("it is not an Ed25519 key in PKCS#8"))
 }
 
-/// Writes the key again, under a new passphrase or none. Gives what [`release_credential`] does.
+/// Writes the key again, under a new passphrase or none. Gives the same as [`release_credential`].
 pub fn protect(home: &Home, key: &Secret, passphrase: Option<&str>) -> Result<Option<PathBuf>> {
     donjon_local_files::replace(&home.owner_key(), to_pem(key, passphrase)?.as_bytes())?;
     let aside = release_credential(home, key)?;
-    // It would open without the passphrase.
+    // The credential is removed, since it would give the key without the passphrase.
     let for_tpm = credential::path_for(&home.owner_key());
     donjon_local_files::if_present(std::fs::remove_file(&for_tpm)).at("remove", for_tpm)?;
     Ok(aside)
@@ -121,7 +122,8 @@ pub fn to_pem(key: &Secret, passphrase: Option<&str>) -> Result<Zeroizing<String
             return Ok(SecretDocument::encode_msg(&info)?
                 .to_pem(PrivateKeyInfo::PEM_LABEL, LineEnding::LF)?);
         };
-        // As costly as can be within the 32M that OpenSSL allows, so that it opens the file too.
+        // The highest cost that fits the 32M of memory that OpenSSL allows, so that OpenSSL can
+        // open the file too.
         let cost =
             scrypt::Params::new(14, 8, 8, 32).map_err(|_| pkcs8::Error::ParametersMalformed)?;
         let (salt, iv) = (random::<16>(), random());

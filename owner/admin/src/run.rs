@@ -16,7 +16,7 @@ use crate::workload::Workload;
 pub struct RunOutcome {
     pub status: u8,
     pub receipt: Option<Receipt>,
-    /// Those of the workload's `fetch` that were there at the end.
+    /// The files named in the workload's `fetch` that existed when the run ended.
     pub files: BTreeMap<String, Vec<u8>>,
 }
 
@@ -48,7 +48,7 @@ pub fn run(
             Answer::Done => _ = taken.send(()),
             Answer::Output(stream, bytes) => match print(stream, &bytes) {
                 Ok(()) => {}
-                // As a program would that SIGPIPE has ended.
+                // The status of a program that SIGPIPE has ended.
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
                     return Ok(RunOutcome { status: 141, receipt: None, files });
                 }

@@ -43,7 +43,7 @@ impl EvidenceKind {
     }
 }
 
-/// As users see it beside the platform's name.
+/// The word that users see beside the platform's name.
 impl fmt::Display for EvidenceKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(if self.is_hardware() { "hardware" } else { "simulated" })
@@ -80,8 +80,9 @@ impl<'b, C> Decode<'b, C> for EvidenceKind {
     }
 }
 
-/// All that a kind of evidence says about the code that runs. The owner computes one and the
-/// evidence shows one, and they must be equal. Equal bytes of two kinds are not.
+/// All that a kind of evidence says about the code that runs. The owner computes one measurement
+/// and the evidence shows one, and the two must be equal. Measurements of different kinds are never
+/// equal, even if their bytes are.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Measurement {
     /// The digest of the enclave's identity.

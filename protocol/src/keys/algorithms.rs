@@ -26,7 +26,7 @@ impl KeyType {
     pub const ALL: [Self; 6] =
         [Self::Rsa(2048), Self::Rsa(3072), Self::Rsa(4096), Self::P256, Self::P384, Self::Ed25519];
 
-    /// For ECDSA, that of the fixed-width form.
+    /// In bytes. For ECDSA, this is the size of the fixed-width form and not of DER.
     pub fn signature_size(self) -> usize {
         match self {
             Self::Rsa(bits) => bits.div_ceil(8) as usize,

@@ -10,12 +10,13 @@ pub struct Usage {
     pub sign: bool,
     #[n(1)]
     pub decrypt: bool,
-    /// This and `encrypt` need only the public key, so it is for a client to heed them.
+    /// Verifying and encrypting need only the public key, so the enclave cannot enforce this flag
+    /// or `encrypt`. That is left to clients.
     #[n(2)]
     pub verify: bool,
     #[n(3)]
     pub encrypt: bool,
-    /// `None` allows all.
+    /// `None` allows every mechanism.
     #[n(4)]
     pub mechanisms: Option<Vec<Mechanism>>,
 }
@@ -24,7 +25,7 @@ pub struct Usage {
 pub struct Mechanism {
     #[n(0)]
     pub algorithm: Algorithm,
-    /// The only hash whose digests it signs.
+    /// If set, the key signs only digests of this hash.
     #[n(1)]
     pub hash: Option<Hash>,
 }

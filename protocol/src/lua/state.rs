@@ -21,8 +21,8 @@ pub enum GlobalsCommand {
     Import(#[n(0)] Graph),
 }
 
-/// The answer to every command. Only that to `Export` has more than the globals' number and what
-/// was left behind.
+/// The answer to every command. For `Export` it holds the whole graph. For the others it holds only
+/// the number of globals, and what was left behind.
 #[derive(Encode, Decode)]
 pub struct GlobalsReport {
     #[n(0)]
@@ -42,7 +42,7 @@ pub struct Graph {
     pub cells: Vec<GraphValue>,
     #[n(3)]
     pub sources: Vec<Source>,
-    /// Each as its path and what it is: `jobs[1].task`, `a coroutine`.
+    /// What could not be carried, each as its path and its kind: `jobs[1].task`, `a coroutine`.
     #[n(4)]
     pub left_behind: Vec<(String, String)>,
 }
@@ -123,7 +123,7 @@ pub fn path(parent: &str, key: &GraphValue) -> String {
         GraphValue::Bool(truth) => format!("[{truth}]"),
         _ => "[?]".into(),
     };
-    // A linked list would make its paths ever longer.
+    // Long paths are cut, since those in a linked list would grow without end.
     match parent.len() > 200 {
         true => format!("{}...", parent.trim_end_matches('.')),
         false => format!("{parent}{step}"),

@@ -14,7 +14,7 @@ const LINK_LOCAL: [Cidr; 4] = [
     Cidr { address: IpAddr::V6(Ipv6Addr::new(0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254)), prefix: 128 },
 ];
 
-/// Whether a rule reaches this address only by naming it.
+/// Whether this is a link-local address, which a rule reaches only by naming it.
 pub fn is_link_local(address: IpAddr) -> bool {
     Cidr::from(address).is_link_local()
 }
@@ -28,7 +28,8 @@ pub enum Addresses {
 }
 
 impl Addresses {
-    /// Whether it is one host, or part of the loopback, and no network that just happens to hold it.
+    /// Whether these addresses are one host or part of the loopback, and not a wider network that
+    /// happens to contain a host.
     pub fn is_specific(&self) -> bool {
         match self {
             Self::Any => false,

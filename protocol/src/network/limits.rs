@@ -1,5 +1,5 @@
-//! How the rules are kept in an identity. Single TCP ports have fields of their own, which are all
-//! that an enclave of one process can be held to.
+//! How the rules are kept in an identity. Single TCP ports have fields of their own, because they
+//! are the only rules that can be enforced on an enclave of one process.
 
 use std::collections::BTreeSet;
 
@@ -35,7 +35,8 @@ impl Limits {
         self.change_rules(|rules| rules.connect = others);
     }
 
-    /// An identity with only single TCP ports has no such field, and so keeps its measurement.
+    /// Leaves `network` out if there are only single TCP ports, so that such an identity keeps its
+    /// measurement.
     fn change_rules(&mut self, change: impl FnOnce(&mut Rules)) {
         let mut rules = self.network.take().unwrap_or_default();
         change(&mut rules);

@@ -8,7 +8,8 @@ use donjon_protocol::session::{MAX_ENCODED_VALUE, MAX_VALUE};
 use donjon_protocol::text::Size;
 use donjon_protocol::value::{MAX_DEPTH, MAX_INTEGER_BYTES, MAX_ITEMS, Value};
 
-/// A value, and the view that C has of it. The view stays good when this moves.
+/// A value, together with the view that C has of it. The view stays valid when this struct is
+/// moved.
 pub struct Lent {
     pub view: raw::Value,
     _owner: Value,

@@ -83,7 +83,8 @@ fn big(out: &mut Vec<u8>, negative: bool, mut digits: Vec<u8>) {
     out.extend(digits);
 }
 
-/// The BEAM rejects a name of more than 255 characters, as it does this longest length.
+/// A name that is too long for the length field gets the largest length. The BEAM then rejects it,
+/// as it does any name of more than 255 characters.
 fn atom(out: &mut Vec<u8>, name: &str) {
     out.push(ATOM_UTF8);
     out.extend(u16::try_from(name.len()).unwrap_or(u16::MAX).to_be_bytes());

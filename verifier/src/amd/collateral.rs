@@ -57,8 +57,8 @@ impl AmdCollateral {
         })
     }
 
-    /// Whether this is a chain whose leaf signed `quote`. It picks among candidates, and says
-    /// nothing of whether to trust the root.
+    /// Whether this is a chain whose leaf signed `quote`. It serves to choose among several chains,
+    /// and says nothing about whether to trust the root.
     pub fn matches(&self, quote: &Quote) -> bool {
         match (&quote.body, self.signed_leaf()) {
             (VendorQuote::Amd(report), Ok(leaf)) => report.is_signed_by(public_key(&leaf)),
@@ -109,7 +109,8 @@ pub(super) fn public_key<'a>(certificate: &'a X509Certificate<'_>) -> &'a [u8] {
     &certificate.public_key().subject_public_key.data
 }
 
-/// AMD signs with one algorithm, so the one that an item names for itself is not consulted.
+/// AMD signs with only one algorithm, so the algorithm that a certificate or list names for itself
+/// is ignored.
 fn check_issued_by(
     issuer: &X509Certificate<'_>,
     item: &str,

@@ -1,7 +1,8 @@
 //! Establishes that an SEV-SNP report is genuine.
 //!
-//! sev reads the report. It checks no dates, no revocation and nothing that ties a certificate to
-//! a chip and its firmware, so those checks are here, with aws-lc-rs for the signatures.
+//! The crate `sev` reads the report. It checks no dates, no revocation and nothing that ties a
+//! certificate to a chip and its firmware, so those checks are here, with aws-lc-rs for the
+//! signatures.
 
 mod collateral;
 mod report;
@@ -61,7 +62,7 @@ pub(crate) fn authenticate<'a>(
     Ok(Authentication { test_root, revocation_checked: !collateral.crl.is_empty() })
 }
 
-/// Returns the test root if that is what `root` is.
+/// Gives `None` if `root` is AMD's own, and the matching test root if the policy names it.
 fn check_root<'a>(
     chip: &AmdChip,
     root: &[u8],

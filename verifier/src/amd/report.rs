@@ -101,8 +101,8 @@ impl SnpReport {
         self.fields.policy.migrate_ma_allowed()
     }
 
-    /// Checks the bytes as received. sev's own check signs off on a re-encoding of the fields,
-    /// which drops the reserved bytes of each TCB version.
+    /// Checks the signature over the bytes as they were received. The check in the crate `sev` runs
+    /// over a re-encoding of the fields, which drops the reserved bytes of each TCB version.
     pub fn is_signed_by(&self, public_key: &[u8]) -> bool {
         let mut signature = Vec::with_capacity(2 * SCALAR_LEN);
         for little_endian in [self.fields.signature.r(), self.fields.signature.s()] {
@@ -121,8 +121,8 @@ fn parse_fields(bytes: &[u8; REPORT_LEN]) -> std::io::Result<AttestationReport> 
     if bytes[0] != 2 || bytes[CHIP_ID] != [0; 64] {
         return AttestationReport::from_bytes(bytes);
     }
-    // sev picks the layout of version 2 by the chip id, and gives up when a cloud masks it.
-    // A full-length stand-in picks that of Milan and Genoa.
+    // The crate `sev` picks the layout of version 2 by the chip id, and gives up when a cloud masks
+    // the id. A made-up id of full length makes it pick the layout of Milan and Genoa.
     let mut unmasked = *bytes;
     unmasked[CHIP_ID].fill(1);
     Ok(AttestationReport { chip_id: [0; 64], ..AttestationReport::from_bytes(&unmasked)? })

@@ -71,9 +71,11 @@ pub(crate) fn authenticate<'a>(
 
 type Chain<'a> = Cow<'a, [Vec<u8>]>;
 
-/// The quote's own chain or, failing that, the collateral's; and collateral that agrees.
+/// Gives the quote's own PCK chain, or the collateral's if the quote has none. It also gives
+/// collateral that holds no other chain.
 ///
-/// dcap-qvl prefers the collateral's, which would tie collateral to a single machine.
+/// dcap-qvl would prefer the collateral's chain, which would tie the collateral to a single
+/// machine.
 fn pck_chain<'a>(
     quote: &'a DcapQuote,
     collateral: &'a IntelCollateral,

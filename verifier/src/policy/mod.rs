@@ -14,7 +14,8 @@ const UP_TO_DATE: &str = "UpToDate";
 /// The default accepts any measurement on a genuine, up-to-date platform that is not in debug mode.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
-    /// Empty when not judged, as are `registers` and `machines`. A file cannot make them empty.
+    /// Empty if the measurement is not judged. The same goes for `registers` and `machines`. A
+    /// policy file cannot give an empty list.
     measurements: Vec<Vec<u8>>,
     /// Set by [`Policy::expecting`], after which no line of the file can change the measurement.
     measurement_is_fixed: bool,

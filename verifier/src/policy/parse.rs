@@ -74,7 +74,8 @@ impl Policy {
         }
         let mut entries: Vec<_> =
             table.iter().map(|(key, value)| (key.to_ascii_lowercase(), value)).collect();
-        // The version goes first: it explains the keys that a later Donjon added.
+        // The version is read first, because a newer version is the better explanation for a key
+        // that is unknown here.
         entries.sort_by_key(|(key, _)| (key != "version", key.clone()));
 
         let mut policy = Self::default();

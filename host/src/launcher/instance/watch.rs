@@ -14,10 +14,13 @@ use super::{ABORT_GRACE, Ending, Instance};
 use crate::launcher::{Setup, readable};
 use crate::sandbox::Sandbox;
 
-/// On a busy machine last words take longer, which is granted while memory grows by no more than so.
+/// The longest that an aborted enclave gets to tell its clients why it ends. On a busy machine it
+/// needs more than [`ABORT_GRACE`]. It gets the extra time only while its memory has grown by no
+/// more than [`GROWTH_DURING_GRACE`] since the abort.
 const LONGEST_ABORT_GRACE: Duration = Duration::from_secs(5);
 const GROWTH_DURING_GRACE: u64 = 64 << 20;
-/// Memory is checked again before an enclave could reach its limit at this rate, in bytes a second.
+/// In bytes a second. Memory is checked again before an enclave that grows at this rate could reach
+/// its limit.
 const FASTEST_GROWTH: f64 = 4e9;
 
 impl Instance {
@@ -27,7 +30,8 @@ impl Instance {
         let (mut said, mut diagnostics) = (Vec::new(), Some(diagnostics));
         loop {
             let used = self.own_memory();
-            // Any other failure, such as a want of descriptors, passes, and it is checked again soon.
+            // Any other failure, such as a lack of descriptors, is temporary, and memory is checked
+            // again soon.
             let is_hidden = |error: &io::Error| {
                 matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::PermissionDenied)
             };
@@ -55,7 +59,8 @@ impl Instance {
             } else if ready[0] {
                 break;
             } else if ready[1] {
-                // The core notices too, and may have something to tell its clients.
+                // The sandbox has ended. The core notices that too, and gets time to tell its
+                // clients.
                 self.kill_after(LONGEST_ABORT_GRACE);
                 break;
             }
@@ -86,12 +91,13 @@ impl Instance {
         });
     }
 
-    /// Of the process, and of all those in its sandbox.
+    /// The resident memory of the enclave's process, and of all processes in its sandbox.
     pub(crate) fn resident_memory(&self) -> io::Result<u64> {
         Ok(self.own_memory()? + self.sandbox.as_ref().map_or(0, Sandbox::resident_memory))
     }
 
-    /// Of the process and its sandbox, with that of the processes that have ended there.
+    /// The processor time of the enclave's process and its sandbox, including processes that have
+    /// ended there.
     pub(crate) fn cpu_time(&self) -> Duration {
         let ticks_of = |pid: u32| {
             let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;

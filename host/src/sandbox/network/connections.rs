@@ -11,9 +11,10 @@ use super::reactor::{Id, Reactor, Source};
 use super::sockets;
 
 const MAX_CONNECTIONS: usize = 65536;
-/// Also the most that a connection holds back in each direction, while its receiver is slow.
+/// The size of one read. It is also the most that a connection holds back in each direction while
+/// its receiver is slow.
 const BUFFER: usize = 64 << 10;
-/// Once all connections hold back so much, each reads only a trickle at a time.
+/// Once all connections together hold back this much, each reads only [`TRICKLE`] bytes at a time.
 const MOST_HELD: usize = 32 << 20;
 const TRICKLE: usize = 512;
 /// How often a connection is read in a row before the others have their turn.
@@ -28,7 +29,7 @@ struct End {
     is_closing: bool,
     /// The end of its stream has been read and passed on.
     is_finished: bool,
-    /// Anything has been read from it, if only the end.
+    /// Whether anything has been read from it, even if only the end of the stream.
     has_spoken: bool,
     /// What was read from it, and the other end has not taken yet.
     unsent: Vec<u8>,
@@ -113,7 +114,7 @@ pub struct Connections {
     /// The bytes that all of them hold back.
     held: usize,
     open: HashMap<Id, Connection>,
-    /// Those that had more to copy when their turn ended.
+    /// The connections that had more to copy when their turn ended.
     unfinished: Vec<Id>,
     /// Listeners whose visitors the workload has turned away.
     refusing: Vec<Id>,
@@ -159,8 +160,8 @@ impl Connections {
         let is_host = source == Source::HostEnd;
         let Connection { host, proxy, listener } = connection;
         let (end, other) = if is_host { (host, &*proxy) } else { (proxy, &*host) };
-        // With nothing left to send to it, reading comes to the error in its turn. What its peer
-        // sent before closing in good order then still arrives whole.
+        // If nothing is left to send to this end, the error is left for a later read to find. What
+        // the peer sent before closing in good order then still arrives whole.
         if flags.contains(EventFlags::ERR) && !other.is_finished {
             if !is_host && sockopt::socket_error(&end.socket) == Ok(Err(Errno::CONNREFUSED)) {
                 self.refusing.extend(*listener);
@@ -189,7 +190,8 @@ impl Connections {
             self.open.remove(&id);
         } else {
             if proxy.is_finished && !was_finished {
-                // The workload may have closed its socket altogether, and the peer may never.
+                // The workload may have closed its socket altogether, and the peer may never close
+                // its own. A keepalive finds that out.
                 let _ = sockets::keep_alive(&proxy.socket);
             }
             if (host.can_copy_to(proxy) || proxy.can_copy_to(host))
@@ -219,7 +221,8 @@ impl Connections {
         self.refusing.pop()
     }
 
-    /// Whether the workload may not have accepted each visitor yet. Only its answer shows that.
+    /// Whether there may be a visitor that the workload has not accepted yet. Only an answer from
+    /// the workload shows that it has.
     pub fn has_unanswered_visitor(&self) -> bool {
         self.open.values().any(|it| it.listener.is_some() && !it.proxy.has_spoken)
     }

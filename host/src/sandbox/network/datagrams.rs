@@ -1,8 +1,8 @@
 //! UDP in both directions.
 //!
 //! A *flow* is the traffic between one socket of the workload's and one peer. It begins with a
-//! visitor's datagram to a published port, or with one of the workload's that an *outlet* catches:
-//! a socket with the wildcard address, on a port that a rule allows.
+//! visitor's datagram to a published port, or with a datagram of the workload's that arrives at a
+//! *capture socket*. That is a socket with the wildcard address, on a port that a rule allows.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -23,7 +23,7 @@ use super::reactor::{Id, Message, Source};
 use super::relay::Context;
 use super::{sockets, sys};
 
-/// Whole datagrams fit.
+/// Large enough for any datagram.
 pub const BUFFER: usize = 64 << 10;
 /// One socket takes the bursts of many peers. The kernel lowers it to `net.core.rmem_max`.
 const RECEIVE_BUFFER: usize = 4 << 20;
@@ -151,7 +151,8 @@ impl Datagrams {
     pub fn on_proxy_end(&mut self, cx: &mut Context, id: Id, buffer: &mut [u8]) -> Option<()> {
         let flow = self.flows.touch(id)?;
         match sys::receive_datagram(&flow.proxy, buffer) {
-            // It may have taken another socket's datagram before it was connected.
+            // The proxy socket may have received another socket's datagram before it was connected,
+            // so the datagram's own source is used.
             Ok(datagram) => {
                 let to = flow.peer;
                 self.send(cx, datagram.source, to, &buffer[..datagram.length]);
@@ -222,7 +223,7 @@ impl Datagrams {
         }
     }
 
-    /// The one place where the workload comes to send to a peer that has not sent to it.
+    /// The only place that lets the workload send to a peer that has not sent to it first.
     fn begin_flow(&mut self, cx: &mut Context, from: SocketAddr, to: SocketAddr) -> Result<Id> {
         if !cx.names.allows(Udp, to) {
             cx.log_refusal(Udp, to);

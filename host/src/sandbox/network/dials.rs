@@ -1,9 +1,10 @@
 //! The workload's TCP connections to the outside.
 //!
-//! Its `connect` must neither block nor succeed before the peer has answered. So the relay starts
-//! the connection for it, and lets the SYN fall into a listener that drops everything. It dials on
-//! the host meanwhile. If that succeeds, a proxy socket connects to the workload's, which TCP knows
-//! as a simultaneous open. If it fails, an ICMP error fails the workload's socket the same way.
+//! The workload's `connect` must not block a non-blocking socket, and must not succeed before the
+//! peer has answered. So the relay starts the connection on the workload's socket, and lets the SYN
+//! fall into a listener that drops everything. Meanwhile the relay dials on the host. If that
+//! succeeds, a proxy socket connects to the workload's socket, which TCP knows as a simultaneous
+//! open. If it fails, an ICMP error makes the workload's socket fail the same way.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -64,7 +65,8 @@ impl Dials {
         if to.port() == 0 || sockets::is_on_wire(to.ip()) {
             return;
         }
-        // Erlang's distribution is bound so, to keep it inside.
+        // Erlang's distribution binds its sockets to the loopback interface, to keep them inside
+        // the sandbox.
         if sys::bound_interface(call.socket.as_fd()) == Ok(LOOPBACK) {
             if !to.ip().is_loopback() {
                 call.answer(Err(Errno::NETUNREACH));
@@ -223,7 +225,7 @@ fn send_syn(
     rustix::io::ioctl_fionbio(socket, !is_blocking).map_err(failed)?;
     match started {
         Err(Errno::INPROGRESS) => {}
-        // It is asking after a connection that it started before.
+        // The caller is asking about a connection that it started earlier.
         Err(Errno::ALREADY) => return Err(None),
         result => return Err(Some(result)),
     }

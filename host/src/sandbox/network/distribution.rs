@@ -16,7 +16,8 @@ use super::sockets;
 const NAME: &[u8] = b"donjon-distribution";
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// Posts what `then` makes of the answer, which is `None` if the node gave none.
+/// Asks the node, and posts the message that `then` makes of the answer. The answer is `None` if
+/// the node gave none.
 pub fn ask(
     cx: &Context,
     port: u16,
@@ -34,7 +35,8 @@ pub fn ask(
     }
 }
 
-/// It posts when it is dropped, and so also if no thread could be had for it.
+/// The answer is posted when this is dropped, so that it is posted even if no thread could be
+/// started.
 struct Question<F: FnOnce(Option<bool>)> {
     post: Option<F>,
     answer: Option<bool>,

@@ -88,8 +88,8 @@ impl Flows {
         Ok(id)
     }
 
-    /// Ends the eighth that has been quiet longest, so that a flood does not have each datagram
-    /// search the table.
+    /// Ends the eighth of the flows that have been quiet longest. Ending many at once keeps a flood
+    /// from causing a search of the table for each datagram.
     fn make_room(&mut self) {
         let mut uses: Vec<_> = self.flows.values().map(|flow| flow.used).collect();
         let last = *uses.select_nth_unstable(self.flows.len() / 8).1;

@@ -27,7 +27,8 @@ pub struct Handover {
     has_announced: bool,
     /// The host's listeners of ports that the workload has closed.
     parked: Vec<(Bind, OwnedFd)>,
-    /// The core waits for this to be dropped.
+    /// The pipes that the core waits on until they are dropped, and the time at which they are
+    /// dropped at the latest.
     draining: Option<(Vec<OwnedFd>, Instant)>,
 }
 
@@ -56,7 +57,8 @@ impl Handover {
         }
     }
 
-    /// Gives the time by which to ask again.
+    /// Releases the core once the old workload has taken its visitors, or its time is up. Until
+    /// then, gives the time by which to call this again.
     pub fn drain(&mut self, connections: &Connections) -> Option<Instant> {
         self.draining
             .take_if(|(_, end)| *end <= Instant::now() || !connections.has_unanswered_visitor());

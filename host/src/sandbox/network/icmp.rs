@@ -16,7 +16,8 @@ const UNREACHABLE_V4: u8 = 3;
 const UNREACHABLE_V6: u8 = 1;
 const TCP: u8 = libc::IPPROTO_TCP as u8;
 const UDP: u8 = libc::IPPROTO_UDP as u8;
-/// The time to live of a packet that the relay quotes, by which it knows its own messages.
+/// The time to live that the relay writes into the packets that it quotes. By this value it
+/// recognises its own ICMP messages.
 const OWN_MARK: u8 = 0;
 
 /// A packet of the workload's, as far as an error quotes it.

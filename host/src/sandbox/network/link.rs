@@ -1,4 +1,4 @@
-//! What the relay asks of the launcher's process, over a channel of their own.
+//! What the relay asks of the launcher's process, over a socket of their own.
 
 use std::io;
 use std::net::SocketAddr;
@@ -44,7 +44,7 @@ enum Request {
 pub struct Link(pub Channel);
 
 impl Link {
-    /// Only the launcher may have the right to low ports.
+    /// The launcher binds the port, since only its process may have the right to low ports.
     pub fn bind(&self, request: Bind) -> Result<OwnedFd> {
         let answer = self.0.send(&Request::Bind(request), &[]).and_then(|()| self.0.receive());
         match answer.map_err(|_| Errno::NETDOWN)? {

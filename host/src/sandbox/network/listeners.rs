@@ -18,11 +18,13 @@ use super::{distribution, sockets};
 /// After a failure that would only be repeated at once, such as a want of descriptors.
 const PAUSE: Duration = Duration::from_millis(100);
 
-/// Whether it is known not to be Erlang's distribution.
+/// How far a listener has been checked not to be Erlang's distribution, which must not be
+/// published.
 #[derive(PartialEq)]
 enum Clearance {
-    /// A question is open from the start, but then the node may not know the port yet. So only a
-    /// "yes" counts, and spares the port from looking open until a visitor comes.
+    /// The node is asked as soon as the port opens, when it may not know the port yet. So only a
+    /// "yes" counts. That answer closes the host's port at once, and not only when the first
+    /// visitor comes.
     Early,
     Unknown,
     /// A visitor waits for the answer.
@@ -78,7 +80,8 @@ impl Listeners {
             (_, Clearance::Early) => Clearance::Unknown,
             (Some(false), _) => Clearance::Cleared,
             (None, _) => {
-                // Nobody is let in unchecked. The next visitor has the node asked again.
+                // No visitor is let in unchecked. The node is asked again when the next visitor
+                // comes.
                 let _ = net::accept_with(&listener.socket, sockets::FLAGS).map(sockets::reset);
                 listener.clearance = Clearance::Unknown;
                 return cx.reactor.after(PAUSE, Message::ResumeAccepting(id));

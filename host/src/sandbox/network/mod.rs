@@ -8,9 +8,9 @@
 //! A *proxy socket* has the address of the peer outside, so the workload sees true addresses. One
 //! for a loopback address lies in the workload's own namespace.
 //!
-//! The relay learns of `connect`, `bind` and `listen` through seccomp. That is advice and no guard:
-//! a call that slips past it reaches only these two namespaces, and each rule is checked on the
-//! address that the relay itself uses on the host. `docs/network.md` has the rest.
+//! The relay learns of `connect`, `bind` and `listen` through seccomp. Security does not rest on
+//! that: a call that slips past seccomp reaches only these two namespaces, and each rule is checked
+//! on the address that the relay itself uses on the host. `docs/network.md` has the rest.
 
 mod connections;
 mod datagrams;
@@ -55,7 +55,7 @@ pub use self::sys::intercept;
 use super::channel::Channel;
 use crate::{Result, Step};
 
-/// Only a peer that is slow to read makes it last.
+/// The longest wait for a flush. It takes this long only if a peer is slow to read.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The relay runs for as long as its process does.
@@ -63,8 +63,9 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Network(Mailbox);
 
 impl Network {
-    /// `done` is dropped once it is in effect. This waits for the relay, or a hostile core could
-    /// fill its mailbox.
+    /// Sets what the network lets through. `done` is dropped once the setting is in effect. This
+    /// waits until the relay has taken the message, since a hostile core could otherwise fill the
+    /// relay's mailbox.
     pub fn route(&self, traffic: Traffic, done: Vec<OwnedFd>) {
         let (taken, is_taken) = mpsc::channel();
         self.0.post(Message::Route(traffic, done, taken));

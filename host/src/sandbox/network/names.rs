@@ -11,7 +11,8 @@ use parking_lot::Mutex;
 use super::{NetworkPolicy, Routes};
 use crate::dns;
 
-/// How long an address counts after a name was last seen to have it. Programs keep what they get.
+/// How long an address stays allowed after a name last resolved to it. Programs keep the addresses
+/// that they have looked up.
 const MEMORY: Duration = Duration::from_secs(600);
 /// A name is not looked up again for a refused address within this time.
 const FRESH: Duration = Duration::from_secs(1);
@@ -34,7 +35,7 @@ pub enum Verdict {
 /// Shared by the relay and the name server.
 pub struct Names {
     policy: Arc<NetworkPolicy>,
-    /// The host's.
+    /// The routes of the host's network namespace.
     routes: Routes,
     names: Mutex<BTreeMap<String, Name>>,
 }
@@ -45,7 +46,7 @@ impl Names {
         Self { names: Mutex::new(names.collect()), policy, routes }
     }
 
-    /// By what is known now.
+    /// Decides by the addresses that are known already, without a lookup.
     pub fn allows(&self, transport: Transport, to: SocketAddr) -> bool {
         let has_address = |name: &str, address| {
             let is_recent =

@@ -46,7 +46,8 @@ impl Side {
         self.address(address) == address
     }
 
-    /// With two indexes, the kernel starts the wire at once and not within a second.
+    /// The two ends have different indexes, because the kernel then starts the wire at once and not
+    /// up to a second later.
     pub fn interface(self) -> Interface {
         match self {
             Self::Workload => Interface { index: 2, name: "eth0" },
@@ -55,7 +56,8 @@ impl Side {
     }
 }
 
-/// It belongs to one thread, which it moves between the two. There is no way back to the host's.
+/// This belongs to one thread, and moves that thread between the two namespaces. The thread cannot
+/// return to the host's namespace.
 pub struct Namespaces {
     workload: OwnedFd,
     gateway: OwnedFd,

@@ -124,7 +124,8 @@ impl Netlink {
         self.request(libc::RTM_DELRULE, 0, &rule(0, &Selector::All, libc::RT_TABLE_LOCAL))
     }
 
-    /// By the route that a packet to it would take. An address with no route is not.
+    /// Whether a packet to this address would be delivered to this machine, judging by its route.
+    /// It is false for an address with no route.
     pub fn is_delivered_here(&self, address: IpAddr) -> Result<bool> {
         let mut header = vec![0; 12];
         (header[0], header[1]) = (family(address), octets(address).len() as u8 * 8);
@@ -154,7 +155,7 @@ impl Netlink {
     }
 }
 
-/// Of an answer that is a `struct nlmsgerr`.
+/// The result in an answer that is a `struct nlmsgerr`.
 fn outcome(answer: &[u8; HEADER + 8]) -> Result<()> {
     let [.., a, b, c, d, _, _, _, _] = *answer;
     match i32::from_ne_bytes([a, b, c, d]) {

@@ -24,7 +24,9 @@ impl Routes {
     }
 }
 
-/// The server's own services trust their machine, so only a rule that names it reaches them.
+/// Whether the operator's rules allow this destination. Services on the server may trust
+/// connections from their own machine, so the server's own addresses are reached only by a rule
+/// that names them.
 pub fn is_offered(
     rules: &[Destination],
     transport: Transport,

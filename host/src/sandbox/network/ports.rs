@@ -24,10 +24,11 @@ const MAX_OPEN: usize = 16384;
 /// TCP sockets that have been bound to a port of the workload's choice, and do not listen yet.
 const MAX_BOUND: usize = 4096;
 const EPMD_PORT: u16 = 4369;
-/// A port that is closed again within this time was only being tried, and is not worth a line.
+/// A port that is closed again within this time was only being tried, and is not worth a line in
+/// the log.
 const TRIAL: Duration = Duration::from_millis(100);
 
-/// A port of the workload's that the relay has to know the end of.
+/// An open port of the workload's. The relay has to notice when it is closed.
 struct Port {
     inside: Bind,
     /// The watches on the workload's sockets. With `SO_REUSEPORT` it has several.
@@ -37,7 +38,8 @@ struct Port {
 #[derive(Default)]
 pub struct Ports {
     open: BTreeMap<Id, Port>,
-    /// Their cookies. A port that the kernel chose is not published.
+    /// The cookies of the TCP sockets that the workload has bound to a port of its own choice. A
+    /// port that the kernel chose is not published.
     bound: VecDeque<u64>,
     /// An inotify instance, which tells when a socket is closed without holding it open.
     closings: Option<OwnedFd>,
@@ -102,7 +104,8 @@ impl Ports {
         call.answer(result);
     }
 
-    /// `open_inside` comes after the host's port, since it cannot be undone.
+    /// `open_inside` is called only after the host's port has been opened, since it cannot be
+    /// undone.
     fn open(
         &mut self,
         cx: &mut Context,
@@ -116,7 +119,7 @@ impl Ports {
             return open_inside();
         }
         let mut known = self.open.iter().find(|(_, port)| port.inside == inside).map(|it| *it.0);
-        // One that is not watched is most likely left over from a socket that has been closed.
+        // A port with no watch is most likely left over from a socket that has been closed.
         if let Some(id) = known.take_if(|id| self.open[id].sockets.is_empty()) {
             self.close(cx, id);
             self.datagrams.vacate(address.port());

@@ -12,7 +12,8 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec};
 use rustix::io::Result;
 
-/// A workload can both hold the relay up and cause refusals. Past so many messages, those are dropped.
+/// A workload can both stall the relay and cause refusals. Once this many messages are queued,
+/// further refusals are dropped.
 const LONGEST_QUEUE: usize = 4096;
 
 /// Never used twice, so that a late event finds nothing.
@@ -62,7 +63,7 @@ pub enum Message {
     ResumeAccepting(Id),
     /// The workload has opened this port, which no rule publishes.
     Unpublished(Id),
-    /// The outlet for this port could not be opened before.
+    /// The capture socket for this port could not be opened earlier, and is to be tried again.
     RestoreOutlet(u16),
     ExpireFlows,
     Route(Traffic, Vec<OwnedFd>, mpsc::Sender<()>),

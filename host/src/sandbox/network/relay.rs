@@ -52,8 +52,8 @@ impl Context {
         }
     }
 
-    /// Programs try ports of their own loopback all the time. That is worth a line only if the
-    /// host's has something there.
+    /// Programs try ports of their own loopback all the time. Such a refusal is logged only if a
+    /// rule names the port, or if something listens on it on the host's loopback.
     pub fn log_refusal(&mut self, transport: Transport, to: SocketAddr) {
         let is_in_use = || self.host.try_bind(transport, to) == Err(Errno::ADDRINUSE);
         if !to.ip().is_loopback()

@@ -1,11 +1,11 @@
-//! The file of a backup: a row of frames, of which all but the first are encrypted.
+//! The file of a backup: a sequence of frames, of which all but the first are encrypted.
 //!
 //! ```text
 //! cover | head | bundle ... | piece ... | end
 //! ```
 //!
 //! Each file has a key of its own, and a frame's nonce is its number. So no frame can be changed,
-//! moved, left out or taken from another file, and one that is cut short lacks its end.
+//! moved, left out or taken from another file, and a file that is cut short lacks its last frame.
 
 use std::io::{self, Read, Write};
 
@@ -19,7 +19,7 @@ use donjon_session::{Error, Result};
 use minicbor::{Decode, Encode};
 
 const MAX_COVER: usize = 1 << 10;
-/// The head is the largest, with a label and the grants, of up to 4M each.
+/// The head is the largest frame. It holds a label and the grants, of up to 4M each.
 const MAX_FRAME: usize = 9 << 20;
 
 /// What can be read without the owner's key.
@@ -35,7 +35,7 @@ impl Stored for Cover {
     const FORMAT: &'static str = "backup";
 }
 
-/// It says nothing of where the enclave ran, or of what evidence its owner accepts.
+/// Describes the backup. It does not say where the enclave ran, or what evidence its owner accepts.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct BackupHead {
     #[n(0)]
@@ -131,11 +131,12 @@ impl<W: Write> Write for BundleWriter<'_, W> {
     }
 }
 
-/// All that it gives is authentic. The file is whole once [`BackupReader::next_piece`] has given `None`.
+/// Everything that this reader gives is authentic. The file is known to be whole only once
+/// [`BackupReader::next_piece`] has given `None`.
 pub struct BackupReader<R> {
     source: R,
     cipher: Cipher,
-    /// The item that has shown the bundle to be at its end.
+    /// The first item after the bundle, which had to be read to find the bundle's end.
     ahead: Option<Item>,
 }
 
@@ -208,7 +209,7 @@ impl<R: Read> BackupReader<R> {
         }
     }
 
-    /// Gives `take` each piece, and tells `progress` how many of their bytes that makes.
+    /// Passes each piece to `take`, and the number of bytes so far to `progress`.
     pub fn each_piece<E: From<Error>>(
         mut self,
         mut take: impl FnMut(Piece) -> std::result::Result<(), E>,

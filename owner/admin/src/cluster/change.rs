@@ -31,16 +31,16 @@ pub fn any_replica(owner: &dyn ClusterOwner, name: &Name) -> Result<Session> {
     })
 }
 
-/// Has `work` change one enclave, and carries the change to its replicas, if it has any. `work` is
-/// given the name of another replica if that one is down. Other commands wait for it, so its
-/// sessions with replicas must be [`Enclave::impatient`].
+/// Has `work` change one enclave, and then carries the change to the enclave's replicas, if it has
+/// any. If the enclave `name` is down, `work` is given the name of another replica. Other commands
+/// wait while `work` runs, so its sessions with replicas must be [`Enclave::impatient`].
 pub fn change<T, E: From<Error>>(
     owner: &dyn ClusterOwner,
     name: &Name,
     work: impl FnOnce(&Name) -> std::result::Result<T, E>,
 ) -> std::result::Result<T, E> {
     let Some(mut cluster) = Cluster::of_replica(owner, name)? else {
-        // Its session may show that it is a replica after all.
+        // The session that `work` opens may show that the enclave is a replica after all.
         return work(name).and_then(|value| Ok(propagate(owner, name).map(|()| value)?));
     };
     // The change must be made to what is there now, and not to an older copy.
@@ -63,7 +63,8 @@ pub fn propagate(owner: &dyn ClusterOwner, name: &Name) -> Result<()> {
     cluster.finish()?.into_result("the change")
 }
 
-/// Goes to all replicas at once, since any one of their hosts may be what the owner fears.
+/// Revokes a grant in all replicas in parallel, since the host of any one of them may be hostile
+/// and try to delay the revocation.
 pub fn revoke(owner: &dyn ClusterOwner, name: &Name, caller: &Name) -> Result<()> {
     let (was_held, (running, ended)) = (&AtomicBool::new(false), mpsc::channel::<()>());
     let roster = super::replicas(owner, name)?;
@@ -132,7 +133,8 @@ fn revoke_everywhere(mut cluster: Cluster, caller: &Name, is_known: &AtomicBool)
     let is_mistaken = !is_known.load(Relaxed) && cluster.absent.is_empty();
     match is_mistaken {
         true => cluster.file.ledger.history.forget(&subject),
-        // It also replaces the grants that have only now been heard of.
+        // Recorded again, so that the revocation also replaces grants that were only just learnt
+        // from the replicas.
         false => cluster.file.ledger.history.record(subject, None),
     }
     let mut report = cluster.finish()?;
@@ -174,7 +176,8 @@ impl Cluster<'_> {
         let ready = Vec::from_iter(self.visits.iter().filter(is_ready).map(Visit::name));
         match ready.first() {
             _ if ready.contains(&&name) => Ok(name),
-            // Where keys differ, it matters in which replica one is deleted.
+            // Another replica will do only if no label is disputed. Otherwise it matters in which
+            // replica a key is deleted.
             Some(&other) if self.disputes().is_empty() => Ok(other.clone()),
             _ => {
                 let visit = self.visits.iter_mut().find(|it| *it.name() == name);

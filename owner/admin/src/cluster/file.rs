@@ -22,14 +22,15 @@ pub fn path(home: &Home, cluster: Nonce) -> PathBuf {
 pub struct LedgerFile {
     #[n(0)]
     pub ledger: Ledger,
-    /// The members that are joining, or were restored from a backup. What they lack was not removed,
-    /// and their grants count for nothing.
+    /// The members that are joining, or were restored from a backup. An item that they lack does
+    /// not count as removed, and their own grants are ignored.
     #[n(1)]
     pub newcomers: BTreeSet<Name>,
     /// For members that run 0.1.0 and so keep no ledger: when each was last up to date.
     #[n(2)]
     pub caught_up: BTreeMap<Name, u64>,
-    /// The keys that version 1 wanted, by their digests, until a replica tells their fingerprints.
+    /// The digests of the keys that a file of version 1 listed, by label. Each stays here until a
+    /// replica tells its fingerprint.
     #[n(3)]
     pub inherited: BTreeMap<String, Digest>,
 }
@@ -40,8 +41,8 @@ impl LedgerFile {
         Self { ledger: Ledger::beginning_with(roster), newcomers, caught_up, inherited }
     }
 
-    /// Of the cluster that has this roster. One that is lost begins again, and the members' copies
-    /// will fill it.
+    /// Loads the ledger of the cluster that has this roster. If the file is lost, a new ledger is
+    /// begun, and the members' copies will fill it.
     pub fn load(home: &Home, roster: &Roster) -> Result<Self> {
         let mut file = donjon_local_files::load(&path(home, roster.cluster))?
             .unwrap_or_else(|| Self::beginning_with(roster.clone()));
@@ -69,7 +70,8 @@ impl Stored for LedgerFile {
     }
 }
 
-/// Its salt is left behind, since the ticket keys of 0.1.0 could be derived from that.
+/// The file as Donjon 0.1.0 wrote it. Its salt is not read, since the ticket keys of 0.1.0 could be
+/// derived from the salt.
 #[derive(Encode, Decode)]
 struct Version1 {
     #[n(1)]

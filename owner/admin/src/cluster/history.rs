@@ -1,8 +1,8 @@
 //! The owner's changes to a cluster, in a form in which any two copies can be merged.
 //!
-//! Each subject is a multi-value register. A change has a name of its own, and replaces the changes
-//! that its author knew of. So an older copy adds nothing to a newer one, whatever the clocks say,
-//! and changes that were made in ignorance of each other are both there to be seen.
+//! Each subject is a multi-value register. A change has an id of its own, and replaces the changes
+//! that its author knew of. So an older copy adds nothing to a newer one, whatever the clocks say.
+//! If two changes were made without knowledge of each other, the register keeps both.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +12,8 @@ use minicbor::{Decode, Encode};
 
 /// The value of a member or a key that exists.
 pub const PRESENT: Option<Digest> = Some(Digest([0; 32]));
-/// The name of what was only found to be so. Every change replaces it.
+/// The id of a value that was found in place, with no record of the change that made it. Every real
+/// change replaces such a value.
 const ASSUMED: Nonce = Nonce([0; 16]);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
@@ -21,7 +22,8 @@ pub enum Subject {
     Member(#[n(0)] Name),
     #[n(1)]
     Grant(#[n(0)] Name),
-    /// Whether the key with this label and fingerprint exists. So deleting one never hits another.
+    /// Whether the key with this label and fingerprint exists. The fingerprint keeps a deletion
+    /// from hitting another key with the same label.
     #[n(2)]
     Key(#[n(0)] String, #[n(1)] Digest),
     /// That key's certificates, and all else that is public about it.
@@ -69,7 +71,7 @@ impl Register {
 
 #[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
 pub struct History {
-    /// In milliseconds. It never goes back, and is past every change.
+    /// In milliseconds. It never goes back, and no change has a later time.
     #[n(0)]
     pub clock: u64,
     #[n(1)]
@@ -86,8 +88,8 @@ impl History {
         self.registers.keys()
     }
 
-    /// The change that counts. Where changes disagree, access ends and keys stay. Of certificates
-    /// and configurations, the later one counts.
+    /// The change that is in force. If concurrent changes disagree, a member or a grant is removed,
+    /// and a key is kept. For certificates and configurations, the later change wins.
     pub fn get(&self, subject: &Subject) -> Option<Change> {
         let register = self.registers.get(subject)?;
         let latest = *register.current.values().max_by_key(|it| (it.time, it.value))?;
@@ -116,13 +118,14 @@ impl History {
         self.registers.get(subject).is_some_and(|it| it.current.contains_key(&ASSUMED))
     }
 
-    /// For what is found with no history. It gives way to any change, even one that is learnt later.
+    /// Records a value that was found in place, with no history. Any real change replaces it, even
+    /// a change that is learnt of later.
     pub fn assume(&mut self, subject: Subject, change: Change) {
         self.clock = self.clock.max(change.time);
         self.registers.entry(subject).or_default().add(ASSUMED, change);
     }
 
-    /// As [`History::assume`], but also for what was forgotten.
+    /// Like [`History::assume`], but it also takes effect if the subject's changes were forgotten.
     pub fn adopt(&mut self, subject: Subject, value: Option<Digest>) {
         if self.get(&subject).is_none() {
             self.assume(subject.clone(), Change { time: 0, value });
@@ -132,13 +135,14 @@ impl History {
         }
     }
 
-    /// A change that replaces all that are known.
+    /// Records a change that replaces all known changes to the subject.
     pub fn record(&mut self, subject: Subject, value: Option<Digest>) {
         self.forget(&subject);
         self.record_after(&Self::default(), Nonce::random(), subject, value);
     }
 
-    /// A change that replaces only those in `seen`. Under the same `id` it counts once.
+    /// Records a change that replaces only the changes in `seen`. Recording it again under the same
+    /// `id` has no effect.
     pub fn record_after(
         &mut self,
         seen: &Self,
@@ -172,14 +176,14 @@ impl History {
         }
     }
 
-    /// The names of the joins and expulsions that count.
+    /// The ids of the joins and expulsions that are in force.
     pub fn membership_changes(&self) -> Vec<Nonce> {
         let members = self.registers.iter().filter(|it| matches!(it.0, Subject::Member(_)));
         members.flat_map(|(_, register)| register.current.keys().copied()).collect()
     }
 }
 
-/// The name of a change that is the same whoever finds it.
+/// An id for a change that is the same on every machine that discovers the change.
 pub fn change_id(origin: &impl Encode<()>) -> Nonce {
     Nonce(*Digest::labelled("donjon change 1", origin).0.first_chunk().expect("it has 32 bytes"))
 }

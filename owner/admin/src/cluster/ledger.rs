@@ -14,10 +14,10 @@ use super::records::Records;
 /// One version of an [`Item`].
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
 pub struct Version {
-    /// As in an inventory.
+    /// The item's hash, as a replica's inventory gives it.
     #[n(0)]
     pub digest: Digest,
-    /// Of a key. Other items have zeros.
+    /// The fingerprint of a key. It is zero for other items.
     #[n(1)]
     pub fingerprint: Digest,
 }
@@ -28,12 +28,13 @@ pub type Wanted = BTreeMap<Item, Vec<Version>>;
 
 #[derive(Clone, Encode, Decode)]
 pub struct Ledger {
-    /// Its members are those that the history has.
+    /// It lists exactly those that are members according to the history.
     #[n(0)]
     pub roster: Roster,
     #[n(1)]
     pub history: History,
-    /// The serial of the roster that the history began with. Who was not on it had left by then.
+    /// The serial of the roster that the history began with. An earlier member that is not on that
+    /// roster had left by then.
     #[n(2)]
     first_serial: u64,
     #[n(3)]
@@ -48,7 +49,8 @@ pub struct MemberLedger {
     pub member: Name,
     #[n(1)]
     pub ledger: Ledger,
-    /// What it held, where that was not the one version that the ledger wants.
+    /// What the member held when it got this copy, for each item where that was not the single
+    /// version that the ledger wants.
     #[n(2)]
     pub outdated: BTreeMap<Item, Option<Version>>,
 }
@@ -65,7 +67,8 @@ impl MemberLedger {
         Self { member: member.clone(), ledger: ledger.clone(), outdated: outdated.collect() }
     }
 
-    /// What the owner has changed in that member since: each item, before and after.
+    /// What the owner has changed in the member since it got this copy: each item, with its version
+    /// before and after.
     pub fn changes(&self, holds: &Holdings) -> Vec<(Item, Option<Version>, Option<Version>)> {
         let wanted = self.ledger.wanted();
         let items =
@@ -149,8 +152,8 @@ impl Ledger {
         self.merge_roster(&other.roster);
     }
 
-    /// For a roster that comes without its history. Whoever had joined by then, and is not on it,
-    /// was expelled.
+    /// Merges a roster that comes without its history. A member that joined before the roster was
+    /// signed, and is not on it, was expelled.
     pub fn hear_of(&mut self, roster: &Roster) {
         for name in self.names().into_iter().filter(|name| roster.member(name).is_none()) {
             if self.joined(&name).is_some_and(|time| time < roster.serial) {
@@ -165,7 +168,8 @@ impl Ledger {
         self.merge_roster(roster);
     }
 
-    /// The result is the newer of the two if that has the right members, and else outranks both.
+    /// The result is the newer of the two rosters if that one has the right members. Otherwise it
+    /// is a new roster with a higher serial than both.
     fn merge_roster(&mut self, other: &Roster) {
         let (older, newer) = if other.serial > self.roster.serial {
             (&self.roster, other)
@@ -206,7 +210,8 @@ impl Ledger {
         self.history.value(&Subject::Key(label.into(), fingerprint)).is_some()
     }
 
-    /// Takes up what was changed in a member that keeps `kept`, whichever client changed it.
+    /// Records what has been changed in a member since it got the copy `kept`, whichever client
+    /// made the change.
     pub fn record_changes(&mut self, kept: &MemberLedger, holds: &Holdings) {
         let changes = kept.changes(holds);
         let origin = (!changes.is_empty()).then(|| change_id(kept));
@@ -229,7 +234,7 @@ impl Ledger {
     }
 }
 
-/// The one whose value is the version's digest.
+/// The subject whose value in the history is this version's digest.
 pub fn subject_of(item: &Item, version: &Version) -> Subject {
     match item {
         Item::Grant(caller) => Subject::Grant(caller.clone()),

@@ -21,14 +21,14 @@ pub fn join(
     host: &Name,
     reached_at: &str,
 ) -> Result<SyncReport> {
-    // Two that join one lone enclave must not found a cluster each.
+    // Without this lock, two commands that join the same lone enclave would each found a cluster.
     let _one_at_a_time = super::lock(owner.home(), "join")?;
     let mut joiner = Visit::open(owner.enclave(name)?)?;
     let mut cluster = match Cluster::of(owner, name)? {
         Some(cluster) => cluster,
         None => cluster_around(owner, host, reached_at)?,
     };
-    // Nothing is kept of a new cluster that the joiner does not fit.
+    // A new cluster is not saved yet, so that nothing is left of it if the joiner does not fit.
     let is_founded = !cluster.visits.is_empty();
     if !is_founded {
         joiner.recall(&cluster.file.ledger)?;
@@ -61,7 +61,8 @@ pub fn join(
         check_keys(&cluster.file.ledger, &mut joiner)?;
         share_local_token(owner, host, &joiner)?;
     }
-    // If it was a member before, its roster of that time must be outranked.
+    // If the joiner was a member before, the new roster needs a higher serial than the one that it
+    // still has.
     let earlier = joiner.shown_roster().map_or(0, |roster| roster.serial);
     cluster.file.ledger.history.clock = cluster.file.ledger.history.clock.max(earlier);
     cluster.file.ledger.admit(member);
@@ -80,7 +81,7 @@ fn cluster_around<'a>(
     if let Some(cluster) = Cluster::of(owner, host)? {
         return Ok(cluster);
     }
-    // Its session may show that it is in a cluster after all.
+    // The session may show that the enclave is in a cluster after all.
     let mut founder = Visit::open(owner.enclave(host)?)?;
     if let Some(cluster) = Cluster::of(owner, host)? {
         return Ok(cluster);
@@ -126,7 +127,7 @@ fn check_fit(ledger: &Ledger, member: &Member) -> Result<()> {
     Ok(())
 }
 
-/// Joining must cost it no key.
+/// Fails if joining would make the joiner lose one of its keys.
 fn check_keys(ledger: &Ledger, joiner: &mut Visit) -> Result<()> {
     let wanted = ledger.wanted();
     joiner.survey(&wanted)?;
@@ -154,7 +155,8 @@ fn share_local_token(owner: &dyn ClusterOwner, host: &Name, joiner: &Visit) -> R
     )?)
 }
 
-/// Before a member's state is accepted from a backup: what that lacks has not been removed.
+/// Call this before a member's state is accepted from a backup, so that what the backup lacks does
+/// not count as removed.
 pub fn expect_backup(owner: &dyn ClusterOwner, name: &Name) -> Result<()> {
     let Some(mut cluster) = Cluster::of(owner, name)? else { return Ok(()) };
     cluster.file.newcomers.insert(name.clone());
@@ -162,21 +164,22 @@ pub fn expect_backup(owner: &dyn ClusterOwner, name: &Name) -> Result<()> {
 }
 
 pub struct Expulsion {
-    /// On the members that stay.
+    /// The report on the members that stay.
     pub report: SyncReport,
-    /// Whether it was reached as a replica, and has had its callers' grants revoked.
+    /// Whether the expelled member is a replica that was reached, and has had its callers' grants
+    /// revoked.
     pub refuses_callers: bool,
 }
 
-/// The others shut it out at once, and it is told so if it can be reached. Gives `None` if it is in
-/// no cluster.
+/// Removes `name` from its cluster. The other members refuse it at once, and it is told if it can
+/// be reached. Gives `None` if it is in no cluster.
 pub fn expel(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<Expulsion>> {
     let Some(mut cluster) = Cluster::of(owner, name)? else { return Ok(None) };
     let holds_keys = cluster.file.ledger.holds_keys();
     cluster.file.ledger.strike(name);
     cluster.save()?;
-    // It goes first. Dropped by one node before the rest, it would tell them of that loss, and
-    // `global` would have them drop that node too.
+    // The leaver is told first. If one node dropped it before the others did, the leaver would
+    // report that loss to them, and Erlang's `global` would have them drop that node too.
     let (leaver, ledger) = (owner.enclave(name)?, cluster.file.ledger.clone());
     let ((told, heard), (own_name, own_ledger)) = (mpsc::channel(), (name.clone(), ledger.clone()));
     std::thread::spawn(move || {
@@ -186,16 +189,18 @@ pub fn expel(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<Expulsion>>
         });
         let _ = told.send(visit);
     });
-    // Its host must not be able to hold the expulsion up.
+    // The leaver's host must not be able to delay the expulsion.
     let leaver = heard.recv_timeout(HEAD_START);
-    // It may be the only one to know of a revocation, or of another member.
+    // The leaver may be the only one to know of a revocation, or of another member.
     leaver.iter().flatten().for_each(|visit| visit.inform(&mut cluster.file.ledger));
     cluster.file.ledger.strike(name);
     cluster.reach(&|visit| tell_of_expulsion(visit, ledger.clone(), name))?;
-    // Each has just been given a roster of its own, which this one must outrank.
+    // Each member has just been given a roster of its own, so the final roster needs a higher
+    // serial.
     cluster.file.ledger.strike(name);
     let report = cluster.finish()?;
-    // The last member is the store itself, which only stops being a cluster.
+    // If the last member leaves, it is the key store itself, and only stops being a cluster. Its
+    // callers keep their grants.
     let has_successor = holds_keys && report.members > 0;
     drop(cluster);
     let leaver = leaver.or_else(|_| heard.recv_timeout(HEAD_START)).into_iter().flatten().next();
@@ -208,7 +213,8 @@ pub fn expel(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<Expulsion>>
     Ok(Some(Expulsion { report, refuses_callers }))
 }
 
-/// No later revocation reaches it, so the cluster's tokens must not work there.
+/// Later revocations will not reach an expelled replica, so the cluster's tokens must stop working
+/// there.
 fn revoke_callers(visit: &mut Visit) -> Result<()> {
     let callers = visit.session.grants()?.into_iter().map(|grant| grant.caller);
     for caller in callers.filter(|it| it.as_str() != local_token::CALLER) {

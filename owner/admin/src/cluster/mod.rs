@@ -1,7 +1,8 @@
 //! Clusters, whose only writer is their owner: who joins and leaves, and changes to replicas.
 //!
 //! The owner's machine and every member keep a copy of one ledger. Each command merges the copies
-//! that it can reach, takes up what was changed in each replica, and only then writes to any.
+//! that it can reach, records what was changed in each replica, and only then writes to any of
+//! them.
 
 mod change;
 mod file;
@@ -34,7 +35,7 @@ use crate::Enclave;
 use donjon_session::record::{load_roster, roster_path};
 use donjon_session::{Error, Result, Session};
 
-/// How long what is urgent waits for a member, before it goes on without it.
+/// How long a revocation or an expulsion waits for a member before it goes on without that member.
 const HEAD_START: Duration = Duration::from_secs(3);
 
 /// The program through which the owner acts.
@@ -43,7 +44,7 @@ pub trait ClusterOwner {
 
     fn enclave(&self, name: &Name) -> Result<Enclave>;
 
-    /// Of what happened besides what was asked for.
+    /// Tells the user of something that happened besides what was asked for.
     fn notice(&self, _text: &str) {}
 
     /// Gives a tls replica the ports that a configuration needs, if this program can.
@@ -96,7 +97,8 @@ fn lock(home: &Home, name: &str) -> Result<Lock> {
     Ok(donjon_local_files::lock(&folder.join(name).with_extension("lock"))?)
 }
 
-/// A ledger that no other command can change meanwhile, and the members that have been tried.
+/// A cluster's ledger, locked against other commands, and the members that this command has tried
+/// to reach.
 struct Cluster<'a> {
     owner: &'a dyn ClusterOwner,
     key: Secret,
@@ -143,8 +145,8 @@ impl<'a> Cluster<'a> {
         self.key.sign(&self.file.ledger.roster)
     }
 
-    /// Each member's folder gets the roster too, which callers on this machine read. The folder of
-    /// one that has left loses it.
+    /// Saves the ledger. It also puts the roster into each member's folder, where callers on this
+    /// machine read it, and removes it from the folder of a member that has left.
     fn save(&self) -> Result<()> {
         let (home, LedgerFile { ledger, newcomers, .. }) = (self.owner.home(), &self.file);
         let replace = |path: &std::path::Path, bytes: &[u8]| match std::fs::read(path) {
@@ -155,7 +157,8 @@ impl<'a> Cluster<'a> {
         let signed = self.signed_roster().to_stored();
         for subject in ledger.history.subjects() {
             let history::Subject::Member(name) = subject else { continue };
-            // Another enclave here may have the name of a member that was only heard of.
+            // This machine may have an unrelated enclave with the same name as a member that it
+            // knows only from the ledger.
             let known = load_roster(home, name, &self.key.public_key())?;
             let is_ours = known.is_some_and(|it| it.cluster == ledger.roster.cluster);
             let path = roster_path(home, name);

@@ -1,5 +1,6 @@
-//! How each member on another host was packed, and where it runs. The ledger carries that, so a
-//! machine that is restored from a backup can start and upgrade what was packed since.
+//! How each member on another host was packed, and where it runs. The ledger carries these records,
+//! so that an owner's machine that is restored from a backup can start and upgrade members that
+//! were packed after the backup.
 
 use std::collections::BTreeMap;
 
@@ -67,14 +68,15 @@ impl Ledger {
         }
     }
 
-    /// That of a member, unless the roster lists a later bundle.
+    /// The record of a member, unless the roster lists a later bundle than the record has.
     pub fn record_of(&self, name: &Name) -> Option<&Record> {
         let (member, noted) = (self.roster.member(name)?, self.records.0.get(name)?);
         (serial(&noted.record) >= Some(member.serial)).then_some(&noted.record)
     }
 }
 
-/// Puts the ledger's record of a member in the place of an older one. Gives whether it did.
+/// Replaces this machine's record of a member with the ledger's, if the ledger's is newer. Gives
+/// whether it did.
 pub(super) fn take_up(home: &Home, ledger: &Ledger, name: &Name) -> Result<bool> {
     let Some(noted @ Record { packed: Some(packed), .. }) = ledger.record_of(name) else {
         return Ok(false);
@@ -98,8 +100,8 @@ pub(super) fn take_up(home: &Home, ledger: &Ledger, name: &Name) -> Result<bool>
     }
 }
 
-/// Before a member is started or upgraded. One that has not answered since this machine heard of it
-/// has no bundle in its record yet.
+/// Call this before a member is started or upgraded. If the member has not answered since this
+/// machine learnt of it, its record has no bundle yet.
 pub fn recover_record(owner: &dyn ClusterOwner, name: &Name) -> Result<()> {
     let Some((_, roster)) = known_roster(owner, name)? else { return Ok(()) };
     take_up(owner.home(), &LedgerFile::load(owner.home(), &roster)?.ledger, name).map(drop)

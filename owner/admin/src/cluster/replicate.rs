@@ -1,5 +1,5 @@
-//! Takes up what has changed in each replica, and carries keys, grants and configurations between
-//! them.
+//! Records what has changed in each replica, and carries keys, grants and configurations between
+//! the replicas.
 
 use donjon_protocol::cluster::{ClusterAnswer, ClusterRequest, Item};
 use donjon_protocol::encoding::Stored;
@@ -37,7 +37,8 @@ impl Cluster<'_> {
         Ok(())
     }
 
-    /// For a replica that cannot keep the ledger. A revocation needs no room on its disk.
+    /// Revokes the outdated grants in a replica that could not store the ledger. A revocation needs
+    /// no room on the replica's disk.
     fn revoke_outdated(&mut self, index: usize) {
         let wanted = self.file.ledger.wanted();
         let outdated = self.visits[index].holds.iter().filter(|(item, held)| {
@@ -52,14 +53,15 @@ impl Cluster<'_> {
                 && let Some(kept) = &visit.kept
                 && !file.newcomers.contains(visit.name())
             {
-                // Its old ledger shows this as a change of its own, which must not end a newer grant.
+                // Compared with the replica's old ledger, this revocation looks like a change that
+                // the owner made there. It must not end a newer grant of the same name.
                 file.ledger.record_changes(kept, &visit.holds);
                 file.ledger.history.record(subject, meant);
             }
         }
     }
 
-    /// Gives the indices of the visits that have it.
+    /// Gives the indices of the connections whose members have stored the ledger.
     fn hand_out_ledger(&mut self) -> Vec<usize> {
         let visits = self.visits.iter_mut().enumerate();
         let ready = visits.filter_map(|(index, visit)| {
@@ -96,8 +98,8 @@ impl Cluster<'_> {
     fn take_up_changes(&mut self) -> Result<()> {
         let (file, mut without_ledger) = (&mut self.file, Vec::new());
         for visit in &self.visits {
-            // A newcomer that cannot keep a ledger stays one until it is up to date, so in its case
-            // `kept` is from this visit.
+            // A member that cannot keep a ledger stays a newcomer until it is up to date. For such
+            // a member, `kept` was made during this connection.
             let is_new = file.newcomers.contains(visit.name());
             match &visit.kept {
                 Some(kept) if !is_new || !visit.session.keeps_ledger() => {
@@ -129,7 +131,8 @@ impl Cluster<'_> {
         Ok(())
     }
 
-    /// Says what has come of changes that were made in ignorance of each other.
+    /// Settles changes that were made without knowledge of each other, and tells the user the
+    /// outcome.
     fn settle_divergence(&mut self) {
         let history = &mut self.file.ledger.history;
         for subject in
@@ -150,7 +153,8 @@ impl Cluster<'_> {
         }
     }
 
-    /// A change that went with the only replica that had it would leave all others behind for good.
+    /// Gives up each change that no replica has any more. Otherwise a change that was lost with its
+    /// only replica would leave all the others behind for good.
     fn give_up_lost(&mut self) {
         if self.visits.is_empty() || self.visits.len() != self.file.ledger.roster.members.len() {
             return;
@@ -163,10 +167,12 @@ impl Cluster<'_> {
                 ));
                 let (history, subject) = (&mut self.file.ledger.history, subject_of(&item, lost));
                 match (&item, held.iter().find(|it| it.fingerprint == lost.fingerprint)) {
-                    // An earlier grant of that name was meant to end.
+                    // The lost grant was meant to replace any earlier grant of that name, so the
+                    // earlier one must not stay.
                     (Item::Grant(_), _) => history.record(subject, None),
                     (_, Some(earlier)) => history.record(subject, Some(earlier.digest)),
-                    // It is not deleted, so a backup can bring it back.
+                    // The key is forgotten and not marked as deleted, so that a backup can bring it
+                    // back.
                     (Item::Key(label), None) => {
                         history.forget(&Subject::Key(label.clone(), lost.fingerprint));
                         history.forget(&subject);
@@ -189,7 +195,7 @@ impl Cluster<'_> {
                 );
             }
         }
-        // Deleted keys go after the configuration that named them has gone.
+        // Keys are deleted last, once the configuration that named them has been replaced.
         work.sort_by_key(|(item, target, _)| match (item, target) {
             (Item::Grant(_), None) => (0, item.clone()),
             (_, Some(_)) => (1, item.clone()),
@@ -205,11 +211,12 @@ impl Cluster<'_> {
         }
     }
 
-    /// What a replica that has `held` should have.
+    /// The version of `item` that a replica should have, given that it has `held`.
     fn target(&self, wanted: &Wanted, item: &Item, held: Option<&Version>) -> Option<Version> {
         let is_unknown = |held| self.file.ledger.history.get(&subject_of(item, held)).is_none();
         match versions(wanted, item) {
-            // Its token is in the owner's own folder.
+            // A local grant that the ledger does not know may stay, since its token is in the
+            // owner's own folder.
             [] if is_local_grant(item) && held.is_some_and(is_unknown) => held.copied(),
             [only] => Some(*only),
             keys => keys
@@ -241,7 +248,7 @@ impl Cluster<'_> {
                 Visit::open(self.owner.enclave(visit.name())?)?;
             visit.session = enclave.deploy(session, &workload, |_| {})?;
             visit.enclave = enclave;
-            // New ports make it another measurement, with another key.
+            // New ports give the replica another measurement, and so another key.
             visit.renew_entry(self.owner.home(), &mut self.file.ledger)?;
         } else {
             visit.session.cluster(ClusterRequest::Import(item.clone(), parcel))?;
@@ -293,7 +300,8 @@ fn adopt_unknown(file: &mut LedgerFile, visit: &Visit) {
     }
 }
 
-/// A replica that keeps no ledger is ahead where it differs in something that it was given.
+/// Infers what was added to a replica that keeps no ledger. If it differs in an item that it was
+/// once given, its version is taken to be the newer one.
 fn infer_additions(file: &mut LedgerFile, visit: &Visit) {
     let (history, caught_up) =
         (&mut file.ledger.history, file.caught_up.get(visit.name()).copied());
@@ -316,7 +324,8 @@ fn infer_additions(file: &mut LedgerFile, visit: &Visit) {
     }
 }
 
-/// It cannot say why it lacks a grant that it may have been given, so that counts as revoked.
+/// A replica that keeps no ledger cannot say why it lacks a grant. If it may have been given the
+/// grant, the grant counts as revoked.
 fn infer_revocations(file: &mut LedgerFile, visit: &Visit, owner: &dyn ClusterOwner) {
     let (name, caught_up) = (visit.name(), file.caught_up.get(visit.name()).copied().unwrap_or(0));
     for (item, wanted) in file.ledger.wanted() {

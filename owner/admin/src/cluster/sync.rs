@@ -24,7 +24,8 @@ pub struct SyncReport {
 }
 
 impl SyncReport {
-    /// `what` has been done, but perhaps not everywhere.
+    /// Fails if the change did not reach every member, or if keys are disputed. `what` names the
+    /// change in the message.
     pub fn into_result(self, what: &str) -> Result<()> {
         let missed = self.missed.keys().next().map(|first| {
             let lines = self.missed.iter().map(|(name, error)| format!("\n  {name}: {error}"));
@@ -52,7 +53,7 @@ pub fn sync(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<SyncReport>>
 /// Who is in a cluster, by all the copies of its ledger that could be reached.
 pub struct MemberList {
     pub roster: Roster,
-    /// The members that were not heard, and why.
+    /// The members that could not be reached, and why.
     pub missed: BTreeMap<Name, Error>,
 }
 
@@ -69,13 +70,13 @@ pub fn list_members(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<Memb
 }
 
 impl Cluster<'_> {
-    /// Attests each member, and merges its ledger. Each is given to `urgent` at once, so that no
-    /// host delays what shuts somebody out of the others.
+    /// Attests each member, and merges its ledger. `urgent` is called for each member as soon as
+    /// that member answers, so that no slow host delays a revocation or an expulsion in the others.
     pub(super) fn reach(
         &mut self,
         urgent: &(dyn Fn(&mut Visit) -> Result<()> + Sync),
     ) -> Result<()> {
-        // Those that are reached may know of more.
+        // The members that are reached may know of more members.
         loop {
             self.expect_upgrades();
             let is_tried = |name| {
@@ -124,7 +125,7 @@ impl Cluster<'_> {
         for mut visit in visits {
             let name = visit.name().clone();
             if !self.has(&name) {
-                // It may never have been told.
+                // This former member may never have been told that it has left.
                 let _ = visit.hand_over(signed.clone());
                 continue;
             }
@@ -141,7 +142,8 @@ impl Cluster<'_> {
         self.save()
     }
 
-    /// A member that was upgraded after this machine's backup gets another try, as what it is now.
+    /// A member may have been upgraded after the backup that this machine was restored from. It is
+    /// then tried again, with the newer record from the ledger.
     fn expect_upgrades(&mut self) {
         let (home, ledger) = (self.owner.home(), &self.file.ledger);
         self.absent.retain(|name, _| {
@@ -151,7 +153,8 @@ impl Cluster<'_> {
         });
     }
 
-    /// A member that joined after this machine's backup is known by the owner's signed roster.
+    /// Makes a record for a member that joined after the backup that this machine was restored
+    /// from. The owner's signed roster vouches for the member.
     fn know_of(&self, member: &Member) -> Result<()> {
         let (home, name) = (self.owner.home(), &member.name);
         if Record::load(home, name)?.is_some() {
@@ -224,7 +227,8 @@ impl Cluster<'_> {
         })
     }
 
-    /// Neither key is ever destroyed for the other: that is for the owner to do.
+    /// Describes each label under which replicas have different keys. Neither key is ever deleted
+    /// in favour of the other: only the owner can choose.
     pub(super) fn disputes(&self) -> Vec<String> {
         let disputed = self.file.ledger.wanted().into_iter().filter(|(_, keys)| keys.len() > 1);
         let described = disputed.filter_map(|(item, keys)| {

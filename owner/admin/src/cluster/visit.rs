@@ -24,22 +24,24 @@ impl Stored for Kept {
 pub struct Visit {
     pub enclave: Enclave,
     pub session: Session,
-    /// Its copy of the ledger. For one that runs 0.1.0, this lasts only as long as the visit.
+    /// The member's copy of the ledger. For a member that runs 0.1.0, the copy exists only here,
+    /// and ends with this connection.
     pub kept: Option<MemberLedger>,
     pub holds: Holdings,
-    /// The first thing that went wrong in the latest attempt to catch it up.
+    /// The first thing that went wrong in the latest attempt to bring the member up to date.
     pub trouble: Option<Error>,
 }
 
 impl Visit {
-    /// No member's host can hold a command up for good, and so keep it from the others.
+    /// The session has time limits, so that no member's host can stall a command and so keep it
+    /// from the other members.
     pub fn open(enclave: Enclave) -> Result<Self> {
         let mut enclave = enclave.impatient();
         let session = enclave.open(Opening::Never)?;
         Ok(Self { enclave, session, kept: None, holds: Holdings::new(), trouble: None })
     }
 
-    /// After a restart. `enclave` is what is expected of it now.
+    /// Connects again after a restart. `enclave` says what to expect of the restarted member.
     pub fn reopen(&mut self, enclave: Enclave) -> Result<()> {
         let Self { enclave, session, .. } = Self::open(enclave)?;
         (self.enclave, self.session) = (enclave, session);
@@ -50,7 +52,7 @@ impl Visit {
         &self.enclave.name
     }
 
-    /// Notes a failure as its trouble.
+    /// Gives the value of `result`. An error is kept in `failure`, unless that has one already.
     pub fn check<T>(&mut self, result: Result<T>) -> Option<T> {
         result.map_err(|error| _ = self.trouble.get_or_insert(error)).ok()
     }
@@ -88,7 +90,7 @@ impl Visit {
         shown.iter().filter(|it| Some(it.serial) > accounted_for).for_each(|it| ledger.hear_of(it));
     }
 
-    /// Has it keep `ledger`, beside what it holds now.
+    /// Has the member store `ledger`, together with a note of what it holds at present.
     pub fn keep(&mut self, ledger: &Ledger) -> Result<()> {
         let next = MemberLedger::new(self.name(), ledger, &self.holds);
         if self.session.keeps_ledger() && self.kept.as_ref().map(encode) != Some(encode(&next)) {
@@ -99,7 +101,8 @@ impl Visit {
         Ok(())
     }
 
-    /// Its entry in the roster. `also_at` are addresses that it has been reached at.
+    /// Makes the member's entry for the roster. `also_at` are addresses at which it has been
+    /// reached.
     pub fn enrol(&mut self, home: &Home, also_at: &[String]) -> Result<Member> {
         let ClusterAnswer::Credentials(credentials) =
             self.session.cluster(ClusterRequest::Enrol)?
@@ -114,7 +117,7 @@ impl Visit {
                     home.enclave(self.name()).join(donjon_local_files::CALLERS).join("socket");
                 let is_wild = |it: &&String| it.starts_with("0.0.0.0:") || it.starts_with("[::]:");
                 let port = |it: &str| it.rsplit(':').next().map(str::to_owned);
-                // An address that stands for all of them tells a peer nothing but the port.
+                // A wildcard address tells a peer nothing but the port.
                 let public = listen.iter().find(|it| !is_wild(it)).or_else(|| {
                     also_at
                         .iter()
@@ -137,19 +140,22 @@ impl Visit {
                 ledger.update(entry);
                 ledger.note_record(self);
             }
-            // Its key is new with each measurement, and nothing else here says which one to expect.
+            // The member's key is new with each measurement. Without a packed bundle, only the key
+            // in the roster says which enclave to expect.
             None if entry.credentials.key != known.credentials.key => {
                 let advice =
                     "it is not the enclave that the roster lists; sync where it was packed";
                 return Err(Error::Untrusted(advice.into()));
             }
-            // Only now is there a mark of its state, without which a packed enclave counts as new.
+            // The record is adopted only at this point, when there is a mark of the member's state.
+            // Without a mark, a packed enclave would count as new.
             None => _ = super::records::take_up(home, ledger, self.name())?,
         }
         Ok(())
     }
 
-    /// Finds out what it holds. It is asked only for the fingerprints that are not `known`.
+    /// Finds out what the member holds. It is asked only for the fingerprints that are not in
+    /// `known`.
     pub fn survey(&mut self, known: &Wanted) -> Result<()> {
         let ClusterAnswer::Inventory(inventory) =
             self.session.cluster(ClusterRequest::Inventory)?
@@ -170,7 +176,8 @@ impl Visit {
         Ok(())
     }
 
-    /// Never another key than the one that it was seen to hold.
+    /// Removes an item from the member. A key is deleted only if it is still the one that the
+    /// member was seen to hold.
     pub fn remove(&mut self, item: &Item) -> Result<()> {
         match (item, self.holds.get(item)) {
             (Item::Grant(caller), Some(_)) => {

@@ -19,7 +19,7 @@ const POLL: Duration = Duration::from_millis(20);
 #[derive(Clone, Copy)]
 pub struct Accepted {
     pub deployment: u64,
-    /// Whether it takes effect only with the restart that has now begun.
+    /// Whether the enclave has begun a restart, with which the change takes effect.
     pub is_restarting: bool,
 }
 
@@ -32,7 +32,8 @@ pub fn send_deployment(
     let mut plan = plan.clone();
     if workload.has_folders() && session.attested().identity.pin.is_none() {
         for folder in workload.shrunken_folders(&session.report()?.files) {
-            // The enclave refuses a name that an earlier one has left nothing of.
+            // Names within the folder are dropped. Once the folder is unset nothing is left of
+            // them, and the enclave would refuse them.
             plan.unset.retain(|name| !format!("{name}/").starts_with(&folder));
             plan.unset.insert(folder);
         }
@@ -108,7 +109,8 @@ impl Enclave {
             })();
             match ended {
                 Ok(report) => return Ok((session, report)),
-                // Where the core ends with its workload, it does so once for each boot.
+                // On a platform where the core ends with its workload, the session breaks once for
+                // each boot.
                 Err(error)
                     if error.is_interruption() && last_progress.elapsed() < RESTART_PATIENCE => {}
                 Err(error) => return Err(error),
@@ -150,9 +152,10 @@ impl Enclave {
             .into())
     }
 
-    /// For a deployment that has had no trial: code that was loaded, or one to an image of 0.1.0.
+    /// Waits for a deployment that has no trial: code that was loaded without a restart, or a
+    /// deployment to an image of 0.1.0.
     fn confirm_loaded(&mut self, deployment: u64) -> Result<Session> {
-        // A second exit is that of what ran before.
+        // If the enclave exits a second time, what ran before has failed too.
         for _ in 0..2 {
             let mut session = self.open(Opening::Routine)?;
             match self.confirm(&mut session, true) {

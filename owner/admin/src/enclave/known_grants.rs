@@ -1,4 +1,5 @@
-//! The owner's memory of an enclave's grants, so that restoring a backup revives none.
+//! The owner's list of an enclave's grants, kept so that restoring a backup brings no revoked grant
+//! back.
 
 use std::path::PathBuf;
 
@@ -35,9 +36,10 @@ impl Stored for KnownGrants {
 /// The callers that a backup had grants for, and that its owner should hear of.
 #[derive(Clone, Default)]
 pub struct Restoration {
-    /// Their grants had been revoked or changed since, and are so again.
+    /// The callers whose grants were revoked or changed after the backup. The restore has revoked
+    /// or changed them again.
     pub undone: Vec<Name>,
-    /// There was no list to compare their grants with.
+    /// The callers whose grants could not be checked, because this machine had no list.
     pub unchecked: Vec<Name>,
 }
 
@@ -51,12 +53,14 @@ impl Enclave {
         self.home.enclave(&self.name).join("grants")
     }
 
-    /// While this file exists, the state may hold grants that the list has to take away.
+    /// While this file exists, the state may hold grants that are not on the list, and have yet to
+    /// be revoked.
     fn restoring_path(&self) -> PathBuf {
         self.home.enclave(&self.name).join("restoring")
     }
 
-    /// Brings the list up to the mark in `status`. Gives `false` if that mark has been overtaken.
+    /// Updates the list as of the mark in `status`. Gives `false` if another command has seen a
+    /// newer root meanwhile.
     pub(super) fn note_grants(&self, session: &mut Session, status: &Status) -> Result<bool> {
         let Status::Open { mark: Some(mark), .. } = status else { return Ok(true) };
         let path = self.known_grants_path();
@@ -76,7 +80,8 @@ impl Enclave {
         Ok(true)
     }
 
-    /// Before a backup's mark is kept, after which nothing else tells that it is a backup.
+    /// Call this before a backup's mark is kept. After that, nothing else shows that the state
+    /// comes from a backup.
     pub(super) fn begin_restoring(&self) -> Result<()> {
         Ok(donjon_local_files::replace(&self.restoring_path(), &[])?)
     }
@@ -85,7 +90,8 @@ impl Enclave {
     pub fn revived_by(&self, backup: &Summary) -> Result<Vec<Grant>> {
         let mut grants = backup.grants.clone();
         match self.known_grants_of(&backup.mark)? {
-            // The list overrules a backup that cannot have come after it.
+            // The backup is no newer than the list, so the list overrules it, and no grant comes
+            // back.
             Some(known) if backup.mark.version <= known.at.version => grants.clear(),
             Some(known) => grants.retain(|grant| !known.grants.contains(grant)),
             None => {}
@@ -93,7 +99,8 @@ impl Enclave {
         Ok(grants)
     }
 
-    /// The list says nothing of another enclave that has had this name.
+    /// Gives the list only if it is about the store of `state`, and not about another enclave that
+    /// had this name.
     fn known_grants_of(&self, state: &Mark) -> Result<Option<KnownGrants>> {
         let known = reserve::load::<KnownGrants>(&self.known_grants_path())?;
         Ok(known.filter(|known| known.at.store == state.store))
@@ -145,13 +152,14 @@ impl Enclave {
     /// Revokes or replaces each grant that is not as this machine last saw it.
     fn reapply(&mut self, session: &mut Session, known: KnownGrants) -> Result<()> {
         let KnownGrants { grants: known, at } = known;
-        // A list that may be the older of the two gives nothing back.
+        // Grants are given again only if the list is known to be newer than the state.
         let is_newer = self.mark()?.is_some_and(|state| {
             state.store == at.store && state.version < at.version + BOOTS_REMEMBERED
         });
         let stale = session.grants()?.into_iter().filter(|grant| !known.contains(grant));
         let callers: Vec<_> = stale.map(|grant| grant.caller).collect();
-        // All go first, since a key may since have passed from one caller to another.
+        // All stale grants are revoked before any is given again, since a key may have passed from
+        // one caller to another.
         for caller in &callers {
             session.command(Request::Revoke(caller.clone()))?;
             self.restoration.undone.push(caller.clone());

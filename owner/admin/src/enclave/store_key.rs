@@ -1,7 +1,8 @@
 //! Which store keys the owner gives to which kind of evidence.
 //!
 //! Whoever has seen a key can read the state under it, and can make up other state. So no key goes
-//! to stronger evidence than it was made for, and none to weaker unless the owner has said so.
+//! to an enclave with stronger evidence than the key was made for, and none goes to one with weaker
+//! evidence unless the owner has said so.
 
 use donjon_protocol::crypto::{Nonce, Secret};
 use donjon_protocol::fault::Fault;
@@ -31,7 +32,7 @@ fn describe(protection: Protection) -> &'static str {
 }
 
 impl Enclave {
-    /// For a store under `salt`, or with `None` for a new one.
+    /// The keys that unlock the store under `salt`, or that make a new store if `salt` is `None`.
     pub(super) fn unlocking(
         &self,
         session: &Session,
@@ -41,7 +42,7 @@ impl Enclave {
     ) -> Result<Unlocking> {
         let fresh_salt = protection(session).random_salt();
         if session.attested().identity.pin.is_some() {
-            // It takes no key from its owner.
+            // A pinned enclave takes no key from its owner.
             let fresh = StoreKey { salt: fresh_salt, key: Secret::random() };
             return Ok(Unlocking { current: None, fresh, seen, restored: None });
         }
@@ -64,7 +65,8 @@ impl Enclave {
         })
     }
 
-    /// Has an enclave whose store is open log that its state was restored. It takes no key then.
+    /// Has an enclave log that its state was restored. Its store is open, so it ignores the key in
+    /// the request.
     pub(super) fn log_restore(&self, session: &mut Session) -> Result<()> {
         let fresh = StoreKey { salt: protection(session).random_salt(), key: Secret::random() };
         let unlocking = Unlocking { current: None, fresh, seen: None, restored: Some(true) };
@@ -92,8 +94,9 @@ impl Enclave {
         let Some(salt) = salt else { return Ok(()) };
         let mark = self.mark()?;
         let is_restoring = matches!(opening, Opening::Restore(_));
-        // Only an enclave and its owner know a mark, so made-up state cannot include one. That
-        // stands in for the origin that a salt of 0.1.0 lacks, until a newer image has given a mark.
+        // Only an enclave and its owner know a mark, so made-up state cannot include one. A salt of
+        // 0.1.0 does not say where it was made. So a mark of 0.1.0 vouches for such state instead,
+        // until a newer image has given a mark.
         let has_early_mark = mark.as_ref().is_some_and(|mark| mark.salt.is_none());
         let is_vouched_for = has_early_mark && (!is_restoring || here == Protection::Simulated);
         let origin = match (Protection::of(&salt), opening) {
@@ -133,7 +136,7 @@ impl Enclave {
     }
 }
 
-/// The owner's word on state of 0.1.0.
+/// Where the owner says that state of 0.1.0 was made, since its salt does not tell.
 #[derive(Clone, Copy, PartialEq)]
 pub enum MadeOn {
     Simulated,

@@ -1,4 +1,4 @@
-//! The owner's memory of how far the sealed state has come, by which a rollback is noticed.
+//! The newest mark of the sealed state that the owner has seen, by which a rollback is noticed.
 
 use donjon_local_files::{Lock, reserve};
 use donjon_protocol::crypto::Nonce;
@@ -37,8 +37,8 @@ impl Enclave {
         }
     }
 
-    /// Keeps the mark that comes with the status, and the grants as of then. On a full disk, the
-    /// one that was `seen` stays.
+    /// Asks for the status, and stores its mark and the grants as of that mark. If this machine's
+    /// disk is full, the mark that was `seen` stays.
     pub(super) fn status(
         &self,
         session: &mut Session,
@@ -59,16 +59,19 @@ impl Enclave {
         may_stay: bool,
     ) -> Result<Status> {
         let known = self.mark()?;
-        // Unless state is being restored, what is checked must be what will be replaced.
+        // The enclave is asked about the mark that was just read from disk, since that is the mark
+        // that its answer will replace. During a restore, no mark is checked.
         let status = self.ask_status(session, seen.and(known.clone()), booted)?;
         let Status::Open { mark: Some(mark), .. } = &status else { return Ok(status) };
-        // A mark without a salt earns the keys of 0.1.0, so one can only follow another.
+        // A stored mark without a salt makes the owner hand out the keys of 0.1.0. So such a mark
+        // is stored only in place of another like it.
         let is_early = known.as_ref().is_some_and(|known| known.salt.is_none());
         let mark = &Mark { salt: mark.salt.or((!is_early).then(Nonce::default)), ..mark.clone() };
         if known.as_ref() == Some(mark) {
             return Ok(status);
         }
-        // The host can hold an answer back while other commands see further, even into later boots.
+        // The host can delay an answer while other commands store newer marks, even marks of later
+        // boots.
         let lock = donjon_local_files::lock_marks(&self.home)?;
         match self.mark()? {
             Some(newest) if newest.includes(mark) => {}
@@ -86,7 +89,7 @@ impl Enclave {
         Ok(status)
     }
 
-    /// Notes how far the state has come, so that a return to an earlier one will be noticed.
+    /// Stores the enclave's present mark, so that a return to an earlier state will be noticed.
     /// Gives the deployments in use.
     pub fn remember(&self, session: &mut Session, booted: bool) -> Result<Vec<u64>> {
         if !self.is_owned() {

@@ -11,7 +11,8 @@ use donjon_protocol::text::{Escaped, Size};
 use donjon_session::{Error, Result};
 use flate2::read::MultiGzDecoder;
 
-/// All that stands between two files' contents. The library keeps a long name whole in memory.
+/// The most bytes between the contents of two files. It is limited because the crate `tar` keeps a
+/// long name whole in memory.
 const MAX_HEADER: u64 = 256 << 10;
 
 pub type Entry<'a> = tar::Entry<'a, Rationed>;

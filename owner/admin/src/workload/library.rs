@@ -19,7 +19,7 @@ impl Workload {
         if !dynamic.is_library {
             return unusable("is not a shared library; build it with `-shared -fPIC`");
         }
-        // The linker may keep `main` as the end of a longer name.
+        // The linker may store `main` as the tail of a longer name in the string table.
         let is_way_in = |it: &[u8]| it.ends_with(b"main") || it.starts_with(b"donjon_function_");
         if !dynamic.strings().any(is_way_in) {
             return unusable(

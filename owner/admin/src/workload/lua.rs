@@ -36,7 +36,8 @@ impl Search {
         Self { lua, c: c.unwrap_or_default(), limit }
     }
 
-    /// The module's name in a workload, and its file. Whatever `name` is, that is a module's file.
+    /// Gives the module's name in a workload, and its file. No `name` can lead to a file that is
+    /// not a module.
     fn find(&self, name: &str) -> Option<(String, PathBuf)> {
         let name = &module_name(name.as_bytes()).filter(|name| !STANDARD.contains(&&**name))?;
         let file = |templates: &[String], name: &str| {
@@ -66,7 +67,8 @@ impl Search {
     }
 }
 
-/// Only those that end as a module's file does, so that no name leads to any other file.
+/// The templates of a search path. Only those that end as a module's file does are kept, so that no
+/// name leads to any other file.
 fn templates(beside: &str, variable: &str, folders: &[&str], forms: &[&str]) -> Vec<String> {
     let within = |folder: &str| forms.iter().map(|form| format!("{folder}/{form}")).collect();
     let folders = [beside].into_iter().chain(folders.iter().copied());
@@ -122,7 +124,7 @@ impl Workload {
         Ok(())
     }
 
-    /// Adds those of these files that a run has asked for by computed names, as far as they are here.
+    /// Adds the modules that a run asked for by computed names, as far as this machine has them.
     pub fn add_supplied<'a>(&mut self, names: impl Iterator<Item = &'a String>) -> Result<()> {
         let Some(search) = self.search.clone() else { return Ok(()) };
         for name in names {

@@ -34,10 +34,11 @@ pub struct Workload {
     pub fetch: BTreeSet<String>,
     /// For the modules that a Lua script asks for as it runs.
     pub(crate) search: Option<lua::Search>,
-    /// By the name that they have inside. Each is read once, so a pipe will do.
+    /// The files of code, by the name that they have in the enclave. Each is read only once, so it
+    /// may come from a pipe.
     code: BTreeMap<String, Vec<u8>>,
     files: BTreeMap<String, Vec<u8>>,
-    /// Those that are given whole, each with a slash at its end.
+    /// The folders that are given whole, each with a slash at its end.
     folders: BTreeSet<String>,
 }
 
@@ -55,7 +56,7 @@ pub enum CodeKind {
 }
 
 impl CodeKind {
-    /// Of the enclaves that take such code.
+    /// The kind of enclave that takes such code.
     pub fn image(&self) -> Kind {
         match self {
             Self::Release | Self::Module | Self::Escript => Kind::Beam,
@@ -111,7 +112,8 @@ impl Workload {
             return self.add_script(path, limit);
         } else if kind != CodeKind::Release {
             let code = read(path, limit)?;
-            // Erlang would take all that follows a comment for part of it.
+            // Without line feeds, Erlang would take the rest of the file after a comment as part of
+            // that comment.
             if !has_extension(path, "beam") && code.contains(&b'\r') && !code.contains(&b'\n') {
                 return Err(unusable(path, "has lone carriage returns; save it with line feeds"));
             }
@@ -144,7 +146,8 @@ impl Workload {
         self.code.get(name).map(Vec::as_slice)
     }
 
-    /// The Erlang modules that are the workload's own. A release's are known by its name.
+    /// Patterns for the workload's own Erlang modules. Those of a release are recognised by the
+    /// release's name.
     pub(crate) fn module_patterns(&self) -> Vec<String> {
         let stem =
             |name: &String| Some(name.strip_suffix(".erl").or(name.strip_suffix(".beam"))?.into());
@@ -186,7 +189,8 @@ impl Workload {
         !self.folders.is_empty()
     }
 
-    /// The folders that have lost some of the `deployed` files. Merged, they would keep them for good.
+    /// The folders that no longer have some of the `deployed` files. If such a folder were merged
+    /// into the deployed one, those files would stay for good.
     pub(crate) fn shrunken_folders(&self, deployed: &BTreeSet<String>) -> BTreeSet<String> {
         let gone = deployed.iter().filter(|name| !self.files.contains_key(*name));
         gone.filter_map(|name| self.folders.get(name.split_inclusive('/').next()?))

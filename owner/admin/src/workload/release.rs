@@ -159,8 +159,8 @@ impl ReleaseArchive {
     }
 }
 
-/// The files in `folder` that were read. A link counts as a copy of its target, so there may be
-/// too much to hold.
+/// The files in `folder` that were read into memory. A link counts as a copy of its target. Gives
+/// `None` if that makes too much to hold.
 fn files_in(
     folder: &str,
     found: &BTreeMap<String, Found>,
@@ -254,7 +254,8 @@ fn is_object(name: &str) -> bool {
     name.ends_with(".so") || name.contains(".so.")
 }
 
-/// `path` from the archive's top, if it stays inside.
+/// Resolves `path` within `folder` to a path from the archive's top. Gives `None` if it leads out
+/// of the archive.
 fn resolve(folder: &str, path: &str) -> Option<String> {
     let mut steps = Vec::new();
     for step in folder.split('/').chain(path.split('/')) {
