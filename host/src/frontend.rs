@@ -22,16 +22,20 @@ use crate::bundle::{Label, MAX_LABEL};
 use crate::launcher::Instance;
 
 /// The most connections that have not sent their request yet. Past this, the oldest is closed.
-const MAX_UNHEARD: usize = 2048;
-const PATIENCE: Duration = Duration::from_secs(30);
-const UPLOAD_PATIENCE: Duration = Duration::from_secs(900);
+const MAX_PENDING: usize = 2048;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(900);
 
 /// How a host answers its clients.
 pub trait Handler: Send + Sync + 'static {
     fn host_key(&self) -> PublicKey;
 
-    fn visit(&self, owner: Option<PublicKey>, name: &Name, client: &TcpStream)
-    -> Result<(), Fault>;
+    fn connect(
+        &self,
+        owner: Option<PublicKey>,
+        name: &Name,
+        client: &TcpStream,
+    ) -> Result<(), Fault>;
 
     /// Carries out a task that `user` has signed. Gives `None` if the client needs no further
     /// response, because it has had one or its session has begun.
@@ -48,11 +52,11 @@ pub fn serve(listener: OwnedFd, handler: Arc<dyn Handler>) -> crate::Result<()> 
     let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
     let _ = rustix::process::setrlimit(rustix::process::Resource::Nofile, raised);
-    let room = MAX_UNHEARD.min(limit.maximum.unwrap_or(u64::MAX) as usize / 2);
+    let room = MAX_PENDING.min(limit.maximum.unwrap_or(u64::MAX) as usize / 2);
     // The standard library's backlog is too short for many clients at once.
     let _ = rustix::net::listen(&listener, 4096);
 
-    let unheard = Arc::new(Mutex::new(BTreeMap::<u64, Arc<TcpStream>>::new()));
+    let pending = Arc::new(Mutex::new(BTreeMap::<u64, Arc<TcpStream>>::new()));
     crate::spawn("frontend", move || {
         for number in 0.. {
             let Ok(client) = rustix::net::accept_with(&listener, SocketFlags::CLOEXEC) else {
@@ -60,7 +64,7 @@ pub fn serve(listener: OwnedFd, handler: Arc<dyn Handler>) -> crate::Result<()> 
                 continue;
             };
             let client = Arc::new(TcpStream::from(client));
-            let mut waiting = unheard.lock();
+            let mut waiting = pending.lock();
             if waiting.len() >= room
                 && let Some((_, oldest)) = waiting.pop_first()
             {
@@ -68,49 +72,51 @@ pub fn serve(listener: OwnedFd, handler: Arc<dyn Handler>) -> crate::Result<()> 
             }
             waiting.insert(number, client.clone());
             drop(waiting);
-            let (handler, others) = (handler.clone(), unheard.clone());
-            let attended = crate::spawn("visitor", move || {
-                let wish = hear(&client, handler.host_key());
+            let (handler, others) = (handler.clone(), pending.clone());
+            let spawned = crate::spawn("client", move || {
+                let request = read_request(&client, handler.host_key());
                 others.lock().remove(&number);
-                attend(&*handler, wish, &client);
+                dispatch(&*handler, request, &client);
             });
-            if attended.is_err() {
-                unheard.lock().remove(&number);
+            if spawned.is_err() {
+                pending.lock().remove(&number);
             }
         }
     })
 }
 
-fn attend(handler: &dyn Handler, wish: Result<Wish, Fault>, client: &TcpStream) {
-    let response = wish.and_then(|wish| match wish {
-        Wish::Visit(owner, name) => handler.visit(owner, &name, client).map(|()| None),
-        Wish::Order(user, task) => handler.order(user, task, client),
+fn dispatch(handler: &dyn Handler, request: Result<ClientRequest, Fault>, client: &TcpStream) {
+    let response = request.and_then(|request| match request {
+        ClientRequest::Connect(owner, name) => handler.connect(owner, &name, client).map(|()| None),
+        ClientRequest::Order(user, task) => handler.order(user, task, client),
     });
     if let Some(response) = response.unwrap_or_else(|fault| Some(Response::Fault(fault))) {
         let _ = respond(client, &response);
     }
 }
 
-enum Wish {
-    Visit(Option<PublicKey>, Name),
+enum ClientRequest {
+    Connect(Option<PublicKey>, Name),
     Order(PublicKey, Task),
 }
 
-fn hear(client: &TcpStream, host: PublicKey) -> Result<Wish, Fault> {
+fn read_request(client: &TcpStream, host: PublicKey) -> Result<ClientRequest, Fault> {
     // A UNIX socket has none of these options. Keepalives find a peer that vanished.
     let _ = client.set_nodelay(true);
     let _ = sockopt::set_socket_keepalive(client, true)
         .and(sockopt::set_tcp_keepidle(client, Duration::from_secs(30)))
         .and(sockopt::set_tcp_keepintvl(client, Duration::from_secs(10)));
-    let mut source = Timed { client, deadline: Instant::now() + PATIENCE };
+    let mut source = DeadlineReader { client, deadline: Instant::now() + REQUEST_TIMEOUT };
     match source.receive(MAX_HOST_MESSAGE)? {
-        HostRequest::Connect { owner, name } => Ok(Wish::Visit(owner, name)),
+        HostRequest::Connect { owner, name } => Ok(ClientRequest::Connect(owner, name)),
         HostRequest::Manage => {
             let challenge = Challenge { host, nonce: Nonce::random() };
             respond(client, &Response::Challenge(challenge.clone())).map_err(Fault::failed)?;
             let SignedOrder { user, order } = source.receive(MAX_HOST_MESSAGE)?;
             match order.verify(&user) {
-                Ok(order) if order.challenge == challenge => Ok(Wish::Order(user, order.task)),
+                Ok(order) if order.challenge == challenge => {
+                    Ok(ClientRequest::Order(user, order.task))
+                }
                 _ => Err(Fault::refused("the order is not signed for this connection")),
             }
         }
@@ -123,7 +129,7 @@ pub fn respond(mut client: &TcpStream, response: &Response) -> io::Result<()> {
 
 /// Hands the client to the enclave. From here on the client speaks TLS, and sees a failure as a
 /// closed connection.
-pub fn let_in(client: &TcpStream, instance: &Instance) {
+pub fn start_session(client: &TcpStream, instance: &Instance) {
     let _ = (client.set_read_timeout(None))
         .and_then(|()| respond(client, &Response::Done))
         .and_then(|()| instance.admit(client));
@@ -144,15 +150,15 @@ pub fn as_fault(error: crate::Error) -> Fault {
 }
 
 /// Reads until a deadline, however slowly the bytes trickle in.
-pub struct Timed<'a> {
+pub struct DeadlineReader<'a> {
     pub client: &'a TcpStream,
     pub deadline: Instant,
 }
 
-impl<'a> Timed<'a> {
+impl<'a> DeadlineReader<'a> {
     /// For what follows an order: a label, and perhaps a bundle.
     pub fn for_upload(client: &'a TcpStream) -> Self {
-        Self { client, deadline: Instant::now() + UPLOAD_PATIENCE }
+        Self { client, deadline: Instant::now() + UPLOAD_TIMEOUT }
     }
 
     /// Asks for the label that an order has named.
@@ -171,10 +177,11 @@ impl<'a> Timed<'a> {
     }
 }
 
-impl Read for Timed<'_> {
+impl Read for DeadlineReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let left = self.deadline.checked_duration_since(Instant::now());
-        self.client.set_read_timeout(Some(left.ok_or(io::ErrorKind::TimedOut)?.min(PATIENCE)))?;
+        self.client
+            .set_read_timeout(Some(left.ok_or(io::ErrorKind::TimedOut)?.min(REQUEST_TIMEOUT)))?;
         (&mut self.client).read(buffer).map_err(|error| match error.kind() {
             io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
             _ => error,

@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use self::restore::StagedRestore;
 use crate::bundle::{Label, Tree, pinned};
 pub use crate::frontend::await_hangup;
-use crate::frontend::{self, Handler, Timed};
+use crate::frontend::{self, DeadlineReader, Handler};
 use crate::launcher::{Launcher, Quota, SealedFolder, Supervisor};
 use crate::{Error, Result};
 
@@ -105,10 +105,10 @@ impl StandaloneHost {
         supervisor.check_saved()
     }
 
-    fn standing(&self) -> Response {
+    fn status(&self) -> Response {
         Response::EnclaveStatus(match self.launcher.is_core_alone {
             true => EnclaveStatus::STOPPED,
-            false => self.supervisor().standing(),
+            false => self.supervisor().status(),
         })
     }
 
@@ -120,7 +120,8 @@ impl StandaloneHost {
     }
 
     fn restore(&self, order: &Restore, client: &TcpStream) -> Result<Response> {
-        let (_one_at_a_time, mut source) = (self.restoring.lock(), Timed::for_upload(client));
+        let (_one_at_a_time, mut source) =
+            (self.restoring.lock(), DeadlineReader::for_upload(client));
         let identity = &self.label.identity;
         if source.receive_label(order.label)?.identity != *identity {
             return Err(Fault::failed(
@@ -151,12 +152,12 @@ impl StandaloneHost {
                 return Err(error);
             }
         }
-        placed.map(|()| self.standing())
+        placed.map(|()| self.status())
     }
 
     fn confirm_restore(&self, id: Nonce) -> std::result::Result<Response, Fault> {
         let _none_under_way = self.restoring.lock();
-        restore::confirm(&self.folder, id).map(|()| self.standing())
+        restore::confirm(&self.folder, id).map(|()| self.status())
     }
 }
 
@@ -192,7 +193,7 @@ impl Handler for SocketHandler {
 
     /// The name is not checked here. The enclave's evidence shows the client whether it is the
     /// right one.
-    fn visit(
+    fn connect(
         &self,
         _: Option<PublicKey>,
         _: &Name,
@@ -214,7 +215,7 @@ impl Handler for SocketHandler {
         }
         let remove = match &task {
             Task::Inspect(name) => {
-                return host.check_name(name).map(|()| Some(host.standing()));
+                return host.check_name(name).map(|()| Some(host.status()));
             }
             Task::Restore(order) => {
                 return host.restore(order, client).map(Some).map_err(frontend::as_fault);

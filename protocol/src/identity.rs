@@ -125,7 +125,7 @@ pub struct Limits {
     #[n(3)]
     pub connect: BTreeSet<u16>,
     /// The paths of the host's UNIX sockets that the launcher may connect the enclave to.
-    #[cbor(n(4), default)]
+    #[n(4)]
     pub sockets: BTreeSet<String>,
     /// How many processors the workload may keep busy.
     #[n(5)]

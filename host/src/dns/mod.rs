@@ -18,7 +18,7 @@ const HEADER: usize = 12;
 const MAX_ADDRESSES: usize = 64;
 /// A fixed time to live, since the host's lookup does not tell the true one.
 const TIME_TO_LIVE: u32 = 5;
-const PATIENCE: Duration = Duration::from_secs(5);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 const A: u16 = 1;
 const AAAA: u16 = 28;
@@ -129,8 +129,8 @@ pub(crate) fn serve_stream(
     mut client: TcpStream,
     answer: impl Fn(&Query) -> Vec<u8>,
 ) -> io::Result<()> {
-    client.set_read_timeout(Some(PATIENCE))?;
-    client.set_write_timeout(Some(PATIENCE))?;
+    client.set_read_timeout(Some(CLIENT_TIMEOUT))?;
+    client.set_write_timeout(Some(CLIENT_TIMEOUT))?;
     loop {
         let mut length = [0; 2];
         client.read_exact(&mut length)?;

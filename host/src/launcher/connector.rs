@@ -62,7 +62,7 @@ impl Connector {
     pub fn connect(
         &self,
         exited: BorrowedFd,
-        patience: Duration,
+        timeout: Duration,
         notice: Announce,
     ) -> io::Result<OwnedFd> {
         let Some(listener) = &self.listener else {
@@ -70,7 +70,7 @@ impl Connector {
             self.notify(&notice(None), Some(theirs.as_fd()))?;
             return Ok(ours.into());
         };
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + timeout;
         let listener = listener.try_lock_until(deadline).ok_or(io::ErrorKind::TimedOut)?;
         let (port, ticket) = (listener.local_addr()?.port(), Nonce::random());
         self.notify(&notice(Some(control::DialBack { port, ticket })), None)?;
@@ -142,13 +142,13 @@ fn relay(mut from: &TcpStream, mut to: &TcpStream) {
 /// Which of the descriptors can be read. After an interruption, none.
 pub fn readable<'a>(
     all: impl IntoIterator<Item = BorrowedFd<'a>>,
-    patience: Option<Duration>,
+    timeout: Option<Duration>,
 ) -> Vec<bool> {
     let mut polled: Vec<_> =
         all.into_iter().map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)).collect();
     let _ = rustix::event::poll(
         &mut polled,
-        patience.and_then(|it| Timespec::try_from(it).ok()).as_ref(),
+        timeout.and_then(|it| Timespec::try_from(it).ok()).as_ref(),
     );
     polled.iter().map(|it| !it.revents().is_empty()).collect()
 }

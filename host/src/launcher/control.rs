@@ -34,13 +34,16 @@ impl ControlServer {
     /// Returns when the enclave has gone, or has said something that makes no sense.
     pub fn serve(&self, socket: OwnedFd, enclave: &Arc<Instance>) {
         let sandbox = enclave.sandbox.as_ref();
-        let link =
-            Link { socket: socket.into(), takes_descriptors: sandbox.is_none(), attached: None };
+        let link = ControlStream {
+            socket: socket.into(),
+            takes_descriptors: sandbox.is_none(),
+            attached: None,
+        };
         let mut link = BufReader::with_capacity(64 << 10, link);
         let handed = |it: Option<OwnedFd>| Ok((Reply::Done, Some(it.ok_or(Errno::NOENT)?)));
         let mut deadline = None;
         while let Ok(ask) = read_frame(&mut link, MAX_CONTROL_MESSAGE) {
-            let Link { socket, attached, .. } = link.get_mut();
+            let ControlStream { socket, attached, .. } = link.get_mut();
             let answered = match (ask, attached.take()) {
                 (Ask::Dial(path), _) => {
                     sockets::dial(&self.identity.limits, &path).map(|it| (Reply::Done, Some(it)))
@@ -130,7 +133,7 @@ impl ControlServer {
     }
 }
 
-struct Link {
+struct ControlStream {
     /// Any stream socket.
     socket: TcpStream,
     /// False for a core that serves a mount. Such a core could send a file from that mount, and
@@ -139,7 +142,7 @@ struct Link {
     attached: Option<OwnedFd>,
 }
 
-impl Read for Link {
+impl Read for ControlStream {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if !self.takes_descriptors {
             return self.socket.read(buffer);

@@ -19,11 +19,11 @@ use donjon_protocol::identity::{Identity, Kind, Name};
 use rustix::io::Errno;
 
 use super::{Egress, Instance};
-use crate::frontend::Timed;
+use crate::frontend::DeadlineReader;
 
 /// The time limit for each address. Erlang allows seven seconds for setting up the whole
 /// connection.
-const PATIENCE: Duration = Duration::from_secs(3);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 const MOST_ADDRESSES: usize = 4;
 const MOST_AT_ONCE: usize = 128;
 
@@ -59,7 +59,7 @@ impl PeerDialer {
         let request = frame(&HostRequest::Connect { owner: Some(owner), name });
         let dialling = crate::spawn("peer", move || {
             let mut addresses = addresses.iter().take(MOST_ADDRESSES);
-            let found = addresses.find_map(|it| visit(connect(it, &egress)?, &request));
+            let found = addresses.find_map(|it| request_session(connect(it, &egress)?, &request));
             let closed = || Some(OwnedFd::from(UnixStream::pair().ok()?.0).into());
             let _ = found.or_else(closed).map(|socket| enclave.hand_dialled(ticket, &socket));
         });
@@ -75,14 +75,14 @@ fn connect(address: &str, egress: &Egress) -> Option<TcpStream> {
     }
     let candidates = address.to_socket_addrs().ok()?.take(MOST_ADDRESSES);
     let mut candidates = candidates.filter(|it| egress.allows_peer(*it));
-    let socket = candidates.find_map(|it| TcpStream::connect_timeout(&it, PATIENCE).ok())?;
+    let socket = candidates.find_map(|it| TcpStream::connect_timeout(&it, DIAL_TIMEOUT).ok())?;
     socket.set_nodelay(true).ok()?;
     Some(socket)
 }
 
-fn visit(mut socket: TcpStream, request: &[u8]) -> Option<TcpStream> {
+fn request_session(mut socket: TcpStream, request: &[u8]) -> Option<TcpStream> {
     socket.write_all(request).ok()?;
-    let mut answer = Timed { client: &socket, deadline: Instant::now() + PATIENCE };
+    let mut answer = DeadlineReader { client: &socket, deadline: Instant::now() + DIAL_TIMEOUT };
     let Ok(Response::Done) = answer.receive(MAX_HOST_MESSAGE) else { return None };
     socket.set_read_timeout(None).ok().map(|()| socket)
 }

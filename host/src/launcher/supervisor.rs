@@ -19,7 +19,7 @@ const LONGEST_DELAY: Duration = Duration::from_secs(5);
 /// An enclave that has run for this long is started again without the delay that earlier failures
 /// have built up.
 const STEADY: Duration = Duration::from_secs(10);
-const VISITOR_PATIENCE: Duration = Duration::from_secs(30);
+const RESTART_TIMEOUT: Duration = Duration::from_secs(30);
 const SIZE_LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Supervisor {
@@ -29,11 +29,11 @@ pub struct Supervisor {
     /// A weak reference, so that the sealed folder is unlocked once the supervising thread has
     /// ended.
     sealed: Weak<Mutex<SealedFolder>>,
-    state: Mutex<State>,
+    state: Mutex<SupervisorState>,
     changed: Condvar,
 }
 
-struct State {
+struct SupervisorState {
     instance: Arc<Instance>,
     stopping: bool,
     finished: bool,
@@ -53,7 +53,7 @@ impl Supervisor {
         let boot = move || {
             Instance::start(&launcher, Setup::new(&launcher, &wanted, &tree)?, Some(sealed.clone()))
         };
-        let state = State { instance: boot()?, stopping: false, finished: false };
+        let state = SupervisorState { instance: boot()?, stopping: false, finished: false };
         let supervisor = Arc::new(Self {
             label,
             restarts: 0.into(),
@@ -129,12 +129,12 @@ impl Supervisor {
 
     /// Waits out a restart.
     fn live_instance(&self) -> std::result::Result<Arc<Instance>, Fault> {
-        let between = |state: &mut State| {
+        let between = |state: &mut SupervisorState| {
             !state.stopping
                 && (state.instance.has_exited() || state.instance.phase() == Phase::Restarting)
         };
         let mut state = self.state.lock();
-        if self.changed.wait_while_for(&mut state, between, VISITOR_PATIENCE).timed_out()
+        if self.changed.wait_while_for(&mut state, between, RESTART_TIMEOUT).timed_out()
             || state.stopping
         {
             return Err(Fault::failed("the enclave is not running; the host's log says why"));
@@ -144,11 +144,11 @@ impl Supervisor {
 
     pub fn admit(&self, client: &TcpStream) -> std::result::Result<(), Fault> {
         let instance = self.live_instance()?;
-        crate::frontend::let_in(client, &instance);
+        crate::frontend::start_session(client, &instance);
         Ok(())
     }
 
-    pub fn standing(&self) -> EnclaveStatus {
+    pub fn status(&self) -> EnclaveStatus {
         let state = self.state.lock();
         match &state.instance {
             _ if state.finished => EnclaveStatus::STOPPED,

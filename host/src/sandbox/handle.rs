@@ -17,20 +17,20 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal};
 
-use super::channel::Channel;
 use super::keeper::PROGRAM_NAME;
-use super::uplink::Event;
+use super::message_socket::MessageSocket;
+use super::uplink::KeeperEvent;
 use super::{Cgroup, SandboxPlan};
 use crate::launcher::readable;
 use crate::{Error, Result, Step};
 
 /// How long a keeper has to build a sandbox, or to take it down.
-const PATIENCE: Duration = Duration::from_secs(20);
+const KEEPER_TIMEOUT: Duration = Duration::from_secs(20);
 /// In bytes. The core takes no long notice.
 const LONGEST_LINE: usize = 1024;
 
 pub struct Sandbox {
-    channel: Channel,
+    channel: MessageSocket,
     keeper: Mutex<Child>,
     keeper_process: OwnedFd,
     /// Init's process id on the host, and its pidfd.
@@ -50,7 +50,7 @@ impl Sandbox {
         plan: &SandboxPlan,
         diagnostics: &PipeWriter,
     ) -> io::Result<Self> {
-        let (channel, keepers_end) = Channel::pair()?;
+        let (channel, keepers_end) = MessageSocket::pair()?;
         channel.send(plan, &[])?;
         let mut keeper = Command::new(executable)
             .arg0(PROGRAM_NAME)
@@ -79,12 +79,12 @@ impl Sandbox {
 
     pub fn await_built(&self) -> Result<()> {
         const STEP: &str = "build the workload's sandbox";
-        if !readable([self.channel.as_fd()], Some(PATIENCE))[0] {
+        if !readable([self.channel.as_fd()], Some(KEEPER_TIMEOUT))[0] {
             return Err(Errno::TIMEDOUT).step(STEP);
         }
         match self.channel.receive().step(STEP)? {
-            (Event::Failed(cause), _) => Err(Error::Unusable(cause)),
-            (Event::Built { init }, descriptors) => {
+            (KeeperEvent::Failed(cause), _) => Err(Error::Unusable(cause)),
+            (KeeperEvent::Built { init }, descriptors) => {
                 let mut descriptors = descriptors.into_iter();
                 let process = descriptors.next().ok_or(Errno::MFILE).step(STEP)?;
                 let _ = self.init.set((init, process));
@@ -101,18 +101,18 @@ impl Sandbox {
     pub fn serve(&self, notify: impl Fn(Notice)) {
         while let Ok((event, _reply)) = self.channel.receive() {
             match event {
-                Event::Memory(bytes) => self.memory.store(bytes, Relaxed),
-                Event::Refused(line) => {
+                KeeperEvent::Memory(bytes) => self.memory.store(bytes, Relaxed),
+                KeeperEvent::Refused(line) => {
                     let fits = |(start, _): &(usize, char)| *start < LONGEST_LINE;
                     let line = line.char_indices().take_while(fits).map(|(_, it)| it).collect();
                     notify(Notice::Refused(line));
                 }
-                Event::Exceeded(fault) => notify(Notice::Exceeded(fault)),
-                Event::Abort(fault) => notify(Notice::Abort(fault)),
-                Event::Failed(cause) => {
+                KeeperEvent::Exceeded(fault) => notify(Notice::Exceeded(fault)),
+                KeeperEvent::Abort(fault) => notify(Notice::Abort(fault)),
+                KeeperEvent::Failed(cause) => {
                     notify(Notice::Abort(Fault::host(format!("ended: {cause}"))))
                 }
-                Event::Built { .. } => {}
+                KeeperEvent::Built { .. } => {}
             }
         }
     }
@@ -186,14 +186,14 @@ impl Sandbox {
         self.end();
         drop((self.take_socket(), self.take_volume()));
         let mut keeper = self.keeper.lock();
-        if !readable([self.exited()], Some(PATIENCE))[0] {
+        if !readable([self.exited()], Some(KEEPER_TIMEOUT))[0] {
             let _ = keeper.kill();
             // No signal ends the keeper while it waits on a `/data` that could not be aborted.
-            readable([self.exited()], Some(PATIENCE));
+            readable([self.exited()], Some(KEEPER_TIMEOUT));
         }
         if !keeper.try_wait().is_ok_and(|status| status.is_some_and(|it| it.success())) {
             if let Some((_, init)) = self.init.get() {
-                readable([init.as_fd()], Some(PATIENCE));
+                readable([init.as_fd()], Some(KEEPER_TIMEOUT));
             }
             self.cgroup.remove();
         }

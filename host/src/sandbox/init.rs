@@ -15,7 +15,7 @@ use rustix::process::Signal;
 
 use super::CORE;
 use super::cgroup::Cgroup;
-use super::channel::Channel;
+use super::message_socket::MessageSocket;
 use super::procfs::Meminfo;
 use super::usage::Meter;
 use super::{MAX_TASKS, SandboxPlan, limits, network, root, sys, syscalls, volume};
@@ -40,7 +40,7 @@ pub struct Built {
 }
 
 #[derive(Encode, Decode)]
-enum Report {
+enum InitReport {
     /// The descriptors of [`Built`] come with it, in their order.
     #[n(0)]
     Built {
@@ -54,44 +54,47 @@ enum Report {
     Unshared,
 }
 
-const HEARING: &str = "hear from the sandbox's first process";
+const RECEIVING: &str = "hear from the sandbox's first process";
 
 /// Gives the report, and a way to take its descriptors in turn.
-fn receive(init: &Channel) -> Result<(Report, impl FnMut() -> Result<OwnedFd>)> {
-    let (report, descriptors) = init.receive().step(HEARING)?;
-    if let Report::Failed(cause) = report {
+fn receive(init: &MessageSocket) -> Result<(InitReport, impl FnMut() -> Result<OwnedFd>)> {
+    let (report, descriptors) = init.receive().step(RECEIVING)?;
+    if let InitReport::Failed(cause) = report {
         return Err(Error::Unusable(cause));
     }
     let mut descriptors = descriptors.into_iter();
-    Ok((report, move || descriptors.next().ok_or(Errno::MFILE).step(HEARING)))
+    Ok((report, move || descriptors.next().ok_or(Errno::MFILE).step(RECEIVING)))
 }
 
 impl Unshared {
-    fn send(self, keeper: &Channel) -> std::io::Result<()> {
-        keeper
-            .send(&Report::Unshared, &[self.network_namespace.as_fd(), self.notifications.as_fd()])
+    fn send(self, keeper: &MessageSocket) -> std::io::Result<()> {
+        keeper.send(
+            &InitReport::Unshared,
+            &[self.network_namespace.as_fd(), self.notifications.as_fd()],
+        )
     }
 
-    pub fn receive(init: &Channel) -> Result<Self> {
-        let (Report::Unshared, mut next) = receive(init)? else {
-            return Err(Errno::PROTO).step(HEARING);
+    pub fn receive(init: &MessageSocket) -> Result<Self> {
+        let (InitReport::Unshared, mut next) = receive(init)? else {
+            return Err(Errno::PROTO).step(RECEIVING);
         };
         Ok(Self { network_namespace: next()?, notifications: next()? })
     }
 }
 
 impl Built {
-    fn send(self, keeper: &Channel) -> std::io::Result<()> {
+    fn send(self, keeper: &MessageSocket) -> std::io::Result<()> {
         let mut descriptors =
             vec![self.socket.as_fd(), self.mount_namespace.as_fd(), self.meminfo.0.as_fd()];
         descriptors.extend(self.meter_sources.iter().map(AsFd::as_fd));
         descriptors.extend(self.volume.as_ref().map(|(connection, _)| connection.as_fd()));
-        keeper.send(&Report::Built { volume: self.volume.as_ref().map(|it| it.1) }, &descriptors)
+        keeper
+            .send(&InitReport::Built { volume: self.volume.as_ref().map(|it| it.1) }, &descriptors)
     }
 
-    pub fn receive(init: &Channel) -> Result<Self> {
-        let (Report::Built { volume }, mut next) = receive(init)? else {
-            return Err(Errno::PROTO).step(HEARING);
+    pub fn receive(init: &MessageSocket) -> Result<Self> {
+        let (InitReport::Built { volume }, mut next) = receive(init)? else {
+            return Err(Errno::PROTO).step(RECEIVING);
         };
         Ok(Self {
             socket: next()?,
@@ -103,15 +106,15 @@ impl Built {
     }
 }
 
-pub fn run(plan: &SandboxPlan, cgroup: &Cgroup, keeper: &Channel) -> ! {
+pub fn run(plan: &SandboxPlan, cgroup: &Cgroup, keeper: &MessageSocket) -> ! {
     let Err(error) = enter(plan, cgroup, keeper);
-    if keeper.send(&Report::Failed(error.to_string()), &[]).is_err() {
+    if keeper.send(&InitReport::Failed(error.to_string()), &[]).is_err() {
         crate::log(error);
     }
     std::process::exit(126)
 }
 
-fn enter(plan: &SandboxPlan, cgroup: &Cgroup, keeper: &Channel) -> Result<Infallible> {
+fn enter(plan: &SandboxPlan, cgroup: &Cgroup, keeper: &MessageSocket) -> Result<Infallible> {
     let (socket, input) = UnixStream::pair().step("make a socket")?;
     // This also closes the keeper's channel to the launcher.
     rustix::stdio::dup2_stdin(input).step("make a socket")?;

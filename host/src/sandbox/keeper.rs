@@ -7,10 +7,10 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::{DumpableBehavior, Pid, Signal, WaitOptions};
 
 use super::cgroup::Cgroup;
-use super::channel::Channel;
 use super::init::{self, Built, Unshared};
 use super::limits::Monitor;
-use super::uplink::{Event, Uplink};
+use super::message_socket::MessageSocket;
+use super::uplink::{KeeperEvent, Uplink};
 use super::usage::Meter;
 use super::{SandboxPlan, network, sys, syscalls, volume};
 use crate::{Result, Step, jail};
@@ -23,7 +23,7 @@ pub fn run_if_asked() {
         return;
     }
     let Err(error) = run() else { std::process::exit(0) };
-    let failed = Event::Failed(error.to_string());
+    let failed = KeeperEvent::Failed(error.to_string());
     if Uplink::from_standard_input().and_then(|launcher| launcher.send(&failed, &[])).is_err() {
         crate::log(error);
     }
@@ -45,13 +45,13 @@ fn run() -> Result<()> {
 }
 
 fn keep(plan: &SandboxPlan, cgroup: Cgroup) -> Result<()> {
-    let (mut init, channel) = Init::start(plan, &cgroup)?;
+    let (mut init, channel) = InitProcess::start(plan, &cgroup)?;
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)
         .step("close the memory")?;
     let launcher = Arc::new(Uplink::from_standard_input().step("reach the launcher")?);
 
     let Unshared { network_namespace, notifications } = Unshared::receive(&channel)?;
-    let (link, launchers_end) = Channel::pair().step("make a socket")?;
+    let (link, launchers_end) = MessageSocket::pair().step("make a socket")?;
     let network = network::start(plan.network.clone(), network_namespace, notifications, link)?;
     syscalls::restrict_keeper()?;
 
@@ -60,7 +60,7 @@ fn keep(plan: &SandboxPlan, cgroup: Cgroup) -> Result<()> {
     init.volume = volume.as_ref().map(|(_, number)| (mount_namespace, *number));
     let mut descriptors = vec![init.process.as_fd(), socket.as_fd(), launchers_end.as_fd()];
     descriptors.extend(volume.as_ref().map(|(connection, _)| connection.as_fd()));
-    let built = Event::Built { init: init.pid.as_raw_pid() as u32 };
+    let built = KeeperEvent::Built { init: init.pid.as_raw_pid() as u32 };
     launcher.send(&built, &descriptors).step("report to the launcher")?;
     drop((socket, launchers_end, volume));
 
@@ -75,7 +75,7 @@ fn keep(plan: &SandboxPlan, cgroup: Cgroup) -> Result<()> {
     // The keeper ends when the monitor does, also by a panic.
     let (monitor_ended, while_monitoring) = std::io::pipe().step("make a pipe")?;
     crate::spawn("limits", move || {
-        let _ = monitor.launcher.send(&Event::Abort(monitor.run()), &[]);
+        let _ = monitor.launcher.send(&KeeperEvent::Abort(monitor.run()), &[]);
         drop(while_monitoring);
     })?;
 
@@ -98,15 +98,15 @@ fn keep(plan: &SandboxPlan, cgroup: Cgroup) -> Result<()> {
 }
 
 /// Dropping it ends every process of the sandbox, and waits for that.
-struct Init {
+struct InitProcess {
     pid: Pid,
     process: OwnedFd,
     /// The namespace that has the FUSE mount, and the number of its connection.
     volume: Option<(OwnedFd, u32)>,
 }
 
-impl Init {
-    fn start(plan: &SandboxPlan, cgroup: &Cgroup) -> Result<(Self, Channel)> {
+impl InitProcess {
+    fn start(plan: &SandboxPlan, cgroup: &Cgroup) -> Result<(Self, MessageSocket)> {
         jail::root::enter_user_namespace(sys::unshare_user_namespace)
             .map_err(jail::root::namespaces_refused)?;
         // Inotify's resources also count against the launcher's user, so the sandbox gets only a
@@ -114,7 +114,7 @@ impl Init {
         for (name, most) in [("instances", "16"), ("watches", "32768")] {
             let _ = std::fs::write(format!("/proc/sys/user/max_inotify_{name}"), most);
         }
-        let (to_init, to_keeper) = Channel::pair().step("make a socket")?;
+        let (to_init, to_keeper) = MessageSocket::pair().step("make a socket")?;
         let Some((pid, process)) = sys::fork_init().map_err(jail::root::namespaces_refused)? else {
             drop(to_init);
             init::run(plan, cgroup, &to_keeper)
@@ -123,7 +123,7 @@ impl Init {
     }
 }
 
-impl Drop for Init {
+impl Drop for InitProcess {
     fn drop(&mut self) {
         let _ = rustix::process::pidfd_send_signal(&self.process, Signal::KILL);
         if let Some((namespace, number)) = &self.volume {

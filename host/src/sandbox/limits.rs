@@ -14,7 +14,7 @@ use super::MAX_TASKS;
 use super::cgroup::Cgroup;
 use super::procfs::Meminfo;
 use super::uplink::Uplink;
-use super::usage::{Meter, Usage};
+use super::usage::{Meter, SandboxUsage};
 
 /// In bytes a second. Memory is checked again before a workload that grows at this rate could reach
 /// its limit.
@@ -27,10 +27,10 @@ const STEADY_PAUSE: Duration = Duration::from_millis(100);
 /// A pause is at least this many times as long as the check before it took.
 const PAUSE_PER_CHECK: u32 = 20;
 /// How long killing may take to bring the sandbox within its limits.
-const KILLING_PATIENCE: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long measuring may keep failing, for lack of descriptors for example, before the sandbox is
 /// ended.
-const BLIND_PATIENCE: Duration = Duration::from_secs(5);
+const MEASURE_TIMEOUT: Duration = Duration::from_secs(5);
 const REPEAT_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Monitor {
@@ -46,13 +46,13 @@ pub struct Monitor {
 impl Monitor {
     /// Returns when the sandbox cannot be kept within a limit, and must end.
     pub fn run(&self) -> Fault {
-        let (mut last, mut idle_pause) = (Usage::default(), SHORTEST_PAUSE);
-        let (mut forks, mut kills) = (Refusals::default(), Refusals::default());
-        let mut blind_since = None;
+        let (mut last, mut idle_pause) = (SandboxUsage::default(), SHORTEST_PAUSE);
+        let (mut forks, mut kills) = (LogThrottle::default(), LogThrottle::default());
+        let mut failing_since = None;
         loop {
             let began = Instant::now();
-            let usage = match self.measure().inspect(|_| blind_since = None) {
-                Err(error) if blind_since.get_or_insert(began).elapsed() > BLIND_PATIENCE => {
+            let usage = match self.measure().inspect(|_| failing_since = None) {
+                Err(error) if failing_since.get_or_insert(began).elapsed() > MEASURE_TIMEOUT => {
                     return Fault::host(format!(
                         "ended, since its memory cannot be measured: {error}"
                     ));
@@ -65,15 +65,15 @@ impl Monitor {
                 if !self.kill_workload(usage) {
                     return fault;
                 }
-                last = Usage::default();
+                last = SandboxUsage::default();
                 continue;
             }
-            if forks.is_news(self.cgroup.refused_forks() + u64::from(self.is_full(usage))) {
+            if forks.should_log(self.cgroup.refused_forks() + u64::from(self.is_full(usage))) {
                 self.launcher.refused(format!(
                     "the workload has reached the limit of {MAX_TASKS} processes and threads"
                 ));
             }
-            if kills.is_news(self.cgroup.out_of_memory_kills()) {
+            if kills.should_log(self.cgroup.out_of_memory_kills()) {
                 let line = "the kernel killed a process for want of memory; raise --memory";
                 self.launcher.refused(line.into());
             }
@@ -91,7 +91,7 @@ impl Monitor {
         }
     }
 
-    fn measure(&self) -> io::Result<Usage> {
+    fn measure(&self) -> io::Result<SandboxUsage> {
         let usage = self.meter.measure(self.limits.memory)?;
         if usage.memory <= self.limits.memory {
             return Ok(usage);
@@ -101,7 +101,7 @@ impl Monitor {
         self.meter.measure(self.limits.memory)
     }
 
-    fn exceeded(&self, usage: Usage) -> Option<Fault> {
+    fn exceeded(&self, usage: SandboxUsage) -> Option<Fault> {
         if usage.memory > self.limits.memory {
             return Some(self.limits.memory_fault());
         }
@@ -111,14 +111,14 @@ impl Monitor {
 
     /// Whether the tasks have reached `RLIMIT_NPROC`, which keeps no count of its refusals. That
     /// limit covers the keeper's threads too.
-    fn is_full(&self, usage: Usage) -> bool {
+    fn is_full(&self, usage: SandboxUsage) -> bool {
         let own = || std::fs::metadata("/proc/self/task").map_or(0, |it| it.nlink() - 2);
         !self.cgroup.limits_tasks() && usage.tasks + own() >= MAX_TASKS
     }
 
     /// Fails if init itself is past a limit, or if processes multiply faster than they die.
-    fn kill_workload(&self, before: Usage) -> bool {
-        let deadline = Instant::now() + KILLING_PATIENCE;
+    fn kill_workload(&self, before: SandboxUsage) -> bool {
+        let deadline = Instant::now() + KILL_TIMEOUT;
         while Instant::now() < deadline {
             let _ = self.meter.kill_all_but_init();
             sleep(SHORTEST_PAUSE);
@@ -135,19 +135,19 @@ impl Monitor {
 
 /// Keeps one kind of refusal from filling the log.
 #[derive(Default)]
-struct Refusals {
+struct LogThrottle {
     count: u64,
     told: Option<Instant>,
 }
 
-impl Refusals {
-    fn is_news(&mut self, count: u64) -> bool {
+impl LogThrottle {
+    fn should_log(&mut self, count: u64) -> bool {
         let has_grown = count > std::mem::replace(&mut self.count, count);
-        let is_news = has_grown && self.told.is_none_or(|told| told.elapsed() > REPEAT_AFTER);
-        if is_news {
+        let should_log = has_grown && self.told.is_none_or(|told| told.elapsed() > REPEAT_AFTER);
+        if should_log {
             self.told = Some(Instant::now());
         }
-        is_news
+        should_log
     }
 }
 

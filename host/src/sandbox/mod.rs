@@ -12,11 +12,11 @@
 //! `/core init`, so no byte of a bundle has a say in any of that.
 
 mod cgroup;
-mod channel;
 mod handle;
 mod init;
 mod keeper;
 mod limits;
+mod message_socket;
 pub(crate) mod network;
 mod procfs;
 mod root;

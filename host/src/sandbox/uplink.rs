@@ -9,14 +9,14 @@ use donjon_protocol::fault::Fault;
 use minicbor::{Decode, Encode};
 
 use super::SandboxPlan;
-use super::channel::Channel;
+use super::message_socket::MessageSocket;
 use crate::launcher::readable;
 
 /// How long a workload that is past a limit may go on, because the launcher is slow.
-const NOTICE_PATIENCE: Duration = Duration::from_secs(1);
+const NOTICE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Encode, Decode)]
-pub enum Event {
+pub enum KeeperEvent {
     /// With it come init's pidfd, the socket to init, the network's link, and the FUSE connection
     /// if there is one.
     #[n(0)]
@@ -41,11 +41,11 @@ pub enum Event {
 
 /// The keeper's connection to the launcher. A failure to send means that the launcher has gone,
 /// which the keeper notices by itself.
-pub struct Uplink(Channel);
+pub struct Uplink(MessageSocket);
 
 impl Uplink {
     pub fn from_standard_input() -> io::Result<Self> {
-        Ok(Self(Channel(io::stdin().as_fd().try_clone_to_owned()?)))
+        Ok(Self(MessageSocket(io::stdin().as_fd().try_clone_to_owned()?)))
     }
 
     pub fn receive_plan(&self) -> io::Result<SandboxPlan> {
@@ -57,28 +57,28 @@ impl Uplink {
         self.0.receive()
     }
 
-    pub fn send(&self, event: &Event, descriptors: &[BorrowedFd]) -> io::Result<()> {
+    pub fn send(&self, event: &KeeperEvent, descriptors: &[BorrowedFd]) -> io::Result<()> {
         self.0.send(event, descriptors)
     }
 
     pub fn report_memory(&self, bytes: u64) {
-        let _ = self.send(&Event::Memory(bytes), &[]);
+        let _ = self.send(&KeeperEvent::Memory(bytes), &[]);
     }
 
     pub fn refused(&self, line: String) {
-        let _ = self.send(&Event::Refused(line), &[]);
+        let _ = self.send(&KeeperEvent::Refused(line), &[]);
     }
 
     /// Returns when the notice is on its way to the core.
     pub fn exceeded(&self, fault: Fault) {
-        if let Ok(reply) = self.request(&Event::Exceeded(fault)) {
-            readable([reply.as_fd()], Some(NOTICE_PATIENCE));
+        if let Ok(reply) = self.request(&KeeperEvent::Exceeded(fault)) {
+            readable([reply.as_fd()], Some(NOTICE_TIMEOUT));
         }
     }
 
     /// Each request has a socket of its own for the reply, so threads need not take turns.
-    fn request(&self, event: &Event) -> io::Result<Channel> {
-        let (ours, theirs) = Channel::pair()?;
+    fn request(&self, event: &KeeperEvent) -> io::Result<MessageSocket> {
+        let (ours, theirs) = MessageSocket::pair()?;
         self.send(event, &[theirs.as_fd()])?;
         Ok(ours)
     }

@@ -17,10 +17,10 @@ const IPC_TABLES: [(&str, &[(&str, u64)]); 3] = [
 ];
 /// The kernel reads a process's proportional share of memory under a lock, which a hostile process
 /// can hold.
-const SHARES_PATIENCE: Duration = Duration::from_secs(3);
+const SHARES_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub struct Usage {
+pub struct SandboxUsage {
     /// In bytes.
     pub memory: u64,
     /// Processes and threads.
@@ -48,7 +48,7 @@ impl Meter {
 
     /// First counts a shared page once for each process that has it, which is quick. Only if that
     /// sum is over `limit` is each process counted with its proportional share.
-    pub fn measure(&self, limit: u64) -> io::Result<Usage> {
+    pub fn measure(&self, limit: u64) -> io::Result<SandboxUsage> {
         let [segments, queues, semaphores] =
             [0, 1, 2].map(|index| ipc_bytes(&self.ipc_tables[index], IPC_TABLES[index].1));
         let (segments, mut hidden) = (segments?, queues? + semaphores?);
@@ -66,7 +66,7 @@ impl Meter {
         if mapped + hidden > limit {
             mapped = self.shares(processes, segments).unwrap_or(mapped);
         }
-        Ok(Usage { memory: mapped + hidden, tasks })
+        Ok(SandboxUsage { memory: mapped + hidden, tasks })
     }
 
     fn shares(&self, processes: Vec<(String, u64)>, segments: u64) -> Option<u64> {
@@ -87,7 +87,7 @@ impl Meter {
             // A segment that is attached has been counted already.
             let _ = sender.send(all + segments.saturating_sub(shared_memory));
         });
-        counting.ok().and_then(|()| sum.recv_timeout(SHARES_PATIENCE).ok())
+        counting.ok().and_then(|()| sum.recv_timeout(SHARES_TIMEOUT).ok())
     }
 
     pub fn kill_all_but_init(&self) -> io::Result<()> {

@@ -37,14 +37,14 @@ pub struct Running {
     pub named: BTreeMap<Name, Arc<Supervisor>>,
     /// The named enclaves that count as stopped, since only their cores run.
     pub cores_alone: BTreeSet<Name>,
-    pub runs: Vec<Run>,
+    pub runs: Vec<NamelessEnclave>,
     /// An enclave that was started ahead of the user's next run. It is ended when the user starts
     /// anything else.
-    pub spare: Option<Run>,
+    pub spare: Option<NamelessEnclave>,
 }
 
 #[derive(Clone)]
-pub struct Run {
+pub struct NamelessEnclave {
     pub label: Digest,
     pub identity: Identity,
     pub instance: Arc<Instance>,

@@ -13,7 +13,7 @@ use donjon_protocol::identity::Name;
 use super::Server;
 use super::account::Account;
 use crate::bundle::{Label, Tree};
-use crate::frontend::{self, Handler, Timed};
+use crate::frontend::{self, DeadlineReader, Handler};
 use crate::standalone::restore::{self, StagedRestore};
 use crate::{Result, Step};
 
@@ -22,7 +22,7 @@ impl Handler for Server {
         self.host
     }
 
-    fn visit(
+    fn connect(
         &self,
         owner: Option<PublicKey>,
         name: &Name,
@@ -100,7 +100,7 @@ impl Server {
                     };
                 let supervisor = account.running.lock().with_workload(&name);
                 return Ok(Some(Response::EnclaveStatus(
-                    supervisor.map_or(otherwise, |it| it.standing()),
+                    supervisor.map_or(otherwise, |it| it.status()),
                 )));
             }
             Task::Stop(name) => {
@@ -127,7 +127,7 @@ impl Server {
         digest: Digest,
         client: &TcpStream,
     ) -> Result<(Label, Tree)> {
-        let mut source = Timed::for_upload(client);
+        let mut source = DeadlineReader::for_upload(client);
         let label = source.receive_label(digest)?;
         self.approve(user, account, &label.identity)?;
         let tree = self.tree_for(account, label.identity.tree, &mut source)?;
@@ -174,7 +174,7 @@ impl Server {
         let folder = account.folder_for(&name)?;
         let mut incoming =
             StagedRestore::begin(&folder, &label.identity, order, account.disk.clone())?;
-        incoming.receive(&mut Timed::for_upload(client))?;
+        incoming.receive(&mut DeadlineReader::for_upload(client))?;
         self.stop(account, &name);
         account.remove_label(&name)?;
         incoming.put_in_place()
@@ -195,7 +195,7 @@ impl Server {
         }
         let run = self.claim(account, spare, &label, &tree)?;
         drop(changing);
-        self.see_through(account, &run, client);
+        self.serve_run(account, &run, client);
         // Without a spare the next run only starts later.
         let _ = self.keep_spare(account, &label, &tree);
         Ok(None)

@@ -10,7 +10,7 @@ use donjon_protocol::fault::Fault;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::Server;
-use super::account::{Account, Run};
+use super::account::{Account, NamelessEnclave};
 use crate::bundle::{Label, Tree};
 use crate::launcher::{Instance, Setup};
 use crate::{Result, frontend};
@@ -19,7 +19,7 @@ const SPARE_LIFE: Duration = Duration::from_secs(300);
 
 impl Account {
     /// The spare, if it was started from this label. Any other is ended.
-    pub(super) fn take_spare(&self, label: Digest) -> Option<Run> {
+    pub(super) fn take_spare(&self, label: Digest) -> Option<NamelessEnclave> {
         let spare = self.running.lock().spare.take()?;
         if spare.label == label && !spare.instance.has_exited() {
             return Some(spare);
@@ -33,10 +33,10 @@ impl Server {
     pub(super) fn claim(
         &self,
         account: &Account,
-        spare: Option<Run>,
+        spare: Option<NamelessEnclave>,
         label: &Label,
         tree: &Tree,
-    ) -> Result<Run> {
+    ) -> Result<NamelessEnclave> {
         self.counters.runs.fetch_add(1, Relaxed);
         self.counters.spares_used.fetch_add(spare.is_some().into(), Relaxed);
         let run = spare.map_or_else(|| self.start_run(label, tree), Ok)?;
@@ -45,17 +45,17 @@ impl Server {
     }
 
     /// Hands the client to the enclave, waits for the run to end, and then releases the enclave.
-    pub(super) fn see_through(&self, account: &Account, run: &Run, client: &TcpStream) {
-        frontend::let_in(client, &run.instance);
+    pub(super) fn serve_run(&self, account: &Account, run: &NamelessEnclave, client: &TcpStream) {
+        frontend::start_session(client, &run.instance);
         self.watch_run(&run.instance, client);
         account.running.lock().runs.retain(|other| !Arc::ptr_eq(&other.instance, &run.instance));
         let _ = client.shutdown(Shutdown::Write);
     }
 
-    fn start_run(&self, label: &Label, tree: &Tree) -> Result<Run> {
+    fn start_run(&self, label: &Label, tree: &Tree) -> Result<NamelessEnclave> {
         let instance =
             Instance::start(&self.launcher, Setup::new(&self.launcher, label, tree)?, None)?;
-        Ok(Run { label: label.digest(), identity: label.identity.clone(), instance })
+        Ok(NamelessEnclave { label: label.digest(), identity: label.identity.clone(), instance })
     }
 
     /// Returns when the enclave has ended: by itself, with its client, or at the time quota.
@@ -100,10 +100,10 @@ impl Server {
         account.running.lock().spare = Some(spare);
         drop(changing);
         crate::spawn("spare", move || {
-            let patience = Timespec::try_from(SPARE_LIFE).ok();
+            let timeout = Timespec::try_from(SPARE_LIFE).ok();
             let _ = rustix::event::poll(
                 &mut [PollFd::from_borrowed_fd(instance.exited(), PollFlags::IN)],
-                patience.as_ref(),
+                timeout.as_ref(),
             );
             let unclaimed =
                 account.running.lock().spare.take_if(|it| Arc::ptr_eq(&it.instance, &instance));

@@ -19,7 +19,7 @@ use donjon_protocol::identity::Identity;
 use donjon_protocol::text::Size;
 use rustix::fs::{CWD, RenameFlags};
 
-use crate::frontend::{self, Timed};
+use crate::frontend::{self, DeadlineReader};
 use crate::launcher::{Quota, SealedFolder};
 use crate::standalone::SEALED;
 use crate::{Result, Step};
@@ -125,10 +125,10 @@ impl StagedRestore {
     }
 
     /// Takes the pieces from the client that has given the order.
-    pub(crate) fn receive(&mut self, source: &mut Timed) -> Result<()> {
+    pub(crate) fn receive(&mut self, source: &mut DeadlineReader) -> Result<()> {
         frontend::respond(source.client, &Response::Done).step("ask for the backup")?;
-        let patience = Duration::from_secs(900 + (self.awaited / SLOWEST).min(1 << 30));
-        source.deadline = Instant::now() + patience;
+        let timeout = Duration::from_secs(900 + (self.awaited / SLOWEST).min(1 << 30));
+        source.deadline = Instant::now() + timeout;
         while let Some(piece) = source.receive(MAX_PIECE)? {
             self.add(piece)?;
         }

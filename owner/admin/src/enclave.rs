@@ -2,8 +2,8 @@
 
 mod deploy;
 mod known_grants;
+mod marks;
 mod store_key;
-mod witness;
 
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;

@@ -77,7 +77,7 @@ fn array<'a>(
 /// Each value in the tree points to what its type and length say, or to null.
 pub unsafe fn copy(value: &raw::Value) -> Result<Value, Fault> {
     // SAFETY: by the contract above.
-    unsafe { Budget { items: MAX_ITEMS, bytes: MAX_ENCODED_VALUE }.copy(value, 0) }
+    unsafe { RemainingLimits { items: MAX_ITEMS, bytes: MAX_ENCODED_VALUE }.copy(value, 0) }
 }
 
 pub fn too_large() -> Fault {
@@ -85,12 +85,12 @@ pub fn too_large() -> Fault {
 }
 
 /// What is left of the limits on one value.
-struct Budget {
+struct RemainingLimits {
     items: usize,
     bytes: usize,
 }
 
-impl Budget {
+impl RemainingLimits {
     /// # Safety
     /// That of [`copy`], as for the functions below.
     unsafe fn copy(&mut self, value: &raw::Value, depth: usize) -> Result<Value, Fault> {

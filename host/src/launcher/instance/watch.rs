@@ -27,7 +27,7 @@ impl Instance {
     /// Enforces the memory limit, and keeps what the sandbox or Gramine says if it cannot start.
     pub(super) fn watch(&self, mut child: Child, diagnostics: PipeReader, setup: Setup) {
         let limits = &setup.identity.limits;
-        let (mut said, mut diagnostics) = (Vec::new(), Some(diagnostics));
+        let (mut output, mut diagnostics) = (Vec::new(), Some(diagnostics));
         loop {
             let used = self.own_memory();
             // Any other failure, such as a lack of descriptors, is temporary, and memory is checked
@@ -53,7 +53,7 @@ impl Instance {
             if let (Some(true), Some(pipe)) = (ready.get(2), &mut diagnostics) {
                 let mut buffer = [0; 1024];
                 match pipe.read(&mut buffer) {
-                    Ok(length @ 1..) if said.len() < 4096 => said.extend(&buffer[..length]),
+                    Ok(length @ 1..) if output.len() < 4096 => output.extend(&buffer[..length]),
                     _ => diagnostics = None,
                 }
             } else if ready[0] {
@@ -74,9 +74,10 @@ impl Instance {
             },
             (None, Err(error)) => format!("was lost: {error}"),
         };
-        if let Some(said) = Some(String::from_utf8_lossy(&said)).filter(|it| !it.trim().is_empty())
+        if let Some(output) =
+            Some(String::from_utf8_lossy(&output)).filter(|it| !it.trim().is_empty())
         {
-            how += &format!(": {}", Escaped(&said.trim().replace('\n', "; ")));
+            how += &format!(": {}", Escaped(&output.trim().replace('\n', "; ")));
         }
         drop((setup, self.serving.try_lock_for(SHUTDOWN_GRACE)));
         self.ending.get_or_init(|| Ending { phase: *self.phase.lock(), how });

@@ -7,7 +7,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown, sockopt};
 
-use super::reactor::{Id, Reactor, Source};
+use super::reactor::{EventSource, Reactor, SourceId};
 use super::sockets;
 
 const MAX_CONNECTIONS: usize = 65536;
@@ -21,7 +21,7 @@ const TRICKLE: usize = 512;
 const READS_IN_A_TURN: usize = 4;
 
 /// Events are edge-triggered, so each end remembers what it is ready for.
-struct End {
+struct ConnectionEnd {
     socket: OwnedFd,
     is_readable: bool,
     is_writable: bool,
@@ -30,15 +30,15 @@ struct End {
     /// The end of its stream has been read and passed on.
     is_finished: bool,
     /// Whether anything has been read from it, even if only the end of the stream.
-    has_spoken: bool,
+    was_read: bool,
     /// What was read from it, and the other end has not taken yet.
     unsent: Vec<u8>,
 }
 
-impl End {
+impl ConnectionEnd {
     fn new(socket: OwnedFd) -> Self {
-        let (is_readable, is_closing, is_finished, has_spoken, unsent) = Default::default();
-        Self { socket, is_readable, is_writable: true, is_closing, is_finished, has_spoken, unsent }
+        let (is_readable, is_closing, is_finished, was_read, unsent) = Default::default();
+        Self { socket, is_readable, is_writable: true, is_closing, is_finished, was_read, unsent }
     }
 
     /// Gives what is left of `bytes`.
@@ -65,7 +65,7 @@ impl End {
                 continue;
             }
             let received = net::recv(&self.socket, &mut *buffer, RecvFlags::empty());
-            self.has_spoken |= received.is_ok();
+            self.was_read |= received.is_ok();
             match received {
                 Err(Errno::AGAIN) => self.is_readable = false,
                 Err(error) => return Err(error),
@@ -96,14 +96,14 @@ impl End {
     }
 }
 
-struct Connection {
-    host: End,
-    proxy: End,
+struct RelayedConnection {
+    host: ConnectionEnd,
+    proxy: ConnectionEnd,
     /// For a visitor, the listener that it came through.
-    listener: Option<Id>,
+    listener: Option<SourceId>,
 }
 
-impl Connection {
+impl RelayedConnection {
     fn held(&self) -> usize {
         self.host.unsent.len() + self.proxy.unsent.len()
     }
@@ -113,11 +113,11 @@ pub struct Connections {
     pub most: usize,
     /// The bytes that all of them hold back.
     held: usize,
-    open: HashMap<Id, Connection>,
+    open: HashMap<SourceId, RelayedConnection>,
     /// The connections that had more to copy when their turn ended.
-    unfinished: Vec<Id>,
+    unfinished: Vec<SourceId>,
     /// Listeners whose visitors the workload has turned away.
-    refusing: Vec<Id>,
+    refusing: Vec<SourceId>,
     buffer: Box<[u8]>,
 }
 
@@ -138,27 +138,27 @@ impl Connections {
         reactor: &mut Reactor,
         host: OwnedFd,
         proxy: OwnedFd,
-        listener: Option<Id>,
+        listener: Option<SourceId>,
     ) {
         let id = reactor.new_id();
         let flags = EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::PRI;
         let watch = |socket, source| reactor.watch(socket, source, id, flags | EventFlags::ET);
         let watched = sockopt::set_tcp_nodelay(&proxy, true)
-            .and_then(|()| watch(&proxy, Source::ProxyEnd))
-            .and_then(|()| watch(&host, Source::HostEnd));
+            .and_then(|()| watch(&proxy, EventSource::ProxyEnd))
+            .and_then(|()| watch(&host, EventSource::HostEnd));
         if watched.is_err() {
             return [host, proxy].into_iter().for_each(sockets::reset);
         }
-        let (host, mut proxy) = (End::new(host), End::new(proxy));
+        let (host, mut proxy) = (ConnectionEnd::new(host), ConnectionEnd::new(proxy));
         // To shut a socket down while it connects would abort it.
         proxy.is_writable = false;
-        self.open.insert(id, Connection { host, proxy, listener });
+        self.open.insert(id, RelayedConnection { host, proxy, listener });
     }
 
-    pub fn on_event(&mut self, source: Source, id: Id, flags: EventFlags) {
+    pub fn on_event(&mut self, source: EventSource, id: SourceId, flags: EventFlags) {
         let Some(connection) = self.open.get_mut(&id) else { return };
-        let is_host = source == Source::HostEnd;
-        let Connection { host, proxy, listener } = connection;
+        let is_host = source == EventSource::HostEnd;
+        let RelayedConnection { host, proxy, listener } = connection;
         let (end, other) = if is_host { (host, &*proxy) } else { (proxy, &*host) };
         // If nothing is left to send to this end, the error is left for a later read to find. What
         // the peer sent before closing in good order then still arrives whole.
@@ -175,15 +175,15 @@ impl Connections {
         self.copy(id);
     }
 
-    fn copy(&mut self, id: Id) {
+    fn copy(&mut self, id: SourceId) {
         let Some(connection) = self.open.get_mut(&id) else { return };
         let buffer = &mut self.buffer[..if self.held < MOST_HELD { BUFFER } else { TRICKLE }];
         let (was_finished, by_others) =
             (connection.proxy.is_finished, self.held - connection.held());
-        let Connection { host, proxy, .. } = connection;
+        let RelayedConnection { host, proxy, .. } = connection;
         let copied = host.copy_to(proxy, buffer).and_then(|()| proxy.copy_to(host, buffer));
         self.held = by_others + connection.held();
-        let Connection { host, proxy, .. } = connection;
+        let RelayedConnection { host, proxy, .. } = connection;
         if copied.is_err() {
             self.abort(id);
         } else if host.is_finished && proxy.is_finished {
@@ -202,10 +202,10 @@ impl Connections {
         }
     }
 
-    fn abort(&mut self, id: Id) {
+    fn abort(&mut self, id: SourceId) {
         let Some(connection) = self.open.remove(&id) else { return };
         self.held -= connection.held();
-        let Connection { mut host, mut proxy, .. } = connection;
+        let RelayedConnection { mut host, mut proxy, .. } = connection;
         host.copy_remainder_to(&mut proxy, &mut self.buffer);
         proxy.copy_remainder_to(&mut host, &mut self.buffer);
         [host.socket, proxy.socket].into_iter().for_each(sockets::reset);
@@ -217,14 +217,14 @@ impl Connections {
         !self.unfinished.is_empty()
     }
 
-    pub fn next_refusing_listener(&mut self) -> Option<Id> {
+    pub fn next_refusing_listener(&mut self) -> Option<SourceId> {
         self.refusing.pop()
     }
 
     /// Whether there may be a visitor that the workload has not accepted yet. Only an answer from
     /// the workload shows that it has.
     pub fn has_unanswered_visitor(&self) -> bool {
-        self.open.values().any(|it| it.listener.is_some() && !it.proxy.has_spoken)
+        self.open.values().any(|it| it.listener.is_some() && !it.proxy.was_read)
     }
 
     /// Whether the workload has closed each connection, and all its bytes are with the host.

@@ -13,14 +13,14 @@ use donjon_protocol::network::Transport::Udp;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 
-use super::flows::{Flows, Route};
+use super::flows::{FlowRoute, Flows};
 use super::icmp::Packet;
 use super::link::Bind;
-use super::lookups::{self, Waiter};
-use super::names::Verdict;
-use super::namespaces::Side;
-use super::reactor::{Id, Message, Source};
-use super::relay::Context;
+use super::lookups::{self, LookupWaiter};
+use super::names::RuleDecision;
+use super::namespaces::WireSide;
+use super::reactor::{EventSource, Message, SourceId};
+use super::relay::RelayContext;
 use super::{sockets, sys};
 
 /// Large enough for any datagram.
@@ -29,7 +29,7 @@ pub const BUFFER: usize = 64 << 10;
 const RECEIVE_BUFFER: usize = 4 << 20;
 
 /// A datagram of the workload's that waits while host names are looked up.
-pub struct Held {
+pub struct HeldDatagram {
     from: SocketAddr,
     to: SocketAddr,
     bytes: Vec<u8>,
@@ -40,74 +40,89 @@ struct Published {
     inside: Bind,
 }
 
-struct Outlet {
+struct CaptureSocket {
     socket: OwnedFd,
-    side: Side,
+    side: WireSide,
     port: u16,
 }
 
 #[derive(Default)]
 pub struct Datagrams {
-    published: HashMap<Id, Published>,
-    outlets: HashMap<Id, Outlet>,
-    outlet_ports: BTreeSet<u16>,
+    published: HashMap<SourceId, Published>,
+    captures: HashMap<SourceId, CaptureSocket>,
+    capture_ports: BTreeSet<u16>,
     pub flows: Flows,
 }
 
 impl Datagrams {
-    pub fn open_outlets(&mut self, cx: &mut Context) -> Result<()> {
-        self.outlet_ports = cx.policy.udp_destination_ports();
-        for side in [Side::Gateway, Side::Workload] {
-            for port in self.outlet_ports.clone() {
-                self.open_outlet(cx, side, port)?;
+    pub fn open_captures(&mut self, cx: &mut RelayContext) -> Result<()> {
+        self.capture_ports = cx.policy.udp_destination_ports();
+        for side in [WireSide::Gateway, WireSide::Workload] {
+            for port in self.capture_ports.clone() {
+                self.open_capture(cx, side, port)?;
             }
         }
         Ok(())
     }
 
-    fn open_outlet(&mut self, cx: &mut Context, side: Side, port: u16) -> Result<()> {
+    fn open_capture(&mut self, cx: &mut RelayContext, side: WireSide, port: u16) -> Result<()> {
         for any in cx.namespaces.families() {
             let (id, socket) = (cx.reactor.new_id(), cx.namespaces.socket(side, Udp, any)?);
             net::bind(&socket, &SocketAddr::new(any, port))?;
-            receive_from_many(cx, &socket, any, Source::UdpOutlet, id)?;
-            self.outlets.insert(id, Outlet { socket, side, port });
+            receive_from_many(cx, &socket, any, EventSource::UdpCapture, id)?;
+            self.captures.insert(id, CaptureSocket { socket, side, port });
         }
         Ok(())
     }
 
     /// Closes the relay's sockets on this port of the workload's namespace.
     pub fn vacate(&mut self, port: u16) {
-        self.outlets.retain(|_, outlet| outlet.side != Side::Workload || outlet.port != port);
-        self.flows.remove_where(|flow| flow.side() == Side::Workload && flow.proxy_port == port);
+        self.captures
+            .retain(|_, capture| capture.side != WireSide::Workload || capture.port != port);
+        self.flows
+            .remove_where(|flow| flow.side() == WireSide::Workload && flow.proxy_port == port);
     }
 
-    pub fn restore_outlet(&mut self, cx: &mut Context, port: u16) {
-        let is_open = self.outlets.values().any(|it| it.side == Side::Workload && it.port == port);
-        if self.outlet_ports.contains(&port) && !is_open {
+    pub fn restore_capture(&mut self, cx: &mut RelayContext, port: u16) {
+        let is_open =
+            self.captures.values().any(|it| it.side == WireSide::Workload && it.port == port);
+        if self.capture_ports.contains(&port) && !is_open {
             // The kernel reports a socket as closed just before it frees the port.
-            if self.open_outlet(cx, Side::Workload, port).is_err() {
+            if self.open_capture(cx, WireSide::Workload, port).is_err() {
                 self.vacate(port);
-                cx.reactor.after(Duration::from_millis(100), Message::RestoreOutlet(port));
+                cx.reactor.after(Duration::from_millis(100), Message::RestoreCapture(port));
             }
         }
     }
 
-    pub fn add_port(&mut self, cx: &Context, id: Id, socket: OwnedFd, inside: Bind) -> Result<()> {
-        receive_from_many(cx, &socket, inside.address.ip(), Source::UdpPort, id)?;
+    pub fn add_port(
+        &mut self,
+        cx: &RelayContext,
+        id: SourceId,
+        socket: OwnedFd,
+        inside: Bind,
+    ) -> Result<()> {
+        receive_from_many(cx, &socket, inside.address.ip(), EventSource::UdpPort, id)?;
         self.published.insert(id, Published { socket, inside });
         Ok(())
     }
 
-    pub fn remove_port(&mut self, cx: &Context, id: Id) {
+    pub fn remove_port(&mut self, cx: &RelayContext, id: SourceId) {
         if let Some(Published { socket, .. }) = self.published.remove(&id) {
             cx.reactor.forget(socket);
-            self.flows
-                .remove_where(|flow| matches!(flow.route, Route::Published(port, _) if port == id));
+            self.flows.remove_where(
+                |flow| matches!(flow.route, FlowRoute::Published(port, _) if port == id),
+            );
         }
     }
 
     /// A visitor's datagram.
-    pub fn on_published(&mut self, cx: &mut Context, id: Id, buffer: &mut [u8]) -> Option<()> {
+    pub fn on_published(
+        &mut self,
+        cx: &mut RelayContext,
+        id: SourceId,
+        buffer: &mut [u8],
+    ) -> Option<()> {
         let Published { socket, inside } = self.published.get(&id)?;
         let datagram = sys::receive_datagram(socket, buffer).ok()?;
         cx.announce_contact();
@@ -116,16 +131,16 @@ impl Datagrams {
             // The address that the workload's answer will come from.
             workload.set_ip(match peer.ip() {
                 peer if peer.is_loopback() => sockets::loopback(peer),
-                peer => Side::Workload.address(peer),
+                peer => WireSide::Workload.address(peer),
             });
         }
-        let route = Route::Published(id, datagram.destination.map(|it| it.to_canonical()));
+        let route = FlowRoute::Published(id, datagram.destination.map(|it| it.to_canonical()));
         let flow = match self.flows.find(workload, peer) {
             Some(flow) => flow,
             None => {
-                let proxy = cx.namespaces.visit(Udp, peer, workload);
+                let proxy = cx.namespaces.proxy_for_visitor(Udp, peer, workload);
                 let added = proxy.and_then(|proxy| {
-                    self.flows.add(cx, proxy, workload, peer, Route::Published(id, None))
+                    self.flows.add(cx, proxy, workload, peer, FlowRoute::Published(id, None))
                 });
                 added.inspect_err(|error| cx.note_shortage(*error)).ok()?
             }
@@ -137,9 +152,14 @@ impl Datagrams {
     }
 
     /// A peer's answer to a socket that is not published.
-    pub fn on_host_end(&mut self, cx: &mut Context, id: Id, buffer: &mut [u8]) -> Option<()> {
+    pub fn on_host_end(
+        &mut self,
+        cx: &mut RelayContext,
+        id: SourceId,
+        buffer: &mut [u8],
+    ) -> Option<()> {
         let flow = self.flows.touch(id)?;
-        let Route::Own(host) = &flow.route else { return None };
+        let FlowRoute::Own(host) = &flow.route else { return None };
         match net::recv(host, &mut *buffer, RecvFlags::empty()) {
             Ok((length, _)) => drop(net::send(&flow.proxy, &buffer[..length], SendFlags::empty())),
             Err(Errno::AGAIN) => return None,
@@ -148,7 +168,12 @@ impl Datagrams {
         Some(())
     }
 
-    pub fn on_proxy_end(&mut self, cx: &mut Context, id: Id, buffer: &mut [u8]) -> Option<()> {
+    pub fn on_proxy_end(
+        &mut self,
+        cx: &mut RelayContext,
+        id: SourceId,
+        buffer: &mut [u8],
+    ) -> Option<()> {
         let flow = self.flows.touch(id)?;
         match sys::receive_datagram(&flow.proxy, buffer) {
             // The proxy socket may have received another socket's datagram before it was connected,
@@ -164,14 +189,19 @@ impl Datagrams {
         Some(())
     }
 
-    pub fn on_outlet(&mut self, cx: &mut Context, id: Id, buffer: &mut [u8]) -> Option<()> {
-        let outlet = self.outlets.get(&id)?;
-        let datagram = sys::receive_datagram(&outlet.socket, buffer).ok()?;
-        let (from, to) = (datagram.source, SocketAddr::new(datagram.destination?, outlet.port));
+    pub fn on_capture(
+        &mut self,
+        cx: &mut RelayContext,
+        id: SourceId,
+        buffer: &mut [u8],
+    ) -> Option<()> {
+        let capture = self.captures.get(&id)?;
+        let datagram = sys::receive_datagram(&capture.socket, buffer).ok()?;
+        let (from, to) = (datagram.source, SocketAddr::new(datagram.destination?, capture.port));
         if to.ip().is_multicast() || to.ip() == Ipv4Addr::BROADCAST {
             return None;
         }
-        if sockets::is_on_wire(to.ip()) || Side::between(from.ip(), to.ip()) != outlet.side {
+        if sockets::is_on_wire(to.ip()) || WireSide::between(from.ip(), to.ip()) != capture.side {
             cx.icmp.reject(Packet { from, to, sequence: None }, Errno::CONNREFUSED);
         } else {
             self.send(cx, from, to, &buffer[..datagram.length]);
@@ -179,32 +209,36 @@ impl Datagrams {
         Some(())
     }
 
-    fn send(&mut self, cx: &mut Context, from: SocketAddr, to: SocketAddr, bytes: &[u8]) {
+    fn send(&mut self, cx: &mut RelayContext, from: SocketAddr, to: SocketAddr, bytes: &[u8]) {
         if self.flows.find(from, to).is_none()
-            && let Verdict::LookUp(names) = cx.names.judge(Udp, to)
+            && let RuleDecision::LookUp(names) = cx.names.judge(Udp, to)
         {
-            let held = Held { from, to, bytes: bytes.into() };
-            let _ = lookups::start(cx, names, Waiter::Datagram(held));
+            let held = HeldDatagram { from, to, bytes: bytes.into() };
+            let _ = lookups::start(cx, names, LookupWaiter::Datagram(held));
         } else {
             self.send_if_allowed(cx, from, to, bytes);
         }
     }
 
-    pub fn on_looked_up(&mut self, cx: &mut Context, Held { from, to, bytes }: Held) {
+    pub fn on_looked_up(
+        &mut self,
+        cx: &mut RelayContext,
+        HeldDatagram { from, to, bytes }: HeldDatagram,
+    ) {
         self.send_if_allowed(cx, from, to, &bytes);
     }
 
     fn send_if_allowed(
         &mut self,
-        cx: &mut Context,
+        cx: &mut RelayContext,
         from: SocketAddr,
         to: SocketAddr,
         bytes: &[u8],
     ) {
         let id = self.flows.find(from, to).map_or_else(|| self.begin_flow(cx, from, to), Ok);
         let sent = id.and_then(|id| match &self.flows.touch(id).ok_or(Errno::AGAIN)?.route {
-            Route::Own(host) => net::send(host, bytes, SendFlags::empty()).map(drop),
-            Route::Published(id, local) => {
+            FlowRoute::Own(host) => net::send(host, bytes, SendFlags::empty()).map(drop),
+            FlowRoute::Published(id, local) => {
                 let socket = &self.published.get(id).ok_or(Errno::AGAIN)?.socket;
                 // An answer cannot come from the address of a broadcast.
                 let sent = local.map(|local| sys::send_datagram(socket, bytes, local, to));
@@ -224,7 +258,12 @@ impl Datagrams {
     }
 
     /// The only place that lets the workload send to a peer that has not sent to it first.
-    fn begin_flow(&mut self, cx: &mut Context, from: SocketAddr, to: SocketAddr) -> Result<Id> {
+    fn begin_flow(
+        &mut self,
+        cx: &mut RelayContext,
+        from: SocketAddr,
+        to: SocketAddr,
+    ) -> Result<SourceId> {
         if !cx.names.allows(Udp, to) {
             cx.log_refusal(Udp, to);
             return Err(Errno::CONNREFUSED);
@@ -233,10 +272,10 @@ impl Datagrams {
         // What a published socket sends comes from its port on the host, as peers expect.
         let source = sockets::chosen_source(from.ip(), to.ip());
         let route = match self.published.iter().find(|(_, it)| is_bound_to(it.inside, from)) {
-            Some((id, _)) => Route::Published(*id, source),
-            None => Route::Own(cx.host.dial(Udp, source, to)?),
+            Some((id, _)) => FlowRoute::Published(*id, source),
+            None => FlowRoute::Own(cx.host.dial(Udp, source, to)?),
         };
-        let proxy = cx.namespaces.socket(Side::between(from.ip(), to.ip()), Udp, to.ip())?;
+        let proxy = cx.namespaces.socket(WireSide::between(from.ip(), to.ip()), Udp, to.ip())?;
         net::bind(&proxy, &to)?;
         net::connect(&proxy, &from)?;
         self.flows.add(cx, proxy, from, to, route)
@@ -244,11 +283,11 @@ impl Datagrams {
 }
 
 fn receive_from_many(
-    cx: &Context,
+    cx: &RelayContext,
     socket: &OwnedFd,
     like: IpAddr,
-    source: Source,
-    id: Id,
+    source: EventSource,
+    id: SourceId,
 ) -> Result<()> {
     sockopt::set_socket_recv_buffer_size(socket, RECEIVE_BUFFER)?;
     sys::report_destinations(socket, like.is_ipv6())?;

@@ -19,19 +19,19 @@ use rustix::net::{self, sockopt};
 
 use super::connections::Connections;
 use super::icmp::Packet;
-use super::lookups::{self, Waiter};
-use super::names::Verdict;
-use super::namespaces::Side;
+use super::lookups::{self, LookupWaiter};
+use super::names::RuleDecision;
+use super::namespaces::WireSide;
 use super::netlink::LOOPBACK;
-use super::notifications::Call;
-use super::reactor::{Id, Message, Source};
-use super::relay::Context;
+use super::notifications::SocketCall;
+use super::reactor::{EventSource, Message, SourceId};
+use super::relay::RelayContext;
 use super::{sockets, sys};
 
 const MAX_PENDING: usize = 4096;
 /// How long a caller is held while the host names of the rules are looked up. Within that time, a
 /// refusal can still be the result of `connect` itself.
-const LOOKUP_PATIENCE: Duration = Duration::from_millis(100);
+const LOOKUP_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// The workload's socket is connecting.
 struct Dial {
@@ -43,11 +43,11 @@ struct Dial {
 }
 
 #[derive(Default)]
-pub struct Dials {
+pub struct OutboundConnects {
     /// Calls that wait for a lookup, with the address as they gave it.
-    held: BTreeMap<Id, (Call, SocketAddr)>,
+    held: BTreeMap<SourceId, (SocketCall, SocketAddr)>,
     /// The oldest first.
-    pending: BTreeMap<Id, Dial>,
+    pending: BTreeMap<SourceId, Dial>,
 }
 
 /// Where a connection to this address really goes.
@@ -59,8 +59,8 @@ fn destination(given: SocketAddr) -> SocketAddr {
     to
 }
 
-impl Dials {
-    pub fn connect(&mut self, cx: &mut Context, call: Call, given: SocketAddr) {
+impl OutboundConnects {
+    pub fn connect(&mut self, cx: &mut RelayContext, call: SocketCall, given: SocketAddr) {
         let to = destination(given);
         if to.port() == 0 || sockets::is_on_wire(to.ip()) {
             return;
@@ -79,19 +79,21 @@ impl Dials {
         }
         let id = cx.reactor.new_id();
         match cx.names.judge(Tcp, to) {
-            Verdict::Allowed => self.allow(cx, id, call, given),
-            Verdict::Refused => refuse(cx, call, to),
-            Verdict::LookUp(names) => match lookups::start(cx, names, Waiter::Dial(id)) {
-                Ok(()) => {
-                    self.held.insert(id, (call, given));
-                    cx.reactor.after(LOOKUP_PATIENCE, Message::ReleaseCaller(id));
+            RuleDecision::Allowed => self.allow(cx, id, call, given),
+            RuleDecision::Refused => refuse(cx, call, to),
+            RuleDecision::LookUp(names) => {
+                match lookups::start(cx, names, LookupWaiter::Dial(id)) {
+                    Ok(()) => {
+                        self.held.insert(id, (call, given));
+                        cx.reactor.after(LOOKUP_TIMEOUT, Message::ReleaseCaller(id));
+                    }
+                    Err(error) => call.answer(Err(error)),
                 }
-                Err(error) => call.answer(Err(error)),
-            },
+            }
         }
     }
 
-    pub fn on_looked_up(&mut self, cx: &mut Context, id: Id) {
+    pub fn on_looked_up(&mut self, cx: &mut RelayContext, id: SourceId) {
         if let Some((call, given)) = self.held.remove(&id) {
             match cx.names.allows(Tcp, destination(given)) {
                 true => self.allow(cx, id, call, given),
@@ -102,19 +104,19 @@ impl Dials {
         }
     }
 
-    pub fn release_caller(&mut self, cx: &mut Context, id: Id) {
+    pub fn release_caller(&mut self, cx: &mut RelayContext, id: SourceId) {
         if let Some((call, given)) = self.held.remove(&id) {
             self.start(cx, id, call, given);
         }
     }
 
-    fn allow(&mut self, cx: &mut Context, id: Id, call: Call, given: SocketAddr) {
+    fn allow(&mut self, cx: &mut RelayContext, id: SourceId, call: SocketCall, given: SocketAddr) {
         self.start(cx, id, call, given);
         self.dial(cx, id);
     }
 
     /// Sets the workload's socket connecting, and lets its caller go.
-    fn start(&mut self, cx: &mut Context, id: Id, call: Call, given: SocketAddr) {
+    fn start(&mut self, cx: &mut RelayContext, id: SourceId, call: SocketCall, given: SocketAddr) {
         if self.pending.len() >= MAX_PENDING {
             // The workload has most likely given up on the oldest, which the relay cannot see.
             cx.log(format!("over {MAX_PENDING} connections wait for an answer; the oldest fail"));
@@ -137,13 +139,13 @@ impl Dials {
     }
 
     /// The one place where the relay opens a TCP connection on the host.
-    fn dial(&mut self, cx: &mut Context, id: Id) {
+    fn dial(&mut self, cx: &mut RelayContext, id: SourceId) {
         let Some(dial) = self.pending.get_mut(&id) else { return };
         let Packet { from, to, .. } = dial.syn;
         let dialled = if cx.names.allows(Tcp, to) {
             cx.announce_contact();
             cx.host.dial(Tcp, sockets::chosen_source(from.ip(), to.ip()), to).and_then(|host| {
-                cx.reactor.watch(&host, Source::Dial, id, EventFlags::OUT).map(|()| host)
+                cx.reactor.watch(&host, EventSource::Dial, id, EventFlags::OUT).map(|()| host)
             })
         } else {
             cx.log_refusal(Tcp, to);
@@ -160,7 +162,12 @@ impl Dials {
         }
     }
 
-    pub fn on_answered(&mut self, cx: &mut Context, id: Id, connections: &mut Connections) {
+    pub fn on_answered(
+        &mut self,
+        cx: &mut RelayContext,
+        id: SourceId,
+        connections: &mut Connections,
+    ) {
         let Some(Dial { syn, sink, host: Some(host) }) = self.pending.remove(&id) else {
             return;
         };
@@ -187,7 +194,7 @@ impl Dials {
     }
 }
 
-fn refuse(cx: &mut Context, call: Call, to: SocketAddr) {
+fn refuse(cx: &mut RelayContext, call: SocketCall, to: SocketAddr) {
     cx.log_refusal(Tcp, to);
     // On the loopback the kernel refuses, as it does any port that nothing listens on.
     if !to.ip().is_loopback() {
@@ -196,15 +203,16 @@ fn refuse(cx: &mut Context, call: Call, to: SocketAddr) {
 }
 
 /// Sinks and proxy sockets for one peer all have its address and port.
-fn bind_as_peer(cx: &Context, workload: SocketAddr, peer: SocketAddr) -> Result<OwnedFd> {
-    let socket = cx.namespaces.socket(Side::between(workload.ip(), peer.ip()), Tcp, peer.ip())?;
+fn bind_as_peer(cx: &RelayContext, workload: SocketAddr, peer: SocketAddr) -> Result<OwnedFd> {
+    let socket =
+        cx.namespaces.socket(WireSide::between(workload.ip(), peer.ip()), Tcp, peer.ip())?;
     sockopt::set_socket_reuseport(&socket, true)?;
     net::bind(&socket, &peer).map(|()| socket)
 }
 
 /// On failure, gives the result of the call, or `None` if the kernel is to carry it out.
 fn send_syn(
-    cx: &mut Context,
+    cx: &mut RelayContext,
     socket: &OwnedFd,
     given: SocketAddr,
     is_blocking: bool,

@@ -7,19 +7,19 @@ use std::time::Duration;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketType};
 
-use super::namespaces::Side;
+use super::namespaces::WireSide;
 use super::reactor::Message;
-use super::relay::Context;
+use super::relay::RelayContext;
 use super::sockets;
 
 /// An abstract socket, which takes a port as two bytes and answers with one.
 const NAME: &[u8] = b"donjon-distribution";
-const PATIENCE: Duration = Duration::from_secs(30);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Asks the node, and posts the message that `then` makes of the answer. The answer is `None` if
 /// the node gave none.
 pub fn ask(
-    cx: &Context,
+    cx: &RelayContext,
     port: u16,
     then: impl FnOnce(Option<bool>) -> Option<Message> + Send + 'static,
 ) {
@@ -47,7 +47,7 @@ impl<F: FnOnce(Option<bool>)> Question<F> {
         let mut answer = [0];
         let asked = node
             .set_nonblocking(false)
-            .and_then(|()| node.set_read_timeout(Some(PATIENCE)))
+            .and_then(|()| node.set_read_timeout(Some(ANSWER_TIMEOUT)))
             .and_then(|()| node.write_all(&port.to_be_bytes()))
             .and_then(|()| node.read_exact(&mut answer));
         self.answer = asked.ok().map(|()| answer != [0]);
@@ -61,11 +61,11 @@ impl<F: FnOnce(Option<bool>)> Drop for Question<F> {
 }
 
 /// `None` if there is no node.
-fn connect(cx: &Context) -> Result<Option<UnixStream>> {
+fn connect(cx: &RelayContext) -> Result<Option<UnixStream>> {
     if !cx.policy.is_beam {
         return Ok(None);
     }
-    cx.namespaces.enter(Side::Workload)?;
+    cx.namespaces.enter(WireSide::Workload)?;
     let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, sockets::FLAGS, None)?;
     match net::connect(&socket, &SocketAddrUnix::new_abstract_name(NAME)?) {
         Err(Errno::CONNREFUSED) => Ok(None),

@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 use donjon_protocol::control::Traffic;
 
 use super::connections::Connections;
-use super::link::{Bind, Link};
+use super::link::{Bind, LauncherLink};
 use super::listeners::close;
 use super::reactor::{Message, Reactor};
 
 /// How long the old workload has to take the visitors that were let through to it.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(3);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long after its boot a workload may open a port, and still get the visitors that wait there.
 const LATE_LISTENER: Duration = Duration::from_secs(10);
 
@@ -36,7 +36,7 @@ impl Handover {
     pub fn route(&mut self, reactor: &mut Reactor, traffic: Traffic, done: Vec<OwnedFd>) {
         let begins = self.traffic == Traffic::Free && traffic == Traffic::Held;
         (self.traffic, self.has_announced) = (traffic, false);
-        self.draining = begins.then(|| (done, Instant::now() + DRAIN_PATIENCE));
+        self.draining = begins.then(|| (done, Instant::now() + DRAIN_TIMEOUT));
         if traffic == Traffic::Free
             && self.parked_until.replace(Instant::now() + LATE_LISTENER).is_none()
         {
@@ -70,7 +70,7 @@ impl Handover {
     }
 
     /// Comes before anything is let through. The relay stands still until the core has taken note.
-    pub fn announce_contact(&mut self, launcher: &Link) {
+    pub fn announce_contact(&mut self, launcher: &LauncherLink) {
         if self.traffic != Traffic::Free && !std::mem::replace(&mut self.has_announced, true) {
             launcher.announce_contact();
         }

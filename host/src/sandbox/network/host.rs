@@ -15,13 +15,13 @@ const MAX_JOBS: usize = 64;
 type Job = Box<dyn FnOnce() + Send>;
 
 /// A thread that stays in the host's namespace.
-pub struct Host {
+pub struct HostThread {
     jobs: mpsc::Sender<Job>,
     /// Each job on a thread of its own holds a copy.
     running: Arc<()>,
 }
 
-impl Host {
+impl HostThread {
     pub fn start() -> crate::Result<Self> {
         let (jobs, queue) = mpsc::channel::<Job>();
         crate::spawn("host", move || queue.into_iter().for_each(|job| job()))?;

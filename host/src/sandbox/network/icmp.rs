@@ -7,9 +7,9 @@ use std::os::fd::OwnedFd;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, RecvFlags, SendFlags, SocketType, ipproto};
 
-use super::namespaces::{Namespaces, Side};
+use super::namespaces::{Namespaces, WireSide};
 use super::netlink::octets;
-use super::reactor::{Id, Reactor, Source};
+use super::reactor::{EventSource, Reactor, SourceId};
 use super::sockets;
 
 const UNREACHABLE_V4: u8 = 3;
@@ -34,12 +34,12 @@ pub struct Icmp(Vec<OwnedFd>);
 
 impl Icmp {
     pub fn open(namespaces: &Namespaces, reactor: &Reactor) -> Result<Self> {
-        namespaces.enter(Side::Workload)?;
+        namespaces.enter(WireSide::Workload)?;
         let sockets = (0..).zip(namespaces.families()).map(|(id, like)| {
             let protocol = Some(if like.is_ipv4() { ipproto::ICMP } else { ipproto::ICMPV6 });
             let socket =
                 net::socket_with(sockets::family(like), SocketType::RAW, sockets::FLAGS, protocol)?;
-            reactor.watch_input(&socket, Source::Icmp, id).map(|()| socket)
+            reactor.watch_input(&socket, EventSource::Icmp, id).map(|()| socket)
         });
         sockets.collect::<Result<_>>().map(Self)
     }
@@ -53,7 +53,7 @@ impl Icmp {
     }
 
     /// The destination of a datagram that no socket in the sandbox took.
-    pub fn next_undelivered(&self, id: Id) -> Option<SocketAddr> {
+    pub fn next_undelivered(&self, id: SourceId) -> Option<SocketAddr> {
         let mut message = [0; 128];
         let socket = self.0.get(id as usize)?;
         let (length, _, sender) = net::recvfrom(socket, &mut message, RecvFlags::empty()).ok()?;

@@ -11,7 +11,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::{self, sockopt};
 
 use super::sockets;
-use crate::sandbox::channel::Channel;
+use crate::sandbox::message_socket::MessageSocket;
 
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: i32 = 65535;
@@ -29,7 +29,7 @@ pub struct Bind {
 }
 
 #[derive(Encode, Decode)]
-enum Request {
+enum RelayRequest {
     /// The answer is zero and the socket, or the number of an error.
     #[n(0)]
     Bind(#[n(0)] Bind),
@@ -41,12 +41,12 @@ enum Request {
 }
 
 /// The relay's end.
-pub struct Link(pub Channel);
+pub struct LauncherLink(pub MessageSocket);
 
-impl Link {
+impl LauncherLink {
     /// The launcher binds the port, since only its process may have the right to low ports.
     pub fn bind(&self, request: Bind) -> Result<OwnedFd> {
-        let answer = self.0.send(&Request::Bind(request), &[]).and_then(|()| self.0.receive());
+        let answer = self.0.send(&RelayRequest::Bind(request), &[]).and_then(|()| self.0.receive());
         match answer.map_err(|_| Errno::NETDOWN)? {
             (0, mut sockets) => sockets.pop().ok_or(Errno::MFILE),
             (error, _) => Err(Errno::from_raw_os_error(error)),
@@ -54,11 +54,11 @@ impl Link {
     }
 
     pub fn announce_contact(&self) {
-        let _ = self.0.send(&Request::Contact, &[]).and_then(|()| self.0.receive::<i32>());
+        let _ = self.0.send(&RelayRequest::Contact, &[]).and_then(|()| self.0.receive::<i32>());
     }
 
     pub fn log(&self, line: String) {
-        let _ = self.0.send(&Request::Log(line), &[]);
+        let _ = self.0.send(&RelayRequest::Log(line), &[]);
     }
 }
 
@@ -69,15 +69,15 @@ pub fn serve(
     log: impl Fn(String),
     contact: impl Fn(),
 ) -> io::Result<()> {
-    let link = Channel(link);
+    let link = MessageSocket(link);
     loop {
         match link.receive()?.0 {
-            Request::Log(line) => log(line),
-            Request::Contact => {
+            RelayRequest::Log(line) => log(line),
+            RelayRequest::Contact => {
                 contact();
                 link.send(&0, &[])?;
             }
-            Request::Bind(request) => match bind(limits, request) {
+            RelayRequest::Bind(request) => match bind(limits, request) {
                 Ok(socket) => link.send(&0, &[socket.as_fd()])?,
                 Err(error) => link.send(&error.raw_os_error(), &[])?,
             },

@@ -10,9 +10,9 @@ use rustix::io::{Errno, Result};
 use rustix::net;
 
 use super::connections::Connections;
-use super::namespaces::Side;
-use super::reactor::{Id, Message, Reactor, Source};
-use super::relay::Context;
+use super::namespaces::WireSide;
+use super::reactor::{EventSource, Message, Reactor, SourceId};
+use super::relay::RelayContext;
 use super::{distribution, sockets};
 
 /// After a failure that would only be repeated at once, such as a want of descriptors.
@@ -21,7 +21,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 /// How far a listener has been checked not to be Erlang's distribution, which must not be
 /// published.
 #[derive(PartialEq)]
-enum Clearance {
+enum DistributionCheck {
     /// The node is asked as soon as the port opens, when it may not know the port yet. So only a
     /// "yes" counts. That answer closes the host's port at once, and not only when the first
     /// visitor comes.
@@ -29,83 +29,94 @@ enum Clearance {
     Unknown,
     /// A visitor waits for the answer.
     Asked,
-    Cleared,
+    Passed,
 }
 
-struct Listener {
+struct HostListener {
     socket: OwnedFd,
     /// What the workload's socket is bound to.
     inside: SocketAddr,
-    clearance: Clearance,
+    check: DistributionCheck,
     /// Whether visitors wait for a handover to end.
     is_held: bool,
 }
 
 #[derive(Default)]
-pub struct Listeners(HashMap<Id, Listener>);
+pub struct Listeners(HashMap<SourceId, HostListener>);
 
 impl Listeners {
     pub fn add(
         &mut self,
-        cx: &mut Context,
-        id: Id,
+        cx: &mut RelayContext,
+        id: SourceId,
         socket: OwnedFd,
         inside: SocketAddr,
     ) -> Result<()> {
-        let clearance = if cx.policy.is_beam {
+        let check = if cx.policy.is_beam {
             ask(cx, id, inside.port());
-            Clearance::Early
+            DistributionCheck::Early
         } else {
-            cx.reactor.watch_input(&socket, Source::Listener, id)?;
-            Clearance::Cleared
+            cx.reactor.watch_input(&socket, EventSource::Listener, id)?;
+            DistributionCheck::Passed
         };
-        self.0.insert(id, Listener { socket, inside, clearance, is_held: false });
+        self.0.insert(id, HostListener { socket, inside, check, is_held: false });
         Ok(())
     }
 
-    pub fn remove(&mut self, id: Id) -> Option<OwnedFd> {
+    pub fn remove(&mut self, id: SourceId) -> Option<OwnedFd> {
         self.0.remove(&id).map(|listener| listener.socket)
     }
 
-    pub fn resume_held(&mut self, cx: &mut Context) {
+    pub fn resume_held(&mut self, cx: &mut RelayContext) {
         let held =
             self.0.iter_mut().filter_map(|(id, it)| std::mem::take(&mut it.is_held).then_some(*id));
         Vec::from_iter(held).into_iter().for_each(|id| self.resume(cx, id));
     }
 
-    pub fn on_distribution(&mut self, cx: &mut Context, id: Id, is_distribution: Option<bool>) {
+    pub fn on_distribution(
+        &mut self,
+        cx: &mut RelayContext,
+        id: SourceId,
+        is_distribution: Option<bool>,
+    ) {
         let Some(listener) = self.0.get_mut(&id) else { return };
-        listener.clearance = match (is_distribution, &listener.clearance) {
+        listener.check = match (is_distribution, &listener.check) {
             (Some(true), _) => return self.remove(id).iter().for_each(|it| close(&cx.reactor, it)),
-            (_, Clearance::Early) => Clearance::Unknown,
-            (Some(false), _) => Clearance::Cleared,
+            (_, DistributionCheck::Early) => DistributionCheck::Unknown,
+            (Some(false), _) => DistributionCheck::Passed,
             (None, _) => {
                 // No visitor is let in unchecked. The node is asked again when the next visitor
                 // comes.
                 let _ = net::accept_with(&listener.socket, sockets::FLAGS).map(sockets::reset);
-                listener.clearance = Clearance::Unknown;
+                listener.check = DistributionCheck::Unknown;
                 return cx.reactor.after(PAUSE, Message::ResumeAccepting(id));
             }
         };
         self.resume(cx, id);
     }
 
-    pub fn resume(&self, cx: &mut Context, id: Id) {
+    pub fn resume(&self, cx: &mut RelayContext, id: SourceId) {
         let Some(listener) = self.0.get(&id) else { return };
-        if cx.reactor.watch_input(&listener.socket, Source::Listener, id) == Err(Errno::NOMEM) {
+        if cx.reactor.watch_input(&listener.socket, EventSource::Listener, id) == Err(Errno::NOMEM)
+        {
             cx.reactor.after(PAUSE, Message::ResumeAccepting(id));
         }
     }
 
-    pub fn on_visitor(&mut self, cx: &mut Context, id: Id, connections: &mut Connections) {
+    pub fn on_visitor(
+        &mut self,
+        cx: &mut RelayContext,
+        id: SourceId,
+        connections: &mut Connections,
+    ) {
         let Some(listener) = self.0.get_mut(&id) else { return };
         if cx.handover.holds_visitors() {
             listener.is_held = true;
             return cx.reactor.forget(&listener.socket);
         }
-        if listener.clearance != Clearance::Cleared {
+        if listener.check != DistributionCheck::Passed {
             cx.reactor.forget(&listener.socket);
-            listener.clearance = Clearance::Asked;
+            listener.check = DistributionCheck::Asked;
             return ask(cx, id, listener.inside.port());
         }
         let (visitor, from) = match net::acceptfrom_with(&listener.socket, sockets::FLAGS) {
@@ -131,12 +142,12 @@ impl Listeners {
                 to.set_ip(match sockets::local_address(&visitor)?.ip() {
                     // Such an address means nothing without the host's interface.
                     IpAddr::V6(it) if it.is_unicast_link_local() => {
-                        Side::Workload.address(it.into())
+                        WireSide::Workload.address(it.into())
                     }
                     dialled => dialled,
                 });
             }
-            cx.namespaces.visit(Tcp, from, to)
+            cx.namespaces.proxy_for_visitor(Tcp, from, to)
         });
         match proxy {
             Ok(proxy) => connections.add(&mut cx.reactor, visitor, proxy, Some(id)),
@@ -154,6 +165,6 @@ pub fn close(reactor: &Reactor, listener: &OwnedFd) {
     let _ = net::shutdown(listener, net::Shutdown::Both);
 }
 
-fn ask(cx: &Context, id: Id, port: u16) {
+fn ask(cx: &RelayContext, id: SourceId, port: u16) {
     distribution::ask(cx, port, move |answer| Some(Message::Distribution(id, answer)));
 }

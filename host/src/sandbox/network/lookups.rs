@@ -4,29 +4,29 @@ use std::collections::BTreeMap;
 
 use rustix::io::{Errno, Result};
 
-use super::datagrams::Held;
-use super::reactor::{Id, Message};
-use super::relay::Context;
+use super::datagrams::HeldDatagram;
+use super::reactor::{Message, SourceId};
+use super::relay::RelayContext;
 
 const MAX_WAITERS: usize = 1024;
 
-pub enum Waiter {
-    Dial(Id),
-    Datagram(Held),
+pub enum LookupWaiter {
+    Dial(SourceId),
+    Datagram(HeldDatagram),
 }
 
 /// All that wait for the same names share one lookup, and keep their order.
 #[derive(Default)]
-pub struct Lookups(BTreeMap<Vec<String>, Vec<Waiter>>);
+pub struct Lookups(BTreeMap<Vec<String>, Vec<LookupWaiter>>);
 
 impl Lookups {
     /// The waiters, once [`Message::LookedUp`] has come.
-    pub fn finish(&mut self, names: &[String]) -> Vec<Waiter> {
+    pub fn finish(&mut self, names: &[String]) -> Vec<LookupWaiter> {
         self.0.remove(names).unwrap_or_default()
     }
 }
 
-pub fn start(cx: &mut Context, names: Vec<String>, waiter: Waiter) -> Result<()> {
+pub fn start(cx: &mut RelayContext, names: Vec<String>, waiter: LookupWaiter) -> Result<()> {
     let Lookups(waiting) = &mut cx.lookups;
     if waiting.values().map(Vec::len).sum::<usize>() >= MAX_WAITERS {
         return Err(Errno::AGAIN);

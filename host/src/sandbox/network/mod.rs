@@ -52,11 +52,11 @@ pub use self::offer::{Routes, is_offered};
 pub use self::policy::NetworkPolicy;
 use self::reactor::{Mailbox, Message};
 pub use self::sys::intercept;
-use super::channel::Channel;
+use super::message_socket::MessageSocket;
 use crate::{Result, Step};
 
 /// The longest wait for a flush. It takes this long only if a peer is slow to read.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The relay runs for as long as its process does.
 #[derive(Clone)]
@@ -76,7 +76,7 @@ impl Network {
     pub fn flush(&self) {
         let (done, flushed) = mpsc::channel();
         self.0.post(Message::Flush(done));
-        let _ = flushed.recv_timeout(FLUSH_PATIENCE);
+        let _ = flushed.recv_timeout(FLUSH_TIMEOUT);
     }
 }
 
@@ -87,16 +87,22 @@ pub(super) fn start(
     policy: NetworkPolicy,
     workload_netns: OwnedFd,
     notifications: OwnedFd,
-    launcher: Channel,
+    launcher: MessageSocket,
 ) -> Result<Network> {
     // Each connection takes two descriptors.
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 
-    let host = host::Host::start()?;
+    let host = host::HostThread::start()?;
     let (sender, started) = mpsc::channel();
     crate::spawn("relay", move || {
-        match relay::Relay::new(policy, host, link::Link(launcher), workload_netns, notifications) {
+        match relay::NetworkRelay::new(
+            policy,
+            host,
+            link::LauncherLink(launcher),
+            workload_netns,
+            notifications,
+        ) {
             Err(error) => drop(sender.send(Err(error))),
             Ok(relay) => {
                 let _ = sender.send(Ok(Network(relay.mailbox())));

@@ -11,9 +11,9 @@ use rustix::io::Result;
 use rustix::net;
 
 use super::names::Names;
-use super::namespaces::{GATEWAY, Side};
+use super::namespaces::{GATEWAY, WireSide};
 use super::reactor::{Mailbox, Message};
-use super::relay::Context;
+use super::relay::RelayContext;
 use crate::dns::{self, Query};
 
 const PORT: u16 = 53;
@@ -29,9 +29,9 @@ struct NameServer {
     is_allowed: bool,
 }
 
-pub fn start(cx: &Context) -> Result<()> {
+pub fn start(cx: &RelayContext) -> Result<()> {
     let open = |transport| {
-        let socket = cx.namespaces.socket(Side::Gateway, transport, GATEWAY.into())?;
+        let socket = cx.namespaces.socket(WireSide::Gateway, transport, GATEWAY.into())?;
         net::bind(&socket, &SocketAddr::from((GATEWAY, PORT))).map(|()| socket)
     };
     let (udp, tcp) = (open(Transport::Udp)?, open(Transport::Tcp)?);

@@ -13,19 +13,19 @@ use crate::dns;
 
 /// How long an address stays allowed after a name last resolved to it. Programs keep the addresses
 /// that they have looked up.
-const MEMORY: Duration = Duration::from_secs(600);
+const ADDRESS_LIFE: Duration = Duration::from_secs(600);
 /// A name is not looked up again for a refused address within this time.
 const FRESH: Duration = Duration::from_secs(1);
 const MAX_ADDRESSES: usize = 256;
 
 #[derive(Default)]
-struct Name {
+struct KnownAddresses {
     /// Each with the time that it was last seen, the oldest first.
     addresses: Vec<(IpAddr, Instant)>,
     looked_up: Option<Instant>,
 }
 
-pub enum Verdict {
+pub enum RuleDecision {
     Allowed,
     Refused,
     /// It depends on what these names stand for now.
@@ -37,12 +37,13 @@ pub struct Names {
     policy: Arc<NetworkPolicy>,
     /// The routes of the host's network namespace.
     routes: Routes,
-    names: Mutex<BTreeMap<String, Name>>,
+    names: Mutex<BTreeMap<String, KnownAddresses>>,
 }
 
 impl Names {
     pub fn new(policy: Arc<NetworkPolicy>, routes: Routes) -> Self {
-        let names = policy.hosts(|_| true).into_iter().map(|name| (name, Name::default()));
+        let names =
+            policy.hosts(|_| true).into_iter().map(|name| (name, KnownAddresses::default()));
         Self { names: Mutex::new(names.collect()), policy, routes }
     }
 
@@ -50,25 +51,26 @@ impl Names {
     pub fn allows(&self, transport: Transport, to: SocketAddr) -> bool {
         let has_address = |name: &str, address| {
             let is_recent =
-                |(it, seen): &(IpAddr, Instant)| *it == address && seen.elapsed() < MEMORY;
+                |(it, seen): &(IpAddr, Instant)| *it == address && seen.elapsed() < ADDRESS_LIFE;
             self.names.lock().get(name).is_some_and(|name| name.addresses.iter().any(is_recent))
         };
         self.policy.allows(transport, to, has_address, |it| self.routes.is_own(it))
     }
 
-    pub fn judge(&self, transport: Transport, to: SocketAddr) -> Verdict {
+    pub fn judge(&self, transport: Transport, to: SocketAddr) -> RuleDecision {
         if self.allows(transport, to) {
-            return Verdict::Allowed;
+            return RuleDecision::Allowed;
         }
         if !self.policy.allows(transport, to, |_, _| true, |_| false) {
-            return Verdict::Refused;
+            return RuleDecision::Refused;
         }
         let (known, names) =
             (self.names.lock(), self.policy.hosts(|it| it.contains(transport, to.port())));
-        let is_fresh = |name: &Name| name.looked_up.is_some_and(|it| it.elapsed() < FRESH);
+        let is_fresh =
+            |name: &KnownAddresses| name.looked_up.is_some_and(|it| it.elapsed() < FRESH);
         let stale: Vec<_> =
             names.into_iter().filter(|it| !known.get(it).is_some_and(is_fresh)).collect();
-        if stale.is_empty() { Verdict::Refused } else { Verdict::LookUp(stale) }
+        if stale.is_empty() { RuleDecision::Refused } else { RuleDecision::LookUp(stale) }
     }
 
     /// It blocks, and must run in the host's namespace.

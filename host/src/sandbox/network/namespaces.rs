@@ -22,12 +22,12 @@ use crate::{Error, Result, Step};
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(100, 127, 255, 1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Side {
+pub enum WireSide {
     Workload,
     Gateway,
 }
 
-impl Side {
+impl WireSide {
     /// Where the proxy socket lies for traffic between these addresses.
     pub fn between(one: IpAddr, other: IpAddr) -> Self {
         if one.is_loopback() || other.is_loopback() { Self::Workload } else { Self::Gateway }
@@ -61,7 +61,7 @@ impl Side {
 pub struct Namespaces {
     workload: OwnedFd,
     gateway: OwnedFd,
-    current: Cell<Side>,
+    current: Cell<WireSide>,
     has_ipv6: bool,
 }
 
@@ -70,7 +70,7 @@ impl Namespaces {
         sys::unshare_network().step("make the gateway's network namespace")?;
         let gateway =
             File::open("/proc/thread-self/ns/net").step("open the gateway's namespace")?;
-        let (gateway, current) = (gateway.into(), Side::Gateway.into());
+        let (gateway, current) = (gateway.into(), WireSide::Gateway.into());
         let mut namespaces = Self { workload, gateway, current, has_ipv6: false };
         let open = |side| {
             let netlink =
@@ -79,8 +79,8 @@ impl Namespaces {
                 .map(|it| (side, it))
                 .step("open a netlink socket (a unit must allow AF_NETLINK)")
         };
-        let sides = [open(Side::Gateway)?, open(Side::Workload)?];
-        let (own, peer) = (Side::Gateway.interface(), Side::Workload.interface());
+        let sides = [open(WireSide::Gateway)?, open(WireSide::Workload)?];
+        let (own, peer) = (WireSide::Gateway.interface(), WireSide::Workload.interface());
         match sides[0].1.add_veth(&own, &peer, namespaces.workload.as_fd()) {
             Err(Errno::OPNOTSUPP) => {
                 let advice = "this kernel has no veth devices, which a workload's network needs; \
@@ -101,9 +101,9 @@ impl Namespaces {
     }
 
     /// Sockets that this thread makes from now on lie there.
-    pub fn enter(&self, side: Side) -> rustix::io::Result<()> {
+    pub fn enter(&self, side: WireSide) -> rustix::io::Result<()> {
         if self.current.get() != side {
-            let namespace = if side == Side::Workload { &self.workload } else { &self.gateway };
+            let namespace = if side == WireSide::Workload { &self.workload } else { &self.gateway };
             let kind = Some(LinkNameSpaceType::Network);
             rustix::thread::move_into_link_name_space(namespace.as_fd(), kind)?;
             self.current.set(side);
@@ -130,7 +130,7 @@ fn tune() {
     }
 }
 
-fn route(netlink: &Netlink, side: Side, like: IpAddr) -> rustix::io::Result<()> {
+fn route(netlink: &Netlink, side: WireSide, like: IpAddr) -> rustix::io::Result<()> {
     let (own, wire) = (side.address(like), side.interface().index);
     let (width, loopback_prefix) = if like.is_ipv4() { (32, 8) } else { (128, 128) };
     netlink.add_address(wire, own, width - 2)?;

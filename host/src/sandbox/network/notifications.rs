@@ -13,27 +13,27 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 
 use super::{sockets, sys};
 
-pub enum Operation {
+pub enum SocketOperation {
     Connect(SocketAddr),
     Bind(SocketAddr),
     Listen { backlog: i32 },
 }
 
 /// A thread that waits in one of these calls. Dropping this lets the kernel carry the call out.
-pub struct Caller {
+pub struct BlockedThread {
     listener: Rc<OwnedFd>,
     id: u64,
     result: Option<Result<()>>,
 }
 
-impl Caller {
+impl BlockedThread {
     /// The call returns this, and the kernel does nothing.
     pub fn answer(mut self, result: Result<()>) {
         self.result = Some(result);
     }
 }
 
-impl Drop for Caller {
+impl Drop for BlockedThread {
     fn drop(&mut self) {
         let (error, flags) = match self.result {
             None => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
@@ -46,16 +46,16 @@ impl Drop for Caller {
 }
 
 /// A call on a TCP or UDP socket.
-pub struct Call {
+pub struct SocketCall {
     /// A copy, which keeps the socket open. It comes first so that it is closed before the answer.
     pub socket: OwnedFd,
     pub transport: Transport,
     /// The name of the calling thread.
     pub program: String,
-    pub caller: Caller,
+    pub caller: BlockedThread,
 }
 
-impl Call {
+impl SocketCall {
     pub fn answer(self, result: Result<()>) {
         drop(self.socket);
         self.caller.answer(result);
@@ -66,18 +66,18 @@ pub struct Notifications(pub Rc<OwnedFd>);
 
 impl Notifications {
     /// A call that is none of the relay's business goes on at once, and gives `None`.
-    pub fn next(&self) -> Result<Option<(Call, Operation)>> {
+    pub fn next(&self) -> Result<Option<(SocketCall, SocketOperation)>> {
         let libc::seccomp_notif { id, pid, data, .. } = sys::receive_notification(self.0.as_fd())?;
-        let caller = Caller { listener: self.0.clone(), id, result: None };
+        let caller = BlockedThread { listener: self.0.clone(), id, result: None };
         let [descriptor, second, length, ..] = data.args;
         let (operation, family) = if i64::from(data.nr) == libc::SYS_listen {
-            (Operation::Listen { backlog: second as i32 }, None)
+            (SocketOperation::Listen { backlog: second as i32 }, None)
         } else {
             let Some(address) = sys::read_address(pid, second, length as u32)? else {
                 return Ok(None);
             };
             let is_bind = i64::from(data.nr) == libc::SYS_bind;
-            let operation = if is_bind { Operation::Bind } else { Operation::Connect };
+            let operation = if is_bind { SocketOperation::Bind } else { SocketOperation::Connect };
             (operation(address), Some(sockets::family(address.ip())))
         };
         let (program, process) = process_of(pid).ok_or(Errno::SRCH)?;
@@ -93,7 +93,7 @@ impl Notifications {
             Some(ipproto::UDP) => Transport::Udp,
             _ => return Ok(None),
         };
-        Ok(Some((Call { socket, transport, program, caller }, operation)))
+        Ok(Some((SocketCall { socket, transport, program, caller }, operation)))
     }
 }
 

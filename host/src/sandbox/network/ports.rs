@@ -14,10 +14,10 @@ use rustix::net::{self, sockopt};
 use super::datagrams::Datagrams;
 use super::link::Bind;
 use super::listeners::Listeners;
-use super::namespaces::Side;
-use super::notifications::Call;
-use super::reactor::{Id, Message, Source};
-use super::relay::Context;
+use super::namespaces::WireSide;
+use super::notifications::SocketCall;
+use super::reactor::{EventSource, Message, SourceId};
+use super::relay::RelayContext;
 use super::{distribution, sockets};
 
 const MAX_OPEN: usize = 16384;
@@ -36,8 +36,8 @@ struct Port {
 }
 
 #[derive(Default)]
-pub struct Ports {
-    open: BTreeMap<Id, Port>,
+pub struct OpenPorts {
+    open: BTreeMap<SourceId, Port>,
     /// The cookies of the TCP sockets that the workload has bound to a port of its own choice. A
     /// port that the kernel chose is not published.
     bound: VecDeque<u64>,
@@ -47,10 +47,11 @@ pub struct Ports {
     pub datagrams: Datagrams,
 }
 
-impl Ports {
-    pub fn bind(&mut self, cx: &mut Context, call: Call, given: SocketAddr) {
+impl OpenPorts {
+    pub fn bind(&mut self, cx: &mut RelayContext, call: SocketCall, given: SocketAddr) {
         let address = sockets::canonical(given);
-        let is_own = |ip: IpAddr| Side::Workload.has(ip) || ip.is_loopback() || ip.is_unspecified();
+        let is_own =
+            |ip: IpAddr| WireSide::Workload.has(ip) || ip.is_loopback() || ip.is_unspecified();
         let result = (|| {
             // The workload's namespace would take any address, so the host is asked.
             if !is_own(address.ip()) {
@@ -70,7 +71,7 @@ impl Ports {
         call.answer(result);
     }
 
-    fn bind_tcp(&mut self, call: &Call, given: SocketAddr) -> Result<()> {
+    fn bind_tcp(&mut self, call: &SocketCall, given: SocketAddr) -> Result<()> {
         net::bind(&call.socket, &given)?;
         if self.bound.len() == MAX_BOUND {
             self.bound.pop_front();
@@ -79,16 +80,21 @@ impl Ports {
         Ok(())
     }
 
-    fn bind_udp(&mut self, cx: &mut Context, call: &Call, given: SocketAddr) -> Result<()> {
+    fn bind_udp(
+        &mut self,
+        cx: &mut RelayContext,
+        call: &SocketCall,
+        given: SocketAddr,
+    ) -> Result<()> {
         let inside = describe(call, sockets::canonical(given))?;
         self.on_closings(cx);
         self.datagrams.vacate(given.port());
         let bound = self.open(cx, call, inside, || net::bind(&call.socket, &given));
-        self.restore_outlet(cx, given.port());
+        self.restore_capture(cx, given.port());
         bound
     }
 
-    pub fn listen(&mut self, cx: &mut Context, call: Call, backlog: i32) {
+    pub fn listen(&mut self, cx: &mut RelayContext, call: SocketCall, backlog: i32) {
         let cookie = sockopt::socket_cookie(&call.socket);
         let Some(index) = self.bound.iter().rposition(|it| Ok(*it) == cookie) else { return };
         let inside = sockets::local_address(&call.socket).and_then(|it| describe(&call, it));
@@ -108,8 +114,8 @@ impl Ports {
     /// undone.
     fn open(
         &mut self,
-        cx: &mut Context,
-        call: &Call,
+        cx: &mut RelayContext,
+        call: &SocketCall,
         inside: Bind,
         open_inside: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
@@ -146,13 +152,13 @@ impl Ports {
         Ok(())
     }
 
-    fn watch(&mut self, cx: &Context, socket: &OwnedFd) -> Result<i32> {
+    fn watch(&mut self, cx: &RelayContext, socket: &OwnedFd) -> Result<i32> {
         let closings = match &mut self.closings {
             Some(closings) => closings,
             none => {
                 let closings =
                     inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
-                cx.reactor.watch_input(&closings, Source::Closings, 0)?;
+                cx.reactor.watch_input(&closings, EventSource::Closings, 0)?;
                 none.insert(closings)
             }
         };
@@ -160,7 +166,7 @@ impl Ports {
         inotify::add_watch(closings, format!("/proc/thread-self/fd/{}", socket.as_raw_fd()), flags)
     }
 
-    pub fn on_closings(&mut self, cx: &mut Context) {
+    pub fn on_closings(&mut self, cx: &mut RelayContext) {
         let Some(closings) = &self.closings else { return };
         let mut buffer = [MaybeUninit::uninit(); 1024];
         let (mut events, mut closed) =
@@ -180,13 +186,13 @@ impl Ports {
     }
 
     /// A visitor was refused inside. A listener can be shut down without being closed.
-    pub fn on_refusing(&mut self, cx: &mut Context, id: Id) {
+    pub fn on_refusing(&mut self, cx: &mut RelayContext, id: SourceId) {
         if self.open.get(&id).is_some_and(|port| !cx.namespaces.is_listening(port.inside.address)) {
             self.close(cx, id);
         }
     }
 
-    fn close(&mut self, cx: &mut Context, id: Id) {
+    fn close(&mut self, cx: &mut RelayContext, id: SourceId) {
         let Some(Port { inside, .. }) = self.open.remove(&id) else { return };
         match inside.transport {
             Transport::Tcp => {
@@ -195,20 +201,20 @@ impl Ports {
             }
             Transport::Udp => {
                 self.datagrams.remove_port(cx, id);
-                self.restore_outlet(cx, inside.address.port());
+                self.restore_capture(cx, inside.address.port());
             }
         }
     }
 
     /// Datagrams to a port of the loopback go to the host's, unless the workload has that port.
-    pub fn restore_outlet(&mut self, cx: &mut Context, number: u16) {
+    pub fn restore_capture(&mut self, cx: &mut RelayContext, number: u16) {
         let has_it = |it: &Bind| it.transport == Transport::Udp && it.address.port() == number;
         if !self.open.values().any(|port| has_it(&port.inside)) {
-            self.datagrams.restore_outlet(cx, number);
+            self.datagrams.restore_capture(cx, number);
         }
     }
 
-    pub fn report_unpublished(&self, cx: &mut Context, id: Id) {
+    pub fn report_unpublished(&self, cx: &mut RelayContext, id: SourceId) {
         let Some(Bind { transport, address, .. }) = self.open.get(&id).map(|it| it.inside) else {
             return;
         };
@@ -223,19 +229,19 @@ impl Ports {
     }
 }
 
-fn describe(call: &Call, address: SocketAddr) -> Result<Bind> {
+fn describe(call: &SocketCall, address: SocketAddr) -> Result<Bind> {
     let is_dual_stack = address.ip() == sockets::ANY_IPV6 && !sockopt::ipv6_v6only(&call.socket)?;
     Ok(Bind { transport: call.transport, address, is_dual_stack })
 }
 
 /// The workload's own address stands for all of the host's.
-fn publish(cx: &mut Context, mut request: Bind) -> Result<OwnedFd> {
+fn publish(cx: &mut RelayContext, mut request: Bind) -> Result<OwnedFd> {
     if request.transport == Transport::Tcp
         && let Some(socket) = cx.handover.unpark(&cx.reactor, request)
     {
         return Ok(socket);
     }
-    if Side::Workload.has(request.address.ip()) {
+    if WireSide::Workload.has(request.address.ip()) {
         request.address.set_ip(sockets::wildcard(request.address.ip()));
     }
     cx.launcher.bind(request)

@@ -17,11 +17,11 @@ use rustix::io::Result;
 const LONGEST_QUEUE: usize = 4096;
 
 /// Never used twice, so that a late event finds nothing.
-pub type Id = u64;
+pub type SourceId = u64;
 
 /// What a descriptor is to the relay.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
+pub enum EventSource {
     Mailbox,
     Notifications,
     Closings,
@@ -31,12 +31,12 @@ pub enum Source {
     HostEnd,
     ProxyEnd,
     UdpPort,
-    UdpOutlet,
+    UdpCapture,
     FlowHostEnd,
     FlowProxyEnd,
 }
 
-impl Source {
+impl EventSource {
     const ALL: [Self; 12] = [
         Self::Mailbox,
         Self::Notifications,
@@ -47,7 +47,7 @@ impl Source {
         Self::HostEnd,
         Self::ProxyEnd,
         Self::UdpPort,
-        Self::UdpOutlet,
+        Self::UdpCapture,
         Self::FlowHostEnd,
         Self::FlowProxyEnd,
     ];
@@ -57,14 +57,14 @@ pub enum Message {
     Refused(String),
     LookedUp(Vec<String>),
     /// The caller of this dial has waited long enough for a lookup.
-    ReleaseCaller(Id),
+    ReleaseCaller(SourceId),
     /// Whether this listener is Erlang's distribution, if the node has said.
-    Distribution(Id, Option<bool>),
-    ResumeAccepting(Id),
+    Distribution(SourceId, Option<bool>),
+    ResumeAccepting(SourceId),
     /// The workload has opened this port, which no rule publishes.
-    Unpublished(Id),
+    Unpublished(SourceId),
     /// The capture socket for this port could not be opened earlier, and is to be tried again.
-    RestoreOutlet(u16),
+    RestoreCapture(u16),
     ExpireFlows,
     Route(Traffic, Vec<OwnedFd>, mpsc::Sender<()>),
     CloseParked,
@@ -92,8 +92,8 @@ impl Mailbox {
 
 pub struct Reactor {
     epoll: OwnedFd,
-    last_id: Id,
-    timers: BTreeMap<(Instant, Id), Message>,
+    last_id: SourceId,
+    timers: BTreeMap<(Instant, SourceId), Message>,
     messages: mpsc::Receiver<Message>,
     pub mailbox: Mailbox,
 }
@@ -109,24 +109,30 @@ impl Reactor {
         // Each write is an edge, so the counter need not be read.
         reactor.watch(
             &reactor.mailbox.wake,
-            Source::Mailbox,
+            EventSource::Mailbox,
             0,
             EventFlags::IN | EventFlags::ET,
         )?;
         Ok(reactor)
     }
 
-    pub fn new_id(&mut self) -> Id {
+    pub fn new_id(&mut self) -> SourceId {
         self.last_id += 1;
         self.last_id
     }
 
     /// Until it is closed, or [`Self::forget`] is called.
-    pub fn watch(&self, what: impl AsFd, source: Source, id: Id, flags: EventFlags) -> Result<()> {
+    pub fn watch(
+        &self,
+        what: impl AsFd,
+        source: EventSource,
+        id: SourceId,
+        flags: EventFlags,
+    ) -> Result<()> {
         epoll::add(&self.epoll, what, EventData::new_u64(id << 8 | source as u64), flags)
     }
 
-    pub fn watch_input(&self, what: impl AsFd, source: Source, id: Id) -> Result<()> {
+    pub fn watch_input(&self, what: impl AsFd, source: EventSource, id: SourceId) -> Result<()> {
         self.watch(what, source, id, EventFlags::IN)
     }
 
@@ -144,7 +150,7 @@ impl Reactor {
         &self,
         events: &'a mut Vec<epoll::Event>,
         deadline: Option<Instant>,
-    ) -> impl Iterator<Item = (Source, Id, EventFlags)> + use<'a> {
+    ) -> impl Iterator<Item = (EventSource, SourceId, EventFlags)> + use<'a> {
         let deadline = self.timers.keys().next().map(|it| it.0).into_iter().chain(deadline).min();
         let timeout = deadline.map(|it| it.saturating_duration_since(Instant::now()));
         let timeout = timeout.and_then(|it| Timespec::try_from(it).ok());
@@ -152,7 +158,7 @@ impl Reactor {
         let _ = epoll::wait(&self.epoll, spare_capacity(events), timeout.as_ref());
         events.drain(..).map(|event| {
             let token = event.data.u64();
-            (Source::ALL[usize::from(token as u8)], token >> 8, event.flags)
+            (EventSource::ALL[usize::from(token as u8)], token >> 8, event.flags)
         })
     }
 

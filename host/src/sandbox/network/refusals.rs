@@ -9,19 +9,19 @@ const FIRST_INTERVAL: Duration = Duration::from_secs(10);
 const LONGEST_INTERVAL: Duration = Duration::from_secs(3600);
 const TOO_MANY: &str = "too many different refusals by the network; further ones are only counted";
 
-struct Line {
+struct LoggedRefusal {
     repeats: u64,
     told: Instant,
     interval: Duration,
 }
 
 #[derive(Default)]
-pub struct Refusals {
-    lines: BTreeMap<String, Line>,
+pub struct RefusalLog {
+    lines: BTreeMap<String, LoggedRefusal>,
     due: Option<Instant>,
 }
 
-impl Refusals {
+impl RefusalLog {
     /// Gives what is to be logged now.
     pub fn add(&mut self, mut text: String, now: Instant) -> Option<String> {
         if self.lines.len() >= MAX_DISTINCT && !self.lines.contains_key(&text) {
@@ -35,7 +35,10 @@ impl Refusals {
             self.due = self.due.into_iter().chain([line.told + line.interval]).min();
             return None;
         }
-        self.lines.insert(text.clone(), Line { repeats: 0, told: now, interval: FIRST_INTERVAL });
+        self.lines.insert(
+            text.clone(),
+            LoggedRefusal { repeats: 0, told: now, interval: FIRST_INTERVAL },
+        );
         Some(text)
     }
 
@@ -54,8 +57,11 @@ impl Refusals {
             }
             let times = if line.repeats == 1 { "time" } else { "times" };
             summaries.push(format!("{text} ({} more {times})", line.repeats));
-            *line =
-                Line { repeats: 0, told: now, interval: LONGEST_INTERVAL.min(line.interval * 4) };
+            *line = LoggedRefusal {
+                repeats: 0,
+                told: now,
+                interval: LONGEST_INTERVAL.min(line.interval * 4),
+            };
         }
         summaries
     }
@@ -67,7 +73,7 @@ mod tests {
 
     #[test]
     fn every_repeat_is_counted_in_ever_fewer_lines() {
-        let (mut refusals, start) = (Refusals::default(), Instant::now());
+        let (mut refusals, start) = (RefusalLog::default(), Instant::now());
         assert_eq!(refusals.add("no".into(), start).as_deref(), Some("no"));
         assert_eq!(refusals.due(), None);
         let mut told = Vec::new();
@@ -83,7 +89,7 @@ mod tests {
 
     #[test]
     fn distinct_lines_are_bounded_until_old_ones_have_gone_quiet() {
-        let (mut refusals, now) = (Refusals::default(), Instant::now());
+        let (mut refusals, now) = (RefusalLog::default(), Instant::now());
         let told: Vec<_> = (0..1000).flat_map(|it| refusals.add(it.to_string(), now)).collect();
         assert_eq!(told[MAX_DISTINCT..], [TOO_MANY]);
         assert_eq!(refusals.add("new".into(), now + LONGEST_INTERVAL).as_deref(), Some("new"));

@@ -10,38 +10,38 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 
 use super::connections::Connections;
-use super::dials::Dials;
+use super::dials::OutboundConnects;
 use super::handover::Handover;
-use super::host::Host;
+use super::host::HostThread;
 use super::icmp::Icmp;
-use super::link::Link;
-use super::lookups::{Lookups, Waiter};
+use super::link::LauncherLink;
+use super::lookups::{LookupWaiter, Lookups};
 use super::names::Names;
 use super::namespaces::Namespaces;
-use super::notifications::{Notifications, Operation};
-use super::ports::Ports;
-use super::reactor::{Id, Mailbox, Message, Reactor, Source};
-use super::refusals::Refusals;
+use super::notifications::{Notifications, SocketOperation};
+use super::ports::OpenPorts;
+use super::reactor::{EventSource, Mailbox, Message, Reactor, SourceId};
+use super::refusals::RefusalLog;
 use super::{NetworkPolicy, datagrams, name_server, sockets};
 use crate::{Result, Step};
 
 const EVENTS_AT_ONCE: usize = 256;
 
 /// What each part of the relay needs.
-pub struct Context {
+pub struct RelayContext {
     pub policy: Arc<NetworkPolicy>,
     pub names: Arc<Names>,
     pub lookups: Lookups,
     pub namespaces: Namespaces,
-    pub host: Host,
-    pub launcher: Link,
+    pub host: HostThread,
+    pub launcher: LauncherLink,
     pub icmp: Icmp,
     pub reactor: Reactor,
     pub handover: Handover,
-    refusals: Refusals,
+    refusals: RefusalLog,
 }
 
-impl Context {
+impl RelayContext {
     pub fn announce_contact(&mut self) {
         self.handover.announce_contact(&self.launcher);
     }
@@ -74,22 +74,22 @@ impl Context {
     }
 }
 
-pub struct Relay {
-    cx: Context,
+pub struct NetworkRelay {
+    cx: RelayContext,
     notifications: Notifications,
     connections: Connections,
-    dials: Dials,
-    ports: Ports,
+    dials: OutboundConnects,
+    ports: OpenPorts,
     datagram: Box<[u8]>,
     flushing: Option<mpsc::Sender<()>>,
 }
 
-impl Relay {
+impl NetworkRelay {
     /// Takes this thread out of the host's network namespace for good.
     pub fn new(
         policy: NetworkPolicy,
-        host: Host,
-        launcher: Link,
+        host: HostThread,
+        launcher: LauncherLink,
         workload: OwnedFd,
         notifications: OwnedFd,
     ) -> Result<Self> {
@@ -97,10 +97,12 @@ impl Relay {
         let (policy, namespaces) = (Arc::new(policy), Namespaces::make(workload)?);
         let names = Names::new(policy.clone(), routes).into();
         let reactor = Reactor::new().step("start the network")?;
-        reactor.watch_input(&notifications, Source::Notifications, 0).step("start the network")?;
+        reactor
+            .watch_input(&notifications, EventSource::Notifications, 0)
+            .step("start the network")?;
         let icmp = Icmp::open(&namespaces, &reactor).step("open the network's ICMP sockets")?;
         let (lookups, handover, refusals) = Default::default();
-        let mut cx = Context {
+        let mut cx = RelayContext {
             policy,
             names,
             lookups,
@@ -113,13 +115,13 @@ impl Relay {
             refusals,
         };
         name_server::start(&cx).step("start the name server")?;
-        let mut ports = Ports::default();
-        ports.datagrams.open_outlets(&mut cx).step("open the network's UDP sockets")?;
+        let mut ports = OpenPorts::default();
+        ports.datagrams.open_captures(&mut cx).step("open the network's UDP sockets")?;
         Ok(Self {
             cx,
             notifications: Notifications(notifications.into()),
             connections: Connections::new(),
-            dials: Dials::default(),
+            dials: OutboundConnects::default(),
             ports,
             datagram: vec![0; datagrams::BUFFER].into(),
             flushing: None,
@@ -159,21 +161,21 @@ impl Relay {
         }
     }
 
-    fn on_event(&mut self, source: Source, id: Id, flags: EventFlags) {
+    fn on_event(&mut self, source: EventSource, id: SourceId, flags: EventFlags) {
         let Self { cx, connections, ports, datagram, .. } = self;
         match source {
-            Source::HostEnd | Source::ProxyEnd => connections.on_event(source, id, flags),
-            Source::Listener => ports.listeners.on_visitor(cx, id, connections),
-            Source::Dial => self.dials.on_answered(cx, id, connections),
-            Source::UdpPort => drop(ports.datagrams.on_published(cx, id, datagram)),
-            Source::UdpOutlet => drop(ports.datagrams.on_outlet(cx, id, datagram)),
-            Source::FlowHostEnd => drop(ports.datagrams.on_host_end(cx, id, datagram)),
-            Source::FlowProxyEnd => drop(ports.datagrams.on_proxy_end(cx, id, datagram)),
-            Source::Closings => ports.on_closings(cx),
-            Source::Notifications if flags.contains(EventFlags::IN) => self.on_call(),
+            EventSource::HostEnd | EventSource::ProxyEnd => connections.on_event(source, id, flags),
+            EventSource::Listener => ports.listeners.on_visitor(cx, id, connections),
+            EventSource::Dial => self.dials.on_answered(cx, id, connections),
+            EventSource::UdpPort => drop(ports.datagrams.on_published(cx, id, datagram)),
+            EventSource::UdpCapture => drop(ports.datagrams.on_capture(cx, id, datagram)),
+            EventSource::FlowHostEnd => drop(ports.datagrams.on_host_end(cx, id, datagram)),
+            EventSource::FlowProxyEnd => drop(ports.datagrams.on_proxy_end(cx, id, datagram)),
+            EventSource::Closings => ports.on_closings(cx),
+            EventSource::Notifications if flags.contains(EventFlags::IN) => self.on_call(),
             // The workload's last process has ended.
-            Source::Notifications => cx.reactor.forget(&self.notifications.0),
-            Source::Icmp => {
+            EventSource::Notifications => cx.reactor.forget(&self.notifications.0),
+            EventSource::Icmp => {
                 if let Some(to) = cx.icmp.next_undelivered(id)
                     && !sockets::is_on_wire(to.ip())
                     && !cx.names.allows(Transport::Udp, to)
@@ -181,7 +183,7 @@ impl Relay {
                     cx.log_refusal(Transport::Udp, to);
                 }
             }
-            Source::Mailbox => {}
+            EventSource::Mailbox => {}
         }
     }
 
@@ -190,10 +192,10 @@ impl Relay {
         match self.notifications.next() {
             Ok(Some((call, operation))) => match operation {
                 // For UDP this sends nothing, and libc does it to sort the addresses of a name.
-                Operation::Connect(_) if call.transport == Transport::Udp => {}
-                Operation::Connect(to) => self.dials.connect(cx, call, to),
-                Operation::Bind(address) => self.ports.bind(cx, call, address),
-                Operation::Listen { backlog } => self.ports.listen(cx, call, backlog),
+                SocketOperation::Connect(_) if call.transport == Transport::Udp => {}
+                SocketOperation::Connect(to) => self.dials.connect(cx, call, to),
+                SocketOperation::Bind(address) => self.ports.bind(cx, call, address),
+                SocketOperation::Listen { backlog } => self.ports.listen(cx, call, backlog),
             },
             Ok(None) => {}
             Err(Errno::PERM) => cx.log(
@@ -212,8 +214,8 @@ impl Relay {
             Message::LookedUp(names) => {
                 for waiter in cx.lookups.finish(&names) {
                     match waiter {
-                        Waiter::Dial(id) => dials.on_looked_up(cx, id),
-                        Waiter::Datagram(held) => ports.datagrams.on_looked_up(cx, held),
+                        LookupWaiter::Dial(id) => dials.on_looked_up(cx, id),
+                        LookupWaiter::Datagram(held) => ports.datagrams.on_looked_up(cx, held),
                     }
                 }
             }
@@ -221,7 +223,7 @@ impl Relay {
             Message::Distribution(id, answer) => ports.listeners.on_distribution(cx, id, answer),
             Message::ResumeAccepting(id) => ports.listeners.resume(cx, id),
             Message::Unpublished(id) => ports.report_unpublished(cx, id),
-            Message::RestoreOutlet(port) => ports.restore_outlet(cx, port),
+            Message::RestoreCapture(port) => ports.restore_capture(cx, port),
             Message::ExpireFlows => ports.datagrams.flows.expire(cx),
             Message::Route(traffic, done, _taken) => {
                 // The ports that the old workload has closed are parked while that still applies.

@@ -8,7 +8,7 @@ use donjon_protocol::network::Transport;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
-use super::namespaces::{Namespaces, Side};
+use super::namespaces::{Namespaces, WireSide};
 
 pub const ANY_IPV4: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 pub const ANY_IPV6: IpAddr = IpAddr::V6(Ipv6Addr::UNSPECIFIED);
@@ -37,12 +37,12 @@ pub fn canonical(address: SocketAddr) -> SocketAddr {
 
 /// Whether it is the workload's own address or the gateway's, which nothing outside can have.
 pub fn is_on_wire(address: IpAddr) -> bool {
-    Side::Workload.has(address) || Side::Gateway.has(address)
+    WireSide::Workload.has(address) || WireSide::Gateway.has(address)
 }
 
 /// The source address of the workload's traffic, unless it is the one that any socket would get.
 pub fn chosen_source(from: IpAddr, to: IpAddr) -> Option<IpAddr> {
-    let is_default = Side::Workload.has(from) || (to.is_loopback() && from == loopback(to));
+    let is_default = WireSide::Workload.has(from) || (to.is_loopback() && from == loopback(to));
     (!is_default).then_some(from)
 }
 
@@ -76,7 +76,7 @@ pub fn reset(socket: OwnedFd) {
 
 impl Namespaces {
     /// A socket that may be bound to any address, beside the relay's other sockets.
-    pub fn socket(&self, side: Side, transport: Transport, like: IpAddr) -> Result<OwnedFd> {
+    pub fn socket(&self, side: WireSide, transport: Transport, like: IpAddr) -> Result<OwnedFd> {
         self.enter(side)?;
         let socket = open(transport, like)?;
         sockopt::set_socket_reuseaddr(&socket, true)?;
@@ -89,11 +89,16 @@ impl Namespaces {
 
     /// A proxy socket for a visitor, connecting to the workload. It has another port than the
     /// visitor only if that one is taken, as it may be on the workload's loopback.
-    pub fn visit(&self, transport: Transport, from: SocketAddr, to: SocketAddr) -> Result<OwnedFd> {
+    pub fn proxy_for_visitor(
+        &self,
+        transport: Transport,
+        from: SocketAddr,
+        to: SocketAddr,
+    ) -> Result<OwnedFd> {
         if is_on_wire(from.ip()) {
             return Err(Errno::ADDRINUSE);
         }
-        let side = Side::between(from.ip(), to.ip());
+        let side = WireSide::between(from.ip(), to.ip());
         let from_port = |port| {
             let socket = self.socket(side, transport, from.ip())?;
             // A link-local address needs the interface, and the host's number for it means nothing.
@@ -111,7 +116,7 @@ impl Namespaces {
 
     /// Whether a TCP socket of the workload's listens there. Binding tells without disturbing it.
     pub fn is_listening(&self, address: SocketAddr) -> bool {
-        let probe = self.socket(Side::Workload, Transport::Tcp, address.ip());
+        let probe = self.socket(WireSide::Workload, Transport::Tcp, address.ip());
         probe.is_ok_and(|probe| net::bind(probe, &address) == Err(Errno::ADDRINUSE))
     }
 }

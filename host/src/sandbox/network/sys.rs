@@ -101,7 +101,8 @@ pub fn read_address(pid: u32, pointer: u64, length: u32) -> Result<Option<Socket
     Ok(address.try_into().ok())
 }
 
-/// # Safety @@ `value` must be what the kernel expects for the option, and any pointer in it must
+/// # Safety
+/// `value` must be what the kernel expects for the option, and any pointer in it must
 /// be live.
 unsafe fn set_option<T>(socket: BorrowedFd, level: c_int, name: c_int, value: T) -> Result<()> {
     let (pointer, length) = (ptr::from_ref(&value).cast(), size_of::<T>() as u32);

@@ -48,7 +48,7 @@ pub struct BackupHead {
 }
 
 #[derive(Encode, Decode)]
-enum Item {
+enum BackupItem {
     #[n(0)]
     Head(#[n(0)] Box<BackupHead>),
     #[n(1)]
@@ -59,12 +59,12 @@ enum Item {
     End,
 }
 
-struct Cipher {
+struct FrameCipher {
     key: LessSafeKey,
     frames: u64,
 }
 
-impl Cipher {
+impl FrameCipher {
     fn new(owner: &Secret, cover: &Bytes) -> Self {
         let key = UnboundKey::new(&AES_256_GCM, &owner.derive("donjon backup 1", cover).0);
         Self { key: LessSafeKey::new(key.expect("the key has 32 bytes")), frames: 0 }
@@ -80,7 +80,7 @@ impl Cipher {
 
 pub struct BackupWriter<W> {
     out: W,
-    cipher: Cipher,
+    cipher: FrameCipher,
 }
 
 pub(super) fn unwritable(error: io::Error) -> Error {
@@ -92,12 +92,12 @@ impl<W: Write> BackupWriter<W> {
         let cover = Cover { owner: owner.public_key(), salt: Nonce::random() };
         let cover = Bytes::from(cover.to_stored());
         out.write_all(&frame(&cover)).map_err(unwritable)?;
-        let mut writer = Self { out, cipher: Cipher::new(owner, &cover) };
-        writer.put(&Item::Head(head.into())).map_err(unwritable)?;
+        let mut writer = Self { out, cipher: FrameCipher::new(owner, &cover) };
+        writer.put(&BackupItem::Head(head.into())).map_err(unwritable)?;
         Ok(writer)
     }
 
-    fn put(&mut self, item: &Item) -> io::Result<()> {
+    fn put(&mut self, item: &BackupItem) -> io::Result<()> {
         let (mut bytes, nonce) = (encode(item), self.cipher.next_nonce());
         let sealed = self.cipher.key.seal_in_place_append_tag(nonce, Aad::empty(), &mut bytes);
         sealed.expect("an item is far below GCM's limit");
@@ -110,11 +110,11 @@ impl<W: Write> BackupWriter<W> {
     }
 
     pub fn add(&mut self, piece: Piece) -> Result<()> {
-        self.put(&Item::Piece(piece)).map_err(unwritable)
+        self.put(&BackupItem::Piece(piece)).map_err(unwritable)
     }
 
     pub fn finish(mut self) -> Result<()> {
-        self.put(&Item::End).and_then(|()| self.out.flush()).map_err(unwritable)
+        self.put(&BackupItem::End).and_then(|()| self.out.flush()).map_err(unwritable)
     }
 }
 
@@ -123,7 +123,7 @@ struct BundleWriter<'a, W>(&'a mut BackupWriter<W>);
 impl<W: Write> Write for BundleWriter<'_, W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let bytes = &bytes[..bytes.len().min(CHUNK)];
-        self.0.put(&Item::Bundle(bytes.to_vec().into())).map(|()| bytes.len())
+        self.0.put(&BackupItem::Bundle(bytes.to_vec().into())).map(|()| bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -135,9 +135,9 @@ impl<W: Write> Write for BundleWriter<'_, W> {
 /// [`BackupReader::next_piece`] has given `None`.
 pub struct BackupReader<R> {
     source: R,
-    cipher: Cipher,
+    cipher: FrameCipher,
     /// The first item after the bundle, which had to be read to find the bundle's end.
-    ahead: Option<Item>,
+    ahead: Option<BackupItem>,
 }
 
 fn damaged() -> Error {
@@ -174,14 +174,14 @@ impl<R: Read> BackupReader<R> {
                 owner.public_key()
             )));
         }
-        let mut reader = Self { source, cipher: Cipher::new(owner, &cover), ahead: None };
+        let mut reader = Self { source, cipher: FrameCipher::new(owner, &cover), ahead: None };
         match reader.next_item()? {
-            Item::Head(head) => Ok((reader, *head)),
+            BackupItem::Head(head) => Ok((reader, *head)),
             _ => Err(damaged()),
         }
     }
 
-    fn next_item(&mut self) -> Result<Item> {
+    fn next_item(&mut self) -> Result<BackupItem> {
         if let Some(item) = self.ahead.take() {
             return Ok(item);
         }
@@ -199,12 +199,12 @@ impl<R: Read> BackupReader<R> {
     pub fn next_piece(&mut self) -> Result<Option<Piece>> {
         loop {
             match self.next_item()? {
-                Item::Bundle(_) => {}
-                Item::Piece(piece) => return Ok(Some(piece)),
-                Item::End if self.source.read(&mut [0]).map_err(unreadable)? == 0 => {
+                BackupItem::Bundle(_) => {}
+                BackupItem::Piece(piece) => return Ok(Some(piece)),
+                BackupItem::End if self.source.read(&mut [0]).map_err(unreadable)? == 0 => {
                     return Ok(None);
                 }
-                Item::End | Item::Head(_) => return Err(damaged()),
+                BackupItem::End | BackupItem::Head(_) => return Err(damaged()),
             }
         }
     }
@@ -234,7 +234,7 @@ impl<R: Read> Read for BundleReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.rest.position() == self.rest.get_ref().len() as u64 {
             match self.reader.next_item().map_err(|error| io::Error::other(error.to_string()))? {
-                Item::Bundle(bytes) => self.rest = io::Cursor::new(bytes.into()),
+                BackupItem::Bundle(bytes) => self.rest = io::Cursor::new(bytes.into()),
                 other => {
                     self.reader.ahead = Some(other);
                     return Ok(0);

@@ -9,8 +9,8 @@ use donjon_protocol::identity::Name;
 use donjon_protocol::session::Request;
 use donjon_session::{Error, Result, Session};
 
-use super::history::Subject;
-use super::{Cluster, ClusterOwner, HEAD_START, Visit};
+use super::history::ChangeSubject;
+use super::{ClusterOwner, LockedCluster, MemberConnection, URGENT_TIMEOUT};
 use crate::{Enclave, Opening};
 
 /// A session with `name`, or if it is a replica that does not answer, with another that does.
@@ -39,12 +39,12 @@ pub fn change<T, E: From<Error>>(
     name: &Name,
     work: impl FnOnce(&Name) -> std::result::Result<T, E>,
 ) -> std::result::Result<T, E> {
-    let Some(mut cluster) = Cluster::of_replica(owner, name)? else {
+    let Some(mut cluster) = LockedCluster::of_replica(owner, name)? else {
         // The session that `work` opens may show that the enclave is a replica after all.
         return work(name).and_then(|value| Ok(propagate(owner, name).map(|()| value)?));
     };
     // The change must be made to what is there now, and not to an older copy.
-    cluster.reach(&|_| Ok(()))?;
+    cluster.connect_all(&|_| Ok(()))?;
     cluster.catch_up()?;
     let result = work(&cluster.choose()?);
     match (result, cluster.finish()?.into_result("the change")) {
@@ -58,8 +58,8 @@ pub fn change<T, E: From<Error>>(
 
 /// Carries what has been changed in an enclave to its replicas, if it has any.
 pub fn propagate(owner: &dyn ClusterOwner, name: &Name) -> Result<()> {
-    let Some(mut cluster) = Cluster::of_replica(owner, name)? else { return Ok(()) };
-    cluster.reach(&|_| Ok(()))?;
+    let Some(mut cluster) = LockedCluster::of_replica(owner, name)? else { return Ok(()) };
+    cluster.connect_all(&|_| Ok(()))?;
     cluster.finish()?.into_result("the change")
 }
 
@@ -75,27 +75,31 @@ pub fn revoke(owner: &dyn ClusterOwner, name: &Name, caller: &Name) -> Result<()
         {
             let (enclave, running) = (owner.enclave(&member.name), running.clone());
             scope.spawn(move || {
-                if let Ok(mut visit) = enclave.and_then(Visit::open)
-                    && visit.shown_roster().is_some_and(|it| it.cluster == id)
+                if let Ok(mut connection) = enclave.and_then(MemberConnection::open)
+                    && connection.shown_roster().is_some_and(|it| it.cluster == id)
                 {
-                    let _ = shut_out(&mut visit, caller, was_held);
+                    let _ = revoke_in(&mut connection, caller, was_held);
                 }
                 drop(running);
             });
         }
         drop(running);
-        let _ = ended.recv_timeout(HEAD_START);
+        let _ = ended.recv_timeout(URGENT_TIMEOUT);
         revoke_and_record(owner, name, caller, was_held)
     })
 }
 
-fn shut_out(visit: &mut Visit, caller: &Name, was_held: &AtomicBool) -> Result<()> {
-    if !visit.session.grants()?.iter().any(|grant| grant.caller == *caller) {
+fn revoke_in(
+    connection: &mut MemberConnection,
+    caller: &Name,
+    was_held: &AtomicBool,
+) -> Result<()> {
+    if !connection.session.grants()?.iter().any(|grant| grant.caller == *caller) {
         return Ok(());
     }
     was_held.store(true, Relaxed);
-    visit.session.command(Request::Revoke(caller.clone()))?;
-    visit.confirm()
+    connection.session.command(Request::Revoke(caller.clone()))?;
+    connection.confirm()
 }
 
 fn revoke_and_record(
@@ -104,11 +108,11 @@ fn revoke_and_record(
     caller: &Name,
     is_known: &AtomicBool,
 ) -> Result<()> {
-    let mut cluster = Cluster::of_replica(owner, name)?;
+    let mut cluster = LockedCluster::of_replica(owner, name)?;
     if cluster.is_none() {
         let mut enclave = owner.enclave(name)?;
         let mut session = enclave.open(Opening::Never)?;
-        cluster = Cluster::of_replica(owner, name)?;
+        cluster = LockedCluster::of_replica(owner, name)?;
         if cluster.is_none() {
             let revoked = session.command(Request::Revoke(caller.clone()));
             // Also when there is no such grant: an earlier try may have got this far and no further.
@@ -119,16 +123,20 @@ fn revoke_and_record(
     cluster.map_or(Ok(()), |cluster| revoke_everywhere(cluster, caller, is_known))
 }
 
-fn revoke_everywhere(mut cluster: Cluster, caller: &Name, is_known: &AtomicBool) -> Result<()> {
-    let subject = Subject::Grant(caller.clone());
+fn revoke_everywhere(
+    mut cluster: LockedCluster,
+    caller: &Name,
+    is_known: &AtomicBool,
+) -> Result<()> {
+    let subject = ChangeSubject::Grant(caller.clone());
     is_known.fetch_or(cluster.file.ledger.history.get(&subject).is_some(), Relaxed);
     cluster.file.ledger.history.record(subject.clone(), None);
     // A full disk here must not keep the revocation from the replicas. A later save reports it.
     let _ = cluster.save();
-    cluster.reach(&|visit| {
-        let kept = visit.kept.as_ref().and_then(|it| it.ledger.history.get(&subject));
+    cluster.connect_all(&|connection| {
+        let kept = connection.kept.as_ref().and_then(|it| it.ledger.history.get(&subject));
         is_known.fetch_or(kept.is_some(), Relaxed);
-        shut_out(visit, caller, is_known)
+        revoke_in(connection, caller, is_known)
     })?;
     let is_mistaken = !is_known.load(Relaxed) && cluster.absent.is_empty();
     match is_mistaken {
@@ -138,11 +146,11 @@ fn revoke_everywhere(mut cluster: Cluster, caller: &Name, is_known: &AtomicBool)
         false => cluster.file.ledger.history.record(subject, None),
     }
     let mut report = cluster.finish()?;
-    for visit in &mut cluster.visits {
-        let name = visit.name().clone();
+    for connection in &mut cluster.connections {
+        let name = connection.name().clone();
         if let Some(error) = report.missed.get(&name)
-            && !visit.holds.contains_key(&Item::Grant(caller.clone()))
-            && visit.confirm().is_ok()
+            && !connection.holds.contains_key(&Item::Grant(caller.clone()))
+            && connection.confirm().is_ok()
         {
             cluster.owner.notice(&format!(
                 "`{name}` refuses `{caller}` too, but is behind in the rest until \
@@ -161,7 +169,7 @@ fn revoke_everywhere(mut cluster: Cluster, caller: &Name, is_known: &AtomicBool)
     Ok(())
 }
 
-impl Cluster<'_> {
+impl LockedCluster<'_> {
     /// The replica in which to make a change.
     fn choose(&mut self) -> Result<Name> {
         let name = self.named.clone();
@@ -171,18 +179,21 @@ impl Cluster<'_> {
         }
         // A change is found by comparison with the replica's own copy of the ledger.
         let wanted = self.file.ledger.wanted();
-        let is_ready =
-            |visit: &&Visit| visit.kept.as_ref().is_some_and(|it| it.ledger.wanted() == wanted);
-        let ready = Vec::from_iter(self.visits.iter().filter(is_ready).map(Visit::name));
+        let is_ready = |connection: &&MemberConnection| {
+            connection.kept.as_ref().is_some_and(|it| it.ledger.wanted() == wanted)
+        };
+        let ready =
+            Vec::from_iter(self.connections.iter().filter(is_ready).map(MemberConnection::name));
         match ready.first() {
             _ if ready.contains(&&name) => Ok(name),
             // Another replica will do only if no label is disputed. Otherwise it matters in which
             // replica a key is deleted.
             Some(&other) if self.disputes().is_empty() => Ok(other.clone()),
             _ => {
-                let visit = self.visits.iter_mut().find(|it| *it.name() == name);
-                let trouble = visit.and_then(|it| it.trouble.take()).or(self.absent.remove(&name));
-                Err(trouble.unwrap_or_else(Error::unexpected))
+                let connection = self.connections.iter_mut().find(|it| *it.name() == name);
+                let failure =
+                    connection.and_then(|it| it.failure.take()).or(self.absent.remove(&name));
+                Err(failure.unwrap_or_else(Error::unexpected))
             }
         }
     }

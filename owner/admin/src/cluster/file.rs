@@ -11,7 +11,7 @@ use donjon_protocol::identity::Name;
 use donjon_session::Result;
 use minicbor::{Decode, Encode};
 
-use super::history::{Change, Subject};
+use super::history::{Change, ChangeSubject};
 use super::ledger::Ledger;
 
 pub fn path(home: &Home, cluster: Nonce) -> PathBuf {
@@ -47,7 +47,7 @@ impl LedgerFile {
         let mut file = donjon_local_files::load(&path(home, roster.cluster))?
             .unwrap_or_else(|| Self::beginning_with(roster.clone()));
         if roster.serial > file.ledger.roster.serial {
-            file.ledger.hear_of(roster);
+            file.ledger.merge_bare_roster(roster);
         }
         Ok(file)
     }
@@ -80,7 +80,6 @@ struct Version1 {
     wanted: BTreeMap<Item, Option<Digest>>,
     /// Fingerprints by label.
     #[n(4)]
-    #[cbor(default)]
     deleted: BTreeMap<String, Vec<Digest>>,
 }
 
@@ -90,13 +89,15 @@ impl From<Version1> for LedgerFile {
         let mut assume =
             |subject, value| file.ledger.history.assume(subject, Change { time: 0, value });
         for (label, fingerprints) in old.deleted {
-            fingerprints.into_iter().for_each(|it| assume(Subject::Key(label.clone(), it), None));
+            fingerprints
+                .into_iter()
+                .for_each(|it| assume(ChangeSubject::Key(label.clone(), it), None));
         }
         for (item, value) in old.wanted {
             match item {
-                Item::Grant(caller) => assume(Subject::Grant(caller), value),
+                Item::Grant(caller) => assume(ChangeSubject::Grant(caller), value),
                 Item::Key(label) => file.inherited.extend(value.map(|digest| (label, digest))),
-                Item::Configuration => assume(Subject::Configuration, value),
+                Item::Configuration => assume(ChangeSubject::Configuration, value),
             }
         }
         file

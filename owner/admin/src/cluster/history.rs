@@ -17,7 +17,7 @@ pub const PRESENT: Option<Digest> = Some(Digest([0; 32]));
 const ASSUMED: Nonce = Nonce([0; 16]);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
-pub enum Subject {
+pub enum ChangeSubject {
     #[n(0)]
     Member(#[n(0)] Name),
     #[n(1)]
@@ -70,63 +70,65 @@ impl Register {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]
-pub struct History {
+pub struct ChangeHistory {
     /// In milliseconds. It never goes back, and no change has a later time.
     #[n(0)]
     pub clock: u64,
     #[n(1)]
-    registers: BTreeMap<Subject, Register>,
+    registers: BTreeMap<ChangeSubject, Register>,
 }
 
-impl History {
+impl ChangeHistory {
     pub fn tick(&mut self) -> u64 {
         self.clock = (jiff::Timestamp::now().as_millisecond() as u64).max(self.clock + 1);
         self.clock
     }
 
-    pub fn subjects(&self) -> impl Iterator<Item = &Subject> {
+    pub fn subjects(&self) -> impl Iterator<Item = &ChangeSubject> {
         self.registers.keys()
     }
 
     /// The change that is in force. If concurrent changes disagree, a member or a grant is removed,
     /// and a key is kept. For certificates and configurations, the later change wins.
-    pub fn get(&self, subject: &Subject) -> Option<Change> {
+    pub fn get(&self, subject: &ChangeSubject) -> Option<Change> {
         let register = self.registers.get(subject)?;
         let latest = *register.current.values().max_by_key(|it| (it.time, it.value))?;
         Some(match subject {
-            Subject::Member(_) | Subject::Grant(_) if register.has_diverged() => {
+            ChangeSubject::Member(_) | ChangeSubject::Grant(_) if register.has_diverged() => {
                 Change { value: None, ..latest }
             }
-            Subject::Key(..) if register.has_diverged() => Change { value: PRESENT, ..latest },
+            ChangeSubject::Key(..) if register.has_diverged() => {
+                Change { value: PRESENT, ..latest }
+            }
             _ => latest,
         })
     }
 
-    pub fn value(&self, subject: &Subject) -> Option<Digest> {
+    pub fn value(&self, subject: &ChangeSubject) -> Option<Digest> {
         self.get(subject)?.value
     }
 
-    pub fn is_removed(&self, subject: &Subject) -> bool {
+    pub fn is_removed(&self, subject: &ChangeSubject) -> bool {
         self.get(subject).is_some_and(|change| change.value.is_none())
     }
 
-    pub fn has_diverged(&self, subject: &Subject) -> bool {
+    pub fn has_diverged(&self, subject: &ChangeSubject) -> bool {
         self.registers.get(subject).is_some_and(Register::has_diverged)
     }
 
-    pub fn is_assumed(&self, subject: &Subject) -> bool {
+    pub fn is_assumed(&self, subject: &ChangeSubject) -> bool {
         self.registers.get(subject).is_some_and(|it| it.current.contains_key(&ASSUMED))
     }
 
     /// Records a value that was found in place, with no history. Any real change replaces it, even
     /// a change that is learnt of later.
-    pub fn assume(&mut self, subject: Subject, change: Change) {
+    pub fn assume(&mut self, subject: ChangeSubject, change: Change) {
         self.clock = self.clock.max(change.time);
         self.registers.entry(subject).or_default().add(ASSUMED, change);
     }
 
-    /// Like [`History::assume`], but it also takes effect if the subject's changes were forgotten.
-    pub fn adopt(&mut self, subject: Subject, value: Option<Digest>) {
+    /// Like [`ChangeHistory::assume`], but it also takes effect if the subject's changes were forgotten.
+    pub fn adopt(&mut self, subject: ChangeSubject, value: Option<Digest>) {
         if self.get(&subject).is_none() {
             self.assume(subject.clone(), Change { time: 0, value });
         }
@@ -136,7 +138,7 @@ impl History {
     }
 
     /// Records a change that replaces all known changes to the subject.
-    pub fn record(&mut self, subject: Subject, value: Option<Digest>) {
+    pub fn record(&mut self, subject: ChangeSubject, value: Option<Digest>) {
         self.forget(&subject);
         self.record_after(&Self::default(), Nonce::random(), subject, value);
     }
@@ -147,7 +149,7 @@ impl History {
         &mut self,
         seen: &Self,
         id: Nonce,
-        subject: Subject,
+        subject: ChangeSubject,
         value: Option<Digest>,
     ) {
         let is_known = |it: &Register| it.current.contains_key(&id) || it.replaced.contains(&id);
@@ -161,7 +163,7 @@ impl History {
     }
 
     /// Withdraws the changes that are known, and puts none in their place.
-    pub fn forget(&mut self, subject: &Subject) {
+    pub fn forget(&mut self, subject: &ChangeSubject) {
         if let Some(register) = self.registers.get_mut(subject) {
             register.replace(Vec::from_iter(register.current.keys().copied()));
         }
@@ -178,7 +180,7 @@ impl History {
 
     /// The ids of the joins and expulsions that are in force.
     pub fn membership_changes(&self) -> Vec<Nonce> {
-        let members = self.registers.iter().filter(|it| matches!(it.0, Subject::Member(_)));
+        let members = self.registers.iter().filter(|it| matches!(it.0, ChangeSubject::Member(_)));
         members.flat_map(|(_, register)| register.current.keys().copied()).collect()
     }
 }
@@ -195,12 +197,12 @@ mod tests {
 
     use super::*;
 
-    fn subjects() -> [Subject; 3] {
-        let key = Subject::Key("web".into(), Digest::default());
-        [Subject::Grant("nginx".parse().unwrap()), key, Subject::Configuration]
+    fn subjects() -> [ChangeSubject; 3] {
+        let key = ChangeSubject::Key("web".into(), Digest::default());
+        [ChangeSubject::Grant("nginx".parse().unwrap()), key, ChangeSubject::Configuration]
     }
 
-    fn merged(mut one: History, other: &History) -> History {
+    fn merged(mut one: ChangeHistory, other: &ChangeHistory) -> ChangeHistory {
         one.merge(other);
         one
     }
@@ -212,7 +214,7 @@ mod tests {
         fn copies_agree_in_any_order_and_an_older_one_changes_nothing(
             steps in prop::collection::vec((0..3usize, 0..3usize, 0..6u8), 0..30),
         ) {
-            let (mut copies, mut older) = (<[History; 3]>::default(), Vec::new());
+            let (mut copies, mut older) = (<[ChangeHistory; 3]>::default(), Vec::new());
             for (copy, other, action) in steps {
                 let subject = subjects()[other].clone();
                 match action {
@@ -238,7 +240,7 @@ mod tests {
 
     #[test]
     fn where_changes_disagree_access_ends_and_keys_stay() {
-        let (mut earlier, mut later) = (History::default(), History::default());
+        let (mut earlier, mut later) = (ChangeHistory::default(), ChangeHistory::default());
         later.clock = u64::MAX / 2;
         let [grant, key, configuration] = subjects();
         earlier.record(grant.clone(), None);

@@ -8,12 +8,12 @@ use donjon_protocol::crypto::{Digest, Secret, Statement};
 use donjon_protocol::identity::Name;
 use minicbor::{Decode, Encode};
 
-use super::history::{Change, History, PRESENT, Subject, change_id};
+use super::history::{Change, ChangeHistory, ChangeSubject, PRESENT, change_id};
 use super::records::Records;
 
 /// One version of an [`Item`].
 #[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
-pub struct Version {
+pub struct ItemVersion {
     /// The item's hash, as a replica's inventory gives it.
     #[n(0)]
     pub digest: Digest,
@@ -22,9 +22,9 @@ pub struct Version {
     pub fingerprint: Digest,
 }
 
-pub type Holdings = BTreeMap<Item, Version>;
+pub type Holdings = BTreeMap<Item, ItemVersion>;
 /// A label has several versions if several keys were made under it. Other items have one.
-pub type Wanted = BTreeMap<Item, Vec<Version>>;
+pub type Wanted = BTreeMap<Item, Vec<ItemVersion>>;
 
 #[derive(Clone, Encode, Decode)]
 pub struct Ledger {
@@ -32,13 +32,12 @@ pub struct Ledger {
     #[n(0)]
     pub roster: Roster,
     #[n(1)]
-    pub history: History,
+    pub history: ChangeHistory,
     /// The serial of the roster that the history began with. An earlier member that is not on that
     /// roster had left by then.
     #[n(2)]
     first_serial: u64,
     #[n(3)]
-    #[cbor(default)]
     pub records: Records,
 }
 
@@ -52,7 +51,7 @@ pub struct MemberLedger {
     /// What the member held when it got this copy, for each item where that was not the single
     /// version that the ledger wants.
     #[n(2)]
-    pub outdated: BTreeMap<Item, Option<Version>>,
+    pub outdated: BTreeMap<Item, Option<ItemVersion>>,
 }
 
 impl Statement for MemberLedger {
@@ -69,7 +68,10 @@ impl MemberLedger {
 
     /// What the owner has changed in the member since it got this copy: each item, with its version
     /// before and after.
-    pub fn changes(&self, holds: &Holdings) -> Vec<(Item, Option<Version>, Option<Version>)> {
+    pub fn changes(
+        &self,
+        holds: &Holdings,
+    ) -> Vec<(Item, Option<ItemVersion>, Option<ItemVersion>)> {
         let wanted = self.ledger.wanted();
         let items =
             BTreeSet::from_iter(wanted.keys().chain(holds.keys()).chain(self.outdated.keys()));
@@ -83,16 +85,16 @@ impl MemberLedger {
     }
 }
 
-pub fn versions<'a>(wanted: &'a Wanted, item: &Item) -> &'a [Version] {
+pub fn versions<'a>(wanted: &'a Wanted, item: &Item) -> &'a [ItemVersion] {
     wanted.get(item).map_or(&[], Vec::as_slice)
 }
 
 impl Ledger {
     pub fn beginning_with(roster: Roster) -> Self {
-        let (history, first_serial) = (History::default(), roster.serial);
+        let (history, first_serial) = (ChangeHistory::default(), roster.serial);
         let mut ledger =
             Self { roster: roster.clone(), history, first_serial, records: Records::default() };
-        ledger.hear_of(&roster);
+        ledger.merge_bare_roster(&roster);
         ledger
     }
 
@@ -106,7 +108,7 @@ impl Ledger {
 
     /// When it joined, if it is a member.
     pub fn joined(&self, name: &Name) -> Option<u64> {
-        let subject = Subject::Member(name.clone());
+        let subject = ChangeSubject::Member(name.clone());
         let Change { time, value } = self.history.get(&subject)?;
         value
             .and(Some(time))
@@ -124,7 +126,7 @@ impl Ledger {
     }
 
     pub fn admit(&mut self, member: Member) {
-        self.history.record(Subject::Member(member.name.clone()), PRESENT);
+        self.history.record(ChangeSubject::Member(member.name.clone()), PRESENT);
         self.update(member);
     }
 
@@ -138,8 +140,8 @@ impl Ledger {
         self.roster.serial = self.history.tick();
     }
 
-    pub fn strike(&mut self, name: &Name) {
-        self.history.record(Subject::Member(name.clone()), None);
+    pub fn remove_member(&mut self, name: &Name) {
+        self.history.record(ChangeSubject::Member(name.clone()), None);
         self.roster.members.retain(|member| member.name != *name);
         self.records.retain(|member| member != name);
         self.roster.serial = self.history.tick();
@@ -154,16 +156,16 @@ impl Ledger {
 
     /// Merges a roster that comes without its history. A member that joined before the roster was
     /// signed, and is not on it, was expelled.
-    pub fn hear_of(&mut self, roster: &Roster) {
+    pub fn merge_bare_roster(&mut self, roster: &Roster) {
         for name in self.names().into_iter().filter(|name| roster.member(name).is_none()) {
             if self.joined(&name).is_some_and(|time| time < roster.serial) {
                 let (seen, id) = (self.history.clone(), change_id(&(roster.serial, &name)));
-                self.history.record_after(&seen, id, Subject::Member(name), None);
+                self.history.record_after(&seen, id, ChangeSubject::Member(name), None);
             }
         }
         for member in &roster.members {
             let present = Change { time: roster.serial, value: PRESENT };
-            self.history.assume(Subject::Member(member.name.clone()), present);
+            self.history.assume(ChangeSubject::Member(member.name.clone()), present);
         }
         self.merge_roster(roster);
     }
@@ -192,22 +194,22 @@ impl Ledger {
         let mut wanted = Wanted::new();
         for subject in self.history.subjects() {
             let (item, fingerprint) = match subject {
-                Subject::Grant(caller) => (Item::Grant(caller.clone()), Digest::default()),
-                Subject::Details(label, fingerprint) if self.has_key(label, *fingerprint) => {
+                ChangeSubject::Grant(caller) => (Item::Grant(caller.clone()), Digest::default()),
+                ChangeSubject::Details(label, fingerprint) if self.has_key(label, *fingerprint) => {
                     (Item::Key(label.clone()), *fingerprint)
                 }
-                Subject::Configuration => (Item::Configuration, Digest::default()),
+                ChangeSubject::Configuration => (Item::Configuration, Digest::default()),
                 _ => continue,
             };
             if let Some(digest) = self.history.value(subject) {
-                wanted.entry(item).or_default().push(Version { digest, fingerprint });
+                wanted.entry(item).or_default().push(ItemVersion { digest, fingerprint });
             }
         }
         wanted
     }
 
     pub fn has_key(&self, label: &str, fingerprint: Digest) -> bool {
-        self.history.value(&Subject::Key(label.into(), fingerprint)).is_some()
+        self.history.value(&ChangeSubject::Key(label.into(), fingerprint)).is_some()
     }
 
     /// Records what has been changed in a member since it got the copy `kept`, whichever client
@@ -216,17 +218,19 @@ impl Ledger {
         let changes = kept.changes(holds);
         let origin = (!changes.is_empty()).then(|| change_id(kept));
         for (item, before, now) in changes {
-            let mut record = |subject: Subject, value| {
+            let mut record = |subject: ChangeSubject, value| {
                 let id = change_id(&(origin, &subject, value));
                 self.history.record_after(&kept.ledger.history, id, subject, value);
             };
             let [old, new] = [before, now].map(|it| it.map(|version| version.fingerprint));
             if let (Item::Key(label), true) = (&item, old != new) {
-                old.into_iter().for_each(|old| record(Subject::Key(label.clone(), old), None));
-                new.into_iter().for_each(|new| record(Subject::Key(label.clone(), new), PRESENT));
+                old.into_iter()
+                    .for_each(|old| record(ChangeSubject::Key(label.clone(), old), None));
+                new.into_iter()
+                    .for_each(|new| record(ChangeSubject::Key(label.clone(), new), PRESENT));
             }
             match (item, now) {
-                (Item::Grant(caller), None) => record(Subject::Grant(caller), None),
+                (Item::Grant(caller), None) => record(ChangeSubject::Grant(caller), None),
                 (item, Some(now)) => record(subject_of(&item, &now), Some(now.digest)),
                 _ => {}
             }
@@ -235,10 +239,10 @@ impl Ledger {
 }
 
 /// The subject whose value in the history is this version's digest.
-pub fn subject_of(item: &Item, version: &Version) -> Subject {
+pub fn subject_of(item: &Item, version: &ItemVersion) -> ChangeSubject {
     match item {
-        Item::Grant(caller) => Subject::Grant(caller.clone()),
-        Item::Key(label) => Subject::Details(label.clone(), version.fingerprint),
-        Item::Configuration => Subject::Configuration,
+        Item::Grant(caller) => ChangeSubject::Grant(caller.clone()),
+        Item::Key(label) => ChangeSubject::Details(label.clone(), version.fingerprint),
+        Item::Configuration => ChangeSubject::Configuration,
     }
 }

@@ -5,6 +5,7 @@
 //! them.
 
 mod change;
+mod connection;
 mod file;
 mod history;
 mod ledger;
@@ -12,7 +13,6 @@ mod membership;
 mod records;
 mod replicate;
 mod sync;
-mod visit;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -25,18 +25,18 @@ use donjon_protocol::identity::Name;
 use donjon_protocol::sites::Reach;
 
 pub use change::{any_replica, change, propagate, revoke};
+use connection::MemberConnection;
 use file::LedgerFile;
 pub use membership::{Expulsion, expect_backup, expel, join};
 pub use records::recover_record;
 pub use sync::{MemberList, SyncReport, list_members, sync};
-use visit::Visit;
 
 use crate::Enclave;
 use donjon_session::record::{load_roster, roster_path};
 use donjon_session::{Error, Result, Session};
 
 /// How long a revocation or an expulsion waits for a member before it goes on without that member.
-const HEAD_START: Duration = Duration::from_secs(3);
+const URGENT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The program through which the owner acts.
 pub trait ClusterOwner {
@@ -99,18 +99,18 @@ fn lock(home: &Home, name: &str) -> Result<Lock> {
 
 /// A cluster's ledger, locked against other commands, and the members that this command has tried
 /// to reach.
-struct Cluster<'a> {
+struct LockedCluster<'a> {
     owner: &'a dyn ClusterOwner,
     key: Secret,
     /// The member that the owner named.
     named: Name,
     file: LedgerFile,
-    visits: Vec<Visit>,
+    connections: Vec<MemberConnection>,
     absent: BTreeMap<Name, Error>,
     _lock: Lock,
 }
 
-impl<'a> Cluster<'a> {
+impl<'a> LockedCluster<'a> {
     fn of(owner: &'a dyn ClusterOwner, name: &Name) -> Result<Option<Self>> {
         let Some((key, roster)) = known_roster(owner, name)? else { return Ok(None) };
         let cluster = Self::with(owner, key, name, &roster)?;
@@ -132,9 +132,9 @@ impl<'a> Cluster<'a> {
         roster: &Roster,
     ) -> Result<Self> {
         let lock = lock(owner.home(), &roster.cluster.to_string())?;
-        let (file, (visits, absent)) =
+        let (file, (connections, absent)) =
             (LedgerFile::load(owner.home(), roster)?, Default::default());
-        Ok(Self { owner, key, named: named.clone(), file, visits, absent, _lock: lock })
+        Ok(Self { owner, key, named: named.clone(), file, connections, absent, _lock: lock })
     }
 
     fn has(&self, name: &Name) -> bool {
@@ -156,7 +156,7 @@ impl<'a> Cluster<'a> {
         replace(&file::path(home, ledger.roster.cluster), &self.file.to_stored())?;
         let signed = self.signed_roster().to_stored();
         for subject in ledger.history.subjects() {
-            let history::Subject::Member(name) = subject else { continue };
+            let history::ChangeSubject::Member(name) = subject else { continue };
             // This machine may have an unrelated enclave with the same name as a member that it
             // knows only from the ledger.
             let known = load_roster(home, name, &self.key.public_key())?;

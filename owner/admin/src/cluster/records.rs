@@ -12,14 +12,14 @@ use donjon_session::record::{Location, Packed, Record, load_roster};
 use minicbor::{Decode, Encode};
 
 use super::ledger::Ledger;
-use super::{ClusterOwner, LedgerFile, Visit, known_roster};
+use super::{ClusterOwner, LedgerFile, MemberConnection, known_roster};
 
 #[derive(Clone, Default, Encode, Decode)]
 #[cbor(transparent)]
-pub struct Records(#[n(0)] BTreeMap<Name, Noted>);
+pub struct Records(#[n(0)] BTreeMap<Name, NotedRecord>);
 
 #[derive(Clone, Encode, Decode)]
-struct Noted {
+struct NotedRecord {
     /// By the history's clock.
     #[n(0)]
     time: u64,
@@ -44,8 +44,8 @@ impl Records {
         self.0.retain(|name, _| is_member(name));
     }
 
-    fn insert(&mut self, name: &Name, noted: Noted) {
-        let rank = |it: &Noted| (serial(&it.record), it.time);
+    fn insert(&mut self, name: &Name, noted: NotedRecord) {
+        let rank = |it: &NotedRecord| (serial(&it.record), it.time);
         if self.0.get(name).is_none_or(|known| rank(known) < rank(&noted)) {
             self.0.insert(name.clone(), noted);
         }
@@ -54,9 +54,10 @@ impl Records {
 
 impl Ledger {
     /// Notes the bundle that the member was found to run, if that was packed here.
-    pub fn note_record(&mut self, visit: &Visit) {
-        let (name, own) = (visit.name(), &visit.enclave.record);
-        let Some(packed) = visit.enclave.packed_as(&visit.session).filter(|_| is_remote(own))
+    pub fn note_record(&mut self, connection: &MemberConnection) {
+        let (name, own) = (connection.name(), &connection.enclave.record);
+        let Some(packed) =
+            connection.enclave.packed_as(&connection.session).filter(|_| is_remote(own))
         else {
             return;
         };
@@ -64,7 +65,7 @@ impl Ledger {
         let packed = Some(Packed { label: Vec::new().into(), ..packed.clone() });
         let record = Record { packed, superseded: None, ..own.clone() };
         if self.records.0.get(name).is_none_or(|known| encode(&known.record) != encode(&record)) {
-            self.records.insert(name, Noted { time: self.history.tick(), record });
+            self.records.insert(name, NotedRecord { time: self.history.tick(), record });
         }
     }
 
@@ -77,7 +78,7 @@ impl Ledger {
 
 /// Replaces this machine's record of a member with the ledger's, if the ledger's is newer. Gives
 /// whether it did.
-pub(super) fn take_up(home: &Home, ledger: &Ledger, name: &Name) -> Result<bool> {
+pub(super) fn adopt_record(home: &Home, ledger: &Ledger, name: &Name) -> Result<bool> {
     let Some(noted @ Record { packed: Some(packed), .. }) = ledger.record_of(name) else {
         return Ok(false);
     };
@@ -104,5 +105,5 @@ pub(super) fn take_up(home: &Home, ledger: &Ledger, name: &Name) -> Result<bool>
 /// machine learnt of it, its record has no bundle yet.
 pub fn recover_record(owner: &dyn ClusterOwner, name: &Name) -> Result<()> {
     let Some((_, roster)) = known_roster(owner, name)? else { return Ok(()) };
-    take_up(owner.home(), &LedgerFile::load(owner.home(), &roster)?.ledger, name).map(drop)
+    adopt_record(owner.home(), &LedgerFile::load(owner.home(), &roster)?.ledger, name).map(drop)
 }

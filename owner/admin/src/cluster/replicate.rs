@@ -9,30 +9,30 @@ use donjon_protocol::workload::Area;
 use donjon_session::record::Token;
 use donjon_session::{Error, Result};
 
-use super::history::{History, PRESENT, Subject, change_id};
-use super::ledger::{Version, Wanted, subject_of, versions};
-use super::{Cluster, ClusterOwner, LedgerFile, Visit};
+use super::history::{ChangeHistory, ChangeSubject, PRESENT, change_id};
+use super::ledger::{ItemVersion, Wanted, subject_of, versions};
+use super::{ClusterOwner, LedgerFile, LockedCluster, MemberConnection};
 use crate::local_token;
 use crate::workload::Workload;
 
-impl Cluster<'_> {
+impl LockedCluster<'_> {
     /// Gives each member that was reached the ledger, and each replica all that the ledger wants.
     pub(super) fn catch_up(&mut self) -> Result<()> {
         if self.file.ledger.holds_keys() {
-            self.survey();
-            self.take_up_changes()?;
+            self.take_inventory();
+            self.record_member_changes()?;
             self.settle_divergence();
             self.give_up_lost();
             self.save()?;
         }
         // The ledger goes first, so that what is then delivered is never taken for a new change.
-        let ready = self.hand_out_ledger();
+        let ready = self.distribute_ledger();
         if self.file.ledger.holds_keys() {
-            for index in (0..self.visits.len()).filter(|index| !ready.contains(index)) {
+            for index in (0..self.connections.len()).filter(|index| !ready.contains(index)) {
                 self.revoke_outdated(index);
             }
             self.deliver_all(&ready);
-            self.hand_out_ledger();
+            self.distribute_ledger();
         }
         Ok(())
     }
@@ -41,93 +41,99 @@ impl Cluster<'_> {
     /// no room on the replica's disk.
     fn revoke_outdated(&mut self, index: usize) {
         let wanted = self.file.ledger.wanted();
-        let outdated = self.visits[index].holds.iter().filter(|(item, held)| {
+        let outdated = self.connections[index].holds.iter().filter(|(item, held)| {
             matches!(item, Item::Grant(_)) && self.target(&wanted, item, Some(held)) != Some(**held)
         });
         let outdated =
             Vec::from_iter(outdated.map(|(item, held)| (subject_of(item, held), item.clone())));
-        let (visit, file) = (&mut self.visits[index], &mut self.file);
+        let (connection, file) = (&mut self.connections[index], &mut self.file);
         for (subject, item) in outdated {
-            let (removed, meant) = (visit.remove(&item), file.ledger.history.value(&subject));
-            if visit.check(removed).is_some()
-                && let Some(kept) = &visit.kept
-                && !file.newcomers.contains(visit.name())
+            let (removed, meant) = (connection.remove(&item), file.ledger.history.value(&subject));
+            if connection.check(removed).is_some()
+                && let Some(kept) = &connection.kept
+                && !file.newcomers.contains(connection.name())
             {
                 // Compared with the replica's old ledger, this revocation looks like a change that
                 // the owner made there. It must not end a newer grant of the same name.
-                file.ledger.record_changes(kept, &visit.holds);
+                file.ledger.record_changes(kept, &connection.holds);
                 file.ledger.history.record(subject, meant);
             }
         }
     }
 
     /// Gives the indices of the connections whose members have stored the ledger.
-    fn hand_out_ledger(&mut self) -> Vec<usize> {
-        let visits = self.visits.iter_mut().enumerate();
-        let ready = visits.filter_map(|(index, visit)| {
-            let kept = visit.keep(&self.file.ledger);
-            visit.check(kept)?;
-            if visit.session.keeps_ledger() {
-                self.file.newcomers.remove(visit.name());
+    fn distribute_ledger(&mut self) -> Vec<usize> {
+        let connections = self.connections.iter_mut().enumerate();
+        let ready = connections.filter_map(|(index, connection)| {
+            let kept = connection.keep(&self.file.ledger);
+            connection.check(kept)?;
+            if connection.session.keeps_ledger() {
+                self.file.newcomers.remove(connection.name());
             }
             Some(index)
         });
         ready.collect()
     }
 
-    fn survey(&mut self) {
+    fn take_inventory(&mut self) {
         let (key, wanted) = (self.file.ledger.common_key(&self.key), self.file.ledger.wanted());
-        let survey = |visit: &mut Visit| {
-            visit.session.cluster(ClusterRequest::Share(key.clone()))?;
-            visit.survey(&wanted)
+        let take_inventory = |connection: &mut MemberConnection| {
+            connection.session.cluster(ClusterRequest::Share(key.clone()))?;
+            connection.take_inventory(&wanted)
         };
-        self.visits.retain_mut(|visit| {
-            visit.trouble = None;
-            let mut surveyed = survey(visit);
+        self.connections.retain_mut(|connection| {
+            connection.failure = None;
+            let mut taken = take_inventory(connection);
             // It may have been restarted since it was reached.
-            if surveyed.as_ref().is_err_and(Error::is_interruption) {
-                let reopened = self.owner.enclave(visit.name()).and_then(|it| visit.reopen(it));
-                surveyed = reopened
-                    .and_then(|()| visit.renew_entry(self.owner.home(), &mut self.file.ledger))
-                    .and_then(|()| survey(visit));
+            if taken.as_ref().is_err_and(Error::is_interruption) {
+                let reopened =
+                    self.owner.enclave(connection.name()).and_then(|it| connection.reopen(it));
+                taken = reopened
+                    .and_then(|()| connection.renew_entry(self.owner.home(), &mut self.file.ledger))
+                    .and_then(|()| take_inventory(connection));
             }
-            surveyed.map_err(|error| self.absent.insert(visit.name().clone(), error)).is_ok()
+            taken.map_err(|error| self.absent.insert(connection.name().clone(), error)).is_ok()
         });
     }
 
-    fn take_up_changes(&mut self) -> Result<()> {
+    fn record_member_changes(&mut self) -> Result<()> {
         let (file, mut without_ledger) = (&mut self.file, Vec::new());
-        for visit in &self.visits {
+        for connection in &self.connections {
             // A member that cannot keep a ledger stays a newcomer until it is up to date. For such
             // a member, `kept` was made during this connection.
-            let is_new = file.newcomers.contains(visit.name());
-            match &visit.kept {
-                Some(kept) if !is_new || !visit.session.keeps_ledger() => {
-                    file.ledger.record_changes(kept, &visit.holds);
-                    if kept.changes(&visit.holds).iter().any(|(item, ..)| is_local_grant(item)) {
-                        renew_local_tokens(self.owner, visit.name(), &file.ledger.names())?;
+            let is_new = file.newcomers.contains(connection.name());
+            match &connection.kept {
+                Some(kept) if !is_new || !connection.session.keeps_ledger() => {
+                    file.ledger.record_changes(kept, &connection.holds);
+                    if kept.changes(&connection.holds).iter().any(|(item, ..)| is_local_grant(item))
+                    {
+                        renew_local_tokens(self.owner, connection.name(), &file.ledger.names())?;
                     }
                 }
                 _ if is_new => {
                     let is_own = |item: &&Item| match item {
                         Item::Grant(caller) => {
-                            file.ledger.history.get(&Subject::Grant(caller.clone())).is_none()
+                            file.ledger.history.get(&ChangeSubject::Grant(caller.clone())).is_none()
                         }
                         _ => false,
                     };
-                    for item in visit.holds.keys().filter(is_own).filter(|it| !is_local_grant(it)) {
-                        let name = visit.name();
+                    for item in
+                        connection.holds.keys().filter(is_own).filter(|it| !is_local_grant(it))
+                    {
+                        let name = connection.name();
                         self.owner.notice(&format!(
                             "{item} in `{name}` is not the cluster's, and is revoked"
                         ));
                     }
                 }
-                _ => without_ledger.push(visit),
+                _ => without_ledger.push(connection),
             }
         }
-        self.visits.iter().for_each(|visit| adopt_unknown(file, visit));
-        without_ledger.iter().for_each(|visit| infer_additions(file, visit));
-        without_ledger.iter().for_each(|visit| infer_revocations(file, visit, self.owner));
+        self.connections.iter().for_each(|connection| adopt_unknown(file, connection));
+        without_ledger.iter().for_each(|connection| infer_additions(file, connection));
+        without_ledger
+            .iter()
+            .for_each(|connection| infer_revocations(file, connection, self.owner));
         Ok(())
     }
 
@@ -139,11 +145,11 @@ impl Cluster<'_> {
             Vec::from_iter(history.subjects().filter(|it| history.has_diverged(it)).cloned())
         {
             let outcome = match &subject {
-                Subject::Grant(caller) => format!(
+                ChangeSubject::Grant(caller) => format!(
                     "the grant of `{caller}` was changed in two ways, so it is revoked; grant it \
                      again if it is wanted"
                 ),
-                Subject::Configuration => {
+                ChangeSubject::Configuration => {
                     "two configurations were deployed apart; the later one stays".into()
                 }
                 _ => continue,
@@ -156,11 +162,13 @@ impl Cluster<'_> {
     /// Gives up each change that no replica has any more. Otherwise a change that was lost with its
     /// only replica would leave all the others behind for good.
     fn give_up_lost(&mut self) {
-        if self.visits.is_empty() || self.visits.len() != self.file.ledger.roster.members.len() {
+        if self.connections.is_empty()
+            || self.connections.len() != self.file.ledger.roster.members.len()
+        {
             return;
         }
         for (item, wanted) in self.file.ledger.wanted() {
-            let held = Vec::from_iter(self.visits.iter().filter_map(|it| it.holds.get(&item)));
+            let held = Vec::from_iter(self.connections.iter().filter_map(|it| it.holds.get(&item)));
             for lost in wanted.iter().filter(|it| !held.contains(it)) {
                 self.owner.notice(&format!(
                     "no replica has the last change to {item}, so that is given up"
@@ -174,7 +182,7 @@ impl Cluster<'_> {
                     // The key is forgotten and not marked as deleted, so that a backup can bring it
                     // back.
                     (Item::Key(label), None) => {
-                        history.forget(&Subject::Key(label.clone(), lost.fingerprint));
+                        history.forget(&ChangeSubject::Key(label.clone(), lost.fingerprint));
                         history.forget(&subject);
                     }
                     (Item::Configuration, None) => history.forget(&subject),
@@ -186,7 +194,7 @@ impl Cluster<'_> {
     fn deliver_all(&mut self, ready: &[usize]) {
         let (wanted, mut work) = (self.file.ledger.wanted(), Vec::new());
         for &index in ready {
-            let holds = &self.visits[index].holds;
+            let holds = &self.connections[index].holds;
             let unwanted = holds.keys().filter(|item| !wanted.contains_key(item));
             for item in wanted.keys().chain(unwanted) {
                 let target = self.target(&wanted, item, holds.get(item));
@@ -203,16 +211,21 @@ impl Cluster<'_> {
         });
         for (item, target, index) in &work {
             let done = match target {
-                None => self.visits[*index].remove(item),
+                None => self.connections[*index].remove(item),
                 Some(version) => self.deliver(*index, item, version),
             };
-            self.visits[*index]
+            self.connections[*index]
                 .check(done.map_err(|error| Error::Input(format!("{item}: {error}"))));
         }
     }
 
     /// The version of `item` that a replica should have, given that it has `held`.
-    fn target(&self, wanted: &Wanted, item: &Item, held: Option<&Version>) -> Option<Version> {
+    fn target(
+        &self,
+        wanted: &Wanted,
+        item: &Item,
+        held: Option<&ItemVersion>,
+    ) -> Option<ItemVersion> {
         let is_unknown = |held| self.file.ledger.history.get(&subject_of(item, held)).is_none();
         match versions(wanted, item) {
             // A local grant that the ledger does not know may stay, since its token is in the
@@ -226,34 +239,34 @@ impl Cluster<'_> {
         }
     }
 
-    fn deliver(&mut self, index: usize, item: &Item, version: &Version) -> Result<()> {
-        let holders = self.visits.iter_mut().filter(|it| it.holds.get(item) == Some(version));
+    fn deliver(&mut self, index: usize, item: &Item, version: &ItemVersion) -> Result<()> {
+        let holders = self.connections.iter_mut().filter(|it| it.holds.get(item) == Some(version));
         let export = || ClusterRequest::Export(item.clone());
         let parcel = holders.flat_map(|holder| holder.session.cluster(export())).next();
-        let visit = &mut self.visits[index];
+        let connection = &mut self.connections[index];
         let Some(ClusterAnswer::Parcel(parcel)) = parcel else {
             // The token that this grant replaced must not go on working meanwhile.
             if let Item::Grant(_) = item {
-                visit.remove(item)?;
+                connection.remove(item)?;
             }
             return Err(Error::Input("no replica that has it can be reached".into()));
         };
         if *item == Item::Configuration {
             let configuration =
                 Configuration::from_stored(&parcel).map_err(|it| Error::Input(it.to_string()))?;
-            self.owner.allow_ports(visit.name(), &configuration.reach())?;
+            self.owner.allow_ports(connection.name(), &configuration.reach())?;
             let mut workload = Workload::default();
             workload.insert(Area::Code, CONFIGURATION_FILE, parcel.into())?;
-            let Visit { mut enclave, session, .. } =
-                Visit::open(self.owner.enclave(visit.name())?)?;
-            visit.session = enclave.deploy(session, &workload, |_| {})?;
-            visit.enclave = enclave;
+            let MemberConnection { mut enclave, session, .. } =
+                MemberConnection::open(self.owner.enclave(connection.name())?)?;
+            connection.session = enclave.deploy(session, &workload, |_| {})?;
+            connection.enclave = enclave;
             // New ports give the replica another measurement, and so another key.
-            visit.renew_entry(self.owner.home(), &mut self.file.ledger)?;
+            connection.renew_entry(self.owner.home(), &mut self.file.ledger)?;
         } else {
-            visit.session.cluster(ClusterRequest::Import(item.clone(), parcel))?;
+            connection.session.cluster(ClusterRequest::Import(item.clone(), parcel))?;
         }
-        visit.holds.insert(item.clone(), *version);
+        connection.holds.insert(item.clone(), *version);
         Ok(())
     }
 }
@@ -276,18 +289,19 @@ fn renew_local_tokens(owner: &dyn ClusterOwner, from: &Name, members: &[Name]) -
 }
 
 /// A key or a configuration that the ledger has never heard of is the cluster's from now on.
-fn adopt_unknown(file: &mut LedgerFile, visit: &Visit) {
+fn adopt_unknown(file: &mut LedgerFile, connection: &MemberConnection) {
     let history = &mut file.ledger.history;
-    for (item, held) in visit.holds.iter().filter(|(item, _)| !matches!(item, Item::Grant(_))) {
+    for (item, held) in connection.holds.iter().filter(|(item, _)| !matches!(item, Item::Grant(_)))
+    {
         if let Item::Key(label) = item {
-            let key = Subject::Key(label.clone(), held.fingerprint);
+            let key = ChangeSubject::Key(label.clone(), held.fingerprint);
             if file.inherited.get(label) == Some(&held.digest) {
                 file.inherited.remove(label);
                 for (subject, value) in
                     [(key.clone(), PRESENT), (subject_of(item, held), Some(held.digest))]
                 {
                     history.record_after(
-                        &History::default(),
+                        &ChangeHistory::default(),
                         change_id(&(item, held)),
                         subject,
                         value,
@@ -302,13 +316,13 @@ fn adopt_unknown(file: &mut LedgerFile, visit: &Visit) {
 
 /// Infers what was added to a replica that keeps no ledger. If it differs in an item that it was
 /// once given, its version is taken to be the newer one.
-fn infer_additions(file: &mut LedgerFile, visit: &Visit) {
+fn infer_additions(file: &mut LedgerFile, connection: &MemberConnection) {
     let (history, caught_up) =
-        (&mut file.ledger.history, file.caught_up.get(visit.name()).copied());
-    for (item, held) in visit.holds.iter().filter(|(item, _)| !is_local_grant(item)) {
+        (&mut file.ledger.history, file.caught_up.get(connection.name()).copied());
+    for (item, held) in connection.holds.iter().filter(|(item, _)| !is_local_grant(item)) {
         let mut facts = vec![(subject_of(item, held), Some(held.digest))];
         if let Item::Key(label) = item {
-            facts.push((Subject::Key(label.clone(), held.fingerprint), PRESENT));
+            facts.push((ChangeSubject::Key(label.clone(), held.fingerprint), PRESENT));
         }
         for (subject, value) in facts {
             match (history.get(&subject), item) {
@@ -326,12 +340,20 @@ fn infer_additions(file: &mut LedgerFile, visit: &Visit) {
 
 /// A replica that keeps no ledger cannot say why it lacks a grant. If it may have been given the
 /// grant, the grant counts as revoked.
-fn infer_revocations(file: &mut LedgerFile, visit: &Visit, owner: &dyn ClusterOwner) {
-    let (name, caught_up) = (visit.name(), file.caught_up.get(visit.name()).copied().unwrap_or(0));
+fn infer_revocations(
+    file: &mut LedgerFile,
+    connection: &MemberConnection,
+    owner: &dyn ClusterOwner,
+) {
+    let (name, caught_up) =
+        (connection.name(), file.caught_up.get(connection.name()).copied().unwrap_or(0));
     for (item, wanted) in file.ledger.wanted() {
         let (history, subject) = (&mut file.ledger.history, subject_of(&item, &wanted[0]));
         let was_given = history.get(&subject).is_some_and(|it| it.time <= caught_up);
-        if matches!(item, Item::Grant(_)) && was_given && visit.holds.get(&item) != wanted.first() {
+        if matches!(item, Item::Grant(_))
+            && was_given
+            && connection.holds.get(&item) != wanted.first()
+        {
             owner.notice(&format!("`{name}` no longer has {item}, so that is revoked everywhere"));
             history.record(subject, None);
         }

@@ -11,7 +11,7 @@ use donjon_protocol::text::Escaped;
 use donjon_session::record::{Location, Record, Trust, roster_path};
 use donjon_session::{Error, Result};
 
-use super::{Cluster, ClusterOwner, LedgerFile, Visit, records};
+use super::{ClusterOwner, LedgerFile, LockedCluster, MemberConnection, records};
 
 /// What is not as it should be after a change.
 #[must_use]
@@ -45,8 +45,8 @@ impl SyncReport {
 
 /// Gives `None` if the enclave is in no cluster. Only a failure on this machine is an error.
 pub fn sync(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<SyncReport>> {
-    let Some(mut cluster) = Cluster::of(owner, name)? else { return Ok(None) };
-    cluster.reach(&|_| Ok(()))?;
+    let Some(mut cluster) = LockedCluster::of(owner, name)? else { return Ok(None) };
+    cluster.connect_all(&|_| Ok(()))?;
     cluster.finish().map(Some)
 }
 
@@ -59,8 +59,8 @@ pub struct MemberList {
 
 /// Changes no key and no grant. Gives `None` if the enclave is in no cluster.
 pub fn list_members(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<MemberList>> {
-    let Some(mut cluster) = Cluster::of(owner, name)? else { return Ok(None) };
-    match cluster.reach(&|_| Ok(())) {
+    let Some(mut cluster) = LockedCluster::of(owner, name)? else { return Ok(None) };
+    match cluster.connect_all(&|_| Ok(())) {
         Err(Error::File(error)) if error.is_disk_full() => {}
         reached => reached?,
     }
@@ -69,18 +69,19 @@ pub fn list_members(owner: &dyn ClusterOwner, name: &Name) -> Result<Option<Memb
         .then_some(MemberList { roster: cluster.file.ledger.roster, missed: cluster.absent }))
 }
 
-impl Cluster<'_> {
+impl LockedCluster<'_> {
     /// Attests each member, and merges its ledger. `urgent` is called for each member as soon as
     /// that member answers, so that no slow host delays a revocation or an expulsion in the others.
-    pub(super) fn reach(
+    pub(super) fn connect_all(
         &mut self,
-        urgent: &(dyn Fn(&mut Visit) -> Result<()> + Sync),
+        urgent: &(dyn Fn(&mut MemberConnection) -> Result<()> + Sync),
     ) -> Result<()> {
         // The members that are reached may know of more members.
         loop {
             self.expect_upgrades();
             let is_tried = |name| {
-                self.absent.contains_key(name) || self.visits.iter().any(|it| it.name() == name)
+                self.absent.contains_key(name)
+                    || self.connections.iter().any(|it| it.name() == name)
             };
             let ledger = &self.file.ledger;
             let untried: Vec<_> =
@@ -89,30 +90,30 @@ impl Cluster<'_> {
                 break;
             }
             let file = &self.file;
-            let visit = |enclave: Result<_>| {
-                let mut visit = Visit::open(enclave?)?;
-                visit.recall(ledger)?;
-                if belongs(&visit, file) {
-                    let done = urgent(&mut visit);
-                    visit.check(done);
+            let connect = |enclave: Result<_>| {
+                let mut connection = MemberConnection::open(enclave?)?;
+                connection.recall(ledger)?;
+                if belongs(&connection, file) {
+                    let done = urgent(&mut connection);
+                    connection.check(done);
                 }
-                Ok(visit)
+                Ok(connection)
             };
-            let results: Vec<(Name, Result<Visit>)> = std::thread::scope(|scope| {
+            let results: Vec<(Name, Result<MemberConnection>)> = std::thread::scope(|scope| {
                 let start = |member: &&Member| {
                     let enclave =
-                        self.know_of(member).and_then(|()| self.owner.enclave(&member.name));
-                    (member.name.clone(), scope.spawn(move || visit(enclave)))
+                        self.ensure_record(member).and_then(|()| self.owner.enclave(&member.name));
+                    (member.name.clone(), scope.spawn(move || connect(enclave)))
                 };
                 let threads = Vec::from_iter(untried.iter().map(start)).into_iter();
                 threads
-                    .map(|(name, it)| (name, it.join().expect("a visit does not panic")))
+                    .map(|(name, it)| (name, it.join().expect("connecting does not panic")))
                     .collect()
             });
             let before = ledger.names();
-            for (name, visit) in results {
-                match visit {
-                    Ok(visit) => self.receive(visit),
+            for (name, connection) in results {
+                match connection {
+                    Ok(connection) => self.receive(connection),
                     Err(error) => _ = self.absent.insert(name, error),
                 }
             }
@@ -121,16 +122,16 @@ impl Cluster<'_> {
                     .notice(&format!("`{name}` has left the cluster since this machine last knew"));
             }
         }
-        let (visits, signed) = (std::mem::take(&mut self.visits), self.signed_roster());
-        for mut visit in visits {
-            let name = visit.name().clone();
+        let (connections, signed) = (std::mem::take(&mut self.connections), self.signed_roster());
+        for mut connection in connections {
+            let name = connection.name().clone();
             if !self.has(&name) {
                 // This former member may never have been told that it has left.
-                let _ = visit.hand_over(signed.clone());
+                let _ = connection.send_roster(signed.clone());
                 continue;
             }
-            match visit.renew_entry(self.owner.home(), &mut self.file.ledger) {
-                Ok(()) => self.visits.push(visit),
+            match connection.renew_entry(self.owner.home(), &mut self.file.ledger) {
+                Ok(()) => self.connections.push(connection),
                 Err(error) => _ = self.absent.insert(name, error),
             }
         }
@@ -149,13 +150,13 @@ impl Cluster<'_> {
         self.absent.retain(|name, _| {
             let is_packed =
                 Record::load(home, name).is_ok_and(|it| it.is_some_and(|it| it.packed.is_some()));
-            !(is_packed && records::take_up(home, ledger, name).is_ok_and(|is_new| is_new))
+            !(is_packed && records::adopt_record(home, ledger, name).is_ok_and(|is_new| is_new))
         });
     }
 
     /// Makes a record for a member that joined after the backup that this machine was restored
     /// from. The owner's signed roster vouches for the member.
-    fn know_of(&self, member: &Member) -> Result<()> {
+    fn ensure_record(&self, member: &Member) -> Result<()> {
         let (home, name) = (self.owner.home(), &member.name);
         if Record::load(home, name)?.is_some() {
             return Ok(());
@@ -175,15 +176,16 @@ impl Cluster<'_> {
         Ok(donjon_local_files::save(&roster_path(home, name), &self.signed_roster())?)
     }
 
-    fn receive(&mut self, visit: Visit) {
-        let (name, is_member) = (visit.name().clone(), belongs(&visit, &self.file));
+    fn receive(&mut self, connection: MemberConnection) {
+        let (name, is_member) = (connection.name().clone(), belongs(&connection, &self.file));
         let ledger = &mut self.file.ledger;
         if is_member {
-            visit.inform(ledger);
-            self.visits.push(visit);
-        } else if visit.shown_roster().is_some_and(|it| Some(it.serial) > ledger.joined(&name)) {
+            connection.merge_into(ledger);
+            self.connections.push(connection);
+        } else if connection.shown_roster().is_some_and(|it| Some(it.serial) > ledger.joined(&name))
+        {
             // It has joined another cluster since.
-            ledger.strike(&name);
+            ledger.remove_member(&name);
         } else {
             let stranger = "it is no member by its own account; `donjon join` adds it again";
             self.absent.insert(name, Error::Input(stranger.into()));
@@ -198,23 +200,27 @@ impl Cluster<'_> {
         let tickets = SitesCommand::SeedTickets { seed, membership: self.file.ledger.membership() };
         let (tickets, mut missed) =
             (zeroize::Zeroizing::new(encode(&tickets)), std::mem::take(&mut self.absent));
-        for visit in &mut self.visits {
-            let handed = visit.hand_over(signed.clone());
-            if visit.check(handed) == Some(true) {
-                self.owner
-                    .notice(&format!("{} has restarted, to take up distribution", visit.name()));
+        for connection in &mut self.connections {
+            let handed = connection.send_roster(signed.clone());
+            if connection.check(handed) == Some(true) {
+                self.owner.notice(&format!(
+                    "{} has restarted, to take up distribution",
+                    connection.name()
+                ));
             }
-            if visit.session.attested().identity.kind == Kind::Tls && visit.session.keeps_ledger() {
-                let seeded = visit.session.image_command(tickets.to_vec());
-                visit.check(seeded);
+            if connection.session.attested().identity.kind == Kind::Tls
+                && connection.session.keeps_ledger()
+            {
+                let seeded = connection.session.image_command(tickets.to_vec());
+                connection.check(seeded);
             }
-            let name = visit.name().clone();
-            if let Some(error) = visit.trouble.take() {
+            let name = connection.name().clone();
+            if let Some(error) = connection.failure.take() {
                 missed.insert(name, error);
                 continue;
             }
             self.file.newcomers.remove(&name);
-            match visit.session.keeps_ledger() {
+            match connection.session.keeps_ledger() {
                 true => self.file.caught_up.remove(&name),
                 false => self.file.caught_up.insert(name, self.file.ledger.history.clock.max(1)),
             };
@@ -235,8 +241,8 @@ impl Cluster<'_> {
             let Item::Key(label) = &item else { return None };
             let places = keys.iter().map(|key| {
                 let has_it =
-                    |it: &&Visit| it.holds.get(&item).is_some_and(|it| it.fingerprint == key.fingerprint);
-                let holder = self.visits.iter().find(has_it);
+                    |it: &&MemberConnection| it.holds.get(&item).is_some_and(|it| it.fingerprint == key.fingerprint);
+                let holder = self.connections.iter().find(has_it);
                 let holder = holder.map_or("one that is down".into(), |it| format!("`{}`", it.name()));
                 format!("{} in {holder}", &key.fingerprint.to_string()[..16])
             });
@@ -252,13 +258,13 @@ impl Cluster<'_> {
 }
 
 /// Whether the enclave is the member that the ledger means, and not just one of that name.
-fn belongs(visit: &Visit, file: &LedgerFile) -> bool {
-    let is_silent = !visit.session.keeps_ledger() && !file.ledger.holds_keys();
-    file.newcomers.contains(visit.name())
-        || match visit.shown_roster() {
+fn belongs(connection: &MemberConnection, file: &LedgerFile) -> bool {
+    let is_silent = !connection.session.keeps_ledger() && !file.ledger.holds_keys();
+    file.newcomers.contains(connection.name())
+        || match connection.shown_roster() {
             Some(shown) if shown.cluster == file.ledger.roster.cluster => true,
-            Some(_) => visit.kept.is_some(),
+            Some(_) => connection.kept.is_some(),
             // A node that runs 0.1.0 shows no roster.
-            None => visit.kept.is_some() || is_silent,
+            None => connection.kept.is_some() || is_silent,
         }
 }

@@ -15,14 +15,14 @@ use flate2::read::MultiGzDecoder;
 /// long name whole in memory.
 const MAX_HEADER: u64 = 256 << 10;
 
-pub type Entry<'a> = tar::Entry<'a, Rationed>;
+pub type ArchiveEntry<'a> = tar::Entry<'a, LimitedReader>;
 
-pub struct Rationed {
+pub struct LimitedReader {
     source: MultiGzDecoder<File>,
     left: Rc<Cell<u64>>,
 }
 
-impl Read for Rationed {
+impl Read for LimitedReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.left.get() == 0 {
             let most = Size(MAX_HEADER);
@@ -37,11 +37,11 @@ impl Read for Rationed {
 /// `visit` has to refuse a file that is too large.
 pub fn each_entry(
     path: &Path,
-    mut visit: impl FnMut(usize, &mut Entry) -> Result<()>,
+    mut visit: impl FnMut(usize, &mut ArchiveEntry) -> Result<()>,
 ) -> Result<()> {
     let (damaged, left) = (|error| damaged(path, &error), Rc::new(Cell::new(MAX_HEADER)));
     let source = MultiGzDecoder::new(File::open(path).at("read", path)?);
-    let mut archive = tar::Archive::new(Rationed { source, left: left.clone() });
+    let mut archive = tar::Archive::new(LimitedReader { source, left: left.clone() });
     for (position, entry) in archive.entries().map_err(damaged)?.enumerate() {
         let mut entry = entry.map_err(damaged)?;
         let stored = match entry.header().entry_type() {

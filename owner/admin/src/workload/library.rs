@@ -20,8 +20,9 @@ impl Workload {
             return unusable("is not a shared library; build it with `-shared -fPIC`");
         }
         // The linker may store `main` as the tail of a longer name in the string table.
-        let is_way_in = |it: &[u8]| it.ends_with(b"main") || it.starts_with(b"donjon_function_");
-        if !dynamic.strings().any(is_way_in) {
+        let is_entry_point =
+            |it: &[u8]| it.ends_with(b"main") || it.starts_with(b"donjon_function_");
+        if !dynamic.strings().any(is_entry_point) {
             return unusable(
                 "declares no function with DONJON_FUNCTION and has no `main`; if another library \
                  needs it, give only that one, and it travels along",

@@ -16,9 +16,9 @@ use rustix::net::{
 
 const MAX_DESCRIPTORS: usize = 16;
 
-pub struct Channel(pub OwnedFd);
+pub struct MessageSocket(pub OwnedFd);
 
-impl Channel {
+impl MessageSocket {
     pub fn pair() -> io::Result<(Self, Self)> {
         let (one, other) = net::socketpair(
             AddressFamily::UNIX,
@@ -58,7 +58,7 @@ impl Channel {
     }
 }
 
-impl AsFd for Channel {
+impl AsFd for MessageSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

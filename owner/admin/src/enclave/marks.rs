@@ -46,12 +46,12 @@ impl Enclave {
         booted: bool,
     ) -> Result<Status> {
         let may_stay = seen.is_some();
-        let status = self.witness(session, seen, booted, may_stay)?;
+        let status = self.check_and_store_mark(session, seen, booted, may_stay)?;
         unless_full(self.note_grants(session, &status).map(drop))?;
         Ok(status)
     }
 
-    fn witness(
+    fn check_and_store_mark(
         &self,
         session: &mut Session,
         seen: Option<Mark>,
@@ -77,7 +77,7 @@ impl Enclave {
             Some(newest) if newest.includes(mark) => {}
             Some(newest) if Some(&newest) != known.as_ref() && !mark.includes(&newest) => {
                 drop(lock);
-                return self.witness(session, Some(newest), booted, may_stay);
+                return self.check_and_store_mark(session, Some(newest), booted, may_stay);
             }
             // The enclave has been removed meanwhile.
             None if known.is_some() => {}
@@ -104,7 +104,7 @@ impl Enclave {
     /// [`Enclave::remember`] after a change that must not be rolled back unnoticed.
     pub fn confirm(&self, session: &mut Session, booted: bool) -> Result<Vec<u64>> {
         loop {
-            let status = self.witness(session, self.mark()?, booted, false)?;
+            let status = self.check_and_store_mark(session, self.mark()?, booted, false)?;
             let Status::Open { deployments, mark: Some(_), .. } = &status else {
                 return Err(Fault::host(
                     "the change is made, but the host takes no more writes, so it could undo this \

@@ -11,17 +11,17 @@ use donjon_session::record::Location;
 use donjon_session::{Error, Result, Session};
 use minicbor::{Decode, Encode};
 
-use super::ledger::{Holdings, Ledger, MemberLedger, Version, Wanted, versions};
+use super::ledger::{Holdings, ItemVersion, Ledger, MemberLedger, Wanted, versions};
 use crate::{Enclave, Opening};
 
 #[derive(Encode, Decode)]
-struct Kept(#[n(0)] Signed<MemberLedger>);
+struct StoredLedger(#[n(0)] Signed<MemberLedger>);
 
-impl Stored for Kept {
+impl Stored for StoredLedger {
     const FORMAT: &'static str = "member's ledger";
 }
 
-pub struct Visit {
+pub struct MemberConnection {
     pub enclave: Enclave,
     pub session: Session,
     /// The member's copy of the ledger. For a member that runs 0.1.0, the copy exists only here,
@@ -29,16 +29,16 @@ pub struct Visit {
     pub kept: Option<MemberLedger>,
     pub holds: Holdings,
     /// The first thing that went wrong in the latest attempt to bring the member up to date.
-    pub trouble: Option<Error>,
+    pub failure: Option<Error>,
 }
 
-impl Visit {
+impl MemberConnection {
     /// The session has time limits, so that no member's host can stall a command and so keep it
     /// from the other members.
     pub fn open(enclave: Enclave) -> Result<Self> {
         let mut enclave = enclave.impatient();
         let session = enclave.open(Opening::Never)?;
-        Ok(Self { enclave, session, kept: None, holds: Holdings::new(), trouble: None })
+        Ok(Self { enclave, session, kept: None, holds: Holdings::new(), failure: None })
     }
 
     /// Connects again after a restart. `enclave` says what to expect of the restarted member.
@@ -54,7 +54,7 @@ impl Visit {
 
     /// Gives the value of `result`. An error is kept in `failure`, unless that has one already.
     pub fn check<T>(&mut self, result: Result<T>) -> Option<T> {
-        result.map_err(|error| _ = self.trouble.get_or_insert(error)).ok()
+        result.map_err(|error| _ = self.failure.get_or_insert(error)).ok()
     }
 
     pub fn shown_roster(&self) -> Option<Roster> {
@@ -71,7 +71,8 @@ impl Visit {
         };
         if !bytes.is_empty() {
             let unusable = |why: String| Error::Untrusted(format!("its copy of the ledger: {why}"));
-            let Kept(signed) = Kept::from_stored(&bytes).map_err(|it| unusable(it.to_string()))?;
+            let StoredLedger(signed) =
+                StoredLedger::from_stored(&bytes).map_err(|it| unusable(it.to_string()))?;
             let kept =
                 signed.verify(&self.enclave.owner()).map_err(|it| unusable(it.to_string()))?;
             self.kept = (kept.member == *self.name()
@@ -82,19 +83,22 @@ impl Visit {
     }
 
     /// Adds to `ledger` all that this member knows of its cluster.
-    pub fn inform(&self, ledger: &mut Ledger) {
+    pub fn merge_into(&self, ledger: &mut Ledger) {
         self.kept.iter().for_each(|kept| ledger.merge(&kept.ledger));
         // Nodes pass rosters on to each other.
         let accounted_for = self.kept.as_ref().map(|kept| kept.ledger.roster.serial);
         let shown = self.shown_roster().filter(|it| it.cluster == ledger.roster.cluster);
-        shown.iter().filter(|it| Some(it.serial) > accounted_for).for_each(|it| ledger.hear_of(it));
+        shown
+            .iter()
+            .filter(|it| Some(it.serial) > accounted_for)
+            .for_each(|it| ledger.merge_bare_roster(it));
     }
 
     /// Has the member store `ledger`, together with a note of what it holds at present.
     pub fn keep(&mut self, ledger: &Ledger) -> Result<()> {
         let next = MemberLedger::new(self.name(), ledger, &self.holds);
         if self.session.keeps_ledger() && self.kept.as_ref().map(encode) != Some(encode(&next)) {
-            let signed = Kept(self.enclave.key().sign(&next)).to_stored();
+            let signed = StoredLedger(self.enclave.key().sign(&next)).to_stored();
             self.session.cluster(ClusterRequest::Keep(signed.into()))?;
         }
         self.kept = Some(next);
@@ -149,14 +153,14 @@ impl Visit {
             }
             // The record is adopted only at this point, when there is a mark of the member's state.
             // Without a mark, a packed enclave would count as new.
-            None => _ = super::records::take_up(home, ledger, self.name())?,
+            None => _ = super::records::adopt_record(home, ledger, self.name())?,
         }
         Ok(())
     }
 
     /// Finds out what the member holds. It is asked only for the fingerprints that are not in
     /// `known`.
-    pub fn survey(&mut self, known: &Wanted) -> Result<()> {
+    pub fn take_inventory(&mut self, known: &Wanted) -> Result<()> {
         let ClusterAnswer::Inventory(inventory) =
             self.session.cluster(ClusterRequest::Inventory)?
         else {
@@ -170,7 +174,7 @@ impl Visit {
                 (Item::Key(label), None) => self.session.key_info(label)?.fingerprint(),
                 _ => Digest::default(),
             };
-            holds.insert(item, Version { digest, fingerprint });
+            holds.insert(item, ItemVersion { digest, fingerprint });
         }
         self.holds = holds;
         Ok(())
@@ -195,7 +199,7 @@ impl Visit {
 
     /// Returns once the roster is sealed, and a rollback past it would be noticed. Gives whether the
     /// member has restarted for it.
-    pub fn hand_over(&mut self, roster: Signed<Roster>) -> Result<bool> {
+    pub fn send_roster(&mut self, roster: Signed<Roster>) -> Result<bool> {
         let answer = self.session.cluster(ClusterRequest::Roster(roster))?;
         let restarts = matches!(answer, ClusterAnswer::Restarting);
         if restarts {
