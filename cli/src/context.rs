@@ -110,7 +110,7 @@ pub fn prompt(question: &str, otherwise: &str) -> Result<Passphrase> {
     })
 }
 
-/// The first line. Its spaces count, as they do for OpenSSL.
+/// The file's first line. Spaces in it are part of the passphrase, as they are for OpenSSL.
 pub fn read_passphrase(path: &Path) -> Result<Passphrase> {
     Ok(Zeroizing::new(read_text(path)?.split(['\r', '\n']).next().unwrap_or_default().into()))
 }

@@ -12,18 +12,19 @@ use donjon_owner::UsageError;
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use tempfile::{NamedTempFile, TempPath};
 
-/// Opening it first finds a bad path before the work is done.
+/// A file for a result. It is opened before the work is done, so that a bad path fails early.
 pub struct OutputFile<'a> {
     path: &'a Path,
     file: File,
     is_new: bool,
-    /// For a secret, the path without links. Others may have the file that is there open, or
-    /// under another name, so a new one takes its place.
+    /// For a secret: the path, with links resolved, at which a new file replaces the old one.
+    /// Others may have the old one open, or linked under another name.
     replaced: Option<PathBuf>,
 }
 
 impl<'a> OutputFile<'a> {
-    /// What is there stays until there is something to write. Only its user can read a new file.
+    /// An existing file is left as it is until the result is written. Only its user can read a new
+    /// file.
     pub fn open(path: &'a Path) -> Result<Self> {
         spare_private_key(path).and_then(|()| Self::with_mode(path, 0o600))
     }
@@ -131,7 +132,7 @@ pub struct OutputDraft {
     file: File,
     /// The path without links, unless it leads to a pipe or a device.
     target: Option<PathBuf>,
-    /// Where the file system has no nameless files.
+    /// The draft's temporary name, on a file system that has no nameless files.
     name: Option<TempPath>,
 }
 
@@ -184,7 +185,7 @@ impl OutputDraft {
         Ok(published.at("write", &target)?)
     }
 
-    /// Under its name with another ending added, so that the file that is there stays.
+    /// Publishes it with `ending` added to its name, so that the existing file stays.
     pub fn publish_beside(mut self, ending: &str) -> Result<PathBuf> {
         self.target.iter_mut().for_each(|it| it.as_mut_os_string().push(format!(".{ending}")));
         let path = self.target.clone().unwrap_or("what was written".into());

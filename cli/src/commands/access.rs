@@ -59,7 +59,7 @@ pub fn connect(
     let (session, _) = enclave.attest()?;
     enclave.record.save(&context.home, name)?;
     match enclave.open(Opening::Never) {
-        // The address stands. What is left to do is for `unlock`, and the message says so.
+        // The enclave is locked. Its address is saved all the same, and the message names `unlock`.
         Err(Error::Enclave(fault)) if fault.kind == donjon_protocol::fault::FaultKind::Failed => {
             notice(fault.message)
         }
@@ -75,7 +75,7 @@ pub fn connect(
     context.announce(name, "is attested", &session)
 }
 
-/// A caller is named, or is a key, which then gives it its name.
+/// A caller is given by a name, or by its public key, from which a name is then made.
 fn caller(text: &str) -> Result<(Name, Option<PublicKey>)> {
     match text.parse::<PublicKey>() {
         Ok(key) => Ok((format!("key-{}", hex::encode(&key.0[..8])).parse()?, Some(key))),
@@ -119,7 +119,7 @@ pub fn grant(
 
 pub fn revoke(context: &Context, name: &Name, who: &str) -> Result<()> {
     let caller = caller(who)?.0;
-    // It waits behind no other command, unless that gets in its way.
+    // A revocation is urgent, so it waits for another command only if that has made it fail.
     let revoke = || match donjon_admin::cluster::revoke(&context.owner, name, &caller) {
         Err(error @ Error::Unreplicated(_)) => Ok(Err(error)),
         other => Ok(Ok(other?)),

@@ -16,7 +16,7 @@ use donjon_session::exec::RemoteProgram;
 use crate::context::Context;
 use crate::terminal::{self, notice};
 
-/// Of what the enclave's end says about a copy.
+/// How much of an error from the enclave's end of a copy is kept.
 const MOST_REMARKS: usize = 64 << 10;
 
 pub fn copy(context: &Context, source: &Path, target: &Path) -> Result<()> {
@@ -58,7 +58,7 @@ fn copy_out(context: &Context, name: &Name, source: &str, target: &Path) -> Resu
     let received = donjon_transfer::receive(counted, target, name_of(Path::new(source)), |size| {
         total.set(size)
     });
-    // Where the stream has ended early, the enclave knows why.
+    // If the stream has ended early, the enclave's own error is the better one to show.
     if received.is_ok() || output.has_ended {
         output.finish()?;
     }
@@ -83,7 +83,7 @@ fn copy_in(context: &Context, name: &Name, source: &Path, target: &str) -> Resul
         (sender.join().expect("it does not panic"), finished)
     });
     match sent {
-        // An enclave that has stopped reading knows why.
+        // If the enclave has stopped reading, its own error is the better one to show.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => bail!(error),
         _ => finished?,
     }

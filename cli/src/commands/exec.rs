@@ -30,7 +30,8 @@ pub fn exec(context: &Context, name: &Name, words: Vec<String>) -> Result<ExitCo
     }
     let status = program.status().context("the program gave no status")?;
     drop((program, raw));
-    // Opening notes how far the state has come. The program may well have stopped the enclave.
+    // Opening a session records how far the state has come, against rollbacks. It may fail, since
+    // the program may have stopped the enclave.
     let _ = enclave.open(Opening::Never);
     Ok(status.into())
 }
@@ -51,7 +52,8 @@ fn window_size() -> io::Result<WindowSize> {
     Ok(WindowSize { rows: size.ws_row, columns: size.ws_col })
 }
 
-/// Passes each key on as it is typed, and each change of the window. It holds the earlier settings.
+/// Has the terminal pass on each key as it is typed. It restores the terminal's settings when
+/// dropped.
 struct RawMode(Termios);
 
 impl RawMode {

@@ -31,8 +31,9 @@ fn bind(address: &str) -> Result<TcpListener> {
         .with_context(|| format!("cannot listen on {address} (write it as HOST:PORT)"))
 }
 
-/// Also gives the address with its port chosen. A path is a socket that all users may connect to,
-/// since the enclave knows its callers by their keys.
+/// Listens on a TCP address or on the path of a socket, and gives the address with the port that
+/// was chosen. All users may connect to a socket, since the enclave knows its callers by their
+/// keys.
 fn bind_any(address: &str) -> Result<(OwnedFd, String)> {
     if !address.starts_with('/') {
         let listener = bind(address)?;
@@ -43,7 +44,7 @@ fn bind_any(address: &str) -> Result<(OwnedFd, String)> {
     if is_socket && UnixStream::connect(address).is_err() {
         fs::remove_file(address).at("replace", address)?;
     }
-    // It gets its name only once it takes connections, since the store's unit waits for the name.
+    // The socket gets its name only once it listens, since the store's unit waits for that name.
     let folder = Path::new(address).parent().unwrap_or(Path::new("/"));
     let draft = tempfile::Builder::new()
         .prefix(".")
@@ -81,7 +82,7 @@ pub fn launch(context: &Context, path: &Path, address: &str, sockets: Vec<String
         launcher.key.public()
     ));
     ended.recv()?;
-    // After an owner's order this succeeds, so that no service manager starts it again.
+    // If the owner has stopped the enclave, this exits with 0, so no service manager restarts it.
     Ok(terminal::while_waiting(&format!("{name} to stop"), || host.stop())?)
 }
 
@@ -108,7 +109,7 @@ pub fn reside(context: &Context, Reside { name, listen, core_alone }: &Reside) -
     let label: Label = donjon_local_files::load(&context.home.enclave(name).join(LABEL))?
         .context("it has no label")?;
     let tree = Trees::kept(&context.home).get(label.identity.tree).context("its files are gone")?;
-    // Here the owner is the operator.
+    // The owner is this machine's operator too, so the sockets that they ask for are allowed.
     let sockets = label.identity.limits.sockets.iter().cloned().collect();
     let launcher = Launcher { sockets, trusts_cores: true, is_core_alone: *core_alone, ..launcher };
     let host = StandaloneHost::start(&launcher, label, tree, listener, end.clone())?;
@@ -119,7 +120,7 @@ pub fn reside(context: &Context, Reside { name, listen, core_alone }: &Reside) -
         });
     }
     drop(turn);
-    // If `start` was interrupted, the enclave is better kept than lost.
+    // If the `start` that reads this was interrupted, the enclave runs on all the same.
     let _ = writeln!(std::io::stdout(), "{READY}");
     ended.recv()?;
     Ok(host.stop()?)

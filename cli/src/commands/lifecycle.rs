@@ -20,7 +20,7 @@ pub struct NewEnclave {
     /// beam, lua, native, keys or tls
     #[arg(value_parser = options::kind)]
     pub kind: Kind,
-    /// By which other commands know it. It is measured
+    /// The name by which other commands know it. It is measured
     #[arg(long)]
     pub name: Name,
     #[command(flatten)]
@@ -111,7 +111,7 @@ pub struct Consent {
     /// Accept state that is older than the last seen, such as a backup
     #[arg(long)]
     restore: bool,
-    /// Your word on where Donjon 0.1.0 made that backup: hardware or simulated
+    /// Where Donjon 0.1.0 made that backup, as you know it: hardware or simulated
     #[arg(long, value_name = "WHERE", requires = "restore", value_parser = options::made_on)]
     made_on: Option<MadeOn>,
     /// Open state from hardware on a simulated platform, whose root can then read all of it

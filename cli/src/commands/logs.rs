@@ -114,7 +114,7 @@ struct LogPrinter {
     shows_times: bool,
     follows: bool,
     is_within_line: bool,
-    /// For what has not been printed yet.
+    /// Selects the entries that have not been printed yet.
     filter: Filter,
 }
 

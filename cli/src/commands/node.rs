@@ -1,4 +1,4 @@
-//! `donjon node`: the door from Erlang distribution to an enclave.
+//! `donjon node`: an Erlang node that forwards calls to an enclave.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;

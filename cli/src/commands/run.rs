@@ -78,7 +78,7 @@ pub fn run(context: &Context, mut run: RunArgs) -> Result<ExitCode> {
     Ok(status.into())
 }
 
-/// Where each file that is to be fetched goes, by its name inside. It fails before the work is done.
+/// Maps each file's name in the enclave to its path here. A bad path fails now, before the run.
 fn places_for(paths: &[String]) -> Result<BTreeMap<String, &Path>> {
     let mut places = BTreeMap::new();
     for path in paths.iter().map(Path::new) {

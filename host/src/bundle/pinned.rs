@@ -13,7 +13,7 @@ use crate::Result;
 use crate::launcher::Quota;
 use crate::standalone::SEALED;
 
-/// In an enclave's folder.
+/// The folder, inside an enclave's own, that holds its pinned bundles.
 pub const FOLDER: &str = "pinned";
 
 /// Named by its identity, so that launching another bundle by mistake does not replace it.
@@ -42,7 +42,8 @@ pub fn keep(folder: &Path, label: &Label, tree: &Tree, quota: &Quota) -> Result<
     Ok(saved.inspect_err(|_| quota.give_back(size)).at("write", &path)?)
 }
 
-/// For a host. State that exists already is no safer for its enclave being kept from running.
+/// As [`keep`], for a host. If the enclave already has state, a failure is only logged: refusing to
+/// launch would not make that state any safer.
 pub fn keep_for_launch(folder: &Path, label: &Label, tree: &Tree, quota: &Quota) -> Result<()> {
     match keep(folder, label, tree, quota) {
         Err(error)

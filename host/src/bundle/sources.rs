@@ -92,7 +92,8 @@ pub(super) fn survey(root: &Path) -> Result<(Digest, Vec<String>)> {
     Ok((Digest::labelled("donjon survey 1", &stamps), names.into_iter().flatten().collect()))
 }
 
-/// Every launch waits for this work. The results come in a fixed order, but not in that of `items`.
+/// Maps `items` on two threads, since every launch waits for this. The order of the results is
+/// always the same, but it is not that of `items`.
 fn in_two_threads<T: Sync, R: Send>(
     items: &[T],
     work: impl Fn(&T) -> Result<R> + Sync,
@@ -135,8 +136,8 @@ type FileVisitor<'a> = &'a mut dyn FnMut(&str, &Stat);
 
 /// Visits the files beneath `root`, with their paths from there.
 ///
-/// Each launch does this for thousands of files, so each is asked for by its open folder. `walkdir`
-/// would have the kernel follow its whole path.
+/// Each launch does this for thousands of files, so each file is looked up relative to its open
+/// folder. `walkdir` would have the kernel resolve its whole path.
 pub(super) fn walk(root: &Path, links: Links, visit: FileVisitor) -> Result<()> {
     let mut path = String::new();
     let walked = walk_folder(CWD, root, &mut path, links, visit);

@@ -38,7 +38,7 @@ impl Stored for TreeIndex {
 #[derive(Clone)]
 pub struct Trees {
     trees: PathBuf,
-    /// Where else one may be found.
+    /// A second folder in which to look for a tree.
     fallback: Option<PathBuf>,
     recipes: PathBuf,
 }
@@ -54,7 +54,8 @@ impl Trees {
         Self { trees: home.cache("trees"), fallback: None, recipes: home.cache("recipes") }
     }
 
-    /// The owner's, which outlast the cache. Donjon 0.1.0 had them in the cache.
+    /// The trees of an owner's named enclaves, which outlast the cache. Those that 0.1.0 packed are
+    /// still found in the cache.
     pub fn kept(home: &Home) -> Self {
         let cache = Self::new(home);
         Self { trees: home.trees(), fallback: Some(cache.trees), ..cache }
@@ -71,7 +72,7 @@ impl Trees {
     }
 
     pub fn remove(&self, digest: Digest) -> Result<()> {
-        // Moved first, so that half a tree never has a tree's name.
+        // It is renamed first, so that a half-deleted tree is never taken for a whole one.
         let bin = self.draft()?;
         let folder = self.place(digest).folder;
         donjon_local_files::if_present(fs::rename(&folder, bin.folder.path().join("old")))
@@ -79,7 +80,8 @@ impl Trees {
         Ok(())
     }
 
-    /// Removes all others, and any drafts. Nobody may be making one meanwhile.
+    /// Removes every tree but those in `kept`, and any drafts. No tree may be in the making
+    /// meanwhile.
     pub fn retain(&self, kept: &BTreeSet<Digest>) -> Result<()> {
         for name in donjon_local_files::names_in(&self.trees)? {
             match hex::FromHex::from_hex(&name).map(Digest) {
@@ -178,7 +180,8 @@ impl TreeDraft<'_> {
     /// Gives the file's size.
     pub fn add(&mut self, name: &str, contents: &mut dyn Read) -> Result<u64> {
         check_path(name)?;
-        // A folder takes a block of the disk, and next to nothing of an upload.
+        // Folders count against the limit too: each takes a block of the disk, but costs an upload
+        // next to nothing.
         let folders: Vec<_> = name.match_indices('/').map(|(end, _)| &name[..end]).collect();
         self.folders.extend(folders.iter().take(MAX_DEPTH).map(|it| Digest::of(it.as_bytes())));
         if self.files.len() + self.folders.len() >= MAX_FILES || folders.len() > MAX_DEPTH {

@@ -1,6 +1,6 @@
 //! A view of files that takes no namespace: one folder to read, by Landlock.
 //!
-//! Unlike a root of its own, this does not hide which other files exist.
+//! Unlike a mount namespace, this does not hide which other files exist.
 
 use std::path::Path;
 

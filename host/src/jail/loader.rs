@@ -1,6 +1,7 @@
 //! Maps a program and jumps to it, as the kernel's `execve` would.
 //!
-//! It runs inside the finished sandbox, so a malformed file gains nothing that its code would not.
+//! It runs inside the finished sandbox, so a malformed file can do nothing that the program itself
+//! could not.
 
 use std::convert::Infallible;
 use std::ffi::CString;

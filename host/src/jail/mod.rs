@@ -32,7 +32,8 @@ use crate::{Result, Step};
 
 const PROGRAM_NAME: &str = "donjon-enclave";
 const PLAN_VARIABLE: &str = "DONJON_PLAN";
-/// Too small for a dump to a file, and the one value at which the kernel pipes none to a program.
+/// A limit on core dumps of one byte. No dump fits in a file then, and it is the only value at
+/// which the kernel does not pipe a dump to a program.
 const NO_DUMPS: u64 = 1;
 const MAX_DESCRIPTORS: u64 = 65536;
 pub(crate) const MAX_THREADS: u64 = 2048;

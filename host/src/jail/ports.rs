@@ -24,7 +24,8 @@ pub enum MissingProtection {
     AbstractSockets,
 }
 
-/// An enclave that connects nowhere is held by the system call filter alone.
+/// What this kernel lacks for such an enclave. One that opens no connections needs no Landlock, for
+/// the system call filter confines it.
 pub fn missing_protection(
     landlock_version: i64,
     connects: bool,

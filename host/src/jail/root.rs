@@ -13,7 +13,8 @@ use crate::{Error, Result, Step};
 
 const OLD_ROOT: &str = "/.host";
 const FOLDERS: [&str; 3] = ["/data", "/tmp", "/work"];
-/// Where a JIT keeps its code. With space of its own, it does not fault when the files fill theirs.
+/// Where a JIT keeps its code. It is a separate mount, so that the JIT does not fault when files
+/// have filled the root.
 const SHARED_MEMORY: &str = "/dev/shm";
 const DEVICES: [&str; 4] = ["/dev/null", "/dev/random", "/dev/urandom", "/dev/zero"];
 
@@ -25,7 +26,7 @@ pub fn enter(plan: &JailPlan) -> Result<()> {
         *source = donjon_local_files::At::at(source.canonicalize(), "find", &source)?;
     }
     enter_user_namespace(sys::unshare_namespaces)
-        // No sooner: the maps of a process that is not dumpable cannot be written.
+        // Only now: a process that is not dumpable cannot write its own uid and gid maps.
         .and_then(|()| Ok(rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?))
         .and_then(|()| enter_empty_root(plan.file_space))
         .map_err(namespaces_refused)?;

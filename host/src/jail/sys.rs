@@ -18,7 +18,7 @@ pub fn close_inherited_descriptors() -> io::Result<()> {
 pub fn unshare_namespaces() -> io::Result<()> {
     let namespaces =
         libc::CLONE_NEWUSER | libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
-    // SAFETY: none of these flags parts the process from its memory or descriptors.
+    // SAFETY: none of these flags changes the process's memory or descriptors.
     check(unsafe { libc::unshare(namespaces) }).map(drop)
 }
 

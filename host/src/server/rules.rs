@@ -7,17 +7,17 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
 use donjon_protocol::network::{Destination, Ports};
 
-/// Each quota is for each user.
+/// The quotas apply to each user separately.
 #[derive(Clone, Debug)]
 pub struct ServerRules {
     pub users: PathBuf,
-    /// Running at once.
+    /// How many enclaves may run at once.
     pub enclaves: usize,
     /// The sum of their memory limits.
     pub memory: u64,
     /// Sealed state and bundles.
     pub disk: u64,
-    /// Of one `run`.
+    /// How long one `run` may take.
     pub time: Duration,
     pub listen: Vec<Ports>,
     pub connect: Vec<Destination>,

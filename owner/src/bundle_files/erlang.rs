@@ -12,16 +12,17 @@ use super::otp::numbers;
 use super::programs::is_elf;
 use super::{BundleFiles, Otp, ReleaseNeeds};
 
-/// OTP 25.
+/// The ERTS of OTP 25.
 const OLDEST_ERTS: u32 = 13;
 /// These need a display or a database's drivers, or are for building.
 const LEFT_OUT: [&str; 7] =
     ["debugger", "dialyzer", "erl_interface", "jinterface", "observer", "odbc", "wx"];
-/// The programs of ERTS that an installation puts on `PATH`. The first need OTP to boot from.
+/// The programs of ERTS that an installation puts on `PATH`. `COMMANDS` work only with OTP's boot
+/// scripts.
 const COMMANDS: [&str; 4] = ["ct_run", "erl", "erlc", "escript"];
 const NODELESS_COMMANDS: [&str; 4] = ["epmd", "erl_call", "run_erl", "to_erl"];
-/// An installed `erl` names its root. This one takes the folder that its ERTS seems to lie in,
-/// which is `/otp` or a release.
+/// An installed `erl` has its root's path written into it. This one works the root out from its own
+/// path, so it serves both in `/otp` and in a release.
 const ERL: &str = r#"#!/bin/sh
 BINDIR=$(CDPATH= cd "${0%/*}" && pwd)
 export ROOTDIR="${ERL_ROOTDIR:-${BINDIR%/*/*}}" BINDIR EMU=beam PROGNAME=erl
@@ -109,7 +110,7 @@ impl BundleFiles {
         Ok(())
     }
 
-    /// With the files that boot them.
+    /// Adds OTP's applications, and its boot scripts.
     fn add_applications(&mut self, otp: &Otp) -> Result<()> {
         let mut parts = vec!["bin/no_dot_erlang.boot".to_owned()];
         for release in names_in(&otp.root.join("releases"))? {

@@ -39,7 +39,8 @@ impl BundleFiles {
     pub fn keep_programs(&mut self, tree: &Tree, paths: &[PathBuf]) -> Result<()> {
         let copy_of = |path: &PathBuf| tree.root().join(place_of(path));
         let is_same = |path: &PathBuf| fs::read(path).ok() == fs::read(copy_of(path)).ok();
-        // The originals find their libraries' modules, which the copies do not.
+        // The originals are better where they are unchanged, for the modules that their libraries
+        // load are found beside them.
         if paths.iter().all(is_same) {
             return self.add_programs(paths);
         }

@@ -36,14 +36,14 @@ const COPIED: [&str; 4] =
 /// Before 2.34 these were not part of the C library.
 const NAME_SERVICES: [&str; 2] = ["libnss_dns.so.2", "libnss_files.so.2"];
 const TIME_ZONES: &str = "usr/share/zoneinfo";
-/// The owner's own zone, and two more copies of all the others.
+/// What is left out of the time zones: the owner's own zone, and two more copies of all the others.
 const UNWANTED_ZONES: [&str; 3] = ["localtime", "posix", "right"];
 
 /// A folder of modules, which lies beside the library that opens them.
 struct LoadedModules {
     library: &'static str,
     folder: &'static str,
-    /// Tells the library of another place.
+    /// The variable that tells the library where the modules are.
     variable: &'static str,
 }
 
@@ -69,7 +69,7 @@ impl BundleFiles {
         self.sources.extend(SETTINGS.map(|(place, text)| (place.into(), FileSource::text(text))));
     }
 
-    /// Whatever of these the owner's machine lacks, its programs do without there too.
+    /// A file that the owner's machine lacks is left out. The same programs run there without it.
     pub(super) fn add_system_files(&mut self) {
         COPIED.iter().for_each(|place| self.add_if_present(*place, Path::new("/").join(place)));
         for name in NAME_SERVICES.into_iter().chain(donjon_elf_deps::USUAL) {
@@ -113,7 +113,8 @@ impl BundleFiles {
     ) -> Option<(String, PathBuf)> {
         let (_, library) = self.libraries.paths().find(|(name, _)| *name == modules.library)?;
         let beside = library.canonicalize().ok()?.with_file_name(modules.folder);
-        // Where `/lib` is not a link to `/usr/lib`, the C library is in one and they in the other.
+        // Where `/lib` is not a link to `/usr/lib`, the C library is in one and its modules in the
+        // other.
         let under_usr = Path::new("/usr").join(beside.strip_prefix("/").ok()?);
         let folder = [beside, under_usr].into_iter().find(|folder| folder.is_dir())?;
         if let Ok(rest) = folder.strip_prefix("/usr/lib") {

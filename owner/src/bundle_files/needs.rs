@@ -56,7 +56,7 @@ impl ReleaseNeeds<'_> {
         all.filter(|(name, _)| !own(name)).collect()
     }
 
-    /// `runtime` is the name of the bundle's. Without the tree, only the ERTS is compared.
+    /// `runtime` is the name of the bundle's runtime. Without the tree, only the ERTS is compared.
     pub fn lacks(&self, runtime: &str, tree: Option<&Tree>) -> Lacks {
         if runtime != format!("erts-{}", self.erts) {
             let (erts, runtime) = (Escaped(self.erts), Escaped(runtime));
@@ -88,7 +88,7 @@ impl ReleaseNeeds<'_> {
         Lacks { objection, warnings }
     }
 
-    /// One for each interpreter.
+    /// One warning for each missing interpreter.
     fn scripts_that_cannot_start(&self, bin: &Path) -> impl Iterator<Item = String> {
         let mut seen = BTreeSet::new();
         let scripts = self.scripts.iter().filter(move |(_, it)| {

@@ -23,7 +23,8 @@ const UTILITIES: &str = "[ awk basename cat chmod cp cut date dd df dirname du e
     pwd readlink realpath rm rmdir sed seq sleep sort stat tail tee test touch tr true uname uniq \
     wc which whoami xargs";
 
-/// The whole path of what `--with` names. Links stay, since a program may go by its name.
+/// The absolute path of what `--with` names. Links are not resolved, since a program may behave
+/// according to the name that it is started by.
 pub fn find_program(program: &Path) -> Result<PathBuf> {
     let shown = program.to_string_lossy();
     let unusable = |why: &str| Error::msg(format!("--with {}: {why}", Escaped(&shown)));
@@ -50,7 +51,7 @@ fn find_in(folders: impl IntoIterator<Item: AsRef<Path>>, name: &str) -> Option<
     folders.into_iter().map(|folder| folder.as_ref().join(name)).find(is_executable)
 }
 
-/// The system's own comes first, since `PATH` often has a version manager's stand-in.
+/// The system's folders are searched before `PATH`, which often has a version manager's shim.
 fn find_interpreter(name: &str) -> Option<PathBuf> {
     find_in(FOLDERS, name).or_else(|| find_in(search_path(), name)).filter(|path| is_elf(path))
 }
@@ -94,13 +95,14 @@ impl BundleFiles {
     pub(super) fn add_utilities(&mut self) -> Result<()> {
         self.add_shell()?;
         for path in UTILITIES.split(' ').filter_map(|name| find_in(FOLDERS, name)) {
-            // One that cannot be packed is as good as absent, and `--with` would say why.
+            // A utility that cannot be packed is left out. Naming it with `--with` shows the
+            // reason.
             let _ = self.add_program(&path);
         }
         Ok(())
     }
 
-    /// A utility whose place it had taken comes back.
+    /// If the program had replaced one of the usual utilities, that utility is added again.
     pub(super) fn remove_program(&mut self, path: &Path) -> Result<()> {
         self.sources.remove(&place_of(path));
         let is_it = |name: &&str| path.file_name().is_some_and(|it| it == *name);

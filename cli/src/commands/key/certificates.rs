@@ -20,7 +20,7 @@ struct EnclaveSigner<'a> {
     session: RefCell<Session>,
     key: &'a KeyInfo,
     bits: &'a [u8],
-    /// rcgen has no room for the reason.
+    /// Why signing failed, which rcgen's own error cannot carry.
     failure: Cell<Option<donjon_session::Error>>,
 }
 

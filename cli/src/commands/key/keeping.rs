@@ -41,7 +41,7 @@ pub fn announce(store: &SelectedStore, key: &KeyInfo, event: &str) -> Result<()>
 
 fn announce_new(store: &SelectedStore, key: &KeyInfo, event: &str) -> Result<()> {
     announce(store, key, event)?;
-    // The key is made, whatever becomes of this advice.
+    // The key has been made, so a failure to give this advice is no error.
     let _ = system::say_if_not_granted(store.context, &store.name, &key.label);
     Ok(())
 }

@@ -46,14 +46,14 @@ pub fn run(context: &Context, arguments: KeyArgs) -> Result<()> {
     }
 }
 
-/// Not opened until a command has found its own input to be good.
+/// The store that `--in` names. It is opened only after a command has checked its own input.
 struct SelectedStore<'a> {
     context: &'a Context,
     name: Name,
 }
 
 impl SelectedStore<'_> {
-    /// Gives the caller to use, unless the owner is at work.
+    /// Gives the caller whose token to use, or `None` if the owner's key is to be used.
     fn prepare(&self) -> Result<Option<Caller>> {
         let Self { context, name } = self;
         // A user who can read a token of the system's store has nothing else to set up.
@@ -75,7 +75,8 @@ impl SelectedStore<'_> {
         self.context.repeating(&self.name, || Ok(any_replica(&self.context.owner, &self.name)?))
     }
 
-    /// For a change, which the owner remembers so as to notice if the host undoes it.
+    /// For work that changes the store. The owner records the change, to notice if the host undoes
+    /// it.
     fn change<T>(&self, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
         if let Some(caller) = self.prepare()? {
             let done = work(&mut caller.connect()?);
@@ -130,8 +131,8 @@ impl SelectedStore<'_> {
     }
 }
 
-/// The key that `request` is going to be about. To a caller, a key that it may not use looks like
-/// no key, so then the request is made all the same: it tells a refusal from a wrong label.
+/// Looks up the key that `request` is for. A caller cannot see a key that it may not use, so if
+/// none is found the request is sent anyway: its error tells a refusal from a wrong label.
 fn key_for(
     session: &mut Session,
     label: &str,

@@ -1,11 +1,11 @@
-//! Between a graph of globals and plain data.
+//! Converts between a graph of globals and plain data.
 
 use anyhow::{Result, bail, ensure};
 use donjon_protocol::lua::state::{Graph, GraphValue, Object, path};
 use donjon_protocol::lua::{self, Shape};
 use donjon_protocol::value::{MAX_DEPTH, MAX_ITEMS, Value};
 
-/// The globals as one map. What has no such form is added to the graph's `left_behind`.
+/// The globals as one map. Values that are not plain data are added to the graph's `left_behind`.
 pub fn of(graph: &mut Graph) -> Result<Value> {
     let left_behind = &mut graph.left_behind;
     let mut walk = Walk { objects: &graph.objects, left_behind, within: Vec::new(), items: 0 };

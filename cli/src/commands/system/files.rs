@@ -40,7 +40,7 @@ fn open_folder(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// A folder of another user's, in one of root's. Root touches nothing inside it.
+/// Makes a folder for another user, inside one that root owns. Root touches nothing in the new one.
 pub fn give_folder(path: &Path, mode: u32, user: u32, group: u32) -> Result<()> {
     open_folder(path)?;
     fs::set_permissions(path, Permissions::from_mode(mode)).at("change the mode of", path)?;

@@ -26,7 +26,8 @@ use crate::terminal::notice;
 
 /// The operator gives a key to the web server by giving it such a label.
 const DEFAULT_PERMITS: [&str; 2] = ["sign:web", "sign:web-*"];
-/// What 0.1.0 granted. Permits from `--allow` are sorted, so they are never these in this order.
+/// What 0.1.0 granted by default. Permits from `--allow` are sorted and these are not, so the two
+/// can be told apart.
 const FORMER_DEFAULT: [&str; 2] = ["sign:*", "decrypt:*"];
 /// As many as an enclave takes for one caller.
 const MAX_PERMITS: usize = 100;
@@ -102,7 +103,7 @@ fn warn_of_unknown_labels(session: &mut Session, allow: &[Permit]) -> Result<()>
     Ok(())
 }
 
-/// The record of an earlier `install`. Any other use of the name is in the way.
+/// The record of an earlier `install`. Fails if the name is in use for anything else.
 fn installed(context: &Context, name: &Name, service: &StoreService) -> Result<Option<Record>> {
     let record = Record::load(&context.home, name)?;
     match &record {
@@ -155,7 +156,7 @@ fn pack(
     Ok((record, bytes))
 }
 
-/// Returns once the store runs `bundle`, and has shown it.
+/// Returns once the store runs `bundle`, and has been attested.
 fn launch(
     context: &Context,
     name: &Name,
@@ -177,8 +178,8 @@ fn launch(
     Ok(enclave)
 }
 
-/// A token that is in use keeps its key, since running servers have read it. One that was revoked
-/// is replaced. Gives what it allows.
+/// Grants the group its permits, writes its token, and gives the permits. A token that is in use
+/// keeps its key, since running servers have read it. One that was revoked is replaced.
 fn grant(
     mut replica: Enclave,
     issue: impl FnOnce(Secret) -> Token,
@@ -214,7 +215,8 @@ fn parsed(permits: [&str; 2]) -> Vec<Permit> {
     permits.into_iter().flat_map(str::parse).collect()
 }
 
-/// What takes the place of the former default. Any key that is there may be a site's.
+/// The permits that replace the default of 0.1.0. They cover each key that exists, since a site may
+/// be using it.
 fn narrowed(session: &mut Session) -> Result<Vec<Permit>> {
     let mut permits = parsed(DEFAULT_PERMITS);
     for key in session.keys()? {

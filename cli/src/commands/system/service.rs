@@ -25,7 +25,7 @@ use crate::terminal::notice;
 
 const PATIENCE: Duration = Duration::from_secs(90);
 
-/// A name that can end that of a user, which has at most 32 characters.
+/// A store's name is part of its user's name, which may have at most 32 characters.
 pub fn name(text: &str) -> Result<Name, String> {
     let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_".contains(c);
     let name = text.parse().ok().filter(|_| text.len() <= 25 && text.chars().all(is_plain));
@@ -127,7 +127,7 @@ impl<'a> StoreService<'a> {
         Ok(command)
     }
 
-    /// Becomes the store.
+    /// Replaces this process with the store's launcher.
     pub fn run(&self, detach: bool) -> Result<()> {
         let (user, socket) = (self.user()?, self.socket());
         ensure!(!self.listens(), "`{}` is running already", self.name);
@@ -149,7 +149,7 @@ impl<'a> StoreService<'a> {
         UnixStream::connect(self.socket()).is_ok()
     }
 
-    /// Rather than one that an upgrade has since replaced.
+    /// False if the store still runs a program that a package upgrade has replaced.
     pub fn runs_the_installed_program(&self) -> bool {
         let file = |path: &str| fs::metadata(path).map(|it| (it.dev(), it.ino()));
         let is_same = UnixStream::connect(self.socket()).and_then(|socket| {
@@ -187,7 +187,8 @@ impl<'a> StoreService<'a> {
         let errors = File::create(&log).at("write", &log)?;
         let mut child = command.stderr(errors).spawn().at("run", program())?;
         wait_until("start", || {
-            // If somebody's supervisor has started it first, ours ends, and that is as good.
+            // If a supervisor has started the store first, this launcher ends, and the store runs
+            // anyway.
             let has_ended = child.try_wait()?.is_some();
             let listens = self.listens();
             if has_ended && !listens {

@@ -12,7 +12,8 @@ use super::files::put;
 use crate::terminal::notice;
 
 const PACKAGED: &str = "/usr/bin/donjon";
-/// A copy of its own, so that the service runs nothing that another user could replace.
+/// The service gets its own copy of the command, so that it runs nothing that another user could
+/// replace.
 const COPY: &str = "/usr/local/lib/donjon/donjon";
 /// Where `sudo` finds the copy.
 const LINK: &str = "/usr/local/bin/donjon";
@@ -76,8 +77,8 @@ impl Software {
     }
 }
 
-/// Those that would hide the package's files. The module stays, since programs name it by its path.
-/// Gives whether there were any.
+/// Removes the copies that would hide the package's files, and gives whether there were any. The
+/// module stays, since programs name it by its path.
 fn remove_copies() -> Result<bool> {
     if !Path::new(COPY).exists() {
         return Ok(false);

@@ -19,7 +19,7 @@ use super::users::output;
 use crate::context::Context;
 use crate::terminal::notice;
 
-/// Says why not, if this machine's TPM cannot be used.
+/// Whether this machine's TPM can be used. If it cannot, the user is told why.
 pub fn is_usable() -> bool {
     let tried = match has_systemd() {
         true => credential::encrypt(Path::new("trial"), b"trial").map_err(|it| it.to_string()),
@@ -37,7 +37,7 @@ pub fn is_usable() -> bool {
 pub fn protect_owner_key(context: &Context) -> Result<()> {
     let path = context.home.owner_key();
     let key = if path.symlink_metadata().is_ok() {
-        // Only root can use the TPM, and this key's user has to go on using it.
+        // Only root can use the TPM, so another user's key has to stay in its file.
         if fs::metadata(&path).at("read", &path)?.uid() != 0 {
             notice(format!("{} is not root's, so it stays on the disk", path.display()));
             return Ok(());
@@ -60,7 +60,7 @@ pub fn protect_owner_key(context: &Context) -> Result<()> {
     destroy(&path, |program| Ok(Command::new(program)))
 }
 
-/// The last words of `install`, so that they are read.
+/// Called at the very end of `install`, so that the user does not miss the advice.
 pub fn ask_for_export(context: &Context) {
     let path = context.home.owner_key();
     if !path.exists() && credential::exists(&path) {
@@ -82,7 +82,8 @@ pub fn protect_host_key(service: &StoreService, has_tpm: bool) -> Result<Option<
         Some(Ok(key)) => (key, true),
         unusable => {
             if let Some(Err(error)) = unusable {
-                // The owner's key opens the state, so this costs an unlock and no key.
+                // No key is lost by this: the owner's key opens the state too, so the store only
+                // has to be unlocked.
                 notice(format!(
                     "{} does not open ({error}); making a new host key",
                     kept.display()
@@ -121,7 +122,7 @@ fn plain_or_new(service: &StoreService, plain: &Path) -> Result<Zeroizing<Vec<u8
     Ok(read.at("read", plain)?.stdout.into())
 }
 
-/// A file that has another name is somebody's backup, so only this name goes.
+/// A file with another hard link is somebody's backup, so it is unlinked and not overwritten.
 fn destroy(path: &Path, command: impl Fn(&str) -> Result<Command>) -> Result<()> {
     let Some(file) = donjon_local_files::if_present(path.symlink_metadata()).at("read", path)?
     else {

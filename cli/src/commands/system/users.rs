@@ -54,7 +54,7 @@ fn look_up(database: &str, name: &str) -> Result<Option<Vec<u32>>> {
     Ok(found.status.success().then(|| numbers.collect()))
 }
 
-/// Of a program that has to succeed.
+/// The output of a program, which has to succeed.
 pub fn output(command: &mut Command) -> Result<String> {
     let program = command.get_program().display().to_string();
     let ended = command.stdin(Stdio::null()).output();

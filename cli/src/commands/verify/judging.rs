@@ -36,20 +36,21 @@ pub fn attested(
     let Some(quote) = quote else { return Ok(judge(None, Timestamp::now()).map_err(Error::from)?) };
     let attached = saved.collateral.as_ref().map(|bytes| Collateral::from_bytes(bytes)).transpose();
     let attached = attached.map_err(|error| Error::Untrusted(error.to_string()))?;
-    // Collateral that has expired since is replaced, unless the past is what is asked about.
+    // Collateral that has expired is fetched again, unless `--at` asks about the past.
     let attached = attached
         .filter(|it| verify.at.is_some() || it.expires().is_ok_and(|end| end > Timestamp::now()));
     with_collateral(context, verify, &quote, attached, |collateral, at| judge(Some(collateral), at))
 }
 
-/// A store that this user has installed signs with a key of its own, which vouches for it alone.
+/// The host key of a store that this user has installed. It is trusted for that store only.
 fn host_of_system_store(context: &Context, saved: &SavedEvidence) -> Option<PublicKey> {
     let name = saved.attestation.identity.name.as_ref()?;
     let record = Record::load(&context.home, name).ok()??;
     record.trust.simulated_host.filter(|_| record.place == place::of_system_store(name))
 }
 
-/// That which was named goes first, then that which is `attached`, then the vendor's.
+/// Tries the collateral that `--collateral` names, or else that which is `attached`, or else the
+/// vendor's.
 pub fn with_collateral<T>(
     context: &Context,
     verify: &Verify,

@@ -45,7 +45,7 @@ pub struct Verify {
     claimed: Claimed,
 }
 
-/// Of something that was accepted.
+/// What is reported about a document that was accepted.
 struct Findings {
     report: Value,
     /// What the verdict does not prove.
@@ -75,7 +75,7 @@ pub fn verify(context: &Context, verify: &Verify) -> Result<()> {
     Ok(())
 }
 
-/// With what the quote claims, if there is one, though none of that is to be believed.
+/// The report of a refusal. It includes what the quote claims, though none of that can be believed.
 fn describe_refusal(verify: &Verify, error: &Error) -> Value {
     let claims =
         if let Error::Evidence(refusal) = error { refusal.claims().cloned() } else { None };
@@ -117,7 +117,7 @@ fn judge(context: &Context, verify: &Verify) -> Result<Findings> {
         )));
     }
     let Some(document) = document else {
-        // What is not a well-formed quote is as little to be believed as one that is forged.
+        // A malformed quote is refused just as a forged one is.
         let quote = Quote::parse(&bytes).map_err(|error| {
             Error::Untrusted(format!("{path} is not a receipt, saved evidence or a quote: {error}"))
         })?;

@@ -1,4 +1,4 @@
-//! Holds a receipt against the code, input and output that it is said to be for.
+//! Compares a receipt with the code, input and output that it is said to be for.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -62,7 +62,7 @@ pub fn check(
     let receipt = VerifiedReceipt::new(attested, receipt).map_err(Error::from)?;
     let command = attested.identity.pin.as_ref().and_then(|pin| pin.arguments);
     if command.is_some_and(|it| it != command_line_digest(&[])) && claimed.arg.is_empty() {
-        // Such as `eval`, which runs code that the release's hash says nothing about.
+        // A command such as `eval` runs code that the release's hash does not cover.
         bail!(Error::Untrusted(
             "this pinned release was given a command of its owner's choice; \
              name each of its words with --arg"
