@@ -1,8 +1,8 @@
 /* libdonjon: calls enclaves from C. Build with `pkg-config --cflags --libs donjon`.
  *
  * Each connection is attested before anything is sent. A call or a change that is interrupted is
- * not sent again, for it may have taken effect; the next request connects anew. Threads that share
- * a client take turns, so give each its own. Strings are UTF-8. */
+ * not sent again, because it may have taken effect. The next request connects anew. Threads that
+ * share a client take turns, so give each its own. Strings are UTF-8. */
 
 #ifndef DONJON_H
 #define DONJON_H
@@ -21,23 +21,24 @@ typedef enum donjon_status {
     DONJON_INTERRUPTED = 4 /* the enclave went away meanwhile, as it does after a crash */
 } donjon_status;
 
-/* Why this thread's last failure happened. It is good until this thread's next one. */
+/* The message of this thread's last failure. It is valid until this thread's next failure. */
 const char *donjon_last_error(void);
 
 /* A function gives a value through `donjon_value **`, which may be NULL if the value is not wanted.
- * After a failure the value is NULL. Free each with this, and nothing inside it. */
+ * After a failure the value is NULL. Free each value with donjon_free, but never its parts. */
 void donjon_free(donjon_value *value);
 
 typedef struct donjon_client donjon_client;
 
-/* What is zero is as `donjon start` or `donjon connect` left it in DONJON_HOME. */
+/* A field that is zero keeps the value that `donjon start` or `donjon connect` saved in
+ * DONJON_HOME. */
 typedef struct donjon_options {
-    const char *token;          /* the text of one from `donjon grant`; `name` may then be NULL */
+    const char *token;          /* a token's text, from `donjon grant`; `name` may then be NULL */
     const char *address;        /* HOST:PORT, or the absolute path of a socket */
     const char *policy_file;    /* as --policy */
     const char *simulated_host; /* as --trust-simulated */
     const char *passphrase;     /* of the owner's key */
-    uint32_t timeout_ms;        /* past it a call is DONJON_FAILED, though it may go on inside */
+    uint32_t timeout_ms;        /* a slower call gives DONJON_FAILED, but may go on inside */
     bool as_owner;              /* without this the owner's key is never read */
     uintptr_t reserved[8];      /* zero: later versions put their options here */
 } donjon_options;
@@ -51,11 +52,11 @@ void donjon_close(donjon_client *client);
  * if the evidence is simulated. */
 donjon_status donjon_identity(donjon_client *client, donjon_value **identity);
 
-/* For the owner: shared libraries, Lua scripts or Erlang code, each with what it needs. */
+/* For the owner: deploys shared libraries, Lua scripts or Erlang code, with their dependencies. */
 donjon_status donjon_deploy(donjon_client *client, const char *const *files, size_t count);
 
-/* For the owner: notes how far the sealed state has come, so that the host cannot go back before
- * this point unnoticed. Connecting, deploying and changing keys do so by themselves. */
+/* For the owner: records the current version of the sealed state, so that the host cannot roll it
+ * back past this point unnoticed. Connecting, deploying and changing keys do this automatically. */
 donjon_status donjon_checkpoint(donjon_client *client);
 
 donjon_status donjon_invoke(donjon_client *client, const char *function,
@@ -73,7 +74,7 @@ donjon_status donjon_invoke_with_receipt(donjon_client *client, const char *func
 donjon_status donjon_key_generate(donjon_client *client, const char *label, const char *type,
                                   donjon_value **key);
 
-/* `file` is the contents of one that `donjon key import` takes. `passphrase` may be NULL. */
+/* `file` holds a key file, as `donjon key import` takes it. `passphrase` may be NULL. */
 donjon_status donjon_key_import(donjon_client *client, const char *label, const void *file,
                                 size_t length, const char *passphrase, donjon_value **key);
 

@@ -1,4 +1,4 @@
-// libdonjon for C++17: donjon.h, with owners and exceptions.
+// libdonjon for C++17: donjon.h, with automatic freeing and exceptions.
 //
 //     donjon::Client counter("counter");
 //     std::int64_t count = counter.call("increment", 5).integer();
@@ -27,14 +27,14 @@ struct Error : std::runtime_error {
     donjon_status status;
 };
 
-// A value that an enclave gave, or a part of one. Each accessor throws for another type.
+// A value that an enclave gave, or a part of one. An accessor throws if the type is wrong.
 class Value {
   public:
     explicit Value(donjon_value *owned) : value_(owned, donjon_free) {}
 
     const donjon_value &raw() const { return *value_; }
     donjon_type type() const { return value_->type; }
-    // Of text, bytes, a list or a map.
+    // The length of text, bytes, a list or a map.
     std::size_t size() const { return value_->length; }
 
     bool boolean() const { return expect(DONJON_BOOL, DONJON_BOOL).as.integer != 0; }
@@ -68,7 +68,7 @@ class Value {
     std::shared_ptr<const donjon_value> value_;
 };
 
-// What can be an argument. For lists and maps, make a donjon_value.
+// The types that can be arguments. For lists and maps, make a donjon_value.
 inline donjon_value view(const donjon_value &value) { return value; }
 inline donjon_value view(const Value &value) { return value.raw(); }
 inline donjon_value view(std::nullptr_t) { return donjon_null(); }

@@ -10,7 +10,7 @@
  *     }
  *
  * Every function here that gives an int gives 0 for success. `call`, and each pointer that comes
- * out of it, is good until the function returns, for one thread at a time. */
+ * out of it, is valid until the function returns. Only one thread may use them at a time. */
 
 #ifndef DONJON_MODULE_H
 #define DONJON_MODULE_H
@@ -26,7 +26,7 @@
 
 typedef struct donjon_call donjon_call;
 
-/* The enclave's side. Use the functions below. Later versions only add to its end. */
+/* Filled in by the enclave. Use the functions below instead. Later versions only add to its end. */
 struct donjon_services {
     int (*give)(donjon_call *, const donjon_value *);
     uint8_t *(*give_buffer)(donjon_call *, size_t);
@@ -43,7 +43,7 @@ struct donjon_call {
     size_t count;
 };
 
-/* Declares a function that can be called. Nothing else in the library can. */
+/* Declares a function that clients can call. They can call nothing else in the library. */
 #define DONJON_FUNCTION(name)                                                                      \
     static int donjon_body_##name(donjon_call *call);                                              \
     DONJON_EXPORT int donjon_function_##name(donjon_call *call);                                   \
@@ -61,7 +61,7 @@ struct donjon_call {
 
 static inline size_t donjon_arg_count(const donjon_call *call) { return call->count; }
 
-/* NULL if there are not so many. */
+/* NULL if there is no argument at `index`. */
 static inline const donjon_value *donjon_arg(const donjon_call *call, size_t index) {
     return index < call->count ? &call->arguments[index] : NULL;
 }
@@ -136,14 +136,14 @@ static inline int donjon_return_bytes(donjon_call *call, const void *bytes, size
     return donjon_return(call, donjon_bytes(bytes, length));
 }
 
-/* Makes the result `length` zero bytes, to be filled in until another result is set. That saves a
- * copy. NULL if it is too large. */
+/* Sets the result to `length` zero bytes and gives them to be filled in, which saves a copy. They
+ * are valid until another result is set. NULL if `length` is too large. */
 static inline uint8_t *donjon_return_buffer(donjon_call *call, size_t length) {
     return call->services->give_buffer(call, length);
 }
 
-/* Gives -1, to be returned. The caller gets the message. After one of Donjon's own functions has
- * failed, return -1 without this, and the caller gets Donjon's reason. */
+/* Fails the call with a message for the caller: write `return donjon_fail(...)`. If one of Donjon's
+ * own functions has failed, return -1 instead, and the caller gets Donjon's reason. */
 static inline int donjon_fail(donjon_call *call, const char *message) {
     call->services->fail(call, message, strlen(message));
     return -1;

@@ -16,7 +16,7 @@ typedef enum donjon_type {
     DONJON_BOOL = 1,         /* as.integer is 0 or 1 */
     DONJON_INT = 2,          /* as.integer */
     DONJON_FLOAT = 3,        /* as.number, which is finite */
-    DONJON_TEXT = 4,         /* as.text: `length` bytes of UTF-8; Donjon puts a zero after its own */
+    DONJON_TEXT = 4,         /* as.text: `length` bytes of UTF-8; from Donjon, a zero follows */
     DONJON_BYTES = 5,        /* as.bytes: `length` of them */
     DONJON_LIST = 6,         /* as.items: `length` values */
     DONJON_MAP = 7,          /* as.items: `length` pairs, each a key and then its value */

@@ -6,7 +6,8 @@ local donjon = {}
 local OPTIONS = { enclave = "string", start = "table", deploy = "table" }
 local IN_WORDS = { string = "a name", table = "a list of words" }
 
--- For each wrapped module its enclave, and for each of its functions the name there too.
+-- Maps each wrapped module to its enclave, and each wrapped function to its enclave and its name
+-- there.
 local targets = setmetatable({}, { __mode = "k" })
 
 -- The enclave's own errors stay as they are. Others get the position of the caller.

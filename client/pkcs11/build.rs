@@ -1,6 +1,6 @@
 fn main() {
     // Threads that used the module run its destructors when they end, perhaps after a `dlclose`.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
-    // Every PKCS#11 module exports the same names. The function list must hold this one's.
+    // Every PKCS#11 module exports the same names. The function list must point to this module's.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic-functions");
 }

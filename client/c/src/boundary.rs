@@ -55,7 +55,7 @@ pub fn status(work: impl FnOnce() -> Result<()>) -> c_int {
         return 0;
     };
     let message = CString::new(failure.message.replace('\0', "\\0")).unwrap_or_default();
-    // It is gone once the thread has begun to exit.
+    // The thread-local is gone once the thread has begun to exit.
     let _ = LAST_ERROR.try_with(|last| last.replace(message));
     failure.status
 }
@@ -91,7 +91,7 @@ extern "C" fn donjon_free(value: Option<Box<OwnedValue>>) {
     drop(value);
 }
 
-/// Where C wants something put, if anywhere. What is there is not read.
+/// A `T **` from C that receives a result. It may be null, and its old value is never read.
 #[repr(transparent)]
 pub struct OutParameter<T>(*mut *mut T);
 
@@ -102,19 +102,20 @@ impl<T> OutParameter<T> {
 
     pub fn clear(&self) {
         if self.is_wanted() {
-            // SAFETY: only C makes an `Out`, under the contract at the top of the crate.
+            // SAFETY: the pointer came from C and is not null, so by the crate's contract it can be
+            // written.
             unsafe { self.0.write(std::ptr::null_mut()) };
         }
     }
 
     pub fn give(&self, value: impl Into<T>) {
         if self.is_wanted() {
-            // SAFETY: as in `clear`.
+            // SAFETY: the pointer is not null, so by the crate's contract it can be written.
             unsafe { self.0.write(Box::into_raw(Box::new(value.into()))) };
         }
     }
 
-    /// Gives what the work makes, or null and its status.
+    /// Stores the result of `work`, or null if it fails. Gives the status.
     pub fn fill<V: Into<T>>(&self, work: impl FnOnce() -> Result<V>) -> c_int {
         self.clear();
         status(|| work().map(|value| self.give(value)))
@@ -127,7 +128,8 @@ pub struct CText(*const c_char);
 
 impl CText {
     pub fn bytes(&self) -> Option<&[u8]> {
-        // SAFETY: only C makes a `Text`, under the contract at the top of the crate.
+        // SAFETY: the pointer came from C and is not null, so by the crate's contract it is a C
+        // string.
         (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) }.to_bytes())
     }
 
@@ -152,12 +154,13 @@ impl<T> CArray<T> {
         if count > 0 && self.0.is_null() {
             return Err(null(what));
         }
-        // SAFETY: by the contract above.
+        // SAFETY: the caller promises that the array has `count` items, and it is not null unless
+        // it is empty.
         Ok(unsafe { raw::slice(self.0, count) })
     }
 }
 
-/// After a panic the client has no session, and makes a new one.
+/// A poisoned lock is harmless: after a panic the client has no session, and opens a new one.
 pub fn lock(client: Option<&ClientHandle>) -> Result<MutexGuard<'_, Client>> {
     Ok(client.ok_or_else(|| null("the client"))?.lock().unwrap_or_else(PoisonError::into_inner))
 }

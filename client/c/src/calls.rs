@@ -105,7 +105,7 @@ unsafe extern "C" fn donjon_deploy(
     count: usize,
 ) -> c_int {
     status(|| {
-        // SAFETY: this is its length.
+        // SAFETY: by the header's contract, `count` is the length of `files`.
         let files = unsafe { files.slice(count, "the list of files") }?;
         let paths = files.iter().map(|file| file.bytes().map(OsStr::from_bytes));
         let paths = paths.collect::<Option<Vec<_>>>().ok_or_else(|| null("a file's path"))?;
@@ -121,7 +121,8 @@ extern "C" fn donjon_checkpoint(client: Option<&ClientHandle>) -> c_int {
 /// # Safety
 /// `count` is the length that C gave.
 unsafe fn copy(arguments: &CArray<raw::Value>, count: usize) -> Result<Vec<Value>> {
-    // SAFETY: by the contract above, and that at the top of the crate.
+    // SAFETY: the caller promises the length, and the crate's contract covers what each value
+    // points to.
     match unsafe { donjon_c_values::copy(&raw::Value::view(raw::LIST, arguments.0, count)) } {
         Ok(Value::List(arguments)) => Ok(arguments),
         Ok(_) => unreachable!("a list is copied as a list"),
@@ -138,7 +139,7 @@ unsafe extern "C" fn donjon_invoke(
     result: OutParameter<OwnedValue>,
 ) -> c_int {
     result.fill(|| {
-        // SAFETY: this is their count.
+        // SAFETY: by the header's contract, `count` is the length of `arguments`.
         let arguments = unsafe { copy(&arguments, count) }?;
         Ok(lock(client)?.call(function.required("the function")?, arguments)?)
     })
@@ -155,7 +156,7 @@ unsafe extern "C" fn donjon_invoke_with_receipt(
 ) -> c_int {
     receipt.clear();
     result.fill(|| {
-        // SAFETY: this is their count.
+        // SAFETY: by the header's contract, `count` is the length of `arguments`.
         let arguments = unsafe { copy(&arguments, count) }?;
         let function = function.required("the function")?;
         let (value, document) = lock(client)?.call_with_receipt(function, arguments)?;

@@ -44,7 +44,7 @@ unsafe extern "C" fn donjon_key_import(
     key: OutParameter<OwnedValue>,
 ) -> c_int {
     key.fill(|| {
-        // SAFETY: this is its length.
+        // SAFETY: by the header's contract, `length` is the length of this array.
         let file = unsafe { file.slice(length, "the file") }?;
         let KeyFile { material, chain, .. } =
             donjon_keyfiles::read_key(file, passphrase.bytes()).map_err(ApiError::other)?;
@@ -83,7 +83,7 @@ unsafe extern "C" fn donjon_key_sign(
     signature: OutParameter<OwnedValue>,
 ) -> c_int {
     signature.fill(|| {
-        // SAFETY: this is its length.
+        // SAFETY: by the header's contract, `length` is the length of this array.
         let message = unsafe { message.slice(length, "the message") }?;
         Ok(Value::Bytes(lock(client)?.sign(label.required(LABEL)?, message)?))
     })
@@ -98,7 +98,7 @@ unsafe extern "C" fn donjon_key_decrypt(
     plaintext: OutParameter<OwnedValue>,
 ) -> c_int {
     plaintext.fill(|| {
-        // SAFETY: this is its length.
+        // SAFETY: by the header's contract, `length` is the length of this array.
         let ciphertext = unsafe { ciphertext.slice(length, "the ciphertext") }?;
         Ok(lock(client)?.decrypt(label.required(LABEL)?, ciphertext)?)
     })

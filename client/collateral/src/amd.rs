@@ -18,7 +18,8 @@ pub(crate) fn fetch(
     for &product in chip.products {
         match fetch_for(service, product, chip, attached) {
             Ok(collateral) if collateral.matches(quote) => return Ok(Collateral::Amd(collateral)),
-            // If none matches, the verifier is best placed to say what is wrong with the first.
+            // If no product matches, keep the first, so that the verifier can say what is wrong
+            // with it.
             Ok(collateral) => outcome = outcome.or(Ok(Collateral::Amd(collateral))),
             Err(error @ Error::Status { status: 400 | 404, .. }) => {
                 outcome = outcome.or(Err(error))

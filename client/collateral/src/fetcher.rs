@@ -40,7 +40,8 @@ impl Fetcher {
 
     /// Returns cached collateral that has not expired by `at`, or else the service's current one.
     ///
-    /// That may have been issued a moment ago, so read the clock again before verifying.
+    /// Fresh collateral may have been issued a moment ago, so read the clock again before
+    /// verifying.
     pub fn fetch(&self, quote: &Quote, at: Timestamp) -> Result<Collateral, Error> {
         match self.cache_entry(quote)?.load(at) {
             Some(collateral) => Ok(collateral),
@@ -48,8 +49,8 @@ impl Fetcher {
         }
     }
 
-    /// Asks the service whatever is cached, and replaces that. This is the way out when cached
-    /// collateral is refused, and the way to learn of a revocation early.
+    /// Asks the service even if the cache has an entry, and replaces that entry. Use this when
+    /// cached collateral is refused, or to learn of a revocation early.
     pub fn refresh(&self, quote: &Quote, timeout: Duration) -> Result<Collateral, Error> {
         let collateral = match quote.origin() {
             QuoteOrigin::Intel(None) => {
@@ -66,15 +67,17 @@ impl Fetcher {
                 &chip,
             ),
         }?;
-        // A forged report can name a real chip. What it leads to must not be kept for that chip.
+        // A forged report can name a real chip. Collateral that does not match the report must not
+        // be cached for that chip.
         if !matches!(&collateral, Collateral::Amd(amd) if !amd.matches(quote)) {
-            // A read-only home costs time, but must not cost the verdict.
+            // If the cache cannot be written, the next fetch is slower, but this one still
+            // succeeds.
             let _ = self.cache_entry(quote)?.store(&collateral);
         }
         Ok(collateral)
     }
 
-    /// The key holds all that the requests depend on.
+    /// The cache key includes everything that the requests depend on.
     fn cache_entry(&self, quote: &Quote) -> Result<cache::CacheEntry<'_>, Error> {
         let origin = quote.origin();
         let service = match origin {

@@ -1,4 +1,4 @@
-//! GET requests with a deadline, a size limit and patience for rate limits.
+//! GET requests with a deadline and a size limit, which wait out rate limits.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use crate::Error;
 const MAX_BODY: u64 = 1024 * 1024;
 const MAX_ATTEMPTS: u32 = 3;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// AMD answers an identical request once in this time, and does not always say so.
+/// AMD answers the same request only once in this period, and does not always say how long to wait.
 const RATE_LIMIT_PAUSE: Duration = Duration::from_secs(10);
 const OUTAGE_PAUSE: Duration = Duration::from_secs(1);
 

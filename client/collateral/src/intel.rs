@@ -1,4 +1,4 @@
-//! Version 4 of the API of Intel's Provisioning Certification Service, which a PCCS repeats.
+//! Version 4 of the API of Intel's Provisioning Certification Service, which a PCCS also offers.
 
 use donjon_verifier::{Collateral, IntelCollateral, IntelPlatform, Tee};
 use serde::Deserialize;
@@ -10,7 +10,7 @@ use crate::http::{HttpResponse, VendorService};
 pub(crate) const PUBLIC_SERVICE: &str = "https://api.trustedservices.intel.com";
 const PUBLIC_ROOT_CRL: &str = "https://certificates.trustedservices.intel.com/IntelSGXRootCA.der";
 
-/// Intel's own settings files give the URL with the API's path on it.
+/// Strips the API's path, which Intel's own settings files include in the URL.
 pub(crate) fn base(url: &str) -> &str {
     let url = url.trim().trim_end_matches('/');
     let paths = ["/sgx/certification/v4", "/tdx/certification/v4"];
@@ -49,8 +49,8 @@ pub(crate) fn fetch(
     Ok(collateral)
 }
 
-/// Only a PCCS serves the root's list. Its address is not taken from a certificate, because none
-/// has been verified yet.
+/// Only a PCCS serves the root's revocation list. The list's address is not taken from a
+/// certificate, because none has been verified yet.
 fn root_crl_url(base: &str) -> String {
     match base {
         PUBLIC_SERVICE => PUBLIC_ROOT_CRL.into(),

@@ -139,7 +139,8 @@ delete(Key) -> inside(delete, [Key]).
 -spec keys() -> result([binary()]).
 keys() -> inside(keys, []).
 
-%% A release loads nothing on demand, and its applications may ask while they start.
+%% The module is loaded here because a release loads nothing on demand, and its applications may
+%% call this while they start.
 -spec inside(atom(), [term()]) -> term().
 inside(Function, Arguments) ->
     Module = donjon_enclave,

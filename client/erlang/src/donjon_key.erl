@@ -24,7 +24,7 @@
 
 -record(key, {
     enclave :: donjon:enclave(),
-    %% Names this key, and no later one with its label.
+    %% Identifies this very key, and not a later one with the same label.
     reference :: {key, Label :: binary(), Fingerprint :: binary()},
     algorithm :: rsa | ecdsa | eddsa,
     public :: public_key:public_key(),
@@ -98,7 +98,7 @@ sign(Message, DigestType, Key) -> sign(Message, DigestType, Key, []).
 -spec sign(message(), digest_type(), key(), options()) -> donjon:result(binary()).
 sign(Message, DigestType, #key{enclave = Enclave, reference = Reference} = Key, Options) ->
     {Scheme, Input} = scheme(Key, Message, DigestType, Options),
-    persist(Enclave, {sign, Reference, Scheme, Input}, ?RETRIES).
+    repeating(Enclave, {sign, Reference, Scheme, Input}, ?RETRIES).
 
 -spec scheme(key(), message(), digest_type(), options()) -> {tuple(), binary()}.
 scheme(#key{algorithm = eddsa}, Message, _, _) ->
@@ -157,17 +157,18 @@ decrypt(Ciphertext, Key) -> decrypt(Ciphertext, Key, []).
 %% @doc As `public_key:decrypt_private/3', but without options it is OAEP with SHA-256.
 -spec decrypt(binary(), key(), options()) -> donjon:result(binary()).
 decrypt(Ciphertext, #key{enclave = Enclave, reference = Reference}, Options) ->
-    persist(Enclave, {decrypt, Reference, padding(Options), Ciphertext}, ?RETRIES).
+    repeating(Enclave, {decrypt, Reference, padding(Options), Ciphertext}, ?RETRIES).
 
-%% For what is safe to repeat, so that it outlives a restart or the loss of a replica.
--spec persist(donjon:enclave(), tuple(), non_neg_integer()) -> donjon:result(binary()).
-persist(Enclave, Request, Retries) ->
+%% Repeats an interrupted request, so that it survives a restart or the loss of a replica. It is
+%% only for requests that change nothing.
+-spec repeating(donjon:enclave(), tuple(), non_neg_integer()) -> donjon:result(binary()).
+repeating(Enclave, Request, Retries) ->
     case donjon:key_request(Enclave, Request, 0) of
-        {error, {interrupted, _}} when Retries > 0 -> persist(Enclave, Request, Retries - 1);
+        {error, {interrupted, _}} when Retries > 0 -> repeating(Enclave, Request, Retries - 1);
         Result -> Result
     end.
 
-%% Whoever names OAEP and no hash means SHA-1, as `public_key' does.
+%% Explicit OAEP without a hash means SHA-1, as it does in `public_key'.
 -spec padding(options()) -> {oaep, atom(), atom(), binary()} | {pkcs1}.
 padding(Options) ->
     Option = fun(Name, Default) -> proplists:get_value(Name, Options, Default) end,

@@ -1,5 +1,5 @@
 %% @private
-%% The native library, and the waiting for what it could not answer at once.
+%% Loads the native library, and waits for the answers that it cannot give at once.
 -module(donjon_nif).
 
 -export([connect/2, request/4]).
@@ -54,7 +54,7 @@ request(Connection, To, Body, Timeout) ->
 name_size(key) -> 0;
 name_size(Name) -> byte_size(Name).
 
-%% The ticket must stay alive while waiting: its collection gives the call up.
+%% The ticket must stay referenced while waiting, because collecting it cancels the call.
 -spec await(reference(), ticket(), timeout()) -> donjon:result(term()).
 await(Tag, Ticket, Timeout) ->
     receive
@@ -66,7 +66,7 @@ await(Tag, Ticket, Timeout) ->
         end
     end.
 
-%% Atoms are never freed, so an enclave may make none here.
+%% Atoms are never freed, so an enclave's result must not create any in this node.
 -spec decode(reply()) -> donjon:result(term()).
 decode({encoded, Encoded}) ->
     try

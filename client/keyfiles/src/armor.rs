@@ -1,4 +1,4 @@
-//! PEM, after editors, mail and other systems have been at it.
+//! Reads PEM, even if an editor, a mailer or another system has changed its layout.
 
 use pem::{EncodeConfig, LineEnding, Pem};
 use zeroize::{Zeroize, Zeroizing};

@@ -98,8 +98,8 @@ fn is_known(key: &PrivateKeyInfo) -> bool {
     [rsa, ec, ed25519].contains(&key.algorithm.oid.to_string().as_str())
 }
 
-/// aws-lc has the schemes that OpenSSL writes by default, now or once. The pkcs8 crate has scrypt
-/// and the longer hashes.
+/// aws-lc has the schemes that current and older versions of OpenSSL write by default. The pkcs8
+/// crate has scrypt and the longer hashes.
 fn decrypt_pkcs8(der: &[u8], passphrase: Option<&[u8]>) -> Result<ParsedKey> {
     AnyRef::from_der(der).map_err(|_| Error::Damaged("the key"))?;
     kdf::check_rounds(rounds::count(der))?;

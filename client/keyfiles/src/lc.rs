@@ -10,8 +10,8 @@ use donjon_protocol::encoding::Bytes;
 use donjon_protocol::keys::SecretBytes;
 use zeroize::Zeroizing;
 
-/// aws-lc-sys builds these, but declares them only under a feature that would have every other
-/// package of the workspace build the library a second time.
+/// Declares functions that aws-lc-sys builds, but declares only under a feature. That feature would
+/// make every other package of the workspace build the library a second time.
 macro_rules! undeclared {
     ($(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {
         unsafe extern "C" {$(
@@ -42,23 +42,23 @@ pub enum ReadError {
     Cipher,
     KeyType,
     SeveralKeys,
-    /// Found only once an outer layer was decrypted.
+    /// Too many rounds, found only after an outer layer was decrypted.
     Rounds,
     Malformed,
 }
 
-/// Empties this thread's queue of errors, and gives the first that says something.
+/// Empties this thread's error queue, and gives the first error that is recognised.
 fn read_error() -> ReadError {
     // SAFETY: it has no preconditions.
     let errors = std::iter::from_fn(|| Some(unsafe { sys::ERR_get_error() }).filter(|it| *it != 0));
     let reasons = errors.filter_map(|error| {
-        // Its one error, a MAC that does not match, has no name.
+        // The PKCS#12 library's only error is a MAC that does not match, and it has no name.
         if sys::ERR_GET_LIB(error) == sys::ERR_LIB_PKCS12 {
             return Some(ReadError::Passphrase);
         }
         // SAFETY: it gives a static string, or null.
         let reason = NonNull::new(unsafe { sys::ERR_reason_error_string(error) }.cast_mut())?;
-        // SAFETY: as above.
+        // SAFETY: `reason` is a static C string, and is not null.
         match unsafe { std::ffi::CStr::from_ptr(reason.as_ptr()) }.to_str().ok()? {
             "BAD_ITERATION_COUNT" => Some(ReadError::Rounds),
             "BAD_DECRYPT" => Some(ReadError::Passphrase),
@@ -110,7 +110,7 @@ impl ParsedKey {
 
 impl Drop for ParsedKey {
     fn drop(&mut self) {
-        // SAFETY: promised to `new`.
+        // SAFETY: the caller of `new` handed the key over, and it is freed only here.
         unsafe { sys::EVP_PKEY_free(self.0.as_ptr()) }
     }
 }
@@ -132,7 +132,7 @@ pub fn parse(der: &[u8]) -> Result<ParsedKey, ReadError> {
     unsafe {
         ParsedKey::new(sys::d2i_AutoPrivateKey(null_mut(), &mut data, len as c_long)).or_else(
             |first| {
-                // The guess takes a SEC1 key without its public point for RSA.
+                // aws-lc's guess mistakes a SEC1 key without its public point for an RSA key.
                 let key =
                     sys::d2i_PrivateKey(sys::EVP_PKEY_EC, null_mut(), &mut data, len as c_long);
                 ParsedKey::new(key).map_err(|_| first)

@@ -1,4 +1,5 @@
-//! Reads keys and certificates as people have them, so that an enclave needs no parser for them.
+//! Reads keys and certificates in the common file formats, so that an enclave needs no parser for
+//! them.
 //!
 //! A file's form is told by its contents, never by its name.
 
@@ -14,7 +15,7 @@ pub use chain::{order_chain, read_certificates};
 pub use key::{KeyFile, read_key};
 pub use public::{openssh_line, public_bits};
 
-/// Each reads as what follows a file's name.
+/// Each message is written to follow a file's name.
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
     #[error("the key is encrypted, and needs its passphrase")]

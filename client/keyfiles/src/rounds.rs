@@ -1,4 +1,4 @@
-//! Counts the rounds that a key file asks for, before any is run.
+//! Counts the rounds of key derivation that a key file asks for, before any is run.
 
 use x509_parser::asn1_rs::{Any, FromBer, Tag};
 
@@ -8,7 +8,7 @@ const SCHEMES: [&[u8]; 2] =
 /// Real files nest about fifteen deep.
 const MAX_DEPTH: u32 = 32;
 
-/// ssh-key would call a file with very many malformed, and not say why.
+/// ssh-key would reject a file with very many rounds as malformed, and not say why.
 pub fn of_openssh(file: &[u8]) -> Option<u32> {
     fn string(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
         let (length, rest) = bytes.split_first_chunk()?;
@@ -19,7 +19,7 @@ pub fn of_openssh(file: &[u8]) -> Option<u32> {
     options.last_chunk().map(|rounds| u32::from_be_bytes(*rounds))
 }
 
-/// Of PKCS#8 or PKCS#12, in all.
+/// The total number of rounds in a PKCS#8 or PKCS#12 file.
 pub fn count(ber: &[u8]) -> u64 {
     within(ber, 0)
 }

@@ -12,7 +12,8 @@ local function line(...)
   return table.concat(words, " ")
 end
 
--- Runs it with the words of each list. Gives nothing, or else what it complained of.
+-- Runs `donjon` with the words of each list. Returns nothing on success, and else its error
+-- message.
 function command.run(...)
   -- LuaJIT does not give a pipe's exit status.
   local pipe = assert(io.popen(line(...) .. ' </dev/null 2>&1; echo " $?"'))
@@ -21,10 +22,10 @@ function command.run(...)
   if status ~= "0" then return said or "the donjon command was interrupted" end
 end
 
--- The same for Lua 5.4, with an input that touches no disk.
+-- Like `run`, but pipes `input` to the command, so that it touches no disk. It needs Lua 5.4.
 function command.feed(input, ...)
   local log = os.tmpname()
-  -- Were some input left unread, writing it would end this program by SIGPIPE.
+  -- `cat` reads what the command leaves unread. Otherwise SIGPIPE would end this program.
   local pipe = assert(io.popen(line(...) .. " >" .. quoted(log) .. " 2>&1; s=$?; cat >/dev/null; exit $s", "w"))
   pipe:write(input)
   local succeeded, file = pipe:close(), assert(io.open(log))

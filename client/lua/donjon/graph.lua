@@ -37,7 +37,7 @@ local function is_native(value)
     or type(value) == "function" and debug.getinfo(value, "S").what == "C"
 end
 
--- What the enclave has too, or can `require`: each value's module, and its field in that.
+-- Finds the values that the enclave also has, or can `require`. Maps each to its module and field.
 local function find_builtins(globals)
   local builtins = { [_G] = { "_G" }, [globals] = { "_G" } }
   local function add(name, module)
@@ -62,7 +62,7 @@ local function find_builtins(globals)
 end
 
 local function path(parent, key)
-  -- A linked list would make its paths ever longer.
+  -- Cut long paths short, or those in a linked list would grow without bound.
   if #parent > 200 then return (parent:gsub("%.*$", "...", 1)) end
   if type(key) ~= "string" then return parent .. "[" .. (SCALARS[type(key)] and tostring(key) or "?") .. "]" end
   if key:find("^[%a_][%w_]*$") then return parent == "" and key or parent .. "." .. key end
@@ -100,7 +100,7 @@ function Walk:obstacle(value)
   if not self:source_of(value) then return "a function whose source is not in a file" end
 end
 
--- Objects are only numbered here and wait their turn, so that no depth overflows the stack.
+-- An object is only numbered and queued here, so that deep nesting cannot overflow the stack.
 function Walk:item(value, parent, key)
   local scalar = SCALARS[type(value)]
   if scalar then return scalar(value) end

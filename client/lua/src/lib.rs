@@ -1,7 +1,7 @@
-//! The core on which the Lua module stands. One library serves Lua 5.4 and LuaJIT.
+//! The native part of the Lua module. One library serves Lua 5.4 and LuaJIT.
 //!
-//! Each function answers as `pcall` does, but with nil for false when the error is not the called
-//! function's own. Raising errors is left to Lua code.
+//! Each function returns what `pcall` would. If an error is not the called function's own, the
+//! first result is nil instead of false. Raising errors is left to Lua code.
 
 mod push;
 mod read;

@@ -1,4 +1,5 @@
-//! From how a call ended to Lua's values. These frames only borrow, since Lua may jump over them.
+//! Turns a call's result into Lua values. These functions only borrow, because a Lua error may
+//! `longjmp` over their frames.
 
 use donjon_protocol::lua::Shape;
 use donjon_protocol::value::Value;

@@ -17,7 +17,7 @@ const TABLE: c_int = 5;
 const FUNCTION: c_int = 6;
 const THREAD: c_int = 8;
 
-/// The largest integer up to which a float holds them all.
+/// Up to this bound, a float holds every integer exactly.
 const EXACT: u64 = 1 << 53;
 
 pub type CFunction = extern "C-unwind" fn(Stack) -> c_int;
@@ -51,8 +51,8 @@ static IS_INTEGER: LazyLock<Option<IsInteger>> = LazyLock::new(|| {
     unsafe { std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"lua_isinteger".as_ptr())) }
 });
 
-/// The stack of a running C function, which only Lua makes. The users of this module keep to
-/// Lua's rules: they reserve the slots that they fill, and give a table where one is named.
+/// The stack of a running C function. Only Lua makes one. The users of this module keep to Lua's
+/// rules: they reserve the slots that they fill, and pass a table's index where one is expected.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Stack(*mut c_void);
@@ -62,10 +62,10 @@ pub enum StackValue<'a> {
     Bool(bool),
     Integer(i64),
     Float(f64),
-    /// Good while the string stays on the stack.
+    /// Valid while the string stays on the stack.
     String(&'a [u8]),
     Table,
-    /// What it is, in words.
+    /// The value's type, in words.
     Other(&'static str),
 }
 
@@ -80,7 +80,7 @@ impl Stack {
     }
 
     pub fn pop(self, count: c_int) {
-        // SAFETY: the caller has pushed as many.
+        // SAFETY: the caller has pushed at least `count` values.
         unsafe { lua_settop(self, -1 - count) }
     }
 

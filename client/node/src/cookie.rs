@@ -34,7 +34,7 @@ impl Cookie {
         cookie.map_err(|error| Error::CookieFile(path.display().to_string(), error))
     }
 
-    /// The one that `erl` would use. Like `erl`, it makes one if there is none.
+    /// The cookie that `erl` would use. Like `erl`, this makes one if there is none.
     pub fn of_user() -> Result<Self, Error> {
         let homeless = || Error::CookieFile(FILE.into(), io::Error::other("there is no home"));
         let home = std::env::home_dir().ok_or_else(homeless)?;
@@ -50,7 +50,7 @@ impl Cookie {
         Self::read(&places[0])
     }
 
-    /// The protocol's proof of knowing it.
+    /// The digest by which the protocol proves knowledge of the cookie.
     pub(crate) fn digest(&self, challenge: [u8; 4]) -> [u8; 16] {
         let text = Zeroizing::new([&self.0, &*u32::from_be_bytes(challenge).to_string()].concat());
         md5::compute(text.as_bytes()).0

@@ -31,11 +31,12 @@ const ALIAS: u64 = 1 << 35;
 /// alone. Without monitors, a `gen_server:call` is one message each way.
 const FLAGS: u64 = MANDATORY | SPAWN | ALIAS;
 
-/// Returns once the peer has shown that it knows the cookie. Only then does this node.
+/// Returns once the peer has proved that it knows the cookie. This node sends its own proof only
+/// after that.
 pub fn accept(mut socket: &TcpStream, node: &NodeIdentity) -> io::Result<()> {
     let deadline = Instant::now() + PATIENCE;
     let hello = receive(socket, deadline)?;
-    // Its flags, its creation and the length of its name lie between.
+    // The peer's flags, its creation and the length of its name lie between the tag and the name.
     let (Some(b'N'), Some(peer)) = (hello.first(), hello.get(15..)) else {
         return Err(invalid("it is not an Erlang node of OTP 25 or later"));
     };
@@ -58,7 +59,7 @@ pub fn accept(mut socket: &TcpStream, node: &NodeIdentity) -> io::Result<()> {
     socket.set_read_timeout(None)
 }
 
-/// Behind their length, in two bytes.
+/// Prefixes `bytes` with their length, in two bytes.
 pub(crate) fn counted(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u16).to_be_bytes(), bytes].concat()
 }
@@ -71,7 +72,8 @@ fn receive(socket: &TcpStream, deadline: Instant) -> io::Result<Vec<u8>> {
     source.read_exact(&mut message).map(|()| message)
 }
 
-/// So that a stranger cannot keep its seat by sending a byte now and then.
+/// Reads under one overall deadline, so that a stranger cannot hold a peer's slot by sending a byte
+/// now and then.
 struct DeadlineReader<'a> {
     socket: &'a TcpStream,
     deadline: Instant,
@@ -79,7 +81,7 @@ struct DeadlineReader<'a> {
 
 impl Read for DeadlineReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        // No time left is an error too.
+        // A timeout of zero is refused, so this also fails once the deadline has passed.
         self.socket
             .set_read_timeout(Some(self.deadline.saturating_duration_since(Instant::now())))?;
         self.socket.read(buffer)

@@ -27,7 +27,7 @@ use donjon_session::Caller;
 pub use cookie::Cookie;
 pub use name::NodeName;
 
-/// Each costs two threads.
+/// Each peer costs two threads.
 const MAX_PEERS: usize = 1024;
 
 #[derive(Debug, thiserror::Error)]
@@ -51,7 +51,7 @@ pub struct Settings {
     pub listen: Option<SocketAddr>,
     pub caller: Caller,
     pub kind: Kind,
-    /// Is told what an operator should know.
+    /// Is called with messages for the operator.
     pub notice: fn(String),
 }
 
@@ -63,7 +63,7 @@ pub struct HiddenNode {
 
 /// All that the distribution protocol needs to know of this node.
 pub struct NodeIdentity {
-    /// With its host.
+    /// The full name, `NAME@HOST`.
     pub name: String,
     pub creation: u32,
     pub cookie: Cookie,
@@ -155,7 +155,7 @@ impl Drop for PeerSlot {
     }
 }
 
-/// The peer's fault, of which the operator is told.
+/// An error that is the peer's fault. The operator is told of it.
 fn invalid(why: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, why.into())
 }

@@ -31,7 +31,8 @@ pub enum PeerRequest {
 }
 
 pub enum ReplyTo {
-    /// `{call, From, {Function, Argument…}}`. Its answers bear no tag, so their order matters.
+    /// `{call, From, {Function, Argument…}}`. Its answers have no tag, so they must be sent in
+    /// order.
     Plain {
         from: TermBytes,
     },

@@ -31,8 +31,9 @@ impl NodeName {
         &self.alive
     }
 
-    /// The host's name, and the loopback address that it stands for. It is the machine's short
-    /// name, as for `erl -sname`, unless peers would then miss a node that is `on_loopback`.
+    /// The host part of the node's name, and the loopback address to listen on. By default the host
+    /// is the machine's short name, as for `erl -sname`. If that does not resolve to loopback and
+    /// the node is `on_loopback`, peers would not find the node, so it is `localhost`.
     pub(crate) fn host(&self, on_loopback: bool) -> (String, Ipv4Addr) {
         let machine = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let host = self.host.as_deref().unwrap_or(machine.split('.').next().unwrap_or_default());

@@ -19,17 +19,17 @@ use crate::{NodeState, invalid};
 
 /// How long a call may keep the peer's next message waiting.
 const PATIENCE: Duration = Duration::from_micros(500);
-/// Larger requests are sent by the pool, since sending them can wait.
+/// Larger requests are sent by a worker, because sending them can block.
 const SMALL_REQUEST: usize = 16 << 10;
-/// Enough of a message to tell who waits for its answer.
+/// How much of an oversized message is kept: enough to tell who waits for its answer.
 const HEAD_SIZE: usize = 16 << 10;
-/// Within any sensible `net_ticktime`.
+/// How often a tick is sent. It is shorter than any sensible `net_ticktime`.
 const TICK: Duration = Duration::from_secs(1);
 /// How long a peer may leave its answers unread.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(15);
-/// Past this, a peer's messages are left unread.
+/// While a peer's backlog is larger than this, its messages are left unread.
 const MAX_BACKLOG: usize = 64 << 20;
-/// What a call takes beside its message.
+/// The memory that a call is assumed to need in addition to its message.
 const CALL_OVERHEAD: usize = 512;
 
 struct ConnectedPeer {
@@ -92,7 +92,7 @@ impl ConnectedPeer {
             let ask = if excess == 0 {
                 parse(&frame, &self.node.local).ok_or_else(|| invalid("a message is malformed"))?
             } else {
-                // To hang up would fail the peer's other calls too.
+                // Refuse only this call, because hanging up would fail the peer's other calls too.
                 io::copy(&mut source.by_ref().take(excess as u64), &mut io::sink())?;
                 let why = format!("the arguments are larger than {}", Size(MAX_VALUE as u64));
                 refuse(&frame, ErrorReason::new("limit", why), &self.node.local)
@@ -164,7 +164,8 @@ impl ConnectedPeer {
         }
     }
 
-    /// Sends the outbox, and else ticks: a peer drops a connection on which nothing comes.
+    /// Sends the outbox, or a tick when there is nothing to send, because a peer drops a silent
+    /// connection.
     fn keep_writing(&self) -> io::Result<()> {
         let mut state = self.state.lock();
         while !state.is_closed {

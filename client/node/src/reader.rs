@@ -1,5 +1,5 @@
-//! A peer's bytes. A process that calls in a loop is back within microseconds, and waking a thread
-//! for it costs more than the enclave's answer, so a read spins first.
+//! Reads from a peer, and spins briefly before it blocks. A process that calls in a loop is back
+//! within microseconds, and waking a thread for it would cost more than the enclave's answer.
 
 use std::io::{self, Read};
 use std::net::TcpStream;

@@ -134,7 +134,8 @@ pub fn ask(slot: CK_SLOT_ID, request: &KeyRequest) -> Result<KeyAnswer> {
     })
 }
 
-/// Sent once, on a connection of its own: a kept one may be dead, and others need the pool.
+/// A change is sent only once. It gets a new connection, because an idle one may be dead, and
+/// because a slow change must not occupy a place in the pool.
 pub fn change(slot: CK_SLOT_ID, request: KeyRequest) -> Result<KeyInfo> {
     let caller = module::lock()?.token(slot)?.caller()?.clone();
     let codes = FaultCodes {
@@ -181,7 +182,8 @@ impl FaultCodes {
             },
             _ => CKR_DEVICE_ERROR,
         };
-        // Anybody can send a server a bad ciphertext, and the code says all there is to say.
+        // Print nothing for a bad ciphertext. Anybody can send one to a server, and the code says
+        // enough.
         if code != CKR_ENCRYPTED_DATA_INVALID {
             explain(format_args!("the key store `{}`: {error}", caller.name()));
         }

@@ -1,4 +1,4 @@
-//! The way in for programs: one enclave, attested, and connected to again when it has restarted.
+//! A program's attested connection to one enclave, which is made again after a restart.
 
 use std::path::Path;
 use std::time::Duration;
@@ -31,8 +31,8 @@ const RETRIES: usize = 2;
 /// Calls an enclave's functions, uses its keys and, for its owner, deploys to it.
 ///
 /// Each connection is attested before anything is sent. A call or a change that is interrupted is
-/// not sent again, for it may have taken effect; the next request connects anew. Give each thread a
-/// client of its own.
+/// not sent again, because it may have taken effect. The next request connects anew. Give each
+/// thread a client of its own.
 ///
 /// ```no_run
 /// use donjon_client::{Client, Options};
@@ -69,7 +69,7 @@ impl ClientRole {
     }
 }
 
-/// The owner of a cluster, as a program that links this library is.
+/// A program that links this library, in its role as the owner of a cluster.
 struct LibraryOwner {
     home: Home,
     key: Secret,
@@ -123,8 +123,8 @@ impl Client {
         })
     }
 
-    /// Shared libraries, Lua scripts or Erlang code, each with what it needs. Returns once they are
-    /// sealed and can be called.
+    /// Deploys shared libraries, Lua scripts or Erlang code, each with its dependencies. Returns
+    /// once they are sealed and can be called.
     pub fn deploy(&mut self, files: &[impl AsRef<Path>]) -> Result<()> {
         let (identity, mut workload) = (self.attested()?.identity, Workload::default());
         for path in files.iter().map(AsRef::as_ref) {
@@ -156,8 +156,9 @@ impl Client {
         Ok(())
     }
 
-    /// For the owner: notes how far the sealed state has come, so that the host cannot go back
-    /// before this point unnoticed. Connecting, deploying and changing keys do so by themselves.
+    /// For the owner: records the current version of the sealed state, so that the host cannot roll
+    /// it back past this point unnoticed. Connecting, deploying and changing keys do this
+    /// automatically.
     pub fn checkpoint(&mut self) -> Result<()> {
         let ClientRole::Owner(_, enclave) = &self.role else { return Ok(()) };
         let enclave = enclave.clone();

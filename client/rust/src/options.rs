@@ -15,7 +15,8 @@ use zeroize::Zeroizing;
 use crate::Client;
 use crate::client::ClientRole;
 
-/// What is not set is as `donjon start` or `donjon connect` left it in `DONJON_HOME`.
+/// An option that is not set keeps the value that `donjon start` or `donjon connect` saved in
+/// `DONJON_HOME`.
 #[must_use]
 pub struct Options {
     connect_as: ConnectAs,
@@ -58,7 +59,7 @@ impl Options {
         Self { address: Some(address.into()), ..self }
     }
 
-    /// A file as `--policy` takes it.
+    /// A policy file, in the format that `--policy` takes.
     pub fn policy(self, file: impl Into<PathBuf>) -> Self {
         Self { policy: Some(file.into()), ..self }
     }
@@ -68,7 +69,7 @@ impl Options {
         Self { simulated_host: Some(host), ..self }
     }
 
-    /// Of the owner's key, if that has one.
+    /// The passphrase of the owner's key, if it has one.
     pub fn passphrase(self, passphrase: &str) -> Self {
         Self { passphrase: Some(Zeroizing::new(passphrase.into())), ..self }
     }
@@ -97,7 +98,8 @@ impl Options {
         let home = Home::from_env()?;
         let mut record = Record::require(&home, name)?;
         if self.address.is_some() || self.policy.is_some() || self.simulated_host.is_some() {
-            // With this in it the record would be saved again, and these options with it.
+            // A record with a superseded bundle is saved again after connecting, which would make
+            // these options permanent.
             record.superseded = None;
         }
         record.trust = self.trust_on_top_of(record.trust)?;

@@ -14,22 +14,23 @@ use crate::record::{Location, Record, Token, Trust, load_roster};
 use crate::replicas::Replicas;
 use crate::{Address, Endpoint, Error, Result, Session, local_token};
 
-/// Set to `socket`, it keeps callers from offering shared memory.
+/// If this variable is `socket`, callers do not offer shared memory.
 const TRANSPORT_VARIABLE: &str = "DONJON_TRANSPORT";
 
-/// All that it takes to open sessions. It reads no file or variable after it is made, so it goes
-/// on working in a process that has dropped its privileges.
+/// Everything that is needed to open sessions. Once made, a caller reads no token file or variable,
+/// so it goes on working in a process that has dropped its privileges.
 #[derive(Clone)]
 pub struct Caller {
     own: EnclaveRoute,
     replicas: Arc<RwLock<Option<Arc<Replicas>>>>,
 }
 
-/// The way to one enclave.
+/// How to reach one enclave: the caller's own, or one of its replicas.
 #[derive(Clone)]
 pub(crate) struct EnclaveRoute {
     enclave: Endpoint,
-    /// Through which the socket of an enclave in `DONJON_HOME` stays within reach.
+    /// The folder of a local enclave's socket. It is held open so that the socket can still be
+    /// reached after the process has dropped its privileges.
     folder: Option<Arc<File>>,
 }
 
@@ -86,7 +87,7 @@ impl Caller {
         };
         let mut enclave = Endpoint::new(home, name, record, keyless)?;
         enclave.switchless = Self::is_switchless_wanted();
-        // Without its list, it learns of replicas from the first session.
+        // If no roster is saved here, the caller learns of replicas from its first session.
         let roster = load_roster(home, name, &enclave.owner()).ok().flatten();
         let caller = Self { own: EnclaveRoute { enclave, folder }, replicas: Arc::default() };
         roster.filter(|_| !caller.own.token().kind.runs_code()).inspect(|it| caller.learn(it));
@@ -101,7 +102,7 @@ impl Caller {
         self
     }
 
-    /// What `trust` leaves out stays as it was remembered.
+    /// Fields that `trust` leaves empty keep their remembered values.
     pub fn trusting(mut self, trust: Trust) -> Self {
         let known = &mut self.own.enclave.record.trust;
         known.policy = trust.policy.or(known.policy.take());
@@ -143,13 +144,14 @@ impl Caller {
 
     /// Attests the enclave, or one of its replicas. It waits out a restart, and starts no thread.
     pub fn connect(&self) -> Result<Session> {
-        // No lock is waited for: a fork may have caught it held.
+        // Never wait for a lock here: another thread may have held it during a fork.
         let known = || self.replicas.try_read().and_then(|known| known.clone());
         let replicas = known();
         let session = replicas.as_ref().map_or_else(|| self.own.connect(), |it| it.connect())?;
         let roster = session.roster().and_then(|it| it.verify(&self.own.enclave.owner()).ok());
         roster.iter().for_each(|roster| self.learn(roster));
-        // A session with what seemed a lone enclave would wait long for a host that is cut off.
+        // If the enclave has just turned out to have replicas, connect again with their short
+        // timeouts. The first session would wait a long time for a host that is cut off.
         let learnt = known().filter(|_| replicas.is_none());
         Ok(learnt.and_then(|it| it.connect().ok()).unwrap_or(session))
     }
@@ -171,7 +173,7 @@ impl EnclaveRoute {
         self.enclave.record.token.as_ref().expect("a caller has one")
     }
 
-    /// The way to a replica of this enclave, with the same token and policy.
+    /// The route to a replica of this enclave, with the same token and policy.
     fn to(&self, member: &Member) -> Option<Self> {
         let mut route = self.clone();
         route.enclave.is_one_of_several = true;
@@ -190,7 +192,8 @@ impl EnclaveRoute {
                 _ => None,
             })?;
         let record = &mut route.enclave.record;
-        // Who takes simulated evidence for one replica takes the owner's word for the others.
+        // A caller that accepts simulated evidence for one replica accepts the hosts that the owner
+        // has named for the others.
         let is_local = matches!(&record.place, Location::Connected(it) if it.starts_with('/'));
         if is_local || record.trust.simulated_host.is_some() {
             record.trust.simulated_host = member.simulated_host;
@@ -217,8 +220,8 @@ impl EnclaveRoute {
     }
 }
 
-/// A daemon may have none, and then finds only the system's enclaves. So does a set-user-id
-/// program, whose environment is another user's.
+/// A daemon may have no home, and then finds only the system's enclaves. The same goes for a
+/// set-user-id program, whose environment is another user's.
 fn home() -> Home {
     use rustix::process::{getegid, geteuid, getgid, getuid};
     let home = Home::from_env().ok().filter(|_| getuid() == geteuid() && getgid() == getegid());
@@ -247,7 +250,7 @@ fn system_tokens(name: &Name) -> impl Iterator<Item = PathBuf> {
     files.filter(|it| it.ends_with(".token")).map(move |file| folder.join(file))
 }
 
-/// Why a file that this user can read gave no token. It may be a newer Donjon's.
+/// Explains why a file that this user can read gave no token. A newer Donjon may have written it.
 fn unusable_file(home: &Home, name: &Name) -> Option<Error> {
     let of_record = Record::load(home, name).err();
     let is_closed = |it: &Error| matches!(it, Error::File(it) if it.cause.kind() == io::ErrorKind::PermissionDenied);

@@ -16,7 +16,7 @@ use rustix::net::RecvFlags;
 
 use crate::{Error, Result};
 
-/// The sending half, which another thread may share.
+/// The sending half of a connection, which another thread may share.
 pub struct Wire {
     channel: Channel,
     tls: Mutex<Tls>,
@@ -37,7 +37,8 @@ impl Wire {
         })
     }
 
-    /// Parent and child would encrypt under the same nonces.
+    /// True in a forked child. It must not send, or parent and child would encrypt under the same
+    /// nonces.
     pub fn is_inherited(&self) -> bool {
         self.process != process_id()
     }
@@ -56,12 +57,13 @@ pub(crate) struct TlsConnection {
     pub wire: Arc<Wire>,
     inbox: Deframer,
     scratch: Vec<u8>,
-    /// Of the socket, to know it again in a child that has closed and reused descriptors.
+    /// Identifies the socket, so that a forked child which has reused the descriptor's number does
+    /// not close some other file.
     inode: Option<u64>,
 }
 
 impl TlsConnection {
-    /// With `offer`, a ring carries what follows the handshake if the enclave takes it.
+    /// If the enclave accepts `offer`, a ring carries everything after the handshake.
     pub fn establish(
         socket: TcpStream,
         key: &Secret,
@@ -119,7 +121,8 @@ impl TlsConnection {
                 return Ok(Some(answer));
             }
             let length = match self.wire.channel.receive(&mut self.scratch, deadline) {
-                // The kernel's own timeout is no deadline of ours: it has given the peer up.
+                // Only our own deadline gives `None`. A timeout from the kernel means that it has
+                // given up on the peer.
                 Err(it) if it.kind() == io::ErrorKind::TimedOut && it.raw_os_error().is_none() => {
                     return Ok(None);
                 }

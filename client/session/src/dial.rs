@@ -14,7 +14,7 @@ use crate::{Error, Result};
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
 const REPLICA_PATIENCE: Duration = Duration::from_secs(3);
-/// A host may be booting many enclaves, or stopping one.
+/// Long, because a host may be booting many enclaves or stopping one.
 pub const ANSWER_PATIENCE: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug)]
@@ -58,7 +58,8 @@ impl Address {
         self.dial_within(CONNECT_PATIENCE, left.max(REPLICA_PATIENCE))
     }
 
-    /// For a host that others can stand in for. If it is cut off later, the session soon fails.
+    /// For a replica's host. The timeouts are short, because another replica can serve instead. If
+    /// the host is cut off later, the session soon fails.
     pub(crate) fn dial_replica(&self) -> Result<TcpStream> {
         let (socket, second) =
             (self.dial_within(REPLICA_PATIENCE, REPLICA_PATIENCE)?, Duration::from_secs(1));
@@ -73,9 +74,9 @@ impl Address {
     fn dial_within(&self, to_connect: Duration, to_answer: Duration) -> Result<TcpStream> {
         let socket = match self {
             Self::Local(folder) => {
-                donjon_local_files::with_socket(folder, |it| connect_here(it, to_answer))
+                donjon_local_files::with_socket(folder, |it| connect_unix(it, to_answer))
             }
-            Self::Socket(path) => connect_here(path, to_answer),
+            Self::Socket(path) => connect_unix(path, to_answer),
             Self::Remote(address) => match proxy_for(address) {
                 Some(proxy) => tunnel(&proxy, address),
                 None => connect(address.as_str(), to_connect),
@@ -95,8 +96,8 @@ fn connect(address: impl ToSocketAddrs, patience: Duration) -> io::Result<TcpStr
     result.and_then(|socket| socket.set_nodelay(true).map(|()| socket))
 }
 
-/// The library's `connect` would wait for ever once a frozen listener's queue is full.
-fn connect_here(path: &Path, patience: Duration) -> io::Result<TcpStream> {
+/// The standard library's `connect` would wait for ever once a frozen listener's queue is full.
+fn connect_unix(path: &Path, patience: Duration) -> io::Result<TcpStream> {
     let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
     let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
     let (socket, address) = (TcpStream::from(socket), SocketAddrUnix::new(path)?);
@@ -145,7 +146,7 @@ fn tunnel(proxy: &str, address: &str) -> io::Result<TcpStream> {
         format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{credentials}\r\n").as_bytes(),
     )?;
 
-    // A byte at a time, so that nothing of the tunnel is taken.
+    // Read one byte at a time, so as not to consume any of the tunnelled data.
     let (mut head, mut byte) = (Vec::new(), [0]);
     while !head.ends_with(b"\r\n\r\n") && head.len() < 16 << 10 {
         socket.read_exact(&mut byte)?;

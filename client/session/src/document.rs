@@ -37,17 +37,18 @@ pub enum DocumentBody {
     Receipt(Receipt),
     Audit(Vec<Batch>, Signed<Span>),
     Key(Signed<Origin>),
-    /// Data that a workload had its evidence made for.
+    /// Data for which a workload requested evidence.
     Statement(Vec<u8>),
 }
 
-/// JSON around CBOR in base64. The salts stand apart, so that a holder can delete some.
+/// JSON around CBOR in base64. The salts are separate fields, so that a holder can delete some.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 struct Layout {
     donjon: String,
     version: u32,
-    /// By the saver's clock, and not signed: a time for `--at` once the collateral has expired.
+    /// When the file was saved, by the saver's clock. It is not signed, and suggests a time for
+    /// `--at` once the collateral has expired.
     saved: String,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     salts: BTreeMap<String, String>,

@@ -32,7 +32,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    /// `own_key` is asked for this machine's key unless a token holds one.
+    /// `own_key` gives this machine's key. It is not called if the record's token holds a key.
     pub fn new(
         home: &Home,
         name: &Name,
@@ -88,7 +88,7 @@ impl Endpoint {
                 false if self.is_owned() => address.dial(),
                 false => address.dial_until(deadline),
             };
-            // Where shared memory is not to be had, the socket does.
+            // If shared memory is not available, the session uses the socket.
             let ring = (self.switchless && address.is_on_this_host())
                 .then(Offer::new)
                 .and_then(|it| it.ok());
@@ -105,7 +105,8 @@ impl Endpoint {
                 Err(error) if error.is_interruption() && Instant::now() < deadline => {
                     std::thread::sleep(Duration::from_millis(20));
                 }
-                // No interruption, which the layers above would wait out once more.
+                // This is not reported as an interruption, or the layers above would wait all over
+                // again.
                 Err(Error::Lost(_)) if !self.is_owned() && !self.is_one_of_several => {
                     let silence = format!("it has not answered in {RESTART_PATIENCE:?}");
                     let cause = std::io::Error::new(std::io::ErrorKind::TimedOut, silence);
@@ -142,7 +143,7 @@ impl Endpoint {
         if let Some(endorsed) = endorsed {
             let malformed = || Error::Untrusted("the owner's endorsement is malformed".into());
             expected.measurement = Some(endorsed.expected_measurement().ok_or_else(malformed)?);
-            // The owner has named the host, and it is the one that this program runs on.
+            // Accept the simulated host that the owner has endorsed, if this program runs on it.
             expected
                 .simulated_hosts
                 .extend(endorsed.simulated_host.filter(|_| address.is_on_this_host()));
@@ -194,13 +195,15 @@ impl Endpoint {
         })
     }
 
-    /// An enclave that is ending takes no session for as long as its workload may take to stop.
+    /// How long to wait for a restart. An enclave accepts no session while its workload is
+    /// stopping, so that time is included.
     pub fn time_to_restart(&self) -> Duration {
         let packed = self.record.packed.as_ref().filter(|_| self.step_limit.is_none());
         self.patience() + packed.map_or(Duration::ZERO, |it| it.identity.limits.time_to_stop())
     }
 
-    /// For a caller that has been granted `key`, or with `None` a key of its own.
+    /// Makes the token for a caller that has been granted `key`. With `None`, the grant is to the
+    /// caller's own key.
     pub fn token(&self, session: &Session, key: Option<Secret>) -> Token {
         let identity = &session.attested().identity;
         let serial = self.packed_as(session).map_or(0, |packed| packed.serial);
@@ -236,7 +239,7 @@ pub fn retry_interruptions<T>(
     }
 }
 
-/// For what is only noted in passing, which a full disk must not turn into a failure.
+/// Ignores a full disk. It is for bookkeeping that must not make a command fail.
 pub fn unless_full(noted: Result<()>) -> Result<()> {
     match noted {
         Err(Error::File(error)) if error.is_disk_full() => Ok(()),

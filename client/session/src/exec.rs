@@ -9,20 +9,21 @@ use donjon_protocol::session::{Answer, INPUT_WINDOW, Request, Stream};
 use crate::connection::Wire;
 use crate::{Error, Result, Session};
 
-/// Dropping it ends the program.
+/// A program that runs in the enclave. Dropping this ends it.
 pub struct RemoteProgram {
     session: Session,
     taken: mpsc::Sender<()>,
     status: Option<u8>,
 }
 
-/// Its standard input, for another thread than the one that takes its output.
+/// The program's standard input. It is written from another thread than the one that reads the
+/// output.
 pub struct RemoteStdin {
     remote: RemoteTerminal,
     credit: mpsc::Receiver<()>,
 }
 
-/// The way to its terminal, for yet another thread.
+/// The program's terminal, which any thread may resize.
 #[derive(Clone)]
 pub struct RemoteTerminal(Arc<Wire>, u64);
 
@@ -41,7 +42,7 @@ impl Session {
 }
 
 impl RemoteProgram {
-    /// `None` once it has exited.
+    /// `None` once the program has exited.
     pub fn next_output(&mut self) -> Result<Option<(Stream, Vec<u8>)>> {
         while self.status.is_none() {
             match self.session.receive()? {
@@ -60,7 +61,7 @@ impl RemoteProgram {
 }
 
 impl Drop for RemoteProgram {
-    /// Another thread may still hold the wire.
+    /// Closes the channel explicitly, because another thread may still hold the wire.
     fn drop(&mut self) {
         self.session.wire().0.channel().close();
     }
@@ -77,7 +78,7 @@ impl RemoteStdin {
         self.remote.clone()
     }
 
-    /// Passes on all of `source`, and then its end.
+    /// Sends all of `source`, and then the end of input.
     pub fn pass_on(mut self, mut source: impl Read) -> io::Result<()> {
         let mut buffer = vec![0; PIECE];
         loop {

@@ -56,7 +56,8 @@ impl HostClient {
             .map(|()| self.0)
     }
 
-    /// With `host`, a server that passes on another server's challenge gets no order for that one.
+    /// If `host` is given, the challenge must be that host's. Otherwise a server could relay
+    /// another server's challenge, and obtain an order that is valid there.
     fn order(&mut self, key: &Secret, host: Option<PublicKey>, task: Task) -> Result<Response> {
         let Response::Challenge(challenge) = self.exchange(&HostRequest::Manage)? else {
             return Err(Error::unexpected());
@@ -74,7 +75,7 @@ impl HostClient {
         })
     }
 
-    /// `Stop` or `Remove`.
+    /// For the tasks `Stop` and `Remove`.
     pub fn command(mut self, key: &Secret, host: Option<PublicKey>, task: Task) -> Result<()> {
         done(self.order(key, host, task)?)
     }
@@ -82,7 +83,7 @@ impl HostClient {
     pub fn inspect(mut self, key: &Secret, name: &Name) -> Result<EnclaveStatus> {
         self.0.set_read_timeout(Some(Duration::from_secs(10))).map_err(Error::lost)?;
         match self.order(key, None, Task::Inspect(name.clone()))? {
-            Response::EnclaveStatus(standing) => Ok(standing),
+            Response::EnclaveStatus(status) => Ok(status),
             _ => Err(Error::unexpected()),
         }
     }
@@ -133,13 +134,13 @@ impl HostClient {
         self.0
     }
 
-    /// After the order `Restore`: whether the host will take the pieces.
+    /// After the order `Restore`, waits until the host agrees to take the pieces.
     pub fn await_go_ahead(&mut self) -> Result<()> {
         done(self.receive()?)
     }
 
     pub fn send_piece(&mut self, piece: Piece) -> Result<()> {
-        // A host that hangs up has often said why.
+        // A host that hangs up has often sent its reason first, which is the better error.
         let sent = self.0.write_all(&frame(&Some(piece))).map_err(Error::lost);
         sent.or_else(|error| self.receive().and(Err(error)))
     }

@@ -15,11 +15,12 @@ const TAGS: [&str; 5] = ["$bytes", "$atom", "$tuple", "$map", "$term"];
 
 pub fn parse(text: &str) -> Result<Value> {
     check_extent(text)?;
-    // Raw values, since the library's own would round an integer beyond 64 bits.
+    // Parse to raw values, because serde_json's own would round an integer beyond 64 bits.
     read(part(text.trim_start_matches('\u{feff}'))?, 1)
 }
 
-/// Refuses in one pass what would take many passes, or many times the text's size, to refuse later.
+/// Checks the limits in one cheap pass. Finding the same excess while parsing would take many
+/// passes, or many times the text's size in memory.
 fn check_extent(text: &str) -> Result<()> {
     let (mut bytes, mut is_quoted) = (text.bytes(), false);
     let (mut depth, mut items) = (0usize, 0);
@@ -117,7 +118,8 @@ fn integer(digits: &str) -> Result<Value> {
     })
 }
 
-/// On one line. [`parse`] gives the value back, but for the order of a map's keys.
+/// Gives one line. [`parse`] turns it back into the same value, except for the order of a map's
+/// keys.
 pub fn print(value: &Value) -> String {
     let mut text = String::new();
     write(&mut text, value).expect("a string takes any write");
@@ -175,7 +177,7 @@ fn sequence<T>(
     out.write_str(close)
 }
 
-/// JSON may leave C1 controls bare, and terminals obey them.
+/// JSON allows C1 control characters unescaped, but terminals obey them.
 fn string(out: &mut String, text: &str) -> std::fmt::Result {
     serde_json::Value::from(text).to_string().chars().try_for_each(|c| match c.is_control() {
         true => write!(out, "\\u{:04x}", u32::from(c)),

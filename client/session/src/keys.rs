@@ -28,7 +28,7 @@ impl Session {
         })
     }
 
-    /// All that the caller may see, in the order of their labels.
+    /// The keys that the caller may see, in the order of their labels.
     pub fn keys(&mut self) -> Result<Vec<KeyInfo>> {
         self.list_keys(None)
     }
@@ -129,7 +129,8 @@ impl Session {
         }
     }
 
-    /// The enclave's word that it generated the key, to go with [`Session::evidence`].
+    /// The enclave's signed statement that it generated the key. It is checked together with
+    /// [`Session::evidence`].
     pub fn attest_key(&mut self, label: &str) -> Result<Signed<Origin>> {
         match self.key(KeyRequest::Attest(label.into()))? {
             KeyAnswer::Origin(origin) => Ok(origin),

@@ -37,13 +37,13 @@ pub use session::{Handshake, Session, judge_quote};
 pub enum Error {
     #[error("refused: {0}")]
     Evidence(donjon_verifier::Refusal),
-    /// The enclave is genuine, but not one that its owner stands behind.
+    /// The enclave may be genuine, but it is not the one that its owner has endorsed.
     #[error("refused: {0}")]
     Untrusted(String),
-    /// The enclave's word.
+    /// A fault that the attested enclave has sent.
     #[error(transparent)]
     Enclave(#[from] Fault),
-    /// The host's word, which proves nothing.
+    /// A fault that the host has sent. It proves nothing, because the host is not trusted.
     #[error("the host says: {}", donjon_protocol::text::Escaped(&.0.message))]
     Host(Fault),
     #[error("cannot reach {address}: {cause}")]
@@ -71,7 +71,7 @@ impl From<donjon_verifier::Refusal> for Error {
 }
 
 impl Error {
-    /// Whether attestation or a grant stood in the way.
+    /// Whether attestation failed, or the caller lacks a grant.
     pub fn is_refusal(&self) -> bool {
         match self {
             Self::Evidence(_) | Self::Untrusted(_) => true,

@@ -28,7 +28,7 @@ pub struct PoolRules {
     /// An inherited session refuses to send in any case; with the check it is replaced instead.
     pub checks_for_fork: bool,
     /// If set, an idle session is probed before it is used, and replaced if the enclave has hung up
-    /// or has sent anything. The probe does not wait, and decodes no message larger than this.
+    /// or has sent a message. The probe does not wait, and ignores a message larger than this.
     pub probe_limit: Option<usize>,
 }
 

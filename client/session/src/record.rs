@@ -27,7 +27,7 @@ pub struct Record {
     /// What was packed on this machine. Without it, the owner's endorsement says what to expect.
     #[n(2)]
     pub packed: Option<Packed>,
-    /// Accepted as well, until `packed` has been seen running.
+    /// The previous bundle. It is accepted as well, until `packed` has been seen running.
     #[n(3)]
     pub superseded: Option<Packed>,
     /// For a caller; the owner has none.
@@ -188,7 +188,7 @@ impl Token {
         Zeroizing::new([TOKEN_PREFIX, &body, "\n"].concat())
     }
 
-    /// Text may stand before the token, and its line may be wrapped.
+    /// Other text may precede the token, and the token may be wrapped over several lines.
     pub fn from_text(text: &str) -> Result<Self> {
         let (_, rest) = text.split_once(TOKEN_PREFIX).unwrap_or_default();
         let lines =

@@ -11,11 +11,11 @@ use crate::caller::EnclaveRoute;
 use crate::endpoint::RESTART_PATIENCE;
 use crate::{Error, Result, Session};
 
-/// For so long, a replica that has failed is tried last.
+/// For this long after it has failed, a replica is tried last.
 const TRIED_LAST_FOR: Duration = Duration::from_secs(10);
 
 pub struct Replicas {
-    /// Of the roster that they come from.
+    /// The serial number of the roster that lists these replicas.
     pub serial: u64,
     routes: Vec<(EnclaveRoute, Mutex<Option<Instant>>)>,
     turn: AtomicUsize,
@@ -24,15 +24,16 @@ pub struct Replicas {
 impl Replicas {
     pub fn new(serial: u64, routes: impl Iterator<Item = EnclaveRoute>) -> Arc<Self> {
         let routes = routes.map(|route| (route, Mutex::default())).collect();
-        // Or a program with a caller in each thread would send them all to one replica.
+        // Start at random. Otherwise a program with a caller in each thread would send them all to
+        // one replica.
         let turn = usize::from(u16::from_le_bytes(random())).into();
         Arc::new(Self { serial, routes, turn })
     }
 
-    /// No lock is waited for: a fork may have caught it held.
+    /// Never waits for a lock, because another thread may have held it during a fork.
     pub fn connect(&self) -> Result<Session> {
         let deadline = Instant::now() + RESTART_PATIENCE;
-        // The workers of a server all start from their parent's count.
+        // A server's forked workers all inherit the same counter, so the process id spreads them.
         let turn = self.turn.fetch_add(1, Relaxed) + std::process::id() as usize;
         let mut order: Vec<_> = self.routes.iter().collect();
         order.rotate_left(turn % self.routes.len().max(1));
@@ -44,7 +45,7 @@ impl Replicas {
             for (route, failed) in &order {
                 match route.connect() {
                     Ok(session) if session.roster().is_some() => return Ok(session),
-                    // It has been expelled, or has no grant for this caller.
+                    // This replica has been expelled, or has no grant for this caller.
                     Ok(session) => last_resort = Some(session),
                     Err(error) => errors.push(error),
                 }

@@ -37,7 +37,7 @@ pub struct Session {
     pub has_changed: bool,
 }
 
-/// What the enclave has said in its [`Hello`](donjon_protocol::session::Hello) that it can do.
+/// The features that the enclave has announced in its [`Hello`](donjon_protocol::session::Hello).
 struct Features {
     direct: bool,
     ledger: bool,
@@ -91,7 +91,7 @@ impl Session {
         &self.attested
     }
 
-    /// Who signed the evidence, unless hardware did.
+    /// The host that signed simulated evidence. `None` if hardware signed it.
     pub fn simulated_host(&self) -> Option<PublicKey> {
         match self.attested.proof {
             Proof::Simulated { host } => Some(host),
@@ -111,7 +111,7 @@ impl Session {
     /// Sends more of the current request.
     #[doc(hidden)]
     pub fn send(&mut self, request: Request) -> Result<()> {
-        // An enclave that hangs up has often said why.
+        // An enclave that hangs up has often sent its reason first, which is the better error.
         let send = || self.connection.wire.send(self.last_id, request).map_err(Error::lost);
         StepTimer::guard(&self.timer, send).or_else(|error| self.receive().and(Err(error)))
     }
@@ -198,7 +198,7 @@ impl Session {
         self.direct.is_some()
     }
 
-    /// What a replica showed. Check its signature.
+    /// The roster that the enclave sent, if it is a replica. Its signature has not been checked.
     pub fn roster(&self) -> Option<&Signed<Roster>> {
         self.roster.as_ref()
     }
@@ -208,7 +208,7 @@ impl Session {
         self.features.ledger
     }
 
-    /// For an enclave that has said that it restarts, and ends the session as it exits.
+    /// Waits until an enclave that has announced a restart exits, which ends the session.
     pub fn await_end(&mut self) {
         let _ = self.receive();
     }

@@ -12,7 +12,7 @@ const SLOW: u32 = 10;
 pub struct StepTimer {
     socket: TcpStream,
     limit: Duration,
-    /// Whether the current request is one that takes an honest enclave long.
+    /// Whether even an honest enclave may need a long time for the current request.
     pub is_slow: bool,
 }
 
@@ -23,7 +23,7 @@ impl StepTimer {
         timer.transpose().map_err(Error::lost)
     }
 
-    /// Ends the connection if `step` takes too long. Without an timer, it starts no thread.
+    /// Ends the connection if `step` takes too long. Without a timer, no thread is started.
     pub fn guard<T>(timer: &Option<Self>, step: impl FnOnce() -> Result<T>) -> Result<T> {
         let Some(Self { socket, limit, is_slow }) = timer else { return step() };
         let limit = if *is_slow { *limit * SLOW } else { *limit };

@@ -1,4 +1,4 @@
-//! From the owner's file to what the enclave is sent.
+//! Compiles the owner's configuration file into what is sent to the enclave.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -133,7 +133,8 @@ fn compile(
     })
 }
 
-/// A client chooses its site in the handshake, and may then ask the back end for any other.
+/// Finds a site whose demand for client certificates could be bypassed. A client chooses its site
+/// in the handshake, and may then ask a shared back end for any other site.
 fn bypass(sites: &[Site]) -> Option<String> {
     let mut guarded =
         sites.iter().filter(|site| site.clients.as_ref().is_some_and(|it| it.required));

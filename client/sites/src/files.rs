@@ -23,9 +23,9 @@ pub fn read_text(path: &Path) -> Checked<String> {
 }
 
 pub struct CertificateFiles<'a> {
-    /// The configuration's own, which relative paths start from.
+    /// The configuration file's folder, which relative paths start from.
     pub folder: &'a Path,
-    /// What was mended, and what will be served though clients may not like it.
+    /// Notes on what was corrected, and on what will be served although clients may reject it.
     pub notices: Vec<String>,
 }
 
@@ -40,7 +40,7 @@ impl CertificateFiles<'_> {
         Ok(files.collect::<Checked<Vec<_>>>()?.concat())
     }
 
-    /// The file's certificates, from the one that has issued no other up to the root.
+    /// The file's certificates, in order from the leaf up to the root.
     pub fn chain(&mut self, name: &str) -> Checked<Vec<Bytes>> {
         let given = self.certificates(name)?;
         let parsed = given.iter().map(|der| X509Certificate::from_der(der).map(|(_, it)| it));

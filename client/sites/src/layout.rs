@@ -4,7 +4,8 @@ use serde::de::value::SeqAccessDeserializer;
 use serde::de::{SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-/// The fields of a [`ConfigurationFile`] that TOML gives to the last table, if they are written below it.
+/// The top-level fields of a [`ConfigurationFile`]. If they are written below a table, TOML takes
+/// them for fields of that table.
 pub const SETTINGS: [&str; 9] = [
     "version",
     "listen",

@@ -8,7 +8,7 @@ use rustls::pki_types::DnsName;
 
 use crate::Checked;
 
-/// What `sockaddr_un` holds.
+/// The longest path that `sockaddr_un` holds.
 const MAX_SOCKET_PATH: usize = 107;
 
 pub fn host_and_port<'a>(field: &str, text: &'a str) -> Checked<(&'a str, u16)> {
@@ -21,7 +21,7 @@ pub fn host_and_port<'a>(field: &str, text: &'a str) -> Checked<(&'a str, u16)> 
     parts.ok_or_else(|| format!("{field} `{text}` is not HOST:PORT, such as 127.0.0.1:8080"))
 }
 
-/// A name is looked up here and now, since the enclave's host could answer anything.
+/// A name is resolved on the owner's machine, because the enclave's host could give any answer.
 pub fn address(field: &str, text: &str) -> Checked<SocketAddr> {
     let found = host_and_port(field, text)?.to_socket_addrs();
     let found = found.map_err(|error| format!("{field} `{text}` cannot be found: {error}"))?;

@@ -26,7 +26,7 @@ pub struct SiteEvidence {
     pub evidence: SavedEvidence,
     /// The key that signed this handshake.
     pub key: SiteKey,
-    /// All of the site's.
+    /// All of the site's keys.
     pub keys: Vec<SiteKey>,
     /// Why this machine would not accept the site's certificate, if it would not.
     pub certificate_problem: Option<String>,

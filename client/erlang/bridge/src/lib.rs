@@ -1,4 +1,4 @@
-//! What the NIF and the node share: Erlang terms as values, and a pool of sessions.
+//! What the NIF and the node share: Erlang terms as values, and the dispatcher of requests.
 
 #![forbid(unsafe_code)]
 

@@ -19,7 +19,7 @@ pub(crate) enum TermToken<'a> {
     /// A list of bytes.
     String(&'a [u8]),
     Nil,
-    /// So many items, and then the tail.
+    /// The number of items. The tail follows them.
     List(usize),
     Tuple(usize),
     Map(usize),
@@ -138,7 +138,7 @@ impl<'a> EncodedTerm<'a> {
         Self::split_off(&mut bytes).filter(|_| bytes.is_empty())
     }
 
-    /// Makes a whole term of the start of a tuple or a list, with `[]` as its last element.
+    /// Completes a tuple or a list that was cut short, by giving it `[]` as its last element.
     pub fn without_last(start: &[u8]) -> Option<Vec<u8>> {
         let mut reader = TermReader(start.strip_prefix(&[VERSION])?);
         let (size, end): (_, &[u8]) = match reader.token()? {

@@ -11,7 +11,7 @@ use minicbor::data::Int;
 use crate::ErrorReason;
 use crate::term::{EncodedTerm, TermReader, TermToken, VERSION};
 
-/// What an argument of the largest size may have around it.
+/// Room for the list or tuple around an argument of the largest size.
 const WRAPPING: usize = 4096;
 
 pub fn to_value(term: EncodedTerm) -> Result<Value, ErrorReason> {
@@ -40,8 +40,8 @@ pub fn call_request(function: Value, arguments: Value) -> Result<Request, ErrorR
     }
 }
 
-/// Encodes what an enclave sent, showing `atom` each name in it. A fun would be the enclave's
-/// code, to be run outside, so none passes.
+/// Encodes what an enclave sent, and calls `atom` with each atom in it. Funs are refused, because
+/// the caller would run the enclave's code outside the enclave.
 pub fn encode_result(value: &Value, mut atom: impl FnMut(&str)) -> Result<Vec<u8>, ErrorReason> {
     let (encoded, mut has_fun) = (encode(value), false);
     let mut reader = TermReader(&encoded[1..]);
@@ -60,7 +60,8 @@ pub fn encode_result(value: &Value, mut atom: impl FnMut(&str)) -> Result<Vec<u8
     }
 }
 
-/// A node that is sent such a map drops the connection. Text and bytes are one type to it.
+/// Whether some map has the same key twice. A node drops the connection if it is sent one. Text and
+/// bytes count as one type, since both become binaries.
 fn repeats_a_key(value: &Value) -> bool {
     match value {
         Value::List(items) | Value::Tuple(items) => items.iter().any(repeats_a_key),

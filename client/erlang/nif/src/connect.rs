@@ -1,4 +1,5 @@
-//! Finds an enclave. Connections to the same one share a pool, since a token has few sessions.
+//! Finds an enclave. Connections to the same enclave share a dispatcher, because a token is allowed
+//! only a few sessions.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};

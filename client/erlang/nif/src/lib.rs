@@ -1,6 +1,6 @@
 //! The NIF of the OTP application. `donjon_nif.erl` describes its functions and their replies.
 
-// The macros of rustler name a system that not every compiler knows.
+// The macros of rustler test for a target OS that not every compiler knows.
 #![allow(unexpected_cfgs)]
 
 mod connect;
@@ -27,7 +27,7 @@ struct ConnectionResource(Arc<Dispatcher>);
 #[rustler::resource_impl]
 impl Resource for ConnectionResource {}
 
-// The pool's locks do not poison, and a panic leaves its queues whole.
+// The dispatcher's locks do not poison, and a panic leaves its queues consistent.
 impl std::panic::RefUnwindSafe for ConnectionResource {}
 
 #[rustler::nif]
@@ -47,7 +47,7 @@ fn submit<'a>(
     term
 }
 
-/// Sending can wait for the enclave, so that is left to the pool, where a timeout can end it.
+/// Sending a large request can block, so it is left to a worker, where a timeout can end the wait.
 #[rustler::nif(schedule = "DirtyCpu")]
 fn submit_large<'a>(
     connection: ResourceArc<ConnectionResource>,
@@ -74,7 +74,7 @@ fn request(to: Term, body: &[u8]) -> Result<Request, ErrorReason> {
     call_request(Value::Text(function), body)
 }
 
-/// A time slice is a millisecond.
+/// Tells the scheduler how much of its time slice, which is one millisecond, has been used.
 fn report_time_used(env: Env, start: Instant) {
     let percent = (start.elapsed().as_micros() / 10).clamp(1, 100);
     rustler::schedule::consume_timeslice(env, percent as i32);

@@ -57,7 +57,8 @@ pub fn failure<'a>(env: Env<'a>, why: &ErrorReason) -> Term<'a> {
 /// The process to tell, until it has been told or has stopped waiting.
 type Recipient = Arc<Mutex<Option<LocalPid>>>;
 
-/// The waiting process holds it. If that dies, the collector drops it, and the call is given up.
+/// The waiting process holds the ticket. If the process dies, the garbage collector drops the
+/// ticket, which cancels the call.
 pub struct Ticket(Recipient);
 
 #[rustler::resource_impl]

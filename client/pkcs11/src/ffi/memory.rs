@@ -31,7 +31,7 @@ impl<T> OutPointer<T> {
     }
 
     pub fn put(self, value: T) -> Result {
-        // SAFETY: promised to `new`.
+        // SAFETY: the caller of `new` promised that the place can be written, and it is not null.
         unsafe { self.0.write_unaligned(value) };
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! Cryptographic operations. Pointers are read inside each step, since a bad one ends the operation.
+//! Cryptographic operations. A bad pointer is reported from inside the step, because it must end
+//! the operation.
 
 use cryptoki_sys::*;
 

@@ -56,7 +56,7 @@ fn new_key(key_type: KeyType, private: &Template, public: &Template) -> Result<N
         (None, Some(id)) => hex::encode(id),
         (None, None) => return refuse(CKR_TEMPLATE_INCOMPLETE, "a key needs a label or an id"),
     };
-    // Clients set CKA_DECRYPT by default, so that alone does not opt in.
+    // Clients set CKA_DECRYPT by default, so that alone does not enable PKCS#1 v1.5 decryption.
     let pkcs1_decrypt = private.flag(CKA_DECRYPT)? == Some(true) && private.allows(CKM_RSA_PKCS);
     let usage = restrictions::usage(key_type, private, public)?;
     Ok(NewKey { label, id: name(CKA_ID).map(|id| id.to_vec().into()), pkcs1_decrypt, usage })
@@ -204,7 +204,8 @@ fn stored_key(slot: CK_SLOT_ID, template: &Template, spki: &[u8]) -> Result<KeyI
     }
 }
 
-/// It replaces the key's certificate. The issuers stay if the new one names the same issuer.
+/// Replaces the key's certificate. The issuers' certificates stay if the new one names the same
+/// issuer.
 fn import_certificate(slot: CK_SLOT_ID, template: &Template) -> Result<CK_OBJECT_HANDLE> {
     let bytes = template.required(CKA_VALUE)?;
     let certificate = parse_certificate(bytes).ok_or(CKR_ATTRIBUTE_VALUE_INVALID)?;
@@ -218,7 +219,8 @@ fn import_certificate(slot: CK_SLOT_ID, template: &Template) -> Result<CK_OBJECT
     handle(slot, key, KeyPart::Certificate(0))
 }
 
-/// A private key takes its other objects with it, and a certificate those above it.
+/// Destroying a private key also destroys its public key and certificates. Destroying a certificate
+/// also destroys those of its issuers.
 pub fn destroy(session: CK_SESSION_HANDLE, object: CK_OBJECT_HANDLE) -> Result {
     let KeyObject { key, part } = module::lock()?.object(session, object)?;
     if key.session.is_none() {

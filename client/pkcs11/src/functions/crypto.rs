@@ -52,7 +52,8 @@ pub fn begin(
     };
     if let Some(key) = &key {
         mechanism.fit(&key.info)?;
-        // The store refuses too. Said this early, a client can choose another key or mechanism.
+        // The store would refuse too, but failing this early lets a client choose another key or
+        // mechanism.
         let usage = key.info.usage();
         let is_permitted = match purpose {
             Purpose::Sign => usage.sign,
@@ -155,7 +156,8 @@ pub fn encrypt(
     output.fill(&ciphertext.ok_or(CKR_FUNCTION_FAILED)?).map(|()| StepResult::Finished)
 }
 
-/// A query is answered with the modulus's length, and a short buffer with the exact one.
+/// A query for the length is given that of the modulus. A short buffer is told the plaintext's
+/// exact length.
 pub fn decrypt(
     operation: &mut ActiveOperation,
     ciphertext: &[u8],

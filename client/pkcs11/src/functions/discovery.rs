@@ -13,8 +13,9 @@ use crate::state::{fork, module};
 /// The store that `donjon key` uses by default. It takes the first slot, which clients default to.
 const DEFAULT_STORE: &str = "keys";
 
-/// Adds the stores that have appeared, and reads their token files again. What can no longer be
-/// seen is kept: this may be a worker that has lost its environment and its privileges.
+/// Adds the stores that have appeared, and reads their token files again. A store that can no
+/// longer be seen is kept, because this may be a worker that has lost its environment and its
+/// privileges.
 pub fn discover() -> Result {
     let mut stores: Vec<_> = fork::postponed_during(|| {
         let stores = Caller::visible().into_iter().filter(|it| it.kind == Kind::Keys);

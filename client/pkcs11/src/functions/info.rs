@@ -1,4 +1,4 @@
-//! What the library, its slots, its tokens and their sessions say of themselves.
+//! Information about the library, its slots, its tokens and their sessions.
 
 use cryptoki_sys::*;
 use donjon_protocol::keys::Hash;
@@ -60,7 +60,7 @@ pub fn token(module: &mut ModuleState, slot: CK_SLOT_ID) -> Result<CK_TOKEN_INFO
     let token = module.token(slot)?;
     let (name, suffix) = (token.name.as_str(), token.suffix());
     let room = LABEL_SIZE - suffix.len();
-    // It tells apart names that are cut to the same label.
+    // The serial number tells apart stores whose names are cut to the same label.
     let serial = hex::encode(Hash::Sha256.of([name, suffix].concat().as_bytes()));
     let login = if token.needs_login() { CKF_LOGIN_REQUIRED } else { 0 };
     Ok(CK_TOKEN_INFO {

@@ -1,4 +1,4 @@
-//! Finding objects. A label or an id is looked up by the store; only a search without either lists.
+//! Finding objects. The store looks up a label or an id. Only a search with neither lists all keys.
 
 use cryptoki_sys::*;
 use donjon_protocol::keys::{KeyAnswer, KeyInfo, KeyRequest, MAX_ID, MAX_LABEL};

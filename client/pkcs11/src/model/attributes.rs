@@ -1,4 +1,4 @@
-//! What each object says of itself.
+//! The values of each object's attributes.
 
 use cryptoki_sys::*;
 use donjon_protocol::keys::{Hash, KeyInfo, KeyType, Public};
@@ -55,7 +55,8 @@ impl KeyObject {
             (CKA_PRIVATE, part) => flag(part == KeyPart::Private),
             (CKA_MODIFIABLE | CKA_COPYABLE, _) => flag(false),
             (CKA_DESTROYABLE, part) => flag(part != KeyPart::Public || !is_stored),
-            // Clients pair a key with the one certificate that has its label or id.
+            // Issuers' certificates have no label or id, because clients pair a key with the one
+            // certificate that has the key's.
             (CKA_LABEL | CKA_ID, KeyPart::Certificate(1..)) => Ok(Vec::new()),
             (CKA_LABEL, _) => Ok(key.label.clone().into()),
             (CKA_ID, _) => Ok(key.id.to_vec()),

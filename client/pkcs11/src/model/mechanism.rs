@@ -46,7 +46,8 @@ impl Family {
     }
 }
 
-/// A store is two tokens, since one Ed25519 key makes OpenSSL's engine fail for all beside it.
+/// Each store appears as two tokens, because one Ed25519 key makes OpenSSL's engine fail for every
+/// other key in its token.
 #[derive(Clone, Copy, PartialEq)]
 pub enum TokenKind {
     Classic,
@@ -131,7 +132,7 @@ impl MechanismRow {
         }
     }
 
-    /// As the store knows it, if it is one that uses a key.
+    /// The store's name for this mechanism. `None` for one that uses no key.
     fn in_store(self) -> Option<keys::Mechanism> {
         let algorithm = match self.1 {
             MechanismKind::Pkcs1 => Algorithm::RsaPkcs1,
@@ -157,7 +158,7 @@ pub fn list(token_kind: TokenKind) -> Vec<CK_MECHANISM_TYPE> {
     TABLE.into_iter().filter(|row| row.is_on(token_kind)).map(|row| row.0).collect()
 }
 
-/// Those that a key of this family and usage works with.
+/// The mechanisms that a key of this family and usage works with.
 pub fn for_key(
     family: Family,
     usage: &Usage,
@@ -171,7 +172,8 @@ pub fn info(token_kind: TokenKind, kind: CK_MECHANISM_TYPE) -> Result<CK_MECHANI
         .ok()
         .filter(|row| row.is_on(token_kind))
         .ok_or(CKR_MECHANISM_INVALID)?;
-    // `CKF_HW` means that the token does the work, and not the module. `pkcs11-tool` tests no other.
+    // `CKF_HW` means that the token does the work, and not the module. `pkcs11-tool` tests only
+    // mechanisms that have it.
     let (least, most, flags) = match row.family() {
         Some(Family::Rsa) => (2048, 4096, CKF_HW),
         Some(Family::Ec) => (256, 384, CKF_HW | CKF_EC_F_P | CKF_EC_OID | CKF_EC_UNCOMPRESS),
@@ -193,7 +195,8 @@ pub enum Parameter<'a> {
 /// A mechanism with parameters that suit it.
 pub struct CheckedMechanism {
     row: MechanismRow,
-    /// PSS's, as it was given. [`CheckedMechanism::fit`] puts it in the scheme.
+    /// The PSS salt length as the caller gave it. [`CheckedMechanism::fit`] checks it and puts it
+    /// in the scheme.
     salt: CK_ULONG,
     pub scheme: Option<Scheme>,
     pub padding: Option<Padding>,
@@ -269,7 +272,7 @@ impl CheckedMechanism {
         Ok(())
     }
 
-    /// The lengths of what can be signed or encrypted as it is.
+    /// The lengths of input that can be signed or encrypted without hashing.
     pub fn input_lengths(&self, key: &KeyInfo) -> std::ops::RangeInclusive<usize> {
         let size = key.key_type.signature_size();
         match (self.scheme, &self.padding) {

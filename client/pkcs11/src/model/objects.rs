@@ -1,5 +1,5 @@
-//! Handles. A key is a private key, a public key and its certificates, and keeps its handles for
-//! as long as it keeps its label.
+//! Object handles. A key appears as a private key, a public key and its certificates. It keeps its
+//! handles for as long as it keeps its label.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,7 +13,8 @@ const PARTS: CK_OBJECT_HANDLE = 64;
 pub struct KnownKey {
     pub info: KeyInfo,
     pub reference: KeyRef,
-    /// For a public key that the caller brought, and that ends with this session.
+    /// Set for a public key that the caller imported without storing it. The key ends with this
+    /// session.
     pub session: Option<CK_SESSION_HANDLE>,
 }
 
@@ -73,7 +74,7 @@ impl ObjectTable {
         key.object(handle % PARTS)
     }
 
-    /// The object's handle. What is known of its key is brought up to date.
+    /// Gives the object's handle, and updates what the table knows of its key.
     pub fn handle(
         &mut self,
         slot: CK_SLOT_ID,

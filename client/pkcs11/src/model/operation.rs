@@ -25,7 +25,7 @@ pub type Operations = [Option<Box<ActiveOperation>>; 5];
 pub struct ActiveOperation {
     pub slot: CK_SLOT_ID,
     pub mechanism: CheckedMechanism,
-    /// A digest has none.
+    /// `None` for a digest.
     key: Option<Arc<KnownKey>>,
     input: OperationInput,
     is_in_parts: bool,
@@ -73,7 +73,8 @@ impl ActiveOperation {
         Ok(())
     }
 
-    /// What the key is applied to. `whole` is the data of a call that takes all of it at once.
+    /// Ends the input, and gives what the key is to be applied to. `whole` is the data of a
+    /// single-part call.
     pub fn conclude(&mut self, whole: Option<&[u8]>) -> Result<Vec<u8>> {
         match whole {
             Some(_) if self.is_in_parts => return Err(CKR_OPERATION_ACTIVE),

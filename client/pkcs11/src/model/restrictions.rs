@@ -1,4 +1,5 @@
-//! The attributes by which a template restricts an object. Each is kept, or else refused.
+//! The attributes by which a template restricts an object. Each restriction is either enforced or
+//! refused, and never ignored.
 
 use cryptoki_sys::*;
 use donjon_protocol::keys::{KeyType, Mechanism, Usage};
@@ -34,7 +35,7 @@ pub fn check(template: &Template) -> Result {
     refuse(CKR_ATTRIBUTE_VALUE_INVALID, why)
 }
 
-/// `None` if the templates leave a key of this type all that it can do.
+/// `None` if the templates do not restrict a key of this type.
 pub fn usage(key_type: KeyType, private: &Template, public: &Template) -> Result<Option<Usage>> {
     let family = Family::of(key_type);
     let allows = |template: &Template, attribute| -> Result<bool> {
@@ -68,7 +69,7 @@ pub fn check_public_half(key_type: KeyType, stored: &Usage, public: &Template) -
     refuse(CKR_TEMPLATE_INCONSISTENT, "a stored key's uses were set with its private key")
 }
 
-/// An empty list is how tokens say that there is none. What this module lacks is passed over.
+/// Tokens use an empty list to mean no restriction. Mechanisms that this module lacks are skipped.
 fn allowed_mechanisms(family: Family, template: &Template) -> Result<Option<Vec<Mechanism>>> {
     let Some(listed) = template.name(CKA_ALLOWED_MECHANISMS) else { return Ok(None) };
     let all = || mechanism::for_key(family, &Usage::ANY);

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use super::module::{self, ModuleState};
 
-/// Work that lasts longer is waiting for a store, and holds no lock meanwhile.
+/// How long a fork is postponed at most. Work that lasts longer is waiting for a store, and holds
+/// no lock meanwhile.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 static POSTPONEMENTS: AtomicUsize = AtomicUsize::new(0);
@@ -17,7 +18,8 @@ thread_local! {
     static HELD: Cell<Option<ManuallyDrop<MutexGuard<'static, ModuleState>>>> = const { Cell::new(None) };
 }
 
-/// Makes forks wait for work that may take the locks of the libraries below, as a handshake does.
+/// Postpones forks during `work`. It is for work that may take a lock inside a library, as a
+/// handshake does, because a child would inherit that lock held.
 pub fn postponed_during<T>(work: impl FnOnce() -> T) -> T {
     struct Postponement;
     impl Drop for Postponement {
@@ -27,7 +29,7 @@ pub fn postponed_during<T>(work: impl FnOnce() -> T) -> T {
     }
 
     let _postponement = {
-        // None begins while a fork is under way.
+        // A fork holds this lock, so no such work begins while one is under way.
         let _module = module::lock_unchecked();
         POSTPONEMENTS.fetch_add(1, Ordering::Relaxed);
         Postponement
@@ -47,7 +49,7 @@ pub extern "C" fn parent() {
     drop(HELD.take().map(ManuallyDrop::into_inner));
 }
 
-/// Connections are closed now, before the child can give their descriptors' numbers another use.
+/// Closes the connections at once, before the child can reuse their descriptors' numbers.
 pub extern "C" fn child() {
     POSTPONEMENTS.store(0, Ordering::Relaxed);
     if let Some(mut module) = HELD.take().map(ManuallyDrop::into_inner) {

@@ -10,7 +10,8 @@ use crate::Result;
 use crate::model::objects::{KeyObject, ObjectTable};
 use crate::model::operation::Operations;
 
-/// The standard library's, since it keeps nothing outside itself that a fork could tear.
+/// The standard library's mutex is used because it keeps no state outside itself, which a fork
+/// could leave inconsistent.
 static MODULE: Mutex<ModuleState> = Mutex::new(ModuleState {
     phase: Initialization::Closed,
     is_child: false,
@@ -41,7 +42,7 @@ enum Initialization {
 pub struct CryptokiSession {
     pub slot: CK_SLOT_ID,
     pub writable: bool,
-    /// What a search has yet to hand out.
+    /// The results of a search that have not yet been returned.
     pub found: Option<std::vec::IntoIter<CK_OBJECT_HANDLE>>,
     pub operations: Operations,
 }
@@ -57,7 +58,8 @@ pub fn lock() -> Result<MutexGuard<'static, ModuleState>> {
 }
 
 impl ModuleState {
-    /// In a child this forgets nothing, since the child may be unable to find it again.
+    /// In a forked child this keeps the tokens and objects, because the child may be unable to find
+    /// them again.
     pub fn initialize(&mut self) -> Result {
         if std::mem::replace(&mut self.phase, Initialization::Open) == Initialization::Open {
             return Err(CKR_CRYPTOKI_ALREADY_INITIALIZED);
@@ -100,7 +102,7 @@ impl ModuleState {
         self.sessions.values().filter(move |session| session.slot == slot)
     }
 
-    /// It asks nothing of the store: OpenSSL's engine waits for ever if this fails.
+    /// Does not contact the store, because OpenSSL's engine waits for ever if this fails.
     pub fn open_session(&mut self, slot: CK_SLOT_ID, flags: CK_FLAGS) -> Result<CK_SESSION_HANDLE> {
         self.token(slot)?;
         if flags & CKF_SERIAL_SESSION == 0 {
@@ -120,7 +122,7 @@ impl ModuleState {
         Ok(())
     }
 
-    /// A token's last session takes its login with it.
+    /// Closing a token's last session logs the token out.
     pub fn close_sessions(&mut self, chosen: impl Fn(CK_SESSION_HANDLE, &CryptokiSession) -> bool) {
         self.sessions.retain(|handle, session| !chosen(*handle, session));
         self.objects.drop_orphans(|session| self.sessions.contains_key(&session));

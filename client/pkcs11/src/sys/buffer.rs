@@ -4,10 +4,10 @@ use cryptoki_sys::*;
 
 use crate::Result;
 
-/// A place for a result of any length, under the convention of section 5.2: without a buffer the
-/// caller asks for the length, and is told it too when the buffer is short.
+/// A place for a result of any length, as in section 5.2 of PKCS#11. A caller that gives no buffer
+/// asks for the length. One whose buffer is too short is told the length too.
 ///
-/// It makes no reference to the buffer, which may be the input's as well.
+/// No Rust reference to the buffer is made, because the input may be in the same memory.
 pub struct Buffer<T = u8> {
     start: *mut T,
     length: *mut CK_ULONG,
@@ -33,7 +33,7 @@ impl<T: Copy> Buffer<T> {
 
     /// Reports a length. `false` if that was all that the caller asked for.
     pub fn reserve(&self, length: usize) -> Result<bool> {
-        // SAFETY: promised to `new`.
+        // SAFETY: the caller of `new` promised that `length` can be written, and it is not null.
         unsafe { self.length.write(length as CK_ULONG) };
         match self.is_query() {
             false if self.capacity < length => Err(CKR_BUFFER_TOO_SMALL),
@@ -43,7 +43,8 @@ impl<T: Copy> Buffer<T> {
 
     pub fn fill(&self, items: &[T]) -> Result {
         if self.reserve(items.len())? {
-            // SAFETY: promised to `new`, and `reserve` has seen that there is room.
+            // SAFETY: the caller of `new` promised room for `capacity` items, and `reserve` has
+            // checked that these fit.
             unsafe { self.start.copy_from(items.as_ptr(), items.len()) };
         }
         Ok(())

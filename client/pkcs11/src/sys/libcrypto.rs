@@ -82,7 +82,8 @@ pub fn encrypt(key: &KeyInfo, padding: &Padding, plaintext: &[u8]) -> Option<Vec
     let context = owner.0.as_ptr();
     let mut ciphertext = vec![0; key.key_type.signature_size()];
     let mut length = ciphertext.len();
-    // SAFETY: as in `verify`. The context frees the label's copy, once it has accepted it.
+    // SAFETY: `owner` keeps the context alive, and each pointer comes with its slice's length. The
+    // context frees the label's copy once it has accepted it.
     unsafe {
         done(EVP_PKEY_encrypt_init(context))?;
         if let Padding::Oaep { hash, mask, label } = padding {

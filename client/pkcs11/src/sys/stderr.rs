@@ -8,7 +8,8 @@ use std::ptr::null_mut;
 
 use donjon_protocol::text::Escaped;
 
-/// Says what an error code cannot. It takes no lock, and a reader that has gone raises no signal.
+/// Prints what an error code cannot say. It takes no lock, and raises no SIGPIPE if the reader has
+/// gone.
 pub fn explain(why: impl Display) {
     let line = format!("donjon: {}\n", Escaped(&why.to_string()));
     // SAFETY: the sets are plain data, only this thread's mask changes, and it is restored.

@@ -22,16 +22,17 @@ const REASON_PATIENCE: Duration = Duration::from_secs(15);
 pub struct DirectPath {
     connection: TlsConnection,
     terms: Direct,
-    /// The calls that have been sent this way and not answered.
+    /// How many calls have been sent on this connection and not yet answered.
     pending: usize,
     /// The requests that have been sent to the core and not answered.
     at_the_core: BTreeSet<u64>,
-    /// Answers that were taken to make way for a request to the core.
+    /// Answers that were read early, because a request to the core had to wait for them.
     taken: VecDeque<Envelope<Answer>>,
 }
 
 impl Session {
-    /// Does nothing unless the enclave offers it. If it cannot be had, calls go through the core.
+    /// Opens the direct connection if the enclave offers one. If that fails, calls go through the
+    /// core.
     pub(crate) fn open_direct(&mut self) -> Result<()> {
         if !self.features.direct {
             return Ok(());
@@ -39,7 +40,8 @@ impl Session {
         let key = Secret::random();
         self.submit(Request::Direct(key.public_key()))?;
         let (mut socket, core_socket) = (None, self.connection.wire.channel().socket());
-        // The socket comes with the only byte that is not zero.
+        // Zero bytes only wake a reader of the ring. The new socket arrives with the one byte that
+        // is not zero.
         let mut byte = [0];
         while byte == [0]
             && let Ok(1) = rustix::io::retry_on_intr(|| {
@@ -63,13 +65,13 @@ impl Session {
         Ok(())
     }
 
-    /// Sends a new request the way that it can go.
+    /// Sends a new request directly if that is possible, and otherwise to the core.
     pub(super) fn route(&mut self, request: Request) -> Result<()> {
         let Some(direct) = &mut self.direct else { return self.send(request) };
         if direct.carries(&request) {
             direct.pending += 1;
             let sent = direct.connection.wire.send(self.last_id, request).map_err(Error::lost);
-            // Whoever has hung up has often said why.
+            // A workload that hangs up has often left a reason, which is the better error.
             return sent.or_else(|error| self.receive().and(Err(error)));
         }
         direct.at_the_core.insert(self.last_id);
@@ -79,7 +81,7 @@ impl Session {
                 Err(error) => return Err(self.reason_for(error)),
             }
         }
-        // Such a log has no last answer, so from now on the core must always be listened to.
+        // A followed log never ends, so every later request must go through the core too.
         if let (Request::Logs(LogView::Follow, _), Some(direct)) = (&request, &mut self.direct) {
             direct.at_the_core.insert(u64::MAX);
         }

@@ -20,7 +20,7 @@ use crate::{Error, Result};
 pub struct Handshake {
     connection: TlsConnection,
     binding: Binding,
-    /// Not yet to be believed.
+    /// Not to be trusted before [`Handshake::verify`] has succeeded.
     pub hello: Hello,
 }
 
@@ -34,7 +34,7 @@ impl Handshake {
         let too_large = || Error::Untrusted("the enclave's greeting is larger than 1M".into());
         match connection.receive_within(None, MAX_HELLO)?.ok_or_else(too_large)?.body {
             Answer::Hello(hello) => Ok(Self { connection, binding, hello: *hello }),
-            // Without evidence, these are only the host's words.
+            // No evidence has been shown, so this fault may be the host's.
             Answer::Fault(fault) => Err(Error::Host(fault)),
             _ => Err(Error::unexpected()),
         }

@@ -31,7 +31,7 @@ impl Session {
         }
     }
 
-    /// Exchanges messages of the image's own. Only the owner may.
+    /// Exchanges messages that only the image understands. Only the owner may do this.
     pub fn image_command(&mut self, message: Vec<u8>) -> Result<Vec<u8>> {
         match self.ask(Request::Image(message.into()))? {
             Answer::Image(answer) => Ok(answer.into()),
@@ -80,8 +80,8 @@ impl Session {
         Ok(())
     }
 
-    /// Shows `visit` the entries of the log in their order, and with `follows` all later ones too.
-    /// The inner result is its own.
+    /// Passes the log's entries to `visit` in order, and with `follows` all later ones too. The
+    /// inner result is that of `visit`.
     pub fn read_log<E>(
         &mut self,
         filter: Filter,
@@ -130,7 +130,7 @@ impl Session {
         self.inspect(true)
     }
 
-    /// The same, with an entry in the audit log.
+    /// Like [`Session::report`], but it leaves an entry in the audit log.
     pub fn status(&mut self) -> Result<Report> {
         self.inspect(false)
     }
