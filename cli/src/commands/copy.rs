@@ -17,7 +17,7 @@ use crate::context::Context;
 use crate::terminal::{self, notice};
 
 /// How much of an error from the enclave's end of a copy is kept.
-const MOST_REMARKS: usize = 64 << 10;
+const MAX_ERRORS: usize = 64 << 10;
 
 pub fn copy(context: &Context, source: &Path, target: &Path) -> Result<()> {
     if [source, target].contains(&Path::new("-")) {
@@ -94,7 +94,7 @@ fn copy_in(context: &Context, name: &Name, source: &Path, target: &str) -> Resul
 struct RemoteOutput {
     program: RemoteProgram,
     piece: io::Cursor<Vec<u8>>,
-    remarks: Vec<u8>,
+    errors: Vec<u8>,
     has_ended: bool,
     failure: Option<donjon_session::Error>,
 }
@@ -104,7 +104,7 @@ impl RemoteOutput {
         Self {
             program,
             piece: io::Cursor::default(),
-            remarks: Vec::new(),
+            errors: Vec::new(),
             has_ended: false,
             failure: None,
         }
@@ -113,11 +113,11 @@ impl RemoteOutput {
     fn finish(mut self) -> Result<()> {
         io::copy(&mut self, &mut io::sink())?;
         self.failure.map_or(Ok(()), Err)?;
-        let remarks = String::from_utf8_lossy(&self.remarks).replace("donjon: ", "");
+        let errors = String::from_utf8_lossy(&self.errors).replace("donjon: ", "");
         match self.program.status() {
-            Some(0) => remarks.lines().for_each(notice),
-            _ if remarks.is_empty() => bail!("the copy was cut off, since the workload has ended"),
-            _ => return Err(anyhow!("in the enclave, {}", remarks.trim())),
+            Some(0) => errors.lines().for_each(notice),
+            _ if errors.is_empty() => bail!("the copy was cut off, since the workload has ended"),
+            _ => return Err(anyhow!("in the enclave, {}", errors.trim())),
         }
         Ok(())
     }
@@ -128,8 +128,8 @@ impl Read for RemoteOutput {
         while !self.has_ended && self.piece.position() == self.piece.get_ref().len() as u64 {
             match self.program.next_output() {
                 Ok(Some((Stream::Output, bytes))) => self.piece = io::Cursor::new(bytes),
-                Ok(Some(_)) if self.remarks.len() > MOST_REMARKS => {}
-                Ok(Some((Stream::Errors, bytes))) => self.remarks.extend(bytes),
+                Ok(Some(_)) if self.errors.len() > MAX_ERRORS => {}
+                Ok(Some((Stream::Errors, bytes))) => self.errors.extend(bytes),
                 ended => (self.has_ended, self.failure) = (true, ended.err()),
             }
         }
