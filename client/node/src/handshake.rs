@@ -65,7 +65,7 @@ pub(crate) fn counted(bytes: &[u8]) -> Vec<u8> {
 }
 
 fn receive(socket: &TcpStream, deadline: Instant) -> io::Result<Vec<u8>> {
-    let mut source = DeadlineReader { socket, deadline };
+    let mut source = HandshakeReader { socket, deadline };
     let mut length = [0; 2];
     source.read_exact(&mut length)?;
     let mut message = vec![0; u16::from_be_bytes(length).into()];
@@ -74,12 +74,12 @@ fn receive(socket: &TcpStream, deadline: Instant) -> io::Result<Vec<u8>> {
 
 /// Reads under one overall deadline, so that a stranger cannot hold a peer's slot by sending a byte
 /// now and then.
-struct DeadlineReader<'a> {
+struct HandshakeReader<'a> {
     socket: &'a TcpStream,
     deadline: Instant,
 }
 
-impl Read for DeadlineReader<'_> {
+impl Read for HandshakeReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         // A timeout of zero is refused, so this also fails once the deadline has passed.
         self.socket

@@ -17,7 +17,7 @@ use crate::{Address, Endpoint, Error, Result, Session, local_token};
 /// If this variable is `socket`, callers do not offer shared memory.
 const TRANSPORT_VARIABLE: &str = "DONJON_TRANSPORT";
 
-/// Everything that is needed to open sessions. Once made, a caller reads no token file or variable,
+/// Everything that is needed to open sessions. Once made, a caller needs no file or variable,
 /// so it goes on working in a process that has dropped its privileges.
 #[derive(Clone)]
 pub struct Caller {
