@@ -19,10 +19,10 @@ mod order;
 pub mod quotes;
 pub mod ring;
 mod samples;
+pub mod sealed_folder;
 pub mod store;
 pub mod texts;
 pub mod values;
-pub mod vault;
 
 use std::fmt::Display;
 
@@ -45,8 +45,20 @@ macro_rules! targets {
 }
 
 pub const TARGETS: &[Target] = targets![
-    archives, dns, documents, elf, erlang, folder, keys, messages, quotes, ring, store, texts,
-    values, vault
+    archives,
+    dns,
+    documents,
+    elf,
+    erlang,
+    folder,
+    keys,
+    messages,
+    quotes,
+    ring,
+    store,
+    texts,
+    values,
+    sealed_folder
 ];
 
 /// Like [`Result::ok`], but first checks that the error has no control characters for a terminal.

@@ -106,7 +106,7 @@ fn read_request(client: &TcpStream, host: PublicKey) -> Result<ClientRequest, Fa
     let _ = sockopt::set_socket_keepalive(client, true)
         .and(sockopt::set_tcp_keepidle(client, Duration::from_secs(30)))
         .and(sockopt::set_tcp_keepintvl(client, Duration::from_secs(10)));
-    let mut source = DeadlineReader { client, deadline: Instant::now() + REQUEST_TIMEOUT };
+    let mut source = DeadlineStream { client, deadline: Instant::now() + REQUEST_TIMEOUT };
     match source.receive(MAX_HOST_MESSAGE)? {
         HostRequest::Connect { owner, name } => Ok(ClientRequest::Connect(owner, name)),
         HostRequest::Manage => {
@@ -150,12 +150,12 @@ pub fn as_fault(error: crate::Error) -> Fault {
 }
 
 /// Reads until a deadline, however slowly the bytes trickle in.
-pub struct DeadlineReader<'a> {
+pub struct DeadlineStream<'a> {
     pub client: &'a TcpStream,
     pub deadline: Instant,
 }
 
-impl<'a> DeadlineReader<'a> {
+impl<'a> DeadlineStream<'a> {
     /// For what follows an order: a label, and perhaps a bundle.
     pub fn for_upload(client: &'a TcpStream) -> Self {
         Self { client, deadline: Instant::now() + UPLOAD_TIMEOUT }
@@ -177,7 +177,7 @@ impl<'a> DeadlineReader<'a> {
     }
 }
 
-impl Read for DeadlineReader<'_> {
+impl Read for DeadlineStream<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let left = self.deadline.checked_duration_since(Instant::now());
         self.client

@@ -20,8 +20,8 @@ use parking_lot::Mutex;
 use self::restore::StagedRestore;
 use crate::bundle::{Label, Tree, pinned};
 pub use crate::frontend::await_hangup;
-use crate::frontend::{self, DeadlineReader, Handler};
-use crate::launcher::{Launcher, Quota, SealedFolder, Supervisor};
+use crate::frontend::{self, DeadlineStream, Handler};
+use crate::launcher::{EnclaveSupervisor, Launcher, Quota, SealedFolder};
 use crate::{Error, Result};
 
 /// The names, in an enclave's folder, of the label of its bundle and of its sealed state.
@@ -33,7 +33,7 @@ pub struct StandaloneHost {
     label: Label,
     tree: Tree,
     /// A restore replaces it.
-    supervisor: Mutex<Arc<Supervisor>>,
+    supervisor: Mutex<Arc<EnclaveSupervisor>>,
     /// Held throughout a restore.
     restoring: Mutex<()>,
     /// Whether it has been stopped for good. Held while the enclave is stopped or replaced.
@@ -59,7 +59,8 @@ impl StandaloneHost {
         let _ = restore::tidy(&folder, &Quota::unlimited());
         pinned::keep_for_launch(&folder, &label, &tree, &Quota::unlimited())?;
         donjon_local_files::save(&folder.join(LABEL), &label)?;
-        let supervisor = Supervisor::start(launcher, label.clone(), tree.clone(), sealed)?.into();
+        let supervisor =
+            EnclaveSupervisor::start(launcher, label.clone(), tree.clone(), sealed)?.into();
         let socket = bind(&folder).at("listen in", &folder)?;
         let host = Arc::new(Self {
             launcher: launcher.clone(),
@@ -89,7 +90,7 @@ impl StandaloneHost {
         Ok(host)
     }
 
-    fn supervisor(&self) -> Arc<Supervisor> {
+    fn supervisor(&self) -> Arc<EnclaveSupervisor> {
         self.supervisor.lock().clone()
     }
 
@@ -121,7 +122,7 @@ impl StandaloneHost {
 
     fn restore(&self, order: &Restore, client: &TcpStream) -> Result<Response> {
         let (_one_at_a_time, mut source) =
-            (self.restoring.lock(), DeadlineReader::for_upload(client));
+            (self.restoring.lock(), DeadlineStream::for_upload(client));
         let identity = &self.label.identity;
         if source.receive_label(order.label)?.identity != *identity {
             return Err(Fault::failed(
@@ -142,7 +143,12 @@ impl StandaloneHost {
         let placed = incoming.put_in_place();
         let started =
             SealedFolder::open(&self.folder.join(SEALED), Quota::unlimited()).and_then(|sealed| {
-                Supervisor::start(&self.launcher, self.label.clone(), self.tree.clone(), sealed)
+                EnclaveSupervisor::start(
+                    &self.launcher,
+                    self.label.clone(),
+                    self.tree.clone(),
+                    sealed,
+                )
             });
         match started {
             Ok(supervisor) => *self.supervisor.lock() = supervisor,

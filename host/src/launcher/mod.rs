@@ -25,7 +25,7 @@ pub use egress::Egress;
 pub use instance::{Ending, Instance};
 pub use sealed_folder::{Quota, SealedFolder};
 pub use setup::Setup;
-pub(crate) use supervisor::Supervisor;
+pub(crate) use supervisor::EnclaveSupervisor;
 
 use crate::Result;
 use crate::bundle::Trees;

@@ -19,7 +19,7 @@ use donjon_protocol::identity::{Identity, Kind, Name};
 use rustix::io::Errno;
 
 use super::{Egress, Instance};
-use crate::frontend::DeadlineReader;
+use crate::frontend::DeadlineStream;
 
 /// The time limit for each address. Erlang allows seven seconds for setting up the whole
 /// connection.
@@ -82,7 +82,7 @@ fn connect(address: &str, egress: &Egress) -> Option<TcpStream> {
 
 fn request_session(mut socket: TcpStream, request: &[u8]) -> Option<TcpStream> {
     socket.write_all(request).ok()?;
-    let mut answer = DeadlineReader { client: &socket, deadline: Instant::now() + DIAL_TIMEOUT };
+    let mut answer = DeadlineStream { client: &socket, deadline: Instant::now() + DIAL_TIMEOUT };
     let Ok(Response::Done) = answer.receive(MAX_HOST_MESSAGE) else { return None };
     socket.set_read_timeout(None).ok().map(|()| socket)
 }

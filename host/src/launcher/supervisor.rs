@@ -22,7 +22,7 @@ const STEADY: Duration = Duration::from_secs(10);
 const RESTART_TIMEOUT: Duration = Duration::from_secs(30);
 const SIZE_LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
-pub struct Supervisor {
+pub struct EnclaveSupervisor {
     pub label: Label,
     /// The restarts so far, not counting those of the present instance's workload.
     restarts: AtomicU64,
@@ -39,7 +39,7 @@ struct SupervisorState {
     finished: bool,
 }
 
-impl Supervisor {
+impl EnclaveSupervisor {
     pub fn start(
         launcher: &Launcher,
         label: Label,

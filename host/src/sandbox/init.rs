@@ -116,7 +116,7 @@ pub fn run(plan: &SandboxPlan, cgroup: &Cgroup, keeper: &MessageSocket) -> ! {
 
 fn enter(plan: &SandboxPlan, cgroup: &Cgroup, keeper: &MessageSocket) -> Result<Infallible> {
     let (socket, input) = UnixStream::pair().step("make a socket")?;
-    // This also closes the keeper's channel to the launcher.
+    // This also closes the keeper's socket to the launcher.
     rustix::stdio::dup2_stdin(input).step("make a socket")?;
     rustix::process::setsid().step("leave the keeper's session")?;
     // Where a dump is made in spite of the limit, it holds no memory. `/proc` is read-only later.

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use super::ServerRules;
 use crate::Result;
 use crate::bundle::Label;
-use crate::launcher::{Instance, Quota, Supervisor};
+use crate::launcher::{EnclaveSupervisor, Instance, Quota};
 use crate::standalone::LABEL;
 
 /// The most named enclaves that a user may have, including those that are stopped.
@@ -34,7 +34,7 @@ pub struct Account {
 
 #[derive(Default)]
 pub struct Running {
-    pub named: BTreeMap<Name, Arc<Supervisor>>,
+    pub named: BTreeMap<Name, Arc<EnclaveSupervisor>>,
     /// The named enclaves that count as stopped, since only their cores run.
     pub cores_alone: BTreeSet<Name>,
     pub runs: Vec<NamelessEnclave>,
@@ -51,7 +51,7 @@ pub struct NamelessEnclave {
 }
 
 impl Running {
-    pub fn with_workload(&self, name: &Name) -> Option<Arc<Supervisor>> {
+    pub fn with_workload(&self, name: &Name) -> Option<Arc<EnclaveSupervisor>> {
         self.named.get(name).filter(|_| !self.cores_alone.contains(name)).cloned()
     }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use super::Server;
-use crate::frontend::DeadlineReader;
+use crate::frontend::DeadlineStream;
 
 #[derive(Default)]
 pub struct Counters {
@@ -35,7 +35,7 @@ impl Server {
     }
 
     fn scrape(&self, mut client: &TcpStream) -> std::io::Result<()> {
-        let request = DeadlineReader { client, deadline: Instant::now() + Duration::from_secs(5) };
+        let request = DeadlineStream { client, deadline: Instant::now() + Duration::from_secs(5) };
         let head = BufReader::new(request.take(16 << 10)).lines().map_while(Result::ok);
         let head: Vec<_> = head.take_while(|line| !line.is_empty()).collect();
         let (status, body) = match head.first().is_some_and(|line| line.starts_with("GET /metrics"))

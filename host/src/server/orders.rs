@@ -13,7 +13,7 @@ use donjon_protocol::identity::Name;
 use super::Server;
 use super::account::Account;
 use crate::bundle::{Label, Tree};
-use crate::frontend::{self, DeadlineReader, Handler};
+use crate::frontend::{self, DeadlineStream, Handler};
 use crate::standalone::restore::{self, StagedRestore};
 use crate::{Result, Step};
 
@@ -127,7 +127,7 @@ impl Server {
         digest: Digest,
         client: &TcpStream,
     ) -> Result<(Label, Tree)> {
-        let mut source = DeadlineReader::for_upload(client);
+        let mut source = DeadlineStream::for_upload(client);
         let label = source.receive_label(digest)?;
         self.approve(user, account, &label.identity)?;
         let tree = self.tree_for(account, label.identity.tree, &mut source)?;
@@ -174,7 +174,7 @@ impl Server {
         let folder = account.folder_for(&name)?;
         let mut incoming =
             StagedRestore::begin(&folder, &label.identity, order, account.disk.clone())?;
-        incoming.receive(&mut DeadlineReader::for_upload(client))?;
+        incoming.receive(&mut DeadlineStream::for_upload(client))?;
         self.stop(account, &name);
         account.remove_label(&name)?;
         incoming.put_in_place()

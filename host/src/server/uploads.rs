@@ -11,7 +11,7 @@ use donjon_protocol::text::Size;
 use super::Server;
 use super::account::Account;
 use crate::bundle::{self, Tree};
-use crate::frontend::{DeadlineReader, respond};
+use crate::frontend::{DeadlineStream, respond};
 use crate::{Result, Step};
 
 /// How many of a user's trees are kept even though nothing runs from them.
@@ -23,7 +23,7 @@ impl Server {
         &self,
         account: &Account,
         wanted: Digest,
-        source: &mut DeadlineReader,
+        source: &mut DeadlineStream,
     ) -> Result<Tree> {
         let (uploads, cached) = (account.uploads()?, self.launcher.trees.get(wanted));
         if let (true, Some(tree)) = (uploads.contains_key(&wanted), &cached) {

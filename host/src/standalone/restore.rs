@@ -19,7 +19,7 @@ use donjon_protocol::identity::Identity;
 use donjon_protocol::text::Size;
 use rustix::fs::{CWD, RenameFlags};
 
-use crate::frontend::{self, DeadlineReader};
+use crate::frontend::{self, DeadlineStream};
 use crate::launcher::{Quota, SealedFolder};
 use crate::standalone::SEALED;
 use crate::{Result, Step};
@@ -125,7 +125,7 @@ impl StagedRestore {
     }
 
     /// Takes the pieces from the client that has given the order.
-    pub(crate) fn receive(&mut self, source: &mut DeadlineReader) -> Result<()> {
+    pub(crate) fn receive(&mut self, source: &mut DeadlineStream) -> Result<()> {
         frontend::respond(source.client, &Response::Done).step("ask for the backup")?;
         let timeout = Duration::from_secs(900 + (self.awaited / SLOWEST).min(1 << 30));
         source.deadline = Instant::now() + timeout;

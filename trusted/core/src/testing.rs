@@ -21,10 +21,10 @@ pub struct FakeLauncher {
 impl FakeLauncher {
     pub fn start() -> Self {
         let (folder, (ours, mut theirs)) = (TempDir::new().unwrap(), UnixStream::pair().unwrap());
-        let mut vault = SealedFolder::open(folder.path(), Quota::unlimited()).unwrap();
+        let mut sealed_folder = SealedFolder::open(folder.path(), Quota::unlimited()).unwrap();
         std::thread::spawn(move || {
             while let Ok(ask) = read_frame(&theirs, MAX_CONTROL_MESSAGE) {
-                let reply = vault.serve(ask).unwrap_or_else(|error| Reply::Failed {
+                let reply = sealed_folder.serve(ask).unwrap_or_else(|error| Reply::Failed {
                     errno: error.raw_os_error().unwrap_or(1),
                 });
                 theirs.write_all(&frame(&reply)).unwrap();

@@ -1,4 +1,4 @@
-//! The sealed store alone, over a real vault whose files and answers the tests choose.
+//! The sealed store alone, over a real sealed folder whose files and answers the tests choose.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -50,7 +50,7 @@ impl Snapshot {
 
 struct Disk {
     folder: TempDir,
-    vault: Arc<Mutex<SealedFolder>>,
+    sealed_folder: Arc<Mutex<SealedFolder>>,
     /// The next write is made, and reported as failed.
     denies_write: Arc<AtomicBool>,
     /// What the host has kept of the last root that it denied.
@@ -64,18 +64,18 @@ impl Disk {
     /// With a new store that holds `records`.
     fn with(records: &[&str]) -> (Self, Store) {
         let folder = TempDir::new().unwrap();
-        let vault =
+        let sealed_folder =
             Arc::new(Mutex::new(SealedFolder::open(folder.path(), Quota::unlimited()).unwrap()));
         let (denies_write, (ours, theirs)) = (Arc::default(), UnixStream::pair().unwrap());
         let denied_root = Arc::default();
-        let shared = (vault.clone(), Arc::clone(&denies_write), Arc::clone(&denied_root));
+        let shared = (sealed_folder.clone(), Arc::clone(&denies_write), Arc::clone(&denied_root));
         std::thread::spawn(move || serve(theirs, &shared.0, &shared.1, &shared.2));
 
         let (host, identity) = (Arc::new(LauncherLink::over(ours.into())), identity());
         let key = StoreKey { salt: Nonce::random(), key: Secret::random() };
         let store = Store::create(&host, &identity, &key, None).unwrap();
         records.iter().for_each(|record| append(&store, record));
-        (Self { folder, vault, denies_write, denied_root, host, identity, key }, store)
+        (Self { folder, sealed_folder, denies_write, denied_root, host, identity, key }, store)
     }
 
     fn open(&self) -> Result<Store, Fault> {
@@ -85,7 +85,7 @@ impl Disk {
     fn boot_from(&mut self, files: &Snapshot) -> Result<Store, Fault> {
         self.folder = TempDir::new().unwrap();
         files.put_into(self.folder.path());
-        *self.vault.lock().unwrap() =
+        *self.sealed_folder.lock().unwrap() =
             SealedFolder::open(self.folder.path(), Quota::unlimited()).unwrap();
         self.open()
     }
@@ -105,7 +105,7 @@ impl Disk {
 
 fn serve(
     mut socket: UnixStream,
-    vault: &Mutex<SealedFolder>,
+    sealed_folder: &Mutex<SealedFolder>,
     denies_write: &AtomicBool,
     denied_root: &Mutex<Vec<u8>>,
 ) {
@@ -115,7 +115,7 @@ fn serve(
         if let (true, Ask::Replace { bytes, .. }) = (denied, &ask) {
             *denied_root.lock().unwrap() = bytes.to_vec();
         }
-        let reply = match vault.lock().unwrap().serve(ask) {
+        let reply = match sealed_folder.lock().unwrap().serve(ask) {
             _ if denied => Reply::Failed { errno: Errno::IO.raw_os_error() },
             Err(error) => Reply::Failed { errno: error.raw_os_error().unwrap() },
             Ok(reply) => reply,

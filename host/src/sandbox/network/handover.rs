@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use donjon_protocol::control::Traffic;
 
 use super::connections::Connections;
-use super::link::{Bind, LauncherLink};
+use super::link::{Bind, LauncherClient};
 use super::listeners::close;
 use super::reactor::{Message, Reactor};
 
@@ -70,7 +70,7 @@ impl Handover {
     }
 
     /// Comes before anything is let through. The relay stands still until the core has taken note.
-    pub fn announce_contact(&mut self, launcher: &LauncherLink) {
+    pub fn announce_contact(&mut self, launcher: &LauncherClient) {
         if self.traffic != Traffic::Free && !std::mem::replace(&mut self.has_announced, true) {
             launcher.announce_contact();
         }

@@ -41,9 +41,9 @@ enum RelayRequest {
 }
 
 /// The relay's end.
-pub struct LauncherLink(pub MessageSocket);
+pub struct LauncherClient(pub MessageSocket);
 
-impl LauncherLink {
+impl LauncherClient {
     /// The launcher binds the port, since only its process may have the right to low ports.
     pub fn bind(&self, request: Bind) -> Result<OwnedFd> {
         let answer = self.0.send(&RelayRequest::Bind(request), &[]).and_then(|()| self.0.receive());

@@ -82,7 +82,7 @@ impl Network {
 
 /// The caller is in the host's network namespace, and has every capability in the user namespace
 /// that owns the workload's. `notifications` is what [`intercept`] gave, and the launcher runs
-/// [`serve`] on the other end of the channel.
+/// [`serve`] on the other end of `launcher`.
 pub(super) fn start(
     policy: NetworkPolicy,
     workload_netns: OwnedFd,
@@ -99,7 +99,7 @@ pub(super) fn start(
         match relay::NetworkRelay::new(
             policy,
             host,
-            link::LauncherLink(launcher),
+            link::LauncherClient(launcher),
             workload_netns,
             notifications,
         ) {

@@ -14,7 +14,7 @@ use super::dials::OutboundConnects;
 use super::handover::Handover;
 use super::host::HostThread;
 use super::icmp::Icmp;
-use super::link::LauncherLink;
+use super::link::LauncherClient;
 use super::lookups::{LookupWaiter, Lookups};
 use super::names::Names;
 use super::namespaces::Namespaces;
@@ -34,7 +34,7 @@ pub struct RelayContext {
     pub lookups: Lookups,
     pub namespaces: Namespaces,
     pub host: HostThread,
-    pub launcher: LauncherLink,
+    pub launcher: LauncherClient,
     pub icmp: Icmp,
     pub reactor: Reactor,
     pub handover: Handover,
@@ -89,7 +89,7 @@ impl NetworkRelay {
     pub fn new(
         policy: NetworkPolicy,
         host: HostThread,
-        launcher: LauncherLink,
+        launcher: LauncherClient,
         workload: OwnedFd,
         notifications: OwnedFd,
     ) -> Result<Self> {

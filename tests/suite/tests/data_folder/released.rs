@@ -22,12 +22,12 @@ use crate::rig::App;
 fn write_journal(app: &App, changes: &[FolderChange]) {
     let name = "app".parse().unwrap();
     let record = Record::require(&Home::at(&app.home()).unwrap(), &name).unwrap();
-    let mut vault =
+    let mut sealed_folder =
         eventually("it is free", || SealedFolder::open(&app.sealed(), Quota::unlimited()).ok());
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     let server = std::thread::spawn(move || {
         while let Ok(ask) = read_frame(&theirs, MAX_CONTROL_MESSAGE) {
-            theirs.write_all(&frame(&vault.serve(ask).unwrap())).unwrap();
+            theirs.write_all(&frame(&sealed_folder.serve(ask).unwrap())).unwrap();
         }
     });
     let closer = ours.try_clone().unwrap();

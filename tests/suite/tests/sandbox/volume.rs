@@ -1,4 +1,5 @@
-//! A core that never answers its FUSE connection can still be stopped, and none gets round the vault.
+//! A core that never answers its FUSE connection can still be stopped, and none gets round the
+//! sealed folder.
 
 use std::fs::File;
 use std::io::{Read, Write};

@@ -23,11 +23,11 @@ pub fn copy(from: &Path, to: &Path) {
 
 /// Returns once the folder is free again.
 pub fn with_store<T>(folder: &Path, identity: &Identity, work: impl FnOnce(Sealed) -> T) -> T {
-    let mut vault = SealedFolder::open(folder, Quota::unlimited()).unwrap();
+    let mut sealed_folder = SealedFolder::open(folder, Quota::unlimited()).unwrap();
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     let server = std::thread::spawn(move || {
         while let Ok(ask) = read_frame(&theirs, MAX_CONTROL_MESSAGE) {
-            theirs.write_all(&frame(&vault.serve(ask).unwrap())).unwrap();
+            theirs.write_all(&frame(&sealed_folder.serve(ask).unwrap())).unwrap();
         }
     });
     let host = Arc::new(LauncherLink::over(ours.into()));

@@ -111,8 +111,8 @@ impl SgxHost {
         setup.plan.mounts.retain(|(_, place)| place != Path::new("/etc"));
         setup.plan.mounts.push((self.tree.root().join(emulator), "/program".into()));
         setup.plan.mounts.push((self.attestation(""), "/dev/attestation".into()));
-        let vault = SealedFolder::open(&self.sealed(), Quota::unlimited()).unwrap();
-        let started = Instance::start(&self.launcher, setup, Some(Arc::new(vault.into())));
+        let sealed_folder = SealedFolder::open(&self.sealed(), Quota::unlimited()).unwrap();
+        let started = Instance::start(&self.launcher, setup, Some(Arc::new(sealed_folder.into())));
         *self.instance.lock().unwrap() = Some(started.unwrap());
     }
 

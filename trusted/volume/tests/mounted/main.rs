@@ -1,4 +1,4 @@
-//! The volume on a real mount, over a real store and vault.
+//! The volume on a real mount, over a real store and sealed folder.
 
 mod capacity;
 mod durability;

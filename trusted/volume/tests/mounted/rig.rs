@@ -39,7 +39,7 @@ pub struct Disk {
     folder: TempDir,
     limit: u64,
     pub quota: Arc<Quota>,
-    vault: Arc<Mutex<(SealedFolder, Hook)>>,
+    sealed_folder: Arc<Mutex<(SealedFolder, Hook)>>,
     identity: Identity,
     key: StoreKey,
 }
@@ -51,16 +51,17 @@ impl Disk {
 
     pub fn with_quota(limit: u64) -> Self {
         let (folder, quota) = (tempfile::tempdir_in("/dev/shm").unwrap(), Quota::new(limit, 0));
-        let vault = SealedFolder::open(folder.path(), quota.clone()).unwrap();
-        let vault = Arc::new(Mutex::new((vault, Box::new(|_: &Ask| Ok(())) as Hook)));
+        let sealed_folder = SealedFolder::open(folder.path(), quota.clone()).unwrap();
+        let sealed_folder =
+            Arc::new(Mutex::new((sealed_folder, Box::new(|_: &Ask| Ok(())) as Hook)));
         let key = StoreKey { salt: Nonce::random(), key: Secret::random() };
-        let disk = Self { folder, limit, quota, vault, identity: identity(), key };
+        let disk = Self { folder, limit, quota, sealed_folder, identity: identity(), key };
         Store::create(&disk.connect().0, &disk.identity, &disk.key, None).unwrap();
         disk
     }
 
     pub fn intercept(&self, hook: impl FnMut(&Ask) -> Result<(), Errno> + Send + 'static) {
-        self.vault.lock().1 = Box::new(hook);
+        self.sealed_folder.lock().1 = Box::new(hook);
     }
 
     pub fn path(&self, file: &str) -> PathBuf {
@@ -68,7 +69,7 @@ impl Disk {
     }
 
     pub fn files(&self) -> Files {
-        let _still = self.vault.lock();
+        let _still = self.sealed_folder.lock();
         let entries = fs::read_dir(self.folder.path()).unwrap().map(Result::unwrap);
         entries
             .map(|it| (it.file_name().into_string().unwrap(), fs::read(it.path()).unwrap()))
@@ -80,13 +81,13 @@ impl Disk {
         self.folder = tempfile::tempdir_in("/dev/shm").unwrap();
         files.iter().for_each(|(name, bytes)| fs::write(self.path(name), bytes).unwrap());
         self.quota = Quota::new(self.limit, files.values().map(|it| it.len() as u64).sum());
-        let vault = SealedFolder::open(self.folder.path(), self.quota.clone()).unwrap();
-        *self.vault.lock() = (vault, Box::new(|_: &Ask| Ok(())));
+        let sealed_folder = SealedFolder::open(self.folder.path(), self.quota.clone()).unwrap();
+        *self.sealed_folder.lock() = (sealed_folder, Box::new(|_: &Ask| Ok(())));
     }
 
     /// Has somebody else take all of the quota that is left, and gives how much that is.
     pub fn fill(&self) -> u64 {
-        let _still = self.vault.lock();
+        let _still = self.sealed_folder.lock();
         let left = self.limit - self.quota.used();
         self.quota.take(left).map(|()| left).unwrap()
     }
@@ -100,12 +101,14 @@ impl Disk {
     }
 
     fn connect(&self) -> (Arc<donjon_platforms::LauncherLink>, Link) {
-        let ((ours, mut theirs), vault) = (UnixStream::pair().unwrap(), self.vault.clone());
+        let ((ours, mut theirs), sealed_folder) =
+            (UnixStream::pair().unwrap(), self.sealed_folder.clone());
         let socket = theirs.try_clone().unwrap();
         let server = std::thread::spawn(move || {
             while let Ok(ask) = read_frame(&theirs, MAX_CONTROL_MESSAGE) {
-                let (vault, hook) = &mut *vault.lock();
-                let reply = hook(&ask).map_err(io::Error::from).and_then(|()| vault.serve(ask));
+                let (sealed_folder, hook) = &mut *sealed_folder.lock();
+                let reply =
+                    hook(&ask).map_err(io::Error::from).and_then(|()| sealed_folder.serve(ask));
                 let failed =
                     |error: io::Error| Reply::Failed { errno: errno(error).raw_os_error() };
                 let _ = theirs.write_all(&frame(&reply.unwrap_or_else(failed)));

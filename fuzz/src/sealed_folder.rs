@@ -16,13 +16,13 @@ pub fn check(input: &[u8]) -> Option<()> {
     let (parent, quota) = (scratch_folder(), Quota::new(QUOTA, 0));
     let (folder, neighbour) = (parent.path().join("sealed"), parent.path().join("other"));
     fs::write(&neighbour, "untouched").unwrap();
-    let mut vault = SealedFolder::open(&folder, quota.clone()).unwrap();
+    let mut sealed_folder = SealedFolder::open(&folder, quota.clone()).unwrap();
     let (mut script, mut expected, mut all_done) = (Script(input), Files::new(), true);
     loop {
         // Serving a request consumes it, so it is decoded twice.
         let again = next_ask(&mut Script(script.0));
         let Some((ask, again)) = next_ask(&mut script).zip(again) else { break };
-        match vault.serve(ask) {
+        match sealed_folder.serve(ask) {
             Ok(reply) => follow(&mut expected, again, reply),
             Err(_) => all_done = false,
         }

@@ -1,5 +1,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    donjon_fuzz::vault::check(input);
+    donjon_fuzz::sealed_folder::check(input);
 });
