@@ -4,38 +4,49 @@ use std::sync::Arc;
 
 use donjon_protocol::cluster::{Credentials, MAX_MEMBERS, Member, Roster};
 use donjon_protocol::crypto::{Digest, PublicKey, Secret, Signed};
+use donjon_protocol::encoding::encode;
 use donjon_protocol::fault::Fault;
 use minicbor::{Decode, Encode};
 use parking_lot::{Mutex, RwLock};
 
-use crate::Enclave;
+use crate::common::CommonParts;
+use crate::handshakes::Handshakes;
+use crate::image::ClusterEvent;
 use donjon_store::{DerivedCipher, Store};
 
 const MEMBERSHIP: &str = "cluster";
 
 #[derive(Clone, Default, Encode, Decode)]
 struct Membership {
-    /// With the hash of the identity that made it. An upgraded enclave does not use the old one's.
+    /// The member's key, with the hash of the identity that made it. An upgraded enclave makes a
+    /// new key.
     #[n(0)]
     key: Option<(Secret, Digest)>,
     #[n(1)]
     roster: Option<Signed<Roster>>,
-    /// It outlasts an expulsion, for Mnesia's files belong to a node's name.
+    /// The node's name. It outlasts an expulsion, because Mnesia's files belong to that name.
     #[n(2)]
     node: Option<String>,
+    /// The key that all replicas share.
     #[n(3)]
     shared: Option<Secret>,
 }
 
-#[derive(Default)]
-pub struct Cluster {
+pub struct ClusterState {
+    common: CommonParts,
+    handshakes: &'static Handshakes,
     membership: RwLock<Membership>,
     /// The roster, if this enclave is on it.
     listed: RwLock<Option<Arc<Roster>>>,
     changing: Mutex<()>,
 }
 
-impl Cluster {
+impl ClusterState {
+    pub(crate) fn new(common: CommonParts, handshakes: &'static Handshakes) -> Self {
+        let (membership, listed, changing) = Default::default();
+        Self { common, handshakes, membership, listed, changing }
+    }
+
     /// The roster, for as long as this enclave is on it.
     pub fn roster(&self) -> Option<Arc<Roster>> {
         self.listed.read().clone()
@@ -54,7 +65,7 @@ impl Cluster {
         self.membership.read().node.clone()
     }
 
-    /// One that all replicas have alike.
+    /// A cipher that is the same in all replicas.
     pub fn cipher(&self, label: &str, context: &impl Encode<()>) -> Option<DerivedCipher> {
         self.membership.read().shared.as_ref().map(|key| DerivedCipher::new(key, label, context))
     }
@@ -68,31 +79,30 @@ impl Cluster {
         let is_peer = |it: &&Member| it.credentials.key == *key && it.credentials.node.is_some();
         self.roster()?.members.iter().find(is_peer).cloned()
     }
-}
 
-impl Enclave {
-    pub(crate) fn restore_membership(&self, store: &Store) -> Result<(), Fault> {
+    pub(crate) fn restore(&self, store: &Store) -> Result<(), Fault> {
         let mut membership: Membership = store.value(MEMBERSHIP)?;
-        membership.key.take_if(|(_, maker)| *maker != self.identity.digest());
-        self.assume(membership)
+        membership.key.take_if(|(_, maker)| *maker != self.common.identity.digest());
+        self.apply(membership)
     }
 
-    fn assume(&self, membership: Membership) -> Result<(), Fault> {
-        membership.key.iter().try_for_each(|(key, _)| self.gate.present(key))?;
-        let roster = membership.roster.as_ref().and_then(|it| it.verify(&self.identity.owner).ok());
-        *self.cluster.listed.write() = roster.filter(|it| self.entry(it).is_some()).map(Arc::new);
-        *self.cluster.membership.write() = membership;
+    fn apply(&self, membership: Membership) -> Result<(), Fault> {
+        membership.key.iter().try_for_each(|(key, _)| self.handshakes.present(key))?;
+        let roster =
+            membership.roster.as_ref().and_then(|it| it.verify(&self.common.identity.owner).ok());
+        *self.listed.write() = roster.filter(|it| self.entry(it).is_some()).map(Arc::new);
+        *self.membership.write() = membership;
         Ok(())
     }
 
     fn entry<'a>(&self, roster: &'a Roster) -> Option<&'a Member> {
-        roster.member(self.identity.name.as_ref()?)
+        roster.member(self.common.identity.name.as_ref()?)
     }
 
-    /// `edit` gives whether there is a change, which holds only once it is written.
+    /// `edit` returns whether it has changed anything. A change takes effect only once it is sealed.
     fn amend(&self, edit: impl FnOnce(&mut Membership) -> bool) -> Result<(), Fault> {
-        let (store, _one_at_a_time) = (self.store()?, self.cluster.changing.lock());
-        let mut membership = self.cluster.membership.read().clone();
+        let (store, _one_at_a_time) = (self.common.state.store()?, self.changing.lock());
+        let mut membership = self.membership.read().clone();
         if !edit(&mut membership) {
             return Ok(());
         }
@@ -100,19 +110,32 @@ impl Enclave {
             change.set(MEMBERSHIP, &membership);
             Ok(())
         })?;
-        self.assume(membership)?;
+        self.apply(membership)?;
         self.announce_roster();
         Ok(())
     }
 
+    /// Tells the node, if there is one, who its peers are.
+    pub(crate) fn announce_roster(&self) {
+        let Some(node) = self.common.image.node else { return };
+        let members = self.roster().map_or(Vec::new(), |it| it.members.clone());
+        let nodes = members.into_iter().map(|it| it.credentials);
+        let nodes = nodes.filter_map(|it| Some((it.key, it.node?))).collect();
+        let signed = self.signed_roster().map(|it| encode(&it)).unwrap_or_default();
+        node.cluster_event(ClusterEvent::Roster(nodes, signed.into()));
+    }
+
     pub(crate) fn enrol(&self) -> Result<Credentials, Fault> {
-        let node = self.cluster.node().map_or_else(|| self.image.node(), |it| Ok(Some(it)))?;
+        let node = self.node().map_or_else(
+            || self.common.image.node.map_or(Ok(None), |it| it.node_name()),
+            |it| Ok(Some(it)),
+        )?;
         self.amend(|membership| {
             let is_new = membership.key.is_none();
-            membership.key.get_or_insert_with(|| (Secret::random(), self.identity.digest()));
+            membership.key.get_or_insert_with(|| (Secret::random(), self.common.identity.digest()));
             is_new
         })?;
-        Ok(Credentials { key: self.cluster.key().expect("it was made above").public_key(), node })
+        Ok(Credentials { key: self.key().expect("it was made above").public_key(), node })
     }
 
     pub(crate) fn share(&self, key: Secret) -> Result<(), Fault> {
@@ -131,7 +154,7 @@ impl Enclave {
         signed: Signed<Roster>,
         from_owner: bool,
     ) -> Result<(), Fault> {
-        let owner = &self.identity.owner;
+        let owner = &self.common.identity.owner;
         let roster = signed.verify(owner).map_err(Fault::refused)?;
         if roster.members.len() > MAX_MEMBERS {
             return Err(Fault::limit(format!("a cluster may have {MAX_MEMBERS} members")));

@@ -13,74 +13,63 @@ use donjon_protocol::audit::MAY;
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::{Answer, Direct};
-use minicbor::{Decode, Encode};
 use parking_lot::Mutex;
 
-use crate::Enclave;
-use crate::access::Principal;
+use crate::access::{Access, Principal};
 use crate::audit::EventRef;
+use crate::common::CommonParts;
+use crate::deploy::Deployed;
 use crate::link::TlsLink;
+use crate::sandbox::Admission;
 
-/// What the workload's process needs to serve one connection.
-#[derive(Encode, Decode)]
-pub struct Admission {
-    #[n(0)]
-    pub id: u64,
-    /// The key of the grant. Connections under one grant share an allowance.
-    #[n(1)]
-    pub caller: PublicKey,
-    /// The key that the other end must prove, and the one to prove to it.
-    #[n(2)]
-    pub keys: (PublicKey, Secret),
-    #[n(3)]
-    pub direct: Direct,
-}
-
-/// The workload's process, as far as it takes direct connections.
-pub trait DirectCalls: Sync {
-    fn admit(&self, admission: Admission, socket: UnixStream) -> Result<(), Fault>;
-
-    /// Returns once these connections are closed, and all calls so far have been counted.
-    fn settle(&self, closed: Vec<u64>);
-}
-
-#[derive(Default)]
-pub struct Directs {
+pub struct DirectConnections {
+    common: CommonParts,
+    access: &'static Access,
+    deployed: &'static Deployed,
     last_id: AtomicU64,
     /// The caller and the session of each connection.
     open: Mutex<BTreeMap<u64, (Principal, Arc<TlsLink>)>>,
 }
 
-impl Enclave {
-    pub(crate) fn offers_direct(&self, caller: &Principal, link: &TlsLink) -> bool {
-        matches!(caller, Principal::Granted(..))
-            && link.is_switchless()
-            && self.image.direct_calls().is_some()
+impl DirectConnections {
+    pub(crate) fn new(
+        common: CommonParts,
+        access: &'static Access,
+        deployed: &'static Deployed,
+    ) -> Self {
+        Self { common, access, deployed, last_id: AtomicU64::new(0), open: Mutex::default() }
     }
 
-    /// A socket goes to the caller whatever the answer, since the caller waits for one.
-    pub(crate) fn open_direct(
-        &'static self,
+    pub(crate) fn is_offered(&self, caller: &Principal, link: &TlsLink) -> bool {
+        matches!(caller, Principal::Granted(..))
+            && link.is_switchless()
+            && self.common.image.direct_calls.is_some()
+    }
+
+    /// The caller gets a socket even if this fails, since it waits for one.
+    pub(crate) fn open(
+        &self,
         caller: &Principal,
         link: &Arc<TlsLink>,
         client: PublicKey,
     ) -> Result<Direct, Fault> {
+        let CommonParts { identity, image, logs, state, .. } = self.common;
         let (ours, theirs) =
             UnixStream::pair().inspect_err(|_| link.close()).map_err(Fault::host)?;
         link.pass(theirs.as_fd());
-        let (Principal::Granted(granted, _), Some(workload)) = (caller, self.image.direct_calls())
-        else {
+        let (Principal::Granted(granted, _), Some(workload)) = (caller, image.direct_calls) else {
             return Err(Fault::failed("this session can have no direct connection"));
         };
-        let _boot = self.wait_until_callable()?;
-        self.note_ahead(caller, "direct", "")?;
-        let (id, key) = (self.directs.last_id.fetch_add(1, Relaxed), Secret::random());
-        // A revocation either finds the connection here, or has taken the permits away before.
-        let mut open = self.directs.open.lock();
+        let _boot = self.deployed.wait_until_callable()?;
+        logs.note_ahead(state.store()?, caller, "direct", "")?;
+        let (id, key) = (self.last_id.fetch_add(1, Relaxed), Secret::random());
+        // With this lock, a revocation either finds the connection in the map, or has already taken
+        // away the permits that are read next.
+        let mut open = self.open.lock();
         let direct = Direct {
             key: key.public_key(),
             granted: self.access.callable(granted),
-            pinned: self.identity.pin.as_ref().map(|pin| pin.functions.clone()),
+            pinned: identity.pin.as_ref().map(|pin| pin.functions.clone()),
         };
         let admission =
             Admission { id, caller: *granted, keys: (client, key), direct: direct.clone() };
@@ -89,44 +78,45 @@ impl Enclave {
         Ok(direct)
     }
 
-    /// Closes the direct connections of these sessions, and counts the calls on all.
-    pub(crate) fn close_direct(&self, is_closed: impl Fn(&Arc<TlsLink>) -> bool) {
+    /// Closes the direct connections of these sessions. If there are any, the calls on all
+    /// connections are counted too.
+    pub(crate) fn close(&self, is_closed: impl Fn(&Arc<TlsLink>) -> bool) {
         let closed = {
-            let open = self.directs.open.lock();
+            let open = self.open.lock();
             open.iter()
                 .filter(|(_, (_, link))| is_closed(link))
                 .map(|(id, _)| *id)
                 .collect::<Vec<_>>()
         };
-        if let (Some(workload), [_, ..]) = (self.image.direct_calls(), &closed[..]) {
+        if let (Some(workload), [_, ..]) = (self.common.image.direct_calls, &closed[..]) {
             workload.settle(closed.clone());
-            self.directs.open.lock().retain(|id, _| !closed.contains(id));
+            self.open.lock().retain(|id, _| !closed.contains(id));
         }
     }
 
     /// Brings the audit log up to date with the direct connections.
-    pub(crate) fn count_direct_calls(&self) {
-        let is_any_open = !self.directs.open.lock().is_empty();
-        self.image.direct_calls().filter(|_| is_any_open).inspect(|it| it.settle(Vec::new()));
+    pub(crate) fn count_calls(&self) {
+        let is_any_open = !self.open.lock().is_empty();
+        self.common.image.direct_calls.filter(|_| is_any_open).inspect(|it| it.settle(Vec::new()));
     }
 
-    /// The workload's word on calls that have come over one connection.
-    pub fn note_direct(&self, id: u64, function: &str, count: u32, allowed: bool) {
-        let caller = self.directs.open.lock().get(&id).map(|(caller, _)| caller.clone());
+    /// Adds to the audit log the calls that the workload reports for one connection.
+    pub fn note_calls(&self, id: u64, function: &str, count: u32, allowed: bool) {
+        let caller = self.open.lock().get(&id).map(|(caller, _)| caller.clone());
         if let Some(caller) = caller {
-            let act =
+            let event =
                 EventRef { caller: caller.name(), operation: "call", target: function, allowed };
-            self.note_many(act, count.into());
+            self.common.logs.note_many(event, count.into());
         }
     }
 
-    /// The workload has ended, and its callers look to their sessions for the reason.
-    pub(crate) fn end_directs(&self, why: &Fault) {
-        let open = std::mem::take(&mut *self.directs.open.lock());
+    /// The workload has ended. Its direct callers read the reason from their sessions.
+    pub(crate) fn end_all(&self, why: &Fault) {
+        let open = std::mem::take(&mut *self.open.lock());
         for (caller, link) in open.into_values() {
-            // The last counts may have died with the workload.
-            if self.ending.get().is_none() {
-                self.note(&caller, &format!("{MAY}direct"), "", true);
+            // The workload may have died before it reported its last calls.
+            if self.common.state.ending().is_none() {
+                self.common.logs.note(&caller, &format!("{MAY}direct"), "", true);
             }
             link.send(0, Answer::Fault(why.clone()));
             link.close();

@@ -1,19 +1,38 @@
 //! What the enclave proves about itself, and what it signs.
 
+use std::sync::OnceLock;
+
 use donjon_protocol::crypto::{Signed, Statement};
 use donjon_protocol::encoding::encode;
 use donjon_protocol::evidence::{Attestation, Binding, CpuSvn, report_data};
 use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::Identity;
 
-use crate::Enclave;
+use crate::host::HostCalls;
+use crate::signer::BootSigner;
 
-impl Enclave {
+pub struct Attester {
+    identity: &'static Identity,
+    host: &'static HostCalls,
+    pub(crate) signer: BootSigner,
+    /// Set before any evidence is made, or never.
+    lowest_cpusvn: OnceLock<CpuSvn>,
+}
+
+impl Attester {
+    pub(crate) fn new(
+        identity: &'static Identity,
+        host: &'static HostCalls,
+    ) -> Result<Self, Fault> {
+        Ok(Self { identity, host, signer: BootSigner::generate()?, lowest_cpusvn: OnceLock::new() })
+    }
+
     /// Evidence for the connection that `binding` was derived from. It can take milliseconds.
     pub fn attest(&self, binding: &Binding) -> Result<Attestation, Fault> {
         let (identity, key) = (self.identity.clone(), self.signer.public);
         let lowest_cpusvn = self.lowest_cpusvn();
         let data = report_data(binding, &key, &identity, lowest_cpusvn);
-        let evidence = self.platform.evidence(&self.host, &data)?;
+        let evidence = self.host.platform.evidence(&self.host.launcher, &data)?;
         Ok(Attestation { evidence, identity, key, lowest_cpusvn })
     }
 
@@ -23,8 +42,12 @@ impl Enclave {
         self.lowest_cpusvn.get().copied()
     }
 
+    pub(crate) fn set_lowest_cpusvn(&self, cpusvn: CpuSvn) {
+        self.lowest_cpusvn.get_or_init(|| cpusvn);
+    }
+
     /// Evidence that a workload asks for, encoded as a saved document holds it. The binding is a
-    /// hash of `data`, so a workload cannot choose one that a session has.
+    /// hash of `data`, so a workload cannot choose the binding of a session.
     pub(crate) fn evidence_for(&self, data: &[u8]) -> Result<Vec<u8>, Fault> {
         let binding = Binding::of_statement(data);
         Ok(encode(&(self.attest(&binding)?, binding)))

@@ -32,7 +32,8 @@ pub use self::index::{BLOCK, Fingerprint, FolderIndex, fingerprint, footprint, m
 pub use self::recorder::{ALL, Consistency, MAX_PATH, Recorder, despite_mode};
 use self::survey::Listing;
 use self::writer::FolderWriter;
-use crate::enclave;
+use crate::logs::CoreLogs;
+use crate::state::StateTracker;
 use donjon_store::Store;
 
 /// Where the workload finds the folder.
@@ -50,8 +51,11 @@ pub fn is_recording() -> bool {
     IS_RECORDING.get()
 }
 
-#[derive(Default)]
 pub struct Folder {
+    /// The enclave's memory limit, which the files must fit into.
+    memory: u64,
+    state: &'static StateTracker,
+    logs: &'static CoreLogs,
     /// Locked before the recorder.
     writer: Mutex<FolderWriter>,
     recorder: Mutex<Recorder>,
@@ -87,6 +91,22 @@ impl Drop for Recording<'_> {
 }
 
 impl Folder {
+    pub(crate) fn new(memory: u64, state: &'static StateTracker, logs: &'static CoreLogs) -> Self {
+        let (writer, failure, unsettled, last_comparison, last_look) = Default::default();
+        let recorder = Recorder::new(memory).into();
+        Self {
+            memory,
+            state,
+            logs,
+            writer,
+            recorder,
+            failure,
+            unsettled,
+            last_comparison,
+            last_look,
+        }
+    }
+
     /// Gives false if it is being observed already.
     pub fn observe(&self, last_look: fn(&mut Recorder)) -> bool {
         self.last_look.set(last_look).is_ok()
@@ -105,7 +125,7 @@ impl Folder {
         needed: Consistency,
         look: impl FnOnce(&mut Recorder),
     ) -> Result<bool, Fault> {
-        let (store, mut writer) = (enclave().store()?, self.writer.lock());
+        let (store, mut writer) = (self.state.store()?, self.writer.lock());
         let (mut recorder, start) = (self.lock(), Instant::now());
         look(&mut recorder);
         let recorded = recorder.record(&mut |change| writer.push(store, change));
@@ -125,7 +145,7 @@ impl Folder {
         let is_news = since.elapsed() >= PATIENCE && !std::mem::replace(is_reported, true);
         drop(unsettled);
         if is_news {
-            report(&restless());
+            self.report(&restless());
         }
     }
 
@@ -157,7 +177,7 @@ impl Folder {
     fn conclude(&self, synced: Result<(), Fault>) -> Result<(), Fault> {
         let before = std::mem::replace(&mut *self.failure.lock(), synced.clone().err());
         if let (None, Err(fault)) = (before, &synced) {
-            report(fault);
+            self.report(fault);
         }
         synced
     }
@@ -197,22 +217,22 @@ impl Folder {
 
     pub(crate) fn restore(&self, store: &Store) -> Result<(), Fault> {
         let (_writer, mut recorder) = (self.writer.lock(), self.lock());
-        let memory = enclave().identity.limits.memory;
+        let memory = self.memory;
         convert::to_paths(store, memory)?;
         restore::restore(store, restore::outline(store)?, memory).map(|it| recorder.resume(it))
     }
 
     /// Rewrites a journal that is mostly history. Writers wait meanwhile.
     pub fn compact(&self) {
-        let (Ok(store), mut writer) = (enclave().store(), self.writer.lock()) else { return };
+        let (Ok(store), mut writer) = (self.state.store(), self.writer.lock()) else { return };
         if writer.may_be_outgrown(store) {
             writer.compact(store, &mut self.lock());
         }
     }
-}
 
-fn report(fault: &Fault) {
-    enclave().remark(&format!("changes to {PATH} are not being stored: {fault}"));
+    fn report(&self, fault: &Fault) {
+        self.logs.remark(&format!("changes to {PATH} are not being stored: {fault}"));
+    }
 }
 
 /// Repeats `attempt` until it gives true, for as long as there is patience.

@@ -1,12 +1,14 @@
-//! What the core asks of an image.
+//! What the core asks of an image: one trait for each job, and an [`Image`] that lists the jobs.
 
-use std::io::Read;
+use std::collections::BTreeMap;
 use std::net::TcpStream;
 use std::time::Duration;
 
-use donjon_protocol::crypto::Digest;
+use donjon_protocol::crypto::{Digest, PublicKey};
 use donjon_protocol::deploy::{Check, Release};
+use donjon_protocol::encoding::Bytes;
 use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::Kind;
 use donjon_protocol::keys::{KeyAnswer, KeyRequest};
 use donjon_protocol::tls::Tls;
 use donjon_protocol::value::Value;
@@ -14,7 +16,7 @@ use donjon_protocol::workload::{Contents, Part};
 use minicbor::{Decode, Encode};
 use zeroize::Zeroizing;
 
-use crate::{ClusterEvent, DirectCalls, PeerNode, WorkloadSandbox, folder};
+use crate::sandbox::{DirectCalls, WorkloadSandbox};
 
 /// The parts of one workload, with their paths already checked.
 pub type PartBatches<'a> = &'a mut dyn Iterator<Item = Result<Vec<Part>, Fault>>;
@@ -28,115 +30,142 @@ pub struct Deployment {
     pub contents: Contents,
 }
 
-/// When a run ends, or a workload in the core's process, the image calls [`crate::Enclave::exited`].
-pub trait Image: Sync {
-    /// Where the workload runs, if that is apart from the core.
-    fn sandbox(&self) -> Option<&dyn WorkloadSandbox> {
-        None
+/// The jobs that an image does. A request for any other job is refused here.
+#[derive(Clone, Copy)]
+pub struct Image {
+    pub lifecycle: &'static dyn Lifecycle,
+    /// For the refusals. A workload's own process leaves it out.
+    kind: Option<Kind>,
+    loader: Option<&'static dyn CodeLoader>,
+    runner: Option<&'static dyn ProgramRunner>,
+    calls: Option<&'static dyn CallHandler>,
+    commands: Option<&'static dyn CommandHandler>,
+    keys: Option<&'static dyn KeyHolder>,
+    pub(crate) releases: Option<&'static dyn ReleaseRunner>,
+    pub node: Option<&'static dyn ClusterNode>,
+    /// Where the workload runs, unless it shares the core's process.
+    pub sandbox: Option<&'static dyn WorkloadSandbox>,
+    pub(crate) direct_calls: Option<&'static dyn DirectCalls>,
+}
+
+impl Image {
+    pub const fn new(lifecycle: &'static dyn Lifecycle) -> Self {
+        Self {
+            lifecycle,
+            kind: None,
+            loader: None,
+            runner: None,
+            calls: None,
+            commands: None,
+            keys: None,
+            releases: None,
+            node: None,
+            sandbox: None,
+            direct_calls: None,
+        }
     }
 
-    /// Whether the workload's process takes calls straight from local callers.
-    fn direct_calls(&self) -> Option<&dyn DirectCalls> {
-        None
+    pub const fn with_loader(self, loader: &'static dyn CodeLoader) -> Self {
+        Self { loader: Some(loader), ..self }
     }
 
-    /// The workload in the sandbox has ended. Another boot may follow.
-    fn ended(&self) {}
-
-    /// Lays out a deployment, and runs none of it.
-    fn unpack(&self, _id: u64, _parts: PartBatches) -> Result<(), Fault> {
-        Err(lacks("takes no code"))
+    pub const fn with_runner(self, runner: &'static dyn ProgramRunner) -> Self {
+        Self { runner: Some(runner), ..self }
     }
 
-    /// Frees what `unpack` laid out.
-    fn discard(&self, _id: u64) {}
-
-    /// Starts the program of a `run`.
-    fn run(&self, _program: &Deployment, _arguments: &[String]) -> Result<(), Fault> {
-        Err(lacks("runs no program"))
+    pub const fn with_calls(self, calls: &'static dyn CallHandler) -> Self {
+        Self { calls: Some(calls), ..self }
     }
 
-    /// A file that a run has left in its working directory.
-    fn result(&self, name: &str) -> Option<Box<dyn Read + '_>> {
-        Some(Box::new(std::fs::File::open(format!("{}/{name}", folder::PATH)).ok()?))
+    pub const fn with_commands(self, commands: &'static dyn CommandHandler) -> Self {
+        Self { commands: Some(commands), ..self }
     }
 
-    /// Puts the files of a named enclave's deployments where they belong, before `boot`.
-    fn install(&self, _deployments: &[Deployment]) -> Result<(), Fault> {
-        Ok(())
+    pub const fn with_keys(self, keys: &'static dyn KeyHolder) -> Self {
+        Self { keys: Some(keys), ..self }
     }
 
-    /// Fails unless all that has just booted is up, and passes the check. Start-up code that is
-    /// still running after `patience` is taken to be meant so.
-    fn prove(&self, _patience: Duration, _check: Option<&Check>) -> Result<(), Fault> {
-        Ok(())
+    pub const fn with_releases(self, releases: &'static dyn ReleaseRunner) -> Self {
+        Self { releases: Some(releases), ..self }
     }
 
-    /// What the running release says that it is.
-    fn release(&self) -> Option<Release> {
-        None
+    pub const fn with_node(self, node: &'static dyn ClusterNode) -> Self {
+        Self { node: Some(node), ..self }
     }
+
+    pub const fn with_sandbox(self, sandbox: &'static dyn WorkloadSandbox) -> Self {
+        Self { sandbox: Some(sandbox), ..self }
+    }
+
+    pub const fn with_direct_calls(self, direct_calls: &'static dyn DirectCalls) -> Self {
+        Self { direct_calls: Some(direct_calls), ..self }
+    }
+
+    pub(crate) fn of_kind(self, kind: Kind) -> Self {
+        Self { kind: Some(kind), ..self }
+    }
+
+    pub fn loader(&self) -> Result<&'static dyn CodeLoader, Fault> {
+        self.loader.ok_or_else(|| self.refusal("takes no code"))
+    }
+
+    pub fn runner(&self) -> Result<&'static dyn ProgramRunner, Fault> {
+        self.runner.ok_or_else(|| self.refusal("runs no program"))
+    }
+
+    pub fn commands(&self) -> Result<&'static dyn CommandHandler, Fault> {
+        self.commands.ok_or_else(|| self.refusal("has no such command"))
+    }
+
+    pub fn keys(&self) -> Result<&'static dyn KeyHolder, Fault> {
+        self.keys.ok_or_else(|| self.refusal("holds no keys"))
+    }
+
+    /// See [`CallHandler::call`]. A refusal goes through `responder` too.
+    pub fn call(&self, call: Invocation, responder: Responder) {
+        match self.calls {
+            Some(calls) => calls.call(call, responder),
+            None => responder.respond(Err(self.refusal("has no functions to call"))),
+        }
+    }
+
+    pub(crate) fn wants_restart(&self) -> bool {
+        self.loader.is_some_and(CodeLoader::wants_restart)
+    }
+
+    pub(crate) fn running_release(&self) -> Option<Release> {
+        self.releases?.release()
+    }
+
+    fn refusal(&self, reason: &str) -> Fault {
+        Fault::failed(match self.kind {
+            Some(kind) => format!("a {kind} enclave {reason}"),
+            None => format!("this enclave {reason}"),
+        })
+    }
+}
+
+/// How the workload starts and ends. Every image has this job.
+///
+/// When a run ends, or a workload that shares the core's process, the image reports that to the
+/// core's `shutdown` part.
+pub trait Lifecycle: Sync {
+    /// Hands the image its core, before any other method is called. A workload's own process has
+    /// no core, and gets no such call.
+    fn attach(&self, _core: &'static crate::Core) {}
 
     /// Brings up a named enclave's deployments, oldest first. Returns when they can be called.
     fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault>;
 
-    /// Adds code to what is running. Code that is rejected changes nothing.
-    fn load(&self, _deployment: &Deployment) -> Result<(), Fault> {
-        Err(lacks("takes no code"))
-    }
+    /// The workload in the sandbox has ended. Another boot may follow.
+    fn ended(&self) {}
 
-    /// Whether what `load` has passed, or a roster, can take effect only in a new process.
-    fn wants_restart(&self) -> bool {
-        false
-    }
-
-    /// Starts a call, enforces the time limit on it, and answers through `responder`.
-    /// It runs on the session's own thread.
-    fn call(&self, _call: Invocation, responder: Responder) {
-        responder.respond(Err(lacks("has no functions to call")));
-    }
-
-    /// The request has been permitted.
-    fn key(&self, _request: KeyRequest, _user: &KeyUser) -> Result<KeyAnswer, Fault> {
-        Err(lacks("holds no keys"))
-    }
-
-    /// Answers a message of the image's own, from the owner of an enclave that is not pinned.
-    fn command(&self, _message: &[u8]) -> Result<Vec<u8>, Fault> {
-        Err(lacks("has no such command"))
-    }
-
-    /// Each key's label, and the hash of its public part.
-    fn keys(&self) -> Result<Vec<(String, Digest)>, Fault> {
-        Err(lacks("holds no keys"))
-    }
-
-    /// A whole key, which the core seals for another replica.
-    fn export_key(&self, _label: &str) -> Result<Zeroizing<Vec<u8>>, Fault> {
-        Err(lacks("holds no keys"))
-    }
-
-    fn import_key(&self, _exported: &[u8]) -> Result<(), Fault> {
-        Err(lacks("holds no keys"))
-    }
-
-    /// The name that its node would have in a cluster, if it has a node.
-    fn node(&self) -> Result<Option<String>, Fault> {
-        Ok(None)
-    }
-
-    fn cluster_event(&self, _event: ClusterEvent) {}
-
-    /// Takes the connection to another node, which has proved its key. Without `tls`, the core
-    /// does the encryption. It must not block.
-    fn connected(&self, _peer: PeerNode, _socket: TcpStream, _tls: Option<Tls>) {}
-
-    /// Of the threads that serve sessions.
+    /// The stack size of the threads that serve sessions, and so call into the image.
     fn stack_size(&self) -> usize {
         crate::SMALL_STACK
     }
 
-    /// Asks the workload to end in good order. Gives false if nothing is running.
+    /// Asks the workload to end in good order. Returns false if nothing is running.
     fn stop(&self) -> bool {
         false
     }
@@ -147,13 +176,110 @@ pub trait Image: Sync {
     }
 }
 
-fn lacks(ability: &str) -> Fault {
-    match crate::started() {
-        Some(enclave) => Fault::failed(format!("a {} enclave {ability}", enclave.identity.kind)),
-        None => Fault::failed(format!("this enclave {ability}")),
+/// Lays out what the owner sends.
+pub trait Unpacker: Sync {
+    /// Lays out a deployment, and runs none of it.
+    fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault>;
+
+    /// Frees what `unpack` laid out.
+    fn discard(&self, id: u64);
+}
+
+/// Takes new code, or a new configuration, while the workload runs.
+pub trait CodeLoader: Unpacker {
+    /// Adds an unpacked deployment to what is running. Code that is rejected changes nothing.
+    fn load(&self, deployment: &Deployment) -> Result<(), Fault>;
+
+    /// Whether the last deployment that `load` accepted, or the last roster, can take effect only
+    /// in a new process.
+    fn wants_restart(&self) -> bool {
+        false
     }
 }
 
+/// Serves `donjon run`.
+pub trait ProgramRunner: Sync {
+    /// Starts a program that has been unpacked.
+    fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault>;
+}
+
+/// Runs Erlang releases, which are installed before a boot and checked after it.
+pub trait ReleaseRunner: Sync {
+    /// Puts the files of a named enclave's deployments where they belong, before the boot.
+    fn install(&self, deployments: &[Deployment]) -> Result<(), Fault>;
+
+    /// Fails unless all that has just booted is up, and passes the check. Start-up code that is
+    /// still running after `patience` is assumed to run for ever by design.
+    fn prove(&self, patience: Duration, check: Option<&Check>) -> Result<(), Fault>;
+
+    /// The name and version that the running release reports.
+    fn release(&self) -> Option<Release>;
+}
+
+/// Calls the workload's functions.
+pub trait CallHandler: Sync {
+    /// Starts a call, enforces the time limit on it, and answers through `responder`.
+    /// It runs on the session's own thread.
+    fn call(&self, call: Invocation, responder: Responder);
+}
+
+/// Answers messages that only the image understands, such as those of a shell.
+pub trait CommandHandler: Sync {
+    /// The message comes from the owner of an enclave that is not pinned.
+    fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault>;
+}
+
+/// Holds private keys.
+pub trait KeyHolder: Sync {
+    /// The core has already checked the request against the caller's grant.
+    fn key(&self, request: KeyRequest, user: &KeyUser) -> Result<KeyAnswer, Fault>;
+
+    /// Each key's label, and the hash of its public part.
+    fn keys(&self) -> Result<Vec<(String, Digest)>, Fault>;
+
+    /// A whole key, which the core seals for another replica.
+    fn export_key(&self, label: &str) -> Result<Zeroizing<Vec<u8>>, Fault>;
+
+    fn import_key(&self, exported: &[u8]) -> Result<(), Fault>;
+}
+
+/// Connects the workload to the other nodes of a cluster.
+pub trait ClusterNode: Sync {
+    /// The name that the node would have in a cluster. Without one, no member connects to it.
+    fn node_name(&self) -> Result<Option<String>, Fault> {
+        Ok(None)
+    }
+
+    fn cluster_event(&self, event: ClusterEvent);
+
+    /// Takes the connection to another node, which has proved its key. Without `tls`, the core
+    /// does the encryption. It must not block.
+    fn connected(&self, peer: PeerNode, socket: TcpStream, tls: Option<Tls>);
+}
+
+/// What a node is told about its cluster.
+#[derive(Encode, Decode)]
+pub enum ClusterEvent {
+    /// The members' node names by their keys, and the signed roster to pass on to them.
+    #[n(0)]
+    Roster(#[n(0)] BTreeMap<PublicKey, String>, #[n(1)] Bytes),
+    #[n(1)]
+    Unreachable(#[n(0)] String),
+}
+
+/// Who is at the other end of a new connection.
+#[derive(Encode, Decode)]
+pub struct PeerNode {
+    #[n(0)]
+    pub node: String,
+    #[n(1)]
+    pub key: PublicKey,
+    /// Whether this end asked for the connection.
+    #[n(2)]
+    pub is_dialled: bool,
+}
+
+/// One call of a function of the workload.
 #[derive(Encode, Decode)]
 pub struct Invocation {
     #[n(0)]
@@ -165,7 +291,7 @@ pub struct Invocation {
     pub may_run_code: bool,
     #[n(3)]
     pub timeout: Option<Duration>,
-    /// Whether only a wildcard permits the call. That covers none of the runtime's own modules.
+    /// Whether only a wildcard permits the call. Wildcards cover none of the runtime's own modules.
     #[n(4)]
     pub own_code_only: bool,
 }

@@ -1,61 +1,90 @@
 //! The trusted core that every image is built on.
 //!
-//! An image implements [`Image`] and calls [`main`]. The core then attests each session,
+//! An image describes itself as an [`Image`] and calls [`main`]. The core then attests each session,
 //! checks each request against one table, and keeps the sealed store, the logs and the audit log.
+//!
+//! The core consists of parts. Each has its own state, and is given the parts that it needs. The
+//! modules form layers, and a module uses only those of its own line and the lines below:
+//!
+//! ```text
+//! startup                    takes over the process, and starts the threads
+//! session                    serves one connection
+//! requests                   the requests that take several parts
+//! assembly                   builds the parts, and holds them in `Core`
+//! deployer, unlock           change what runs; open the store and begin the first boot
+//! supervision                restarts the workload
+//! boot                       brings the deployments up, and tries new ones
+//! shutdown, programs, services, callers
+//! output, flusher, peers, run, direct, cluster, data, storage, traffic, deploy, upload
+//! common, folder, state, history, logs, evidence, host
+//! the rest                   building blocks that know of no part
+//! ```
 
 #![forbid(unsafe_code)]
 
 mod access;
+mod allowance;
+mod assembly;
 mod audit;
-mod backup;
+mod boot;
+mod callers;
 mod cluster;
+mod common;
+mod data;
 mod deploy;
+mod deployer;
 mod direct;
-mod enclave;
 mod evidence;
-mod exec;
+mod flusher;
 pub mod folder;
-mod gate;
-mod given;
+mod handshakes;
+mod history;
+mod host;
 mod image;
 mod link;
 mod logs;
-mod network;
+mod open_sessions;
+mod output;
+mod output_log;
 mod peers;
-mod progress;
-mod quotas;
-mod replica;
+mod programs;
 mod request_reader;
 mod requester;
+mod requests;
 mod run;
-mod sealer;
+mod sandbox;
 mod services;
 mod session;
 mod shutdown;
 mod signer;
-mod stdio;
+mod startup;
+mod state;
+mod storage;
 mod supervision;
 #[cfg(test)]
 mod testing;
+mod traffic;
 mod unlock;
-mod vitals;
+mod upload;
 
 use donjon_protocol::fault::Fault;
 
-pub use deploy::Snapshots;
-pub use direct::{Admission, DirectCalls};
-pub use enclave::{Enclave, enclave, main, started};
-pub use given::is_program;
-pub use image::{Deployment, Image, Invocation, KeyUser, PartBatches, Responder};
+pub use allowance::{Allowance, Reservation};
+pub use assembly::{Core, CoreHandle, CoreSetup};
+pub use data::is_program;
+pub use image::{
+    CallHandler, ClusterEvent, ClusterNode, CodeLoader, CommandHandler, Deployment, Image,
+    Invocation, KeyHolder, KeyUser, Lifecycle, PartBatches, PeerNode, ProgramRunner, ReleaseRunner,
+    Responder, Unpacker,
+};
 pub use link::TlsLink;
-pub use peers::{ClusterEvent, PeerNode};
-pub use quotas::{Allowance, Reservation};
 pub use request_reader::RequestReader;
 pub use requester::Requester;
+pub use sandbox::{Admission, DirectCalls, Snapshots, WorkloadSandbox};
 pub use services::ServiceRequest;
-pub use supervision::WorkloadSandbox;
+pub use startup::{global, main, started};
 
-/// An SGX enclave has little to spare, and no stack grows.
+/// Under SGX a thread's whole stack counts against the memory limit.
 const SMALL_STACK: usize = 512 << 10;
 
 pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), Fault> {

@@ -10,7 +10,7 @@ use donjon_protocol::session::{Answer, Envelope};
 use donjon_protocol::tls::Tls;
 use parking_lot::{Condvar, Mutex};
 
-use crate::quotas::Reservation;
+use crate::allowance::Reservation;
 
 pub struct TlsLink {
     channel: Channel,
@@ -25,7 +25,7 @@ struct Outbound {
     flushing: bool,
     closed: bool,
     /// Of calls whose answers are still on their way out.
-    leases: Vec<Reservation>,
+    reservations: Vec<Reservation>,
 }
 
 impl TlsLink {
@@ -35,7 +35,7 @@ impl TlsLink {
             backlog: Vec::new(),
             flushing: false,
             closed: false,
-            leases: Vec::new(),
+            reservations: Vec::new(),
         };
         Arc::new(Self { channel, outbound: outbound.into(), flushed: Condvar::new() })
     }
@@ -68,10 +68,10 @@ impl TlsLink {
     }
 
     /// Keeps a call counting against its caller until the answer has been taken.
-    pub fn release_when_flushed(&self, lease: Reservation) {
+    pub fn release_when_flushed(&self, reservation: Reservation) {
         let mut outbound = self.outbound.lock();
         if outbound.flushing {
-            outbound.leases.push(lease);
+            outbound.reservations.push(reservation);
         }
     }
 
@@ -79,7 +79,7 @@ impl TlsLink {
         let mut outbound = self.outbound.lock();
         while !outbound.backlog.is_empty() {
             let backlog = std::mem::take(&mut outbound.backlog);
-            let _leases = std::mem::take(&mut outbound.leases);
+            let _reservations = std::mem::take(&mut outbound.reservations);
             let write = || self.channel.send(&backlog);
             if parking_lot::MutexGuard::unlocked(&mut outbound, write).is_err() {
                 outbound.closed = true;
@@ -87,7 +87,7 @@ impl TlsLink {
             }
         }
         outbound.flushing = false;
-        outbound.leases.clear();
+        outbound.reservations.clear();
         self.flushed.notify_all();
     }
 

@@ -7,11 +7,11 @@ use donjon_protocol::encoding::Deframer;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::{Answer, Envelope, Request};
 
+use crate::allowance::{Allowance, Reservation};
 use crate::link::TlsLink;
-use crate::quotas::{Allowance, Reservation};
 
 /// How long a peer may leave its answers unread.
-const PATIENCE: Duration = Duration::from_secs(60);
+const UNREAD_TIMEOUT: Duration = Duration::from_secs(60);
 /// A request up to this size is not worth counting the items of.
 const SMALL: usize = 4 << 10;
 
@@ -30,19 +30,23 @@ impl RequestReader {
         Self { link, allowance, is_rationed, frames, scratch: vec![0; 64 << 10] }
     }
 
+    pub fn link(&self) -> &Arc<TlsLink> {
+        &self.link
+    }
+
     /// `None` once the peer has gone, or has stopped taking its answers.
     pub fn next_request(&mut self) -> Result<Option<(Envelope<Request>, Reservation)>, Fault> {
         if self.link.is_congested() {
-            self.link.wait_until_flushed(Instant::now() + PATIENCE);
+            self.link.wait_until_flushed(Instant::now() + UNREAD_TIMEOUT);
             if self.link.is_congested() {
                 return Ok(None);
             }
         }
-        let mut lease = None;
+        let mut reservation = None;
         loop {
             if let Some(size) = self.frames.next_size().map_err(Fault::limit)? {
-                let held = lease.get_or_insert_with(|| match self.is_rationed {
-                    true => self.allowance.lease(size),
+                let held = reservation.get_or_insert_with(|| match self.is_rationed {
+                    true => self.allowance.reserve(size),
                     false => Reservation::default(),
                 });
                 if size > SMALL

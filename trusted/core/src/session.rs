@@ -10,58 +10,81 @@ use donjon_protocol::keys::{KeyAnswer, KeyRequest};
 use donjon_protocol::receipt::{Action, Subject, call_digest, result_digest};
 use donjon_protocol::session::{Answer, Envelope, Hello, LogView, Request};
 use donjon_protocol::value::Value;
-use parking_lot::RwLockReadGuard;
 
 use crate::access::{self, Principal};
+use crate::allowance::Reservation;
+use crate::assembly::Core;
+use crate::handshakes::PendingConnection;
+use crate::image::{Invocation, KeyUser, Responder};
 use crate::link::TlsLink;
-use crate::quotas::Reservation;
+use crate::output_log;
 use crate::request_reader::RequestReader;
-use crate::supervision::Restart;
-use crate::{
-    Enclave, Invocation, KeyUser, Requester, Responder, backup, deploy, exec, logs, replica, run,
-    unlock,
-};
-use donjon_store::Store;
+use crate::requester::Requester;
+use crate::requests::{backup, exec, replica, run, status};
+use crate::run::RunOptions;
 
 const ENDORSEMENT: &str = "endorsement";
 
-pub struct Session {
-    pub enclave: &'static Enclave,
-    pub link: Arc<TlsLink>,
+/// Starts a session on a connection whose handshake is done, or hands a peer's connection to the
+/// node. Returns the connection if it must wait for another session to end. Strangers never wait.
+pub fn start(core: &'static Core, connection: PendingConnection) -> Option<PendingConnection> {
+    let Some((key, binding)) = connection.established() else { return Some(connection) };
+    if let Some(member) = core.cluster.peer(&key) {
+        core.logs.note_own("peer", member.name.as_str());
+        let (socket, tls) = connection.into_socket();
+        core.peers.welcome(member, socket, tls);
+        return None;
+    }
+    let caller = core.callers.access.identify(key);
+    let is_known = !matches!(caller, Principal::Stranger(_));
+    if !core.callers.sessions.has_room_for(&caller) {
+        return is_known.then_some(connection);
+    }
+    let session = ServedSession::new(core, caller, connection.into_link(is_known));
+    // Without a thread the session is dropped, which closes it.
+    let stack = core.image.lifecycle.stack_size();
+    let _ = crate::spawn_with_stack("donjon-session", stack, move || session.serve(&binding));
+    None
+}
+
+struct ServedSession {
+    core: &'static Core,
+    link: Arc<TlsLink>,
     caller: Principal,
-    inbox: RequestReader,
+    requests: RequestReader,
     has_asked_for_direct: bool,
 }
 
-impl Session {
-    pub fn new(enclave: &'static Enclave, caller: Principal, link: Arc<TlsLink>) -> Self {
-        let allowance = enclave.seats.take(&caller, &link);
-        // The owner is not rationed: calls that hang must not keep a fix out.
-        let inbox =
-            RequestReader::new(link.clone(), allowance, !matches!(caller, Principal::Owner(_)));
-        Self { enclave, link, caller, inbox, has_asked_for_direct: false }
+impl ServedSession {
+    fn new(core: &'static Core, caller: Principal, link: Arc<TlsLink>) -> Self {
+        let allowance = core.callers.sessions.add(&caller, &link);
+        // The owner's requests are not rationed, so that calls that hang cannot keep a fix out.
+        let is_rationed = !matches!(caller, Principal::Owner(_));
+        let requests = RequestReader::new(link.clone(), allowance, is_rationed);
+        Self { core, link, caller, requests, has_asked_for_direct: false }
     }
 
-    pub fn serve(mut self, binding: &Binding) {
+    fn serve(mut self, binding: &Binding) {
         Requester::serve(self.link.clone());
-        if let Err(fault) = self.greet(binding).and_then(|()| self.converse()) {
-            self.inbox.refuse(fault);
+        if let Err(fault) = self.greet(binding).and_then(|()| self.answer_requests()) {
+            self.requests.refuse(fault);
         }
     }
 
     fn greet(&self, binding: &Binding) -> Result<(), Fault> {
-        if self.enclave.aborting.get().is_some() {
+        let Core { identity, state, cluster, callers, .. } = self.core;
+        if state.is_aborting() {
             return Err(Fault::interrupted("the enclave is ending"));
         }
-        let attestation = self.enclave.attest(binding)?;
-        let endorsement = self.enclave.store.get().map_or(Ok(None), |it| it.value(ENDORSEMENT))?;
-        let Enclave { cluster, identity, .. } = self.enclave;
-        let is_told = !identity.kind.runs_code() && !matches!(self.caller, Principal::Stranger(_));
+        let attestation = self.core.attester.attest(binding)?;
+        let endorsement = state.open_store().map_or(Ok(None), |it| it.value(ENDORSEMENT))?;
+        let is_key_user =
+            !identity.kind.runs_code() && !matches!(self.caller, Principal::Stranger(_));
         let is_owner = matches!(self.caller, Principal::Owner(_));
-        let is_shown = is_owner || is_told && cluster.roster().is_some();
+        let sees_roster = is_owner || is_key_user && cluster.roster().is_some();
         let (roster, ledger) =
-            (is_shown.then(|| cluster.signed_roster()).flatten(), is_owner.then_some(true));
-        let direct = self.enclave.offers_direct(&self.caller, &self.link).then_some(true);
+            (sees_roster.then(|| cluster.signed_roster()).flatten(), is_owner.then_some(true));
+        let direct = callers.directs.is_offered(&self.caller, &self.link).then_some(true);
         let key_usage = (!identity.kind.runs_code()).then_some(true);
         let operations = Some(true);
         let hello =
@@ -69,14 +92,14 @@ impl Session {
         self.link.send(0, Answer::Hello(hello.into()));
 
         let Principal::Stranger(key) = &self.caller else { return Ok(()) };
-        self.enclave.note(&self.caller, "connect", &key.to_string(), false);
-        self.enclave.store()?;
+        self.core.logs.note(&self.caller, "connect", &key.to_string(), false);
+        state.store()?;
         Err(Fault::refused("this key has no grant, or its grant was revoked"))
     }
 
-    fn converse(&mut self) -> Result<(), Fault> {
-        while let Some((Envelope { id, body: request }, lease)) = self.next_request()? {
-            match self.admit(&request).and_then(|()| self.handle(id, request, lease)) {
+    fn answer_requests(&mut self) -> Result<(), Fault> {
+        while let Some((Envelope { id, body }, reservation)) = self.requests.next_request()? {
+            match self.admit(&body).and_then(|()| self.handle(id, body, reservation)) {
                 Ok(Some(answer)) => self.link.send(id, answer),
                 Ok(None) => {}
                 Err(fault) => self.link.send(id, Answer::Fault(fault)),
@@ -85,17 +108,11 @@ impl Session {
         Ok(())
     }
 
-    /// `None` once the peer has gone.
-    pub fn next_request(&mut self) -> Result<Option<(Envelope<Request>, Reservation)>, Fault> {
-        self.inbox.next_request()
-    }
-
+    /// Checks a request against the permission table, and notes it in the audit log.
     fn admit(&self, request: &Request) -> Result<(), Fault> {
+        let Core { logs, state, cluster, callers, .. } = self.core;
         let rule = access::rule(request);
-        let verdict = self
-            .enclave
-            .access
-            .check(&self.caller, &rule, || self.enclave.cluster.roster().is_some());
+        let verdict = callers.access.check(&self.caller, &rule, || cluster.roster().is_some());
         let routine = matches!(
             request,
             Request::Status { .. }
@@ -108,100 +125,101 @@ impl Session {
         // The owner's calls go on while the host takes no writes, for they may be what frees space.
         let is_owner = matches!(self.caller, Principal::Owner(_));
         if verdict.is_ok() && matches!(request, Request::Call { .. }) && !is_owner {
-            return self.enclave.note_ahead(&self.caller, rule.operation, rule.target);
+            return logs.note_ahead(state.store()?, &self.caller, rule.operation, rule.target);
         }
         if verdict.is_err() || !(routine || matches!(request, Request::Key(_))) {
-            self.enclave.note(&self.caller, rule.operation, rule.target, verdict.is_ok());
+            logs.note(&self.caller, rule.operation, rule.target, verdict.is_ok());
         }
         verdict
     }
 
-    /// Gives the answer, unless that has been or will be sent otherwise.
+    /// Returns the answer, or `None` if the request is answered in another way.
     fn handle(
         &mut self,
         id: u64,
         request: Request,
-        lease: Reservation,
+        reservation: Reservation,
     ) -> Result<Option<Answer>, Fault> {
-        let enclave = self.enclave;
+        let (core, client) = (self.core, &mut self.requests);
+        let Core { logs, state, callers, flusher, deployer, supervision, .. } = core;
         let answer = match request {
             Request::Call { function, arguments, receipt } => {
-                return self.call(id, function, arguments, receipt, lease).map(|()| None);
+                return self.call(id, function, arguments, receipt, reservation).map(|()| None);
             }
             Request::Run { size, arguments, receipt, fetch } => {
-                let ended = run::serve(self, id, size, &arguments, receipt, fetch);
-                enclave.abort(ended.err().unwrap_or(Fault::failed("the client has gone")))
+                let options = RunOptions { arguments, wants_receipt: receipt, fetch };
+                let ended = run::serve(core, client, id, size, &options);
+                core.shutdown.abort(ended.err().unwrap_or(Fault::failed("the client has gone")))
             }
             Request::Direct(key) => {
-                // Linux limits the descriptors that one user has sent and nobody has received.
+                // A session may ask only once, because Linux limits the descriptors that one user
+                // has sent and nobody has received.
                 let is_again = std::mem::replace(&mut self.has_asked_for_direct, true);
-                if is_again || !enclave.offers_direct(&self.caller, &self.link) {
-                    self.inbox
-                        .refuse(Fault::refused("this session has no direct connection to get"));
+                if is_again || !callers.directs.is_offered(&self.caller, &self.link) {
+                    client.refuse(Fault::refused("this session has no direct connection to get"));
                     self.link.close();
                     return Ok(None);
                 }
-                Answer::Direct(enclave.open_direct(&self.caller, &self.link, key)?)
+                Answer::Direct(callers.directs.open(&self.caller, &self.link, key)?)
             }
             Request::Key(request) => Answer::Key(self.use_key(request)?),
             Request::Image(message) => {
-                let _boot = enclave.hold_boot()?;
-                Answer::Image(enclave.image.command(&message)?.into())
+                let _boot = state.hold_boot()?;
+                Answer::Image(core.image.commands()?.command(&message)?.into())
             }
-            Request::Cluster(request) => match replica::serve(enclave, request)? {
+            Request::Cluster(request) => match replica::serve(core, request)? {
                 answer @ ClusterAnswer::Restarting => {
-                    self.restart(enclave.prepare_restart(), id, Answer::Cluster(answer));
+                    supervision.prepare_restart().restart(client, id, Answer::Cluster(answer));
                     return Ok(None);
                 }
                 answer => Answer::Cluster(answer),
             },
             Request::Deploy { size, plan } => {
-                enclave.flush_audit();
-                return deploy::deploy(self, id, size, *plan.unwrap_or_default()).map(|()| None);
+                flusher.flush_audit();
+                return deployer.deploy(client, id, size, *plan.unwrap_or_default()).map(|()| None);
             }
             Request::Rollback { with_data } => {
-                enclave.flush_audit();
-                return deploy::roll_back(self, id, with_data).map(|()| None);
+                flusher.flush_audit();
+                return deployer.roll_back(client, id, with_data).map(|()| None);
             }
             Request::Restart => {
-                enclave.store().and(enclave.require_workload())?;
-                enclave.flush_audit();
-                self.restart(enclave.prepare_restart(), id, Answer::Done);
+                state.store().and(state.require_workload())?;
+                flusher.flush_audit();
+                supervision.prepare_restart().restart(client, id, Answer::Done);
                 return Ok(None);
             }
             Request::Exec(exec) => {
-                enclave.flush_audit();
-                return exec::serve(self, id, exec).map(|()| None);
+                flusher.flush_audit();
+                return exec::serve(core, client, id, exec).map(|()| None);
             }
-            Request::Inspect { .. } => Answer::Report(deploy::report(enclave)?.into()),
-            Request::Backup(request) => backup::serve(self, id, request).map(|()| Answer::Done)?,
-            Request::Status { seen, booted } => Answer::Status(enclave.status(seen, booted)?),
-            Request::Unlock(keys) => unlock::by_owner(enclave, *keys).map(|()| Answer::Done)?,
-            Request::Endorse(endorsement) => enclave.store()?.commit(|change| {
+            Request::Inspect { .. } => Answer::Report(deployer.report()?.into()),
+            Request::Backup(_) => backup::serve(core, &self.link, id).map(|()| Answer::Done)?,
+            Request::Status { seen, booted } => Answer::Status(status::serve(core, seen, booted)?),
+            Request::Unlock(keys) => core.unlocker.by_owner(*keys).map(|()| Answer::Done)?,
+            Request::Endorse(endorsement) => state.store()?.commit(|change| {
                 change.set(ENDORSEMENT, &Some(endorsement));
                 Ok(Answer::Done)
             })?,
             Request::Logs(LogView::Crash, _) => {
-                logs::send_crash_dump(enclave.store()?, &self.link, id).map(|()| Answer::Done)?
+                output_log::send_crash_dump(state.store()?, &self.link, id)
+                    .map(|()| Answer::Done)?
             }
             Request::Logs(view, filter) => {
-                let (store, follows) = (enclave.store()?, view == LogView::Follow);
-                enclave.drain_output();
-                return enclave.logs.send(store, &self.link, id, filter, follows).map(|()| None);
+                let (store, follows) = (state.store()?, view == LogView::Follow);
+                core.output.drain();
+                return logs.output.send(store, &self.link, id, filter, follows).map(|()| None);
             }
             Request::Audit => {
-                enclave.count_direct_calls();
+                callers.directs.count_calls();
                 let send = |batch| self.link.stream(id, Answer::AuditBatch(batch));
-                Answer::AuditEnd(enclave.signer.sign(&enclave.audit.read(enclave.store()?, send)?))
+                Answer::AuditEnd(core.attester.sign(&logs.audit.read(state.store()?, send)?))
             }
-            Request::Grant(grant) => enclave
-                .regrant(|store| enclave.access.grant(store, grant))
-                .map(|()| Answer::Done)?,
-            Request::Revoke(name) => enclave
-                .regrant(|store| enclave.access.revoke(store, &name))
-                .map(|()| Answer::Done)?,
-            Request::Grants => enclave.store().map(|_| Answer::Grants(enclave.access.grants()))?,
-            // What is left of a workload whose deploy has failed.
+            Request::Grant(grant) => callers.grant(state.store()?, grant).map(|()| Answer::Done)?,
+            Request::Revoke(name) => {
+                callers.revoke(state.store()?, &name).map(|()| Answer::Done)?
+            }
+            Request::Grants => state.store().map(|_| Answer::Grants(callers.access.grants()))?,
+            // These are the rest of an upload whose deploy has failed.
             Request::Parts(_)
             | Request::Input(_)
             | Request::Supply(_)
@@ -213,47 +231,37 @@ impl Session {
         Ok(Some(answer))
     }
 
-    /// Sends `answer`, and restarts the workload. The client waits for the end of this session.
-    pub fn restart(&self, restart: Restart, id: u64, answer: Answer) {
-        restart.carry_out(|| {
-            self.link.send(id, answer);
-            if self.enclave.image.sandbox().is_some() {
-                self.inbox.refuse(Fault::interrupted("the enclave is restarting"));
-                self.link.close();
-            }
-        });
-    }
-
-    /// It is noted once it is known whether there is such a key. Otherwise made-up labels would
-    /// fill the audit log's batch, and real ones would be counted as `*`.
+    /// The request is noted only once it is known whether its key exists. Otherwise made-up labels
+    /// would fill the audit log's batch, and real ones would be counted as `*`.
     fn use_key(&self, request: KeyRequest) -> Result<KeyAnswer, Fault> {
-        let Self { enclave, caller, .. } = self;
-        enclave.wait_until_booted()?;
+        let (Core { identity, image, logs, state, callers, .. }, caller) =
+            (self.core, &self.caller);
+        state.wait_until_booted()?;
         let rule = access::key_rule(&request);
         let (operation, label) = (rule.operation, rule.target.to_owned());
         let is_owners_change = matches!(caller, Principal::Owner(_))
             && !matches!(request, KeyRequest::Sign { .. } | KeyRequest::Decrypt { .. });
         let is_noted = Cell::new(false);
         let user = KeyUser {
-            sees: &|label| enclave.access.sees(caller, label),
+            sees: &|label| callers.access.sees(caller, label),
             record_use: &|| {
                 if is_owners_change {
                     return Ok(());
                 }
                 is_noted.set(true);
-                enclave.note_ahead(caller, operation, &label)
+                logs.note_ahead(state.store()?, caller, operation, &label)
             },
         };
-        let answer = enclave.image.key(request, &user);
+        let answer = image.keys().and_then(|keys| keys.key(request, &user));
         if is_noted.get() {
             return answer;
         }
         let target = match &answer {
             Ok(KeyAnswer::Key(None)) | Err(Fault { kind: FaultKind::Missing, .. }) => "*",
-            _ if enclave.identity.kind.runs_code() => "*",
+            _ if identity.kind.runs_code() => "*",
             _ => &label,
         };
-        enclave.note(caller, operation, target, true);
+        logs.note(caller, operation, target, true);
         answer
     }
 
@@ -263,84 +271,53 @@ impl Session {
         function: String,
         arguments: Value,
         receipt: bool,
-        lease: Reservation,
+        reservation: Reservation,
     ) -> Result<(), Fault> {
-        let enclave = self.enclave;
+        let Core { identity, image, logs, attester, callers, deployed, .. } = self.core;
         let Value::List(arguments) = arguments else {
             return Err(Fault::failed("the arguments of a call are a list"));
         };
-        let _boot = enclave.wait_until_callable()?;
-        let pinned = enclave.identity.pin.is_some();
+        let _boot = deployed.wait_until_callable()?;
         let receipt = receipt.then(|| {
-            let contents = deploy::merged(&enclave.deployments.lock());
+            let contents = deployed.merged_contents();
             vec![
                 (Subject::Code, contents.code_digest()),
                 (Subject::Given, contents.given_digest()),
                 (Subject::Arguments, call_digest(&function, &arguments)),
             ]
         });
-        let may_run_code = matches!(self.caller, Principal::Owner(_)) && !pinned;
-        let own_code_only = !enclave.access.names_module(&self.caller, &function);
+        let may_run_code = matches!(self.caller, Principal::Owner(_)) && identity.pin.is_none();
+        let own_code_only = !callers.access.names_module(&self.caller, &function);
         let link = self.link.clone();
+        // The image may still refuse such a call, and that refusal belongs in the audit log.
         let unchecked = own_code_only.then(|| (self.caller.clone(), function.clone()));
         let responder = Responder::new(move |result| {
             if let (Err(Fault { kind: FaultKind::Refused, .. }), Some((caller, function))) =
                 (&result, unchecked)
             {
-                enclave.note(&caller, "call", &function, false);
+                logs.note(&caller, "call", &function, false);
             }
             let answer = result.map_or_else(Answer::Fault, |value| {
                 let receipt = receipt.map(|mut subjects| {
                     subjects.push((Subject::Output, result_digest(&value)));
-                    enclave.signer.receipt(Action::Call, subjects)
+                    attester.signer.receipt(Action::Call, subjects)
                 });
                 Answer::Returned(value, receipt)
             });
             link.send(id, answer);
-            link.release_when_flushed(lease);
+            link.release_when_flushed(reservation);
         });
-        let timeout = enclave.identity.limits.timeout;
-        let call = Invocation { function, arguments, may_run_code, timeout, own_code_only };
-        enclave.image.call(call, responder);
+        let timeout = identity.limits.timeout;
+        image.call(
+            Invocation { function, arguments, may_run_code, timeout, own_code_only },
+            responder,
+        );
         Ok(())
     }
 }
 
-impl Enclave {
-    pub(crate) fn wait_until_callable(&self) -> Result<RwLockReadGuard<'_, ()>, Fault> {
-        let boot = self.hold_boot()?;
-        match self.identity.pin.is_some() && self.deployments.lock().is_empty() {
-            true => Err(Fault::failed("the pinned code has not been deployed yet")),
-            false => Ok(boot),
-        }
-    }
-
-    /// Changes the grants, and ends the sessions that began under one that is gone.
-    pub(crate) fn regrant(
-        &self,
-        change: impl FnOnce(&Store) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
-        let Enclave { access, seats, .. } = self;
-        let mut gone = access.grants();
-        let change = change(self.store()?);
-        let kept = access.grants();
-        gone.retain(|grant| !kept.contains(grant));
-        let links = seats.links(|key| gone.iter().any(|grant| grant.key == *key));
-        for link in &links {
-            link.send(0, Answer::Fault(Fault::refused("the grant was revoked")));
-            link.close();
-        }
-        self.close_direct(|link| links.iter().any(|it| Arc::ptr_eq(it, link)));
-        self.flush_audit();
-        change
-    }
-}
-
-impl Drop for Session {
+impl Drop for ServedSession {
     fn drop(&mut self) {
-        self.link.close();
-        self.enclave.close_direct(|link| Arc::ptr_eq(link, &self.link));
-        self.enclave.seats.leave(&self.caller, &self.link);
-        self.enclave.gate.ring();
+        self.core.callers.end_session(&self.caller, &self.link);
     }
 }

@@ -5,12 +5,12 @@ use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret, Signed, Statemen
 use donjon_protocol::fault::Fault;
 use donjon_protocol::receipt::{Action, Claim, Receipt, Subject};
 
-pub struct Signer {
+pub struct BootSigner {
     key: LockedSecret,
     pub public: PublicKey,
 }
 
-impl Signer {
+impl BootSigner {
     pub fn generate() -> Result<Self, Fault> {
         let key = LockedSecret::new(Secret::random())?;
         Ok(Self { public: key.public_key(), key })

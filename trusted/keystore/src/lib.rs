@@ -12,7 +12,7 @@ mod wiping;
 
 use std::sync::Arc;
 
-use donjon_core::{Enclave, KeyUser};
+use donjon_core::{Core, KeyUser};
 use donjon_protocol::encoding::Bytes;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::keys::{
@@ -27,23 +27,23 @@ use shelf::{Record, Shelf};
 pub use wiping::WipingHeap;
 
 pub struct Keystore {
-    enclave: &'static Enclave,
+    core: &'static Core,
     shelf: Shelf,
 }
 
 impl Keystore {
     /// Open it once, when the sealed store is open.
-    pub fn open(enclave: &'static Enclave) -> Result<Self, Fault> {
-        let shelf = Shelf::open(enclave.store()?, enclave.identity.limits.memory)?;
+    pub fn open(core: &'static Core) -> Result<Self, Fault> {
+        let shelf = Shelf::open(core.state.store()?, core.identity.limits.memory)?;
         let locked = heap::locked_bytes();
-        if enclave.needs_locked_memory() && shelf.used() >= locked {
-            enclave.remark(&format!(
+        if core.host.needs_locked_memory() && shelf.used() >= locked {
+            core.logs.remark(&format!(
                 "only {} of memory is locked, so keys can be swapped out; encrypt the host's swap \
                  or turn it off",
                 Size(locked)
             ));
         }
-        Ok(Self { enclave, shelf })
+        Ok(Self { core, shelf })
     }
 
     /// It stays usable after it has been deleted, for as long as it is held.
@@ -103,7 +103,9 @@ impl Keystore {
             })?),
             KeyRequest::Delete(key) => described(self.shelf.remove(&key)?),
             KeyRequest::Attest(label) if !visible(&label) => return Err(missing(&label)),
-            KeyRequest::Attest(label) => KeyAnswer::Origin(self.enclave.sign(&self.origin(label)?)),
+            KeyRequest::Attest(label) => {
+                KeyAnswer::Origin(self.core.attester.sign(&self.origin(label)?))
+            }
         })
     }
 

@@ -40,7 +40,7 @@ struct DirectConnection {
 }
 
 /// Where it cannot be served, the socket closes, and the caller makes its calls through the core.
-pub fn admit(image: &'static dyn Image, admission: Admission, socket: OwnedFd) {
+pub fn admit(image: &'static Image, admission: Admission, socket: OwnedFd) {
     let allowance = allowance_of(admission.caller);
     // A call that hangs keeps its thread after its session has given up its seat.
     if Arc::strong_count(&allowance) > MOST_THREADS_PER_CALLER {
@@ -52,10 +52,11 @@ pub fn admit(image: &'static dyn Image, admission: Admission, socket: OwnedFd) {
     let connection = Arc::new(connection);
     OPEN.lock().insert(id, connection.clone());
     let ours = connection.clone();
-    let serving = donjon_core::spawn_with_stack("donjon-direct", image.stack_size(), move || {
-        let _ = ours.serve(image, &admission, allowance);
-        ours.close();
-    });
+    let serving =
+        donjon_core::spawn_with_stack("donjon-direct", image.lifecycle.stack_size(), move || {
+            let _ = ours.serve(image, &admission, allowance);
+            ours.close();
+        });
     serving.unwrap_or_else(|_| connection.close());
 }
 
@@ -77,7 +78,7 @@ pub fn report_what_can_be() {
 impl DirectConnection {
     fn serve(
         &self,
-        image: &'static dyn Image,
+        image: &'static Image,
         admission: &Admission,
         allowance: Arc<Allowance>,
     ) -> io::Result<()> {

@@ -26,7 +26,7 @@ pub const APART: &str = "workload";
 static IDENTITY: OnceLock<Identity> = OnceLock::new();
 
 /// Has the core drive `image`. If that cannot be set up, the process ends.
-pub fn main(image: &'static dyn Image) {
+pub fn main(image: &'static Image) {
     match std::env::args_os().nth(1).is_some_and(|word| word == APART) {
         true => attach(image),
         false => _ = donjon_core::main(image),
@@ -40,7 +40,7 @@ pub fn shares_the_cores_process() -> bool {
 /// It is there before any method of the image is called.
 pub fn identity() -> &'static Identity {
     match donjon_core::started() {
-        Some(enclave) => &enclave.identity,
+        Some(core) => core.identity,
         None => IDENTITY.get().expect("the core has told it"),
     }
 }
@@ -52,7 +52,7 @@ pub fn assume(identity: Identity) {
 
 pub fn ask(service: ServiceRequest) -> Result<Value, Fault> {
     match donjon_core::started() {
-        Some(enclave) => enclave.serve_workload(service),
+        Some(core) => core.services.serve(service),
         None => remote::ask(service),
     }
 }
@@ -60,7 +60,7 @@ pub fn ask(service: ServiceRequest) -> Result<Value, Fault> {
 /// Passes on the workload's output.
 pub fn print(stream: Stream, bytes: &[u8]) {
     match donjon_core::started() {
-        Some(enclave) => enclave.print(stream, bytes),
+        Some(core) => core.output.print(stream, bytes),
         None => remote::print(stream, bytes),
     }
 }
@@ -68,20 +68,20 @@ pub fn print(stream: Stream, bytes: &[u8]) {
 /// Adds a line of Donjon's own to the log.
 pub fn remark(line: &str) {
     match donjon_core::started() {
-        Some(enclave) => enclave.remark(line),
+        Some(core) => core.logs.remark(line),
         None => remote::print(Stream::Errors, format!("donjon: {line}\n").as_bytes()),
     }
 }
 
-/// See [`donjon_core::Enclave::count_input`]. Between two processes, no host is in the way.
+/// See [`donjon_core::Core::count_input`]. Between two processes, no host is in the way.
 pub fn count_input(length: usize) {
-    donjon_core::started().into_iter().for_each(|enclave| enclave.count_input(length));
+    donjon_core::started().into_iter().for_each(|core| core.count_input(length));
 }
 
 /// The workload has ended by itself or as it was asked to. `cause` names a limit that it met.
 pub fn exited(status: u8, cause: Option<Fault>) -> ! {
     match donjon_core::started() {
-        Some(enclave) => enclave.exited(status, None, cause),
+        Some(core) => core.shutdown.exited(status, None, cause),
         None => remote::end(status, cause),
     }
 }
@@ -89,7 +89,7 @@ pub fn exited(status: u8, cause: Option<Fault>) -> ! {
 /// Ends the workload at once, and tells its callers why.
 pub fn abort(fault: Fault) -> ! {
     match donjon_core::started() {
-        Some(enclave) => enclave.abort(fault),
+        Some(core) => core.shutdown.abort(fault),
         None => remote::end(1, Some(fault)),
     }
 }

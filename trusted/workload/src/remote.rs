@@ -23,25 +23,25 @@ use crate::socket::{self, UNLIMITED};
 static CORE: OnceLock<RemoteCore> = OnceLock::new();
 
 struct RemoteCore {
-    image: &'static dyn Image,
+    image: &'static Image,
     control: UnixStream,
     asks: Mutex<BufReader<UnixStream>>,
     changes: OnceLock<OwnedFd>,
 }
 
 /// Takes orders on the socket that the process has inherited. If it has none, the process ends.
-pub fn attach(image: &'static dyn Image) {
+pub fn attach(image: &'static Image) {
     static ATTACHING: Mutex<()> = Mutex::new(());
     let _once = ATTACHING.lock();
     if CORE.get().is_none()
         && let Err(error) = connect(image)
     {
         eprintln!("donjon: cannot reach the core: {error}");
-        image.terminate(1)
+        image.lifecycle.terminate(1)
     }
 }
 
-fn connect(image: &'static dyn Image) -> io::Result<()> {
+fn connect(image: &'static Image) -> io::Result<()> {
     #[allow(unsafe_code)]
     // SAFETY: the sandbox's first process left the socket there for us, and this runs only once.
     let control = unsafe { UnixStream::from_raw_fd(CONTROL_DESCRIPTOR) };
@@ -65,11 +65,14 @@ impl RemoteCore {
             match (order, descriptor) {
                 (ControlMessage::Serve, Some(requests)) => {
                     let work = move || _ = serve(image, requests);
-                    let thread =
-                        donjon_core::spawn_with_stack("donjon-calls", image.stack_size(), work);
+                    let thread = donjon_core::spawn_with_stack(
+                        "donjon-calls",
+                        image.lifecycle.stack_size(),
+                        work,
+                    );
                     thread.unwrap_or_else(|fault| crate::abort(fault));
                 }
-                (ControlMessage::Stop, _) if !image.stop() => end(0, None),
+                (ControlMessage::Stop, _) if !image.lifecycle.stop() => end(0, None),
                 (ControlMessage::Changes, Some(flag)) => _ = self.changes.set(flag),
                 (ControlMessage::Admit(admission), Some(socket)) => {
                     direct::admit(image, admission, socket)
@@ -78,9 +81,15 @@ impl RemoteCore {
                     direct::settle(&closed);
                     tell(&WorkloadEvent::Settled);
                 }
-                (ControlMessage::Cluster(event), _) => image.cluster_event(event),
+                (ControlMessage::Cluster(event), _) => {
+                    if let Some(node) = image.node {
+                        node.cluster_event(event);
+                    }
+                }
                 (ControlMessage::Connected(peer), Some(relay)) => {
-                    image.connected(peer, relay.into(), None)
+                    if let Some(node) = image.node {
+                        node.connected(peer, relay.into(), None);
+                    }
                 }
                 _ => {}
             }
@@ -89,7 +98,7 @@ impl RemoteCore {
 }
 
 /// Requests are carried out in their order. Only a call may be answered later.
-fn serve(image: &'static dyn Image, requests: OwnedFd) -> io::Result<()> {
+fn serve(image: &'static Image, requests: OwnedFd) -> io::Result<()> {
     let requests = Arc::new(UnixStream::from(requests));
     // The core closes its half when the client that a request is for has gone.
     Requester::serve(requests.clone());
@@ -108,16 +117,19 @@ fn serve(image: &'static dyn Image, requests: OwnedFd) -> io::Result<()> {
                 continue;
             }
             ImageRequest::Unpack(id) => {
-                receive_parts(&mut reader, |parts| image.unpack(id, parts)).map(done)
+                receive_parts(&mut reader, |parts| image.loader()?.unpack(id, parts)).map(done)
             }
-            ImageRequest::Discard(id) => {
-                image.discard(id);
-                Ok(Value::Null)
+            ImageRequest::Discard(id) => image.loader().map(|it| it.discard(id)).map(done),
+            ImageRequest::Run(program, arguments) => {
+                image.runner().and_then(|it| it.run(&program, &arguments)).map(done)
             }
-            ImageRequest::Run(program, arguments) => image.run(&program, &arguments).map(done),
-            ImageRequest::Boot(deployments) => image.boot(&deployments).map(done),
-            ImageRequest::Load(it) => image.load(&it).map(|()| Value::Bool(image.wants_restart())),
-            ImageRequest::Command(message) => image.command(&message).map(Value::Bytes),
+            ImageRequest::Boot(deployments) => image.lifecycle.boot(&deployments).map(done),
+            ImageRequest::Load(deployment) => image.loader().and_then(|loader| {
+                loader.load(&deployment).map(|()| Value::Bool(loader.wants_restart()))
+            }),
+            ImageRequest::Command(message) => {
+                image.commands().and_then(|it| it.command(&message)).map(Value::Bytes)
+            }
         };
         responder.respond(outcome);
     }
@@ -176,5 +188,5 @@ pub fn print(stream: Stream, bytes: &[u8]) {
 pub fn end(status: u8, cause: Option<Fault>) -> ! {
     direct::report_what_can_be();
     cause.into_iter().for_each(|cause| tell(&WorkloadEvent::Ending(cause)));
-    CORE.wait().image.terminate(status.into())
+    CORE.wait().image.lifecycle.terminate(status.into())
 }

@@ -114,9 +114,9 @@ pub fn published(id: u64) -> io::Result<Vec<(PathBuf, PathBuf)>> {
 
 /// Puts a deployment's files into the working directory, where the workload cannot change them.
 pub fn publish(id: u64) -> Result<(), Fault> {
-    let Some(enclave) = donjon_core::started() else { return crate::remote::publish(id) };
+    let Some(core) = donjon_core::started() else { return crate::remote::publish(id) };
     published(id).map_err(fault)?.into_iter().try_for_each(|(from, to)| {
-        enclave.provide(&to.to_string_lossy(), fs::read(from).map_err(fault)?)
+        core.data.provide(&to.to_string_lossy(), fs::read(from).map_err(fault)?)
     })
 }
 

@@ -10,7 +10,8 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::text::Escaped;
 use donjon_protocol::workload::{Area, Contents, Part};
 
-use crate::{Deployment, Enclave};
+use crate::data::DataFolder;
+use crate::image::Deployment;
 use donjon_store::{DraftJournal, Encoded, Store};
 
 pub const JOURNAL_PREFIX: &str = "workload-";
@@ -25,7 +26,7 @@ pub fn merged(layers: &[Deployment]) -> Contents {
     contents
 }
 
-/// Without those that `newest` leaves nothing of.
+/// Adds `newest`, and drops the layers that it replaces completely.
 pub fn with(mut layers: Vec<Deployment>, newest: Deployment) -> Vec<Deployment> {
     layers.retain(|older| !newest.contents.replaces(&older.contents));
     layers.push(newest);
@@ -103,14 +104,16 @@ pub fn carry_over(
     Ok(())
 }
 
-/// Removes the files of a rejected deployment, and puts back those that they have replaced.
+/// Removes the files of a rejected deployment, and puts back the files of `layers` that they
+/// have replaced.
 pub fn take_back_files(
-    enclave: &Enclave,
+    data: &DataFolder,
     store: &Store,
+    layers: &[Deployment],
     names: BTreeSet<String>,
 ) -> Result<(), Fault> {
     let mut earlier = BTreeMap::<String, Vec<u8>>::new();
-    let layers = enclave.deployments.lock().clone();
+
     for layer in layers.iter().filter(|_| !names.is_empty()) {
         let mut open: Option<&mut Vec<u8>> = None;
         for batch in parts(store, layer) {
@@ -127,20 +130,13 @@ pub fn take_back_files(
             }
         }
     }
-    names.iter().filter(|name| !earlier.contains_key(*name)).for_each(|it| enclave.withdraw(it));
-    earlier.into_iter().try_for_each(|(name, bytes)| enclave.provide(&name, bytes))
+    names.iter().filter(|name| !earlier.contains_key(*name)).for_each(|it| data.withdraw(it));
+    earlier.into_iter().try_for_each(|(name, bytes)| data.provide(&name, bytes))
 }
 
-/// The bytes of the newest deployment, where that is one file.
-pub fn newest_file(enclave: &Enclave) -> Result<Vec<u8>, Fault> {
-    let id = enclave.deployments.lock().last().ok_or(Fault::missing("nothing is deployed"))?.id;
-    let mut file = Vec::new();
-    for parts in decoded(enclave.store()?.read(&journal(id))) {
-        for part in parts? {
-            if let Part::Data(bytes) = part {
-                file.extend_from_slice(&bytes);
-            }
-        }
+pub fn variable(part: &Part) -> Option<(String, String)> {
+    match part {
+        Part::Variable(name, value) => Some((name.clone(), value.clone())),
+        _ => None,
     }
-    Ok(file)
 }

@@ -9,7 +9,7 @@ use donjon_protocol::fault::Fault;
 use minicbor::{Decode, Encode};
 
 use super::layers::{JOURNAL_PREFIX, journal};
-use crate::Deployment;
+use crate::image::Deployment;
 use donjon_store::{Store, Transaction};
 
 const NAME: &str = "deployments";
@@ -59,7 +59,7 @@ pub struct Proposal {
 #[derive(Clone, Encode, Decode)]
 pub struct Trial {
     #[n(0)]
-    pub candidate: Proposal,
+    pub proposal: Proposal,
     /// Of the data as the old workload left it, with its time.
     #[n(1)]
     pub snapshot: Option<u32>,
@@ -99,9 +99,9 @@ impl DeployLedger {
     }
 
     fn layers(&self) -> impl Iterator<Item = &Deployment> {
-        let candidates = self.next.iter().chain(self.trial.iter().map(|it| &it.candidate));
+        let proposals = self.next.iter().chain(self.trial.iter().map(|it| &it.proposal));
         let previous = self.previous.iter().flat_map(|(layers, _)| layers);
-        candidates.flat_map(|it| &it.layers).chain(previous).chain(&self.current)
+        proposals.flat_map(|it| &it.layers).chain(previous).chain(&self.current)
     }
 
     pub fn is_changing(&self) -> bool {
@@ -114,7 +114,7 @@ impl DeployLedger {
 
     /// The snapshots that a deploy under way cannot do without.
     pub fn needed_snapshots(&self) -> Vec<u32> {
-        let of_trial = self.trial.iter().flat_map(|it| [it.snapshot, it.candidate.data]);
+        let of_trial = self.trial.iter().flat_map(|it| [it.snapshot, it.proposal.data]);
         of_trial.chain(self.next.iter().map(|it| it.data)).flatten().collect()
     }
 

@@ -1,28 +1,19 @@
 //! Snapshots of all that a workload has stored: `/data`, and its sealed storage.
 
 use donjon_protocol::fault::Fault;
-
-use super::ledger::DeployLedger;
-use crate::Enclave;
 use donjon_store::Store;
 
-/// Before a snapshot's id, in the name of its copy of the sealed storage.
+use super::ledger::DeployLedger;
+use crate::sandbox::{Snapshots, WorkloadSandbox};
+use crate::storage::WorkloadStorage;
+
+/// A snapshot's copy of the sealed storage is the journal of this name plus the snapshot's id.
 const COPY_PREFIX: &str = "storage-at-";
 
-/// Those of `/data`.
-pub trait Snapshots {
-    fn list(&self) -> Vec<u32>;
-
-    /// It is on the host's disk when this returns.
-    fn take(&self) -> Result<u32, Fault>;
-
-    /// Makes the folder what it was then. The later snapshots stay, if there is room for that.
-    fn revert(&self, id: u32) -> Result<(), Fault>;
-
-    fn remove(&self, id: u32) -> Result<(), Fault>;
-
-    /// The `expendable` ones make way when the disk is full. `set_aside` is shown to the workload.
-    fn arrange(&self, expendable: Vec<u32>, set_aside: Option<u32>);
+pub struct DataSnapshots {
+    /// Without a sandbox there are no snapshots.
+    pub sandbox: Option<&'static dyn WorkloadSandbox>,
+    pub storage: &'static WorkloadStorage,
 }
 
 fn copy_of(id: u32) -> String {
@@ -38,36 +29,43 @@ fn copy_journal(store: &Store, from: &str, to: &str) -> Result<(), Fault> {
     store.commit(|change| change.install(to, draft))
 }
 
-impl Enclave {
-    pub(super) fn snapshots(&self) -> Option<&dyn Snapshots> {
-        self.image.sandbox().map(|sandbox| sandbox.snapshots())
+impl DataSnapshots {
+    fn of_folder(&self) -> Option<&dyn Snapshots> {
+        self.sandbox.map(|sandbox| sandbox.snapshots())
     }
 
-    pub(super) fn require_snapshots(&self) -> Result<&dyn Snapshots, Fault> {
-        self.snapshots().ok_or(Fault::failed("this platform has no snapshots"))
+    /// The snapshots of `/data` alone.
+    pub fn require_folder(&self) -> Result<&dyn Snapshots, Fault> {
+        self.of_folder().ok_or(Fault::failed("this platform has no snapshots"))
     }
 
-    pub(super) fn has_snapshot(&self, id: u32) -> bool {
-        self.snapshots().is_some_and(|it| it.list().contains(&id))
+    /// `None` on a platform that has no snapshots.
+    pub fn list(&self) -> Option<Vec<u32>> {
+        self.of_folder().map(|it| it.list())
+    }
+
+    pub fn has(&self, id: u32) -> bool {
+        self.list().is_some_and(|all| all.contains(&id))
     }
 
     /// No workload may be running. `None` on a platform that has no snapshots.
-    pub(super) fn take_snapshot(&self, store: &Store) -> Result<Option<u32>, Fault> {
-        let Some(snapshots) = self.snapshots() else { return Ok(None) };
+    pub fn take(&self, store: &Store) -> Result<Option<u32>, Fault> {
+        let Some(snapshots) = self.of_folder() else { return Ok(None) };
         let id = snapshots.take()?;
-        copy_journal(store, &self.storage_journal(), &copy_of(id)).map(|()| Some(id))
+        copy_journal(store, &self.storage.journal(), &copy_of(id)).map(|()| Some(id))
     }
 
-    /// It can be repeated, and must be if it fails.
-    pub(super) fn revert(&self, store: &Store, id: u32) -> Result<(), Fault> {
-        self.require_snapshots()?.revert(id)?;
-        *self.storage.lock() = None;
-        copy_journal(store, &copy_of(id), &self.storage_journal())
+    /// A failure can leave it half done. It is safe to repeat, and must then be repeated.
+    pub fn revert(&self, store: &Store, id: u32) -> Result<(), Fault> {
+        self.require_folder()?.revert(id)?;
+        self.storage.close();
+        copy_journal(store, &copy_of(id), &self.storage.journal())
     }
 
-    /// Removes the snapshots that the ledger does not name, and has it forget those that are gone.
-    pub(super) fn tidy_snapshots(&self, store: &Store) -> Result<(), Fault> {
-        let (ledger, all) = (DeployLedger::read(store)?, self.snapshots().map(|it| it.list()));
+    /// Removes the snapshots that the ledger does not name, and removes from the ledger the
+    /// snapshots that are gone.
+    pub fn tidy(&self, store: &Store) -> Result<(), Fault> {
+        let (ledger, all) = (DeployLedger::read(store)?, self.list());
         let (needed, all) = (ledger.needed_snapshots(), all.unwrap_or_default());
         let mut spare =
             Vec::from_iter(ledger.previous_snapshot().into_iter().chain(ledger.set_aside));
@@ -79,7 +77,7 @@ impl Enclave {
             !journal.starts_with(COPY_PREFIX) || copies.iter().any(|it| it == journal)
         };
         let is_stale = spare.iter().any(|id| !kept.contains(id));
-        if let Some(snapshots) = self.snapshots() {
+        if let Some(snapshots) = self.of_folder() {
             snapshots.arrange(spare, ledger.set_aside);
             unused.into_iter().try_for_each(|id| snapshots.remove(id))?;
         }

@@ -15,7 +15,6 @@ use donjon_protocol::fault::Fault;
 use super::index::{BLOCK, FolderIndex, fingerprint, footprint, moved_path, take_tree, tree};
 use super::survey::Listing;
 use super::{FolderChange, PATH, outgrown, restless};
-use crate::enclave;
 
 /// The whole of a file.
 pub const ALL: Range<u64> = 0..u64::MAX;
@@ -52,8 +51,9 @@ struct Round {
 /// Takes the change even when it fails, which asks for no more.
 pub type Emit<'a> = &'a mut dyn FnMut(FolderChange) -> Result<(), Fault>;
 
-#[derive(Default)]
 pub struct Recorder {
+    /// The enclave's memory limit.
+    memory: u64,
     /// The journal, with all that has been emitted and the `moves`.
     pub(super) index: FolderIndex,
     /// Renamings are followed, so that what is renamed is not written again.
@@ -75,6 +75,20 @@ pub(super) struct ProvidedFile {
 }
 
 impl Recorder {
+    pub(super) fn new(memory: u64) -> Self {
+        let (index, moves, hints, provided, made_for_provided) = Default::default();
+        Self {
+            memory,
+            index,
+            moves,
+            hints,
+            is_survey_due: false,
+            reserved: 0,
+            provided,
+            made_for_provided,
+        }
+    }
+
     pub(super) fn resume(&mut self, index: FolderIndex) {
         self.index = index;
         // The workload now sees these, so later changes to them must not be passed over.
@@ -134,7 +148,7 @@ impl Recorder {
     /// Sets memory aside for a file that is made, or whose buffer is replaced by a larger one.
     /// Some of the limit is kept back, so that a full folder still boots.
     pub fn reserve(&mut self, length: u64) -> bool {
-        let memory = enclave().identity.limits.memory;
+        let memory = self.memory;
         let kept_back = (64 << 20).clamp(memory / 8, memory / 2);
         let wanted = self.reserved + footprint(length);
         let fits = self.index.footprint().saturating_add(wanted) <= memory - kept_back;
@@ -234,7 +248,7 @@ impl Recorder {
         finish: impl FnOnce(T) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         let provided = std::mem::take(&mut self.provided);
-        let mut fresh = Self { provided, is_survey_due: true, ..Self::default() };
+        let mut fresh = Self { provided, is_survey_due: true, ..Self::new(self.memory) };
         let recorded = fresh.record(&mut |change| emit(&mut target, change));
         let finished = recorded.and_then(|consistency| match consistency {
             Consistency::Folder => finish(target),
@@ -308,7 +322,7 @@ impl Recorder {
         let mut is_whole = true;
         if let Some(file) = file {
             let taken = self.index.footprint().saturating_add(HEADROOM);
-            let room = enclave().identity.limits.memory.saturating_sub(taken);
+            let room = self.memory.saturating_sub(taken);
             let copy = if in_one_piece { read_at_once(&file, room) } else { Ok(None) };
             if let Some(copy) = copy.map_err(unreadable)? {
                 let read = |bytes: &mut [u8], offset: u64| (&copy[offset as usize..]).read(bytes);
@@ -336,7 +350,7 @@ impl Recorder {
     ) -> Result<(), Fault> {
         let known = self.index.contents(path).map(|it| it.length);
         let growth = footprint(length).saturating_sub(known.map_or(0, footprint));
-        if growth > 0 && self.index.footprint() + growth > enclave().identity.limits.memory {
+        if growth > 0 && self.index.footprint() + growth > self.memory {
             return Err(outgrown());
         }
         if known != Some(length) {

@@ -2,7 +2,10 @@
 
 use std::net::TcpStream;
 
-use donjon_core::{ClusterEvent, Deployment, Image, Invocation, PartBatches, PeerNode, Responder};
+use donjon_core::{
+    CallHandler, ClusterEvent, ClusterNode, Core, CoreHandle, Deployment, Image, Invocation,
+    Lifecycle, PartBatches, PeerNode, Responder, Unpacker,
+};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::tls::Tls;
 use donjon_workload::workspace;
@@ -11,31 +14,22 @@ use crate::agent::AGENT;
 use crate::peers::PEERS;
 use crate::platforms;
 
-pub struct ThisEmulator;
+pub static EMULATOR: ThisEmulator = ThisEmulator { core: CoreHandle::new() };
+/// What the emulator does for a core in another process, where the driver runs too.
+pub static IMAGE: Image = Image::new(&EMULATOR).with_calls(&EMULATOR).with_node(&EMULATOR);
 
-impl Image for ThisEmulator {
-    fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
-        workspace::unpack(id, parts)
-    }
+pub struct ThisEmulator {
+    /// Set only if the core is in this process.
+    pub core: CoreHandle,
+}
 
-    fn discard(&self, id: u64) {
-        workspace::discard(id);
+impl Lifecycle for ThisEmulator {
+    fn attach(&self, core: &'static Core) {
+        self.core.set(core);
     }
 
     fn boot(&self, _: &[Deployment]) -> Result<(), Fault> {
         donjon_file_observer::observe_data_folder()
-    }
-
-    fn call(&self, call: Invocation, responder: Responder) {
-        AGENT.call(call, responder);
-    }
-
-    fn cluster_event(&self, event: ClusterEvent) {
-        PEERS.handle_event(event);
-    }
-
-    fn connected(&self, peer: PeerNode, socket: TcpStream, tls: Option<Tls>) {
-        PEERS.adopt(peer, socket, tls);
     }
 
     /// In an unoptimised build, decoding the deepest value takes more than the default stack.
@@ -50,5 +44,31 @@ impl Image for ThisEmulator {
 
     fn terminate(&self, status: i32) -> ! {
         platforms::terminate(status)
+    }
+}
+
+impl Unpacker for ThisEmulator {
+    fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
+        workspace::unpack(id, parts)
+    }
+
+    fn discard(&self, id: u64) {
+        workspace::discard(id);
+    }
+}
+
+impl CallHandler for ThisEmulator {
+    fn call(&self, call: Invocation, responder: Responder) {
+        AGENT.call(call, responder);
+    }
+}
+
+impl ClusterNode for ThisEmulator {
+    fn cluster_event(&self, event: ClusterEvent) {
+        PEERS.handle_event(event);
+    }
+
+    fn connected(&self, peer: PeerNode, socket: TcpStream, tls: Option<Tls>) {
+        PEERS.adopt(peer, socket, tls);
     }
 }

@@ -8,7 +8,7 @@ use std::ffi::{c_char, c_int, c_uint};
 use donjon_erlang_terms as term;
 
 use crate::agent::AGENT;
-use crate::emulator::ThisEmulator;
+use crate::emulator::IMAGE;
 use crate::services;
 pub use api::ErlNifPid;
 use api::{ErlNifEnv, ErlNifTerm, NifCall};
@@ -92,7 +92,7 @@ extern "C" fn nif_init() -> *const ErlNifEntry {
         nif!(c"open", 3, cluster::open, 0),
     ];
     if !donjon_workload::shares_the_cores_process() {
-        donjon_workload::attach(&ThisEmulator);
+        donjon_workload::attach(&IMAGE);
     }
     const {
         &ErlNifEntry {

@@ -11,7 +11,6 @@ mod supervisor;
 use std::process::ExitCode;
 
 use donjon_beam_driver::Beam;
-use donjon_core::Image;
 use donjon_protocol::identity::{IDENTITY_VARIABLE, Identity, Kind};
 
 use crate::supervisor::SUPERVISOR;
@@ -30,8 +29,11 @@ fn play_role() -> std::io::Result<()> {
         Some(init::emulator::ROLE) => Err(init::emulator::start()),
         Some(init::helper::ROLE) => init::helper::run(),
         _ => {
-            let is_beam = identity()?.kind == Kind::Beam;
-            donjon_core::main(if is_beam { &BEAM as &dyn Image } else { &SUPERVISOR });
+            let image = match identity()?.kind {
+                Kind::Beam => BEAM.image(),
+                _ => SUPERVISOR.image(),
+            };
+            donjon_core::main(&image.with_sandbox(&SUPERVISOR));
             loop {
                 std::thread::park();
             }

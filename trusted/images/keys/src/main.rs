@@ -4,7 +4,7 @@
 
 use std::sync::OnceLock;
 
-use donjon_core::{Deployment, Image, KeyUser};
+use donjon_core::{Core, CoreHandle, Deployment, Image, KeyHolder, KeyUser, Lifecycle};
 use donjon_keystore::Keystore;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::fault::Fault;
@@ -14,22 +14,31 @@ use zeroize::Zeroizing;
 #[global_allocator]
 static HEAP: donjon_keystore::WipingHeap = donjon_keystore::WipingHeap;
 
-struct Keys(OnceLock<Keystore>);
+struct Keys {
+    core: CoreHandle,
+    keystore: OnceLock<Keystore>,
+}
 
-static IMAGE: Keys = Keys(OnceLock::new());
+static KEYS: Keys = Keys { core: CoreHandle::new(), keystore: OnceLock::new() };
 
 impl Keys {
     fn store(&self) -> Result<&Keystore, Fault> {
-        self.0.get().ok_or_else(|| Fault::failed("the key store is not open"))
+        self.keystore.get().ok_or_else(|| Fault::failed("the key store is not open"))
     }
 }
 
-impl Image for Keys {
-    fn boot(&self, _: &[Deployment]) -> Result<(), Fault> {
-        let keystore = Keystore::open(donjon_core::enclave())?;
-        self.0.set(keystore).map_err(|_| Fault::failed("the key store is open already"))
+impl Lifecycle for Keys {
+    fn attach(&self, core: &'static Core) {
+        self.core.set(core);
     }
 
+    fn boot(&self, _: &[Deployment]) -> Result<(), Fault> {
+        let keystore = Keystore::open(self.core.get())?;
+        self.keystore.set(keystore).map_err(|_| Fault::failed("the key store is open already"))
+    }
+}
+
+impl KeyHolder for Keys {
     fn keys(&self) -> Result<Vec<(String, Digest)>, Fault> {
         self.store()?.digests()
     }
@@ -49,7 +58,7 @@ impl Image for Keys {
 
 fn main() {
     donjon_keystore::lock_heap();
-    donjon_core::main(&IMAGE);
+    donjon_core::main(&Image::new(&KEYS).with_keys(&KEYS));
     loop {
         std::thread::park();
     }

@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
-use donjon_core::{Deployment, Image, Invocation, PartBatches, Responder, folder};
+use donjon_core::{
+    CallHandler, CodeLoader, CommandHandler, Deployment, Image, Invocation, Lifecycle, PartBatches,
+    ProgramRunner, Responder, Unpacker, folder,
+};
 use donjon_protocol::encoding::{decode, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::lua::Code;
@@ -19,9 +22,12 @@ use crate::{c, watchdog};
 /// Lua allows 200 nested C calls, and a C module may recurse further.
 const STACK: usize = 2 << 20;
 
-pub static LUA: LuaImage = LuaImage { unpacked: Mutex::new(BTreeMap::new()), vm: OnceLock::new() };
+pub static IMAGE: Image =
+    Image::new(&LUA).with_loader(&LUA).with_runner(&LUA).with_calls(&LUA).with_commands(&LUA);
 
-pub struct LuaImage {
+static LUA: LuaImage = LuaImage { unpacked: Mutex::new(BTreeMap::new()), vm: OnceLock::new() };
+
+struct LuaImage {
     unpacked: Mutex<BTreeMap<u64, Unpacked>>,
     /// Of a named enclave.
     vm: OnceLock<Mutex<Booted>>,
@@ -38,7 +44,29 @@ struct Unpacked {
     variables: Vec<(String, String)>,
 }
 
-impl Image for LuaImage {
+impl Lifecycle for LuaImage {
+    fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
+        std::env::set_current_dir(folder::PATH).map_err(Fault::host)?;
+        donjon_file_observer::observe_data_folder()?;
+        watchdog::start()?;
+        let vm = Vm::new().map_err(fault)?;
+        self.vm.get_or_init(|| Mutex::new(Booted { vm, last_deployment: 0 }));
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(STACK);
+            thread.spawn_scoped(scope, || self.replay(deployments)).map(drop).map_err(Fault::limit)
+        })
+    }
+
+    fn stack_size(&self) -> usize {
+        STACK
+    }
+
+    fn terminate(&self, status: i32) -> ! {
+        c::terminate(status)
+    }
+}
+
+impl Unpacker for LuaImage {
     /// Code is kept out of the file system, where a script could rename it.
     fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
         let (mut code, mut is_code) = (Vec::<(String, Vec<u8>)>::new(), false);
@@ -69,7 +97,19 @@ impl Image for LuaImage {
         self.unpacked.lock().remove(&id);
         workspace::discard(id);
     }
+}
 
+impl CodeLoader for LuaImage {
+    fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
+        let mut booted = self.booted()?;
+        let Unpacked { code, variables } = self.publish(deployment)?;
+        booted.vm.deploy(code, variables)?;
+        booted.last_deployment = deployment.id;
+        Ok(())
+    }
+}
+
+impl ProgramRunner for LuaImage {
     fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault> {
         std::env::set_current_dir(folder::PATH).map_err(Fault::host)?;
         let (Unpacked { code, variables }, arguments) =
@@ -82,42 +122,18 @@ impl Image for LuaImage {
         std::thread::Builder::new().stack_size(STACK).spawn(run).map_err(Fault::limit)?;
         c::console::flush_now_and_then()
     }
+}
 
-    fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
-        std::env::set_current_dir(folder::PATH).map_err(Fault::host)?;
-        donjon_file_observer::observe_data_folder()?;
-        watchdog::start()?;
-        let vm = Vm::new().map_err(fault)?;
-        self.vm.get_or_init(|| Mutex::new(Booted { vm, last_deployment: 0 }));
-        std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().stack_size(STACK);
-            thread.spawn_scoped(scope, || self.replay(deployments)).map(drop).map_err(Fault::limit)
-        })
-    }
-
-    fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
-        let mut booted = self.booted()?;
-        let Unpacked { code, variables } = self.publish(deployment)?;
-        booted.vm.deploy(code, variables)?;
-        booted.last_deployment = deployment.id;
-        Ok(())
-    }
-
+impl CallHandler for LuaImage {
     fn call(&self, call: Invocation, responder: Responder) {
         responder.respond(self.booted().and_then(|it| it.vm.call(&call.function, &call.arguments)));
     }
+}
 
+impl CommandHandler for LuaImage {
     fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault> {
         let (command, booted) = (decode(message).map_err(Fault::failed)?, self.booted()?);
         booted.vm.obey(command, booted.last_deployment).map(|report| encode(&report))
-    }
-
-    fn stack_size(&self) -> usize {
-        STACK
-    }
-
-    fn terminate(&self, status: i32) -> ! {
-        c::terminate(status)
     }
 }
 

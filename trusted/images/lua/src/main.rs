@@ -12,7 +12,7 @@ mod watchdog;
 fn main() {
     c::heap::share_one_arena();
     c::console::install();
-    donjon_workload::main(&image::LUA);
+    donjon_workload::main(&image::IMAGE);
     loop {
         std::thread::park();
     }

@@ -4,7 +4,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
-use donjon_core::{Deployment, Image, Invocation, PartBatches, Responder, folder};
+use donjon_core::{
+    CallHandler, CodeLoader, Deployment, Image, Invocation, Lifecycle, PartBatches, ProgramRunner,
+    Responder, Unpacker, folder,
+};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::value::Value;
 use donjon_workload::{libraries, shares_the_cores_process, workspace};
@@ -15,6 +18,9 @@ use crate::{call, clock, crash, input, process};
 
 /// How long calls that are under way may hold up a stop.
 const LAST_CALLS: Duration = Duration::from_secs(2);
+
+pub static IMAGE: Image =
+    Image::new(&NATIVE).with_loader(&NATIVE).with_runner(&NATIVE).with_calls(&NATIVE);
 
 pub static NATIVE: Native = Native {
     program: OnceLock::new(),
@@ -41,33 +47,7 @@ pub struct Program {
     pub arguments: Vec<String>,
 }
 
-impl Image for Native {
-    fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
-        workspace::unpack(id, parts)
-    }
-
-    fn discard(&self, id: u64) {
-        workspace::discard(id);
-    }
-
-    fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault> {
-        if arguments.iter().any(|argument| argument.contains('\0')) {
-            return Err(Fault::failed("an argument holds a zero byte"));
-        }
-        prepare()?;
-        if shares_the_cores_process() {
-            input::check_its_end();
-        }
-        self.surround(program)?;
-        libraries::provide(program)?;
-        let [module] = Module::all_of(program)?[..] else {
-            return Err(Fault::failed("a run takes one library"));
-        };
-        let arguments = [std::slice::from_ref(&module.name), arguments].concat();
-        self.program.get_or_init(|| Program { module, arguments });
-        Ok(())
-    }
-
+impl Lifecycle for Native {
     /// A library is loaded by the first call, so that one which crashes then can be replaced.
     fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
         prepare()?;
@@ -83,6 +63,32 @@ impl Image for Native {
         Ok(())
     }
 
+    /// As much as C code expects. Under SGX all of it counts against the memory limit.
+    fn stack_size(&self) -> usize {
+        if shares_the_cores_process() { 2 << 20 } else { 8 << 20 }
+    }
+
+    fn stop(&self) -> bool {
+        std::mem::forget(self.calling.try_write_for(LAST_CALLS));
+        false
+    }
+
+    fn terminate(&self, status: i32) -> ! {
+        process::terminate(status)
+    }
+}
+
+impl Unpacker for Native {
+    fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
+        workspace::unpack(id, parts)
+    }
+
+    fn discard(&self, id: u64) {
+        workspace::discard(id);
+    }
+}
+
+impl CodeLoader for Native {
     fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
         self.is_outdated.store(libraries::would_replace(deployment), Relaxed);
         if self.wants_restart() {
@@ -121,24 +127,32 @@ impl Image for Native {
     fn wants_restart(&self) -> bool {
         self.is_outdated.load(Relaxed)
     }
+}
 
+impl ProgramRunner for Native {
+    fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault> {
+        if arguments.iter().any(|argument| argument.contains('\0')) {
+            return Err(Fault::failed("an argument holds a zero byte"));
+        }
+        prepare()?;
+        if shares_the_cores_process() {
+            input::check_its_end();
+        }
+        self.surround(program)?;
+        libraries::provide(program)?;
+        let [module] = Module::all_of(program)?[..] else {
+            return Err(Fault::failed("a run takes one library"));
+        };
+        let arguments = [std::slice::from_ref(&module.name), arguments].concat();
+        self.program.get_or_init(|| Program { module, arguments });
+        Ok(())
+    }
+}
+
+impl CallHandler for Native {
     fn call(&self, call: Invocation, responder: Responder) {
         let _under_way = self.calling.read();
         responder.respond(self.invoke(&call.function, call.arguments));
-    }
-
-    /// As much as C code expects. Under SGX all of it counts against the memory limit.
-    fn stack_size(&self) -> usize {
-        if shares_the_cores_process() { 2 << 20 } else { 8 << 20 }
-    }
-
-    fn stop(&self) -> bool {
-        std::mem::forget(self.calling.try_write_for(LAST_CALLS));
-        false
-    }
-
-    fn terminate(&self, status: i32) -> ! {
-        process::terminate(status)
     }
 }
 

@@ -18,7 +18,7 @@ use donjon_protocol::fault::Fault;
 
 fn main() {
     heap::share_among_threads();
-    donjon_workload::main(&image::NATIVE);
+    donjon_workload::main(&image::IMAGE);
     let program = image::NATIVE.program.wait();
     match program.module.library().map(loader::Library::main) {
         Ok(Some(main)) => process::run(main, &program.arguments),

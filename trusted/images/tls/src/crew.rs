@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use donjon_core::Core;
 use donjon_protocol::sites;
 use rustix::process::Resource;
 
@@ -70,6 +71,7 @@ impl Post {
 }
 
 pub struct Crew {
+    pub core: &'static Core,
     posts: Vec<Post>,
     pub capacity: Capacity,
     /// Connections that are past their handshake.
@@ -83,7 +85,7 @@ pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<()>
 }
 
 impl Crew {
-    pub fn start(memory: u64) -> io::Result<&'static Self> {
+    pub fn start(core: &'static Core) -> io::Result<&'static Self> {
         let count = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_WORKERS);
         let (mut posts, mut inboxes) = (Vec::new(), Vec::new());
         for _ in 0..count {
@@ -93,11 +95,12 @@ impl Crew {
             inboxes.push((inbox, ear));
         }
         let crew: &Self = Box::leak(Box::new(Self {
+            core,
             posts,
-            capacity: Capacity::new(memory),
+            capacity: Capacity::new(core.identity.limits.memory),
             open: AtomicUsize::new(0),
             complaints: Complaints::default(),
-            prover: Prover::start()?,
+            prover: Prover::start(core)?,
         }));
         for (post, (inbox, ear)) in crew.posts.iter().zip(inboxes) {
             let worker = Worker::new(crew, &post.metrics, inbox, ear)?;

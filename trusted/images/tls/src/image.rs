@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use donjon_core::{Deployment, Image, KeyUser, PartBatches, enclave};
+use donjon_core::{
+    CodeLoader, CommandHandler, Core, CoreHandle, Deployment, Image, KeyHolder, KeyUser, Lifecycle,
+    PartBatches, Unpacker,
+};
 use donjon_keystore::Keystore;
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::encoding::{Bytes, Stored, decode, encode};
@@ -24,7 +27,13 @@ use crate::{coalescing, credentials, tickets};
 /// How often a configuration that did not come up at boot is tried again.
 const RETRY: Duration = Duration::from_secs(1);
 
-pub static IMAGE: Terminator = Terminator {
+pub static IMAGE: Image = Image::new(&TERMINATOR)
+    .with_loader(&TERMINATOR)
+    .with_keys(&TERMINATOR)
+    .with_commands(&TERMINATOR);
+
+pub static TERMINATOR: Terminator = Terminator {
+    core: CoreHandle::new(),
     booted: OnceLock::new(),
     unpacked: Mutex::new(BTreeMap::new()),
     state: Mutex::new(State {
@@ -37,6 +46,7 @@ pub static IMAGE: Terminator = Terminator {
 };
 
 pub struct Terminator {
+    core: CoreHandle,
     booted: OnceLock<Booted>,
     unpacked: Mutex<BTreeMap<u64, Arc<Configuration>>>,
     state: Mutex<State>,
@@ -64,9 +74,9 @@ impl Terminator {
     /// All that can fail comes before the workers hear of it.
     fn serve(&self, state: &mut State, configuration: Arc<Configuration>) -> Result<(), Fault> {
         let Booted { keystore, crew } = self.booted()?;
-        sockets::check(&configuration.reach(), &enclave().identity)?;
+        sockets::check(&configuration.reach(), self.core.get().identity)?;
         let service = Arc::new(Service::new(&configuration, keystore, crew.capacity.connections)?);
-        let listeners = sockets::listen(&service.doors, &state.listeners)?;
+        let listeners = sockets::listen(self.core.get(), &service.doors, &state.listeners)?;
         tickets::set_period(configuration.ticket_rotation);
         crew.serve(&service, &listeners);
         let (configuration, service) = (Some(configuration), Some(service));
@@ -81,7 +91,7 @@ impl Terminator {
         if let Err(fault) = self.serve(state, configuration)
             && state.trouble.replace(fault.clone()) != Some(fault.clone())
         {
-            enclave().remark(&format!("the configuration cannot be served: {fault}"));
+            self.core.get().logs.remark(&format!("the configuration cannot be served: {fault}"));
             self.state_changed.notify_all();
         }
     }
@@ -114,7 +124,36 @@ fn not_a_configuration() -> Fault {
     Fault::failed("a tls enclave takes one .toml file, with no --env and no --file")
 }
 
-impl Image for Terminator {
+impl Lifecycle for Terminator {
+    fn attach(&self, core: &'static Core) {
+        self.core.set(core);
+    }
+
+    /// A configuration that cannot be served does not fail the boot, or it could not be replaced.
+    fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
+        let keystore = Keystore::open(self.core.get())?;
+        let crew = Crew::start(self.core.get()).map_err(Fault::host)?;
+        self.booted.get_or_init(|| Booted { keystore, crew });
+        let mut state = self.state.lock();
+        state.configuration = deployments.last().map(|it| self.unpacked(it)).transpose()?;
+        self.refresh(&mut state);
+        Ok(())
+    }
+
+    /// Returns when the connections have drained, and so nothing is running.
+    fn stop(&self) -> bool {
+        // Held to the end, so that nothing opens the ports again.
+        let mut state = self.state.lock();
+        if let (Some(service), Some(booted)) = (state.service.take(), self.booted.get()) {
+            state.listeners.clear();
+            booted.crew.drain(service.timeouts.drain);
+        }
+        (state.configuration, state.trouble) = (None, None);
+        false
+    }
+}
+
+impl Unpacker for Terminator {
     fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
         let mut bytes = Vec::new();
         for batch in parts {
@@ -134,25 +173,45 @@ impl Image for Terminator {
     fn discard(&self, id: u64) {
         self.unpacked.lock().remove(&id);
     }
+}
 
-    /// A configuration that cannot be served does not fail the boot, or it could not be replaced.
-    fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
-        let keystore = Keystore::open(enclave())?;
-        let crew = Crew::start(enclave().identity.limits.memory).map_err(Fault::host)?;
-        self.booted.get_or_init(|| Booted { keystore, crew });
-        let mut state = self.state.lock();
-        state.configuration = deployments.last().map(|it| self.unpacked(it)).transpose()?;
-        self.refresh(&mut state);
-        Ok(())
-    }
-
+impl CodeLoader for Terminator {
     fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
         let (mut state, configuration) = (self.state.lock(), self.unpacked(deployment)?);
         let keystore = &self.booted()?.keystore;
         coalescing::check(&configuration, |label| stored_chain(keystore, label))?;
         self.serve(&mut state, configuration)
     }
+}
 
+impl CommandHandler for Terminator {
+    fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault> {
+        let Booted { keystore, crew } = self.booted()?;
+        tickets::leaving_no_copy(|| match decode(message).map_err(Fault::failed)? {
+            SitesCommand::Metrics => {
+                let (mut metrics, state) = (crew.metrics(), self.state.lock());
+                let limit = state.service.as_ref().map_or(0, |service| service.max_connections);
+                metrics.push(("max_connections".into(), limit as u64));
+                metrics.push(("listeners".into(), state.listeners.len() as u64));
+                Ok(encode(&metrics))
+            }
+            SitesCommand::Check(configuration) => {
+                coalescing::check(&configuration, |label| stored_chain(keystore, label))?;
+                Service::new(&configuration, keystore, crew.capacity.connections)?;
+                Ok(Vec::new())
+            }
+            SitesCommand::Trouble => Ok(encode(&self.state.lock().trouble)),
+            SitesCommand::SeedTickets { seed, membership } => {
+                let _state = self.state.lock();
+                tickets::seed(&seed, membership);
+                self.state_changed.notify_all();
+                Ok(Vec::new())
+            }
+        })
+    }
+}
+
+impl KeyHolder for Terminator {
     fn keys(&self) -> Result<Vec<(String, Digest)>, Fault> {
         self.booted()?.keystore.digests()
     }
@@ -199,42 +258,5 @@ impl Image for Terminator {
             self.refresh(&mut state);
         }
         Ok(answer)
-    }
-
-    fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault> {
-        let Booted { keystore, crew } = self.booted()?;
-        tickets::leaving_no_copy(|| match decode(message).map_err(Fault::failed)? {
-            SitesCommand::Metrics => {
-                let (mut metrics, state) = (crew.metrics(), self.state.lock());
-                let limit = state.service.as_ref().map_or(0, |service| service.max_connections);
-                metrics.push(("max_connections".into(), limit as u64));
-                metrics.push(("listeners".into(), state.listeners.len() as u64));
-                Ok(encode(&metrics))
-            }
-            SitesCommand::Check(configuration) => {
-                coalescing::check(&configuration, |label| stored_chain(keystore, label))?;
-                Service::new(&configuration, keystore, crew.capacity.connections)?;
-                Ok(Vec::new())
-            }
-            SitesCommand::Trouble => Ok(encode(&self.state.lock().trouble)),
-            SitesCommand::SeedTickets { seed, membership } => {
-                let _state = self.state.lock();
-                tickets::seed(&seed, membership);
-                self.state_changed.notify_all();
-                Ok(Vec::new())
-            }
-        })
-    }
-
-    /// Returns when the connections have drained, and so nothing is running.
-    fn stop(&self) -> bool {
-        // Held to the end, so that nothing opens the ports again.
-        let mut state = self.state.lock();
-        if let (Some(service), Some(booted)) = (state.service.take(), self.booted.get()) {
-            state.listeners.clear();
-            booted.crew.drain(service.timeouts.drain);
-        }
-        (state.configuration, state.trouble) = (None, None);
-        false
     }
 }

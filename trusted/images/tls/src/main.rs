@@ -31,5 +31,5 @@ static HEAP: donjon_keystore::WipingHeap = donjon_keystore::WipingHeap;
 fn main() {
     donjon_keystore::lock_heap();
     donjon_core::main(&image::IMAGE);
-    image::IMAGE.keep_house()
+    image::TERMINATOR.keep_house()
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
+use donjon_core::Core;
 use donjon_protocol::text::Escaped;
 use parking_lot::Mutex;
 
@@ -68,11 +69,11 @@ impl Metrics {
 pub struct Complaints(Mutex<[Option<Instant>; Counter::ALL.len()]>);
 
 impl Complaints {
-    pub fn log(&self, kind: Counter, now: Instant, message: Arguments) {
+    pub fn log(&self, core: &Core, kind: Counter, now: Instant, message: Arguments) {
         let last = &mut self.0.lock()[kind as usize];
         if last.is_none_or(|last| last + QUIET <= now) {
             *last = Some(now);
-            donjon_core::enclave().remark(&Escaped(&message.to_string()).to_string());
+            core.logs.remark(&Escaped(&message.to_string()).to_string());
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, mpsc};
 
+use donjon_core::Core;
 use donjon_protocol::encoding::frame;
 use donjon_protocol::evidence::Binding;
 use donjon_protocol::sites::{PROOF_EXPORTER_LABEL, SiteProof, proof_binding};
@@ -14,12 +15,12 @@ const QUEUE: usize = 32;
 pub struct Prover(mpsc::SyncSender<(End, Arc<Site>)>);
 
 impl Prover {
-    pub fn start() -> std::io::Result<Self> {
+    pub fn start(core: &'static Core) -> std::io::Result<Self> {
         let (queue, visitors) = mpsc::sync_channel::<(End, Arc<Site>)>(QUEUE);
         crate::crew::spawn("tls-prover", move || {
             for (mut end, site) in visitors {
                 // A proof fits a socket's buffer, so a visitor who does not read holds no one up.
-                if let Some(proof) = prove(&end, &site) {
+                if let Some(proof) = prove(core, &end, &site) {
                     end.send(&frame(&proof));
                     end.close_output(&Input::Ended);
                 }
@@ -34,9 +35,9 @@ impl Prover {
     }
 }
 
-fn prove(end: &End, site: &Site) -> Option<SiteProof> {
+fn prove(core: &Core, end: &End, site: &Site) -> Option<SiteProof> {
     let exporter = end.tls.as_ref()?.export_keying_material([0; 32], PROOF_EXPORTER_LABEL, None);
     let binding = proof_binding(&Binding(exporter.ok()?), &site.keys);
-    let attestation = donjon_core::enclave().attest(&binding).ok()?;
+    let attestation = core.attester.attest(&binding).ok()?;
     Some(SiteProof { attestation, keys: site.keys.clone() })
 }

@@ -38,7 +38,9 @@ impl Relay {
         first: &[u8],
     ) -> Option<Self> {
         let protocol = near.tls.as_ref().and_then(|tls| tls.alpn_protocol());
-        let dial = || target.dial(protocol).inspect_err(|error| blame(turn, target, error)).ok();
+        let dial = || {
+            target.dial(turn.core(), protocol).inspect_err(|error| blame(turn, target, error)).ok()
+        };
         let Some((_seat, mut far)) = turn.seat().and_then(|seat| Some((seat, dial()?))) else {
             near.reset_on_drop();
             return None;

@@ -5,6 +5,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use donjon_core::Core;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
 use donjon_protocol::sites::{Backend, Reach};
@@ -44,6 +45,7 @@ pub fn check(reach: &Reach, identity: &Identity) -> Result<(), Fault> {
 
 /// Keeps the sockets of `earlier` that are still wanted, so that none of their clients is lost.
 pub fn listen(
+    core: &Core,
     doors: &[(SocketAddr, Option<Arc<Target>>)],
     earlier: &[Listener],
 ) -> Result<Vec<Listener>, Fault> {
@@ -54,7 +56,7 @@ pub fn listen(
         let rivals: Vec<_> = rivals.filter(|old| old.address.port() == address.port()).collect();
         let socket = match earlier.iter().find(|old| old.address == address) {
             Some(old) => old.socket.clone(),
-            None => open(address, &rivals).map_err(|error| explain(address, &error))?.into(),
+            None => open(core, address, &rivals).map_err(|error| explain(address, &error))?.into(),
         };
         listeners.push(Listener { address, socket, tunnel });
     }
@@ -63,7 +65,7 @@ pub fn listen(
 
 /// `rivals` have the same port on another address, and are about to close. The port is shared with
 /// them for just that long, so that a second server on it is still an error.
-fn open(address: SocketAddr, rivals: &[&Listener]) -> io::Result<OwnedFd> {
+fn open(core: &Core, address: SocketAddr, rivals: &[&Listener]) -> io::Result<OwnedFd> {
     let socket = stream_socket(address)?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
     if address.is_ipv6() {
@@ -76,7 +78,7 @@ fn open(address: SocketAddr, rivals: &[&Listener]) -> io::Result<OwnedFd> {
         })
     };
     share(true)?;
-    let listening = donjon_core::enclave().listen_on(socket.as_fd(), address, BACKLOG);
+    let listening = core.host.listen_on(socket.as_fd(), address, BACKLOG);
     share(false)?;
     listening.map(|()| socket)
 }
@@ -103,13 +105,13 @@ fn stream_socket(address: SocketAddr) -> io::Result<OwnedFd> {
 }
 
 /// `may_speak_first` is whether the peer might answer and close before it has been sent anything.
-pub fn dial(address: &Backend, may_speak_first: bool) -> io::Result<End> {
+pub fn dial(core: &Core, address: &Backend, may_speak_first: bool) -> io::Result<End> {
     let address = match address {
-        Backend::Unix(path) => return Ok(End::new(donjon_core::enclave().dial(path)?.into())),
+        Backend::Unix(path) => return Ok(End::new(core.host.dial(path)?.into())),
         Backend::Tcp(address) => *address,
     };
     let mut end = End::new(TcpStream::from(stream_socket(address)?));
-    let connected = donjon_core::enclave().connect(end.socket.as_fd(), address, may_speak_first);
+    let connected = core.host.connect(end.socket.as_fd(), address, may_speak_first);
     end.connecting = match connected {
         // On loopback it is over already, which spares a round through epoll.
         Err(Errno::INPROGRESS) => end.socket.peer_addr().is_err(),

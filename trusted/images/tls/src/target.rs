@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use donjon_core::Core;
 use donjon_keystore::Keystore;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::sites::{self, Backend, ServerTrust};
@@ -52,8 +53,8 @@ impl Target {
     }
 
     /// `protocol` is what a site's visitor has agreed on, which the back end must then speak.
-    pub fn dial(&self, protocol: Option<&[u8]>) -> io::Result<End> {
-        let mut end = sockets::dial(&self.address, self.tls.is_none())?;
+    pub fn dial(&self, core: &Core, protocol: Option<&[u8]>) -> io::Result<End> {
+        let mut end = sockets::dial(core, &self.address, self.tls.is_none())?;
         if let Some((settings, name)) = self.tls.clone() {
             let alpn =
                 protocol.map_or_else(|| settings.alpn_protocols.clone(), |it| vec![it.into()]);

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use donjon_core::Core;
+
 use crate::crew::Crew;
 use crate::end::{End, MAX_BATCH};
 use crate::metrics::{Counter, Metrics};
@@ -33,6 +35,10 @@ impl Drop for Seat {
 }
 
 impl<'a> Turn<'a> {
+    pub fn core(&self) -> &'static Core {
+        self.crew.core
+    }
+
     pub fn new(crew: &'static Crew, metrics: &'static Metrics, service: &'a Service) -> Self {
         let share = crew.capacity.buffers / (crew.open.load(Relaxed) + 1);
         let batch = (share / MIN_BATCH * MIN_BATCH).clamp(MIN_BATCH, MAX_BATCH);
@@ -41,7 +47,7 @@ impl<'a> Turn<'a> {
 
     pub fn complain(&self, counter: Counter, message: Arguments) {
         self.metrics.add(counter, 1);
-        self.crew.complaints.log(counter, self.now, message);
+        self.crew.complaints.log(self.crew.core, counter, self.now, message);
     }
 
     /// Spares a handshake that could not be given a seat.

@@ -150,7 +150,7 @@ impl Worker {
             let data = EventData::new_u64(token);
             if let Err(error) = epoll::add(&self.table.epoll, &listener.socket, data, flags) {
                 let line = format!("a worker cannot watch {}: {error}", listener.address);
-                donjon_core::enclave().remark(&line);
+                self.crew.core.logs.remark(&line);
             }
         }
         self.is_resting = false;

@@ -1,14 +1,14 @@
 //! The [`Image`] that the core drives.
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::net::TcpStream;
 use std::sync::mpsc;
 use std::time::Duration;
 
 use donjon_core::{
-    ClusterEvent, Deployment, Image, Invocation, PartBatches, PeerNode, Responder, WorkloadSandbox,
-    enclave, folder,
+    CallHandler, ClusterEvent, ClusterNode, CodeLoader, CommandHandler, Core, CoreHandle,
+    Deployment, Image, Invocation, Lifecycle, PartBatches, PeerNode, ProgramRunner, ReleaseRunner,
+    Responder, Unpacker, folder,
 };
 use donjon_protocol::deploy::{Check, Release};
 use donjon_protocol::encoding::{decode, encode};
@@ -30,6 +30,7 @@ const OWN_CALL_LIMIT: Duration = Duration::from_secs(600);
 const QUESTION_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Beam {
+    core: CoreHandle,
     emulator: &'static dyn Emulator,
     boot: Mutex<Boot>,
     /// Of each deployment that is laid out.
@@ -50,9 +51,10 @@ struct Boot {
 const NOT_BOOTED: Boot =
     Boot { is_empty: false, started_as_member: None, release: None, rejection: None };
 
-impl Image for Beam {
-    fn sandbox(&self) -> Option<&dyn WorkloadSandbox> {
-        self.emulator.sandbox()
+impl Lifecycle for Beam {
+    fn attach(&self, core: &'static Core) {
+        self.core.set(core);
+        self.emulator.attach(core);
     }
 
     fn ended(&self) {
@@ -60,6 +62,42 @@ impl Image for Beam {
         self.variables.lock().clear();
     }
 
+    fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
+        self.emulator.boot(deployments)?;
+        self.boot.lock().is_empty = deployments.is_empty();
+        // An empty enclave starts no node, so that its first release need not wait for one to stop.
+        let Some(newest) = deployments.last() else { return self.ensure_member() };
+        let program = self.boot.lock().release.clone().map_or(Program::Node, Program::Release);
+        self.start(program, deployments, &[])?;
+        self.ask("erlang:node", Vec::new())?;
+        for deployment in deployments.iter().filter(|it| !modules(it).is_empty()) {
+            // After a change of runtime the owner must still be able to deploy what does load.
+            if let Err(fault) =
+                self.check(deployment).and_then(|()| self.load_checked(deployment, &[]))
+            {
+                self.core.get().logs.remark(&fault.message);
+                self.boot.lock().rejection = (deployment.id == newest.id).then_some(fault);
+            }
+        }
+        Ok(())
+    }
+
+    /// Unoptimised, the deepest value takes more stack to decode than the default.
+    #[cfg(debug_assertions)]
+    fn stack_size(&self) -> usize {
+        2 << 20
+    }
+
+    fn stop(&self) -> bool {
+        self.emulator.stop()
+    }
+
+    fn terminate(&self, status: i32) -> ! {
+        self.emulator.terminate(status)
+    }
+}
+
+impl Unpacker for Beam {
     fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
         let mut variables = Vec::new();
         let mut parts = parts.inspect(|batch| {
@@ -78,7 +116,24 @@ impl Image for Beam {
         self.variables.lock().remove(&id);
         self.emulator.discard(id);
     }
+}
 
+impl CodeLoader for Beam {
+    fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
+        // First, for a module may include one of them, or a transform may read it.
+        self.emulator.publish(deployment.id)?;
+        self.ensure_node()?;
+        self.check(deployment)?;
+        self.load_checked(deployment, &self.variables_of(deployment))
+    }
+
+    fn wants_restart(&self) -> bool {
+        self.core.get().cluster.node().is_some()
+            && self.boot.lock().started_as_member == Some(false)
+    }
+}
+
+impl ProgramRunner for Beam {
     fn run(&self, deployment: &Deployment, arguments: &[String]) -> Result<(), Fault> {
         self.emulator.publish(deployment.id)?;
         let program = match &modules(deployment)[..] {
@@ -90,13 +145,11 @@ impl Image for Beam {
         };
         self.start(program, std::slice::from_ref(deployment), arguments)
     }
+}
 
-    fn result(&self, name: &str) -> Option<Box<dyn Read + '_>> {
-        self.emulator.result(name)
-    }
-
+impl ReleaseRunner for Beam {
     fn install(&self, deployments: &[Deployment]) -> Result<(), Fault> {
-        if enclave().lowest_cpusvn().is_some() {
+        if self.core.get().attester.lowest_cpusvn().is_some() {
             crate::code::check_none_in(folder::PATH)?;
         }
         deployments.iter().try_for_each(|deployment| self.emulator.publish(deployment.id))?;
@@ -106,33 +159,13 @@ impl Image for Beam {
         Ok(())
     }
 
-    fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
-        self.emulator.boot(deployments)?;
-        self.boot.lock().is_empty = deployments.is_empty();
-        // An empty enclave starts no node, so that its first release need not wait for one to stop.
-        let Some(newest) = deployments.last() else { return self.ensure_member() };
-        let program = self.boot.lock().release.clone().map_or(Program::Node, Program::Release);
-        self.start(program, deployments, &[])?;
-        self.ask("erlang:node", Vec::new())?;
-        for deployment in deployments.iter().filter(|it| !modules(it).is_empty()) {
-            // After a change of runtime the owner must still be able to deploy what does load.
-            if let Err(fault) =
-                self.check(deployment).and_then(|()| self.load_checked(deployment, &[]))
-            {
-                enclave().remark(&fault.message);
-                self.boot.lock().rejection = (deployment.id == newest.id).then_some(fault);
-            }
-        }
-        Ok(())
-    }
-
     fn prove(&self, patience: Duration, check: Option<&Check>) -> Result<(), Fault> {
         self.boot.lock().rejection.clone().map_or(Ok(()), Err)?;
         let milliseconds = vec![(patience.as_millis() as i64).into()];
         let has_started =
             self.ask("donjon_health:await_started", milliseconds)? == Value::Bool(true);
         if !has_started && !patience.is_zero() {
-            enclave().remark(&format!(
+            self.core.get().logs.remark(&format!(
                 "the release's -s or -eval code still runs after {patience:?}, and is left to"
             ));
         }
@@ -155,26 +188,18 @@ impl Image for Beam {
             _ => None,
         }
     }
+}
 
-    fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
-        // First, for a module may include one of them, or a transform may read it.
-        self.emulator.publish(deployment.id)?;
-        self.ensure_node()?;
-        self.check(deployment)?;
-        self.load_checked(deployment, &self.variables_of(deployment))
-    }
-
-    fn wants_restart(&self) -> bool {
-        enclave().cluster.node().is_some() && self.boot.lock().started_as_member == Some(false)
-    }
-
+impl CallHandler for Beam {
     fn call(&self, call: Invocation, responder: Responder) {
         match self.ensure_node() {
             Ok(()) => self.emulator.call(call, responder),
             Err(fault) => responder.respond(Err(fault)),
         }
     }
+}
 
+impl CommandHandler for Beam {
     /// The owner's shell.
     fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault> {
         let Ok(Value::List(arguments)) = decode(message) else {
@@ -183,11 +208,13 @@ impl Image for Beam {
         self.ensure_node()?;
         self.ask("donjon_shell:exchange", arguments).map(|answer| encode(&answer))
     }
+}
 
+impl ClusterNode for Beam {
     /// Mnesia's files belong to a node's name, so a node that has one keeps it.
-    fn node(&self) -> Result<Option<String>, Fault> {
-        let name = enclave().identity.name.as_ref().map_or("", |name| name.as_str());
-        enclave().wait_until_booted()?;
+    fn node_name(&self) -> Result<Option<String>, Fault> {
+        let name = self.core.get().identity.name.as_ref().map_or("", |name| name.as_str());
+        self.core.get().state.wait_until_booted()?;
         let is_started = self.boot.lock().started_as_member.is_some();
         match is_started.then(|| self.ask("erlang:node", Vec::new())).transpose()? {
             Some(Value::Atom(node)) if node != NAMELESS => Ok(Some(node)),
@@ -204,39 +231,42 @@ impl Image for Beam {
     fn cluster_event(&self, event: ClusterEvent) {
         self.emulator.cluster_event(event);
         if let Err(fault) = self.ensure_member() {
-            enclave().remark(&fault.message);
+            self.core.get().logs.remark(&fault.message);
         }
     }
 
     fn connected(&self, peer: PeerNode, socket: TcpStream, tls: Option<Tls>) {
         self.emulator.connected(peer, socket, tls);
     }
-
-    /// Unoptimised, the deepest value takes more stack to decode than the default.
-    #[cfg(debug_assertions)]
-    fn stack_size(&self) -> usize {
-        2 << 20
-    }
-
-    fn stop(&self) -> bool {
-        self.emulator.stop()
-    }
-
-    fn terminate(&self, status: i32) -> ! {
-        self.emulator.terminate(status)
-    }
 }
 
 impl Beam {
     pub const fn new(emulator: &'static dyn Emulator) -> Self {
-        Self { emulator, boot: Mutex::new(NOT_BOOTED), variables: Mutex::new(BTreeMap::new()) }
+        Self {
+            core: CoreHandle::new(),
+            emulator,
+            boot: Mutex::new(NOT_BOOTED),
+            variables: Mutex::new(BTreeMap::new()),
+        }
+    }
+
+    pub const fn image(&'static self) -> Image {
+        Image::new(self)
+            .with_loader(self)
+            .with_runner(self)
+            .with_releases(self)
+            .with_calls(self)
+            .with_commands(self)
+            .with_node(self)
     }
 
     /// A member with nothing deployed still runs a node, if its runtime has an OTP for one.
     fn ensure_member(&self) -> Result<(), Fault> {
         let is_idle =
             matches!(*self.boot.lock(), Boot { is_empty: true, started_as_member: None, .. });
-        if is_idle && enclave().cluster.node().is_some() && self.emulator.exists(PLAIN_BOOT_SCRIPT)
+        if is_idle
+            && self.core.get().cluster.node().is_some()
+            && self.emulator.exists(PLAIN_BOOT_SCRIPT)
         {
             self.ensure_node()?;
             self.ask("erlang:node", Vec::new())?;
@@ -269,13 +299,13 @@ impl Beam {
             ));
         }
         // An enclave of one process has no user and no shell.
-        let login = &LOGIN_VARIABLES[..if self.emulator.sandbox().is_some() { 7 } else { 4 }];
+        let login = &LOGIN_VARIABLES[..if self.core.get().image.sandbox.is_some() { 7 } else { 4 }];
         let mut variables =
             BTreeMap::from_iter(login.iter().map(|&(name, it)| (name.into(), it.into())));
         variables.insert("ERL_CRASH_DUMP_BYTES".into(), crash_dump::MAX_SIZE.to_string());
         variables.extend(deployments.iter().flat_map(|it| self.variables_of(it)));
         variables.insert("ERL_CRASH_DUMP".into(), crash_dump::PATH.into());
-        let member = enclave().cluster.node();
+        let member = self.core.get().cluster.node();
         let is_member = member.is_some();
         self.emulator.start(Launch { program, variables, arguments: arguments.into(), member })?;
         boot.started_as_member = Some(is_member);

@@ -11,7 +11,7 @@ pub mod modules;
 
 use std::collections::BTreeMap;
 
-use donjon_core::Image;
+use donjon_core::{CallHandler, ClusterNode, Lifecycle, Unpacker};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::workload::Area;
 use donjon_workload::workspace;
@@ -32,7 +32,7 @@ pub const LOGIN_VARIABLES: [(&str, &str); 7] = [
 ];
 
 /// The emulator's side. Its calls wait until the node has booted.
-pub trait Emulator: Image {
+pub trait Emulator: Lifecycle + Unpacker + CallHandler + ClusterNode {
     /// Puts a deployment's files into the working directory.
     fn publish(&self, id: u64) -> Result<(), Fault>;
 

@@ -4,7 +4,7 @@ use std::io::Read;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, OnceLock};
 
-use donjon_core::{Snapshots, enclave};
+use donjon_core::{Core, Snapshots};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::value::Value;
 use donjon_protocol::workload::check_path;
@@ -22,10 +22,11 @@ impl Data {
         Self(OnceLock::new())
     }
 
-    pub fn mount(&self, store: &'static Store) -> Result<(), Fault> {
-        let (device, capacity) = (enclave().volume_device()?, enclave().identity.limits.memory);
+    pub fn mount(&self, core: &'static Core, store: &'static Store) -> Result<(), Fault> {
+        let (device, capacity) = (core.host.volume_device()?, core.identity.limits.memory);
         let flag = Arc::new(ChangeFlag::new().map_err(Fault::host)?);
-        let volume = Volume::serve(device, store, capacity, Surroundings(flag.clone()))?;
+        let volume =
+            Volume::serve(device, store, capacity, Surroundings { core, flag: flag.clone() })?;
         self.0.get_or_init(|| (volume, flag));
         Ok(())
     }
@@ -55,12 +56,12 @@ impl Data {
         Ok(&self.0.get().ok_or(Fault::failed("the data folder is not mounted"))?.0)
     }
 
-    pub fn publish(&self, init: &Init, id: u64) -> Result<(), Fault> {
+    pub fn publish(&self, core: &Core, init: &Init, id: u64) -> Result<(), Fault> {
         if self.0.get().is_none() {
             return init.ask(&Request::Publish(id)).map(drop);
         }
         let Value::Map(files) = init.ask(&Request::Published(id))? else { return Ok(()) };
-        let limits = &enclave().identity.limits;
+        let limits = &core.identity.limits;
         let mut room = limits.memory;
         for file in files {
             let (Value::Text(from), Value::Text(name)) = file else { continue };
@@ -68,7 +69,7 @@ impl Data {
             let mut bytes = Vec::new();
             init.open(from).take(room + 1).read_to_end(&mut bytes).map_err(Fault::failed)?;
             room = room.checked_sub(bytes.len() as u64).ok_or_else(|| limits.memory_fault())?;
-            enclave().provide(&name, bytes)?;
+            core.data.provide(&name, bytes)?;
         }
         Ok(())
     }
@@ -107,18 +108,21 @@ impl Snapshots for Data {
     }
 }
 
-struct Surroundings(Arc<ChangeFlag>);
+struct Surroundings {
+    core: &'static Core,
+    flag: Arc<ChangeFlag>,
+}
 
 impl donjon_volume::VolumeContext for Surroundings {
     fn changed(&self) {
-        self.0.raise();
+        self.flag.raise();
     }
 
     fn space(&self) -> Option<u64> {
-        enclave().host_space()
+        self.core.host.space()
     }
 
     fn remark(&self, line: &str) {
-        enclave().remark(line);
+        self.core.logs.remark(line);
     }
 }

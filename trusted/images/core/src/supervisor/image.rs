@@ -1,13 +1,13 @@
 //! Passes what the core asks of an image on to the sandbox.
 
-use std::io::Read;
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 
 use donjon_beam_driver::{Emulator, Launch};
 use donjon_core::{
-    Admission, ClusterEvent, Deployment, DirectCalls, Image, Invocation, PartBatches, PeerNode,
-    Responder, WorkloadSandbox, enclave, folder,
+    Admission, CallHandler, ClusterEvent, ClusterNode, CodeLoader, CommandHandler, Core,
+    Deployment, DirectCalls, Image, Invocation, Lifecycle, PartBatches, PeerNode, ProgramRunner,
+    Responder, Unpacker, WorkloadSandbox,
 };
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Kind;
@@ -18,12 +18,24 @@ use donjon_workload::messages::{ControlMessage, ImageRequest, ValueResult};
 use super::{Supervisor, broken};
 use crate::init::messages as init;
 
-/// An emulator starts only once its files are laid out, and takes nothing but calls.
-fn is_beam() -> bool {
-    enclave().identity.kind == Kind::Beam
-}
-
 impl Supervisor {
+    /// The jobs of an image whose own program runs in the sandbox. That program refuses those that
+    /// it does not do.
+    pub fn image(&'static self) -> Image {
+        Image::new(self)
+            .with_loader(self)
+            .with_runner(self)
+            .with_calls(self)
+            .with_commands(self)
+            .with_node(self)
+            .with_direct_calls(self)
+    }
+
+    /// An emulator starts only once its files are laid out, and takes nothing but calls.
+    fn is_beam(&self) -> bool {
+        self.core.get().identity.kind == Kind::Beam
+    }
+
     /// For the image's own program. What it has written is sealed before the answer is given.
     fn request(&self, request: ImageRequest) -> ValueResult {
         let worker = self.started(None)?;
@@ -32,44 +44,13 @@ impl Supervisor {
     }
 }
 
-impl Image for Supervisor {
-    fn sandbox(&self) -> Option<&dyn WorkloadSandbox> {
-        Some(self)
-    }
-
-    fn direct_calls(&self) -> Option<&dyn DirectCalls> {
-        Some(self)
-    }
-
-    fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
-        if is_beam() {
-            return self.init()?.unpack(id, parts);
-        }
-        let worker = self.started(None)?;
-        self.boot.lock().unpublished.insert(id);
-        self.outcome(&worker, worker.unpack(id, parts)).map(drop)
-    }
-
-    /// If it fails, the workload is ending, and all its files go.
-    fn discard(&self, id: u64) {
-        let _ = match is_beam() {
-            true => self.init().and_then(|it| it.ask(&init::Request::Discard(id))),
-            false => self.request(ImageRequest::Discard(id)),
-        };
-    }
-
-    fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault> {
-        let answer = self.running()?.request(ImageRequest::Run(program.clone(), arguments.into()));
-        // The program may have ended before its answer was sent.
-        answer.unwrap_or(Ok(Value::Null)).map(drop)
-    }
-
-    fn result(&self, name: &str) -> Option<Box<dyn Read + '_>> {
-        Some(Box::new(self.init.get()?.open(format!("{}/{name}", folder::PATH))))
+impl Lifecycle for Supervisor {
+    fn attach(&self, core: &'static Core) {
+        self.core.set(core);
     }
 
     fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
-        match is_beam() {
+        match self.is_beam() {
             true => Ok(()),
             false => {
                 let worker = self.started(None)?;
@@ -83,6 +64,31 @@ impl Image for Supervisor {
         }
     }
 
+    fn stack_size(&self) -> usize {
+        super::STACK
+    }
+}
+
+impl Unpacker for Supervisor {
+    fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
+        if self.is_beam() {
+            return self.init()?.unpack(id, parts);
+        }
+        let worker = self.started(None)?;
+        self.boot.lock().unpublished.insert(id);
+        self.outcome(&worker, worker.unpack(id, parts)).map(drop)
+    }
+
+    /// If it fails, the workload is ending, and all its files go.
+    fn discard(&self, id: u64) {
+        let _ = match self.is_beam() {
+            true => self.init().and_then(|it| it.ask(&init::Request::Discard(id))),
+            false => self.request(ImageRequest::Discard(id)),
+        };
+    }
+}
+
+impl CodeLoader for Supervisor {
     fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
         let answer = self.request(ImageRequest::Load(deployment.clone()))?;
         self.boot.lock().is_outdated = answer == Value::Bool(true);
@@ -92,9 +98,19 @@ impl Image for Supervisor {
     fn wants_restart(&self) -> bool {
         self.boot.lock().is_outdated
     }
+}
 
+impl ProgramRunner for Supervisor {
+    fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault> {
+        let answer = self.running()?.request(ImageRequest::Run(program.clone(), arguments.into()));
+        // The program may have ended before its answer was sent.
+        answer.unwrap_or(Ok(Value::Null)).map(drop)
+    }
+}
+
+impl CallHandler for Supervisor {
     fn call(&self, call: Invocation, responder: Responder) {
-        if !is_beam() {
+        if !self.is_beam() {
             return responder.respond(self.request(ImageRequest::Call(call)));
         }
         match self.running() {
@@ -102,14 +118,18 @@ impl Image for Supervisor {
             Err(why) => responder.respond(Err(why)),
         }
     }
+}
 
+impl CommandHandler for Supervisor {
     fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault> {
         match self.request(ImageRequest::Command(message.to_vec().into()))? {
             Value::Bytes(answer) => Ok(answer),
             _ => Err(Fault::failed("the workload's answer makes no sense")),
         }
     }
+}
 
+impl ClusterNode for Supervisor {
     fn cluster_event(&self, event: ClusterEvent) {
         if let ClusterEvent::Roster(members, _) = &event {
             self.relays.keep_only(members);
@@ -120,14 +140,10 @@ impl Image for Supervisor {
     fn connected(&self, peer: PeerNode, socket: TcpStream, tls: Option<Tls>) {
         let Some(tls) = tls else { return };
         self.tell_node(|worker| {
-            enclave().note_contact();
-            let relay = self.relays.add(peer.key, socket, tls)?;
+            self.core.get().deployed.note_contact();
+            let relay = self.relays.add(self.core.get(), peer.key, socket, tls)?;
             worker.order_with(&ControlMessage::Connected(peer), relay)
         });
-    }
-
-    fn stack_size(&self) -> usize {
-        super::STACK
     }
 }
 
@@ -156,11 +172,11 @@ impl DirectCalls for Supervisor {
 
 impl Emulator for Supervisor {
     fn publish(&self, id: u64) -> Result<(), Fault> {
-        self.data.publish(self.init()?, id)
+        self.data.publish(self.core.get(), self.init()?, id)
     }
 
     fn install_release(&self, id: u64) -> Result<String, Fault> {
-        match self.init()?.ask(&init::Request::Install(id, enclave().proven_deployments()))? {
+        match self.init()?.ask(&init::Request::Install(id, self.core.get().deployed.proven()))? {
             Value::Text(folder) => Ok(folder),
             _ => Err(Fault::failed("the sandbox's answer makes no sense")),
         }

@@ -4,7 +4,7 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
-use donjon_core::{PartBatches, enclave};
+use donjon_core::{Core, PartBatches};
 use donjon_protocol::encoding::read_frame;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::MAX_MESSAGE;
@@ -23,9 +23,9 @@ pub struct Init {
 
 impl Init {
     /// Gives the sandbox the core's own standard streams, which are pipes into the core.
-    pub fn connect() -> Result<Self, Fault> {
+    pub fn connect(core: &Core) -> Result<Self, Fault> {
         let (signals, theirs) = UnixStream::pair().map_err(Fault::host)?;
-        let init = Self { requests: Mutex::new(enclave().sandbox_socket()?.into()), signals };
+        let init = Self { requests: Mutex::new(core.host.sandbox_socket()?.into()), signals };
         let streams = [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()];
         for (number, stream) in (0..).zip(streams) {
             init.ask_with(&Request::Stream(number), stream)?;

@@ -15,7 +15,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use donjon_beam_driver::{Launch, crash_dump};
-use donjon_core::{Snapshots, WorkloadSandbox, enclave};
+use donjon_core::{CoreHandle, Snapshots, WorkloadSandbox};
 use donjon_protocol::exec::Exec;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Kind;
@@ -40,6 +40,7 @@ const NOTICE_PATIENCE: Duration = Duration::from_millis(100);
 const SIGKILL: u8 = 9;
 
 pub static SUPERVISOR: Supervisor = Supervisor {
+    core: CoreHandle::new(),
     init: OnceLock::new(),
     data: Data::new(),
     relays: Relays::new(),
@@ -48,6 +49,7 @@ pub static SUPERVISOR: Supervisor = Supervisor {
 };
 
 pub struct Supervisor {
+    core: CoreHandle,
     init: OnceLock<Init>,
     data: Data,
     relays: Relays,
@@ -71,7 +73,7 @@ const FRESH: Boot =
 
 impl WorkloadSandbox for Supervisor {
     fn mount(&self, store: &'static Store) -> Result<(), Fault> {
-        self.data.mount(store)
+        self.data.mount(self.core.get(), store)
     }
 
     fn sync(&self) -> Result<(), Fault> {
@@ -99,6 +101,10 @@ impl WorkloadSandbox for Supervisor {
         answer == Ok(Value::Bool(true))
     }
 
+    fn open(&self, path: String) -> Option<Box<dyn Read + '_>> {
+        Some(Box::new(self.init.get()?.open(path)))
+    }
+
     fn snapshots(&self) -> &dyn Snapshots {
         &self.data
     }
@@ -111,7 +117,8 @@ impl WorkloadSandbox for Supervisor {
     fn stop(&self, why: Fault) -> bool {
         let Some(worker) = self.begin_ending(why) else { return true };
         let is_asked = worker.is_ready() && worker.order(&ControlMessage::Stop).is_ok();
-        if is_asked && worker.ends_within(enclave().identity.limits.time_to_stop()).is_some() {
+        if is_asked && worker.ends_within(self.core.get().identity.limits.time_to_stop()).is_some()
+        {
             return true;
         }
         self.kill_worker(&worker);
@@ -151,12 +158,12 @@ impl Supervisor {
         if let Some(init) = self.init.get() {
             return Ok(init);
         }
-        let init = Init::connect().map(|init| self.init.get_or_init(|| init))?;
+        let init = Init::connect(self.core.get()).map(|init| self.init.get_or_init(|| init))?;
         donjon_core::spawn("donjon-exits", || {
             loop {
                 match SUPERVISOR.init.wait().next_exit() {
                     Ok(exit) => SUPERVISOR.exited(exit),
-                    Err(fault) => enclave().abort(fault),
+                    Err(fault) => SUPERVISOR.core.get().shutdown.abort(fault),
                 }
             }
         })?;
@@ -177,10 +184,10 @@ impl Supervisor {
         if let Some(worker) = &boot.worker {
             return Ok(worker.clone());
         }
-        let (worker, control) = Worker::new(serve).map_err(Fault::host)?;
+        let (worker, control) = Worker::new(self.core.get(), serve).map_err(Fault::host)?;
         let started = self.init()?.ask_with(&Request::Start(launch), control.as_fd());
         if let Value::Integer(pid) = started? {
-            enclave().report_workload(pid.try_into().ok());
+            self.core.get().host.report_workload(pid.try_into().ok());
         }
         Ok(boot.worker.insert(worker).clone())
     }
@@ -189,7 +196,7 @@ impl Supervisor {
     fn begin_ending(&self, why: Fault) -> Option<Arc<Worker>> {
         let mut boot = self.boot.lock();
         if boot.ending.is_none() {
-            enclave().workload_is_ending(&why);
+            self.core.get().state.begin_restart(Some(&why));
             boot.ending = Some(why);
             // The command of `--before` may be running.
             self.init.get().filter(|_| boot.worker.is_none()).into_iter().for_each(Init::kill);
@@ -218,24 +225,24 @@ impl Supervisor {
         }
         let Some(worker) = boot.worker.clone() else { return };
         drop(boot);
-        let (enclave, dump) = (enclave(), self.crash_dump());
-        let cause = match enclave.identity.kind {
+        let (core, dump) = (self.core.get(), self.crash_dump());
+        let cause = match core.identity.kind {
             // A node's own words would reach the audit log.
             Kind::Beam => worker.last_word().and(None),
             _ => worker.last_word(),
         };
         let is_out_of_memory = dump.as_deref().is_some_and(crash_dump::is_out_of_memory);
-        let cause = is_out_of_memory.then(|| enclave.identity.limits.memory_fault()).or(cause);
+        let cause = is_out_of_memory.then(|| core.identity.limits.memory_fault()).or(cause);
         let how = match exit {
             Exit::Status(status) => format!("exited with status {status}"),
             Exit::Signal(signal) => format!("was killed by signal {signal}"),
         };
-        if enclave.identity.name.is_none() {
-            enclave.exited(exit.status(), None, cause);
+        if core.identity.name.is_none() {
+            core.shutdown.exited(exit.status(), None, cause);
         }
         self.begin_ending(cause.unwrap_or(Fault::interrupted(format!("the workload {how}"))));
-        enclave.keep_remains(dump.as_deref());
-        enclave.report_workload(None);
+        core.output.keep_remains(dump.as_deref());
+        core.host.report_workload(None);
         let why = {
             let mut boot = self.boot.lock();
             boot.worker = None;
@@ -246,7 +253,7 @@ impl Supervisor {
     }
 
     fn crash_dump(&self) -> Option<Vec<u8>> {
-        if enclave().identity.kind != Kind::Beam {
+        if self.core.get().identity.kind != Kind::Beam {
             return None;
         }
         // The emulator stops at its limit only after the section that it is writing.
@@ -258,9 +265,9 @@ impl Supervisor {
 
 fn serve(ask: WorkloadRequest) -> ValueResult {
     match ask {
-        WorkloadRequest::Service(service) => enclave().serve_workload(service),
+        WorkloadRequest::Service(service) => SUPERVISOR.core.get().services.serve(service),
         WorkloadRequest::Print(stream, bytes) => {
-            bytes.chunks(CHUNK).for_each(|chunk| enclave().print(stream, chunk));
+            bytes.chunks(CHUNK).for_each(|chunk| SUPERVISOR.core.get().output.print(stream, chunk));
             Ok(Value::Null)
         }
         WorkloadRequest::Sync => SUPERVISOR.data.sync().map(|()| Value::Null),
@@ -268,7 +275,10 @@ fn serve(ask: WorkloadRequest) -> ValueResult {
             if !SUPERVISOR.boot.lock().unpublished.remove(&id) {
                 return Err(Fault::refused("that deployment is not being loaded"));
             }
-            SUPERVISOR.data.publish(SUPERVISOR.init()?, id).map(|()| Value::Null)
+            SUPERVISOR
+                .data
+                .publish(SUPERVISOR.core.get(), SUPERVISOR.init()?, id)
+                .map(|()| Value::Null)
         }
     }
 }
@@ -279,7 +289,7 @@ fn broken(worker: &Arc<Worker>) -> Fault {
         SUPERVISOR.kill_worker(worker);
         let why = Fault::interrupted("the workload broke its link to the core");
         worker.ends_within(EXIT_PATIENCE);
-        enclave().remark(&why.message);
+        SUPERVISOR.core.get().logs.remark(&why.message);
         why
     })
 }

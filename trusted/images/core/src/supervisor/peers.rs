@@ -6,7 +6,7 @@ use std::net::{Shutdown, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 
-use donjon_core::enclave;
+use donjon_core::Core;
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::tls::Tls;
 use parking_lot::Mutex;
@@ -16,6 +16,7 @@ const BUFFER: usize = 128 << 10;
 pub struct Relays(Mutex<Vec<Weak<Relay>>>);
 
 struct Relay {
+    core: &'static Core,
     key: PublicKey,
     peer: TcpStream,
     node: UnixStream,
@@ -28,9 +29,15 @@ impl Relays {
     }
 
     /// Gives the node's end.
-    pub fn add(&self, key: PublicKey, peer: TcpStream, tls: Tls) -> io::Result<UnixStream> {
+    pub fn add(
+        &self,
+        core: &'static Core,
+        key: PublicKey,
+        peer: TcpStream,
+        tls: Tls,
+    ) -> io::Result<UnixStream> {
         let (node, theirs) = UnixStream::pair()?;
-        let relay = Arc::new(Relay { key, peer, node, tls: tls.into() });
+        let relay = Arc::new(Relay { core, key, peer, node, tls: tls.into() });
         let mut relays = self.0.lock();
         relays.retain(|it| it.strong_count() > 0);
         relays.push(Arc::downgrade(&relay));
@@ -55,7 +62,7 @@ impl Relay {
     fn inward(&self) -> io::Result<()> {
         let (mut sealed, mut plain) = (vec![0; BUFFER], Vec::new());
         while let length @ 1.. = (&self.peer).read(&mut sealed)?
-            && enclave().cluster.lists(&self.key)
+            && self.core.cluster.lists(&self.key)
         {
             let opened = self.tls.lock().open_bytes(&sealed[..length], |it| plain.extend(it));
             opened.map_err(io::Error::other)?;
@@ -67,7 +74,7 @@ impl Relay {
     fn outward(&self) -> io::Result<()> {
         let (mut plain, mut sealed) = (vec![0; BUFFER], Vec::new());
         while let length @ 1.. = (&self.node).read(&mut plain)?
-            && enclave().cluster.lists(&self.key)
+            && self.core.cluster.lists(&self.key)
         {
             self.tls.lock().seal_bytes(&plain[..length], &mut sealed);
             (&self.peer).write_all(sealed.drain(..).as_slice())?;

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use donjon_core::{Invocation, PartBatches, Requester, Responder, enclave};
+use donjon_core::{Core, Invocation, PartBatches, Requester, Responder};
 use donjon_protocol::encoding::read_frame;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::session::{Envelope, MAX_MESSAGE};
@@ -54,35 +54,34 @@ struct Calls {
 
 impl Worker {
     /// Also gives the socket for the process to inherit. `serve` answers what it asks.
-    pub fn new(serve: fn(WorkloadRequest) -> ValueResult) -> io::Result<(Arc<Self>, OwnedFd)> {
+    pub fn new(
+        core: &'static Core,
+        serve: fn(WorkloadRequest) -> ValueResult,
+    ) -> io::Result<(Arc<Self>, OwnedFd)> {
         let ((orders, control), (asks, theirs)) = (UnixStream::pair()?, UnixStream::pair()?);
         orders.set_write_timeout(Some(ORDER_PATIENCE))?;
-        socket::send_with(
-            &orders,
-            &ControlMessage::Welcome(enclave().identity.clone().into()),
-            theirs,
-        )?;
+        socket::send_with(&orders, &ControlMessage::Welcome(core.identity.clone().into()), theirs)?;
         let events = orders.try_clone()?;
         let (is_ready, last_word, idle, shared, calls, changed) = Default::default();
         let orders = orders.into();
         let worker = Arc::new(Self { orders, is_ready, last_word, idle, shared, calls, changed });
         let listener = worker.clone();
-        donjon_core::spawn("donjon-events", move || listener.listen(&events))
+        donjon_core::spawn("donjon-events", move || listener.listen(core, &events))
             .and(donjon_core::spawn_with_stack("donjon-asks", super::STACK, move || {
-                _ = answer(&asks, serve)
+                _ = answer(core, &asks, serve)
             }))
             .map_err(io::Error::other)?;
         Ok((worker, control.into()))
     }
 
-    fn listen(&self, events: &UnixStream) {
+    fn listen(&self, core: &Core, events: &UnixStream) {
         let mut last_word = None;
         while let Ok(event) = read_frame(events, MAX_EVENT) {
             match event {
                 WorkloadEvent::Ready => self.is_ready.store(true, Relaxed),
                 WorkloadEvent::Ending(why) => _ = last_word.get_or_insert(why),
                 WorkloadEvent::Called(id, function, count, allowed) => {
-                    enclave().note_direct(id, &function, count, allowed)
+                    core.callers.directs.note_calls(id, &function, count, allowed)
                 }
                 WorkloadEvent::Settled => {
                     self.calls.lock().settles.1 += 1;
@@ -232,9 +231,13 @@ impl Worker {
     }
 }
 
-fn answer(asks: &UnixStream, serve: fn(WorkloadRequest) -> ValueResult) -> io::Result<()> {
+fn answer(
+    core: &Core,
+    asks: &UnixStream,
+    serve: fn(WorkloadRequest) -> ValueResult,
+) -> io::Result<()> {
     // A snapshot of Lua's globals can be as large as the memory.
-    let limit = socket::UNLIMITED.min(enclave().identity.limits.memory as usize);
+    let limit = socket::UNLIMITED.min(core.identity.limits.memory as usize);
     let mut reader = BufReader::new(asks);
     loop {
         socket::send(asks, &serve(read_frame(&mut reader, limit)?))?;

@@ -12,13 +12,13 @@ stand_in! {
     fn listen(socket: c_int, backlog: c_int) -> c_int => |real| {
         // SAFETY: `listen` takes no pointer, and fails if the descriptor is not a socket.
         let listen = || unsafe { real(socket, backlog) };
-        let Some(enclave) = donjon_core::started() else { return listen() };
+        let Some(core) = donjon_core::started() else { return listen() };
         if socket < 0 {
             return fail(libc::EBADF);
         }
         // SAFETY: the descriptor is not -1. It is only asked for its address, and is never closed.
         let listener = ManuallyDrop::new(unsafe { TcpListener::from_raw_fd(socket) });
-        let allowed = &enclave.identity.limits.listen;
+        let allowed = &core.identity.limits.listen;
         if !listener.local_addr().is_ok_and(|address| allowed.contains(&address.port())) {
             return fail(libc::EACCES);
         }

@@ -8,7 +8,6 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use donjon_core::enclave;
 use donjon_core::folder::{self, Recorder, moved_path};
 use parking_lot::Mutex;
 
@@ -87,7 +86,8 @@ pub struct Observer<'a> {
 
 /// Makes a change, unless the last ones could not be stored. Returns as a C function does.
 pub fn observe<T: From<i8>>(mut change: impl FnMut(&mut Observer) -> io::Result<T>) -> T {
-    let caught_up = if enclave().folder.has_failed() { sealing::catch_up() } else { Ok(()) };
+    let caught_up =
+        if donjon_core::global().data.folder.has_failed() { sealing::catch_up() } else { Ok(()) };
     returned(caught_up.and_then(|()| match observe_anyway(&mut change) {
         // Deleted files count against the limit until the next sync, so sync and try again.
         Err(error) if error.kind() == io::ErrorKind::StorageFull => {
@@ -101,13 +101,13 @@ pub fn observe<T: From<i8>>(mut change: impl FnMut(&mut Observer) -> io::Result<
 fn report_if_full(error: &io::Error) {
     static IS_REPORTED: AtomicBool = AtomicBool::new(false);
     if error.kind() == io::ErrorKind::StorageFull && !IS_REPORTED.swap(true, Relaxed) {
-        enclave().remark(&format!("a write was refused: {}", folder::outgrown()));
+        donjon_core::global().logs.remark(&format!("a write was refused: {}", folder::outgrown()));
     }
 }
 
 /// Like [`observe`], for a change that must succeed even when the host's disk is full.
 pub fn observe_anyway<T>(change: impl FnOnce(&mut Observer) -> T) -> T {
-    let recorder = &mut *enclave().folder.lock();
+    let recorder = &mut *donjon_core::global().data.folder.lock();
     sealing::count_change();
     with_recorder(recorder, change)
 }

@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
-use donjon_core::enclave;
 use donjon_core::folder::{Consistency, Recorder, until_settled};
 use donjon_protocol::fault::{Fault, FaultKind};
 
@@ -31,8 +30,7 @@ static WAKER: OnceLock<mpsc::SyncSender<()>> = OnceLock::new();
 /// for a named enclave whose core is in this process. Any other core hears of changes from the
 /// kernel.
 pub fn observe_data_folder() -> Result<(), Fault> {
-    if !donjon_core::started()
-        .is_some_and(|enclave| enclave.folder.observe(write_back_all_mappings))
+    if !donjon_core::started().is_some_and(|core| core.data.folder.observe(write_back_all_mappings))
     {
         return Ok(());
     }
@@ -64,7 +62,7 @@ fn write_back_all_mappings(recorder: &mut Recorder) {
 /// false if writers that cannot be paused left the files less consistent than is `needed`.
 fn seal(needed: Consistency, write_back: impl FnOnce(&mut Observer)) -> Result<bool, Fault> {
     let (needs_survey, mut changes) = (raw::may_change_files_unseen(), 0);
-    let is_sealed = enclave().folder.sync(needed, |recorder| {
+    let is_sealed = donjon_core::global().data.folder.sync(needed, |recorder| {
         changes = CHANGES.load(Relaxed);
         with_recorder(recorder, |observer| {
             write_back(observer);
@@ -134,7 +132,7 @@ fn is_file(descriptor: c_int) -> bool {
 
 /// The folder remembers and logs a failure, and each round tries again.
 fn seal_in_background(woken: &mpsc::Receiver<()>) {
-    let folder = &enclave().folder;
+    let folder = &donjon_core::global().data.folder;
     let (mut next_search, mut next_idle_search) =
         (Instant::now(), Instant::now() + IDLE_SEARCH_INTERVAL);
     let must_search = || has_streams() || mappings::exist() || raw::may_change_files_unseen();

@@ -5,16 +5,16 @@ use std::sync::OnceLock;
 use std::{fs, io};
 
 use donjon_beam_driver::{Beam, Emulator, Launch, Program, escript_header, modules};
-use donjon_core::enclave;
+use donjon_core::Core;
 use donjon_protocol::fault::Fault;
 use donjon_sgx_beam_launch::{CommandBuilder, EmulatorCommand, inetrc};
 use donjon_workload::workspace;
 
 use super::network::expect_udp_sockets;
 use super::refusals;
-use crate::emulator::ThisEmulator;
+use crate::emulator::{EMULATOR, ThisEmulator};
 
-pub static BEAM: Beam = Beam::new(&ThisEmulator);
+pub static BEAM: Beam = Beam::new(&EMULATOR);
 /// The main thread waits for this, and then calls the emulator's `main`.
 pub static COMMAND: OnceLock<EmulatorCommand> = OnceLock::new();
 
@@ -38,7 +38,7 @@ impl Emulator for ThisEmulator {
         if command.line.iter().any(|word| word.contains('\0')) {
             return Err(Fault::failed("an argument holds a zero byte"));
         }
-        prepare(&command).map_err(workspace::fault)?;
+        prepare(self.core.get(), &command).map_err(workspace::fault)?;
         COMMAND.get_or_init(|| command);
         Ok(())
     }
@@ -49,10 +49,10 @@ impl Emulator for ThisEmulator {
 }
 
 /// Logs what the workload will not get, and writes its resolver's settings.
-fn prepare(command: &EmulatorCommand) -> io::Result<()> {
+fn prepare(core: &Core, command: &EmulatorCommand) -> io::Result<()> {
     command.notices.iter().for_each(|notice| refusals::log(notice));
     expect_udp_sockets(command.udp_at_boot);
-    let resolver = enclave().resolver();
+    let resolver = core.host.resolver();
     fs::write(inetrc::FALLBACK, inetrc::text(resolver, ""))?;
     fs::write(inetrc::PATH, inetrc::text(resolver, &command.inetrc))
 }

@@ -43,7 +43,7 @@ stand_in! {
         explained(result, || {
             // SAFETY: the caller's address stays valid until `bind` returns, and is only read.
             let address = parse(unsafe { bytes(address.cast(), size as usize) })?;
-            let allowed = &donjon_core::enclave().identity.limits.listen;
+            let allowed = &donjon_core::global().identity.limits.listen;
             Some(match address.port() {
                 0 => NO_CHOSEN_PORT.into(),
                 port if allowed.contains(&port) => format!("the host refused port {port}"),

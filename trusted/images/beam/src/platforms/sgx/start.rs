@@ -38,7 +38,7 @@ extern "C" fn enclave_main(_: c_int, _: *mut *mut c_char, _: *mut *mut c_char) -
         eprintln!("{error}");
         return 1;
     }
-    with_signals_blocked(|| donjon_core::main(&BEAM));
+    with_signals_blocked(|| donjon_core::main(&BEAM.image()));
     let EmulatorCommand { line, variables, .. } = COMMAND.wait();
     let text = |word: &String| CString::new(word.as_str()).unwrap_or_default().into_raw();
     let arguments = line.iter().map(text).chain([ptr::null_mut()]).collect::<Vec<_>>().leak();

@@ -83,9 +83,9 @@ stand_in! {
         // SAFETY: the caller of `read` lends `size` writable bytes at `buffer`.
         let result = unsafe { real(file, buffer, size) };
         if let (0, 1.., Ok(length)) = (file, size, result.try_into())
-            && let Some(enclave) = donjon_core::started()
+            && let Some(core) = donjon_core::started()
         {
-            enclave.count_input(length);
+            core.count_input(length);
         }
         result
     }

@@ -6,18 +6,24 @@ use donjon_protocol::session::{Answer, Request};
 use donjon_protocol::text::Size;
 use donjon_protocol::workload::{Contents, ContentsHasher, Part};
 
-use crate::session::Session;
+use crate::request_reader::RequestReader;
 
 /// The parts of a workload as they come off a session, checked and hashed.
 pub struct Upload<'a> {
-    session: &'a mut Session,
-    inventory: ContentsHasher,
+    identity: &'a Identity,
+    client: &'a mut RequestReader,
+    hasher: ContentsHasher,
     bytes_left: u64,
 }
 
 impl<'a> Upload<'a> {
-    pub fn accept(session: &'a mut Session, id: u64, size: u64) -> Result<Self, Fault> {
-        let memory = session.enclave.identity.limits.memory;
+    pub fn accept(
+        identity: &'a Identity,
+        client: &'a mut RequestReader,
+        id: u64,
+        size: u64,
+    ) -> Result<Self, Fault> {
+        let memory = identity.limits.memory;
         if size > memory {
             return Err(Fault::limit(format!(
                 "the workload takes {}, over the memory limit of {}; raise it with --memory",
@@ -25,24 +31,24 @@ impl<'a> Upload<'a> {
                 Size(memory)
             )));
         }
-        session.link.send(id, Answer::Done);
-        Ok(Self { session, inventory: ContentsHasher::default(), bytes_left: size })
+        client.link().send(id, Answer::Done);
+        Ok(Self { identity, client, hasher: ContentsHasher::default(), bytes_left: size })
     }
 
     pub fn finish(self) -> Result<Contents, Fault> {
-        let contents = self.inventory.finish()?;
-        check_pin(&self.session.enclave.identity, &contents)?;
+        let contents = self.hasher.finish()?;
+        check_pin(self.identity, &contents)?;
         Ok(contents)
     }
 
     fn receive(&mut self) -> Result<Option<Vec<Part>>, Fault> {
-        let parts = match self.session.next_request()?.map(|(request, _)| request.body) {
+        let parts = match self.client.next_request()?.map(|(request, _)| request.body) {
             Some(Request::Parts(parts)) => parts,
             Some(Request::End) => return Ok(None),
             _ => return Err(Fault::failed("the workload broke off")),
         };
         for part in &parts {
-            self.inventory.add(part)?;
+            self.hasher.add(part)?;
             if let Part::Data(bytes) = part {
                 self.bytes_left = (self.bytes_left.checked_sub(bytes.len() as u64))
                     .ok_or(Fault::failed("the workload is larger than was announced"))?;
@@ -60,7 +66,7 @@ impl Iterator for Upload<'_> {
     }
 }
 
-/// Variables and files are shut out too, since either can carry code.
+/// A pinned enclave takes no variables or files either, since both can carry code.
 pub fn check_pin(identity: &Identity, contents: &Contents) -> Result<(), Fault> {
     match &identity.pin {
         Some(pin) if pin.code != contents.code_digest() => {

@@ -2,12 +2,15 @@
 
 use std::collections::VecDeque;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::net::TcpStream;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use donjon_channel::{Channel, Ring, UntrustedFd, descriptor};
-use donjon_protocol::crypto::Secret;
+use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::encoding::Deframer;
+use donjon_protocol::evidence::Binding;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::tls::{Acceptor, Tls};
 use parking_lot::Mutex;
@@ -15,22 +18,22 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
-use crate::Enclave;
-use crate::access::Principal;
 use crate::link::TlsLink;
-use crate::session::Session;
 
-/// Past this, an old connection makes way.
+/// With this many connections waiting, an old one is dropped for each new one.
 const MAX_WAITING: usize = 512;
-const PATIENCE: Duration = Duration::from_secs(30);
+const WAIT_LIMIT: Duration = Duration::from_secs(30);
 
-pub struct Gate {
+pub struct Handshakes {
     acceptor: Mutex<Acceptor>,
     arrivals: Mutex<VecDeque<UntrustedFd>>,
-    bell: (PipeReader, PipeWriter),
+    /// A byte in this pipe wakes the thread.
+    wakeup: (PipeReader, PipeWriter),
+    takes_descriptors: bool,
 }
 
-struct Waiting {
+/// A connection that has no session yet.
+pub struct PendingConnection {
     socket: UntrustedFd,
     tls: Tls,
     deadline: Instant,
@@ -39,59 +42,63 @@ struct Waiting {
     offer: Option<UntrustedFd>,
 }
 
-impl Gate {
-    pub fn new() -> Result<Self, Fault> {
+impl Handshakes {
+    /// `takes_descriptors` is whether the platform can take a descriptor for a ring.
+    pub fn new(takes_descriptors: bool) -> Result<Self, Fault> {
         let acceptor = Acceptor::new(&Secret::random()).map_err(Fault::failed)?.into();
-        let bell = io::pipe().map_err(Fault::host)?;
-        rustix::io::ioctl_fionbio(&bell.1, true).map_err(Fault::host)?;
-        Ok(Self { acceptor, arrivals: Mutex::default(), bell })
+        let wakeup = io::pipe().map_err(Fault::host)?;
+        rustix::io::ioctl_fionbio(&wakeup.1, true).map_err(Fault::host)?;
+        Ok(Self { acceptor, arrivals: Mutex::default(), wakeup, takes_descriptors })
     }
 
-    /// Shakes hands with this key from now on. Other members know the enclave by it.
+    /// Uses this key in all later handshakes. Other members of a cluster know the enclave by it.
     pub fn present(&self, key: &Secret) -> Result<(), Fault> {
         *self.acceptor.lock() = Acceptor::new(key).map_err(Fault::failed)?;
         Ok(())
     }
 
-    pub fn admit(&self, socket: OwnedFd) {
+    pub fn add(&self, socket: OwnedFd) {
         let mut arrivals = self.arrivals.lock();
         if arrivals.len() == MAX_WAITING {
             arrivals.pop_front();
         }
         arrivals.push_back(UntrustedFd::new(socket));
-        self.ring();
+        self.wake();
     }
 
-    /// Has the gate look again, for a connection came or a seat is free.
-    pub fn ring(&self) {
-        // A full pipe has rung already.
-        let _ = (&self.bell.1).write(&[0]);
+    /// Has the thread look again, because a connection has come or a session has ended.
+    pub fn wake(&self) {
+        // If the pipe is full, the thread is about to wake anyway.
+        let _ = (&self.wakeup.1).write(&[0]);
     }
 
-    pub fn serve(&self, enclave: &'static Enclave) -> ! {
+    /// `start` is offered each connection in each round, and returns those that must still wait.
+    pub fn serve(&self, start: impl Fn(PendingConnection) -> Option<PendingConnection>) -> ! {
         let mut waiting = VecDeque::new();
         loop {
             let readable = self.wait(&waiting);
             let now = Instant::now();
             let mut readable = readable.into_iter();
             waiting.retain_mut(|peer| {
-                (readable.next() != Some(true) || peer.advance(enclave)) && now < peer.deadline
+                (readable.next() != Some(true) || peer.advance(self.takes_descriptors))
+                    && now < peer.deadline
             });
-            waiting = waiting.into_iter().filter_map(|peer| peer.seat(enclave)).collect();
+            waiting = waiting.into_iter().filter_map(&start).collect();
 
             for socket in std::mem::take(&mut *self.arrivals.lock()) {
                 if waiting.len() == MAX_WAITING {
-                    // Of the larger group, so that neither can crowd the other out.
+                    // Connections are either in their handshake or past it. The oldest of the larger
+                    // group is dropped, so that neither group can crowd the other out.
                     let crowd =
                         waiting.iter().filter(|peer| peer.established).count() > MAX_WAITING / 2;
                     waiting.remove(
                         waiting.iter().position(|peer| peer.established == crowd).unwrap_or(0),
                     );
                 }
-                waiting.extend(self.acceptor.lock().accept().map(|tls| Waiting {
+                waiting.extend(self.acceptor.lock().accept().map(|tls| PendingConnection {
                     socket,
                     tls,
-                    deadline: now + PATIENCE,
+                    deadline: now + WAIT_LIMIT,
                     established: false,
                     offer: None,
                 }));
@@ -100,28 +107,30 @@ impl Gate {
     }
 
     /// Tells, for each peer, whether it has sent something or hung up.
-    fn wait(&self, waiting: &VecDeque<Waiting>) -> Vec<bool> {
+    fn wait(&self, waiting: &VecDeque<PendingConnection>) -> Vec<bool> {
         let peers = waiting.iter().map(|peer| PollFd::new(&peer.socket, PollFlags::IN));
-        let mut polled: Vec<_> = peers.chain([PollFd::new(&self.bell.0, PollFlags::IN)]).collect();
-        let patience = waiting.front().and_then(|oldest| {
+        let mut polled: Vec<_> =
+            peers.chain([PollFd::new(&self.wakeup.0, PollFlags::IN)]).collect();
+        let timeout = waiting.front().and_then(|oldest| {
             Timespec::try_from(oldest.deadline.saturating_duration_since(Instant::now())).ok()
         });
         // After an interruption nothing is ready, and the caller comes round again.
-        let _ = rustix::event::poll(&mut polled, patience.as_ref());
+        let _ = rustix::event::poll(&mut polled, timeout.as_ref());
         let mut ready: Vec<_> = polled.iter().map(|fd| !fd.revents().is_empty()).collect();
         if ready.pop() == Some(true) {
-            let _ = (&self.bell.0).read(&mut [0; 1024]);
+            let _ = (&self.wakeup.0).read(&mut [0; 1024]);
         }
         ready
     }
 }
 
-impl Waiting {
-    /// Gives false if the peer is to be dropped. A client says nothing before it has the evidence.
-    fn advance(&mut self, enclave: &Enclave) -> bool {
+impl PendingConnection {
+    /// Returns false if the connection is to be dropped. That includes one that sends more after
+    /// its handshake, since a client says nothing before it has the evidence.
+    fn advance(&mut self, takes_descriptors: bool) -> bool {
         let mut received = [0; 8192];
         let (socket, flags) = (&self.socket, RecvFlags::DONTWAIT);
-        let length = match enclave.identity.platform.capabilities().takes_descriptors {
+        let length = match takes_descriptors {
             true => descriptor::receive_each(socket, &mut received, flags, |it| {
                 self.offer = Some(UntrustedFd::new(it))
             }),
@@ -141,30 +150,20 @@ impl Waiting {
             && healthy
     }
 
-    /// Starts the peer's session if it can, and else gives the peer back. No stranger queues.
-    fn seat(self, enclave: &'static Enclave) -> Option<Self> {
-        let Some((key, binding)) = self.established.then(|| self.tls.established()).flatten()
-        else {
-            return Some(self);
-        };
-        if let Some(member) = enclave.cluster.peer(&key) {
-            enclave.note_own("peer", member.name.as_str());
-            enclave.welcome(member, self.socket.into_inner().into(), self.tls);
-            return None;
-        }
-        let caller = enclave.access.identify(key);
-        if !enclave.seats.has_room_for(&caller) {
-            return (!matches!(caller, Principal::Stranger(_))).then_some(self);
-        }
-        let offer = self.offer.filter(|_| !matches!(caller, Principal::Stranger(_)));
+    /// The key that the other end has proved, and the binding, once the handshake is done.
+    pub fn established(&self) -> Option<(PublicKey, Binding)> {
+        self.established.then(|| self.tls.established()).flatten()
+    }
+
+    pub fn into_socket(self) -> (TcpStream, Tls) {
+        (self.socket.into_inner().into(), self.tls)
+    }
+
+    /// With `accepts_ring`, the link uses the shared memory that the other end has offered.
+    pub fn into_link(self, accepts_ring: bool) -> Arc<TlsLink> {
+        let offer = self.offer.filter(|_| accepts_ring);
         let ring =
             offer.and_then(|it| Ring::accept(it.as_fd()).inspect(|_| drop(it.into_inner())).ok());
-        let channel = Channel::new(self.socket.into_inner().into(), ring);
-        let session = Session::new(enclave, caller, TlsLink::new(channel, self.tls));
-        // Without a thread the session is dropped, which closes it.
-        let _ = crate::spawn_with_stack("donjon-session", enclave.image.stack_size(), move || {
-            session.serve(&binding)
-        });
-        None
+        TlsLink::new(Channel::new(self.socket.into_inner().into(), ring), self.tls)
     }
 }
