@@ -7,7 +7,7 @@ mod key;
 mod lc;
 mod rejection;
 mod replica;
-mod shelf;
+mod table;
 mod wiping;
 
 use std::sync::Arc;
@@ -23,69 +23,69 @@ use donjon_protocol::text::{Escaped, Size};
 
 pub use heap::lock_heap;
 pub use key::PrivateKey;
-use shelf::{Record, Shelf};
+use table::{KeyRecord, KeyTable};
 pub use wiping::WipingHeap;
 
 pub struct Keystore {
     core: &'static Core,
-    shelf: Shelf,
+    keys: KeyTable,
 }
 
 impl Keystore {
     /// Open it once, when the sealed store is open.
     pub fn open(core: &'static Core) -> Result<Self, Fault> {
-        let shelf = Shelf::open(core.state.store()?, core.identity.limits.memory)?;
+        let keys = KeyTable::open(core.state.store()?, core.identity.limits.memory)?;
         let locked = heap::locked_bytes();
-        if core.host.needs_locked_memory() && shelf.used() >= locked {
+        if core.host.needs_locked_memory() && keys.used() >= locked {
             core.logs.remark(&format!(
                 "only {} of memory is locked, so keys can be swapped out; encrypt the host's swap \
                  or turn it off",
                 Size(locked)
             ));
         }
-        Ok(Self { core, shelf })
+        Ok(Self { core, keys })
     }
 
-    /// It stays usable after it has been deleted, for as long as it is held.
+    /// A key stays usable after it has been deleted, for as long as it is held.
     pub fn key(&self, label: &str) -> Result<Arc<PrivateKey>, Fault> {
-        Ok(self.shelf.ready(&label.into())?.key)
+        Ok(self.keys.parsed(&label.into())?.key)
     }
 
     pub fn describe(&self, label: &str) -> Result<KeyInfo, Fault> {
-        Ok(self.shelf.record(&label.into())?.info)
+        Ok(self.keys.record(&label.into())?.info)
     }
 
-    /// No lock is held while a key works or is generated.
+    /// No lock is held while a key is used or generated.
     pub fn serve(&self, request: KeyRequest, user: &KeyUser) -> Result<KeyAnswer, Fault> {
         let visible = user.sees;
         let use_key =
-            |key: &KeyRef| self.shelf.ready(key).and_then(|it| (user.record_use)().map(|()| it));
+            |key: &KeyRef| self.keys.parsed(key).and_then(|it| (user.record_use)().map(|()| it));
         let described = |info| KeyAnswer::Key(Some(Box::new(info)));
         if let KeyRequest::Certify(key, _) | KeyRequest::Delete(key) = &request {
-            self.shelf.record(key).and_then(|_| (user.record_use)())?;
+            self.keys.record(key).and_then(|_| (user.record_use)())?;
         }
         Ok(match request {
             KeyRequest::Sign { key, scheme, input } => {
                 KeyAnswer::Signature(use_key(&key)?.key.sign(scheme, &input)?.into())
             }
             KeyRequest::Decrypt { key, padding, ciphertext } => {
-                let ready = use_key(&key)?;
-                if padding == Padding::Pkcs1 && !ready.pkcs1_decrypt {
+                let parsed = use_key(&key)?;
+                if padding == Padding::Pkcs1 && !parsed.pkcs1_decrypt {
                     return Err(Fault::refused(format!(
                         "the key `{}` decrypts only OAEP; PKCS#1 v1.5 is for keys that were \
                          generated or imported with --allow-pkcs1-decrypt",
                         Escaped(&key.label)
                     )));
                 }
-                KeyAnswer::Plaintext(ready.key.decrypt(&padding, &ciphertext)?)
+                KeyAnswer::Plaintext(parsed.key.decrypt(&padding, &ciphertext)?)
             }
             KeyRequest::Describe(label) if !visible(&label) => KeyAnswer::Key(None),
             KeyRequest::Describe(label) => {
-                KeyAnswer::Key(self.shelf.find(&label)?.map(|record| record.info.into()))
+                KeyAnswer::Key(self.keys.find(&label)?.map(|record| record.info.into()))
             }
             KeyRequest::List { id, after } => {
                 let id = id.as_ref().map(|id| id.as_slice());
-                let (keys, more) = self.shelf.page(id, after.as_deref(), visible)?;
+                let (keys, more) = self.keys.page(id, after.as_deref(), visible)?;
                 KeyAnswer::Page { keys, more }
             }
             KeyRequest::Generate(new, key_type) => {
@@ -96,12 +96,12 @@ impl Keystore {
                 self.check_new(&new).and_then(|()| (user.record_use)())?;
                 described(self.add(new, &PrivateKey::import(&material)?, false, chain)?)
             }
-            KeyRequest::Certify(key, chain) => described(self.shelf.amend(&key, |info| {
+            KeyRequest::Certify(key, chain) => described(self.keys.amend(&key, |info| {
                 check_chain(&chain, &info.spki)?;
                 info.chain = chain;
                 Ok(())
             })?),
-            KeyRequest::Delete(key) => described(self.shelf.remove(&key)?),
+            KeyRequest::Delete(key) => described(self.keys.remove(&key)?),
             KeyRequest::Attest(label) if !visible(&label) => return Err(missing(&label)),
             KeyRequest::Attest(label) => {
                 KeyAnswer::Origin(self.core.attester.sign(&self.origin(label)?))
@@ -118,7 +118,7 @@ impl Keystore {
         if mechanisms.is_some_and(|listed| listed.len() > MAX_MECHANISMS) {
             return Err(Fault::limit(format!("a key may list {MAX_MECHANISMS} mechanisms")));
         }
-        self.shelf.check_free(&new.label)
+        self.keys.check_free(&new.label)
     }
 
     fn add(
@@ -144,11 +144,11 @@ impl Keystore {
             chain,
             usage: new.usage,
         };
-        self.shelf.insert(Record { info, pkcs8: key.to_pkcs8()? })
+        self.keys.insert(KeyRecord { info, pkcs8: key.to_pkcs8()? })
     }
 
     fn origin(&self, label: String) -> Result<Origin, Fault> {
-        let info = self.shelf.record(&KeyRef { label, fingerprint: None })?.info;
+        let info = self.keys.record(&KeyRef { label, fingerprint: None })?.info;
         if !info.generated {
             return Err(Fault::failed(format!(
                 "the key `{}` was imported, so the enclave cannot vouch for where it has been",
@@ -159,7 +159,8 @@ impl Keystore {
     }
 }
 
-/// Certificates are only kept here, never believed, so they need no parser. This catches a mix-up.
+/// Certificates are only stored here, never trusted, so they need no parser. This check only
+/// catches a mix-up.
 fn check_chain(chain: &[Bytes], spki: &[u8]) -> Result<(), Fault> {
     if chain.iter().map(|certificate| certificate.len() + 32).sum::<usize>() > MAX_CHAIN {
         return Err(Fault::limit(format!("a key's certificates may have {MAX_CHAIN} bytes")));

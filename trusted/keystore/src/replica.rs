@@ -6,7 +6,7 @@ use donjon_protocol::fault::Fault;
 use zeroize::Zeroizing;
 
 use crate::Keystore;
-use crate::shelf::Record;
+use crate::table::KeyRecord;
 
 impl Keystore {
     /// Each label, with the hash of all that is public about its key.
@@ -14,7 +14,7 @@ impl Keystore {
         let mut digests: Vec<(String, Digest)> = Vec::new();
         loop {
             let after = digests.last().map(|(label, _)| label.as_str());
-            let (keys, more) = self.shelf.page(None, after, &|_| true)?;
+            let (keys, more) = self.keys.page(None, after, &|_| true)?;
             digests.extend(keys.iter().map(|key| (key.label.clone(), Digest::of(&encode(key)))));
             if !more {
                 return Ok(digests);
@@ -23,11 +23,11 @@ impl Keystore {
     }
 
     pub fn export(&self, label: &str) -> Result<Zeroizing<Vec<u8>>, Fault> {
-        Ok(self.shelf.record(&label.into())?.to_stored().into())
+        Ok(self.keys.record(&label.into())?.to_stored().into())
     }
 
     /// Takes the place of any key with the same label.
     pub fn import(&self, exported: &[u8]) -> Result<(), Fault> {
-        self.shelf.replace(&Record::from_stored(exported).map_err(Fault::failed)?)
+        self.keys.replace(&KeyRecord::from_stored(exported).map_err(Fault::failed)?)
     }
 }

@@ -10,7 +10,7 @@ const FIRST: InodeNumber = 1 << 62;
 
 #[derive(Default)]
 pub struct ProvidedFiles {
-    files: BTreeMap<InodeNumber, ProvidedFile>,
+    files: BTreeMap<InodeNumber, ProvidedInode>,
     by_name: BTreeMap<InodeNumber, BTreeMap<Vec<u8>, InodeNumber>>,
     by_position: BTreeMap<(InodeNumber, InodeNumber), Vec<u8>>,
     /// How many provided files each directory holds, at any depth. A directory that holds any
@@ -22,7 +22,7 @@ pub struct ProvidedFiles {
     pub made: Vec<(InodeNumber, Vec<u8>, InodeNumber)>,
 }
 
-pub struct ProvidedFile {
+pub struct ProvidedInode {
     pub inode: Inode,
     pub contents: Vec<u8>,
     /// The kernel's references, plus one while the file has its name.
@@ -34,7 +34,7 @@ pub fn is_provided(number: InodeNumber) -> bool {
 }
 
 impl ProvidedFiles {
-    pub fn file(&self, number: InodeNumber) -> Result<&ProvidedFile> {
+    pub fn file(&self, number: InodeNumber) -> Result<&ProvidedInode> {
         Ok(self.files.get(&number).ok_or(Errno::NOENT)?)
     }
 
@@ -67,7 +67,7 @@ impl ProvidedFiles {
         self.count += 1;
         (inode.names, inode.length) = (1, contents.len() as u64);
         inode.blocks = inode.length.div_ceil(donjon_tree::BLOCK);
-        self.files.insert(number, ProvidedFile { inode, contents, references: 1 });
+        self.files.insert(number, ProvidedInode { inode, contents, references: 1 });
         self.remove(place, &above);
         above.into_iter().for_each(|directory| *self.holders.entry(directory).or_default() += 1);
         self.by_position.insert((place.directory, number), place.name.into());

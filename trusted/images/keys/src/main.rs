@@ -14,20 +14,20 @@ use zeroize::Zeroizing;
 #[global_allocator]
 static HEAP: donjon_keystore::WipingHeap = donjon_keystore::WipingHeap;
 
-struct Keys {
+struct KeysImage {
     core: CoreHandle,
     keystore: OnceLock<Keystore>,
 }
 
-static KEYS: Keys = Keys { core: CoreHandle::new(), keystore: OnceLock::new() };
+static KEYS: KeysImage = KeysImage { core: CoreHandle::new(), keystore: OnceLock::new() };
 
-impl Keys {
+impl KeysImage {
     fn store(&self) -> Result<&Keystore, Fault> {
         self.keystore.get().ok_or_else(|| Fault::failed("the key store is not open"))
     }
 }
 
-impl Lifecycle for Keys {
+impl Lifecycle for KeysImage {
     fn attach(&self, core: &'static Core) {
         self.core.set(core);
     }
@@ -38,7 +38,7 @@ impl Lifecycle for Keys {
     }
 }
 
-impl KeyHolder for Keys {
+impl KeyHolder for KeysImage {
     fn keys(&self) -> Result<Vec<(String, Digest)>, Fault> {
         self.store()?.digests()
     }

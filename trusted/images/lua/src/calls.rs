@@ -6,7 +6,7 @@ use donjon_protocol::text::Escaped;
 use donjon_protocol::value::Value;
 use mlua::{Function, MultiValue};
 
-use crate::c::convert::{Budget, into_lua};
+use crate::c::convert::{AnswerBudget, into_lua};
 use crate::c::interrupt::{self, OUT_OF_MEMORY};
 use crate::vm::{Vm, fault};
 
@@ -15,12 +15,12 @@ const LONGEST_ERROR: usize = 64 << 10;
 const MAX_ARGUMENTS: usize = 100_000;
 
 /// A function's results, or what it raised.
-type Outcome = Result<MultiValue, mlua::Value>;
+type PcallResult = Result<MultiValue, mlua::Value>;
 
 impl Vm {
     pub fn call(&self, name: &str, arguments: &[Value]) -> Result<Value, Fault> {
         let function = self.functions.get(name).ok_or_else(|| self.unknown(name))?;
-        let mut budget = Budget::new();
+        let mut budget = AnswerBudget::new();
         self.limited(|| match arguments {
             [Value::Atom(word), batch @ ..] if word == EACH => {
                 let outcomes = batch.iter().map(|it| self.call_in_batch(function, it, &mut budget));
@@ -42,7 +42,7 @@ impl Vm {
         &self,
         function: &Function,
         arguments: &Value,
-        budget: &mut Budget,
+        budget: &mut AnswerBudget,
     ) -> Result<Value, Fault> {
         let Value::List(arguments) = arguments else {
             return Err(Fault::failed("each call of a batch is a list of arguments"));
@@ -65,7 +65,7 @@ impl Vm {
         Ok(Value::List(vec![Value::Text(failure.message)]))
     }
 
-    fn apply(&self, function: &Function, arguments: &[Value]) -> Result<Outcome, Fault> {
+    fn apply(&self, function: &Function, arguments: &[Value]) -> Result<PcallResult, Fault> {
         if arguments.len() > MAX_ARGUMENTS {
             return Err(Fault::limit(format!("a call takes {MAX_ARGUMENTS} arguments at most")));
         }
@@ -74,7 +74,11 @@ impl Vm {
 
     /// Calls a function with `pcall`. Only a limit is a fault; an error that the function raises is
     /// a result.
-    pub fn protected(&self, function: &Function, arguments: MultiValue) -> Result<Outcome, Fault> {
+    pub fn protected(
+        &self,
+        function: &Function,
+        arguments: MultiValue,
+    ) -> Result<PcallResult, Fault> {
         let called = self.stock.pcall.call((function, arguments));
         let (succeeded, mut results): (bool, MultiValue) = called.map_err(fault)?;
         if succeeded && interrupt::reached().is_none() {
@@ -91,7 +95,7 @@ impl Vm {
 
     /// A fault that also carries the raised value, unless the message holds all of it.
     fn fault_with_value(&self, raised: &mlua::Value) -> Fault {
-        let whole = match Budget::new().take(&self.lua, raised) {
+        let whole = match AnswerBudget::new().take(&self.lua, raised) {
             Ok(Value::Text(text)) if text.len() <= LONGEST_ERROR => None,
             // On the wire, a null here would mean that nothing was raised.
             Ok(Value::Null) => Some(pack_results(Vec::new())),

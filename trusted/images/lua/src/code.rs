@@ -12,15 +12,15 @@ use donjon_workload::{ask, identity};
 use mlua::{Function, IntoLuaMulti, Lua, MultiValue};
 use parking_lot::Mutex;
 
-use crate::c::loading::Object;
+use crate::c::loading::SharedObject;
 
 /// Files of code, by their names in the workload.
-pub type Files = BTreeMap<String, Arc<[u8]>>;
+pub type CodeFiles = BTreeMap<String, Arc<[u8]>>;
 
-pub static FILES: Mutex<Files> = Mutex::new(BTreeMap::new());
+pub static FILES: Mutex<CodeFiles> = Mutex::new(BTreeMap::new());
 /// The modules that the owner has been asked for. Each is asked for only once in a run.
 static ASKED: Mutex<Vec<String>> = Mutex::new(Vec::new());
-static OBJECTS: Mutex<BTreeMap<Digest, Object>> = Mutex::new(BTreeMap::new());
+static OBJECTS: Mutex<BTreeMap<Digest, SharedObject>> = Mutex::new(BTreeMap::new());
 
 /// The name under which `require` finds a script.
 pub fn stem(script: &str) -> &str {
@@ -94,12 +94,12 @@ fn ask_owner(name: &str) -> bool {
     true
 }
 
-fn open(bytes: &[u8]) -> Result<Object, String> {
+fn open(bytes: &[u8]) -> Result<SharedObject, String> {
     let (digest, mut objects) = (Digest::of(bytes), OBJECTS.lock());
     if let Some(object) = objects.get(&digest) {
         return Ok(*object);
     }
-    let object = Object::open(Path::new(&format!("/work/objects/{digest}.so")), bytes)?;
+    let object = SharedObject::open(Path::new(&format!("/work/objects/{digest}.so")), bytes)?;
     objects.insert(digest, object);
     Ok(object)
 }

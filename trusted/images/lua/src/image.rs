@@ -14,8 +14,8 @@ use donjon_protocol::workload::{Area, NEEDED, Part};
 use donjon_workload::workspace;
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::code::{FILES, Files};
-use crate::state::Snapshot;
+use crate::code::{CodeFiles, FILES};
+use crate::state::GlobalsSnapshot;
 use crate::vm::{Vm, fault};
 use crate::{c, watchdog};
 
@@ -29,18 +29,18 @@ static LUA: LuaImage = LuaImage { unpacked: Mutex::new(BTreeMap::new()), vm: Onc
 
 struct LuaImage {
     unpacked: Mutex<BTreeMap<u64, Unpacked>>,
-    /// Of a named enclave.
-    vm: OnceLock<Mutex<Booted>>,
+    /// Only a named enclave has one.
+    vm: OnceLock<Mutex<BootedVm>>,
 }
 
-struct Booted {
+struct BootedVm {
     vm: Vm,
     last_deployment: u64,
 }
 
 #[derive(Default)]
 struct Unpacked {
-    code: Files,
+    code: CodeFiles,
     variables: Vec<(String, String)>,
 }
 
@@ -50,7 +50,7 @@ impl Lifecycle for LuaImage {
         donjon_file_observer::observe_data_folder()?;
         watchdog::start()?;
         let vm = Vm::new().map_err(fault)?;
-        self.vm.get_or_init(|| Mutex::new(Booted { vm, last_deployment: 0 }));
+        self.vm.get_or_init(|| Mutex::new(BootedVm { vm, last_deployment: 0 }));
         std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(STACK);
             thread.spawn_scoped(scope, || self.replay(deployments)).map(drop).map_err(Fault::limit)
@@ -133,12 +133,12 @@ impl CallHandler for LuaImage {
 impl CommandHandler for LuaImage {
     fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault> {
         let (command, booted) = (decode(message).map_err(Fault::failed)?, self.booted()?);
-        booted.vm.obey(command, booted.last_deployment).map(|report| encode(&report))
+        booted.vm.run_command(command, booted.last_deployment).map(|report| encode(&report))
     }
 }
 
 impl LuaImage {
-    fn booted(&self) -> Result<MutexGuard<'_, Booted>, Fault> {
+    fn booted(&self) -> Result<MutexGuard<'_, BootedVm>, Fault> {
         let vm = self.vm.get().ok_or_else(|| Fault::failed("this enclave is for one run"));
         vm.map(|vm| vm.try_lock().unwrap_or_else(|| watchdog::queue(|| vm.lock())))
     }
@@ -152,7 +152,8 @@ impl LuaImage {
         Ok(self.unpacked.lock().remove(&deployment.id).unwrap_or_default())
     }
 
-    /// A snapshot may need a C module of a deployment that this one has since replaced.
+    /// Makes a later deployment's modules available early. A snapshot may need a C module of an
+    /// earlier deployment that this one has since replaced.
     fn lend_modules(&self, deployment: &Deployment) -> Result<(), Fault> {
         let (unpacked, mut files) = (self.unpacked.lock(), FILES.lock());
         for (name, bytes) in unpacked.get(&deployment.id).iter().flat_map(|it| &it.code) {
@@ -163,8 +164,8 @@ impl LuaImage {
         donjon_workload::libraries::provide(deployment).map(drop)
     }
 
-    /// Runs the deployments and restores the snapshot, in the order in which they were made.
-    /// What fails is only logged, for the owner must be able to deploy what mends it.
+    /// Runs the deployments and restores the snapshot, in the order in which they were made. A
+    /// failure is only logged, since the owner must be able to deploy a fix.
     fn replay(&self, deployments: &[Deployment]) {
         let log = |fault: Fault| donjon_workload::remark(&fault.message);
         let load = |deployments: &[Deployment]| {
@@ -176,7 +177,7 @@ impl LuaImage {
                 self.discard(deployment.id);
             }
         };
-        let snapshot = Snapshot::sealed().map_err(log).ok().flatten();
+        let snapshot = GlobalsSnapshot::sealed().map_err(log).ok().flatten();
         let seen = snapshot.as_ref().map_or(0, |snapshot| snapshot.last_deployment);
         let (before, after) = deployments.split_at(deployments.partition_point(|it| it.id <= seen));
         load(before);

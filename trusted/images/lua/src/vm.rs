@@ -9,7 +9,7 @@ use mlua::{Function, Lua, Table, Value};
 
 use crate::c::interrupt::{self, Limit};
 use crate::c::{self, MainThread, console, heap, program};
-use crate::code::{self, FILES, Files};
+use crate::code::{self, CodeFiles, FILES};
 use crate::watchdog;
 
 pub struct Vm {
@@ -86,7 +86,12 @@ impl Vm {
     }
 
     /// Runs the one script among `files`, and ends the enclave.
-    pub fn run(self, files: Files, variables: &[(String, String)], arguments: &[String]) -> Fault {
+    pub fn run(
+        self,
+        files: CodeFiles,
+        variables: &[(String, String)],
+        arguments: &[String],
+    ) -> Fault {
         let [(name, text)] = scripts(&files).collect::<Vec<_>>()[..] else {
             return Fault::failed("a run takes one script");
         };
@@ -126,7 +131,11 @@ impl Vm {
     }
 
     /// Runs each script among `files`. If one fails, the code that was there before stays.
-    pub fn deploy(&mut self, files: Files, variables: Vec<(String, String)>) -> Result<(), Fault> {
+    pub fn deploy(
+        &mut self,
+        files: CodeFiles,
+        variables: Vec<(String, String)>,
+    ) -> Result<(), Fault> {
         let mut environment = self.variables.clone();
         environment.extend(variables);
         c::set_environment(environment.iter());
@@ -208,7 +217,7 @@ impl Vm {
     }
 }
 
-fn scripts(files: &Files) -> impl Iterator<Item = (&str, &[u8])> {
+fn scripts(files: &CodeFiles) -> impl Iterator<Item = (&str, &[u8])> {
     let scripts = files.iter().filter(|(name, _)| matches!(Code::of(name), Code::Script(_)));
     scripts.map(|(name, text)| (name.as_str(), &text[..]))
 }

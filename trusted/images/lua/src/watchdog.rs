@@ -9,7 +9,7 @@ use donjon_protocol::fault::Fault;
 use donjon_workload::identity;
 use parking_lot::{Condvar, Mutex};
 
-use crate::c::interrupt::Worker;
+use crate::c::interrupt::InterruptibleThread;
 
 /// How long Lua has to reach its hook. It never does in a finalizer, nor inside a C function.
 const GRACE: Duration = Duration::from_secs(2);
@@ -30,13 +30,13 @@ struct Watch {
     /// When the last call began. It stays set after the call, so that the next call need not wake
     /// the watchdog.
     began: Option<Instant>,
-    work: Option<(Worker, Option<Requester>)>,
+    work: Option<(InterruptibleThread, Option<Requester>)>,
     /// When the caller was found to have gone.
     abandoned: Option<Instant>,
 }
 
 pub fn start() -> Result<(), Fault> {
-    Worker::prepare();
+    InterruptibleThread::prepare();
     donjon_core::spawn("lua-watchdog", || {
         let mut watch = WATCH.lock();
         loop {
@@ -99,7 +99,7 @@ pub fn queue<T>(wait: impl FnOnce() -> T) -> T {
 }
 
 pub fn within_time<T>(work: impl FnOnce() -> T) -> T {
-    let worker = Some((Worker::current(), Requester::current()));
+    let worker = Some((InterruptibleThread::current(), Requester::current()));
     let watch = Watch { began: Some(Instant::now()), work: worker, abandoned: None };
     if std::mem::replace(&mut *WATCH.lock(), watch).began.is_none() {
         WORK_BEGAN.notify_one();

@@ -13,7 +13,7 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::session::MAX_VALUE;
 use donjon_protocol::value::Value;
 
-use crate::loader::Entry;
+use crate::loader::EntryPoint;
 use crate::storage;
 
 /// How much of a library's error message goes to the caller.
@@ -23,7 +23,7 @@ static SERVICES: raw::Services = raw::Services { give, give_buffer, fail, log, g
 
 /// The library is given the address of `public`, which is also the address of the whole context.
 #[repr(C)]
-struct Context {
+struct CallContext {
     public: raw::Call,
     result: Result<Value, Fault>,
     /// The last reason for a failure.
@@ -32,14 +32,15 @@ struct Context {
     lent: Vec<Lent>,
 }
 
-pub fn invoke(entry: Entry, arguments: Vec<Value>) -> Result<Value, Fault> {
+pub fn invoke(entry: EntryPoint, arguments: Vec<Value>) -> Result<Value, Fault> {
     let arguments = Lent::new(Value::List(arguments));
     let public = raw::Call {
         services: &SERVICES,
         arguments: std::ptr::with_exposed_provenance(arguments.view.word as usize),
         count: arguments.view.length,
     };
-    let mut context = Context { public, result: Ok(Value::Null), fault: None, lent: Vec::new() };
+    let mut context =
+        CallContext { public, result: Ok(Value::Null), fault: None, lent: Vec::new() };
     // SAFETY: the context and the arguments outlive the call. The rest is up to the owner's code.
     match unsafe { entry.0((&raw mut context).cast()) } {
         0 => context.result,
@@ -49,7 +50,7 @@ pub fn invoke(entry: Entry, arguments: Vec<Value>) -> Result<Value, Fault> {
     }
 }
 
-impl Context {
+impl CallContext {
     /// # Safety
     /// `call` is live, and no other reference to its context is in use.
     unsafe fn of<'a>(call: *mut raw::Call) -> &'a mut Self {
@@ -76,12 +77,12 @@ unsafe extern "C" fn give(call: *mut raw::Call, value: *const raw::Value) -> c_i
     // it is copied before the context is borrowed.
     let value = unsafe { donjon_c_values::copy(&*value) };
     // SAFETY: the library passes a live call, from one thread at a time.
-    unsafe { Context::of(call) }.set_result(value)
+    unsafe { CallContext::of(call) }.set_result(value)
 }
 
 unsafe extern "C" fn give_buffer(call: *mut raw::Call, length: usize) -> *mut u8 {
     // SAFETY: the library passes a live call, from one thread at a time.
-    let context = unsafe { Context::of(call) };
+    let context = unsafe { CallContext::of(call) };
     context.set_result(match length {
         ..=MAX_VALUE => Ok(Value::Bytes(vec![0; length])),
         _ => Err(donjon_c_values::too_large()),
@@ -94,7 +95,7 @@ unsafe extern "C" fn give_buffer(call: *mut raw::Call, length: usize) -> *mut u8
 
 unsafe extern "C" fn fail(call: *mut raw::Call, message: *const u8, length: usize) {
     // SAFETY: the library passes a live call, from one thread at a time.
-    let context = unsafe { Context::of(call) };
+    let context = unsafe { CallContext::of(call) };
     // SAFETY: the library passes `length` readable bytes.
     let message = unsafe { raw::slice(message, length.min(MAX_MESSAGE)) };
     context.fault = Some(Fault::failed(String::from_utf8_lossy(message)));
@@ -114,7 +115,7 @@ unsafe extern "C" fn get(
     out: *mut raw::Value,
 ) -> c_int {
     // SAFETY: the library passes a live call, from one thread at a time.
-    let context = unsafe { Context::of(call) };
+    let context = unsafe { CallContext::of(call) };
     // SAFETY: the library passes `length` readable bytes.
     let key = unsafe { raw::slice(key, length) };
     let outcome = storage::get(key).map(|value| {
@@ -139,14 +140,14 @@ unsafe extern "C" fn put(
     // SAFETY: the library passes `length` readable bytes.
     let key = unsafe { raw::slice(key, length) };
     // SAFETY: the library passes a live call, from one thread at a time.
-    let context = unsafe { Context::of(call) };
+    let context = unsafe { CallContext::of(call) };
     let outcome = value.and_then(|it| storage::put(key, &it));
     context.status(outcome)
 }
 
 unsafe extern "C" fn remove(call: *mut raw::Call, key: *const u8, length: usize) -> c_int {
     // SAFETY: the library passes a live call, from one thread at a time.
-    let context = unsafe { Context::of(call) };
+    let context = unsafe { CallContext::of(call) };
     // SAFETY: the library passes `length` readable bytes.
     let key = unsafe { raw::slice(key, length) };
     let outcome = storage::remove(key);

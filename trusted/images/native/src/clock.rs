@@ -10,17 +10,17 @@ use donjon_workload::identity;
 use parking_lot::{Condvar, Mutex};
 
 static LIMIT: OnceLock<Duration> = OnceLock::new();
-static CALLS: Mutex<Calls> = Mutex::new(Calls { begun: 0, starts: BTreeMap::new() });
+static CALLS: Mutex<RunningCalls> = Mutex::new(RunningCalls { begun: 0, starts: BTreeMap::new() });
 static BEGUN: Condvar = Condvar::new();
 
-struct Calls {
+struct RunningCalls {
     begun: u64,
     /// The start times of the calls that are under way, oldest first.
     starts: BTreeMap<u64, Instant>,
 }
 
 /// Counts against the limit until it is dropped.
-pub struct Timed(u64);
+pub struct CallTimer(u64);
 
 pub fn start() -> Result<(), Fault> {
     let Some(limit) = identity().limits.timeout else { return Ok(()) };
@@ -28,16 +28,16 @@ pub fn start() -> Result<(), Fault> {
     donjon_core::spawn("donjon-clock", move || watch(limit))
 }
 
-pub fn time() -> Option<Timed> {
+pub fn time() -> Option<CallTimer> {
     LIMIT.get()?;
     let calls = &mut *CALLS.lock();
     calls.begun += 1;
     calls.starts.insert(calls.begun, Instant::now());
     BEGUN.notify_one();
-    Some(Timed(calls.begun))
+    Some(CallTimer(calls.begun))
 }
 
-impl Drop for Timed {
+impl Drop for CallTimer {
     fn drop(&mut self) {
         CALLS.lock().starts.remove(&self.0);
     }

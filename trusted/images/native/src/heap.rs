@@ -11,9 +11,9 @@ const PAGE: usize = 4 << 10;
 const LARGE: usize = 4 << 20;
 
 #[global_allocator]
-static HEAP: Heap = Heap { is_abandoned: AtomicBool::new(false) };
+static HEAP: CrashSafeHeap = CrashSafeHeap { is_abandoned: AtomicBool::new(false) };
 
-struct Heap {
+struct CrashSafeHeap {
     is_abandoned: AtomicBool,
 }
 
@@ -32,7 +32,7 @@ pub fn abandon() {
 
 // SAFETY: a block is either the system allocator's, or fresh pages that nothing frees. The flag is
 // never cleared, so fresh pages never reach the system allocator.
-unsafe impl GlobalAlloc for Heap {
+unsafe impl GlobalAlloc for CrashSafeHeap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         match self.is_abandoned.load(SeqCst) {
             true => fresh_pages(layout),

@@ -13,7 +13,7 @@ use donjon_protocol::value::Value;
 use donjon_workload::{libraries, shares_the_cores_process, workspace};
 use parking_lot::{Mutex, RwLock};
 
-use crate::modules::{Module, Modules};
+use crate::modules::{DeployedLibraries, DeployedLibrary};
 use crate::{call, clock, crash, input, process};
 
 /// How long calls that are under way may hold up a stop.
@@ -31,9 +31,9 @@ pub static NATIVE: Native = Native {
 };
 
 pub struct Native {
-    /// That of a `run`, which the main thread waits for.
-    pub program: OnceLock<Program>,
-    modules: LazyLock<RwLock<Arc<Modules>>>,
+    /// The program of a `run`, which the main thread waits for.
+    pub program: OnceLock<RunProgram>,
+    modules: LazyLock<RwLock<Arc<DeployedLibraries>>>,
     /// Shared by the calls that are under way.
     calling: RwLock<()>,
     /// Whether the last deployment takes effect only with a restart.
@@ -42,22 +42,23 @@ pub struct Native {
     has_leftovers: AtomicBool,
 }
 
-pub struct Program {
-    pub module: &'static Module,
+pub struct RunProgram {
+    pub module: &'static DeployedLibrary,
     pub arguments: Vec<String>,
 }
 
 impl Lifecycle for Native {
-    /// A library is loaded by the first call, so that one which crashes then can be replaced.
+    /// A library is loaded only by the first call, so that one which crashes on loading can still
+    /// be replaced.
     fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
         prepare()?;
         clock::start()?;
         process::write_output_by_line();
         donjon_file_observer::observe_data_folder()?;
         for deployment in deployments {
-            self.surround(deployment)?;
+            self.set_up_environment(deployment)?;
             libraries::provide(deployment)?;
-            self.add(&Module::all_of(deployment)?);
+            self.add(&DeployedLibrary::all_of(deployment)?);
             self.discard(deployment.id);
         }
         Ok(())
@@ -94,12 +95,12 @@ impl CodeLoader for Native {
         if self.wants_restart() {
             return Ok(());
         }
-        let (before, new) = (self.modules.read().clone(), Module::all_of(deployment)?);
+        let (before, new) = (self.modules.read().clone(), DeployedLibrary::all_of(deployment)?);
         let had_leftovers = self.has_leftovers.load(Relaxed);
         if before.is_empty() {
             // The constructors of the first library may look for what is given with it.
             self.has_leftovers.store(true, Relaxed);
-            self.surround(deployment)?;
+            self.set_up_environment(deployment)?;
         }
         let provided = libraries::provide(deployment)?;
         if let Err(fault) = new.iter().try_for_each(|module| module.library().map(drop)) {
@@ -118,7 +119,7 @@ impl CodeLoader for Native {
             // Code that has run cannot be taken out, nor can its variables be changed safely.
             self.is_outdated.store(true, Relaxed);
         } else {
-            self.surround(deployment)?;
+            self.set_up_environment(deployment)?;
             self.add(&new);
         }
         Ok(())
@@ -138,13 +139,13 @@ impl ProgramRunner for Native {
         if shares_the_cores_process() {
             input::check_its_end();
         }
-        self.surround(program)?;
+        self.set_up_environment(program)?;
         libraries::provide(program)?;
-        let [module] = Module::all_of(program)?[..] else {
+        let [module] = DeployedLibrary::all_of(program)?[..] else {
             return Err(Fault::failed("a run takes one library"));
         };
         let arguments = [std::slice::from_ref(&module.name), arguments].concat();
-        self.program.get_or_init(|| Program { module, arguments });
+        self.program.get_or_init(|| RunProgram { module, arguments });
         Ok(())
     }
 }
@@ -161,20 +162,21 @@ impl Native {
         let modules = self.modules.read().clone();
         let function = modules.find(name)?;
         let result = {
-            let _turn = function.turn.map(Mutex::lock);
+            let _one_at_a_time = function.serial_lock.map(Mutex::lock);
             let _timed = clock::time();
             call::invoke(function.entry, arguments)
         };
         donjon_file_observer::seal_changes().and(result)
     }
 
-    fn add(&self, new: &[&'static Module]) {
+    fn add(&self, new: &[&'static DeployedLibrary]) {
         let mut modules = self.modules.write();
         *modules = modules.with(new).into();
     }
 
-    /// Puts a deployment's files and variables in place. If it has variables, no library has run.
-    fn surround(&self, deployment: &Deployment) -> Result<(), Fault> {
+    /// Puts a deployment's files and variables in place. A deployment with variables must come
+    /// before any library has run.
+    fn set_up_environment(&self, deployment: &Deployment) -> Result<(), Fault> {
         process::set_variables(&workspace::variables(deployment.id));
         workspace::publish(deployment.id)
     }

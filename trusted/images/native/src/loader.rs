@@ -10,11 +10,11 @@ use donjon_c_values::raw;
 /// What `DONJON_FUNCTION` puts before a name.
 const DECLARED: &str = "donjon_function_";
 
-pub type Main = unsafe extern "C" fn(c_int, *mut *mut c_char, *mut *mut c_char) -> c_int;
+pub type LibraryMain = unsafe extern "C" fn(c_int, *mut *mut c_char, *mut *mut c_char) -> c_int;
 
 /// A function that a library has declared.
 #[derive(Clone, Copy)]
-pub struct Entry(pub raw::Function);
+pub struct EntryPoint(pub raw::Function);
 
 /// It is never unloaded.
 pub struct Library(*mut c_void);
@@ -43,15 +43,16 @@ impl Library {
         Some(unsafe { libc::dlsym(self.0, name.as_ptr()) }).filter(|address| !address.is_null())
     }
 
-    pub fn function(&self, name: &str) -> Option<Entry> {
+    pub fn function(&self, name: &str) -> Option<EntryPoint> {
         let address = self.symbol(&CString::new([DECLARED, name].concat()).ok()?)?;
         // SAFETY: the macro gives such a name to a function of this type.
-        Some(Entry(unsafe { transmute::<*mut c_void, raw::Function>(address) }))
+        Some(EntryPoint(unsafe { transmute::<*mut c_void, raw::Function>(address) }))
     }
 
-    pub fn main(&self) -> Option<Main> {
+    pub fn main(&self) -> Option<LibraryMain> {
         // SAFETY: each of C's forms of `main` can be called as this one.
-        self.symbol(c"main").map(|address| unsafe { transmute::<*mut c_void, Main>(address) })
+        self.symbol(c"main")
+            .map(|address| unsafe { transmute::<*mut c_void, LibraryMain>(address) })
     }
 
     pub fn takes_one_at_a_time(&self) -> bool {

@@ -14,17 +14,17 @@ use donjon_workload::workspace;
 use parking_lot::{Mutex, RwLock};
 
 use crate::clock;
-use crate::loader::{Entry, Library};
+use crate::loader::{EntryPoint, Library};
 
-pub struct Module {
+pub struct DeployedLibrary {
     pub name: String,
     /// Each has a folder of its own, since the loader identifies a library by its path.
     folder: String,
     library: OnceLock<Library>,
-    turn: Mutex<()>,
+    serial_lock: Mutex<()>,
 }
 
-impl Module {
+impl DeployedLibrary {
     /// Takes a deployment's libraries out of its folder, and runs none of them.
     pub fn all_of(deployment: &Deployment) -> Result<Vec<&'static Self>, Fault> {
         static COUNT: AtomicU64 = AtomicU64::new(0);
@@ -34,8 +34,8 @@ impl Module {
             fs::create_dir(&folder)?;
             fs::set_permissions(&path, fs::Permissions::from_mode(0o700))?;
             fs::rename(path, format!("{folder}{name}"))?;
-            let (library, turn) = Default::default();
-            Ok(&*Box::leak(Box::new(Self { name: name.clone(), folder, library, turn })))
+            let (library, serial_lock) = Default::default();
+            Ok(&*Box::leak(Box::new(Self { name: name.clone(), folder, library, serial_lock })))
         };
         let names = deployment.contents.code.keys().filter(|name| !name.starts_with(NEEDED));
         names.map(take).collect::<Result<_, _>>().map_err(workspace::fault)
@@ -65,47 +65,47 @@ impl Module {
 }
 
 #[derive(Clone, Copy)]
-pub struct Function {
-    pub entry: Entry,
+pub struct ResolvedFunction {
+    pub entry: EntryPoint,
     /// To be held during the call, if the library asked for one at a time.
-    pub turn: Option<&'static Mutex<()>>,
+    pub serial_lock: Option<&'static Mutex<()>>,
 }
 
 #[derive(Default)]
-pub struct Modules {
+pub struct DeployedLibraries {
     /// The newest first.
-    list: Vec<&'static Module>,
-    found: RwLock<BTreeMap<String, Function>>,
+    list: Vec<&'static DeployedLibrary>,
+    found: RwLock<BTreeMap<String, ResolvedFunction>>,
 }
 
-impl Modules {
+impl DeployedLibraries {
     pub fn is_empty(&self) -> bool {
         self.list.is_empty()
     }
 
-    pub fn shares_a_name_with(&self, others: &[&Module]) -> bool {
+    pub fn shares_a_name_with(&self, others: &[&DeployedLibrary]) -> bool {
         self.list.iter().any(|module| others.iter().any(|other| other.name == module.name))
     }
 
     /// The libraries in `new` replace those of the same names.
-    pub fn with(&self, new: &[&'static Module]) -> Self {
+    pub fn with(&self, new: &[&'static DeployedLibrary]) -> Self {
         let kept = self.list.iter().filter(|old| new.iter().all(|it| it.name != old.name));
         Self { list: new.iter().chain(kept).copied().collect(), found: RwLock::default() }
     }
 
-    pub fn find(&self, name: &str) -> Result<Function, Fault> {
+    pub fn find(&self, name: &str) -> Result<ResolvedFunction, Fault> {
         if let Some(function) = self.found.read().get(name) {
             return Ok(*function);
         }
         for module in &self.list {
             let library = module.library()?;
             if let Some(entry) = library.function(name) {
-                let turn = library.takes_one_at_a_time().then_some(&module.turn);
+                let serial_lock = library.takes_one_at_a_time().then_some(&module.serial_lock);
                 return Ok(*self
                     .found
                     .write()
                     .entry(name.into())
-                    .or_insert(Function { entry, turn }));
+                    .or_insert(ResolvedFunction { entry, serial_lock }));
             }
         }
         let name: String = name.chars().take(100).collect();

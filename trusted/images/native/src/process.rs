@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use donjon_core::folder;
 
-use crate::loader::{self, Main};
+use crate::loader::{self, LibraryMain};
 
 type Destructors = Box<dyn FnOnce() + Send>;
 
@@ -42,7 +42,7 @@ pub fn write_output_by_line() {
     unsafe { libc::setvbuf(stdout, null_mut(), libc::_IOLBF, 0) };
 }
 
-pub fn run(main: Main, arguments: &[String]) -> ! {
+pub fn run(main: LibraryMain, arguments: &[String]) -> ! {
     let text = |word: &String| CString::new(word.as_str()).unwrap_or_default().into_raw();
     let words = arguments.iter().map(text).chain([null_mut()]).collect::<Vec<_>>().leak();
     // SAFETY: the arguments live for good. The rest is up to the owner's code.

@@ -16,24 +16,24 @@ use rustls::sign::{CertifiedKey, Signer, SigningKey};
 use rustls::{Error, RootCertStore, SignatureAlgorithm, SignatureScheme};
 
 /// What each type of key signs with, in order of preference.
-fn methods(key_type: KeyType) -> &'static [(SignatureScheme, Method)] {
+fn methods(key_type: KeyType) -> &'static [(SignatureScheme, SigningMethod)] {
     match key_type {
-        KeyType::P256 => &[(ECDSA_NISTP256_SHA256, Method::Ecdsa(Hash::Sha256))],
-        KeyType::P384 => &[(ECDSA_NISTP384_SHA384, Method::Ecdsa(Hash::Sha384))],
-        KeyType::Ed25519 => &[(ED25519, Method::Ed25519)],
+        KeyType::P256 => &[(ECDSA_NISTP256_SHA256, SigningMethod::Ecdsa(Hash::Sha256))],
+        KeyType::P384 => &[(ECDSA_NISTP384_SHA384, SigningMethod::Ecdsa(Hash::Sha384))],
+        KeyType::Ed25519 => &[(ED25519, SigningMethod::Ed25519)],
         KeyType::Rsa(_) => &[
-            (RSA_PSS_SHA256, Method::Pss(Hash::Sha256)),
-            (RSA_PSS_SHA384, Method::Pss(Hash::Sha384)),
-            (RSA_PSS_SHA512, Method::Pss(Hash::Sha512)),
-            (RSA_PKCS1_SHA256, Method::Pkcs1(Hash::Sha256)),
-            (RSA_PKCS1_SHA384, Method::Pkcs1(Hash::Sha384)),
-            (RSA_PKCS1_SHA512, Method::Pkcs1(Hash::Sha512)),
+            (RSA_PSS_SHA256, SigningMethod::Pss(Hash::Sha256)),
+            (RSA_PSS_SHA384, SigningMethod::Pss(Hash::Sha384)),
+            (RSA_PSS_SHA512, SigningMethod::Pss(Hash::Sha512)),
+            (RSA_PKCS1_SHA256, SigningMethod::Pkcs1(Hash::Sha256)),
+            (RSA_PKCS1_SHA384, SigningMethod::Pkcs1(Hash::Sha384)),
+            (RSA_PKCS1_SHA512, SigningMethod::Pkcs1(Hash::Sha512)),
         ],
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Method {
+enum SigningMethod {
     Ecdsa(Hash),
     Pss(Hash),
     Pkcs1(Hash),
@@ -69,19 +69,19 @@ impl SigningKey for StoredKey {
 struct Signing {
     key: StoredKey,
     scheme: SignatureScheme,
-    method: Method,
+    method: SigningMethod,
 }
 
 impl Signer for Signing {
     fn sign(&self, message: &[u8]) -> Result<Vec<u8>, Error> {
         let key = &self.key.0;
         let signature = match self.method {
-            Method::Ecdsa(hash) => key.sign(Scheme::EcdsaDer, hash.of(message).as_ref()),
-            Method::Pss(hash) => key.sign(hash.pss(), hash.of(message).as_ref()),
-            Method::Pkcs1(hash) => {
+            SigningMethod::Ecdsa(hash) => key.sign(Scheme::EcdsaDer, hash.of(message).as_ref()),
+            SigningMethod::Pss(hash) => key.sign(hash.pss(), hash.of(message).as_ref()),
+            SigningMethod::Pkcs1(hash) => {
                 key.sign(Scheme::RsaPkcs1, &hash.digest_info(hash.of(message).as_ref()))
             }
-            Method::Ed25519 => key.sign(Scheme::Ed25519, message),
+            SigningMethod::Ed25519 => key.sign(Scheme::Ed25519, message),
         };
         signature.map_err(|fault| Error::General(fault.message))
     }
@@ -149,17 +149,17 @@ pub fn roots(authorities: &[Bytes]) -> Result<RootCertStore, Fault> {
 
 /// A site's keys. A client gets the first that it can verify.
 #[derive(Debug, Default)]
-pub struct Credentials(Vec<Arc<CertifiedKey>>);
+pub struct SiteCertificates(Vec<Arc<CertifiedKey>>);
 
-impl Credentials {
-    /// RSA goes last, for it costs thirty times as much.
+impl SiteCertificates {
+    /// RSA goes last, since it costs thirty times as much.
     pub fn new(mut all: Vec<CertifiedKey>) -> Self {
         all.sort_by_key(|it| it.key.algorithm() == SignatureAlgorithm::RSA);
         Self(all.into_iter().map(Arc::new).collect())
     }
 }
 
-impl ResolvesServerCert for Credentials {
+impl ResolvesServerCert for SiteCertificates {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let fits = |it: &&Arc<CertifiedKey>| it.key.choose_scheme(hello.signature_schemes());
         self.0.iter().find(|it| fits(it).is_some()).or(self.0.first()).cloned()

@@ -10,7 +10,7 @@ use rustls::Connection;
 /// The most that is read from a socket at once.
 pub const MAX_BATCH: usize = 128 << 10;
 
-/// A worker's space for bytes in passing. A connection keeps only what its socket did not take.
+/// A worker's buffers for bytes in transit. A connection keeps only what its socket did not take.
 pub struct Buffers {
     pub wire: Box<[u8]>,
     pub plain: Vec<u8>,
@@ -22,7 +22,7 @@ impl Default for Buffers {
     }
 }
 
-pub enum Input {
+pub enum ReadState {
     Open,
     Ended,
     /// The socket ended, but the peer's TLS did not say so. Anyone on the path could do that.
@@ -31,7 +31,7 @@ pub enum Input {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Output {
+pub enum WriteState {
     Open,
     /// Ends once all has been written.
     Closing,
@@ -39,12 +39,12 @@ pub enum Output {
     Failed(ErrorKind),
 }
 
-pub struct End {
+pub struct StreamEnd {
     /// Any stream socket.
     pub socket: TcpStream,
     pub tls: Option<Box<Connection>>,
-    pub input: Input,
-    pub output: Output,
+    pub input: ReadState,
+    pub output: WriteState,
     pub connecting: bool,
     /// What the worker's epoll has been told.
     pub watched: EventFlags,
@@ -52,19 +52,20 @@ pub struct End {
     unsent: Vec<u8>,
 }
 
-pub fn is_pause(error: &io::Error) -> bool {
+pub fn is_transient(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
 }
 
-impl End {
+impl StreamEnd {
     pub fn new(socket: TcpStream) -> Self {
-        let (input, output, watched) = (Input::Open, Output::Open, EventFlags::empty());
+        let (input, output, watched) = (ReadState::Open, WriteState::Open, EventFlags::empty());
         Self { socket, tls: None, input, output, connecting: false, watched, unsent: Vec::new() }
     }
 
     pub fn start_tls(&mut self, connection: impl Into<Connection>) {
         let mut connection = Box::new(connection.into());
-        // The bound is elsewhere: nothing is read for an end that has anything unsent.
+        // Memory is bounded by the relay instead: it reads nothing for an end that has unsent
+        // bytes.
         connection.set_buffer_limit(None);
         self.tls = Some(connection);
     }
@@ -75,7 +76,7 @@ impl End {
     }
 
     pub fn is_reading(&self) -> bool {
-        matches!(self.input, Input::Open)
+        matches!(self.input, ReadState::Open)
     }
 
     pub fn is_ready(&self) -> bool {
@@ -83,7 +84,7 @@ impl End {
     }
 
     pub fn has_unsent(&self) -> bool {
-        matches!(self.output, Output::Open | Output::Closing)
+        matches!(self.output, WriteState::Open | WriteState::Closing)
             && (!self.unsent.is_empty() || self.tls.as_ref().is_some_and(|tls| tls.wants_write()))
     }
 
@@ -95,25 +96,27 @@ impl End {
     pub fn finish_connecting(&mut self) {
         self.connecting = false;
         if let Ok(Some(error)) | Err(error) = self.socket.take_error() {
-            self.output = Output::Failed(error.kind());
-            self.input = Input::Failed(error);
+            self.output = WriteState::Failed(error.kind());
+            self.input = ReadState::Failed(error);
         }
     }
 
-    /// Reads once, and gives the plaintext.
+    /// Reads once, and returns the plaintext.
     pub fn receive<'a>(&mut self, buffers: &'a mut Buffers, batch: usize) -> &'a [u8] {
         self.input = match (&self.socket).read(&mut buffers.wire[..batch]) {
             Ok(length @ 1..) if self.tls.is_none() => return &buffers.wire[..length],
             Ok(length @ 1..) => return self.decrypt(&buffers.wire[..length], &mut buffers.plain),
             Ok(0) => match self.output {
-                // A socket tells of a reset once, and a write has heard it.
-                Output::Failed(kind) if kind != ErrorKind::BrokenPipe => Input::Failed(kind.into()),
-                _ if self.tls.is_none() => Input::Ended,
-                _ if self.is_ready() => Input::Truncated,
-                _ => Input::Failed(ErrorKind::UnexpectedEof.into()),
+                // A socket reports a reset only once, and here a write has had that report.
+                WriteState::Failed(kind) if kind != ErrorKind::BrokenPipe => {
+                    ReadState::Failed(kind.into())
+                }
+                _ if self.tls.is_none() => ReadState::Ended,
+                _ if self.is_ready() => ReadState::Truncated,
+                _ => ReadState::Failed(ErrorKind::UnexpectedEof.into()),
             },
-            Err(error) if is_pause(&error) => Input::Open,
-            Err(error) => Input::Failed(error),
+            Err(error) if is_transient(&error) => ReadState::Open,
+            Err(error) => ReadState::Failed(error),
         };
         &[]
     }
@@ -130,13 +133,15 @@ impl End {
                 io::BufRead::consume(&mut reader, length);
             }
             match state {
-                Err(error) => break Input::Failed(io::Error::new(ErrorKind::InvalidData, error)),
-                Ok(state) if state.peer_has_closed() => break Input::Ended,
-                Ok(_) if wire.is_empty() => break Input::Open,
+                Err(error) => {
+                    break ReadState::Failed(io::Error::new(ErrorKind::InvalidData, error));
+                }
+                Ok(state) if state.peer_has_closed() => break ReadState::Ended,
+                Ok(_) if wire.is_empty() => break ReadState::Open,
                 Ok(_) => {}
             }
             if let Err(error) = tls.read_tls(&mut wire) {
-                break Input::Failed(error);
+                break ReadState::Failed(error);
             }
         };
         plain
@@ -144,7 +149,7 @@ impl End {
 
     /// What is sent to an end that has failed is dropped.
     pub fn send(&mut self, mut plain: &[u8]) {
-        if self.output == Output::Open && !plain.is_empty() {
+        if self.output == WriteState::Open && !plain.is_empty() {
             if let Some(tls) = &mut self.tls {
                 tls.writer().write_all(plain).expect("the buffer has no limit");
             } else {
@@ -164,8 +169,8 @@ impl End {
     }
 
     fn count(&mut self, written: io::Result<usize>) -> usize {
-        if let Some(error) = written.as_ref().err().filter(|error| !is_pause(error)) {
-            self.output = Output::Failed(error.kind());
+        if let Some(error) = written.as_ref().err().filter(|error| !is_transient(error)) {
+            self.output = WriteState::Failed(error.kind());
         }
         written.unwrap_or(0)
     }
@@ -193,24 +198,24 @@ impl End {
         }
     }
 
-    /// Passes on the end of the other socket's input. Only a clean end is signed as one.
-    pub fn close_output(&mut self, cause: &Input) {
-        let has_ended = matches!(cause, Input::Ended | Input::Truncated);
-        if has_ended && self.output == Output::Open && self.is_ready() {
-            self.output = Output::Closing;
-            if let (Some(tls), Input::Ended) = (&mut self.tls, cause) {
+    /// Passes on the end of the other socket's input. Only a clean end is sent as `close_notify`.
+    pub fn close_output(&mut self, cause: &ReadState) {
+        let has_ended = matches!(cause, ReadState::Ended | ReadState::Truncated);
+        if has_ended && self.output == WriteState::Open && self.is_ready() {
+            self.output = WriteState::Closing;
+            if let (Some(tls), ReadState::Ended) = (&mut self.tls, cause) {
                 tls.send_close_notify();
                 self.flush();
             }
         }
-        if self.output == Output::Closing && !self.has_unsent() {
-            self.output = Output::Closed;
+        if self.output == WriteState::Closing && !self.has_unsent() {
+            self.output = WriteState::Closed;
             // If it fails, the next read tells why.
             let _ = self.socket.shutdown(Shutdown::Write);
         }
     }
 
-    /// Has the peer see a reset when this is dropped, and not what looks like an end.
+    /// Makes the peer see a reset when this is dropped, rather than what looks like a clean end.
     pub fn reset_on_drop(&self) {
         let _ = rustix::net::sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO));
     }

@@ -19,9 +19,9 @@ use donjon_protocol::workload::{Area, Part};
 use parking_lot::{Condvar, Mutex};
 use zeroize::Zeroizing;
 
-use crate::crew::Crew;
-use crate::service::Service;
-use crate::sockets::{self, Listener};
+use crate::pool::WorkerPool;
+use crate::service::PreparedService;
+use crate::sockets::{self, ListeningSocket};
 use crate::{coalescing, credentials, tickets};
 
 /// How often a configuration that did not come up at boot is tried again.
@@ -36,7 +36,7 @@ pub static TERMINATOR: Terminator = Terminator {
     core: CoreHandle::new(),
     booted: OnceLock::new(),
     unpacked: Mutex::new(BTreeMap::new()),
-    state: Mutex::new(State {
+    state: Mutex::new(ServingState {
         configuration: None,
         service: None,
         listeners: Vec::new(),
@@ -47,46 +47,51 @@ pub static TERMINATOR: Terminator = Terminator {
 
 pub struct Terminator {
     core: CoreHandle,
-    booted: OnceLock<Booted>,
+    booted: OnceLock<TlsRuntime>,
     unpacked: Mutex<BTreeMap<u64, Arc<Configuration>>>,
-    state: Mutex<State>,
+    state: Mutex<ServingState>,
     state_changed: Condvar,
 }
 
-struct Booted {
+struct TlsRuntime {
     keystore: Keystore,
-    crew: &'static Crew,
+    pool: &'static WorkerPool,
 }
 
-struct State {
+struct ServingState {
     configuration: Option<Arc<Configuration>>,
-    service: Option<Arc<Service>>,
-    listeners: Vec<Listener>,
+    service: Option<Arc<PreparedService>>,
+    listeners: Vec<ListeningSocket>,
     /// Why the configuration is not being served.
     trouble: Option<Fault>,
 }
 
 impl Terminator {
-    fn booted(&self) -> Result<&Booted, Fault> {
+    fn booted(&self) -> Result<&TlsRuntime, Fault> {
         self.booted.get().ok_or_else(|| Fault::failed("the enclave has not booted"))
     }
 
-    /// All that can fail comes before the workers hear of it.
-    fn serve(&self, state: &mut State, configuration: Arc<Configuration>) -> Result<(), Fault> {
-        let Booted { keystore, crew } = self.booted()?;
+    /// Every step that can fail comes before the workers get the new configuration.
+    fn serve(
+        &self,
+        state: &mut ServingState,
+        configuration: Arc<Configuration>,
+    ) -> Result<(), Fault> {
+        let TlsRuntime { keystore, pool } = self.booted()?;
         sockets::check(&configuration.reach(), self.core.get().identity)?;
-        let service = Arc::new(Service::new(&configuration, keystore, crew.capacity.connections)?);
-        let listeners = sockets::listen(self.core.get(), &service.doors, &state.listeners)?;
+        let service =
+            Arc::new(PreparedService::new(&configuration, keystore, pool.capacity.connections)?);
+        let listeners = sockets::listen(self.core.get(), &service.endpoints, &state.listeners)?;
         tickets::set_period(configuration.ticket_rotation);
-        crew.serve(&service, &listeners);
+        pool.serve(&service, &listeners);
         let (configuration, service) = (Some(configuration), Some(service));
-        *state = State { configuration, service, listeners, trouble: None };
+        *state = ServingState { configuration, service, listeners, trouble: None };
         self.state_changed.notify_all();
         Ok(())
     }
 
-    /// Makes the configuration anew, with the keys and ports as they are now.
-    fn refresh(&self, state: &mut State) {
+    /// Prepares the configuration again, with the keys and ports as they are now.
+    fn refresh(&self, state: &mut ServingState) {
         let Some(configuration) = state.configuration.clone() else { return };
         if let Err(fault) = self.serve(state, configuration)
             && state.trouble.replace(fault.clone()) != Some(fault.clone())
@@ -96,8 +101,9 @@ impl Terminator {
         }
     }
 
-    /// Forgets ticket keys on time, and waits for a port that was taken at boot.
-    pub fn keep_house(&self) -> ! {
+    /// Rotates the ticket keys on time, and retries a configuration that could not be served, as
+    /// when its port was taken at boot.
+    pub fn run_maintenance(&self) -> ! {
         let mut state = self.state.lock();
         loop {
             if state.trouble.is_some() {
@@ -132,8 +138,8 @@ impl Lifecycle for Terminator {
     /// A configuration that cannot be served does not fail the boot, or it could not be replaced.
     fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
         let keystore = Keystore::open(self.core.get())?;
-        let crew = Crew::start(self.core.get()).map_err(Fault::host)?;
-        self.booted.get_or_init(|| Booted { keystore, crew });
+        let pool = WorkerPool::start(self.core.get()).map_err(Fault::host)?;
+        self.booted.get_or_init(|| TlsRuntime { keystore, pool });
         let mut state = self.state.lock();
         state.configuration = deployments.last().map(|it| self.unpacked(it)).transpose()?;
         self.refresh(&mut state);
@@ -146,7 +152,7 @@ impl Lifecycle for Terminator {
         let mut state = self.state.lock();
         if let (Some(service), Some(booted)) = (state.service.take(), self.booted.get()) {
             state.listeners.clear();
-            booted.crew.drain(service.timeouts.drain);
+            booted.pool.drain(service.timeouts.drain);
         }
         (state.configuration, state.trouble) = (None, None);
         false
@@ -186,10 +192,10 @@ impl CodeLoader for Terminator {
 
 impl CommandHandler for Terminator {
     fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault> {
-        let Booted { keystore, crew } = self.booted()?;
+        let TlsRuntime { keystore, pool } = self.booted()?;
         tickets::leaving_no_copy(|| match decode(message).map_err(Fault::failed)? {
             SitesCommand::Metrics => {
-                let (mut metrics, state) = (crew.metrics(), self.state.lock());
+                let (mut metrics, state) = (pool.metrics(), self.state.lock());
                 let limit = state.service.as_ref().map_or(0, |service| service.max_connections);
                 metrics.push(("max_connections".into(), limit as u64));
                 metrics.push(("listeners".into(), state.listeners.len() as u64));
@@ -197,7 +203,7 @@ impl CommandHandler for Terminator {
             }
             SitesCommand::Check(configuration) => {
                 coalescing::check(&configuration, |label| stored_chain(keystore, label))?;
-                Service::new(&configuration, keystore, crew.capacity.connections)?;
+                PreparedService::new(&configuration, keystore, pool.capacity.connections)?;
                 Ok(Vec::new())
             }
             SitesCommand::Trouble => Ok(encode(&self.state.lock().trouble)),
@@ -244,7 +250,8 @@ impl KeyHolder for Terminator {
                 Escaped(&key.label)
             )));
         }
-        // A configuration from before this check must still get its renewals.
+        // A configuration that fails the check already, as one deployed before the check existed
+        // may, must still get its renewals.
         if let (KeyRequest::Certify(_, chain), Some(served)) = (&request, &state.configuration)
             && coalescing::check(served, |label| stored_chain(keystore, label)).is_ok()
         {

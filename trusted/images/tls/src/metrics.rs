@@ -9,7 +9,8 @@ use donjon_core::Core;
 use donjon_protocol::text::Escaped;
 use parking_lot::Mutex;
 
-/// Strangers cause most complaints, and must not be able to flush the log with them.
+/// Each kind of trouble is logged at most once in this time. Strangers cause most of it, and must
+/// not be able to flood the log.
 const QUIET: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
@@ -19,12 +20,12 @@ pub enum Counter {
     FullHandshakes,
     ResumedHandshakes,
     FailedHandshakes,
-    /// They took too long, or made way for newer ones.
+    /// Handshakes that took too long, or were dropped for newer ones.
     DroppedHandshakes,
     BackendFailures,
     IdleTimeouts,
     Proofs,
-    /// Of plaintext, from those who connected.
+    /// Bytes of plaintext from those who connected.
     BytesIn,
     BytesOut,
 }
@@ -48,13 +49,13 @@ impl Counter {
 /// Aligned, so that no two workers write to one cache line.
 #[derive(Default)]
 #[repr(align(128))]
-pub struct Metrics {
+pub struct WorkerMetrics {
     counters: [AtomicU64; Counter::ALL.len()],
     pub open: AtomicUsize,
-    pub greetings: AtomicUsize,
+    pub handshakes: AtomicUsize,
 }
 
-impl Metrics {
+impl WorkerMetrics {
     pub fn add(&self, counter: Counter, amount: usize) {
         self.counters[counter as usize].fetch_add(amount as u64, Relaxed);
     }
@@ -66,9 +67,9 @@ impl Metrics {
 
 /// When each kind of trouble was last logged.
 #[derive(Default)]
-pub struct Complaints(Mutex<[Option<Instant>; Counter::ALL.len()]>);
+pub struct ThrottledLog(Mutex<[Option<Instant>; Counter::ALL.len()]>);
 
-impl Complaints {
+impl ThrottledLog {
     pub fn log(&self, core: &Core, kind: Counter, now: Instant, message: Arguments) {
         let last = &mut self.0.lock()[kind as usize];
         if last.is_none_or(|last| last + QUIET <= now) {

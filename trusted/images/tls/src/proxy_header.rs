@@ -68,7 +68,8 @@ fn session(tls: &Connection) -> Vec<u8> {
         _ => CLIENT_CERTIFICATE_IN_SESSION | CLIENT_CERTIFICATE_IN_CONNECTION,
     };
     let mut value = vec![CLIENT_SSL | flags];
-    // Zero says that a certificate was verified. One that is not ends the handshake.
+    // Zero says that a certificate was verified. A certificate that fails verification ends the
+    // handshake.
     value.extend(u32::from(client.is_none()).to_be_bytes());
     let is_tls12 = tls.protocol_version() == Some(ProtocolVersion::TLSv1_2);
     field(&mut value, SSL_VERSION, Some(if is_tls12 { "TLSv1.2" } else { "TLSv1.3" }));

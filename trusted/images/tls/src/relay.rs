@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 
-use crate::end::{Buffers, End, Input, Output};
+use crate::context::{ConnectionSlot, EventContext};
+use crate::end::{Buffers, ReadState, StreamEnd, WriteState};
 use crate::metrics::Counter;
-use crate::target::Target;
-use crate::turn::{Seat, Turn};
+use crate::upstream::Upstream;
 
 /// How long a peer may go on sending to an end that has gone. Closing at once would reset it,
 /// and lose the last of its answer.
@@ -20,39 +20,48 @@ pub const NEAR: usize = 0;
 /// The socket that was dialled.
 pub const FAR: usize = 1;
 
-pub struct Relay {
-    pub ends: [End; 2],
+pub struct StreamRelay {
+    pub ends: [StreamEnd; 2],
     pub deadline: Instant,
-    target: Arc<Target>,
+    upstream: Arc<Upstream>,
     lingering: bool,
-    _seat: Seat,
+    _slot: ConnectionSlot,
 }
 
-impl Relay {
-    /// Dials `target`, and sends it `header` outside any TLS, then `first`.
+impl StreamRelay {
+    /// Dials `upstream`, and sends it `header` outside any TLS, then `first`.
     pub fn open(
-        turn: &Turn,
-        near: End,
-        target: &Arc<Target>,
+        context: &EventContext,
+        near: StreamEnd,
+        upstream: &Arc<Upstream>,
         header: Vec<u8>,
         first: &[u8],
     ) -> Option<Self> {
         let protocol = near.tls.as_ref().and_then(|tls| tls.alpn_protocol());
         let dial = || {
-            target.dial(turn.core(), protocol).inspect_err(|error| blame(turn, target, error)).ok()
+            upstream
+                .dial(context.core(), protocol)
+                .inspect_err(|error| report_failure(context, upstream, error))
+                .ok()
         };
-        let Some((_seat, mut far)) = turn.seat().and_then(|seat| Some((seat, dial()?))) else {
+        let Some((_slot, mut far)) = context.take_slot().and_then(|slot| Some((slot, dial()?)))
+        else {
             near.reset_on_drop();
             return None;
         };
         far.prefix(header);
         far.send(first);
-        turn.metrics.add(Counter::BytesIn, first.len());
-        let deadline = turn.now + turn.service.timeouts.connect;
-        let mut relay =
-            Self { ends: [near, far], deadline, target: target.clone(), lingering: false, _seat };
+        context.metrics.add(Counter::BytesIn, first.len());
+        let deadline = context.now + context.service.timeouts.connect;
+        let mut relay = Self {
+            ends: [near, far],
+            deadline,
+            upstream: upstream.clone(),
+            lingering: false,
+            _slot,
+        };
         relay.ends[NEAR].flush();
-        relay.settle(turn).then_some(relay)
+        relay.settle(context).then_some(relay)
     }
 
     pub fn interest(&self, side: usize) -> EventFlags {
@@ -69,10 +78,10 @@ impl Relay {
         end.is_reading() && !end.connecting && (!end.is_ready() || self.ends[1 - side].takes_more())
     }
 
-    /// Gives false once the connection is over.
+    /// Returns false once the connection is over.
     pub fn advance(
         &mut self,
-        turn: &Turn,
+        context: &EventContext,
         buffers: &mut Buffers,
         side: usize,
         events: EventFlags,
@@ -81,15 +90,15 @@ impl Relay {
             self.ends[side].finish_connecting();
         }
         if events != EventFlags::OUT && self.may_read(side) {
-            let plain = self.ends[side].receive(buffers, turn.batch);
+            let plain = self.ends[side].receive(buffers, context.batch);
             self.ends[1 - side].send(plain);
-            turn.metrics.add([Counter::BytesIn, Counter::BytesOut][side], plain.len());
+            context.metrics.add([Counter::BytesIn, Counter::BytesOut][side], plain.len());
         }
         self.ends[side].flush();
-        self.settle(turn)
+        self.settle(context)
     }
 
-    fn settle(&mut self, turn: &Turn) -> bool {
+    fn settle(&mut self, context: &EventContext) -> bool {
         let [near, far] = &mut self.ends;
         near.close_output(&far.input);
         far.close_output(&near.input);
@@ -100,39 +109,40 @@ impl Relay {
                 continue;
             }
             match (&end.input, end.output) {
-                (Input::Failed(error), _) => {
+                (ReadState::Failed(error), _) => {
                     if side == FAR {
-                        blame(turn, &self.target, error);
+                        report_failure(context, &self.upstream, error);
                     }
                     other.reset_on_drop();
                     return false;
                 }
-                (Input::Open, _) | (_, Output::Open | Output::Closing) => {}
+                (ReadState::Open, _) | (_, WriteState::Open | WriteState::Closing) => {}
                 // Nothing more can come from this end, or go to it.
                 _ if !other.is_ready() => {}
                 _ if other.tls.is_none() || !other.is_reading() => return false,
                 _ if self.lingering => {}
-                _ => (self.lingering, self.deadline) = (true, turn.now + LINGER),
+                _ => (self.lingering, self.deadline) = (true, context.now + LINGER),
             }
         }
-        // Or a back end that only sends would be read, for nobody, as long as it liked.
+        // Without this deadline, a back end that only sends would be read for ever, with nobody to
+        // receive it.
         if self.is_abandoned() && !self.lingering {
-            (self.lingering, self.deadline) = (true, turn.now + LINGER);
+            (self.lingering, self.deadline) = (true, context.now + LINGER);
         }
         if self.ends[FAR].is_ready() && !self.lingering {
-            self.deadline = turn.now + turn.service.timeouts.idle;
+            self.deadline = context.now + context.service.timeouts.idle;
         }
         true
     }
 
     /// The client has gone, and the back end has yet to take all that it sent.
     fn is_abandoned(&self) -> bool {
-        matches!(self.ends[NEAR].output, Output::Failed(_))
-            && self.ends[FAR].output != Output::Closed
+        matches!(self.ends[NEAR].output, WriteState::Failed(_))
+            && self.ends[FAR].output != WriteState::Closed
     }
 
     /// The deadline has passed, and the connection is about to be dropped.
-    pub fn expire(&self, turn: &Turn) {
+    pub fn expire(&self, context: &EventContext) {
         if self.is_abandoned() {
             return self.ends[FAR].reset_on_drop();
         }
@@ -140,16 +150,19 @@ impl Relay {
             return;
         }
         if !self.ends[FAR].is_ready() {
-            blame(turn, &self.target, &io::ErrorKind::TimedOut.into());
+            report_failure(context, &self.upstream, &io::ErrorKind::TimedOut.into());
             return self.ends[NEAR].reset_on_drop();
         }
-        turn.metrics.add(Counter::IdleTimeouts, 1);
-        if self.ends.iter().any(End::has_unsent) {
-            self.ends.iter().for_each(End::reset_on_drop);
+        context.metrics.add(Counter::IdleTimeouts, 1);
+        if self.ends.iter().any(StreamEnd::has_unsent) {
+            self.ends.iter().for_each(StreamEnd::reset_on_drop);
         }
     }
 }
 
-fn blame(turn: &Turn, target: &Target, error: &io::Error) {
-    turn.complain(Counter::BackendFailures, format_args!("{} failed: {error}", target.address));
+fn report_failure(context: &EventContext, upstream: &Upstream, error: &io::Error) {
+    context.count_and_log(
+        Counter::BackendFailures,
+        format_args!("{} failed: {error}", upstream.address),
+    );
 }

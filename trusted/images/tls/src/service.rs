@@ -11,25 +11,25 @@ use rustls::ServerConfig;
 use rustls::crypto::CryptoProvider;
 use rustls::crypto::aws_lc_rs::{self, cipher_suite};
 
-use crate::credentials::Credentials;
-use crate::site::Site;
-use crate::target::Target;
+use crate::credentials::SiteCertificates;
+use crate::site::PreparedSite;
+use crate::upstream::Upstream;
 
-pub struct Service {
+pub struct PreparedService {
     pub timeouts: Timeouts,
     pub max_connections: usize,
-    /// What to listen on, and for a tunnel where it leads.
-    pub doors: Vec<(SocketAddr, Option<Arc<Target>>)>,
+    /// The addresses to listen on. A tunnel's address comes with the server that it leads to.
+    pub endpoints: Vec<(SocketAddr, Option<Arc<Upstream>>)>,
     /// Fails every handshake.
     pub no_site: Arc<ServerConfig>,
-    by_name: BTreeMap<String, Arc<Site>>,
-    /// By what follows `*.`
-    by_wildcard: BTreeMap<String, Arc<Site>>,
-    default: Option<Arc<Site>>,
+    by_name: BTreeMap<String, Arc<PreparedSite>>,
+    /// By the part of the name that follows `*.`
+    by_wildcard: BTreeMap<String, Arc<PreparedSite>>,
+    default: Option<Arc<PreparedSite>>,
 }
 
-impl Service {
-    /// `capacity` is how many connections there is room for.
+impl PreparedService {
+    /// `capacity` is how many connections the enclave can hold.
     pub fn new(
         configuration: &Configuration,
         keystore: &Keystore,
@@ -46,7 +46,7 @@ impl Service {
         let (mut sites, mut by_name, mut by_wildcard) = (vec![], BTreeMap::new(), BTreeMap::new());
         for site in &configuration.sites {
             let first_name = site.names.first().map_or("", String::as_str);
-            let ready = Site::new(site, configuration.ticket_rotation, keystore, &provider);
+            let ready = PreparedSite::new(site, configuration.ticket_rotation, keystore, &provider);
             let ready = Arc::new(ready.map_err(about(format!("site {first_name}")))?);
             for name in &site.names {
                 match name.strip_prefix("*.") {
@@ -56,29 +56,29 @@ impl Service {
             }
             sites.push(ready);
         }
-        let mut doors: Vec<_> = configuration.listen.iter().map(|it| (*it, None)).collect();
+        let mut endpoints: Vec<_> = configuration.listen.iter().map(|it| (*it, None)).collect();
         for tunnel in &configuration.tunnels {
-            let target = Target::tunnel(tunnel, keystore, &provider);
-            let target = target.map_err(about(format!("tunnel {}", tunnel.listen)))?;
-            doors.push((tunnel.listen, Some(target.into())));
+            let upstream = Upstream::tunnel(tunnel, keystore, &provider);
+            let upstream = upstream.map_err(about(format!("tunnel {}", tunnel.listen)))?;
+            endpoints.push((tunnel.listen, Some(upstream.into())));
         }
         let no_site = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(Fault::failed)?
             .with_no_client_auth()
-            .with_cert_resolver(Arc::new(Credentials::default()))
+            .with_cert_resolver(Arc::new(SiteCertificates::default()))
             .into();
         let default = sites.first().filter(|_| !configuration.strict_names).cloned();
         let timeouts = configuration.timeouts;
-        Ok(Self { timeouts, max_connections, doors, no_site, by_name, by_wildcard, default })
+        Ok(Self { timeouts, max_connections, endpoints, no_site, by_name, by_wildcard, default })
     }
 
     /// `name` is in lower case, as rustls gives it.
-    pub fn site(&self, name: &str) -> Option<&Arc<Site>> {
+    pub fn site(&self, name: &str) -> Option<&Arc<PreparedSite>> {
         self.named(name.trim_end_matches('.')).or(self.default.as_ref())
     }
 
-    fn named(&self, name: &str) -> Option<&Arc<Site>> {
+    fn named(&self, name: &str) -> Option<&Arc<PreparedSite>> {
         self.by_name.get(name).or_else(|| self.by_wildcard.get(name.split_once('.')?.1))
     }
 }

@@ -13,21 +13,21 @@ use rustls::server::danger::ClientCertVerifier;
 use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::{CommonState, Error, ServerConfig};
 
-use crate::credentials::{self, Credentials};
-use crate::target::Target;
-use crate::tickets::Tickets;
+use crate::credentials::{self, SiteCertificates};
+use crate::tickets::SiteTicketer;
+use crate::upstream::Upstream;
 
-pub struct Site {
+pub struct PreparedSite {
     pub serving: Arc<ServerConfig>,
     /// For visitors who ask for proof. It resumes nothing, so the site's key signs each handshake.
     pub proving: Arc<ServerConfig>,
     pub keys: Vec<SiteKey>,
-    pub backend: Arc<Target>,
+    pub backend: Arc<Upstream>,
     pub proxy_protocol: bool,
     verifier: Arc<dyn ClientCertVerifier>,
 }
 
-impl Site {
+impl PreparedSite {
     pub fn new(
         site: &sites::Site,
         rotation: Duration,
@@ -36,12 +36,12 @@ impl Site {
     ) -> Result<Self, Fault> {
         let loaded = site.credentials.iter().map(|it| credentials::load(it, keystore));
         let (certified, keys): (Vec<_>, Vec<_>) = loaded.collect::<Result<_, _>>()?;
-        let credentials = Arc::new(Credentials::new(certified));
+        let credentials = Arc::new(SiteCertificates::new(certified));
         let verifier = match &site.clients {
             Some(clients) => client_verifier(clients, provider)?,
             None => WebPkiClientVerifier::no_client_auth(),
         };
-        // A new authority or CRL ends the tickets that were given out under the old.
+        // A new authority or CRL invalidates the tickets that were given out under the old ones.
         let audience = Digest::labelled("donjon ticket audience 1", &(&site.names, &site.clients));
 
         let builder = || ServerConfig::builder_with_provider(provider.clone());
@@ -53,7 +53,7 @@ impl Site {
         serving.alpn_protocols = site.alpn.iter().map(|it| it.clone().into()).collect();
         serving.ignore_client_order = true;
         serving.session_storage = Arc::new(NoServerSessionStorage {});
-        serving.ticketer = Arc::new(Tickets { audience, period: rotation });
+        serving.ticketer = Arc::new(SiteTicketer { audience, period: rotation });
         serving.send_tls13_tickets = 1;
 
         let mut proving = builder()
@@ -69,13 +69,14 @@ impl Site {
             serving: serving.into(),
             proving: proving.into(),
             keys,
-            backend: Target::backend(site, provider)?.into(),
+            backend: Upstream::backend(site, provider)?.into(),
             proxy_protocol: site.proxy_protocol,
             verifier,
         })
     }
 
-    /// Each resumption brings a new ticket, so without this a certificate would never expire.
+    /// Verifies the client's certificate again on resumption. Each resumption brings a new ticket,
+    /// so without this a certificate would never expire.
     pub fn recheck_client(&self, tls: &CommonState) -> Result<(), Error> {
         match tls.peer_certificates() {
             Some([leaf, rest @ ..]) => {

@@ -13,17 +13,17 @@ use donjon_protocol::text::Escaped;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
-use crate::end::End;
-use crate::target::Target;
+use crate::end::StreamEnd;
+use crate::upstream::Upstream;
 
 /// The kernel cuts it to `net.core.somaxconn`.
 const BACKLOG: i32 = 65535;
 
 #[derive(Clone)]
-pub struct Listener {
+pub struct ListeningSocket {
     pub address: SocketAddr,
     pub socket: Arc<OwnedFd>,
-    pub tunnel: Option<Arc<Target>>,
+    pub tunnel: Option<Arc<Upstream>>,
 }
 
 /// The sandbox would refuse these too, but later, and without saying why.
@@ -46,34 +46,38 @@ pub fn check(reach: &Reach, identity: &Identity) -> Result<(), Fault> {
 /// Keeps the sockets of `earlier` that are still wanted, so that none of their clients is lost.
 pub fn listen(
     core: &Core,
-    doors: &[(SocketAddr, Option<Arc<Target>>)],
-    earlier: &[Listener],
-) -> Result<Vec<Listener>, Fault> {
+    endpoints: &[(SocketAddr, Option<Arc<Upstream>>)],
+    earlier: &[ListeningSocket],
+) -> Result<Vec<ListeningSocket>, Fault> {
     let mut listeners = Vec::new();
-    for (address, tunnel) in doors.iter().cloned() {
-        let is_leaving = |old: &&Listener| doors.iter().all(|(kept, _)| *kept != old.address);
-        let rivals = earlier.iter().filter(is_leaving);
-        let rivals: Vec<_> = rivals.filter(|old| old.address.port() == address.port()).collect();
+    for (address, tunnel) in endpoints.iter().cloned() {
+        let is_leaving =
+            |old: &&ListeningSocket| endpoints.iter().all(|(kept, _)| *kept != old.address);
+        let replaced = earlier.iter().filter(is_leaving);
+        let replaced: Vec<_> =
+            replaced.filter(|old| old.address.port() == address.port()).collect();
         let socket = match earlier.iter().find(|old| old.address == address) {
             Some(old) => old.socket.clone(),
-            None => open(core, address, &rivals).map_err(|error| explain(address, &error))?.into(),
+            None => {
+                open(core, address, &replaced).map_err(|error| explain(address, &error))?.into()
+            }
         };
-        listeners.push(Listener { address, socket, tunnel });
+        listeners.push(ListeningSocket { address, socket, tunnel });
     }
     Ok(listeners)
 }
 
-/// `rivals` have the same port on another address, and are about to close. The port is shared with
-/// them for just that long, so that a second server on it is still an error.
-fn open(core: &Core, address: SocketAddr, rivals: &[&Listener]) -> io::Result<OwnedFd> {
+/// `replaced` have the same port on another address, and are about to close. The port is shared
+/// with them only while this socket is bound, so that a second server on it is still an error.
+fn open(core: &Core, address: SocketAddr, replaced: &[&ListeningSocket]) -> io::Result<OwnedFd> {
     let socket = stream_socket(address)?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
     if address.is_ipv6() {
         sockopt::set_ipv6_v6only(&socket, true)?;
     }
     let share = |on| {
-        rivals.iter().try_for_each(|rival| {
-            sockopt::set_socket_reuseport(&rival.socket, on)?;
+        replaced.iter().try_for_each(|old| {
+            sockopt::set_socket_reuseport(&old.socket, on)?;
             sockopt::set_socket_reuseport(&socket, on)
         })
     };
@@ -105,15 +109,15 @@ fn stream_socket(address: SocketAddr) -> io::Result<OwnedFd> {
 }
 
 /// `may_speak_first` is whether the peer might answer and close before it has been sent anything.
-pub fn dial(core: &Core, address: &Backend, may_speak_first: bool) -> io::Result<End> {
+pub fn dial(core: &Core, address: &Backend, may_speak_first: bool) -> io::Result<StreamEnd> {
     let address = match address {
-        Backend::Unix(path) => return Ok(End::new(core.host.dial(path)?.into())),
+        Backend::Unix(path) => return Ok(StreamEnd::new(core.host.dial(path)?.into())),
         Backend::Tcp(address) => *address,
     };
-    let mut end = End::new(TcpStream::from(stream_socket(address)?));
+    let mut end = StreamEnd::new(TcpStream::from(stream_socket(address)?));
     let connected = core.host.connect(end.socket.as_fd(), address, may_speak_first);
     end.connecting = match connected {
-        // On loopback it is over already, which spares a round through epoll.
+        // On loopback the connection is made already, and checking saves a round through epoll.
         Err(Errno::INPROGRESS) => end.socket.peer_addr().is_err(),
         connected => connected.map(|()| false)?,
     };

@@ -6,74 +6,74 @@ use std::time::Instant;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 
-use crate::end::End;
-use crate::greeting::Greeting;
-use crate::relay::{FAR, NEAR, Relay};
+use crate::end::StreamEnd;
+use crate::handshake::VisitorHandshake;
+use crate::relay::{FAR, NEAR, StreamRelay};
 
-pub enum Flow {
-    Greeting(Greeting),
-    Relay(Relay),
+pub enum OpenConnection {
+    Handshake(VisitorHandshake),
+    Relay(StreamRelay),
 }
 
-impl Flow {
+impl OpenConnection {
     pub fn deadline(&self) -> Instant {
         match self {
-            Self::Greeting(greeting) => greeting.deadline,
+            Self::Handshake(handshake) => handshake.deadline,
             Self::Relay(relay) => relay.deadline,
         }
     }
 }
 
 /// A connection's number. None is used twice, so a late event finds nothing.
-pub type Id = u64;
+pub type ConnectionId = u64;
 
-pub struct Table {
+pub struct ConnectionTable {
     pub epoll: OwnedFd,
-    /// Apart, so that the oldest is at hand to make way.
-    greetings: BTreeMap<Id, Box<Flow>>,
-    relays: BTreeMap<Id, Box<Flow>>,
-    last_id: Id,
+    /// Kept apart from the relays, so that the oldest handshake is easy to find and drop.
+    handshakes: BTreeMap<ConnectionId, Box<OpenConnection>>,
+    relays: BTreeMap<ConnectionId, Box<OpenConnection>>,
+    last_id: ConnectionId,
     /// No deadline is earlier.
     pub next_deadline: Option<Instant>,
 }
 
 /// The connection and the side that an event is about.
-pub fn locate(token: u64) -> (Id, usize) {
+pub fn locate(token: u64) -> (ConnectionId, usize) {
     (token / 2, (token % 2) as usize)
 }
 
-impl Table {
+impl ConnectionTable {
     pub fn new(epoll: OwnedFd) -> Self {
-        let (greetings, relays) = Default::default();
-        Self { epoll, greetings, relays, last_id: 0, next_deadline: None }
+        let (handshakes, relays) = Default::default();
+        Self { epoll, handshakes, relays, last_id: 0, next_deadline: None }
     }
 
-    pub fn new_id(&mut self) -> Id {
+    pub fn new_id(&mut self) -> ConnectionId {
         self.last_id += 1;
         self.last_id
     }
 
-    pub fn greetings(&self) -> usize {
-        self.greetings.len()
+    pub fn handshakes(&self) -> usize {
+        self.handshakes.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.greetings.is_empty() && self.relays.is_empty()
+        self.handshakes.is_empty() && self.relays.is_empty()
     }
 
-    pub fn take(&mut self, id: Id) -> Option<Box<Flow>> {
-        self.relays.remove(&id).or_else(|| self.greetings.remove(&id))
+    pub fn take(&mut self, id: ConnectionId) -> Option<Box<OpenConnection>> {
+        self.relays.remove(&id).or_else(|| self.handshakes.remove(&id))
     }
 
     /// A connection that cannot be watched is dropped. Closing a socket ends its watch.
-    pub fn put(&mut self, id: Id, mut flow: Box<Flow>) {
-        self.wake_by(flow.deadline());
-        let (is_watched, group) = match &mut *flow {
-            Flow::Greeting(greeting) => {
-                let interest = greeting.interest();
-                (watch(&self.epoll, &mut greeting.end, 2 * id, interest), &mut self.greetings)
+    pub fn put(&mut self, id: ConnectionId, mut connection: Box<OpenConnection>) {
+        self.wake_by(connection.deadline());
+        let (is_watched, group) = match &mut *connection {
+            OpenConnection::Handshake(handshake) => {
+                let interest = handshake.interest();
+                (watch(&self.epoll, &mut handshake.end, 2 * id, interest), &mut self.handshakes)
             }
-            Flow::Relay(relay) => {
+            OpenConnection::Relay(relay) => {
                 let is_watched = [NEAR, FAR].into_iter().all(|side| {
                     let interest = relay.interest(side);
                     watch(&self.epoll, &mut relay.ends[side], 2 * id + side as u64, interest)
@@ -82,7 +82,7 @@ impl Table {
             }
         };
         if is_watched {
-            group.insert(id, flow);
+            group.insert(id, connection);
         }
     }
 
@@ -90,28 +90,28 @@ impl Table {
         self.next_deadline = Some(self.next_deadline.map_or(deadline, |it| it.min(deadline)));
     }
 
-    pub fn drop_oldest_greeting(&mut self) -> bool {
-        self.greetings.pop_first().is_some()
+    pub fn drop_oldest_handshake(&mut self) -> bool {
+        self.handshakes.pop_first().is_some()
     }
 
-    /// Shows `expire` each connection whose deadline has passed, and drops it.
-    pub fn sweep(&mut self, now: Instant, expire: impl Fn(&Flow)) {
-        for group in [&mut self.greetings, &mut self.relays] {
-            group.retain(|_, flow| {
-                let is_late = flow.deadline() <= now;
+    /// Passes each connection whose deadline has passed to `expire`, and drops it.
+    pub fn sweep(&mut self, now: Instant, expire: impl Fn(&OpenConnection)) {
+        for group in [&mut self.handshakes, &mut self.relays] {
+            group.retain(|_, connection| {
+                let is_late = connection.deadline() <= now;
                 if is_late {
-                    expire(flow);
+                    expire(connection);
                 }
                 !is_late
             });
         }
-        let all = self.greetings.values().chain(self.relays.values());
-        self.next_deadline = all.map(|flow| flow.deadline()).min();
+        let all = self.handshakes.values().chain(self.relays.values());
+        self.next_deadline = all.map(|connection| connection.deadline()).min();
     }
 }
 
 /// Epoll reports a hang-up whatever is asked for, so a socket of no interest is taken out.
-fn watch(epoll: &OwnedFd, end: &mut End, token: u64, interest: EventFlags) -> bool {
+fn watch(epoll: &OwnedFd, end: &mut StreamEnd, token: u64, interest: EventFlags) -> bool {
     let data = EventData::new_u64(token);
     match std::mem::replace(&mut end.watched, interest) {
         before if before == interest => Ok(()),

@@ -1,8 +1,8 @@
 //! Session tickets, under keys that are replaced and forgotten on the owner's schedule.
 //!
-//! No key, and nothing that one comes from, is ever stored. A lone enclave draws each at random.
-//! Replicas get a random seed from their owner, and hash it forward for each period, so that what
-//! they hold gives no earlier key.
+//! No key, and nothing that a key is derived from, is ever stored. A lone enclave draws each key at
+//! random. Replicas get a random seed from their owner, and hash it forward for each period, so
+//! that what they hold reveals no earlier key.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -13,23 +13,24 @@ use parking_lot::RwLock;
 use rustls::server::ProducesTickets;
 use zeroize::Zeroize;
 
-/// Each of the owner's changes brings a new seed. A forged ticket is tried against all these keys.
+/// Each of the owner's changes brings a new seed, and retires a key. Their number is bounded, since
+/// a forged ticket is tried against every one.
 const MOST_RETIRED: usize = 8;
 
-/// So that drawing keys never takes longer than they last.
+/// With a shorter period, drawing the keys could take longer than they last.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(10);
 /// After a jump of the clock by more periods than this, the chain is given up.
 const MOST_STEPS: u32 = 1000;
 
-static KEYS: RwLock<Option<Keys>> = RwLock::new(None);
+static KEYS: RwLock<Option<TicketKeys>> = RwLock::new(None);
 
 /// A key seals tickets for one period, and opens them for one more.
-struct Keys {
+struct TicketKeys {
     period: Duration,
     /// When the current key's period ends.
     due: Instant,
     current: DerivedCipher,
-    /// It opens tickets already, for another replica may have turned to it a moment sooner.
+    /// It opens tickets already, since another replica may have switched to it a moment sooner.
     next: DerivedCipher,
     /// What the key after `next` will come from. A lone enclave has none.
     chain: Option<Box<Secret>>,
@@ -38,7 +39,7 @@ struct Keys {
     membership: Option<Digest>,
 }
 
-/// Gives the chain's next key, and moves the chain past it.
+/// Returns the chain's next key, and moves the chain past it.
 fn draw(chain: &mut Option<Box<Secret>>) -> DerivedCipher {
     let mut own = Secret::random();
     let link = chain.as_deref_mut().unwrap_or(&mut own);
@@ -47,7 +48,7 @@ fn draw(chain: &mut Option<Box<Secret>>) -> DerivedCipher {
     key
 }
 
-impl Keys {
+impl TicketKeys {
     fn new(period: Duration, mut chain: Option<Box<Secret>>, membership: Option<Digest>) -> Self {
         let (current, next, due) = (draw(&mut chain), draw(&mut chain), Instant::now() + period);
         Self { period, due, current, next, chain, retired: VecDeque::new(), membership }
@@ -59,19 +60,20 @@ impl Keys {
     }
 }
 
-/// For a configuration that is about to be served. Another period ends all tickets.
+/// For a configuration that is about to be served. A change of the period invalidates all tickets.
 pub fn set_period(period: Duration) {
     let (mut keys, period) = (KEYS.write(), period.max(SHORTEST_PERIOD));
     if keys.as_ref().is_none_or(|keys| keys.period != period) {
-        *keys = Some(Keys::new(period, None, None));
+        *keys = Some(TicketKeys::new(period, None, None));
     }
 }
 
-/// Turns to the keys that all replicas have. A former member could forge tickets under earlier ones.
+/// Switches to the keys that all replicas have. If the membership has changed, the earlier keys are
+/// dropped, since a former member could forge tickets under them.
 pub fn seed(seed: &Secret, membership: Digest) {
     let mut keys = KEYS.write();
     let Some(old) = keys.take() else { return };
-    let mut new = Keys::new(old.period, Some(seed.clone().into()), Some(membership));
+    let mut new = TicketKeys::new(old.period, Some(seed.clone().into()), Some(membership));
     if old.membership.is_none_or(|it| it == membership) {
         new.retired = old.retired;
         new.retire(old.current, old.due + old.period);
@@ -79,12 +81,12 @@ pub fn seed(seed: &Secret, membership: Digest) {
     *keys = Some(new);
 }
 
-/// Forgets the keys whose time is over. Gives how long it is until the next one's is.
+/// Forgets the keys that have expired. Returns the time until the next key expires.
 pub fn rotate() -> Option<Duration> {
     let (mut keys, now) = (KEYS.write(), Instant::now());
     let keys = keys.as_mut()?;
     if now.saturating_duration_since(keys.due) > keys.period * MOST_STEPS {
-        *keys = Keys::new(keys.period, None, None);
+        *keys = TicketKeys::new(keys.period, None, None);
     }
     while keys.due <= now {
         let next = std::mem::replace(&mut keys.next, draw(&mut keys.chain));
@@ -108,14 +110,14 @@ pub fn leaving_no_copy<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Those of one site.
+/// Seals and opens the tickets of one site.
 #[derive(Debug)]
-pub struct Tickets {
+pub struct SiteTicketer {
     pub audience: Digest,
     pub period: Duration,
 }
 
-impl ProducesTickets for Tickets {
+impl ProducesTickets for SiteTicketer {
     fn enabled(&self) -> bool {
         true
     }
@@ -125,7 +127,7 @@ impl ProducesTickets for Tickets {
     }
 
     fn encrypt(&self, plain: &[u8]) -> Option<Vec<u8>> {
-        // With room for the tag, so that no plain copy is left behind by a move.
+        // Reserve space for the tag, so that no reallocation leaves a plain copy behind.
         let mut ticket = Vec::with_capacity(plain.len() + 64);
         ticket.extend_from_slice(plain);
         KEYS.read().as_ref()?.current.seal(&self.audience.0, &mut ticket, 0);
@@ -134,7 +136,7 @@ impl ProducesTickets for Tickets {
 
     fn decrypt(&self, ticket: &[u8]) -> Option<Vec<u8>> {
         let keys = KEYS.read();
-        let Keys { current, next, retired, .. } = keys.as_ref()?;
+        let TicketKeys { current, next, retired, .. } = keys.as_ref()?;
         let mut keys =
             [current].into_iter().chain(retired.iter().map(|(key, _)| key)).chain([next]);
         keys.find_map(|key| key.open(&self.audience.0, &mut ticket.to_vec()).map(<[u8]>::to_vec))

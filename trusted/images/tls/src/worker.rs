@@ -12,49 +12,59 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
 
-use crate::crew::{Crew, Done, Order};
-use crate::end::{Buffers, End};
-use crate::greeting::Greeting;
-use crate::metrics::{Counter, Metrics};
-use crate::relay::{NEAR, Relay};
-use crate::service::Service;
-use crate::sockets::Listener;
-use crate::table::{self, Flow, Id, Table};
-use crate::target::Target;
-use crate::turn::Turn;
+use crate::context::EventContext;
+use crate::end::{Buffers, StreamEnd};
+use crate::handshake::VisitorHandshake;
+use crate::metrics::{Counter, WorkerMetrics};
+use crate::pool::{Done, WorkerCommand, WorkerPool};
+use crate::relay::{NEAR, StreamRelay};
+use crate::service::PreparedService;
+use crate::sockets::ListeningSocket;
+use crate::table::{self, ConnectionId, ConnectionTable, OpenConnection};
+use crate::upstream::Upstream;
 
-/// Deadlines are kept to within this, so that many of them cost one look.
+/// Deadlines may be missed by this much, so that one sweep handles many of them.
 const SWEEP_GAP: Duration = Duration::from_millis(250);
 const MAX_ACCEPTS: usize = 64;
-/// The tokens of listeners start here. Those below are connections'.
+/// The epoll tokens of listeners start here. Lower tokens belong to connections.
 const LISTENERS: u64 = 1 << 63;
-const BELL: u64 = u64::MAX;
+const WAKE: u64 = u64::MAX;
 
-pub struct Worker {
-    crew: &'static Crew,
-    metrics: &'static Metrics,
-    orders: mpsc::Receiver<Order>,
-    bell: PipeReader,
-    listeners: Vec<Listener>,
+pub struct EpollWorker {
+    pool: &'static WorkerPool,
+    metrics: &'static WorkerMetrics,
+    commands: mpsc::Receiver<WorkerCommand>,
+    wake_reader: PipeReader,
+    listeners: Vec<ListeningSocket>,
     /// While descriptors are short, listeners go unwatched until the next sweep.
-    is_resting: bool,
-    table: Table,
+    is_paused: bool,
+    table: ConnectionTable,
     buffers: Buffers,
-    /// Is dropped when the last connection has ended.
+    /// Dropped when the last connection has ended.
     draining: Option<Done>,
 }
 
-impl Worker {
+impl EpollWorker {
     pub fn new(
-        crew: &'static Crew,
-        metrics: &'static Metrics,
-        orders: mpsc::Receiver<Order>,
-        bell: PipeReader,
+        pool: &'static WorkerPool,
+        metrics: &'static WorkerMetrics,
+        commands: mpsc::Receiver<WorkerCommand>,
+        wake_reader: PipeReader,
     ) -> std::io::Result<Self> {
-        let table = Table::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
-        epoll::add(&table.epoll, &bell, EventData::new_u64(BELL), EventFlags::IN)?;
-        let (listeners, is_resting, buffers, draining) = Default::default();
-        Ok(Self { crew, metrics, orders, bell, listeners, is_resting, table, buffers, draining })
+        let table = ConnectionTable::new(epoll::create(epoll::CreateFlags::CLOEXEC)?);
+        epoll::add(&table.epoll, &wake_reader, EventData::new_u64(WAKE), EventFlags::IN)?;
+        let (listeners, is_paused, buffers, draining) = Default::default();
+        Ok(Self {
+            pool,
+            metrics,
+            commands,
+            wake_reader,
+            listeners,
+            is_paused,
+            table,
+            buffers,
+            draining,
+        })
     }
 
     pub fn run(mut self) {
@@ -69,187 +79,200 @@ impl Worker {
             // After an interruption there are no events.
             let _ = epoll::wait(&self.table.epoll, spare_capacity(&mut events), patience.as_ref());
 
-            let turn = Turn::new(self.crew, self.metrics, &service);
-            let mut has_orders = false;
+            let context = EventContext::new(self.pool, self.metrics, &service);
+            let mut has_commands = false;
             for event in &events {
                 match { event.data }.u64() {
-                    BELL => has_orders = true,
-                    token @ LISTENERS.. => self.accept_some(&turn, (token - LISTENERS) as usize),
+                    WAKE => has_commands = true,
+                    token @ LISTENERS.. => self.accept_some(&context, (token - LISTENERS) as usize),
                     token => {
                         let (id, side) = table::locate(token);
-                        if let Some(flow) = self.table.take(id) {
-                            self.advance(&turn, id, flow, side, event.flags);
+                        if let Some(connection) = self.table.take(id) {
+                            self.advance(&context, id, connection, side, event.flags);
                         }
                     }
                 }
             }
-            if next_sweep.is_some_and(|it| it <= turn.now) {
-                swept = turn.now;
-                self.sweep(&turn);
+            if next_sweep.is_some_and(|it| it <= context.now) {
+                swept = context.now;
+                self.sweep(&context);
             }
-            if has_orders {
-                self.obey(&mut service);
+            if has_commands {
+                self.run_commands(&mut service);
             }
-            self.metrics.greetings.store(self.table.greetings(), Relaxed);
+            self.metrics.handshakes.store(self.table.handshakes(), Relaxed);
             self.draining.take_if(|_| self.table.is_empty());
         }
     }
 
     /// A worker that was given the service first may have handed connections over already.
-    fn await_service(&mut self) -> Option<Arc<Service>> {
-        let mut orders = Vec::new();
+    fn await_service(&mut self) -> Option<Arc<PreparedService>> {
+        let mut commands = Vec::new();
         let mut service = loop {
-            orders.push(self.orders.recv().ok()?);
-            if let Some(Order::Serve(service, ..)) = orders.last() {
+            commands.push(self.commands.recv().ok()?);
+            if let Some(WorkerCommand::Serve(service, ..)) = commands.last() {
                 break service.clone();
             }
         };
-        orders.into_iter().for_each(|order| self.carry_out(order, &mut service));
+        commands.into_iter().for_each(|command| self.run_command(command, &mut service));
         Some(service)
     }
 
-    fn obey(&mut self, service: &mut Arc<Service>) {
-        let _ = self.bell.read(&mut [0; 1024]);
-        while let Ok(order) = self.orders.try_recv() {
-            self.carry_out(order, service);
+    fn run_commands(&mut self, service: &mut Arc<PreparedService>) {
+        let _ = self.wake_reader.read(&mut [0; 1024]);
+        while let Ok(command) = self.commands.try_recv() {
+            self.run_command(command, service);
         }
     }
 
-    fn carry_out(&mut self, order: Order, service: &mut Arc<Service>) {
-        match order {
-            Order::Serve(next, listeners, _done) => {
+    fn run_command(&mut self, command: WorkerCommand, service: &mut Arc<PreparedService>) {
+        match command {
+            WorkerCommand::Serve(next, listeners, _done) => {
                 *service = next;
                 self.listen_to(listeners);
             }
-            Order::Take(socket, peer, tunnel) => {
-                self.begin(&Turn::new(self.crew, self.metrics, service), socket, peer, tunnel);
+            WorkerCommand::Take(socket, peer, tunnel) => {
+                self.begin(
+                    &EventContext::new(self.pool, self.metrics, service),
+                    socket,
+                    peer,
+                    tunnel,
+                );
             }
-            Order::Drain(done) => {
+            WorkerCommand::Drain(done) => {
                 self.listen_to(Vec::new());
                 self.draining = Some(done);
             }
         }
     }
 
-    fn listen_to(&mut self, listeners: Vec<Listener>) {
-        self.rest();
+    fn listen_to(&mut self, listeners: Vec<ListeningSocket>) {
+        self.pause_listeners();
         self.listeners = listeners;
-        self.wake();
+        self.resume_listeners();
     }
 
-    fn rest(&mut self) {
-        for listener in self.listeners.iter().filter(|_| !self.is_resting) {
+    fn pause_listeners(&mut self) {
+        for listener in self.listeners.iter().filter(|_| !self.is_paused) {
             let _ = epoll::delete(&self.table.epoll, &listener.socket);
         }
-        self.is_resting = true;
+        self.is_paused = true;
     }
 
-    fn wake(&mut self) {
+    fn resume_listeners(&mut self) {
         let flags = EventFlags::IN | EventFlags::EXCLUSIVE;
-        for (token, listener) in (LISTENERS..).zip(&self.listeners).filter(|_| self.is_resting) {
+        for (token, listener) in (LISTENERS..).zip(&self.listeners).filter(|_| self.is_paused) {
             let data = EventData::new_u64(token);
             if let Err(error) = epoll::add(&self.table.epoll, &listener.socket, data, flags) {
                 let line = format!("a worker cannot watch {}: {error}", listener.address);
-                self.crew.core.logs.remark(&line);
+                self.pool.core.logs.remark(&line);
             }
         }
-        self.is_resting = false;
+        self.is_paused = false;
     }
 
-    /// As a rule one connection waits, and asking for a second is a system call wasted. In a flood
-    /// more are taken at once.
-    fn accept_some(&mut self, turn: &Turn, index: usize) {
-        for _ in 0..(self.table.greetings() / 16).clamp(1, MAX_ACCEPTS) {
-            if !self.accept(turn, index) {
+    /// Usually only one connection is waiting, and asking for a second would waste a system call.
+    /// In a flood, more are accepted at once.
+    fn accept_some(&mut self, context: &EventContext, index: usize) {
+        for _ in 0..(self.table.handshakes() / 16).clamp(1, MAX_ACCEPTS) {
+            if !self.accept(context, index) {
                 break;
             }
         }
     }
 
-    /// Gives whether there was a connection.
-    fn accept(&mut self, turn: &Turn, index: usize) -> bool {
+    /// Returns whether there was a connection.
+    fn accept(&mut self, context: &EventContext, index: usize) -> bool {
         let Some(listener) = self.listeners.get(index) else { return false };
         let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
         let (socket, peer) = match rustix::net::acceptfrom_with(&listener.socket, flags) {
             Ok((socket, peer)) => (socket.into(), peer.and_then(|it| it.try_into().ok())),
             Err(error @ (Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM)) => {
-                turn.complain(Counter::RefusedAtLimit, format_args!("cannot accept: {error}"));
-                if self.table.drop_oldest_greeting() {
-                    turn.metrics.add(Counter::DroppedHandshakes, 1);
+                context
+                    .count_and_log(Counter::RefusedAtLimit, format_args!("cannot accept: {error}"));
+                if self.table.drop_oldest_handshake() {
+                    context.metrics.add(Counter::DroppedHandshakes, 1);
                 } else {
-                    self.rest();
-                    self.table.wake_by(turn.now);
+                    self.pause_listeners();
+                    self.table.wake_by(context.now);
                 }
                 return false;
             }
             // Another worker was first, or the peer has gone.
             Err(_) => return false,
         };
-        turn.metrics.add(Counter::Accepted, 1);
-        let (Some(peer), true) = (peer, turn.has_room()) else { return true };
+        context.metrics.add(Counter::Accepted, 1);
+        let (Some(peer), true) = (peer, context.has_free_slot()) else { return true };
         let tunnel = listener.tunnel.clone();
-        match self.crew.much_idler_than(self.metrics) {
-            Some(post) => post.send(Order::Take(socket, peer, tunnel)),
-            None => self.begin(turn, socket, peer, tunnel),
+        match self.pool.much_idler_than(self.metrics) {
+            Some(other) => other.send(WorkerCommand::Take(socket, peer, tunnel)),
+            None => self.begin(context, socket, peer, tunnel),
         }
         true
     }
 
     fn begin(
         &mut self,
-        turn: &Turn,
+        context: &EventContext,
         socket: TcpStream,
         peer: SocketAddr,
-        tunnel: Option<Arc<Target>>,
+        tunnel: Option<Arc<Upstream>>,
     ) {
         let id = self.table.new_id();
-        if let Some(target) = tunnel {
-            if let Some(relay) = Relay::open(turn, End::new(socket), &target, Vec::new(), &[]) {
-                self.table.put(id, Flow::Relay(relay).into());
+        if let Some(upstream) = tunnel {
+            if let Some(relay) =
+                StreamRelay::open(context, StreamEnd::new(socket), &upstream, Vec::new(), &[])
+            {
+                self.table.put(id, OpenConnection::Relay(relay).into());
             }
             return;
         }
-        // Those that stall are the oldest, so they cannot keep a real client out.
-        self.metrics.greetings.store(self.table.greetings(), Relaxed);
-        if self.crew.is_crowded(self.table.greetings()) && self.table.drop_oldest_greeting() {
-            turn.metrics.add(Counter::DroppedHandshakes, 1);
+        // Stalled handshakes become the oldest and are dropped first, so they cannot keep a real
+        // client out.
+        self.metrics.handshakes.store(self.table.handshakes(), Relaxed);
+        if self.pool.has_too_many_handshakes(self.table.handshakes())
+            && self.table.drop_oldest_handshake()
+        {
+            context.metrics.add(Counter::DroppedHandshakes, 1);
         }
-        let flow = Flow::Greeting(Greeting::new(turn, socket, peer));
-        self.advance(turn, id, flow.into(), NEAR, EventFlags::IN);
+        let connection = OpenConnection::Handshake(VisitorHandshake::new(context, socket, peer));
+        self.advance(context, id, connection.into(), NEAR, EventFlags::IN);
     }
 
     fn advance(
         &mut self,
-        turn: &Turn,
-        id: Id,
-        mut flow: Box<Flow>,
+        context: &EventContext,
+        id: ConnectionId,
+        mut connection: Box<OpenConnection>,
         side: usize,
         events: EventFlags,
     ) {
-        let is_alive = match &mut *flow {
-            Flow::Relay(relay) => relay.advance(turn, &mut self.buffers, side, events),
-            Flow::Greeting(greeting) => match greeting.advance(turn, &mut self.buffers) {
-                Some(true) => return self.join(turn, id, *flow),
-                progress => progress.is_some(),
-            },
+        let is_alive = match &mut *connection {
+            OpenConnection::Relay(relay) => relay.advance(context, &mut self.buffers, side, events),
+            OpenConnection::Handshake(handshake) => {
+                match handshake.advance(context, &mut self.buffers) {
+                    Some(true) => return self.join(context, id, *connection),
+                    progress => progress.is_some(),
+                }
+            }
         };
         if is_alive {
-            self.table.put(id, flow);
+            self.table.put(id, connection);
         }
     }
 
-    fn join(&mut self, turn: &Turn, id: Id, flow: Flow) {
-        let Flow::Greeting(greeting) = flow else { return };
-        if let Some(relay) = greeting.join(turn, &self.table.epoll, &self.buffers.plain) {
-            self.table.put(id, Flow::Relay(relay).into());
+    fn join(&mut self, context: &EventContext, id: ConnectionId, connection: OpenConnection) {
+        let OpenConnection::Handshake(handshake) = connection else { return };
+        if let Some(relay) = handshake.join(context, &self.table.epoll, &self.buffers.plain) {
+            self.table.put(id, OpenConnection::Relay(relay).into());
         }
     }
 
-    fn sweep(&mut self, turn: &Turn) {
-        self.table.sweep(turn.now, |flow| match flow {
-            Flow::Greeting(_) => turn.metrics.add(Counter::DroppedHandshakes, 1),
-            Flow::Relay(relay) => relay.expire(turn),
+    fn sweep(&mut self, context: &EventContext) {
+        self.table.sweep(context.now, |connection| match connection {
+            OpenConnection::Handshake(_) => context.metrics.add(Counter::DroppedHandshakes, 1),
+            OpenConnection::Relay(relay) => relay.expire(context),
         });
-        self.wake();
+        self.resume_listeners();
     }
 }

@@ -17,7 +17,7 @@ pub fn modules(deployment: &Deployment) -> Vec<String> {
     names.map(|name| format!("{}/{name}", workspace::area(deployment.id, Area::Code))).collect()
 }
 
-/// Gives the start of the file if it is an escript, and `None` if it is a module.
+/// Returns the start of the file if it is an escript, and `None` if it is a module.
 pub fn escript_header(file: &str) -> Result<Option<String>, Fault> {
     let mut start = Vec::new();
     let read = File::open(file).and_then(|file| file.take(4096).read_to_end(&mut start));
@@ -30,7 +30,8 @@ fn has_extension(file: &str, extension: &str) -> bool {
     Path::new(file).extension().is_some_and(|found| found.eq_ignore_ascii_case(extension))
 }
 
-/// OTP looks for modules, applications and start-up files in its working directory and its home.
+/// Fails if the folder holds anything that OTP could run. OTP looks for modules, applications and
+/// start-up files in its working directory and its home.
 pub fn check_none_in(folder: &str) -> Result<(), Fault> {
     for entry in std::fs::read_dir(folder).map_err(Fault::host)? {
         let name = entry.map_err(Fault::host)?.file_name().to_string_lossy().into_owned();

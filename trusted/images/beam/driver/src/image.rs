@@ -20,24 +20,24 @@ use donjon_workload::workspace;
 use parking_lot::Mutex;
 
 use crate::code::modules;
-use crate::{Emulator, LOGIN_VARIABLES, Launch, Program, crash_dump};
+use crate::{Emulator, EmulatorLaunch, LOGIN_VARIABLES, NodeProgram, crash_dump};
 
 const NAMELESS: &str = "nonode@nohost";
 /// What a node without a release boots from.
 const PLAIN_BOOT_SCRIPT: &str = "/otp/bin/no_dot_erlang.boot";
 const OWN_CALL_LIMIT: Duration = Duration::from_secs(600);
-/// For what `status` can do without.
+/// The time limit on questions whose answers `status` can do without.
 const QUESTION_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Beam {
     core: CoreHandle,
     emulator: &'static dyn Emulator,
-    boot: Mutex<Boot>,
-    /// Of each deployment that is laid out.
+    boot: Mutex<NodeBoot>,
+    /// The variables of each deployment that is unpacked.
     variables: Mutex<BTreeMap<u64, Vec<(String, String)>>>,
 }
 
-struct Boot {
+struct NodeBoot {
     /// Whether it booted with nothing deployed.
     is_empty: bool,
     /// `None` until the emulator has been started.
@@ -48,8 +48,8 @@ struct Boot {
     rejection: Option<Fault>,
 }
 
-const NOT_BOOTED: Boot =
-    Boot { is_empty: false, started_as_member: None, release: None, rejection: None };
+const NOT_BOOTED: NodeBoot =
+    NodeBoot { is_empty: false, started_as_member: None, release: None, rejection: None };
 
 impl Lifecycle for Beam {
     fn attach(&self, core: &'static Core) {
@@ -67,7 +67,8 @@ impl Lifecycle for Beam {
         self.boot.lock().is_empty = deployments.is_empty();
         // An empty enclave starts no node, so that its first release need not wait for one to stop.
         let Some(newest) = deployments.last() else { return self.ensure_member() };
-        let program = self.boot.lock().release.clone().map_or(Program::Node, Program::Release);
+        let program =
+            self.boot.lock().release.clone().map_or(NodeProgram::Node, NodeProgram::Release);
         self.start(program, deployments, &[])?;
         self.ask("erlang:node", Vec::new())?;
         for deployment in deployments.iter().filter(|it| !modules(it).is_empty()) {
@@ -82,7 +83,7 @@ impl Lifecycle for Beam {
         Ok(())
     }
 
-    /// Unoptimised, the deepest value takes more stack to decode than the default.
+    /// In an unoptimised build, decoding the deepest value takes more stack than the default.
     #[cfg(debug_assertions)]
     fn stack_size(&self) -> usize {
         2 << 20
@@ -120,7 +121,8 @@ impl Unpacker for Beam {
 
 impl CodeLoader for Beam {
     fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
-        // First, for a module may include one of them, or a transform may read it.
+        // The files come first, since a module may include one of them, or a parse transform may
+        // read one.
         self.emulator.publish(deployment.id)?;
         self.ensure_node()?;
         self.check(deployment)?;
@@ -138,9 +140,9 @@ impl ProgramRunner for Beam {
         self.emulator.publish(deployment.id)?;
         let program = match &modules(deployment)[..] {
             [] if deployment.contents.has_release() => {
-                Program::Release(self.emulator.install_release(deployment.id)?)
+                NodeProgram::Release(self.emulator.install_release(deployment.id)?)
             }
-            [file] => Program::File(file.clone()),
+            [file] => NodeProgram::File(file.clone()),
             _ => return Err(Fault::failed("a run takes one program")),
         };
         self.start(program, std::slice::from_ref(deployment), arguments)
@@ -263,7 +265,7 @@ impl Beam {
     /// A member with nothing deployed still runs a node, if its runtime has an OTP for one.
     fn ensure_member(&self) -> Result<(), Fault> {
         let is_idle =
-            matches!(*self.boot.lock(), Boot { is_empty: true, started_as_member: None, .. });
+            matches!(*self.boot.lock(), NodeBoot { is_empty: true, started_as_member: None, .. });
         if is_idle
             && self.core.get().cluster.node().is_some()
             && self.emulator.exists(PLAIN_BOOT_SCRIPT)
@@ -275,13 +277,13 @@ impl Beam {
     }
 
     fn ensure_node(&self) -> Result<(), Fault> {
-        self.start(Program::Node, &[], &[])
+        self.start(NodeProgram::Node, &[], &[])
     }
 
     /// Does nothing if the emulator has been started.
     fn start(
         &self,
-        program: Program,
+        program: NodeProgram,
         deployments: &[Deployment],
         arguments: &[String],
     ) -> Result<(), Fault> {
@@ -292,7 +294,7 @@ impl Beam {
         if arguments.iter().any(|word| word.contains('\0')) {
             return Err(Fault::failed("an argument holds a zero byte"));
         }
-        if !matches!(program, Program::Release(_)) && !self.emulator.exists(PLAIN_BOOT_SCRIPT) {
+        if !matches!(program, NodeProgram::Release(_)) && !self.emulator.exists(PLAIN_BOOT_SCRIPT) {
             return Err(Fault::failed(
                 "this runtime came from a release and has no OTP of its own; \
                  deploy that release first, or give --runtime an OTP folder",
@@ -307,7 +309,12 @@ impl Beam {
         variables.insert("ERL_CRASH_DUMP".into(), crash_dump::PATH.into());
         let member = self.core.get().cluster.node();
         let is_member = member.is_some();
-        self.emulator.start(Launch { program, variables, arguments: arguments.into(), member })?;
+        self.emulator.start(EmulatorLaunch {
+            program,
+            variables,
+            arguments: arguments.into(),
+            member,
+        })?;
         boot.started_as_member = Some(is_member);
         Ok(())
     }
@@ -332,7 +339,7 @@ impl Beam {
         let (function, own_code_only) = (function.into(), false);
         let call = Invocation { function, arguments, may_run_code: true, timeout, own_code_only };
         self.emulator.call(call, Responder::new(move |result| drop(sender.send(result))));
-        // A node that has frozen enforces no limit.
+        // A node that has frozen cannot enforce the limit, so the wait has one of its own.
         answer.recv_timeout(2 * limit).map_err(|_| Fault::failed("the node does not answer"))?
     }
 

@@ -20,7 +20,7 @@ use minicbor::{Decode, Encode};
 pub use code::escript_header;
 pub use image::Beam;
 
-/// What every program starts with, where there are programs.
+/// The variables that every program starts with, on a platform that can start programs.
 pub const LOGIN_VARIABLES: [(&str, &str); 7] = [
     ("HOME", donjon_core::folder::PATH),
     ("LANG", "C.UTF-8"),
@@ -31,17 +31,18 @@ pub const LOGIN_VARIABLES: [(&str, &str); 7] = [
     ("SHELL", "/bin/sh"),
 ];
 
-/// The emulator's side. Its calls wait until the node has booted.
+/// What the driver needs of the emulator, wherever that runs. Calls into the node wait until it has
+/// booted.
 pub trait Emulator: Lifecycle + Unpacker + CallHandler + ClusterNode {
     /// Puts a deployment's files into the working directory.
     fn publish(&self, id: u64) -> Result<(), Fault>;
 
-    /// Gives the folder that the release of this deployment runs from.
+    /// Returns the folder that the release of this deployment runs from.
     fn install_release(&self, id: u64) -> Result<String, Fault> {
         Ok(workspace::area(id, Area::Release))
     }
 
-    fn start(&self, launch: Launch) -> Result<(), Fault>;
+    fn start(&self, launch: EmulatorLaunch) -> Result<(), Fault>;
 
     /// Whether the node would find something at this path.
     fn exists(&self, path: &str) -> bool;
@@ -49,9 +50,9 @@ pub trait Emulator: Lifecycle + Unpacker + CallHandler + ClusterNode {
 
 /// What to start an emulator with.
 #[derive(Encode, Decode)]
-pub struct Launch {
+pub struct EmulatorLaunch {
     #[n(0)]
-    pub program: Program,
+    pub program: NodeProgram,
     #[n(1)]
     pub variables: BTreeMap<String, String>,
     #[n(2)]
@@ -62,7 +63,7 @@ pub struct Launch {
 }
 
 #[derive(Encode, Decode)]
-pub enum Program {
+pub enum NodeProgram {
     /// Nothing but OTP, waiting for calls.
     #[n(0)]
     Node,

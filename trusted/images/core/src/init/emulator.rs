@@ -23,7 +23,7 @@ const ROLE_FILE: &str = "/work/agent/role";
 
 /// What the main emulator is for.
 #[derive(Encode, Decode)]
-pub struct Role {
+pub struct EmulatorRole {
     /// The node's name in its cluster.
     #[n(0)]
     pub member: Option<String>,
@@ -31,7 +31,7 @@ pub struct Role {
     pub takes_calls: bool,
 }
 
-impl Role {
+impl EmulatorRole {
     pub fn save(&self) -> io::Result<()> {
         fs::write(ROLE_FILE, encode(self))
     }
@@ -54,7 +54,7 @@ fn command() -> io::Result<Command> {
     let words: Vec<OsString> = words.collect();
     let mut arguments = EmulatorArguments::new(words);
     if is_main(&arguments) {
-        let role: Role = decode(&fs::read(ROLE_FILE)?).map_err(io::Error::other)?;
+        let role: EmulatorRole = decode(&fs::read(ROLE_FILE)?).map_err(io::Error::other)?;
         arguments.adapt(role.member.as_deref(), role.takes_calls).map_err(io::Error::other)?;
         // relx's script changes to the release's folder, where Mnesia's files would not last.
         if is_deployed(&std::env::current_dir()?) {

@@ -5,13 +5,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use donjon_beam_driver::{Launch, Program, escript_header, modules};
+use donjon_beam_driver::{EmulatorLaunch, NodeProgram, escript_header, modules};
 use donjon_beam_launch::OTP;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::workload::Area;
 use donjon_workload::workspace;
 
-use super::emulator::{Role, conceal};
+use super::emulator::{EmulatorRole, conceal};
 use super::files::read_whole;
 
 /// These find the rest of ERTS from where they really lie, so a link would mislead them.
@@ -46,25 +46,27 @@ pub fn install(id: u64, proven: &[u64]) -> Result<String, Fault> {
     Ok(root.to_string_lossy().into())
 }
 
-pub fn command(launch: Launch) -> Result<Command, Fault> {
-    let Launch { program, variables, arguments, member } = launch;
+pub fn command(launch: EmulatorLaunch) -> Result<Command, Fault> {
+    let EmulatorLaunch { program, variables, arguments, member } = launch;
     let erts = erts()?;
-    let takes_calls = !matches!(program, Program::File(_));
-    modules::lay_out().and(Role { member, takes_calls }.save()).map_err(workspace::fault)?;
+    let takes_calls = !matches!(program, NodeProgram::File(_));
+    modules::lay_out()
+        .and(EmulatorRole { member, takes_calls }.save())
+        .map_err(workspace::fault)?;
 
     let plain = ["+Bd", "-boot", "no_dot_erlang"];
     let (mut command, words) = match &program {
-        Program::Node => (erlexec(&erts, OTP), words(&[&plain, &["-noinput"]])),
-        Program::File(file) if escript_header(file)?.is_some() => {
+        NodeProgram::Node => (erlexec(&erts, OTP), words(&[&plain, &["-noinput"]])),
+        NodeProgram::File(file) if escript_header(file)?.is_some() => {
             let mut escript = program_of(&erts, "escript", OTP);
             escript.env("ESCRIPT_EMULATOR", erts.join("bin/erlexec"));
             (escript, words(&[&[file]]))
         }
-        Program::File(file) => {
+        NodeProgram::File(file) => {
             let run = ["-noshell", "-s", "donjon_code", "run", "-extra", file];
             (erlexec(&erts, OTP), words(&[&plain, &run]))
         }
-        Program::Release(root) => release(root, &erts, arguments.is_empty())?,
+        NodeProgram::Release(root) => release(root, &erts, arguments.is_empty())?,
     };
     command.envs(variables);
     conceal(&mut command, words.iter().chain(&arguments));

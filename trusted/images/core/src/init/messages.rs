@@ -1,11 +1,11 @@
 //! What the core and the sandbox's first process say to each other.
 //!
-//! Each [`Request`] is answered by an `Outcome`. A second socket carries a [`Kill`] one way and an
-//! [`Exit`] the other, so that neither waits behind a request.
+//! Each [`InitRequest`] is answered by an `Outcome`. A second socket carries a [`Kill`] one way and an
+//! [`ProcessExit`] the other, so that neither waits behind a request.
 
 use std::collections::BTreeMap;
 
-use donjon_beam_driver::Launch;
+use donjon_beam_driver::EmulatorLaunch;
 use donjon_protocol::exec::Exec;
 use minicbor::{Decode, Encode};
 
@@ -13,7 +13,7 @@ use minicbor::{Decode, Encode};
 pub const PIECE: usize = 1 << 20;
 
 #[derive(Encode, Decode)]
-pub enum Request {
+pub enum InitRequest {
     /// Comes with a descriptor, which becomes the workload's standard stream of this number.
     #[n(0)]
     Stream(#[n(0)] u8),
@@ -28,7 +28,7 @@ pub enum Request {
     /// Starts an emulator, or else the image's program. It comes with the control socket, and is
     /// answered by the process's id.
     #[n(4)]
-    Start(#[n(0)] Option<Launch>),
+    Start(#[n(0)] Option<EmulatorLaunch>),
     /// Empties the folders that a workload can write, except `/data`.
     #[n(5)]
     Clear,
@@ -59,14 +59,14 @@ pub struct Kill;
 
 /// How the main process has ended. By then no other is left.
 #[derive(Clone, Copy, PartialEq, Encode, Decode)]
-pub enum Exit {
+pub enum ProcessExit {
     #[n(0)]
     Status(#[n(0)] u8),
     #[n(1)]
     Signal(#[n(0)] u8),
 }
 
-impl Exit {
+impl ProcessExit {
     /// As a shell gives it.
     pub fn status(self) -> u8 {
         match self {

@@ -23,7 +23,7 @@ use donjon_workload::messages::{CONTROL_DESCRIPTOR, ValueResult};
 use donjon_workload::{socket, workspace};
 use rustix::process::DumpableBehavior;
 
-use self::messages::Request;
+use self::messages::InitRequest;
 use self::processes::Processes;
 
 /// Returns when the core has gone.
@@ -61,48 +61,48 @@ impl InitState {
 fn answer(
     core: &UnixStream,
     state: &mut InitState,
-    request: Request,
+    request: InitRequest,
     descriptor: Option<OwnedFd>,
 ) -> ValueResult {
     let descriptor = descriptor.ok_or(Fault::limit("the sandbox has run out of descriptors"));
     match request {
-        Request::Stream(0) => rustix::stdio::dup2_stdin(descriptor?).map_err(Fault::host)?,
-        Request::Stream(1) => rustix::stdio::dup2_stdout(descriptor?).map_err(Fault::host)?,
-        Request::Stream(_) => rustix::stdio::dup2_stderr(descriptor?).map_err(Fault::host)?,
-        Request::Signals => state.processes = Some(Processes::new(descriptor?.into())?),
-        Request::Unpack(id) => {
+        InitRequest::Stream(0) => rustix::stdio::dup2_stdin(descriptor?).map_err(Fault::host)?,
+        InitRequest::Stream(1) => rustix::stdio::dup2_stdout(descriptor?).map_err(Fault::host)?,
+        InitRequest::Stream(_) => rustix::stdio::dup2_stderr(descriptor?).map_err(Fault::host)?,
+        InitRequest::Signals => state.processes = Some(Processes::new(descriptor?.into())?),
+        InitRequest::Unpack(id) => {
             donjon_workload::receive_parts(core, |parts| workspace::unpack(id, parts))?
         }
-        Request::Discard(id) => workspace::discard(id),
-        Request::Start(launch) => {
+        InitRequest::Discard(id) => workspace::discard(id),
+        InitRequest::Start(launch) => {
             let command = launch.map_or_else(|| Ok(image_program()), erlang::command)?;
             let pid = state.processes()?.start_main(command, descriptor?)?;
             return Ok(i64::from(pid.as_raw_pid()).into());
         }
-        Request::Install(id, proven) => {
+        InitRequest::Install(id, proven) => {
             return Ok(Value::Text(state.release.insert(erlang::install(id, &proven)?).clone()));
         }
-        Request::Exec(exec, variables) => {
+        InitRequest::Exec(exec, variables) => {
             let (release, core) = (state.release.as_deref(), descriptor?.into());
             exec::start(state.processes()?, exec, variables, release, core)?;
         }
-        Request::Clear => {
+        InitRequest::Clear => {
             state.processes()?.end_all();
             state.release = None;
             files::clear().map_err(|error| {
                 Fault::host(format!("cannot clear the workload's folders: {error}"))
             })?;
         }
-        Request::Read(path, offset) => {
+        InitRequest::Read(path, offset) => {
             return files::read(&path, offset).map(Value::Bytes).map_err(Fault::missing);
         }
-        Request::Exists(path) => return Ok(Value::Bool(std::path::Path::new(&path).exists())),
-        Request::Published(id) => {
+        InitRequest::Exists(path) => return Ok(Value::Bool(std::path::Path::new(&path).exists())),
+        InitRequest::Published(id) => {
             let text = |path: std::path::PathBuf| Value::Text(path.to_string_lossy().into());
             let files = workspace::published(id).map_err(workspace::fault)?.into_iter();
             return Ok(Value::Map(files.map(|(from, to)| (text(from), text(to))).collect()));
         }
-        Request::Publish(id) => workspace::copy_published(id)?,
+        InitRequest::Publish(id) => workspace::copy_published(id)?,
     }
     Ok(Value::Null)
 }

@@ -16,7 +16,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::io::{Errno, FdFlags};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, WaitOptions, WaitStatus};
 
-use super::messages::{Exit, Kill};
+use super::messages::{Kill, ProcessExit};
 
 #[derive(Clone)]
 pub struct Processes(Arc<ProcessTable>);
@@ -33,8 +33,8 @@ struct Children {
     are_any: bool,
     main: Option<Pid>,
     /// How the main process has ended, while the others are still being killed.
-    ending: Option<Exit>,
-    others: BTreeMap<i32, Box<dyn FnOnce(Exit) + Send>>,
+    ending: Option<ProcessExit>,
+    others: BTreeMap<i32, Box<dyn FnOnce(ProcessExit) + Send>>,
 }
 
 impl Processes {
@@ -65,7 +65,7 @@ impl Processes {
     pub fn start_other(
         &self,
         command: Command,
-        exited: impl FnOnce(Exit) + Send + 'static,
+        exited: impl FnOnce(ProcessExit) + Send + 'static,
     ) -> Result<Pid, Fault> {
         self.start(command, |children, pid| {
             _ = children.others.insert(pid.as_raw_pid(), Box::new(exited))
@@ -132,10 +132,10 @@ fn cannot_start(command: &Command, error: &std::io::Error) -> Fault {
     Fault::failed(format!("cannot start {}: {error}", command.get_program().to_string_lossy()))
 }
 
-fn exit_of(status: WaitStatus) -> Exit {
+fn exit_of(status: WaitStatus) -> ProcessExit {
     match status.terminating_signal() {
-        Some(signal) => Exit::Signal(signal as u8),
-        None => Exit::Status(status.exit_status().unwrap_or(1) as u8),
+        Some(signal) => ProcessExit::Signal(signal as u8),
+        None => ProcessExit::Status(status.exit_status().unwrap_or(1) as u8),
     }
 }
 

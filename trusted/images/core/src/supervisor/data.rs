@@ -12,8 +12,8 @@ use donjon_store::Store;
 use donjon_volume::Volume;
 
 use super::changes::ChangeFlag;
-use super::init::Init;
-use crate::init::messages::Request;
+use super::init::InitClient;
+use crate::init::messages::InitRequest;
 
 pub struct Data(OnceLock<(Volume, Arc<ChangeFlag>)>);
 
@@ -26,7 +26,7 @@ impl Data {
         let (device, capacity) = (core.host.volume_device()?, core.identity.limits.memory);
         let flag = Arc::new(ChangeFlag::new().map_err(Fault::host)?);
         let volume =
-            Volume::serve(device, store, capacity, Surroundings { core, flag: flag.clone() })?;
+            Volume::serve(device, store, capacity, EnclaveContext { core, flag: flag.clone() })?;
         self.0.get_or_init(|| (volume, flag));
         Ok(())
     }
@@ -56,19 +56,20 @@ impl Data {
         Ok(&self.0.get().ok_or(Fault::failed("the data folder is not mounted"))?.0)
     }
 
-    pub fn publish(&self, core: &Core, init: &Init, id: u64) -> Result<(), Fault> {
+    pub fn publish(&self, core: &Core, init: &InitClient, id: u64) -> Result<(), Fault> {
         if self.0.get().is_none() {
-            return init.ask(&Request::Publish(id)).map(drop);
+            return init.ask(&InitRequest::Publish(id)).map(drop);
         }
-        let Value::Map(files) = init.ask(&Request::Published(id))? else { return Ok(()) };
+        let Value::Map(files) = init.ask(&InitRequest::Published(id))? else { return Ok(()) };
         let limits = &core.identity.limits;
-        let mut room = limits.memory;
+        let mut memory_left = limits.memory;
         for file in files {
             let (Value::Text(from), Value::Text(name)) = file else { continue };
             check_path(&name)?;
             let mut bytes = Vec::new();
-            init.open(from).take(room + 1).read_to_end(&mut bytes).map_err(Fault::failed)?;
-            room = room.checked_sub(bytes.len() as u64).ok_or_else(|| limits.memory_fault())?;
+            init.open(from).take(memory_left + 1).read_to_end(&mut bytes).map_err(Fault::failed)?;
+            memory_left =
+                memory_left.checked_sub(bytes.len() as u64).ok_or_else(|| limits.memory_fault())?;
             core.data.provide(&name, bytes)?;
         }
         Ok(())
@@ -108,12 +109,12 @@ impl Snapshots for Data {
     }
 }
 
-struct Surroundings {
+struct EnclaveContext {
     core: &'static Core,
     flag: Arc<ChangeFlag>,
 }
 
-impl donjon_volume::VolumeContext for Surroundings {
+impl donjon_volume::VolumeContext for EnclaveContext {
     fn changed(&self) {
         self.flag.raise();
     }

@@ -3,7 +3,7 @@
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 
-use donjon_beam_driver::{Emulator, Launch};
+use donjon_beam_driver::{Emulator, EmulatorLaunch};
 use donjon_core::{
     Admission, CallHandler, ClusterEvent, ClusterNode, CodeLoader, CommandHandler, Core,
     Deployment, DirectCalls, Image, Invocation, Lifecycle, PartBatches, PeerNode, ProgramRunner,
@@ -15,10 +15,10 @@ use donjon_protocol::tls::Tls;
 use donjon_protocol::value::Value;
 use donjon_workload::messages::{ControlMessage, ImageRequest, ValueResult};
 
-use super::{Supervisor, broken};
-use crate::init::messages as init;
+use super::{SandboxSupervisor, broken};
+use crate::init::messages::InitRequest;
 
-impl Supervisor {
+impl SandboxSupervisor {
     /// The jobs of an image whose own program runs in the sandbox. That program refuses those that
     /// it does not do.
     pub fn image(&'static self) -> Image {
@@ -44,7 +44,7 @@ impl Supervisor {
     }
 }
 
-impl Lifecycle for Supervisor {
+impl Lifecycle for SandboxSupervisor {
     fn attach(&self, core: &'static Core) {
         self.core.set(core);
     }
@@ -69,7 +69,7 @@ impl Lifecycle for Supervisor {
     }
 }
 
-impl Unpacker for Supervisor {
+impl Unpacker for SandboxSupervisor {
     fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
         if self.is_beam() {
             return self.init()?.unpack(id, parts);
@@ -79,16 +79,16 @@ impl Unpacker for Supervisor {
         self.outcome(&worker, worker.unpack(id, parts)).map(drop)
     }
 
-    /// If it fails, the workload is ending, and all its files go.
+    /// A failure means that the workload is ending, and then all its files go anyway.
     fn discard(&self, id: u64) {
         let _ = match self.is_beam() {
-            true => self.init().and_then(|it| it.ask(&init::Request::Discard(id))),
+            true => self.init().and_then(|it| it.ask(&InitRequest::Discard(id))),
             false => self.request(ImageRequest::Discard(id)),
         };
     }
 }
 
-impl CodeLoader for Supervisor {
+impl CodeLoader for SandboxSupervisor {
     fn load(&self, deployment: &Deployment) -> Result<(), Fault> {
         let answer = self.request(ImageRequest::Load(deployment.clone()))?;
         self.boot.lock().is_outdated = answer == Value::Bool(true);
@@ -100,7 +100,7 @@ impl CodeLoader for Supervisor {
     }
 }
 
-impl ProgramRunner for Supervisor {
+impl ProgramRunner for SandboxSupervisor {
     fn run(&self, program: &Deployment, arguments: &[String]) -> Result<(), Fault> {
         let answer = self.running()?.request(ImageRequest::Run(program.clone(), arguments.into()));
         // The program may have ended before its answer was sent.
@@ -108,7 +108,7 @@ impl ProgramRunner for Supervisor {
     }
 }
 
-impl CallHandler for Supervisor {
+impl CallHandler for SandboxSupervisor {
     fn call(&self, call: Invocation, responder: Responder) {
         if !self.is_beam() {
             return responder.respond(self.request(ImageRequest::Call(call)));
@@ -120,7 +120,7 @@ impl CallHandler for Supervisor {
     }
 }
 
-impl CommandHandler for Supervisor {
+impl CommandHandler for SandboxSupervisor {
     fn command(&self, message: &[u8]) -> Result<Vec<u8>, Fault> {
         match self.request(ImageRequest::Command(message.to_vec().into()))? {
             Value::Bytes(answer) => Ok(answer),
@@ -129,7 +129,7 @@ impl CommandHandler for Supervisor {
     }
 }
 
-impl ClusterNode for Supervisor {
+impl ClusterNode for SandboxSupervisor {
     fn cluster_event(&self, event: ClusterEvent) {
         if let ClusterEvent::Roster(members, _) = &event {
             self.relays.keep_only(members);
@@ -147,14 +147,14 @@ impl ClusterNode for Supervisor {
     }
 }
 
-impl Supervisor {
+impl SandboxSupervisor {
     /// A node that is not ready asks for the roster when it is, and its peers dial again.
-    fn tell_node(&self, tell: impl FnOnce(&super::Worker) -> std::io::Result<()>) {
+    fn tell_node(&self, tell: impl FnOnce(&super::WorkerProcess) -> std::io::Result<()>) {
         let _ = self.running().ok().filter(|it| it.is_ready()).map(|worker| tell(&worker));
     }
 }
 
-impl DirectCalls for Supervisor {
+impl DirectCalls for SandboxSupervisor {
     fn admit(&self, admission: Admission, socket: UnixStream) -> Result<(), Fault> {
         self.running()?.order_with(&ControlMessage::Admit(admission), socket).map_err(Fault::failed)
     }
@@ -170,19 +170,19 @@ impl DirectCalls for Supervisor {
     }
 }
 
-impl Emulator for Supervisor {
+impl Emulator for SandboxSupervisor {
     fn publish(&self, id: u64) -> Result<(), Fault> {
         self.data.publish(self.core.get(), self.init()?, id)
     }
 
     fn install_release(&self, id: u64) -> Result<String, Fault> {
-        match self.init()?.ask(&init::Request::Install(id, self.core.get().deployed.proven()))? {
+        match self.init()?.ask(&InitRequest::Install(id, self.core.get().deployed.proven()))? {
             Value::Text(folder) => Ok(folder),
             _ => Err(Fault::failed("the sandbox's answer makes no sense")),
         }
     }
 
-    fn start(&self, launch: Launch) -> Result<(), Fault> {
+    fn start(&self, launch: EmulatorLaunch) -> Result<(), Fault> {
         self.started(Some(launch)).map(drop)
     }
 

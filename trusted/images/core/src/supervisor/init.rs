@@ -14,38 +14,38 @@ use donjon_workload::socket;
 use parking_lot::Mutex;
 
 use super::worker::send_parts;
-use crate::init::messages::{Exit, Kill, Request};
+use crate::init::messages::{InitRequest, Kill, ProcessExit};
 
-pub struct Init {
+pub struct InitClient {
     requests: Mutex<UnixStream>,
     signals: UnixStream,
 }
 
-impl Init {
+impl InitClient {
     /// Gives the sandbox the core's own standard streams, which are pipes into the core.
     pub fn connect(core: &Core) -> Result<Self, Fault> {
         let (signals, theirs) = UnixStream::pair().map_err(Fault::host)?;
         let init = Self { requests: Mutex::new(core.host.sandbox_socket()?.into()), signals };
         let streams = [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()];
         for (number, stream) in (0..).zip(streams) {
-            init.ask_with(&Request::Stream(number), stream)?;
+            init.ask_with(&InitRequest::Stream(number), stream)?;
         }
-        init.ask_with(&Request::Signals, theirs.as_fd())?;
+        init.ask_with(&InitRequest::Signals, theirs.as_fd())?;
         Ok(init)
     }
 
-    pub fn ask(&self, request: &Request) -> ValueResult {
+    pub fn ask(&self, request: &InitRequest) -> ValueResult {
         self.exchange(|link| socket::send(link, request))
     }
 
-    pub fn ask_with(&self, request: &Request, descriptor: BorrowedFd) -> ValueResult {
+    pub fn ask_with(&self, request: &InitRequest, descriptor: BorrowedFd) -> ValueResult {
         self.exchange(|link| socket::send_with(link, request, descriptor))
     }
 
     pub fn unpack(&self, id: u64, parts: PartBatches) -> Result<(), Fault> {
         let mut uploaded = Ok(());
         let unpacked = self.exchange(|link| {
-            socket::send(link, &Request::Unpack(id))?;
+            socket::send(link, &InitRequest::Unpack(id))?;
             send_parts(link, parts).map(|outcome| uploaded = outcome)
         });
         uploaded.and(unpacked).map(drop)
@@ -65,7 +65,7 @@ impl Init {
         let _ = socket::send(&self.signals, &Kill);
     }
 
-    pub fn next_exit(&self) -> Result<Exit, Fault> {
+    pub fn next_exit(&self) -> Result<ProcessExit, Fault> {
         read_frame(&self.signals, 16).map_err(|_| gone())
     }
 }
@@ -75,7 +75,7 @@ fn gone() -> Fault {
 }
 
 struct RemoteFile<'a> {
-    init: &'a Init,
+    init: &'a InitClient,
     path: String,
     offset: u64,
     piece: io::Cursor<Vec<u8>>,
@@ -84,7 +84,7 @@ struct RemoteFile<'a> {
 impl Read for RemoteFile<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.piece.position() == self.piece.get_ref().len() as u64 {
-            let answer = self.init.ask(&Request::Read(self.path.clone(), self.offset));
+            let answer = self.init.ask(&InitRequest::Read(self.path.clone(), self.offset));
             let Value::Bytes(piece) = answer.map_err(io::Error::other)? else {
                 return Err(io::ErrorKind::InvalidData.into());
             };

@@ -1,4 +1,4 @@
-//! Runs the workload in its sandbox, and stands for its image towards the core.
+//! Runs the workload in its sandbox, and acts as its image towards the core.
 
 mod changes;
 mod data;
@@ -14,7 +14,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use donjon_beam_driver::{Launch, crash_dump};
+use donjon_beam_driver::{EmulatorLaunch, crash_dump};
 use donjon_core::{CoreHandle, Snapshots, WorkloadSandbox};
 use donjon_protocol::exec::Exec;
 use donjon_protocol::fault::Fault;
@@ -26,52 +26,55 @@ use donjon_workload::messages::{ControlMessage, ValueResult, WorkloadRequest};
 use parking_lot::{Condvar, Mutex};
 
 use self::data::Data;
-use self::init::Init;
-use self::peers::Relays;
-use self::worker::Worker;
-use crate::init::messages::{Exit, Request};
+use self::init::InitClient;
+use self::peers::PeerRelays;
+use self::worker::WorkerProcess;
+use crate::init::messages::{InitRequest, ProcessExit};
 
-/// For threads that decode values. Unoptimised, the deepest one takes more than the default.
+/// The stack of threads that decode values. In an unoptimised build, the deepest value takes more
+/// than the default.
 const STACK: usize = 2 << 20;
 /// How long a process whose socket has closed may take to exit.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
-/// The host announces a kill at a limit by another way than the kill itself arrives.
+/// When the host kills the workload at a limit, its notice travels apart from the exit. This is how
+/// long to wait for that notice.
 const NOTICE_PATIENCE: Duration = Duration::from_millis(100);
 const SIGKILL: u8 = 9;
 
-pub static SUPERVISOR: Supervisor = Supervisor {
+pub static SUPERVISOR: SandboxSupervisor = SandboxSupervisor {
     core: CoreHandle::new(),
     init: OnceLock::new(),
     data: Data::new(),
-    relays: Relays::new(),
+    relays: PeerRelays::new(),
     boot: Mutex::new(FRESH),
     changed: Condvar::new(),
 };
 
-pub struct Supervisor {
+pub struct SandboxSupervisor {
     core: CoreHandle,
-    init: OnceLock<Init>,
+    init: OnceLock<InitClient>,
     data: Data,
-    relays: Relays,
-    boot: Mutex<Boot>,
+    relays: PeerRelays,
+    boot: Mutex<WorkloadBoot>,
     changed: Condvar,
 }
 
-struct Boot {
-    /// There until its exit has been dealt with.
-    worker: Option<Arc<Worker>>,
+struct WorkloadBoot {
+    /// The main process, until its exit has been dealt with.
+    worker: Option<Arc<WorkerProcess>>,
     /// Why the workload has ended, or is ending.
     ending: Option<Fault>,
     /// Whether the last deployment takes effect only with a restart.
     is_outdated: bool,
-    /// The deployments whose files the worker may still put into `/data`. They take the core's memory.
+    /// The deployments whose files the worker may still put into `/data`. It may do so only once
+    /// for each, since the files take the core's memory.
     unpublished: BTreeSet<u64>,
 }
 
-const FRESH: Boot =
-    Boot { worker: None, ending: None, is_outdated: false, unpublished: BTreeSet::new() };
+const FRESH: WorkloadBoot =
+    WorkloadBoot { worker: None, ending: None, is_outdated: false, unpublished: BTreeSet::new() };
 
-impl WorkloadSandbox for Supervisor {
+impl WorkloadSandbox for SandboxSupervisor {
     fn mount(&self, store: &'static Store) -> Result<(), Fault> {
         self.data.mount(self.core.get(), store)
     }
@@ -97,7 +100,7 @@ impl WorkloadSandbox for Supervisor {
     }
 
     fn exists(&self, path: &str) -> bool {
-        let answer = self.init().and_then(|it| it.ask(&Request::Exists(path.into())));
+        let answer = self.init().and_then(|it| it.ask(&InitRequest::Exists(path.into())));
         answer == Ok(Value::Bool(true))
     }
 
@@ -111,7 +114,7 @@ impl WorkloadSandbox for Supervisor {
 
     fn exec(&self, exec: Exec, variables: BTreeMap<String, String>) -> Result<UnixStream, Fault> {
         let (ours, theirs) = UnixStream::pair().map_err(Fault::host)?;
-        self.init()?.ask_with(&Request::Exec(exec, variables), theirs.as_fd()).map(|_| ours)
+        self.init()?.ask_with(&InitRequest::Exec(exec, variables), theirs.as_fd()).map(|_| ours)
     }
 
     fn stop(&self, why: Fault) -> bool {
@@ -122,9 +125,9 @@ impl WorkloadSandbox for Supervisor {
             return true;
         }
         self.kill_worker(&worker);
-        // A process that waits for the host's disk cannot be killed before that answers.
+        // A process that waits for the host's disk cannot be killed until the disk answers.
         worker.ends_within(EXIT_PATIENCE);
-        // One that is still booting cannot be asked.
+        // A process that was still booting could not be asked, so it does not count as late.
         !is_asked
     }
 
@@ -136,29 +139,31 @@ impl WorkloadSandbox for Supervisor {
         let mut boot = self.boot.lock();
         loop {
             match &*boot {
-                Boot { worker: None, ending: Some(why), .. } => return why.clone(),
+                WorkloadBoot { worker: None, ending: Some(why), .. } => return why.clone(),
                 _ => self.changed.wait(&mut boot),
             }
         }
     }
 
     fn clear(&self) -> Result<(), Fault> {
-        self.init()?.ask(&Request::Clear)?;
+        self.init()?.ask(&InitRequest::Clear)?;
         self.data.withdraw_all();
         *self.boot.lock() = FRESH;
         Ok(())
     }
 }
 
-impl Supervisor {
-    /// It is asked for as late as can be, since the host builds the sandbox meanwhile.
-    fn init(&self) -> Result<&Init, Fault> {
+impl SandboxSupervisor {
+    /// Connects to the sandbox on first use. That is as late as can be, since the host builds the
+    /// sandbox meanwhile.
+    fn init(&self) -> Result<&InitClient, Fault> {
         static CONNECTING: Mutex<()> = Mutex::new(());
         let _once = CONNECTING.lock();
         if let Some(init) = self.init.get() {
             return Ok(init);
         }
-        let init = Init::connect(self.core.get()).map(|init| self.init.get_or_init(|| init))?;
+        let init =
+            InitClient::connect(self.core.get()).map(|init| self.init.get_or_init(|| init))?;
         donjon_core::spawn("donjon-exits", || {
             loop {
                 match SUPERVISOR.init.wait().next_exit() {
@@ -171,42 +176,47 @@ impl Supervisor {
     }
 
     /// The main process, unless it is ending.
-    fn running(&self) -> Result<Arc<Worker>, Fault> {
+    fn running(&self) -> Result<Arc<WorkerProcess>, Fault> {
         let boot = self.boot.lock();
         boot.ending.clone().map_or(Ok(()), Err)?;
         boot.worker.clone().ok_or(Fault::failed("the workload has not been started"))
     }
 
     /// Starts an emulator or else the image's program, unless it runs already.
-    fn started(&self, launch: Option<Launch>) -> Result<Arc<Worker>, Fault> {
+    fn started(&self, launch: Option<EmulatorLaunch>) -> Result<Arc<WorkerProcess>, Fault> {
         let mut boot = self.boot.lock();
         boot.ending.clone().map_or(Ok(()), Err)?;
         if let Some(worker) = &boot.worker {
             return Ok(worker.clone());
         }
-        let (worker, control) = Worker::new(self.core.get(), serve).map_err(Fault::host)?;
-        let started = self.init()?.ask_with(&Request::Start(launch), control.as_fd());
+        let (worker, control) = WorkerProcess::new(self.core.get(), serve).map_err(Fault::host)?;
+        let started = self.init()?.ask_with(&InitRequest::Start(launch), control.as_fd());
         if let Value::Integer(pid) = started? {
             self.core.get().host.report_workload(pid.try_into().ok());
         }
         Ok(boot.worker.insert(worker).clone())
     }
 
-    /// The first reason counts. Gives the process if there still is one.
-    fn begin_ending(&self, why: Fault) -> Option<Arc<Worker>> {
+    /// Notes why the workload is ending; only the first reason counts. Returns the process if there
+    /// still is one.
+    fn begin_ending(&self, why: Fault) -> Option<Arc<WorkerProcess>> {
         let mut boot = self.boot.lock();
         if boot.ending.is_none() {
             self.core.get().state.begin_restart(Some(&why));
             boot.ending = Some(why);
             // The command of `--before` may be running.
-            self.init.get().filter(|_| boot.worker.is_none()).into_iter().for_each(Init::kill);
+            self.init
+                .get()
+                .filter(|_| boot.worker.is_none())
+                .into_iter()
+                .for_each(InitClient::kill);
             self.changed.notify_all();
         }
         boot.worker.clone()
     }
 
-    /// Spares the process of any later boot.
-    fn kill_worker(&self, worker: &Arc<Worker>) {
+    /// Kills this process, but not that of a later boot.
+    fn kill_worker(&self, worker: &Arc<WorkerProcess>) {
         let boot = self.boot.lock();
         if boot.worker.as_ref().is_some_and(|it| Arc::ptr_eq(it, worker)) {
             self.init.wait().kill();
@@ -214,28 +224,32 @@ impl Supervisor {
     }
 
     /// The answer to a request, or why the process gave none.
-    fn outcome(&self, worker: &Arc<Worker>, exchanged: io::Result<ValueResult>) -> ValueResult {
+    fn outcome(
+        &self,
+        worker: &Arc<WorkerProcess>,
+        exchanged: io::Result<ValueResult>,
+    ) -> ValueResult {
         exchanged.unwrap_or_else(|_| Err(broken(worker)))
     }
 
-    fn exited(&self, exit: Exit) {
+    fn exited(&self, exit: ProcessExit) {
         let mut boot = self.boot.lock();
-        if exit == Exit::Signal(SIGKILL) {
+        if exit == ProcessExit::Signal(SIGKILL) {
             self.changed.wait_while_for(&mut boot, |boot| boot.ending.is_none(), NOTICE_PATIENCE);
         }
         let Some(worker) = boot.worker.clone() else { return };
         drop(boot);
         let (core, dump) = (self.core.get(), self.crash_dump());
         let cause = match core.identity.kind {
-            // A node's own words would reach the audit log.
-            Kind::Beam => worker.last_word().and(None),
-            _ => worker.last_word(),
+            // A node's own text is dropped, since it would reach the audit log.
+            Kind::Beam => worker.stated_cause().and(None),
+            _ => worker.stated_cause(),
         };
         let is_out_of_memory = dump.as_deref().is_some_and(crash_dump::is_out_of_memory);
         let cause = is_out_of_memory.then(|| core.identity.limits.memory_fault()).or(cause);
         let how = match exit {
-            Exit::Status(status) => format!("exited with status {status}"),
-            Exit::Signal(signal) => format!("was killed by signal {signal}"),
+            ProcessExit::Status(status) => format!("exited with status {status}"),
+            ProcessExit::Signal(signal) => format!("was killed by signal {signal}"),
         };
         if core.identity.name.is_none() {
             core.shutdown.exited(exit.status(), None, cause);
@@ -283,8 +297,9 @@ fn serve(ask: WorkloadRequest) -> ValueResult {
     }
 }
 
-/// A process that has closed a socket is usually exiting. If not, it is of no more use.
-fn broken(worker: &Arc<Worker>) -> Fault {
+/// A process that has closed a socket is usually exiting. One that does not exit is of no more use,
+/// and is killed.
+fn broken(worker: &Arc<WorkerProcess>) -> Fault {
     worker.ends_within(EXIT_PATIENCE).unwrap_or_else(|| {
         SUPERVISOR.kill_worker(worker);
         let why = Fault::interrupted("the workload broke its link to the core");

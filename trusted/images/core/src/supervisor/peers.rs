@@ -13,9 +13,9 @@ use parking_lot::Mutex;
 
 const BUFFER: usize = 128 << 10;
 
-pub struct Relays(Mutex<Vec<Weak<Relay>>>);
+pub struct PeerRelays(Mutex<Vec<Weak<PeerRelay>>>);
 
-struct Relay {
+struct PeerRelay {
     core: &'static Core,
     key: PublicKey,
     peer: TcpStream,
@@ -23,12 +23,12 @@ struct Relay {
     tls: Mutex<Tls>,
 }
 
-impl Relays {
+impl PeerRelays {
     pub const fn new() -> Self {
         Self(Mutex::new(Vec::new()))
     }
 
-    /// Gives the node's end.
+    /// Returns the node's end of the connection.
     pub fn add(
         &self,
         core: &'static Core,
@@ -37,11 +37,11 @@ impl Relays {
         tls: Tls,
     ) -> io::Result<UnixStream> {
         let (node, theirs) = UnixStream::pair()?;
-        let relay = Arc::new(Relay { core, key, peer, node, tls: tls.into() });
+        let relay = Arc::new(PeerRelay { core, key, peer, node, tls: tls.into() });
         let mut relays = self.0.lock();
         relays.retain(|it| it.strong_count() > 0);
         relays.push(Arc::downgrade(&relay));
-        for carry in [Relay::inward, Relay::outward] {
+        for carry in [PeerRelay::inward, PeerRelay::outward] {
             let relay = relay.clone();
             let work = move || {
                 let _ = carry(&relay);
@@ -58,7 +58,7 @@ impl Relays {
     }
 }
 
-impl Relay {
+impl PeerRelay {
     fn inward(&self) -> io::Result<()> {
         let (mut sealed, mut plain) = (vec![0; BUFFER], Vec::new());
         while let length @ 1.. = (&self.peer).read(&mut sealed)?

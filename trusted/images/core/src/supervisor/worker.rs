@@ -22,28 +22,28 @@ use parking_lot::{Condvar, Mutex};
 
 /// How long the process may leave its orders unread.
 const ORDER_PATIENCE: Duration = Duration::from_secs(5);
-/// Each socket for requests keeps a thread in the process.
+/// The most idle sockets that are kept. Each one keeps a thread alive in the process.
 const MOST_IDLE: usize = 16;
 const MAX_EVENT: usize = 128 << 10;
 
-type Line = BufReader<UnixStream>;
+type RequestSocket = BufReader<UnixStream>;
 
-pub struct Worker {
+pub struct WorkerProcess {
     orders: Mutex<UnixStream>,
     is_ready: AtomicBool,
-    /// Its own word on why it ends. It is set once the last event has been read.
-    last_word: OnceLock<Option<Fault>>,
+    /// The process's own statement of why it ends. It is set once the last event has been read.
+    stated_cause: OnceLock<Option<Fault>>,
     /// Sockets for one request at a time.
-    idle: Mutex<Vec<Line>>,
+    idle: Mutex<Vec<RequestSocket>>,
     /// The socket for calls that are answered out of their order.
     shared: Mutex<Option<UnixStream>>,
-    calls: Mutex<Calls>,
-    /// Tells of the end, and of each `Settled`.
+    calls: Mutex<WorkerCalls>,
+    /// Notified when the process ends, and for each `Settled`.
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct Calls {
+struct WorkerCalls {
     last_id: u64,
     waiting: BTreeMap<u64, Responder>,
     /// How many `Settle`s have been sent, and how many answered.
@@ -52,8 +52,8 @@ struct Calls {
     ended: Option<Fault>,
 }
 
-impl Worker {
-    /// Also gives the socket for the process to inherit. `serve` answers what it asks.
+impl WorkerProcess {
+    /// Also returns the socket for the process to inherit. `serve` answers what the process asks.
     pub fn new(
         core: &'static Core,
         serve: fn(WorkloadRequest) -> ValueResult,
@@ -62,9 +62,10 @@ impl Worker {
         orders.set_write_timeout(Some(ORDER_PATIENCE))?;
         socket::send_with(&orders, &ControlMessage::Welcome(core.identity.clone().into()), theirs)?;
         let events = orders.try_clone()?;
-        let (is_ready, last_word, idle, shared, calls, changed) = Default::default();
+        let (is_ready, stated_cause, idle, shared, calls, changed) = Default::default();
         let orders = orders.into();
-        let worker = Arc::new(Self { orders, is_ready, last_word, idle, shared, calls, changed });
+        let worker =
+            Arc::new(Self { orders, is_ready, stated_cause, idle, shared, calls, changed });
         let listener = worker.clone();
         donjon_core::spawn("donjon-events", move || listener.listen(core, &events))
             .and(donjon_core::spawn_with_stack("donjon-asks", super::STACK, move || {
@@ -75,11 +76,11 @@ impl Worker {
     }
 
     fn listen(&self, core: &Core, events: &UnixStream) {
-        let mut last_word = None;
+        let mut stated_cause = None;
         while let Ok(event) = read_frame(events, MAX_EVENT) {
             match event {
                 WorkloadEvent::Ready => self.is_ready.store(true, Relaxed),
-                WorkloadEvent::Ending(why) => _ = last_word.get_or_insert(why),
+                WorkloadEvent::Ending(why) => _ = stated_cause.get_or_insert(why),
                 WorkloadEvent::Called(id, function, count, allowed) => {
                     core.callers.directs.note_calls(id, &function, count, allowed)
                 }
@@ -89,7 +90,7 @@ impl Worker {
                 }
             }
         }
-        self.last_word.get_or_init(|| last_word);
+        self.stated_cause.get_or_init(|| stated_cause);
     }
 
     pub fn is_ready(&self) -> bool {
@@ -97,10 +98,11 @@ impl Worker {
     }
 
     /// For a process that has exited.
-    pub fn last_word(&self) -> Option<Fault> {
-        // A copy of its end may lie in the queue of a socket that nobody reads any more.
+    pub fn stated_cause(&self) -> Option<Fault> {
+        // Shut the socket down, or the reader might never see its end: a copy of the process's
+        // descriptor may lie in the queue of a socket that nobody reads any more.
         let _ = self.orders.lock().shutdown(std::net::Shutdown::Both);
-        self.last_word.wait().clone()
+        self.stated_cause.wait().clone()
     }
 
     pub fn order(&self, order: &ControlMessage) -> io::Result<()> {
@@ -111,7 +113,7 @@ impl Worker {
         socket::send_with(&self.orders.lock(), order, descriptor)
     }
 
-    /// Gives false unless the process has closed these direct connections in time, or has ended.
+    /// Returns whether the process has closed these direct connections in time, or has ended.
     pub fn settle(&self, closed: Vec<u64>) -> bool {
         let orders = self.orders.lock();
         let number = {
@@ -121,11 +123,11 @@ impl Worker {
         };
         let _ = socket::send(&orders, &ControlMessage::Settle(closed));
         drop(orders);
-        let is_open = |calls: &mut Calls| calls.settles.1 < number && calls.ended.is_none();
+        let is_open = |calls: &mut WorkerCalls| calls.settles.1 < number && calls.ended.is_none();
         !self.changed.wait_while_for(&mut self.calls.lock(), is_open, ORDER_PATIENCE).timed_out()
     }
 
-    fn new_line(&self) -> io::Result<UnixStream> {
+    fn new_socket(&self) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
         self.order_with(&ControlMessage::Serve, theirs).map(|()| ours)
     }
@@ -136,7 +138,8 @@ impl Worker {
 
     pub fn unpack(&self, id: u64, parts: PartBatches) -> io::Result<ValueResult> {
         let mut uploaded = Ok(());
-        let send = |line: &UnixStream| send_parts(line, parts).map(|outcome| uploaded = outcome);
+        let send =
+            |stream: &UnixStream| send_parts(stream, parts).map(|outcome| uploaded = outcome);
         let unpacked = self.exchange(ImageRequest::Unpack(id), send)?;
         Ok(uploaded.and(unpacked))
     }
@@ -146,19 +149,19 @@ impl Worker {
         request: ImageRequest,
         send_more: impl FnOnce(&UnixStream) -> io::Result<()>,
     ) -> io::Result<ValueResult> {
-        let line = self.idle.lock().pop();
-        let mut line = line.map_or_else(|| self.new_line().map(BufReader::new), Ok)?;
-        socket::send(line.get_ref(), &Envelope { id: 0, body: request })?;
-        send_more(line.get_ref())?;
+        let stream = self.idle.lock().pop();
+        let mut stream = stream.map_or_else(|| self.new_socket().map(BufReader::new), Ok)?;
+        socket::send(stream.get_ref(), &Envelope { id: 0, body: request })?;
+        send_more(stream.get_ref())?;
         let is_abandoned =
-            Requester::current().is_some_and(|it| it.goes_before(line.get_ref().as_fd()));
+            Requester::current().is_some_and(|it| it.goes_before(stream.get_ref().as_fd()));
         if is_abandoned {
-            line.get_ref().shutdown(std::net::Shutdown::Write)?;
+            stream.get_ref().shutdown(std::net::Shutdown::Write)?;
         }
-        let answer: Envelope<ValueResult> = read_frame(&mut line, MAX_MESSAGE)?;
+        let answer: Envelope<ValueResult> = read_frame(&mut stream, MAX_MESSAGE)?;
         let mut idle = self.idle.lock();
         if idle.len() < MOST_IDLE && !is_abandoned {
-            idle.push(line);
+            idle.push(stream);
         }
         Ok(answer.body)
     }
@@ -183,23 +186,23 @@ impl Worker {
         };
         let sent = (|| {
             let mut shared = self.shared.lock();
-            let line = match &*shared {
-                Some(line) => line,
-                None => shared.insert(self.new_shared_line(broken)?),
+            let stream = match &*shared {
+                Some(stream) => stream,
+                None => shared.insert(self.new_shared_socket(broken)?),
             };
-            socket::send(line, &Envelope { id, body: ImageRequest::Call(call) })
+            socket::send(stream, &Envelope { id, body: ImageRequest::Call(call) })
         })();
         if sent.is_err() {
             broken(self);
         }
     }
 
-    fn new_shared_line(
+    fn new_shared_socket(
         self: &Arc<Self>,
         broken: fn(&Arc<Self>) -> Fault,
     ) -> io::Result<UnixStream> {
-        let (worker, line) = (self.clone(), self.new_line()?);
-        let mut answers = BufReader::new(line.try_clone()?);
+        let (worker, stream) = (self.clone(), self.new_socket()?);
+        let mut answers = BufReader::new(stream.try_clone()?);
         let deliver = move || {
             while let Ok(Envelope { id, body }) = read_frame(&mut answers, MAX_MESSAGE) {
                 let responder = worker.calls.lock().waiting.remove(&id);
@@ -209,7 +212,7 @@ impl Worker {
         };
         donjon_core::spawn_with_stack("donjon-answers", super::STACK, deliver)
             .map_err(io::Error::other)?;
-        Ok(line)
+        Ok(stream)
     }
 
     /// Fails the calls that are still waiting.
@@ -223,7 +226,7 @@ impl Worker {
         waiting.into_values().for_each(|responder| responder.respond(Err(why.clone())));
     }
 
-    /// Why it has ended, if it does in time.
+    /// Why the process has ended, if it ends within `patience`.
     pub fn ends_within(&self, patience: Duration) -> Option<Fault> {
         let mut calls = self.calls.lock();
         self.changed.wait_while_for(&mut calls, |calls| calls.ended.is_none(), patience);

@@ -25,10 +25,10 @@ unsafe extern "C" {
     static mut stderr: *mut FILE;
 }
 
-pub struct Input;
-pub struct Printer(pub donjon_protocol::session::Stream);
+pub struct ScriptInput;
+pub struct ScriptOutput(pub donjon_protocol::session::Stream);
 
-impl CookieStream for Input {
+impl CookieStream for ScriptInput {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if identity().name.is_some() {
             return Ok(0);
@@ -41,7 +41,7 @@ impl CookieStream for Input {
     }
 }
 
-impl CookieStream for Printer {
+impl CookieStream for ScriptOutput {
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
         if self.0 == Errors {
             flush_output();
@@ -55,9 +55,9 @@ impl CookieStream for Printer {
 pub fn install() {
     // SAFETY: the C library lets a program assign these, and no other thread can be reading them.
     unsafe {
-        stdin = Input.open(c"r");
-        stdout = Printer(Output).open(c"w");
-        stderr = Printer(Errors).open(c"w");
+        stdin = ScriptInput.open(c"r");
+        stdout = ScriptOutput(Output).open(c"w");
+        stderr = ScriptOutput(Errors).open(c"w");
     }
     // SAFETY: the stream is unused, and the buffer has this size and is never freed.
     unsafe { libc::setvbuf(stdout, vec![0; BATCH].leak().as_mut_ptr(), libc::_IOFBF, BATCH) };

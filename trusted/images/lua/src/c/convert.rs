@@ -80,12 +80,12 @@ unsafe fn push(state: *mut lua_State, value: &Value) -> Result<(), Fault> {
 }
 
 /// What is left of the limits of one answer. A small table can hold one large string many times.
-pub struct Budget {
+pub struct AnswerBudget {
     items: usize,
     bytes: usize,
 }
 
-impl Budget {
+impl AnswerBudget {
     pub fn new() -> Self {
         Self { items: MAX_ITEMS, bytes: MAX_ENCODED_VALUE }
     }

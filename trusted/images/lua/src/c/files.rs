@@ -11,7 +11,7 @@ use donjon_core::folder;
 use donjon_protocol::session::Stream::{Errors, Output};
 use libc::FILE;
 
-use super::console::{Input, Printer};
+use super::console::{ScriptInput, ScriptOutput};
 
 /// Under SGX, other paths lead to the sealing key and to quotes.
 const FOLDERS: [&str; 2] = [folder::PATH, "/tmp"];
@@ -40,9 +40,9 @@ unsafe extern "C" fn __wrap_fopen64(name: *const c_char, mode: *const c_char) ->
         null_mut()
     };
     match path.to_str() {
-        Some("/dev/stdin") => Input.open(mode),
-        Some("/dev/stdout") => Printer(Output).open(mode),
-        Some("/dev/stderr") => Printer(Errors).open(mode),
+        Some("/dev/stdin") => ScriptInput.open(mode),
+        Some("/dev/stdout") => ScriptOutput(Output).open(mode),
+        Some("/dev/stderr") => ScriptOutput(Errors).open(mode),
         other if !is_own(&path) && !DEVICES.contains(&other.unwrap_or_default()) => {
             failure(libc::ENOENT)
         }

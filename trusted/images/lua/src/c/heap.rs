@@ -15,7 +15,7 @@ const LARGEST_SMALL: usize = 512;
 const PAGE: usize = 32 << 10;
 /// How much is mapped at a time.
 const SEGMENT: usize = 32 * PAGE;
-const HEADER: usize = size_of::<Page>().next_multiple_of(STEP);
+const HEADER: usize = size_of::<HeapPage>().next_multiple_of(STEP);
 
 static LIMIT: AtomicUsize = AtomicUsize::new(0);
 
@@ -28,10 +28,10 @@ pub fn share_one_arena() {
 /// Whether, after a collection, too little is left to work in.
 pub fn is_full(main: MainThread) -> bool {
     let mut heap = null_mut();
-    // SAFETY: the state's allocator has a `Heap`, which is idle, and its spare pages are mapped.
+    // SAFETY: the state's allocator has a `LuaHeap`, which is idle, and its spare pages are mapped.
     unsafe {
         mlua::ffi::lua_getallocf(main.0, &mut heap);
-        let Heap { available, spare, .. } = *heap.cast::<Heap>();
+        let LuaHeap { available, spare, .. } = *heap.cast::<LuaHeap>();
         let spare = std::iter::successors(spare.as_ref(), |page| page.next.as_ref());
         available + spare.count() * PAGE < LIMIT.load(Relaxed) / 4
     }
@@ -40,18 +40,18 @@ pub fn is_full(main: MainThread) -> bool {
 /// How much the heap has from the system.
 pub fn taken(main: MainThread) -> usize {
     let mut heap = null_mut();
-    // SAFETY: the state's allocator has a `Heap`, which is idle.
+    // SAFETY: the state's allocator has a `LuaHeap`, which is idle.
     unsafe {
         mlua::ffi::lua_getallocf(main.0, &mut heap);
-        LIMIT.load(Relaxed) - (*heap.cast::<Heap>()).available
+        LIMIT.load(Relaxed) - (*heap.cast::<LuaHeap>()).available
     }
 }
 
-pub struct Heap {
+pub struct LuaHeap {
     /// For each size, the pages that have a free block, as a doubly linked list.
-    open: [*mut Page; LARGEST_SMALL / STEP + 1],
+    open: [*mut HeapPage; LARGEST_SMALL / STEP + 1],
     /// Pages that hold nothing, linked by `next`.
-    spare: *mut Page,
+    spare: *mut HeapPage,
     /// The part of the last segment that has not been used.
     fresh: std::ops::Range<*mut u8>,
     /// How much more may be taken from the system.
@@ -62,18 +62,18 @@ pub struct Heap {
     refused: bool,
 }
 
-struct Page {
+struct HeapPage {
     /// Free blocks, each of which holds the address of the next. Null in a page that is full.
     free: *mut *mut u8,
     used: usize,
-    previous: *mut Page,
-    next: *mut Page,
+    previous: *mut HeapPage,
+    next: *mut HeapPage,
 }
 
 /// A `lua_Alloc`.
 ///
 /// # Safety
-/// `heap` is a `Heap` that no other thread is using. `block` is null, or its block of size `old`.
+/// `heap` is a `LuaHeap` that no other thread is using. `block` is null, or its block of size `old`.
 pub unsafe extern "C" fn allocate(
     heap: *mut c_void,
     block: *mut c_void,
@@ -82,7 +82,7 @@ pub unsafe extern "C" fn allocate(
 ) -> *mut c_void {
     // SAFETY: by the contract above.
     unsafe {
-        let (heap, block) = (&mut *heap.cast::<Heap>(), block.cast::<u8>());
+        let (heap, block) = (&mut *heap.cast::<LuaHeap>(), block.cast::<u8>());
         if new == 0 {
             if !block.is_null() {
                 heap.give_back(block, old);
@@ -109,7 +109,7 @@ fn class(size: usize) -> usize {
     size.wrapping_add(STEP - 1) / STEP
 }
 
-impl Heap {
+impl LuaHeap {
     /// Leaves some of the enclave's `memory` to the core, to the C library and to requests.
     pub fn within(memory: usize) -> Self {
         let available = memory - (memory / 2).min((32 << 20) + memory / 8);
@@ -161,7 +161,7 @@ impl Heap {
                 self.retained = self.retained.saturating_add(size);
                 return libc::free(block.cast());
             }
-            let page = block.map_addr(|address| address & !(PAGE - 1)).cast::<Page>();
+            let page = block.map_addr(|address| address & !(PAGE - 1)).cast::<HeapPage>();
             let was_full = (*page).free.is_null();
             block.cast::<*mut u8>().write((*page).free.cast());
             (*page).free = block.cast();
@@ -222,7 +222,7 @@ impl Heap {
     }
 
     #[inline(never)]
-    fn open_page(&mut self, class: usize) -> *mut Page {
+    fn open_page(&mut self, class: usize) -> *mut HeapPage {
         let page = if self.spare.is_null() { self.fresh_page() } else { self.spare };
         if page.is_null() {
             return page;
@@ -238,7 +238,12 @@ impl Heap {
                 block.write(free);
                 free = block.cast();
             }
-            page.write(Page { free: free.cast(), used: 0, previous: null_mut(), next: null_mut() });
+            page.write(HeapPage {
+                free: free.cast(),
+                used: 0,
+                previous: null_mut(),
+                next: null_mut(),
+            });
             self.link(page, class);
         }
         page
@@ -254,7 +259,7 @@ impl Heap {
         }
     }
 
-    fn fresh_page(&mut self) -> *mut Page {
+    fn fresh_page(&mut self) -> *mut HeapPage {
         if self.available < PAGE {
             return null_mut();
         }
@@ -278,7 +283,7 @@ impl Heap {
 
     /// # Safety
     /// `page` is of this class, and in no list.
-    unsafe fn link(&mut self, page: *mut Page, class: usize) {
+    unsafe fn link(&mut self, page: *mut HeapPage, class: usize) {
         let next = std::mem::replace(&mut self.open[class], page);
         // SAFETY: by the contract above, and the list holds live pages.
         unsafe {
@@ -291,10 +296,10 @@ impl Heap {
 
     /// # Safety
     /// `page` is in the list of this class.
-    unsafe fn unlink(&mut self, page: *mut Page, class: usize) {
+    unsafe fn unlink(&mut self, page: *mut HeapPage, class: usize) {
         // SAFETY: by the contract above, and the list holds live pages.
         unsafe {
-            let Page { previous, next, .. } = *page;
+            let HeapPage { previous, next, .. } = *page;
             match previous.is_null() {
                 true => self.open[class] = next,
                 false => (*previous).next = next,

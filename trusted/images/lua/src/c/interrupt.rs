@@ -125,9 +125,9 @@ unsafe extern "C-unwind" fn __wrap_lua_closethread(
 
 /// A thread that can be told that its time is up.
 #[derive(Clone, Copy)]
-pub struct Worker(libc::pthread_t);
+pub struct InterruptibleThread(libc::pthread_t);
 
-impl Worker {
+impl InterruptibleThread {
     /// Installs the signal handler. Call it before any thread is interrupted.
     pub fn prepare() {
         extern "C" fn time_is_up(_: c_int) {

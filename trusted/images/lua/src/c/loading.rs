@@ -58,9 +58,9 @@ pub fn own_bytecode(lua: &Lua, bytecode: &[u8]) -> mlua::Result<Function> {
 
 /// A shared object, which is never unloaded.
 #[derive(Clone, Copy)]
-pub struct Object(usize);
+pub struct SharedObject(usize);
 
-impl Object {
+impl SharedObject {
     /// `path` must be out of the reach of Lua's libraries, and no other object may have had it.
     pub fn open(path: &Path, bytes: &[u8]) -> Result<Self, String> {
         let written = workspace::create(path).and_then(|mut file| file.write_all(bytes));

@@ -24,7 +24,7 @@ unsafe extern "C-unwind" {
 #[unsafe(no_mangle)]
 extern "C-unwind" fn __wrap_lua_newstate(_: ffi::lua_Alloc, _: *mut c_void) -> *mut lua_State {
     let memory = donjon_workload::identity().limits.memory;
-    let heap = Box::into_raw(Box::new(heap::Heap::within(memory as usize)));
+    let heap = Box::into_raw(Box::new(heap::LuaHeap::within(memory as usize)));
     // SAFETY: the heap is never freed, and only this state uses it, on one thread at a time.
     unsafe { __real_lua_newstate(heap::allocate, heap.cast()) }
 }

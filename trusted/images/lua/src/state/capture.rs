@@ -15,7 +15,7 @@ use super::ties::Tie;
 use crate::c;
 use crate::vm::Vm;
 
-type Address = *const c_void;
+type LuaAddress = *const c_void;
 
 /// The most that the copy of an item, and of an object, takes in memory and in its encoding
 /// together.
@@ -28,8 +28,8 @@ struct Capture<'a> {
     vm: &'a Vm,
     with_code: bool,
     graph: Graph,
-    builtins: HashMap<Address, (String, Option<String>)>,
-    objects: HashMap<Address, usize>,
+    builtins: HashMap<LuaAddress, (String, Option<String>)>,
+    objects: HashMap<LuaAddress, usize>,
     cells: HashMap<usize, usize>,
     /// The objects that are yet to be described, indexed from 1. They are kept in Lua, since the
     /// number of mlua's references is limited.
@@ -85,7 +85,7 @@ impl Vm {
     }
 
     /// The standard libraries, and those fields of modules that only C can make.
-    fn builtins(&self) -> mlua::Result<HashMap<Address, (String, Option<String>)>> {
+    fn builtins(&self) -> mlua::Result<HashMap<LuaAddress, (String, Option<String>)>> {
         let text = |key: &Value| Some(key.as_string()?.to_str().ok()?.to_string());
         let loaded = self.loaded.pairs::<Value, Value>().flatten();
         let modules = loaded.filter_map(|(name, it)| Some((text(&name)?, it.as_table()?.clone())));

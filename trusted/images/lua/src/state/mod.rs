@@ -20,7 +20,7 @@ use crate::c::interrupt;
 use crate::vm::{Vm, fault};
 
 #[derive(Encode, Decode)]
-pub struct Snapshot {
+pub struct GlobalsSnapshot {
     #[n(0)]
     pub last_deployment: u64,
     #[n(1)]
@@ -29,11 +29,11 @@ pub struct Snapshot {
     ties: Vec<Tie>,
 }
 
-impl Stored for Snapshot {
+impl Stored for GlobalsSnapshot {
     const FORMAT: &'static str = "Lua 5.4 snapshot";
 }
 
-impl Snapshot {
+impl GlobalsSnapshot {
     /// A pinned enclave has none: its owner could have sealed one elsewhere, with any code in it.
     pub fn sealed() -> Result<Option<Self>, Fault> {
         if identity().pin.is_some() {
@@ -53,7 +53,7 @@ fn is_c(function: &mlua::Function) -> bool {
 }
 
 impl Vm {
-    pub fn obey(
+    pub fn run_command(
         &self,
         command: GlobalsCommand,
         last_deployment: u64,
@@ -65,7 +65,7 @@ impl Vm {
         match command {
             GlobalsCommand::Snapshot { partial } => {
                 let (graph, ties) = self.capture(true)?;
-                let snapshot = Snapshot { last_deployment, graph, ties };
+                let snapshot = GlobalsSnapshot { last_deployment, graph, ties };
                 if partial || snapshot.graph.left_behind.is_empty() {
                     snapshot.seal()?;
                 }
@@ -74,7 +74,7 @@ impl Vm {
             GlobalsCommand::Restore => {
                 let missing =
                     || Fault::missing("there is no snapshot; `donjon state snapshot` seals one");
-                let snapshot = Snapshot::sealed()?.ok_or_else(missing)?;
+                let snapshot = GlobalsSnapshot::sealed()?.ok_or_else(missing)?;
                 self.restore(&snapshot).map(|()| summary(snapshot.graph))
             }
             GlobalsCommand::Export => {
@@ -96,7 +96,7 @@ impl Vm {
         }
     }
 
-    pub fn restore(&self, snapshot: &Snapshot) -> Result<(), Fault> {
+    pub fn restore(&self, snapshot: &GlobalsSnapshot) -> Result<(), Fault> {
         self.rebuild(&snapshot.graph, &snapshot.ties, true)
     }
 

@@ -53,18 +53,18 @@ impl Chunk {
 impl Dump {
     fn new(bytes: Vec<u8>) -> Option<Self> {
         let mut functions = Vec::new();
-        let mut reader = Reader { bytes: &bytes, at: HEADER + 1 };
+        let mut reader = DumpReader { bytes: &bytes, at: HEADER + 1 };
         reader.function(&mut functions)?;
         (reader.at == bytes.len()).then_some(Self { bytes, functions })
     }
 }
 
-struct Reader<'a> {
+struct DumpReader<'a> {
     bytes: &'a [u8],
     at: usize,
 }
 
-impl Reader<'_> {
+impl DumpReader<'_> {
     fn function(&mut self, functions: &mut Vec<Prototype>) -> Option<()> {
         let start = self.at;
         self.string()?;

@@ -19,7 +19,7 @@ const DEEPEST: usize = 32;
 #[derive(Encode, Decode)]
 pub struct Tie {
     #[n(0)]
-    pub place: Place,
+    pub place: UpvaluePath,
     /// An index into the graph's cells.
     #[n(1)]
     pub cell: usize,
@@ -27,7 +27,7 @@ pub struct Tie {
 
 /// A deployed function, and the names of the upvalues that lead from it to a local.
 #[derive(Clone, Encode, Decode)]
-pub struct Place {
+pub struct UpvaluePath {
     #[n(0)]
     function: String,
     #[n(1)]
@@ -37,10 +37,12 @@ pub struct Place {
 impl Vm {
     /// Each local that deployed functions use, directly or through other functions: its path, id
     /// and value.
-    pub(super) fn script_locals(&self) -> mlua::Result<Vec<(Place, usize, Value)>> {
+    pub(super) fn script_locals(&self) -> mlua::Result<Vec<(UpvaluePath, usize, Value)>> {
         let with_script = self.functions.iter().filter(|(name, _)| name.contains(':'));
         let mut waiting: VecDeque<_> = with_script
-            .map(|(name, it)| (Place { function: name.clone(), upvalues: Vec::new() }, it.clone()))
+            .map(|(name, it)| {
+                (UpvaluePath { function: name.clone(), upvalues: Vec::new() }, it.clone())
+            })
             .collect();
         let (mut locals, mut seen) = (Vec::new(), HashSet::new());
         while let Some((place, function)) = waiting.pop_front() {
@@ -60,7 +62,10 @@ impl Vm {
     }
 
     /// A function that has the local as an upvalue, and the index of that upvalue.
-    pub(super) fn find_local(&self, place: &Place) -> mlua::Result<Option<(Function, usize)>> {
+    pub(super) fn find_local(
+        &self,
+        place: &UpvaluePath,
+    ) -> mlua::Result<Option<(Function, usize)>> {
         let (mut next, mut found) = (self.functions.get(&place.function).cloned(), None);
         for wanted in &place.upvalues {
             let Some(function) = next.filter(|it| !is_c(it)) else { return Ok(None) };

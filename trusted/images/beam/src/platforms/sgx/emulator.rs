@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::OnceLock;
 use std::{fs, io};
 
-use donjon_beam_driver::{Beam, Emulator, Launch, Program, escript_header, modules};
+use donjon_beam_driver::{Beam, Emulator, EmulatorLaunch, NodeProgram, escript_header, modules};
 use donjon_core::Core;
 use donjon_protocol::fault::Fault;
 use donjon_sgx_beam_launch::{CommandBuilder, EmulatorCommand, inetrc};
@@ -23,13 +23,13 @@ impl Emulator for ThisEmulator {
         workspace::publish(id)
     }
 
-    fn start(&self, launch: Launch) -> Result<(), Fault> {
-        let Launch { program, variables, arguments, member } = launch;
+    fn start(&self, launch: EmulatorLaunch) -> Result<(), Fault> {
+        let EmulatorLaunch { program, variables, arguments, member } = launch;
         modules::lay_out().map_err(workspace::fault)?;
         let command = match program {
-            Program::Node => CommandBuilder::node(variables)?,
-            Program::Release(root) => CommandBuilder::release(&root, variables)?,
-            Program::File(file) => match escript_header(&file)? {
+            NodeProgram::Node => CommandBuilder::node(variables)?,
+            NodeProgram::Release(root) => CommandBuilder::release(&root, variables)?,
+            NodeProgram::File(file) => match escript_header(&file)? {
                 Some(header) => CommandBuilder::escript(&file, &header, variables)?,
                 None => CommandBuilder::module(&file, variables)?,
             },

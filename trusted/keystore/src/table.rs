@@ -14,22 +14,22 @@ use parking_lot::{Mutex, RwLock};
 
 use crate::{PrivateKey, missing};
 
-/// How many keys stay parsed. A parsed RSA key takes several times the room of a stored one.
-const MOST_READY: usize = 4096;
+/// How many keys stay parsed. A parsed RSA key takes several times the memory of a stored one.
+const MOST_PARSED: usize = 4096;
 /// What the table and the index spend on a key, besides its record.
 const OVERHEAD: u64 = 400;
 /// A page ends once it is this large.
 const PAGE_BYTES: usize = 512 << 10;
 
 #[derive(Encode, Decode)]
-pub struct Record {
+pub struct KeyRecord {
     #[n(0)]
     pub info: KeyInfo,
     #[n(1)]
     pub pkcs8: SecretBytes,
 }
 
-impl Stored for Record {
+impl Stored for KeyRecord {
     const FORMAT: &'static str = "key";
     const VERSION: u32 = 2;
     const SAME_SINCE: u32 = 1;
@@ -42,78 +42,85 @@ impl Stored for Record {
 }
 
 #[derive(Clone)]
-pub struct Ready {
+pub struct CachedKey {
     pub key: Arc<PrivateKey>,
     pub pkcs1_decrypt: bool,
     fingerprint: Digest,
 }
 
-pub struct Shelf {
+pub struct KeyTable {
     table: SealedTable,
-    ready: RwLock<HashMap<String, Ready>>,
+    parsed: RwLock<HashMap<String, CachedKey>>,
     by_id: RwLock<BTreeSet<(Vec<u8>, String)>>,
-    /// The room that the keys take. Held for the whole of a change.
+    /// The memory that the keys take. The lock is held for the whole of a change.
     used: Mutex<u64>,
-    /// A store that outgrew the enclave's memory could not be opened again.
-    room: u64,
+    /// The most memory that the keys may take. A store that outgrew the enclave's memory could not
+    /// be opened again.
+    capacity: u64,
 }
 
-impl Shelf {
+impl KeyTable {
     pub fn open(store: &'static Store, memory: u64) -> Result<Self, Fault> {
         let table = SealedTable::open(store, "keys")?;
         let (mut ids, mut used) = (Vec::new(), 0);
         table.for_each(b"", |_, stored| {
-            used += weight(stored);
-            ids.push(parse(stored).map(|Record { info, .. }| (info.id.into(), info.label)));
+            used += cost(stored);
+            ids.push(parse(stored).map(|KeyRecord { info, .. }| (info.id.into(), info.label)));
             true
         });
         let by_id = RwLock::new(ids.into_iter().collect::<Result<_, _>>()?);
-        Ok(Self { table, ready: RwLock::default(), by_id, used: used.into(), room: memory / 2 })
+        Ok(Self {
+            table,
+            parsed: RwLock::default(),
+            by_id,
+            used: used.into(),
+            capacity: memory / 2,
+        })
     }
 
     pub fn used(&self) -> u64 {
         *self.used.lock()
     }
 
-    pub fn find(&self, label: &str) -> Result<Option<Record>, Fault> {
+    pub fn find(&self, label: &str) -> Result<Option<KeyRecord>, Fault> {
         self.table.get(label.as_bytes()).map(|stored| parse(&stored)).transpose()
     }
 
-    pub fn record(&self, key: &KeyRef) -> Result<Record, Fault> {
-        let meant = |it: &Record| key.fingerprint.is_none_or(|own| own == it.info.fingerprint());
+    pub fn record(&self, key: &KeyRef) -> Result<KeyRecord, Fault> {
+        let meant = |it: &KeyRecord| key.fingerprint.is_none_or(|own| own == it.info.fingerprint());
         self.find(&key.label)?.filter(meant).ok_or_else(|| missing(&key.label))
     }
 
-    pub fn ready(&self, key: &KeyRef) -> Result<Ready, Fault> {
-        let cached = self.ready.read().get(&key.label).cloned();
-        let ready = cached.map_or_else(|| self.make_ready(&key.label), Ok)?;
+    pub fn parsed(&self, key: &KeyRef) -> Result<CachedKey, Fault> {
+        let cached = self.parsed.read().get(&key.label).cloned();
+        let parsed = cached.map_or_else(|| self.parse_and_cache(&key.label), Ok)?;
         match key.fingerprint {
-            Some(meant) if meant != ready.fingerprint => Err(missing(&key.label)),
-            _ => Ok(ready),
+            Some(meant) if meant != parsed.fingerprint => Err(missing(&key.label)),
+            _ => Ok(parsed),
         }
     }
 
-    fn make_ready(&self, label: &str) -> Result<Ready, Fault> {
+    fn parse_and_cache(&self, label: &str) -> Result<CachedKey, Fault> {
         let stored = self.table.get(label.as_bytes()).ok_or_else(|| missing(label))?;
-        let Record { info, pkcs8 } = parse(&stored)?;
-        let ready = Ready {
+        let KeyRecord { info, pkcs8 } = parse(&stored)?;
+        let parsed = CachedKey {
             key: PrivateKey::from_pkcs8(&pkcs8, info.usage().clone())?.into(),
             pkcs1_decrypt: info.pkcs1_decrypt,
             fingerprint: info.fingerprint(),
         };
-        let mut cache = self.ready.write();
+        let mut cache = self.parsed.write();
         // A key that was deleted while it was being parsed must not live on here.
         if self.table.get(label.as_bytes()).is_some_and(|now| Arc::ptr_eq(&now, &stored)) {
-            if cache.len() >= MOST_READY {
+            if cache.len() >= MOST_PARSED {
                 let mut keep = false;
                 cache.retain(|_, _| {
                     keep = !keep;
                     keep
                 });
             }
-            cache.insert(label.into(), ready.clone());
+            cache.insert(label.into(), parsed.clone());
         }
-        Ok(ready)
+        Ok(parsed)
     }
 
     /// The visible keys that follow `after`, and whether there are more.
@@ -160,7 +167,7 @@ impl Shelf {
         }
     }
 
-    pub fn insert(&self, record: Record) -> Result<KeyInfo, Fault> {
+    pub fn insert(&self, record: KeyRecord) -> Result<KeyInfo, Fault> {
         let mut used = self.used.lock();
         self.check_free(&record.info.label)?;
         self.write(&mut used, &record)?;
@@ -169,11 +176,11 @@ impl Shelf {
     }
 
     /// In one write, so that the label is never without a key.
-    pub fn replace(&self, record: &Record) -> Result<(), Fault> {
+    pub fn replace(&self, record: &KeyRecord) -> Result<(), Fault> {
         let (mut used, label) = (self.used.lock(), &record.info.label);
         let old = self.find(label)?;
         self.write(&mut used, record)?;
-        self.ready.write().remove(label);
+        self.parsed.write().remove(label);
         let mut by_id = self.by_id.write();
         old.into_iter().for_each(|old| _ = by_id.remove(&(old.info.id.into(), old.info.label)));
         by_id.insert((record.info.id.to_vec(), label.clone()));
@@ -195,38 +202,38 @@ impl Shelf {
 
     pub fn remove(&self, key: &KeyRef) -> Result<KeyInfo, Fault> {
         let mut used = self.used.lock();
-        let (Record { info, .. }, freed) = (self.record(key)?, self.weight_of(&key.label));
+        let (KeyRecord { info, .. }, freed) = (self.record(key)?, self.cost_of(&key.label));
         self.table.delete(info.label.as_bytes())?;
-        self.ready.write().remove(&info.label);
+        self.parsed.write().remove(&info.label);
         self.by_id.write().remove(&(info.id.to_vec(), info.label.clone()));
         *used -= freed;
         Ok(info)
     }
 
-    fn write(&self, used: &mut u64, record: &Record) -> Result<(), Fault> {
+    fn write(&self, used: &mut u64, record: &KeyRecord) -> Result<(), Fault> {
         let (label, stored) = (&record.info.label, SecretBytes(record.to_stored()));
-        let then = *used + weight(&stored) - self.weight_of(label);
-        if then > self.room.max(*used) {
+        let after_write = *used + cost(&stored) - self.cost_of(label);
+        if after_write > self.capacity.max(*used) {
             return Err(Fault::limit(format!(
                 "the keys fill {}, which is half of the enclave's memory; `donjon upgrade NAME \
                  --memory SIZE` gives it more",
-                Size(self.room)
+                Size(self.capacity)
             )));
         }
         self.table.put(label.as_bytes(), &stored)?;
-        *used = then;
+        *used = after_write;
         Ok(())
     }
 
-    fn weight_of(&self, label: &str) -> u64 {
-        self.table.get(label.as_bytes()).map_or(0, |stored| weight(&stored))
+    fn cost_of(&self, label: &str) -> u64 {
+        self.table.get(label.as_bytes()).map_or(0, |stored| cost(&stored))
     }
 }
 
-fn parse(stored: &[u8]) -> Result<Record, Fault> {
-    Record::from_stored(stored).map_err(Fault::state)
+fn parse(stored: &[u8]) -> Result<KeyRecord, Fault> {
+    KeyRecord::from_stored(stored).map_err(Fault::state)
 }
 
-fn weight(stored: &[u8]) -> u64 {
+fn cost(stored: &[u8]) -> u64 {
     stored.len() as u64 + OVERHEAD
 }

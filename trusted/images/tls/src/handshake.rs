@@ -11,32 +11,37 @@ use rustix::event::epoll::{self, EventFlags};
 use rustls::server::{AcceptedAlert, Acceptor};
 use rustls::{Error, HandshakeKind};
 
-use crate::end::{Buffers, End, Input, is_pause};
+use crate::context::EventContext;
+use crate::end::{Buffers, ReadState, StreamEnd, is_transient};
 use crate::metrics::Counter;
 use crate::proxy_header;
-use crate::relay::Relay;
-use crate::site::Site;
-use crate::turn::Turn;
+use crate::relay::StreamRelay;
+use crate::site::PreparedSite;
 
 /// How much of a handshake is read at once.
 const BATCH: usize = 16 << 10;
 
-pub struct Greeting {
-    pub end: End,
+pub struct VisitorHandshake {
+    pub end: StreamEnd,
     pub deadline: Instant,
     peer: SocketAddr,
-    stage: Stage,
+    stage: HandshakeStage,
 }
 
-enum Stage {
+enum HandshakeStage {
     Hello(Box<Acceptor>),
-    Handshake(Arc<Site>),
+    Handshake(Arc<PreparedSite>),
 }
 
-impl Greeting {
-    pub fn new(turn: &Turn, socket: TcpStream, peer: SocketAddr) -> Self {
-        let deadline = turn.now + turn.service.timeouts.handshake;
-        Self { end: End::new(socket), deadline, peer, stage: Stage::Hello(Box::default()) }
+impl VisitorHandshake {
+    pub fn new(context: &EventContext, socket: TcpStream, peer: SocketAddr) -> Self {
+        let deadline = context.now + context.service.timeouts.handshake;
+        Self {
+            end: StreamEnd::new(socket),
+            deadline,
+            peer,
+            stage: HandshakeStage::Hello(Box::default()),
+        }
     }
 
     /// Nothing is read while a flight waits, so a peer that does not read cannot fill memory.
@@ -44,45 +49,45 @@ impl Greeting {
         if self.end.has_unsent() { EventFlags::OUT } else { EventFlags::IN }
     }
 
-    /// Gives whether the handshake is over, or `None` if it has failed. What came after its last
+    /// Returns whether the handshake is over, or `None` if it has failed. What came after its last
     /// message is left in `buffers.plain`.
-    pub fn advance(&mut self, turn: &Turn, buffers: &mut Buffers) -> Option<bool> {
-        let progress = self.step(turn, buffers).inspect_err(|error| match error.kind() {
-            ErrorKind::InvalidData => turn.complain(
+    pub fn advance(&mut self, context: &EventContext, buffers: &mut Buffers) -> Option<bool> {
+        let progress = self.step(context, buffers).inspect_err(|error| match error.kind() {
+            ErrorKind::InvalidData => context.count_and_log(
                 Counter::FailedHandshakes,
                 format_args!("the handshake with {} failed: {error}", self.peer),
             ),
-            // Health checks and port scans hang up all day.
-            _ => turn.metrics.add(Counter::FailedHandshakes, 1),
+            // Not logged, since health checks and port scans hang up all day.
+            _ => context.metrics.add(Counter::FailedHandshakes, 1),
         });
         progress.ok()
     }
 
-    fn step(&mut self, turn: &Turn, buffers: &mut Buffers) -> io::Result<bool> {
+    fn step(&mut self, context: &EventContext, buffers: &mut Buffers) -> io::Result<bool> {
         buffers.plain.clear();
-        if let Stage::Hello(_) = self.stage {
-            self.read_hello(turn, buffers)?;
+        if let HandshakeStage::Hello(_) = self.stage {
+            self.read_hello(context, buffers)?;
         } else if !self.end.has_unsent() {
             self.end.receive(buffers, BATCH);
         }
         let is_over = self.end.tls.is_some() && self.end.is_ready();
-        if is_over && !matches!(self.end.input, Input::Failed(_)) {
+        if is_over && !matches!(self.end.input, ReadState::Failed(_)) {
             return Ok(true);
         }
         self.end.flush();
-        match std::mem::replace(&mut self.end.input, Input::Open) {
-            Input::Open => Ok(false),
-            Input::Failed(error) => Err(error),
-            Input::Ended | Input::Truncated => Err(ErrorKind::UnexpectedEof.into()),
+        match std::mem::replace(&mut self.end.input, ReadState::Open) {
+            ReadState::Open => Ok(false),
+            ReadState::Failed(error) => Err(error),
+            ReadState::Ended | ReadState::Truncated => Err(ErrorKind::UnexpectedEof.into()),
         }
     }
 
-    fn read_hello(&mut self, turn: &Turn, buffers: &mut Buffers) -> io::Result<()> {
-        let Stage::Hello(acceptor) = &mut self.stage else { return Ok(()) };
+    fn read_hello(&mut self, context: &EventContext, buffers: &mut Buffers) -> io::Result<()> {
+        let HandshakeStage::Hello(acceptor) = &mut self.stage else { return Ok(()) };
         let socket = &self.end.socket;
         let mut wire = match { socket }.read(&mut buffers.wire[..BATCH]) {
             Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
-            Err(error) if is_pause(&error) => return Ok(()),
+            Err(error) if is_transient(&error) => return Ok(()),
             read => &buffers.wire[..read?],
         };
         let refuse = move |(error, mut alert): (Error, AcceptedAlert)| {
@@ -100,45 +105,56 @@ impl Greeting {
         let hello = accepted.client_hello();
         // A client that was given an address sends no name.
         let site = match hello.server_name() {
-            Some(name) => turn.service.site(name),
-            None => turn.service.site(&socket.local_addr()?.ip().to_string()),
+            Some(name) => context.service.site(name),
+            None => context.service.site(&socket.local_addr()?.ip().to_string()),
         };
         let Some(site) = site else {
             let name = hello.server_name().unwrap_or("no name");
             let error = Error::General(format!("it asked for {name}, and names are strict"));
             // A configuration with no certificate has rustls send the alert.
-            let alert = accepted.into_connection(turn.service.no_site.clone()).err();
+            let alert = accepted.into_connection(context.service.no_site.clone()).err();
             return Err(alert.map_or(ErrorKind::Other.into(), |(_, alert)| refuse((error, alert))));
         };
         let wants_proof = hello.alpn().is_some_and(|mut all| all.any(|it| it == PROOF_PROTOCOL));
         let settings = if wants_proof { &site.proving } else { &site.serving };
         let connection = accepted.into_connection(settings.clone()).map_err(refuse)?;
-        self.stage = Stage::Handshake(site.clone());
+        self.stage = HandshakeStage::Handshake(site.clone());
         self.end.start_tls(connection);
         self.end.decrypt(wire, &mut buffers.plain);
         Ok(())
     }
 
-    /// Call it once the handshake is over. `None` if the connection needs no more of its worker.
-    pub fn join(self, turn: &Turn, epoll: &OwnedFd, first: &[u8]) -> Option<Relay> {
-        let (Stage::Handshake(site), Some(tls)) = (&self.stage, &self.end.tls) else { return None };
+    /// Call it once the handshake is over. Returns `None` if the worker has nothing more to do for
+    /// the connection.
+    pub fn join(
+        self,
+        context: &EventContext,
+        epoll: &OwnedFd,
+        first: &[u8],
+    ) -> Option<StreamRelay> {
+        let (HandshakeStage::Handshake(site), Some(tls)) = (&self.stage, &self.end.tls) else {
+            return None;
+        };
         if tls.alpn_protocol() == Some(PROOF_PROTOCOL) {
             let _ = epoll::delete(epoll, &self.end.socket);
-            turn.prove(self.end, site.clone());
+            context.prove(self.end, site.clone());
             return None;
         }
         let is_resumed = tls.handshake_kind() == Some(HandshakeKind::Resumed);
         if is_resumed && let Err(error) = site.recheck_client(tls) {
             let peer = self.peer;
-            turn.complain(Counter::FailedHandshakes, format_args!("{peer} cannot resume: {error}"));
+            context.count_and_log(
+                Counter::FailedHandshakes,
+                format_args!("{peer} cannot resume: {error}"),
+            );
             return None;
         }
         let kind = if is_resumed { Counter::ResumedHandshakes } else { Counter::FullHandshakes };
-        turn.metrics.add(kind, 1);
+        context.metrics.add(kind, 1);
         let header = match site.proxy_protocol {
             true => proxy_header::encode(self.peer, self.end.socket.local_addr().ok()?, tls),
             false => Vec::new(),
         };
-        Relay::open(turn, self.end, &site.backend, header, first)
+        StreamRelay::open(context, self.end, &site.backend, header, first)
     }
 }

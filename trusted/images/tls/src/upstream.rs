@@ -13,21 +13,22 @@ use rustls::pki_types::ServerName;
 use rustls::sign::SingleCertAndKey;
 use rustls::{ClientConfig, ClientConnection, ConfigBuilder};
 
-use crate::end::End;
+use crate::end::StreamEnd;
 use crate::pinned::Pinned;
 use crate::{credentials, sockets};
 
-pub struct Target {
+pub struct Upstream {
     pub address: Backend,
     tls: Option<(Arc<ClientConfig>, ServerName<'static>)>,
 }
 
-impl Target {
+impl Upstream {
     pub fn backend(site: &sites::Site, provider: &Arc<CryptoProvider>) -> Result<Self, Fault> {
         let mut tls = None;
         if let Some(certificate) = &site.backend_certificate {
             let trust = ServerTrust::Pinned(certificate.clone());
-            // An address, unlike a name, is not sent. The back end's default certificate answers.
+            // TLS sends no server name for an address, so the back end answers with its default
+            // certificate.
             let nobody = ServerName::from(std::net::IpAddr::from([0; 4]));
             tls = Some((trusting(&trust, provider)?.with_no_client_auth().into(), nobody));
         }
@@ -53,7 +54,7 @@ impl Target {
     }
 
     /// `protocol` is what a site's visitor has agreed on, which the back end must then speak.
-    pub fn dial(&self, core: &Core, protocol: Option<&[u8]>) -> io::Result<End> {
+    pub fn dial(&self, core: &Core, protocol: Option<&[u8]>) -> io::Result<StreamEnd> {
         let mut end = sockets::dial(core, &self.address, self.tls.is_none())?;
         if let Some((settings, name)) = self.tls.clone() {
             let alpn =
