@@ -123,8 +123,9 @@ impl Volume {
         self.shared.failure()
     }
 
-    /// Puts a deployment's file at this path, which is relative to the folder. It is read-only and
-    /// is not stored. It takes the place of an earlier one, but never of anything of the workload's.
+    /// Puts a deployment's file at this path, which is relative to the folder. The file is
+    /// read-only and is not stored. It replaces an earlier provided file, but never anything of the
+    /// workload's.
     pub fn provide(&self, path: &str, contents: Vec<u8>, executable: bool) -> Result<(), Fault> {
         let (mode, mut stale) = (if executable { 0o755 } else { 0o644 }, Vec::new());
         let result = self.shared.edit(|files| {

@@ -135,7 +135,8 @@ impl Lifecycle for Terminator {
         self.core.set(core);
     }
 
-    /// A configuration that cannot be served does not fail the boot, or it could not be replaced.
+    /// A configuration that cannot be served does not fail the boot, since the owner must be able
+    /// to replace it.
     fn boot(&self, deployments: &[Deployment]) -> Result<(), Fault> {
         let keystore = Keystore::open(self.core.get())?;
         let pool = WorkerPool::start(self.core.get()).map_err(Fault::host)?;

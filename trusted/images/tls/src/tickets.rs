@@ -98,8 +98,8 @@ pub fn rotate() -> Option<Duration> {
     Some(keys.retired.iter().map(|(_, until)| *until).fold(keys.due, Instant::min) - now)
 }
 
-/// Runs `work`, and overwrites the stack that it used. A link of the chain that was left there would
-/// give every later key.
+/// Runs `work`, and overwrites the stack that it used. A link of the chain that was left there
+/// would reveal every later key.
 pub fn leaving_no_copy<T>(work: impl FnOnce() -> T) -> T {
     #[inline(never)]
     fn apart<T>(work: impl FnOnce() -> T) -> T {

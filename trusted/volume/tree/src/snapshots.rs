@@ -220,7 +220,8 @@ impl SealedTree {
         self.transact(|tree| tree.save_snapshots(&snapshots)).map(|()| self.snapshots = snapshots)
     }
 
-    /// Drops all later snapshots. No file can be changed until [`SealedTree::restore`] has finished.
+    /// Drops all later snapshots. No file can be changed until [`SealedTree::restore`] has
+    /// finished.
     pub fn begin_rollback(&mut self, id: u32) -> Result<()> {
         let (mut snapshots, position) = (self.snapshots.clone(), self.position(id)?);
         snapshots[position..].iter_mut().for_each(|it| it.state = SnapshotState::Dropped);

@@ -1,7 +1,7 @@
 //! What the core and the sandbox's first process say to each other.
 //!
-//! Each [`InitRequest`] is answered by an `Outcome`. A second socket carries a [`Kill`] one way and an
-//! [`ProcessExit`] the other, so that neither waits behind a request.
+//! Each [`InitRequest`] is answered by a `ValueResult`. A second socket carries a [`Kill`] one way
+//! and a [`ProcessExit`] the other, so that neither waits behind a request.
 
 use std::collections::BTreeMap;
 

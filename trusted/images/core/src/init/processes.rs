@@ -1,5 +1,5 @@
-//! Starts the workload's main process and the owner's programs, and reaps them all. Nothing outlives
-//! the main process.
+//! Starts the workload's main process and the owner's programs, and reaps them all. Nothing
+//! outlives the main process.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;

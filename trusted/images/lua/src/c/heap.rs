@@ -73,7 +73,8 @@ struct HeapPage {
 /// A `lua_Alloc`.
 ///
 /// # Safety
-/// `heap` is a `LuaHeap` that no other thread is using. `block` is null, or its block of size `old`.
+/// `heap` is a `LuaHeap` that no other thread is using. `block` is null, or one of its blocks,
+/// of size `old`.
 pub unsafe extern "C" fn allocate(
     heap: *mut c_void,
     block: *mut c_void,
