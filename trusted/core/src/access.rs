@@ -19,7 +19,8 @@ const CLUSTER: &str = "cluster";
 const EXEC: &str = "exec";
 const COPY: &str = "cp";
 const ROLLBACK: &str = "rollback";
-/// What would reach a pinned enclave's state by another way than its pinned functions.
+/// These operations would reach a pinned enclave's state without going through its pinned
+/// functions.
 const NOT_WHEN_PINNED: [&str; 5] = [COMMAND, CLUSTER, EXEC, COPY, ROLLBACK];
 const MAX_GRANTS: usize = 1000;
 const MAX_PERMITS: usize = 100;
@@ -32,7 +33,8 @@ pub enum Principal {
 }
 
 impl Principal {
-    /// The name in the audit log. No granted caller's name has brackets.
+    /// The name in the audit log. A granted caller's name cannot have brackets, so it cannot be
+    /// mistaken for the other two.
     pub fn name(&self) -> &str {
         match self {
             Self::Owner(_) => "(owner)",
@@ -42,9 +44,9 @@ impl Principal {
     }
 }
 
-/// Who may ask, besides the owner.
+/// Who may make a request, besides the owner.
 #[derive(Clone, Copy)]
-enum Open {
+enum OpenTo {
     Never,
     With(Operation),
     /// Any caller. The answer holds only what [`Access::sees`] lets through.
@@ -54,14 +56,15 @@ enum Open {
 pub struct AccessRule<'a> {
     pub operation: &'static str,
     pub target: &'a str,
-    open: Open,
-    /// Whether this is for named enclaves, or else for the nameless one of a `run`.
+    open: OpenTo,
+    /// True if the request is for a named enclave, and false if it is for the nameless one of a
+    /// run.
     named: bool,
 }
 
 #[rustfmt::skip]
 pub fn rule(request: &Request) -> AccessRule<'_> {
-    use Open::{Filtered, Never, With};
+    use OpenTo::{Filtered, Never, With};
     use Operation::{Audit, Call, Logs};
     let (operation, target, open, named) = match request {
         Request::Call { function, .. }  => ("call",    function.as_str(),     With(Call),  true),
@@ -103,7 +106,7 @@ pub fn rule(request: &Request) -> AccessRule<'_> {
 
 #[rustfmt::skip]
 pub fn key_rule(request: &KeyRequest) -> AccessRule<'_> {
-    use Open::{Filtered, With};
+    use OpenTo::{Filtered, With};
     use Operation::{Decrypt, Generate, Import, Manage, Sign};
     let (operation, target, open) = match request {
         KeyRequest::Sign { key, .. }    => ("sign",     &*key.label, With(Sign)),
@@ -119,7 +122,8 @@ pub fn key_rule(request: &KeyRequest) -> AccessRule<'_> {
     AccessRule { operation, target, open, named: true }
 }
 
-/// Its arguments may be secrets, which the readers of the audit log are not to see.
+/// Only the program's name is logged. Its arguments may be secrets, which the readers of the audit
+/// log are not to see.
 fn program(words: &[String]) -> &str {
     words.first().map_or("", String::as_str)
 }
@@ -168,23 +172,23 @@ impl Access {
     ) -> Result<(), Fault> {
         let AccessRule { operation, target, .. } = *rule;
         let permitted = match rule.open {
-            Open::Never => matches!(caller, Principal::Owner(_)),
-            Open::With(needed) => self.holds(caller, |permit| permit.covers(needed, target)),
-            Open::Filtered => self.holds(caller, |_| true),
+            OpenTo::Never => matches!(caller, Principal::Owner(_)),
+            OpenTo::With(needed) => self.holds(caller, |permit| permit.covers(needed, target)),
+            OpenTo::Filtered => self.holds(caller, |_| true),
         };
         let shown = || Escaped(&target.chars().take(256).collect::<String>()).to_string();
         if !permitted {
             return Err(Fault::refused(match rule.open {
-                Open::With(needed) if target.is_empty() => {
+                OpenTo::With(needed) if target.is_empty() => {
                     format!("no grant covers {}:*", needed.name())
                 }
-                Open::With(needed) => format!("no grant covers {}:{}", needed.name(), shown()),
+                OpenTo::With(needed) => format!("no grant covers {}:{}", needed.name(), shown()),
                 _ => format!("only the owner may ask for `{operation}`"),
             }));
         }
         let changes_keys = matches!(
             rule.open,
-            Open::With(Operation::Generate | Operation::Import | Operation::Manage)
+            OpenTo::With(Operation::Generate | Operation::Import | Operation::Manage)
         );
         if changes_keys && !matches!(caller, Principal::Owner(_)) && is_member() {
             return Err(Fault::refused("this is a replica, whose keys only its owner changes"));
@@ -196,7 +200,7 @@ impl Access {
             (Some(_), _) if NOT_WHEN_PINNED.contains(&operation) => Err(Fault::refused(
                 "this enclave is pinned: only its pinned functions reach its state",
             )),
-            (Some(pin), Open::With(Operation::Call))
+            (Some(pin), OpenTo::With(Operation::Call))
                 if !pin.functions.iter().any(|pattern| grant::matches(pattern, target)) =>
             {
                 Err(Fault::refused(format!("`{}` is not among the pinned functions", shown())))
@@ -205,12 +209,13 @@ impl Access {
         }
     }
 
-    /// Whether the caller may know of the key with this label: only if it may do something with it.
+    /// A caller may know of a key only if it may do something with that key.
     pub fn sees(&self, caller: &Principal, label: &str) -> bool {
         self.holds(caller, |permit| Operation::ON_KEYS.iter().any(|it| permit.covers(*it, label)))
     }
 
-    /// Whether neither the grant nor the pin needs a wildcard for the module of this function.
+    /// Whether the caller's grant names this function's module without a wildcard. If the enclave
+    /// is pinned, the pin must name it too.
     pub fn names_module(&self, caller: &Principal, function: &str) -> bool {
         let names = |pattern: &String| {
             pattern.split_once(':').is_some_and(|(module, _)| !module.contains('*'))

@@ -79,7 +79,8 @@ fn leak<T>(part: T) -> &'static T {
 }
 
 impl Core {
-    /// Builds a core, and hands it to its image. A part can be given only those that come before it.
+    /// Builds a core, and hands it to its image. A part can be given only those that come before
+    /// it.
     pub fn new(setup: CoreSetup) -> Result<&'static Self, Fault> {
         let identity = leak(setup.identity);
         let image = leak(setup.image.of_kind(identity.kind));
@@ -140,8 +141,9 @@ impl Core {
         Ok(core)
     }
 
-    /// The workload has read `length` bytes of its input, where 0 is the end. Under SGX the host can
-    /// fake the end, so this aborts a run whose client has not sent exactly as much as was read.
+    /// The workload has read `length` bytes of its input, where 0 is the end. Under SGX the host
+    /// can fake the end, so this aborts a run whose client has not sent exactly as much as was
+    /// read.
     pub fn count_input(&self, length: usize) {
         if let Some(Err(fault)) = self.run.get().map(|run| run.count_input(length)) {
             self.shutdown.abort(fault);

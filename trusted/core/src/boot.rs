@@ -109,7 +109,8 @@ impl Booter {
     }
 
     /// For the start of a core that outlives its workloads. If an earlier core has left a deploy
-    /// untried, that core was stopped or killed, and the owner has been told that the deploy failed.
+    /// untried, that core was stopped or killed, and the owner has been told that the deploy
+    /// failed.
     pub fn give_up_untried(&self, store: &Store) -> Result<(), Fault> {
         let Some(next) = DeployLedger::read(store)?.next.filter(|it| !it.is_staged) else {
             return Ok(());
@@ -131,7 +132,7 @@ impl Booter {
 
     /// Ends a deploy whose trial has not begun.
     fn give_up(&self, store: &Store, proposal: &Proposal, cause: Fault) -> Result<(), Fault> {
-        DeployLedger::insist(store, |ledger| {
+        DeployLedger::force_edit(store, |ledger| {
             ledger.next = None;
             self.reject(ledger, proposal.id, (cause, DataAfterFailure::Restored));
         })
@@ -261,7 +262,7 @@ impl Booter {
                 if !trial.is_exposed {
                     self.snapshots.revert(store, earlier)?;
                 }
-                return DeployLedger::insist(store, |ledger| {
+                return DeployLedger::force_edit(store, |ledger| {
                     ledger.trial = None;
                     self.promote(ledger, trial, Some((cause, DataAfterFailure::RolledBack)));
                 });
@@ -269,18 +270,20 @@ impl Booter {
             (Some(_), None) => (DataAfterFailure::Exposed, snapshot),
             (None, None) => (DataAfterFailure::Kept, None),
         };
-        DeployLedger::insist(store, |ledger| {
+        DeployLedger::force_edit(store, |ledger| {
             (ledger.trial, ledger.set_aside) = (None, set_aside);
             self.reject(ledger, trial.proposal.id, (cause, data));
         })
     }
 
-    /// Puts the data back. Also returns the snapshot of the data as the trial left it, if one is kept.
+    /// Puts the data back. Also returns the snapshot of the data as the trial left it, if one is
+    /// kept.
     fn undo(&self, store: &Store, snapshot: u32) -> Result<(DataAfterFailure, Option<u32>), Fault> {
         let folder = self.snapshots.require_folder()?;
-        // If an earlier attempt crashed half way, its snapshot is the one that has the trial's data.
+        // If an earlier attempt crashed half way, its snapshot is the one that has the trial's
+        // data.
         let set_aside = DeployLedger::read(store)?.set_aside.or_else(|| folder.take().ok());
-        DeployLedger::insist(store, |ledger| ledger.set_aside = set_aside)?;
+        DeployLedger::force_edit(store, |ledger| ledger.set_aside = set_aside)?;
         if self.snapshots.revert(store, snapshot).is_err() {
             // The trial may have filled the disk.
             let _ = set_aside.map(|id| folder.remove(id));

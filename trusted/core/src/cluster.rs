@@ -99,7 +99,8 @@ impl ClusterState {
         roster.member(self.common.identity.name.as_ref()?)
     }
 
-    /// `edit` returns whether it has changed anything. A change takes effect only once it is sealed.
+    /// `edit` returns whether it has changed anything. A change takes effect only once it is
+    /// sealed.
     fn amend(&self, edit: impl FnOnce(&mut Membership) -> bool) -> Result<(), Fault> {
         let (store, _one_at_a_time) = (self.common.state.store()?, self.changing.lock());
         let mut membership = self.membership.read().clone();

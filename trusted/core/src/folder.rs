@@ -42,11 +42,12 @@ pub const JOURNAL: &str = "data";
 /// The journal is rewritten when it is this much larger than twice the folder.
 pub const SLACK: u64 = 16 << 20;
 /// How long the folder may be too busy to be read at one moment, before that is a failure.
-const PATIENCE: Duration = Duration::from_secs(3);
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(3);
 
 thread_local!(static IS_RECORDING: Cell<bool> = const { Cell::new(false) });
 
-/// Whether this thread holds the recorder. What it does to files then is not the workload's doing.
+/// Whether this thread holds the recorder. If so, its file operations are the core's and not the
+/// workload's.
 pub fn is_recording() -> bool {
     IS_RECORDING.get()
 }
@@ -63,7 +64,7 @@ pub struct Folder {
     /// Since when each sync has found the folder too busy, and whether that has been reported.
     unsettled: Mutex<Option<(Instant, bool)>>,
     last_comparison: Mutex<Duration>,
-    /// Tells the recorder all that the image can, before the enclave ends.
+    /// The image's function that tells the recorder of every change that the image can still find.
     last_look: OnceLock<fn(&mut Recorder)>,
 }
 
@@ -107,7 +108,7 @@ impl Folder {
         }
     }
 
-    /// Gives false if it is being observed already.
+    /// Returns false if the folder is being observed already.
     pub fn observe(&self, last_look: fn(&mut Recorder)) -> bool {
         self.last_look.set(last_look).is_ok()
     }
@@ -118,8 +119,9 @@ impl Folder {
         recording
     }
 
-    /// Gives true once the host's disk has all changes that the recorder knows of after `look`.
-    /// Gives false if they are less consistent than is `needed`. They then wait for the next sync.
+    /// Calls `look`, which may give the recorder more hints, and then seals all changes that the
+    /// recorder knows of. Returns true once they are on the host's disk. Returns false if they are
+    /// less consistent than is `needed`. They then wait for the next sync.
     pub fn sync(
         &self,
         needed: Consistency,
@@ -142,10 +144,10 @@ impl Folder {
     fn note_unsettled(&self) {
         let mut unsettled = self.unsettled.lock();
         let (since, is_reported) = unsettled.get_or_insert((Instant::now(), false));
-        let is_news = since.elapsed() >= PATIENCE && !std::mem::replace(is_reported, true);
+        let is_news = since.elapsed() >= SETTLE_TIMEOUT && !std::mem::replace(is_reported, true);
         drop(unsettled);
         if is_news {
-            self.report(&restless());
+            self.report(&too_busy());
         }
     }
 
@@ -153,7 +155,8 @@ impl Folder {
         self.unsettled.lock().is_some_and(|(_, is_reported)| is_reported)
     }
 
-    /// Whether another sync would likely only add to what waits, and so take more of the disk.
+    /// Whether the folder is so busy that another sync would probably not complete either. That
+    /// sync would only use up more of the disk.
     pub fn is_too_busy(&self) -> bool {
         self.is_overdue() && Listing::of_what_is_readable().busy_files() > 1
     }
@@ -165,7 +168,7 @@ impl Folder {
 
     /// Why changes are not being stored, if they are not.
     pub fn failure(&self) -> Option<Fault> {
-        self.failure.lock().clone().or_else(|| self.is_overdue().then(restless))
+        self.failure.lock().clone().or_else(|| self.is_overdue().then(too_busy))
     }
 
     /// Whether the last sync that got as far as storing has failed.
@@ -173,7 +176,8 @@ impl Folder {
         self.failure.lock().is_some()
     }
 
-    /// The workload gets only a number, so the log says why: once for each spell of failures.
+    /// The workload gets only an error number, so the reason is logged, once for each row of
+    /// failures.
     fn conclude(&self, synced: Result<(), Fault>) -> Result<(), Fault> {
         let before = std::mem::replace(&mut *self.failure.lock(), synced.clone().err());
         if let (None, Err(fault)) = (before, &synced) {
@@ -183,7 +187,7 @@ impl Folder {
     }
 
     /// Looks for changes that nobody has reported, and holds up no writer while it lists the files.
-    pub fn patrol(&self) {
+    pub fn scan_for_changes(&self) {
         let listing = Listing::of_what_is_readable();
         self.lock().note_settled(&listing);
     }
@@ -199,7 +203,7 @@ impl Folder {
         })
     }
 
-    /// The last sync. Whoever tries a change after it waits for the end of the process.
+    /// The last sync. The recorder stays locked, so any later change blocks until the process ends.
     pub(crate) fn finish(&self, store: &Store) -> Result<(), Fault> {
         let Some(last_look) = self.last_look.get() else { return Ok(()) };
         if is_recording() {
@@ -235,22 +239,22 @@ impl Folder {
     }
 }
 
-/// Repeats `attempt` until it gives true, for as long as there is patience.
+/// Repeats `attempt` until it returns true, or `SETTLE_TIMEOUT` has passed.
 pub fn until_settled(mut attempt: impl FnMut() -> Result<bool, Fault>) -> Result<(), Fault> {
     let mut first_failed: Option<Instant> = None;
     loop {
-        let is_last = first_failed.is_some_and(|it| it.elapsed() >= PATIENCE);
+        let is_last = first_failed.is_some_and(|it| it.elapsed() >= SETTLE_TIMEOUT);
         if attempt()? {
             return Ok(());
         } else if is_last {
-            return Err(restless());
+            return Err(too_busy());
         }
         first_failed.get_or_insert_with(Instant::now);
-        std::thread::sleep(PATIENCE / 100);
+        std::thread::sleep(SETTLE_TIMEOUT / 100);
     }
 }
 
-fn restless() -> Fault {
+fn too_busy() -> Fault {
     Fault::failed(format!(
         "files in {PATH} keep changing by the workload's own system calls, so they cannot be read \
          at one moment; let its writers pause, raise `--memory`, or use `--platform process`"

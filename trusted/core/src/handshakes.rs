@@ -87,8 +87,8 @@ impl Handshakes {
 
             for socket in std::mem::take(&mut *self.arrivals.lock()) {
                 if waiting.len() == MAX_WAITING {
-                    // Connections are either in their handshake or past it. The oldest of the larger
-                    // group is dropped, so that neither group can crowd the other out.
+                    // Connections are either in their handshake or past it. The oldest of the
+                    // larger group is dropped, so that neither group can crowd the other out.
                     let crowd =
                         waiting.iter().filter(|peer| peer.established).count() > MAX_WAITING / 2;
                     waiting.remove(

@@ -1,7 +1,8 @@
 //! The trusted core that every image is built on.
 //!
-//! An image describes itself as an [`Image`] and calls [`main`]. The core then attests each session,
-//! checks each request against one table, and keeps the sealed store, the logs and the audit log.
+//! An image describes itself as an [`Image`] and calls [`main`]. The core then attests each
+//! session, checks each request against one table, and keeps the sealed store, the logs and the
+//! audit log.
 //!
 //! The core consists of parts. Each has its own state, and is given the parts that it needs. The
 //! modules form layers, and a module uses only those of its own line and the lines below:
@@ -15,10 +16,14 @@
 //! supervision                restarts the workload
 //! boot                       brings the deployments up, and tries new ones
 //! shutdown, programs, services, callers
-//! output, flusher, peers, run, direct, cluster, data, storage, traffic, deploy, upload
+//! output, flusher, peers
+//! run, direct, cluster, deploy
+//! data, storage, traffic
 //! common, folder, state, history, logs, evidence, host
 //! the rest                   building blocks that know of no part
 //! ```
+//!
+//! The one exception is [`Lifecycle::attach`], which names [`Core`] to hand it to the image.
 
 #![forbid(unsafe_code)]
 
@@ -63,6 +68,8 @@ mod storage;
 mod supervision;
 #[cfg(test)]
 mod testing;
+#[cfg(test)]
+mod tests;
 mod traffic;
 mod unlock;
 mod upload;

@@ -24,7 +24,7 @@ struct Outbound {
     /// Whether a thread is waiting for a slow peer to take the backlog.
     flushing: bool,
     closed: bool,
-    /// Of calls whose answers are still on their way out.
+    /// The reservations of the calls whose answers are still on their way out.
     reservations: Vec<Reservation>,
 }
 
@@ -40,7 +40,7 @@ impl TlsLink {
         Arc::new(Self { channel, outbound: outbound.into(), flushed: Condvar::new() })
     }
 
-    /// Waits for bytes and decrypts them into `inbox`. Gives false when the session is over.
+    /// Waits for bytes and decrypts them into `inbox`. Returns false when the session is over.
     pub fn receive(&self, scratch: &mut [u8], inbox: &mut Deframer) -> bool {
         let Ok(length @ 1..) = self.channel.receive(scratch, None) else { return false };
         self.outbound.lock().tls.absorb(&scratch[..length], inbox).is_ok()
@@ -91,7 +91,7 @@ impl TlsLink {
         self.flushed.notify_all();
     }
 
-    /// Sends a piece of a stream at the peer's pace. Gives false once the peer is gone.
+    /// Sends a piece of a stream at the peer's pace. Returns false once the peer is gone.
     pub fn stream(self: &Arc<Self>, id: u64, body: Answer) -> bool {
         self.send(id, body);
         let mut outbound = self.outbound.lock();
@@ -113,7 +113,8 @@ impl TlsLink {
         self.channel.is_switchless()
     }
 
-    /// Sends a descriptor beside the ring. Without a ring, it would corrupt the session.
+    /// Sends a descriptor over the socket, if the session runs over a ring. Without a ring nothing
+    /// is sent, since the byte that carries the descriptor would corrupt the session.
     pub(crate) fn pass(&self, descriptor: BorrowedFd) {
         let send =
             || donjon_channel::descriptor::send(self.channel.socket(), &[1], Some(descriptor));

@@ -1,6 +1,6 @@
 //! What a named enclave's workload has printed, and its last crash dump.
 //!
-//! The log is a row of journals, of which the oldest makes way.
+//! The log is a row of journals. When it grows too large, the oldest is removed.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -15,17 +15,17 @@ use parking_lot::Mutex;
 use crate::link::TlsLink;
 use donjon_store::{Encoded, Store};
 
-/// Before a journal's number. Each record is a list of entries.
+/// A journal's name is this plus its number. Each record is a list of entries.
 const PREFIX: &str = "log-";
 /// The log of 0.1.0, whose records are plain bytes. It counts as the oldest journal.
 const UNTIMED: &str = "log";
 const CRASH_JOURNAL: &str = "crash";
 const KEPT: u64 = 64 << 20;
-/// Past this, whoever prints seals the log first.
+/// Once this much is unsealed, the thread that prints has to seal it.
 const BACKLOG: usize = 512 << 10;
 /// The most that waits in memory while the host takes no writes.
 const MAX_UNSEALED: usize = 2 << 20;
-/// What an entry takes besides its bytes.
+/// The memory that an entry takes besides its bytes.
 const OVERHEAD: usize = 64;
 
 pub fn now() -> u64 {
@@ -57,7 +57,7 @@ fn weight(entry: &LogEntry) -> usize {
     entry.bytes.len() + OVERHEAD
 }
 
-/// Oldest first, with their numbers.
+/// The log's journals with their numbers, oldest first.
 fn journals(store: &Store) -> Vec<(u64, String)> {
     let number = |name: &str| {
         if name == UNTIMED { Some(0) } else { name.strip_prefix(PREFIX)?.parse().ok() }
@@ -76,7 +76,7 @@ fn answer(entries: Vec<LogEntry>, wants_times: bool, are_new: bool) -> Answer {
 }
 
 impl OutputLog {
-    /// Gives whether much now waits to be sealed.
+    /// Returns whether more than `BACKLOG` waits to be sealed.
     pub fn write(&self, bytes: &[u8]) -> bool {
         let tail = &mut *self.tail.lock();
         tail.last_time = now().max(tail.last_time + 1);
@@ -97,7 +97,8 @@ impl OutputLog {
         tail.size > BACKLOG
     }
 
-    /// `space` is asked how much more the host will store, since the log takes at most an eighth.
+    /// `space` is asked how much more the host will store, since the log takes at most an eighth of
+    /// the space.
     pub fn flush(&self, store: &Store, space: impl Fn() -> Option<u64>) -> Result<(), Fault> {
         let _in_order = self.flushing.lock();
         let entries = Vec::from(self.tail.lock().unsealed.clone());
@@ -180,7 +181,8 @@ impl OutputLog {
     }
 }
 
-/// Begins a new one when that is due, and then drops the oldest ones.
+/// The journal to append to. If the newest is full, this names a new one, and removes the oldest
+/// journals as needed.
 fn newest_journal(store: &Store, space: impl Fn() -> Option<u64>) -> String {
     let all = journals(store);
     let mut total: u64 = all.iter().map(|(_, name)| store.size(name)).sum();
@@ -198,7 +200,7 @@ fn newest_journal(store: &Store, space: impl Fn() -> Option<u64>) -> String {
     });
     let surplus = Vec::from_iter(surplus);
     if !surplus.is_empty() {
-        // The next journal's turn tries again.
+        // If this fails, it is tried again when the next journal begins.
         let _ = store.commit(|change| {
             surplus.iter().for_each(|(_, name)| change.remove(name));
             Ok(())
@@ -207,7 +209,7 @@ fn newest_journal(store: &Store, space: impl Fn() -> Option<u64>) -> String {
     format!("{PREFIX}{number}")
 }
 
-/// A journal that makes way while it is being read just ends.
+/// If the journal is removed while it is being read, it ends there without an error.
 fn entries_of<'a, R: Iterator<Item = Result<Vec<u8>, Fault>> + 'a>(
     store: &'a Store,
     name: &str,
@@ -225,7 +227,8 @@ fn entries_of<'a, R: Iterator<Item = Result<Vec<u8>, Fault>> + 'a>(
     })
 }
 
-/// Adds those of `entries` to the lines that follow them. An unfinished last line counts too.
+/// Counts the lines of `entries`, plus the `later` lines that follow them. An unfinished last line
+/// counts too.
 fn count_lines(entries: &[LogEntry], later: u64) -> u64 {
     let bytes = entries.iter().flat_map(|it| it.bytes.iter()).rev();
     bytes.fold(later, |lines, byte| lines + u64::from(*byte == b'\n' || lines == 0))

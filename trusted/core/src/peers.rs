@@ -99,7 +99,8 @@ impl PeerConnector {
         }
     }
 
-    /// Returns `None` unless the other end proves the key `expected`, and accepts this enclave's key.
+    /// Returns `None` unless the other end proves the key `expected`, and accepts this enclave's
+    /// key.
     fn shake_hands(&self, mut socket: &TcpStream, expected: PublicKey) -> Option<Tls> {
         let mut tls = Tls::client(&self.cluster.key()?).ok()?;
         let (mut inbox, mut outbox) = (Deframer::new(64), Vec::new());

@@ -12,7 +12,7 @@ use crate::link::TlsLink;
 
 /// How long a peer may leave its answers unread.
 const UNREAD_TIMEOUT: Duration = Duration::from_secs(60);
-/// A request up to this size is not worth counting the items of.
+/// The items of a request up to this size are not counted.
 const SMALL: usize = 4 << 10;
 
 pub struct RequestReader {
@@ -24,7 +24,8 @@ pub struct RequestReader {
 }
 
 impl RequestReader {
-    /// If it is not rationed, only each single request is held to the allowance.
+    /// Unless `is_rationed`, any number of requests may be under way, but each must fit the
+    /// allowance.
     pub fn new(link: Arc<TlsLink>, allowance: Arc<Allowance>, is_rationed: bool) -> Self {
         let frames = Deframer::new(allowance.request_limit());
         Self { link, allowance, is_rationed, frames, scratch: vec![0; 64 << 10] }

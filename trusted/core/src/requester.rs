@@ -15,7 +15,7 @@ thread_local! {
 pub struct Requester(Arc<dyn AsFd + Send + Sync>);
 
 impl Requester {
-    /// This thread serves `socket` from now on.
+    /// Notes that the calling thread serves the requests from `socket`.
     pub fn serve(socket: Arc<dyn AsFd + Send + Sync>) {
         CURRENT.with(|current| _ = current.set(Self(socket)));
     }
@@ -28,7 +28,8 @@ impl Requester {
         rustix::event::poll(&mut [self.departure()], Some(&Timespec::default())) == Ok(1)
     }
 
-    /// Waits until there is something to read from `answer`, or the requester has gone.
+    /// Waits until there is something to read from `answer`, or the requester has gone. Returns
+    /// true if the requester went first.
     pub fn goes_before(&self, answer: BorrowedFd) -> bool {
         let mut watched = [PollFd::from_borrowed_fd(answer, PollFlags::IN), self.departure()];
         let polled = rustix::io::retry_on_intr(|| rustix::event::poll(&mut watched, None));

@@ -1,6 +1,6 @@
 //! AES-256-GCM under a key derived for one purpose, with a random nonce for each message.
 //!
-//! A counter would repeat when the host runs two copies of an enclave.
+//! The nonce is not a counter, since that would repeat when the host runs two copies of an enclave.
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
 use donjon_protocol::crypto::Secret;

@@ -8,7 +8,7 @@ use donjon_protocol::control::{Ask, MAX_TRANSFER, Reply};
 use donjon_protocol::fault::Fault;
 use rustix::fs::SeekFrom;
 
-/// A larger write is left to the launcher, which has the disk start on it sooner.
+/// A larger write is left to the launcher, which makes the disk start writing sooner.
 const SMALL_WRITE: usize = 256 << 10;
 
 pub fn change(host: &LauncherLink, ask: &Ask) -> Result<(), Fault> {

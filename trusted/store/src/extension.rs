@@ -6,8 +6,8 @@ use donjon_protocol::fault::Fault;
 use crate::Store;
 use crate::journal::{AppendContext, Journal, Payload};
 
-/// Its records carry no root's epoch, so only a root that names their end takes them in. Nothing
-/// else may be appended to the journal until then. Each step can be tried again after a failure.
+/// The records carry no root's epoch, so they count only once a root names their end. Nothing else
+/// may be appended to the journal until then. Each step can be tried again after a failure.
 pub struct Extension {
     name: String,
     journal: Journal,

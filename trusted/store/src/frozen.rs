@@ -29,9 +29,11 @@ impl Store {
     pub fn freeze(&self) -> Result<Frozen<'_>, Fault> {
         let (files, inner) = (self.segment_files(), self.inner.lock());
         let mut root = inner.root.clone();
-        // A segment that this root needs is removed only after a commit, which takes the lock.
+        // The lock is held, so no segment that this root needs can be removed: that takes a commit
+        // first.
         let mut segments = files.list()?;
-        // The reserve's files are made again under the same names, so their removal cannot wait.
+        // The files that reserve disk space are not held. They are made again under the same names,
+        // so their removal cannot be put off.
         segments.retain(|file| file.len() == SEGMENT_PREFIX.len() + 2 * size_of::<Nonce>());
         let journals = root.journals.values().map(Journal::file);
         let holds = self.holds.hold(&self.host, journals.chain(segments.iter().cloned()));
@@ -41,10 +43,12 @@ impl Store {
         let records = root.journals.get(JOURNAL).map(|it| it.read(&self.host, &self.key));
         tree.replay(records.into_iter().flatten(), &mut segments)?;
 
-        // As a boot of its own, so that no later state of the original passes for the backup.
+        // The backup counts as a boot of its own, so that no later state of the original passes for
+        // it.
         root.history.push(root.mark());
         (root.boot, root.epoch, root.witnessed) = (Nonce::random(), Nonce::random(), true);
-        // No enclave opens it unattended, and the one that is given its key chooses another.
+        // Without these fields, no enclave opens the backup unattended, and the enclave that is
+        // given its key changes to a new key.
         let mut header = self.header.clone();
         (header.identity, header.wrap, header.cpusvn) = (Digest::default(), None, None);
         let sealed_root = root.seal(&header, &self.key)?;
@@ -68,7 +72,8 @@ impl Frozen<'_> {
     }
 
     /// Shows `visit` every file, a piece at a time, having checked what the host gave. Damage to
-    /// the data folder costs only some of its files, so that is given as the result.
+    /// the data folder costs only some of its files, so such damage does not stop the copy, and is
+    /// returned as `Some`.
     pub fn copy(
         self,
         mut visit: impl FnMut(&str, Vec<u8>) -> Result<(), Fault>,

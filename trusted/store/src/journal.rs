@@ -127,7 +127,7 @@ impl Journal {
     }
 }
 
-/// What a record holds. It is gone through twice, and must be the same both times.
+/// What a record holds. The pieces are visited twice, and must be the same both times.
 pub trait Payload {
     fn each_piece(&self, visit: impl FnMut(&[u8]));
 }
@@ -155,7 +155,7 @@ pub struct AppendContext<'a> {
     pub sync: bool,
 }
 
-/// The payloads of a journal. After an error, stop.
+/// The payloads of a journal. The caller must stop at the first error.
 pub struct JournalReader<'a> {
     file: BufReader<disk::SealedFileReader<'a>>,
     cipher: DerivedCipher,
@@ -199,7 +199,7 @@ impl JournalReader<'_> {
         }
     }
 
-    /// The next record's epoch and payload, unless it was never written whole.
+    /// The next record's epoch and payload, or `None` if that record was never written whole.
     fn advance(&mut self) -> Result<Option<(Nonce, Vec<u8>)>, Fault> {
         self.record.clear();
         if !self.fill(SECTOR)? || is_blank(&self.record) {

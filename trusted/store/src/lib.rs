@@ -54,13 +54,16 @@ pub struct Store {
 
 struct StoreState {
     root: Root,
-    /// Whether the root on disk is this boot's latest. After a failed write the host may hold
-    /// either version, so nothing is appended or vouched for until a newer root outranks both.
+    /// Whether the root on disk is this boot's latest. After a failed write, the host may hold
+    /// either the old or the new root. Then nothing is appended, and no mark is given out, until a
+    /// root that is newer than both is written.
     current: bool,
     /// The journals that are known to have nothing but zeros past their end.
     trimmed: BTreeSet<String>,
-    /// Those whose recovered records the host has failed to sync. No root may name these yet.
+    /// The journals whose recovered records the host has failed to sync. No root may count those
+    /// records until a sync has succeeded.
     unsynced: Vec<Journal>,
+    /// Whether the drafts of earlier boots have been removed.
     swept: bool,
 }
 
@@ -122,8 +125,9 @@ impl Store {
         self.inner.lock().root.values.insert(name.into(), encode(value).into());
     }
 
-    /// Changes a value at once. No record is appended until a root that has the change is sealed.
-    pub fn insist<T: Cbor + Default>(
+    /// Changes a value in memory, even while the host takes no writes. No record is appended until
+    /// a root that has the change is sealed.
+    pub fn force_edit<T: Cbor + Default>(
         &self,
         name: &str,
         edit: impl FnOnce(&mut T),
@@ -150,7 +154,8 @@ impl Store {
         let result = edit(&mut change)?;
         let was_on_disk = inner.current;
         if let Err(fault) = self.write_root(&mut inner, change.0) {
-            // The host may have kept it all the same, and a later boot must not find it.
+            // The host may have kept the new root all the same. It is replaced, so that a later
+            // boot does not find the failed change.
             let _ = was_on_disk.then(|| self.make_current(&mut inner));
             return Err(fault);
         }
@@ -202,7 +207,7 @@ impl Store {
         Ok(())
     }
 
-    /// Makes the journal if need be, and sees to it that the host's root names it.
+    /// Makes the journal if need be, and makes sure that the host's root names it.
     fn prepare(&self, inner: &mut StoreState, name: &str) -> Result<(), Fault> {
         if !inner.root.journals.contains_key(name) {
             self.sweep(inner)?;
@@ -213,7 +218,7 @@ impl Store {
         self.make_current(inner)
     }
 
-    /// Adds a record to a journal, which is made if need be. Gives the journal's new size.
+    /// Adds a record to a journal, which is made if need be. Returns the journal's new size.
     pub fn append(&self, name: &str, payload: impl Payload) -> Result<u64, Fault> {
         let inner = &mut *self.inner.lock();
         self.prepare(inner, name)?;
@@ -232,7 +237,7 @@ impl Store {
         Ok(journal.size)
     }
 
-    /// The records that a journal has now; none if there is no such journal.
+    /// The records that a journal has at the time of this call. A missing journal has none.
     pub fn read(&self, name: &str) -> impl Iterator<Item = Result<Vec<u8>, Fault>> + use<'_> {
         let journal = self.inner.lock().root.journals.get(name).cloned();
         journal.map(|journal| journal.read(&self.host, &self.key)).into_iter().flatten()

@@ -30,7 +30,8 @@ pub struct Root {
     pub boot: Nonce,
     #[n(2)]
     pub version: u64,
-    /// New with each write. Records past a journal's end count only if they carry it.
+    /// A random value, new with each write of the root. A record past the end that the root gives
+    /// for its journal counts only if the record carries this value.
     #[n(3)]
     pub epoch: Nonce,
     /// Whether the owner has been given a mark of this boot.
@@ -91,7 +92,7 @@ pub struct Header {
     /// The microcode that the sealing key of `wrap` is for.
     #[n(5)]
     pub cpusvn: Option<CpuSvn>,
-    /// The lowest that a pinned enclave's state has lived under before that.
+    /// The lowest microcode that a pinned enclave's state has been under before `cpusvn`.
     #[n(6)]
     pub earlier_cpusvn: Option<CpuSvn>,
 }
@@ -111,7 +112,8 @@ impl From<SealingKey> for Wrapping {
 impl Header {
     pub fn new(identity: &Identity, key: &StoreKey, wrapping: Option<&Wrapping>) -> Self {
         let wrap = wrapping.map(|Wrapping { sealing_key, .. }| {
-            // With room for the tag, so that no copy of the key is left behind by growing.
+            // There is room for the tag, so that the buffer does not move and leave a copy of the
+            // key behind.
             let mut wrap = Vec::with_capacity(64);
             wrap.extend(key.key.0);
             DerivedCipher::new(&sealing_key.key, WRAP_LABEL, &()).seal(&key.salt.0, &mut wrap, 0);
@@ -131,7 +133,7 @@ impl Header {
     }
 }
 
-/// On disk this is followed by its SHA-256, which tells damage from a changed key.
+/// On disk this is followed by its SHA-256, so that damage can be told apart from a wrong key.
 #[derive(Clone, Encode, Decode)]
 pub struct SealedRoot {
     #[n(0)]

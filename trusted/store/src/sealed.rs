@@ -12,7 +12,7 @@ use donjon_tree::SEGMENT_PREFIX;
 use crate::root::{self, SealedRoot};
 use crate::{Store, disk, is_journal};
 
-/// How many boots with an owner's contact are remembered.
+/// How many of the boots that gave the owner a mark are remembered.
 const HISTORY: usize = 256;
 
 /// A store as it lies on the host, not yet opened.
@@ -50,8 +50,9 @@ impl Sealed {
         self.root.header.cpusvn
     }
 
-    /// The lowest that it has lived under. Whoever forged the store chose the earlier ones, but
-    /// cannot name a higher one for the wrap than the one whose key they have.
+    /// The lowest microcode that the store has been under. Someone who forges a store can choose
+    /// `earlier_cpusvn` freely. But they can wrap the key only for a microcode whose sealing key
+    /// they have, so the result is no higher than that.
     pub fn lowest_cpusvn(&self) -> Option<CpuSvn> {
         self.cpusvn().into_iter().chain(self.root.header.earlier_cpusvn).reduce(CpuSvn::lowest)
     }

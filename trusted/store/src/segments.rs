@@ -1,4 +1,5 @@
-//! The data folder's segments. The store only carries them: one of its journals has their keys.
+//! The data folder's segments. The store reads and writes their files, but does not seal them. The
+//! tree does, with keys that it keeps in one of the store's journals.
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
@@ -27,8 +28,8 @@ impl Store {
         Arc::new(SegmentFiles { host: self.host.clone(), epoch, holds: self.holds.clone() })
     }
 
-    /// Replays the tree's journal, and writes nothing. Also gives the files that are named like
-    /// segments and are none.
+    /// Replays the tree's journal, and writes nothing. Also returns the files that are named like
+    /// segments, but that the tree does not use.
     pub fn open_tree(
         &self,
         files: &Arc<SegmentFiles>,
@@ -62,7 +63,8 @@ impl SegmentFiles {
         disk::change(&self.host, &Ask::Truncate { file: file.into(), length })
     }
 
-    /// A step towards the removal of a large file. It is not taken while a backup needs the file.
+    /// Shortens a large file, as one step of removing it. Returns false if that fails, or if a
+    /// backup still needs the file.
     pub fn shorten(&self, file: &str, length: u64) -> bool {
         !self.holds.is_held(file) && self.set_length(file, length).is_ok()
     }

@@ -41,7 +41,7 @@ pub struct SealedTable {
 }
 
 impl SealedTable {
-    /// Open each name once.
+    /// A name must not be open twice at the same time.
     pub fn open(store: &'static Store, name: &str) -> Result<Self, Fault> {
         let journal = format!("table-{name}");
         let (mut entries, mut value) =
@@ -73,7 +73,7 @@ impl SealedTable {
         self.entries.read().get(key).cloned()
     }
 
-    /// Shows `visit` the entries from `first` on, in order, for as long as it gives true.
+    /// Shows `visit` the entries from `first` on, in order, until `visit` returns false.
     pub fn for_each(&self, first: &[u8], mut visit: impl FnMut(&[u8], &[u8]) -> bool) {
         let _ = self.entries.read().range(first.to_vec()..).all(|(key, it)| visit(key, it));
     }
@@ -95,7 +95,7 @@ impl SealedTable {
         Ok(())
     }
 
-    /// Gives whether the key was there.
+    /// Returns whether the key was there.
     pub fn delete(&self, key: &[u8]) -> Result<bool, Fault> {
         let mut size = self.size.lock();
         let Some(old) = self.get(key) else { return Ok(false) };

@@ -21,7 +21,8 @@ impl Transaction {
 
     pub fn install(&mut self, name: &str, mut draft: DraftJournal) -> Result<(), Fault> {
         draft.journal().truncate(&draft.store.host)?;
-        // From here the file stays even if the commit fails, for the host may keep that root.
+        // From here on the file stays even if the commit fails, since the host may have kept the
+        // root that names it.
         self.0.journals.extend(draft.journal.take().map(|journal| (name.into(), journal)));
         Ok(())
     }

@@ -23,9 +23,10 @@ use rustix::net::RecvFlags;
 use crate::messages::WorkloadEvent;
 use crate::remote;
 
-const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 const MOST_THREADS_PER_CALLER: usize = 256;
-/// Past so many functions, or this length of a name, each call is reported by itself.
+/// Calls are counted for at most this many functions, with names of at most this length. Any other
+/// call is reported by itself.
 const MOST_COUNTED: usize = 256;
 
 static OPEN: Mutex<BTreeMap<u64, Arc<DirectConnection>>> = Mutex::new(BTreeMap::new());
@@ -39,10 +40,11 @@ struct DirectConnection {
     unreported: Mutex<Option<BTreeMap<String, u32>>>,
 }
 
-/// Where it cannot be served, the socket closes, and the caller makes its calls through the core.
+/// If the connection cannot be served, its socket closes, and the caller makes its calls through
+/// the core.
 pub fn admit(image: &'static Image, admission: Admission, socket: OwnedFd) {
     let allowance = allowance_of(admission.caller);
-    // A call that hangs keeps its thread after its session has given up its seat.
+    // A call that hangs keeps its thread after its session has ended.
     if Arc::strong_count(&allowance) > MOST_THREADS_PER_CALLER {
         return;
     }
@@ -68,7 +70,8 @@ pub fn settle(closed: &[u64]) {
     }
 }
 
-/// For a process that is ending. A thread that has crashed may hold any lock.
+/// Reports the counts of a process that is ending. It waits for no lock, since a thread that has
+/// crashed may hold any of them.
 pub fn report_what_can_be() {
     for connection in OPEN.try_lock().iter().flat_map(|open| open.values()) {
         connection.unreported.try_lock().iter_mut().for_each(|it| connection.report_from(it));
@@ -125,7 +128,7 @@ impl DirectConnection {
         Ok(())
     }
 
-    /// Gives false if the connection is closed. The core hears of a function's first call before
+    /// Returns false if the connection is closed. The core hears of a function's first call before
     /// that runs, so a crash cannot hide which function was called.
     fn count(&self, function: &str) -> bool {
         let Some(unreported) = &mut *self.unreported.lock() else { return false };
@@ -180,7 +183,7 @@ fn shake_hands(socket: TcpStream, admission: &Admission) -> io::Result<Arc<TlsLi
     let (client, own) = &admission.keys;
     let mut tls = Acceptor::new(own).and_then(|it| it.accept()).map_err(io::Error::other)?;
     let (mut offer, mut received, mut reply) = (None, [0; 8192], Vec::new());
-    socket.set_read_timeout(Some(HANDSHAKE_PATIENCE))?;
+    socket.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
     while tls.established().is_none() {
         let receive =
             || descriptor::receive(&socket, &mut received, &mut offer, RecvFlags::empty());

@@ -2,6 +2,7 @@
 //!
 //! Where the platform can start programs, an image runs in a process of its own, and reaches the
 //! core over sockets. Elsewhere it shares the core's process. The functions here work either way.
+//! They are reached from C callbacks, and so find the core through its global.
 
 mod direct;
 pub mod libraries;
@@ -37,7 +38,7 @@ pub fn shares_the_cores_process() -> bool {
     donjon_core::started().is_some()
 }
 
-/// It is there before any method of the image is called.
+/// The enclave's identity, which is known before any method of the image is called.
 pub fn identity() -> &'static Identity {
     match donjon_core::started() {
         Some(core) => core.identity,
@@ -45,8 +46,8 @@ pub fn identity() -> &'static Identity {
     }
 }
 
-/// For a process apart from the core's.
-pub fn assume(identity: Identity) {
+/// Sets what [`identity`] returns in a process apart from the core's.
+pub fn set_identity(identity: Identity) {
     IDENTITY.get_or_init(|| identity);
 }
 

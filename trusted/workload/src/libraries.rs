@@ -17,8 +17,8 @@ static PROVIDED: Mutex<BTreeMap<String, Digest>> = Mutex::new(BTreeMap::new());
 /// The libraries that were new.
 pub struct NewLibraries(Vec<String>);
 
-/// Whether it brings other bytes for a library that is here. The loader keeps one of each name,
-/// so only a restart puts those to use.
+/// Whether the deployment brings another version of a library that is already in place. The loader
+/// keeps one library of each name, so the new version takes a restart.
 pub fn would_replace(deployment: &Deployment) -> bool {
     let provided = PROVIDED.lock();
     needed(deployment).any(|(name, digest)| provided.get(name).is_some_and(|it| it != digest))
@@ -43,7 +43,8 @@ pub fn provide(deployment: &Deployment) -> Result<NewLibraries, Fault> {
 }
 
 impl NewLibraries {
-    /// For code that the loader rejected, and so has kept none of them for.
+    /// Removes the libraries again. This is for code that the loader has rejected, so that none of
+    /// them is loaded.
     pub fn withdraw(self) {
         for name in self.0 {
             let _ = fs::remove_file(place(&name));

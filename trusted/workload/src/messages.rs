@@ -1,7 +1,8 @@
 //! What the core and a workload's process say to each other. The core trusts none of it.
 //!
-//! The process inherits one socket, on which it gets [`ControlMessage`]s and sends [`WorkloadEvent`]s. Orders bring
-//! further sockets: one on which the process asks, and some on which the core does.
+//! The process inherits one socket, on which it gets [`ControlMessage`]s and sends
+//! [`WorkloadEvent`]s. Control messages bring further sockets: one for the process's requests to
+//! the core, and some for the core's requests to the image.
 
 use std::os::fd::RawFd;
 
@@ -17,12 +18,12 @@ use minicbor::{Decode, Encode};
 /// Where the inherited socket is. Start scripts use only low numbers.
 pub const CONTROL_DESCRIPTOR: RawFd = 900;
 
-/// The answer to each request and each ask.
+/// The answer to a request, in either direction.
 pub type ValueResult = Result<Value, Fault>;
 
 #[derive(Encode, Decode)]
 pub enum ControlMessage {
-    /// The first. It brings the socket for [`WorkloadRequest`]s.
+    /// The first message. It brings the socket for [`WorkloadRequest`]s.
     #[n(0)]
     Welcome(#[n(0)] Box<Identity>),
     /// Brings a socket on which [`ImageRequest`]s come, each in an envelope.
@@ -48,10 +49,10 @@ pub enum ControlMessage {
 
 #[derive(Encode, Decode)]
 pub enum WorkloadEvent {
-    /// It takes orders from now on.
+    /// The process is ready for control messages.
     #[n(0)]
     Ready,
-    /// Why it is about to exit.
+    /// Why the process is about to exit.
     #[n(1)]
     Ending(#[n(0)] Fault),
     /// A direct connection, a function, how often that was called, and whether it was allowed.
@@ -94,7 +95,7 @@ pub enum WorkloadRequest {
     /// Seals the changes to `/data`.
     #[n(2)]
     Sync,
-    /// Unlike two pipes, this keeps the order between the streams.
+    /// Passes on output. Unlike two pipes, this keeps the order between the two streams.
     #[n(3)]
     Print(#[n(0)] Stream, #[n(1)] Bytes),
 }

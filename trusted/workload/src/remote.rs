@@ -29,7 +29,8 @@ struct RemoteCore {
     changes: OnceLock<OwnedFd>,
 }
 
-/// Takes orders on the socket that the process has inherited. If it has none, the process ends.
+/// Starts serving the core's control messages, on the socket that the process has inherited. If it
+/// has none, the process ends.
 pub fn attach(image: &'static Image) {
     static ATTACHING: Mutex<()> = Mutex::new(());
     let _once = ATTACHING.lock();
@@ -51,15 +52,15 @@ fn connect(image: &'static Image) -> io::Result<()> {
     else {
         return Err(io::ErrorKind::InvalidData.into());
     };
-    crate::assume(*identity);
+    crate::set_identity(*identity);
     let asks = BufReader::new(asks.into()).into();
     let core = CORE.get_or_init(|| RemoteCore { image, control, asks, changes: OnceLock::new() });
     socket::send(&core.control, &WorkloadEvent::Ready)?;
-    donjon_core::spawn("donjon-orders", || core.obey()).map_err(io::Error::other)
+    donjon_core::spawn("donjon-orders", || core.serve_control_messages()).map_err(io::Error::other)
 }
 
 impl RemoteCore {
-    fn obey(&self) {
+    fn serve_control_messages(&self) {
         let image = self.image;
         while let Ok((order, descriptor)) = socket::receive_with_descriptor(&self.control) {
             match (order, descriptor) {
@@ -135,7 +136,7 @@ fn serve(image: &'static Image, requests: OwnedFd) -> io::Result<()> {
     }
 }
 
-/// Hands the batches of one workload to `unpack`, and reads past those that it leaves.
+/// Hands the batches of one workload to `unpack`, and then skips those that `unpack` has not read.
 pub fn receive_parts(
     mut source: impl Read,
     unpack: impl FnOnce(donjon_core::PartBatches) -> Result<(), Fault>,

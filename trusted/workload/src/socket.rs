@@ -23,13 +23,13 @@ pub fn send_with(socket: &UnixStream, message: &impl Encode<()>, it: impl AsFd) 
     WithoutSigpipe(socket).write_all(&bytes[sent..])
 }
 
-/// It reads no byte past the message, so that each descriptor stays with its own.
+/// It reads no byte past the message, so that each descriptor stays with its own message.
 pub fn receive_with_descriptor<T: Cbor>(socket: &UnixStream) -> io::Result<(T, Option<OwnedFd>)> {
     let mut reader = WithDescriptor { socket: socket.as_fd(), descriptor: None };
     Ok((read_frame(&mut reader, UNLIMITED)?, reader.descriptor))
 }
 
-/// A workload may have restored the default action of SIGPIPE.
+/// Writes without raising SIGPIPE, whose default action a workload may have restored.
 struct WithoutSigpipe<'a>(&'a UnixStream);
 
 impl Write for WithoutSigpipe<'_> {

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-/// Of each deployment that is laid out.
+/// The environment variables of each deployment that is laid out.
 static VARIABLES: Mutex<BTreeMap<u64, Vec<(String, String)>>> = Mutex::new(BTreeMap::new());
 
 pub fn root(id: u64) -> String {
@@ -74,9 +74,9 @@ pub fn unpack(id: u64, parts: PartBatches) -> Result<(), Fault> {
             }
         }
     }
-    // Gramine has no links, so an alias is a copy.
+    // Not every platform has links, so an alias is a copy.
     let release = PathBuf::from(area(id, Area::Release));
-    // In the order in which they were hashed, since one may lie within another.
+    // Aliases are copied in the order in which they were hashed, since one may lie within another.
     aliases.sort();
     for (path, target) in aliases {
         let copies = tree(&release.join(&target), &release.join(path));

@@ -1,8 +1,9 @@
-//! Entries that are sealed ahead of the uses that they cover, so that a kill hides none.
+//! Entries that are sealed ahead of the uses that they cover, so that killing the enclave cannot
+//! hide a use.
 //!
 //! Each says how often a caller may have used a key or a function beyond what the log shows. They
-//! are kept in the store's root, which is rewritten in place, and so on a full disk too. A clean
-//! exit withdraws them. After any other, the next boot moves them into the log.
+//! are kept in the store's root, which is rewritten in place, so they can be written on a full disk
+//! too. A clean exit withdraws them. After any other exit, the next boot moves them into the log.
 
 use std::collections::BTreeMap;
 
@@ -11,12 +12,12 @@ use donjon_protocol::fault::Fault;
 
 use super::pending::{EventRef, PendingEntries, now};
 
-/// The uses that one write covers follow the caller's rate, between these.
+/// How many uses one write covers depends on the caller's rate, within these bounds.
 const FEWEST_USES: u64 = 256;
 const MOST_USES: u64 = 1 << 20;
-/// Past so many targets of one caller, one entry with `*` covers the rest.
+/// Once a caller has this many targets, one entry with the target `*` covers the rest.
 const TARGETS_PER_CALLER: usize = 256;
-/// Past so many in all, each caller has only a few.
+/// Once all callers together have this many targets, each may have only `FEW_TARGETS`.
 const TARGETS: usize = 1024;
 const FEW_TARGETS: usize = 8;
 
@@ -26,7 +27,7 @@ pub struct Advances {
     positions: BTreeMap<Event, usize>,
     shares: BTreeMap<String, usize>,
     latest: usize,
-    /// What earlier boots have left, until it is in the log.
+    /// The entries that earlier boots have left. They stay here until they are in the log.
     pub inherited: Vec<Entry>,
     is_closed: bool,
 }
@@ -38,25 +39,25 @@ struct Advance {
     left: u64,
     /// The uses that are made, and not yet in the log.
     unsealed: u64,
-    /// When no more than this is left, it is renewed.
+    /// The entry is renewed once `left` has fallen to this.
     low: u64,
     is_renewing: bool,
 }
 
-/// The number names the entry that is to be renewed.
+/// How well a use is covered. The number is the position of the entry that is to be renewed.
 pub enum Coverage {
     Ample,
     Low(usize),
-    /// The use must wait.
+    /// The use is not covered, and must wait for a renewal.
     Spent(usize),
 }
 
 impl Advances {
     /// Counts a use, if it is covered.
-    pub fn draw(&mut self, act: EventRef) -> Result<Coverage, Fault> {
+    pub fn draw(&mut self, occurred: EventRef) -> Result<Coverage, Fault> {
         self.check_open()?;
-        if !self.all.get(self.latest).is_some_and(|it| act.is(&it.event)) {
-            self.latest = self.position_of(act.event());
+        if !self.all.get(self.latest).is_some_and(|it| occurred.is(&it.event)) {
+            self.latest = self.position_of(occurred.event());
         }
         let advance = &mut self.all[self.latest];
         if advance.left == 0 {
@@ -104,7 +105,7 @@ impl Advances {
         Ok(Some((more, entries)))
     }
 
-    /// The entries of a [`Self::renewal`] are sealed.
+    /// To be called once the entries of a [`Self::renewal`] are sealed.
     pub fn extend(&mut self, position: usize, more: u64) {
         let advance = &mut self.all[position];
         advance.left += more;
@@ -115,7 +116,7 @@ impl Advances {
         self.all.iter().map(|advance| advance.unsealed).collect()
     }
 
-    /// The uses that [`Self::unsealed`] gave are in the log.
+    /// To be called once the uses that [`Self::unsealed`] returned are in the log.
     pub fn settle(&mut self, sealed: &[u64]) {
         self.all.iter_mut().zip(sealed).for_each(|(advance, uses)| advance.unsealed -= uses);
     }

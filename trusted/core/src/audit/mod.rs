@@ -20,7 +20,7 @@ const JOURNAL: &str = "audit";
 const OLDER_JOURNAL: &str = "audit-older";
 const ADVANCES: &str = "audit-advance";
 pub const JOURNAL_SIZE: u64 = 64 << 20;
-/// So many of the longest entries fit into a record.
+/// This many entries fit into one record, even if each is as long as it can be.
 const BATCH_ENTRIES: usize = 2048;
 
 pub struct Audit {
@@ -28,7 +28,7 @@ pub struct Audit {
     unsealed: Mutex<Unsealed>,
     /// Held while anything is written.
     head: Mutex<Head>,
-    /// When the journal reaches this size it takes the older one's place.
+    /// When the journal reaches this size, it replaces the older journal.
     journal_size: u64,
 }
 
@@ -55,28 +55,33 @@ impl Audit {
         Ok(())
     }
 
-    /// A caller whose share of the batch is full waits for the batch to be sealed. So made-up
-    /// targets do not hide a real one.
-    pub fn note(&self, store: Option<&Store>, act: EventRef, times: u64) {
-        let is_full = self.unsealed.lock().pending.count(act, times);
+    /// If this fills the caller's share of the batch, it waits until the batch is sealed. So a
+    /// caller cannot hide a real target behind many made-up ones.
+    pub fn note(&self, store: Option<&Store>, occurred: EventRef, times: u64) {
+        let is_full = self.unsealed.lock().pending.count(occurred, times);
         if let (true, Some(store)) = (is_full, store) {
             let _ = self.flush(store);
         }
     }
 
     /// Notes a use that is about to be made. It fails unless a sealed entry covers that use.
-    pub fn note_ahead(&'static self, store: &'static Store, act: EventRef) -> Result<(), Fault> {
+    pub fn note_ahead(
+        &'static self,
+        store: &'static Store,
+        occurred: EventRef,
+    ) -> Result<(), Fault> {
         loop {
             let mut unsealed = self.unsealed.lock();
-            let cover = unsealed.advances.draw(act)?;
+            let cover = unsealed.advances.draw(occurred)?;
             if let Coverage::Spent(position) = cover {
                 drop(unsealed);
                 self.renew(store, position)?;
                 continue;
             }
-            let is_full = unsealed.pending.count(act, 1);
+            let is_full = unsealed.pending.count(occurred, 1);
             drop(unsealed);
-            // If either fails, the use that finds no cover left says so.
+            // If the thread or the renewal fails, a later use finds its cover spent and reports the
+            // failure.
             if let Coverage::Low(position) = cover {
                 let _ = crate::spawn("donjon-audit", move || _ = self.renew(store, position));
             }
@@ -141,7 +146,8 @@ impl Audit {
         Ok(head)
     }
 
-    /// Ends all use, seals what is left, and withdraws the entries in advance that it has settled.
+    /// Refuses all further uses, and seals the entries that are left. The entries in advance are
+    /// withdrawn, as far as the log has their uses.
     pub fn close(&self, store: &Store) -> Result<(), Fault> {
         {
             let _writing = self.head.lock();
@@ -156,7 +162,7 @@ impl Audit {
         flushed
     }
 
-    /// Hands every sealed batch to `send`, oldest first, for as long as it gives true.
+    /// Hands every sealed batch to `send`, oldest first, until `send` returns false.
     pub fn read(&self, store: &Store, mut send: impl FnMut(Batch) -> bool) -> Result<Span, Fault> {
         let is_failing = self.flush(store).is_err();
         let (records, head, unsealed) = {

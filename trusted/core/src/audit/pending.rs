@@ -5,14 +5,14 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use donjon_protocol::audit::{Entry, Event};
 
-/// Past so many different entries of one caller, its targets are counted together as `*`.
+/// Once a caller has this many different entries, its further targets are counted together as `*`.
 const USES_PER_CALLER: usize = 1024;
 const REFUSALS_PER_CALLER: usize = 16;
-/// Past so many in all, each caller has only as many uses as refusals.
+/// Once there are this many entries in all, a caller's uses have the lower limit of its refusals.
 const ENTRIES: usize = 8192;
 const TARGET_BYTES: usize = 128;
 
-/// An [`Event`] that has taken nothing from the heap.
+/// A borrowed [`Event`], which needs no allocation.
 #[derive(Clone, Copy)]
 pub struct EventRef<'a> {
     pub caller: &'a str,
@@ -43,21 +43,22 @@ pub fn now() -> u64 {
 pub struct PendingEntries {
     pub entries: Vec<Entry>,
     positions: BTreeMap<Event, usize>,
-    /// How many entries each caller has that are allowed, and that are not.
+    /// How many entries each caller has, counted apart for uses and for refusals.
     shares: BTreeMap<(String, bool), usize>,
-    /// Of the entry that was counted last.
+    /// The position of the entry that was counted last.
     latest: usize,
 }
 
 impl PendingEntries {
-    /// Gives true if this has filled the caller's share of uses.
-    pub fn count(&mut self, act: EventRef, times: u64) -> bool {
-        // A busy caller repeats itself, and then needs neither the clock nor the heap.
-        if let Some(entry) = self.entries.get_mut(self.latest).filter(|it| act.is(&it.event)) {
+    /// Returns true if this has filled the caller's share of uses.
+    pub fn count(&mut self, occurred: EventRef, times: u64) -> bool {
+        // A busy caller repeats the same event, which is then counted without a clock or an
+        // allocation.
+        if let Some(entry) = self.entries.get_mut(self.latest).filter(|it| occurred.is(&it.event)) {
             entry.count += times;
             return false;
         }
-        self.add(Entry { time: now(), event: act.event(), count: times })
+        self.add(Entry { time: now(), event: occurred.event(), count: times })
     }
 
     fn add(&mut self, mut entry: Entry) -> bool {

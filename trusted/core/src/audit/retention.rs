@@ -1,4 +1,4 @@
-//! What is kept when the oldest batches make way: each caller's newest entries, in equal shares.
+//! What is kept when the oldest batches are dropped: each caller's newest entries, in equal shares.
 
 use std::collections::BTreeMap;
 
@@ -10,8 +10,8 @@ use super::BATCH_ENTRIES;
 use super::pending::{EventRef, now};
 use donjon_store::{DraftJournal, Encoded, Store};
 
-/// Gives a new journal that follows `head`, with up to `room` bytes of the entries of `journal`.
-/// Also gives where that ends.
+/// Returns a new journal that follows `head`, with up to `room` bytes of the entries of `journal`.
+/// Also returns the head of the new journal.
 pub fn carry_over<'a>(
     store: &'a Store,
     journal: &str,
@@ -60,7 +60,7 @@ fn each_entry(
     })
 }
 
-/// About as it is encoded.
+/// Roughly the size of the encoded entry.
 fn size(Entry { event, .. }: &Entry) -> u64 {
     (event.caller.len() + event.operation.len() + event.target.len() + 20) as u64
 }

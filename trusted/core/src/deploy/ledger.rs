@@ -1,6 +1,7 @@
 //! The sealed record of what is deployed, and of how far a deploy has come.
 //!
-//! Each step of a deploy is one change to it, so a kill at any moment leaves the old or the new.
+//! Each step of a deploy is one change to it, so a kill at any moment leaves the state either
+//! before or after that step.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +15,8 @@ use donjon_store::{Store, Transaction};
 
 const NAME: &str = "deployments";
 
-/// In fields 2 and 3, 0.1.0 kept a release that had yet to boot. Such a one is given up.
+/// Version 0.1.0 used fields 2 and 3 for a release that had yet to boot. They are not read, so such
+/// a release is given up.
 #[derive(Default, Encode, Decode)]
 pub struct DeployLedger {
     #[n(0)]
@@ -24,14 +26,15 @@ pub struct DeployLedger {
     /// What the next boot tries.
     #[n(4)]
     pub next: Option<Proposal>,
-    /// A boot that finds this knows that it has failed.
+    /// The trial that is under way. If a boot finds one here, that trial has failed.
     #[n(5)]
     pub trial: Option<Trial>,
     #[n(6)]
     pub previous: Option<(Vec<Deployment>, Previous)>,
     #[n(7)]
     pub verdict: Option<DeployOutcome>,
-    /// After a failed trial, the snapshot of the data that is not in use: the trial's, or else the earlier.
+    /// After a failed trial, the snapshot of the data that is not in use: the data as the trial
+    /// left it or, if that stays in use, the data from before the trial.
     #[n(8)]
     pub set_aside: Option<u32>,
 }
@@ -45,13 +48,14 @@ pub struct Proposal {
     pub layers: Vec<Deployment>,
     #[n(2)]
     pub plan: Plan,
-    /// Whether a rollback is to return to what it replaces. A change of variables leaves that be.
+    /// Whether a rollback is to return to what it replaces. That is not so for a mere change of
+    /// variables.
     #[n(3)]
     pub is_other_release: bool,
     /// The snapshot that it is to start from.
     #[n(4)]
     pub data: Option<u32>,
-    /// A core that ran alone has taken it, for the next one to try.
+    /// Whether a core that ran without its workload accepted it, for the next core to try.
     #[n(5)]
     pub is_staged: bool,
 }
@@ -60,7 +64,7 @@ pub struct Proposal {
 pub struct Trial {
     #[n(0)]
     pub proposal: Proposal,
-    /// Of the data as the old workload left it, with its time.
+    /// The snapshot of the data as the old workload left it, which was taken at the time `began`.
     #[n(1)]
     pub snapshot: Option<u32>,
     #[n(2)]
@@ -75,7 +79,7 @@ impl DeployLedger {
         store.value(NAME)
     }
 
-    /// The journals that it no longer names go in the same commit.
+    /// The same commit removes the journals of the deployments that the ledger no longer names.
     pub fn edit<T>(
         store: &Store,
         edit: impl FnOnce(&mut Self, &mut Transaction) -> Result<T, Fault>,
@@ -90,10 +94,11 @@ impl DeployLedger {
         })
     }
 
-    /// For a change that holds even while the host takes no writes. Nothing else is then sealed
-    /// without it, so no later boot can act against what a workload has stored meanwhile.
-    pub fn insist(store: &Store, edit: impl FnOnce(&mut Self)) -> Result<(), Fault> {
-        store.insist(NAME, edit)?;
+    /// For a change that must take effect even while the host takes no writes. Nothing else is
+    /// sealed until this change is. So a later boot never finds a workload's newer data beside the
+    /// older ledger.
+    pub fn force_edit(store: &Store, edit: impl FnOnce(&mut Self)) -> Result<(), Fault> {
+        store.force_edit(NAME, edit)?;
         let _ = Self::edit(store, |_, _| Ok(()));
         Ok(())
     }

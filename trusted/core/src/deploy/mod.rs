@@ -1,4 +1,5 @@
-//! What is deployed: the sealed ledger, the deployments' files, and the snapshots that go with them.
+//! What is deployed: the sealed ledger, the deployments' files, and the snapshots that go with
+//! them.
 
 pub mod layers;
 mod ledger;
@@ -92,7 +93,7 @@ impl Deployed {
         let Ok(store) = self.state.store() else { return };
         if DeployLedger::read(store).is_ok_and(|it| it.trial.is_some_and(|it| !it.is_exposed)) {
             // This fails only if the ledger cannot be read, and it has just been read.
-            let _ = DeployLedger::insist(store, |ledger| {
+            let _ = DeployLedger::force_edit(store, |ledger| {
                 ledger.trial.iter_mut().for_each(|it| it.is_exposed = true)
             });
         }

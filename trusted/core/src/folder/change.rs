@@ -26,20 +26,20 @@ pub enum FolderChange {
     Directory(#[cbor(n(0), with = "path")] PathBuf),
     #[n(3)]
     Rename(#[cbor(n(0), with = "path")] PathBuf, #[cbor(n(1), with = "path")] PathBuf),
-    /// With all that is in it.
+    /// A folder is removed with all that is in it.
     #[n(4)]
     Remove(#[cbor(n(0), with = "path")] PathBuf),
     /// Permissions to which a file adds 0600 and a folder 0700. Only 0.1.0 wrote it.
     #[n(5)]
     LooseMode(#[cbor(n(0), with = "path")] PathBuf, #[n(1)] u32),
-    /// The exact permissions. Until one comes, a file has 0644 and a folder 0755. Its subject is
-    /// no longer invented.
+    /// The exact permissions. Without this change, a file has 0644 and a folder 0755. Its subject
+    /// is no longer invented.
     #[n(6)]
     Mode(#[cbor(n(0), with = "path")] PathBuf, #[n(1)] u32),
 }
 
 impl FolderChange {
-    /// No less than it takes in a record.
+    /// An upper bound on the size of the encoded change.
     pub fn size(&self) -> usize {
         let size = |path: &Path| path.as_os_str().len() + 32;
         match self {
@@ -51,7 +51,7 @@ impl FolderChange {
     }
 }
 
-/// Text if it is UTF-8, as in 0.1.0, and bytes if not.
+/// A path is encoded as text if it is UTF-8, as in 0.1.0, and as bytes if not.
 mod path {
     use std::ffi::OsStr;
     use std::os::unix::ffi::OsStrExt;

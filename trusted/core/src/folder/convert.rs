@@ -1,4 +1,5 @@
-//! Turns the tree that a file system has left into the journal of paths, in one commit.
+//! Converts a data folder that was stored as a tree, by the FUSE volume, into the journal of paths.
+//! That takes one commit.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -17,8 +18,9 @@ const CACHE: usize = 4 << 20;
 const RECORD: usize = 768 << 10;
 const WAY_BACK: &str = "go back with `donjon upgrade --platform process`";
 
-/// Does nothing to a store that has no tree. If the folder holds what a folder of `capacity` bytes
-/// in Gramine cannot, it says which file, and changes nothing. Snapshots are not carried over.
+/// Does nothing to a store that has no tree. If a file cannot be held in memory on this platform,
+/// or the folder exceeds `capacity` bytes, it fails with the reason and changes nothing. Snapshots
+/// are not carried over.
 pub fn to_paths(store: &Store, capacity: u64) -> Result<(), Fault> {
     let files = store.segment_files();
     if store.size(donjon_tree::JOURNAL) > 0 {
@@ -91,8 +93,8 @@ fn shipping_time(tree: &mut SealedTree) -> Result<Option<Time>, Fault> {
     Ok(Some(tree.inode(View::LIVE, number)?.modified))
 }
 
-/// Visits each name, that of a directory before those in it. Of the release's folder it leaves out
-/// what the deployment brings again.
+/// Visits each name, that of a directory before those in it. In the release's folder it leaves out
+/// the files that the deployment brings again.
 fn walk(
     tree: &mut SealedTree,
     mut visit: impl FnMut(&mut SealedTree, &Path, InodeNumber, &Inode) -> Result<(), Fault>,

@@ -11,11 +11,11 @@ use donjon_protocol::crypto::Secret;
 use super::{FolderChange, PATH};
 
 pub const BLOCK: usize = 4096;
-/// What Gramine takes for a name, about.
+/// Roughly the memory that Gramine takes for one name.
 const ENTRY: u64 = 1024;
 
 pub type Fingerprint = u128;
-/// Of a block of zeros.
+/// The fingerprint of a block of zeros.
 pub const BLANK: Fingerprint = 0;
 const UNKNOWN: Fingerprint = Fingerprint::MAX;
 
@@ -48,12 +48,13 @@ pub struct IndexEntry {
 
 #[derive(Default)]
 pub struct FileContents {
-    /// Counts the files that the journal has made, and stays through a renaming.
+    /// Files are numbered in the order in which the journal made them. A renaming keeps the number.
     pub number: u64,
     pub length: u64,
     /// Blocks past its end are blank. The last is padded with zeros.
     fingerprints: Vec<Fingerprint>,
-    /// The time of change that the file had when it was last looked at, once that was past.
+    /// The file's time of change when it was last looked at. It is set only once that time is so
+    /// far past that any later change gives another.
     pub seen: Option<i64>,
 }
 
@@ -85,7 +86,7 @@ impl IndexEntry {
 }
 
 pub struct FolderIndex {
-    /// Paths compare by their steps, so a folder is followed by all that is in it.
+    /// Paths compare by their components, so a folder is followed by all that is in it.
     pub entries: BTreeMap<PathBuf, IndexEntry>,
     files_made: u64,
     footprint: u128,
@@ -193,7 +194,7 @@ impl FolderIndex {
         }
     }
 
-    /// Of this path and those above it, the topmost first.
+    /// Those of this path and its ancestors that are not folders yet, the topmost first.
     pub fn missing_folders<'a>(&self, path: &'a Path) -> Vec<&'a Path> {
         let is_missing = |it: &&Path| self.entries.get(*it).is_none_or(|it| it.contents.is_some());
         let mut missing: Vec<_> = path.ancestors().take_while(is_missing).collect();

@@ -14,11 +14,11 @@ use donjon_protocol::fault::Fault;
 
 use super::index::{BLOCK, FolderIndex, fingerprint, footprint, moved_path, take_tree, tree};
 use super::survey::Listing;
-use super::{FolderChange, PATH, outgrown, restless};
+use super::{FolderChange, PATH, outgrown, too_busy};
 
 /// The whole of a file.
 pub const ALL: Range<u64> = 0..u64::MAX;
-/// So that any change fits a record.
+/// Paths are limited, so that any change fits into one record.
 pub const MAX_PATH: usize = 64 << 10;
 /// The most that is read at once, and that one change writes.
 const RUN: usize = 64 * BLOCK;
@@ -29,10 +29,10 @@ const ROUNDS: usize = 5;
 const ROUNDS_IN_PIECES: usize = 2;
 /// A read may stop here, short of the file's end.
 const MAX_READ: usize = 0x7fff_f000;
-/// What a copy of a whole file must leave of the memory limit.
+/// This much of the memory limit must stay free when a whole file is copied.
 const HEADROOM: u64 = 48 << 20;
 
-/// How much of what has been recorded is as it was at one moment.
+/// What was recorded as of a single moment: nothing, each file by itself, or the whole folder.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Consistency {
     None,
@@ -48,13 +48,14 @@ struct Round {
     read_in_pieces: BTreeSet<PathBuf>,
 }
 
-/// Takes the change even when it fails, which asks for no more.
+/// Receives each change. It keeps the change even when it fails; a failure only asks the recorder
+/// to stop.
 pub type Emit<'a> = &'a mut dyn FnMut(FolderChange) -> Result<(), Fault>;
 
 pub struct Recorder {
     /// The enclave's memory limit.
     memory: u64,
-    /// The journal, with all that has been emitted and the `moves`.
+    /// What the journal adds up to, including all that has been emitted and the `moves`.
     pub(super) index: FolderIndex,
     /// Renamings are followed, so that what is renamed is not written again.
     moves: Vec<FolderChange>,
@@ -64,12 +65,12 @@ pub struct Recorder {
     /// Memory that has been set aside since the last record.
     reserved: u64,
     /// Files that lie in the folder but belong to a deployment, which brings them at each boot.
-    pub(super) provided: BTreeMap<PathBuf, ProvidedFile>,
+    pub(super) provided: BTreeMap<PathBuf, DeployedFile>,
     /// The folders that were made for them, each before those in it.
     made_for_provided: Vec<PathBuf>,
 }
 
-pub(super) struct ProvidedFile {
+pub(super) struct DeployedFile {
     digest: Digest,
     pub seen: Option<i64>,
 }
@@ -98,7 +99,8 @@ impl Recorder {
         self.moves.iter().for_each(|change| self.index.apply(change));
     }
 
-    /// These bytes may have changed, and so may the length, the mode and what has the name.
+    /// These bytes may have changed, and so may the file's length and mode. The path may even name
+    /// another file.
     pub fn touch(&mut self, path: &Path, range: Range<u64>) {
         match self.hints.get_mut(path) {
             Some(ranges) => match ranges.last_mut() {
@@ -173,7 +175,7 @@ impl Recorder {
         let mut file = File::options().write(true).create_new(true).mode(mode).open(&draft)?;
         let placed = file.write_all(bytes).and_then(|()| fs::rename(&draft, path));
         placed.inspect_err(|_| drop(fs::remove_file(&draft)))?;
-        self.provided.insert(path.into(), ProvidedFile { digest: Digest::of(bytes), seen: None });
+        self.provided.insert(path.into(), DeployedFile { digest: Digest::of(bytes), seen: None });
         Ok(())
     }
 
@@ -184,7 +186,8 @@ impl Recorder {
         self.remove_unused_folders();
     }
 
-    /// One that the workload has put something into stays, as its own.
+    /// Removes the folders that were made for a deployment's files and hold none any more. A folder
+    /// that the workload has put something into stays, and becomes the workload's.
     pub(crate) fn remove_unused_folders(&mut self) {
         let made = std::mem::take(&mut self.made_for_provided).into_iter();
         let (used, unused): (Vec<_>, Vec<_>) = made.partition(|it| self.is_or_holds_provided(it));
@@ -194,7 +197,8 @@ impl Recorder {
         }
     }
 
-    /// One that was changed past the stand-ins is the workload's from then on.
+    /// Whether this is a deployment's file, and unchanged. A file that was changed without the
+    /// stand-ins seeing it belongs to the workload from then on.
     fn is_as_provided(&mut self, path: &Path) -> bool {
         let Some(provided) = self.provided.get(path) else { return false };
         let bytes = despite_mode(path, |path| fs::read(path));
@@ -207,7 +211,7 @@ impl Recorder {
 
     /// Emits the changes that have been hinted at. After a failure, the next call goes on.
     pub(super) fn record(&mut self, emit: Emit) -> Result<Consistency, Fault> {
-        // Not `try_fold`: the index has all of them already.
+        // Each move is emitted even after a failure, since the index has all of them already.
         let mut emitted = Ok(());
         std::mem::take(&mut self.moves).into_iter().for_each(|change| emitted = emit(change));
         emitted?;
@@ -219,8 +223,9 @@ impl Recorder {
         Ok(consistency)
     }
 
-    /// A round that finds nothing shows that the one before saw the folder at one moment. So does
-    /// a file that was read in one piece, if no other changed from before that until after it.
+    /// Compares all files, in rounds. If a round finds no change, the round before it saw the
+    /// folder as of one moment. The same holds if only one file changed, that file was read in one
+    /// piece, and the next round finds no change in any other file.
     fn survey(&mut self, emit: Emit) -> Result<Consistency, Fault> {
         let mut consistency = Consistency::None;
         let mut only_busy: Option<PathBuf> = None;
@@ -252,7 +257,7 @@ impl Recorder {
         let recorded = fresh.record(&mut |change| emit(&mut target, change));
         let finished = recorded.and_then(|consistency| match consistency {
             Consistency::Folder => finish(target),
-            _ => Err(restless()),
+            _ => Err(too_busy()),
         });
         match finished {
             Ok(()) => {
@@ -296,7 +301,7 @@ impl Recorder {
         })
     }
 
-    /// Gives whether it has seen all that has this name at one moment.
+    /// Emits the changes at one path. Returns whether it has read what is there as of one moment.
     fn compare(
         &mut self,
         path: &Path,
@@ -374,7 +379,8 @@ impl Recorder {
             for offset in (start..done).step_by(RUN) {
                 let size = RUN.min((done.min(length) - offset) as usize);
                 let mut bytes = vec![0; size.next_multiple_of(BLOCK)];
-                // It is short only if an unseen writer has cut the file, which a survey will find.
+                // The read is short only if an unseen writer has cut the file, which a survey will
+                // find.
                 read_at(&mut bytes[..size], offset).map_err(unreadable)?;
                 self.compare_blocks(path, offset, &bytes, size, emit)?;
             }
@@ -425,7 +431,8 @@ impl Recorder {
     }
 }
 
-/// Gramine lets no write in during one read. Gives nothing if the file takes more than `room`.
+/// Reads a file with one system call, during which no write can come between. Returns `None` if the
+/// file takes more than `room`.
 fn read_at_once(file: &File, room: u64) -> io::Result<Option<Vec<u8>>> {
     let mut slack = RUN as u64;
     loop {
@@ -443,7 +450,8 @@ fn read_at_once(file: &File, room: u64) -> io::Result<Option<Vec<u8>>> {
     }
 }
 
-/// A folder, or a file that is then open. Nothing else has anything to keep.
+/// Returns the metadata of a folder, or that of a file along with the open file. Nothing else is
+/// stored.
 fn open(path: &Path) -> io::Result<Option<(Metadata, Option<File>)>> {
     let opened = fs::symlink_metadata(path).and_then(|metadata| {
         if !metadata.is_file() {
@@ -459,7 +467,8 @@ pub(super) fn is_absence(error: &io::Error) -> bool {
     matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory)
 }
 
-/// Opens what the workload has shut itself out of. The recorder must be held.
+/// Opens a path even if the workload has given it a mode that forbids that. The recorder must be
+/// held.
 pub fn despite_mode<T>(path: &Path, open: impl Fn(&Path) -> io::Result<T>) -> io::Result<T> {
     match open(path) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
@@ -481,7 +490,7 @@ pub(super) fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
     by_descriptor.or_else(|_| fs::set_permissions(path, permissions))
 }
 
-/// The host may hear of it, so it names no file.
+/// The host may see this fault, so it names no file.
 fn unreadable(error: io::Error) -> Fault {
     Fault::failed(format!("a file in {PATH} cannot be read back: {error}"))
 }

@@ -1,7 +1,8 @@
 //! Makes the files that the journal adds up to.
 //!
-//! It is read twice: for what is left at its end, and then for the contents of just that. So
-//! nothing that has come and gone takes memory, or can stand in the way.
+//! The journal is read twice: first to learn which files are left at its end, and then for the
+//! contents of just those. So a file that was later removed takes no memory, and is in no other's
+//! way.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -64,12 +65,12 @@ struct RestoredFiles<'a> {
 struct RestoredFile<'a> {
     path: &'a Path,
     length: u64,
-    /// From here on it holds only zeros.
+    /// From this offset on, the file holds only zeros.
     written: u64,
 }
 
 impl<'a> RestoredFiles<'a> {
-    /// Each has its last length from the start.
+    /// Makes each file with its final length.
     fn make(index: &'a FolderIndex) -> io::Result<Self> {
         let mut by_number = BTreeMap::new();
         for (path, entry) in index.entries.iter().skip(1) {

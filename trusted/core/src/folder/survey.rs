@@ -1,7 +1,7 @@
 //! Finds the changes that nobody has reported, by the files' times, lengths and modes.
 //!
-//! Gramine gives a file's time in seconds. So a file that has changed of late may change again
-//! and look the same, and its contents are compared each time until that second is past.
+//! Gramine gives a file's time in seconds. So a file that has just changed may change again and
+//! look the same. Its contents are compared each time, until that second is past.
 
 use std::collections::BTreeMap;
 use std::fs::{self, Metadata, ReadDir};
@@ -28,7 +28,7 @@ impl Listing {
 
     pub fn of_what_is_readable() -> Self {
         let mut listing = Self::empty();
-        // What it leaves out looks as if it had been removed, and so is looked at again.
+        // What cannot be read looks as if it had been removed, and so is looked at again.
         let _ = listing.add_tree(|it| fs::read_dir(it).map_err(|_| io::ErrorKind::NotFound.into()));
         listing
     }
@@ -62,8 +62,8 @@ fn now() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64)
 }
 
-/// The time of the last change, if any later change would give another. A write reads the clock
-/// before it waits for the file, so a second is allowed for that.
+/// The time of the last change, if it is so long ago that any later change would give another time.
+/// A write reads the clock before it waits for the file, so a second is allowed for that.
 fn settled(metadata: &Metadata, now: i64) -> Option<i64> {
     Some(metadata.mtime().max(metadata.ctime())).filter(|changed| changed + 1 < now)
 }
@@ -100,8 +100,9 @@ impl Recorder {
     fn note_one(&mut self, path: &Path, metadata: &Metadata, now: i64, busy_too: bool) {
         let length = metadata.is_file().then_some(metadata.len());
         let known = self.index.contents(path).map(|it| it.length);
-        // Unless the stand-ins know why it has another length, it may be another file. A listing
-        // that held up no writer may be out of date.
+        // A file whose length has changed may be another file, unless the stand-ins have reported a
+        // change to it. A listing that was made without the lock may be out of date, so the length
+        // is then read again.
         let is_resized = known.is_some()
             && known != length
             && (busy_too

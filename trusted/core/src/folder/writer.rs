@@ -22,7 +22,8 @@ impl Queue {
         self.changes.push_back(change);
     }
 
-    /// Hands on records until no more than `kept` bytes wait. What `write` refuses stays.
+    /// Hands records to `write` until at most `kept` bytes are left. A record that `write` refuses
+    /// stays in the queue.
     fn drain(
         &mut self,
         kept: usize,
@@ -50,7 +51,8 @@ pub struct FolderWriter {
 }
 
 impl FolderWriter {
-    /// The change is kept even if the host refuses. A sync that has failed is part of the next.
+    /// The change is kept even if the host refuses. The changes of a failed sync become part of the
+    /// next sync.
     pub fn push(&mut self, store: &Store, change: FolderChange) -> Result<(), Fault> {
         self.queue.push(change);
         self.extend(store, RECORD)

@@ -34,7 +34,7 @@ pub fn serve(identity: Identity) -> io::Result<()> {
     }
     // The workload has the same user, and must not take this process's sockets.
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    donjon_workload::assume(identity);
+    donjon_workload::set_identity(identity);
     let core = UnixStream::from(rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?);
     // Grow the descriptor table now. Once a process has threads, that takes the kernel some 20 ms.
     drop(rustix::io::fcntl_dupfd_cloexec(&core, CONTROL_DESCRIPTOR)?);

@@ -145,7 +145,7 @@ fn seal_in_background(woken: &mpsc::Receiver<()>) {
         let start = Instant::now();
         let is_idle_search = start >= next_idle_search;
         if is_idle_search {
-            folder.patrol();
+            folder.scan_for_changes();
         }
         // Changes that the stand-ins saw are never sealed without those that need a search.
         let is_due =
