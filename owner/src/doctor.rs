@@ -19,7 +19,7 @@ pub fn examine(owner: &Owner) -> Diagnosis {
         let of_host = donjon_host::platforms::of(platform).examine(&owner.launcher);
         for finding in of_host.into_iter().chain(platforms::of(platform).examine()) {
             let is_fatal = finding.is_essential && finding.result.is_err();
-            diagnosis.can_run_enclaves &= !(is_fatal && platform == Platform::default());
+            diagnosis.can_run_enclaves &= !(is_fatal && platform.is_default());
             diagnosis.findings.push((platform.to_string(), finding));
         }
     }

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use donjon_admin::{Enclave, Opening};
-use donjon_protocol::deploy::{GIVES_WAY, STOPPED_FOR_RESTART};
+use donjon_protocol::deploy::{STOPPED_FOR_RESTART, TRIAL_FAILED};
 use donjon_protocol::log::Filter;
 use donjon_session::Error;
 
@@ -27,7 +27,7 @@ pub fn show_why_it_ended(owner: &Owner, enclave: &mut Enclave, error: &Error) {
             })
         };
         if let Some(end) =
-            last(&lines, GIVES_WAY).filter(|_| error.to_string().contains("did not boot"))
+            last(&lines, TRIAL_FAILED).filter(|_| error.to_string().contains("did not boot"))
         {
             lines.truncate(end);
             lines.drain(..last(&lines, STOPPED_FOR_RESTART).map_or(0, |before| before + 1));

@@ -9,19 +9,23 @@
 #![forbid(unsafe_code)]
 #![deny(clippy::print_stderr, clippy::print_stdout)]
 
+pub mod access;
 mod bundle_files;
 mod console;
 pub mod deploy;
 pub mod doctor;
+mod join_target;
 mod last_log;
 pub mod lifecycle;
 mod loading;
 pub mod membership;
+mod next_bundle;
 pub mod options;
 mod owner;
 pub mod packing;
 pub mod place;
 mod platforms;
+mod records;
 pub mod run;
 mod sites;
 pub mod status;

@@ -15,7 +15,7 @@ use donjon_session::Session;
 use donjon_session::record::{Location, Packed, Record};
 
 use crate::options::{HostOptions, LaunchOptions};
-use crate::{Owner, lifecycle};
+use crate::{Owner, next_bundle};
 
 /// Ports are measured, so a configuration with new ones needs an upgrade. An enclave on this machine
 /// is upgraded here, and the session that is given back is with the new one.
@@ -49,7 +49,7 @@ pub fn after_start(owner: &Owner, name: &Name) -> Result<()> {
     if identity.kind == Kind::Tls && identity.pin.is_none() {
         let mut session = owner.enclave(name)?.open(Opening::Never)?;
         let trouble: Option<Fault> =
-            decode(&session.image_command(encode(&SitesCommand::Trouble))?)?;
+            decode(&session.image_command(encode(&SitesCommand::StartFailure))?)?;
         if let Some(fault) = trouble {
             owner.notice(format!(
                 "`{name}` serves nothing, and keeps trying: {}",
@@ -95,5 +95,5 @@ pub fn make_room(owner: &Owner, name: &Name, reach: &Reach, what: &str) -> Resul
         allow_socket: Some(reach.sockets.union(&limits.sockets).cloned().collect()),
         ..LaunchOptions::default()
     };
-    lifecycle::replace_bundle(owner, name, &launch, &HostOptions::default())
+    next_bundle::replace_bundle(owner, name, &launch, &HostOptions::default())
 }

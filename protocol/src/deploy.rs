@@ -13,7 +13,7 @@ use crate::text::Escaped;
 /// same text goes into the log.
 pub const STOPPED_FOR_RESTART: &str = "the workload was stopped, for a restart";
 /// Begins the line of the log that ends a failed trial.
-pub const GIVES_WAY: &str = "the new release did not boot, and gives way to what ran before";
+pub const TRIAL_FAILED: &str = "the new release did not boot, and gives way to what ran before";
 
 /// What a deploy does besides bringing a workload.
 #[derive(Clone, Debug, Default, PartialEq, Encode, Decode)]

@@ -29,21 +29,26 @@ pub struct Capabilities {
     /// host's UNIX sockets need that.
     pub takes_descriptors: bool,
     /// The hardware that can vouch for an enclave there. Without any, evidence is always simulated.
-    pub hardware: &'static [Tee],
+    pub hardware: Option<Tee>,
 }
 
 impl Platform {
     pub const ALL: [Self; 2] = [Self::Process, Self::Sgx];
 
+    /// Whether an enclave gets this one if its owner names none.
+    pub fn is_default(self) -> bool {
+        self == Self::default()
+    }
+
     pub fn capabilities(self) -> Capabilities {
         match self {
             Self::Process => {
-                Capabilities { starts_programs: true, takes_descriptors: true, hardware: &[] }
+                Capabilities { starts_programs: true, takes_descriptors: true, hardware: None }
             }
             Self::Sgx => Capabilities {
                 starts_programs: false,
                 takes_descriptors: false,
-                hardware: &[Tee::Sgx],
+                hardware: Some(Tee::Sgx),
             },
         }
     }
@@ -52,7 +57,7 @@ impl Platform {
     pub fn can_give(self, evidence: EvidenceKind) -> bool {
         match evidence {
             EvidenceKind::Simulated => true,
-            EvidenceKind::Hardware(tee) => self.capabilities().hardware.contains(&tee),
+            EvidenceKind::Hardware(tee) => self.capabilities().hardware == Some(tee),
         }
     }
 

@@ -212,7 +212,7 @@ pub enum SitesCommand {
     Check(#[n(0)] Configuration),
     /// Is answered by why the configuration is not being served, as an `Option<Fault>`.
     #[n(2)]
-    Trouble,
+    StartFailure,
     /// Gives replicas the same ticket keys. `seed` is random, and nobody may keep it.
     #[n(3)]
     SeedTickets {

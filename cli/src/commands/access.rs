@@ -2,18 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, bail};
 use donjon_admin::Opening;
 use donjon_local_files::read_text;
-use donjon_owner::{Owner, UsageError, membership, place};
+use donjon_owner::{Owner, UsageError, access};
 use donjon_protocol::audit::{Batch, Entry, Span};
-use donjon_protocol::crypto::{PublicKey, Secret};
-use donjon_protocol::grant::{Grant, Operation, Permit};
-use donjon_protocol::identity::{Kind, Name};
-use donjon_protocol::session::Request;
+use donjon_protocol::crypto::PublicKey;
+use donjon_protocol::grant::{Grant, Permit};
+use donjon_protocol::identity::Name;
 use donjon_session::Error;
 use donjon_session::document::{Document, DocumentBody};
-use donjon_session::record::{AuditSeen, Location, Record, Token, roster_path};
+use donjon_session::record::{AuditSeen, Token};
 use serde_json::json;
 
 use crate::context::Context;
@@ -28,51 +27,12 @@ pub fn connect(
     trust: TrustArgs,
     token: Option<PathBuf>,
 ) -> Result<()> {
-    let _turn = context.turn(name)?;
     let token = token
         .map(|path| {
             Token::from_text(&read_text(&path)?).with_context(|| path.display().to_string())
         })
         .transpose()?;
-    let mut record = Record::load(&context.home, name)?.unwrap_or_default();
-    if let Some(token) = token {
-        ensure!(
-            record.packed.is_none(),
-            "`{name}` is your own enclave here; connect to the other under another name"
-        );
-        record.token = Some(token);
-    }
-    ensure!(
-        !matches!(record.place, Location::Local { .. }),
-        "`{name}` runs on this machine, and needs no `connect`"
-    );
-    record.trust = trust.options().trust(record.trust)?;
-    if record.trust.simulated_host.is_none() && context.home.host_key().exists() {
-        place::trust_this_host(context, &mut record.trust)?;
-    }
-    record.place = match record.place {
-        Location::Served(_) => Location::Served(address),
-        _ => Location::Connected(address),
-    };
-
-    let mut enclave = context.enclave_with(name, record)?;
-    let (session, _) = enclave.attest()?;
-    enclave.record.save(&context.home, name)?;
-    match enclave.open(Opening::Never) {
-        // The enclave is locked. Its address is saved all the same, and the message names `unlock`.
-        Err(Error::Enclave(fault)) if fault.kind == donjon_protocol::fault::FaultKind::Failed => {
-            notice(fault.message)
-        }
-        opened => {
-            drop(opened?);
-            membership::settle(context, name)?;
-        }
-    }
-    // A caller keeps the list of replicas, in case this one is down when it next starts.
-    if let Some(roster) = session.roster().filter(|_| !enclave.is_owned()) {
-        donjon_local_files::save(&roster_path(&context.home, name), roster)?;
-    }
-    context.announce(name, "is attested", &session)
+    access::connect(context, name, address, &trust.options(), token)
 }
 
 /// A caller is given by a name, or by its public key, from which a name is then made.
@@ -94,21 +54,9 @@ pub fn grant(
     spare_private_key(out)?;
     let file =
         if own_key.is_none() { OutputFile::for_secret(out)? } else { OutputFile::open(out)? };
-    let mut enclave = context.enclave(name)?;
-    let mut session = enclave.open(Opening::Never)?;
-    let names_no_module =
-        |it: &&Permit| it.operation == Operation::Call && !it.pattern.contains([':', '*']);
-    if let (Kind::Beam, Some(permit)) =
-        (session.attested().identity.kind, permits.iter().find(names_no_module))
-    {
-        bail!(UsageError(format!("`{permit}` matches nothing; write call:MODULE:FUNCTION")));
-    }
-    let secret = Secret::random();
-    let key = own_key.unwrap_or(secret.public_key());
-    let token = enclave.token(&session, own_key.is_none().then_some(secret)).to_text();
-    let grant = Request::Grant(Grant { caller: caller.clone(), key, permits });
-    file.write_after(token.as_bytes(), || Ok(session.command(grant)?))?;
-    enclave.confirm(&mut session, false)?;
+    access::grant(context, name, &caller, own_key, permits, |token, grant| {
+        file.write_after(token.as_bytes(), grant)
+    })?;
 
     notice(format!(
         "{caller} may now run `donjon connect {name} HOST:PORT --token {}`",

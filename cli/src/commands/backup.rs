@@ -8,6 +8,7 @@ use donjon_owner::lifecycle::{self, RestoreOptions};
 use donjon_owner::options::HostOptions;
 use donjon_protocol::identity::Name;
 use donjon_protocol::text::{Escaped, Size};
+use donjon_session::record::Record;
 use serde_json::json;
 
 use crate::context::Context;
@@ -27,6 +28,7 @@ pub struct Backup {
 impl Backup {
     pub fn run(self, context: &Context) -> Result<()> {
         let Self { name, out } = &self;
+        Record::require(&context.home, name)?;
         let draft = OutputDraft::begin(out)?;
         let FinishedBackup { summary, damage } = lifecycle::back_up(context, name, draft.file())?;
         if let Some(fault) = damage {

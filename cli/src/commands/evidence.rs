@@ -1,10 +1,8 @@
 //! What `verify` will be given: `attest` saves evidence, and `measure` says what to expect of it.
 
-use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Context as _, Result};
-use donjon_local_files::At;
+use anyhow::Result;
 use donjon_owner::packing;
 use donjon_protocol::identity::Name;
 use donjon_session::document::{Document, DocumentBody};
@@ -25,8 +23,7 @@ pub fn attest(context: &Context, name: &Name, out: &Path) -> Result<()> {
 }
 
 pub fn measure(context: &Context, path: &Path) -> Result<()> {
-    let measured = packing::measure(context, File::open(path).at("read", path)?);
-    let (identity, measurement) = measured.with_context(|| path.display().to_string())?;
+    let (identity, measurement) = packing::measure(context, path)?;
     let (measurement, evidence) = (measurement.to_string(), &measurement.kind().to_string());
     notice(terminal::summary(&identity, evidence));
     let mut report = json!({ "measurement": measurement, "platform": identity.platform.to_string(), "evidence": evidence });

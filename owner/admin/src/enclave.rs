@@ -16,7 +16,7 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Name, Unlock};
 use donjon_protocol::session::{Request, Status};
 use donjon_session::record::{Packed, Record};
-use donjon_session::{Endpoint, Result, Session, retry_interruptions, unless_full};
+use donjon_session::{Endpoint, Error, Result, Session, retry_interruptions, unless_full};
 pub use known_grants::Restoration;
 pub use store_key::MadeOn;
 
@@ -166,6 +166,11 @@ impl Enclave {
             simulated_host: session.simulated_host(),
             serial,
         };
+        if wanted.expected_measurement().map(|it| it.kind())
+            != Some(session.attested().proof.kind())
+        {
+            return Err(Error::Input("an endorsement cannot name this kind of evidence".into()));
+        }
         if shown.as_ref() != Some(&wanted) {
             session.command(Request::Endorse(self.key().sign(&wanted)))?;
             self.remember(session, false)?;

@@ -8,8 +8,8 @@ use donjon_protocol::identity::Name;
 use donjon_protocol::keys::KeyInfo;
 use donjon_session::record::{Location, Record};
 
-use super::{is_remote, packed_here};
 use crate::packing::Bundle;
+use crate::records::{is_remote, packed_here};
 use crate::{Owner, place};
 
 const MOST_LISTED: usize = 20;

@@ -8,37 +8,19 @@ use std::path::Path;
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_admin::Opening;
 use donjon_protocol::deploy::Report;
-use donjon_protocol::encoding::Bytes;
 use donjon_protocol::fault::FaultKind;
 use donjon_protocol::identity::Name;
 use donjon_session::Error;
 use donjon_session::record::{Location, Packed, Record};
-use minicbor::{Decode, Encode};
 
-use super::unfinished::Unfinished;
-use super::upgrade::{check_stopped_in_time, supersede};
-use super::{booted, note_join, packed_here};
+use super::booted;
+use super::unfinished::{ReleaseUpgrade, Unfinished};
 use crate::deploy::{self, Changes};
+use crate::next_bundle::{check_stopped_in_time, supersede};
 use crate::options::{HostOptions, LaunchOptions};
 use crate::packing::{self, Bundle};
-use crate::{Owner, UsageError, membership, place};
-
-/// Kept on the disk while such an upgrade is under way.
-#[derive(Clone, Encode, Decode)]
-pub struct ReleaseUpgrade {
-    #[n(0)]
-    pub before: Record,
-    /// The new bundle's.
-    #[n(1)]
-    measurement: Bytes,
-    /// The last deployment that the enclave had judged before it was given the release. While this
-    /// is `None`, an interrupted upgrade is taken back.
-    #[n(2)]
-    last_judged: Option<u64>,
-    /// The deployment that holds the release.
-    #[n(3)]
-    deployment: Option<u64>,
-}
+use crate::records::packed_here;
+use crate::{Owner, UsageError, join_target, membership, place};
 
 pub fn upgrade(
     owner: &Owner,
@@ -111,7 +93,7 @@ pub fn upgrade(
         }
     };
     Unfinished::clear(owner, name)?;
-    note_join(owner, name, launch)?;
+    join_target::save(owner, name, launch)?;
     owner.announce(name, "is upgraded", &owner.enclave(name)?.open(Opening::Never)?)?;
     if was_running { check_stopped_in_time(name, &note.before, &report) } else { Ok(()) }
 }

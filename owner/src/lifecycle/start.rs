@@ -11,10 +11,11 @@ use donjon_protocol::hosting::Task;
 use donjon_protocol::identity::{Kind, Name};
 use donjon_session::record::{Location, Packed, Record};
 
-use super::{booted, check_join, check_same_kind, note_join, packed_here, unfinished};
+use super::{booted, resume};
 use crate::options::{HostOptions, LaunchOptions};
 use crate::packing::{self, Bundle};
-use crate::{Owner, deploy, membership, place, sites};
+use crate::records::{check_same_kind, packed_here};
+use crate::{Owner, deploy, join_target, membership, place, sites};
 
 pub fn start(
     owner: &Owner,
@@ -36,14 +37,14 @@ fn launch_and_boot(
     launch: &LaunchOptions,
     host: &HostOptions,
 ) -> Result<()> {
-    unfinished::finish(owner, name)?;
+    resume::finish(owner, name)?;
     donjon_admin::cluster::recover_record(owner, name)?;
     let (earlier, listen) = (Record::load(&owner.home, name)?, host.listen.clone());
     let bundle = match &earlier {
         None => Bundle::make(owner, kind, Some(name), launch, None, None)?,
         Some(record) => resumed(owner, kind, name, launch, packed_here(name, record)?)?,
     };
-    check_join(owner, name, launch, kind)?;
+    join_target::check(owner, name, launch, kind)?;
     let mut record = earlier.clone().unwrap_or_default();
     record.trust = host.trust(record.trust)?;
     record.packed = Some(bundle.packed.clone());
@@ -94,7 +95,7 @@ fn launch_and_boot(
     if matches!(record.place, Location::Local { .. }) || kind == Kind::Lua {
         local_token::ensure(&owner.home, &enclave, &mut session)?;
     }
-    note_join(owner, name, launch)?;
+    join_target::save(owner, name, launch)?;
     owner.announce(name, "is running", &session)
 }
 

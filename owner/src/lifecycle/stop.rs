@@ -7,8 +7,9 @@ use donjon_protocol::hosting::Task;
 use donjon_protocol::identity::Name;
 use donjon_session::record::Record;
 
-use super::is_remote;
-use crate::{Owner, packing, place};
+use super::sweep::sweep;
+use crate::records::is_remote;
+use crate::{Owner, place};
 
 pub fn stop(owner: &Owner, name: &Name) -> Result<()> {
     let _turn = owner.turn(name)?;
@@ -54,7 +55,7 @@ pub fn remove(
     }
     place::stop_here(owner, name)?;
     turn.remove_enclave(&owner.home)?;
-    packing::sweep(owner);
+    sweep(owner);
     ensure!(
         expelled.is_ok(),
         "`{name}` is removed, but some members would still admit a copy of it"

@@ -3,15 +3,15 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use donjon_local_files::At;
-use donjon_protocol::encoding::Stored;
+use donjon_protocol::crypto::Nonce;
+use donjon_protocol::encoding::{Bytes, Stored};
 use donjon_protocol::identity::Name;
-use donjon_session::record::Packed;
+use donjon_protocol::state::Mark;
+use donjon_session::record::{Packed, Record};
 use minicbor::{Decode, Encode};
 
-use super::release::ReleaseUpgrade;
-use super::restore::Restoring;
 use crate::Owner;
 
 #[derive(Encode, Decode)]
@@ -24,6 +24,41 @@ pub enum Unfinished {
 
 impl Stored for Unfinished {
     const FORMAT: &'static str = "unfinished change";
+}
+
+/// Kept on the disk while a restore that the owner has agreed to is under way.
+#[derive(Clone, Encode, Decode)]
+pub struct Restoring {
+    #[n(0)]
+    pub id: Nonce,
+    /// The restored enclave's.
+    #[n(1)]
+    pub record: Record,
+    #[n(2)]
+    pub mark: Mark,
+    /// Whether the owner has let it leave hardware.
+    #[n(3)]
+    pub is_exposed: bool,
+    /// Whether this machine expects the backup's state by now.
+    #[n(4)]
+    pub is_in_place: bool,
+}
+
+/// Kept on the disk while an upgrade to a release is under way.
+#[derive(Clone, Encode, Decode)]
+pub struct ReleaseUpgrade {
+    #[n(0)]
+    pub before: Record,
+    /// The new bundle's.
+    #[n(1)]
+    pub measurement: Bytes,
+    /// The last deployment that the enclave had judged before it was given the release. While this
+    /// is `None`, an interrupted upgrade is taken back.
+    #[n(2)]
+    pub last_judged: Option<u64>,
+    /// The deployment that holds the release.
+    #[n(3)]
+    pub deployment: Option<u64>,
 }
 
 fn path(owner: &Owner, name: &Name) -> PathBuf {
@@ -44,19 +79,6 @@ impl Unfinished {
         Ok(donjon_local_files::if_present(std::fs::remove_file(&path))
             .map(drop)
             .at("remove", path)?)
-    }
-}
-
-/// Call it with the enclave's turn.
-pub fn finish(owner: &Owner, name: &Name) -> Result<()> {
-    match Unfinished::load(owner, name)? {
-        None => Ok(()),
-        Some(Unfinished::Restore(restoring)) => restoring.resume(owner, name).with_context(|| {
-            format!("a restore of `{name}` is unfinished, and `donjon restore` begins it anew")
-        }),
-        Some(Unfinished::Release(upgrade)) => upgrade
-            .resume(owner, name)
-            .with_context(|| format!("an upgrade of `{name}` to another release is unfinished")),
     }
 }
 

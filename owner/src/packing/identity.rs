@@ -82,15 +82,15 @@ fn choose_evidence(
     platform: Platform,
     earlier: Option<&Packed>,
 ) -> Result<EvidenceKind> {
-    let hardware = platform.capabilities().hardware.first();
+    let hardware = platform.capabilities().hardware;
     if launch.simulate && hardware.is_none() {
-        let others = Platform::names_with(|it| !it.hardware.is_empty());
+        let others = Platform::names_with(|it| it.hardware.is_some());
         bail!(UsageError(format!("--simulate goes with --platform {others}")));
     }
     Ok(match (launch.platform, earlier) {
         _ if launch.simulate => EvidenceKind::Simulated,
         (None, Some(earlier)) => earlier.evidence,
-        _ => hardware.map_or(EvidenceKind::Simulated, |tee| EvidenceKind::Hardware(*tee)),
+        _ => hardware.map_or(EvidenceKind::Simulated, EvidenceKind::Hardware),
     })
 }
 

@@ -10,7 +10,7 @@ use std::fs::File;
 use std::io::{Read, Seek, Write};
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use donjon_admin::exposure;
 use donjon_admin::workload::{CodeKind, Workload};
 use donjon_host::bundle::{self, Label, Tree, Trees, pinned};
@@ -24,7 +24,6 @@ use donjon_session::record::Packed;
 pub(crate) use self::identity::{added_programs, choices};
 pub(crate) use self::runtime::check_release;
 use self::trees::TreesLock;
-pub(crate) use self::trees::sweep;
 use crate::bundle_files::{BundleFiles, CA_BUNDLE, find_program};
 use crate::options::LaunchOptions;
 use crate::{Owner, UsageError, platforms};
@@ -254,8 +253,9 @@ impl Bundle {
 }
 
 /// Computed from the bundle's bytes. Nothing that the bundle says of its own hashes is believed.
-pub fn measure(owner: &Owner, bundle: impl Read) -> Result<(Identity, Measurement)> {
-    let (label, tree) = bundle::read(&Trees::new(&owner.home), bundle)?;
+pub fn measure(owner: &Owner, path: &Path) -> Result<(Identity, Measurement)> {
+    let read = bundle::read(&Trees::new(&owner.home), File::open(path).at("read", path)?);
+    let (label, tree) = read.with_context(|| path.display().to_string())?;
     let (evidence, identity) = (label.evidence(), Identity { tree: tree.digest, ..label.identity });
     let packer = platforms::of(identity.platform);
     let (label, measurement) = packer.measure(&owner.home, identity, &tree, evidence)?;

@@ -1,18 +1,12 @@
 //! The files of named enclaves' bundles. What they were made from may be gone, so they are not left
 //! to the cache. They are kept for as long as an enclave of this machine refers to them.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 
 use anyhow::Result;
-use donjon_host::bundle::{Label, Trees};
-use donjon_host::standalone::LABEL;
 use donjon_local_files::At;
-use donjon_protocol::crypto::Digest;
-use donjon_session::record::Record;
 
 use crate::Owner;
-use crate::lifecycle::awaited_bundle;
 
 /// While any command holds one, no tree is removed. That command may be about to refer to a tree.
 pub struct TreesLock {
@@ -26,28 +20,4 @@ impl TreesLock {
         let locked = File::open(&folder).and_then(|it| it.lock_shared().map(|()| it));
         Ok(Self { _locked: locked.at("lock", folder)? })
     }
-}
-
-/// Removes the trees that no enclave refers to. If that fails, a later command does it.
-pub fn sweep(owner: &Owner) {
-    if let Ok(folder) = File::open(owner.home.trees())
-        && folder.try_lock().is_ok()
-        && let Ok(in_use) = in_use(owner)
-    {
-        let _ = Trees::kept(&owner.home).retain(&in_use);
-    }
-}
-
-fn in_use(owner: &Owner) -> Result<BTreeSet<Digest>> {
-    let mut trees = BTreeSet::new();
-    for name in owner.home.enclaves()? {
-        let Record { packed, superseded, .. } =
-            Record::load(&owner.home, &name)?.unwrap_or_default();
-        let awaited = awaited_bundle(owner, &name)?;
-        trees
-            .extend([packed, superseded, awaited].into_iter().flatten().map(|it| it.identity.tree));
-        let label = donjon_local_files::load::<Label>(&owner.home.enclave(&name).join(LABEL))?;
-        trees.extend(label.map(|label| label.identity.tree));
-    }
-    Ok(trees)
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use donjon_protocol::control::Traffic;
 use donjon_protocol::deploy::{
-    Check, DataAfterFailure, DeployOutcome, GIVES_WAY, Plan, Previous, Stage,
+    Check, DataAfterFailure, DeployOutcome, Plan, Previous, Stage, TRIAL_FAILED,
 };
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Kind;
@@ -297,7 +297,7 @@ impl Booter {
 
     /// Records that a deploy has failed, and that the earlier deployments stay.
     fn reject(&self, ledger: &mut DeployLedger, deployment: u64, failure: DeployFailure) {
-        self.common.logs.remark(&format!("{GIVES_WAY}: {}", failure.0));
+        self.common.logs.remark(&format!("{TRIAL_FAILED}: {}", failure.0));
         self.conclude(ledger, deployment, Some(failure));
     }
 

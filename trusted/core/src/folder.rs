@@ -25,6 +25,7 @@ use std::time::{Duration, Instant};
 
 use donjon_protocol::encoding::{Cbor, decode};
 use donjon_protocol::fault::Fault;
+use donjon_protocol::platforms::Platform;
 use parking_lot::{Mutex, MutexGuard};
 
 pub use self::change::FolderChange;
@@ -254,10 +255,16 @@ pub fn until_settled(mut attempt: impl FnMut() -> Result<bool, Fault>) -> Result
     }
 }
 
+/// For advice: where `/data` is a file system, and has none of this folder's limits.
+fn platforms_with_volume() -> String {
+    Platform::names_with(|it| it.starts_programs)
+}
+
 fn too_busy() -> Fault {
     Fault::failed(format!(
         "files in {PATH} keep changing by the workload's own system calls, so they cannot be read \
-         at one moment; let its writers pause, raise `--memory`, or use `--platform process`"
+         at one moment; let its writers pause, raise `--memory`, or use `--platform {}`",
+        platforms_with_volume()
     ))
 }
 

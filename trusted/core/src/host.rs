@@ -54,18 +54,16 @@ impl HostCalls {
         self.platform.dial(&self.launcher, path)
     }
 
-    /// A socket to the first process of the workload's sandbox.
+    /// See [`Inside::workload_sandbox`].
     pub fn sandbox_socket(&self) -> Result<OwnedFd, Fault> {
-        let socket = self.launcher.ask_for_socket(&Ask::Sandbox);
+        let socket = self.platform.workload_sandbox(&self.launcher);
         socket
             .map_err(|error| Fault::host(format!("the host gave the workload no sandbox: {error}")))
     }
 
-    /// The kernel's FUSE connection for `/data`. From this call on, the store reads and writes its
-    /// files through descriptors that the launcher lends it.
+    /// See [`Inside::volume_device`].
     pub fn volume_device(&self) -> Result<OwnedFd, Fault> {
-        self.launcher.start_borrowing();
-        let device = self.launcher.ask_for_socket(&Ask::Volume);
+        let device = self.platform.volume_device(&self.launcher);
         device.map_err(|error| Fault::host(format!("the host did not mount /data: {error}")))
     }
 

@@ -108,6 +108,14 @@ impl Inside for FakePlatform {
     fn dial(&self, _: &LauncherLink, _: &str) -> io::Result<OwnedFd> {
         Err(Errno::ACCESS.into())
     }
+
+    fn workload_sandbox(&self, _: &LauncherLink) -> io::Result<OwnedFd> {
+        Err(Errno::ACCESS.into())
+    }
+
+    fn volume_device(&self, _: &LauncherLink) -> io::Result<OwnedFd> {
+        Err(Errno::ACCESS.into())
+    }
 }
 
 pub fn identity(kind: Kind) -> Identity {

@@ -72,6 +72,13 @@ pub trait Inside: Send + Sync {
 
     /// Connects to a UNIX socket of the host's. Only a platform that takes descriptors can.
     fn dial(&self, launcher: &LauncherLink, path: &str) -> io::Result<OwnedFd>;
+
+    /// A socket to the first process of the workload's sandbox. Only a platform that starts
+    /// programs has one.
+    fn workload_sandbox(&self, launcher: &LauncherLink) -> io::Result<OwnedFd>;
+
+    /// The kernel's FUSE connection for `/data` in that sandbox.
+    fn volume_device(&self, launcher: &LauncherLink) -> io::Result<OwnedFd>;
 }
 
 pub fn select(platform: Platform) -> Box<dyn Inside> {

@@ -74,4 +74,16 @@ impl Inside for JailedProcess {
     fn dial(&self, launcher: &LauncherLink, path: &str) -> io::Result<OwnedFd> {
         launcher.ask_for_socket(&Ask::Dial(path.into()))
     }
+
+    /// The host may build the sandbox, since it is this platform's hardware anyway.
+    fn workload_sandbox(&self, launcher: &LauncherLink) -> io::Result<OwnedFd> {
+        launcher.ask_for_socket(&Ask::Sandbox)
+    }
+
+    /// From here on, the store reads and writes its files through descriptors that the launcher
+    /// lends it.
+    fn volume_device(&self, launcher: &LauncherLink) -> io::Result<OwnedFd> {
+        launcher.start_borrowing();
+        launcher.ask_for_socket(&Ask::Volume)
+    }
 }

@@ -576,7 +576,12 @@ fn tls(lines: &mut Lines) {
     let seed = SitesCommand::SeedTickets { seed: SECRET, membership: DIGEST };
     lines.each(
         "tls.Command",
-        [SitesCommand::Metrics, SitesCommand::Check(configuration), SitesCommand::Trouble, seed],
+        [
+            SitesCommand::Metrics,
+            SitesCommand::Check(configuration),
+            SitesCommand::StartFailure,
+            seed,
+        ],
     );
     lines.each("tls.Address", [Backend::Tcp(address(1)), Backend::Unix("/socket".into())]);
     let pinned = ServerTrust::Pinned(bytes("certificate"));

@@ -16,7 +16,10 @@ use donjon_store::{Encoded, Store};
 const MAX_PATH: usize = 4095;
 const CACHE: usize = 4 << 20;
 const RECORD: usize = 768 << 10;
-const WAY_BACK: &str = "go back with `donjon upgrade --platform process`";
+
+fn way_back() -> String {
+    format!("go back with `donjon upgrade --platform {}`", super::platforms_with_volume())
+}
 
 /// Does nothing to a store that has no tree. If a file cannot be held in memory on this platform,
 /// or the folder exceeds `capacity` bytes, it fails with the reason and changes nothing. Snapshots
@@ -54,14 +57,16 @@ fn check(tree: &mut SealedTree, capacity: u64) -> Result<(), Fault> {
         if let Some(obstacle) = obstacle(path, inode, capacity) {
             return Err(Fault::state(format!(
                 "{path:?} {obstacle}, which the data folder cannot hold on this platform; \
-                 {WAY_BACK}, and remove it"
+                 {}, and remove it",
+                way_back()
             )));
         }
         room = room.checked_sub(if inode.is_directory() { 0 } else { inode.length }).ok_or_else(
             || {
                 Fault::limit(format!(
                     "the data folder does not fit the memory limit, as it must on this platform; \
-                 raise that with `donjon upgrade --memory`, or {WAY_BACK}"
+                 raise that with `donjon upgrade --memory`, or {}",
+                    way_back()
                 ))
             },
         )?;

@@ -37,7 +37,8 @@ pub fn restore(store: &Store, mut index: FolderIndex, memory: u64) -> Result<Fol
     if let Some((path, _)) = lengths().find(|(_, length)| *length > memory) {
         return Err(Fault::limit(format!(
             "{path:?} is longer than the memory limit, and this platform has no sparse files; \
-             raise it with `donjon upgrade --memory`, or go to `--platform process`"
+             raise it with `donjon upgrade --memory`, or go to `--platform {}`",
+            super::platforms_with_volume()
         )));
     }
     if lengths().fold(0, |sum: u64, (_, length)| sum.saturating_add(length)) > memory {

@@ -207,7 +207,7 @@ impl CommandHandler for Terminator {
                 PreparedService::new(&configuration, keystore, pool.capacity.connections)?;
                 Ok(Vec::new())
             }
-            SitesCommand::Trouble => Ok(encode(&self.state.lock().trouble)),
+            SitesCommand::StartFailure => Ok(encode(&self.state.lock().trouble)),
             SitesCommand::SeedTickets { seed, membership } => {
                 let _state = self.state.lock();
                 tickets::seed(&seed, membership);

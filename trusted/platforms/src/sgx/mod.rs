@@ -115,6 +115,14 @@ impl Inside for UnderGramine {
     fn dial(&self, _: &LauncherLink, _: &str) -> io::Result<OwnedFd> {
         Err(io::ErrorKind::Unsupported.into())
     }
+
+    fn workload_sandbox(&self, _: &LauncherLink) -> io::Result<OwnedFd> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+
+    fn volume_device(&self, _: &LauncherLink) -> io::Result<OwnedFd> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 }
 
 /// If the peer has closed by the time that Gramine polls a connection in progress, Gramine reports
