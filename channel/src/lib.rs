@@ -7,8 +7,6 @@
 pub mod descriptor;
 #[allow(unsafe_code)]
 mod memory;
-#[allow(unsafe_code)]
-mod process;
 mod ring;
 mod spin;
 mod untrusted_fd;
@@ -20,7 +18,6 @@ use std::time::Instant;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::SendFlags;
 
-pub use process::process_id;
 pub use ring::{Offer, Ring};
 pub use spin::Spinner;
 pub use untrusted_fd::UntrustedFd;

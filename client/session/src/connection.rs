@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Instant;
 
-use donjon_channel::{Channel, Offer, descriptor, process_id};
+use donjon_channel::{Channel, Offer, descriptor};
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::encoding::{Deframer, frame_in_pieces};
 use donjon_protocol::evidence::Binding;
@@ -40,7 +40,7 @@ impl Wire {
     /// True in a forked child. It must not send, or parent and child would encrypt under the same
     /// nonces.
     pub fn is_inherited(&self) -> bool {
-        self.process != process_id()
+        self.process != std::process::id()
     }
 
     /// The key that the other end has proved.
@@ -92,7 +92,8 @@ impl TlsConnection {
         rustix::io::retry_on_intr(peek).map_err(Error::lost)?;
         let inode = inode_of(&socket);
         let channel = Channel::new(socket, offer.and_then(Offer::accepted));
-        let wire = Wire { channel, tls: tls.into(), outbox: flight.into(), process: process_id() };
+        let wire =
+            Wire { channel, tls: tls.into(), outbox: flight.into(), process: std::process::id() };
         Ok((Self { wire: wire.into(), inbox, scratch, inode }, binding))
     }
 
