@@ -23,6 +23,7 @@ pub mod sealed_folder;
 pub mod store;
 pub mod texts;
 pub mod values;
+pub mod vm_boot;
 
 use std::fmt::Display;
 
@@ -58,7 +59,8 @@ pub const TARGETS: &[Target] = targets![
     store,
     texts,
     values,
-    sealed_folder
+    sealed_folder,
+    vm_boot
 ];
 
 /// Like [`Result::ok`], but first checks that the error has no control characters for a terminal.

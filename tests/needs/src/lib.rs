@@ -7,7 +7,8 @@ mod table;
 
 pub use donjon_test_needs_attribute::needs;
 pub use table::{
-    Platform, checkout, evidence, is_root, newest_otp, package, platform, release, tools,
+    Platform, boots, checkout, evidence, guest_files, is_root, newest_otp, package, platform,
+    release, snp_measure, tools,
 };
 
 /// [`macro@needs`] makes this a test's first step. So a test fails if it is run without what it

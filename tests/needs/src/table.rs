@@ -57,6 +57,12 @@ fn of_the_machine(name: &str) -> (bool, &'static str) {
         ),
         "newest_otp" => (exists(newest_otp()), "the newest OTP: run scripts/setup test"),
         "evidence" => (exists(evidence()), "real evidence in ../shared/evidence"),
+        "boots" => (exists(boots()), "real measured boots in ../shared/boots"),
+        "guest" => (
+            exists(guest_files()) && is_on_path("qemu-system-x86_64"),
+            "QEMU, and Debian 12's kernel and stub for a guest: run scripts/setup test",
+        ),
+        "snp_measure" => (exists(snp_measure()), "sev-snp-measure: run scripts/setup test"),
         "go" => (is_on_path("go"), "Go: run scripts/setup test"),
         "fsx" => (exists(tools().join("fsx/bin/fsx")), "fsx: run scripts/setup test"),
         "pjdfstest" => {
@@ -149,4 +155,19 @@ pub fn package() -> String {
 /// The folder of quotes from real machines, which is kept outside the repository.
 pub fn evidence() -> PathBuf {
     checkout().join("../shared/evidence")
+}
+
+/// The folder of evidence from real VMs with the hashes of what they booted, which is kept there too.
+pub fn boots() -> PathBuf {
+    checkout().join("../shared/boots")
+}
+
+/// The unpacked packages of a guest's kernel, systemd's stub and BusyBox.
+pub fn guest_files() -> PathBuf {
+    tools().join("guest")
+}
+
+/// The folder that holds the Python package `sevsnpmeasure`.
+pub fn snp_measure() -> PathBuf {
+    tools().join("sev-snp-measure")
 }
