@@ -4,7 +4,9 @@ use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use donjon_test_authority::samples::{self, Sample};
 use donjon_test_needs::needs;
-use donjon_verifier::{Collateral, FailedCheck, Policy, Quote, Reason, verify};
+use donjon_verifier::{
+    AmdCollateral, Claims, Collateral, FailedCheck, Policy, Quote, Reason, verify,
+};
 use jiff::SignedDuration;
 
 fn with_collateral() -> impl Iterator<Item = (Sample, Collateral)> {
@@ -188,4 +190,43 @@ fn raw_hex_and_base64_read_alike() {
             assert_eq!(Quote::parse(&form).unwrap().as_bytes(), raw, "{}", sample.name);
         }
     }
+}
+
+fn file_of_boot(name: &str) -> Vec<u8> {
+    std::fs::read(donjon_test_needs::boots().join(name)).unwrap()
+}
+
+/// Checks that the default policy accepts a quote, and none of its changed copies.
+fn accepted_claims(quote: &[u8], collateral: &Collateral, at: &str, signed: usize) -> Claims {
+    let judge = |quote: &Quote| verify(quote, collateral, &Policy::default(), at.parse().unwrap());
+    for offset in (0..signed).step_by(7) {
+        let mut altered = quote.to_vec();
+        altered[offset] ^= 1;
+        assert!(!Quote::parse(&altered).is_ok_and(|it| judge(&it).is_ok()), "byte {offset}");
+    }
+    let verdict = judge(&Quote::parse(quote).unwrap());
+    verdict.unwrap_or_else(|refusal| panic!("{refusal}")).claims().clone()
+}
+
+#[needs(boots)]
+#[test]
+fn a_version_5_report_from_turin_is_accepted() {
+    let [report, vcek, chain] =
+        ["report.bin", "vcek.pem", "chain.pem"].map(|it| file_of_boot(&format!("snp-turin/{it}")));
+    let collateral = Collateral::Amd(AmdCollateral::from_files(&[&vcek, &chain], None).unwrap());
+    let claims = accepted_claims(&report, &collateral, "2026-10-15T00:00:00Z", 0x2a0);
+    assert_eq!((report[0], &claims.measurement[..]), (5, &report[0x90..0xc0]));
+    assert_eq!(claims.machine.unwrap(), report[0x1a0..0x1a8]);
+    assert_eq!(claims.snp.unwrap().tcb.fmc, Some(report[0x180]));
+}
+
+#[needs(boots)]
+#[test]
+fn an_extended_tdx_quote_is_accepted() {
+    let quote = file_of_boot("tdx-v5-extended/quote.bin");
+    let collateral = Collateral::from_bytes(&file_of_boot("tdx-v5-extended/collateral.json"));
+    let signed = dcap_qvl::quote::Quote::parse(&quote).unwrap().signed_length();
+    let claims = accepted_claims(&quote, &collateral.unwrap(), "2026-10-15T00:00:00Z", signed);
+    let (body_type, mrtd) = (quote[48], &quote[190..238]);
+    assert_eq!((body_type, &claims.measurement[..]), (4, mrtd));
 }
