@@ -59,8 +59,10 @@ fn of_the_machine(name: &str) -> (bool, &'static str) {
         "evidence" => (exists(evidence()), "real evidence in ../shared/evidence"),
         "boots" => (exists(boots()), "real measured boots in ../shared/boots"),
         "guest" => (
-            exists(guest_files()) && is_on_path("qemu-system-x86_64"),
-            "QEMU, and Debian 12's kernel and stub for a guest: run scripts/setup test",
+            exists(guest_files())
+                && ["qemu-system-x86_64", "cpio", "mtype"].into_iter().all(is_on_path)
+                && ["/usr/share/ovmf", "/usr/sbin/sgdisk", "/usr/sbin/fsck.fat"].iter().all(exists),
+            "QEMU, OVMF, disk tools, and Debian 12's kernel and stub: run scripts/setup test",
         ),
         "snp_measure" => (exists(snp_measure()), "sev-snp-measure: run scripts/setup test"),
         "go" => (is_on_path("go"), "Go: run scripts/setup test"),

@@ -51,7 +51,8 @@ impl BootDisk {
         ]
     }
 
-    /// What is measured when firmware boots this disk.
+    /// What is measured when this disk is the first thing that the firmware tries to boot. Each
+    /// failed try before it would add events.
     pub fn boot(&self) -> BootEvents {
         // UEFI_GPT_DATA: the header, the number of partitions in use, and their entries.
         let table = [self.header(1, self.sectors - 1, 2), 1u64.to_le_bytes().into(), self.entry()];

@@ -19,7 +19,7 @@ pub struct BootEvents {
     pub first_program: Sha384,
     /// The same of each program that is started after it.
     pub later_programs: Vec<Sha384>,
-    /// The name and the contents of each section. The stub tells only a TPM of these.
+    /// The hash of each section's name, and then of its contents. Only a TPM gets these.
     pub sections: Vec<Sha384>,
     /// As the kernel gets it: in UTF-16, with a closing NUL.
     pub command_line: Sha384,
@@ -29,7 +29,7 @@ pub struct BootEvents {
 impl BootEvents {
     /// TDX's register for the programs that ran.
     pub fn rtmr1(&self) -> Sha384 {
-        extend([self.programs(self.partition_table), exits()].concat())
+        extend([self.programs(true), exits()].concat())
     }
 
     /// TDX's register for what the kernel was given. No other register shows it when a host
@@ -42,7 +42,7 @@ impl BootEvents {
     pub fn pcrs(&self) -> BTreeMap<u8, Sha384> {
         let table = Vec::from_iter(self.partition_table);
         BTreeMap::from([
-            (4, extend(self.programs(None))),
+            (4, extend(self.programs(false))),
             (5, extend([vec![sha384([SEPARATOR])], table, exits()].concat())),
             (9, self.rtmr2()),
             (11, extend(self.sections.clone())),
@@ -53,8 +53,10 @@ impl BootEvents {
     }
 
     /// A program that the host hands over is loaded before the firmware turns to its boot options.
-    /// A program on a disk is loaded after that. `table` goes just before it.
-    fn programs(&self, table: Option<Sha384>) -> Vec<Sha384> {
+    /// A program on a disk is loaded after that. RTMR1 gets the partition table just before that
+    /// program, while a TPM gets it in another register.
+    fn programs(&self, with_table: bool) -> Vec<Sha384> {
+        let table = self.partition_table.filter(|_| with_table);
         let (call, separator) = (sha384([CALL]), sha384([SEPARATOR]));
         let mut events = match self.partition_table {
             None => vec![self.first_program, call, separator],

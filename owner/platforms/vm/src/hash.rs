@@ -19,5 +19,9 @@ fn hash<const N: usize>(
 ) -> [u8; N] {
     let mut context = Context::new(algorithm);
     parts.into_iter().for_each(|part| context.update(part.as_ref()));
+    finish(context)
+}
+
+pub fn finish<const N: usize>(context: Context) -> [u8; N] {
     context.finish().as_ref().try_into().expect("the length is the algorithm's")
 }

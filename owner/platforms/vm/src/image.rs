@@ -1,5 +1,7 @@
 //! A unified kernel image: systemd's stub, with a kernel, a command line and an initrd in it.
 
+use uuid::{Uuid, uuid};
+
 use crate::hash::{Sha384, sha256, sha384};
 use crate::pe::EfiProgram;
 use crate::{BootEvents, Initrd, KernelHashes};
@@ -15,8 +17,11 @@ pub const COMMAND_LINE: &str = concat!(
     "initcall_blacklist=acpi_init pci=lastbus=1 tpm_tis.force=1 ",
     // Less code can be reached, and not even root can read or change the kernel.
     "efi=noruntime ia32_emulation=0 nohibernate lockdown=confidentiality module.sig_enforce=1 ",
-    // Randomness and the passing of time come from the processor, and not from the host.
-    "random.trust_cpu=on random.trust_bootloader=off no-kvmclock tsc=reliable",
+    // Randomness comes from the processor, and not from the host.
+    "random.trust_cpu=on random.trust_bootloader=off ",
+    // Time passes by the processor's counter. The date still comes from the host, and on SEV-SNP
+    // so does the counter's rate.
+    "no-kvmclock tsc=reliable clocksource=tsc",
 );
 
 /// Other versions of the stub measure other things, which [`BootEvents`] does not predict.
@@ -24,6 +29,15 @@ const STUB_VERSION: &str = "252";
 const STUB_MARK: &str = "#### LoaderInfo: systemd-stub ";
 /// Where a Linux kernel for x86 has the mark of its boot header.
 const KERNEL_MARK: (usize, &[u8]) = (0x202, b"HdrS");
+/// Some versions of QEMU take any `-kernel` without that mark for an ancient Linux, and write these
+/// bytes into its DOS header, where they mean nothing. With them in place, every QEMU boots the same.
+const QEMU_PATCH: (usize, &[u8]) = (0x20, &[0x3f, 0xa3, 0xf0, 0x9f]);
+/// The firmware's protocol for extending an RTMR. A kernel that does not name it leaves RTMR2 at
+/// zero, and a host with a command line of its own could then give RTMR2 any value.
+const CC_MEASUREMENT_PROTOCOL: Uuid = uuid!("96751a3d-72f4-41a6-a794-ed5d0e67ae6b");
+/// All the sections that the stub acts on.
+const STUB_SECTIONS: [&str; 8] =
+    [".linux", ".osrel", ".cmdline", ".initrd", ".splash", ".dtb", ".pcrsig", ".pcrpkey"];
 
 pub struct BootImage {
     bytes: Vec<u8>,
@@ -39,10 +53,15 @@ pub enum ImageError {
          no other's measurements can be predicted"
     )]
     StubVersion(u32),
-    #[error("the stub holds a kernel already; use linuxx64.efi.stub as it was installed")]
+    #[error("the stub holds parts of an image already; use linuxx64.efi.stub as it was installed")]
     StubIsAnImage,
     #[error("the kernel is not Linux for x86-64 with its EFI stub; use a distribution's vmlinuz")]
     NotAKernel,
+    #[error(
+        "the kernel does not measure its command line on TDX; use Linux 6.9 or newer, such as \
+         Debian's linux-image-6.12-cloud-amd64"
+    )]
+    KernelTooOld,
     #[error("the kernel and its files do not fit into the stub; they must stay under 4 GB")]
     DoesNotFit,
 }
@@ -53,12 +72,18 @@ impl BootImage {
         let (offset, mark) = KERNEL_MARK;
         let is_linux = kernel.get(offset..).is_some_and(|it| it.starts_with(mark));
         let linux = EfiProgram::parse(kernel).filter(|_| is_linux).ok_or(ImageError::NotAKernel)?;
+        let protocol = CC_MEASUREMENT_PROTOCOL.to_bytes_le();
+        if !kernel.windows(protocol.len()).any(|it| it == protocol) {
+            return Err(ImageError::KernelTooOld);
+        }
 
         let initrd = initrd.to_bytes();
         // In the order in which the stub measures them.
         let sections =
             [(".linux", kernel), (".cmdline", COMMAND_LINE.as_bytes()), (".initrd", &initrd)];
-        let bytes = stub.with_sections(&sections).ok_or(ImageError::DoesNotFit)?;
+        let mut bytes = stub.with_sections(&sections).ok_or(ImageError::DoesNotFit)?;
+        let (offset, patch) = QEMU_PATCH;
+        bytes[offset..][..patch.len()].copy_from_slice(patch);
         let image = EfiProgram::parse(&bytes).ok_or(ImageError::DoesNotFit)?;
         let events = BootEvents {
             partition_table: None,
@@ -98,9 +123,9 @@ fn parse_stub(bytes: &[u8]) -> Result<EfiProgram<'_>, ImageError> {
     if major != STUB_VERSION {
         return Err(major.parse().map_or(ImageError::NotAStub, ImageError::StubVersion));
     }
-    match stub.section(".linux") {
-        Some(_) => Err(ImageError::StubIsAnImage),
-        None => Ok(stub),
+    match STUB_SECTIONS.iter().any(|name| stub.section(name).is_some()) {
+        true => Err(ImageError::StubIsAnImage),
+        false => Ok(stub),
     }
 }
 

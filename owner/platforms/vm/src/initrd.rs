@@ -32,6 +32,10 @@ pub enum InitrdError {
 }
 
 impl Initrd {
+    /// The path and the contents of the archive's last file. A kernel that runs out of memory while
+    /// it unpacks boots all the same, and the host chooses the memory. So init must read this first.
+    pub const END_MARK: (&str, &str) = ("unpacked", "all");
+
     pub fn add_file(&mut self, path: &str, contents: Vec<u8>) -> Result<(), InitrdError> {
         self.add(path, FILE, contents)
     }
@@ -52,8 +56,10 @@ impl Initrd {
             return Err(InitrdError::TooLarge(path.into()));
         }
         let folders = || path.match_indices('/').map(|(end, _)| &path[..end]);
-        let is_file = |it: &&str| self.entries.get(*it).is_some_and(|entry| entry.0 != FOLDER);
-        let taken = self.entries.contains_key(path).then_some(path);
+        let is_file = |it: &&str| {
+            *it == Self::END_MARK.0 || self.entries.get(*it).is_some_and(|entry| entry.0 != FOLDER)
+        };
+        let taken = (is_file(&path) || self.entries.contains_key(path)).then_some(path);
         if let Some(taken) = taken.or(folders().find(is_file)) {
             return Err(InitrdError::Taken(taken.into()));
         }
@@ -68,7 +74,8 @@ impl Initrd {
     }
 
     fn write(&self, mut archive: Vec<u8>) -> io::Result<Vec<u8>> {
-        for (inode, (path, (mode, contents))) in (1..).zip(&self.entries) {
+        let mark = (&Self::END_MARK.0.into(), &(FILE, Self::END_MARK.1.into()));
+        for (inode, (path, (mode, contents))) in (1..).zip(self.entries.iter().chain([mark])) {
             let header = Builder::new(path).ino(inode).mode(*mode);
             let mut entry = header.write(archive, contents.len() as u32);
             entry.write_all(contents)?;

@@ -9,6 +9,9 @@
 //! | SEV-SNP | [`SnpFirmware::launch_digest`] | the same digest |
 //! | a TPM, in simulation | | [`BootEvents::pcrs`] |
 //!
+//! RTMR0 depends on the machine's memory and devices, and cannot be computed from any file. It
+//! covers the firmware's variables, so it must be judged too. Nothing here extends RTMR3.
+//!
 //! This crate does no I/O and reads no clock.
 
 #![forbid(unsafe_code)]

@@ -50,6 +50,7 @@ impl<'a> EfiProgram<'a> {
         parts.insert(0, 0..headers_end);
         let is_sound = headers.file_header.machine.get(LE) == IMAGE_FILE_MACHINE_AMD64
             && headers.optional_header.subsystem.get(LE) == IMAGE_SUBSYSTEM_EFI_APPLICATION
+            && headers_offset >= size_of::<ImageDosHeader>()
             && section_table.end <= headers_end
             && parts.is_sorted_by(|one, next| one.end <= next.start)
             && parts.last()?.end <= unsigned_end;
@@ -72,7 +73,8 @@ impl<'a> EfiProgram<'a> {
             checksum + size_of::<u32>()..signature_entry,
             signature_entry + size_of::<ImageDataDirectory>()..self.parts[0].end,
         ];
-        // The format defines the rest by how many bytes came before, even if they had gaps.
+        // Authenticode takes the remainder from the offset that the parts' lengths add up to. That
+        // is where the last part ends, unless the file has gaps.
         let rest = self.parts.iter().map(Range::len).sum()..self.unsigned_end;
         let ranges = headers.into_iter().chain(self.parts[1..].iter().cloned()).chain([rest]);
         sha384(ranges.map(|range| &self.bytes[range]))

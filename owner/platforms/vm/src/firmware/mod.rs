@@ -10,6 +10,8 @@ pub use self::snp::{KernelHashes, SnpFirmware, SnpSection, SnpSectionKind};
 pub use self::vmsa::Vcpus;
 
 const PAGE: usize = 4096;
+/// The firmware is loaded so that it ends here, where the processor starts.
+const FIRMWARE_END: u64 = 1 << 32;
 const MAX_SIZE: usize = 16 << 20;
 /// Bounds the hashing that a file's sections can ask for. OVMF's own need a few megabytes.
 const MAX_MEASURED_MEMORY: u64 = 256 << 20;
@@ -17,7 +19,14 @@ const MAX_MEASURED_MEMORY: u64 = 256 << 20;
 const RESET_VECTOR_SIZE: usize = 32;
 const TABLE: Uuid = uuid!("96b582de-1fb2-45f7-baea-a366c55a082d");
 
-/// Firmware as its owner named it. Its file cannot show that it is sound.
+/// A build of OVMF. Its tables do not show whether it is sound, so its owner has to know that:
+///
+/// - For TDX, it measures what it boots, which takes `CC_MEASUREMENT_ENABLE`. Debian 12's does not.
+/// - For TDX, it has no TPM driver, as IntelTdxX64 has none. Linux measures its command line into a
+///   TPM if the host offers one, and then not into RTMR2.
+/// - For a boot from a disk, it has no legacy loader, which starts a host's kernel unmeasured.
+/// - For SEV-SNP, it starts no file whose hash it has not checked. From edk2-stable202502 on,
+///   AmdSevX64 starts the file that QEMU gets as `-shim`.
 pub struct Firmware<'a> {
     bytes: &'a [u8],
     entries: Vec<(Uuid, &'a [u8])>,
@@ -40,7 +49,7 @@ pub enum FirmwareError {
     Partial,
     #[error(
         "the firmware checks no kernel hashes, so a host could boot any kernel under the same \
-         measurement; use a build of OVMF's AmdSevX64"
+         measurement; use a build of OVMF's AmdSevX64 that starts no unhashed file, not even -shim"
     )]
     NoKernelHashes,
 }

@@ -3,7 +3,7 @@
 use uuid::{Uuid, uuid};
 
 use super::vmsa::{FIRST_VCPU_START, Vcpus};
-use super::{Firmware, FirmwareError, PAGE, are_measurable};
+use super::{FIRMWARE_END, Firmware, FirmwareError, PAGE, are_measurable};
 use crate::hash::{Sha384, sha384};
 
 const SNP: &str = "SEV-SNP";
@@ -19,12 +19,11 @@ const KERNEL_HASH: Uuid = uuid!("4de79437-abd2-427f-b835-d5b172d2045b");
 const HASH_ENTRY_SIZE: u16 = 18 + 32;
 const HASH_TABLE_SIZE: u16 = 18 + 3 * HASH_ENTRY_SIZE;
 
-/// The firmware is loaded so that it ends here.
-const FIRMWARE_END: u64 = 1 << 32;
 /// A vCPU's registers are in no page of the guest, and are measured under this address.
 const VMSA_ADDRESS: u64 = 0xffff_ffff_f000;
 
-/// What QEMU tells the firmware to insist on, under `kernel-hashes=on`. Each is a SHA-256.
+/// The SHA-256 hashes that QEMU passes under `kernel-hashes=on`. They are in the launch digest, and
+/// the firmware compares them with what it is given to boot.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KernelHashes {
     pub kernel: [u8; 32],
@@ -104,7 +103,8 @@ impl Firmware<'_> {
 }
 
 impl SnpFirmware {
-    /// Refuses firmware under which the digest would say nothing about the kernel.
+    /// Refuses firmware that has no measured page for the hashes. See [`Firmware`] for what else
+    /// the firmware must do.
     pub fn launch_digest(
         &self,
         hashes: &KernelHashes,

@@ -1,9 +1,10 @@
 //! MRTD: what the TDX module measures while the hypervisor loads the firmware.
 
+use aws_lc_rs::digest::{Context, SHA384};
 use uuid::{Uuid, uuid};
 
-use super::{Firmware, FirmwareError, PAGE, are_measurable};
-use crate::hash::{Sha384, sha384};
+use super::{FIRMWARE_END, Firmware, FirmwareError, PAGE, are_measurable};
+use crate::hash::{Sha384, finish};
 
 const TDX: &str = "TDX";
 const DESCRIPTOR: Uuid = uuid!("e47a6535-984a-4798-865e-4685a7bf8ec2");
@@ -39,22 +40,27 @@ impl Firmware<'_> {
         let sections = self.sections(descriptor, *b"TDVF").ok_or(FirmwareError::Damaged(TDX))?;
         let mut sections = Vec::from_iter(sections.into_iter().map(TdxSection::from));
         sections.retain(|it| it.attributes & PAGE_AUG == 0);
-        if !are_measurable(sections.iter().map(|it| (it.address, it.size))) {
+        let is_first_code = |it: &TdxSection| {
+            it.attributes & MR_EXTEND != 0 && it.size != 0 && it.address + it.size == FIRMWARE_END
+        };
+        if !are_measurable(sections.iter().map(|it| (it.address, it.size)))
+            || !sections.iter().any(is_first_code)
+        {
             return Err(FirmwareError::Damaged(TDX));
         }
-        let mut calls = Vec::new();
+        let mut calls = Context::new(&SHA384);
         for section in &sections {
             let contents = self.measured_contents(section)?;
             let mut pages = contents.chunks(PAGE);
             for page in (section.address..section.address + section.size).step_by(PAGE) {
-                calls.extend(call("MEM.PAGE.ADD", page));
+                calls.update(&call("MEM.PAGE.ADD", page));
                 for (index, chunk) in pages.next().unwrap_or_default().chunks(CHUNK).enumerate() {
-                    calls.extend(call("MR.EXTEND", page + (index * CHUNK) as u64));
-                    calls.extend(chunk);
+                    calls.update(&call("MR.EXTEND", page + (index * CHUNK) as u64));
+                    calls.update(chunk);
                 }
             }
         }
-        Ok(sha384([calls]))
+        Ok(finish(calls))
     }
 
     fn measured_contents(&self, section: &TdxSection) -> Result<&[u8], FirmwareError> {

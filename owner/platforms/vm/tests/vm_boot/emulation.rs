@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::Command;
 
 use donjon_test_needs::needs;
-use donjon_vm_boot::{BootDisk, BootEvents, COMMAND_LINE};
+use donjon_vm_boot::{BootDisk, BootEvents, COMMAND_LINE, Initrd};
 
 use crate::{OVMF, image_with_init, save};
 
@@ -22,6 +22,8 @@ until port=$(ls /dev/vport*); do sleep 0.1; done
     cd /sys/class/tpm/tpm0/pcr-sha384
     for pcr in *; do echo "$pcr $(tr A-F a-f < $pcr)"; done
     echo "command-line $(cat /proc/cmdline)"
+    echo "end-mark $(cat /unpacked)"
+    echo "clock $(cat /sys/devices/system/clocksource/*/current_clocksource)"
     echo "processors $(nproc)"
     echo "acpi-devices $(ls /sys/bus/acpi/devices | wc -l)"
     echo "lockdown $(mount -t securityfs none /sys/kernel/security; cat /sys/kernel/security/lockdown)"
@@ -72,6 +74,8 @@ fn a_direct_boot_gives_the_predicted_pcrs_and_runs_none_of_the_hosts_bytecode() 
     assert_eq!(unexpected(&report, image.direct_boot()), [0; 0]);
     assert_eq!(report["command-line"], COMMAND_LINE);
     assert_eq!((&*report["processors"], &*report["acpi-devices"]), ("2", "0"));
+    assert_eq!(report["end-mark"], Initrd::END_MARK.1);
+    assert!(report["clock"].starts_with("tsc"), "{report:?}");
     assert!(report["lockdown"].contains("[confidentiality]"), "{report:?}");
 }
 
@@ -81,7 +85,10 @@ fn a_boot_from_the_disk_gives_the_predicted_pcrs() {
     let (folder, image) = (tempfile::tempdir().unwrap(), image_with_init(INIT));
     let disk = BootDisk::new(&image);
     save(&disk, &folder.path().join("disk.raw"));
-    let report = boot(folder.path(), &["-drive", "file=disk.raw,format=raw,if=virtio"]);
+    fs::write(folder.path().join("blank.raw"), vec![0; 1 << 20]).unwrap();
+    let disks = "-drive file=blank.raw,format=raw,if=virtio \
+        -drive file=disk.raw,format=raw,if=none,id=boot -device virtio-blk-pci,drive=boot,bootindex=0";
+    let report = boot(folder.path(), &Vec::from_iter(disks.split(' ')));
     assert_eq!(unexpected(&report, &disk.boot()), [0; 0]);
 }
 

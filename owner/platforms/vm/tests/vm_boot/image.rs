@@ -71,7 +71,7 @@ fn binutils_and_cpio_find_what_was_put_in() {
     section(".initrd");
     let listing = "mkdir files; cd files; cpio -im < ../section; \
                    find . -type f -printf '%p %m %s %Ts\n' | sort";
-    assert_eq!(run(listing), "./a b/é/c 644 5 0\n./empty 644 0 0\n".as_bytes());
+    assert_eq!(run(listing), "./a b/é/c 644 5 0\n./empty 644 0 0\n./unpacked 644 3 0\n".as_bytes());
 }
 
 #[needs(guest)]
@@ -103,6 +103,8 @@ fn a_wrong_stub_or_kernel_is_refused_with_the_cause() {
     assert_eq!(refusal(&made_up::stub("257.7-1"), &kernel), Some(ImageError::StubVersion(257)));
     assert_eq!(refusal(&made_up::stub("2520"), &kernel), Some(ImageError::StubVersion(2520)));
     assert_eq!(refusal(small_image(&[]).as_bytes(), &kernel), Some(ImageError::StubIsAnImage));
+    let old_kernel = [&kernel[..0x500], &[0; 0x100]].concat();
+    assert_eq!(refusal(&stub, &old_kernel), Some(ImageError::KernelTooOld));
     assert_eq!(refusal(&stub, &stub), Some(ImageError::NotAKernel));
     assert_eq!(refusal(&stub, &kernel[..kernel.len() - 1]), Some(ImageError::NotAKernel));
 }
@@ -115,7 +117,9 @@ fn a_path_that_the_kernel_would_drop_or_overwrite_is_refused() {
     {
         assert_eq!(initrd.add_file(path, Vec::new()), Err(InitrdError::BadPath(path.into())));
     }
-    for (path, taken) in [("lib", "lib"), ("lib/a", "lib/a"), ("lib/a/b/c", "lib/a")] {
+    for (path, taken) in
+        [("lib", "lib"), ("lib/a", "lib/a"), ("lib/a/b/c", "lib/a"), ("unpacked", "unpacked")]
+    {
         assert_eq!(initrd.add_file(path, Vec::new()), Err(InitrdError::Taken(taken.into())));
     }
     assert_eq!(initrd.to_bytes(), before);

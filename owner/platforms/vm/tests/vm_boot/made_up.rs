@@ -80,6 +80,7 @@ pub fn stub(version: &str) -> Vec<u8> {
 pub fn kernel() -> Vec<u8> {
     let mut file = program(".text", "code");
     put(&mut file, 0x202, b"HdrS");
+    put(&mut file, 0x500, &guid("96751a3d-72f4-41a6-a794-ed5d0e67ae6b"));
     file
 }
 
