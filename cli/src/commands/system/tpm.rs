@@ -104,7 +104,7 @@ pub fn protect_host_key(service: &StoreService, has_tpm: bool) -> Result<Option<
     }
     let drop_in = format!(
         "# Made by `donjon system install`. systemd decrypts the key with the TPM.\n\
-         [StoreService]\nLoadCredentialEncrypted={}:{}\nDeviceAllow=/dev/tpmrm0 rw\n",
+         [Service]\nLoadCredentialEncrypted={}:{}\nDeviceAllow=/dev/tpmrm0 rw\n",
         credential::name(&plain),
         kept.display()
     );
