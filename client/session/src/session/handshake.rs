@@ -30,6 +30,10 @@ impl Handshake {
     }
 
     pub fn offering(socket: TcpStream, key: &Secret, ring: Option<Offer>) -> Result<Self> {
+        on_own_stack(|| Self::greet(socket, key, ring))
+    }
+
+    fn greet(socket: TcpStream, key: &Secret, ring: Option<Offer>) -> Result<Self> {
         let (mut connection, binding) = TlsConnection::establish(socket, key, ring)?;
         let too_large = || Error::Untrusted("the enclave's greeting is larger than 1M".into());
         match connection.receive_within(None, MAX_HELLO)?.ok_or_else(too_large)?.body {
@@ -42,6 +46,10 @@ impl Handshake {
 
     /// Collateral for hardware evidence is cached in `cache`.
     pub fn verify(self, expected: &Expectation, cache: &Path) -> Result<Session> {
+        on_own_stack(|| self.into_session(expected, cache))
+    }
+
+    fn into_session(self, expected: &Expectation, cache: &Path) -> Result<Session> {
         let Self { connection, binding, hello } = self;
         let attestation = hello.attestation;
         let judge = |collateral: Option<&Collateral>, at| {
@@ -67,6 +75,12 @@ impl Handshake {
         let features = Features { direct, ledger, key_usage, operations };
         Ok(Session::new(connection, attested, evidence, hello.roster, features))
     }
+}
+
+/// A TLS handshake needs more stack than some programs give their threads: stunnel's have 64K, and
+/// OpenSSL's asynchronous jobs 32K. Another thread would not do, since the PKCS#11 module starts none.
+fn on_own_stack<T>(work: impl FnOnce() -> T) -> T {
+    stacker::grow(1 << 20, work)
 }
 
 /// Judges a quote with collateral from the cache or the vendor, as of `at` or else of now.

@@ -49,7 +49,7 @@ fn objects_are_made_found_and_destroyed_under_a_pin() {
 }
 
 #[test]
-fn threads_sign_at_once_and_children_forked_among_them_sign_too() {
+fn threads_with_small_stacks_sign_at_once_and_children_forked_among_them_sign_too() {
     let store = compiled("processes.c", &KEYS[1..2]);
     for transport in ["ring", "socket"] {
         assert_eq!(

@@ -90,9 +90,11 @@ static void sign_in_a_child(enum manner manner, enum loss loss) {
 
 static void forks(void) {
     pthread_t threads[THREADS + 1];
+    pthread_attr_t small;
+    CHECK(pthread_attr_init(&small) == 0 && pthread_attr_setstacksize(&small, 32 << 10) == 0);
     pthread_barrier_init(&all_have_signed, NULL, THREADS + 1);
     for (size_t i = 0; i <= THREADS; i++)
-        CHECK(pthread_create(&threads[i], NULL, i < THREADS ? keep_signing : keep_locking, (void *)i) == 0);
+        CHECK(pthread_create(&threads[i], &small, i < THREADS ? keep_signing : keep_locking, (void *)i) == 0);
     /* This one is forked while the threads are still connecting. */
     sign_in_a_child(NOTHING, NONE);
     pthread_barrier_wait(&all_have_signed);
