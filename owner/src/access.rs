@@ -1,7 +1,7 @@
 //! Reaching an enclave that somebody else has launched, and letting callers in.
 
 use anyhow::{Result, bail, ensure};
-use donjon_admin::Opening;
+use donjon_admin::{Opening, local_token};
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::grant::{Grant, Operation, Permit};
 use donjon_protocol::identity::{Kind, Name};
@@ -89,6 +89,9 @@ pub fn grant(
     let token = enclave.token(&session, own_key.is_none().then_some(secret)).to_text();
     let grant = Request::Grant(Grant { caller: caller.clone(), key, permits });
     save_token(&token, Box::new(|| Ok(session.command(grant)?)))?;
+    if own_key.is_none() {
+        local_token::renew(&owner.home, name, caller, &token)?;
+    }
     enclave.confirm(&mut session, false)?;
     Ok(())
 }

@@ -6,7 +6,7 @@
 use donjon_local_files::Home;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::grant::{Grant, Operation, Permit};
-use donjon_protocol::identity::Kind;
+use donjon_protocol::identity::{Kind, Name};
 use donjon_protocol::session::Request;
 
 use crate::Enclave;
@@ -52,6 +52,16 @@ fn create(
         &path,
         enclave.token(session, Some(secret)).to_text().as_bytes(),
     )?)
+}
+
+/// For after a grant to `caller`. A grant to [`CALLER`] has replaced the token's, so its `token`
+/// takes the old one's place.
+pub fn renew(home: &Home, name: &Name, caller: &Name, token: &str) -> Result<()> {
+    let path = path(home, name);
+    if caller.as_str() == CALLER && path.exists() {
+        donjon_local_files::replace(&path, token.as_bytes())?;
+    }
+    Ok(())
 }
 
 /// Lets the token call the Erlang modules that were just deployed.

@@ -94,7 +94,7 @@ impl ServedSession {
         let Principal::Stranger(key) = &self.caller else { return Ok(()) };
         self.core.logs.note(&self.caller, "connect", &key.to_string(), false);
         state.store()?;
-        Err(Fault::refused("this key has no grant, or its grant was revoked"))
+        Err(Fault::refused("this caller has no grant, or its grant was revoked"))
     }
 
     fn answer_requests(&mut self) -> Result<(), Fault> {

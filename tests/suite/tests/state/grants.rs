@@ -42,7 +42,7 @@ fn patterns_decide_what_a_token_may_do() {
 }
 
 #[test]
-fn the_local_token_reaches_only_what_was_deployed_and_stays_revoked() {
+fn the_local_token_reaches_only_what_was_deployed_and_stays_revoked_until_granted_again() {
     let app = App::with_probe(&[]);
     let holder = App::default();
     let token = app.home().join("enclaves/app/local.token").display().to_string();
@@ -58,6 +58,11 @@ fn the_local_token_reaches_only_what_was_deployed_and_stays_revoked() {
     app.start(&[]).ok();
     app.order("deploy", &[&app.file("more.erl", "-module(more).")]).ok();
     holder.call("probe:echo", json!([7])).fails(3, REVOKED);
+
+    app.order("grant", &["local", "--allow", "call:probe:echo"]).ok();
+    holder.call("probe:echo", json!([7])).fails(3, REVOKED);
+    holder.connect(&app, &["--token", &token]).ok();
+    assert_eq!(holder.call("probe:echo", json!([7])).json(), 7);
 }
 
 #[test]
