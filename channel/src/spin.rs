@@ -8,15 +8,24 @@ const LONGEST: Duration = Duration::from_micros(100);
 const LONGEST_WAKING: Duration = Duration::from_micros(400);
 /// After this long the spin yields, since the program that will call may need this processor.
 const YIELD_AFTER: Duration = Duration::from_micros(40);
-/// The most waits that go without a spin after spins that failed.
+/// What a successful spin saves: half a round trip over a UNIX socket.
+const SAVED_BY_A_SPIN: Duration = Duration::from_micros(8);
+/// The most savings that are remembered. It is a few time slices, so that a long time on an idle
+/// machine does not keep the spinning on once the machine is busy.
+const MOST_SAVED: Duration = Duration::from_millis(20);
+/// The most waits that go without a spin after spins that timed out.
 const MOST_SKIPPED: u32 = 127;
+/// The most waits that go without a spin after a yield that lost the processor.
+const MOST_SKIPPED_AFTER_A_LOSS: u128 = 4000;
 
 /// Remembers how recent spins went, and skips spinning after those that failed.
 #[derive(Default)]
 pub struct Spinner {
-    /// How many waits to skip after the next spin that fails. Each such spin doubles it.
+    /// How many waits to skip after the next spin that times out. Each such spin doubles it.
     penalty: u32,
     skips_left: u32,
+    /// The time that successful spins have saved, less the time lost by yielding.
+    saved: Duration,
 }
 
 impl Spinner {
@@ -51,7 +60,7 @@ impl Spinner {
             if yields && spent - before > 5 * LONGEST {
                 // Another program took a whole time slice. A thread that slept would have been
                 // woken sooner.
-                self.lost();
+                self.lost(spent);
                 return is_ready();
             }
             if is_ready() {
@@ -67,17 +76,23 @@ impl Spinner {
                 waking = spent.min(LONGEST_WAKING);
             }
         }
-        self.lost();
+        self.skips_left = self.penalty;
+        self.penalty = MOST_SKIPPED.min(self.penalty * 2 + 1);
         false
     }
 
     fn won(&mut self) {
         self.penalty /= 4;
+        self.saved = MOST_SAVED.min(self.saved + SAVED_BY_A_SPIN);
     }
 
-    fn lost(&mut self) {
-        self.skips_left = self.penalty;
-        self.penalty = MOST_SKIPPED.min(self.penalty * 2 + 1);
+    /// Takes the lost `time` out of the savings. For each microsecond that they do not cover, one
+    /// later wait goes without a spin. Without this, a call takes twice as long on a machine that has
+    /// twice as many busy programs as processors.
+    fn lost(&mut self, time: Duration) {
+        let unpaid = time.saturating_sub(self.saved);
+        self.saved = self.saved.saturating_sub(time);
+        self.skips_left = unpaid.as_micros().min(MOST_SKIPPED_AFTER_A_LOSS) as u32;
     }
 }
 
@@ -93,12 +108,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn spins_that_fail_in_a_row_make_more_and_more_waits_go_without_one() {
-        let skipped_after = |failures| {
-            let mut spinner = Spinner::default();
-            (0..failures).for_each(|_| spinner.lost());
-            (0..1000).take_while(|_| !spinner.wait(None, || false, || false, || true)).count()
+    fn lost_time_stops_the_spinning_once_it_outweighs_the_time_saved() {
+        let mut spinner = Spinner::default();
+        (0..100_000).for_each(|_| spinner.won());
+        let spins_after_losing = |milliseconds| {
+            spinner.lost(Duration::from_millis(milliseconds));
+            spinner.wait(None, || false, || false, || true)
         };
-        assert_eq!([0, 1, 2, 3, 4, 100].map(skipped_after), [0, 0, 1, 3, 7, 127]);
+        assert_eq!([3, 15, 3].map(spins_after_losing), [true, true, false]);
     }
 }
