@@ -14,6 +14,7 @@ use donjon_protocol::tls::Tls;
 use parking_lot::Mutex;
 use rustix::net::RecvFlags;
 
+use crate::process_id::process_id;
 use crate::{Error, Result};
 
 /// The sending half of a connection, which another thread may share.
@@ -40,7 +41,7 @@ impl Wire {
     /// True in a forked child. It must not send, or parent and child would encrypt under the same
     /// nonces.
     pub fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.process != process_id()
     }
 
     /// The key that the other end has proved.
@@ -92,8 +93,7 @@ impl TlsConnection {
         rustix::io::retry_on_intr(peek).map_err(Error::lost)?;
         let inode = inode_of(&socket);
         let channel = Channel::new(socket, offer.and_then(Offer::accepted));
-        let wire =
-            Wire { channel, tls: tls.into(), outbox: flight.into(), process: std::process::id() };
+        let wire = Wire { channel, tls: tls.into(), outbox: flight.into(), process: process_id() };
         Ok((Self { wire: wire.into(), inbox, scratch, inode }, binding))
     }
 
