@@ -12,6 +12,7 @@ use parking_lot::RwLock;
 
 use crate::record::{Location, Record, Token, Trust, load_roster};
 use crate::replicas::Replicas;
+use crate::stack::on_own_stack;
 use crate::{Address, Endpoint, Error, Result, Session, local_token};
 
 /// If this variable is `socket`, callers do not offer shared memory.
@@ -144,6 +145,10 @@ impl Caller {
 
     /// Attests the enclave, or one of its replicas. It waits out a restart, and starts no thread.
     pub fn connect(&self) -> Result<Session> {
+        on_own_stack(|| self.connect_to_any_replica())
+    }
+
+    fn connect_to_any_replica(&self) -> Result<Session> {
         // Never wait for a lock here: another thread may have held it during a fork.
         let known = || self.replicas.try_read().and_then(|known| known.clone());
         let replicas = known();

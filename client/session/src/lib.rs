@@ -3,8 +3,6 @@
 //! A [`Session`] exists only once the enclave's evidence has been verified, and nothing is sent but
 //! through one. Programs use the crate `donjon-client`, whose interface is stable. This one's is not.
 
-#![forbid(unsafe_code)]
-
 mod caller;
 mod connection;
 mod dial;
@@ -16,9 +14,12 @@ pub mod json;
 mod keys;
 pub mod local_token;
 pub mod pool;
+#[allow(unsafe_code)]
+mod process_id;
 pub mod record;
 mod replicas;
 mod session;
+mod stack;
 mod timer;
 
 use donjon_protocol::fault::{Fault, FaultKind};

@@ -14,6 +14,7 @@ use jiff::Timestamp;
 use super::{Features, Session};
 use crate::connection::TlsConnection;
 use crate::document::SavedEvidence;
+use crate::stack::on_own_stack;
 use crate::{Error, Result};
 
 /// A connection to something that says it is an enclave. Nothing can be sent on it.
@@ -75,12 +76,6 @@ impl Handshake {
         let features = Features { direct, ledger, key_usage, operations };
         Ok(Session::new(connection, attested, evidence, hello.roster, features))
     }
-}
-
-/// A TLS handshake needs more stack than some programs give their threads: stunnel's have 64K, and
-/// OpenSSL's asynchronous jobs 32K. Another thread would not do, since the PKCS#11 module starts none.
-fn on_own_stack<T>(work: impl FnOnce() -> T) -> T {
-    stacker::grow(1 << 20, work)
 }
 
 /// Judges a quote with collateral from the cache or the vendor, as of `at` or else of now.

@@ -59,7 +59,7 @@ fn the_local_token_reaches_only_what_was_deployed_and_stays_revoked_until_grante
     app.order("deploy", &[&app.file("more.erl", "-module(more).")]).ok();
     holder.call("probe:echo", json!([7])).fails(3, REVOKED);
 
-    app.order("grant", &["local", "--allow", "call:probe:echo"]).ok();
+    app.order("grant", &["local", "--allow", "call:probe:echo", "--out", "copy.token"]).ok();
     holder.call("probe:echo", json!([7])).fails(3, REVOKED);
     holder.connect(&app, &["--token", &token]).ok();
     assert_eq!(holder.call("probe:echo", json!([7])).json(), 7);

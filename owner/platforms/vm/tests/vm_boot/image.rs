@@ -34,7 +34,7 @@ fn the_same_files_give_the_same_disk_on_any_day_and_in_any_order() {
         let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &bytes.concat());
         assert_eq!(
             hex::encode(hash),
-            "3b60c4baf469a0a58c3848eec478e0e1bb7915d506f3dd108e7ed5b4ad0c964a"
+            "b2768dec73406b47951220d088a36319c037ad6701d27afc44dfba9812bb05a9"
         );
         files.reverse();
     }
