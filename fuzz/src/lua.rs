@@ -30,7 +30,7 @@ pub fn fault(error: mlua::Error) -> Fault {
 pub fn check_value(value: &Value) -> Option<()> {
     let echo = |value| {
         LUA.with(|lua| {
-            convert::Budget::new()
+            convert::AnswerBudget::new()
                 .take(lua, &convert::into_lua(lua, std::slice::from_ref(value))?[0])
         })
     };
