@@ -137,22 +137,31 @@ fn without_room_for_a_copy_a_revert_drops_the_later_snapshot_and_is_whole_or_not
         mounted.volume.take_snapshot().unwrap()
     });
     drop(mounted);
-    let (before, mut outcomes) = (disk.files(), [0; 2]);
-    for writes in (0..).step_by(5) {
-        disk.put(&before);
-        let power = Power::fails_after(&disk, writes);
-        let is_done = disk.boot_with(MB).and_then(|it| it.volume.revert(first.id)).is_ok();
-        disk.put(&power.cut(&mut Random(writes as u64)));
-        let mounted = disk.boot();
-        let is = |seed| fs::read(mounted.path("large")).unwrap() == pattern(seed, 5 * MB / 2);
-        assert!(is(1) || !is_done && is(2), "{writes}");
-        outcomes[usize::from(is(1))] += 1;
-        if is_done {
-            assert_eq!(mounted.volume.snapshots(), [first]);
+    let (before, mut random) = (disk.files(), Random(0));
+    // The cuts after which the revert was not begun, and those after which it was whole.
+    let mut cuts = [0; 2];
+    // The number of writes varies from one revert to the next, so one sweep can miss the few cuts
+    // that come after the commit.
+    for _ in 0..20 {
+        for writes in 0.. {
+            disk.put(&before);
+            let power = Power::fails_after(&disk, writes);
+            let is_done = disk.boot_with(MB).and_then(|it| it.volume.revert(first.id)).is_ok();
+            disk.put(&power.cut(&mut random));
+            let mounted = disk.boot();
+            let is = |seed| fs::read(mounted.path("large")).unwrap() == pattern(seed, 5 * MB / 2);
+            assert!(is(1) || !is_done && is(2), "{writes}");
+            if is_done {
+                assert_eq!(mounted.volume.snapshots(), [first]);
+                break;
+            }
+            cuts[usize::from(is(1))] += 1;
+        }
+        if cuts[1] > 0 {
             break;
         }
     }
-    assert!(outcomes[0] > 0 && outcomes[1] > 1, "{outcomes:?}");
+    assert!(cuts[0] > 0 && cuts[1] > 0, "{cuts:?}");
 }
 
 #[needs(root, fuse)]
