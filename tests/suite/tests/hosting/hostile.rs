@@ -51,7 +51,7 @@ impl Rig {
             Sources::from(names.map(|it| (it, FileSource::File(program.clone().into()))));
         if bundle.identity.platform == Platform::Sgx {
             Gramine::find().unwrap().put_into(&mut sources);
-            let template = checkout().join("trusted/images/beam").join(MANIFEST_TEMPLATE);
+            let template = checkout().join("owner/src/platforms/sgx/manifests/beam.template");
             sources.insert(MANIFEST_TEMPLATE.into(), FileSource::File(template));
         }
         let trees = Trees::new(&Home::at(&bundle.machine.home()).unwrap());
