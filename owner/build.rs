@@ -6,7 +6,7 @@
 //! A debug build carries none, and reads those that `cargo build` leaves beside it.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 fn main() {
@@ -56,7 +56,7 @@ fn main() {
     cargo.env("CFLAGS", remap("-ffile-prefix-map", " ")).env("AWS_LC_SYS_NO_JITTER_ENTROPY", "1");
     let built = cargo.output().expect("Cargo runs");
     assert!(built.status.success(), "the images did not build");
-    link_aws_lc_of_images(&built.stdout);
+    link_aws_lc_of_images(&built.stdout, &variable("OUT_DIR"));
 
     println!("cargo::rustc-env=DONJON_IMAGES={}", target.join("image").display());
 }
@@ -65,7 +65,7 @@ fn main() {
 /// variable at build time turns that off, and `cargo install --git` reads no `.cargo/config.toml`.
 /// The images' copy is the same version, built with that variable. Linked whole and first, it
 /// leaves no symbol to be taken from the other.
-fn link_aws_lc_of_images(cargo_messages: &[u8]) {
+fn link_aws_lc_of_images(cargo_messages: &[u8], out: &Path) {
     let messages = serde_json::Deserializer::from_slice(cargo_messages).into_iter();
     let message = messages.flatten().find(|it: &serde_json::Value| {
         it["reason"] == "build-script-executed"
@@ -74,6 +74,10 @@ fn link_aws_lc_of_images(cargo_messages: &[u8]) {
     let message = message.expect("the images have AWS-LC");
     let first = |list: &str| message[list][0].as_str().expect("AWS-LC is one static library");
     let library = first("linked_libs").trim_start_matches("static=");
-    println!("cargo::rustc-link-search={}", first("linked_paths"));
-    println!("cargo::rustc-link-lib=static:+whole-archive={library}");
+    let folder = Path::new(first("linked_paths").trim_start_matches("native="));
+    // Under its own name, the search could find the other copy first.
+    let copy = out.join("libaws_lc_of_images.a");
+    std::fs::copy(folder.join(format!("lib{library}.a")), copy).expect("AWS-LC was built there");
+    println!("cargo::rustc-link-search=native={}", out.display());
+    println!("cargo::rustc-link-lib=static:+whole-archive=aws_lc_of_images");
 }
