@@ -4,8 +4,9 @@
 
 use uuid::{Uuid, uuid};
 
+use crate::fat::{self, padded};
 use crate::hash::sha384;
-use crate::{BootEvents, BootImage, fat};
+use crate::{BootEvents, BootImage};
 
 const SECTOR: u64 = 512;
 const MIB: u64 = 1 << 20;
@@ -39,11 +40,8 @@ impl BootDisk {
     pub fn extents(&self) -> [(u64, Vec<u8>); 3] {
         let (last, entries) = (self.sectors - 1, self.entries());
         let spare_entries = last - ENTRY_SECTORS;
-        let sector = |mut bytes: Vec<u8>| {
-            bytes.resize(SECTOR as usize, 0);
-            bytes
-        };
-        let (header, spare_header) = (self.header(1, last, 2), self.header(last, 1, spare_entries));
+        let sector = |bytes| padded(bytes, SECTOR as usize);
+        let (header, spare_header) = (self.primary_header(), self.header(last, 1, spare_entries));
         [
             (0, [self.protective_mbr(), sector(header), entries.clone()].concat()),
             (PARTITION_START, self.partition.clone()),
@@ -55,7 +53,7 @@ impl BootDisk {
     /// failed try before it would add events.
     pub fn boot(&self) -> BootEvents {
         // UEFI_GPT_DATA: the header, the number of partitions in use, and their entries.
-        let table = [self.header(1, self.sectors - 1, 2), 1u64.to_le_bytes().into(), self.entry()];
+        let table = [self.primary_header(), 1u64.to_le_bytes().into(), self.entry()];
         BootEvents { partition_table: Some(sha384(table)), ..self.image_events.clone() }
     }
 
@@ -70,6 +68,10 @@ impl BootDisk {
         sector.resize(SECTOR as usize - 2, 0);
         sector.extend([0x55, 0xaa]);
         sector
+    }
+
+    fn primary_header(&self) -> Vec<u8> {
+        self.header(1, self.sectors - 1, 2)
     }
 
     /// The arguments are sectors: this header's, the other header's, and the first of the entries.
@@ -91,9 +93,7 @@ impl BootDisk {
     }
 
     fn entries(&self) -> Vec<u8> {
-        let mut entries = self.entry();
-        entries.resize((ENTRY_SECTORS * SECTOR) as usize, 0);
-        entries
+        padded(self.entry(), (ENTRY_SECTORS * SECTOR) as usize)
     }
 
     fn entry(&self) -> Vec<u8> {
@@ -102,8 +102,7 @@ impl BootDisk {
         let mut entry = [EFI_SYSTEM_PARTITION, PARTITION_ID].map(|it| it.to_bytes_le()).concat();
         entry.extend([first, last].map(u64::to_le_bytes).as_flattened());
         // It has no attributes and no name.
-        entry.resize(ENTRY_SIZE as usize, 0);
-        entry
+        padded(entry, ENTRY_SIZE as usize)
     }
 }
 

@@ -118,7 +118,7 @@ fn with_fields(size: usize, fields: &[(usize, &[u8])]) -> Vec<u8> {
     bytes
 }
 
-fn padded(mut bytes: Vec<u8>, size: usize) -> Vec<u8> {
+pub fn padded(mut bytes: Vec<u8>, size: usize) -> Vec<u8> {
     bytes.resize(size, 0);
     bytes
 }
