@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -eo pipefail -c
-.PHONY: build command package demo demo-cluster test lint advisories fuzz soak test-otp test-gramine test-hardware reproducible bench
+.PHONY: build command package demo demo-cluster test lint advisories fuzz soak test-otp test-vm test-gramine test-hardware reproducible bench
 
 # Everything uses the release profile, so that the dependencies are built once.
 RUN := . scripts/env; PATH="$(CURDIR)/target/release:$$PATH";
@@ -49,7 +49,7 @@ advisories:
 	@scripts/check-dependencies advisories
 
 # Built apart, the tests' dependencies would change features, and all would be compiled twice.
-test soak test-gramine test-hardware bench: TARGETS := --lib --bins --tests
+test soak test-vm test-gramine test-hardware bench: TARGETS := --lib --bins --tests
 
 # A test that lacks a file or root is compiled as ignored. A new value has it look again.
 RUN_TESTS := $(RUN) export DONJON_TEST_RUN=$(shell date +%s);
@@ -71,6 +71,11 @@ soak: target/releases build
 test-otp: build
 	@scripts/setup test
 	@scripts/test-otp $(SUITES)
+
+# Every enclave is a VM in software emulation, so this takes hours. A part: make test-vm ONLY=keys
+test-vm: target/releases build
+	@$(RUN_TESTS) DONJON_TEST_PLATFORM=vm cargo test $(CARGO_FLAGS) --no-fail-fast \
+		$(foreach it,$(or $(ONLY),*),--test '$(it)')
 
 test-gramine: target/releases build
 	@$(RUN_TESTS) scripts/test-sgx gramine

@@ -20,6 +20,7 @@ fn main() {
     let workspace = variable("CARGO_MANIFEST_DIR").parent().expect("it is a member").to_owned();
     for input in [
         "channel/src",
+        "launcher/src",
         "module/src",
         "protocol/src",
         "transfer/src",

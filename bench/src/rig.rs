@@ -49,6 +49,7 @@ impl Rig {
     pub fn table(&self, title: &str) {
         let platform = match self.platform {
             Platform::Process => PROCESS,
+            Platform::Vm => "vm in software emulation, simulated evidence",
             Platform::Gramine => "sgx under gramine-direct, simulated evidence",
             Platform::Hardware => "sgx, hardware evidence",
         };
@@ -112,10 +113,9 @@ impl Rig {
 
     /// `run`, `start` or `pack`, on this rig's platform.
     pub fn launch(&self, subcommand: &str, arguments: &[&str]) -> String {
-        let platform: &[&str] = match self.platform {
-            Platform::Process => &["--platform", "process"],
-            Platform::Gramine => &["--platform", "sgx", "--simulate"],
-            Platform::Hardware => &["--platform", "sgx"],
+        let platform = match self.platform.options() {
+            [] => &["--platform", "process"],
+            options => options,
         };
         self.machine.donjon(&[&[subcommand], platform, arguments].concat()).ok()
     }

@@ -247,8 +247,11 @@ pub enum CliCommand {
         #[command(flatten)]
         enclave: NewEnclave,
         /// Where to write it
-        #[arg(long, value_name = "BUNDLE")]
-        out: PathBuf,
+        #[arg(long, value_name = "BUNDLE", required_unless_present = "disk_image")]
+        out: Option<PathBuf>,
+        /// With vm: write a raw disk that boots it, for a cloud
+        #[arg(long, value_name = "FILE")]
+        disk_image: Option<PathBuf>,
     },
     /// Print a bundle's measurement
     Measure {

@@ -17,7 +17,7 @@ use clap::Parser;
 use donjon_owner::UsageError;
 
 fn main() -> ExitCode {
-    donjon_host::jail::enter_if_asked();
+    donjon_launcher::jail::enter_if_asked();
     commands::dispatch(arguments::Cli::parse()).unwrap_or_else(|error| {
         // Whoever closed the pipe has read all that they wanted.
         if error

@@ -14,6 +14,7 @@ use donjon_local_files::read_text;
 use donjon_owner::UsageError;
 use donjon_owner::options::{HostOptions, Inputs, LaunchOptions};
 use donjon_protocol::crypto::PublicKey;
+use donjon_protocol::evidence::Tee;
 use donjon_protocol::identity::{Kind, MAX_STOP_TIMEOUT, Platform, Unlock};
 use donjon_protocol::network::{BadRule, Destination, Ports};
 use donjon_protocol::text::Escaped;
@@ -21,12 +22,18 @@ use donjon_protocol::text::Escaped;
 #[derive(Args, Clone)]
 #[command(next_help_heading = "The enclave (all of this is measured)")]
 pub struct LaunchArgs {
-    /// process (the default) or sgx
+    /// process (the default), vm or sgx
     #[arg(long, value_parser = platform)]
     pub platform: Option<Platform>,
-    /// With sgx: run under gramine-direct, with simulated evidence
+    /// With vm or sgx: run without the hardware, with simulated evidence
     #[arg(long)]
     pub simulate: bool,
+    /// With vm: the hardware, tdx or snp
+    #[arg(long, value_parser = tee)]
+    pub tee: Option<Tee>,
+    /// With vm: the build of OVMF that the hardware must measure
+    #[arg(long, value_name = "FILE")]
+    pub firmware: Option<PathBuf>,
     /// Allow a move from hardware to a simulated platform, whose root can then read all the state (not measured)
     #[arg(long)]
     pub expose_secrets: bool,
@@ -42,7 +49,7 @@ pub struct LaunchArgs {
     /// The most memory that the enclave may use [default: 1G]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub memory: Option<u64>,
-    /// How many processors the workload may keep busy; 0 for all
+    /// How many processors the workload may keep busy; 0 for all, or for 2 in a VM
     #[arg(long, value_name = "N")]
     pub cpus: Option<u16>,
     /// Put this program, with its libraries, on the workload's PATH, or `none`
@@ -78,6 +85,8 @@ impl LaunchArgs {
         LaunchOptions {
             platform: self.platform,
             simulate: self.simulate,
+            tee: self.tee,
+            firmware: self.firmware,
             expose_secrets: self.expose_secrets,
             runtime: self.runtime,
             pin: self.pin,
@@ -207,6 +216,10 @@ pub fn kind(text: &str) -> Parsed<Kind> {
 fn platform(text: &str) -> Parsed<Platform> {
     let known = Platform::ALL.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(text));
     known.ok_or_else(|| format!("enclaves are launched on {}", Platform::names_with(|_| true)))
+}
+
+fn tee(text: &str) -> Parsed<Tee> {
+    Tee::from_name(text).ok_or("it is tdx or snp".into())
 }
 
 fn unlock(text: &str) -> Parsed<Unlock> {

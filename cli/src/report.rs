@@ -11,11 +11,12 @@ pub fn describe(attested: &Attested) -> (Value, Vec<String>) {
     let mut report = match &attested.proof {
         Proof::Hardware(verdict) => describe_claims(verdict.claims()),
         Proof::Simulated { host } => json!({
-            "platform": "simulated", "measurement": hex::encode(&attested.measurement),
+            "platform": "simulated",
             "report_data": hex::encode(attested.report_data), "debug": false, "tcb_status": null,
             "host": host.to_string(), "launched_on": attested.identity.platform.to_string(),
         }),
     };
+    report["measurement"] = hex::encode(&attested.measurement).into();
     report["evidence"] = terminal::kind_of(attested).into();
     if let Some(cpusvn) = attested.lowest_cpusvn {
         report["lowest_cpusvn"] = cpusvn.to_string().into();
@@ -32,6 +33,7 @@ pub fn describe_claims(claims: &Claims) -> Value {
         "machine": claims.machine.as_ref().map(hex::encode),
     });
     if let Some(tdx) = &claims.tdx {
+        report["mrtd"] = hex::encode(&claims.measurement).into();
         report["rtmr"] = tdx.rtmr.iter().map(hex::encode).collect();
     }
     if let Some(snp) = &claims.snp {

@@ -85,7 +85,7 @@ fn check_backup(backup: &[u8]) -> Option<()> {
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let label = Label { identity: samples::identity(), signed: None }.to_stored();
+    let label = Label::plain(samples::identity()).to_stored();
     let long_name = format!("root/lib/{}", "long".repeat(30));
     let bundle = [
         (EntryType::Regular, "label", &label[..]),

@@ -1,6 +1,6 @@
 //! The questions that a workload sends to its name server. None is looked up here.
 
-use donjon_host::dns::Query;
+use donjon_launcher::dns::Query;
 
 /// A reply has the id and the question of its request, and is not taken for a request itself.
 pub fn check(input: &[u8]) -> Option<()> {

@@ -9,6 +9,7 @@ pub mod documents;
 pub mod elf;
 pub mod erlang;
 pub mod folder;
+pub mod guest;
 mod input;
 pub mod keys;
 #[cfg(feature = "lua")]
@@ -52,6 +53,7 @@ pub const TARGETS: &[Target] = targets![
     elf,
     erlang,
     folder,
+    guest,
     keys,
     messages,
     quotes,

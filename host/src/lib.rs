@@ -1,22 +1,16 @@
-//! The untrusted side: bundles, the launcher and its sandbox, and the multi-user server.
+//! The untrusted side: bundles, how each platform is launched, and the multi-user server.
 //!
 //! Nothing here sees a workload or an owner's key, and nothing here trusts a bundle.
 
 #![deny(clippy::print_stderr, clippy::print_stdout)]
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-compile_error!("enclaves run on Linux on x86-64 only");
-
 pub mod bundle;
-pub mod dns;
-mod frontend;
-pub mod jail;
 pub mod launcher;
 pub mod platforms;
-pub mod sandbox;
 pub mod server;
 pub mod standalone;
 
+use donjon_launcher::{Step, log};
 use donjon_protocol::fault::Fault;
 
 #[derive(Debug, thiserror::Error)]
@@ -34,31 +28,28 @@ pub enum Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Names the step that failed.
-trait Step<T> {
-    fn step(self, step: &'static str) -> Result<T>;
+impl From<donjon_launcher::Error> for Error {
+    fn from(error: donjon_launcher::Error) -> Self {
+        match error {
+            donjon_launcher::Error::Step { step, cause } => Self::Step { step, cause },
+            donjon_launcher::Error::Unusable(why) => Self::Unusable(why),
+            donjon_launcher::Error::Fault(fault) => Self::Fault(fault),
+        }
+    }
 }
 
-impl<T, E: Into<std::io::Error>> Step<T> for std::result::Result<T, E> {
-    fn step(self, step: &'static str) -> Result<T> {
-        self.map_err(|cause| Error::Step { step, cause: cause.into() })
+impl Error {
+    /// What a host tells a client of it.
+    fn into_fault(self) -> Fault {
+        match self {
+            Self::Fault(fault) => fault,
+            other => Fault::host(other),
+        }
     }
 }
 
 fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
-    let thread = std::thread::Builder::new().name(name.into()).stack_size(512 << 10);
-    thread.spawn(work).map(drop).step("start a thread")
-}
-
-/// Unlike `eprintln!`, this does not panic where the log's disk is full or its reader has gone.
-fn log(line: impl std::fmt::Display) {
-    let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{line}\n").as_bytes());
-}
-
-/// An `accept` fails at once for as long as descriptors have run out, so without a pause its
-/// loop would keep a processor busy.
-fn pause_after_failed_accept() {
-    std::thread::sleep(std::time::Duration::from_millis(20));
+    Ok(donjon_launcher::spawn(name, work)?)
 }
 
 /// The program of this name in each folder of `PATH`, with links resolved.

@@ -10,6 +10,7 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 
+use donjon_launcher::frontend::{self, DeadlineStream, Handler};
 use donjon_local_files::At;
 use donjon_protocol::crypto::{Nonce, PublicKey};
 use donjon_protocol::fault::Fault;
@@ -19,9 +20,7 @@ use parking_lot::Mutex;
 
 use self::restore::StagedRestore;
 use crate::bundle::{Label, Tree, pinned};
-pub use crate::frontend::await_hangup;
-use crate::frontend::{self, DeadlineStream, Handler};
-use crate::launcher::{EnclaveSupervisor, Launcher, Quota, SealedFolder};
+use crate::launcher::{Launcher, Quota, SealedFolder, SupervisedBundle};
 use crate::{Error, Result};
 
 /// The names, in an enclave's folder, of the label of its bundle and of its sealed state.
@@ -33,7 +32,7 @@ pub struct StandaloneHost {
     label: Label,
     tree: Tree,
     /// A restore replaces it.
-    supervisor: Mutex<Arc<EnclaveSupervisor>>,
+    supervisor: Mutex<Arc<SupervisedBundle>>,
     /// Held throughout a restore.
     restoring: Mutex<()>,
     /// Whether it has been stopped for good. Held while the enclave is stopped or replaced.
@@ -60,7 +59,7 @@ impl StandaloneHost {
         pinned::keep_for_launch(&folder, &label, &tree, &Quota::unlimited())?;
         donjon_local_files::save(&folder.join(LABEL), &label)?;
         let supervisor =
-            EnclaveSupervisor::start(launcher, label.clone(), tree.clone(), sealed)?.into();
+            SupervisedBundle::start(launcher, label.clone(), tree.clone(), sealed)?.into();
         let socket = bind(&folder).at("listen in", &folder)?;
         let host = Arc::new(Self {
             launcher: launcher.clone(),
@@ -90,7 +89,7 @@ impl StandaloneHost {
         Ok(host)
     }
 
-    fn supervisor(&self) -> Arc<EnclaveSupervisor> {
+    fn supervisor(&self) -> Arc<SupervisedBundle> {
         self.supervisor.lock().clone()
     }
 
@@ -124,7 +123,7 @@ impl StandaloneHost {
         let (_one_at_a_time, mut source) =
             (self.restoring.lock(), DeadlineStream::for_upload(client));
         let identity = &self.label.identity;
-        if source.receive_label(order.label)?.identity != *identity {
+        if source.receive_label::<Label>(order.label)?.identity != *identity {
             return Err(Fault::failed(
                 "this host runs another bundle, by `donjon launch`; add --out BUNDLE, have its \
                  operator launch that, and then restore again",
@@ -143,7 +142,7 @@ impl StandaloneHost {
         let placed = incoming.put_in_place();
         let started =
             SealedFolder::open(&self.folder.join(SEALED), Quota::unlimited()).and_then(|sealed| {
-                EnclaveSupervisor::start(
+                SupervisedBundle::start(
                     &self.launcher,
                     self.label.clone(),
                     self.tree.clone(),
@@ -224,7 +223,7 @@ impl Handler for SocketHandler {
                 return host.check_name(name).map(|()| Some(host.status()));
             }
             Task::Restore(order) => {
-                return host.restore(order, client).map(Some).map_err(frontend::as_fault);
+                return host.restore(order, client).map(Some).map_err(Error::into_fault);
             }
             Task::Restored(name, id) => {
                 host.check_name(name)?;

@@ -4,7 +4,7 @@ use anyhow::{Result, bail, ensure};
 use donjon_admin::{Opening, local_token};
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::grant::{Grant, Operation, Permit};
-use donjon_protocol::identity::{Kind, Name};
+use donjon_protocol::identity::{Kind, Name, Unlock};
 use donjon_protocol::session::Request;
 use donjon_session::Error;
 use donjon_session::record::{Location, Record, Token, roster_path};
@@ -45,7 +45,10 @@ pub fn connect(
     let mut enclave = owner.enclave_with(name, record)?;
     let (session, _) = enclave.attest()?;
     enclave.record.save(&owner.home, name)?;
-    match enclave.open(Opening::Never) {
+    // An owner who has not asked for `--unlock owner` expects no further step after a reboot.
+    let attested = session.attested();
+    let is_implied = !attested.has_sealing_key && attested.identity.unlock == Unlock::Platform;
+    match enclave.open(if is_implied { Opening::Routine } else { Opening::Never }) {
         // The enclave is locked. Its address is saved all the same, and the message names `unlock`.
         Err(Error::Enclave(fault)) if fault.kind == donjon_protocol::fault::FaultKind::Failed => {
             owner.notice(fault.message)

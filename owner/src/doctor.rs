@@ -1,13 +1,12 @@
 //! What this machine has, and lacks, to pack and launch for each platform.
 
 use donjon_host::platforms::Finding;
-use donjon_protocol::evidence::{EvidenceKind, Tee};
 use donjon_protocol::identity::Platform;
 
 use crate::{Owner, platforms};
 
 pub struct Diagnosis {
-    /// Each with the name of the platform, or of the hardware, that it is about.
+    /// Each with the name of the platform that it is about.
     pub findings: Vec<(String, Finding)>,
     /// Whether the default platform has all that it needs.
     pub can_run_enclaves: bool,
@@ -22,13 +21,6 @@ pub fn examine(owner: &Owner) -> Diagnosis {
             diagnosis.can_run_enclaves &= !(is_fatal && platform.is_default());
             diagnosis.findings.push((platform.to_string(), finding));
         }
-    }
-    let is_launched = |tee| Platform::ALL.iter().any(|it| it.can_give(EvidenceKind::Hardware(tee)));
-    for tee in Tee::ALL.into_iter().filter(|tee| !is_launched(*tee)) {
-        let missing = "launching there is not built; `donjon verify` judges its evidence anywhere";
-        diagnosis
-            .findings
-            .push((tee.to_string(), Finding::essential("launch", Err(missing.into()))));
     }
     diagnosis
 }

@@ -73,8 +73,11 @@ pub fn supersede(
     earlier.into_iter().for_each(|earlier| tell_what_is_dropped(owner, earlier, &bundle.packed));
     let current =
         record.packed.replace(bundle.packed.clone()).filter(|_| record.place != Location::Unknown);
-    record.superseded =
-        record.superseded.take().or(current).filter(|it| it.identity != bundle.packed.identity);
+    record.superseded = record
+        .superseded
+        .take()
+        .or(current)
+        .filter(|it| it.measurement != bundle.packed.measurement);
     Ok(bundle)
 }
 
@@ -114,6 +117,11 @@ pub fn replace_bundle(
             "`{name}` is this machine's system store; \
              give these options to `donjon system install --name {name}`"
         ),
+        (Location::Connected(_) | Location::Unknown, None)
+            if before.packed.as_ref().is_some_and(packing::boots_from_disk) =>
+        {
+            bail!("`{name}` boots from a disk; add --disk-image FILE, and have the VM boot that")
+        }
         (Location::Connected(_) | Location::Unknown, None) => {
             bail!(
                 "`{name}` is started by its host; add --out BUNDLE, and have the host launch that. \

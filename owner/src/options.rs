@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use donjon_admin::workload::Workload;
 use donjon_protocol::crypto::PublicKey;
+use donjon_protocol::evidence::Tee;
 use donjon_protocol::identity::{Platform, Unlock};
 use donjon_protocol::network::{Destination, Ports};
 use donjon_session::record::Trust;
@@ -19,6 +20,10 @@ use crate::{Owner, loading};
 pub struct LaunchOptions {
     pub platform: Option<Platform>,
     pub simulate: bool,
+    pub tee: Option<Tee>,
+    pub firmware: Option<PathBuf>,
+    /// Whether the bundle is to boot from a disk, as with `--disk-image`.
+    pub from_disk: bool,
     pub expose_secrets: bool,
     pub runtime: Option<PathBuf>,
     pub pin: Option<PathBuf>,

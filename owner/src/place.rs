@@ -11,29 +11,31 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_admin::{Enclave, Opening};
-use donjon_host::jail::WEAK_SANDBOX_VARIABLE;
 use donjon_host::launcher::HostKey;
+use donjon_host::platforms::KVM_VARIABLE;
 use donjon_host::standalone::{LABEL, SEALED};
+use donjon_launcher::jail::WEAK_SANDBOX_VARIABLE;
 use donjon_local_files::At;
 use donjon_protocol::control::Phase;
-use donjon_protocol::crypto::Secret;
+use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::hosting::{EnclaveStatus, Task};
 use donjon_protocol::identity::Name;
 use donjon_session::host_client::HostClient;
-use donjon_session::record::{Location, Record, Trust};
+use donjon_session::record::{Location, Packed, Record, Trust};
 use donjon_session::{Address, Error, Session};
 
 use crate::Owner;
-use crate::packing::Bundle;
+use crate::packing::{Bundle, boots_from_disk};
 
 /// What the process behind a local `start` prints once it listens.
 pub const READY: &str = "ready";
 
 /// The owner's environment may hold secrets, so a process of the host's gets next to none of it.
 pub fn host_process(program: impl AsRef<OsStr>, home: &Path) -> Command {
-    let kept = ["PATH", WEAK_SANDBOX_VARIABLE].map(|it| Some((it, std::env::var_os(it)?)));
+    let kept =
+        ["PATH", WEAK_SANDBOX_VARIABLE, KVM_VARIABLE].map(|it| Some((it, std::env::var_os(it)?)));
     let mut command = Command::new(program);
     command.env_clear().envs(kept.into_iter().flatten()).env("DONJON_HOME", home).current_dir("/");
     command
@@ -43,6 +45,13 @@ pub fn host_process(program: impl AsRef<OsStr>, home: &Path) -> Command {
 pub fn trust_this_host(owner: &Owner, trust: &mut Trust) -> Result<()> {
     trust.simulated_host = Some(HostKey::load_or_make(&owner.home)?.public());
     Ok(())
+}
+
+/// The key that a host must show before it gets an order. A VM on hardware that is its own host has
+/// no lasting one.
+pub fn expected_host(trust: &Trust, packed: Option<&Packed>) -> Option<PublicKey> {
+    let has_none = packed.is_some_and(|it| it.evidence.is_hardware() && boots_from_disk(it));
+    trust.simulated_host.filter(|_| !has_none)
 }
 
 pub fn of_system_store(name: &Name) -> Location {
@@ -59,6 +68,9 @@ pub fn launch(owner: &Owner, name: &Name, record: &Record, bundle: &Bundle) -> R
         Location::Served(address) => launch_on(owner, address, &record.trust, bundle).map(drop),
         place if *place == of_system_store(name) => bail!(
             "`{name}` is this machine's system store; `donjon system install --name {name}` starts it"
+        ),
+        _ if boots_from_disk(&bundle.packed) => bail!(
+            "`{name}` boots from a disk; start or reset its VM, and then run `donjon connect`"
         ),
         Location::Connected(_) | Location::Unknown => bail!(
             "`{name}` is started on its host, with `donjon launch BUNDLE`; \
@@ -174,7 +186,8 @@ pub fn order_with_bundle(
     let (host_client, key) = (owner.host_client(&Address::parse(address))?, owner.owner_key()?);
     let (label, file) = (bundle.label.to_stored(), || bundle.to_temporary_file(owner));
     let progress = owner.console.progress("sending the runtime");
-    host_client.order_with_bundle(&key, trust.simulated_host, task, &label, file, progress)
+    let host = expected_host(trust, Some(&bundle.packed));
+    host_client.order_with_bundle(&key, host, task, &label, file, progress)
 }
 
 /// Starts this machine's launcher for the enclave, and gives the pipe from it.
@@ -260,7 +273,11 @@ pub fn order(owner: &Owner, name: &Name, record: &Record, task: Task) -> Result<
     }
     let host_client = owner.host_client(&record.address(&owner.home, name)?)?;
     Ok(while_stopping(owner, name, || {
-        host_client.command(enclave.key(), record.trust.simulated_host, task)
+        host_client.command(
+            enclave.key(),
+            expected_host(&record.trust, record.packed.as_ref()),
+            task,
+        )
     })?)
 }
 

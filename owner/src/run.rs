@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use donjon_admin::workload::{CodeKind, Workload};
-use donjon_host::launcher::{Instance, Launcher, Setup};
+use donjon_host::launcher::Launcher;
 use donjon_session::record::Trust;
 use donjon_session::{Error, Handshake, Session};
 
@@ -39,9 +39,9 @@ pub fn in_fresh_enclave<T>(
 
     place::trust_this_host(owner, &mut trust)?;
     let launcher = Launcher { executable: owner.launcher.clone(), ..Launcher::new(&owner.home)? };
-    let setup = Setup::new(&launcher, &bundle.label, &bundle.tree)?;
+    let setup = launcher.set_up(&bundle.label, &bundle.tree)?;
     let has_scratch = setup.scratch.is_some();
-    let instance = Instance::start(&launcher, setup, None)?;
+    let instance = launcher.start(setup, None)?;
     let socket = instance.connect().map_err(|error| Error::Lost(error.to_string()));
     let result = socket.and_then(|socket| attest_and_work(socket.into(), &trust));
     // An enclave that has hung up is probably exiting, and its exit status will say why.

@@ -76,7 +76,8 @@ fn a_program_packs_what_the_command_measures() {
     let machine = Machine::default();
     let ((owner, _), name) = (owner_of(&machine), "store".parse().unwrap());
     let out = machine.path("bundle");
-    let pack = |launch| lifecycle::pack(&owner, Some(Kind::Keys), &name, &launch, Path::new(&out));
+    let out = lifecycle::PackOutputs { bundle: Some(Path::new(&out)), disk: None };
+    let pack = |launch| lifecycle::pack(&owner, Some(Kind::Keys), &name, &launch, &out);
     let packed = pack(LaunchOptions::default()).unwrap().packed.unwrap();
     assert_eq!(machine.line("measure bundle").ok(), hex::encode(&**packed.measurement));
 

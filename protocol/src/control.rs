@@ -2,6 +2,8 @@
 //!
 //! The launcher writes [`Notice`]s to the enclave's standard input. The first connection that it
 //! announces carries [`Ask`]s, each answered by one [`Reply`]. Neither side trusts the other.
+//!
+//! In a VM this is spoken twice: by the core to the VM's init, and by init to the host's launcher.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -11,20 +13,32 @@ use minicbor::{Decode, Encode};
 use crate::cluster::Roster;
 use crate::crypto::{Nonce, Secret, Signed};
 use crate::encoding::Bytes;
-use crate::evidence::{Evidence, ReportData};
+use crate::evidence::{CpuSvn, Evidence, ReportData};
 use crate::fault::Fault;
 use crate::identity::Name;
+use crate::network::Transport;
 
 /// The most that one `Read`, `Write` or `Replace` carries.
 pub const MAX_TRANSFER: usize = 4 << 20;
 pub const MAX_CONTROL_MESSAGE: usize = MAX_TRANSFER + 4096;
+pub const MAX_SEALED_FILES: usize = 16_384;
 /// How long an enclave has to seal its state and exit, once its workload has ended.
 pub const SHUTDOWN_GRACE: Duration = Duration::from_secs(10);
 
+pub fn is_sealed_file_name(name: &str) -> bool {
+    let plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    (1..=64).contains(&name.len()) && name.bytes().all(plain)
+}
+
+/// What a VM's init puts before each line that it writes to the serial port.
+pub const GUEST_MARK: &str = "donjon-guest: ";
+/// The name of the virtio port on which a VM gets its notices.
+pub const NOTICE_PORT: &str = "donjon";
+
 #[derive(Debug, Encode, Decode)]
 pub enum Notice {
-    /// A connection waits. On `process` its descriptor comes with this notice. Under Gramine,
-    /// which takes no descriptors, the enclave dials a loopback port and sends the ticket.
+    /// A connection waits. On `process` its descriptor comes with this notice. An enclave that
+    /// takes no descriptors dials a port of the host's loopback, and sends the ticket.
     #[n(0)]
     Connection(#[n(0)] Option<DialBack>),
     /// Shut down in good order. The host could as well kill the enclave.
@@ -80,10 +94,10 @@ pub struct DialBack {
 
 #[derive(Debug, Encode, Decode)]
 pub enum Ask {
-    /// Simulated evidence. Hardware enclaves never ask.
+    /// Evidence that carries this data. A host's is simulated, so on hardware it is never asked.
     #[n(0)]
     Evidence(#[cbor(n(0), with = "minicbor::bytes")] ReportData),
-    /// A simulated sealing key. Hardware enclaves never ask.
+    /// A sealing key. A host's is simulated, so on hardware it is never asked.
     #[n(1)]
     SealingKey,
     /// The loopback port of a name server. Its answers are as trustworthy as any DNS.
@@ -205,6 +219,14 @@ pub enum Ask {
     /// had to be killed.
     #[n(50)]
     Unsaved(#[n(0)] Fault),
+    /// Asks a VM's init for the sealing key of earlier firmware.
+    #[n(60)]
+    EarlierKey(#[n(0)] CpuSvn),
+    /// Opens a port of the host's, if it is allowed, and leads it to the same port of the VM.
+    #[n(61)]
+    Publish(#[n(0)] Transport, #[n(1)] SocketAddr),
+    #[n(62)]
+    Unpublish(#[n(0)] Transport, #[n(1)] SocketAddr),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -269,4 +291,10 @@ pub enum Reply {
     Bytes(#[n(0)] Bytes),
     #[n(7)]
     Space(#[n(0)] u64),
+    /// A sealing key, with the version of the firmware that it is for.
+    #[n(8)]
+    VersionedKey(#[n(0)] Secret, #[n(1)] CpuSvn),
+    /// A sealing key that is lost when the VM ends.
+    #[n(9)]
+    KeyOfBoot(#[n(0)] Secret),
 }

@@ -1,12 +1,13 @@
 //! Evidence, and how it is tied to one connection and one signing key.
 
 mod measurement;
+pub mod tpm;
 
 use std::fmt;
 
 use minicbor::{Decode, Encode};
 
-pub use self::measurement::{EvidenceKind, Measurement, Tee};
+pub use self::measurement::{EvidenceKind, Measurement, SNP_GUEST_POLICY, TdxMachine, Tee};
 use crate::crypto::{Digest, PublicKey, Signed, Statement};
 use crate::encoding::Bytes;
 use crate::identity::{Identity, Name};
@@ -39,6 +40,9 @@ pub enum Evidence {
     /// A hardware quote.
     #[n(1)]
     Quote(#[n(0)] Bytes),
+    /// A quote from the TPM of a VM that no hardware protects. It is simulated evidence too.
+    #[n(2)]
+    Tpm(#[n(0)] Box<tpm::TpmQuote>),
 }
 
 #[derive(Clone, Debug, Encode, Decode)]
@@ -69,7 +73,8 @@ pub struct Attestation {
     pub lowest_cpusvn: Option<CpuSvn>,
 }
 
-/// The security versions of an SGX processor's microcode and firmware, a byte for each part.
+/// The security versions of a processor's microcode and firmware, a byte for each part. SEV-SNP's
+/// TCB version fills the first eight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 #[cbor(transparent)]
 pub struct CpuSvn(#[cbor(n(0), with = "minicbor::bytes")] pub [u8; 16]);
@@ -125,15 +130,25 @@ pub struct Endorsement {
     /// When the owner chose the measurement, in milliseconds of Unix time.
     #[n(3)]
     pub serial: u64,
+    /// The hardware that the measurement is of, unless that is SGX.
+    #[n(4)]
+    pub hardware: Option<EvidenceKind>,
+    /// On TDX, the VM that the owner has accepted.
+    #[n(5)]
+    pub machine: Option<TdxMachine>,
 }
 
 impl Endorsement {
-    /// Gives `None` if the measurement is malformed. The only hardware that this format can name is
-    /// SGX.
+    /// What [`Self::hardware`] holds for evidence of this kind.
+    pub fn hardware_for(evidence: EvidenceKind) -> Option<EvidenceKind> {
+        Some(evidence).filter(|it| it.is_hardware() && *it != EvidenceKind::Hardware(Tee::Sgx))
+    }
+
+    /// Gives `None` if the measurement is malformed.
     pub fn expected_measurement(&self) -> Option<Measurement> {
         let kind = match self.simulated_host {
             Some(_) => EvidenceKind::Simulated,
-            None => EvidenceKind::Hardware(Tee::Sgx),
+            None => self.hardware.unwrap_or(EvidenceKind::Hardware(Tee::Sgx)),
         };
         Measurement::from_bytes(kind, &self.measurement)
     }

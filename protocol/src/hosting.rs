@@ -13,6 +13,8 @@ use crate::fault::Fault;
 use crate::identity::Name;
 
 pub const MAX_HOST_MESSAGE: usize = 16 << 10;
+/// Where a VM that has no launcher takes these requests.
+pub const DISK_SESSION_PORT: u16 = 7400;
 
 /// The client's first message.
 #[derive(Debug, Encode, Decode)]
@@ -145,6 +147,9 @@ pub struct ResourceUsage {
     /// The size of its sealed folder.
     #[n(2)]
     pub disk: u64,
+    /// If `memory` is that of a whole VM, the most that it can come to.
+    #[n(3)]
+    pub memory_limit: Option<u64>,
 }
 
 impl EnclaveStatus {

@@ -18,6 +18,8 @@ pub enum Platform {
     Process,
     #[n(1)]
     Sgx,
+    #[n(2)]
+    Vm,
 }
 
 /// What a platform can do. There is no default, so a new platform has to answer every question.
@@ -25,15 +27,17 @@ pub enum Platform {
 pub struct Capabilities {
     /// Whether a workload gets processes, mounts and a network of its own, apart from the core.
     pub starts_programs: bool,
-    /// Whether the launcher can pass descriptors to the enclave. Rings in shared memory and the
+    /// Whether the enclave boots a kernel of its own, on processors of its own.
+    pub boots_kernel: bool,
+    /// Whether the host can pass descriptors to the enclave. Rings in shared memory and the
     /// host's UNIX sockets need that.
     pub takes_descriptors: bool,
     /// The hardware that can vouch for an enclave there. Without any, evidence is always simulated.
-    pub hardware: Option<Tee>,
+    pub hardware: &'static [Tee],
 }
 
 impl Platform {
-    pub const ALL: [Self; 2] = [Self::Process, Self::Sgx];
+    pub const ALL: [Self; 3] = [Self::Process, Self::Vm, Self::Sgx];
 
     /// Whether an enclave gets this one if its owner names none.
     pub fn is_default(self) -> bool {
@@ -42,13 +46,23 @@ impl Platform {
 
     pub fn capabilities(self) -> Capabilities {
         match self {
-            Self::Process => {
-                Capabilities { starts_programs: true, takes_descriptors: true, hardware: None }
-            }
+            Self::Process => Capabilities {
+                starts_programs: true,
+                boots_kernel: false,
+                takes_descriptors: true,
+                hardware: &[],
+            },
+            Self::Vm => Capabilities {
+                starts_programs: true,
+                boots_kernel: true,
+                takes_descriptors: false,
+                hardware: &[Tee::Tdx, Tee::Snp],
+            },
             Self::Sgx => Capabilities {
                 starts_programs: false,
+                boots_kernel: false,
                 takes_descriptors: false,
-                hardware: Some(Tee::Sgx),
+                hardware: &[Tee::Sgx],
             },
         }
     }
@@ -57,7 +71,7 @@ impl Platform {
     pub fn can_give(self, evidence: EvidenceKind) -> bool {
         match evidence {
             EvidenceKind::Simulated => true,
-            EvidenceKind::Hardware(tee) => self.capabilities().hardware == Some(tee),
+            EvidenceKind::Hardware(tee) => self.capabilities().hardware.contains(&tee),
         }
     }
 
@@ -72,6 +86,7 @@ impl fmt::Display for Platform {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Process => "process",
+            Self::Vm => "vm",
             Self::Sgx => "sgx",
         })
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 pub use donjon_protocol::evidence::Tee;
-use donjon_protocol::evidence::{EvidenceKind, Measurement};
+use donjon_protocol::evidence::{EvidenceKind, Measurement, TdxMachine};
 
 /// The contents of a quote. Believe them only when they come from a [`Verdict`](crate::Verdict).
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,12 +26,19 @@ pub struct Claims {
 }
 
 impl Claims {
-    /// Every register that describes the code: on TDX, the RTMRs as well as MRTD.
-    pub fn full_measurement(&self) -> Measurement {
-        let rtmr = self.tdx.iter().flat_map(|tdx| tdx.rtmr.as_flattened());
-        let registers = Vec::from_iter(self.measurement.iter().chain(rtmr).copied());
-        Measurement::from_bytes(EvidenceKind::Hardware(self.platform), &registers)
+    /// The registers that describe the code. On TDX those are RTMR1 and RTMR2.
+    pub fn code_measurement(&self) -> Measurement {
+        let registers =
+            self.tdx.as_ref().map_or(&*self.measurement, |it| it.rtmr[1..3].as_flattened());
+        Measurement::from_bytes(EvidenceKind::Hardware(self.platform), registers)
             .expect("a parsed quote has the registers of its kind")
+    }
+
+    pub fn tdx_machine(&self) -> Option<TdxMachine> {
+        Some(TdxMachine {
+            mrtd: *self.measurement.first_chunk()?,
+            rtmr0: self.tdx.as_ref()?.rtmr[0],
+        })
     }
 
     pub(crate) fn new(
@@ -81,7 +88,10 @@ impl TdxClaims {
 pub struct SnpClaims {
     /// The privilege level, 0 to 3, at which the guest asked for the report.
     pub vmpl: u32,
+    /// The lowest of the reported, the committed and the launch version.
     pub tcb: SnpTcb,
+    /// The bits that the host has launched the guest with.
+    pub guest_policy: u64,
 }
 
 /// The security patch level of each part of an AMD platform.

@@ -2,12 +2,15 @@
 
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::evidence::{
-    Attestation, Binding, CpuSvn, Evidence, EvidenceKind, Measurement, ReportData, report_data,
+    Attestation, Binding, CpuSvn, Evidence, EvidenceKind, Measurement, ReportData, SimulatedReport,
+    report_data,
 };
 use donjon_protocol::identity::Identity;
 use jiff::Timestamp;
 
-use crate::{Collateral, FailedCheck, Policy, Quote, Reason, Refusal, Verdict, verify};
+use crate::{
+    Claims, Collateral, FailedCheck, Policy, Quote, Reason, Refusal, Verdict, guest, tpm, verify,
+};
 
 #[derive(Clone, Default)]
 pub struct Expectation {
@@ -19,6 +22,10 @@ pub struct Expectation {
     pub measurement: Option<Measurement>,
     /// What that measurement stands for, so that a refusal can say what differs.
     pub identity: Option<Identity>,
+    /// On TDX, the values that the owner has computed or endorsed. The policy's apply too, and each
+    /// register needs a value from one of the two.
+    pub mrtd: Option<[u8; 48]>,
+    pub rtmr0: Option<[u8; 48]>,
 }
 
 #[derive(Clone, Debug)]
@@ -28,6 +35,10 @@ pub enum Proof {
 }
 
 impl Proof {
+    pub fn claims(&self) -> Option<&Claims> {
+        if let Self::Hardware(verdict) = self { Some(verdict.claims()) } else { None }
+    }
+
     pub fn kind(&self) -> EvidenceKind {
         match self {
             Self::Simulated { .. } => EvidenceKind::Simulated,
@@ -47,6 +58,9 @@ pub struct Attested {
     pub proof: Proof,
     /// See [`Attestation::lowest_cpusvn`].
     pub lowest_cpusvn: Option<CpuSvn>,
+    /// If not, it is locked after each boot of its VM. That is so on TDX, and in a simulation that
+    /// has no launcher.
+    pub has_sealing_key: bool,
     pub notes: Vec<String>,
 }
 
@@ -59,20 +73,23 @@ pub fn verify_enclave(
     at: Timestamp,
 ) -> Result<Attested, Refusal> {
     let Attestation { evidence, identity, key, lowest_cpusvn } = attestation;
+    // A VM has to show what it has booted, and nothing else can.
+    let boots_kernel = identity.platform.capabilities().boots_kernel;
+    let simulated = |host: PublicKey, report: Option<SimulatedReport>| {
+        check_simulated_host(&host, expected)?;
+        let forged = Reason::new(FailedCheck::Signature, "the simulated evidence is forged");
+        let SimulatedReport { measurement, report_data } = report.ok_or(forged)?;
+        let note = "the evidence is simulated: it proves nothing against the host's root or kernel";
+        let (measurement, proof) = (Measurement::Simulated(measurement), Proof::Simulated { host });
+        Ok::<_, Reason>((measurement, report_data, proof, vec![note.into()]))
+    };
     let (measurement, found_data, proof, mut notes) = match evidence {
         Evidence::Simulated { host, report } => {
-            check_simulated_host(host, expected)?;
             let report = report.verify(host).ok().filter(|it| it.measurement == identity.digest());
-            let report = report
-                .ok_or(Reason::new(FailedCheck::Signature, "the simulated evidence is forged"))?;
-            let note =
-                "the evidence is simulated: it proves nothing against the host's root or kernel";
-            (
-                Measurement::Simulated(report.measurement),
-                report.report_data,
-                Proof::Simulated { host: *host },
-                vec![note.into()],
-            )
+            simulated(*host, report.filter(|_| !boots_kernel))?
+        }
+        Evidence::Tpm(quote) => {
+            simulated(tpm::host_of(quote), tpm::read(quote, identity).filter(|_| boots_kernel))?
         }
         Evidence::Quote(quote) => {
             let quote = Quote::parse(quote)
@@ -80,10 +97,10 @@ pub fn verify_enclave(
             let collateral = collateral
                 .ok_or(Reason::new(FailedCheck::Collateral, "the quote has no collateral"))?;
             // The measurement is judged below, where a refusal can say more.
-            let policy = expected.policy.expecting(&quote.unverified_claims().measurement);
+            let policy = expected.policy.for_enclave(quote.unverified_claims());
             let verdict = verify(&quote, collateral, &policy, at)?;
             let (claims, notes) = (verdict.claims().clone(), verdict.notes().to_vec());
-            (claims.full_measurement(), claims.report_data, Proof::Hardware(verdict.into()), notes)
+            (claims.code_measurement(), claims.report_data, Proof::Hardware(verdict.into()), notes)
         }
     };
     if found_data != report_data(binding, key, identity, *lowest_cpusvn) {
@@ -94,8 +111,18 @@ pub fn verify_enclave(
     }
     check_platform(measurement.kind(), identity)?;
     check_measurement(&measurement, identity, expected)?;
+    let policy = &expected.policy;
+    let is_code_judged = expected.measurement.is_some()
+        || !listed_measurements(policy, &measurement).is_empty()
+        || [1, 2].into_iter().all(|index| !policy.rtmr(index).is_empty());
+    if let Some(claims) = proof.claims() {
+        let reasons = guest::check(claims, expected, is_code_judged);
+        if !reasons.is_empty() {
+            return Err(Refusal::new(Some(claims.clone()), reasons));
+        }
+    }
     notes.extend(lowest_cpusvn.map(|it| check_lowest_cpusvn(it, &expected.policy)).transpose()?);
-    if expected.measurement.is_none() && expected.policy.measurements().is_empty() {
+    if !is_code_judged {
         notes.push(format!(
             "the measurement was not judged, so this could be any code, and its identity is only \
              its own word; to insist on this one: measurements = [\"{measurement}\"]"
@@ -106,6 +133,10 @@ pub fn verify_enclave(
         key: *key,
         measurement: measurement.to_bytes(),
         report_data: found_data,
+        has_sealing_key: match evidence {
+            Evidence::Tpm(quote) => quote.launcher.is_some(),
+            _ => proof.kind().has_sealing_key(),
+        },
         proof,
         lowest_cpusvn: *lowest_cpusvn,
         notes,
@@ -177,16 +208,34 @@ fn check_measurement(
         }
         return Err(reason.fix("have the host launch the bundle that you packed"));
     }
-    let listed = expected.policy.measurements();
-    if !listed.is_empty() && !listed.contains(&found.to_bytes()) {
-        let listed: Vec<_> = listed.iter().map(hex::encode).collect();
-        let line = format!("{:?}", [listed.clone(), vec![found.to_string()]].concat());
+    let listed = listed_measurements(&expected.policy, found);
+    if !listed.is_empty() && !listed.contains(&found.to_string()) {
+        let all = expected.policy.measurements().iter().map(hex::encode);
+        let line = format!("{:?}", Vec::from_iter(all.chain([found.to_string()])));
         return Err(reason()
             .expected(listed.join(" or "))
             .found(found)
             .accepted_by("measurements", line));
     }
     Ok(())
+}
+
+/// What the evidence says that it measures, before any of it is checked.
+pub fn unverified_measurement(attestation: &Attestation) -> Option<Vec<u8>> {
+    let Attestation { evidence, identity, .. } = attestation;
+    Some(match evidence {
+        Evidence::Simulated { .. } => identity.digest().0.into(),
+        Evidence::Tpm(quote) => tpm::read(quote, identity)?.measurement.0.into(),
+        Evidence::Quote(quote) => {
+            Quote::parse(quote).ok()?.unverified_claims().code_measurement().to_bytes()
+        }
+    })
+}
+
+/// In hex. On TDX the policy's list also holds MRTDs, which say nothing about the code.
+fn listed_measurements(policy: &Policy, found: &Measurement) -> Vec<String> {
+    let mrtds = if let Measurement::Tdx { .. } = found { policy.mrtds() } else { Vec::new() };
+    policy.measurements().iter().filter(|it| !mrtds.contains(it)).map(hex::encode).collect()
 }
 
 fn differences(own: &Identity, theirs: &Identity) -> Vec<String> {

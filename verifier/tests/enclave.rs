@@ -7,7 +7,7 @@ use donjon_protocol::evidence::{
 };
 use donjon_protocol::identity::{Identity, Kind, Limits, Platform, Unlock};
 use donjon_test_authority::{Amd, Intel};
-use donjon_verifier::{Attested, Expectation, Policy, Quote, Refusal, verify, verify_enclave};
+use donjon_verifier::{Attested, Expectation, Policy, Refusal, verify_enclave};
 use jiff::Timestamp;
 
 const BINDING: Binding = Binding([7; 32]);
@@ -28,7 +28,7 @@ fn attest(tee: Tee, platform: Platform, own: Option<Measurement>) -> Result<Atte
         unlock: Unlock::Platform,
     };
     let data: ReportData = report_data(&BINDING, &key, &identity, None);
-    let (intel, amd) = (Intel::new(), Amd::new());
+    let (intel, amd) = (Intel::new().rtmr([[0; 48]; 4]), Amd::new());
     let (quote, collateral, policy) = match tee {
         Tee::Sgx => (intel.quote(MRENCLAVE, data), intel.collateral(), intel.policy_line()),
         Tee::Tdx => (intel.td_quote([1; 48], data), intel.td_collateral(), intel.policy_line()),
@@ -44,10 +44,11 @@ fn attest(tee: Tee, platform: Platform, own: Option<Measurement>) -> Result<Atte
 #[test]
 fn a_quote_from_another_platform_than_the_enclave_names_is_refused() {
     for (tee, platform) in Tee::ALL.into_iter().flat_map(|tee| Platform::ALL.map(|it| (tee, it))) {
+        let is_right = platform == if tee == Tee::Sgx { Platform::Sgx } else { Platform::Vm };
         match attest(tee, platform, None) {
-            Ok(_) => assert_eq!((tee, platform), (Tee::Sgx, Platform::Sgx)),
+            Ok(_) => assert!(is_right, "{tee} on {platform}"),
             Err(refusal) => {
-                assert_ne!((tee, platform), (Tee::Sgx, Platform::Sgx), "{refusal}");
+                assert!(!is_right, "{refusal}");
                 assert!(refusal.to_string().contains(&format!("a quote of {tee}")), "{refusal}");
             }
         }
@@ -63,19 +64,8 @@ fn the_same_bytes_in_another_kind_of_evidence_are_another_measurement() {
 }
 
 #[test]
-fn the_measurement_of_a_trust_domain_covers_more_than_its_firmware() {
-    let intel = Intel::new();
-    let quote = Quote::parse(&intel.td_quote([1; 48], [2; 64])).unwrap();
-    let policy = Policy::parse(&intel.policy_line()).unwrap();
-    let verdict = verify(&quote, &intel.td_collateral(), &policy, Timestamp::now()).unwrap();
-    let rtmr = Box::new([4, 5, 6, 7].map(|fill| [fill; 48]));
-    assert_eq!(verdict.claims().full_measurement(), Measurement::Tdx { mrtd: [1; 48], rtmr });
-    assert_eq!(Measurement::from_bytes(EvidenceKind::Hardware(Tee::Tdx), &[1; 48]), None);
-}
-
-#[test]
 fn a_measurement_is_read_only_from_exactly_its_registers() {
-    let hardware = [(Tee::Sgx, 32), (Tee::Tdx, 240), (Tee::Snp, 48)];
+    let hardware = [(Tee::Sgx, 32), (Tee::Tdx, 96), (Tee::Snp, 48)];
     let hardware = hardware.map(|(tee, size)| (EvidenceKind::Hardware(tee), size));
     for (kind, size) in hardware.into_iter().chain([(EvidenceKind::Simulated, 32)]) {
         assert_eq!(decode::<EvidenceKind>(&encode(&kind)).unwrap(), kind);

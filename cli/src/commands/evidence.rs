@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use anyhow::Result;
-use donjon_owner::packing;
+use donjon_owner::packing::{self, Prediction};
 use donjon_protocol::identity::Name;
 use donjon_session::document::{Document, DocumentBody};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::context::Context;
 use crate::output::OutputFile;
@@ -23,10 +23,28 @@ pub fn attest(context: &Context, name: &Name, out: &Path) -> Result<()> {
 }
 
 pub fn measure(context: &Context, path: &Path) -> Result<()> {
-    let (identity, measurement) = packing::measure(context, path)?;
-    let (measurement, evidence) = (measurement.to_string(), &measurement.kind().to_string());
-    notice(terminal::summary(&identity, evidence));
-    let mut report = json!({ "measurement": measurement, "platform": identity.platform.to_string(), "evidence": evidence });
+    let (identity, prediction) = packing::measure(context, path)?;
+    notice(terminal::summary(&identity, prediction.measurement.kind()));
+    let mut report = json!({ "platform": identity.platform.to_string() });
     add_identity(&mut report, &identity);
-    context.report(report, measurement)
+    report_prediction(context, report, &prediction)
+}
+
+/// Only the measurement goes to standard output, so that a script can take it from there.
+pub fn report_prediction(
+    context: &Context,
+    mut report: Value,
+    prediction: &Prediction,
+) -> Result<()> {
+    let Prediction { measurement, mrtd } = prediction;
+    report["measurement"] = measurement.to_string().into();
+    report["evidence"] = measurement.kind().to_string().into();
+    let mrtd = mrtd.map(|it| ("mrtd", hex::encode(it)));
+    for (name, value) in mrtd.into_iter().chain(measurement.details()) {
+        if !context.json {
+            notice(format!("{name} {value}"));
+        }
+        report[name] = value.into();
+    }
+    context.report(report, measurement.to_string())
 }

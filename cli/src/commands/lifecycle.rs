@@ -4,8 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use donjon_admin::MadeOn;
-use donjon_owner::lifecycle::{self, UnlockOptions};
+use donjon_owner::lifecycle::{self, PackOutputs, UnlockOptions};
 use donjon_owner::options::{HostOptions, LaunchOptions};
+use donjon_owner::packing::Prediction;
+use donjon_protocol::hosting::DISK_SESSION_PORT;
 use donjon_protocol::identity::{Kind, Name};
 use serde_json::json;
 
@@ -33,7 +35,8 @@ impl NewEnclave {
         lifecycle::start(context, self.kind, &self.name, &self.launch.options(), &host)
     }
 
-    pub fn pack(self, context: &Context, out: &Path) -> Result<()> {
+    pub fn pack(self, context: &Context, bundle: Option<&Path>, disk: Option<&Path>) -> Result<()> {
+        let out = &PackOutputs { bundle, disk };
         pack(context, Some(self.kind), &self.name, &self.launch.options(), out)
     }
 }
@@ -43,19 +46,27 @@ fn pack(
     kind: Option<Kind>,
     name: &Name,
     launch: &LaunchOptions,
-    out: &Path,
+    out: &PackOutputs,
 ) -> Result<()> {
-    spare_private_key(out)?;
-    keep_apart(Some(out), launch.pin.iter().chain(&launch.runtime))?;
+    keep_apart(out.disk, out.bundle)?;
+    for path in out.bundle.into_iter().chain(out.disk) {
+        spare_private_key(path)?;
+        keep_apart(Some(path), launch.pin.iter().chain(&launch.runtime).chain(&launch.firmware))?;
+    }
     let record = lifecycle::pack(context, kind, name, launch, out)?;
+    let (once, port) = match out.disk {
+        Some(_) => ("once a VM has booted it", DISK_SESSION_PORT.to_string()),
+        None => ("once the host has launched it", "PORT".into()),
+    };
     let next = match record.superseded {
-        Some(_) => format!("once the host has launched it, run `donjon unlock {name}`"),
-        None => format!("once the host has launched it, run `donjon connect {name} HOST:PORT`"),
+        Some(_) => format!("{once}, run `donjon unlock {name}`"),
+        None => format!("{once}, run `donjon connect {name} HOST:{port}`"),
     };
     let packed = record.packed.expect("it has just been packed");
-    let (measurement, evidence) = (hex::encode(&**packed.measurement), packed.evidence.to_string());
+    let evidence = packed.evidence.to_string();
     notice(format!("packed {name}: {}; {next}", terminal::summary(&packed.identity, &evidence)));
-    context.report(json!({ "measurement": measurement, "evidence": evidence }), &measurement)
+    let prediction = Prediction { measurement: packed.expected_measurement()?, mrtd: packed.mrtd };
+    super::evidence::report_prediction(context, json!({}), &prediction)
 }
 
 /// What an upgrade takes anew from this machine, beside what its options name.
@@ -77,11 +88,14 @@ pub struct Upgrade {
     /// The enclave
     name: Name,
     /// Deploy this release as well, on its own runtime, and go back if it does not come up
-    #[arg(value_name = "RELEASE.tar.gz", conflicts_with_all = ["out", "on", "platform", "simulate"])]
+    #[arg(value_name = "RELEASE.tar.gz", conflicts_with_all = ["out", "disk_image", "on", "platform", "simulate", "tee"])]
     release: Option<PathBuf>,
     /// Write the new bundle here, for a host that uses `donjon launch`
     #[arg(long, value_name = "BUNDLE", conflicts_with = "on")]
     out: Option<PathBuf>,
+    /// With vm: write a raw disk that boots the new bundle, for a cloud
+    #[arg(long, value_name = "FILE", conflicts_with = "on")]
+    disk_image: Option<PathBuf>,
     #[command(flatten)]
     changes: ChangeArgs,
     #[command(flatten)]
@@ -94,11 +108,12 @@ pub struct Upgrade {
 
 impl Upgrade {
     pub fn run(self, context: &Context) -> Result<()> {
-        let Self { name, release, out, changes, launch, renewal, remote } = self;
+        let Self { name, release, out, disk_image, changes, launch, renewal, remote } = self;
         let Renewal { refresh, certificates } = renewal;
         let launch = &LaunchOptions { refresh, certificates, ..launch.options() };
-        if let Some(out) = out {
-            return pack(context, None, &name, launch, &out);
+        if out.is_some() || disk_image.is_some() {
+            let out = &PackOutputs { bundle: out.as_deref(), disk: disk_image.as_deref() };
+            return pack(context, None, &name, launch, out);
         }
         let changes = changes.changes()?;
         let release = release.as_deref().map(|path| (path, &changes));

@@ -22,7 +22,10 @@ pub fn metrics(context: &Context, name: &Name) -> Result<()> {
         ("uptime_seconds", json!(report.uptime.map(|it| it.as_secs()))),
         ("restarts_total", json!(is_heard.then_some(report.restarts))),
         ("memory_bytes", json!(usage.map(|it| it.memory))),
-        ("memory_limit_bytes", json!(limits.map(|it| it.memory))),
+        (
+            "memory_limit_bytes",
+            json!(usage.and_then(|it| it.memory_limit).or(limits.map(|it| it.memory))),
+        ),
         ("cpu_seconds_total", json!(usage.map(|it| it.cpu.as_secs_f64()))),
         ("disk_bytes", json!(usage.map(|it| it.disk))),
     ];

@@ -55,7 +55,9 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         CliCommand::Metrics { name } => metrics::metrics(context, &name),
 
         CliCommand::Start { enclave, remote, listen } => enclave.start(context, remote, listen),
-        CliCommand::Pack { enclave, out } => enclave.pack(context, &out),
+        CliCommand::Pack { enclave, out, disk_image } => {
+            enclave.pack(context, out.as_deref(), disk_image.as_deref())
+        }
         CliCommand::Upgrade(upgrade) => upgrade.run(context),
         CliCommand::Backup(backup) => backup.run(context),
         CliCommand::Restore(restore) => restore.run(context),

@@ -17,6 +17,7 @@ pub fn status(context: &Context, name: &Name) -> Result<()> {
     let Health { host_status, report, limits, storage_failure, session } = health(context, name)?;
     let Report { release, uptime, restarts, last_exit, variables, files, previous, .. } = &report;
     let (state, usage) = (host_status.phase.name(), host_status.usage);
+    let memory_limit = usage.and_then(|it| it.memory_limit).or(limits.as_ref().map(|it| it.memory));
     let ports =
         Vec::from_iter(limits.iter().flat_map(Limits::listen_rules).map(|it| it.to_string()));
     let json = json!({
@@ -28,7 +29,7 @@ pub fn status(context: &Context, name: &Name) -> Result<()> {
         "restarts": restarts,
         "last_exit": last_exit.as_ref().map(|it| json!({ "time": format_time(it.time), "cause": it.cause })),
         "memory": usage.map(|it| it.memory),
-        "memory_limit": limits.as_ref().map(|it| it.memory),
+        "memory_limit": memory_limit,
         "cpu": usage.map(|it| it.cpu.as_secs_f64()),
         "disk": usage.map(|it| it.disk),
         "ports": ports,
@@ -54,8 +55,8 @@ pub fn status(context: &Context, name: &Name) -> Result<()> {
         (
             "memory",
             usage
-                .zip(limits)
-                .map(|(it, limits)| format!("{} of {}", megabytes(it.memory), Size(limits.memory))),
+                .zip(memory_limit)
+                .map(|(it, limit)| format!("{} of {}", megabytes(it.memory), Size(limit))),
         ),
         ("cpu", usage.map(|it| format!("{:.1}s", it.cpu.as_secs_f64()))),
         ("disk", usage.map(|it| megabytes(it.disk))),

@@ -7,6 +7,7 @@ use donjon_local_files::{Home, Turn};
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::evidence::Endorsement;
 use donjon_protocol::identity::Name;
+use donjon_verifier::unverified_measurement;
 
 use crate::host_client::HostClient;
 use crate::record::{Packed, Record, Token};
@@ -132,8 +133,15 @@ impl Endpoint {
         let endorsement =
             shown.endorsement.as_ref().and_then(|signed| signed.verify(&self.owner()).ok());
         let endorsement = endorsement.filter(|endorsement| endorsement.name == *self.own_name());
-        let superseded =
-            self.record.superseded.as_ref().filter(|it| it.identity == shown.attestation.identity);
+        // A VM's two bundles may differ only in how they boot.
+        let is_shown = |old: &&Packed| {
+            let is_alike =
+                self.record.packed.as_ref().is_some_and(|it| it.identity == old.identity);
+            let measured = || unverified_measurement(&shown.attestation);
+            old.identity == shown.attestation.identity
+                && (!is_alike || measured().is_some_and(|it| *old.measurement == it))
+        };
+        let superseded = self.record.superseded.as_ref().filter(is_shown);
         let is_current = superseded.is_none();
 
         let packed = superseded.or(self.record.packed.as_ref());
@@ -143,6 +151,8 @@ impl Endpoint {
         if let Some(endorsed) = endorsed {
             let malformed = || Error::Untrusted("the owner's endorsement is malformed".into());
             expected.measurement = Some(endorsed.expected_measurement().ok_or_else(malformed)?);
+            (expected.mrtd, expected.rtmr0) =
+                endorsed.machine.map(|it| (it.mrtd, it.rtmr0)).unzip();
             // Accept the simulated host that the owner has endorsed, if this program runs on it.
             expected
                 .simulated_hosts

@@ -90,6 +90,9 @@ pub struct Packed {
     /// The file that its CA certificates came from, unless they are the system's.
     #[n(7)]
     pub certificates: Option<PathBuf>,
+    /// On TDX, the MRTD of the firmware that `--firmware` named.
+    #[cbor(n(8), with = "minicbor::bytes")]
+    pub mrtd: Option<[u8; 48]>,
 }
 
 impl Packed {
@@ -110,6 +113,8 @@ impl Trust {
             simulated_hosts: self.simulated_host.into_iter().collect(),
             measurement: packed.map(Packed::expected_measurement).transpose()?,
             identity: packed.map(|packed| packed.identity.clone()),
+            mrtd: packed.and_then(|packed| packed.mrtd),
+            rtmr0: None,
         })
     }
 }

@@ -50,7 +50,7 @@ impl History {
         let ((host, disk), identity) = (host::start(), samples::identity());
         let state =
             |store: &Store| contents(store).map(|it| (it, disk.lock().unwrap().files.clone()));
-        let wrapping = SealingKey { key: samples::HOST, cpusvn: None }.into();
+        let wrapping = SealingKey::lasting(samples::HOST, None).into();
         let store = Store::create(&host, &identity, &store_key(), Some(&wrapping))?;
         let mut states = vec![state(&store)?];
         for (count, size) in (1u64..).zip([0, 10, 3 * SECTOR]) {

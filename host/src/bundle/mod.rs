@@ -18,17 +18,15 @@ use donjon_protocol::identity::Identity;
 use donjon_protocol::text::{Escaped, Size};
 use minicbor::{Decode, Encode};
 
+pub use donjon_launcher::frontend::MAX_LABEL;
+pub use donjon_launcher::setup::{IMAGE, PROGRAM};
 pub use libraries::{LOADER, Libraries};
 pub use sources::{FileSource, Sources};
 pub use tree::{FileDigests, Tree, Trees};
 
-use crate::platforms::{self, SignedManifest};
+use crate::platforms::{self, BootChoice, SignedManifest};
 use crate::{Error, Result, Step};
 
-/// Where a tree has its executable, and the image that the BEAM loads.
-pub const PROGRAM: &str = "program";
-pub const IMAGE: &str = "lib/libdonjon_image.so";
-pub const MAX_LABEL: usize = 4 << 20;
 /// The largest size of a bundle, counting its files and their headers.
 const MAX_BUNDLE: u64 = 4 << 30;
 
@@ -39,6 +37,9 @@ pub struct Label {
     /// What SGX hardware needs to launch it. Ask [`Label::evidence`] whether it is for hardware.
     #[n(1)]
     pub signed: Option<SignedManifest>,
+    /// How a VM is to be started.
+    #[n(2)]
+    pub boot: Option<BootChoice>,
 }
 
 impl Stored for Label {
@@ -60,7 +61,8 @@ pub fn write(label: &Label, tree: &Tree, out: impl Write) -> Result<()> {
         let mut file = File::open(&path).at("read", &path)?;
         append(&format!("root/{name}"), file.metadata().at("read", &path)?.len(), &mut file)?;
     }
-    archive.into_inner().and_then(|mut out| out.flush()).step("write the bundle")
+    archive.into_inner().and_then(|mut out| out.flush()).step("write the bundle")?;
+    Ok(())
 }
 
 /// Takes a bundle's files into the cache. The tree's hash comes from the bytes that were read,
@@ -110,6 +112,11 @@ pub fn read(trees: &Trees, bundle: impl Read) -> Result<(Label, Tree)> {
 }
 
 impl Label {
+    /// For a platform that needs nothing but the identity.
+    pub fn plain(identity: Identity) -> Self {
+        Self { identity, signed: None, boot: None }
+    }
+
     pub fn evidence(&self) -> EvidenceKind {
         platforms::of(self.identity.platform).evidence(self)
     }

@@ -1,31 +1,23 @@
-//! Starts enclaves, and serves what they ask of the host.
+//! Starts bundles, and serves what their enclaves ask of the host.
 
-mod connector;
-mod control;
-mod egress;
-mod instance;
-mod peers;
-mod resolver;
 mod sealed_folder;
+mod services;
 mod setup;
-mod sockets;
-mod supervisor;
+mod supervised;
 mod writeback;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use donjon_launcher::Egress;
+use donjon_launcher::sandbox::Cgroup;
 use donjon_local_files::{At, Home, credential};
 use donjon_protocol::crypto::{PublicKey, Secret};
 use donjon_protocol::encoding::Stored;
 use minicbor::{Decode, Encode};
 
-pub(crate) use connector::readable;
-pub use egress::Egress;
-pub use instance::{Ending, Instance};
 pub use sealed_folder::{Quota, SealedFolder};
-pub use setup::Setup;
-pub(crate) use supervisor::EnclaveSupervisor;
+pub(crate) use supervised::SupervisedBundle;
 
 use crate::Result;
 use crate::bundle::Trees;
@@ -66,7 +58,7 @@ pub struct Launcher {
     pub home: Home,
     pub trees: Trees,
     pub key: Arc<HostKey>,
-    /// A program whose `main` begins with [`crate::jail::enter_if_asked`].
+    /// A program whose `main` begins with [`donjon_launcher::jail::enter_if_asked`].
     pub executable: PathBuf,
     /// Whether it serves many owners, whose bundles must not even learn which files it has.
     pub is_shared: bool,
@@ -82,7 +74,7 @@ pub struct Launcher {
 impl Launcher {
     pub fn new(home: &Home) -> Result<Self> {
         let key = HostKey::load_or_make(home)?.into();
-        crate::sandbox::Cgroup::claim();
+        Cgroup::claim();
         // Unlike its path, this still works after a package upgrade has replaced the file.
         Ok(Self {
             home: home.clone(),

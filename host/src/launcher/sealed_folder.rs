@@ -11,12 +11,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 
 use donjon_local_files::At;
-use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, MAX_TRANSFER, Reply};
+use donjon_protocol::control::{
+    Ask, MAX_CONTROL_MESSAGE, MAX_SEALED_FILES, MAX_TRANSFER, Reply, is_sealed_file_name,
+};
 
 use super::writeback;
 use crate::{Error, Result};
 
-const MAX_FILES: usize = 16_384;
 const OPEN_FILES: usize = 32;
 /// A small synced write into space that exists already spares the file system a commit of its own.
 const PREALLOCATION: u64 = 256 << 10;
@@ -99,7 +100,7 @@ impl SealedFolder {
 
     /// Whether a folder that has `files` files may take another with this name.
     pub(crate) fn may_hold(name: &str, files: usize) -> bool {
-        check(name).is_ok() && files <= MAX_FILES
+        check(name).is_ok() && files <= MAX_SEALED_FILES
     }
 
     /// Looks at the folder afresh, for it may have been restored since the last boot.
@@ -245,7 +246,7 @@ impl SealedFolder {
 
     fn account(&mut self, name: &str, size: u64) -> io::Result<()> {
         let before = self.sizes.get(check(name)?).copied();
-        if before.is_none() && self.sizes.len() >= MAX_FILES {
+        if before.is_none() && self.sizes.len() >= MAX_SEALED_FILES {
             return Err(rustix::io::Errno::DQUOT.into());
         }
         self.quota.take(size.saturating_sub(before.unwrap_or(0)))?;
@@ -279,11 +280,7 @@ fn options() -> fs::OpenOptions {
 }
 
 fn check(name: &str) -> io::Result<&str> {
-    let plain = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
-    match (1..=64).contains(&name.len()) && name.bytes().all(plain) {
-        true => Ok(name),
-        false => Err(rustix::io::Errno::INVAL.into()),
-    }
+    if is_sealed_file_name(name) { Ok(name) } else { Err(rustix::io::Errno::INVAL.into()) }
 }
 
 /// The root is only ever replaced, so neither it nor its spare outgrows one message.
@@ -323,7 +320,8 @@ mod tests {
     #[test]
     fn a_full_folder_takes_a_new_file_only_in_place_of_another() {
         let folder = tempfile::tempdir().unwrap();
-        (1..MAX_FILES).for_each(|it| fs::write(folder.path().join(it.to_string()), "").unwrap());
+        (1..MAX_SEALED_FILES)
+            .for_each(|it| fs::write(folder.path().join(it.to_string()), "").unwrap());
         let mut sealed = SealedFolder::open(folder.path(), Quota::unlimited()).unwrap();
         let create = |file: &str| Ask::Truncate { file: file.into(), length: 0 };
         sealed.serve(create("last")).unwrap();

@@ -1,35 +1,22 @@
-//! Measures a bundle, and has its platform work out how to launch it.
+//! Measures a bundle, has its platform work out how to launch it, and starts it.
 
-use std::time::Duration;
+use std::sync::Arc;
 
-use donjon_protocol::evidence::EvidenceKind;
+use donjon_launcher::jail::{self, JailPlan, WEAK_SANDBOX_VARIABLE};
+use donjon_launcher::setup::Confinement;
+use donjon_launcher::{Instance, PeerDialer, Setup, Surroundings};
 use donjon_protocol::identity::Identity;
+use donjon_protocol::text::Escaped;
+use parking_lot::Mutex;
 
-use super::{Egress, Launcher};
+use super::services::LauncherServices;
+use super::{Launcher, SealedFolder};
 use crate::bundle::{Label, Tree};
-use crate::jail::{self, JailPlan, WEAK_SANDBOX_VARIABLE};
 use crate::platforms::{self, MeasuredBundle};
-use crate::{Error, Result, sandbox};
+use crate::{Error, Result};
 
-/// One launch, ready to start.
-pub struct Setup {
-    /// As measured: with the hash that the files have now.
-    pub identity: Identity,
-    pub plan: JailPlan,
-    /// For a workload that runs apart from its core. `plan` is then the core's.
-    pub sandbox: Option<sandbox::SandboxPlan>,
-    /// The launcher answers requests for evidence and sealing keys only if this is simulated.
-    pub evidence: EvidenceKind,
-    /// How much memory the process in the jail may have resident.
-    pub resident_limit: u64,
-    /// How long the enclave may take to connect to its launcher.
-    pub start_timeout: Duration,
-    /// Files that the launch needs. They are removed once the process has been reaped.
-    pub scratch: Option<tempfile::TempDir>,
-}
-
-impl Setup {
-    pub fn new(launcher: &Launcher, label: &Label, tree: &Tree) -> Result<Self> {
+impl Launcher {
+    pub fn set_up(&self, label: &Label, tree: &Tree) -> Result<Setup> {
         let files = &tree.files()?;
         let identity = Identity { tree: Tree::digest_of(files), ..label.identity.clone() };
         if identity.tree != tree.digest {
@@ -40,20 +27,11 @@ impl Setup {
             ));
         }
         let platform = platforms::of(identity.platform);
-        let mut setup =
-            platform.set_up(launcher, MeasuredBundle { identity, label, tree, files })?;
-        let connects = !setup.plan.connect.is_empty();
-        setup.keep_within(&launcher.egress)?;
-        let makes_sockets = setup.plan.makes_unix_sockets;
-        match jail::missing_protection(jail::landlock_version(), connects, makes_sockets) {
-            None => {}
-            Some(missing) if std::env::var(WEAK_SANDBOX_VARIABLE).is_ok_and(|it| it == "1") => {
-                crate::log(format_args!("donjon: warning: {missing}"));
-            }
-            Some(missing) => {
-                let consent = format!("{WEAK_SANDBOX_VARIABLE}=1 runs without that");
-                return Err(Error::Unusable(format!("{missing} or newer; {consent}")));
-            }
+        let mut setup = platform.set_up(self, MeasuredBundle { identity, label, tree, files })?;
+        if let Confinement::Jailed(plan, _) = &mut setup.processes {
+            let connects = !plan.connect.is_empty();
+            self.keep_within_egress(&setup.identity, plan)?;
+            check_protection(connects, plan.makes_unix_sockets)?;
         }
         Ok(setup)
     }
@@ -61,17 +39,65 @@ impl Setup {
     /// The jail can limit ports, but not addresses. So it opens only the ports at which the host
     /// allows any address. For the others, a `tls` enclave passes its socket to the launcher, which
     /// checks the address and connects it. An enclave that cannot do that is refused.
-    fn keep_within(&mut self, egress: &Egress) -> Result<()> {
-        let Identity { platform, kind, .. } = self.identity;
+    fn keep_within_egress(&self, identity: &Identity, plan: &mut JailPlan) -> Result<()> {
+        let Identity { platform, kind, .. } = identity;
         let asks_launcher = platform.capabilities().takes_descriptors && !kind.runs_code();
-        let checked = self.plan.connect.iter().find(|port| !egress.leaves_unchecked(**port));
+        let checked = plan.connect.iter().find(|port| !self.egress.leaves_unchecked(**port));
         if let Some(port) = checked.filter(|_| !asks_launcher) {
             return Err(Error::Unusable(format!(
                 "the server cannot keep an enclave of one process from its own addresses at port \
                  {port}; its operator can give `donjon serve` --allow-connect-unchecked {port}"
             )));
         }
-        self.plan.connect.retain(|port| egress.leaves_unchecked(*port));
+        plan.connect.retain(|port| self.egress.leaves_unchecked(*port));
         Ok(())
     }
+
+    /// Returns once the enclave has been handed its link to the launcher.
+    pub fn start(
+        &self,
+        setup: Setup,
+        sealed: Option<Arc<Mutex<SealedFolder>>>,
+    ) -> Result<Arc<Instance>> {
+        let identity = &setup.identity;
+        if let Some(path) = identity.limits.sockets.iter().find(|it| !self.sockets.contains(it)) {
+            return Err(Error::Unusable(format!(
+                "the host does not offer --allow-socket {}; its operator can give `donjon launch` \
+                 or `donjon serve` the same flag",
+                Escaped(path)
+            )));
+        }
+        sealed.iter().try_for_each(|sealed| sealed.lock().rescan())?;
+        let services = LauncherServices {
+            measurement: identity.digest(),
+            key: (!setup.evidence.is_hardware()).then(|| self.key.clone()),
+            sealed,
+            // A workload that shares its core's process would get them too.
+            lends_files: self.trusts_cores
+                && matches!(setup.processes, Confinement::Jailed(_, Some(_))),
+            peers: PeerDialer::new(identity, &self.egress),
+        };
+        let surroundings = Surroundings {
+            executable: self.executable.clone(),
+            is_core_alone: self.is_core_alone,
+            egress: self.egress.clone(),
+            users: None,
+            services: Arc::new(services),
+        };
+        Ok(Instance::start(surroundings, setup)?)
+    }
+}
+
+fn check_protection(connects: bool, makes_unix_sockets: bool) -> Result<()> {
+    match jail::missing_protection(jail::landlock_version(), connects, makes_unix_sockets) {
+        None => {}
+        Some(missing) if std::env::var(WEAK_SANDBOX_VARIABLE).is_ok_and(|it| it == "1") => {
+            crate::log(format_args!("donjon: warning: {missing}"));
+        }
+        Some(missing) => {
+            let consent = format!("{WEAK_SANDBOX_VARIABLE}=1 runs without that");
+            return Err(Error::Unusable(format!("{missing} or newer; {consent}")));
+        }
+    }
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! One line of `donjon doctor`.
 
-use crate::jail;
+use donjon_launcher::jail;
 
 pub struct Finding {
     pub subject: &'static str,

@@ -3,22 +3,23 @@
 mod finding;
 pub mod process;
 pub mod sgx;
+pub mod vm;
 
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
+use donjon_launcher::Setup;
+use donjon_local_files::At;
 use donjon_protocol::evidence::EvidenceKind;
-use donjon_protocol::identity::{Identity, Platform};
+use donjon_protocol::identity::{Identity, Limits, Platform};
+use tempfile::TempDir;
 
 pub use self::finding::Finding;
 pub use self::sgx::SignedManifest;
+pub use self::vm::{BootChoice, KVM_VARIABLE};
 use crate::Result;
 use crate::bundle::{FileDigests, Label, Tree};
-use crate::launcher::{Launcher, Setup};
-
-/// How long an enclave may take to start, unless hardware has to measure it first.
-const START_TIMEOUT: Duration = Duration::from_secs(120);
+use crate::launcher::Launcher;
 
 /// The host's half of a platform. No method has a default, so a new platform inherits nothing.
 pub trait HostPlatform {
@@ -27,6 +28,9 @@ pub trait HostPlatform {
 
     /// Works out a launch. The bundle may be a stranger's, so nothing in it is trusted.
     fn set_up(&self, launcher: &Launcher, bundle: MeasuredBundle) -> Result<Setup>;
+
+    /// What an enclave counts for in a server's quota of memory.
+    fn memory_charged(&self, limits: &Limits) -> u64;
 
     /// Takes the names of abstract sockets at which one user's enclave could intercept another's.
     fn reserve_socket_names(&self) -> Vec<OwnedFd>;
@@ -47,6 +51,7 @@ pub struct MeasuredBundle<'a> {
 pub fn of(platform: Platform) -> &'static dyn HostPlatform {
     match platform {
         Platform::Process => &process::ProcessHost,
+        Platform::Vm => &vm::VmHost,
         Platform::Sgx => &sgx::SgxHost,
     }
 }
@@ -56,9 +61,14 @@ pub(crate) fn reserve_socket_names() -> Vec<OwnedFd> {
     Platform::ALL.into_iter().flat_map(|it| of(it).reserve_socket_names()).collect()
 }
 
-/// Mounts those of these files and folders that `tree` has. Only names that a platform lists are
-/// mounted, so that a bundle cannot cover `/dev` or `/proc`.
-fn mounts(tree: &Tree, names: &[&str]) -> Vec<(PathBuf, PathBuf)> {
-    let mounts = names.iter().map(|name| (tree.root().join(name), Path::new("/").join(name)));
-    mounts.filter(|(source, _)| source.exists()).collect()
+/// A folder with `space` bytes free, for the files of one launch.
+fn scratch_folder(launcher: &Launcher, space: u64) -> Result<TempDir> {
+    let mut folder = launcher.home.cache("launch");
+    donjon_local_files::make_folder(&folder)?;
+    // A full disk must not keep an enclave from coming back.
+    let disk = rustix::fs::statvfs(&folder).at("read", &folder)?;
+    if disk.f_bavail.saturating_mul(disk.f_frsize) < space {
+        folder = "/dev/shm".into();
+    }
+    Ok(tempfile::tempdir_in(&folder).at("write in", &folder)?)
 }

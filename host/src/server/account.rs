@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use donjon_launcher::Instance;
 use donjon_local_files::{At, names_in};
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::fault::Fault;
@@ -14,10 +15,10 @@ use donjon_protocol::text::Size;
 use parking_lot::Mutex;
 
 use super::ServerRules;
-use crate::Result;
 use crate::bundle::Label;
-use crate::launcher::{EnclaveSupervisor, Instance, Quota};
+use crate::launcher::{Quota, SupervisedBundle};
 use crate::standalone::LABEL;
+use crate::{Result, platforms};
 
 /// The most named enclaves that a user may have, including those that are stopped.
 const MAX_NAMES: usize = 256;
@@ -34,7 +35,7 @@ pub struct Account {
 
 #[derive(Default)]
 pub struct Running {
-    pub named: BTreeMap<Name, Arc<EnclaveSupervisor>>,
+    pub named: BTreeMap<Name, Arc<SupervisedBundle>>,
     /// The named enclaves that count as stopped, since only their cores run.
     pub cores_alone: BTreeSet<Name>,
     pub runs: Vec<NamelessEnclave>,
@@ -51,7 +52,7 @@ pub struct NamelessEnclave {
 }
 
 impl Running {
-    pub fn with_workload(&self, name: &Name) -> Option<Arc<EnclaveSupervisor>> {
+    pub fn with_workload(&self, name: &Name) -> Option<Arc<SupervisedBundle>> {
         self.named.get(name).filter(|_| !self.cores_alone.contains(name)).cloned()
     }
 
@@ -75,9 +76,8 @@ impl Running {
                 "the server's quota of {quota} enclaves is used up; stop one"
             )));
         }
-        let memory = others
-            .iter()
-            .fold(wanted.limits.memory, |sum, it| sum.saturating_add(it.limits.memory));
+        let charged = |it: &Identity| platforms::of(it.platform).memory_charged(&it.limits);
+        let memory = others.into_iter().map(charged).fold(charged(wanted), u64::saturating_add);
         if memory > rules.memory {
             return Err(Fault::limit(format!(
                 "this would take {} of memory, over the server's quota of {}; lower --memory",

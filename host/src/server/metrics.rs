@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use donjon_launcher::frontend::DeadlineStream;
+
 use super::Server;
-use crate::frontend::DeadlineStream;
 
 #[derive(Default)]
 pub struct Counters {
@@ -25,8 +26,8 @@ impl Server {
         crate::spawn("metrics", move || {
             let busy = Arc::new(());
             let clients = listener.incoming();
-            let clients =
-                clients.flat_map(|it| it.inspect_err(|_| crate::pause_after_failed_accept()));
+            let clients = clients
+                .flat_map(|it| it.inspect_err(|_| donjon_launcher::pause_after_failed_accept()));
             for client in clients.filter(|_| Arc::strong_count(&busy) <= 64) {
                 let (server, busy) = (server.clone(), busy.clone());
                 let _ = crate::spawn("scrape", move || drop((server.scrape(&client), busy)));

@@ -16,6 +16,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use donjon_launcher::{Egress, frontend};
 use donjon_local_files::At;
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::fault::Fault;
@@ -27,8 +28,8 @@ pub use rules::ServerRules;
 pub use users::{Users, parse_users};
 
 use self::account::Account;
-use crate::launcher::{Egress, Launcher};
-use crate::{Error, Result, frontend};
+use crate::launcher::Launcher;
+use crate::{Error, Result};
 
 pub struct Server {
     launcher: Launcher,

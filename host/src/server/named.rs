@@ -10,7 +10,7 @@ use donjon_protocol::identity::Name;
 use super::Server;
 use super::account::Account;
 use crate::bundle::{Label, Tree, pinned};
-use crate::launcher::{EnclaveSupervisor, Launcher, SealedFolder};
+use crate::launcher::{Launcher, SealedFolder, SupervisedBundle};
 use crate::standalone::{LABEL, SEALED, restore};
 use crate::{Error, Result};
 
@@ -62,7 +62,7 @@ impl Server {
         // A failure is ignored, since what a restore has left behind only takes space.
         let _ = restore::tidy(&folder, &account.disk);
         donjon_local_files::save(&folder.join(LABEL), &label)?;
-        let supervisor = EnclaveSupervisor::start(&self.launcher, label, tree, sealed)?;
+        let supervisor = SupervisedBundle::start(&self.launcher, label, tree, sealed)?;
         account.running.lock().named.insert(name.clone(), supervisor);
         Ok(())
     }
@@ -74,7 +74,7 @@ impl Server {
         name: &Name,
         label: Label,
         tree: Tree,
-    ) -> Result<Arc<EnclaveSupervisor>> {
+    ) -> Result<Arc<SupervisedBundle>> {
         if account.running.lock().with_workload(name).is_some() {
             return Err(Fault::taken(format!("`{name}` has just been started; try again")).into());
         }
@@ -82,7 +82,7 @@ impl Server {
         let sealed =
             SealedFolder::open(&account.folder_for(name)?.join(SEALED), account.disk.clone())?;
         let launcher = Launcher { is_core_alone: true, ..self.launcher.clone() };
-        let supervisor = EnclaveSupervisor::start(&launcher, label, tree, sealed)?;
+        let supervisor = SupervisedBundle::start(&launcher, label, tree, sealed)?;
         let mut running = account.running.lock();
         running.named.insert(name.clone(), supervisor.clone());
         running.cores_alone.insert(name.clone());

@@ -4,6 +4,7 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use donjon_launcher::frontend::{self, DeadlineStream, Handler};
 use donjon_protocol::control::Phase;
 use donjon_protocol::crypto::{Digest, PublicKey};
 use donjon_protocol::fault::Fault;
@@ -13,7 +14,6 @@ use donjon_protocol::identity::Name;
 use super::Server;
 use super::account::Account;
 use crate::bundle::{Label, Tree};
-use crate::frontend::{self, DeadlineStream, Handler};
 use crate::standalone::restore::{self, StagedRestore};
 use crate::{Result, Step};
 
@@ -68,7 +68,7 @@ impl Handler for Server {
         }
         self.carry_out(user, task, client).map_err(|error| {
             self.counters.failed_orders.fetch_add(1, Relaxed);
-            frontend::as_fault(error)
+            error.into_fault()
         })
     }
 }
@@ -128,7 +128,7 @@ impl Server {
         client: &TcpStream,
     ) -> Result<(Label, Tree)> {
         let mut source = DeadlineStream::for_upload(client);
-        let label = source.receive_label(digest)?;
+        let label: Label = source.receive_label(digest)?;
         self.approve(user, account, &label.identity)?;
         let tree = self.tree_for(account, label.identity.tree, &mut source)?;
         Ok((label, tree))
@@ -155,7 +155,7 @@ impl Server {
         if account.running.lock().named.get(&name).is_some_and(|it| Arc::ptr_eq(it, &core)) {
             self.stop(account, &name);
         }
-        told
+        Ok(told?)
     }
 
     /// The bundle is approved first, so that no state is replaced for the sake of a bundle that may

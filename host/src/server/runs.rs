@@ -5,15 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use donjon_launcher::{Instance, frontend};
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::fault::Fault;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::Server;
 use super::account::{Account, NamelessEnclave};
+use crate::Result;
 use crate::bundle::{Label, Tree};
-use crate::launcher::{Instance, Setup};
-use crate::{Result, frontend};
 
 const SPARE_LIFE: Duration = Duration::from_secs(300);
 
@@ -53,8 +53,7 @@ impl Server {
     }
 
     fn start_run(&self, label: &Label, tree: &Tree) -> Result<NamelessEnclave> {
-        let instance =
-            Instance::start(&self.launcher, Setup::new(&self.launcher, label, tree)?, None)?;
+        let instance = self.launcher.start(self.launcher.set_up(label, tree)?, None)?;
         Ok(NamelessEnclave { label: label.digest(), identity: label.identity.clone(), instance })
     }
 
@@ -91,7 +90,9 @@ impl Server {
         let changing = account.changing.lock();
         // A spare that could listen would hold its port against other users.
         let may_listen = label.identity.limits.listen_rules().next().is_some();
-        if account.running.lock().spare.is_some() || may_listen {
+        // The user's next order would have to wait for a VM to boot.
+        let is_slow = label.identity.platform.capabilities().boots_kernel;
+        if account.running.lock().spare.is_some() || may_listen || is_slow {
             return Ok(());
         }
         self.approve(label.identity.owner, account, &label.identity)?;

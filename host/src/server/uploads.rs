@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::{self, Read};
 
+use donjon_launcher::frontend::{DeadlineStream, respond};
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::hosting::Response;
@@ -11,7 +12,6 @@ use donjon_protocol::text::Size;
 use super::Server;
 use super::account::Account;
 use crate::bundle::{self, Tree};
-use crate::frontend::{DeadlineStream, respond};
 use crate::{Result, Step};
 
 /// How many of a user's trees are kept even though nothing runs from them.
@@ -52,7 +52,7 @@ impl Server {
         let drained = io::copy(&mut upload, &mut io::sink());
         account.disk.give_back(announced);
         let (_, tree) = received?;
-        let kept = drained.step("receive the bundle").and_then(|_| {
+        let kept = drained.step("receive the bundle").map_err(crate::Error::from).and_then(|_| {
             if tree.digest != wanted {
                 return Err(
                     Fault::failed("the bundle's files are not those that its label names").into()

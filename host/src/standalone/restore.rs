@@ -8,26 +8,23 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
+use donjon_launcher::frontend::DeadlineStream;
 use donjon_local_files::At;
 use donjon_protocol::backup::{MAX_PIECE, Piece};
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::hosting::{Response, Restore};
+use donjon_protocol::hosting::Restore;
 use donjon_protocol::identity::Identity;
 use donjon_protocol::text::Size;
 use rustix::fs::{CWD, RenameFlags};
 
-use crate::frontend::{self, DeadlineStream};
+use crate::Result;
 use crate::launcher::{Quota, SealedFolder};
 use crate::standalone::SEALED;
-use crate::{Result, Step};
 
 /// In an enclave's folder.
 const INCOMING: &str = "incoming";
-/// In bytes a second. An upload that is slower than this is given up.
-const SLOWEST: u64 = 32 << 10;
 
 /// The name of a file that marks the folder as coming from this restore, and moves with the
 /// restored files. An enclave cannot make or touch it, since its name has a dot.
@@ -126,9 +123,7 @@ impl StagedRestore {
 
     /// Takes the pieces from the client that has given the order.
     pub(crate) fn receive(&mut self, source: &mut DeadlineStream) -> Result<()> {
-        frontend::respond(source.client, &Response::Done).step("ask for the backup")?;
-        let timeout = Duration::from_secs(900 + (self.awaited / SLOWEST).min(1 << 30));
-        source.deadline = Instant::now() + timeout;
+        source.ask_for_backup(self.awaited)?;
         while let Some(piece) = source.receive(MAX_PIECE)? {
             self.add(piece)?;
         }

@@ -24,7 +24,7 @@ fn packed() -> (Label, Vec<u8>) {
     let tree =
         trees.build(&names.map(|name| (name, FileSource::Bytes(vec![7; 900].into()))).into());
     let tree = tree.unwrap();
-    let (label, mut bytes) = (Label { identity: identity(tree.digest), signed: None }, Vec::new());
+    let (label, mut bytes) = (Label::plain(identity(tree.digest)), Vec::new());
     bundle::write(&label, &tree, &mut bytes).unwrap();
     (label, bytes)
 }

@@ -1,8 +1,6 @@
 //! Properties of what a host reads and decides.
 
 mod bundle;
-mod dns;
-mod protection;
 mod script;
 #[path = "../../../protocol/tests/support/mod.rs"]
 mod support;

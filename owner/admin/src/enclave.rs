@@ -16,7 +16,7 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{Name, Unlock};
 use donjon_protocol::session::{Request, Status};
 use donjon_session::record::{Packed, Record};
-use donjon_session::{Endpoint, Error, Result, Session, retry_interruptions, unless_full};
+use donjon_session::{Endpoint, Result, Session, retry_interruptions, unless_full};
 pub use known_grants::Restoration;
 pub use store_key::MadeOn;
 
@@ -120,7 +120,8 @@ impl Enclave {
         if is_restoring {
             self.begin_restoring()?;
         }
-        let (name, routine) = (&self.name, session.attested().identity.unlock == Unlock::Owner);
+        let (name, attested) = (&self.name, session.attested());
+        let routine = attested.identity.unlock == Unlock::Owner || !attested.has_sealing_key;
         let to_unlock = match self.status(&mut session, seen.clone(), false)? {
             Status::Open { .. } => None,
             Status::Empty if seen.is_some() => {
@@ -160,17 +161,15 @@ impl Enclave {
         let Some(Packed { measurement, serial, .. }) = self.packed_as(session).cloned() else {
             return Ok(());
         };
+        let proof = &session.attested().proof;
         let wanted = Endorsement {
             name: self.name.clone(),
             measurement,
             simulated_host: session.simulated_host(),
             serial,
+            hardware: Endorsement::hardware_for(proof.kind()),
+            machine: proof.claims().and_then(|it| it.tdx_machine()),
         };
-        if wanted.expected_measurement().map(|it| it.kind())
-            != Some(session.attested().proof.kind())
-        {
-            return Err(Error::Input("an endorsement cannot name this kind of evidence".into()));
-        }
         if shown.as_ref() != Some(&wanted) {
             session.command(Request::Endorse(self.key().sign(&wanted)))?;
             self.remember(session, false)?;

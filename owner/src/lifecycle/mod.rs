@@ -25,7 +25,7 @@ pub use restore::{RestoreOptions, bundle_of_backup, restore};
 pub use start::{start, start_default};
 pub use stop::{remove, stop};
 pub use unlock::{UnlockOptions, unlock};
-pub use upgrade::{pack, upgrade};
+pub use upgrade::{PackOutputs, pack, upgrade};
 
 pub use crate::next_bundle::{exposes, supersede};
 use crate::{Owner, last_log};

@@ -149,7 +149,8 @@ impl RestoreOptions<'_> {
         Ok(())
     }
 
-    /// The backup's own, unless options change it.
+    /// The backup's own, unless options change it. A VM without a launcher cannot be sent a bundle,
+    /// so it keeps the one that was last packed for it.
     fn bundle(
         &self,
         owner: &Owner,
@@ -158,7 +159,14 @@ impl RestoreOptions<'_> {
         before: Option<&Record>,
     ) -> Result<Bundle> {
         let (name, launch, kind) = (self.name, self.launch, saved.identity.kind);
-        let (identity, evidence) = packing::choices(owner, kind, Some(name), launch, Some(saved))?;
+        let current = before.and_then(|it| it.packed.as_ref());
+        let stays = |it: &Packed| {
+            self.host.on.is_none() && launch.platform.is_none_or(|new| new == it.identity.platform)
+        };
+        let on_disk = current.filter(|it| packing::boots_from_disk(it) && stays(it));
+        let launch = &LaunchOptions { from_disk: on_disk.is_some(), ..launch.clone() };
+        let base = on_disk.unwrap_or(saved);
+        let (identity, evidence) = packing::choices(owner, kind, Some(name), launch, Some(base))?;
         let hardware = evidence.is_hardware();
         if hardware && !saved.evidence.is_hardware() {
             bail!(never_on_hardware());
@@ -171,16 +179,20 @@ impl RestoreOptions<'_> {
         if hardware {
             exposure::check_never(&owner.home, name)?;
         }
-        let current = before.and_then(|it| it.packed.as_ref());
         ensure!(
             current.is_none_or(|it| it.evidence.is_hardware() == hardware)
                 || !roster_path(&owner.home, name).exists(),
             "simulated enclaves and hardware ones cannot share a cluster; first run `donjon expel {name}`"
         );
         let mut bundle = Bundle::read(owner, saved, backup.bundle())?;
-        let has_new_files = launch.runtime.is_some() || launch.with.is_some();
-        if has_new_files || (&identity, evidence) != (&saved.identity, saved.evidence) {
-            bundle = Bundle::make(owner, kind, Some(name), launch, Some(saved), None)?;
+        if let Some(packed) = on_disk {
+            check_same_kind(name, packed, kind)?;
+            bundle = Bundle::again(owner, name, packed)?;
+        }
+        let has_new_files =
+            launch.runtime.is_some() || launch.with.is_some() || launch.firmware.is_some();
+        if has_new_files || (&identity, evidence) != (&base.identity, base.evidence) {
+            bundle = Bundle::make(owner, kind, Some(name), launch, Some(base), None)?;
         }
         // Tokens refuse a bundle that is older than they are.
         bundle.packed.serial = packing::serial_after(current.into_iter().chain([saved]));

@@ -15,7 +15,7 @@ use super::{booted, resume};
 use crate::options::{HostOptions, LaunchOptions};
 use crate::packing::{self, Bundle};
 use crate::records::{check_same_kind, packed_here};
-use crate::{Owner, deploy, join_target, membership, place, sites};
+use crate::{Owner, deploy, join_target, membership, place, platforms, sites};
 
 pub fn start(
     owner: &Owner,
@@ -181,7 +181,12 @@ fn resumed(
                 == names(packed.with.as_deref().unwrap_or_default())
         }
     };
-    let same_sources = (runtime.is_none() || runtime == packed.runtime) && same_programs();
+    let same_firmware = match &launch.firmware {
+        Some(path) => platforms::has_firmware(&Bundle::again(owner, name, packed)?.tree, path)?,
+        None => true,
+    };
+    let same_sources =
+        (runtime.is_none() || runtime == packed.runtime) && same_firmware && same_programs();
     let same_runtime = same_sources
         || Bundle::make(owner, kind, Some(name), launch, Some(packed), None)?.tree.digest
             == packed.identity.tree;

@@ -14,14 +14,22 @@ use crate::next_bundle::{exposes, replace_bundle, supersede};
 use crate::options::{HostOptions, LaunchOptions};
 use crate::{Owner, join_target, membership, sites};
 
-/// Writes a bundle to `out`, for a host that uses `donjon launch`, and gives the enclave's record as
-/// it is then. Without a `kind`, it is the next bundle of an enclave that exists.
+/// Where `pack` writes.
+pub struct PackOutputs<'a> {
+    /// For a host that uses `donjon launch`.
+    pub bundle: Option<&'a Path>,
+    /// For a cloud.
+    pub disk: Option<&'a Path>,
+}
+
+/// Writes a bundle or its disk to `out`, and gives the enclave's record as it is then.
+/// Without a `kind`, it is the next bundle of an enclave that exists.
 pub fn pack(
     owner: &Owner,
     kind: Option<Kind>,
     name: &Name,
     launch: &LaunchOptions,
-    out: &Path,
+    out: &PackOutputs,
 ) -> Result<Record> {
     let _turn = owner.turn(name)?;
     let packed = write_bundle(owner, kind, name, launch, out);
@@ -34,7 +42,7 @@ fn write_bundle(
     kind: Option<Kind>,
     name: &Name,
     launch: &LaunchOptions,
-    out: &Path,
+    out: &PackOutputs,
 ) -> Result<Record> {
     if kind.is_none() {
         resume::finish(owner, name)?;
@@ -45,8 +53,10 @@ fn write_bundle(
         Some(_) => Record::load(&owner.home, name)?.unwrap_or_default(),
     };
     let before = record.clone();
+    let launch = &LaunchOptions { from_disk: out.disk.is_some(), ..launch.clone() };
     let bundle = supersede(owner, name, launch, &mut record, kind)?;
-    bundle.save(out)?;
+    out.bundle.map_or(Ok(()), |path| bundle.save(path))?;
+    out.disk.map_or(Ok(()), |path| bundle.save_disk(path))?;
     bundle.keep_if_pinned(owner, name)?;
     if exposes(&before, bundle.packed.evidence) {
         exposure::allow(&owner.home, name)?;

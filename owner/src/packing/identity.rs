@@ -57,7 +57,8 @@ pub fn choices(
         launch.stop_timeout.or(limits.stop_timeout).filter(|it| *it != DEFAULT_STOP_TIMEOUT);
     limits.cpus = launch.cpus.or(limits.cpus).filter(|cpus| *cpus != 0);
     identity.platform = launch.platform.unwrap_or(identity.platform);
-    if identity.limits.cpus.is_some() {
+    let capabilities = identity.platform.capabilities();
+    if identity.limits.cpus.is_some() && !capabilities.boots_kernel {
         require_workload_apart(&identity, "--cpus", "0")?;
     }
     set_network_rules(launch, &mut identity)?;
@@ -72,6 +73,10 @@ pub fn choices(
     if launch.join.is_some() && name.is_none() {
         bail!(UsageError("--join is for a named enclave".into()));
     }
+    if (launch.firmware.is_some() || launch.from_disk) && !capabilities.boots_kernel {
+        let able = Platform::names_with(|it| it.boots_kernel);
+        bail!(UsageError(format!("--firmware and --disk-image go with --platform {able}")));
+    }
     let evidence = choose_evidence(launch, identity.platform, earlier)?;
     Ok((identity, evidence))
 }
@@ -83,14 +88,27 @@ fn choose_evidence(
     earlier: Option<&Packed>,
 ) -> Result<EvidenceKind> {
     let hardware = platform.capabilities().hardware;
-    if launch.simulate && hardware.is_none() {
-        let others = Platform::names_with(|it| it.hardware.is_some());
+    if launch.simulate && hardware.is_empty() {
+        let others = Platform::names_with(|it| !it.hardware.is_empty());
         bail!(UsageError(format!("--simulate goes with --platform {others}")));
     }
-    Ok(match (launch.platform, earlier) {
+    if let Some(tee) = launch.tee.filter(|tee| !hardware.contains(tee)) {
+        let able = Platform::names_with(|it| it.hardware.contains(&tee));
+        bail!(UsageError(format!("--tee {tee} goes with --platform {able}")));
+    }
+    let earlier = earlier.map(|it| it.evidence);
+    let same_hardware = earlier.filter(|it| it.is_hardware() && platform.can_give(*it));
+    Ok(match (launch.tee, hardware) {
         _ if launch.simulate => EvidenceKind::Simulated,
-        (None, Some(earlier)) => earlier.evidence,
-        _ => hardware.map_or(EvidenceKind::Simulated, EvidenceKind::Hardware),
+        (Some(tee), _) => EvidenceKind::Hardware(tee),
+        _ if launch.platform.is_none() => earlier.unwrap_or(EvidenceKind::Simulated),
+        (None, []) => EvidenceKind::Simulated,
+        (None, [only]) => EvidenceKind::Hardware(*only),
+        // Only the first kind measures a boot from a disk.
+        (None, [first, ..]) if launch.from_disk => EvidenceKind::Hardware(*first),
+        (None, _) => same_hardware.with_context(|| {
+            UsageError("name the hardware with --tee tdx or --tee snp, or give --simulate".into())
+        })?,
     })
 }
 

@@ -31,6 +31,10 @@ pub fn parts(kind: Kind, has_core_apart: bool) -> Vec<(&'static str, FileSource)
     parts
 }
 
+pub fn guest_init() -> FileSource {
+    built!("donjon-image-vm")
+}
+
 /// The image of `beam` is a library that the emulator loads. The others are programs.
 fn image(kind: Kind) -> FileSource {
     match kind {

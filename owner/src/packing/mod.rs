@@ -2,7 +2,7 @@
 
 mod authorities;
 mod identity;
-mod images;
+pub(crate) mod images;
 mod runtime;
 mod trees;
 
@@ -15,9 +15,9 @@ use donjon_admin::exposure;
 use donjon_admin::workload::{CodeKind, Workload};
 use donjon_host::bundle::{self, Label, Tree, Trees, pinned};
 use donjon_host::launcher::Quota;
+use donjon_host::platforms::BootChoice;
 use donjon_local_files::At;
 use donjon_protocol::encoding::Stored;
-use donjon_protocol::evidence::Measurement;
 use donjon_protocol::identity::{Identity, Kind, Name};
 use donjon_session::record::Packed;
 
@@ -26,6 +26,8 @@ pub(crate) use self::runtime::check_release;
 use self::trees::TreesLock;
 use crate::bundle_files::{BundleFiles, CA_BUNDLE, find_program};
 use crate::options::LaunchOptions;
+use crate::platforms::PackRequest;
+pub use crate::platforms::Prediction;
 use crate::{Owner, UsageError, platforms};
 
 pub const DEFAULT_MEMORY: u64 = 1 << 30;
@@ -74,9 +76,9 @@ impl Bundle {
         let packer = platforms::of(identity.platform);
         let mut contents = BundleFiles::new(identity.workload_runs_apart());
         contents.libraries.preferred.extend(packer.library_folders()?);
-        // A bundle of `keys` or `tls` has only the image and its libraries, so it keeps nothing.
-        let old = earlier.filter(|_| kind.runs_code()).and_then(|it| trees.get(it.identity.tree));
-        let old = old.filter(Tree::is_whole);
+        let last = earlier.and_then(|it| trees.get(it.identity.tree)).filter(Tree::is_whole);
+        // The runtime of `keys` or `tls` is only the image's libraries, so none of it is kept.
+        let old = last.clone().filter(|_| kind.runs_code());
         let certificates =
             authorities::choose(owner, &mut contents, earlier, old.as_ref(), launch)?;
         // A bundle of 0.1.0 has no separate core, and none of what a start script needs.
@@ -134,13 +136,16 @@ impl Bundle {
             )
         );
         sources.extend(parts.into_iter().map(|(place, source)| (place.into(), source)));
-        sources.extend(packer.own_files(kind)?);
+        let boot = BootChoice { evidence, from_disk: launch.from_disk };
+        let request =
+            PackRequest { owner, identity: &identity, launch, boot, earlier: last.as_ref() };
+        packer.add_own_files(&mut sources, &request)?;
         let certificates = certificates.filter(|_| sources.contains_key(CA_BUNDLE));
         let tree = trees.build(&sources)?;
         (identity.tree, identity.runtime) = (tree.digest, runtime);
 
-        let (label, measurement) =
-            packer.measure(&owner.home, identity.clone(), &tree, evidence)?;
+        let (label, Prediction { measurement, mrtd }) =
+            packer.measure(&owner.home, identity.clone(), &tree, boot)?;
         let packed = Packed {
             identity,
             measurement: measurement.to_bytes().into(),
@@ -150,6 +155,7 @@ impl Bundle {
             serial: serial_after(earlier),
             with,
             certificates,
+            mrtd,
         };
         Ok(Self { packed, label, tree, _lock: lock })
     }
@@ -206,8 +212,9 @@ impl Bundle {
             });
         }
         let packer = platforms::of(packed.identity.platform);
-        let (label, measurement) =
-            packer.measure(&owner.home, packed.identity.clone(), &tree, packed.evidence)?;
+        let boot = BootChoice { evidence: packed.evidence, from_disk: false };
+        let (label, Prediction { measurement, .. }) =
+            packer.measure(&owner.home, packed.identity.clone(), &tree, boot)?;
         ensure!(
             measurement == packed.expected_measurement()?,
             "the bundle of `{name}` cannot be made again here; run `donjon upgrade {name}`"
@@ -243,6 +250,10 @@ impl Bundle {
         self.write(File::create(path).at("write", path)?)
     }
 
+    pub fn save_disk(&self, path: &Path) -> Result<()> {
+        platforms::save_disk(&self.packed.identity, &self.tree, path)
+    }
+
     pub fn to_temporary_file(&self, owner: &Owner) -> Result<File> {
         let mut file =
             tempfile::tempfile_in(owner.home.path()).at("write in", owner.home.path())?;
@@ -253,13 +264,19 @@ impl Bundle {
 }
 
 /// Computed from the bundle's bytes. Nothing that the bundle says of its own hashes is believed.
-pub fn measure(owner: &Owner, path: &Path) -> Result<(Identity, Measurement)> {
+pub fn measure(owner: &Owner, path: &Path) -> Result<(Identity, Prediction)> {
     let read = bundle::read(&Trees::new(&owner.home), File::open(path).at("read", path)?);
     let (label, tree) = read.with_context(|| path.display().to_string())?;
-    let (evidence, identity) = (label.evidence(), Identity { tree: tree.digest, ..label.identity });
+    let (boot, identity) =
+        (BootChoice::of(&label), Identity { tree: tree.digest, ..label.identity });
     let packer = platforms::of(identity.platform);
-    let (label, measurement) = packer.measure(&owner.home, identity, &tree, evidence)?;
-    Ok((label.identity, measurement))
+    let (label, prediction) = packer.measure(&owner.home, identity, &tree, boot)?;
+    Ok((label.identity, prediction))
+}
+
+/// Whether it was packed with `--disk-image`.
+pub(crate) fn boots_from_disk(packed: &Packed) -> bool {
+    Label::from_stored(&packed.label).is_ok_and(|label| BootChoice::of(&label).from_disk)
 }
 
 pub fn is_release(path: &Path) -> bool {

@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use donjon_host::bundle::{Label, Sources, Tree};
-use donjon_host::platforms::Finding;
+use donjon_host::platforms::{BootChoice, Finding};
 use donjon_local_files::Home;
-use donjon_protocol::evidence::{EvidenceKind, Measurement};
-use donjon_protocol::identity::{Identity, Kind};
+use donjon_protocol::evidence::EvidenceKind;
+use donjon_protocol::identity::Identity;
 
-use super::{Packer, no_such_evidence, simulated};
+use super::{PackRequest, Packer, Prediction, no_such_evidence, simulated};
 use crate::bundle_files::Otp;
 
 pub struct ProcessPacker;
@@ -19,8 +19,8 @@ impl Packer for ProcessPacker {
         Ok(Vec::new())
     }
 
-    fn own_files(&self, _: Kind) -> Result<Sources> {
-        Ok(Sources::new())
+    fn add_own_files(&self, _: &mut Sources, _: &PackRequest) -> Result<()> {
+        Ok(())
     }
 
     fn measure(
@@ -28,9 +28,9 @@ impl Packer for ProcessPacker {
         _: &Home,
         identity: Identity,
         _: &Tree,
-        evidence: EvidenceKind,
-    ) -> Result<(Label, Measurement)> {
-        match evidence {
+        boot: BootChoice,
+    ) -> Result<(Label, Prediction)> {
+        match boot.evidence {
             EvidenceKind::Simulated => Ok(simulated(identity)),
             EvidenceKind::Hardware(_) => Err(no_such_evidence(&identity)),
         }

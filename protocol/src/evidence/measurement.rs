@@ -17,6 +17,13 @@ pub enum Tee {
 
 impl Tee {
     pub const ALL: [Self; 3] = [Self::Sgx, Self::Tdx, Self::Snp];
+
+    /// By the name that `--tee` takes, or that a report shows.
+    pub fn from_name(name: &str) -> Option<Self> {
+        let is_named = |tee: &Self| tee.to_string().eq_ignore_ascii_case(name);
+        let is_short = name.eq_ignore_ascii_case("snp");
+        Self::ALL.into_iter().find(is_named).or(is_short.then_some(Self::Snp))
+    }
 }
 
 impl fmt::Display for Tee {
@@ -40,6 +47,11 @@ pub enum EvidenceKind {
 impl EvidenceKind {
     pub fn is_hardware(self) -> bool {
         self != Self::Simulated
+    }
+
+    /// Whether an enclave gets the same sealing key after a reboot. Linux has none for TDX.
+    pub fn has_sealing_key(self) -> bool {
+        self != Self::Hardware(Tee::Tdx)
     }
 }
 
@@ -85,20 +97,36 @@ impl<'b, C> Decode<'b, C> for EvidenceKind {
 /// equal, even if their bytes are.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Measurement {
-    /// The digest of the enclave's identity.
+    /// The digest of the enclave's identity, or that of a VM's PCRs.
     Simulated(Digest),
     Sgx {
         mrenclave: [u8; 32],
     },
-    /// MRTD covers only the firmware. What the firmware boots is in the RTMRs.
+    /// What the firmware has booted. The firmware itself is in [`TdxMachine`], and must be judged
+    /// too.
     Tdx {
-        mrtd: [u8; 48],
-        rtmr: Box<[[u8; 48]; 4]>,
+        rtmr1: [u8; 48],
+        rtmr2: [u8; 48],
     },
     Snp {
         launch_digest: [u8; 48],
     },
 }
+
+/// The TDX registers that describe a VM, and not what it has booted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct TdxMachine {
+    /// The firmware.
+    #[cbor(n(0), with = "minicbor::bytes")]
+    pub mrtd: [u8; 48],
+    /// The firmware's variables, and the VM's memory, devices and ACPI tables.
+    #[cbor(n(1), with = "minicbor::bytes")]
+    pub rtmr0: [u8; 48],
+}
+
+/// The SEV-SNP guest policy of every enclave: SMT is allowed, and neither debugging nor a migration
+/// agent is. Bit 17 is always set.
+pub const SNP_GUEST_POLICY: u64 = 0x3_0000;
 
 impl Measurement {
     pub fn kind(&self) -> EvidenceKind {
@@ -115,8 +143,19 @@ impl Measurement {
         match self {
             Self::Simulated(digest) => digest.0.into(),
             Self::Sgx { mrenclave } => mrenclave.into(),
-            Self::Tdx { mrtd, rtmr } => [mrtd, rtmr.as_flattened()].concat(),
+            Self::Tdx { rtmr1, rtmr2 } => [*rtmr1, *rtmr2].concat(),
             Self::Snp { launch_digest } => launch_digest.into(),
+        }
+    }
+
+    /// The names and values of what evidence must show beside its bytes, or within them.
+    pub fn details(&self) -> Vec<(&'static str, String)> {
+        match self {
+            Self::Simulated(_) | Self::Sgx { .. } => Vec::new(),
+            Self::Tdx { rtmr1, rtmr2 } => {
+                vec![("rtmr1", hex::encode(rtmr1)), ("rtmr2", hex::encode(rtmr2))]
+            }
+            Self::Snp { .. } => vec![("guest_policy", format!("{SNP_GUEST_POLICY:#x}"))],
         }
     }
 
@@ -126,8 +165,8 @@ impl Measurement {
             EvidenceKind::Simulated => Self::Simulated(Digest(bytes.try_into().ok()?)),
             EvidenceKind::Hardware(Tee::Sgx) => Self::Sgx { mrenclave: bytes.try_into().ok()? },
             EvidenceKind::Hardware(Tee::Tdx) => {
-                let ([mrtd, rtmr @ ..], []) = bytes.as_chunks() else { return None };
-                Self::Tdx { mrtd: *mrtd, rtmr: Box::new(rtmr.try_into().ok()?) }
+                let (&[rtmr1, rtmr2], []) = bytes.as_chunks() else { return None };
+                Self::Tdx { rtmr1, rtmr2 }
             }
             EvidenceKind::Hardware(Tee::Snp) => Self::Snp { launch_digest: bytes.try_into().ok()? },
         })

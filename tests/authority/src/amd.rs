@@ -23,6 +23,7 @@ pub struct Amd {
     masked: bool,
     revoked: bool,
     overstated: bool,
+    updated: bool,
 }
 
 struct Keys {
@@ -53,6 +54,7 @@ impl Amd {
             masked: false,
             revoked: false,
             overstated: false,
+            updated: false,
         }
     }
 
@@ -67,6 +69,10 @@ impl Amd {
 
     pub fn migratable(self) -> Self {
         Self { guest_policy: self.guest_policy | POLICY_MIGRATE_MA, ..self }
+    }
+
+    pub fn guest_policy(self, guest_policy: u64) -> Self {
+        Self { guest_policy, ..self }
     }
 
     pub fn vmpl(self, vmpl: u32) -> Self {
@@ -93,6 +99,11 @@ impl Amd {
         Self { overstated: true, ..self }
     }
 
+    /// Guests were launched under the microcode before the present one.
+    pub fn updated_since_launch(self) -> Self {
+        Self { updated: true, ..self }
+    }
+
     /// The chip's id, which a policy lists under `machines`.
     pub fn machine(&self) -> Vec<u8> {
         (1..=if self.is_turin() { 8 } else { 64 }).collect()
@@ -105,6 +116,8 @@ impl Amd {
             Some(fmc) => (5, [0x1a, 0x02, 1], [fmc, bootloader, tee, snp, 0, 0, 0, microcode]),
             None => (2, [0; 3], [bootloader, tee, 0, 0, 0, 0, snp, microcode]),
         };
+        let mut at_launch = tcb;
+        at_launch[7] -= u8::from(self.updated);
         let chip_id = if self.masked { Vec::new() } else { self.machine() };
         let signature_algorithm = [1];
         let signed = layout(
@@ -122,7 +135,7 @@ impl Amd {
                 (0x188, &cpuid),
                 (0x1a0, &chip_id),
                 (0x1e0, &tcb),
-                (0x1f0, &tcb),
+                (0x1f0, &at_launch),
             ],
         );
         let mut signature = self.keys.leaf.key.sign(&signed);

@@ -20,3 +20,15 @@ pub fn require(names: &[&str]) {
         assert!(need.is_met, "this test cannot run: it needs {}", need.what);
     }
 }
+
+impl Platform {
+    /// The options of `donjon` that choose it.
+    pub fn options(self) -> &'static [&'static str] {
+        match self {
+            Self::Process => &[],
+            Self::Vm => &["--platform", "vm", "--simulate"],
+            Self::Gramine => &["--platform", "sgx", "--simulate"],
+            Self::Hardware => &["--platform", "sgx"],
+        }
+    }
+}

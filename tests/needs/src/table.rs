@@ -13,7 +13,8 @@ pub struct Need {
 }
 
 /// CI tests one platform, so it may leave out a test for one of these needs, and for no other.
-pub const PLATFORM_NEEDS: [&str; 5] = ["process", "sgx", "gramine", "simulation", "no_sgx_device"];
+pub const PLATFORM_NEEDS: [&str; 8] =
+    ["process", "linux", "vm", "sgx", "gramine", "simulation", "no_sgx_device", "no_tdx_host"];
 
 pub fn need(name: &str) -> Need {
     let (is_met, what) = match PLATFORM_NEEDS.contains(&name) {
@@ -26,12 +27,17 @@ pub fn need(name: &str) -> Need {
 fn of_the_platform(name: &str) -> (bool, &'static str) {
     match name {
         "process" => (platform() == Platform::Process, "the platform `process`: run make test"),
-        "sgx" => (platform() != Platform::Process, "Gramine: run make test-gramine"),
+        "linux" => (!platform().is_sgx(), "a real Linux: run make test or make test-vm"),
+        "vm" => (platform() == Platform::Vm, "the time for many boots: run make test-vm"),
+        "sgx" => (platform().is_sgx(), "Gramine: run make test-gramine"),
         "gramine" => {
             (platform() == Platform::Gramine, "Gramine's simulation: run make test-gramine")
         }
         "simulation" => (platform() != Platform::Hardware, "a simulated platform"),
         "no_sgx_device" => (!exists("/dev/sgx_enclave"), "a machine without SGX"),
+        "no_tdx_host" => {
+            (!exists("/sys/firmware/tdx") && !exists("/var/run/tdx-qgs"), "a machine without TDX")
+        }
         _ => unreachable!("`{name}` is no need of the platform"),
     }
 }
@@ -65,6 +71,7 @@ fn of_the_machine(name: &str) -> (bool, &'static str) {
             "QEMU, OVMF, disk tools, and Debian 12's kernel and stub: run scripts/setup test",
         ),
         "snp_measure" => (exists(snp_measure()), "sev-snp-measure: run scripts/setup test"),
+        "faketime" => (is_on_path("faketime"), "faketime: run scripts/setup test"),
         "go" => (is_on_path("go"), "Go: run scripts/setup test"),
         "fsx" => (exists(tools().join("fsx/bin/fsx")), "fsx: run scripts/setup test"),
         "pjdfstest" => {
@@ -72,7 +79,9 @@ fn of_the_machine(name: &str) -> (bool, &'static str) {
         }
         "postgres" => (has_postgres(), "PostgreSQL: run scripts/setup test"),
         "tpm" => (
-            ["swtpm", "systemd-creds", "tpm2_flushcontext"].into_iter().all(is_on_path),
+            ["swtpm", "swtpm_setup", "systemd-creds", "tpm2_flushcontext"]
+                .into_iter()
+                .all(is_on_path),
             "swtpm, tpm2-tools and systemd-creds: run scripts/setup test",
         ),
         _ => panic!("`{name}` is not among the needs in tests/needs/src/table.rs"),
@@ -103,16 +112,27 @@ fn most_descriptors() -> u64 {
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub enum Platform {
     Process,
+    /// In software emulation.
+    Vm,
     Gramine,
     Hardware,
+}
+
+impl Platform {
+    pub fn is_sgx(self) -> bool {
+        matches!(self, Self::Gramine | Self::Hardware)
+    }
 }
 
 pub fn platform() -> Platform {
     match env::var("DONJON_TEST_PLATFORM").as_deref() {
         Err(_) | Ok("process") => Platform::Process,
+        Ok("vm") => Platform::Vm,
         Ok("gramine") => Platform::Gramine,
         Ok("hardware") => Platform::Hardware,
-        Ok(other) => panic!("DONJON_TEST_PLATFORM is process, gramine or hardware, not {other}"),
+        Ok(other) => {
+            panic!("DONJON_TEST_PLATFORM is process, vm, gramine or hardware, not {other}")
+        }
     }
 }
 

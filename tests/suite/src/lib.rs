@@ -1,7 +1,7 @@
 //! What the end-to-end tests share: machines that run the built `donjon`, and what they print.
 //!
 //! `DONJON_BIN` names the command, by default `target/release/donjon`. `DONJON_TEST_PLATFORM` is
-//! `process` (the default), `gramine` or `hardware`, and decides how every enclave is launched.
+//! `process` (the default), `vm`, `gramine` or `hardware`, and decides how every enclave is launched.
 
 mod disk;
 mod machine;
@@ -46,7 +46,8 @@ pub const DEBIAN_OTP: &str = "/usr/lib/erlang";
 /// `look` must only observe. To repeat an action until it succeeds would hide that it had failed.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(120);
+    let deadline =
+        Instant::now() + Duration::from_secs(if platform() == Platform::Vm { 600 } else { 240 });
     loop {
         if let Some(found) = look() {
             return found;

@@ -10,6 +10,7 @@ use donjon_local_files::Home;
 use donjon_protocol::crypto::Secret;
 use donjon_session::Session;
 use donjon_session::record::Record;
+use donjon_test_needs::guest_files;
 
 use crate::{
     Outcome, Platform, Process, checkout, eventually, executable, newest_otp, platform, signal,
@@ -73,11 +74,7 @@ impl Machine {
         let mut command = Command::new(&self.program[0]);
         command.args(&self.program[1..]).args(&arguments[..1]);
         if ["run", "start", "pack"].contains(&arguments[0]) && !arguments.contains(&"--platform") {
-            command.args(match platform() {
-                Platform::Process => &[][..],
-                Platform::Gramine => &["--platform", "sgx", "--simulate"],
-                Platform::Hardware => &["--platform", "sgx"],
-            });
+            command.args(platform().options());
         }
         if let (Ok(policy), "run" | "start" | "connect" | "verify", false) =
             (std::env::var("DONJON_TEST_POLICY"), arguments[0], arguments.contains(&"--policy"))
@@ -89,6 +86,7 @@ impl Machine {
             .args(&arguments[1..])
             .current_dir(&self.folder)
             .env("DONJON_HOME", self.home())
+            .env("DONJON_GUEST_ROOT", guest_files())
             .env("PATH", path);
         for name in ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"] {
             command.env_remove(name);

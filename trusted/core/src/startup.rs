@@ -49,8 +49,7 @@ fn take_over_process(
     let identity = Identity::from_hex(&identity).map_err(Fault::host)?;
     let platform = donjon_platforms::select(identity.platform);
     platform.confine()?;
-    let (notices, launcher) =
-        Notices::open(identity.platform.capabilities()).map_err(Fault::host)?;
+    let (notices, launcher) = Notices::open(platform.takes_descriptors()).map_err(Fault::host)?;
     let (input, stdin) = std::io::pipe().map_err(Fault::host)?;
     let (image, launcher, is_core_alone) = (*image, launcher.into(), notices.is_core_alone);
     let core = Core::new(CoreSetup {

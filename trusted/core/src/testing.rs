@@ -71,15 +71,19 @@ impl Inside for FakePlatform {
         Ok(())
     }
 
+    fn takes_descriptors(&self) -> bool {
+        true
+    }
+
     fn evidence(&self, _: &LauncherLink, _: &ReportData) -> Result<Evidence, Fault> {
         Err(Fault::failed("this platform has no evidence"))
     }
 
     fn sealing_key(&self, _: &LauncherLink) -> Result<SealingKey, Fault> {
-        Ok(SealingKey { key: Secret([7; 32]), cpusvn: None })
+        Ok(SealingKey::lasting(Secret([7; 32]), None))
     }
 
-    fn earlier_sealing_key(&self, _: CpuSvn) -> Option<SealingKey> {
+    fn earlier_sealing_key(&self, _: &LauncherLink, _: CpuSvn) -> Option<SealingKey> {
         None
     }
 

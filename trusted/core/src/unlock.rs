@@ -72,7 +72,8 @@ impl Unlocker {
             None if sealed.cpusvn() != current.cpusvn => None,
             None => sealed.unwrap_key(&current.key),
             Some(cpusvn) => {
-                host.platform.earlier_sealing_key(cpusvn).and_then(|it| sealed.unwrap_key(&it.key))
+                let earlier = host.platform.earlier_sealing_key(&host.launcher, cpusvn);
+                earlier.and_then(|it| sealed.unwrap_key(&it.key))
             }
         };
         let Some(key) = key else { return Ok(None) };
@@ -94,6 +95,8 @@ impl Unlocker {
             "its state was sealed under another measurement"
         } else if self.common.identity.unlock == Unlock::Owner {
             "it waits for its owner at each boot"
+        } else if matches!(self.sealing_key(), Ok(Some(SealingKey { outlasts_boot: false, .. }))) {
+            "its VM has booted again, and has no sealing key that outlasts a boot"
         } else {
             "the platform's sealing key has changed"
         }
@@ -128,10 +131,14 @@ impl Unlocker {
                 let store = sealed.open(key)?;
                 keys.seen.map_or(Ok(()), |seen| store.check(&seen))?;
                 let is_alike = Protection::of(&sealed.salt()) == Protection::of(&keys.fresh.salt);
-                if is_alike && sealed.was_sealed_by(identity) && !sealed.has_platform_wrap() {
-                    store
-                } else {
-                    store.rekey(identity, &keys.fresh, wrapping()?.as_ref())?
+                let is_same = is_alike && sealed.was_sealed_by(identity);
+                match wrapping()? {
+                    _ if is_same && !sealed.has_platform_wrap() => store,
+                    // Each boot needs this, so it must work on a full disk too.
+                    Some(it) if is_same && !it.sealing_key.outlasts_boot => {
+                        store.rewrap(identity, &it)
+                    }
+                    wrapping => store.rekey(identity, &keys.fresh, wrapping.as_ref())?,
                 }
             }
             CoreState::Broken(fault) => return Err(fault),

@@ -9,10 +9,9 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use donjon_channel::descriptor;
-use donjon_protocol::control::{Ask, MAX_CONTROL_MESSAGE, Notice, Reply};
+use donjon_protocol::control::{Ask, DialBack, MAX_CONTROL_MESSAGE, Notice, Reply};
 use donjon_protocol::encoding::{frame, frame_in_pieces, read_frame};
 use donjon_protocol::fault::Fault;
-use donjon_protocol::platforms::Capabilities;
 use parking_lot::Mutex;
 use rustix::net::RecvFlags;
 
@@ -118,7 +117,8 @@ pub enum LauncherEvent {
 /// The stream on which the launcher sends notices.
 pub struct Notices {
     source: OwnedFd,
-    carries_descriptors: bool,
+    /// Where the host's loopback is reached. `None` if connections come as descriptors.
+    launcher: Option<Ipv4Addr>,
     descriptor: Option<OwnedFd>,
     /// Whether the launcher wants no workload booted.
     pub is_core_alone: bool,
@@ -126,13 +126,14 @@ pub struct Notices {
 
 impl Notices {
     /// Takes over the standard input that the launcher set up.
-    pub fn open(platform: Capabilities) -> io::Result<(Self, LauncherLink)> {
-        let mut notices = Self {
-            source: rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?,
-            carries_descriptors: platform.takes_descriptors,
-            descriptor: None,
-            is_core_alone: false,
-        };
+    pub fn open(takes_descriptors: bool) -> io::Result<(Self, LauncherLink)> {
+        let source = rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stdin(), 3)?;
+        Self::over(source, (!takes_descriptors).then_some(Ipv4Addr::LOCALHOST))
+    }
+
+    /// Without the `launcher`'s address, `source` must be a UNIX socket.
+    pub fn over(source: OwnedFd, launcher: Option<Ipv4Addr>) -> io::Result<(Self, LauncherLink)> {
+        let mut notices = Self { source, launcher, descriptor: None, is_core_alone: false };
         match notices.receive()? {
             LauncherEvent::Connection(socket) => Ok((notices, LauncherLink::over(socket))),
             _ => Err(io::ErrorKind::ConnectionAborted.into()),
@@ -155,9 +156,9 @@ impl Notices {
                 Notice::Connection(dial_back) => (dial_back, None),
                 Notice::Dialled(dial_back, ticket) => (dial_back, Some(ticket)),
             };
-            let socket = match dial_back {
+            let socket = match dial_back.zip(self.launcher) {
                 None => self.descriptor.take(),
-                Some(dial_back) => dial(dial_back.port, &dial_back.ticket.0).ok(),
+                Some((dial_back, launcher)) => dial(launcher, &dial_back).ok(),
             };
             // Running out of descriptors costs that one connection.
             if let Some(socket) = socket {
@@ -170,16 +171,16 @@ impl Notices {
     }
 }
 
-fn dial(port: u16, ticket: &[u8]) -> io::Result<OwnedFd> {
-    let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
+fn dial(launcher: Ipv4Addr, DialBack { port, ticket }: &DialBack) -> io::Result<OwnedFd> {
+    let mut socket = TcpStream::connect((launcher, *port))?;
     socket.set_nodelay(true)?;
-    socket.write_all(ticket)?;
+    socket.write_all(&ticket.0)?;
     Ok(socket.into())
 }
 
 impl Read for Notices {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if !self.carries_descriptors {
+        if self.launcher.is_some() {
             return Ok(rustix::io::read(&self.source, buffer)?);
         }
         Ok(descriptor::receive(&self.source, buffer, &mut self.descriptor, RecvFlags::empty())?)

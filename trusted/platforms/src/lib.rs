@@ -8,6 +8,7 @@ mod locked;
 mod process;
 mod sgx;
 mod simulated;
+mod vm;
 
 use std::io;
 use std::net::SocketAddr;
@@ -26,6 +27,14 @@ pub struct SealingKey {
     pub key: Secret,
     /// The version of the microcode that the key is for, on a platform that has such versions.
     pub cpusvn: Option<CpuSvn>,
+    /// If not, it only lets a core that has ended start again within the same boot of its VM.
+    pub outlasts_boot: bool,
+}
+
+impl SealingKey {
+    pub fn lasting(key: Secret, cpusvn: Option<CpuSvn>) -> Self {
+        Self { key, cpusvn, outlasts_boot: true }
+    }
 }
 
 /// The half of a platform that runs inside the enclave.
@@ -35,6 +44,9 @@ pub trait Inside: Send + Sync {
     /// Called before any secret exists. Fails if one of the platform's protections is missing.
     fn confine(&self) -> Result<(), Fault>;
 
+    /// Whether the launcher that started this process passes it descriptors.
+    fn takes_descriptors(&self) -> bool;
+
     /// Evidence of this enclave's measurement that carries `data`.
     fn evidence(&self, launcher: &LauncherLink, data: &ReportData) -> Result<Evidence, Fault>;
 
@@ -43,7 +55,7 @@ pub trait Inside: Send + Sync {
 
     /// The sealing key that this enclave got under earlier microcode. No processor gives the key
     /// of microcode that is later than its own.
-    fn earlier_sealing_key(&self, cpusvn: CpuSvn) -> Option<SealingKey>;
+    fn earlier_sealing_key(&self, launcher: &LauncherLink, cpusvn: CpuSvn) -> Option<SealingKey>;
 
     /// How many sessions all callers together may have. Each takes a thread.
     fn max_sessions(&self) -> usize;
@@ -84,6 +96,7 @@ pub trait Inside: Send + Sync {
 pub fn select(platform: Platform) -> Box<dyn Inside> {
     match platform {
         Platform::Process => Box::new(process::JailedProcess),
+        Platform::Vm => Box::new(vm::InGuest),
         Platform::Sgx => Box::new(sgx::UnderGramine::detect()),
     }
 }

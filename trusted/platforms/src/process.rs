@@ -24,6 +24,10 @@ impl Inside for JailedProcess {
         }
     }
 
+    fn takes_descriptors(&self) -> bool {
+        true
+    }
+
     fn evidence(&self, launcher: &LauncherLink, data: &ReportData) -> Result<Evidence, Fault> {
         simulated::evidence(launcher, data)
     }
@@ -32,7 +36,7 @@ impl Inside for JailedProcess {
         simulated::sealing_key(launcher)
     }
 
-    fn earlier_sealing_key(&self, _: CpuSvn) -> Option<SealingKey> {
+    fn earlier_sealing_key(&self, _: &LauncherLink, _: CpuSvn) -> Option<SealingKey> {
         None
     }
 

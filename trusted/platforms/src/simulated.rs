@@ -17,7 +17,7 @@ pub fn evidence(launcher: &LauncherLink, data: &ReportData) -> Result<Evidence, 
 
 pub fn sealing_key(launcher: &LauncherLink) -> Result<SealingKey, Fault> {
     match launcher.ask(&Ask::SealingKey) {
-        Ok(Reply::Key(key)) => Ok(SealingKey { key, cpusvn: None }),
+        Ok(Reply::Key(key)) => Ok(SealingKey::lasting(key, None)),
         _ => Err(Fault::host("the launcher gave no sealing key")),
     }
 }

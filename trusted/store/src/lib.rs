@@ -116,6 +116,14 @@ impl Store {
         Ok(store)
     }
 
+    /// Keeps the key, under another wrap from the next root on. This takes no space on the disk.
+    pub fn rewrap(mut self, identity: &Identity, wrapping: &Wrapping) -> Self {
+        let key = StoreKey { salt: self.header.salt, key: Secret::clone(&self.key) };
+        self.header = Header::new(identity, &key, Some(wrapping));
+        self.inner.get_mut().current = false;
+        self
+    }
+
     pub fn value<T: Cbor + Default>(&self, name: &str) -> Result<T, Fault> {
         self.inner.lock().root.value(name)
     }

@@ -5,6 +5,7 @@ use std::fmt;
 use aws_lc_rs::signature::{ECDSA_P384_SHA384_FIXED, UnparsedPublicKey};
 use sev::Generation;
 use sev::firmware::guest::AttestationReport;
+use sev::firmware::host::TcbVersion;
 use sev::parser::ByteParser;
 
 use crate::{Claims, QuoteError, SnpClaims, SnpTcb, Tee};
@@ -73,17 +74,10 @@ impl SnpReport {
             [AmdProduct::Turin] => &self.fields.chip_id[..TURIN_CHIP_ID_LEN],
             _ => &self.fields.chip_id,
         };
-        let tcb = self.fields.reported_tcb;
         AmdChip {
             products: self.products,
             id: id.iter().any(|byte| *byte != 0).then(|| id.to_vec()),
-            tcb: SnpTcb {
-                bootloader: tcb.bootloader,
-                tee: tcb.tee,
-                snp: tcb.snp,
-                microcode: tcb.microcode,
-                fmc: tcb.fmc,
-            },
+            tcb: lowest(&[self.fields.reported_tcb]),
             vlek: self.fields.key_info.signing_key() == 1,
         }
     }
@@ -92,7 +86,13 @@ impl SnpReport {
         let fields = &self.fields;
         let debug = fields.policy.debug_allowed();
         Claims {
-            snp: Some(SnpClaims { vmpl: fields.vmpl, tcb: self.chip().tcb }),
+            snp: Some(SnpClaims {
+                vmpl: fields.vmpl,
+                // A guest that was launched under broken firmware stays exposed after an update,
+                // and the host can go back to the committed version.
+                tcb: lowest(&[fields.reported_tcb, fields.committed_tcb, fields.launch_tcb]),
+                guest_policy: fields.policy.into(),
+            }),
             ..Claims::new(Tee::Snp, &fields.measurement, fields.report_data, debug)
         }
     }
@@ -114,6 +114,18 @@ impl SnpReport {
         }
         let key = UnparsedPublicKey::new(&ECDSA_P384_SHA384_FIXED, public_key);
         key.verify(&self.signed, &signature).is_ok()
+    }
+}
+
+/// Part by part.
+fn lowest(versions: &[TcbVersion]) -> SnpTcb {
+    let part = |of: fn(&TcbVersion) -> u8| versions.iter().map(of).min().unwrap_or(0);
+    SnpTcb {
+        bootloader: part(|it| it.bootloader),
+        tee: part(|it| it.tee),
+        snp: part(|it| it.snp),
+        microcode: part(|it| it.microcode),
+        fmc: versions.iter().filter_map(|it| it.fmc).min(),
     }
 }
 

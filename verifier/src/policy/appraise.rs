@@ -49,7 +49,13 @@ impl Appraisal {
 
     fn measurement(&mut self, policy: &Policy, claims: &Claims) {
         let (accepted, found) = (&policy.measurements, &claims.measurement);
-        if accepted.is_empty() {
+        // Firmware of the host's choice could give every other register any value.
+        const OF_MRTD: &str = "take an MRTD from the firmware's file or from its maker, and never \
+                               from the host";
+        if accepted.is_empty() && claims.tdx.is_some() {
+            let gap = "the measurement was not judged, so this could be any code";
+            self.notes.push(format!("{gap}; for `measurements`, {OF_MRTD}"));
+        } else if accepted.is_empty() {
             self.notes.push(format!(
                 "the measurement was not judged, so this could be any code; \
                  to insist on this one: measurements = {}",
@@ -61,6 +67,9 @@ impl Appraisal {
             self.reasons.push(match policy.measurement_is_fixed {
                 true => (reason.expected(any_of(accepted)).found(hex::encode(found)))
                     .fix("have the host launch the bundle that you packed; this is other code"),
+                false if claims.tdx.is_some() => {
+                    reason.expected(any_of(accepted)).found(hex::encode(found)).fix(OF_MRTD)
+                }
                 false => unlisted(reason, "measurements", accepted, found),
             });
         }
@@ -77,7 +86,8 @@ impl Appraisal {
                 found,
             );
         }
-        if claims.tdx.is_some() && policy.registers[..4].iter().all(Vec::is_empty) {
+        let are_unjudged = policy.registers[..4].iter().all(Vec::is_empty);
+        if claims.tdx.is_some() && are_unjudged && !policy.measurement_is_fixed {
             self.notes.push(
                 "rtmr0 to rtmr3 were not judged: the measurement of a TD covers its firmware, \
                  not its kernel or programs"

@@ -7,7 +7,7 @@ use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::evidence::CpuSvn;
 pub use parse::PolicyError;
 
-use crate::claims::TDX_REGISTERS;
+use crate::claims::{Claims, TDX_REGISTERS};
 
 const UP_TO_DATE: &str = "UpToDate";
 
@@ -48,6 +48,25 @@ impl Policy {
             measurement_is_fixed: true,
             ..self.clone()
         }
+    }
+
+    /// The same policy, less the registers of a Donjon enclave that are judged with what its owner
+    /// expects: the measurement, and on TDX also RTMR0 and RTMR3.
+    pub(crate) fn for_enclave(&self, claims: &Claims) -> Self {
+        let mut policy = self.expecting(&claims.measurement);
+        if claims.tdx.is_some() {
+            [0, 3].into_iter().for_each(|index| policy.registers[index].clear());
+        }
+        policy
+    }
+
+    /// The measurements that can be an MRTD. That of an enclave on TDX is twice as long.
+    pub(crate) fn mrtds(&self) -> Vec<Vec<u8>> {
+        self.measurements.iter().filter(|it| it.len() == 48).cloned().collect()
+    }
+
+    pub(crate) fn rtmr(&self, index: usize) -> &[Vec<u8>] {
+        &self.registers[index]
     }
 
     /// The keys of the hosts whose simulated evidence is accepted.

@@ -96,7 +96,7 @@ impl Policy {
     fn set(&mut self, key: &str, value: &Value) -> Option<Result<(), String>> {
         Some(match key {
             "version" => version(value),
-            "measurements" => hashes(value, &[32, 48]).map(|it| self.measurements = it),
+            "measurements" => hashes(value, &[32, 48, 96]).map(|it| self.measurements = it),
             "machines" => hashes(value, &[8, 16, 64]).map(|it| self.machines = it),
             "service_tds" => hashes(value, &[48]).map(|it| self.service_tds = it),
             "tcb_statuses" => each(value, status).map(|it| self.tcb_statuses = it),

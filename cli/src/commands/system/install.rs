@@ -143,6 +143,11 @@ fn pack(
     before: Option<&Record>,
 ) -> Result<(Record, Vec<u8>)> {
     let (name, mut record) = (&options.name, before.cloned().unwrap_or_default());
+    ensure!(
+        !options.launch.clone().options().platform.is_some_and(|it| it.capabilities().boots_kernel),
+        "a system store cannot be a VM; host one with the unit donjon-launch@, and give the server a \
+         token from `donjon grant`"
+    );
     let kind = before.is_none().then_some(Kind::Keys);
     let mut bundle =
         lifecycle::supersede(context, name, &options.launch.clone().options(), &mut record, kind)?;

@@ -58,7 +58,7 @@ impl Handshake {
         };
         let quote = match &attestation.evidence {
             Evidence::Quote(quote) => Quote::parse(quote).ok(),
-            Evidence::Simulated { .. } => None,
+            Evidence::Simulated { .. } | Evidence::Tpm(_) => None,
         };
         let (attested, collateral) = match quote {
             None => (judge(None, Timestamp::now())?, None),

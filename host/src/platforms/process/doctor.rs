@@ -3,12 +3,12 @@
 use std::fs;
 use std::path::Path;
 
+use donjon_launcher::jail;
+use donjon_launcher::sandbox::Cgroup;
 use rustix::process::Resource;
 
 use super::probe::probe;
-use crate::jail;
 use crate::platforms::finding::{Finding, landlock, present};
-use crate::sandbox::Cgroup;
 
 pub fn examine(executable: &Path) -> Vec<Finding> {
     let sandbox = |with_volume, found: &str| {

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
+use donjon_launcher::sandbox::volume::NO_ABORT;
+use donjon_launcher::sandbox::{Sandbox, SandboxPlan};
 use donjon_protocol::crypto::{Digest, Secret};
 use donjon_protocol::identity::{Identity, Kind, Limits, Platform, Unlock};
 
-use crate::sandbox::volume::NO_ABORT;
-use crate::sandbox::{Sandbox, SandboxPlan};
 use crate::{Error, Result, Step};
 
 /// Fails with the cause and its fix.
@@ -25,7 +25,7 @@ pub fn probe(executable: &Path, with_volume: bool) -> Result<()> {
     let tree = tempfile::tempdir().step("make a folder")?;
     let (diagnostics, output) = std::io::pipe().step("make a pipe")?;
     let plan = SandboxPlan::new(identity, tree.path().into(), Default::default());
-    Sandbox::start(executable, &plan, &output).step("start a keeper")?.await_built()?;
+    Sandbox::start(executable, &plan, &output, None).step("start a keeper")?.await_built()?;
     drop(output);
     match std::io::read_to_string(diagnostics).step("hear from the keeper")?.contains(NO_ABORT) {
         true => Err(Error::Unusable(format!("/data can be mounted, but {NO_ABORT}"))),

@@ -9,17 +9,18 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use donjon_launcher::jail::JailPlan;
+use donjon_launcher::setup::{Confinement, START_TIMEOUT, Setup, mounts};
 use donjon_local_files::At;
 use donjon_protocol::evidence::{EvidenceKind, Tee};
+use donjon_protocol::identity::Limits;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use tempfile::TempDir;
 
 pub use self::gramine::{Gramine, SGX_PAL};
 pub use self::manifest::{MANIFEST_TEMPLATE, SignedManifest, manifest};
-use super::{Finding, HostPlatform, MeasuredBundle, START_TIMEOUT, mounts};
+use super::{Finding, HostPlatform, MeasuredBundle, scratch_folder};
 use crate::bundle::{LOADER, Label, Libraries, PROGRAM};
-use crate::jail::JailPlan;
-use crate::launcher::{Launcher, Setup};
+use crate::launcher::Launcher;
 use crate::{Error, Result};
 
 const DEVICE: &str = "/dev/sgx_enclave";
@@ -58,8 +59,9 @@ impl HostPlatform for SgxHost {
             check_device()?;
         }
         let evidence = self.evidence(label);
-        let (loader, scratch) = (Gramine::find()?.loader(evidence)?, scratch_folder(launcher)?);
-        let mut mounts = mounts(tree, &[PROGRAM, "lib", "otp", "etc", "gramine"]);
+        let (loader, scratch) =
+            (Gramine::find()?.loader(evidence)?, scratch_folder(launcher, MANIFEST_SPACE)?);
+        let mut mounts = mounts(&tree.root(), &[PROGRAM, "lib", "otp", "etc", "gramine"]);
         let mut provide = |name: &str, bytes: &[u8]| {
             let path = scratch.path().join(name);
             mounts.push((path.clone(), Path::new("/").join(name)));
@@ -100,14 +102,18 @@ impl HostPlatform for SgxHost {
             device_ioctls: Some(DEVICE_IOCTLS),
         };
         Ok(Setup {
-            plan,
-            sandbox: None,
+            processes: Confinement::Jailed(plan, None),
             evidence,
+            takes_descriptors: false,
             resident_limit: identity.limits.memory.saturating_add(GRAMINE_ALLOWANCE),
             start_timeout,
-            scratch: Some(scratch),
+            scratch: Some(Box::new(scratch)),
             identity,
         })
+    }
+
+    fn memory_charged(&self, limits: &Limits) -> u64 {
+        limits.memory
     }
 
     fn reserve_socket_names(&self) -> Vec<OwnedFd> {
@@ -132,17 +138,6 @@ fn check_device() -> Result<()> {
 /// Mounts those of the host's paths that exist, each at its own path.
 fn in_place<const N: usize>(paths: [&str; N]) -> impl Iterator<Item = (PathBuf, PathBuf)> {
     paths.into_iter().filter(|it| Path::new(it).exists()).map(|it| (it.into(), it.into()))
-}
-
-fn scratch_folder(launcher: &Launcher) -> Result<TempDir> {
-    let mut folder = launcher.home.cache("launch");
-    donjon_local_files::make_folder(&folder)?;
-    // A full disk must not keep an enclave from coming back.
-    let disk = rustix::fs::statvfs(&folder).at("read", &folder)?;
-    if disk.f_bavail.saturating_mul(disk.f_frsize) < MANIFEST_SPACE {
-        folder = "/dev/shm".into();
-    }
-    Ok(tempfile::tempdir_in(&folder).at("write in", &folder)?)
 }
 
 /// Gramine looks for the quoting service under an abstract name first, and gives up if anyone

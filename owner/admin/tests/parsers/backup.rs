@@ -39,6 +39,7 @@ fn head() -> BackupHead {
         serial,
         with,
         certificates,
+        mrtd: None,
     };
     let (store, boot) = (Nonce([1; 16]), Nonce([2; 16]));
     let mark = Mark { store, boot, version: 3, records: [].into(), salt: None };

@@ -6,13 +6,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context as _, Result};
 use donjon_host::bundle::{FileSource, Label, Sources, Tree};
-use donjon_host::platforms::Finding;
 use donjon_host::platforms::sgx::{Gramine, MANIFEST_TEMPLATE};
+use donjon_host::platforms::{BootChoice, Finding};
 use donjon_local_files::Home;
 use donjon_protocol::evidence::{EvidenceKind, Measurement, Tee};
 use donjon_protocol::identity::{Identity, Kind};
 
-use super::{Packer, no_such_evidence, simulated};
+use super::{PackRequest, Packer, Prediction, no_such_evidence, simulated};
 
 pub struct SgxPacker;
 
@@ -21,11 +21,11 @@ impl Packer for SgxPacker {
         Ok(Vec::from_iter(Gramine::find()?.patched_libc()))
     }
 
-    fn own_files(&self, kind: Kind) -> Result<Sources> {
-        let template = FileSource::Bytes(manifest_template(kind).into());
-        let mut files = Sources::from([(MANIFEST_TEMPLATE.into(), template)]);
-        Gramine::find()?.put_into(&mut files);
-        Ok(files)
+    fn add_own_files(&self, sources: &mut Sources, request: &PackRequest) -> Result<()> {
+        let template = FileSource::Bytes(manifest_template(request.identity.kind).into());
+        sources.insert(MANIFEST_TEMPLATE.into(), template);
+        Gramine::find()?.put_into(sources);
+        Ok(())
     }
 
     fn measure(
@@ -33,14 +33,15 @@ impl Packer for SgxPacker {
         home: &Home,
         identity: Identity,
         tree: &Tree,
-        evidence: EvidenceKind,
-    ) -> Result<(Label, Measurement)> {
-        match evidence {
+        boot: BootChoice,
+    ) -> Result<(Label, Prediction)> {
+        match boot.evidence {
             EvidenceKind::Simulated => Ok(simulated(identity)),
             EvidenceKind::Hardware(Tee::Sgx) => {
                 let signed = signer::sign(home, &identity, tree)?;
                 let mrenclave = signed.mrenclave().context("Gramine's signer made no SIGSTRUCT")?;
-                Ok((Label { identity, signed: Some(signed) }, Measurement::Sgx { mrenclave }))
+                let label = Label { signed: Some(signed), ..Label::plain(identity) };
+                Ok((label, Measurement::Sgx { mrenclave }.into()))
             }
             EvidenceKind::Hardware(_) => Err(no_such_evidence(&identity)),
         }

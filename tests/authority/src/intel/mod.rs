@@ -23,6 +23,7 @@ pub struct Intel {
     keys: Arc<Keys>,
     window: Window,
     debug: bool,
+    rtmr: [[u8; 48]; 4],
     revoked: bool,
     foreign_quoting_enclave: bool,
     tcb_status: String,
@@ -76,6 +77,7 @@ impl Intel {
             keys: Arc::new(keys),
             window: Window::lasting(30),
             debug: false,
+            rtmr: [4, 5, 6, 7].map(|fill| [fill; 48]),
             revoked: false,
             foreign_quoting_enclave: false,
             tcb_status: UP_TO_DATE.into(),
@@ -88,6 +90,11 @@ impl Intel {
     /// Quotes are of debug enclaves.
     pub fn debug(self) -> Self {
         Self { debug: true, ..self }
+    }
+
+    /// What TDX quotes show of a boot.
+    pub fn rtmr(self, rtmr: [[u8; 48]; 4]) -> Self {
+        Self { rtmr, ..self }
     }
 
     /// The collateral revokes the PCK certificate.

@@ -23,7 +23,8 @@ impl Intel {
     pub fn td_quote(&self, mrtd: [u8; 48], report_data: [u8; 64]) -> Vec<u8> {
         const SEPT_VE_DISABLE: u64 = 1 << 28;
         let attributes = (SEPT_VE_DISABLE | u64::from(self.debug)).to_le_bytes();
-        let registers: Vec<u8> = (1..=7).flat_map(|fill| [fill; 48]).collect();
+        let registers: Vec<u8> =
+            [[1; 48], [2; 48], [3; 48]].into_iter().chain(self.rtmr).flatten().collect();
         let module_version = [1];
         let body = layout(
             584,

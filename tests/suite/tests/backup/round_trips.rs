@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Read;
 
 use donjon_test_needs::needs;
-use donjon_tests::{Platform, eventually, platform, release};
+use donjon_tests::{eventually, platform, release};
 
 use crate::rig::{Owner, flip, names_in};
 
@@ -74,7 +74,7 @@ fn a_backup_is_of_one_moment_however_long_it_takes() {
     owner.write("later");
     owner.line(r#"call app notes.remove "large""#).ok();
     owner.line(r#"call app notes.fill "later" "b" 40"#).ok();
-    if platform() == Platform::Process {
+    if !platform().is_sgx() {
         // Once these have gone, so would the earlier ones have.
         let later =
             eventually("it is sealed", || Some(&segments() - &held).filter(|it| it.len() > 1));
@@ -83,7 +83,7 @@ fn a_backup_is_of_one_moment_however_long_it_takes() {
     }
     backup.0.stdout.take().unwrap().read_to_end(&mut bytes).unwrap();
     assert!(backup.0.wait().unwrap().success());
-    if platform() == Platform::Process {
+    if !platform().is_sgx() {
         eventually("what was held goes too", || (!held.is_subset(&segments())).then_some(()));
     }
 
@@ -129,7 +129,7 @@ fn damage_on_the_host_never_takes_the_place_of_a_good_backup() {
     assert!(fs::read(&file).unwrap() == good && names_in(owner.path("")) == before);
 
     // Only `process` keeps the data folder in segments.
-    if platform() == Platform::Process {
+    if !platform().is_sgx() {
         flip(largest("volume-"), 1 << 20);
         owner.line("backup app --out app.backup").fails(1, "app.backup.damaged");
         assert!(fs::read(&file).unwrap() == good);

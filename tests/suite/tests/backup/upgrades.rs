@@ -83,7 +83,7 @@ fn the_runtime_and_the_certificates_stay_when_their_sources_change_or_go() {
     assert_eq!(names_in(owner.home().join("trees")).len(), 0);
 }
 
-#[needs(process)]
+#[needs(linux)]
 #[test]
 fn programs_stay_as_they_were_and_donjons_own_files_do_not() {
     let (owner, script) = (Owner::default(), b"#!/bin/sh\necho first\n".to_vec());
@@ -172,7 +172,7 @@ fn a_move_to_another_runtime_that_is_killed_is_ended_by_the_next_start() {
     }
 }
 
-#[needs(process, releases, newest_otp)]
+#[needs(linux, releases, newest_otp)]
 #[test]
 fn an_interrupted_move_to_a_bundle_that_the_host_then_refuses_is_taken_back() {
     let (old, new) = (release("shop-debian-erts"), release("shop-newest-erts"));

@@ -17,6 +17,7 @@ fn an_enclave_is_listed_stopped_resumed_and_removed() {
     assert!(is_alive(pid));
     let (platform, evidence) = match platform() {
         Platform::Process => ("process", "simulated"),
+        Platform::Vm => ("vm", "simulated"),
         Platform::Gramine => ("sgx", "simulated"),
         Platform::Hardware => ("sgx", "hardware"),
     };
@@ -96,7 +97,7 @@ fn doctor_reports_on_each_platform() {
     let findings = machine.donjon(&["doctor", "--json"]).json();
     let findings = findings.as_array().unwrap();
     let table = machine.donjon(&["doctor"]).ok();
-    for platform in ["process", "sgx"] {
+    for platform in ["process", "vm", "sgx"] {
         assert!(findings.iter().any(|it| it["platform"] == platform), "{findings:#?}");
     }
     for finding in findings {

@@ -9,14 +9,14 @@ use crate::node::{NAME, Node};
 use crate::otp::Otp;
 
 on_both_otps!(
-    programs_start needs(process),
-    os_mon_works needs(process),
-    the_system_files_are_there needs(process),
-    with_adds_a_program_and_character_sets_convert needs(process),
-    a_logger_writes_to_dev_stdout needs(process),
-    source_finds_the_headers_of_otp_beside_a_rebar3_release needs(process, releases),
-    source_finds_the_headers_of_otp_beside_a_mix_release needs(process, releases),
-    the_programs_of_a_release_get_their_libraries_and_interpreters needs(process, releases),
+    programs_start needs(linux),
+    os_mon_works needs(linux),
+    the_system_files_are_there needs(linux),
+    with_adds_a_program_and_character_sets_convert needs(linux),
+    a_logger_writes_to_dev_stdout needs(linux),
+    source_finds_the_headers_of_otp_beside_a_rebar3_release needs(linux, releases),
+    source_finds_the_headers_of_otp_beside_a_mix_release needs(linux, releases),
+    the_programs_of_a_release_get_their_libraries_and_interpreters needs(linux, releases),
 );
 
 fn probing(otp: &Otp, options: &[&str]) -> Node {

@@ -64,7 +64,7 @@ fn programs_start_where_the_platform_can_and_the_node_lives(otp: &Otp) {
     node.mark();
     // Often enough to fill any buffer that the attempts were left in.
     let inside = node.eval(&format!("lists:usort([{succeeded} || _ <- lists:seq(1, 300)])"));
-    let can = donjon_tests::platform() == donjon_tests::Platform::Process;
+    let can = !donjon_tests::platform().is_sgx();
     assert_eq!(inside, json!([[can, can, can]]));
     assert_eq!(node.call("os:cmd", &[r#"{"$atom": "true"}"#]).status, i32::from(!can));
     assert!(node.is_marked());

@@ -70,7 +70,7 @@ fn added_programs_are_measured_and_stay_until_they_are_taken_away() {
     assert_eq!(measure("cleared"), measure("plain"));
 }
 
-#[needs(process)]
+#[needs(linux)]
 #[test]
 fn starting_again_with_other_programs_is_refused() {
     let machine = Machine::default();
@@ -80,7 +80,7 @@ fn starting_again_with_other_programs_is_refused() {
     machine.line("start lua --name a --with tac").ok();
 }
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn the_pin_of_a_run_covers_the_command_of_a_release_only() {
     let ledger = release("ledger-debian-bare");

@@ -148,7 +148,7 @@ impl Farm {
     /// A server refuses its own loopback unless it is told to offer it.
     pub fn serve_with_back_end(&mut self, host: usize, options: &[&str]) {
         let back_end = match platform() {
-            Platform::Process => "--allow-connect=127.0.0.1:8080",
+            Platform::Process | Platform::Vm => "--allow-connect=127.0.0.1:8080",
             _ => "--allow-connect-unchecked=8080",
         };
         self.serve(host, &[options, &[back_end]].concat());

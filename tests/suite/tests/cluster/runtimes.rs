@@ -1,7 +1,7 @@
 //! Members on one machine: releases in embedded mode, on the oldest OTP and the newest.
 
 use donjon_test_needs::needs;
-use donjon_tests::{Platform, platform, release};
+use donjon_tests::{platform, release};
 use serde_json::json;
 
 use crate::farm::Owner;
@@ -47,7 +47,7 @@ fn members_on_one_machine_need_no_address_and_outlive_a_restart_of_the_runtime()
     owner.line("start beam --name b --join a").ok();
     owner.equip("b");
     owner.await_mesh(&["a", "b"]);
-    let launched_as = if platform() == Platform::Process { "process" } else { "sgx" };
+    let launched_as = platform().options().get(1).copied().unwrap_or("process");
     assert_eq!(owner.ps_entry("b")["platform"], launched_as);
 
     let creation = "rpc:call(b@donjon, erlang, system_info, [creation])";

@@ -1,6 +1,6 @@
 //! No write that is accepted keeps the enclave from starting, and history does not pile up.
 
-use donjon_tests::{Platform, eventually, platform};
+use donjon_tests::{eventually, platform};
 use serde_json::json;
 
 use crate::rig::App;
@@ -12,7 +12,7 @@ fn a_byte_far_out_is_kept_or_refused() {
     for (name, offset) in [("a", 1u64 << 62), ("b", 1 << 62), ("c", 1 << 32)] {
         let is_taken = app.call("write_far_out", json!([name, offset])).json() == true;
         // Gramine has no holes.
-        assert!(is_taken || offset > 1 << 32 || platform() != Platform::Process);
+        assert!(is_taken || offset > 1 << 32 || platform().is_sgx());
         lengths.push((name, if is_taken { offset + 1 } else { 0 }));
     }
     app.crash();

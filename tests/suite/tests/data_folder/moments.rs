@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use donjon_tests::{Platform, eventually, platform};
+use donjon_tests::{eventually, platform};
 use serde_json::json;
 
 use crate::rig::App;
@@ -44,7 +44,7 @@ fn busy_files_do_not_starve_the_sync_of_another() {
 fn a_call_beside_busy_files_is_sealed_or_says_why_not() {
     let app = busy(2);
     let called = || app.call("nothing", json!([]));
-    if platform() == Platform::Process {
+    if !platform().is_sgx() {
         called().ok();
     } else {
         let failed = eventually("a call fails", || Some(called()).filter(|it| it.status != 0));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use donjon_test_needs::needs;
-use donjon_tests::{Platform, is_root, platform, tools};
+use donjon_tests::{is_root, platform, tools};
 use serde_json::json;
 
 use crate::rig::App;
@@ -41,7 +41,7 @@ fn a_map_as_large_as_the_memory_does_not_kill_the_enclave() {
     let app = App::native("databases", LIBRARIES, "--memory 1G");
     let (pid, add) =
         (app.pid("app"), || app.call("lmdb_add_and_count", json!(["map", 1, 1024, 5])));
-    if platform() == Platform::Process {
+    if !platform().is_sgx() {
         assert_eq!(add().json(), 5);
         assert_eq!(app.pid("app"), pid);
         app.crash();

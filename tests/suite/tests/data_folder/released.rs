@@ -13,7 +13,7 @@ use donjon_protocol::encoding::{frame, read_frame};
 use donjon_protocol::state::StoreKey;
 use donjon_session::record::Record;
 use donjon_store::{Encoded, Sealed};
-use donjon_tests::{Platform, eventually, platform};
+use donjon_tests::{eventually, platform};
 use serde_json::json;
 
 use crate::rig::App;
@@ -61,7 +61,7 @@ fn a_journal_that_was_damaged_for_good_opens() {
         FolderChange::Remove(path("a")),
     ];
     // Gramine has no holes, and never took such a write.
-    let has_holes = platform() == Platform::Process;
+    let has_holes = !platform().is_sgx();
     changes.extend((!has_holes).then(|| FolderChange::Resize(path("b"), 1)));
     write_journal(&app, &changes);
 

@@ -7,18 +7,28 @@ use donjon_tests::checkout;
 
 use crate::kept::{files_under, releases};
 
-const PRODUCT: [&str; 8] =
-    ["cli", "client", "host", "local-files", "owner", "protocol", "trusted", "verifier"];
+const PRODUCT: [&str; 9] = [
+    "cli",
+    "client",
+    "host",
+    "launcher",
+    "local-files",
+    "owner",
+    "protocol",
+    "trusted",
+    "verifier",
+];
 /// Kept inside sealed state, where `sealed.rs` finds them and no search can.
 const SEALED: [(&str, u8); 4] =
     [("key", 1), ("member's ledger", 1), ("Lua 5.4 snapshot", 1), ("tls configuration", 1)];
 /// Versions that no release has written yet. `tests/formats/keep` keeps them with the next one.
-const UNRELEASED: [(&str, u8); 6] = [
+const UNRELEASED: [(&str, u8); 7] = [
     ("sealed root", 2),
     ("cluster", 2),
     ("key", 2),
     ("known grants", 1),
     ("backup", 1),
+    ("state disk", 1),
     ("unfinished change", 1),
 ];
 /// Made again when they cannot be read.

@@ -9,18 +9,22 @@ use donjon_protocol::control::{Ask, DialBack, Notice, Phase, Reply, Traffic};
 use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret, Signed};
 use donjon_protocol::deploy::{self, DataAfterFailure, Stage};
 use donjon_protocol::encoding::{Bytes, Cbor, DecodeError, decode, encode, frame};
-use donjon_protocol::evidence::{Attestation, CpuSvn, Endorsement, Evidence, SimulatedReport};
+use donjon_protocol::evidence::tpm::TpmQuote;
+use donjon_protocol::evidence::{
+    Attestation, CpuSvn, Endorsement, Evidence, EvidenceKind, SimulatedReport, TdxMachine, Tee,
+};
 use donjon_protocol::exec::{Exec, Terminal, WindowSize};
 use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::grant::{Grant, Operation, Permit};
 use donjon_protocol::hosting::{
-    Challenge, EnclaveStatus, HostRequest, Order, Response, SignedOrder, Task,
+    Challenge, EnclaveStatus, HostRequest, Order, ResourceUsage, Response, SignedOrder, Task,
 };
 use donjon_protocol::identity::{Identity, Kind, Limits, Name, Pin, Platform, Unlock};
 use donjon_protocol::keys::{
     Algorithm, Hash, KeyAnswer, KeyInfo, KeyRef, KeyRequest, KeyType, Material, Mechanism, NewKey,
     Origin, Padding, Public, Scheme, Usage,
 };
+use donjon_protocol::network::Transport;
 use donjon_protocol::receipt::{Action, Claim, Receipt, Subject};
 use donjon_protocol::session::{
     Answer, Direct, Envelope, Hello, LogView, Request, Status, Stream, Unlocking,
@@ -132,8 +136,19 @@ fn roster() -> Signed<Roster> {
 }
 
 fn endorsement() -> Signed<Endorsement> {
-    let measurement = bytes("measurement");
-    SECRET.sign(&Endorsement { name: name(), measurement, simulated_host: Some(KEY), serial: 1 })
+    SECRET.sign(&endorsed())
+}
+
+fn endorsed() -> Endorsement {
+    let (measurement, simulated_host) = (bytes("measurement"), Some(KEY));
+    Endorsement {
+        name: name(),
+        measurement,
+        simulated_host,
+        serial: 1,
+        hardware: None,
+        machine: None,
+    }
 }
 
 fn attestation() -> Attestation {
@@ -183,7 +198,7 @@ fn values(lines: &mut Lines) {
     use FaultKind::*;
     lines.each("FaultKind", [Failed, Refused, Limit, State, Host, Interrupted, Missing, Taken]);
     lines.each("Kind", Kind::ALL);
-    lines.each("Platform", [Platform::Process, Platform::Sgx]);
+    lines.each("Platform", Platform::ALL);
     lines.each("Unlock", [Unlock::Platform, Unlock::Owner]);
 }
 
@@ -262,11 +277,20 @@ fn control(lines: &mut Lines) {
         Ask::Exiting,
         Ask::Lend { file: file() },
         Ask::Unsaved(Fault::host("why")),
+        Ask::EarlierKey(CpuSvn([6; 16])),
+        Ask::Publish(Transport::Tcp, address(1)),
+        Ask::Unpublish(Transport::Udp, address(1)),
     ];
     lines.each("Ask", asks);
     let report = SECRET.sign(&SimulatedReport { measurement: DIGEST, report_data: [1; 64] });
     let quote = || Evidence::Quote(bytes("quote"));
-    lines.each("Evidence", [Evidence::Simulated { host: KEY, report }, quote()]);
+    let (key, attest, signature) = (bytes("key"), bytes("attest"), bytes("signature"));
+    let tpm = TpmQuote { key, attest, signature, launcher: Some((KEY, report.clone())) };
+    let simulated = Evidence::Simulated { host: KEY, report };
+    lines.each("Evidence", [simulated, quote(), Evidence::Tpm(tpm.into())]);
+    let hardware = Some(EvidenceKind::Hardware(Tee::Tdx));
+    let machine = Some(TdxMachine { mrtd: [7; 48], rtmr0: [8; 48] });
+    lines.one("Endorsement.machine", Endorsement { hardware, machine, ..endorsed() });
     let replies = [
         Reply::Done,
         Reply::Failed { errno: 1 },
@@ -276,6 +300,8 @@ fn control(lines: &mut Lines) {
         Reply::Names(vec![file()]),
         Reply::Bytes(bytes("bytes")),
         Reply::Space(1),
+        Reply::KeyOfBoot(SECRET),
+        Reply::VersionedKey(SECRET, CpuSvn([6; 16])),
     ];
     lines.each("Reply", replies);
 }
@@ -630,7 +656,8 @@ fn operations(lines: &mut Lines) {
         [BackupAnswer::Begin(summary.into()), piece, BackupAnswer::Damaged(fault())],
     );
     let usage =
-        donjon_protocol::hosting::ResourceUsage { memory: 1, cpu: Duration::from_secs(2), disk: 3 };
+        ResourceUsage { memory: 1, cpu: Duration::from_secs(2), disk: 3, memory_limit: None };
+    lines.one("ResourceUsage.memory_limit", ResourceUsage { memory_limit: Some(4), ..usage });
     lines
         .one("EnclaveStatus.usage", EnclaveStatus { usage: Some(usage), ..EnclaveStatus::STOPPED });
     lines.one(

@@ -28,10 +28,7 @@ impl Bundle {
     /// so there it is simulated.
     pub fn stock() -> Self {
         let machine = Machine::default();
-        let platform: &[_] = match platform() {
-            Platform::Process => &[],
-            _ => &["--platform", "sgx", "--simulate"],
-        };
+        let platform = if platform().is_sgx() { Platform::Gramine } else { platform() }.options();
         machine.donjon(&[&["pack", "beam", "--name", "x", "--out", "out"], platform].concat()).ok();
         let trees = Trees::new(&Home::at(&machine.home()).unwrap());
         let (label, tree) = bundle::read(&trees, File::open(machine.path("out")).unwrap()).unwrap();
@@ -40,7 +37,7 @@ impl Bundle {
 
     fn label(&self, owner: &Secret) -> Label {
         let (owner, tree) = (owner.public_key(), self.tree.digest);
-        Label { identity: Identity { owner, tree, ..self.identity.clone() }, signed: None }
+        Label::plain(Identity { owner, tree, ..self.identity.clone() })
     }
 
     /// Also tells whether the server asked for the files.

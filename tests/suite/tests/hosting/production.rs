@@ -72,7 +72,7 @@ fn a_release_comes_back_by_itself_and_is_upgraded_with_its_table() {
     let (web, sql) = (free_port().to_string(), database.port.to_string());
     let ports = ["--allow-listen", &web, "--allow-connect", &sql];
     let offered = match donjon_tests::platform() {
-        Platform::Process => format!("--allow-connect=127.0.0.1:{sql}"),
+        Platform::Process | Platform::Vm => format!("--allow-connect=127.0.0.1:{sql}"),
         _ => format!("--allow-connect-unchecked={sql}"),
     };
     let offered = [&ports[..], &[&offered]].concat();

@@ -8,7 +8,7 @@ mod wrap;
 use std::path::Path;
 use std::process::Command;
 
-use donjon_tests::{Machine, Outcome, Platform, built, checkout, executable, platform};
+use donjon_tests::{Machine, Outcome, built, checkout, executable, platform};
 
 const INTERPRETERS: [&str; 2] = ["lua5.4", "luajit"];
 
@@ -27,11 +27,7 @@ fn with_fixtures() -> Machine {
 
 /// A program that finds the module where the build leaves it.
 fn program(machine: &Machine, name: &str) -> Command {
-    let launch = match platform() {
-        Platform::Process => "",
-        Platform::Gramine => "--platform sgx --simulate",
-        Platform::Hardware => "--platform sgx",
-    };
+    let launch = platform().options().join(" ");
     let mut command = Command::new(name);
     command
         .current_dir(machine.path(""))

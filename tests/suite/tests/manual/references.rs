@@ -81,16 +81,19 @@ fn needs_of<'a>(source: &'a str, test: &str) -> Vec<&'a str> {
 }
 
 #[test]
-fn the_threat_model_marks_just_the_tests_that_need_gramine() {
+fn the_threat_model_marks_just_the_tests_that_make_test_leaves_out() {
     let (page, mut marked) = (Page::read("SECURITY.md"), 0);
     for line in page.prose.lines().filter_map(|line| line.strip_prefix("- [`")) {
         let Some((test, rest)) = line.split_once("`](") else { continue };
         let (file, mark) = rest.split_once(')').unwrap();
         let source = fs::read_to_string(checkout().join(file)).expect(file);
-        let needs_gramine =
-            needs_of(&source, test).iter().any(|it| ["sgx", "gramine"].contains(it));
-        assert_eq!(mark, if needs_gramine { " (Gramine only)" } else { "" }, "the mark of {test}");
-        marked += usize::from(needs_gramine);
+        let expected = needs_of(&source, test).into_iter().find_map(|need| match need {
+            "sgx" | "gramine" => Some(" (Gramine only)"),
+            "vm" => Some(" (test-vm only)"),
+            _ => None,
+        });
+        assert_eq!(mark, expected.unwrap_or(""), "the mark of {test}");
+        marked += usize::from(expected.is_some());
     }
     assert!(marked > 0);
 }

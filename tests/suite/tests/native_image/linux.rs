@@ -24,7 +24,7 @@ int main(int count, char **arguments) {
 }
 "#;
 
-#[needs(process)]
+#[needs(linux)]
 #[test]
 fn native_code_has_the_system_files_and_only_the_programs_that_are_added() {
     let rig = Rig::default();

@@ -3,7 +3,7 @@
 use std::io::read_to_string;
 use std::net::TcpStream;
 
-use donjon_tests::{Outcome, Platform, eventually, free_port, platform};
+use donjon_tests::{Outcome, eventually, free_port, platform};
 
 use crate::Rig;
 
@@ -35,7 +35,7 @@ fn main_has_its_arguments_its_streams_and_its_status() {
 fn it_listens_only_where_it_may() {
     let (rig, port) = (rig_with_tool(), free_port());
     let unpublished = format!("run --timeout 5s tool.so listen {port}");
-    if platform() == Platform::Process {
+    if !platform().is_sgx() {
         // It listens on a loopback of its own, where no visitor comes.
         std::thread::scope(|scope| {
             let run = scope.spawn(|| rig.line(&unpublished));

@@ -8,7 +8,7 @@ use donjon_tests::{Outcome, eventually};
 
 use crate::rig::{Rig, greeter, ip, visit};
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_bare_port_reaches_any_address_and_no_other_port() {
     let rig = Rig::with("--allow-connect 7000");
@@ -30,7 +30,7 @@ fn a_bare_port_reaches_any_address_and_no_other_port() {
     }
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_network_is_reached_only_within_its_prefix() {
     let rig = Rig::with("--allow-connect 192.0.2.0/25:7000,[2001:db8::/64]:7001");
@@ -50,7 +50,7 @@ fn a_network_is_reached_only_within_its_prefix() {
     rig.await_log("connect to 192.0.2.129:7000 refused; add --allow-connect 192.0.2.129:7000");
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_dial_that_fails_outside_fails_in_connect_for_the_same_reason() {
     let rig = Rig::with("--allow-connect 7000");
@@ -66,7 +66,7 @@ fn a_dial_that_fails_outside_fails_in_connect_for_the_same_reason() {
     }
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_peer_that_does_not_answer_holds_up_nothing_else() {
     let rig = Rig::with("--allow-connect 7000");
@@ -80,7 +80,7 @@ fn a_peer_that_does_not_answer_holds_up_nothing_else() {
     assert_eq!(rig.ask("192.0.2.1", 7000), "192.0.2.2");
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_source_address_can_be_chosen_among_the_hosts() {
     let rig = Rig::with("--allow-connect 7000");
@@ -98,7 +98,7 @@ fn a_source_address_can_be_chosen_among_the_hosts() {
     }
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn one_port_serves_for_listening_and_for_dialling() {
     let rig = Rig::with("--allow-listen 7000 --allow-connect 7000");
@@ -109,7 +109,7 @@ fn one_port_serves_for_listening_and_for_dialling() {
     assert!(rig.ask("127.0.0.1", 7000).starts_with("127.0.0.1:"));
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn the_workloads_own_loopback_comes_before_the_hosts() {
     let rig = Rig::with("--allow-connect 7000");
@@ -121,7 +121,7 @@ fn the_workloads_own_loopback_comes_before_the_hosts() {
     assert_eq!(rig.ask("127.0.0.1", 7000), "127.0.0.1");
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn many_dials_at_once_each_get_their_own_connection() {
     let rig = Rig::with("--allow-connect 7000");
@@ -134,7 +134,7 @@ fn many_dials_at_once_each_get_their_own_connection() {
     assert_eq!(rig.eval(all), r#"["127.0.0.1","192.0.2.2"]"#);
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn distribution_does_not_leave_through_an_allowed_port() {
     let rig = Rig::with("--allow-connect 7000");
@@ -145,7 +145,7 @@ fn distribution_does_not_leave_through_an_allowed_port() {
     assert_eq!(rig.eval(r#"inside:ask("127.0.0.1", 7000, Options)"#), "econnrefused");
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_socket_that_is_disconnected_cannot_be_aimed_elsewhere() {
     let rig = Rig::new();
@@ -177,7 +177,7 @@ fn a_socket_that_is_disconnected_cannot_be_aimed_elsewhere() {
     assert_eq!(were_reached(), [true; 2]);
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_refusal_is_logged_once_and_its_repeats_are_counted() {
     let rig = Rig::with("");

@@ -13,7 +13,7 @@ fn outside_node(name: &str) -> Process {
     Process::spawn(Command::new("erl").args(flags.split(' ')).arg(name).stdout(Stdio::null()))
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_node_cannot_connect_to_one_outside_on_an_allowed_port() {
     let rig = Rig::new();
@@ -37,7 +37,7 @@ fn a_node_cannot_connect_to_one_outside_on_an_allowed_port() {
     }
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn nodes_inside_one_sandbox_connect() {
     let rig = Rig::with("");

@@ -29,7 +29,7 @@ fn name_server(rig: &Rig, database: &str) -> Process {
     server
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn every_type_of_record_is_answered() {
     let rig = Rig::with("--allow-connect 7000");
@@ -55,7 +55,7 @@ fn every_type_of_record_is_answered() {
     assert_eq!(rig.eval(service), "ok");
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn libc_finds_what_the_host_would() {
     let rig = Rig::with("--allow-connect 7000");
@@ -71,7 +71,7 @@ fn libc_finds_what_the_host_would() {
     }
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_failure_that_may_pass_is_not_taken_for_a_name_that_does_not_exist() {
     let rig = Rig::with("--allow-connect 7000");
@@ -92,7 +92,7 @@ fn a_failure_that_may_pass_is_not_taken_for_a_name_that_does_not_exist() {
     assert_eq!(["a", "srv"].map(|kind| reason("db.example.invalid", kind)), ["servfail"; 2]);
 }
 
-#[needs(process, root, releases)]
+#[needs(linux, root, releases)]
 #[test]
 fn an_inetrc_with_only_a_comment_changes_nothing() {
     let (rig, shop) = (Rig::new(), release("shop-debian-bare"));
@@ -108,7 +108,7 @@ fn an_inetrc_with_only_a_comment_changes_nothing() {
     assert!(!log.contains("inet_config"), "the file was not read: {log}");
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn an_enclave_that_may_connect_nowhere_looks_nothing_up() {
     let rig = Rig::with("--allow-listen 8000");
@@ -120,7 +120,7 @@ fn an_enclave_that_may_connect_nowhere_looks_nothing_up() {
     assert!(server.recv(&mut [0]).is_err());
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_host_rule_follows_its_name() {
     let rules = "--allow-connect DB.example.test:7000,db.example.test:7000/udp";

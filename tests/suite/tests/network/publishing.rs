@@ -8,7 +8,7 @@ use donjon_tests::{Machine, eventually, kill, release};
 
 use crate::rig::{NAME, PATIENCE, Rig, connect, greeter, ip, is_refused, read_line, visit};
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_visitor_keeps_its_address_and_port() {
     let rig = Rig::with("--allow-listen 80,8000-8999");
@@ -22,7 +22,7 @@ fn a_visitor_keeps_its_address_and_port() {
     assert!(is_refused("[::1]:8999") && is_refused("127.0.0.1:8000"));
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_visitor_may_come_from_a_link_local_address() {
     let rig = Rig::with("--allow-listen 8000");
@@ -31,7 +31,7 @@ fn a_visitor_may_come_from_a_link_local_address() {
     assert!(read_line(connect("[fe80::5%1]:8000")).starts_with("[fe80::5]:"));
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn the_host_listens_on_the_address_that_the_workload_chose() {
     let rig = Rig::with("--allow-listen 8000-8002");
@@ -48,7 +48,7 @@ fn the_host_listens_on_the_address_that_the_workload_chose() {
     });
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_port_that_the_host_has_in_use_fails_in_listen() {
     let rig = Rig::with("--allow-listen 8000");
@@ -59,7 +59,7 @@ fn a_port_that_the_host_has_in_use_fails_in_listen() {
     visit("127.0.0.1:8000");
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn the_hosts_port_closes_with_the_workloads_and_opens_again() {
     let rig = Rig::with("--allow-listen 8000");
@@ -83,7 +83,7 @@ fn the_hosts_port_closes_with_the_workloads_and_opens_again() {
     visit("127.0.0.1:8000");
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn any_other_port_is_the_workloads_alone() {
     let rig = Rig::with("--allow-listen 30000-65535");
@@ -99,7 +99,7 @@ fn any_other_port_is_the_workloads_alone() {
     assert_eq!(rig.eval(interfaces), r#"["lo","eth0"]"#);
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn an_ordinary_user_publishes_no_low_port_and_has_any_inside() {
     let rig = Rig::on(|| Machine::of_user(61_810, None));
@@ -121,7 +121,7 @@ fn is_a_node(address: &str) -> bool {
 /// The first message of the distribution's handshake, from `a@b` with no capabilities.
 const GREETING: &[u8] = b"\0\x12N\0\0\0\0\0\0\0\0\0\0\0\x01\0\x03a@b";
 
-#[needs(process, root, releases)]
+#[needs(linux, root, releases)]
 #[test]
 fn epmd_and_distribution_stay_inside_a_published_range() {
     let (rig, shop) = (Rig::new(), release("shop-debian-bare"));

@@ -52,7 +52,7 @@ fn an_enclave_of_one_process_refuses_by_name_what_it_cannot_be_held_to() {
     assert_eq!((limits.listen, limits.network), ([443, 8000, 8001, 8002].into(), None));
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn an_upgrade_keeps_the_rules_that_it_does_not_name() {
     let rig = Rig::with("--allow-listen 8000-8001 --allow-connect 192.0.2.1:7000");
@@ -63,7 +63,7 @@ fn an_upgrade_keeps_the_rules_that_it_does_not_name() {
     visit("127.0.0.1:8001");
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn under_serve_a_bundles_rules_lie_within_the_operators() {
     let rig = Rig::new();
@@ -107,7 +107,7 @@ fn serve(rig: &Rig, offer: &str) -> (Daemon, String) {
     (Daemon::start(rig.command(&serve), rig.machine.path("serve.log")), on)
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_server_offers_its_own_addresses_only_by_name() {
     let rig = Rig::new();
@@ -141,7 +141,7 @@ fn a_server_offers_its_own_addresses_only_by_name() {
     rig.await_log("the server's operator can add --allow-connect 127.0.0.1:7000");
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_server_holds_a_tls_enclave_to_addresses_too() {
     let rig = Rig::new();

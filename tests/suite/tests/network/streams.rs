@@ -10,7 +10,7 @@ use rustix::net::sockopt::set_socket_linger;
 
 use crate::rig::{Rig, connect, visit};
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn bytes_arrive_in_order_and_each_direction_ends_by_itself() {
     let rig = Rig::with("--allow-listen 8000");
@@ -32,7 +32,7 @@ fn bytes_arrive_in_order_and_each_direction_ends_by_itself() {
     });
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_reset_passes_either_way() {
     let rig = Rig::with("--allow-listen 8000");
@@ -55,7 +55,7 @@ fn a_reset_passes_either_way() {
     assert_eq!(last_words, b"sorry");
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn what_a_run_sends_as_it_ends_arrives() {
     let rig = Rig::new();

@@ -22,7 +22,7 @@ fn is_refused(address: &str) -> bool {
     sees_sender(address).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_published_port_answers_visitors_and_others_do_not() {
     let rig = Rig::with("--allow-listen 3478-3479/udp,3480");
@@ -41,7 +41,7 @@ fn a_published_port_answers_visitors_and_others_do_not() {
     assert_eq!(rig.eval("gen_udp:open(3478)"), "{error,eaddrinuse}");
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn more_visitors_than_there_are_flows_are_all_answered() {
     let rig = Rig::with("--allow-listen 3478/udp");
@@ -49,7 +49,7 @@ fn more_visitors_than_there_are_flows_are_all_answered() {
     rig.on_remote(|| (0..6000).for_each(|_| assert!(sees_sender("192.0.2.2:3478").unwrap())));
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn datagrams_go_only_where_a_rule_allows() {
     let rules = "--allow-connect 7000/udp,192.0.2.1:7001/udp,7002,7003/udp";
@@ -79,7 +79,7 @@ fn datagrams_go_only_where_a_rule_allows() {
     rig.await_log("datagram to 127.0.0.1:7002 refused; add --allow-connect 7002/udp");
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn a_published_socket_sends_from_its_port_and_only_where_a_rule_allows() {
     let rig = Rig::with("--allow-listen 5060/udp --allow-connect 5060/udp");
@@ -93,7 +93,7 @@ fn a_published_socket_sends_from_its_port_and_only_where_a_rule_allows() {
     assert!(forbidden.recv(&mut [0]).is_err());
 }
 
-#[needs(process, root)]
+#[needs(linux, root)]
 #[test]
 fn the_workloads_own_loopback_comes_before_the_hosts() {
     let rig = Rig::with("--allow-connect 8125/udp");

@@ -5,7 +5,7 @@ use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use donjon_test_needs::needs;
-use donjon_tests::{Machine, Platform, Process, eventually, kill, platform, release};
+use donjon_tests::{Machine, Process, eventually, kill, platform, release};
 use serde_json::json;
 
 use crate::book::{Guestbook, after_boot, ask};
@@ -71,7 +71,7 @@ fn a_release_that_dies_just_after_its_boot_has_not_been_deployed() {
     assert_eq!([&book.status()["version"], &book.ps_entry("book")["version"]], ["1.0.0", "1.0.0"]);
 }
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn a_check_must_be_answered_by_the_release_itself() {
     let book = Guestbook::open("");
@@ -96,7 +96,7 @@ fn a_check_must_be_answered_by_the_release_itself() {
     assert_eq!(book.page(), "Guests 2.0.0: Ada");
 }
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn a_failed_deploy_costs_nothing_and_its_data_is_set_aside_until_the_next() {
     let book = Guestbook::open("");
@@ -115,7 +115,7 @@ fn a_failed_deploy_costs_nothing_and_its_data_is_set_aside_until_the_next() {
     book.exec(&["ls", ".donjon-set-aside"]).fails(2, "No such file");
 }
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn data_stays_once_a_visitor_or_a_connection_has_been_let_through() {
     let outside = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -159,7 +159,7 @@ fn a_rollback_returns_to_the_release_and_its_variables_and_touches_no_grant() {
     assert_eq!(book.sign("Sue"), "Pals 2.0.0: Ada, Joe, Sue");
 
     let rolled = book.line("rollback book --with-data");
-    if platform() != Platform::Process {
+    if platform().is_sgx() {
         rolled.fails(1, "keeps no earlier data");
         return;
     }
@@ -172,7 +172,7 @@ fn a_rollback_returns_to_the_release_and_its_variables_and_touches_no_grant() {
     assert!(audit.contains("revoke") && audit.contains("rollback"), "{audit}");
 }
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn a_rollback_with_data_that_dies_after_it_was_seen_can_still_be_undone() {
     let outside = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -191,7 +191,7 @@ fn a_rollback_with_data_that_dies_after_it_was_seen_can_still_be_undone() {
     assert_eq!(book.page(), "Guests 2.0.0: Ada, Joe");
 }
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn a_stop_or_another_deploy_ends_a_command_that_hangs() {
     let book = Guestbook::open("");
@@ -222,7 +222,7 @@ fn spawn(book: &Guestbook, arguments: &[&str]) -> Process {
     Process::spawn(book.command(arguments).stdin(Stdio::null()).stderr(Stdio::null()))
 }
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn a_deploy_that_ends_a_trial_with_visitors_keeps_the_earlier_data() {
     let book = Guestbook::open("");
@@ -238,7 +238,7 @@ fn a_deploy_that_ends_a_trial_with_visitors_keeps_the_earlier_data() {
     book.exec(&["ls", ".donjon-set-aside"]).fails(2, "No such file");
 }
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn no_deploy_puts_the_newer_release_on_the_data_of_a_rollback() {
     let book = Guestbook::open("");
@@ -250,7 +250,7 @@ fn no_deploy_puts_the_newer_release_on_the_data_of_a_rollback() {
     book.deploy(&["--env", "TITLE=Friends"]).fails(1, "a rollback with data is under way");
 }
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn a_deploy_that_a_kill_has_ended_before_its_trial_is_not_tried_later() {
     let book = Guestbook::open("");
@@ -296,7 +296,7 @@ fn a_folder_that_is_given_again_loses_the_files_that_it_no_longer_has() {
     assert_eq!(["www/kept", "www/next"].map(has), [true, false]);
 }
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn sealed_storage_goes_back_with_the_data() {
     let book = Guestbook::open("");
@@ -312,7 +312,7 @@ fn sealed_storage_goes_back_with_the_data() {
     assert!(old.contains("old") && book.line("call book kept:get").ok() == old);
 }
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn writes_to_the_releases_folder_last_and_a_new_release_replaces_only_its_own_files() {
     let book = Guestbook::open("");
@@ -345,7 +345,7 @@ fn writes_to_the_releases_folder_last_and_a_new_release_replaces_only_its_own_fi
     assert_eq!(book.page(), "Friends 1.0.0:");
 }
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn a_hot_upgrade_that_is_made_permanent_outlasts_a_restart() {
     let shop = release("shop-debian-erts");
@@ -366,7 +366,7 @@ fn a_hot_upgrade_that_is_made_permanent_outlasts_a_restart() {
     assert_ne!(machine.line("status app --json").json()["version"], "9.9.9");
 }
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn under_load_twenty_deploys_turn_no_visitor_away() {
     let book = Guestbook::open("");
@@ -430,7 +430,7 @@ fn what_one_process_cannot_give_is_refused_by_name() {
     let machine = Machine::default();
     machine.line("start keys --name keys").ok();
     machine.line("exec keys -- ls").fails(1, "not available in a keys enclave");
-    if platform() != Platform::Process {
+    if platform().is_sgx() {
         machine.line("start beam --name app").ok();
         for line in ["exec app -- ls", "cp app:x .", "deploy app --before true"] {
             machine.line(line).fails(1, "not available on sgx");

@@ -9,7 +9,7 @@ use donjon_tests::{Machine, Outcome, Process, eventually, release};
 
 use crate::book::{Guestbook, after_boot};
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn a_programs_streams_and_status_pass_through() {
     let book = Guestbook::open("");
@@ -32,7 +32,7 @@ fn a_programs_streams_and_status_pass_through() {
     assert_eq!(book.status()["restarts"], 0);
 }
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn a_program_ends_when_its_owner_has_gone() {
     let book = Guestbook::open("");
@@ -70,7 +70,7 @@ fn at_terminal(machine: &Machine, line: &str, dialogue: &[(&str, &str)]) {
     assert!(script.0.wait().unwrap().success(), "{}", String::from_utf8_lossy(&shown));
 }
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn at_a_terminal_a_program_has_one_and_leaving_remote_spares_the_node() {
     let book = Guestbook::open("--with stty");
@@ -83,7 +83,7 @@ fn at_a_terminal_a_program_has_one_and_leaving_remote_spares_the_node() {
     assert_eq!((book.page(), &book.status()["restarts"]), ("Guests 1.0.0: Ada".into(), &0.into()));
 }
 
-#[needs(process, releases, newest_otp)]
+#[needs(linux, releases, newest_otp)]
 #[test]
 fn the_shell_of_an_elixir_release_is_iex() {
     for name in ["depot-debian-bare", "depot-newest-erts"] {
@@ -104,7 +104,7 @@ fn the_shell_of_an_elixir_release_is_iex() {
     }
 }
 
-#[needs(process)]
+#[needs(linux)]
 #[test]
 fn cp_streams_files_that_are_larger_than_the_memory_and_folders() {
     let machine = Machine::default();
@@ -139,7 +139,7 @@ fn cp_streams_files_that_are_larger_than_the_memory_and_folders() {
     assert!(machine.line("audit app").ok().contains(" cp "));
 }
 
-#[needs(process, releases)]
+#[needs(linux, releases)]
 #[test]
 fn a_crash_loop_shows_and_can_be_looked_into_and_mended() {
     let book = Guestbook::open("");

@@ -28,7 +28,7 @@ fn leave_for_joe(host: &Host, text: &str) {
     });
 }
 
-#[needs(process, root, releases, servers)]
+#[needs(linux, root, releases, servers)]
 #[test]
 fn users_and_offline_messages_outlive_a_stop_and_a_kill() {
     let host = server();

@@ -3,7 +3,10 @@
 use std::fs;
 use std::process::Command;
 
-use donjon_tests::{Machine, NetworkGuard, Networks, Outcome, checkout, eventually, kill, release};
+use donjon_tests::{
+    Machine, NetworkGuard, Networks, Outcome, Platform, checkout, eventually, kill, platform,
+    release,
+};
 use serde_json::Value;
 
 /// The name of the one enclave.
@@ -53,13 +56,23 @@ impl Host {
     /// Kills the BEAM with SIGKILL. The core starts it again.
     #[track_caller]
     pub fn kill_beam(&self) {
-        kill(self.beam());
+        if platform() == Platform::Process {
+            return kill(self.beam());
+        }
+        let pid = self.try_call("os:getpid", serde_json::json!([])).json();
+        let digits = pid.as_array().unwrap().iter().map(|it| it.as_u64().unwrap() as u8 as char);
+        let script = format!("kill -KILL {}", String::from_iter(digits));
+        self.machine.donjon(&["exec", NAME, "--", "sh", "-c", &script]);
+        eventually("the BEAM has been started again", || {
+            (self.machine.line("status app --json").json()["restarts"] != 0).then_some(())
+        });
     }
 
-    /// The BEAM's arguments, as every user of the host can read them.
+    /// The BEAM's arguments as every user of the host can read them, or else those of its VM.
     #[track_caller]
     pub fn beam_arguments(&self) -> String {
-        String::from_utf8_lossy(&fs::read(format!("/proc/{}/cmdline", self.beam())).unwrap()).into()
+        let pid = if platform() == Platform::Vm { self.machine.pid(NAME) } else { self.beam() };
+        String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/cmdline")).unwrap()).into()
     }
 
     /// `arguments` is an array.

@@ -50,19 +50,19 @@ fn serves_and_keeps_its_messages(release: &str) {
     assert_eq!(ask("messages"), "one\ntwo");
 }
 
-#[needs(process, root, releases, newest_otp)]
+#[needs(linux, root, releases, newest_otp)]
 #[test]
 fn a_release_with_its_own_erts_serves_and_keeps_its_messages() {
     serves_and_keeps_its_messages("depot-newest-erts");
 }
 
-#[needs(process, root, releases)]
+#[needs(linux, root, releases)]
 #[test]
 fn a_release_without_erts_serves_and_keeps_its_messages() {
     serves_and_keeps_its_messages("depot-debian-bare");
 }
 
-#[needs(process, root, releases, newest_otp)]
+#[needs(linux, root, releases, newest_otp)]
 #[test]
 fn eval_runs_its_command_and_does_not_boot_the_application() {
     let host = Host::with("depot-newest-erts");
@@ -74,7 +74,7 @@ fn eval_runs_its_command_and_does_not_boot_the_application() {
     run(r#"raise "no such table""#).fails(1, "no such table");
 }
 
-#[needs(process, root, releases, newest_otp)]
+#[needs(linux, root, releases, newest_otp)]
 #[test]
 fn the_release_variables_are_honoured_and_stay_out_of_the_arguments() {
     let host = Host::with("depot-newest-erts");

@@ -41,7 +41,7 @@ fn assert_queues_hold(host: &Host, confirmed: &BTreeSet<u32>) {
     }
 }
 
-#[needs(process, root, releases, servers)]
+#[needs(linux, root, releases, servers)]
 #[test]
 fn confirmed_messages_outlive_a_stop_and_a_kill() {
     let host = broker();
@@ -62,7 +62,7 @@ fn confirmed_messages_outlive_a_stop_and_a_kill() {
     assert_queues_hold(&host, &confirmed);
 }
 
-#[needs(process, root, releases, servers)]
+#[needs(linux, root, releases, servers)]
 #[test]
 fn the_broker_knows_its_disk_its_memory_and_its_visitors() {
     let host = broker();

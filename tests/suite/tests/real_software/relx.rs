@@ -16,7 +16,7 @@ fn eval(host: &Host, code: &str) -> Value {
     host.call("kiosk:eval", json!([code]))
 }
 
-#[needs(process, root, releases)]
+#[needs(linux, root, releases)]
 #[test]
 fn hooks_run_and_secrets_stay_out_of_the_arguments() {
     let host = enclave();
@@ -32,7 +32,7 @@ fn hooks_run_and_secrets_stay_out_of_the_arguments() {
     assert!(!host.beam_arguments().contains("secret_"), "{}", host.beam_arguments());
 }
 
-#[needs(process, root, releases)]
+#[needs(linux, root, releases)]
 #[test]
 fn variables_choose_other_files_and_each_flag_has_its_effect() {
     let host = enclave();
@@ -56,7 +56,7 @@ fn variables_choose_other_files_and_each_flag_has_its_effect() {
 }
 
 /// The name is in that of Mnesia's default folder.
-#[needs(process, root, releases)]
+#[needs(linux, root, releases)]
 #[test]
 fn a_long_node_name_is_as_it_was_in_the_first_release() {
     let host = enclave();
@@ -66,7 +66,7 @@ fn a_long_node_name_is_as_it_was_in_the_first_release() {
     assert_eq!(folder, "/data/Mnesia.kiosk@localhost.localdomain");
 }
 
-#[needs(process, root, releases)]
+#[needs(linux, root, releases)]
 #[test]
 fn the_script_reaches_its_own_node_through_epmd() {
     let host = enclave();

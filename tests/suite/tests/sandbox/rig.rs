@@ -75,7 +75,7 @@ pub fn pack(machine: &Machine, limits: Limits) {
         unlock: Unlock::Platform,
     };
     let file = File::create(machine.path("bundle")).unwrap();
-    bundle::write(&Label { identity, signed: None }, &tree, file).unwrap();
+    bundle::write(&Label::plain(identity), &tree, file).unwrap();
 }
 
 /// `donjon launch` of that file, after a script has changed a mount namespace of its own.

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use donjon_admin::workload::Workload;
 use donjon_host::bundle;
-use donjon_host::launcher::{Instance, Launcher};
-use donjon_host::platforms::process::one_process;
+use donjon_host::launcher::Launcher;
+use donjon_launcher::setup::{Setup, program_plan};
 use donjon_local_files::Home;
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::identity::{Identity, Platform};
@@ -27,7 +27,8 @@ fn run(machine: &Machine, arguments: [&str; 2]) -> Result<u8> {
         name: None,
         ..label.identity
     };
-    let instance = Instance::start(&launcher, one_process(identity, &tree), None).unwrap();
+    let setup = Setup::one_process(program_plan(&identity, &tree.root()), identity);
+    let instance = launcher.start(setup, None).unwrap();
 
     let trust = Trust { policy: None, simulated_host: machine.host_key().parse().ok() };
     let handshake = Handshake::offering(instance.connect().unwrap().into(), &owner, None).unwrap();

@@ -13,8 +13,9 @@ use std::thread;
 use std::time::Duration;
 
 use donjon_host::bundle::{self, Tree};
-use donjon_host::launcher::{Instance, Launcher, Quota, SealedFolder};
-use donjon_host::platforms::process::one_process;
+use donjon_host::launcher::{Launcher, Quota, SealedFolder};
+use donjon_launcher::Instance;
+use donjon_launcher::setup::{Setup, program_plan};
 use donjon_local_files::Home;
 use donjon_platforms::SealingKey;
 use donjon_protocol::crypto::Secret;
@@ -40,7 +41,7 @@ impl Processor {
     pub fn sealing_key(self) -> SealingKey {
         let key: [u8; 16] = std::array::from_fn(|at| self.secret[at] ^ self.cpusvn[at]);
         let key = Secret::derive_from(&key, "donjon sgx sealing 1", &());
-        SealingKey { key, cpusvn: Some(CpuSvn(self.cpusvn)) }
+        SealingKey::lasting(key, Some(CpuSvn(self.cpusvn)))
     }
 }
 
@@ -102,17 +103,18 @@ impl SgxHost {
         self.stop();
         fs::write(self.attestation("secret"), processor.secret).unwrap();
         fs::write(self.attestation("report"), [&processor.cpusvn[..], &[0; 416]].concat()).unwrap();
-        let mut setup = one_process(self.identity.clone(), &self.tree);
-        let preloaded = setup.plan.variables.iter_mut().find(|(name, _)| name == "LD_PRELOAD");
+        let mut plan = program_plan(&self.identity, &self.tree.root());
+        let preloaded = plan.variables.iter_mut().find(|(name, _)| name == "LD_PRELOAD");
         preloaded.unwrap().1 += ":/dev/attestation/processor.so";
-        setup.evidence = EvidenceKind::Hardware(Tee::Sgx);
         // As in a bundle for SGX, the emulator is the program, and nothing else is preloaded.
         let emulator = format!("otp/{}/bin/beam.smp", self.identity.runtime);
-        setup.plan.mounts.retain(|(_, place)| place != Path::new("/etc"));
-        setup.plan.mounts.push((self.tree.root().join(emulator), "/program".into()));
-        setup.plan.mounts.push((self.attestation(""), "/dev/attestation".into()));
+        plan.mounts.retain(|(_, place)| place != Path::new("/etc"));
+        plan.mounts.push((self.tree.root().join(emulator), "/program".into()));
+        plan.mounts.push((self.attestation(""), "/dev/attestation".into()));
+        let mut setup = Setup::one_process(plan, self.identity.clone());
+        setup.evidence = EvidenceKind::Hardware(Tee::Sgx);
         let sealed_folder = SealedFolder::open(&self.sealed(), Quota::unlimited()).unwrap();
-        let started = Instance::start(&self.launcher, setup, Some(Arc::new(sealed_folder.into())));
+        let started = self.launcher.start(setup, Some(Arc::new(sealed_folder.into())));
         *self.instance.lock().unwrap() = Some(started.unwrap());
     }
 

@@ -101,8 +101,14 @@ fn the_widest_grant_opens_nothing_that_is_the_owners() {
 
     let (key, name) = (Secret::random(), || "wide".parse().unwrap());
     let fresh = StoreKey::derive(&key, &name(), Nonce::random());
-    let endorsement =
-        Endorsement { name: name(), measurement: vec![0].into(), simulated_host: None, serial: 1 };
+    let endorsement = Endorsement {
+        name: name(),
+        measurement: vec![0].into(),
+        simulated_host: None,
+        serial: 1,
+        hardware: None,
+        machine: None,
+    };
     let requests = [
         Request::Status { seen: None, booted: false },
         Request::Unlock(Unlocking { current: None, fresh, seen: None, restored: None }.into()),

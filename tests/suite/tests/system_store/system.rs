@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use donjon_tests::{Namespaces, Outcome, Platform, eventually, executable, platform};
+use donjon_tests::{Namespaces, Outcome, eventually, executable, platform};
 
 use crate::guide;
 
@@ -46,7 +46,7 @@ impl System {
         let kept = ["PYTHONPATH", "DONJON_IMAGES"].map(|it| Some((it, std::env::var_os(it)?)));
         nsenter.envs(kept.into_iter().flatten());
         // This network reaches no source of collateral, so hardware is left to other tests.
-        if platform() != Platform::Process {
+        if platform().is_sgx() {
             nsenter.env("LAUNCH", "--platform sgx --simulate");
         }
         nsenter

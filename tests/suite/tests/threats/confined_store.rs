@@ -46,7 +46,7 @@ fn a_hostile_key_store_reads_and_changes_no_file_of_the_host() {
     let names = [format!("lib/{LOADER}"), PROGRAM.into()];
     let sources = Sources::from(names.map(|name| (name, FileSource::File(program.clone().into()))));
     let tree = trees.build(&sources).unwrap();
-    let label = Label { identity: Identity { tree: tree.digest, ..label.identity }, signed: None };
+    let label = Label::plain(Identity { tree: tree.digest, ..label.identity });
     bundle::write(&label, &tree, File::create(owner.path("hostile")).unwrap()).unwrap();
 
     let address = format!("127.0.0.1:{}", free_port());

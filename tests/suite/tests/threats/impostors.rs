@@ -90,7 +90,7 @@ impl Rig {
 fn a_changed_image_or_runtime_is_refused() {
     // There the processor does not start what differs from the signed manifest.
     let [image, runtime] = match platform() {
-        Platform::Process => ["core", "beam.smp"],
+        Platform::Process | Platform::Vm => ["core", "beam.smp"],
         _ => [IMAGE, PROGRAM],
     };
     let mut rig = Rig::new();

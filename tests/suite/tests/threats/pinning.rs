@@ -115,7 +115,7 @@ fn a_pinned_enclave_resumes_without_the_cache_or_what_its_bundle_was_made_from()
     );
     // What `--with` named is gone after this, as an old library is after an update.
     let with = match platform() {
-        Platform::Process => format!("--with {}", owner.path("tool")),
+        Platform::Process | Platform::Vm => format!("--with {}", owner.path("tool")),
         _ => String::new(),
     };
     fs::copy("/bin/true", owner.path("tool")).unwrap();

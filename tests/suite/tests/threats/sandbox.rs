@@ -48,11 +48,11 @@ fn a_workload_reaches_nothing_but_the_ports_that_were_allowed() {
         let run = [&["run", "--file", "probe.so"], options, &["probe.beam"], &targets].concat();
         let ways = machine.donjon(&run).ok().replace('\n', " ");
         // Gramine does this itself, within the enclave and from the bundle's files.
-        if platform() == Platform::Process { ways } else { ways.replace("raw_execve ", "") }
+        if !platform().is_sgx() { ways } else { ways.replace("raw_execve ", "") }
     };
 
     let expected = |allowed: &str| {
-        let within = if platform() == Platform::Process { WITHIN } else { "" };
+        let within = if !platform().is_sgx() { WITHIN } else { "" };
         let open: Vec<_> = allowed.split(' ').chain(within.split(' ')).chain(["done"]).collect();
         EVERY_WAY.split(' ').filter(|way| open.contains(way)).collect::<Vec<_>>().join(" ")
     };
@@ -100,7 +100,7 @@ fn a_release_takes_no_distribution_even_on_an_allowed_port() {
     let listened = machine.donjon(&["call", "shop", "gen_tcp:listen", &port, options]).json();
     match platform() {
         // The node does listen there, on its own loopback.
-        Platform::Process => assert_eq!(listened[1], "eaddrinuse"),
+        Platform::Process | Platform::Vm => assert_eq!(listened[1], "eaddrinuse"),
         _ => assert_eq!(listened[0], "ok"),
     }
 }

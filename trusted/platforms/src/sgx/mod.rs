@@ -53,6 +53,10 @@ impl Inside for UnderGramine {
         Ok(())
     }
 
+    fn takes_descriptors(&self) -> bool {
+        false
+    }
+
     fn evidence(&self, launcher: &LauncherLink, data: &ReportData) -> Result<Evidence, Fault> {
         let Self::Hardware { quoting } = self else { return simulated::evidence(launcher, data) };
         let _one_at_a_time = quoting.lock();
@@ -69,14 +73,14 @@ impl Inside for UnderGramine {
     fn sealing_key(&self, launcher: &LauncherLink) -> Result<SealingKey, Fault> {
         let Self::Hardware { .. } = self else { return simulated::sealing_key(launcher) };
         let cpusvn = fs::read(REPORT).ok().and_then(|report| report.first_chunk().copied());
-        let key = cpusvn.and_then(|cpusvn| self.earlier_sealing_key(CpuSvn(cpusvn)));
+        let key = cpusvn.and_then(|cpusvn| self.earlier_sealing_key(launcher, CpuSvn(cpusvn)));
         key.ok_or_else(|| Fault::host("the processor gave no SGX sealing key"))
     }
 
-    fn earlier_sealing_key(&self, cpusvn: CpuSvn) -> Option<SealingKey> {
+    fn earlier_sealing_key(&self, _: &LauncherLink, cpusvn: CpuSvn) -> Option<SealingKey> {
         let Self::Hardware { .. } = self else { return None };
         let key = Secret::derive_from(&egetkey::seal_key(cpusvn)?.0, "donjon sgx sealing 1", &());
-        Some(SealingKey { key, cpusvn: Some(cpusvn) })
+        Some(SealingKey::lasting(key, Some(cpusvn)))
     }
 
     fn max_sessions(&self) -> usize {

@@ -1,0 +1,114 @@
+//! The state disk of a VM that has no launcher, in the hands of its host.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::process::Command;
+
+use donjon_guest::disk::StateDisk;
+use donjon_protocol::control::{Ask, Reply};
+use donjon_protocol::crypto::Nonce;
+use donjon_test_needs::needs;
+use donjon_tests::{Machine, Outcome, eventually};
+
+use crate::cloud::Cloud;
+use crate::{SIMULATED, sign};
+
+struct Rig {
+    cloud: Cloud,
+    owner: Machine,
+}
+
+impl Rig {
+    fn packed() -> Self {
+        let (owner, cloud) = (Machine::default(), Cloud::default());
+        let disk = cloud.path("boot");
+        owner.line(&format!("pack keys --name store {SIMULATED} --disk-image {disk}")).ok();
+        Self { cloud, owner }
+    }
+
+    /// It is switched off. The file `older` lacks the key `second`, and `newest` is as `state`.
+    fn with_two_keys() -> Self {
+        let mut rig = Self::packed();
+        rig.cloud.boot_from("boot");
+        rig.cloud.connect(&rig.owner, "store", &rig.cloud.trust(&rig.owner, "store")).ok();
+        rig.owner.line("key gen first --type p256 --in store").ok();
+        rig.copy("state", "older");
+        rig.owner.line("key gen second --type p256 --in store").ok();
+        rig.owner.line("backup store --out backup").ok();
+        rig.cloud.switch_off();
+        rig.copy("state", "newest");
+        rig
+    }
+
+    fn copy(&self, from: &str, to: &str) {
+        Outcome::of(Command::new("cp").args([from, to]).current_dir(self.cloud.path("")), b"").ok();
+    }
+
+    fn device(&self) -> File {
+        File::options().read(true).write(true).open(self.cloud.path("state")).unwrap()
+    }
+
+    fn reboot_and_connect(&mut self) -> Outcome {
+        self.cloud.boot_from("boot");
+        self.cloud.connect(&self.owner, "store", "")
+    }
+}
+
+#[needs(linux, guest, tpm)]
+#[test]
+fn an_older_disk_is_refused_and_a_backup_mends_that() {
+    let mut rig = Rig::with_two_keys();
+    rig.copy("older", "state");
+    rig.reboot_and_connect().fails(3, "older copy");
+    rig.owner.line("key list --in store").fails(1, "is locked");
+    rig.owner.line("restore store backup --force").ok();
+    sign(&rig.owner, "store", "second");
+}
+
+#[needs(vm, guest, tpm)]
+#[test]
+fn a_flipped_or_swapped_disk_is_refused_and_the_genuine_one_still_opens() {
+    let mut rig = Rig::with_two_keys();
+    let read = Ask::Read { file: "root".into(), offset: 0, length: u32::MAX };
+    let Ok(Reply::Bytes(root)) = StateDisk::open(rig.device()).unwrap().serve(read) else {
+        panic!("there is no root")
+    };
+    let disk = fs::read(rig.cloud.path("state")).unwrap();
+    let place = disk.chunks(512).position(|it| it.starts_with(&root[..128])).unwrap() * 512;
+    let middle = root.len() / 2;
+    rig.device().write_all_at(&[!root[middle]], (place + middle) as u64).unwrap();
+    rig.reboot_and_connect().fails(3, "damaged");
+    rig.cloud.switch_off();
+
+    rig.owner.line("start keys --name other --platform process").ok();
+    rig.owner.line("stop other").ok();
+    let mut swapped = StateDisk::open(rig.device()).unwrap();
+    let sealed = rig.owner.home().join("enclaves/other/sealed");
+    for name in donjon_local_files::names_in(&sealed).unwrap().iter().filter(|it| !it.contains('.'))
+    {
+        swapped.stage(name, &fs::read(sealed.join(name)).unwrap()).unwrap();
+    }
+    swapped.adopt_staged(Nonce::random()).unwrap();
+    rig.reboot_and_connect().fails(3, "other");
+    rig.cloud.switch_off();
+
+    // One of the two copies of the disk's table may be lost.
+    rig.copy("newest", "state");
+    rig.device().write_all_at(&[0; 4096], 0).unwrap();
+    rig.reboot_and_connect().ok();
+    sign(&rig.owner, "store", "second");
+}
+
+#[needs(linux, guest, tpm)]
+#[test]
+fn a_boot_that_fails_says_why_and_leaves_a_foreign_disk_alone() {
+    let mut rig = Rig::packed();
+    rig.device().write_all_at(b"somebody's file system", 1024).unwrap();
+    let before = fs::read(rig.cloud.path("state")).unwrap();
+    let words = "the VM cannot boot: the VM has no disk for its state; attach a second, blank disk";
+    rig.reboot_and_connect().fails(1, words);
+    eventually("the serial port says it", || {
+        rig.cloud.serial_output().contains(words).then_some(())
+    });
+    assert!(fs::read(rig.cloud.path("state")).unwrap() == before);
+}

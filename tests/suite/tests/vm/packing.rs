@@ -1,0 +1,90 @@
+//! What an owner computes offline. Nothing here boots.
+
+use std::fs;
+use std::process::Command;
+
+use donjon_test_needs::needs;
+use donjon_tests::{Machine, Outcome};
+
+use crate::SIMULATED;
+
+#[needs(guest, faketime)]
+#[test]
+fn two_packs_on_different_days_and_in_different_folders_give_the_same_bytes() {
+    let (here, there) = (Machine::default(), Machine::default());
+    here.whoami();
+    there.whoami();
+    fs::copy(here.home().join("owner.pem"), there.home().join("owner.pem")).unwrap();
+    let line = "pack lua --name app --platform vm --tee tdx --out bundle --disk-image disk";
+    let today = here.line(line).ok();
+
+    let pack = there.command(&Vec::from_iter(line.split(' ')));
+    let mut later = Command::new("faketime");
+    later
+        .arg("+400 days")
+        .arg(pack.get_program())
+        .args(pack.get_args())
+        .current_dir(there.path(""));
+    later.envs(pack.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    assert_eq!(Outcome::of(later.env("TZ", "Asia/Tokyo"), b"").ok(), today);
+    for file in ["bundle", "disk"] {
+        Outcome::of(Command::new("cmp").arg(here.path(file)).arg(there.path(file)), b"").ok();
+    }
+}
+
+#[needs(guest)]
+#[test]
+fn measure_gives_what_pack_did_and_a_boot_from_a_disk_differs_in_rtmr1_alone() {
+    let owner = Machine::default();
+    let [direct, from_disk] = ["", "--disk-image disk"].map(|disk| {
+        let line =
+            format!("pack keys --name app --platform vm --tee tdx --out bundle {disk} --json");
+        let (packed, measured) =
+            (owner.line(&line).json(), owner.line("measure bundle --json").json());
+        for key in ["measurement", "rtmr1", "rtmr2"] {
+            assert!(packed[key].is_string() && packed[key] == measured[key], "{key}");
+        }
+        measured
+    });
+    assert_ne!(direct["rtmr1"], from_disk["rtmr1"]);
+    assert_eq!(direct["rtmr2"], from_disk["rtmr2"]);
+}
+
+#[needs(guest)]
+#[test]
+fn what_could_not_be_measured_or_kept_is_refused() {
+    let owner = Machine::default();
+    owner.file("app.lua", "return {}");
+    for (options, status, words) in [
+        ("", 2, "--tee"),
+        ("--tee snp", 2, "--firmware"),
+        ("--tee snp --firmware /usr/share/ovmf/OVMF.fd", 1, "checks no kernel hashes"),
+        ("--tee tdx --firmware app.lua", 1, "not OVMF"),
+        ("--tee snp --disk-image disk", 2, "does not measure what boots from a disk"),
+        ("--tee tdx --pin app.lua", 2, "its first reboot would lose its state"),
+        ("--tee sgx", 2, "--tee"),
+    ] {
+        let line = format!("pack lua --name app --platform vm --out bundle {options}");
+        owner.line(&line).fails(status, words);
+        assert!(!fs::exists(owner.path("bundle")).unwrap(), "{options}");
+    }
+}
+
+#[test]
+fn a_machine_without_the_kernel_is_told_its_package() {
+    let owner = Machine::default();
+    for line in ["doctor".into(), format!("pack keys --name app {SIMULATED} --out bundle")] {
+        let mut command = owner.command(&Vec::from_iter(line.split(' ')));
+        let Outcome { stdout, stderr, .. } =
+            Outcome::of(command.env("DONJON_GUEST_ROOT", owner.path("")), b"");
+        assert!((stdout + &stderr).contains("linux-image-6.12-cloud-amd64"), "{line}");
+    }
+}
+
+#[needs(guest, no_tdx_host)]
+#[test]
+fn a_request_for_hardware_never_falls_back() {
+    let owner = Machine::default();
+    owner.line("start keys --name app --platform vm --tee tdx").fails(1, "cannot run TDX");
+    assert!(owner.ps_entry("app").is_null());
+}
