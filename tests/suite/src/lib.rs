@@ -46,8 +46,7 @@ pub const DEBIAN_OTP: &str = "/usr/lib/erlang";
 /// `look` must only observe. To repeat an action until it succeeds would hide that it had failed.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let deadline =
-        Instant::now() + Duration::from_secs(if platform() == Platform::Vm { 600 } else { 240 });
+    let deadline = Instant::now() + Duration::from_secs(240);
     loop {
         if let Some(found) = look() {
             return found;

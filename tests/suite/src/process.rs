@@ -67,11 +67,13 @@ pub fn children_of(pid: u32) -> Vec<u32> {
     all.filter(|other| status_of(*other).contains(&line)).collect()
 }
 
-/// A launcher's children, without the keepers of sandboxes.
+/// A launcher's children, without the keepers of sandboxes. A VM is its keeper's child instead.
 pub fn enclaves_of(launcher: u32) -> Vec<u32> {
     let is_keeper = |pid: &u32| {
         let names = ["cmdline", "comm"].map(|file| fs::read(format!("/proc/{pid}/{file}")));
         names.into_iter().flatten().any(|name| name.starts_with(b"donjon-keeper"))
     };
-    children_of(launcher).into_iter().filter(|pid| !is_keeper(pid)).collect()
+    let (keepers, others): (Vec<_>, _) = children_of(launcher).into_iter().partition(is_keeper);
+    let is_vm = |pid: &u32| status_of(*pid).starts_with("Name:\tqemu");
+    others.into_iter().chain(keepers.into_iter().flat_map(children_of).filter(is_vm)).collect()
 }

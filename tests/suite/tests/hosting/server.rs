@@ -10,7 +10,8 @@ use std::process::Command;
 use donjon_session::Address;
 use donjon_session::host_client::HostClient;
 use donjon_tests::{
-    Daemon, Machine, Outcome, Process, enclaves_of, eventually, free_port, is_alive, signal,
+    Daemon, Machine, Outcome, Platform, Process, enclaves_of, eventually, free_port, is_alive,
+    platform, signal,
 };
 use parking_lot::RwLock;
 
@@ -58,6 +59,11 @@ impl Server {
         let mut command = self.machine.command(&serve);
         // The newest OTP is left out, although a machine's `PATH` usually has it.
         command.args(&self.options).env("PATH", std::env::var_os("PATH").unwrap());
+        // A VM counts for more than three times its `--memory`.
+        if platform() == Platform::Vm && !self.options.iter().any(|it| it.contains("--max-memory"))
+        {
+            command.args(["--max-memory", "16G"]);
+        }
         self.daemon = Some(Daemon::start(command, self.machine.path("serve.log")));
     }
 

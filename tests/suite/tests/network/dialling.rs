@@ -80,7 +80,7 @@ fn a_peer_that_does_not_answer_holds_up_nothing_else() {
     assert_eq!(rig.ask("192.0.2.1", 7000), "192.0.2.2");
 }
 
-#[needs(linux, root)]
+#[needs(process, root)]
 #[test]
 fn a_source_address_can_be_chosen_among_the_hosts() {
     let rig = Rig::with("--allow-connect 7000");

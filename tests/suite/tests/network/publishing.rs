@@ -1,14 +1,14 @@
 //! TCP ports that a workload listens on.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream, UdpSocket};
 
 use donjon_test_needs::needs;
 use donjon_tests::{Machine, eventually, kill, release};
 
 use crate::rig::{NAME, PATIENCE, Rig, connect, greeter, ip, is_refused, read_line, visit};
 
-#[needs(linux, root)]
+#[needs(process, root)]
 #[test]
 fn a_visitor_keeps_its_address_and_port() {
     let rig = Rig::with("--allow-listen 80,8000-8999");
@@ -22,7 +22,7 @@ fn a_visitor_keeps_its_address_and_port() {
     assert!(is_refused("[::1]:8999") && is_refused("127.0.0.1:8000"));
 }
 
-#[needs(linux, root)]
+#[needs(process, root)]
 #[test]
 fn a_visitor_may_come_from_a_link_local_address() {
     let rig = Rig::with("--allow-listen 8000");
@@ -31,7 +31,7 @@ fn a_visitor_may_come_from_a_link_local_address() {
     assert!(read_line(connect("[fe80::5%1]:8000")).starts_with("[fe80::5]:"));
 }
 
-#[needs(linux, root)]
+#[needs(process, root)]
 #[test]
 fn the_host_listens_on_the_address_that_the_workload_chose() {
     let rig = Rig::with("--allow-listen 8000-8002");
@@ -59,7 +59,7 @@ fn a_port_that_the_host_has_in_use_fails_in_listen() {
     visit("127.0.0.1:8000");
 }
 
-#[needs(linux, root)]
+#[needs(process, root)]
 #[test]
 fn the_hosts_port_closes_with_the_workloads_and_opens_again() {
     let rig = Rig::with("--allow-listen 8000");
@@ -148,4 +148,30 @@ fn epmd_and_distribution_stay_inside_a_published_range() {
 
     assert_eq!(rig.eval("inside:echo(8501, [])"), "8501");
     visit("127.0.0.1:8501");
+}
+
+#[needs(vm, root)]
+#[test]
+fn a_vm_publishes_tcp_and_udp_until_they_are_closed_but_not_its_loopback() {
+    let rig = Rig::with("--allow-listen 8000-8001,3478/udp");
+    rig.eval(
+        "inside:echo(8000, []), inside:echo(8001, [{ip, loopback}]), inside:echo_udp(3478, [])",
+    );
+    visit("127.0.0.1:8000");
+    rig.on_remote(|| {
+        visit("192.0.2.2:8000");
+        let (socket, mut seen) = (UdpSocket::bind("192.0.2.1:0").unwrap(), [0; 64]);
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.send_to(b"?", "192.0.2.2:3478").unwrap();
+        let length = socket.recv(&mut seen).unwrap();
+        assert_eq!(seen[..length], *socket.local_addr().unwrap().to_string().as_bytes());
+    });
+    assert!(is_refused("127.0.0.1:8001"));
+    rig.await_log("bind port 8001 to 0.0.0.0");
+
+    rig.eval("gen_tcp:close(get(8000)), gen_udp:close(get({udp, 3478}))");
+    eventually("the TCP port is free", || TcpListener::bind("0.0.0.0:8000").ok());
+    eventually("the UDP port is free", || UdpSocket::bind("0.0.0.0:3478").ok());
+    assert_eq!(rig.eval("inside:echo(8000, [])"), "8000");
+    visit("127.0.0.1:8000");
 }

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::process::Command;
 use std::time::Duration;
 
-use donjon_tests::{DEBIAN_OTP, Machine, Networks, Outcome, eventually};
+use donjon_tests::{DEBIAN_OTP, Machine, Networks, Outcome, Platform, eventually, platform};
 use serde_json::Value;
 
 pub const NAME: &str = "node";
@@ -138,11 +138,17 @@ pub fn read_line(stream: impl Read) -> String {
     line.trim().into()
 }
 
-/// Visits a server of `inside:echo`, and checks that it sees the visitor's address and port.
+/// Visits a server of `inside:echo`, and checks that it sees the visitor's address and port. A
+/// VM must not show one as the loopback.
 #[track_caller]
 pub fn visit(address: &str) -> TcpStream {
     let stream = connect(address);
-    assert_eq!(read_line(&stream), stream.local_addr().unwrap().to_string());
+    let (seen, own) = (read_line(&stream), stream.local_addr().unwrap());
+    if platform() == Platform::Vm && own.ip().is_loopback() {
+        assert!(!seen.parse::<SocketAddr>().unwrap().ip().is_loopback(), "{seen}");
+    } else {
+        assert_eq!(seen, own.to_string());
+    }
     stream
 }
 

@@ -22,7 +22,7 @@ fn is_refused(address: &str) -> bool {
     sees_sender(address).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
 }
 
-#[needs(linux, root)]
+#[needs(process, root)]
 #[test]
 fn a_published_port_answers_visitors_and_others_do_not() {
     let rig = Rig::with("--allow-listen 3478-3479/udp,3480");
@@ -41,7 +41,7 @@ fn a_published_port_answers_visitors_and_others_do_not() {
     assert_eq!(rig.eval("gen_udp:open(3478)"), "{error,eaddrinuse}");
 }
 
-#[needs(linux, root)]
+#[needs(process, root)]
 #[test]
 fn more_visitors_than_there_are_flows_are_all_answered() {
     let rig = Rig::with("--allow-listen 3478/udp");

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
 use donjon_test_needs::needs;
-use donjon_tests::{Networks, Process, eventually};
+use donjon_tests::{Networks, Platform, Process, eventually, platform};
 use serde_json::json;
 
 use crate::host::{Host, run};
@@ -17,13 +17,24 @@ fn broker() -> Host {
     let host = Host::with("rabbitmq");
     host.start(&["--allow-listen", "5672"]);
     host.deploy(&[]);
+    if platform() == Platform::Vm {
+        host.call("rabbit_auth_backend_internal:add_user", json!(["ada", "ada", "test"]));
+        let permissions = json!(["ada", "/", ".*", ".*", ".*", "test"]);
+        host.call("rabbit_auth_backend_internal:set_permissions", permissions);
+        run(host.client(CLIENT, &["publish", "127.0.0.1", "0", "0"])).fails(1, "ACCESS_REFUSED");
+    }
     await_broker(&host);
     host
 }
 
+/// In a VM no visitor appears as the loopback, so not even the host's own may be `guest`.
+fn login() -> &'static str {
+    if platform() == Platform::Vm { "ada@127.0.0.1" } else { "127.0.0.1" }
+}
+
 fn await_broker(host: &Host) {
     eventually("the broker serves", || {
-        (run(host.client(CLIENT, &["publish", "127.0.0.1", "0", "0"])).status == 0).then_some(())
+        (run(host.client(CLIENT, &["publish", login(), "0", "0"])).status == 0).then_some(())
     });
 }
 
@@ -35,7 +46,7 @@ fn numbers(text: &str) -> BTreeSet<u32> {
 fn assert_queues_hold(host: &Host, confirmed: &BTreeSet<u32>) {
     await_broker(host);
     for queue in ["classic", "quorum"] {
-        let held = numbers(&run(host.client(CLIENT, &["consume", "127.0.0.1", queue])).ok());
+        let held = numbers(&run(host.client(CLIENT, &["consume", login(), queue])).ok());
         let lost: Vec<_> = confirmed.difference(&held).collect();
         assert!(lost.is_empty(), "the {queue} queue lost {lost:?}");
     }
@@ -45,13 +56,13 @@ fn assert_queues_hold(host: &Host, confirmed: &BTreeSet<u32>) {
 #[test]
 fn confirmed_messages_outlive_a_stop_and_a_kill() {
     let host = broker();
-    let confirmed = numbers(&run(host.client(CLIENT, &["publish", "127.0.0.1", "0", "100"])).ok());
+    let confirmed = numbers(&run(host.client(CLIENT, &["publish", login(), "0", "100"])).ok());
     assert_eq!(confirmed.len(), 100);
     host.stop_and_start();
     assert_queues_hold(&host, &confirmed);
 
     // The publisher is still at work when the broker dies.
-    let mut publisher = host.client(CLIENT, &["publish", "127.0.0.1", "1000", "1000000"]);
+    let mut publisher = host.client(CLIENT, &["publish", login(), "1000", "1000000"]);
     let mut publisher = Process::piped(publisher.stderr(Stdio::null()));
     let lines = BufReader::new(publisher.0.stdout.take().unwrap()).lines();
     let mut confirmations = lines.map(|line| line.unwrap().parse::<u32>().unwrap());

@@ -2,6 +2,8 @@
 
 publish HOST FIRST COUNT   prints each number once the broker has confirmed it
 consume HOST QUEUE         prints and removes all that the queue holds
+
+HOST may begin with USER@, whose password is its name. The default is `guest`.
 """
 
 import sys
@@ -34,5 +36,7 @@ def consume(channel, queue):
 
 
 command, host, *arguments = sys.argv[1:]
-with pika.BlockingConnection(pika.ConnectionParameters(host)) as connection:
+user, _, host = host.rpartition("@")
+credentials = pika.PlainCredentials(user or "guest", user or "guest")
+with pika.BlockingConnection(pika.ConnectionParameters(host, credentials=credentials)) as connection:
     {"publish": publish, "consume": consume}[command](connection.channel(), *arguments)

@@ -18,7 +18,8 @@ const AUTHORISATION: [u8; 13] = [0, 0, 0, 9, 0x40, 0, 0, 9, 0, 0, 0, 0, 0];
 #[rustfmt::skip]
 const KEY_TEMPLATE: [u8; 20] = [
     0, 0x23, 0, 0x0b, // An ECC key, named by SHA-256,
-    0, 5, 0, 0x72,    // which stays in the TPM and signs only what the TPM says.
+    0, 5, 4, 0x72,    // which stays in the TPM, signs only what the TPM says,
+                      // and is not locked out after a few power cuts.
     0, 0, 0, 0x10,    // It has no policy and no cipher,
     0, 0x18, 0, 0x0b, // and signs with ECDSA and SHA-256,
     0, 3, 0, 0x10,    // on P-256, with no KDF.
