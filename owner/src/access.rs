@@ -43,7 +43,7 @@ pub fn connect(
     };
 
     let mut enclave = owner.enclave_with(name, record)?;
-    let (session, _) = enclave.attest()?;
+    let (session, _) = owner.while_waiting(&format!("{name} to answer"), || enclave.attest())?;
     enclave.record.save(&owner.home, name)?;
     // An owner who has not asked for `--unlock owner` expects no further step after a reboot.
     let attested = session.attested();

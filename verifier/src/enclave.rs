@@ -75,8 +75,9 @@ pub fn verify_enclave(
     let Attestation { evidence, identity, key, lowest_cpusvn } = attestation;
     // A VM has to show what it has booted, and nothing else can.
     let boots_kernel = identity.platform.capabilities().boots_kernel;
+    let has_no_launcher = matches!(evidence, Evidence::Tpm(it) if it.launcher.is_none());
     let simulated = |host: PublicKey, report: Option<SimulatedReport>| {
-        check_simulated_host(&host, expected)?;
+        check_simulated_host(&host, has_no_launcher, expected)?;
         let forged = Reason::new(FailedCheck::Signature, "the simulated evidence is forged");
         let SimulatedReport { measurement, report_data } = report.ok_or(forged)?;
         let note = "the evidence is simulated: it proves nothing against the host's root or kernel";
@@ -133,10 +134,7 @@ pub fn verify_enclave(
         key: *key,
         measurement: measurement.to_bytes(),
         report_data: found_data,
-        has_sealing_key: match evidence {
-            Evidence::Tpm(quote) => quote.launcher.is_some(),
-            _ => proof.kind().has_sealing_key(),
-        },
+        has_sealing_key: !has_no_launcher && proof.kind().has_sealing_key(),
         proof,
         lowest_cpusvn: *lowest_cpusvn,
         notes,
@@ -158,7 +156,11 @@ fn check_lowest_cpusvn(found: CpuSvn, policy: &Policy) -> Result<String, Reason>
         .accepted_by("sgx_min_state_cpusvn", format!("\"{needed}\"")))
 }
 
-fn check_simulated_host(host: &PublicKey, expected: &Expectation) -> Result<(), Reason> {
+fn check_simulated_host(
+    host: &PublicKey,
+    is_tpm: bool,
+    expected: &Expectation,
+) -> Result<(), Reason> {
     let expects_hardware = expected.measurement.as_ref().is_some_and(|it| it.kind().is_hardware());
     if expects_hardware || expected.policy.names_hardware() {
         let reason = Reason::new(
@@ -170,10 +172,17 @@ fn check_simulated_host(host: &PublicKey, expected: &Expectation) -> Result<(), 
     if expected.simulated_hosts.contains(host) || expected.policy.simulated_hosts().contains(host) {
         return Ok(());
     }
-    Err(Reason::new(FailedCheck::Simulated, "the evidence is simulated, by a host that is not trusted")
-        .found(host)
-        .fix("if `donjon whoami --host` prints this there, and you trust its root, give it to --trust-simulated")
-        .accepted_by("simulated_hosts", format!("[\"{host}\"]")))
+    let condition = match is_tpm {
+        true => "this names the VM's TPM; if you trust whoever has started the VM",
+        false => "if `donjon whoami --host` prints this there, and you trust its root",
+    };
+    Err(Reason::new(
+        FailedCheck::Simulated,
+        "the evidence is simulated, by a host that is not trusted",
+    )
+    .found(host)
+    .fix(format!("{condition}, give it to --trust-simulated"))
+    .accepted_by("simulated_hosts", format!("[\"{host}\"]")))
 }
 
 /// Without this check, a VM could pose as an enclave of another platform, whose protection is

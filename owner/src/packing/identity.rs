@@ -92,6 +92,9 @@ fn choose_evidence(
         let others = Platform::names_with(|it| !it.hardware.is_empty());
         bail!(UsageError(format!("--simulate goes with --platform {others}")));
     }
+    if launch.simulate && launch.tee.is_some() {
+        bail!(UsageError("--simulate uses no hardware; give either that or --tee".into()));
+    }
     if let Some(tee) = launch.tee.filter(|tee| !hardware.contains(tee)) {
         let able = Platform::names_with(|it| it.hardware.contains(&tee));
         bail!(UsageError(format!("--tee {tee} goes with --platform {able}")));

@@ -20,12 +20,14 @@ pub struct Machine {
     folder: tempfile::TempDir,
     /// The words that run `donjon`: any wrappers, such as `setpriv`, and then its path.
     program: Vec<String>,
+    /// Where it has the kernel for a VM.
+    guest: PathBuf,
 }
 
 impl Default for Machine {
     fn default() -> Self {
         let folder = tempfile::Builder::new().prefix("donjon-test-").tempdir().unwrap();
-        Self { folder, program: vec![executable().display().to_string()] }
+        Self { folder, program: vec![executable().display().to_string()], guest: guest_files() }
     }
 }
 
@@ -45,6 +47,15 @@ impl Machine {
         let node = machine.path("fuse");
         Outcome::of(Command::new("mknod").args(["-m", "666", &node, "c", "10", "229"]), b"").ok();
         let bind = r#"mount --bind "$0" /dev/fuse && exec "$@""#;
+        // The guest's kernel lies in root's home, and is small enough to copy.
+        if platform() == Platform::Vm {
+            Outcome::of(
+                Command::new("cp").arg("-r").arg(guest_files()).arg(machine.path("guest")),
+                b"",
+            )
+            .ok();
+            machine.guest = machine.path("guest").into();
+        }
         let private = ["unshare", "--mount", "sh", "-c", bind, &node].into_iter();
         machine.program = private
             .chain(wrapper.split(' '))
@@ -86,7 +97,7 @@ impl Machine {
             .args(&arguments[1..])
             .current_dir(&self.folder)
             .env("DONJON_HOME", self.home())
-            .env("DONJON_GUEST_ROOT", guest_files())
+            .env("DONJON_GUEST_ROOT", &self.guest)
             .env("PATH", path);
         for name in ["HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy"] {
             command.env_remove(name);

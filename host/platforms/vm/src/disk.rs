@@ -35,6 +35,12 @@ impl BootDisk {
         Self { sectors: size / SECTOR, partition, image_events: image.direct_boot().clone() }
     }
 
+    /// Whether a file that begins with this kilobyte is such a disk.
+    pub fn is_start_of_one(start: &[u8; 1024]) -> bool {
+        const PLACE_OF_ID: usize = SECTOR as usize + 56;
+        start[PLACE_OF_ID..].starts_with(&DISK_ID.to_bytes_le())
+    }
+
     /// The disk's contents, as offsets and the bytes there. All else is zero, and the last ends
     /// where the disk does.
     pub fn extents(&self) -> [(u64, Vec<u8>); 3] {

@@ -3,6 +3,7 @@
 mod kernel;
 
 use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -13,7 +14,9 @@ use donjon_host::platforms::{BootChoice, Finding};
 use donjon_local_files::{At, Home};
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::evidence::{EvidenceKind, Measurement, Tee};
+use donjon_protocol::hosting::DISK_SESSION_PORT;
 use donjon_protocol::identity::Identity;
+use donjon_protocol::network::Transport::Tcp;
 use donjon_vm_boot::{BootDisk, Firmware, Vcpus};
 
 use self::kernel::GuestKernel;
@@ -126,6 +129,13 @@ fn check_choices(PackRequest { identity, boot, .. }: &PackRequest) -> Result<()>
             "SEV-SNP does not measure what boots from a disk; --disk-image goes with --tee tdx"
                 .into()
         }
+        _ if boot.from_disk
+            && identity.limits.listen_rules().any(|it| it.contains(Tcp, DISK_SESSION_PORT)) =>
+        {
+            format!(
+                "a VM that boots from a disk takes sessions on port {DISK_SESSION_PORT}; listen on another"
+            )
+        }
         evidence if identity.pin.is_some() && identity.name.is_some() => {
             let keeps_key =
                 evidence.has_sealing_key() && (evidence.is_hardware() || !boot.from_disk);
@@ -162,8 +172,21 @@ fn add_init(sources: &mut Sources) -> Result<()> {
 /// Writes the raw disk that boots this bundle.
 pub fn save_disk(identity: &Identity, tree: &Tree, path: &Path) -> Result<()> {
     let image = image::boot_image(identity, tree)?;
-    let file = File::create(path).at("write", path)?;
+    let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
+    let (file, mut start) = (file.at("write", path)?, [0; 1024]);
+    let before = file.metadata()?;
     // The gaps must read as zeros, and a device would keep what it held.
-    ensure!(file.metadata()?.is_file(), "a disk image is written to a plain file");
+    ensure!(before.is_file(), "a disk image is written to a plain file");
+    // The disk with the state often lies beside this one.
+    let is_boot_disk =
+        file.read_exact_at(&mut start, 0).is_ok() && BootDisk::is_start_of_one(&start);
+    ensure!(
+        before.len() == 0 || is_boot_disk,
+        UsageError(format!(
+            "{} holds something other than a boot disk; name another file, or delete it first",
+            path.display()
+        ))
+    );
+    file.set_len(0).at("write", path)?;
     Ok(image::write_disk(&image, &file).at("write", path)?)
 }

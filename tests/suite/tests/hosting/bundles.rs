@@ -28,7 +28,12 @@ impl Bundle {
     /// so there it is simulated.
     pub fn stock() -> Self {
         let machine = Machine::default();
-        let platform = if platform().is_sgx() { Platform::Gramine } else { platform() }.options();
+        // These bundles are for the jail. The target `vm` has a hostile guest.
+        let platform = if platform().is_sgx() {
+            Platform::Gramine.options()
+        } else {
+            &["--platform", "process"]
+        };
         machine.donjon(&[&["pack", "beam", "--name", "x", "--out", "out"], platform].concat()).ok();
         let trees = Trees::new(&Home::at(&machine.home()).unwrap());
         let (label, tree) = bundle::read(&trees, File::open(machine.path("out")).unwrap()).unwrap();

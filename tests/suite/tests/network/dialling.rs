@@ -50,7 +50,7 @@ fn a_network_is_reached_only_within_its_prefix() {
     rig.await_log("connect to 192.0.2.129:7000 refused; add --allow-connect 192.0.2.129:7000");
 }
 
-#[needs(linux, root)]
+#[needs(process, root)]
 #[test]
 fn a_dial_that_fails_outside_fails_in_connect_for_the_same_reason() {
     let rig = Rig::with("--allow-connect 7000");

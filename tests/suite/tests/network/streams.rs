@@ -32,7 +32,7 @@ fn bytes_arrive_in_order_and_each_direction_ends_by_itself() {
     });
 }
 
-#[needs(linux, root)]
+#[needs(process, root)]
 #[test]
 fn a_reset_passes_either_way() {
     let rig = Rig::with("--allow-listen 8000");

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Result};
 use std::net::UdpSocket;
 
 use donjon_test_needs::needs;
-use donjon_tests::eventually;
+use donjon_tests::{Platform, eventually, platform};
 
 use crate::rig::{PATIENCE, Rig, udp_greeter};
 
@@ -70,6 +70,9 @@ fn datagrams_go_only_where_a_rule_allows() {
         ("127.0.0.1", 7002, "", "econnrefused"),
         ("192.0.2.1", 7003, "", "econnrefused"),
     ] {
+        // A VM has none of the host's addresses.
+        let is_foreign = platform() == Platform::Vm && options.contains("{ip,");
+        let answer = if is_foreign { "{error,{badmatch,{error,eaddrnotavail}}}" } else { answer };
         let ask = format!("inside:ask_udp({host:?}, {port}, [{options}])");
         assert_eq!(rig.eval(&ask), answer, "{ask}");
     }

@@ -8,7 +8,9 @@ use std::sync::LazyLock;
 
 use donjon_admin::Enclave;
 use donjon_session::{Session, json};
-use donjon_tests::{Daemon, Machine, Outcome, eventually, free_port, is_alive, kill};
+use donjon_tests::{
+    Daemon, Machine, Outcome, Platform, eventually, free_port, is_alive, kill, platform,
+};
 use serde_json::{Value, json};
 
 use crate::snapshot::Snapshot;
@@ -97,7 +99,12 @@ impl App {
 
     /// Its launcher brings it back.
     pub fn kill(&self) {
-        kill(self.pid("app"));
+        let pid = self.pid("app");
+        kill(pid);
+        // An emulated boot takes longer than a caller waits.
+        if platform() == Platform::Vm {
+            eventually("it boots again", || (self.pid("app") != pid).then_some(()));
+        }
     }
 
     /// Returns once the core has started it again.

@@ -5,6 +5,8 @@ use std::io::{Read, Write};
 
 use rustls::{ServerConnection, StreamOwned};
 
+use donjon_tests::{Platform, platform};
+
 use crate::support::backend::{self, Backend};
 use crate::support::{Front, site};
 
@@ -44,10 +46,12 @@ fn the_proxy_header_tells_who_called_and_how() {
             let header = proxy_header(&socket).unwrap();
             backend::answer(&socket, "").unwrap();
             let ports = [curl.join().unwrap().parse().unwrap(), front.port].map(u16::to_be_bytes);
-            assert_eq!(
-                header[..12],
-                [&[127, 0, 0, 9, 127, 0, 0, 1], ports.as_flattened()].concat()
-            );
+            let addresses = match platform() {
+                // QEMU's addresses for the host and the guest.
+                Platform::Vm => [10, 0, 2, 2, 10, 0, 2, 15],
+                _ => [127, 0, 0, 9, 127, 0, 0, 1],
+            };
+            assert_eq!(header[..12], [&addresses, ports.as_flattened()].concat());
             header[12..].to_vec()
         })
     };

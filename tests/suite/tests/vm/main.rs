@@ -1,6 +1,7 @@
 //! The platform `vm`, under QEMU, OVMF and swtpm in software emulation.
 
 mod cloud;
+mod confinement;
 mod disks;
 mod packing;
 mod serving;

@@ -62,12 +62,26 @@ fn what_could_not_be_measured_or_kept_is_refused() {
         ("--tee tdx --firmware app.lua", 1, "not OVMF"),
         ("--tee snp --disk-image disk", 2, "does not measure what boots from a disk"),
         ("--tee tdx --pin app.lua", 2, "its first reboot would lose its state"),
+        ("--simulate --tee tdx", 2, "either"),
+        ("--simulate --disk-image disk --allow-listen 7000-8000", 2, "takes sessions on port 7400"),
         ("--tee sgx", 2, "--tee"),
     ] {
         let line = format!("pack lua --name app --platform vm --out bundle {options}");
         owner.line(&line).fails(status, words);
         assert!(!fs::exists(owner.path("bundle")).unwrap(), "{options}");
     }
+}
+
+#[needs(guest)]
+#[test]
+fn a_disk_image_replaces_an_earlier_one_and_no_other_file() {
+    let owner = Machine::default();
+    let pack = |file| owner.line(&format!("pack keys --name app {SIMULATED} --disk-image {file}"));
+    assert_eq!(pack("disk").ok(), pack("disk").ok());
+    owner.file("state", "donjon state".repeat(100));
+    pack("state").fails(2, "other than a boot disk");
+    assert_eq!(fs::read_to_string(owner.path("state")).unwrap(), "donjon state".repeat(100));
+    pack("same --out same").fails(2, "other than a boot disk");
 }
 
 #[test]

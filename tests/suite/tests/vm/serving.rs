@@ -92,6 +92,7 @@ fn a_release_serves_from_the_disk_image_and_keeps_its_files_over_a_reboot() {
     deploy_and_keep_a_message(&owner, port);
     owner.line("stop app").ok();
     owner.line("start beam --name app").fails(1, "reset its VM");
+    owner.line("unlock app").fails(1, "reset the VM");
 
     cloud.boot_from(&disk);
     eventually("the VM is locked", || (owner.ps_entry("app")["state"] == "locked").then_some(()));

@@ -15,7 +15,7 @@ use donjon_protocol::control::{Ask, Reply};
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::hosting::{DISK_SESSION_PORT, Response, Restore, Task};
+use donjon_protocol::hosting::{DISK_SESSION_PORT, EnclaveStatus, Response, Restore, Task};
 use donjon_protocol::identity::{Identity, Name};
 use donjon_protocol::network::Transport;
 use minicbor::{Decode, Encode};
@@ -87,8 +87,10 @@ impl StandaloneGuest {
         self.supervisor.lock().clone()
     }
 
+    /// The ids of processes mean nothing outside the VM.
     fn status(&self) -> Response {
-        Response::EnclaveStatus(self.supervisor().status())
+        let status = self.supervisor().status();
+        Response::EnclaveStatus(EnclaveStatus { pid: None, workload_pid: None, ..status })
     }
 
     fn restore(&self, order: &Restore, client: &TcpStream) -> Result<Response, Fault> {
@@ -154,7 +156,8 @@ impl Handler for StandaloneGuest {
     }
 
     fn connect(&self, _: Option<PublicKey>, _: &Name, client: &TcpStream) -> Result<(), Fault> {
-        self.supervisor().admit(client)
+        let down = |_| Fault::failed("the enclave is not running in this VM; reset the VM");
+        self.supervisor().admit(client).map_err(down)
     }
 
     fn order(
