@@ -11,11 +11,12 @@ pub fn describe(attested: &Attested) -> (Value, Vec<String>) {
     let mut report = match &attested.proof {
         Proof::Hardware(verdict) => describe_claims(verdict.claims()),
         Proof::Simulated { host } => json!({
-            "platform": "simulated",
+            "platform": "simulated", "measurement": null,
             "report_data": hex::encode(attested.report_data), "debug": false, "tcb_status": null,
             "host": host.to_string(), "launched_on": attested.identity.platform.to_string(),
         }),
     };
+    // On TDX an enclave's measurement is not the MRTD that the claims have there.
     report["measurement"] = hex::encode(&attested.measurement).into();
     report["evidence"] = terminal::kind_of(attested).into();
     if let Some(cpusvn) = attested.lowest_cpusvn {

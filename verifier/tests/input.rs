@@ -47,7 +47,7 @@ fn a_mistake_in_a_policy_is_named() {
         ("version\u{a0}= 1", r"version\u{a0}"),
         ("[zzz]", "the choices are"),
         ("measurements = []", "the list is empty"),
-        ("measurements = ['abcd']", "expected 64 or 96 hex digits"),
+        ("measurements = ['abcd']", "expected 64 or 96 or 192 hex digits"),
         ("tcb_statuses = ['revoked']", "never accepted"),
         ("tcb_statuses = ['OutOfData']", "did you mean `OutOfDate`?"),
         ("allow_debug = 'false'", "without quotes"),

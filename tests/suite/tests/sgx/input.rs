@@ -28,7 +28,7 @@ fn run(machine: &Machine, arguments: [&str; 2]) -> Result<u8> {
         ..label.identity
     };
     let setup = Setup::one_process(program_plan(&identity, &tree.root()), identity);
-    let instance = launcher.start(setup, None).unwrap();
+    let instance = launcher.start(Setup { takes_descriptors: false, ..setup }, None).unwrap();
 
     let trust = Trust { policy: None, simulated_host: machine.host_key().parse().ok() };
     let handshake = Handshake::offering(instance.connect().unwrap().into(), &owner, None).unwrap();

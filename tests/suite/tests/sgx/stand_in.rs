@@ -112,7 +112,7 @@ impl SgxHost {
         plan.mounts.push((self.tree.root().join(emulator), "/program".into()));
         plan.mounts.push((self.attestation(""), "/dev/attestation".into()));
         let mut setup = Setup::one_process(plan, self.identity.clone());
-        setup.evidence = EvidenceKind::Hardware(Tee::Sgx);
+        (setup.evidence, setup.takes_descriptors) = (EvidenceKind::Hardware(Tee::Sgx), false);
         let sealed_folder = SealedFolder::open(&self.sealed(), Quota::unlimited()).unwrap();
         let started = self.launcher.start(setup, Some(Arc::new(sealed_folder.into())));
         *self.instance.lock().unwrap() = Some(started.unwrap());

@@ -27,7 +27,7 @@ fn hostile_init(ports: [u16; 2]) -> String {
     )
 }
 
-#[needs(linux, guest, tpm)]
+#[needs(vm, guest, tpm)]
 #[test]
 fn a_hostile_guest_reaches_only_the_ports_that_were_allowed() {
     let machine = Machine::default();

@@ -114,7 +114,7 @@ fn a_command_line_of_the_hosts_is_refused() {
     rig.is_refused(&["-append", &format!("{} nokaslr", rig.command_line())]);
 }
 
-#[needs(linux, guest, tpm)]
+#[needs(vm, guest, tpm)]
 #[test]
 fn the_same_kernel_and_initrd_are_refused_from_the_legacy_loader() {
     let mut rig = Rig::new();
