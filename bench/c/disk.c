@@ -3,6 +3,7 @@
 #define _GNU_SOURCE
 #include <donjon_module.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <sqlite3.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -35,9 +36,36 @@ static double commit(long count) {
     return seconds;
 }
 
+static long writes_each;
+
+static void *write_and_sync(void *number) {
+    char name[32], block[BLOCK] = {0};
+    sprintf(name, "writer%ld", (long)number);
+    int file = open(name, O_RDWR | O_CREAT, 0600);
+    for (long done = 0; done < writes_each; done++) {
+        *(double *)block = now();
+        MUST(pwrite(file, block, BLOCK, 0) == BLOCK && fsync(file) == 0);
+    }
+    close(file);
+    return NULL;
+}
+
+static double sixteen_writers(long count) {
+    pthread_t writers[16];
+    writes_each = count;
+    double start = now();
+    for (long at = 0; at < 16; at++)
+        MUST(pthread_create(&writers[at], NULL, write_and_sync, (void *)at) == 0);
+    for (long at = 0; at < 16; at++)
+        pthread_join(writers[at], NULL);
+    return now() - start;
+}
+
 /* For `churn` it gives the longest write. Every write differs from what it replaces. */
 static double measure(const char *work, long count, long megabytes) {
     if (IS("commit")) return commit(count);
+    if (IS("writers"))
+        return sixteen_writers(count);
     int is_sequential = IS("write") || IS("read"), is_reading = IS("read") || IS("random-read");
     long size = is_sequential ? MEGABYTE : IS("churn") ? 16 * BLOCK : BLOCK;
     int file = open("file", O_RDWR | O_CREAT | (IS("write") ? O_TRUNC : 0), 0600);

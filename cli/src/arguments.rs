@@ -7,6 +7,7 @@ use donjon_protocol::grant::Permit;
 use donjon_protocol::identity::Name;
 
 use crate::commands::call::CallArgs;
+use crate::commands::coordinator::CoordinatorArgs;
 use crate::commands::hosting::{Reside, Serve};
 use crate::commands::lifecycle::{Consent, NewEnclave};
 use crate::commands::run::RunArgs;
@@ -229,6 +230,9 @@ pub enum CliCommand {
         /// Print this host's key instead
         #[arg(long)]
         host: bool,
+        /// Print the key of the coordinator that runs here instead
+        #[arg(long, conflicts_with = "host")]
+        coordinator: bool,
     },
     /// Set, change or remove the passphrase of the owner's key
     Passphrase {
@@ -271,6 +275,10 @@ pub enum CliCommand {
     },
     /// Host the enclaves of many owners, in the foreground
     Serve(Serve),
+    /// Unlock enrolled enclaves at boot, and keep them from being rolled back, in the foreground
+    ///
+    /// Run it on a machine that their owners trust. `--coordinator` enrols an enclave.
+    Coordinator(CoordinatorArgs),
     /// Attest an enclave on another host, and remember its address
     Connect {
         /// The enclave

@@ -13,10 +13,11 @@ use donjon_admin::workload::env_file;
 use donjon_local_files::read_text;
 use donjon_owner::UsageError;
 use donjon_owner::options::{HostOptions, Inputs, LaunchOptions};
+use donjon_protocol::coordinator::CoordinatorAddress;
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::evidence::Tee;
 use donjon_protocol::identity::{Kind, MAX_STOP_TIMEOUT, Platform, Unlock};
-use donjon_protocol::network::{BadRule, Destination, Ports};
+use donjon_protocol::network::{Destination, Ports};
 use donjon_protocol::text::Escaped;
 
 #[derive(Args, Clone)]
@@ -62,12 +63,12 @@ pub struct LaunchArgs {
     #[arg(long, value_name = "TIME", value_parser = stop_timeout)]
     pub stop_timeout: Option<Duration>,
     /// Ports of the workload's that can be reached from outside, or `none`
-    #[arg(long, value_name = LISTEN_RULE, value_delimiter = ',', value_parser = rule::<Ports>)]
-    pub allow_listen: Vec<RuleOrNone<Ports>>,
+    #[arg(long, value_name = LISTEN_RULE, value_delimiter = ',', value_parser = or_none::<Ports>)]
+    pub allow_listen: Vec<OrNone<Ports>>,
     /// Where it may connect to, or `none`; a bare port is at any address but link-local ones
     #[arg(long, value_name = CONNECT_RULE, value_delimiter = ',')]
-    #[arg(value_parser = rule::<Destination>)]
-    pub allow_connect: Vec<RuleOrNone<Destination>>,
+    #[arg(value_parser = or_none::<Destination>)]
+    pub allow_connect: Vec<OrNone<Destination>>,
     /// A UNIX socket of the host's that a tls enclave may connect to, or `none`
     #[arg(long, value_name = "PATH", value_parser = socket)]
     pub allow_socket: Vec<String>,
@@ -77,6 +78,9 @@ pub struct LaunchArgs {
     /// Who opens the sealed state at boot: platform (the default) or owner
     #[arg(long, value_name = "WHO", value_parser = unlock)]
     pub unlock: Option<Unlock>,
+    /// Have this `donjon coordinator` unlock it and keep it from being rolled back, or `none`; further addresses follow commas
+    #[arg(long, value_name = "KEY@HOST:PORT", value_parser = or_none::<CoordinatorAddress>)]
+    pub coordinator: Option<OrNone<CoordinatorAddress>>,
 }
 
 impl LaunchArgs {
@@ -101,6 +105,7 @@ impl LaunchArgs {
             allow_socket: if_given(self.allow_socket, |it| unless_none(it.as_ref()).then_some(it)),
             join: self.join,
             unlock: self.unlock,
+            coordinator: self.coordinator.map(|it| it.0),
             ..LaunchOptions::default()
         }
     }
@@ -114,9 +119,9 @@ fn if_given<T, U>(values: Vec<T>, unless_none: impl FnMut(T) -> Option<U>) -> Op
 pub const LISTEN_RULE: &str = "PORT[-PORT][/udp]";
 pub const CONNECT_RULE: &str = "[HOST:|CIDR:]PORT[/udp]";
 
-/// `None` is the word `none`, which lets `upgrade` take rules away.
+/// `None` is the word `none`, which lets `upgrade` take something away.
 #[derive(Clone)]
-pub struct RuleOrNone<T>(pub Option<T>);
+pub struct OrNone<T>(pub Option<T>);
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "The host")]
@@ -260,8 +265,8 @@ fn stop_timeout(text: &str) -> Parsed<Duration> {
     Some(duration(text)?).filter(|it| *it <= MAX_STOP_TIMEOUT).ok_or("it may be 10m at most".into())
 }
 
-fn rule<T: FromStr<Err = BadRule>>(text: &str) -> std::result::Result<RuleOrNone<T>, BadRule> {
-    (!text.eq_ignore_ascii_case("none")).then(|| text.parse()).transpose().map(RuleOrNone)
+fn or_none<T: FromStr>(text: &str) -> std::result::Result<OrNone<T>, T::Err> {
+    (!text.eq_ignore_ascii_case("none")).then(|| text.parse()).transpose().map(OrNone)
 }
 
 pub fn socket(text: &str) -> Parsed<String> {

@@ -49,6 +49,9 @@ pub fn add_identity(report: &mut Value, identity: &Identity) {
     report["kind"] = identity.kind.to_string().into();
     report["runtime"] = identity.runtime.clone().into();
     report["pinned"] = identity.pin.is_some().into();
+    if let Some(coordinator) = &identity.coordinator {
+        report["coordinator"] = coordinator.to_string().into();
+    }
     if let Some(pin) = &identity.pin {
         report["pinned_code"] = pin.code.to_string().into();
         report["pinned_functions"] = pin.functions.clone().into();

@@ -6,6 +6,7 @@ use std::time::Duration;
 use donjon_protocol::audit::Head;
 use donjon_protocol::cluster::{ClusterRequest, Credentials, Member, Roster};
 use donjon_protocol::control::{Ask, DialBack, Notice, Reply};
+use donjon_protocol::coordinator::{CoordinatorAnswer, CoordinatorRequest, CoordinatorTask, Term};
 use donjon_protocol::crypto::Nonce;
 use donjon_protocol::encoding::{Cbor, Deframer, Stored, decode, encode, frame, read_frame};
 use donjon_protocol::evidence::Binding;
@@ -40,6 +41,8 @@ pub fn check(input: &[u8]) -> Option<()> {
         b'n' => read::<Notice>(bytes).map(drop),
         b'?' => read::<Ask>(bytes).map(drop),
         b'!' => read::<Reply>(bytes).map(drop),
+        b'C' => read::<CoordinatorRequest>(bytes).map(drop),
+        b'A' => read::<CoordinatorAnswer>(bytes).map(drop),
         b'c' => read::<Roster>(bytes).map(drop),
         b'l' => read::<lua::GlobalsCommand>(bytes).map(drop),
         b't' => read::<sites::SitesCommand>(bytes).map(drop),
@@ -109,7 +112,10 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let order = Order { challenge: challenge.clone(), task: Task::Stop(name.clone()) };
     let write = Ask::Write { file: "root".into(), offset: 9, bytes: vec![1].into(), sync: true };
     let frames: Vec<u8> = samples::values().iter().flat_map(frame).collect();
+    let task = CoordinatorTask::Attest(attestation.clone().into());
     let mut seeds = vec![
+        tagged(b'C', encode(&CoordinatorRequest { owner, name: name.clone(), task })),
+        tagged(b'A', encode(&CoordinatorAnswer::Term(Term { series: nonce, number: 1 }))),
         tagged(b'k', encode(&HostRequest::Connect { owner: Some(owner), name })),
         tagged(b's', encode(&SignedOrder { user: owner, order: samples::OWNER.sign(&order) })),
         tagged(b'o', encode(&order)),

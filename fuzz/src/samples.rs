@@ -35,6 +35,7 @@ pub fn identity() -> Identity {
         },
         pin: Some(Pin { code: COMMITTED, functions: vec!["shop:*".into()], arguments: None }),
         unlock: Unlock::Platform,
+        coordinator: None,
     }
 }
 

@@ -7,7 +7,8 @@ use std::fmt::{Debug, Display};
 
 use donjon_admin::workload::env_file;
 use donjon_beam_launch::boot;
-use donjon_host::server::parse_users;
+use donjon_host::users::parse_users;
+use donjon_protocol::coordinator::CoordinatorAddress;
 use donjon_protocol::grant::Permit;
 use donjon_protocol::network::Destination;
 use donjon_sgx_beam_launch::flags;
@@ -28,6 +29,8 @@ pub fn check(input: &[u8]) -> Option<()> {
         b'b' => boot::extend(bytes, &["module"], Some("module")).map(drop),
         b'g' => text()?.split_once(' ').and_then(|(permit, target)| check_permit(permit, target)),
         b'n' => check_rule(text()?),
+        b'c' => accepted(text()?.parse::<CoordinatorAddress>())
+            .map(|it| assert_eq!(it.to_string().parse(), Ok(it))),
         _ => None,
     }
 }
@@ -96,6 +99,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         tagged(b'u', format!("# a\n{key} one\n\n{key}# b\n")),
         tagged(b'f', "+S 1 # a\n-x \"a b\" c\\ d '' ${OTHER:-e}\n"),
         tagged(b'b', b"l\0\0\0\x02h\x02w\x09preLoadedjh\x02w\x08progressw\x13init_kernel_startedj"),
+        tagged(b'c', format!("{key}@one:7500,[::1]:7500")),
         tagged(b'g', "call:api:*_v*1 api:get_v_v21"),
         tagged(b'n', "[::ffff:10.0.0.0/104]:53-54/udp"),
         tagged(b'n', "Db.example.test.:5432"),

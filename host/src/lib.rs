@@ -6,9 +6,11 @@
 
 pub mod bundle;
 pub mod launcher;
+pub mod metrics;
 pub mod platforms;
 pub mod server;
 pub mod standalone;
+pub mod users;
 
 use donjon_launcher::{Step, log};
 use donjon_protocol::fault::Fault;

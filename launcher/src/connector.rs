@@ -51,6 +51,10 @@ impl Connector {
         Ok(Self { notices, listener: listener.map(Mutex::new), takes_tcp, relays: Arc::default() })
     }
 
+    pub fn takes_descriptors(&self) -> bool {
+        self.listener.is_none()
+    }
+
     /// Whether a relay may still have words of the enclave's for a client.
     pub fn is_relaying(&self) -> bool {
         Arc::strong_count(&self.relays) > 1

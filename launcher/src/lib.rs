@@ -10,6 +10,7 @@ compile_error!("enclaves run on Linux on x86-64 only");
 
 mod connector;
 mod control;
+mod coordinator;
 pub mod dns;
 mod egress;
 pub mod frontend;
@@ -24,6 +25,7 @@ mod sockets;
 mod supervisor;
 
 pub use connector::readable;
+pub use coordinator::CoordinatorDialer;
 use donjon_protocol::fault::Fault;
 pub use egress::{Egress, GuestNetwork};
 pub use instance::{Ending, Instance};

@@ -23,7 +23,7 @@ pub struct Surroundings {
 }
 
 pub trait HostServices: Send + Sync {
-    /// Answers an ask for evidence, a key, a sealed file or a peer.
+    /// Answers an ask for evidence, a key, a sealed file, a peer or a coordinator.
     fn answer(&self, ask: Ask, enclave: &Arc<Instance>) -> io::Result<Reply>;
 
     /// Is shown each ask that only reports how the enclave is doing.

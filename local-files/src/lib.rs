@@ -13,6 +13,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
+use donjon_protocol::crypto::{Digest, PublicKey};
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::identity::Name;
 use donjon_protocol::text::Escaped;
@@ -63,6 +64,20 @@ impl Home {
 
     pub fn host_key(&self) -> PathBuf {
         self.0.join("host.key")
+    }
+
+    pub fn coordinator_key(&self) -> PathBuf {
+        self.0.join("coordinator.key")
+    }
+
+    /// What `donjon coordinator` knows of enclaves.
+    pub fn coordinator(&self) -> PathBuf {
+        self.0.join("coordinator")
+    }
+
+    /// What a caller has seen of an enclave's coordinator.
+    pub fn seen_coordinator(&self, owner: &PublicKey, name: &Name) -> PathBuf {
+        self.0.join("enrolled").join(format!("{}-{name}", Digest(owner.0)))
     }
 
     /// What the owner knows of an enclave, and its state if it runs here.

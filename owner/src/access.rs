@@ -43,12 +43,15 @@ pub fn connect(
     };
 
     let mut enclave = owner.enclave_with(name, record)?;
+    enclave.enforce_policy()?;
     let (session, _) = owner.while_waiting(&format!("{name} to answer"), || enclave.attest())?;
     enclave.record.save(&owner.home, name)?;
     // An owner who has not asked for `--unlock owner` expects no further step after a reboot.
     let attested = session.attested();
     let is_implied = !attested.has_sealing_key && attested.identity.unlock == Unlock::Platform;
-    match enclave.open(if is_implied { Opening::Routine } else { Opening::Never }) {
+    let opened = enclave.open(if is_implied { Opening::Routine } else { Opening::Never });
+    owner.pass_on_cautions(&mut enclave);
+    match opened {
         // The enclave is locked. Its address is saved all the same, and the message names `unlock`.
         Err(Error::Enclave(fault)) if fault.kind == donjon_protocol::fault::FaultKind::Failed => {
             owner.notice(fault.message)

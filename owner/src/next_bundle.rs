@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use donjon_admin::{Opening, exposure};
 use donjon_protocol::deploy::Report;
 use donjon_protocol::evidence::EvidenceKind;
@@ -87,6 +87,14 @@ pub fn exposes(record: &Record, next: EvidenceKind) -> bool {
     was_hardware && record.place != Location::Unknown && !next.is_hardware()
 }
 
+/// For before the old bundle is stopped, since the new one opens its state only with its coordinator.
+pub fn check_coordinator(owner: &Owner, name: &Name, next: &Record) -> Result<()> {
+    let checked = owner.enclave_with(name, next.clone())?.check_coordinator();
+    checked.with_context(|| {
+        format!("`{name}` stays as it was; --coordinator names another, or `none`")
+    })
+}
+
 /// An option replaces its earlier values, where a user may have meant to add to them.
 fn tell_what_is_dropped(owner: &Owner, earlier: &Packed, next: &Packed) {
     let options = |Packed { identity, with, .. }: &Packed| {
@@ -131,6 +139,7 @@ pub fn replace_bundle(
         (place, None) => place.clone(),
     };
     let bundle = supersede(owner, name, launch, &mut record, None)?;
+    check_coordinator(owner, name, &record)?;
     let was_running_here = place::runs_here(owner, name);
     let was_running = record.place == before.place
         && place::is_stopped(owner, name, &before).is_ok_and(|is_stopped| !is_stopped);
@@ -145,6 +154,11 @@ pub fn replace_bundle(
         before.save(&owner.home, name)?;
         if let (true, Some(packed)) = (was_running_here, &before.packed) {
             place::launch(owner, name, &before, &Bundle::again(owner, name, packed)?)?;
+        }
+        let mut enclave = owner.enclave_with(name, before.clone())?;
+        // The coordinator expects the new bundle by now. Until it hears again, a boot waits for the owner.
+        if enclave.has_unfinished_enrolment()? {
+            let _ = enclave.open(Opening::Always);
         }
         Err(error.context(format!("`{name}` stays as it was")))
     };
@@ -162,7 +176,9 @@ pub fn replace_bundle(
     let mut enclave = owner.enclave_with(name, record.clone())?;
     // Once the new host has the key there is no way back to hardware.
     let can_go_back = || !(is_exposed && exposure::has_happened(&owner.home, name));
-    let mut session = match enclave.open(Opening::Always) {
+    let opened = enclave.open(Opening::Always);
+    owner.pass_on_cautions(&mut enclave);
+    let mut session = match opened {
         Err(error) if moves && error.is_refusal() && can_go_back() => {
             let _ = place::order(owner, name, &record, stop());
             let user = hex::encode(bundle.packed.identity.owner.0);

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use donjon_admin::workload::Workload;
+use donjon_protocol::coordinator::CoordinatorAddress;
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::evidence::Tee;
 use donjon_protocol::identity::{Platform, Unlock};
@@ -42,6 +43,8 @@ pub struct LaunchOptions {
     pub allow_socket: Option<Vec<String>>,
     pub join: Option<String>,
     pub unlock: Option<Unlock>,
+    /// `Some(None)` takes the coordinator away.
+    pub coordinator: Option<Option<CoordinatorAddress>>,
     /// Whether an upgrade takes the runtime, programs and libraries anew from where they came.
     pub refresh: bool,
     pub certificates: Option<PathBuf>,

@@ -102,6 +102,11 @@ impl Owner {
         self.console.notice(text.as_ref());
     }
 
+    /// Tells the user what has come up about the enclave's coordinator.
+    pub fn pass_on_cautions(&self, enclave: &mut Enclave) {
+        enclave.cautions.drain(..).for_each(|it| self.notice(it));
+    }
+
     pub fn announce(&self, name: &Name, event: &str, session: &Session) -> Result<()> {
         self.console.announce(name, event, session.attested(), !self.is_step)
     }

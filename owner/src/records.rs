@@ -25,3 +25,7 @@ pub fn check_same_kind(name: &Name, packed: &Packed, wanted: Kind) -> Result<()>
 pub fn is_remote(record: &Record) -> bool {
     matches!(record.place, Location::Served(_) | Location::Connected(_))
 }
+
+pub fn has_coordinator(record: &Record) -> bool {
+    record.packed.iter().chain(&record.superseded).any(|it| it.identity.coordinator.is_some())
+}

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use donjon_admin::Opening;
 use donjon_protocol::control::Phase;
+use donjon_protocol::coordinator::CoordinatorAddress;
 use donjon_protocol::deploy::{Release, Report};
 use donjon_protocol::encoding::Stored;
 use donjon_protocol::hosting::EnclaveStatus;
@@ -22,6 +23,8 @@ pub struct Health {
     pub report: Report,
     pub limits: Option<Limits>,
     pub storage_failure: Option<String>,
+    pub why_locked: Option<String>,
+    pub coordinator: Option<CoordinatorAddress>,
     /// `None` if the enclave is stopped or locked.
     pub session: Option<Session>,
 }
@@ -65,7 +68,15 @@ pub fn health(owner: &Owner, name: &Name) -> Result<Health> {
     let (host_status, record) = (host_status(owner, name)?, Record::require(&owner.home, name)?);
     let report = Report { release: seen_release(owner, name), ..Report::default() };
     let limits = record.packed.as_ref().map(|it| it.identity.limits.clone());
-    let mut health = Health { host_status, report, limits, storage_failure: None, session: None };
+    let coordinator = record.packed.as_ref().and_then(|it| it.identity.coordinator.clone());
+    let (storage_failure, why_locked, session) = Default::default();
+    let mut health =
+        Health { host_status, report, limits, storage_failure, why_locked, coordinator, session };
+    if health.host_status.phase == Phase::Locked && record.packed.is_some() {
+        // What the host says is shown even if the enclave cannot be asked.
+        health.why_locked = owner.enclave_with(name, record)?.why_locked().ok().flatten();
+        return Ok(health);
+    }
     if matches!(
         health.host_status.phase,
         Phase::Starting | Phase::Running | Phase::Restarting | Phase::CrashLoop

@@ -169,6 +169,10 @@ pub enum Ask {
         #[n(2)]
         ticket: u64,
     },
+    /// Connects to the coordinator, whose addresses are measured. They are tried in turn, beginning
+    /// at this number. [`Notice::Dialled`] follows, or may not.
+    #[n(12)]
+    Coordinator(#[n(0)] u64),
     /// Binds the socket that comes with this message, if the port is allowed. The launcher binds
     /// because it may have the right to use low ports, which no enclave has.
     #[n(20)]

@@ -20,6 +20,13 @@ pub type ReportData = [u8; 64];
 pub struct Binding(#[cbor(n(0), with = "minicbor::bytes")] pub [u8; 32]);
 
 impl Binding {
+    /// For the evidence that an enclave shows a coordinator on this connection. There the enclave is
+    /// the client, so the value must differ from that of any session.
+    #[must_use]
+    pub fn for_coordinator(self) -> Self {
+        Self(Digest::labelled("donjon coordinator client 1", &self).0)
+    }
+
     /// For evidence that a workload asks for. No connection can be made to have this value.
     pub fn of_statement(data: &[u8]) -> Self {
         Self(Digest::labelled("donjon workload statement 1", &Digest::of(data)).0)

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use minicbor::{Decode, Decoder, Encode};
 
+use crate::coordinator::CoordinatorAddress;
 use crate::crypto::{Digest, PublicKey};
 use crate::encoding::{DecodeError, Stored};
 use crate::fault::Fault;
@@ -40,6 +41,9 @@ pub struct Identity {
     pub pin: Option<Pin>,
     #[n(8)]
     pub unlock: Unlock,
+    /// With one, the platform keeps no copy of the store key, and only the newest state runs.
+    #[n(9)]
+    pub coordinator: Option<CoordinatorAddress>,
 }
 
 impl Stored for Identity {
@@ -106,6 +110,7 @@ impl fmt::Display for Kind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 #[cbor(index_only)]
 pub enum Unlock {
+    /// The coordinator, if there is one, and otherwise the platform.
     #[n(0)]
     Platform,
     #[n(1)]

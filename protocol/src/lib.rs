@@ -8,6 +8,7 @@ pub mod audit;
 pub mod backup;
 pub mod cluster;
 pub mod control;
+pub mod coordinator;
 pub mod crypto;
 pub mod deploy;
 pub mod encoding;

@@ -8,12 +8,13 @@ use minicbor::{Decode, Encode};
 use crate::audit::{Batch, Span};
 use crate::backup::{BackupAnswer, BackupRequest};
 use crate::cluster::{ClusterAnswer, ClusterRequest, Roster};
+use crate::coordinator::Position;
 use crate::crypto::{Nonce, PublicKey, Secret, Signed};
 use crate::deploy::{Plan, Report};
 use crate::encoding::Bytes;
 use crate::evidence::{Attestation, Endorsement};
 use crate::exec::{Exec, WindowSize};
-use crate::fault::Fault;
+use crate::fault::{Fault, FaultKind};
 use crate::grant::{self, Grant};
 use crate::identity::Name;
 use crate::keys::{KeyAnswer, KeyRequest};
@@ -166,6 +167,9 @@ pub struct Unlocking {
     /// instead.
     #[n(3)]
     pub restored: Option<bool>,
+    /// The newest position that the enclave's coordinator, or the one that it leaves, has told the owner.
+    #[n(4)]
+    pub recorded: Option<Position>,
 }
 
 impl Unlocking {
@@ -314,6 +318,10 @@ pub enum Status {
         salt: Nonce,
         #[n(1)]
         reason: String,
+        /// `State` if the coordinator has found the state older, and `Refused` if it has refused the
+        /// enclave.
+        #[n(2)]
+        refusal: Option<FaultKind>,
     },
     #[n(2)]
     Open {

@@ -12,7 +12,7 @@ use crate::identity::Name;
 ///
 /// Counts alone would not do: a host could restore an old copy and let it run until they had
 /// caught up. So each boot has a random name, and the store remembers how each boot ended.
-#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Encode, Decode)]
 pub struct Mark {
     #[n(0)]
     pub store: Nonce,
@@ -74,11 +74,15 @@ impl StoreKey {
 ///
 /// It is recorded in the salt, because every image keeps the salt and shows it to the owner. A host
 /// gains nothing by changing the salt, since another salt gives another key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Encode, Decode)]
+#[cbor(index_only)]
 pub enum Protection {
     /// This includes hardware in debug mode, whose memory the host can read just as well.
+    #[n(1)]
     Simulated = 1,
+    #[n(2)]
     TestRoot = 2,
+    #[n(3)]
     Hardware = 3,
 }
 

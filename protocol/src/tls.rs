@@ -3,6 +3,8 @@
 //! The handshake proves only that each side holds its key. Who the client is follows from that key
 //! and the grants; what the server is follows from the evidence that it sends next.
 
+mod stream;
+
 use std::io::{BufRead, Write};
 use std::sync::Arc;
 
@@ -17,6 +19,7 @@ use rustls::{
     ServerConfig, ServerConnection, SignatureScheme, client, server,
 };
 
+pub use self::stream::MessageStream;
 use crate::crypto::{PublicKey, Secret};
 use crate::encoding::{Deframer, frame_in_pieces};
 use crate::evidence::Binding;

@@ -6,6 +6,7 @@ use donjon_protocol::evidence::{
     report_data,
 };
 use donjon_protocol::identity::Identity;
+use donjon_protocol::state::Protection;
 use jiff::Timestamp;
 
 use crate::{
@@ -37,6 +38,15 @@ pub enum Proof {
 impl Proof {
     pub fn claims(&self) -> Option<&Claims> {
         if let Self::Hardware(verdict) = self { Some(verdict.claims()) } else { None }
+    }
+
+    pub fn protection(&self) -> Protection {
+        match self {
+            Self::Simulated { .. } => Protection::Simulated,
+            Self::Hardware(verdict) if verdict.claims().debug => Protection::Simulated,
+            Self::Hardware(verdict) if verdict.is_under_test_root() => Protection::TestRoot,
+            Self::Hardware(_) => Protection::Hardware,
+        }
     }
 
     pub fn kind(&self) -> EvidenceKind {
@@ -258,6 +268,7 @@ fn differences(own: &Identity, theirs: &Identity) -> Vec<String> {
         (own.limits != theirs.limits, "it has other limits or ports".into()),
         (own.pin != theirs.pin, "it has another pin".into()),
         (own.unlock != theirs.unlock, "it has another --unlock".into()),
+        (own.coordinator != theirs.coordinator, "it has another --coordinator".into()),
     ];
     all.into_iter().filter_map(|(differs, how)| differs.then_some(how)).collect()
 }

@@ -26,6 +26,7 @@ fn attest(tee: Tee, platform: Platform, own: Option<Measurement>) -> Result<Atte
         limits: Limits::default(),
         pin: None,
         unlock: Unlock::Platform,
+        coordinator: None,
     };
     let data: ReportData = report_data(&BINDING, &key, &identity, None);
     let (intel, amd) = (Intel::new().rtmr([[0; 48]; 4]), Amd::new());

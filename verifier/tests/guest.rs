@@ -33,6 +33,7 @@ fn attest(
         limits: Limits::default(),
         pin: None,
         unlock: Unlock::Platform,
+        coordinator: None,
     };
     let evidence = Evidence::Quote(quote(report_data(&BINDING, &KEY, &identity, None)).into());
     let attestation = Attestation { evidence, identity, key: KEY, lowest_cpusvn: None };

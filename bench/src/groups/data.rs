@@ -27,12 +27,17 @@ pub const GROUP: Group = Group {
 
 const PLAIN: &str = "plain file";
 
-fn measure(rig: &Rig) {
+/// Builds `disk.c` as the program `disk`, and as a library for [`Enclave`].
+pub fn compile(rig: &Rig) {
     rig.machine.file("disk.c", include_str!("../../c/disk.c"));
     let include = format!("-I{}", checkout().join("include").display());
     for output in [&["-o", "disk"][..], &["-shared", "-fPIC", "-o", "disk.so"]] {
         run(rig.program("cc").args(["-O2", &include, "disk.c", "-lsqlite3"]).args(output));
     }
+}
+
+fn measure(rig: &Rig) {
+    compile(rig);
     beside_peers(rig);
     reclaiming(rig);
     // Elsewhere the folder is held in memory.
@@ -41,21 +46,24 @@ fn measure(rig: &Rig) {
     }
 }
 
-struct Enclave<'a>(&'a Rig, &'a str);
+pub struct Enclave<'a>(&'a Rig, &'a str);
 
 impl<'a> Enclave<'a> {
     fn new(rig: &'a Rig, name: &'a str) -> Self {
-        let enclave = Self(rig, name);
-        enclave.start();
+        Self::with(rig, name, &[])
+    }
+
+    pub fn with(rig: &'a Rig, name: &'a str, options: &[&str]) -> Self {
+        rig.launch("start", &[&["native", "--name", name, "--timeout", "0"], options].concat());
         rig.machine.donjon(&["deploy", name, "disk.so"]).ok();
-        enclave
+        Self(rig, name)
     }
 
     fn start(&self) {
         self.0.launch("start", &["native", "--name", self.1, "--timeout", "0"]);
     }
 
-    fn work(&self, work: &str, count: i64, megabytes: i64) -> f64 {
+    pub fn work(&self, work: &str, count: i64, megabytes: i64) -> f64 {
         let line = format!("call {} measure {work:?} {count} {megabytes}", self.1);
         self.0.machine.line(&line).json().as_f64().unwrap()
     }

@@ -2,6 +2,7 @@
 
 mod call;
 mod cluster;
+mod coordinator;
 mod data;
 mod deploy;
 mod erlang;
@@ -32,7 +33,7 @@ pub struct Group {
     pub measure: fn(&Rig),
 }
 
-pub const GROUPS: [&Group; 20] = [
+pub const GROUPS: [&Group; 21] = [
     &workloads::GROUP,
     &start::GROUP,
     &call::GROUP,
@@ -41,6 +42,7 @@ pub const GROUPS: [&Group; 20] = [
     &idle::GROUP,
     &deploy::GROUP,
     &data::GROUP,
+    &coordinator::GROUP,
     &relay::GROUP,
     &resume::GROUP,
     &keys::GROUP,

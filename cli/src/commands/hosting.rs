@@ -27,7 +27,7 @@ use crate::context::Context;
 use crate::options;
 use crate::terminal::{self, notice};
 
-fn bind(address: &str) -> Result<TcpListener> {
+pub fn bind(address: &str) -> Result<TcpListener> {
     TcpListener::bind(address)
         .with_context(|| format!("cannot listen on {address} (write it as HOST:PORT)"))
 }
@@ -59,7 +59,7 @@ fn bind_any(address: &str) -> Result<(OwnedFd, String)> {
 }
 
 /// A channel on which a signal to end arrives.
-fn endings() -> Result<(mpsc::Sender<()>, mpsc::Receiver<()>)> {
+pub fn endings() -> Result<(mpsc::Sender<()>, mpsc::Receiver<()>)> {
     let mut signals = signal_hook::iterator::Signals::new([SIGHUP, SIGINT, SIGTERM])?;
     let (sender, receiver) = mpsc::channel();
     let on_signal = sender.clone();

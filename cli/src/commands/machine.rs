@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use donjon_admin::owner_key;
+use donjon_coordinator::CoordinatorKey;
 use donjon_host::bundle::Label;
 use donjon_host::launcher::HostKey;
 use donjon_host::standalone::LABEL;
@@ -132,11 +133,11 @@ pub fn doctor(context: &Context) -> Result<()> {
     Ok(())
 }
 
-pub fn whoami(context: &Context, host: bool) -> Result<()> {
-    let key = if host {
-        HostKey::load_or_make(&context.home)?.public()
-    } else {
-        context.owner_key()?.public_key()
+pub fn whoami(context: &Context, host: bool, coordinator: bool) -> Result<()> {
+    let key = match (host, coordinator) {
+        (true, _) => HostKey::load_or_make(&context.home)?.public(),
+        (_, true) => CoordinatorKey::load_or_make(&context.home)?.public(),
+        _ => context.owner_key()?.public_key(),
     };
     context.report(json!({ "key": key.to_string() }), key.to_string())
 }

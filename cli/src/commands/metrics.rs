@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::context::Context;
 
 pub fn metrics(context: &Context, name: &Name) -> Result<()> {
-    let Health { host_status, report, limits, storage_failure, session } =
+    let Health { host_status, report, limits, storage_failure, session, .. } =
         status::health(context, name)?;
     let (usage, is_heard) = (host_status.usage, session.is_some());
     let common = [

@@ -3,6 +3,7 @@
 mod access;
 pub mod backup;
 pub mod call;
+pub mod coordinator;
 mod copy;
 pub mod deploy;
 mod evidence;
@@ -98,7 +99,8 @@ pub fn dispatch(cli: Cli) -> Result<ExitCode> {
         CliCommand::Status { name } => status::status(context, &name),
         CliCommand::Ps => machine::ps(context),
         CliCommand::Doctor => machine::doctor(context),
-        CliCommand::Whoami { host } => machine::whoami(context, host),
+        CliCommand::Whoami { host, coordinator } => machine::whoami(context, host, coordinator),
+        CliCommand::Coordinator(arguments) => arguments.run(context),
         CliCommand::Passphrase { new, remove } => {
             machine::passphrase(context, new.as_deref(), remove)
         }

@@ -14,7 +14,8 @@ use crate::context::Context;
 use crate::terminal;
 
 pub fn status(context: &Context, name: &Name) -> Result<()> {
-    let Health { host_status, report, limits, storage_failure, session } = health(context, name)?;
+    let Health { host_status, report, limits, storage_failure, why_locked, coordinator, session } =
+        health(context, name)?;
     let Report { release, uptime, restarts, last_exit, variables, files, previous, .. } = &report;
     let (state, usage) = (host_status.phase.name(), host_status.usage);
     let memory_limit = usage.and_then(|it| it.memory_limit).or(limits.as_ref().map(|it| it.memory));
@@ -37,6 +38,8 @@ pub fn status(context: &Context, name: &Name) -> Result<()> {
         "files": files,
         "previous_version": previous.as_ref().and_then(|it| Some(&it.release.as_ref()?.version)),
         "storage_failure": storage_failure,
+        "locked_because": why_locked,
+        "coordinator": coordinator.as_ref().map(ToString::to_string),
     });
 
     let seconds = |time: Duration| {
@@ -61,6 +64,7 @@ pub fn status(context: &Context, name: &Name) -> Result<()> {
         ("cpu", usage.map(|it| format!("{:.1}s", it.cpu.as_secs_f64()))),
         ("disk", usage.map(|it| megabytes(it.disk))),
         ("ports", list(ports.iter().map(String::as_str).collect())),
+        ("coordinator", coordinator.map(|it| it.place())),
         ("variables", list(variables.iter().map(String::as_str).collect())),
         ("files", list(top_names(files))),
         (
@@ -82,7 +86,8 @@ pub fn status(context: &Context, name: &Name) -> Result<()> {
     let rows =
         Vec::from_iter(rows.into_iter().flat_map(|(label, value)| Some([label.into(), value?])));
     let trouble = storage_failure
-        .map(|why| format!(", but cannot store every change: {}", terminal::harmless(&why)));
+        .map(|why| format!(", but cannot store every change: {}", terminal::harmless(&why)))
+        .or(why_locked.map(|why| format!(": {}", terminal::harmless(&why))));
     let text =
         format!("{name} is {state}{}\n{}", trouble.unwrap_or_default(), terminal::table(&rows));
     context.report(json, text.trim_end())

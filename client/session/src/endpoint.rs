@@ -9,6 +9,7 @@ use donjon_protocol::evidence::Endorsement;
 use donjon_protocol::identity::Name;
 use donjon_verifier::unverified_measurement;
 
+use crate::enrolled::SeenCoordinators;
 use crate::host_client::HostClient;
 use crate::record::{Packed, Record, Token};
 use crate::timer::StepTimer;
@@ -30,6 +31,7 @@ pub struct Endpoint {
     pub(crate) is_one_of_several: bool,
     /// The time limit for the handshake, and then for each message.
     step_limit: Option<Duration>,
+    seen_coordinators: SeenCoordinators,
 }
 
 impl Endpoint {
@@ -50,6 +52,7 @@ impl Endpoint {
             switchless: false,
             is_one_of_several: false,
             step_limit: None,
+            seen_coordinators: SeenCoordinators::default(),
         })
     }
 
@@ -162,6 +165,9 @@ impl Endpoint {
         session.timer = timer;
         if endorsed.is_some_and(|endorsed| endorsed.simulated_host != session.simulated_host()) {
             return Err(Error::Untrusted("the enclave's owner has not accepted this host".into()));
+        }
+        if let Some(endorsed) = endorsed {
+            self.seen_coordinators.check(&self.home, &session.attested().identity, endorsed)?;
         }
         if is_current && self.record.superseded.take().is_some() {
             unless_full(self.forget_superseded())?;

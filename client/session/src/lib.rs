@@ -8,6 +8,7 @@ mod connection;
 mod dial;
 pub mod document;
 mod endpoint;
+mod enrolled;
 pub mod exec;
 pub mod host_client;
 pub mod json;

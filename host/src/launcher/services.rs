@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use donjon_launcher::{HostServices, Instance, PeerDialer};
+use donjon_launcher::{CoordinatorDialer, HostServices, Instance, PeerDialer};
 use donjon_protocol::control::{Ask, Reply};
 use donjon_protocol::crypto::Digest;
 use donjon_protocol::evidence::{Evidence, SimulatedReport};
@@ -23,6 +23,7 @@ pub struct LauncherServices {
     pub sealed: Option<Arc<Mutex<SealedFolder>>>,
     pub lends_files: bool,
     pub peers: PeerDialer,
+    pub coordinator: CoordinatorDialer,
 }
 
 impl HostServices for LauncherServices {
@@ -39,6 +40,9 @@ impl HostServices for LauncherServices {
             }
             Ask::Peer { roster, member, ticket } => {
                 self.peers.dial(enclave, &roster, member, ticket).map(|()| Reply::Done)?
+            }
+            Ask::Coordinator(first) => {
+                self.coordinator.dial(enclave, first).map(|()| Reply::Done)?
             }
             about_files => self.sealed.as_ref().ok_or(Errno::ROFS)?.lock().serve(about_files)?,
         })

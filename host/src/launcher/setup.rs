@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use donjon_launcher::jail::{self, JailPlan, WEAK_SANDBOX_VARIABLE};
 use donjon_launcher::setup::Confinement;
-use donjon_launcher::{Instance, PeerDialer, Setup, Surroundings};
+use donjon_launcher::{CoordinatorDialer, Instance, PeerDialer, Setup, Surroundings};
 use donjon_protocol::identity::Identity;
 use donjon_protocol::text::Escaped;
 use parking_lot::Mutex;
@@ -76,6 +76,7 @@ impl Launcher {
             lends_files: self.trusts_cores
                 && matches!(setup.processes, Confinement::Jailed(_, Some(_))),
             peers: PeerDialer::new(identity, &self.egress),
+            coordinator: CoordinatorDialer::new(identity, &self.egress, self.trusts_cores),
         };
         let surroundings = Surroundings {
             executable: self.executable.clone(),

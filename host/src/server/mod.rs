@@ -25,10 +25,10 @@ use donjon_protocol::network::Ports;
 use parking_lot::{Mutex, RwLock};
 
 pub use rules::ServerRules;
-pub use users::{Users, parse_users};
 
 use self::account::Account;
 use crate::launcher::Launcher;
+use crate::users::UsersFile;
 use crate::{Error, Result};
 
 pub struct Server {
@@ -41,8 +41,7 @@ pub struct Server {
     /// Held for writing while trees that nobody claims are removed from the cache.
     evicting: RwLock<()>,
     closing: AtomicBool,
-    /// The problems with the file of users that have been logged already.
-    user_problems: Mutex<BTreeSet<String>>,
+    users: UsersFile,
     counters: metrics::Counters,
     _lock: File,
     _reserved_names: Vec<std::os::fd::OwnedFd>,
@@ -65,7 +64,7 @@ impl Server {
         lock.try_lock()
             .map_err(|_| Error::Unusable("another server is using this DONJON_HOME".into()))?;
         let (accounts, listeners, evicting, closing, counters) = Default::default();
-        let host = launcher.key.public();
+        let (host, users) = (launcher.key.public(), UsersFile::at(rules.users.clone()));
         let server = Arc::new(Self {
             launcher,
             host,
@@ -74,12 +73,12 @@ impl Server {
             listeners,
             evicting,
             closing,
-            user_problems: Mutex::default(),
+            users,
             counters,
             _lock: lock,
             _reserved_names: crate::platforms::reserve_socket_names(),
         });
-        let (users, follower) = (server.read_users()?, server.clone());
+        let (users, follower) = (server.users.read()?, server.clone());
         users.iter().try_for_each(|user| server.resume_all(*user))?;
         crate::spawn("users", move || follower.follow_users(users))?;
         frontend::serve(listener.into(), server.clone())?;

@@ -57,7 +57,7 @@ impl Handler for Server {
         client: &TcpStream,
     ) -> std::result::Result<Option<Response>, Fault> {
         // Read each time, so that a change counts at once.
-        let users = self.read_users().map_err(|_| {
+        let users = self.users.read().map_err(|_| {
             Fault::host("the server cannot read its file of users; its log tells its operator why")
         })?;
         if !users.contains(&user) {

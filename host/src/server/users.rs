@@ -1,59 +1,18 @@
-//! The file of users, which the operator may change at any time.
+//! Follows the file of users, and stops or resumes their enclaves.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::fault::Fault;
 
 use super::Server;
-use crate::Result;
-
-const READING_INTERVAL: Duration = Duration::from_millis(500);
-
-#[derive(Debug, Default, PartialEq)]
-pub struct Users {
-    pub keys: BTreeSet<PublicKey>,
-    /// One for each line that is left out.
-    pub problems: Vec<String>,
-}
-
-/// A key on each line. What follows it, or a `#`, is a comment.
-pub fn parse_users(bytes: &[u8]) -> Users {
-    let text = encoding_rs::UTF_8.decode(bytes).0;
-    let mut users = Users::default();
-    for (number, line) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
-        let word = line.split('#').next().and_then(|line| line.split_whitespace().next());
-        match word.map(str::parse) {
-            Some(Ok(key)) => _ = users.keys.insert(key),
-            Some(Err(error)) => users.problems.push(format!("line {number}: {error}")),
-            None => {}
-        }
-    }
-    users
-}
+use crate::users::READING_INTERVAL;
 
 impl Server {
-    /// Logs each problem when it is new.
-    pub(super) fn read_users(&self) -> Result<BTreeSet<PublicKey>> {
-        let path = &self.rules.users;
-        let users =
-            donjon_local_files::read(path, donjon_local_files::MAX_TEXT).map(|it| parse_users(&it));
-        let left_out = |problem| format!("{}, {problem}; it is left out", path.display());
-        let problems = match &users {
-            Ok(users) => users.problems.iter().map(left_out).collect(),
-            Err(error) => BTreeSet::from([format!("{error}; no order is taken meanwhile")]),
-        };
-        let mut known = self.user_problems.lock();
-        problems.difference(&known).for_each(|it| crate::log(format_args!("donjon: {it}")));
-        *known = problems;
-        Ok(users?.keys)
-    }
-
     pub(super) fn is_former_user(&self, key: PublicKey) -> bool {
-        self.folder_of(key).exists() && self.read_users().is_ok_and(|users| !users.contains(&key))
+        self.folder_of(key).exists() && self.users.read().is_ok_and(|users| !users.contains(&key))
     }
 
     /// Stops the enclaves of users who are removed, and resumes them when those are back.
@@ -61,7 +20,7 @@ impl Server {
         let mut suspended = BTreeSet::new();
         while !self.closing.load(Relaxed) {
             std::thread::sleep(READING_INTERVAL);
-            let Ok(now) = self.read_users() else { continue };
+            let Ok(now) = self.users.read() else { continue };
             // An editor may have been halfway through writing the file, so a user counts as removed
             // only if two readings in a row lack the key.
             let mut removed = self.accounts.lock().clone();

@@ -1,4 +1,4 @@
-use donjon_host::server::{Users, parse_users};
+use donjon_host::users::{Users, parse_users};
 use donjon_protocol::crypto::PublicKey;
 use proptest::collection::vec;
 use proptest::prelude::*;

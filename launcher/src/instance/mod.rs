@@ -148,6 +148,14 @@ impl Instance {
         self.connector.admit(self.exited(), peer, &|connector| Notice::Dialled(connector, ticket))
     }
 
+    /// Like [`Self::hand_dialled`], with no relay for a core that can take the socket.
+    pub fn hand_to_trusted_core(&self, ticket: u64, peer: &TcpStream) -> io::Result<()> {
+        match self.connector.takes_descriptors() {
+            true => self.connector.notify(&Notice::Dialled(None, ticket), Some(peer.as_fd())),
+            false => self.hand_dialled(ticket, peer),
+        }
+    }
+
     pub fn wait(&self) -> &Ending {
         self.ending.wait()
     }

@@ -1,6 +1,7 @@
 //! A named enclave, as its owner knows it: which state to expect, and how to unlock it.
 
 mod deploy;
+mod enrolment;
 mod known_grants;
 mod marks;
 mod store_key;
@@ -12,9 +13,10 @@ pub use deploy::{Accepted, roll_back, send_deployment};
 use donjon_local_files::{At, Home};
 use donjon_protocol::crypto::Secret;
 use donjon_protocol::evidence::Endorsement;
-use donjon_protocol::fault::Fault;
+use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::identity::{Name, Unlock};
 use donjon_protocol::session::{Request, Status};
+use donjon_protocol::state::Mark;
 use donjon_session::record::{Packed, Record};
 use donjon_session::{Endpoint, Result, Session, retry_interruptions, unless_full};
 pub use known_grants::Restoration;
@@ -41,6 +43,10 @@ pub struct Enclave {
     pub exposes_secrets: bool,
     /// What became of the grants of a backup, once one has been opened.
     pub restoration: Restoration,
+    /// Whether the host has just been given a backup, which a coordinator is to take as the newest state.
+    pub restores_backup: bool,
+    /// What the user should be told about the enclave's coordinator.
+    pub cautions: Vec<String>,
 }
 
 impl Deref for Enclave {
@@ -66,7 +72,8 @@ impl Enclave {
         own_key: impl FnOnce() -> Result<Secret>,
     ) -> Result<Self> {
         let endpoint = Endpoint::new(home, name, record, own_key)?;
-        Ok(Self { endpoint, exposes_secrets: false, restoration: Restoration::default() })
+        let (restoration, cautions) = Default::default();
+        Ok(Self { endpoint, exposes_secrets: false, restoration, restores_backup: false, cautions })
     }
 
     /// See [`Endpoint::impatient`].
@@ -121,8 +128,10 @@ impl Enclave {
             self.begin_restoring()?;
         }
         let (name, attested) = (&self.name, session.attested());
-        let routine = attested.identity.unlock == Unlock::Owner || !attested.has_sealing_key;
-        let to_unlock = match self.status(&mut session, seen.clone(), false)? {
+        let has_no_other_way = !attested.has_sealing_key && attested.identity.coordinator.is_none();
+        let routine = attested.identity.unlock == Unlock::Owner || has_no_other_way;
+        let mut status = self.status(&mut session, seen.clone(), false)?;
+        let to_unlock = match status {
             Status::Open { .. } => None,
             Status::Empty if seen.is_some() => {
                 return Err(
@@ -130,22 +139,31 @@ impl Enclave {
                 );
             }
             Status::Empty => Some(None),
-            Status::Locked { reason, .. }
+            Status::Locked { reason, refusal, .. }
                 if opening == Opening::Never || opening == Opening::Routine && !routine =>
             {
-                return Err(Fault::failed(format!(
-                    "`{name}` is locked: {reason}; run `donjon unlock {name}`"
-                ))
-                .into());
+                let advised = format!("`{name}` is locked: {reason}; run `donjon unlock {name}`");
+                return Err(match refusal {
+                    Some(FaultKind::State) => self.explain(Fault::state(reason).into()),
+                    Some(_) => Fault::refused(advised).into(),
+                    None => Fault::failed(advised).into(),
+                });
             }
             Status::Locked { salt, .. } => Some(Some(salt)),
         };
         if let Some(salt) = to_unlock {
-            let unlocking = self.unlocking(&session, salt, seen.clone(), opening)?;
+            let mut unlocking = self.unlocking(&session, salt, seen.clone(), opening)?;
+            unlocking.recorded =
+                self.begin_enrolment(&session, is_restoring || self.restores_backup)?;
             session
                 .command(Request::Unlock(unlocking.into()))
                 .map_err(|error| self.explain(error))?;
-            self.status(&mut session, seen, false)?;
+            status = self.status(&mut session, seen, false)?;
+        }
+        if let Status::Open { mark: Some(Mark { salt: Some(salt), .. }), .. } = status {
+            let insists =
+                to_unlock.is_some() || !matches!(opening, Opening::Never | Opening::Routine);
+            self.finish_enrolment(&mut session, salt, insists)?;
         }
         if is_restoring {
             donjon_local_files::if_present(std::fs::remove_file(self.audit_mark()))

@@ -8,6 +8,7 @@
 
 pub mod backup;
 pub mod cluster;
+mod coordinator;
 mod enclave;
 pub mod exposure;
 pub mod local_token;

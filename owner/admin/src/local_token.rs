@@ -54,11 +54,20 @@ fn create(
     )?)
 }
 
+/// Has the token refuse every bundle before the one in `session`.
+pub(crate) fn outdate_bundles(enclave: &Enclave, session: &Session) -> Result<()> {
+    let path = path(&enclave.home, &enclave.name);
+    let _lock = donjon_local_files::lock(&path.with_extension("lock"))?;
+    let Some(token) = read(&enclave.home, &enclave.name) else { return Ok(()) };
+    Ok(donjon_local_files::replace(&path, enclave.token(session, token.key).to_text().as_bytes())?)
+}
+
 /// For after a grant to `caller`. A grant to [`CALLER`] has replaced the token's, so its `token`
 /// takes the old one's place.
 pub fn renew(home: &Home, name: &Name, caller: &Name, token: &str) -> Result<()> {
     let path = path(home, name);
     if caller.as_str() == CALLER && path.exists() {
+        let _lock = donjon_local_files::lock(&path.with_extension("lock"))?;
         donjon_local_files::replace(&path, token.as_bytes())?;
     }
     Ok(())

@@ -32,7 +32,9 @@ use crate::{Owner, last_log};
 
 /// Waits for the workload to boot. Also gives the deployments in use.
 fn booted(owner: &Owner, enclave: &mut Enclave, opening: Opening) -> Result<(Session, Vec<u64>)> {
-    let mut session = enclave.open(opening)?;
+    let opened = enclave.open(opening);
+    owner.pass_on_cautions(enclave);
+    let mut session = opened?;
     let deployments = enclave
         .remember(&mut session, true)
         .inspect_err(|it| last_log::show_why_it_ended(owner, enclave, it))?;

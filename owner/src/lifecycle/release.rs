@@ -16,7 +16,7 @@ use donjon_session::record::{Location, Packed, Record};
 use super::booted;
 use super::unfinished::{ReleaseUpgrade, Unfinished};
 use crate::deploy::{self, Changes};
-use crate::next_bundle::{check_stopped_in_time, supersede};
+use crate::next_bundle::{check_coordinator, check_stopped_in_time, supersede};
 use crate::options::{HostOptions, LaunchOptions};
 use crate::packing::{self, Bundle};
 use crate::records::packed_here;
@@ -55,6 +55,7 @@ pub fn upgrade(
     let mut record = before.clone();
     let bundle = supersede(owner, name, launch, &mut record, None)?;
     record.superseded = None;
+    check_coordinator(owner, name, &record)?;
     // Before anything is stopped, make sure that the earlier bundle can still be launched.
     Bundle::again(owner, name, packed_here(name, &before)?)?;
     let was_running = !place::is_stopped(owner, name, &before)?;
@@ -68,6 +69,7 @@ pub fn upgrade(
         let (_core, mut enclave) =
             (place::launch_core(owner, name, &record, &bundle)?, owner.enclave(name)?);
         let mut session = enclave.open(Opening::Always)?;
+        owner.pass_on_cautions(&mut enclave);
         let report = session.report()?;
         note.last_judged = Some(last_judged(&report));
         note.save(owner, name)?;

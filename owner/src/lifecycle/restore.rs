@@ -90,6 +90,10 @@ impl RestoreOptions<'_> {
     fn put_in_place(&self, owner: &Owner, checked: CheckedBackup) -> Result<()> {
         let (name, CheckedBackup { backup, head, bundle, before }) = (self.name, checked);
         let record = self.record(owner, &bundle, before.as_ref())?;
+        owner
+            .enclave_with(name, record.clone())?
+            .check_coordinator()
+            .context("nothing is restored; --coordinator names another, or `none`")?;
         let has_state = before.is_some_and(|it| it.place != Location::Unknown)
             || restore::has_state(&owner.home.enclave(name));
         self.ask(owner, &head, &record, has_state)?;

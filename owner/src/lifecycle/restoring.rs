@@ -99,6 +99,7 @@ fn address_of(place: &Location) -> Option<&String> {
 /// Gives the restored state its key, and boots the workload.
 pub fn open(owner: &Owner, name: &Name) -> Result<Session> {
     let mut enclave = owner.enclave(name)?;
+    enclave.restores_backup = true;
     let record = enclave.record.clone();
     if place::is_stopped(owner, name, &record)? {
         let bundle = Bundle::again(owner, name, packed_here(name, &record)?)?;
@@ -112,6 +113,7 @@ pub fn open(owner: &Owner, name: &Name) -> Result<Session> {
     // A machine that is new to the cluster has only now heard of it.
     cluster::expect_backup(owner, name)?;
     Unfinished::clear(owner, name)?;
+    enclave.restores_backup = false;
     tell_of_undone_grants(owner, &enclave.restoration);
     let (mut session, _) = booted(owner, &mut enclave, Opening::Always).with_context(|| {
         format!("the state of `{name}` is restored, but its workload is not up")

@@ -70,6 +70,12 @@ fn launch_and_boot(
         place::trust_this_host(owner, &mut record.trust)?;
     }
 
+    let enclave = owner.enclave_with(name, record.clone())?;
+    if earlier.is_none() {
+        enclave.check_coordinator()?
+    } else {
+        enclave.enforce_policy()?
+    }
     let started = place::launch(owner, name, &record, &bundle).and_then(|()| {
         match bundle.keep_if_pinned(owner, name) {
             Err(error) if earlier.is_some() => owner.notice(format!(

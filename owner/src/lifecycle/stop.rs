@@ -8,7 +8,7 @@ use donjon_protocol::identity::Name;
 use donjon_session::record::Record;
 
 use super::sweep::sweep;
-use crate::records::is_remote;
+use crate::records::{has_coordinator, is_remote};
 use crate::{Owner, place};
 
 pub fn stop(owner: &Owner, name: &Name) -> Result<()> {
@@ -54,6 +54,13 @@ pub fn remove(
         }
     }
     place::stop_here(owner, name)?;
+    if let Some(record) = record_or_hosted(owner, name)?.filter(|it| has_coordinator(it) && !forget)
+        && let Err(error) = owner.enclave_with(name, record)?.leave_coordinator()
+    {
+        owner.notice(format!(
+            "{error}; it keeps the key of `{name}`, and would unlock a copy of it"
+        ));
+    }
     turn.remove_enclave(&owner.home)?;
     sweep(owner);
     ensure!(

@@ -39,7 +39,9 @@ pub fn unlock(owner: &Owner, name: &Name, consent: &UnlockOptions) -> Result<()>
     }
     if consent.restore {
         donjon_admin::cluster::expect_backup(owner, name)?;
-        enclave.open(Opening::Restore(consent.made_on))?;
+        enclave
+            .open(Opening::Restore(consent.made_on))
+            .inspect_err(|_| owner.pass_on_cautions(&mut enclave))?;
         owner.notice("the audit log is that of this state, and lacks whatever was logged after it");
         tell_of_grants(owner, name, &enclave.restoration);
     }

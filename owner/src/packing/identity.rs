@@ -39,6 +39,7 @@ pub fn choices(
         limits,
         pin: None,
         unlock,
+        coordinator: None,
     };
     let mut identity = earlier.map_or(fresh, |earlier| earlier.identity.clone());
     ensure!(
@@ -69,6 +70,13 @@ pub fn choices(
     }
     if identity.unlock == Unlock::Owner && (identity.pin.is_some() || name.is_none()) {
         bail!(UsageError("--unlock owner is for a named enclave that is not pinned".into()));
+    }
+    identity.coordinator = launch.coordinator.clone().unwrap_or(identity.coordinator);
+    if identity.coordinator.is_some() && name.is_none() {
+        bail!(UsageError("--coordinator is for a named enclave; a run keeps no state".into()));
+    }
+    if identity.coordinator.is_some() && identity.pin.is_some() {
+        bail!(UsageError("--coordinator does not go with --pin: a pinned enclave's state is closed to its owner, and so to the owner's coordinator".into()));
     }
     if launch.join.is_some() && name.is_none() {
         bail!(UsageError("--join is for a named enclave".into()));

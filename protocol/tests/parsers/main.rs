@@ -1,5 +1,6 @@
 //! Properties of what reads other people's bytes and text.
 
+mod coordinator;
 mod encoding;
 mod lua;
 mod names;

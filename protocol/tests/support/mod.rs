@@ -107,5 +107,6 @@ pub fn identity(tree: Digest) -> Identity {
         limits: Limits { memory: 1 << 30, listen, connect, ..Limits::default() },
         pin: None,
         unlock: Unlock::Platform,
+        coordinator: None,
     }
 }

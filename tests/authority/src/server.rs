@@ -51,6 +51,11 @@ struct State {
 }
 
 impl Server {
+    /// From now on it hands out what `other` does.
+    pub fn serve_instead(&self, other: &Self) {
+        self.state.lock().unwrap().routes = other.state.lock().unwrap().routes.clone();
+    }
+
     /// Serves each of `sets` to the platforms whose PCK certificates the CA `pck_ca` issued.
     pub fn pccs(pck_ca: &str, sets: &[Collateral]) -> Self {
         let mut routes = Vec::new();

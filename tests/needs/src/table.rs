@@ -72,6 +72,7 @@ fn of_the_machine(name: &str) -> (bool, &'static str) {
         ),
         "snp_measure" => (exists(snp_measure()), "sev-snp-measure: run scripts/setup test"),
         "faketime" => (is_on_path("faketime"), "faketime: run scripts/setup test"),
+        "etcd" => (is_on_path("etcd"), "etcd: run scripts/setup test"),
         "go" => (is_on_path("go"), "Go: run scripts/setup test"),
         "fsx" => (exists(tools().join("fsx/bin/fsx")), "fsx: run scripts/setup test"),
         "pjdfstest" => {

@@ -141,6 +141,7 @@ fn subject(request: &ClusterRequest) -> &str {
 
 pub struct Access {
     identity: Identity,
+    /// Callers are served while a change waits to be stored.
     grants: RwLock<Vec<Grant>>,
 }
 
@@ -247,7 +248,7 @@ impl Access {
 
     /// Adds a grant, in place of any for the same caller.
     pub fn grant(&self, store: &Store, grant: Grant) -> Result<(), Fault> {
-        let mut current = self.grants.write();
+        let mut current = self.grants.upgradable_read();
         let mut grants = current.clone();
         grants.retain(|other| other.caller != grant.caller);
         if grants.len() >= MAX_GRANTS || grant.permits.len() > MAX_PERMITS {
@@ -259,12 +260,12 @@ impl Access {
         }
         grants.push(grant);
         save(store, &grants)?;
-        *current = grants;
+        current.with_upgraded(|current| *current = grants);
         Ok(())
     }
 
     pub fn revoke(&self, store: &Store, caller: &Name) -> Result<(), Fault> {
-        let mut current = self.grants.write();
+        let mut current = self.grants.upgradable_read();
         let mut grants = current.clone();
         grants.retain(|grant| grant.caller != *caller);
         if grants.len() == current.len() {
@@ -273,7 +274,7 @@ impl Access {
             )));
         }
         save(store, &grants)?;
-        *current = grants;
+        current.with_upgraded(|current| *current = grants);
         Ok(())
     }
 }

@@ -6,12 +6,14 @@ use std::sync::{Arc, OnceLock, mpsc};
 use donjon_platforms::{Inside, LauncherLink};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Identity;
+use parking_lot::Mutex;
 
 use crate::access::Access;
 use crate::boot::Booter;
 use crate::callers::Callers;
 use crate::cluster::ClusterState;
 use crate::common::CommonParts;
+use crate::coordinator::CoordinatorLink;
 use crate::data::DataFolder;
 use crate::deploy::{DataSnapshots, Deployed};
 use crate::deployer::Deployer;
@@ -64,6 +66,7 @@ pub struct Core {
     pub output: &'static WorkloadOutput,
     pub services: WorkloadServices,
     pub shutdown: &'static ShutdownControl,
+    pub(crate) coordinator: Option<&'static CoordinatorLink>,
     pub(crate) flusher: &'static Flusher,
     pub(crate) peers: &'static PeerConnector,
     pub(crate) run: &'static RunSlot,
@@ -92,6 +95,10 @@ impl Core {
         let common = CommonParts { identity, image, host, logs, state };
 
         let attester = leak(Attester::new(identity, host)?);
+        let coordinator = identity
+            .coordinator
+            .as_ref()
+            .map(|it| leak(CoordinatorLink::new(common, it, attester)));
         let data = leak(DataFolder::new(common));
         let storage = leak(WorkloadStorage::new(identity, state));
         let snapshots = leak(DataSnapshots { sandbox: image.sandbox, storage });
@@ -129,13 +136,24 @@ impl Core {
             output,
             services: WorkloadServices { common, attester, storage, run, cluster, peers },
             shutdown,
+            coordinator,
             flusher,
             peers,
             run,
             programs,
             supervision,
             deployer,
-            unlocker: Unlocker::new(common, attester, access, cluster, flusher, supervision),
+            unlocker: Unlocker {
+                common,
+                attester,
+                coordinator,
+                access,
+                cluster,
+                flusher,
+                shutdown,
+                supervision,
+                unlocking: Mutex::default(),
+            },
         });
         image.lifecycle.attach(core);
         Ok(core)

@@ -116,7 +116,7 @@ impl WorkloadHistory {
         let stored = self.stored.lock().clone();
         store.amend(NAME, &stored);
         // If the host does not store it, the next boot mistakes this exit for a kill.
-        let _ = at_once.then(|| store.commit(|_| Ok(())));
+        let _ = at_once.then(|| store.commit_unconfirmed(|_| Ok(())));
     }
 
     /// Fills in only the fields that the history knows of.

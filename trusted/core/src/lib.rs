@@ -17,7 +17,7 @@
 //! boot                       brings the deployments up, and tries new ones
 //! shutdown, programs, services, callers
 //! output, flusher, peers
-//! run, direct, cluster, deploy
+//! run, direct, cluster, coordinator, deploy
 //! data, storage, traffic
 //! common, folder, state, history, logs, evidence, host
 //! the rest                   building blocks that know of no part
@@ -35,6 +35,7 @@ mod boot;
 mod callers;
 mod cluster;
 mod common;
+mod coordinator;
 mod data;
 mod deploy;
 mod deployer;

@@ -102,12 +102,12 @@ impl CoreLogs {
 
     /// What the host does not take stays in memory for the next try.
     pub(crate) fn flush_audit(&self) {
-        let _ = self.store.get().map(|store| self.audit.flush(store));
+        let _ = self.store.get().map(|store| self.audit.flush(store).and(store.try_confirm()));
     }
 
     pub(crate) fn close_audit(&self) {
         // Uses that cannot be sealed are covered by the entries that were sealed in advance.
-        let _ = self.store.get().map(|store| self.audit.close(store));
+        let _ = self.store.get().map(|store| self.audit.close(store).and(store.try_confirm()));
     }
 
     pub(crate) fn failure(&self) -> Option<Fault> {

@@ -111,7 +111,7 @@ impl OutputLog {
             });
             let record;
             (record, rest) = rest.split_at(count.map_or(rest.len(), |last| last + 1));
-            store.append(&newest_journal(store, &space), Encoded(record))?;
+            store.append_unconfirmed(&newest_journal(store, &space), Encoded(record))?;
             let tail = &mut *self.tail.lock();
             let sealed =
                 tail.unsealed.partition_point(|it| it.time <= record[record.len() - 1].time);
@@ -201,7 +201,7 @@ fn newest_journal(store: &Store, space: impl Fn() -> Option<u64>) -> String {
     let surplus = Vec::from_iter(surplus);
     if !surplus.is_empty() {
         // If this fails, it is tried again when the next journal begins.
-        let _ = store.commit(|change| {
+        let _ = store.commit_unconfirmed(|change| {
             surplus.iter().for_each(|(_, name)| change.remove(name));
             Ok(())
         });

@@ -16,6 +16,11 @@ impl BootSigner {
         Ok(Self { public: key.public_key(), key })
     }
 
+    /// It also names this boot to a coordinator.
+    pub fn key(&self) -> &Secret {
+        &self.key
+    }
+
     pub fn sign<T: Statement>(&self, statement: &T) -> Signed<T> {
         self.key.sign(statement)
     }

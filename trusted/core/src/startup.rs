@@ -4,6 +4,7 @@ use std::sync::{OnceLock, mpsc};
 
 use donjon_platforms::{LauncherEvent, Notices};
 use donjon_protocol::control::{Ask, Phase};
+use donjon_protocol::coordinator::COORDINATOR_TICKET;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::{IDENTITY_VARIABLE, Identity};
 use donjon_protocol::text::Escaped;
@@ -86,6 +87,11 @@ fn follow_notices(core: &'static Core, mut notices: Notices) {
     loop {
         match notices.receive() {
             Ok(LauncherEvent::Connection(socket)) => core.callers.handshakes.add(socket),
+            Ok(LauncherEvent::Dialled(socket, COORDINATOR_TICKET)) => {
+                if let Some(coordinator) = core.coordinator {
+                    coordinator.dialled(socket.into());
+                }
+            }
             Ok(LauncherEvent::Dialled(socket, ticket)) => core.peers.dialled(ticket, socket.into()),
             Ok(LauncherEvent::Stop) => shutdown.begin(Phase::Stopped),
             Ok(LauncherEvent::Abort(fault)) => shutdown.abort(quote_host(identity, &fault)),

@@ -16,7 +16,7 @@ pub enum CoreState {
     Empty,
     Locked {
         sealed: Sealed,
-        reason: &'static str,
+        reason: Fault,
     },
     Broken(Fault),
     #[default]

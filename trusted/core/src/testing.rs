@@ -133,5 +133,6 @@ pub fn identity(kind: Kind) -> Identity {
         limits: Limits::default(),
         pin: None,
         unlock: Unlock::Owner,
+        coordinator: None,
     }
 }

@@ -21,7 +21,8 @@ const STORE_KEY: [u8; 32] = [1; 32];
 
 fn unlock(core: &Core, key: [u8; 32]) -> Result<(), Fault> {
     let fresh = StoreKey { salt: Nonce::random(), key: Secret(key) };
-    let keys = Unlocking { current: Some(Secret(key)), fresh, seen: None, restored: None };
+    let keys =
+        Unlocking { current: Some(Secret(key)), fresh, seen: None, restored: None, recorded: None };
     core.unlocker.by_owner(keys).and_then(|()| core.state.wait_until_booted())
 }
 

@@ -47,6 +47,7 @@ impl Store {
         // it.
         root.history.push(root.mark());
         (root.boot, root.epoch, root.witnessed) = (Nonce::random(), Nonce::random(), true);
+        (root.term, root.found) = (None, None);
         // Without these fields, no enclave opens the backup unattended, and the enclave that is
         // given its key changes to a new key.
         let mut header = self.header.clone();

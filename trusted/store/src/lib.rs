@@ -1,10 +1,12 @@
 //! The sealed store: small values in a root, and journals for all that grows.
 //!
 //! Every change is authenticated and synced before it returns. An append costs one write.
+//! With a coordinator, a change also waits until that has recorded it.
 
 #![forbid(unsafe_code)]
 
 mod cipher;
+mod coordination;
 mod disk;
 mod extension;
 mod frozen;
@@ -16,7 +18,7 @@ mod segments;
 mod table;
 mod transaction;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use donjon_platforms::{LauncherLink, LockedSecret};
@@ -29,6 +31,9 @@ use donjon_protocol::state::{Mark, StoreKey};
 use parking_lot::Mutex;
 
 pub use cipher::DerivedCipher;
+use coordination::Confirmation::{self, Awaited, InBackground};
+pub use coordination::Coordination;
+use coordination::PendingChange;
 pub use extension::Extension;
 use holds::Holds;
 use journal::{AppendContext, Journal};
@@ -48,12 +53,16 @@ pub struct Store {
     host: Arc<LauncherLink>,
     header: Header,
     key: LockedSecret,
+    /// Held while a change waits for a coordinator, and locked before `inner`.
+    pending_turn: Mutex<()>,
     inner: Mutex<StoreState>,
     holds: Arc<Holds>,
+    coordination: Option<&'static dyn Coordination>,
 }
 
 struct StoreState {
     root: Root,
+    pending: PendingChange,
     /// Whether the root on disk is this boot's latest. After a failed write, the host may hold
     /// either the old or the new root. Then nothing is appended, and no mark is given out, until a
     /// root that is newer than both is written.
@@ -75,10 +84,11 @@ impl Store {
         mut root: Root,
     ) -> Result<Self, Fault> {
         root.boot = Nonce::random();
-        let (trimmed, unsynced) = Default::default();
-        let inner = StoreState { root, current: false, trimmed, unsynced, swept: false };
+        let (pending, trimmed, unsynced) = Default::default();
+        let inner = StoreState { root, pending, current: false, trimmed, unsynced, swept: false };
         let (key, holds) = (LockedSecret::new(key)?, Arc::default());
-        Ok(Self { host: host.clone(), header, key, inner: inner.into(), holds })
+        let (host, pending_turn) = (host.clone(), Mutex::default());
+        Ok(Self { host, header, key, pending_turn, inner: inner.into(), holds, coordination: None })
     }
 
     pub fn create(
@@ -140,7 +150,7 @@ impl Store {
         name: &str,
         edit: impl FnOnce(&mut T),
     ) -> Result<(), Fault> {
-        let inner = &mut *self.inner.lock();
+        let (_turn, mut inner) = (self.pending_turn.lock(), self.inner.lock());
         let mut value = inner.root.value(name)?;
         edit(&mut value);
         inner.root.values.insert(name.into(), encode(&value).into());
@@ -157,17 +167,41 @@ impl Store {
         &self,
         edit: impl FnOnce(&mut Transaction) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
-        let mut inner = self.inner.lock();
+        self.commit_with(Awaited, edit)
+    }
+
+    /// Like [`Self::commit`], for a change that nobody is told is lasting. A coordinator hears of it
+    /// in the background.
+    pub fn commit_unconfirmed<T>(
+        &self,
+        edit: impl FnOnce(&mut Transaction) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        self.commit_with(InBackground, edit)
+    }
+
+    fn commit_with<T>(
+        &self,
+        confirmation: Confirmation,
+        edit: impl FnOnce(&mut Transaction) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        let (turn, mut inner) = (self.turn_for(confirmation)?, self.inner.lock());
         let mut change = Transaction(inner.root.clone());
         let result = edit(&mut change)?;
-        let was_on_disk = inner.current;
-        if let Err(fault) = self.write_root(&mut inner, change.0) {
+        let (was_on_disk, mut root) = (inner.current, change.0);
+        if turn.is_some() {
+            let new = std::mem::replace(&mut root, inner.root.clone());
+            inner.pending = PendingChange::between(&root, new);
+        }
+        if let Err(fault) = self.write_root(&mut inner, root) {
+            if turn.is_some() {
+                inner.pending = PendingChange::default();
+            }
             // The host may have kept the new root all the same. It is replaced, so that a later
             // boot does not find the failed change.
             let _ = was_on_disk.then(|| self.make_current(&mut inner));
             return Err(fault);
         }
-        Ok(result)
+        turn.as_ref().map_or(Ok(()), |_| self.settle(&mut inner)).map(|()| result)
     }
 
     fn write_root(&self, inner: &mut StoreState, mut root: Root) -> Result<(), Fault> {
@@ -177,15 +211,22 @@ impl Store {
         inner.root.version += 1;
         root.version = inner.root.version;
         root.epoch = Nonce::random();
-        root.write(&self.host, &self.header, &self.key)?;
+        let mut on_disk = root.clone();
+        inner.pending.apply(&mut on_disk);
+        on_disk.write(&self.host, &self.header, &self.key)?;
         inner.current = true;
-
         let old = std::mem::replace(&mut inner.root, root);
+        self.discard_dropped(inner, &old.journals);
+        self.offer(inner);
+        Ok(())
+    }
+
+    /// Removes those of the `old` journals that the root no longer names.
+    fn discard_dropped(&self, inner: &mut StoreState, old: &BTreeMap<String, Journal>) {
         let kept: BTreeSet<_> = inner.root.journals.values().map(Journal::file).collect();
-        let dropped = old.journals.values().map(Journal::file).filter(|file| !kept.contains(file));
+        let dropped = old.values().map(Journal::file).filter(|file| !kept.contains(file));
         dropped.for_each(|file| self.holds.discard(&self.host, file));
         inner.trimmed.retain(|file| kept.contains(file));
-        Ok(())
     }
 
     fn make_current(&self, inner: &mut StoreState) -> Result<(), Fault> {
@@ -228,21 +269,41 @@ impl Store {
 
     /// Adds a record to a journal, which is made if need be. Returns the journal's new size.
     pub fn append(&self, name: &str, payload: impl Payload) -> Result<u64, Fault> {
-        let inner = &mut *self.inner.lock();
+        self.append_with(Awaited, name, payload)
+    }
+
+    /// See [`Self::commit_unconfirmed`].
+    pub fn append_unconfirmed(&self, name: &str, payload: impl Payload) -> Result<u64, Fault> {
+        self.append_with(InBackground, name, payload)
+    }
+
+    fn append_with(
+        &self,
+        confirmation: Confirmation,
+        name: &str,
+        payload: impl Payload,
+    ) -> Result<u64, Fault> {
+        let (turn, mut guard) = (self.turn_for(confirmation)?, self.inner.lock());
+        let inner = &mut *guard;
         self.prepare(inner, name)?;
-        let journal = inner.root.journals.get_mut(name).expect("made above");
-        if !inner.trimmed.contains(&journal.file()) {
+        let end = inner.root.journals.get_mut(name).expect("made above");
+        let (mut journal, file) = (end.clone(), end.file());
+        // Until the record counts, the file may hold more than the journal.
+        if !inner.trimmed.remove(&file) {
             journal.truncate(&self.host)?;
-            inner.trimmed.insert(journal.file());
         }
         let writer =
             AppendContext { host: &self.host, key: &self.key, epoch: inner.root.epoch, sync: true };
-        if let Err(fault) = journal.append(writer, payload) {
-            inner.current = false;
-            inner.trimmed.remove(&journal.file());
-            return Err(fault);
+        journal.append(writer, payload).inspect_err(|_| inner.current = false)?;
+        let size = journal.size;
+        match turn {
+            Some(_) => inner.pending = PendingChange::of_journal(name, journal),
+            None => *end = journal,
         }
-        Ok(journal.size)
+        self.offer(inner);
+        turn.as_ref().map_or(Ok(()), |_| self.settle(&mut guard))?;
+        guard.trimmed.insert(file);
+        Ok(size)
     }
 
     /// The records that a journal has at the time of this call. A missing journal has none.

@@ -5,6 +5,7 @@ use std::io::Read;
 
 use donjon_platforms::{LauncherLink, SealingKey};
 use donjon_protocol::control::{Ask, MAX_TRANSFER};
+use donjon_protocol::coordinator::{Position, Term};
 use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret};
 use donjon_protocol::encoding::{Bytes, Cbor, Stored, decode, encode};
 use donjon_protocol::evidence::CpuSvn;
@@ -44,6 +45,12 @@ pub struct Root {
     pub values: BTreeMap<String, Bytes>,
     #[n(7)]
     pub journals: BTreeMap<String, Journal>,
+    /// The term that a coordinator has given this boot.
+    #[n(8)]
+    pub term: Option<Term>,
+    /// How the last boot before this one that had a term ended.
+    #[n(9)]
+    pub found: Option<Position>,
 }
 
 impl Root {
@@ -55,6 +62,10 @@ impl Root {
     pub fn mark(&self) -> Mark {
         let records = self.journals.iter().map(|(name, end)| (name.clone(), end.records)).collect();
         Mark { store: self.store, boot: self.boot, version: self.version, records, salt: None }
+    }
+
+    pub fn position(&self) -> Option<Position> {
+        self.term.map(|term| Position { term, mark: self.mark() })
     }
 
     pub fn write(&self, host: &LauncherLink, header: &Header, key: &Secret) -> Result<(), Fault> {

@@ -76,6 +76,7 @@ impl Sealed {
             root.history.push(root.mark());
             root.history.drain(..root.history.len().saturating_sub(HISTORY));
         }
+        (root.found, root.term) = (root.position().or(root.found), None);
         let store = Store::new(&self.host, self.root.header.clone(), key, root)?;
         store.inner.lock().unsynced = unsynced;
         Ok(store)

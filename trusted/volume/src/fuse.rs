@@ -169,7 +169,7 @@ impl FuseServer {
     }
 
     fn sync(&self, reply: ReplyEmpty) {
-        match self.shared.try_sync() {
+        match self.shared.store.confirm_found().err().map(Err).or_else(|| self.shared.try_sync()) {
             Some(result) => self.polling.reply(|| done(reply, result.map_err(Error::Disk))),
             None => self.shared.when_sealed(|result| done(reply, result.map_err(Error::Disk))),
         }

@@ -37,6 +37,7 @@ pub struct SharedVolume {
     /// Held during every write to the host. It is locked before `state`.
     pub sealer: FairMutex<Sealer>,
     pub state: Mutex<VolumeState>,
+    pub store: &'static Store,
     pub is_sealed: AtomicBool,
     pub wakeup: Arc<Wakeup>,
     released: Condvar,
@@ -98,6 +99,7 @@ impl SharedVolume {
         let shared = Self {
             sealer: sealer.into(),
             state: state.into(),
+            store,
             is_sealed: true.into(),
             wakeup,
             released,

@@ -46,6 +46,9 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
     let host_options = HostOptions { policy: options.policy.clone(), ..HostOptions::default() };
     record.trust = host_options.trust(record.trust)?;
 
+    if before.is_none() || record.superseded.is_some() {
+        context.enclave_with(name, record.clone())?.check_coordinator()?;
+    }
     let is_new_software = software.install()? | !service.runs_the_installed_program();
     let host = Some(service.prepare(has_tpm)?);
     let is_new_host = std::mem::replace(&mut record.trust.simulated_host, host) != host;
@@ -69,6 +72,7 @@ pub fn install(context: &Context, options: &Install) -> Result<()> {
         }
     };
     let mut session = enclave.open(Opening::Always)?;
+    context.pass_on_cautions(&mut enclave);
     let token = service.token(&group.name);
     let is_granted = session.grants()?.iter().any(|grant| grant.caller == group.name);
     let stays_revoked = was_installed && token.exists() && !is_granted && options.allow.is_empty();

@@ -21,6 +21,7 @@ pub fn probe(executable: &Path, with_volume: bool) -> Result<()> {
         limits: Limits { memory: 64 << 20, ..Limits::default() },
         pin: None,
         unlock: Unlock::Platform,
+        coordinator: None,
     };
     let tree = tempfile::tempdir().step("make a folder")?;
     let (diagnostics, output) = std::io::pipe().step("make a pipe")?;

@@ -118,6 +118,15 @@ impl Enclave {
         }
     }
 
+    /// Why the enclave is locked, if it is.
+    pub fn why_locked(&mut self) -> Result<Option<String>> {
+        let (mut session, _) = self.attest()?;
+        Ok(match self.ask_status(&mut session, None, false)? {
+            Status::Locked { reason, .. } => Some(reason),
+            _ => None,
+        })
+    }
+
     /// Why the enclave's changes are not being stored, for as long as that lasts.
     pub fn storage_failure(&self, session: &mut Session) -> Result<Option<Fault>> {
         match self.ask_status(session, None, false)? {

@@ -9,18 +9,12 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::session::{Request, Unlocking};
 use donjon_protocol::state::{Mark, Protection, StoreKey};
 use donjon_session::{Error, Result, Session};
-use donjon_verifier::Proof;
 
 use super::{Enclave, Opening};
 use crate::exposure;
 
 fn protection(session: &Session) -> Protection {
-    match &session.attested().proof {
-        Proof::Simulated { .. } => Protection::Simulated,
-        Proof::Hardware(verdict) if verdict.claims().debug => Protection::Simulated,
-        Proof::Hardware(verdict) if verdict.is_under_test_root() => Protection::TestRoot,
-        Proof::Hardware(_) => Protection::Hardware,
-    }
+    session.attested().proof.protection()
 }
 
 fn describe(protection: Protection) -> &'static str {
@@ -44,7 +38,7 @@ impl Enclave {
         if session.attested().identity.pin.is_some() {
             // A pinned enclave takes no key from its owner.
             let fresh = StoreKey { salt: fresh_salt, key: Secret::random() };
-            return Ok(Unlocking { current: None, fresh, seen, restored: None });
+            return Ok(Unlocking { current: None, fresh, seen, restored: None, recorded: None });
         }
         self.check_origin(session, salt, opening)?;
         let here = protection(session);
@@ -62,6 +56,7 @@ impl Enclave {
             fresh: derive(fresh_salt),
             seen,
             restored: None,
+            recorded: None,
         })
     }
 
@@ -69,7 +64,8 @@ impl Enclave {
     /// the request.
     pub(super) fn log_restore(&self, session: &mut Session) -> Result<()> {
         let fresh = StoreKey { salt: protection(session).random_salt(), key: Secret::random() };
-        let unlocking = Unlocking { current: None, fresh, seen: None, restored: Some(true) };
+        let unlocking =
+            Unlocking { current: None, fresh, seen: None, restored: Some(true), recorded: None };
         session.command(Request::Unlock(unlocking.into()))
     }
 

@@ -27,8 +27,18 @@ fn head() -> BackupHead {
     );
     let (kind, platform, unlock) = (Kind::Keys, Platform::Process, Unlock::Platform);
     let owner = OWNER.public_key();
-    let identity =
-        Identity { kind, platform, owner, name: None, tree, runtime, limits, pin: None, unlock };
+    let identity = Identity {
+        kind,
+        platform,
+        owner,
+        name: None,
+        tree,
+        runtime,
+        limits,
+        pin: None,
+        unlock,
+        coordinator: None,
+    };
     let (runtime, serial, with, certificates) = Default::default();
     let packed = Packed {
         identity,

@@ -22,7 +22,7 @@ const PRODUCT: [&str; 9] = [
 const SEALED: [(&str, u8); 4] =
     [("key", 1), ("member's ledger", 1), ("Lua 5.4 snapshot", 1), ("tls configuration", 1)];
 /// Versions that no release has written yet. `tests/formats/keep` keeps them with the next one.
-const UNRELEASED: [(&str, u8); 7] = [
+const UNRELEASED: [(&str, u8); 12] = [
     ("sealed root", 2),
     ("cluster", 2),
     ("key", 2),
@@ -30,6 +30,11 @@ const UNRELEASED: [(&str, u8); 7] = [
     ("backup", 1),
     ("state disk", 1),
     ("unfinished change", 1),
+    ("coordinator key", 1),
+    ("coordinator slot", 1),
+    ("coordinator entry", 1),
+    ("known enrolment", 1),
+    ("seen coordinator", 1),
 ];
 /// Made again when they cannot be read.
 const CACHES: [&str; 3] = ["seen release", "signed manifest", "tree index"];

@@ -6,6 +6,10 @@ use std::time::Duration;
 use donjon_protocol::backup::{BackupAnswer, BackupRequest, Piece, Summary};
 use donjon_protocol::cluster::{self, ClusterAnswer, ClusterRequest, Credentials, Member, Roster};
 use donjon_protocol::control::{Ask, DialBack, Notice, Phase, Reply, Traffic};
+use donjon_protocol::coordinator::{
+    CoordinatorAddress, CoordinatorAnswer, CoordinatorRequest, CoordinatorTask, Enrolment,
+    Position, Term,
+};
 use donjon_protocol::crypto::{Digest, Nonce, PublicKey, Secret, Signed};
 use donjon_protocol::deploy::{self, DataAfterFailure, Stage};
 use donjon_protocol::encoding::{Bytes, Cbor, DecodeError, decode, encode, frame};
@@ -29,7 +33,7 @@ use donjon_protocol::receipt::{Action, Claim, Receipt, Subject};
 use donjon_protocol::session::{
     Answer, Direct, Envelope, Hello, LogView, Request, Status, Stream, Unlocking,
 };
-use donjon_protocol::state::{Mark, StoreKey};
+use donjon_protocol::state::{Mark, Protection, StoreKey};
 use donjon_protocol::value::Value;
 use donjon_protocol::workload::{Area, Part};
 use donjon_protocol::{audit, log, lua::state as lua, sites};
@@ -76,8 +80,18 @@ impl Lines {
 fn each_message_has_the_bytes_that_it_had() {
     let mut lines = Lines::default();
     for add in [
-        values, hosting, network, control, requests, answers, keys, clusters, globals, tls,
+        values,
+        hosting,
+        network,
+        control,
+        requests,
+        answers,
+        keys,
+        clusters,
+        globals,
+        tls,
         operations,
+        coordinator,
     ] {
         add(&mut lines);
     }
@@ -170,6 +184,7 @@ fn attestation() -> Attestation {
         limits,
         pin: Some(Pin { code: DIGEST, functions: vec!["f".into()], arguments: None }),
         unlock: Unlock::Platform,
+        coordinator: None,
     };
     Attestation {
         evidence: Evidence::Quote(bytes("quote")),
@@ -265,6 +280,7 @@ fn control(lines: &mut Lines) {
         Ask::Remove { file: file() },
         Ask::Report(Running),
         Ask::Peer { roster: roster(), member: name(), ticket: 1 },
+        Ask::Coordinator(1),
         Ask::Bind(address(1)),
         Ask::Dial(file()),
         Ask::Connect(address(1)),
@@ -311,7 +327,14 @@ fn requests(lines: &mut Lines) {
     let requests = [
         Request::Status { seen: Some(mark()), booted: true },
         Request::Unlock(
-            Unlocking { current: Some(SECRET), fresh, seen: Some(mark()), restored: None }.into(),
+            Unlocking {
+                current: Some(SECRET),
+                fresh,
+                seen: Some(mark()),
+                restored: None,
+                recorded: None,
+            }
+            .into(),
         ),
         Request::Endorse(endorsement()),
         Request::Deploy { size: 1, plan: None },
@@ -346,7 +369,7 @@ fn requests(lines: &mut Lines) {
     let fresh = StoreKey { salt: NONCE, key: SECRET };
     lines.one(
         "Unlocking.restored",
-        Unlocking { current: None, fresh, seen: None, restored: Some(true) },
+        Unlocking { current: None, fresh, seen: None, restored: Some(true), recorded: None },
     );
     lines.each("LogView", [LogView::Kept, LogView::Follow, LogView::Crash]);
     let parts = [
@@ -420,7 +443,7 @@ fn answers(lines: &mut Lines) {
     lines.each("Answer", answers);
     let statuses = [
         Status::Empty,
-        Status::Locked { salt: NONCE, reason: "why".into() },
+        Status::Locked { salt: NONCE, reason: "why".into(), refusal: None },
         Status::Open { mark: Some(mark()), deployments: vec![1], failure: None },
     ];
     lines.each("Status", statuses);
@@ -664,4 +687,52 @@ fn operations(lines: &mut Lines) {
         "Limits.stop_timeout",
         Limits { stop_timeout: Some(Duration::from_secs(1)), ..Limits::default() },
     );
+}
+
+fn coordinator(lines: &mut Lines) {
+    let (term, key) = (Term { series: NONCE, number: 1 }, || StoreKey { salt: NONCE, key: SECRET });
+    let position = || Position { term, mark: mark() };
+    let coordinator = Some(CoordinatorAddress { key: KEY, addresses: vec!["host:1".into()] });
+    let enrolment = Enrolment {
+        identity: Identity { coordinator, ..attestation().identity },
+        evidence: EvidenceKind::Simulated,
+        measurement: bytes("measurement"),
+        mrtd: Some([7; 48]),
+        policy: Some(bytes("policy")),
+        simulated_host: Some(KEY),
+        protection: Protection::Simulated,
+        key: Some(key()),
+    };
+    use CoordinatorTask::*;
+    let tasks = [
+        Attest(attestation().into()),
+        Key(NONCE),
+        Claim { found: Some(position()), is_by_owner: true },
+        Record(position()),
+        Check,
+        Enrol { enrolment: enrolment.into(), boot: KEY, is_restore: true },
+        Withdraw,
+        Forget,
+        Policy(bytes("policy")),
+    ];
+    lines.each("CoordinatorTask", tasks);
+    lines.one("CoordinatorRequest", CoordinatorRequest { owner: KEY, name: name(), task: Check });
+    let answers = [
+        CoordinatorAnswer::Done,
+        CoordinatorAnswer::Fault(fault()),
+        CoordinatorAnswer::WantsEvidence,
+        CoordinatorAnswer::Key(SECRET),
+        CoordinatorAnswer::Term(term),
+        CoordinatorAnswer::Fenced,
+        CoordinatorAnswer::Recorded(Some(position())),
+    ];
+    lines.each("CoordinatorAnswer", answers);
+    lines.each("Protection", [Protection::Simulated, Protection::TestRoot, Protection::Hardware]);
+    let (fresh, recorded) = (key(), Some(position()));
+    lines.one(
+        "Unlocking.recorded",
+        Unlocking { current: None, fresh, seen: None, restored: None, recorded },
+    );
+    let (reason, refusal) = ("why".into(), Some(FaultKind::State));
+    lines.one("Status.refusal", Status::Locked { salt: NONCE, reason, refusal });
 }

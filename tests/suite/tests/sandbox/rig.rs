@@ -73,6 +73,7 @@ pub fn pack(machine: &Machine, limits: Limits) {
         limits: Limits { memory: limits.memory.max(MEMORY), ..limits },
         pin: None,
         unlock: Unlock::Platform,
+        coordinator: None,
     };
     let file = File::create(machine.path("bundle")).unwrap();
     bundle::write(&Label::plain(identity), &tree, file).unwrap();

@@ -1,5 +1,6 @@
 //! SGX without the hardware: real quotes, a stand-in, Gramine's signer, and what Gramine lacks.
 
+mod coordinated;
 mod disk;
 mod gramine;
 mod input;

@@ -111,7 +111,9 @@ fn the_widest_grant_opens_nothing_that_is_the_owners() {
     };
     let requests = [
         Request::Status { seen: None, booted: false },
-        Request::Unlock(Unlocking { current: None, fresh, seen: None, restored: None }.into()),
+        Request::Unlock(
+            Unlocking { current: None, fresh, seen: None, restored: None, recorded: None }.into(),
+        ),
         Request::Endorse(key.sign(&endorsement)),
         Request::Deploy { size: 1, plan: None },
         Request::Inspect { is_routine: true },

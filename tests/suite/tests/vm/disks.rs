@@ -8,7 +8,7 @@ use donjon_guest::disk::StateDisk;
 use donjon_protocol::control::{Ask, Reply};
 use donjon_protocol::crypto::Nonce;
 use donjon_test_needs::needs;
-use donjon_tests::{Machine, Outcome, eventually};
+use donjon_tests::{CoordinatorHost, Machine, Outcome, eventually};
 
 use crate::cloud::Cloud;
 use crate::{SIMULATED, sign};
@@ -111,4 +111,33 @@ fn a_boot_that_fails_says_why_and_leaves_a_foreign_disk_alone() {
         rig.cloud.serial_output().contains(words).then_some(())
     });
     assert!(fs::read(rig.cloud.path("state")).unwrap() == before);
+}
+
+#[needs(linux, guest, tpm)]
+#[test]
+fn with_a_coordinator_a_reboot_needs_no_owner_and_an_older_disk_stays_locked() {
+    let (owner, cloud) = (Machine::default(), Cloud::default());
+    let coordinator = CoordinatorHost::of(&[&owner]);
+    // The second address is where QEMU's guests find this machine's loopback.
+    let name =
+        format!("{},{}", coordinator.name(), coordinator.address.replace("127.0.0.1", "10.0.2.2"));
+    owner
+        .line(&format!(
+            "pack keys --name store {SIMULATED} --coordinator {name} --disk-image {}",
+            cloud.path("boot")
+        ))
+        .ok();
+    let mut rig = Rig { cloud, owner };
+    rig.cloud.boot_from("boot");
+    rig.cloud.connect(&rig.owner, "store", &rig.cloud.trust(&rig.owner, "store")).ok();
+    rig.copy("state", "older");
+    rig.owner.line("key gen web --type p256 --in store").ok();
+
+    rig.cloud.boot_from("boot");
+    eventually("it is unlocked", || (coordinator.metric("unlocks_total") == 2).then_some(()));
+    sign(&rig.owner, "store", "web");
+
+    rig.cloud.switch_off();
+    rig.copy("older", "state");
+    rig.reboot_and_connect().fails(3, "that the coordinator has recorded");
 }

@@ -42,6 +42,7 @@ struct Advance {
     /// The entry is renewed once `left` has fallen to this.
     low: u64,
     is_renewing: bool,
+    is_confirmed: bool,
 }
 
 /// How well a use is covered. The number is the position of the entry that is to be renewed.
@@ -50,6 +51,9 @@ pub enum Coverage {
     Low(usize),
     /// The use is not covered, and must wait for a renewal.
     Spent(usize),
+    /// This is the first use of its kind in this boot, so a coordinator must record the entry first.
+    /// A copy that is cut off can then go on with what it was doing, but begin nothing else.
+    Unconfirmed(usize),
 }
 
 impl Advances {
@@ -62,6 +66,8 @@ impl Advances {
         let advance = &mut self.all[self.latest];
         if advance.left == 0 {
             return Ok(Coverage::Spent(self.latest));
+        } else if !advance.is_confirmed {
+            return Ok(Coverage::Unconfirmed(self.latest));
         }
         (advance.left, advance.unsealed) = (advance.left - 1, advance.unsealed + 1);
         let is_due =
@@ -80,8 +86,15 @@ impl Advances {
         }
         *self.positions.entry(event.clone()).or_insert_with(|| {
             *share += 1;
-            let advance =
-                Advance { event, time: 0, left: 0, unsealed: 0, low: 0, is_renewing: false };
+            let advance = Advance {
+                event,
+                time: 0,
+                left: 0,
+                unsealed: 0,
+                low: 0,
+                is_renewing: false,
+                is_confirmed: false,
+            };
             self.all.push(advance);
             self.all.len() - 1
         })
@@ -110,6 +123,10 @@ impl Advances {
         let advance = &mut self.all[position];
         advance.left += more;
         (advance.low, advance.is_renewing) = (more / 2, false);
+    }
+
+    pub fn confirm(&mut self, position: usize) {
+        self.all[position].is_confirmed = true;
     }
 
     pub fn unsealed(&self) -> Vec<u64> {

@@ -78,6 +78,12 @@ impl Audit {
                 self.renew(store, position)?;
                 continue;
             }
+            if let Coverage::Unconfirmed(position) = cover {
+                drop(unsealed);
+                store.confirm_copy().map_err(unrecorded)?;
+                self.unsealed.lock().advances.confirm(position);
+                continue;
+            }
             let is_full = unsealed.pending.count(occurred, 1);
             drop(unsealed);
             // If the thread or the renewal fails, a later use finds its cover spent and reports the
@@ -97,13 +103,7 @@ impl Audit {
         let Some((more, entries)) = self.unsealed.lock().advances.renewal(position)? else {
             return Ok(());
         };
-        save_advances(store, &entries).map_err(|fault| Fault {
-            message: format!(
-                "this use cannot be put on record, so it is not made: {}",
-                fault.message
-            ),
-            ..fault
-        })?;
+        save_advances(store, &entries).map_err(unrecorded)?;
         self.unsealed.lock().advances.extend(position, more);
         Ok(())
     }
@@ -118,7 +118,7 @@ impl Audit {
             let rest = entries[start..].iter().cloned();
             let batch =
                 Batch { follows: *head, entries: rest.clone().take(BATCH_ENTRIES).collect() };
-            if let Err(fault) = store.append(JOURNAL, Encoded(&batch)) {
+            if let Err(fault) = store.append_unconfirmed(JOURNAL, Encoded(&batch)) {
                 self.unsealed.lock().pending.prepend(rest);
                 return Err(fault);
             }
@@ -139,7 +139,7 @@ impl Audit {
     fn rotate(&self, store: &Store, head: Head) -> Result<Head, Fault> {
         let room = self.journal_size / 4;
         let (carried, head) = retention::carry_over(store, OLDER_JOURNAL, room, head)?;
-        store.commit(|change| {
+        store.commit_unconfirmed(|change| {
             change.rename(JOURNAL, OLDER_JOURNAL);
             change.install(JOURNAL, carried)
         })?;
@@ -182,8 +182,13 @@ impl Audit {
     }
 }
 
+fn unrecorded(fault: Fault) -> Fault {
+    let message = format!("this use cannot be put on record, so it is not made: {}", fault.message);
+    Fault { message, ..fault }
+}
+
 fn save_advances(store: &Store, entries: &Vec<Entry>) -> Result<(), Fault> {
-    store.commit(|change| {
+    store.commit_unconfirmed(|change| {
         change.set(ADVANCES, entries);
         Ok(())
     })

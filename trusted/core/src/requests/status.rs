@@ -1,6 +1,6 @@
 //! Tells the owner whether the store is open, and how far its state has come.
 
-use donjon_protocol::fault::Fault;
+use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::session::Status;
 use donjon_protocol::state::Mark;
 
@@ -13,7 +13,9 @@ pub fn serve(core: &Core, seen: Option<Mark>, booted: bool) -> Result<Status, Fa
     match state.current() {
         CoreState::Empty => return Ok(Status::Empty),
         CoreState::Locked { sealed, reason } => {
-            return Ok(Status::Locked { salt: sealed.salt(), reason: reason.into() });
+            let refusal =
+                Some(reason.kind).filter(|it| matches!(it, FaultKind::State | FaultKind::Refused));
+            return Ok(Status::Locked { salt: sealed.salt(), reason: reason.message, refusal });
         }
         _ => {}
     }
@@ -27,6 +29,7 @@ pub fn serve(core: &Core, seen: Option<Mark>, booted: bool) -> Result<Status, Fa
     }
     let deployments = core.deployed.ids();
     let mark = store.witness();
-    let failure = core.flusher.failure().or(mark.clone().err());
+    let failure = mark.clone().and_then(|_| store.try_confirm()).err();
+    let failure = core.flusher.failure().or(failure);
     Ok(Status::Open { mark: mark.ok(), deployments, failure })
 }

@@ -12,6 +12,7 @@ use std::time::Duration;
 use donjon_launcher::{EnclaveSupervisor, GuestNetwork, HostServices, Instance, spawn};
 use donjon_platforms::{LauncherEvent, LauncherLink, Notices};
 use donjon_protocol::control::{Ask, NOTICE_PORT, Phase, Reply};
+use donjon_protocol::coordinator::COORDINATOR_TICKET;
 use donjon_protocol::identity::Identity;
 use donjon_protocol::network::Transport;
 use rustix::io::Errno;
@@ -95,6 +96,9 @@ fn follow(mut notices: Notices, enclave: &HostedEnclave, services: &ViaLauncher)
     let last_word = loop {
         match notices.receive() {
             Ok(LauncherEvent::Connection(socket)) => enclave.admit(socket.into()),
+            Ok(LauncherEvent::Dialled(socket, COORDINATOR_TICKET)) => {
+                let _ = enclave.instance().hand_to_trusted_core(COORDINATOR_TICKET, &socket.into());
+            }
             Ok(LauncherEvent::Dialled(socket, ticket)) => {
                 // The core gives up on a peer by itself.
                 let _ = enclave.instance().hand_dialled(ticket, &socket.into());

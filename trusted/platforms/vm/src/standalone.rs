@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use donjon_launcher::frontend::{self, DeadlineStream, Handler};
 use donjon_launcher::{
-    Egress, EnclaveSupervisor, GuestNetwork, HostServices, Instance, PeerDialer,
+    CoordinatorDialer, Egress, EnclaveSupervisor, GuestNetwork, HostServices, Instance, PeerDialer,
 };
 use donjon_protocol::backup::{MAX_PIECE, Piece};
 use donjon_protocol::control::{Ask, Reply};
@@ -31,6 +31,7 @@ struct OwnServices {
     attester: GuestAttester,
     disk: Mutex<StateDisk>,
     peers: PeerDialer,
+    coordinator: CoordinatorDialer,
 }
 
 struct StandaloneGuest {
@@ -76,7 +77,9 @@ impl StandaloneGuest {
         let name = identity.name.clone().ok_or(NO_NAME)?;
         let network = GuestNetwork { host_loopback: None };
         let peers = PeerDialer::new(&identity, &Egress::FromGuest(network));
-        let services = Arc::new(OwnServices { attester, disk: StateDisk::find()?.into(), peers });
+        let coordinator = CoordinatorDialer::new(&identity, &Egress::FromGuest(network), true);
+        let disk = StateDisk::find()?.into();
+        let services = Arc::new(OwnServices { attester, disk, peers, coordinator });
         let launch =
             GuestLaunch { identity, network, is_core_alone: false, services: services.clone() };
         let supervisor = supervise(&launch, &name, &services)?.into();
@@ -223,6 +226,7 @@ impl HostServices for OwnServices {
             Ask::Peer { roster, member, ticket } => {
                 self.peers.dial(enclave, &roster, member, ticket).map(|()| Reply::Done)
             }
+            Ask::Coordinator(first) => self.coordinator.dial(enclave, first).map(|()| Reply::Done),
             about_files => self.disk.lock().serve(about_files),
         }
     }

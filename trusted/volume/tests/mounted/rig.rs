@@ -247,6 +247,7 @@ fn identity() -> Identity {
         limits: Limits::default(),
         pin: None,
         unlock: Unlock::Owner,
+        coordinator: None,
     }
 }
 

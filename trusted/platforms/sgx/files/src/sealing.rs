@@ -93,7 +93,9 @@ pub fn sync() -> io::Result<()> {
 /// The workload waits for this sync, so writes to other files must not delay it.
 pub fn sync_after(write_back: impl Fn(&mut Observer)) -> io::Result<()> {
     match is_observed() {
-        true => until_settled(|| seal(Consistency::EachFile, &write_back)).or_else(errno_of),
+        true => until_settled(|| seal(Consistency::EachFile, &write_back))
+            .and_then(|()| donjon_core::global().state.store()?.confirm_found())
+            .or_else(errno_of),
         false => Ok(()),
     }
 }
