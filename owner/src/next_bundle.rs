@@ -188,7 +188,9 @@ pub fn replace_bundle(
             ));
             return go_back(error.into());
         }
-        opened => opened?,
+        opened => opened.with_context(|| {
+            format!("`{name}` has its new bundle, and stays locked until `donjon unlock {name}`")
+        })?,
     };
     if moves && is_remote(&before) {
         // The old host may be gone for good.

@@ -210,9 +210,10 @@ pub enum CoordinatorTask {
     /// Ends the term, and drops the enrolment with its key. Answered by `Recorded`.
     #[n(6)]
     Withdraw,
-    /// Drops all that is known of the enclave.
+    /// Drops all that is known of the enclave, unless its store key has another salt than this. Then
+    /// another of the owner's machines has taken the enclave over.
     #[n(7)]
-    Forget,
+    Forget(#[n(0)] Option<Nonce>),
     /// Replaces the enrolment's policy. It needs no session, since the host may fail the new policy.
     #[n(8)]
     Policy(#[n(0)] Bytes),

@@ -14,7 +14,7 @@ pub struct CoordinatorArgs {
     /// HOST:PORT, for owners and enclaves alike
     #[arg(long, value_name = "ADDR")]
     listen: String,
-    /// The owners who may use it, as lines from `donjon whoami`; changes count at once
+    /// The owners who may use it, as lines from `donjon whoami`; changes count within a second
     #[arg(long, value_name = "FILE")]
     users: PathBuf,
     /// Keep the records in the etcd cluster that has these members, and not in DONJON_HOME

@@ -55,7 +55,10 @@ pub fn judge(
     let (expected, binding) = (expectation(enrolment)?, binding.for_coordinator());
     let attested =
         verify_enclave(attestation, &binding, collateral.as_ref(), &expected, Timestamp::now());
-    let one_line = |text: String| Vec::from_iter(text.split_whitespace()).join(" ");
+    let one_line = |text: String| {
+        let lines = text.lines().map(|it| Vec::from_iter(it.split_whitespace()).join(" "));
+        Vec::from_iter(lines).join("; ")
+    };
     let attested = attested.map_err(|refusal| Fault::refused(one_line(refusal.to_string())))?;
     match attested.proof.protection() == enrolment.protection {
         true => Ok(()),

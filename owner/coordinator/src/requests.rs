@@ -47,7 +47,7 @@ fn enrolment(entry: &EnclaveEntry) -> Result<&Enrolment, Fault> {
 }
 
 fn unenrolled() -> Fault {
-    Fault::refused("the enclave is not enrolled")
+    Fault::refused("the enclave is not enrolled, until its owner runs `donjon unlock`")
 }
 
 impl<'a> CoordinatorClient<'a> {
@@ -139,11 +139,7 @@ impl<'a> CoordinatorClient<'a> {
             }
             CoordinatorTask::Policy(policy) => self.set_policy(&policy),
             CoordinatorTask::Withdraw => self.withdraw(),
-            CoordinatorTask::Forget => {
-                self.coordinator.registry.erase(&mut self.entry)?;
-                self.log("forgot", "its owner has asked");
-                Ok(Answer::Done)
-            }
+            CoordinatorTask::Forget(salt) => self.forget(salt),
         }
     }
 
@@ -277,6 +273,19 @@ impl<'a> CoordinatorClient<'a> {
             Ok(())
         })?;
         self.log("took a policy for", "it counts from the next boot");
+        Ok(Answer::Done)
+    }
+
+    fn forget(&mut self, salt: Option<Nonce>) -> Result<Answer, Fault> {
+        // An entry that cannot be read is of no use to another machine either.
+        let enrolled = self.update(|entry| Ok(enrolment(entry)?.key.as_ref().map(|it| it.salt)));
+        if salt.zip(enrolled.ok().flatten()).is_some_and(|(own, enrolled)| own != enrolled) {
+            return Err(Fault::refused(
+                "another machine has restored or upgraded the enclave since",
+            ));
+        }
+        self.coordinator.registry.erase(&mut self.entry)?;
+        self.log("forgot", "its owner has asked");
         Ok(Answer::Done)
     }
 

@@ -168,7 +168,10 @@ impl RestoreOptions<'_> {
             self.host.on.is_none() && launch.platform.is_none_or(|new| new == it.identity.platform)
         };
         let on_disk = current.filter(|it| packing::boots_from_disk(it) && stays(it));
-        let launch = &LaunchOptions { from_disk: on_disk.is_some(), ..launch.clone() };
+        // A backup from before an enrolment or a move must not undo that.
+        let coordinator =
+            launch.coordinator.clone().or(current.map(|it| it.identity.coordinator.clone()));
+        let launch = &LaunchOptions { from_disk: on_disk.is_some(), coordinator, ..launch.clone() };
         let base = on_disk.unwrap_or(saved);
         let (identity, evidence) = packing::choices(owner, kind, Some(name), launch, Some(base))?;
         let hardware = evidence.is_hardware();

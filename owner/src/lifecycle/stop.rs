@@ -58,7 +58,8 @@ pub fn remove(
         && let Err(error) = owner.enclave_with(name, record)?.leave_coordinator()
     {
         owner.notice(format!(
-            "{error}; it keeps the key of `{name}`, and would unlock a copy of it"
+            "{error}; so `{name}` stays enrolled there, and a copy of it would be unlocked. A new \
+             enclave of that name takes its place there with `donjon unlock {name} --restore`"
         ));
     }
     turn.remove_enclave(&owner.home)?;

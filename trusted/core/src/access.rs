@@ -273,7 +273,10 @@ impl Access {
                 "`{caller}` has no grant; `donjon grants` lists them"
             )));
         }
-        save(store, &grants)?;
+        save(store, &grants).map_err(|fault| Fault {
+            message: format!("`{caller}` keeps its grant, since {}", fault.message),
+            ..fault
+        })?;
         current.with_upgraded(|current| *current = grants);
         Ok(())
     }

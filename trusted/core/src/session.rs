@@ -4,12 +4,15 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use donjon_protocol::cluster::ClusterAnswer;
-use donjon_protocol::evidence::Binding;
+use donjon_protocol::crypto::Signed;
+use donjon_protocol::encoding::encode;
+use donjon_protocol::evidence::{Binding, Endorsement};
 use donjon_protocol::fault::{Fault, FaultKind};
 use donjon_protocol::keys::{KeyAnswer, KeyRequest};
 use donjon_protocol::receipt::{Action, Subject, call_digest, result_digest};
 use donjon_protocol::session::{Answer, Envelope, Hello, LogView, Request};
 use donjon_protocol::value::Value;
+use donjon_store::Store;
 
 use crate::access::{self, Principal};
 use crate::allowance::Reservation;
@@ -45,6 +48,18 @@ pub fn start(core: &'static Core, connection: PendingConnection) -> Option<Pendi
     let stack = core.image.lifecycle.stack_size();
     let _ = crate::spawn_with_stack("donjon-session", stack, move || session.serve(&binding));
     None
+}
+
+/// The owner sends it again after each unlock, which must work while no change can be stored.
+fn endorse(store: &Store, endorsement: Signed<Endorsement>) -> Result<(), Fault> {
+    let (old, new) = (store.value::<Option<Signed<Endorsement>>>(ENDORSEMENT)?, Some(endorsement));
+    if encode(&old) == encode(&new) {
+        return Ok(());
+    }
+    store.commit(|change| {
+        change.set(ENDORSEMENT, &new);
+        Ok(())
+    })
 }
 
 struct ServedSession {
@@ -196,10 +211,9 @@ impl ServedSession {
             Request::Backup(_) => backup::serve(core, &self.link, id).map(|()| Answer::Done)?,
             Request::Status { seen, booted } => Answer::Status(status::serve(core, seen, booted)?),
             Request::Unlock(keys) => core.unlocker.by_owner(*keys).map(|()| Answer::Done)?,
-            Request::Endorse(endorsement) => state.store()?.commit(|change| {
-                change.set(ENDORSEMENT, &Some(endorsement));
-                Ok(Answer::Done)
-            })?,
+            Request::Endorse(endorsement) => {
+                endorse(state.store()?, endorsement).map(|()| Answer::Done)?
+            }
             Request::Logs(LogView::Crash, _) => {
                 output_log::send_crash_dump(state.store()?, &self.link, id)
                     .map(|()| Answer::Done)?

@@ -150,7 +150,7 @@ pub fn measure(rig: &Rig) {
     rig.table(&format!("{count} simulated enclaves on one coordinator"));
     members.iter_mut().for_each(|it| (it.boot, it.stream) = (Secret::random(), None));
     let time = seconds(|| drop(all_at_once(&mut members, |member| fleet.boot(member))));
-    rig.record_alone("until all are unlocked, after all boot", time, Unit::Seconds, Target::None);
+    rig.record_alone("unlocking all at once", time, Unit::Seconds, Target::None);
 
     let start = Instant::now();
     let end = start + Duration::from_secs(rig.rounds(10) as u64);

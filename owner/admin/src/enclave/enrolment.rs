@@ -108,7 +108,9 @@ impl Enclave {
             self.known_enrolment()?.map(|it| it.coordinator).into_iter().chain(packed),
         );
         all.dedup_by_key(|it| it.key);
-        all.iter().try_for_each(|it| self.ask_coordinator(it, CoordinatorTask::Forget).map(drop))
+        let salt = self.mark()?.and_then(|mark| mark.salt);
+        all.iter()
+            .try_for_each(|it| self.ask_coordinator(it, CoordinatorTask::Forget(salt)).map(drop))
     }
 
     /// With `salt`, it holds the key of that store.
@@ -211,7 +213,7 @@ impl Enclave {
         }
         if let Some(former) = &former {
             // If this fails, so has the withdrawal, and the owner has been told.
-            let _ = self.ask_coordinator(former, CoordinatorTask::Forget);
+            let _ = self.ask_coordinator(former, CoordinatorTask::Forget(None));
             let path = self.enrolment_path();
             donjon_local_files::if_present(std::fs::remove_file(&path)).at("remove", path)?;
         }

@@ -42,6 +42,8 @@ struct EntryFile {
     newest: Versioned,
     /// Zero if the file is to be written whole.
     slot_size: usize,
+    /// Open from the first write into a slot on.
+    handle: Option<File>,
 }
 
 impl FolderStorage {
@@ -89,7 +91,7 @@ impl Storage for FolderStorage {
         // The version goes on counting, so that a change which was prepared earlier fails.
         *file = EntryFile {
             newest: Versioned { version: file.newest.version + 1, bytes: Vec::new() },
-            slot_size: 0,
+            ..EntryFile::default()
         };
         let removed = donjon_local_files::if_present(std::fs::remove_file(&path));
         removed.and_then(|_| self.lock.sync_all()).at("remove", path).map_err(Fault::host)
@@ -114,7 +116,7 @@ impl EntryFile {
         let damaged = io::Error::other("it is damaged; remove it, and unlock its enclave");
         let EntrySlot(version, bytes) =
             slots.into_iter().max_by_key(|it| it.0).ok_or(damaged).at("read", path)?;
-        Ok(Self { newest: Versioned { version, bytes: bytes.into() }, slot_size })
+        Ok(Self { newest: Versioned { version, bytes: bytes.into() }, slot_size, handle: None })
     }
 
     fn write(&mut self, path: &Path, bytes: &[u8]) -> Result<u64, FileError> {
@@ -122,9 +124,11 @@ impl EntryFile {
         let stored = Bytes::from(EntrySlot(version, bytes.to_vec().into()).to_stored());
         let (slot, turn) = (frame(&(Digest::of(&stored), stored)), (version % 2) as usize);
         // After a failure, what the file holds is unknown.
-        let mut slot_size = std::mem::take(&mut self.slot_size);
+        let (mut slot_size, mut handle) = (std::mem::take(&mut self.slot_size), None);
+        let open = self.handle.take();
         if slot.len() <= slot_size {
-            let file = File::options().write(true).open(path).at("open", path)?;
+            let file = open.map_or_else(|| File::options().write(true).open(path), Ok);
+            let file = handle.insert(file.at("open", path)?);
             let written = file.write_all_at(&slot, (turn * slot_size) as u64);
             written.and_then(|()| file.sync_data()).at("write", path)?;
         } else {
@@ -133,7 +137,7 @@ impl EntryFile {
             whole[turn * slot_size..][..slot.len()].copy_from_slice(&slot);
             donjon_local_files::replace(path, &whole)?;
         }
-        *self = Self { newest: Versioned { version, bytes: bytes.into() }, slot_size };
+        *self = Self { newest: Versioned { version, bytes: bytes.into() }, slot_size, handle };
         Ok(version)
     }
 }

@@ -175,3 +175,22 @@ fn a_server_connects_an_enclave_and_a_removed_user_gets_no_key() {
     eventually("it is unlocked", || (owner.ps_entry("front")["state"] == "running").then_some(()));
     assert!(owner.line("key list --in front").ok().contains("web"));
 }
+
+#[test]
+fn a_restore_keeps_the_coordinator_and_removing_the_old_copy_leaves_the_new_one_enrolled() {
+    let (owner, elsewhere) = (Machine::default(), Machine::default());
+    let coordinator = CoordinatorHost::of(&[&owner]);
+    owner.line("start keys --name keys").ok();
+    owner.line("backup keys --out early").ok();
+    owner.line(&format!("upgrade keys --coordinator {}", coordinator.name())).ok();
+    owner.line("restore keys early --force").ok();
+    assert_eq!(owner.line("status keys --json").json()["coordinator"], coordinator.name());
+    owner.line("backup keys --out late").ok();
+
+    elsewhere.whoami();
+    fs::copy(owner.home().join("owner.pem"), elsewhere.home().join("owner.pem")).unwrap();
+    elsewhere.line(&format!("restore keys {} --force", owner.path("late"))).ok();
+    owner.line("rm keys --force").fails(0, "another machine has restored");
+    elsewhere.line("stop keys").ok();
+    elsewhere.line("start keys --name keys").ok();
+}

@@ -74,7 +74,7 @@ fn neither_a_stranger_nor_another_user_gets_a_key_a_term_or_a_say() {
             ),
             (CoordinatorTask::Policy(Vec::new().into()), "only the enclave's owner"),
             (CoordinatorTask::Withdraw, "only the enclave's owner"),
-            (CoordinatorTask::Forget, "only the enclave's owner"),
+            (CoordinatorTask::Forget(None), "only the enclave's owner"),
         ] {
             let given = ask(&rig, &key, task);
             assert!(given.contains(answer), "{given}");

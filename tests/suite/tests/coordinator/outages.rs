@@ -57,7 +57,11 @@ fn keys_in_use_go_on_signing_and_all_else_fails_clearly() {
         // This is more than one entry of the audit log covers.
         sign("busy", 600).unwrap();
         assert!(!revocation.is_finished());
-        assert!(revocation.join().unwrap().unwrap_err().to_string().contains("cannot be reached"));
+        let error = revocation.join().unwrap().unwrap_err().to_string();
+        assert!(
+            error.contains("keeps its grant") && error.contains("cannot be reached"),
+            "{error}"
+        );
     });
     owner.line("key gen new --type p256").fails(1, "cannot be reached");
     assert!(sign("idle", 1).unwrap_err().to_string().contains("cannot be put on record"));

@@ -712,7 +712,7 @@ fn coordinator(lines: &mut Lines) {
         Check,
         Enrol { enrolment: enrolment.into(), boot: KEY, is_restore: true },
         Withdraw,
-        Forget,
+        Forget(Some(NONCE)),
         Policy(bytes("policy")),
     ];
     lines.each("CoordinatorTask", tasks);

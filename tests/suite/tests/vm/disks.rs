@@ -113,7 +113,7 @@ fn a_boot_that_fails_says_why_and_leaves_a_foreign_disk_alone() {
     assert!(fs::read(rig.cloud.path("state")).unwrap() == before);
 }
 
-#[needs(linux, guest, tpm)]
+#[needs(vm, guest, tpm)]
 #[test]
 fn with_a_coordinator_a_reboot_needs_no_owner_and_an_older_disk_stays_locked() {
     let (owner, cloud) = (Machine::default(), Cloud::default());

@@ -24,7 +24,8 @@ use crate::logs::CoreLogs;
 
 /// For this long after an outage has begun, changes wait. Later ones fail after one try.
 const PATIENCE: Duration = Duration::from_secs(20);
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// How often an enclave that changes nothing asks whether it is still the one that may run.
 const HEARTBEAT: Duration = Duration::from_secs(2);
 
@@ -200,6 +201,7 @@ impl Coordination for CoordinatorLink {
     }
 
     fn confirm(&self) -> Result<(), Fault> {
+        let mut pause = FIRST_PAUSE;
         loop {
             let Err(fault) = self.record() else { return Ok(()) };
             let state = self.state.lock();
@@ -208,7 +210,8 @@ impl Coordination for CoordinatorLink {
                 return Err(fault);
             }
             drop(state);
-            std::thread::sleep(RETRY_PAUSE);
+            std::thread::sleep(pause);
+            pause = LONGEST_PAUSE.min(pause * 3 / 2);
         }
     }
 
