@@ -168,6 +168,7 @@ fn first_program(plan: &SandboxPlan) -> Result<(Command, &[u8])> {
     let words = hypervisor.command.split_first();
     let (program, arguments) = words.ok_or(Errno::NOEXEC).step("start the hypervisor")?;
     let mut command = Command::new(program);
-    command.args(arguments);
+    // Without a home GLib prints warnings, which would pass for the reason that a VM has ended.
+    command.args(arguments).env("HOME", "/tmp");
     Ok((command, &hypervisor.device_ioctls))
 }

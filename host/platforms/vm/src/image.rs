@@ -21,6 +21,8 @@ pub const COMMAND_LINE: &str = concat!(
     "efi=noruntime ia32_emulation=0 nohibernate lockdown=confidentiality module.sig_enforce=1 ",
     // Randomness comes from the processor, and not from the host.
     "random.trust_cpu=on random.trust_bootloader=off ",
+    // On a busy host the timer's first ticks come late, and the kernel would panic.
+    "no_timer_check ",
     // Time passes by the processor's counter. The date still comes from the host, and on SEV-SNP
     // so does the counter's rate.
     "no-kvmclock tsc=reliable clocksource=tsc",

@@ -1,5 +1,6 @@
 //! The platform `vm`, under QEMU, OVMF and swtpm in software emulation.
 
+mod busy_host;
 mod cloud;
 mod confinement;
 mod disks;

@@ -10,6 +10,8 @@ pub const BAD_IMAGE: &str = "the boot image is incomplete; pack it again";
 pub const NO_MEMORY: &str = "the boot image did not fit into memory; give the VM more";
 pub const BAD_KERNEL: &str = "the kernel lacks what init needs; pack with Debian's cloud kernel";
 pub const BAD_MODULE: &str = "a kernel module did not load; pack with the kernel's own modules";
+pub const BAD_CLOCK: &str =
+    "the kernel has mistimed the processor; boot again, or give the VM an HPET and an RTC";
 pub const NO_REPORTS: &str = "the driver for hardware reports did not start";
 pub const NO_EVIDENCE: &str =
     "this VM has neither TDX, SEV-SNP nor a TPM; start it as a confidential VM";

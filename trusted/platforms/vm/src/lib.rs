@@ -11,6 +11,7 @@
 //! The host chooses between the two, and is trusted in neither.
 
 pub mod attester;
+mod clock;
 pub mod disk;
 mod enclave;
 mod failure;
@@ -55,9 +56,14 @@ fn read_identity() -> Result<Identity, BootFailure> {
 }
 
 fn prepare() -> Result<GuestAttester, BootFailure> {
+    clock::correct()?;
     system::prepare()?;
     system::load_modules()?;
     GuestAttester::detect()
+}
+
+fn is_tdx_guest() -> bool {
+    attribute("/proc/cpuinfo").split_whitespace().any(|it| it == "tdx_guest")
 }
 
 /// Looks again and again, for something that a driver makes in the background.

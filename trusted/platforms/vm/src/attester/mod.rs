@@ -17,8 +17,8 @@ use rustix::io::Errno;
 
 use self::tpm::SoftwareTpm;
 pub use self::tsm::TsmReports;
-use crate::attribute;
 use crate::failure::{BAD_KERNEL, BAD_TPM, Because, BootFailure, NO_EVIDENCE, NO_REPORTS, NOT_KVM};
+use crate::is_tdx_guest;
 use crate::system::mount_kernel_folder;
 
 const CONFIGFS: &str = "/sys/kernel/config";
@@ -51,7 +51,7 @@ impl GuestAttester {
             TsmReports::open(&entry, provider).because(NO_REPORTS)
         };
         let of_snp = ["/sys/devices/system/cpu/sev", "/sys/devices/platform/sev-guest"];
-        let source = if attribute("/proc/cpuinfo").split_whitespace().any(|it| it == "tdx_guest") {
+        let source = if is_tdx_guest() {
             EvidenceSource::Tdx(reports("tdx_guest")?)
         } else if of_snp.iter().any(|path| Path::new(path).exists()) {
             EvidenceSource::Snp(reports("sev_guest")?)
