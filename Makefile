@@ -74,8 +74,8 @@ test-otp: build
 
 # Every enclave is a VM in software emulation, so this takes hours. A part: make test-vm ONLY=keys
 test-vm: target/releases build
-	@$(RUN_TESTS) DONJON_TEST_PLATFORM=vm cargo test $(CARGO_FLAGS) --no-fail-fast \
-		$(foreach it,$(or $(ONLY),*),--test '$(it)')
+	@$(RUN_TESTS) DONJON_TEST_PLATFORM=vm DONJON_GUEST_ROOT=$$DONJON_TOOLS/guest \
+		cargo test $(CARGO_FLAGS) --no-fail-fast $(foreach it,$(or $(ONLY),*),--test '$(it)')
 
 test-gramine: target/releases build
 	@$(RUN_TESTS) scripts/test-sgx gramine

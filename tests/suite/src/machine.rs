@@ -87,6 +87,11 @@ impl Machine {
         if ["run", "start", "pack"].contains(&arguments[0]) && !arguments.contains(&"--platform") {
             command.args(platform().options());
         }
+        // A VM counts for more than three times its `--memory`.
+        let has_quota = arguments.iter().any(|it| it.starts_with("--max-memory"));
+        if platform() == Platform::Vm && arguments[0] == "serve" && !has_quota {
+            command.args(["--max-memory", "16G"]);
+        }
         if let (Ok(policy), "run" | "start" | "connect" | "verify", false) =
             (std::env::var("DONJON_TEST_POLICY"), arguments[0], arguments.contains(&"--policy"))
         {

@@ -10,8 +10,7 @@ use std::process::Command;
 use donjon_session::Address;
 use donjon_session::host_client::HostClient;
 use donjon_tests::{
-    Daemon, Machine, Outcome, Platform, Process, enclaves_of, eventually, free_port, is_alive,
-    platform, signal,
+    Daemon, Machine, Outcome, Process, enclaves_of, eventually, free_port, is_alive, signal,
 };
 use parking_lot::RwLock;
 
@@ -56,14 +55,10 @@ impl Server {
     pub fn start(&mut self) {
         let (address, metrics) = (self.address(), format!("127.0.0.1:{}", self.metrics_port));
         let serve = ["serve", "--listen", &address, "--users", "users", "--metrics", &metrics];
-        let mut command = self.machine.command(&serve);
+        let options = self.options.iter().map(String::as_str);
+        let mut command = self.machine.command(&Vec::from_iter(serve.into_iter().chain(options)));
         // The newest OTP is left out, although a machine's `PATH` usually has it.
-        command.args(&self.options).env("PATH", std::env::var_os("PATH").unwrap());
-        // A VM counts for more than three times its `--memory`.
-        if platform() == Platform::Vm && !self.options.iter().any(|it| it.contains("--max-memory"))
-        {
-            command.args(["--max-memory", "16G"]);
-        }
+        command.env("PATH", std::env::var_os("PATH").unwrap());
         self.daemon = Some(Daemon::start(command, self.machine.path("serve.log")));
     }
 

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use donjon_tests::{Platform, platform};
+
 use crate::{Rig, assert_fails};
 
 #[test]
@@ -47,7 +49,10 @@ fn a_call_that_hangs_keeps_out_neither_its_client_nor_a_fix() {
     assert_eq!(client.call("add", [1.into(), 2.into()]).unwrap(), 3.into());
     let before = rig.workload_pid("app");
     rig.line("deploy app probe.so").ok();
-    assert_ne!(rig.workload_pid("app"), before);
+    // The host sees no process inside a VM.
+    if platform() != Platform::Vm {
+        assert_ne!(rig.workload_pid("app"), before);
+    }
 }
 
 #[test]
