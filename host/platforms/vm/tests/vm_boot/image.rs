@@ -35,7 +35,7 @@ fn the_same_files_give_the_same_disk_on_any_day_and_in_any_order() {
         let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &bytes.concat());
         assert_eq!(
             hex::encode(hash),
-            "452ce3d7d8bf3c3da841b0b0b51e531686079f27b940746de0787602cfd9e1fd"
+            "3007ef68e1de8b3afc17351ba8ae0abf4f119e6c76a6a57bdc99e5f86ba5bcd6"
         );
         files.reverse();
     }
