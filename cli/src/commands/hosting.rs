@@ -1,14 +1,14 @@
 //! The host's commands: `launch`, `serve`, and the process behind a local `start`.
 
 use std::fs::{self, File, Permissions};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 use donjon_host::bundle::{self, Label, Trees};
@@ -27,9 +27,23 @@ use crate::context::Context;
 use crate::options;
 use crate::terminal::{self, notice};
 
+/// Waits a little for a port in use. A child that the previous server was just starting holds that
+/// server's sockets for a moment after its end.
 pub fn bind(address: &str) -> Result<TcpListener> {
-    TcpListener::bind(address)
-        .with_context(|| format!("cannot listen on {address} (write it as HOST:PORT)"))
+    let deadline = Instant::now() + Duration::from_secs(3);
+    loop {
+        match TcpListener::bind(address) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse => {
+                ensure!(Instant::now() < deadline, "cannot listen on {address}: {error}");
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            bound => {
+                return bound.with_context(|| {
+                    format!("cannot listen on {address} (write it as HOST:PORT)")
+                });
+            }
+        }
+    }
 }
 
 /// Listens on a TCP address or on the path of a socket, and gives the address with the port that

@@ -1,5 +1,9 @@
 //! How long a server keeps an enclave.
 
+use std::net::TcpListener;
+use std::thread;
+use std::time::Duration;
+
 use donjon_tests::{eventually, is_alive};
 
 use crate::server::Server;
@@ -78,4 +82,18 @@ fn sigterm_ends_everything_and_keeps_what_was_not_synced() {
     assert_eq!(run.0.wait().unwrap().code(), Some(1));
     server.start();
     assert_eq!(user.donjon(&["call", "app", "job:recall"]).json(), "last words");
+}
+
+#[test]
+fn a_server_waits_for_a_port_that_is_about_to_be_free_but_not_for_ever() {
+    let mut server = Server::new(&[]);
+    server.terminate();
+    let held = eventually("the port is free", || TcpListener::bind(server.address()).ok());
+    let serve = format!("serve --listen {} --users users", server.address());
+    server.machine.line(&serve).fails(1, "Address already in use");
+    thread::spawn(move || {
+        thread::sleep(Duration::from_millis(300));
+        drop(held);
+    });
+    server.start();
 }
