@@ -6,6 +6,7 @@
 
 pub mod audit;
 pub mod backup;
+pub mod bundle_disk;
 pub mod cluster;
 pub mod container;
 pub mod control;

@@ -1,4 +1,4 @@
-//! A raw disk that boots the image: a GPT with one EFI system partition.
+//! A raw disk that boots the image: a GPT with an EFI system partition, and one for the bundle.
 //!
 //! Firmware measures the partition table, so nothing in it is random.
 
@@ -12,27 +12,60 @@ const SECTOR: u64 = 512;
 const MIB: u64 = 1 << 20;
 /// Google Cloud takes only disks of whole gibibytes.
 const SIZE_UNIT: u64 = 1 << 30;
-const PARTITION_START: u64 = MIB;
 const ENTRIES: u32 = 128;
 const ENTRY_SIZE: u32 = 128;
 const ENTRY_SECTORS: u64 = (ENTRIES * ENTRY_SIZE) as u64 / SECTOR;
 const HEADER_SIZE: u32 = 92;
 
 const EFI_SYSTEM_PARTITION: Uuid = uuid!("c12a7328-f81f-11d2-ba4b-00a0c93ec93b");
+const DATA_PARTITION: Uuid = uuid!("0fc63daf-8483-4772-8e79-3d69d8477de4");
 const DISK_ID: Uuid = uuid!("7c1f5b0e-3a64-4d29-9e57-d0b2c8a41f36");
-const PARTITION_ID: Uuid = uuid!("e5a90d73-61cb-4f08-b3d4-2f7a96c05e81");
+const SYSTEM_ID: Uuid = uuid!("e5a90d73-61cb-4f08-b3d4-2f7a96c05e81");
+const BUNDLE_ID: Uuid = uuid!("3b8e6f14-90d2-47a5-a1c7-58e04d92b6f3");
 
 pub struct BootDisk {
     sectors: u64,
-    partition: Vec<u8>,
+    partitions: [Partition; 2],
     image_events: BootEvents,
 }
 
+struct Partition {
+    kind: Uuid,
+    id: Uuid,
+    start: u64,
+    contents: Vec<u8>,
+}
+
+impl Partition {
+    fn end(&self) -> u64 {
+        (self.start + self.contents.len() as u64).next_multiple_of(MIB)
+    }
+
+    fn entry(&self) -> Vec<u8> {
+        let sectors = [self.start / SECTOR, self.end() / SECTOR - 1];
+        let mut entry = [self.kind, self.id].map(|it| it.to_bytes_le()).concat();
+        entry.extend(sectors.map(u64::to_le_bytes).as_flattened());
+        // It has no attributes and no name.
+        padded(entry, ENTRY_SIZE as usize)
+    }
+}
+
 impl BootDisk {
-    pub fn new(image: &BootImage) -> Self {
-        let partition = fat::file_system(image.as_bytes());
-        let size = (PARTITION_START + partition.len() as u64 + MIB).next_multiple_of(SIZE_UNIT);
-        Self { sectors: size / SECTOR, partition, image_events: image.direct_boot().clone() }
+    /// `bundle` is what init finds on the second partition, and must not be empty.
+    pub fn new(image: &BootImage, bundle: Vec<u8>) -> Self {
+        let contents = fat::file_system(image.as_bytes());
+        let system = Partition { kind: EFI_SYSTEM_PARTITION, id: SYSTEM_ID, start: MIB, contents };
+        let bundle = Partition {
+            kind: DATA_PARTITION,
+            id: BUNDLE_ID,
+            start: system.end(),
+            contents: bundle,
+        };
+        Self {
+            sectors: (bundle.end() + MIB).next_multiple_of(SIZE_UNIT) / SECTOR,
+            partitions: [system, bundle],
+            image_events: image.direct_boot().clone(),
+        }
     }
 
     /// Whether a file that begins with this kilobyte is such a disk.
@@ -43,14 +76,17 @@ impl BootDisk {
 
     /// The disk's contents, as offsets and the bytes there. All else is zero, and the last ends
     /// where the disk does.
-    pub fn extents(&self) -> [(u64, Vec<u8>); 3] {
+    pub fn into_extents(self) -> [(u64, Vec<u8>); 4] {
         let (last, entries) = (self.sectors - 1, self.entries());
         let spare_entries = last - ENTRY_SECTORS;
         let sector = |bytes| padded(bytes, SECTOR as usize);
         let (header, spare_header) = (self.primary_header(), self.header(last, 1, spare_entries));
+        let start = [self.protective_mbr(), sector(header), entries.clone()].concat();
+        let [system, bundle] = self.partitions.map(|it| (it.start, it.contents));
         [
-            (0, [self.protective_mbr(), sector(header), entries.clone()].concat()),
-            (PARTITION_START, self.partition.clone()),
+            (0, start),
+            system,
+            bundle,
             (spare_entries * SECTOR, [entries, sector(spare_header)].concat()),
         ]
     }
@@ -59,7 +95,8 @@ impl BootDisk {
     /// failed try before it would add events.
     pub fn boot(&self) -> BootEvents {
         // UEFI_GPT_DATA: the header, the number of partitions in use, and their entries.
-        let table = [self.primary_header(), 1u64.to_le_bytes().into(), self.entry()];
+        let count = self.partitions.len() as u64;
+        let table = [self.primary_header(), count.to_le_bytes().into(), self.entries_in_use()];
         BootEvents { partition_table: Some(sha384(table)), ..self.image_events.clone() }
     }
 
@@ -99,16 +136,11 @@ impl BootDisk {
     }
 
     fn entries(&self) -> Vec<u8> {
-        padded(self.entry(), (ENTRY_SECTORS * SECTOR) as usize)
+        padded(self.entries_in_use(), (ENTRY_SECTORS * SECTOR) as usize)
     }
 
-    fn entry(&self) -> Vec<u8> {
-        let first = PARTITION_START / SECTOR;
-        let last = first + self.partition.len() as u64 / SECTOR - 1;
-        let mut entry = [EFI_SYSTEM_PARTITION, PARTITION_ID].map(|it| it.to_bytes_le()).concat();
-        entry.extend([first, last].map(u64::to_le_bytes).as_flattened());
-        // It has no attributes and no name.
-        padded(entry, ENTRY_SIZE as usize)
+    fn entries_in_use(&self) -> Vec<u8> {
+        self.partitions.iter().flat_map(Partition::entry).collect()
     }
 }
 

@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `vm/stub`, `vm/kernel`, `vm/command-line` | the EFI program and its sections |
 //! | `vm/root/PATH` | `/PATH`: init, its libraries and the kernel's modules |
-//! | any other `PATH` outside `vm/` | `/bundle/PATH` |
+//! | any other `PATH` outside `vm/` | its entry in the [index](donjon_protocol::bundle_disk) of the bundle's disk |
 //! | the label's identity | `/identity` |
 
 use std::fs::{self, File};
@@ -15,6 +15,9 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use donjon_local_files::At;
+use donjon_protocol::bundle_disk::{BundleIndex, INDEX_FILE};
+use donjon_protocol::crypto::Digest;
+use donjon_protocol::encoding::encode;
 use donjon_protocol::identity::Identity;
 use donjon_protocol::text::Size;
 use donjon_vm_boot::{BootDisk, BootImage, Initrd};
@@ -31,7 +34,12 @@ pub const GUEST_ROOT: &str = "vm/root/";
 /// The image is built in memory, on hosts too.
 const MAX_FILES_SIZE: u64 = 1 << 30;
 
-pub fn boot_image(identity: &Identity, tree: &Tree) -> Result<BootImage> {
+pub struct BootFiles {
+    pub image: BootImage,
+    pub bundle_disk: Vec<u8>,
+}
+
+pub fn boot_files(identity: &Identity, tree: &Tree) -> Result<BootFiles> {
     let unusable = |why: &dyn std::fmt::Display| Error::Unusable(why.to_string());
     let files = tree.files()?;
     if tree.size() > MAX_FILES_SIZE {
@@ -44,20 +52,38 @@ pub fn boot_image(identity: &Identity, tree: &Tree) -> Result<BootImage> {
     let mut initrd = Initrd::default();
     initrd.add_null_device().map_err(|it| unusable(&it))?;
     initrd.add_file("identity", identity.to_hex().into()).map_err(|it| unusable(&it))?;
+    let (mut listed, mut bundle_disk) = (Vec::new(), vec![0; size_of::<Digest>()]);
     for name in files.keys() {
-        let path = match name.strip_prefix(GUEST_ROOT) {
-            Some(path) => path.into(),
-            None if name.starts_with(OWN_FOLDER) => continue,
-            None => format!("bundle/{name}"),
-        };
-        initrd.add_program(&path, read(name)?).map_err(|it| unusable(&it))?;
+        if let Some(path) = name.strip_prefix(GUEST_ROOT) {
+            initrd.add_program(path, read(name)?).map_err(|it| unusable(&it))?;
+        } else if !name.starts_with(OWN_FOLDER) {
+            let contents = read(name)?;
+            listed.push((name.clone(), contents.len() as u64));
+            bundle_disk.extend(contents);
+        }
     }
+    let (mark, contents) = bundle_disk.split_at_mut(size_of::<Digest>());
+    let index = BundleIndex { files: listed, digest: Digest::of(contents) };
+    mark.copy_from_slice(&index.digest.0);
+    initrd.add_file(INDEX_FILE, encode(&index)).map_err(|it| unusable(&it))?;
+
     let command_line = String::from_utf8(read(COMMAND_LINE)?).map_err(|it| unusable(&it))?;
-    BootImage::new(&read(STUB)?, &read(KERNEL)?, &command_line, &initrd).map_err(|it| unusable(&it))
+    let image = BootImage::new(&read(STUB)?, &read(KERNEL)?, &command_line, &initrd);
+    Ok(BootFiles { image: image.map_err(|it| unusable(&it))?, bundle_disk })
 }
 
-/// `file` must be empty. It becomes sparse.
-pub fn write_disk(image: &BootImage, file: &File) -> io::Result<()> {
-    let extents = BootDisk::new(image).extents();
-    extents.iter().try_for_each(|(offset, bytes)| file.write_all_at(bytes, *offset))
+impl BootFiles {
+    pub fn size(&self) -> u64 {
+        (self.image.as_bytes().len() + self.bundle_disk.len()) as u64
+    }
+
+    pub fn into_disk(self) -> BootDisk {
+        BootDisk::new(&self.image, self.bundle_disk)
+    }
+
+    /// `file` must be empty. It becomes sparse.
+    pub fn write_disk(self, file: &File) -> io::Result<()> {
+        let extents = self.into_disk().into_extents();
+        extents.iter().try_for_each(|(offset, bytes)| file.write_all_at(bytes, *offset))
+    }
 }

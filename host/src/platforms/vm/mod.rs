@@ -20,7 +20,7 @@ use minicbor::{Decode, Encode};
 
 use self::image::FIRMWARE;
 use self::monitor::QemuMonitor;
-use self::qemu::{BOOT_FILE, Qemu, VmShape};
+use self::qemu::{BOOT_FILE, BUNDLE_FILE, Qemu, VmShape};
 use super::{Finding, HostPlatform, MeasuredBundle, scratch_folder};
 use crate::Result;
 use crate::bundle::Label;
@@ -67,13 +67,14 @@ impl HostPlatform for VmHost {
             // The owner accepts this only if their policy lists its MRTD.
             EvidenceKind::Hardware(_) => qemu::installed_tdx_firmware()?,
         };
-        let image = image::boot_image(&identity, tree)?;
-        let image_size = image.as_bytes().len() as u64;
+        let files = image::boot_files(&identity, tree)?;
+        let image_size = files.size();
         let scratch = scratch_folder(launcher, 2 * image_size)?;
         let path = scratch.path().join(BOOT_FILE);
         let written = match boot.from_disk {
-            true => File::create(&path).and_then(|file| image::write_disk(&image, &file)),
-            false => fs::write(&path, image.as_bytes()),
+            true => File::create(&path).and_then(|file| files.write_disk(&file)),
+            false => fs::write(&path, files.image.as_bytes())
+                .and_then(|()| fs::write(scratch.path().join(BUNDLE_FILE), files.bundle_disk)),
         };
         written.at("write", path)?;
         let resolver = scratch.path().join(qemu::RESOLVER_FILE);

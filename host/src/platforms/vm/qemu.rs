@@ -15,6 +15,7 @@ use crate::{Error, Result};
 
 /// The names of files in a launch's scratch folder.
 pub(super) const BOOT_FILE: &str = "boot";
+pub(super) const BUNDLE_FILE: &str = "bundle";
 pub(super) const RESOLVER_FILE: &str = "resolv.conf";
 /// SEV-SNP measures the model of the vCPUs. This one runs on every EPYC that has SEV-SNP.
 pub const SNP_CPU: &str = "EPYC-v4";
@@ -52,12 +53,12 @@ pub struct VmShape {
 }
 
 impl VmShape {
-    /// Beside the workload's own memory, the guest holds its files, the core and the kernel, and at
-    /// its boot four copies of the image. The steps are coarse, so that a new image seldom changes
+    /// Beside the workload's own memory, the guest holds the core, the kernel and the bundle's files,
+    /// which may fill half of it. The steps are coarse, so that a new image seldom changes
     /// the size, and with it RTMR0.
     pub fn new(limits: &Limits, image_size: u64) -> Self {
         const STEP: u64 = 256 << 20;
-        let for_system = (4 * image_size + STEP).max(4 * STEP);
+        let for_system = (2 * image_size + STEP).max(4 * STEP);
         let memory = (limits.memory.min(1 << 46) / 2 * 3 + for_system).next_multiple_of(STEP);
         Self { cpus: Self::cpus(limits), memory }
     }
@@ -151,7 +152,10 @@ pub fn arguments(shape: &VmShape, boot: BootChoice, uses_kvm: bool) -> Vec<Strin
         -device tpm-tis,tpmdev=tpm";
     let machine = match boot.evidence {
         EvidenceKind::Simulated if uses_kvm => format!("-machine q35 -accel kvm -cpu host {TPM}"),
-        EvidenceKind::Simulated => format!("-machine q35 -accel tcg,tb-size=256 -cpu max {TPM}"),
+        // The emulator is slow at copying byte by byte, and at walking five levels of page tables.
+        EvidenceKind::Simulated => {
+            format!("-machine q35 -accel tcg,tb-size=256 -cpu max,-erms,-la57 {TPM}")
+        }
         EvidenceKind::Hardware(Tee::Snp) => format!(
             "{CONFIDENTIAL} -cpu {SNP_CPU} -object sev-snp-guest,id=tee,cbitpos=51,\
              reduced-phys-bits=1,kernel-hashes=on,policy={SNP_GUEST_POLICY:#x}"
@@ -163,12 +167,15 @@ pub fn arguments(shape: &VmShape, boot: BootChoice, uses_kvm: bool) -> Vec<Strin
             format!("{CONFIDENTIAL} -machine kernel-irqchip=split -cpu host -object {guest}")
         }
     };
+    let disk = |file| {
+        format!(
+            "-drive id=disk,file=/vm/{file},format=raw,if=none,readonly=on,file.locking=off \
+             -device virtio-blk-pci,drive=disk,{VIRTIO}"
+        )
+    };
     let image = match boot.from_disk {
-        false => format!("-kernel /vm/{BOOT_FILE}"),
-        true => format!(
-            "-drive id=boot,file=/vm/{BOOT_FILE},format=raw,if=none,readonly=on,file.locking=off \
-             -device virtio-blk-pci,drive=boot,bootindex=0,{VIRTIO}"
-        ),
+        false => format!("-kernel /vm/{BOOT_FILE} {}", disk(BUNDLE_FILE)),
+        true => format!("{},bootindex=0", disk(BOOT_FILE)),
     };
     let (cpus, megabytes) = (shape.cpus, shape.memory >> 20);
     let words = format!(

@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use donjon_host::bundle::{FileSource, LOADER, Label, Libraries, Sources, Tree};
-use donjon_host::platforms::vm::image::{self, COMMAND_LINE, FIRMWARE, GUEST_ROOT, OWN_FOLDER};
+use donjon_host::platforms::vm::image::{
+    self, BootFiles, COMMAND_LINE, FIRMWARE, GUEST_ROOT, OWN_FOLDER,
+};
 use donjon_host::platforms::vm::qemu::{SNP_CPU, VmShape};
 use donjon_host::platforms::{BootChoice, Finding};
 use donjon_local_files::{At, Home};
@@ -66,9 +68,9 @@ impl Packer for VmPacker {
         tree: &Tree,
         boot: BootChoice,
     ) -> Result<(Label, Prediction)> {
-        let image = image::boot_image(&identity, tree)?;
+        let BootFiles { image, bundle_disk } = image::boot_files(&identity, tree)?;
         let events = match boot.from_disk {
-            true => BootDisk::new(&image).boot(),
+            true => BootDisk::new(&image, bundle_disk).boot(),
             false => image.direct_boot().clone(),
         };
         let path = tree.root().join(FIRMWARE);
@@ -171,7 +173,7 @@ fn add_init(sources: &mut Sources) -> Result<()> {
 
 /// Writes the raw disk that boots this bundle.
 pub fn save_disk(identity: &Identity, tree: &Tree, path: &Path) -> Result<()> {
-    let image = image::boot_image(identity, tree)?;
+    let files = image::boot_files(identity, tree)?;
     let file = File::options().read(true).write(true).create(true).truncate(false).open(path);
     let (file, mut start) = (file.at("write", path)?, [0; 1024]);
     let before = file.metadata()?;
@@ -188,5 +190,5 @@ pub fn save_disk(identity: &Identity, tree: &Tree, path: &Path) -> Result<()> {
         ))
     );
     file.set_len(0).at("write", path)?;
-    Ok(image::write_disk(&image, &file).at("write", path)?)
+    Ok(files.write_disk(&file).at("write", path)?)
 }

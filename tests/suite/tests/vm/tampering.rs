@@ -3,8 +3,9 @@
 use std::fs::{self, File};
 
 use donjon_host::bundle::{self, Tree, Trees};
-use donjon_host::platforms::vm::image::{COMMAND_LINE, KERNEL, boot_image};
+use donjon_host::platforms::vm::image::{BootFiles, COMMAND_LINE, KERNEL, boot_files};
 use donjon_local_files::Home;
+use donjon_protocol::crypto::Digest;
 use donjon_test_needs::needs;
 use donjon_tests::{Machine, Outcome};
 
@@ -19,6 +20,7 @@ struct Rig {
     owner: Machine,
     tree: Tree,
     image: Vec<u8>,
+    bundle_disk: Vec<u8>,
 }
 
 fn pack(owner: &Machine, name: &str) -> String {
@@ -32,8 +34,8 @@ impl Rig {
         let bundle = File::open(pack(&owner, "prod")).unwrap();
         let trees = Trees::new(&Home::at(&owner.home()).unwrap());
         let (label, tree) = bundle::read(&trees, bundle).unwrap();
-        let image = boot_image(&label.identity, &tree).unwrap().as_bytes().into();
-        Self { cloud: Cloud::default(), owner, tree, image }
+        let BootFiles { image, bundle_disk } = boot_files(&label.identity, &tree).unwrap();
+        Self { cloud: Cloud::default(), owner, tree, image: image.as_bytes().into(), bundle_disk }
     }
 
     fn file(&self, name: &str) -> Vec<u8> {
@@ -48,9 +50,15 @@ impl Rig {
         String::from_utf8(self.file(COMMAND_LINE)).unwrap()
     }
 
-    fn boot(&mut self, arguments: &[&str]) -> Outcome {
+    fn switch_on(&mut self, arguments: &[&str]) {
         fs::write(self.cloud.path("image"), &self.image).unwrap();
-        self.cloud.boot(&[&["-kernel", "image"], arguments].concat());
+        fs::write(self.cloud.path("bundle"), &self.bundle_disk).unwrap();
+        let files = ["-kernel", "image", "-drive", "file=bundle,format=raw,if=virtio"];
+        self.cloud.boot(&[&files, arguments].concat());
+    }
+
+    fn boot(&mut self, arguments: &[&str]) -> Outcome {
+        self.switch_on(arguments);
         self.cloud.connect(&self.owner, "prod", &self.cloud.trust(&self.owner, "prod"))
     }
 
@@ -80,8 +88,16 @@ fn a_changed_bundle_is_refused() {
     let mut rig = Rig::new();
     // A program ends in its section headers, which no loader reads.
     let program = rig.file(bundle::PROGRAM);
-    let end = rig.find(&program) + program.len();
-    rig.image[end - 1] ^= 1;
+    let start = rig.bundle_disk.windows(program.len()).position(|it| it == program).unwrap();
+    rig.bundle_disk[start + program.len() - 1] ^= 1;
+    rig.switch_on(&[]);
+    rig.cloud.connect(&rig.owner, "prod", "").fails(1, "is not the one that was measured");
+
+    // With the digest mended, the guest works.
+    let place_in_index = rig.find(&rig.bundle_disk[..32]);
+    let digest = Digest::of(&rig.bundle_disk[32..]).0;
+    rig.bundle_disk[..32].copy_from_slice(&digest);
+    rig.image[place_in_index..][..32].copy_from_slice(&digest);
     rig.is_refused(&[]);
 }
 

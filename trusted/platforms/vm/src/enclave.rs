@@ -1,4 +1,4 @@
-//! Launches the bundle that the boot image holds.
+//! Launches the bundle that the boot image names.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -9,6 +9,7 @@ use donjon_launcher::{
 };
 use donjon_protocol::identity::{Identity, Name};
 
+use crate::bundle;
 use crate::failure::{BootFailure, NO_CORE};
 use crate::system::{CONTAINER_IDS, USERS};
 
@@ -23,7 +24,7 @@ pub struct GuestLaunch {
 impl GuestLaunch {
     pub fn start(&self) -> donjon_launcher::Result<Arc<Instance>> {
         let egress = Egress::FromGuest(self.network);
-        let setup = Setup::of_bundle(self.identity.clone(), Path::new("/bundle"), &egress);
+        let setup = Setup::of_bundle(self.identity.clone(), Path::new(bundle::FOLDER), &egress);
         let surroundings = Surroundings {
             executable: "/init".into(),
             is_core_alone: self.is_core_alone,

@@ -1,4 +1,4 @@
-//! The init of a confidential VM. It is measured with the kernel and the bundle.
+//! The init of a confidential VM. It is measured with the kernel and the [bundle]'s index.
 //!
 //! Init is the core's launcher, and starts it with the same code as a host does on `process`. It
 //! alone can ask the hardware for evidence and keys. It never sees a workload or a store's key.
@@ -11,6 +11,7 @@
 //! The host chooses between the two, and is trusted in neither.
 
 pub mod attester;
+pub mod bundle;
 mod clock;
 pub mod disk;
 mod enclave;
@@ -37,7 +38,10 @@ pub fn run() -> ! {
         let (identity, attester) = (read_identity()?, prepare()?);
         let lease = network::configure()?;
         match notices {
-            Some(notices) => hosted::serve(identity, attester, notices, &lease),
+            Some(notices) => {
+                bundle::load()?;
+                hosted::serve(identity, attester, notices, &lease)
+            }
             None => standalone::serve(identity, attester),
         }
     });

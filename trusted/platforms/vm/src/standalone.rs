@@ -75,6 +75,7 @@ pub fn serve(identity: Identity, attester: GuestAttester) -> Result<(), BootFail
 impl StandaloneGuest {
     fn start(identity: Identity, attester: GuestAttester) -> Result<Self, BootFailure> {
         let name = identity.name.clone().ok_or(NO_NAME)?;
+        crate::bundle::load()?;
         let network = GuestNetwork { host_loopback: None };
         let peers = PeerDialer::new(&identity, &Egress::FromGuest(network));
         let coordinator = CoordinatorDialer::new(&identity, &Egress::FromGuest(network), true);

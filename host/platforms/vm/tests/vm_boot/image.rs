@@ -30,12 +30,12 @@ fn small_image(files: &[(&str, &str)]) -> BootImage {
 fn the_same_files_give_the_same_disk_on_any_day_and_in_any_order() {
     let mut files = [("init", "1"), ("lib/a", "2"), ("lib-b/c/d", "3")];
     for _ in 0..2 {
-        let extents = BootDisk::new(&small_image(&files)).extents();
+        let extents = BootDisk::new(&small_image(&files), b"bundle".into()).into_extents();
         let bytes = extents.map(|(offset, bytes)| [offset.to_le_bytes().into(), bytes].concat());
         let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, &bytes.concat());
         assert_eq!(
             hex::encode(hash),
-            "3007ef68e1de8b3afc17351ba8ae0abf4f119e6c76a6a57bdc99e5f86ba5bcd6"
+            "2740fd8babd66bafc315ec7db990984a506bb84bd449fb1693edd7dcf4383034"
         );
         files.reverse();
     }
@@ -79,14 +79,14 @@ fn binutils_and_cpio_find_what_was_put_in() {
 #[test]
 fn gdisk_fsck_and_mtools_accept_the_disk() {
     let (folder, image) = (tempfile::tempdir().unwrap(), image_with_init(""));
-    let (disk, path) = (BootDisk::new(&image), folder.path().join("disk.raw"));
-    save(&disk, &path);
+    let (disk, path) = (|| BootDisk::new(&image, b"bundle".into()), folder.path().join("disk.raw"));
+    save(disk(), &path);
     assert_eq!(path.metadata().unwrap().len(), 1 << 30);
     let verdict =
         text_of(Command::new("/usr/sbin/sgdisk").args(["--verify", "--print"]).arg(&path));
     assert!(verdict.contains("No problems found") && verdict.contains("EF00"), "{verdict}");
 
-    let [_, (_, partition), _] = disk.extents();
+    let [_, (_, partition), ..] = disk().into_extents();
     fs::write(&path, partition).unwrap();
     output_of(Command::new("/usr/sbin/fsck.fat").arg("-n").arg(&path));
     let program =

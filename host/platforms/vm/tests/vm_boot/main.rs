@@ -36,9 +36,9 @@ fn image_with_init(init: &str) -> BootImage {
     BootImage::new(&stub(), &kernel(), COMMAND_LINE, &initrd).unwrap()
 }
 
-fn save(disk: &BootDisk, path: &std::path::Path) {
+fn save(disk: BootDisk, path: &std::path::Path) {
     let file = fs::File::create(path).unwrap();
-    for (offset, bytes) in disk.extents() {
+    for (offset, bytes) in disk.into_extents() {
         std::os::unix::fs::FileExt::write_all_at(&file, &bytes, offset).unwrap();
     }
 }

@@ -26,7 +26,7 @@ const RESERVE: u64 = 2 * MAX_TRANSFER as u64;
 /// Begins the name of a file of a restore that is under way. No name of the core's has it.
 const STAGED: char = '+';
 /// NVMe disks appear in the background.
-const DISK_PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) const DISK_PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct StateDisk {
     device: File,

@@ -1,5 +1,6 @@
 //! The parts of a VM's init that need no VM.
 
+mod bundle;
 mod dhcp;
 mod disk;
 mod evidence;

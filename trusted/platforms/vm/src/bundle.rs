@@ -1,0 +1,53 @@
+//! Copies the bundle from the host's disk into memory, and holds it to the measured index.
+//!
+//! Only the index says what is read and where it goes. Nothing on the disk is parsed.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use donjon_protocol::bundle_disk::{BundleIndex, INDEX_FILE};
+use donjon_protocol::crypto::Hasher;
+use donjon_protocol::encoding::decode;
+
+use crate::disk::DISK_PATIENCE;
+use crate::failure::{BAD_BUNDLE, BAD_IMAGE, Because, BootFailure, NO_BUNDLE, NO_MEMORY};
+use crate::{await_device, names_in};
+
+pub(crate) const FOLDER: &str = "/bundle";
+const PIECE: usize = 1 << 20;
+
+pub(crate) fn load() -> Result<(), BootFailure> {
+    let index = fs::read(Path::new("/").join(INDEX_FILE)).because(BAD_IMAGE)?;
+    let index: BundleIndex = decode(&index).map_err(|_| BAD_IMAGE)?;
+    let open_if_marked = |name: &String| {
+        let (mut disk, mut mark) = (File::open(format!("/dev/{name}")).ok()?, [0; 32]);
+        (disk.read_exact(&mut mark).is_ok() && mark == index.digest.0).then_some(disk)
+    };
+    let find = || names_in("/sys/class/block").iter().find_map(open_if_marked);
+    unpack(&index, await_device(DISK_PATIENCE, find).ok_or(NO_BUNDLE)?, FOLDER.as_ref())
+}
+
+/// Each byte is read once, so the host cannot show the hash one thing and the file another. After
+/// a failure, nothing in `folder` may be used.
+pub fn unpack(index: &BundleIndex, mut disk: impl Read, folder: &Path) -> Result<(), BootFailure> {
+    let (mut hasher, mut buffer) = (Hasher::default(), vec![0; PIECE]);
+    for (name, size) in &index.files {
+        let path = folder.join(name);
+        fs::create_dir_all(path.parent().unwrap_or(folder)).because(NO_MEMORY)?;
+        let created = File::options().write(true).create_new(true).mode(0o755).open(path);
+        let (mut file, mut left) = (created.because(NO_MEMORY)?, *size);
+        while left > 0 {
+            let piece = &mut buffer[..left.min(PIECE as u64) as usize];
+            disk.read_exact(piece).because(BAD_BUNDLE)?;
+            hasher.update(piece);
+            file.write_all(piece).because(NO_MEMORY)?;
+            left -= piece.len() as u64;
+        }
+    }
+    match hasher.finish() == index.digest {
+        true => Ok(()),
+        false => Err(BAD_BUNDLE.into()),
+    }
+}
