@@ -92,9 +92,10 @@ impl Ring {
         let (queue, local) = (self.inward(), &mut *self.reading.lock());
         let position = local.count;
         let has_bytes = || queue.writer.count.0.load(SeqCst) != position;
-        let (shares_processor, is_waking) =
-            (|| shares_processor(&queue.writer), || is_unread(self.outward()));
-        if !(has_bytes() || local.spinner.wait(deadline, shares_processor, is_waking, has_bytes)) {
+        let shares_processor = || shares_processor(&queue.writer);
+        // A caller waits for an answer. An enclave knows only that a caller is still waking.
+        let are_due = || !self.is_enclaves || is_unread(self.outward());
+        if !(has_bytes() || local.spinner.wait(deadline, shares_processor, are_due, has_bytes)) {
             sleep(socket, &queue.reader, deadline, has_bytes)?;
         }
         if self.closed.load(Relaxed) {

@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 /// The longest spin. It is longer than a P-256 signature takes.
 const LONGEST: Duration = Duration::from_micros(100);
-/// The most that is added for a peer that is waking. A halted virtual core can take this long.
-const LONGEST_WAKING: Duration = Duration::from_micros(400);
+/// The most that is added for a peer whose bytes are due. A halted virtual core can take this long
+/// to wake, and an RSA-2048 signature to make.
+const LONGEST_DUE: Duration = Duration::from_micros(400);
 /// After this long the spin yields, since the program that will call may need this processor.
 const YIELD_AFTER: Duration = Duration::from_micros(40);
 /// What a successful spin saves: half a round trip over a UNIX socket.
@@ -15,8 +16,9 @@ const SAVED_BY_A_SPIN: Duration = Duration::from_micros(8);
 const MOST_SAVED: Duration = Duration::from_millis(20);
 /// The most waits that go without a spin after spins that timed out.
 const MOST_SKIPPED: u32 = 127;
-/// The most waits that go without a spin after a yield that lost the processor.
-const MOST_SKIPPED_AFTER_A_LOSS: u128 = 4000;
+/// After a yield has lost the processor, spinning pauses for this many times as long.
+const PAUSE_FACTOR: u32 = 16;
+const LONGEST_PAUSE: Duration = Duration::from_millis(64);
 
 /// Remembers how recent spins went, and skips spinning after those that failed.
 #[derive(Default)]
@@ -24,6 +26,7 @@ pub struct Spinner {
     /// How many waits to skip after the next spin that times out. Each such spin doubles it.
     penalty: u32,
     skips_left: u32,
+    paused_until: Option<Instant>,
     /// The time that successful spins have saved, less the time lost by yielding.
     saved: Duration,
 }
@@ -32,13 +35,13 @@ impl Spinner {
     /// Gives whether `is_ready` came true. If it did not, the caller should sleep.
     ///
     /// A peer that `shares_processor` with this thread can run only if this thread yields. A peer
-    /// that `is_waking` is given more time. Otherwise, where waking is slow, two sides that had
+    /// whose bytes `are_due` is given more time. Otherwise, where waking is slow, two sides that had
     /// both slept would each give up before the other woke, at every later wait.
     pub fn wait(
         &mut self,
         deadline: Option<Instant>,
         shares_processor: impl Fn() -> bool,
-        is_waking: impl Fn() -> bool,
+        are_due: impl Fn() -> bool,
         is_ready: impl Fn() -> bool,
     ) -> bool {
         if self.skips_left > 0 {
@@ -46,8 +49,11 @@ impl Spinner {
             return false;
         }
         let start = Instant::now();
-        let (mut spent, mut waking) = (Duration::ZERO, Duration::ZERO);
-        while spent < waking + LONGEST {
+        if self.is_paused(start) {
+            return false;
+        }
+        let (mut spent, mut extension) = (Duration::ZERO, Duration::ZERO);
+        while spent < extension + LONGEST {
             let is_shared = shares_processor();
             let yields = spent > YIELD_AFTER || is_shared;
             if yields {
@@ -60,7 +66,7 @@ impl Spinner {
             if yields && spent - before > 5 * LONGEST {
                 // Another program took a whole time slice. A thread that slept would have been
                 // woken sooner.
-                self.lost(spent);
+                self.lost(spent, start + spent);
                 return is_ready();
             }
             if is_ready() {
@@ -72,8 +78,8 @@ impl Spinner {
             if is_shared || deadline.is_some_and(|deadline| start + spent >= deadline) {
                 return false;
             }
-            if yields && is_waking() {
-                waking = spent.min(LONGEST_WAKING);
+            if yields && are_due() {
+                extension = spent.min(LONGEST_DUE);
             }
         }
         self.skips_left = self.penalty;
@@ -86,13 +92,17 @@ impl Spinner {
         self.saved = MOST_SAVED.min(self.saved + SAVED_BY_A_SPIN);
     }
 
-    /// Takes the lost `time` out of the savings. For each microsecond that they do not cover, one
-    /// later wait goes without a spin. Without this, a call takes twice as long on a machine that has
-    /// twice as many busy programs as processors.
-    fn lost(&mut self, time: Duration) {
+    /// Takes the lost `time` out of the savings, and pauses for what they do not cover. Without this,
+    /// a call takes twice as long on a machine that has twice as many busy programs as processors.
+    /// The pause ends by the clock, since a hypervisor's theft looks the same and is soon over.
+    fn lost(&mut self, time: Duration, now: Instant) {
         let unpaid = time.saturating_sub(self.saved);
         self.saved = self.saved.saturating_sub(time);
-        self.skips_left = unpaid.as_micros().min(MOST_SKIPPED_AFTER_A_LOSS) as u32;
+        self.paused_until = Some(now + LONGEST_PAUSE.min(unpaid * PAUSE_FACTOR));
+    }
+
+    fn is_paused(&self, now: Instant) -> bool {
+        self.paused_until.is_some_and(|end| now < end)
     }
 }
 
@@ -111,10 +121,19 @@ mod tests {
     fn lost_time_stops_the_spinning_once_it_outweighs_the_time_saved() {
         let mut spinner = Spinner::default();
         (0..100_000).for_each(|_| spinner.won());
-        let spins_after_losing = |milliseconds| {
-            spinner.lost(Duration::from_millis(milliseconds));
-            spinner.wait(None, || false, || false, || true)
+        let now = Instant::now();
+        let pauses_after_losing = |milliseconds| {
+            spinner.lost(Duration::from_millis(milliseconds), now);
+            spinner.is_paused(now)
         };
-        assert_eq!([3, 15, 3].map(spins_after_losing), [true, true, false]);
+        assert_eq!([3, 15, 3].map(pauses_after_losing), [false, false, true]);
+    }
+
+    #[test]
+    fn a_pause_ends_however_long_the_processor_was_lost() {
+        let (mut spinner, now) = (Spinner::default(), Instant::now());
+        spinner.lost(Duration::from_secs(10), now);
+        assert!(spinner.is_paused(now + LONGEST_PAUSE / 2));
+        assert!(!spinner.is_paused(now + LONGEST_PAUSE));
     }
 }
