@@ -26,6 +26,8 @@ use crate::upload::check_pin;
 
 /// How long a new release may take to boot before it gives way to the one before.
 const BOOT_LIMIT: Duration = Duration::from_secs(120);
+/// A VM may be emulated, and then takes some 25 times as long.
+const BOOT_LIMIT_IN_VM: Duration = Duration::from_secs(300);
 /// How long visitors are held during a boot. A release that takes longer may be waiting for a
 /// visitor, so they are then let in, unless the deploy has a check.
 const LONGEST_HOLD: Duration = Duration::from_secs(10);
@@ -191,13 +193,15 @@ impl Booter {
         }
 
         let ((booting, booted), has_check) = (mpsc::channel::<()>(), plan.check.is_some());
+        let is_vm = identity.platform.capabilities().boots_kernel;
+        let limit = if is_vm { BOOT_LIMIT_IN_VM } else { BOOT_LIMIT };
         crate::spawn("donjon-trial", move || {
             let outlasts = |time| booted.recv_timeout(time) == Err(mpsc::RecvTimeoutError::Timeout);
             if outlasts(LONGEST_HOLD) && !has_check {
                 self.traffic.resume();
             }
-            if outlasts(BOOT_LIMIT - LONGEST_HOLD) {
-                let why = format!("the release did not boot within {BOOT_LIMIT:?}");
+            if outlasts(limit - LONGEST_HOLD) {
+                let why = format!("the release did not boot within {limit:?}");
                 self.shutdown.kill_workload(Fault::interrupted(why));
             }
         })?;
