@@ -32,6 +32,7 @@ pub mod status;
 
 pub use console::Console;
 pub use owner::Owner;
+pub use platforms::GUEST_ROOT_VARIABLE;
 
 /// Options that contradict each other, or that mean nothing for this enclave.
 #[derive(Debug, thiserror::Error)]

@@ -1,8 +1,8 @@
 //! How a bundle's files reach a VM.
 //!
 //! Firmware hashes a boot image three times, and slowly. So the files lie beside it on a raw disk
-//! or partition, and the image holds their index. That disk has the index's digest, by which init
-//! finds it, and then the contents of each file in the index's order.
+//! or partition, and the image holds their index. That disk begins with the digest, by which init
+//! finds it. Then come the contents of each file in the index's order.
 
 use minicbor::{Decode, Encode};
 

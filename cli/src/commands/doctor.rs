@@ -16,7 +16,8 @@ const USER_OF_UNITS: &str = "donjon";
 /// Unlike its path, this works for a user who may not enter its folder.
 const THIS_PROGRAM: &str = "/proc/self/exe";
 /// The variables that findings depend on, beside those that every host gets.
-const SETTINGS: [&str; 2] = ["DONJON_GUEST_ROOT", "DONJON_ID_MAPPER"];
+const SETTINGS: [&str; 2] =
+    [donjon_owner::GUEST_ROOT_VARIABLE, donjon_host::launcher::subordinate_ids::MAPPER_VARIABLE];
 
 pub fn doctor(context: &Context, user: Option<&str>) -> Result<()> {
     let present = rustix::process::geteuid();

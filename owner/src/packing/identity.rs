@@ -66,6 +66,14 @@ pub fn choices(
              use --platform {able}"
         )));
     }
+    if launch.allow_socket.as_ref().is_some_and(|it| !it.is_empty())
+        && !capabilities.takes_descriptors
+    {
+        bail!(UsageError(format!(
+            "{} cannot reach a UNIX socket of the host's; use a TCP back end and --allow-connect",
+            identity.platform
+        )));
+    }
     if identity.limits.cpus.is_some() && !capabilities.boots_kernel {
         require_workload_apart(&identity, "--cpus", "0")?;
     }

@@ -13,7 +13,7 @@ use donjon_local_files::Home;
 use donjon_protocol::evidence::Measurement;
 use donjon_protocol::identity::{Identity, Platform};
 
-pub use self::vm::{has_firmware, save_disk};
+pub use self::vm::{GUEST_ROOT_VARIABLE, has_firmware, save_disk};
 use crate::Owner;
 use crate::options::LaunchOptions;
 

@@ -1,7 +1,7 @@
 //! Makes a bundle into a boot image. The owner does that to measure it, and the host to launch it.
 //!
 //! The two may run different versions of Donjon. So all that a version may want to change is in the
-//! bundle, and this only lays it out.
+//! bundle, and this only lays it out, in the way that `vm/layout` names.
 //!
 //! | in the bundle | in the image |
 //! |---|---|
@@ -30,6 +30,9 @@ pub const STUB: &str = "vm/stub";
 pub const KERNEL: &str = "vm/kernel";
 pub const COMMAND_LINE: &str = "vm/command-line";
 pub const FIRMWARE: &str = "vm/firmware";
+pub const LAYOUT: &str = "vm/layout";
+/// A change to the layout changes every measurement. It takes a new number, and the old layout stays.
+pub const LAYOUT_VERSION: &str = "1";
 pub const GUEST_ROOT: &str = "vm/root/";
 /// The image is built in memory, on hosts too.
 const MAX_FILES_SIZE: u64 = 1 << 30;
@@ -44,10 +47,13 @@ pub fn boot_files(identity: &Identity, tree: &Tree) -> Result<BootFiles> {
     let files = tree.files()?;
     if tree.size() > MAX_FILES_SIZE {
         return Err(unusable(&format_args!("a VM's bundle may take {}", Size(MAX_FILES_SIZE))));
-    } else if ![STUB, KERNEL, COMMAND_LINE].iter().all(|name| files.contains_key(*name)) {
+    } else if ![STUB, KERNEL, COMMAND_LINE, LAYOUT].iter().all(|name| files.contains_key(*name)) {
         return Err(unusable(&"this bundle was not made for the vm platform"));
     }
     let read = |name: &str| fs::read(tree.root().join(name)).at("read", tree.root().join(name));
+    if read(LAYOUT)? != LAYOUT_VERSION.as_bytes() {
+        return Err(unusable(&"a newer Donjon packed this bundle; install that here too"));
+    }
 
     let mut initrd = Initrd::default();
     initrd.add_null_device().map_err(|it| unusable(&it))?;

@@ -54,7 +54,7 @@ pub struct VmShape {
 
 impl VmShape {
     /// Beside the workload's own memory, the guest holds the core, the kernel and the bundle's files,
-    /// which may fill half of it. The steps are coarse, so that a new image seldom changes
+    /// which Linux lets fill only half of its memory. The steps are coarse, so that a new image seldom changes
     /// the size, and with it RTMR0.
     pub fn new(limits: &Limits, image_size: u64) -> Self {
         const STEP: u64 = 256 << 20;

@@ -9,7 +9,7 @@ use donjon_host::bundle::{FileSource, Sources, Tree};
 use donjon_host::platforms::vm::image::{GUEST_ROOT, KERNEL, STUB};
 
 /// Names a folder into which the packages have been unpacked, which takes no root.
-const ROOT_VARIABLE: &str = "DONJON_GUEST_ROOT";
+pub const GUEST_ROOT_VARIABLE: &str = "DONJON_GUEST_ROOT";
 const INSTALLED_STUB: &str = "usr/lib/systemd/boot/efi/linuxx64.efi.stub";
 /// Each after those that it needs. A kernel may have any of them built in.
 #[rustfmt::skip]
@@ -31,11 +31,11 @@ pub struct GuestKernel {
 impl GuestKernel {
     /// The newest of Debian's cloud kernels.
     pub fn find() -> Result<Self> {
-        let root = PathBuf::from(std::env::var_os(ROOT_VARIABLE).unwrap_or("/".into()));
+        let root = PathBuf::from(std::env::var_os(GUEST_ROOT_VARIABLE).unwrap_or("/".into()));
         let missing = |what: &str, package: &str| {
             format!(
                 "the folder {} has no {what}; install Debian 12's {package}, or unpack it with `dpkg-deb -x` \
-                 into a folder that {ROOT_VARIABLE} names",
+                 into a folder that {GUEST_ROOT_VARIABLE} names",
                 root.display()
             )
         };

@@ -21,6 +21,7 @@ use donjon_protocol::identity::Identity;
 use donjon_protocol::network::Transport::Tcp;
 use donjon_vm_boot::{BootDisk, Firmware, Vcpus};
 
+pub use self::kernel::GUEST_ROOT_VARIABLE;
 use self::kernel::GuestKernel;
 use super::{PackRequest, Packer, Prediction, no_such_evidence};
 use crate::UsageError;
@@ -46,6 +47,7 @@ impl Packer for VmPacker {
             _ => GuestKernel::find()?.put_into(sources)?,
         }
         sources.insert(COMMAND_LINE.into(), FileSource::text(donjon_vm_boot::COMMAND_LINE));
+        sources.insert(image::LAYOUT.into(), FileSource::text(image::LAYOUT_VERSION));
         add_init(sources)?;
 
         let kept = request.earlier.map(|it| it.root().join(FIRMWARE)).filter(|it| it.exists());

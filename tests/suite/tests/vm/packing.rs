@@ -3,6 +3,10 @@
 use std::fs;
 use std::process::Command;
 
+use donjon_host::bundle::{self, FileSource, Trees};
+use donjon_host::platforms::vm::image::{COMMAND_LINE, KERNEL, LAYOUT, STUB, boot_files};
+use donjon_local_files::Home;
+use donjon_protocol::crypto::Digest;
 use donjon_test_needs::needs;
 use donjon_tests::{Machine, Outcome, variables_of};
 
@@ -65,6 +69,7 @@ fn what_could_not_be_measured_or_kept_is_refused() {
         ("--simulate --tee tdx", 2, "either"),
         ("--simulate --disk-image disk --allow-listen 7000-8000", 2, "takes sessions on port 7400"),
         ("--tee sgx", 2, "--tee"),
+        ("--simulate --allow-socket /run/app.sock", 2, "vm cannot reach a UNIX socket"),
     ] {
         let line = format!("pack lua --name app --platform vm --out bundle {options}");
         owner.line(&line).fails(status, words);
@@ -82,6 +87,31 @@ fn a_disk_image_replaces_an_earlier_one_and_no_other_file() {
     pack("state").fails(2, "other than a boot disk");
     assert_eq!(fs::read_to_string(owner.path("state")).unwrap(), "donjon state".repeat(100));
     pack("same --out same").fails(2, "other than a boot disk");
+}
+
+/// The layout is measured, so an owner and a host of different versions must agree on every byte.
+#[needs(guest)]
+#[test]
+fn the_layout_of_a_bundle_is_fixed_and_a_later_one_is_refused() {
+    let owner = Machine::default();
+    owner.line(&format!("pack keys --name app {SIMULATED} --out bundle")).ok();
+    let trees = Trees::new(&Home::at(&owner.home()).unwrap());
+    let (label, packed) =
+        bundle::read(&trees, fs::File::open(owner.path("bundle")).unwrap()).unwrap();
+    let lay_out = |layout: &str| {
+        let kept = [STUB, KERNEL].map(|it| (it.into(), FileSource::File(packed.root().join(it))));
+        let made = [(LAYOUT, layout), (COMMAND_LINE, ""), ("lib/b", "second"), ("a", "first")];
+        let sources = made.map(|(name, text)| (name.into(), FileSource::text(text)));
+        boot_files(
+            &label.identity,
+            &trees.build(&sources.into_iter().chain(kept).collect()).unwrap(),
+        )
+    };
+    let (files, digest) = (lay_out("1").unwrap(), Digest::of(b"firstsecond").0);
+    assert_eq!(files.bundle_disk, [&digest[..], b"firstsecond"].concat());
+    let index = [b"\x82\x82\x82\x61a\x05\x82\x65lib/b\x06\x58\x20", &digest[..]].concat();
+    assert!(files.image.as_bytes().windows(index.len()).any(|it| it == index));
+    assert!(lay_out("2").err().unwrap().to_string().contains("a newer Donjon"));
 }
 
 #[test]

@@ -103,6 +103,15 @@ fn a_changed_bundle_is_refused() {
 
 #[needs(vm, guest, tpm)]
 #[test]
+fn a_boot_without_the_bundle_says_so() {
+    let mut rig = Rig::new();
+    rig.bundle_disk[0] ^= 1;
+    rig.switch_on(&[]);
+    rig.cloud.connect(&rig.owner, "prod", "").fails(1, "no disk that can be read holds the bundle");
+}
+
+#[needs(vm, guest, tpm)]
+#[test]
 fn a_changed_kernel_is_refused() {
     let mut rig = Rig::new();
     // The boot header says where the kernel's version is written out.

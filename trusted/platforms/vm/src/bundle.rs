@@ -1,9 +1,9 @@
 //! Copies the bundle from the host's disk into memory, and holds it to the measured index.
 //!
-//! Only the index says what is read and where it goes. Nothing on the disk is parsed.
+//! Only the index says what is read and where it goes. Init parses nothing on the disk.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
@@ -12,13 +12,25 @@ use donjon_protocol::crypto::Hasher;
 use donjon_protocol::encoding::decode;
 
 use crate::disk::DISK_PATIENCE;
-use crate::failure::{BAD_BUNDLE, BAD_IMAGE, Because, BootFailure, NO_BUNDLE, NO_MEMORY};
+use crate::failure::{
+    BAD_BUNDLE, BAD_IMAGE, Because, BootFailure, FAILED_BUNDLE, LARGE_BUNDLE, NO_BUNDLE,
+};
 use crate::{await_device, names_in};
 
-pub(crate) const FOLDER: &str = "/bundle";
+const FOLDER: &str = "/bundle";
 const PIECE: usize = 1 << 20;
 
-pub(crate) fn load() -> Result<(), BootFailure> {
+/// Only [`load`] makes one, so nothing can be launched before the check.
+#[derive(Clone, Copy)]
+pub(crate) struct VerifiedBundle(());
+
+impl VerifiedBundle {
+    pub fn folder(self) -> &'static Path {
+        FOLDER.as_ref()
+    }
+}
+
+pub(crate) fn load() -> Result<VerifiedBundle, BootFailure> {
     let index = fs::read(Path::new("/").join(INDEX_FILE)).because(BAD_IMAGE)?;
     let index: BundleIndex = decode(&index).map_err(|_| BAD_IMAGE)?;
     let open_if_marked = |name: &String| {
@@ -26,7 +38,8 @@ pub(crate) fn load() -> Result<(), BootFailure> {
         (disk.read_exact(&mut mark).is_ok() && mark == index.digest.0).then_some(disk)
     };
     let find = || names_in("/sys/class/block").iter().find_map(open_if_marked);
-    unpack(&index, await_device(DISK_PATIENCE, find).ok_or(NO_BUNDLE)?, FOLDER.as_ref())
+    unpack(&index, await_device(DISK_PATIENCE, find).ok_or(NO_BUNDLE)?, FOLDER.as_ref())?;
+    Ok(VerifiedBundle(()))
 }
 
 /// Each byte is read once, so the host cannot show the hash one thing and the file another. After
@@ -35,14 +48,17 @@ pub fn unpack(index: &BundleIndex, mut disk: impl Read, folder: &Path) -> Result
     let (mut hasher, mut buffer) = (Hasher::default(), vec![0; PIECE]);
     for (name, size) in &index.files {
         let path = folder.join(name);
-        fs::create_dir_all(path.parent().unwrap_or(folder)).because(NO_MEMORY)?;
+        fs::create_dir_all(path.parent().unwrap_or(folder)).because(LARGE_BUNDLE)?;
         let created = File::options().write(true).create_new(true).mode(0o755).open(path);
-        let (mut file, mut left) = (created.because(NO_MEMORY)?, *size);
+        let (mut file, mut left) = (created.because(LARGE_BUNDLE)?, *size);
         while left > 0 {
             let piece = &mut buffer[..left.min(PIECE as u64) as usize];
-            disk.read_exact(piece).because(BAD_BUNDLE)?;
+            match disk.read_exact(piece) {
+                Err(it) if it.kind() == ErrorKind::UnexpectedEof => return Err(BAD_BUNDLE.into()),
+                read => read.because(FAILED_BUNDLE)?,
+            }
             hasher.update(piece);
-            file.write_all(piece).because(NO_MEMORY)?;
+            file.write_all(piece).because(LARGE_BUNDLE)?;
             left -= piece.len() as u64;
         }
     }

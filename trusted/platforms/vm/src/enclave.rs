@@ -1,6 +1,5 @@
 //! Launches the bundle that the boot image names.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use donjon_launcher::sandbox::write_id_maps;
@@ -9,13 +8,14 @@ use donjon_launcher::{
 };
 use donjon_protocol::identity::{Identity, Name};
 
-use crate::bundle;
+use crate::bundle::VerifiedBundle;
 use crate::failure::{BootFailure, NO_CORE};
 use crate::system::{CONTAINER_IDS, USERS};
 
 #[derive(Clone)]
 pub struct GuestLaunch {
     pub identity: Identity,
+    pub bundle: VerifiedBundle,
     pub network: GuestNetwork,
     pub is_core_alone: bool,
     pub services: Arc<dyn HostServices>,
@@ -24,7 +24,7 @@ pub struct GuestLaunch {
 impl GuestLaunch {
     pub fn start(&self) -> donjon_launcher::Result<Arc<Instance>> {
         let egress = Egress::FromGuest(self.network);
-        let setup = Setup::of_bundle(self.identity.clone(), Path::new(bundle::FOLDER), &egress);
+        let setup = Setup::of_bundle(self.identity.clone(), self.bundle.folder(), &egress);
         let surroundings = Surroundings {
             executable: "/init".into(),
             is_core_alone: self.is_core_alone,

@@ -8,9 +8,12 @@ use donjon_protocol::control::GUEST_MARK;
 
 pub const BAD_IMAGE: &str = "the boot image is incomplete; pack it again";
 pub const NO_MEMORY: &str = "the boot image did not fit into memory; give the VM more";
-pub const NO_BUNDLE: &str = "no disk holds this image's bundle; boot the whole disk image";
+pub const NO_BUNDLE: &str =
+    "no disk that can be read holds the bundle; attach it by virtio-blk or NVMe";
 pub const BAD_BUNDLE: &str =
-    "the bundle on the disk is not the one that was measured; copy the disk image again";
+    "the bundle on the disk is not the one that was measured; give the VM a new copy";
+pub const FAILED_BUNDLE: &str = "the disk with the bundle cannot be read";
+pub const LARGE_BUNDLE: &str = "the bundle did not fit into memory; give the VM more";
 pub const BAD_KERNEL: &str = "the kernel lacks what init needs; pack with Debian's cloud kernel";
 pub const BAD_MODULE: &str = "a kernel module did not load; pack with the kernel's own modules";
 pub const BAD_CLOCK: &str =

@@ -62,12 +62,14 @@ pub fn serve(
     notices: OwnedFd,
     lease: &Lease,
 ) -> Result<(), BootFailure> {
+    let bundle = crate::bundle::load()?;
     let (notices, launcher) = Notices::over(notices, Some(lease.router)).because(NO_LAUNCHER)?;
     let launcher = Arc::new(launcher);
     let ports = PublishedPorts::start(launcher.clone(), lease.address).because(BAD_KERNEL)?;
     let services = Arc::new(ViaLauncher { launcher, attester, ports, is_stopping: false.into() });
     let launch = GuestLaunch {
         identity,
+        bundle,
         network: GuestNetwork { host_loopback: Some((lease.router, HOST_BY_IPV6)) },
         is_core_alone: notices.is_core_alone,
         services: services.clone(),

@@ -38,10 +38,7 @@ pub fn run() -> ! {
         let (identity, attester) = (read_identity()?, prepare()?);
         let lease = network::configure()?;
         match notices {
-            Some(notices) => {
-                bundle::load()?;
-                hosted::serve(identity, attester, notices, &lease)
-            }
+            Some(notices) => hosted::serve(identity, attester, notices, &lease),
             None => standalone::serve(identity, attester),
         }
     });

@@ -75,14 +75,19 @@ pub fn serve(identity: Identity, attester: GuestAttester) -> Result<(), BootFail
 impl StandaloneGuest {
     fn start(identity: Identity, attester: GuestAttester) -> Result<Self, BootFailure> {
         let name = identity.name.clone().ok_or(NO_NAME)?;
-        crate::bundle::load()?;
+        let bundle = crate::bundle::load()?;
         let network = GuestNetwork { host_loopback: None };
         let peers = PeerDialer::new(&identity, &Egress::FromGuest(network));
         let coordinator = CoordinatorDialer::new(&identity, &Egress::FromGuest(network), true);
         let disk = StateDisk::find()?.into();
         let services = Arc::new(OwnServices { attester, disk, peers, coordinator });
-        let launch =
-            GuestLaunch { identity, network, is_core_alone: false, services: services.clone() };
+        let launch = GuestLaunch {
+            identity,
+            bundle,
+            network,
+            is_core_alone: false,
+            services: services.clone(),
+        };
         let supervisor = supervise(&launch, &name, &services)?.into();
         Ok(Self { name, launch, services, supervisor, changing: Mutex::default() })
     }
