@@ -15,7 +15,7 @@ use crate::commands::verify::Verify;
 use crate::commands::{backup, deploy, key, lifecycle, logs, node, state, system};
 use crate::options::{self, HostArgs, TrustArgs};
 
-/// Runs Erlang releases, Lua scripts, native libraries and private keys in an attested enclave.
+/// Runs Erlang releases, containers, Lua scripts, native libraries and private keys in an attested enclave.
 #[derive(Parser)]
 #[command(
     name = "donjon",
@@ -167,8 +167,8 @@ pub enum CliCommand {
     /// List enclaves
     ///
     /// The states are packed, starting, running, restarting, crash-looping, stopped, unreachable, locked (until
-    /// `donjon unlock`), damaged (its sealed state does not open), empty (it has none) and unknown
-    /// (its record here cannot be read). They are the host's word, and prove nothing.
+    /// `donjon unlock`), damaged (its sealed state does not open), empty (it has none), refused (its
+    /// host turns you away) and unknown (a notice says why). They are the host's word, and prove nothing.
     Ps,
     /// Show an enclave's release, health, use of its host, ports and variables
     Status {

@@ -65,7 +65,8 @@ pub struct LaunchArgs {
     /// Ports of the workload's that can be reached from outside, or `none`
     #[arg(long, value_name = LISTEN_RULE, value_delimiter = ',', value_parser = or_none::<Ports>)]
     pub allow_listen: Vec<OrNone<Ports>>,
-    /// Where it may connect to, or `none`; a bare port is at any address but link-local ones
+    /// Where it may connect to, or `none`; a bare port is at any address. A workload with a network
+    /// of its own reaches link-local ones only if they are named
     #[arg(long, value_name = CONNECT_RULE, value_delimiter = ',')]
     #[arg(value_parser = or_none::<Destination>)]
     pub allow_connect: Vec<OrNone<Destination>>,

@@ -42,8 +42,8 @@ pub enum BadRule {
     #[error("--allow-connect takes at most {MAX_UDP_DESTINATION_PORTS} UDP ports")]
     TooManyUdpPorts,
     #[error(
-        "{0} needs a beam, lua or native enclave on the platform process or vm; others take only \
-         TCP ports with no address, and ranges of up to {MAX_EXPANDED_PORTS} ports in all"
+        "{0} needs a beam, container, lua or native enclave on the platform process or vm; others \
+         take only TCP ports with no address, and ranges of up to {MAX_EXPANDED_PORTS} ports in all"
     )]
     NeedsSandbox(String),
 }

@@ -37,7 +37,7 @@
 -type identity() :: #{
     name := binary() | null,
     owner := binary(),
-    platform := process | sgx,
+    platform := process | vm | sgx,
     runtime := binary(),
     pinned := boolean()
 }.

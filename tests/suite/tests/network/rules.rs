@@ -42,7 +42,7 @@ fn an_enclave_of_one_process_refuses_by_name_what_it_cannot_be_held_to() {
             let pack = machine.line(&format!("pack {enclave} --name a --out a {option}"));
             pack.fails(
                 2,
-                &format!("{option} needs a beam, lua or native enclave on the platform process"),
+                &format!("{option} needs a beam, container, lua or native enclave on the platform process"),
             );
         }
     }
