@@ -88,12 +88,6 @@ impl Machine {
         if ["run", "start", "pack"].contains(&arguments[0]) && !arguments.contains(&"--platform") {
             command.args(platform().options());
         }
-        // Emulating a second processor costs a fifth more. The target `vm` boots with both.
-        let chooses = |it: &&str| it.starts_with("--cpus") || *it == "--platform";
-        let makes_one = ["run", "start", "pack"].contains(&arguments[0]);
-        if platform() == Platform::Vm && makes_one && !arguments.iter().any(chooses) {
-            command.args(["--cpus", "1"]);
-        }
         // A VM counts for more than three times its `--memory`.
         let has_quota = arguments.iter().any(|it| it.starts_with("--max-memory"));
         if platform() == Platform::Vm && arguments[0] == "serve" && !has_quota {

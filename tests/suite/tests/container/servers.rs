@@ -4,7 +4,9 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
 use donjon_test_needs::needs;
-use donjon_tests::{Machine, Outcome, Process, container_image, eventually, free_port, kill};
+use donjon_tests::{
+    Machine, Outcome, Platform, Process, container_image, eventually, free_port, kill, platform,
+};
 
 use crate::shop::ask;
 
@@ -27,6 +29,8 @@ fn postgres_loses_no_commit_of_pgbench_across_kills() {
     Outcome::of(&mut client("pgbench", &["-iq"]), b"").ok();
 
     let mut committed = 0;
+    // The host sees no process inside a VM, so there it kills the whole VM twice.
+    let is_new = |pid: &serde_json::Value, victim: u32| pid.is_u64() && *pid != victim;
     for victim in [Machine::workload_pid, Machine::pid] {
         let mut pgbench = client("pgbench", &["-n", "-c", "4", "-T", "600", "-P", "1"]);
         let mut pgbench = Process::piped(pgbench.stderr(Stdio::piped()));
@@ -42,9 +46,9 @@ fn postgres_loses_no_commit_of_pgbench_across_kills() {
         eventually("it is healthy again", || {
             let entry = owner.ps_entry("pg");
             (entry["state"] == "running"
-                && entry["workload_pid"].as_u64().is_some_and(|it| it != u64::from(victim))
-                && entry["pid"] != victim)
-                .then_some(())
+                && (platform() == Platform::Vm || is_new(&entry["workload_pid"], victim))
+                && is_new(&entry["pid"], victim))
+            .then_some(())
         });
         let stored: u64 = query("select count(*) from pgbench_history").parse().unwrap();
         assert!(committed > 0 && stored >= committed, "{stored} of {committed}");

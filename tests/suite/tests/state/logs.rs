@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::process::Stdio;
 
-use donjon_tests::{Process, eventually};
+use donjon_tests::{Platform, Process, eventually, platform};
 use serde_json::json;
 
 use crate::app::App;
@@ -45,10 +45,16 @@ fn follow_goes_on_across_a_crash_and_the_dump_is_kept() {
     app.call("probe:print", json!(["live"])).ok();
     followed("live");
 
-    for slogan in ["first mishap", "second mishap"] {
+    for (restarts, slogan) in [(1, "first mishap"), (2, "second mishap")] {
         let pid = app.workload_pid("app");
         app.call("probe:crash", json!([slogan])).fails(1, "exited with status 1");
-        eventually("it is started again", || (app.workload_pid("app") != pid).then_some(()));
+        eventually("it is started again", || match platform() {
+            // The host sees no process inside a VM.
+            Platform::Vm => {
+                (app.line("status app --json").json()["restarts"] == restarts).then_some(())
+            }
+            _ => (app.workload_pid("app") != pid).then_some(()),
+        });
         let dump = app.order("logs", &["--crash"]).ok();
         assert!(dump.starts_with("=erl_crash_dump") && dump.contains(&format!("Slogan: {slogan}")));
     }
