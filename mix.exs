@@ -21,7 +21,7 @@ defmodule Donjon.MixProject do
   def project do
     [
       app: :donjon,
-      version: "0.1.0",
+      version: "0.2.0",
       language: :erlang,
       erlc_paths: ["client/erlang/src"],
       compilers: [:erlang, :donjon_nif, :app]

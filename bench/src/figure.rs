@@ -4,6 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::samples::{MEGABYTE, Ratio};
 
+/// The factor by which a size or a count may be wrong if it was taken once. The page calls it a tenth.
+const TAKEN_ONCE: f64 = 1.1;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Table {
     pub title: String,
@@ -94,8 +97,8 @@ impl Noise {
     }
 }
 
-fn show_error(error: f64) -> String {
-    format!(" ±{}%", (100.0 * (error - 1.0)).ceil())
+fn with_interval(Ratio { value, error }: Ratio) -> String {
+    format!("{value:.2} ({:.2}–{:.2})", value / error, value * error)
 }
 
 impl Figure {
@@ -116,7 +119,8 @@ impl Figure {
 
     pub fn verdict(&self) -> Option<Verdict> {
         let is_race = self.peer.is_some() && self.unit == Unit::Seconds;
-        let width = self.noise.map_or(if is_race { f64::INFINITY } else { 1.0 }, Noise::width);
+        let width =
+            self.noise.map_or(if is_race { f64::INFINITY } else { TAKEN_ONCE }, Noise::width);
         self.share_of_target().map(|share| match () {
             () if share * width <= 1.0 => Verdict::Met,
             () if share / width > 1.0 => Verdict::Missed,
@@ -128,11 +132,12 @@ impl Figure {
     pub fn cells(&self) -> [String; 6] {
         let unit = self.unit;
         let peer = self.peer.as_ref().map(|(name, it)| format!("{}, {name}", unit.show(*it)));
-        let (error, control) = self.noise.map_or_else(Default::default, |it| {
-            let Ratio { value, error } = it.control;
-            (show_error(it.error), format!("{value:.2}{}", show_error(error)))
+        let value = self.ours / self.theirs();
+        let ratio = peer.as_ref().map(|_| match self.noise {
+            Some(Noise { error, .. }) => with_interval(Ratio { value, error }),
+            None => format!("{value:.2}"),
         });
-        let ratio = peer.as_ref().map(|_| format!("{:.2}{error}", self.ours / self.theirs()));
+        let control = self.noise.map(|it| with_interval(it.control)).unwrap_or_default();
         let target = match self.target {
             Target::None => String::new(),
             Target::Ratio(most) => format!("{most:.2}"),
@@ -183,5 +188,14 @@ pub mod tests {
             assert_eq!(verdicts(noise), [Met, NotResolved, NotResolved, Missed]);
         }
         assert_eq!(verdicts(None), [NotResolved; 4]);
+        let size = |ours| Figure {
+            unit: Unit::Bytes,
+            noise: None,
+            ..figure("", ours, 1.0, Target::Ratio(1.0))
+        };
+        assert_eq!(
+            [0.9, 0.99, 1.2].map(|it| size(it).verdict().unwrap()),
+            [Met, NotResolved, Missed]
+        );
     }
 }

@@ -1,12 +1,24 @@
 //! Other programs: running them, and what they have used.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 
 use donjon_tests::{Outcome, children_of};
+use rustix::process::{Signal, set_parent_process_death_signal, setsid};
 
 pub fn run(command: &mut Command) -> String {
     Outcome::of(command, b"").ok()
+}
+
+/// Linux schedules each session as a group, and an enclave has its own. In the benchmark's session,
+/// a peer's threads would be placed differently, and share their time with the load.
+#[allow(unsafe_code)]
+pub fn in_own_session(command: &mut Command) -> &mut Command {
+    // The terminal's Ctrl-C no longer reaches it.
+    let leave = || Ok(setsid().and_then(|_| set_parent_process_death_signal(Some(Signal::TERM)))?);
+    // SAFETY: the closure only makes two system calls.
+    unsafe { command.pre_exec(leave) }
 }
 
 /// It is killed when dropped.
@@ -14,7 +26,7 @@ pub struct Process(pub Child);
 
 impl Process {
     pub fn start(command: &mut Command) -> Self {
-        Self(command.spawn().unwrap_or_else(|error| panic!("{command:?}: {error}")))
+        Self(in_own_session(command).spawn().unwrap_or_else(|error| panic!("{command:?}: {error}")))
     }
 }
 
@@ -70,4 +82,12 @@ pub fn cpu_seconds(pid: u32) -> f64 {
     let reports = threads.flat_map(|it| fs::read_to_string(it.path().join("schedstat")));
     let own: f64 = reports.filter_map(|it| it.split(' ').next()?.parse::<f64>().ok()).sum();
     own / 1e9 + children_of(pid).into_iter().map(cpu_seconds).sum::<f64>()
+}
+
+/// Of all that this process has waited for.
+pub fn cpu_seconds_of_ended_children() -> f64 {
+    let stat = fs::read_to_string("/proc/self/stat").unwrap();
+    let ticks = stat.rsplit(") ").next().unwrap().split(' ').skip(13).take(2);
+    let ticks: f64 = ticks.map(|it| it.parse::<f64>().unwrap()).sum();
+    ticks / rustix::param::clock_ticks_per_second() as f64
 }

@@ -30,12 +30,21 @@ pub struct Rig {
     pub machine: Machine,
     pub platform: Platform,
     pub quick: bool,
+    /// Most targets are set for `process`, and the same work on another platform is only reported.
+    has_targets: bool,
     tables: Rc<RefCell<Vec<Table>>>,
 }
 
 impl Rig {
     pub fn new(platform: Platform, quick: bool) -> Self {
-        let rig = Self { machine: Machine::default(), platform, quick, tables: Rc::default() };
+        let has_targets = platform == Platform::Process;
+        let rig = Self {
+            machine: Machine::default(),
+            platform,
+            quick,
+            has_targets,
+            tables: Rc::default(),
+        };
         let sources = MODULES.map(|(name, source)| rig.machine.file(name, source));
         run(rig.program("erlc").args(sources));
         rig
@@ -44,6 +53,10 @@ impl Rig {
     /// Another machine, whose figures join this one's.
     pub fn on(&self, platform: Platform) -> Self {
         Self { tables: self.tables.clone(), ..Self::new(platform, self.quick) }
+    }
+
+    pub fn with_targets(self) -> Self {
+        Self { has_targets: true, ..self }
     }
 
     /// Begins a table, for the figures that follow.
@@ -79,12 +92,11 @@ impl Rig {
     }
 
     fn add(&self, mut figure: Figure) {
-        // The targets are set for `process`. Other platforms are only reported.
-        if self.platform != Platform::Process {
+        if !self.has_targets {
             figure.target = Target::None;
         }
         let [what, ours, peer, ratio, control, target] = figure.cells();
-        println!("    {what:<34}{ours:<10}{peer:<34}{ratio:<12}{control:<12}{target}");
+        println!("    {what:<34}{ours:<10}{peer:<34}{ratio:<18}{control:<18}{target}");
         self.tables.borrow_mut().last_mut().expect("a table was begun").figures.push(figure);
     }
 

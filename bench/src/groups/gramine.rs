@@ -12,12 +12,15 @@ use crate::rig::Rig;
 pub const GROUP: Group = Group {
     name: "gramine",
     title: "Erlang under Gramine",
-    about: "On SGX each system call to the host leaves the enclave, so `strace` counts them. \
-            With the system's glibc each also traps into Gramine, and `rt_sigreturn` is the way \
-            back. To keep them few, an answer is encrypted and sent by the scheduler that made \
-            it, and audit entries are sealed once a second.",
+    about: "On SGX each system call to the host leaves the enclave, so `strace` counts them. With \
+            the system's glibc, a program's own call first traps into Gramine, and `rt_sigreturn` \
+            is the way back. `strace` counts both, and Gramine's own glibc would make neither. That \
+            one has not been run. To keep the calls few, an answer is encrypted and sent by the \
+            scheduler that made it, and audit entries are sealed once a second.",
     measure,
 };
+
+const MOST_EXITS: Target = Target::AtMost(4.0);
 
 fn measure(rig: &Rig) {
     let path = std::env::var_os("PATH").unwrap_or_default();
@@ -28,7 +31,7 @@ fn measure(rig: &Rig) {
     workloads::measure(&gramine);
     start::measure(&gramine);
     call::measure(&gramine);
-    for rig in [gramine, process] {
+    for rig in [gramine.with_targets(), process] {
         match count_system_calls(&rig) {
             Ok(counts) => record_counts(&rig, counts),
             Err(why) => println!("  system calls are not counted: {why}"),
@@ -73,8 +76,13 @@ fn record_counts(rig: &Rig, mut counts: Vec<(String, f64)>) {
     let place = if rig.platform == Platform::Process { ", on `process`" } else { "" };
     rig.table(&format!("system calls for each warm call{place}"));
     counts.sort_by(|a, b| b.1.total_cmp(&a.1));
-    let total = ("all".into(), counts.iter().map(|(_, count)| count).sum());
-    for (name, count) in [total].iter().chain(&counts).filter(|(_, count)| *count >= 0.5) {
+    let total = counts.iter().map(|(_, count)| count).sum();
+    let traps = counts.iter().find(|(name, _)| name == "rt_sigreturn");
+    rig.record_alone("all", total, Unit::Count, traps.map_or(Target::None, |_| MOST_EXITS));
+    if let Some((_, traps)) = traps {
+        rig.record_alone("all but the traps", total - 2.0 * traps, Unit::Count, Target::None);
+    }
+    for (name, count) in counts.iter().filter(|(_, count)| *count >= 0.5) {
         rig.record_alone(name, *count, Unit::Count, Target::None);
     }
 }

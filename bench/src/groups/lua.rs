@@ -24,7 +24,8 @@ pub const GROUP: Group = Group {
     title: "Lua",
     about: "With limits on memory and time, beside the system's `lua5.4` on the same files. \
             The enclave's interpreter is another build of Lua, so a gain is that build's, and \
-            none of the enclave's.",
+            none of the enclave's. An empty script's time has no single cause: it goes to starting \
+            the command, checking the cached bundle, and making the sandbox and its processes.",
     measure,
 };
 

@@ -19,6 +19,7 @@ mod resume;
 mod servers;
 mod start;
 mod tls;
+mod vm;
 mod workloads;
 
 use crate::rig::Rig;
@@ -32,7 +33,7 @@ pub struct Group {
     pub measure: fn(&Rig),
 }
 
-pub const GROUPS: [&Group; 20] = [
+pub const GROUPS: [&Group; 21] = [
     &workloads::GROUP,
     &start::GROUP,
     &call::GROUP,
@@ -53,6 +54,7 @@ pub const GROUPS: [&Group; 20] = [
     &tls::GROUP,
     &cluster::GROUP,
     &gramine::GROUP,
+    &vm::GROUP,
 ];
 
 /// The ratio that counts as noise where a cost should not grow at all. The page calls it a fifth.

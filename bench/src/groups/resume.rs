@@ -13,7 +13,7 @@ use crate::samples::seconds;
 pub const GROUP: Group = Group {
     name: "resume",
     title: "Resuming a release",
-    about: "The release's own script starts it on both sides.",
+    about: "The release's own script starts it on both sides. Only inside does it also start epmd.",
     measure,
 };
 

@@ -47,7 +47,8 @@ fn verdicts_are_counted_and_shown_and_a_miss_is_drawn_past_the_target() {
     );
     assert!(text.contains("Measured on 2026-01-02, with a box."), "{text}");
     assert!(text.contains("Group `call`, with 6% of the cores' time stolen."), "{text}");
-    let row = "| slow | 3.00 s | 2.00 s, peer | 1.50 ±0% | 1.00 ±0% | 1.00, **missed** |";
+    let row =
+        "| slow | 3.00 s | 2.00 s, peer | 1.50 (1.50–1.50) | 1.00 (1.00–1.00) | 1.00, **missed** |";
     assert!(text.contains(row) && text.contains("| 0.50 |  | 1.00, not resolved |"), "{text}");
     assert!(!text.contains('{'), "{text}");
 

@@ -1,13 +1,12 @@
 //! The servers that are compared, and what they have used.
 
 use std::net::TcpStream;
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
 use donjon_tests::{built, children_of, eventually, free_port, signal};
 
 use super::configuration::{KeySource, Site};
-use crate::process::memory;
+use crate::process::{in_own_session, memory};
 use crate::rig::Rig;
 
 const NGINX: &[&str] = &["/usr/sbin/nginx", "-c"];
@@ -66,8 +65,7 @@ impl<'a> Server<'a> {
     }
 
     fn spawn(rig: &'a Rig, command: &mut Command, port: u16) -> Self {
-        // Apache ends by signalling its whole group.
-        let mut child = command.process_group(0).stdin(Stdio::null()).spawn().unwrap();
+        let mut child = in_own_session(command).stdin(Stdio::null()).spawn().unwrap();
         eventually("the server listens", || {
             assert!(child.try_wait().unwrap().is_none(), "{command:?} has ended");
             TcpStream::connect(("127.0.0.1", port)).ok()
