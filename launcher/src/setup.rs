@@ -77,6 +77,9 @@ impl Setup {
             arguments: vec![LOADER.into(), format!("/{CORE}")],
             variables: vec![
                 ("LD_LIBRARY_PATH".into(), "/lib".into()),
+                // Left alone, glibc makes eight heaps for each processor, and each keeps the most
+                // that it ever held. As sessions come and go, a core would grow for hours.
+                ("MALLOC_ARENA_MAX".into(), "1".into()),
                 (IDENTITY_VARIABLE.into(), identity.to_hex()),
             ],
             ..JailPlan::default()
