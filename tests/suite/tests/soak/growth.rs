@@ -9,18 +9,26 @@ use std::path::Path;
 
 use donjon_protocol::identity::Kind;
 
+use crate::heap::HeapProfile;
+
 pub const QUARTERS: usize = 4;
 /// Each measure with its noise. A step counts as a rise if it exceeds the noise plus a 32nd of the
 /// level. Sizes are in KB.
-pub const MEASURES: [(&str, u64); 5] =
-    [("memory", 1024), ("files", 512), ("descriptors", 1), ("threads", 1), ("mappings", 4)];
+pub const MEASURES: [(&str, u64); 6] = [
+    ("memory", 1024),
+    ("heap", 32),
+    ("files", 512),
+    ("descriptors", 1),
+    ("threads", 1),
+    ("mappings", 4),
+];
 /// One step alone is growth too, if it adds half of the level and this many times the noise.
 const LEAP: u64 = 8;
 
 pub type Usage = [u64; MEASURES.len()];
 
 /// `None` once the process has gone.
-pub fn usage(pid: u32) -> Option<Usage> {
+pub fn usage(pid: u32, heap: &HeapProfile) -> Option<Usage> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     let field = |name: &str| -> Option<u64> {
         status.lines().find_map(|it| it.strip_prefix(name))?.split_whitespace().next()?.parse().ok()
@@ -30,6 +38,7 @@ pub fn usage(pid: u32) -> Option<Usage> {
     let is_own = root.f_fsid != rustix::fs::statvfs("/").ok()?.f_fsid;
     Some([
         field("RssAnon:")? + field("VmSwap:")?,
+        heap.kilobytes(),
         if is_own { (root.f_blocks - root.f_bfree) * root.f_frsize / 1024 } else { 0 },
         fs::read_dir(format!("/proc/{pid}/fd")).ok()?.count() as u64,
         field("Threads:")?,
@@ -37,10 +46,14 @@ pub fn usage(pid: u32) -> Option<Usage> {
     ])
 }
 
-#[derive(Default)]
 pub struct History(pub [Vec<Usage>; QUARTERS]);
 
 impl History {
+    /// With all the room that it will need, since this process is watched too.
+    pub fn for_samples(each_quarter: usize) -> Self {
+        Self([(); QUARTERS].map(|()| Vec::with_capacity(each_quarter)))
+    }
+
     /// The level of each quarter so far.
     pub fn levels(&self, measure: usize) -> Vec<u64> {
         let level = |samples: &Vec<Usage>| {

@@ -8,6 +8,7 @@ mod caller;
 mod changes;
 mod deployables;
 mod growth;
+mod heap;
 mod model;
 mod owner;
 mod run;
@@ -59,8 +60,8 @@ fn soak_every_image_endures() {
 #[ignore = "a soak test"]
 fn soak_a_workload_that_leaks_is_found_out() {
     let faults = soak(80, &[Kind::Native], &[KillMode::Never], Some("LEAKY"));
-    for what in ["memory", "files", "descriptors", "threads", "mappings"] {
-        let fault = format!("native spared, enclave: {what} grew");
+    for what in ["memory", "heap", "files", "descriptors", "threads", "mappings"] {
+        let fault = format!("native spared, workload: {what} grew");
         assert!(faults.iter().any(|it| it.starts_with(&fault)), "{fault}: {faults:#?}");
     }
 }

@@ -4,11 +4,14 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{ScopedJoinHandle, sleep};
 use std::time::{Duration, Instant};
 
+use donjon_tests::is_alive;
+
 use crate::Result;
 use crate::growth::{History, MEASURES, QUARTERS, folder_size, sealed_ceiling, usage};
+use crate::heap::HeapProfile;
 use crate::run::Pace;
 use crate::server::Server;
-use crate::subject::{KillMode, Subject, kill};
+use crate::subject::{KillMode, NAME, Subject, kill};
 
 const SAMPLES_EACH_QUARTER: u32 = 100;
 const BETWEEN_REPORTS: Duration = Duration::from_secs(300);
@@ -19,6 +22,8 @@ struct Watched {
     name: String,
     pid: u32,
     history: History,
+    /// The smallest of the second quarter and of the last, when the fewest requests were under way.
+    heaps: [Option<HeapProfile>; 2],
 }
 
 /// The sizes of a sealed folder, in KB.
@@ -46,11 +51,20 @@ impl<'a> Watch<'a> {
         for subject in subjects.iter().filter(|it| it.kill_mode != KillMode::WithLauncher) {
             let [enclave, launcher] = subject.pids();
             if subject.kill_mode == KillMode::Never {
-                processes.push((format!("{subject}, enclave"), enclave));
+                let workload = subject.machine.workload_pid(NAME);
+                if workload != enclave {
+                    processes.push((format!("{subject}, core"), enclave));
+                }
+                processes.push((format!("{subject}, workload"), workload));
             }
             processes.push((format!("{subject}, launcher"), launcher));
         }
-        let watched = |(name, pid)| Watched { name, pid, history: History::default() };
+        let watched = |(name, pid)| Watched {
+            name,
+            pid,
+            history: History::for_samples(SAMPLES_EACH_QUARTER as usize),
+            heaps: Default::default(),
+        };
         let sizes = subjects.iter().map(|it| folder_size(&it.folder().join("sealed")));
         let sealed = sizes.map(|size| Sealed { first: size, most: size, last: size }).collect();
         Self { server, subjects, processes: processes.into_iter().map(watched).collect(), sealed }
@@ -90,7 +104,14 @@ impl<'a> Watch<'a> {
 
     fn sample(&mut self, quarter: usize) {
         for process in &mut self.processes {
-            process.history.0[quarter].extend(usage(process.pid));
+            let Some(heap) = HeapProfile::of(process.pid) else { continue };
+            process.history.0[quarter].extend(usage(process.pid, &heap));
+            let smallest = &mut process.heaps[quarter / 2];
+            if quarter % 2 == 1
+                && smallest.as_ref().is_none_or(|it| heap.kilobytes() <= it.kilobytes())
+            {
+                *smallest = Some(heap);
+            }
         }
         for (subject, sealed) in self.subjects.iter().zip(&mut self.sealed) {
             sealed.last = folder_size(&subject.folder().join("sealed"));
@@ -100,8 +121,8 @@ impl<'a> Watch<'a> {
 
     pub fn faults(&self, pace: &Pace) -> Vec<String> {
         let mut faults = Vec::new();
-        for Watched { name, pid, history } in &self.processes {
-            let ended = usage(*pid).is_none().then(|| "it ended, unasked".into());
+        for Watched { name, pid, history, .. } in &self.processes {
+            let ended = (!is_alive(*pid)).then(|| "it ended, unasked".into());
             faults.extend(
                 history.faults().into_iter().chain(ended).map(|it| format!("{name}: {it}")),
             );
@@ -141,6 +162,12 @@ impl<'a> Watch<'a> {
                 format!("{levels:>26}")
             };
             println!("{name:<28}{}", (0..MEASURES.len()).map(cell).collect::<String>());
+        }
+        println!("\nthe blocks that each heap has gained from the second quarter to the last");
+        for Watched { name, heaps, .. } in &self.processes {
+            if let [Some(second), Some(last)] = heaps {
+                println!("{name:<28}{}", last.gains_since(second));
+            }
         }
     }
 }

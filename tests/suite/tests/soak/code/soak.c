@@ -18,6 +18,7 @@ static void leak(void) {
     pthread_t thread;
     lost = malloc(256 << 10);
     memset(lost, 1, 256 << 10);
+    lost = malloc(16 << 10);
     if (write(open("/tmp/lost", O_WRONLY | O_CREAT | O_APPEND, 0600), page, sizeof page) < 0) abort();
     pthread_create(&thread, NULL, idle, NULL);
 }
