@@ -1,6 +1,6 @@
 SHELL := bash
 .SHELLFLAGS := -eo pipefail -c
-.PHONY: build command package demo demo-cluster test lint advisories fuzz soak test-otp test-systems test-vm test-gramine test-hardware reproducible bench
+.PHONY: build command package demo demo-cluster test lint advisories fuzz soak test-otp test-systems test-upgrade test-vm test-gramine test-hardware reproducible bench
 
 # Everything uses the release profile, so that the dependencies are built once.
 RUN := . scripts/env; PATH="$(CURDIR)/target/release:$$PATH";
@@ -51,7 +51,7 @@ advisories:
 	@scripts/check-dependencies advisories
 
 # Built apart, the tests' dependencies would change features, and all would be compiled twice.
-test soak test-systems test-vm test-gramine test-hardware bench: TARGETS := --lib --bins --tests
+test soak test-systems test-upgrade test-vm test-gramine test-hardware bench: TARGETS := --lib --bins --tests
 
 # A test that lacks a file or root is compiled as ignored. A new value has it look again.
 RUN_TESTS := $(RUN) export DONJON_TEST_RUN=$(shell date +%s);
@@ -83,6 +83,11 @@ test-otp: build
 test-systems: package
 	@scripts/setup systems
 	@tests/systems/run
+
+# The first release's enclaves and manual, under this one. The first run builds that release.
+test-upgrade: target/releases package
+	@scripts/build-released
+	@$(RUN_TESTS) cargo test $(CARGO_FLAGS) --no-fail-fast --test manual --test package -- --ignored released::
 
 # Every enclave is a VM in software emulation, so this takes hours. A part: make test-vm ONLY=keys
 test-vm: target/releases build

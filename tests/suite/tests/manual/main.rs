@@ -3,6 +3,7 @@
 
 mod reader;
 mod references;
+mod released;
 mod steps;
 
 use donjon_test_needs::needs;

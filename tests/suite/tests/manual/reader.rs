@@ -71,7 +71,7 @@ impl Reader {
     }
 
     /// Variables, the working directory and background jobs stay for the next script.
-    fn run(&mut self, line: usize, script: &str, wanted: i32) -> Result<String, String> {
+    pub fn run(&mut self, line: usize, script: &str, wanted: i32) -> Result<String, String> {
         let path = self.folder.path().join(line.to_string()).display().to_string();
         fs::write(&path, script).unwrap();
         let command = format!(". {path} </dev/null >{path}.out 2>{path}.err");

@@ -1,5 +1,7 @@
 //! The .deb from `make package`, installed by dpkg in a private system that has no checkout.
 
+mod released;
+
 use donjon_test_needs::needs;
 use donjon_tests::{Namespaces, Outcome, checkout, package};
 
@@ -10,7 +12,16 @@ struct System(Namespaces);
 impl System {
     /// With the package in `/run/donjon.deb`, and not yet installed.
     fn new() -> Self {
+        Self::with(&[])
+    }
+
+    /// Copies these files into `/run` too, each under the name before it.
+    fn with(files: &[(&str, String)]) -> Self {
         let system = Self(Namespaces::boot());
+        for (name, source) in files {
+            Outcome::of(system.0.enter().args(["/bin/cp", source, &format!("/run/{name}")]), b"")
+                .ok();
+        }
         let mut prepare = system.0.enter();
         prepare.args(["/bin/bash", "-c", include_str!("prepare.sh"), "prepare"]);
         Outcome::of(prepare.arg(package()).arg(checkout()), b"").ok();
@@ -94,12 +105,7 @@ fn a_key_of_nginx_moves_into_the_store_and_outlives_the_package() {
     assert_eq!(system.root("visit").ok(), "hello");
 
     system.root("install_package; donjon system install --module /bin/sh").fails(1, "its own");
-    let moving = r#"donjon system install; donjon key import web /etc/ssl/private/site.key
-        echo 'ssl_engine pkcs11;' >/etc/nginx/modules-enabled/pkcs11.conf
-        sed -i 's|/etc/ssl/private/site.key|"engine:pkcs11:pkcs11:token=keys;object=web"|' \
-            /etc/nginx/conf.d/site.conf
-        rm /etc/ssl/private/site.key; restart_nginx; visit"#;
-    assert!(system.root(moving).ok().ends_with("hello"));
+    assert!(system.root("move_key_into_store; visit").ok().ends_with("hello"));
     let copies = "find /usr/local/{bin,lib} /etc/systemd -maxdepth 2 -name 'donjon*'";
     assert_eq!(system.root(copies).ok(), "");
 

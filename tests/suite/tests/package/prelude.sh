@@ -13,3 +13,12 @@ restart_nginx() {
     nginx &>/run/nginx.log || { cat /run/nginx.log >&2; false; }
 }
 
+move_key_into_store() {
+    donjon system install
+    donjon key import web /etc/ssl/private/site.key
+    echo 'ssl_engine pkcs11;' >/etc/nginx/modules-enabled/pkcs11.conf
+    sed -i 's|/etc/ssl/private/site.key|"engine:pkcs11:pkcs11:token=keys;object=web"|' /etc/nginx/conf.d/site.conf
+    rm /etc/ssl/private/site.key
+    restart_nginx
+}
+
