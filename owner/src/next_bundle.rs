@@ -38,7 +38,8 @@ pub fn supersede(
     placed.map_or(Ok(()), |placed| check_same_kind(name, placed, kind))?;
     if earlier.is_some_and(|earlier| earlier.identity.pin.is_some() || launch.pin.is_some()) {
         bail!(
-            "a pinned enclave takes no state from another; `donjon rm {name}`, and start it afresh"
+            "a pinned enclave takes no state from another; leave it as it is, or destroy its state \
+             with `donjon rm {name}` and start it afresh"
         );
     }
     join_target::check(owner, name, launch, kind)?;

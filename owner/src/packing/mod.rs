@@ -199,7 +199,8 @@ impl Bundle {
                     )
                 }
                 Some(_) => bail!(
-                    "the state of `{name}` opens only under its own bundle; put that back as {}",
+                    "the state of `{name}` opens only under its own bundle; put that back as {}, or \
+                     start it once with the Donjon that made it",
                     pinned::path(&folder, &packed.identity).display()
                 ),
             }
