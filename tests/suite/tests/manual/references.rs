@@ -98,7 +98,8 @@ fn the_threat_model_marks_just_the_tests_that_make_test_leaves_out() {
     assert!(marked > 0);
 }
 
-/// `make soak` runs the ignored tests that have `soak_` in their names.
+/// `make soak` runs the ignored tests that have `soak_` in their names, and `make test-upgrade`
+/// those in modules named `released`.
 #[test]
 fn the_long_tests_and_no_others_are_named_as_such() {
     let grep = |arguments: &[&str]| {
@@ -108,7 +109,7 @@ fn the_long_tests_and_no_others_are_named_as_such() {
         Vec::from_iter(found.lines().filter(|it| it.contains("fn ")).map(String::from))
     };
     let named = grep(&[r"^ *fn \w*soak_"]);
-    assert_eq!(grep(&["-A1", r"^ *#\[ignore"]), named);
+    assert_eq!(grep(&["-A1", r"^ *#\[ignore", "--exclude=released.rs"]), named);
 }
 
 #[test]
