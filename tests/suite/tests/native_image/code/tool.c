@@ -14,7 +14,7 @@ __attribute__((destructor)) static void last_words(void) {
 }
 
 static int greet_one_peer(int port) {
-    struct sockaddr_in at = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}, {0}};
+    struct sockaddr_in at = {AF_INET, htons(port), {htonl(INADDR_ANY)}, {0}};
     int listener = socket(AF_INET, SOCK_STREAM, 0);
     if (bind(listener, (void *)&at, sizeof at) || listen(listener, 1)) return 9;
     return write(accept(listener, NULL, NULL), "hello", 5) != 5;
