@@ -12,7 +12,7 @@ pub fn run(command: &mut Command) -> String {
 }
 
 /// Linux schedules each session as a group, and an enclave has its own. In the benchmark's session,
-/// a peer's threads would be placed differently, and share their time with the load.
+/// a peer would share its time with the load.
 #[allow(unsafe_code)]
 pub fn in_own_session(command: &mut Command) -> &mut Command {
     // The terminal's Ctrl-C no longer reaches it.

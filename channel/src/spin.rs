@@ -130,6 +130,14 @@ mod tests {
     }
 
     #[test]
+    fn a_paused_spinner_does_not_spin() {
+        let (mut spinner, later) = (Spinner::default(), Instant::now() + Duration::from_secs(3600));
+        assert!(spinner.wait(None, || false, || false, || true));
+        spinner.lost(Duration::from_millis(3), later);
+        assert!(!spinner.wait(None, || false, || false, || true));
+    }
+
+    #[test]
     fn a_pause_ends_however_long_the_processor_was_lost() {
         let (mut spinner, now) = (Spinner::default(), Instant::now());
         spinner.lost(Duration::from_secs(10), now);
