@@ -8,6 +8,10 @@ show() { printf '$ %s\n' "$*" >&3; }
 run() { show "$@"; "$@"; }
 fail() { echo "demo: $*" >&2; exit 1; }
 
+# A VM publishes no port of its own loopback.
+feed_address=()
+if [[ " $* " == *[\ =]"vm "* ]]; then feed_address=(--env WATCHLIST_ADDRESS=0.0.0.0); fi
+
 # Country code 999 is unassigned, so these are nobody's numbers.
 random_number() {
     printf '+999%06d%06d\n' "$((SRANDOM % 1000000))" "$((SRANDOM % 1000000))"

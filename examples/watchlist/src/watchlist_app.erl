@@ -6,6 +6,7 @@
 -export_type([config/0]).
 
 -type config() :: #{
+    address := inet:ip_address(),
     port := inet:port_number(),
     list_file := file:filename(),
     tick_ms := pos_integer(),
@@ -17,9 +18,12 @@
 -spec start(application:start_type(), term()) -> {ok, pid()} | {error, term()}.
 start(_Type, _Args) ->
     Settings = maps:from_list(application:get_all_env(watchlist)),
-    case string:to_integer(os:getenv("WATCHLIST_PORT", "")) of
-        {Port, ""} when Port >= 0, Port =< 65535 ->
-            watchlist_sup:start_link(Settings#{port => Port});
+    Parsed = inet:parse_strict_address(os:getenv("WATCHLIST_ADDRESS", "127.0.0.1")),
+    case {Parsed, string:to_integer(os:getenv("WATCHLIST_PORT", ""))} of
+        {{ok, Address}, {Port, ""}} when Port >= 0, Port =< 65535 ->
+            watchlist_sup:start_link(Settings#{address => Address, port => Port});
+        {{error, _}, _} ->
+            {error, "WATCHLIST_ADDRESS is no IP address"};
         _ ->
             {error, "set WATCHLIST_PORT to the TCP port that events arrive on"}
     end.

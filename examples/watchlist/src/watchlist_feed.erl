@@ -2,15 +2,15 @@
 %% is never told whether an event matched.
 -module(watchlist_feed).
 
--export([listen/1, start_link/1]).
+-export([listen/2, start_link/1]).
 
 -define(MAX_LINE_BYTES, 64).
 
--spec listen(inet:port_number()) -> {ok, gen_tcp:socket()} | {error, term()}.
-listen(Port) ->
+-spec listen(inet:ip_address(), inet:port_number()) -> {ok, gen_tcp:socket()} | {error, term()}.
+listen(Address, Port) ->
     gen_tcp:listen(Port, [
         binary,
-        {ip, loopback},
+        {ip, Address},
         {reuseaddr, true},
         {active, false},
         {packet, line},

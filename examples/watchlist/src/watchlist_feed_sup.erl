@@ -10,8 +10,8 @@ start_link(Config) ->
     supervisor:start_link(?MODULE, Config).
 
 -spec init(watchlist_app:config()) -> {ok, {supervisor:sup_flags(), [supervisor:child_spec()]}}.
-init(#{port := Port, max_connections := MaxConnections}) ->
-    {ok, Listener} = watchlist_feed:listen(Port),
+init(#{address := Address, port := Port, max_connections := MaxConnections}) ->
+    {ok, Listener} = watchlist_feed:listen(Address, Port),
     Readers = [
         #{id => {reader, N}, start => {watchlist_feed, start_link, [Listener]}}
      || N <- lists:seq(1, MaxConnections)

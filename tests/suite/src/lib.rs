@@ -45,17 +45,24 @@ pub fn built(name: &str) -> String {
 
 pub const DEBIAN_OTP: &str = "/usr/lib/erlang";
 
+/// How often to repeat what restarts an enclave. Each boot of an emulated VM takes many seconds.
+pub fn rounds(usual: usize, in_a_vm: usize) -> usize {
+    if platform() == Platform::Vm { in_a_vm } else { usual }
+}
+
 /// Waits for a state that must come. The deadline is only there to end a test that has failed.
 ///
 /// `look` must only observe. To repeat an action until it succeeds would hide that it had failed.
 #[track_caller]
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + Duration::from_secs(240);
+    let started = Instant::now();
     loop {
         if let Some(found) = look() {
             return found;
         }
-        assert!(Instant::now() < deadline, "it never happened: {what}");
-        std::thread::sleep(Duration::from_millis(25));
+        assert!(started.elapsed() < Duration::from_secs(240), "it never happened: {what}");
+        // Looking often would take the processor from what is slow already.
+        let pause = started.elapsed() / 20;
+        std::thread::sleep(pause.clamp(Duration::from_millis(25), Duration::from_secs(1)));
     }
 }

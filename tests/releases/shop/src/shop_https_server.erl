@@ -1,4 +1,4 @@
-%% @doc Answers every HTTPS request on loopback with the configured greeting.
+%% @doc Answers every HTTPS request with the configured greeting.
 -module(shop_https_server).
 
 -export([start_link/1]).
@@ -8,7 +8,6 @@
 start_link(Port) ->
     {ok, Listener} = ssl:listen(Port, [
         binary,
-        {ip, {127, 0, 0, 1}},
         {reuseaddr, true},
         {active, false},
         {certfile, "cert.pem"},

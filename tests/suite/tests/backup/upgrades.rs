@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
 use donjon_test_needs::needs;
-use donjon_tests::{Outcome, Process, eventually, release};
+use donjon_tests::{Outcome, Platform, Process, eventually, platform, release};
 
 use crate::rig::{Host, Owner, names_in};
 
@@ -193,7 +193,8 @@ fn an_interrupted_move_to_a_bundle_that_the_host_then_refuses_is_taken_back() {
     let undecided = owner.runtime_in_record();
     owner.line("start beam --name app").fails(1, "is unfinished");
     assert_eq!(owner.runtime_in_record(), undecided);
-    server.arguments = format!("{arguments} --max-memory 1G");
+    let enough_for_the_old = if platform() == Platform::Vm { "4G" } else { "1G" };
+    server.arguments = format!("{arguments} --max-memory {enough_for_the_old}");
     server.start();
     owner.line("start beam --name app").fails(0, "is taken back");
     assert_eq!(owner.otp(), otp);

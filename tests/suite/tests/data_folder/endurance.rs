@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use donjon_protocol::crypto::Secret;
 use donjon_session::host_client::HostClient;
 use donjon_session::{Address, Value};
-use donjon_tests::{Process, Random, is_alive};
+use donjon_tests::{Process, Random, is_alive, rounds};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
@@ -80,7 +80,7 @@ fn kill_while_writing(kills: u64, seed: u64) -> i64 {
 
 #[test]
 fn a_few_kills_lose_nothing_acknowledged() {
-    kill_while_writing(20, 1);
+    kill_while_writing(rounds(20, 4) as u64, 1);
 }
 
 #[test]

@@ -1,15 +1,18 @@
 //! Each quota refuses by name, and binds one user only.
 
-use donjon_tests::free_port;
+use donjon_tests::{Platform, free_port, platform};
 
 use crate::server::Server;
 
 #[test]
 fn enclaves_and_memory() {
-    let server = Server::new(&["--max-enclaves", "2", "--max-memory", "1G"]);
+    // A VM counts for 2.25G with a limit of 256M, and for 3.25G with one of 1G.
+    let quota = if platform() == Platform::Vm { "5G" } else { "1G" };
+    let server = Server::new(&["--max-enclaves", "2", "--max-memory", quota]);
     let (user, small) = (server.user(), ["--memory", "256M"]);
     user.start("first", &small).ok();
-    user.start("second", &["--memory", "1G"]).fails(1, "memory, over the server's quota of 1G");
+    user.start("second", &["--memory", "1G"])
+        .fails(1, &format!("memory, over the server's quota of {quota}"));
     user.start("second", &small).ok();
     user.start("third", &small).fails(1, "quota of 2 enclaves");
     user.run(&["--memory", "256M", "job.erl", "hello"]).fails(1, "quota of 2 enclaves");

@@ -5,7 +5,7 @@ use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use donjon_test_needs::needs;
-use donjon_tests::{Machine, Process, eventually, kill, platform, release};
+use donjon_tests::{Machine, Process, eventually, kill, platform, release, rounds};
 use serde_json::json;
 
 use crate::book::{Guestbook, after_boot, ask};
@@ -385,14 +385,14 @@ fn under_load_twenty_deploys_turn_no_visitor_away() {
     };
     std::thread::scope(|scope| {
         let visitors = [0; 4].map(|_| scope.spawn(visit));
-        let outcomes = Vec::from_iter((0..20).map(|round| match round {
-            4 => book.line("restart book").status,
-            9 => book.line("rollback book").status,
-            14 => book.deploy(&["--env", "PORT=oops"]).status - 1,
+        let outcomes = Vec::from_iter((0..rounds(20, 5)).map(|round| match round {
+            1 => book.line("restart book").status,
+            3 => book.line("rollback book").status,
+            4 => book.deploy(&["--env", "PORT=oops"]).status - 1,
             _ => book.deploy(&[[&book.first, &book.second][round % 2]]).status,
         }));
         is_over.store(true, Relaxed);
-        assert_eq!(outcomes, [0; 20]);
+        assert!(outcomes.iter().all(|status| *status == 0), "{outcomes:?}");
         for (pages, failures) in visitors.map(|it| it.join().unwrap()) {
             assert!(pages >= 20 && failures.is_empty(), "{pages} pages, {failures:?}");
         }

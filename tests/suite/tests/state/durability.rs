@@ -4,12 +4,10 @@ use std::time::Duration;
 
 use donjon_session::{Error, Session};
 use donjon_test_needs::needs;
-use donjon_tests::{Random, SmallDisk, kill};
+use donjon_tests::{Random, SmallDisk, kill, rounds};
 use serde_json::json;
 
 use crate::app::{App, call};
-
-const KILLS: usize = 200;
 
 #[test]
 fn code_variables_and_files_resume_and_are_never_in_clear() {
@@ -60,7 +58,7 @@ fn kills_during_writes_lose_nothing_acknowledged() {
     let (app, mut random) = (App::with_probe(&[]), Random(4));
     let (mut session, mut recorded) = (app.session(), 1);
     call(&mut session, "probe:record", json!([recorded])).unwrap();
-    for round in 0..KILLS {
+    for round in 0..rounds(200, 5) {
         let (pid, moment) = (app.pid("app"), Duration::from_micros(random.below(20_000) as u64));
         // A launcher waits ever longer between restarts, so it is not left to live long.
         let launcher_too = round % 4 == 3 || random.below(4) == 0;

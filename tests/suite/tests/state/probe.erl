@@ -87,7 +87,7 @@ otp() -> list_to_integer(erlang:system_info(otp_release)).
 
 %% @doc The socket outlives the call.
 can_listen(Port) ->
-    case gen_tcp:listen(Port, [{ip, loopback}, {reuseaddr, true}]) of
+    case gen_tcp:listen(Port, [{reuseaddr, true}]) of
         {ok, Socket} -> gen_tcp:controlling_process(Socket, whereis(init)) =:= ok;
         {error, _} -> false
     end.

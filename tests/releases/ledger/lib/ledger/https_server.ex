@@ -1,5 +1,5 @@
 defmodule Ledger.HttpsServer do
-  @moduledoc "Answers every HTTPS request on loopback with the configured greeting."
+  @moduledoc "Answers every HTTPS request with the configured greeting."
   use Task, restart: :permanent
 
   @timeout_ms 10_000
@@ -8,7 +8,6 @@ defmodule Ledger.HttpsServer do
     {:ok, listener} =
       :ssl.listen(port,
         mode: :binary,
-        ip: {127, 0, 0, 1},
         reuseaddr: true,
         active: false,
         certfile: ~c"cert.pem",
