@@ -46,7 +46,10 @@ pub fn in_fresh_enclave<T>(
     let result = socket.and_then(|socket| attest_and_work(socket.into(), &trust));
     // An enclave that has hung up is probably exiting, and its exit status will say why.
     let was_lost = matches!(result, Err(Error::Lost(_)));
-    instance.kill_after(Duration::from_secs(was_lost.into()));
+    match result {
+        Ok(_) => instance.end_run(),
+        Err(_) => instance.kill_after(Duration::from_secs(was_lost.into())),
+    }
     if was_lost {
         bail!("the enclave {}", instance.wait().how);
     }

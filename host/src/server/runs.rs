@@ -68,7 +68,7 @@ impl Server {
             if let Ok(1..) =
                 rustix::event::poll(&mut watched, Timespec::try_from(left).ok().as_ref())
             {
-                instance.kill_after(Duration::ZERO);
+                instance.end_run();
                 instance.wait();
                 return;
             }

@@ -22,6 +22,8 @@ use crate::sandbox::Sandbox;
 
 /// How long an enclave has to tell its clients of a limit before it is killed.
 const ABORT_GRACE: Duration = Duration::from_millis(250);
+/// How long a VM has to pass on what its workload sent last, and to end by itself.
+const SENDING_GRACE: Duration = Duration::from_secs(20);
 
 pub struct Instance {
     pub pid: u32,
@@ -179,6 +181,19 @@ impl Instance {
             });
         }
         self.kill_after(Duration::ZERO);
+    }
+
+    /// Ends a run whose client has gone. What a workload sent last dies with its VM's kernel, so
+    /// a VM that has peers gets time to end by itself.
+    pub fn end_run(&self) {
+        let limits = &self.limits;
+        let has_peers =
+            limits.listen_rules().next().is_some() || limits.connect_rules().next().is_some();
+        self.kill_after(if self.is_hypervisor && has_peers {
+            SENDING_GRACE
+        } else {
+            Duration::ZERO
+        });
     }
 
     pub fn kill_after(&self, grace: Duration) {

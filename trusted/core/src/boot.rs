@@ -8,6 +8,7 @@ use donjon_protocol::deploy::{
     Check, DataAfterFailure, DeployOutcome, Plan, Previous, Stage, TRIAL_FAILED,
 };
 use donjon_protocol::fault::Fault;
+use donjon_protocol::identity::Platform;
 use donjon_protocol::workload::ContentsHasher;
 use donjon_store::Store;
 use parking_lot::Mutex;
@@ -35,6 +36,10 @@ const LONGEST_HOLD: Duration = Duration::from_secs(10);
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long the release must stay up after it has started.
 const PROBATION: Duration = Duration::from_secs(2);
+
+pub fn boot_limit(platform: Platform) -> Duration {
+    if platform.capabilities().boots_kernel { BOOT_LIMIT_IN_VM } else { BOOT_LIMIT }
+}
 
 /// Why a deploy has failed, and what has become of the data.
 type DeployFailure = (Fault, DataAfterFailure);
@@ -193,8 +198,7 @@ impl Booter {
         }
 
         let ((booting, booted), has_check) = (mpsc::channel::<()>(), plan.check.is_some());
-        let is_vm = identity.platform.capabilities().boots_kernel;
-        let limit = if is_vm { BOOT_LIMIT_IN_VM } else { BOOT_LIMIT };
+        let limit = boot_limit(identity.platform);
         crate::spawn("donjon-trial", move || {
             let outlasts = |time| booted.recv_timeout(time) == Err(mpsc::RecvTimeoutError::Timeout);
             if outlasts(LONGEST_HOLD) && !has_check {

@@ -80,6 +80,7 @@ use donjon_protocol::fault::Fault;
 
 pub use allowance::{Allowance, Reservation};
 pub use assembly::{Core, CoreHandle, CoreSetup};
+pub use boot::boot_limit;
 pub use data::is_program;
 pub use image::{
     CallHandler, ClusterEvent, ClusterNode, CodeLoader, CommandHandler, Deployment, Image,

@@ -83,13 +83,9 @@ impl BootFiles {
         (self.image.as_bytes().len() + self.bundle_disk.len()) as u64
     }
 
-    pub fn into_disk(self) -> BootDisk {
-        BootDisk::new(&self.image, self.bundle_disk)
-    }
-
     /// `file` must be empty. It becomes sparse.
     pub fn write_disk(self, file: &File) -> io::Result<()> {
-        let extents = self.into_disk().into_extents();
+        let extents = BootDisk::new(&self.image, self.bundle_disk).into_extents();
         extents.iter().try_for_each(|(offset, bytes)| file.write_all_at(bytes, *offset))
     }
 }

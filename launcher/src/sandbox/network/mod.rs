@@ -58,10 +58,15 @@ use crate::{Result, Step};
 
 /// The longest wait for a flush. It takes this long only if a peer is slow to read.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+/// A VM may be emulated, and its network with it.
+const FLUSH_TIMEOUT_IN_VM: Duration = Duration::from_secs(10);
 
 /// The relay runs for as long as its process does.
 #[derive(Clone)]
-pub struct Network(Mailbox);
+pub struct Network {
+    relay: Mailbox,
+    flush_timeout: Duration,
+}
 
 impl Network {
     /// Sets what the network lets through. `done` is dropped once the setting is in effect. This
@@ -69,15 +74,15 @@ impl Network {
     /// relay's mailbox.
     pub fn route(&self, traffic: Traffic, done: Vec<OwnedFd>) {
         let (taken, is_taken) = mpsc::channel();
-        self.0.post(Message::Route(traffic, done, taken));
+        self.relay.post(Message::Route(traffic, done, taken));
         let _ = is_taken.recv();
     }
 
     /// Once the workload has ended, waits until what it sent has been passed on to the host.
     pub fn flush(&self) {
         let (done, flushed) = mpsc::channel();
-        self.0.post(Message::Flush(done));
-        let _ = flushed.recv_timeout(FLUSH_TIMEOUT);
+        self.relay.post(Message::Flush(done));
+        let _ = flushed.recv_timeout(self.flush_timeout);
     }
 }
 
@@ -95,6 +100,7 @@ pub(super) fn start(
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 
     let host = host::HostThread::start(policy.guest)?;
+    let flush_timeout = if policy.guest.is_some() { FLUSH_TIMEOUT_IN_VM } else { FLUSH_TIMEOUT };
     let (sender, started) = mpsc::channel();
     crate::spawn("relay", move || {
         match relay::NetworkRelay::new(
@@ -106,7 +112,7 @@ pub(super) fn start(
         ) {
             Err(error) => drop(sender.send(Err(error))),
             Ok(relay) => {
-                let _ = sender.send(Ok(Network(relay.mailbox())));
+                let _ = sender.send(Ok(Network { relay: relay.mailbox(), flush_timeout }));
                 // The sandbox is not left running with no network.
                 let _ = std::panic::catch_unwind(AssertUnwindSafe(|| relay.run()));
                 std::process::exit(126)

@@ -12,7 +12,11 @@ use super::{Enclave, Opening};
 use crate::upload::upload;
 use crate::workload::Workload;
 
-const POLL: Duration = Duration::from_millis(20);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// A pause is this many times as long as the report before it took, so that asking takes little
+/// from a slow enclave's boot.
+const PAUSE_PER_REPORT: u32 = 30;
 
 /// A change that the enclave has sealed.
 #[derive(Clone, Copy)]
@@ -99,12 +103,14 @@ impl Enclave {
         loop {
             let mut session = self.open(Opening::Routine)?;
             let ended = (|| loop {
+                let asked = Instant::now();
                 match session.report()? {
                     Report { stage: Some(stage), .. } => at_stage(stage),
                     report => break Ok::<_, Error>(report),
                 }
                 last_progress = Instant::now();
-                std::thread::sleep(POLL);
+                let pause = asked.elapsed() * PAUSE_PER_REPORT;
+                std::thread::sleep(pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
             })();
             match ended {
                 Ok(report) => return Ok((session, report)),

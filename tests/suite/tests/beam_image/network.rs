@@ -3,7 +3,7 @@
 use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
 
-use donjon_tests::{Machine, Outcome, Process, eventually, free_port};
+use donjon_tests::{Machine, Outcome, Platform, Process, eventually, free_port, platform};
 
 use crate::otp::Otp;
 
@@ -65,13 +65,15 @@ fn ssl_trusts_the_owners_authority_and_no_other(otp: &Otp) {
 fn names_are_looked_up_by_the_launcher(otp: &Otp) {
     let machine = Machine::default();
     machine.file("dial.erl", include_str!("erlang/dial.erl"));
-    let listener = TcpListener::bind("127.0.0.9:0").unwrap();
+    // A VM reaches only one address of the host's loopback.
+    let host = if platform() == Platform::Vm { "127.0.0.1" } else { "127.0.0.9" };
+    let listener = TcpListener::bind((host, 0)).unwrap();
     let port = listener.local_addr().unwrap().port().to_string();
     // With its last dot this is a name to Erlang, yet the host resolves it without asking anyone.
     let dial = |options: &[&str]| {
-        otp.run(&machine, &[options, &["dial.erl", "127.0.0.9.", &port]].concat()).ok()
+        otp.run(&machine, &[options, &["dial.erl", &format!("{host}."), &port]].concat()).ok()
     };
-    assert_eq!(dial(&["--allow-connect", &port]), "connected to 127.0.0.9");
+    assert_eq!(dial(&["--allow-connect", &port]), format!("connected to {host}"));
     assert_eq!(dial(&[]), "nxdomain", "an enclave that may not connect has no resolver");
 
     // A name without a dot, as containers have. This one is the same address as a single number.

@@ -5,7 +5,7 @@ use std::process::Command;
 use donjon_local_files::Home;
 use donjon_session::record::Record;
 use donjon_test_needs::needs;
-use donjon_tests::{Daemon, Machine, Outcome};
+use donjon_tests::{Daemon, Machine, Outcome, Platform, platform};
 
 use crate::rig::{Rig, greeter, ip, visit};
 
@@ -120,6 +120,8 @@ fn a_server_offers_its_own_addresses_only_by_name() {
     rig.on_remote(|| ["[::]:7000", "0.0.0.0:7001"].into_iter().for_each(greeter));
     ip("route add local 198.51.100.0/24 dev lo");
 
+    // The operator's rules hold outside a VM, and QEMU tells its guest no reason.
+    let denied = if platform() == Platform::Vm { "enetunreach" } else { "eacces" };
     for (host, port, answer) in [
         ("192.0.2.1", 7000, "192.0.2.2"),
         ("192.0.2.1", 7001, "192.0.2.2"),
@@ -130,11 +132,11 @@ fn a_server_offers_its_own_addresses_only_by_name() {
         ("127.0.0.9", 7002, "econnrefused"),
         ("0.0.0.0", 7000, "econnrefused"),
         ("::1", 7000, "econnrefused"),
-        ("192.0.2.2", 7000, "eacces"),
-        ("192.0.2.3", 7001, "eacces"),
-        ("::ffff:192.0.2.2", 7000, "eacces"),
-        ("2001:db8::2", 7000, "eacces"),
-        ("198.51.100.7", 7000, "eacces"),
+        ("192.0.2.2", 7000, denied),
+        ("192.0.2.3", 7001, denied),
+        ("::ffff:192.0.2.2", 7000, denied),
+        ("2001:db8::2", 7000, denied),
+        ("198.51.100.7", 7000, denied),
     ] {
         assert_eq!(rig.ask(host, port), answer, "{host} {port}");
     }

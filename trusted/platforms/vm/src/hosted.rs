@@ -90,6 +90,7 @@ pub fn serve(
     };
     last.wait();
     last.await_clients(CLIENT_PATIENCE);
+    crate::network::sending::await_acknowledgements();
     Ok(())
 }
 

@@ -23,8 +23,8 @@ use super::{Environment, evidence, readiness};
 pub const ROLE: &str = "container";
 /// A container that does not serve after this long counts as booted all the same.
 const START_PATIENCE: Duration = Duration::from_secs(30);
-/// How much longer a new image may take to open a port. The core allows two minutes in all.
-const TRIAL_PATIENCE: Duration = Duration::from_secs(70);
+/// The wait for a new image's port ends this long before the core's limit, so that it can say why.
+const TRIAL_MARGIN: Duration = Duration::from_secs(20);
 
 #[derive(Encode, Decode)]
 pub enum MonitorRequest {
@@ -106,7 +106,7 @@ impl CommandHandler for ContainerMonitor {
             MonitorRequest::Prove(check) => {
                 match self.health.get() {
                     Some(health) => health.await_verdict(Duration::MAX)?,
-                    None if check.is_none() => readiness::await_listener(TRIAL_PATIENCE)?,
+                    None if check.is_none() => readiness::await_listener(trial_patience())?,
                     None => {}
                 }
                 check.map_or(Ok(()), |check| readiness::await_answer(&check))?;
@@ -114,6 +114,11 @@ impl CommandHandler for ContainerMonitor {
         }
         Ok(Vec::new())
     }
+}
+
+/// How much longer than `START_PATIENCE` a new image may take to open a port.
+fn trial_patience() -> Duration {
+    donjon_core::boot_limit(donjon_workload::identity().platform) - START_PATIENCE - TRIAL_MARGIN
 }
 
 fn start(Launch { words, environment, stop_signal, health_check }: Launch) -> Result<(), Fault> {

@@ -10,6 +10,9 @@ use donjon_protocol::fault::Fault;
 use donjon_protocol::network::Transport;
 
 const POLL: Duration = Duration::from_millis(20);
+/// A pause is this many times as long as the look before it took.
+const PAUSE_PER_LOOK: u32 = 10;
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 const CHECK_PATIENCE: Duration = Duration::from_secs(30);
 /// The state of a listening socket, as `/proc/net/tcp` writes it.
 const LISTENING: &str = "0A";
@@ -20,6 +23,7 @@ pub fn await_listener(patience: Duration) -> Result<(), Fault> {
     let published = Vec::from_iter(published.filter(|it| it.transport() == Transport::Tcp));
     let is_published = |port| published.iter().any(|it| it.contains(Transport::Tcp, port));
     let began = Instant::now();
+    let mut looked = began;
     while !published.is_empty() && !listening_ports().any(is_published) {
         if began.elapsed() > patience {
             return Err(Fault::failed(
@@ -27,7 +31,9 @@ pub fn await_listener(patience: Duration) -> Result<(), Fault> {
                  `donjon upgrade`, or give the image a HEALTHCHECK",
             ));
         }
-        sleep(POLL);
+        // Each look walks the kernel's whole table of connections, which grows with its memory.
+        sleep((looked.elapsed() * PAUSE_PER_LOOK).clamp(POLL, LONGEST_PAUSE));
+        looked = Instant::now();
     }
     Ok(())
 }

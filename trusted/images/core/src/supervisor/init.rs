@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use donjon_core::{Core, PartBatches};
 use donjon_protocol::encoding::read_frame;
 use donjon_protocol::fault::Fault;
-use donjon_protocol::identity::Kind;
 use donjon_protocol::session::MAX_MESSAGE;
 use donjon_protocol::value::Value;
 use donjon_workload::messages::ValueResult;
@@ -35,10 +34,9 @@ impl InitClient {
         };
         let streams = [rustix::stdio::stdin(), rustix::stdio::stdout(), rustix::stdio::stderr()];
         for (number, stream) in (0..).zip(streams) {
-            if core.identity.kind == Kind::Container {
-                // Images log to `/dev/stdout`, which opens the pipe again as another user.
-                rustix::fs::fchmod(stream, 0o666.into()).map_err(Fault::host)?;
-            }
+            // A program that logs to `/dev/stdout` opens the pipe again. In a VM or a container
+            // it does so as another user.
+            rustix::fs::fchmod(stream, 0o666.into()).map_err(Fault::host)?;
             init.ask_with(&InitRequest::Stream(number), stream)?;
         }
         init.ask_with(&InitRequest::Signals, theirs.as_fd())?;

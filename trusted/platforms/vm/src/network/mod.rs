@@ -1,6 +1,7 @@
 //! Gives the VM an address. All of this comes from the host, and is trusted for nothing.
 
 pub mod dhcp;
+pub(crate) mod sending;
 
 use std::fs;
 use std::io;
