@@ -46,6 +46,7 @@ fn postgres_loses_no_commit_of_pgbench_across_kills() {
         eventually("it is healthy again", || {
             let entry = owner.ps_entry("pg");
             (entry["state"] == "running"
+                && owner.line("status pg --json").stdout.contains(r#""healthy""#)
                 && (platform() == Platform::Vm || is_new(&entry["workload_pid"], victim))
                 && is_new(&entry["pid"], victim))
             .then_some(())

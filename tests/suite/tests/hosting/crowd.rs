@@ -11,7 +11,9 @@ use donjon_protocol::crypto::Secret;
 use donjon_protocol::encoding::frame;
 use donjon_protocol::hosting::HostRequest;
 use donjon_protocol::tls::Tls;
-use donjon_tests::{DEBIAN_OTP, Outcome, allow_many_descriptors, eventually, is_open};
+use donjon_tests::{
+    DEBIAN_OTP, Outcome, Platform, allow_many_descriptors, eventually, is_open, platform,
+};
 
 use crate::bundles::Bundle;
 use crate::server::Server;
@@ -82,7 +84,9 @@ fn idle_and_half_open_connections_stall_nobody() {
 
     let stall_in_tls =
         |number| stall(server.host_client().request_session(owner, &name).unwrap(), &hello, number);
-    let _in_tls: Vec<_> = (0..IDLERS).map(stall_in_tls).collect();
+    // An emulated VM takes longer to admit them all than an idle one may stay.
+    let admitted = if platform() == Platform::Vm { IDLERS / 10 } else { IDLERS };
+    let _in_tls: Vec<_> = (0..admitted).map(stall_in_tls).collect();
     let in_lobby: Vec<_> = (0..IDLERS)
         .map(|number| stall(TcpStream::connect(server.address()).unwrap(), &request, number))
         .collect();

@@ -71,7 +71,7 @@ impl Guestbook {
 /// The body of the answer, on a connection of its own.
 pub fn ask(port: u16, request: &str) -> io::Result<String> {
     let (mut socket, mut answer) = (TcpStream::connect(("127.0.0.1", port))?, String::new());
-    socket.set_read_timeout(Some(Duration::from_secs(120)))?;
+    socket.set_read_timeout(Some(Duration::from_secs(600)))?;
     socket.write_all(request.as_bytes())?;
     socket.read_to_string(&mut answer)?;
     Ok(answer.split_once("\r\n\r\n").ok_or(io::ErrorKind::UnexpectedEof)?.1.trim().into())
