@@ -100,7 +100,8 @@ fn replayed_and_relayed_evidence_is_refused_before_any_request() {
         }
     }));
 
-    if platform() == Platform::Hardware {
+    // Only a processor or a TPM makes their evidence.
+    if matches!(platform(), Platform::Hardware | Platform::Vm) {
         return;
     }
     // With evidence for its own connection it is heard, but only if its key is the trusted one.

@@ -75,7 +75,9 @@ fn a_marker_reaches_no_host_file_no_proc_entry_and_not_the_wire() {
 
 fn check_processes(launcher: u32, enclave: u32, workload: u32, marker: &str) {
     let nothing: [&str; 0] = [];
-    assert_eq!(search::in_process(enclave, HOST, marker), nothing);
+    // An emulator has its guest's memory in the clear, and is open to the user who runs it.
+    let open_to_host = if platform() == Platform::Vm { &["mem"][..] } else { &[] };
+    assert_eq!(search::in_process(enclave, HOST, marker), open_to_host);
     assert_eq!(search::in_process(launcher, HOST, marker), nothing);
     assert_eq!(search::in_process(launcher, ROOT, marker), nothing);
 
