@@ -143,6 +143,13 @@ pub(super) fn installed_tdx_firmware() -> Result<PathBuf> {
     TDX_OVMF.map(PathBuf::from).into_iter().find(|it| it.exists()).ok_or(Error::Unusable(missing))
 }
 
+/// A vCPU spins on a lock for as long as the host keeps its holder waiting. So each gets a thread
+/// only if the host has processors to spare.
+fn emulator_threads(cpus: NonZeroU16) -> &'static str {
+    let processors = std::thread::available_parallelism().map_or(1, |it| it.get());
+    if processors > cpus.get().into() { "multi" } else { "single" }
+}
+
 /// The paths are those in the sandbox. Nothing here is text from the bundle.
 pub fn arguments(shape: &VmShape, boot: BootChoice, uses_kvm: bool) -> Vec<String> {
     // A confidential guest shares only the memory that it maps for a device.
@@ -154,7 +161,10 @@ pub fn arguments(shape: &VmShape, boot: BootChoice, uses_kvm: bool) -> Vec<Strin
         EvidenceKind::Simulated if uses_kvm => format!("-machine q35 -accel kvm -cpu host {TPM}"),
         // The emulator is slow at copying byte by byte, and at walking five levels of page tables.
         EvidenceKind::Simulated => {
-            format!("-machine q35 -accel tcg,tb-size=256 -cpu max,-erms,-la57 {TPM}")
+            let threads = emulator_threads(shape.cpus);
+            format!(
+                "-machine q35 -accel tcg,tb-size=256,thread={threads} -cpu max,-erms,-la57 {TPM}"
+            )
         }
         EvidenceKind::Hardware(Tee::Snp) => format!(
             "{CONFIDENTIAL} -cpu {SNP_CPU} -object sev-snp-guest,id=tee,cbitpos=51,\
