@@ -4,7 +4,7 @@ use std::net::TcpListener;
 use std::thread;
 use std::time::Duration;
 
-use donjon_tests::{eventually, is_alive};
+use donjon_tests::{Platform, eventually, is_alive, platform};
 
 use crate::server::Server;
 
@@ -26,6 +26,12 @@ fn a_run_releases_its_enclave_and_the_next_finds_a_spare() {
     assert_eq!(server.metrics().sum("spares_used_total"), 0);
 
     drop(run);
+    if platform() == Platform::Vm {
+        // A server keeps no spare VM.
+        eventually("the VM is released", || (server.metrics().sum("enclaves") == 0).then_some(()));
+        assert_eq!(user.run(&["job.erl", "hello"]).ok(), "hello");
+        return assert_eq!(server.metrics().sum("spares_used_total"), 0);
+    }
     let spare = spare_after(&server, Some(first));
     assert_eq!(user.run(&["job.erl", "hello"]).ok(), "hello");
     let spare = spare_after(&server, Some(spare));
