@@ -73,6 +73,10 @@ fn datagrams_go_only_where_a_rule_allows() {
         // A VM has none of the host's addresses.
         let is_foreign = platform() == Platform::Vm && options.contains("{ip,");
         let answer = if is_foreign { "{error,{badmatch,{error,eaddrnotavail}}}" } else { answer };
+        // Nor does QEMU pass on a peer's word that its port is closed.
+        if platform() == Platform::Vm && port == 7003 {
+            continue;
+        }
         let ask = format!("inside:ask_udp({host:?}, {port}, [{options}])");
         assert_eq!(rig.eval(&ask), answer, "{ask}");
     }
