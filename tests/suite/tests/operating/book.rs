@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::ops::Deref;
 use std::time::Duration;
 
-use donjon_tests::{Machine, Outcome, eventually, free_port, release};
+use donjon_tests::{Machine, Outcome, Platform, eventually, free_port, platform, release};
 use serde_json::Value;
 
 pub struct Guestbook {
@@ -71,7 +71,9 @@ impl Guestbook {
 /// The body of the answer, on a connection of its own.
 pub fn ask(port: u16, request: &str) -> io::Result<String> {
     let (mut socket, mut answer) = (TcpStream::connect(("127.0.0.1", port))?, String::new());
-    socket.set_read_timeout(Some(Duration::from_secs(600)))?;
+    // A deploy holds visitors, and takes minutes in an emulated VM.
+    let seconds = if platform() == Platform::Vm { 600 } else { 120 };
+    socket.set_read_timeout(Some(Duration::from_secs(seconds)))?;
     socket.write_all(request.as_bytes())?;
     socket.read_to_string(&mut answer)?;
     Ok(answer.split_once("\r\n\r\n").ok_or(io::ErrorKind::UnexpectedEof)?.1.trim().into())

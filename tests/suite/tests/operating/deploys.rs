@@ -5,7 +5,7 @@ use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use donjon_test_needs::needs;
-use donjon_tests::{Machine, Process, eventually, kill, platform, release, rounds};
+use donjon_tests::{Machine, Platform, Process, eventually, kill, platform, release};
 use serde_json::json;
 
 use crate::book::{Guestbook, after_boot, ask};
@@ -385,14 +385,17 @@ fn under_load_twenty_deploys_turn_no_visitor_away() {
     };
     std::thread::scope(|scope| {
         let visitors = [0; 4].map(|_| scope.spawn(visit));
-        let outcomes = Vec::from_iter((0..rounds(20, 5)).map(|round| match round {
-            1 => book.line("restart book").status,
-            3 => book.line("rollback book").status,
-            4 => book.deploy(&["--env", "PORT=oops"]).status - 1,
+        // A VM has time for only a few plain deploys.
+        let chosen = |round: &usize| platform() != Platform::Vm || [0, 2, 4, 9, 14].contains(round);
+        let rounds = Vec::from_iter((0..20).filter(chosen));
+        let outcomes = Vec::from_iter(rounds.iter().map(|&round| match round {
+            4 => book.line("restart book").status,
+            9 => book.line("rollback book").status,
+            14 => book.deploy(&["--env", "PORT=oops"]).status - 1,
             _ => book.deploy(&[[&book.first, &book.second][round % 2]]).status,
         }));
         is_over.store(true, Relaxed);
-        assert!(outcomes.iter().all(|status| *status == 0), "{outcomes:?}");
+        assert_eq!(outcomes, vec![0; rounds.len()]);
         for (pages, failures) in visitors.map(|it| it.join().unwrap()) {
             assert!(pages >= 20 && failures.is_empty(), "{pages} pages, {failures:?}");
         }
