@@ -4,7 +4,7 @@ use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
 use donjon_test_needs::needs;
-use donjon_tests::{Outcome, eventually};
+use donjon_tests::{Outcome, Platform, eventually, platform};
 
 use crate::rig::{Rig, greeter, ip, visit};
 
@@ -188,6 +188,10 @@ fn a_refusal_is_logged_once_and_its_repeats_are_counted() {
     let line = "connect to 192.0.2.1:5432 refused; add --allow-connect 5432";
     let log = rig.await_log(&format!("{line} (49 more times)"));
     assert_eq!(log.matches(line).count(), 2, "{log}");
-    assert!(log.contains("connect to 127.0.0.1:7001 refused; add --allow-connect 7001"), "{log}");
-    assert_eq!(log.matches("--allow-").count(), 3, "nothing listens on 7000: {log}");
+    // A VM cannot see which ports its host has in use.
+    let is_seen = platform() != Platform::Vm;
+    let in_use = "connect to 127.0.0.1:7001 refused; add --allow-connect 7001";
+    assert_eq!(log.contains(in_use), is_seen, "{log}");
+    let lines = 2 + usize::from(is_seen);
+    assert_eq!(log.matches("--allow-").count(), lines, "nothing listens on 7000: {log}");
 }

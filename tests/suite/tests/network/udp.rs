@@ -83,7 +83,10 @@ fn datagrams_go_only_where_a_rule_allows() {
     rig.await_log("datagram to 192.0.2.129:7001 refused; add --allow-connect 192.0.2.129:7001/udp");
     rig.await_log("datagram to 192.0.2.1:7002 refused; add --allow-connect 7002/udp");
     rig.await_log("datagram to [2001:db8::1]:7002 refused; add --allow-connect 7002/udp");
-    rig.await_log("datagram to 127.0.0.1:7002 refused; add --allow-connect 7002/udp");
+    // A VM cannot see which ports its host has in use.
+    if platform() != Platform::Vm {
+        rig.await_log("datagram to 127.0.0.1:7002 refused; add --allow-connect 7002/udp");
+    }
 }
 
 #[needs(linux, root)]
