@@ -16,7 +16,10 @@ pub(crate) fn check(claims: &Claims, expected: &Expectation, is_code_judged: boo
         let firmware = check_firmware(&claims.measurement, expected, is_code_judged);
         [firmware, check_machine(tdx, expected, is_code_judged), check_rtmr3(tdx, expected)]
     });
-    of_tdx.chain(claims.snp.iter().map(check_guest_policy)).filter_map(Result::err).collect()
+    let of_snp = (claims.snp.iter()).flat_map(|snp| {
+        [check_guest_policy(snp), check_has_minimum(snp, expected, is_code_judged)]
+    });
+    of_tdx.chain(of_snp).filter_map(Result::err).collect()
 }
 
 /// The values that both the owner and the policy accept. `None` if neither has named any.
@@ -87,4 +90,20 @@ fn check_guest_policy(snp: &SnpClaims) -> Result<(), Reason> {
         .expected(format_args!("{SNP_GUEST_POLICY:#x}"))
         .found(format_args!("{:#x}", snp.guest_policy))
         .fix("have the host launch it with `donjon launch` or `donjon serve`"))
+}
+
+/// AMD rates no firmware, and goes on signing for versions that are known to be broken.
+fn check_has_minimum(
+    snp: &SnpClaims,
+    expected: &Expectation,
+    is_required: bool,
+) -> Result<(), Reason> {
+    if !is_required || expected.policy.has_snp_minimum() {
+        return Ok(());
+    }
+    let summary = "no patch level is expected, so the firmware could have known flaws";
+    Err(Reason::new(FailedCheck::Tcb, summary).found(snp.tcb).fix(
+        "put the levels that AMD's security bulletins demand for this processor in the policy's \
+         `snp_min_tcb`",
+    ))
 }

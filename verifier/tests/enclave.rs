@@ -33,7 +33,10 @@ fn attest(tee: Tee, platform: Platform, own: Option<Measurement>) -> Result<Atte
     let (quote, collateral, policy) = match tee {
         Tee::Sgx => (intel.quote(MRENCLAVE, data), intel.collateral(), intel.policy_line()),
         Tee::Tdx => (intel.td_quote([1; 48], data), intel.td_collateral(), intel.policy_line()),
-        Tee::Snp => (amd.report([1; 48], data), amd.collateral(), amd.policy_line()),
+        Tee::Snp => {
+            let policy = amd.policy_line() + "\nsnp_min_tcb = { snp = 1 }";
+            (amd.report([1; 48], data), amd.collateral(), policy)
+        }
     };
     let evidence = Evidence::Quote(quote.into());
     let attestation = Attestation { evidence, identity, key, lowest_cpusvn: None };

@@ -13,6 +13,7 @@ const KEY: PublicKey = PublicKey([8; 32]);
 const MRTD: [u8; 48] = [9; 48];
 const RTMR: [[u8; 48]; 4] = [[10; 48], [11; 48], [12; 48], [0; 48]];
 const ON_TDX: Measurement = Measurement::Tdx { rtmr1: RTMR[1], rtmr2: RTMR[2] };
+const SNP_MINIMUM: &str = "snp_min_tcb = { snp = 1 }";
 const ON_SNP: Measurement = Measurement::Snp { launch_digest: [13; 48] };
 
 type Outcome = Result<Attested, Refusal>;
@@ -102,7 +103,7 @@ fn firmware_is_accepted_only_as_the_owner_names_it() {
 #[test]
 fn a_debug_guest_and_any_other_guest_policy_are_refused() {
     let (amd, intel) = (Amd::new(), Intel::new().rtmr(RTMR).debug());
-    assert!(snp(&amd, "", ON_SNP).unwrap().has_sealing_key);
+    assert!(snp(&amd, SNP_MINIMUM, ON_SNP).unwrap().has_sealing_key);
     refused(tdx(&intel, &line("rtmr0", RTMR[0]), expecting(ON_TDX, Some(MRTD))), "debug");
     refused(snp(&amd.clone().debug(), "", ON_SNP), "debug");
     refused(snp(&amd.clone().guest_policy(0x3_0000 | 1 << 21), "", ON_SNP), "another guest policy");
@@ -121,9 +122,16 @@ fn evidence_of_sgx_or_of_the_other_vendor_is_refused() {
 }
 
 #[test]
+fn sev_snp_is_refused_until_the_policy_names_the_lowest_patch_levels() {
+    let refusal = refused(snp(&Amd::new(), "", ON_SNP), "no patch level is expected");
+    assert!(refusal.contains("microcode = ") && refusal.contains("`snp_min_tcb`"), "{refusal}");
+}
+
+#[test]
 fn a_guest_that_was_launched_under_older_firmware_is_judged_by_that() {
     let amd = Amd::new();
-    let tcb = snp(&amd, "", ON_SNP).unwrap().proof.claims().unwrap().snp.as_ref().unwrap().tcb;
+    let tcb =
+        snp(&amd, SNP_MINIMUM, ON_SNP).unwrap().proof.claims().unwrap().snp.as_ref().unwrap().tcb;
     let policy = format!("snp_min_tcb = {tcb}");
     snp(&amd, &policy, ON_SNP).unwrap();
     refused(snp(&amd.updated_since_launch(), &policy, ON_SNP), "snp_min_tcb");

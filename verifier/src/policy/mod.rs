@@ -110,6 +110,10 @@ impl Policy {
         &self.registers[index]
     }
 
+    pub(crate) fn has_snp_minimum(&self) -> bool {
+        !self.snp_min_tcb.is_empty()
+    }
+
     /// The keys of the hosts whose simulated evidence is accepted.
     pub fn simulated_hosts(&self) -> &[PublicKey] {
         &self.simulated_hosts
