@@ -33,13 +33,18 @@ until port=$(ls /dev/vport*); do sleep 0.1; done
 reboot -f
 "#;
 
-/// Two tables with programs of the host's: an SSDT with no code, and an ERST, by which the kernel
+/// ACPI bytecode that writes `!` to the port 0xe9 as its table is loaded.
+const HOST_BYTECODE: &[u8] =
+    b"\x5b\x80HOST\x01\x0a\xe9\x01\x5b\x81\x0bHOST\x01BYTE\x08\x70\x0a!BYTE";
+
+/// Two tables with programs of the host's: an SSDT with that code, and an ERST, by which the kernel
 /// would hand over the log of a panic.
-const HOST_TABLES: &str = "-acpitable sig=SSDT,oem_id=HOST,data=/dev/null \
+const HOST_TABLES: &str = "-acpitable sig=SSDT,oem_id=HOST,data=bytecode -debugcon file:port \
     -object memory-backend-ram,id=errors,size=64K -device acpi-erst,memdev=errors";
 
 /// What the guest says, by name. QEMU runs in `folder`.
 fn boot(folder: &Path, arguments: &[&str]) -> BTreeMap<String, String> {
+    fs::write(folder.join("bytecode"), HOST_BYTECODE).unwrap();
     // It listens before either program starts, so QEMU need not wait for the TPM.
     let socket = OwnedFd::from(UnixListener::bind(folder.join("tpm.sock")).unwrap());
     let mut tpm = Command::new("swtpm");
@@ -83,6 +88,7 @@ fn a_direct_boot_gives_the_predicted_pcrs_and_runs_none_of_the_hosts_bytecode() 
     assert_eq!(report["command-line"], COMMAND_LINE);
     assert_eq!((&*report["processors"], &*report["acpi-devices"]), ("2", "0"));
     assert_eq!((&*report["host-table"], &*report["error-store"]), ("1", "0"));
+    assert_eq!(fs::read(folder.path().join("port")).unwrap(), b"");
     assert_eq!(report["end-mark"], Initrd::END_MARK.1);
     assert!(report["clock"].starts_with("tsc"), "{report:?}");
     assert!(report["lockdown"].contains("[confidentiality]"), "{report:?}");
@@ -95,6 +101,7 @@ fn a_host_that_replaces_the_command_line_to_run_its_bytecode_shows_in_the_pcrs()
     fs::write(folder.path().join("image"), image.as_bytes()).unwrap();
     let report = boot(folder.path(), &["-kernel", "image", "-append", "quiet"]);
     assert_ne!(report["acpi-devices"], "0");
+    assert_eq!(fs::read(folder.path().join("port")).unwrap(), b"!");
     assert_eq!(report["error-store"], "1");
     assert_eq!(unexpected(&report, image.direct_boot()), [9, 12]);
 }
