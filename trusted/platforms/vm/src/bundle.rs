@@ -15,7 +15,7 @@ use crate::disk::DISK_PATIENCE;
 use crate::failure::{
     BAD_BUNDLE, BAD_IMAGE, Because, BootFailure, FAILED_BUNDLE, LARGE_BUNDLE, NO_BUNDLE,
 };
-use crate::{await_device, names_in};
+use crate::{names_in, poll_for};
 
 const FOLDER: &str = "/bundle";
 const PIECE: usize = 1 << 20;
@@ -38,7 +38,7 @@ pub(crate) fn load() -> Result<VerifiedBundle, BootFailure> {
         (disk.read_exact(&mut mark).is_ok() && mark == index.digest.0).then_some(disk)
     };
     let find = || names_in("/sys/class/block").iter().find_map(open_if_marked);
-    unpack(&index, await_device(DISK_PATIENCE, find).ok_or(NO_BUNDLE)?, FOLDER.as_ref())?;
+    unpack(&index, poll_for(DISK_PATIENCE, find).ok_or(NO_BUNDLE)?, FOLDER.as_ref())?;
     Ok(VerifiedBundle(()))
 }
 

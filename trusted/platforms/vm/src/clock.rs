@@ -4,11 +4,10 @@
 //! the VM just then, the result can be many times too low. The kernel logs that another timer
 //! disagrees, and uses the result all the same.
 
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
-use std::os::unix::fs::OpenOptionsExt;
+use std::{fs, io};
 
 use crate::failure::{BAD_CLOCK, Because, BootFailure};
+use crate::system::kernel_log;
 use crate::{attribute, is_tdx_guest};
 
 const DISAGREEMENT: &str = ";tsc: PIT calibration deviates from ";
@@ -18,7 +17,7 @@ const SPARE_SOURCE: &str = "hpet";
 
 pub fn correct() -> Result<(), BootFailure> {
     // TDX fixes the counter's rate, and nothing may make it count by a timer of the host's.
-    if is_tdx_guest() || !is_miscalibrated().because(BAD_CLOCK)? {
+    if is_tdx_guest() || !kernel_log().because(BAD_CLOCK)?.contains(DISAGREEMENT) {
         return Ok(());
     }
     fs::write(SOURCE, SPARE_SOURCE).because(BAD_CLOCK)?;
@@ -28,12 +27,6 @@ pub fn correct() -> Result<(), BootFailure> {
     // The date has run ahead during the boot.
     let date = attribute("/sys/class/rtc/rtc0/since_epoch").parse().map_err(|_| BAD_CLOCK)?;
     set_date(date).because(BAD_CLOCK)
-}
-
-fn is_miscalibrated() -> io::Result<bool> {
-    let log = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")?;
-    // The log ends with EAGAIN.
-    Ok(BufReader::new(log).lines().map_while(Result::ok).any(|it| it.contains(DISAGREEMENT)))
 }
 
 #[allow(unsafe_code)]

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::panic::PanicHookInfo;
 use std::{fmt, io};
 
 use donjon_protocol::control::GUEST_MARK;
@@ -45,12 +46,21 @@ pub struct BootFailure {
 }
 
 impl BootFailure {
-    /// Writes it to the serial port, which is used for nothing else and never read.
-    pub(crate) fn announce(&self) {
-        if let Ok(mut port) = File::options().write(true).open("/dev/ttyS0") {
-            let _ = writeln!(port, "\n{GUEST_MARK}{self}");
-            let _ = rustix::termios::tcdrain(&port);
-        }
+    pub(crate) fn announce(self) {
+        write_line(format_args!("{self}"));
+    }
+}
+
+/// The panic's own message could hold a secret.
+pub(crate) fn announce_panic(_: &PanicHookInfo) {
+    write_line(format_args!("init has crashed, which is a bug in Donjon"));
+}
+
+/// The serial port is used for nothing else, and never read.
+fn write_line(line: fmt::Arguments) {
+    if let Ok(mut port) = File::options().write(true).open("/dev/ttyS0") {
+        let _ = writeln!(port, "\n{GUEST_MARK}{line}");
+        let _ = rustix::termios::tcdrain(&port);
     }
 }
 

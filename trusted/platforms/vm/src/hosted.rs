@@ -22,7 +22,7 @@ use crate::enclave::GuestLaunch;
 use crate::failure::{BAD_KERNEL, Because, BootFailure, NO_CORE, NO_LAUNCHER};
 use crate::network::dhcp::Lease;
 use crate::publishing::PublishedPorts;
-use crate::{attribute, await_device, names_in};
+use crate::{attribute, names_in, poll_for};
 
 /// Where QEMU's user network has the host, beside the router's address of IPv4.
 const HOST_BY_IPV6: Ipv6Addr = Ipv6Addr::new(0xfec0, 0, 0, 0, 0, 0, 0, 2);
@@ -34,7 +34,7 @@ pub fn notice_port() -> Option<OwnedFd> {
     const CONSOLE_DEVICE: &str = "0x0003";
     let kind = |name: &String| attribute(format!("/sys/bus/virtio/devices/{name}/device"));
     names_in("/sys/bus/virtio/devices").iter().find(|name| kind(name) == CONSOLE_DEVICE)?;
-    await_device(PORT_PATIENCE, || {
+    poll_for(PORT_PATIENCE, || {
         let name = |port: &String| attribute(format!("/sys/class/virtio-ports/{port}/name"));
         let ports = names_in("/sys/class/virtio-ports");
         let port = ports.iter().find(|port| name(port) == NOTICE_PORT)?;
@@ -106,7 +106,9 @@ fn follow(mut notices: Notices, enclave: &HostedEnclave, services: &ViaLauncher)
                 // The core gives up on a peer by itself.
                 let _ = enclave.instance().hand_dialled(ticket, &socket.into());
             }
-            Ok(LauncherEvent::Refused(line)) => enclave.instance().report_refusal(line),
+            Ok(LauncherEvent::Refused(line)) => {
+                enclave.instance().report_refusal(format!("the host says: {line}"));
+            }
             Ok(LauncherEvent::Contact) => {}
             Ok(LauncherEvent::Abort(fault) | LauncherEvent::Exceeded(fault)) => break Some(fault),
             Ok(LauncherEvent::Stop) | Err(_) => break None,

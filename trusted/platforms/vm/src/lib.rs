@@ -31,6 +31,8 @@ use self::attester::GuestAttester;
 use self::failure::{Because, BootFailure};
 
 pub fn run() -> ! {
+    // The kernel reboots in silence when init ends.
+    std::panic::set_hook(Box::new(failure::announce_panic));
     let mounted = system::mount_kernel_folders();
     let notices = mounted.as_ref().ok().and_then(|()| hosted::notice_port());
     let has_launcher = notices.is_some();
@@ -42,7 +44,7 @@ pub fn run() -> ! {
             None => standalone::serve(identity, attester),
         }
     });
-    served.unwrap_or_else(|failure| failure.announce());
+    served.unwrap_or_else(BootFailure::announce);
     // A cloud would boot the VM again and again, and the words would scroll away.
     while !has_launcher || rustix::system::reboot(RebootCommand::Restart).is_err() {
         std::thread::sleep(Duration::MAX);
@@ -67,8 +69,8 @@ fn is_tdx_guest() -> bool {
     attribute("/proc/cpuinfo").split_whitespace().any(|it| it == "tdx_guest")
 }
 
-/// Looks again and again, for something that a driver makes in the background.
-fn await_device<T>(patience: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
+/// Looks again and again, for something that the kernel does in the background.
+fn poll_for<T>(patience: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T> {
     let deadline = std::time::Instant::now() + patience;
     loop {
         match look() {

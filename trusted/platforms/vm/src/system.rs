@@ -1,8 +1,8 @@
 //! Makes a bare kernel into a machine on which an enclave can be launched.
 
 use std::fs::{self, File, Permissions};
-use std::io;
-use std::os::unix::fs::{PermissionsExt, chown, chroot};
+use std::io::{self, Read};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, chown, chroot};
 
 use rustix::io::Errno;
 use rustix::mount::{self, MountFlags};
@@ -79,4 +79,14 @@ pub fn load_modules() -> Result<(), BootFailure> {
         }
     }
     fs::write("/proc/sys/kernel/modules_disabled", "1").because(BAD_KERNEL)
+}
+
+pub(crate) fn kernel_log() -> io::Result<String> {
+    let mut log = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/kmsg")?;
+    let (mut text, mut record) = (String::new(), [0; 8192]);
+    // The log ends with EAGAIN.
+    while let Ok(length @ 1..) = log.read(&mut record) {
+        text += &String::from_utf8_lossy(&record[..length]);
+    }
+    Ok(text)
 }

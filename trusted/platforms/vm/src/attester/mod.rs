@@ -43,7 +43,7 @@ impl GuestAttester {
     /// found either, a driver that the host has made fail does not turn the VM into a simulation.
     pub(crate) fn detect() -> Result<Self, BootFailure> {
         let reports = |provider| {
-            if !hypervisor::shows_kvm(&hypervisor::kernel_log().because(BAD_KERNEL)?) {
+            if !hypervisor::shows_kvm(&crate::system::kernel_log().because(BAD_KERNEL)?) {
                 return Err(NOT_KVM.into());
             }
             mount_kernel_folder("configfs", CONFIGFS).because(NO_REPORTS)?;

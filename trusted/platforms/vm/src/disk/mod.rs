@@ -19,7 +19,7 @@ use rustix::io::Errno;
 use self::space::ChunkMap;
 use self::table::{CHUNK, DiskContents, DiskFile, DiskTable, FIRST_CHUNK};
 use crate::failure::{self, Because, BootFailure, DAMAGED_DISK, FAILED_DISK};
-use crate::{await_device, names_in};
+use crate::{names_in, poll_for};
 
 /// Kept free, so that the store's root can be replaced on a full disk.
 const RESERVE: u64 = 2 * MAX_TRANSFER as u64;
@@ -48,7 +48,7 @@ impl StateDisk {
                 .filter(|disks| !disks.is_empty())
         };
         // A blank disk is taken only once it is plain that no other has the state.
-        let mut found = match await_device(DISK_PATIENCE, || with(DiskContents::State)) {
+        let mut found = match poll_for(DISK_PATIENCE, || with(DiskContents::State)) {
             Some(found) => found,
             None if with(DiskContents::Unreadable).is_some() => return Err(FAILED_DISK.into()),
             None => with(DiskContents::Blank).ok_or(failure::NO_DISK)?,

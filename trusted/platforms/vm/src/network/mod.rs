@@ -18,7 +18,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
 
 use self::dhcp::{DhcpClient, Lease, ServerMessage};
 use crate::failure::{BAD_KERNEL, BAD_LEASE, Because, BootFailure, NO_INTERFACE, NO_LEASE};
-use crate::{attribute, await_device, names_in};
+use crate::{attribute, names_in, poll_for};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 const RESEND_AFTER: Duration = Duration::from_secs(1);
@@ -31,7 +31,7 @@ struct NetworkCard {
 
 /// Returns with the first lease, and goes on renewing it.
 pub(crate) fn configure() -> Result<Lease, BootFailure> {
-    let card = await_device(PATIENCE / 4, NetworkCard::first).ok_or(NO_INTERFACE)?;
+    let card = poll_for(PATIENCE / 4, NetworkCard::first).ok_or(NO_INTERFACE)?;
     let netlink = Netlink::open().because(BAD_KERNEL)?;
     netlink.bring_up(LOOPBACK).and(netlink.bring_up(card.index)).because(BAD_KERNEL)?;
     // Until there is a lease, this gives broadcasts a way out.
