@@ -16,6 +16,7 @@ const SIZE_LOCK_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct SupervisedBundle {
     pub label: Label,
+    pub memory_charged: u64,
     supervisor: Arc<EnclaveSupervisor>,
 }
 
@@ -27,6 +28,7 @@ impl SupervisedBundle {
         sealed: SealedFolder,
     ) -> Result<Arc<Self>> {
         tree.sync()?;
+        let memory_charged = crate::platforms::memory_charged(&label.identity, Some(&tree));
         let name = label.identity.name.clone();
         let name = name.ok_or(Error::Unusable("the bundle has no name".into()))?;
         let (launcher, sealed, wanted) =
@@ -36,7 +38,7 @@ impl SupervisedBundle {
         let size = move || Some(watched.upgrade()?.try_lock_for(SIZE_LOCK_TIMEOUT)?.size());
         let boot = move || launcher.start(launcher.set_up(&wanted, &tree)?, Some(sealed.clone()));
         let supervisor = EnclaveSupervisor::start(name, boot, move || size().unwrap_or(0))?;
-        Ok(Arc::new(Self { label, supervisor }))
+        Ok(Arc::new(Self { label, memory_charged, supervisor }))
     }
 }
 

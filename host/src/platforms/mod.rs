@@ -30,8 +30,9 @@ pub trait HostPlatform {
     /// Works out a launch. The bundle may be a stranger's, so nothing in it is trusted.
     fn set_up(&self, launcher: &Launcher, bundle: MeasuredBundle) -> Result<Setup>;
 
-    /// What an enclave counts for in a server's quota of memory.
-    fn memory_charged(&self, limits: &Limits) -> u64;
+    /// What an enclave counts for in a server's quota of memory. Without its bundle's files, this
+    /// is the least that it can come to.
+    fn memory_charged(&self, limits: &Limits, tree: Option<&Tree>) -> u64;
 
     /// What this machine has for the platform, and what it lacks. `executable` is as in [`Launcher`].
     fn examine(&self, executable: &Path) -> Vec<Finding>;
@@ -64,4 +65,8 @@ fn scratch_folder(launcher: &Launcher, space: u64) -> Result<TempDir> {
         folder = "/dev/shm".into();
     }
     Ok(tempfile::tempdir_in(&folder).at("write in", &folder)?)
+}
+
+pub(crate) fn memory_charged(identity: &Identity, tree: Option<&Tree>) -> u64 {
+    of(identity.platform).memory_charged(&identity.limits, tree)
 }

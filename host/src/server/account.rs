@@ -15,10 +15,10 @@ use donjon_protocol::text::Size;
 use parking_lot::Mutex;
 
 use super::ServerRules;
+use crate::Result;
 use crate::bundle::Label;
 use crate::launcher::{Quota, SupervisedBundle};
 use crate::standalone::LABEL;
-use crate::{Result, platforms};
 
 /// The most named enclaves that a user may have, including those that are stopped.
 const MAX_NAMES: usize = 256;
@@ -48,6 +48,7 @@ pub struct Running {
 pub struct NamelessEnclave {
     pub label: Digest,
     pub identity: Identity,
+    pub memory_charged: u64,
     pub instance: Arc<Instance>,
 }
 
@@ -56,10 +57,15 @@ impl Running {
         self.named.get(name).filter(|_| !self.cores_alone.contains(name)).cloned()
     }
 
-    /// The identities of the enclaves that count against the quota, which the spare does not.
-    pub fn identities(&self) -> impl Iterator<Item = &Identity> {
+    /// The enclaves that count against the quota, which the spare does not, with their memory.
+    fn charges(&self) -> impl Iterator<Item = (&Identity, u64)> {
         let runs = self.runs.iter().filter(|run| !run.instance.has_exited());
-        self.named.values().map(|it| &it.label.identity).chain(runs.map(|run| &run.identity))
+        let named = self.named.values().map(|it| (&it.label.identity, it.memory_charged));
+        named.chain(runs.map(|run| (&run.identity, run.memory_charged)))
+    }
+
+    pub fn identities(&self) -> impl Iterator<Item = &Identity> {
+        self.charges().map(|(identity, _)| identity)
     }
 
     /// Whether `wanted` fits beside the others, in place of any of its name.
@@ -67,17 +73,17 @@ impl Running {
         &self,
         rules: &ServerRules,
         wanted: &Identity,
+        memory: u64,
     ) -> std::result::Result<(), Fault> {
         let others: Vec<_> =
-            self.identities().filter(|it| it.name.is_none() || it.name != wanted.name).collect();
+            self.charges().filter(|(it, _)| it.name.is_none() || it.name != wanted.name).collect();
         if others.len() >= rules.enclaves {
             let quota = rules.enclaves;
             return Err(Fault::limit(format!(
                 "the server's quota of {quota} enclaves is used up; stop one"
             )));
         }
-        let charged = |it: &Identity| platforms::of(it.platform).memory_charged(&it.limits);
-        let memory = others.into_iter().map(charged).fold(charged(wanted), u64::saturating_add);
+        let memory = others.into_iter().map(|(_, it)| it).fold(memory, u64::saturating_add);
         if memory > rules.memory {
             return Err(Fault::limit(format!(
                 "this would take {} of memory, over the server's quota of {}; lower --memory",

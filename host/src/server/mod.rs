@@ -27,9 +27,10 @@ use parking_lot::{Mutex, RwLock};
 pub use rules::ServerRules;
 
 use self::account::Account;
+use crate::bundle::Tree;
 use crate::launcher::Launcher;
 use crate::users::UsersFile;
-use crate::{Error, Result};
+use crate::{Error, Result, platforms};
 
 pub struct Server {
     launcher: Launcher,
@@ -103,8 +104,14 @@ impl Server {
         Ok(accounts.entry(user).or_insert(account.into()).clone())
     }
 
-    /// Call it while holding the account's `changing`.
-    fn approve(&self, user: PublicKey, account: &Account, identity: &Identity) -> Result<()> {
+    /// Call it while holding the account's `changing`. Without `tree`, it only spares an upload.
+    fn approve(
+        &self,
+        user: PublicKey,
+        account: &Account,
+        identity: &Identity,
+        tree: Option<&Tree>,
+    ) -> Result<()> {
         if self.closing.load(Relaxed) {
             return Err(Fault::interrupted("the server is shutting down").into());
         }
@@ -118,7 +125,8 @@ impl Server {
             return Err(Fault::limit("the bundle's memory limit is under 1M").into());
         }
         self.rules.check_ports(identity)?;
-        account.running.lock().check_room(&self.rules, identity)?;
+        let memory = platforms::memory_charged(identity, tree);
+        account.running.lock().check_room(&self.rules, identity, memory)?;
         self.claim_ports(user, &identity.limits)
     }
 

@@ -40,7 +40,7 @@ impl Server {
         let tree = tree.ok_or(Error::Unusable(
             "its bundle has left the cache; its owner must `start` it".into(),
         ))?;
-        self.approve(user, account, &label.identity)?;
+        self.approve(user, account, &label.identity, Some(&tree))?;
         self.start_named(account, name, label, tree)
     }
 

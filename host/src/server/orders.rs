@@ -129,8 +129,9 @@ impl Server {
     ) -> Result<(Label, Tree)> {
         let mut source = DeadlineStream::for_upload(client);
         let label: Label = source.receive_label(digest)?;
-        self.approve(user, account, &label.identity)?;
+        self.approve(user, account, &label.identity, None)?;
         let tree = self.tree_for(account, label.identity.tree, &mut source)?;
+        self.approve(user, account, &label.identity, Some(&tree))?;
         Ok((label, tree))
     }
 

@@ -12,8 +12,8 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::Server;
 use super::account::{Account, NamelessEnclave};
-use crate::Result;
 use crate::bundle::{Label, Tree};
+use crate::{Result, platforms};
 
 const SPARE_LIFE: Duration = Duration::from_secs(300);
 
@@ -54,7 +54,9 @@ impl Server {
 
     fn start_run(&self, label: &Label, tree: &Tree) -> Result<NamelessEnclave> {
         let instance = self.launcher.start(self.launcher.set_up(label, tree)?, None)?;
-        Ok(NamelessEnclave { label: label.digest(), identity: label.identity.clone(), instance })
+        let identity = label.identity.clone();
+        let memory_charged = platforms::memory_charged(&identity, Some(tree));
+        Ok(NamelessEnclave { label: label.digest(), identity, memory_charged, instance })
     }
 
     /// Returns when the enclave has ended: by itself, with its client, or at the time quota.
@@ -95,7 +97,7 @@ impl Server {
         if account.running.lock().spare.is_some() || may_listen || is_slow {
             return Ok(());
         }
-        self.approve(label.identity.owner, account, &label.identity)?;
+        self.approve(label.identity.owner, account, &label.identity, Some(tree))?;
         let spare = self.start_run(label, tree)?;
         let (account, instance) = (account.clone(), spare.instance.clone());
         account.running.lock().spare = Some(spare);

@@ -34,7 +34,7 @@ impl HostPlatform for ProcessHost {
         })
     }
 
-    fn memory_charged(&self, limits: &Limits) -> u64 {
+    fn memory_charged(&self, limits: &Limits, _: Option<&Tree>) -> u64 {
         limits.memory
     }
 

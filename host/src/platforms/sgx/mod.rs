@@ -18,7 +18,7 @@ pub use self::gramine::{Gramine, SGX_PAL};
 pub use self::manifest::{MANIFEST_TEMPLATE, SignedManifest, manifest};
 use super::access::can_open;
 use super::{Finding, HostPlatform, MeasuredBundle, scratch_folder};
-use crate::bundle::{LOADER, Label, Libraries, PROGRAM};
+use crate::bundle::{LOADER, Label, Libraries, PROGRAM, Tree};
 use crate::launcher::Launcher;
 use crate::{Error, Result};
 
@@ -115,7 +115,7 @@ impl HostPlatform for SgxHost {
         })
     }
 
-    fn memory_charged(&self, limits: &Limits) -> u64 {
+    fn memory_charged(&self, limits: &Limits, _: Option<&Tree>) -> u64 {
         limits.memory
     }
 

@@ -23,7 +23,7 @@ use self::monitor::QemuMonitor;
 use self::qemu::{BOOT_FILE, BUNDLE_FILE, Qemu, VmShape};
 use super::{Finding, HostPlatform, MeasuredBundle, scratch_folder};
 use crate::Result;
-use crate::bundle::Label;
+use crate::bundle::{Label, Tree};
 use crate::launcher::Launcher;
 
 /// If this is 1 for a launcher, simulated VMs run under KVM and not in software emulation.
@@ -68,8 +68,7 @@ impl HostPlatform for VmHost {
             EvidenceKind::Hardware(_) => qemu::installed_tdx_firmware()?,
         };
         let files = image::boot_files(&identity, tree)?;
-        let image_size = files.size();
-        let scratch = scratch_folder(launcher, 2 * image_size)?;
+        let scratch = scratch_folder(launcher, 2 * files.size())?;
         let path = scratch.path().join(BOOT_FILE);
         let written = match boot.from_disk {
             true => File::create(&path).and_then(|file| files.write_disk(&file)),
@@ -81,7 +80,7 @@ impl HostPlatform for VmHost {
         fs::write(&resolver, format!("nameserver {GATEWAY}\n")).at("write", resolver)?;
         let monitor = QemuMonitor::listen(scratch.path()).at("listen in", scratch.path())?;
 
-        let shape = VmShape::new(&identity.limits, image_size);
+        let shape = VmShape::new(&identity.limits, tree.size());
         let plan = Qemu::find()?.plan(&shape, boot, &firmware, scratch.path())?;
         let memory = shape.memory.saturating_add(QEMU_ALLOWANCE);
         let sandbox = SandboxPlan::for_hypervisor(identity.clone(), plan, memory, &launcher.egress);
@@ -96,8 +95,8 @@ impl HostPlatform for VmHost {
         })
     }
 
-    fn memory_charged(&self, limits: &Limits) -> u64 {
-        VmShape::new(limits, 0).memory + QEMU_ALLOWANCE
+    fn memory_charged(&self, limits: &Limits, tree: Option<&Tree>) -> u64 {
+        VmShape::new(limits, tree.map_or(0, Tree::size)).memory + QEMU_ALLOWANCE
     }
 
     fn examine(&self, _: &Path) -> Vec<Finding> {

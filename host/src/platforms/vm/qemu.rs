@@ -26,6 +26,8 @@ pub(super) const QUOTE_SOCKET: &str = "/var/run/tdx-qgs/qgs.socket";
 /// The type bytes of the two devices' ioctls.
 const KVM_IOCTLS: u8 = 0xae;
 const SEV_IOCTLS: u8 = b'S';
+/// A guest cannot reach real hosts with these addresses. QEMU's own choice, 10.0.2.0/24, has many.
+const GUEST_NETWORK: &str = "100.127.254.0/24";
 const DEFAULT_CPUS: NonZeroU16 = NonZeroU16::new(2).unwrap();
 /// Builds of OVMF that have a TPM driver, in Debian, Fedora and Arch.
 const OVMF: [&str; 3] = [
@@ -56,9 +58,9 @@ impl VmShape {
     /// Beside the workload's own memory, the guest holds the core, the kernel and the bundle's files,
     /// which Linux lets fill only half of its memory. The steps are coarse, so that a new image seldom changes
     /// the size, and with it RTMR0.
-    pub fn new(limits: &Limits, image_size: u64) -> Self {
+    pub fn new(limits: &Limits, bundle_size: u64) -> Self {
         const STEP: u64 = 256 << 20;
-        let for_system = (2 * image_size + STEP).max(4 * STEP);
+        let for_system = (2 * bundle_size + STEP).max(4 * STEP);
         let memory = (limits.memory.min(1 << 46) / 2 * 3 + for_system).next_multiple_of(STEP);
         Self { cpus: Self::cpus(limits), memory }
     }
@@ -191,7 +193,8 @@ pub fn arguments(shape: &VmShape, boot: BootChoice, uses_kvm: bool) -> Vec<Strin
     let words = format!(
         "{machine} -smp {cpus} -m {megabytes}M -bios /firmware {image} \
          -no-user-config -nodefaults -display none -no-reboot \
-         -netdev user,id=net -device virtio-net-pci,netdev=net,romfile=,{VIRTIO} \
+         -netdev user,id=net,net={GUEST_NETWORK} \
+         -device virtio-net-pci,netdev=net,romfile=,{VIRTIO} \
          -chardev socket,id=notices,fd=0 -device virtio-serial-pci,max_ports=2,{VIRTIO} \
          -device virtserialport,chardev=notices,name={NOTICE_PORT} \
          -chardev file,id=serial,path=/dev/stderr,append=on -serial chardev:serial \

@@ -1,5 +1,6 @@
 //! Each quota refuses by name, and binds one user only.
 
+use donjon_test_needs::needs;
 use donjon_tests::{Platform, free_port, platform};
 
 use crate::server::Server;
@@ -21,6 +22,19 @@ fn enclaves_and_memory() {
     server.user().start("first", &["--memory", "1G"]).ok();
     user.donjon(&["stop", "first"]).ok();
     user.start("third", &small).ok();
+}
+
+#[needs(vm)]
+#[test]
+fn a_vm_counts_with_the_memory_that_its_bundle_needs() {
+    let server = Server::new(&["--max-memory", "3328M"]);
+    let (user, folder) = (server.user(), tempfile::tempdir().unwrap());
+    let program = folder.path().join("large");
+    std::fs::copy("/bin/true", &program).unwrap();
+    std::fs::File::options().write(true).open(&program).unwrap().set_len(400 << 20).unwrap();
+    user.start("app", &["--with", program.to_str().unwrap()])
+        .fails(1, "memory, over the server's quota");
+    user.start("app", &[]).ok();
 }
 
 #[test]
