@@ -51,6 +51,16 @@ pub fn supersede(
             placed.identity.platform
         );
     }
+    if let (Some(placed), None) = (placed, earlier) {
+        let limits = |earlier| {
+            packing::choices(owner, kind, Some(name), launch, earlier).map(|it| it.0.limits)
+        };
+        ensure!(
+            limits(None)? == limits(Some(placed))?,
+            "`{name}` exists, with ports or limits that this would drop; `donjon upgrade {name} \
+             --out FILE` packs it and keeps them"
+        );
+    }
     let bundle = Bundle::make(owner, kind, Some(name), launch, earlier, None)?;
     // A simulated bundle that has never been seen to run can be taken back.
     let was_simulated =

@@ -70,6 +70,16 @@ fn added_programs_are_measured_and_stay_until_they_are_taken_away() {
     assert_eq!(measure("cleared"), measure("plain"));
 }
 
+#[test]
+fn packing_an_enclave_that_has_run_drops_none_of_its_options() {
+    let machine = Machine::default();
+    machine.line("start lua --name a --memory 256M").ok();
+    machine.line("stop a").ok();
+    machine.line("pack lua --name a --out a").fails(1, "`donjon upgrade a --out FILE`");
+    machine.line("pack lua --name a --out a --memory 256M").ok();
+    machine.line("start lua --name a").ok();
+}
+
 #[needs(linux)]
 #[test]
 fn starting_again_with_other_programs_is_refused() {
