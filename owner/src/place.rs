@@ -45,11 +45,12 @@ pub fn trust_this_host(owner: &Owner, trust: &mut Trust) -> Result<()> {
     Ok(())
 }
 
-/// The key that a host must show before it gets an order. A VM on hardware that is its own host has
+/// The keys of which a host must show one before it gets an order. A VM on hardware that is its own host has
 /// no lasting one.
-pub fn expected_host(trust: &Trust, packed: Option<&Packed>) -> Option<PublicKey> {
+pub fn expected_hosts(trust: &Trust, packed: Option<&Packed>) -> Result<Vec<PublicKey>> {
     let has_none = packed.is_some_and(|it| it.evidence.is_hardware() && boots_from_disk(it));
-    trust.simulated_host.filter(|_| !has_none)
+    let Some(host) = trust.simulated_host.filter(|_| !has_none) else { return Ok(Vec::new()) };
+    Ok([&[host], trust.expectation(None)?.policy.simulated_hosts()].concat())
 }
 
 pub fn of_system_store(name: &Name) -> Location {
@@ -184,8 +185,8 @@ pub fn order_with_bundle(
     let (host_client, key) = (owner.host_client(&Address::parse(address))?, owner.owner_key()?);
     let (label, file) = (bundle.label.to_stored(), || bundle.to_temporary_file(owner));
     let progress = owner.console.progress("sending the runtime");
-    let host = expected_host(trust, Some(&bundle.packed));
-    host_client.order_with_bundle(&key, host, task, &label, file, progress)
+    let hosts = expected_hosts(trust, Some(&bundle.packed))?;
+    host_client.order_with_bundle(&key, &hosts, task, &label, file, progress)
 }
 
 /// Starts this machine's launcher for the enclave, and gives the pipe from it.
@@ -239,7 +240,7 @@ pub fn stop_here(owner: &Owner, name: &Name) -> Result<()> {
 pub fn stop_and_check(owner: &Owner, name: &Name) -> Result<donjon_session::Result<()>> {
     let folder = owner.home.enclave(name);
     let stop = |host_client: HostClient| {
-        host_client.command(&Secret::random(), None, Task::Stop(name.clone()))
+        host_client.command(&Secret::random(), &[], Task::Stop(name.clone()))
     };
     let mut stored = Ok(());
     let ordered = || HostClient::connect(&Address::Local(folder.clone())).and_then(stop);
@@ -270,13 +271,8 @@ pub fn order(owner: &Owner, name: &Name, record: &Record, task: Task) -> Result<
         bail!(Error::Untrusted(format!("only the owner of `{name}` may stop it")));
     }
     let host_client = owner.host_client(&record.address(&owner.home, name)?)?;
-    Ok(while_stopping(owner, name, || {
-        host_client.command(
-            enclave.key(),
-            expected_host(&record.trust, record.packed.as_ref()),
-            task,
-        )
-    })?)
+    let hosts = expected_hosts(&record.trust, record.packed.as_ref())?;
+    Ok(while_stopping(owner, name, || host_client.command(enclave.key(), &hosts, task))?)
 }
 
 /// No time limit applies here: the host knows how long the workload may take.

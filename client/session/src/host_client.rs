@@ -56,16 +56,16 @@ impl HostClient {
             .map(|()| self.0)
     }
 
-    /// If `host` is given, the challenge must be that host's. Otherwise a server could relay
+    /// If any `hosts` are given, the challenge must be one of theirs. Otherwise a server could relay
     /// another server's challenge, and obtain an order that is valid there.
-    fn order(&mut self, key: &Secret, host: Option<PublicKey>, task: Task) -> Result<Response> {
+    fn order(&mut self, key: &Secret, hosts: &[PublicKey], task: Task) -> Result<Response> {
         let Response::Challenge(challenge) = self.exchange(&HostRequest::Manage)? else {
             return Err(Error::unexpected());
         };
-        if let Some(host) = host.filter(|host| *host != challenge.host) {
+        if let Some(host) = hosts.first().filter(|_| !hosts.contains(&challenge.host)) {
             return Err(Error::Untrusted(format!(
                 "the host's key is {}, not {host}; if `donjon whoami --host` prints the former \
-                 there, name it with --trust-simulated",
+                 there, name it with --trust-simulated to `start` or `connect`",
                 challenge.host
             )));
         }
@@ -76,13 +76,13 @@ impl HostClient {
     }
 
     /// For the tasks `Stop` and `Remove`.
-    pub fn command(mut self, key: &Secret, host: Option<PublicKey>, task: Task) -> Result<()> {
-        done(self.order(key, host, task)?)
+    pub fn command(mut self, key: &Secret, hosts: &[PublicKey], task: Task) -> Result<()> {
+        done(self.order(key, hosts, task)?)
     }
 
     pub fn inspect(mut self, key: &Secret, name: &Name) -> Result<EnclaveStatus> {
         self.0.set_read_timeout(Some(Duration::from_secs(10))).map_err(Error::lost)?;
-        match self.order(key, None, Task::Inspect(name.clone()))? {
+        match self.order(key, &[], Task::Inspect(name.clone()))? {
             Response::EnclaveStatus(status) => Ok(status),
             _ => Err(Error::unexpected()),
         }
@@ -93,26 +93,26 @@ impl HostClient {
     pub fn launch<E: From<Error>>(
         self,
         key: &Secret,
-        host: Option<PublicKey>,
+        hosts: &[PublicKey],
         label: &[u8],
         bundle: impl FnOnce() -> std::result::Result<File, E>,
         progress: impl FnMut(u64, u64),
     ) -> std::result::Result<TcpStream, E> {
         let task = Task::Launch(Digest::of(label));
-        Ok(self.order_with_bundle(key, host, task, label, bundle, progress)?.into_socket())
+        Ok(self.order_with_bundle(key, hosts, task, label, bundle, progress)?.into_socket())
     }
 
     /// For any task that names a label.
     pub fn order_with_bundle<E: From<Error>>(
         mut self,
         key: &Secret,
-        host: Option<PublicKey>,
+        hosts: &[PublicKey],
         task: Task,
         label: &[u8],
         bundle: impl FnOnce() -> std::result::Result<File, E>,
         mut progress: impl FnMut(u64, u64),
     ) -> std::result::Result<Self, E> {
-        done(self.order(key, host, task)?)?;
+        done(self.order(key, hosts, task)?)?;
         let mut response = self.exchange(&Bytes::from(label.to_vec()))?;
         if let Response::SendBundle = response {
             let bundle = bundle()?;
@@ -154,11 +154,11 @@ impl HostClient {
     pub fn restored(
         mut self,
         key: &Secret,
-        host: Option<PublicKey>,
+        hosts: &[PublicKey],
         name: &Name,
         id: Nonce,
     ) -> Result<Option<HostKind>> {
-        match self.order(key, host, Task::Restored(name.clone(), id)) {
+        match self.order(key, hosts, Task::Restored(name.clone(), id)) {
             Err(Error::Host(fault)) if fault.kind == FaultKind::Missing => Ok(None),
             answer => HostKind::from_answer(answer?).map(Some),
         }

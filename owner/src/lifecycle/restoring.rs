@@ -49,8 +49,8 @@ impl Restoring {
             };
         }
         let host_client = owner.host_client(&record.address(&owner.home, name)?)?;
-        let host = place::expected_host(&record.trust, record.packed.as_ref());
-        Ok(host_client.restored(&owner.owner_key()?, host, name, *id)?)
+        let hosts = place::expected_hosts(&record.trust, record.packed.as_ref())?;
+        Ok(host_client.restored(&owner.owner_key()?, &hosts, name, *id)?)
     }
 
     /// From here on this machine expects the backup's bundle and state, and no other.

@@ -31,7 +31,7 @@ fn order_restore(owner: &Owner, key: &Secret, host: &Host) -> donjon_session::Re
     let no_bundle = || -> donjon_session::Result<fs::File> { unreachable!("the host has it") };
     let mut host_client = host_client.order_with_bundle(
         key,
-        None,
+        &[],
         Task::Restore(order),
         &label,
         no_bundle,

@@ -95,7 +95,7 @@ fn a_user_has_no_power_over_anothers_enclave() {
 
     let launch = |key: &Secret| {
         let cached = || -> Result<_, Error> { unreachable!("the server has the files") };
-        server.host_client().launch(key, None, &packed.label, cached, |_, _| {}).map(drop)
+        server.host_client().launch(key, &[], &packed.label, cached, |_, _| {}).map(drop)
     };
     launch(&owner.owner_key()).unwrap();
     let error = launch(&rival.owner_key()).unwrap_err();

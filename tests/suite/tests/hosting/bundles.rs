@@ -55,7 +55,7 @@ impl Bundle {
             uploaded = true;
             Ok::<_, Error>(file)
         };
-        let socket = server.host_client().launch(owner, None, &label.to_stored(), file, |_, _| {});
+        let socket = server.host_client().launch(owner, &[], &label.to_stored(), file, |_, _| {});
         (socket.unwrap(), uploaded)
     }
 

@@ -160,3 +160,14 @@ fn a_run_on_sgx_does_not_fall_back_to_a_process() {
     let outcome = machine.donjon(&["run", "--platform", "sgx", "hi.erl"]).fails(1, "");
     assert!(outcome.stderr.to_lowercase().contains("sgx") && outcome.stdout.is_empty());
 }
+
+#[test]
+fn a_host_that_only_the_policy_names_takes_orders() {
+    let (owner, host) = (Machine::default(), Machine::default());
+    let address = format!("127.0.0.1:{}", free_port());
+    owner.line("pack lua --name app --out bundle").ok();
+    let _launcher = host.daemon(&["launch", &owner.path("bundle"), "--listen", &address]);
+    owner.file("policy.toml", format!("simulated_hosts = ['{}']", host.host_key()));
+    owner.line(&format!("connect app {address} --policy policy.toml")).ok();
+    owner.line("stop app").ok();
+}
