@@ -26,7 +26,7 @@ pub fn add(owner: &Owner, workload: &mut Workload, path: &Path, limit: u64) -> R
 
 pub fn check_kind(path: &Path, kind: Kind) -> Result<()> {
     let needed = match CodeKind::of(path) {
-        Err(_) if kind == Kind::Container => bail!(
+        Err(_) if kind == Kind::Container && path.exists() => bail!(
             "{} is no container image that can be read. Give an OCI folder, or a file from `docker \
              save` or `skopeo copy docker://IMAGE oci-archive:FILE`, plain or in gzip or zstd",
             path.display()

@@ -71,7 +71,7 @@ pub fn read(trees: &Trees, bundle: impl Read) -> Result<(Label, Tree)> {
     let damaged = |cause: &dyn std::fmt::Display| {
         let cause = Escaped(&cause.to_string()).to_string();
         Error::Unusable(format!(
-            "this is not a whole bundle ({cause}); make one with `donjon pack`"
+            "this is not a whole bundle ({cause}); make one with `donjon pack --out FILE`"
         ))
     };
     let mut archive = tar::Archive::new(io::BufReader::new(bundle));
