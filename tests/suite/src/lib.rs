@@ -50,6 +50,15 @@ pub fn rounds(usual: usize, in_a_vm: usize) -> usize {
     if platform() == Platform::Vm { in_a_vm } else { usual }
 }
 
+/// The value of `--allow-connect` for a port at any address, the host's loopback included. A VM
+/// reaches that only where a rule names it.
+pub fn with_loopback(port: impl std::fmt::Display) -> String {
+    match platform() {
+        Platform::Vm => format!("{port},127.0.0.1:{port}"),
+        _ => port.to_string(),
+    }
+}
+
 /// Waits for a state that must come. The deadline is only there to end a test that has failed.
 ///
 /// `look` must only observe. To repeat an action until it succeeds would hide that it had failed.

@@ -71,9 +71,23 @@ impl NetworkPolicy {
         if (transport, launcher) == (Transport::Tcp, Some(to)) {
             return true;
         }
-        self.connect.iter().any(|rule| rule.allows(transport, to, &has_address))
+        self.rules_for(to).any(|rule| rule.allows(transport, to, &has_address))
             && (self.offered.as_ref())
                 .is_none_or(|offered| is_offered(offered, transport, to, &has_address, is_own))
+    }
+
+    /// Programs speak to their loopback in the clear, and a VM's host is not to hear that because a
+    /// listener inside is down. So there only a rule that names the loopback leads to the host's.
+    fn rules_for(&self, to: SocketAddr) -> impl Iterator<Item = &Destination> {
+        let needs_naming = self.is_loopback_of_guest(to);
+        self.connect.iter().filter(move |rule| match &rule.addresses {
+            Addresses::Host(name) => !needs_naming || name == "localhost",
+            addresses => !needs_naming || addresses.is_loopback(),
+        })
+    }
+
+    fn is_loopback_of_guest(&self, to: SocketAddr) -> bool {
+        self.guest.is_some() && to.ip().to_canonical().is_loopback()
     }
 
     /// Whether the owner's rules allow it, whatever any name stands for.
@@ -117,7 +131,8 @@ impl NetworkPolicy {
             false => Addresses::Any,
         };
         let what = if transport == Transport::Tcp { "connect" } else { "datagram" };
-        let to_whom = if self.is_wanted(transport, to) { "the server's operator can " } else { "" };
+        let is_operators = self.is_shared_host() && self.is_wanted(transport, to);
+        let to_whom = if is_operators { "the server's operator can " } else { "" };
         let rule = Destination { addresses, ports };
         format!("{what} to {to} refused; {to_whom}add --allow-connect {rule}")
     }
@@ -150,6 +165,23 @@ mod tests {
             assert!(!allows(&policy(wide, Some(named)), to), "{wide}");
             assert!(!allows(&policy(named, Some(wide)), to), "{wide}");
         }
+    }
+
+    #[test]
+    fn only_a_rule_that_names_the_loopback_leads_from_a_vm_to_the_hosts() {
+        let guest = Some(GuestNetwork { host_loopback: None });
+        let in_a_vm = |rule| NetworkPolicy { guest, ..policy(rule, None) };
+        for named in ["127.0.0.1:80", "127.0.0.0/8:80", "LocalHost:80"] {
+            assert!(allows(&in_a_vm(named), "127.0.0.1:80"), "{named}");
+        }
+        for wide in ["80", "0.0.0.0/0:80", "[::/0]:80", "example.test:80"] {
+            for to in ["127.0.0.1:80", "[::1]:80", "[::ffff:127.0.0.1]:80"] {
+                assert!(!allows(&in_a_vm(wide), to), "{wide} {to}");
+            }
+        }
+        assert!(allows(&in_a_vm("80"), "192.0.2.1:80"));
+        let line = in_a_vm("80").refusal(Transport::Tcp, "127.0.0.1:80".parse().unwrap());
+        assert_eq!(line, "connect to 127.0.0.1:80 refused; add --allow-connect 127.0.0.1:80");
     }
 
     #[test]

@@ -56,9 +56,10 @@ impl RelayContext {
     /// rule names the port, or if something listens on it on the host's loopback.
     pub fn log_refusal(&mut self, transport: Transport, to: SocketAddr) {
         let is_in_use = || self.host.try_bind(transport, to) == Err(Errno::ADDRINUSE);
+        let sees_host = !self.policy.is_shared_host() && self.policy.guest.is_none();
         if !to.ip().is_loopback()
             || self.policy.is_wanted(transport, to)
-            || (!self.policy.is_shared_host() && is_in_use())
+            || (sees_host && is_in_use())
         {
             self.log(self.policy.refusal(transport, to));
         }

@@ -3,7 +3,9 @@
 use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
 
-use donjon_tests::{Machine, Outcome, Platform, Process, eventually, free_port, platform};
+use donjon_tests::{
+    Machine, Outcome, Platform, Process, eventually, free_port, platform, with_loopback,
+};
 
 use crate::otp::Otp;
 
@@ -51,7 +53,10 @@ fn ssl_trusts_the_owners_authority_and_no_other(otp: &Otp) {
     machine.file("fetch.erl", include_str!("erlang/fetch.erl"));
     let port = port.to_string();
     let fetch = |arguments: &[&str]| {
-        otp.run_command(&machine, &[&["--allow-connect", &port], arguments].concat())
+        otp.run_command(
+            &machine,
+            &[&["--allow-connect", &with_loopback(&port)], arguments].concat(),
+        )
     };
     let printed = |command: &mut Command| Outcome::of(command, b"").ok();
 
@@ -73,7 +78,7 @@ fn names_are_looked_up_by_the_launcher(otp: &Otp) {
     let dial = |options: &[&str]| {
         otp.run(&machine, &[options, &["dial.erl", &format!("{host}."), &port]].concat()).ok()
     };
-    assert_eq!(dial(&["--allow-connect", &port]), format!("connected to {host}"));
+    assert_eq!(dial(&["--allow-connect", &with_loopback(&port)]), format!("connected to {host}"));
     assert_eq!(dial(&[]), "nxdomain", "an enclave that may not connect has no resolver");
 
     // A name without a dot, as containers have. This one is the same address as a single number.

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use donjon_protocol::crypto::random;
 use donjon_test_needs::needs;
-use donjon_tests::{Machine, Outcome, eventually, free_port, release};
+use donjon_tests::{Machine, Outcome, eventually, free_port, release, with_loopback};
 use serde_json::{Value, json};
 
 use crate::postgres::Postgres;
@@ -70,7 +70,7 @@ fn a_release_comes_back_by_itself_and_is_upgraded_with_its_table() {
     let password = hex::encode(random::<12>());
     let (database, authority) = Postgres::start(&password);
     let (web, sql) = (free_port().to_string(), database.port.to_string());
-    let ports = ["--allow-listen", &web, "--allow-connect", &sql];
+    let ports = ["--allow-listen", &web, "--allow-connect", &with_loopback(&sql)];
     let offered = format!("--allow-connect=127.0.0.1:{sql}");
     let offered = [&ports[..], &[&offered]].concat();
     let mut server = Server::on(Machine::of_user(OPERATOR, None), &offered);

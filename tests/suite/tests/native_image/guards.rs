@@ -70,7 +70,8 @@ fn the_sandbox_keeps_a_library_from_the_host() {
     rig.shell("cc $MODULE $CODE/reach.c -o reach.so; cc $CODE/reach.c -o reach").ok();
 
     assert_eq!(rig.line(&format!("run reach.so {targets}")).ok(), "done");
-    let allowed = format!("run --allow-connect {port} reach.so {targets}");
+    let allowed =
+        format!("run --allow-connect {} reach.so {targets}", donjon_tests::with_loopback(port));
     assert_eq!(rig.line(&allowed).ok(), "connect done");
     assert!(!std::fs::exists(rig.path("planted")).unwrap());
     assert_eq!(rig.shell(&format!("./reach {targets}")).ok(), "read write spawn connect done");

@@ -1,10 +1,10 @@
 //! TCP connections that a workload makes.
 
-use std::net::{TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::process::Command;
 
 use donjon_test_needs::needs;
-use donjon_tests::{Outcome, Platform, eventually, platform};
+use donjon_tests::{Outcome, Platform, eventually, platform, with_loopback};
 
 use crate::rig::{Rig, greeter, ip, visit};
 
@@ -23,7 +23,9 @@ fn a_bare_port_reaches_any_address_and_no_other_port() {
         ("0.0.0.0", "127.0.0.1"),
         ("::1", "::1"),
     ] {
-        assert_eq!(rig.ask(host, 7000), seen_as, "{host}");
+        let is_kept_in = platform() == Platform::Vm && ["127.0.0.1", "::1"].contains(&seen_as);
+        let answer = if is_kept_in { "econnrefused" } else { seen_as };
+        assert_eq!(rig.ask(host, 7000), answer, "{host}");
     }
     for host in ["192.0.2.1", "2001:db8::1", "::ffff:192.0.2.1"] {
         assert_eq!(rig.ask(host, 7001), "eacces", "{host}");
@@ -112,7 +114,7 @@ fn one_port_serves_for_listening_and_for_dialling() {
 #[needs(linux, root)]
 #[test]
 fn the_workloads_own_loopback_comes_before_the_hosts() {
-    let rig = Rig::with("--allow-connect 7000");
+    let rig = Rig::with(&format!("--allow-connect {}", with_loopback(7000)));
     greeter("127.0.0.1:7000");
     assert_eq!(rig.ask("127.0.0.1", 7000), "127.0.0.1");
     assert_eq!(rig.eval("inside:echo(7000, [{ip, loopback}])"), "7000");
@@ -121,10 +123,39 @@ fn the_workloads_own_loopback_comes_before_the_hosts() {
     assert_eq!(rig.ask("127.0.0.1", 7000), "127.0.0.1");
 }
 
+#[needs(vm, root)]
+#[test]
+fn a_vms_host_does_not_stand_in_for_a_listener_on_the_loopback_that_is_down() {
+    let rig = Rig::with("--allow-connect 7000,7000/udp,[::1]:7001");
+    let (stream, datagrams) = (TcpListener::bind("[::]:7000"), UdpSocket::bind("[::]:7000"));
+    assert_eq!(rig.eval("inside:echo(7000, [{ip, loopback}])"), "7000");
+    assert_eq!(rig.eval("gen_tcp:close(get(7000))"), "ok");
+    assert_eq!(rig.ask("127.0.0.1", 7000), "econnrefused");
+    assert_eq!(rig.eval(r#"inside:ask_udp("127.0.0.1", 7000, [])"#), "econnrefused");
+    let (stream, datagrams) = (stream.unwrap(), datagrams.unwrap());
+    stream.set_nonblocking(true).and(datagrams.set_nonblocking(true)).unwrap();
+    assert!(stream.accept().is_err() && datagrams.recv(&mut [0]).is_err());
+    rig.await_log("connect to 127.0.0.1:7000 refused; add --allow-connect 127.0.0.1:7000");
+
+    greeter("[::1]:7001");
+    assert_eq!(rig.ask("::1", 7001), "::1");
+}
+
+#[needs(linux, root)]
+#[test]
+fn a_peer_in_the_network_that_qemu_takes_by_default_is_reached() {
+    let rig = Rig::with("--allow-connect 7000");
+    ip("route add 10.0.2.0/24 via 192.0.2.1");
+    rig.on_remote(|| (ip("route add local 10.0.2.0/24 dev lo"), greeter("0.0.0.0:7000")));
+    for host in ["10.0.2.2", "10.0.2.15", "10.0.2.40"] {
+        assert_eq!(rig.ask(host, 7000), "192.0.2.2", "{host}");
+    }
+}
+
 #[needs(linux, root)]
 #[test]
 fn many_dials_at_once_each_get_their_own_connection() {
-    let rig = Rig::with("--allow-connect 7000");
+    let rig = Rig::with(&format!("--allow-connect {}", with_loopback(7000)));
     rig.on_remote(|| greeter("192.0.2.1:7000"));
     greeter("127.0.0.1:7000");
     let all = r#"Me = self(),
@@ -137,7 +168,7 @@ fn many_dials_at_once_each_get_their_own_connection() {
 #[needs(linux, root)]
 #[test]
 fn distribution_does_not_leave_through_an_allowed_port() {
-    let rig = Rig::with("--allow-connect 7000");
+    let rig = Rig::with(&format!("--allow-connect {}", with_loopback(7000)));
     rig.on_remote(|| greeter("192.0.2.1:7000"));
     greeter("127.0.0.1:7000");
     rig.eval("{ok, Options} = application:get_env(kernel, inet_dist_connect_options)");

@@ -3,7 +3,7 @@
 use std::process::{Command, Stdio};
 
 use donjon_test_needs::needs;
-use donjon_tests::{Process, eventually};
+use donjon_tests::{Process, eventually, with_loopback};
 
 use crate::rig::Rig;
 
@@ -18,7 +18,7 @@ fn outside_node(name: &str) -> Process {
 fn a_node_cannot_connect_to_one_outside_on_an_allowed_port() {
     let rig = Rig::new();
     let _nodes = (outside_node("near@127.0.0.1"), rig.on_remote(|| outside_node("far@192.0.2.1")));
-    rig.donjon("start beam --name node --allow-connect 9100").ok();
+    rig.donjon(&format!("start beam --name node --allow-connect {}", with_loopback(9100))).ok();
     let flags = "-name inner@127.0.0.1 -setcookie shared -start_epmd false -erl_epmd_port 9100 -dist_listen false";
     rig.machine.file("env", format!("ERL_FLAGS=\"{flags}\""));
     for line in ["deploy node --env-file env inside.erl", "stop node", "start beam --name node"] {

@@ -5,7 +5,7 @@ use std::process::Command;
 use donjon_local_files::Home;
 use donjon_session::record::Record;
 use donjon_test_needs::needs;
-use donjon_tests::{Daemon, Machine, Outcome, Platform, platform};
+use donjon_tests::{Daemon, Machine, Outcome, Platform, platform, with_loopback};
 
 use crate::rig::{Rig, greeter, ip, visit};
 
@@ -115,7 +115,7 @@ fn a_server_offers_its_own_addresses_only_by_name() {
     let (_server, on) = serve(&rig, offer);
     let named = format!("start lua --name a {on} --allow-connect 127.0.0.1:7000");
     rig.donjon(&named).fails(1, "does not offer --allow-connect 127.0.0.1:7000");
-    rig.start(&format!("{on} --allow-connect 7000,192.0.2.0/24:7001,7002"));
+    rig.start(&format!("{on} --allow-connect 7000,192.0.2.0/24:7001,{}", with_loopback(7002)));
     ["[::]:7000", "0.0.0.0:7001", "0.0.0.0:7002"].into_iter().for_each(greeter);
     rig.on_remote(|| ["[::]:7000", "0.0.0.0:7001"].into_iter().for_each(greeter));
     ip("route add local 198.51.100.0/24 dev lo");
@@ -140,7 +140,11 @@ fn a_server_offers_its_own_addresses_only_by_name() {
     ] {
         assert_eq!(rig.ask(host, port), answer, "{host} {port}");
     }
-    rig.await_log("the server's operator can add --allow-connect 127.0.0.1:7000");
+    // A VM refuses the loopback by itself, and marks the lines that its host has written.
+    rig.await_log(match platform() {
+        Platform::Vm => "the host says: connect to 192.0.2.2:7000 refused; the server's operator",
+        _ => "the server's operator can add --allow-connect 127.0.0.1:7000",
+    });
 }
 
 #[needs(linux, root)]

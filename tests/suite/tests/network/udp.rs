@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Result};
 use std::net::UdpSocket;
 
 use donjon_test_needs::needs;
-use donjon_tests::{Platform, eventually, platform};
+use donjon_tests::{Platform, eventually, platform, with_loopback};
 
 use crate::rig::{PATIENCE, Rig, udp_greeter};
 
@@ -52,8 +52,8 @@ fn more_visitors_than_there_are_flows_are_all_answered() {
 #[needs(linux, root)]
 #[test]
 fn datagrams_go_only_where_a_rule_allows() {
-    let rules = "--allow-connect 7000/udp,192.0.2.1:7001/udp,7002,7003/udp";
-    let rig = Rig::with(rules);
+    let rules = format!("{},192.0.2.1:7001/udp,7002,7003/udp", with_loopback("7000/udp"));
+    let rig = Rig::with(&format!("--allow-connect {rules}"));
     let greet =
         |port| udp_greeter(&format!("[::]:{port}"), |it| it.ip().to_canonical().to_string());
     rig.on_remote(|| [7000, 7001, 7002].map(greet));
@@ -106,7 +106,7 @@ fn a_published_socket_sends_from_its_port_and_only_where_a_rule_allows() {
 #[needs(linux, root)]
 #[test]
 fn the_workloads_own_loopback_comes_before_the_hosts() {
-    let rig = Rig::with("--allow-connect 8125/udp");
+    let rig = Rig::with(&format!("--allow-connect {}", with_loopback("8125/udp")));
     udp_greeter("127.0.0.1:8125", |_| "host".into());
     let ask = || rig.eval(r#"inside:ask_udp("127.0.0.1", 8125, [])"#);
     assert_eq!(ask(), "host");

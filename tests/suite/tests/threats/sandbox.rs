@@ -5,7 +5,9 @@ use std::path::Path;
 use std::process::Command;
 
 use donjon_test_needs::needs;
-use donjon_tests::{DEBIAN_OTP, Machine, Outcome, Platform, Process, free_port, platform, release};
+use donjon_tests::{
+    DEBIAN_OTP, Machine, Outcome, Platform, Process, free_port, platform, release, with_loopback,
+};
 
 const EVERY_WAY: &str = "read list write command port udp connect listen listen_anywhere \
     raw_read raw_write raw_fork raw_execve raw_kill raw_tgkill raw_udp raw_connect raw_fast_open \
@@ -62,7 +64,8 @@ fn a_workload_reaches_nothing_but_the_ports_that_were_allowed() {
     assert_eq!(open_ways(&["--allow-listen", &tcp_port, "--allow-connect", &free]), expected(""));
     assert_eq!(traces(), [false; 3]);
 
-    let allowed = open_ways(&["--allow-listen", &free, "--allow-connect", &tcp_port]);
+    let allowed =
+        open_ways(&["--allow-listen", &free, "--allow-connect", &with_loopback(&tcp_port)]);
     assert_eq!(allowed, expected("connect listen raw_connect raw_bind"));
 
     let plain = [&["-noshell", "-run", "probe", "main"], &targets[..], &["-s", "init", "stop"]];

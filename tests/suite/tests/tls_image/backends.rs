@@ -48,7 +48,7 @@ fn the_proxy_header_tells_who_called_and_how() {
             let ports = [curl.join().unwrap().parse().unwrap(), front.port].map(u16::to_be_bytes);
             let addresses = match platform() {
                 // QEMU's addresses for the host and the guest.
-                Platform::Vm => [10, 0, 2, 2, 10, 0, 2, 15],
+                Platform::Vm => [100, 127, 254, 2, 100, 127, 254, 15],
                 _ => [127, 0, 0, 9, 127, 0, 0, 1],
             };
             assert_eq!(header[..12], [&addresses, ports.as_flattened()].concat());

@@ -71,5 +71,5 @@ fn nginx_speaks_http2_end_to_end() {
 
 /// As the enclave sees a client that calls from 127.0.0.9. In a VM, that is QEMU's name for the host.
 fn client_address() -> &'static str {
-    if platform() == Platform::Vm { "10.0.2.2" } else { "127.0.0.9" }
+    if platform() == Platform::Vm { "100.127.254.2" } else { "127.0.0.9" }
 }

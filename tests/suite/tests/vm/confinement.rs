@@ -12,15 +12,15 @@ use donjon_tests::{Machine, free_port};
 
 use crate::SIMULATED;
 
-/// Dials these ports of the host's loopback, which QEMU offers at 10.0.2.2, and then gives up.
+/// Dials these ports of the host's loopback, which QEMU offers at 100.127.254.2, and then gives up.
 fn hostile_init(ports: [u16; 2]) -> String {
     format!(
         "#!/bin/busybox sh
         /bin/busybox --install /bin
         mount -t devtmpfs none /dev
         for module in /modules/*; do insmod $module; done
-        ifconfig eth0 10.0.2.15 up
-        for port in {} {}; do echo hello | timeout 3 nc 10.0.2.2 $port; done
+        ifconfig eth0 100.127.254.15 up
+        for port in {} {}; do echo hello | timeout 3 nc 100.127.254.2 $port; done
         printf 'donjon-guest: \\033[2Jgiving up\\n' > /dev/ttyS0
         sleep 1; reboot -f",
         ports[0], ports[1]
