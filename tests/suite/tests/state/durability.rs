@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use donjon_session::{Error, Session};
 use donjon_test_needs::needs;
-use donjon_tests::{Random, SmallDisk, kill, rounds};
+use donjon_tests::{Platform, Random, SmallDisk, kill, platform, rounds};
 use serde_json::json;
 
 use crate::app::{App, call};
@@ -58,8 +58,10 @@ fn kills_during_writes_lose_nothing_acknowledged() {
     let (app, mut random) = (App::with_probe(&[]), Random(4));
     let (mut session, mut recorded) = (app.session(), 1);
     call(&mut session, "probe:record", json!([recorded])).unwrap();
+    // In microseconds. It is long enough for several writes.
+    let latest = if platform() == Platform::Vm { 2_000_000 } else { 20_000 };
     for round in 0..rounds(200, 5) {
-        let (pid, moment) = (app.pid("app"), Duration::from_micros(random.below(20_000) as u64));
+        let (pid, moment) = (app.pid("app"), Duration::from_micros(random.below(latest) as u64));
         // A launcher waits ever longer between restarts, so it is not left to live long.
         let launcher_too = round % 4 == 3 || random.below(4) == 0;
         let (acknowledged, ending) = std::thread::scope(|scope| {
