@@ -9,6 +9,7 @@ use donjon_protocol::identity::Kind;
 use donjon_protocol::sites::CONFIGURATION_FILE;
 use donjon_protocol::text::Size;
 use donjon_protocol::workload::Area;
+use donjon_session::Error;
 
 use crate::Owner;
 
@@ -25,12 +26,14 @@ pub fn add(owner: &Owner, workload: &mut Workload, path: &Path, limit: u64) -> R
 }
 
 pub fn check_kind(path: &Path, kind: Kind) -> Result<()> {
+    const IMAGE_FORMS: &str = "Give an OCI folder, or a file from `docker save` or `skopeo copy \
+                               docker://IMAGE oci-archive:FILE`, plain or in gzip or zstd";
     let needed = match CodeKind::of(path) {
-        Err(_) if kind == Kind::Container && path.exists() => bail!(
-            "{} is no container image that can be read. Give an OCI folder, or a file from `docker \
-             save` or `skopeo copy docker://IMAGE oci-archive:FILE`, plain or in gzip or zstd",
-            path.display()
-        ),
+        // A name such as redis:7 ends up here too.
+        Err(Error::File(cause)) if kind == Kind::Container => bail!("{cause}. {IMAGE_FORMS}"),
+        Err(_) if kind == Kind::Container => {
+            bail!("{} is no container image that can be read. {IMAGE_FORMS}", path.display())
+        }
         code => code?.image(),
     };
     ensure!(

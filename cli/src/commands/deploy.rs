@@ -1,9 +1,10 @@
 //! What `deploy` and `upgrade` bring besides code.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use donjon_admin::workload::CodeKind;
+use donjon_owner::UsageError;
 use donjon_owner::deploy::Changes;
 use donjon_protocol::deploy::Check;
 use donjon_protocol::identity::Name;
@@ -44,6 +45,11 @@ pub fn deploy(
     let mut changes = changes.changes()?;
     let is_image =
         |path: &PathBuf| CodeKind::of(path).is_ok_and(|it| it == CodeKind::ContainerImage);
+    if let Some(first) = rest.first().filter(|it| code.is_empty() && !Path::new(it).exists()) {
+        bail!(UsageError(format!(
+            "there is no file {first:?}; to change a container's command, name its image before `--`"
+        )));
+    }
     match !rest.is_empty() && code.iter().any(is_image) {
         true => changes.command = rest,
         false => code.extend(rest.into_iter().map(PathBuf::from)),

@@ -40,7 +40,10 @@ pub enum Cause {
     DamagedFile(Text, Text),
     #[error("it holds no container image; make one with {SAVE}, not with `docker export`")]
     NoImage,
-    #[error("it holds several images ({0}); save only one, with {SAVE}")]
+    #[error(
+        "it holds several images ({0}); save only one, with {SAVE} or `skopeo copy oci:FOLDER:TAG \
+         oci-archive:image.tar`"
+    )]
     SeveralImages(List),
     #[error(
         "it has no image for linux/amd64, only for {0}; build or pull it with \
