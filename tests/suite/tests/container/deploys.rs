@@ -214,8 +214,15 @@ fn files_copies_and_notices_are_as_for_a_release() {
     let read = |name| fs::read_to_string(shop.path(name)).unwrap();
     assert_eq!([read("pages/index.html"), read("back")], ["1", "given"]);
     shop.line("exec shop -- absent").fails(127, "cannot run");
+    shop.sh(r"printf '#!/bin/sh\r\n' > /data/crlf; chmod +x /data/crlf").ok();
+    shop.line("exec shop -- /data/crlf").fails(127, "must not end in CRLF");
+    shop.deploy(&[&shop.image("1", json!({})), "--", "/data/crlf"])
+        .fails(1, "must not end in CRLF");
+    shop.deploy(&["--", "httpd", "-f"]).fails(2, "name its image before `--`");
     shop.line("call shop anything").fails(1, "a container enclave has no functions");
     shop.deploy(&["redis:7"]).fails(1, "docker save");
+    shop.deploy(&["absent.tar"]).fails(1, "cannot read absent.tar: No such file");
+    shop.deploy(&["settings"]).fails(1, "settings is no container image");
     shop.file("app.lua", "return {}");
     shop.deploy(&["app.lua"]).fails(1, "is for a lua enclave");
 }

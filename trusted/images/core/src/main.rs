@@ -7,6 +7,7 @@
 
 mod container;
 mod init;
+mod interpreter;
 mod supervisor;
 
 use std::process::ExitCode;

@@ -18,6 +18,7 @@ use rustix::process::{DumpableBehavior, Pid, Signal};
 
 use super::health::HealthMonitor;
 use super::{Environment, evidence, readiness};
+use crate::interpreter;
 
 /// The first argument that selects this role.
 pub const ROLE: &str = "container";
@@ -167,6 +168,9 @@ pub fn spawn(
         let thread = std::thread::Builder::new().spawn_scoped(scope, start)?;
         thread.join().unwrap_or(Err(io::ErrorKind::Other.into()))
     });
-    spawned
-        .map_err(|error| io::Error::new(error.kind(), format!("cannot run {program:?}: {error}")))
+    spawned.map_err(|error| {
+        let advice =
+            if interpreter::is_missing(&command, &error) { interpreter::ADVICE } else { "" };
+        io::Error::new(error.kind(), format!("cannot run {program:?}: {error}{advice}"))
+    })
 }

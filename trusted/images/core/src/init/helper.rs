@@ -8,6 +8,7 @@ use std::process::Command;
 use donjon_protocol::exec::{Exec, PIECE};
 
 use crate::container::{self, Environment};
+use crate::interpreter;
 
 /// The first argument that selects this role. The second is one of the tasks below.
 pub const ROLE: &str = "helper";
@@ -68,6 +69,7 @@ pub fn run() -> io::Result<()> {
     let error = command.args(words).exec();
     let is_missing = error.kind() == io::ErrorKind::NotFound;
     let advice = match (is_missing, program.contains(' ')) {
+        _ if interpreter::is_missing(&command, &error) => interpreter::ADVICE,
         (true, true) => "; leave out the quotes, or give the line to `sh -c`",
         (true, false) if environment.is_none() => {
             "; `donjon upgrade --with PROGRAM` adds a program"
