@@ -51,17 +51,10 @@ pub fn supersede(
             placed.identity.platform
         );
     }
-    if let (Some(placed), None) = (placed, earlier) {
-        let limits = |earlier| {
-            packing::choices(owner, kind, Some(name), launch, earlier).map(|it| it.0.limits)
-        };
-        ensure!(
-            limits(None)? == limits(Some(placed))?,
-            "`{name}` exists, with ports or limits that this would drop; `donjon upgrade {name} \
-             --out FILE` packs it and keeps them"
-        );
-    }
     let bundle = Bundle::make(owner, kind, Some(name), launch, earlier, None)?;
+    if let (Some(placed), None) = (placed, earlier) {
+        check_drops_nothing(owner, name, launch, placed, &bundle.packed)?;
+    }
     // A simulated bundle that has never been seen to run can be taken back.
     let was_simulated =
         placed.is_some_and(|it| !record.superseded.as_ref().unwrap_or(it).evidence.is_hardware());
@@ -90,6 +83,35 @@ pub fn supersede(
         .or(current)
         .filter(|it| it.measurement != bundle.packed.measurement);
     Ok(bundle)
+}
+
+/// `next` is made of `launch` alone, so an option that is left out would go back to its default.
+fn check_drops_nothing(
+    owner: &Owner,
+    name: &Name,
+    launch: &LaunchOptions,
+    placed: &Packed,
+    next: &Packed,
+) -> Result<()> {
+    let (kept, _) = packing::choices(owner, next.identity.kind, Some(name), launch, Some(placed))?;
+    let has_other_authorities =
+        placed.certificates.is_some() && placed.certificates != next.certificates;
+    let options = [
+        ("its ports or limits", kept.limits != next.identity.limits),
+        ("--unlock", kept.unlock != next.identity.unlock),
+        ("--coordinator", kept.coordinator != next.identity.coordinator),
+        ("--with", placed.with.is_some() && launch.with.is_none()),
+        ("--runtime", placed.runtime.is_some() && next.runtime.is_none()),
+        ("--certificates", has_other_authorities && launch.certificates.is_none()),
+    ];
+    let dropped = Vec::from_iter(options.iter().filter(|it| it.1).map(|it| it.0));
+    ensure!(
+        dropped.is_empty(),
+        "`{name}` exists, and this would drop {}; `donjon upgrade {name} --out FILE` packs it and \
+         keeps its options",
+        dropped.join(" and ")
+    );
+    Ok(())
 }
 
 /// Whether the next bundle takes the state of `record` from hardware to a simulated platform.

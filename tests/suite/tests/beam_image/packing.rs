@@ -82,6 +82,17 @@ fn packing_an_enclave_that_has_run_drops_none_of_its_options() {
 
 #[needs(linux)]
 #[test]
+fn packing_an_enclave_that_has_run_keeps_its_lock_and_its_programs() {
+    let machine = Machine::default();
+    machine.line("start lua --name a --unlock owner --with tac").ok();
+    machine.line("stop a").ok();
+    machine.line("pack lua --name a --out a --with tac").fails(1, "would drop --unlock;");
+    machine.line("pack lua --name a --out a --unlock owner").fails(1, "would drop --with;");
+    machine.line("pack lua --name a --out a --unlock owner --with none").ok();
+}
+
+#[needs(linux)]
+#[test]
 fn starting_again_with_other_programs_is_refused() {
     let machine = Machine::default();
     machine.line("start lua --name a --with tac").ok();
