@@ -104,7 +104,7 @@ impl Server {
         Ok(accounts.entry(user).or_insert(account.into()).clone())
     }
 
-    /// Call it while holding the account's `changing`. Without `tree`, it only spares an upload.
+    /// Call it while holding the account's `changing`. Without `tree`, its memory is left out.
     fn approve(
         &self,
         user: PublicKey,
@@ -125,9 +125,13 @@ impl Server {
             return Err(Fault::limit("the bundle's memory limit is under 1M").into());
         }
         self.rules.check_ports(identity)?;
-        let memory = platforms::memory_charged(identity, tree);
-        account.running.lock().check_room(&self.rules, identity, memory)?;
+        self.check_room(account, identity, tree)?;
         self.claim_ports(user, &identity.limits)
+    }
+
+    fn check_room(&self, account: &Account, wanted: &Identity, tree: Option<&Tree>) -> Result<()> {
+        let memory = platforms::memory_charged(wanted, tree);
+        Ok(account.running.lock().check_room(&self.rules, wanted, memory)?)
     }
 
     fn claim_ports(&self, user: PublicKey, limits: &Limits) -> Result<()> {

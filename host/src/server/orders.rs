@@ -131,7 +131,8 @@ impl Server {
         let label: Label = source.receive_label(digest)?;
         self.approve(user, account, &label.identity, None)?;
         let tree = self.tree_for(account, label.identity.tree, &mut source)?;
-        self.approve(user, account, &label.identity, Some(&tree))?;
+        // Only now is it known what the files add to the memory.
+        self.check_room(account, &label.identity, Some(&tree))?;
         Ok((label, tree))
     }
 

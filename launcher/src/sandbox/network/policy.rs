@@ -79,15 +79,11 @@ impl NetworkPolicy {
     /// Programs speak to their loopback in the clear, and a VM's host is not to hear that because a
     /// listener inside is down. So there only a rule that names the loopback leads to the host's.
     fn rules_for(&self, to: SocketAddr) -> impl Iterator<Item = &Destination> {
-        let needs_naming = self.is_loopback_of_guest(to);
+        let needs_naming = self.guest.is_some() && to.ip().to_canonical().is_loopback();
         self.connect.iter().filter(move |rule| match &rule.addresses {
             Addresses::Host(name) => !needs_naming || name == "localhost",
             addresses => !needs_naming || addresses.is_loopback(),
         })
-    }
-
-    fn is_loopback_of_guest(&self, to: SocketAddr) -> bool {
-        self.guest.is_some() && to.ip().to_canonical().is_loopback()
     }
 
     /// Whether the owner's rules allow it, whatever any name stands for.

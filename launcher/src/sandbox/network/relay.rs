@@ -53,7 +53,8 @@ impl RelayContext {
     }
 
     /// Programs try ports of their own loopback all the time. Such a refusal is logged only if a
-    /// rule names the port, or if something listens on it on the host's loopback.
+    /// rule names the port, or if something listens on it on the host's loopback. The relay of a VM
+    /// or of a shared host does not look at the host's ports.
     pub fn log_refusal(&mut self, transport: Transport, to: SocketAddr) {
         let is_in_use = || self.host.try_bind(transport, to) == Err(Errno::ADDRINUSE);
         let sees_host = !self.policy.is_shared_host() && self.policy.guest.is_none();
