@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use donjon_protocol::deploy::{Exit, Release, Report};
+use donjon_protocol::encoding::Cbor;
 use donjon_protocol::fault::Fault;
 use donjon_protocol::identity::Kind;
 use donjon_store::Store;
@@ -22,6 +23,7 @@ pub const STEADY: Duration = Duration::from_secs(10);
 /// This many early crashes in a row are a crash loop.
 const LOOP: u32 = 3;
 const KILLED: &str = "the enclave was killed, or its host went down";
+const BACKED_UP: &str = "the backup was made from which the enclave has been restored";
 
 #[derive(Clone, Default, Encode, Decode)]
 struct StoredHistory {
@@ -62,6 +64,15 @@ impl WorkloadHistory {
         store.amend(NAME, &stored);
         *self.stored.lock() = stored;
         Ok(())
+    }
+
+    /// The name and the value that a backup stores, so that its restore is not taken for a kill.
+    pub fn for_backup(&self) -> (&'static str, impl Cbor) {
+        let mut stored = self.stored.lock().clone();
+        if std::mem::take(&mut stored.is_running) {
+            stored.last_exit = Some(Exit { time: now(), cause: BACKED_UP.into() });
+        }
+        (NAME, stored)
     }
 
     pub fn release(&self) -> Option<Release> {

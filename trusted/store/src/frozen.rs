@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use donjon_protocol::crypto::{Digest, Nonce};
-use donjon_protocol::encoding::Cbor;
+use donjon_protocol::encoding::{Cbor, encode};
 use donjon_protocol::fault::Fault;
 use donjon_protocol::state::Mark;
 use donjon_tree::{JOURNAL, SEGMENT_PREFIX, SealedTree};
@@ -26,9 +26,11 @@ pub struct Frozen<'a> {
 }
 
 impl Store {
-    pub fn freeze(&self) -> Result<Frozen<'_>, Fault> {
+    /// In the copy alone, the value `name` is set to `value`.
+    pub fn freeze(&self, (name, value): (&str, impl Cbor)) -> Result<Frozen<'_>, Fault> {
         let (files, inner) = (self.segment_files(), self.inner.lock());
         let mut root = inner.root.clone();
+        root.values.insert(name.into(), encode(&value).into());
         // The lock is held, so no segment that this root needs can be removed: that takes a commit
         // first.
         let mut segments = files.list()?;

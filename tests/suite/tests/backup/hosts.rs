@@ -51,6 +51,16 @@ fn the_state_from_before_a_restore_does_not_come_back() {
 }
 
 #[test]
+fn a_restore_is_not_reported_as_a_crash() {
+    let owner = Owner::default().with_notes("");
+    owner.restore(&owner.back_up(), "--force").ok();
+    let status = owner.line("status app").ok();
+    assert!(status.contains("has been restored") && !status.contains("killed"), "{status}");
+    assert_eq!(owner.line("status app --json").json()["restarts"], 0);
+    assert!(!owner.line("logs app").ok().contains("killed"));
+}
+
+#[test]
 fn a_restore_counts_against_a_servers_quota_only_while_it_must() {
     let owner = Owner::default().with_notes("");
     owner.line(r#"call app notes.fill "large" "a" 20"#).ok();

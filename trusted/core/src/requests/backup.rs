@@ -19,7 +19,7 @@ pub fn serve(core: &Core, link: &Arc<TlsLink>, id: u64) -> Result<(), Fault> {
     // A backup is wanted most when the disk is failing, so it goes on with what is sealed.
     let synced = core.data.sync();
     core.flusher.flush_audit();
-    let frozen = store.freeze()?;
+    let frozen = store.freeze(core.state.history.for_backup())?;
 
     let send = |answer| match link.stream(id, Answer::Backup(answer)) {
         true => Ok(()),
