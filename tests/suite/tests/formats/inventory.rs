@@ -5,7 +5,7 @@ use std::fs;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use donjon_tests::checkout;
 
-use crate::kept::{files_under, releases};
+use crate::kept::{files_under, folder, releases};
 
 const PRODUCT: [&str; 9] = [
     "cli",
@@ -19,24 +19,19 @@ const PRODUCT: [&str; 9] = [
     "verifier",
 ];
 /// Kept inside sealed state, where `sealed.rs` finds them and no search can.
-const SEALED: [(&str, u8); 4] =
-    [("key", 1), ("member's ledger", 1), ("Lua 5.4 snapshot", 1), ("tls configuration", 1)];
-/// Versions that no release has written yet. `tests/formats/keep` keeps them with the next one.
-const UNRELEASED: [(&str, u8); 13] = [
-    ("sealed root", 2),
-    ("cluster", 2),
+const SEALED: [(&str, u8); 7] = [
+    ("key", 1),
     ("key", 2),
-    ("known grants", 1),
-    ("backup", 1),
-    ("state disk", 1),
-    ("unfinished change", 1),
-    ("coordinator key", 1),
-    ("coordinator slot", 1),
-    ("coordinator entry", 1),
-    ("known enrolment", 1),
-    ("seen coordinator", 1),
+    ("member's ledger", 1),
+    ("Lua 5.4 snapshot", 1),
+    ("tls configuration", 1),
     ("container", 1),
+    ("coordinator entry", 1),
 ];
+/// A real backup holds the C library, so this small one is kept, beside the test that opens it.
+const BACKUP: &str = "owner/admin/tests/parsers/backup-1";
+/// Versions that no release has written yet. `tests/formats/keep` must keep them with the next one.
+const UNRELEASED: [(&str, u8); 0] = [];
 /// Made again when they cannot be read.
 const CACHES: [&str; 3] = ["seen release", "signed manifest", "tree index"];
 
@@ -68,6 +63,7 @@ fn formats() -> Vec<(String, u8)> {
 #[test]
 fn each_stored_format_is_kept() {
     let files = releases().into_iter().flat_map(|release| files_under(&release));
+    let files = files.chain([checkout().join(BACKUP)]);
     let contents = files.map(|path| fs::read(path).unwrap()).map(|bytes| {
         let token = bytes.trim_ascii().strip_prefix(b"donjon-token:");
         token.map(|token| BASE64_URL_SAFE_NO_PAD.decode(token).unwrap()).unwrap_or(bytes)
@@ -80,7 +76,8 @@ fn each_stored_format_is_kept() {
     for (name, version) in &formats {
         let is_kept = kept.contains(&hex::encode([envelope(name), vec![*version]].concat()));
         if UNRELEASED.contains(&(name, *version)) {
-            assert!(!is_kept, "`{name}` of version {version} is released now");
+            let is_released = folder().join(env!("CARGO_PKG_VERSION")).exists();
+            assert!(!is_kept && !is_released, "`{name}` of version {version} is released now");
             continue;
         }
         assert!(

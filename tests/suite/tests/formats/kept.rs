@@ -55,6 +55,14 @@ impl Kept {
         })
     }
 
+    /// Leaves out the releases from before there was such an enclave.
+    pub fn each_with(enclave: &str) -> Vec<Self> {
+        let all = Self::each().filter(|it| it.home().join("enclaves").join(enclave).exists());
+        let all: Vec<_> = all.collect();
+        assert!(!all.is_empty(), "no release has kept `{enclave}`");
+        all
+    }
+
     pub fn text(&self, file: &str) -> String {
         fs::read_to_string(self.path(file)).unwrap().trim().into()
     }

@@ -6,6 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use donjon_protocol::identity::Unlock;
+use donjon_test_needs::needs;
 use donjon_tests::{Daemon, Outcome};
 use serde_json::json;
 
@@ -166,5 +167,80 @@ fn a_server_keeps_its_users_enclaves() {
         kept.upgrade("served");
         assert_signs(&kept, "home", "served", "web");
         assert_eq!(server.terminate(), Some(0));
+    }
+}
+
+#[test]
+fn a_restore_that_was_killed_is_taken_back() {
+    let _ports = kept::backend();
+    for kept in Kept::each_with("interrupted") {
+        let note = kept.home().join("enclaves/interrupted/unfinished");
+        assert!(note.exists());
+        let serve = kept.command_in("server", "serve --listen 127.0.0.1:30445 --users users");
+        let server = Daemon::start(serve, kept.path("serve.log"));
+        kept.upgrade("interrupted");
+        assert!(!note.exists());
+        assert_signs(&kept, "home", "interrupted", "web");
+        assert_eq!(server.terminate(), Some(0));
+    }
+}
+
+#[test]
+fn a_data_folder_keeps_each_kind_of_file() {
+    for kept in Kept::each_with("tree") {
+        kept.upgrade("tree");
+        let contents = json!({
+            "link": "notes", "symlink": "notes", "script": [0o750, 1_000_000_000],
+            "names": 400 * 401 / 2, "blocks": true, "sparse": true,
+        });
+        assert_eq!(kept.run("call tree tree:contents").json(), contents);
+    }
+}
+
+#[needs(root)]
+#[test]
+fn a_container_keeps_its_image_its_volume_and_the_data_to_roll_back_to() {
+    for kept in Kept::each_with("container") {
+        kept.upgrade("container");
+        assert_eq!(kept.run("status container --json").json()["state"], "running");
+        kept.run("cp container:/volume/kept copied").ok();
+        assert_eq!(kept.text("copied"), kept.text("users"));
+        kept.run("rollback container --with-data --force").ok();
+        kept.run("cp container:/volume/kept copied").ok();
+        assert_eq!(kept.text("copied"), "given");
+    }
+}
+
+fn start_coordinator(kept: &Kept) -> Daemon {
+    let line = "coordinator --listen 127.0.0.1:30446 --users users";
+    Daemon::start(kept.command_in("coordinator", line), kept.path("coordinator.log"))
+}
+
+#[test]
+fn an_enrolled_store_keeps_its_coordinator_its_caller_and_a_keys_restriction() {
+    let _ports = kept::backend();
+    for kept in Kept::each_with("enrolled") {
+        let _coordinator = start_coordinator(&kept);
+        let key = kept.run_in("coordinator", "whoami --coordinator").ok();
+        assert_eq!(key, kept.text("coordinator-key"));
+        kept.upgrade("enrolled");
+        let socket = kept.path("home/enclaves/enrolled/callers/socket");
+        kept.run_in("caller", &format!("connect enrolled {socket}")).ok();
+        assert_signs(&kept, "caller", "enrolled", "web");
+        kept.run("key sign decrypting users --in enrolled --out signature").fails(3, "template");
+    }
+}
+
+#[test]
+fn a_coordinators_entry_still_tells_an_older_copy() {
+    let _ports = kept::backend();
+    for kept in Kept::each_with("enrolled") {
+        let _coordinator = start_coordinator(&kept);
+        let folder = kept.home().join("enclaves/enrolled");
+        fs::remove_dir_all(folder.join("sealed")).unwrap();
+        fs::rename(kept.path("older-enrolled"), folder.join("sealed")).unwrap();
+        // Otherwise the owner would notice by itself.
+        fs::remove_file(folder.join("mark")).unwrap();
+        kept.run("upgrade enrolled --memory 900M").fails(3, "older");
     }
 }

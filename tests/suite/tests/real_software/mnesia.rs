@@ -2,6 +2,7 @@
 //! either would leave its rows behind without a word.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use donjon_test_needs::needs;
@@ -12,11 +13,17 @@ use crate::host::{Host, NAME};
 
 #[needs(process, root, releases)]
 #[test]
-fn rows_that_the_first_release_wrote_outlive_an_upgrade_and_two_deploys() {
+fn rows_that_each_release_wrote_outlive_an_upgrade_and_two_deploys() {
+    let releases = fs::read_dir(checkout().join("tests/formats/mnesia")).unwrap();
+    let releases: Vec<_> = releases.map(|it| it.unwrap().path()).collect();
+    assert!(releases.iter().any(|it| it.ends_with("0.1.0")));
+    releases.iter().for_each(|kept| upgrade_and_deploy_twice(kept));
+}
+
+fn upgrade_and_deploy_twice(kept: &Path) {
     let host = Host::with("kiosk");
-    let kept = checkout().join("tests/formats/mnesia/0.1.0");
     let mut copy = Command::new("cp");
-    copy.args(["-rT", "--no-preserve=mode"]).arg(&kept).arg(host.machine.path(""));
+    copy.args(["-rT", "--no-preserve=mode"]).arg(kept).arg(host.machine.path(""));
     Outcome::of(&mut copy, b"").ok();
 
     host.machine.donjon(&["upgrade", NAME, "--runtime", &host.tarball]).ok();

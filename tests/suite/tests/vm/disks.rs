@@ -8,7 +8,7 @@ use donjon_guest::disk::StateDisk;
 use donjon_protocol::control::{Ask, Reply};
 use donjon_protocol::crypto::Nonce;
 use donjon_test_needs::needs;
-use donjon_tests::{CoordinatorHost, Machine, Outcome, eventually};
+use donjon_tests::{CoordinatorHost, Machine, Outcome, checkout, eventually};
 
 use crate::cloud::Cloud;
 use crate::{SIMULATED, sign};
@@ -63,6 +63,29 @@ fn an_older_disk_is_refused_and_a_backup_mends_that() {
     rig.owner.line("key list --in store").fails(1, "is locked");
     rig.owner.line("restore store backup --force").ok();
     sign(&rig.owner, "store", "second");
+}
+
+#[needs(linux, guest, tpm)]
+#[test]
+fn the_disk_that_a_release_has_kept_still_opens() {
+    let releases = fs::read_dir(checkout().join("tests/formats")).unwrap();
+    let releases = releases.map(|it| it.unwrap().path());
+    let kept: Vec<_> = releases.filter(|it| it.join("state-disk.tar").exists()).collect();
+    assert!(!kept.is_empty());
+    for kept in kept {
+        let (owner, mut cloud) = (Machine::default(), Cloud::default());
+        let (mut copy, mut unpack) = (Command::new("cp"), Command::new("tar"));
+        copy.args(["-rT", "--no-preserve=mode"]).arg(&kept).arg(owner.path(""));
+        unpack.args(["-xf", &owner.path("state-disk.tar"), "-C", &cloud.path("")]);
+        [copy, unpack].iter_mut().for_each(|it| drop(Outcome::of(it, b"").ok()));
+
+        owner.line(&format!("upgrade disk --disk-image {}", cloud.path("boot"))).ok();
+        cloud.boot_from("boot");
+        cloud.connect(&owner, "disk", &cloud.trust(&owner, "disk")).ok();
+        let public = fs::read_to_string(kept.join("web.pub")).unwrap();
+        assert_eq!(owner.line("key pub web --in disk").ok(), public.trim());
+        sign(&owner, "disk", "web");
+    }
 }
 
 #[needs(vm, guest, tpm)]

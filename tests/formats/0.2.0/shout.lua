@@ -1,0 +1,1 @@
+io.write(arg[1], " ", io.read("a"):upper())
