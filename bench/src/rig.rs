@@ -92,6 +92,9 @@ impl Rig {
     }
 
     fn add(&self, mut figure: Figure) {
+        // A difference that has gone wrong would meet any target.
+        let is_possible = figure.ours > 0.0 || (figure.ours == 0.0 && figure.unit != Unit::Bytes);
+        assert!(is_possible || self.quick, "`{}` came out as {}", figure.what, figure.ours);
         if !self.has_targets {
             figure.target = Target::None;
         }

@@ -14,7 +14,7 @@ pub const GROUP: Group = Group {
     title: "Calling a release",
     about: "Over the attested session. The peer is OTP's TLS distribution, on loopback TCP. Its caller is in Erlang, and ours in Rust. The first \
             row takes the same way, through `donjon serve`. The second is a caller on the enclave's \
-            own machine, which gains by a UNIX socket and by having no relay.",
+            own machine.",
     measure,
 };
 

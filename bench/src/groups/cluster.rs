@@ -17,7 +17,9 @@ pub const GROUP: Group = Group {
     name: "cluster",
     title: "Clusters",
     about: "The peer is OTP's own TLS distribution, whose records are made in Erlang. Ours are \
-            made by rustls. Its share of any gain is not measured. Joining lasts until the new member has \
+            made by rustls. Its share of any gain is not measured. The core encrypts, and not the node, so a \
+            round trip wakes four more threads. In its profile the cores are idle half the time, and \
+            the core's own code has 1%. Joining lasts until the new member has \
             restarted and met all the others.",
     measure,
 };

@@ -21,6 +21,7 @@ pub const GROUP: Group = Group {
             state.\n\n\
             The same `pgbench` on the host reaches both servers over TCP on the loopback, and \
             shares the machine's cores with them. Both have `fsync` and `synchronous_commit` on. \
+            In an enclave each query passes the relay, and each commit the data folder. \
             A start is from `donjon start` or `runc run` until \
             PostgreSQL accepts a client from the host, with a database that was shut down \
             cleanly. Donjon first attests the enclave and waits for the image's health check, \

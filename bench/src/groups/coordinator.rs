@@ -19,7 +19,9 @@ pub const GROUP: Group = Group {
     name: "coordinator",
     title: "A coordinator",
     about: "It runs on the same machine and disk as the enclaves, and is reached over loopback. A plain \
-            sync is a write of 4 KB and an `fsync` on the host's own file system. The simulated \
+            sync is a write of 4 KB and an `fsync` on the host's own file system. One writer \
+            waits for the data folder's sync and then for the coordinator's, with the cores idle for \
+            two thirds of the time. The floor beside it pays nothing for FUSE or for sealing. The simulated \
             enclaves are threads of the benchmark, which attest and record as real ones do, and share \
             the cores with the coordinator.",
     measure,

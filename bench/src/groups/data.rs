@@ -7,13 +7,13 @@ use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use donjon_tests::{Platform, Process, checkout, eventually};
+use donjon_tests::{Platform, checkout, eventually};
 use tempfile::TempDir;
 
 use super::{Group, STEADY};
 use crate::comparison::{OURS, PEERS, Side, compare};
 use crate::figure::{Target, Unit};
-use crate::process::run;
+use crate::process::{Process, run};
 use crate::rig::Rig;
 use crate::samples::{MEGABYTE, seconds};
 
@@ -110,7 +110,7 @@ impl<'a> Folder<'a> {
         };
         run(&mut gocryptfs(&["-init", "-scryptn", "10"]));
         let server =
-            Process::spawn(gocryptfs(&["-fg"]).arg(it.folder.path()).stdout(Stdio::null()));
+            Process::start(gocryptfs(&["-fg"]).arg(it.folder.path()).stdout(Stdio::null()));
         let device = |folder: &TempDir| fs::metadata(folder).unwrap().dev();
         eventually("it is mounted", || (device(&it.folder) != device(&cipher)).then_some(()));
         it.gocryptfs = Some((server, cipher));

@@ -10,31 +10,27 @@ use super::Group;
 use crate::comparison::{OURS, Side, Slot, compare};
 use crate::figure::{Target, Unit};
 use crate::node::{Node, Outside};
-use crate::process::{Process, run};
+use crate::process::{Process, in_own_session, run};
 use crate::rig::Rig;
-use crate::socket_peer::socket_round_trip;
+use crate::socket_peer::record_beside_socket;
 
 pub const GROUP: Group = Group {
     name: "erlang",
     title: "Calling from Erlang",
     about: "A call by NIF is two TLS records over the ring, beside a UNIX socket's round trip \
-            between two threads. A call by node passes through three processes, and the plain C \
-            node's through two. Ours spins for the next call, which helps only while each of \
-            the three has a core. With fewer, it can take twice as long as the C node.",
+            between two threads. The ring's gain is that it spins on two cores and wakes neither, \
+            so the second row shows the socket with no other core to wake. A call by node passes \
+            through three processes, and the plain C node's through two. Ours spins there too, so \
+            that ratio depends on how slowly the machine wakes a core, and can be on either side of 1.",
     measure,
 };
 
 fn measure(rig: &Rig) {
     rig.table("from a BEAM outside");
     build(rig);
-    let plan = rig.plan(9, 5);
-    let times = compare(
-        plan,
-        &[()],
-        &Side::new(|slot| Caller::start(rig, slot), |it, ()| it.each("nif", rig.amount(20_000))),
-        &Side::one_shot(|_, ()| socket_round_trip(rig.amount(3000))),
-    );
-    rig.record("empty call, by NIF", "UNIX socket", &times[0], Unit::Seconds, Target::Ratio(0.25));
+    let by_nif =
+        Side::new(|slot| Caller::start(rig, slot), |it, _| it.each("nif", rig.amount(20_000)));
+    record_beside_socket(rig, "empty call, by NIF", &by_nif, Target::Ratio(0.25));
 
     let start = |slot| {
         let caller = Caller::start(rig, slot);
@@ -42,7 +38,7 @@ fn measure(rig: &Rig) {
     };
     let side =
         Side::new(start, |(_, caller, function), ()| caller.each(function, rig.amount(2000)));
-    let times = compare(plan, &[()], &side, &side);
+    let times = compare(rig.plan(9, 5), &[()], &side, &side);
     rig.record("counting, by node", "plain C node", &times[0], Unit::Seconds, Target::Ratio(1.1));
 }
 
@@ -75,7 +71,9 @@ impl Caller {
             }
             _ => rig.program(&rig.machine.path("cnode")),
         };
-        node.arg(&self.cookie).env("ERL_EPMD_PORT", self.epmd.port.to_string());
+        in_own_session(&mut node)
+            .arg(&self.cookie)
+            .env("ERL_EPMD_PORT", self.epmd.port.to_string());
         Daemon::start(node, rig.machine.path(&format!("node{slot}.log")))
     }
 

@@ -94,8 +94,9 @@ fn idle(rig: &Rig, name: &str) {
     // The audit log is sealed a second after the last request.
     std::thread::sleep(Duration::from_secs(2));
     let before = cpu_seconds(pid);
+    assert!(before > 0.0, "the kernel does not tell the store's CPU time");
     std::thread::sleep(Duration::from_secs(rig.rounds(3) as u64));
-    let busy = (cpu_seconds(pid) - before).max(0.0);
+    let busy = cpu_seconds(pid) - before;
     rig.record_alone("idle CPU time", busy, Unit::Seconds, Target::AtMost(0.0));
     let resident = memory(pid, "VmRSS").unwrap();
     rig.record_alone("idle memory", resident, Unit::Bytes, Target::AtMost(15.0 * MEGABYTE));

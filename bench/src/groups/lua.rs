@@ -12,7 +12,7 @@ use crate::figure::{Target, Unit};
 use crate::process::run;
 use crate::rig::Rig;
 use crate::samples::{Samples, seconds};
-use crate::socket_peer::socket_round_trip;
+use crate::socket_peer::record_beside_socket;
 
 const PEER: &str = "lua5.4";
 const LIMITS: [&str; 4] = ["--memory", "256M", "--timeout", "300s"];
@@ -114,14 +114,9 @@ fn overheads(rig: &Rig) {
         deploy(rig, "echo", &["lua/echo.lua"]);
         Worker::start(lua(rig, "lua", Wrapping::Enclave, PEER).arg("calls.lua"))
     };
-    let times = compare(
-        rig.plan(9, 4),
-        &[rig.amount(5000)],
-        &Side::new(start, |caller, calls: &i64| caller.time(&calls.to_string()) / *calls as f64),
-        &Side::one_shot(|_, calls| socket_round_trip(*calls)),
-    );
-    let target = Target::Ratio(1.0 / 3.0);
-    rig.record("a warm wrapped call", "UNIX socket", &times[0], Unit::Seconds, target);
+    let calls = rig.amount(5000);
+    let wrapped = Side::new(start, |caller, _| caller.time(&calls.to_string()) / calls as f64);
+    record_beside_socket(rig, "a warm wrapped call", &wrapped, Target::Ratio(1.0 / 3.0));
 }
 
 fn deploy(rig: &Rig, name: &str, arguments: &[&str]) {

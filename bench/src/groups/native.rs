@@ -22,7 +22,9 @@ pub const GROUP: Group = Group {
     title: "Native libraries",
     about: "The peer is the very same library behind a plain TCP server. In the last table it is stock \
             rustls on loopback TCP, in a thread of the benchmark. The enclave is called over the ring, \
-            which is where its gain on small arguments comes from.",
+            which is where its gain on small arguments comes from. A synced file is written and read \
+            back, which takes eight or nine requests of FUSE, and each wakes another thread. A large \
+            one also takes two syncs in a row, of its data and then of the state that names it.",
     measure,
 };
 

@@ -24,7 +24,8 @@ pub const GROUP: Group = Group {
     title: "HTTP through a published port",
     about: "Eight clients share the machine's cores with the server. `inets` is OTP's own server. \
             `bare` does as little as a server can, so the path to it counts for most. \
-            Each request passes the relay, whose cost is the kernel's for one more hop of TCP.",
+            Each request passes the relay, whose cost is the kernel's for one more hop of TCP. In \
+            a profile of `bare`, the relay has a third of the busy time, and its own code a fiftieth of that.",
     measure,
 };
 
