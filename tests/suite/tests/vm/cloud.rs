@@ -1,9 +1,10 @@
 //! A host that has no launcher, and starts QEMU as it pleases.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::net::TcpStream;
 use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::process::Command;
 
 use donjon_tests::{Machine, Outcome, Process, eventually, free_port};
@@ -61,7 +62,9 @@ impl Cloud {
              -display none -no-reboot -serial file:serial -chardev socket,id=tpm,path=tpm \
              -tpmdev emulator,id=tpm,chardev=tpm -device tpm-tis,tpmdev=tpm \
              -device virtio-net-pci,netdev=net,romfile= -netdev user,id=net,\
-             hostfwd=tcp:127.0.0.1:{sessions}-:7400,hostfwd=tcp:127.0.0.1:{service}-:{service}"
+             hostfwd=tcp:127.0.0.1:{sessions}-:7400,hostfwd=tcp:127.0.0.1:{service}-:{service} \
+             -chardev socket,id=frames,path=frames,server=on,wait=off \
+             -object filter-redirector,id=injector,netdev=net,queue=tx,indev=frames"
         );
         let mut qemu = Command::new("qemu-system-x86_64");
         qemu.args(machine.split(' ')).args(arguments);
@@ -70,6 +73,14 @@ impl Cloud {
         }
         self.running = Some([Process::spawn(qemu.current_dir(self.path(""))), tpm]);
         eventually("QEMU listens", || TcpStream::connect(("127.0.0.1", sessions)).ok());
+    }
+
+    /// The guest's network card receives them, in this order.
+    pub fn inject(&self, frames: impl IntoIterator<Item = Vec<u8>>) {
+        let mut card = UnixStream::connect(self.path("frames")).unwrap();
+        for frame in frames {
+            card.write_all(&[&(frame.len() as u32).to_be_bytes(), &frame[..]].concat()).unwrap();
+        }
     }
 
     pub fn serial_output(&self) -> String {

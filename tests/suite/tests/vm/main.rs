@@ -4,6 +4,7 @@ mod busy_host;
 mod cloud;
 mod confinement;
 mod disks;
+mod frames;
 mod packing;
 mod serving;
 mod tampering;

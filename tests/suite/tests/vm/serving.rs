@@ -5,10 +5,10 @@ use std::net::TcpStream;
 
 use donjon_test_needs::needs;
 use donjon_tests::{Machine, eventually, free_port, release};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::cloud::Cloud;
-use crate::{SIMULATED, sign};
+use crate::{SIMULATED, frames, sign};
 
 fn try_ask(port: u16, line: &str) -> Option<String> {
     let (mut socket, mut answer) = (TcpStream::connect(("127.0.0.1", port)).ok()?, String::new());
@@ -58,6 +58,34 @@ fn assert_no_evidence_is_in_reach(owner: &Machine) {
     }
 }
 
+fn evaluate(owner: &Machine, elixir: &str) -> Value {
+    let code = json!(elixir).to_string();
+    owner.donjon(&["call", "app", "Elixir.Code:eval_string", &code]).json()[0].take()
+}
+
+/// Each datagram says whom it claims to come from.
+fn assert_no_forged_loopback_arrives(owner: &Machine, cloud: &Cloud) {
+    let port = cloud.service;
+    let open = format!(
+        "{{:ok, s}} = :gen_udp.open({port}, [:inet6, :binary, ipv6_v6only: false])
+         Process.register(spawn(fn -> Process.sleep(:infinity) end), :visited)
+         :gen_udp.controlling_process(s, Process.whereis(:visited))"
+    );
+    assert_eq!(evaluate(owner, &open), "ok");
+
+    let forged = ["127.0.0.1", "127.9.9.9", "::1", "::ffff:127.0.0.1", "::"];
+    let strangers = ["10.0.2.7", "fec0::7"];
+    let senders = forged.iter().chain(&strangers);
+    cloud.inject(senders.map(|from| frames::datagram(from.parse().unwrap(), port, from)));
+    let read = "{_, all} = Process.info(Process.whereis(:visited), :messages)
+                Enum.sort(for {:udp, _, _, _, text} <- all, do: text)";
+    let arrived = eventually("the strangers' datagrams arrive", || {
+        let arrived: Vec<String> = serde_json::from_value(evaluate(owner, read)).unwrap();
+        strangers.iter().all(|from| arrived.iter().any(|it| it == from)).then_some(arrived)
+    });
+    assert_eq!(arrived, strangers);
+}
+
 #[needs(linux, guest, tpm, releases)]
 #[test]
 fn a_release_serves_and_keeps_its_files_over_a_reboot() {
@@ -72,7 +100,7 @@ fn a_release_serves_and_keeps_its_files_over_a_reboot() {
            {{:ok, s}} = :gen_tcp.accept(l); {{:ok, {{ip, _}}}} = :inet.peername(s)
            receive do _ -> :gen_tcp.send(s, :inet.ntoa(ip)) end end))"
     );
-    owner.donjon(&["call", "app", "Elixir.Code:eval_string", &json!(code).to_string()]).ok();
+    evaluate(&owner, &code);
     let seen_as: std::net::IpAddr = try_ask(mirror, "").unwrap().parse().unwrap();
     assert!(!seen_as.is_loopback(), "{seen_as}");
 
@@ -86,10 +114,13 @@ fn a_release_serves_and_keeps_its_files_over_a_reboot() {
 fn a_release_serves_from_the_disk_image_and_keeps_its_files_over_a_reboot() {
     let (owner, mut cloud) = (Machine::default(), Cloud::default());
     let (port, disk) = (cloud.service, cloud.path("boot"));
-    owner.line(&format!("pack {} --disk-image {disk}", options(&port.to_string()))).ok();
+    owner
+        .line(&format!("pack {} --disk-image {disk}", options(&format!("{port},{port}/udp"))))
+        .ok();
     cloud.boot_from(&disk);
     cloud.connect(&owner, "app", &cloud.trust(&owner, "app")).ok();
     deploy_and_keep_a_message(&owner, port);
+    assert_no_forged_loopback_arrives(&owner, &cloud);
     owner.line("stop app").ok();
     owner.line("start beam --name app").fails(1, "reset its VM");
     owner.line("unlock app").fails(1, "reset the VM");
