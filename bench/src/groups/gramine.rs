@@ -12,11 +12,11 @@ use crate::rig::Rig;
 pub const GROUP: Group = Group {
     name: "gramine",
     title: "Erlang under Gramine",
-    about: "On SGX each system call to the host leaves the enclave, so `strace` counts them. With \
-            the system's glibc, a program's own call first traps into Gramine, and `rt_sigreturn` \
-            is the way back. `strace` counts both, and Gramine's own glibc would make neither. That \
-            one has not been run. To keep the calls few, an answer is encrypted and sent by the \
-            scheduler that made it, and audit entries are sealed once a second.",
+    about: "On SGX each system call to the host leaves the enclave, so `strace` counts them. \
+            Gramine's own glibc calls Gramine directly. Any other call first traps into Gramine, \
+            and `rt_sigreturn` is the way back: `strace` counts both. To keep the calls few, an \
+            answer is encrypted and sent by the scheduler that made it, and audit entries are \
+            sealed once a second.",
     measure,
 };
 
@@ -73,12 +73,15 @@ fn count_system_calls(rig: &Rig) -> Result<Vec<(String, f64)>, String> {
 }
 
 fn record_counts(rig: &Rig, mut counts: Vec<(String, f64)>) {
-    let place = if rig.platform == Platform::Process { ", on `process`" } else { "" };
+    let (place, target) = match rig.platform {
+        Platform::Process => (", on `process`", Target::None),
+        _ => ("", MOST_EXITS),
+    };
     rig.table(&format!("system calls for each warm call{place}"));
     counts.sort_by(|a, b| b.1.total_cmp(&a.1));
     let total = counts.iter().map(|(_, count)| count).sum();
     let traps = counts.iter().find(|(name, _)| name == "rt_sigreturn");
-    rig.record_alone("all", total, Unit::Count, traps.map_or(Target::None, |_| MOST_EXITS));
+    rig.record_alone("all", total, Unit::Count, target);
     if let Some((_, traps)) = traps {
         rig.record_alone("all but the traps", total - 2.0 * traps, Unit::Count, Target::None);
     }
