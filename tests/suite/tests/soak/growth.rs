@@ -86,14 +86,16 @@ pub fn folder_size(folder: &Path) -> u64 {
 }
 
 /// The most that a sealed folder of the soak may take after so long, in KB. Its journals grow until
-/// they are rewritten, so it has a ceiling and no floor.
-pub fn sealed_ceiling(kind: Kind, at_start: u64, seconds: u64) -> u64 {
-    // Those of the data folder, the table and the log, when they are about to be rewritten.
-    let journals = if kind.runs_code() { 40 << 10 } else { 6 << 10 };
+/// they are rewritten, so it has a ceiling and no floor. `log` is what `donjon logs` gives by then.
+pub fn sealed_ceiling(kind: Kind, at_start: u64, log: u64, seconds: u64) -> u64 {
+    // The table's, and the data folder's with its garbage, when they are about to be rewritten.
+    let journals = if kind.runs_code() { 24 << 10 } else { 6 << 10 };
+    // The log is meant to grow, up to its limit. Its records are padded, and dropped 4M at a time.
+    let log = (log + log / 8).min(76 << 10);
     // The audit log is meant to grow, up to its limit: by a batch each second and for each change.
     let audit = (2 * seconds).min(128 << 10);
     // A release is kept beside the one before it, and a third may be on its way.
-    3 * at_start + journals + audit
+    3 * at_start + journals + log + audit
 }
 
 #[test]

@@ -126,6 +126,11 @@ impl<'a> Subject<'a> {
         self.donjon(&[&["start", &kind, "--name", NAME, "--listen", &address], options].concat())
     }
 
+    /// In KB. A log that cannot be read counts as empty, which only lowers the folder's ceiling.
+    pub fn log_size(&self) -> u64 {
+        self.machine.donjon(&["logs", NAME]).stdout.len() as u64 / 1024
+    }
+
     pub fn folder(&self) -> PathBuf {
         self.machine.home().join("enclaves").join(NAME)
     }

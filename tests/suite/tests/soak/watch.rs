@@ -128,7 +128,9 @@ impl<'a> Watch<'a> {
             );
         }
         for (subject, Sealed { first, most, .. }) in self.subjects.iter().zip(&self.sealed) {
-            let ceiling = sealed_ceiling(subject.kind, *first, pace.length.as_secs());
+            let log = subject.log_size();
+            println!("{subject}: the log holds {log} KB, of at most {most} KB that were sealed");
+            let ceiling = sealed_ceiling(subject.kind, *first, log, pace.length.as_secs());
             if *most > ceiling {
                 faults.push(format!("{subject}: the sealed folder took {most} KB, over {ceiling}"));
             }
