@@ -1,52 +1,17 @@
-//! The data folder's tree: its parsers, and any order of changes, commits, cleaning and boots.
+//! The data folder's tree, under any order of changes, commits, cleaning and boots.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use donjon_protocol::crypto::{Digest, Nonce};
 use donjon_protocol::fault::Fault;
-use donjon_tree::{Commit, Disk, Entries, EntryName, FileKind, ROOT, Result, SealedTree, View};
-
-use crate::input::{Script, tagged};
+use donjon_tree::{Commit, Disk, EntryName, FileKind, ROOT, Result, SealedTree, View};
 
 /// The cache is so small that most nodes are read again and again.
-const CACHE: usize = 12 << 10;
-
-pub fn check(input: &[u8]) -> Option<()> {
-    match input.split_first()? {
-        (b'n', node) => check_node(node),
-        (b'j', journal) => check_journal(Script(journal)),
-        (_, steps) => check_steps(Script(steps)),
-    }
-}
-
-/// Each entry is found by its key, and together they are all of the node.
-fn check_node(bytes: &[u8]) -> Option<()> {
-    let (entries, mut size) = (Entries::parse(bytes)?, 0);
-    for index in 0..entries.count() {
-        let (key, value) = entries.get(index);
-        assert_eq!(entries.find(key), Ok(index));
-        size += 4 + key.len() + value.len();
-    }
-    assert!(size == bytes.len() && entries.bytes() == bytes);
-    Some(())
-}
-
-/// Any records are refused, or give a tree that can be read and stored.
-fn check_journal(mut script: Script) -> Option<()> {
-    let records = std::iter::from_fn(|| {
-        let length = script.number(2)?;
-        script.0.split_off(..length).map(|record| Ok(record.to_vec()))
-    });
-    let mut tree = SealedTree::new(Arc::<Files>::default(), CACHE);
-    tree.replay(records, &mut Default::default()).ok()?;
-    let views = Vec::from_iter(tree.snapshots().map(|it| it.view()).chain([View::LIVE]));
-    views.into_iter().try_for_each(|view| read_all(&mut tree, view).map(drop)).ok()?;
-    tree.checkpoint().record.map(drop)
-}
+pub(crate) const CACHE: usize = 12 << 10;
 
 #[derive(Default)]
-struct Files(Mutex<BTreeMap<String, Vec<u8>>>);
+pub(crate) struct Files(Mutex<BTreeMap<String, Vec<u8>>>);
 
 impl Disk for Files {
     fn epoch(&self) -> Nonce {
@@ -63,7 +28,7 @@ impl Disk for Files {
 type Model = BTreeMap<Vec<u8>, Vec<u8>>;
 
 /// The first megabytes of each file in the root.
-fn read_all(tree: &mut SealedTree, view: View) -> Result<Model> {
+pub(crate) fn read_all(tree: &mut SealedTree, view: View) -> Result<Model> {
     let (mut model, mut after) = (Model::new(), 0);
     while let entries @ [.., last] = &tree.list(view, ROOT, after)?[..] {
         for entry in entries {
@@ -88,9 +53,9 @@ struct Rig {
     committed: Expected,
 }
 
-fn check_steps(mut script: Script) -> Option<()> {
+pub fn check(steps: &[u8]) -> Option<()> {
     let mut rig = Rig::new();
-    while let Some(step) = script.0.split_off(..4) {
+    for step in steps.as_chunks::<4>().0 {
         rig.step(step).unwrap();
     }
     rig.verify();
@@ -251,17 +216,24 @@ impl Rig {
 }
 
 pub fn random_steps(seed: u8) -> Vec<u8> {
-    tagged(b's', Vec::from_iter((0..=255).flat_map(|index| Digest::of(&[seed, index]).0)))
+    Vec::from_iter((0..=255).flat_map(|index| Digest::of(&[seed, index]).0))
 }
 
+/// Short and of few files, since under the sanitizer a thousand steps take a second.
 pub fn seeds() -> Vec<Vec<u8>> {
+    let seed = |number| {
+        let mut steps = random_steps(number)[..256].to_vec();
+        steps.iter_mut().skip(1).step_by(4).for_each(|name| *name %= 4);
+        steps
+    };
+    (0..16).map(seed).collect()
+}
+
+/// The records of a few writes and a snapshot.
+pub(crate) fn journal() -> Vec<Vec<u8>> {
     let mut rig = Rig::new();
     for step in [[0, 1, 0, 0], [0, 1, 2, 3], [18, 1, 0, 0], [0, 1, 1, 1], [23, 1, 0, 1]] {
         rig.step(&step).unwrap();
     }
-    let framed = |record: &Vec<u8>| [&(record.len() as u16).to_le_bytes(), &record[..]].concat();
-    let journal = Vec::from_iter(rig.journal.iter().flat_map(framed));
-    let mut seeds = vec![tagged(b'n', b"\x01\0\x02\0axy\x02\0\0\0ab"), tagged(b'j', journal)];
-    seeds.extend((0..3).map(random_steps));
-    seeds
+    rig.journal
 }

@@ -9,6 +9,7 @@ pub mod documents;
 pub mod elf;
 pub mod erlang;
 pub mod folder;
+pub mod folder_records;
 pub mod guest;
 pub mod images;
 mod input;
@@ -54,6 +55,7 @@ pub const TARGETS: &[Target] = targets![
     elf,
     erlang,
     folder,
+    folder_records,
     guest,
     images,
     keys,

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use donjon_fuzz::{TARGETS, elf, folder, images};
+use donjon_fuzz::{TARGETS, elf, folder, folder_records, images};
 
 #[test]
 fn every_seed_gets_to_the_end_and_what_was_found_stays_fixed() {
@@ -27,12 +27,12 @@ fn a_small_library_cannot_name_a_million_versions() {
 
 #[test]
 fn the_folders_journal_with_any_one_byte_changed_leaves_a_sound_tree() {
-    let (seed, mut replayed) = (folder::seeds().remove(1), 0);
+    let (seed, mut replayed) = (folder_records::seeds().remove(1), 0);
     for index in 1..seed.len() {
         for byte in [0, 1, 2, 3, 4, 9, b'.', b'/', b'a', b'c', b'f', 0x7f, 0xff] {
             let mut input = seed.clone();
             input[index] = byte;
-            replayed += usize::from(folder::check(&input).is_some());
+            replayed += usize::from(folder_records::check(&input).is_some());
         }
     }
     assert!(replayed > 500, "{replayed}");
@@ -49,6 +49,13 @@ fn a_layer_with_any_one_byte_changed_is_refused_or_stays_inside() {
         }
     }
     assert!((100..5 * seed.len()).contains(&refused), "{refused}");
+}
+
+#[test]
+fn the_folders_tree_agrees_with_its_model_through_random_steps() {
+    for seed in 0..3 {
+        assert_eq!(folder::check(&folder::random_steps(seed)), Some(()), "seed {seed}");
+    }
 }
 
 #[test]
