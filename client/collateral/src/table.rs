@@ -16,7 +16,7 @@ const CRL: u128 = 0x92f81bc3_5811_4d3d_97ff_d19f88dc67ea;
 
 /// The collateral that came with `quote`, if a whole chain did.
 ///
-/// The host chose it, and may have left out the revocation list. The verdict says so.
+/// The host chose it, and may have left out the revocation list: ask `Policy::takes_attached`.
 pub fn attached(quote: &Quote) -> Result<Option<Collateral>, Error> {
     let table = quote.certificate_table();
     let (Some(leaf), Some(ask), Some(ark)) = (leaf(quote)?, find(table, ASK)?, find(table, ARK)?)

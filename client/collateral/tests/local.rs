@@ -2,27 +2,15 @@
 
 use donjon_collateral::{Error, Fetcher, attached, judge_by_newest_ratings, read};
 use donjon_local_files::Home;
+use donjon_test_authority::table::{self, ARK, ASK, CRL, VCEK, VLEK};
 use donjon_test_authority::{Amd, Intel, samples};
 use donjon_test_needs::needs;
 use donjon_verifier::{Collateral, Expectation, Policy, Quote, verify};
 use jiff::Timestamp;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-const VCEK: u128 = 0x63da758d_e664_4564_adc5_f4b93be8accd;
-const VLEK: u128 = 0xa8074bc2_a25a_483e_aae6_39c045a0b8a1;
-const ASK: u128 = 0x4ab7b379_bbac_4fe4_a02f_05aef327c782;
-const ARK: u128 = 0xc0b406a4_a803_4952_9743_3fb6014cd0ae;
-const CRL: u128 = 0x92f81bc3_5811_4d3d_97ff_d19f88dc67ea;
-
 fn with_table(amd: &Amd, entries: &[(u128, &Vec<u8>)]) -> Vec<u8> {
-    let (mut bytes, mut contents) = (amd.report([1; 48], [2; 64]), Vec::<u8>::new());
-    for (guid, der) in entries {
-        let offset = 24 * (entries.len() + 1) + contents.len();
-        bytes.extend(guid.to_be_bytes());
-        bytes.extend([offset, der.len()].into_iter().flat_map(|it| (it as u32).to_le_bytes()));
-        contents.extend(*der);
-    }
-    [bytes, vec![0; 24], contents].concat()
+    [amd.report([1; 48], [2; 64]), table::of(entries)].concat()
 }
 
 #[needs(evidence)]

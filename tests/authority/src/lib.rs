@@ -12,6 +12,7 @@ mod intel;
 mod pki;
 pub mod samples;
 mod server;
+pub mod table;
 
 pub use amd::Amd;
 pub use intel::Intel;

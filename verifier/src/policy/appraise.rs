@@ -188,7 +188,7 @@ impl Appraisal {
 
     fn revocation(&mut self, policy: &Policy, checked: bool) {
         const GAP: &str = "revocation was not checked: the collateral has no revocation list";
-        match (checked, policy.snp_require_crl) {
+        match (checked, policy.snp_require_crl == Some(true)) {
             (true, _) => {}
             (false, false) => self.notes.push(GAP.into()),
             (false, true) => self.reasons.push(

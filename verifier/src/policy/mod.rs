@@ -9,6 +9,7 @@ use donjon_protocol::crypto::PublicKey;
 use donjon_protocol::evidence::CpuSvn;
 pub use parse::PolicyError;
 
+use crate::Collateral;
 use crate::claims::{Claims, TDX_REGISTERS};
 
 const UP_TO_DATE: &str = "UpToDate";
@@ -54,7 +55,8 @@ pub struct Policy {
     sgx_min_state_cpusvn: Option<CpuSvn>,
     snp_vmpl: u32,
     snp_min_tcb: Vec<(&'static str, u8)>,
-    snp_require_crl: bool,
+    /// Unless it is set, only collateral that comes with the evidence must have a list.
+    snp_require_crl: Option<bool>,
     test_roots: Vec<Vec<u8>>,
     simulated_hosts: Vec<PublicKey>,
 }
@@ -77,6 +79,13 @@ impl Policy {
 
     pub fn tcb_update(&self) -> TcbUpdate {
         self.tcb_update
+    }
+
+    /// Whether collateral will do that came with the evidence. A revoked host would leave AMD's
+    /// revocation list out of it.
+    pub fn takes_attached(&self, collateral: &Collateral) -> bool {
+        let lacks_list = matches!(collateral, Collateral::Amd(amd) if amd.crl.is_empty());
+        !lacks_list || self.snp_require_crl == Some(false)
     }
 
     /// The same policy, for a machine that has seen this `tcbEvaluationDataNumber`.

@@ -130,7 +130,7 @@ impl Policy {
             "sgx_min_state_cpusvn" => cpusvn(value).map(|it| self.sgx_min_state_cpusvn = Some(it)),
             "snp_vmpl" => number(value, 3).map(|it| self.snp_vmpl = it),
             "snp_min_tcb" => patch_levels(value).map(|it| self.snp_min_tcb = it),
-            "snp_require_crl" => boolean(value).map(|it| self.snp_require_crl = it),
+            "snp_require_crl" => boolean(value).map(|it| self.snp_require_crl = Some(it)),
             "test_root" => each(value, certificate).map(|it| self.test_roots = it),
             "simulated_hosts" => each(value, host_key).map(|it| self.simulated_hosts = it),
             _ => {

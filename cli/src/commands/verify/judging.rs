@@ -1,6 +1,6 @@
 //! Judges evidence by the policy, with the collateral and at the time that were asked for.
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use donjon_collateral::Fetcher;
 use donjon_host::launcher::HostKey;
 use donjon_owner::place;
@@ -14,6 +14,9 @@ use jiff::Timestamp;
 
 use super::Verify;
 use crate::context::Context;
+
+const NO_LIST: &str = "the evidence came without AMD's revocation list, which cannot be fetched \
+    (give --collateral, or put `snp_require_crl = false` in the policy to go without the list)";
 
 pub fn attested(
     context: &Context,
@@ -52,8 +55,8 @@ fn host_of_system_store(context: &Context, saved: &SavedEvidence) -> Option<Publ
     record.trust.simulated_host.filter(|_| record.place == place::of_system_store(name))
 }
 
-/// Tries the collateral that `--collateral` names, or else that which is `attached`, or else the
-/// vendor's.
+/// Tries the collateral that `--collateral` names, or else that which is `attached`, if the policy
+/// takes it, or else the vendor's.
 pub fn with_collateral<T>(
     context: &Context,
     verify: &Verify,
@@ -64,13 +67,17 @@ pub fn with_collateral<T>(
 ) -> Result<T> {
     let named =
         verify.collateral.as_ref().map(|path| donjon_collateral::read(path, quote)).transpose();
-    match named.map_err(Error::from)?.or(attached) {
+    let lacks_list = attached.as_ref().is_some_and(|it| !policy.takes_attached(it));
+    match named.map_err(Error::from)?.or(attached.filter(|_| !lacks_list)) {
         Some(collateral) => {
             Ok(judge(&collateral, verify.at.unwrap_or_else(Timestamp::now)).map_err(Error::from)?)
         }
         None => {
             let fetcher = Fetcher::from_env(context.home.cache("collateral"), policy.tcb_update());
-            Ok(judge_quote(quote, &fetcher, verify.at, judge)?.0)
+            match judge_quote(quote, &fetcher, verify.at, judge) {
+                Err(error @ Error::Collateral(_)) if lacks_list => Err(error).context(NO_LIST),
+                verdict => Ok(verdict?.0),
+            }
         }
     }
 }

@@ -1,6 +1,7 @@
 //! `donjon verify` on a report that no public sample shows, with collateral from a key service.
 
-use donjon_test_authority::Amd;
+use donjon_test_authority::table::{self, ARK, ASK, CRL, VCEK};
+use donjon_test_authority::{Amd, Reply};
 use donjon_tests::{Machine, Outcome};
 
 #[test]
@@ -27,4 +28,35 @@ fn a_turin_report_is_accepted_only_under_a_policy_that_names_its_root() {
     verify(&amd, &other_code).fails(3, &"ee".repeat(48)).fails(3, &"ab".repeat(48));
     let misspelt = amd.policy_line() + "alow_debug = true";
     assert!(verify(&amd, &misspelt).stderr.contains("unknown key `alow_debug`"));
+}
+
+#[test]
+fn a_host_cannot_hide_its_revocation_by_leaving_the_list_out() {
+    let (good, revoked) = (Amd::new(), Amd::new().revoked());
+    // Each has a machine of its own, so that nothing is cached.
+    let verify = |chip: &Amd, has_list: bool, service: String, policy: &str| {
+        let (machine, chain) = (Machine::default(), chip.chain());
+        let mut entries = vec![(VCEK, &chain.leaf), (ASK, &chain.intermediate), (ARK, &chain.root)];
+        entries.extend(has_list.then_some((CRL, &chain.crl)));
+        let report = [chip.report([1; 48], [2; 64]), table::of(&entries)].concat();
+        let report = machine.file("report.bin", report);
+        let policy = machine.file("policy.toml", chip.policy_line() + policy);
+        let mut command = machine.command(&["verify", &report, "--policy", &policy, "--json"]);
+        Outcome::of(command.env("DONJON_AMD_KDS_URL", service), b"")
+    };
+    let is_unchecked =
+        |it: Outcome| it.json()["notes"].to_string().contains("revocation was not checked");
+
+    for policy in ["", "snp_require_crl = true"] {
+        verify(&revoked, false, revoked.serve(), policy).fails(3, "revoked");
+        assert!(!is_unchecked(verify(&good, false, good.serve(), policy)));
+    }
+
+    let service = good.server();
+    assert!(!is_unchecked(verify(&good, true, service.url(), "")));
+    assert!(is_unchecked(verify(&good, false, service.url(), "snp_require_crl = false")));
+    assert_eq!(service.requests(), Vec::<String>::new());
+
+    service.reply_next([Reply::status(403)]);
+    verify(&good, false, service.url(), "").fails(1, "snp_require_crl = false");
 }
