@@ -219,14 +219,15 @@ pub fn random_steps(seed: u8) -> Vec<u8> {
     Vec::from_iter((0..=255).flat_map(|index| Digest::of(&[seed, index]).0))
 }
 
-/// Short and of few files, since under the sanitizer a thousand steps take a second.
+/// Most are short and of few files, since under the sanitizer a long one takes a second. The last
+/// makes a deep tree.
 pub fn seeds() -> Vec<Vec<u8>> {
     let seed = |number| {
         let mut steps = random_steps(number)[..256].to_vec();
         steps.iter_mut().skip(1).step_by(4).for_each(|name| *name %= 4);
         steps
     };
-    (0..16).map(seed).collect()
+    (0..16).map(seed).chain([random_steps(16)[..1024].to_vec()]).collect()
 }
 
 /// The records of a few writes and a snapshot.
