@@ -20,7 +20,8 @@ const BINARY_KEYS: [&str; 8] = [
     "crl",
 ];
 
-/// Certificates, revocation lists and ratings. All are signed, so they may come from anywhere.
+/// Certificates, revocation lists and ratings. All are signed, so they may come from anywhere,
+/// but a source can [leave a list out](Collateral::lacks_revocation_list).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Collateral {
     Intel(Box<IntelCollateral>),
@@ -88,6 +89,11 @@ impl Collateral {
             collateral.pck_certificate_chain = Some(x509::to_pem(&quote.pck_chain));
         }
         self
+    }
+
+    /// Only AMD's can. Nothing in it then expires for years, and nothing can be revoked.
+    pub fn lacks_revocation_list(&self) -> bool {
+        matches!(self, Self::Amd(amd) if amd.crl.is_empty())
     }
 
     /// When its first part expires, by dates that are not verified. Meant for caches.

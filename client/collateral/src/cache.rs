@@ -30,7 +30,8 @@ impl<'a> CacheEntry<'a> {
     pub fn load(&self, at: Timestamp) -> Option<Collateral> {
         let bytes = files::contents(&self.path).ok()?;
         let collateral = Collateral::from_bytes(bytes.strip_prefix(HEADER)?).ok()?;
-        (at <= collateral.expires().ok()?).then_some(collateral)
+        let is_valid = at <= collateral.expires().ok()?;
+        (is_valid && !collateral.lacks_revocation_list()).then_some(collateral)
     }
 
     /// Whether the service should be asked again by `at`.

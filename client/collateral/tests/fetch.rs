@@ -103,6 +103,27 @@ fn the_cache_outlasts_an_outage_until_it_expires() {
 }
 
 #[test]
+fn neither_a_mirror_nor_the_cache_can_leave_amds_list_out() {
+    let (amd, now) = (Amd::new(), Timestamp::now());
+    let (quote, mut chain) = (snp(&amd), amd.chain());
+    let QuoteOrigin::Amd(chip) = quote.origin() else { unreachable!() };
+    for empty in ["", "-----BEGIN X509 CRL-----\n-----END X509 CRL-----\n"] {
+        chain.crl = empty.into();
+        let mirror = Server::kds(chip.products[0], &chip, &chain);
+        fetcher(&mirror.url()).0.fetch(&quote, now).unwrap_err();
+        assert!(mirror.requests().last().unwrap().ends_with("/crl"));
+    }
+
+    let (fetcher, _home) = fetcher(&amd.serve());
+    fetcher.fetch(&quote, now).unwrap();
+    let entry = fetcher.cache_dir.read_dir().unwrap().next().unwrap().unwrap().path();
+    let stripped = std::fs::read_to_string(&entry).unwrap().replace("\"crl\"", "\"other\"");
+    std::fs::write(entry, stripped).unwrap();
+    assert_eq!(fetcher.cached(&quote), None);
+    assert!(!fetcher.fetch(&quote, now).unwrap().lacks_revocation_list());
+}
+
+#[test]
 fn a_list_is_taken_in_pem_too() {
     let intel = Intel::new();
     let Collateral::Intel(mut sent) = intel.collateral() else { unreachable!() };

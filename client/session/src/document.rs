@@ -1,4 +1,4 @@
-//! Evidence, and what an enclave has signed, as files that anyone can check offline.
+//! Evidence, and what an enclave has signed, as files that anyone can check.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +16,7 @@ use crate::{Error, Result};
 
 const VERSION: u32 = 1;
 
-/// An enclave's evidence from one session, with all that is needed to judge it again.
+/// An enclave's evidence from one session, with the collateral by which it was judged, if any.
 #[derive(Clone, Debug, Encode, Decode)]
 pub struct SavedEvidence {
     #[n(0)]

@@ -51,7 +51,11 @@ impl AmdCollateral {
             intermediate: only("ASK or ASVK", intermediates)?,
             root: only("ARK", roots)?,
             crl: match crl {
-                Some(file) => only("revocation list", blocks(file)?)?,
+                // An empty block of PEM must not pass for collateral that has no list.
+                Some(file) => {
+                    let lists = blocks(file)?.into_iter().filter(|it| !it.is_empty());
+                    only("revocation list", lists.collect())?
+                }
                 None => Vec::new(),
             },
         })

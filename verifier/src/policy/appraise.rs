@@ -193,8 +193,7 @@ impl Appraisal {
             (false, false) => self.notes.push(GAP.into()),
             (false, true) => self.reasons.push(
                 Reason::new(FailedCheck::Revocation, GAP)
-                    .fix("add AMD's list to the collateral as crl.der, or have it fetched")
-                    .accepted_by("snp_require_crl", false),
+                    .fix("add AMD's list to the collateral as crl.der, or have it fetched"),
             ),
         }
     }

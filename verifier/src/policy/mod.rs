@@ -55,7 +55,7 @@ pub struct Policy {
     sgx_min_state_cpusvn: Option<CpuSvn>,
     snp_vmpl: u32,
     snp_min_tcb: Vec<(&'static str, u8)>,
-    /// Unless it is set, only collateral that comes with the evidence must have a list.
+    /// Without it, a verdict only notes a missing list. See [`Policy::takes_attached`].
     snp_require_crl: Option<bool>,
     test_roots: Vec<Vec<u8>>,
     simulated_hosts: Vec<PublicKey>,
@@ -81,11 +81,10 @@ impl Policy {
         self.tcb_update
     }
 
-    /// Whether collateral will do that came with the evidence. A revoked host would leave AMD's
-    /// revocation list out of it.
+    /// Whether collateral will do that came with the evidence. The host chose that, and could
+    /// hide a revocation by leaving AMD's list out.
     pub fn takes_attached(&self, collateral: &Collateral) -> bool {
-        let lacks_list = matches!(collateral, Collateral::Amd(amd) if amd.crl.is_empty());
-        !lacks_list || self.snp_require_crl == Some(false)
+        !collateral.lacks_revocation_list() || self.snp_require_crl == Some(false)
     }
 
     /// The same policy, for a machine that has seen this `tcbEvaluationDataNumber`.

@@ -9,13 +9,15 @@ use donjon_protocol::evidence::Evidence;
 use donjon_session::document::SavedEvidence;
 use donjon_session::record::Record;
 use donjon_session::{Error, judge_quote};
-use donjon_verifier::{Attested, Collateral, Expectation, Policy, Quote, Refusal, verify_enclave};
+use donjon_verifier::{
+    Attested, Collateral, Expectation, FailedCheck, Policy, Quote, Refusal, verify_enclave,
+};
 use jiff::Timestamp;
 
 use super::Verify;
 use crate::context::Context;
 
-const NO_LIST: &str = "the evidence came without AMD's revocation list, which cannot be fetched \
+const NO_LIST: &str = "the evidence came without AMD's revocation list, and no valid one was fetched \
     (give --collateral, or put `snp_require_crl = false` in the policy to go without the list)";
 
 pub fn attested(
@@ -75,9 +77,21 @@ pub fn with_collateral<T>(
         None => {
             let fetcher = Fetcher::from_env(context.home.cache("collateral"), policy.tcb_update());
             match judge_quote(quote, &fetcher, verify.at, judge) {
-                Err(error @ Error::Collateral(_)) if lacks_list => Err(error).context(NO_LIST),
+                Err(error) if lacks_list && is_for_want_of_collateral(&error) => {
+                    Err(error).context(NO_LIST)
+                }
                 verdict => Ok(verdict?.0),
             }
         }
+    }
+}
+
+/// The vendor did not answer, or its collateral is not valid at the time of `--at`.
+fn is_for_want_of_collateral(error: &Error) -> bool {
+    match error {
+        Error::Evidence(refusal) => {
+            refusal.reasons().iter().any(|it| it.check() == FailedCheck::Validity)
+        }
+        other => matches!(other, Error::Collateral(_)),
     }
 }

@@ -34,7 +34,7 @@ fn a_turin_report_is_accepted_only_under_a_policy_that_names_its_root() {
 fn a_host_cannot_hide_its_revocation_by_leaving_the_list_out() {
     let (good, revoked) = (Amd::new(), Amd::new().revoked());
     // Each has a machine of its own, so that nothing is cached.
-    let verify = |chip: &Amd, has_list: bool, service: String, policy: &str| {
+    let verify_with = |chip: &Amd, has_list: bool, service, policy: &str, options: &[&str]| {
         let (machine, chain) = (Machine::default(), chip.chain());
         let mut entries = vec![(VCEK, &chain.leaf), (ASK, &chain.intermediate), (ARK, &chain.root)];
         entries.extend(has_list.then_some((CRL, &chain.crl)));
@@ -42,13 +42,16 @@ fn a_host_cannot_hide_its_revocation_by_leaving_the_list_out() {
         let report = machine.file("report.bin", report);
         let policy = machine.file("policy.toml", chip.policy_line() + policy);
         let mut command = machine.command(&["verify", &report, "--policy", &policy, "--json"]);
-        Outcome::of(command.env("DONJON_AMD_KDS_URL", service), b"")
+        Outcome::of(command.args(options).env("DONJON_AMD_KDS_URL", service), b"")
     };
+    let verify =
+        |chip, has_list, service: String, policy| verify_with(chip, has_list, service, policy, &[]);
     let is_unchecked =
         |it: Outcome| it.json()["notes"].to_string().contains("revocation was not checked");
 
     for policy in ["", "snp_require_crl = true"] {
-        verify(&revoked, false, revoked.serve(), policy).fails(3, "revoked");
+        let refusal = verify(&revoked, false, revoked.serve(), policy).fails(3, "revoked");
+        assert!(!refusal.stderr.contains("snp_require_crl"), "{refusal:?}");
         assert!(!is_unchecked(verify(&good, false, good.serve(), policy)));
     }
 
@@ -59,4 +62,6 @@ fn a_host_cannot_hide_its_revocation_by_leaving_the_list_out() {
 
     service.reply_next([Reply::status(403)]);
     verify(&good, false, service.url(), "").fails(1, "snp_require_crl = false");
+    let past = ["--at", "2020-01-01T00:00:00Z"];
+    verify_with(&good, false, service.url(), "", &past).fails(3, "snp_require_crl = false");
 }
