@@ -12,9 +12,11 @@ use crate::server::Host;
 pub const GROUP: Group = Group {
     name: "call",
     title: "Calling a release",
-    about: "Over the attested session. The peer is OTP's TLS distribution, on loopback TCP. Its caller is in Erlang, and ours in Rust. The first \
-            row takes the same way, through `donjon serve`. The second is a caller on the enclave's \
-            own machine.",
+    about: "Over the attested session. The peer is OTP's TLS distribution, on loopback TCP. Its \
+            caller is in Erlang, and ours in Rust. The first row takes the same way, through \
+            `donjon serve`. The second is a caller on the enclave's own machine. A call passes \
+            four threads inside. In its profile the cores are idle two fifths of the time, and \
+            most of the rest is the kernel's.",
     measure,
 };
 

@@ -23,7 +23,9 @@ pub const GROUP: Group = Group {
     about: "One C program does the same work in an enclave, on the host's own file system, and in \
             gocryptfs over that. Each piece of writing ends with a sync. SQLite is in WAL mode, \
             and syncs each commit. Before reading, the kernel's cache of the file is dropped: the \
-            plain file then comes from the disk, and the other two from their cached ciphertext.",
+            plain file then comes from the disk, and the other two from their cached ciphertext. \
+            A synced write takes ten context switches inside, and five outside. In its profile the \
+            cores are idle two thirds of the time, and the core's own code has 4%.",
     measure,
 };
 

@@ -14,7 +14,9 @@ pub const GROUP: Group = Group {
     name: "servers",
     title: "nginx and Apache",
     about: "The key is in the store, or in a file. The servers share the machine's cores with \
-            the store and with eight clients. The store signs with AWS-LC, and a server with OpenSSL.",
+            the store and with eight clients. The store signs with AWS-LC, and a server with \
+            OpenSSL. In a profile of nginx with P-256, the store has 6% of the time, and the \
+            PKCS#11 library 3%.",
     measure,
 };
 
