@@ -5,6 +5,7 @@
 
 use std::sync::LazyLock;
 
+use donjon_test_authority::table::{self, ARK, ASK, CRL, VCEK};
 use donjon_test_authority::{Amd, Intel};
 use donjon_verifier::{AmdCollateral, Collateral, Policy, Quote, verify};
 use jiff::Timestamp;
@@ -81,25 +82,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
         let report = hex::encode(amd.report([fill; 48], REPORT_DATA));
         seeds.push(seed(amd.policy_line(), report.as_bytes(), &amd.collateral().to_bytes()));
     }
-    let extended = [amd.report([SOUND; 48], REPORT_DATA), table(amd.chain())].concat();
+    let AmdCollateral { leaf, intermediate, root, crl } = &amd.chain();
+    let table = table::of(&[(VCEK, leaf), (ASK, intermediate), (ARK, root), (CRL, crl)]);
+    let extended = [amd.report([SOUND; 48], REPORT_DATA), table].concat();
     seeds.push(seed(amd.policy_line(), &extended, &[]));
     seeds
-}
-
-/// What a host appends to a report.
-fn table(chain: AmdCollateral) -> Vec<u8> {
-    let entries: [(u128, _); 4] = [
-        (0x63da758d_e664_4564_adc5_f4b93be8accd, chain.leaf),
-        (0x4ab7b379_bbac_4fe4_a02f_05aef327c782, chain.intermediate),
-        (0xc0b406a4_a803_4952_9743_3fb6014cd0ae, chain.root),
-        (0x92f81bc3_5811_4d3d_97ff_d19f88dc67ea, chain.crl),
-    ];
-    let mut table = vec![0; 24 * (entries.len() + 1)];
-    for (index, (guid, der)) in entries.into_iter().enumerate() {
-        let [offset, length] = [table.len(), der.len()].map(|it| (it as u32).to_le_bytes());
-        let entry = [&guid.to_be_bytes()[..], &offset, &length].concat();
-        table[24 * index..][..24].copy_from_slice(&entry);
-        table.extend(der);
-    }
-    table
 }
